@@ -1,0 +1,1 @@
+"""The command line, the router and the controller. Internal."""

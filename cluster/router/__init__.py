@@ -1,0 +1,1 @@
+"""The router: it owns each request, from its prompt to its last token."""

@@ -1,0 +1,1 @@
+"""The shared vocabulary and the pure decisions: no torch, Ray, gRPC or clock. Internal."""

@@ -1,0 +1,25 @@
+"""The two kinds of error whose message is meant for a user."""
+
+from enum import StrEnum
+
+
+class SetupError(Exception):
+    """The cluster cannot start as asked: a bad setting, checkpoint, port or machine."""
+
+
+class ErrorCode(StrEnum):
+    """Named as in gRPC."""
+
+    INVALID_ARGUMENT = "INVALID_ARGUMENT"
+    NOT_FOUND = "NOT_FOUND"
+    RESOURCE_EXHAUSTED = "RESOURCE_EXHAUSTED"
+    UNAVAILABLE = "UNAVAILABLE"
+    INTERNAL = "INTERNAL"
+
+
+class RequestError(Exception):
+    """One request cannot be served. Other requests are not affected."""
+
+    def __init__(self, message: str, code: ErrorCode = ErrorCode.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code

@@ -1,0 +1,92 @@
+"""What a replica is asked to do, and what it reports."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from crossfeed.core.errors import ErrorCode
+from crossfeed.core.sampling import SamplingParams
+
+
+class Part(StrEnum):
+    """How much of a request one replica does."""
+
+    WHOLE = "whole"
+    PREFILL = "prefill"  # compute the prompt and one token, then hold the state for decode to pull
+    DECODE = "decode"  # pull the prompt's state, then generate the rest
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One attempt at a client's request. The two parts of a split attempt share its id."""
+
+    id: int
+    tokens: list[int]  # the prompt, then what earlier attempts generated
+    prompt_length: int
+    sampling: SamplingParams
+    part: Part = Part.WHOLE
+
+
+class Logprobs(NamedTuple):
+    chosen: float
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+
+
+class Token(NamedTuple):
+    request_id: int
+    token_id: int
+    logprobs: Logprobs | None = None
+
+
+class Admitted(NamedTuple):
+    """The replica began to compute the prompt. Precedes the first token."""
+
+    request_id: int
+    cached_tokens: int
+
+
+class Handoff(NamedTuple):
+    """For the replica that does the request's other part. Only engines read the message."""
+
+    request_id: int
+    message: bytes
+
+
+class Transferred(NamedTuple):
+    request_id: int
+    byte_count: int
+    seconds: float
+
+
+class Finished(NamedTuple):
+    request_id: int
+    reason: FinishReason
+
+
+class Failed(NamedTuple):
+    request_id: int
+    code: ErrorCode
+    message: str
+
+
+Notice = Admitted | Handoff | Transferred | Finished | Failed
+Event = Token | Notice
+
+
+class Load(NamedTuple):
+    """A replica's occupancy, then its totals since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    pages_held: int = 0
+    pages_cached: int = 0
+    pages_free: int = 0
+    prefill_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    kv_transfer_bytes: int = 0
