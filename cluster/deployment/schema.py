@@ -1,0 +1,116 @@
+"""The deployment's keys. They are public: add, but never rename."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
+
+VERSION = 1
+UNSUPPORTED_SECTIONS = ("experts", "speculation", "autoscaling")
+
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Name = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+
+class Limits(Section):
+    """Where a limit is None, the ranks choose it from the model and the device."""
+
+    max_context: Annotated[int, Field(ge=2)] | None = None
+    max_running: PositiveInt | None = None
+    max_step_tokens: PositiveInt | None = None
+    memory_fraction: float = Field(default=0.9, gt=0, le=1, allow_inf_nan=False)
+
+
+class Cache(Section):
+    page_size: int = 32
+    max_tokens: PositiveInt | None = None
+    prefix_caching: bool = True
+
+    @field_validator("page_size")
+    @classmethod
+    def _power_of_two(cls, size: int) -> int:
+        if not 4 <= size <= 256 or size.bit_count() != 1:
+            raise ValueError(f"must be a power of two from 4 to 256, not {size}")
+        return size
+
+
+class GroupLayout(Section):
+    groups: int = Field(default=1, ge=0)
+    ranks: PositiveInt = 1
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    all_to_all: Annotated[Literal["auto", "torch"], _ANY_CASE] = "auto"
+
+    @field_validator("tensor_parallel", "pipeline_parallel")
+    @classmethod
+    def _one_rank_per_replica(cls, degree: int) -> int:
+        if degree > 1:
+            raise ValueError("values above 1 are not supported by this release")
+        return degree
+
+
+class Router(Section):
+    remote_prefill: Annotated[Literal["auto", "always", "never"], _ANY_CASE] = "auto"
+
+
+class SectionConflict(ValueError):
+    """A section is valid alone, but its `key` does not fit the deployment."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Deployment(Section):
+    version: int = VERSION
+    model: _Name
+    revision: _Name | None = None
+    served_names: tuple[_Name, ...] = ()  # empty: `model` as written
+    engine: Annotated[Literal["native"], _ANY_CASE] = "native"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _ANY_CASE] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], _ANY_CASE] = "auto"
+    limits: Limits = Limits()
+    cache: Cache = Cache()
+    prefill: GroupLayout = GroupLayout()
+    decode: GroupLayout = GroupLayout()
+    router: Router = Router()
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != VERSION:
+            raise ValueError(f"this release reads version {VERSION}, not {version}")
+        return version
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _native_engine(cls, engine: object) -> object:
+        if str(engine).lower() == "vllm":
+            raise ValueError("vllm is not supported by this release; use native")
+        return engine
+
+    @field_validator("decode")
+    @classmethod
+    def _some_decode_group(cls, decode: GroupLayout) -> GroupLayout:
+        if decode.groups == 0:
+            raise SectionConflict("groups", "must be at least 1; only prefill may have no group")
+        return decode
+
+    @field_validator("router")
+    @classmethod
+    def _prefill_group_if_required(cls, router: Router, info: ValidationInfo) -> Router:
+        prefill = info.data.get("prefill")  # absent if it was invalid
+        if router.remote_prefill == "always" and prefill is not None and prefill.groups == 0:
+            raise SectionConflict("remote_prefill", "always needs a prefill group, but prefill.groups is 0")
+        return router
