@@ -67,7 +67,9 @@ class SamplingParams:
 def check_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> None:
     for token in token_ids:
         if not 0 <= token < vocab_size:
-            raise RequestError(f"token id {token} in {where} is outside the vocabulary (0 to {vocab_size - 1})")
+            raise RequestError(
+                f"token id {token} in {where} is outside the vocabulary (0 to {vocab_size - 1})"
+            )
 
 
 def _check_range(name: str, value: float, low: float, high: float = math.inf) -> None:

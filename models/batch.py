@@ -1,0 +1,49 @@
+"""One step's tokens, as the model sees them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class StateKey(NamedTuple):
+    """One layer's part of a declared state."""
+
+    name: str
+    layer: int  # among the layers that have this state
+
+
+class Span(NamedTuple):
+    """A sequence's consecutive tokens in a batch."""
+
+    offset: int  # in the batch
+    length: int
+    slot: int
+    position: int  # of the first token, in its sequence
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences with one token come first, then the longer chunks. Index tensors are int32.
+
+    A CUDA graph replays a batch with other contents, so what differs between decode steps is only in
+    tensors. Padding is a one-token sequence at position 0, in a slot that maps to a scratch page.
+    """
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: each token's row in `page_table`
+    decodes: int  # how many one-token sequences there are
+    chunks: tuple[Span, ...]
+    chunk_table: Tensor  # [len(chunks), 4]: `chunks`, on the device
+    page_table: Tensor  # [slots, pages of the longest context]
+    state: Mapping[StateKey, Tensor]  # each [pages, heads, page_size, width], strided across pages and heads
+    group_tokens: tuple[int, ...]  # the number of tokens on each rank of the group
+
+    def spans(self) -> Iterator[Span]:
+        """Every sequence. This reads the device, so it is for the plain torch kernels only."""
+        slots, positions = self.slots[: self.decodes].tolist(), self.positions[: self.decodes].tolist()
+        for offset in range(self.decodes):
+            yield Span(offset, 1, slots[offset], positions[offset])
+        yield from self.chunks

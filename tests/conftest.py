@@ -1,0 +1,26 @@
+import functools
+
+import pytest
+import torch
+
+from tests.support.oracle import Oracle
+from tests.support.tiny import write_checkpoint
+
+
+def pytest_collection_modifyitems(config, items):
+    """GPU tests run where there is a GPU. `-m gpu` asks for them, and then they fail without one."""
+    if not torch.cuda.is_available() and not config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name) is the folder of that checkpoint."""
+    root = tmp_path_factory.mktemp("checkpoints")
+    return functools.cache(lambda name: write_checkpoint(name, root / name))
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny):
+    return functools.cache(lambda name: Oracle(tiny(name)))
