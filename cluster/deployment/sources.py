@@ -51,6 +51,8 @@ def read_file(path: Path) -> list[Setting]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         cause = ", ".join(filter(None, (error.context, error.problem)))
+        if "\N{NO-BREAK SPACE}".encode() in content:  # invisible, and common in text from a web page
+            cause += "; replace the file's no-break spaces with plain ones"
         raise SetupError(f"{at(line)}: not valid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position)
@@ -135,7 +137,7 @@ def _entries(section: Key, node: yaml.Node, locate: _Locate) -> dict[Key, yaml.N
 def _scalar(key: Key, node: yaml.Node, locate: _Locate) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
         raise SetupError(
-            f"{locate(node)}: {'.'.join(key) or 'a key'}: expected a plain value, not a {node.id}"
+            f"{locate(node)}: {'.'.join(key) or 'a key'}: expected a plain value, not a list or mapping"
         )
     return None if _is_null(node) else str(node.value)
 
