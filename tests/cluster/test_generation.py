@@ -1,0 +1,221 @@
+"""The request path, as a gRPC client sees it."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import grpc
+import pytest
+
+from crossfeed.cluster.api.grpc_api import start_grpc
+from crossfeed.cluster.api.http_api import start_http
+from crossfeed.cluster.router.generation import Generator
+from crossfeed.cluster.router.metrics import REGISTRY
+from crossfeed.core.errors import ErrorCode, RequestError, SetupError
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.proto import inference_pb2 as pb
+from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
+from tests.support.scripted import EOS, HANG, ids, wait_for
+
+STOP, LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
+
+
+@pytest.fixture
+def call(front, backend):
+    with grpc.insecure_channel(front.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        yield lambda **fields: InferenceServiceStub(channel).Generate(pb.GenerateRequest(**fields))
+
+
+@pytest.fixture
+def answer(call):
+    def answer(**sampling):
+        responses = list(call(text="Count:", sampling=sampling))
+        assert [r.HasField("summary") for r in responses] == [False] * (len(responses) - 1) + [True]
+        tokens = [token for response in responses for token in response.token_ids]
+        assert responses[-1].summary.usage.completion_tokens == len(tokens)
+        return "".join(response.text for response in responses), tokens, responses[-1].summary.finish_reason
+
+    return answer
+
+
+def failure(responses):
+    with pytest.raises(grpc.RpcError) as caught:
+        list(responses)
+    return caught.value.code().name, caught.value.details()
+
+
+def test_the_end_of_sequence_token_counts_but_is_not_shown(answer):
+    assert answer() == (" one two three", [*ids(" one two three"), EOS], STOP)
+
+
+def test_the_first_token_may_end_the_answer(answer, backend):
+    assert answer(max_tokens=1) == (" one", ids(" one"), LENGTH)
+    assert answer(stop_token_ids=ids(" one")) == ("", ids(" one"), STOP)
+    backend.say("")
+    assert answer() == ("", [EOS], STOP)
+
+
+def test_ignore_eos_keeps_the_callers_stop_tokens(answer, backend):
+    backend.script = [[EOS], ids(" one"), ids(" two")]
+    assert answer(ignore_eos=True, stop_token_ids=ids(" two")) == (" one", [EOS, *ids(" one two")], STOP)
+
+
+@pytest.mark.parametrize("in_one_burst", [False, True])
+def test_tokens_after_a_stop_string_are_dropped(answer, backend, in_one_burst):
+    tokens = ids(" one two three four")
+    backend.script = [*([tokens] if in_one_burst else [[token] for token in tokens]), HANG]
+    assert answer(stop=["never", "ne tw"]) == (" o", tokens[:2], STOP)
+    assert answer(stop=["ne tw"], max_tokens=2) == (" o", tokens[:2], STOP)
+    assert backend.active == 0
+
+
+def test_held_text_is_released_when_the_match_fails_or_the_answer_ends(call, answer):
+    responses = call(text="Count:", sampling={"stop": ["one three", "three!"]})
+    assert [response.text for response in responses] == [" ", "one tw", "o ", "", "three"]
+    assert answer(stop=["one two"], max_tokens=1) == (" one", ids(" one"), LENGTH)
+
+
+def test_half_a_character_is_held_back(call, answer, backend):
+    backend.say("தமிழ் 🙂")
+    texts = [response.text for response in call(text="Say:")]
+    assert texts[0] == "" and "".join(texts) == "தமிழ் 🙂"
+    assert answer(stop=["ழ"])[0] == "தமி"
+    assert answer(max_tokens=1)[0] == "\ufffd"
+
+
+def test_defaults_and_settings_reach_the_backend(call, backend):
+    *_, last = call(text="Count:")
+    list(call(text="Count:"))
+    settings = {
+        "max_tokens": 9,
+        "seed": 0,
+        "temperature": 0,
+        "top_k": 5,
+        "top_p": 0.5,
+        "min_p": 0.25,
+        "repetition_penalty": 2,
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "logit_bias": {7: 3},
+        "logprobs": 0,
+    }
+    list(call(model="alias", tokens={"ids": [5, 6]}, sampling={**settings, "stop_token_ids": [9]}))
+    first, second, third = backend.opened
+    assert first == (
+        ids("Count:"),
+        SamplingParams(254, seed=last.summary.seed, stop_token_ids=frozenset({EOS})),
+    )
+    assert second[1].seed != first[1].seed
+    assert third == ([5, 6], SamplingParams(**settings, stop_token_ids=frozenset({9, EOS})))
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, "the prompt is empty"),
+        ({"text": ""}, "the prompt is empty"),
+        ({"tokens": {}}, "the prompt is empty"),
+        ({"conversation": {}}, "the prompt is empty"),
+        ({"conversation": {"messages": [{"content": "x"}]}}, "needs a role"),
+        ({"tokens": {"ids": [5] * 256}}, "has 256 tokens, which leaves no room"),
+        ({"text": " word" * 3000}, "has 3000 tokens"),
+        ({"tokens": {"ids": [5] * 250}, "sampling": {"max_tokens": 7}}, "may be at most 6"),
+        ({"tokens": {"ids": [5, 49152]}}, "token id 49152 in the prompt"),
+        ({"tokens": {"ids": [-1]}}, "token id -1 in the prompt"),
+        ({"text": "x", "sampling": {"max_tokens": 0}}, "max_tokens"),
+        ({"text": "x", "sampling": {"temperature": float("nan")}}, "temperature"),
+        ({"text": "x", "sampling": {"logit_bias": {2**40: 1}}}, "logit_bias"),
+        ({"text": "x", "sampling": {"stop_token_ids": [50_000]}}, "stop_token_ids"),
+        ({"text": "x", "sampling": {"stop": [""]}}, "a stop string must have"),
+        ({"text": "x", "sampling": {"stop": ["x" * 129]}}, "a stop string must have"),
+        ({"text": "x", "sampling": {"stop": ["x"] * 33}}, "at most 32 strings"),
+    ],
+)
+def test_a_bad_request_never_reaches_the_backend(call, backend, fields, expected):
+    code, message = failure(call(**fields))
+    assert (code, backend.opened) == ("INVALID_ARGUMENT", [])
+    assert expected in message
+
+
+@pytest.mark.parametrize("name", ["other", "🙂" * 10_000], ids=["short", "huge"])
+def test_another_model_is_not_found(call, name):
+    assert failure(call(model=name, text="x"))[0] == "NOT_FOUND"
+
+
+def test_requests_are_refused_while_starting(call, backend):
+    backend.model = None
+    assert failure(call(text="x")) == ("UNAVAILABLE", "the cluster is still starting")
+
+
+def test_a_prompt_may_exceed_grpcs_default_message_size(call, backend):
+    backend.model = replace(backend.model, max_context=2**21)
+    *_, last = call(tokens={"ids": [49_000] * 1_500_000})
+    assert last.summary.usage.prompt_tokens == 1_500_000
+
+
+@pytest.mark.parametrize("code", ErrorCode)
+def test_a_backend_error_becomes_its_status(call, backend, code):
+    backend.script = [ids(" one"), RequestError("why", code)]
+    assert failure(call(text="x")) == (code, "why")
+
+
+def test_a_bug_is_logged_and_not_shown(call, backend, caplog):
+    backend.script = [KeyError("secret")]
+    code, message = failure(call(text="x"))
+    assert code == "INTERNAL" and "secret" not in message
+    assert "secret" in caplog.text
+    caplog.clear()
+
+
+def test_cancelling_ends_the_work_even_if_the_reader_is_behind(call, backend):
+    backend.model = replace(backend.model, max_context=2**30)
+    backend.script = [ids(" " * 64) * 1000] * 100_000
+    responses = call(text="x")
+    next(responses)
+    relayed = None
+    while relayed != (relayed := REGISTRY.get_sample_value("crossfeed_generated_tokens_total")):
+        time.sleep(0.1)  # until flow control blocks the server's write
+    assert backend.active == 1
+    responses.cancel()
+    wait_for(lambda: backend.active == 0)
+
+
+def test_metrics_count_each_request_once(call, answer, backend):
+    def read():
+        names = ["prompt_tokens_total", "cached_tokens_total", "generated_tokens_total"]
+        names += ["time_to_first_token_seconds_count", "request_duration_seconds_count"]
+        return [REGISTRY.get_sample_value(f"crossfeed_{name}") for name in names] + [
+            REGISTRY.get_sample_value("crossfeed_requests_total", {"outcome": outcome}) or 0
+            for outcome in ("stop", "length", "cancelled", "error")
+        ]
+
+    before = read()
+    answer()
+    answer(max_tokens=2)
+    failure(call(text=""))
+    backend.script = [ids(" one"), HANG]
+    responses = call(text="Count:")
+    next(responses)
+    responses.cancel()
+    wait_for(lambda: read()[-2] > before[-2])
+    assert [now - then for now, then in zip(read(), before, strict=True)] == [6, 3, 7, 3, 2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("start", "flag"), [(start_grpc, "--port"), (start_http, "--http-port")])
+def test_a_busy_port_names_its_flag(backend, start, flag, capfd):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(SetupError, match=f"port {port} .* in use.* {flag}$"):
+            asyncio.run(start(Generator(backend), backend, "127.0.0.1", port))
+    assert capfd.readouterr().err == ""
+
+
+def test_the_front_imports_no_heavy_library():
+    code = (
+        "import sys, crossfeed.cluster.api.grpc_api, crossfeed.cluster.api.http_api;"
+        "assert not {'torch', 'ray', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,240 @@
+import http.client
+import json
+from contextlib import closing
+
+import openai
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from crossfeed.cluster.api.completion_request import CompletionRequest
+from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.sampling import SamplingParams
+from tests.support.scripted import EOS, HANG, ids, wait_for
+
+# The openai package marks /v1/completions itself as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+@pytest.fixture
+def client(front, backend):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(
+        base_url=f"{front.url}/v1", api_key="none", max_retries=0, http_client=direct
+    ) as client:
+        yield client
+
+
+def send(front, path, body=None):
+    connection = http.client.HTTPConnection(front.url.removeprefix("http://"))
+    if body is None:
+        connection.request("GET", path)
+    else:
+        connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
+    return closing(connection)
+
+
+@pytest.fixture
+def fetch(front, backend):
+    def fetch(path, body=None):
+        with send(front, path, body) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    return fetch
+
+
+def events(text):
+    *frames, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(frame.removeprefix("data: ")) for frame in frames]
+
+
+def test_the_openai_package_gets_a_completion(client, backend):
+    completion = client.completions.create(model="alias", prompt="Count:", echo=False, best_of=1, user="u")
+    (choice,) = completion.choices
+    assert (choice.text, choice.finish_reason, choice.logprobs) == (" one two three", "stop", None)
+    assert (completion.model, completion.object) == ("alias", "text_completion")
+    assert completion.usage.to_dict() == {
+        "prompt_tokens": 2,
+        "completion_tokens": 4,
+        "total_tokens": 6,
+        "prompt_tokens_details": {"cached_tokens": 1},
+    }
+    assert backend.opened[0][1].max_tokens == 16
+
+
+def test_a_stream_ends_with_usage_if_asked(client):
+    request = {
+        "model": "smol",
+        "prompt": [5, 6, 7],
+        "stream": True,
+        "max_tokens": 2,
+        "extra_body": {"return_token_ids": True},
+    }
+    *chunks, last = client.completions.create(**request, stream_options={"include_usage": True})
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert "".join(choice.text for choice in choices) == " one two"
+    assert [choice.finish_reason for choice in choices] == [None, None, "length"]
+    assert [choice.prompt_token_ids for choice in choices] == [[5, 6, 7], None, None]
+    assert [token for choice in choices for token in choice.token_ids] == ids(" one two")
+    assert (last.choices, last.usage.total_tokens, last.id) == ([], 5, chunks[0].id)
+    assert all(chunk.choices for chunk in client.completions.create(**request))
+
+
+def test_every_sampling_field_reaches_the_backend(fetch, backend):
+    fields = {
+        "seed": -3,
+        "temperature": 0,
+        "top_k": -1,
+        "top_p": 0.5,
+        "min_p": 0.25,
+        "repetition_penalty": 1.5,
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "logprobs": 1,
+    }
+    others = {
+        "max_tokens": None,
+        "logit_bias": {"7": 3},
+        "stop_token_ids": [9],
+        "ignore_eos": True,
+        "stop": " two",
+        "suffix": None,
+    }
+    _, body = fetch("/v1/completions", {"prompt": [5], **fields, **others})
+    assert json.loads(body)["choices"][0]["text"] == " one"
+    assert backend.opened == [
+        ([5], SamplingParams(255, **fields, logit_bias={7: 3}, stop_token_ids=frozenset({9})))
+    ]
+
+
+def test_logprobs_name_every_token_and_locate_it(client, backend):
+    tokens = ids(" one") + ids("த") + ids(" two")
+    backend.script = [tokens, [EOS]]
+    logprobs = client.completions.create(model="smol", prompt="x", logprobs=2).choices[0].logprobs
+    halves = [f"token_id:{token}" for token in ids("த")]
+    assert logprobs.tokens == [" one", *halves, " two", "<|im_end|>"]
+    assert logprobs.text_offset == [0, 4, 4, 5, 9]
+    assert logprobs.token_logprobs == [-0.5] * 5
+    assert [list(top.values()) for top in logprobs.top_logprobs] == [[-0.5, -9999]] * 5
+
+    logprobs = client.completions.create(model="smol", prompt="x", logprobs=0, stop="ne").choices[0].logprobs
+    assert logprobs.top_logprobs == [{" one": -0.5}]
+
+
+def test_several_prompts_and_choices_are_numbered_in_order(client, backend):
+    request = {
+        "model": "smol",
+        "prompt": [[5], [6, 7]],
+        "n": 2,
+        "seed": 2**63 - 1,
+        "extra_body": {"return_token_ids": True},
+    }
+    completion = client.completions.create(**request)
+    assert [(c.index, c.prompt_token_ids) for c in completion.choices] == list(
+        enumerate([[5], [5], [6, 7], [6, 7]])
+    )
+    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (3, 16)
+    assert [sampling.seed for _, sampling in backend.opened] == [2**63 - 1, -(2**63)] * 2
+
+    texts = [""] * 4
+    for chunk in client.completions.create(**request, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [choice.text for choice in completion.choices] == [" one two three"] * 4
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (b"{", "not valid JSON"),
+        (b"\xff\xff\xff", "not valid JSON"),
+        pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
+        ([], "a JSON object"),
+        ({}, "prompt: Field required"),
+        ({"prompt": 5}, "prompt must be"),
+        ({"prompt": []}, "the prompt is empty"),
+        ({"prompt": ["fine", ""]}, "the prompt is empty"),
+        ({"prompt": [1, True]}, "not an integer"),
+        ({"prompt": [2**70]}, "outside the vocabulary"),
+        ({"prompt": "ab\ud800"}, "prompt has a lone surrogate at character 2"),
+        ({"prompt": "x", "stop": "\udc00"}, "stop has a lone surrogate"),
+        ({"prompt": "x", "temperature": float("nan"), "stream": True}, "temperature must be"),
+        ({"prompt": "x", "temperature": "hot"}, "temperature: "),
+        ({"prompt": "x", "max_tokens": 2**40}, "max_tokens: "),
+        ({"prompt": "x", "logit_bias": {"a": 1}}, "logit_bias.a"),
+        ({"prompt": "x", "echo": True}, "echo is not supported"),
+        ({"prompt": "x", "guided_json": {}}, "guided_json is not supported"),
+        ({"prompt": "x", "stream_options": {"other": 1}}, "stream_options.other is not supported"),
+        ({"prompt": ["x", "y"], "n": 65}, "exceed 128 choices"),
+    ],
+)
+def test_a_bad_request_is_refused_by_name(fetch, backend, body, expected):
+    status, text = fetch("/v1/completions", body)
+    error = json.loads(text)["error"]
+    assert (status, error["type"], backend.opened) == (400, "invalid_request_error", [])
+    assert expected in error["message"]
+
+
+_JSON = st.recursive(
+    st.sampled_from([None, True, 0, 1, -1, 2**31, 2**63, 10**400, 0.5, float("inf"), "", "5", "\ud800"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["5", "\ud800"]), inner),
+    max_leaves=3,
+)
+
+
+@settings(
+    derandomize=True, deadline=None, database=None, max_examples=400, suppress_health_check=list(HealthCheck)
+)
+@given(name=st.sampled_from([*CompletionRequest.model_fields, "echo", "\ud800"]), value=_JSON)
+def test_no_value_of_any_field_is_a_server_error(fetch, name, value):
+    assert fetch("/v1/completions", {"prompt": "x", "max_tokens": 1, name: value})[0] in (200, 400, 404)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize(
+    ("code", "status"), [(ErrorCode.RESOURCE_EXHAUSTED, 429), (ErrorCode.UNAVAILABLE, 503)]
+)
+def test_a_stream_that_fails_before_its_first_token_has_a_status(client, backend, code, status, n):
+    backend.script = [RequestError("no room", code)]
+    with pytest.raises(openai.APIStatusError, match="no room") as caught:
+        client.completions.create(model="smol", prompt="x", stream=True, n=n)
+    assert caught.value.status_code == status
+
+
+def test_a_stream_that_fails_later_ends_with_the_error(fetch, backend):
+    backend.script = [ids(" one"), RequestError("a worker died", ErrorCode.UNAVAILABLE)]
+    status, text = fetch("/v1/completions", {"prompt": "x", "stream": True})
+    first, last = events(text)
+    assert (status, first["choices"][0]["text"], last["error"]["message"]) == (200, " one", "a worker died")
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("script", [[HANG], [[5], HANG]], ids=["before the first token", "after it"])
+def test_a_disconnect_cancels_the_work(front, backend, script, stream, n):
+    backend.script = script
+    with send(front, "/v1/completions", {"prompt": "x", "stream": stream, "n": n}):
+        wait_for(lambda: backend.active == n)
+    wait_for(lambda: backend.active == 0)
+
+
+def test_unknown_models_routes_and_huge_bodies_get_openai_errors(client, fetch):
+    with pytest.raises(openai.NotFoundError, match="use smol, alias"):
+        client.completions.create(model="other", prompt="x")
+    for (status, text), expected in (
+        (fetch("/v1/nothing"), 404),
+        (fetch("/v1/completions", b" " * 2**25 + b"1"), 413),
+    ):
+        assert status == expected and json.loads(text)["error"]["message"]
+
+
+def test_probes_models_and_metrics(client, fetch, backend):
+    assert [(model.id, model.max_model_len) for model in client.models.list()] == [
+        ("smol", 256),
+        ("alias", 256),
+    ]
+    assert "crossfeed_generated_tokens_total " in fetch("/metrics")[1]
+    assert [fetch(path)[0] for path in ("/healthz", "/readyz")] == [200, 200]
+    backend.model = None
+    assert [fetch(path)[0] for path in ("/healthz", "/readyz", "/v1/models")] == [200, 503, 503]

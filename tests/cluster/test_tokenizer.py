@@ -1,0 +1,208 @@
+import json
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from crossfeed.cluster.router.text import Detokenizer, StopStrings
+from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.core.errors import RequestError, SetupError
+from tests.support.scripted import GRANITE, SMOLLM, tokenizer_folder
+
+TEXTS = [
+    "Hello, world! Don't stop .\n\n\tdef f(x):  return  12345",
+    "नमस्ते दुनिया, வணக்கம் உலகம், 你好世界 👩‍👩‍👧 🙂",
+    "a real \ufffd, a NUL \0 and a soft\xadhyphen",
+    "<|im_end|> and <|end_of_text|> as text",
+]
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "你好 <b>{{ 1 + 1 }}</b>"},
+    {"role": "assistant", "content": " Hi.\n"},
+    {"role": "user", "content": "More?"},
+]
+SEEDED = settings(derandomize=True, deadline=None, database=None)
+
+
+def oracle(folder):
+    # AutoTokenizer would swap SmolLM2's pre-tokenizer for GPT-2's, which splits "  1" differently.
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module", params=[SMOLLM, GRANITE])
+def pair(request):
+    folder = tokenizer_folder(request.param)
+    return Tokenizer(folder), oracle(folder)
+
+
+def streamed(tokenizer, prompt, answer):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    return "".join(map(detokenizer.push, answer)) + detokenizer.flush()
+
+
+def save(folder, tokenizer=None, **config):
+    tokenizer = tokenizer or word_level()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def word_level():
+    tokenizer = tokenizers.Tokenizer(models.WordLevel({"<s>": 0, "a": 1, "b": 2, "?": 3}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<s>"])
+    return tokenizer
+
+
+def sentence_piece(decoder):
+    words = ["<s>", "▁a", "b", "▁", "▁▁", "▁你", "<0xE5>", "<0xA5>", "<0xBD>"]
+    tokenizer = tokenizers.Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.decoder = decoder
+    return tokenizer
+
+
+def llama_decoder():
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    return decoders.Sequence(steps)
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_text_is_encoded_and_decoded_as_transformers_does(pair, text):
+    ours, theirs = pair
+    tokens = ours.encode(text)
+    assert tokens == theirs.encode(text)
+    assert streamed(ours, [], tokens) == theirs.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("messages", [CONVERSATION, CONVERSATION[1:], CONVERSATION[3:]])
+def test_a_conversation_is_rendered_as_transformers_does(pair, messages):
+    ours, theirs = pair
+    assert (
+        ours.encode_chat(messages)
+        == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
+
+
+def test_every_token_decodes_as_in_the_library(pair):
+    ours, theirs = pair
+    tokens = list(range(len(theirs) + 10))  # a model's vocabulary may be padded past the tokenizer's
+    assert streamed(ours, [], tokens) == theirs.backend_tokenizer.decode(tokens)
+
+
+@SEEDED
+@given(tokens=st.lists(st.integers(0, 300) | st.integers(0, 50_000)))
+def test_arbitrary_bytes_join_to_the_whole_decode(pair, tokens):
+    ours, theirs = pair
+    assert streamed(ours, [], tokens) == theirs.backend_tokenizer.decode(tokens)
+
+
+def test_a_prompt_may_end_at_any_byte_of_a_character(pair):
+    ours, theirs = pair
+    text = TEXTS[1]
+    single_bytes = {ours.piece(token): token for token in range(300)}
+    data = text.encode()
+    tokens = [single_bytes[bytes([byte])] for byte in data]
+    assert theirs.decode(tokens) == text
+    for cut in range(len(data)):
+        complete = data[:cut].decode(errors="ignore")
+        assert complete + streamed(ours, tokens[:cut], tokens[cut:]) == text
+
+
+@pytest.mark.parametrize(
+    ("library", "tokens"),
+    [
+        (word_level(), [0, 0, 1, 2, 0, 99, 1]),
+        (sentence_piece(decoders.Metaspace()), [0, 1, 2, 3, 1, 0, 4, 5]),
+        (sentence_piece(decoders.Metaspace()), [3, 1, 1]),
+        (sentence_piece(llama_decoder()), [0, 4, 1, 2, 3, 5, 0, 1]),
+    ],
+)
+def test_a_leading_space_depends_on_the_prompt(tmp_path, library, tokens):
+    ours = Tokenizer(save(tmp_path, library))
+    for cut in range(len(tokens)):
+        assert library.decode(tokens[:cut]) + streamed(ours, tokens[:cut], tokens[cut:]) == library.decode(
+            tokens
+        )
+
+
+def test_fallback_bytes_are_held_until_they_make_a_character(tmp_path):
+    detokenizer = Detokenizer(Tokenizer(save(tmp_path, sentence_piece(llama_decoder()))), [1])
+    assert [detokenizer.push(token) for token in (6, 7, 8, 1)] == ["", "", "好", " a"]
+
+
+@SEEDED
+@given(
+    pieces=st.lists(st.text("ab", max_size=3)),
+    stops=st.lists(st.text("ab", min_size=1, max_size=5), min_size=1, max_size=3),
+)
+def test_stop_strings_leak_nothing_and_hold_no_more_than_needed(pieces, stops):
+    matcher, seen, shown = StopStrings(stops), "", ""
+    for piece in pieces:
+        seen += piece
+        shown += matcher.push(piece)
+        assert matcher.found == any(stop in seen for stop in stops)
+        if matcher.found:
+            assert shown == seen[: min(seen.index(stop) for stop in stops if stop in seen)]
+            return
+        assert any(stop.startswith(seen[len(shown) :]) for stop in stops)
+    assert shown + matcher.flush() == seen
+
+
+def test_a_template_file_wins_and_no_second_bos_is_added(tmp_path):
+    library = word_level()
+    library.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    library.enable_truncation(2)
+    bos = {"__type": "AddedToken", "content": "<s>"}
+    save(tmp_path, library, bos_token=bos, chat_template="b")
+    (tmp_path / "chat_template.jinja").write_text(
+        "{{ bos_token }}\n{% for m in messages %}\n {% generation %}{{ m.content }} {% endgeneration %}"
+        "{% break %}{% endfor %}{{ 'a' if '<é'|tojson == '\"<é\"' }}"
+    )
+    ours, messages = Tokenizer(tmp_path), [{"role": "user", "content": "a b"}] * 2
+    assert ours.encode("a b a") == oracle(tmp_path).encode("a b a") == [0, 1, 2, 1]
+    assert (
+        ours.encode_chat(messages)
+        == oracle(tmp_path).apply_chat_template(messages)["input_ids"]
+        == [0, 1, 2, 1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (None, "no chat template"),
+        (
+            [{"name": "default", "template": "{{ raise_exception('roles must alternate') }}"}],
+            "must alternate",
+        ),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ 1 / 0 }}", "division by zero"),
+    ],
+)
+def test_a_template_that_fails_refuses_the_request(tmp_path, template, expected):
+    with pytest.raises(RequestError, match=expected):
+        Tokenizer(save(tmp_path, chat_template=template)).encode_chat(CONVERSATION)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "expected"),
+    [
+        ("tokenizer.json", None, "cannot read .*tokenizer.json"),
+        ("tokenizer.json", b'{"version": "1.0", "mod', "tokenizer.json is not a valid tokenizer"),
+        ("tokenizer.json", b'{"\xe4', "tokenizer.json is not UTF-8"),
+        ("tokenizer_config.json", b"{", "tokenizer_config.json is not valid JSON"),
+        ("tokenizer_config.json", b"[]", "not a JSON object"),
+        ("chat_template.jinja", b"\n{% if %}", "chat_template.jinja: line 2"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, file, content, expected):
+    save(tmp_path)
+    (tmp_path / file).unlink(missing_ok=True)
+    if content is not None:
+        (tmp_path / file).write_bytes(content)
+    with pytest.raises(SetupError, match=expected):
+        Tokenizer(tmp_path)
