@@ -1,0 +1,1 @@
+from tests.support.scripted import backend, front  # noqa: F401
