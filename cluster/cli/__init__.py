@@ -1,0 +1,48 @@
+"""The `crossfeed` command. Each command imports what it needs when it runs, so that all start fast."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from crossfeed import CrossfeedError
+from crossfeed.cluster.cli.generate import chat, generate
+from crossfeed.cluster.cli.serve import serve
+from crossfeed.cluster.cli.status import status
+from crossfeed.core.errors import SetupError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, generate, chat, status):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Serve mixture-of-experts models, with prefill split from decode."""
+    if version:
+        from importlib import metadata
+
+        print(f"crossfeed {metadata.version('crossfeed')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(app(prog_name="crossfeed", standalone_mode=False))
+    except (SetupError, CrossfeedError) as error:
+        _fail(str(error), 1)
+    except Exception as error:
+        # A usage error. Its class is click's in some releases of typer, and private in others.
+        if hasattr(error, "format_message"):
+            _fail(error.format_message(), 2)
+        raise
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(exit_code)

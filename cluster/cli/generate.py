@@ -1,0 +1,120 @@
+"""`crossfeed generate` and `crossfeed chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, cast
+
+import typer
+
+import crossfeed
+from crossfeed._types import DEFAULT_ADDRESS
+from crossfeed.cluster.cli import options
+
+
+def generate(
+    context: typer.Context,
+    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message instead.")] = False,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    stats: options.Stats = False,
+    address: options.Address = DEFAULT_ADDRESS,
+) -> None:
+    """Stream one answer."""
+    with crossfeed.Client(address) as client:
+        if chat:
+            _show(client.stream_chat([{"role": "user", "content": prompt}], **_sampling(context)), stats)
+        else:
+            _show(client.stream(prompt, **_sampling(context)), stats)
+
+
+def chat(
+    context: typer.Context,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    stats: options.Stats = False,
+    address: options.Address = DEFAULT_ADDRESS,
+) -> None:
+    """Hold a conversation: each line of input is a message. Ctrl-D ends it."""
+    history: list[crossfeed.Message] = [] if system is None else [{"role": "system", "content": system}]
+    with crossfeed.Client(address) as client:
+        client.status()  # fails before the user has typed anything
+        for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else sys.stdin):
+            question: crossfeed.Message = {"role": "user", "content": line.rstrip("\r\n")}
+            try:
+                answer = _show(client.stream_chat([*history, question], **_sampling(context)), stats)
+            except (crossfeed.CrossfeedError, KeyboardInterrupt) as error:
+                if not sys.stdin.isatty():
+                    raise
+                # At a terminal, only this turn is lost.
+                print(f"error: {str(error) or 'interrupted'}", file=sys.stderr)
+            else:
+                history += [question, {"role": "assistant", "content": answer}]
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing)
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+def _sampling(context: typer.Context) -> crossfeed.Sampling:
+    """The command's options that are named like the client's."""
+    names = crossfeed.Sampling.__optional_keys__ & context.params.keys()
+    return cast(crossfeed.Sampling, {name: context.params[name] for name in names})
+
+
+def _show(stream: "crossfeed.Stream", stats: bool) -> str:
+    """Prints an answer as it arrives, and returns its text."""
+    text, summary = "", None
+    try:
+        with stream:
+            for chunk in stream:
+                print(chunk.text, end="", flush=True)
+                text, summary = text + chunk.text, chunk.summary
+    finally:
+        if text or summary:
+            print(flush=True)
+    if stats and summary:
+        print(_report(summary), file=sys.stderr)
+    return text
+
+
+def _report(summary: crossfeed.Summary) -> str:
+    from rich.filesize import decimal
+
+    route, usage = summary.route, summary.usage
+    where = route.prefill_replica
+    if route.decode_replica not in ("", where):
+        where += f" -> {route.decode_replica}"
+    moved = decimal(route.kv_transfer_bytes)
+    if route.kv_transfer_bytes:
+        moved += f" over NIXL in {route.kv_transfer_seconds * 1000:.1f} ms"
+    rows = {
+        "ran on": where,
+        "KV moved": moved,
+        "tokens": f"{usage.prompt_tokens} in ({usage.cached_tokens} cached), {usage.completion_tokens} out, "
+        f"ended by {summary.finish_reason}",
+        "time to first token": f"{summary.first_token_seconds * 1000:.0f} ms",
+    }
+    if usage.completion_tokens > 1:
+        seconds = summary.total_seconds - summary.first_token_seconds
+        rows["speed after it"] = f"{(usage.completion_tokens - 1) / seconds:.1f} tokens/s"
+    return "".join(f"\n{name:<21}{value}" for name, value in rows.items())

@@ -1,0 +1,149 @@
+import io
+import json
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from crossfeed.cluster.cli import main
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.errors import ErrorCode, RequestError
+from tests.support.scripted import ids, reference_tokenizer
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def cli(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["crossfeed", *arguments])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.fixture
+def at(front, backend):
+    return f"--address={front.address}"
+
+
+@pytest.fixture
+def controller(monkeypatch):
+    """Takes the place of the module that would start a cluster."""
+    calls = []
+    module = SimpleNamespace(calls=calls, serve=lambda deployment, **where: calls.append((deployment, where)))
+    monkeypatch.setitem(sys.modules, "crossfeed.cluster.controller.serve", module)
+    return module
+
+
+def test_generate_continues_the_prompt(cli, at, backend):
+    flags = ["--max-tokens=9", "--temperature=0", "--top-k=3", "--seed=4", "--stop= three", "--stop=x"]
+    assert cli("generate", "Count:", *flags, at) == (0, " one two\n", "")
+    ((prompt, sampling),) = backend.opened
+    assert (prompt, sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.seed) == (
+        ids("Count:"),
+        9,
+        0,
+        3,
+        4,
+    )
+
+
+def test_generate_can_chat_and_report(cli, at, backend):
+    code, out, err = cli("generate", "Hi", "--chat", "--stats", at)
+    assert (code, out) == (0, " one two three\n")
+    assert reference_tokenizer().decode(backend.opened[0][0]).endswith("user\nHi\nassistant\n")
+    for expected in ("prefill-0/0 -> decode-0/1", "2.5 MB", "time to first token", "tokens/s"):
+        assert expected in err
+
+
+def test_chat_keeps_the_history(cli, at, backend):
+    assert cli("chat", "--system=Obey.", "--max-tokens=1", at, stdin="A\r\n\nB") == (0, " one\n one\n", "")
+    prompt = reference_tokenizer().decode(backend.opened[1][0])
+    assert prompt == "system\nObey.\nuser\nA\nassistant\n one\nuser\nB\nassistant\n"
+
+
+def test_status_as_json_has_numbers_and_zeros(cli, at):
+    (group,) = json.loads(cli("status", "--json", at)[1])["groups"]
+    assert (group["name"], group["role"], group["state"]) == ("decode-0", "decode", "ready")
+    expected = {
+        "pid": 41,
+        "host": "127.0.0.1",
+        "running": 0,
+        "pages_held": 0,
+        "pages_cached": 0,
+        "pages_free": 2**40,
+    }
+    assert group["ranks"][0].items() >= expected.items()
+
+
+def test_status_as_tables(cli, at, backend):
+    out = cli("status", at)[1]
+    assert "decode-0 (decode): ready" in out and str(2**40) in out
+    backend.model = None
+    assert "starting: [loading]" in cli("status", at)[1]
+
+
+def test_serve_hands_over_the_deployment(cli, controller):
+    flags = [
+        "--prefill",
+        "0",
+        "--decode",
+        "1x2",
+        "--set",
+        "cache.page_size=8",
+        "--device",
+        "cpu",
+        "--port",
+        "0",
+    ]
+    assert cli("serve", "m", *flags) == (0, "", "")
+    deployment = Deployment(
+        model="m", device="cpu", prefill={"groups": 0}, decode={"ranks": 2}, cache={"page_size": 8}
+    )
+    assert controller.calls == [
+        (deployment, {"host": "127.0.0.1", "port": 0, "http_port": 8000, "ray_address": None})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "expected"),
+    [
+        (["serve"], 1, "no model"),
+        (["serve", "m", "--engine", "vllm"], 1, "not supported by this release"),
+        (["serve", "m", "--port", "8000"], 1, "both 8000"),
+        (["serve", "m", "--port", "70000"], 2, "--port"),
+        (["serve", "m", "--decod", "1x2"], 2, "--decode"),
+        (["generate"], 2, "Missing argument"),
+    ],
+)
+def test_a_mistake_is_one_line(cli, controller, arguments, code, expected):
+    result, out, err = cli(*arguments)
+    assert (result, out, err.count("\n"), controller.calls) == (code, "", 1, [])
+    assert expected in err
+
+
+def test_a_failure_is_one_line(cli, at, backend):
+    assert cli("generate", "", at) == (1, "", "error: the prompt is empty\n")
+    backend.script = [ids(" one"), RequestError("a worker died", ErrorCode.INTERNAL)]
+    assert cli("chat", at, stdin="A\nB\n") == (1, " one\n", "error: a worker died\n")
+
+
+def test_the_command_in_a_process_of_its_own():
+    def run(*arguments):
+        code = (
+            "import sys; from crossfeed.cluster.cli import main;"
+            "assert not {'grpc', 'pydantic'} & set(sys.modules); main()"
+        )
+        return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+
+    assert run("--version").stdout.startswith("crossfeed 0.")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        failed = run("status", "--address", address)
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+    assert address in failed.stderr
