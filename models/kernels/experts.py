@@ -15,7 +15,7 @@ def prepare_experts(weights: Tensor) -> Tensor:
 
 @triton_on_gpu
 def expert_mlp(hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """Each token's weighted sum of its experts' outputs. An id of -1 adds nothing.
+    """Each token's weighted sum of its experts' outputs. Its ids are distinct, or -1 to add nothing.
 
     hidden and the result: [tokens, hidden]; expert_ids and weights: [tokens, top_k]
     gate_up: [experts, gate | up, hidden]; down: [experts, hidden, width]

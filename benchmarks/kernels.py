@@ -1,0 +1,150 @@
+"""Times each GPU kernel on the Granite 1B-A400M shape in bfloat16: `python -m benchmarks.kernels`
+
+A figure is one layer's share of a CUDA graph that runs the kernel once for every layer, so weights and
+pages come from memory, not from a cache. A floor is bytes or operations over an H200's measured ceiling.
+"""
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from crossfeed.core.state import PagedState, PageLayout
+from crossfeed.models.batch import Batch, Span, StateKey
+from crossfeed.models.kernels.attention import paged_attention
+from crossfeed.models.kernels.experts import expert_mlp
+from crossfeed.models.kernels.linear import linear, prepare_matrix
+from crossfeed.models.kernels.norm import add_rms_norm
+from crossfeed.models.kernels.rope import rotate_and_store
+from crossfeed.models.kernels.routing import route
+from crossfeed.models.kernels.sampling import draw_tokens
+from crossfeed.models.state_pool import StatePool
+
+BYTES_PER_SECOND, OPERATIONS_PER_SECOND = 4.25e12, 693e12
+LAYERS, HIDDEN, VOCABULARY = 24, 1024, 49155
+HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 16, 8, 64, 32
+EXPERTS, TOP_K, EXPERT_WIDTH = 32, 8, 512
+CONTEXT, PROMPT = 1200, 4096
+DEVICE = torch.device("cuda")
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[[int], object]  # takes the layer
+    values: float  # that must be read or written, at two bytes each
+    products: float = 0  # that must be computed, at two operations each
+
+    @property
+    def floor(self) -> float:
+        return max(2 * self.values / BYTES_PER_SECOND, 2 * self.products / OPERATIONS_PER_SECOND)
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+
+
+@functools.cache
+def weights(*shape: int) -> list[Tensor]:
+    return [random(*shape) * 0.02 for _ in range(LAYERS)]
+
+
+def make_batch(decodes: int, prompts: int, context: int = CONTEXT) -> Batch:
+    """Sequences on scattered pages, which hold random values."""
+    sequences, pages_each = decodes + prompts, -(-(PROMPT if prompts else context) // PAGE_SIZE)
+    layout = PageLayout((PagedState("kv", LAYERS, KV_HEADS, 2 * HEAD_SIZE, "bfloat16"),), PAGE_SIZE)
+    pool = StatePool(layout, sequences * pages_each, DEVICE)
+    pool.memory.view(torch.bfloat16).normal_()
+    chunks = tuple(Span(decodes + n * PROMPT, PROMPT, decodes + n, 0) for n in range(prompts))
+    positions = [context - 1] * decodes + [*range(PROMPT)] * prompts
+    indices = functools.partial(torch.tensor, dtype=torch.int32, device=DEVICE)
+    return Batch(
+        token_ids=torch.randint(VOCABULARY, (len(positions),), dtype=torch.int32, device=DEVICE),
+        positions=indices(positions),
+        slots=indices([*range(decodes)] + [chunk.slot for chunk in chunks for _ in range(PROMPT)]),
+        decodes=decodes,
+        chunks=chunks,
+        chunk_table=indices(chunks).view(-1, 4),
+        page_table=torch.randperm(pool.pages, dtype=torch.int32, device=DEVICE).view(sequences, -1),
+        state=pool.views,
+        group_tokens=(len(positions),),
+    )
+
+
+def attention_cases(batch: Batch) -> Iterator[Case]:
+    caches = [batch.state[StateKey("kv", layer)] for layer in range(LAYERS)]
+    qkv = random(len(batch.positions), HEADS + 2 * KV_HEADS, HEAD_SIZE)
+    frequencies = torch.logspace(0, -6, HEAD_SIZE // 2, device=DEVICE)
+    yield Case(
+        "rotate_and_store", lambda n: rotate_and_store(qkv, frequencies, caches[n], batch), 2 * qkv.numel()
+    )
+    yield Case(
+        "paged_attention",
+        lambda n: paged_attention(qkv[:, :HEADS], caches[n], batch, 1 / HEAD_SIZE),
+        values=sum(span.position + span.length for span in batch.spans()) * KV_HEADS * 2 * HEAD_SIZE,
+        products=int((batch.positions + 1).sum()) * HEADS * 2 * HEAD_SIZE,
+    )
+
+
+def expert_cases(tokens: int) -> Iterator[Case]:
+    hidden, routers = random(tokens, HIDDEN), weights(EXPERTS, HIDDEN)
+    gate_up, down = weights(EXPERTS, 2 * EXPERT_WIDTH, HIDDEN), weights(EXPERTS, HIDDEN, EXPERT_WIDTH)
+    yield Case("route", lambda n: route(hidden, routers[n], TOP_K), (tokens + EXPERTS) * HIDDEN)
+    expert_ids, shares = route(hidden, routers[0], TOP_K)
+    touched, expert_size = len(expert_ids.unique()), 3 * EXPERT_WIDTH * HIDDEN
+    yield Case(
+        f"expert_mlp, {touched} experts",
+        lambda n: expert_mlp(hidden, expert_ids, shares, gate_up[n], down[n]),
+        values=touched * expert_size,
+        products=tokens * TOP_K * expert_size,
+    )
+
+
+def product_case(name: str, tokens: int, stored: list[Tensor]) -> Case:
+    x, matrices = random(tokens, HIDDEN), [prepare_matrix(matrix) for matrix in stored]
+    size = stored[0].numel()
+    return Case(name, lambda n: linear(x, matrices[n % len(matrices)]), size, tokens * size)
+
+
+def cases(batch: Batch) -> Iterator[Case]:
+    tokens, sequences = len(batch.positions), batch.decodes + len(batch.chunks)
+    residual, update, gain = random(tokens, HIDDEN), random(tokens, HIDDEN), random(HIDDEN)
+    yield Case("add_rms_norm", lambda _: add_rms_norm(residual, update, 0.2, gain, 1e-6), 4 * tokens * HIDDEN)
+    yield product_case("linear, qkv", tokens, weights((HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN))
+    yield from attention_cases(batch)
+    yield product_case("linear, output", tokens, weights(HIDDEN, HIDDEN))
+    yield from expert_cases(tokens)
+    yield product_case("linear, head", sequences, [random(VOCABULARY, HIDDEN)])
+    logits, seeds = random(sequences, VOCABULARY), torch.arange(sequences, device=DEVICE)
+    settings = torch.ones(sequences, device=DEVICE), seeds, batch.positions[:sequences]
+    yield Case("draw_tokens", lambda _: draw_tokens(logits, *settings), logits.numel())
+
+
+def seconds_per_layer(run: Callable[[int], object], replays: int = 9) -> float:
+    run(0)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for layer in range(LAYERS):
+            run(layer)
+    # Nothing waits between replays, so that launching one hides behind the one before.
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / 1e3 / LAYERS
+
+
+def main() -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    steps = {f"Decode, batch {n}, context {CONTEXT}": (n, 0) for n in (1, 16, 64, 256)}
+    for title, sequences in (steps | {f"Prefill, 2 prompts of {PROMPT}": (0, 2)}).items():
+        print(f"\n{title:<34}{'µs':>8}{'floor':>8}")
+        for case in cases(make_batch(*sequences)):
+            print(f"  {case.name:<32}{seconds_per_layer(case.run) * 1e6:8.1f}{case.floor * 1e6:8.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Attention for one-token sequences. Each context is cut into parts, whose results are then merged.
+
+The grid depends only on the number of sequences, so a CUDA graph can replay it for any context. The
+programs work out the parts' length themselves, and those left without a part end at once.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.triton.attention.softmax import attend, no_keys_yet
+from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
+
+
+class Plan(NamedTuple):
+    most_parts: int
+    shortest_part: int  # tokens
+    tile: Tile
+
+
+def attend_decodes(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
+    _, heads, head_size = queries.shape
+    _, kv_heads, page_size, _ = cache.shape
+    group = heads // kv_heads
+    parts, shortest, tile = _plan(power_of_two(batch.decodes), kv_heads, group, head_size, queries.itemsize)
+    means = queries.new_empty(batch.decodes, heads, parts, head_size, dtype=torch.float32)
+    log_totals = means.new_empty(batch.decodes, heads, parts)
+    _attend_part[kv_heads, batch.decodes, parts](
+        queries,
+        cache,
+        means,
+        log_totals,
+        batch.positions,
+        batch.slots,
+        batch.page_table,
+        batch.page_table.stride(0),
+        shortest,
+        scale,
+        QUERY_STRIDE=queries.stride(0),
+        PAGE_STRIDE=cache.stride(0),
+        HEAD_STRIDE=cache.stride(1),
+        PAGE_SIZE=page_size,
+        GROUP=group,
+        HEAD_SIZE=head_size,
+        ROWS=tile.rows,
+        KEYS=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    _merge_parts[(batch.decodes * heads,)](
+        means, log_totals, output, parts, head_size, num_warps=4 if parts > 16 else 1
+    )
+
+
+@functools.cache
+def _plan(sequences: int, kv_heads: int, group: int, head_size: int, itemsize: int) -> Plan:
+    """Few sequences need many short parts to fill the GPU. Many need parts only to share out a long one."""
+    contexts = sequences * power_of_two(kv_heads)
+    rows = max(16, power_of_two(group))
+    tile = Tile(rows, 32, head_size, 4, 2) if itemsize == 4 else Tile(rows, 64, head_size, 4, 3)
+    return Plan(min(64, max(4, 4096 // contexts)), min(2048, max(64, 2 * contexts)), tile)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride", "shortest_part"])
+def _attend_part(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    means: tl.tensor,
+    log_totals: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    shortest_part: tl.tensor,
+    scale: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    kv_head, token, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    kv_heads, parts = tl.num_programs(0), tl.num_programs(2)
+    position, slot = tl.load(positions + token), tl.load(slots + token)
+    part_length = tl.cdiv(tl.maximum(tl.cdiv(position + 1, parts), shortest_part), KEYS) * KEYS
+    start = part * part_length
+
+    rows, channels = tl.arange(0, ROWS), tl.arange(0, HEAD_SIZE)[None, :]
+    heads, is_head = kv_head * GROUP + rows, rows < GROUP
+    results = (token * kv_heads * GROUP + heads) * parts + part
+    if start > position:
+        tl.store(log_totals + results, -float("inf"), is_head)
+        return
+
+    own = tl.load(
+        queries + token * QUERY_STRIDE + heads[:, None] * HEAD_SIZE + channels, is_head[:, None], 0.0
+    )
+    head_cache, pages = cache + kv_head * HEAD_STRIDE, page_table + slot * table_stride
+    stop = tl.minimum(start + part_length, position + 1)
+    sums = no_keys_yet(ROWS, HEAD_SIZE)
+    peak, total, weighted = attend(
+        sums, own, head_cache, pages, start, stop, position, scale, PAGE_STRIDE, PAGE_SIZE, KEYS
+    )
+    tl.store(means + results[:, None] * HEAD_SIZE + channels, weighted / total[:, None], is_head[:, None])
+    tl.store(log_totals + results, peak + tl.log2(total), is_head)
+
+
+@triton.jit
+def _merge_parts(
+    means: tl.tensor, log_totals: tl.tensor, output: tl.tensor, PARTS: tl.constexpr, HEAD_SIZE: tl.constexpr
+) -> None:
+    """One program per token and head. A part with a total of 0 has no mean."""
+    head, channels = tl.program_id(0), tl.arange(0, HEAD_SIZE)
+    parts = head * PARTS + tl.arange(0, PARTS)[:, None]
+    logs = tl.load(log_totals + parts)
+    part_means = tl.where(logs == -float("inf"), 0.0, tl.load(means + parts * HEAD_SIZE + channels[None, :]))
+    shares = tl.exp2(logs - tl.max(logs))
+    tl.store(output + head * HEAD_SIZE + channels, tl.sum(shares * part_means, 0) / tl.sum(shares))

@@ -1,0 +1,59 @@
+"""Attention's inner loop: a softmax that is built up one block of keys at a time."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def no_keys_yet(ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tl.tuple:
+    """Each row's highest score; and relative to it, the sum of its weights and of its weighted values."""
+    peak = tl.full((ROWS,), -float("inf"), tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, HEAD_SIZE), tl.float32)
+
+
+@triton.jit
+def attend(
+    so_far: tl.tuple,
+    queries: tl.tensor,
+    head_cache: tl.tensor,
+    pages: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    last_visible: tl.tensor,  # or None
+    scale: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Adds the keys at positions `start` to `stop` of the sequence whose page table row is `pages`.
+
+    queries: [rows, head size]
+    last_visible: [rows, 1] or a scalar. None promises whole blocks of KEYS that every row may see.
+    """
+    HEAD_SIZE: tl.constexpr = queries.shape[1]
+    peak, total, weighted = so_far
+    channels = tl.arange(0, HEAD_SIZE)[None, :]
+    for block in range(start, stop, KEYS):
+        positions = tl.multiple_of(block, KEYS) + tl.arange(0, KEYS)
+        if last_visible is None:
+            page = tl.load(pages + positions // PAGE_SIZE)
+        else:
+            page = tl.load(pages + positions // PAGE_SIZE, positions < stop, 0)
+        offsets = page.to(tl.int64) * PAGE_STRIDE + positions % PAGE_SIZE * (2 * HEAD_SIZE)
+        entries = head_cache + offsets[:, None] + channels
+        if last_visible is None:
+            keys, values = tl.load(entries), tl.load(entries + HEAD_SIZE)
+        else:  # what lies past a sequence's end may be NaN, which even a weight of 0 would spread
+            written = positions[:, None] < stop
+            keys, values = tl.load(entries, written, 0.0), tl.load(entries + HEAD_SIZE, written, 0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if last_visible is not None:
+            scores = tl.where(positions[None, :] <= last_visible, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
+        peak = new_peak
+    return peak, total, weighted

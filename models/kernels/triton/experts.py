@@ -1,0 +1,160 @@
+"""The routed experts' MLPs, as two grouped products and a weighted sum.
+
+A *pair* is a token with one of its choices, numbered `token * top_k + choice`. Both products write one
+row per pair, so the sum runs in a fixed order and needs no atomics.
+"""
+
+import functools
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.models.kernels.triton.activation import silu_gated
+from crossfeed.models.kernels.triton.pairs import find_pairs, list_pairs, listed_pairs
+from crossfeed.models.kernels.triton.product import multiply_rows
+from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+
+
+class Plan(NamedTuple):
+    listed: bool  # whether the pairs are first listed by expert; if not, one tile must hold every token
+    gate_up: Tile
+    down: Tile
+
+
+_SUM_BLOCK = 512
+
+
+def expert_mlp(hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    tokens, top_k = expert_ids.shape
+    experts, hidden_size, _ = down.shape
+    output = hidden.new_empty(tokens, hidden_size)
+    if not tokens:
+        return output
+    expert_ids = expert_ids.contiguous()
+    plan = _plan(power_of_two(tokens), top_k, experts, hidden.itemsize)
+    lists = list_pairs(expert_ids, experts) if plan.listed else (None, None)
+    activations = _multiply(hidden.contiguous(), gate_up, expert_ids, lists, plan.gate_up, gated=True)
+    outputs = _multiply(activations, down, expert_ids, lists, plan.down, gated=False)
+    _sum_choices[tokens, ceil_div(hidden_size, _SUM_BLOCK)](
+        outputs, expert_ids, weights.contiguous(), output, hidden_size, top_k, _SUM_BLOCK, num_warps=2
+    )
+    return output
+
+
+@functools.cache
+def _plan(tokens: int, top_k: int, experts: int, itemsize: int) -> Plan:
+    """Measured on an H200. `tokens` is a power of two."""
+    if itemsize == 4:  # exact float32 cannot use the matrix units, and needs small tiles
+        return Plan(tokens > 16, Tile(16, 64, 32, 4, 2), Tile(16, 64, 32, 4, 2))
+    if tokens <= 16:
+        return Plan(False, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4))
+    if tokens * top_k <= 64 * experts:
+        return Plan(True, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4))
+    return Plan(True, Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3))
+
+
+def _multiply(
+    inputs: Tensor,
+    matrices: Tensor,
+    expert_ids: Tensor,
+    lists: tuple[Tensor, Tensor] | tuple[None, None],
+    tile: Tile,
+    gated: bool,
+) -> Tensor:
+    """[pairs, out]. The gated product reads one row per token, and the other one row per pair."""
+    tokens, top_k = expert_ids.shape
+    experts, columns, width = matrices.shape
+    output = inputs.new_empty(tokens * top_k, columns // 2 if gated else columns)
+    # Each expert's last tile may be partly empty.
+    row_tiles = experts if lists[0] is None else tokens * top_k // tile.rows + experts
+    _grouped_product[(row_tiles * ceil_div(columns, tile.columns),)](
+        inputs,
+        matrices,
+        output,
+        expert_ids,
+        *lists,
+        tokens,
+        GATED=gated,
+        IN=width,
+        OUT=columns,
+        TOP_K=top_k,
+        EXPERTS=experts,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return output
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_product(
+    inputs: tl.tensor,
+    matrices: tl.tensor,
+    output: tl.tensor,
+    expert_ids: tl.tensor,
+    lists: tl.tensor,  # or None
+    counts: tl.tensor,  # or None
+    tokens: tl.tensor,
+    GATED: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    COLUMN_TILES: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
+    row_tile, column_tile = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
+    if lists is None:
+        expert = row_tile
+        pairs = find_pairs(expert_ids, expert, tl.arange(0, ROWS), tokens, TOP_K)
+        is_idle = tl.max(pairs) < 0
+    else:
+        expert, pairs = listed_pairs(lists, counts, row_tile, tokens, EXPERTS, ROWS)
+        is_idle = expert == EXPERTS
+    if is_idle:
+        return
+
+    has_pair = pairs[:, None] >= 0
+    pairs = pairs[:, None].to(tl.int64)
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    matrix = matrices + expert.to(tl.int64) * (OUT * IN)
+    if GATED:
+        # Gate and up rows are read alternately, so that one thread ends up with both halves of a channel.
+        rows = matrix + (columns // 2 + columns % 2 * (OUT // 2)) * IN
+        sums = multiply_rows(inputs + pairs // TOP_K * IN, has_pair, rows, columns < OUT, IN, DEPTH)
+        gate, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
+        channels = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+        tl.store(
+            output + pairs * (OUT // 2) + channels, silu_gated(gate, up), has_pair & (channels < OUT // 2)
+        )
+    else:
+        sums = multiply_rows(inputs + pairs * IN, has_pair, matrix + columns * IN, columns < OUT, IN, DEPTH)
+        tl.store(output + pairs * OUT + columns, sums, has_pair & (columns < OUT))
+
+
+@triton.jit
+def _sum_choices(
+    outputs: tl.tensor,
+    expert_ids: tl.tensor,
+    weights: tl.tensor,
+    total: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = channels < WIDTH
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        # A pair without an expert was never written. Loading it anyway lets all the loads start at once.
+        weighted = tl.load(weights + pair) * tl.load(outputs + pair * WIDTH + channels, inside)
+        sums += tl.where(tl.load(expert_ids + pair) >= 0, weighted, 0.0)
+    tl.store(total + token * WIDTH + channels, sums, inside)

@@ -1,0 +1,52 @@
+"""Each test runs on the GPU if there is one, and otherwise under Triton's interpreter."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from tests.models.kernels.twins import Twins
+
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU and os.environ.get("TRITON_INTERPRET") != "1":
+    assert "triton" not in sys.modules, "Triton was imported before its interpreter could be switched on"
+    os.environ["TRITON_INTERPRET"] = "1"
+
+_GPU = [
+    pytest.param(Twins("cuda", torch.float32), id="gpu-float32", marks=pytest.mark.gpu),
+    pytest.param(Twins("cuda", torch.bfloat16), id="gpu-bfloat16", marks=pytest.mark.gpu),
+]
+# The interpreter cannot multiply bfloat16. float16 takes the same tiles.
+_INTERPRETED = [
+    pytest.param(Twins("cpu", torch.float32), id="interpreted-float32"),
+    pytest.param(Twins("cpu", torch.float16), id="interpreted-float16"),
+]
+
+
+@pytest.fixture(params=_GPU if ON_GPU else _GPU + _INTERPRETED)
+def twins(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=_GPU)
+def gpu_twins(request):
+    """For sizes that would take the interpreter too long."""
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _loop_bounds_in_the_interpreter(monkeypatch):
+    """Triton 3.6 reads a loop's bound with `int(array)`, which numpy 2.4 refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+        original = interpreter._patch_lang_tensor
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)

@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.kernels.attention import paged_attention
+from crossfeed.models.kernels.rope import rotate_and_store
+
+# KV heads, query heads for each, head size, page size
+SHAPES = [(2, 1, 32, 4), (2, 2, 64, 32), (1, 3, 32, 256), (1, 16, 128, 16)]
+
+
+def empty_cache(twins, pages, kv_heads, page_size, head_size):
+    """The second of two layers, in a pool that holds NaN wherever nothing was written."""
+    shape = (pages, kv_heads, 2, page_size, 2 * head_size)
+    return torch.full(shape, torch.nan, dtype=twins.dtype, device=twins.device)[:, :, 1]
+
+
+def write_contexts(twins, cache, batch):
+    _, kv_heads, page_size, width = cache.shape
+    for span in batch.spans():
+        positions = torch.arange(span.position + span.length, device=twins.device)
+        pages = batch.page_table[span.slot, positions // page_size]
+        cache[pages, :, positions % page_size] = twins.random(len(positions), kv_heads, width)
+
+
+def check_attention(twins, decodes, chunks, kv_heads, group, head_size, page_size):
+    batch, pages = twins.batch(decodes, chunks, page_size)
+    cache = empty_cache(twins, pages, kv_heads, page_size, head_size)
+    write_contexts(twins, cache, batch)
+    heads = kv_heads * group
+    queries = twins.random(len(batch.positions), heads + 2 * kv_heads, head_size)[:, :heads]
+    twins.assert_agree(paged_attention, queries, cache, batch, 2 * head_size**-0.5)
+
+
+@pytest.mark.parametrize(("kv_heads", "group", "head_size", "page_size"), SHAPES)
+def test_rotate_and_store_writes_only_the_batchs_entries(twins, kv_heads, group, head_size, page_size):
+    batch, pages = twins.batch([0, 31, 32, 1000], [(0, 2), (253, 7)], page_size)
+    cache = empty_cache(twins, pages, kv_heads, page_size, head_size)
+    qkv = twins.random(len(batch.positions), kv_heads * (group + 2), head_size)
+    frequencies = torch.rand(head_size // 2, device=twins.device)
+    expected_cache = cache.to(torch.float32, copy=True)
+    expected = rotate_and_store.__wrapped__(qkv.float(), frequencies, expected_cache, batch)
+    twins.assert_close(twins.fast(rotate_and_store)(qkv, frequencies, cache, batch), expected)
+    twins.assert_close(cache, expected_cache)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_decodes_and_chunks_in_one_batch(twins, shape):
+    length = 140 // shape[1] + 1  # more than one tile of rows
+    check_attention(twins, [0, 128], [(0, length), (127, 2), (150, 9)], *shape)
+
+
+def test_a_context_that_needs_longer_parts(twins):
+    check_attention(twins, [4300], [], kv_heads=1, group=2, head_size=32, page_size=32)
+
+
+def test_an_unsupported_head_size_is_named(twins):
+    with pytest.raises(SetupError, match="not 80"):
+        check_attention(twins, [3], [], kv_heads=1, group=1, head_size=80, page_size=4)
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 16, 50, 256])
+def test_every_tier_at_full_size(gpu_twins, sequences):
+    decodes = [131071, *torch.randint(3000, (sequences - 1,)).tolist()]
+    chunks = [(0, 2100), (5000, 333)]
+    check_attention(gpu_twins, decodes, chunks, kv_heads=8, group=2, head_size=64, page_size=32)
+
+
+def test_pages_beyond_two_billion_elements(gpu_twins):
+    twins, first_page = gpu_twins, 2**31 // (2 * 2 * 32 * 128) + 1
+    batch, pages = twins.batch([0, 200], [(70, 90)], page_size=32, first_page=first_page)
+    cache = empty_cache(twins, first_page + pages, kv_heads=2, page_size=32, head_size=64)
+    write_contexts(twins, cache, batch)
+    qkv = twins.random(len(batch.positions), 8, 64)
+    values = qkv[:, 6:].clone()
+
+    queries = rotate_and_store(qkv, torch.rand(32, device="cuda"), cache, batch)
+    written = cache[batch.page_table[batch.slots, batch.positions // 32], :, batch.positions % 32]
+    assert torch.equal(written[..., 64:], values)
+    twins.assert_agree(paged_attention, queries, cache, batch, 0.125)

@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+from crossfeed.models.kernels.sampling import draw_tokens, gumbel_noise
+
+DRAWS = 20_000
+
+
+def settings(temperatures, device="cpu"):
+    rows = len(temperatures)
+    return (
+        torch.tensor(temperatures, device=device),
+        torch.randint(-(2**63), 2**63 - 1, (rows,), device=device),
+        torch.randint(131072, (rows,), dtype=torch.int32, device=device),
+    )
+
+
+@pytest.mark.parametrize("vocab_size", [389, 4099])
+def test_both_twins_draw_the_same_tokens(twins, vocab_size):
+    logits = twins.random(12, vocab_size + 2)[:, 1:-1]
+    logits[:, ::3] = -torch.inf
+    inputs = logits, *settings([0.0, 0.3, 1.0, 50.0] * 3, twins.device)
+    torch.testing.assert_close(twins.fast(draw_tokens)(*inputs), twins.plain(draw_tokens, *inputs))
+
+
+def test_temperature_zero_takes_the_first_maximum(twins):
+    logits = -1 - twins.random(2, 4099).abs()
+    logits[0, [2050, 2051, 4098]] = 3.0
+    logits[1, 7], logits[1, 9] = -0.0, 0.0
+    inputs = logits, *settings([0.0, 0.0], twins.device)
+    assert (
+        twins.fast(draw_tokens)(*inputs).tolist() == twins.plain(draw_tokens, *inputs).tolist() == [2050, 7]
+    )
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, -torch.inf])
+def test_broken_logits_still_give_a_token_in_the_vocabulary(twins, value):
+    logits = twins.random(2, 4099).fill_(value)
+    tokens = twins.fast(draw_tokens)(logits, *settings([0.0, 1.0], twins.device))
+    assert all(0 <= token < 4099 for token in tokens.tolist())
+
+
+def counting(field):
+    """Seeds and positions in which one field counts up, as real ones do."""
+    count, fixed = torch.arange(DRAWS), torch.full((DRAWS,), 7)
+    seeds = {"position": fixed, "low seed": count, "high seed": count << 32}[field]
+    return seeds, (count if field == "position" else fixed).to(torch.int32)
+
+
+def assert_distributed_as(draws, probabilities):
+    """Pearson's statistic, which averages one per degree of freedom, is within five deviations of that."""
+    expected, freedom = len(draws) * probabilities, len(probabilities) - 1
+    statistic = ((draws.bincount(minlength=len(expected)) - expected).square() / expected).sum()
+    assert statistic < freedom + 5 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize("field", ["position", "low seed", "high seed"])
+def test_draws_follow_the_softmax_and_ignore_their_neighbours(field):
+    logits = torch.linspace(-1, 1, 8)
+    probabilities = (logits / 0.7).softmax(-1)
+    draws = draw_tokens(logits.expand(DRAWS, -1), torch.full((DRAWS,), 0.7), *counting(field))
+    assert_distributed_as(draws, probabilities)
+    assert_distributed_as(draws[::2] * 8 + draws[1::2], probabilities.outer(probabilities).flatten())
+
+
+def test_no_row_of_noise_is_another_permuted():
+    seeds, positions = torch.cartesian_prod(torch.arange(16), torch.arange(16)).unbind(1)
+    noise = gumbel_noise(seeds, positions.to(torch.int32), 256)
+    assert len(noise.sort().values.unique(dim=0)) == len(noise)

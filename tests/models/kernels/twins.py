@@ -1,0 +1,75 @@
+"""Runs a Triton kernel beside its plain twin."""
+
+import importlib
+from dataclasses import dataclass
+
+import torch
+
+from crossfeed.models.batch import Batch, Span
+
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+@dataclass(frozen=True)
+class Twins:
+    device: str
+    dtype: torch.dtype
+
+    def random(self, *shape, scale=1.0):
+        return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
+
+    def fast(self, kernel):
+        module = kernel.__module__.replace(".kernels.", ".kernels.triton.")
+        return getattr(importlib.import_module(module), kernel.__name__)
+
+    def plain(self, kernel, *args):
+        """Computes in float32, on copies."""
+        return kernel.__wrapped__(*(_wide_copy(arg) for arg in args))
+
+    def assert_close(self, actual, expected):
+        tolerance = _TOLERANCES[self.dtype]
+        assert actual.dtype == self.dtype
+        torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+    def assert_agree(self, kernel, *args):
+        expected = self.plain(kernel, *args)
+        assert expected.isfinite().all()
+        self.assert_close(self.fast(kernel)(*args), expected)
+
+    def batch(self, decodes, chunks, page_size, first_page=0):
+        """decodes: positions; chunks: (position, length). Returns it with the number of pages it uses."""
+        sequences = [(position, 1) for position in decodes] + list(chunks)
+        needs = [-(-(position + length) // page_size) for position, length in sequences]
+        page_table = torch.full((len(sequences), max(needs) + 1), 2**30)  # unused entries lead nowhere
+        shuffled = (first_page + torch.randperm(sum(needs))).split(needs)
+        spans, positions, slots = [], [], []
+        for (position, length), pages, slot in zip(
+            sequences, shuffled, torch.randperm(len(sequences)).tolist(), strict=True
+        ):
+            page_table[slot, : len(pages)] = pages
+            spans.append(Span(len(positions), length, slot, position))
+            positions += range(position, position + length)
+            slots += [slot] * length
+        long = tuple(spans[len(decodes) :])
+        batch = Batch(
+            token_ids=self._indices([0] * len(positions)),
+            positions=self._indices(positions),
+            slots=self._indices(slots),
+            decodes=len(decodes),
+            chunks=long,
+            chunk_table=self._indices([field for span in long for field in span]).view(-1, 4),
+            page_table=page_table.to(self.device, torch.int32),
+            state={},
+            group_tokens=(len(positions),),
+        )
+        return batch, sum(needs)
+
+    def _indices(self, values):
+        """Aligned to 4 bytes only, as the engine's are."""
+        return torch.tensor([0, *values], dtype=torch.int32, device=self.device)[1:]
+
+
+def _wide_copy(arg):
+    if torch.is_tensor(arg) and arg.is_floating_point():
+        return arg.to(torch.float32, copy=True)
+    return arg
