@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from crossfeed.core.errors import ErrorCode
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.sampling import SamplingParams, check_token_ids
 
 
 class Part(StrEnum):
@@ -30,6 +30,11 @@ class Request:
     prompt_length: int
     sampling: SamplingParams
     part: Part = Part.WHOLE
+
+    def check_vocabulary(self, vocab_size: int) -> None:
+        extremes = (min(self.tokens, default=0), max(self.tokens, default=0))
+        check_token_ids("the prompt", extremes, vocab_size)
+        self.sampling.check_vocabulary(vocab_size)
 
 
 class Logprobs(NamedTuple):

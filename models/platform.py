@@ -28,6 +28,12 @@ class Platform:
         if self is CUDA and not torch.cuda.is_available():
             raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
 
+    def attach_thread(self) -> None:
+        """UCX uses the GPU through the calling thread's context."""
+        if self is CUDA:
+            torch.cuda.set_device(self.device)
+            torch.cuda.synchronize()
+
     def device_identity(self) -> str:
         """Equal for ranks that draw on the same memory."""
         if self is CUDA:

@@ -609,7 +609,9 @@ class Offer(_message.Message):
 
     SOURCE_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    FIRST_INDEX_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    first_index: _builtins.int
     first_token: _builtins.int
     """In the last offer only: the token that prefill sampled."""
     @_builtins.property
@@ -618,18 +620,19 @@ class Offer(_message.Message):
 
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The sequence's next pages, now computed."""
+        """The sequence's next pages, now computed, and the index of the first among all its pages."""
 
     def __init__(
         self,
         *,
         source: Global___Source | None = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
+        first_index: _builtins.int = ...,
         first_token: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "pages", b"pages", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_index", b"first_index", "first_token", b"first_token", "pages", b"pages", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_token: _TypeAlias = _typing.Literal["first_token"]  # noqa: Y015
     _WhichOneofArgType__first_token: _TypeAlias = _typing.Literal["_first_token", b"_first_token"]  # noqa: Y015

@@ -8,6 +8,7 @@ import grpc
 from crossfeed.cluster.api.common import MAX_REQUEST_BYTES, cannot_listen, check_port, for_client
 from crossfeed.cluster.router.backend import Backend
 from crossfeed.cluster.router.generation import Chunk, Generator
+from crossfeed.core.network import join_address
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto import inference_pb2_grpc as rpc
 
@@ -67,7 +68,7 @@ async def start_grpc(
     rpc.add_InferenceServiceServicer_to_server(_Inference(generator), server)
     rpc.add_AdminServiceServicer_to_server(_Admin(backend), server)
     try:
-        bound = server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        bound = server.add_insecure_port(join_address(host, port))
     except RuntimeError as error:
         raise cannot_listen(host, port, "--port", error) from None
     await server.start()

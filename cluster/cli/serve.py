@@ -1,5 +1,6 @@
 """`crossfeed serve`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -51,4 +52,14 @@ def serve(
     # Only now, so that a mistake is reported without waiting for Ray's import.
     from crossfeed.cluster.controller.serve import serve as serve_deployment
 
+    _log_progress()
     serve_deployment(deployment, host=host, port=port, http_port=http_port, ray_address=ray_address)
+
+
+def _log_progress() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("crossfeed")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,6 +1,10 @@
 """Every Prometheus metric. The names are public: add, but never rename."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from crossfeed.core.request import Load
 
 REGISTRY = CollectorRegistry()
 
@@ -33,3 +37,39 @@ PREFILL_TOKENS = _counter("prefill_tokens_total", "Prompt tokens that replicas c
 PREEMPTIONS = _counter("preemptions_total", "Requests that gave up their pages, to be computed again")
 PAGES = _gauge("kv_pages", "KV pages: held, cached or free", "replica", "state")
 REPLICA_REQUESTS = _gauge("replica_requests", "Requests on a replica: running or waiting", "replica", "state")
+
+
+class ReplicaMeter:
+    """A replica's latest load. Its gauges are read only when scraped, since a load arrives with every step."""
+
+    _GAUGES = (
+        (PAGES, "held", "pages_held"),
+        (PAGES, "cached", "pages_cached"),
+        (PAGES, "free", "pages_free"),
+        (REPLICA_REQUESTS, "running", "running"),
+        (REPLICA_REQUESTS, "waiting", "waiting"),
+    )
+
+    def __init__(self, replica: str, role: str) -> None:
+        self.load = Load()
+        self._replica = replica
+        self._counters = (
+            (KV_TRANSFER_BYTES, "kv_transfer_bytes"),
+            (PREFILL_TOKENS.labels(role), "prefill_tokens"),
+            (PREEMPTIONS, "preemptions"),
+        )
+        for gauge, state, field in self._GAUGES:
+            gauge.labels(replica, state).set_function(partial(self._latest, field))
+
+    def record(self, load: Load) -> None:
+        for counter, field in self._counters:
+            if increase := getattr(load, field) - self._latest(field):
+                counter.inc(increase)
+        self.load = load
+
+    def remove(self) -> None:
+        for gauge, state, _ in self._GAUGES:
+            gauge.remove(self._replica, state)
+
+    def _latest(self, field: str) -> int:
+        return int(getattr(self.load, field))

@@ -1,0 +1,91 @@
+"""The one place that starts or joins Ray. Call it before anything imports `ray`, in tests too.
+
+Ray's defaults listen on every interface, and its dashboard process asks cloud metadata services
+who they are, even when the dashboard and usage statistics are turned off.
+"""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.network import LOOPBACK, is_loopback
+
+_SMALLEST_OBJECT_STORE = 80 * 2**20  # no tensor goes through it
+_CONNECT_SECONDS = 5
+
+
+@contextmanager
+def embedded_ray() -> Iterator[str]:
+    """A one-node Ray that stays on this machine. Yields its address. None of its processes outlives the block."""
+    _configure(on_loopback=True)
+    # The pools are sized to fill memory on purpose, which Ray's monitor would answer by killing a rank.
+    os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
+    import ray
+    from ray._private.node import Node
+
+    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    others = set(psutil.Process().children(recursive=True))
+    try:
+        ray.init(
+            address="local",
+            num_cpus=1,  # Ray starts an idle worker for each; ranks share this one, and set their own threads
+            object_store_memory=_SMALLEST_OBJECT_STORE,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _node_ip_address=LOOPBACK,
+        )
+        yield ray.get_runtime_context().gcs_address
+    finally:
+        started = set(psutil.Process().children(recursive=True)) - others
+        ray.shutdown()
+        _end(started)
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[str]:
+    """Ray ends this process's actors when it leaves."""
+    host, _, port = address.rpartition(":")
+    if address != "auto":
+        _check_reachable(address, host.strip("[]"), port)
+    _configure(on_loopback=is_loopback(host))
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise SetupError(f"cannot join Ray at {address}: {error}") from None
+    try:
+        yield address
+    finally:
+        ray.shutdown()
+
+
+def _configure(on_loopback: bool) -> None:
+    assert "ray" not in sys.modules, "Ray reads these settings when it is imported"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if on_loopback:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+
+def _check_reachable(address: str, host: str, port: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if not (port.isdigit() and int(port) < 2**16) or not host or "/" in host:
+        raise SetupError(f"--ray-address must be HOST:PORT or auto, not {address!r}")
+    try:
+        socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise SetupError(f"cannot join Ray at {address}: {error.strerror or error}") from None
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """`ray.shutdown` leaves workers to notice by themselves, which one inside a collective may never do."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(list(processes), timeout=_CONNECT_SECONDS)

@@ -1,0 +1,90 @@
+"""Who owns each page of a pool, and the prefix cache."""
+
+import hashlib
+import heapq
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+def hash_page(previous: bytes, tokens: bytes) -> bytes:
+    """Chained, so that equal hashes mean equal prefixes. Cryptographic, so that no prompt can forge a hit."""
+    return hashlib.sha256(previous + tokens).digest()
+
+
+class PagePool:
+    """Every page is free, held by sequences, or cached: held by none, but still findable by its hash."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._first_unused = 0
+        self._returned: list[int] = []  # a heap: low pages first keeps runs contiguous, for transfers
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - self._first_unused + len(self._returned)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def available(self) -> int:
+        return self.size - self.held
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        pages = []
+        for page_hash in hashes:
+            if (page := self._page_of.get(page_hash)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def cost(self, prefix: list[int], new_pages: int) -> int:
+        """By how much `available` falls if the prefix is shared and the new pages are allocated."""
+        return new_pages + sum(page in self._cached for page in prefix)
+
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._cached.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+
+    def allocate(self, count: int) -> list[int]:
+        assert count <= self.available
+        pages = sorted(self._take() for _ in range(count))
+        self._holders.update(dict.fromkeys(pages, 1))
+        return pages
+
+    def publish(self, page: int, page_hash: bytes) -> None:
+        """Lets other sequences find a full page. Of two pages with equal contents, the first stays."""
+        if page_hash not in self._page_of:
+            self._page_of[page_hash] = page
+            self._hash_of[page] = page_hash
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # a sequence's tail is evicted before the prefix that it needs
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._hash_of:
+                self._cached[page] = None
+            else:
+                heapq.heappush(self._returned, page)
+
+    def _take(self) -> int:
+        if self._returned:
+            return heapq.heappop(self._returned)
+        if self._first_unused < self.size:
+            self._first_unused += 1
+            return self._first_unused - 1
+        page, _ = self._cached.popitem(last=False)
+        del self._page_of[self._hash_of.pop(page)]
+        return page

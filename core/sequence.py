@@ -1,0 +1,71 @@
+"""A request's state on one replica, and a step's work on it."""
+
+from array import array
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from crossfeed.core.pages import hash_page
+from crossfeed.core.request import FinishReason, Request
+
+
+class Phase(Enum):
+    WAITING = auto()  # for pages and a slot
+    PULLING = auto()  # its prompt's state is on the way from prefill
+    RUNNING = auto()
+    HOLDING = auto()  # prefilled, and waiting for decode to pull it
+    CLOSED = auto()
+
+
+class Sequence:
+    """Positions are counted so that `start <= computed <= scheduled`."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = array("i", request.tokens)  # committed tokens only
+        self.final_length = request.prompt_length + request.sampling.max_tokens
+        self.phase = Phase.WAITING
+        self.slot = -1  # its row in the tables on the device
+        self.pages: list[int] = []
+        self.start = 0  # the state before this position was cached or pulled
+        self.computed = 0  # by steps that have finished
+        self.scheduled = 0  # by steps in flight too
+        self.published = 0  # how many of its pages the prefix cache knows
+        self.pins = 0  # steps and reads in flight that touch its pages
+        self.preempted = False
+        self._hashes: list[bytes] = []
+
+    def begin_at(self, position: int) -> None:
+        self.start = self.computed = self.scheduled = position
+
+    def page_hashes(self, count: int, page_size: int) -> list[bytes]:
+        for index in range(len(self._hashes), count):
+            tokens = self.tokens[index * page_size : (index + 1) * page_size]
+            self._hashes.append(hash_page(self._hashes[-1] if index else b"", tokens.tobytes()))
+        return self._hashes[:count]
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self.request.sampling.stop_token_ids:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.tokens) == self.final_length else None
+
+
+class Work(NamedTuple):
+    """Consecutive positions of a sequence. One past its `tokens` is the token that the step in flight samples."""
+
+    sequence: Sequence
+    position: int
+    length: int
+    samples: bool  # false for every chunk of a prompt but the last
+
+
+@dataclass(slots=True)
+class Plan:
+    decodes: list[Work] = field(default_factory=list)  # one token each
+    chunks: list[Work] = field(default_factory=list)
+    tokens: int = 0
+
+    @property
+    def work(self) -> list[Work]:
+        return self.decodes + self.chunks

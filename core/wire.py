@@ -1,0 +1,112 @@
+"""The request vocabulary as protobuf messages, for both ends of a router's stream to a replica."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+
+from crossfeed.core.errors import ErrorCode
+from crossfeed.core.request import (
+    Admitted,
+    Event,
+    Failed,
+    Finished,
+    FinishReason,
+    Handoff,
+    Load,
+    Logprobs,
+    Notice,
+    Part,
+    Request,
+    Token,
+    Transferred,
+)
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.proto import internal_pb2 as pb
+
+_SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
+
+
+def encode_submit(request: Request) -> pb.Command:
+    submit = pb.Submit(
+        tokens=array("i", request.tokens).tobytes(),
+        prompt_length=request.prompt_length,
+        part=request.part,
+        sampling=pb.Sampling(**{name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}),
+    )
+    return pb.Command(request_id=request.id, submit=submit)
+
+
+def decode_submit(command: pb.Command) -> Request:
+    submit, sampling = command.submit, command.submit.sampling
+    values = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
+    values["logit_bias"] = dict(sampling.logit_bias)
+    values["stop_token_ids"] = frozenset(sampling.stop_token_ids)
+    values["logprobs"] = sampling.logprobs if sampling.HasField("logprobs") else None
+    tokens = array("i", submit.tokens).tolist()
+    return Request(
+        command.request_id, tokens, submit.prompt_length, SamplingParams(**values), Part(submit.part)
+    )
+
+
+def encode_update(events: Iterable[Event], load: Load) -> pb.Update:
+    update = pb.Update(load=pb.Load(**load._asdict()))
+    request_ids: list[int] = []
+    token_ids: list[int] = []
+    for event in events:
+        if not isinstance(event, Token):
+            update.notices.append(_encode_notice(event))
+            continue
+        if event.logprobs is not None:
+            entry = update.logprobs[len(token_ids)]
+            entry.chosen = event.logprobs.chosen
+            entry.top_ids.extend(token for token, _ in event.logprobs.top)
+            entry.top_logprobs.extend(logprob for _, logprob in event.logprobs.top)
+        request_ids.append(event.request_id)
+        token_ids.append(event.token_id)
+    update.request_ids.extend(request_ids)
+    update.token_ids.extend(token_ids)
+    return update
+
+
+def decode_events(update: pb.Update) -> Iterator[Event]:
+    logprobs = {
+        index: Logprobs(entry.chosen, list(zip(entry.top_ids, entry.top_logprobs, strict=True)))
+        for index, entry in update.logprobs.items()
+    }
+    for index, (request_id, token_id) in enumerate(zip(update.request_ids, update.token_ids, strict=True)):
+        yield Token(request_id, token_id, logprobs.get(index))
+    yield from map(_decode_notice, update.notices)
+
+
+def decode_load(update: pb.Update) -> Load:
+    return Load(*(getattr(update.load, name) for name in Load._fields))
+
+
+def _encode_notice(notice: Notice) -> pb.Notice:
+    match notice:
+        case Admitted(request_id, cached_tokens):
+            return pb.Notice(request_id=request_id, admitted_with_cached_tokens=cached_tokens)
+        case Handoff(request_id, message):
+            return pb.Notice(request_id=request_id, handoff=message)
+        case Transferred(request_id, byte_count, seconds):
+            return pb.Notice(
+                request_id=request_id, transferred=pb.Transferred(byte_count=byte_count, seconds=seconds)
+            )
+        case Finished(request_id, reason):
+            return pb.Notice(request_id=request_id, finished=reason)
+        case Failed(request_id, code, text):
+            return pb.Notice(request_id=request_id, failed=pb.Failure(code=code, message=text))
+
+
+def _decode_notice(notice: pb.Notice) -> Notice:
+    match notice.WhichOneof("kind"):
+        case "admitted_with_cached_tokens":
+            return Admitted(notice.request_id, notice.admitted_with_cached_tokens)
+        case "handoff":
+            return Handoff(notice.request_id, notice.handoff)
+        case "transferred":
+            return Transferred(notice.request_id, notice.transferred.byte_count, notice.transferred.seconds)
+        case "finished":
+            return Finished(notice.request_id, FinishReason(notice.finished))
+        case _:
+            return Failed(notice.request_id, ErrorCode(notice.failed.code), notice.failed.message)

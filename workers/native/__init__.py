@@ -1,0 +1,1 @@
+"""The engine for the families in `crossfeed.models`."""

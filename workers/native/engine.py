@@ -1,0 +1,115 @@
+"""The step loop."""
+
+import queue
+from collections.abc import Callable
+from functools import partial
+
+from crossfeed.core.errors import RequestError
+from crossfeed.core.request import Failed, Load, Part, Request
+from crossfeed.core.scheduler import Scheduler
+from crossfeed.core.sequence import Plan
+from crossfeed.core.step_shape import Vote
+from crossfeed.proto import internal_pb2 as pb
+from crossfeed.workers.engine import Report
+from crossfeed.workers.native.handoff import Exports, Imports
+from crossfeed.workers.native.lockstep import Lockstep
+from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.sampler import Sampled
+from crossfeed.workers.transfer.reader import Reader
+
+
+class NativeEngine:
+    """One thread owns the scheduler and the device. Other threads leave it functions to run between steps."""
+
+    def __init__(self, runner: Runner, lockstep: Lockstep, reader: Reader, overlap: bool) -> None:
+        """With `overlap`, a step is launched before the one ahead of it has ended."""
+        self._runner = runner
+        self._lockstep = lockstep
+        self._reader = reader
+        self._overlap = overlap
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._scheduler = Scheduler(runner.limits, runner.pool.pages)
+        self._exports = Exports(self._scheduler, reader.own_source)
+        page_bytes = runner.pool.layout.page_bytes
+        self._imports = Imports(
+            self._scheduler, reader.own_source, page_bytes, reader.submit, self._inbox.put
+        )
+        self._report: Report = lambda events, load: None
+        self._reported_load = Load()
+        self._stopping = False
+
+    def run(self, report: Report) -> None:
+        self._report = report
+        in_flight: tuple[Plan, Sampled] | None = None
+        while not self._stopping:
+            self._empty_inbox()
+            plan = self._scheduler.plan()
+            self._imports.advance()
+            self._flush()
+            shape = self._lockstep.agree(Vote(plan.tokens, len(plan.chunks)))
+            if shape is None and in_flight is None:
+                self._inbox.get()()
+                continue
+            launched = (plan, self._runner.launch(plan, shape)) if shape else None
+            ending, in_flight = (in_flight, launched) if self._overlap else (launched, None)
+            if ending:
+                self._commit(*ending)
+        self._reader.stop()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._inbox.put(lambda: None)
+
+    def submit(self, request: Request) -> None:
+        self._inbox.put(partial(self._add, request))
+
+    def cancel(self, request_id: int) -> None:
+        self._inbox.put(partial(self._close, request_id))
+
+    def wake(self, round_number: int) -> None:
+        self._inbox.put(partial(self._lockstep.call_to, round_number))
+
+    def deliver(self, request_id: int, message: bytes) -> None:
+        handoff = pb.Handoff.FromString(message)
+        match handoff.WhichOneof("kind"):
+            case "offer":
+                self._inbox.put(partial(self._imports.on_offer, request_id, handoff.offer))
+            case "release":
+                self._report([self._exports.confirm_release(request_id)], None)
+                self.cancel(request_id)
+            case "held":
+                self._inbox.put(partial(self._imports.on_confirmation, request_id, handoff.held))
+
+    def _empty_inbox(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _add(self, request: Request) -> None:
+        try:
+            request.check_vocabulary(self._runner.model.vocab_size)
+            sequence = self._scheduler.add(request)
+        except RequestError as error:
+            self._scheduler.events.append(Failed(request.id, error.code, str(error)))
+            return
+        if request.part is Part.PREFILL:
+            self._exports.add(sequence)
+        elif request.part is Part.DECODE:
+            self._imports.add(sequence)
+
+    def _close(self, request_id: int) -> None:
+        self._exports.forget(request_id)
+        self._imports.forget(request_id)
+        self._scheduler.close(request_id)
+
+    def _commit(self, plan: Plan, sampled: Sampled) -> None:
+        self._scheduler.commit(plan, *sampled.wait())
+        for work in plan.work:
+            if work.sequence.request.part is Part.PREFILL:
+                self._exports.offer_computed_pages(work.sequence)
+
+    def _flush(self) -> None:
+        events, self._scheduler.events = self._scheduler.events, []
+        load = self._scheduler.load()._replace(kv_transfer_bytes=self._imports.total_bytes)
+        if events or load != self._reported_load:
+            self._reported_load = load
+            self._report(events, load)

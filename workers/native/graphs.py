@@ -1,0 +1,41 @@
+"""Decode steps as CUDA graphs, one for each batch size."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor
+    outputs: Tensor
+
+
+class DecodeGraphs:
+    def __init__(self) -> None:
+        self._by_bucket: dict[int, _Captured] = {}
+
+    def capture(self, forward: Callable[[Tensor], Tensor], examples: Iterable[Tensor]) -> None:
+        """Each example is [3, bucket]. Every rank of a group must capture the same buckets together."""
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # Largest first, so that the others fit into its memory.
+        for inputs in sorted(examples, key=lambda example: -example.shape[1]):
+            graph = torch.cuda.CUDAGraph()
+            torch.cuda.synchronize()
+            # Not `torch.cuda.graph`, which would give up the working memory that the warm-up reserved.
+            with torch.cuda.stream(stream):
+                forward(inputs)  # compiles and loads whatever this size needs, which a capture could not
+                stream.synchronize()
+                graph.capture_begin(memory, capture_error_mode="thread_local")
+                outputs = forward(inputs)
+                graph.capture_end()
+            self._by_bucket[inputs.shape[1]] = _Captured(graph, inputs, outputs)
+
+    def replay(self, inputs: Tensor) -> Tensor:
+        """The result is valid until the next replay."""
+        captured = self._by_bucket[inputs.shape[1]]
+        captured.inputs.copy_(inputs)
+        captured.graph.replay()
+        return captured.outputs

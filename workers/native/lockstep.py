@@ -1,0 +1,60 @@
+"""Keeps the replicas of a group on the same step, since each needs the others' experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+import torch
+import torch.distributed as dist
+
+from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
+from crossfeed.core.step_shape import StepShape, Vote, shape_step
+from crossfeed.proto.internal_pb2 import WakeRequest
+from crossfeed.proto.internal_pb2_grpc import ReplicaServiceStub
+
+
+class Lockstep:
+    """Before each step the replicas exchange votes, in numbered rounds.
+
+    After a round in which none had work, all sleep outside any collective. Whoever gets work next
+    calls the others to the following round.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, buckets: Sequence[int]) -> None:
+        """`group` is over gloo. It is None for a replica that steps alone."""
+        self._group = group
+        self._buckets = buckets
+        self._peers: list[ReplicaServiceStub] = []
+        self._calls: list[Any] = []  # gRPC cancels a call whose future is dropped
+        self._rounds_done = 0
+        self._called_to = 0
+        self._asleep = True
+
+    def connect(self, peer_addresses: Sequence[str]) -> None:
+        channels = [grpc.insecure_channel(address, INTERNAL_GRPC_OPTIONS) for address in peer_addresses]
+        self._peers = [ReplicaServiceStub(channel) for channel in channels]
+
+    def call_to(self, round_number: int) -> None:
+        self._called_to = max(self._called_to, round_number)
+
+    def agree(self, vote: Vote) -> StepShape | None:
+        """The group's next step, or None while it sleeps."""
+        if self._group is None:
+            return shape_step([vote], self._buckets)
+        if self._asleep and self._called_to <= self._rounds_done:
+            if not vote.tokens:
+                return None
+            request = WakeRequest(round=self._rounds_done + 1)
+            self._calls = [peer.Wake.future(request, wait_for_ready=True) for peer in self._peers]
+        shape = shape_step(self._exchange(self._group, vote), self._buckets)
+        self._rounds_done += 1
+        self._asleep = shape is None
+        return shape
+
+    @staticmethod
+    def _exchange(group: dist.ProcessGroup, vote: Vote) -> list[Vote]:
+        # An all-to-all is one hop, where gloo's all-gather goes round a ring.
+        own = torch.tensor([vote] * group.size())
+        votes = torch.empty_like(own)
+        dist.all_to_all_single(votes, own, group=group)
+        return [Vote(*row) for row in votes.tolist()]

@@ -1,0 +1,1 @@
+"""Moves KV pages from prefill to decode, over NIXL."""

@@ -1,0 +1,82 @@
+"""A rank's NIXL agent, with its pool registered."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from crossfeed.core.transfer_plan import ByteRange
+from crossfeed.models.platform import Platform
+from crossfeed.proto.internal_pb2 import Source
+
+_IDLE_POLL_MICROSECONDS = 100_000
+
+
+class TransferError(Exception):
+    pass
+
+
+class Agent:
+    """Not thread-safe: once built, only the reader's thread calls it."""
+
+    def __init__(self, pool: Tensor, platform: Platform, page_format: Mapping[str, str]) -> None:
+        if platform.nixl_memory == "VRAM":
+            # Without this, UCX reads another process's GPU memory a hundred times more slowly, in silence.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        name = uuid.uuid4().hex  # new for each start, so that a peer's stale state cannot match it
+        self._nixl = _start_quiet_agent(name)
+        self._nixl.register_memory(pool)
+        self.platform = platform
+        self._peers: set[str] = set()
+        self.source = Source(
+            agent=name,
+            agent_metadata=self._nixl.get_agent_metadata(),
+            pool_address=pool.data_ptr(),
+            device_index=max(pool.get_device(), 0),
+            format=page_format,
+        )
+
+    def start_read(self, source: Source, ranges: list[ByteRange]) -> Any:
+        """Returns a handle for `has_ended`. On one host, the whole copy may happen in this call."""
+        there = [(source.pool_address + r.source, r.length, source.device_index) for r in ranges]
+        here = [(self.source.pool_address + r.target, r.length, self.source.device_index) for r in ranges]
+        try:
+            if source.agent not in self._peers:
+                self._nixl.add_remote_agent(source.agent_metadata)
+                self._peers.add(source.agent)
+            handle = self._nixl.initialize_xfer(
+                "READ", self._describe(here), self._describe(there), source.agent
+            )
+            self._nixl.transfer(handle)
+        except Exception as error:  # NIXL's exceptions share no base class
+            raise TransferError(f"{type(error).__name__}: {error}") from error
+        return handle
+
+    def has_ended(self, handle: Any) -> bool:
+        try:
+            state: str = self._nixl.check_xfer_state(handle)
+        except Exception as error:
+            raise TransferError(f"{type(error).__name__}: {error}") from error
+        if state == "ERR":
+            raise TransferError("NIXL reported an error")
+        return state == "DONE"
+
+    def _describe(self, ranges: list[tuple[int, int, int]]) -> Any:
+        return self._nixl.get_xfer_descs(np.array(ranges, dtype=np.uint64), self.platform.nixl_memory)
+
+
+def _start_quiet_agent(name: str) -> Any:
+    """NIXL's wrapper fixes the progress thread's delay at 0, which burns a core. So its inner agent is replaced."""
+    import nixl  # reads its settings from the environment as it is imported
+
+    agent = nixl.nixl_agent(f"{name}-unused", nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
+    config = nixl._bindings.nixlAgentConfig()
+    config.useProgThread = True
+    config.pthrDelay = _IDLE_POLL_MICROSECONDS
+    agent.name, agent.agent = name, nixl._bindings.nixlAgent(name, config)
+    agent.create_backend("UCX", {})
+    return agent
