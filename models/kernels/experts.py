@@ -1,28 +1,43 @@
 """The routed experts' MLPs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from crossfeed.models.kernels.activation import swiglu
-from crossfeed.models.kernels.linear import linear
+from crossfeed.models.kernels.linear import linear, prepare_matrix
 from crossfeed.models.kernels.twin import triton_on_gpu
 
+ExpertMatrices = Tensor | Sequence[Tensor]  # [experts, out, in]
 
-def prepare_experts(weights: Tensor) -> Tensor:
+
+def prepare_experts(weights: Tensor) -> ExpertMatrices:
     """Takes [experts, out, in] as stored. Returns it in the form that `expert_mlp` reads fastest."""
-    return weights
+    return [prepare_matrix(matrix) for matrix in weights] if weights.is_cpu else weights
 
 
 @triton_on_gpu
-def expert_mlp(hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def expert_mlp(
+    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: ExpertMatrices, down: ExpertMatrices
+) -> Tensor:
     """Each token's weighted sum of its experts' outputs. Its ids are distinct, or -1 to add nothing.
 
     hidden and the result: [tokens, hidden]; expert_ids and weights: [tokens, top_k]
     gate_up: [experts, gate | up, hidden]; down: [experts, hidden, width]
     """
-    output = torch.zeros_like(hidden, dtype=torch.float32)
-    for expert in torch.unique(expert_ids[expert_ids >= 0]).tolist():
-        tokens, choices = torch.where(expert_ids == expert)
-        computed = linear(swiglu(linear(hidden[tokens], gate_up[expert])), down[expert])
-        output.index_add_(0, tokens, computed * weights[tokens, choices, None])
-    return output.to(hidden.dtype)
+    tokens, choices = torch.where(expert_ids >= 0)
+    if not len(tokens):
+        return torch.zeros_like(hidden)
+    experts, order = expert_ids[tokens, choices].sort(stable=True)
+    tokens, choices, counts = tokens[order], choices[order], experts.bincount().tolist()
+
+    activations = swiglu(_grouped_linear(hidden.index_select(0, tokens), gate_up, counts))
+    weighted = _grouped_linear(activations, down, counts) * weights[tokens, choices, None]
+    return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, weighted).to(hidden.dtype)
+
+
+def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, counts: list[int]) -> Tensor:
+    """The first `counts[0]` rows meet the first matrix, and so on."""
+    groups = enumerate(torch.split(rows, counts))
+    return torch.cat([linear(group, matrices[expert]) for expert, group in groups if counts[expert]])

@@ -21,8 +21,9 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: 
     """
     scores = logits.to(torch.float32, copy=True)
     random = temperatures > 0
-    noise = gumbel_noise(seeds[random], positions[random], logits.shape[1])
-    scores[random] = scores[random] / temperatures[random, None] + noise
+    if random.any():
+        noise = gumbel_noise(seeds[random], positions[random], logits.shape[1])
+        scores[random] = scores[random] / temperatures[random, None] + noise
     return scores.argmax(-1).to(torch.int32)
 
 

@@ -10,6 +10,7 @@ from crossfeed.models.kernels.linear import linear, prepare_matrix
 class Linear:
     def __init__(self, weight: Tensor) -> None:
         """weight: [out, in]"""
+        self._outputs = len(weight)
         self._weight = prepare_matrix(weight)
 
     @classmethod
@@ -20,4 +21,4 @@ class Linear:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self._weight)
+        return linear(x, self._weight)[:, : self._outputs]

@@ -49,10 +49,13 @@ def _plan(tokens: int, top_k: int, experts: int, itemsize: int) -> Plan:
     if itemsize == 4:  # exact float32 cannot use the matrix units, and needs small tiles
         return Plan(tokens > 16, Tile(16, 64, 32, 4, 2), Tile(16, 64, 32, 4, 2))
     if tokens <= 16:
-        return Plan(False, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4))
-    if tokens * top_k <= 64 * experts:
-        return Plan(True, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4))
-    return Plan(True, Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3))
+        return Plan(False, Tile(16, 32, 256, 2, 3), Tile(16, 32, 128, 2, 3))
+    tokens_per_expert = tokens * top_k // experts
+    if tokens <= 64 or tokens_per_expert <= 32:
+        return Plan(tokens > 64, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4))
+    if tokens_per_expert <= 128:
+        return Plan(True, Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3))
+    return Plan(True, Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3))
 
 
 def _multiply(

@@ -7,8 +7,6 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.tiles import power_of_two
 
-_WARPS = 4
-
 
 def rotate_and_store(qkv: Tensor, frequencies: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     qkv = qkv.contiguous()
@@ -31,7 +29,7 @@ def rotate_and_store(qkv: Tensor, frequencies: Tensor, cache: Tensor, batch: Bat
         HALF=head_size // 2,
         HEAD_BLOCK=power_of_two(all_heads),
         HALF_BLOCK=power_of_two(head_size // 2),
-        num_warps=_WARPS,
+        num_warps=2 if all_heads * head_size <= 2048 else 8,  # every warp repeats the sines
     )
     return qkv[:, :query_heads]
 

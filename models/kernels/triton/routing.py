@@ -41,8 +41,9 @@ def route(hidden: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 def _tile(experts: int, itemsize: int) -> Tile:
     """A program holds every expert's logit, so more experts leave room for less depth."""
     columns = max(16, power_of_two(experts))
-    depth = 16 if itemsize == 4 else min(256, max(16, 8192 // columns))
-    return Tile(16, columns, depth, warps=4, stages=4)
+    if itemsize == 4:
+        return Tile(16, columns, 16, warps=4, stages=2)
+    return Tile(64 if columns <= 64 else 16, columns, min(128, max(16, 8192 // columns)), warps=4, stages=4)
 
 
 @triton.jit(do_not_specialize=["tokens"])

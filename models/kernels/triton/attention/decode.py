@@ -61,9 +61,12 @@ def attend_decodes(queries: Tensor, cache: Tensor, batch: Batch, scale: float, o
 def _plan(sequences: int, kv_heads: int, group: int, head_size: int, itemsize: int) -> Plan:
     """Few sequences need many short parts to fill the GPU. Many need parts only to share out a long one."""
     contexts = sequences * power_of_two(kv_heads)
-    rows = max(16, power_of_two(group))
-    tile = Tile(rows, 32, head_size, 4, 2) if itemsize == 4 else Tile(rows, 64, head_size, 4, 3)
-    return Plan(min(64, max(4, 4096 // contexts)), min(2048, max(64, 2 * contexts)), tile)
+    warps = 4 if itemsize == 4 else max(1, head_size // 64)
+    return Plan(
+        most_parts=min(64, max(8, 2048 // contexts)),
+        shortest_part=min(512, max(64, contexts)),
+        tile=Tile(max(16, power_of_two(group)), 32, head_size, warps, stages=3),
+    )
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride", "shortest_part"])

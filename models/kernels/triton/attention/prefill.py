@@ -43,7 +43,7 @@ def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, ou
 def _tile(head_size: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(32, 32, head_size, warps=4, stages=2)
-    return Tile(128, 64, head_size, warps=8, stages=3)
+    return Tile(128, 64, head_size, warps=4 if head_size <= 64 else 8, stages=3)
 
 
 @triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride"])

@@ -33,13 +33,13 @@ def attend(
     HEAD_SIZE: tl.constexpr = queries.shape[1]
     peak, total, weighted = so_far
     channels = tl.arange(0, HEAD_SIZE)[None, :]
+    # Pages are looked up one block ahead, so that loading keys never waits for the table.
+    ahead = start + tl.arange(0, KEYS)
+    page = tl.load(pages + ahead // PAGE_SIZE, ahead < stop, 0)
     for block in range(start, stop, KEYS):
         positions = tl.multiple_of(block, KEYS) + tl.arange(0, KEYS)
-        if last_visible is None:
-            page = tl.load(pages + positions // PAGE_SIZE)
-        else:
-            page = tl.load(pages + positions // PAGE_SIZE, positions < stop, 0)
         offsets = page.to(tl.int64) * PAGE_STRIDE + positions % PAGE_SIZE * (2 * HEAD_SIZE)
+        page = tl.load(pages + (positions + KEYS) // PAGE_SIZE, positions + KEYS < stop, 0)
         entries = head_cache + offsets[:, None] + channels
         if last_visible is None:
             keys, values = tl.load(entries), tl.load(entries + HEAD_SIZE)
