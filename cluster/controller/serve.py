@@ -33,7 +33,9 @@ def serve(deployment: Deployment, host: str, port: int, http_port: int, ray_addr
 
         cleanup.enter_context(joined_ray(ray_address) if ray_address else embedded_ray())
         _on_stop_signal(_interrupt)  # Ray has replaced the handler
-        publisher = Publisher()  # only now: Ray forks as it starts, which a running gRPC server does not survive
+        publisher = (
+            Publisher()
+        )  # only now: Ray forks as it starts, which a running gRPC server does not survive
         cleanup.callback(publisher.stop)
         router.follow(publisher.address)
         cleanup.callback(router.stop)  # before its replicas go, so that it does not report them lost

@@ -1,5 +1,6 @@
 """A checkpoint folder, and the model that it holds."""
 
+from collections.abc import Container
 from functools import cached_property
 from pathlib import Path
 
@@ -46,15 +47,22 @@ class Checkpoint:
     def verify(self) -> None:
         """Checks the shards' headers against the config. No weight is read."""
         shards = Shards(self.folder)
-        manifest = Manifest(available=shards.tensors)
-        self._build(manifest, "float32", _META, Unconnected(0, 1))
-        manifest.check(shards)
+        self._manifest(shards.tensors).check(shards)
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the config calls for."""
+        return self._manifest(available=()).shapes
 
     def load(
         self, dtype: str, device: torch.device, all_to_all: AllToAll, declared: Declarations | None = None
     ) -> Model:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
         return self._build(Shards(self.folder), dtype, device, all_to_all, declared)
+
+    def _manifest(self, available: Container[str]) -> Manifest:
+        manifest = Manifest(available)
+        self._build(manifest, "float32", _META, Unconnected(0, 1))
+        return manifest
 
     def _build(
         self,

@@ -23,3 +23,23 @@ class Oracle:
         best = self.logprobs(prompt, answer).max(-1)
         assert list(answer) == best.indices.tolist()
         assert list(logprobs) == pytest.approx(best.values.tolist(), abs=TOLERANCE)
+
+    def check_answer(self, prompt, answer):
+        """For an SDK answer that asked for logprobs."""
+        self.check_greedy(prompt, answer.token_ids, [entry.chosen.logprob for entry in answer.logprobs])
+
+    @torch.no_grad()
+    def greedy(self, prompt, count):
+        """Token ids and their logprobs, from transformers' own `generate`."""
+        options = {
+            "do_sample": False,
+            "eos_token_id": -1,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        ids = torch.tensor([prompt])
+        output = self._model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options
+        )
+        best = torch.cat(output.logits).log_softmax(-1).max(-1)
+        return output.sequences[0, len(prompt) :].tolist(), best.values.tolist()

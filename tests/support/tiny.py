@@ -89,7 +89,7 @@ def write_checkpoint(name, folder, **changes):
     stored = load_file(folder / "model.safetensors")
     tensors = {key: _draw(key, stored[key].shape, generator) for key in sorted(stored)}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    _write_tokenizer(folder)
+    write_tokenizer(folder, VOCAB_SIZE)
     return folder
 
 
@@ -105,9 +105,9 @@ def _draw(name, shape, generator):
     return values
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder, vocab_size):
     """Token 7 is the word "t7"."""
-    words = SPECIAL_TOKENS + [f"t{token}" for token in range(len(SPECIAL_TOKENS), VOCAB_SIZE)]
+    words = SPECIAL_TOKENS + [f"t{token}" for token in range(len(SPECIAL_TOKENS), vocab_size)]
     tokenizer = Tokenizer(
         models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="<unk>")
     )

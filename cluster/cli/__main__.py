@@ -1,0 +1,3 @@
+from crossfeed.cluster.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""The small pure decisions: a step's shape, a transfer's ranges, a page's layout and a device's budget."""
+
+import pytest
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.memory import DeviceBudget
+from crossfeed.core.state import PagedState, PageLayout
+from crossfeed.core.step_shape import StepShape, Vote, graph_buckets, shape_step
+from crossfeed.core.transfer_plan import ByteRange, plan_read
+
+
+@pytest.mark.parametrize(
+    ("votes", "expected"),
+    [
+        ([Vote(0, 0), Vote(0, 0)], None),
+        ([Vote(3, 0), Vote(0, 0)], StepShape((4, 4), 4)),
+        ([Vote(16, 0), Vote(17, 0)], StepShape((20, 20), 20)),
+        ([Vote(3, 0), Vote(9, 1)], StepShape((3, 9), None)),
+    ],
+)
+def test_a_group_replays_one_graph_unless_a_rank_has_a_chunk(votes, expected):
+    assert shape_step(votes, graph_buckets(20)) == expected
+
+
+def test_without_graphs_nothing_is_padded():
+    assert shape_step([Vote(3, 0), Vote(0, 0)], ()) == StepShape((3, 0), None)
+
+
+def test_only_pages_that_are_neighbours_on_both_sides_share_a_range():
+    assert plan_read([3, 4, 5, 6, 9], [0, 1, 2, 7, 8], page_bytes=10) == [
+        ByteRange(30, 0, 30),
+        ByteRange(60, 70, 10),
+        ByteRange(90, 80, 10),
+    ]
+
+
+def test_a_page_is_ordered_by_head_and_then_has_the_shared_state():
+    keys, index, values = (
+        PagedState("keys", 3, 2, 8, "bfloat16"),
+        PagedState("index", 1, None, 4, "float32"),
+        PagedState("values", 3, 2, 4, "bfloat16"),
+    )
+    layout = PageLayout((keys, index, values), page_size=4)
+    assert [layout.offset(state) for state in (keys, values, index)] == [0, 192, 576]
+    assert (layout.head_bytes, layout.page_bytes) == (288, 640)
+
+
+def test_ranks_on_one_device_split_what_loading_left():
+    budget = DeviceBudget("GPU", free_at_start=10_000, memory_fraction=0.9, weight_bytes=(2000, 1000))
+    assert budget.pages_per_rank(free_when_loaded=6000, page_bytes=100, page_size=32, context=None) == 24
+    with pytest.raises(SetupError, match=r"768 tokens, less than limits.max_context \(769"):
+        budget.pages_per_rank(free_when_loaded=6000, page_bytes=100, page_size=32, context=769)

@@ -1,0 +1,142 @@
+"""The scheduler against a make-believe device, whose next token depends on everything in a sequence's pages."""
+
+import random
+from collections import defaultdict, deque
+
+import pytest
+
+from crossfeed.core.errors import RequestError
+from crossfeed.core.request import Admitted, Finished, Request, Token
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+
+STOP = 0
+
+
+def next_token(context):
+    return hash(tuple(context)) % 23
+
+
+def reference(request):
+    tokens = list(request.tokens)
+    while len(tokens) - request.prompt_length < request.sampling.max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] == STOP:
+            break
+    return tokens[request.prompt_length :]
+
+
+def request(request_id, prompt, max_tokens):
+    return Request(
+        request_id, prompt, len(prompt), SamplingParams(max_tokens, stop_token_ids=frozenset([STOP]))
+    )
+
+
+class Device:
+    """Runs a step as late as it may, so that a page freed too early is overwritten by its old owner."""
+
+    def __init__(self, scheduler, depth):
+        self.scheduler, self.depth = scheduler, depth
+        self.memory, self.last_token, self.queue = {}, {}, deque()
+
+    def step(self):
+        plan = self.scheduler.plan()
+        assert plan.tokens == sum(work.length for work in plan.work) <= self.scheduler.limits.max_step_tokens
+        if plan.tokens:
+            inputs = [
+                (s.slot, list(s.pages), at, s.tokens[at : at + length]) for s, at, length, _ in plan.work
+            ]
+            self.queue.append((plan, inputs))
+        if len(self.queue) >= self.depth or (self.queue and not plan.tokens):
+            ended, inputs = self.queue.popleft()
+            self.scheduler.commit(ended, [self._compute(*row) for row in inputs], {})
+        load = self.scheduler.load()
+        assert load.pages_held + load.pages_cached + load.pages_free == self.scheduler.pool.size
+        return load.running or load.waiting
+
+    def _compute(self, slot, pages, position, tokens):
+        size = self.scheduler.limits.page_size
+        tokens = tokens or [self.last_token[slot]]
+        for at, token in enumerate(tokens, position):
+            self.memory[pages[at // size], at % size] = token
+        context = [self.memory[pages[at // size], at % size] for at in range(position + len(tokens))]
+        self.last_token[slot] = next_token(context)
+        return self.last_token[slot]
+
+
+def cached_tokens_when_served_in_turn(prompts, pages):
+    scheduler = Scheduler(SchedulerLimits(4, 20, 4, 64), pages)
+    device = Device(scheduler, depth=1)
+    for index, prompt in enumerate(prompts):
+        scheduler.add(request(index, prompt, 1))
+        while device.step():
+            pass
+    return [event.cached_tokens for event in scheduler.events if isinstance(event, Admitted)]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth):
+    preemptions = hits = 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        limits = SchedulerLimits(4, 40, rng.randint(1, 6), rng.randint(1, 20), prefix_caching=seed % 5 > 0)
+        scheduler = Scheduler(limits, pages=rng.randint(10, 18))
+        device, shared = Device(scheduler, depth), rng.choices(range(23), k=16)
+        prompts = [
+            shared[: rng.randint(0, 16)] + rng.choices(range(23), k=rng.randint(1, 4)) for _ in range(12)
+        ]
+        requests = [request(index, prompt, rng.randint(1, 20)) for index, prompt in enumerate(prompts)]
+        arriving, cancelled = list(requests), set()
+        for _ in range(5000):
+            if arriving and rng.random() < 0.5:
+                scheduler.add(arriving.pop())
+            if rng.random() < 0.03:
+                cancelled.add(victim := rng.randrange(len(requests)))
+                scheduler.close(victim)
+            if not device.step() and not arriving:
+                break
+
+        answers = defaultdict(list)
+        for event in scheduler.events:
+            if isinstance(event, Token):
+                answers[event.request_id].append(event.token_id)
+        finished = [event.request_id for event in scheduler.events if isinstance(event, Finished)]
+        for each in requests:
+            whole, answer = reference(each), answers[each.id]
+            assert answer == (whole[: len(answer)] if each.id in cancelled else whole), seed
+            assert finished.count(each.id) == (answer == whole), seed
+        assert scheduler.pool.held == 0
+        preemptions += scheduler.load().preemptions
+        hits += sum(event.cached_tokens for event in scheduler.events if isinstance(event, Admitted))
+        assert limits.prefix_caching or scheduler.pool.cached == 0
+    assert preemptions > 100
+    assert hits > 1000
+
+
+def test_answers_in_progress_are_not_held_up_by_a_long_prompt():
+    scheduler = Scheduler(SchedulerLimits(4, 100, 4, max_step_tokens=8), pages=50)
+    scheduler.add(request(1, [5, 6], 50))
+    scheduler.commit(scheduler.plan(), [9], {})
+    scheduler.add(request(2, [7] * 40, 50))
+
+    plan = scheduler.plan()
+
+    assert [(work.sequence.request.id, work.length, work.samples) for work in plan.work] == [
+        (1, 1, True),
+        (2, 7, False),
+    ]
+
+
+def test_the_least_recently_used_tail_is_evicted_first():
+    assert cached_tokens_when_served_in_turn([[1] * 13, [2] * 13, [1] * 13], pages=6) == [0, 0, 8]
+
+
+def test_equal_pages_after_different_prefixes_are_not_shared():
+    prompts = [[1] * 4 + [3] * 5, [2] * 5, [2] * 4 + [3] * 5]
+    assert cached_tokens_when_served_in_turn(prompts, pages=20) == [0, 0, 4]
+
+
+@pytest.mark.parametrize(("prompt", "max_tokens"), [([], 1), ([1] * 20, 1), ([1], 20)])
+def test_a_request_that_could_never_finish_is_refused(prompt, max_tokens):
+    with pytest.raises(RequestError, match="context of 20"):
+        Scheduler(SchedulerLimits(4, 20, 4, 64), pages=5).add(request(1, prompt, max_tokens))

@@ -1,0 +1,124 @@
+"""A checkpoint is served whole and as it is, or refused with the cause."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.checkpoint import Checkpoint, fetch_config
+from crossfeed.models.checkpoint.shards import Shards
+from crossfeed.models.parallel import Unconnected
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("granite"), tmp_path / "model")
+
+
+def change_config(folder, **changes):
+    keys = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in keys.items() if v is not ...}))
+
+
+def change_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({k: v.clone() for k, v in tensors.items() if v is not None}, folder / "changed")
+    (folder / "changed").rename(folder / "model.safetensors")
+
+
+def split_in_two(folder):
+    tensors = load_file(folder / "model.safetensors")
+    shard_of = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        save_file({name: tensors[name] for name in tensors if shard_of[name] == shard}, folder / shard)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+            "unsupported model.*'gpt2'.*granitemoe",
+        ),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
+        ({"attention_bias": True}, "attention_bias = True is not supported"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq.* is not supported"),
+        ({"num_local_experts": ...}, "num_local_experts is missing"),
+        ({"num_key_value_heads": 4}, "not a multiple of num_key_value_heads"),
+        ({"intermediate_size": 64}, r"input_linear.weight has shape \[12, 96, 192\].*\[12, 128, 192\]"),
+        ({"num_hidden_layers": 2}, "unexpected tensors model.layers.2"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, cause):
+    change_config(folder, **changes)
+    with pytest.raises(SetupError, match=cause):
+        Checkpoint(folder).verify()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({NORM: None}, f"missing tensor {NORM}"),
+        ({"model.stray.bias": torch.ones(1)}, "unexpected tensor model.stray.bias"),
+        ({NORM: torch.ones(192, dtype=torch.int8)}, f"{NORM} is stored as I8"),
+    ],
+)
+def test_wrong_tensors_are_refused_by_name(folder, changes, cause):
+    change_tensors(folder, changes)
+    with pytest.raises(SetupError, match=cause):
+        Checkpoint(folder).verify()
+
+
+@pytest.mark.parametrize("keep", [0, 100, -1])
+def test_a_cut_off_shard_is_named(folder, keep):
+    split_in_two(folder)
+    shard = folder / "part-1.safetensors"
+    shard.write_bytes(shard.read_bytes()[:keep])
+    with pytest.raises(SetupError, match=r"part-1\.safetensors is cut off"):
+        Checkpoint(folder).verify()
+
+
+def test_a_missing_shard_is_named(folder):
+    split_in_two(folder)
+    Checkpoint(folder).verify()
+    (folder / "part-0.safetensors").unlink()
+    with pytest.raises(SetupError, match=r"part-0\.safetensors is missing"):
+        Checkpoint(folder).verify()
+
+
+@pytest.mark.parametrize("model", ["./no-such-folder", "not/a/hub/name"])
+def test_an_unknown_model_is_named(model):
+    with pytest.raises(SetupError, match=f"unknown model: {model}"):
+        fetch_config(model, None)
+
+
+def test_a_rank_reads_only_its_own_experts(folder, monkeypatch):
+    read, original = {}, Shards.read
+
+    def record(shards, name, *arguments):
+        read[name] = original(shards, name, *arguments)
+        return read[name]
+
+    monkeypatch.setattr(Shards, "read", record)
+    checkpoint, name = Checkpoint(folder), "model.layers.0.block_sparse_moe.input_linear.weight"
+
+    model = checkpoint.load("float32", torch.device("cpu"), Unconnected(rank=2, ranks=4))
+
+    assert torch.equal(read[name], load_file(folder / "model.safetensors")[name][6:9])
+    assert model.weight_bytes == sum(tensor.nbytes for tensor in read.values())
+    assert model.weight_bytes == checkpoint.outline("float32", ranks=4).weight_bytes
+
+
+def test_generation_config_decides_the_end_of_sequence_tokens(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    assert Checkpoint(folder).eos_token_ids == [7, 9]
+    (folder / "generation_config.json").unlink()
+    assert Checkpoint(folder).eos_token_ids == [1]

@@ -1,0 +1,109 @@
+"""However `serve` ends, it says why and leaves no process behind."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.serving.conftest import GREEDY
+from tests.support.serving import Server, serving, wait_for
+from tests.support.tiny import random_prompt
+
+ALONE = ["--device", "cpu", "--prefill", "0"]
+
+
+def rank_processes(server):
+    found = []
+    for process in server.processes():
+        with suppress(psutil.Error):
+            found += [process] * process.name().startswith("ray::Rank")
+    return found
+
+
+def assert_refused(server, *causes):
+    assert server.wait_for_exit() == 1
+    message = server.log.strip().splitlines()[-1]
+    assert message.startswith("error: ")
+    assert all(cause in message for cause in causes), server.log
+    assert "Traceback" not in server.log
+    assert server.processes() == []
+
+
+def test_sigterm_ends_everything_even_in_the_middle_of_an_answer(tiny):
+    with serving(tiny("granite"), *ALONE, "--decode", "1x2") as server:
+        stream = server.client.stream([5], temperature=0)
+        next(stream)
+        assert len(server.processes()) > 4
+        server.process.terminate()
+        assert server.wait_for_exit() == 0
+        assert server.processes() == []
+        assert "Traceback" not in server.log
+
+
+def test_ctrl_c_while_the_ranks_start_ends_everything(tiny):
+    with Server(tiny("granite"), *ALONE) as server:
+        wait_for(lambda: "Starting decode-0" in server.log)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.wait_for_exit() == 0
+        assert server.processes() == []
+
+
+def test_a_rank_that_dies_during_the_start_is_named(tiny):
+    with Server(tiny("granite"), *ALONE, "--decode", "1x2") as server:
+        wait_for(lambda: rank_processes(server), what="a rank")[0].kill()
+        assert_refused(server, "of decode-0", "its process died")
+
+
+def test_too_little_memory_is_found_before_the_weights_are_read(tiny):
+    with Server(tiny("granite"), *ALONE, limits__memory_fraction=1e-6) as server:
+        assert_refused(server, "too little memory", "the weights need", "limits.memory_fraction")
+
+
+@pytest.mark.parametrize("flag", ["--port", "--http-port"])
+def test_a_busy_port_is_named(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with Server(tiny("granite"), flag, port) as server:
+            assert_refused(server, f"port {port}", flag)
+
+
+def test_experts_that_do_not_divide_are_refused(tiny):
+    with Server(tiny("granite"), "--decode", "1x5") as server:
+        assert_refused(server, "decode.ranks", "12 experts", "5 ranks")
+
+
+def test_a_ray_address_where_nothing_listens_is_refused(tiny):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with Server(tiny("llama"), "--ray-address", f"127.0.0.1:{unused.getsockname()[1]}") as server:
+            assert_refused(server, "cannot join Ray")
+
+
+_RAY_HEAD = """
+import sys
+from crossfeed.cluster.controller.ray_runtime import embedded_ray
+with embedded_ray() as address:
+    print("address", address, flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_serve_joins_a_running_ray_and_takes_only_its_own_ranks_when_it_leaves(tiny, oracle):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", _RAY_HEAD], **pipes) as head:
+        try:
+            address = next(line.split()[1] for line in head.stdout if line.startswith("address"))
+            with serving(tiny("llama"), "--device", "cpu", "--ray-address", address) as server:
+                prompt = random_prompt(40)
+                oracle("llama").check_answer(prompt, server.client.generate(prompt, max_tokens=4, **GREEDY))
+                ranks = [psutil.Process(rank.pid) for rank in server.ranks()]
+                assert set(ranks) <= set(psutil.Process(head.pid).children(recursive=True))
+            wait_for(lambda: not any(rank.is_running() for rank in ranks), what="the ranks to end")
+            assert head.poll() is None
+        finally:
+            head.stdin.close()

@@ -1,0 +1,68 @@
+"""Four ranks that share experts: those without work must still join every step, and sleep when all are idle."""
+
+import os
+import signal
+
+import pytest
+
+from tests.serving.conftest import GREEDY
+from tests.support.serving import serving, wait_for
+from tests.support.tiny import random_prompt
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    flags = ["--device", "cpu", "--prefill", "1x1", "--decode", "1x4"]
+    with serving(
+        tiny("granite"), *flags, cache__page_size=4, cache__max_tokens=2048, limits__max_step_tokens=2
+    ) as server:
+        yield server
+
+
+def test_one_request_is_served_while_three_ranks_are_idle_and_again_after_they_sleep(server, oracle):
+    for seed in range(5):
+        prompt = random_prompt(9, seed)
+        oracle("granite").check_answer(prompt, server.client.generate(prompt, max_tokens=4, **GREEDY))
+        server.wait_until_idle()
+    assert [rank.generated_tokens for rank in server.ranks("decode")] == [15, 0, 0, 0]
+
+
+def test_a_rank_that_only_waits_for_kv_does_not_hold_up_the_others(server, oracle):
+    client, slow_prompt = server.client, random_prompt(900)
+    (prefill,) = server.ranks("prefill")
+    with client.stream(random_prompt(3), temperature=0) as running:
+        next(running), next(running)
+        waiting = client.stream(slow_prompt, max_tokens=3, **GREEDY)
+        wait_for(lambda: server.ranks("decode")[1].pages_held, what="decode to begin pulling")
+        os.kill(prefill.pid, signal.SIGSTOP)
+        try:
+            generated = server.ranks("decode")[0].generated_tokens
+            wait_for(lambda: server.ranks("decode")[0].generated_tokens > generated + 10)
+            assert server.ranks("decode")[1].generated_tokens == 0
+        finally:
+            os.kill(prefill.pid, signal.SIGCONT)
+
+    chosen = [entry.chosen for chunk in waiting for entry in chunk.logprobs]
+    oracle("granite").check_greedy(slow_prompt, [c.token_id for c in chosen], [c.logprob for c in chosen])
+    server.wait_until_idle()
+
+
+def test_a_dead_prefill_rank_leaves_decode_to_do_both(server, oracle):
+    prompt, (prefill,) = random_prompt(200, seed=1), server.ranks("prefill")
+    stream = server.client.stream(prompt, max_tokens=3, **GREEDY)
+    wait_for(lambda: server.total("decode", "pages_held"), what="decode to begin pulling")
+
+    os.kill(prefill.pid, signal.SIGKILL)
+
+    chosen = [entry.chosen for chunk in stream for entry in chunk.logprobs]
+    oracle("granite").check_greedy(prompt, [c.token_id for c in chosen], [c.logprob for c in chosen])
+    group = wait_for(lambda: next((g for g in server.client.status().groups if g.state == "failed"), None))
+    assert f"rank 0 of prefill-0 (pid {prefill.pid}" in group.detail
+    server.wait_until_idle()
+
+
+def test_serve_exits_when_its_last_decode_group_is_lost(server):
+    os.kill(server.ranks("decode")[2].pid, signal.SIGKILL)
+    assert server.wait_for_exit() == 1
+    assert "no decode group is left: rank 2 of decode-0" in server.log
+    assert server.processes() == []

@@ -1,0 +1,54 @@
+"""On a GPU, launching a step never waits for the device, and never compiles."""
+
+import pytest
+import torch
+
+from crossfeed.core.request import Request
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.state import PageLayout
+from crossfeed.core.step_shape import Vote, graph_buckets, shape_step
+from crossfeed.models.checkpoint import Checkpoint
+from crossfeed.models.parallel import SingleRank
+from crossfeed.models.platform import CUDA
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.warm_up import warm_up
+from tests.support.tiny import random_prompt
+
+pytestmark = pytest.mark.gpu
+
+OPTIONS = [{"temperature": 0}, {"top_p": 0.5, "logprobs": 2}, {"frequency_penalty": 1, "logit_bias": {5: 1}}]
+
+
+def test_steps_neither_wait_nor_compile(tiny, monkeypatch):
+    import triton
+
+    limits, pages = SchedulerLimits(16, 512, max_running=24, max_step_tokens=200), 400
+    model = Checkpoint(tiny("granite")).load("bfloat16", CUDA.device, SingleRank())
+    runner = Runner(model, StatePool(PageLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
+    buckets = graph_buckets(limits.max_running)
+    warm_up(runner, ranks=1)
+    runner.capture_graphs(buckets, ranks=1)
+    compiled, replayed = [], set()
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
+    )
+
+    scheduler = Scheduler(limits, pages)
+    for step in range(150):
+        if step < 60:
+            sampling = SamplingParams(max_tokens=5 + step, **OPTIONS[step % 3])
+            scheduler.add(Request(step, prompt := random_prompt(1 + step * 37 % 300), len(prompt), sampling))
+        plan = scheduler.plan()
+        if shape := shape_step([Vote(plan.tokens, len(plan.chunks))], buckets):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                sampled = runner.launch(plan, shape)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            scheduler.commit(plan, *sampled.wait())
+            replayed.add(shape.bucket)
+
+    assert compiled == []
+    assert len(replayed) > 3

@@ -1,0 +1,187 @@
+"""The handoff under cancels, lost and repeated messages, and refusals. The rig checks that no page stays held."""
+
+import asyncio
+import threading
+
+import pytest
+
+from crossfeed.core.errors import RequestError
+from crossfeed.proto.internal_pb2 import ClusterView
+from crossfeed.workers.transfer.agent import Agent, TransferError
+from tests.support.tiny import random_prompt
+from tests.workers.rig import running_rig
+
+MESSAGES = ["first offer", "offer", "last offer", "release", "held"]
+PROMPT = random_prompt(45)  # three chunks
+OTHER_PROMPT = random_prompt(60, seed=1)
+
+
+@pytest.fixture
+def run(tiny):
+    def run(scenario, **decode_options):
+        async def main():
+            async with running_rig(tiny("granite"), **decode_options) as rig:
+                await scenario(rig)
+
+        asyncio.run(main())
+
+    return run
+
+
+@pytest.fixture
+def reference(oracle):
+    return oracle("granite")
+
+
+@pytest.fixture
+def stalled_read(monkeypatch):
+    """The first read really runs, but not until `proceed` is set. Later reads overtake it."""
+    started, proceed, stalled = threading.Event(), threading.Event(), []
+    start_read, has_ended = Agent.start_read, Agent.has_ended
+
+    def stall(agent, source, ranges):
+        if started.is_set():
+            return start_read(agent, source, ranges)
+        started.set()
+        stalled.extend([source, ranges])
+        return stalled
+
+    def poll(agent, handle):
+        if handle is not stalled:
+            return has_ended(agent, handle)
+        if proceed.is_set() and len(stalled) == 2:
+            stalled.append(start_read(agent, *stalled))
+        return proceed.is_set() and len(stalled) == 3 and has_ended(agent, stalled[2])
+
+    monkeypatch.setattr(Agent, "start_read", stall)
+    monkeypatch.setattr(Agent, "has_ended", poll)
+    return started, proceed
+
+
+@pytest.mark.parametrize("fate", ["lost", "late"])
+@pytest.mark.parametrize("message", MESSAGES)
+def test_a_cancel_at_any_step_frees_both_sides(run, reference, message, fate):
+    async def scenario(rig):
+        rig.copies = dict.fromkeys(MESSAGES[MESSAGES.index(message) :], 0)
+        with rig.open(PROMPT):
+            await rig.until(lambda: rig.withheld and rig.rank("decode").pages_held)
+        await rig.until_no_page_is_held()
+        rig.copies = {}
+        if fate == "late":
+            for deliver in rig.withheld:
+                deliver()
+        await rig.serve(reference, PROMPT)
+
+    run(scenario)
+
+
+def test_a_cancel_before_the_first_chunk_frees_prefill(run, reference):
+    async def scenario(rig):
+        for _ in range(20):
+            with rig.open(PROMPT):
+                await asyncio.sleep(0)
+        await rig.serve(reference, OTHER_PROMPT)
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("message", MESSAGES)
+def test_a_repeated_message_changes_nothing(run, reference, message):
+    async def scenario(rig):
+        rig.copies = {message: 2}
+        route = await rig.serve(reference, PROMPT)
+        assert route.kv_transfer_bytes > 0
+        assert rig.rank("decode").prefill_tokens == 0
+
+    run(scenario)
+
+
+def test_a_lost_offer_is_noticed_and_the_prompt_is_computed_again(run, reference):
+    async def scenario(rig):
+        rig.copies = {"offer": 0}
+        await rig.serve(reference, PROMPT)
+        assert rig.rank("decode").prefill_tokens > 0
+
+    run(scenario)
+
+
+def test_pages_are_not_reused_while_a_cancelled_read_may_write_them(run, reference, stalled_read):
+    started, proceed = stalled_read
+
+    async def scenario(rig):
+        with rig.open(PROMPT):
+            await rig.until(started.is_set)
+        await rig.until(lambda: not rig.rank("prefill").pages_held)
+        await rig.serve(reference, OTHER_PROMPT)
+        assert rig.rank("decode").pages_held == 6
+
+        proceed.set()
+        await rig.until_no_page_is_held()
+        route = await rig.serve(reference, OTHER_PROMPT)  # from the pages that were cached during the stall
+        assert route.kv_transfer_bytes < rig.rank("decode").kv_transfer_bytes / 8
+
+    run(scenario)
+
+
+def test_pages_that_prefill_reused_during_the_read_are_never_computed_from(run, reference, stalled_read):
+    started, proceed = stalled_read
+
+    async def scenario(rig):
+        with rig.open(PROMPT) as stream:
+            await rig.until(lambda: started.is_set() and rig.rank("prefill").generated_tokens)
+            rig.prefill.engine.cancel(stream._attempt_id)
+            await rig.until(lambda: not rig.rank("prefill").pages_held)
+            rig.prefill.engine._runner.pool.memory.fill_(0x3F)
+            proceed.set()
+            await rig.check_answer(reference, PROMPT, stream)
+        assert rig.rank("decode").prefill_tokens == len(PROMPT) + 1
+
+    run(scenario)
+
+
+def test_a_failed_read_falls_back_to_computing_on_decode(run, reference, monkeypatch):
+    def fail(*arguments):
+        raise TransferError("the peer is gone")
+
+    monkeypatch.setattr(Agent, "start_read", fail)
+
+    async def scenario(rig):
+        route = await rig.serve(reference, PROMPT)
+        assert (route.prefill_replica, route.kv_transfer_bytes) == ("decode/0", 0)
+
+    run(scenario)
+
+
+def test_prefill_frees_a_hundred_requests_that_decode_refuses(run):
+    async def refused(rig, seed):
+        with rig.open(random_prompt(14, seed), max_tokens=50) as stream:
+            with pytest.raises(RequestError, match="do not fit this replica's context"):
+                _ = [burst async for burst in stream]
+
+    async def scenario(rig):
+        await asyncio.gather(*(refused(rig, seed) for seed in range(100)))
+        assert rig.rank("prefill").prefill_tokens > 100 * 8
+
+    run(scenario, max_context=32)
+
+
+def test_decode_refuses_state_from_other_weights(run):
+    async def scenario(rig):
+        with rig.open(PROMPT) as stream, pytest.raises(RequestError, match="differ in revision: a and b"):
+            _ = [burst async for burst in stream]
+
+    run(scenario, revision="b")
+
+
+def test_what_a_router_holds_is_freed_when_its_stream_ends(run):
+    async def scenario(rig):
+        rig.copies = {"release": 0}
+        with rig.open(PROMPT) as stream:
+            await rig.until(lambda: rig.withheld)
+            assert rig.rank("prefill").pages_held == rig.rank("decode").pages_held == 6
+            for link in (stream._prefill, stream._decode):
+                link.connected = False  # so that it sends no cancel
+            rig.dispatcher.fleet.update(ClusterView())
+        rig.dispatcher.fleet.update(rig.view)
+
+    run(scenario)
