@@ -8,14 +8,17 @@ PYTHON is the interpreter of an environment that has a CPU build of vLLM.
 import argparse
 import json
 import os
+import statistics
 import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.load import random_prompts, seconds_to_answer
 from tests.support.serving import serving
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-BATCH, PROMPT_LENGTH, ANSWER_LENGTH, ROUNDS = 8, 32, 64, 3
+BATCH, PROMPT_LENGTH, ANSWER_LENGTH, ROUNDS = 8, 32, 64, 5
 VLLM_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -25,39 +28,45 @@ VLLM_ENVIRONMENT = {
     "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
 }
 
+Timer = Callable[[list[list[int]]], float]
 
-def crossfeed_seconds(rounds: list[list[list[int]]]) -> list[float]:
+
+@contextmanager
+def crossfeed() -> Iterator[Timer]:
     with serving(MODEL, "--device", "cpu", "--dtype", "float32", "--prefill", "0") as server:
-        return [seconds_to_answer(server.address, prompts, ANSWER_LENGTH) for prompts in rounds]
+        yield lambda prompts: seconds_to_answer(server.address, prompts, ANSWER_LENGTH)
 
 
-def vllm_seconds(python: str, rounds: list[list[list[int]]]) -> list[float]:
-    printed = subprocess.check_output(
-        [python, "-P", str(Path(__file__).with_name("vllm_timer.py"))],
-        input=json.dumps({"model": MODEL, "rounds": rounds, "answer_length": ANSWER_LENGTH}),
-        env=os.environ | VLLM_ENVIRONMENT,
-        text=True,
-    )
-    return next(
-        json.loads(line.removeprefix("SECONDS"))
-        for line in printed.splitlines()
-        if line.startswith("SECONDS")
-    )
+@contextmanager
+def vllm(python: str) -> Iterator[Timer]:
+    command = [python, "-P", str(Path(__file__).with_name("vllm_timer.py")), MODEL, str(ANSWER_LENGTH)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | VLLM_ENVIRONMENT, **pipes) as process:
 
+        def seconds(prompts: list[list[int]]) -> float:
+            print(json.dumps(prompts), file=process.stdin, flush=True)
+            return next(float(line.split()[1]) for line in process.stdout if line.startswith("SECONDS"))
 
-def report(engine: str, seconds: list[float]) -> None:
-    rates = [BATCH * ANSWER_LENGTH / each for each in seconds[1:]]  # the first round warms up
-    print(f"{engine}: best {max(rates):.1f} output tokens/s, worst {min(rates):.1f}")
+        yield seconds
+        process.communicate()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-python")
-    arguments = parser.parse_args()
-    rounds = [random_prompts(BATCH, PROMPT_LENGTH) for _ in range(1 + ROUNDS)]
-    report("Crossfeed", crossfeed_seconds(rounds))
-    if arguments.vllm_python:
-        report("vLLM", vllm_seconds(arguments.vllm_python, rounds))
+    python = parser.parse_args().vllm_python
+    with ExitStack() as stack:
+        timers = {"Crossfeed": stack.enter_context(crossfeed())}
+        if python:
+            timers = {"vLLM": stack.enter_context(vllm(python))} | timers
+        # The engines take turns on the same prompts, so that a busy spell on the machine slows both.
+        rounds = [random_prompts(BATCH, PROMPT_LENGTH) for _ in range(1 + ROUNDS)]
+        _warm_up, *seconds = [{name: timer(prompts) for name, timer in timers.items()} for prompts in rounds]
+    for name in timers:
+        rates = [BATCH * ANSWER_LENGTH / each[name] for each in seconds]
+        print(
+            f"{name}: median {statistics.median(rates):.1f} output tokens/s, from {min(rates):.1f} to {max(rates):.1f}"
+        )
 
 
 if __name__ == "__main__":

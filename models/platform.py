@@ -1,5 +1,6 @@
 """The one module that knows how a CPU differs from a GPU."""
 
+import ctypes
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,12 @@ class Platform:
         if self is CUDA:
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()
+
+    @staticmethod
+    def return_freed_host_memory() -> None:
+        """Loading leaves freed buffers between the weights, which glibc would keep for good."""
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def device_identity(self) -> str:
         """Equal for ranks that draw on the same memory."""

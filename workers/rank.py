@@ -67,6 +67,7 @@ class Rank:
             all_to_all = TorchAllToAll(experts)
         checkpoint = Checkpoint(fetch_weights(self._settings.location))
         model = checkpoint.load(self._settings.dtype, self._platform.device, all_to_all, self._declared)
+        self._platform.return_freed_host_memory()
         self._replica = Replica(model, self._platform, self._settings.limits, votes)
         self._replica.warm_up()
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.kernels.activation import swiglu
-from crossfeed.models.kernels.linear import linear, prepare_matrix
+from crossfeed.models.kernels.linear import Matrix, linear, prepare_matrix
 from crossfeed.models.kernels.twin import triton_on_gpu
 
-ExpertMatrices = Tensor | Sequence[Tensor]  # [experts, out, in]
+ExpertMatrices = Tensor | Sequence[Matrix]  # [experts, out, in]
 
 
 def prepare_experts(weights: Tensor) -> ExpertMatrices:

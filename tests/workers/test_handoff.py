@@ -154,9 +154,9 @@ def test_a_failed_read_falls_back_to_computing_on_decode(run, reference, monkeyp
 
 def test_prefill_frees_a_hundred_requests_that_decode_refuses(run):
     async def refused(rig, seed):
-        with rig.open(random_prompt(14, seed), max_tokens=50) as stream:
-            with pytest.raises(RequestError, match="do not fit this replica's context"):
-                _ = [burst async for burst in stream]
+        refusal = pytest.raises(RequestError, match="do not fit this replica's context")
+        with rig.open(random_prompt(14, seed), max_tokens=50) as stream, refusal:
+            _ = [burst async for burst in stream]
 
     async def scenario(rig):
         await asyncio.gather(*(refused(rig, seed) for seed in range(100)))
