@@ -25,6 +25,11 @@ class Platform:
         """Ray shows a rank its own GPU only."""
         return torch.device("cuda:0" if self is CUDA else "cpu")
 
+    @property
+    def process_environment(self) -> dict[str, str]:
+        """What a rank's process must start with. Huge pages speed up both loading and reading the weights."""
+        return {} if self is CUDA else {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
     def check_available(self) -> None:
         if self is CUDA and not torch.cuda.is_available():
             raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU")

@@ -10,6 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from crossfeed.cluster.controller.blueprint import GroupBlueprint
 from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import GroupState
+from crossfeed.models.platform import PLATFORMS
 from crossfeed.proto.internal_pb2 import GroupView, RankView
 from crossfeed.workers.rank import Rank, RankSettings, Survey
 
@@ -58,6 +59,7 @@ class Group:
         for index in range(ranks):
             actor = _RankActor.options(
                 name=f"{name}/{index}",
+                runtime_env={"env_vars": PLATFORMS[settings.platform].process_environment},
                 num_cpus=self._resources.get("CPU", 0),
                 num_gpus=self._resources.get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index),

@@ -26,7 +26,9 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) 
     for span in batch.spans():
         own = slice(span.offset * group, (span.offset + span.length) * group)
         keys, values = gather_context(cache, batch, span)[None].chunk(2, dim=-1)
-        visible = torch.arange(keys.shape[2], device=keys.device) <= row_positions[own]
+        visible = None
+        if span.length > 1:
+            visible = torch.arange(keys.shape[2], device=keys.device) <= row_positions[own]
         attended.append(F.scaled_dot_product_attention(rows[:, :, own], keys, values, visible, scale=scale))
     return torch.cat(attended, dim=2).view(grouped.shape).transpose(0, 1).reshape(queries.shape)
 
