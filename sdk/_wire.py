@@ -2,7 +2,7 @@
 
 import dataclasses
 import ipaddress
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
@@ -60,7 +60,21 @@ def text_request(model: str, prompt: types.Prompt, sampling: types.Sampling) -> 
 def chat_request(
     model: str, messages: Sequence[types.Message], sampling: types.Sampling
 ) -> pb.GenerateRequest:
+    with _naming("the prompt"):
+        messages = list(messages)
+    for message in messages:
+        _refuse_content_parts(message)
     return _request(model, {"conversation": {"messages": messages}}, sampling)
+
+
+def _refuse_content_parts(message: object) -> None:
+    """OpenAI's clients give a list of typed parts as a message's content, which is how images arrive."""
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if isinstance(content, list | tuple):
+        for part in content:
+            if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
+                raise errors.InvalidRequestError(f"only text is served, but a message has a {kind!r} part")
+        raise errors.InvalidRequestError("a message's content must be one string, not a list of parts")
 
 
 def _request(model: str, prompt: dict[str, Any], sampling: types.Sampling) -> pb.GenerateRequest:

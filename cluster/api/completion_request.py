@@ -1,6 +1,7 @@
 """The body of POST /v1/completions, and its translation to the requests that gRPC takes."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -28,6 +29,9 @@ _NEUTRAL: dict[str, object] = {
     "suffix": "",
     "use_beam_search": False,
 }
+
+# Found in the names that APIs give such fields and content parts: image_url, images, input_audio...
+_MEDIA = re.compile("image|video|audio|multi_?modal")
 
 _Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -97,6 +101,7 @@ def parse_completion_request(body: bytes) -> CompletionRequest:
 
     # Null means "not given", except that a null max_tokens lifts the default of 16.
     fields = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+    _refuse_media(fields)
     for name, neutral in _NEUTRAL.items():
         if fields.pop(name, neutral) != neutral:
             raise RequestError(f"{name} is not supported, except as {json.dumps(neutral)}")
@@ -110,6 +115,20 @@ def parse_completion_request(body: bytes) -> CompletionRequest:
         name = ".".join(map(str, problem["loc"])) or "the body"
         unknown = problem["type"] == "extra_forbidden"
         raise RequestError(f"{name} is not supported" if unknown else f"{name}: {problem['msg']}") from None
+
+
+def _refuse_media(fields: dict[str, Any]) -> None:
+    """Looks at every depth, since a content part may come in `prompt` or in a chat client's `messages`."""
+    pending: list[object] = [fields]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            for name in (*value, value.get("type")):
+                if isinstance(name, str) and _MEDIA.search(name):
+                    raise RequestError(f"only text is served, but the request has {name!r}")
+            pending += value.values()
+        elif isinstance(value, list) and not {dict, list}.isdisjoint(map(type, value)):
+            pending += value
 
 
 def _prompts(prompt: object) -> list[str | list[Any]]:

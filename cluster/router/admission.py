@@ -53,6 +53,7 @@ async def admit(request: GenerateRequest, model: ServedModel, tokenizer: Tokeniz
         raise RequestError("the prompt is empty")
     max_tokens = _max_tokens(request.sampling, len(prompt), model.max_context)
     check_token_ids("the prompt", prompt, model.vocab_size)
+    _refuse_placeholders(prompt, tokenizer)
 
     sampling = _sampling_params(request.sampling, max_tokens, model)
     sampling.check_vocabulary(model.vocab_size)
@@ -67,6 +68,15 @@ def _prompt_tokens(request: GenerateRequest, tokenizer: Tokenizer) -> list[int]:
             raise RequestError("every message needs a role")
         return tokenizer.encode_chat([{"role": m.role, "content": m.content} for m in messages])
     return request.tokens.ids[:]
+
+
+def _refuse_placeholders(prompt: list[int], tokenizer: Tokenizer) -> None:
+    for token_id, medium in tokenizer.placeholders.items():
+        if token_id in prompt:
+            raise RequestError(
+                f"only text is served, but the prompt has the model's {medium} placeholder "
+                f"{tokenizer.label(token_id)!r} (token {token_id})"
+            )
 
 
 def _max_tokens(asked: Sampling, prompt_length: int, max_context: int) -> int:

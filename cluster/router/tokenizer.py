@@ -1,15 +1,15 @@
-"""A checkpoint's tokenizer and chat template, without transformers (which would bring torch)."""
+"""A checkpoint's tokenizer and chat format, without transformers (which would bring torch)."""
 
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import tokenizers
 
+from crossfeed.cluster.router.chat_formats import ChatFormat, Messages, family_format
 from crossfeed.cluster.router.chat_template import ChatTemplate
 from crossfeed.core.errors import RequestError, SetupError
 
@@ -20,23 +20,31 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
+# The tokenizer classes for which `add_bos_token` has a meaning. Other classes' configs carry it unused.
+_OBEY_ADD_BOS = ("LlamaTokenizer", "GemmaTokenizer")
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         """Raises SetupError if the files are missing or damaged."""
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
-        self._chat_template = _load_chat_template(folder)
+        settings = _read_config(folder / "tokenizer_config.json")
+        model_config = _read_config(folder / "config.json")
+        self._chat_format = _load_chat_template(folder, settings) or family_format(model_config)
+        self._opening = self._missing_bos(settings)
+        # The tokens that a vision model would replace with an "image" or a "video".
+        self.placeholders = _placeholders(model_config)
         # What a token adds to a text that has already begun. Streaming needs nothing else.
         self.piece = functools.cache(self._piece)
 
     def encode(self, text: str) -> list[int]:
         """Adds the tokens, such as a beginning of sequence, that the checkpoint puts around a text."""
-        return self._encode(text, add_special_tokens=True)
+        return self._opening + self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if self._chat_template is None:
+    def encode_chat(self, messages: Messages) -> list[int]:
+        if self._chat_format is None:
             raise RequestError("this model has no chat template: send text or token ids instead")
-        return self._encode(self._chat_template.render(messages), add_special_tokens=False)
+        return self._encode(self._chat_format(messages), add_special_tokens=False)
 
     def opening_piece(self, token_id: int) -> bytes:
         """What a token adds to an empty text. It is empty for special tokens and unknown ids."""
@@ -52,6 +60,18 @@ class Tokenizer:
     def label(self, token_id: int) -> str:
         """Names a token beside its log-probability. Special tokens are spelt out."""
         return self.piece(token_id).decode(errors="replace") or self._tokenizer.id_to_token(token_id) or ""
+
+    def _missing_bos(self, settings: dict[str, Any]) -> list[int]:
+        """DeepSeek V3 asks for a beginning of sequence in tokenizer_config.json, but tokenizer.json adds none."""
+        obeyed = str(settings.get("tokenizer_class")).startswith(_OBEY_ADD_BOS)
+        if not (obeyed and settings.get("add_bos_token")):
+            return []
+        bos = self._tokenizer.token_to_id(_special_tokens(settings).get("bos_token", ""))
+        if bos is None:
+            raise SetupError(
+                "tokenizer_config.json sets add_bos_token, but has no bos_token in the vocabulary"
+            )
+        return [] if bos in self._encode("", add_special_tokens=True) else [bos]
 
     def _piece(self, token_id: int) -> bytes:
         # Many decoders drop the first token's leading space, so let the token follow itself.
@@ -82,10 +102,9 @@ def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _load_chat_template(folder: Path) -> ChatTemplate | None:
+def _load_chat_template(folder: Path, settings: dict[str, Any]) -> ChatFormat | None:
     path = folder / "tokenizer_config.json"
-    config = _read_config(path) if path.exists() else {}
-    source = config.get("chat_template")
+    source = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():
         path = folder / "chat_template.jinja"
         source = _read(path)
@@ -97,7 +116,7 @@ def _load_chat_template(folder: Path) -> ChatTemplate | None:
     if not isinstance(source, str):
         raise SetupError(f"{path}: chat_template is not text")
     try:
-        return ChatTemplate(source, _special_tokens(config))
+        return ChatTemplate(source, _special_tokens(settings)).render
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
 
@@ -110,7 +129,18 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
 
 
+def _placeholders(model_config: dict[str, Any]) -> dict[int, str]:
+    return {
+        token_id: medium
+        for medium in ("image", "video")
+        for key in (f"{medium}_token_index", f"{medium}_token_id")
+        if isinstance(token_id := model_config.get(key), int)
+    }
+
+
 def _read_config(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
     try:
         config = json.loads(_read(path))
     except json.JSONDecodeError as error:

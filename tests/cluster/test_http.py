@@ -166,6 +166,14 @@ def test_several_prompts_and_choices_are_numbered_in_order(client, backend):
         ({"prompt": "x", "echo": True}, "echo is not supported"),
         ({"prompt": "x", "guided_json": {}}, "guided_json is not supported"),
         ({"prompt": "x", "stream_options": {"other": 1}}, "stream_options.other is not supported"),
+        ({"prompt": "x", "image_data": "data:,"}, "only text is served, but the request has 'image_data'"),
+        ({"prompt": [{"type": "text", "text": "x"}, {"type": "image"}]}, "only text is served"),
+        ({"prompt": {"prompt": "x", "multi_modal_data": {}}}, "only text is served"),
+        (
+            {"messages": [{"role": "user", "content": [{"image_url": {"url": "data:,"}}]}]},
+            "only text is served",
+        ),
+        ({"prompt": "an image", "stop": ["video"], "n": 0}, "n: "),
         ({"prompt": ["x", "y"], "n": 65}, "exceed 128 choices"),
     ],
 )

@@ -172,6 +172,29 @@ def test_a_template_file_wins_and_no_second_bos_is_added(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("tokenizer_class", "add_bos_token", "post_processor", "expected"),
+    [
+        ("LlamaTokenizerFast", True, processors.ByteLevel(), [0, 1, 2]),  # as DeepSeek V3 has it
+        ("LlamaTokenizerFast", False, processors.ByteLevel(), [1, 2]),
+        (
+            "GemmaTokenizer",
+            True,
+            processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)]),
+            [0, 1, 2],
+        ),
+        ("PreTrainedTokenizerFast", True, processors.ByteLevel(), [1, 2]),
+    ],
+)
+def test_add_bos_token_gives_text_one_bos(tmp_path, tokenizer_class, add_bos_token, post_processor, expected):
+    library = word_level()
+    library.post_processor = post_processor
+    settings = {"tokenizer_class": tokenizer_class, "add_bos_token": add_bos_token}
+    ours = Tokenizer(save(tmp_path, library, bos_token={"content": "<s>"}, chat_template="<s> b", **settings))
+    assert ours.encode("a b") == expected
+    assert ours.encode_chat(CONVERSATION) == [0, 2]
+
+
+@pytest.mark.parametrize(
     ("template", "expected"),
     [
         (None, "no chat template"),
@@ -196,6 +219,11 @@ def test_a_template_that_fails_refuses_the_request(tmp_path, template, expected)
         ("tokenizer.json", b'{"\xe4', "tokenizer.json is not UTF-8"),
         ("tokenizer_config.json", b"{", "tokenizer_config.json is not valid JSON"),
         ("tokenizer_config.json", b"[]", "not a JSON object"),
+        (
+            "tokenizer_config.json",
+            b'{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}',
+            "no bos_token",
+        ),
         ("chat_template.jinja", b"\n{% if %}", "chat_template.jinja: line 2"),
     ],
 )

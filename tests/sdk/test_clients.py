@@ -61,6 +61,19 @@ def test_a_stream_of_token_ids_ends_with_the_summary(call, backend):
     assert (backend.opened[0][0], backend.opened[0][1].logit_bias) == ([5, 6], {3: 1})
 
 
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [
+        ({"type": "image_url", "image_url": {"url": "data:,"}}, "only text is served.*'image_url' part"),
+        ({"type": "text", "text": "this"}, "one string, not a list of parts"),
+    ],
+)
+def test_content_parts_are_refused(call, backend, part, expected):
+    with pytest.raises(crossfeed.InvalidRequestError, match=expected):
+        call("chat", [{"role": "user", "content": [{"type": "text", "text": "Describe"}, part]}])
+    assert not backend.opened
+
+
 def test_chat_goes_through_the_template(call, backend):
     messages = [{"role": "user", "content": "Hi"}]
     assert call("chat", messages, max_tokens=1).summary.finish_reason == "length"
