@@ -7,31 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 from crossfeed.models.checkpoint import Checkpoint
+from tests.support.published import PUBLISHED
 from tests.support.tiny import write_tokenizer
 
-SHAPES = {
-    "granite-1b": {
-        "model_type": "granitemoe",
-        "architectures": ["GraniteMoeForCausalLM"],
-        "vocab_size": 49155,
-        "num_hidden_layers": 24,
-        "hidden_size": 1024,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "intermediate_size": 512,
-        "num_local_experts": 32,
-        "num_experts_per_tok": 8,
-        "max_position_embeddings": 131072,
-        "rope_theta": 1500000.0,
-        "embedding_multiplier": 12.0,
-        "attention_multiplier": 0.015625,
-        "residual_multiplier": 0.22,
-        "logits_scaling": 6.0,
-        "tie_word_embeddings": True,
-        "torch_dtype": "bfloat16",
-        "eos_token_id": 0,
-    },
-}
+# Those that fit one GPU.
+SHAPES = {name: PUBLISHED[name] for name in ("granite-1b", "deepseek-v2-lite", "sarvam-30b")}
 
 
 def write_shape(name: str, folder: Path) -> Path:

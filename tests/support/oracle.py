@@ -6,17 +6,12 @@ import torch
 TOLERANCE = 1e-3
 
 
-class Oracle:
-    def __init__(self, model):
-        from transformers import AutoModelForCausalLM
+class Judge:
+    """Checks answers against a model. A subclass has `logits(tokens)`: [tokens, vocabulary], without a cache."""
 
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-
-    @torch.no_grad()
     def logprobs(self, prompt, answer):
-        """[len(answer), vocabulary]: the prediction for each token of the answer, without a cache."""
-        logits = self._model(torch.tensor([[*prompt, *answer[:-1]]]), use_cache=False).logits
-        return logits[0, len(prompt) - 1 :].log_softmax(-1)
+        """[len(answer), vocabulary]: the prediction for each token of the answer."""
+        return self.logits([*prompt, *answer[:-1]])[len(prompt) - 1 :].log_softmax(-1)
 
     def check_greedy(self, prompt, answer, logprobs):
         """If each token is the best after those before it, the whole answer is the greedy one."""
@@ -28,9 +23,37 @@ class Oracle:
         """For an SDK answer that asked for logprobs."""
         self.check_greedy(prompt, answer.token_ids, [entry.chosen.logprob for entry in answer.logprobs])
 
+    def greedy(self, prompt, count):
+        """Token ids and their logprobs."""
+        tokens, logprobs = [], []
+        for _ in range(count):
+            best = self.logits([*prompt, *tokens])[-1].log_softmax(-1).max(-1)
+            tokens.append(best.indices.item())
+            logprobs.append(best.values.item())
+        return tokens, logprobs
+
+
+def auto_class(model):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    has_vision = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+    return AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+
+
+class Oracle(Judge):
+    def __init__(self, model):
+        self.model, report = auto_class(model).from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        assert not any(report.values()), report
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self.model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+
     @torch.no_grad()
     def greedy(self, prompt, count):
-        """Token ids and their logprobs, from transformers' own `generate`."""
+        """From transformers' own `generate`."""
         options = {
             "do_sample": False,
             "eos_token_id": -1,
@@ -38,7 +61,7 @@ class Oracle:
             "return_dict_in_generate": True,
         }
         ids = torch.tensor([prompt])
-        output = self._model.generate(
+        output = self.model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options
         )
         best = torch.cat(output.logits).log_softmax(-1).max(-1)

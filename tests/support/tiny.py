@@ -7,63 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-SPECIAL_TOKENS = ["<pad>", "<eos>", "<bos>", "<unk>"]
-EOS = 1
-VOCAB_SIZE = 389
-MAX_CONTEXT = 1024
+from tests.support.oracle import auto_class
+from tests.support.tiny_configs import CONFIGS, EOS, MAX_CONTEXT, SPECIAL_TOKENS, VOCAB_SIZE
 
-_COMMON = {
-    "vocab_size": VOCAB_SIZE,
-    "max_position_embeddings": MAX_CONTEXT,
-    "hidden_act": "silu",
-    "eos_token_id": EOS,
-    "bos_token_id": 2,
-    "pad_token_id": 0,
-    "torch_dtype": "float32",
-}
-
-# Keys are spelled as in the published files. Sizes are deliberately not all powers of two.
-CONFIGS = {
-    "granite": _COMMON
-    | {
-        "model_type": "granitemoe",
-        "architectures": ["GraniteMoeForCausalLM"],
-        "num_hidden_layers": 3,
-        "hidden_size": 192,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "intermediate_size": 48,
-        "num_local_experts": 12,
-        "num_experts_per_tok": 3,
-        "rope_theta": 5000.0,
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.25,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
-    },
-    "llama": _COMMON
-    | {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        "num_hidden_layers": 2,
-        "hidden_size": 80,
-        "head_dim": 32,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 4,
-        "intermediate_size": 112,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 10000.0,
-        "rope_scaling": {
-            "rope_type": "llama3",
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 64,
-        },
-        "tie_word_embeddings": False,
-    },
-}
+__all__ = ["CONFIGS", "EOS", "MAX_CONTEXT", "SPECIAL_TOKENS", "VOCAB_SIZE"]
 
 
 def text_of(token_ids):
@@ -75,34 +22,76 @@ def random_prompt(length, seed=0):
     return torch.randint(len(SPECIAL_TOKENS), VOCAB_SIZE, (length,), generator=generator).tolist()
 
 
+def changed(config, changes):
+    """Each key goes where it belongs: MiniMax nests its language settings. `...` removes a key."""
+    if "text_config" in config:
+        return config | {"text_config": changed(config["text_config"], changes)}
+    if "sparse_attention_config" in config:
+        sparse = {key: changes[key] for key in changes if key.startswith("sparse_") and "config" not in key}
+        rest = {key: changes[key] for key in changes.keys() - sparse}
+        changes = {"sparse_attention_config": changed(config["sparse_attention_config"], sparse)} | rest
+    return {key: value for key, value in (config | changes).items() if value is not ...}
+
+
 def write_checkpoint(name, folder, **changes):
     """transformers decides the tensors' names and shapes; the values are drawn here."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    folder.mkdir(parents=True)
-    config = json.dumps(CONFIGS[name] | changes)
-    (folder / "config.json").write_text(config)
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
-    (folder / "config.json").write_text(config)  # saving respells the keys
+    config = changed(CONFIGS[name], changes)
+    write_config(folder, config)
+    auto_class(folder).from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
 
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     stored = load_file(folder / "model.safetensors")
-    tensors = {key: _draw(key, stored[key].shape, generator) for key in sorted(stored)}
+    if name == "deepseek_v4":
+        stored = {_published_v4_name(key): tensor for key, tensor in stored.items()}
+    tensors = {key: draw(key, stored[key].shape, config, generator) for key in sorted(stored)}
+    return write_tensors(folder, config, tensors)  # with the config again, since saving respells its keys
+
+
+def write_config(folder, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_tensors(folder, config, tensors):
+    write_config(folder, config)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(folder, VOCAB_SIZE)
     return folder
 
 
-def _draw(name, shape, generator):
+def read_checkpoint(folder):
+    return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+
+def _published_v4_name(saved):
+    name = saved.removeprefix("model.").replace("embed_tokens.", "embed.").replace("hc_head.hc_", "hc_head_")
+    return name.replace(".attn.norm.", ".attn.kv_norm.")
+
+
+def draw(name, shape, config, generator):
+    """Values at a scale where the tensor matters. A fresh model's zeros and ones would hide mistakes."""
+    config = config.get("text_config", config)
     values = torch.randn(shape, generator=generator)
-    if name == "model.norm.weight":
-        return 2 * values.sign()  # mixed signs keep a tied head from echoing its input
-    if len(shape) == 1:
-        return 1 + values / 4
-    values *= shape[-1] ** -0.5
-    if "embed_tokens" in name or "lm_head" in name:
-        values[: len(SPECIAL_TOKENS)] = 0  # greedy decoding then never picks a special token
-    return values
+    if name.endswith("tid2eid"):
+        order = torch.rand(shape[0], config["n_routed_experts"], generator=generator).argsort(-1)
+        return order[:, : shape[1]].contiguous()
+    if name.endswith(("attn_sink", "ape", "base")):
+        return values
+    if name.endswith("bias"):
+        return values / 6
+    if name.removeprefix("language_model.").removeprefix("model.") == "norm.weight":
+        values = 2 * values.sign()  # mixed signs keep a tied head from echoing its input
+    elif len(shape) == 1:
+        values = 1 + values / 4
+    else:
+        values *= shape[-1] ** -0.5
+        if name.endswith(("embed_tokens.weight", "head.weight")):
+            values[: len(SPECIAL_TOKENS)] = 0  # greedy decoding then never picks a special token
+        return values
+    return values - 1 if config.get("use_gemma_norm") else values
 
 
 def write_tokenizer(folder, vocab_size):
