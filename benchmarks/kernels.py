@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crossfeed.core.state import PagedState, PageLayout
+from crossfeed.core.state import PagedState, StateLayout
 from crossfeed.models.batch import Batch, Span, StateKey
 from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.experts import expert_mlp
@@ -54,7 +54,7 @@ def weights(*shape: int) -> list[Tensor]:
 def make_batch(decodes: int, prompts: int, context: int = CONTEXT) -> Batch:
     """Sequences on scattered pages, which hold random values."""
     sequences, pages_each = decodes + prompts, -(-(PROMPT if prompts else context) // PAGE_SIZE)
-    layout = PageLayout((PagedState("kv", LAYERS, KV_HEADS, 2 * HEAD_SIZE, "bfloat16"),), PAGE_SIZE)
+    layout = StateLayout((PagedState("kv", LAYERS, KV_HEADS, 2 * HEAD_SIZE, "bfloat16"),), PAGE_SIZE)
     pool = StatePool(layout, sequences * pages_each, DEVICE)
     pool.memory.view(torch.bfloat16).normal_()
     chunks = tuple(Span(decodes + n * PROMPT, PROMPT, decodes + n, 0) for n in range(prompts))

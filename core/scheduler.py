@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from crossfeed.core.errors import RequestError
 from crossfeed.core.pages import PagePool
 from crossfeed.core.request import Admitted, Event, Finished, Load, Logprobs, Part, Request, Token
-from crossfeed.core.sequence import Phase, Plan, Sequence, Work
+from crossfeed.core.sequence import Phase, Plan, Sequence, Snapshot, Work
+from crossfeed.core.snapshots import Snapshots
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,16 @@ class SchedulerLimits:
     max_running: int
     max_step_tokens: int
     prefix_caching: bool = True
+    snapshot_interval: int | None = None  # tokens; None for a model without rings
+
+    @property
+    def snapshots(self) -> int:
+        return max(self.max_running, 16) if self.snapshot_interval and self.prefix_caching else 0
+
+    @property
+    def rings(self) -> int:
+        """One for each slot, one for padding, and then the snapshots."""
+        return self.max_running + 1 + self.snapshots if self.snapshot_interval else 0
 
 
 class Scheduler:
@@ -29,6 +40,7 @@ class Scheduler:
         assert limits.max_context <= pages * limits.page_size, "a request must be able to finish alone"
         self.limits = limits
         self.pool = PagePool(pages)
+        self._snapshots = Snapshots(range(limits.rings - limits.snapshots, limits.rings))
         self.events: list[Event] = []  # for the caller to take
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -98,7 +110,7 @@ class Scheduler:
                 self._schedule(plan, sequence, 1)
         for sequence in prompts:
             self._schedule_chunk(plan, sequence)
-        while self._waiting and plan.tokens < budget and self._admit(self._waiting[0]):
+        while self._waiting and plan.tokens < budget and self._admit(plan, self._waiting[0]):
             sequence = self._waiting.popleft()
             if sequence.phase is Phase.RUNNING:
                 self._schedule_chunk(plan, sequence)
@@ -106,6 +118,12 @@ class Scheduler:
 
     def commit(self, plan: Plan, token_ids: list[int], logprobs: Mapping[int, Logprobs]) -> None:
         """Takes one token for each of `plan.work`, and logprobs by index."""
+        for sequence, position, ring in plan.saves:
+            if sequence.phase is Phase.CLOSED:
+                self._snapshots.give_back(ring)
+            else:
+                pages = position // self.limits.page_size
+                self._snapshots.publish(ring, sequence.page_hashes(pages, self.limits.page_size)[-1])
         for index, (sequence, position, length, samples) in enumerate(plan.work):
             if sequence.phase is not Phase.CLOSED:
                 sequence.computed = position + length
@@ -123,12 +141,15 @@ class Scheduler:
             self.close(request_id)
 
     def _schedule_chunk(self, plan: Plan, sequence: Sequence) -> None:
-        length = min(len(sequence.tokens) - sequence.scheduled, self.limits.max_step_tokens - plan.tokens)
-        if length:
+        end = min(len(sequence.tokens), self._next_snapshot(sequence))
+        if length := min(end - sequence.scheduled, self.limits.max_step_tokens - plan.tokens):
             self._schedule(plan, sequence, length)
 
     def _schedule(self, plan: Plan, sequence: Sequence, length: int) -> None:
         position = sequence.scheduled
+        saves = self.limits.snapshot_interval and position + length == self._next_snapshot(sequence)
+        if saves and (ring := self._snapshots.reserve()) is not None:
+            plan.saves.append(Snapshot(sequence, position + length, ring))
         sequence.scheduled += length
         sequence.pins += 1
         samples = sequence.scheduled >= len(sequence.tokens)
@@ -140,14 +161,32 @@ class Scheduler:
             del self._running[sequence]
             sequence.phase = Phase.HOLDING
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _next_snapshot(self, sequence: Sequence) -> int:
+        """Snapshots are taken at an interval, and at the last page edge before the prompt's end."""
+        interval, page_size = self.limits.snapshot_interval, self.limits.page_size
+        if not interval or not self.limits.prefix_caching:
+            return sequence.final_length
+        regular = (sequence.scheduled // interval + 1) * interval
+        last_edge = (len(sequence.request.tokens) - 1) // page_size * page_size
+        return min(regular, last_edge) if last_edge > sequence.scheduled else regular
+
+    def _find_prefix(self, sequence: Sequence, pulls: bool) -> tuple[list[int], int | None]:
+        """Cached pages to start from, and the ring that goes with them. A puller gets its ring from prefill."""
+        if not self.limits.prefix_caching:
+            return [], None
+        reusable = len(sequence.tokens) - (0 if pulls else 1)  # computing the last token yields the next
+        hashes = sequence.page_hashes(reusable // self.limits.page_size, self.limits.page_size)
+        prefix = self.pool.find_prefix(hashes)
+        if pulls or not self.limits.snapshot_interval:
+            return prefix, None
+        count, ring = self._snapshots.find_latest(hashes[: len(prefix)])
+        return prefix[:count], ring
+
+    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         """Reserves the whole prompt, so that a prompt that has begun can always finish."""
         page_size, length = self.limits.page_size, len(sequence.tokens)
         pulls = sequence.request.part is Part.DECODE and not sequence.preempted
-        reusable = length if pulls else length - 1  # computing the last token is what yields the next
-        prefix = []
-        if self.limits.prefix_caching:
-            prefix = self.pool.find_prefix(sequence.page_hashes(reusable // page_size, page_size))
+        prefix, snapshot = self._find_prefix(sequence, pulls)
         new_pages = length // page_size + 1 - len(prefix)  # with room for the first new token
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
         if (
@@ -161,6 +200,8 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         sequence.published = len(prefix)
         sequence.begin_at(len(prefix) * page_size)
+        if snapshot is not None:
+            plan.restores.append(Snapshot(sequence, sequence.start, snapshot))
         if pulls:
             sequence.phase = Phase.PULLING
         else:

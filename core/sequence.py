@@ -25,7 +25,7 @@ class Sequence:
         self.tokens = array("i", request.tokens)  # committed tokens only
         self.final_length = request.prompt_length + request.sampling.max_tokens
         self.phase = Phase.WAITING
-        self.slot = -1  # its row in the tables on the device
+        self.slot = -1  # its ring, and its row in the tables on the device
         self.pages: list[int] = []
         self.start = 0  # the state before this position was cached or pulled
         self.computed = 0  # by steps that have finished
@@ -60,11 +60,21 @@ class Work(NamedTuple):
     samples: bool  # false for every chunk of a prompt but the last
 
 
+class Snapshot(NamedTuple):
+    """A copy of a sequence's ring as it stands before `position`."""
+
+    sequence: Sequence
+    position: int
+    ring: int
+
+
 @dataclass(slots=True)
 class Plan:
     decodes: list[Work] = field(default_factory=list)  # one token each
     chunks: list[Work] = field(default_factory=list)
     tokens: int = 0
+    restores: list[Snapshot] = field(default_factory=list)  # before the step
+    saves: list[Snapshot] = field(default_factory=list)  # after it
 
     @property
     def work(self) -> list[Work]:

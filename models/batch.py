@@ -38,7 +38,8 @@ class Batch:
     chunks: tuple[Span, ...]
     chunk_table: Tensor  # [len(chunks), 4]: `chunks`, on the device
     page_table: Tensor  # [slots, pages of the longest context]
-    state: Mapping[StateKey, Tensor]  # each [pages, heads, page_size, width], strided across pages and heads
+    # Paged: [pages, heads, entries in a page, width]. Rings: [slots, length, width]. Only rows are dense.
+    state: Mapping[StateKey, Tensor]
     group_tokens: tuple[int, ...]  # the number of tokens on each rank of the group
 
     def spans(self) -> Iterator[Span]:

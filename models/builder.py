@@ -1,27 +1,23 @@
 """How layers get their weights and declare their state.
 
-A layer asks for each tensor by its checkpoint name as it is built. Building on the meta device
+A layer asks for each tensor by its published name as it is built. Building on the meta device
 therefore lists what a checkpoint must hold, and how much memory a rank needs, without reading it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.state import PagedState
+from crossfeed.core.state import PagedState, RingState, State
 from crossfeed.models.batch import StateKey
 from crossfeed.models.parallel import AllToAll
+from crossfeed.models.quantized import Quantized, Weight
+from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
 
-
-class TensorSource(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, shape: tuple[int, ...], rows: range | None) -> Tensor:
-        """The tensor as stored, or just `rows` of its first dimension."""
+_READ_AS_BYTES = (torch.int8, torch.uint8, torch.float8_e8m0fnu)  # a numeric cast would ruin these
 
 
 @dataclass
@@ -29,8 +25,9 @@ class Declarations:
     """What the layers built so far have said about themselves."""
 
     weight_bytes: int = 0
-    states: dict[str, PagedState] = field(default_factory=dict)
+    states: dict[str, State] = field(default_factory=dict)
     expert_services: list[Callable[[tuple[int, ...]], None]] = field(default_factory=list)
+    skipped_prefixes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class Builder:
     """A position among a checkpoint's names: `build / "model" / "norm"`."""
 
     source: TensorSource
+    quantization: QuantizationConfig | None
     dtype: torch.dtype
     device: torch.device
     all_to_all: AllToAll
@@ -47,22 +45,43 @@ class Builder:
     def __truediv__(self, name: str | int) -> "Builder":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def has(self, name: str) -> bool:
-        return self.prefix + name in self.source
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """None if the checkpoint lacks the tensor, or is not at hand."""
+        return (self.source.shapes or {}).get(self.prefix + name)
+
+    def skip(self, *names: str) -> None:
+        """Tensors under these names are not needed to serve text. Any other that is not asked for is an error."""
+        self.declared.skipped_prefixes += [f"{self.prefix}{name}." for name in names]
 
     def tensor(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
-        stored = self.source.read(self.prefix + name, shape, rows)
-        # Always a copy, so that no weight keeps its file mapped.
-        tensor = stored.to(self.device, self.dtype, copy=True)
-        self.declared.weight_bytes += tensor.nbytes
-        return tensor
+        return self._read(name, shape, Kind.FLOAT, self.dtype, rows)
 
-    def paged_state(self, name: str, heads: int | None, width: int) -> StateKey:
-        """Adds a layer to the named state."""
-        state = PagedState(name, 0, heads, width, str(self.dtype).removeprefix("torch."))
-        state = self.declared.states.get(name, state)
-        self.declared.states[name] = replace(state, layers=state.layers + 1)
-        return StateKey(name, state.layers)
+    def float32(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, shape, Kind.FLOAT, torch.float32)
+
+    def indices(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, shape, Kind.INDEX, torch.int32)
+
+    def matrix(self, name: str, outputs: int, inputs: int, routed_expert: bool = False) -> Weight:
+        """A projection's weight, which stays quantised if it is stored so."""
+        stored = self.quantization and self.quantization.format_of(
+            self.prefix + name, self.source, routed_expert
+        )
+        if not stored:
+            return self.tensor(f"{name}.weight", outputs, inputs)
+        columns = inputs // 2 if stored.values is Kind.FP4_PAIRS else inputs
+        blocks = (-(-outputs // stored.block[0]), -(-inputs // stored.block[1]))
+        return Quantized(
+            self._read(f"{name}.weight", (outputs, columns), stored.values, torch.float8_e4m3fn),
+            self._read(f"{name}.{SCALE}", blocks, stored.scales, torch.float32),
+            stored.block,
+        )
+
+    def paged_state(self, name: str, heads: int | None, width: int, tokens_per_entry: int = 1) -> StateKey:
+        return self._add_layer(PagedState(name, 0, heads, width, self._dtype_name, tokens_per_entry))
+
+    def ring_state(self, name: str, length: int, width: int) -> StateKey:
+        return self._add_layer(RingState(name, 0, length, width, self._dtype_name))
 
     def local_experts(self, experts: int) -> range:
         """This rank's share. Ranks hold equal, contiguous ranges."""
@@ -73,3 +92,23 @@ class Builder:
                 f"{experts} experts do not divide among {ranks} ranks; a group can have {fits} ranks"
             )
         return range(experts // ranks * rank, experts // ranks * (rank + 1))
+
+    @property
+    def _dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def _add_layer(self, new: State) -> StateKey:
+        state = self.declared.states.get(new.name, new)
+        assert replace(state, layers=0) == new, f"layers disagree about the state {new.name}"
+        self.declared.states[new.name] = replace(state, layers=state.layers + 1)
+        return StateKey(new.name, state.layers)
+
+    def _read(
+        self, name: str, shape: tuple[int, ...], kind: Kind, dtype: torch.dtype, rows: range | None = None
+    ) -> Tensor:
+        stored = self.source.read(self.prefix + name, shape, kind, rows)
+        if stored.dtype in _READ_AS_BYTES and kind is not Kind.FLOAT:
+            stored, dtype = stored.view(torch.uint8), torch.uint8
+        tensor = torch.empty(stored.shape, dtype=dtype, device=self.device)
+        self.declared.weight_bytes += tensor.nbytes
+        return tensor if tensor.is_meta else tensor.copy_(stored)  # a copy, so that no file stays mapped

@@ -1,12 +1,33 @@
-"""The parts of `config.json` that every family has.
+"""The parts of `config.json` that families share.
 
 A family's config lists each key that changes its maths. A value that is not implemented is left
-out of the key's type, so that it is refused by name.
+out of the key's type, so that it is refused by name. Published files and transformers' re-saves spell
+some keys differently, and both are read.
 """
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from crossfeed.models.storage import QuantizationConfig
+
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+OneIfNull = Annotated[PositiveInt, BeforeValidator(lambda value: 1 if value is None else value)]
+
+
+def spelt(*names: str, **options: Any) -> Any:
+    """A field that may be given under any of these names."""
+    return Field(validation_alias=AliasChoices(*names), **options)
 
 
 class ConfigSection(BaseModel):
@@ -14,14 +35,34 @@ class ConfigSection(BaseModel):
 
 
 class RopeConfig(ConfigSection):
-    rope_type: Literal["default", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+    rope_type: Literal["default", "llama3", "yarn", "deepseek_yarn"] = spelt(
+        "rope_type", "type", default="default"
     )
     rope_theta: PositiveFloat = 10000.0
+    partial_rotary_factor: float | None = Field(None, gt=0, le=1)
     factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt = 8192
+    original_max_position_embeddings: PositiveInt | None = None
+    # llama3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+    # YaRN
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    attention_factor: float | None = None
+    truncate: Literal[True] = True
+    llama_4_scaling_beta: None = None
+
+    @property
+    def is_yarn(self) -> bool:
+        return self.rope_type in ("yarn", "deepseek_yarn")
+
+    @model_validator(mode="after")
+    def _check_trained_context(self) -> Self:
+        if self.rope_type != "default" and not self.original_max_position_embeddings:
+            raise ValueError(f"{self.rope_type} needs original_max_position_embeddings")
+        return self
 
 
 class ModelConfig(ConfigSection):
@@ -33,18 +74,32 @@ class ModelConfig(ConfigSection):
     rms_norm_eps: PositiveFloat = 1e-6
     rope_parameters: RopeConfig
     tie_word_embeddings: bool = False
+    hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
-    dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
-    quantization_config: None = None
+    mlp_bias: Literal[False] = False
+    eos_token_id: int | list[int] | None = None
+    dtype: str | None = spelt("dtype", "torch_dtype", default=None)
+    quantization_config: QuantizationConfig | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _gather_rope_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        """Published files have `rope_theta` and `rope_scaling`; transformers saves `rope_parameters`."""
-        theta = {"rope_theta": keys["rope_theta"]} if "rope_theta" in keys else {}
+    def _respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        keys = cls.respell(dict(keys))
+        rope = {name: keys[name] for name in ("rope_theta", "partial_rotary_factor") if keys.get(name)}
         return keys | {
-            "rope_parameters": theta | (keys.get("rope_parameters") or keys.get("rope_scaling") or {})
+            "rope_parameters": rope | (keys.get("rope_parameters") or keys.get("rope_scaling") or {})
         }
+
+    @classmethod
+    def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """For a family whose two spellings differ by more than a name."""
+        return keys
+
+    def check_per_layer(self, *names: str) -> None:
+        for name in names:
+            values = getattr(self, name)
+            if values is not None and len(values) < self.num_hidden_layers:
+                raise ValueError(f"{name} has {len(values)} entries for {self.num_hidden_layers} layers")
 
 
 class GroupedQueryConfig(ModelConfig):
@@ -59,8 +114,60 @@ class GroupedQueryConfig(ModelConfig):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def rotary_channels(self) -> int:
+        return int(self.head_size * (self.rope_parameters.partial_rotary_factor or 1))
+
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        return self
+
+
+class ExpertsConfig(ModelConfig):
+    """Routed and shared experts. The defaults are DeepSeek V3's rule, without groups."""
+
+    experts: PositiveInt = spelt("n_routed_experts", "num_experts", "num_local_experts")
+    num_experts_per_tok: PositiveInt
+    shared_experts: NonNegativeInt | None = spelt("n_shared_experts", "num_shared_experts", default=None)
+    scoring_func: Scoring = spelt("scoring_func", "score_function", default="sigmoid")
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    n_group: OneIfNull = 1
+    topk_group: OneIfNull = 1
+
+    @model_validator(mode="after")
+    def _check_routing(self) -> Self:
+        if self.experts % self.n_group or self.topk_group > self.n_group:
+            raise ValueError(
+                f"{self.experts} experts cannot form n_group = {self.n_group}, keeping {self.topk_group}"
+            )
+        if self.num_experts_per_tok > self.experts // self.n_group * self.topk_group:
+            raise ValueError("num_experts_per_tok is more than the experts that a token may choose from")
+        return self
+
+
+class DenseFirstConfig(ExpertsConfig):
+    """The first layers have a dense MLP, and the checkpoint may end in multi-token prediction layers."""
+
+    intermediate_size: PositiveInt
+    moe_intermediate_size: PositiveInt
+    first_k_dense_replace: NonNegativeInt = 0
+    moe_layer_freq: OneIfNull = 1
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+    num_nextn_predict_layers: NonNegativeInt = 0
+
+    def has_experts(self, layer: int) -> bool:
+        if self.mlp_layer_types:
+            return self.mlp_layer_types[layer] == "sparse"
+        return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
+
+    @property
+    def prediction_layers(self) -> list[str]:
+        return [f"model.layers.{self.num_hidden_layers + n}" for n in range(self.num_nextn_predict_layers)]
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        self.check_per_layer("mlp_layer_types")
         return self

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from crossfeed.core.state import PagedState
+from crossfeed.core.state import State
 from crossfeed.models.batch import Batch
 
 
@@ -24,7 +24,7 @@ class Model:
 
     network: Network
     vocab_size: int
-    states: tuple[PagedState, ...]
+    states: tuple[State, ...]
     weight_bytes: int
     # One per expert layer, in order. Each takes `group_tokens`, and computes for the other ranks only.
     expert_services: tuple[Callable[[tuple[int, ...]], None], ...]

@@ -3,19 +3,23 @@
 import torch
 from torch import Tensor
 
-from crossfeed.core.state import ITEM_BYTES, PagedState, PageLayout
+from crossfeed.core.state import ITEM_BYTES, RingState, State, StateLayout
 from crossfeed.models.batch import StateKey
 
 
 class StatePool:
-    """One buffer of pages, with a view for each layer. A scratch page follows the last, for padding."""
+    """One buffer, with a view for each layer: the pages, a scratch page for padding, and then the rings."""
 
-    def __init__(self, layout: PageLayout, pages: int, device: torch.device) -> None:
+    def __init__(self, layout: StateLayout, pages: int, device: torch.device, rings: int = 0) -> None:
         self.layout = layout
         self.pages = pages
-        # Left uninitialised: host memory then costs nothing until a page is first used.
-        self.memory = torch.empty((pages + 1) * layout.page_bytes, dtype=torch.uint8, device=device)
-        self.memory[pages * layout.page_bytes :].zero_()
+        self.rings_offset = (pages + 1) * layout.page_bytes
+        # Left uninitialised: host memory then costs nothing until it is first used.
+        self.memory = torch.empty(
+            self.rings_offset + rings * layout.ring_bytes, dtype=torch.uint8, device=device
+        )
+        self.memory[pages * layout.page_bytes : self.rings_offset].zero_()
+        self.rings = self.memory[self.rings_offset :].view(rings, layout.ring_bytes)
         self.views = {
             StateKey(state.name, layer): view
             for state in layout.states
@@ -26,12 +30,16 @@ class StatePool:
     def scratch_page(self) -> int:
         return self.pages
 
-    def _view(self, state: PagedState) -> Tensor:
-        """[layers, pages + 1, heads, page_size, width]"""
-        layout, item = self.layout, ITEM_BYTES[state.dtype]
-        head_stride = layout.head_bytes // item if state.heads else 0
+    def _view(self, state: State) -> Tensor:
+        """[layers, rings, length, width], or [layers, pages + 1, heads, entries, width]"""
+        layout, item, rows = self.layout, ITEM_BYTES[state.dtype], self.layout.rows(state)
+        if isinstance(state, RingState):
+            start, counts, byte_strides = self.rings_offset, [len(self.rings)], [layout.ring_bytes]
+        else:
+            start, counts = 0, [self.pages + 1, state.heads or 1]
+            byte_strides = [layout.page_bytes, layout.head_bytes if state.heads else 0]
         return self.memory.view(getattr(torch, state.dtype)).as_strided(
-            size=(state.layers, self.pages + 1, state.heads or 1, layout.page_size, state.width),
-            stride=(layout.page_size * state.width, layout.page_bytes // item, head_stride, state.width, 1),
-            storage_offset=layout.offset(state) // item,
+            size=(state.layers, *counts, rows, state.width),
+            stride=(rows * state.width, *(stride // item for stride in byte_strides), state.width, 1),
+            storage_offset=(start + layout.offset(state)) // item,
         )

@@ -611,9 +611,11 @@ class Offer(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     FIRST_INDEX_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    RING_FIELD_NUMBER: _builtins.int
     first_index: _builtins.int
     first_token: _builtins.int
-    """In the last offer only: the token that prefill sampled."""
+    """In the last offer only: the token that prefill sampled, and which ring is the sequence's."""
+    ring: _builtins.int
     @_builtins.property
     def source(self) -> Global___Source:
         """In the first offer only."""
@@ -629,10 +631,11 @@ class Offer(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         first_index: _builtins.int = ...,
         first_token: _builtins.int | None = ...,
+        ring: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_index", b"first_index", "first_token", b"first_token", "pages", b"pages", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_index", b"first_index", "first_token", b"first_token", "pages", b"pages", "ring", b"ring", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_token: _TypeAlias = _typing.Literal["first_token"]  # noqa: Y015
     _WhichOneofArgType__first_token: _TypeAlias = _typing.Literal["_first_token", b"_first_token"]  # noqa: Y015
@@ -669,10 +672,12 @@ class Source(_message.Message):
     POOL_ADDRESS_FIELD_NUMBER: _builtins.int
     DEVICE_INDEX_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    RINGS_OFFSET_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     agent_metadata: _builtins.bytes
     pool_address: _builtins.int
     device_index: _builtins.int
+    rings_offset: _builtins.int
     @_builtins.property
     def format(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Must equal the reader's, field by field."""
@@ -685,10 +690,11 @@ class Source(_message.Message):
         pool_address: _builtins.int = ...,
         device_index: _builtins.int = ...,
         format: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rings_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agent_metadata", b"agent_metadata", "device_index", b"device_index", "format", b"format", "pool_address", b"pool_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agent_metadata", b"agent_metadata", "device_index", b"device_index", "format", b"format", "pool_address", b"pool_address", "rings_offset", b"rings_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -133,7 +133,7 @@ class Controller:
 
     def _size_pools(self, budgets: list[DeviceBudget]) -> dict[str, int]:
         """Each rank's number of pages, by device."""
-        deployment, layout = self._blueprint.deployment, self._blueprint.page_layout
+        deployment, layout = self._blueprint.deployment, self._blueprint.state_layout
         answers = self._on_every_rank(lambda rank: rank.actor.free_bytes.remote())
         free = {rank.survey.device: free_bytes for rank, free_bytes in answers.items()}
         pages = {}

@@ -17,6 +17,7 @@ def load_deployment(
     assignments: Sequence[str] = (),
     *,
     model: str | None = None,
+    revision: str | None = None,
     prefill: str | None = None,
     decode: str | None = None,
     device: str | None = None,
@@ -35,7 +36,7 @@ def load_deployment(
     for role, layout in (("prefill", prefill), ("decode", decode)):
         if layout is not None:
             settings += read_layout(role, layout)
-    for name, value in (("device", device), ("dtype", dtype), ("engine", engine)):
+    for name, value in (("revision", revision), ("device", device), ("dtype", dtype), ("engine", engine)):
         if value is not None:
             settings.append(Setting((name,), value, f"--{name} {value}"))
     return _validate({setting.key: setting for setting in settings}, file)

@@ -33,14 +33,14 @@ class Limits(Section):
 
 
 class Cache(Section):
-    page_size: int = 32
+    page_size: int | None = None
     max_tokens: PositiveInt | None = None
     prefix_caching: bool = True
 
     @field_validator("page_size")
     @classmethod
-    def _power_of_two(cls, size: int) -> int:
-        if not 4 <= size <= 256 or size.bit_count() != 1:
+    def _power_of_two(cls, size: int | None) -> int | None:
+        if size is not None and (not 4 <= size <= 256 or size.bit_count() != 1):
             raise ValueError(f"must be a power of two from 4 to 256, not {size}")
         return size
 

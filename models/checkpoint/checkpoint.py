@@ -1,19 +1,19 @@
 """A checkpoint folder, and the model that it holds."""
 
-from collections.abc import Container
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.builder import Builder, Declarations, TensorSource
+from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
 from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.families import recognise
 from crossfeed.models.model import Model
 from crossfeed.models.parallel import AllToAll, Unconnected
+from crossfeed.models.storage import Kind, TensorSource
 
 _META = torch.device("meta")
 
@@ -22,8 +22,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         """Reads only the config, so the weights need not be there yet."""
         self.folder = folder
-        self._keys = read_json(folder / CONFIG)
-        self.family, self.config = recognise(self._keys)
+        self.family, self.config = recognise(read_json(folder / CONFIG))
 
     @property
     def natural_dtype(self) -> str:
@@ -34,35 +33,37 @@ class Checkpoint:
     def eos_token_ids(self) -> list[int]:
         generation = self.folder / GENERATION_CONFIG
         stated = (read_json(generation) if generation.exists() else {}).get("eos_token_id")
-        stated = self._keys.get("eos_token_id") if stated is None else stated
+        stated = self.config.eos_token_id if stated is None else stated
         ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
         if not all(isinstance(token, int) and 0 <= token < self.config.vocab_size for token in ids):
             raise SetupError(f"the checkpoint's eos_token_id {stated!r} is not in its vocabulary")
         return ids
 
     def outline(self, dtype: str, ranks: int) -> Model:
-        """One rank's model without its weights. It has their size, and the declared state."""
-        return self._build(Manifest(available=()), dtype, _META, Unconnected(0, ranks))
+        """One rank's model without its weights, from the config alone. It has their size, and the state."""
+        return self._build(Manifest(None), dtype, _META, Unconnected(0, ranks), Declarations())
 
     def verify(self) -> None:
         """Checks the shards' headers against the config. No weight is read."""
-        shards = Shards(self.folder)
-        self._manifest(shards.tensors).check(shards)
+        manifest, declared = Manifest(Shards(self.folder, self.family.renames)), Declarations()
+        self._build(manifest, "float32", _META, Unconnected(0, 1), declared)
+        manifest.check(declared.skipped_prefixes)
+
+    def stored_tensors(self) -> dict[str, tuple[tuple[int, ...], Kind]]:
+        """Every tensor that the config calls for, with its shape and its kind."""
+        manifest = Manifest(None)
+        self._build(manifest, "float32", _META, Unconnected(0, 1), Declarations())
+        return manifest.asked
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the config calls for."""
-        return self._manifest(available=()).shapes
+        return {name: shape for name, (shape, _) in self.stored_tensors().items()}
 
     def load(
         self, dtype: str, device: torch.device, all_to_all: AllToAll, declared: Declarations | None = None
     ) -> Model:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
-        return self._build(Shards(self.folder), dtype, device, all_to_all, declared)
-
-    def _manifest(self, available: Container[str]) -> Manifest:
-        manifest = Manifest(available)
-        self._build(manifest, "float32", _META, Unconnected(0, 1))
-        return manifest
+        shards = Shards(self.folder, self.family.renames)
+        return self._build(shards, dtype, device, all_to_all, declared or Declarations())
 
     def _build(
         self,
@@ -70,12 +71,12 @@ class Checkpoint:
         dtype: str,
         device: torch.device,
         all_to_all: AllToAll,
-        declared: Declarations | None = None,
+        declared: Declarations,
     ) -> Model:
-        declared = declared or Declarations()
-        network = self.family.build(
-            Builder(source, getattr(torch, dtype), device, all_to_all, declared), self.config
+        build = Builder(
+            source, self.config.quantization_config, getattr(torch, dtype), device, all_to_all, declared
         )
+        network = self.family.build(build, self.config)
         return Model(
             network,
             self.config.vocab_size,

@@ -1,29 +1,18 @@
-"""The model families, and which of them a `config.json` describes."""
+"""The model families. Each module in this folder is one, and names itself in `FAMILY`."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import importlib
+import pkgutil
+from typing import Any
 
 from pydantic import ValidationError
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
-from crossfeed.models.families.granite_moe import GraniteMoeConfig, granite_moe
-from crossfeed.models.families.llama import LlamaConfig, llama
-from crossfeed.models.model import Network
+from crossfeed.models.family import Family
 
-
-class Family(NamedTuple):
-    model_type: str
-    architecture: str
-    config: type[ModelConfig]
-    build: Callable[[Builder, Any], Network]
-
-
-FAMILIES = (
-    Family("granitemoe", "GraniteMoeForCausalLM", GraniteMoeConfig, granite_moe),
-    Family("llama", "LlamaForCausalLM", LlamaConfig, llama),
-)
+FAMILIES: list[Family] = [
+    importlib.import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)
+]
 
 
 def recognise(keys: dict[str, Any]) -> tuple[Family, ModelConfig]:
@@ -32,15 +21,15 @@ def recognise(keys: dict[str, Any]) -> tuple[Family, ModelConfig]:
         return family, family.config.model_validate(keys)
     except ValidationError as error:
         problems = "; ".join(_describe(problem) for problem in error.errors())
-        raise SetupError(f"config.json cannot be served as {family.model_type}: {problems}") from None
+        raise SetupError(f"config.json cannot be served as {family.model_types[0]}: {problems}") from None
 
 
 def _find_family(model_type: object, architectures: list[str]) -> Family:
     """`model_type` decides, because re-saving a checkpoint can change its `architectures`."""
-    matches = [family for family in FAMILIES if family.model_type == model_type]
-    matches += [family for family in FAMILIES if family.architecture in architectures]
+    matches = [family for family in FAMILIES if model_type in family.model_types]
+    matches += [family for family in FAMILIES if any(name in architectures for name in family.architectures)]
     if not matches:
-        supported = ", ".join(family.model_type for family in FAMILIES)
+        supported = ", ".join(family.model_types[0] for family in FAMILIES)
         raise SetupError(
             f"unsupported model: model_type is {model_type!r}, and the supported types are {supported}"
         )

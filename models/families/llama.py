@@ -6,25 +6,25 @@ from pydantic import PositiveInt
 
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import GroupedQueryConfig
-from crossfeed.models.layers.attention import GroupedQueryAttention
+from crossfeed.models.family import Family
+from crossfeed.models.layers.attention import GroupedQueryAttention, llama_projections
 from crossfeed.models.layers.decoder import Block, Decoder
 from crossfeed.models.layers.mlp import GatedMLP
 
 
 class LlamaConfig(GroupedQueryConfig):
     intermediate_size: PositiveInt
-    hidden_act: Literal["silu"] = "silu"
-    mlp_bias: Literal[False] = False
     rope_interleaved: Literal[False] = False
 
 
-def llama(build: Builder, config: LlamaConfig) -> Decoder:
-    def block(layer: Builder) -> Block:
+def build_llama(build: Builder, config: LlamaConfig) -> Decoder:
+    def block(layer: Builder, number: int) -> Block:
         return Block(
-            GroupedQueryAttention(layer / "self_attn", config, scale=config.head_size**-0.5),
+            GroupedQueryAttention(layer, config, *llama_projections(layer / "self_attn", config)),
             GatedMLP(layer / "mlp", config.hidden_size, config.intermediate_size),
         )
 
-    return Decoder(
-        build, config, [block(build / "model.layers" / n) for n in range(config.num_hidden_layers)]
-    )
+    return Decoder(build, config, block)
+
+
+FAMILY = Family(("llama",), ("LlamaForCausalLM",), LlamaConfig, build_llama)

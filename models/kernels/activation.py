@@ -1,13 +1,30 @@
 """Gated activations."""
 
+import math
+from typing import NamedTuple
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels.twin import triton_on_gpu
 
 
+class Gating(NamedTuple):
+    """g * sigmoid(alpha * g) * (u + up_offset), where g is capped at `limit` and u is clamped to ±limit."""
+
+    limit: float = math.inf
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+
+SILU = Gating()
+
+
 @triton_on_gpu
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor, gating: Gating = SILU) -> Tensor:
     """[tokens, gate | up] -> [tokens, width]"""
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    if gating == SILU:
+        return F.silu(gate) * up
+    gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
+    return gate * (gating.alpha * gate).sigmoid() * (up + gating.up_offset)

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.models.batch import Batch, Span
+from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.paged import read_entries
 from crossfeed.models.kernels.twin import triton_on_gpu
 
 
@@ -25,16 +26,11 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) 
     attended = []
     for span in batch.spans():
         own = slice(span.offset * group, (span.offset + span.length) * group)
-        keys, values = gather_context(cache, batch, span)[None].chunk(2, dim=-1)
+        keys, values = read_entries(cache, batch, span.slot, span.position + span.length)[None].chunk(
+            2, dim=-1
+        )
         visible = None
         if span.length > 1:
             visible = torch.arange(keys.shape[2], device=keys.device) <= row_positions[own]
         attended.append(F.scaled_dot_product_attention(rows[:, :, own], keys, values, visible, scale=scale))
     return torch.cat(attended, dim=2).view(grouped.shape).transpose(0, 1).reshape(queries.shape)
-
-
-def gather_context(cache: Tensor, batch: Batch, span: Span) -> Tensor:
-    """[heads, tokens, width]: the span's sequence, up to the span's last token."""
-    tokens, page_size = span.position + span.length, cache.shape[2]
-    pages = batch.page_table[span.slot, : -(-tokens // page_size)]
-    return torch.cat([cache[page] for page in pages.tolist()], dim=1)[:, :tokens]

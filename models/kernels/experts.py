@@ -5,21 +5,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from crossfeed.models.kernels.activation import swiglu
+from crossfeed.models.kernels.activation import SILU, Gating, swiglu
 from crossfeed.models.kernels.linear import Matrix, linear, prepare_matrix
 from crossfeed.models.kernels.twin import triton_on_gpu
+from crossfeed.models.quantized import Weight
 
-ExpertMatrices = Tensor | Sequence[Matrix]  # [experts, out, in]
+ExpertMatrices = Weight | Sequence[Matrix]  # [experts, out, in]
 
 
-def prepare_experts(weights: Tensor) -> ExpertMatrices:
+def prepare_experts(weights: Weight) -> ExpertMatrices:
     """Takes [experts, out, in] as stored. Returns it in the form that `expert_mlp` reads fastest."""
-    return [prepare_matrix(matrix) for matrix in weights] if weights.is_cpu else weights
+    if isinstance(weights, Tensor) and weights.is_cpu:
+        return [prepare_matrix(matrix) for matrix in weights]
+    return weights
 
 
 @triton_on_gpu
 def expert_mlp(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: ExpertMatrices, down: ExpertMatrices
+    hidden: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: ExpertMatrices,
+    down: ExpertMatrices,
+    gating: Gating = SILU,
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs. Its ids are distinct, or -1 to add nothing.
 
@@ -32,7 +40,7 @@ def expert_mlp(
     experts, order = expert_ids[tokens, choices].sort(stable=True)
     tokens, choices, counts = tokens[order], choices[order], experts.bincount().tolist()
 
-    activations = swiglu(_grouped_linear(hidden.index_select(0, tokens), gate_up, counts))
+    activations = swiglu(_grouped_linear(hidden.index_select(0, tokens), gate_up, counts), gating)
     weighted = _grouped_linear(activations, down, counts) * weights[tokens, choices, None]
     return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, weighted).to(hidden.dtype)
 

@@ -1,18 +1,23 @@
 """Matrix products with weights."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels.cpu_matrix import Product, pack_for_cpu
+from crossfeed.models.kernels.quantized import dense
 from crossfeed.models.kernels.twin import triton_on_gpu
+from crossfeed.models.quantized import Quantized, Weight
 
-Matrix = Tensor | Product  # [out, in]
+Matrix = Weight | Product  # [out, in]
 
 _GPU_ROW_MULTIPLE = 8  # cuBLAS is up to six times slower for any other number of outputs
 
 
-def prepare_matrix(weight: Tensor) -> Matrix:
+def prepare_matrix(weight: Weight) -> Matrix:
     """Takes [out, in] as stored. Returns it in the form that `linear` reads fastest, which may add rows."""
+    if isinstance(weight, Quantized):
+        return weight
     if weight.is_cuda and (missing := -len(weight) % _GPU_ROW_MULTIPLE):
         return F.pad(weight, (0, 0, 0, missing))
     return (pack_for_cpu(weight) or weight) if weight.is_cpu else weight
@@ -21,4 +26,9 @@ def prepare_matrix(weight: Tensor) -> Matrix:
 @triton_on_gpu
 def linear(x: Tensor, weight: Matrix) -> Tensor:
     """[tokens, in] -> [tokens, out]"""
-    return F.linear(x, weight) if isinstance(weight, Tensor) else weight(x)
+    return weight(x) if callable(weight) else F.linear(x, dense(weight, x.dtype))
+
+
+def per_head_linear(x: Tensor, weights: Tensor) -> Tensor:
+    """[tokens, heads, in] and [heads, out, in] -> [tokens, heads, out]"""
+    return torch.bmm(x.transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)

@@ -1,28 +1,54 @@
-"""Rotary position embedding, and the write of keys and values into their pages."""
+"""Rotary position embedding, alone and fused with the write of keys and values into their pages."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.norm import normalise
+from crossfeed.models.kernels.paged import write_entries
 from crossfeed.models.kernels.twin import triton_on_gpu
 
 
+class Rotary(NamedTuple):
+    frequencies: Tensor  # [channels / 2], float32, in radians per position
+    adjacent: bool = False  # channel 2i pairs with 2i + 1; otherwise i pairs with i + channels / 2
+    magnitude: float = 1.0  # of the cosines and sines
+
+    @property
+    def channels(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+class HeadNorm(NamedTuple):
+    gains: Tensor  # [query heads + kv heads, head size], float32
+    eps: float
+
+
 @triton_on_gpu
-def rotate_and_store(qkv: Tensor, frequencies: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    """Rotates queries and keys, stores keys and values, and returns the queries.
+def rotate(x: Tensor, rotary: Rotary, positions: Tensor, backwards: bool = False) -> None:
+    """In place. x: [tokens, heads, rotary channels], which may be a view of some of a tensor's channels."""
+    angles = positions[:, None, None] * (-rotary.frequencies if backwards else rotary.frequencies)
+    cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
+    first, second = (x[..., 0::2], x[..., 1::2]) if rotary.adjacent else x.chunk(2, dim=-1)
+    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+
+
+@triton_on_gpu
+def rotate_and_store(
+    qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch, norm: HeadNorm | None = None
+) -> Tensor:
+    """Normalises queries and keys, rotates their first channels, stores keys and values, and returns the queries.
 
     qkv: [tokens, query heads + 2 * kv heads, head size], which may be overwritten
-    frequencies: [head size / 2], float32; channel i pairs with i + head size / 2
     cache: [pages, kv heads, page_size, key | value]
     """
-    kv_heads, page_size = cache.shape[1:3]
-    angles = batch.positions[:, None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
-    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)
-
-    pages = batch.page_table[batch.slots, batch.positions // page_size]
-    cache[pages, :, batch.positions % page_size] = torch.cat(
-        [rotated[:, -kv_heads:], qkv[:, -kv_heads:]], dim=-1
-    )
-    return rotated[:, :-kv_heads]
+    kv_heads = cache.shape[1]
+    queries_and_keys, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
+    if norm is not None:
+        queries_and_keys = normalise(queries_and_keys, norm.gains, norm.eps)
+    rotate(queries_and_keys[..., : rotary.channels], rotary, batch.positions)
+    entries = torch.cat([queries_and_keys[:, -kv_heads:], values], dim=-1)
+    write_entries(entries, cache, batch, batch.slots, batch.positions)
+    return queries_and_keys[:, :-kv_heads]

@@ -1,15 +1,14 @@
 """The pre-norm transformer that most families are."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
-from crossfeed.models.layers.linear import Linear
+from crossfeed.models.layers.embedding import Vocabulary
 from crossfeed.models.layers.norm import RMSNorm
 
 Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> [tokens, hidden]
@@ -33,26 +32,31 @@ class Decoder:
     """x = embed(token); x += sublayer(norm(x)) for each sublayer; logits = head(norm(x))"""
 
     def __init__(
-        self, build: Builder, config: ModelConfig, blocks: Sequence[Block], scales: Scales = UNSCALED
+        self,
+        build: Builder,
+        config: ModelConfig,
+        block: Callable[[Builder, int], Block],
+        scales: Scales = UNSCALED,
+        embedding: str = "model.embed_tokens",
+        gains_minus_one: bool = False,
     ) -> None:
-        def norm(at: Builder) -> RMSNorm:
-            return RMSNorm(at, config.hidden_size, config.rms_norm_eps)
+        """`block` builds one layer, given its place in the checkpoint and its number."""
 
-        self._sublayers = [sublayer for block in blocks for sublayer in block]
-        self._norms = [
-            norm(build / "model.layers" / layer / name)
-            for layer in range(len(blocks))
-            for name in ("input_layernorm", "post_attention_layernorm")
-        ] + [norm(build / "model.norm")]
-        self._embedding = build.tensor("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
-        if config.tie_word_embeddings and not build.has("lm_head.weight"):
-            self._head = Linear(self._embedding)
-        else:
-            self._head = Linear.load(build, config.hidden_size, lm_head=config.vocab_size)
+        def norm(at: Builder) -> RMSNorm:
+            return RMSNorm(at, config.hidden_size, config.rms_norm_eps, gains_minus_one)
+
+        self._vocabulary = Vocabulary(build, config, embedding, "lm_head")
+        self._sublayers: list[Sublayer] = []
+        self._norms = []
+        for number in range(config.num_hidden_layers):
+            layer = build / "model.layers" / number
+            self._sublayers += block(layer, number)
+            self._norms += [norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")]
+        self._norms.append(norm(build / "model.norm"))
         self._scales = scales
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        residual = F.embedding(batch.token_ids, self._embedding) * self._scales.embedding
+        residual = self._vocabulary.embed(batch.token_ids) * self._scales.embedding
         hidden = self._norms[0](residual)
         # Each addition is fused with the norm that follows it.
         for sublayer, next_norm in zip(self._sublayers, self._norms[1:], strict=True):
@@ -60,4 +64,4 @@ class Decoder:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden * self._scales.logits)
+        return self._vocabulary.head(hidden * self._scales.logits)

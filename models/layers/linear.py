@@ -1,24 +1,28 @@
 """Projections."""
 
+from itertools import groupby
+
 import torch
 from torch import Tensor
 
 from crossfeed.models.builder import Builder
 from crossfeed.models.kernels.linear import linear, prepare_matrix
+from crossfeed.models.quantized import Weight, format_of, join_rows
 
 
 class Linear:
-    def __init__(self, weight: Tensor) -> None:
-        """weight: [out, in]"""
-        self._outputs = len(weight)
-        self._weight = prepare_matrix(weight)
+    """Projections of one input, with their outputs side by side. Those of one format are one product."""
+
+    def __init__(self, *weights: Weight) -> None:
+        """Each is [out, in]."""
+        joined = [join_rows(list(alike)) for _, alike in groupby(weights, format_of)]
+        self._matrices = [(prepare_matrix(weight), len(weight)) for weight in joined]
 
     @classmethod
     def load(cls, build: Builder, inputs: int, **outputs: int) -> "Linear":
-        """Joins the named projections of one input into one product. Their outputs are side by side."""
-        return cls(
-            torch.cat([build.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()])
-        )
+        """`outputs` gives each projection's name and width."""
+        return cls(*(build.matrix(name, width, inputs) for name, width in outputs.items()))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self._weight)[:, : self._outputs]
+        products = [linear(x, matrix)[:, :outputs] for matrix, outputs in self._matrices]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)

@@ -1,17 +1,34 @@
 """The dense feed-forward layer."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
-from crossfeed.models.kernels.activation import swiglu
+from crossfeed.models.kernels.activation import SILU, Gating, swiglu
 from crossfeed.models.layers.linear import Linear
 
 
+class MLPNames(NamedTuple):
+    gate: str
+    up: str
+    down: str
+
+
+SPELT_OUT = MLPNames("gate_proj", "up_proj", "down_proj")
+NUMBERED = MLPNames(gate="w1", up="w3", down="w2")
+
+
 class GatedMLP:
-    def __init__(self, build: Builder, hidden_size: int, width: int) -> None:
-        self._gate_up = Linear.load(build, hidden_size, gate_proj=width, up_proj=width)
-        self._down = Linear.load(build, width, down_proj=hidden_size)
+    def __init__(
+        self, build: Builder, hidden_size: int, width: int, gating: Gating = SILU, names: MLPNames = SPELT_OUT
+    ) -> None:
+        joined = build.stored_shape("gate_up_proj.weight")  # as transformers saves some families
+        inputs = {"gate_up_proj": 2 * width} if joined else {names.gate: width, names.up: width}
+        self._gate_up = Linear.load(build, hidden_size, **inputs)
+        self._down = Linear.load(build, width, **{names.down: hidden_size})
+        self._gating = gating
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._down(swiglu(self._gate_up(hidden)))
+        return self._down(swiglu(self._gate_up(hidden), self._gating))

@@ -4,7 +4,7 @@ import pytest
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.memory import DeviceBudget
-from crossfeed.core.state import PagedState, PageLayout
+from crossfeed.core.state import PagedState, StateLayout
 from crossfeed.core.step_shape import StepShape, Vote, graph_buckets, shape_step
 from crossfeed.core.transfer_plan import ByteRange, plan_read
 
@@ -40,7 +40,7 @@ def test_a_page_is_ordered_by_head_and_then_has_the_shared_state():
         PagedState("index", 1, None, 4, "float32"),
         PagedState("values", 3, 2, 4, "bfloat16"),
     )
-    layout = PageLayout((keys, index, values), page_size=4)
+    layout = StateLayout((keys, index, values), page_size=4)
     assert [layout.offset(state) for state in (keys, values, index)] == [0, 192, 576]
     assert (layout.head_bytes, layout.page_bytes) == (288, 640)
 

@@ -6,7 +6,7 @@ import torch
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler, SchedulerLimits
-from crossfeed.core.state import PageLayout
+from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import Vote, graph_buckets, shape_step
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
@@ -26,7 +26,7 @@ def test_steps_neither_wait_nor_compile(tiny, monkeypatch):
 
     limits, pages = SchedulerLimits(16, 512, max_running=24, max_step_tokens=200), 400
     model = Checkpoint(tiny("granite")).load("bfloat16", CUDA.device, SingleRank())
-    runner = Runner(model, StatePool(PageLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
+    runner = Runner(model, StatePool(StateLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
     buckets = graph_buckets(limits.max_running)
     warm_up(runner, ranks=1)
     runner.capture_graphs(buckets, ranks=1)

@@ -30,9 +30,8 @@ class NativeEngine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._scheduler = Scheduler(runner.limits, runner.pool.pages)
         self._exports = Exports(self._scheduler, reader.own_source)
-        page_bytes = runner.pool.layout.page_bytes
         self._imports = Imports(
-            self._scheduler, reader.own_source, page_bytes, reader.submit, self._inbox.put
+            self._scheduler, reader.own_source, runner.pool.layout, reader.submit, self._inbox.put
         )
         self._report: Report = lambda events, load: None
         self._reported_load = Load()

@@ -17,7 +17,8 @@ from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.request import Failed, Handoff, Transferred
 from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Phase, Sequence
-from crossfeed.core.transfer_plan import check_same_format, plan_read
+from crossfeed.core.state import StateLayout
+from crossfeed.core.transfer_plan import ByteRange, check_same_format, plan_read
 from crossfeed.proto import internal_pb2 as pb
 from crossfeed.workers.transfer.reader import Read, ReadResult
 
@@ -63,6 +64,7 @@ class Exports:
             pages=sequence.pages[export.offered : ready],
             first_index=export.offered,
             first_token=sequence.tokens[-1] if complete else None,
+            ring=sequence.slot,
         )
         export.offered = ready
         self._scheduler.events.append(Handoff(request_id, pb.Handoff(offer=offer).SerializeToString()))
@@ -74,6 +76,7 @@ class _Import:
     source: pb.Source = field(default_factory=pb.Source)
     source_pages: list[int] = field(default_factory=list)
     first_token: int | None = None
+    source_ring: int | None = None  # from the last offer, until a read covers it
     next_page: int = 0  # the first that no read has covered
     released: bool = False
     byte_count: int = 0
@@ -87,13 +90,13 @@ class Imports:
         self,
         scheduler: Scheduler,
         own: pb.Source,
-        page_bytes: int,
+        layout: StateLayout,
         read: Callable[[Read], None],
         defer: Callable[[Callable[[], None]], None],
     ) -> None:
         self._scheduler = scheduler
-        self._format = own.format
-        self._page_bytes = page_bytes
+        self._own = own
+        self._layout = layout
         self._read = read
         self._defer = defer
         self._imports: dict[int, _Import] = {}
@@ -113,13 +116,13 @@ class Imports:
             return self._fail(request_id, ErrorCode.UNAVAILABLE, "an offer of pages from prefill was lost")
         if offer.HasField("source"):
             try:
-                check_same_format(offer.source.format, self._format)
+                check_same_format(offer.source.format, self._own.format)
             except RequestError as error:
                 return self._fail(request_id, error.code, str(error))
             pull.source = offer.source
         pull.source_pages += offer.pages
         if offer.HasField("first_token"):
-            pull.first_token = offer.first_token
+            pull.first_token, pull.source_ring = offer.first_token, offer.ring
 
     def on_confirmation(self, request_id: int, held: bool) -> None:
         pull = self._imports.get(request_id)
@@ -139,11 +142,7 @@ class Imports:
             sequence = pull.sequence
             if sequence.phase is not Phase.PULLING or sequence.pins or pull.released:
                 continue
-            first = max(pull.next_page, sequence.start // self._scheduler.limits.page_size)
-            end = len(pull.source_pages)
-            if first < end:
-                ranges = plan_read(pull.source_pages[first:end], sequence.pages[first:end], self._page_bytes)
-                pull.next_page = end
+            if ranges := self._take_unread(pull):
                 sequence.pins += 1
                 self._read(Read(pull.source, ranges, partial(self._defer_read_end, pull)))
             elif pull.first_token is not None:
@@ -151,6 +150,17 @@ class Imports:
                 self._scheduler.events.append(
                     Handoff(request_id, pb.Handoff(release=True).SerializeToString())
                 )
+
+    def _take_unread(self, pull: _Import) -> list[ByteRange]:
+        sequence, layout = pull.sequence, self._layout
+        pages = slice(max(pull.next_page, sequence.start // layout.page_size), len(pull.source_pages))
+        ranges = plan_read(pull.source_pages[pages], sequence.pages[pages], layout.page_bytes)
+        if pull.source_ring is not None and layout.ring_bytes:
+            source = pull.source.rings_offset + pull.source_ring * layout.ring_bytes
+            target = self._own.rings_offset + sequence.slot * layout.ring_bytes
+            ranges.append(ByteRange(source, target, layout.ring_bytes))
+        pull.next_page, pull.source_ring = pages.stop, None
+        return ranges
 
     def _defer_read_end(self, pull: _Import, result: ReadResult) -> None:
         self._defer(partial(self._on_read_end, pull, result))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from crossfeed.core.scheduler import SchedulerLimits
-from crossfeed.core.state import PageLayout
+from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import graph_buckets
 from crossfeed.models.model import Model
 from crossfeed.models.platform import Platform
@@ -44,10 +44,11 @@ class Replica(NamedTuple):
             runner.capture_graphs(buckets, self.ranks)
         layout = runner.pool.layout
         page_format = {**weights, "page_size": str(layout.page_size), "state": str(layout.states)}
-        reader = Reader(Agent(runner.pool.memory, self.platform, page_format))
+        reader = Reader(Agent(runner.pool, self.platform, page_format))
         lockstep = Lockstep(self.votes, buckets)
         return NativeEngine(runner, lockstep, reader, overlap=self.platform.asynchronous), lockstep
 
     def _runner(self, pages: int) -> Runner:
-        pool = StatePool(PageLayout(self.model.states, self.limits.page_size), pages, self.platform.device)
+        layout = StateLayout(self.model.states, self.limits.page_size)
+        pool = StatePool(layout, pages, self.platform.device, self.limits.rings)
         return Runner(self.model, pool, self.limits, self.platform)

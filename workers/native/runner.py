@@ -39,6 +39,8 @@ class Runner:
     def launch(self, plan: Plan, shape: StepShape) -> Sampled:
         """On a GPU this returns without waiting for anything, so that the next step can be prepared."""
         self.inputs.map_pages(plan)
+        for sequence, _, ring in plan.restores:
+            self.pool.rings[sequence.slot] = self.pool.rings[ring]
         if shape.bucket is not None:
             hidden = self._graphs.replay(self.inputs.pack(plan, shape.bucket))[: plan.tokens]
         elif plan.tokens:
@@ -46,6 +48,8 @@ class Runner:
         else:
             for serve_experts in self.model.expert_services:
                 serve_experts(shape.group_tokens)
+        for sequence, _, ring in plan.saves:
+            self.pool.rings[ring] = self.pool.rings[sequence.slot]
         if not plan.tokens:
             return self._sampler.skip()
         return self._sampler.sample(self.model.network.logits(hidden), plan.work, self.inputs.last_tokens)

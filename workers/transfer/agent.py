@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from crossfeed.core.transfer_plan import ByteRange
 from crossfeed.models.platform import Platform
+from crossfeed.models.state_pool import StatePool
 from crossfeed.proto.internal_pb2 import Source
 
 _IDLE_POLL_MICROSECONDS = 100_000
@@ -22,21 +22,22 @@ class TransferError(Exception):
 class Agent:
     """Not thread-safe: once built, only the reader's thread calls it."""
 
-    def __init__(self, pool: Tensor, platform: Platform, page_format: Mapping[str, str]) -> None:
+    def __init__(self, pool: StatePool, platform: Platform, page_format: Mapping[str, str]) -> None:
         if platform.nixl_memory == "VRAM":
             # Without this, UCX reads another process's GPU memory a hundred times more slowly, in silence.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         name = uuid.uuid4().hex  # new for each start, so that a peer's stale state cannot match it
         self._nixl = _start_quiet_agent(name)
-        self._nixl.register_memory(pool)
+        self._nixl.register_memory(pool.memory)
         self.platform = platform
         self._peers: set[str] = set()
         self.source = Source(
             agent=name,
             agent_metadata=self._nixl.get_agent_metadata(),
-            pool_address=pool.data_ptr(),
-            device_index=max(pool.get_device(), 0),
+            pool_address=pool.memory.data_ptr(),
+            rings_offset=pool.rings_offset,
+            device_index=max(pool.memory.get_device(), 0),
             format=page_format,
         )
 

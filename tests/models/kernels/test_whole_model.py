@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from crossfeed.core.state import PageLayout
+from crossfeed.core.state import StateLayout
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.models.parallel import SingleRank
@@ -25,7 +25,7 @@ def forward(model, device, decodes, lengths):
     """The logits for some one-token prompts and some longer ones."""
     chunks = [(0, length) for length in lengths]
     batch, pages = Twins(device, torch.float32).batch([0] * decodes, chunks, PAGE_SIZE)
-    pool = StatePool(PageLayout(model.states, PAGE_SIZE), pages, torch.device(device))
+    pool = StatePool(StateLayout(model.states, PAGE_SIZE), pages, torch.device(device))
     batch = dataclasses.replace(batch, state=pool.views)
     batch.token_ids.copy_(torch.arange(len(batch.token_ids)) * 37 % (VOCAB_SIZE - 4) + 4)
     return model.network.logits(model.network.hidden_states(batch))

@@ -1,0 +1,54 @@
+"""DeepSeek V3 and R1: latent attention, a few dense layers, then shared and routed experts."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from crossfeed.models.builder import Builder
+from crossfeed.models.config import DenseFirstConfig
+from crossfeed.models.family import Family
+from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
+from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
+from crossfeed.models.layers.latent_attention import LatentAttention, LatentConfig
+from crossfeed.models.layers.mlp import GatedMLP
+
+TopKMethod = Literal["noaux_tc", "group_limited_greedy", "greedy"]
+
+
+class DeepseekV3Config(LatentConfig, DenseFirstConfig):
+    topk_method: TopKMethod = "noaux_tc"
+
+    @property
+    def has_routing_bias(self) -> bool:
+        return self.topk_method == "noaux_tc"
+
+
+def feed_forward(mlp: Builder, config: DeepseekV3Config, number: int) -> Sublayer:
+    if not config.has_experts(number):
+        return GatedMLP(mlp, config.hidden_size, config.intermediate_size)
+    router = Router(
+        config.model_copy(update={"n_group": 1, "topk_group": 1})
+        if config.topk_method == "greedy"
+        else config,
+        mlp.tensor("gate.weight", config.experts, config.hidden_size),
+        bias=mlp.float32("gate.e_score_correction_bias", config.experts) if config.has_routing_bias else None,
+        group_top=2 if config.topk_method == "noaux_tc" else 1,
+    )
+    width = config.moe_intermediate_size
+    experts = LocalExperts.load(mlp / "experts", config, width)
+    return MixtureOfExperts(mlp, config, router, experts, shared_experts(mlp, config, width))
+
+
+def build_deepseek(
+    build: Builder, config: DeepseekV3Config, attention: Callable[[Builder], Sublayer] | None = None
+) -> Decoder:
+    def block(layer: Builder, number: int) -> Block:
+        return Block(
+            attention(layer / "self_attn") if attention else LatentAttention(layer / "self_attn", config),
+            feed_forward(layer / "mlp", config, number),
+        )
+
+    build.skip(*config.prediction_layers)
+    return Decoder(build, config, block)
+
+
+FAMILY = Family(("deepseek_v3",), ("DeepseekV3ForCausalLM",), DeepseekV3Config, build_deepseek)

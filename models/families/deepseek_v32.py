@@ -1,0 +1,74 @@
+"""DeepSeek V3.2: V3, where a small indexer picks the positions that each token attends to."""
+
+from typing import Literal
+
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor
+
+from crossfeed.models.batch import Batch
+from crossfeed.models.builder import Builder
+from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek
+from crossfeed.models.family import Family
+from crossfeed.models.kernels.entries import select_entries
+from crossfeed.models.kernels.paged import store
+from crossfeed.models.kernels.rope import Rotary, rotate
+from crossfeed.models.layers.decoder import Decoder
+from crossfeed.models.layers.latent_attention import LatentAttention
+from crossfeed.models.layers.linear import Linear
+
+_KEY_NORM_EPS = 1e-6
+
+
+class DeepseekV32Config(DeepseekV3Config):
+    q_lora_rank: PositiveInt
+    index_n_heads: PositiveInt
+    index_head_dim: PositiveInt
+    index_topk: PositiveInt
+    indexer_rope_interleave: bool = False
+    # Every layer makes its own selection.
+    layer_types: list[Literal["indexed_attention", "deepseek_sparse_attention"]] | None = None
+    index_topk_freq: Literal[1] = 1
+    index_topk_pattern: None = None
+
+
+class Indexer:
+    """score(t, s) = sum over heads of weight(t) * relu(query(t) . key(s))"""
+
+    def __init__(self, build: Builder, config: DeepseekV32Config, rotary: Rotary) -> None:
+        heads, size, hidden = config.index_n_heads, config.index_head_dim, config.hidden_size
+        self._queries = Linear.load(build, config.q_lora_rank, wq_b=heads * size)
+        self._key_and_weights = Linear(
+            build.matrix("wk", size, hidden), build.tensor("weights_proj.weight", heads, hidden)
+        )
+        self._key_norm = (build.tensor("k_norm.weight", size), build.tensor("k_norm.bias", size))
+        self._rotary = rotary._replace(adjacent=config.indexer_rope_interleave)
+        self._cache = build.paged_state("index_keys", None, size)
+        self._size, self._top_k = size, config.index_topk
+
+    def __call__(self, hidden: Tensor, low_rank_queries: Tensor, batch: Batch) -> Tensor:
+        """[tokens, top_k] positions, or -1"""
+        projected, cache = self._key_and_weights(hidden), batch.state[self._cache]
+        keys = F.layer_norm(projected[:, : self._size], [self._size], *self._key_norm, _KEY_NORM_EPS)
+        queries = self._queries(low_rank_queries).view(len(hidden), -1, self._size)
+        for vectors in (queries, keys[:, None]):
+            rotate(vectors[..., : self._rotary.channels], self._rotary, batch.positions)
+        store(keys, cache, batch)
+        return select_entries(queries, projected[:, self._size :], cache, batch, self._top_k)
+
+
+class SparseLatentAttention:
+    def __init__(self, build: Builder, config: DeepseekV32Config) -> None:
+        self._attention = LatentAttention(build, config)
+        self._indexer = Indexer(build / "indexer", config, self._attention.rotary)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        queries, low_rank = self._attention.project_and_store(hidden, batch)
+        return self._attention.attend_sparsely(queries, self._indexer(hidden, low_rank, batch), batch)
+
+
+def build_deepseek_v32(build: Builder, config: DeepseekV32Config) -> Decoder:
+    return build_deepseek(build, config, attention=lambda at: SparseLatentAttention(at, config))
+
+
+FAMILY = Family(("deepseek_v32",), ("DeepseekV32ForCausalLM",), DeepseekV32Config, build_deepseek_v32)

@@ -1,0 +1,65 @@
+"""Sarvam 30B: grouped-query attention with normalised queries and keys, and DeepSeek V3's kind of experts."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from crossfeed.models.builder import Builder
+from crossfeed.models.config import DenseFirstConfig, GroupedQueryConfig
+from crossfeed.models.family import Family
+from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm
+from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
+from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
+from crossfeed.models.layers.linear import Linear
+from crossfeed.models.layers.mlp import GatedMLP
+
+
+class SarvamMoeConfig(GroupedQueryConfig, DenseFirstConfig):
+    moe_shared_expert_intermediate_size: PositiveInt | None = None
+    moe_router_enable_expert_bias: bool = True
+    use_qk_norm: bool = True
+    use_bias: Literal[False] = False
+    use_qkv_bias: Literal[False] = False
+    norm_head: Literal[False] = False
+
+
+def attention(build: Builder, config: SarvamMoeConfig) -> Sublayer:
+    size, heads = config.head_size, config.num_attention_heads
+    qkv = Linear.load(build, config.hidden_size, query_key_value=(heads + 2 * config.kv_heads) * size)
+    output = Linear.load(build, heads * size, dense=config.hidden_size)
+    norm = None
+    if config.use_qk_norm:
+        norm = head_norm(
+            config, build.tensor("query_layernorm.weight", size), build.tensor("key_layernorm.weight", size)
+        )
+    return GroupedQueryAttention(build, config, qkv, output, norm=norm)
+
+
+def mixture(mlp: Builder, config: SarvamMoeConfig) -> Sublayer:
+    bias = mlp.float32("gate.expert_bias", config.experts) if config.moe_router_enable_expert_bias else None
+    return MixtureOfExperts(
+        mlp,
+        config,
+        Router(config, mlp.tensor("gate.weight", config.experts, config.hidden_size), bias),
+        LocalExperts.load(mlp / "experts", config, config.moe_intermediate_size),
+        shared_experts(
+            mlp, config, config.moe_shared_expert_intermediate_size or config.moe_intermediate_size
+        ),
+    )
+
+
+def build_sarvam_moe(build: Builder, config: SarvamMoeConfig) -> Decoder:
+    def block(layer: Builder, number: int) -> Block:
+        mlp = layer / "mlp"
+        return Block(
+            attention(layer / "attention", config),
+            mixture(mlp, config)
+            if config.has_experts(number)
+            else GatedMLP(mlp, config.hidden_size, config.intermediate_size),
+        )
+
+    build.skip(*config.prediction_layers)
+    return Decoder(build, config, block, embedding="model.word_embeddings")
+
+
+FAMILY = Family(("sarvam_moe",), ("SarvamMoEForCausalLM",), SarvamMoeConfig, build_sarvam_moe)
