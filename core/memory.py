@@ -1,11 +1,31 @@
 """How the ranks on one device split its memory."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.state import StateLayout
+from crossfeed.core.units import format_bytes
 
-_GIB = 2**30
 _SMALLEST_USEFUL_POOL = 256  # tokens
+
+
+class Buffers(NamedTuple):
+    """The bytes that a rank holds for its slots, whatever the size of its pool."""
+
+    rings: int
+    sampler: int
+    page_table: int
+
+
+def rank_buffers(limits: SchedulerLimits, layout: StateLayout, vocab_size: int) -> Buffers:
+    slots = limits.max_running + 1  # one is for padding
+    return Buffers(
+        rings=limits.rings * layout.ring_bytes,
+        sampler=slots * vocab_size * (4 + 1 + 4),  # a token's bias, presence in the prompt, and count
+        page_table=slots * (limits.max_context // limits.page_size + 1) * 4,
+    )
 
 
 @dataclass(frozen=True)
@@ -14,6 +34,7 @@ class DeviceBudget:
     free_at_start: int
     memory_fraction: float
     weight_bytes: tuple[int, ...]  # of each rank on the device
+    buffer_bytes: int = 0  # the same for each
 
     @property
     def allowed(self) -> int:
@@ -21,20 +42,22 @@ class DeviceBudget:
 
     def check_weights_fit(self) -> None:
         if sum(self.weight_bytes) >= self.allowed:
-            raise self._too_little(f"the weights need {_gib(sum(self.weight_bytes))}")
+            raise self._too_little(f"the weights need {format_bytes(sum(self.weight_bytes))}")
 
     def pages_per_rank(
         self, free_when_loaded: int, page_bytes: int, page_size: int, context: int | None
     ) -> int:
         """What loading and warming up have left, in equal shares. A share must hold the whole `context`."""
-        used = max(self.free_at_start - free_when_loaded, sum(self.weight_bytes))
+        # Host memory that has not been touched yet still shows as free.
+        at_least = sum(weights + self.buffer_bytes for weights in self.weight_bytes)
+        used = max(self.free_at_start - free_when_loaded, at_least)
         pages = (self.allowed - used) // len(self.weight_bytes) // page_bytes - 1  # one is scratch
         if pages * page_size < (context or _SMALLEST_USEFUL_POOL):
             tokens = (
                 f"limits.max_context ({context} tokens)" if context else f"{_SMALLEST_USEFUL_POOL} tokens"
             )
             raise self._too_little(
-                f"weights and working memory take {_gib(used)}, which leaves each rank "
+                f"weights, buffers and working memory take {format_bytes(used)}, which leaves each rank "
                 f"a KV cache of {max(pages, 0) * page_size} tokens, less than {tokens}"
             )
         return pages
@@ -42,10 +65,6 @@ class DeviceBudget:
     def _too_little(self, need: str) -> SetupError:
         return SetupError(
             f"too little memory on {self.name}: {need}; its {len(self.weight_bytes)} rank(s) may use "
-            f"{_gib(self.allowed)}, which is limits.memory_fraction ({self.memory_fraction}) "
-            f"of the {_gib(self.free_at_start)} that was free"
+            f"{format_bytes(self.allowed)}, which is limits.memory_fraction ({self.memory_fraction}) "
+            f"of the {format_bytes(self.free_at_start)} that was free"
         )
-
-
-def _gib(byte_count: int) -> str:
-    return f"{byte_count / _GIB:.2f} GiB" if byte_count >= _GIB else f"{byte_count / 2**20:.1f} MiB"

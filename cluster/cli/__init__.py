@@ -6,13 +6,15 @@ from typing import Annotated, NoReturn
 import typer
 
 from crossfeed import CrossfeedError
+from crossfeed.cluster.cli.check import check
+from crossfeed.cluster.cli.download import download
 from crossfeed.cluster.cli.generate import chat, generate
 from crossfeed.cluster.cli.serve import serve
 from crossfeed.cluster.cli.status import status
 from crossfeed.core.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, generate, chat, status):
+for command in (serve, check, download, generate, chat, status):
     app.command()(command)
 
 

@@ -1,9 +1,23 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
+_LAYOUT = "GROUPSxRANKS"
+
+Model = Annotated[str | None, Argument(help="A Hugging Face name, or a folder.")]
+File = Annotated[Path | None, Option("-f", "--file", help="A deployment file.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a deployment key. Repeatable.")
+]
+Prefill = Annotated[str | None, Option(metavar=_LAYOUT, help="With 0, decode does both.", show_default="1x1")]
+Decode = Annotated[
+    str | None, Option(metavar=_LAYOUT, help="A group's ranks share its experts.", show_default="1x1")
+]
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Address = Annotated[str, Option(metavar="HOST:PORT", help="The cluster's gRPC address.")]
 Stats = Annotated[bool, Option("--stats", help="Report on stderr where the request ran, and how fast.")]
 

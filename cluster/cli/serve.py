@@ -1,28 +1,20 @@
 """`crossfeed serve`."""
 
-import logging
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from crossfeed.cluster.cli import options
+from crossfeed.cluster.cli.logs import log_progress
 from crossfeed.core.errors import SetupError
-
-_LAYOUT = "GROUPSxRANKS"
 
 
 def serve(
-    model: Annotated[str | None, Argument(help="A Hugging Face name, or a folder.")] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="A deployment file.")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a deployment key. Repeatable.")
-    ] = None,
-    prefill: Annotated[
-        str | None, Option(metavar=_LAYOUT, help="With 0, decode does both.", show_default="1x1")
-    ] = None,
-    decode: Annotated[
-        str | None, Option(metavar=_LAYOUT, help="A group's ranks share its experts.", show_default="1x1")
-    ] = None,
+    model: options.Model = None,
+    file: options.File = None,
+    assignments: options.Assignments = None,
+    prefill: options.Prefill = None,
+    decode: options.Decode = None,
     device: Annotated[str | None, Option(help="auto, cpu or cuda.", show_default="auto")] = None,
     dtype: Annotated[str | None, Option(help="auto, float32 or bfloat16.", show_default="auto")] = None,
     engine: Annotated[str | None, Option(help="What runs the model.", show_default="native")] = None,
@@ -52,14 +44,5 @@ def serve(
     # Only now, so that a mistake is reported without waiting for Ray's import.
     from crossfeed.cluster.controller.serve import serve as serve_deployment
 
-    _log_progress()
+    log_progress()
     serve_deployment(deployment, host=host, port=port, http_port=http_port, ray_address=ray_address)
-
-
-def _log_progress() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("crossfeed")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False

@@ -2,9 +2,6 @@
 
 import dataclasses
 import json
-from typing import Annotated
-
-from typer import Option
 
 import crossfeed
 from crossfeed._types import DEFAULT_ADDRESS
@@ -15,7 +12,7 @@ _STATE_COLOURS = {"ready": "green", "failed": "red"}
 
 
 def status(
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    as_json: options.AsJson = False,
     address: options.Address = DEFAULT_ADDRESS,
 ) -> None:
     """Show the cluster's groups and ranks."""

@@ -1,18 +1,19 @@
 """Everything that can be settled about a deployment before a process is started for it."""
 
-import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from crossfeed.cluster.deployment import Deployment, GroupLayout
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
+from crossfeed.core.memory import Buffers, DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
+from crossfeed.models.checkpoint.hub import remember_revision
+from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.platform import Platform
-
-log = logging.getLogger(__name__)
 
 _SNAPSHOT_INTERVAL = 4096  # tokens; a multiple of every page size
 
@@ -47,15 +48,52 @@ class Blueprint:
             snapshot_interval=_SNAPSHOT_INTERVAL if self.state_layout.ring_bytes else None,
         )
 
+    def buffers(self, limits: SchedulerLimits) -> Buffers:
+        return rank_buffers(limits, self.state_layout, self.checkpoint.config.vocab_size)
+
+    def budget(
+        self, device: str, free_bytes: int, weight_bytes: Iterable[int], limits: SchedulerLimits
+    ) -> DeviceBudget:
+        """For the ranks on one device, given each one's weights. Refuses weights that cannot fit."""
+        fraction = self.deployment.limits.memory_fraction
+        budget = DeviceBudget(device, free_bytes, fraction, tuple(weight_bytes), sum(self.buffers(limits)))
+        budget.check_weights_fit()
+        return budget
+
+    def pool_pages(self, budget: DeviceBudget, free_when_loaded: int) -> int:
+        """The size of each rank's pool on that device. Refuses one that is too small."""
+        layout, cap = self.state_layout, self.deployment.cache.max_tokens
+        pages = budget.pages_per_rank(
+            free_when_loaded, layout.page_bytes, layout.page_size, self.deployment.limits.max_context
+        )
+        return min(pages, cap // layout.page_size) if cap else pages
+
 
 def draw_up(deployment: Deployment) -> Blueprint:
     """Refuses what it can from the config alone, and only then fetches the weights and checks their headers."""
+    blueprint = sketch(deployment)
+    complete_checkpoint(blueprint.checkpoint, blueprint.location, deployment.revision)
+    return blueprint
+
+
+def complete_checkpoint(
+    checkpoint: Checkpoint, location: Location, revision: str | None, recheck: bool = False
+) -> None:
+    """Fetches the weights, unless the tokenizer is unusable. With `recheck`, cached ones are hashed too."""
+    Tokenizer(checkpoint.folder)
+    fetch_weights(location, recheck)
+    checkpoint.verify()
+    remember_revision(location, revision)
+
+
+def sketch(deployment: Deployment) -> Blueprint:
+    """From the config alone."""
     location, folder = fetch_config(deployment.model, deployment.revision)
     checkpoint = Checkpoint(folder)
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
-    states = checkpoint.outline(dtype, ranks=1).states
+    states = checkpoint.outline(dtype, group_sizes(checkpoint)[-1]).states  # the widest is the quickest
     page_size = choose_page_size(states, deployment.cache.page_size)
-    blueprint = Blueprint(
+    return Blueprint(
         deployment,
         location,
         checkpoint,
@@ -67,12 +105,12 @@ def draw_up(deployment: Deployment) -> Blueprint:
             *_groups(Role.DECODE, deployment.decode, checkpoint, dtype),
         ),
     )
-    Tokenizer(folder)
-    if location.commit:
-        log.info("Fetching the weights of %s at %s", location.model, location.commit[:12])
-    fetch_weights(location)
-    checkpoint.verify()
-    return blueprint
+
+
+def group_sizes(checkpoint: Checkpoint) -> list[int]:
+    """The numbers of ranks that the experts divide among, in rising order."""
+    experts = checkpoint.config.experts if isinstance(checkpoint.config, ExpertsConfig) else 1
+    return [ranks for ranks in range(1, experts + 1) if experts % ranks == 0]
 
 
 def _groups(role: Role, layout: GroupLayout, checkpoint: Checkpoint, dtype: str) -> list[GroupBlueprint]:

@@ -87,18 +87,15 @@ class Controller:
         for rank, survey in self._on_every_rank(lambda rank: rank.actor.survey.remote()).items():
             rank.survey = survey
             sharing[survey.device].append(rank)
-        budgets = [
-            DeviceBudget(
+        return [
+            self._blueprint.budget(
                 device,
-                free_at_start=min(rank.survey.free_bytes for rank in ranks),
-                memory_fraction=self._blueprint.deployment.limits.memory_fraction,
-                weight_bytes=tuple(rank.group.blueprint.rank_weight_bytes for rank in ranks),
+                min(rank.survey.free_bytes for rank in ranks),
+                (rank.group.blueprint.rank_weight_bytes for rank in ranks),
+                self._blueprint.scheduler_limits(self._platform),
             )
             for device, ranks in sharing.items()
         ]
-        for budget in budgets:
-            budget.check_weights_fit()
-        return budgets
 
     def _load(self) -> None:
         rendezvous = {group: self._rendezvous(group) for group in self._groups}
@@ -133,22 +130,13 @@ class Controller:
 
     def _size_pools(self, budgets: list[DeviceBudget]) -> dict[str, int]:
         """Each rank's number of pages, by device."""
-        deployment, layout = self._blueprint.deployment, self._blueprint.state_layout
         answers = self._on_every_rank(lambda rank: rank.actor.free_bytes.remote())
         free = {rank.survey.device: free_bytes for rank, free_bytes in answers.items()}
         pages = {}
         for budget in budgets:
-            fit = budget.pages_per_rank(
-                free[budget.name], layout.page_bytes, layout.page_size, deployment.limits.max_context
-            )
-            pages[budget.name] = min(
-                fit, (deployment.cache.max_tokens or fit * layout.page_size) // layout.page_size
-            )
-            log.info(
-                "KV cache of each rank on %s: %s tokens",
-                budget.name,
-                f"{pages[budget.name] * layout.page_size:,}",
-            )
+            pages[budget.name] = self._blueprint.pool_pages(budget, free[budget.name])
+            tokens = pages[budget.name] * self._blueprint.state_layout.page_size
+            log.info("KV cache of each rank on %s: %s tokens", budget.name, f"{tokens:,}")
         return pages
 
     def _on_every_rank(

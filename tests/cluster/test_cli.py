@@ -1,4 +1,3 @@
-import io
 import json
 import socket
 import subprocess
@@ -7,22 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from crossfeed.cluster.cli import main
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import ErrorCode, RequestError
 from tests.support.scripted import ids, reference_tokenizer
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def cli(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["crossfeed", *arguments])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code or 0, *capsys.readouterr()
-
-    return cli
 
 
 @pytest.fixture

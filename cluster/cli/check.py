@@ -1,0 +1,95 @@
+"""`crossfeed check`."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from crossfeed.cluster.cli import options
+from crossfeed.cluster.cli.logs import log_progress
+from crossfeed.cluster.controller.gpus import TOTAL_MIB, find_gpu
+from crossfeed.core.errors import SetupError
+from crossfeed.core.units import format_bytes
+
+if TYPE_CHECKING:
+    from crossfeed.cluster.controller.forecast import Forecast
+
+_ROWS = {
+    "weights": "weight_bytes",
+    "rings and snapshots": "ring_bytes",
+    "sampler tables": "sampler_bytes",
+    "page table": "page_table_bytes",
+    "working memory (estimate)": "estimated_working_bytes",
+    "KV cache": "kv_bytes",
+    "KV cache, in tokens": "kv_tokens",
+}
+
+
+def check(
+    model: options.Model = None,
+    file: options.File = None,
+    assignments: options.Assignments = None,
+    prefill: options.Prefill = None,
+    decode: options.Decode = None,
+    gpu: Annotated[str | None, Option(help=f"Give each rank one of these: {', '.join(TOTAL_MIB)}.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Validate a deployment, and say whether it fits a GPU. Needs only the model's config."""
+    from crossfeed.cluster.deployment import load_deployment
+
+    deployment = load_deployment(file, assignments or (), model=model, prefill=prefill, decode=decode)
+    card = None if gpu is None else find_gpu(gpu)
+
+    from crossfeed.cluster.controller.blueprint import sketch
+    from crossfeed.cluster.controller.forecast import forecast
+
+    log_progress()
+    result = forecast(sketch(deployment), card)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result), indent=2))
+    else:
+        _print_report(result)
+    if result.fits is False:
+        raise SetupError(_explain_misfit(result))
+
+
+def _print_report(result: "Forecast") -> None:
+    print(f"{result.model} in {result.dtype}, with {result.kv_bytes_per_token:,} bytes of KV per token")
+    print(
+        f"A rank runs up to {result.max_running:,} requests, and {result.max_step_tokens:,} tokens a step.\n"
+    )
+    _print_row("each rank", [f"{role.role} {role.groups}x{role.ranks}" for role in result.roles])
+    for label, field in _ROWS.items():
+        values = [getattr(role.each_rank, field) for role in result.roles]
+        show = format_bytes if field.endswith("bytes") else "{:,}".format
+        if any(values):
+            _print_row(label, ["-" if value is None else show(value) for value in values])
+
+    if result.fits:
+        count = sum(role.groups * role.ranks for role in result.roles)
+        print(
+            f"\nIt fits {count} x {result.gpu}. A prompt and its answer may have {result.max_context:,} tokens."
+        )
+    elif result.fits is None:
+        print("\nThe deployment is valid. Add --gpu to see whether it fits.")
+    print(end="", flush=True)
+
+
+def _print_row(label: str, cells: list[str]) -> None:
+    print(f"{label:<26}" + "".join(f"{cell:>16}" for cell in cells))
+
+
+def _explain_misfit(result: "Forecast") -> str:
+    lines = [
+        f"{role.role} does not fit: {role.each_rank.problem}"
+        for role in result.roles
+        if role.each_rank.problem
+    ]
+    layout = result.smallest_layout
+    if layout is None:
+        return "\n".join([*lines, f"No number of ranks per group fits on {result.gpu} with these limits."])
+    advice = f"The smallest layout that fits has {layout.ranks} rank(s) per group"
+    if layout.max_step_tokens != result.max_step_tokens:
+        advice += f" and limits.max_step_tokens={layout.max_step_tokens}"
+    return "\n".join([*lines, f"{advice}, with a KV cache of {layout.kv_tokens:,} tokens on each rank."])

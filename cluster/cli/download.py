@@ -1,0 +1,27 @@
+"""`crossfeed download`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from crossfeed.cluster.cli import options
+from crossfeed.cluster.cli.logs import log_progress
+
+
+def download(
+    model: options.Model = None,
+    file: options.File = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit.", show_default="main")] = None,
+) -> None:
+    """Fetch and verify a checkpoint ahead of time, and print its folder."""
+    from crossfeed.cluster.deployment import load_deployment
+
+    deployment = load_deployment(file, model=model, revision=revision)
+
+    from crossfeed.cluster.controller.blueprint import complete_checkpoint
+    from crossfeed.models.checkpoint import Checkpoint, fetch_config
+
+    log_progress()
+    location, folder = fetch_config(deployment.model, deployment.revision, recheck=True)
+    complete_checkpoint(Checkpoint(folder), location, deployment.revision, recheck=True)
+    print(folder)

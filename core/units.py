@@ -1,0 +1,5 @@
+"""Quantities as a user reads them."""
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

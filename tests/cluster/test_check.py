@@ -1,0 +1,114 @@
+import json
+
+import pytest
+import torch
+
+from crossfeed.cluster.controller.blueprint import sketch
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.memory import DeviceBudget
+from crossfeed.models.checkpoint import Checkpoint
+from crossfeed.models.platform import CPU
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.native.runner import Runner
+from tests.support.published import PUBLISHED
+from tests.support.tiny import CONFIGS, write_config
+
+GIB = 2**30
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """folder(name) holds nothing but that model's config.json."""
+    return lambda name: write_config(tmp_path / name, (PUBLISHED | CONFIGS)[name])
+
+
+@pytest.fixture
+def check(cli, folder):
+    def check(name, *arguments):
+        code, out, err = cli("check", folder(name), "--json", *arguments)
+        return code, json.loads(out), err
+
+    return check
+
+
+def decode_only(ranks):
+    return "--prefill=0", f"--decode=1x{ranks}"
+
+
+def test_without_a_gpu_a_file_is_validated_and_sized(cli, folder, tmp_path):
+    file = tmp_path / "deployment.yaml"
+    file.write_text(f"model: {folder('granite-1b')}\ndecode: {{groups: 3, ranks: 4}}")
+    code, out, err = cli("check", "-f", file)
+    assert (code, err) == (0, "")
+    rows = [line.split() for line in out.splitlines()]
+    assert ["each", "rank", "prefill", "1x1", "decode", "3x4"] in rows
+    # 1,334,628,352 parameters, of which 1,207,959,552 are in the experts.
+    assert ["weights", "2.49", "GiB", "817.6", "MiB"] in rows
+    assert "49,152 bytes of KV per token" in out and "(estimate)" in out and "KV cache" not in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--decode=1x5"], "decode.ranks: 32 experts do not divide among 5 ranks"),
+        (["--set=limits.max_context=200000"], "more than the model's max_position_embeddings"),
+        (["--gpu=t4"], "unknown GPU 't4'; the known ones are a100"),
+        (["--gpu=h200", "--set=device=cpu"], "the deployment's device is cpu"),
+    ],
+)
+def test_a_mistake_is_named(cli, folder, arguments, expected):
+    code, out, err = cli("check", folder("granite-1b"), *arguments)
+    assert (code, out) == (1, "") and expected in err
+
+
+def test_the_parts_of_a_rank_fill_its_share_of_the_gpu(check):
+    code, result, _ = check("deepseek-v4-flash", "--gpu=H200", "--prefill=2x4", "--decode=1x8")
+    assert (code, result["fits"], result["kv_bytes_per_token"]) == (0, True, 6880)
+    assert 138 * GIB < result["gpu_usable_bytes"] < 140 * GIB
+    for rank in (role["each_rank"] for role in result["roles"]):
+        parts = [value for name, value in rank.items() if name.endswith("_bytes")]
+        assert min(parts) > 0 and rank["kv_bytes"] == rank["kv_tokens"] * 6880
+        assert 0 < 0.9 * result["gpu_usable_bytes"] - sum(parts) <= 2 * 128 * 6880  # scratch, and rounding
+
+
+def test_the_pool_bounds_the_context_and_max_tokens_bounds_the_pool(check):
+    result = check("minimax-m3", "--gpu=b200", *decode_only(8))[1]
+    assert result["max_context"] == result["roles"][0]["each_rank"]["kv_tokens"] < 524288
+    result = check("granite-1b", "--gpu=l40s", "--set=cache.max_tokens=1000")[1]
+    assert [role["each_rank"]["kv_tokens"] for role in result["roles"]] == [992, 992]
+
+
+@pytest.mark.parametrize(("gpu", "step_tokens_suffice"), [("h200", True), ("h100", False)])
+def test_the_suggested_layout_fits_and_a_smaller_one_does_not(check, gpu, step_tokens_suffice):
+    code, result, err = check("deepseek-v3", f"--gpu={gpu}", *decode_only(4))
+    ranks, step_tokens, kv_tokens = result["smallest_layout"].values()
+    assert (code, result["fits"], step_tokens == 8192) == (1, False, step_tokens_suffice)
+    assert "decode does not fit" in err and "the weights need" in err and f"has {ranks} rank(s)" in err
+    assert ("limits.max_step_tokens" in err) != step_tokens_suffice
+
+    settings = (f"--gpu={gpu}", f"--set=limits.max_step_tokens={step_tokens}")
+    code, result, _ = check("deepseek-v3", *settings, *decode_only(ranks))
+    assert (code, result["roles"][0]["each_rank"]["kv_tokens"]) == (0, kv_tokens)
+    assert check("deepseek-v3", *settings, *decode_only(ranks // 2))[0] == 1
+
+
+def test_when_no_layout_fits_it_says_so_from_few_outlines(cli, folder, monkeypatch):
+    built, outline = [], Checkpoint.outline
+    monkeypatch.setattr(Checkpoint, "outline", lambda *given: built.append(given[2]) or outline(*given))
+    code, out, err = cli("check", folder("deepseek-v3"), "--gpu=a100-40gb", *decode_only(64))
+    assert code == 1 and "weights" in out and "No number of ranks per group fits on a100-40gb" in err
+    assert min(built) == 16
+
+
+def test_buffers_are_what_a_rank_allocates(folder):
+    blueprint = sketch(Deployment(model=str(folder("deepseek_v4")), limits={"max_running": 5}))
+    limits = blueprint.scheduler_limits(CPU)
+    pool = StatePool(blueprint.state_layout, 0, CPU.device, limits.rings)
+    runner = Runner(blueprint.checkpoint.outline("float32", 1), pool, limits, CPU)
+    sampler = sum(held.nbytes for held in vars(runner._sampler).values() if isinstance(held, torch.Tensor))
+    assert blueprint.buffers(limits) == (pool.rings.nbytes, sampler, runner.inputs._page_table.nbytes)
+
+
+def test_buffers_count_even_where_the_free_memory_does_not_show_them():
+    budget = DeviceBudget("host", 10_000, 1.0, weight_bytes=(1000, 1000), buffer_bytes=500)
+    assert budget.pages_per_rank(free_when_loaded=8000, page_bytes=100, page_size=32, context=None) == 34
