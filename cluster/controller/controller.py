@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -61,19 +61,19 @@ class Controller:
         self._max_context = max_context
         self._announce()
 
-    def watch(self, also_check: Callable[[], None]) -> NoReturn:
-        """Takes failed groups out of service. Raises once no request could be served any more."""
-        needed = list(Role) if self._blueprint.deployment.router.remote_prefill == "always" else [Role.DECODE]
-        while True:
-            also_check()
-            for call in ray.wait(list(self._serving), timeout=_POLL_SECONDS)[0]:
-                rank = self._serving[call]
-                try:
-                    ray.get(call)
-                except RayError as error:
-                    self._remove(rank.group, rank.explain(error))
-                if not {other.group.blueprint.role for other in self._serving.values()}.issuperset(needed):
-                    raise SetupError(f"no {rank.group.blueprint.role} group is left: {rank.group.detail}")
+    def watch(self, seconds: float) -> None:
+        """Takes a group that fails in that time out of service. Raises if no request could be served any more."""
+        always_splits = self._blueprint.deployment.router.remote_prefill == "always"
+        for call in ray.wait(list(self._serving), timeout=seconds)[0]:
+            failed = self._serving[call]
+            try:
+                ray.get(call)
+            except RayError as error:
+                self._remove(failed.group, failed.explain(error))
+            role = failed.group.blueprint.role
+            is_last = all(rank.group.blueprint.role is not role for rank in self._serving.values())
+            if is_last and (role is Role.DECODE or always_splits):
+                raise SetupError(f"no {role} group is left: {failed.group.detail}")
 
     def _remove(self, group: Group, cause: str) -> None:
         log.error("%s", cause)

@@ -26,6 +26,7 @@ def embedded_ray() -> Iterator[str]:
     _configure(on_loopback=True)
     # The pools are sized to fill memory on purpose, which Ray's monitor would answer by killing a rank.
     os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, any other process outranks a rank)
     import ray
     from ray._private.node import Node
 

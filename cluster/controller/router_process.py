@@ -1,6 +1,7 @@
 """The router, as a child of `serve`. It has its own process so that Ray and torch never share its core or GIL."""
 
 import json
+import select
 import subprocess
 import sys
 from typing import Any
@@ -37,12 +38,14 @@ class RouterProcess:
         assert self._process.stdin is not None
         self._process.stdin.write(f"{controller}\n".encode())
 
-    def wait_until_ready(self) -> None:
-        self._next_report()
+    def has_become_ready(self) -> bool:
+        """True once. It does not wait, and raises if the router has failed."""
+        readable, _, _ = select.select([self._process.stdout], [], [], 0)
+        return bool(readable and self._next_report())
 
     def check_alive(self) -> None:
         if self._process.poll() is not None:
-            raise SetupError(f"the router exited with status {self._process.returncode}")
+            self._next_report()
 
     def stop(self) -> None:
         assert self._process.stdin is not None
@@ -56,8 +59,7 @@ class RouterProcess:
     def _next_report(self) -> dict[str, Any]:
         assert self._process.stdout is not None
         if not (line := self._process.stdout.readline()):
-            self._process.wait()
-            self.check_alive()
+            raise SetupError(f"the router exited with status {self._process.wait()}")
         report: dict[str, Any] = json.loads(line)
         if "error" in report:
             raise SetupError(report["error"])

@@ -1,5 +1,6 @@
 """`crossfeed serve`: the whole cluster's life, in the order in which its mistakes are cheapest to find."""
 
+import gc
 import logging
 import os
 import signal
@@ -18,7 +19,9 @@ log = logging.getLogger(__name__)
 
 def serve(deployment: Deployment, host: str, port: int, http_port: int, ray_address: str | None) -> None:
     """Returns after SIGINT or SIGTERM. Whether it returns or raises, every process that it started has ended."""
-    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+    # While Ray starts, its own handler turns SIGTERM into SystemExit.
+    with suppress(KeyboardInterrupt, SystemExit), ExitStack() as cleanup:
+        cleanup.callback(gc.freeze)  # or the interpreter's exit spends seconds collecting torch's objects
         _on_stop_signal(_interrupt)
         router = RouterProcess(host, port, http_port)
         cleanup.callback(router.stop)
@@ -33,22 +36,24 @@ def serve(deployment: Deployment, host: str, port: int, http_port: int, ray_addr
 
         cleanup.enter_context(joined_ray(ray_address) if ray_address else embedded_ray())
         _on_stop_signal(_interrupt)  # Ray has replaced the handler
-        publisher = (
-            Publisher()
-        )  # only now: Ray forks as it starts, which a running gRPC server does not survive
+        # Only now: Ray forks as it starts, which a running gRPC server does not survive.
+        publisher = Publisher()
         cleanup.callback(publisher.stop)
         router.follow(publisher.address)
         cleanup.callback(router.stop)  # before its replicas go, so that it does not report them lost
-        cleanup.callback(_on_stop_signal, lambda: None)
+        cleanup.callback(_on_stop_signal, lambda: None)  # a second Ctrl-C must not cut the clean-up short
         from crossfeed.cluster.controller.controller import Controller  # imports Ray, so it must come after
 
         controller = Controller(blueprint, publisher.publish)
         controller.start()
-        router.wait_until_ready()
+        while not router.has_become_ready():
+            controller.watch(seconds=0.05)
         log.info(
             "Ready: gRPC on %s, HTTP on http://%s", join_address(host, port), join_address(host, http_port)
         )
-        controller.watch(also_check=router.check_alive)
+        while True:
+            controller.watch(seconds=1)
+            router.check_alive()
 
 
 def _on_stop_signal(handle: Callable[[], None]) -> None:
@@ -57,7 +62,6 @@ def _on_stop_signal(handle: Callable[[], None]) -> None:
 
 
 def _interrupt() -> NoReturn:
-    _on_stop_signal(lambda: None)  # a second Ctrl-C must not cut the clean-up short
     log.info("Stopping")
     raise KeyboardInterrupt
 

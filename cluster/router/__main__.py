@@ -13,6 +13,7 @@ import sys
 
 import grpc
 import uvloop
+from aiohttp.http_exceptions import BadHttpMessage
 
 from crossfeed.cluster.api.grpc_api import start_grpc
 from crossfeed.cluster.api.http_api import start_http
@@ -80,12 +81,18 @@ def _tell_parent(**report: object) -> None:
     print(json.dumps(report), flush=True)
 
 
+def _is_not_a_malformed_request(record: logging.LogRecord) -> bool:
+    """The client has had its 400. A traceback would suggest a fault here."""
+    return not (record.exc_info and isinstance(record.exc_info[1], BadHttpMessage))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("host")
     parser.add_argument("port", type=int)
     parser.add_argument("http_port", type=int)
     logging.basicConfig(format="router: %(message)s")
+    logging.getLogger("aiohttp.server").addFilter(_is_not_a_malformed_request)
     try:
         uvloop.run(_route(**vars(parser.parse_args())))
     except SetupError as error:

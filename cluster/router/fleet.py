@@ -2,7 +2,7 @@
 
 import asyncio
 
-from crossfeed.cluster.router.link import Link
+from crossfeed.cluster.router.link import Link, Replica
 from crossfeed.core.request import Load
 from crossfeed.core.roles import GroupState, Role, replica_name
 from crossfeed.proto.inference_pb2 import GroupStatus, RankStatus
@@ -18,17 +18,19 @@ class Fleet:
     def update(self, view: ClusterView) -> None:
         self.view = view
         serving = {
-            replica_name(group.name, index): (Role(group.role), rank.address)
+            replica_name(group.name, index): Replica(group.name, Role(group.role), rank.address)
             for group in view.groups
             if group.state == GroupState.READY
             for index, rank in enumerate(group.ranks)
         }
-        for name, link in list(self._links.items()):
-            if serving.get(name) != (link.role, link.address):
-                self._links.pop(name).close()
-        for name, (role, address) in serving.items():
+        departed = [link for link in self._links.values() if serving.get(link.name) != link.replica]
+        # All go before any is closed, since closing one sends its requests to those that remain.
+        self._links = {name: link for name, link in self._links.items() if link not in departed}
+        for link in departed:
+            link.close()
+        for name, replica in serving.items():
             if name not in self._links:
-                self._links[name] = Link(name, role, address, self.changed.set)
+                self._links[name] = Link(name, replica, self.changed.set)
         self.changed.set()
 
     @property
@@ -37,7 +39,10 @@ class Fleet:
 
     def pick(self, role: Role) -> Link | None:
         """The least busy: prefill's work is its prompts' tokens, and decode's is its number of requests."""
-        links = [link for link in self._links.values() if link.role is role and link.connected]
+        links = [link for link in self._links.values() if link.replica.role is role]
+        # A group cannot step without one of its ranks, though the others still answer.
+        broken = {link.replica.group for link in links if not link.connected}
+        links = [link for link in links if link.replica.group not in broken]
         if role is Role.PREFILL:
             return min(links, key=lambda link: link.prompt_tokens, default=None)
         return min(links, key=lambda link: link.requests, default=None)

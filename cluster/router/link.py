@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import grpc
 
@@ -21,6 +21,12 @@ log = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 1.0
 
 
+class Replica(NamedTuple):
+    group: str
+    role: Role
+    address: str
+
+
 class Listener(Protocol):
     def on_event(self, link: "Link", event: Event) -> None: ...
 
@@ -28,15 +34,14 @@ class Listener(Protocol):
 class Link:
     """Carries all of this router's requests on the replica. If it breaks, each is told so, as a failure."""
 
-    def __init__(self, name: str, role: Role, address: str, on_change: Callable[[], None]) -> None:
-        self.name, self.role, self.address = name, role, address
+    def __init__(self, name: str, replica: Replica, on_change: Callable[[], None]) -> None:
+        self.name, self.replica = name, replica
         self.connected = False
         self.prompt_tokens = 0  # of the requests that this router has there
-        self.meter = ReplicaMeter(name, role)
+        self.meter = ReplicaMeter(name, replica.role)
         self._on_change = on_change
         self._requests: dict[int, tuple[Listener, int]] = {}
-        self._unsent: list[pb.Command] = []
-        self._has_unsent = asyncio.Event()
+        self._unsent: asyncio.Queue[pb.Command] = asyncio.Queue()
         self._task = asyncio.create_task(self._keep_connected())
 
     @property
@@ -64,27 +69,26 @@ class Link:
 
     def _send(self, command: pb.Command) -> None:
         if self.connected:
-            self._unsent.append(command)
-            self._has_unsent.set()
-
-    async def _commands(self) -> AsyncIterator[pb.Commands]:
-        while True:
-            await self._has_unsent.wait()
-            self._has_unsent.clear()
-            commands, self._unsent = self._unsent, []
-            yield pb.Commands(commands=commands)
+            self._unsent.put_nowait(command)
 
     async def _keep_connected(self) -> None:
         while True:
-            cause = "it ended the stream"
-            async with grpc.aio.insecure_channel(self.address, INTERNAL_GRPC_OPTIONS) as channel:
-                try:
-                    async for update in ReplicaServiceStub(channel).Serve(self._commands()):
-                        self._receive(update)
-                except grpc.aio.AioRpcError as error:
-                    cause = str(error.details())
-                self._disconnect(cause)
+            self._disconnect(await self._run_stream())
             await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def _run_stream(self) -> str:
+        """Returns why it ended."""
+        self._unsent = asyncio.Queue()  # of its own: gRPC may leave the last stream's writer waiting
+        async with grpc.aio.insecure_channel(self.replica.address, INTERNAL_GRPC_OPTIONS) as channel:
+            try:
+                async for update in ReplicaServiceStub(channel).Serve(_in_batches(self._unsent)):
+                    self._receive(update)
+            except grpc.aio.AioRpcError as error:
+                return str(error.details())
+            except Exception as error:  # its requests must fail rather than wait forever
+                log.exception("could not read an update from %s", self.name)
+                return repr(error)
+        return "it ended the stream"
 
     def _receive(self, update: pb.Update) -> None:
         self.meter.record(wire.decode_load(update))
@@ -99,9 +103,14 @@ class Link:
         if not self.connected:
             return
         self.connected = False
-        self._unsent.clear()
         message = f"lost replica {self.name}: {cause}"
         log.warning(message)
         for request_id, (listener, _) in list(self._requests.items()):
             listener.on_event(self, Failed(request_id, ErrorCode.UNAVAILABLE, message))
         self._on_change()
+
+
+async def _in_batches(unsent: asyncio.Queue[pb.Command]) -> AsyncIterator[pb.Commands]:
+    while True:
+        first = await unsent.get()
+        yield pb.Commands(commands=[first, *(unsent.get_nowait() for _ in range(unsent.qsize()))])

@@ -57,14 +57,13 @@ def _float32_from_sixteen_bits(weight: Tensor) -> Product | None:
     scaled = weight.float() * scale
     if scaled.half().float().sub_(scaled).abs_().max() > 2**-25:
         return None
-    packed, multiply = (
-        torch.ops.quantized.linear_prepack_fp16(scaled, None),
-        torch.ops.quantized.linear_dynamic_fp16,
-    )
+    packed = torch.ops.quantized.linear_prepack_fp16(scaled, None)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default._handle
     unscale = torch.tensor(1 / scale)
 
     def product(x: Tensor) -> Tensor:
-        result: Tensor = multiply(x, packed)
+        # Through `torch.ops`, passing `packed` alone costs 10 µs, a thousand times a step.
+        result: Tensor = torch._C._dispatch_call_boxed(multiply, x, packed)
         return result.mul_(unscale)
 
     return product if weight.dtype == torch.float32 else lambda x: product(x.float()).to(x.dtype)

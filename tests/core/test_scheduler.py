@@ -37,7 +37,7 @@ class Device:
 
     def __init__(self, scheduler, depth):
         self.scheduler, self.depth = scheduler, depth
-        self.memory, self.last_token, self.queue = {}, {}, deque()
+        self.memory, self.rings, self.last_token, self.queue = {}, {}, {}, deque()
 
     def step(self):
         plan = self.scheduler.plan()
@@ -49,7 +49,10 @@ class Device:
             self.queue.append((plan, inputs))
         if len(self.queue) >= self.depth or (self.queue and not plan.tokens):
             ended, inputs = self.queue.popleft()
-            self.scheduler.commit(ended, [self._compute(*row) for row in inputs], {})
+            self.rings.update({sequence.slot: self.rings[ring] for sequence, _, ring in ended.restores})
+            tokens = [self._compute(*row) for row in inputs]
+            self.rings.update({ring: self.rings[sequence.slot] for sequence, _, ring in ended.saves})
+            self.scheduler.commit(ended, tokens, {})
         load = self.scheduler.load()
         assert load.pages_held + load.pages_cached + load.pages_free == self.scheduler.pool.size
         return load.running or load.waiting
@@ -60,12 +63,15 @@ class Device:
         for at, token in enumerate(tokens, position):
             self.memory[pages[at // size], at % size] = token
         context = [self.memory[pages[at // size], at % size] for at in range(position + len(tokens))]
+        if self.scheduler.limits.rings:  # here a ring is the whole context, so that a stale one shows
+            assert position == 0 or self.rings[slot] == context[:position]
+            self.rings[slot] = context
         self.last_token[slot] = next_token(context)
         return self.last_token[slot]
 
 
-def cached_tokens_when_served_in_turn(prompts, pages):
-    scheduler = Scheduler(SchedulerLimits(4, 20, 4, 64), pages)
+def cached_tokens_when_served_in_turn(prompts, pages, snapshot_interval=None):
+    scheduler = Scheduler(SchedulerLimits(4, 20, 4, 64, snapshot_interval=snapshot_interval), pages)
     device = Device(scheduler, depth=1)
     for index, prompt in enumerate(prompts):
         scheduler.add(request(index, prompt, 1))
@@ -74,12 +80,15 @@ def cached_tokens_when_served_in_turn(prompts, pages):
     return [event.cached_tokens for event in scheduler.events if isinstance(event, Admitted)]
 
 
+@pytest.mark.parametrize("snapshot_interval", [None, 8])
 @pytest.mark.parametrize("depth", [1, 2])
-def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth):
+def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth, snapshot_interval):
     preemptions = hits = 0
     for seed in range(300):
         rng = random.Random(seed)
-        limits = SchedulerLimits(4, 40, rng.randint(1, 6), rng.randint(1, 20), prefix_caching=seed % 5 > 0)
+        limits = SchedulerLimits(
+            4, 40, rng.randint(1, 6), rng.randint(1, 20), seed % 5 > 0, snapshot_interval
+        )
         scheduler = Scheduler(limits, pages=rng.randint(10, 18))
         device, shared = Device(scheduler, depth), rng.choices(range(23), k=16)
         prompts = [
@@ -129,6 +138,11 @@ def test_answers_in_progress_are_not_held_up_by_a_long_prompt():
 
 def test_the_least_recently_used_tail_is_evicted_first():
     assert cached_tokens_when_served_in_turn([[1] * 13, [2] * 13, [1] * 13], pages=6) == [0, 0, 8]
+
+
+def test_with_rings_a_hit_ends_at_the_interval_or_at_an_earlier_prompts_last_page_edge():
+    prompts = [[1] * 14, [1] * 18, [1] * 11, [1] * 7]
+    assert cached_tokens_when_served_in_turn(prompts, pages=20, snapshot_interval=8) == [0, 12, 8, 0]
 
 
 def test_equal_pages_after_different_prefixes_are_not_shared():

@@ -59,6 +59,17 @@ def test_a_rank_that_dies_during_the_start_is_named(tiny):
         assert_refused(server, "of decode-0", "its process died")
 
 
+def test_a_rank_that_dies_before_the_router_has_reached_it_is_named(tiny):
+    with Server(tiny("llama"), *ALONE) as server:
+        wait_for(lambda: "Starting decode-0" in server.log)
+        (router,) = (
+            process for process in server.processes() if "crossfeed.cluster.router" in process.cmdline()
+        )
+        router.suspend()
+        wait_for(lambda: [rank for rank in rank_processes(server) if "Rank.serve" in rank.name()])[0].kill()
+        assert_refused(server, "rank 0 of decode-0", "its process died")
+
+
 def test_too_little_memory_is_found_before_the_weights_are_read(tiny):
     with Server(tiny("granite"), *ALONE, limits__memory_fraction=1e-6) as server:
         assert_refused(server, "too little memory", "the weights need", "limits.memory_fraction")

@@ -7,7 +7,7 @@ import pytest
 
 from crossfeed.core.errors import RequestError
 from crossfeed.proto.internal_pb2 import ClusterView
-from crossfeed.workers.transfer.agent import Agent, TransferError
+from crossfeed.workers.transfer.agent import Agent
 from tests.support.tiny import random_prompt
 from tests.workers.rig import running_rig
 
@@ -141,7 +141,7 @@ def test_pages_that_prefill_reused_during_the_read_are_never_computed_from(run, 
 
 def test_a_failed_read_falls_back_to_computing_on_decode(run, reference, monkeypatch):
     def fail(*arguments):
-        raise TransferError("the peer is gone")
+        raise ConnectionError("the peer is gone")
 
     monkeypatch.setattr(Agent, "start_read", fail)
 

@@ -15,10 +15,6 @@ from crossfeed.proto.internal_pb2 import Source
 _IDLE_POLL_MICROSECONDS = 100_000
 
 
-class TransferError(Exception):
-    pass
-
-
 class Agent:
     """Not thread-safe: once built, only the reader's thread calls it."""
 
@@ -45,25 +41,18 @@ class Agent:
         """Returns a handle for `has_ended`. On one host, the whole copy may happen in this call."""
         there = [(source.pool_address + r.source, r.length, source.device_index) for r in ranges]
         here = [(self.source.pool_address + r.target, r.length, self.source.device_index) for r in ranges]
-        try:
-            if source.agent not in self._peers:
-                self._nixl.add_remote_agent(source.agent_metadata)
-                self._peers.add(source.agent)
-            handle = self._nixl.initialize_xfer(
-                "READ", self._describe(here), self._describe(there), source.agent
-            )
-            self._nixl.transfer(handle)
-        except Exception as error:  # NIXL's exceptions share no base class
-            raise TransferError(f"{type(error).__name__}: {error}") from error
+        if source.agent not in self._peers:
+            self._nixl.add_remote_agent(source.agent_metadata)
+            self._peers.add(source.agent)
+        handle = self._nixl.initialize_xfer("READ", self._describe(here), self._describe(there), source.agent)
+        self._nixl.transfer(handle)
         return handle
 
     def has_ended(self, handle: Any) -> bool:
-        try:
-            state: str = self._nixl.check_xfer_state(handle)
-        except Exception as error:
-            raise TransferError(f"{type(error).__name__}: {error}") from error
+        """A failed read raises. NIXL's exceptions share no base class."""
+        state: str = self._nixl.check_xfer_state(handle)
         if state == "ERR":
-            raise TransferError("NIXL reported an error")
+            raise ConnectionError("NIXL reported an error")
         return state == "DONE"
 
     def _describe(self, ranges: list[tuple[int, int, int]]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from crossfeed.core.transfer_plan import ByteRange
 from crossfeed.proto.internal_pb2 import Source
-from crossfeed.workers.transfer.agent import Agent, TransferError
+from crossfeed.workers.transfer.agent import Agent
 
 _SHORTEST_POLL, _LONGEST_POLL = 50e-6, 5e-3
 
@@ -73,8 +73,8 @@ class Reader:
         started = time.perf_counter()
         try:
             self._in_flight.append(_InFlight(read, self._agent.start_read(read.source, read.ranges), started))
-        except TransferError as error:
-            read.on_end(ReadResult(0, 0.0, str(error)))
+        except Exception as error:  # this thread must outlive any failure, or later reads would never end
+            read.on_end(ReadResult(0, 0.0, f"{type(error).__name__}: {error}"))
 
     def _finish(self, flight: _InFlight) -> bool:
         try:
@@ -83,7 +83,7 @@ class Reader:
             result = ReadResult(
                 sum(r.length for r in flight.read.ranges), time.perf_counter() - flight.started
             )
-        except TransferError as error:
-            result = ReadResult(0, 0.0, str(error))
+        except Exception as error:
+            result = ReadResult(0, 0.0, f"{type(error).__name__}: {error}")
         flight.read.on_end(result)
         return True
