@@ -141,7 +141,7 @@ class ExpertsConfig(ModelConfig):
     def _check_routing(self) -> Self:
         if self.experts % self.n_group or self.topk_group > self.n_group:
             raise ValueError(
-                f"{self.experts} experts cannot form n_group = {self.n_group}, keeping {self.topk_group}"
+                f"{self.experts} experts do not fit n_group = {self.n_group} and topk_group = {self.topk_group}"
             )
         if self.num_experts_per_tok > self.experts // self.n_group * self.topk_group:
             raise ValueError("num_experts_per_tok is more than the experts that a token may choose from")

@@ -46,6 +46,7 @@ class QuantizationConfig(BaseModel, frozen=True):
     activation_scheme: Literal["dynamic"] = "dynamic"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     expert_dtype: Literal["fp4", "fp8"] | None = None
+    moe_quant_algo: None = None  # names a second format, for the experts
     ignored_layers: list[str] | None = Field(
         None, validation_alias=AliasChoices("ignored_layers", "modules_to_not_convert")
     )

@@ -5,6 +5,7 @@ kept nearly ties with the first one dropped, two correct programs may differ. So
 tried, on the judge alone, until every such choice is clear.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -27,6 +28,27 @@ class Case(NamedTuple):
     def check(self, answer, logprobs):
         assert list(answer) == self.answer
         assert list(logprobs) == pytest.approx(self.logprobs, abs=TOLERANCE)
+
+    def advanced(self, count):
+        """The same tokens, with more of them in the prompt."""
+        return Case(self.prompt + self.answer[:count], self.answer[count:], self.logprobs[count:])
+
+
+class Cases(NamedTuple):
+    """DeepSeek V4 pools groups of 4 and of 128 tokens. Each answer finishes one that its prompt began."""
+
+    short: Case
+    medium: Case  # passes 128
+    long: Case  # passes 256, and every top-k and window of the tiny models
+    brief_fork: Case  # has the long prompt's first 130 tokens, and its answer's window reaches into them
+    long_fork: Case  # has them too, and passes 256
+
+
+@functools.cache
+def cases_for(judge):
+    long = clear_case(judge, 250, 10)
+    forks = (clear_case(judge, length, 10, prefix=long.prompt[:130]) for length in (133, 251))
+    return Cases(clear_case(judge, 2, 10), clear_case(judge, 122, 10), long, *forks)
 
 
 def clear_case(judge, length, new_tokens, prefix=()):

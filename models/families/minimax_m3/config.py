@@ -21,7 +21,7 @@ class SparseAttentionConfig(ConfigSection):
     sparse_score_type: Literal["max", "lse"] = "max"
 
     def is_sparse(self, layer: int) -> bool:
-        return self.use_sparse_attention and any(self.sparse_attention_freq[layer : layer + 1])
+        return self.use_sparse_attention and self.sparse_attention_freq[layer]
 
     def has_values(self, layer: int) -> bool:
         return not any(self.sparse_disable_index_value[layer : layer + 1])
@@ -78,7 +78,13 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
         if self.rope_parameters.partial_rotary_factor and self.rotary_channels != super().rotary_channels:
             raise ValueError("rotary_dim and partial_rotary_factor disagree")
         sparse = self.sparse_attention_config
-        if sparse is None or not any(map(sparse.is_sparse, range(self.num_hidden_layers))):
+        if sparse is None or not sparse.use_sparse_attention:
+            return self
+        if len(sparse.sparse_attention_freq) < self.num_hidden_layers:
+            raise ValueError(
+                f"sparse_attention_freq has no entry for some of {self.num_hidden_layers} layers"
+            )
+        if not any(sparse.sparse_attention_freq[: self.num_hidden_layers]):
             return self
         if self.qk_norm_type != "per_head":
             raise ValueError(f"sparse attention needs qk_norm_type per_head, not {self.qk_norm_type}")

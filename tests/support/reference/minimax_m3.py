@@ -18,7 +18,9 @@ from tests.support.reference.pieces import (
 
 
 def logits(config, weights, tokens):
-    def swigluoai(gate, up):
+    def activation(gate, up):
+        if config["hidden_act"] == "silu":
+            return gate * torch.sigmoid(gate) * up
         limit = config["swiglu_limit"]
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return gate * torch.sigmoid(config["swiglu_alpha"] * gate) * (up + 1)
@@ -30,9 +32,9 @@ def logits(config, weights, tokens):
         x = x + attention(config, layer / "self_attn", norm(config, layer, "input_layernorm", x), index)
         normed = norm(config, layer, "post_attention_layernorm", x)
         if config["moe_layer_freq"][index]:
-            x = x + experts(config, layer / "block_sparse_moe", normed, swigluoai)
+            x = x + experts(config, layer / "block_sparse_moe", normed, activation)
         else:
-            x = x + mlp(layer / "mlp", normed, swigluoai)
+            x = x + mlp(layer / "mlp", normed, activation)
     return weights("lm_head", norm(config, weights, "model.norm", x))
 
 

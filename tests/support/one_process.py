@@ -1,0 +1,86 @@
+"""The real scheduler and runner, stepped by hand in this process."""
+
+import itertools
+from collections import defaultdict
+
+from crossfeed.core.request import Admitted, Request, Token
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.state import StateLayout, choose_page_size
+from crossfeed.core.step_shape import StepShape
+from crossfeed.models.checkpoint import Checkpoint
+from crossfeed.models.parallel import SingleRank
+from crossfeed.models.platform import CPU
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.native.runner import Runner
+
+
+class OneProcess:
+    def __init__(
+        self,
+        folder,
+        *,
+        platform=CPU,
+        dtype="float32",
+        page_size=None,
+        cache_tokens=1024,
+        max_running=4,
+        max_step_tokens=512,
+        prefix_caching=True,
+        snapshot_interval=4096,
+        overlap=False,
+        poison=True,
+    ):
+        """With `overlap`, a step is planned before the one ahead of it is committed, as on a GPU."""
+        checkpoint = Checkpoint(folder)
+        checkpoint.verify()
+        self.model = checkpoint.load(dtype, platform.device, SingleRank())
+        layout = StateLayout(self.model.states, choose_page_size(self.model.states, page_size))
+        limits = SchedulerLimits(
+            layout.page_size,
+            cache_tokens,
+            max_running,
+            max_step_tokens,
+            prefix_caching,
+            snapshot_interval if layout.ring_bytes else None,
+        )
+        pool = StatePool(layout, -(-cache_tokens // layout.page_size), platform.device, limits.rings)
+        if poison:  # with NaN, which spreads from any read of what was never written
+            pool.memory[: pool.pages * layout.page_bytes] = 0xFF
+            pool.rings[:] = 0xFF
+        self.scheduler = Scheduler(limits, pool.pages)
+        self.mixed_steps = 0  # those that had both single tokens and chunks
+        self._runner = Runner(self.model, pool, limits, platform)
+        self._overlap = overlap
+        self._ids = itertools.count()
+
+    def check(self, *cases):
+        """Serves the cases together. Returns how many tokens of each prompt were cached."""
+        served = self.generate(*((case.prompt, len(case.answer)) for case in cases))
+        for case, events in zip(cases, served, strict=True):
+            tokens = [event for event in events if isinstance(event, Token)]
+            case.check([token.token_id for token in tokens], [token.logprobs.chosen for token in tokens])
+        return [event.cached_tokens for events in served for event in events if isinstance(event, Admitted)]
+
+    def generate(self, *prompts_and_counts):
+        """The events of each greedy request."""
+        ids = [next(self._ids) for _ in prompts_and_counts]
+        for request_id, (prompt, count) in zip(ids, prompts_and_counts, strict=True):
+            sampling = SamplingParams(count, temperature=0, logprobs=0)
+            self.scheduler.add(Request(request_id, prompt, len(prompt), sampling))
+        self._run_until_idle()
+        events = defaultdict(list)
+        for event in self.scheduler.events:
+            events[event.request_id].append(event)
+        return [events[request_id] for request_id in ids]
+
+    def _run_until_idle(self):
+        in_flight = None
+        while (plan := self.scheduler.plan()).tokens or in_flight:
+            self.mixed_steps += bool(plan.decodes and plan.chunks)
+            shape = StepShape((plan.tokens,), bucket=None)
+            launched = (plan, self._runner.launch(plan, shape)) if plan.tokens else None
+            ending, in_flight = (in_flight, launched) if self._overlap else (launched, None)
+            if ending:
+                self.scheduler.commit(ending[0], *ending[1].wait())
+        assert self.scheduler.pool.held == 0
