@@ -11,10 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.activation import silu_gated
+from crossfeed.models.kernels.activation import SILU, Gating
+from crossfeed.models.kernels.triton.activation import apply_gate
 from crossfeed.models.kernels.triton.pairs import find_pairs, list_pairs, listed_pairs
-from crossfeed.models.kernels.triton.product import multiply_rows
+from crossfeed.models.kernels.triton.product import multiply_weights
+from crossfeed.models.kernels.triton.quantized import shape_of, weight_arguments
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.quantized import Quantized, Weight
 
 
 class Plan(NamedTuple):
@@ -26,17 +29,19 @@ class Plan(NamedTuple):
 _SUM_BLOCK = 512
 
 
-def expert_mlp(hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def expert_mlp(
+    hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight, gating: Gating = SILU
+) -> Tensor:
     tokens, top_k = expert_ids.shape
-    experts, hidden_size, _ = down.shape
+    experts, hidden_size = len(down), hidden.shape[1]
     output = hidden.new_empty(tokens, hidden_size)
     if not tokens:
         return output
     expert_ids = expert_ids.contiguous()
-    plan = _plan(power_of_two(tokens), top_k, experts, hidden.itemsize)
+    plan = _plan(power_of_two(tokens), top_k, experts, hidden.itemsize, isinstance(down, Quantized))
     lists = list_pairs(expert_ids, experts) if plan.listed else (None, None)
-    activations = _multiply(hidden.contiguous(), gate_up, expert_ids, lists, plan.gate_up, gated=True)
-    outputs = _multiply(activations, down, expert_ids, lists, plan.down, gated=False)
+    activations = _multiply(hidden.contiguous(), gate_up, expert_ids, lists, plan.gate_up, gating)
+    outputs = _multiply(activations, down, expert_ids, lists, plan.down, None)
     _sum_choices[tokens, ceil_div(hidden_size, _SUM_BLOCK)](
         outputs, expert_ids, weights.contiguous(), output, hidden_size, top_k, _SUM_BLOCK, num_warps=2
     )
@@ -44,13 +49,17 @@ def expert_mlp(hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Ten
 
 
 @functools.cache
-def _plan(tokens: int, top_k: int, experts: int, itemsize: int) -> Plan:
+def _plan(tokens: int, top_k: int, experts: int, itemsize: int, quantized: bool) -> Plan:
     """Measured on an H200. `tokens` is a power of two."""
     if itemsize == 4:  # exact float32 cannot use the matrix units, and needs small tiles
         return Plan(tokens > 16, Tile(16, 64, 32, 4, 2), Tile(16, 64, 32, 4, 2))
+    tokens_per_expert = tokens * top_k // experts
+    if quantized:
+        rows = min(128, max(16, power_of_two(2 * tokens_per_expert)))
+        tile = Tile(rows, 64, 128, 4, 3) if rows <= 32 else Tile(rows, 128, 64, 8, 3)
+        return Plan(tokens > 16, tile, tile)
     if tokens <= 16:
         return Plan(False, Tile(16, 32, 256, 2, 3), Tile(16, 32, 128, 2, 3))
-    tokens_per_expert = tokens * top_k // experts
     if tokens <= 64 or tokens_per_expert <= 32:
         return Plan(tokens > 64, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4))
     if tokens_per_expert <= 128:
@@ -60,26 +69,30 @@ def _plan(tokens: int, top_k: int, experts: int, itemsize: int) -> Plan:
 
 def _multiply(
     inputs: Tensor,
-    matrices: Tensor,
+    matrices: Weight,
     expert_ids: Tensor,
     lists: tuple[Tensor, Tensor] | tuple[None, None],
     tile: Tile,
-    gated: bool,
+    gating: Gating | None,
 ) -> Tensor:
     """[pairs, out]. The gated product reads one row per token, and the other one row per pair."""
     tokens, top_k = expert_ids.shape
-    experts, columns, width = matrices.shape
-    output = inputs.new_empty(tokens * top_k, columns // 2 if gated else columns)
-    # Each expert's last tile may be partly empty.
-    row_tiles = experts if lists[0] is None else tokens * top_k // tile.rows + experts
+    experts, (columns, width) = len(matrices), shape_of(matrices)
+    output = inputs.new_empty(tokens * top_k, columns // 2 if gating else columns)
+    by_pair = lists[0] is None and power_of_two(tokens) * top_k < experts
+    row_tiles = min(experts, tokens * top_k) if by_pair or lists[0] is not None else experts
+    if lists[0] is not None:  # so far, that counts only each expert's last tile, which may be partly empty
+        row_tiles += tokens * top_k // tile.rows
     _grouped_product[(row_tiles * ceil_div(columns, tile.columns),)](
         inputs,
-        matrices,
         output,
         expert_ids,
         *lists,
         tokens,
-        GATED=gated,
+        *weight_arguments(matrices),
+        *(gating or SILU),
+        GATED=gating is not None,
+        BY_PAIR=by_pair,
         IN=width,
         OUT=columns,
         TOP_K=top_k,
@@ -96,13 +109,20 @@ def _multiply(
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
     inputs: tl.tensor,
-    matrices: tl.tensor,
     output: tl.tensor,
     expert_ids: tl.tensor,
     lists: tl.tensor,  # or None
     counts: tl.tensor,  # or None
     tokens: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,  # or None
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     GATED: tl.constexpr,
+    BY_PAIR: tl.constexpr,
     IN: tl.constexpr,
     OUT: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -113,7 +133,11 @@ def _grouped_product(
 ) -> None:
     COLUMN_TILES: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
     row_tile, column_tile = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
-    if lists is None:
+    if BY_PAIR:  # there are fewer pairs than experts, so an expert's last pair stands for it
+        expert = tl.load(expert_ids + row_tile)
+        pairs = find_pairs(expert_ids, expert, tl.arange(0, ROWS), tokens, TOP_K)
+        is_idle = (expert < 0) | (tl.max(pairs) != row_tile)
+    elif lists is None:
         expert = row_tile
         pairs = find_pairs(expert_ids, expert, tl.arange(0, ROWS), tokens, TOP_K)
         is_idle = tl.max(pairs) < 0
@@ -125,20 +149,31 @@ def _grouped_product(
 
     has_pair = pairs[:, None] >= 0
     pairs = pairs[:, None].to(tl.int64)
-    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    matrix = matrices + expert.to(tl.int64) * (OUT * IN)
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    # Gate and up rows are read alternately, so that one thread ends up with both halves of a channel.
+    sums = multiply_weights(
+        inputs + (pairs // TOP_K if GATED else pairs) * IN,
+        has_pair,
+        values,
+        scales,
+        expert.to(tl.int64),
+        columns // 2 + columns % 2 * (OUT // 2) if GATED else columns,
+        columns < OUT,
+        0,
+        BLOCK_ROWS,
+        BLOCK_COLUMNS,
+        OUT,
+        IN,
+        IN,
+        DEPTH,
+    )
     if GATED:
-        # Gate and up rows are read alternately, so that one thread ends up with both halves of a channel.
-        rows = matrix + (columns // 2 + columns % 2 * (OUT // 2)) * IN
-        sums = multiply_rows(inputs + pairs // TOP_K * IN, has_pair, rows, columns < OUT, IN, DEPTH)
         gate, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         channels = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        tl.store(
-            output + pairs * (OUT // 2) + channels, silu_gated(gate, up), has_pair & (channels < OUT // 2)
-        )
+        gated = apply_gate(gate, up, LIMIT, ALPHA, UP_OFFSET)
+        tl.store(output + pairs * (OUT // 2) + channels, gated, has_pair & (channels < OUT // 2))
     else:
-        sums = multiply_rows(inputs + pairs * IN, has_pair, matrix + columns * IN, columns < OUT, IN, DEPTH)
-        tl.store(output + pairs * OUT + columns, sums, has_pair & (columns < OUT))
+        tl.store(output + pairs * OUT + columns[None, :], sums, has_pair & (columns[None, :] < OUT))
 
 
 @triton.jit

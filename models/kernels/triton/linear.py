@@ -1,51 +1,129 @@
-"""Products with weights. cuBLAS is the faster, except for a few tokens and a small matrix."""
+"""Products with weights. cuBLAS is the faster, except for few tokens and a small or quantised matrix."""
 
+import functools
+import math
+
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.product import multiply_rows
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
+from crossfeed.models.kernels.triton.product import multiply_weights
+from crossfeed.models.kernels.triton.quantized import dequantize, shape_of, weight_arguments
+from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.quantized import Weight
 
 _TILE = Tile(16, 16, 256, warps=2, stages=5)
 _SMALL_MATRIX = 2**22  # values
+_WORTH_EXPANDING = 256  # above this many tokens, a quantised matrix is expanded for the length of the call
+_SUM_BLOCK = 512
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    tokens, (outputs, width) = x.shape[0], weight.shape
-    if tokens > _TILE.rows or outputs * width > _SMALL_MATRIX or x.itemsize == 4:
-        return F.linear(x, weight)
-    output = x.new_empty(tokens, outputs)
-    _few_tokens[(ceil_div(outputs, _TILE.columns),)](
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    tokens = len(x)
+    if isinstance(weight, Tensor):
+        if tokens > _TILE.rows or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
+            return F.linear(x, weight)
+        return partial_products(x, weight, _TILE, 1, x.dtype)[0]
+    if tokens > _WORTH_EXPANDING:
+        return F.linear(x, dequantize(weight.values, weight.scales, weight.block, x.dtype))
+
+    tile, most_parts = _quantized_plan(power_of_two(tokens), len(weight), x.itemsize)
+    parts = partial_products(x, weight, tile, most_parts, x.dtype if most_parts == 1 else torch.float32)
+    if most_parts == 1:
+        return parts[0]
+    output = x.new_empty(parts.shape[1:])
+    _sum_parts[tokens, ceil_div(len(weight), _SUM_BLOCK)](parts, output, len(parts), len(weight), _SUM_BLOCK)
+    return output
+
+
+@functools.cache
+def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int]:
+    """A matrix with few outputs is also cut along its inputs, to fill the GPU."""
+    if itemsize == 4:
+        return Tile(16, 64, 32, 4, 2), 1
+    tile = Tile(min(64, max(16, tokens)), 64, 128, 4, 3)
+    programs = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
+    return tile, min(8, power_of_two(ceil_div(384, programs)))
+
+
+def partial_products(x: Tensor, weight: Weight, tile: Tile, most_parts: int, dtype: torch.dtype) -> Tensor:
+    """[parts, tokens, out]: each part is the product over an equal share of the inputs."""
+    tokens, (outputs, width) = len(x), shape_of(weight)
+    parts = 1 if width % tile.depth else math.gcd(most_parts, width // tile.depth)
+    output = x.new_empty(parts, tokens, outputs, dtype=dtype)
+    _product[ceil_div(tokens, tile.rows), ceil_div(outputs, tile.columns), parts](
         x.contiguous(),
-        weight,
         output,
         tokens,
-        IN=width,
+        *weight_arguments(weight),
         OUT=outputs,
-        ROWS=_TILE.rows,
-        COLUMNS=_TILE.columns,
-        DEPTH=_TILE.depth,
-        num_warps=_TILE.warps,
-        num_stages=_TILE.stages,
+        IN=width,
+        LENGTH=width // parts,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return output
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _few_tokens(
+def _product(
     x: tl.tensor,
-    weight: tl.tensor,
     output: tl.tensor,
     tokens: tl.tensor,
-    IN: tl.constexpr,
+    values: tl.tensor,
+    scales: tl.tensor,  # or None
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
     OUT: tl.constexpr,
+    IN: tl.constexpr,
+    LENGTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    rows = tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    sums = multiply_rows(x + rows * IN, rows < tokens, weight + columns * IN, columns < OUT, IN, DEPTH)
-    tl.store(output + rows * OUT + columns, sums, (rows < tokens) & (columns < OUT))
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns, part = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
+    sums = multiply_weights(
+        x + rows * IN,
+        rows < tokens,
+        values,
+        scales,
+        0,
+        columns,
+        columns < OUT,
+        part * LENGTH,
+        BLOCK_ROWS,
+        BLOCK_COLUMNS,
+        OUT,
+        IN,
+        LENGTH,
+        DEPTH,
+    )
+    inside = (rows < tokens) & (columns[None, :] < OUT)
+    tl.store(output + (part * tokens + rows) * OUT + columns[None, :], sums, inside)
+
+
+@triton.jit
+def load_product(
+    parts: tl.tensor, columns: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr, OUT: tl.constexpr
+) -> tl.tensor:
+    """Adds up one token's `partial_products`. The grid's first axis must be the tokens."""
+    token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    sums = tl.zeros(columns.shape, tl.float32)
+    for part in tl.static_range(PARTS):
+        sums += tl.load(parts + (part * tokens + token) * OUT + columns, inside, 0.0)
+    return sums
+
+
+@triton.jit
+def _sum_parts(
+    parts: tl.tensor, output: tl.tensor, PARTS: tl.constexpr, OUT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = load_product(parts, columns, columns < OUT, PARTS, OUT)
+    tl.store(output + tl.program_id(0) * OUT + columns, sums, columns < OUT)

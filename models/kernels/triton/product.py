@@ -3,6 +3,45 @@
 import triton
 import triton.language as tl
 
+from crossfeed.models.kernels.triton.quantized import load_columns, load_weights, weight_rows
+
+
+@triton.jit
+def multiply_weights(
+    inputs: tl.tensor,
+    has_input: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,  # or None
+    matrix: tl.tensor,
+    outputs: tl.tensor,
+    has_output: tl.tensor,
+    first: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    LENGTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """As `multiply_rows`, with the rows `outputs`, [columns], of one [OUT, IN] matrix in a stack of any format.
+
+    Sums LENGTH inputs from `first`. Unless that is all of them, both are multiples of DEPTH.
+    """
+    if scales is None:
+        weights = values + matrix * (OUT * IN) + first + outputs[None, :] * IN
+        sums = multiply_rows(inputs + first, has_input, weights, has_output[None, :], LENGTH, DEPTH)
+    else:
+        # The weights are the left operand, which the matrix units can take straight from registers.
+        rows, has_row = outputs[:, None], has_output[:, None]
+        values, scales = weight_rows(values, scales, matrix, rows, BLOCK_ROWS, BLOCK_COLUMNS, OUT, IN)
+        flipped = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
+        for step in range(0, LENGTH, DEPTH):
+            right = tl.trans(load_columns(inputs, has_input, first + step, IN, DEPTH))
+            left = load_weights(values, scales, has_row, first + step, BLOCK_COLUMNS, IN, DEPTH)
+            flipped = tl.dot(left.to(right.dtype), right, flipped, input_precision="ieee")
+        sums = tl.trans(flipped)
+    return sums
+
 
 @triton.jit
 def multiply_rows(

@@ -1,4 +1,4 @@
-"""Choosing experts: the router's product, the top k and their softmax in one kernel."""
+"""Choosing experts: the router's product spread over many programs, then one program for each token's choice."""
 
 import functools
 
@@ -7,76 +7,119 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.product import multiply_rows
+from crossfeed.models.kernels.routing import Routing
+from crossfeed.models.kernels.triton.linear import load_product, partial_products
 from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank, score_of
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
 
 
-def route(hidden: Tensor, router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    tokens, width = hidden.shape
-    experts = router.shape[0]
-    expert_ids = hidden.new_empty(tokens, top_k, dtype=torch.int32)
-    weights = hidden.new_empty(tokens, top_k, dtype=torch.float32)
-    tile = _tile(experts, hidden.itemsize)
-    _route[(ceil_div(tokens, tile.rows),)](
-        hidden.contiguous(),
-        router,
+def route(
+    hidden: Tensor, router: Tensor, rule: Routing, bias: Tensor | None = None, fixed_ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = len(hidden), len(router)
+    tile, most_parts = _plan(power_of_two(tokens), experts, hidden.itemsize)
+    logits = partial_products(hidden, router, tile, most_parts, torch.float32)
+    weights = logits.new_empty(tokens, rule.top_k)
+    expert_ids = torch.empty_like(weights, dtype=torch.int32) if fixed_ids is None else fixed_ids.contiguous()
+    groups = rule.groups if rule.kept_groups < rule.groups else 1
+    _choose[(tokens,)](
+        logits,
+        bias,
         expert_ids,
         weights,
-        tokens,
-        WIDTH=width,
-        EXPERTS=experts,
-        TOP_K=top_k,
-        CHOICES=power_of_two(top_k),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        FIXED=fixed_ids is not None,
+        PARTS=len(logits),
+        TOP_K=rule.top_k,
+        SCORING=rule.scoring,
+        NORMALISE=rule.normalise,
+        SCALE=rule.scale,
+        GROUPS=groups,
+        GROUP_SIZE=experts // groups,
+        KEPT_GROUPS=rule.kept_groups,
+        GROUP_TOP=rule.group_top,
+        num_warps=1,
     )
     return expert_ids, weights
 
 
 @functools.cache
-def _tile(experts: int, itemsize: int) -> Tile:
-    """A program holds every expert's logit, so more experts leave room for less depth."""
-    columns = max(16, power_of_two(experts))
+def _plan(tokens: int, experts: int, itemsize: int) -> tuple[Tile, int]:
+    """The product's tile, and into how many parts it may be cut."""
     if itemsize == 4:
-        return Tile(16, columns, 16, warps=4, stages=2)
-    return Tile(64 if columns <= 64 else 16, columns, min(128, max(16, 8192 // columns)), warps=4, stages=4)
+        return Tile(16, 32, 32, warps=4, stages=2), 1
+    if tokens <= 256:
+        return Tile(16, 16, 256, warps=2, stages=4), 8
+    return Tile(64, min(128, max(16, power_of_two(experts))), 64, warps=4, stages=4), max(1, 4096 // tokens)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _route(
-    hidden: tl.tensor,
-    router: tl.tensor,
+@triton.jit(do_not_specialize=["expert_ids"])
+def _choose(
+    logits: tl.tensor,
+    bias: tl.tensor,  # or None
     expert_ids: tl.tensor,
     weights: tl.tensor,
-    tokens: tl.tensor,
-    WIDTH: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    FIXED: tl.constexpr,
+    PARTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    CHOICES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    SCORING: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    GROUP_TOP: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    experts = tl.arange(0, COLUMNS)[None, :]
-    logits = multiply_rows(
-        hidden + rows * WIDTH, rows < tokens, router + experts * WIDTH, experts < EXPERTS, WIDTH, DEPTH
-    )
+    groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
+    members = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
+    experts, is_expert = groups * GROUP_SIZE + members, (groups < GROUPS) & (members < GROUP_SIZE)
+    scores = _score(load_product(logits, experts, is_expert, PARTS, GROUPS * GROUP_SIZE), is_expert, SCORING)
+    merits = scores if bias is None else scores + tl.load(bias + experts, is_expert, 0.0)
+    if GROUPS > 1:
+        is_kept = _group_places(merits, experts, is_expert, GROUPS, GROUP_TOP) < KEPT_GROUPS
+        merits = tl.where(is_kept[:, None], merits, -float("inf"))
+    ranks = tl.where(is_expert, rank(merits, experts), UNRANKED)
 
-    ranks = tl.where(experts < EXPERTS, rank(logits, experts), UNRANKED)
-    choices = tl.arange(0, CHOICES)[None, :]
-    chosen = tl.zeros((ROWS, CHOICES), tl.int64)
+    first_pair, choices = tl.program_id(0) * TOP_K, tl.arange(0, triton.next_power_of_2(TOP_K))
+    shares = tl.zeros(choices.shape, tl.float32)
     for choice in tl.static_range(TOP_K):
-        best = tl.max(ranks, 1, keep_dims=True)
-        chosen = tl.where(choices == choice, best, chosen)
-        ranks = tl.where(ranks == best, UNRANKED, ranks)
+        if FIXED:
+            expert = tl.load(expert_ids + first_pair + choice)
+        else:
+            expert = index_of(tl.max(ranks))
+            tl.store(expert_ids + first_pair + choice, expert)
+        is_chosen = is_expert & (experts == expert)
+        ranks = tl.where(is_chosen, UNRANKED, ranks)
+        shares = tl.where(choices == choice, tl.sum(tl.where(is_chosen, scores, 0.0)), shares)
+    if NORMALISE:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(weights + first_pair + choices, shares * SCALE, choices < TOP_K)
 
-    top = tl.where(choices < TOP_K, score_of(chosen), -float("inf"))
-    shares = tl.exp(top - tl.max(top, 1, keep_dims=True))
-    inside = (rows < tokens) & (choices < TOP_K)
-    tl.store(expert_ids + rows * TOP_K + choices, index_of(chosen), inside)
-    tl.store(weights + rows * TOP_K + choices, shares / tl.sum(shares, 1, keep_dims=True), inside)
+
+@triton.jit
+def _score(logits: tl.tensor, is_expert: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    if SCORING == "softmax":
+        logits = tl.where(is_expert, logits, -float("inf"))
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    elif SCORING == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        small = tl.exp(-tl.abs(logits))  # 1 + small would round it away, so the log's series stands in
+        log1p = tl.where(small < 0.01, small * (1 - small * (1 / 2 - small / 3)), tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+    return scores
+
+
+@triton.jit
+def _group_places(
+    merits: tl.tensor, experts: tl.tensor, is_expert: tl.tensor, GROUPS: tl.constexpr, GROUP_TOP: tl.constexpr
+) -> tl.tensor:
+    """[groups]: how many groups are better."""
+    groups, ranks = tl.arange(0, merits.shape[0]), tl.where(is_expert, rank(merits, experts), UNRANKED)
+    totals = tl.zeros(groups.shape, tl.float32)
+    for _ in tl.static_range(GROUP_TOP):
+        best = tl.max(ranks, 1)
+        totals += score_of(best)
+        ranks = tl.where(ranks == best[:, None], UNRANKED, ranks)
+    group_ranks = tl.where(groups < GROUPS, rank(totals, groups), UNRANKED)
+    return tl.sum((group_ranks[None, :] > group_ranks[:, None]).to(tl.int32), 1)

@@ -1,6 +1,7 @@
 import pytest
+import torch
 
-from crossfeed.models.kernels.activation import swiglu
+from crossfeed.models.kernels.activation import SILU, Gating, swiglu
 from crossfeed.models.kernels.norm import add_rms_norm, rms_norm
 
 SHAPES = [(1, 80), (5, 1024), (3, 2501)]
@@ -19,6 +20,13 @@ def test_add_rms_norm_also_updates_the_residual(twins, tokens, width):
     twins.assert_close(residual, added)
 
 
+@pytest.mark.parametrize("has_gain", [False, True])
+def test_rms_norm_of_some_heads_channels(twins, has_gain):
+    gain = torch.randn(24, device=twins.device) if has_gain else None
+    twins.assert_agree(rms_norm, twins.random(3, 5, 40)[:, 1:4, 8:32], gain, 1e-2)
+
+
+@pytest.mark.parametrize("gating", [SILU, Gating(limit=1.25), Gating(2.0, 1.702, 1.0)], ids=str)
 @pytest.mark.parametrize(("tokens", "width"), SHAPES)
-def test_swiglu(twins, tokens, width):
-    twins.assert_agree(swiglu, twins.random(tokens, 2 * width, scale=3))
+def test_swiglu(twins, tokens, width, gating):
+    twins.assert_agree(swiglu, twins.random(tokens, 2 * width, scale=3), gating)

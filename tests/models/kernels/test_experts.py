@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from crossfeed.models.kernels.activation import Gating
 from crossfeed.models.kernels.experts import expert_mlp
-from crossfeed.models.kernels.routing import route
+from tests.models.kernels.formats import FORMATS, random_quantized
 
 # The interpreter computes with numpy, which warns of NaN even where the result is dropped.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -23,29 +24,34 @@ def expert_inputs(twins, tokens, experts, top_k, hidden, width):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k", "hidden"),
-    [(1, 32, 8, 1024), (37, 12, 3, 200), (5, 384, 6, 80), (2, 2, 1, 64)],
-)
-def test_route(twins, tokens, experts, top_k, hidden):
-    inputs = twins.random(tokens, hidden), twins.random(experts, hidden, scale=hidden**-0.5), top_k
-    expert_ids, weights = twins.fast(route)(*inputs)
-    expected_ids, expected_weights = twins.plain(route, *inputs)
-    torch.testing.assert_close(expert_ids, expected_ids)
-    torch.testing.assert_close(weights, expected_weights)
-
-
-@pytest.mark.parametrize("value", [torch.nan, -torch.nan, -torch.inf, 0.0])
-def test_route_picks_distinct_experts_whatever_the_input(twins, value):
-    hidden = twins.random(1, 64).fill_(value)
-    expert_ids, _ = twins.fast(route)(hidden, twins.random(12, 64).abs(), 3)
-    assert len(set(expert_ids[0].tolist()) & set(range(12))) == 3
-
-
-@pytest.mark.parametrize(
     ("tokens", "experts", "top_k"), [(0, 4, 2), (1, 12, 3), (16, 4, 4), (17, 5, 2), (70, 6, 3), (300, 3, 2)]
 )
 def test_expert_mlp(twins, tokens, experts, top_k):
     twins.assert_agree(expert_mlp, *expert_inputs(twins, tokens, experts, top_k, hidden=80, width=48))
+
+
+def test_few_tokens_that_share_experts_among_many(twins):
+    hidden, expert_ids, weights, gate_up, down = expert_inputs(twins, 3, 13, 3, hidden=80, width=48)
+    expert_ids.copy_(torch.tensor([[12, 0, 5], [5, -1, 12], [-1, 7, 5]]))
+    inputs = hidden, expert_ids, torch.rand_like(weights), gate_up, down
+    twins.assert_agree(expert_mlp, *inputs, Gating(1.25, 1.702, 1.0))
+
+
+def check_quantized(twins, name, tokens, experts, top_k, hidden, width):
+    *routed, _, _ = expert_inputs(twins, tokens, experts, top_k, hidden, width)
+    gate_up = random_quantized(twins, name, experts, 2 * width, hidden)
+    twins.assert_agree(expert_mlp, *routed, gate_up, random_quantized(twins, name, experts, hidden, width))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantized_experts(twins, name):
+    check_quantized(twins, name, tokens=3, experts=2, top_k=2, hidden=160, width=96)
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 150, 1000])
+@pytest.mark.parametrize("name", ["fp8-joined", "mxfp8", "mxfp4"])
+def test_quantized_experts_in_every_tier(gpu_twins, name, tokens):
+    check_quantized(gpu_twins, name, tokens, experts=16, top_k=3, hidden=1024, width=704)
 
 
 @pytest.mark.parametrize("expert", [-1, 2])

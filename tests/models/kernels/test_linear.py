@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from crossfeed.models.kernels.linear import linear
+from crossfeed.models.kernels.quantized import dequantize
 from crossfeed.models.layers.linear import Linear
+from tests.models.kernels.formats import FORMATS, random_quantized
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 1024, 48), (16, 80, 389), (17, 64, 32)])
@@ -12,6 +14,20 @@ def test_linear(twins, tokens, inputs, outputs):
     twins.assert_agree(
         linear, twins.random(tokens, inputs), twins.random(outputs, inputs, scale=inputs**-0.5)
     )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_dequantize_gives_the_same_bits(twins, name):
+    weight = random_quantized(twins, name, 1, 150, 200)[0]
+    fields = weight.values, weight.scales, weight.block, twins.dtype
+    assert torch.equal(twins.fast(dequantize)(*fields), dequantize.__wrapped__(*fields))
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 512, 24), (17, 200, 70), (257, 64, 32)])
+@pytest.mark.parametrize("name", FORMATS)
+def test_linear_with_a_quantized_matrix(twins, name, tokens, inputs, outputs):
+    weight = random_quantized(twins, name, 1, outputs, inputs)[0]
+    twins.assert_agree(linear, twins.random(tokens, inputs), weight)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,14 +1,43 @@
 """Attention's inner loop: a softmax that is built up one block of keys at a time."""
 
+import math
+
 import triton
 import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def no_keys_yet(ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tl.tuple:
     """Each row's highest score; and relative to it, the sum of its weights and of its weighted values."""
-    peak = tl.full((ROWS,), -float("inf"), tl.float32)
+    peak = tl.full((ROWS,), -1e38, tl.float32)  # finite, since a block may have no visible key
     return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, HEAD_SIZE), tl.float32)
+
+
+@triton.jit
+def add_keys(so_far: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """scores: [rows, keys], -inf where hidden; values: [keys, head size]. Weights are 2 ** (score * scale)."""
+    peak, total, weighted = so_far
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    total = total * fade + tl.sum(weights, 1)
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
+    return new_peak, total, weighted
+
+
+@triton.jit
+def store_partial(
+    sums: tl.tuple, output: tl.tensor, log_mass: tl.tensor, rows: tl.tensor, is_row: tl.tensor
+) -> None:
+    """Writes `rows` of a contiguous Partial."""
+    peak, total, weighted = sums
+    WIDTH: tl.constexpr = weighted.shape[1]
+    divisor = tl.where(total == 0, 1.0, total)
+    channels = rows.to(tl.int64)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tl.store(output + channels, weighted * (1 / divisor)[:, None], is_row[:, None])
+    tl.store(log_mass + rows, tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) / LOG2_E), is_row)
 
 
 @triton.jit
@@ -31,7 +60,6 @@ def attend(
     last_visible: [rows, 1] or a scalar. None promises whole blocks of KEYS that every row may see.
     """
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    peak, total, weighted = so_far
     channels = tl.arange(0, HEAD_SIZE)[None, :]
     # Pages are looked up one block ahead, so that loading keys never waits for the table.
     ahead = start + tl.arange(0, KEYS)
@@ -50,10 +78,5 @@ def attend(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(positions[None, :] <= last_visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, total, weighted
+        so_far = add_keys(so_far, scores, values, scale)
+    return so_far

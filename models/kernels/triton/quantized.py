@@ -1,0 +1,130 @@
+"""From quantised storage to numbers, a tile at a time."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.kernels.triton.tiles import ceil_div
+from crossfeed.models.quantized import Quantized, Weight
+
+_ROWS, _DEPTH = 32, 128
+
+
+def dequantize(values: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    weight = Quantized(values, scales, block)
+    outputs, width = shape_of(weight)
+    output = torch.empty(outputs, width, dtype=dtype, device=values.device)
+    _dequantize[ceil_div(outputs, _ROWS), ceil_div(width, _DEPTH)](
+        output, *weight_arguments(weight), outputs, width, _ROWS, _DEPTH
+    )
+    return output
+
+
+def shape_of(weight: Weight) -> tuple[int, int]:
+    """Outputs and inputs."""
+    stored = weight if isinstance(weight, Tensor) else weight.values
+    return stored.shape[-2], stored.shape[-1] * (2 if stored.dtype == torch.uint8 else 1)
+
+
+def weight_arguments(weight: Weight) -> tuple[Tensor, Tensor | None, int, int]:
+    """A kernel's `values`, `scales`, `BLOCK_ROWS` and `BLOCK_COLUMNS`."""
+    if isinstance(weight, Tensor):
+        return weight.contiguous(), None, 1, 1
+    if weight.values.is_cuda:
+        _require_fp8(weight.values.device)
+    return weight.values.contiguous(), weight.scales.contiguous(), *weight.block
+
+
+@functools.cache
+def _require_fp8(device: torch.device) -> None:
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        name = torch.cuda.get_device_name(device)
+        raise SetupError(f"quantised weights need a GPU of compute capability 8.9 or later, not {name}")
+
+
+@triton.jit
+def weight_rows(
+    values: tl.tensor,
+    scales: tl.tensor,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+) -> tl.tuple:
+    """Where some rows of one matrix in a stack begin, among the values and among the scales."""
+    STORED: tl.constexpr = IN // 2 if values.dtype.element_ty == tl.uint8 else IN
+    scale_rows = matrix * ((OUT + BLOCK_ROWS - 1) // BLOCK_ROWS) + rows // BLOCK_ROWS
+    return (
+        values + (matrix * OUT + rows.to(tl.int64)) * STORED,
+        scales + scale_rows * ((IN + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS),
+    )
+
+
+@triton.jit
+def load_weights(
+    values: tl.tensor,
+    scales: tl.tensor,
+    has_row: tl.tensor,
+    start: tl.tensor,
+    BLOCK_COLUMNS: tl.constexpr,
+    IN: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[rows, DEPTH] in float32, from column `start`, a multiple of DEPTH. Takes `weight_rows`, as [rows, 1]."""
+    if values.dtype.element_ty == tl.uint8:
+        packed = load_columns(values, has_row, start // 2, IN // 2, DEPTH // 2)
+        numbers = tl.interleave(_from_fp4(packed & 15), _from_fp4(packed >> 4))
+    else:
+        numbers = load_columns(values, has_row, start, IN, DEPTH).to(tl.float32)
+
+    # The longest run of columns that is sure to have one scale.
+    RUN: tl.constexpr = min(DEPTH, BLOCK_COLUMNS & -BLOCK_COLUMNS)
+    runs = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
+    factors = tl.load(scales + runs // BLOCK_COLUMNS, has_row & (runs < IN), 0)
+    if factors.dtype == tl.uint8:  # a float32's exponent, except that the smallest is subnormal
+        factors = tl.maximum(factors.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    if RUN < DEPTH:
+        spread = tl.broadcast_to(factors[:, :, None], (values.shape[0], DEPTH // RUN, RUN))
+        factors = tl.reshape(spread, numbers.shape)
+    return numbers * factors
+
+
+@triton.jit
+def load_columns(
+    rows: tl.tensor, has_row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """[rows, DEPTH], with zeros outside. `rows` is [rows, 1] pointers, and `start` a multiple of DEPTH."""
+    columns = tl.multiple_of(start, DEPTH) + tl.arange(0, DEPTH)[None, :]
+    return tl.load(rows + columns, has_row if WIDTH % DEPTH == 0 else has_row & (columns < WIDTH), 0.0)
+
+
+@triton.jit
+def _from_fp4(codes: tl.tensor) -> tl.tensor:
+    """Moved into a float16's sign, lowest exponent bits and first mantissa bit, a code is 2 ** 14 too small."""
+    wide = codes.to(tl.uint16)
+    return ((wide & 7) << 9 | (wide & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+
+
+@triton.jit
+def _dequantize(
+    output: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * DEPTH
+    values, scales = weight_rows(values, scales, 0, rows, BLOCK_ROWS, BLOCK_COLUMNS, OUT, IN)
+    numbers = load_weights(values, scales, rows < OUT, start, BLOCK_COLUMNS, IN, DEPTH)
+    columns = start + tl.arange(0, DEPTH)[None, :]
+    tl.store(output + rows.to(tl.int64) * IN + columns, numbers, (rows < OUT) & (columns < IN))

@@ -1,0 +1,29 @@
+"""Random weights in each quantised format."""
+
+import math
+
+import torch
+
+from crossfeed.models.quantized import Quantized
+
+# Whether the values are FP4, the scales' type, and the block.
+FORMATS = {
+    "fp8-joined": (False, torch.float32, (64, 128)),
+    "fp8-odd-blocks": (False, torch.uint8, (24, 48)),
+    "mxfp8": (False, torch.uint8, (1, 32)),
+    "mxfp4": (True, torch.uint8, (1, 32)),
+    "fp4-float-scales": (True, torch.float32, (1, 32)),
+}
+
+
+def random_quantized(twins, name, matrices, outputs, inputs):
+    """A stack whose products are a little below 1 in size. Neighbouring scales differ."""
+    fp4, scale_dtype, block = FORMATS[name]
+    if fp4:
+        values = torch.randint(256, (matrices, outputs, inputs // 2), dtype=torch.uint8, device=twins.device)
+    else:
+        values = (3 * torch.randn(matrices, outputs, inputs, device=twins.device)).to(torch.float8_e4m3fn)
+    blocks = matrices, -(-outputs // block[0]), -(-inputs // block[1])
+    exponents = -math.log2(3 * inputs**0.5) - 2 * torch.rand(blocks, device=twins.device)
+    scales = 2**exponents if scale_dtype == torch.float32 else (exponents + 127).round().to(torch.uint8)
+    return Quantized(values, scales, block)

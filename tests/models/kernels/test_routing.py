@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from crossfeed.models.kernels.routing import Routing, route
+
+# The interpreter computes with numpy, which warns of NaN even where the result is dropped.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+# Experts, the rule, and whether there is a bias.
+RULES = {
+    "granite": (32, Routing(8), False),
+    "two": (2, Routing(1), False),
+    "v2": (160, Routing(6, "softmax", False, 16.0, groups=8, kept_groups=3), False),
+    "v3": (256, Routing(8, "sigmoid", True, 2.5, groups=8, kept_groups=4, group_top=2), True),
+    "odd-groups": (15, Routing(3, "sigmoid", True, 2.5, groups=3, kept_groups=2, group_top=2), True),
+    "v4": (384, Routing(6, "sqrtsoftplus", True, 1.5), True),
+}
+
+
+def check_route(twins, name, tokens, hidden):
+    experts, rule, biased = RULES[name]
+    bias = torch.randn(experts, device=twins.device) / 6 - 2 if biased else None  # every merit is negative
+    inputs = twins.random(tokens, hidden), twins.random(experts, hidden, scale=hidden**-0.5), rule, bias
+    expert_ids, weights = twins.fast(route)(*inputs)
+    expected_ids, expected_weights = twins.plain(route, *inputs)
+    same = (expert_ids == expected_ids).all(1)
+    assert (~same).sum() <= tokens // 200  # among many tokens, some have near ties
+    torch.testing.assert_close(weights[same], expected_weights[same], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_route(twins, name):
+    check_route(twins, name, tokens=3, hidden=72)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(2, 1024), (17, 200)])
+def test_a_product_of_several_tiles(twins, tokens, hidden):
+    check_route(twins, "odd-groups", tokens, hidden)
+
+
+@pytest.mark.parametrize("tokens", [1, 100, 700, 4099])
+@pytest.mark.parametrize("name", ["v3", "v4"])
+def test_every_tier_at_full_size(gpu_twins, name, tokens):
+    check_route(gpu_twins, name, tokens, hidden=7168)
+
+
+def test_fixed_choices_are_weighed_even_if_their_scores_are_tiny(twins):
+    hidden, router = twins.random(4, 64).abs(), -twins.random(12, 64, scale=0.5).abs()
+    fixed = torch.rand(4, 12, device=twins.device).topk(3).indices.int()
+    inputs = hidden, router, Routing(3, "sqrtsoftplus", scale=1.5), None, fixed
+    torch.testing.assert_close(twins.fast(route)(*inputs), twins.plain(route, *inputs), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rule", [Routing(3), RULES["odd-groups"][1]], ids=["plain", "grouped"])
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, -torch.inf, 0.0])
+def test_route_picks_distinct_experts_whatever_the_input(twins, value, rule):
+    hidden = twins.random(1, 64).fill_(value)
+    expert_ids, _ = twins.fast(route)(hidden, twins.random(15, 64).abs(), rule)
+    assert len(set(expert_ids[0].tolist()) & set(range(15))) == 3
