@@ -12,22 +12,23 @@ from tests.support.tiny import write_tokenizer
 
 # Those that fit one GPU.
 SHAPES = {name: PUBLISHED[name] for name in ("granite-1b", "deepseek-v2-lite", "sarvam-30b")}
+_TENSORS_PER_SHARD = 256
 
 
 def write_shape(name: str, folder: Path) -> Path:
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     write_tokenizer(folder, SHAPES[name]["vocab_size"])
     torch.manual_seed(0)
-    tensors = {key: _draw(key, shape) for key, shape in Checkpoint(folder).tensor_shapes().items()}
-    save_file(tensors, folder / "model.safetensors")
+    shapes = list(Checkpoint(folder).tensor_shapes().items())
+    for start in range(0, len(shapes), _TENSORS_PER_SHARD):
+        tensors = {key: _draw(key, shape) for key, shape in shapes[start : start + _TENSORS_PER_SHARD]}
+        save_file(tensors, folder / f"model-{start}.safetensors")
     return folder
 
 
 def _draw(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     if len(shape) == 1:
-        return torch.ones(shape, dtype=torch.bfloat16)
-    # Unit embeddings keep tokens distinct through the stack, so that routing spreads over the experts.
-    spread = 1.0 if "embed_tokens" in name else 0.02
-    return (
-        (torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu") * spread).bfloat16().cpu()
-    )
+        return (torch.zeros if name.endswith("bias") else torch.ones)(shape, dtype=torch.bfloat16)
+    # Unit embeddings and a quiet attention keep tokens distinct, so that routing spreads over the experts.
+    spread = 1.0 if "embed" in name else 0.005 if "o_proj" in name and shape[0] > 1024 else 0.02
+    return (torch.randn(shape, device="cuda") * spread).bfloat16().cpu()

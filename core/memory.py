@@ -34,7 +34,7 @@ class DeviceBudget:
     free_at_start: int
     memory_fraction: float
     weight_bytes: tuple[int, ...]  # of each rank on the device
-    buffer_bytes: int = 0  # the same for each
+    buffers: Buffers = Buffers(0, 0, 0)  # noqa: RUF009 (immutable; the same for each rank)
 
     @property
     def allowed(self) -> int:
@@ -48,9 +48,9 @@ class DeviceBudget:
         self, free_when_loaded: int, page_bytes: int, page_size: int, context: int | None
     ) -> int:
         """What loading and warming up have left, in equal shares. A share must hold the whole `context`."""
-        # Host memory that has not been touched yet still shows as free.
-        at_least = sum(weights + self.buffer_bytes for weights in self.weight_bytes)
-        used = max(self.free_at_start - free_when_loaded, at_least)
+        # The rings come with the pool. Host memory that has not been touched yet still shows as free.
+        measured = self.free_at_start - free_when_loaded + len(self.weight_bytes) * self.buffers.rings
+        used = max(measured, sum(weights + sum(self.buffers) for weights in self.weight_bytes))
         pages = (self.allowed - used) // len(self.weight_bytes) // page_bytes - 1  # one is scratch
         if pages * page_size < (context or _SMALLEST_USEFUL_POOL):
             tokens = (

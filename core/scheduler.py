@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from crossfeed.core.errors import RequestError
 from crossfeed.core.pages import PagePool
 from crossfeed.core.request import Admitted, Event, Finished, Load, Logprobs, Part, Request, Token
-from crossfeed.core.sequence import Phase, Plan, Sequence, Snapshot, Work
+from crossfeed.core.sequence import PADDING_SLOT, Phase, Plan, Sequence, Snapshot, Work
 from crossfeed.core.snapshots import Snapshots
 
 
@@ -31,7 +31,7 @@ class SchedulerLimits:
 
     @property
     def rings(self) -> int:
-        """One for each slot, one for padding, and then the snapshots."""
+        """One for padding, one for each slot, and then the snapshots."""
         return self.max_running + 1 + self.snapshots if self.snapshot_interval else 0
 
 
@@ -45,7 +45,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}  # oldest first
-        self._free_slots = list(reversed(range(limits.max_running)))
+        self._free_slots = list(range(limits.max_running, PADDING_SLOT, -1))
         self._prefill_tokens = self._generated_tokens = self._preemptions = 0
 
     def load(self) -> Load:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from crossfeed.core.pages import hash_page
 from crossfeed.core.request import FinishReason, Request
 
+PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
+
 
 class Phase(Enum):
     WAITING = auto()  # for pages and a slot
@@ -25,7 +27,7 @@ class Sequence:
         self.tokens = array("i", request.tokens)  # committed tokens only
         self.final_length = request.prompt_length + request.sampling.max_tokens
         self.phase = Phase.WAITING
-        self.slot = -1  # its ring, and its row in the tables on the device
+        self.slot = PADDING_SLOT  # its ring, and its row in the tables on the device
         self.pages: list[int] = []
         self.start = 0  # the state before this position was cached or pulled
         self.computed = 0  # by steps that have finished

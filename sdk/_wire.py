@@ -102,7 +102,7 @@ def _naming(argument: str) -> Iterator[None]:
 def error_from(failure: grpc.RpcError, address: str) -> errors.CrossfeedError:
     code, message = failure.code(), failure.details() or failure.code().name
     if code == grpc.StatusCode.UNAVAILABLE:
-        message = f"no service at {address}: {message}"
+        message = f"{address} is unavailable: {message}"
     return _ERRORS.get(code, errors.CrossfeedError)(message)
 
 

@@ -1,5 +1,6 @@
 """The `crossfeed` command. Each command imports what it needs when it runs, so that all start fast."""
 
+import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -34,6 +35,7 @@ def _root(
 
 
 def main() -> NoReturn:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC logs every connection that a peer closes
     try:
         sys.exit(app(prog_name="crossfeed", standalone_mode=False))
     except (SetupError, CrossfeedError) as error:

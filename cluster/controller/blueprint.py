@@ -56,7 +56,7 @@ class Blueprint:
     ) -> DeviceBudget:
         """For the ranks on one device, given each one's weights. Refuses weights that cannot fit."""
         fraction = self.deployment.limits.memory_fraction
-        budget = DeviceBudget(device, free_bytes, fraction, tuple(weight_bytes), sum(self.buffers(limits)))
+        budget = DeviceBudget(device, free_bytes, fraction, tuple(weight_bytes), self.buffers(limits))
         budget.check_weights_fit()
         return budget
 

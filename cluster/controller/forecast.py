@@ -106,7 +106,8 @@ def _rank_memory(
         return memory
     try:
         budget = blueprint.budget(gpu.name, gpu.usable_bytes, [weight_bytes], limits)
-        pages = blueprint.pool_pages(budget, gpu.usable_bytes - weight_bytes - sum(buffers) - working)
+        free_when_loaded = gpu.usable_bytes - weight_bytes - buffers.sampler - buffers.page_table - working
+        pages = blueprint.pool_pages(budget, free_when_loaded)
     except SetupError as error:
         return replace(memory, problem=str(error))
     return replace(

@@ -46,9 +46,9 @@ async def admit(request: GenerateRequest, model: ServedModel, tokenizer: Tokeniz
     check_stop_strings(request.sampling.stop)
 
     if request.HasField("tokens") or request.ByteSize() <= _INLINE_BYTES:
-        prompt = _prompt_tokens(request, tokenizer)
+        prompt = _prompt_tokens(request, tokenizer, model.max_context)
     else:
-        prompt = await asyncio.to_thread(_prompt_tokens, request, tokenizer)
+        prompt = await asyncio.to_thread(_prompt_tokens, request, tokenizer, model.max_context)
     if not prompt:
         raise RequestError("the prompt is empty")
     max_tokens = _max_tokens(request.sampling, len(prompt), model.max_context)
@@ -60,13 +60,13 @@ async def admit(request: GenerateRequest, model: ServedModel, tokenizer: Tokeniz
     return Job(request.model or model.names[0], prompt, sampling, tuple(request.sampling.stop), arrived)
 
 
-def _prompt_tokens(request: GenerateRequest, tokenizer: Tokenizer) -> list[int]:
+def _prompt_tokens(request: GenerateRequest, tokenizer: Tokenizer, context: int) -> list[int]:
     if request.text:
-        return tokenizer.encode(request.text)
+        return tokenizer.encode(request.text, context)
     if messages := request.conversation.messages:
         if not all(message.role for message in messages):
             raise RequestError("every message needs a role")
-        return tokenizer.encode_chat([{"role": m.role, "content": m.content} for m in messages])
+        return tokenizer.encode_chat([{"role": m.role, "content": m.content} for m in messages], context)
     return request.tokens.ids[:]
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
 }
+_LONG_TOKEN = 8  # characters, which few texts reach on average
+_QUICK_CHARACTERS = 2**16
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # The tokenizer classes for which `add_bos_token` has a meaning. Other classes' configs carry it unused.
@@ -37,14 +40,17 @@ class Tokenizer:
         # What a token adds to a text that has already begun. Streaming needs nothing else.
         self.piece = functools.cache(self._piece)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, context: int = sys.maxsize) -> list[int]:
         """Adds the tokens, such as a beginning of sequence, that the checkpoint puts around a text."""
+        self._refuse_if_far_too_long(text, context)
         return self._opening + self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, context: int = sys.maxsize) -> list[int]:
         if self._chat_format is None:
             raise RequestError("this model has no chat template: send text or token ids instead")
-        return self._encode(self._chat_format(messages), add_special_tokens=False)
+        text = self._chat_format(messages)
+        self._refuse_if_far_too_long(text, context)
+        return self._encode(text, add_special_tokens=False)
 
     def opening_piece(self, token_id: int) -> bytes:
         """What a token adds to an empty text. It is empty for special tokens and unknown ids."""
@@ -79,6 +85,14 @@ class Tokenizer:
         twice: str = self._tokenizer.decode([token_id, token_id])
         opening = self.opening_piece(token_id)
         return twice[len(once) :].encode() if opening == once.encode() else opening
+
+    def _refuse_if_far_too_long(self, text: str, context: int) -> None:
+        """From the text's beginning alone: tokenizing megabytes takes seconds, and a gigabyte."""
+        characters = max(_LONG_TOKEN * context, _QUICK_CHARACTERS)
+        while characters < len(text):
+            if len(self._encode(text[:characters], add_special_tokens=False)) > context + _LONG_TOKEN:
+                raise RequestError(f"the prompt has more tokens than the context of {context}")
+            characters *= 2
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

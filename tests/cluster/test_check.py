@@ -5,7 +5,7 @@ import torch
 
 from crossfeed.cluster.controller.blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.core.memory import DeviceBudget
+from crossfeed.core.memory import Buffers, DeviceBudget
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
@@ -106,9 +106,9 @@ def test_buffers_are_what_a_rank_allocates(folder):
     pool = StatePool(blueprint.state_layout, 0, CPU.device, limits.rings)
     runner = Runner(blueprint.checkpoint.outline("float32", 1), pool, limits, CPU)
     sampler = sum(held.nbytes for held in vars(runner._sampler).values() if isinstance(held, torch.Tensor))
-    assert blueprint.buffers(limits) == (pool.rings.nbytes, sampler, runner.inputs._page_table.nbytes)
+    assert blueprint.buffers(limits) == (pool.rings.nbytes, sampler, runner._inputs._page_table.nbytes)
 
 
 def test_buffers_count_even_where_the_free_memory_does_not_show_them():
-    budget = DeviceBudget("host", 10_000, 1.0, weight_bytes=(1000, 1000), buffer_bytes=500)
+    budget = DeviceBudget("host", 10_000, 1.0, weight_bytes=(1000, 1000), buffers=Buffers(100, 300, 100))
     assert budget.pages_per_rank(free_when_loaded=8000, page_bytes=100, page_size=32, context=None) == 34

@@ -234,3 +234,11 @@ def test_a_bad_file_is_named(tmp_path, file, content, expected):
         (tmp_path / file).write_bytes(content)
     with pytest.raises(SetupError, match=expected):
         Tokenizer(tmp_path)
+
+
+def test_a_text_far_beyond_the_context_is_refused_from_its_beginning_and_a_sparse_one_is_not():
+    tokenizer = Tokenizer(tokenizer_folder(SMOLLM))
+    with pytest.raises(RequestError, match="more tokens than the context of 100"):
+        tokenizer.encode("word " * 20_000 + "\ud800", context=100)  # its end could not be tokenized
+    sparse = " international" * 4999
+    assert len(tokenizer.encode(sparse, context=5000)) == 4999

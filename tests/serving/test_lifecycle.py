@@ -66,7 +66,9 @@ def test_a_rank_that_dies_before_the_router_has_reached_it_is_named(tiny):
             process for process in server.processes() if "crossfeed.cluster.router" in process.cmdline()
         )
         router.suspend()
-        wait_for(lambda: [rank for rank in rank_processes(server) if "Rank.serve" in rank.name()])[0].kill()
+        wait_for(lambda: [rank for rank in rank_processes(server) if "Rank.serve" in rank.cmdline()[0]])[
+            0
+        ].kill()
         assert_refused(server, "rank 0 of decode-0", "its process died")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.core.scheduler import SchedulerLimits
-from crossfeed.core.sequence import Plan
+from crossfeed.core.sequence import PADDING_SLOT, Plan
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.copies import Copier
@@ -22,7 +22,6 @@ class Inputs:
         self._pool = pool
         self._copier = copier
         self._page_size = limits.page_size
-        self.scratch_slot = limits.max_running
         slots, pages = limits.max_running + 1, limits.max_context // limits.page_size + 1
         self._page_table = torch.full(
             (slots, pages), pool.scratch_page, dtype=torch.int32, device=copier.device
@@ -44,7 +43,7 @@ class Inputs:
     def pack(self, plan: Plan, tokens: int) -> Tensor:
         """[token id | position | slot, tokens], padded from the plan's size."""
         packed = np.zeros((3, tokens), dtype=np.int32)
-        packed[2, plan.tokens :] = self.scratch_slot
+        packed[2, plan.tokens :] = PADDING_SLOT
         packed[:, : len(plan.decodes)] = (
             [s.tokens[at] if at < len(s.tokens) else _ON_DEVICE for s, at, _, _ in plan.decodes],
             [work.position for work in plan.decodes],

@@ -32,11 +32,11 @@ class Replica(NamedTuple):
     def warm_up(self) -> None:
         """On a GPU, compiles the kernels. The allocator keeps the memory that the largest step took."""
         if self.platform.asynchronous:
-            warm_up(self._runner(pages=0), self.ranks)
+            warm_up(self._runner(pages=0, rings=1), self.ranks)
 
     def build_engine(self, pages: int, weights: Mapping[str, str]) -> tuple[NativeEngine, Lockstep]:
         """`weights` identifies the checkpoint: state is exchanged only with a replica that has the same."""
-        runner = self._runner(pages)
+        runner = self._runner(pages, self.limits.rings)
         buckets: tuple[int, ...] = ()
         if self.platform.asynchronous:
             buckets = graph_buckets(self.limits.max_running)
@@ -48,7 +48,7 @@ class Replica(NamedTuple):
         lockstep = Lockstep(self.votes, buckets)
         return NativeEngine(runner, lockstep, reader, overlap=self.platform.asynchronous), lockstep
 
-    def _runner(self, pages: int) -> Runner:
+    def _runner(self, pages: int, rings: int) -> Runner:
         layout = StateLayout(self.model.states, self.limits.page_size)
-        pool = StatePool(layout, pages, self.platform.device, self.limits.rings)
+        pool = StatePool(layout, pages, self.platform.device, rings)
         return Runner(self.model, pool, self.limits, self.platform)

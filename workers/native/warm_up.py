@@ -13,7 +13,7 @@ _EVERY_OPTION = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, 
 
 
 def warm_up(runner: Runner, ranks: int) -> None:
-    """Every rank of a group must call this together. Only the scratch page is written."""
+    """Every rank of a group must call this together. Only the padding slot is used."""
     for plan in _plans(runner):
         runner.launch(plan, StepShape((plan.tokens,) * ranks, None)).wait()
 
@@ -37,9 +37,7 @@ def _doublings(limit: int) -> list[int]:
 def _plan(runner: Runner, decodes: int, chunked_tokens: int, sampling: SamplingParams) -> Plan:
     def work(length: int) -> Work:
         tokens = [index % runner.model.vocab_size for index in range(length)]
-        sequence = Sequence(Request(0, tokens, length, sampling))
-        sequence.slot = runner.inputs.scratch_slot
-        return Work(sequence, 0, length, samples=True)
+        return Work(Sequence(Request(0, tokens, length, sampling)), 0, length, samples=True)
 
     longest = runner.limits.max_context
     chunks = [work(min(longest, chunked_tokens - done)) for done in range(0, chunked_tokens, longest)]
