@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.paged import read_entries
-from crossfeed.models.kernels.partial import Partial, attend, query_tiles
+from crossfeed.models.kernels.partial import Partial, attend, empty_partial, query_tiles
 from crossfeed.models.kernels.twin import triton_on_gpu
 
 
@@ -21,7 +21,7 @@ def attend_to_entries(
     queries: [tokens, heads, width], for all of the batch or for its one-token sequences only
     cache: [pages, 1, entries in a page, width]
     """
-    result = _empty_partial(queries, value_width)
+    result = empty_partial(queries, value_width)
     for span in batch.spans():
         if span.offset == len(queries):
             break
@@ -40,7 +40,7 @@ def attend_to_selected(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, value_width: int, selected: Tensor
 ) -> Partial:
     """As `attend_to_entries`, but reads only `selected`: [tokens, top_k] indices of entries, or -1."""
-    result, per_page = _empty_partial(queries, value_width), cache.shape[2]
+    result, per_page = empty_partial(queries, value_width), cache.shape[2]
     for span in batch.spans():
         for rows in query_tiles(span, selected.shape[1] * max(queries.shape[1:])):
             chosen, indices = selected[rows] >= 0, selected[rows].clamp(min=0)
@@ -78,10 +78,3 @@ def select_entries(
 def _visible(positions: Tensor, entries: int, tokens_per_entry: int) -> Tensor:
     """[tokens, entries]"""
     return torch.arange(entries, device=positions.device) < (positions[:, None] + 1) // tokens_per_entry
-
-
-def _empty_partial(queries: Tensor, value_width: int) -> Partial:
-    tokens, heads, _ = queries.shape
-    return Partial(
-        queries.new_empty(tokens, heads, value_width), queries.new_empty(tokens, heads, dtype=torch.float32)
-    )

@@ -17,6 +17,13 @@ class Partial(NamedTuple):
     log_mass: Tensor  # [tokens, heads], float32: the log of the softmax's denominator
 
 
+def empty_partial(queries: Tensor, value_width: int) -> Partial:
+    tokens, heads, _ = queries.shape
+    return Partial(
+        queries.new_empty(tokens, heads, value_width), queries.new_empty(tokens, heads, dtype=torch.float32)
+    )
+
+
 @triton_on_gpu
 def merge(sinks: Tensor, *parts: Partial) -> Tensor:
     """One softmax over one or two parts' keys. exp(sinks), [heads], joins the denominator only."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.kernels.norm import normalise
 from crossfeed.models.kernels.paged import write_entries
-from crossfeed.models.kernels.partial import Partial, attend, query_tiles
+from crossfeed.models.kernels.partial import Partial, attend, empty_partial, query_tiles
 from crossfeed.models.kernels.rope import Rotary, rotate
 from crossfeed.models.kernels.twin import triton_on_gpu
 
@@ -43,7 +43,7 @@ def attend_to_window(
 
     queries: [tokens, heads, width]; rows: [tokens, width]
     """
-    result = Partial(torch.empty_like(queries), queries.new_empty(queries.shape[:2], dtype=torch.float32))
+    result = empty_partial(queries, queries.shape[2])
     for span in batch.spans():
         history = _with_history(rows, ring, span, window - 1).float()
         windows = history.unfold(0, window, 1)  # [span, width, window]

@@ -1,0 +1,236 @@
+"""Attention in which each token reads its own keys: its whole context, or the blocks of it that it chose.
+
+A program's rows are heads of one token, so this suits models in which many heads share their keys.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.partial import Partial, empty_partial
+from crossfeed.models.kernels.triton.attention.parts import MOST_TOKENS, find_part, merge_parts
+from crossfeed.models.kernels.triton.attention.softmax import LOG2_E, add_keys, no_keys_yet, store_partial
+from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
+
+_WIDTHS = (16, 32, 64, 128, 256, 512)
+_PROCESSORS = 132  # of an H100 or H200
+
+
+class Keys(NamedTuple):
+    cache: Tensor  # [pages, kv heads, entries in a page, width]; an entry starts with its key
+    value_start: int  # the channel of an entry at which its value starts
+    value_width: int
+    tokens_per_entry: int = 1
+    chosen: Tensor | None = None  # [tokens, kv heads, count] blocks, or -1. None stands for all.
+    block_size: int = 1  # entries
+
+
+class Plan(NamedTuple):
+    tile: Tile  # heads by keys
+    programs: int  # that fill the GPU
+
+
+def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> Partial:
+    """queries: [tokens, heads, key width], for the batch's first tokens"""
+    (tokens, heads, key_width), (_, kv_heads, page_size, entry_width) = queries.shape, keys.cache.shape
+    tile, programs = plan(heads // kv_heads, keys.value_width, queries.itemsize)
+    if key_width != keys.value_width:
+        require_width("keys' channels beyond the value's", key_width - keys.value_width)
+    head_tiles = kv_heads * ceil_div(heads // kv_heads, tile.rows)
+    shares = max(1, programs // head_tiles) if tokens <= MOST_TOKENS.value else 0
+
+    queries, result = with_dense_rows(queries), empty_partial(queries, keys.value_width)
+    scratch = Partial(
+        queries.new_empty(shares + 1, heads, keys.value_width, dtype=torch.float32),
+        queries.new_empty(shares + 1, heads, dtype=torch.float32),
+    )
+    places = queries.new_empty(tokens, 2, dtype=torch.int32)
+    _attend_part[((tokens + shares) * head_tiles,)](
+        queries,
+        keys.cache,
+        None if keys.chosen is None else keys.chosen.contiguous(),
+        *result,
+        *scratch,
+        places,
+        batch.positions,
+        batch.slots,
+        batch.page_table,
+        batch.page_table.stride(0),
+        tokens,
+        shares,
+        *queries.stride()[:2],
+        scale,
+        PAGE_STRIDE=keys.cache.stride(0),
+        HEAD_STRIDE=keys.cache.stride(1),
+        PAGE_SIZE=page_size,
+        ENTRY_WIDTH=entry_width,
+        VALUE_START=keys.value_start,
+        VALUE_WIDTH=keys.value_width,
+        EXTRA_WIDTH=key_width - keys.value_width,
+        TOKENS_PER_ENTRY=keys.tokens_per_entry,
+        CHOSEN=0 if keys.chosen is None else keys.chosen.shape[2],
+        BLOCK_SIZE=keys.block_size,
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        ROWS=tile.rows,
+        KEYS=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if shares:
+        merge_parts(scratch, places, result)
+    return result
+
+
+@functools.cache
+def plan(group: int, value_width: int, itemsize: int) -> Plan:
+    """group: how many heads share their keys"""
+    require_width("values", value_width)
+    if itemsize == 4:
+        return Plan(Tile(16, 16, value_width, warps=8, stages=1), _PROCESSORS)
+    if value_width <= 128:
+        return Plan(Tile(16, 32, value_width, warps=2, stages=3), 6 * _PROCESSORS)
+    if group <= 32:
+        return Plan(Tile(16, 32, value_width, warps=4, stages=3), 2 * _PROCESSORS)
+    return Plan(Tile(64, 32, value_width, warps=8, stages=3), _PROCESSORS)
+
+
+def require_width(what: str, width: int) -> None:
+    if width not in _WIDTHS:
+        raise SetupError(f"attention on a GPU supports the widths {_WIDTHS} for {what}, not {width}")
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride", "tokens", "shares"])
+def _attend_part(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    chosen: tl.tensor,  # or None
+    output: tl.tensor,
+    log_mass: tl.tensor,
+    part_outputs: tl.tensor,
+    part_log_masses: tl.tensor,
+    places: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    tokens: tl.tensor,
+    shares: tl.tensor,
+    token_stride: tl.tensor,
+    query_stride: tl.tensor,
+    scale: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    ENTRY_WIDTH: tl.constexpr,
+    VALUE_START: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    EXTRA_WIDTH: tl.constexpr,
+    TOKENS_PER_ENTRY: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    # Programs that read the same keys are neighbours, so that they meet in the L2 cache.
+    TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+    program = tl.program_id(0)
+    tile, kv_head, token = program % TILES, program // TILES % KV_HEADS, program // (TILES * KV_HEADS)
+    part, parts, first_row = 0, 1, 0
+    if shares > 0:
+        each = tl.arange(0, MOST_TOKENS)
+        counts = (tl.load(positions + each, each < tokens, -1) + 1) // TOKENS_PER_ENTRY
+        if chosen is not None:
+            counts = tl.minimum(counts, CHOSEN * BLOCK_SIZE)
+        token, part, parts, first_row = find_part(token, counts, tokens, shares)
+    if token >= tokens:
+        return
+    tl.store(places + 2 * token, first_row)
+    tl.store(places + 2 * token + 1, parts)
+
+    visible = (tl.load(positions + token) + 1) // TOKENS_PER_ENTRY
+    pages = page_table + tl.load(slots + token) * table_stride
+    count = visible
+    if chosen is not None:
+        chosen += (token * KV_HEADS + kv_head) * CHOSEN
+        count = _without_padding(chosen, CHOSEN) * BLOCK_SIZE
+    steps = tl.cdiv(count, KEYS)
+    start, stop = steps * part // parts * KEYS, tl.minimum(steps * (part + 1) // parts * KEYS, count)
+
+    in_group = tile * ROWS + tl.arange(0, ROWS)
+    heads, is_head = kv_head * GROUP + in_group, in_group < GROUP
+    own = queries + token.to(tl.int64) * token_stride + heads[:, None].to(tl.int64) * query_stride
+    channels = tl.arange(0, VALUE_WIDTH)[None, :]
+    own_main = tl.load(own + channels, is_head[:, None], 0.0)
+    if EXTRA_WIDTH:  # a tile's sides are powers of two, so 576 channels are 512 and 64
+        extra_channels = VALUE_WIDTH + tl.arange(0, EXTRA_WIDTH)[None, :]
+        own_extra = tl.load(own + extra_channels, is_head[:, None], 0.0)
+
+    # Pages are looked up one step ahead, and blocks two, so that loading keys waits for neither.
+    entries = _entries(_blocks(chosen, start, stop, BLOCK_SIZE, KEYS), start, visible, BLOCK_SIZE)
+    page = tl.load(pages + entries // PAGE_SIZE, entries >= 0, 0)
+    blocks = _blocks(chosen, start + KEYS, stop, BLOCK_SIZE, KEYS)
+    sums = no_keys_yet(ROWS, VALUE_WIDTH)
+    for step in range(start, stop, KEYS):
+        if chosen is None:  # cheaper to work out again than to keep
+            entries = _blocks(None, step, stop, 1, KEYS)
+            blocks = _blocks(None, step + KEYS, stop, 1, KEYS)
+        exists = entries >= 0
+        offsets = page.to(tl.int64) * PAGE_STRIDE + entries % PAGE_SIZE * ENTRY_WIDTH
+        rows = cache + kv_head * HEAD_STRIDE + offsets[:, None]
+        entries = _entries(blocks, step + KEYS, visible, BLOCK_SIZE)
+        page = tl.load(pages + entries // PAGE_SIZE, entries >= 0, 0)
+        blocks = _blocks(chosen, step + 2 * KEYS, stop, BLOCK_SIZE, KEYS)
+
+        keys = tl.load(rows + channels, exists[:, None], 0.0)
+        values = tl.load(rows + VALUE_START + channels, exists[:, None], 0.0) if VALUE_START else keys
+        scores = tl.dot(own_main, tl.trans(keys), input_precision="ieee")
+        if EXTRA_WIDTH:
+            extra = tl.load(rows + extra_channels, exists[:, None], 0.0)
+            scores = tl.dot(own_extra, tl.trans(extra), scores, input_precision="ieee")
+        sums = add_keys(sums, tl.where(exists[None, :], scores, -float("inf")), values, scale * LOG2_E)
+
+    if parts == 1:
+        store_partial(sums, output, log_mass, token * KV_HEADS * GROUP + heads, is_head)
+    else:
+        scratch_rows = (first_row + part) * KV_HEADS * GROUP + heads
+        store_partial(sums, part_outputs, part_log_masses, scratch_rows, is_head)
+
+
+@triton.jit
+def _without_padding(chosen: tl.tensor, CHOSEN: tl.constexpr) -> tl.tensor:
+    """The length of the list, less the -1s at its end."""
+    places = tl.arange(0, triton.next_power_of_2(CHOSEN))
+    return tl.max(tl.where(tl.load(chosen + places, places < CHOSEN, -1) >= 0, places + 1, 0))
+
+
+@triton.jit
+def _blocks(
+    chosen: tl.tensor, start: tl.tensor, stop: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The block of each of a token's keys from `start` on, or -1. Without `chosen`, a block is one entry."""
+    keys = start + tl.arange(0, KEYS)
+    return (
+        tl.where(keys < stop, keys, -1)
+        if chosen is None
+        else tl.load(chosen + keys // BLOCK_SIZE, keys < stop, -1)
+    )
+
+
+@triton.jit
+def _entries(blocks: tl.tensor, start: tl.tensor, visible: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    """Where in their sequence those keys are. Negative for those that the token must not read."""
+    entries = blocks * BLOCK_SIZE + (start + tl.arange(0, blocks.shape[0])) % BLOCK_SIZE
+    return tl.where(entries < visible, entries, -1)

@@ -1,0 +1,149 @@
+"""An exact top-k of rows whose lengths only the device knows: one program per row.
+
+The k-th best score is found bit by bit, which takes up to 32 counts. So a long row is first thinned out to
+about what registers hold.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.kernels.triton.ranking import rank
+from crossfeed.models.kernels.triton.selection.scores import Scoring
+from crossfeed.models.kernels.triton.tiles import power_of_two
+
+_LARGEST_TOP_K = 4096
+_LOWEST = tl.constexpr(-(2**31))
+
+
+def keep_best(
+    scores: Tensor,
+    indices: Tensor,
+    row_length: int,
+    positions: Tensor,
+    scoring: Scoring,
+    tokens: range,
+    selected: Tensor,
+) -> None:
+    """Fills `selected[tokens]`. Overwrites `scores`, and `indices`, which is as large."""
+    _, lists, top_k = selected.shape
+    if top_k > _LARGEST_TOP_K:
+        raise SetupError(f"attention on a GPU supports a top-k of up to {_LARGEST_TOP_K}, not {top_k}")
+    tile = 512 if top_k <= 64 else max(4096, 2 * power_of_two(top_k))
+    _keep_best[(len(tokens) * lists,)](
+        scores,
+        indices,
+        selected,
+        positions,
+        tokens.start,
+        row_length,
+        LISTS=lists,
+        TOKENS_PER_CANDIDATE=scoring.tokens_per_candidate,
+        TOKENS_NEEDED=1 if scoring.blocks else scoring.tokens_per_entry,
+        TOP_K=top_k,
+        TILE=tile,
+        num_warps=tile // 512,
+    )
+
+
+@triton.jit(do_not_specialize=["positions", "first_token"])
+def _keep_best(
+    scores: tl.tensor,
+    indices: tl.tensor,
+    selected: tl.tensor,
+    positions: tl.tensor,
+    first_token: tl.tensor,
+    row_length: tl.tensor,
+    LISTS: tl.constexpr,
+    TOKENS_PER_CANDIDATE: tl.constexpr,
+    TOKENS_NEEDED: tl.constexpr,  # of a candidate's tokens, before it counts
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, lanes = tl.program_id(0), tl.arange(0, TILE)
+    scores += row * row_length
+    indices += row * row_length
+    selected += (first_token * LISTS + row) * TOP_K
+    context = tl.load(positions + first_token + row // LISTS) + 1
+    count = (context + TOKENS_PER_CANDIDATE - TOKENS_NEEDED) // TOKENS_PER_CANDIDATE
+    if count <= TOP_K:
+        tl.store(selected + lanes, tl.where(lanes < count, lanes, -1), lanes < TOP_K)
+        return
+
+    is_long = count > TILE
+    if is_long:
+        count = _thin_out(scores, indices, count, TOP_K, TILE)
+    bar, above = _find_bar(_load_keys(scores, lanes, count), scores, count, TOP_K)
+
+    # Everything above the bar is kept, and of what is level with it, as much as still fits.
+    better_before, level_before = 0, 0
+    for start in range(0, count, TILE):
+        places = start + lanes
+        keys = _load_keys(scores, places, count)
+        is_better, is_level = keys > bar, (keys == bar) & (places < count)
+        both = is_better.to(tl.int32) + (is_level.to(tl.int32) << 16)  # one scan counts the two
+        running, total = tl.cumsum(both), tl.sum(both)
+        better, level = better_before + (running & 0xFFFF), level_before + (running >> 16)
+        is_kept = is_better | (is_level & (level <= TOP_K - above))
+        candidates = tl.load(indices + places, is_long & (places < count), places)
+        tl.store(selected + better + tl.minimum(level, TOP_K - above) - 1, candidates, is_kept)
+        better_before += total & 0xFFFF
+        level_before += total >> 16
+
+
+@triton.jit
+def _thin_out(
+    scores: tl.tensor, indices: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Moves the scores that may be among the best to the front, notes their indices, and counts them.
+
+    Each lane's best is a different score, so the k-th best of those is no higher than the row's.
+    """
+    lanes = tl.arange(0, TILE)
+    best = tl.full((TILE,), _LOWEST, tl.int32)
+    for start in tl.range(0, count, TILE, num_stages=3):
+        best = tl.maximum(best, _load_keys(scores, start + lanes, count))
+    bar, _ = _find_bar(best, scores, 0, TOP_K)
+
+    kept, ahead = 0, tl.load(scores + lanes)
+    for start in range(0, count, TILE):
+        places, some = start + lanes, ahead
+        ahead = tl.load(scores + places + TILE, places + TILE < count, 0.0)
+        passes = ((_as_key(some) >= bar) & (places < count)).to(tl.int32)
+        targets = kept + tl.cumsum(passes) - 1  # the scan also waits for every thread to have read `some`
+        tl.store(scores + targets, some, passes > 0)
+        tl.store(indices + targets, places, passes > 0)
+        kept += tl.sum(passes)
+    tl.debug_barrier()
+    return kept
+
+
+@triton.jit
+def _find_bar(first_tile: tl.tensor, scores: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
+    """A key that TOP_K scores reach, or, through ties, more. In that case, also how many exceed it."""
+    TILE: tl.constexpr = first_tile.shape[0]
+    bar, bit = tl.full((), _LOWEST, tl.int32), tl.full((), 31, tl.int32)
+    reached, above = -1, 0
+    while (bit >= 0) & (reached != TOP_K):
+        trial = bar ^ (1 << bit)
+        hits = (first_tile >= trial).to(tl.int32)
+        for start in range(TILE, count, TILE):
+            hits += (_load_keys(scores, start + tl.arange(0, TILE), count) >= trial).to(tl.int32)
+        reached = tl.sum(hits)
+        bar, above = tl.where(reached >= TOP_K, trial, bar), tl.where(reached >= TOP_K, above, reached)
+        bit -= 1
+    return bar, above
+
+
+@triton.jit
+def _load_keys(scores: tl.tensor, places: tl.tensor, count: tl.tensor) -> tl.tensor:
+    # Rows are padded to a multiple of 16, and a mask that ends at one allows wide loads.
+    loaded = tl.load(scores + places, places < tl.cdiv(count, 16) * 16, 0.0)
+    return tl.where(places < count, _as_key(loaded), _LOWEST)
+
+
+@triton.jit
+def _as_key(scores: tl.tensor) -> tl.tensor:
+    """An int32 in the scores' order."""
+    return (rank(scores, tl.zeros(scores.shape, tl.int32)) >> 32).to(tl.int32)

@@ -1,0 +1,42 @@
+import pytest
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks, unite_blocks
+from tests.models.kernels.contexts import assert_same_choice, few_programs, paged_contexts, strided
+
+pytestmark = pytest.mark.usefixtures(few_programs.__name__)
+
+
+def check_selection(twins, batch, cache, heads, width, rule, may_differ=0.0):
+    args = (strided(twins, len(batch.positions), heads, width), cache, batch, width**-0.5, rule)
+    selected = twins.fast(select_blocks)(*args)
+    assert_same_choice(selected, twins.plain(select_blocks, *args), may_differ)
+    return selected
+
+
+@pytest.mark.parametrize("rule", [BlockChoice(16, 3, 0, 1, "max"), BlockChoice(12, 3, 1, 0, "lse")], ids=str)
+def test_the_best_and_the_forced_blocks_are_selected(twins, rule):
+    batch, cache = paged_contexts(twins, [0, 130], [(47, 2), (95, 2)], page_size=8, width=64)
+    check_selection(twins, batch, cache, heads=2, width=32, rule=rule)
+
+
+def test_attention_stays_within_each_kv_heads_blocks(twins):
+    batch, cache = paged_contexts(twins, [0, 130], [(47, 2)], page_size=8, width=64, heads=2)
+    queries = strided(twins, 4, 6, 32)
+    chosen = select_blocks.__wrapped__(queries, cache, batch, 1.0, BlockChoice(12, 3, 0, 1, "max"))
+    twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, unite_blocks(chosen, 2), 12)
+
+
+def test_an_unsupported_block_size_is_named(twins):
+    batch, cache = paged_contexts(twins, [3], [], page_size=8, width=32)
+    with pytest.raises(SetupError, match="not 256"):
+        check_selection(twins, batch, cache, 2, 32, BlockChoice(256, 3, 0, 1, "max"))
+
+
+@pytest.mark.parametrize("chunks", [[], [(1500, 1101), (40_000, 77)]], ids=["decode", "mixed"])
+def test_block_sparse_attention_at_full_size(gpu_twins, chunks):
+    batch, cache = paged_contexts(gpu_twins, [0, 3000, 100_000], chunks, page_size=32, width=256, heads=4)
+    rule = BlockChoice(128, 16, 0, 1, "max")
+    blocks = check_selection(gpu_twins, batch, cache[:, :1], 4, 128, rule, may_differ=0.01)
+    queries = strided(gpu_twins, len(blocks), 64, 128)
+    gpu_twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.15, blocks, 128)
