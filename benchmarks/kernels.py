@@ -18,8 +18,8 @@ from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.experts import expert_mlp
 from crossfeed.models.kernels.linear import linear, prepare_matrix
 from crossfeed.models.kernels.norm import add_rms_norm
-from crossfeed.models.kernels.rope import rotate_and_store
-from crossfeed.models.kernels.routing import route
+from crossfeed.models.kernels.rope import Rotary, rotate_and_store
+from crossfeed.models.kernels.routing import Routing, route
 from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.models.state_pool import StatePool
 
@@ -76,10 +76,8 @@ def make_batch(decodes: int, prompts: int, context: int = CONTEXT) -> Batch:
 def attention_cases(batch: Batch) -> Iterator[Case]:
     caches = [batch.state[StateKey("kv", layer)] for layer in range(LAYERS)]
     qkv = random(len(batch.positions), HEADS + 2 * KV_HEADS, HEAD_SIZE)
-    frequencies = torch.logspace(0, -6, HEAD_SIZE // 2, device=DEVICE)
-    yield Case(
-        "rotate_and_store", lambda n: rotate_and_store(qkv, frequencies, caches[n], batch), 2 * qkv.numel()
-    )
+    rotary = Rotary(torch.logspace(0, -6, HEAD_SIZE // 2, device=DEVICE))
+    yield Case("rotate_and_store", lambda n: rotate_and_store(qkv, rotary, caches[n], batch), 2 * qkv.numel())
     yield Case(
         "paged_attention",
         lambda n: paged_attention(qkv[:, :HEADS], caches[n], batch, 1 / HEAD_SIZE),
@@ -91,8 +89,8 @@ def attention_cases(batch: Batch) -> Iterator[Case]:
 def expert_cases(tokens: int) -> Iterator[Case]:
     hidden, routers = random(tokens, HIDDEN), weights(EXPERTS, HIDDEN)
     gate_up, down = weights(EXPERTS, 2 * EXPERT_WIDTH, HIDDEN), weights(EXPERTS, HIDDEN, EXPERT_WIDTH)
-    yield Case("route", lambda n: route(hidden, routers[n], TOP_K), (tokens + EXPERTS) * HIDDEN)
-    expert_ids, shares = route(hidden, routers[0], TOP_K)
+    yield Case("route", lambda n: route(hidden, routers[n], Routing(TOP_K)), (tokens + EXPERTS) * HIDDEN)
+    expert_ids, shares = route(hidden, routers[0], Routing(TOP_K))
     touched, expert_size = len(expert_ids.unique()), 3 * EXPERT_WIDTH * HIDDEN
     yield Case(
         f"expert_mlp, {touched} experts",

@@ -29,6 +29,7 @@ def linear(x: Tensor, weight: Matrix) -> Tensor:
     return weight(x) if callable(weight) else F.linear(x, dense(weight, x.dtype))
 
 
+@triton_on_gpu
 def per_head_linear(x: Tensor, weights: Tensor) -> Tensor:
     """[tokens, heads, in] and [heads, out, in] -> [tokens, heads, out]"""
     return torch.bmm(x.transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)

@@ -1,5 +1,6 @@
 """The mixture-of-experts layer, with its routed experts spread over the ranks of a group."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.kernels.activation import SILU, Gating
+from crossfeed.models.kernels.branches import add_branches
 from crossfeed.models.kernels.experts import expert_mlp, prepare_experts
 from crossfeed.models.kernels.routing import Routing, route
 from crossfeed.models.layers.mlp import SPELT_OUT, GatedMLP, MLPNames
@@ -100,8 +102,12 @@ class MixtureOfExperts:
         build.declared.expert_services.append(self._serve_peers)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        routed = self._through_experts(self._router(hidden, batch), batch.group_tokens)
-        return routed if self._shared is None else routed + self._shared(hidden, batch)
+        def routed(hidden: Tensor) -> Tensor:
+            return self._through_experts(self._router(hidden, batch), batch.group_tokens)
+
+        if self._shared is None:
+            return routed(hidden)
+        return add_branches(hidden, routed, partial(self._shared, batch=batch))
 
     def _through_experts(self, tokens: Routed, group_tokens: tuple[int, ...]) -> Tensor:
         received, handle = self._all_to_all.dispatch(tokens, self._local_ids, group_tokens)

@@ -38,6 +38,13 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     return output
 
 
+def per_head_linear(x: Tensor, weights: Tensor) -> Tensor:
+    """cuBLAS can write the result token by token, which saves its reader a copy."""
+    output = x.new_empty(len(x), *weights.shape[:2])
+    torch.bmm(x.transpose(0, 1), weights.transpose(1, 2), out=output.transpose(0, 1))
+    return output
+
+
 @functools.cache
 def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int]:
     """A matrix with few outputs is also cut along its inputs, to fill the GPU."""

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from crossfeed.models.kernels.triton.quantized import load_columns, load_weights, weight_rows
+from crossfeed.models.kernels.triton.quantized import load_columns, load_scales, load_weights, weight_rows
 
 
 @triton.jit
@@ -35,9 +35,12 @@ def multiply_weights(
         rows, has_row = outputs[:, None], has_output[:, None]
         values, scales = weight_rows(values, scales, matrix, rows, BLOCK_ROWS, BLOCK_COLUMNS, OUT, IN)
         flipped = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
+        # Triton does not load single bytes ahead by itself.
+        factors = load_scales(scales, has_row, first, BLOCK_COLUMNS, IN, DEPTH)
         for step in range(0, LENGTH, DEPTH):
             right = tl.trans(load_columns(inputs, has_input, first + step, IN, DEPTH))
-            left = load_weights(values, scales, has_row, first + step, BLOCK_COLUMNS, IN, DEPTH)
+            left = load_weights(values, factors, has_row, first + step, IN, DEPTH)
+            factors = load_scales(scales, has_row, first + step + DEPTH, BLOCK_COLUMNS, IN, DEPTH)
             flipped = tl.dot(left.to(right.dtype), right, flipped, input_precision="ieee")
         sums = tl.trans(flipped)
     return sums

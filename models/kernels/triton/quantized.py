@@ -67,8 +67,7 @@ def weight_rows(
 
 
 @triton.jit
-def load_weights(
-    values: tl.tensor,
+def load_scales(
     scales: tl.tensor,
     has_row: tl.tensor,
     start: tl.tensor,
@@ -76,23 +75,33 @@ def load_weights(
     IN: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, DEPTH] in float32, from column `start`, a multiple of DEPTH. Takes `weight_rows`, as [rows, 1]."""
+    """[rows, runs], as stored, for DEPTH columns from `start`. A run is sure to lie within one block."""
+    # Two runs at least: Triton would load a lone column once for every value that it scales.
+    RUN: tl.constexpr = min(DEPTH // 2, BLOCK_COLUMNS & -BLOCK_COLUMNS)
+    runs = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
+    return tl.load(scales + runs // BLOCK_COLUMNS, has_row & (runs < IN), 0)
+
+
+@triton.jit
+def load_weights(
+    values: tl.tensor,
+    factors: tl.tensor,
+    has_row: tl.tensor,
+    start: tl.tensor,
+    IN: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[rows, DEPTH] in float32. `values` comes from `weight_rows`, and `factors` from `load_scales`."""
     if values.dtype.element_ty == tl.uint8:
         packed = load_columns(values, has_row, start // 2, IN // 2, DEPTH // 2)
         numbers = tl.interleave(_from_fp4(packed & 15), _from_fp4(packed >> 4))
     else:
         numbers = load_columns(values, has_row, start, IN, DEPTH).to(tl.float32)
-
-    # The longest run of columns that is sure to have one scale.
-    RUN: tl.constexpr = min(DEPTH, BLOCK_COLUMNS & -BLOCK_COLUMNS)
-    runs = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
-    factors = tl.load(scales + runs // BLOCK_COLUMNS, has_row & (runs < IN), 0)
     if factors.dtype == tl.uint8:  # a float32's exponent, except that the smallest is subnormal
         factors = tl.maximum(factors.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    if RUN < DEPTH:
-        spread = tl.broadcast_to(factors[:, :, None], (values.shape[0], DEPTH // RUN, RUN))
-        factors = tl.reshape(spread, numbers.shape)
-    return numbers * factors
+    RUNS: tl.constexpr = factors.shape[1]
+    spread = tl.broadcast_to(factors[:, :, None], (values.shape[0], RUNS, DEPTH // RUNS))
+    return numbers * tl.reshape(spread, numbers.shape)
 
 
 @triton.jit
@@ -125,6 +134,7 @@ def _dequantize(
 ) -> None:
     rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * DEPTH
     values, scales = weight_rows(values, scales, 0, rows, BLOCK_ROWS, BLOCK_COLUMNS, OUT, IN)
-    numbers = load_weights(values, scales, rows < OUT, start, BLOCK_COLUMNS, IN, DEPTH)
+    factors = load_scales(scales, rows < OUT, start, BLOCK_COLUMNS, IN, DEPTH)
+    numbers = load_weights(values, factors, rows < OUT, start, IN, DEPTH)
     columns = start + tl.arange(0, DEPTH)[None, :]
     tl.store(output + rows.to(tl.int64) * IN + columns, numbers, (rows < OUT) & (columns < IN))

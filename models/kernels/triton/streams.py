@@ -213,14 +213,15 @@ def _write(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    targets = tl.arange(0, triton.next_power_of_2(COUNT))[:, None]
-    inside, is_target = channels < HIDDEN, targets < COUNT
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sources = tl.arange(0, triton.next_power_of_2(COUNT))
+    inside, is_source = channels < HIDDEN, sources < COUNT
+    streams += token * COUNT * HIDDEN
+    old = tl.load(
+        streams + sources[:, None] * HIDDEN + channels[None, :], is_source[:, None] & inside[None, :], 0.0
+    )
     added = tl.load(update + token * HIDDEN + channels, inside)
-    mixed = tl.load(write + token * COUNT + targets, is_target) * added
-    for source in tl.static_range(COUNT):
-        stream = token * COUNT + source
-        shares = tl.load(carry + stream * COUNT + targets, is_target)
-        mixed += shares * tl.load(streams + stream * HIDDEN + channels, inside)
-    tl.debug_barrier()  # every stream is read before any is overwritten
-    tl.store(streams + (token * COUNT + targets) * HIDDEN + channels, mixed, is_target & inside)
+    for target in tl.static_range(COUNT):
+        shares = tl.load(carry + (token * COUNT + sources) * COUNT + target, is_source, 0.0)
+        mixed = tl.sum(shares[:, None] * old, 0) + tl.load(write + token * COUNT + target) * added
+        tl.store(streams + target * HIDDEN + channels, mixed, inside)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from crossfeed.models.kernels.linear import linear
+from crossfeed.models.kernels.linear import linear, per_head_linear
 from crossfeed.models.kernels.quantized import dequantize
 from crossfeed.models.layers.linear import Linear
 from tests.models.kernels.formats import FORMATS, random_quantized
@@ -14,6 +14,12 @@ def test_linear(twins, tokens, inputs, outputs):
     twins.assert_agree(
         linear, twins.random(tokens, inputs), twins.random(outputs, inputs, scale=inputs**-0.5)
     )
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_per_head_linear_of_views(twins, tokens):
+    weights = twins.random(3, 40, 24, scale=0.2)[:, :16].transpose(1, 2)
+    twins.assert_agree(per_head_linear, twins.random(tokens, 3, 24)[..., :16], weights)
 
 
 @pytest.mark.parametrize("name", FORMATS)

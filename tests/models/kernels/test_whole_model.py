@@ -1,69 +1,124 @@
-"""The kernels together, on the tiny checkpoints."""
+"""The kernels together, on every family's tiny checkpoint and in every quantised format."""
 
-import dataclasses
+import functools
 
 import pytest
 import torch
 
 from crossfeed.core.state import StateLayout
+from crossfeed.models.batch import Batch, Span
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.state_pool import StatePool
-from tests.models.kernels.twins import Twins
-from tests.support.tiny import CONFIGS, VOCAB_SIZE
+from tests.support.quantised import FORMATS, write_quantised
+from tests.support.tiny import CONFIGS, MAX_CONTEXT, VOCAB_SIZE, draw, write_config, write_tensors
 
 pytestmark = pytest.mark.gpu
-PAGE_SIZE = 16
+PAGE_SIZE = 128
 
 
-def load(folder, dtype, device):
-    return Checkpoint(folder).load(dtype, torch.device(device), SingleRank())
+def write_model(name, folder):
+    """The model's own outline names the tensors, so the version of transformers does not matter."""
+    if name in FORMATS:
+        return write_quantised(FORMATS[name], write_model(FORMATS[name].family, folder), folder).quantised
+    config, generator = CONFIGS[name], torch.Generator().manual_seed(0)
+    shapes = Checkpoint(write_config(folder, config)).tensor_shapes()
+    return write_tensors(folder, config, {key: draw(key, shapes[key], config, generator) for key in shapes})
 
 
-def forward(model, device, decodes, lengths):
-    """The logits for some one-token prompts and some longer ones."""
-    chunks = [(0, length) for length in lengths]
-    batch, pages = Twins(device, torch.float32).batch([0] * decodes, chunks, PAGE_SIZE)
-    pool = StatePool(StateLayout(model.states, PAGE_SIZE), pages, torch.device(device))
-    batch = dataclasses.replace(batch, state=pool.views)
-    batch.token_ids.copy_(torch.arange(len(batch.token_ids)) * 37 % (VOCAB_SIZE - 4) + 4)
-    return model.network.logits(model.network.hidden_states(batch))
+class Sequences:
+    """A model with room for some sequences, on scattered pages. State that was never written is NaN."""
+
+    def __init__(self, folder, dtype, device, slots):
+        self.model = Checkpoint(folder).load(dtype, torch.device(device), SingleRank())
+        pages, layout = slots * MAX_CONTEXT // PAGE_SIZE, StateLayout(self.model.states, PAGE_SIZE)
+        self.pool = StatePool(layout, pages, torch.device(device), rings=slots)
+        self.pool.memory.fill_(255)
+        self.page_table = torch.randperm(pages, dtype=torch.int32, device=device).view(slots, -1)
+        self.indices = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+
+    def batch(self, pieces):
+        """pieces: (position, length) for each slot, with those of one token first."""
+        spans, rows = [], []
+        for slot, (start, length) in enumerate(pieces):
+            spans.append(Span(len(rows), length, slot, start))
+            rows += [
+                ((at * at + 37 * slot + at // 7) % (VOCAB_SIZE - 4) + 4, at, slot)
+                for at in range(start, start + length)
+            ]
+        chunks = tuple(span for span in spans if span.length > 1)
+        return Batch(
+            *self.indices(rows).T.contiguous(),
+            decodes=len(spans) - len(chunks),
+            chunks=chunks,
+            chunk_table=self.indices(chunks).view(-1, 4),
+            page_table=self.page_table,
+            state=self.pool.views,
+            group_tokens=(len(rows),),
+        )
+
+    def logits(self, batch):
+        return self.model.network.logits(self.model.network.hidden_states(batch))
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_float32_logprobs_match_the_cpus(tiny, name):
-    on_cpu, on_gpu = (
-        forward(load(tiny(name), "float32", device), device, 3, [200, 2]).log_softmax(-1).cpu()
-        for device in ("cpu", "cuda")
-    )
-    torch.testing.assert_close(on_gpu, on_cpu, atol=1e-3, rtol=0)
+def assert_same_logprobs(on_gpu, on_cpu):
+    torch.testing.assert_close(on_gpu.log_softmax(-1).cpu(), on_cpu.log_softmax(-1), atol=1e-3, rtol=0)
 
 
-def test_nothing_compiles_after_a_warm_up_at_powers_of_two(tiny, monkeypatch):
+@pytest.mark.parametrize("name", [*CONFIGS, *FORMATS])
+@torch.inference_mode()
+def test_float32_logprobs_match_the_cpus_also_in_a_graph(tmp_path, name):
+    folder = write_model(name, tmp_path)
+    gpu, cpu = (Sequences(folder, "float32", device, slots=3) for device in ("cuda", "cpu"))
+    for pieces in (
+        [(0, 1), (0, 123), (0, 140)],
+        [(1, 1), (123, 1), (140, 113)],
+        [(2, 1), (124, 1), (253, 1)],
+    ):
+        batch = gpu.batch(pieces)
+        assert_same_logprobs(gpu.logits(batch), cpu.logits(cpu.batch(pieces)))
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = gpu.logits(batch)
+    for _ in range(5):  # into new pages, and past the end of compressed groups
+        pieces = [(position + 1, 1) for position, _ in pieces]
+        step = gpu.batch(pieces)
+        batch.token_ids.copy_(step.token_ids)
+        batch.positions.copy_(step.positions)
+        graph.replay()
+        assert_same_logprobs(logits, cpu.logits(cpu.batch(pieces)))
+
+
+@pytest.mark.parametrize("name", ["granite", "deepseek_v2_lite", "v32-fp8-e8m0", "v4-mxfp4", "m3-mxfp8"])
+@torch.inference_mode()
+def test_nothing_compiles_after_a_warm_up_at_powers_of_two(tmp_path, name, monkeypatch):
     import triton
 
-    model = load(tiny("granite"), "bfloat16", "cuda")
+    sequences = Sequences(write_model(name, tmp_path), "bfloat16", "cuda", slots=64)
 
-    def step(decodes, lengths):
-        logits = forward(model, "cuda", decodes, lengths)
+    def step(decodes, chunks):
+        logits = sequences.logits(sequences.batch([(0, 1)] * decodes + chunks))
         seeds = torch.arange(len(logits), device="cuda")
         draw_tokens(logits, seeds.float(), seeds, seeds.int())
+        return logits
 
-    for power in range(9):
+    for power in range(6):
         step(2**power, [])
-    for power in range(1, 13):
-        step(0, [2**power])
+        step(2**power, [(0, 2)])
+    for power in range(1, 11):
+        assert step(0, [(0, 2**power)]).isfinite().all()
 
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
-    for decodes, lengths in [
+    for decodes, chunks in [
         (3, []),
-        (1, [2]),
-        (17, [15, 16]),
-        (100, [3] * 50),
-        (255, [1000, 777]),
-        (0, [33]),
+        (1, [(0, 2)]),
+        (17, [(0, 15), (0, 16)]),
+        (10, [(0, 3)] * 50),
+        (31, [(0, 300), (0, 577)]),
+        (0, [(900, 33)]),
     ]:
-        step(decodes, lengths)
+        step(decodes, chunks)
     assert not compiled
