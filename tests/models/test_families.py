@@ -30,6 +30,12 @@ def test_a_prompt_in_chunks(tiny, family, cases, step_tokens):
     OneProcess(tiny(family), max_step_tokens=step_tokens).check(cases.long)
 
 
+def test_a_context_too_long_to_attend_to_at_once(tiny, family, cases, monkeypatch):
+    monkeypatch.setattr("crossfeed.models.kernels.partial._SCORES_AT_ONCE", 20_000)
+    monkeypatch.setattr("crossfeed.models.kernels.latent._EXPANDED_AT_ONCE", 64)
+    OneProcess(tiny(family), max_step_tokens=150).check(cases.long)
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_steps_that_mix_answers_and_prompts(tiny, family, cases, overlap):
     engine = OneProcess(tiny(family), max_step_tokens=97, max_running=3, overlap=overlap)
