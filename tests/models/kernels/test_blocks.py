@@ -20,11 +20,12 @@ def test_the_best_and_the_forced_blocks_are_selected(twins, rule):
     check_selection(twins, batch, cache, heads=2, width=32, rule=rule)
 
 
-def test_attention_stays_within_each_kv_heads_blocks(twins):
-    batch, cache = paged_contexts(twins, [0, 130], [(47, 2)], page_size=8, width=64, heads=2)
+@pytest.mark.parametrize(("block_size", "page_size"), [(12, 8), (64, 32)])
+def test_attention_stays_within_each_kv_heads_blocks(twins, block_size, page_size):
+    batch, cache = paged_contexts(twins, [0, 130], [(47, 2)], page_size, width=64, heads=2)
     queries = strided(twins, 4, 6, 32)
-    chosen = select_blocks.__wrapped__(queries, cache, batch, 1.0, BlockChoice(12, 3, 0, 1, "max"))
-    twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, unite_blocks(chosen, 2), 12)
+    chosen = select_blocks.__wrapped__(queries, cache, batch, 1.0, BlockChoice(block_size, 2, 0, 1, "max"))
+    twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, unite_blocks(chosen, 2), block_size)
 
 
 def test_an_unsupported_block_size_is_named(twins):

@@ -23,7 +23,7 @@ def check_selection(twins, batch, cache, heads, top_k, tokens_per_entry=1, may_d
 
 
 def test_one_token_sequences_of_a_mixed_batch(twins):
-    batch, cache = paged_contexts(twins, [0, 170, 31], [(5, 3)], page_size=12, width=48)
+    batch, cache = paged_contexts(twins, [0, 170, 31], [(5, 3)], page_size=64, width=48)
     assert_partials_agree(twins, attend_to_entries, strided(twins, 3, 18, 48), cache, batch, 0.3, 32)
 
 
@@ -55,13 +55,14 @@ def test_selection_takes_turns_when_scratch_is_short(twins, monkeypatch):
     check_selection(twins, batch, cache, heads=24, top_k=6)
 
 
-def test_ties_go_to_the_earliest_entries(twins):
+def test_ties_fill_the_places_that_better_entries_leave(twins):
     batch, cache = paged_contexts(twins, [600], [], page_size=16, width=32)
     cache.fill_(1)
     cache[batch.page_table[0, 36], 0, 3] = 2
     queries = torch.ones_like(twins.random(1, 2, 32))
     selected = twins.fast(select_entries)(queries, queries[..., 0], cache, batch, 4)
-    assert selected.tolist() == [[0, 1, 2, 36 * 16 + 3]]
+    chosen = set(selected[0].tolist())
+    assert len(chosen) == 4 and 36 * 16 + 3 in chosen and chosen <= set(range(601))
 
 
 @pytest.mark.parametrize(("width", "value_width", "cause"), [(64, 48, "values, not 48"), (72, 64, "not 8")])

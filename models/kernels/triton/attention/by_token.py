@@ -14,11 +14,19 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.partial import Partial, empty_partial
-from crossfeed.models.kernels.triton.attention.parts import MOST_TOKENS, find_part, merge_parts
-from crossfeed.models.kernels.triton.attention.softmax import LOG2_E, add_keys, no_keys_yet, store_partial
+from crossfeed.models.kernels.triton.attention.parts import find_part, merge_parts
+from crossfeed.models.kernels.triton.attention.softmax import (
+    LOG2_E,
+    add_keys,
+    hide,
+    no_keys_yet,
+    store_partial,
+)
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
 _WIDTHS = (16, 32, 64, 128, 256, 512)
+_FEW_TOKENS = 32  # one warp shares these out alone, which saves a microsecond
+_MOST_SPLIT_TOKENS = 512
 _PROCESSORS = 132  # of an H100 or H200
 
 
@@ -43,7 +51,7 @@ def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> 
     if key_width != keys.value_width:
         require_width("keys' channels beyond the value's", key_width - keys.value_width)
     head_tiles = kv_heads * ceil_div(heads // kv_heads, tile.rows)
-    shares = max(1, programs // head_tiles) if tokens <= MOST_TOKENS.value else 0
+    shares = max(1, programs // head_tiles) if tokens <= _MOST_SPLIT_TOKENS else 0
 
     queries, result = with_dense_rows(queries), empty_partial(queries, keys.value_width)
     scratch = Partial(
@@ -76,6 +84,7 @@ def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> 
         TOKENS_PER_ENTRY=keys.tokens_per_entry,
         CHOSEN=0 if keys.chosen is None else keys.chosen.shape[2],
         BLOCK_SIZE=keys.block_size,
+        TOKENS=_FEW_TOKENS if tokens <= _FEW_TOKENS else _MOST_SPLIT_TOKENS,
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         ROWS=tile.rows,
@@ -84,7 +93,7 @@ def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> 
         num_stages=tile.stages,
     )
     if shares:
-        merge_parts(scratch, places, result)
+        merge_parts(scratch, places, result, shares)
     return result
 
 
@@ -95,7 +104,7 @@ def plan(group: int, value_width: int, itemsize: int) -> Plan:
     if itemsize == 4:
         return Plan(Tile(16, 16, value_width, warps=8, stages=1), _PROCESSORS)
     if value_width <= 128:
-        return Plan(Tile(16, 32, value_width, warps=2, stages=3), 6 * _PROCESSORS)
+        return Plan(Tile(16, 32, value_width, warps=1, stages=3), 4 * _PROCESSORS)
     if group <= 32:
         return Plan(Tile(16, 32, value_width, warps=4, stages=3), 2 * _PROCESSORS)
     return Plan(Tile(64, 32, value_width, warps=8, stages=3), _PROCESSORS)
@@ -139,6 +148,7 @@ def _attend_part(
     TOKENS_PER_ENTRY: tl.constexpr,
     CHOSEN: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    TOKENS: tl.constexpr,  # at least `tokens`, if there are shares
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -150,11 +160,11 @@ def _attend_part(
     tile, kv_head, token = program % TILES, program // TILES % KV_HEADS, program // (TILES * KV_HEADS)
     part, parts, first_row = 0, 1, 0
     if shares > 0:
-        each = tl.arange(0, MOST_TOKENS)
+        each = tl.arange(0, TOKENS)
         counts = (tl.load(positions + each, each < tokens, -1) + 1) // TOKENS_PER_ENTRY
         if chosen is not None:
             counts = tl.minimum(counts, CHOSEN * BLOCK_SIZE)
-        token, part, parts, first_row = find_part(token, counts, tokens, shares)
+        token, part, parts, first_row = find_part(token, counts, shares)
     if token >= tokens:
         return
     tl.store(places + 2 * token, first_row)
@@ -178,29 +188,38 @@ def _attend_part(
         extra_channels = VALUE_WIDTH + tl.arange(0, EXTRA_WIDTH)[None, :]
         own_extra = tl.load(own + extra_channels, is_head[:, None], 0.0)
 
+    # A step whose keys lie together needs one look-up. Otherwise each key needs its own.
+    TOGETHER: tl.constexpr = PAGE_SIZE % KEYS == 0 and (chosen is None or BLOCK_SIZE % KEYS == 0)
+    in_step = tl.arange(0, KEYS)
+    looked_up = 0 if TOGETHER else in_step
     # Pages are looked up one step ahead, and blocks two, so that loading keys waits for neither.
-    entries = _entries(_blocks(chosen, start, stop, BLOCK_SIZE, KEYS), start, visible, BLOCK_SIZE)
-    page = tl.load(pages + entries // PAGE_SIZE, entries >= 0, 0)
-    blocks = _blocks(chosen, start + KEYS, stop, BLOCK_SIZE, KEYS)
+    entries = _entries(
+        _blocks(chosen, start + looked_up, stop, BLOCK_SIZE), start + looked_up, visible, BLOCK_SIZE
+    )
+    page = tl.load(pages + tl.maximum(entries, 0) // PAGE_SIZE)
+    blocks = _blocks(chosen, start + KEYS + looked_up, stop, BLOCK_SIZE)
     sums = no_keys_yet(ROWS, VALUE_WIDTH)
     for step in range(start, stop, KEYS):
-        if chosen is None:  # cheaper to work out again than to keep
-            entries = _blocks(None, step, stop, 1, KEYS)
-            blocks = _blocks(None, step + KEYS, stop, 1, KEYS)
-        exists = entries >= 0
-        offsets = page.to(tl.int64) * PAGE_STRIDE + entries % PAGE_SIZE * ENTRY_WIDTH
-        rows = cache + kv_head * HEAD_STRIDE + offsets[:, None]
-        entries = _entries(blocks, step + KEYS, visible, BLOCK_SIZE)
-        page = tl.load(pages + entries // PAGE_SIZE, entries >= 0, 0)
-        blocks = _blocks(chosen, step + 2 * KEYS, stop, BLOCK_SIZE, KEYS)
+        rows = cache + kv_head * HEAD_STRIDE + page.to(tl.int64) * PAGE_STRIDE
+        rows += tl.maximum(entries, 0) % PAGE_SIZE * ENTRY_WIDTH
+        # What was never written may be NaN, which even a weight of 0 would spread.
+        if TOGETHER:
+            exists = in_step < tl.where(entries < 0, 0, visible - entries)
+            rows, readable = rows + in_step[:, None] * ENTRY_WIDTH, exists[:, None]
+        else:  # the sequence's first entry stands in for the missing ones
+            exists = entries >= 0
+            rows, readable = rows[:, None], True
+        entries = _entries(blocks, step + KEYS + looked_up, visible, BLOCK_SIZE)
+        page = tl.load(pages + tl.maximum(entries, 0) // PAGE_SIZE)
+        blocks = _blocks(chosen, step + 2 * KEYS + looked_up, stop, BLOCK_SIZE)
 
-        keys = tl.load(rows + channels, exists[:, None], 0.0)
-        values = tl.load(rows + VALUE_START + channels, exists[:, None], 0.0) if VALUE_START else keys
-        scores = tl.dot(own_main, tl.trans(keys), input_precision="ieee")
+        keys = tl.load(rows + channels, readable, 0.0)
+        values = tl.load(rows + VALUE_START + channels, readable, 0.0) if VALUE_START else keys
+        scores = tl.dot(own_main, tl.trans(keys), input_precision="ieee") * scale
         if EXTRA_WIDTH:
-            extra = tl.load(rows + extra_channels, exists[:, None], 0.0)
-            scores = tl.dot(own_extra, tl.trans(extra), scores, input_precision="ieee")
-        sums = add_keys(sums, tl.where(exists[None, :], scores, -float("inf")), values, scale * LOG2_E)
+            extra = tl.load(rows + extra_channels, readable, 0.0)
+            scores += tl.dot(own_extra, tl.trans(extra), input_precision="ieee") * scale
+        sums = add_keys(sums, hide(scores, exists, step < stop), values, LOG2_E)
 
     if parts == 1:
         store_partial(sums, output, log_mass, token * KV_HEADS * GROUP + heads, is_head)
@@ -217,20 +236,17 @@ def _without_padding(chosen: tl.tensor, CHOSEN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _blocks(
-    chosen: tl.tensor, start: tl.tensor, stop: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
-) -> tl.tensor:
-    """The block of each of a token's keys from `start` on, or -1. Without `chosen`, a block is one entry."""
-    keys = start + tl.arange(0, KEYS)
-    return (
-        tl.where(keys < stop, keys, -1)
-        if chosen is None
-        else tl.load(chosen + keys // BLOCK_SIZE, keys < stop, -1)
-    )
+def _blocks(chosen: tl.tensor, keys: tl.tensor, stop: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    """The blocks that a token's `keys` are in, or -1. Without `chosen`, a block is one entry."""
+    if chosen is None:
+        blocks = tl.where(keys < stop, keys, -1)
+    else:
+        blocks = tl.load(chosen + keys // BLOCK_SIZE, keys < stop, -1)
+    return blocks
 
 
 @triton.jit
-def _entries(blocks: tl.tensor, start: tl.tensor, visible: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+def _entries(blocks: tl.tensor, keys: tl.tensor, visible: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     """Where in their sequence those keys are. Negative for those that the token must not read."""
-    entries = blocks * BLOCK_SIZE + (start + tl.arange(0, blocks.shape[0])) % BLOCK_SIZE
+    entries = blocks * BLOCK_SIZE + keys % BLOCK_SIZE
     return tl.where(entries < visible, entries, -1)

@@ -9,20 +9,20 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.partial import Partial
+from crossfeed.models.kernels.triton.tiles import power_of_two
 
-MOST_TOKENS = tl.constexpr(1024)  # a larger batch is not split
 _SHORTEST_PART = tl.constexpr(32)
 
 
 @triton.jit
-def find_part(program: tl.tensor, key_counts: tl.tensor, tokens: tl.tensor, shares: tl.tensor) -> tl.tuple:
+def find_part(program: tl.tensor, key_counts: tl.tensor, shares: tl.tensor) -> tl.tuple:
     """A program's token, its part, the token's number of parts, and the token's first scratch row.
 
-    key_counts: [MOST_TOKENS], zero after `tokens`. There are at most `tokens + shares` parts, of which at
-    most `shares` need a scratch row. Programs that are left over get a token past the last.
+    key_counts: each token's, and then zeros. There are at most `shares` more parts than tokens, and
+    at most `shares` need a scratch row. Programs that are left over get a token past the last.
     """
     share = tl.maximum(tl.cdiv(tl.sum(key_counts), shares), _SHORTEST_PART)
-    each = tl.arange(0, MOST_TOKENS)
+    each = tl.arange(0, key_counts.shape[0])
     parts = tl.maximum(key_counts // share, 1)
     is_earlier = tl.cumsum(parts) <= program
     token = tl.sum(is_earlier.to(tl.int32))
@@ -31,11 +31,14 @@ def find_part(program: tl.tensor, key_counts: tl.tensor, tokens: tl.tensor, shar
     return token, program - first_program, tl.sum(tl.where(each == token, parts, 0)), first_row
 
 
-def merge_parts(scratch: Partial, places: Tensor, result: Partial) -> None:
+def merge_parts(scratch: Partial, places: Tensor, result: Partial, shares: int) -> None:
     """places: [tokens, first scratch row | parts]. A token with one part already has its result."""
     tokens, heads, width = result.output.shape
-    # Few tokens have many parts each.
-    parts, channels, warps = (64, min(width, 128), 4) if tokens <= 8 else (4, width, 1)
+    usual_parts = shares // power_of_two(tokens)
+    parts, channels, warps = (
+        (64, 32, 2) if usual_parts > 16 else (16, 128, 1) if usual_parts > 4 else (4, width, 1)
+    )
+    channels = min(channels, width)
     _merge_parts[tokens, heads, width // channels](
         *scratch, places, *result, heads, width, parts, channels, num_warps=warps
     )

@@ -28,6 +28,18 @@ def add_keys(so_far: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.t
 
 
 @triton.jit
+def hide(scores: tl.tensor, exists: tl.tensor, always: tl.tensor) -> tl.tensor:
+    """Sets the scores of keys that do not exist to -inf. `always` is true, but the compiler must not know.
+
+    If Triton sees one product feed another, it splits the first by rows only, and with 64 rows and 8 warps
+    computes it twice. It does not see through a branch.
+    """
+    if always:
+        scores = tl.where(exists[None, :], scores, -float("inf"))
+    return scores
+
+
+@triton.jit
 def store_partial(
     sums: tl.tuple, output: tl.tensor, log_mass: tl.tensor, rows: tl.tensor, is_row: tl.tensor
 ) -> None:

@@ -10,10 +10,11 @@ from crossfeed.models.kernels.triton.attention.by_token import with_dense_rows
 from crossfeed.models.kernels.triton.recent.ring import earlier_rows, tokens_before
 from crossfeed.models.kernels.triton.tiles import power_of_two
 
+_ROWS = 8
+
 
 def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, rule: Compression) -> None:
     rows, width, groups = with_dense_rows(rows), len(rule.gain), 2 if rule.overlaps else 1
-    at_once = min(32, power_of_two(groups * rule.ratio))
     _compress[(len(rows),)](
         rows,
         ring,
@@ -37,9 +38,9 @@ def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, rule: Comp
         WIDTH=width,
         PAIRS=len(rule.rotary.frequencies),
         ADJACENT=rule.rotary.adjacent,
-        ROWS=at_once,
+        ROWS=_ROWS,
         CHANNELS=power_of_two(width),
-        num_warps=8 if at_once > 8 else 4,
+        num_warps=16 if groups * rule.ratio > _ROWS else 4,
     )
 
 
@@ -79,9 +80,10 @@ def _compress(
     own_row, own_ring = rows + token * row_stride, ring + slot.to(tl.int64) * RING_STRIDE
     in_batch, count = tokens_before(slots, token, GROUPS * RATIO), tl.minimum(position + 1, GROUPS * RATIO)
     channels = tl.arange(0, CHANNELS)
-    peak = tl.full((CHANNELS,), -1e38, tl.float32)
-    total, weighted = tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)
-    for start in range(0, count, ROWS):
+    # Each of the tile's rows keeps its own softmax, so that the loop needs no exchange between threads.
+    peak = tl.full((ROWS, CHANNELS), -1e38, tl.float32)
+    total, weighted = tl.zeros_like(peak), tl.zeros_like(peak)
+    for start in tl.range(0, count, ROWS, num_stages=4 if GROUPS * RATIO > ROWS else 1):
         back = start + tl.arange(0, ROWS)[:, None]
         sources = earlier_rows(own_row, row_stride, own_ring, position, in_batch, back, LENGTH, 2 * GATE)
         columns = (GROUPS - 1 - back // RATIO) * WIDTH + channels[None, :]
@@ -90,13 +92,12 @@ def _compress(
         gate = tl.load(sources + GATE + columns, inside, 0.0).to(tl.float32)
         gate += tl.load(gate_bias + (position - back) % RATIO * GATE + columns, inside, 0.0)
         gate = tl.where(back < count, gate, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(gate, 0))
-        shares, fade = tl.exp(gate - new_peak[None, :]), tl.exp(peak - new_peak)
-        total = total * fade + tl.sum(shares, 0)
-        weighted = weighted * fade + tl.sum(shares * content, 0)
-        peak = new_peak
+        new_peak = tl.maximum(peak, gate)
+        share, fade = tl.exp(gate - new_peak), tl.exp(peak - new_peak)
+        peak, total, weighted = new_peak, total * fade + share, weighted * fade + share * content
 
-    entry, index = weighted / total, position // RATIO
+    fade = tl.exp(peak - tl.max(peak, 0)[None, :])
+    entry, index = tl.sum(weighted * fade, 0) / tl.sum(total * fade, 0), position // RATIO
     entry *= tl.rsqrt(tl.sum(entry * entry) / WIDTH + eps) * tl.load(gain + channels, channels < WIDTH, 0.0)
     entry = _rotate_end(entry, index * RATIO, frequencies, magnitude, WIDTH, PAIRS, ADJACENT)
     page = tl.load(page_table + slot * table_stride + index // PAGE_SIZE).to(tl.int64)

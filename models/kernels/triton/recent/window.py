@@ -7,7 +7,13 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.partial import Partial, empty_partial
 from crossfeed.models.kernels.triton.attention.by_token import plan, with_dense_rows
-from crossfeed.models.kernels.triton.attention.softmax import LOG2_E, add_keys, no_keys_yet, store_partial
+from crossfeed.models.kernels.triton.attention.softmax import (
+    LOG2_E,
+    add_keys,
+    hide,
+    no_keys_yet,
+    store_partial,
+)
 from crossfeed.models.kernels.triton.recent.ring import earlier_rows, tokens_before
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
@@ -79,5 +85,5 @@ def _attend_to_window(
         )
         keys = tl.load(sources + channels, back[:, None] < count, 0.0)
         scores = tl.dot(own, tl.trans(keys), input_precision="ieee")
-        sums = add_keys(sums, tl.where(back[None, :] < count, scores, -float("inf")), keys, scale * LOG2_E)
+        sums = add_keys(sums, hide(scores, back < count, start < count), keys, scale * LOG2_E)
     store_partial(sums, output, log_mass, token * HEADS + heads, heads < HEADS)

@@ -15,7 +15,7 @@ _ROW_ALIGNMENT = 16  # scores
 
 
 def select(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, top_k: int) -> Tensor:
-    """[tokens, lists, top_k], int32, in rising order and then -1s. Ties go to the earlier candidate."""
+    """[tokens, lists, top_k], int32, in any order and then -1s."""
     tokens, lists = len(queries), scoring.lists(queries.shape[1])
 
     def row_length(context: int) -> int:

@@ -13,7 +13,8 @@ from crossfeed.models.kernels.blocks import BlockChoice
 from crossfeed.models.kernels.triton.attention.by_token import require_width, with_dense_rows
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
 
-_PROGRAMS = 2048  # a few times what a GPU runs at once, which evens out the contexts
+# A few times what a GPU runs at once, which evens out the contexts. Those of a chunk are nearly even.
+_DECODE_PROGRAMS, _CHUNK_PROGRAMS = 2048, 512
 _MOST_PARTS = 256
 _LARGEST_BLOCK = 128
 
@@ -51,10 +52,12 @@ def write_scores(
     """
     (_, heads, width), blocks = queries.shape, scoring.blocks
     queries = with_dense_rows(queries)
-    tile = _tile(heads, width, blocks and blocks.size, tokens.start < batch.decodes, queries.itemsize)
-    together = 1 if tokens.start < batch.decodes else tile.rows // power_of_two(heads)
+    decodes = tokens.start < batch.decodes
+    tile = _tile(heads, width, blocks and blocks.size, decodes, queries.itemsize)
+    together = 1 if decodes else tile.rows // power_of_two(heads)
     groups = ceil_div(len(tokens), together)
-    _write_scores[groups, min(_MOST_PARTS, ceil_div(_PROGRAMS, groups))](
+    parts = min(_MOST_PARTS, ceil_div(_DECODE_PROGRAMS if decodes else _CHUNK_PROGRAMS, groups))
+    _write_scores[groups, parts](
         queries,
         scoring.weights,
         cache,
@@ -94,10 +97,12 @@ def _tile(heads: int, width: int, block_size: int | None, decodes: bool, itemsiz
     require_width("index keys", width)
     if block_size and block_size > _LARGEST_BLOCK:
         raise SetupError(f"attention on a GPU supports blocks of up to {_LARGEST_BLOCK}, not {block_size}")
-    keys = max(16, power_of_two(block_size or 64))
+    keys = max(16, power_of_two(block_size or (128 if decodes else 64)))
     if itemsize == 4:
-        return Tile(max(16 if decodes else 32, power_of_two(heads)), keys, width, warps=8, stages=1)
-    return Tile(max(16 if decodes else 128, power_of_two(heads)), keys, width, warps=4, stages=3)
+        return Tile(max(16, power_of_two(heads)), keys, width, warps=8, stages=1)
+    if decodes:
+        return Tile(max(16, power_of_two(heads)), keys, width, warps=4, stages=3)
+    return Tile(max(256, power_of_two(heads)), keys, width, warps=8 if block_size else 4, stages=3)
 
 
 @triton.jit(

@@ -26,7 +26,7 @@ def keep_best(
     tokens: range,
     selected: Tensor,
 ) -> None:
-    """Fills `selected[tokens]`. Overwrites `scores`, and `indices`, which is as large."""
+    """Fills `selected[tokens]`. `indices` is scratch, as large as `scores`."""
     _, lists, top_k = selected.shape
     if top_k > _LARGEST_TOP_K:
         raise SetupError(f"attention on a GPU supports a top-k of up to {_LARGEST_TOP_K}, not {top_k}")
@@ -71,22 +71,23 @@ def _keep_best(
         tl.store(selected + lanes, tl.where(lanes < count, lanes, -1), lanes < TOP_K)
         return
 
-    is_long = count > TILE
-    if is_long:
+    is_thinned = count > TILE
+    if is_thinned:
         count = _thin_out(scores, indices, count, TOP_K, TILE)
-    bar, above = _find_bar(_load_keys(scores, lanes, count), scores, count, TOP_K)
+    contest = scores, indices, is_thinned, count
+    _, first_tile = _remaining(contest, lanes)
+    bar, above = _find_bar(first_tile, contest, TOP_K)
 
     # Everything above the bar is kept, and of what is level with it, as much as still fits.
     better_before, level_before = 0, 0
     for start in range(0, count, TILE):
         places = start + lanes
-        keys = _load_keys(scores, places, count)
+        candidates, keys = _remaining(contest, places)
         is_better, is_level = keys > bar, (keys == bar) & (places < count)
         both = is_better.to(tl.int32) + (is_level.to(tl.int32) << 16)  # one scan counts the two
         running, total = tl.cumsum(both), tl.sum(both)
         better, level = better_before + (running & 0xFFFF), level_before + (running >> 16)
         is_kept = is_better | (is_level & (level <= TOP_K - above))
-        candidates = tl.load(indices + places, is_long & (places < count), places)
         tl.store(selected + better + tl.minimum(level, TOP_K - above) - 1, candidates, is_kept)
         better_before += total & 0xFFFF
         level_before += total >> 16
@@ -96,7 +97,7 @@ def _keep_best(
 def _thin_out(
     scores: tl.tensor, indices: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Moves the scores that may be among the best to the front, notes their indices, and counts them.
+    """Lists the candidates that may be among the best in `indices`, and counts them.
 
     Each lane's best is a different score, so the k-th best of those is no higher than the row's.
     """
@@ -104,36 +105,49 @@ def _thin_out(
     best = tl.full((TILE,), _LOWEST, tl.int32)
     for start in tl.range(0, count, TILE, num_stages=3):
         best = tl.maximum(best, _load_keys(scores, start + lanes, count))
-    bar, _ = _find_bar(best, scores, 0, TOP_K)
+    bar, _ = _find_bar(best, None, TOP_K)
 
-    kept, ahead = 0, tl.load(scores + lanes)
-    for start in range(0, count, TILE):
-        places, some = start + lanes, ahead
-        ahead = tl.load(scores + places + TILE, places + TILE < count, 0.0)
-        passes = ((_as_key(some) >= bar) & (places < count)).to(tl.int32)
-        targets = kept + tl.cumsum(passes) - 1  # the scan also waits for every thread to have read `some`
-        tl.store(scores + targets, some, passes > 0)
-        tl.store(indices + targets, places, passes > 0)
-        kept += tl.sum(passes)
+    found = tl.zeros((TILE,), tl.int32)
+    for start in tl.range(0, count, TILE, num_stages=3):
+        found += ((_load_keys(scores, start + lanes, count) >= bar) & (start + lanes < count)).to(tl.int32)
+    targets = tl.cumsum(found) - found
+    for start in tl.range(0, count, TILE, num_stages=3):
+        passes = (_load_keys(scores, start + lanes, count) >= bar) & (start + lanes < count)
+        tl.store(indices + targets, start + lanes, passes)
+        targets += passes.to(tl.int32)
     tl.debug_barrier()
-    return kept
+    return tl.sum(found)
 
 
 @triton.jit
-def _find_bar(first_tile: tl.tensor, scores: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
-    """A key that TOP_K scores reach, or, through ties, more. In that case, also how many exceed it."""
+def _find_bar(first_tile: tl.tensor, contest: tl.tuple, TOP_K: tl.constexpr) -> tl.tuple:
+    """A key that TOP_K keys reach, or, through ties, more. In that case, also how many exceed it.
+
+    contest: as for `_remaining`, or None if there are no more keys
+    """
     TILE: tl.constexpr = first_tile.shape[0]
     bar, bit = tl.full((), _LOWEST, tl.int32), tl.full((), 31, tl.int32)
     reached, above = -1, 0
     while (bit >= 0) & (reached != TOP_K):
         trial = bar ^ (1 << bit)
-        hits = (first_tile >= trial).to(tl.int32)
-        for start in range(TILE, count, TILE):
-            hits += (_load_keys(scores, start + tl.arange(0, TILE), count) >= trial).to(tl.int32)
-        reached = tl.sum(hits)
+        reached = tl.sum((first_tile >= trial).to(tl.int32))
+        if contest is not None:
+            for start in range(TILE, contest[3], TILE):
+                _, keys = _remaining(contest, start + tl.arange(0, TILE))
+                reached += tl.sum((keys >= trial).to(tl.int32))
         bar, above = tl.where(reached >= TOP_K, trial, bar), tl.where(reached >= TOP_K, above, reached)
         bit -= 1
     return bar, above
+
+
+@triton.jit
+def _remaining(contest: tl.tuple, places: tl.tensor) -> tl.tuple:
+    """Some of the candidates that are still in the running, and their keys."""
+    scores, indices, is_thinned, count = contest
+    candidates = tl.load(indices + places, is_thinned & (places < count), places)
+    return candidates, tl.where(
+        places < count, _as_key(tl.load(scores + candidates, places < count)), _LOWEST
+    )
 
 
 @triton.jit

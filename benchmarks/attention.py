@@ -1,0 +1,189 @@
+"""Times each family's attention kernels at published widths in bfloat16: `python -m benchmarks.attention`
+
+Figures and floors are as in `benchmarks.kernels`. Projections are left out.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from benchmarks.kernels import DEVICE, Case, random, seconds_per_layer
+from crossfeed.models.batch import Batch, Span
+from crossfeed.models.kernels.attention import paged_attention
+from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks
+from crossfeed.models.kernels.entries import attend_to_entries, attend_to_selected, select_entries
+from crossfeed.models.kernels.latent import attend_expanded
+from crossfeed.models.kernels.partial import merge
+from crossfeed.models.kernels.recent import Compression, attend_to_window, compress
+from crossfeed.models.kernels.rope import Rotary
+
+CHUNK, LONGEST_CONTEXT = 2048, 2**20
+_UNCACHED_VALUES = 2**28  # far more than an L2 cache holds
+
+
+class Step:
+    """`decodes` one-token sequences, or without any, one chunk. Each ends at `context`, on scattered pages."""
+
+    def __init__(self, decodes: int, context: int, page_size: int) -> None:
+        self.sequences, self.context, self.page_size = decodes or 1, context, page_size
+        self.tokens = decodes or CHUNK
+        self.pages = self.sequences * -(-context // page_size)
+        indices = functools.partial(torch.tensor, dtype=torch.int32, device=DEVICE)
+        self._positions = [context - 1] * decodes or [*range(context - CHUNK, context)]
+        chunks = () if decodes else (Span(0, CHUNK, 0, context - CHUNK),)
+        page_table = torch.zeros(self.sequences, LONGEST_CONTEXT // page_size, dtype=torch.int32)
+        page_table[:, : self.pages // self.sequences] = torch.randperm(self.pages).view(self.sequences, -1)
+        self.batch = Batch(
+            token_ids=indices([0] * self.tokens),
+            positions=indices(self._positions),
+            slots=indices([*range(decodes)] or [0] * CHUNK),
+            decodes=decodes,
+            chunks=chunks,
+            chunk_table=indices(chunks).view(-1, 4),
+            page_table=page_table.to(DEVICE),
+            state={},
+            group_tokens=(self.tokens,),
+        )
+
+    def caches(self, width: int, heads: int = 1, ratio: int = 1) -> Callable[[int], Tensor]:
+        """By layer. Large ones repeat."""
+        page = heads * self.page_size // ratio * width
+        layers = min(24, 1 + -(-_UNCACHED_VALUES // (self.pages * page)))
+        pool = random(self.pages, heads, layers, self.page_size // ratio, width)
+        return lambda layer: pool[:, :, layer % layers]
+
+    def work(
+        self, values: int, products: int, ratio: int = 1, most: int = LONGEST_CONTEXT
+    ) -> tuple[int, int]:
+        """The step's values and products, from those for one key. A token reads up to `most` keys."""
+        pairs = sum(min(most, (position + 1) // ratio) for position in self._positions)
+        return values * min(pairs, self.sequences * (self.context // ratio)), products * pairs
+
+
+def latent(step: Step, heads: int) -> Iterator[Case]:
+    batch, cache = step.batch, step.caches(576)
+    if batch.decodes:
+        queries, work = random(step.tokens, heads, 576), step.work(576, heads * (576 + 512))
+        yield Case(
+            "attend_to_entries", lambda n: attend_to_entries(queries, cache(n), batch, 0.04, 512), *work
+        )
+    else:
+        queries, up = random(step.tokens, heads, 192), random(heads, 256, 512) * 0.04
+        work = step.work(576, heads * (192 + 128))
+        yield Case("attend_expanded", lambda n: attend_expanded(queries, up, cache(n), batch, 0.07), *work)
+
+
+def indexed(step: Step, heads: int, width: int, top_k: int, ratio: int) -> Iterator[Case]:
+    batch, keys, cache = step.batch, step.caches(128, ratio=ratio), step.caches(width, ratio=ratio)
+    index_queries, weights = random(step.tokens, 64, 128), random(step.tokens, 64)
+
+    def select(layer: int) -> Tensor:
+        return select_entries(index_queries, weights, keys(layer), batch, top_k, ratio)
+
+    yield Case("select_entries", select, *step.work(128, 64 * 128, ratio))
+    queries, selected = random(step.tokens, heads, width), select(0)
+    yield Case(
+        "attend_to_selected",
+        lambda n: attend_to_selected(queries, cache(n), batch, 0.04, 512, selected),
+        *step.work(width, heads * (width + 512), ratio, top_k),
+    )
+
+
+def compression(step: Step, ratio: int) -> Case:
+    groups, cache = 2 if ratio == 4 else 1, step.caches(512, ratio=ratio)
+    rows, ring = random(step.tokens, groups * 1024), random(step.sequences, groups * ratio, groups * 1024)
+    rotary = Rotary(torch.logspace(0, -5, 32, device=DEVICE), adjacent=True)
+    rule = Compression(ratio, groups == 2, random(ratio, groups * 512).float(), random(512), 1e-6, rotary)
+    pooled_rows = groups * (step.batch.decodes * ratio or CHUNK)
+    return Case(
+        f"compress, {ratio}", lambda n: compress(rows, ring, cache(n), step.batch, rule), pooled_rows * 1024
+    )
+
+
+def deepseek_v4_flash(step: Step) -> Iterator[Case]:
+    batch, cache = step.batch, step.caches(512, ratio=128)
+    queries, rows, rings = (
+        random(step.tokens, 64, 512),
+        random(step.tokens, 512),
+        random(24, step.sequences, 128, 512),
+    )
+    yield Case(
+        "attend_to_window",
+        lambda n: attend_to_window(queries, rows, rings[n], batch, 0.04, 128),
+        values=2 * queries.numel() + rows.numel() + rings[0].numel(),
+        products=queries.numel() * 2 * 128,
+    )
+    yield from (compression(step, ratio) for ratio in (4, 128))
+    yield from indexed(step, heads=64, width=512, top_k=512, ratio=4)
+    values, products = step.work(512, 64 * 2 * 512, ratio=128)
+    yield Case(
+        "attend_to_entries",
+        lambda n: attend_to_entries(queries, cache(n), batch, 0.04, 512, 128),
+        values + 2 * queries.numel(),
+        products,
+    )
+    parts, sinks = (
+        [attend_to_window(queries, rows, ring, batch, 0.04, 128) for ring in rings[:2]],
+        random(64).float(),
+    )
+    yield Case("merge", lambda _: merge(sinks, *parts), 3 * queries.numel())
+
+
+def minimax_m3(step: Step) -> Iterator[Case]:
+    batch, keys, cache = step.batch, step.caches(128), step.caches(256, heads=4)
+    index_queries, rule = random(step.tokens, 4, 128), BlockChoice(128, 16, 0, 1, "max")
+
+    def select(layer: int) -> Tensor:
+        return select_blocks(index_queries, keys(layer), batch, 0.09, rule)
+
+    yield Case("select_blocks", select, *step.work(128, 4 * 128))
+    queries, blocks = random(step.tokens, 64, 128), select(0)
+    work = step.work(4 * 256, 64 * 256, most=16 * 128)
+    yield Case(
+        "attend_to_blocks", lambda n: attend_to_blocks(queries, cache(n), batch, 0.09, blocks, 128), *work
+    )
+
+
+def sarvam_30b(step: Step) -> Iterator[Case]:
+    queries, cache, work = (
+        random(step.tokens, 64, 64),
+        step.caches(128, heads=4),
+        step.work(4 * 128, 64 * 128),
+    )
+    yield Case("paged_attention", lambda n: paged_attention(queries, cache(n), step.batch, 0.125), *work)
+
+
+# With their page sizes.
+FAMILIES: dict[str, tuple[Callable[[Step], Iterator[Case]], int]] = {
+    "V2-Lite": (functools.partial(latent, heads=16), 32),
+    "Sarvam 105B": (functools.partial(latent, heads=64), 32),
+    "V3": (functools.partial(latent, heads=128), 32),
+    "V3.2": (functools.partial(indexed, heads=128, width=576, top_k=2048, ratio=1), 32),
+    "V4-Flash": (deepseek_v4_flash, 128),
+    "M3": (minimax_m3, 32),
+    "Sarvam 30B": (sarvam_30b, 32),
+}
+
+
+def report(title: str, decodes: int, context: int, families: list[str]) -> None:
+    print(f"\n{f'{title}, context {context}':<40}{'µs':>9}{'floor':>9}")
+    for family in families:
+        cases, page_size = FAMILIES[family]
+        for case in cases(Step(decodes, context, page_size)):
+            seconds = seconds_per_layer(case.run, replays=5 if decodes else 1)
+            print(f"  {family:<14}{case.name:<24}{seconds * 1e6:9.1f}{case.floor * 1e6:9.1f}")
+
+
+def main() -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for decodes in (1, 16, 64, 256):
+        report(f"Decode, batch {decodes}", decodes, 1200, ["V2-Lite"])
+    for title, decodes in (("Decode, batch 64", 64), (f"Prefill, last {CHUNK} tokens", 0)):
+        for context in (4096, 65536):
+            report(title, decodes, context, list(FAMILIES))
+
+
+if __name__ == "__main__":
+    main()
