@@ -1,6 +1,5 @@
 """Matrix products with weights."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,9 +26,3 @@ def prepare_matrix(weight: Weight) -> Matrix:
 def linear(x: Tensor, weight: Matrix) -> Tensor:
     """[tokens, in] -> [tokens, out]"""
     return weight(x) if callable(weight) else F.linear(x, dense(weight, x.dtype))
-
-
-@triton_on_gpu
-def per_head_linear(x: Tensor, weights: Tensor) -> Tensor:
-    """[tokens, heads, in] and [heads, out, in] -> [tokens, heads, out]"""
-    return torch.bmm(x.transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)

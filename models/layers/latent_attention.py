@@ -11,7 +11,7 @@ from crossfeed.models.builder import Builder
 from crossfeed.models.config import ConfigSection, ModelConfig
 from crossfeed.models.kernels.entries import attend_to_entries, attend_to_selected
 from crossfeed.models.kernels.latent import attend_expanded, store_latent
-from crossfeed.models.kernels.linear import per_head_linear
+from crossfeed.models.kernels.per_head import per_head_linear
 from crossfeed.models.kernels.quantized import dense
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
@@ -105,8 +105,7 @@ class LatentAttention:
             self._config.kv_lora_rank,
             batch.state[self._cache],
         )
-        absorbed = per_head_linear(queries[..., :plain], up[:, :plain].transpose(1, 2))
-        absorbed = torch.cat([absorbed, queries[..., plain:]], dim=-1)
+        absorbed = per_head_linear(queries, up[:, :plain].transpose(1, 2))
         if selected is None:
             attended = attend_to_entries(absorbed, cache, batch, self._scale, latent)
         else:

@@ -6,9 +6,9 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
 from crossfeed.models.kernels.entries import attend_to_entries, attend_to_selected, select_entries
-from crossfeed.models.kernels.linear import per_head_linear
 from crossfeed.models.kernels.norm import rms_norm
 from crossfeed.models.kernels.partial import Partial, merge
+from crossfeed.models.kernels.per_head import per_head_linear
 from crossfeed.models.kernels.quantized import dense
 from crossfeed.models.kernels.recent import Compression, attend_to_window, compress, push
 from crossfeed.models.kernels.rope import Rotary, rotate

@@ -14,7 +14,7 @@ from torch import Tensor
 from crossfeed.models.kernels.activation import SILU, Gating
 from crossfeed.models.kernels.triton.activation import apply_gate
 from crossfeed.models.kernels.triton.pairs import find_pairs, list_pairs, listed_pairs
-from crossfeed.models.kernels.triton.product import multiply_weights
+from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
 from crossfeed.models.kernels.triton.quantized import shape_of, weight_arguments
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
 from crossfeed.models.quantized import Quantized, Weight
@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     down: Tile
 
 
+_SMALL_EXPERT = 2**20  # values in its down projection
 _SUM_BLOCK = 512
 
 
@@ -33,12 +34,19 @@ def expert_mlp(
     hidden: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight, gating: Gating = SILU
 ) -> Tensor:
     tokens, top_k = expert_ids.shape
-    experts, hidden_size = len(down), hidden.shape[1]
+    experts, (hidden_size, width) = len(down), shape_of(down)
     output = hidden.new_empty(tokens, hidden_size)
     if not tokens:
         return output
     expert_ids = expert_ids.contiguous()
-    plan = _plan(power_of_two(tokens), top_k, experts, hidden.itemsize, isinstance(down, Quantized))
+    plan = _plan(
+        power_of_two(tokens),
+        top_k,
+        experts,
+        hidden_size * width,
+        hidden.itemsize,
+        isinstance(down, Quantized),
+    )
     lists = list_pairs(expert_ids, experts) if plan.listed else (None, None)
     activations = _multiply(hidden.contiguous(), gate_up, expert_ids, lists, plan.gate_up, gating)
     outputs = _multiply(activations, down, expert_ids, lists, plan.down, None)
@@ -49,15 +57,26 @@ def expert_mlp(
 
 
 @functools.cache
-def _plan(tokens: int, top_k: int, experts: int, itemsize: int, quantized: bool) -> Plan:
+def _plan(tokens: int, top_k: int, experts: int, expert_size: int, itemsize: int, quantized: bool) -> Plan:
     """Measured on an H200. `tokens` is a power of two."""
     if itemsize == 4:  # exact float32 cannot use the matrix units, and needs small tiles
         return Plan(tokens > 16, Tile(16, 64, 32, 4, 2), Tile(16, 64, 32, 4, 2))
     tokens_per_expert = tokens * top_k // experts
     if quantized:
-        rows = min(128, max(16, power_of_two(2 * tokens_per_expert)))
-        tile = Tile(rows, 64, 128, 4, 3) if rows <= 32 else Tile(rows, 128, 64, 8, 3)
+        tile = quantized_tile(min(256, power_of_two(2 * tokens_per_expert)))
         return Plan(tokens > 16, tile, tile)
+    if expert_size <= _SMALL_EXPERT:
+        return _plan_small_experts(tokens, tokens_per_expert)
+    if tokens <= 16:
+        return Plan(False, Tile(16, 32, 128, 2, 3), Tile(16, 32, 128, 2, 5))
+    if tokens_per_expert < 8:
+        return Plan(True, Tile(16, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3))
+    if tokens_per_expert <= 64:
+        return Plan(True, Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3))
+    return Plan(True, Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 3))
+
+
+def _plan_small_experts(tokens: int, tokens_per_expert: int) -> Plan:
     if tokens <= 16:
         return Plan(False, Tile(16, 32, 256, 2, 3), Tile(16, 32, 128, 2, 3))
     if tokens <= 64 or tokens_per_expert <= 32:

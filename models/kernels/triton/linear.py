@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.product import multiply_weights
+from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
 from crossfeed.models.kernels.triton.quantized import dequantize, shape_of, weight_arguments
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
 from crossfeed.models.quantized import Weight
 
 _TILE = Tile(16, 16, 256, warps=2, stages=5)
-_SMALL_MATRIX = 2**22  # values
+_SMALL_MATRIX = 2**21  # values
 _WORTH_EXPANDING = 256  # above this many tokens, a quantised matrix is expanded for the length of the call
 _SUM_BLOCK = 512
 
@@ -38,19 +38,12 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     return output
 
 
-def per_head_linear(x: Tensor, weights: Tensor) -> Tensor:
-    """cuBLAS can write the result token by token, which saves its reader a copy."""
-    output = x.new_empty(len(x), *weights.shape[:2])
-    torch.bmm(x.transpose(0, 1), weights.transpose(1, 2), out=output.transpose(0, 1))
-    return output
-
-
 @functools.cache
 def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int]:
     """A matrix with few outputs is also cut along its inputs, to fill the GPU."""
     if itemsize == 4:
         return Tile(16, 64, 32, 4, 2), 1
-    tile = Tile(min(64, max(16, tokens)), 64, 128, 4, 3)
+    tile = quantized_tile(min(128, tokens))
     programs = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
     return tile, min(8, power_of_two(ceil_div(384, programs)))
 

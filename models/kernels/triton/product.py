@@ -4,6 +4,14 @@ import triton
 import triton.language as tl
 
 from crossfeed.models.kernels.triton.quantized import load_columns, load_scales, load_weights, weight_rows
+from crossfeed.models.kernels.triton.tiles import Tile
+
+
+def quantized_tile(rows: int) -> Tile:
+    """For 16-bit inputs. `rows` is a power of two. Measured on an H200."""
+    if rows <= 64:
+        return Tile(max(16, rows), 64, 128, warps=4, stages=3)
+    return Tile(rows, 128, 64, warps=8, stages=3 if rows == 128 else 4)
 
 
 @triton.jit
@@ -31,19 +39,44 @@ def multiply_weights(
         weights = values + matrix * (OUT * IN) + first + outputs[None, :] * IN
         sums = multiply_rows(inputs + first, has_input, weights, has_output[None, :], LENGTH, DEPTH)
     else:
-        # The weights are the left operand, which the matrix units can take straight from registers.
         rows, has_row = outputs[:, None], has_output[:, None]
         values, scales = weight_rows(values, scales, matrix, rows, BLOCK_ROWS, BLOCK_COLUMNS, OUT, IN)
-        flipped = tl.zeros((outputs.shape[0], inputs.shape[0]), tl.float32)
-        # Triton does not load single bytes ahead by itself.
-        factors = load_scales(scales, has_row, first, BLOCK_COLUMNS, IN, DEPTH)
-        for step in range(0, LENGTH, DEPTH):
-            right = tl.trans(load_columns(inputs, has_input, first + step, IN, DEPTH))
-            left = load_weights(values, factors, has_row, first + step, IN, DEPTH)
-            factors = load_scales(scales, has_row, first + step + DEPTH, BLOCK_COLUMNS, IN, DEPTH)
-            flipped = tl.dot(left.to(right.dtype), right, flipped, input_precision="ieee")
-        sums = tl.trans(flipped)
+        sums = _multiply_quantized(
+            inputs, has_input, values, scales, has_row, first, BLOCK_COLUMNS, IN, LENGTH, DEPTH
+        )
     return sums
+
+
+@triton.jit
+def _multiply_quantized(
+    inputs: tl.tensor,
+    has_input: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    has_row: tl.tensor,
+    first: tl.tensor,
+    BLOCK_COLUMNS: tl.constexpr,
+    IN: tl.constexpr,
+    LENGTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """The weights are the left operand, which the matrix units can take straight from registers."""
+    IS_MXFP4: tl.constexpr = values.dtype.element_ty == tl.uint8 and scales.dtype.element_ty == tl.uint8
+    flipped = tl.zeros((values.shape[0], inputs.shape[0]), tl.float32)
+    factors = load_scales(scales, has_row, first, BLOCK_COLUMNS, IN, DEPTH)
+    for step in range(0, LENGTH, DEPTH):
+        x = load_columns(inputs, has_input, first + step, IN, DEPTH)
+        if IS_MXFP4 and BLOCK_COLUMNS == 32 and x.dtype == tl.bfloat16:
+            # The same numbers as below, unpacked several at a time. Triton swaps the operands itself.
+            packed = tl.trans(load_columns(values, has_row, (first + step) // 2, IN // 2, DEPTH // 2))
+            sums = tl.dot_scaled(x, None, "bf16", packed, factors, "e2m1", tl.trans(flipped), fast_math=True)
+            flipped = tl.trans(sums)
+        else:
+            weights = load_weights(values, factors, has_row, first + step, IN, DEPTH)
+            flipped = tl.dot(weights.to(x.dtype), tl.trans(x), flipped, input_precision="ieee")
+        # Scales are loaded a step ahead, which Triton does not do for single bytes.
+        factors = load_scales(scales, has_row, first + step + DEPTH, BLOCK_COLUMNS, IN, DEPTH)
+    return tl.trans(flipped)
 
 
 @triton.jit

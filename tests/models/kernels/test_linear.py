@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from crossfeed.models.kernels.linear import linear, per_head_linear
+from crossfeed.models.kernels.linear import linear
+from crossfeed.models.kernels.per_head import per_head_linear
 from crossfeed.models.kernels.quantized import dequantize
 from crossfeed.models.layers.linear import Linear
 from tests.models.kernels.formats import FORMATS, random_quantized
@@ -16,10 +17,12 @@ def test_linear(twins, tokens, inputs, outputs):
     )
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_per_head_linear_of_views(twins, tokens):
-    weights = twins.random(3, 40, 24, scale=0.2)[:, :16].transpose(1, 2)
-    twins.assert_agree(per_head_linear, twins.random(tokens, 3, 24)[..., :16], weights)
+@pytest.mark.parametrize(("tokens", "passed"), [(1, 0), (5, 12), (17, 0), (17, 12)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_per_head_linear_of_views(twins, tokens, passed, transposed):
+    weights = twins.random(3, 90, 72, scale=0.1)[:, :80]
+    weights = weights.transpose(1, 2) if transposed else weights
+    twins.assert_agree(per_head_linear, twins.random(tokens, 4, weights.shape[2] + passed)[:, 1:], weights)
 
 
 @pytest.mark.parametrize("name", FORMATS)

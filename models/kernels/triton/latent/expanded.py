@@ -45,7 +45,7 @@ def attend_expanded(queries: Tensor, up: Tensor, cache: Tensor, batch: Batch, sc
     means = torch.empty_like(output, dtype=torch.float32)
     log_totals = means.new_empty(len(output), heads)
 
-    tile, together = _tile(queries.itemsize), math.gcd(heads, 16)
+    tile, together = _tile(plain + rotary, queries.itemsize), math.gcd(heads, 16)
     ends = list(accumulate(ceil_div(c.position + c.length, _BLOCK) * _BLOCK for c in batch.chunks))
     starts = [0, *ends[:-1]]
     for start in range(0, ends[-1], piece):
@@ -94,8 +94,10 @@ def attend_expanded(queries: Tensor, up: Tensor, cache: Tensor, batch: Batch, sc
 
 
 @functools.cache
-def _tile(itemsize: int) -> Tile:
-    return Tile(32, 32, 0, warps=4, stages=1) if itemsize == 4 else Tile(128, 64, 0, warps=8, stages=3)
+def _tile(key_size: int, itemsize: int) -> Tile:
+    if itemsize == 4:
+        return Tile(32, 32, key_size, warps=4, stages=1)
+    return Tile(128, 64, key_size, warps=8, stages=3)
 
 
 _PLACE = ["chunk_table", "first_chunk", "first_origin", "piece_length"]
