@@ -10,8 +10,8 @@ from crossfeed.models.kernels.partial import Partial
 def few_programs(monkeypatch):
     """The interpreter takes milliseconds for each, even if it has nothing to do."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("crossfeed.models.kernels.triton.selection.scores._MOST_PARTS", 2)
-        monkeypatch.setattr("crossfeed.models.kernels.triton.attention.by_token._PROCESSORS", 4)
+        monkeypatch.setattr("crossfeed.models.kernels.triton.selection.scores.PROCESSORS", 1)
+        monkeypatch.setattr("crossfeed.models.kernels.triton.attention.by_token.PROCESSORS", 4)
 
 
 def paged_contexts(twins, decodes, chunks, page_size, width, heads=1, tokens_per_entry=1, first_page=0):

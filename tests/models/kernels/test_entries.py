@@ -99,6 +99,12 @@ def test_sparse_attention_at_full_size(gpu_twins, heads, width, top_k, ratio):
         assert_partials_agree(gpu_twins, attend_to_selected, queries, cache, batch, 0.08, 512, selected)
 
 
+def test_more_sequences_than_are_shared_out_at_once(gpu_twins):
+    batch, cache = paged_contexts(gpu_twins, torch.randint(300, (600,)).tolist(), [], page_size=32, width=64)
+    check_selection(gpu_twins, batch, cache, heads=24, top_k=6, may_differ=0.01)
+    assert_partials_agree(gpu_twins, attend_to_entries, gpu_twins.random(600, 6, 64), cache, batch, 0.2, 64)
+
+
 def test_entries_beyond_two_billion_elements(gpu_twins):
     first_page = 2**31 // (2 * 32 * 64) + 1
     batch, cache = paged_contexts(gpu_twins, [0, 200], [(70, 9)], 32, 64, first_page=first_page)

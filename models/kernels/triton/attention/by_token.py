@@ -14,7 +14,13 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.partial import Partial, empty_partial
-from crossfeed.models.kernels.triton.attention.parts import find_part, merge_parts
+from crossfeed.models.kernels.triton.attention.parts import (
+    MOST_TOKENS,
+    PROCESSORS,
+    find_part,
+    merge_parts,
+    part_bounds,
+)
 from crossfeed.models.kernels.triton.attention.softmax import (
     LOG2_E,
     add_keys,
@@ -26,8 +32,6 @@ from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
 _WIDTHS = (16, 32, 64, 128, 256, 512)
 _FEW_TOKENS = 32  # one warp shares these out alone, which saves a microsecond
-_MOST_SPLIT_TOKENS = 512
-_PROCESSORS = 132  # of an H100 or H200
 
 
 class Keys(NamedTuple):
@@ -51,7 +55,7 @@ def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> 
     if key_width != keys.value_width:
         require_width("keys' channels beyond the value's", key_width - keys.value_width)
     head_tiles = kv_heads * ceil_div(heads // kv_heads, tile.rows)
-    shares = max(1, programs // head_tiles) if tokens <= _MOST_SPLIT_TOKENS else 0
+    shares = max(1, programs // head_tiles) if tokens <= MOST_TOKENS else 0
 
     queries, result = with_dense_rows(queries), empty_partial(queries, keys.value_width)
     scratch = Partial(
@@ -84,7 +88,7 @@ def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> 
         TOKENS_PER_ENTRY=keys.tokens_per_entry,
         CHOSEN=0 if keys.chosen is None else keys.chosen.shape[2],
         BLOCK_SIZE=keys.block_size,
-        TOKENS=_FEW_TOKENS if tokens <= _FEW_TOKENS else _MOST_SPLIT_TOKENS,
+        TOKENS=_FEW_TOKENS if tokens <= _FEW_TOKENS else MOST_TOKENS,
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         ROWS=tile.rows,
@@ -102,12 +106,12 @@ def plan(group: int, value_width: int, itemsize: int) -> Plan:
     """group: how many heads share their keys"""
     require_width("values", value_width)
     if itemsize == 4:
-        return Plan(Tile(16, 16, value_width, warps=8, stages=1), _PROCESSORS)
+        return Plan(Tile(16, 16, value_width, warps=8, stages=1), PROCESSORS)
     if value_width <= 128:
-        return Plan(Tile(16, 32, value_width, warps=1, stages=3), 4 * _PROCESSORS)
+        return Plan(Tile(16, 32, value_width, warps=1, stages=3), 4 * PROCESSORS)
     if group <= 32:
-        return Plan(Tile(16, 32, value_width, warps=4, stages=3), 2 * _PROCESSORS)
-    return Plan(Tile(64, 32, value_width, warps=8, stages=3), _PROCESSORS)
+        return Plan(Tile(16, 32, value_width, warps=4, stages=3), 2 * PROCESSORS)
+    return Plan(Tile(64, 32, value_width, warps=8, stages=3), PROCESSORS)
 
 
 def require_width(what: str, width: int) -> None:
@@ -176,8 +180,7 @@ def _attend_part(
     if chosen is not None:
         chosen += (token * KV_HEADS + kv_head) * CHOSEN
         count = _without_padding(chosen, CHOSEN) * BLOCK_SIZE
-    steps = tl.cdiv(count, KEYS)
-    start, stop = steps * part // parts * KEYS, tl.minimum(steps * (part + 1) // parts * KEYS, count)
+    start, stop = part_bounds(count, part, parts, KEYS)
 
     in_group = tile * ROWS + tl.arange(0, ROWS)
     heads, is_head = kv_head * GROUP + in_group, in_group < GROUP

@@ -11,6 +11,8 @@ from torch import Tensor
 from crossfeed.models.kernels.partial import Partial
 from crossfeed.models.kernels.triton.tiles import power_of_two
 
+MOST_TOKENS = 512  # that can be shared out at once
+PROCESSORS = 132  # of an H100 or H200
 _SHORTEST_PART = tl.constexpr(32)
 
 
@@ -29,6 +31,13 @@ def find_part(program: tl.tensor, key_counts: tl.tensor, shares: tl.tensor) -> t
     first_program = tl.sum(tl.where(is_earlier, parts, 0))
     first_row = tl.sum(tl.where(is_earlier & (parts > 1), parts, 0))
     return token, program - first_program, tl.sum(tl.where(each == token, parts, 0)), first_row
+
+
+@triton.jit
+def part_bounds(count: tl.tensor, part: tl.tensor, parts: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+    """Where a part of `count` keys starts and stops. It starts at a multiple of STEP, and may be empty."""
+    steps = tl.cdiv(count, STEP)
+    return steps * part // parts * STEP, tl.minimum(steps * (part + 1) // parts * STEP, count)
 
 
 def merge_parts(scratch: Partial, places: Tensor, result: Partial, shares: int) -> None:

@@ -15,16 +15,16 @@ from crossfeed.models.kernels.triton.attention.softmax import (
     store_partial,
 )
 from crossfeed.models.kernels.triton.recent.ring import earlier_rows, tokens_before
-from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
-
-_FEW_ROWS = 4096  # tokens times heads; up to here, only the smallest tiles fill the GPU
+from crossfeed.models.kernels.triton.tiles import ceil_div
 
 
 def attend_to_window(
     queries: Tensor, rows: Tensor, ring: Tensor, batch: Batch, scale: float, window: int
 ) -> Partial:
     queries, rows, (tokens, heads, width) = with_dense_rows(queries), with_dense_rows(rows), queries.shape
-    tile = plan(heads if power_of_two(tokens) * heads > _FEW_ROWS else 1, width, queries.itemsize).tile
+    tile = plan(heads, width, queries.itemsize).tile
+    if tile.rows == 64:  # a window is too short to gain from a deep pipeline
+        tile = tile._replace(columns=64, stages=2)
     result = empty_partial(queries, width)
     _attend_to_window[tokens, ceil_div(heads, tile.rows)](
         queries,

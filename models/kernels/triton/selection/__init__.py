@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.triton.attention.parts import MOST_TOKENS
 from crossfeed.models.kernels.triton.selection.scores import Scoring, write_scores
 from crossfeed.models.kernels.triton.selection.top_k import keep_best
 from crossfeed.models.kernels.triton.tiles import ceil_div
@@ -28,12 +29,12 @@ def select(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, top_k
     selected = queries.new_empty(tokens, lists, top_k, dtype=torch.int32)
 
     # Only the device knows the contexts of one-token sequences.
-    kinds = [(range(batch.decodes), longest)]
+    kinds = [(range(batch.decodes), longest, MOST_TOKENS)]
     if batch.chunks:
         context = max(chunk.position + chunk.length for chunk in batch.chunks)
-        kinds.append((range(batch.decodes, tokens), row_length(context)))
-    for kind, length in kinds:
-        for some in _pieces(kind, room // (lists * length)):
+        kinds.append((range(batch.decodes, tokens), row_length(context), tokens))
+    for kind, length, most in kinds:
+        for some in _pieces(kind, min(most, room // (lists * length))):
             write_scores(queries, cache, batch, scoring, top_k, some, scores, length)
             keep_best(scores, indices, length, batch.positions, scoring, some, selected)
     return selected

@@ -11,11 +11,9 @@ from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.blocks import BlockChoice
 from crossfeed.models.kernels.triton.attention.by_token import require_width, with_dense_rows
+from crossfeed.models.kernels.triton.attention.parts import MOST_TOKENS, PROCESSORS, find_part, part_bounds
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
 
-# A few times what a GPU runs at once, which evens out the contexts. Those of a chunk are nearly even.
-_DECODE_PROGRAMS, _CHUNK_PROGRAMS = 2048, 512
-_MOST_PARTS = 256
 _LARGEST_BLOCK = 128
 
 
@@ -48,6 +46,7 @@ def write_scores(
 ) -> None:
     """Fills `scores` as [tokens, lists, row_length], as far as each token has candidates.
 
+    `tokens` are all in chunks, or up to MOST_TOKENS one-token sequences.
     The rows of a token that has no more than `top_k` may be left out.
     """
     (_, heads, width), blocks = queries.shape, scoring.blocks
@@ -55,9 +54,8 @@ def write_scores(
     decodes = tokens.start < batch.decodes
     tile = _tile(heads, width, blocks and blocks.size, decodes, queries.itemsize)
     together = 1 if decodes else tile.rows // power_of_two(heads)
-    groups = ceil_div(len(tokens), together)
-    parts = min(_MOST_PARTS, ceil_div(_DECODE_PROGRAMS if decodes else _CHUNK_PROGRAMS, groups))
-    _write_scores[groups, parts](
+    groups, shares = ceil_div(len(tokens), together), (2 if decodes else 4) * PROCESSORS
+    _write_scores[(groups + shares,) if decodes else (groups, max(1, shares // groups))](
         queries,
         scoring.weights,
         cache,
@@ -83,6 +81,7 @@ def write_scores(
         HEADS=heads,
         WIDTH=width,
         TOKENS=together,
+        SHARED_OUT=MOST_TOKENS if decodes else 0,
         ROWS=tile.rows,
         KEYS=tile.columns,
         STEP=blocks.size if blocks else tile.columns,
@@ -136,12 +135,19 @@ def _write_scores(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
+    SHARED_OUT: tl.constexpr,  # room for all the tokens, if their contexts decide their numbers of parts
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """A program takes TOKENS tokens of the batch, and one part of their keys."""
-    base = first_token + tl.program_id(0) * TOKENS
+    base, part, parts = first_token + tl.program_id(0) * TOKENS, tl.program_id(1), tl.num_programs(1)
+    if SHARED_OUT:
+        each = first_token + tl.arange(0, SHARED_OUT)
+        contexts = tl.load(positions + each, each < end_token, -1) + 1
+        shares = tl.num_programs(0) - (end_token - first_token)
+        base, part, parts, _ = find_part(tl.program_id(0), contexts // TOKENS_PER_ENTRY, shares)
+        base += first_token
     end = tl.minimum(base + TOKENS, end_token)
     tokens, heads = base + tl.arange(0, ROWS) // (ROWS // TOKENS), tl.arange(0, ROWS) % (ROWS // TOKENS)
     is_row = (tokens < end) & (heads < HEADS)
@@ -162,10 +168,7 @@ def _write_scores(
         is_other = (group > first) & (tl.load(slots + group, group < end, -1) != slot)
         after = tl.min(tl.where(is_other, group, end))
         visible = (tl.load(positions + after - 1) + 1) // TOKENS_PER_ENTRY
-        steps = tl.where(visible > ALL_CHOSEN, tl.cdiv(visible, STEP), 0)
-        part_length = tl.cdiv(steps, tl.num_programs(1)) * STEP
-        start = tl.program_id(1) * part_length
-        stop = tl.minimum(start + part_length, visible)
+        start, stop = part_bounds(tl.where(visible > ALL_CHOSEN, visible, 0), part, parts, STEP)
 
         pages = page_table + slot * table_stride
         page = tl.load(pages + (start + in_step) // PAGE_SIZE, start + in_step < stop, 0)

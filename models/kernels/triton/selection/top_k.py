@@ -11,7 +11,7 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.models.kernels.triton.ranking import rank
 from crossfeed.models.kernels.triton.selection.scores import Scoring
-from crossfeed.models.kernels.triton.tiles import power_of_two
+from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _LARGEST_TOP_K = 4096
 _LOWEST = tl.constexpr(-(2**31))
@@ -30,7 +30,7 @@ def keep_best(
     _, lists, top_k = selected.shape
     if top_k > _LARGEST_TOP_K:
         raise SetupError(f"attention on a GPU supports a top-k of up to {_LARGEST_TOP_K}, not {top_k}")
-    tile = 512 if top_k <= 64 else max(4096, 2 * power_of_two(top_k))
+    tile = max(128, 2 * power_of_two(top_k))
     _keep_best[(len(tokens) * lists,)](
         scores,
         indices,
@@ -43,7 +43,7 @@ def keep_best(
         TOKENS_NEEDED=1 if scoring.blocks else scoring.tokens_per_entry,
         TOP_K=top_k,
         TILE=tile,
-        num_warps=tile // 512,
+        num_warps=min(8, ceil_div(tile, 256)),
     )
 
 
