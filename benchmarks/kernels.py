@@ -1,7 +1,8 @@
 """Times each GPU kernel on the Granite 1B-A400M shape in bfloat16: `python -m benchmarks.kernels`
 
 A figure is one layer's share of a CUDA graph that runs the kernel once for every layer, so weights and
-pages come from memory, not from a cache. A floor is bytes or operations over an H200's measured ceiling.
+pages come from memory, not from a cache. DeepSeek's wider experts, in each number format, come last.
+A floor is bytes or operations over an H200's measured ceiling.
 """
 
 import functools
@@ -22,6 +23,8 @@ from crossfeed.models.kernels.rope import Rotary, rotate_and_store
 from crossfeed.models.kernels.routing import Routing, route
 from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.models.state_pool import StatePool
+from tests.models.kernels.formats import random_quantized
+from tests.models.kernels.twins import Twins
 
 BYTES_PER_SECOND, OPERATIONS_PER_SECOND = 4.25e12, 693e12
 LAYERS, HIDDEN, VOCABULARY = 24, 1024, 49155
@@ -100,6 +103,24 @@ def expert_cases(tokens: int) -> Iterator[Case]:
     )
 
 
+def wide_expert_cases(tokens: int) -> Iterator[Case]:
+    """DeepSeek V2-Lite's. The layers share one stack, which is far larger than the cache, but choose anew."""
+    experts, top_k, width, hidden = 64, 6, 1408, random(tokens, 2048)
+    shares, expert_ids = torch.rand(LAYERS, tokens, experts, device=DEVICE).topk(top_k)
+    expert_ids, expert_size = expert_ids.int(), 3 * width * hidden.shape[1]
+    touched = statistics.mean(len(ids.unique()) for ids in expert_ids)
+    shapes = (experts, 2 * width, hidden.shape[1]), (experts, hidden.shape[1], width)
+    twins = Twins(DEVICE.type, torch.bfloat16)
+    for name, bits in {"bfloat16": 16, "fp8-joined": 8, "mxfp8": 8.25, "mxfp4": 4.25}.items():
+        stacks = [random(*s) * 0.02 if bits == 16 else random_quantized(twins, name, *s) for s in shapes]
+        yield Case(
+            f"wide experts, {name}",
+            lambda n, stacks=stacks: expert_mlp(hidden, expert_ids[n], shares[n], *stacks),
+            values=touched * expert_size * bits / 16,
+            products=tokens * top_k * expert_size,
+        )
+
+
 def product_case(name: str, tokens: int, stored: list[Tensor]) -> Case:
     x, matrices = random(tokens, HIDDEN), [prepare_matrix(matrix) for matrix in stored]
     size = stored[0].numel()
@@ -118,6 +139,7 @@ def cases(batch: Batch) -> Iterator[Case]:
     logits, seeds = random(sequences, VOCABULARY), torch.arange(sequences, device=DEVICE)
     settings = torch.ones(sequences, device=DEVICE), seeds, batch.positions[:sequences]
     yield Case("draw_tokens", lambda _: draw_tokens(logits, *settings), logits.numel())
+    yield from wide_expert_cases(tokens)
 
 
 def seconds_per_layer(run: Callable[[int], object], replays: int = 9) -> float:

@@ -16,9 +16,9 @@ def add_branches(x: Tensor, main: Branch, side: Branch) -> Tensor:
     # The two waits also keep either stream from reusing memory that the other still reads.
     main_stream, side_stream = torch.cuda.current_stream(), _side_stream(x.device)
     side_stream.wait_stream(main_stream)
+    from_main = main(x)  # captured first, so that it also starts first
     with torch.cuda.stream(side_stream):
         from_side = side(x)
-    from_main = main(x)
     main_stream.wait_stream(side_stream)
     return from_main + from_side
 

@@ -16,7 +16,7 @@ from crossfeed.models.quantized import Weight
 
 _TILE = Tile(16, 16, 256, warps=2, stages=5)
 _SMALL_MATRIX = 2**21  # values
-_WORTH_EXPANDING = 256  # above this many tokens, a quantised matrix is expanded for the length of the call
+_WORTH_EXPANDING = 128  # above this many tokens, a quantised matrix is expanded for the length of the call
 _SUM_BLOCK = 512
 
 
@@ -43,7 +43,7 @@ def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int
     """A matrix with few outputs is also cut along its inputs, to fill the GPU."""
     if itemsize == 4:
         return Tile(16, 64, 32, 4, 2), 1
-    tile = quantized_tile(min(128, tokens))
+    tile = quantized_tile(tokens)
     programs = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
     return tile, min(8, power_of_two(ceil_div(384, programs)))
 

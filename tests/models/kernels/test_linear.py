@@ -32,11 +32,17 @@ def test_dequantize_gives_the_same_bits(twins, name):
     assert torch.equal(twins.fast(dequantize)(*fields), dequantize.__wrapped__(*fields))
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 512, 24), (17, 200, 70), (257, 64, 32)])
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 512, 24), (17, 200, 70), (129, 64, 32)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_linear_with_a_quantized_matrix(twins, name, tokens, inputs, outputs):
     weight = random_quantized(twins, name, 1, outputs, inputs)[0]
     twins.assert_agree(linear, twins.random(tokens, inputs), weight)
+
+
+@pytest.mark.parametrize("tokens", [50, 128])
+def test_a_quantized_matrix_at_full_size(gpu_twins, tokens):
+    weight = random_quantized(gpu_twins, "fp8-joined", 1, 2112, 7168)[0]
+    gpu_twins.assert_agree(linear, gpu_twins.random(tokens, 7168), weight)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
