@@ -40,6 +40,7 @@ class RouterProcess:
 
     def has_become_ready(self) -> bool:
         """True once. It does not wait, and raises if the router has failed."""
+        assert self._process.stdout is not None
         readable, _, _ = select.select([self._process.stdout], [], [], 0)
         return bool(readable and self._next_report())
 

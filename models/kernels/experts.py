@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, Gating, swiglu
+from crossfeed.models.kernels.cpu_matrix import pack_together
 from crossfeed.models.kernels.linear import Matrix, linear, prepare_matrix
+from crossfeed.models.kernels.sixteen_bit import SixteenBit
 from crossfeed.models.kernels.twin import triton_on_gpu
 from crossfeed.models.quantized import Weight
 
-ExpertMatrices = Weight | Sequence[Matrix]  # [experts, out, in]
+ExpertMatrices = Weight | SixteenBit | Sequence[Matrix]  # [experts, out, in]
 
 
 def prepare_experts(weights: Weight) -> ExpertMatrices:
     """Takes [experts, out, in] as stored. Returns it in the form that `expert_mlp` reads fastest."""
     if isinstance(weights, Tensor) and weights.is_cpu:
-        return [prepare_matrix(matrix) for matrix in weights]
+        return pack_together(weights) or [prepare_matrix(matrix) for matrix in weights]
     return weights
 
 
@@ -47,5 +49,7 @@ def expert_mlp(
 
 def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, counts: list[int]) -> Tensor:
     """The first `counts[0]` rows meet the first matrix, and so on."""
+    if isinstance(matrices, SixteenBit):
+        return matrices(rows, counts)
     groups = enumerate(torch.split(rows, counts))
     return torch.cat([linear(group, matrices[expert]) for expert, group in groups if counts[expert]])

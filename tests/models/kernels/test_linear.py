@@ -59,7 +59,7 @@ def test_packing_and_padding_do_not_show_in_the_product(device, dtype, tolerance
 @pytest.mark.parametrize("size", [1e-12, 0.02, 1e9])
 @pytest.mark.parametrize("published", [torch.bfloat16, torch.float16, torch.float32])
 def test_float32_loses_no_bit_of_a_weight(published, size):
-    weight = (torch.randn(70, 48) * torch.logspace(-4, 0, 48)).to(published).float() * 2 ** round(
+    weight = (torch.randn(70, 64) * torch.logspace(-4, 0, 64)).to(published).float() * 2 ** round(
         math.log2(size)
     )
-    assert torch.equal(Linear(weight)(torch.eye(48)), weight.T)
+    assert torch.equal(Linear(weight)(torch.eye(64)), weight.T)
