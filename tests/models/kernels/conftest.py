@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,3 +51,16 @@ def _loop_bounds_in_the_interpreter(monkeypatch):
     if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
         original = interpreter._patch_lang_tensor
         monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
+
+
+@pytest.fixture(autouse=True)
+def _masks_in_the_interpreter(monkeypatch):
+    """Triton 3.9 gives a scalar comparison the type of its operands, and then refuses the mask made from it."""
+    from triton.runtime import interpreter
+
+    memory = interpreter._interpreter
+    with_boolean_masks = {
+        "load": lambda pointers, mask, *rest: memory.load(pointers, mask.astype(bool), *rest),
+        "store": lambda pointers, values, mask: memory.store(pointers, values, mask.astype(bool)),
+    }
+    monkeypatch.setattr(interpreter, "_interpreter", SimpleNamespace(**vars(memory) | with_boolean_masks))
