@@ -162,13 +162,13 @@ class Scheduler:
             sequence.phase = Phase.HOLDING
 
     def _next_snapshot(self, sequence: Sequence) -> int:
-        """Snapshots are taken at an interval, and at the last page edge before the prompt's end."""
+        """At an interval, at the last page edge before the prompt's end, and where prompts are seen to fork."""
         interval, page_size = self.limits.snapshot_interval, self.limits.page_size
         if not interval or not self.limits.prefix_caching:
             return sequence.final_length
         regular = (sequence.scheduled // interval + 1) * interval
         last_edge = (len(sequence.request.tokens) - 1) // page_size * page_size
-        return min(regular, last_edge) if last_edge > sequence.scheduled else regular
+        return min(at for at in (regular, last_edge, sequence.fork) if at > sequence.scheduled)
 
     def _find_prefix(self, sequence: Sequence, pulls: bool) -> tuple[list[int], int | None]:
         """Cached pages to start from, and the ring that goes with them. A puller gets its ring from prefill."""
@@ -179,6 +179,7 @@ class Scheduler:
         prefix = self.pool.find_prefix(hashes)
         if pulls or not self.limits.snapshot_interval:
             return prefix, None
+        sequence.fork = len(prefix) * self.limits.page_size
         count, ring = self._snapshots.find_latest(hashes[: len(prefix)])
         return prefix[:count], ring
 

@@ -33,6 +33,7 @@ class Sequence:
         self.computed = 0  # by steps that have finished
         self.scheduled = 0  # by steps in flight too
         self.published = 0  # how many of its pages the prefix cache knows
+        self.fork = 0  # where it leaves the cached pages, if no snapshot was there to start from
         self.pins = 0  # steps and reads in flight that touch its pages
         self.preempted = False
         self._hashes: list[bytes] = []

@@ -59,6 +59,10 @@ class Builder:
     def float32(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, Kind.FLOAT, torch.float32)
 
+    def unrounded(self, name: str, *shape: int) -> Tensor:
+        """In the model's dtype, unless it is stored in float32."""
+        return self._read(name, shape, Kind.FLOAT, None)
+
     def indices(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, Kind.INDEX, torch.int32)
 
@@ -104,9 +108,15 @@ class Builder:
         return StateKey(new.name, state.layers)
 
     def _read(
-        self, name: str, shape: tuple[int, ...], kind: Kind, dtype: torch.dtype, rows: range | None = None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        kind: Kind,
+        dtype: torch.dtype | None,
+        rows: range | None = None,
     ) -> Tensor:
         stored = self.source.read(self.prefix + name, shape, kind, rows)
+        dtype = dtype or (torch.float32 if stored.dtype == torch.float32 else self.dtype)
         if stored.dtype in _READ_AS_BYTES and kind is not Kind.FLOAT:
             stored, dtype = stored.view(torch.uint8), torch.uint8
         tensor = torch.empty(stored.shape, dtype=dtype, device=self.device)

@@ -30,6 +30,12 @@ def spelt(*names: str, **options: Any) -> Any:
     return Field(validation_alias=AliasChoices(*names), **options)
 
 
+def _scaling(keys: dict[str, Any]) -> dict[str, Any]:
+    """`rope_scaling`, which overrides `rope_parameters` where a file has both."""
+    scaling = keys.get("rope_scaling") or {}
+    return ({"rope_type": scaling["type"]} if "type" in scaling else {}) | scaling
+
+
 class ConfigSection(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
@@ -38,7 +44,7 @@ class RopeConfig(ConfigSection):
     rope_type: Literal["default", "llama3", "yarn", "deepseek_yarn"] = spelt(
         "rope_type", "type", default="default"
     )
-    rope_theta: PositiveFloat = 10000.0
+    rope_theta: float = Field(10000.0, gt=1)
     partial_rotary_factor: float | None = Field(None, gt=0, le=1)
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt | None = None
@@ -60,8 +66,9 @@ class RopeConfig(ConfigSection):
 
     @model_validator(mode="after")
     def _check_trained_context(self) -> Self:
-        if self.rope_type != "default" and not self.original_max_position_embeddings:
-            raise ValueError(f"{self.rope_type} needs original_max_position_embeddings")
+        is_complete = self.original_max_position_embeddings and "factor" in self.model_fields_set
+        if self.rope_type != "default" and not is_complete:
+            raise ValueError(f"{self.rope_type} needs factor and original_max_position_embeddings")
         return self
 
 
@@ -86,14 +93,17 @@ class ModelConfig(ConfigSection):
     def _respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
         keys = cls.respell(dict(keys))
         rope = {name: keys[name] for name in ("rope_theta", "partial_rotary_factor") if keys.get(name)}
-        return keys | {
-            "rope_parameters": rope | (keys.get("rope_parameters") or keys.get("rope_scaling") or {})
-        }
+        return keys | {"rope_parameters": rope | (keys.get("rope_parameters") or {}) | _scaling(keys)}
 
     @classmethod
     def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
         """For a family whose two spellings differ by more than a name."""
         return keys
+
+    @staticmethod
+    def check_rotary_width(channels: int, *head_sizes: int) -> None:
+        if channels % 2 or channels > min(head_sizes):
+            raise ValueError(f"the rotary width, {channels}, must be even and at most {min(head_sizes)}")
 
     def check_per_layer(self, *names: str) -> None:
         for name in names:
@@ -120,6 +130,7 @@ class GroupedQueryConfig(ModelConfig):
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
+        self.check_rotary_width(self.rotary_channels, self.head_size)
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
         return self

@@ -28,6 +28,8 @@ def indexed_shards(folder: Path) -> list[str] | None:
     if not (folder / SHARD_INDEX).exists():
         return None
     shard_of_tensor = read_json(folder / SHARD_INDEX).get("weight_map")
-    if not isinstance(shard_of_tensor, dict):
-        raise SetupError(f"{folder / SHARD_INDEX} has no weight_map")
+    if not isinstance(shard_of_tensor, dict) or not all(
+        isinstance(name, str) for name in shard_of_tensor.values()
+    ):
+        raise SetupError(f"{folder / SHARD_INDEX} has no weight_map from tensors to file names")
     return sorted(set(shard_of_tensor.values()))

@@ -16,12 +16,14 @@ FAMILIES: list[Family] = [
 
 
 def recognise(keys: dict[str, Any]) -> tuple[Family, ModelConfig]:
-    family = _find_family(keys.get("model_type"), keys.get("architectures") or [])
     try:
+        family = _find_family(keys.get("model_type"), keys.get("architectures") or [])
         return family, family.config.model_validate(keys)
     except ValidationError as error:
         problems = "; ".join(_describe(problem) for problem in error.errors())
         raise SetupError(f"config.json cannot be served as {family.model_types[0]}: {problems}") from None
+    except (TypeError, AttributeError) as error:  # from respelling, which comes before validation
+        raise SetupError(f"config.json has a value of the wrong type: {error}") from None
 
 
 def _find_family(model_type: object, architectures: list[str]) -> Family:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from crossfeed.models.builder import Builder
-from crossfeed.models.config import DenseFirstConfig
+from crossfeed.models.config import DenseFirstConfig, OneIfNull
 from crossfeed.models.family import Family
 from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
 from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
@@ -16,6 +16,9 @@ TopKMethod = Literal["noaux_tc", "group_limited_greedy", "greedy"]
 
 class DeepseekV3Config(LatentConfig, DenseFirstConfig):
     topk_method: TopKMethod = "noaux_tc"
+    routed_scaling_factor: float = 2.5
+    n_group: OneIfNull = 8
+    topk_group: OneIfNull = 4
 
     @property
     def has_routing_bias(self) -> bool:
@@ -29,7 +32,7 @@ def feed_forward(mlp: Builder, config: DeepseekV3Config, number: int) -> Sublaye
         config.model_copy(update={"n_group": 1, "topk_group": 1})
         if config.topk_method == "greedy"
         else config,
-        mlp.tensor("gate.weight", config.experts, config.hidden_size),
+        mlp.unrounded("gate.weight", config.experts, config.hidden_size),
         bias=mlp.float32("gate.e_score_correction_bias", config.experts) if config.has_routing_bias else None,
         group_top=2 if config.topk_method == "noaux_tc" else 1,
     )

@@ -1,9 +1,9 @@
 """DeepSeek V3.2: V3, where a small indexer picks the positions that each token attends to."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
@@ -30,6 +30,11 @@ class DeepseekV32Config(DeepseekV3Config):
     layer_types: list[Literal["indexed_attention", "deepseek_sparse_attention"]] | None = None
     index_topk_freq: Literal[1] = 1
     index_topk_pattern: None = None
+
+    @model_validator(mode="after")
+    def _check_indexer(self) -> Self:
+        self.check_rotary_width(self.qk_rope_head_dim, self.index_head_dim)
+        return self
 
 
 class Indexer:

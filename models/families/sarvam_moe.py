@@ -40,7 +40,7 @@ def mixture(mlp: Builder, config: SarvamMoeConfig) -> Sublayer:
     return MixtureOfExperts(
         mlp,
         config,
-        Router(config, mlp.tensor("gate.weight", config.experts, config.hidden_size), bias),
+        Router(config, mlp.unrounded("gate.weight", config.experts, config.hidden_size), bias),
         LocalExperts.load(mlp / "experts", config, config.moe_intermediate_size),
         shared_experts(
             mlp, config, config.moe_shared_expert_intermediate_size or config.moe_intermediate_size

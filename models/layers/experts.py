@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ExpertsConfig
@@ -15,7 +16,7 @@ from crossfeed.models.kernels.experts import expert_mlp, prepare_experts
 from crossfeed.models.kernels.routing import Routing, route
 from crossfeed.models.layers.mlp import SPELT_OUT, GatedMLP, MLPNames
 from crossfeed.models.parallel import Routed
-from crossfeed.models.quantized import Weight, join_rows, stack
+from crossfeed.models.quantized import Weight, format_of, join_rows, stack
 
 
 class Router:
@@ -41,7 +42,8 @@ class Router:
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Routed:
         fixed = None if self._by_token_id is None else self._by_token_id.index_select(0, batch.token_ids)
-        return Routed(hidden, *route(hidden, self._weight, self.rule, self._bias, fixed))
+        precise = hidden.to(self._weight.dtype)  # rounding a float32 router would change some choices
+        return Routed(hidden, *route(precise, self._weight, self.rule, self._bias, fixed))
 
 
 class LocalExperts(NamedTuple):
@@ -61,9 +63,15 @@ class LocalExperts(NamedTuple):
         ids, hidden = build.local_experts(config.experts), config.hidden_size
 
         def stacked(name: str, outputs: int, inputs: int) -> Weight:
-            return stack(
-                [build.matrix(f"{expert}.{name}", outputs, inputs, routed_expert=True) for expert in ids]
-            )
+            matrices = {
+                expert: build.matrix(f"{expert}.{name}", outputs, inputs, routed_expert=True)
+                for expert in ids
+            }
+            for expert, matrix in matrices.items():
+                if format_of(matrix) != format_of(matrices[ids[0]]):
+                    pair = " and ".join(f"{build.prefix}{each}.{name}" for each in (ids[0], expert))
+                    raise SetupError(f"{pair} are stored in different formats; one may lack its scale")
+            return stack(list(matrices.values()))
 
         gate_up = join_rows([stacked(names.gate, width, hidden), stacked(names.up, width, hidden)])
         return cls(ids, gate_up, stacked(names.down, hidden, width))

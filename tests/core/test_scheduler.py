@@ -145,6 +145,11 @@ def test_with_rings_a_hit_ends_at_the_interval_or_at_an_earlier_prompts_last_pag
     assert cached_tokens_when_served_in_turn(prompts, pages=20, snapshot_interval=8) == [0, 12, 8, 0]
 
 
+def test_with_rings_a_shared_beginning_is_hit_from_its_third_use():
+    prompts = [[1] * 9 + [question] * 8 for question in (2, 3, 4)]
+    assert cached_tokens_when_served_in_turn(prompts, pages=20, snapshot_interval=4096) == [0, 0, 8]
+
+
 def test_equal_pages_after_different_prefixes_are_not_shared():
     prompts = [[1] * 4 + [3] * 5, [2] * 5, [2] * 4 + [3] * 5]
     assert cached_tokens_when_served_in_turn(prompts, pages=20) == [0, 0, 4]

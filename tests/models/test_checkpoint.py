@@ -11,6 +11,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Checkpoint, fetch_config
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.parallel import Unconnected
+from tests.support.one_process import OneProcess
 
 NORM = "model.layers.1.input_layernorm.weight"
 
@@ -51,6 +52,9 @@ def split_in_two(folder):
         ({"attention_bias": True}, "attention_bias = True is not supported"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq.* is not supported"),
+        ({"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 8}}, "yarn needs factor"),
+        ({"rope_scaling": 3}, "a value of the wrong type"),
+        ({"partial_rotary_factor": 0.1}, "rotary width, 3, must be even"),
         ({"num_local_experts": ...}, "num_local_experts is missing"),
         ({"num_key_value_heads": 4}, "not a multiple of num_key_value_heads"),
         ({"intermediate_size": 64}, r"input_linear.weight has shape \[12, 96, 192\].*\[12, 128, 192\]"),
@@ -122,3 +126,18 @@ def test_generation_config_decides_the_end_of_sequence_tokens(folder):
     assert Checkpoint(folder).eos_token_ids == [7, 9]
     (folder / "generation_config.json").unlink()
     assert Checkpoint(folder).eos_token_ids == [1]
+
+
+def test_rope_scaling_overrides_rope_parameters(folder):
+    yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    change_config(folder, rope_parameters={"rope_type": "default", "rope_theta": 700}, rope_scaling=yarn)
+    rope = Checkpoint(folder).config.rope_parameters
+    assert (rope.rope_type, rope.factor, rope.rope_theta) == ("yarn", 4, 700)
+
+
+def test_a_float32_router_is_not_rounded_in_a_bfloat16_model(tiny):
+    engine = OneProcess(tiny("sarvam_moe"), dtype="bfloat16")
+    stored = load_file(tiny("sarvam_moe") / "model.safetensors").values()
+    router = engine.model.network._sublayers[-1]._router._weight
+    assert any(torch.equal(router, tensor) for tensor in stored)
+    assert len(engine.generate(([5, 6, 7], 3))[0]) == 5  # admitted, three tokens, finished

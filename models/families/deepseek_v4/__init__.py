@@ -20,7 +20,7 @@ from crossfeed.models.storage import SCALE
 
 def mixture(ffn: Builder, config: DeepseekV4Config, hashed: bool) -> Sublayer:
     """In a hashed layer the token's id alone picks the experts. The router still weighs them."""
-    weight = ffn.tensor("gate.weight", config.experts, config.hidden_size)
+    weight = ffn.unrounded("gate.weight", config.experts, config.hidden_size)
     if hashed:
         router = Router(
             config,

@@ -30,6 +30,7 @@ class DeepseekV4Config(ExpertsConfig):
     moe_intermediate_size: PositiveInt
     shared_experts: NonNegativeInt | None = spelt("n_shared_experts", default=1)
     scoring_func: Scoring = "sqrtsoftplus"
+    routed_scaling_factor: float = 1.5
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     swiglu_limit: PositiveFloat = 10.0
     mlp_layer_types: list[Literal["hash_moe", "moe"]]
@@ -49,7 +50,7 @@ class DeepseekV4Config(ExpertsConfig):
             hashed = keys.get("num_hash_layers", 3)
             keys["mlp_layer_types"] = ["hash_moe"] * hashed + ["moe"] * keys.get("num_hidden_layers", 0)
 
-        rope = keys.pop("rope_parameters", None) or keys.get("rope_scaling") or {}
+        rope = keys.pop("rope_scaling", None) or keys.get("rope_parameters") or {}
         compress = rope.get("compress") or rope | {"rope_theta": keys.get("compress_rope_theta", 160000.0)}
         keys["compress_rope"] = {"attention_factor": 1.0} | compress
         keys["rope_parameters"] = rope.get("main") or {"rope_type": "default"}
@@ -61,6 +62,7 @@ class DeepseekV4Config(ExpertsConfig):
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         self.check_per_layer("compress_ratios", "mlp_layer_types")
+        self.check_rotary_width(self.qk_rope_head_dim, self.head_dim, self.index_head_dim)
         if self.num_attention_heads % self.o_groups:
             raise ValueError("num_attention_heads is not a multiple of o_groups")
         return self

@@ -24,7 +24,7 @@ def feed_forward(layer: Builder, config: MiniMaxM3Config, number: int) -> Sublay
     return MixtureOfExperts(
         moe,
         config,
-        Router(config, moe.tensor("gate.weight", config.experts, config.hidden_size), bias),
+        Router(config, moe.unrounded("gate.weight", config.experts, config.hidden_size), bias),
         LocalExperts.load(moe / "experts", config, config.intermediate_size, NUMBERED),
         shared_experts(moe, config, config.shared_intermediate_size, config.gating),
         config.gating,

@@ -40,15 +40,19 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
     shared_intermediate_size: PositiveInt
     dense_intermediate_size: PositiveInt
     shared_experts: Literal[0, 1] | None = spelt("n_shared_experts", default=1)
+    routed_scaling_factor: float = 2.0
     use_routing_bias: bool = True
     hidden_act: Literal["swigluoai", "silu"] = "swigluoai"  # type: ignore[assignment]
     swiglu_alpha: float = 1.702
+    swiglu_beta: float = 1.0
     swiglu_limit: PositiveFloat = 7.0
 
     @property
     def gating(self) -> Gating:
         return (
-            SILU if self.hidden_act == "silu" else Gating(self.swiglu_limit, self.swiglu_alpha, up_offset=1)
+            SILU
+            if self.hidden_act == "silu"
+            else Gating(self.swiglu_limit, self.swiglu_alpha, self.swiglu_beta)
         )
 
     @property
@@ -57,7 +61,7 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
 
     @classmethod
     def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        outer = {
+        outer = {"rope_theta": 5e6} | {
             name: keys[name] for name in ("dtype", "torch_dtype", "quantization_config") if keys.get(name)
         }
         keys = outer | {
