@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from crossfeed.cluster.controller.blueprint import Blueprint
 from crossfeed.cluster.controller.group import Group, RankHandle
@@ -21,6 +21,7 @@ from crossfeed.workers.rank import RankSettings
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+_PEERS_SECONDS = 0.5
 
 
 class Controller:
@@ -65,15 +66,25 @@ class Controller:
         """Takes a group that fails in that time out of service. Raises if no request could be served any more."""
         always_splits = self._blueprint.deployment.router.remote_prefill == "always"
         for call in ray.wait(list(self._serving), timeout=seconds)[0]:
-            failed = self._serving[call]
-            try:
-                ray.get(call)
-            except RayError as error:
-                self._remove(failed.group, failed.explain(error))
+            failed, error = self._first_to_fail(call)
+            self._remove(failed.group, failed.explain(error))
             role = failed.group.blueprint.role
             is_last = all(rank.group.blueprint.role is not role for rank in self._serving.values())
             if is_last and (role is Role.DECODE or always_splits):
                 raise SetupError(f"no {role} group is left: {failed.group.detail}")
+
+    def _first_to_fail(self, call: Any) -> tuple[RankHandle, RayError]:
+        """A rank's death makes its peers' collectives raise, and one of those may be heard of first."""
+        group = self._serving[call].group
+        peers = [other for other, rank in self._serving.items() if rank.group is group and other != call]
+        ended = ray.wait(peers, num_returns=len(peers), timeout=_PEERS_SECONDS)[0] if peers else []
+        failures = []
+        for each in (call, *ended):
+            try:
+                ray.get(each)
+            except RayError as error:
+                failures.append((self._serving[each], error))
+        return min(failures, key=lambda failure: isinstance(failure[1], RayTaskError))
 
     def _remove(self, group: Group, cause: str) -> None:
         log.error("%s", cause)
