@@ -1,6 +1,5 @@
 """How a request's tokens are chosen, and when it ends."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -72,6 +71,6 @@ def check_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> No
             )
 
 
-def _check_range(name: str, value: float, low: float, high: float = math.inf) -> None:
+def _check_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails both comparisons
         raise RequestError(f"{name} must be between {low} and {high}, not {value}")

@@ -13,7 +13,7 @@ from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.families import recognise
 from crossfeed.models.model import Model
 from crossfeed.models.parallel import AllToAll, Unconnected
-from crossfeed.models.storage import Kind, TensorSource
+from crossfeed.models.storage import TensorSource
 
 _META = torch.device("meta")
 
@@ -49,14 +49,11 @@ class Checkpoint:
         self._build(manifest, "float32", _META, Unconnected(0, 1), declared)
         manifest.check(declared.skipped_prefixes)
 
-    def stored_tensors(self) -> dict[str, tuple[tuple[int, ...], Kind]]:
-        """Every tensor that the config calls for, with its shape and its kind."""
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the config calls for."""
         manifest = Manifest(None)
         self._build(manifest, "float32", _META, Unconnected(0, 1), Declarations())
-        return manifest.asked
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for name, (shape, _) in self.stored_tensors().items()}
+        return {name: shape for name, (shape, _) in manifest.asked.items()}
 
     def load(
         self, dtype: str, device: torch.device, all_to_all: AllToAll, declared: Declarations | None = None
