@@ -56,8 +56,8 @@ class BareEngine:
         )
         reports, request_ids = queue.SimpleQueue(), itertools.count()
 
-        def report(events, load):
-            if finished := sum(isinstance(event, Finished) for event in events):
+        def report(news):
+            if finished := sum(isinstance(event, Finished) for event in news.events):
                 reports.put(finished)
 
         def seconds_to_answer(prompts, answer_length):

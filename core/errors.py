@@ -13,6 +13,10 @@ class ErrorCode(StrEnum):
     INVALID_ARGUMENT = "INVALID_ARGUMENT"
     NOT_FOUND = "NOT_FOUND"
     RESOURCE_EXHAUSTED = "RESOURCE_EXHAUSTED"
+    DEADLINE_EXCEEDED = "DEADLINE_EXCEEDED"
+    FAILED_PRECONDITION = "FAILED_PRECONDITION"
+    UNAUTHENTICATED = "UNAUTHENTICATED"
+    PERMISSION_DENIED = "PERMISSION_DENIED"
     UNAVAILABLE = "UNAVAILABLE"
     INTERNAL = "INTERNAL"
 
@@ -20,6 +24,9 @@ class ErrorCode(StrEnum):
 class RequestError(Exception):
     """One request cannot be served. Other requests are not affected."""
 
-    def __init__(self, message: str, code: ErrorCode = ErrorCode.INVALID_ARGUMENT) -> None:
+    def __init__(
+        self, message: str, code: ErrorCode = ErrorCode.INVALID_ARGUMENT, retry_seconds: float | None = None
+    ) -> None:
         super().__init__(message)
         self.code = code
+        self.retry_seconds = retry_seconds  # after which the same request is likely to be taken

@@ -1,14 +1,8 @@
 """Who owns each page of a pool, and the prefix cache."""
 
-import hashlib
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterable
-
-
-def hash_page(previous: bytes, tokens: bytes) -> bytes:
-    """Chained, so that equal hashes mean equal prefixes. Cryptographic, so that no prompt can forge a hit."""
-    return hashlib.sha256(previous + tokens).digest()
 
 
 class PagePool:

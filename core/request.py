@@ -1,5 +1,6 @@
 """What a replica is asked to do, and what it reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -30,6 +31,8 @@ class Request:
     prompt_length: int
     sampling: SamplingParams
     part: Part = Part.WHOLE
+    priority: int = 0  # higher goes first
+    cache_salt: bytes = b""  # prefixes are shared only among requests with the same
 
     def check_vocabulary(self, vocab_size: int) -> None:
         extremes = (min(self.tokens, default=0), max(self.tokens, default=0))
@@ -46,6 +49,13 @@ class Token(NamedTuple):
     request_id: int
     token_id: int
     logprobs: Logprobs | None = None
+
+
+class PromptLogprobs(NamedTuple):
+    """For every prompt token after the first. Precedes the first token."""
+
+    request_id: int
+    logprobs: list[Logprobs]
 
 
 class Admitted(NamedTuple):
@@ -79,7 +89,7 @@ class Failed(NamedTuple):
     message: str
 
 
-Notice = Admitted | Handoff | Transferred | Finished | Failed
+Notice = PromptLogprobs | Admitted | Handoff | Transferred | Finished | Failed
 Event = Token | Notice
 
 
@@ -95,3 +105,18 @@ class Load(NamedTuple):
     generated_tokens: int = 0
     preemptions: int = 0
     kv_transfer_bytes: int = 0
+
+
+class CacheChange(NamedTuple):
+    """A page that can now be found by its prefix, or no longer can."""
+
+    key: int  # see prefixes.cache_key
+    stored: bool
+
+
+class News(NamedTuple):
+    """What an engine reports at once. Each sequence is in the order in which it happened."""
+
+    events: Sequence[Event] = ()
+    load: Load | None = None  # None if it has not changed
+    cache_changes: Sequence[CacheChange] = ()

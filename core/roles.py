@@ -13,6 +13,7 @@ class Role(StrEnum):
 class GroupState(StrEnum):
     STARTING = "starting"
     READY = "ready"
+    DRAINING = "draining"  # gets no new requests, and routers move what it has
     FAILED = "failed"
 
 

@@ -29,6 +29,9 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence tokens included
+    prompt_logprobs: int | None = None  # like `logprobs`, for each prompt token after the first
+    # In llguidance's format. It binds the answer from its first token, and ends it with a stop token.
+    grammar: str = ""
 
     def __post_init__(self) -> None:
         _check_range("max_tokens", self.max_tokens, 1, 2**31 - 1)
@@ -41,6 +44,7 @@ class SamplingParams:
         _check_range("presence_penalty", self.presence_penalty, -2, 2)
         _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         _check_range("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
+        _check_range("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)
         _check_range("the number of stop_token_ids", len(self.stop_token_ids), 0, MAX_STOP_TOKENS)
         _check_range("the number of logit_bias entries", len(self.logit_bias), 0, MAX_LOGIT_BIASES)
         for token, bias in self.logit_bias.items():

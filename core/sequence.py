@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from crossfeed.core.pages import hash_page
+from crossfeed.core.prefixes import hash_page, root_hash
 from crossfeed.core.request import FinishReason, Request
 
 PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
@@ -44,7 +44,8 @@ class Sequence:
     def page_hashes(self, count: int, page_size: int) -> list[bytes]:
         for index in range(len(self._hashes), count):
             tokens = self.tokens[index * page_size : (index + 1) * page_size]
-            self._hashes.append(hash_page(self._hashes[-1] if index else b"", tokens.tobytes()))
+            previous = self._hashes[-1] if index else root_hash(self.request.cache_salt)
+            self._hashes.append(hash_page(previous, tokens.tobytes()))
         return self._hashes[:count]
 
     def append(self, token: int) -> FinishReason | None:

@@ -16,12 +16,13 @@ from crossfeed.core.request import (
     Logprobs,
     Notice,
     Part,
+    PromptLogprobs,
     Request,
     Token,
     Transferred,
 )
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.proto import internal_pb2 as pb
+from crossfeed.proto import replica_pb2 as pb
 
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 
@@ -31,6 +32,8 @@ def encode_submit(request: Request) -> pb.Command:
         tokens=array("i", request.tokens).tobytes(),
         prompt_length=request.prompt_length,
         part=request.part,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
         sampling=pb.Sampling(**{name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}),
     )
     return pb.Command(request_id=request.id, submit=submit)
@@ -41,10 +44,17 @@ def decode_submit(command: pb.Command) -> Request:
     values = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
     values["logit_bias"] = dict(sampling.logit_bias)
     values["stop_token_ids"] = frozenset(sampling.stop_token_ids)
-    values["logprobs"] = sampling.logprobs if sampling.HasField("logprobs") else None
+    for name in ("logprobs", "prompt_logprobs"):
+        values[name] = getattr(sampling, name) if sampling.HasField(name) else None
     tokens = array("i", submit.tokens).tolist()
     return Request(
-        command.request_id, tokens, submit.prompt_length, SamplingParams(**values), Part(submit.part)
+        command.request_id,
+        tokens,
+        submit.prompt_length,
+        SamplingParams(**values),
+        Part(submit.part),
+        submit.priority,
+        submit.cache_salt,
     )
 
 
@@ -57,10 +67,7 @@ def encode_update(events: Iterable[Event], load: Load) -> pb.Update:
             update.notices.append(_encode_notice(event))
             continue
         if event.logprobs is not None:
-            entry = update.logprobs[len(token_ids)]
-            entry.chosen = event.logprobs.chosen
-            entry.top_ids.extend(token for token, _ in event.logprobs.top)
-            entry.top_logprobs.extend(logprob for _, logprob in event.logprobs.top)
+            update.logprobs[len(token_ids)].CopyFrom(_encode_logprobs(event.logprobs))
         request_ids.append(event.request_id)
         token_ids.append(event.token_id)
     update.request_ids.extend(request_ids)
@@ -69,21 +76,32 @@ def encode_update(events: Iterable[Event], load: Load) -> pb.Update:
 
 
 def decode_events(update: pb.Update) -> Iterator[Event]:
-    logprobs = {
-        index: Logprobs(entry.chosen, list(zip(entry.top_ids, entry.top_logprobs, strict=True)))
-        for index, entry in update.logprobs.items()
-    }
+    notices = [_decode_notice(notice) for notice in update.notices]
+    yield from (notice for notice in notices if isinstance(notice, PromptLogprobs))
+    logprobs = {index: _decode_logprobs(entry) for index, entry in update.logprobs.items()}
     for index, (request_id, token_id) in enumerate(zip(update.request_ids, update.token_ids, strict=True)):
         yield Token(request_id, token_id, logprobs.get(index))
-    yield from map(_decode_notice, update.notices)
+    yield from (notice for notice in notices if not isinstance(notice, PromptLogprobs))
 
 
 def decode_load(update: pb.Update) -> Load:
     return Load(*(getattr(update.load, name) for name in Load._fields))
 
 
+def _encode_logprobs(logprobs: Logprobs) -> pb.Logprobs:
+    ids, values = [token for token, _ in logprobs.top], [logprob for _, logprob in logprobs.top]
+    return pb.Logprobs(chosen=logprobs.chosen, top_ids=ids, top_logprobs=values)
+
+
+def _decode_logprobs(entry: pb.Logprobs) -> Logprobs:
+    return Logprobs(entry.chosen, list(zip(entry.top_ids, entry.top_logprobs, strict=True)))
+
+
 def _encode_notice(notice: Notice) -> pb.Notice:
     match notice:
+        case PromptLogprobs(request_id, logprobs):
+            entries = pb.PromptLogprobs(logprobs=map(_encode_logprobs, logprobs))
+            return pb.Notice(request_id=request_id, prompt_logprobs=entries)
         case Admitted(request_id, cached_tokens):
             return pb.Notice(request_id=request_id, admitted_with_cached_tokens=cached_tokens)
         case Handoff(request_id, message):
@@ -102,6 +120,10 @@ def _decode_notice(notice: pb.Notice) -> Notice:
     match notice.WhichOneof("kind"):
         case "admitted_with_cached_tokens":
             return Admitted(notice.request_id, notice.admitted_with_cached_tokens)
+        case "prompt_logprobs":
+            return PromptLogprobs(
+                notice.request_id, list(map(_decode_logprobs, notice.prompt_logprobs.logprobs))
+            )
         case "handoff":
             return Handoff(notice.request_id, notice.handoff)
         case "transferred":

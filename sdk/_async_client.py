@@ -13,6 +13,7 @@ import grpc
 from crossfeed import _wire as wire
 from crossfeed._errors import CrossfeedError, DeadlineExceededError, UnavailableError
 from crossfeed._types import DEFAULT_ADDRESS, Answer, Chunk, Message, Prompt, Sampling, Status
+from crossfeed.proto import admin_pb2, admin_pb2_grpc
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto import inference_pb2_grpc as rpc
 
@@ -90,9 +91,9 @@ class AsyncClient:
         return self._start(wire.chat_request(self._model, messages, sampling), timeout)
 
     async def status(self, *, timeout: float | None = 10) -> Status:
-        admin = rpc.AdminServiceStub(self._connect())
+        admin = admin_pb2_grpc.AdminServiceStub(self._connect())
         try:
-            return wire.status_from(await admin.GetStatus(pb.GetStatusRequest(), timeout=timeout))
+            return wire.status_from(await admin.GetStatus(admin_pb2.GetStatusRequest(), timeout=timeout))
         except grpc.RpcError as failure:
             raise wire.error_from(failure, self._address) from None
 

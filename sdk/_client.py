@@ -11,6 +11,7 @@ import grpc
 from crossfeed import _wire as wire
 from crossfeed._errors import DeadlineExceededError, UnavailableError
 from crossfeed._types import DEFAULT_ADDRESS, Answer, Chunk, Message, Prompt, Sampling, Status
+from crossfeed.proto import admin_pb2, admin_pb2_grpc
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto import inference_pb2_grpc as rpc
 
@@ -54,7 +55,7 @@ class Client:
         self._model = model
         self._channel = grpc.insecure_channel(address, wire.channel_options(address))
         self._inference = rpc.InferenceServiceStub(self._channel)
-        self._admin = rpc.AdminServiceStub(self._channel)
+        self._admin = admin_pb2_grpc.AdminServiceStub(self._channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[Sampling]
@@ -80,7 +81,7 @@ class Client:
 
     def status(self, *, timeout: float | None = 10) -> Status:
         try:
-            return wire.status_from(self._admin.GetStatus(pb.GetStatusRequest(), timeout=timeout))
+            return wire.status_from(self._admin.GetStatus(admin_pb2.GetStatusRequest(), timeout=timeout))
         except grpc.RpcError as failure:
             raise wire.error_from(failure, self._address) from None
 

@@ -10,6 +10,7 @@ import grpc
 
 from crossfeed import _errors as errors
 from crossfeed import _types as types
+from crossfeed.proto import admin_pb2
 from crossfeed.proto import inference_pb2 as pb
 
 POLL_SECONDS = 0.1
@@ -139,7 +140,7 @@ def answer_from(chunks: list[types.Chunk]) -> types.Answer:
     )
 
 
-def status_from(status: pb.GetStatusResponse) -> types.Status:
+def status_from(status: admin_pb2.GetStatusResponse) -> types.Status:
     groups = [
         _copy(types.GroupStatus, group, ranks=[_copy(types.RankStatus, rank) for rank in group.ranks])
         for group in status.groups

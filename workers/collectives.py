@@ -10,15 +10,10 @@ from torch._C._distributed_c10d import TCPStore  # torch.distributed has it too,
 
 from crossfeed.core.network import is_loopback
 from crossfeed.models.platform import Platform
+from crossfeed.workers.host import Seat
 
 # A short timeout would turn a slow load or compilation into a dead group.
 _TIMEOUT = timedelta(hours=2)
-
-
-class Rendezvous(NamedTuple):
-    host: str
-    port: int
-    shared_device: bool = False
 
 
 class ProcessGroups(NamedTuple):
@@ -47,8 +42,10 @@ def open_store(host: str) -> TCPStore:
     )
 
 
-def join_group(rendezvous: Rendezvous, rank: int, ranks: int, platform: Platform) -> ProcessGroups:
-    if rendezvous.shared_device:
+def join_group(seat: Seat, platform: Platform) -> ProcessGroups:
+    rendezvous, rank, ranks = seat.rendezvous, seat.rank, seat.layout.ranks
+    assert rendezvous is not None
+    if len({survey.device for survey in seat.surveys}) < ranks:
         # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
     store = TCPStore(rendezvous.host, rendezvous.port, is_master=False, timeout=_TIMEOUT)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from crossfeed.core.request import Event, Load, Request
+from crossfeed.core.request import News, Request
 
-# May be called from any thread, and must not block. The load is None if it has not changed.
-Report = Callable[[list[Event], Load | None], None]
+# May be called from any thread, and must not block.
+Report = Callable[[News], None]
 
 
 class Engine(Protocol):

@@ -10,9 +10,9 @@ import uvloop
 
 from crossfeed.core import wire
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, join_address
-from crossfeed.core.request import Event, Failed, Finished, Load
-from crossfeed.proto import internal_pb2 as pb
-from crossfeed.proto import internal_pb2_grpc as rpc
+from crossfeed.core.request import Event, Failed, Finished, Load, News
+from crossfeed.proto import replica_pb2 as pb
+from crossfeed.proto import replica_pb2_grpc as rpc
 from crossfeed.workers.engine import Engine
 
 T = TypeVar("T")
@@ -84,12 +84,12 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         if self._owners.pop(request_id, None):
             self._engine.cancel(request_id)
 
-    def _report(self, events: list[Event], load: Load | None) -> None:
-        self._loop.call_soon_threadsafe(self._distribute, events, load)
+    def _report(self, news: News) -> None:
+        self._loop.call_soon_threadsafe(self._distribute, news)
 
-    def _distribute(self, events: list[Event], load: Load | None) -> None:
-        self._load = load or self._load
-        for event in events:
+    def _distribute(self, news: News) -> None:
+        self._load = news.load or self._load
+        for event in news.events:
             if outbox := self._owners.get(event.request_id):
                 outbox.events.append(event)
                 if isinstance(event, (Finished, Failed)):

@@ -9,6 +9,7 @@ from crossfeed.cluster.api.common import MAX_REQUEST_BYTES, cannot_listen, check
 from crossfeed.cluster.router.backend import Backend
 from crossfeed.cluster.router.generation import Chunk, Generator
 from crossfeed.core.network import join_address
+from crossfeed.proto import admin_pb2, admin_pb2_grpc
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto import inference_pb2_grpc as rpc
 
@@ -51,11 +52,13 @@ def _response(chunk: Chunk) -> pb.GenerateResponse:
     )
 
 
-class _Admin(rpc.AdminServiceServicer):
+class _Admin(admin_pb2_grpc.AdminServiceServicer):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: object) -> pb.GetStatusResponse:
+    async def GetStatus(
+        self, request: admin_pb2.GetStatusRequest, context: object
+    ) -> admin_pb2.GetStatusResponse:
         return self._backend.status()
 
 
@@ -66,7 +69,7 @@ async def start_grpc(
     check_port(host, port, "--port")
     server = grpc.aio.server(options=_OPTIONS)
     rpc.add_InferenceServiceServicer_to_server(_Inference(generator), server)
-    rpc.add_AdminServiceServicer_to_server(_Admin(backend), server)
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(_Admin(backend), server)
     try:
         bound = server.add_insecure_port(join_address(host, port))
     except RuntimeError as error:

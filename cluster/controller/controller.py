@@ -12,11 +12,12 @@ from crossfeed.cluster.controller.blueprint import Blueprint
 from crossfeed.cluster.controller.group import Group, RankHandle
 from crossfeed.cluster.controller.resources import choose_platform, rank_resources
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
 from crossfeed.core.memory import DeviceBudget
 from crossfeed.core.roles import GroupState, Role
-from crossfeed.proto.internal_pb2 import ClusterView, ServedModel
-from crossfeed.workers.collectives import Rendezvous
-from crossfeed.workers.rank import RankSettings
+from crossfeed.proto.control_pb2 import ClusterView, ServedModel
+from crossfeed.workers.host import Rendezvous, Seat
+from crossfeed.workers.native.host import NativeSettings
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,15 @@ class Controller:
         layouts = ", ".join(f"{group.name} with {group.ranks} rank(s)" for group in blueprint.groups)
         log.info("Starting %s, on %s in %s", layouts, self._platform.kind, blueprint.dtype)
         for group in self._groups:
-            group.start_actors(RankSettings(blueprint.location, self._platform.kind, blueprint.dtype, limits))
+            group.start_actors(
+                NativeSettings(
+                    blueprint.location,
+                    self._platform.kind,
+                    blueprint.dtype,
+                    limits,
+                    group.blueprint.shares_experts,
+                )
+            )
         self._announce()
 
         budgets = self._survey()
@@ -50,10 +59,8 @@ class Controller:
         max_context = min(blueprint.max_context, min(pages.values()) * limits.page_size)
         log.info("A prompt and its answer may have %s tokens", f"{max_context:,}")
 
-        addresses = self._on_every_rank(
-            lambda rank: rank.actor.listen.remote(pages[rank.survey.device], max_context)
-        )
-        for rank, address in addresses.items():
+        addresses = self._on_every_rank(lambda rank: rank.actor.listen.remote(pages[rank.survey.device]))
+        for rank, (_, address) in addresses.items():
             rank.address = address
         for group in self._groups:
             for rank in group.ranks:
@@ -114,7 +121,10 @@ class Controller:
 
         def load(rank: RankHandle) -> Any:
             threads = max(1, rank.survey.cores // ranks_on_host[rank.survey.host])
-            return rank.actor.load.remote(rendezvous[rank.group], threads)
+            surveys = [peer.survey for peer in rank.group.ranks]
+            return rank.actor.load.remote(
+                Seat(rank.index, Layout(len(surveys)), surveys, rendezvous[rank.group], threads, 1)
+            )
 
         self._on_every_rank(load, meanwhile=self._report_loading)
 
@@ -123,9 +133,7 @@ class Controller:
             return None
         first = group.ranks[0]
         rendezvous: Rendezvous = _result(first, first.actor.open_rendezvous.remote())
-        return rendezvous._replace(
-            shared_device=len({rank.survey.device for rank in group.ranks}) < len(group.ranks)
-        )
+        return rendezvous
 
     def _report_loading(self) -> None:
         loaded = self._on_every_rank(
@@ -176,7 +184,7 @@ class Controller:
         )
         groups = [group.view(self._platform.kind) for group in self._groups]
         self._publish(
-            ClusterView(model=model, groups=groups, remote_prefill=deployment.router.remote_prefill)
+            ClusterView(models=[model], groups=groups, router_settings=deployment.router.model_dump_json())
         )
 
 

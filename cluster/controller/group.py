@@ -10,9 +10,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from crossfeed.cluster.controller.blueprint import GroupBlueprint
 from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import GroupState
-from crossfeed.models.platform import PLATFORMS
-from crossfeed.proto.internal_pb2 import GroupView, RankView
-from crossfeed.workers.rank import Rank, RankSettings, Survey
+from crossfeed.proto.admin_pb2 import GroupStatus, RankStatus
+from crossfeed.proto.control_pb2 import GroupView
+from crossfeed.workers.host import HostSettings, Survey
+from crossfeed.workers.rank import Rank
 
 _PLACEMENT_SECONDS = 300
 
@@ -49,7 +50,7 @@ class Group:
         self._resources = resources
         self._placement = ray.util.placement_group([resources] * blueprint.ranks, strategy="PACK")
 
-    def start_actors(self, settings: RankSettings) -> None:
+    def start_actors(self, settings: HostSettings) -> None:
         name, ranks = self.blueprint.name, self.blueprint.ranks
         if not self._placement.wait(_PLACEMENT_SECONDS):
             raise SetupError(
@@ -59,11 +60,11 @@ class Group:
         for index in range(ranks):
             actor = _RankActor.options(
                 name=f"{name}/{index}",
-                runtime_env={"env_vars": PLATFORMS[settings.platform].process_environment},
+                runtime_env={"env_vars": dict(settings.environment)},
                 num_cpus=self._resources.get("CPU", 0),
                 num_gpus=self._resources.get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index),
-            ).remote(settings, index, ranks)
+            ).remote(settings)
             self.ranks.append(RankHandle(self, index, actor))
 
     def fail(self, cause: str) -> None:
@@ -74,13 +75,14 @@ class Group:
             ray.kill(rank.actor)
 
     def view(self, platform: str) -> GroupView:
-        return GroupView(
+        ranks = [
+            RankStatus(pid=rank.survey.pid, host=rank.survey.host, device=platform) for rank in self.ranks
+        ]
+        status = GroupStatus(
             name=self.blueprint.name,
             role=self.blueprint.role,
             state=self.state,
             detail=self.detail,
-            ranks=[
-                RankView(pid=rank.survey.pid, host=rank.survey.host, device=platform, address=rank.address)
-                for rank in self.ranks
-            ],
+            ranks=ranks,
         )
+        return GroupView(status=status, addresses=[rank.address for rank in self.ranks])

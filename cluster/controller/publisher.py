@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, LOOPBACK, join_address
-from crossfeed.proto.internal_pb2 import ClusterView, WatchRequest
-from crossfeed.proto.internal_pb2_grpc import (
+from crossfeed.proto.control_pb2 import ClusterView, FetchFilesRequest, FilePiece, RouterReport
+from crossfeed.proto.control_pb2_grpc import (
     ControllerServiceServicer,
     add_ControllerServiceServicer_to_server,
 )
@@ -31,7 +31,7 @@ class Publisher(ControllerServiceServicer):
     def stop(self) -> None:
         self._server.stop(grace=None).wait()
 
-    def Watch(self, request: WatchRequest, context: grpc.ServicerContext) -> Iterator[ClusterView]:
+    def Watch(self, reports: Iterator[RouterReport], context: grpc.ServicerContext) -> Iterator[ClusterView]:
         context.add_callback(self._wake_watchers)
         sent = None
         while context.is_active():
@@ -40,6 +40,9 @@ class Publisher(ControllerServiceServicer):
                     self._changed.wait()
                 sent = self._view
             yield sent
+
+    def FetchFiles(self, request: FetchFilesRequest, context: grpc.ServicerContext) -> Iterator[FilePiece]:
+        raise NotImplementedError
 
     def _wake_watchers(self) -> None:
         with self._changed:

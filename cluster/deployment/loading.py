@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from crossfeed.cluster.deployment.schema import Deployment, SectionConflict
+from crossfeed.cluster.deployment.schema import Deployment
+from crossfeed.cluster.deployment.section import SectionConflict
 from crossfeed.cluster.deployment.sources import Key, Setting, read_assignment, read_file, read_layout
 from crossfeed.core.errors import SetupError
 

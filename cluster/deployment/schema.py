@@ -3,24 +3,20 @@
 from typing import Annotated, Literal
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     PositiveInt,
     ValidationInfo,
     field_validator,
 )
 
+from crossfeed.cluster.deployment.layout import GroupLayout
+from crossfeed.cluster.deployment.routing import Router
+from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
+
 VERSION = 1
 UNSUPPORTED_SECTIONS = ("experts", "speculation", "autoscaling")
 
-_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Name = Annotated[str, Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
 
 class Limits(Section):
@@ -45,41 +41,14 @@ class Cache(Section):
         return size
 
 
-class GroupLayout(Section):
-    groups: int = Field(default=1, ge=0)
-    ranks: PositiveInt = 1
-    tensor_parallel: PositiveInt = 1
-    pipeline_parallel: PositiveInt = 1
-    all_to_all: Annotated[Literal["auto", "torch"], _ANY_CASE] = "auto"
-
-    @field_validator("tensor_parallel", "pipeline_parallel")
-    @classmethod
-    def _one_rank_per_replica(cls, degree: int) -> int:
-        if degree > 1:
-            raise ValueError("values above 1 are not supported by this release")
-        return degree
-
-
-class Router(Section):
-    remote_prefill: Annotated[Literal["auto", "always", "never"], _ANY_CASE] = "auto"
-
-
-class SectionConflict(ValueError):
-    """A section is valid alone, but its `key` does not fit the deployment."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
 class Deployment(Section):
     version: int = VERSION
     model: _Name
     revision: _Name | None = None
     served_names: tuple[_Name, ...] = ()  # empty: `model` as written
-    engine: Annotated[Literal["native"], _ANY_CASE] = "native"
-    device: Annotated[Literal["auto", "cpu", "cuda"], _ANY_CASE] = "auto"
-    dtype: Annotated[Literal["auto", "float32", "bfloat16"], _ANY_CASE] = "auto"
+    engine: Annotated[Literal["native"], ANY_CASE] = "native"
+    device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], ANY_CASE] = "auto"
     limits: Limits = Limits()
     cache: Cache = Cache()
     prefill: GroupLayout = GroupLayout()

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import yaml
 
-from crossfeed.cluster.deployment.schema import UNSUPPORTED_SECTIONS, VERSION, Deployment, Section
+from crossfeed.cluster.deployment.schema import UNSUPPORTED_SECTIONS, VERSION, Deployment
+from crossfeed.cluster.deployment.section import Section
 from crossfeed.core.errors import SetupError
 
 Key = tuple[str, ...]

@@ -22,8 +22,8 @@ from crossfeed.cluster.router.fleet import Fleet
 from crossfeed.cluster.router.generation import Generator
 from crossfeed.core.errors import SetupError
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
-from crossfeed.proto.internal_pb2 import WatchRequest
-from crossfeed.proto.internal_pb2_grpc import ControllerServiceStub
+from crossfeed.proto.control_pb2 import RouterReport
+from crossfeed.proto.control_pb2_grpc import ControllerServiceStub
 
 _RETRY_SECONDS = 1.0
 
@@ -55,7 +55,9 @@ async def _follow_controller(address: str, fleet: Fleet) -> None:
     async with grpc.aio.insecure_channel(address, INTERNAL_GRPC_OPTIONS) as channel:
         while True:
             try:
-                async for view in ControllerServiceStub(channel).Watch(WatchRequest(), wait_for_ready=True):
+                async for view in ControllerServiceStub(channel).Watch(
+                    iter([RouterReport()]), wait_for_ready=True
+                ):
                     fleet.update(view)
             except grpc.aio.AioRpcError as error:
                 logging.warning("lost the controller: %s", error.details())

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 from crossfeed.core.request import FinishReason, Logprobs
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.proto.inference_pb2 import GetStatusResponse, Route
+from crossfeed.proto.admin_pb2 import GetStatusResponse
+from crossfeed.proto.inference_pb2 import Route
 
 
 @dataclass(frozen=True)

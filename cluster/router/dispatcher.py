@@ -10,7 +10,7 @@ from crossfeed.cluster.router.flight import Flight
 from crossfeed.cluster.router.pacer import Pacer
 from crossfeed.core.roles import Role
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.proto.inference_pb2 import GetStatusResponse
+from crossfeed.proto.admin_pb2 import GetStatusResponse
 
 
 class Dispatcher:
@@ -22,10 +22,10 @@ class Dispatcher:
     async def wait_for_cluster(self) -> None:
         """Sets `model` once the controller has started the groups, and each replica has answered."""
         fleet = self.fleet
-        while not (fleet.view.model.max_context and fleet.fully_connected):
+        while not (fleet.view.models and fleet.view.models[0].max_context and fleet.fully_connected):
             await fleet.changed.wait()
             fleet.changed.clear()
-        model = fleet.view.model
+        model = fleet.view.models[0]
         self.model = ServedModel(
             tuple(model.names),
             Path(model.folder),
@@ -45,10 +45,10 @@ class Dispatcher:
 
     def status(self) -> GetStatusResponse:
         fleet = self.fleet
-        needed = list(Role) if fleet.view.remote_prefill == "always" else [Role.DECODE]
+        needed = list(Role) if fleet.remote_prefill == "always" else [Role.DECODE]
         return GetStatusResponse(
             ready=self.model is not None and all(fleet.pick(role) for role in needed),
-            served_names=fleet.view.model.names,
+            served_names=fleet.view.models[0].names if fleet.view.models else [],
             max_context=self.model.max_context if self.model else 0,
             groups=fleet.group_statuses(),
         )

@@ -1,12 +1,13 @@
 """The replicas that the router knows, and which of them a request should go to."""
 
 import asyncio
+import json
 
 from crossfeed.cluster.router.link import Link, Replica
 from crossfeed.core.request import Load
 from crossfeed.core.roles import GroupState, Role, replica_name
-from crossfeed.proto.inference_pb2 import GroupStatus, RankStatus
-from crossfeed.proto.internal_pb2 import ClusterView
+from crossfeed.proto.admin_pb2 import GroupStatus, RankStatus
+from crossfeed.proto.control_pb2 import ClusterView
 
 
 class Fleet:
@@ -18,10 +19,12 @@ class Fleet:
     def update(self, view: ClusterView) -> None:
         self.view = view
         serving = {
-            replica_name(group.name, index): Replica(group.name, Role(group.role), rank.address)
+            replica_name(group.status.name, index): Replica(
+                group.status.name, Role(group.status.role), address
+            )
             for group in view.groups
-            if group.state == GroupState.READY
-            for index, rank in enumerate(group.ranks)
+            if group.status.state == GroupState.READY
+            for index, address in enumerate(group.addresses)
         }
         departed = [link for link in self._links.values() if serving.get(link.name) != link.replica]
         # All go before any is closed, since closing one sends its requests to those that remain.
@@ -32,6 +35,10 @@ class Fleet:
             if name not in self._links:
                 self._links[name] = Link(name, replica, self.changed.set)
         self.changed.set()
+
+    @property
+    def remote_prefill(self) -> str:
+        return str(json.loads(self.view.router_settings or "{}").get("remote_prefill", "auto"))
 
     @property
     def fully_connected(self) -> bool:
@@ -49,7 +56,7 @@ class Fleet:
 
     def group_statuses(self) -> list[GroupStatus]:
         statuses = []
-        for group in self.view.groups:
+        for group in (group.status for group in self.view.groups):
             status = GroupStatus(name=group.name, role=group.role, state=group.state, detail=group.detail)
             for index, rank in enumerate(group.ranks):
                 link = self._links.get(replica_name(group.name, index))

@@ -70,7 +70,7 @@ class Flight:
         self._attempts += 1
         self._attempt_id = secrets.randbits(64)
         self._attempt_tokens = self._prompt + self._answer
-        policy = self._fleet.view.remote_prefill
+        policy = self._fleet.remote_prefill
         # A second attempt avoids the transfer, which may be what failed.
         splits = policy == "always" or (policy == "auto" and self._attempts == 1)
         if splits and (prefill := self._fleet.pick(Role.PREFILL)):

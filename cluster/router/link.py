@@ -13,8 +13,8 @@ from crossfeed.core.errors import ErrorCode
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
 from crossfeed.core.request import Event, Failed, Request
 from crossfeed.core.roles import Role
-from crossfeed.proto import internal_pb2 as pb
-from crossfeed.proto.internal_pb2_grpc import ReplicaServiceStub
+from crossfeed.proto import replica_pb2 as pb
+from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
 
 log = logging.getLogger(__name__)
 

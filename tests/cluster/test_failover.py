@@ -10,8 +10,8 @@ from crossfeed.cluster.router.dispatcher import Dispatcher
 from crossfeed.core import wire
 from crossfeed.core.request import Finished, FinishReason, Load, Token
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.proto import internal_pb2 as pb
-from crossfeed.proto import internal_pb2_grpc as rpc
+from crossfeed.proto import control_pb2 as pb
+from crossfeed.proto import replica_pb2_grpc as rpc
 
 
 class Replica(rpc.ReplicaServiceServicer):
@@ -36,13 +36,13 @@ class Replica(rpc.ReplicaServiceServicer):
 @asynccontextmanager
 async def routing_to(**groups):
     dispatcher, servers = Dispatcher(), []
-    view = pb.ClusterView(model=pb.ServedModel(max_context=99), remote_prefill="auto")
+    view = pb.ClusterView(models=[pb.ServedModel(max_context=99)])
     for name, replicas in groups.items():
-        group = view.groups.add(name=name, role="decode", state="ready")
+        group = view.groups.add(status={"name": name, "role": "decode", "state": "ready"})
         for replica in replicas:
             servers.append(server := grpc.aio.server())
             rpc.add_ReplicaServiceServicer_to_server(replica, server)
-            group.ranks.add(address=f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+            group.addresses.append(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
             await server.start()
     dispatcher.fleet.update(view)
     try:
@@ -77,7 +77,7 @@ def test_a_failed_groups_request_goes_straight_to_another_group():
     async def scenario():
         async with routing_to(a=[Replica("hang") for _ in range(4)], b=[Replica()]) as dispatcher:
             view = pb.ClusterView.FromString(dispatcher.fleet.view.SerializeToString())
-            view.groups[0].state = "failed"
+            view.groups[0].status.state = "failed"
             assert await answer(dispatcher, lambda: dispatcher.fleet.update(view)) == (
                 [11, 12, 13, 14, 15],
                 "b/0",

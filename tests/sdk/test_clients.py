@@ -9,6 +9,7 @@ import pytest
 
 import crossfeed
 from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.proto import admin_pb2
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.scripted import EOS, HANG, ids, reference_tokenizer, wait_for
 
@@ -182,9 +183,9 @@ def test_loopback_bypasses_a_proxy(call, closed_address, monkeypatch):
     ("result", "message"),
     [
         (crossfeed.Chunk, pb.GenerateResponse),
-        (crossfeed.Status, pb.GetStatusResponse),
+        (crossfeed.Status, admin_pb2.GetStatusResponse),
         *(
-            (getattr(crossfeed, name), getattr(pb, name))
+            (getattr(crossfeed, name), getattr(pb, name, None) or getattr(admin_pb2, name))
             for name in ("Sampling", "Summary", "Usage", "Route", "GroupStatus", "RankStatus")
         ),
     ],

@@ -18,6 +18,7 @@ from crossfeed.cluster.api.http_api import start_http
 from crossfeed.cluster.router.backend import Burst, ServedModel
 from crossfeed.cluster.router.generation import Generator
 from crossfeed.core.request import FinishReason, Logprobs
+from crossfeed.proto import admin_pb2
 from crossfeed.proto import inference_pb2 as pb
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,12 +81,14 @@ class ScriptedBackend:
 
     def status(self):
         if self.model is None:
-            return pb.GetStatusResponse(
+            return admin_pb2.GetStatusResponse(
                 groups=[{"name": "decode-0", "state": "starting", "detail": "[loading]"}]
             )
-        rank = pb.RankStatus(pid=41, host="127.0.0.1", device="cpu", running=self.active, pages_free=2**40)
-        group = pb.GroupStatus(name="decode-0", role="decode", state="ready", ranks=[rank])
-        return pb.GetStatusResponse(
+        rank = admin_pb2.RankStatus(
+            pid=41, host="127.0.0.1", device="cpu", running=self.active, pages_free=2**40
+        )
+        group = admin_pb2.GroupStatus(name="decode-0", role="decode", state="ready", ranks=[rank])
+        return admin_pb2.GetStatusResponse(
             ready=True, served_names=self.model.names, max_context=self.model.max_context, groups=[group]
         )
 

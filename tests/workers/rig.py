@@ -11,7 +11,8 @@ from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CPU
-from crossfeed.proto import internal_pb2 as pb
+from crossfeed.proto import admin_pb2, handoff_pb2
+from crossfeed.proto import control_pb2 as pb
 from crossfeed.workers.collectives import keep_on_loopback_if_local
 from crossfeed.workers.native.replica import Replica
 from crossfeed.workers.server import ReplicaServer
@@ -20,7 +21,7 @@ PAGE_SIZE, PAGES = 8, 32
 
 
 def message_kind(message):
-    handoff = pb.Handoff.FromString(message)
+    handoff = handoff_pb2.Handoff.FromString(message)
     kind = handoff.WhichOneof("kind")
     if kind != "offer":
         return kind
@@ -98,10 +99,13 @@ async def running_rig(folder, **decode_options):
     rig = Rig()
     rig.prefill, rig.decode = Side(folder, rig), Side(folder, rig, **decode_options)
     groups = [
-        pb.GroupView(name=role, role=role, state="ready", ranks=[pb.RankView(address=side.server.address)])
+        pb.GroupView(
+            status=admin_pb2.GroupStatus(name=role, role=role, state="ready", ranks=[{}]),
+            addresses=[side.server.address],
+        )
         for role, side in (("prefill", rig.prefill), ("decode", rig.decode))
     ]
-    rig.view = pb.ClusterView(model=pb.ServedModel(max_context=256), groups=groups, remote_prefill="auto")
+    rig.view = pb.ClusterView(models=[pb.ServedModel(max_context=256)], groups=groups)
     rig.dispatcher.fleet.update(rig.view)
     try:
         await rig.dispatcher.wait_for_cluster()

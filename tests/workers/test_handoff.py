@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from crossfeed.core.errors import RequestError
-from crossfeed.proto.internal_pb2 import ClusterView
+from crossfeed.proto.control_pb2 import ClusterView
 from crossfeed.workers.transfer.agent import Agent
 from tests.support.tiny import random_prompt
 from tests.workers.rig import running_rig

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.request import Failed, Load, Part, Request
+from crossfeed.core.request import Failed, Load, News, Part, Request
 from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Plan
 from crossfeed.core.step_shape import Vote
-from crossfeed.proto import internal_pb2 as pb
+from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.engine import Report
 from crossfeed.workers.native.handoff import Exports, Imports
 from crossfeed.workers.native.lockstep import Lockstep
@@ -33,7 +33,7 @@ class NativeEngine:
         self._imports = Imports(
             self._scheduler, reader.own_source, runner.pool.layout, reader.submit, self._inbox.put
         )
-        self._report: Report = lambda events, load: None
+        self._report: Report = lambda news: None
         self._reported_load = Load()
         self._stopping = False
 
@@ -74,7 +74,7 @@ class NativeEngine:
             case "offer":
                 self._inbox.put(partial(self._imports.on_offer, request_id, handoff.offer))
             case "release":
-                self._report([self._exports.confirm_release(request_id)], None)
+                self._report(News([self._exports.confirm_release(request_id)]))
                 self.cancel(request_id)
             case "held":
                 self._inbox.put(partial(self._imports.on_confirmation, request_id, handoff.held))
@@ -111,4 +111,4 @@ class NativeEngine:
         load = self._scheduler.load()._replace(kv_transfer_bytes=self._imports.total_bytes)
         if events or load != self._reported_load:
             self._reported_load = load
-            self._report(events, load)
+            self._report(News(events, load))

@@ -19,7 +19,7 @@ from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Phase, Sequence
 from crossfeed.core.state import StateLayout
 from crossfeed.core.transfer_plan import ByteRange, check_same_format, plan_read
-from crossfeed.proto import internal_pb2 as pb
+from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.transfer.reader import Read, ReadResult
 
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
 from crossfeed.core.step_shape import StepShape, Vote, shape_step
-from crossfeed.proto.internal_pb2 import WakeRequest
-from crossfeed.proto.internal_pb2_grpc import ReplicaServiceStub
+from crossfeed.proto.replica_pb2 import WakeRequest
+from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
 
 
 class Lockstep:

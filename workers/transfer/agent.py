@@ -10,7 +10,7 @@ import numpy as np
 from crossfeed.core.transfer_plan import ByteRange
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
-from crossfeed.proto.internal_pb2 import Source
+from crossfeed.proto.handoff_pb2 import Source
 
 _IDLE_POLL_MICROSECONDS = 100_000
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from crossfeed.core.transfer_plan import ByteRange
-from crossfeed.proto.internal_pb2 import Source
+from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.transfer.agent import Agent
 
 _SHORTEST_POLL, _LONGEST_POLL = 50e-6, 5e-3

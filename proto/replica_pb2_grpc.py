@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from crossfeed.proto import internal_pb2 as crossfeed_dot_proto_dot_internal__pb2
+from crossfeed.proto import replica_pb2 as crossfeed_dot_proto_dot_replica__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
 GRPC_VERSION = grpc.__version__
@@ -18,7 +18,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in crossfeed/proto/internal_pb2_grpc.py depends on'
+        + ' but the generated code in crossfeed/proto/replica_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -36,13 +36,13 @@ class ReplicaServiceStub:
         """
         self.Serve = channel.stream_stream(
                 '/crossfeed.internal.ReplicaService/Serve',
-                request_serializer=crossfeed_dot_proto_dot_internal__pb2.Commands.SerializeToString,
-                response_deserializer=crossfeed_dot_proto_dot_internal__pb2.Update.FromString,
+                request_serializer=crossfeed_dot_proto_dot_replica__pb2.Commands.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_replica__pb2.Update.FromString,
                 _registered_method=True)
         self.Wake = channel.unary_unary(
                 '/crossfeed.internal.ReplicaService/Wake',
-                request_serializer=crossfeed_dot_proto_dot_internal__pb2.WakeRequest.SerializeToString,
-                response_deserializer=crossfeed_dot_proto_dot_internal__pb2.WakeResponse.FromString,
+                request_serializer=crossfeed_dot_proto_dot_replica__pb2.WakeRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_replica__pb2.WakeResponse.FromString,
                 _registered_method=True)
 
 
@@ -68,13 +68,13 @@ def add_ReplicaServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Serve': grpc.stream_stream_rpc_method_handler(
                     servicer.Serve,
-                    request_deserializer=crossfeed_dot_proto_dot_internal__pb2.Commands.FromString,
-                    response_serializer=crossfeed_dot_proto_dot_internal__pb2.Update.SerializeToString,
+                    request_deserializer=crossfeed_dot_proto_dot_replica__pb2.Commands.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_replica__pb2.Update.SerializeToString,
             ),
             'Wake': grpc.unary_unary_rpc_method_handler(
                     servicer.Wake,
-                    request_deserializer=crossfeed_dot_proto_dot_internal__pb2.WakeRequest.FromString,
-                    response_serializer=crossfeed_dot_proto_dot_internal__pb2.WakeResponse.SerializeToString,
+                    request_deserializer=crossfeed_dot_proto_dot_replica__pb2.WakeRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_replica__pb2.WakeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -102,8 +102,8 @@ class ReplicaService:
             request_iterator,
             target,
             '/crossfeed.internal.ReplicaService/Serve',
-            crossfeed_dot_proto_dot_internal__pb2.Commands.SerializeToString,
-            crossfeed_dot_proto_dot_internal__pb2.Update.FromString,
+            crossfeed_dot_proto_dot_replica__pb2.Commands.SerializeToString,
+            crossfeed_dot_proto_dot_replica__pb2.Update.FromString,
             options,
             channel_credentials,
             insecure,
@@ -129,81 +129,8 @@ class ReplicaService:
             request,
             target,
             '/crossfeed.internal.ReplicaService/Wake',
-            crossfeed_dot_proto_dot_internal__pb2.WakeRequest.SerializeToString,
-            crossfeed_dot_proto_dot_internal__pb2.WakeResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-
-class ControllerServiceStub:
-    """Missing associated documentation comment in .proto file."""
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
-        self.Watch = channel.unary_stream(
-                '/crossfeed.internal.ControllerService/Watch',
-                request_serializer=crossfeed_dot_proto_dot_internal__pb2.WatchRequest.SerializeToString,
-                response_deserializer=crossfeed_dot_proto_dot_internal__pb2.ClusterView.FromString,
-                _registered_method=True)
-
-
-class ControllerServiceServicer:
-    """Missing associated documentation comment in .proto file."""
-
-    def Watch(self, request, context):
-        """The cluster as it is now, and again after every change.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_ControllerServiceServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'Watch': grpc.unary_stream_rpc_method_handler(
-                    servicer.Watch,
-                    request_deserializer=crossfeed_dot_proto_dot_internal__pb2.WatchRequest.FromString,
-                    response_serializer=crossfeed_dot_proto_dot_internal__pb2.ClusterView.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'crossfeed.internal.ControllerService', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('crossfeed.internal.ControllerService', rpc_method_handlers)
-
-
- # This class is part of an EXPERIMENTAL API.
-class ControllerService:
-    """Missing associated documentation comment in .proto file."""
-
-    @staticmethod
-    def Watch(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/crossfeed.internal.ControllerService/Watch',
-            crossfeed_dot_proto_dot_internal__pb2.WatchRequest.SerializeToString,
-            crossfeed_dot_proto_dot_internal__pb2.ClusterView.FromString,
+            crossfeed_dot_proto_dot_replica__pb2.WakeRequest.SerializeToString,
+            crossfeed_dot_proto_dot_replica__pb2.WakeResponse.FromString,
             options,
             channel_credentials,
             insecure,

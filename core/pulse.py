@@ -1,0 +1,30 @@
+"""What the controller hears from each rank, a few times a second."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from crossfeed.core.request import Load
+
+
+class StepCost(NamedTuple):
+    """One replica's share of one step."""
+
+    seconds: float
+    prefill_tokens: int
+    decodes: int
+    context_tokens: int  # that the decodes attended to, in all
+
+
+class Pulse(NamedTuple):
+    load: Load = Load()  # zero on all but a replica's first rank
+    step_seconds: float = 0.0  # for how long the present step has run; 0 between steps
+    waits_for_peers: bool = False  # the step has not begun, since another rank has not come to it
+    waiting_tokens: int = 0  # of prompts, submitted and not yet computed
+    step_costs: Sequence[StepCost] = ()  # since the last pulse
+
+
+class ExpertReport(NamedTuple):
+    """A group's recent routing."""
+
+    tokens: Sequence[Sequence[int]]  # [layers, experts]
+    imbalance: float  # the busiest rank's work over the mean

@@ -1,0 +1,24 @@
+"""Internal gRPC, and the cluster's token, which every call must carry."""
+
+import hmac
+import os
+from collections.abc import Iterable
+
+TOKEN_VARIABLE = "CROSSFEED_CLUSTER_TOKEN"
+_HEADER = "crossfeed-cluster-token"
+
+
+def cluster_token() -> str:
+    """`serve` makes one up for the processes that it starts."""
+    return os.environ.get(TOKEN_VARIABLE, "").strip()
+
+
+def token_metadata() -> tuple[tuple[str, str], ...]:
+    return ((_HEADER, cluster_token()),)
+
+
+def has_token(metadata: Iterable[tuple[str, str | bytes]] | None) -> bool:
+    """A process that has no token itself admits nobody."""
+    expected = cluster_token().encode()
+    given = next((value for key, value in metadata or () if key == _HEADER), "")
+    return bool(expected) and hmac.compare_digest(str(given).encode(), expected)
