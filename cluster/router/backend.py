@@ -1,15 +1,19 @@
 """What the request path needs from the cluster behind it: tokens in, tokens out."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from crossfeed.cluster.routing.order import FirstToken, Order
+from crossfeed.core.capabilities import Capability
+from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.request import FinishReason, Logprobs
-from crossfeed.core.sampling import SamplingParams
 from crossfeed.proto.admin_pb2 import GetStatusResponse
 from crossfeed.proto.inference_pb2 import Route
+
+__all__ = ["Backend", "Burst", "FirstToken", "Order", "ServedModel", "TokenStream", "matching_models"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,9 @@ class ServedModel:
     folder: Path  # holds the tokenizer's files
     vocab_size: int
     eos_token_ids: frozenset[int]
-    max_context: int
+    max_context: int  # may change while the id stays
+    id: str = ""  # equal for groups that compute the same tokens
+    capabilities: frozenset[Capability] = frozenset(Capability)
 
 
 class Burst(NamedTuple):
@@ -30,8 +36,25 @@ class Burst(NamedTuple):
 
 
 class TokenStream(Protocol):
-    route: Route
-    cached_tokens: int
+    """Its attributes fill in as the answer goes on."""
+
+    @property
+    def route(self) -> Route: ...
+
+    @property
+    def cached_tokens(self) -> int:
+        """Final at the first burst."""
+
+    @property
+    def prompt_logprobs(self) -> Sequence[Logprobs]:
+        """For each prompt token after the first, by the first burst. Empty unless a new answer asked."""
+
+    @property
+    def first_token(self) -> FirstToken: ...
+
+    @property
+    def failovers(self) -> int:
+        """How often a failure made it start again from the tokens so far."""
 
     def __aiter__(self) -> AsyncIterator[Burst]:
         """Ends after the burst that has `finish`, or raises RequestError."""
@@ -39,10 +62,28 @@ class TokenStream(Protocol):
 
 class Backend(Protocol):
     @property
-    def model(self) -> ServedModel | None:
-        """None until the cluster has started. It does not change afterwards."""
+    def models(self) -> Sequence[ServedModel]:
+        """Newest first. Empty until the cluster has started, and several during a rollout."""
 
-    def open(self, prompt: list[int], sampling: SamplingParams) -> AbstractContextManager[TokenStream]:
-        """Starts a checked request, or raises RequestError. Leaving the context cancels what remains."""
+    def choose_model(self, name: str = "", model_id: str = "") -> ServedModel:
+        """The model for one request, or RequestError. A resumed stream gives the id that it began on."""
+
+    def open(self, order: Order) -> AbstractContextManager[TokenStream]:
+        """Starts a checked request. Entering raises RequestError at once, and leaving cancels what remains."""
 
     def status(self) -> GetStatusResponse: ...
+
+
+def matching_models(models: Sequence[ServedModel], name: str, model_id: str) -> list[ServedModel]:
+    """At least one, or RequestError. An empty name or id matches any."""
+    if not models:
+        raise RequestError("the cluster is still starting", ErrorCode.UNAVAILABLE)
+    if model_id and not (models := [model for model in models if model.id == model_id]):
+        raise RequestError(
+            "the weights that this answer began on are no longer served, so it cannot be resumed",
+            ErrorCode.FAILED_PRECONDITION,
+        )
+    if named := [model for model in models if not name or name in model.names]:
+        return named
+    served = ", ".join(dict.fromkeys(name for model in models for name in model.names))
+    raise RequestError(f"model {name!r} is not served here; use {served}", ErrorCode.NOT_FOUND)

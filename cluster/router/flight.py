@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator
 
-from crossfeed.cluster.router.backend import Burst
+from crossfeed.cluster.router.backend import Burst, FirstToken
 from crossfeed.cluster.router.fleet import Fleet
 from crossfeed.cluster.router.link import Link
 from crossfeed.cluster.router.pacer import Pacer
@@ -37,7 +37,9 @@ class Flight:
 
     def __init__(self, fleet: Fleet, pacer: Pacer, prompt: list[int], sampling: SamplingParams) -> None:
         self.route = Route()
-        self.cached_tokens = 0
+        self.cached_tokens = self.failovers = 0
+        self.prompt_logprobs: list[Logprobs] = []
+        self.first_token = FirstToken()
         self._fleet, self._pacer = fleet, pacer
         self._prompt, self._sampling = prompt, sampling
         self._answer: list[int] = []
