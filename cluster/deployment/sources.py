@@ -4,48 +4,42 @@ Scalars stay text, and the schema converts them. YAML's own guesses would turn t
 `0123` into the number 83.
 """
 
-import difflib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
-from crossfeed.cluster.deployment.schema import UNSUPPORTED_SECTIONS, VERSION, Deployment
-from crossfeed.cluster.deployment.section import Section
+from crossfeed.cluster.deployment.keys import Holds, Key, check_known, holds, names_in, spell
+from crossfeed.cluster.deployment.schema import VERSION
 from crossfeed.core.errors import SetupError
 
-Key = tuple[str, ...]
 _Locate = Callable[[yaml.Node], str]
+_TAG = "tag:yaml.org,2002:"
 
 
 class Setting(NamedTuple):
+    """A section comes as an empty dict, and a list of sections as a list of them, before what is in them."""
+
     key: Key
-    value: str | list[str | None] | None
+    value: Any
     origin: str  # a file and line, or a flag
-
-
-def _all_keys(section: type[Section] = Deployment, prefix: Key = ()) -> Iterator[Key]:
-    for name, field in section.model_fields.items():
-        yield (*prefix, name)
-        if isinstance(field.default, Section):
-            yield from _all_keys(type(field.default), (*prefix, name))
-
-
-_KEYS = tuple(_all_keys())
-_SECTIONS = {key[:-1] for key in _KEYS}
 
 
 def read_file(path: Path) -> list[Setting]:
     try:
-        content = path.read_bytes()
+        return read_document(path.read_bytes(), str(path))
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
 
-    def at(line: int) -> str:
-        return f"{path}, line {line + 1}"
 
+def read_document(content: bytes, name: str) -> list[Setting]:
+    def at(line: int) -> str:
+        return f"{name}, line {line + 1}"
+
+    if content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+        content = content.replace(b"\t", b" ")  # JSON may be indented with tabs, and YAML may not
     try:
         # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte order mark.
         documents = [node for node in yaml.compose_all(content, yaml.SafeLoader) if not _is_null(node)]
@@ -67,7 +61,7 @@ def read_file(path: Path) -> list[Setting]:
         return at(node.start_mark.line)
 
     _check_version(documents[0], locate)
-    return list(_settings((), documents[0], locate))
+    return list(_settings((), documents[0], locate(documents[0]), locate))
 
 
 def read_assignment(assignment: str) -> list[Setting]:
@@ -76,15 +70,21 @@ def read_assignment(assignment: str) -> list[Setting]:
     name, equals, text = assignment.partition("=")
     if not equals:
         raise SetupError(f"{origin}: expected KEY=VALUE, such as decode.ranks=2")
-    key = tuple(name.strip().lower().split("."))
-    _check_known(key, origin)
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError:
         raise SetupError(f"{origin}: the value is not valid YAML; put it in quotes if it is text") from None
     if node is None:
         raise SetupError(f"{origin}: the value is missing")
-    return list(_settings(key, node, lambda _: origin))
+    parts = name.strip().split(".")
+    key = tuple(part.lower() for part in parts)
+    for length in range(1, len(key)):
+        if holds(key[:length]) is Holds.MAPPING:
+            return [Setting((*key[:length], *parts[length:]), _typed(key, node, lambda _: origin), origin)]
+        if holds(key[:length]) is Holds.SECTIONS:
+            raise SetupError(f"{origin}: {spell(key[:length])} is a list, and can only be set whole")
+    check_known(key, origin)
+    return list(_settings(key, node, origin, lambda _: origin))
 
 
 def read_layout(role: str, text: str) -> list[Setting]:
@@ -105,62 +105,81 @@ def _check_version(root: yaml.Node, locate: _Locate) -> None:
             raise SetupError(f"{locate(name)}: version: this release reads version {VERSION}, not {text}")
 
 
-def _settings(key: Key, node: yaml.Node, locate: _Locate) -> Iterator[Setting]:
-    if key not in _SECTIONS:
-        if isinstance(node, yaml.SequenceNode):
-            yield Setting(key, [_scalar(key, item, locate) for item in node.value], locate(node))
-        else:
-            yield Setting(key, _scalar(key, node, locate), locate(node))
-    elif not _is_null(node):
-        for child, value in _entries(key, node, locate).items():
-            yield from _settings(child, value, locate)
+def _settings(key: Key, node: yaml.Node, origin: str, locate: _Locate) -> Iterator[Setting]:
+    match holds(key):
+        case Holds.VALUE if isinstance(node, yaml.SequenceNode):
+            yield Setting(key, [_scalar(key, item, locate) for item in node.value], origin)
+        case Holds.VALUE:
+            yield Setting(key, _scalar(key, node, locate), origin)
+        case Holds.OPTIONAL_SECTION if _is_null(node):
+            yield Setting(key, None, origin)
+        case Holds.SECTIONS:
+            if not _is_null(node) and not isinstance(node, yaml.SequenceNode):
+                raise SetupError(f"{origin}: {spell(key)} must be a list; start each entry with a dash")
+            entries = [] if _is_null(node) else node.value
+            yield Setting(key, [{} for _ in entries], origin)
+            for index, entry in enumerate(entries):
+                yield from _settings((*key, index), entry, locate(entry), locate)
+        case _ if _is_null(node):
+            pass
+        case _ if not isinstance(node, yaml.MappingNode):
+            names = ", ".join(names_in(key)) or "names to values"
+            raise SetupError(f"{locate(node)}: {spell(key) or 'the file'} must be a mapping of {names}")
+        case Holds.MAPPING:
+            for name, (where, value) in _entries(key, node, locate, str).items():
+                yield Setting((*key, name), _typed((*key, name), value, locate), where)
+        case _:
+            if key:
+                yield Setting(key, {}, origin)
+            for name, (where, value) in _entries(key, node, locate, str.lower).items():
+                check_known((*key, name), where)
+                yield from _settings((*key, name), value, where, locate)
 
 
-def _entries(section: Key, node: yaml.Node, locate: _Locate) -> dict[Key, yaml.Node]:
+def _entries(
+    key: Key, node: yaml.Node, locate: _Locate, normal: Callable[[str], str]
+) -> dict[str, tuple[str, yaml.Node]]:
+    """A mapping's values by name, each with the place of its name."""
     if not isinstance(node, yaml.MappingNode):
-        names = ", ".join(key[-1] for key in _KEYS if key[:-1] == section)
-        raise SetupError(f"{locate(node)}: {'.'.join(section) or 'the file'} must be a mapping of {names}")
-    inherited: dict[Key, yaml.Node] = {}
-    own: dict[Key, yaml.Node] = {}
-    for name, value in node.value:
-        if name.tag == "tag:yaml.org,2002:merge":  # `<<: *anchor`
+        raise SetupError(f"{locate(node)}: {spell(key) or 'the file'}: only a mapping can be merged with <<")
+    inherited: dict[str, tuple[str, yaml.Node]] = {}
+    own: dict[str, tuple[str, yaml.Node]] = {}
+    for written, value in node.value:
+        if written.tag == f"{_TAG}merge":  # `<<: *anchor`
             for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                inherited = _entries(section, base, locate) | inherited
+                inherited = _entries(key, base, locate, normal) | inherited
             continue
-        key = (*section, str(_scalar(section, name, locate)).lower())
-        _check_known(key, locate(name))
-        if key in own:
-            raise SetupError(f"{locate(name)}: {'.'.join(key)}: repeated key (also at {locate(own[key])})")
-        own[key] = value
+        name = normal(str(_scalar(key, written, locate)).strip())
+        if name in own:
+            raise SetupError(
+                f"{locate(written)}: {spell((*key, name))}: repeated key (also at {own[name][0]})"
+            )
+        own[name] = locate(written), value
     return inherited | own
+
+
+def _typed(key: Key, node: yaml.Node, locate: _Locate) -> Any:
+    """A value that no schema describes, with those of YAML's types that JSON has too."""
+    if isinstance(node, yaml.MappingNode):
+        entries = _entries(key, node, locate, str)
+        return {name: _typed((*key, name), value, locate) for name, (_, value) in entries.items()}
+    if isinstance(node, yaml.SequenceNode):
+        return [_typed(key, item, locate) for item in node.value]
+    assert isinstance(node, yaml.ScalarNode)
+    if node.style is None and re.fullmatch(r"-?[0-9.]*[0-9][eE][-+]?[0-9]+", node.value):
+        return float(node.value) if node.value.count(".") < 2 else node.value  # YAML 1.1 reads 1e-5 as text
+    if node.tag.removeprefix(_TAG) in ("null", "bool", "int", "float"):
+        return yaml.safe_load(node.value)
+    return node.value
 
 
 def _scalar(key: Key, node: yaml.Node, locate: _Locate) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
         raise SetupError(
-            f"{locate(node)}: {'.'.join(key) or 'a key'}: expected a plain value, not a list or mapping"
+            f"{locate(node)}: {spell(key) or 'a key'}: expected a plain value, not a list or mapping"
         )
     return None if _is_null(node) else str(node.value)
 
 
 def _is_null(node: yaml.Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
-
-
-def _check_known(key: Key, origin: str) -> None:
-    if key[0] in UNSUPPORTED_SECTIONS:
-        raise SetupError(f"{origin}: {key[0]}: this section is not supported by this release")
-    if key not in _KEYS:
-        raise SetupError(f"{origin}: {'.'.join(key)}: unknown key; {_hint(key)}")
-
-
-def _hint(key: Key) -> str:
-    """The key may be misspelt, or in the wrong section, or both."""
-    siblings = [known for known in _KEYS if known[:-1] == key[:-1]]
-    misplaced = [known for known in _KEYS if known[-1] == key[-1]]
-    for candidates in (misplaced, siblings, _KEYS):
-        if close := difflib.get_close_matches(key[-1], [known[-1] for known in candidates], n=1):
-            likely = [".".join(known) for known in candidates if known[-1] == close[0]]
-            return f"did you mean {' or '.join(likely)}?"
-    choices = siblings or [known for known in _KEYS if len(known) == 1]
-    return f"the keys here are {', '.join(known[-1] for known in choices)}"
+    return node.tag == f"{_TAG}null"
