@@ -1,10 +1,14 @@
 import functools
+import os
+import secrets
 
 import pytest
 import torch
 
 from tests.support.oracle import Oracle
 from tests.support.tiny import write_checkpoint
+
+os.environ.setdefault("CROSSFEED_CLUSTER_TOKEN", secrets.token_hex())
 
 
 def pytest_collection_modifyitems(config, items):

@@ -41,8 +41,8 @@ def check(
     deployment = load_deployment(file, assignments or (), model=model, prefill=prefill, decode=decode)
     card = None if gpu is None else find_gpu(gpu)
 
-    from crossfeed.cluster.controller.blueprint import sketch
     from crossfeed.cluster.controller.forecast import forecast
+    from crossfeed.cluster.controller.native_blueprint import sketch
 
     log_progress()
     result = forecast(sketch(deployment), card)

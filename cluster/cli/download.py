@@ -18,7 +18,7 @@ def download(
 
     deployment = load_deployment(file, model=model, revision=revision)
 
-    from crossfeed.cluster.controller.blueprint import complete_checkpoint
+    from crossfeed.cluster.controller.native_blueprint import complete_checkpoint
     from crossfeed.models.checkpoint import Checkpoint, fetch_config
 
     log_progress()

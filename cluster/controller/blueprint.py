@@ -1,140 +1,77 @@
-"""Everything that can be settled about a deployment before a process is started for it."""
+"""Everything that can be settled about a deployment before a process is started for it, whatever its engine."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
-from crossfeed.cluster.deployment import Deployment, GroupLayout
-from crossfeed.cluster.router.tokenizer import Tokenizer
-from crossfeed.core.errors import SetupError
-from crossfeed.core.memory import Buffers, DeviceBudget, rank_buffers
+from pydantic import BaseModel
+
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.capabilities import Capability
 from crossfeed.core.roles import Role
-from crossfeed.core.scheduler import SchedulerLimits
-from crossfeed.core.state import StateLayout, choose_page_size
-from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
-from crossfeed.models.checkpoint.hub import remember_revision
-from crossfeed.models.config import ExpertsConfig
-from crossfeed.models.platform import Platform
-
-_SNAPSHOT_INTERVAL = 4096  # tokens; a multiple of every page size
+from crossfeed.workers.host import HostSettings
 
 
-@dataclass(frozen=True)
-class GroupBlueprint:
-    name: str
-    role: Role
-    ranks: int
-    shares_experts: bool  # otherwise each rank holds the whole model, and steps alone
-    rank_weight_bytes: int
+class ModelFacts(BaseModel, frozen=True):
+    """What routers must know. The first four say which tokens the model computes."""
 
-
-@dataclass(frozen=True)
-class Blueprint:
-    deployment: Deployment
-    location: Location
-    checkpoint: Checkpoint
+    engine: str
+    model: str  # a hub name, or an absolute folder
+    commit: str | None  # None for a folder
     dtype: str
-    state_layout: StateLayout
+    folder: Path
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
     max_context: int  # a small pool may lower it
-    groups: tuple[GroupBlueprint, ...]
-
-    def scheduler_limits(self, platform: Platform) -> SchedulerLimits:
-        limits, cache = self.deployment.limits, self.deployment.cache
-        return SchedulerLimits(
-            page_size=self.state_layout.page_size,
-            max_context=self.max_context,
-            max_running=limits.max_running or platform.default_max_running,
-            max_step_tokens=limits.max_step_tokens or platform.default_max_step_tokens,
-            prefix_caching=cache.prefix_caching,
-            snapshot_interval=_SNAPSHOT_INTERVAL if self.state_layout.ring_bytes else None,
-        )
-
-    def buffers(self, limits: SchedulerLimits) -> Buffers:
-        return rank_buffers(limits, self.state_layout, self.checkpoint.config.vocab_size)
-
-    def budget(
-        self, device: str, free_bytes: int, weight_bytes: Iterable[int], limits: SchedulerLimits
-    ) -> DeviceBudget:
-        """For the ranks on one device, given each one's weights. Refuses weights that cannot fit."""
-        fraction = self.deployment.limits.memory_fraction
-        budget = DeviceBudget(device, free_bytes, fraction, tuple(weight_bytes), self.buffers(limits))
-        budget.check_weights_fit()
-        return budget
-
-    def pool_pages(self, budget: DeviceBudget, free_when_loaded: int) -> int:
-        """The size of each rank's pool on that device. Refuses one that is too small."""
-        layout, cap = self.state_layout, self.deployment.cache.max_tokens
-        pages = budget.pages_per_rank(
-            free_when_loaded, layout.page_bytes, layout.page_size, self.deployment.limits.max_context
-        )
-        return min(pages, cap // layout.page_size) if cap else pages
+    capabilities: tuple[Capability, ...]
 
 
-def draw_up(deployment: Deployment) -> Blueprint:
-    """Refuses what it can from the config alone, and only then fetches the weights and checks their headers."""
-    blueprint = sketch(deployment)
-    complete_checkpoint(blueprint.checkpoint, blueprint.location, deployment.revision)
-    return blueprint
+class Sharing(NamedTuple):
+    """The ranks that start together on one device."""
+
+    device: str
+    kind: str  # cpu or cuda
+    free_bytes: int  # before they load
+    weight_bytes: tuple[int, ...]  # of each
 
 
-def complete_checkpoint(
-    checkpoint: Checkpoint, location: Location, revision: str | None, recheck: bool = False
-) -> None:
-    """Fetches the weights, unless the tokenizer is unusable. With `recheck`, cached ones are hashed too."""
-    Tokenizer(checkpoint.folder)
-    fetch_weights(location, recheck)
-    checkpoint.verify()
-    remember_revision(location, revision)
+class Blueprint(Protocol):
+    """Any method may raise SetupError."""
+
+    @property
+    def facts(self) -> ModelFacts: ...
+
+    def fetch(self) -> None:
+        """Brings the weights to this machine, and checks them against the config."""
+
+    def host_settings(self, role: Role, kind: str) -> HostSettings:
+        """For a group with that role's layout, on cpu or cuda."""
+
+    def rank_weight_bytes(self, role: Role) -> int:
+        """Of the rank that has most. 0 if unknown."""
+
+    def check_fit(self, sharing: Sharing) -> None:
+        """Refuses weights that cannot fit, before any is read."""
+
+    def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int | None:
+        """Each rank's number of pages, or None if the engine sizes its own pool."""
 
 
 def sketch(deployment: Deployment) -> Blueprint:
-    """From the config alone."""
-    location, folder = fetch_config(deployment.model, deployment.revision)
-    checkpoint = Checkpoint(folder)
-    dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
-    states = checkpoint.outline(dtype, group_sizes(checkpoint)[-1]).states  # the widest is the quickest
-    page_size = choose_page_size(states, deployment.cache.page_size)
-    return Blueprint(
-        deployment,
-        location,
-        checkpoint,
-        dtype,
-        StateLayout(states, page_size),
-        _max_context(deployment, checkpoint.config.max_position_embeddings, page_size),
-        groups=(
-            *_groups(Role.PREFILL, deployment.prefill, checkpoint, dtype),
-            *_groups(Role.DECODE, deployment.decode, checkpoint, dtype),
-        ),
-    )
+    """From the config alone, so that what cannot work is refused before the weights are fetched."""
+    from crossfeed.cluster.controller import native_blueprint  # imports torch, which takes seconds
+
+    return native_blueprint.sketch(deployment)
 
 
-def group_sizes(checkpoint: Checkpoint) -> list[int]:
-    """The numbers of ranks that the experts divide among, in rising order."""
-    experts = checkpoint.config.experts if isinstance(checkpoint.config, ExpertsConfig) else 1
-    return [ranks for ranks in range(1, experts + 1) if experts % ranks == 0]
+def weights_revision(facts: ModelFacts) -> str:
+    """A folder has no commit. Its files' sizes and times stand in, so that weights changed in place are noticed."""
+    if facts.commit:
+        return facts.commit
+    files = sorted([*facts.folder.glob("*.safetensors"), *facts.folder.glob("config.json")])
+    return digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
-def _groups(role: Role, layout: GroupLayout, checkpoint: Checkpoint, dtype: str) -> list[GroupBlueprint]:
-    if not layout.groups:
-        return []
-    try:
-        outline = checkpoint.outline(dtype, layout.ranks)
-    except SetupError as error:
-        raise SetupError(f"{role}.ranks: {error}") from None
-    shares_experts = layout.ranks > 1 and bool(outline.expert_services)
-    return [
-        GroupBlueprint(f"{role}-{index}", role, layout.ranks, shares_experts, outline.weight_bytes)
-        for index in range(layout.groups)
-    ]
-
-
-def _max_context(deployment: Deployment, trained_context: int, page_size: int) -> int:
-    asked, cache = deployment.limits.max_context, deployment.cache
-    bounds = {"the model's max_position_embeddings": trained_context}
-    if cache.max_tokens is not None:
-        if cache.max_tokens < page_size:
-            raise SetupError(f"cache.max_tokens ({cache.max_tokens}) is less than one page ({page_size})")
-        bounds["cache.max_tokens, in whole pages"] = cache.max_tokens // page_size * page_size
-    for name, bound in bounds.items():
-        if asked and asked > bound:
-            raise SetupError(f"limits.max_context ({asked}) is more than {name} ({bound})")
-    return asked or min(bounds.values())
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

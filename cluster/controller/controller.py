@@ -8,8 +8,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from crossfeed.cluster.controller.blueprint import Blueprint
 from crossfeed.cluster.controller.group import Group, RankHandle
+from crossfeed.cluster.controller.native_blueprint import NativeBlueprint
 from crossfeed.cluster.controller.resources import choose_platform, rank_resources
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
@@ -26,7 +26,7 @@ _PEERS_SECONDS = 0.5
 
 
 class Controller:
-    def __init__(self, blueprint: Blueprint, publish: Callable[[ClusterView], None]) -> None:
+    def __init__(self, blueprint: NativeBlueprint, publish: Callable[[ClusterView], None]) -> None:
         self._blueprint = blueprint
         self._publish = publish
         available = ray.available_resources()

@@ -5,8 +5,8 @@ The dataclasses' fields are the keys of `crossfeed check --json`, and so are pub
 
 from dataclasses import dataclass, replace
 
-from crossfeed.cluster.controller.blueprint import Blueprint, group_sizes
 from crossfeed.cluster.controller.gpus import Gpu
+from crossfeed.cluster.controller.native_blueprint import NativeBlueprint, group_sizes
 from crossfeed.core.errors import SetupError
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import ITEM_BYTES
@@ -66,7 +66,7 @@ class Forecast:
     smallest_layout: Layout | None  # only if this one does not fit, and another does
 
 
-def forecast(blueprint: Blueprint, gpu: Gpu | None) -> Forecast:
+def forecast(blueprint: NativeBlueprint, gpu: Gpu | None) -> Forecast:
     deployment, layout = blueprint.deployment, blueprint.state_layout
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
@@ -98,7 +98,7 @@ def forecast(blueprint: Blueprint, gpu: Gpu | None) -> Forecast:
 
 
 def _rank_memory(
-    blueprint: Blueprint, limits: SchedulerLimits, ranks: int, weight_bytes: int, gpu: Gpu | None
+    blueprint: NativeBlueprint, limits: SchedulerLimits, ranks: int, weight_bytes: int, gpu: Gpu | None
 ) -> RankMemory:
     buffers, working = blueprint.buffers(limits), _working_bytes(blueprint, limits, ranks)
     memory = RankMemory(weight_bytes, buffers.rings, buffers.sampler, buffers.page_table, working)
@@ -115,7 +115,7 @@ def _rank_memory(
     )
 
 
-def _working_bytes(blueprint: Blueprint, limits: SchedulerLimits, ranks: int) -> int:
+def _working_bytes(blueprint: NativeBlueprint, limits: SchedulerLimits, ranks: int) -> int:
     """The largest step's. The torch all-to-all brings a rank every token of its group, so this grows with it."""
     config = blueprint.checkpoint.config
     rows: float = _ROWS_PER_TOKEN
@@ -125,7 +125,7 @@ def _working_bytes(blueprint: Blueprint, limits: SchedulerLimits, ranks: int) ->
     return forward + limits.max_running * config.vocab_size * _SAMPLING_BYTES_PER_LOGIT
 
 
-def _smallest_layout(blueprint: Blueprint, limits: SchedulerLimits, gpu: Gpu) -> Layout | None:
+def _smallest_layout(blueprint: NativeBlueprint, limits: SchedulerLimits, gpu: Gpu) -> Layout | None:
     """The fewest ranks that fit. Only if no number does are shorter steps tried."""
     # Widest first: a narrow group's outline is slow to build, and is not needed once the weights overflow.
     weights = {}

@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from crossfeed.cluster.controller.blueprint import GroupBlueprint
+from crossfeed.cluster.controller.native_blueprint import GroupBlueprint
 from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import GroupState
 from crossfeed.proto.admin_pb2 import GroupStatus, RankStatus

@@ -23,13 +23,16 @@ def serve(deployment: Deployment, host: str, port: int, http_port: int, ray_addr
     with suppress(KeyboardInterrupt, SystemExit), ExitStack() as cleanup:
         cleanup.callback(gc.freeze)  # or the interpreter's exit spends seconds collecting torch's objects
         _on_stop_signal(_interrupt)
+        os.environ.setdefault("CROSSFEED_CLUSTER_TOKEN", os.urandom(32).hex())
         router = RouterProcess(host, port, http_port)
         cleanup.callback(router.stop)
         port, http_port = router.wait_for_ports()
 
         # An exception would have to wait for the download's threads to finish their files.
         _on_stop_signal(lambda: _exit_at_once(router))
-        from crossfeed.cluster.controller.blueprint import draw_up  # imports torch, which takes seconds
+        from crossfeed.cluster.controller.native_blueprint import (
+            draw_up,  # imports torch, which takes seconds
+        )
 
         blueprint = draw_up(deployment)
         _on_stop_signal(_interrupt)

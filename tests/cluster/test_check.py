@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from crossfeed.cluster.controller.blueprint import sketch
+from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.memory import Buffers, DeviceBudget
 from crossfeed.models.checkpoint import Checkpoint

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
-from crossfeed.cluster.controller.blueprint import draw_up
+from crossfeed.cluster.controller.native_blueprint import draw_up
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Location, fetch_weights, snapshot
