@@ -1,28 +1,75 @@
-"""The `prefill` and `decode` sections."""
+"""The `prefill`, `decode` and `experts` sections."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveInt, ValidationInfo, model_validator
 
-from crossfeed.cluster.deployment.section import ANY_CASE, Section
+from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
+from crossfeed.core.expert_settings import Backend, ExpertSettings
 from crossfeed.core.layout import Layout
 
 
+class Experts(Section):
+    redundant: NonNegativeInt = 0
+    rebalance_every: PositiveInt | None = None  # steps
+
+
 class GroupLayout(Section):
-    groups: int = Field(default=1, ge=0)
+    groups: NonNegativeInt = 1
     ranks: PositiveInt = 1
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
-    all_to_all: Annotated[Literal["auto", "torch"], ANY_CASE] = "auto"
+    all_to_all: Annotated[Backend, ANY_CASE] = "auto"
+    fp8_dispatch: bool = False
+    two_batch_overlap: bool = False
 
-    @field_validator("tensor_parallel", "pipeline_parallel")
-    @classmethod
-    def _one_rank_per_replica(cls, degree: int) -> int:
-        if degree > 1:
-            raise ValueError("values above 1 are not supported by this release")
-        return degree
+    @model_validator(mode="after")
+    def _whole_replicas(self) -> "GroupLayout":
+        if self.ranks % (replica := self.tensor_parallel * self.pipeline_parallel):
+            raise SectionConflict(
+                "ranks",
+                f"must be a multiple of tensor_parallel x pipeline_parallel ({replica}), not {self.ranks}",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _tokens_travel(self) -> "GroupLayout":
+        needs_peers = {
+            "all_to_all": self.all_to_all not in ("auto", "torch"),
+            "fp8_dispatch": self.fp8_dispatch,
+            "two_batch_overlap": self.two_batch_overlap,
+        }
+        for key, is_set in needs_peers.items():
+            if is_set and self.groups and self.layout.expert_ranks == 1:
+                raise SectionConflict(
+                    key, "needs ranks that share experts: raise ranks above pipeline_parallel"
+                )
+        return self
 
     @property
     def layout(self) -> Layout:
         replicas = self.ranks // (self.tensor_parallel * self.pipeline_parallel)
         return Layout(replicas, self.tensor_parallel, self.pipeline_parallel)
+
+    def expert_settings(self, experts: Experts) -> ExpertSettings:
+        """A rank that holds every expert has nothing to balance."""
+        if self.layout.expert_ranks == 1:
+            return ExpertSettings()
+        return ExpertSettings(
+            self.all_to_all,
+            self.fp8_dispatch,
+            self.two_batch_overlap,
+            experts.redundant,
+            experts.rebalance_every,
+        )
+
+
+def check_something_to_balance(experts: Experts, info: ValidationInfo) -> Experts:
+    roles: list[GroupLayout | None] = [
+        info.data.get(role) for role in ("prefill", "decode")
+    ]  # None if invalid
+    if all(role and (not role.groups or role.layout.expert_ranks == 1) for role in roles):
+        for key, value in experts:
+            if value:
+                raise SectionConflict(key, "needs a group whose ranks share experts, such as decode.ranks: 2")
+    return experts

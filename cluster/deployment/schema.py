@@ -3,18 +3,19 @@
 from typing import Annotated, Literal
 
 from pydantic import (
+    AfterValidator,
     Field,
     PositiveInt,
     ValidationInfo,
     field_validator,
 )
 
-from crossfeed.cluster.deployment.layout import GroupLayout
+from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_something_to_balance
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 
 VERSION = 1
-UNSUPPORTED_SECTIONS = ("experts", "speculation", "autoscaling")
+UNSUPPORTED_SECTIONS = ("speculation", "autoscaling")
 
 _Name = Annotated[str, Field(min_length=1)]
 
@@ -53,6 +54,7 @@ class Deployment(Section):
     cache: Cache = Cache()
     prefill: GroupLayout = GroupLayout()
     decode: GroupLayout = GroupLayout()
+    experts: Annotated[Experts, AfterValidator(check_something_to_balance)] = Experts()
     router: Router = Router()
 
     @field_validator("version")

@@ -1,0 +1,5 @@
+"""What load balancing needs from a layer of experts."""
+
+
+class ExpertLayer:
+    pass
