@@ -7,26 +7,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from crossfeed._admin_types import (
+        AutoscalingStatus,
+        ControllerStatus,
+        ExpertLoad,
+        GroupStatus,
+        LinkStatus,
+        Plan,
+        RankStatus,
+        ScalingDecision,
+        Status,
+    )
     from crossfeed._async_client import AsyncClient, AsyncStream
+    from crossfeed._channels import Tls
     from crossfeed._client import Client, Stream
     from crossfeed._errors import (
+        AuthenticationError,
+        ChangeRevertedError,
         CrossfeedError,
         DeadlineExceededError,
+        FailedPreconditionError,
         InvalidRequestError,
         NotFoundError,
+        PermissionDeniedError,
         ResourceExhaustedError,
         UnavailableError,
     )
     from crossfeed._types import (
         Answer,
         Chunk,
-        GroupStatus,
         Logprob,
         Message,
-        RankStatus,
         Route,
         Sampling,
-        Status,
         Summary,
         TokenLogprobs,
         Usage,
@@ -35,8 +48,9 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for module in ("_types", "_errors", "_client", "_async_client"):
+            for module in ("_types", "_admin_types", "_errors", "_client", "_async_client"):
                 if found := getattr(import_module(f"crossfeed.{module}"), name, None):
+                    globals()[name] = found
                     return found
         raise AttributeError(f"module 'crossfeed' has no attribute {name!r}")
 
@@ -45,22 +59,33 @@ __all__ = [
     "Answer",
     "AsyncClient",
     "AsyncStream",
+    "AuthenticationError",
+    "AutoscalingStatus",
+    "ChangeRevertedError",
     "Chunk",
     "Client",
+    "ControllerStatus",
     "CrossfeedError",
     "DeadlineExceededError",
+    "ExpertLoad",
+    "FailedPreconditionError",
     "GroupStatus",
     "InvalidRequestError",
+    "LinkStatus",
     "Logprob",
     "Message",
     "NotFoundError",
+    "PermissionDeniedError",
+    "Plan",
     "RankStatus",
     "ResourceExhaustedError",
     "Route",
     "Sampling",
+    "ScalingDecision",
     "Status",
     "Stream",
     "Summary",
+    "Tls",
     "TokenLogprobs",
     "UnavailableError",
     "Usage",

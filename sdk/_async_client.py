@@ -4,28 +4,31 @@
 # ruff: noqa: ASYNC109
 
 import asyncio
+import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Self, Unpack
 
 import grpc
 
 from crossfeed import _wire as wire
-from crossfeed._errors import CrossfeedError, DeadlineExceededError, UnavailableError
-from crossfeed._types import DEFAULT_ADDRESS, Answer, Chunk, Message, Prompt, Sampling, Status
-from crossfeed.proto import admin_pb2, admin_pb2_grpc
+from crossfeed._admin_types import Plan, Status
+from crossfeed._attempts import Attempts, error_from
+from crossfeed._channels import Dialler, Tls
+from crossfeed._errors import CrossfeedError
+from crossfeed._session import Call, Methods, Operation, Result, Session, apply_request
+from crossfeed._types import Answer, Chunk, Message, Prompt, Sampling
+from crossfeed.proto import admin_pb2 as admin
 from crossfeed.proto import inference_pb2 as pb
-from crossfeed.proto import inference_pb2_grpc as rpc
 
 
 class AsyncStream:
     """An answer's chunks. Closing it, or leaving its `async with` block, cancels the work."""
 
     def __init__(
-        self, call: "grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]", address: str
+        self, call: "grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]", attempts: Attempts
     ) -> None:
         self._call = call
-        self._address = address
+        self._attempts = attempts
         self._closed = False
 
     def __aiter__(self) -> Self:
@@ -35,7 +38,7 @@ class AsyncStream:
         try:
             response = await self._call.read()
         except grpc.RpcError as failure:
-            raise wire.error_from(failure, self._address) from None
+            raise error_from(failure) from None
         except asyncio.CancelledError:
             # gRPC also raises this in a task that nobody cancelled, once the call has been.
             if (task := asyncio.current_task()) and task.cancelling():
@@ -65,10 +68,21 @@ class AsyncStream:
 class AsyncClient:
     """A connection to a cluster. It belongs to the event loop of its first call."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, model: str = "") -> None:
-        self._address = address
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        model: str = "",
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        tls: Tls | bool = False,
+        retries: int = 5,
+    ) -> None:
+        self._dialler = Dialler(address, tls)
         self._model = model
-        self._channel: grpc.aio.Channel | None = None
+        self._session = Session(self._dialler.addresses, api_key, admin_key, retries)
+        self._channels: list[grpc.aio.Channel] = []
+        self._methods: dict[str, Methods] = {}
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[Sampling]
@@ -91,28 +105,45 @@ class AsyncClient:
         return self._start(wire.chat_request(self._model, messages, sampling), timeout)
 
     async def status(self, *, timeout: float | None = 10) -> Status:
-        admin = admin_pb2_grpc.AdminServiceStub(self._connect())
-        try:
-            return wire.status_from(await admin.GetStatus(admin_pb2.GetStatusRequest(), timeout=timeout))
-        except grpc.RpcError as failure:
-            raise wire.error_from(failure, self._address) from None
+        return await self._run(self._session.status(timeout))
 
     async def wait_until_ready(self, *, timeout: float | None = None) -> Status:
-        status = None
-        try:
-            async with asyncio.timeout(timeout):
-                while True:
-                    with suppress(UnavailableError, DeadlineExceededError):
-                        status = await self.status()
-                        if status.ready:
-                            return status
-                    await asyncio.sleep(wire.POLL_SECONDS)
-        except TimeoutError:
-            raise wire.not_ready(self._address, timeout, status) from None
+        return await self._run(self._session.wait_until_ready(timeout))
+
+    async def scale(
+        self,
+        *,
+        prefill: int | None = None,
+        decode: int | None = None,
+        dry_run: bool = False,
+        timeout: float | None = 60,
+    ) -> Plan:
+        request = admin.ScaleRequest(prefill_groups=prefill, decode_groups=decode, dry_run=dry_run)
+        return await self._run(self._session.change("Scale", request, timeout))
+
+    async def drain(
+        self, group: str, *, shrink: bool = False, dry_run: bool = False, timeout: float | None = 60
+    ) -> Plan:
+        request = admin.DrainRequest(group=group, shrink=shrink, dry_run=dry_run)
+        return await self._run(self._session.change("Drain", request, timeout))
+
+    async def switch(
+        self, group: str, role: str, *, dry_run: bool = False, timeout: float | None = 60
+    ) -> Plan:
+        request = admin.SwitchRequest(group=group, role=role, dry_run=dry_run)
+        return await self._run(self._session.change("Switch", request, timeout))
+
+    async def apply(
+        self, deployment: str | os.PathLike[str], *, dry_run: bool = False, timeout: float | None = 60
+    ) -> Plan:
+        return await self._run(self._session.change("Apply", apply_request(deployment, dry_run), timeout))
+
+    async def wait_until_settled(self, plan: Plan, timeout: float | None = None) -> Status:
+        return await self._run(self._session.wait_until_settled(plan, timeout))
 
     async def aclose(self) -> None:
-        if self._channel is not None:
-            await self._channel.close(None)
+        for channel in self._channels:
+            await channel.close(None)
 
     async def __aenter__(self) -> Self:
         return self
@@ -120,15 +151,28 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _connect(self) -> grpc.aio.Channel:
+    def _send(self, call: Call):
         # A channel binds to the loop that is current when it is made, and there may be none in __init__.
-        if self._channel is None:
-            self._channel = grpc.aio.insecure_channel(self._address, wire.channel_options(self._address))
-        return self._channel
+        if call.address not in self._methods:
+            self._channels.append(self._dialler.open_async(call.address))
+            self._methods[call.address] = Methods(self._channels[-1])
+        return self._methods[call.address].start(call)
 
     def _start(self, request: pb.GenerateRequest, timeout: float | None) -> AsyncStream:
-        inference = rpc.InferenceServiceStub(self._connect())
-        return AsyncStream(inference.Generate(request, timeout=timeout), self._address)
+        attempts = self._session.attempts(timeout)
+        return AsyncStream(self._send(self._session.call("Generate", request, attempts)), attempts)
+
+    async def _run(self, operation: Operation[Result]) -> Result:
+        outcome = None
+        while True:
+            try:
+                step = operation.send(outcome)
+            except StopIteration as end:
+                return end.value
+            try:
+                outcome = await (self._send(step) if isinstance(step, Call) else asyncio.sleep(step))
+            except grpc.RpcError as failure:
+                outcome = failure
 
 
 async def _whole(stream: AsyncStream) -> Answer:

@@ -10,16 +10,35 @@ class InvalidRequestError(CrossfeedError):
 
 
 class NotFoundError(CrossfeedError):
-    """The cluster does not serve a model of that name."""
+    """The cluster has no model, or no group, of that name."""
+
+
+class AuthenticationError(CrossfeedError):
+    """The key is missing or unknown."""
+
+
+class PermissionDeniedError(CrossfeedError):
+    """The key is of the wrong kind for this call."""
+
+
+class FailedPreconditionError(CrossfeedError):
+    """The cluster cannot do this in its present state."""
 
 
 class ResourceExhaustedError(CrossfeedError):
     """The cluster has no room for the request, or the request is too large to send."""
 
+    retry_after: float | None = None
+    """The seconds after which the cluster expects to have room. None if waiting would not help."""
+
 
 class UnavailableError(CrossfeedError):
-    """The cluster is unreachable, is still starting, or lost a worker. A retry may succeed."""
+    """The cluster is unreachable or is still starting. A later call may succeed."""
 
 
 class DeadlineExceededError(CrossfeedError):
     """The timeout passed."""
+
+
+class ChangeRevertedError(CrossfeedError):
+    """The new groups failed, and the controller went back to the deployment that it had."""

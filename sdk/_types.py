@@ -88,36 +88,3 @@ class Answer:
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
     summary: Summary
-
-
-@dataclass(frozen=True, slots=True)
-class RankStatus:
-    pid: int
-    host: str
-    device: str
-    running: int
-    waiting: int
-    pages_held: int
-    pages_cached: int
-    pages_free: int
-    prefill_tokens: int
-    generated_tokens: int
-    preemptions: int
-    kv_transfer_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class GroupStatus:
-    name: str
-    role: str
-    state: str
-    detail: str
-    ranks: list[RankStatus]
-
-
-@dataclass(frozen=True, slots=True)
-class Status:
-    ready: bool
-    served_names: list[str]
-    max_context: int
-    groups: list[GroupStatus]

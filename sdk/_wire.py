@@ -1,54 +1,13 @@
 """What both clients share: channel options, and translation to and from protobuf."""
 
-import dataclasses
-import ipaddress
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
-
-import grpc
+from typing import Any
 
 from crossfeed import _errors as errors
 from crossfeed import _types as types
-from crossfeed.proto import admin_pb2
+from crossfeed._results import read
 from crossfeed.proto import inference_pb2 as pb
-
-POLL_SECONDS = 0.1
-
-_Result = TypeVar("_Result")
-
-_ERRORS = {
-    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
-    grpc.StatusCode.NOT_FOUND: errors.NotFoundError,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ResourceExhaustedError,
-    grpc.StatusCode.UNAVAILABLE: errors.UnavailableError,
-    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceededError,
-}
-_FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
-    pb.FINISH_REASON_STOP: "stop",
-    pb.FINISH_REASON_LENGTH: "length",
-}
-
-
-def channel_options(address: str) -> list[tuple[str, int]]:
-    return [
-        ("grpc.enable_http_proxy", int(not _is_loopback(address))),
-        ("grpc.max_receive_message_length", -1),
-        # Notice soon that a server has come up: gRPC's own back-off grows to two minutes.
-        ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 1000),
-        # Otherwise all clients in a process share one connection, and its back-off.
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
-
-
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition("/")[2].rsplit(":", 1)[0].strip("[]")
-    try:
-        ip = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return ip.is_loopback or ip.is_unspecified
 
 
 def text_request(model: str, prompt: types.Prompt, sampling: types.Sampling) -> pb.GenerateRequest:
@@ -100,33 +59,8 @@ def _naming(argument: str) -> Iterator[None]:
         raise errors.InvalidRequestError(f"{argument} is not valid: {error}") from None
 
 
-def error_from(failure: grpc.RpcError, address: str) -> errors.CrossfeedError:
-    code, message = failure.code(), failure.details() or failure.code().name
-    if code == grpc.StatusCode.UNAVAILABLE:
-        message = f"{address} is unavailable: {message}"
-    return _ERRORS.get(code, errors.CrossfeedError)(message)
-
-
-def not_ready(
-    address: str, timeout: float | None, status: types.Status | None
-) -> errors.DeadlineExceededError:
-    groups = status.groups if status else []
-    causes = [
-        f"{g.name} is {g.state}" + (g.detail and f" ({g.detail})") for g in groups if g.state != "ready"
-    ]
-    cause = ", ".join(causes) or ("it is still starting" if status else "nothing answers there")
-    return errors.DeadlineExceededError(f"{address} is not ready after {timeout} s: {cause}")
-
-
 def chunk_from(response: pb.GenerateResponse) -> types.Chunk:
-    logprobs = [
-        types.TokenLogprobs(
-            _copy(types.Logprob, entry.chosen), [_copy(types.Logprob, top) for top in entry.top]
-        )
-        for entry in response.logprobs
-    ]
-    summary = _summary_from(response.summary) if response.HasField("summary") else None
-    return types.Chunk(response.text, response.token_ids[:], logprobs, summary)
+    return read(types.Chunk, response)
 
 
 def answer_from(chunks: list[types.Chunk]) -> types.Answer:
@@ -138,27 +72,3 @@ def answer_from(chunks: list[types.Chunk]) -> types.Answer:
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
         summary=chunks[-1].summary,
     )
-
-
-def status_from(status: admin_pb2.GetStatusResponse) -> types.Status:
-    groups = [
-        _copy(types.GroupStatus, group, ranks=[_copy(types.RankStatus, rank) for rank in group.ranks])
-        for group in status.groups
-    ]
-    return _copy(types.Status, status, served_names=status.served_names[:], groups=groups)
-
-
-def _summary_from(summary: pb.Summary) -> types.Summary:
-    return _copy(
-        types.Summary,
-        summary,
-        finish_reason=_FINISH_REASONS[summary.finish_reason],
-        usage=_copy(types.Usage, summary.usage),
-        route=_copy(types.Route, summary.route),
-    )
-
-
-def _copy(result: type[_Result], message: object, **converted: object) -> _Result:
-    """Fills a dataclass from the message's fields of the same names."""
-    names = (field.name for field in dataclasses.fields(result))  # type: ignore[arg-type]
-    return result(**{name: getattr(message, name) for name in names} | converted)

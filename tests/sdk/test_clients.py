@@ -19,7 +19,7 @@ def call(request, front, backend):
     """Calls one method on a new client of either kind. A stream is read into a list."""
 
     def call_blocking(method, *args, address=front.address, model="", **options):
-        with crossfeed.Client(address, model=model) as client:
+        with crossfeed.Client(address, model=model, retries=0) as client:
             result = getattr(client, method)(*args, **options)
             return list(result) if isinstance(result, crossfeed.Stream) else result
 
@@ -31,7 +31,7 @@ def call(request, front, backend):
                     [c async for c in result] if isinstance(result, crossfeed.AsyncStream) else await result
                 )
 
-        return asyncio.run(use(crossfeed.AsyncClient(address, model=model)))
+        return asyncio.run(use(crossfeed.AsyncClient(address, model=model, retries=0)))
 
     return call_blocking if request.param == "Client" else call_async
 

@@ -1,0 +1,119 @@
+"""Which router a call goes to next, and when. Nothing here waits or touches the network."""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+
+import grpc
+
+from crossfeed import _errors as errors
+
+_FIRST_PAUSE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 5.0
+_AVOID_SECONDS = 30.0
+_RETRY_HINT = "grpc-retry-pushback-ms"
+
+_ERRORS = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
+    grpc.StatusCode.NOT_FOUND: errors.NotFoundError,
+    grpc.StatusCode.UNAUTHENTICATED: errors.AuthenticationError,
+    grpc.StatusCode.PERMISSION_DENIED: errors.PermissionDeniedError,
+    grpc.StatusCode.FAILED_PRECONDITION: errors.FailedPreconditionError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ResourceExhaustedError,
+    grpc.StatusCode.UNAVAILABLE: errors.UnavailableError,
+    # A client's own cancel never gets here, so this is a router that is shutting down.
+    grpc.StatusCode.CANCELLED: errors.UnavailableError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceededError,
+}
+
+
+class Routers:
+    """Calls take turns among the addresses. One that failed lately comes last."""
+
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self._addresses = list(addresses)
+        self._turn = 0
+        self._avoid_until: dict[str, float] = {}
+
+    def in_order(self) -> list[str]:
+        turn, now = self._turn % len(self._addresses), time.monotonic()
+        self._turn += 1
+        rotated = self._addresses[turn:] + self._addresses[:turn]
+        return sorted(rotated, key=lambda address: max(now, self._avoid_until.get(address, now)))
+
+    def avoid(self, address: str) -> None:
+        self._avoid_until[address] = time.monotonic() + _AVOID_SECONDS
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._at = time.monotonic() + (math.inf if timeout is None else timeout)
+
+    def left(self) -> float:
+        return self._at - time.monotonic()
+
+
+class Attempts:
+    """One call's attempts. A round tries every router with no pause, and `retries` rounds follow the first."""
+
+    def __init__(self, routers: Routers, retries: int, timeout: float | None) -> None:
+        self._routers = routers
+        self._retries = retries
+        self._deadline = Deadline(timeout)
+        self._untried = routers.in_order()
+        self._failures: dict[str, errors.CrossfeedError] = {}
+        self._rounds = 0
+
+    @property
+    def address(self) -> str:
+        return self._untried[0]
+
+    @property
+    def timeout(self) -> float | None:
+        return None if math.isinf(left := self._deadline.left()) else left
+
+    def progressed(self) -> None:
+        """A stream that has moved on has all its retries again."""
+        self._rounds = 0
+
+    def failed(self, failure: grpc.RpcError) -> float:
+        """Returns the seconds to wait before the next attempt, or raises if there is to be none."""
+        address, error = self._untried.pop(0), error_from(failure)
+        if isinstance(error, errors.UnavailableError):
+            self._routers.avoid(address)
+        elif _hint(error) is None:
+            raise error from None
+        self._failures[address] = error
+        if self._untried:
+            return 0
+        hints = [hint for error in self._failures.values() if (hint := _hint(error)) is not None]
+        back_off = min(_FIRST_PAUSE_SECONDS * 2 ** min(self._rounds, 16), _LONGEST_PAUSE_SECONDS)
+        # Clients that were refused together must not come back together.
+        pause = max(back_off, min(hints, default=0)) * random.uniform(1, 1.25)
+        if self._rounds >= self._retries or pause >= self._deadline.left():
+            raise self._verdict() from None
+        self._rounds += 1
+        self._untried, self._failures = self._routers.in_order(), {}
+        return pause
+
+    def _verdict(self) -> errors.CrossfeedError:
+        for error in self._failures.values():
+            if isinstance(error, errors.ResourceExhaustedError):
+                return error
+        causes = (f"{address} is unavailable: {error}" for address, error in self._failures.items())
+        return errors.UnavailableError("; ".join(causes))
+
+
+def error_from(failure: grpc.RpcError) -> errors.CrossfeedError:
+    error = _ERRORS.get(failure.code(), errors.CrossfeedError)(failure.details() or failure.code().name)
+    if isinstance(error, errors.ResourceExhaustedError):
+        for key, value in failure.trailing_metadata() or ():  # type: ignore[misc]
+            if key == _RETRY_HINT and value.isdigit():  # type: ignore[has-type]
+                error.retry_after = int(value) / 1000  # type: ignore[has-type]
+    return error
+
+
+def _hint(error: errors.CrossfeedError) -> float | None:
+    return error.retry_after if isinstance(error, errors.ResourceExhaustedError) else None
