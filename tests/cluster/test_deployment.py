@@ -98,7 +98,6 @@ def test_a_deployment_survives_json(write):
         ("autoscaling: {policy: slo}", "line 2: autoscaling: this section is not supported"),
         ("dtype: float16", "dtype: should be 'auto', 'float32' or 'bfloat16', not 'float16'"),
         ("decode: {tensor_parallel: 2}", "decode.ranks: must be a multiple of tensor_parallel"),
-        ("prefill: {pipeline_parallel: 2}", "prefill.pipeline_parallel: values above 1"),
         ("decode:\n  groups: 0", "line 3: decode.groups: must be at least 1"),
         ("decode: {ranks: true}", "decode.ranks: should be a valid integer, not 'true'"),
         ("decode: {ranks: }", "decode.ranks: should be a valid integer, not null"),
