@@ -39,14 +39,74 @@ class InferenceServiceStub:
                 request_serializer=crossfeed_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=crossfeed_dot_proto_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.GenerateStream = channel.unary_stream(
+                '/crossfeed.v1.InferenceService/GenerateStream',
+                request_serializer=crossfeed_dot_proto_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_inference__pb2.GenerateStreamResponse.FromString,
+                _registered_method=True)
+        self.Chat = channel.unary_unary(
+                '/crossfeed.v1.InferenceService/Chat',
+                request_serializer=crossfeed_dot_proto_dot_inference__pb2.ChatRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_inference__pb2.ChatResponse.FromString,
+                _registered_method=True)
+        self.ChatStream = channel.unary_stream(
+                '/crossfeed.v1.InferenceService/ChatStream',
+                request_serializer=crossfeed_dot_proto_dot_inference__pb2.ChatStreamRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_inference__pb2.ChatStreamResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/crossfeed.v1.InferenceService/Tokenize',
+                request_serializer=crossfeed_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/crossfeed.v1.InferenceService/ListModels',
+                request_serializer=crossfeed_dot_proto_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """Streams one answer. The last message, and only the last, has `summary`.
-        Cancelling the call cancels the work.
+        """Continues a prompt as it is.
+        becomes unary once the SDK has moved
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GenerateStream(self, request, context):
+        """The same, in pieces. It ends once every choice has had its summary.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Chat(self, request, context):
+        """Answers a conversation, with reasoning and tool calls set apart from the text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChatStream(self, request, context):
+        """The same, in pieces. It ends once every choice has had its summary.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The tokens that a prompt or a conversation would become.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """The names that requests may give as `model`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -59,6 +119,31 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=crossfeed_dot_proto_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=crossfeed_dot_proto_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'GenerateStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.GenerateStream,
+                    request_deserializer=crossfeed_dot_proto_dot_inference__pb2.GenerateStreamRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'Chat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Chat,
+                    request_deserializer=crossfeed_dot_proto_dot_inference__pb2.ChatRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_inference__pb2.ChatResponse.SerializeToString,
+            ),
+            'ChatStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.ChatStream,
+                    request_deserializer=crossfeed_dot_proto_dot_inference__pb2.ChatStreamRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_inference__pb2.ChatStreamResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=crossfeed_dot_proto_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=crossfeed_dot_proto_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_inference__pb2.ListModelsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -88,6 +173,141 @@ class InferenceService:
             '/crossfeed.v1.InferenceService/Generate',
             crossfeed_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
             crossfeed_dot_proto_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/crossfeed.v1.InferenceService/GenerateStream',
+            crossfeed_dot_proto_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
+            crossfeed_dot_proto_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Chat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossfeed.v1.InferenceService/Chat',
+            crossfeed_dot_proto_dot_inference__pb2.ChatRequest.SerializeToString,
+            crossfeed_dot_proto_dot_inference__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChatStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/crossfeed.v1.InferenceService/ChatStream',
+            crossfeed_dot_proto_dot_inference__pb2.ChatStreamRequest.SerializeToString,
+            crossfeed_dot_proto_dot_inference__pb2.ChatStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossfeed.v1.InferenceService/Tokenize',
+            crossfeed_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            crossfeed_dot_proto_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossfeed.v1.InferenceService/ListModels',
+            crossfeed_dot_proto_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            crossfeed_dot_proto_dot_inference__pb2.ListModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,11 +5,12 @@ from typing import Any
 
 import grpc
 
+from crossfeed.cluster.api.admin_api import Admin
 from crossfeed.cluster.api.common import MAX_REQUEST_BYTES, cannot_listen, check_port, for_client
 from crossfeed.cluster.router.backend import Backend
 from crossfeed.cluster.router.generation import Chunk, Generator
 from crossfeed.core.network import join_address
-from crossfeed.proto import admin_pb2, admin_pb2_grpc
+from crossfeed.proto import admin_pb2_grpc
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto import inference_pb2_grpc as rpc
 
@@ -52,24 +53,18 @@ def _response(chunk: Chunk) -> pb.GenerateResponse:
     )
 
 
-class _Admin(admin_pb2_grpc.AdminServiceServicer):
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-
-    async def GetStatus(
-        self, request: admin_pb2.GetStatusRequest, context: object
-    ) -> admin_pb2.GetStatusResponse:
-        return self._backend.status()
-
-
 async def start_grpc(
-    generator: Generator, backend: Backend, host: str, port: int
+    generator: Generator,
+    backend: Backend,
+    host: str,
+    port: int,
+    admin: admin_pb2_grpc.AdminServiceServicer | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """Returns the running server and its port, which the system picks if `port` is 0."""
     check_port(host, port, "--port")
     server = grpc.aio.server(options=_OPTIONS)
     rpc.add_InferenceServiceServicer_to_server(_Inference(generator), server)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(_Admin(backend), server)
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(admin or Admin(backend), server)
     try:
         bound = server.add_insecure_port(join_address(host, port))
     except RuntimeError as error:

@@ -34,18 +34,20 @@ class Generator:
         self._tokenizer: Tokenizer | None = None
         self._loading = asyncio.Lock()
 
-    async def prepare(self) -> Tokenizer:
+    async def prepare(self, model: ServedModel | None = None) -> Tokenizer:
         """Loads the tokenizer, once the backend has a model. Otherwise the first request would."""
         if self._tokenizer is None:
             async with self._loading:
-                self._tokenizer = self._tokenizer or await asyncio.to_thread(Tokenizer, self.model.folder)
+                self._tokenizer = self._tokenizer or await asyncio.to_thread(
+                    Tokenizer, (model or self.model).folder
+                )
         return self._tokenizer
 
     @property
     def model(self) -> ServedModel:
-        if self._backend.model is None:
+        if not self._backend.models:
             raise RequestError("the cluster is still starting", ErrorCode.UNAVAILABLE)
-        return self._backend.model
+        return self._backend.models[0]
 
     async def admit(self, request: pb.GenerateRequest) -> Job:
         """Raises RequestError. No work starts until `run`."""

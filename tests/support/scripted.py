@@ -67,6 +67,10 @@ class ScriptedBackend:
         self.opened = []  # (prompt, sampling)
         self.active = 0
 
+    @property
+    def models(self):
+        return [self.model] if self.model else []
+
     def say(self, text):
         self.script = [[token] for token in [*ids(text), EOS]]
 
