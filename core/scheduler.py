@@ -60,6 +60,10 @@ class Scheduler:
             preemptions=self._preemptions,
         )
 
+    def waiting_tokens(self) -> int:
+        """Of prompts that this replica has yet to compute. Safe on any thread."""
+        return sum(sequence.uncomputed for sequence in list(self._sequences.values()))
+
     def add(self, request: Request) -> Sequence:
         sequence = Sequence(request)
         if request.id in self._sequences:
@@ -186,7 +190,7 @@ class Scheduler:
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         """Reserves the whole prompt, so that a prompt that has begun can always finish."""
         page_size, length = self.limits.page_size, len(sequence.tokens)
-        pulls = sequence.request.part is Part.DECODE and not sequence.preempted
+        pulls = sequence.pulls
         prefix, snapshot = self._find_prefix(sequence, pulls)
         new_pages = length // page_size + 1 - len(prefix)  # with room for the first new token
         # A spare page for each running sequence keeps a newcomer from being preempted at once.

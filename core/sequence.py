@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from crossfeed.core.prefixes import hash_page, root_hash
-from crossfeed.core.request import FinishReason, Request
+from crossfeed.core.request import FinishReason, Part, Request
 
 PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
 
@@ -37,6 +37,20 @@ class Sequence:
         self.pins = 0  # steps and reads in flight that touch its pages
         self.preempted = False
         self._hashes: list[bytes] = []
+
+    @property
+    def pulls(self) -> bool:
+        """Its prompt's state comes from prefill. After a preemption that is gone, and it is computed here."""
+        return self.request.part is Part.DECODE and not self.preempted
+
+    @property
+    def uncomputed(self) -> int:
+        """The tokens that must be computed here before it yields one at each step."""
+        if self.pulls:
+            return 0
+        if self.phase is Phase.WAITING:
+            return len(self.tokens)
+        return max(len(self.request.tokens) - self.computed, 0)
 
     def begin_at(self, position: int) -> None:
         self.start = self.computed = self.scheduled = position

@@ -39,9 +39,9 @@ def stalled_read(monkeypatch):
     started, proceed, stalled = threading.Event(), threading.Event(), []
     start_read, has_ended = Agent.start_read, Agent.has_ended
 
-    def stall(agent, source, ranges):
+    def stall(agent, source, ranges, landing):
         if started.is_set():
-            return start_read(agent, source, ranges)
+            return start_read(agent, source, ranges, landing)
         started.set()
         stalled.extend([source, ranges])
         return stalled
@@ -50,7 +50,7 @@ def stalled_read(monkeypatch):
         if handle is not stalled:
             return has_ended(agent, handle)
         if proceed.is_set() and len(stalled) == 2:
-            stalled.append(start_read(agent, *stalled))
+            stalled.append(start_read(agent, *stalled, None))
         return proceed.is_set() and len(stalled) == 3 and has_ended(agent, stalled[2])
 
     monkeypatch.setattr(Agent, "start_read", stall)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from crossfeed.core.errors import RequestError
+from crossfeed.core.pulse import Pulse
 from crossfeed.core.request import Failed, Load, News, Part, Request
 from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Plan
@@ -13,6 +14,7 @@ from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.engine import Report
 from crossfeed.workers.native.handoff import Exports, Imports
 from crossfeed.workers.native.lockstep import Lockstep
+from crossfeed.workers.native.meter import StepMeter
 from crossfeed.workers.native.runner import Runner
 from crossfeed.workers.native.sampler import Sampled
 from crossfeed.workers.transfer.reader import Reader
@@ -25,7 +27,7 @@ class NativeEngine:
         """With `overlap`, a step is launched before the one ahead of it has ended."""
         self._runner = runner
         self._lockstep = lockstep
-        self._reader = reader
+        self.reader = reader
         self._overlap = overlap
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._scheduler = Scheduler(runner.limits, runner.pool.pages)
@@ -35,25 +37,29 @@ class NativeEngine:
         )
         self._report: Report = lambda news: None
         self._reported_load = Load()
+        self._meter = StepMeter()
         self._stopping = False
 
     def run(self, report: Report) -> None:
         self._report = report
-        in_flight: tuple[Plan, Sampled] | None = None
+        in_flight: tuple[Plan, float, Sampled] | None = None
         while not self._stopping:
             self._empty_inbox()
             plan = self._scheduler.plan()
             self._imports.advance()
             self._flush()
+            self._meter.wait_for_peers()
             shape = self._lockstep.agree(Vote(plan.tokens, len(plan.chunks)))
             if shape is None and in_flight is None:
+                self._meter.rest()
                 self._inbox.get()()
                 continue
-            launched = (plan, self._runner.launch(plan, shape)) if shape else None
+            began = self._meter.begin()
+            launched = (plan, began, self._runner.launch(plan, shape)) if shape else None
             ending, in_flight = (in_flight, launched) if self._overlap else (launched, None)
             if ending:
                 self._commit(*ending)
-        self._reader.stop()
+        self.reader.stop()
 
     def stop(self) -> None:
         self._stopping = True
@@ -79,6 +85,10 @@ class NativeEngine:
             case "held":
                 self._inbox.put(partial(self._imports.on_confirmation, request_id, handoff.held))
 
+    def pulse(self) -> Pulse:
+        load, waiting_tokens = self._reported_load, self._scheduler.waiting_tokens()
+        return self._meter.pulse()._replace(load=load, waiting_tokens=waiting_tokens)
+
     def _empty_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
@@ -100,8 +110,9 @@ class NativeEngine:
         self._imports.forget(request_id)
         self._scheduler.close(request_id)
 
-    def _commit(self, plan: Plan, sampled: Sampled) -> None:
+    def _commit(self, plan: Plan, began: float, sampled: Sampled) -> None:
         self._scheduler.commit(plan, *sampled.wait())
+        self._meter.record(plan, began)
         for work in plan.work:
             if work.sequence.request.part is Part.PREFILL:
                 self._exports.offer_computed_pages(work.sequence)

@@ -15,7 +15,9 @@ from crossfeed.models.platform import PLATFORMS
 from crossfeed.workers.collectives import join_group, keep_on_loopback_if_local, open_store
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
+from crossfeed.workers.native.engine import NativeEngine
 from crossfeed.workers.native.replica import Replica
+from crossfeed.workers.transfer.probe import offer_probe, read_probe
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class NativeHost:
         self._host = host
         self._platform = PLATFORMS[settings.platform]
         self._declared = Declarations()
+        self._engine: NativeEngine | None = None
         keep_on_loopback_if_local(host)
 
     def device_identity(self) -> str:
@@ -73,9 +76,10 @@ class NativeHost:
         limits = self._settings.limits
         limits = replace(limits, max_context=min(limits.max_context, pages * limits.page_size))
         model, commit = self._settings.location
-        weights = {"model": model, "revision": str(commit), "dtype": self._settings.dtype}
+        weights = {"engine": "native", "model": model, "revision": str(commit), "dtype": self._settings.dtype}
         engine, self._lockstep = self._replica._replace(limits=limits).build_engine(pages, weights)
-        transfer_format = {**weights, "page_size": str(limits.page_size)}
+        self._engine, self._reader = engine, engine.reader
+        transfer_format = dict(engine.reader.own_source.format)
         return Started(limits.max_context, limits.page_size, limits.max_running, transfer_format), engine
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
@@ -88,16 +92,16 @@ class NativeHost:
         return self._declared.weight_bytes
 
     def offer_probe(self) -> bytes:
-        raise NotImplementedError
+        return offer_probe(self._reader)
 
     def read_probe(self, offer: bytes, seconds: float) -> Probe:
-        raise NotImplementedError
+        return read_probe(self._reader, offer, seconds)
 
     def take_role(self, role: Role) -> None:
         """A replica does whichever part of a request it is sent."""
 
     def pulse(self) -> Pulse:
-        raise NotImplementedError
+        return self._engine.pulse() if self._engine else Pulse()
 
     def expert_report(self) -> ExpertReport | None:
         return None

@@ -11,6 +11,7 @@ from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
 from crossfeed.core.step_shape import StepShape, Vote, shape_step
 from crossfeed.proto.replica_pb2 import WakeRequest
 from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
+from crossfeed.workers.channels import token_metadata
 
 
 class Lockstep:
@@ -45,7 +46,10 @@ class Lockstep:
             if not vote.tokens:
                 return None
             request = WakeRequest(round=self._rounds_done + 1)
-            self._calls = [peer.Wake.future(request, wait_for_ready=True) for peer in self._peers]
+            self._calls = [
+                peer.Wake.future(request, wait_for_ready=True, metadata=token_metadata())
+                for peer in self._peers
+            ]
         shape = shape_step(self._exchange(self._group, vote), self._buckets)
         self._rounds_done += 1
         self._asleep = shape is None

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from crossfeed.core.transfer_plan import ByteRange
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.transfer.agent import Agent
@@ -25,6 +27,7 @@ class Read(NamedTuple):
     source: Source
     ranges: list[ByteRange]
     on_end: Callable[[ReadResult], None]
+    landing: Tensor | None = None  # the target, if that is not the pool
 
 
 class _InFlight(NamedTuple):
@@ -35,7 +38,7 @@ class _InFlight(NamedTuple):
 
 class Reader:
     def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+        self.agent = agent
         self.own_source = agent.source
         self._new: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
         self._in_flight: list[_InFlight] = []
@@ -50,7 +53,7 @@ class Reader:
         self._thread.join()
 
     def _run(self) -> None:
-        self._agent.platform.attach_thread()
+        self.agent.platform.attach_thread()
         while True:
             try:
                 read = self._new.get(timeout=self._poll_interval())
@@ -72,13 +75,14 @@ class Reader:
     def _start(self, read: Read) -> None:
         started = time.perf_counter()
         try:
-            self._in_flight.append(_InFlight(read, self._agent.start_read(read.source, read.ranges), started))
+            handle = self.agent.start_read(read.source, read.ranges, read.landing)
+            self._in_flight.append(_InFlight(read, handle, started))
         except Exception as error:  # this thread must outlive any failure, or later reads would never end
             read.on_end(ReadResult(0, 0.0, f"{type(error).__name__}: {error}"))
 
     def _finish(self, flight: _InFlight) -> bool:
         try:
-            if not self._agent.has_ended(flight.handle):
+            if not self.agent.has_ended(flight.handle):
                 return False
             result = ReadResult(
                 sum(r.length for r in flight.read.ranges), time.perf_counter() - flight.started
