@@ -57,7 +57,9 @@ def weights(*shape: int) -> list[Tensor]:
 def make_batch(decodes: int, prompts: int, context: int = CONTEXT) -> Batch:
     """Sequences on scattered pages, which hold random values."""
     sequences, pages_each = decodes + prompts, -(-(PROMPT if prompts else context) // PAGE_SIZE)
-    layout = StateLayout((PagedState("kv", LAYERS, KV_HEADS, 2 * HEAD_SIZE, "bfloat16"),), PAGE_SIZE)
+    layout = StateLayout(
+        (PagedState("kv", tuple(range(LAYERS)), KV_HEADS, 2 * HEAD_SIZE, "bfloat16"),), PAGE_SIZE
+    )
     pool = StatePool(layout, sequences * pages_each, DEVICE)
     pool.memory.view(torch.bfloat16).normal_()
     chunks = tuple(Span(decodes + n * PROMPT, PROMPT, decodes + n, 0) for n in range(prompts))

@@ -6,12 +6,16 @@ sequence's ring states are one block:
     page    = head 0 | head 1 | ... | shared
     segment = each paged state in turn, as [layers, entries, width]
     ring    = each ring state in turn, as [layers, length, width]
+
+A rank describes only what it holds: its stage's layers, and its shard's heads.
 """
 
+import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
 from crossfeed.core.errors import SetupError
 
@@ -25,11 +29,12 @@ class PagedState:
     """State that grows with the sequence: `width` values per entry, layer and head."""
 
     name: str
-    layers: int
+    layers: tuple[int, ...]  # their numbers in the whole model
     heads: int | None  # None: shared by all heads
     width: int
     dtype: str
     tokens_per_entry: int = 1
+    first_head: int = 0  # its number in the whole model
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class RingState:
     """State of a fixed size: `width` values for each of the last `length` positions, at position % length."""
 
     name: str
-    layers: int
+    layers: tuple[int, ...]
     length: int
     width: int
     dtype: str
@@ -59,6 +64,17 @@ class StateLayout:
     states: tuple[State, ...]
     page_size: int  # tokens
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "StateLayout":
+        def state(keys: dict[str, Any]) -> State:
+            return (RingState if "length" in keys else PagedState)(**keys | {"layers": tuple(keys["layers"])})
+
+        keys = json.loads(text)
+        return cls(tuple(map(state, keys["states"])), keys["page_size"])
+
     @cached_property
     def heads(self) -> int:
         counts = {state.heads for state in self.states if isinstance(state, PagedState) and state.heads}
@@ -72,7 +88,8 @@ class StateLayout:
 
     @cached_property
     def page_bytes(self) -> int:
-        return self.heads * self.head_bytes + self._bytes(self.states, "shared")
+        """Never zero, so that a stage whose layers have only rings can count pages like the others."""
+        return self.heads * self.head_bytes + self._bytes(self.states, "shared") or _ALIGNMENT
 
     @cached_property
     def ring_bytes(self) -> int:
@@ -88,11 +105,17 @@ class StateLayout:
         before = self._bytes(self.states[: self.states.index(state)], segment)
         return before + (self.heads * self.head_bytes if segment == "shared" else 0)
 
+    def layer_bytes(self, state: State) -> int:
+        """Of one head, if the state has heads."""
+        return self.rows(state) * state.width * ITEM_BYTES[state.dtype]
+
+    def padding(self, state: State) -> int:
+        """The unused bytes after the state's last layer."""
+        return -len(state.layers) * self.layer_bytes(state) % _ALIGNMENT
+
     def _bytes(self, states: Iterable[State], segment: str) -> int:
-        sizes = (
-            s.layers * self.rows(s) * s.width * ITEM_BYTES[s.dtype] for s in states if _segment(s) == segment
-        )
-        return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
+        chosen = (state for state in states if _segment(state) == segment)
+        return sum(len(state.layers) * self.layer_bytes(state) + self.padding(state) for state in chosen)
 
 
 def _segment(state: State) -> str:

@@ -11,7 +11,7 @@ class StateKey(NamedTuple):
     """One layer's part of a declared state."""
 
     name: str
-    layer: int  # among the layers that have this state
+    layer: int  # among the rank's layers that have this state
 
 
 class Span(NamedTuple):
@@ -40,7 +40,7 @@ class Batch:
     page_table: Tensor  # [slots, pages of the longest context]
     # Paged: [pages, heads, entries in a page, width]. Rings: [slots, length, width]. Only rows are dense.
     state: Mapping[StateKey, Tensor]
-    group_tokens: tuple[int, ...]  # the number of tokens on each rank of the group
+    group_tokens: tuple[int, ...]  # the number of tokens on each replica of the group
 
     def spans(self) -> Iterator[Span]:
         """Every sequence. This reads the device, so it is for the plain torch kernels only."""

@@ -2,9 +2,10 @@
 
 A layer asks for each tensor by its published name as it is built. Building on the meta device
 therefore lists what a checkpoint must hold, and how much memory a rank needs, without reading it.
+A size may be a `Split` from `build.shards`, and then only that part of the tensor is read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,7 +15,9 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.state import PagedState, RingState, State
 from crossfeed.models.batch import StateKey
 from crossfeed.models.parallel import AllToAll
+from crossfeed.models.parallel.part import WHOLE, Part, TensorShards
 from crossfeed.models.quantized import Quantized, Weight
+from crossfeed.models.split import Size, Split
 from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
 
 _READ_AS_BYTES = (torch.int8, torch.uint8, torch.float8_e8m0fnu)  # a numeric cast would ruin these
@@ -40,10 +43,20 @@ class Builder:
     device: torch.device
     all_to_all: AllToAll
     declared: Declarations
+    part: Part = WHOLE
     prefix: str = ""
+    layer: int = 0
 
     def __truediv__(self, name: str | int) -> "Builder":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    @property
+    def shards(self) -> TensorShards:
+        return self.part.shards
+
+    def layers(self, count: int) -> Iterator["Builder"]:
+        """The position of each layer in this rank's stage."""
+        return (replace(self / number, layer=number) for number in self.part.layers(count))
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """None if the checkpoint lacks the tensor, or is not at hand."""
@@ -53,10 +66,10 @@ class Builder:
         """Tensors under these names are not needed to serve text. Any other that is not asked for is an error."""
         self.declared.skipped_prefixes += [f"{self.prefix}{name}." for name in names]
 
-    def tensor(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+    def tensor(self, name: str, *shape: Size, rows: range | None = None) -> Tensor:
         return self._read(name, shape, Kind.FLOAT, self.dtype, rows)
 
-    def float32(self, name: str, *shape: int) -> Tensor:
+    def float32(self, name: str, *shape: Size) -> Tensor:
         return self._read(name, shape, Kind.FLOAT, torch.float32)
 
     def unrounded(self, name: str, *shape: int) -> Tensor:
@@ -66,34 +79,40 @@ class Builder:
     def indices(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, Kind.INDEX, torch.int32)
 
-    def matrix(self, name: str, outputs: int, inputs: int, routed_expert: bool = False) -> Weight:
+    def matrix(self, name: str, outputs: Size, inputs: Size, routed_expert: bool = False) -> Weight:
         """A projection's weight, which stays quantised if it is stored so."""
         stored = self.quantization and self.quantization.format_of(
             self.prefix + name, self.source, routed_expert
         )
         if not stored:
             return self.tensor(f"{name}.weight", outputs, inputs)
-        columns = inputs // 2 if stored.values is Kind.FP4_PAIRS else inputs
-        blocks = (-(-outputs // stored.block[0]), -(-inputs // stored.block[1]))
+        rows, columns = Split.whole(outputs), Split.whole(inputs)
+        # FP4 is for routed experts, whose matrices are not split.
+        shape = (rows, columns.total // 2 if stored.values is Kind.FP4_PAIRS else columns)
+        row_blocks, height = rows.in_blocks(stored.block[0])
+        column_blocks, width = columns.in_blocks(stored.block[1])
         return Quantized(
-            self._read(f"{name}.weight", (outputs, columns), stored.values, torch.float8_e4m3fn),
-            self._read(f"{name}.{SCALE}", blocks, stored.scales, torch.float32),
-            stored.block,
+            self._read(f"{name}.weight", shape, stored.values, torch.float8_e4m3fn),
+            self._read(f"{name}.{SCALE}", (row_blocks, column_blocks), stored.scales, torch.float32),
+            (height, width),
         )
 
-    def paged_state(self, name: str, heads: int | None, width: int, tokens_per_entry: int = 1) -> StateKey:
-        return self._add_layer(PagedState(name, 0, heads, width, self._dtype_name, tokens_per_entry))
+    def paged_state(self, name: str, heads: Split | None, width: int, tokens_per_entry: int = 1) -> StateKey:
+        """Without `heads`, every shard holds all of it."""
+        count, first = (None, 0) if heads is None else (len(heads), heads.first)
+        return self._add_layer(PagedState(name, (), count, width, self._dtype_name, tokens_per_entry, first))
 
     def ring_state(self, name: str, length: int, width: int) -> StateKey:
-        return self._add_layer(RingState(name, 0, length, width, self._dtype_name))
+        return self._add_layer(RingState(name, (), length, width, self._dtype_name))
 
     def local_experts(self, experts: int) -> range:
         """This rank's share. Ranks hold equal, contiguous ranges."""
         rank, ranks = self.all_to_all.rank, self.all_to_all.ranks
         if experts % ranks:
             fits = ", ".join(str(count) for count in range(1, experts + 1) if experts % count == 0)
+            holder = "a group" if self.part.stages == 1 else "each pipeline stage"
             raise SetupError(
-                f"{experts} experts do not divide among {ranks} ranks; a group can have {fits} ranks"
+                f"ranks: {experts} experts do not divide among {ranks} ranks; {holder} can have {fits} ranks"
             )
         return range(experts // ranks * rank, experts // ranks * (rank + 1))
 
@@ -103,22 +122,29 @@ class Builder:
 
     def _add_layer(self, new: State) -> StateKey:
         state = self.declared.states.get(new.name, new)
-        assert replace(state, layers=0) == new, f"layers disagree about the state {new.name}"
-        self.declared.states[new.name] = replace(state, layers=state.layers + 1)
-        return StateKey(new.name, state.layers)
+        assert replace(state, layers=()) == new, f"layers disagree about the state {new.name}"
+        self.declared.states[new.name] = replace(state, layers=(*state.layers, self.layer))
+        return StateKey(new.name, len(state.layers))
 
     def _read(
         self,
         name: str,
-        shape: tuple[int, ...],
+        shape: tuple[Size, ...],
         kind: Kind,
         dtype: torch.dtype | None,
         rows: range | None = None,
     ) -> Tensor:
-        stored = self.source.read(self.prefix + name, shape, kind, rows)
+        splits = {dim: size for dim, size in enumerate(shape) if isinstance(size, Split)}
+        whole = tuple(size.total if isinstance(size, Split) else size for size in shape)
+        stored = self.source.read(self.prefix + name, whole, kind, rows)
         dtype = dtype or (torch.float32 if stored.dtype == torch.float32 else self.dtype)
         if stored.dtype in _READ_AS_BYTES and kind is not Kind.FLOAT:
             stored, dtype = stored.view(torch.uint8), torch.uint8
-        tensor = torch.empty(stored.shape, dtype=dtype, device=self.device)
+        held = [len(splits[dim]) if dim in splits else size for dim, size in enumerate(stored.shape)]
+        tensor = torch.empty(held, dtype=dtype, device=self.device)
         self.declared.weight_bytes += tensor.nbytes
-        return tensor if tensor.is_meta else tensor.copy_(stored)  # a copy, so that no file stays mapped
+        if tensor.is_meta:
+            return tensor
+        for dim, split in splits.items():
+            stored = split.take(stored, dim)
+        return tensor.copy_(stored)  # a copy, so that no file stays mapped

@@ -1,18 +1,30 @@
 """What the engine needs from a model family."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from crossfeed.core.state import State
 from crossfeed.models.batch import Batch
+from crossfeed.models.parallel.part import Part
+
+_TOKEN_ID_BYTES = 4
 
 
 class Network(Protocol):
-    def hidden_states(self, batch: Batch) -> Tensor:
-        """[tokens, hidden]. Writes the batch's tokens into `batch.state`."""
+    @property
+    def residual_shape(self) -> tuple[int, ...]:
+        """What one token takes from a layer to the next."""
+
+    def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        """[tokens, hidden]. Writes the batch's tokens into `batch.state`.
+
+        A stage that is not the last returns the residual instead, which the next one is given, and may overwrite.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary]"""
@@ -23,8 +35,44 @@ class Model:
     """A rank's share of a network, with what the network declared while it was built."""
 
     network: Network
+    part: Part
+    dtype: torch.dtype
     vocab_size: int
     states: tuple[State, ...]
     weight_bytes: int
     # One per expert layer, in order. Each takes `group_tokens`, and computes for the other ranks only.
     expert_services: tuple[Callable[[tuple[int, ...]], None], ...]
+
+    @property
+    def carried_bytes(self) -> int:
+        """What crosses between stages for each token: its residual, and its id, which some routers go by."""
+        return math.prod(self.network.residual_shape) * self.dtype.itemsize + _TOKEN_ID_BYTES
+
+    def forward(self, batch: Batch, carried: Tensor | None = None) -> Tensor:
+        """The last stage returns [tokens, hidden]. Any other returns the next one's `carried`.
+
+        carried: [tokens, carried_bytes], uint8. Only the first stage reads `batch.token_ids`.
+        """
+        residual = None
+        if not self.part.is_first:
+            assert carried is not None
+            residual = _unpack(carried[:, :-_TOKEN_ID_BYTES], self.dtype).view(
+                -1, *self.network.residual_shape
+            )
+            batch = replace(batch, token_ids=_unpack(carried[:, -_TOKEN_ID_BYTES:], torch.int32).flatten())
+        output = self.network.hidden_states(batch, residual)
+        if self.part.is_last:
+            return output
+        return torch.cat([_as_bytes(output), _as_bytes(batch.token_ids)], dim=1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows, vocabulary]. The last stage's shards call it together, and get the same."""
+        return self.network.logits(hidden)
+
+
+def _as_bytes(rows: Tensor) -> Tensor:
+    return rows.contiguous().flatten().view(torch.uint8).view(len(rows), -1)
+
+
+def _unpack(columns: Tensor, dtype: torch.dtype) -> Tensor:
+    return columns.clone(memory_format=torch.contiguous_format).view(dtype)

@@ -39,7 +39,7 @@ class StatePool:
             start, counts = 0, [self.pages + 1, state.heads or 1]
             byte_strides = [layout.page_bytes, layout.head_bytes if state.heads else 0]
         return self.memory.view(getattr(torch, state.dtype)).as_strided(
-            size=(state.layers, *counts, rows, state.width),
+            size=(len(state.layers), *counts, rows, state.width),
             stride=(rows * state.width, *(stride // item for stride in byte_strides), state.width, 1),
             storage_offset=(start + layout.offset(state)) // item,
         )

@@ -1,21 +1,27 @@
 """A checkpoint folder, and the model that it holds."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout, Place
+from crossfeed.core.state import State
 from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
 from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
+from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import recognise
 from crossfeed.models.model import Model
 from crossfeed.models.parallel import AllToAll, Unconnected
+from crossfeed.models.parallel.part import WHOLE, Part
 from crossfeed.models.storage import TensorSource
 
 _META = torch.device("meta")
+_LEADER = Place()
 
 
 class Checkpoint:
@@ -39,9 +45,27 @@ class Checkpoint:
             raise SetupError(f"the checkpoint's eos_token_id {stated!r} is not in its vocabulary")
         return ids
 
-    def outline(self, dtype: str, ranks: int) -> Model:
-        """One rank's model without its weights, from the config alone. It has their size, and the state."""
-        return self._build(Manifest(None), dtype, _META, Unconnected(0, ranks), Declarations())
+    @property
+    def has_experts(self) -> bool:
+        return isinstance(self.config, ExpertsConfig)
+
+    def outline(self, dtype: str, layout: Layout | int, place: Place = _LEADER) -> Model:
+        """One rank's model without its weights, from the config alone. It has their size, and the state.
+
+        If the model cannot take the layout, the error begins with the key of the group's section to change.
+        """
+        layout = Layout(layout) if isinstance(layout, int) else layout
+        experts = Unconnected(place.replica * layout.tensor + place.shard, layout.expert_ranks)
+        return self._build(Manifest(None), dtype, _META, experts, Declarations(), Part.at(layout, place))
+
+    def outline_stages(self, dtype: str, layout: Layout) -> list[Model]:
+        """The first shard of each stage. No other is larger."""
+        return [self.outline(dtype, layout, Place(stage=stage)) for stage in range(layout.pipeline)]
+
+    def whole_states(self, dtype: str) -> tuple[State, ...]:
+        """The state of a replica of one rank."""
+        experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
+        return self.outline(dtype, Layout(replicas=experts)).states  # the widest group is the quickest
 
     def verify(self) -> None:
         """Checks the shards' headers against the config. No weight is read."""
@@ -56,11 +80,16 @@ class Checkpoint:
         return {name: shape for name, (shape, _) in manifest.asked.items()}
 
     def load(
-        self, dtype: str, device: torch.device, all_to_all: AllToAll, declared: Declarations | None = None
+        self,
+        dtype: str,
+        device: torch.device,
+        all_to_all: AllToAll,
+        declared: Declarations | None = None,
+        part: Part = WHOLE,
     ) -> Model:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
         shards = Shards(self.folder, self.family.renames)
-        return self._build(shards, dtype, device, all_to_all, declared or Declarations())
+        return self._build(shards, dtype, device, all_to_all, declared or Declarations(), part)
 
     def _build(
         self,
@@ -69,15 +98,22 @@ class Checkpoint:
         device: torch.device,
         all_to_all: AllToAll,
         declared: Declarations,
+        part: Part = WHOLE,
     ) -> Model:
         build = Builder(
-            source, self.config.quantization_config, getattr(torch, dtype), device, all_to_all, declared
+            source, self.config.quantization_config, getattr(torch, dtype), device, all_to_all, declared, part
         )
         network = self.family.build(build, self.config)
+
+        def by_replica(serve: Callable[[tuple[int, ...]], None]) -> Callable[[tuple[int, ...]], None]:
+            return lambda group_tokens: serve(part.shards.spread(group_tokens))
+
         return Model(
             network,
+            part,
+            build.dtype,
             self.config.vocab_size,
             tuple(declared.states.values()),
             declared.weight_bytes,
-            tuple(declared.expert_services),
+            tuple(map(by_replica, declared.expert_services)),
         )

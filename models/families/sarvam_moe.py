@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import DenseFirstConfig, GroupedQueryConfig
 from crossfeed.models.family import Family
-from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm
+from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm, split_heads
 from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
 from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
 from crossfeed.models.layers.linear import Linear
@@ -24,8 +24,8 @@ class SarvamMoeConfig(GroupedQueryConfig, DenseFirstConfig):
 
 
 def attention(build: Builder, config: SarvamMoeConfig) -> Sublayer:
-    size, heads = config.head_size, config.num_attention_heads
-    qkv = Linear.load(build, config.hidden_size, query_key_value=(heads + 2 * config.kv_heads) * size)
+    size, (heads, kv_heads) = config.head_size, split_heads(build, config)
+    qkv = Linear.load(build, config.hidden_size, query_key_value=(heads + kv_heads + kv_heads) * size)
     output = Linear.load(build, heads * size, dense=config.hidden_size)
     norm = None
     if config.use_qk_norm:

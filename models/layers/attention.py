@@ -12,6 +12,7 @@ from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.rope import HeadNorm, rotate_and_store
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.rotary import build_rotary
+from crossfeed.models.split import Split
 
 Projection = Callable[[Tensor], Tensor]
 
@@ -26,11 +27,14 @@ class GroupedQueryAttention:
         scale: float | None = None,
         norm: HeadNorm | None = None,
     ) -> None:
-        self._qkv, self.output, self._norm = qkv, output, norm
+        """`qkv` and `output` are for this shard's heads, and `norm` is for all."""
+        heads, kv_heads = split_heads(build, config)
+        self._qkv, self.output = qkv, output
+        self._norm = norm and norm._replace(gains=(heads + kv_heads).take(norm.gains))
         self._head_size = config.head_size
         self.scale = config.head_size**-0.5 if scale is None else scale
         self.rotary = build_rotary(build, config.rope_parameters, config.rotary_channels)
-        self.cache = build.paged_state("kv", config.kv_heads, 2 * config.head_size)
+        self.cache = build.paged_state("kv", kv_heads, 2 * config.head_size)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
@@ -43,9 +47,17 @@ class GroupedQueryAttention:
         return rotate_and_store(qkv, self.rotary, batch.state[self.cache], batch, self._norm)
 
 
+def split_heads(build: Builder, config: GroupedQueryConfig) -> tuple[Split, Split]:
+    """This shard's query heads, and the KV heads that they read."""
+    return (
+        build.shards.heads(config.num_attention_heads, "num_attention_heads"),
+        build.shards.heads(config.kv_heads, "num_key_value_heads", repeat=True),
+    )
+
+
 def llama_projections(build: Builder, config: GroupedQueryConfig) -> tuple[Linear, Linear]:
     """The input and the output projection, under their usual names."""
-    query_width, kv_width = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+    query_width, kv_width = (heads * config.head_size for heads in split_heads(build, config))
     return (
         Linear.load(build, config.hidden_size, q_proj=query_width, k_proj=kv_width, v_proj=kv_width),
         Linear.load(build, query_width, o_proj=config.hidden_size),

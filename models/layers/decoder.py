@@ -1,6 +1,7 @@
 """The pre-norm transformer that most families are."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,8 +11,7 @@ from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
 from crossfeed.models.layers.embedding import Vocabulary
 from crossfeed.models.layers.norm import RMSNorm
-
-Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> [tokens, hidden]
+from crossfeed.models.parallel.part import Sublayer as Sublayer
 
 
 class Block(NamedTuple):
@@ -48,19 +48,24 @@ class Decoder:
         self._vocabulary = Vocabulary(build, config, embedding, "lm_head")
         self._sublayers: list[Sublayer] = []
         self._norms = []
-        for number in range(config.num_hidden_layers):
-            layer = build / "model.layers" / number
-            self._sublayers += block(layer, number)
+        for layer in (build / "model.layers").layers(config.num_hidden_layers):
+            self._sublayers += block(layer, layer.layer)
             self._norms += [norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")]
-        self._norms.append(norm(build / "model.norm"))
-        self._scales = scales
+        if build.part.is_last:
+            self._norms.append(norm(build / "model.norm"))
+        self._scales, self._shards = scales, build.shards
+        self.residual_shape = (config.hidden_size,)
 
-    def hidden_states(self, batch: Batch) -> Tensor:
-        residual = self._vocabulary.embed(batch.token_ids) * self._scales.embedding
+    def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        if residual is None:
+            residual = self._vocabulary.embed(batch.token_ids) * self._scales.embedding
         hidden = self._norms[0](residual)
-        # Each addition is fused with the norm that follows it.
-        for sublayer, next_norm in zip(self._sublayers, self._norms[1:], strict=True):
-            hidden = next_norm.after_adding(residual, sublayer(hidden, batch), self._scales.residual)
+        # Each addition is fused with the norm that follows it, unless that is in the next stage.
+        for sublayer, next_norm in zip_longest(self._sublayers, self._norms[1:]):
+            update = self._shards.sum(sublayer(hidden, batch))
+            if next_norm is None:
+                return residual.add_(update, alpha=self._scales.residual)
+            hidden = next_norm.after_adding(residual, update, self._scales.residual)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The two ends of a model: from token ids, and to logits."""
+"""The two ends of a model: from token ids, and to logits. Each shard holds a range of the vocabulary."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,10 +10,24 @@ from crossfeed.models.layers.linear import Linear
 
 class Vocabulary:
     def __init__(self, build: Builder, config: ModelConfig, embedding: str, head: str) -> None:
-        shape = (config.vocab_size, config.hidden_size)
-        self._table = build.tensor(f"{embedding}.weight", *shape)
+        self._shards, self._tokens = build.shards, build.shards.channels(config.vocab_size)
         tied = config.tie_word_embeddings and not build.stored_shape(f"{head}.weight")
-        self.head = Linear(self._table if tied else build.tensor(f"{head}.weight", *shape))
+
+        def table(name: str) -> Tensor:
+            return build.tensor(f"{name}.weight", self._tokens, config.hidden_size)
+
+        if build.part.is_first:
+            self._table = table(embedding)
+        if build.part.is_last:
+            shares_table = tied and build.part.is_first
+            self._head = Linear(self._table if shares_table else table(embedding if tied else head))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return F.embedding(token_ids, self._table)
+        if self._shards.count == 1:
+            return F.embedding(token_ids, self._table)
+        rows = token_ids - self._tokens.first
+        held = rows.clamp(0, len(self._table) - 1)
+        return self._shards.sum(F.embedding(held, self._table) * (held == rows)[:, None])
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._shards.join_channels(self._head(hidden), self._tokens.total)

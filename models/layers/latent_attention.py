@@ -39,7 +39,8 @@ class LatentConfig(ModelConfig):
 class LatentAttention:
     def __init__(self, build: Builder, config: LatentConfig) -> None:
         self._config = config
-        heads, hidden, eps = config.num_attention_heads, config.hidden_size, config.rms_norm_eps
+        heads = build.shards.heads(config.num_attention_heads, "num_attention_heads")
+        self._heads, hidden, eps = len(heads), config.hidden_size, config.rms_norm_eps
         query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
         self._entry_width = config.kv_lora_rank + config.qk_rope_head_dim
         if rank := config.q_lora_rank:
@@ -84,7 +85,7 @@ class LatentAttention:
         if config.q_lora_rank:
             low_rank = self._query_norm(low_rank)
             queries = self._query_up(low_rank)
-        queries = queries.view(len(hidden), config.num_attention_heads, -1)
+        queries = queries.view(len(hidden), self._heads, -1)
         norm, cache = self._latent_norm, batch.state[self._cache]
         store_latent(
             queries, projected[:, -self._entry_width :], norm.gain, norm.eps, self.rotary, cache, batch
@@ -96,7 +97,7 @@ class LatentAttention:
 
     def _up_by_head(self, dtype: torch.dtype) -> Tensor:
         """[heads, plain key | value, latent]"""
-        return dense(self._up, dtype).view(self._config.num_attention_heads, -1, self._config.kv_lora_rank)
+        return dense(self._up, dtype).view(self._heads, -1, self._config.kv_lora_rank)
 
     def _attend_absorbed(self, queries: Tensor, up: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
         """q . (U c) = (U^T q) . c, and likewise for the values, so the latents need not be expanded."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from crossfeed.models.builder import Builder
 from crossfeed.models.kernels.linear import linear, prepare_matrix
 from crossfeed.models.quantized import Weight, format_of, join_rows
+from crossfeed.models.split import Size
 
 
 class Linear:
@@ -19,8 +20,8 @@ class Linear:
         self._matrices = [(prepare_matrix(weight), len(weight)) for weight in joined]
 
     @classmethod
-    def load(cls, build: Builder, inputs: int, **outputs: int) -> "Linear":
-        """`outputs` gives each projection's name and width."""
+    def load(cls, build: Builder, inputs: Size, **outputs: Size) -> "Linear":
+        """`outputs` gives each projection's name and width. With split inputs, the result is a summand."""
         return cls(*(build.matrix(name, width, inputs) for name, width in outputs.items()))
 
     def __call__(self, x: Tensor) -> Tensor:

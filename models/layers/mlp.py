@@ -24,10 +24,13 @@ class GatedMLP:
     def __init__(
         self, build: Builder, hidden_size: int, width: int, gating: Gating = SILU, names: MLPNames = SPELT_OUT
     ) -> None:
+        channels = build.shards.channels(width)
         joined = build.stored_shape("gate_up_proj.weight")  # as transformers saves some families
-        inputs = {"gate_up_proj": 2 * width} if joined else {names.gate: width, names.up: width}
+        inputs = (
+            {"gate_up_proj": channels + channels} if joined else {names.gate: channels, names.up: channels}
+        )
         self._gate_up = Linear.load(build, hidden_size, **inputs)
-        self._down = Linear.load(build, width, **{names.down: hidden_size})
+        self._down = Linear.load(build, channels, **{names.down: hidden_size})
         self._gating = gating
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -36,9 +36,9 @@ def test_only_pages_that_are_neighbours_on_both_sides_share_a_range():
 
 def test_a_page_is_ordered_by_head_and_then_has_the_shared_state():
     keys, index, values = (
-        PagedState("keys", 3, 2, 8, "bfloat16"),
-        PagedState("index", 1, None, 4, "float32"),
-        PagedState("values", 3, 2, 4, "bfloat16"),
+        PagedState("keys", (0, 1, 2), 2, 8, "bfloat16"),
+        PagedState("index", (1,), None, 4, "float32"),
+        PagedState("values", (0, 1, 2), 2, 4, "bfloat16"),
     )
     layout = StateLayout((keys, index, values), page_size=4)
     assert [layout.offset(state) for state in (keys, values, index)] == [0, 192, 576]

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint, fetch_config
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.parallel import Unconnected
@@ -118,7 +119,7 @@ def test_a_rank_reads_only_its_own_experts(folder, monkeypatch):
 
     assert torch.equal(read[name], load_file(folder / "model.safetensors")[name][6:9])
     assert model.weight_bytes == sum(tensor.nbytes for tensor in read.values())
-    assert model.weight_bytes == checkpoint.outline("float32", ranks=4).weight_bytes
+    assert model.weight_bytes == checkpoint.outline("float32", Layout(4)).weight_bytes
 
 
 def test_generation_config_decides_the_end_of_sequence_tokens(folder):

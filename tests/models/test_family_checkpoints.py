@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
 from tests.support.cases import cases_for
 from tests.support.one_process import OneProcess
@@ -112,4 +113,4 @@ def test_vision_tensors_are_skipped(tiny):
 def test_maths_that_is_not_implemented_is_refused_by_name(tmp_path, family, key, value):
     folder = write_config(tmp_path, changed(CONFIGS[family], {key: value}))
     with pytest.raises(SetupError, match=value["type"] if key == "rope_scaling" else key):
-        Checkpoint(folder).outline("float32", ranks=1)
+        Checkpoint(folder).outline("float32", Layout(1))

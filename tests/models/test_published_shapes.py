@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from crossfeed.core.layout import Layout
 from crossfeed.core.state import StateLayout
 from crossfeed.models.checkpoint import Checkpoint
 from tests.support.oracle import auto_class
@@ -42,7 +43,7 @@ def parameters_in_transformers(folder):
 
 
 def layout_of(folder, page_size=128):
-    return StateLayout(Checkpoint(folder).outline("bfloat16", ranks=8).states, page_size)
+    return StateLayout(Checkpoint(folder).outline("bfloat16", Layout(8)).states, page_size)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -64,7 +65,7 @@ def test_the_cache_bytes_for_each_token(tmp_path, name):
 )
 def test_weights_take_the_room_of_their_published_format(tmp_path, name, bytes_per_parameter):
     """Nearly all are experts. What is kept in a wider format adds a few percent."""
-    model = Checkpoint(write_config(tmp_path, PUBLISHED[name])).outline("bfloat16", ranks=1)
+    model = Checkpoint(write_config(tmp_path, PUBLISHED[name])).outline("bfloat16", Layout(1))
     assert 0.99 < model.weight_bytes / (SIZES[name][0] * 1e9 * bytes_per_parameter) < 1.05
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.kernels.quantized import dequantize
 from tests.support.cases import clear_case
@@ -78,7 +79,7 @@ def test_weights_stay_as_small_as_they_are_stored(twins):
         <= engine.model.weight_bytes
         <= sum(t.nbytes for t in stored.values())
     )
-    outline = Checkpoint(twins.quantised).outline("float32", ranks=1)
+    outline = Checkpoint(twins.quantised).outline("float32", Layout(1))
     assert outline.weight_bytes == pytest.approx(engine.model.weight_bytes, rel=0.001)
 
 

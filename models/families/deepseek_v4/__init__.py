@@ -59,10 +59,11 @@ class DeepseekV4:
     def __init__(self, build: Builder, config: DeepseekV4Config) -> None:
         build.skip("mtp")
         self._vocabulary = Vocabulary(build, config, "embed", "head")
-        self._streams = config.hc_mult
+        self.residual_shape = (config.hc_mult, config.hidden_size)
+        self._part = build.part
         self._sublayers = []
-        for number in range(config.num_hidden_layers):
-            layer = build / "layers" / number
+        for layer in (build / "layers").layers(config.num_hidden_layers):
+            number = layer.layer
             sublayers: dict[str, Sublayer] = {
                 "attn": Attention(layer / "attn", config, config.compress_ratios[number]),
                 "ffn": mixture(layer / "ffn", config, hashed=config.mlp_layer_types[number] == "hash_moe"),
@@ -70,15 +71,20 @@ class DeepseekV4:
             for name, sublayer in sublayers.items():
                 gain = layer.tensor(f"{name}_norm.weight", config.hidden_size)
                 self._sublayers.append(HyperConnected(sublayer, mixer(layer, config, name), gain))
-        self._final_mixer = mixer(build, config, "head", final=True)
-        self._final_gain = build.tensor("norm.weight", config.hidden_size)
+        if build.part.is_last:
+            self._final_mixer = mixer(build, config, "head", final=True)
+            self._final_gain = build.tensor("norm.weight", config.hidden_size)
 
-    def hidden_states(self, batch: Batch) -> Tensor:
-        streams = self._vocabulary.embed(batch.token_ids)[:, None].repeat(1, self._streams, 1)
+    def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        streams = residual
+        if streams is None:
+            streams = self._vocabulary.embed(batch.token_ids)[:, None].repeat(1, self.residual_shape[0], 1)
         for sublayer, stream_mixer, gain in self._sublayers:
             hidden, mix = read_streams(streams, stream_mixer, gain)
-            streams = write_streams(streams, sublayer(hidden, batch), mix)
-        return collapse_streams(streams, self._final_mixer, self._final_gain)
+            streams = write_streams(streams, self._part.shards.sum(sublayer(hidden, batch)), mix)
+        return (
+            collapse_streams(streams, self._final_mixer, self._final_gain) if self._part.is_last else streams
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.head(hidden)

@@ -65,22 +65,19 @@ class Attention:
 
     def __init__(self, build: Builder, config: DeepseekV4Config, ratio: int) -> None:
         self._config, self._ratio = config, ratio
-        heads, size, rank, eps = (
-            config.num_attention_heads,
-            config.head_dim,
-            config.q_lora_rank,
-            config.rms_norm_eps,
-        )
+        size, rank, eps = config.head_dim, config.q_lora_rank, config.rms_norm_eps
+        heads = build.shards.heads(config.num_attention_heads, "num_attention_heads")
+        groups = build.shards.heads(config.o_groups, "o_groups", repeat=True)
+        self._groups = len(groups)
         self._scale = size**-0.5
         self._input = Linear.load(build, config.hidden_size, wq_a=rank, wkv=size)
         self._query_norm = RMSNorm(build / "q_norm", rank, eps)
         self._query_up = Linear.load(build, rank, wq_b=heads * size)
         self._kv_norm = RMSNorm(build / "kv_norm", size, eps)
         self._sinks = build.float32("attn_sink", heads)
-        self._group_down = build.matrix(
-            "wo_a", config.o_groups * config.o_lora_rank, heads * size // config.o_groups
-        )
-        self._output = Linear.load(build, config.o_groups * config.o_lora_rank, wo_b=config.hidden_size)
+        group_heads = heads.within(config.num_attention_heads // config.o_groups)
+        self._group_down = build.matrix("wo_a", groups * config.o_lora_rank, group_heads * size)
+        self._output = Linear.load(build, groups * config.o_lora_rank, wo_b=config.hidden_size)
 
         rope = config.compress_rope if ratio else config.rope_parameters
         self._rotary = build_rotary(build, rope, config.qk_rope_head_dim, adjacent=True)
@@ -111,9 +108,9 @@ class Attention:
 
         # The values are the rotated keys, so this leaves each turned by its distance from the token.
         rotate(attended[..., -rotary.channels :], rotary, batch.positions, backwards=True)
-        group_down = dense(self._group_down, hidden.dtype).view(config.o_groups, config.o_lora_rank, -1)
+        group_down = dense(self._group_down, hidden.dtype).view(self._groups, config.o_lora_rank, -1)
         return self._output(
-            per_head_linear(attended.reshape(tokens, config.o_groups, -1), group_down).flatten(1)
+            per_head_linear(attended.reshape(tokens, self._groups, -1), group_down).flatten(1)
         )
 
     def _attend_to_past(self, queries: Tensor, hidden: Tensor, low_rank: Tensor, batch: Batch) -> Partial:

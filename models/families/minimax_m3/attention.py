@@ -10,27 +10,32 @@ from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks, unite_blocks
 from crossfeed.models.kernels.paged import store
 from crossfeed.models.kernels.rope import rotate
-from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm, llama_projections
+from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm, llama_projections, split_heads
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
+from crossfeed.models.split import Size
+
+
+def attention_normalised_across_heads(build: Builder, config: MiniMaxM3Config) -> GroupedQueryAttention:
+    """One norm spans all the heads, so every shard projects them all. Its gain is stored as it is."""
+    queries, keys = (heads * config.head_size for heads in split_heads(build, config))
+    qkv = Linear.load(build, config.hidden_size, q_proj=queries.total, k_proj=keys.total, v_proj=keys.total)
+    query_norm = RMSNorm(build / "q_norm", queries.total, config.rms_norm_eps)
+    key_norm = RMSNorm(build / "k_norm", keys.total, config.rms_norm_eps)
+
+    def normalised_qkv(hidden: Tensor) -> Tensor:
+        q, k, v = torch.split(qkv(hidden), [queries.total, keys.total, keys.total], dim=1)
+        return torch.cat([queries.take(query_norm(q), 1), keys.take(key_norm(k), 1), keys.take(v, 1)], dim=1)
+
+    output = Linear.load(build, queries, o_proj=config.hidden_size)
+    return GroupedQueryAttention(build, config, normalised_qkv, output)
 
 
 def dense_attention(build: Builder, config: MiniMaxM3Config) -> GroupedQueryAttention:
+    if config.qk_norm_type == "per_layer":
+        return attention_normalised_across_heads(build, config)
     qkv, output = llama_projections(build, config)
     size, head_counts = config.head_size, {"q_norm": config.num_attention_heads, "k_norm": config.kv_heads}
-    if config.qk_norm_type == "per_layer":
-        # One norm across all the heads. Its gain is stored as it is.
-        query, key = (
-            RMSNorm(build / name, heads * size, config.rms_norm_eps) for name, heads in head_counts.items()
-        )
-
-        def normalised_qkv(hidden: Tensor) -> Tensor:
-            queries, keys, values = torch.split(
-                qkv(hidden), [len(query.gain), len(key.gain), len(key.gain)], dim=1
-            )
-            return torch.cat([query(queries), key(keys), values], dim=1)
-
-        return GroupedQueryAttention(build, config, normalised_qkv, output)
 
     def gain(name: str, heads: int) -> Tensor:
         flat = build.stored_shape(f"{name}.weight") == (heads * size,)
@@ -49,7 +54,10 @@ class BlockSparseAttention:
         self, build: Builder, config: MiniMaxM3Config, index: SparseAttentionConfig, has_values: bool
     ) -> None:
         self._main = dense_attention(build, config)
-        self._heads, self._size, self._kv_heads = index.heads, index.size, config.kv_heads
+        _, kv_heads = split_heads(build, config)
+        heads = kv_heads * (index.heads // config.kv_heads)  # those that choose for this shard's KV heads
+        self._heads, self._size, self._kv_heads = len(heads), index.size, len(kv_heads)
+        self._copies = build.shards.count * len(heads) // index.heads  # how many shards hold each
         self._rule = BlockChoice(
             index.block_size,
             index.top_k,
@@ -57,7 +65,7 @@ class BlockSparseAttention:
             index.local_blocks,
             index.sparse_score_type,
         )
-        widths = {"index_q_proj": index.heads * index.size, "index_k_proj": index.size}
+        widths: dict[str, Size] = {"index_q_proj": heads * index.size, "index_k_proj": index.size}
         self._query_norm, self._key_norm = (
             RMSNorm(build / name, index.size, config.rms_norm_eps, config.use_gemma_norm)
             for name in ("index_q_norm", "index_k_norm")
@@ -65,7 +73,7 @@ class BlockSparseAttention:
         self._index_output = None
         if has_values:
             widths["index_v_proj"] = index.size
-            self._index_output = Linear.load(build, index.heads * index.size, index_o_proj=config.hidden_size)
+            self._index_output = Linear.load(build, heads * index.size, index_o_proj=config.hidden_size)
             self._cache = build.paged_state("index_keys_and_values", None, 2 * index.size)
         else:
             self._cache = build.paged_state("index_keys", None, index.size)
@@ -86,9 +94,8 @@ class BlockSparseAttention:
         output = main.output(attended.flatten(1))
         if self._index_output is None:
             return output
-        return output + self._index_output(
-            paged_attention(index_queries, index_cache, batch, index_scale).flatten(1)
-        )
+        over_context = paged_attention(index_queries, index_cache, batch, index_scale)
+        return output.add(self._index_output(over_context.flatten(1)), alpha=1 / self._copies)
 
     def _project_and_store_index(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Returns the index queries, [tokens, index heads, size]."""

@@ -1,0 +1,126 @@
+"""The part of a replica's model that one rank holds: a stage's layers, and a shard of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout, Place
+from crossfeed.models.batch import Batch
+from crossfeed.models.split import Split
+
+Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> this shard's summand of [tokens, hidden]
+
+
+@dataclass(frozen=True)
+class TensorShards:
+    """The ranks that split each layer. All have every token, and each sublayer's output is the sum of theirs.
+
+    No size depends on a tensor's contents, so a step can be captured in a graph. One shard alone does no work here.
+    """
+
+    index: int = 0
+    count: int = 1
+    group: dist.ProcessGroup | None = None  # None for one shard, or for a model that is only measured
+
+    def heads(self, heads: int, key: str, repeat: bool = False) -> Split:
+        """`key` names them in config.json. With `repeat`, neighbours hold the same one if there are too few."""
+        if heads % self.count and not (repeat and self.count % heads == 0):
+            rule = "neither divides nor is a multiple of" if repeat else "does not divide"
+            raise SetupError(f"tensor_parallel: {self.count} {rule} the model's {key} ({heads})")
+        first = heads * self.index // self.count
+        return Split.of(heads, [range(first, first + max(1, heads // self.count))])
+
+    def channels(self, width: int) -> Split:
+        """Any width will do: the last shard gets fewer."""
+        return Split.of(width, [self._share(width, self.index)])
+
+    def sum(self, summand: Tensor) -> Tensor:
+        """May overwrite `summand`."""
+        if self.count > 1:
+            summand = summand.contiguous()
+            dist.all_reduce(summand, group=self._connected)
+        return summand
+
+    def join_channels(self, own: Tensor, width: int) -> Tensor:
+        """[rows, this shard's channels] -> [rows, width]"""
+        if self.count == 1:
+            return own
+        rows, widest = len(own), len(self._share(width, 0))
+        # As an all-to-all: gloo's all-gather goes round a ring, and cannot write to inference tensors.
+        sent = F.pad(own, (0, widest - own.shape[1])).repeat(self.count, 1)
+        received = sent.new_empty(sent.shape)
+        dist.all_to_all_single(received, sent, group=self._connected)
+        return received.view(self.count, rows, widest).transpose(0, 1).flatten(1)[:, :width].contiguous()
+
+    def split_tokens(self, sublayer: Sublayer) -> Sublayer:
+        """For routed experts: each shard takes some of the tokens through the whole of `sublayer`."""
+
+        def on_own_tokens(hidden: Tensor, batch: Batch) -> Tensor:
+            rows = self.own_rows(len(hidden))
+            own = replace(
+                batch, token_ids=batch.token_ids[rows], group_tokens=self.spread(batch.group_tokens)
+            )
+            return self.as_summand(sublayer(hidden[rows], own), len(hidden))
+
+        return sublayer if self.count == 1 else on_own_tokens
+
+    def own_rows(self, tokens: int) -> slice:
+        share = self._share(tokens, self.index)
+        return slice(share.start, share.stop)
+
+    def spread(self, group_tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """From the tokens of each replica to those that each of the stage's ranks dispatches."""
+        return tuple(
+            len(self._share(tokens, shard)) for tokens in group_tokens for shard in range(self.count)
+        )
+
+    def as_summand(self, own: Tensor, tokens: int) -> Tensor:
+        """[own rows, hidden] -> [tokens, hidden], with zeros for the other shards' rows."""
+        rows = self.own_rows(tokens)
+        return own if self.count == 1 else F.pad(own, (0, 0, rows.start, tokens - rows.stop))
+
+    def _share(self, total: int, shard: int) -> range:
+        each = -(-total // self.count)
+        return range(min(each * shard, total), min(each * (shard + 1), total))
+
+    @property
+    def _connected(self) -> dist.ProcessGroup:
+        if self.group is None:
+            raise RuntimeError("this model was built only to be measured")
+        return self.group
+
+
+class Part(NamedTuple):
+    stage: int = 0
+    stages: int = 1
+    shards: TensorShards = TensorShards()
+
+    @classmethod
+    def at(cls, layout: Layout, place: Place, tensor_group: dist.ProcessGroup | None = None) -> "Part":
+        return cls(place.stage, layout.pipeline, TensorShards(place.shard, layout.tensor, tensor_group))
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def layers(self, layers: int) -> range:
+        """Any spare layers go to the first stages, since the last also computes logits and samples."""
+        if self.stages > layers:
+            raise SetupError(
+                f"pipeline_parallel: {self.stages} is more than the model's num_hidden_layers ({layers})"
+            )
+        each, spare = divmod(layers, self.stages)
+        first = each * self.stage + min(self.stage, spare)
+        return range(first, first + each + (self.stage < spare))
+
+
+WHOLE = Part()

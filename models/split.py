@@ -1,0 +1,71 @@
+"""A dimension of a tensor, of which a rank holds only some."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Split:
+    """It stands wherever a size does: `heads * head_size` is the rows of the heads that this rank holds."""
+
+    total: int
+    runs: tuple[range, ...]  # what is held, in order
+
+    @classmethod
+    def of(cls, total: int, runs: Iterable[range]) -> "Split":
+        joined: list[range] = []
+        for run in runs:
+            if joined and joined[-1].stop == run.start:
+                run = range(joined.pop().start, run.stop)
+            joined.append(run)
+        return cls(total, tuple(joined))
+
+    @classmethod
+    def whole(cls, size: "Size") -> "Split":
+        return size if isinstance(size, Split) else cls(size, (range(size),))
+
+    @property
+    def first(self) -> int:
+        return self.runs[0].start
+
+    def __len__(self) -> int:
+        return sum(map(len, self.runs))
+
+    def __mul__(self, width: int) -> "Split":
+        """Each item becomes `width` neighbours."""
+        return Split.of(self.total * width, (range(run.start * width, run.stop * width) for run in self.runs))
+
+    def __add__(self, other: "Split") -> "Split":
+        """One after the other, as in a fused matrix."""
+        shifted = (range(self.total + run.start, self.total + run.stop) for run in other.runs)
+        return Split.of(self.total + other.total, (*self.runs, *shifted))
+
+    def within(self, group: int) -> "Split":
+        """What is held of each group of so many neighbours: all of it, or a part of one."""
+        first = self.first % group
+        return Split.of(group, [range(first, first + min(len(self), group))])
+
+    def in_blocks(self, block: int) -> tuple["Split", int]:
+        """The scales of what is held, and how many items each now covers.
+
+        Where an edge falls inside a block, the blocks are cut smaller and their scales repeated, which is exact.
+        """
+        edges = (edge for run in self.runs for edge in (run.start, run.stop) if edge < self.total)
+        size, blocks = math.gcd(block, *edges), -(-self.total // block)
+        if size == block:
+            return Split.of(blocks, (range(r.start // block, -(-r.stop // block)) for r in self.runs)), size
+        return Split.of(
+            blocks, (range(i // block, i // block + 1) for r in self.runs for i in r[::size])
+        ), size
+
+    def take(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """A view, if one run is held."""
+        pieces = [tensor.narrow(dim, run.start, len(run)) for run in self.runs]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+
+
+Size = int | Split
