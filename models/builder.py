@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.state import PagedState, RingState, State
 from crossfeed.models.batch import StateKey
 from crossfeed.models.parallel import AllToAll
-from crossfeed.models.parallel.part import WHOLE, Part, TensorShards
+from crossfeed.models.parallel.expert_layer import ExpertLayer
+from crossfeed.models.parallel.part import Part, TensorShards
 from crossfeed.models.quantized import Quantized, Weight
 from crossfeed.models.split import Size, Split
 from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
@@ -30,6 +32,7 @@ class Declarations:
     weight_bytes: int = 0
     states: dict[str, State] = field(default_factory=dict)
     expert_services: list[Callable[[tuple[int, ...]], None]] = field(default_factory=list)
+    expert_layers: list[ExpertLayer] = field(default_factory=list)
     skipped_prefixes: list[str] = field(default_factory=list)
 
 
@@ -43,7 +46,8 @@ class Builder:
     device: torch.device
     all_to_all: AllToAll
     declared: Declarations
-    part: Part = WHOLE
+    part: Part
+    expert_settings: ExpertSettings
     prefix: str = ""
     layer: int = 0
 

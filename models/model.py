@@ -10,6 +10,7 @@ from torch import Tensor
 
 from crossfeed.core.state import State
 from crossfeed.models.batch import Batch
+from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.part import Part
 
 _TOKEN_ID_BYTES = 4
@@ -42,6 +43,7 @@ class Model:
     weight_bytes: int
     # One per expert layer, in order. Each takes `group_tokens`, and computes for the other ranks only.
     expert_services: tuple[Callable[[tuple[int, ...]], None], ...]
+    expert_layers: tuple[ExpertLayer, ...]
 
     @property
     def carried_bytes(self) -> int:

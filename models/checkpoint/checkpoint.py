@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout, Place
 from crossfeed.core.state import State
 from crossfeed.models.builder import Builder, Declarations
@@ -22,6 +23,7 @@ from crossfeed.models.storage import TensorSource
 
 _META = torch.device("meta")
 _LEADER = Place()
+_PLAIN_EXPERTS = ExpertSettings()
 
 
 class Checkpoint:
@@ -49,18 +51,28 @@ class Checkpoint:
     def has_experts(self) -> bool:
         return isinstance(self.config, ExpertsConfig)
 
-    def outline(self, dtype: str, layout: Layout | int, place: Place = _LEADER) -> Model:
+    def outline(
+        self,
+        dtype: str,
+        layout: Layout | int,
+        place: Place = _LEADER,
+        experts: ExpertSettings = _PLAIN_EXPERTS,
+    ) -> Model:
         """One rank's model without its weights, from the config alone. It has their size, and the state.
 
         If the model cannot take the layout, the error begins with the key of the group's section to change.
         """
         layout = Layout(layout) if isinstance(layout, int) else layout
-        experts = Unconnected(place.replica * layout.tensor + place.shard, layout.expert_ranks)
-        return self._build(Manifest(None), dtype, _META, experts, Declarations(), Part.at(layout, place))
+        peers = Unconnected(place.replica * layout.tensor + place.shard, layout.expert_ranks)
+        return self._build(
+            Manifest(None), dtype, _META, peers, Declarations(), Part.at(layout, place), experts
+        )
 
-    def outline_stages(self, dtype: str, layout: Layout) -> list[Model]:
+    def outline_stages(
+        self, dtype: str, layout: Layout, experts: ExpertSettings = _PLAIN_EXPERTS
+    ) -> list[Model]:
         """The first shard of each stage. No other is larger."""
-        return [self.outline(dtype, layout, Place(stage=stage)) for stage in range(layout.pipeline)]
+        return [self.outline(dtype, layout, Place(stage=stage), experts) for stage in range(layout.pipeline)]
 
     def whole_states(self, dtype: str) -> tuple[State, ...]:
         """The state of a replica of one rank."""
@@ -86,10 +98,11 @@ class Checkpoint:
         all_to_all: AllToAll,
         declared: Declarations | None = None,
         part: Part = WHOLE,
+        experts: ExpertSettings = _PLAIN_EXPERTS,
     ) -> Model:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
         shards = Shards(self.folder, self.family.renames)
-        return self._build(shards, dtype, device, all_to_all, declared or Declarations(), part)
+        return self._build(shards, dtype, device, all_to_all, declared or Declarations(), part, experts)
 
     def _build(
         self,
@@ -99,9 +112,17 @@ class Checkpoint:
         all_to_all: AllToAll,
         declared: Declarations,
         part: Part = WHOLE,
+        experts: ExpertSettings = _PLAIN_EXPERTS,
     ) -> Model:
         build = Builder(
-            source, self.config.quantization_config, getattr(torch, dtype), device, all_to_all, declared, part
+            source,
+            self.config.quantization_config,
+            getattr(torch, dtype),
+            device,
+            all_to_all,
+            declared,
+            part,
+            experts,
         )
         network = self.family.build(build, self.config)
 
@@ -116,4 +137,5 @@ class Checkpoint:
             tuple(declared.states.values()),
             declared.weight_bytes,
             tuple(map(by_replica, declared.expert_services)),
+            tuple(declared.expert_layers),
         )

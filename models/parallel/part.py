@@ -63,7 +63,11 @@ class TensorShards:
         def on_own_tokens(hidden: Tensor, batch: Batch) -> Tensor:
             rows = self.own_rows(len(hidden))
             own = replace(
-                batch, token_ids=batch.token_ids[rows], group_tokens=self.spread(batch.group_tokens)
+                batch,
+                token_ids=batch.token_ids[rows],
+                positions=batch.positions[rows],
+                slots=batch.slots[rows],
+                group_tokens=self.spread(batch.group_tokens),
             )
             return self.as_summand(sublayer(hidden[rows], own), len(hidden))
 
