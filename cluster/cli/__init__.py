@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from crossfeed import CrossfeedError
+from crossfeed.cluster.cli.admin import apply, drain, scale, switch
 from crossfeed.cluster.cli.check import check
 from crossfeed.cluster.cli.download import download
 from crossfeed.cluster.cli.generate import chat, generate
@@ -15,7 +16,7 @@ from crossfeed.cluster.cli.status import status
 from crossfeed.core.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, check, download, generate, chat, status):
+for command in (serve, check, download, generate, chat, status, scale, drain, switch, apply):
     app.command()(command)
 
 

@@ -8,11 +8,13 @@ from typing import Annotated, cast
 import typer
 
 import crossfeed
-from crossfeed._types import DEFAULT_ADDRESS
 from crossfeed.cluster.cli import options
+from crossfeed.cluster.cli.connection import Connection, connected
 
 
+@connected
 def generate(
+    connection: Connection,
     context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message instead.")] = False,
@@ -25,17 +27,18 @@ def generate(
     seed: options.Seed = None,
     stop: options.Stop = None,
     stats: options.Stats = False,
-    address: options.Address = DEFAULT_ADDRESS,
 ) -> None:
     """Stream one answer."""
-    with crossfeed.Client(address) as client:
+    with connection.client() as client:
         if chat:
             _show(client.stream_chat([{"role": "user", "content": prompt}], **_sampling(context)), stats)
         else:
             _show(client.stream(prompt, **_sampling(context)), stats)
 
 
+@connected
 def chat(
+    connection: Connection,
     context: typer.Context,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_tokens: options.MaxTokens = None,
@@ -47,11 +50,10 @@ def chat(
     seed: options.Seed = None,
     stop: options.Stop = None,
     stats: options.Stats = False,
-    address: options.Address = DEFAULT_ADDRESS,
 ) -> None:
     """Hold a conversation: each line of input is a message. Ctrl-D ends it."""
     history: list[crossfeed.Message] = [] if system is None else [{"role": "system", "content": system}]
-    with crossfeed.Client(address) as client:
+    with connection.client() as client:
         client.status()  # fails before the user has typed anything
         for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else sys.stdin):
             question: crossfeed.Message = {"role": "user", "content": line.rstrip("\r\n")}

@@ -1,9 +1,9 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 _LAYOUT = "GROUPSxRANKS"
 
@@ -18,7 +18,6 @@ Decode = Annotated[
 ]
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
-Address = Annotated[str, Option(metavar="HOST:PORT", help="The cluster's gRPC address.")]
 Stats = Annotated[bool, Option("--stats", help="Report on stderr where the request ran, and how fast.")]
 
 MaxTokens = Annotated[
@@ -33,3 +32,17 @@ MinP = Annotated[
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1 discourages tokens seen before.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
+
+
+def duration(meaning: str, default: str | bool = False) -> Any:
+    """An option that is written like `2s` or `50ms`, and arrives in seconds."""
+    return Option(metavar="DURATION", parser=_seconds, help=meaning, show_default=default)
+
+
+def _seconds(value: str | float) -> float:
+    from crossfeed.cluster.deployment.units import parse_duration
+
+    try:
+        return parse_duration(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise BadParameter(str(error)) from None

@@ -2,37 +2,42 @@
 
 import dataclasses
 import json
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import crossfeed
-from crossfeed._types import DEFAULT_ADDRESS
 from crossfeed.cluster.cli import options
+from crossfeed.cluster.cli.connection import Connection, connected
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 _RANK_COLUMNS = ("host", "pid", "device", "running", "waiting", "pages_held", "pages_cached", "pages_free")
 _STATE_COLOURS = {"ready": "green", "failed": "red"}
+_MOST_LINKS = 12
+_MOST_DECISIONS = 5
 
 
-def status(
-    as_json: options.AsJson = False,
-    address: options.Address = DEFAULT_ADDRESS,
-) -> None:
-    """Show the cluster's groups and ranks."""
-    with crossfeed.Client(address) as client:
+@connected
+def status(connection: Connection, as_json: options.AsJson = False) -> None:
+    """Show the cluster's groups, ranks and links, and what the controller is doing."""
+    with connection.client() as client:
         cluster = client.status()
     if as_json:
         print(json.dumps(dataclasses.asdict(cluster), indent=2))
     else:
-        _print_tables(cluster)
+        _print_report(cluster)
 
 
-def _print_tables(cluster: crossfeed.Status) -> None:
-    from rich import box
+def _print_report(cluster: crossfeed.Status) -> None:
     from rich.console import Console
-    from rich.table import Column, Table
     from rich.text import Text
 
     console = Console(markup=False, emoji=False, highlight=False)
     state = f"ready, with a context of {cluster.max_context} tokens" if cluster.ready else "not ready"
     console.print(f"{', '.join(cluster.served_names) or 'the cluster'}: {state}", soft_wrap=True)
+    console.print(_controller(cluster.controller), soft_wrap=True)
     for group in cluster.groups:
         heading = Text.assemble(
             (f"\n{group.name}", "bold"),
@@ -41,12 +46,72 @@ def _print_tables(cluster: crossfeed.Status) -> None:
             group.detail and f": {group.detail}",
         )
         console.print(heading, soft_wrap=True)
+        if facts := "; ".join(_facts(group)):
+            console.print(f" {facts}", style="dim", soft_wrap=True)
         if group.ranks:
-            columns = (
-                Column(name.replace("_", "\n"), justify="right", overflow="fold")
-                for name in ("rank", *_RANK_COLUMNS)
-            )
-            table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-            for index, rank in enumerate(group.ranks):
-                table.add_row(str(index), *(str(getattr(rank, name)) for name in _RANK_COLUMNS))
-            console.print(table)
+            console.print(_rank_table(group))
+
+    scaling = cluster.autoscaling
+    sections = (
+        ("KV links", list(_links(cluster.links)), ""),
+        ("Autoscaling", list(_autoscaling(scaling)) if scaling else [], ""),
+        (f"Failures ({cluster.controller.failed_groups} in all)", cluster.controller.failures, "red"),
+        ("Warnings", cluster.warnings + (scaling.warnings if scaling else []), "yellow"),
+    )
+    for title, lines, colour in sections:
+        if lines:
+            console.print(f"\n{title}", style=f"bold {colour}")
+            console.print("\n".join(f" {line}" for line in lines), soft_wrap=True)
+
+
+def _controller(controller: crossfeed.ControllerStatus) -> str:
+    if not controller.connected:
+        return "The router does not hear from the controller. The groups are as it last heard."
+    aim = f"{controller.prefill_groups} prefill and {controller.decode_groups} decode group(s)"
+    line = f"Settled at {aim}." if controller.settled else f"Working towards {aim}."
+    return line + (controller.reverted and f" Change {controller.change} was reverted: {controller.reverted}")
+
+
+def _facts(group: crossfeed.GroupStatus) -> Iterator[str]:
+    if group.engine:
+        yield f"{group.engine} engine"
+    if group.revision:
+        yield f"revision {group.revision[:12]}"
+    for kind, ways in (("tensor", group.tensor_parallel), ("pipeline", group.pipeline_parallel)):
+        if ways > 1:
+            yield f"{kind} parallel {ways}"
+    if group.all_to_all:
+        yield f"all-to-all: {group.all_to_all}"
+    if group.expert_imbalance:
+        yield f"the busiest rank has {group.expert_imbalance:.2f}x the mean expert load"
+
+
+def _rank_table(group: crossfeed.GroupStatus) -> "Table":
+    from rich import box
+    from rich.table import Column, Table
+
+    names = ("rank", *_RANK_COLUMNS)
+    columns = (Column(name.replace("_", "\n"), justify="right", overflow="fold") for name in names)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for index, rank in enumerate(group.ranks):
+        table.add_row(str(index), *(str(getattr(rank, name)) for name in _RANK_COLUMNS))
+    return table
+
+
+def _links(links: list[crossfeed.LinkStatus]) -> Iterator[str]:
+    from rich.filesize import decimal
+
+    for link in sorted(links, key=lambda link: link.bytes_per_second)[:_MOST_LINKS]:
+        speed = f"{decimal(int(link.bytes_per_second))}/s"
+        yield f"{link.source} -> {link.destination}: {speed}" + (" (slow)" if link.slow else "")
+    if len(links) > _MOST_LINKS:
+        yield f"and {len(links) - _MOST_LINKS} faster ones, which --json lists"
+
+
+def _autoscaling(scaling: crossfeed.AutoscalingStatus) -> Iterator[str]:
+    verb = "advises" if scaling.dry_run else "wants"
+    wish = f"{scaling.prefill_groups} prefill and {scaling.decode_groups} decode group(s)"
+    yield f"The {scaling.policy} policy {verb} {wish}" + (scaling.reason and f": {scaling.reason}")
+    for decision in scaling.decisions[-_MOST_DECISIONS:]:
+        when = time.strftime("%b %d %H:%M:%S", time.localtime(decision.time))
+        yield f"{when}  {decision.action}, to {decision.groups} {decision.role} group(s): {decision.reason}"
