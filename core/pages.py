@@ -4,12 +4,16 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from crossfeed.core.prefixes import cache_key
+from crossfeed.core.request import CacheChange
+
 
 class PagePool:
     """Every page is free, held by sequences, or cached: held by none, but still findable by its hash."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.changes: list[CacheChange] = []  # for the caller to take
         self._first_unused = 0
         self._returned: list[int] = []  # a heap: low pages first keeps runs contiguous, for transfers
         self._holders: dict[int, int] = {}
@@ -61,6 +65,7 @@ class PagePool:
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
+            self.changes.append(CacheChange(cache_key(page_hash), stored=True))
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a sequence's tail is evicted before the prefix that it needs
@@ -80,5 +85,7 @@ class PagePool:
             self._first_unused += 1
             return self._first_unused - 1
         page, _ = self._cached.popitem(last=False)
-        del self._page_of[self._hash_of.pop(page)]
+        page_hash = self._hash_of.pop(page)
+        del self._page_of[page_hash]
+        self.changes.append(CacheChange(cache_key(page_hash), stored=False))
         return page

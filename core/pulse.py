@@ -9,10 +9,12 @@ from crossfeed.core.request import Load
 class StepCost(NamedTuple):
     """One replica's share of one step."""
 
-    seconds: float
+    seconds: float  # with its planning and its vote, and without idle time
     prefill_tokens: int
     decodes: int
     context_tokens: int  # that the decodes attended to, in all
+    prefill_pairs: int = 0  # of a query and a key, that the prompts' chunks attended to
+    busiest: bool = True  # no replica of its group had more tokens, so the time is this one's
 
 
 class Pulse(NamedTuple):

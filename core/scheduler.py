@@ -2,18 +2,34 @@
 
 `plan` may be called again before the last plan's `commit`, so that a step is prepared while the one
 before it runs. It then assumes that every sequence goes on, and `commit` drops the extra token of one
-that did not.
+that did not. In a pipeline the token must come round first, so the steps in flight take turns among the answers.
 """
 
-from collections import deque
-from collections.abc import Mapping
+from bisect import insort
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import count, islice
+from operator import attrgetter
 
 from crossfeed.core.errors import RequestError
 from crossfeed.core.pages import PagePool
-from crossfeed.core.request import Admitted, Event, Finished, Load, Logprobs, Part, Request, Token
+from crossfeed.core.request import (
+    Admitted,
+    Event,
+    Failed,
+    Finished,
+    Load,
+    Logprobs,
+    News,
+    Part,
+    PromptLogprobs,
+    Request,
+    Token,
+)
 from crossfeed.core.sequence import PADDING_SLOT, Phase, Plan, Sequence, Snapshot, Work
 from crossfeed.core.snapshots import Snapshots
+
+_TURN = attrgetter("turn")
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class SchedulerLimits:
     max_step_tokens: int
     prefix_caching: bool = True
     snapshot_interval: int | None = None  # tokens; None for a model without rings
+    stages: int = 1  # of the pipeline
 
     @property
     def snapshots(self) -> int:
@@ -41,9 +58,10 @@ class Scheduler:
         self.limits = limits
         self.pool = PagePool(pages)
         self._snapshots = Snapshots(range(limits.rings - limits.snapshots, limits.rings))
-        self.events: list[Event] = []  # for the caller to take
+        self.events: list[Event] = []  # until `take_news`
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: deque[Sequence] = deque()
+        self._waiting: list[Sequence] = []  # in turn
+        self._arrivals = count()
         self._running: dict[Sequence, None] = {}  # oldest first
         self._free_slots = list(range(limits.max_running, PADDING_SLOT, -1))
         self._prefill_tokens = self._generated_tokens = self._preemptions = 0
@@ -60,12 +78,19 @@ class Scheduler:
             preemptions=self._preemptions,
         )
 
+    def take_news(self) -> News:
+        """What has happened since the last call."""
+        news = News(self.events, self.load(), self.pool.changes)
+        self.events, self.pool.changes = [], []
+        return news
+
     def waiting_tokens(self) -> int:
         """Of prompts that this replica has yet to compute. Safe on any thread."""
         return sum(sequence.uncomputed for sequence in list(self._sequences.values()))
 
-    def add(self, request: Request) -> Sequence:
-        sequence = Sequence(request)
+    def add(self, request: Request, prepared: bool = True) -> Sequence:
+        """A request that is not `prepared` waits for `enqueue`, and holds up no other."""
+        sequence = Sequence(request, next(self._arrivals))
         if request.id in self._sequences:
             raise RequestError(f"request {request.id} was already submitted")
         if not 0 < len(request.tokens) < sequence.final_length <= self.limits.max_context:
@@ -74,8 +99,18 @@ class Scheduler:
                 f"do not fit this replica's context of {self.limits.max_context}"
             )
         self._sequences[request.id] = sequence
-        self._waiting.append(sequence)
+        sequence.phase = Phase.PREPARING
+        if prepared:
+            self.enqueue(sequence)
         return sequence
+
+    def enqueue(self, sequence: Sequence) -> None:
+        sequence.phase = Phase.WAITING
+        insort(self._waiting, sequence, key=_TURN)
+
+    def fail(self, request_id: int, error: RequestError) -> None:
+        self.close(request_id)
+        self.events.append(Failed(request_id, error.code, str(error)))
 
     def close(self, request_id: int) -> None:
         """Ends a request, in any phase. Its pages go back once nothing in flight touches them."""
@@ -85,6 +120,8 @@ class Scheduler:
             self._waiting.remove(sequence)
         elif not sequence.pins:
             self._vacate(sequence)
+        elif sequence.phase is Phase.PULLING and not self.limits.rings:
+            self._free_slot(sequence)  # its read may be stalled, and writes only to pages
         self._running.pop(sequence, None)
         sequence.phase = Phase.CLOSED
 
@@ -101,27 +138,39 @@ class Scheduler:
         self._run(sequence)
 
     def plan(self) -> Plan:
-        """Answers in progress come first, then prompts in progress, then new requests."""
+        """Answers in progress come first, then prompts in progress, then new requests of the same priority."""
         plan = Plan()
-        if not self._reserve_next_pages():
+        if not self._reserve_next_pages() or not self._make_way():
             return plan
-        budget = self.limits.max_step_tokens
+        budget, stages = self.limits.max_step_tokens, self.limits.stages
+        most_decodes = min(budget, -(-len(self._running) // stages))
         prompts = []
         for sequence in list(self._running):
-            if len(sequence.tokens) - sequence.scheduled > 1:
+            known = len(sequence.tokens) - sequence.scheduled
+            if known > 1:
                 prompts.append(sequence)
-            elif plan.tokens < budget and sequence.scheduled + 1 < sequence.final_length:
+            elif plan.tokens < most_decodes and (
+                known or (stages == 1 and sequence.scheduled + 1 < sequence.final_length)
+            ):
                 self._schedule(plan, sequence, 1)
-        for sequence in prompts:
+        for sequence in sorted(prompts, key=lambda prompt: -prompt.request.priority):
+            self._admit_waiting(plan, above=sequence.request.priority)
             self._schedule_chunk(plan, sequence)
-        while self._waiting and plan.tokens < budget and self._admit(plan, self._waiting[0]):
-            sequence = self._waiting.popleft()
-            if sequence.phase is Phase.RUNNING:
-                self._schedule_chunk(plan, sequence)
+        self._admit_waiting(plan)
         return plan
 
-    def commit(self, plan: Plan, token_ids: list[int], logprobs: Mapping[int, Logprobs]) -> None:
-        """Takes one token for each of `plan.work`, and logprobs by index."""
+    def commit(
+        self,
+        plan: Plan,
+        token_ids: list[int],
+        logprobs: Mapping[int, Logprobs],
+        prompt_logprobs: Iterable[Logprobs] = (),
+    ) -> None:
+        """Takes one token for each of `plan.work`, logprobs by index, and those that `plan.scored` predicts."""
+        scores = iter(prompt_logprobs)
+        for work in plan.scored:
+            assert work.sequence.prompt_logprobs is not None
+            work.sequence.prompt_logprobs[work.position :] = islice(scores, len(work.predicted))
         for sequence, position, ring in plan.saves:
             if sequence.phase is Phase.CLOSED:
                 self._snapshots.give_back(ring)
@@ -139,6 +188,9 @@ class Scheduler:
     def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         request_id = sequence.request.id
         self._generated_tokens += 1
+        if sequence.prompt_logprobs is not None:
+            self.events.append(PromptLogprobs(request_id, sequence.prompt_logprobs))
+            sequence.prompt_logprobs = None
         self.events.append(Token(request_id, token, logprobs))
         if reason := sequence.append(token):
             self.events.append(Finished(request_id, reason))
@@ -157,7 +209,10 @@ class Scheduler:
         sequence.scheduled += length
         sequence.pins += 1
         samples = sequence.scheduled >= len(sequence.tokens)
-        (plan.decodes if length == 1 else plan.chunks).append(Work(sequence, position, length, samples))
+        work = Work(sequence, position, length, samples)
+        (plan.decodes if length == 1 else plan.chunks).append(work)
+        if sequence.prompt_logprobs is not None and work.predicted:
+            plan.scored.append(work)
         plan.tokens += length
         if length > 1 or position < len(sequence.request.tokens):
             self._prefill_tokens += length
@@ -174,40 +229,54 @@ class Scheduler:
         last_edge = (len(sequence.request.tokens) - 1) // page_size * page_size
         return min(at for at in (regular, last_edge, sequence.fork) if at > sequence.scheduled)
 
-    def _find_prefix(self, sequence: Sequence, pulls: bool) -> tuple[list[int], int | None]:
+    def _find_prefix(self, sequence: Sequence) -> tuple[list[int], int | None]:
         """Cached pages to start from, and the ring that goes with them. A puller gets its ring from prefill."""
         if not self.limits.prefix_caching:
             return [], None
-        reusable = len(sequence.tokens) - (0 if pulls else 1)  # computing the last token yields the next
-        hashes = sequence.page_hashes(reusable // self.limits.page_size, self.limits.page_size)
+        hashes = sequence.page_hashes(sequence.reusable // self.limits.page_size, self.limits.page_size)
         prefix = self.pool.find_prefix(hashes)
-        if pulls or not self.limits.snapshot_interval:
+        if sequence.pulls or not self.limits.snapshot_interval:
             return prefix, None
         sequence.fork = len(prefix) * self.limits.page_size
-        count, ring = self._snapshots.find_latest(hashes[: len(prefix)])
-        return prefix[:count], ring
+        pages, ring = self._snapshots.find_latest(hashes[: len(prefix)])
+        return prefix[:pages], ring
+
+    def _admit_waiting(self, plan: Plan, above: float = float("-inf")) -> None:
+        while self._waiting and plan.tokens < self.limits.max_step_tokens:
+            sequence = self._waiting[0]
+            if sequence.request.priority <= above or not self._admit(plan, sequence):
+                return
+            del self._waiting[0]
+            if sequence.phase is Phase.RUNNING:
+                self._schedule_chunk(plan, sequence)
+
+    def _new_pages(self, sequence: Sequence, prefix: list[int]) -> int:
+        return len(sequence.tokens) // self.limits.page_size + 1 - len(prefix)  # with room for one more token
+
+    def _shortfall(self, sequence: Sequence, prefix: list[int]) -> int:
+        """In pages. A spare page for each running sequence keeps a newcomer from being preempted at once."""
+        return (
+            self.pool.cost(prefix, self._new_pages(sequence, prefix))
+            + len(self._running)
+            - self.pool.available
+        )
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         """Reserves the whole prompt, so that a prompt that has begun can always finish."""
-        page_size, length = self.limits.page_size, len(sequence.tokens)
-        pulls = sequence.pulls
-        prefix, snapshot = self._find_prefix(sequence, pulls)
-        new_pages = length // page_size + 1 - len(prefix)  # with room for the first new token
-        # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        if (
-            not self._free_slots
-            or self.pool.cost(prefix, new_pages) + len(self._running) > self.pool.available
-        ):
+        if not self._free_slots:
+            return False
+        prefix, snapshot = self._find_prefix(sequence)
+        if self._shortfall(sequence, prefix) > 0:
             return False
 
         self.pool.share(prefix)
-        sequence.pages = prefix + self.pool.allocate(new_pages)
+        sequence.pages = prefix + self.pool.allocate(self._new_pages(sequence, prefix))
         sequence.slot = self._free_slots.pop()
         sequence.published = len(prefix)
-        sequence.begin_at(len(prefix) * page_size)
+        sequence.begin_at(len(prefix) * self.limits.page_size)
         if snapshot is not None:
             plan.restores.append(Snapshot(sequence, sequence.start, snapshot))
-        if pulls:
+        if sequence.pulls:
             sequence.phase = Phase.PULLING
         else:
             self._run(sequence)
@@ -222,21 +291,46 @@ class Scheduler:
             s for s in self._running if len(s.pages) * page_size == s.scheduled < s.final_length - 1
         ]:
             while not self.pool.available and sequence.phase is Phase.RUNNING:
-                # Prefill has offered its pages to decode, so it must keep them.
-                newest = next(s for s in reversed(self._running) if s.request.part is not Part.PREFILL)
-                if newest.pins:
+                if not self._preempt(self._victims()[0]):
                     return False
-                self._preempt(newest)
             if sequence.phase is Phase.RUNNING:
                 sequence.pages += self.pool.allocate(1)
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _make_way(self) -> bool:
+        """Preempts lower priorities for the next request, if that lets it in. False as for `_reserve_next_pages`."""
+        if not self._waiting:
+            return True
+        newcomer = self._waiting[0]
+        victims = self._victims(below=newcomer.request.priority)
+        for index, victim in enumerate(victims):
+            shortfall = self._shortfall(newcomer, self._find_prefix(newcomer)[0])
+            fits = shortfall <= 0 and self._free_slots
+            if fits or shortfall > sum(len(sequence.pages) + 1 for sequence in victims[index:]):
+                break
+            if not self._preempt(victim):
+                return False
+        return True
+
+    def _victims(self, below: float = float("inf")) -> list[Sequence]:
+        """The lowest priority first, then the newest. Prefill has offered its pages to decode, so it keeps them."""
+        victims = [
+            s
+            for s in reversed(self._running)
+            if s.request.priority < below and s.request.part is not Part.PREFILL
+        ]
+        return sorted(victims, key=lambda sequence: sequence.request.priority)
+
+    def _preempt(self, sequence: Sequence) -> bool:
+        """False if a step in flight touches it."""
+        if sequence.pins:
+            return False
         del self._running[sequence]
         self._vacate(sequence)
-        sequence.phase, sequence.preempted = Phase.WAITING, True
-        self._waiting.appendleft(sequence)
+        sequence.preempted = True
+        self.enqueue(sequence)
         self._preemptions += 1
+        return True
 
     def _run(self, sequence: Sequence) -> None:
         sequence.phase = Phase.RUNNING
@@ -252,5 +346,10 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        self._free_slots.append(sequence.slot)
         sequence.pages = []
+        self._free_slot(sequence)
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        if sequence.slot != PADDING_SLOT:
+            self._free_slots.append(sequence.slot)
+            sequence.slot = PADDING_SLOT

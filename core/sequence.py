@@ -6,12 +6,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from crossfeed.core.prefixes import hash_page, root_hash
-from crossfeed.core.request import FinishReason, Part, Request
+from crossfeed.core.request import FinishReason, Logprobs, Part, Request
 
 PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
 
 
 class Phase(Enum):
+    PREPARING = auto()  # its grammar is being compiled
     WAITING = auto()  # for pages and a slot
     PULLING = auto()  # its prompt's state is on the way from prefill
     RUNNING = auto()
@@ -22,8 +23,9 @@ class Phase(Enum):
 class Sequence:
     """Positions are counted so that `start <= computed <= scheduled`."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, arrival: int = 0) -> None:
         self.request = request
+        self.turn = (-request.priority, arrival)  # the lowest is admitted first
         self.tokens = array("i", request.tokens)  # committed tokens only
         self.final_length = request.prompt_length + request.sampling.max_tokens
         self.phase = Phase.WAITING
@@ -36,6 +38,11 @@ class Sequence:
         self.fork = 0  # where it leaves the cached pages, if no snapshot was there to start from
         self.pins = 0  # steps and reads in flight that touch its pages
         self.preempted = False
+        # Those known so far, until they are reported. An attempt that resumes an answer is past that point.
+        self.prompt_logprobs: list[Logprobs] | None = None
+        begins = request.part is not Part.DECODE and len(request.tokens) == request.prompt_length
+        if begins and request.sampling.prompt_logprobs is not None:
+            self.prompt_logprobs = []
         self._hashes: list[bytes] = []
 
     @property
@@ -51,6 +58,13 @@ class Sequence:
         if self.phase is Phase.WAITING:
             return len(self.tokens)
         return max(len(self.request.tokens) - self.computed, 0)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the prefix cache, which holds no logits."""
+        if self.prompt_logprobs is not None:
+            return len(self.prompt_logprobs)
+        return len(self.tokens) - (0 if self.pulls else 1)  # computing the last token yields the next
 
     def begin_at(self, position: int) -> None:
         self.start = self.computed = self.scheduled = position
@@ -77,6 +91,13 @@ class Work(NamedTuple):
     length: int
     samples: bool  # false for every chunk of a prompt but the last
 
+    @property
+    def predicted(self) -> range:
+        """The positions of the prompt's tokens that follow these."""
+        return range(
+            self.position + 1, min(self.position + self.length + 1, self.sequence.request.prompt_length)
+        )
+
 
 class Snapshot(NamedTuple):
     """A copy of a sequence's ring as it stands before `position`."""
@@ -93,6 +114,7 @@ class Plan:
     tokens: int = 0
     restores: list[Snapshot] = field(default_factory=list)  # before the step
     saves: list[Snapshot] = field(default_factory=list)  # after it
+    scored: list[Work] = field(default_factory=list)  # of the work above, that which yields prompt logprobs
 
     @property
     def work(self) -> list[Work]:

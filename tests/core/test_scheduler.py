@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 import pytest
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.request import Admitted, Finished, Request, Token
+from crossfeed.core.prefixes import cache_key, page_hashes
+from crossfeed.core.request import Admitted, Finished, Logprobs, Part, PromptLogprobs, Request, Token
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler, SchedulerLimits
 
@@ -26,10 +27,20 @@ def reference(request):
     return tokens[request.prompt_length :]
 
 
-def request(request_id, prompt, max_tokens):
-    return Request(
-        request_id, prompt, len(prompt), SamplingParams(max_tokens, stop_token_ids=frozenset([STOP]))
+def request(request_id, prompt, max_tokens, priority=0, scored=False, part=Part.WHOLE):
+    sampling = SamplingParams(
+        max_tokens, stop_token_ids=frozenset([STOP]), prompt_logprobs=0 if scored else None
     )
+    return Request(request_id, prompt, len(prompt), sampling, part, priority)
+
+
+def mirror(cache_changes):
+    """The keys that a router would hold. No change may be redundant."""
+    keys = set()
+    for key, stored in cache_changes:
+        assert (key in keys) != stored
+        keys ^= {key}
+    return keys
 
 
 class Device:
@@ -52,13 +63,15 @@ class Device:
             self.rings.update({sequence.slot: self.rings[ring] for sequence, _, ring in ended.restores})
             tokens = [self._compute(*row) for row in inputs]
             self.rings.update({ring: self.rings[sequence.slot] for sequence, _, ring in ended.saves})
-            self.scheduler.commit(ended, tokens, {})
+            scores = [Logprobs(at, []) for work in ended.scored for at in work.predicted]
+            self.scheduler.commit(ended, tokens, {}, scores)
         load = self.scheduler.load()
         assert load.pages_held + load.pages_cached + load.pages_free == self.scheduler.pool.size
         return load.running or load.waiting
 
     def _compute(self, slot, pages, position, tokens):
         size = self.scheduler.limits.page_size
+        assert tokens or self.scheduler.limits.stages == 1
         tokens = tokens or [self.last_token[slot]]
         for at, token in enumerate(tokens, position):
             self.memory[pages[at // size], at % size] = token
@@ -81,20 +94,23 @@ def cached_tokens_when_served_in_turn(prompts, pages, snapshot_interval=None):
 
 
 @pytest.mark.parametrize("snapshot_interval", [None, 8])
-@pytest.mark.parametrize("depth", [1, 2])
-def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth, snapshot_interval):
+@pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (3, 3)])
+def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth, stages, snapshot_interval):
     preemptions = hits = 0
-    for seed in range(300):
+    for seed in range(200):
         rng = random.Random(seed)
         limits = SchedulerLimits(
-            4, 40, rng.randint(1, 6), rng.randint(1, 20), seed % 5 > 0, snapshot_interval
+            4, 40, rng.randint(1, 6), rng.randint(1, 20), seed % 5 > 0, snapshot_interval, stages
         )
         scheduler = Scheduler(limits, pages=rng.randint(10, 18))
         device, shared = Device(scheduler, depth), rng.choices(range(23), k=16)
         prompts = [
             shared[: rng.randint(0, 16)] + rng.choices(range(23), k=rng.randint(1, 4)) for _ in range(12)
         ]
-        requests = [request(index, prompt, rng.randint(1, 20)) for index, prompt in enumerate(prompts)]
+        requests = [
+            request(index, prompt, rng.randint(1, 20), rng.randrange(1 + seed % 3), index < 3)
+            for index, prompt in enumerate(prompts)
+        ]
         arriving, cancelled = list(requests), set()
         for _ in range(5000):
             if arriving and rng.random() < 0.5:
@@ -110,6 +126,12 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth, sn
             if isinstance(event, Token):
                 answers[event.request_id].append(event.token_id)
         finished = [event.request_id for event in scheduler.events if isinstance(event, Finished)]
+        scores = [event for event in scheduler.events if isinstance(event, PromptLogprobs)]
+        assert sorted(scores) == [
+            (each.id, [Logprobs(at, []) for at in range(1, each.prompt_length)])
+            for each in requests[:3]
+            if answers[each.id]
+        ], seed
         for each in requests:
             whole, answer = reference(each), answers[each.id]
             assert answer == (whole[: len(answer)] if each.id in cancelled else whole), seed
@@ -118,6 +140,7 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth, sn
         preemptions += scheduler.load().preemptions
         hits += sum(event.cached_tokens for event in scheduler.events if isinstance(event, Admitted))
         assert limits.prefix_caching or scheduler.pool.cached == 0
+        assert mirror(scheduler.take_news().cache_changes) == set(map(cache_key, scheduler.pool._page_of))
     assert preemptions > 100
     assert hits > 1000
 
@@ -133,6 +156,50 @@ def test_answers_in_progress_are_not_held_up_by_a_long_prompt():
     assert [(work.sequence.request.id, work.length, work.samples) for work in plan.work] == [
         (1, 1, True),
         (2, 7, False),
+    ]
+
+
+def ids(plan):
+    return [work.sequence.request.id for work in plan.work]
+
+
+def test_a_higher_priority_is_admitted_first_even_past_a_prompt_in_progress():
+    scheduler = Scheduler(SchedulerLimits(4, 100, 4, max_step_tokens=8), pages=50)
+    scheduler.add(request(1, [5] * 40, 5))
+    scheduler.commit(scheduler.plan(), [9], {})
+    for request_id, priority in [(2, 0), (3, 1), (4, 2), (5, 1)]:
+        scheduler.add(request(request_id, [request_id] * 2, 5, priority))
+    assert ids(scheduler.plan()) == [4, 3, 5, 1]
+
+
+@pytest.mark.parametrize(("slots", "pages"), [(2, 50), (4, 8)])
+@pytest.mark.parametrize(("priority", "running"), [(0, [1, 2]), (1, [2, 3])])
+def test_only_a_higher_priority_preempts_for_a_slot_or_for_pages(slots, pages, priority, running):
+    scheduler = Scheduler(SchedulerLimits(4, 32, slots, max_step_tokens=64), pages)
+    for request_id in (1, 2):
+        scheduler.add(request(request_id, [request_id] * 9, 5, priority=request_id - 1))
+        plan = scheduler.plan()
+        scheduler.commit(plan, [9] * len(plan.work), {})
+    scheduler.add(request(3, [3] * 9, 5, priority))
+    assert ids(scheduler.plan()) == running
+
+
+def test_the_steps_in_a_pipeline_share_the_answers():
+    scheduler = Scheduler(SchedulerLimits(4, 100, 4, 64, stages=2), pages=50)
+    for request_id in range(4):
+        scheduler.add(request(request_id, [5, 6], 50))
+    scheduler.commit(scheduler.plan(), [9] * 4, {})
+    assert [ids(scheduler.plan()) for _ in range(3)] == [[0, 1], [2, 3], []]
+
+
+def test_pulled_pages_are_announced_once_they_are_confirmed():
+    scheduler = Scheduler(SchedulerLimits(4, 100, 4, 64), pages=50)
+    sequence = scheduler.add(request(1, prompt := list(range(1, 10)), 5, part=Part.DECODE))
+    scheduler.plan()
+    assert not scheduler.take_news().cache_changes
+    scheduler.resume(sequence, 7)
+    assert scheduler.take_news().cache_changes == [
+        (cache_key(page), True) for page in page_hashes(prompt, 4, b"")
     ]
 
 

@@ -118,8 +118,9 @@ class NativeEngine:
                 self._exports.offer_computed_pages(work.sequence)
 
     def _flush(self) -> None:
-        events, self._scheduler.events = self._scheduler.events, []
-        load = self._scheduler.load()._replace(kv_transfer_bytes=self._imports.total_bytes)
-        if events or load != self._reported_load:
+        events, load, cache_changes = self._scheduler.take_news()
+        assert load is not None
+        load = load._replace(kv_transfer_bytes=self._imports.total_bytes)
+        if events or cache_changes or load != self._reported_load:
             self._reported_load = load
-            self._report(News(events, load))
+            self._report(News(events, load, cache_changes))
