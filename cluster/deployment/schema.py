@@ -6,16 +6,17 @@ from pydantic import (
     AfterValidator,
     Field,
     PositiveInt,
-    ValidationInfo,
     field_validator,
+    model_validator,
 )
 
+from crossfeed.cluster.deployment.autoscaling import Autoscaling
 from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_something_to_balance
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 
 VERSION = 1
-UNSUPPORTED_SECTIONS = ("speculation", "autoscaling")
+UNSUPPORTED_SECTIONS = ("speculation",)
 
 _Name = Annotated[str, Field(min_length=1)]
 
@@ -56,6 +57,7 @@ class Deployment(Section):
     decode: GroupLayout = GroupLayout()
     experts: Annotated[Experts, AfterValidator(check_something_to_balance)] = Experts()
     router: Router = Router()
+    autoscaling: Autoscaling = Autoscaling()
 
     @field_validator("version")
     @classmethod
@@ -71,17 +73,16 @@ class Deployment(Section):
             raise ValueError("vllm is not supported by this release; use native")
         return engine
 
-    @field_validator("decode")
-    @classmethod
-    def _some_decode_group(cls, decode: GroupLayout) -> GroupLayout:
-        if decode.groups == 0:
-            raise SectionConflict("groups", "must be at least 1; only prefill may have no group")
-        return decode
-
-    @field_validator("router")
-    @classmethod
-    def _prefill_group_if_required(cls, router: Router, info: ValidationInfo) -> Router:
-        prefill = info.data.get("prefill")  # absent if it was invalid
-        if router.remote_prefill == "always" and prefill is not None and prefill.groups == 0:
-            raise SectionConflict("remote_prefill", "always needs a prefill group, but prefill.groups is 0")
-        return router
+    @model_validator(mode="after")
+    def _can_serve(self) -> "Deployment":
+        always_splits = self.router.remote_prefill == "always"
+        self.autoscaling.check_fits({"prefill": self.prefill, "decode": self.decode}, always_splits)
+        if self.autoscaling.acts:  # it starts groups when requests come
+            return self
+        if self.decode.groups == 0:
+            raise SectionConflict("decode.groups", "must be at least 1, unless autoscaling scales it to zero")
+        if always_splits and self.prefill.groups == 0:
+            raise SectionConflict(
+                "router.remote_prefill", "always needs a prefill group, but prefill.groups is 0"
+            )
+        return self

@@ -1,0 +1,30 @@
+"""A trace: when requests came, how long they were, and which prefixes they shared."""
+
+import hashlib
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+
+class TraceRequest(NamedTuple):
+    time: float  # seconds after the first request
+    prompt_tokens: int
+    output_tokens: int  # at least 1
+    blocks: tuple[int, ...] = ()  # names of the prompt's first blocks; equal names mean equal prefixes
+
+
+class Trace(NamedTuple):
+    requests: list[TraceRequest]  # in order of time; never empty
+    block_tokens: int = 512
+    started: float = 0.0  # seconds since 1970, if the trace has dates
+
+    def prompt(self, index: int, token_ids: range) -> "array[int]":
+        """Made-up tokens for a request, which share prefixes with others just as the trace says."""
+        request = self.requests[index]
+        named = request.blocks[: -(-request.prompt_tokens // self.block_tokens)]
+        own_tokens = max(request.prompt_tokens - len(named) * self.block_tokens, 0)
+        noise = [hashlib.shake_128(b"block %d" % name).digest(4 * self.block_tokens) for name in named]
+        noise.append(hashlib.shake_128(b"request %d" % index).digest(4 * own_tokens))
+        draws = np.frombuffer(b"".join(noise), np.uint32, request.prompt_tokens)
+        return array("i", (draws % len(token_ids) + token_ids.start).astype(np.int32).tobytes())
