@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63rossfeed/proto/admin.proto\x12\x0c\x63rossfeed.v1\"}\n\x0cScaleRequest\x12\x1b\n\x0eprefill_groups\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rdecode_groups\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x42\x11\n\x0f_prefill_groupsB\x10\n\x0e_decode_groups\"1\n\rScaleResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\">\n\x0c\x44rainRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06shrink\x18\x02 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"1\n\rDrainResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\"=\n\rSwitchRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"2\n\x0eSwitchResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\"F\n\x0c\x41pplyRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x11\n\tfile_name\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"1\n\rApplyResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\"%\n\x04Plan\x12\r\n\x05steps\x18\x01 \x03(\t\x12\x0e\n\x06\x63hange\x18\x02 \x01(\x03\"\x12\n\x10GetStatusRequest\"\x9d\x02\n\x11GetStatusResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\x05\x12)\n\x06groups\x18\x04 \x03(\x0b\x32\x19.crossfeed.v1.GroupStatus\x12\'\n\x05links\x18\x05 \x03(\x0b\x32\x18.crossfeed.v1.LinkStatus\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\x32\n\ncontroller\x18\x07 \x01(\x0b\x32\x1e.crossfeed.v1.ControllerStatus\x12\x34\n\x0b\x61utoscaling\x18\x08 \x01(\x0b\x32\x1f.crossfeed.v1.AutoscalingStatus\"\xb0\x01\n\x10\x43ontrollerStatus\x12\x11\n\tconnected\x18\x01 \x01(\x08\x12\x0e\n\x06\x63hange\x18\x02 \x01(\x03\x12\x0f\n\x07settled\x18\x03 \x01(\x08\x12\x16\n\x0eprefill_groups\x18\x04 \x01(\x05\x12\x15\n\rdecode_groups\x18\x05 \x01(\x05\x12\x10\n\x08reverted\x18\x06 \x01(\t\x12\x10\n\x08\x66\x61ilures\x18\x07 \x03(\t\x12\x15\n\rfailed_groups\x18\x08 \x01(\x03\"\xa4\x02\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\'\n\x05ranks\x18\x04 \x03(\x0b\x32\x18.crossfeed.v1.RankStatus\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x17\n\x0ftensor_parallel\x18\x06 \x01(\x05\x12\x19\n\x11pipeline_parallel\x18\x07 \x01(\x05\x12\x12\n\nall_to_all\x18\x08 \x01(\t\x12\x0e\n\x06\x65ngine\x18\t \x01(\t\x12\x10\n\x08revision\x18\n \x01(\t\x12-\n\x0b\x65xpert_load\x18\x0b \x03(\x0b\x32\x18.crossfeed.v1.ExpertLoad\x12\x18\n\x10\x65xpert_imbalance\x18\x0c \x01(\x01\"\x1c\n\nExpertLoad\x12\x0e\n\x06tokens\x18\x01 \x03(\x03\"\x87\x02\n\nRankStatus\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07running\x18\x04 \x01(\x05\x12\x0f\n\x07waiting\x18\x05 \x01(\x05\x12\x12\n\npages_held\x18\x06 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x07 \x01(\x03\x12\x12\n\npages_free\x18\x08 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\t \x01(\x03\x12\x18\n\x10generated_tokens\x18\n \x01(\x03\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\x0c \x01(\x03\x12\x0c\n\x04role\x18\r \x01(\t\"Y\n\nLinkStatus\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\x12\x0c\n\x04slow\x18\x04 \x01(\x08\"\xbc\x02\n\x11\x41utoscalingStatus\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\x12\x16\n\x0eprefill_groups\x18\x03 \x01(\x05\x12\x15\n\rdecode_groups\x18\x04 \x01(\x05\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x30\n\tdecisions\x18\x06 \x03(\x0b\x32\x1d.crossfeed.v1.ScalingDecision\x12L\n\x0f\x64\x65\x63ision_counts\x18\x07 \x03(\x0b\x32\x33.crossfeed.v1.AutoscalingStatus.DecisionCountsEntry\x12\x10\n\x08warnings\x18\x08 \x03(\t\x1a\x35\n\x13\x44\x65\x63isionCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"]\n\x0fScalingDecision\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0e\n\x06groups\x18\x04 \x01(\x05\x12\x0e\n\x06reason\x18\x05 \x01(\t2\xe7\x02\n\x0c\x41\x64minService\x12L\n\tGetStatus\x12\x1e.crossfeed.v1.GetStatusRequest\x1a\x1f.crossfeed.v1.GetStatusResponse\x12@\n\x05Scale\x12\x1a.crossfeed.v1.ScaleRequest\x1a\x1b.crossfeed.v1.ScaleResponse\x12@\n\x05\x44rain\x12\x1a.crossfeed.v1.DrainRequest\x1a\x1b.crossfeed.v1.DrainResponse\x12\x43\n\x06Switch\x12\x1b.crossfeed.v1.SwitchRequest\x1a\x1c.crossfeed.v1.SwitchResponse\x12@\n\x05\x41pply\x12\x1a.crossfeed.v1.ApplyRequest\x1a\x1b.crossfeed.v1.ApplyResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63rossfeed/proto/admin.proto\x12\x0c\x63rossfeed.v1\"\x13\n\x11GetProfileRequest\"%\n\x12GetProfileResponse\x12\x0f\n\x07profile\x18\x01 \x01(\t\"}\n\x0cScaleRequest\x12\x1b\n\x0eprefill_groups\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rdecode_groups\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x42\x11\n\x0f_prefill_groupsB\x10\n\x0e_decode_groups\"1\n\rScaleResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\">\n\x0c\x44rainRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0e\n\x06shrink\x18\x02 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"1\n\rDrainResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\"=\n\rSwitchRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"2\n\x0eSwitchResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\"F\n\x0c\x41pplyRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x11\n\tfile_name\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"1\n\rApplyResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.crossfeed.v1.Plan\"%\n\x04Plan\x12\r\n\x05steps\x18\x01 \x03(\t\x12\x0e\n\x06\x63hange\x18\x02 \x01(\x03\"\x12\n\x10GetStatusRequest\"\x9d\x02\n\x11GetStatusResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\x05\x12)\n\x06groups\x18\x04 \x03(\x0b\x32\x19.crossfeed.v1.GroupStatus\x12\'\n\x05links\x18\x05 \x03(\x0b\x32\x18.crossfeed.v1.LinkStatus\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\x32\n\ncontroller\x18\x07 \x01(\x0b\x32\x1e.crossfeed.v1.ControllerStatus\x12\x34\n\x0b\x61utoscaling\x18\x08 \x01(\x0b\x32\x1f.crossfeed.v1.AutoscalingStatus\"\xb0\x01\n\x10\x43ontrollerStatus\x12\x11\n\tconnected\x18\x01 \x01(\x08\x12\x0e\n\x06\x63hange\x18\x02 \x01(\x03\x12\x0f\n\x07settled\x18\x03 \x01(\x08\x12\x16\n\x0eprefill_groups\x18\x04 \x01(\x05\x12\x15\n\rdecode_groups\x18\x05 \x01(\x05\x12\x10\n\x08reverted\x18\x06 \x01(\t\x12\x10\n\x08\x66\x61ilures\x18\x07 \x03(\t\x12\x15\n\rfailed_groups\x18\x08 \x01(\x03\"\xa4\x02\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\'\n\x05ranks\x18\x04 \x03(\x0b\x32\x18.crossfeed.v1.RankStatus\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x17\n\x0ftensor_parallel\x18\x06 \x01(\x05\x12\x19\n\x11pipeline_parallel\x18\x07 \x01(\x05\x12\x12\n\nall_to_all\x18\x08 \x01(\t\x12\x0e\n\x06\x65ngine\x18\t \x01(\t\x12\x10\n\x08revision\x18\n \x01(\t\x12-\n\x0b\x65xpert_load\x18\x0b \x03(\x0b\x32\x18.crossfeed.v1.ExpertLoad\x12\x18\n\x10\x65xpert_imbalance\x18\x0c \x01(\x01\"\x1c\n\nExpertLoad\x12\x0e\n\x06tokens\x18\x01 \x03(\x03\"\x87\x02\n\nRankStatus\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07running\x18\x04 \x01(\x05\x12\x0f\n\x07waiting\x18\x05 \x01(\x05\x12\x12\n\npages_held\x18\x06 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x07 \x01(\x03\x12\x12\n\npages_free\x18\x08 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\t \x01(\x03\x12\x18\n\x10generated_tokens\x18\n \x01(\x03\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\x0c \x01(\x03\x12\x0c\n\x04role\x18\r \x01(\t\"Y\n\nLinkStatus\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\t\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\x12\x0c\n\x04slow\x18\x04 \x01(\x08\"\xbc\x02\n\x11\x41utoscalingStatus\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\x12\x16\n\x0eprefill_groups\x18\x03 \x01(\x05\x12\x15\n\rdecode_groups\x18\x04 \x01(\x05\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x30\n\tdecisions\x18\x06 \x03(\x0b\x32\x1d.crossfeed.v1.ScalingDecision\x12L\n\x0f\x64\x65\x63ision_counts\x18\x07 \x03(\x0b\x32\x33.crossfeed.v1.AutoscalingStatus.DecisionCountsEntry\x12\x10\n\x08warnings\x18\x08 \x03(\t\x1a\x35\n\x13\x44\x65\x63isionCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"]\n\x0fScalingDecision\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0e\n\x06groups\x18\x04 \x01(\x05\x12\x0e\n\x06reason\x18\x05 \x01(\t2\xb8\x03\n\x0c\x41\x64minService\x12L\n\tGetStatus\x12\x1e.crossfeed.v1.GetStatusRequest\x1a\x1f.crossfeed.v1.GetStatusResponse\x12O\n\nGetProfile\x12\x1f.crossfeed.v1.GetProfileRequest\x1a .crossfeed.v1.GetProfileResponse\x12@\n\x05Scale\x12\x1a.crossfeed.v1.ScaleRequest\x1a\x1b.crossfeed.v1.ScaleResponse\x12@\n\x05\x44rain\x12\x1a.crossfeed.v1.DrainRequest\x1a\x1b.crossfeed.v1.DrainResponse\x12\x43\n\x06Switch\x12\x1b.crossfeed.v1.SwitchRequest\x1a\x1c.crossfeed.v1.SwitchResponse\x12@\n\x05\x41pply\x12\x1a.crossfeed.v1.ApplyRequest\x1a\x1b.crossfeed.v1.ApplyResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,44 +33,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_AUTOSCALINGSTATUS_DECISIONCOUNTSENTRY']._loaded_options = None
   _globals['_AUTOSCALINGSTATUS_DECISIONCOUNTSENTRY']._serialized_options = b'8\001'
-  _globals['_SCALEREQUEST']._serialized_start=45
-  _globals['_SCALEREQUEST']._serialized_end=170
-  _globals['_SCALERESPONSE']._serialized_start=172
-  _globals['_SCALERESPONSE']._serialized_end=221
-  _globals['_DRAINREQUEST']._serialized_start=223
-  _globals['_DRAINREQUEST']._serialized_end=285
-  _globals['_DRAINRESPONSE']._serialized_start=287
-  _globals['_DRAINRESPONSE']._serialized_end=336
-  _globals['_SWITCHREQUEST']._serialized_start=338
-  _globals['_SWITCHREQUEST']._serialized_end=399
-  _globals['_SWITCHRESPONSE']._serialized_start=401
-  _globals['_SWITCHRESPONSE']._serialized_end=451
-  _globals['_APPLYREQUEST']._serialized_start=453
-  _globals['_APPLYREQUEST']._serialized_end=523
-  _globals['_APPLYRESPONSE']._serialized_start=525
-  _globals['_APPLYRESPONSE']._serialized_end=574
-  _globals['_PLAN']._serialized_start=576
-  _globals['_PLAN']._serialized_end=613
-  _globals['_GETSTATUSREQUEST']._serialized_start=615
-  _globals['_GETSTATUSREQUEST']._serialized_end=633
-  _globals['_GETSTATUSRESPONSE']._serialized_start=636
-  _globals['_GETSTATUSRESPONSE']._serialized_end=921
-  _globals['_CONTROLLERSTATUS']._serialized_start=924
-  _globals['_CONTROLLERSTATUS']._serialized_end=1100
-  _globals['_GROUPSTATUS']._serialized_start=1103
-  _globals['_GROUPSTATUS']._serialized_end=1395
-  _globals['_EXPERTLOAD']._serialized_start=1397
-  _globals['_EXPERTLOAD']._serialized_end=1425
-  _globals['_RANKSTATUS']._serialized_start=1428
-  _globals['_RANKSTATUS']._serialized_end=1691
-  _globals['_LINKSTATUS']._serialized_start=1693
-  _globals['_LINKSTATUS']._serialized_end=1782
-  _globals['_AUTOSCALINGSTATUS']._serialized_start=1785
-  _globals['_AUTOSCALINGSTATUS']._serialized_end=2101
-  _globals['_AUTOSCALINGSTATUS_DECISIONCOUNTSENTRY']._serialized_start=2048
-  _globals['_AUTOSCALINGSTATUS_DECISIONCOUNTSENTRY']._serialized_end=2101
-  _globals['_SCALINGDECISION']._serialized_start=2103
-  _globals['_SCALINGDECISION']._serialized_end=2196
-  _globals['_ADMINSERVICE']._serialized_start=2199
-  _globals['_ADMINSERVICE']._serialized_end=2558
+  _globals['_GETPROFILEREQUEST']._serialized_start=45
+  _globals['_GETPROFILEREQUEST']._serialized_end=64
+  _globals['_GETPROFILERESPONSE']._serialized_start=66
+  _globals['_GETPROFILERESPONSE']._serialized_end=103
+  _globals['_SCALEREQUEST']._serialized_start=105
+  _globals['_SCALEREQUEST']._serialized_end=230
+  _globals['_SCALERESPONSE']._serialized_start=232
+  _globals['_SCALERESPONSE']._serialized_end=281
+  _globals['_DRAINREQUEST']._serialized_start=283
+  _globals['_DRAINREQUEST']._serialized_end=345
+  _globals['_DRAINRESPONSE']._serialized_start=347
+  _globals['_DRAINRESPONSE']._serialized_end=396
+  _globals['_SWITCHREQUEST']._serialized_start=398
+  _globals['_SWITCHREQUEST']._serialized_end=459
+  _globals['_SWITCHRESPONSE']._serialized_start=461
+  _globals['_SWITCHRESPONSE']._serialized_end=511
+  _globals['_APPLYREQUEST']._serialized_start=513
+  _globals['_APPLYREQUEST']._serialized_end=583
+  _globals['_APPLYRESPONSE']._serialized_start=585
+  _globals['_APPLYRESPONSE']._serialized_end=634
+  _globals['_PLAN']._serialized_start=636
+  _globals['_PLAN']._serialized_end=673
+  _globals['_GETSTATUSREQUEST']._serialized_start=675
+  _globals['_GETSTATUSREQUEST']._serialized_end=693
+  _globals['_GETSTATUSRESPONSE']._serialized_start=696
+  _globals['_GETSTATUSRESPONSE']._serialized_end=981
+  _globals['_CONTROLLERSTATUS']._serialized_start=984
+  _globals['_CONTROLLERSTATUS']._serialized_end=1160
+  _globals['_GROUPSTATUS']._serialized_start=1163
+  _globals['_GROUPSTATUS']._serialized_end=1455
+  _globals['_EXPERTLOAD']._serialized_start=1457
+  _globals['_EXPERTLOAD']._serialized_end=1485
+  _globals['_RANKSTATUS']._serialized_start=1488
+  _globals['_RANKSTATUS']._serialized_end=1751
+  _globals['_LINKSTATUS']._serialized_start=1753
+  _globals['_LINKSTATUS']._serialized_end=1842
+  _globals['_AUTOSCALINGSTATUS']._serialized_start=1845
+  _globals['_AUTOSCALINGSTATUS']._serialized_end=2161
+  _globals['_AUTOSCALINGSTATUS_DECISIONCOUNTSENTRY']._serialized_start=2108
+  _globals['_AUTOSCALINGSTATUS_DECISIONCOUNTSENTRY']._serialized_end=2161
+  _globals['_SCALINGDECISION']._serialized_start=2163
+  _globals['_SCALINGDECISION']._serialized_end=2256
+  _globals['_ADMINSERVICE']._serialized_start=2259
+  _globals['_ADMINSERVICE']._serialized_end=2699
 # @@protoc_insertion_point(module_scope)

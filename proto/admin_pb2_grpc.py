@@ -40,6 +40,11 @@ class AdminServiceStub:
                 request_serializer=crossfeed_dot_proto_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.GetProfile = channel.unary_unary(
+                '/crossfeed.v1.AdminService/GetProfile',
+                request_serializer=crossfeed_dot_proto_dot_admin__pb2.GetProfileRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetProfileResponse.FromString,
+                _registered_method=True)
         self.Scale = channel.unary_unary(
                 '/crossfeed.v1.AdminService/Scale',
                 request_serializer=crossfeed_dot_proto_dot_admin__pb2.ScaleRequest.SerializeToString,
@@ -68,6 +73,13 @@ class AdminServiceServicer:
 
     def GetStatus(self, request, context):
         """The groups, their ranks and links, and what the controller is doing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetProfile(self, request, context):
+        """The step costs that the cluster has measured, for `crossfeed simulate --profile`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +120,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=crossfeed_dot_proto_dot_admin__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetProfile,
+                    request_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetProfileRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_admin__pb2.GetProfileResponse.SerializeToString,
             ),
             'Scale': grpc.unary_unary_rpc_method_handler(
                     servicer.Scale,
@@ -158,6 +175,33 @@ class AdminService:
             '/crossfeed.v1.AdminService/GetStatus',
             crossfeed_dot_proto_dot_admin__pb2.GetStatusRequest.SerializeToString,
             crossfeed_dot_proto_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossfeed.v1.AdminService/GetProfile',
+            crossfeed_dot_proto_dot_admin__pb2.GetProfileRequest.SerializeToString,
+            crossfeed_dot_proto_dot_admin__pb2.GetProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class AdminServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]
     """The groups, their ranks and links, and what the controller is doing."""
+    GetProfile: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetProfileRequest, _admin_pb2.GetProfileResponse]
+    """The step costs that the cluster has measured, for `crossfeed simulate --profile`."""
     Scale: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]
     """Sets the number of groups in each role."""
     Drain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]
@@ -51,6 +53,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]  # type: ignore[assignment]
     """The groups, their ranks and links, and what the controller is doing."""
+    GetProfile: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetProfileRequest, _admin_pb2.GetProfileResponse]  # type: ignore[assignment]
+    """The step costs that the cluster has measured, for `crossfeed simulate --profile`."""
     Scale: _aio.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]  # type: ignore[assignment]
     """Sets the number of groups in each role."""
     Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
@@ -70,6 +74,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.GetStatusResponse, _abc.Awaitable[_admin_pb2.GetStatusResponse]]:
         """The groups, their ranks and links, and what the controller is doing."""
+
+    @_abc_1.abstractmethod
+    def GetProfile(
+        self,
+        request: _admin_pb2.GetProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.GetProfileResponse, _abc.Awaitable[_admin_pb2.GetProfileResponse]]:
+        """The step costs that the cluster has measured, for `crossfeed simulate --profile`."""
 
     @_abc_1.abstractmethod
     def Scale(

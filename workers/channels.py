@@ -4,6 +4,9 @@ import hmac
 import os
 from collections.abc import Iterable
 
+from crossfeed.core.errors import SetupError
+
+_SHORTEST_TOKEN = 16
 TOKEN_VARIABLE = "CROSSFEED_CLUSTER_TOKEN"
 _HEADER = "crossfeed-cluster-token"
 
@@ -11,6 +14,15 @@ _HEADER = "crossfeed-cluster-token"
 def cluster_token() -> str:
     """`serve` makes one up for the processes that it starts."""
     return os.environ.get(TOKEN_VARIABLE, "").strip()
+
+
+def require_token() -> None:
+    """For a process that is started apart from the rest of its cluster."""
+    if len(cluster_token()) < _SHORTEST_TOKEN:
+        raise SetupError(
+            f"set {TOKEN_VARIABLE} to a secret of at least {_SHORTEST_TOKEN} characters, "
+            "the same for every process of the cluster"
+        )
 
 
 def token_metadata() -> tuple[tuple[str, str], ...]:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from crossfeed.core.expert_load import ExpertTally
 from crossfeed.core.layout import Layout
-from crossfeed.core.pulse import ExpertReport, Pulse
+from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
 from crossfeed.workers.engine import Engine
 
@@ -41,6 +42,8 @@ class Started(NamedTuple):
     max_running: int
     transfer_format: Mapping[str, str]  # groups hand state over only if all of it is equal
     all_to_all: str = ""  # the back end, and why
+    max_step_tokens: int = 0
+    kv_bytes_per_token: float = 0  # over all of a replica's ranks
 
 
 class Probe(NamedTuple):
@@ -86,8 +89,8 @@ class EngineHost(Protocol):
     def pulse(self) -> Pulse:
         """Must not wait for a step."""
 
-    def expert_report(self) -> ExpertReport | None:
-        """On a group's first rank. Must not wait for a step."""
+    def expert_tally(self) -> ExpertTally | None:
+        """What this rank has routed since the last call. Must not wait for a step."""
 
 
 class HostSettings(Protocol):

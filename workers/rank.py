@@ -2,14 +2,23 @@
 
 import gc
 import os
+import time
+import traceback
 from collections.abc import Sequence
 
 import ray
 
-from crossfeed.core.pulse import ExpertReport, Pulse
+from crossfeed.core.expert_load import ExpertTally
+from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
 from crossfeed.workers.host import HostSettings, Probe, Rendezvous, Seat, Started, Survey
 from crossfeed.workers.server import ReplicaServer
+
+
+class RankError(Exception):
+    def __init__(self, text: str, raised_at: float) -> None:
+        super().__init__(text, raised_at)
+        self.text, self.raised_at = text, raised_at
 
 
 class Rank:
@@ -19,6 +28,7 @@ class Rank:
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self._host = settings.build(self._address)
         self._server: ReplicaServer | None = None
+        self._failure: RankError | None = None
 
     def survey(self) -> Survey:
         cores = len(os.sched_getaffinity(0))
@@ -42,13 +52,20 @@ class Rank:
         return started, self._server.address
 
     def serve(self, group_addresses: Sequence[str]) -> None:
-        """Returns only by raising, which tells the controller why the rank failed."""
+        """Returns only when the rank has failed. Its pulse then says why, to whichever controller asks."""
         gc.freeze()  # a full collection would otherwise walk all of torch's objects in the middle of a step
-        if self._server is None:
-            self._host.follow()
-        else:
-            self._host.connect([address for address in group_addresses if address != self._server.address])
-            self._server.serve()
+        try:
+            if self._server is None:
+                self._host.follow()
+            else:
+                self._host.connect(
+                    [address for address in group_addresses if address != self._server.address]
+                )
+                self._server.serve()
+            raise RuntimeError("its engine stopped")
+        except Exception as error:
+            self._failure = RankError(f"{type(error).__name__}: {error}", time.time())
+            traceback.print_exc()
 
     # The rest run on other threads.
 
@@ -66,7 +83,9 @@ class Rank:
         return role
 
     def pulse(self) -> Pulse:
+        if self._failure:
+            raise self._failure
         return self._host.pulse()
 
-    def expert_report(self) -> ExpertReport | None:
-        return self._host.expert_report()
+    def expert_tally(self) -> ExpertTally | None:
+        return self._host.expert_tally()

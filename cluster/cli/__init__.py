@@ -11,13 +11,19 @@ from crossfeed.cluster.cli.admin import apply, drain, scale, switch
 from crossfeed.cluster.cli.check import check
 from crossfeed.cluster.cli.download import download
 from crossfeed.cluster.cli.generate import chat, generate
-from crossfeed.cluster.cli.serve import serve
+from crossfeed.cluster.cli.serve import controller, node, router, serve
 from crossfeed.cluster.cli.status import status
 from crossfeed.core.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, check, download, generate, chat, status, scale, drain, switch, apply):
     app.command()(command)
+for part in (controller, router):
+    app.command(rich_help_panel="Parts of a cluster")(part)
+app.command(
+    rich_help_panel="Parts of a cluster",
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(node)
 
 
 @app.callback(invoke_without_command=True)

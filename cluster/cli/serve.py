@@ -1,15 +1,45 @@
-"""`crossfeed serve`."""
+"""The commands that run a cluster: `serve` for all of it, and `controller`, `router` and `node` for its parts."""
 
-from typing import Annotated
+import logging
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from crossfeed.cluster.cli import options
-from crossfeed.cluster.cli.logs import log_progress
+from crossfeed.cluster.cli.logs import LogFormat, log_progress
 from crossfeed.core.errors import SetupError
+from crossfeed.core.network import LOOPBACK
+
+if TYPE_CHECKING:
+    from crossfeed.cluster.api.front_door import FrontDoor
+    from crossfeed.cluster.router.settings import RouterSettings
+
+log = logging.getLogger(__name__)
+
+_CONTROLLER_PORT = 50052
+_NAME = "crossfeed"
+
+_Host = Annotated[str, Option(help="Where it listens.")]
+_Port = Annotated[int, Option(min=0, max=65535, help="For gRPC. 0 picks a free one.")]
+_HttpPort = Annotated[int, Option(min=0, max=65535, help="For HTTP. 0 picks a free one.")]
+_ApiKeys = Annotated[Path | None, Option(help="Keys that may use the model, one a line.")]
+_AdminKeys = Annotated[Path | None, Option(help="Keys that may change the cluster, one a line.")]
+_TlsCert = Annotated[Path | None, Option(help="Serve both ports over TLS, with this certificate chain.")]
+_TlsKey = Annotated[Path | None, Option(help="The certificate's private key.")]
+_TlsClientCa = Annotated[Path | None, Option(help="Demand client certificates from this authority.")]
+_Open = Annotated[bool, Option("--allow-unauthenticated", help="Listen beyond loopback without keys.")]
+_DrainTime = Annotated[
+    str, Option(metavar="DURATION", help="After SIGTERM, how long open streams may go on.")
+]
+_Trace = Annotated[Path | None, Option(help="Record each request's time, lengths and hashes here. No text.")]
+_Logs = Annotated[LogFormat, Option(help="How log lines are written.")]
+_Name = Annotated[str, Option(help="Tells clusters on one Ray apart.")]
 
 
 def serve(
+    context: Context,
     model: options.Model = None,
     file: options.File = None,
     assignments: options.Assignments = None,
@@ -17,32 +47,135 @@ def serve(
     decode: options.Decode = None,
     device: Annotated[str | None, Option(help="auto, cpu or cuda.", show_default="auto")] = None,
     dtype: Annotated[str | None, Option(help="auto, float32 or bfloat16.", show_default="auto")] = None,
-    engine: Annotated[str | None, Option(help="What runs the model.", show_default="native")] = None,
-    host: Annotated[str, Option(help="Where both servers listen.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="For gRPC. 0 picks a free one.")] = 50051,
-    http_port: Annotated[int, Option(min=0, max=65535, help="For HTTP. 0 picks a free one.")] = 8000,
+    engine: Annotated[str | None, Option(help="native or vllm.", show_default="native")] = None,
+    host: _Host = LOOPBACK,
+    port: _Port = 50051,
+    http_port: _HttpPort = 8000,
     ray_address: Annotated[
         str | None, Option(metavar="ADDRESS", help="Join this Ray cluster instead of starting one.")
     ] = None,
+    name: _Name = _NAME,
+    controller_port: Annotated[
+        int | None, Option(min=0, max=65535, help="Let more routers join, on this port.")
+    ] = None,
+    api_key_file: _ApiKeys = None,
+    admin_key_file: _AdminKeys = None,
+    tls_cert: _TlsCert = None,
+    tls_key: _TlsKey = None,
+    tls_client_ca: _TlsClientCa = None,
+    allow_unauthenticated: _Open = False,
+    drain_time: _DrainTime = "30s",
+    record_trace: _Trace = None,
+    log_format: _Logs = LogFormat.TEXT,
 ) -> None:
     """Start a cluster, and serve until interrupted."""
     from crossfeed.cluster.deployment import load_deployment
 
-    deployment = load_deployment(
-        file,
-        assignments or (),
-        model=model,
-        prefill=prefill,
-        decode=decode,
-        device=device,
-        dtype=dtype,
-        engine=engine,
-    )
-    if port == http_port != 0:
-        raise SetupError(f"--port and --http-port are both {port}")
+    flags = {"prefill": prefill, "decode": decode, "device": device, "dtype": dtype, "engine": engine}
+    deployment = load_deployment(file, assignments or (), model=model, **flags)
+    settings = _router_settings(context.params)
 
-    # Only now, so that a mistake is reported without waiting for Ray's import.
     from crossfeed.cluster.controller.serve import serve as serve_deployment
 
-    log_progress()
-    serve_deployment(deployment, host=host, port=port, http_port=http_port, ray_address=ray_address)
+    log_progress(log_format)
+    serve_deployment(deployment, settings, ray_address, _checked(name), controller_port)
+
+
+def controller(
+    ray_address: Annotated[
+        str, Option(metavar="ADDRESS", help="The Ray cluster. This machine must be one of its nodes.")
+    ],
+    model: options.Model = None,
+    file: options.File = None,
+    assignments: options.Assignments = None,
+    watch: Annotated[bool, Option("--watch", help="Apply the file whenever it changes.")] = False,
+    fetch: Annotated[
+        bool, Option(help="Fetch and check the weights here, before devices are claimed.")
+    ] = True,
+    host: _Host = LOOPBACK,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="For routers. 0 picks a free one.")
+    ] = _CONTROLLER_PORT,
+    name: _Name = _NAME,
+    log_format: _Logs = LogFormat.TEXT,
+) -> None:
+    """Start, adopt and supervise a cluster's groups. They go on serving when it stops."""
+    from crossfeed.cluster.controller.standalone import control
+    from crossfeed.cluster.deployment import load_deployment
+
+    if watch and not file:
+        raise SetupError("--watch needs a file (-f)")
+    log_progress(log_format)
+    load = partial(load_deployment, file, assignments or (), model=model)
+    control(load, file if watch else None, ray_address, _checked(name), host, port, fetch)
+
+
+def router(
+    context: Context,
+    controller: Annotated[
+        str, Option(metavar="HOST:PORT", help="The controller's address.")
+    ] = f"{LOOPBACK}:{_CONTROLLER_PORT}",
+    host: _Host = LOOPBACK,
+    port: _Port = 50051,
+    http_port: _HttpPort = 8000,
+    api_key_file: _ApiKeys = None,
+    admin_key_file: _AdminKeys = None,
+    tls_cert: _TlsCert = None,
+    tls_key: _TlsKey = None,
+    tls_client_ca: _TlsClientCa = None,
+    allow_unauthenticated: _Open = False,
+    drain_time: _DrainTime = "30s",
+    record_trace: _Trace = None,
+    log_format: _Logs = LogFormat.TEXT,
+) -> None:
+    """Serve clients from a running cluster. Start as many as you need."""
+    import uvloop
+
+    from crossfeed.cluster.router.process import route
+    from crossfeed.workers.channels import require_token
+
+    settings = _router_settings(context.params)
+    require_token()
+
+    async def find_controller(door: "FrontDoor") -> str:
+        return controller
+
+    def announce(door: "FrontDoor") -> None:
+        log.info("%s", settings.ready_line(door.port, door.http_port))
+
+    log_progress(log_format)
+    uvloop.run(route(settings, find_controller, announce))
+
+
+def node(context: Context) -> None:
+    """Run a Ray node that demands the cluster's token and reports to nobody. Takes the flags of `ray start`."""
+    from crossfeed.cluster.controller.ray_runtime import run_node
+
+    run_node(context.args)
+
+
+def _router_settings(flags: dict[str, Any]) -> "RouterSettings":
+    from crossfeed.cluster.api.settings import FrontDoorSettings
+    from crossfeed.cluster.deployment.units import parse_duration
+    from crossfeed.cluster.router.settings import RouterSettings
+
+    door = FrontDoorSettings(**{name: flags[name] for name in FrontDoorSettings.model_fields})
+    if door.port == door.http_port != 0:
+        raise SetupError(f"--port and --http-port are both {door.port}")
+    door.check()
+    try:
+        drain_seconds = parse_duration(flags["drain_time"])
+    except ValueError as error:
+        raise SetupError(f"--drain-time: {error}") from None
+    return RouterSettings(
+        door=door,
+        drain_seconds=drain_seconds,
+        log_format=flags["log_format"],
+        trace_file=flags["record_trace"],
+    )
+
+
+def _checked(name: str) -> str:
+    if not name.replace("-", "").replace("_", "").isalnum():
+        raise SetupError(f"--name may hold letters, digits, - and _, not {name!r}")
+    return name

@@ -1,195 +1,255 @@
-"""Starts the groups together, and watches them."""
+"""Keeps the groups as the intent asks, and the routers informed."""
 
+import asyncio
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import Any
+import time
+from contextlib import suppress
+from typing import NoReturn
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-
-from crossfeed.cluster.controller.group import Group, RankHandle
-from crossfeed.cluster.controller.native_blueprint import NativeBlueprint
-from crossfeed.cluster.controller.resources import choose_platform, rank_resources
-from crossfeed.core.errors import SetupError
-from crossfeed.core.layout import Layout
-from crossfeed.core.memory import DeviceBudget
+from crossfeed.cluster.controller import placement
+from crossfeed.cluster.controller.failures import GroupFailure
+from crossfeed.cluster.controller.group import Drain, Group
+from crossfeed.cluster.controller.intent import Intent
+from crossfeed.cluster.controller.launch import PROMPT_PLACEMENT_SECONDS
+from crossfeed.cluster.controller.library import Library
+from crossfeed.cluster.controller.publisher import Publisher
+from crossfeed.cluster.controller.reconcile import (
+    Action,
+    Eviction,
+    Goal,
+    Member,
+    Phase,
+    Verb,
+    is_settled,
+    reconcile,
+)
+from crossfeed.cluster.controller.roster import Roster
+from crossfeed.cluster.controller.sizing import Sizing
+from crossfeed.cluster.controller.store import Memory, Store
+from crossfeed.cluster.controller.threads import in_thread
+from crossfeed.cluster.controller.view import build_view, describe_links
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import GroupState, Role
-from crossfeed.proto.control_pb2 import ClusterView, ServedModel
-from crossfeed.workers.host import Rendezvous, Seat
-from crossfeed.workers.native.host import NativeSettings
+from crossfeed.core.traffic import Traffic
+from crossfeed.proto import admin_pb2
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1.0
-_PEERS_SECONDS = 0.5
+_TICK_SECONDS = 1.0
+_SHORTEST_TICK_SECONDS = 0.05  # changes that come in a burst share one view
+_ROUTERS_RETURN_SECONDS = 5.0  # after a restart, until then a router's silence means nothing
+_FAILED_GROUPS_SHOWN = 4
 
 
 class Controller:
-    def __init__(self, blueprint: NativeBlueprint, publish: Callable[[ClusterView], None]) -> None:
-        self._blueprint = blueprint
-        self._publish = publish
-        available = ray.available_resources()
-        self._platform = choose_platform(blueprint.deployment.device, available)
-        resources = rank_resources(self._platform, sum(group.ranks for group in blueprint.groups), available)
-        self._groups = [Group(group, resources) for group in blueprint.groups]
-        self._max_context = 0
-        self._serving: dict[Any, RankHandle] = {}  # by its call to `serve`
+    def __init__(self, cluster: str, library: Library, store: Store, memory: Memory) -> None:
+        self.intent = memory.intent
+        self.started_with = memory.started_with
+        self.warnings: dict[str, str] = {}  # by topic
+        self.settled = False
+        self.roster = Roster(cluster, library, self)
+        self.roster.next_number.update(memory.next_number)
+        self.publisher = Publisher(self._on_report)
+        self.sizing = Sizing(self.intent)
+        self._store = store
+        self._older = {release.model_id: release for release in memory.older_releases}
+        self._changed = asyncio.Event()
+        self._routers_are_back_at = time.monotonic() + _ROUTERS_RETURN_SECONDS * bool(memory.groups)
+        self._models_seen_at: dict[str, int] = {}  # the last view in which an older model had a group
 
-    def start(self) -> None:
-        blueprint = self._blueprint
-        limits = blueprint.scheduler_limits(self._platform)
-        layouts = ", ".join(f"{group.name} with {group.ranks} rank(s)" for group in blueprint.groups)
-        log.info("Starting %s, on %s in %s", layouts, self._platform.kind, blueprint.dtype)
-        for group in self._groups:
-            group.start_actors(
-                NativeSettings(
-                    blueprint.location,
-                    self._platform.kind,
-                    blueprint.dtype,
-                    limits,
-                    group.blueprint.shares_experts,
-                )
+    @property
+    def deployment(self) -> Deployment:
+        return self.intent.release.deployment
+
+    async def run(self) -> NoReturn:
+        async with asyncio.TaskGroup() as tasks:
+            for job in (self._store.hold_lease, self._keep_saving, self._watch_nodes, self._measure_links):
+                tasks.create_task(job())
+            while True:
+                self._changed.clear()
+                self.step()
+                await asyncio.sleep(_SHORTEST_TICK_SECONDS)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
+        raise AssertionError
+
+    def step(self) -> None:
+        self.intent = self.sizing.steer(self.intent, self.roster.living)
+        self._carry_out(reconcile(self.members(self.intent), self.goal(self.intent)))
+        self.settled = is_settled(self.members(self.intent), self.goal(self.intent))
+        if self.settled:
+            self.intent = self.intent.reached()
+        self._forget_what_is_past()
+        groups = list(self.roster.groups.values())
+        self.publisher.publish(build_view(self.intent, list(self._older.values()), groups, self._status()))
+        for group in groups:
+            if group.record.state is GroupState.DRAINING and group.draining is None:
+                group.draining = Drain(time.monotonic(), self.publisher.view.version)
+
+    def set_intent(self, intent: Intent) -> None:
+        if intent.release.builds != self.intent.release.builds:
+            self.roster.failures.forgive_starts()
+        self._older[self.intent.release.model_id] = self.intent.release
+        self._older.pop(intent.release.model_id, None)
+        self._models_seen_at[self.intent.release.model_id] = self.publisher.view.version + 1
+        self.intent, self.settled = intent, False
+        self.sizing.hurry()
+        self.on_change()
+
+    async def save(self) -> None:
+        await self._store.save(
+            Memory(
+                intent=self.intent,
+                started_with=self.started_with,
+                groups=[group.record for group in self.roster.living],
+                older_releases=list(self._older.values()),
+                next_number=self.roster.next_number,
             )
-        self._announce()
+        )
 
-        budgets = self._survey()
-        self._load()
-        pages = self._size_pools(budgets)
-        max_context = min(blueprint.max_context, min(pages.values()) * limits.page_size)
-        log.info("A prompt and its answer may have %s tokens", f"{max_context:,}")
+    def members(self, intent: Intent) -> list[Member]:
+        return [self._member(group, intent) for group in self.roster.living]
 
-        addresses = self._on_every_rank(lambda rank: rank.actor.listen.remote(pages[rank.survey.device]))
-        for rank, (_, address) in addresses.items():
-            rank.address = address
-        for group in self._groups:
-            for rank in group.ranks:
-                self._serving[rank.actor.serve.remote([peer.address for peer in group.ranks])] = rank
-            group.state, group.detail = GroupState.READY, ""
-        self._max_context = max_context
-        self._announce()
+    def goal(self, intent: Intent) -> Goal:
+        deployment, now = intent.release.deployment, time.monotonic()
+        longest = deployment.failures.max_backoff
+        return Goal(
+            intent.groups,
+            intent.release.model_id,
+            deployment.rollout.max_surge,
+            deployment.rollout.max_unavailable,
+            intent.release.essential_roles,
+            backing_off=[role for role in Role if self.roster.failures.backoff_left(now, role, longest)],
+            older_models_in_use=[model for model in self._older if self.publisher.is_in_use(model)],
+        )
 
-    def watch(self, seconds: float) -> None:
-        """Takes a group that fails in that time out of service. Raises if no request could be served any more."""
-        always_splits = self._blueprint.deployment.router.remote_prefill == "always"
-        for call in ray.wait(list(self._serving), timeout=seconds)[0]:
-            failed, error = self._first_to_fail(call)
-            self._remove(failed.group, failed.explain(error))
-            role = failed.group.blueprint.role
-            is_last = all(rank.group.blueprint.role is not role for rank in self._serving.values())
-            if is_last and (role is Role.DECODE or always_splits):
-                raise SetupError(f"no {role} group is left: {failed.group.detail}")
+    def on_change(self) -> None:
+        self._changed.set()
 
-    def _first_to_fail(self, call: Any) -> tuple[RankHandle, RayError]:
-        """A rank's death makes its peers' collectives raise, and one of those may be heard of first."""
-        group = self._serving[call].group
-        peers = [other for other, rank in self._serving.items() if rank.group is group and other != call]
-        ended = ray.wait(peers, num_returns=len(peers), timeout=_PEERS_SECONDS)[0] if peers else []
-        failures = []
-        for each in (call, *ended):
-            try:
-                ray.get(each)
-            except RayError as error:
-                failures.append((self._serving[each], error))
-        return min(failures, key=lambda failure: isinstance(failure[1], RayTaskError))
+    def on_ready(self, group: Group) -> None:
+        self.sizing.autoscaler.observe_start(time.monotonic() - group.created_at)
+        self.on_change()
 
-    def _remove(self, group: Group, cause: str) -> None:
-        log.error("%s", cause)
-        group.fail(cause)
-        self._serving = {call: rank for call, rank in self._serving.items() if rank.group is not group}
-        self._announce()
+    def on_pulse(self, group: Group, rank: int, pulse: Pulse) -> None:
+        self.sizing.hear_pulse(group, rank, pulse)
+        if group.draining and not group.requests:
+            self.on_change()
 
-    def _survey(self) -> list[DeviceBudget]:
-        """Finds out who shares which device, and refuses weights that cannot fit before any is read."""
-        sharing = defaultdict(list)
-        for rank, survey in self._on_every_rank(lambda rank: rank.actor.survey.remote()).items():
-            rank.survey = survey
-            sharing[survey.device].append(rank)
-        return [
-            self._blueprint.budget(
-                device,
-                min(rank.survey.free_bytes for rank in ranks),
-                (rank.group.blueprint.rank_weight_bytes for rank in ranks),
-                self._blueprint.scheduler_limits(self._platform),
-            )
-            for device, ranks in sharing.items()
+    def on_failure(self, group: Group, failure: GroupFailure) -> None:
+        intent = self.intent.after_failure(group.record.build, str(failure))
+        if intent.release is not self.intent.release:
+            log.error("Going back to the previous deployment, since the new groups fail")
+        self.set_intent(intent)
+
+    def _on_report(self, router: str, traffic: Traffic | None) -> None:
+        if traffic:
+            self.sizing.autoscaler.observe_traffic(time.time(), traffic, router)
+            if traffic.held and not self.intent.groups[Role.DECODE]:
+                self.sizing.hurry()
+                self.on_change()
+        if not self.settled:
+            self.on_change()
+
+    def _member(self, group: Group, intent: Intent) -> Member:
+        record, now = group.record, time.monotonic()
+        phase = Phase.SWITCHING if record.next_role else Phase[record.state.name]
+        return Member(
+            record.name,
+            record.next_role or record.role,
+            phase,
+            record.release.model_id,
+            current=record.build == intent.release.builds[record.built_for],
+            eviction=record.eviction,
+            keep_score=-1 if record.name in self.sizing.advice.drains else group.requests,
+            emptied=self._has_emptied(group, now),
+            unplaced=now - (group.placing_since or now) > PROMPT_PLACEMENT_SECONDS,
+        )
+
+    def _has_emptied(self, group: Group, now: float) -> bool:
+        """Ranks that are empty count only once no router would send them more."""
+        if not (drain := group.draining) or now < self._routers_are_back_at:
+            return False
+        if drain.heeded_at is None and self.publisher.all_have_seen(drain.version):
+            drain.heeded_at = now
+        out_of_time = now - drain.since > self.deployment.rollout.drain_timeout
+        return out_of_time or (drain.heeded_at is not None and group.was_empty_after(drain.heeded_at))
+
+    def _carry_out(self, actions: list[Action]) -> None:
+        releases = {**self._older, self.intent.release.model_id: self.intent.release}
+        self.roster.start(
+            [(action.role, releases[action.subject]) for action in actions if action.verb is Verb.START]
+        )
+        for verb, _, name, reason in actions:
+            if verb is Verb.DRAIN:
+                self.roster.groups[name].drain(reason)
+            elif verb is Verb.REVIVE:
+                self.roster.groups[name].resume()
+            elif verb is Verb.SWITCH:
+                self.roster.switch(name)
+            elif verb is Verb.STOP:
+                log.info("Stopping %s: %s", name, reason)
+                self.roster.stop(name)
+
+    def _forget_what_is_past(self) -> None:
+        failed = [
+            name for name, group in self.roster.groups.items() if group.record.state is GroupState.FAILED
         ]
+        for name in failed if self.settled else failed[:-_FAILED_GROUPS_SHOWN]:
+            self.roster.stop(name)
+        for group in self.roster.living:
+            self._models_seen_at[group.record.release.model_id] = self.publisher.view.version + 1
+        for model in list(self._older):
+            unused = self.publisher.all_have_seen(
+                self._models_seen_at.get(model, 0)
+            ) and not self.publisher.is_in_use(model)
+            has_group = any(group.record.release.model_id == model for group in self.roster.living)
+            if unused and not has_group and time.monotonic() > self._routers_are_back_at:
+                del self._older[model]
 
-    def _load(self) -> None:
-        rendezvous = {group: self._rendezvous(group) for group in self._groups}
-        ranks_on_host = Counter(rank.survey.host for group in self._groups for rank in group.ranks)
-
-        def load(rank: RankHandle) -> Any:
-            threads = max(1, rank.survey.cores // ranks_on_host[rank.survey.host])
-            surveys = [peer.survey for peer in rank.group.ranks]
-            return rank.actor.load.remote(
-                Seat(rank.index, Layout(len(surveys)), surveys, rendezvous[rank.group], threads, 1)
-            )
-
-        self._on_every_rank(load, meanwhile=self._report_loading)
-
-    def _rendezvous(self, group: Group) -> Rendezvous | None:
-        if not group.blueprint.shares_experts:
-            return None
-        first = group.ranks[0]
-        rendezvous: Rendezvous = _result(first, first.actor.open_rendezvous.remote())
-        return rendezvous
-
-    def _report_loading(self) -> None:
-        loaded = self._on_every_rank(
-            lambda rank: rank.actor.loaded_bytes.options(concurrency_group="progress").remote()
+    def _status(self) -> admin_pb2.GetStatusResponse:
+        failures, intent = self.roster.failures, self.intent
+        status = admin_pb2.GetStatusResponse(
+            warnings=self.warnings.values(),
+            autoscaling=self.sizing.advice.status,
+            controller=admin_pb2.ControllerStatus(
+                connected=True,
+                change=intent.change,
+                settled=self.settled,
+                prefill_groups=intent.groups[Role.PREFILL],
+                decode_groups=intent.groups[Role.DECODE],
+                reverted=intent.reverted,
+                failures=failures.messages,
+                failed_groups=failures.count,
+            ),
         )
-        before = [group.detail for group in self._groups]
-        for group in self._groups:
-            share = min(loaded[rank] for rank in group.ranks) / group.blueprint.rank_weight_bytes
-            group.detail = f"loading weights, {int(share * 10) * 10}%" if share < 1 else "warming up"
-        if before != [group.detail for group in self._groups]:
-            log.info("%s", "; ".join(f"{group.blueprint.name}: {group.detail}" for group in self._groups))
-            self._announce()
-
-    def _size_pools(self, budgets: list[DeviceBudget]) -> dict[str, int]:
-        """Each rank's number of pages, by device."""
-        answers = self._on_every_rank(lambda rank: rank.actor.free_bytes.remote())
-        free = {rank.survey.device: free_bytes for rank, free_bytes in answers.items()}
-        pages = {}
-        for budget in budgets:
-            pages[budget.name] = self._blueprint.pool_pages(budget, free[budget.name])
-            tokens = pages[budget.name] * self._blueprint.state_layout.page_size
-            log.info("KV cache of each rank on %s: %s tokens", budget.name, f"{tokens:,}")
-        return pages
-
-    def _on_every_rank(
-        self, call: Callable[[RankHandle], Any], meanwhile: Callable[[], None] = lambda: None
-    ) -> dict[RankHandle, Any]:
-        """Raises at the first failure, since the other ranks may be waiting for that one forever."""
-        pending = {call(rank): rank for group in self._groups for rank in group.ranks}
-        results = {}
-        while pending:
-            ended, _ = ray.wait(list(pending), timeout=_POLL_SECONDS)
-            for reference in ended:
-                rank = pending.pop(reference)
-                results[rank] = _result(rank, reference)
-            if not ended:
-                meanwhile()
-        return results
-
-    def _announce(self) -> None:
-        deployment, checkpoint = self._blueprint.deployment, self._blueprint.checkpoint
-        model = ServedModel(
-            names=deployment.served_names or [deployment.model],
-            folder=str(checkpoint.folder),
-            vocab_size=checkpoint.config.vocab_size,
-            eos_token_ids=checkpoint.eos_token_ids,
-            max_context=self._max_context,
+        serving = {group.name for group in self.roster.living if group.serves}
+        describe_links(self.roster.links, serving, self.deployment.failures.slow_link, status)
+        status.warnings.extend(
+            f"node {node[:8]} keeps failing, so new groups avoid it"
+            for node in sorted(failures.suspect_nodes(time.monotonic()))
         )
-        groups = [group.view(self._platform.kind) for group in self._groups]
-        self._publish(
-            ClusterView(models=[model], groups=groups, router_settings=deployment.router.model_dump_json())
-        )
+        return status
 
+    async def _keep_saving(self) -> None:
+        saved = None
+        while True:
+            if saved != (version := self.publisher.view.version):
+                await self.save()
+                saved = version
+            await asyncio.sleep(_TICK_SECONDS / 4)
 
-def _result(rank: RankHandle, reference: Any) -> Any:
-    try:
-        return ray.get(reference)
-    except RayError as error:
-        raise SetupError(rank.explain(error)) from None
+    async def _watch_nodes(self) -> None:
+        while True:
+            draining = await in_thread(placement.draining_nodes)
+            for group in self.roster.living:
+                if not group.record.eviction and any(rank.node in draining for rank in group.record.ranks):
+                    log.info("%s must move: %s", group.name, Eviction.NODE)
+                    group.record.eviction = Eviction.NODE
+                    self.on_change()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _measure_links(self) -> None:
+        while True:
+            if not await self.roster.links.measure_next(self.roster.living):
+                await asyncio.sleep(_TICK_SECONDS)

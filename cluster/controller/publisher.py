@@ -1,49 +1,86 @@
-"""Tells routers what the cluster looks like."""
+"""Tells routers what the cluster looks like, and hears what they have to report."""
 
-import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import grpc
 
-from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, LOOPBACK, join_address
-from crossfeed.proto.control_pb2 import ClusterView, FetchFilesRequest, FilePiece, RouterReport
-from crossfeed.proto.control_pb2_grpc import (
-    ControllerServiceServicer,
-    add_ControllerServiceServicer_to_server,
-)
+from crossfeed.core.traffic import Traffic
+from crossfeed.proto import control_pb2 as pb
+from crossfeed.proto.control_pb2_grpc import ControllerServiceServicer
+
+_PIECE_BYTES = 2**20
+_SILENCE_SECONDS = 10.0  # a router that has not reported for this long is not waited for
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.report = pb.RouterReport()
+        self.heard_at = time.monotonic()
+        self.news = asyncio.Event()
 
 
 class Publisher(ControllerServiceServicer):
-    def __init__(self) -> None:
-        self._view = ClusterView()
-        self._changed = threading.Condition()
-        self._server = grpc.server(ThreadPoolExecutor(), options=INTERNAL_GRPC_OPTIONS)
-        add_ControllerServiceServicer_to_server(self, self._server)
-        self.address = join_address(LOOPBACK, self._server.add_insecure_port(join_address(LOOPBACK, 0)))
-        self._server.start()
+    def __init__(self, on_report: Callable[[str, Traffic | None], None]) -> None:
+        self.view = pb.ClusterView()
+        self._on_report = on_report
+        self._watchers: set[_Watcher] = set()
 
-    def publish(self, view: ClusterView) -> None:
-        with self._changed:
-            self._view = view
-            self._changed.notify_all()
+    def publish(self, view: pb.ClusterView) -> None:
+        view.version = self.view.version
+        if view != self.view:
+            view.version = max(self.view.version + 1, time.time_ns() // 1000)  # above an earlier controller's
+            self.view = view
+            for watcher in self._watchers:
+                watcher.news.set()
 
-    def stop(self) -> None:
-        self._server.stop(grace=None).wait()
+    def all_have_seen(self, version: int) -> bool:
+        return all(report.version >= version for report in self._reports())
 
-    def Watch(self, reports: Iterator[RouterReport], context: grpc.ServicerContext) -> Iterator[ClusterView]:
-        context.add_callback(self._wake_watchers)
-        sent = None
-        while context.is_active():
-            with self._changed:
-                while self._view == sent and context.is_active():
-                    self._changed.wait()
-                sent = self._view
-            yield sent
+    def is_in_use(self, model: str) -> bool:
+        return any(report.requests.get(model) for report in self._reports())
 
-    def FetchFiles(self, request: FetchFilesRequest, context: grpc.ServicerContext) -> Iterator[FilePiece]:
-        raise NotImplementedError
+    async def Watch(
+        self, reports: AsyncIterator[pb.RouterReport], context: object
+    ) -> AsyncIterator[pb.ClusterView]:
+        watcher = _Watcher()
+        self._watchers.add(watcher)
+        listener = asyncio.create_task(self._listen(reports, watcher))
+        listener.add_done_callback(lambda _: (self._watchers.discard(watcher), watcher.news.set()))
+        try:
+            while not listener.done():
+                watcher.news.clear()
+                yield self.view
+                await watcher.news.wait()
+        finally:
+            listener.cancel()
 
-    def _wake_watchers(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+    async def FetchFiles(
+        self, request: pb.FetchFilesRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[pb.FilePiece]:
+        folders = {model.id: Path(model.folder) for model in self.view.models}
+        if request.model not in folders:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "that model is no longer served")
+        for piece in _pieces(folders[request.model]):
+            yield piece
+
+    async def _listen(self, reports: AsyncIterator[pb.RouterReport], watcher: _Watcher) -> None:
+        async for report in reports:
+            watcher.report, watcher.heard_at = report, time.monotonic()
+            values: list[Any] = [getattr(report.traffic, name) for name in Traffic._fields]
+            self._on_report(str(id(watcher)), Traffic(*values) if report.HasField("traffic") else None)
+
+    def _reports(self) -> list[pb.RouterReport]:
+        now = time.monotonic()
+        return [watcher.report for watcher in self._watchers if now - watcher.heard_at < _SILENCE_SECONDS]
+
+
+def _pieces(folder: Path) -> Iterator[pb.FilePiece]:
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        if not path.name.endswith(".index.json"):
+            content = path.read_bytes()
+            for start in range(0, len(content) or 1, _PIECE_BYTES):
+                yield pb.FilePiece(name=path.name, content=content[start : start + _PIECE_BYTES])

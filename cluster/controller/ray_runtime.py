@@ -4,17 +4,20 @@ Ray's defaults listen on every interface, and its dashboard process asks cloud m
 who they are, even when the dashboard and usage statistics are turned off.
 """
 
+import itertools
 import logging
 import os
+import secrets
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import psutil
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.network import LOOPBACK, is_loopback
+from crossfeed.workers.channels import TOKEN_VARIABLE, cluster_token, require_token
 
 _SMALLEST_OBJECT_STORE = 80 * 2**20  # no tensor goes through it
 _CONNECT_SECONDS = 5
@@ -24,17 +27,14 @@ _CONNECT_SECONDS = 5
 def embedded_ray() -> Iterator[str]:
     """A one-node Ray that stays on this machine. Yields its address. None of its processes outlives the block."""
     _configure(on_loopback=True)
-    # The pools are sized to fill memory on purpose, which Ray's monitor would answer by killing a rank.
-    os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
-    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, any other process outranks a rank)
+    _prepare_to_host()
     import ray
-    from ray._private.node import Node
 
-    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
     others = set(psutil.Process().children(recursive=True))
     try:
         ray.init(
             address="local",
+            namespace="crossfeed",
             num_cpus=1,  # Ray starts an idle worker for each; ranks share this one, and set their own threads
             object_store_memory=_SMALLEST_OBJECT_STORE,
             include_dashboard=False,
@@ -49,8 +49,8 @@ def embedded_ray() -> Iterator[str]:
 
 
 @contextmanager
-def joined_ray(address: str) -> Iterator[str]:
-    """Ray ends this process's actors when it leaves."""
+def joined_ray(address: str, namespace: str | None = None) -> Iterator[str]:
+    """Ray ends this process's actors when it leaves, unless they are detached."""
     host, _, port = address.rpartition(":")
     if address != "auto":
         _check_reachable(address, host.strip("[]"), port)
@@ -58,7 +58,7 @@ def joined_ray(address: str) -> Iterator[str]:
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        ray.init(address=address, namespace=namespace, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise SetupError(f"cannot join Ray at {address}: {error}") from None
     try:
@@ -67,9 +67,52 @@ def joined_ray(address: str) -> Iterator[str]:
         ray.shutdown()
 
 
+def run_node(arguments: Sequence[str]) -> None:
+    """`ray start --block`, with the settings of this module. SIGTERM marks the node as draining, and waits."""
+    require_token()
+    flags = " ".join(arguments).replace("=", " ").split()
+    following = dict(itertools.pairwise(flags))
+    host = following.get("--node-ip-address") or following.get("--address", "").rpartition(":")[0]
+    if "--head" in flags and not host:
+        raise SetupError(
+            "give --node-ip-address: 127.0.0.1 to stay on this machine, or the address that other nodes reach"
+        )
+    _configure(on_loopback=is_loopback(host))
+    # Ray's 30 s would cut short a group that waits for its successor. A drained node ends sooner by itself.
+    os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "3600")
+    _prepare_to_host()
+    from ray._private import ray_constants, services
+    from ray.scripts import scripts
+
+    if is_loopback(host):  # the setting that keeps Ray on loopback also forbids a second node
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        services.get_node_ip_address = lambda address=None: LOOPBACK
+    scripts.get_ray_client_dependency_error = lambda: (
+        "not wanted"
+    )  # its server would unpickle what it is sent
+    defaults = {"--object-store-memory": str(_SMALLEST_OBJECT_STORE)} | (
+        {"--include-dashboard": "false"} if "--head" in flags else {}
+    )
+    added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in flags]
+    scripts.start.main([*arguments, *added, "--block", "--disable-usage-stats"], "crossfeed node")
+
+
+def _prepare_to_host() -> None:
+    # The pools are sized to fill memory on purpose, which Ray's monitor would answer by killing a rank.
+    os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, any other process outranks a rank)
+    from ray._private.node import Node
+
+    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+
+
 def _configure(on_loopback: bool) -> None:
     assert "ray" not in sys.modules, "Ray reads these settings when it is imported"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ[TOKEN_VARIABLE] = token = cluster_token() or secrets.token_hex()
+    os.environ["RAY_AUTH_MODE"] = "token"
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        os.environ.setdefault("RAY_AUTH_TOKEN", token)
     if on_loopback:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 

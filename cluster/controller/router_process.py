@@ -4,39 +4,38 @@ import json
 import select
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
+from crossfeed.cluster.router.settings import RouterSettings
 from crossfeed.core.errors import SetupError
 
 _EXIT_SECONDS = 2
 
 
 class RouterProcess:
-    def __init__(self, host: str, port: int, http_port: int) -> None:
-        # In its own session, it is spared the terminal's Ctrl-C. It ends when its stdin does, even if we are killed.
-        self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "crossfeed.cluster.router",
-                host,
-                str(port),
-                str(http_port),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+    def __init__(self, settings: RouterSettings) -> None:
+        self.settings = settings
+        self._is_ending = False
+        self._spawn()
 
-    def wait_for_ports(self) -> tuple[int, int]:
-        report = self._next_report()
-        return report["port"], report["http_port"]
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def has_crashed(self) -> bool:
+        return not self.is_running and not self._is_ending
+
+    def wait_for_ports(self) -> None:
+        """Afterwards `settings` has those that the system picked."""
+        door = self.settings.door.model_copy(update=self._next_report())
+        self.settings = self.settings.model_copy(update={"door": door})
 
     def follow(self, controller: str) -> None:
         assert self._process.stdin is not None
-        self._process.stdin.write(f"{controller}\n".encode())
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(f"{controller}\n".encode())
 
     def has_become_ready(self) -> bool:
         """True once. It does not wait, and raises if the router has failed."""
@@ -44,18 +43,33 @@ class RouterProcess:
         readable, _, _ = select.select([self._process.stdout], [], [], 0)
         return bool(readable and self._next_report())
 
-    def check_alive(self) -> None:
-        if self._process.poll() is not None:
-            self._next_report()
+    def restart(self) -> None:
+        self._spawn()
+        self.wait_for_ports()
+
+    def drain(self) -> None:
+        self._is_ending = True
+        self._process.terminate()
 
     def stop(self) -> None:
         assert self._process.stdin is not None
+        self._is_ending = True
         self._process.stdin.close()
         try:
             self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+    def _spawn(self) -> None:
+        # In its own session, it is spared the terminal's Ctrl-C. It ends when its stdin does, even if we are killed.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "crossfeed.cluster.router", self.settings.model_dump_json()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
 
     def _next_report(self) -> dict[str, Any]:
         assert self._process.stdout is not None

@@ -12,6 +12,7 @@ from pydantic import (
 
 from crossfeed.cluster.deployment.autoscaling import Autoscaling
 from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_something_to_balance
+from crossfeed.cluster.deployment.operations import Failures, Placement, Rollout
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 
@@ -58,6 +59,9 @@ class Deployment(Section):
     experts: Annotated[Experts, AfterValidator(check_something_to_balance)] = Experts()
     router: Router = Router()
     autoscaling: Autoscaling = Autoscaling()
+    failures: Failures = Failures()
+    rollout: Rollout = Rollout()
+    placement: Placement = Placement()
 
     @field_validator("version")
     @classmethod

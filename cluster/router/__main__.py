@@ -1,102 +1,51 @@
-"""The router's process.
+"""The router as `serve` starts it.
 
-`serve` starts it and reads its reports from stdout. On stdin it sends the controller's address, and
-by closing stdin it ends the router.
+It reports on stdout. On stdin it is sent the controller's address, and it ends when stdin does.
 """
 
-import argparse
 import asyncio
-import gc
 import json
-import logging
 import sys
 
-import grpc
 import uvloop
-from aiohttp.http_exceptions import BadHttpMessage
 
-from crossfeed.cluster.api.grpc_api import start_grpc
-from crossfeed.cluster.api.http_api import start_http
-from crossfeed.cluster.router.dispatcher import Dispatcher
-from crossfeed.cluster.router.fleet import Fleet
-from crossfeed.cluster.router.generation import Generator
+from crossfeed.cluster.api.front_door import FrontDoor
+from crossfeed.cluster.cli.logs import log_progress
+from crossfeed.cluster.router.process import route
+from crossfeed.cluster.router.settings import RouterSettings
+from crossfeed.cluster.signals import first_to_end
 from crossfeed.core.errors import SetupError
-from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
-from crossfeed.proto.control_pb2 import RouterReport
-from crossfeed.proto.control_pb2_grpc import ControllerServiceStub
-
-_RETRY_SECONDS = 1.0
 
 
-async def _route(host: str, port: int, http_port: int) -> None:
-    dispatcher = Dispatcher()
-    generator = Generator(dispatcher)
-    grpc_server, port = await start_grpc(generator, dispatcher, host, port)
-    try:
-        _, http_port = await start_http(generator, dispatcher, host, http_port)
-        _tell_parent(port=port, http_port=http_port)
-        parent = await _open_stdin()
-        if not (controller := (await parent.readline()).decode().strip()):
-            return
-        async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(_follow_controller(controller, dispatcher.fleet)),
-                group.create_task(_announce_when_ready(dispatcher, generator)),
-            ]
+async def _route_for_parent(settings: RouterSettings) -> None:
+    loop, parent = asyncio.get_running_loop(), asyncio.StreamReader()
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(parent), sys.stdin)
+    controller: asyncio.Future[str] = loop.create_future()
+
+    async def listen() -> None:
+        if line := await parent.readline():
+            controller.set_result(line.decode().strip())
             await parent.read()
-            for task in tasks:
-                task.cancel()
-    finally:
-        await grpc_server.stop(grace=None)
 
+    async def find_controller(door: FrontDoor) -> str:
+        _tell_parent(port=door.port, http_port=door.http_port)
+        return await controller
 
-async def _follow_controller(address: str, fleet: Fleet) -> None:
-    """While the controller is away, the router goes on with the replicas that it knows."""
-    async with grpc.aio.insecure_channel(address, INTERNAL_GRPC_OPTIONS) as channel:
-        while True:
-            try:
-                async for view in ControllerServiceStub(channel).Watch(
-                    iter([RouterReport()]), wait_for_ready=True
-                ):
-                    fleet.update(view)
-            except grpc.aio.AioRpcError as error:
-                logging.warning("lost the controller: %s", error.details())
-            await asyncio.sleep(_RETRY_SECONDS)
-
-
-async def _announce_when_ready(dispatcher: Dispatcher, generator: Generator) -> None:
-    await dispatcher.wait_for_cluster()
-    await generator.prepare()
-    gc.freeze()
-    _tell_parent(ready=True)
-
-
-async def _open_stdin() -> asyncio.StreamReader:
-    reader = asyncio.StreamReader()
-    await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), sys.stdin
+    await first_to_end(
+        route(settings, find_controller, lambda _: _tell_parent(ready=True), wait_until_settled=True),
+        listen(),
     )
-    return reader
 
 
 def _tell_parent(**report: object) -> None:
     print(json.dumps(report), flush=True)
 
 
-def _is_not_a_malformed_request(record: logging.LogRecord) -> bool:
-    """The client has had its 400. A traceback would suggest a fault here."""
-    return not (record.exc_info and isinstance(record.exc_info[1], BadHttpMessage))
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("host")
-    parser.add_argument("port", type=int)
-    parser.add_argument("http_port", type=int)
-    logging.basicConfig(format="router: %(message)s")
-    logging.getLogger("aiohttp.server").addFilter(_is_not_a_malformed_request)
+    settings = RouterSettings.model_validate_json(sys.argv[1])
+    log_progress(settings.log_format)
     try:
-        uvloop.run(_route(**vars(parser.parse_args())))
+        uvloop.run(_route_for_parent(settings))
     except SetupError as error:
         _tell_parent(error=str(error))
         sys.exit(1)

@@ -1,0 +1,58 @@
+"""Turns deployments into releases, and releases into blueprints whose weights are at hand."""
+
+import asyncio
+import functools
+
+import ray
+
+from crossfeed.cluster.controller.blueprint import Blueprint, sketch, weights_revision
+from crossfeed.cluster.controller.devices import choose_devices
+from crossfeed.cluster.controller.release import Release
+from crossfeed.cluster.controller.threads import in_thread
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.core.errors import SetupError
+from crossfeed.core.roles import Role
+
+
+class Library:
+    def __init__(self, can_grow: bool, fetches: bool) -> None:
+        """Unless it `fetches`, the weights are left to each node."""
+        self._can_grow, self._fetches = can_grow, fetches
+        self._blueprints: dict[tuple[str, ...], Blueprint] = {}
+        self._busy = asyncio.Lock()  # groups that start together share one download
+
+    async def resolve(self, deployment: Deployment, fetched: Blueprint | None = None) -> Release:
+        """Raises SetupError for what the config and the tokenizer show cannot work. It fetches no weights."""
+
+        def resolve() -> Release:
+            facts = (fetched or sketch(deployment)).facts
+            if not fetched:
+                Tokenizer(facts.folder)
+            gpus = int(ray.cluster_resources().get("GPU", 0))
+            return Release.resolve(deployment, facts, *choose_devices(deployment, gpus, self._can_grow))
+
+        release = await in_thread(resolve)
+        if fetched:
+            self._blueprints[_key(release)] = fetched
+        return release
+
+    async def blueprint(self, release: Release) -> Blueprint:
+        async with self._busy:
+            if _key(release) not in self._blueprints:
+                self._blueprints[_key(release)] = await in_thread(functools.partial(self._draw_up, release))
+        if await in_thread(lambda: weights_revision(release.facts)) != release.revision:
+            raise SetupError(
+                f"the files in {release.facts.folder} have changed; `crossfeed apply` rolls over to them"
+            )
+        return self._blueprints[_key(release)]
+
+    def _draw_up(self, release: Release) -> Blueprint:
+        blueprint = sketch(release.pinned)
+        if self._fetches:
+            blueprint.fetch()
+        return blueprint
+
+
+def _key(release: Release) -> tuple[str, ...]:
+    return tuple(release.builds[role] for role in Role)

@@ -1,0 +1,105 @@
+"""Checks and times real transfers between groups."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Iterator
+
+from ray.exceptions import RayError
+
+from crossfeed.cluster.controller.failures import GroupFailure
+from crossfeed.cluster.controller.group import Group, complain
+from crossfeed.core.roles import GroupState, Role
+from crossfeed.workers.host import Probe
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 30.0
+_WITNESSES = 2  # a failed transfer may be the other end's fault
+
+
+class Links:
+    def __init__(self) -> None:
+        self.speeds: dict[tuple[str, str], float] = {}  # bytes per second, by source and destination
+        self.faults: dict[tuple[str, str], str] = {}
+
+    async def admit(self, group: Group, others: Collection[Group]) -> None:
+        """Raises GroupFailure unless bytes reach each of a new group's ranks unchanged."""
+        peers = [other for other in others if _listens(other) and _can_pair(group, other)]
+        peers.sort(key=lambda peer: peer.record.role is group.record.role)
+        faults = []
+        for peer in peers[:_WITNESSES]:
+            try:
+                await self._measure(peer, group)
+                return
+            except GroupFailure as failure:
+                faults.append((peer, failure))
+        for peer, failure in faults:
+            if _listens(peer) and peer in others:
+                raise failure
+        await self._measure(group, group)
+
+    async def measure_next(self, groups: Collection[Group]) -> bool:
+        """Times one link from prefill to decode that has no figure yet. False if there is none."""
+        names = {group.name for group in groups if group.record.state is not GroupState.FAILED}
+        self.speeds = {pair: speed for pair, speed in self.speeds.items() if names.issuperset(pair)}
+        self.faults = {pair: fault for pair, fault in self.faults.items() if names.issuperset(pair)}
+        for source, destination in _pairs(groups):
+            pair = (source.name, destination.name)
+            if pair not in self.speeds and pair not in self.faults:
+                try:
+                    await self._measure(source, destination)
+                except GroupFailure as failure:
+                    self.faults[pair] = str(failure)
+                return True
+        return False
+
+    async def _measure(self, source: Group, destination: Group) -> None:
+        """One rank at a time, since ranks may share a network card."""
+        sources, destinations = len(source.actors), len(destination.actors)
+        speeds = []
+        for turn in range(max(sources, destinations)):
+            sender, receiver = (turn + 1) % sources, turn % destinations
+            try:
+                async with asyncio.timeout(2 * _PROBE_SECONDS):
+                    offer = await source.ask(sender, "offer_probe", lane="probes")
+                    probe: Probe = await destination.ask(
+                        receiver, "read_probe", offer, _PROBE_SECONDS, lane="probes"
+                    )
+            except (RayError, TimeoutError) as error:
+                cause = "no answer" if isinstance(error, TimeoutError) else complain(receiver, error).text
+                raise GroupFailure(
+                    f"a test transfer from rank {sender} of {source.name} "
+                    f"to rank {receiver} of {destination.name} failed: {cause}"
+                ) from None
+            speeds.append(probe.byte_count / probe.seconds)
+        self.speeds[source.name, destination.name] = min(speeds)
+
+
+def check_pairing(group: Group, others: Collection[Group]) -> None:
+    """Groups of one deployment must be able to hand state to each other."""
+    own = group.record.started
+    for other in others:
+        theirs = other.record.started
+        if own and theirs and _listens(other) and other.record.release.builds == group.record.release.builds:
+            for field in sorted({*own.transfer_format, *theirs.transfer_format}):
+                values = own.transfer_format.get(field), theirs.transfer_format.get(field)
+                if values[0] != values[1]:
+                    raise GroupFailure(
+                        f"{group.name} cannot pair with {other.name}: its {field} is {values[0]}, not {values[1]}"
+                    )
+
+
+def _listens(group: Group) -> bool:
+    return group.record.started is not None and group.record.state is not GroupState.FAILED
+
+
+def _can_pair(one: Group, other: Group) -> bool:
+    return one is not other and one.transfer_format == other.transfer_format
+
+
+def _pairs(groups: Collection[Group]) -> Iterator[tuple[Group, Group]]:
+    ready = [group for group in groups if group.record.state is GroupState.READY]
+    decoders = [group for group in ready if group.record.role is Role.DECODE]
+    for source in ready:
+        if source.record.role is Role.PREFILL:
+            yield from ((source, destination) for destination in decoders if _can_pair(source, destination))

@@ -1,0 +1,55 @@
+"""The `failures`, `rollout` and `placement` sections."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from crossfeed.cluster.deployment.section import Section, SectionConflict
+from crossfeed.cluster.deployment.units import Bandwidth, Duration
+
+_Timeout = Annotated[Duration, Field(gt=0)]
+
+
+class Failures(Section):
+    timeout: Annotated[Duration, Field(ge=1)] = Field(
+        4.0, description="A rank that is silent this long has failed."
+    )
+    step_timeout: _Timeout = Field(
+        300.0, description="A rank that answers, but whose step takes this long, has failed."
+    )
+    transfer_timeout: _Timeout = Field(10.0, description="A KV transfer that stalls this long is given up.")
+    start_timeout: _Timeout = Field(
+        3600.0, description="For a placed group to load its weights and become ready."
+    )
+    max_backoff: Duration = Field(
+        60.0, description="The longest wait before a group that keeps failing is started again."
+    )
+    slow_link: Bandwidth = Field(1e9, description="`status` warns of a KV link that is slower.")
+
+
+class Rollout(Section):
+    max_surge: int = Field(1, ge=0, description="Groups that a role may have above its number.")
+    max_unavailable: int = Field(0, ge=0, description="Ready groups that a role may lack.")
+    max_failures: int = Field(
+        2, ge=1, description="When this many new groups have failed, the change is undone."
+    )
+    drain_timeout: _Timeout = Field(
+        600.0, description="A draining group stops after this long, and its streams fail over."
+    )
+
+    @model_validator(mode="after")
+    def _can_move(self) -> Self:
+        if not self.max_surge and not self.max_unavailable:
+            raise SectionConflict(
+                "max_surge", "is 0, and so is max_unavailable: no group could ever be replaced"
+            )
+        return self
+
+
+class Placement(Section):
+    timeout: _Timeout = Field(
+        600.0, description="For Ray to find a group its nodes, or to have them brought."
+    )
+    devices_per_rank: Annotated[float, Field(ge=0.001, allow_inf_nan=False)] | None = Field(
+        None, description="What a rank asks of Ray: a share of a GPU, or on the CPU a number of cores."
+    )

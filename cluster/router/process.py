@@ -1,0 +1,50 @@
+"""A router from its start to its end, whether alone or as the child of `serve`."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Awaitable, Callable
+
+from crossfeed.cluster.api.admin_api import Admin
+from crossfeed.cluster.api.front_door import FrontDoor
+from crossfeed.cluster.router.dispatcher import Dispatcher
+from crossfeed.cluster.router.settings import RouterSettings
+from crossfeed.cluster.router.upstream import Upstream
+from crossfeed.cluster.signals import StopSignals, first_to_end
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+
+
+async def route(
+    settings: RouterSettings,
+    find_controller: Callable[[FrontDoor], Awaitable[str]],
+    on_ready: Callable[[FrontDoor], None],
+    wait_until_settled: bool = False,
+) -> None:
+    """Returns after a stop signal. `find_controller` is called once the ports are open."""
+    signals, dispatcher = StopSignals(), Dispatcher()
+    upstream = Upstream(dispatcher)
+    door = await FrontDoor.open(settings.door, dispatcher, Admin(dispatcher, upstream))
+
+    async def follow() -> None:
+        await upstream.follow(await find_controller(door), door.prepare)
+
+    async def announce() -> None:
+        while not dispatcher.ready or (wait_until_settled and not upstream.view.status.controller.settled):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        await dispatcher.wait_for_cluster()
+        gc.freeze()
+        on_ready(door)
+        await asyncio.Future()
+
+    async def drain_on_signal() -> None:
+        await signals.asked.wait()
+        await first_to_end(door.drain(settings.drain_seconds), signals.urged.wait())
+
+    try:
+        await first_to_end(follow(), announce(), drain_on_signal())
+    finally:
+        await door.drain(0)
+        await dispatcher.close()

@@ -1,0 +1,33 @@
+"""How a long-running command comes to an end."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+
+class StopSignals:
+    """SIGTERM asks for a graceful stop. Ctrl-C, or a second SIGTERM, urges one at once."""
+
+    def __init__(self) -> None:
+        self.asked, self.urged = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
+
+    def _receive(self, number: int) -> None:
+        if number == signal.SIGINT or self.asked.is_set():
+            self.urged.set()
+        self.asked.set()
+
+
+async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Cancels the others, and raises what it raised."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in ended:
+        task.result()
