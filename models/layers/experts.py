@@ -99,6 +99,7 @@ class MixtureOfExperts:
         gating: Gating = SILU,
     ) -> None:
         self._router, self._shared, self._gating = router, shared, gating
+        self._routed = build.shards.split_tokens(self._route)
         self._local_ids = experts.ids
         self._gate_up, self._down = prepare_experts(experts.gate_up), prepare_experts(experts.down)
         self._all_to_all = build.all_to_all
@@ -110,12 +111,13 @@ class MixtureOfExperts:
         build.declared.expert_services.append(self._serve_peers)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        def routed(hidden: Tensor) -> Tensor:
-            return self._through_experts(self._router(hidden, batch), batch.group_tokens)
-
         if self._shared is None:
-            return routed(hidden)
-        return add_branches(hidden, routed, partial(self._shared, batch=batch))
+            return self._routed(hidden, batch)
+        return add_branches(hidden, partial(self._routed, batch=batch), partial(self._shared, batch=batch))
+
+    def _route(self, hidden: Tensor, batch: Batch) -> Tensor:
+        tokens = self._router(hidden, batch) if len(hidden) else self._no_tokens
+        return self._through_experts(tokens, batch.group_tokens)
 
     def _through_experts(self, tokens: Routed, group_tokens: tuple[int, ...]) -> Tensor:
         received, handle = self._all_to_all.dispatch(tokens, self._local_ids, group_tokens)

@@ -60,9 +60,19 @@ def twins(form, tiny, tmp_path_factory):
     return write_quantised(form, tiny(form.family), tmp_path_factory.mktemp("twins"))
 
 
-def test_a_format_answers_as_transformers_does_on_its_dequantised_twin(twins):
-    case = clear_case(Oracle(twins.plain), length=126, new_tokens=5)
+@pytest.fixture(scope="module")
+def case(twins):
+    return clear_case(Oracle(twins.plain), length=126, new_tokens=5)
+
+
+def test_a_format_answers_as_transformers_does_on_its_dequantised_twin(twins, case):
     OneProcess(twins.quantised, max_step_tokens=70).check(case)
+
+
+@pytest.mark.parametrize("layout", [Layout(2, tensor=2), Layout(pipeline=2)], ids=str)
+def test_a_format_answers_the_same_when_split(ranks, twins, case, layout):
+    """Most of the shards' edges fall inside a block."""
+    ranks.check(twins.quantised, layout, *[case] * layout.replicas)
 
 
 def test_weights_stay_as_small_as_they_are_stored(twins):

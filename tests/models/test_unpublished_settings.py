@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from crossfeed.core.layout import Layout
 from tests.support.cases import cases_for, clear_case
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE
@@ -64,6 +65,11 @@ VARIANTS = {
     "m3-index-values-by-default": Variant(
         "minimax_m3", {"sparse_disable_index_value": ...}, m3_attention([1, 2], **INDEX_VALUES)
     ),
+    "m3-index-values-and-one-kv-head": Variant(
+        "minimax_m3",
+        {"sparse_disable_index_value": ..., "num_key_value_heads": 1},
+        m3_attention([1, 2], **INDEX_VALUES) | m3_attention(range(3), k_proj=(32, 160), v_proj=(32, 160)),
+    ),
     "m3-initial-block": Variant("minimax_m3", {"sparse_init_block": 1}),
     "m3-initial-and-local-blocks": Variant(
         "minimax_m3", {"sparse_init_block": 2, "sparse_local_block": 2, "sparse_topk_blocks": 5}
@@ -86,6 +92,8 @@ VARIANTS = {
     "m3-plain-norms": Variant("minimax_m3", {"use_gemma_norm": False}),
     "m3-no-routing-bias": Variant("minimax_m3", {"use_routing_bias": False}, {".*correction_bias": None}),
 }
+# These have tensors that are split in a way of their own.
+ALSO_SHARDED = re.compile("m3-(index-values-(by|and)|more-index|per_layer|multi_head)")
 
 
 def write_variant(variant, source, folder):
@@ -107,12 +115,14 @@ def test_the_reference_equals_transformers_at_the_published_settings(tiny, oracl
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_setting_gives_the_references_answer(tiny, tmp_path, name):
+def test_a_setting_gives_the_references_answer(ranks, tiny, tmp_path, name):
     source = tiny(VARIANTS[name].family)
     folder = write_variant(VARIANTS[name], source, tmp_path)
     case = clear_case(Reference(folder), length=126, new_tokens=5)
 
     OneProcess(folder, max_step_tokens=53).check(case)
+    if ALSO_SHARDED.match(name):
+        ranks.check(folder, Layout(tensor=2), case)
 
     without_setting = Reference(source).logprobs(case.prompt, case.answer).amax(-1)
     assert (without_setting - torch.tensor(case.logprobs)).abs().max() > 10 * TOLERANCE

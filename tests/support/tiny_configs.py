@@ -151,7 +151,7 @@ CONFIGS = {
         "head_dim": 64,
         "qk_rope_head_dim": 16,
         "q_lora_rank": 80,
-        "o_groups": 3,
+        "o_groups": 2,
         "o_lora_rank": 48,
         "index_topk": 6,
         "hc_mult": 4,
