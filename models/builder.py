@@ -19,7 +19,7 @@ from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.part import Part, TensorShards
 from crossfeed.models.quantized import Quantized, Weight
-from crossfeed.models.split import Size, Split
+from crossfeed.models.split import Size, Split, in_blocks, total
 from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
 
 _READ_AS_BYTES = (torch.int8, torch.uint8, torch.float8_e8m0fnu)  # a numeric cast would ruin these
@@ -90,11 +90,10 @@ class Builder:
         )
         if not stored:
             return self.tensor(f"{name}.weight", outputs, inputs)
-        rows, columns = Split.whole(outputs), Split.whole(inputs)
         # FP4 is for routed experts, whose matrices are not split.
-        shape = (rows, columns.total // 2 if stored.values is Kind.FP4_PAIRS else columns)
-        row_blocks, height = rows.in_blocks(stored.block[0])
-        column_blocks, width = columns.in_blocks(stored.block[1])
+        shape = (outputs, total(inputs) // 2 if stored.values is Kind.FP4_PAIRS else inputs)
+        row_blocks, height = in_blocks(outputs, stored.block[0])
+        column_blocks, width = in_blocks(inputs, stored.block[1])
         return Quantized(
             self._read(f"{name}.weight", shape, stored.values, torch.float8_e4m3fn),
             self._read(f"{name}.{SCALE}", (row_blocks, column_blocks), stored.scales, torch.float32),
@@ -139,8 +138,7 @@ class Builder:
         rows: range | None = None,
     ) -> Tensor:
         splits = {dim: size for dim, size in enumerate(shape) if isinstance(size, Split)}
-        whole = tuple(size.total if isinstance(size, Split) else size for size in shape)
-        stored = self.source.read(self.prefix + name, whole, kind, rows)
+        stored = self.source.read(self.prefix + name, tuple(map(total, shape)), kind, rows)
         dtype = dtype or (torch.float32 if stored.dtype == torch.float32 else self.dtype)
         if stored.dtype in _READ_AS_BYTES and kind is not Kind.FLOAT:
             stored, dtype = stored.view(torch.uint8), torch.uint8

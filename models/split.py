@@ -24,10 +24,6 @@ class Split:
             joined.append(run)
         return cls(total, tuple(joined))
 
-    @classmethod
-    def whole(cls, size: "Size") -> "Split":
-        return size if isinstance(size, Split) else cls(size, (range(size),))
-
     @property
     def first(self) -> int:
         return self.runs[0].start
@@ -69,3 +65,11 @@ class Split:
 
 
 Size = int | Split
+
+
+def total(size: Size) -> int:
+    return size.total if isinstance(size, Split) else size
+
+
+def in_blocks(size: Size, block: int) -> tuple[Size, int]:
+    return size.in_blocks(block) if isinstance(size, Split) else (-(-size // block), block)

@@ -60,6 +60,11 @@ def _print_report(result: "Forecast") -> None:
         f"A rank runs up to {result.max_running:,} requests, and {result.max_step_tokens:,} tokens a step.\n"
     )
     _print_row("each rank", [f"{role.role} {role.groups}x{role.ranks}" for role in result.roles])
+    if any(role.tensor_parallel * role.pipeline_parallel > 1 for role in result.roles):
+        _print_row(
+            "tensor x pipeline",
+            [f"{role.tensor_parallel} x {role.pipeline_parallel}" for role in result.roles],
+        )
     for label, field in _ROWS.items():
         values = [getattr(role.each_rank, field) for role in result.roles]
         show = format_bytes if field.endswith("bytes") else "{:,}".format
@@ -88,8 +93,17 @@ def _explain_misfit(result: "Forecast") -> str:
     ]
     layout = result.smallest_layout
     if layout is None:
-        return "\n".join([*lines, f"No number of ranks per group fits on {result.gpu} with these limits."])
-    advice = f"The smallest layout that fits has {layout.ranks} rank(s) per group"
-    if layout.max_step_tokens != result.max_step_tokens:
-        advice += f" and limits.max_step_tokens={layout.max_step_tokens}"
+        return "\n".join([*lines, f"No layout fits on {result.gpu} with these limits."])
+    misfit = next(role for role in result.roles if role.each_rank.problem)
+    changes = [
+        f"{section}.{key}={getattr(layout, key)}"
+        for section, key, asked in (
+            (misfit.role, "tensor_parallel", misfit.tensor_parallel),
+            (misfit.role, "pipeline_parallel", misfit.pipeline_parallel),
+            ("limits", "max_step_tokens", result.max_step_tokens),
+        )
+        if getattr(layout, key) != asked
+    ]
+    advice = f"the smallest layout that fits has {layout.ranks} rank(s) per group"
+    advice = f"With {' and '.join(changes)}, {advice}" if changes else advice.capitalize()
     return "\n".join([*lines, f"{advice}, with a KV cache of {layout.kv_tokens:,} tokens on each rank."])

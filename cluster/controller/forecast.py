@@ -3,17 +3,25 @@
 The dataclasses' fields are the keys of `crossfeed check --json`, and so are public.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from crossfeed.cluster.controller.gpus import Gpu
-from crossfeed.cluster.controller.native_blueprint import NativeBlueprint, group_sizes
+from crossfeed.cluster.controller.native_blueprint import NativeBlueprint
+from crossfeed.cluster.deployment import GroupLayout
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
+from crossfeed.core.memory import DeviceBudget, rank_buffers
+from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
-from crossfeed.core.state import ITEM_BYTES
+from crossfeed.core.state import ITEM_BYTES, StateLayout
 from crossfeed.models.config import ExpertsConfig
+from crossfeed.models.model import Model
 from crossfeed.models.platform import CPU, CUDA
 
 _SMALLEST_SUGGESTED_STEP = 512  # tokens
+_SUGGESTED_DEGREES = (2, 4, 8)  # of tensor and of pipeline parallelism; a node has 8 GPUs
 
 # Working memory, in rows as wide as the hidden state.
 _ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
@@ -24,7 +32,7 @@ _SAMPLING_BYTES_PER_LOGIT = 48  # copies in float32, and a sort's order
 
 @dataclass(frozen=True)
 class RankMemory:
-    """One rank, alone on its device."""
+    """One rank, alone on its device. Of a pipeline's stages, it is the one with the least room."""
 
     weight_bytes: int
     ring_bytes: int
@@ -41,12 +49,16 @@ class RoleForecast:
     role: str
     groups: int
     ranks: int
+    tensor_parallel: int
+    pipeline_parallel: int
     each_rank: RankMemory
 
 
 @dataclass(frozen=True)
-class Layout:
+class Suggestion:
     ranks: int
+    tensor_parallel: int
+    pipeline_parallel: int
     max_step_tokens: int
     kv_tokens: int
 
@@ -54,6 +66,7 @@ class Layout:
 @dataclass(frozen=True)
 class Forecast:
     model: str
+    engine: str
     dtype: str
     kv_bytes_per_token: int
     max_context: int
@@ -63,80 +76,126 @@ class Forecast:
     gpu_usable_bytes: int | None
     roles: list[RoleForecast]
     fits: bool | None  # None without a GPU
-    smallest_layout: Layout | None  # only if this one does not fit, and another does
+    smallest_layout: Suggestion | None  # for the first role that does not fit, if another layout does
 
 
 def forecast(blueprint: NativeBlueprint, gpu: Gpu | None) -> Forecast:
-    deployment, layout = blueprint.deployment, blueprint.state_layout
+    deployment = blueprint.deployment
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
     limits = blueprint.scheduler_limits(CPU if deployment.device == "cpu" else CUDA)
+    sections: dict[str, GroupLayout] = {role.value: getattr(deployment, role) for role in Role}
     roles = [
         RoleForecast(
-            role.value,
-            sum(other.role is role for other in blueprint.groups),
-            group.ranks,
-            _rank_memory(blueprint, limits, group.ranks, group.rank_weight_bytes, gpu),
+            role,
+            section.groups,
+            section.ranks,
+            section.tensor_parallel,
+            section.pipeline_parallel,
+            _Group(blueprint, section).fullest_rank(limits, gpu),
         )
-        for role, group in {group.role: group for group in blueprint.groups}.items()
+        for role, section in sections.items()
+        if section.groups
     ]
     pools = [role.each_rank.kv_tokens for role in roles if role.each_rank.kv_tokens]
-    fits = not any(role.each_rank.problem for role in roles)
+    misfits = [sections[role.role] for role in roles if role.each_rank.problem]
+    whole = StateLayout(blueprint.checkpoint.whole_states(blueprint.dtype), limits.page_size)
     return Forecast(
         model=deployment.model,
+        engine="native",
         dtype=blueprint.dtype,
-        kv_bytes_per_token=layout.page_bytes // layout.page_size,
+        kv_bytes_per_token=whole.page_bytes // whole.page_size,
         max_context=min([limits.max_context, *pools]),
         max_running=limits.max_running,
         max_step_tokens=limits.max_step_tokens,
         gpu=gpu.name if gpu else None,
         gpu_usable_bytes=gpu.usable_bytes if gpu else None,
         roles=roles,
-        fits=fits if gpu else None,
-        smallest_layout=_smallest_layout(blueprint, limits, gpu) if gpu and not fits else None,
+        fits=not misfits if gpu else None,
+        smallest_layout=_smallest_layout(blueprint, misfits[0], limits, gpu) if gpu and misfits else None,
     )
 
 
-def _rank_memory(
-    blueprint: NativeBlueprint, limits: SchedulerLimits, ranks: int, weight_bytes: int, gpu: Gpu | None
-) -> RankMemory:
-    buffers, working = blueprint.buffers(limits), _working_bytes(blueprint, limits, ranks)
-    memory = RankMemory(weight_bytes, buffers.rings, buffers.sampler, buffers.page_table, working)
-    if gpu is None:
-        return memory
-    try:
-        budget = blueprint.budget(gpu.name, gpu.usable_bytes, [weight_bytes], limits)
-        free_when_loaded = gpu.usable_bytes - weight_bytes - buffers.sampler - buffers.page_table - working
-        pages = blueprint.pool_pages(budget, free_when_loaded)
-    except SetupError as error:
-        return replace(memory, problem=str(error))
-    return replace(
-        memory, kv_bytes=pages * blueprint.state_layout.page_bytes, kv_tokens=pages * limits.page_size
-    )
+class _Group:
+    """Raises SetupError if the model cannot take the layout."""
+
+    def __init__(self, blueprint: NativeBlueprint, section: GroupLayout) -> None:
+        self._blueprint, self.layout = blueprint, section.layout
+        experts = section.expert_settings(blueprint.deployment.experts)
+        self.stages = blueprint.checkpoint.outline_stages(blueprint.dtype, self.layout, experts)
+
+    def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
+        ranks = (self._rank(stage, limits, gpu) for stage in self.stages)
+        return min(ranks, key=lambda rank: (rank.kv_tokens or 0, -rank.weight_bytes))
+
+    def _rank(self, stage: Model, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
+        deployment, state = self._blueprint.deployment, StateLayout(stage.states, limits.page_size)
+        buffers, working = rank_buffers(limits, state, stage.vocab_size), self._working_bytes(stage, limits)
+        memory = RankMemory(stage.weight_bytes, buffers.rings, buffers.sampler, buffers.page_table, working)
+        if gpu is None:
+            return memory
+        budget = DeviceBudget(
+            gpu.name, gpu.usable_bytes, deployment.limits.memory_fraction, (stage.weight_bytes,), buffers
+        )
+        free = gpu.usable_bytes - stage.weight_bytes - buffers.sampler - buffers.page_table - working
+        try:
+            budget.check_weights_fit()
+            pages = budget.pages_per_rank(
+                free, state.page_bytes, state.page_size, deployment.limits.max_context
+            )
+        except SetupError as error:
+            return replace(memory, problem=str(error))
+        if cap := deployment.cache.max_tokens:
+            pages = min(pages, cap // state.page_size)
+        return replace(memory, kv_bytes=pages * state.page_bytes, kv_tokens=pages * state.page_size)
+
+    def _working_bytes(self, stage: Model, limits: SchedulerLimits) -> int:
+        """The largest step's. It grows with the replicas, whose tokens the torch all-to-all brings to each rank."""
+        config, layout = self._blueprint.checkpoint.config, self.layout
+        rows: float = _ROWS_PER_TOKEN
+        if isinstance(config, ExpertsConfig) and stage.expert_services:
+            exchange = _ROWS_PER_EXCHANGE * (layout.expert_ranks > 1)
+            rows += layout.replicas * (_ROWS_PER_CHOICE * config.num_experts_per_tok + exchange)
+        forward = int(rows * limits.max_step_tokens * config.hidden_size * ITEM_BYTES[self._blueprint.dtype])
+        return (
+            forward + stage.part.is_last * limits.max_running * config.vocab_size * _SAMPLING_BYTES_PER_LOGIT
+        )
 
 
-def _working_bytes(blueprint: NativeBlueprint, limits: SchedulerLimits, ranks: int) -> int:
-    """The largest step's. The torch all-to-all brings a rank every token of its group, so this grows with it."""
-    config = blueprint.checkpoint.config
-    rows: float = _ROWS_PER_TOKEN
+def _smallest_layout(
+    blueprint: NativeBlueprint, asked: GroupLayout, limits: SchedulerLimits, gpu: Gpu
+) -> Suggestion | None:
+    """The fewest ranks that fit. Only if no number does are steps shortened, and after that, replicas widened."""
+    for replica in _ever_wider(asked.layout):
+        groups, step = _groups_that_hold_the_weights(blueprint, asked, replica, gpu), limits.max_step_tokens
+        while groups and step >= min(limits.max_step_tokens, _SMALLEST_SUGGESTED_STEP):
+            for group in groups:
+                if tokens := group.fullest_rank(replace(limits, max_step_tokens=step), gpu).kv_tokens:
+                    return Suggestion(group.layout.ranks, replica.tensor, replica.pipeline, step, tokens)
+            step //= 2
+    return None
+
+
+def _ever_wider(asked: Layout) -> Iterator[Layout]:
+    for pipeline in (asked.pipeline, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.pipeline)):
+        for tensor in (asked.tensor, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.tensor)):
+            yield Layout(1, tensor, pipeline)
+
+
+def _groups_that_hold_the_weights(
+    blueprint: NativeBlueprint, asked: GroupLayout, replica: Layout, gpu: Gpu
+) -> list[_Group]:
+    """Made of such replicas, the fewest first."""
+    config, groups = blueprint.checkpoint.config, []
+    copies = replica.tensor
     if isinstance(config, ExpertsConfig):
-        rows += ranks * (_ROWS_PER_CHOICE * config.num_experts_per_tok + _ROWS_PER_EXCHANGE * (ranks > 1))
-    forward = int(rows * limits.max_step_tokens * config.hidden_size * ITEM_BYTES[blueprint.dtype])
-    return forward + limits.max_running * config.vocab_size * _SAMPLING_BYTES_PER_LOGIT
-
-
-def _smallest_layout(blueprint: NativeBlueprint, limits: SchedulerLimits, gpu: Gpu) -> Layout | None:
-    """The fewest ranks that fit. Only if no number does are shorter steps tried."""
+        copies = config.experts + blueprint.deployment.experts.redundant
     # Widest first: a narrow group's outline is slow to build, and is not needed once the weights overflow.
-    weights = {}
-    for ranks in reversed(group_sizes(blueprint.checkpoint)):
-        weights[ranks] = blueprint.checkpoint.outline(blueprint.dtype, ranks).weight_bytes
-        if weights[ranks] > gpu.usable_bytes:
-            break
-    while True:
-        for ranks in sorted(weights):
-            if tokens := _rank_memory(blueprint, limits, ranks, weights[ranks], gpu).kv_tokens:
-                return Layout(ranks, limits.max_step_tokens, tokens)
-        if limits.max_step_tokens // 2 < _SMALLEST_SUGGESTED_STEP:
-            return None
-        limits = replace(limits, max_step_tokens=limits.max_step_tokens // 2)
+    for replicas in (count for count in range(copies, 0, -1) if copies % (count * replica.tensor) == 0):
+        keys = {"tensor_parallel": replica.tensor, "pipeline_parallel": replica.pipeline}
+        with suppress(SetupError):
+            group = _Group(blueprint, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))
+            if any(stage.weight_bytes > gpu.usable_bytes for stage in group.stages):
+                break
+            groups.append(group)
+    return groups[::-1]

@@ -13,6 +13,8 @@ TOTAL_MIB = {
     "h200": 143771,
     "l40s": 46068,
     "mi300x": 196592,
+    "mi325x": 262128,
+    "mi355x": 294896,
 }
 _RESERVED_MIB = 1280  # about what the driver and a process's context take before a rank looks
 

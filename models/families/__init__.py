@@ -33,7 +33,8 @@ def _find_family(model_type: object, architectures: list[str]) -> Family:
     if not matches:
         supported = ", ".join(family.model_types[0] for family in FAMILIES)
         raise SetupError(
-            f"unsupported model: model_type is {model_type!r}, and the supported types are {supported}"
+            f"unsupported model: model_type is {model_type!r}, and the supported types are {supported}; "
+            "for any other model, use --engine vllm"
         )
     return matches[0]
 

@@ -5,8 +5,9 @@ import torch
 
 from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.core.memory import Buffers, DeviceBudget
-from crossfeed.models.checkpoint import Checkpoint
+from crossfeed.core.layout import Layout
+from crossfeed.core.memory import Buffers, DeviceBudget, rank_buffers
+from crossfeed.core.state import StateLayout
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner import Runner
@@ -52,6 +53,8 @@ def test_without_a_gpu_a_file_is_validated_and_sized(cli, folder, tmp_path):
     [
         (["--decode=1x5"], "decode.ranks: 32 experts do not divide among 5 ranks"),
         (["--set=limits.max_context=200000"], "more than the model's max_position_embeddings"),
+        (["--decode=1x3", "--set=decode.tensor_parallel=3"], "decode.tensor_parallel: 3 does not divide"),
+        (["--prefill=1x25", "--set=prefill.pipeline_parallel=25"], "prefill.pipeline_parallel: 25 is more"),
         (["--gpu=t4"], "unknown GPU 't4'; the known ones are a100"),
         (["--gpu=h200", "--set=device=cpu"], "the deployment's device is cpu"),
     ],
@@ -81,7 +84,8 @@ def test_the_pool_bounds_the_context_and_max_tokens_bounds_the_pool(check):
 @pytest.mark.parametrize(("gpu", "step_tokens_suffice"), [("h200", True), ("h100", False)])
 def test_the_suggested_layout_fits_and_a_smaller_one_does_not(check, gpu, step_tokens_suffice):
     code, result, err = check("deepseek-v3", f"--gpu={gpu}", *decode_only(4))
-    ranks, step_tokens, kv_tokens = result["smallest_layout"].values()
+    ranks, tensor, pipeline, step_tokens, kv_tokens = result["smallest_layout"].values()
+    assert (tensor, pipeline) == (1, 1)
     assert (code, result["fits"], step_tokens == 8192) == (1, False, step_tokens_suffice)
     assert "decode does not fit" in err and "the weights need" in err and f"has {ranks} rank(s)" in err
     assert ("limits.max_step_tokens" in err) != step_tokens_suffice
@@ -92,21 +96,38 @@ def test_the_suggested_layout_fits_and_a_smaller_one_does_not(check, gpu, step_t
     assert check("deepseek-v3", *settings, *decode_only(ranks // 2))[0] == 1
 
 
-def test_when_no_layout_fits_it_says_so_from_few_outlines(cli, folder, monkeypatch):
-    built, outline = [], Checkpoint.outline
-    monkeypatch.setattr(Checkpoint, "outline", lambda *given: built.append(given[2]) or outline(*given))
-    code, out, err = cli("check", folder("deepseek-v3"), "--gpu=a100-40gb", *decode_only(64))
-    assert code == 1 and "weights" in out and "No number of ranks per group fits on a100-40gb" in err
-    assert min(built) == 16
+def test_shards_and_stages_divide_the_weights_and_the_cache(check, cli, folder):
+    split = ("--decode=1x4", "--set=decode.tensor_parallel=2", "--set=decode.pipeline_parallel=2")
+    code, result, _ = check("granite-1b", "--gpu=mi355x", *split)
+    whole, quarter = (role["each_rank"] for role in result["roles"])
+    assert (code, result["kv_bytes_per_token"]) == (0, 49_152)
+    assert quarter["kv_bytes"] == quarter["kv_tokens"] * 49_152 // 4
+    assert quarter["weight_bytes"] == pytest.approx(whole["weight_bytes"] / 4, rel=0.05)
+    assert "tensor x pipeline 1 x 1 2 x 2" in " ".join(cli("check", folder("granite-1b"), *split)[1].split())
+
+
+def test_a_dense_model_too_large_for_one_gpu_is_given_shards(cli, tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "head_dim": 128}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
+    arguments = ("check", write_config(tmp_path, CONFIGS["llama"] | sizes | heads), "--gpu=l40s")
+    code, _, err = cli(*arguments, *decode_only(1))
+    assert code == 1 and "With decode.tensor_parallel=4, the smallest layout that fits has 4 rank(s)" in err
+    assert cli(*arguments, *decode_only(4), "--set=decode.tensor_parallel=4")[0] == 0
+
+
+def test_when_no_layout_fits_it_says_so(cli, folder):
+    code, out, err = cli("check", folder("granite"), "--gpu=h100", "--set=limits.memory_fraction=0.0001")
+    assert code == 1 and "weights" in out and "No layout fits on h100" in err
 
 
 def test_buffers_are_what_a_rank_allocates(folder):
     blueprint = sketch(Deployment(model=str(folder("deepseek_v4")), limits={"max_running": 5}))
-    limits = blueprint.scheduler_limits(CPU)
-    pool = StatePool(blueprint.state_layout, 0, CPU.device, limits.rings)
-    runner = Runner(blueprint.checkpoint.outline("float32", 1), pool, limits, CPU)
+    limits, model = blueprint.scheduler_limits(CPU), blueprint.checkpoint.outline("float32", Layout())
+    pool = StatePool(StateLayout(model.states, limits.page_size), 0, CPU.device, limits.rings)
+    runner = Runner(model, pool, limits, CPU)
     sampler = sum(held.nbytes for held in vars(runner._sampler).values() if isinstance(held, torch.Tensor))
-    assert blueprint.buffers(limits) == (pool.rings.nbytes, sampler, runner._inputs._page_table.nbytes)
+    allocated = (pool.rings.nbytes, sampler, runner._inputs._page_table.nbytes)
+    assert rank_buffers(limits, pool.layout, model.vocab_size) == allocated
 
 
 def test_buffers_count_even_where_the_free_memory_does_not_show_them():
