@@ -34,10 +34,10 @@ _PAGE_SIZE, _POOL_TOKENS = 32, 256 * 1400
 class CountsExperts(SingleRank):
     counts = None  # a list, while counting
 
-    def dispatch(self, tokens, local_experts, group_tokens):
+    def dispatch(self, tokens, slots, group_tokens):
         if self.counts is not None:
             self.counts.append(len(tokens.expert_ids.unique()))
-        return tokens, None
+        return super().dispatch(tokens, slots, group_tokens)
 
 
 class BareEngine:

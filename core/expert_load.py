@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from crossfeed.core.pulse import ExpertReport
 
-_HALF_LIFE = 500_000  # choices of an expert, in one layer
+_HALVED_BY = 500_000  # choices of an expert, in one layer
 
 
 class LayerTally(NamedTuple):
@@ -29,8 +29,7 @@ class RecentLoad:
         """Takes what each rank has counted since it was last asked. None if no rank has experts."""
         for tally in tallies:
             for number, new in (tally or {}).items():
-                kept = 0.5 ** (new.tokens.sum() / _HALF_LIFE)
-                old = self._layers.get(number)
+                old, kept = self._layers.get(number), fading(new.tokens)
                 self._layers[number] = (
                     LayerTally(old.tokens * kept + new.tokens, old.work * kept + new.work) if old else new
                 )
@@ -41,6 +40,11 @@ class RecentLoad:
             [layer.tokens.round().astype(int).tolist() for layer in layers],
             imbalance(np.stack([layer.work for layer in layers])),
         )
+
+
+def fading(new_tokens: NDArray[np.float64]) -> float:
+    """What is kept of a layer's earlier counts when these are added."""
+    return float(_HALVED_BY / (_HALVED_BY + new_tokens.sum()))
 
 
 def imbalance(work: NDArray[np.float64]) -> float:

@@ -1,14 +1,19 @@
-"""The one module that knows how a CPU differs from a GPU."""
+"""The one module that knows how a CPU differs from a GPU. To torch, and so here, an AMD GPU is `cuda` too."""
 
 import ctypes
+import functools
 import socket
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import torch
 
 from crossfeed.core.errors import SetupError
+
+Vendor = Literal["cpu", "nvidia", "amd"]
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,29 @@ class Platform:
         """What a rank's process must start with. Huge pages speed up both loading and reading the weights."""
         return {} if self is CUDA else {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
+    @property
+    def vendor(self) -> Vendor:
+        return "cpu" if self is not CUDA else "amd" if torch.version.hip else "nvidia"
+
+    @property
+    def nixl_module(self) -> str:
+        """NIXL's front package would pick its CUDA build on ROCm too, where both are installed."""
+        return "nixl_rocm" if self.vendor == "amd" else "nixl"
+
+    def architecture(self) -> str:
+        """Such as sm90 or gfx942."""
+        return _architecture(self.device)
+
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self is CUDA else "CPU"
+
     def check_available(self) -> None:
         if self is CUDA and not torch.cuda.is_available():
             raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+        if self.vendor == "amd" and not find_spec(self.nixl_module):
+            raise SetupError(
+                "an AMD GPU needs NIXL's ROCm build, the package nixl_rocm, which is not installed"
+            )
 
     def attach_thread(self) -> None:
         """UCX uses the GPU through the calling thread's context."""
@@ -65,7 +90,22 @@ PLATFORMS = {platform.kind: platform for platform in (CPU, CUDA)}
 
 
 def built_for_gpu() -> bool:
-    return torch.version.cuda is not None
+    return torch.version.cuda is not None or torch.version.hip is not None
+
+
+def fp8_dtype(device: torch.device) -> torch.dtype:
+    """The FP8 format that the device converts by itself."""
+    return torch.float8_e4m3fnuz if _architecture(device) == "gfx942" else torch.float8_e4m3fn
+
+
+@functools.cache
+def _architecture(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]  # features follow, as in gfx942:sramecc+:xnack-
+    return f"sm{properties.major}{properties.minor}"
 
 
 def _free_in_container(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:

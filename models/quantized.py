@@ -9,12 +9,14 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 
+_MINUS_ZERO = 0x80
+
 
 @dataclass(frozen=True)
 class Quantized:
     """weight = value * the scale of its block. Blocks at the edges may be partial."""
 
-    values: Tensor  # [..., out, in] float8_e4m3fn, or [..., out, in / 2] uint8 with two FP4 values each
+    values: Tensor  # [..., out, in] FP8, or [..., out, in / 2] uint8 with two FP4 values each
     scales: Tensor  # [..., row blocks, column blocks]: float32, or uint8 for 2 ** (byte - 127)
     block: tuple[int, int]
 
@@ -55,6 +57,18 @@ def stack(weights: Sequence[Weight]) -> Weight:
     return Quantized(
         _stack([part.values for part in parts]), _stack([part.scales for part in parts]), parts[0].block
     )
+
+
+def in_fp8_format(weight: Quantized, fp8: torch.dtype) -> Quantized:
+    """The same numbers in a GPU's own FP8 format. May overwrite `weight`.
+
+    In e4m3fnuz the same bits are worth half as much, and those of minus zero stand for NaN.
+    """
+    if weight.values.dtype != torch.float8_e4m3fn or fp8 != torch.float8_e4m3fnuz:
+        return weight
+    bits = weight.values.view(torch.uint8)
+    doubled = weight.scales + 1 if weight.scales.dtype == torch.uint8 else weight.scales * 2
+    return Quantized(bits.masked_fill_(bits == _MINUS_ZERO, 0).view(fp8), doubled, weight.block)
 
 
 def _by_kind(weights: Sequence[Weight]) -> tuple[list[Tensor], list[Quantized]]:

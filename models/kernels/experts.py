@@ -10,16 +10,28 @@ from crossfeed.models.kernels.cpu_matrix import pack_together
 from crossfeed.models.kernels.linear import Matrix, linear, prepare_matrix
 from crossfeed.models.kernels.sixteen_bit import SixteenBit
 from crossfeed.models.kernels.twin import triton_on_gpu
-from crossfeed.models.quantized import Weight
+from crossfeed.models.quantized import Quantized, Weight
 
 ExpertMatrices = Weight | SixteenBit | Sequence[Matrix]  # [experts, out, in]
 
 
-def prepare_experts(weights: Weight) -> ExpertMatrices:
-    """Takes [experts, out, in] as stored. Returns it in the form that `expert_mlp` reads fastest."""
+def prepare_experts(weights: Weight, movable: bool = False) -> ExpertMatrices:
+    """Takes [experts, out, in] as stored. Returns it in the form that `expert_mlp` reads fastest.
+
+    With `movable`, that is one which `stored_tensors` can take apart.
+    """
     if isinstance(weights, Tensor) and weights.is_cpu:
-        return pack_together(weights) or [prepare_matrix(matrix) for matrix in weights]
+        return pack_together(weights) or (weights if movable else [prepare_matrix(each) for each in weights])
     return weights
+
+
+def stored_tensors(matrices: ExpertMatrices) -> list[Tensor]:
+    """Each is [experts, ...]. Writing to them replaces an expert in place."""
+    if isinstance(matrices, Quantized):
+        return [matrices.values, matrices.scales]
+    stored = matrices.weights if isinstance(matrices, SixteenBit) else matrices
+    assert isinstance(stored, Tensor), "these experts were not prepared to be moved"
+    return [stored]
 
 
 @triton_on_gpu
@@ -45,6 +57,22 @@ def expert_mlp(
     activations = swiglu(_grouped_linear(hidden.index_select(0, tokens), gate_up, counts), gating)
     weighted = _grouped_linear(activations, down, counts) * weights[tokens, choices, None]
     return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, weighted).to(hidden.dtype)
+
+
+@triton_on_gpu
+def expert_mlp_by_expert(
+    hidden: Tensor, counts: Tensor, gate_up: ExpertMatrices, down: ExpertMatrices, gating: Gating = SILU
+) -> Tensor:
+    """For rows that come sorted: each expert's output for its first `counts` rows. The rest is undefined.
+
+    hidden and the result: [experts, capacity, hidden]; counts: [experts], int32
+    """
+    output = torch.empty_like(hidden)
+    is_used = torch.arange(hidden.shape[1], device=hidden.device) < counts[:, None]
+    if is_used.any():
+        activations = swiglu(_grouped_linear(hidden[is_used], gate_up, counts.tolist()), gating)
+        output[is_used] = _grouped_linear(activations, down, counts.tolist())
+    return output
 
 
 def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, counts: list[int]) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.core.sequence import PADDING_SLOT
 from crossfeed.models.config import Scoring
 from crossfeed.models.kernels.twin import triton_on_gpu
 
@@ -20,9 +21,23 @@ class Routing(NamedTuple):
     group_top: int = 1  # a group is ranked by the sum of this many of its best
 
 
+class Ledger(NamedTuple):
+    """Where the choices are counted, and by which id each expert's copies go. Padding is not counted."""
+
+    counts: Tensor  # [stripes, experts], int64. Their sum counts: tokens on one stripe contend for it.
+    copies: Tensor | None  # [experts, 1 + most copies], int32: their number, then their ids
+    slots: Tensor  # [tokens], as in the batch
+    positions: Tensor  # [tokens]. With its slot, this picks a token's copy.
+
+
 @triton_on_gpu
 def route(
-    hidden: Tensor, router: Tensor, rule: Routing, bias: Tensor | None = None, fixed_ids: Tensor | None = None
+    hidden: Tensor,
+    router: Tensor,
+    rule: Routing,
+    bias: Tensor | None = None,
+    fixed_ids: Tensor | None = None,
+    ledger: Ledger | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The bias steers the choice, but the weights come from the scores alone.
 
@@ -37,7 +52,17 @@ def route(
     weights = scores.gather(1, expert_ids)
     if rule.normalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if ledger is not None:
+        expert_ids = _enter(expert_ids, ledger)
     return expert_ids.to(torch.int32), weights * rule.scale
+
+
+def _enter(expert_ids: Tensor, ledger: Ledger) -> Tensor:
+    counts, copies, slots, positions = ledger
+    counts[0] += expert_ids[slots != PADDING_SLOT].flatten().bincount(minlength=counts.shape[1])
+    if copies is None:
+        return expert_ids
+    return copies[expert_ids, 1 + (slots + positions)[:, None] % copies[expert_ids, 0]]
 
 
 def _score(logits: Tensor, scoring: Scoring) -> Tensor:

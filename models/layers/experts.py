@@ -1,5 +1,6 @@
 """The mixture-of-experts layer, with its routed experts spread over the ranks of a group."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -7,15 +8,16 @@ import torch
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.expert_placement import first_experts
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.kernels.activation import SILU, Gating
 from crossfeed.models.kernels.branches import add_branches
-from crossfeed.models.kernels.experts import expert_mlp, prepare_experts
-from crossfeed.models.kernels.routing import Routing, route
+from crossfeed.models.kernels.routing import Ledger, Routing, route
 from crossfeed.models.layers.mlp import SPELT_OUT, GatedMLP, MLPNames
 from crossfeed.models.parallel import Routed
+from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.quantized import Weight, format_of, join_rows, stack
 
 
@@ -40,16 +42,15 @@ class Router:
             min(group_top, config.experts // config.n_group),
         )
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Routed:
-        fixed = None if self._by_token_id is None else self._by_token_id.index_select(0, batch.token_ids)
+    def __call__(self, hidden: Tensor, token_ids: Tensor, ledger: Ledger) -> Routed:
+        fixed = None if self._by_token_id is None else self._by_token_id.index_select(0, token_ids)
         precise = hidden.to(self._weight.dtype)  # rounding a float32 router would change some choices
-        return Routed(hidden, *route(precise, self._weight, self.rule, self._bias, fixed))
+        return Routed(hidden, *route(precise, self._weight, self.rule, self._bias, fixed, ledger))
 
 
 class LocalExperts(NamedTuple):
     """This rank's share of a layer's routed experts."""
 
-    ids: range
     gate_up: Weight  # [local experts, gate | up, hidden]
     down: Weight  # [local experts, hidden, width]
 
@@ -60,7 +61,7 @@ class LocalExperts(NamedTuple):
         """From a tensor for each expert, as published, or from the stacks that transformers may save."""
         if build.stored_shape("gate_up_proj"):
             return cls.load_stacked(build, config, width, "gate_up_proj", "down_proj")
-        ids, hidden = build.local_experts(config.experts), config.hidden_size
+        ids, hidden = _own_experts(build, config), config.hidden_size
 
         def stacked(name: str, outputs: int, inputs: int) -> Weight:
             matrices = {
@@ -74,15 +75,14 @@ class LocalExperts(NamedTuple):
             return stack(list(matrices.values()))
 
         gate_up = join_rows([stacked(names.gate, width, hidden), stacked(names.up, width, hidden)])
-        return cls(ids, gate_up, stacked(names.down, hidden, width))
+        return cls(gate_up, stacked(names.down, hidden, width))
 
     @classmethod
     def load_stacked(
         cls, build: Builder, config: ExpertsConfig, width: int, gate_up: str, down: str
     ) -> "LocalExperts":
-        ids, hidden = build.local_experts(config.experts), config.hidden_size
+        ids, hidden = _own_experts(build, config), config.hidden_size
         return cls(
-            ids,
             build.tensor(gate_up, config.experts, 2 * width, hidden, rows=ids),
             build.tensor(down, config.experts, hidden, width, rows=ids),
         )
@@ -98,35 +98,50 @@ class MixtureOfExperts:
         shared: GatedMLP | None = None,
         gating: Gating = SILU,
     ) -> None:
-        self._router, self._shared, self._gating = router, shared, gating
-        self._routed = build.shards.split_tokens(self._route)
-        self._local_ids = experts.ids
-        self._gate_up, self._down = prepare_experts(experts.gate_up), prepare_experts(experts.down)
-        self._all_to_all = build.all_to_all
+        self._router, self._shared, self._shards = router, shared, build.shards
+        self._is_alone = build.all_to_all.ranks == 1
+        self._experts = ExpertLayer(
+            build.layer,
+            config.experts,
+            experts,
+            gating,
+            build.all_to_all,
+            build.expert_settings,
+            build.device,
+        )
         self._no_tokens = Routed(
             torch.empty(0, config.hidden_size, dtype=build.dtype, device=build.device),
             torch.empty(0, router.rule.top_k, dtype=torch.int32, device=build.device),
             torch.empty(0, router.rule.top_k, dtype=torch.float32, device=build.device),
         )
+        build.declared.expert_layers.append(self._experts)
         build.declared.expert_services.append(self._serve_peers)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         if self._shared is None:
-            return self._routed(hidden, batch)
-        return add_branches(hidden, partial(self._routed, batch=batch), partial(self._shared, batch=batch))
+            return self._send(hidden, batch)()
+        if self._is_alone:
+            return add_branches(hidden, lambda x: self._send(x, batch)(), partial(self._shared, batch=batch))
+        routed = self._send(hidden, batch)
+        shared = self._shared(hidden, batch)  # while the tokens travel
+        return routed() + shared
 
-    def _route(self, hidden: Tensor, batch: Batch) -> Tensor:
-        tokens = self._router(hidden, batch) if len(hidden) else self._no_tokens
-        return self._through_experts(tokens, batch.group_tokens)
-
-    def _through_experts(self, tokens: Routed, group_tokens: tuple[int, ...]) -> Tensor:
-        received, handle = self._all_to_all.dispatch(tokens, self._local_ids, group_tokens)
-        return self._all_to_all.combine(
-            expert_mlp(*received, self._gate_up, self._down, self._gating), handle
-        )
+    def _send(self, hidden: Tensor, batch: Batch) -> Callable[[], Tensor]:
+        """Each tensor shard takes some of the tokens, which may be none."""
+        rows = self._shards.own_rows(len(hidden))
+        tokens = self._no_tokens
+        if rows.start < rows.stop:
+            tokens = self._router(hidden[rows], batch.token_ids[rows], self._experts.ledger(batch, rows))
+        outputs = self._experts.send(tokens, self._shards.spread(batch.group_tokens))
+        return lambda: self._shards.as_summand(outputs(), len(hidden))
 
     def _serve_peers(self, group_tokens: tuple[int, ...]) -> None:
-        self._through_experts(self._no_tokens, group_tokens)
+        self._experts.send(self._no_tokens, group_tokens)()
+
+
+def _own_experts(build: Builder, config: ExpertsConfig) -> range:
+    peers = build.all_to_all
+    return first_experts(config.experts, build.expert_settings.redundant, peers.rank, peers.ranks)
 
 
 def shared_experts(

@@ -1,9 +1,14 @@
-"""The contract by which tokens reach their experts and come back."""
+"""The contract by which tokens reach their experts and come back. `contract.py` checks it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
+
+T = TypeVar("T")
+Wait = Callable[[], T]  # ends an exchange that has begun; to be called once
 
 
 class Routed(NamedTuple):
@@ -14,10 +19,33 @@ class Routed(NamedTuple):
     weights: Tensor  # [tokens, top_k], float32
 
 
-class AllToAll(Protocol):
-    """Every rank calls `dispatch` and `combine` for every expert layer, in order, even with no tokens.
+class ByExpert(NamedTuple):
+    """Rows that arrive sorted by local expert. The back end weighs their outputs itself."""
 
-    Neither may wait for the device on the host, so that a step can be captured in a graph.
+    hidden: Tensor  # [local experts, capacity, hidden]
+    counts: Tensor  # [local experts], int32; later rows are undefined
+
+
+Arrival = tuple[Routed | ByExpert, Any]  # this rank's rows, with local ids, and a handle for `combine`
+
+
+class Traffic(NamedTuple):
+    """What a back end must be able to carry."""
+
+    hidden: int
+    top_k: int
+    slots: int  # experts on each rank; ids number them rank by rank
+    dtype: torch.dtype
+    most_tokens: int  # from one rank at once
+    most_decodes: int  # the same, in a step that may be captured in a graph
+    fp8: bool = False  # on the way to the experts
+    at_once: int = 1  # how many batches may be between `dispatch` and the end of `combine`
+
+
+class AllToAll(Protocol):
+    """Every rank calls `dispatch` and `combine` for every expert layer, in the same order, even with no tokens.
+
+    Both begin an exchange and return. Whatever is computed before the wait runs while the tokens travel.
     """
 
     @property
@@ -26,13 +54,14 @@ class AllToAll(Protocol):
     @property
     def ranks(self) -> int: ...
 
-    def dispatch(
-        self, tokens: Routed, local_experts: range, group_tokens: tuple[int, ...]
-    ) -> tuple[Routed, Any]:
-        """Sends tokens that have global ids. Returns the rows for this rank, with local ids, and a handle."""
+    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+        """Sends tokens to the ranks that their ids name. Each rank has `slots` ids, and sends `group_tokens`."""
 
-    def combine(self, outputs: Tensor, handle: Any) -> Tensor:
-        """Takes each received row's weighted sum over local experts. Returns [tokens, hidden]."""
+    def combine(self, outputs: Tensor, handle: Any) -> Wait[Tensor]:
+        """Takes each row's weighted sum over local experts or, for `ByExpert`, its plain output.
+
+        Gives [tokens, hidden].
+        """
 
 
 class SingleRank:
@@ -41,13 +70,11 @@ class SingleRank:
     rank = 0
     ranks = 1
 
-    def dispatch(
-        self, tokens: Routed, local_experts: range, group_tokens: tuple[int, ...]
-    ) -> tuple[Routed, None]:
-        return tokens, None
+    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+        return lambda: (tokens, None)
 
-    def combine(self, outputs: Tensor, handle: None) -> Tensor:
-        return outputs
+    def combine(self, outputs: Tensor, handle: None) -> Wait[Tensor]:
+        return lambda: outputs
 
 
 @dataclass(frozen=True)
@@ -57,10 +84,14 @@ class Unconnected:
     rank: int
     ranks: int
 
-    def dispatch(
-        self, tokens: Routed, local_experts: range, group_tokens: tuple[int, ...]
-    ) -> tuple[Routed, None]:
+    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
         raise RuntimeError("this model was built only to be measured")
 
-    def combine(self, outputs: Tensor, handle: None) -> Tensor:
+    def combine(self, outputs: Tensor, handle: None) -> Wait[Tensor]:
         raise RuntimeError("this model was built only to be measured")
+
+
+def local_ids(expert_ids: Tensor, rank: int, slots: int) -> Tensor:
+    """Another rank's ids become -1."""
+    shifted = expert_ids - rank * slots
+    return torch.where((shifted >= 0) & (shifted < slots), shifted, -1)

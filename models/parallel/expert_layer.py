@@ -1,5 +1,76 @@
-"""What load balancing needs from a layer of experts."""
+"""One layer's routed experts on one rank: their weights, where every copy is, and how often each was chosen."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crossfeed.core.expert_placement import Placement, first_placement
+from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.activation import Gating
+from crossfeed.models.kernels.experts import expert_mlp, expert_mlp_by_expert, prepare_experts, stored_tensors
+from crossfeed.models.kernels.routing import Ledger
+from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, Routed
+from crossfeed.models.quantized import Weight
+
+_STRIPES = 16
 
 
 class ExpertLayer:
-    pass
+    """Its tensors change only in place, so captured graphs stay valid when experts move."""
+
+    def __init__(
+        self,
+        number: int,
+        experts: int,
+        weights: tuple[Weight, Weight],
+        gating: Gating,
+        all_to_all: AllToAll,
+        settings: ExpertSettings,
+        device: torch.device,
+    ) -> None:
+        """`weights` are the stacks of gate | up and of down, for the rank's `first_experts`."""
+        movable = settings.rebalance_every is not None
+        self.number = number
+        self._gate_up, self._down = (prepare_experts(stack, movable) for stack in weights)
+        self._gating = gating
+        self._all_to_all = all_to_all
+        self.counts = torch.zeros(_STRIPES, experts, dtype=torch.int64, device=device)  # since the start
+        self._copies = None
+        if movable or settings.redundant:
+            most = min(all_to_all.ranks, 1 + settings.redundant)
+            self._copies = torch.empty(experts, 1 + most, dtype=torch.int32, device=device)
+        self.place(first_placement(experts, settings.redundant, all_to_all.ranks))
+
+    def ledger(self, batch: Batch, rows: slice) -> Ledger:
+        return Ledger(self.counts, self._copies, batch.slots[rows], batch.positions[rows])
+
+    def send(self, tokens: Routed, group_tokens: tuple[int, ...]) -> Callable[[], Tensor]:
+        """Starts the tokens on their way. Returns what computes for the group, and gives their outputs."""
+        arrival = self._all_to_all.dispatch(tokens, self.placement.shape[1], group_tokens)
+
+        def finish() -> Tensor:
+            rows, handle = arrival()
+            if isinstance(rows, ByExpert):
+                outputs = expert_mlp_by_expert(*rows, self._gate_up, self._down, self._gating)
+            else:
+                outputs = expert_mlp(*rows, self._gate_up, self._down, self._gating)
+            return self._all_to_all.combine(outputs, handle)()
+
+        return finish
+
+    def stored_tensors(self) -> list[Tensor]:
+        """Each is [slots, ...]."""
+        return [*stored_tensors(self._gate_up), *stored_tensors(self._down)]
+
+    def place(self, placement: Placement) -> None:
+        """From now on tokens go by `placement`, which the weights must already match."""
+        self.placement = placement
+        if self._copies is not None and not self._copies.is_meta:
+            table = np.zeros(self._copies.shape, np.int32)
+            for slot, expert in enumerate(placement.ravel().tolist()):
+                table[expert, 0] += 1
+                table[expert, table[expert, 0]] = slot
+            self._copies.copy_(torch.from_numpy(table))

@@ -4,7 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfeed.models.parallel.all_to_all import Routed
+from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
+from crossfeed.models.parallel.all_to_all import Arrival, Routed, Wait, local_ids
+from crossfeed.models.platform import fp8_dtype
 
 
 class TorchAllToAll:
@@ -15,35 +17,44 @@ class TorchAllToAll:
     that the group agreed before the step.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, fp8: bool = False) -> None:
         self._group = group
+        self._fp8 = fp8
         self.rank = group.rank()
         self.ranks = group.size()
 
-    def dispatch(
-        self, tokens: Routed, local_experts: range, group_tokens: tuple[int, ...]
-    ) -> tuple[Routed, tuple[int, ...]]:
-        # One call carries all three tensors: on gloo, calls cost far more than bytes.
-        packed = torch.cat([part.contiguous().view(torch.uint8) for part in tokens], dim=1)
+    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+        hidden = tokens.hidden
+        payload = to_fp8(hidden, fp8_dtype(hidden.device)) if self._fp8 else (hidden,)
+        parts = (tokens.expert_ids, tokens.weights, *payload)
+        # One call carries all the tensors: on gloo, calls cost far more than bytes.
+        packed = torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
         received = self._exchange(
             packed.repeat(self.ranks, 1), [len(packed)] * self.ranks, list(group_tokens)
         )
-        pieces = torch.split(received, [part.shape[1] * part.itemsize for part in tokens], dim=1)
-        hidden, expert_ids, weights = (
-            piece.clone(memory_format=torch.contiguous_format).view(part.dtype)
-            for piece, part in zip(pieces, tokens, strict=True)
-        )
-        is_local = (expert_ids >= local_experts.start) & (expert_ids < local_experts.stop)
-        return Routed(
-            hidden, torch.where(is_local, expert_ids - local_experts.start, -1), weights
-        ), group_tokens
 
-    def combine(self, outputs: Tensor, handle: tuple[int, ...]) -> Tensor:
-        own = handle[self.rank]
+        def arrive() -> Arrival:
+            pieces = torch.split(received(), [part.shape[1] * part.itemsize for part in parts], dim=1)
+            expert_ids, weights, rows, *scales = (
+                piece.clone(memory_format=torch.contiguous_format).view(part.dtype)
+                for piece, part in zip(pieces, parts, strict=True)
+            )
+            rows = from_fp8(rows, scales[0], hidden.dtype) if scales else rows
+            return Routed(rows, local_ids(expert_ids, self.rank, slots), weights), group_tokens
+
+        return arrive
+
+    def combine(self, outputs: Tensor, handle: tuple[int, ...]) -> Wait[Tensor]:
+        own, width = handle[self.rank], outputs.shape[1]
         partial_sums = self._exchange(outputs, list(handle), [own] * self.ranks)
-        return partial_sums.view(self.ranks, own, outputs.shape[1]).sum(0)
+        return lambda: partial_sums().view(self.ranks, own, width).sum(0)
 
-    def _exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
+    def _exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Wait[Tensor]:
         received = rows.new_empty(sum(receive), rows.shape[1])
-        dist.all_to_all_single(received, rows, receive, send, group=self._group)
-        return received
+        work = dist.all_to_all_single(received, rows, receive, send, group=self._group, async_op=True)
+
+        def finish() -> Tensor:
+            work.wait()  # on a GPU it is the stream that waits, not the host
+            return received
+
+        return finish

@@ -7,6 +7,7 @@ row per pair, so the sum runs in a fixed order and needs no atomics.
 import functools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,6 +29,7 @@ class Plan(NamedTuple):
 
 _SMALL_EXPERT = 2**20  # values in its down projection
 _SUM_BLOCK = 512
+_USUAL_SLACK = 32  # experts over top-k, as in DeepSeek V3
 
 
 def expert_mlp(
@@ -54,6 +56,32 @@ def expert_mlp(
         outputs, expert_ids, weights.contiguous(), output, hidden_size, top_k, _SUM_BLOCK, num_warps=2
     )
     return output
+
+
+def expert_mlp_by_expert(
+    hidden: Tensor, counts: Tensor, gate_up: Weight, down: Weight, gating: Gating = SILU
+) -> Tensor:
+    """Each row is a token with one choice, and each expert's list is its own rows."""
+    (experts, capacity, hidden_size), width = hidden.shape, shape_of(down)[1]
+    # The capacity is for the worst case. Tiles are for the usual one, which fills a small part of it.
+    usual = power_of_two(ceil_div(capacity, _USUAL_SLACK))
+    plan = _plan(
+        max(32, usual * experts),
+        1,
+        experts,
+        hidden_size * width,
+        hidden.itemsize,
+        isinstance(down, Quantized),
+    )
+    rows = _row_numbers(experts, capacity, hidden.device)
+    pairs, lists = rows.view(-1, 1), (rows, counts)
+    activations = _multiply(hidden.view(-1, hidden_size), gate_up, pairs, lists, plan.gate_up, gating)
+    return _multiply(activations, down, pairs, lists, plan.down, None).view_as(hidden)
+
+
+@functools.cache
+def _row_numbers(experts: int, capacity: int, device: torch.device) -> Tensor:
+    return torch.arange(experts * capacity, dtype=torch.int32, device=device).view(experts, capacity)
 
 
 @functools.cache
@@ -107,7 +135,7 @@ def _multiply(
         output,
         expert_ids,
         *lists,
-        tokens,
+        tokens if lists[0] is None else lists[0].shape[1],
         *weight_arguments(matrices),
         *(gating or SILU),
         GATED=gating is not None,
@@ -132,7 +160,7 @@ def _grouped_product(
     expert_ids: tl.tensor,
     lists: tl.tensor,  # or None
     counts: tl.tensor,  # or None
-    tokens: tl.tensor,
+    tokens: tl.tensor,  # or the length of a list
     values: tl.tensor,
     scales: tl.tensor,  # or None
     BLOCK_ROWS: tl.constexpr,

@@ -7,27 +7,41 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.routing import Routing
+from crossfeed.core.sequence import PADDING_SLOT
+from crossfeed.models.kernels.routing import Ledger, Routing
 from crossfeed.models.kernels.triton.linear import load_product, partial_products
 from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank, score_of
 from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
 
 
 def route(
-    hidden: Tensor, router: Tensor, rule: Routing, bias: Tensor | None = None, fixed_ids: Tensor | None = None
+    hidden: Tensor,
+    router: Tensor,
+    rule: Routing,
+    bias: Tensor | None = None,
+    fixed_ids: Tensor | None = None,
+    ledger: Ledger | None = None,
 ) -> tuple[Tensor, Tensor]:
     tokens, experts = len(hidden), len(router)
     tile, most_parts = _plan(power_of_two(tokens), experts, hidden.itemsize)
     logits = partial_products(hidden, router, tile, most_parts, torch.float32)
     weights = logits.new_empty(tokens, rule.top_k)
-    expert_ids = torch.empty_like(weights, dtype=torch.int32) if fixed_ids is None else fixed_ids.contiguous()
+    expert_ids = torch.empty_like(weights, dtype=torch.int32)
+    counts, copies, slots, positions = ledger or (None, None, None, None)
     groups = rule.groups if rule.kept_groups < rule.groups else 1
     _choose[(tokens,)](
         logits,
         bias,
+        None if fixed_ids is None else fixed_ids.contiguous(),
         expert_ids,
         weights,
-        FIXED=fixed_ids is not None,
+        counts,
+        copies,
+        slots,
+        positions,
+        STRIPES=1 if counts is None else len(counts),
+        COPIES_WIDTH=0 if copies is None else copies.shape[1],
+        PADDING=PADDING_SLOT,
         PARTS=len(logits),
         TOP_K=rule.top_k,
         SCORING=rule.scoring,
@@ -52,13 +66,20 @@ def _plan(tokens: int, experts: int, itemsize: int) -> tuple[Tile, int]:
     return Tile(64, min(128, max(16, power_of_two(experts))), 64, warps=4, stages=4), max(1, 4096 // tokens)
 
 
-@triton.jit(do_not_specialize=["expert_ids"])
+@triton.jit(do_not_specialize=["fixed_ids", "slots", "positions"])
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor,  # or None
+    fixed_ids: tl.tensor,  # or None
     expert_ids: tl.tensor,
     weights: tl.tensor,
-    FIXED: tl.constexpr,
+    counts: tl.tensor,  # or None, with the next three
+    copies: tl.tensor,  # or None
+    slots: tl.tensor,
+    positions: tl.tensor,
+    STRIPES: tl.constexpr,
+    COPIES_WIDTH: tl.constexpr,
+    PADDING: tl.constexpr,
     PARTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SCORING: tl.constexpr,
@@ -69,6 +90,9 @@ def _choose(
     KEPT_GROUPS: tl.constexpr,
     GROUP_TOP: tl.constexpr,
 ) -> None:
+    token = tl.program_id(0)
+    if counts is not None:  # loaded first, so that nothing waits for it
+        slot = tl.load(slots + token)
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     members = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
     experts, is_expert = groups * GROUP_SIZE + members, (groups < GROUPS) & (members < GROUP_SIZE)
@@ -79,20 +103,24 @@ def _choose(
         merits = tl.where(is_kept[:, None], merits, -float("inf"))
     ranks = tl.where(is_expert, rank(merits, experts), UNRANKED)
 
-    first_pair, choices = tl.program_id(0) * TOP_K, tl.arange(0, triton.next_power_of_2(TOP_K))
-    shares = tl.zeros(choices.shape, tl.float32)
+    first_pair, choices = token * TOP_K, tl.arange(0, triton.next_power_of_2(TOP_K))
+    chosen, shares = tl.zeros(choices.shape, tl.int32), tl.zeros(choices.shape, tl.float32)
     for choice in tl.static_range(TOP_K):
-        if FIXED:
-            expert = tl.load(expert_ids + first_pair + choice)
-        else:
-            expert = index_of(tl.max(ranks))
-            tl.store(expert_ids + first_pair + choice, expert)
+        expert = index_of(tl.max(ranks)) if fixed_ids is None else tl.load(fixed_ids + first_pair + choice)
+        chosen = tl.where(choices == choice, expert, chosen)
         is_chosen = is_expert & (experts == expert)
         ranks = tl.where(is_chosen, UNRANKED, ranks)
         shares = tl.where(choices == choice, tl.sum(tl.where(is_chosen, scores, 0.0)), shares)
     if NORMALISE:
         shares /= tl.sum(shares) + 1e-20
     tl.store(weights + first_pair + choices, shares * SCALE, choices < TOP_K)
+    if counts is not None:
+        stripe = counts + token % STRIPES * (GROUPS * GROUP_SIZE)
+        tl.atomic_add(stripe + chosen, 1, (choices < TOP_K) & (slot != PADDING), sem="relaxed")
+    if copies is not None:
+        listed = copies + chosen * COPIES_WIDTH
+        chosen = tl.load(listed + 1 + (slot + tl.load(positions + token)) % tl.load(listed))
+    tl.store(expert_ids + first_pair + choices, chosen, choices < TOP_K)
 
 
 @triton.jit

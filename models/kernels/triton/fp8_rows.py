@@ -1,0 +1,97 @@
+"""Activations to and from FP8, a row at a time."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.models.kernels.fp8_rows import RUN, SMALLEST_PEAK
+from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
+
+_PROGRAMS_PER_EXPERT = 64  # each takes every 64th row, so that unused rows cost nothing
+
+
+def to_fp8(hidden: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+    tokens, width = hidden.shape
+    runs = ceil_div(width, RUN)
+    values, scales = (
+        hidden.new_empty(tokens, width, dtype=fp8),
+        hidden.new_empty(tokens, runs, dtype=torch.float32),
+    )
+    if tokens:
+        _to_fp8[(tokens,)](
+            hidden.contiguous(),
+            values,
+            scales,
+            torch.finfo(fp8).max,
+            SMALLEST_PEAK,
+            width,
+            power_of_two(runs),
+            RUN,
+        )
+    return values, scales
+
+
+def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype, counts: Tensor | None = None) -> Tensor:
+    output = values.new_empty(values.shape, dtype=dtype)
+    rows, width = values.shape[-2:]
+    if rows:
+        grid = (rows, 1) if counts is None else (min(rows, _PROGRAMS_PER_EXPERT), len(counts))
+        strides = (scales[None] if counts is None else scales).stride()
+        _from_fp8[grid](
+            values.contiguous(),
+            scales,
+            output,
+            counts,
+            rows,
+            *strides,
+            width,
+            power_of_two(scales.shape[-1]),
+            RUN,
+        )
+    return output
+
+
+@triton.jit
+def _to_fp8(
+    hidden: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    LARGEST: tl.constexpr,
+    SMALLEST_PEAK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    row, runs = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)
+    channels = runs[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    numbers = tl.load(hidden + row * WIDTH + channels, channels < WIDTH, 0.0).to(tl.float32)
+    factors = tl.maximum(tl.max(tl.abs(numbers), 1), SMALLEST_PEAK) / LARGEST
+    scaled = tl.minimum(tl.maximum(numbers / factors[:, None], -LARGEST), LARGEST)
+    tl.store(values + row * WIDTH + channels, scaled.to(values.dtype.element_ty), channels < WIDTH)
+    tl.store(scales + row * ((WIDTH + RUN - 1) // RUN) + runs, factors, runs * RUN < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "expert_stride", "row_stride", "run_stride"])
+def _from_fp8(
+    values: tl.tensor,
+    scales: tl.tensor,
+    output: tl.tensor,
+    counts: tl.tensor,  # or None
+    rows: tl.tensor,
+    expert_stride: tl.tensor,  # the three are of the scales
+    row_stride: tl.tensor,
+    run_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    expert, runs = tl.program_id(1).to(tl.int64), tl.arange(0, RUNS)[:, None]
+    channels = runs * RUN + tl.arange(0, RUN)[None, :]
+    count = rows if counts is None else tl.load(counts + expert)
+    for row in range(tl.program_id(0), count, tl.num_programs(0)):
+        places = (expert * rows + row) * WIDTH + channels
+        own_scales = scales + expert * expert_stride + row * row_stride
+        factors = tl.load(own_scales + runs * run_stride, runs * RUN < WIDTH)
+        numbers = tl.load(values + places, channels < WIDTH).to(tl.float32)
+        tl.store(output + places, numbers * factors, channels < WIDTH)

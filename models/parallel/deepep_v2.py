@@ -1,0 +1,84 @@
+"""DeepEP 2's `ElasticBuffer`: one set of kernels for every size of step."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from crossfeed.models.parallel.all_to_all import Arrival, Routed, Traffic, Wait
+from crossfeed.models.parallel.library import Lane, deepep_id_dtype, only_first_rows, outgoing, pack, unpack
+from crossfeed.models.parallel.site import Site, ranks_per_node
+
+_WIDTH_MULTIPLE = 256
+_LARGEST_TOP_K = 32
+
+
+def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
+    if not all("deepep 2" in site.libraries for site in sites):
+        return "version 2 is not installed"
+    if traffic.hidden % _WIDTH_MULTIPLE:
+        return f"version 2 needs a hidden size that is a multiple of {_WIDTH_MULTIPLE}, not {traffic.hidden}"
+    if traffic.top_k > _LARGEST_TOP_K:
+        return f"version 2 takes up to {_LARGEST_TOP_K} experts for a token, not {traffic.top_k}"
+    return None
+
+
+class DeepEPv2:
+    def __init__(
+        self, group: dist.ProcessGroup, traffic: Traffic, sites: Sequence[Site], device: torch.device
+    ) -> None:
+        if ranks_per_node(sites) == len(sites):  # otherwise it demands GPU-initiated networking even here
+            os.environ.setdefault("EP_DISABLE_GIN", "1")
+        deep_ep = importlib.import_module("deep_ep")
+        self.rank, self.ranks = group.rank(), group.size()
+        self._traffic = traffic
+        self._id_dtype = deepep_id_dtype(deep_ep)
+        self._largest_cap = max(traffic.most_tokens, _power_of_two(traffic.most_decodes))
+        self._buffer = deep_ep.ElasticBuffer(
+            group,
+            num_max_tokens_per_rank=self._largest_cap,
+            hidden=traffic.hidden,
+            num_topk=traffic.top_k,
+            use_fp8_dispatch=traffic.fp8,
+            explicitly_destroy=True,  # so never: it waits for every rank, and one may be dead
+        )
+        self._lane = Lane(device)
+
+    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+        """A small step gets room for the worst case, so that it can be captured. A large one is counted."""
+        sent, most = outgoing(tokens, self._id_dtype), max(1, *group_tokens)
+        payload, is_counted = pack(sent.hidden, self._traffic), most > self._traffic.most_decodes
+        received = self._lane.run(
+            lambda: self._buffer.dispatch(
+                payload,
+                topk_idx=sent.expert_ids,
+                topk_weights=sent.weights,
+                num_experts=self.ranks * slots,
+                num_max_tokens_per_rank=self._largest_cap if is_counted else _power_of_two(most),
+                do_cpu_sync=is_counted,
+            )
+        )
+
+        def arrive() -> Arrival:
+            rows, expert_ids, weights, theirs, _ = received()
+            if not is_counted:
+                expert_ids = only_first_rows(expert_ids, theirs.psum_num_recv_tokens_per_scaleup_rank[-1])
+            return Routed(unpack(rows, self._traffic), expert_ids.int(), weights), (
+                len(tokens.hidden),
+                theirs,
+            )
+
+        return arrive
+
+    def combine(self, outputs: Tensor, handle: tuple[int, Any]) -> Wait[Tensor]:
+        tokens, theirs = handle
+        return self._lane.run(lambda: self._buffer.combine(outputs, theirs)[0][:tokens])
+
+
+def _power_of_two(tokens: int) -> int:
+    """Each cap on the tokens compiles its own kernels."""
+    return 1 << (tokens - 1).bit_length()

@@ -1,0 +1,101 @@
+"""AMD's MoRI: `EpDispatchCombineOp`, within a node or between nodes."""
+
+import importlib
+import os
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.kernels.fp8_rows import RUN
+from crossfeed.models.parallel.all_to_all import Arrival, Routed, Traffic, Wait, local_ids
+from crossfeed.models.parallel.library import Lane, only_first_rows, outgoing, pack, unpack
+from crossfeed.models.parallel.site import Site, ranks_per_node
+
+_ARCHITECTURES = ("gfx942", "gfx950")
+_BUFFERS_PER_OPERATOR = 6  # each can hold every rank's tokens
+_LAUNCH_BETWEEN_NODES = {"block_num": 96, "rdma_block_num": 64, "warp_num_per_block": 8}
+
+
+def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
+    if others := {site.architecture for site in sites} - set(_ARCHITECTURES):
+        return f"it needs {' or '.join(_ARCHITECTURES)}, not {min(others)}"
+    per_node = ranks_per_node(sites)
+    if per_node is None or per_node.bit_count() != 1:
+        return "it needs the same number of ranks on each node, and a power of two"
+    return None
+
+
+class Mori:
+    def __init__(
+        self, group: dist.ProcessGroup, traffic: Traffic, sites: Sequence[Site], device: torch.device
+    ) -> None:
+        self.rank, self.ranks = group.rank(), group.size()
+        self._traffic = traffic
+        self._join_heap(group)
+        ops, per_node = importlib.import_module("mori.ops"), ranks_per_node(sites)
+        kinds, is_one_node = ops.EpDispatchCombineKernelType, per_node == self.ranks
+        config = ops.EpDispatchCombineConfig(
+            data_type=traffic.dtype,
+            rank=self.rank,
+            world_size=self.ranks,
+            hidden_dim=traffic.hidden,
+            scale_dim=traffic.hidden // RUN if traffic.fp8 else 0,
+            scale_type_size=torch.float32.itemsize,
+            max_token_type_size=traffic.dtype.itemsize,
+            max_num_inp_token_per_rank=traffic.most_tokens,
+            num_experts_per_rank=traffic.slots,
+            num_experts_per_token=traffic.top_k,
+            kernel_type=kinds.IntraNode if is_one_node else kinds.InterNodeV1,
+            gpu_per_node=per_node,
+            **({} if is_one_node else _LAUNCH_BETWEEN_NODES),
+        )
+        # An operator remembers one dispatch, and its results are views of its own buffers.
+        self._idle = deque(ops.EpDispatchCombineOp(config) for _ in range(traffic.at_once))
+        self._lane = Lane(device)
+
+    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+        operator, sent = self._idle.popleft(), outgoing(tokens, torch.int32)
+        payload = pack(sent.hidden, self._traffic)
+        values, scales = payload if isinstance(payload, tuple) else (payload, None)
+        received = self._lane.run(lambda: operator.dispatch(values, sent.weights, scales, sent.expert_ids))
+
+        def arrive() -> Arrival:
+            rows, weights, row_scales, expert_ids, count = received()
+            most = sum(group_tokens)  # its buffers are for the largest step
+            hidden = unpack(
+                rows[:most] if scales is None else (rows[:most], row_scales[:most]), self._traffic
+            )
+            own_ids = only_first_rows(local_ids(expert_ids[:most], self.rank, slots), count)
+            return Routed(hidden, own_ids, weights[:most]), (operator, sent.expert_ids, len(tokens.hidden))
+
+        return arrive
+
+    def combine(self, outputs: Tensor, handle: tuple[Any, Tensor, int]) -> Wait[Tensor]:
+        operator, sent_ids, tokens = handle
+        returned = self._lane.run(lambda: operator.combine(outputs, None, sent_ids)[0])
+
+        def finish() -> Tensor:
+            rows: Tensor = returned()[:tokens].clone()
+            self._idle.append(operator)
+            return rows
+
+        return finish
+
+    def _join_heap(self, group: dist.ProcessGroup) -> None:
+        """Not by MoRI's helper for process groups, which takes the group's first rank to be the world's."""
+        traffic = self._traffic
+        buffer_bytes = self.ranks * traffic.most_tokens * traffic.hidden * traffic.dtype.itemsize
+        gibibytes = traffic.at_once * _BUFFERS_PER_OPERATOR * buffer_bytes // 2**30 + 2
+        os.environ.setdefault("MORI_SHMEM_HEAP_SIZE", f"{gibibytes}G")
+        shmem = importlib.import_module("mori.shmem")
+        identity = [shmem.shmem_get_unique_id() if self.rank == 0 else None]
+        dist.broadcast_object_list(identity, src=dist.get_global_rank(group, 0), group=group)
+        if status := shmem.shmem_init_attr(
+            shmem.MORI_SHMEM_INIT_WITH_UNIQUEID, self.rank, self.ranks, *identity
+        ):
+            raise SetupError(f"MoRI could not set up its shared heap (status {status})")

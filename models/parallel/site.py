@@ -1,0 +1,118 @@
+"""What a rank's machine offers for talking to the others."""
+
+import importlib
+import resource
+import shutil
+import socket
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.expert_settings import Backend
+from crossfeed.models.platform import Platform, Vendor
+
+SHARED_MEMORY = Path("/dev/shm")
+_RDMA_DEVICES, _RDMA_FILES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
+_MIB = 2**20
+_LEAST_SHARED_MEMORY, _SHARED_MEMORY_PER_RANK = 256 * _MIB, 64 * _MIB
+_CAP_IPC_LOCK = 14
+
+
+class Site(NamedTuple):
+    host: str
+    device: str  # equal for ranks that share one
+    vendor: Vendor
+    architecture: str
+    device_name: str
+    rdma_ports: tuple[str, ...] = ()  # the active ones
+    locks_memory: bool = False  # without limit, as RDMA needs
+    free_shared_memory: int = 0
+    libraries: frozenset[str] = frozenset()  # of "deepep", "deepep 2" and "mori"
+    import_error: str = ""  # of a library that is there, but broken
+
+    @property
+    def has_rdma(self) -> bool:
+        return bool(self.rdma_ports) and self.locks_memory
+
+
+def survey(platform: Platform, wanted: Backend) -> Site:
+    """Imports the vendor's library, unless it is not `wanted`."""
+    libraries, import_error = (frozenset[str](), "") if wanted == "torch" else _libraries(platform.vendor)
+    return Site(
+        socket.gethostname(),
+        platform.device_identity(),
+        platform.vendor,
+        platform.architecture(),
+        platform.device_name(),
+        active_rdma_ports(),
+        _locks_memory(),
+        free_shared_memory(),
+        libraries,
+        import_error,
+    )
+
+
+def ranks_per_node(sites: Sequence[Site]) -> int | None:
+    """None unless each node has the same number of ranks, and they are consecutive."""
+    runs = [len(list(run)) for _, run in groupby(site.host for site in sites)]
+    return runs[0] if len(set(runs)) == 1 and len(runs) == len({site.host for site in sites}) else None
+
+
+def node_numbers(sites: Sequence[Site]) -> list[int]:
+    hosts = list(dict.fromkeys(site.host for site in sites))
+    return [hosts.index(site.host) for site in sites]
+
+
+def active_rdma_ports(devices: Path = _RDMA_DEVICES, files: Path = _RDMA_FILES) -> tuple[str, ...]:
+    """A container sees the host's devices in /sys even when it was given none of their files."""
+    if not any(files.glob("uverbs*")):
+        return ()
+    states = sorted(devices.glob("*/ports/*/state"))  # such as "4: ACTIVE"
+    active = (state.parent for state in states if state.read_text().split()[-1] == "ACTIVE")
+    return tuple(f"{port.parents[1].name}:{port.name}" for port in active)
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
+
+
+def shared_memory_shortfall(free: int, ranks_on_node: int) -> str | None:
+    needed = max(_LEAST_SHARED_MEMORY, ranks_on_node * _SHARED_MEMORY_PER_RANK)
+    if free >= needed:
+        return None
+    return (
+        f"{SHARED_MEMORY} has {free // _MIB} MiB free, and NCCL should have {needed // _MIB} MiB for the "
+        f"{ranks_on_node} ranks here. Give the container more: --shm-size in Docker, or in Kubernetes an "
+        "emptyDir with medium Memory"
+    )
+
+
+def check_shared_memory(platform: Platform, ranks_on_node: int) -> None:
+    """Before a process group is formed. Out of room, NCCL fails in some later collective, or with a bus error."""
+    if platform.collective_backend == "nccl":
+        shortfall = shared_memory_shortfall(free_shared_memory(), ranks_on_node)
+        if shortfall:
+            raise SetupError(f"on {socket.gethostname()}, {shortfall}")
+
+
+def _locks_memory() -> bool:
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY:
+        return True
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return bool(int(status["CapEff"], 16) >> _CAP_IPC_LOCK & 1)
+
+
+def _libraries(vendor: Vendor) -> tuple[frozenset[str], str]:
+    if vendor == "cpu":
+        return frozenset(), ""
+    name = "deep_ep" if vendor == "nvidia" else "mori.ops"
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:  # DeepEP 2 checks NCCL and looks for nvcc with assertions
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]
+        return frozenset(), "" if is_absent else f"{type(error).__name__}: {error}"
+    if vendor == "amd":
+        return frozenset({"mori"}), ""
+    return frozenset({"deepep", "deepep 2"} if hasattr(module, "ElasticBuffer") else {"deepep"}), ""
