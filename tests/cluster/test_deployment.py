@@ -1,7 +1,15 @@
+import json
+from datetime import datetime
+from pathlib import Path
+
+import jsonschema
 import pydantic
 import pytest
+import yaml
 
-from crossfeed.cluster.deployment import Deployment, GroupLayout, load_deployment
+from crossfeed.cluster.deployment import Deployment, GroupLayout, load_deployment, parse_deployment
+from crossfeed.cluster.deployment.json_schema import json_schema
+from crossfeed.cluster.deployment.units import parse_bandwidth
 from crossfeed.core.errors import SetupError
 
 SAMPLE = """\
@@ -18,6 +26,17 @@ decode:
   <<: *layout
   groups: 3
 router:
+"""
+SCALING = """\
+model: m
+autoscaling:
+  policy: slo
+  targets: {ttft_p95: 2s, itl_p95: 50ms}
+  prefill: {min: 1, max: 8}
+  decode: {min: 0, max: 8}
+  timezone: Europe/Berlin
+  schedule:
+    - {start: "22:00", end: "06:30", days: [Friday], decode: 3}
 """
 
 
@@ -114,6 +133,29 @@ def test_a_deployment_survives_json(write):
         ),
         ("decode:\n\tranks: 2", "line 3: not valid YAML"),
         ("dtype:\xa0auto\ndevice: cpu", "no-break spaces"),
+        ("autoscaling:\n  targets: {ttft_p95: 2}", "line 3: autoscaling.targets.ttft_p95: 2 needs a unit"),
+        ("autoscaling:\n  targets: {ttft_p95: 2 parsecs}", "should be a duration, such as 50ms"),
+        ("autoscaling:\n  targets: {ttft_p95: -2s}", "should be a duration"),
+        ("autoscaling:\n  targets: {ttft_p95: 0s}", "should be greater than 0"),
+        ("autoscaling:\n  targets: {ttft: 2s}", "did you mean autoscaling.targets.ttft_p95?"),
+        (
+            "autoscaling:\n  decode:\n    max: 2\n    min: 3",
+            "line 5: autoscaling.decode.min: 3 is above max (2)",
+        ),
+        ("autoscaling: {policy: slo}", "line 2: autoscaling.policy: slo needs targets"),
+        ("autoscaling: {policy: target, max_gpus: 1}", "autoscaling.max_gpus: is 1, but the minimums need 2"),
+        ("autoscaling: {decode: {max: 0}}", "autoscaling.decode.max: must be at least 1"),
+        ("autoscaling: {timezone: Mars/Tharsis}", "no time zone 'Mars/Tharsis'"),
+        (
+            "autoscaling:\n  schedule:\n  - {start: 8, end: 9pm}",
+            "line 4: autoscaling.schedule[0].start: should be a time",
+        ),
+        ("autoscaling:\n  schedule:\n  - start: 8am", "line 4: autoscaling.schedule[0].end: is required"),
+        ("autoscaling:\n  schedule: {start: 8am}", "line 3: autoscaling.schedule must be a list"),
+        (
+            "decode: {groups: 0}\nautoscaling: {policy: target, dry_run: true}",
+            "line 2: decode.groups: must be",
+        ),
         ("---\nmodel: n", "line 3: a second document"),
         ("decode: &a {<<: *a}", "includes itself"),
     ],
@@ -147,3 +189,46 @@ def test_unusable_files_are_named(write, tmp_path):
     assert "cannot read" in refusal(tmp_path / "absent.yaml")
     assert "line 2: not UTF-8" in refusal(write("model: m\n# café\n".encode("latin-1")))
     assert "no model" in refusal(write("# nothing\n"))
+
+
+@pytest.mark.parametrize("written", ["2s", "2000ms", "2 s", "2.0S", "2 seconds", "1s 1000ms", "2e3 ms"])
+def test_a_duration_may_be_spelt_in_many_ways(written):
+    assert parse_deployment(SCALING.replace("2s", written), "d") == parse_deployment(SCALING, "d")
+    assert parse_deployment(SCALING, "d").autoscaling.targets.ttft_p95 == 2
+
+
+def test_a_bandwidth_tells_bits_from_bytes():
+    assert [parse_bandwidth(text) for text in ("1 GB/s", "8Gbit/s", "1 MiB/s")] == [1e9, 1e9, 2**20]
+    with pytest.raises(ValueError, match="bytes or bits"):
+        parse_bandwidth("1 gb/s")
+
+
+def test_a_whole_deployment_loads_as_programs_write_it():
+    deployment = parse_deployment(SCALING + "decode: {groups: 0}", "d")
+    values = deployment.model_dump(mode="json")
+    for text in (json.dumps(values, indent="\t"), deployment.model_dump_json(), yaml.safe_dump(values)):
+        assert parse_deployment(text, "d") == deployment
+    assert Deployment.model_validate_json(deployment.model_dump_json()) == deployment
+
+
+@pytest.mark.parametrize(
+    ("moment", "groups"),
+    [("01T20:59", 0), ("01T21:00", 3), ("02T05:29", 3), ("02T05:30", 0), ("02T21:00", 0), ("01T03:00", 0)],
+)
+def test_a_scheduled_night_belongs_to_the_day_on_which_it_starts(moment, groups):
+    seconds = datetime.fromisoformat(f"2027-01-{moment}Z").timestamp()  # the first is a Friday
+    assert parse_deployment(SCALING, "d").autoscaling.scheduled_minimum("decode", seconds) == groups
+
+
+def test_the_published_schema_is_current():
+    published = Path(__file__).parents[2] / "docs" / "deployment.schema.json"
+    assert json.loads(published.read_text()) == json_schema(), "run scripts/generate-schema"
+
+
+def test_the_schema_takes_what_the_loader_takes():
+    jsonschema.Draft7Validator.check_schema(json_schema())
+    validator = jsonschema.Draft7Validator(json_schema())
+    validator.validate(yaml.safe_load(SCALING + "router:"))
+    validator.validate(parse_deployment(SCALING, "d").model_dump(mode="json"))
+    for right, wrong in (("2s", "2"), ("policy", "police"), ("slo", "fast"), ("min: 1", "min: -1")):
+        assert not validator.is_valid(yaml.safe_load(SCALING.replace(right, wrong)))
