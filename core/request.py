@@ -120,3 +120,44 @@ class News(NamedTuple):
     events: Sequence[Event] = ()
     load: Load | None = None  # None if it has not changed
     cache_changes: Sequence[CacheChange] = ()
+
+
+class Share(NamedTuple):
+    """The work that routers have given a replica. Each tells its own, and hears the sum of the others'."""
+
+    requests: int = 0
+    prompt_tokens: int = 0  # still to be computed
+    suspects: int = 0  # requests that were there when another group was lost
+
+
+class CacheNews(NamedTuple):
+    """How a replica's prefix cache has changed since its last bulletin to this router."""
+
+    number: int = 0  # counts the news that was not empty, so that a gap shows
+    stored: Sequence[int] = ()
+    dropped: Sequence[int] = ()
+    snapshot: bool = False  # `stored` is all that the cache has
+
+    @property
+    def empty(self) -> bool:
+        return not (self.stored or self.dropped or self.snapshot)
+
+
+class Bulletin(NamedTuple):
+    """What a replica tells one router at once."""
+
+    events: Sequence[Event] = ()
+    load: Load = Load()
+    others: Share = Share()
+    cache: CacheNews | None = None
+
+
+class Cancel(NamedTuple):
+    request_id: int
+
+
+class ResendCache(NamedTuple):
+    """Asks for a snapshot."""
+
+
+Command = Request | Handoff | Cancel | ResendCache

@@ -1,12 +1,16 @@
 """The request vocabulary as protobuf messages, for both ends of a router's stream to a replica."""
 
 from array import array
-from collections.abc import Iterable, Iterator
 from dataclasses import fields
+from operator import attrgetter
 
 from crossfeed.core.errors import ErrorCode
 from crossfeed.core.request import (
     Admitted,
+    Bulletin,
+    CacheNews,
+    Cancel,
+    Command,
     Event,
     Failed,
     Finished,
@@ -18,6 +22,8 @@ from crossfeed.core.request import (
     Part,
     PromptLogprobs,
     Request,
+    ResendCache,
+    Share,
     Token,
     Transferred,
 )
@@ -25,9 +31,81 @@ from crossfeed.core.sampling import SamplingParams
 from crossfeed.proto import replica_pb2 as pb
 
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
+_BEFORE_TOKENS = (Admitted, PromptLogprobs)
+_load_fields = attrgetter(*Load._fields)
 
 
-def encode_submit(request: Request) -> pb.Command:
+def encode_command(command: Command) -> pb.Command:
+    match command:
+        case Request():
+            return _encode_submit(command)
+        case Handoff(request_id, message):
+            return pb.Command(request_id=request_id, handoff=message)
+        case Cancel(request_id):
+            return pb.Command(request_id=request_id, cancel=True)
+        case ResendCache():
+            return pb.Command(resend_cache=True)
+
+
+def decode_command(command: pb.Command) -> Command:
+    match command.WhichOneof("kind"):
+        case "submit":
+            return _decode_submit(command)
+        case "handoff":
+            return Handoff(command.request_id, command.handoff)
+        case "cancel":
+            return Cancel(command.request_id)
+        case _:
+            return ResendCache()
+
+
+def encode_share(share: Share) -> pb.Share:
+    return pb.Share(**share._asdict())
+
+
+def decode_share(share: pb.Share) -> Share:
+    return Share(share.requests, share.prompt_tokens, share.suspects)
+
+
+def encode_bulletin(bulletin: Bulletin) -> pb.Update:
+    update = pb.Update(
+        load=pb.Load(**bulletin.load._asdict()),
+        others=encode_share(bulletin.others),
+        cache=pb.CacheNews(**bulletin.cache._asdict()) if bulletin.cache else None,
+    )
+    request_ids: list[int] = []
+    token_ids: list[int] = []
+    for event in bulletin.events:
+        if not isinstance(event, Token):
+            update.notices.append(_encode_notice(event))
+            continue
+        if event.logprobs is not None:
+            update.logprobs[len(token_ids)].CopyFrom(_encode_logprobs(event.logprobs))
+        request_ids.append(event.request_id)
+        token_ids.append(event.token_id)
+    update.request_ids.extend(request_ids)
+    update.token_ids.extend(token_ids)
+    return update
+
+
+def decode_bulletin(update: pb.Update) -> Bulletin:
+    notices = [_decode_notice(notice) for notice in update.notices]
+    logprobs: list[Logprobs | None] = [None] * len(update.token_ids)
+    for index, entry in update.logprobs.items():
+        logprobs[index] = _decode_logprobs(entry)
+    events: list[Event] = [notice for notice in notices if isinstance(notice, _BEFORE_TOKENS)]
+    events += map(Token._make, zip(update.request_ids, update.token_ids, logprobs, strict=True))
+    events += [notice for notice in notices if not isinstance(notice, _BEFORE_TOKENS)]
+    cache = update.cache
+    return Bulletin(
+        events,
+        Load._make(_load_fields(update.load)),
+        decode_share(update.others),
+        CacheNews(cache.number, cache.stored, cache.dropped, cache.snapshot),
+    )
+
+
+def _encode_submit(request: Request) -> pb.Command:
     submit = pb.Submit(
         tokens=array("i", request.tokens).tobytes(),
         prompt_length=request.prompt_length,
@@ -39,7 +117,7 @@ def encode_submit(request: Request) -> pb.Command:
     return pb.Command(request_id=request.id, submit=submit)
 
 
-def decode_submit(command: pb.Command) -> Request:
+def _decode_submit(command: pb.Command) -> Request:
     submit, sampling = command.submit, command.submit.sampling
     values = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
     values["logit_bias"] = dict(sampling.logit_bias)
@@ -56,36 +134,6 @@ def decode_submit(command: pb.Command) -> Request:
         submit.priority,
         submit.cache_salt,
     )
-
-
-def encode_update(events: Iterable[Event], load: Load) -> pb.Update:
-    update = pb.Update(load=pb.Load(**load._asdict()))
-    request_ids: list[int] = []
-    token_ids: list[int] = []
-    for event in events:
-        if not isinstance(event, Token):
-            update.notices.append(_encode_notice(event))
-            continue
-        if event.logprobs is not None:
-            update.logprobs[len(token_ids)].CopyFrom(_encode_logprobs(event.logprobs))
-        request_ids.append(event.request_id)
-        token_ids.append(event.token_id)
-    update.request_ids.extend(request_ids)
-    update.token_ids.extend(token_ids)
-    return update
-
-
-def decode_events(update: pb.Update) -> Iterator[Event]:
-    notices = [_decode_notice(notice) for notice in update.notices]
-    yield from (notice for notice in notices if isinstance(notice, PromptLogprobs))
-    logprobs = {index: _decode_logprobs(entry) for index, entry in update.logprobs.items()}
-    for index, (request_id, token_id) in enumerate(zip(update.request_ids, update.token_ids, strict=True)):
-        yield Token(request_id, token_id, logprobs.get(index))
-    yield from (notice for notice in notices if not isinstance(notice, PromptLogprobs))
-
-
-def decode_load(update: pb.Update) -> Load:
-    return Load(*(getattr(update.load, name) for name in Load._fields))
 
 
 def _encode_logprobs(logprobs: Logprobs) -> pb.Logprobs:

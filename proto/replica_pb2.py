@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/replica.proto\x12\x12\x63rossfeed.internal\"9\n\x08\x43ommands\x12-\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1b.crossfeed.internal.Command\"x\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12,\n\x06submit\x18\x02 \x01(\x0b\x32\x1a.crossfeed.internal.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x11\n\x07handoff\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x93\x01\n\x06Submit\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x15\n\rprompt_length\x18\x02 \x01(\x05\x12\x0c\n\x04part\x18\x03 \x01(\t\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.crossfeed.internal.Sampling\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\"\xb1\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.crossfeed.internal.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x03\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x90\x02\n\x06Update\x12\x13\n\x0brequest_ids\x18\x01 \x03(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12:\n\x08logprobs\x18\x03 \x03(\x0b\x32(.crossfeed.internal.Update.LogprobsEntry\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.crossfeed.internal.Notice\x12&\n\x04load\x18\x05 \x01(\x0b\x32\x18.crossfeed.internal.Load\x1aM\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.crossfeed.internal.Logprobs:\x02\x38\x01\"A\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x98\x02\n\x06Notice\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12%\n\x1b\x61\x64mitted_with_cached_tokens\x18\x02 \x01(\x05H\x00\x12\x11\n\x07handoff\x18\x03 \x01(\x0cH\x00\x12\x36\n\x0btransferred\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.TransferredH\x00\x12\x12\n\x08\x66inished\x18\x05 \x01(\tH\x00\x12-\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x1b.crossfeed.internal.FailureH\x00\x12=\n\x0fprompt_logprobs\x18\x07 \x01(\x0b\x32\".crossfeed.internal.PromptLogprobsH\x00\x42\x06\n\x04kind\"@\n\x0ePromptLogprobs\x12.\n\x08logprobs\x18\x01 \x03(\x0b\x32\x1c.crossfeed.internal.Logprobs\"2\n\x0bTransferred\x12\x12\n\nbyte_count\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc8\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x12\n\npages_held\x18\x03 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x04 \x01(\x03\x12\x12\n\npages_free\x18\x05 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\x06 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\t \x01(\x03\"\x1c\n\x0bWakeRequest\x12\r\n\x05round\x18\x01 \x01(\x03\"\x0e\n\x0cWakeResponse2\xa2\x01\n\x0eReplicaService\x12\x45\n\x05Serve\x12\x1c.crossfeed.internal.Commands\x1a\x1a.crossfeed.internal.Update(\x01\x30\x01\x12I\n\x04Wake\x12\x1f.crossfeed.internal.WakeRequest\x1a .crossfeed.internal.WakeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/replica.proto\x12\x12\x63rossfeed.internal\"|\n\x08\x43ommands\x12-\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1b.crossfeed.internal.Command\x12(\n\x05share\x18\x02 \x01(\x0b\x32\x19.crossfeed.internal.Share\x12\x17\n\x0f\x66\x61ilure_seconds\x18\x03 \x01(\x01\"B\n\x05Share\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x10\n\x08suspects\x18\x03 \x01(\x05\"\x90\x01\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12,\n\x06submit\x18\x02 \x01(\x0b\x32\x1a.crossfeed.internal.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x11\n\x07handoff\x18\x04 \x01(\x0cH\x00\x12\x16\n\x0cresend_cache\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"\x93\x01\n\x06Submit\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x15\n\rprompt_length\x18\x02 \x01(\x05\x12\x0c\n\x04part\x18\x03 \x01(\t\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.crossfeed.internal.Sampling\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\"\xb1\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.crossfeed.internal.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x03\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xe9\x02\n\x06Update\x12\x13\n\x0brequest_ids\x18\x01 \x03(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12:\n\x08logprobs\x18\x03 \x03(\x0b\x32(.crossfeed.internal.Update.LogprobsEntry\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.crossfeed.internal.Notice\x12&\n\x04load\x18\x05 \x01(\x0b\x32\x18.crossfeed.internal.Load\x12)\n\x06others\x18\x06 \x01(\x0b\x32\x19.crossfeed.internal.Share\x12,\n\x05\x63\x61\x63he\x18\x07 \x01(\x0b\x32\x1d.crossfeed.internal.CacheNews\x1aM\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.crossfeed.internal.Logprobs:\x02\x38\x01\"N\n\tCacheNews\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07\x64ropped\x18\x03 \x03(\x06\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\"A\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x98\x02\n\x06Notice\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12%\n\x1b\x61\x64mitted_with_cached_tokens\x18\x02 \x01(\x05H\x00\x12\x11\n\x07handoff\x18\x03 \x01(\x0cH\x00\x12\x36\n\x0btransferred\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.TransferredH\x00\x12\x12\n\x08\x66inished\x18\x05 \x01(\tH\x00\x12-\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x1b.crossfeed.internal.FailureH\x00\x12=\n\x0fprompt_logprobs\x18\x07 \x01(\x0b\x32\".crossfeed.internal.PromptLogprobsH\x00\x42\x06\n\x04kind\"@\n\x0ePromptLogprobs\x12.\n\x08logprobs\x18\x01 \x03(\x0b\x32\x1c.crossfeed.internal.Logprobs\"2\n\x0bTransferred\x12\x12\n\nbyte_count\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc8\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x12\n\npages_held\x18\x03 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x04 \x01(\x03\x12\x12\n\npages_free\x18\x05 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\x06 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\t \x01(\x03\"\x1c\n\x0bWakeRequest\x12\r\n\x05round\x18\x01 \x01(\x03\"\x0e\n\x0cWakeResponse2\xa2\x01\n\x0eReplicaService\x12\x45\n\x05Serve\x12\x1c.crossfeed.internal.Commands\x1a\x1a.crossfeed.internal.Update(\x01\x30\x01\x12I\n\x04Wake\x12\x1f.crossfeed.internal.WakeRequest\x1a .crossfeed.internal.WakeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,35 +36,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATE_LOGPROBSENTRY']._loaded_options = None
   _globals['_UPDATE_LOGPROBSENTRY']._serialized_options = b'8\001'
   _globals['_COMMANDS']._serialized_start=53
-  _globals['_COMMANDS']._serialized_end=110
-  _globals['_COMMAND']._serialized_start=112
-  _globals['_COMMAND']._serialized_end=232
-  _globals['_SUBMIT']._serialized_start=235
-  _globals['_SUBMIT']._serialized_end=382
-  _globals['_SAMPLING']._serialized_start=385
-  _globals['_SAMPLING']._serialized_end=818
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=737
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=785
-  _globals['_UPDATE']._serialized_start=821
-  _globals['_UPDATE']._serialized_end=1093
-  _globals['_UPDATE_LOGPROBSENTRY']._serialized_start=1016
-  _globals['_UPDATE_LOGPROBSENTRY']._serialized_end=1093
-  _globals['_LOGPROBS']._serialized_start=1095
-  _globals['_LOGPROBS']._serialized_end=1160
-  _globals['_NOTICE']._serialized_start=1163
-  _globals['_NOTICE']._serialized_end=1443
-  _globals['_PROMPTLOGPROBS']._serialized_start=1445
-  _globals['_PROMPTLOGPROBS']._serialized_end=1509
-  _globals['_TRANSFERRED']._serialized_start=1511
-  _globals['_TRANSFERRED']._serialized_end=1561
-  _globals['_FAILURE']._serialized_start=1563
-  _globals['_FAILURE']._serialized_end=1603
-  _globals['_LOAD']._serialized_start=1606
-  _globals['_LOAD']._serialized_end=1806
-  _globals['_WAKEREQUEST']._serialized_start=1808
-  _globals['_WAKEREQUEST']._serialized_end=1836
-  _globals['_WAKERESPONSE']._serialized_start=1838
-  _globals['_WAKERESPONSE']._serialized_end=1852
-  _globals['_REPLICASERVICE']._serialized_start=1855
-  _globals['_REPLICASERVICE']._serialized_end=2017
+  _globals['_COMMANDS']._serialized_end=177
+  _globals['_SHARE']._serialized_start=179
+  _globals['_SHARE']._serialized_end=245
+  _globals['_COMMAND']._serialized_start=248
+  _globals['_COMMAND']._serialized_end=392
+  _globals['_SUBMIT']._serialized_start=395
+  _globals['_SUBMIT']._serialized_end=542
+  _globals['_SAMPLING']._serialized_start=545
+  _globals['_SAMPLING']._serialized_end=978
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=897
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=945
+  _globals['_UPDATE']._serialized_start=981
+  _globals['_UPDATE']._serialized_end=1342
+  _globals['_UPDATE_LOGPROBSENTRY']._serialized_start=1265
+  _globals['_UPDATE_LOGPROBSENTRY']._serialized_end=1342
+  _globals['_CACHENEWS']._serialized_start=1344
+  _globals['_CACHENEWS']._serialized_end=1422
+  _globals['_LOGPROBS']._serialized_start=1424
+  _globals['_LOGPROBS']._serialized_end=1489
+  _globals['_NOTICE']._serialized_start=1492
+  _globals['_NOTICE']._serialized_end=1772
+  _globals['_PROMPTLOGPROBS']._serialized_start=1774
+  _globals['_PROMPTLOGPROBS']._serialized_end=1838
+  _globals['_TRANSFERRED']._serialized_start=1840
+  _globals['_TRANSFERRED']._serialized_end=1890
+  _globals['_FAILURE']._serialized_start=1892
+  _globals['_FAILURE']._serialized_end=1932
+  _globals['_LOAD']._serialized_start=1935
+  _globals['_LOAD']._serialized_end=2135
+  _globals['_WAKEREQUEST']._serialized_start=2137
+  _globals['_WAKEREQUEST']._serialized_end=2165
+  _globals['_WAKERESPONSE']._serialized_start=2167
+  _globals['_WAKERESPONSE']._serialized_end=2181
+  _globals['_REPLICASERVICE']._serialized_start=2184
+  _globals['_REPLICASERVICE']._serialized_end=2346
 # @@protoc_insertion_point(module_scope)

@@ -20,23 +20,62 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Commands(_message.Message):
+    """Also sent with no commands, as a heartbeat."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     COMMANDS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    FAILURE_SECONDS_FIELD_NUMBER: _builtins.int
+    failure_seconds: _builtins.float
+    """The router gives up on a replica that is silent for this long."""
     @_builtins.property
     def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]: ...
+    @_builtins.property
+    def share(self) -> Global___Share:
+        """This router's, once the commands are done."""
+
     def __init__(
         self,
         *,
         commands: _abc.Iterable[Global___Command] | None = ...,
+        share: Global___Share | None = ...,
+        failure_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "failure_seconds", b"failure_seconds", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Commands: _TypeAlias = Commands  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """core.request.Share, field by field."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
+    requests: _builtins.int
+    prompt_tokens: _builtins.int
+    suspects: _builtins.int
+    def __init__(
+        self,
+        *,
+        requests: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        suspects: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens", "requests", b"requests", "suspects", b"suspects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
@@ -46,10 +85,13 @@ class Command(_message.Message):
     SUBMIT_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
+    RESEND_CACHE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     cancel: _builtins.bool
     handoff: _builtins.bytes
     """From the other replica of a split request. Opaque to the router."""
+    resend_cache: _builtins.bool
+    """Asks for a snapshot of the cache's keys."""
     @_builtins.property
     def submit(self) -> Global___Submit: ...
     def __init__(
@@ -59,12 +101,13 @@ class Command(_message.Message):
         submit: Global___Submit | None = ...,
         cancel: _builtins.bool = ...,
         handoff: _builtins.bytes = ...,
+        resend_cache: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "submit", b"submit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "resend_cache", b"resend_cache", "submit", b"submit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "request_id", b"request_id", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "request_id", b"request_id", "resend_cache", b"resend_cache", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "cancel", "handoff"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "cancel", "handoff", "resend_cache"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -196,7 +239,9 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class Update(_message.Message):
-    """A request's notices are read after its tokens, but for its prompt's logprobs."""
+    """A request's notices are read after its tokens, but for its admission and its prompt's logprobs.
+    Also sent with no news, as a heartbeat.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -226,6 +271,8 @@ class Update(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    OTHERS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Parallel arrays, in the order of generation."""
@@ -240,6 +287,12 @@ class Update(_message.Message):
     def notices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Notice]: ...
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def others(self) -> Global___Share:
+        """The sum of the other routers' shares."""
+
+    @_builtins.property
+    def cache(self) -> Global___CacheNews: ...
     def __init__(
         self,
         *,
@@ -248,14 +301,48 @@ class Update(_message.Message):
         logprobs: _abc.Mapping[_builtins.int, Global___Logprobs] | None = ...,
         notices: _abc.Iterable[Global___Notice] | None = ...,
         load: Global___Load | None = ...,
+        others: Global___Share | None = ...,
+        cache: Global___CacheNews | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "load", b"load", "others", b"others"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "logprobs", b"logprobs", "notices", b"notices", "request_ids", b"request_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "load", b"load", "logprobs", b"logprobs", "notices", b"notices", "others", b"others", "request_ids", b"request_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Update: _TypeAlias = Update  # noqa: Y015
+
+@_typing.final
+class CacheNews(_message.Message):
+    """core.request.CacheNews, field by field."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    snapshot: _builtins.bool
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        stored: _abc.Iterable[_builtins.int] | None = ...,
+        dropped: _abc.Iterable[_builtins.int] | None = ...,
+        snapshot: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "number", b"number", "snapshot", b"snapshot", "stored", b"stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheNews: _TypeAlias = CacheNews  # noqa: Y015
 
 @_typing.final
 class Logprobs(_message.Message):

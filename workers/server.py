@@ -9,31 +9,39 @@ import grpc
 import uvloop
 
 from crossfeed.core import wire
+from crossfeed.core.audience import Audience, Listener
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, join_address
-from crossfeed.core.request import Event, Failed, Finished, Load, News
+from crossfeed.core.request import Cancel, Handoff, News, Request, ResendCache
+from crossfeed.core.silence import TICK_SECONDS, Silence
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto import replica_pb2_grpc as rpc
+from crossfeed.workers.channels import TOKEN_VARIABLE, has_token
 from crossfeed.workers.engine import Engine
 
 T = TypeVar("T")
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_BEATS_PER_FAILURE = 5
+# In units of the router's patience with us. Dropping a router that only stalled would restart all its streams.
+_PATIENCE = 3
 
 
-class _Outbox:
-    """One router's unsent events. Those that arrive during a write go out together in the next."""
-
-    def __init__(self) -> None:
-        self.events: list[Event] = []
-        self.changed = asyncio.Event()
+class _Stream:
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.due = asyncio.Event()  # news that arrives during a write goes out together in the next
+        self.silence = Silence()
+        self.failure_seconds = 5.0  # until the router's first message
+        self.written_at = 0.0
 
 
 class ReplicaServer(rpc.ReplicaServiceServicer):
-    """Runs on a thread of its own, so that the engine's thread only ever enqueues."""
+    """Runs on a thread of its own, so that the engine's thread only enqueues, and no step delays a heartbeat."""
 
     def __init__(self, engine: Engine, host: str) -> None:
         self._engine = engine
-        self._load = Load()
-        self._outboxes: set[_Outbox] = set()
-        self._owners: dict[int, _Outbox] = {}
+        self._audience = Audience()
+        self._streams: set[_Stream] = set()
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
         self._server, port = self._call(self._listen(host))
@@ -46,56 +54,87 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         finally:
             self._call(self._server.stop(grace=None))
 
-    async def Serve(self, commands: AsyncIterator[pb.Commands], context: object) -> AsyncIterator[pb.Update]:
-        outbox = _Outbox()
-        self._outboxes.add(outbox)
-        reader = asyncio.create_task(self._read(commands, outbox))
-        reader.add_done_callback(lambda _: outbox.changed.set())
+    async def Serve(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:  # type: ignore[override]
+        await _demand_token(context)
+        stream = _Stream(self._audience.join())
+        self._streams.add(stream)
+        watch = asyncio.create_task(self._keep_time(stream))
+        tasks = [
+            watch,
+            asyncio.create_task(self._read(commands, stream)),
+            asyncio.create_task(self._write(context, stream)),
+        ]
         try:
-            while not reader.done():
-                outbox.changed.clear()
-                events, outbox.events = outbox.events, []
-                yield wire.encode_update(events, self._load)
-                await outbox.changed.wait()
-            reader.result()
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()
         finally:
-            reader.cancel()
-            self._outboxes.remove(outbox)
-            for request_id in [request_id for request_id, owner in self._owners.items() if owner is outbox]:
-                self._cancel(request_id)
+            for task in tasks:
+                task.cancel()
+            self._streams.remove(stream)
+            for request_id in self._audience.leave(stream.listener):
+                self._engine.cancel(request_id)
+            self._tell_all()
+        if watch in ended:
+            context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+            context.set_details("it heard nothing from this router, and freed its requests")
 
-    async def Wake(self, request: pb.WakeRequest, context: object) -> pb.WakeResponse:
+    async def Wake(self, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
+        await _demand_token(context)
         self._engine.wake(request.round)
         return pb.WakeResponse()
 
-    async def _read(self, batches: AsyncIterator[pb.Commands], outbox: _Outbox) -> None:
+    async def _read(self, batches: AsyncIterator[pb.Commands], stream: _Stream) -> None:
+        audience, listener = self._audience, stream.listener
         async for batch in batches:
-            for command in batch.commands:
-                match command.WhichOneof("kind"):
-                    case "submit":
-                        self._owners[command.request_id] = outbox
-                        self._engine.submit(wire.decode_submit(command))
-                    case "cancel":
-                        self._cancel(command.request_id)
-                    case "handoff":
-                        self._engine.deliver(command.request_id, command.handoff)
+            stream.silence.end()
+            stream.failure_seconds = batch.failure_seconds
+            listener.share = wire.decode_share(batch.share)
+            for command in map(wire.decode_command, batch.commands):
+                match command:
+                    case Request():
+                        audience.own(command.id, listener)
+                        self._engine.submit(command)
+                    case Handoff(request_id, message):
+                        self._engine.deliver(request_id, message)
+                    case Cancel(request_id):
+                        if audience.disown(request_id):
+                            self._engine.cancel(request_id)
+                    case ResendCache():
+                        audience.resend_cache(listener)
+                        stream.due.set()
+            if batch.commands:
+                for other in self._streams - {stream}:
+                    other.due.set()
 
-    def _cancel(self, request_id: int) -> None:
-        if self._owners.pop(request_id, None):
-            self._engine.cancel(request_id)
+    async def _write(self, context: Context, stream: _Stream) -> None:
+        while True:
+            stream.due.clear()
+            stream.written_at = self._loop.time()
+            await context.write(wire.encode_bulletin(self._audience.take_bulletin(stream.listener)))
+            await stream.due.wait()
+
+    async def _keep_time(self, stream: _Stream) -> None:
+        """Asks for heartbeats, and returns when the router has been silent for too long."""
+        while True:
+            before = self._loop.time()
+            await asyncio.sleep(TICK_SECONDS)
+            now = self._loop.time()
+            if stream.silence.tick(now - before) > _PATIENCE * stream.failure_seconds:
+                return
+            if now - stream.written_at > stream.failure_seconds / _BEATS_PER_FAILURE:
+                stream.due.set()
 
     def _report(self, news: News) -> None:
         self._loop.call_soon_threadsafe(self._distribute, news)
 
     def _distribute(self, news: News) -> None:
-        self._load = news.load or self._load
-        for event in news.events:
-            if outbox := self._owners.get(event.request_id):
-                outbox.events.append(event)
-                if isinstance(event, (Finished, Failed)):
-                    del self._owners[event.request_id]
-        for outbox in self._outboxes:
-            outbox.changed.set()
+        self._audience.record(news)
+        self._tell_all()
+
+    def _tell_all(self) -> None:
+        for stream in self._streams:
+            stream.due.set()
 
     async def _listen(self, host: str) -> tuple[grpc.aio.Server, int]:
         server = grpc.aio.server(options=INTERNAL_GRPC_OPTIONS)
@@ -106,3 +145,8 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+async def _demand_token(context: Context) -> None:
+    if not has_token(context.invocation_metadata()):
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{TOKEN_VARIABLE} is not this cluster's")

@@ -1,87 +1,190 @@
-"""The backend that a real cluster gives the request path."""
+"""The backend that a real cluster gives the request path: the switchboard, with streams and a clock."""
 
+import asyncio
+import logging
+import random
+import secrets
+import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
+from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.backend import Order, ServedModel, TokenStream, matching_models
-from crossfeed.cluster.router.fleet import Fleet
-from crossfeed.cluster.router.flight import Flight
+from crossfeed.cluster.router.link import Link
 from crossfeed.cluster.router.pacer import Pacer
-from crossfeed.core.roles import Role
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.cluster.router.stream import Stream
+from crossfeed.cluster.router.view import group_statuses, read_groups, read_models, read_settings
+from crossfeed.cluster.routing.fleet import Replica
+from crossfeed.cluster.routing.flight import Flight
+from crossfeed.cluster.routing.switchboard import Switchboard
+from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.request import Bulletin
+from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.silence import TICK_SECONDS
 from crossfeed.core.traffic import Traffic
 from crossfeed.proto.admin_pb2 import GetStatusResponse
 from crossfeed.proto.control_pb2 import ClusterView
 
+log = logging.getLogger(__name__)
+
+# A request whose reader is this far behind gives up its place until the reader has caught up.
+MOST_UNREAD_TOKENS = 2048
+
 
 class Dispatcher:
     def __init__(self) -> None:
-        self.fleet = Fleet()
-        self.model: ServedModel | None = None
+        self.models: list[ServedModel] = []
+        self.failure_seconds = 5.0
+        self._view = ClusterView()
+        self._settings = read_settings(self._view)
+        self._board = Switchboard(time.monotonic(), first_id=secrets.randbits(63))
+        self._links: dict[Replica, Link] = {}
+        self._streams: dict[Flight, Stream] = {}
         self._pacer = Pacer()
-
-    async def wait_for_cluster(self) -> None:
-        """Sets `model` once the controller has started the groups, and each replica has answered."""
-        fleet = self.fleet
-        while not (fleet.view.models and fleet.view.models[0].max_context and fleet.fully_connected):
-            await fleet.changed.wait()
-            fleet.changed.clear()
-        model = fleet.view.models[0]
-        self.model = ServedModel(
-            tuple(model.names),
-            Path(model.folder),
-            model.vocab_size,
-            frozenset(model.eos_token_ids),
-            model.max_context,
-        )
+        self._clock: asyncio.Task[None] | None = None
+        self._fleet_changed = asyncio.Event()
+        metrics.QUEUED.set_function(self._board.queue.__len__)
 
     def update(self, view: ClusterView) -> None:
-        self.fleet.update(view)
+        models = read_models(view)
+        self._view, self._settings = view, read_settings(view)
+        self.models = [model for model in models if model.max_context]
+        self.failure_seconds = view.failure_seconds or self.failure_seconds
+        capabilities = {model.id: model.capabilities for model in models}
+        self._board.configure(self._settings, capabilities, read_groups(view), time.monotonic())
+        replicas = self._board.fleet.replicas.values()
+        for departed in self._links.keys() - replicas:
+            self._links.pop(departed).close()
+        for replica in replicas:
+            if replica not in self._links:
+                self._links[replica] = Link(replica, self)
+        self._clock = self._clock or asyncio.create_task(self._keep_time())
+        self._fleet_changed.set()
+        self._act()
 
-    @property
-    def models(self) -> list[ServedModel]:
-        return [
-            ServedModel(
-                tuple(m.names), Path(m.folder), m.vocab_size, frozenset(m.eos_token_ids), m.max_context, m.id
-            )
-            for m in self.fleet.view.models
-            if m.max_context
-        ]
+    async def close(self) -> None:
+        """Open streams end with an error."""
+        links = list(self._links.values())
+        self.update(ClusterView())
+        assert self._clock
+        self._clock.cancel()
+        await asyncio.wait([self._clock, *(link.task for link in links)])
 
     @property
     def ready(self) -> bool:
-        return bool(self.models and self.fleet.fully_connected and self.fleet.pick(Role.DECODE))
+        """Whether a request would be served now, or would make a cluster that has no groups grow."""
+        status = self._view.status
+        asleep = status.HasField("controller") and not status.controller.decode_groups
+        return any(asleep or self._capacity(model) for model in self.models)
 
-    def choose_model(self, name: str = "", model_id: str = "") -> ServedModel:
-        return matching_models(self.models, name, model_id)[0]
-
-    def take_traffic(self) -> Traffic:
-        return Traffic(0.0)
-
-    def requests_by_model(self) -> dict[str, int]:
-        return {}
-
-    async def close(self) -> None:
-        self.fleet.update(ClusterView())
-
-    @contextmanager
-    def open(self, order: Order | list[int], sampling: SamplingParams | None = None) -> Iterator[TokenStream]:
-        prompt, sampling = (order.prompt, order.sampling) if isinstance(order, Order) else (order, sampling)
-        assert sampling
-        flight = Flight(self.fleet, self._pacer, prompt, sampling)
-        try:
-            flight.start_attempt()
-            yield flight
-        finally:
-            flight.withdraw()
+    async def wait_for_cluster(self) -> None:
+        """Until it is ready, and has heard from every replica of the ready groups."""
+        fleet = self._board.fleet
+        while not (
+            self.ready and all(g.whole for g in fleet.groups.values() if g.spec.state is GroupState.READY)
+        ):
+            self._fleet_changed.clear()
+            await self._fleet_changed.wait()
 
     def status(self) -> GetStatusResponse:
-        fleet = self.fleet
-        needed = list(Role) if fleet.remote_prefill == "always" else [Role.DECODE]
-        return GetStatusResponse(
-            ready=bool(self.models) and all(fleet.pick(role) for role in needed),
-            served_names=fleet.view.models[0].names if fleet.view.models else [],
-            max_context=self.models[0].max_context if self.models else 0,
-            groups=fleet.group_statuses(),
+        status = GetStatusResponse()
+        status.CopyFrom(self._view.status)
+        status.ready = self.ready
+        status.served_names[:] = self._view.models[0].names if self._view.models else []
+        status.max_context = self.models[0].max_context if self.models else 0
+        status.groups.extend(group_statuses(self._view, self._board.fleet))
+        status.warnings.extend(
+            f"this router cannot reach {replica.name}: {link.trouble}"
+            for replica, link in self._links.items()
+            if link.trouble
         )
+        return status
+
+    def take_traffic(self) -> Traffic:
+        return self._board.take_traffic(time.monotonic())
+
+    def requests_by_model(self) -> dict[str, int]:
+        return Counter(flight.order.model_id for flight in self._board.flights)
+
+    def choose_model(self, name: str = "", model_id: str = "") -> ServedModel:
+        models = matching_models(self.models, name, model_id)
+        if len(models) > 1 and any(capacities := [self._capacity(model) for model in models]):
+            return random.choices(models, capacities)[0]
+        return models[0]
+
+    @contextmanager
+    def open(self, order: Order) -> Iterator[TokenStream]:
+        try:
+            flight = self._board.open(order, time.monotonic())
+        except RequestError as error:
+            _count_refusal(error)
+            self._act()
+            raise
+        stream = self._streams[flight] = Stream(flight, self._resume)
+        try:
+            self._act()
+            yield stream
+        finally:
+            del self._streams[flight]
+            self._board.close(flight)
+            self._act()
+            _count_refusal(flight.ending)
+            if flight.first_token_at is not None:
+                metrics.observe_first_token(flight.first_token)
+
+    def on_bulletin(self, replica: Replica, bulletin: Bulletin) -> None:
+        if not replica.connected:
+            self._fleet_changed.set()
+        self._board.hear(replica, bulletin, time.monotonic())
+        self._act()
+
+    def on_loss(self, replica: Replica, cause: str, its_fault: bool) -> None:
+        self._board.lose(replica, cause, time.monotonic(), its_fault)
+        self._act()
+
+    def _capacity(self, model: ServedModel) -> int:
+        fleet = self._board.fleet
+        if self._settings.remote_prefill == "always" and not fleet.count(model.id, Role.PREFILL):
+            return 0
+        return fleet.count(model.id, Role.DECODE)
+
+    def _resume(self, flight: Flight) -> None:
+        self._board.resume(flight, time.monotonic())
+        self._act()
+
+    def _act(self) -> None:
+        """Does what the switchboard has decided."""
+        board = self._board
+        for flight in board.take_changed():
+            stream = self._streams[flight]
+            if flight.ending or stream.read == len(flight.order.answer):
+                stream.news.set()  # first and last tokens are never held back
+            else:
+                self._pacer.wake_soon(stream.news)
+            if len(flight.answer) - stream.read > MOST_UNREAD_TOKENS and board.pause(flight):
+                stream.paused = True
+                metrics.PAUSES.inc()
+        for replica, command in board.take_commands():
+            if replica.connected:
+                self._links[replica].send(command)
+        for request_id, kind, cause in board.take_failovers():
+            metrics.FAILOVERS.labels(kind).inc()
+            # A lost replica has had one line for all its requests.
+            level = logging.WARNING if kind == "transfer" else logging.INFO
+            log.log(level, "request %s starts again from its tokens so far: %s", request_id, cause)
+
+    async def _keep_time(self) -> None:
+        now = time.monotonic()
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            before, now = now, time.monotonic()
+            self._board.tick(now)
+            self._act()
+            for link in self._links.values():
+                link.tick(now - before)
+
+
+def _count_refusal(ending: object) -> None:
+    if isinstance(ending, RequestError) and ending.code is ErrorCode.RESOURCE_EXHAUSTED:
+        metrics.REJECTIONS.inc()

@@ -2,115 +2,117 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple, Protocol
+from collections.abc import AsyncIterator
+from typing import Protocol
 
 import grpc
 
 from crossfeed.cluster.router.metrics import ReplicaMeter
+from crossfeed.cluster.routing.fleet import Replica
 from crossfeed.core import wire
-from crossfeed.core.errors import ErrorCode
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
-from crossfeed.core.request import Event, Failed, Request
-from crossfeed.core.roles import Role
+from crossfeed.core.request import Bulletin, Command, Share
+from crossfeed.core.silence import Silence
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
+from crossfeed.workers.channels import token_metadata
 
 log = logging.getLogger(__name__)
 
-_RECONNECT_SECONDS = 1.0
+_RECONNECT_SECONDS = 0.5
 
 
-class Replica(NamedTuple):
-    group: str
-    role: Role
-    address: str
+class Owner(Protocol):
+    failure_seconds: float
+
+    def on_bulletin(self, replica: Replica, bulletin: Bulletin) -> None: ...
+
+    def on_loss(self, replica: Replica, cause: str, its_fault: bool) -> None: ...
 
 
-class Listener(Protocol):
-    def on_event(self, link: "Link", event: Event) -> None: ...
+class _Outbox:
+    """Each stream has its own, since gRPC may leave the last stream's writer waiting."""
+
+    def __init__(self) -> None:
+        self.commands: list[pb.Command] = []
+        self.due = asyncio.Event()
+        self.share = Share()  # as last sent
+        self.quiet_seconds = 0.0
 
 
 class Link:
-    """Carries all of this router's requests on the replica. If it breaks, each is told so, as a failure."""
+    """Carries all of this router's requests on the replica, and connects again whenever it breaks."""
 
-    def __init__(self, name: str, replica: Replica, on_change: Callable[[], None]) -> None:
-        self.name, self.replica = name, replica
-        self.connected = False
-        self.prompt_tokens = 0  # of the requests that this router has there
-        self.meter = ReplicaMeter(name, replica.role)
-        self._on_change = on_change
-        self._requests: dict[int, tuple[Listener, int]] = {}
-        self._unsent: asyncio.Queue[pb.Command] = asyncio.Queue()
-        self._task = asyncio.create_task(self._keep_connected())
+    def __init__(self, replica: Replica, owner: Owner) -> None:
+        self._replica, self._owner = replica, owner
+        self.trouble = ""  # why it is not connected
+        self._meter = ReplicaMeter(replica)
+        self._outbox = _Outbox()
+        self._silence = Silence()
+        self._stream: asyncio.Task[None] | None = None
+        self.task = asyncio.create_task(self._keep_connected())
 
-    @property
-    def requests(self) -> int:
-        return len(self._requests)
+    def send(self, command: Command) -> None:
+        self._outbox.commands.append(wire.encode_command(command))
+        self._outbox.due.set()
 
-    def submit(self, request: Request, listener: Listener) -> None:
-        self._requests[request.id] = (listener, len(request.tokens))
-        self.prompt_tokens += len(request.tokens)
-        self._send(wire.encode_submit(request))
-
-    def relay(self, request_id: int, handoff: bytes) -> None:
-        self._send(pb.Command(request_id=request_id, handoff=handoff))
-
-    def withdraw(self, request_id: int) -> None:
-        """Frees whatever the request still holds there. No more of its events are heard."""
-        if entry := self._requests.pop(request_id, None):
-            self.prompt_tokens -= entry[1]
-            self._send(pb.Command(request_id=request_id, cancel=True))
+    def tick(self, elapsed: float) -> None:
+        outbox, patience = self._outbox, self._owner.failure_seconds
+        outbox.quiet_seconds += elapsed
+        if outbox.quiet_seconds > patience / 2 or outbox.share != self._replica.own:
+            outbox.due.set()
+        # A tick early, so that the verdict is in by then.
+        if self._silence.tick(elapsed) > 0.95 * patience and self._stream:
+            self._stream.cancel()
 
     def close(self) -> None:
-        self._task.cancel()
-        self._disconnect("it left the cluster")
-        self.meter.remove()
-
-    def _send(self, command: pb.Command) -> None:
-        if self.connected:
-            self._unsent.put_nowait(command)
+        self.task.cancel()
+        if self._stream:
+            self._stream.cancel()
+        self._meter.remove()
 
     async def _keep_connected(self) -> None:
         while True:
-            self._disconnect(await self._run_stream())
+            self._outbox = _Outbox()
+            self._silence.end()
+            self._stream = stream = asyncio.create_task(self._run_stream())
+            await asyncio.wait([stream])
+            self._stream = None
+            if stream.cancelled():
+                self._break(f"silent for {self._owner.failure_seconds:g} s")
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    async def _run_stream(self) -> str:
-        """Returns why it ended."""
-        self._unsent = asyncio.Queue()  # of its own: gRPC may leave the last stream's writer waiting
-        async with grpc.aio.insecure_channel(self.replica.address, INTERNAL_GRPC_OPTIONS) as channel:
+    async def _run_stream(self) -> None:
+        async with grpc.aio.insecure_channel(self._replica.address, INTERNAL_GRPC_OPTIONS) as channel:
+            call = ReplicaServiceStub(channel).Serve(self._batches(self._outbox), metadata=token_metadata())
             try:
-                async for update in ReplicaServiceStub(channel).Serve(_in_batches(self._unsent)):
-                    self._receive(update)
+                async for update in call:
+                    self._silence.end()
+                    bulletin = wire.decode_bulletin(update)
+                    self.trouble = ""
+                    self._meter.record(bulletin.load)
+                    self._owner.on_bulletin(self._replica, bulletin)
+                self._break("it ended the stream")
             except grpc.aio.AioRpcError as error:
-                return str(error.details())
-            except Exception as error:  # its requests must fail rather than wait forever
-                log.exception("could not read an update from %s", self.name)
-                return repr(error)
-        return "it ended the stream"
+                dropped_us = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+                self._break(str(error.details()), its_fault=not dropped_us)
+            except Exception as error:  # its requests must go elsewhere rather than wait forever
+                log.exception("could not read an update from %s", self._replica.name)
+                self._break(repr(error))
 
-    def _receive(self, update: pb.Update) -> None:
-        self.meter.record(wire.decode_load(update))
-        if not self.connected:
-            self.connected = True
-            self._on_change()
-        for event in wire.decode_events(update):
-            if entry := self._requests.get(event.request_id):
-                entry[0].on_event(self, event)
+    async def _batches(self, outbox: _Outbox) -> AsyncIterator[pb.Commands]:
+        while True:
+            outbox.due.clear()
+            commands, outbox.commands = outbox.commands, []
+            outbox.share, outbox.quiet_seconds = self._replica.own, 0.0
+            share = wire.encode_share(outbox.share)
+            yield pb.Commands(commands=commands, share=share, failure_seconds=self._owner.failure_seconds)
+            await outbox.due.wait()
 
-    def _disconnect(self, cause: str) -> None:
-        if not self.connected:
-            return
-        self.connected = False
-        message = f"lost replica {self.name}: {cause}"
-        log.warning(message)
-        for request_id, (listener, _) in list(self._requests.items()):
-            listener.on_event(self, Failed(request_id, ErrorCode.UNAVAILABLE, message))
-        self._on_change()
-
-
-async def _in_batches(unsent: asyncio.Queue[pb.Command]) -> AsyncIterator[pb.Commands]:
-    while True:
-        first = await unsent.get()
-        yield pb.Commands(commands=[first, *(unsent.get_nowait() for _ in range(unsent.qsize()))])
+    def _break(self, cause: str, its_fault: bool = True) -> None:
+        if not self.trouble:
+            verb = "lost" if self._replica.connected else "cannot reach"
+            log.warning("%s replica %s: %s", verb, self._replica.name, cause)
+        self.trouble = cause
+        if self._replica.connected:
+            self._owner.on_loss(self._replica, cause, its_fault)

@@ -4,11 +4,31 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from crossfeed.cluster.routing.fleet import Replica
+from crossfeed.cluster.routing.order import FirstToken
 from crossfeed.core.request import Load
 
 REGISTRY = CollectorRegistry()
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_TOKEN_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    10,
+)
 
 
 def _counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -19,8 +39,8 @@ def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
     return Gauge(f"crossfeed_{name}", meaning, labels, registry=REGISTRY)
 
 
-def _histogram(name: str, meaning: str) -> Histogram:
-    return Histogram(f"crossfeed_{name}", meaning, buckets=_SECONDS, registry=REGISTRY)
+def _histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+    return Histogram(f"crossfeed_{name}", meaning, buckets=buckets, registry=REGISTRY)
 
 
 # Counted by the router, for its own requests.
@@ -30,6 +50,20 @@ CACHED_TOKENS = _counter("cached_tokens_total", "Prompt tokens found in a prefix
 GENERATED_TOKENS = _counter("generated_tokens_total", "Tokens sent to clients")
 TIME_TO_FIRST_TOKEN = _histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
 REQUEST_DURATION = _histogram("request_duration_seconds", "From a request's arrival to its last token")
+QUEUE_TIME = _histogram("queue_seconds", "From a request's arrival until a replica began its prompt")
+PREFILL_TIME = _histogram("prefill_seconds", "From the start of a prompt to its first token")
+TRANSFER_TIME = _histogram("kv_transfer_seconds", "From prefill's first token until decode had the state")
+INTER_TOKEN = _histogram(
+    "inter_token_latency_seconds", "Between tokens; the mean of those in one message", _TOKEN_SECONDS
+)
+QUEUED = _gauge("queued_requests", "Requests that wait in the router for a replica")
+REJECTIONS = _counter("rejected_requests_total", "Requests refused for overload")
+PAUSES = _counter("paused_requests_total", "Requests that gave up their place because of a slow reader")
+FAILOVERS = _counter(
+    "failovers_total", "Requests started again after a failure: replica or transfer", "cause"
+)
+for _cause in ("replica", "transfer"):
+    FAILOVERS.labels(_cause)
 
 # Reported by the replicas.
 KV_TRANSFER_BYTES = _counter("kv_transfer_bytes_total", "Bytes that NIXL moved from prefill to decode")
@@ -39,8 +73,15 @@ PAGES = _gauge("kv_pages", "KV pages: held, cached or free", "replica", "state")
 REPLICA_REQUESTS = _gauge("replica_requests", "Requests on a replica: running or waiting", "replica", "state")
 
 
+def observe_first_token(parts: FirstToken) -> None:
+    QUEUE_TIME.observe(parts.queue)
+    PREFILL_TIME.observe(parts.prefill)
+    if parts.transfer:
+        TRANSFER_TIME.observe(parts.transfer)
+
+
 class ReplicaMeter:
-    """A replica's latest load. Its gauges are read only when scraped, since a load arrives with every step."""
+    """A replica's gauges are read only when scraped, since a load arrives with every step."""
 
     _GAUGES = (
         (PAGES, "held", "pages_held"),
@@ -50,26 +91,27 @@ class ReplicaMeter:
         (REPLICA_REQUESTS, "waiting", "waiting"),
     )
 
-    def __init__(self, replica: str, role: str) -> None:
-        self.load = Load()
+    def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._counters = (
-            (KV_TRANSFER_BYTES, "kv_transfer_bytes"),
-            (PREFILL_TOKENS.labels(role), "prefill_tokens"),
-            (PREEMPTIONS, "preemptions"),
-        )
+        self._counted = Load()  # outlasts a lost link, as the replica's totals do
+        PREFILL_TOKENS.labels(replica.group.spec.role)
         for gauge, state, field in self._GAUGES:
-            gauge.labels(replica, state).set_function(partial(self._latest, field))
+            gauge.labels(replica.name, state).set_function(partial(self._latest, field))
 
     def record(self, load: Load) -> None:
-        for counter, field in self._counters:
-            if increase := getattr(load, field) - self._latest(field):
-                counter.inc(increase)
-        self.load = load
+        counted, self._counted = self._counted, load
+        if load.kv_transfer_bytes > counted.kv_transfer_bytes:
+            KV_TRANSFER_BYTES.inc(load.kv_transfer_bytes - counted.kv_transfer_bytes)
+        if load.prefill_tokens > counted.prefill_tokens:
+            PREFILL_TOKENS.labels(self._replica.group.spec.role).inc(
+                load.prefill_tokens - counted.prefill_tokens
+            )
+        if load.preemptions > counted.preemptions:
+            PREEMPTIONS.inc(load.preemptions - counted.preemptions)
 
     def remove(self) -> None:
         for gauge, state, _ in self._GAUGES:
-            gauge.remove(self._replica, state)
+            gauge.remove(self._replica.name, state)
 
     def _latest(self, field: str) -> int:
-        return int(getattr(self.load, field))
+        return int(getattr(self._replica.load, field))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from crossfeed.core.capabilities import Capability
 from crossfeed.core.sampling import SamplingParams
 
 
@@ -20,6 +21,26 @@ class Order:
     deadline: float | None = None  # for the whole answer, on the clock of time.monotonic
     cache_salt: bytes = b""
     request_id: str = ""  # for logs
+    seeded: bool = True  # false if the client left the seed to us, so that any noise will do
+
+    @property
+    def needs_to_start(self) -> set[Capability]:
+        asked = {
+            Capability.GRAMMAR: bool(self.sampling.grammar),
+            Capability.PROMPT_LOGPROBS: self.sampling.prompt_logprobs is not None,
+        }
+        return {capability for capability, needed in asked.items() if needed}
+
+    @property
+    def needs_to_resume(self) -> set[Capability]:
+        """What an engine must have to go on from a part of the answer, as after a handoff or a failure."""
+        sampling = self.sampling
+        asked = {
+            Capability.RESUME_GRAMMAR: bool(sampling.grammar),
+            Capability.RESUME_PENALTIES: bool(sampling.presence_penalty or sampling.frequency_penalty),
+            Capability.RESUME_SEED: self.seeded and not sampling.greedy,
+        }
+        return {capability for capability, needed in asked.items() if needed}
 
 
 class FirstToken(NamedTuple):

@@ -1,0 +1,124 @@
+"""An attempt's way through the replicas, and the commands that take it there."""
+
+from dataclasses import replace
+
+from crossfeed.cluster.routing.fleet import Replica
+from crossfeed.cluster.routing.flight import Attempt, Flight, Leg
+from crossfeed.cluster.routing.order import FirstToken
+from crossfeed.cluster.routing.placement import Placement, Placer
+from crossfeed.core.request import Cancel, Command, Handoff, Part, Request, Transferred
+
+
+class Attempts:
+    """Keeps each replica's own share equal to the sum of the legs on it."""
+
+    def __init__(self, placer: Placer, first_id: int) -> None:
+        self._placer = placer
+        self._next_id = first_id
+        self.flights: dict[int, Flight] = {}  # by their attempt's id. An earlier attempt's events find none
+        self.commands: list[tuple[Replica, Command]] = []
+        self.made_room = False
+
+    def start(self, flight: Flight, placement: Placement) -> None:
+        (replica, cached), part = placement
+        attempt = flight.attempt = Attempt(self._next_id, flight.prefix(), cached)
+        self._next_id += 1
+        self.flights[attempt.id] = flight
+        flight.attempts += 1
+        flight.prefill_replica = replica.name
+        leg = self._submit(flight, attempt, replica, part, len(attempt.prefix.tokens) - cached)
+        if part is Part.PREFILL:
+            attempt.prefill, flight.decode_replica = leg, ""
+            self._placer.undecided[flight.order.model_id] += 1
+        else:
+            attempt.decode, flight.decode_replica = leg, replica.name
+
+    def withdraw(self, flight: Flight, ended_on: Replica | None = None) -> None:
+        """Frees whatever the flight holds on replicas."""
+        if (attempt := flight.attempt) is None:
+            return
+        if attempt.decode is None:
+            self._placer.undecided[flight.order.model_id] -= 1
+        for leg in attempt.legs:
+            self._drop(attempt, leg, cancel=leg.replica is not ended_on)
+        del self.flights[attempt.id]
+        flight.attempt = None
+
+    def on_admitted(self, flight: Flight, attempt: Attempt, cached_tokens: int, now: float) -> None:
+        if attempt.admitted_at is None and not attempt.tokens:
+            attempt.admitted_at = now
+            self._count_prompt(attempt.legs[0], len(attempt.prefix.tokens) - cached_tokens)
+            if flight.cached_tokens is None:  # a later attempt may find what an earlier one computed
+                flight.cached_tokens = min(cached_tokens, len(flight.order.prompt))
+
+    def on_early_token(self, flight: Flight, attempt: Attempt, now: float) -> None:
+        attempt.tokens += 1
+        if attempt.tokens == 1:
+            self._count_prompt(attempt.legs[0], 0)
+            attempt.handed_over_at = now if attempt.prefill else None
+            if flight.first_token_at is None:
+                began = now if attempt.admitted_at is None else attempt.admitted_at
+                flight.first_token_at = now
+                flight.first_token = FirstToken(began - flight.opened_at, now - began)
+            return
+        for leg in attempt.legs:
+            self._clear_suspicion(leg)
+        flight.losses, flight.isolated, flight.setbacks, flight.failed_source = 0, False, 0, ""
+
+    def relay(self, flight: Flight, attempt: Attempt, sender: Replica, handoff: Handoff) -> bool:
+        """Decode is chosen at prefill's first message, so that it reserves no pages for a prompt in a queue.
+
+        False if no decode replica is left.
+        """
+        if attempt.decode is None:
+            if (chosen := self._placer.place_decode(sender, attempt.prefix)) is None:
+                return False
+            self._placer.undecided[flight.order.model_id] -= 1
+            attempt.decode = self._submit(flight, attempt, chosen.replica, Part.DECODE, 0)
+        self.commands += [(leg.replica, handoff) for leg in attempt.legs if leg.replica is not sender]
+        return True
+
+    def on_transferred(self, flight: Flight, attempt: Attempt, event: Transferred, now: float) -> None:
+        if attempt.prefill is None or attempt.decode is None:
+            return
+        flight.decode_replica = attempt.decode.replica.name
+        flight.transfer_bytes += event.byte_count
+        flight.transfer_seconds += event.seconds
+        if attempt.handed_over_at is not None and not flight.first_token.transfer:
+            flight.first_token = flight.first_token._replace(transfer=now - attempt.handed_over_at)
+        self._drop(attempt, attempt.prefill)
+        attempt.prefill = attempt.handed_over_at = None
+
+    def _submit(self, flight: Flight, attempt: Attempt, replica: Replica, part: Part, uncached: int) -> Leg:
+        order, sampling = flight.order, flight.order.sampling
+        if sampling.prompt_logprobs is not None and (
+            part is Part.DECODE or not flight.awaits_prompt_logprobs
+        ):
+            sampling = replace(sampling, prompt_logprobs=None)
+        tokens = attempt.prefix.tokens
+        request = Request(
+            attempt.id, tokens, len(order.prompt), sampling, part, order.priority, order.cache_salt
+        )
+        self.commands.append((replica, request))
+        leg = Leg(replica, part, uncached, suspect=flight.losses > 0, isolated=flight.isolated)
+        replica.add(1, uncached, leg.suspect)
+        replica.isolated += leg.isolated
+        return leg
+
+    def _drop(self, attempt: Attempt, leg: Leg, cancel: bool = True) -> None:
+        self._clear_suspicion(leg)
+        leg.replica.add(-1, -leg.prompt_tokens)
+        self.made_room = True
+        if cancel and leg.replica.connected:
+            self.commands.append((leg.replica, Cancel(attempt.id)))
+
+    def _clear_suspicion(self, leg: Leg) -> None:
+        if leg.suspect:
+            leg.replica.add(suspects=-1)
+            leg.replica.isolated -= leg.isolated
+            leg.suspect, self.made_room = False, True
+
+    @staticmethod
+    def _count_prompt(leg: Leg, tokens: int) -> None:
+        leg.replica.add(prompt_tokens=tokens - leg.prompt_tokens)
+        leg.prompt_tokens = tokens

@@ -1,0 +1,45 @@
+"""What a router believes that a replica has cached."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from crossfeed.core.prefixes import cache_key, page_hashes
+from crossfeed.core.request import CacheNews
+
+
+class CacheIndex:
+    def __init__(self) -> None:
+        self.keys: set[int] = set()
+        self._number = 0
+
+    def apply(self, news: CacheNews) -> bool:
+        """False if news was lost before this. It is then a guess until a snapshot comes."""
+        complete = news.snapshot or news.number == self._number + (not news.empty)
+        self._number = news.number
+        if news.snapshot:
+            self.keys.clear()
+        self.keys.difference_update(news.dropped)
+        self.keys.update(news.stored)
+        return complete
+
+    def count_pages(self, keys: Sequence[int], known: int = 0) -> int:
+        """How many leading keys it has, the first `known` for certain. Caches evict tails first, so this bisects."""
+        have = self.keys
+        if known == len(keys) or keys[known] not in have:
+            return known
+        return bisect_left(keys, True, known + 1, key=lambda key: key not in have)
+
+
+class Prefix(dict[int, list[int]]):
+    """The keys of an attempt's reusable pages, by page size. Each list is hashed when first asked for."""
+
+    def __init__(self, tokens: list[int], salt: bytes, reusable: bool = True) -> None:
+        self.tokens = tokens
+        self._salt = salt
+        self._reusable = reusable
+
+    def __missing__(self, page_size: int) -> list[int]:
+        # The last token is always computed, since that yields the next.
+        hashes = page_hashes(self.tokens[:-1], page_size, self._salt) if page_size and self._reusable else ()
+        keys = self[page_size] = list(map(cache_key, hashes))
+        return keys

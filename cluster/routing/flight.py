@@ -1,0 +1,109 @@
+"""All that a router knows of one request."""
+
+from dataclasses import dataclass
+
+from crossfeed.cluster.routing.cache_index import Prefix
+from crossfeed.cluster.routing.fleet import Group, Replica
+from crossfeed.cluster.routing.order import FirstToken, Order
+from crossfeed.core.errors import RequestError
+from crossfeed.core.request import FinishReason, Logprobs, Part
+
+
+@dataclass(slots=True, eq=False)
+class Leg:
+    """An attempt's part on one replica."""
+
+    replica: Replica
+    part: Part
+    prompt_tokens: int  # that it counts for in the replica's share
+    suspect: bool
+    isolated: bool
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    id: int
+    prefix: Prefix
+    expected_cached: int
+    prefill: Leg | None = None  # until decode has the state
+    decode: Leg | None = None  # or the whole request's
+    admitted_at: float | None = None
+    tokens: int = 0  # counted up to two: the second shows that decoding works
+    handed_over_at: float | None = None  # since when it waits for the transfer to end
+
+    @property
+    def legs(self) -> list[Leg]:
+        return [leg for leg in (self.prefill, self.decode) if leg]
+
+    @property
+    def computing(self) -> Leg | None:
+        """None while its state is on the way."""
+        if self.prefill:
+            return None if self.tokens else self.prefill
+        return self.decode
+
+    def is_on(self, group: Group) -> bool:
+        return any(leg.replica.group is group for leg in self.legs)
+
+
+class Flight:
+    """Holds the tokens so far, so that an attempt that is lost or moved is simply made again from there.
+
+    It is on replicas (`attempt`), held in the queue (`held_since`), over (`ending`), or else paused.
+    """
+
+    def __init__(self, order: Order, number: int, resumable: bool, now: float) -> None:
+        self.order = order
+        self.rank = (-order.priority, number)  # the lowest goes first
+        self.resumable = resumable
+        self.opened_at = now
+        self.attempt: Attempt | None = None
+        self.attempts = 0
+        self.held_since: float | None = None
+        self.ending: FinishReason | RequestError | None = None
+
+        self.answer = list(order.answer)
+        self.logprobs: list[Logprobs] = []  # for the reader to take
+        self.prompt_logprobs: list[Logprobs] | None = None
+        self.cached_tokens: int | None = None
+        self.first_token = FirstToken()
+        self.first_token_at: float | None = None
+        self.last_token_at = now
+        self.prefill_replica = self.decode_replica = ""
+        self.transfer_bytes, self.transfer_seconds = 0, 0.0
+        self.failovers = 0
+
+        # Since it last decoded:
+        self.losses = 0  # groups that were lost while they computed it
+        self.length_at_loss = 0  # of its answer, at the last of those
+        self.isolated = False  # see blame.py
+        self.setbacks = 0  # failed transfers, and other failures that cost no group
+        self.failed_source = ""  # the prefill group of the last failed transfer
+        self._prefix: Prefix | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.answer) - len(self.order.answer)
+
+    @property
+    def can_restart(self) -> bool:
+        return self.resumable or not self.answer
+
+    @property
+    def complete(self) -> FinishReason | None:
+        """A replica may be lost between an answer's last token and saying that it was the last."""
+        if self.answer and self.answer[-1] in self.order.sampling.stop_token_ids:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.answer) >= self.order.sampling.max_tokens else None
+
+    @property
+    def awaits_prompt_logprobs(self) -> bool:
+        return self.order.sampling.prompt_logprobs is not None and not self.answer
+
+    def prefix(self) -> Prefix:
+        """What the next attempt would start from."""
+        order = self.order
+        if self._prefix is None or len(self._prefix.tokens) != len(order.prompt) + len(self.answer):
+            tokens = order.prompt + self.answer
+            self._prefix = Prefix(tokens, order.cache_salt, reusable=not self.awaits_prompt_logprobs)
+        return self._prefix

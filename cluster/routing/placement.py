@@ -1,0 +1,109 @@
+"""Where an attempt starts: on a prefill replica, or wholly on a decode replica."""
+
+from collections import Counter
+from itertools import chain
+from typing import NamedTuple
+
+from crossfeed.cluster.deployment.routing import Router
+from crossfeed.cluster.routing import blame
+from crossfeed.cluster.routing.cache_index import Prefix
+from crossfeed.cluster.routing.fleet import Fleet, Pool, Replica
+from crossfeed.cluster.routing.flight import Flight
+from crossfeed.cluster.routing.pick import COMPUTE, PULL, Pick, pick
+from crossfeed.core.request import Part
+from crossfeed.core.roles import GroupState, Role
+
+# A prompt on decode slows every answer there, so decode helps out only if it would be this much quicker.
+_LOCAL_ADVANTAGE = 4
+_MOST_FAILED_TRANSFERS = 2
+
+
+class Placement(NamedTuple):
+    pick: Pick
+    part: Part
+
+
+class Placer:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.settings = Router()
+        self.newest_model = ""
+        self.undecided: Counter[str] = Counter()  # attempts that have yet to get a decode replica, by model
+
+    def place(self, flight: Flight, ready_only: bool = False) -> Placement | None:
+        """None if it must wait."""
+        # A new request waits for a draining group's successor. An old model, or half an answer, may get none.
+        last_resort = not ready_only and (bool(flight.answer) or flight.order.model_id != self.newest_model)
+        decoders = self._pool(flight, Role.DECODE, last_resort)
+        replicas = list(chain.from_iterable(decoders.values()))
+        room = sum(
+            [replica.limit - replica.requests for replica in replicas if replica.limit > replica.requests]
+        )
+        if room <= self.undecided[flight.order.model_id]:
+            return None
+
+        prefix, policy = flight.prefix(), self.settings.remote_prefill
+        sources = self._sources(flight, decoders, last_resort and policy == "always")
+        remote = pick(_admitting(sources, flight), prefix, COMPUTE)
+        if (
+            policy == "always"
+            and self._may_split(flight)
+            and (sources or not (flight.attempts or flight.answer))
+        ):
+            return Placement(remote, Part.PREFILL) if remote else None
+        local = pick(_admitting(replicas, flight), prefix, COMPUTE)
+        if local and (remote is None or self._is_better_locally(local, remote, len(prefix.tokens))):
+            return Placement(local, Part.WHOLE)
+        return Placement(remote, Part.PREFILL) if remote else None
+
+    def place_decode(self, source: Replica, prefix: Prefix) -> Pick | None:
+        """Its room was counted when the attempt began, so even a full replica takes it."""
+        spec = source.group.spec
+        for state in (GroupState.READY, GroupState.DRAINING):
+            replicas = self._fleet.pool(spec.model_id, Role.DECODE, state).get(spec.transfer_format, [])
+            if spec.role is Role.DECODE:  # it has switched since
+                replicas = [replica for replica in replicas if replica is not source]
+            if replicas:
+                return pick(replicas, prefix, PULL) or pick(replicas, prefix, PULL, overfill=True)
+        return None
+
+    def _pool(self, flight: Flight, role: Role, last_resort: bool) -> Pool:
+        ready = self._fleet.pool(flight.order.model_id, role)
+        if ready or not last_resort:
+            return ready
+        return self._fleet.pool(flight.order.model_id, role, GroupState.DRAINING)
+
+    def _may_split(self, flight: Flight) -> bool:
+        return (
+            self.settings.remote_prefill != "never"
+            and flight.resumable
+            and flight.setbacks < _MOST_FAILED_TRANSFERS
+            and flight.losses < 2  # or it could not be isolated on both of its groups
+        )
+
+    def _sources(self, flight: Flight, decoders: Pool, last_resort: bool) -> list[Replica]:
+        if not self._may_split(flight):
+            return []
+        pool = self._pool(flight, Role.PREFILL, last_resort)
+        sources = list(chain.from_iterable(pool[form] for form in pool if form in decoders))
+        if flight.failed_source:
+            return [replica for replica in sources if replica.group.spec.name != flight.failed_source]
+        return sources
+
+    def _is_better_locally(self, local: Pick, remote: Pick, length: int) -> bool:
+        uncached = length - local.cached_tokens
+        if local.cached_tokens and uncached <= self.settings.local_prefill_tokens:
+            return True
+        backlog = remote.replica.backlog
+        return (
+            backlog > self.settings.max_prefill_backlog
+            and _LOCAL_ADVANTAGE * (local.replica.backlog + uncached)
+            < backlog + length - remote.cached_tokens
+        )
+
+
+def _admitting(replicas: list[Replica], flight: Flight) -> list[Replica]:
+    if not flight.losses:
+        return replicas
+    groups = {group for group in {replica.group for replica in replicas} if blame.admits(group, flight)}
+    return [replica for replica in replicas if replica.group in groups]

@@ -1,0 +1,84 @@
+"""A replica's side of its routers' streams: whose request is whose, and what each router has yet to hear."""
+
+from collections.abc import Iterable
+
+from crossfeed.core.request import Bulletin, CacheNews, Event, Failed, Finished, Load, News, Share
+
+
+class Listener:
+    """One router. What it has not heard is bounded by its requests' answers and by the size of the cache."""
+
+    def __init__(self) -> None:
+        self.share = Share()
+        self.events: list[Event] = []
+        self.cache_number = 0
+        self.cache_changes: dict[int, bool] | None = None  # None: a snapshot is due
+
+
+class Audience:
+    def __init__(self) -> None:
+        self._load = Load()
+        self._cache: set[int] = set()
+        self._listeners: list[Listener] = []
+        self._owners: dict[int, Listener] = {}
+
+    def join(self) -> Listener:
+        self._listeners.append(listener := Listener())
+        return listener
+
+    def leave(self, listener: Listener) -> list[int]:
+        """The requests to cancel."""
+        self._listeners.remove(listener)
+        orphans = [request_id for request_id, owner in self._owners.items() if owner is listener]
+        for request_id in orphans:
+            del self._owners[request_id]
+        return orphans
+
+    def own(self, request_id: int, listener: Listener) -> None:
+        self._owners[request_id] = listener
+
+    def disown(self, request_id: int) -> bool:
+        """False if the request has ended already."""
+        return self._owners.pop(request_id, None) is not None
+
+    def resend_cache(self, listener: Listener) -> None:
+        listener.cache_changes = None
+
+    def record(self, news: News) -> None:
+        self._load = news.load or self._load
+        for event in news.events:
+            if owner := self._owners.get(event.request_id):
+                owner.events.append(event)
+                if isinstance(event, (Finished, Failed)):
+                    del self._owners[event.request_id]
+        if news.cache_changes:
+            self._record_cache(dict(news.cache_changes))
+
+    def take_bulletin(self, listener: Listener) -> Bulletin:
+        events, listener.events = listener.events, []
+        others = _total(other.share for other in self._listeners if other is not listener)
+        return Bulletin(events, self._load, others, self._take_cache_news(listener))
+
+    def _record_cache(self, changes: dict[int, bool]) -> None:
+        for key, stored in changes.items():
+            (self._cache.add if stored else self._cache.discard)(key)
+        for listener in self._listeners:
+            if listener.cache_changes is not None:
+                listener.cache_changes.update(changes)
+                if len(listener.cache_changes) > 2 * len(self._cache):
+                    self.resend_cache(listener)  # which is now the shorter
+
+    def _take_cache_news(self, listener: Listener) -> CacheNews:
+        changes, listener.cache_changes = listener.cache_changes, {}
+        if changes == {}:
+            return CacheNews(listener.cache_number)
+        listener.cache_number += 1
+        if changes is None:
+            return CacheNews(listener.cache_number, list(self._cache), snapshot=True)
+        stored = [key for key, is_stored in changes.items() if is_stored]
+        dropped = [key for key, is_stored in changes.items() if not is_stored]
+        return CacheNews(listener.cache_number, stored, dropped)
+
+
+def _total(shares: Iterable[Share]) -> Share:
+    return Share(*map(sum, zip(*shares, strict=True)))
