@@ -31,7 +31,7 @@ from crossfeed.core.sampling import SamplingParams
 from crossfeed.proto import replica_pb2 as pb
 
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
-_BEFORE_TOKENS = (Admitted, PromptLogprobs)
+_BEFORE_TOKENS = (Admitted, PromptLogprobs, Transferred)
 _load_fields = attrgetter(*Load._fields)
 
 

@@ -58,14 +58,15 @@ class Attempts:
             attempt.handed_over_at = now if attempt.prefill else None
             if flight.first_token_at is None:
                 began = now if attempt.admitted_at is None else attempt.admitted_at
+                transfer = flight.first_token.transfer
                 flight.first_token_at = now
-                flight.first_token = FirstToken(began - flight.opened_at, now - began)
+                flight.first_token = FirstToken(began - flight.opened_at, max(now - began - transfer, 0), transfer)
             return
         for leg in attempt.legs:
             self._clear_suspicion(leg)
         flight.losses, flight.isolated, flight.setbacks, flight.failed_source = 0, False, 0, ""
 
-    def relay(self, flight: Flight, attempt: Attempt, sender: Replica, handoff: Handoff) -> bool:
+    def relay(self, flight: Flight, attempt: Attempt, sender: Replica, handoff: Handoff, now: float) -> bool:
         """Decode is chosen at prefill's first message, so that it reserves no pages for a prompt in a queue.
 
         False if no decode replica is left.
@@ -75,6 +76,8 @@ class Attempts:
                 return False
             self._placer.undecided[flight.order.model_id] -= 1
             attempt.decode = self._submit(flight, attempt, chosen.replica, Part.DECODE, 0)
+        if sender is not attempt.decode.replica:
+            attempt.offered_at = now
         self.commands += [(leg.replica, handoff) for leg in attempt.legs if leg.replica is not sender]
         return True
 
@@ -84,8 +87,9 @@ class Attempts:
         flight.decode_replica = attempt.decode.replica.name
         flight.transfer_bytes += event.byte_count
         flight.transfer_seconds += event.seconds
-        if attempt.handed_over_at is not None and not flight.first_token.transfer:
-            flight.first_token = flight.first_token._replace(transfer=now - attempt.handed_over_at)
+        if not flight.first_token.transfer:
+            since = attempt.offered_at if attempt.handed_over_at is None else attempt.handed_over_at
+            flight.first_token = flight.first_token._replace(transfer=now - since)
         self._drop(attempt, attempt.prefill)
         attempt.prefill = attempt.handed_over_at = None
 

@@ -29,7 +29,8 @@ class Attempt:
     decode: Leg | None = None  # or the whole request's
     admitted_at: float | None = None
     tokens: int = 0  # counted up to two: the second shows that decoding works
-    handed_over_at: float | None = None  # since when it waits for the transfer to end
+    handed_over_at: float | None = None  # when prefill gave its token, until the transfer ends
+    offered_at: float = 0.0  # of prefill's latest message. Some engines leave the first token to decode
 
     @property
     def legs(self) -> list[Leg]:
@@ -104,6 +105,6 @@ class Flight:
         """What the next attempt would start from."""
         order = self.order
         if self._prefix is None or len(self._prefix.tokens) != len(order.prompt) + len(self.answer):
-            tokens = order.prompt + self.answer
+            tokens = [*order.prompt, *self.answer] if self.answer else order.prompt
             self._prefix = Prefix(tokens, order.cache_salt, reusable=not self.awaits_prompt_logprobs)
         return self._prefix

@@ -48,5 +48,5 @@ class FirstToken(NamedTuple):
 
     queue: float = 0.0  # in the router and on the replica, lost attempts included
     prefill: float = 0.0
-    # The first token comes from prefill, so this follows it: until decode held the prompt's state.
+    # From the end of prefill until decode held the state. If prefill gives the first token, this follows it.
     transfer: float = 0.0

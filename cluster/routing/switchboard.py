@@ -206,7 +206,7 @@ class Switchboard:
             case PromptLogprobs(_, logprobs):
                 flight.prompt_logprobs = logprobs
             case Handoff():
-                if not self._attempts.relay(flight, attempt, sender, notice):
+                if not self._attempts.relay(flight, attempt, sender, notice, now):
                     self._fail_over(flight, "replica", "no decode replica is left to take it", now)
             case Transferred():
                 self._attempts.on_transferred(flight, attempt, notice, now)
@@ -222,13 +222,13 @@ class Switchboard:
         there = [
             (f, f.attempt) for f in self._attempts.flights.values() if f.attempt and f.attempt.is_on(group)
         ]
-        computed = [f for f, attempt in there if (leg := attempt.computing) and leg.replica.group is group]
-        for flight in blame(group, computed) if its_fault else ():
+        computed = {f: None for f, attempt in there if (leg := attempt.computing) and leg.replica.group is group}
+        for flight in blame(group, list(computed)) if its_fault else ():
             message = f"not tried again, since {flight.losses} groups were lost while running it ({cause})"
             self._end(flight, flight.complete or RequestError(message, ErrorCode.INTERNAL))
-        for flight, attempt in there:
+        for flight, _ in there:
             if flight.ending is None:
-                flight.setbacks += its_fault and attempt.computing is None
+                flight.setbacks += its_fault and flight not in computed
                 self._fail_over(flight, "replica", cause, now)
 
     def _set_back(self, flight: Flight, attempt: Attempt, cause: str, now: float) -> None:
