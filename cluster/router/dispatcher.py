@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.backend import Order, ServedModel, TokenStream, matching_models
@@ -18,6 +19,7 @@ from crossfeed.cluster.router.view import group_statuses, read_groups, read_mode
 from crossfeed.cluster.routing.fleet import Replica
 from crossfeed.cluster.routing.flight import Flight
 from crossfeed.cluster.routing.switchboard import Switchboard
+from crossfeed.cluster.simulator.recorder import TraceRecorder
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.request import Bulletin
 from crossfeed.core.roles import GroupState, Role
@@ -33,7 +35,8 @@ MOST_UNREAD_TOKENS = 2048
 
 
 class Dispatcher:
-    def __init__(self) -> None:
+    def __init__(self, recorder: TraceRecorder | None = None) -> None:
+        self._recorder = recorder
         self.models: list[ServedModel] = []
         self.failure_seconds = 5.0
         self._view = ClusterView()
@@ -113,12 +116,23 @@ class Dispatcher:
             return random.choices(models, capacities)[0]
         return models[0]
 
+    @property
+    def fleet(self) -> "Dispatcher":
+        return self
+
+    @property
+    def model(self) -> ServedModel | None:
+        return self.models[0] if self.models else None
+
     @contextmanager
-    def open(self, order: Order) -> Iterator[TokenStream]:
+    def open(self, order: Order, sampling: Any = None) -> Iterator[TokenStream]:
+        if sampling:
+            order = Order(self.models[0].id, order, sampling, seeded=False)  # type: ignore[arg-type]
+        arrived = time.time()
         try:
             flight = self._board.open(order, time.monotonic())
         except RequestError as error:
-            _count_refusal(error)
+            self._note_end(order, arrived, error, 0)
             self._act()
             raise
         stream = self._streams[flight] = Stream(flight, self._resume)
@@ -129,7 +143,7 @@ class Dispatcher:
             del self._streams[flight]
             self._board.close(flight)
             self._act()
-            _count_refusal(flight.ending)
+            self._note_end(order, arrived, flight.ending, flight.generated)
             if flight.first_token_at is not None:
                 metrics.observe_first_token(flight.first_token)
 
@@ -148,6 +162,14 @@ class Dispatcher:
         if self._settings.remote_prefill == "always" and not fleet.count(model.id, Role.PREFILL):
             return 0
         return fleet.count(model.id, Role.DECODE)
+
+    def _note_end(self, order: Order, arrived: float, ending: object, generated: int) -> None:
+        refused = isinstance(ending, RequestError) and ending.code is ErrorCode.RESOURCE_EXHAUSTED
+        if refused:
+            metrics.REJECTIONS.inc()
+        if self._recorder:
+            wanted = order.sampling.max_tokens if refused else generated
+            self._recorder.record(arrived, order.prompt, wanted, order.cache_salt)
 
     def _resume(self, flight: Flight) -> None:
         self._board.resume(flight, time.monotonic())
@@ -183,8 +205,3 @@ class Dispatcher:
             self._act()
             for link in self._links.values():
                 link.tick(now - before)
-
-
-def _count_refusal(ending: object) -> None:
-    if isinstance(ending, RequestError) and ending.code is ErrorCode.RESOURCE_EXHAUSTED:
-        metrics.REJECTIONS.inc()

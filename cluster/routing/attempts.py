@@ -60,7 +60,9 @@ class Attempts:
                 began = now if attempt.admitted_at is None else attempt.admitted_at
                 transfer = flight.first_token.transfer
                 flight.first_token_at = now
-                flight.first_token = FirstToken(began - flight.opened_at, max(now - began - transfer, 0), transfer)
+                flight.first_token = FirstToken(
+                    began - flight.opened_at, max(now - began - transfer, 0), transfer
+                )
             return
         for leg in attempt.legs:
             self._clear_suspicion(leg)

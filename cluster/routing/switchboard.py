@@ -222,7 +222,9 @@ class Switchboard:
         there = [
             (f, f.attempt) for f in self._attempts.flights.values() if f.attempt and f.attempt.is_on(group)
         ]
-        computed = {f: None for f, attempt in there if (leg := attempt.computing) and leg.replica.group is group}
+        computed = {
+            f: None for f, attempt in there if (leg := attempt.computing) and leg.replica.group is group
+        }
         for flight in blame(group, list(computed)) if its_fault else ():
             message = f"not tried again, since {flight.losses} groups were lost while running it ({cause})"
             self._end(flight, flight.complete or RequestError(message, ErrorCode.INTERNAL))
