@@ -60,9 +60,14 @@ class Blueprint(Protocol):
 
 def sketch(deployment: Deployment) -> Blueprint:
     """From the config alone, so that what cannot work is refused before the weights are fetched."""
-    from crossfeed.cluster.controller import native_blueprint  # imports torch, which takes seconds
+    # These import torch, which takes seconds.
+    from crossfeed.cluster.controller import native_blueprint, vllm_blueprint
 
-    return native_blueprint.sketch(deployment)
+    return (
+        vllm_blueprint.sketch(deployment)
+        if deployment.engine == "vllm"
+        else native_blueprint.sketch(deployment)
+    )
 
 
 def weights_revision(facts: ModelFacts) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import (
     AfterValidator,
     Field,
+    JsonValue,
     PositiveInt,
     field_validator,
     model_validator,
@@ -49,7 +50,8 @@ class Deployment(Section):
     model: _Name
     revision: _Name | None = None
     served_names: tuple[_Name, ...] = ()  # empty: `model` as written
-    engine: Annotated[Literal["native"], ANY_CASE] = "native"
+    engine: Annotated[Literal["native", "vllm"], ANY_CASE] = "native"
+    engine_args: dict[str, JsonValue] = Field(default={}, description="More arguments for vLLM's engine.")
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], ANY_CASE] = "auto"
     limits: Limits = Limits()
@@ -70,12 +72,11 @@ class Deployment(Section):
             raise ValueError(f"this release reads version {VERSION}, not {version}")
         return version
 
-    @field_validator("engine", mode="before")
-    @classmethod
-    def _native_engine(cls, engine: object) -> object:
-        if str(engine).lower() == "vllm":
-            raise ValueError("vllm is not supported by this release; use native")
-        return engine
+    @model_validator(mode="after")
+    def _arguments_have_an_engine(self) -> "Deployment":
+        if self.engine_args and self.engine != "vllm":
+            raise SectionConflict("engine_args", "needs engine: vllm")
+        return self
 
     @model_validator(mode="after")
     def _can_serve(self) -> "Deployment":

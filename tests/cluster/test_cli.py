@@ -99,7 +99,6 @@ def test_serve_hands_over_the_deployment(cli, controller):
     ("arguments", "code", "expected"),
     [
         (["serve"], 1, "no model"),
-        (["serve", "m", "--engine", "vllm"], 1, "not supported by this release"),
         (["serve", "m", "--port", "8000"], 1, "both 8000"),
         (["serve", "m", "--port", "70000"], 2, "--port"),
         (["serve", "m", "--decod", "1x2"], 2, "--decode"),

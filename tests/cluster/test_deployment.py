@@ -113,7 +113,7 @@ def test_a_deployment_survives_json(write):
         ("dtype: auto\ndtype: auto", "line 3: dtype: repeated key"),
         ("version: 2", "line 2: version: this release reads version 1, not 2"),
         ("version: 2\nnovelty: 1", "line 2: version: this release reads version 1, not 2"),
-        ("engine: vllm", "line 2: engine: vllm is not supported by this release"),
+        ("engine_args: {seed: 1}", "line 2: engine_args: needs engine: vllm"),
         ("dtype: float16", "dtype: should be 'auto', 'float32' or 'bfloat16', not 'float16'"),
         ("decode: {tensor_parallel: 2}", "decode.ranks: must be a multiple of tensor_parallel"),
         ("decode:\n  groups: 0", "line 3: decode.groups: must be at least 1"),

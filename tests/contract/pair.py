@@ -1,0 +1,111 @@
+"""A prefill and a decode replica, with a router's part played by hand."""
+
+import itertools
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from crossfeed.cluster.controller.blueprint import sketch
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.request import Failed, Finished, Part, Request, Token
+from crossfeed.core.roles import Role
+from crossfeed.core.sampling import SamplingParams
+from tests.contract.replica import Replica
+from tests.support.serving import wait_for
+from tests.support.tiny import SPECIAL_TOKENS, VOCAB_SIZE
+
+PAGE_SIZE, PAGES, MAX_CONTEXT = 32, 24, 256
+TRANSFER_TIMEOUT = 600
+
+
+def of_type(kind, events):
+    return [event for event in events if isinstance(event, kind)]
+
+
+def token_ids(events):
+    return [token.token_id for token in of_type(Token, events)]
+
+
+class Pair:
+    def __init__(self, blueprint, tokenizer):
+        self.facts, self.tokenizer = blueprint.facts, tokenizer
+        self.prefill, self.decode = Replica(blueprint, Role.PREFILL), Replica(blueprint, Role.DECODE)
+        self._ids = itertools.count(2**63)
+
+    def request(self, prompt, max_tokens=8, answer=(), part=Part.WHOLE, salt=b"", **sampling):
+        sampling = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
+        return Request(next(self._ids), [*prompt, *answer], len(prompt), sampling, part, cache_salt=salt)
+
+    def relay(self, copies=1, to_prefill=True, to_decode=True):
+        def pass_on(receiver, count):
+            return lambda handoff: [receiver.tell("deliver", *handoff) for _ in range(count)]
+
+        self.prefill.on_handoff = pass_on(self.decode, copies * to_decode)
+        self.decode.on_handoff = pass_on(self.prefill, copies * to_prefill)
+
+    def submit(self, request):
+        """A prefill part is sent with its decode part."""
+        if request.part is Part.PREFILL:
+            self.decode.tell("submit", replace(request, part=Part.DECODE))
+        (self.prefill if request.part is Part.PREFILL else self.decode).tell("submit", request)
+        return request
+
+    def events(self, request):
+        return self.prefill.events[request.id] + self.decode.events[request.id]
+
+    def finish(self, request):
+        self.wait(lambda: of_type((Finished, Failed), self.events(request)), "the request to end")
+        self.cancel(request)
+        return self.events(request)
+
+    def serve(self, *arguments, **options):
+        return self.finish(self.submit(self.request(*arguments, **options)))
+
+    def cancel(self, request):
+        for replica in (self.prefill, self.decode):
+            replica.tell("cancel", request.id)
+
+    def wait(self, condition, what):
+        def holds():
+            assert self.prefill.process.poll() is self.decode.process.poll() is None, "a replica has died"
+            return condition()
+
+        return wait_for(holds, what=what)
+
+    def wait_until_idle(self):
+        def idle(replica):
+            load = replica.ask("pulse").load
+            unheld = load.pages_cached + load.pages_free
+            return (load.running, load.waiting, load.pages_held, unheld) == (0, 0, 0, PAGES)
+
+        self.wait(lambda: idle(self.prefill) and idle(self.decode), "every page to be given back")
+
+
+@contextmanager
+def running_pair(engine, checkpoint, folder):
+    """The copy in `folder` gets a tokenizer of bytes, which grammars need."""
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
+    words = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    words += [f"t{token}" for token in range(len(words), VOCAB_SIZE)]
+    tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    deployment = Deployment(
+        model=str(folder),
+        engine=engine,
+        limits={"max_context": MAX_CONTEXT, "max_running": 4, "max_step_tokens": 48},
+        failures={"transfer_timeout": f"{TRANSFER_TIMEOUT}s"},
+        cache={"page_size": PAGE_SIZE, "max_tokens": PAGE_SIZE * PAGES},
+    )
+    pair = Pair(sketch(deployment), tokenizer)
+    try:
+        pair.prefill.wait_until_started()
+        pair.decode.wait_until_started()
+        yield pair
+    finally:
+        pair.prefill.stop()
+        pair.decode.stop()

@@ -1,0 +1,44 @@
+"""Greedy answers from vLLM alone. As a program it reads {model: [prompt]} and writes {model: [answer]}."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ANSWER_TOKENS = 40
+_STAYS_LOCAL = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+
+def plain_answers(prompts, folder):
+    file = folder / "answers.json"
+    file.write_text(json.dumps(prompts))
+    subprocess.run([sys.executable, __file__, file], env=os.environ | _STAYS_LOCAL, check=True)
+    return json.loads(file.read_text())
+
+
+def _answer(model, prompts):
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(
+        model,
+        dtype="float32",
+        enforce_eager=True,
+        skip_tokenizer_init=True,
+        max_model_len=512,
+        kv_cache_memory_bytes=2**27,
+    )
+    sampling = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True, detokenize=False)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    asked = json.loads(file.read_text())
+    file.write_text(json.dumps({model: _answer(model, prompts) for model, prompts in asked.items()}))

@@ -1,0 +1,124 @@
+"""Whole clusters on real vLLM, against the answers of vLLM alone."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from tokenizers import Tokenizer
+
+from crossfeed.core.network import is_loopback
+from crossfeed.models.checkpoint import fetch_config, fetch_weights
+from tests.support.serving import Server, serving, wait_for
+from tests.support.tiny import random_prompt
+from tests.vllm.plain import ANSWER_TOKENS, plain_answers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+TEXTS = ["The capital of France is", "Once upon a time there was a lighthouse keeper. " * 15 + "One night"]
+GREEDY = {"temperature": 0, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
+ON_VLLM = ("--engine", "vllm", "--device", "cpu", "--dtype", "float32")
+SMALL = {"cache__max_tokens": 2048, "router__remote_prefill": "always"}
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def cases(tiny, tmp_path_factory):
+    """For each model, its prompts with their answers."""
+    folders = {model: str(fetch_weights(fetch_config(model, None)[0])) for model in (SMOLLM, GPT2)}
+    prompts = {
+        folder: [Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids for text in TEXTS]
+        for folder in folders.values()
+    }
+    folders["moe"] = str(tiny("granite"))
+    prompts[folders["moe"]] = [random_prompt(length) for length in (1, 5, 127, 128, 129, 300)]
+    answers = plain_answers(prompts, tmp_path_factory.mktemp("plain"))
+    return {
+        model: list(zip(prompts[folder], answers[folder], strict=True)) for model, folder in folders.items()
+    }
+
+
+def check_answers(server, cases):
+    with ThreadPoolExecutor(len(cases)) as pool:
+        answers = list(pool.map(lambda case: server.client.generate(case[0], **GREEDY), cases))
+    assert [answer.token_ids for answer in answers] == [expected for _, expected in cases]
+    server.wait_until_idle()
+    return answers
+
+
+def check_that_the_kv_moved(server, cases):
+    """The bytes are from the telemetry of vLLM's connector, and the tokens from its scheduler."""
+    moved = [answer.summary.route.kv_transfer_bytes for answer in check_answers(server, cases)]
+    assert all(moved)
+    assert server.total("decode", "kv_transfer_bytes") == pytest.approx(sum(moved), abs=len(moved))
+    assert server.total("prefill", "prefill_tokens") == sum(len(prompt) for prompt, _ in cases)
+    assert server.total("decode", "prefill_tokens") == 0
+
+
+def check_that_it_stays_local(server):
+    for rank in server.ranks():
+        assert psutil.Process(rank.pid).environ()["VLLM_NO_USAGE_STATS"] == "1"
+    for process in server.processes():
+        for connection in process.net_connections("inet"):
+            assert is_loopback(connection.laddr.ip.removeprefix("::ffff:")), (process, connection)
+
+
+class TestSmolLM2:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, cases):
+        with serving(SMOLLM, *ON_VLLM, "--prefill", "1x1", "--decode", "2x1", **SMALL) as server:
+            wait_for(lambda: all(group.state == "ready" for group in server.client.status().groups), 300)
+            yield server
+
+    def test_prefill_to_decode_gives_plain_vllms_tokens(self, server, cases):
+        check_that_the_kv_moved(server, cases[SMOLLM])
+        check_that_it_stays_local(server)
+
+    def test_a_cancel_frees_both_sides(self, server):
+        with server.client.stream(TEXTS[1], max_tokens=1500, ignore_eos=True) as stream:
+            next(iter(stream))
+            wait_for(lambda: server.total("decode", "pages_held"))
+        server.wait_until_idle()
+        assert server.total("decode", "generated_tokens") < 1000
+
+    def test_a_killed_workers_stream_finishes_unchanged(self, server, cases):
+        prompt, expected = cases[SMOLLM][1]
+        with server.client.stream(prompt, **GREEDY) as stream:
+            chunks = iter(stream)
+            first = next(chunks)
+            victim = wait_for(lambda: next((rank for rank in server.ranks("decode") if rank.running), None))
+            assert not psutil.Process(victim.pid).children()
+            os.kill(victim.pid, signal.SIGKILL)
+            rest = list(chunks)
+
+        assert [token for chunk in (first, *rest) for token in chunk.token_ids] == expected
+        assert "trying a request again" in server.log
+
+
+def test_experts_spread_over_tensor_shards_and_over_replicas(cases, tiny):
+    layout = ("--prefill", "1x2", "--decode", "1x2")
+    with serving(tiny("granite"), *ON_VLLM, *layout, prefill__tensor_parallel=2, **SMALL) as server:
+        check_that_the_kv_moved(server, cases["moe"])
+        assert all(rank.generated_tokens for rank in server.ranks("decode"))
+        check_answers(server, cases["moe"][:1])  # which wakes the other replica
+        check_that_it_stays_local(server)
+
+
+def test_a_model_that_only_vllm_has_serves_in_two_stages(cases):
+    layout = ("--prefill", "0", "--decode", "1x2")
+    with serving(GPT2, *ON_VLLM, *layout, decode__pipeline_parallel=2, cache__max_tokens=2048) as server:
+        short, _ = check_answers(server, cases[GPT2])
+        assert server.client.generate(TEXTS[0], **GREEDY).text == short.text
+        assert server.client.status().models[0].max_context == 1024
+
+
+def test_a_misspelt_argument_ends_the_start(tiny):
+    with Server(tiny("granite"), *ON_VLLM, "--prefill", "0", engine_args__enforce_eagre="true") as server:
+        assert server.wait_for_exit(300) == 1
+        assert (
+            "engine_args.enforce_eagre is not an argument of vLLM's engine; did you mean enforce_eager?"
+            in server.log
+        )

@@ -1,0 +1,125 @@
+"""One request, in vLLM's terms: what it is asked, and what its outputs mean."""
+
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from vllm import sampling_params as vllm_sampling
+from vllm.v1 import engine as vllm_engine
+
+from crossfeed.core.errors import ErrorCode
+from crossfeed.core.request import (
+    Event,
+    Failed,
+    Finished,
+    FinishReason,
+    Logprobs,
+    Part,
+    PromptLogprobs,
+    Request,
+    Token,
+)
+from crossfeed.workers.vllm.guide import Guide
+
+_REASONS = {
+    vllm_engine.FinishReason.STOP: FinishReason.STOP,
+    vllm_engine.FinishReason.LENGTH: FinishReason.LENGTH,
+}
+
+
+class Attempt:
+    """vLLM cannot be given the beginning of an answer, so that is made part of its prompt.
+
+    Presence and frequency penalties count the answer alone. With those, vLLM is forced to generate it again.
+    """
+
+    def __init__(self, request: Request) -> None:
+        sampling = request.sampling
+        self.request = request
+        self.answer = request.tokens[request.prompt_length :]
+        self.replays = bool(self.answer and (sampling.presence_penalty or sampling.frequency_penalty))
+        self.prompt = request.tokens[: request.prompt_length] if self.replays else request.tokens
+        self.final_length = request.prompt_length + sampling.max_tokens
+        # With one token to go there is nothing to hand over.
+        self.exports = request.part is Part.PREFILL and self.final_length - len(request.tokens) > 1
+        self.guided = bool(sampling.grammar or self.replays) and not self.exports
+        self.guide: Future[Guide] | None = None
+        self._repeats = len(self.answer) if self.replays else 0  # tokens that the router already has
+
+    def for_vllm(self, name: str, transfer: dict[str, Any] | None) -> vllm_engine.EngineCoreRequest:
+        return vllm_engine.EngineCoreRequest(
+            request_id=name,
+            prompt_token_ids=list(self.prompt),  # the connector may shorten it
+            mm_features=None,
+            sampling_params=self._sampling(transfer),
+            pooling_params=None,
+            arrival_time=time.time(),
+            lora_request=None,
+            cache_salt=self.request.cache_salt.hex() or None,
+            data_parallel_rank=None,
+            priority=-self.request.priority,
+        )
+
+    def events(self, output: vllm_engine.EngineCoreOutput) -> Iterator[Event]:
+        request, sampling = self.request, self.request.sampling
+        if (scores := output.new_prompt_logprobs_tensors) is not None:
+            rows = _logprobs(scores, sampling.prompt_logprobs or 0)
+            yield PromptLogprobs(request.id, rows[: request.prompt_length - 1])
+        if output.finished and output.finish_reason not in _REASONS:
+            yield self._failure()
+            return
+        if self.exports:
+            return  # its token is dropped: for some models vLLM has left the prompt's end to decode
+        logprobs = None if sampling.logprobs is None else _logprobs(output.new_logprobs, sampling.logprobs)
+        for index, token in enumerate(output.new_token_ids):
+            if self._repeats:
+                self._repeats -= 1
+            else:
+                yield Token(request.id, token, logprobs[index] if logprobs else None)
+        if output.finished:
+            yield Finished(request.id, _REASONS[output.finish_reason])
+
+    def _sampling(self, transfer: dict[str, Any] | None) -> vllm_sampling.SamplingParams:
+        ours = self.request.sampling
+        # This only makes vLLM ask for masks, which then come from the Guide.
+        structured = vllm_sampling.StructuredOutputsParams(regex=".*") if self.guided else None
+        return vllm_sampling.SamplingParams(
+            max_tokens=1 if self.exports else self.final_length - len(self.prompt),
+            seed=None if ours.greedy else ours.seed % 2**63,
+            temperature=0 if ours.greedy else ours.temperature,
+            top_k=max(ours.top_k, 0) if ours.top_p else 1,
+            top_p=ours.top_p or 1,
+            min_p=ours.min_p,
+            repetition_penalty=ours.repetition_penalty,
+            presence_penalty=ours.presence_penalty,
+            frequency_penalty=ours.frequency_penalty,
+            logit_bias=dict(ours.logit_bias) or None,
+            logprobs=ours.logprobs,
+            prompt_logprobs=None if self.request.part is Part.DECODE else ours.prompt_logprobs,
+            stop_token_ids=list(ours.stop_token_ids),
+            detokenize=False,
+            structured_outputs=structured,
+            extra_args={"kv_transfer_params": transfer} if transfer else None,
+        )
+
+    def _failure(self) -> Failed:
+        """vLLM's outputs do not say what went wrong."""
+        guide = self.guide
+        if guide and guide.done() and (problem := guide.exception() or guide.result().problem):
+            return Failed(self.request.id, ErrorCode.INVALID_ARGUMENT, f"the grammar failed: {problem}")
+        if self.request.part is Part.DECODE:
+            return Failed(
+                self.request.id, ErrorCode.UNAVAILABLE, "the KV transfer failed; vLLM's log says why"
+            )
+        return Failed(self.request.id, ErrorCode.INTERNAL, "vLLM ended the request; its log says why")
+
+
+def _logprobs(table: Any, count: int) -> list[Logprobs]:
+    """The table's columns are [tokens, 1 + the most that any request asked for], with the chosen token first."""
+    rows = zip(table.logprob_token_ids.tolist(), table.logprobs.tolist(), strict=True)
+    return [
+        Logprobs(values[0], [(ids[i], values[i]) for i in range(1, count + 1) if values[i] > -math.inf])
+        for ids, values in rows
+    ]

@@ -1,0 +1,113 @@
+"""Limits which tokens vLLM may sample: to a grammar, and to an earlier attempt's answer."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from enum import Enum, auto
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.torch import allocate_token_bitmask, fill_next_token_bitmask
+from torch import Tensor
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+from crossfeed.core.errors import RequestError
+
+
+class _Step(Enum):
+    UNMATCHED = auto()
+    MATCHED = auto()
+    ENDED = auto()
+
+
+class Guide(StructuredOutputGrammar):
+    """First forces the `replay` tokens. From there on the matcher, if there is one, binds the answer."""
+
+    def __init__(self, replay: Sequence[int], matcher: LLMatcher | None, eos: Sequence[int]) -> None:
+        self._replay, self._matcher, self._eos = replay, matcher, eos
+        self._steps: list[_Step] = []
+
+    @property
+    def problem(self) -> str:
+        return self._matcher.get_error() if self._matcher else ""
+
+    def is_terminated(self) -> bool:
+        if len(self._steps) < len(self._replay):
+            return False
+        return self._matcher is None or self._steps[-1:] == [_Step.ENDED]
+
+    def fill_bitmask(self, bitmask: Tensor, batch_index: int) -> None:
+        """bitmask: [rows, vocabulary / 32], with a set bit for each token that is allowed."""
+        if len(self._steps) < len(self._replay):
+            word, bit = divmod(self._replay[len(self._steps)], 32)
+            bitmask[batch_index].zero_().numpy().view(np.uint32)[word] = 1 << bit
+        elif self._matcher:
+            fill_next_token_bitmask(self._matcher, bitmask, batch_index)
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        return all(map(self._take, tokens))
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        """The drafts that may follow. vLLM pads them with -1."""
+        valid = list(takewhile(lambda token: token >= 0 and self._take(token), tokens))
+        self.rollback(len(valid))
+        return valid
+
+    def rollback(self, num_tokens: int) -> None:
+        matched = sum(self._steps.pop() is _Step.MATCHED for _ in range(num_tokens))
+        if matched and self._matcher:
+            self._matcher.rollback(matched)
+
+    def reset(self) -> None:
+        self.rollback(len(self._steps))
+
+    def _take(self, token: int) -> bool:
+        position = len(self._steps)
+        if position < len(self._replay):
+            step, allowed = _Step.UNMATCHED, token == self._replay[position]
+        elif self._matcher is None or self.is_terminated():
+            step, allowed = _Step.ENDED, True
+        elif token in self._eos:
+            step, allowed = _Step.ENDED, self._matcher.is_accepting() and not self._matcher.is_error()
+        else:
+            step, allowed = _Step.MATCHED, self._matcher.try_consume_tokens([token]) == 1
+        if allowed:
+            self._steps.append(step)
+        return allowed
+
+
+class Guides:
+    """Takes the place of vLLM's grammar back ends. It compiles off the step thread, since that can take seconds."""
+
+    def __init__(self, core: EngineCore, folder: Path, eos: Sequence[int]) -> None:
+        self._folder, self._eos = folder, list(eos)
+        self._vocab_size: int = core.vllm_config.model_config.get_vocab_size()
+        self._threads = ThreadPoolExecutor(2, "grammar")
+        core.structured_output_manager.grammar_init = lambda request: None
+        core.structured_output_manager.backend = self
+
+    def allocate_token_bitmask(self, rows: int) -> Tensor:
+        """vLLM 0.32 asks its back end for this."""
+        return allocate_token_bitmask(rows, self._vocab_size)
+
+    def start(self, grammar: str, answer: Sequence[int], replays: bool) -> Future[Guide]:
+        """`answer` is what earlier attempts generated."""
+        return self._threads.submit(self._build, grammar, answer, replays)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return LLTokenizer((self._folder / "tokenizer.json").read_text(), self._vocab_size, self._eos or None)
+
+    def _build(self, grammar: str, answer: Sequence[int], replays: bool) -> Guide:
+        replay = answer if replays else ()
+        if not grammar:
+            return Guide(replay, None, ())
+        eos = self._tokenizer.eos_tokens
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        bound = list(takewhile(lambda token: token not in eos, answer))
+        if not matcher.consume_tokens(bound) or matcher.is_error():
+            raise RequestError(matcher.get_error())
+        return Guide(replay, matcher if len(bound) == len(answer) else None, eos)

@@ -1,0 +1,133 @@
+"""How a prompt's pages pass from prefill to decode, through vLLM's NixlConnector.
+
+    prefill                               decode
+    computes the prompt  -- offer -->     gives vLLM the request, and vLLM reads the pages
+                         <-- release --   once the read has ended
+    frees the pages      -- held -->      only now lets vLLM compute from them, or cache them
+
+vLLM alone would use the pages as soon as it had read them, even if a cancel had freed them meanwhile.
+Any message may be repeated, and a cancel ends either side at any point.
+"""
+
+import hashlib
+import json
+import time
+from array import array
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import RequestStatus
+
+from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.request import Failed, Handoff, Request, Transferred
+from crossfeed.core.transfer_plan import check_same_format
+
+EXPORT = {"do_remote_decode": True}
+
+
+def _message(request_id: int, **fields: object) -> Handoff:
+    return Handoff(request_id, json.dumps(fields).encode())
+
+
+def _seal(request: Request) -> str:
+    """vLLM cannot tell another request's transfer parameters from the right ones."""
+    digest = hashlib.sha256(f"{request.id} {request.prompt_length} {request.cache_salt.hex()} ".encode())
+    digest.update(array("i", request.tokens))
+    return digest.hexdigest()
+
+
+class Exports:
+    """Prefill's side."""
+
+    def __init__(self, scheduler: Scheduler, transfer_format: Mapping[str, str]) -> None:
+        self._scheduler, self._format = scheduler, dict(transfer_format)
+        self._held: dict[int, str] = {}  # to vLLM's name for the request
+        self._freeing: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def offer(self, request: Request, name: str, parameters: dict[str, Any]) -> Handoff:
+        self._held[request.id] = name
+        return _message(request.id, offer=parameters, seal=_seal(request), format=self._format)
+
+    def confirm_release(self, request_id: int) -> Handoff:
+        """Safe on any thread, so that decode need not wait for prefill's step to end."""
+        return _message(request_id, held=request_id in self._held)
+
+    def forget(self, request_id: int) -> None:
+        if name := self._held.pop(request_id, None):
+            self._freeing.add(name)
+
+    def end_leases(self) -> None:
+        """Before each step, since a heartbeat from decode can renew a lease. vLLM has no call for this."""
+        self._freeing = {name for name in self._freeing if name in self._scheduler.requests}
+        for name in self._freeing:
+            self._scheduler.connector.connector_scheduler._reqs_need_send[name] = time.perf_counter()
+
+
+@dataclass
+class _Import:
+    name: str
+    tokens: int
+    since: float  # when it last waited for pages, or its read ended
+    done: Transferred | None = None  # from the end of the read
+
+
+class Imports:
+    """Decode's side."""
+
+    def __init__(self, scheduler: Scheduler, transfer_format: Mapping[str, str], timeout: float) -> None:
+        self._scheduler, self._format, self._timeout = scheduler, transfer_format, timeout
+        self._imports: dict[int, _Import] = {}
+        self._unclaimed_bytes = 0
+        self.total_bytes = 0
+
+    def accept(self, request: Request, name: str, message: dict[str, Any]) -> dict[str, Any]:
+        """Returns vLLM's transfer parameters, which only it reads."""
+        check_same_format(message["format"], self._format)
+        if message["seal"] != _seal(request):
+            raise RequestError("prefill offered the pages of another request", ErrorCode.UNAVAILABLE)
+        self._imports[request.id] = _Import(name, len(request.tokens), time.monotonic())
+        parameters: dict[str, Any] = message["offer"]
+        return parameters
+
+    def hold_ended_reads(self, connector_stats: Mapping[str, Any] | None) -> Iterator[Handoff]:
+        """After each step. vLLM counts bytes by the step, so reads that end together share them by length."""
+        moved = int(sum((connector_stats or {}).get("bytes_transferred", ())))
+        self.total_bytes += moved
+        self._unclaimed_bytes += moved
+        arrived, now = self._scheduler.finished_recving_kv_req_ids, time.monotonic()
+        ended = {request_id: pull for request_id, pull in self._imports.items() if pull.name in arrived}
+        tokens = sum(pull.tokens for pull in ended.values())
+        for request_id, pull in ended.items():
+            arrived.remove(pull.name)
+            byte_count = self._unclaimed_bytes * pull.tokens // tokens
+            pull.done, pull.since = Transferred(request_id, byte_count, now - pull.since), now
+            yield _message(request_id, release=True)
+        if ended or not self._imports:
+            self._unclaimed_bytes = 0
+
+    def overdue(self) -> Iterator[Failed]:
+        """Before each step. vLLM shows no progress within a read, so the timeout is for the whole of it."""
+        now = time.monotonic()
+        for request_id, pull in list(self._imports.items()):
+            if self._scheduler.requests[pull.name].status is not RequestStatus.WAITING_FOR_REMOTE_KVS:
+                pull.since = now
+            elif now - pull.since > self._timeout:
+                yield Failed(
+                    request_id, ErrorCode.UNAVAILABLE, f"the KV transfer stalled for {self._timeout:g} s"
+                )
+
+    def awaits_confirmation(self, request_id: int) -> bool:
+        return request_id in self._imports and self._imports[request_id].done is not None
+
+    def end(self, request_id: int) -> Transferred | None:
+        """Gives the request back to vLLM, to compute or to abort. It may have had nothing to read."""
+        if (pull := self._imports.pop(request_id, None)) is None:
+            return None
+        if pull.done:
+            self._scheduler.finished_recving_kv_req_ids.add(pull.name)
+        return pull.done or Transferred(request_id, 0, 0.0)

@@ -1,0 +1,227 @@
+"""Brings vLLM up on one device."""
+
+import os
+import socket
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+import vllm
+from torch._C._distributed_c10d import HashStore, PrefixStore, TCPStore
+from vllm.distributed import get_dp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+from vllm.platforms import current_platform
+from vllm.v1.engine.core import EngineCore
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.pulse import Pulse
+from crossfeed.core.roles import Role
+from crossfeed.core.units import format_bytes
+from crossfeed.models.checkpoint import fetch_weights
+from crossfeed.models.parallel.site import check_shared_memory
+from crossfeed.models.platform import CPU, PLATFORMS
+from crossfeed.workers.collectives import keep_on_loopback_if_local, open_store
+from crossfeed.workers.engine import Engine
+from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
+from crossfeed.workers.native.lockstep import Lockstep
+from crossfeed.workers.native.meter import StepMeter
+from crossfeed.workers.transfer import probe
+from crossfeed.workers.transfer.agent import Agent, start_quiet_agent
+from crossfeed.workers.transfer.reader import Reader
+from crossfeed.workers.vllm.config import build_config, refusals_explained
+from crossfeed.workers.vllm.engine import VllmEngine
+from crossfeed.workers.vllm.executor import RankExecutor
+from crossfeed.workers.vllm.guide import Guides
+from crossfeed.workers.vllm.settings import VllmSettings
+
+_TIMEOUT = timedelta(hours=2)  # a short one would turn a slow load or compilation into a dead group
+_POOL_SHARE = 0.75  # of what the weights leave, where vLLM cannot measure its working memory
+_CPU_POOL_BYTES = 2 * 2**30  # unless asked for more: vLLM writes to all of its pool at the start
+
+
+class VllmHost:
+    def __init__(self, settings: VllmSettings, host: str) -> None:
+        self._settings = settings
+        self._host = host
+        self._platform = PLATFORMS[settings.platform]
+        self._weight_bytes = 0
+        self._lockstep = Lockstep(None, ())
+        self._follower_meter = StepMeter()
+        self._engine: VllmEngine | None = None
+        keep_on_loopback_if_local(host)
+        base_worker.NixlWrapper = lambda name, config: start_quiet_agent(name, telemetry=True)
+
+    def device_identity(self) -> str:
+        self._platform.check_available()
+        if current_platform.device_type != self._platform.kind:
+            raise SetupError(
+                f"the device is {self._platform.kind}, but the installed vLLM ({vllm.__version__}) "
+                "is not built for it; vLLM's official package needs a GPU"
+            )
+        return self._platform.device_identity()
+
+    def free_bytes(self) -> int:
+        return self._platform.free_memory()
+
+    def open_rendezvous(self) -> Rendezvous:
+        self._store = open_store(self._host)
+        return Rendezvous(self._host, self._store.port)
+
+    def load(self, seat: Seat) -> None:
+        torch.set_num_threads(seat.threads)
+        self._seat = seat
+        self._folder = fetch_weights(self._settings.location)
+        self._own_bytes = int(
+            seat.surveys[seat.rank].free_bytes * self._settings.memory_fraction / seat.sharers
+        )
+        total = psutil.virtual_memory().total if self._platform is CPU else torch.cuda.mem_get_info()[1]
+        self._config = config = build_config(self._settings, self._folder, seat, self._own_bytes / total)
+        self._reader = Reader(Agent(self._platform))  # for probes; it also sets UCX up for vLLM
+        name = self._join_group(seat)
+        if config.kv_transfer_config:
+            config.kv_transfer_config.engine_id = f"{name}-{seat.layout.place(seat.rank).replica}"
+        before = self._used_bytes()
+        if self._platform is CPU and config.cache_config.kv_cache_memory_bytes is None:
+            self._sizes_pool = True
+            config.cache_config.kv_cache_memory_bytes = 1  # for now, or vLLM wants its share free at once
+        else:
+            self._sizes_pool = seat.sharers > 1 and config.cache_config.kv_cache_memory_bytes is None
+        with refusals_explained():
+            self._executor = RankExecutor(config, seat, name)
+        self._weight_bytes = self._used_bytes() - before
+
+    def start(self, pages: int | None) -> tuple[Started, Engine | None]:
+        config, place = self._config, self._seat.layout.place(self._seat.rank)
+        self._size_pool()
+        with _keeping_affinity(), refusals_explained():
+            if not place.leads:
+                self._executor.follow(self._follower_meter)
+                return self._started(config.cache_config.block_size), None
+            with self._side_channel_port():
+                core = EngineCore(config, lambda _: self._executor, True)  # True: with statistics
+        layers = [layer for rank in self._executor.get_kv_cache_specs() for layer in rank.values()]
+        self._executor.dismiss()
+
+        started = self._started(core.scheduler.hash_block_size)._replace(
+            kv_bytes_per_token=sum(layer.page_size_bytes / layer.block_size for layer in layers)
+        )
+        if config.parallel_config.data_parallel_size > 1:
+            self._lockstep = Lockstep(get_dp_group().cpu_group, ())
+        guides = Guides(core, self._folder, self._settings.eos_token_ids)
+        self._engine = VllmEngine(
+            core, self._lockstep, guides, started.transfer_format, self._settings.transfer_timeout
+        )
+        return started, self._engine
+
+    def connect(self, peer_addresses: Sequence[str]) -> None:
+        self._lockstep.connect(peer_addresses)
+
+    def follow(self) -> None:
+        self._executor.follow(self._follower_meter)
+
+    def loaded_bytes(self) -> int:
+        return self._weight_bytes
+
+    def offer_probe(self) -> bytes:
+        return probe.offer_probe(self._reader)
+
+    def read_probe(self, offer: bytes, seconds: float) -> Probe:
+        return probe.read_probe(self._reader, offer, seconds)
+
+    def take_role(self, role: Role) -> None:
+        """A replica does whichever part of a request it is sent."""
+
+    def pulse(self) -> Pulse:
+        return (self._engine or self._follower_meter).pulse()
+
+    def expert_tally(self) -> None:
+        """vLLM does not say where it routes tokens."""
+
+    def _join_group(self, seat: Seat) -> str:
+        """vLLM would do this itself, but on every address. Returns a new name that the ranks joined share."""
+        ranks = self._config.parallel_config.world_size_across_dp  # one replica's, if it shares no experts
+        check_shared_memory(self._platform, sum(survey.host == self._host for survey in seat.surveys))
+        store: dist.Store = HashStore()
+        if seat.rendezvous:
+            store = PrefixStore(str(seat.rank // ranks), TCPStore(*seat.rendezvous, timeout=_TIMEOUT))
+        if len({survey.device for survey in seat.surveys}) < len(seat.surveys):
+            # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+            os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+        backend = self._platform.collective_backend
+        dist.init_process_group(
+            backend, store=store, rank=seat.rank % ranks, world_size=ranks, timeout=_TIMEOUT
+        )
+        return store.compare_set("name", "", uuid.uuid4().hex).decode()
+
+    def _used_bytes(self) -> int:
+        used: int = (
+            psutil.Process().memory_info().rss if self._platform is CPU else torch.cuda.memory_reserved()
+        )
+        return used
+
+    def _size_pool(self) -> None:
+        """vLLM's own measurement holds only on a GPU that no other rank is using."""
+        cache, tokens = self._config.cache_config, self._settings.cache_tokens
+        if tokens:
+            cache.num_gpu_blocks_override = tokens // cache.block_size + 1  # vLLM keeps one page for itself
+        if not self._sizes_pool:
+            return
+        pool = int((self._own_bytes - self._weight_bytes) * _POOL_SHARE)
+        if pool <= 0:
+            raise SetupError(
+                f"the weights take {format_bytes(self._weight_bytes)}, "
+                f"but this rank's share of the memory is {format_bytes(self._own_bytes)}"
+            )
+        cache.kv_cache_memory_bytes = (
+            min(pool, _CPU_POOL_BYTES) if self._platform is CPU and not tokens else pool
+        )
+
+    @contextmanager
+    def _side_channel_port(self) -> Iterator[None]:
+        """The connector needs a port's number long before it listens. A socket that never listens reserves it."""
+        with socket.socket(socket.AF_INET6 if ":" in self._host else socket.AF_INET) as reservation:
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind((self._host, 0))
+            added_by_vllm = self._config.parallel_config.data_parallel_index
+            os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(reservation.getsockname()[1] - added_by_vllm)
+            yield
+
+    def _started(self, page_size: int) -> Started:
+        config, (model, commit) = self._config, self._settings.location
+        asked = self._settings.arguments.get("block_size")
+        if asked not in (None, config.cache_config.block_size):
+            raise SetupError(
+                f"cache.page_size is {asked}, but vLLM needs {config.cache_config.block_size} for this model"
+            )
+        transfer_format = {
+            "engine": f"vllm {vllm.__version__}",
+            "model": model,
+            "revision": str(commit),
+            "dtype": str(config.model_config.dtype),
+            "kv_dtype": config.cache_config.cache_dtype,
+            "quantization": str(config.model_config.quantization),
+            "connector": "nixl" if self._settings.hands_over else "none",
+        }
+        parallel = config.parallel_config
+        return Started(
+            config.model_config.max_model_len,
+            page_size,
+            config.scheduler_config.max_num_seqs,
+            transfer_format,
+            f"vLLM's {parallel.all2all_backend}" if parallel.data_parallel_size > 1 else "",
+            config.scheduler_config.max_num_batched_tokens,
+        )
+
+
+@contextmanager
+def _keeping_affinity() -> Iterator[None]:
+    """On a CPU the connector pins its caller to the last core, where all ranks of a machine would then take turns."""
+    cores = os.sched_getaffinity(0)
+    yield
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)

@@ -1,0 +1,62 @@
+"""What a group of vLLM ranks is started with."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.sampling import MAX_STOP_TOKENS
+from crossfeed.models.checkpoint import Location
+from crossfeed.workers.host import EngineHost
+
+_REQUIRED = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_MAX_STOP_TOKEN_IDS": str(MAX_STOP_TOKENS),
+    "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0",
+    # These two must see the other ranks' GPUs, which Ray hides.
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
+_DEFAULTS = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "UCX_RCACHE_MAX_UNRELEASED": "1024",  # vLLM sets this too, but only if it is the first to import NIXL
+}
+
+
+def check_installed() -> None:
+    if importlib.util.find_spec("vllm") is None:
+        raise SetupError(
+            "--engine vllm needs vLLM, which is not installed: "
+            "install Crossfeed with its `vllm` extra (pip install '.[vllm]')"
+        )
+
+
+@dataclass(frozen=True)
+class VllmSettings:
+    location: Location
+    platform: str
+    eos_token_ids: tuple[int, ...]
+    arguments: Mapping[str, object]  # of EngineArgs
+    expert_arguments: Mapping[str, object]  # more, which only a model with experts can take
+    memory_fraction: float
+    cache_tokens: int | None
+    transfer_timeout: float  # seconds
+
+    @property
+    def hands_over(self) -> bool:
+        return "kv_transfer_config" in self.arguments
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        # The connector can move a Mamba layer's state in this order only.
+        return _REQUIRED | ({"VLLM_SSM_CONV_STATE_LAYOUT": "DS"} if self.hands_over else {})
+
+    def build(self, host: str) -> EngineHost:
+        check_installed()
+        os.environ.update(_DEFAULTS | os.environ, VLLM_HOST_IP=host, VLLM_NIXL_SIDE_CHANNEL_HOST=host)
+        from crossfeed.workers.vllm.host import VllmHost  # vLLM reads its settings as it is imported
+
+        return VllmHost(self, host)
