@@ -11,14 +11,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from crossfeed.core.errors import SetupError
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.state import PagedState, RingState, State
 from crossfeed.models.batch import StateKey
 from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.part import Part, TensorShards
-from crossfeed.models.quantized import Quantized, Weight
+from crossfeed.models.platform import fp8_dtype
+from crossfeed.models.quantized import Quantized, Weight, in_fp8_format
 from crossfeed.models.split import Size, Split, in_blocks, total
 from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
 
@@ -94,11 +94,12 @@ class Builder:
         shape = (outputs, total(inputs) // 2 if stored.values is Kind.FP4_PAIRS else inputs)
         row_blocks, height = in_blocks(outputs, stored.block[0])
         column_blocks, width = in_blocks(inputs, stored.block[1])
-        return Quantized(
+        weight = Quantized(
             self._read(f"{name}.weight", shape, stored.values, torch.float8_e4m3fn),
             self._read(f"{name}.{SCALE}", (row_blocks, column_blocks), stored.scales, torch.float32),
             (height, width),
         )
+        return in_fp8_format(weight, fp8_dtype(self.device))
 
     def paged_state(self, name: str, heads: Split | None, width: int, tokens_per_entry: int = 1) -> StateKey:
         """Without `heads`, every shard holds all of it."""
@@ -107,17 +108,6 @@ class Builder:
 
     def ring_state(self, name: str, length: int, width: int) -> StateKey:
         return self._add_layer(RingState(name, (), length, width, self._dtype_name))
-
-    def local_experts(self, experts: int) -> range:
-        """This rank's share. Ranks hold equal, contiguous ranges."""
-        rank, ranks = self.all_to_all.rank, self.all_to_all.ranks
-        if experts % ranks:
-            fits = ", ".join(str(count) for count in range(1, experts + 1) if experts % count == 0)
-            holder = "a group" if self.part.stages == 1 else "each pipeline stage"
-            raise SetupError(
-                f"ranks: {experts} experts do not divide among {ranks} ranks; {holder} can have {fits} ranks"
-            )
-        return range(experts // ranks * rank, experts // ranks * (rank + 1))
 
     @property
     def _dtype_name(self) -> str:

@@ -32,26 +32,44 @@ def check(
     assignments: options.Assignments = None,
     prefill: options.Prefill = None,
     decode: options.Decode = None,
+    engine: Annotated[str | None, Option(help="native or vllm.", show_default="native")] = None,
     gpu: Annotated[str | None, Option(help=f"Give each rank one of these: {', '.join(TOTAL_MIB)}.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Validate a deployment, and say whether it fits a GPU. Needs only the model's config."""
     from crossfeed.cluster.deployment import load_deployment
 
-    deployment = load_deployment(file, assignments or (), model=model, prefill=prefill, decode=decode)
+    deployment = load_deployment(
+        file, assignments or (), model=model, prefill=prefill, decode=decode, engine=engine
+    )
     card = None if gpu is None else find_gpu(gpu)
+    if card and deployment.engine != "native":
+        raise SetupError("--gpu works only for engine: native; vLLM measures its memory as it starts")
 
+    from crossfeed.cluster.controller.blueprint import sketch
     from crossfeed.cluster.controller.forecast import forecast
-    from crossfeed.cluster.controller.native_blueprint import sketch
+    from crossfeed.cluster.controller.native_blueprint import NativeBlueprint
 
     log_progress()
-    result = forecast(sketch(deployment), card)
+    blueprint = sketch(deployment)
+    if not isinstance(blueprint, NativeBlueprint):
+        _report_on_vllm(deployment.model, blueprint.facts.dtype, as_json)
+        return
+    result = forecast(blueprint, card)
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
     else:
         _print_report(result)
     if result.fits is False:
         raise SetupError(_explain_misfit(result))
+
+
+def _report_on_vllm(model: str, dtype: str, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"model": model, "engine": "vllm", "dtype": dtype, "fits": None}, indent=2))
+    else:
+        print(f"{model} in {dtype}, on vLLM")
+        print("The deployment is valid. vLLM checks the model, engine_args and its memory as it starts.")
 
 
 def _print_report(result: "Forecast") -> None:

@@ -11,7 +11,8 @@ from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
 from crossfeed.models.layers.embedding import Vocabulary
 from crossfeed.models.layers.norm import RMSNorm
-from crossfeed.models.parallel.part import Sublayer as Sublayer
+
+Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> this shard's summand of [tokens, hidden]
 
 
 class Block(NamedTuple):

@@ -1,7 +1,6 @@
 """The part of a replica's model that one rank holds: a stage's layers, and a shard of each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -10,10 +9,7 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout, Place
-from crossfeed.models.batch import Batch
 from crossfeed.models.split import Split
-
-Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> this shard's summand of [tokens, hidden]
 
 
 @dataclass(frozen=True)
@@ -57,23 +53,8 @@ class TensorShards:
         dist.all_to_all_single(received, sent, group=self._connected)
         return received.view(self.count, rows, widest).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
-    def split_tokens(self, sublayer: Sublayer) -> Sublayer:
-        """For routed experts: each shard takes some of the tokens through the whole of `sublayer`."""
-
-        def on_own_tokens(hidden: Tensor, batch: Batch) -> Tensor:
-            rows = self.own_rows(len(hidden))
-            own = replace(
-                batch,
-                token_ids=batch.token_ids[rows],
-                positions=batch.positions[rows],
-                slots=batch.slots[rows],
-                group_tokens=self.spread(batch.group_tokens),
-            )
-            return self.as_summand(sublayer(hidden[rows], own), len(hidden))
-
-        return sublayer if self.count == 1 else on_own_tokens
-
     def own_rows(self, tokens: int) -> slice:
+        """The tokens that this shard takes to the routed experts, which may be none."""
         share = self._share(tokens, self.index)
         return slice(share.start, share.stop)
 

@@ -72,6 +72,13 @@ def leave_free(monkeypatch, byte_count):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
 
 
+def test_check_needs_only_a_hub_models_config(cli, hub):
+    hub.files = {name: hub.files[name] for name in ("config.json", FIRST, SECOND)}
+    code, out, err = cli("check", MODEL, "--gpu=mi325x")
+    assert code == 0 and "It fits" in out, err
+    assert hub.fetches == [("config.json", 0)]
+
+
 def test_a_download_fills_the_shared_cache_once(download, hub, tmp_path):
     folder, err = download()
     assert "100% of" in err
