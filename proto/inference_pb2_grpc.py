@@ -34,7 +34,7 @@ class InferenceServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Generate = channel.unary_stream(
+        self.Generate = channel.unary_unary(
                 '/crossfeed.v1.InferenceService/Generate',
                 request_serializer=crossfeed_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=crossfeed_dot_proto_dot_inference__pb2.GenerateResponse.FromString,
@@ -71,7 +71,6 @@ class InferenceServiceServicer:
 
     def Generate(self, request, context):
         """Continues a prompt as it is.
-        becomes unary once the SDK has moved
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -115,7 +114,7 @@ class InferenceServiceServicer:
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Generate': grpc.unary_stream_rpc_method_handler(
+            'Generate': grpc.unary_unary_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=crossfeed_dot_proto_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=crossfeed_dot_proto_dot_inference__pb2.GenerateResponse.SerializeToString,
@@ -167,7 +166,7 @@ class InferenceService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
+        return grpc.experimental.unary_unary(
             request,
             target,
             '/crossfeed.v1.InferenceService/Generate',

@@ -1,73 +1,90 @@
-"""The public gRPC services."""
+"""The public gRPC server."""
 
-from contextlib import aclosing
+import asyncio
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
-from crossfeed.cluster.api.admin_api import Admin
-from crossfeed.cluster.api.common import MAX_REQUEST_BYTES, cannot_listen, check_port, for_client
-from crossfeed.cluster.router.backend import Backend
-from crossfeed.cluster.router.generation import Chunk, Generator
+from crossfeed.cluster.api.grpc_guard import Guard
+from crossfeed.cluster.api.grpc_inference import Inference
+from crossfeed.cluster.api.hall import Hall
+from crossfeed.cluster.api.ports import cannot_listen, check_port
+from crossfeed.cluster.api.settings import FrontDoorSettings
+from crossfeed.cluster.router import limits
 from crossfeed.core.network import join_address
-from crossfeed.proto import admin_pb2_grpc
-from crossfeed.proto import inference_pb2 as pb
-from crossfeed.proto import inference_pb2_grpc as rpc
+from crossfeed.proto import admin_pb2_grpc, inference_pb2_grpc
 
 _OPTIONS = (
     # By default a second server shares a busy port silently, and takes half of its calls.
     ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     # By default gRPC starts cancelling calls when 1,000 arrive faster than the loop takes them.
     ("grpc.server.max_pending_requests", 65536),
     ("grpc.server.max_pending_requests_hard_limit", 65536),
+    # The SDK pings, to notice a frozen router.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.keepalive_permit_without_calls", 1),
 )
 
-# An error may quote the request, and clients drop a status whose escaped text exceeds 8 KiB.
-_MAX_ERROR_CHARACTERS = 512
+_SERVICES = ("crossfeed.v1.InferenceService", "crossfeed.v1.AdminService")
+_WATCH_SECONDS = 0.25
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+_Health = health_pb2.HealthCheckResponse
 
 
-class _Inference(rpc.InferenceServiceServicer):
-    def __init__(self, generator: Generator) -> None:
-        self._generator = generator
+class _HealthService:
+    """The server as a whole, and inference, are serving when the router is ready. Admin always is."""
 
-    # It writes instead of yielding: gRPC abandons a generator without closing it, and the work would go on.
-    async def Generate(  # type: ignore[override]
-        self, request: pb.GenerateRequest, context: grpc.aio.ServicerContext[Any, pb.GenerateResponse]
-    ) -> None:
-        try:
-            job = await self._generator.admit(request)
-            async with aclosing(self._generator.run(job)) as chunks:
-                async for chunk in chunks:
-                    await context.write(_response(chunk))
-        except grpc.aio.InternalError:
-            pass  # the client left during a write
-        except Exception as error:
-            failure = for_client(error)
-            await context.abort(grpc.StatusCode[failure.code], str(failure)[:_MAX_ERROR_CHARACTERS])
+    def __init__(self, hall: Hall) -> None:
+        self._hall = hall
 
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: _Context) -> _Health:
+        health = self._of(request.service)
+        if health.status == _Health.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
+        return health
 
-def _response(chunk: Chunk) -> pb.GenerateResponse:
-    return pb.GenerateResponse(
-        text=chunk.text, token_ids=chunk.token_ids, logprobs=chunk.logprobs, summary=chunk.summary
-    )
+    async def List(self, request: object, context: _Context) -> object:
+        return health_pb2.HealthListResponse(statuses={name: self._of(name) for name in ("", *_SERVICES)})
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: _Context) -> None:
+        told = None
+        while True:
+            if told != (told := self._of(request.service)):
+                await context.write(told)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _of(self, service: str) -> _Health:
+        if service not in ("", *_SERVICES):
+            return _Health(status=_Health.SERVICE_UNKNOWN)
+        serving = not self._hall.draining if service == _SERVICES[1] else self._hall.ready
+        return _Health(status=_Health.SERVING if serving else _Health.NOT_SERVING)
 
 
 async def start_grpc(
-    generator: Generator,
-    backend: Backend,
-    host: str,
-    port: int,
-    admin: admin_pb2_grpc.AdminServiceServicer | None = None,
+    hall: Hall,
+    admin: admin_pb2_grpc.AdminServiceServicer,
+    settings: FrontDoorSettings,
+    credentials: grpc.ServerCredentials | None,
 ) -> tuple[grpc.aio.Server, int]:
-    """Returns the running server and its port, which the system picks if `port` is 0."""
-    check_port(host, port, "--port")
-    server = grpc.aio.server(options=_OPTIONS)
-    rpc.add_InferenceServiceServicer_to_server(_Inference(generator), server)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(admin or Admin(backend), server)
+    """Returns the running server and its port."""
+    check_port(settings.host, settings.port, "--port")
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[Guard(hall)])
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(Inference(hall), server)  # type: ignore[arg-type]
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(admin, server)
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(hall), server)
+    reflection.enable_server_reflection(
+        [*_SERVICES, "grpc.health.v1.Health", reflection.SERVICE_NAME], server
+    )
+    address = join_address(settings.host, settings.port)
     try:
-        bound = server.add_insecure_port(join_address(host, port))
+        port = (
+            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        )
     except RuntimeError as error:
-        raise cannot_listen(host, port, "--port", error) from None
+        raise cannot_listen(settings.host, settings.port, "--port", error) from None
     await server.start()
-    return server, bound
+    return server, port

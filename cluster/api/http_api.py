@@ -1,64 +1,94 @@
-"""The public HTTP routes."""
+"""The public HTTP server."""
 
+import logging
+import ssl
 import time
 from functools import partial
 from http import HTTPStatus
 
 import prometheus_client
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
-from crossfeed.cluster.api.common import MAX_REQUEST_BYTES, cannot_listen, check_port
-from crossfeed.cluster.api.completions import complete
-from crossfeed.cluster.api.http_errors import errors_as_json
-from crossfeed.cluster.router.backend import Backend
-from crossfeed.cluster.router.generation import Generator
+from crossfeed.cluster.api import status_page
+from crossfeed.cluster.api.cluster_metrics import ClusterCollector
+from crossfeed.cluster.api.hall import Hall
+from crossfeed.cluster.api.http_guard import guard
+from crossfeed.cluster.api.openai import chat, completions
+from crossfeed.cluster.api.openai.exchange import exchange
+from crossfeed.cluster.api.ports import cannot_listen, check_port
+from crossfeed.cluster.api.settings import FrontDoorSettings
+from crossfeed.cluster.router import limits
 from crossfeed.cluster.router.metrics import REGISTRY
+from crossfeed.core.errors import ErrorCode, RequestError
+
+
+def build_app(hall: Hall, needs_certificate: bool) -> web.Application:
+    app = web.Application(middlewares=[guard(hall, needs_certificate)], client_max_size=limits.REQUEST_BYTES)
+    started = int(time.time())
+    app.router.add_get("/healthz", _health)
+    app.router.add_get("/readyz", partial(_readiness, hall))
+    app.router.add_get("/metrics", partial(_metrics, ClusterCollector(hall.backend)))
+    app.router.add_get("/v1/models", partial(_models, hall, started))
+    app.router.add_get("/v1/models/{name:.+}", partial(_model, hall, started))
+    app.router.add_post("/v1/completions", partial(exchange, hall, completions.Body))
+    app.router.add_post("/v1/chat/completions", partial(exchange, hall, chat.Body))
+    app.add_routes(status_page.routes(hall.backend))
+    return app
 
 
 async def start_http(
-    generator: Generator, backend: Backend, host: str, port: int
+    hall: Hall, settings: FrontDoorSettings, tls: ssl.SSLContext | None
 ) -> tuple[web.AppRunner, int]:
-    """Returns the running server and its port, which the system picks if `port` is 0."""
-    check_port(host, port, "--http-port")
-    app = web.Application(middlewares=[errors_as_json], client_max_size=MAX_REQUEST_BYTES)
-    app.router.add_get("/healthz", _health)
-    app.router.add_get("/readyz", partial(_readiness, backend))
-    app.router.add_get("/metrics", _metrics)
-    app.router.add_get("/v1/models", partial(_models, generator, int(time.time())))
-    app.router.add_post("/v1/completions", partial(complete, generator))
-
+    """Returns the running server and its port."""
+    check_port(settings.host, settings.http_port, "--http-port")
+    logging.getLogger("aiohttp.server").addFilter(_is_not_a_malformed_request)
+    app = build_app(hall, needs_certificate=bool(settings.tls_client_ca))
     # With handler_cancellation, a client that disconnects cancels its handler, and so its work.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, backlog=4096).start()
+        await web.TCPSite(runner, settings.host, settings.http_port, backlog=4096, ssl_context=tls).start()
     except OSError as error:
         await runner.cleanup()
-        raise cannot_listen(host, port, "--http-port", error) from None
+        raise cannot_listen(settings.host, settings.http_port, "--http-port", error) from None
     return runner, runner.addresses[0][1]
+
+
+def _is_not_a_malformed_request(record: logging.LogRecord) -> bool:
+    """The client has had its 400, and aiohttp would log the offending line, which may hold a key."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
+    )
 
 
 async def _health(request: web.Request) -> web.Response:
     return web.Response(text="ok\n")
 
 
-async def _readiness(backend: Backend, request: web.Request) -> web.Response:
-    if backend.status().ready:
+async def _readiness(hall: Hall, request: web.Request) -> web.Response:
+    if hall.ready:
         return web.Response(text="ready\n")
     return web.Response(text="not ready\n", status=HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-async def _metrics(request: web.Request) -> web.Response:
-    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=prometheus_client.generate_latest(REGISTRY), headers=headers)
+async def _metrics(cluster: ClusterCollector, request: web.Request) -> web.Response:
+    body = prometheus_client.generate_latest(REGISTRY) + prometheus_client.generate_latest(cluster)
+    return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
-async def _models(generator: Generator, started: int, request: web.Request) -> web.Response:
-    model = generator.model
-    shared = {
-        "object": "model",
-        "created": started,
-        "owned_by": "crossfeed",
-        "max_model_len": model.max_context,
-    }
-    return web.json_response({"object": "list", "data": [{"id": name, **shared} for name in model.names]})
+async def _models(hall: Hall, started: int, request: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": _described(hall, started)})
+
+
+async def _model(hall: Hall, started: int, request: web.Request) -> web.Response:
+    name = request.match_info["name"]
+    for model in _described(hall, started):
+        if model["id"] == name:
+            return web.json_response(model)
+    raise RequestError(f"model {name!r} is not served here", ErrorCode.NOT_FOUND)
+
+
+def _described(hall: Hall, started: int) -> list[dict[str, object]]:
+    shared = {"object": "model", "created": started, "owned_by": "crossfeed"}
+    return [{"id": model.name, **shared, "max_model_len": model.max_context} for model in hall.models()]

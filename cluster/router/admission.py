@@ -1,18 +1,25 @@
 """Checks a client's request against the served model, and fills in its defaults."""
 
-import asyncio
+import hashlib
 import random
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from typing import Any
 
-from crossfeed.cluster.router.backend import ServedModel
+from crossfeed.cluster.router import limits
+from crossfeed.cluster.router.backend import Order, ServedModel
+from crossfeed.cluster.router.chat.conversation import read_conversation
+from crossfeed.cluster.router.chat.grammar import text_under, write_grammar
+from crossfeed.cluster.router.chat.reply import ReplyForm
+from crossfeed.cluster.router.job import REQUEST_ID, Job, Visit
 from crossfeed.cluster.router.text import check_stop_strings
+from crossfeed.cluster.router.text_side import TextSide
 from crossfeed.cluster.router.tokenizer import Tokenizer
-from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.sampling import SamplingParams, check_token_ids
-from crossfeed.proto.inference_pb2 import GenerateRequest, Sampling
+from crossfeed.core.errors import RequestError
+from crossfeed.core.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, SamplingParams, check_token_ids
+from crossfeed.proto import inference_pb2 as pb
 
-# Up to here, tokenizing takes under half a millisecond, which is not worth a thread.
-_INLINE_BYTES = 2048
+ClientRequest = pb.GenerateRequest | pb.ChatRequest
 
 # Fields that mean the same in `Sampling` and `SamplingParams`, which has their defaults.
 _PLAIN_FIELDS = (
@@ -24,50 +31,106 @@ _PLAIN_FIELDS = (
     "presence_penalty",
     "frequency_penalty",
     "logprobs",
+    "prompt_logprobs",
 )
+_LATEST_TIME = 2**35  # well within what a date can hold
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    """A request that passed every check."""
+def admit(
+    request: ClientRequest, resume: pb.Resume | None, model: ServedModel, side: TextSide, visit: Visit
+) -> Job:
+    """Raises RequestError. Its time grows with the request, and it leaves the grammar to be compiled."""
+    asked = request.sampling
+    count = asked.n if asked.HasField("n") else 1
+    _check_sizes(request, count)
+    origin = _resumed_origin(resume, count) if resume else _new_origin(asked, model, visit)
 
-    model_name: str
-    prompt: list[int]
-    sampling: SamplingParams
-    stop: tuple[str, ...]
-    arrived: float  # on the clock of time.monotonic
-
-
-async def admit(request: GenerateRequest, model: ServedModel, tokenizer: Tokenizer, arrived: float) -> Job:
-    """Raises RequestError."""
-    if request.model and request.model not in model.names:
-        served = ", ".join(model.names)
-        raise RequestError(f"model {request.model!r} is not served here; use {served}", ErrorCode.NOT_FOUND)
-    check_stop_strings(request.sampling.stop)
-
-    if request.HasField("tokens") or request.ByteSize() <= _INLINE_BYTES:
-        prompt = _prompt_tokens(request, tokenizer, model.max_context)
-    else:
-        prompt = await asyncio.to_thread(_prompt_tokens, request, tokenizer, model.max_context)
+    prompt, form = read_prompt(request, side.tokenizer, model, origin.created)
     if not prompt:
         raise RequestError("the prompt is empty")
-    max_tokens = _max_tokens(request.sampling, len(prompt), model.max_context)
-    check_token_ids("the prompt", prompt, model.vocab_size)
-    _refuse_placeholders(prompt, tokenizer)
-
-    sampling = _sampling_params(request.sampling, max_tokens, model)
+    _refuse_placeholders(prompt, side.tokenizer)
+    settings = side.defaults | {
+        field.name: value for field, value in asked.ListFields() if field.name in _PLAIN_FIELDS
+    }
+    settings["max_tokens"] = _max_tokens(asked, side.defaults, len(prompt), model.max_context)
+    if resume:
+        settings["prompt_logprobs"] = None
+    sampling = SamplingParams(
+        **settings,
+        seed=origin.seed,
+        logit_bias=dict(asked.logit_bias),
+        stop_token_ids=frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else model.eos_token_ids),
+        grammar=write_grammar(form, request.constraint),
+    )
     sampling.check_vocabulary(model.vocab_size)
-    return Job(request.model or model.names[0], prompt, sampling, tuple(request.sampling.stop), arrived)
+    if sampling.grammar and asked.ignore_eos:
+        raise RequestError(
+            "ignore_eos cannot be combined with structured output, or with required or strict tools"
+        )
+
+    choices = resume.choices if resume else [pb.Progress()] * count
+    for progress in choices:
+        limits.check_count("tokens of a resumed choice", len(progress.token_ids), sampling.max_tokens)
+        _check_vocabulary("a resumed choice", progress.token_ids, model)
+    origin.cached_tokens = min(max(origin.cached_tokens, 0), len(prompt))
+    order = Order(
+        model.id,
+        prompt,
+        sampling,
+        priority=request.priority,
+        deadline=visit.deadline,
+        cache_salt=hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b"",
+        request_id=origin.request_id,
+        seeded=asked.HasField("seed"),
+    )
+    return Job(
+        request.model or model.names[0], side.tokenizer, origin, order, choices, tuple(asked.stop), form
+    )
 
 
-def _prompt_tokens(request: GenerateRequest, tokenizer: Tokenizer, context: int) -> list[int]:
-    if request.text:
-        return tokenizer.encode(request.text, context)
-    if messages := request.conversation.messages:
-        if not all(message.role for message in messages):
-            raise RequestError("every message needs a role")
-        return tokenizer.encode_chat([{"role": m.role, "content": m.content} for m in messages], context)
-    return request.tokens.ids[:]
+def read_prompt(
+    request: ClientRequest, tokenizer: Tokenizer, model: ServedModel, now: float
+) -> tuple[list[int], ReplyForm]:
+    """Its tokens, and what may follow them."""
+    text = text_under(request.constraint)
+    if isinstance(request, pb.ChatRequest):
+        conversation = read_conversation(request)
+        rendered = tokenizer.chat.render(conversation, now)
+        prompt = tokenizer.encode_rendered(rendered, model.max_context)
+        form = tokenizer.chat.reply_form(conversation, rendered, text)
+    elif request.text:
+        prompt, form = tokenizer.encode(request.text, model.max_context), ReplyForm(text=text)
+    else:
+        _room(len(request.tokens.ids), model.max_context)  # before millions of them become Python's
+        prompt, form = request.tokens.ids[:], ReplyForm(text=text)
+    _check_vocabulary("the prompt", prompt, model)
+    return prompt, form
+
+
+def _check_sizes(request: ClientRequest, count: int) -> None:
+    if not 1 <= count <= limits.CHOICES:
+        raise RequestError(f"n must be between 1 and {limits.CHOICES}, not {count}")
+    check_stop_strings(request.sampling.stop)
+    limits.check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKENS)
+    limits.check_count("logit_bias entries", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)
+    limits.check_count("characters in cache_salt", len(request.cache_salt), limits.SALT_CHARACTERS)
+
+
+def _new_origin(asked: pb.Sampling, model: ServedModel, visit: Visit) -> pb.Origin:
+    seed = asked.seed if asked.HasField("seed") else random.getrandbits(53)  # exact in any JSON reader
+    return pb.Origin(request_id=visit.request_id, model_id=model.id, seed=seed, created=int(time.time()))
+
+
+def _resumed_origin(resume: pb.Resume, count: int) -> pb.Origin:
+    if not (REQUEST_ID.fullmatch(resume.origin.request_id) and 0 < resume.origin.created < _LATEST_TIME):
+        raise RequestError("resume needs the origin that the stream's first message had")
+    if len(resume.choices) != count:
+        raise RequestError(f"resume needs the progress of {count} choices, not {len(resume.choices)}")
+    return resume.origin
+
+
+def _check_vocabulary(where: str, token_ids: Sequence[int], model: ServedModel) -> None:
+    check_token_ids(where, (min(token_ids, default=0), max(token_ids, default=0)), model.vocab_size)
 
 
 def _refuse_placeholders(prompt: list[int], tokenizer: Tokenizer) -> None:
@@ -79,26 +142,22 @@ def _refuse_placeholders(prompt: list[int], tokenizer: Tokenizer) -> None:
             )
 
 
-def _max_tokens(asked: Sampling, prompt_length: int, max_context: int) -> int:
-    room = max_context - prompt_length
-    if room < 1:
+def _room(prompt_length: int, max_context: int) -> int:
+    if prompt_length >= max_context:
         raise RequestError(
             f"the prompt has {prompt_length} tokens, which leaves no room for an answer "
             f"in the context of {max_context}"
         )
+    return max_context - prompt_length
+
+
+def _max_tokens(asked: pb.Sampling, defaults: dict[str, Any], prompt_length: int, max_context: int) -> int:
+    room = _room(prompt_length, max_context)
     if asked.max_tokens > room:
         raise RequestError(
             f"the prompt's {prompt_length} tokens and max_tokens of {asked.max_tokens} exceed "
             f"the context of {max_context}; max_tokens may be at most {room}"
         )
-    return asked.max_tokens if asked.HasField("max_tokens") else room
-
-
-def _sampling_params(asked: Sampling, max_tokens: int, model: ServedModel) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=max_tokens,
-        seed=asked.seed if asked.HasField("seed") else random.getrandbits(53),  # exact in any JSON reader
-        logit_bias=dict(asked.logit_bias),
-        stop_token_ids=frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else model.eos_token_ids),
-        **{field.name: value for field, value in asked.ListFields() if field.name in _PLAIN_FIELDS},
+    return (
+        asked.max_tokens if asked.HasField("max_tokens") else min(room, int(defaults.get("max_tokens", room)))
     )

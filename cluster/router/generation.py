@@ -2,148 +2,159 @@
 
 import asyncio
 import time
-import uuid
-from collections.abc import AsyncGenerator
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
 
 from crossfeed.cluster.router import metrics
-from crossfeed.cluster.router.admission import Job, admit
-from crossfeed.cluster.router.backend import Backend, Burst, ServedModel, TokenStream
-from crossfeed.cluster.router.text import Detokenizer, StopStrings
-from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.cluster.router.admission import ClientRequest, admit, read_prompt
+from crossfeed.cluster.router.answer import Answer, Chunk, join_chunks
+from crossfeed.cluster.router.backend import Backend, TokenStream
+from crossfeed.cluster.router.job import Job, Visit
+from crossfeed.cluster.router.offload import offload
+from crossfeed.cluster.router.text_side import TextSides
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.request import FinishReason, Logprobs
 from crossfeed.proto import inference_pb2 as pb
 
-_FINISH_REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FINISH_REASON_LENGTH}
+Send = Callable[[Chunk], Awaitable[object]]
 
-
-class Chunk(NamedTuple):
-    """A part of an answer. The last, and only the last, has `summary`."""
-
-    text: str
-    token_ids: list[int]
-    logprobs: list[pb.TokenLogprobs]  # one per token, or none if the request did not ask
-    text_offsets: list[int]  # where each token starts in the answer's text
-    summary: pb.Summary | None = None
+_BYTES_PER_TOKEN = 8  # as `offload` counts work
 
 
 class Generator:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._tokenizer: Tokenizer | None = None
-        self._loading = asyncio.Lock()
+        self.text_sides = TextSides(backend)
 
-    async def prepare(self, model: ServedModel | None = None) -> Tokenizer:
-        """Loads the tokenizer, once the backend has a model. Otherwise the first request would."""
-        if self._tokenizer is None:
-            async with self._loading:
-                self._tokenizer = self._tokenizer or await asyncio.to_thread(
-                    Tokenizer, (model or self.model).folder
-                )
-        return self._tokenizer
-
-    @property
-    def model(self) -> ServedModel:
-        if not self._backend.models:
-            raise RequestError("the cluster is still starting", ErrorCode.UNAVAILABLE)
-        return self._backend.models[0]
-
-    async def admit(self, request: pb.GenerateRequest) -> Job:
+    async def admit(self, request: ClientRequest, visit: Visit, resume: pb.Resume | None = None) -> Job:
         """Raises RequestError. No work starts until `run`."""
-        arrived = time.monotonic()
         try:
-            return await admit(request, self.model, await self.prepare(), arrived)
+            model = self._backend.choose_model(request.model, resume.origin.model_id if resume else "")
+            side = await self.text_sides.of(model)
+            size = request.ByteSize() + (resume.ByteSize() if resume else 0)
+            job = await offload(size, lambda: admit(request, resume, model, side, visit))
+            visit.request_id, visit.resumed = job.origin.request_id, resume is not None
+            if job.order.sampling.grammar:
+                await side.grammars.check(job.order.sampling.grammar)
         except RequestError:
             metrics.REQUESTS.labels("error").inc()
             raise
+        visit.admitted = time.monotonic()
+        return job
 
-    async def run(self, job: Job) -> AsyncGenerator[Chunk, None]:
-        """Raises RequestError. Use it under `contextlib.aclosing`: closing it cancels the work."""
-        answer = _Answer(job, await self.prepare())
-        outcome = "cancelled"
+    async def tokenize(self, request: ClientRequest) -> list[int]:
+        model = self._backend.choose_model(request.model)
+        side = await self.text_sides.of(model)
+        return await offload(
+            request.ByteSize(), lambda: read_prompt(request, side.tokenizer, model, time.time())[0]
+        )
+
+    async def run(self, jobs: Sequence[Job], visit: Visit, send: Send) -> None:
+        """Sends every choice's chunks, one at a time. If one choice fails, or this is cancelled, all work ends."""
+        if (
+            len(jobs) == len(jobs[0].choices) == 1 and not visit.resumed
+        ):  # the usual case needs no task and no lock
+            return await self._run_choice(jobs[0], 0, Answer(jobs[0], 0, 0), visit, send)
+        turn, first_index = asyncio.Lock(), 0
         try:
-            with self._backend.open(job.prompt, job.sampling) as stream:
-                metrics.PROMPT_TOKENS.inc(len(job.prompt))
+            async with asyncio.TaskGroup() as group:
+                for job in jobs:
+                    begun = asyncio.Event()
+                    if visit.resumed:
+                        begun.set()
+                    for choice, answer in (await _unfinished_answers(job, first_index)).items():
+                        group.create_task(
+                            self._run_choice(job, choice, answer, visit, _in_turn(send, turn, begun, job))
+                        )
+                    first_index += len(job.choices)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def gather(self, jobs: Sequence[Job], visit: Visit) -> list[Chunk]:
+        """Each choice whole, in order."""
+        parts: list[list[Chunk]] = [[] for job in jobs for _ in job.choices]
+
+        async def keep(chunk: Chunk) -> None:
+            parts[chunk.index].append(chunk)
+
+        await self.run(jobs, visit, keep)
+        return await offload(sum(map(len, parts)), lambda: [join_chunks(chunks) for chunks in parts])
+
+    async def _run_choice(self, job: Job, choice: int, answer: Answer, visit: Visit, send: Send) -> None:
+        order, first_token_seconds, outcome = job.order_for(choice), None, "cancelled"
+        try:
+            with self._backend.open(order) as stream:
+                metrics.PROMPT_TOKENS.inc(len(order.prompt))
                 async for burst in stream:
-                    chunk = answer.extend(burst, stream)
-                    if answer.finish is not None:
+                    chunk = answer.extend(burst)
+                    metrics.GENERATED_TOKENS.inc(len(chunk.token_ids))
+                    if first_token_seconds is None:
+                        first_token_seconds = time.monotonic() - visit.arrived
+                        metrics.TIME_TO_FIRST_TOKEN.observe(first_token_seconds)
+                        metrics.CACHED_TOKENS.inc(stream.cached_tokens)
+                        if not (choice or visit.resumed):
+                            job.origin.cached_tokens = min(stream.cached_tokens, len(order.prompt))
+                            chunk.prompt_logprobs = stream.prompt_logprobs
+                    if answer.finish:
                         break
-                    yield chunk
+                    await send(chunk)
                 else:
                     raise RequestError("the answer ended without a reason", ErrorCode.INTERNAL)
-            outcome = answer.finish.value
+                chunk.summary = _summarise(job, answer, stream)
+            outcome = "length" if answer.finish == pb.FINISH_REASON_LENGTH else "stop"
+        except ConnectionError:  # from `send`: the client left
+            raise
         except Exception:
             outcome = "error"
             raise
         finally:
             metrics.REQUESTS.labels(outcome).inc()
+        summary = chunk.summary
+        summary.seed, summary.first_token_seconds = order.sampling.seed, first_token_seconds
+        summary.total_seconds = time.monotonic() - visit.arrived
+        metrics.REQUEST_DURATION.observe(summary.total_seconds)
+        visit.summaries.append(summary)
         # Only now, so that work past a stop string is cancelled however slow the reader is.
-        yield chunk
+        await send(chunk)
 
 
-class _Answer:
-    """What one request has produced so far."""
+async def _unfinished_answers(job: Job, first_index: int) -> dict[int, Answer]:
+    def replay() -> dict[int, Answer]:
+        answers = {}
+        for choice, progress in enumerate(job.choices):
+            if not progress.finished:
+                answers[choice] = Answer(job, choice, first_index + choice)
+                answers[choice].replay(progress)
+        return answers
 
-    def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
-        self._job = job
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, job.prompt)
-        self._stops = StopStrings(job.stop)
-        self._token_count = 0
-        self._first_token_seconds = 0.0
-        self.finish: FinishReason | None = None
+    return await offload(_BYTES_PER_TOKEN * sum(len(progress.token_ids) for progress in job.choices), replay)
 
-    def extend(self, burst: Burst, stream: TokenStream) -> Chunk:
-        if not self._token_count:
-            self._first_token_seconds = time.monotonic() - self._job.arrived
-            metrics.TIME_TO_FIRST_TOKEN.observe(self._first_token_seconds)
-            metrics.CACHED_TOKENS.inc(stream.cached_tokens)
 
-        text, offsets = self._read(burst.token_ids)
-        token_ids = burst.token_ids[: len(offsets)]
-        logprobs = list(map(self._describe, token_ids, burst.logprobs))
-        self._token_count += len(token_ids)
-        metrics.GENERATED_TOKENS.inc(len(token_ids))
+def _in_turn(send: Send, turn: asyncio.Lock, begun: asyncio.Event, job: Job) -> Send:
+    """A job's first chunk says what its choices share, so their chunks wait for it."""
 
-        if burst.finish and not self._stops.found:
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-        self.finish = FinishReason.STOP if self._stops.found else burst.finish
-        summary = self._summarise(self.finish, stream) if self.finish else None
-        return Chunk(text, token_ids, logprobs, offsets, summary)
+    async def send_in_turn(chunk: Chunk) -> None:
+        if chunk.prompt_logprobs is None:
+            await begun.wait()
+            if chunk.summary:  # it may have ended before the first choice began
+                chunk.summary.usage.cached_tokens = job.origin.cached_tokens
+        async with turn:
+            begun.set()
+            await send(chunk)
 
-    def _read(self, token_ids: list[int]) -> tuple[str, list[int]]:
-        """The text to show, and an offset for each token up to the one that completes a stop string."""
-        text = ""
-        offsets = []
-        for token_id in token_ids:
-            offsets.append(self._detokenizer.length)
-            if token_id not in self._job.sampling.stop_token_ids:
-                text += self._stops.push(self._detokenizer.push(token_id))
-                if self._stops.found:
-                    break
-        return text, offsets
+    return send_in_turn
 
-    def _describe(self, token_id: int, logprobs: Logprobs) -> pb.TokenLogprobs:
-        chosen, *top = (
-            pb.Logprob(token_id=candidate, text=self._tokenizer.label(candidate), logprob=logprob)
-            for candidate, logprob in ((token_id, logprobs.chosen), *logprobs.top)
-        )
-        return pb.TokenLogprobs(chosen=chosen, top=top)
 
-    def _summarise(self, finish: FinishReason, stream: TokenStream) -> pb.Summary:
-        seconds = time.monotonic() - self._job.arrived
-        metrics.REQUEST_DURATION.observe(seconds)
-        return pb.Summary(
-            request_id=uuid.uuid4().hex,
-            finish_reason=_FINISH_REASONS[finish],
-            usage=pb.Usage(
-                prompt_tokens=len(self._job.prompt),
-                completion_tokens=self._token_count,
-                cached_tokens=stream.cached_tokens,
-            ),
-            route=stream.route,
-            seed=self._job.sampling.seed,
-            first_token_seconds=self._first_token_seconds,
-            total_seconds=seconds,
-        )
+def _summarise(job: Job, answer: Answer, stream: TokenStream) -> pb.Summary:
+    summary = pb.Summary(
+        request_id=job.origin.request_id,
+        finish_reason=answer.finish,
+        usage=pb.Usage(
+            prompt_tokens=len(job.order.prompt),
+            completion_tokens=answer.token_count,
+            cached_tokens=job.origin.cached_tokens,
+            reasoning_tokens=answer.reasoning_tokens,
+        ),
+        route=stream.route,
+    )
+    summary.route.queue_seconds, summary.route.prefill_seconds, _ = stream.first_token
+    summary.route.failovers = stream.failovers
+    return summary

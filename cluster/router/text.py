@@ -1,13 +1,12 @@
 """Turns an answer's tokens into text as they arrive, at a fixed cost per token."""
 
 import codecs
+import functools
 from collections.abc import Sequence
 
+from crossfeed.cluster.router import limits
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
-
-MAX_STOP_STRINGS = 32
-MAX_STOP_LENGTH = 128  # characters
 
 
 class Detokenizer:
@@ -40,7 +39,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._starts = {stop[:length] for stop in stops for length in range(1, len(stop))}
+        self._starts = _beginnings(tuple(stops))
         self._held = ""
         self.found = False
 
@@ -61,9 +60,16 @@ class StopStrings:
         return self._held
 
 
+@functools.lru_cache(16)  # a request's choices share them
+def _beginnings(stops: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(stop[:length] for stop in stops for length in range(1, len(stop)))
+
+
 def check_stop_strings(stops: Sequence[str]) -> None:
-    if len(stops) > MAX_STOP_STRINGS:
-        raise RequestError(f"stop may have at most {MAX_STOP_STRINGS} strings, not {len(stops)}")
+    if len(stops) > limits.STOP_STRINGS:
+        raise RequestError(f"stop may have at most {limits.STOP_STRINGS} strings, not {len(stops)}")
     for stop in stops:
-        if not 1 <= len(stop) <= MAX_STOP_LENGTH:
-            raise RequestError(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+        if not 1 <= len(stop) <= limits.STOP_CHARACTERS:
+            raise RequestError(
+                f"a stop string must have 1 to {limits.STOP_CHARACTERS} characters, not {len(stop)}"
+            )

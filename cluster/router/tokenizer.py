@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from crossfeed.cluster.router.chat_formats import ChatFormat, Messages, family_format
-from crossfeed.cluster.router.chat_template import ChatTemplate
+from crossfeed.cluster.router.chat.format import ChatFormat, Template, built_in_template
+from crossfeed.cluster.router.chat.template import ChatTemplate
 from crossfeed.core.errors import RequestError, SetupError
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -31,24 +31,31 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         """Raises SetupError if the files are missing or damaged."""
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
-        settings = _read_config(folder / "tokenizer_config.json")
-        model_config = _read_config(folder / "config.json")
-        self._chat_format = _load_chat_template(folder, settings) or family_format(model_config)
+        settings = read_config(folder / "tokenizer_config.json")
+        model_config = read_config(folder / "config.json")
         self._opening = self._missing_bos(settings)
         # The tokens that a vision model would replace with an "image" or a "video".
         self.placeholders = _placeholders(model_config)
         # What a token adds to a text that has already begun. Streaming needs nothing else.
         self.piece = functools.cache(self._piece)
+        template = _load_chat_template(folder, settings) or built_in_template(model_config)
+        self._chat = template and ChatFormat(
+            template, self._atoms(), lambda token: self.piece(token).decode()
+        )
+
+    @property
+    def chat(self) -> ChatFormat:
+        if self._chat is None:
+            raise RequestError("this model has no chat template: send text or token ids instead")
+        return self._chat
 
     def encode(self, text: str, context: int = sys.maxsize) -> list[int]:
         """Adds the tokens, such as a beginning of sequence, that the checkpoint puts around a text."""
         self._refuse_if_far_too_long(text, context)
         return self._opening + self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Messages, context: int = sys.maxsize) -> list[int]:
-        if self._chat_format is None:
-            raise RequestError("this model has no chat template: send text or token ids instead")
-        text = self._chat_format(messages)
+    def encode_rendered(self, text: str, context: int = sys.maxsize) -> list[int]:
+        """Adds nothing, since a chat template writes every token itself."""
         self._refuse_if_far_too_long(text, context)
         return self._encode(text, add_special_tokens=False)
 
@@ -66,6 +73,14 @@ class Tokenizer:
     def label(self, token_id: int) -> str:
         """Names a token beside its log-probability. Special tokens are spelt out."""
         return self.piece(token_id).decode(errors="replace") or self._tokenizer.id_to_token(token_id) or ""
+
+    def _atoms(self) -> dict[str, int]:
+        """The added tokens that llguidance lets no text match."""
+        return {
+            token.content: token_id
+            for token_id, token in self._tokenizer.get_added_tokens_decoder().items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
 
     def _missing_bos(self, settings: dict[str, Any]) -> list[int]:
         """DeepSeek V3 asks for a beginning of sequence in tokenizer_config.json, but tokenizer.json adds none."""
@@ -116,7 +131,7 @@ def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _load_chat_template(folder: Path, settings: dict[str, Any]) -> ChatFormat | None:
+def _load_chat_template(folder: Path, settings: dict[str, Any]) -> Template | None:
     path = folder / "tokenizer_config.json"
     source = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():
@@ -130,7 +145,7 @@ def _load_chat_template(folder: Path, settings: dict[str, Any]) -> ChatFormat | 
     if not isinstance(source, str):
         raise SetupError(f"{path}: chat_template is not text")
     try:
-        return ChatTemplate(source, _special_tokens(settings)).render
+        return Template(ChatTemplate(source, _special_tokens(settings)).render, source)
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
 
@@ -152,7 +167,7 @@ def _placeholders(model_config: dict[str, Any]) -> dict[int, str]:
     }
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:

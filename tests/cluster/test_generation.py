@@ -1,6 +1,5 @@
 """The request path, as a gRPC client sees it."""
 
-import asyncio
 import socket
 import subprocess
 import sys
@@ -10,15 +9,12 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from crossfeed.cluster.api.grpc_api import start_grpc
-from crossfeed.cluster.api.http_api import start_http
-from crossfeed.cluster.router.generation import Generator
 from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
-from tests.support.scripted import EOS, HANG, ids, wait_for
+from tests.support.scripted import EOS, HANG, ids, serving, wait_for
 
 STOP, LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
 
@@ -26,7 +22,16 @@ STOP, LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
 @pytest.fixture
 def call(front, backend):
     with grpc.insecure_channel(front.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        yield lambda **fields: InferenceServiceStub(channel).Generate(pb.GenerateRequest(**fields))
+        stub = InferenceServiceStub(channel)
+        yield lambda **fields: (
+            r.delta for r in stub.GenerateStream(pb.GenerateStreamRequest(request=fields))
+        )
+
+
+@pytest.fixture
+def stub(front, backend):
+    with grpc.insecure_channel(front.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        yield InferenceServiceStub(channel)
 
 
 @pytest.fixture
@@ -103,7 +108,7 @@ def test_defaults_and_settings_reach_the_backend(call, backend):
         "logprobs": 0,
     }
     list(call(model="alias", tokens={"ids": [5, 6]}, sampling={**settings, "stop_token_ids": [9]}))
-    first, second, third = backend.opened
+    first, second, third = ((order.prompt, order.sampling) for order in backend.opened)
     assert first == (
         ids("Count:"),
         SamplingParams(254, seed=last.summary.seed, stop_token_ids=frozenset({EOS})),
@@ -118,8 +123,9 @@ def test_defaults_and_settings_reach_the_backend(call, backend):
         ({}, "the prompt is empty"),
         ({"text": ""}, "the prompt is empty"),
         ({"tokens": {}}, "the prompt is empty"),
-        ({"conversation": {}}, "the prompt is empty"),
-        ({"conversation": {"messages": [{"content": "x"}]}}, "needs a role"),
+        ({"text": "x", "sampling": {"n": 0}}, "n must be between 1 and 128"),
+        ({"text": "x", "sampling": {"n": 129}}, "n must be between 1 and 128"),
+        ({"text": "x", "cache_salt": "s" * 1025}, "cache_salt: 1025 exceed the limit of 1024"),
         ({"tokens": {"ids": [5] * 256}}, "has 256 tokens, which leaves no room"),
         ({"text": " word" * 3000}, "has 3000 tokens"),
         ({"tokens": {"ids": [5] * 250}, "sampling": {"max_tokens": 7}}, "may be at most 6"),
@@ -166,14 +172,15 @@ def test_a_bug_is_logged_and_not_shown(call, backend, caplog):
     backend.script = [KeyError("secret")]
     code, message = failure(call(text="x"))
     assert code == "INTERNAL" and "secret" not in message
-    assert "secret" in caplog.text
+    assert "KeyError" in caplog.text and "scripted.py" in caplog.text
+    assert "secret" not in caplog.text  # an exception's message may quote a prompt
     caplog.clear()
 
 
-def test_cancelling_ends_the_work_even_if_the_reader_is_behind(call, backend):
+def test_cancelling_ends_the_work_even_if_the_reader_is_behind(stub, backend):
     backend.model = replace(backend.model, max_context=2**30)
     backend.script = [ids(" " * 64) * 1000] * 100_000
-    responses = call(text="x")
+    responses = stub.GenerateStream(pb.GenerateStreamRequest(request={"text": "x"}))
     next(responses)
     relayed = None
     while relayed != (relayed := REGISTRY.get_sample_value("crossfeed_generated_tokens_total")):
@@ -183,7 +190,7 @@ def test_cancelling_ends_the_work_even_if_the_reader_is_behind(call, backend):
     wait_for(lambda: backend.active == 0)
 
 
-def test_metrics_count_each_request_once(call, answer, backend):
+def test_metrics_count_each_request_once(call, stub, answer, backend):
     def read():
         names = ["prompt_tokens_total", "cached_tokens_total", "generated_tokens_total"]
         names += ["time_to_first_token_seconds_count", "request_duration_seconds_count"]
@@ -197,25 +204,28 @@ def test_metrics_count_each_request_once(call, answer, backend):
     answer(max_tokens=2)
     failure(call(text=""))
     backend.script = [ids(" one"), HANG]
-    responses = call(text="Count:")
+    responses = stub.GenerateStream(pb.GenerateStreamRequest(request={"text": "Count:"}))
     next(responses)
     responses.cancel()
     wait_for(lambda: read()[-2] > before[-2])
     assert [now - then for now, then in zip(read(), before, strict=True)] == [6, 3, 7, 3, 2, 1, 1, 1, 1]
 
 
-@pytest.mark.parametrize(("start", "flag"), [(start_grpc, "--port"), (start_http, "--http-port")])
-def test_a_busy_port_names_its_flag(backend, start, flag, capfd):
+@pytest.mark.parametrize(("setting", "flag"), [("port", "--port"), ("http_port", "--http-port")])
+def test_a_busy_port_names_its_flag(backend, setting, flag, capfd):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(SetupError, match=f"port {port} .* in use.* {flag}$"):
-            asyncio.run(start(Generator(backend), backend, "127.0.0.1", port))
+        with (
+            pytest.raises(SetupError, match=f"port {port} .* in use.* {flag}$"),
+            serving(backend, **{setting: port}),
+        ):
+            pass
     assert capfd.readouterr().err == ""
 
 
 def test_the_front_imports_no_heavy_library():
     code = (
-        "import sys, crossfeed.cluster.api.grpc_api, crossfeed.cluster.api.http_api;"
-        "assert not {'torch', 'ray', 'transformers'} & set(sys.modules)"
+        "import sys, crossfeed.cluster.api.front_door;"
+        "assert not {'torch', 'ray', 'transformers', 'opentelemetry'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from crossfeed.cluster.api.completion_request import CompletionRequest
+from crossfeed.cluster.api.openai import completions
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.sampling import SamplingParams
 from tests.support.scripted import EOS, HANG, ids, wait_for
@@ -60,8 +60,9 @@ def test_the_openai_package_gets_a_completion(client, backend):
         "completion_tokens": 4,
         "total_tokens": 6,
         "prompt_tokens_details": {"cached_tokens": 1},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
-    assert backend.opened[0][1].max_tokens == 16
+    assert backend.opened[0].sampling.max_tokens == 16
 
 
 def test_a_stream_ends_with_usage_if_asked(client):
@@ -104,7 +105,7 @@ def test_every_sampling_field_reaches_the_backend(fetch, backend):
     }
     _, body = fetch("/v1/completions", {"prompt": [5], **fields, **others})
     assert json.loads(body)["choices"][0]["text"] == " one"
-    assert backend.opened == [
+    assert [(order.prompt, order.sampling) for order in backend.opened] == [
         ([5], SamplingParams(255, **fields, logit_bias={7: 3}, stop_token_ids=frozenset({9})))
     ]
 
@@ -136,7 +137,7 @@ def test_several_prompts_and_choices_are_numbered_in_order(client, backend):
         enumerate([[5], [5], [6, 7], [6, 7]])
     )
     assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (3, 16)
-    assert [sampling.seed for _, sampling in backend.opened] == [2**63 - 1, -(2**63)] * 2
+    assert [order.sampling.seed for order in backend.opened] == [2**63 - 1, -(2**63)] * 2
 
     texts = [""] * 4
     for chunk in client.completions.create(**request, stream=True):
@@ -157,22 +158,18 @@ def test_several_prompts_and_choices_are_numbered_in_order(client, backend):
         ({"prompt": ["fine", ""]}, "the prompt is empty"),
         ({"prompt": [1, True]}, "not an integer"),
         ({"prompt": [2**70]}, "outside the vocabulary"),
-        ({"prompt": "ab\ud800"}, "prompt has a lone surrogate at character 2"),
-        ({"prompt": "x", "stop": "\udc00"}, "stop has a lone surrogate"),
+        ({"prompt": "ab\ud800"}, "has a lone surrogate"),
+        ({"prompt": "x", "stop": "\udc00"}, "has a lone surrogate"),
         ({"prompt": "x", "temperature": float("nan"), "stream": True}, "temperature must be"),
         ({"prompt": "x", "temperature": "hot"}, "temperature: "),
         ({"prompt": "x", "max_tokens": 2**40}, "max_tokens: "),
         ({"prompt": "x", "logit_bias": {"a": 1}}, "logit_bias.a"),
-        ({"prompt": "x", "echo": True}, "echo is not supported"),
+        ({"prompt": "x", "best_of": 2}, "best_of is not supported"),
         ({"prompt": "x", "guided_json": {}}, "guided_json is not supported"),
         ({"prompt": "x", "stream_options": {"other": 1}}, "stream_options.other is not supported"),
         ({"prompt": "x", "image_data": "data:,"}, "only text is served, but the request has 'image_data'"),
         ({"prompt": [{"type": "text", "text": "x"}, {"type": "image"}]}, "only text is served"),
         ({"prompt": {"prompt": "x", "multi_modal_data": {}}}, "only text is served"),
-        (
-            {"messages": [{"role": "user", "content": [{"image_url": {"url": "data:,"}}]}]},
-            "only text is served",
-        ),
         ({"prompt": "an image", "stop": ["video"], "n": 0}, "n: "),
         ({"prompt": ["x", "y"], "n": 65}, "exceed 128 choices"),
     ],
@@ -194,7 +191,7 @@ _JSON = st.recursive(
 @settings(
     derandomize=True, deadline=None, database=None, max_examples=400, suppress_health_check=list(HealthCheck)
 )
-@given(name=st.sampled_from([*CompletionRequest.model_fields, "echo", "\ud800"]), value=_JSON)
+@given(name=st.sampled_from([*completions.Body.model_fields, "echo", "\ud800"]), value=_JSON)
 def test_no_value_of_any_field_is_a_server_error(fetch, name, value):
     assert fetch("/v1/completions", {"prompt": "x", "max_tokens": 1, name: value})[0] in (200, 400, 404)
 

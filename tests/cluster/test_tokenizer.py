@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 import tokenizers
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from crossfeed.cluster.router.chat.conversation import Conversation, Message
 from crossfeed.cluster.router.text import Detokenizer, StopStrings
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError, SetupError
@@ -25,6 +27,11 @@ CONVERSATION = [
     {"role": "user", "content": "More?"},
 ]
 SEEDED = settings(derandomize=True, deadline=None, database=None)
+
+
+def encode_chat(tokenizer, messages):
+    conversation = Conversation([Message(**message) for message in messages])
+    return tokenizer.encode_rendered(tokenizer.chat.render(conversation, time.time()))
 
 
 def oracle(folder):
@@ -82,7 +89,7 @@ def test_text_is_encoded_and_decoded_as_transformers_does(pair, text):
 def test_a_conversation_is_rendered_as_transformers_does(pair, messages):
     ours, theirs = pair
     assert (
-        ours.encode_chat(messages)
+        encode_chat(ours, messages)
         == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
 
@@ -165,7 +172,7 @@ def test_a_template_file_wins_and_no_second_bos_is_added(tmp_path):
     ours, messages = Tokenizer(tmp_path), [{"role": "user", "content": "a b"}] * 2
     assert ours.encode("a b a") == oracle(tmp_path).encode("a b a") == [0, 1, 2, 1]
     assert (
-        ours.encode_chat(messages)
+        encode_chat(ours, messages)
         == oracle(tmp_path).apply_chat_template(messages)["input_ids"]
         == [0, 1, 2, 1]
     )
@@ -191,7 +198,7 @@ def test_add_bos_token_gives_text_one_bos(tmp_path, tokenizer_class, add_bos_tok
     settings = {"tokenizer_class": tokenizer_class, "add_bos_token": add_bos_token}
     ours = Tokenizer(save(tmp_path, library, bos_token={"content": "<s>"}, chat_template="<s> b", **settings))
     assert ours.encode("a b") == expected
-    assert ours.encode_chat(CONVERSATION) == [0, 2]
+    assert encode_chat(ours, CONVERSATION) == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +215,7 @@ def test_add_bos_token_gives_text_one_bos(tmp_path, tokenizer_class, add_bos_tok
 )
 def test_a_template_that_fails_refuses_the_request(tmp_path, template, expected):
     with pytest.raises(RequestError, match=expected):
-        Tokenizer(save(tmp_path, chat_template=template)).encode_chat(CONVERSATION)
+        encode_chat(Tokenizer(save(tmp_path, chat_template=template)), CONVERSATION)
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ import pytest
 import tokenizers
 import uvloop
 
-from crossfeed.cluster.api.grpc_api import start_grpc
-from crossfeed.cluster.api.http_api import start_http
-from crossfeed.cluster.router.backend import Burst, ServedModel
-from crossfeed.cluster.router.generation import Generator
+from crossfeed.cluster.api.admin_api import Admin
+from crossfeed.cluster.api.front_door import FrontDoor
+from crossfeed.cluster.api.settings import FrontDoorSettings
+from crossfeed.cluster.router.backend import Burst, FirstToken, ServedModel, matching_models
 from crossfeed.core.request import FinishReason, Logprobs
 from crossfeed.proto import admin_pb2
 from crossfeed.proto import inference_pb2 as pb
@@ -56,30 +56,37 @@ class ScriptedBackend:
     """Every request follows `script`. A step is a burst's token ids, an error to raise, or HANG.
 
     Like a replica, it finishes at a stop token or at max_tokens, and says so in a burst of its own.
+    A resumed answer goes on after the tokens that it has, and skips the errors and HANGs up to there.
     """
 
     def __init__(self):
         self.reset()
 
     def reset(self):
-        self.model = ServedModel(("smol", "alias"), tokenizer_folder(SMOLLM), 49152, frozenset({EOS}), 256)
+        self.model = ServedModel(
+            ("smol", "alias"), tokenizer_folder(SMOLLM), 49152, frozenset({EOS}), 256, id="first"
+        )
+        self.older_models = []
         self.say(" one two three")
-        self.opened = []  # (prompt, sampling)
+        self.opened = []  # of Order
         self.active = 0
 
     @property
     def models(self):
-        return [self.model] if self.model else []
+        return [self.model, *self.older_models] if self.model else []
+
+    def choose_model(self, name="", model_id=""):
+        return matching_models(self.models, name, model_id)[0]
 
     def say(self, text):
         self.script = [[token] for token in [*ids(text), EOS]]
 
     @contextmanager
-    def open(self, prompt, sampling):
-        self.opened.append((prompt, sampling))
+    def open(self, order):
+        self.opened.append(order)
         self.active += 1
         try:
-            yield _Stream(self.script, sampling)
+            yield _Stream(self.script(order) if callable(self.script) else self.script, order)
         finally:
             self.active -= 1
 
@@ -105,61 +112,81 @@ class _Stream:
         kv_transfer_seconds=0.002,
     )
     cached_tokens = 1
+    first_token = FirstToken(queue=0.00025, prefill=0.0005)
+    failovers = 0
 
-    def __init__(self, script, sampling):
+    def __init__(self, script, order):
         self._script = script
-        self._sampling = sampling
+        self._order = order
+        self.prompt_logprobs = _logprobs(order.prompt[1:], order.sampling.prompt_logprobs, -0.25)
 
     async def __aiter__(self):
-        room = self._sampling.max_tokens
-        for step in self._script:
+        sampling, answer = self._order.sampling, self._order.answer
+        count, last, steps = len(answer), answer[-1] if answer else None, self._remaining_steps()
+        while last not in sampling.stop_token_ids and count < sampling.max_tokens:
+            if (step := next(steps, None)) is None:
+                return
             await asyncio.sleep(3600 if step == HANG else 0)
             if isinstance(step, Exception):
                 raise step
-            burst = step[:room]
-            room -= len(burst)
-            yield Burst(burst, self._logprobs(burst), None)
-            if burst[-1] in self._sampling.stop_token_ids:
-                yield Burst([], [], FinishReason.STOP)
-                return
-            if not room:
-                yield Burst([], [], FinishReason.LENGTH)
-                return
+            burst = step[: sampling.max_tokens - count]
+            count, last = count + len(burst), burst[-1]
+            yield Burst(burst, _logprobs(burst, sampling.logprobs, -0.5), None)
+        yield Burst([], [], FinishReason.STOP if last in sampling.stop_token_ids else FinishReason.LENGTH)
 
-    def _logprobs(self, burst):
-        count = self._sampling.logprobs
-        if count is None:
-            return []
-        return [Logprobs(-0.5, [(token, -0.5), (token + 1, float("-inf"))][:count]) for token in burst]
+    def _remaining_steps(self):
+        had, passed = len(self._order.answer), 0
+        for step in self._script:
+            if isinstance(step, list):
+                if rest := step[max(had - passed, 0) :]:
+                    yield rest
+                passed += len(step)
+            elif not had or passed > had:
+                yield step
+
+
+def _logprobs(tokens, count, logprob):
+    if count is None:
+        return []
+    return [Logprobs(logprob, [(token, logprob), (token + 1, float("-inf"))][:count]) for token in tokens]
 
 
 @contextmanager
-def serving(backend):
-    """Runs both servers on a thread, and gives the gRPC address and the HTTP URL."""
+def front_door(backend, admin=None, **settings):
+    """Runs both servers on a thread. `start` runs a coroutine there, and gives a future."""
     loop = uvloop.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
 
-    def run(coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+    def start(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
-    generator = Generator(backend)
-    server, port = run(start_grpc(generator, backend, "127.0.0.1", 0))
-    runner, http_port = run(start_http(generator, backend, "127.0.0.1", 0))
+    settings = FrontDoorSettings(**{"port": 0, "http_port": 0, **settings})
     try:
-        yield f"127.0.0.1:{port}", f"http://127.0.0.1:{http_port}"
+        door = start(FrontDoor.open(settings, backend, admin or Admin(backend))).result()
+        url = f"{'https' if settings.tls_cert else 'http'}://127.0.0.1:{door.http_port}"
+        try:
+            yield SimpleNamespace(
+                backend=backend, address=f"127.0.0.1:{door.port}", url=url, door=door, start=start
+            )
+        finally:
+            start(door.drain(0)).result()
     finally:
-        run(server.stop(None))
-        run(runner.cleanup())
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
 
 
+@contextmanager
+def serving(backend, admin=None, **settings):
+    """Gives the gRPC address and the HTTP URL. Streams that are open at its end get UNAVAILABLE."""
+    with front_door(backend, admin, **settings) as front:
+        yield front.address, front.url
+
+
 @pytest.fixture(scope="module")
 def front():
-    backend = ScriptedBackend()
-    with serving(backend) as (address, url):
-        yield SimpleNamespace(backend=backend, address=address, url=url)
+    with front_door(ScriptedBackend()) as front:
+        yield front
 
 
 @pytest.fixture

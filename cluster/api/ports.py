@@ -1,16 +1,10 @@
-"""What the two servers share."""
+"""Says why a port cannot be had."""
 
 import errno
-import logging
 import os
 import socket
 
-from crossfeed.core.errors import ErrorCode, RequestError, SetupError
-
-# A million tokens fit, as text or as ids, in protobuf or in JSON.
-MAX_REQUEST_BYTES = 32 * 2**20
-
-_log = logging.getLogger(__name__)
+from crossfeed.core.errors import SetupError
 
 
 def check_port(host: str, port: int, flag: str) -> None:
@@ -28,11 +22,3 @@ def cannot_listen(host: str, port: int, flag: str, error: Exception) -> SetupErr
         return SetupError(f"port {port} on {host} is already in use; choose another with {flag}")
     cause = os.strerror(code) if code and code > 0 else error
     return SetupError(f"cannot listen on {host}, port {port}: {cause}; check --host and {flag}")
-
-
-def for_client(error: Exception) -> RequestError:
-    """A fault of ours goes to the log. The client learns only that there was one."""
-    if isinstance(error, RequestError):
-        return error
-    _log.error("a request failed unexpectedly", exc_info=error)
-    return RequestError("internal error; the router's log has the cause", ErrorCode.INTERNAL)

@@ -1,0 +1,99 @@
+"""Serves one request on either route, whole or as server-sent events."""
+
+import json
+from contextlib import suppress
+from http import HTTPStatus
+
+from aiohttp import web
+
+from crossfeed.cluster.api.hall import Hall
+from crossfeed.cluster.api.http_errors import HttpError, error_body
+from crossfeed.cluster.api.http_guard import visit_of
+from crossfeed.cluster.api.openai.body import CommonBody
+from crossfeed.cluster.api.openai.shape import Json, Shape
+from crossfeed.cluster.router import limits
+from crossfeed.cluster.router.answer import Chunk
+from crossfeed.cluster.router.offload import offload
+from crossfeed.core.errors import RequestError
+
+_ENCODER = json.JSONEncoder(check_circular=False, separators=(",", ":"))
+_LONG_BYTES = 2**20
+_SSE_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_DONE = b"data: [DONE]\n\n"
+
+
+async def exchange(hall: Hall, kind: type[CommonBody], request: web.Request) -> web.StreamResponse:
+    visit = visit_of(request)
+    events = web.StreamResponse(headers={**_SSE_HEADERS, "x-request-id": visit.request_id})
+    with suppress(ConnectionError):  # the client left
+        try:
+            async with hall.visits.follow(request.path, visit, request.headers):
+                raw = await _read(request)
+                body, asked = await offload(len(raw), lambda: kind.parse(raw))
+                jobs = [await hall.generator.admit(one, visit) for one in asked]
+                shape = body.shape(jobs)
+                if not body.stream:
+                    return await _whole(shape, await hall.generator.gather(jobs, visit))
+                stream = _EventStream(request, events, shape, body.stream_options.continuous_usage_stats)
+                await hall.generator.run(jobs, visit, stream.send)
+                if body.stream_options.include_usage:
+                    await events.write(_frame({**shape.header, "choices": [], "usage": shape.usage()}))
+        except RequestError as failure:
+            if not events.prepared:
+                raise
+            await events.write(_frame(error_body(failure)))
+        await events.write_eof(_DONE)
+    return events
+
+
+async def _read(request: web.Request) -> bytes:
+    with suppress(web.HTTPRequestEntityTooLarge):
+        if (request.content_length or 0) <= limits.REQUEST_BYTES:
+            try:
+                return await request.read()
+            except web.RequestPayloadError:
+                raise RequestError("the body is not encoded as its headers say") from None
+    message = f"the body is larger than the limit of {limits.REQUEST_BYTES // 2**20} MiB"
+    raise HttpError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+
+async def _whole(shape: Shape, chunks: list[Chunk]) -> web.Response:
+    size = sum(map(shape.size, chunks))
+
+    def write() -> bytes:
+        choices = [shape.choice(chunk) for chunk in chunks]
+        return _encode({**shape.header, "choices": choices, "usage": shape.usage()}, size).encode()
+
+    return web.Response(body=await offload(size, write), content_type="application/json")
+
+
+class _EventStream:
+    def __init__(
+        self, request: web.Request, response: web.StreamResponse, shape: Shape, with_usage: bool
+    ) -> None:
+        self._request, self._response, self._shape, self._with_usage = request, response, shape, with_usage
+        self._opening = f'data: {_ENCODER.encode(shape.header)[:-1]},"choices":['
+
+    async def send(self, chunk: Chunk) -> None:
+        if self._response.prepared and not (chunk.logprobs or self._shape.is_first(chunk)):
+            await self._response.write(self._event(chunk, 0))
+            return
+        size = self._shape.size(chunk)
+        event = await offload(size, lambda: self._event(chunk, size))
+        # The headers have waited until now, so that an early failure gets its own HTTP status.
+        await self._response.prepare(self._request)
+        await self._response.write(event)
+
+    def _event(self, chunk: Chunk, size: int) -> bytes:
+        choice = _encode(self._shape.choice(chunk), size)
+        usage = _ENCODER.encode(self._shape.usage()) if self._with_usage else "null"
+        return f'{self._opening}{choice}],"usage":{usage}}}\n\n'.encode()
+
+
+def _encode(value: Json, size: int) -> str:
+    """The encoder in C is faster, but holds the GIL until it is done."""
+    return _ENCODER.encode(value) if size < _LONG_BYTES else "".join(_ENCODER.iterencode(value))
+
+
+def _frame(event: Json) -> bytes:
+    return f"data: {json.dumps(event)}\n\n".encode()

@@ -1,0 +1,148 @@
+"""Turns one choice's tokens into what the client is given.
+
+That is a function of the tokens alone, however they were batched. So a stream resumes by reading its tokens again.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from crossfeed.cluster.router.backend import Burst
+from crossfeed.cluster.router.chat.reply import CallPiece, ReplyParser
+from crossfeed.cluster.router.job import Job
+from crossfeed.cluster.router.text import Detokenizer, StopStrings
+from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.request import FinishReason, Logprobs
+from crossfeed.proto import inference_pb2 as pb
+
+_FINISH_REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FINISH_REASON_LENGTH}
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A part of a choice. The last, and only the last, has `summary`."""
+
+    index: int  # counts the choices of all the jobs that run together
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs]  # one per token, or none if the request did not ask
+    text_offsets: list[int]  # where each token starts in the answer's text
+    position: int = 0
+    reasoning: str = ""
+    calls: Sequence[pb.ToolCall] = ()
+    summary: pb.Summary | None = None
+    # Not None in the first chunk of a new job, which comes before those of its other choices.
+    prompt_logprobs: Sequence[Logprobs] | None = None
+
+
+class Answer:
+    def __init__(self, job: Job, choice: int, index: int) -> None:
+        self._origin, self._choice, self._index = job.origin, choice, index
+        self._stop_tokens = job.order.sampling.stop_token_ids
+        self._detokenizer = Detokenizer(job.tokenizer, job.order.prompt)
+        self._stops = StopStrings(job.stop)
+        self._parser = ReplyParser(job.form) if job.form.calls or job.form.reasoning else None
+        self._stand_ins = job.form.atoms.stand_ins
+        self._position = 0
+        self.token_count = 0
+        self.reasoning_tokens = 0
+        self.finish: pb.FinishReason.ValueType | None = None
+
+    def replay(self, progress: pb.Progress) -> None:
+        """Gets back what another router was holding."""
+        self.extend(Burst(progress.token_ids[:], [], None))
+        if self.finish or self._position != progress.position:
+            raise RequestError(
+                f"choice {self._choice} cannot be resumed: its tokens do not lead to the position that it gives",
+                ErrorCode.FAILED_PRECONDITION,
+            )
+
+    def extend(self, burst: Burst) -> Chunk:
+        """Drops the tokens after the one that ends the answer."""
+        token_ids, logprobs, finish = burst
+        detokenizer, stops, parser = self._detokenizer, self._stops, self._parser
+        text, offsets = "", []
+        for token_id in token_ids:
+            offsets.append(detokenizer.length)
+            if token_id in self._stop_tokens:
+                continue
+            text += stops.push(self._parse(parser, token_id) if parser else detokenizer.push(token_id))
+            if stops.found or (parser and parser.complete):
+                token_ids, logprobs, finish = (
+                    token_ids[: len(offsets)],
+                    logprobs[: len(offsets)],
+                    FinishReason.STOP,
+                )
+                break
+        if finish:
+            text += self._end(finish)
+
+        self.token_count += len(token_ids)
+        self._position += len(text)
+        chunk = Chunk(self._index, text, token_ids, logprobs, offsets)
+        if parser:
+            self._take_parsed(parser, chunk)
+        chunk.position = self._position
+        return chunk
+
+    def _parse(self, parser: ReplyParser, token_id: int) -> str:
+        stand_in, was_thinking = self._stand_ins.get(token_id), parser.thinking
+        text = parser.push(
+            self._detokenizer.flush() + stand_in if stand_in else self._detokenizer.push(token_id)
+        )
+        self.reasoning_tokens += was_thinking or parser.thinking
+        return text
+
+    def _end(self, finish: FinishReason) -> str:
+        """Returns what was held back."""
+        stops, parser, text = self._stops, self._parser, ""
+        if not stops.found:
+            rest = self._detokenizer.flush()
+            text = stops.push(parser.push(rest) + parser.flush() if parser else rest) + stops.flush()
+        if parser and parser.call_count and finish is FinishReason.STOP:
+            self.finish = pb.FINISH_REASON_TOOL_CALLS
+        else:
+            self.finish = pb.FINISH_REASON_STOP if stops.found else _FINISH_REASONS[finish]
+        return text
+
+    def _take_parsed(self, parser: ReplyParser, chunk: Chunk) -> None:
+        chunk.reasoning, parser.reasoning = parser.reasoning, ""
+        self._position += len(chunk.reasoning)
+        if parser.pieces:
+            chunk.calls = join_calls([self._call(piece) for piece in parser.pieces])
+            self._position += sum(len(piece.arguments) + (piece.name is not None) for piece in parser.pieces)
+            parser.pieces.clear()
+
+    def _call(self, piece: CallPiece) -> pb.ToolCall:
+        if piece.name is None:
+            return pb.ToolCall(index=piece.number, arguments=piece.arguments)
+        origin = self._origin
+        identity = f"{origin.request_id} {origin.seed} {origin.created} {self._choice} {piece.number}"
+        call_id = "call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
+        return pb.ToolCall(index=piece.number, id=call_id, name=piece.name)
+
+
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    """All of one choice."""
+    return Chunk(
+        index=chunks[0].index,
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+        logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
+        text_offsets=[offset for chunk in chunks for offset in chunk.text_offsets],
+        position=chunks[-1].position,
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        calls=join_calls([call for chunk in chunks for call in chunk.calls]),
+        summary=chunks[-1].summary,
+        prompt_logprobs=chunks[0].prompt_logprobs,
+    )
+
+
+def join_calls(pieces: Sequence[pb.ToolCall]) -> list[pb.ToolCall]:
+    calls: dict[int, list[pb.ToolCall]] = {}
+    for piece in pieces:
+        calls.setdefault(piece.index, []).append(piece)
+    return [
+        pb.ToolCall(index=index, id=run[0].id, name=run[0].name, arguments="".join(p.arguments for p in run))
+        for index, run in calls.items()
+    ]
