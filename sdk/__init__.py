@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from crossfeed._client import Client, Stream
     from crossfeed._errors import (
         AuthenticationError,
+        BatchError,
         ChangeRevertedError,
         CrossfeedError,
         DeadlineExceededError,
@@ -33,22 +34,24 @@ if TYPE_CHECKING:
         ResourceExhaustedError,
         UnavailableError,
     )
+    from crossfeed._options import ChatOptions, Message, Options, Sampling, Tool
     from crossfeed._types import (
         Answer,
+        Choice,
         Chunk,
         Logprob,
-        Message,
+        Model,
         Route,
-        Sampling,
         Summary,
         TokenLogprobs,
+        ToolCall,
         Usage,
     )
 else:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for module in ("_types", "_admin_types", "_errors", "_client", "_async_client"):
+            for module in ("_types", "_options", "_admin_types", "_errors", "_client", "_async_client"):
                 if found := getattr(import_module(f"crossfeed.{module}"), name, None):
                     globals()[name] = found
                     return found
@@ -61,7 +64,10 @@ __all__ = [
     "AsyncStream",
     "AuthenticationError",
     "AutoscalingStatus",
+    "BatchError",
     "ChangeRevertedError",
+    "ChatOptions",
+    "Choice",
     "Chunk",
     "Client",
     "ControllerStatus",
@@ -74,7 +80,9 @@ __all__ = [
     "LinkStatus",
     "Logprob",
     "Message",
+    "Model",
     "NotFoundError",
+    "Options",
     "PermissionDeniedError",
     "Plan",
     "RankStatus",
@@ -87,6 +95,8 @@ __all__ = [
     "Summary",
     "Tls",
     "TokenLogprobs",
+    "Tool",
+    "ToolCall",
     "UnavailableError",
     "Usage",
 ]

@@ -5,53 +5,69 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
-from typing import Self, Unpack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Self, Unpack
 
 import grpc
 
-from crossfeed import _wire as wire
 from crossfeed._admin_types import Plan, Status
-from crossfeed._attempts import Attempts, error_from
+from crossfeed._batch import Batch
 from crossfeed._channels import Dialler, Tls
 from crossfeed._errors import CrossfeedError
-from crossfeed._session import Call, Methods, Operation, Result, Session, apply_request
-from crossfeed._types import Answer, Chunk, Message, Prompt, Sampling
-from crossfeed.proto import admin_pb2 as admin
-from crossfeed.proto import inference_pb2 as pb
+from crossfeed._options import ChatOptions, Message, Options, Prompt
+from crossfeed._requests import Request, chat_request, text_request
+from crossfeed._session import Call, Methods, Operation, Result, Session
+from crossfeed._transcript import Transcript
+from crossfeed._types import Answer, Chunk, Model
 
 
 class AsyncStream:
-    """An answer's chunks. Closing it, or leaving its `async with` block, cancels the work."""
+    """An answer's chunks. Closing it, leaving its `async with` block or cancelling its reader cancels the work."""
 
-    def __init__(
-        self, call: "grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]", attempts: Attempts
-    ) -> None:
-        self._call = call
-        self._attempts = attempts
-        self._closed = False
+    _call: Any = None
+
+    def __init__(self, transcript: Transcript, send: Callable[[Call], Any]) -> None:
+        self._transcript = transcript
+        self._send = send
+        self._closed = asyncio.Event()
+        self._call = send(transcript.next_call())
+
+    @property
+    def request_id(self) -> str | None:
+        return self._transcript.request_id
+
+    async def answer(self) -> Answer:
+        async with self:
+            async for _ in self:
+                pass
+        return self._transcript.answer()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        try:
-            response = await self._call.read()
-        except grpc.RpcError as failure:
-            raise error_from(failure) from None
-        except asyncio.CancelledError:
-            # gRPC also raises this in a task that nobody cancelled, once the call has been.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            if self._closed:
-                raise StopAsyncIteration from None
-            raise CrossfeedError("the client was closed") from None
-        if not isinstance(response, pb.GenerateResponse):  # grpc.aio.EOF
-            raise StopAsyncIteration
-        return wire.chunk_from(response)
+        while not self._closed.is_set():
+            failure = None
+            try:
+                if (response := await self._call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                    return self._transcript.received(response)
+            except grpc.RpcError as error:
+                failure = error
+            except asyncio.CancelledError:
+                if _is_cancelling():
+                    await self.aclose()
+                    raise
+            if self._closed.is_set() or (pause := self._transcript.ended(failure)) is None:
+                break
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closed.wait(), pause)
+            if not self._closed.is_set():
+                self._call = self._send(self._transcript.next_call())
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._call.cancel()
 
     async def __aenter__(self) -> Self:
@@ -62,7 +78,8 @@ class AsyncStream:
 
     def __del__(self) -> None:
         # gRPC's call sits in a reference cycle, so the work would go on until the next collection.
-        self._call.cancel()
+        if self._call is not None:
+            self._call.cancel()
 
 
 class AsyncClient:
@@ -85,29 +102,65 @@ class AsyncClient:
         self._methods: dict[str, Methods] = {}
 
     async def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Answer:
-        return await _whole(self.stream(prompt, timeout=timeout, **sampling))
+        return await self.stream(prompt, timeout=timeout, **options).answer()
 
     def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncStream:
-        return self._start(wire.text_request(self._model, prompt, sampling), timeout)
+        return self._stream(text_request(self._model, prompt, options), timeout)
 
     async def chat(
-        self, messages: Sequence[Message], *, timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Answer:
-        return await _whole(self.stream_chat(messages, timeout=timeout, **sampling))
+        return await self.stream_chat(messages, timeout=timeout, **options).answer()
 
     def stream_chat(
-        self, messages: Sequence[Message], *, timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncStream:
-        return self._start(wire.chat_request(self._model, messages, sampling), timeout)
+        return self._stream(chat_request(self._model, messages, options), timeout)
+
+    async def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 32,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> list[Answer]:
+        batch = Batch(prompts, lambda prompt: text_request(self._model, prompt, options), concurrency)
+        return await self._run_batch(batch, timeout)
+
+    async def chat_batch(
+        self,
+        conversations: Iterable[Sequence[Message]],
+        *,
+        concurrency: int = 32,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Answer]:
+        batch = Batch(conversations, lambda each: chat_request(self._model, each, options), concurrency)
+        return await self._run_batch(batch, timeout)
+
+    async def tokenize(self, prompt: str, *, timeout: float | None = None) -> list[int]:
+        return await self._run(self._session.tokenize(text_request(self._model, prompt, {}), timeout))
+
+    async def tokenize_chat(
+        self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        return await self._run(self._session.tokenize(chat_request(self._model, messages, options), timeout))
+
+    async def models(self, *, timeout: float | None = 10) -> list[Model]:
+        return await self._run(self._session.models(timeout))
 
     async def status(self, *, timeout: float | None = 10) -> Status:
         return await self._run(self._session.status(timeout))
 
-    async def wait_until_ready(self, *, timeout: float | None = None) -> Status:
+    async def profile(self, *, timeout: float | None = 10) -> str:
+        return await self._run(self._session.profile(timeout))
+
+    async def wait_until_ready(self, timeout: float | None = None) -> Status:
         return await self._run(self._session.wait_until_ready(timeout))
 
     async def scale(
@@ -118,30 +171,28 @@ class AsyncClient:
         dry_run: bool = False,
         timeout: float | None = 60,
     ) -> Plan:
-        request = admin.ScaleRequest(prefill_groups=prefill, decode_groups=decode, dry_run=dry_run)
-        return await self._run(self._session.change("Scale", request, timeout))
+        return await self._run(self._session.scale(prefill, decode, dry_run, timeout))
 
     async def drain(
         self, group: str, *, shrink: bool = False, dry_run: bool = False, timeout: float | None = 60
     ) -> Plan:
-        request = admin.DrainRequest(group=group, shrink=shrink, dry_run=dry_run)
-        return await self._run(self._session.change("Drain", request, timeout))
+        return await self._run(self._session.drain(group, shrink, dry_run, timeout))
 
     async def switch(
         self, group: str, role: str, *, dry_run: bool = False, timeout: float | None = 60
     ) -> Plan:
-        request = admin.SwitchRequest(group=group, role=role, dry_run=dry_run)
-        return await self._run(self._session.change("Switch", request, timeout))
+        return await self._run(self._session.switch(group, role, dry_run, timeout))
 
     async def apply(
-        self, deployment: str | os.PathLike[str], *, dry_run: bool = False, timeout: float | None = 60
+        self, deployment: str | os.PathLike[str], *, dry_run: bool = False, timeout: float | None = 300
     ) -> Plan:
-        return await self._run(self._session.change("Apply", apply_request(deployment, dry_run), timeout))
+        return await self._run(self._session.apply(deployment, dry_run, timeout))
 
     async def wait_until_settled(self, plan: Plan, timeout: float | None = None) -> Status:
         return await self._run(self._session.wait_until_settled(plan, timeout))
 
     async def aclose(self) -> None:
+        self._session.close()
         for channel in self._channels:
             await channel.close(None)
 
@@ -151,16 +202,15 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _send(self, call: Call):
+    def _send(self, call: Call) -> Any:
         # A channel binds to the loop that is current when it is made, and there may be none in __init__.
         if call.address not in self._methods:
             self._channels.append(self._dialler.open_async(call.address))
             self._methods[call.address] = Methods(self._channels[-1])
         return self._methods[call.address].start(call)
 
-    def _start(self, request: pb.GenerateRequest, timeout: float | None) -> AsyncStream:
-        attempts = self._session.attempts(timeout)
-        return AsyncStream(self._send(self._session.call("Generate", request, attempts)), attempts)
+    def _stream(self, request: Request, timeout: float | None) -> AsyncStream:
+        return AsyncStream(Transcript(self._session, request, timeout), self._send)
 
     async def _run(self, operation: Operation[Result]) -> Result:
         outcome = None
@@ -168,13 +218,32 @@ class AsyncClient:
             try:
                 step = operation.send(outcome)
             except StopIteration as end:
-                return end.value
+                result: Result = end.value
+                return result
             try:
                 outcome = await (self._send(step) if isinstance(step, Call) else asyncio.sleep(step))
             except grpc.RpcError as failure:
                 outcome = failure
+            except asyncio.CancelledError:
+                if not _is_cancelling():
+                    self._session.check_open()
+                raise
+
+    async def _run_batch(self, batch: Batch, timeout: float | None) -> list[Answer]:
+        async def work() -> None:
+            for index, request in batch.take():
+                try:
+                    batch.record(index, await self._stream(request, timeout).answer())
+                except CrossfeedError as error:
+                    batch.record(index, error)
+
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(batch.workers):
+                workers.create_task(work())
+        return batch.answers()
 
 
-async def _whole(stream: AsyncStream) -> Answer:
-    async with stream:
-        return wire.answer_from([chunk async for chunk in stream])
+def _is_cancelling() -> bool:
+    """gRPC also raises CancelledError in a task that nobody cancelled, once its call has been."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 
@@ -12,7 +13,6 @@ from crossfeed import _errors as errors
 _FIRST_PAUSE_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 5.0
 _AVOID_SECONDS = 30.0
-_RETRY_HINT = "grpc-retry-pushback-ms"
 
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
@@ -77,18 +77,20 @@ class Attempts:
     def progressed(self) -> None:
         """A stream that has moved on has all its retries again."""
         self._rounds = 0
+        self._untried += self._failures
+        self._failures.clear()
 
     def failed(self, failure: grpc.RpcError) -> float:
         """Returns the seconds to wait before the next attempt, or raises if there is to be none."""
-        address, error = self._untried.pop(0), error_from(failure)
+        address, error = self._untried.pop(0), _error_from(failure)
         if isinstance(error, errors.UnavailableError):
             self._routers.avoid(address)
-        elif _hint(error) is None:
+        elif error.retry_after is None:
             raise error from None
         self._failures[address] = error
         if self._untried:
             return 0
-        hints = [hint for error in self._failures.values() if (hint := _hint(error)) is not None]
+        hints = [error.retry_after for error in self._failures.values() if error.retry_after is not None]
         back_off = min(_FIRST_PAUSE_SECONDS * 2 ** min(self._rounds, 16), _LONGEST_PAUSE_SECONDS)
         # Clients that were refused together must not come back together.
         pause = max(back_off, min(hints, default=0)) * random.uniform(1, 1.25)
@@ -103,17 +105,16 @@ class Attempts:
             if isinstance(error, errors.ResourceExhaustedError):
                 return error
         causes = (f"{address} is unavailable: {error}" for address, error in self._failures.items())
-        return errors.UnavailableError("; ".join(causes))
+        error.args = ("; ".join(causes),)
+        return error
 
 
-def error_from(failure: grpc.RpcError) -> errors.CrossfeedError:
+def _error_from(failure: grpc.RpcError) -> errors.CrossfeedError:
     error = _ERRORS.get(failure.code(), errors.CrossfeedError)(failure.details() or failure.code().name)
-    if isinstance(error, errors.ResourceExhaustedError):
-        for key, value in failure.trailing_metadata() or ():  # type: ignore[misc]
-            if key == _RETRY_HINT and value.isdigit():  # type: ignore[has-type]
-                error.retry_after = int(value) / 1000  # type: ignore[has-type]
+    trailers: Any = failure.trailing_metadata() or ()
+    for key, value in trailers:
+        if key == "x-request-id":
+            error.request_id = value
+        elif key == "retry-after-ms" and value.isdecimal():
+            error.retry_after = int(value) / 1000
     return error
-
-
-def _hint(error: errors.CrossfeedError) -> float | None:
-    return error.retry_after if isinstance(error, errors.ResourceExhaustedError) else None

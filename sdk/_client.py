@@ -1,43 +1,67 @@
 """The blocking client."""
 
 import os
+import threading
 import time
-from collections.abc import Sequence
-from typing import Self, Unpack
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, Unpack
 
 import grpc
 
-from crossfeed import _wire as wire
 from crossfeed._admin_types import Plan, Status
-from crossfeed._attempts import Attempts, error_from
+from crossfeed._batch import Batch
 from crossfeed._channels import Dialler, Tls
-from crossfeed._session import Call, Methods, Operation, Result, Session, apply_request
-from crossfeed._types import Answer, Chunk, Message, Prompt, Sampling
-from crossfeed.proto import admin_pb2 as admin
-from crossfeed.proto import inference_pb2 as pb
+from crossfeed._errors import CrossfeedError
+from crossfeed._options import ChatOptions, Message, Options, Prompt
+from crossfeed._requests import Request, chat_request, text_request
+from crossfeed._session import Call, Methods, Operation, Result, Session
+from crossfeed._transcript import Transcript
+from crossfeed._types import Answer, Chunk, Model
 
 
 class Stream:
-    """An answer's chunks. Closing it, or leaving its `with` block, cancels the work."""
+    """An answer's chunks. Closing it, from any thread, or leaving its `with` block cancels the work."""
 
-    def __init__(self, call: "grpc._CallIterator[pb.GenerateResponse]", attempts: Attempts) -> None:
-        self._call = call
-        self._attempts = attempts
-        self._closed = False
+    def __init__(self, transcript: Transcript, send: Callable[[Call], Any]) -> None:
+        self._transcript = transcript
+        self._send = send
+        self._closed = threading.Event()
+        self._call = send(transcript.next_call())
+
+    @property
+    def request_id(self) -> str | None:
+        """Known from the first chunk on."""
+        return self._transcript.request_id
+
+    def answer(self) -> Answer:
+        """Reads what is left, and joins it to what was read."""
+        with self:
+            for _ in self:
+                pass
+        return self._transcript.answer()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        try:
-            return wire.chunk_from(next(self._call))
-        except grpc.RpcError as failure:
-            if self._closed:
-                raise StopIteration from None
-            raise error_from(failure) from None
+        while not self._closed.is_set():
+            failure = None
+            try:
+                return self._transcript.received(next(self._call))
+            except StopIteration:
+                pass
+            except grpc.RpcError as error:
+                failure = error
+            if self._closed.is_set() or (pause := self._transcript.ended(failure)) is None:
+                break
+            if not self._closed.wait(pause):
+                self._call = self._send(self._transcript.next_call())
+        self.close()  # also a call that was sent just as another thread closed
+        raise StopIteration
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._call.cancel()
 
     def __enter__(self) -> Self:
@@ -48,7 +72,7 @@ class Stream:
 
 
 class Client:
-    """A connection to a cluster, which threads may share. Timeouts are seconds for a whole call."""
+    """A connection to a cluster, which threads may share. Timeouts are seconds for a whole call, with its retries."""
 
     def __init__(
         self,
@@ -60,38 +84,78 @@ class Client:
         tls: Tls | bool = False,
         retries: int = 5,
     ) -> None:
+        """`address` is one router's HOST:PORT, or several of one cluster.
+
+        The address and the keys default to CROSSFEED_ADDRESS, CROSSFEED_API_KEY and CROSSFEED_ADMIN_KEY.
+        If `model` is given, a cluster that serves another refuses the requests.
+        """
         dialler = Dialler(address, tls)
         self._model = model
         self._session = Session(dialler.addresses, api_key, admin_key, retries)
         self._channels = {address: dialler.open(address) for address in dialler.addresses}
         self._methods = {address: Methods(channel) for address, channel in self._channels.items()}
 
-    def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[Sampling]
-    ) -> Answer:
+    def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Answer:
         """Continues text or token ids."""
-        with self.stream(prompt, timeout=timeout, **sampling) as chunks:
-            return wire.answer_from(list(chunks))
+        return self.stream(prompt, timeout=timeout, **options).answer()
 
-    def stream(self, prompt: Prompt, *, timeout: float | None = None, **sampling: Unpack[Sampling]) -> Stream:
-        return self._start(wire.text_request(self._model, prompt, sampling), timeout)
+    def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
+        return self._stream(text_request(self._model, prompt, options), timeout)
 
     def chat(
-        self, messages: Sequence[Message], *, timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Answer:
         """Answers a conversation, through the checkpoint's chat template."""
-        with self.stream_chat(messages, timeout=timeout, **sampling) as chunks:
-            return wire.answer_from(list(chunks))
+        return self.stream_chat(messages, timeout=timeout, **options).answer()
 
     def stream_chat(
-        self, messages: Sequence[Message], *, timeout: float | None = None, **sampling: Unpack[Sampling]
+        self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Stream:
-        return self._start(wire.chat_request(self._model, messages, sampling), timeout)
+        return self._stream(chat_request(self._model, messages, options), timeout)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 32,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> list[Answer]:
+        """Answers in the prompts' order. `timeout` is for each. If some fail, `BatchError` has the rest."""
+        batch = Batch(prompts, lambda prompt: text_request(self._model, prompt, options), concurrency)
+        return self._run_batch(batch, timeout)
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Sequence[Message]],
+        *,
+        concurrency: int = 32,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Answer]:
+        batch = Batch(conversations, lambda each: chat_request(self._model, each, options), concurrency)
+        return self._run_batch(batch, timeout)
+
+    def tokenize(self, prompt: str, *, timeout: float | None = None) -> list[int]:
+        return self._run(self._session.tokenize(text_request(self._model, prompt, {}), timeout))
+
+    def tokenize_chat(
+        self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        """The prompt that `chat` would make of the same arguments."""
+        return self._run(self._session.tokenize(chat_request(self._model, messages, options), timeout))
+
+    def models(self, *, timeout: float | None = 10) -> list[Model]:
+        return self._run(self._session.models(timeout))
 
     def status(self, *, timeout: float | None = 10) -> Status:
         return self._run(self._session.status(timeout))
 
-    def wait_until_ready(self, *, timeout: float | None = None) -> Status:
+    def profile(self, *, timeout: float | None = 10) -> str:
+        """What the cluster has measured of its own speed, as the JSON that `crossfeed simulate` reads."""
+        return self._run(self._session.profile(timeout))
+
+    def wait_until_ready(self, timeout: float | None = None) -> Status:
         """Waits until the cluster can serve, even if nothing listens at the address yet."""
         return self._run(self._session.wait_until_ready(timeout))
 
@@ -104,26 +168,23 @@ class Client:
         timeout: float | None = 60,
     ) -> Plan:
         """Sets the number of groups in each role that is given."""
-        request = admin.ScaleRequest(prefill_groups=prefill, decode_groups=decode, dry_run=dry_run)
-        return self._run(self._session.change("Scale", request, timeout))
+        return self._run(self._session.scale(prefill, decode, dry_run, timeout))
 
     def drain(
         self, group: str, *, shrink: bool = False, dry_run: bool = False, timeout: float | None = 60
     ) -> Plan:
         """Moves a group's work elsewhere and stops it. Unless `shrink`, a new group takes its place."""
-        request = admin.DrainRequest(group=group, shrink=shrink, dry_run=dry_run)
-        return self._run(self._session.change("Drain", request, timeout))
+        return self._run(self._session.drain(group, shrink, dry_run, timeout))
 
     def switch(self, group: str, role: str, *, dry_run: bool = False, timeout: float | None = 60) -> Plan:
         """Gives a group the role "prefill" or "decode", without reloading its weights."""
-        request = admin.SwitchRequest(group=group, role=role, dry_run=dry_run)
-        return self._run(self._session.change("Switch", request, timeout))
+        return self._run(self._session.switch(group, role, dry_run, timeout))
 
     def apply(
-        self, deployment: str | os.PathLike[str], *, dry_run: bool = False, timeout: float | None = 60
+        self, deployment: str | os.PathLike[str], *, dry_run: bool = False, timeout: float | None = 300
     ) -> Plan:
         """Rolls the cluster over to a deployment file: its text as a `str`, or its `Path`."""
-        return self._run(self._session.change("Apply", apply_request(deployment, dry_run), timeout))
+        return self._run(self._session.apply(deployment, dry_run, timeout))
 
     def wait_until_settled(self, plan: Plan, timeout: float | None = None) -> Status:
         """Waits until the groups are as the plan asks. Raises `ChangeRevertedError` if it was undone."""
@@ -131,6 +192,7 @@ class Client:
 
     def close(self) -> None:
         """Cancels the calls in progress."""
+        self._session.close()
         for channel in self._channels.values():
             channel.close()
 
@@ -140,10 +202,11 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, request: pb.GenerateRequest, timeout: float | None) -> Stream:
-        attempts = self._session.attempts(timeout)
-        call = self._session.call("Generate", request, attempts)
-        return Stream(self._methods[call.address].start(call), attempts)
+    def _send(self, call: Call) -> Any:
+        return self._methods[call.address].start(call)
+
+    def _stream(self, request: Request, timeout: float | None) -> Stream:
+        return Stream(Transcript(self._session, request, timeout), self._send)
 
     def _run(self, operation: Operation[Result]) -> Result:
         outcome = None
@@ -151,10 +214,37 @@ class Client:
             try:
                 step = operation.send(outcome)
             except StopIteration as end:
-                return end.value
+                result: Result = end.value
+                return result
+            if not isinstance(step, Call):
+                time.sleep(step)
+                continue
             try:
-                outcome = (
-                    self._methods[step.address].start(step) if isinstance(step, Call) else time.sleep(step)
-                )
+                outcome = self._send(step)
             except grpc.RpcError as failure:
                 outcome = failure
+
+    def _run_batch(self, batch: Batch, timeout: float | None) -> list[Answer]:
+        streams: dict[int, Stream] = {}
+        abandoned = threading.Event()
+
+        def work(worker: int) -> None:
+            for index, request in batch.take():
+                try:
+                    with self._stream(request, timeout) as streams[worker]:
+                        if abandoned.is_set():
+                            return
+                        batch.record(index, streams[worker].answer())
+                except CrossfeedError as error:
+                    batch.record(index, error)
+                if abandoned.is_set():
+                    return
+
+        with ThreadPoolExecutor(max(batch.workers, 1)) as threads:
+            try:
+                list(threads.map(work, range(batch.workers)))
+            finally:  # after Ctrl-C, the threads would go on with the whole batch
+                abandoned.set()
+                for stream in list(streams.values()):
+                    stream.close()
+        return batch.answers()

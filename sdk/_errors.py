@@ -1,8 +1,17 @@
 """What the clients raise."""
 
+from collections.abc import Sequence
+
+from crossfeed._types import Answer
+
 
 class CrossfeedError(Exception):
     """A call failed. Raised as it is for a fault of the server's, and otherwise as a subclass."""
+
+    request_id: str | None = None
+    """What the router's logs call the request, if it got that far."""
+    retry_after: float | None = None
+    """The seconds after which the cluster expects to take the same request, if it said."""
 
 
 class InvalidRequestError(CrossfeedError):
@@ -28,9 +37,6 @@ class FailedPreconditionError(CrossfeedError):
 class ResourceExhaustedError(CrossfeedError):
     """The cluster has no room for the request, or the request is too large to send."""
 
-    retry_after: float | None = None
-    """The seconds after which the cluster expects to have room. None if waiting would not help."""
-
 
 class UnavailableError(CrossfeedError):
     """The cluster is unreachable or is still starting. A later call may succeed."""
@@ -42,3 +48,10 @@ class DeadlineExceededError(CrossfeedError):
 
 class ChangeRevertedError(CrossfeedError):
     """The new groups failed, and the controller went back to the deployment that it had."""
+
+
+class BatchError(CrossfeedError):
+    """Some requests of a batch failed."""
+
+    results: Sequence[Answer | CrossfeedError] = ()
+    """For each request in order, its answer or its error."""

@@ -6,7 +6,6 @@ response or failure. Each client has one small loop that carries these out.
 
 import os
 from collections.abc import Callable, Generator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -14,9 +13,12 @@ import grpc
 from crossfeed import _errors as errors
 from crossfeed._admin_types import Plan, Status
 from crossfeed._attempts import Attempts, Deadline, Routers
+from crossfeed._requests import Metadata, Request, apply_request, header_value, naming
 from crossfeed._results import read
-from crossfeed.proto import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
+from crossfeed._types import Model
+from crossfeed.proto import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
+_ADMIN_METHODS = frozenset(admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name)
 _POLL_SECONDS = 0.1
 _POLL_TIMEOUT_SECONDS = 10
 
@@ -26,7 +28,7 @@ class Call(NamedTuple):
     method: str
     request: object
     timeout: float | None
-    metadata: tuple[tuple[str, str], ...]
+    metadata: Metadata
 
 
 class Methods:
@@ -54,23 +56,63 @@ class Session:
         self._routers = Routers(addresses)
         self._retries = retries
         api, admin = _bearer(api_key, "CROSSFEED_API_KEY"), _bearer(admin_key, "CROSSFEED_ADMIN_KEY")
-        self._api_metadata, self._admin_metadata = api or admin, admin or api
+        # With only the other kind of key, the router's refusal says which one is needed.
+        self._api_key, self._admin_key = api or admin, admin or api
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise errors.CrossfeedError("the client was closed") from None
 
     def attempts(self, timeout: float | None) -> Attempts:
         return Attempts(self._routers, self._retries, timeout)
 
-    def call(self, method: str, request: object, attempts: Attempts) -> Call:
-        is_admin = method in admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
-        metadata = self._admin_metadata if is_admin else self._api_metadata
-        return Call(attempts.address, method, request, attempts.timeout, metadata)
+    def call(self, method: str, request: object, attempts: Attempts, metadata: Metadata = ()) -> Call:
+        self.check_open()
+        key = self._admin_key if method in _ADMIN_METHODS else self._api_key
+        return Call(attempts.address, method, request, attempts.timeout, key + metadata)
+
+    def tokenize(self, request: Request, timeout: float | None) -> Operation[list[int]]:
+        response = yield from self._unary("Tokenize", request.for_tokenize(), self.attempts(timeout))
+        return list(response.token_ids)
+
+    def models(self, timeout: float | None) -> Operation[list[Model]]:
+        response = yield from self._unary(
+            "ListModels", inference_pb2.ListModelsRequest(), self.attempts(timeout)
+        )
+        return [read(Model, model) for model in response.models]
 
     def status(self, timeout: float | None) -> Operation[Status]:
         return self._status(self.attempts(timeout))
 
-    def change(self, method: str, request: object, timeout: float | None) -> Operation[Plan]:
-        """Each change names the state that it wants, so it is safe to send twice."""
-        response = yield from self._unary(method, request, self.attempts(timeout))
-        return read(Plan, response.plan)
+    def profile(self, timeout: float | None) -> Operation[str]:
+        response = yield from self._unary("GetProfile", admin_pb2.GetProfileRequest(), self.attempts(timeout))
+        return str(response.profile)
+
+    def scale(
+        self, prefill: int | None, decode: int | None, dry_run: bool, timeout: float | None
+    ) -> Operation[Plan]:
+        with naming("a number of groups"):
+            request = admin_pb2.ScaleRequest(prefill_groups=prefill, decode_groups=decode, dry_run=dry_run)
+        return self._change("Scale", request, timeout)
+
+    def drain(self, group: str, shrink: bool, dry_run: bool, timeout: float | None) -> Operation[Plan]:
+        return self._change(
+            "Drain", admin_pb2.DrainRequest(group=group, shrink=shrink, dry_run=dry_run), timeout
+        )
+
+    def switch(self, group: str, role: str, dry_run: bool, timeout: float | None) -> Operation[Plan]:
+        return self._change(
+            "Switch", admin_pb2.SwitchRequest(group=group, role=role, dry_run=dry_run), timeout
+        )
+
+    def apply(
+        self, deployment: str | os.PathLike[str], dry_run: bool, timeout: float | None
+    ) -> Operation[Plan]:
+        return self._change("Apply", apply_request(deployment, dry_run), timeout)
 
     def wait_until_ready(self, timeout: float | None) -> Operation[Status]:
         return self._poll(lambda status: status.ready, "is not ready", timeout)
@@ -80,11 +122,17 @@ class Session:
             raise errors.InvalidRequestError("the plan is of a dry run, so there is nothing to wait for")
         return self._poll(lambda status: has_settled(status, plan), "has not settled", timeout)
 
+    def _change(self, method: str, request: object, timeout: float | None) -> Operation[Plan]:
+        """Each change names the state that it wants, so it is safe to send twice."""
+        response = yield from self._unary(method, request, self.attempts(timeout))
+        return read(Plan, response.plan)
+
     def _status(self, attempts: Attempts) -> Operation[Status]:
         return read(Status, (yield from self._unary("GetStatus", admin_pb2.GetStatusRequest(), attempts)))
 
     def _unary(self, method: str, request: object, attempts: Attempts) -> Operation[Any]:
         while isinstance(outcome := (yield self.call(method, request, attempts)), grpc.RpcError):
+            self.check_open()
             yield attempts.failed(outcome)
         return outcome
 
@@ -124,19 +172,6 @@ def unfinished(status: Status) -> str:
     return ", ".join(causes) or "the controller is still working"
 
 
-def apply_request(deployment: str | os.PathLike[str], dry_run: bool) -> admin_pb2.ApplyRequest:
-    if isinstance(deployment, str):
-        return admin_pb2.ApplyRequest(deployment=deployment, file_name="the deployment", dry_run=dry_run)
-    try:
-        text = Path(deployment).read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise errors.InvalidRequestError(f"cannot read {deployment}: {cause}") from None
-    return admin_pb2.ApplyRequest(deployment=text, file_name=os.fspath(deployment), dry_run=dry_run)
-
-
-def _bearer(key: str | None, variable: str) -> tuple[tuple[str, str], ...]:
-    key = (os.environ.get(variable, "") if key is None else key).strip()
-    if not (key.isascii() and key.isprintable()):
-        raise errors.InvalidRequestError("a key must be one line of printable ASCII")
+def _bearer(key: str | None, variable: str) -> Metadata:
+    key = header_value("a key", (os.environ.get(variable, "") if key is None else key).strip())
     return (("authorization", f"Bearer {key}"),) if key else ()

@@ -1,36 +1,19 @@
-"""What the clients take and return. `inference.proto` describes each field."""
+"""What the generating calls return. `inference.proto` describes each field."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from crossfeed._options import Message
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-Prompt = str | Sequence[int]
 
-
-class Message(TypedDict):
-    role: str
-    content: str
-
-
-class Sampling(TypedDict, total=False):
-    """The keyword arguments of every generating call. None is the same as leaving one out."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    logprobs: int | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    max_context: int
+    vocab_size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +30,21 @@ class TokenLogprobs:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a chunk it is a piece. The first piece with an `index` has `id` and `name`, and `arguments` join."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object
+    index: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +53,15 @@ class Route:
     decode_replica: str
     kv_transfer_bytes: int
     kv_transfer_seconds: float
+    queue_seconds: float = 0
+    prefill_seconds: float = 0
+    failovers: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
     request_id: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     usage: Usage
     route: Route
     seed: int
@@ -74,17 +71,42 @@ class Summary:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A part of a streamed answer. The last, and only the last, has `summary`."""
+    """What the choice `index` has gained. Its last chunk, and only that, has `summary`."""
 
+    index: int
     text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
     summary: Summary | None
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class Choice:
     text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
     summary: Summary
+
+    @property
+    def message(self) -> "Message":
+        """The assistant's turn, to append to the conversation. It is plain JSON data."""
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "name": call.name, "arguments": call.arguments} for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class Answer(Choice):
+    """It reads as its first choice, which is the only one unless `n` was given."""
+
+    choices: list[Choice]
+    prompt_logprobs: list[TokenLogprobs]

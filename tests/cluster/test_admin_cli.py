@@ -57,6 +57,7 @@ def test_a_change_that_does_not_end_well(run):
     ("arguments", "expected"),
     [
         ("scale", "--prefill, --decode or both"),
+        ("scale --decode 99999999999", "a number of groups"),
         ("drain g --timeout 5", "needs a unit"),
         ("apply -f absent.yaml", "cannot read absent.yaml"),
         ("drain g --admin-key-file absent", "cannot read absent"),

@@ -1,0 +1,144 @@
+"""Turns a caller's arguments into protobuf requests, with errors that name the argument."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from crossfeed._errors import InvalidRequestError
+from crossfeed._options import ChatOptions, Message, Options, Prompt, Sampling, Tool
+from crossfeed._types import ToolCall
+from crossfeed.proto import admin_pb2
+from crossfeed.proto import inference_pb2 as pb
+
+Metadata = tuple[tuple[str, str], ...]
+
+_HEADERS = {"request_id": "x-request-id", "traceparent": "traceparent"}
+_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+
+
+class Request(NamedTuple):
+    body: pb.GenerateRequest | pb.ChatRequest
+    metadata: Metadata
+
+    def for_tokenize(self) -> pb.TokenizeRequest:
+        if isinstance(self.body, pb.ChatRequest):
+            return pb.TokenizeRequest(chat=self.body)
+        return pb.TokenizeRequest(generate=self.body)
+
+
+def text_request(model: str, prompt: Prompt, options: Options) -> Request:
+    if isinstance(prompt, bytes | bytearray):  # would pass for token ids
+        raise InvalidRequestError("the prompt must be text or token ids, not bytes")
+    with naming("the prompt"):
+        if isinstance(prompt, str):
+            body = pb.GenerateRequest(model=model, text=prompt)
+        else:
+            body = pb.GenerateRequest(model=model, tokens=pb.TokenIds(ids=prompt))
+    return _with_options(body, options, Options.__optional_keys__)
+
+
+def chat_request(model: str, messages: Sequence[Message], options: ChatOptions) -> Request:
+    with naming("the conversation"):
+        body = pb.ChatRequest(model=model, messages=[_message(message) for message in _several(messages)])
+    return _with_options(body, options, ChatOptions.__optional_keys__)
+
+
+def apply_request(deployment: str | os.PathLike[str], dry_run: bool) -> admin_pb2.ApplyRequest:
+    if isinstance(deployment, str):
+        return admin_pb2.ApplyRequest(deployment=deployment, file_name="the deployment", dry_run=dry_run)
+    try:
+        text = Path(deployment).read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise InvalidRequestError(f"cannot read {deployment}: {cause}") from None
+    return admin_pb2.ApplyRequest(deployment=text, file_name=os.fspath(deployment), dry_run=dry_run)
+
+
+def header_value(name: str, value: object) -> str:
+    if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+        raise InvalidRequestError(f"{name} must be one line of printable ASCII")
+    return value
+
+
+@contextmanager
+def naming(argument: str) -> Iterator[None]:
+    """Protobuf's complaints do not say which field they are about."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequestError(f"{argument} is not valid: {error}") from None
+
+
+def _with_options(body: Any, options: Mapping[str, Any], known: frozenset[str]) -> Request:
+    if unknown := options.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+    if len(constraints := sorted(given.keys() & {"json_schema", "regex", "choice"})) > 1:
+        raise InvalidRequestError(f"{' and '.join(constraints)} cannot be given together")
+    for name, value in given.items():
+        if name not in _HEADERS:
+            with naming(name):
+                body.MergeFrom(type(body)(**_fields(name, value)))
+    return Request(
+        body, tuple((key, header_value(name, given[name])) for name, key in _HEADERS.items() if name in given)
+    )
+
+
+def _fields(option: str, value: Any) -> dict[str, Any]:
+    if option in Sampling.__optional_keys__:
+        return {"sampling": {option: [value] if option == "stop" and isinstance(value, str) else value}}
+    return _SPECIAL[option](value) if option in _SPECIAL else {option: value}
+
+
+def _json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _several(values: Any) -> Any:
+    """A string or a mapping would be taken apart silently."""
+    if isinstance(values, str | Mapping):
+        raise TypeError(f"it must be a list, not a {type(values).__name__}")
+    return values
+
+
+def _tool(tool: Tool) -> pb.Tool:
+    fields: dict[str, Any] = {**tool}
+    if fields.get("parameters") is not None:
+        fields["parameters"] = _json(fields["parameters"])
+    return pb.Tool(**fields)
+
+
+def _tool_choice(choice: object) -> dict[str, Any]:
+    if isinstance(choice, Mapping) and "name" in choice:
+        return {"tool_name": choice["name"]}
+    if isinstance(choice, str) and choice in _TOOL_MODES:
+        return {"tool_mode": _TOOL_MODES[choice]}
+    raise ValueError('it must be "auto", "none", "required" or a tool')
+
+
+def _message(message: Message) -> pb.Message:
+    fields: dict[str, Any] = {**message}
+    if isinstance(parts := fields.get("content"), list | tuple):  # how OpenAI's clients send images
+        for part in parts:
+            if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
+                raise InvalidRequestError(f"only text is served, but a message has a {kind!r} part")
+        raise InvalidRequestError("a message's content must be one string, not a list of parts")
+    calls = _several(fields.get("tool_calls") or ())
+    fields["tool_calls"] = [
+        dataclasses.asdict(call) if isinstance(call, ToolCall) else dict(call) for call in calls
+    ]
+    return pb.Message(**fields)
+
+
+_SPECIAL: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "json_schema": lambda schema: {"constraint": {"json_schema": _json(schema)}},
+    "regex": lambda regex: {"constraint": {"regex": regex}},
+    "choice": lambda texts: {"constraint": {"choice": {"texts": _several(texts)}}},
+    "tools": lambda tools: {"tools": [_tool(tool) for tool in _several(tools)]},
+    "tool_choice": _tool_choice,
+    "template_arguments": lambda arguments: {"template_arguments": _json(arguments)},
+}

@@ -1,0 +1,119 @@
+"""What a stream has received: enough to go on with it on another router, and to join the whole answer."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import grpc
+
+from crossfeed._errors import CrossfeedError
+from crossfeed._requests import Request
+from crossfeed._results import read
+from crossfeed._session import Call, Session
+from crossfeed._types import Answer, Choice, Chunk, Summary, TokenLogprobs, ToolCall
+from crossfeed.proto import inference_pb2 as pb
+
+Response = pb.GenerateStreamResponse | pb.ChatStreamResponse
+
+
+class Transcript:
+    def __init__(self, session: Session, request: Request, timeout: float | None) -> None:
+        self._session = session
+        self._request = request
+        self._attempts = session.attempts(timeout)
+        self._error: CrossfeedError | None = None
+        self._origin: pb.Origin | None = None
+        self._prompt_logprobs: list[TokenLogprobs] = []
+        self._chunks: defaultdict[int, list[Chunk]] = defaultdict(list)  # by choice
+        self._positions: defaultdict[int, int] = defaultdict(int)
+        self._count = self._unfinished = max(request.body.sampling.n, 1)
+
+    @property
+    def request_id(self) -> str | None:
+        return None if self._origin is None else self._origin.request_id
+
+    def next_call(self) -> Call:
+        body, resume = self._request.body, None
+        if self._origin is not None:
+            resume = pb.Resume(origin=self._origin, choices=map(self._progress, range(self._count)))
+        if isinstance(body, pb.ChatRequest):
+            chat = pb.ChatStreamRequest(request=body, resume=resume)
+            return self._session.call("ChatStream", chat, self._attempts, self._request.metadata)
+        generate = pb.GenerateStreamRequest(request=body, resume=resume)
+        return self._session.call("GenerateStream", generate, self._attempts, self._request.metadata)
+
+    def received(self, response: Response) -> Chunk:
+        if self._origin is None:
+            self._origin = response.origin
+            self._prompt_logprobs = [read(TokenLogprobs, entry) for entry in response.prompt_logprobs]
+        self._attempts.progressed()
+        chunk = _chunk(delta := response.delta)
+        self._chunks[chunk.index].append(chunk)
+        self._positions[chunk.index] = delta.position
+        self._unfinished -= chunk.summary is not None
+        return chunk
+
+    def ended(self, failure: grpc.RpcError | None) -> float | None:
+        """A call is over. Returns the seconds until `next_call`, or None if the answer is whole, or raises."""
+        if not self._unfinished:
+            return None
+        self._session.check_open()
+        if self._error is not None:
+            raise self._error
+        if failure is None:
+            raise CrossfeedError("the router ended the stream before the answer")
+        try:
+            return self._attempts.failed(failure)
+        except CrossfeedError as error:
+            error.request_id = self.request_id or error.request_id
+            self._error = error  # for a caller who reads on
+            raise
+
+    def answer(self) -> Answer:
+        choices = [_joined(self._chunks[index]) for index in range(self._count)]
+        first = {name: getattr(choices[0], name) for name in Choice.__dataclass_fields__}
+        return Answer(**first, choices=choices, prompt_logprobs=self._prompt_logprobs)
+
+    def _progress(self, index: int) -> pb.Progress:
+        chunks = self._chunks[index]
+        return pb.Progress(
+            token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+            position=self._positions[index],
+            finished=bool(chunks and chunks[-1].summary),
+        )
+
+
+def _chunk(delta: pb.Choice) -> Chunk:
+    """Runs for every token, so it does not go through `read`."""
+    calls, logprobs = delta.tool_calls, delta.logprobs
+    return Chunk(
+        delta.index,
+        delta.text,
+        delta.reasoning,
+        [read(ToolCall, call) for call in calls] if calls else [],
+        delta.token_ids[:],
+        [read(TokenLogprobs, entry) for entry in logprobs] if logprobs else [],
+        read(Summary, delta.summary) if delta.HasField("summary") else None,
+    )
+
+
+def _joined(chunks: list[Chunk]) -> Choice:
+    if not chunks or chunks[-1].summary is None:
+        raise CrossfeedError("the stream was closed before the answer's end")
+    return Choice(
+        text="".join(chunk.text for chunk in chunks),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=_joined_calls(piece for chunk in chunks for piece in chunk.tool_calls),
+        token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+        logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
+        summary=chunks[-1].summary,
+    )
+
+
+def _joined_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    by_call = defaultdict(list)
+    for piece in pieces:
+        by_call[piece.index].append(piece)
+    return [
+        ToolCall(parts[0].id, parts[0].name, "".join(part.arguments for part in parts), index)
+        for index, parts in by_call.items()
+    ]
