@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Sequence
 
+import psutil
 import ray
 
 from crossfeed.core.expert_load import ExpertTally
@@ -26,6 +27,7 @@ class Rank:
 
     def __init__(self, settings: HostSettings) -> None:
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        _meet_peers_at(self._address)
         self._host = settings.build(self._address)
         self._server: ReplicaServer | None = None
         self._failure: RankError | None = None
@@ -89,3 +91,10 @@ class Rank:
 
     def expert_tally(self) -> ExpertTally | None:
         return self._host.expert_tally()
+
+
+def _meet_peers_at(address: str) -> None:
+    """Left alone, gloo takes whatever the host's name resolves to, which is often loopback."""
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -226,8 +226,8 @@ class Controller:
         serving = {group.name for group in self.roster.living if group.serves}
         describe_links(self.roster.links, serving, self.deployment.failures.slow_link, status)
         status.warnings.extend(
-            f"node {node[:8]} keeps failing, so new groups avoid it"
-            for node in sorted(failures.suspect_nodes(time.monotonic()))
+            f"node {node[:8]} keeps failing, so new groups avoid it if they can"
+            for node in sorted(failures.failing_nodes(time.monotonic()))
         )
         return status
 

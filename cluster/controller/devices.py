@@ -2,13 +2,39 @@
 
 import logging
 import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
 
 log = logging.getLogger(__name__)
 
 _CPU_SHARE = 0.01  # CPU ranks divide their host's cores by themselves, so Ray's count should not limit them
+
+
+class Need(NamedTuple):
+    layout: Layout
+    resource: str  # CPU or GPU
+    share: float  # for each rank
+
+    @property
+    def bundles(self) -> int:
+        """One for each set of tensor-parallel ranks, since only a bundle is sure to lie on one node."""
+        return self.layout.ranks // self.layout.tensor
+
+    @property
+    def bundle_size(self) -> float:
+        size = self.share * self.layout.tensor
+        return math.ceil(size) if size > 1 else size  # Ray takes no fraction above one
+
+
+def order_by_node(nodes: Mapping[int, str]) -> list[int]:
+    """Ray's neighbouring bundles need not share a node, but the all-to-all expects neighbouring ranks to."""
+    sizes = Counter(nodes.values())
+    return sorted(nodes, key=lambda bundle: (-sizes[nodes[bundle]], nodes[bundle], bundle))
 
 
 def choose_devices(deployment: Deployment, gpus: int, can_grow: bool) -> tuple[str, float]:

@@ -10,6 +10,7 @@ from crossfeed.core.roles import Role
 _MEMORY_SECONDS = 600
 _PROVEN_SECONDS = 60  # a group that served this long was no false start
 _STRIKES = 2
+_DOUBT_SECONDS = 60
 
 
 class Symptom(IntEnum):
@@ -34,9 +35,10 @@ def first_cause(complaints: Iterable[Complaint]) -> Complaint:
 
 
 class GroupFailure(Exception):
-    def __init__(self, message: str, node: str = "") -> None:
+    def __init__(self, message: str, node: str = "", silent: bool = False) -> None:
         super().__init__(message)
         self.node = node  # Ray's id of the one to blame, if any
+        self.silent = silent  # so the node may be cut off, which Ray takes longer to notice
 
 
 class _Entry(NamedTuple):
@@ -44,6 +46,7 @@ class _Entry(NamedTuple):
     role: Role
     node: str
     false_start: bool
+    silent: bool
 
 
 class FailureLog:
@@ -57,7 +60,7 @@ class FailureLog:
         self.messages.append(str(failure))
         self._entries = [
             *self._recent(now),
-            _Entry(now, role, failure.node, served_seconds < _PROVEN_SECONDS),
+            _Entry(now, role, failure.node, served_seconds < _PROVEN_SECONDS, failure.silent),
         ]
 
     def forgive_starts(self) -> None:
@@ -71,7 +74,13 @@ class FailureLog:
             return 0
         return max(0, times[-1] + min(float(2 ** min(len(times) - 1, 30)), longest) - now)
 
-    def suspect_nodes(self, now: float) -> set[str]:
+    def nodes_to_avoid(self, now: float) -> set[str]:
+        doubted = {
+            entry.node for entry in self._entries if entry.silent and now - entry.time < _DOUBT_SECONDS
+        }
+        return doubted | self.failing_nodes(now)
+
+    def failing_nodes(self, now: float) -> set[str]:
         strikes = Counter(entry.node for entry in self._recent(now) if entry.node)
         return {node for node, count in strikes.items() if count >= _STRIKES}
 

@@ -181,7 +181,7 @@ class Group:
         survey = rank.survey
         place = f"pid {survey.pid} on {survey.host}, {survey.device}, " if survey.pid else ""
         who = f"rank {complaint.rank} of {self.name} ({place}node {rank.node[:8]})"
-        return GroupFailure(f"{who} failed: {complaint.text}", rank.node)
+        return GroupFailure(f"{who} failed: {complaint.text}", rank.node, complaint.symptom is Symptom.SILENT)
 
 
 def complain(rank: int, error: BaseException) -> Complaint:

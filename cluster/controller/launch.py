@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from crossfeed.cluster.controller import placement
 from crossfeed.cluster.controller.blueprint import Blueprint, Sharing
 from crossfeed.cluster.controller.cohort import Cohort
+from crossfeed.cluster.controller.devices import Need
 from crossfeed.cluster.controller.failures import Complaint, GroupFailure, Symptom
 from crossfeed.cluster.controller.group import Group
 from crossfeed.cluster.controller.links import Links, check_pairing
@@ -55,7 +56,7 @@ class Launch:
 
     async def _place(self) -> list[placement.Spot]:
         group, release, limit = self.group, self.group.record.release, self.deployment.placement.timeout
-        need = placement.Need(group.record.layout, "CPU" if release.kind == "cpu" else "GPU", release.share)
+        need = Need(group.record.layout, "CPU" if release.kind == "cpu" else "GPU", release.share)
         reservation = await in_thread(
             lambda: placement.reserve(group.reservation_name, need, self.suspect_nodes)
         )

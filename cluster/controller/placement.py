@@ -1,9 +1,6 @@
 """A group's reservation on Ray's nodes. These calls block while Ray's head is away."""
 
-import logging
-import math
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,25 +9,7 @@ from ray._private import state
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from crossfeed.core.layout import Layout
-
-log = logging.getLogger(__name__)
-
-
-class Need(NamedTuple):
-    layout: Layout
-    resource: str  # CPU or GPU
-    share: float  # for each rank
-
-    @property
-    def bundles(self) -> int:
-        """One for each set of tensor-parallel ranks, since only a bundle is sure to lie on one node."""
-        return self.layout.ranks // self.layout.tensor
-
-    @property
-    def bundle_size(self) -> float:
-        size = self.share * self.layout.tensor
-        return math.ceil(size) if size > 1 else size  # Ray takes no fraction above one
+from crossfeed.cluster.controller.devices import Need, order_by_node
 
 
 class Spot(NamedTuple):
@@ -42,10 +21,12 @@ def reserve(name: str, need: Need, suspects: Collection[str]) -> PlacementGroup:
     """Returns at once. A reservation that waits is what makes Ray's autoscaler bring nodes."""
     release(name)  # an earlier controller may have died in the middle of this
     selectors = None
-    if suspects and _fits_without(need, suspects):
-        selectors = [{"ray.io/node-id": f"!in({','.join(suspects)})"}] * need.bundles
-    elif suspects:
-        log.warning("Only a node that keeps failing may have room for %s", name)
+    # Where the others have too little room, as many are avoided as can be.
+    avoided: list[str] = []
+    for node in sorted(suspects):
+        avoided += [node] * _fits_without(need, [*avoided, node])
+    if avoided:
+        selectors = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] * need.bundles
     return ray.util.placement_group(
         [{need.resource: need.bundle_size}] * need.bundles,
         strategy="PACK",
@@ -70,12 +51,6 @@ def spots(reservation: PlacementGroup, need: Need) -> list[Spot] | None:
         for bundle in order_by_node(nodes)
         for _ in range(need.layout.tensor)
     ]
-
-
-def order_by_node(nodes: Mapping[int, str]) -> list[int]:
-    """Ray's neighbouring bundles need not share a node, but the all-to-all expects neighbouring ranks to."""
-    sizes = Counter(nodes.values())
-    return sorted(nodes, key=lambda bundle: (-sizes[nodes[bundle]], nodes[bundle], bundle))
 
 
 def explain_shortage(need: Need) -> str:

@@ -124,7 +124,7 @@ class Roster:
         try:
             record.detail = "fetching the checkpoint"
             blueprint = await self._library.blueprint(record.release)
-            suspects = self.failures.suspect_nodes(time.monotonic())
+            suspects = self.failures.nodes_to_avoid(time.monotonic())
             others = self.groups.values()
             await Launch(
                 group,

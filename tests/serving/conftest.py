@@ -36,8 +36,17 @@ LAYOUTS = [
 @pytest.fixture(scope="module", params=LAYOUTS, ids="-".join)
 def running_cluster(request, tiny, oracle):
     name, device, prefill, decode = request.param
+    policy = "auto" if prefill == "0" else "always"
     with serving(
-        tiny(name), "--device", device, "--prefill", prefill, "--decode", decode, **CRAMPED
+        tiny(name),
+        "--device",
+        device,
+        "--prefill",
+        prefill,
+        "--decode",
+        decode,
+        router__remote_prefill=policy,
+        **CRAMPED,
     ) as server:
         yield Cluster(server, oracle(name), split=prefill != "0")
 

@@ -3,14 +3,13 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.serving.conftest import GREEDY
+from tests.support.parts import Head
 from tests.support.serving import Server, serving, wait_for
 from tests.support.tiny import random_prompt
 
@@ -25,6 +24,10 @@ def rank_processes(server):
     return found
 
 
+def router_of(server):
+    return next(process for process in server.processes() if "crossfeed.cluster.router" in process.cmdline())
+
+
 def assert_refused(server, *causes):
     assert server.wait_for_exit() == 1
     message = server.log.strip().splitlines()[-1]
@@ -34,12 +37,22 @@ def assert_refused(server, *causes):
     assert server.processes() == []
 
 
-def test_sigterm_ends_everything_even_in_the_middle_of_an_answer(tiny):
+def test_a_killed_router_is_restarted_and_sigterm_lets_its_answers_finish(tiny):
     with serving(tiny("granite"), *ALONE, "--decode", "1x2") as server:
-        stream = server.client.stream([5], temperature=0)
-        next(stream)
+        request = {"temperature": 0, "ignore_eos": True, "max_tokens": 300}
+        stream = server.client.stream([5], **request)
+        chunks = [next(stream)]
+        router_of(server).kill()
+        undisturbed = server.client.generate([5], **request)
+        assert [token for chunk in [*chunks, *stream] for token in chunk.token_ids] == list(
+            undisturbed.token_ids
+        )
+
+        stream = server.client.stream([5], **request)
+        chunks = [next(stream)]
         assert len(server.processes()) > 4
         server.process.terminate()
+        assert "".join(chunk.text for chunk in [*chunks, *stream]) == undisturbed.text
         assert server.wait_for_exit() == 0
         assert server.processes() == []
         assert "Traceback" not in server.log
@@ -57,19 +70,6 @@ def test_a_rank_that_dies_during_the_start_is_named(tiny):
     with Server(tiny("granite"), *ALONE, "--decode", "1x2") as server:
         wait_for(lambda: rank_processes(server), what="a rank")[0].kill()
         assert_refused(server, "of decode-0", "its process died")
-
-
-def test_a_rank_that_dies_before_the_router_has_reached_it_is_named(tiny):
-    with Server(tiny("llama"), *ALONE) as server:
-        wait_for(lambda: "Starting decode-0" in server.log)
-        (router,) = (
-            process for process in server.processes() if "crossfeed.cluster.router" in process.cmdline()
-        )
-        router.suspend()
-        wait_for(lambda: [rank for rank in rank_processes(server) if "Rank.serve" in rank.cmdline()[0]])[
-            0
-        ].kill()
-        assert_refused(server, "rank 0 of decode-0", "its process died")
 
 
 def test_too_little_memory_is_found_before_the_weights_are_read(tiny):
@@ -97,26 +97,12 @@ def test_a_ray_address_where_nothing_listens_is_refused(tiny):
             assert_refused(server, "cannot join Ray")
 
 
-_RAY_HEAD = """
-import sys
-from crossfeed.cluster.controller.ray_runtime import embedded_ray
-with embedded_ray() as address:
-    print("address", address, flush=True)
-    sys.stdin.read()
-"""
-
-
 def test_serve_joins_a_running_ray_and_takes_only_its_own_ranks_when_it_leaves(tiny, oracle):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", _RAY_HEAD], **pipes) as head:
-        try:
-            address = next(line.split()[1] for line in head.stdout if line.startswith("address"))
-            with serving(tiny("llama"), "--device", "cpu", "--ray-address", address) as server:
-                prompt = random_prompt(40)
-                oracle("llama").check_answer(prompt, server.client.generate(prompt, max_tokens=4, **GREEDY))
-                ranks = [psutil.Process(rank.pid) for rank in server.ranks()]
-                assert set(ranks) <= set(psutil.Process(head.pid).children(recursive=True))
-            wait_for(lambda: not any(rank.is_running() for rank in ranks), what="the ranks to end")
-            assert head.poll() is None
-        finally:
-            head.stdin.close()
+    with Head() as head:
+        with serving(tiny("llama"), "--device", "cpu", "--ray-address", head.address) as server:
+            prompt = random_prompt(40)
+            oracle("llama").check_answer(prompt, server.client.generate(prompt, max_tokens=4, **GREEDY))
+            ranks = [psutil.Process(rank.pid) for rank in server.ranks()]
+            assert set(ranks) <= set(head.processes())
+        wait_for(lambda: not any(rank.is_running() for rank in ranks), what="the ranks to end")
+        assert head.process.poll() is None

@@ -14,7 +14,12 @@ from tests.support.tiny import random_prompt
 def server(tiny):
     flags = ["--device", "cpu", "--prefill", "1x1", "--decode", "1x4"]
     with serving(
-        tiny("granite"), *flags, cache__page_size=4, cache__max_tokens=2048, limits__max_step_tokens=2
+        tiny("granite"),
+        *flags,
+        cache__page_size=4,
+        cache__max_tokens=2048,
+        limits__max_step_tokens=2,
+        router__remote_prefill="always",
     ) as server:
         yield server
 
@@ -47,7 +52,7 @@ def test_a_rank_that_only_waits_for_kv_does_not_hold_up_the_others(server, oracl
     server.wait_until_idle()
 
 
-def test_a_dead_prefill_rank_leaves_decode_to_do_both(server, oracle):
+def test_a_dead_prefill_rank_is_replaced_and_its_request_waits_for_that(server, oracle):
     prompt, (prefill,) = random_prompt(200, seed=1), server.ranks("prefill")
     stream = server.client.stream(prompt, max_tokens=3, **GREEDY)
     wait_for(lambda: server.total("decode", "pages_held"), what="decode to begin pulling")
@@ -56,13 +61,21 @@ def test_a_dead_prefill_rank_leaves_decode_to_do_both(server, oracle):
 
     chosen = [entry.chosen for chunk in stream for entry in chunk.logprobs]
     oracle("granite").check_greedy(prompt, [c.token_id for c in chosen], [c.logprob for c in chosen])
-    group = wait_for(lambda: next((g for g in server.client.status().groups if g.state == "failed"), None))
-    assert f"rank 0 of prefill-0 (pid {prefill.pid}" in group.detail
+    (failure,) = wait_for(lambda: server.client.status().controller.failures)
+    assert f"rank 0 of prefill-0 (pid {prefill.pid}" in failure
     server.wait_until_idle()
 
 
-def test_serve_exits_when_its_last_decode_group_is_lost(server):
-    os.kill(server.ranks("decode")[2].pid, signal.SIGKILL)
-    assert server.wait_for_exit() == 1
-    assert "no decode group is left: rank 2 of decode-0" in server.log
-    assert server.processes() == []
+def test_a_stream_outlives_a_rank_of_the_only_decode_group(server, oracle):
+    prompt, victim = random_prompt(5), server.ranks("decode")[2]
+    stream = server.client.stream(prompt, max_tokens=60, ignore_eos=True, **GREEDY)
+    chunks = [next(stream), next(stream)]
+
+    os.kill(victim.pid, signal.SIGKILL)
+
+    chosen = [entry.chosen for chunk in [*chunks, *stream] for entry in chunk.logprobs]
+    oracle("granite").check_greedy(prompt, [c.token_id for c in chosen], [c.logprob for c in chosen])
+    assert len(chosen) == 60
+    status = server.client.status()
+    assert f"rank 2 of decode-0 (pid {victim.pid}" in status.controller.failures[-1]
+    assert [group.name for group in status.groups if group.state == "ready"] == ["prefill-1", "decode-1"]

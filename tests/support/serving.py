@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import psutil
 from crossfeed import Client
 
 CROSSFEED = [sys.executable, "-m", "crossfeed.cluster.cli"]
+os.environ.setdefault("CROSSFEED_CLUSTER_TOKEN", secrets.token_hex())
 _READY = re.compile(r"Ready: gRPC on (\S+), HTTP on (\S+)")
 
 
@@ -27,18 +29,23 @@ def wait_for(condition, seconds=60, what="a condition"):
     return value
 
 
-class Server:
-    """`settings` are deployment keys, with `__` for the dot."""
+def as_flags(settings):
+    """`settings` are deployment keys, with `__` for the dot. Other tests may starve a rank, which is no failure."""
+    settings = {"failures__timeout": "60s", **settings}
+    return [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
 
-    def __init__(self, model, *flags, command=CROSSFEED, env=None, **settings):
-        arguments = [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
+
+class Command:
+    """A long-running `crossfeed` command, with its log and whatever it starts."""
+
+    def __init__(self, *arguments, command=CROSSFEED, env=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._seen = set()
         self._mark = uuid.uuid4().hex
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", str(model), "--port=0", "--http-port=0", *map(str, flags), *arguments],
+                [*command, *map(str, arguments)],
                 stdout=log,
                 stderr=log,
                 cwd=self._folder.name,
@@ -51,14 +58,13 @@ class Server:
     def log(self):
         return self._log.read_text()
 
-    def wait_until_ready(self, seconds=240):
-        def ready():
-            assert self.process.poll() is None, self.log
-            return _READY.search(self.log)
+    def wait_for_line(self, pattern, seconds=240):
+        def found():
+            match = re.search(pattern, self.log)
+            assert match or self.process.poll() is None, self.log
+            return match
 
-        self.address, self.url = wait_for(ready, seconds, "the server to be ready").groups()
-        self.client = Client(self.address)
-        self.processes()
+        return wait_for(found, seconds, f"{pattern!r} in the log")
 
     def processes(self):
         """Every live process that came from this server, orphans included."""
@@ -69,19 +75,6 @@ class Server:
                 if process.environ().get("SERVER_UNDER_TEST") == self._mark:
                     self._seen.add(process)
         return [process for process in self._seen if _alive(process)]
-
-    def ranks(self, role=None):
-        groups = self.client.status().groups
-        return [rank for group in groups if role in (None, group.role) for rank in group.ranks]
-
-    def total(self, role, counter):
-        return sum(getattr(rank, counter) for rank in self.ranks(role))
-
-    def wait_until_idle(self):
-        def idle():
-            return not any(rank.pages_held or rank.running or rank.waiting for rank in self.ranks())
-
-        wait_for(idle, what="every page to be given back")
 
     def wait_for_exit(self, seconds=120):
         def exited():
@@ -106,6 +99,40 @@ class Server:
         if exception[0]:
             print(self.log, file=sys.stderr)
         self._folder.cleanup()
+
+
+class Router(Command):
+    """A command that serves clients."""
+
+    def wait_until_ready(self, seconds=240):
+        self.address, self.url = self.wait_for_line(_READY, seconds).groups()
+        self.client = Client(self.address)
+        self.processes()
+
+    def ranks(self, role=None):
+        groups = self.client.status().groups
+        return [
+            rank
+            for group in groups
+            if role in (None, group.role)
+            if group.state != "failed"
+            for rank in group.ranks
+        ]
+
+    def total(self, role, counter):
+        return sum(getattr(rank, counter) for rank in self.ranks(role))
+
+    def wait_until_idle(self):
+        def idle():
+            return not any(rank.pages_held or rank.running or rank.waiting for rank in self.ranks())
+
+        wait_for(idle, what="every page to be given back")
+
+
+class Server(Router):
+    def __init__(self, model, *flags, command=CROSSFEED, env=None, **settings):
+        arguments = ["serve", model, "--port=0", "--http-port=0", *flags, *as_flags(settings)]
+        super().__init__(*arguments, command=command, env=env)
 
 
 @contextmanager

@@ -29,7 +29,9 @@ def test_a_whole_run_stays_on_the_machine(tiny, tmp_path):
     strace = ["strace", "--follow-forks", "--seccomp-bpf", "-s0", "-e", calls, "-o", trace, *CROSSFEED]
     resolvers = re.findall(r"^nameserver\s+(\S+)", Path("/etc/resolv.conf").read_text(), re.MULTILINE)
 
-    with serving(tiny("granite"), "--device", "cpu", "--decode", "1x2", command=strace) as server:
+    with serving(
+        tiny("granite"), "--device", "cpu", "--decode", "1x2", command=strace, router__remote_prefill="always"
+    ) as server:
         answer = server.client.generate(random_prompt(70), max_tokens=5, temperature=0)
         assert answer.summary.route.kv_transfer_bytes > 0
         sockets = [each for process in server.processes() for each in process.net_connections("inet")]

@@ -1,0 +1,170 @@
+"""The controller's decisions, without Ray."""
+
+import random
+
+import pytest
+
+from crossfeed.cluster.controller.devices import Need, order_by_node
+from crossfeed.cluster.controller.failures import Complaint, FailureLog, GroupFailure, Symptom, first_cause
+from crossfeed.cluster.controller.reconcile import (
+    Eviction,
+    Goal,
+    Member,
+    Phase,
+    Verb,
+    is_settled,
+    preview,
+    reconcile,
+)
+from crossfeed.core.layout import Layout
+from crossfeed.core.roles import Role
+
+PREFILL, DECODE = Role
+
+
+def ready(name, **fields):
+    return Member(name, Role(name.split("-")[0]), Phase.READY, "old")._replace(**fields)
+
+
+def goal(prefill, decode, **fields):
+    return Goal({PREFILL: prefill, DECODE: decode}, "old")._replace(**fields)
+
+
+def act(groups, target, names):
+    for verb, role, subject, _ in reconcile(list(groups.values()), target):
+        if verb is Verb.START:
+            name = f"{role}-{next(names)}"
+            groups[name] = Member(name, role, Phase.STARTING, subject, current=subject == target.model)
+        elif verb is Verb.STOP:
+            del groups[subject]
+        else:
+            phase = Phase.DRAINING if verb is Verb.DRAIN else Phase.READY
+            groups[subject] = groups[subject]._replace(phase=phase, emptied=False)
+
+
+def advance_one(groups, chance):
+    if waiting := [member for member in groups.values() if member.phase is not Phase.READY]:
+        member = chance.choice(waiting)
+        groups[member.name] = (
+            member._replace(phase=Phase.READY)
+            if member.phase is Phase.STARTING
+            else member._replace(emptied=True)
+        )
+
+
+@pytest.mark.parametrize(("surge", "unavailable"), [(1, 0), (0, 1), (2, 1), (3, 0), (0, 2)])
+def test_a_rollout_keeps_to_its_limits_in_any_order_of_events(surge, unavailable):
+    for seed in range(200):
+        chance, names = random.Random(seed), iter(range(100, 999))
+        target = goal(
+            chance.randint(0, 3),
+            chance.randint(1, 4),
+            model="new",
+            max_surge=surge,
+            max_unavailable=unavailable,
+        )
+        groups = {
+            f"{role}-{n}": ready(f"{role}-{n}", current=False)
+            for role in Role
+            for n in range(target.groups[role])
+        }
+        for _ in range(200):
+            act(groups, target, names)
+            serving = [member for member in groups.values() if member.phase is Phase.READY]
+            for role, size in target.groups.items():
+                assert sum(member.role is role for member in groups.values()) <= size + surge
+                assert sum(member.role is role for member in serving) >= size - unavailable
+            roles = {role for role in Role if target.groups[role]}
+            paths = [{member.role for member in serving if member.model == model} for model in ("old", "new")]
+            assert unavailable or roles in paths
+            advance_one(groups, chance)
+        assert is_settled(list(groups.values()), target)
+
+
+def test_it_settles_after_any_run_of_failures_and_changes():
+    for seed in range(300):
+        chance, names, groups, target = random.Random(seed), iter(range(9999)), {}, goal(1, 2)
+        for turn in range(160):
+            if turn < 40 and groups and chance.random() < 0.4:
+                victim = chance.choice(list(groups.values()))
+                match chance.randrange(4):
+                    case 0:
+                        del groups[victim.name]
+                    case 1:
+                        groups[victim.name] = victim._replace(eviction=chance.choice(list(Eviction)))
+                    case 2:
+                        target = target._replace(
+                            groups={PREFILL: chance.randint(0, 3), DECODE: chance.randint(0, 3)}
+                        )
+                    case 3:
+                        target = target._replace(model=chance.choice(["old", "new"]))
+                        groups = {
+                            name: m._replace(current=m.model == target.model) for name, m in groups.items()
+                        }
+            act(groups, target, names)
+            advance_one(groups, chance)
+        assert is_settled(list(groups.values()), target), seed
+
+
+def test_shrinking_drains_the_least_busy_and_growing_again_calls_that_off():
+    groups = [ready("decode-0", keep_score=5), ready("decode-1", keep_score=1)]
+    assert preview(groups, goal(0, 1)) == ["drain decode-1: decode shrinks to 1", "stop decode-1"]
+    groups[1] = groups[1]._replace(phase=Phase.DRAINING)
+    assert preview(groups, goal(0, 2)) == ["keep decode-1"]
+
+
+def test_the_last_decode_group_makes_way_only_if_its_successor_needs_its_devices():
+    last, successor = ready("decode-0", eviction=Eviction.ASKED), ready("decode-1", phase=Phase.STARTING)
+    assert reconcile([last, successor], goal(0, 1)) == []
+    assert [action.verb for action in reconcile([last, successor._replace(unplaced=True)], goal(0, 1))] == [
+        Verb.DRAIN
+    ]
+    assert (
+        reconcile([last._replace(eviction=Eviction.NODE), successor._replace(unplaced=True)], goal(0, 1))
+        == []
+    )
+
+
+def test_older_weights_stay_or_come_back_while_a_stream_needs_them():
+    target = goal(0, 1, model="new", older_models_in_use=["old"])
+    new, old = (
+        ready("decode-1", model="new"),
+        ready("decode-0", current=False, phase=Phase.DRAINING, emptied=True),
+    )
+    assert reconcile([new, old], target) == []
+    assert [action[:3] for action in reconcile([new], target)] == [(Verb.START, DECODE, "old")]
+    assert [action.verb for action in reconcile([new, old], target._replace(older_models_in_use=()))] == [
+        Verb.STOP
+    ]
+
+
+def test_false_starts_double_the_wait_and_hold_back_only_their_role():
+    log, waits = FailureLog(), []
+    for now in range(8):
+        log.record(now, DECODE, GroupFailure("broken"), served_seconds=0)
+        waits.append(log.backoff_left(now, DECODE, longest=60))
+    assert waits == [0, 2, 4, 8, 16, 32, 60, 60]
+    assert [action.role for action in reconcile([], goal(1, 1, backing_off=[DECODE]))] == [PREFILL]
+    assert log.backoff_left(8, PREFILL, longest=60) == 0
+
+
+def test_a_node_is_avoided_after_two_failures_or_briefly_after_a_silence():
+    log = FailureLog()
+    for now, node, silent in ((0, "a", False), (1, "b", False), (2, "a", False), (3, "c", True)):
+        log.record(now, DECODE, GroupFailure("broken", node, silent), served_seconds=999)
+    assert [log.nodes_to_avoid(now) for now in (4, 100, 700)] == [{"a", "c"}, {"a"}, set()]
+
+
+def test_the_rank_that_died_is_blamed_before_those_that_then_raised():
+    raised = [
+        Complaint(Symptom.RAISED, 10.2, 0, "peer gone"),
+        Complaint(Symptom.RAISED, 10.1, 1, "out of memory"),
+    ]
+    assert first_cause(raised).rank == 1
+    assert first_cause([*raised, Complaint(Symptom.DIED, 0, 2, "died")]).rank == 2
+
+
+def test_ranks_are_numbered_by_node_and_tensor_shards_share_a_bundle():
+    assert order_by_node(dict(enumerate("babcbab"))) == [0, 2, 4, 6, 1, 5, 3]
+    need = Need(Layout(replicas=2, tensor=4, pipeline=2), "GPU", share=1)
+    assert (need.bundles, need.bundle_size) == (4, 4)

@@ -1,0 +1,127 @@
+"""Ranks are killed, frozen and cut off while some requests are before their transfer, some in it and some past it."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.network.machines import HUB, Machine, bridge
+from tests.support.parts import Cluster, Head, Node
+from tests.support.serving import wait_for
+from tests.support.tiny import random_prompt
+from tests.support.workload import kinds_of_request, outcome_of, write_byte_checkpoint
+
+SHORT_PROMPT, LONG_PROMPT = random_prompt(12), random_prompt(200, seed=1)
+TRANSPORTS = {"shared memory": {}, "tcp": {"UCX_TLS": "tcp"}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_byte_checkpoint(tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture(scope="module", params=TRANSPORTS)
+def cluster(request, folder):
+    """Each node has room for one rank, so the decode group spans two."""
+    deployment = {
+        "model": str(folder),
+        "device": "cpu",
+        "cache": {"page_size": 8, "max_tokens": 8192, "prefix_caching": False},
+        "limits": {"max_step_tokens": 8},
+        "decode": {"ranks": 2},
+        "router": {"remote_prefill": "always"},
+        "failures": {"max_backoff": "0s"},
+        "placement": {"devices_per_rank": 1},
+    }
+    with ExitStack() as stack:
+        stack.enter_context(bridge())
+        head = stack.enter_context(Head(HUB, cpus=0))
+        machines = [stack.enter_context(Machine(number)) for number in range(2, 6)]
+        options = {"env": TRANSPORTS[request.param]}
+        nodes = [
+            stack.enter_context(Node(f"--address={head.address}", host=m.address, enter=m.enter, **options))
+            for m in machines
+        ]
+        for node in nodes:
+            node.wait_until_started()
+        cluster = stack.enter_context(Cluster(head, deployment)).start()
+        cluster.machines, cluster.transport = (
+            {machine.address: machine for machine in machines},
+            request.param,
+        )
+        cluster.early = [(SHORT_PROMPT, kind) for kind in kinds_of_request(folder, max_tokens=90)]
+        cluster.late = [(LONG_PROMPT, kind) for kind in kinds_of_request(folder, max_tokens=8)]
+        streams = [cluster.client.stream(prompt, **kind) for prompt, kind in cluster.early + cluster.late]
+        cluster.undisturbed = [outcome_of(stream) for stream in streams]
+        yield cluster
+
+
+def test_a_group_spans_two_machines_and_kv_comes_from_a_third(cluster, oracle):
+    (prefill,), (decode,) = cluster.groups("prefill"), cluster.groups("decode")
+    hosts = [rank.host for rank in (*prefill.ranks, *decode.ranks)]
+    assert len(set(hosts)) == 3
+    before = [cluster.machines[host].received_bytes() for host in hosts[1:]]
+
+    answer = cluster.client.generate(LONG_PROMPT, max_tokens=2, temperature=0, logprobs=0)
+
+    oracle("granite").check_answer(LONG_PROMPT, answer)
+    arrived = max(
+        cluster.machines[host].received_bytes() - old for host, old in zip(hosts[1:], before, strict=True)
+    )
+    assert answer.summary.route.kv_transfer_bytes > 0
+    assert cluster.transport != "tcp" or arrived > answer.summary.route.kv_transfer_bytes
+
+
+@pytest.mark.parametrize("target", ["prefill", "decode", "one decode rank"])
+@pytest.mark.parametrize("fault", ["kill", "freeze", "partition"])
+def test_every_stream_ends_as_if_nothing_had_happened(cluster, fault, target):
+    client, failed = cluster.client, cluster.wait_until_settled().controller.failed_groups
+    (group,) = cluster.groups("prefill" if target == "prefill" else "decode")
+    victims = group.ranks[1:] if target == "one decode rank" else group.ranks
+
+    def total(role, counter):
+        return sum(getattr(rank, counter) for group in cluster.groups(role) for rank in group.ranks)
+
+    streams = [client.stream(prompt, timeout=240, **kind) for prompt, kind in cluster.early]
+    beginnings = [[next(stream), next(stream)] for stream in streams] + [[] for _ in cluster.late]
+    moved, computed = total("decode", "kv_transfer_bytes"), total("prefill", "prefill_tokens")
+    streams += [client.stream(prompt, timeout=240, **kind) for prompt, kind in cluster.late]
+    wait_for(
+        lambda: (
+            total("decode", "kv_transfer_bytes") > moved and total("prefill", "prefill_tokens") > computed
+        ),
+        what="a transfer to begin",
+    )
+    try:
+        for rank in victims:
+            if fault == "partition":
+                cluster.machines[rank.host].cut_off()
+            else:
+                os.kill(rank.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        failures = wait_for(
+            lambda: (status := client.status().controller).failed_groups > failed and status.failures
+        )
+    finally:
+        for rank in victims:
+            cluster.machines[rank.host].reconnect()
+
+    with ThreadPoolExecutor(len(streams)) as pool:
+        chunks = list(pool.map(lambda first, rest: [*first, *rest], beginnings, streams))
+    assert [outcome_of(each) for each in chunks] == cluster.undisturbed
+    failovers = [each[-1].summary.route.failovers for each in chunks]
+    assert (
+        all(failovers[len(cluster.early) + 1 :])
+        if target == "prefill"
+        else all(failovers[: len(cluster.early)])
+    )
+    assert any(f"of {group.name} (pid {rank.pid} on {rank.host}" in failures[-1] for rank in victims), (
+        failures[-1]
+    )
+    assert cluster.wait_until_settled().controller.failed_groups == failed + 1
+    cluster.wait_until_idle()
+    wait_for(
+        lambda: not any(psutil.pid_exists(rank.pid) for rank in group.ranks), what="the old ranks to end"
+    )
