@@ -34,6 +34,7 @@ class Sharing(NamedTuple):
     kind: str  # cpu or cuda
     free_bytes: int  # before they load
     weight_bytes: tuple[int, ...]  # of each
+    roles: tuple[Role, ...]  # whose layout each has
 
 
 class Blueprint(Protocol):

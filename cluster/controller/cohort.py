@@ -41,7 +41,10 @@ class Cohort:
     def _sharing(self, device: str, kind: str) -> Sharing:
         ranks = self._ranks_on(device)
         free_bytes = min(group.record.ranks[rank].survey.free_bytes for group, rank in ranks)
-        return Sharing(device, kind, free_bytes, tuple(self._weight_bytes[group] for group, _ in ranks))
+        weight_bytes = tuple(self._weight_bytes[group] for group, _ in ranks)
+        return Sharing(
+            device, kind, free_bytes, weight_bytes, tuple(group.record.built_for for group, _ in ranks)
+        )
 
     def _ranks_on(self, device: str) -> list[tuple[Group, int]]:
         return [

@@ -11,6 +11,7 @@ from crossfeed.cluster.router.dispatcher import Dispatcher
 from crossfeed.cluster.router.settings import RouterSettings
 from crossfeed.cluster.router.upstream import Upstream
 from crossfeed.cluster.signals import StopSignals, first_to_end
+from crossfeed.cluster.simulator.recorder import TraceRecorder
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,8 @@ async def route(
     wait_until_settled: bool = False,
 ) -> None:
     """Returns after a stop signal. `find_controller` is called once the ports are open."""
-    signals, dispatcher = StopSignals(), Dispatcher()
+    recorder = TraceRecorder(settings.trace_file) if settings.trace_file else None
+    signals, dispatcher = StopSignals(), Dispatcher(recorder=recorder)
     upstream = Upstream(dispatcher)
     door = await FrontDoor.open(settings.door, dispatcher, Admin(dispatcher, upstream))
 
@@ -48,3 +50,5 @@ async def route(
     finally:
         await door.drain(0)
         await dispatcher.close()
+        if recorder:
+            recorder.close()
