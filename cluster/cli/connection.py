@@ -6,13 +6,16 @@ import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import crossfeed
 from crossfeed._types import DEFAULT_ADDRESS
 from crossfeed.core.errors import SetupError
+
+if TYPE_CHECKING:
+    import ssl
 
 _option = functools.partial(Option, rich_help_panel="Connection")
 _file = functools.partial(_option, metavar="FILE")
@@ -52,15 +55,36 @@ class Connection:
     def api_key(self) -> str | None:
         return read_key(self.api_key_file) or os.environ.get("CROSSFEED_API_KEY")
 
-    def _settings(self) -> dict[str, Any]:
+    def https_context(self, url: str) -> "ssl.SSLContext | None":
+        """The TLS options, for an HTTP client."""
+        import ssl
+
+        if not self._tls():
+            return None
+        if not url.startswith("https://"):
+            raise SetupError(f"the TLS options need a URL that starts with https://, not {url}")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise SetupError("mutual TLS needs both the client's certificate and its key")
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_cert is not None:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except OSError as error:
+            raise SetupError(f"cannot load the TLS files: {error}") from None
+        return context
+
+    def _tls(self) -> "crossfeed.Tls | bool":
         tls = crossfeed.Tls(
             ca=self.tls_ca, cert=self.tls_cert, key=self.tls_key, server_name=self.tls_server_name
         )
+        return tls if tls != crossfeed.Tls() else self.tls
+
+    def _settings(self) -> dict[str, Any]:
         return {
             "address": self.address or None,
             "api_key": self.api_key(),
             "admin_key": read_key(self.admin_key_file),
-            "tls": tls if self.tls or tls != crossfeed.Tls() else False,
+            "tls": self._tls(),
         }
 
 

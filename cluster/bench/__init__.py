@@ -1,0 +1,1 @@
+"""Measures and checks a running server, ours or another: `crossfeed bench` and `crossfeed verify`."""

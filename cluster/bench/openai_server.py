@@ -1,0 +1,95 @@
+"""The little of an OpenAI client that measuring needs. The `openai` package would cost too much a token."""
+
+import json
+import re
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Self
+
+import aiohttp
+
+from crossfeed import CrossfeedError, InvalidRequestError, UnavailableError
+
+_CONNECT_SECONDS = 30
+_LONGEST_EVENT_BYTES = 2**22
+_MOST_ERROR_CHARACTERS = 300
+
+
+class OpenAiServer:
+    def __init__(
+        self, url: str, key: str | None, tls: ssl.SSLContext | None = None, server_name: str | None = None
+    ) -> None:
+        """`url` may end in /v1 or not."""
+        if not re.match(r"https?://[^/\s]", url):
+            raise InvalidRequestError(f"a URL must be like http://127.0.0.1:8000, not {url!r}")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._tls = tls or True
+        self._server_name = server_name
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+            read_bufsize=_LONGEST_EVENT_BYTES,
+        )
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._session.close()
+
+    async def model(self, name: str | None) -> tuple[str, int | None]:
+        """The name to ask for, and that model's context if the server says."""
+        try:
+            async with self._request("GET", "models", None) as response:
+                listed = {
+                    each["id"]: each.get("max_model_len")
+                    for each in json.loads(await response.read())["data"]
+                }
+        except CrossfeedError:
+            if name is None:
+                raise
+            listed = {}
+        if name is None and not listed:
+            raise InvalidRequestError(f"{self.url} lists no model, so one must be named")
+        name = name or next(iter(listed))
+        return name, listed.get(name)
+
+    async def post(self, route: str, body: dict[str, Any]) -> Any:
+        async with self._request("POST", route, body) as response:
+            return json.loads(await response.read())
+
+    async def events(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        async with self._request("POST", route, body) as response:
+            async for line in response.content:
+                if line.startswith(b"data:") and (data := line[len(b"data:") :].strip()) != b"[DONE]":
+                    event = json.loads(data)
+                    if event.get("error"):
+                        raise CrossfeedError(_complaint(data))
+                    yield event
+
+    @asynccontextmanager
+    async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self.url}/v1/{route}"
+        try:
+            async with self._session.request(
+                method, url, json=body, server_hostname=self._server_name
+            ) as response:
+                if not response.ok:
+                    kind = InvalidRequestError if response.status in (400, 422) else CrossfeedError
+                    raise kind(f"{url} answered {response.status}: {_complaint(await response.read())}")
+                yield response
+        except aiohttp.ClientError as error:
+            raise UnavailableError(f"{url} is unavailable: {' '.join(str(error).split())}") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise CrossfeedError(f"{url} does not answer as OpenAI's API does: {error!r}") from None
+
+
+def _complaint(body: bytes) -> str:
+    try:
+        text = str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = body.decode(errors="replace")
+    return " ".join(text.split())[:_MOST_ERROR_CHARACTERS]

@@ -1,0 +1,114 @@
+"""A run's results as text, JSON and HTML."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from crossfeed.cluster import charts
+from crossfeed.cluster.bench.run import Timing
+from crossfeed.cluster.bench.summary import Spread, Targets, summarise, time_per_token
+
+_VERSION = 1
+_SPREADS = {
+    "ttft": "time to first token",
+    "itl": "between messages",
+    "time_per_token": "time per token",
+    "latency": "whole request",
+}
+_HEADING = ["ms", *(field.name for field in dataclasses.fields(Spread))]
+_MOST_ERRORS = 5
+_LATE_SECONDS = 0.1
+_CHART_STEPS = 60
+_SINCE_START = "seconds since the start"
+
+
+class Report:
+    def __init__(self, settings: dict[str, Any], targets: Targets, timings: list[Timing]) -> None:
+        self._settings = settings
+        self._targets = targets
+        self._timings = sorted(timings, key=lambda timing: timing.index)
+        self.summary = summarise(timings, targets)
+
+    def as_json(self) -> str:
+        parts = {"settings": self._settings, "targets": self._targets, "summary": self.summary}
+        return json.dumps(
+            {"version": _VERSION, **parts, "requests": self._timings}, default=dataclasses.asdict
+        )
+
+    def as_text(self) -> str:
+        rows = (
+            f"{name:<20}" + "".join(f"{cell:>10}" for cell in cells)
+            for name, *cells in [_HEADING, *self._rows()]
+        )
+        return "\n".join([*self._sentences(), "", *rows])
+
+    def as_html(self) -> str:
+        settings = (
+            f"{name.replace('_', ' ')}: {value}"
+            for name, value in self._settings.items()
+            if value is not None
+        )
+        return charts.page(
+            f"crossfeed bench: {self._settings['model']}",
+            *map(charts.paragraph, self._sentences()),
+            charts.table(_HEADING, self._rows()),
+            self._by_request("Time to first token", lambda timing: timing.ttft, self._targets.ttft),
+            self._by_request("Time per token", time_per_token, self._targets.itl),
+            self._throughput(),
+            self._open_requests(),
+            charts.paragraph(" · ".join(settings)),
+        )
+
+    def _sentences(self) -> Iterator[str]:
+        summary, targets = self.summary, self._targets
+        yield f"{summary.succeeded:,} requests succeeded and {summary.failed:,} failed, in {summary.seconds:,.1f} s."
+        for error, count in itertools.islice(summary.errors.items(), _MOST_ERRORS):
+            yield f"  {count:,} x {error}"
+        yield (
+            f"A second: {summary.requests_per_second:,.2f} requests, {summary.output_tokens_per_second:,.1f} output "
+            f"tokens, {summary.prompt_tokens_per_second:,.1f} prompt tokens ({summary.cached_share:.0%} cached)."
+        )
+        yield (
+            f"Goodput: {summary.goodput:,.2f} requests a second. {summary.good_share:.1%} had the first token within "
+            f"{targets.ttft * 1000:g} ms, then one every {targets.itl * 1000:g} ms."
+        )
+        lateness = max(timing.sent - timing.due for timing in self._timings)
+        if self._timings[-1].due and lateness > _LATE_SECONDS:
+            yield f"Requests went up to {lateness:.2f} s late, held by --concurrency or a busy client. Times omit that."
+
+    def _rows(self) -> Iterator[list[str]]:
+        for name, title in _SPREADS.items():
+            if spread := getattr(self.summary, name):
+                yield [title, *(f"{seconds * 1000:,.1f}" for seconds in dataclasses.astuple(spread))]
+
+    def _by_request(self, title: str, seconds: Callable[[Timing], float | None], target: float) -> str:
+        points = [(each.sent, 1000 * value) for each in self._timings if (value := seconds(each)) is not None]
+        series = [charts.Series(title, points, "dots")]
+        return charts.chart(
+            title, series, x_label=f"sent, {_SINCE_START}", y_label="ms", target=1000 * target
+        )
+
+    def _throughput(self) -> str:
+        """A request's tokens are spread evenly over its messages."""
+        edges, tokens = np.linspace(0, self.summary.seconds, _CHART_STEPS + 1), np.zeros(_CHART_STEPS)
+        for timing in self._timings:
+            if timing.ttft is not None:
+                arrivals = np.cumsum([timing.sent + timing.ttft, *timing.itl])
+                tokens += np.histogram(arrivals, edges)[0] * timing.output_tokens / len(arrivals)
+        rates = (tokens / edges[1]).tolist()
+        series = [
+            charts.Series("output", list(zip(edges.tolist(), [*rates, rates[-1]], strict=True)), "steps")
+        ]
+        return charts.chart("Output", series, x_label=_SINCE_START, y_label="tokens a second")
+
+    def _open_requests(self) -> str:
+        times = np.linspace(0, self.summary.seconds, 4 * _CHART_STEPS)
+        sent = np.sort([timing.sent for timing in self._timings])
+        ended = np.sort([timing.sent + timing.latency for timing in self._timings])
+        counts = sent.searchsorted(times) - ended.searchsorted(times)
+        series = [charts.Series("open", list(zip(times.tolist(), counts.tolist(), strict=True)), "steps")]
+        return charts.chart("Open requests", series, x_label=_SINCE_START, y_label="requests")

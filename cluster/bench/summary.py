@@ -1,0 +1,87 @@
+"""What a run's timings add up to."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from crossfeed.cluster.bench.run import Timing
+
+
+@dataclass(frozen=True)
+class Targets:
+    ttft: float
+    itl: float
+
+    def met_by(self, timing: Timing) -> bool:
+        if timing.error is not None or timing.ttft is None:
+            return False
+        return timing.ttft <= self.ttft and (time_per_token(timing) or 0) <= self.itl
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Rates and times are of the requests that succeeded. A spread is None if there is nothing in it."""
+
+    seconds: float
+    succeeded: int
+    failed: int
+    errors: dict[str, int]
+    requests_per_second: float
+    prompt_tokens_per_second: float
+    output_tokens_per_second: float
+    cached_share: float
+    goodput: float  # requests a second that met both targets
+    good_share: float  # of all requests, those that failed too
+    ttft: Spread | None
+    itl: Spread | None
+    time_per_token: Spread | None
+    latency: Spread | None
+
+
+def time_per_token(timing: Timing) -> float | None:
+    """Unlike the gaps between messages, this does not depend on how many tokens a message has."""
+    if timing.ttft is None or timing.output_tokens < 2:
+        return None
+    return (timing.latency - timing.ttft) / (timing.output_tokens - 1)
+
+
+def summarise(timings: Sequence[Timing], targets: Targets) -> Summary:
+    done = [timing for timing in timings if timing.error is None]
+    seconds = max(timing.sent + timing.latency for timing in timings)
+    prompt_tokens = sum(timing.prompt_tokens for timing in done)
+    good = sum(map(targets.met_by, timings))
+    return Summary(
+        seconds=seconds,
+        succeeded=len(done),
+        failed=len(timings) - len(done),
+        errors=dict(Counter(timing.error for timing in timings if timing.error is not None).most_common()),
+        requests_per_second=len(done) / seconds,
+        prompt_tokens_per_second=prompt_tokens / seconds,
+        output_tokens_per_second=sum(timing.output_tokens for timing in done) / seconds,
+        cached_share=sum(timing.cached_tokens for timing in done) / max(prompt_tokens, 1),
+        goodput=good / seconds,
+        good_share=good / len(timings),
+        ttft=_spread([timing.ttft for timing in done]),
+        itl=_spread([gap for timing in done for gap in timing.itl]),
+        time_per_token=_spread([time_per_token(timing) for timing in done]),
+        latency=_spread([timing.latency for timing in done]),
+    )
+
+
+def _spread(values: Sequence[float | None]) -> Spread | None:
+    known = np.array([value for value in values if value is not None])
+    if not known.size:
+        return None
+    return Spread(float(known.mean()), *np.percentile(known, [50, 90, 95, 99, 100]).tolist())
