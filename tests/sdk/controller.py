@@ -63,6 +63,9 @@ class ScriptedController(rpc.AdminServiceServicer):
     def GetStatus(self, request, context):
         return self.statuses.pop(0) if len(self.statuses) > 1 else self.statuses[0]
 
+    def GetProfile(self, request, context):
+        return pb.GetProfileResponse(profile="{}")
+
     def _change(self, request, context):
         self.changes.append(request)
         plan = pb.Plan(steps=self.plan.steps) if request.dry_run else self.plan
