@@ -24,7 +24,7 @@ def source(tmp_path):
     listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines()
     for name in filter(lambda name: (ROOT / name).exists(), listed):
         (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / "source" / name)
+        shutil.copy(ROOT / name, tmp_path / "source" / name, follow_symlinks=False)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
         run("git", *command, cwd=tmp_path / "source")
