@@ -33,7 +33,9 @@ export function show(parent, ...children) {
 const dashIfUnknown = (format) => (value) => (Number.isFinite(value) ? format(value) : "–");
 const digits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 
+const withUnit = (value, unit) => `${count(value)}\u00a0${unit}`;
+
 export const count = dashIfUnknown((value) => (value < 1000 ? digits.format(value) : Math.round(value).toLocaleString("en")));
 export const percent = dashIfUnknown((share) => `${Math.round(100 * share)}%`);
-export const duration = dashIfUnknown((seconds) => (seconds < 1 ? `${count(seconds * 1000)} ms` : `${count(seconds)} s`));
-export const speed = dashIfUnknown((bytes) => (bytes < 1e9 ? `${count(bytes / 1e6)} MB/s` : `${count(bytes / 1e9)} GB/s`));
+export const duration = dashIfUnknown((seconds) => (seconds < 1 ? withUnit(seconds * 1000, "ms") : withUnit(seconds, "s")));
+export const speed = dashIfUnknown((bytes) => (bytes < 1e9 ? withUnit(bytes / 1e6, "MB/s") : withUnit(bytes / 1e9, "GB/s")));

@@ -41,7 +41,9 @@ const TILES = [
     seconds: RATE_SECONDS,
     value: (interval) => interval.rate("generated_tokens_total"),
     format: count,
-    detail: (interval) => `${count(interval.rate("requests_total"))} requests a second`,
+    detail: (interval) =>
+      `${count(interval.rate("requests_total"))} requests a second\n` +
+      `${count(interval.rate("rejected_requests_total"))} refused a second`,
   },
   {
     title: "Prompt tokens a second",
@@ -78,8 +80,8 @@ function tile({ title, seconds, value, format, detail }) {
     "card",
     element("h3", "", title),
     element("strong", "", format(value(now))),
-    element("p", "quiet", detail(now)),
     sparkline(intervals.map((interval) => [interval.last.time - now.last.time, value(interval)])),
+    element("p", "quiet", detail(now)),
   );
   made.title = `Over the last ${seconds} s. The line shows up to ${HISTORY_SECONDS} s.`;
   return made;

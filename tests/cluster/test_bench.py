@@ -1,0 +1,180 @@
+import asyncio
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from crossfeed.cluster import charts
+from crossfeed.cluster.bench.run import Timing, run
+from crossfeed.cluster.bench.summary import Targets, summarise
+from crossfeed.cluster.bench.targets import Counts
+from crossfeed.cluster.bench.workload import PromptKind, Prompts, synthetic
+from tests.cluster.other_server import EVENTS, other  # noqa: F401
+
+SMALL = ["--requests=4", "--prompt-tokens=20", "--output-tokens=3"]
+
+
+@pytest.fixture
+def server(other):  # noqa: F811
+    return other
+
+
+def measured(cli, *flags):
+    code, out, err = cli("bench", "--json", *flags)
+    assert (code, err) == (0, "")
+    return json.loads(out)
+
+
+@pytest.mark.parametrize("send", ["tokens", "text", "chat"])
+def test_grpc_and_http_send_the_same_load_and_count_it_alike(cli, front, backend, send):
+    flags = [*SMALL, "--seed=1", "--concurrency=1", f"--send={send}", "--target-ttft=1h", "--target-itl=1h"]
+    results = [
+        measured(cli, *flags, where) for where in (f"--address={front.address}", f"--url={front.url}/v1")
+    ]
+    prompts = [list(order.prompt) for order in backend.opened]
+    assert prompts[:5] == prompts[5:] and len(set(map(tuple, prompts))) == 5  # with the warm-up
+    assert send == "chat" or {len(prompt) for prompt in prompts[1:5]} == {20}
+    for result in results:
+        counts = [
+            (each["prompt_tokens"], each["output_tokens"], each["cached_tokens"])
+            for each in result["requests"]
+        ]
+        assert counts == [(len(prompts[1]), 3, 1)] * 4
+        assert all(0 < each["ttft"] + sum(each["itl"]) <= each["latency"] for each in result["requests"])
+        assert (result["version"], result["settings"]["model"], result["summary"]["good_share"]) == (
+            1,
+            "smol",
+            1,
+        )
+
+
+def test_another_server_is_sent_the_key_and_only_tokens_are_timed(cli, server, monkeypatch):
+    monkeypatch.setenv("CROSSFEED_API_KEY", "k")
+    result = measured(cli, *SMALL, f"--url={server.url}", "--send=chat", "--no-ignore-eos")
+    assert [(len(each["itl"]), each["output_tokens"]) for each in result["requests"]] == [(1, 3)] * 4
+    path, key, body = server.seen[-1]
+    assert (path, key, body["model"], "ignore_eos" in body) == (
+        "/v1/chat/completions",
+        "Bearer k",
+        "other",
+        False,
+    )
+
+
+def test_a_trace_keeps_its_times_and_its_shared_prefixes(cli, server, tmp_path):
+    rows = [(0, [1, 2]), (1000, [1, 3]), (2000, [4, 5]), (9e9, [6, 7])]
+    lines = [
+        {"timestamp": time, "input_length": 1024, "output_length": 32, "hash_ids": ids} for time, ids in rows
+    ]
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = [f"--url={server.url}", f"--trace={trace}", "--speed=20", "--requests=3", "--concurrency=1"]
+    assert "the context has 200: see --shrink" in cli("bench", *flags)[2]
+
+    requests = measured(cli, *flags, "--shrink=16")["requests"]
+    assert [each["due"] for each in requests] == [0, 0.05, 0.1]
+    assert all(each["sent"] > each["due"] - 0.002 for each in requests)
+    first, second, third = (body["prompt"] for _, _, body in server.seen[1:])
+    assert (len(first), server.seen[1][2]["max_tokens"]) == (64, 2)
+    assert first[:32] == second[:32] != third[:32] and first[32:] != second[32:]
+
+
+def test_synthetic_load_has_its_rate_and_prefix_and_is_new_for_each_seed():
+    trace = synthetic(2000, 12, 3, shared_tokens=8, rate=50, seed=0)
+    assert trace.requests[-1].time == pytest.approx(40, rel=0.1)
+    prompts, next_run = (Prompts(trace, PromptKind.TOKENS, 300, seed) for seed in (0, 1))
+    assert prompts[0][:8] == prompts[1][:8] != next_run[0][:8] and prompts[0][8:] != prompts[1][8:]
+    assert max(max(prompts[index]) for index in range(2000)) == 299
+
+
+@pytest.mark.parametrize(("concurrency", "expected"), [(3, 3), (None, 20)])
+def test_concurrency_bounds_the_open_requests(concurrency, expected):
+    class Target:
+        now = most = 0
+
+        async def send(self, prompt, output_tokens, arrived):
+            self.now += 1
+            self.most = max(self.most, self.now)
+            for _ in range(100):
+                await asyncio.sleep(0)
+            self.now -= 1
+            return Counts(1, 1, 0)
+
+    trace, target, timings = synthetic(20, 1, 1, 0, None, 0), Target(), []
+    asyncio.run(run(target, trace, Prompts(trace, PromptKind.TOKENS, None, 0), concurrency, timings.append))
+    assert (target.most, len(timings)) == (expected, 20)
+
+
+def test_goodput_counts_only_requests_that_met_both_targets():
+    def timing(ttft, latency, **rest):
+        return Timing(0, 0, 1, ttft, latency, [latency - ttft], 100, 11, 25, **rest)
+
+    timings = [timing(1, 2), timing(3, 4), timing(1, 9), timing(0.5, 0.6, error="lost")]
+    summary = summarise(timings, Targets(ttft=2, itl=0.1))
+    assert (summary.seconds, summary.goodput, summary.good_share, summary.errors) == (
+        10,
+        0.1,
+        0.25,
+        {"lost": 1},
+    )
+    assert (summary.output_tokens_per_second, summary.cached_share) == (3.3, 0.25)
+    assert (summary.ttft.p50, summary.ttft.p90, summary.time_per_token.max) == (1, pytest.approx(2.6), 0.8)
+
+
+def test_failures_are_counted_by_cause_and_stay_text(cli, server, tmp_path):
+    broken = [429, EVENTS[:2], EVENTS[:4], [{"error": {"message": "<script>"}}], [[]]]
+    answers = iter([EVENTS, EVENTS, *broken])
+    server.answer = lambda body: next(answers)
+    flags = [
+        *SMALL,
+        "--requests=6",
+        "--concurrency=1",
+        f"--url={server.url}",
+        f"--report={tmp_path / 'r.html'}",
+    ]
+    code, out, _ = cli("bench", *flags)
+    assert code == 0 and "1 requests succeeded and 5 failed" in out and "time to first token" in out
+    for cause in (
+        "answered 429: refused",
+        "ended before the answer",
+        "no usage",
+        "<script>",
+        "does not answer as",
+    ):
+        assert cause in out
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert page.count("<svg") == 4 and "&lt;script&gt;" in page and not re.search("<script|src=|href=", page)
+
+    answers = iter([EVENTS, *[503] * 6])
+    assert cli("bench", *flags)[::2] == (1, "error: every request failed\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--speed=2", "--speed has no effect without --trace"),
+        ("--trace=t --rate=1", "--rate has no effect with --trace"),
+        ("--rate=0", "above 0"),
+        ("--shared-tokens=21", "more than --prompt-tokens"),
+        ("--address=127.0.0.1:1", "two servers"),
+        ("--tls", "https://"),
+        ("--url=127.0.0.1:1", "a URL must be like"),
+        ("--report=absent/r.html", "cannot write"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_is_sent(cli, server, flags, expected):
+    sizes = [] if "--trace" in flags else SMALL
+    code, out, err = cli("bench", *sizes, f"--url={server.url}", *flags.split())
+    assert (bool(code), out, err.count("\n"), server.seen) == (True, "", 1, [])
+    assert expected in err
+
+
+@pytest.mark.parametrize(
+    "points", [[], [(0, 0)], [(1, 0.3), (2, float("nan")), (7e6, 0.05)], [(0.001, 1e-9), (5, 5)]]
+)
+def test_a_chart_keeps_any_points_inside_its_plot(points):
+    figure = charts.chart("<t>", [charts.Series("a&b", points)] * 2, x_label="x", y_label="y")
+    line = ElementTree.fromstring(figure).findall("svg/path")[-1].get("d")
+    places = [tuple(map(float, pair.split())) for pair in re.findall(r"[ML]([\d.-]+ [\d.-]+)", line)]
+    assert len(places) == min(len(points), 2)
+    assert all(56 <= x <= 544 and 10 <= y <= 208 for x, y in places)
