@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from tests.cluster.conftest import cli  # noqa: F401
 from tests.sdk.clients import connect  # noqa: F401
 from tests.sdk.controller import admin  # noqa: F401
 from tests.sdk.routers import router  # noqa: F401

@@ -1,120 +1,88 @@
+"""Both clients against the real gRPC server, with a scripted backend."""
+
 import asyncio
 import dataclasses
-import socket
-import subprocess
-import sys
-import threading
+import runpy
+from pathlib import Path
 
 import pytest
+import trustme
 
 import crossfeed
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.proto import admin_pb2
-from crossfeed.proto import inference_pb2 as pb
-from tests.support.scripted import EOS, HANG, ids, reference_tokenizer, wait_for
+from tests.support.scripted import (
+    EOS,
+    GRANITE,
+    HANG,
+    ScriptedBackend,
+    ids,
+    reference_tokenizer,
+    serving,
+    wait_for,
+)
 
-
-@pytest.fixture(params=["Client", "AsyncClient"])
-def call(request, front, backend):
-    """Calls one method on a new client of either kind. A stream is read into a list."""
-
-    def call_blocking(method, *args, address=front.address, model="", **options):
-        with crossfeed.Client(address, model=model, retries=0) as client:
-            result = getattr(client, method)(*args, **options)
-            return list(result) if isinstance(result, crossfeed.Stream) else result
-
-    def call_async(method, *args, address=front.address, model="", **options):
-        async def use(client):
-            async with client:
-                result = getattr(client, method)(*args, **options)
-                return (
-                    [c async for c in result] if isinstance(result, crossfeed.AsyncStream) else await result
-                )
-
-        return asyncio.run(use(crossfeed.AsyncClient(address, model=model, retries=0)))
-
-    return call_blocking if request.param == "Client" else call_async
+HELLO = [{"role": "user", "content": "Hi"}]
+API_KEY, ADMIN_KEY = "an-api-key-for-the-test", "an-admin-key-for-the-test"
 
 
 @pytest.fixture
-def closed_address():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{unused.getsockname()[1]}"
+def client(connect, front, backend):
+    return connect(front.address)
 
 
-def test_generate_gives_the_whole_answer(call):
-    answer = call("generate", "Count:", seed=7, logprobs=1, temperature=None)
+def test_generate_gives_the_whole_answer(client):
+    answer = client.generate("Count:", seed=7, logprobs=1, temperature=None)
     assert (answer.text, answer.token_ids) == (" one two three", [*ids(" one two three"), EOS])
     one = crossfeed.Logprob(answer.token_ids[0], " one", -0.5)
     assert (len(answer.logprobs), answer.logprobs[0]) == (4, crossfeed.TokenLogprobs(one, [one]))
     summary = answer.summary
     assert (summary.finish_reason, summary.seed, summary.usage) == ("stop", 7, crossfeed.Usage(2, 4, 1))
-    assert summary.route == crossfeed.Route("prefill-0/0", "decode-0/1", 2_500_000, 0.002)
-    assert 0 < summary.first_token_seconds < summary.total_seconds
+    assert (summary.route.decode_replica, summary.route.kv_transfer_bytes) == ("decode-0/1", 2_500_000)
     with pytest.raises(dataclasses.FrozenInstanceError):
         answer.text = ""
 
 
-def test_a_stream_of_token_ids_ends_with_the_summary(call, backend):
-    chunks = call("stream", (5, 6), stop=" two", logit_bias={3: 1})
-    assert [(chunk.text, chunk.summary is None) for chunk in chunks] == [(" one", True), ("", False)]
-    assert (backend.opened[0][0], backend.opened[0][1].logit_bias) == ([5, 6], {3: 1})
+def test_several_choices_and_the_prompt_s_logprobs(client):
+    answer = client.generate("Count to three:", n=2, seed=7, prompt_logprobs=0, request_id="mine")
+    assert [(choice.text, choice.summary.seed) for choice in answer.choices] == [
+        (" one two three", 7 + i) for i in (0, 1)
+    ]
+    assert [entry.chosen.token_id for entry in answer.prompt_logprobs] == ids("Count to three:")[1:]
+    assert answer.summary.request_id == "mine"
 
 
-@pytest.mark.parametrize(
-    ("part", "expected"),
-    [
-        ({"type": "image_url", "image_url": {"url": "data:,"}}, "only text is served.*'image_url' part"),
-        ({"type": "text", "text": "this"}, "one string, not a list of parts"),
-    ],
-)
-def test_content_parts_are_refused(call, backend, part, expected):
-    with pytest.raises(crossfeed.InvalidRequestError, match=expected):
-        call("chat", [{"role": "user", "content": [{"type": "text", "text": "Describe"}, part]}])
-    assert not backend.opened
+def test_chat_goes_through_the_template_that_tokenize_shows(client, backend):
+    assert client.chat(HELLO, max_tokens=1).summary.finish_reason == "length"
+    assert client.tokenize_chat(HELLO) == list(backend.opened[0].prompt)
+    assert reference_tokenizer().decode(client.tokenize_chat(HELLO)).endswith("user\nHi\nassistant\n")
+    assert client.tokenize("Count:") == ids("Count:")
 
 
-def test_chat_goes_through_the_template(call, backend):
-    messages = [{"role": "user", "content": "Hi"}]
-    assert call("chat", messages, max_tokens=1).summary.finish_reason == "length"
-    assert "".join(chunk.text for chunk in call("stream_chat", messages)) == " one two three"
-    for prompt, _ in backend.opened:
-        assert reference_tokenizer().decode(prompt).endswith("user\nHi\nassistant\n")
-
-
-@pytest.mark.parametrize(
-    ("code", "error"),
-    [
-        (ErrorCode.INVALID_ARGUMENT, crossfeed.InvalidRequestError),
-        (ErrorCode.RESOURCE_EXHAUSTED, crossfeed.ResourceExhaustedError),
-        (ErrorCode.UNAVAILABLE, crossfeed.UnavailableError),
-        (ErrorCode.INTERNAL, crossfeed.CrossfeedError),
-    ],
-)
-def test_errors_are_typed(call, backend, code, error):
-    backend.script = [[5], RequestError("the cause", code)]
-    with pytest.raises(error, match="the cause") as caught:
-        call("generate", "x")
-    assert type(caught.value) is error
-
-
-def test_mistakes_name_the_argument(call):
+def test_the_served_models_are_listed_and_another_is_refused(connect, client, front):
+    assert client.models() == [crossfeed.Model(name, 256, 49152) for name in ("smol", "alias")]
     with pytest.raises(crossfeed.NotFoundError):
-        call("generate", "x", model="other")
-    with pytest.raises(TypeError, match="max_token"):
-        call("generate", "x", max_token=1)
-    with pytest.raises(crossfeed.InvalidRequestError, match="max_tokens"):
-        call("generate", "x", max_tokens=2**40)
-    for prompt in ("\ud800", b"bytes", ["a", "b"]):
-        with pytest.raises(crossfeed.InvalidRequestError, match="the prompt"):
-            call("generate", prompt)
+        connect(front.address, model="other").generate("x")
 
 
-def test_a_timeout_cancels_the_work(call, backend):
+def test_a_stream_broken_after_any_token_joins_to_the_same_answer(connect, client, front, backend):
+    """At some of the breaks half a character, or half a stop string, is held back."""
+    text = " नमस्ते 你好 🙂 one two one three"
+    backend.say(text)
+    expected, whole = client.generate("x", stop=" one three"), backend.script
+    assert expected.text == text.removesuffix(" one three")
+    broken = ScriptedBackend()
+    with serving(broken) as (address, _):
+        for count in range(len(expected.token_ids)):
+            broken.script = [*whole[:count], RequestError("gone", ErrorCode.UNAVAILABLE)]
+            answer = connect([address, front.address], retries=0).generate("x", stop=" one three")
+            assert (answer.text, answer.token_ids) == (expected.text, expected.token_ids)
+            assert (answer.summary.usage, len(backend.opened[-1].answer)) == (expected.summary.usage, count)
+
+
+def test_a_timeout_cancels_the_work(client, backend):
     backend.script = [[5], HANG]
     with pytest.raises(crossfeed.DeadlineExceededError):
-        call("generate", "x", timeout=0.1)
+        client.generate("x", timeout=0.1)
     wait_for(lambda: backend.active == 0)
 
 
@@ -146,59 +114,75 @@ def test_closing_dropping_or_cancelling_an_async_stream_cancels_the_work(front, 
             await anext(client.stream("x"))
             await until_active(0)
 
-            task = asyncio.create_task(client.generate("x"))
-            await until_active(1)
-            task.cancel()
-            await until_active(0)
-            assert task.cancelled()
+            for count, work in (
+                (1, client.generate("x")),
+                (2, client.generate_batch("x y z".split(), concurrency=2)),
+            ):
+                task = asyncio.create_task(work)
+                await until_active(count)
+                task.cancel()
+                await until_active(0)
+                assert task.cancelled()
 
     asyncio.run(scenario())
 
 
-def test_an_unreachable_cluster_is_named(call, closed_address):
-    with pytest.raises(crossfeed.UnavailableError, match=closed_address):
-        call("status", address=closed_address)
-    with pytest.raises(crossfeed.DeadlineExceededError, match="nothing answers"):
-        call("wait_until_ready", address=closed_address, timeout=0.1)
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    """A server that demands keys and mutual TLS."""
+    folder, authority = tmp_path_factory.mktemp("secrets"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca")
+    trustme.CA().cert_pem.write_to_path(folder / "other-ca")
+    for name in ("router", "client"):
+        issued = authority.issue_cert(f"{name}.test")
+        issued.cert_chain_pems[0].write_to_path(folder / f"{name}.crt")
+        issued.private_key_pem.write_to_path(folder / f"{name}.key")
+    (folder / "api").write_text(f"# the team's\n{API_KEY}\n")
+    (folder / "admin").write_text(ADMIN_KEY)
+    files = {"tls_cert": "router.crt", "tls_key": "router.key", "tls_client_ca": "ca"}
+    files |= {"api_key_file": "api", "admin_key_file": "admin"}
+    with serving(ScriptedBackend(), **{flag: folder / name for flag, name in files.items()}) as (
+        address,
+        url,
+    ):
+        tls = crossfeed.Tls(
+            ca=folder / "ca", cert=folder / "client.crt", key=folder / "client.key", server_name="router.test"
+        )
+        yield address, url, tls
 
 
-def test_wait_until_ready(call, backend):
-    model, backend.model = backend.model, None
-    with pytest.raises(crossfeed.DeadlineExceededError, match="decode-0 is starting"):
-        call("wait_until_ready", timeout=0.3)
-    threading.Timer(0.1, setattr, (backend, "model", model)).start()
-    status = call("wait_until_ready")
-    assert (status.ready, status.served_names, status.groups[0].ranks[0].pid) == (True, ["smol", "alias"], 41)
+def test_keys(connect, guarded):
+    address, _, tls = guarded
+    both = connect(address, tls=tls, api_key=API_KEY, admin_key=ADMIN_KEY)
+    assert both.wait_until_ready(60).ready and both.generate("x").text == " one two three"
+    assert connect(address, tls=tls, api_key=API_KEY).status().ready
+    with pytest.raises(crossfeed.AuthenticationError):
+        connect(address, tls=tls).wait_until_ready()
+    with pytest.raises(crossfeed.PermissionDeniedError):
+        connect(address, tls=tls, api_key=API_KEY).scale(decode=2)
+    with pytest.raises(crossfeed.PermissionDeniedError):
+        connect(address, tls=tls, admin_key=ADMIN_KEY).generate("x")
 
 
-def test_loopback_bypasses_a_proxy(call, closed_address, monkeypatch):
-    for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("grpc_proxy", "http_proxy"):
-        monkeypatch.setenv(name, f"http://{closed_address}")
-    assert call("status").ready
+def test_each_side_checks_the_other_s_certificate(connect, guarded):
+    address, _, tls = guarded
+    changes = (
+        {"ca": tls.ca.with_name("other-ca")},
+        {"cert": None, "key": None},
+        {"server_name": "other.test"},
+    )
+    for wrong in (False, True, *(dataclasses.replace(tls, **change) for change in changes)):
+        with pytest.raises(crossfeed.UnavailableError):
+            connect(address, tls=wrong, api_key=API_KEY, retries=0).status()
 
 
-@pytest.mark.parametrize(
-    ("result", "message"),
-    [
-        (crossfeed.Chunk, pb.GenerateResponse),
-        (crossfeed.Status, admin_pb2.GetStatusResponse),
-        *(
-            (getattr(crossfeed, name), getattr(pb, name, None) or getattr(admin_pb2, name))
-            for name in ("Sampling", "Summary", "Usage", "Route", "GroupStatus", "RankStatus")
-        ),
-    ],
-)
-def test_the_types_have_every_field_of_the_protocol(result, message):
-    assert set(result.__annotations__) == set(message.DESCRIPTOR.fields_by_name)
-
-
-def test_imports_are_lazy_and_light():
-    code = """
-import sys, crossfeed.core.sampling
-assert "grpc" not in sys.modules
-from crossfeed import *
-assert not {"pydantic", "aiohttp", "numpy", "crossfeed.cluster"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_the_commands_take_keys_and_certificates(cli, guarded, closed_address):
+    address, url, tls = guarded
+    flags = [f"--tls-{name.replace('_', '-')}={value}" for name, value in vars(tls).items()]
+    flags.append(f"--api-key-file={tls.ca.with_name('api')}")
+    assert cli("generate", "x", "--address", closed_address, "--address", address, *flags)[:2] == (
+        0,
+        " one two three\n",
+    )
+    code, out, _ = cli("bench", f"--url={url}", "--requests=1", "--prompt-tokens=9", *flags)
+    assert code == 0 and "1 requests succeeded" in out

@@ -1,0 +1,125 @@
+"""The status page in Chromium, which must be on PATH. The servers are real, and the backend is scripted."""
+
+import shutil
+from urllib.request import urlopen
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from crossfeed.core.errors import ErrorCode, RequestError
+from tests.sdk.controller import busy_status
+from tests.support.scripted import HANG, ScriptedBackend, backend, front, ids, serving, wait_for  # noqa: F401
+
+MARKUP = "<img src=x onerror=alert(1)><b>नमस्ते</b> 你好 🙂"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    assert (chromium := shutil.which("chromium")), "install chromium"
+    offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", *offline])
+
+
+@pytest.fixture
+def page(browser):
+    """No script may fail, the policy may block nothing, and only one server may be called."""
+    with browser.new_page() as page:
+        faults, origins = [], set()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
+        yield page
+    assert (faults, len(origins)) == ([], 1)
+
+
+@pytest.fixture
+def script(backend):  # noqa: F811
+    return backend
+
+
+@pytest.fixture
+def url(front):  # noqa: F811
+    return front.url
+
+
+def ask(page, prompt):
+    page.get_by_label("Prompt").fill(prompt)
+    page.get_by_role("button", name="Send").click()
+
+
+def test_it_shows_the_cluster_and_follows_it(page, url, script, monkeypatch):
+    status = busy_status()
+    status.warnings.append(MARKUP)
+    status.groups[1].expert_load.add(tokens=[0, 0, 0, 8])
+    monkeypatch.setattr(script, "status", lambda: status)
+    page.goto(url)
+    for part, text in (
+        ("header", "Working towards 1 prefill and 3 decode groups"),
+        ("#notices", MARKUP),
+        ("#groups", "node-a"),
+        ("#groups", "[loading]"),
+        ("#links", "250 MB/s (slow)"),
+        ("#autoscaling", "grow, to 3 decode: pages ran out"),
+        ("#failures", "rank 1 died"),
+    ):
+        expect(page.locator(part)).to_contain_text(text)
+
+    page.locator("#heat").hover(position={"x": 2, "y": 2})
+    expect(page.locator("#heat-caption")).to_have_text("Layer 0, expert 0: 1 tokens, 0.2× the mean")  # noqa: RUF001
+    page.get_by_label("Group").select_option("prefill-1")
+    expect(page.locator("#heat")).to_have_attribute("width", "4")
+    pixels = page.locator("#heat").evaluate(
+        "heat => [...heat.getContext('2d').getImageData(0, 0, 4, 1).data]"
+    )
+    assert pixels[:4] == pixels[4:8] != pixels[12:]
+
+    status.controller.connected = False
+    expect(page.locator("#notices")).to_contain_text("does not hear from the controller")
+    page.context.set_offline(True)
+    expect(page.get_by_role("status")).to_have_text("unreachable")
+    page.context.set_offline(False)
+    expect(page.get_by_role("status")).to_have_text("ready")
+
+
+def test_a_prompt_is_answered_as_text_and_moves_the_figures(page, url, script):
+    script.say(MARKUP)
+    page.goto(url)
+    expect(page.locator("#tiles")).to_contain_text("Mean time to first token–")  # noqa: RUF001
+    ask(page, "Hi")
+    expect(page.locator("#outcome")).to_contain_text(f"{len(ids(MARKUP)) + 1} tokens, ended by stop")
+    assert (page.locator("#answer").text_content(), page.locator("#answer *").count()) == (MARKUP, 0)
+    expect(page.locator("#tiles strong").nth(2)).to_contain_text("s")
+
+    script.script = [ids(" one"), HANG]
+    page.get_by_label("As a chat").uncheck()
+    ask(page, "Count:")
+    expect(page.locator("#answer")).to_have_text(" one")
+    assert list(script.opened[-1].prompt) == ids("Count:")
+    page.get_by_role("button", name="Stop").click()
+    wait_for(lambda: script.active == 0)
+
+    script.script = [ids(" one"), RequestError("a worker died", ErrorCode.INTERNAL)]
+    ask(page, "Count:")
+    expect(page.locator("#outcome")).to_have_text("a worker died")
+
+
+def test_it_asks_for_a_key_and_keeps_it_for_the_tab(page, tmp_path):
+    key = "a-key-that-is-long-enough"
+    (keys := tmp_path / "keys").write_text(key)
+    with serving(ScriptedBackend(), api_key_file=keys) as (_, url):
+        with urlopen(url) as response:
+            assert response.headers["Content-Security-Policy"].startswith("default-src 'none'")
+        page.goto(url)
+        page.get_by_label("Key").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("key")
+        expect(page.locator("main")).to_be_hidden()
+        page.get_by_label("Key").fill(key)
+        page.keyboard.press("Enter")
+        ask(page, "Hi")
+        expect(page.locator("#answer")).to_have_text(" one two three")
+        page.reload()
+        expect(page.locator("#groups")).to_contain_text("decode-0")
+        assert key not in page.url + page.content()
