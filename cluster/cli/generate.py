@@ -54,7 +54,7 @@ def chat(
     """Hold a conversation: each line of input is a message. Ctrl-D ends it."""
     history: list[crossfeed.Message] = [] if system is None else [{"role": "system", "content": system}]
     with connection.client() as client:
-        client.status()  # fails before the user has typed anything
+        client.models()  # fails before the user has typed anything
         for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else sys.stdin):
             question: crossfeed.Message = {"role": "user", "content": line.rstrip("\r\n")}
             try:
@@ -84,11 +84,14 @@ def _sampling(context: typer.Context) -> crossfeed.Sampling:
 
 
 def _show(stream: "crossfeed.Stream", stats: bool) -> str:
-    """Prints an answer as it arrives, and returns its text."""
-    text, summary = "", None
+    """Prints an answer as it arrives, with its reasoning on stderr, and returns its text."""
+    text, summary, is_reasoning = "", None, False
     try:
         with stream:
             for chunk in stream:
+                if chunk.reasoning or is_reasoning:
+                    is_reasoning = not (chunk.text or chunk.summary)
+                    print(chunk.reasoning, end="" if is_reasoning else "\n\n", file=sys.stderr, flush=True)
                 print(chunk.text, end="", flush=True)
                 text, summary = text + chunk.text, chunk.summary
     finally:
@@ -106,6 +109,8 @@ def _report(summary: crossfeed.Summary) -> str:
     where = route.prefill_replica
     if route.decode_replica not in ("", where):
         where += f" -> {route.decode_replica}"
+    if route.failovers:
+        where += f", after {route.failovers} failover(s)"
     moved = decimal(route.kv_transfer_bytes)
     if route.kv_transfer_bytes:
         moved += f" over NIXL in {route.kv_transfer_seconds * 1000:.1f} ms"
@@ -114,9 +119,9 @@ def _report(summary: crossfeed.Summary) -> str:
         "KV moved": moved,
         "tokens": f"{usage.prompt_tokens} in ({usage.cached_tokens} cached), {usage.completion_tokens} out, "
         f"ended by {summary.finish_reason}",
-        "time to first token": f"{summary.first_token_seconds * 1000:.0f} ms",
+        "time to first token": f"{summary.first_token_seconds * 1000:.0f} ms "
+        f"({route.queue_seconds * 1000:.0f} in the queue, {route.prefill_seconds * 1000:.0f} in prefill)",
     }
-    if usage.completion_tokens > 1:
-        seconds = summary.total_seconds - summary.first_token_seconds
+    if usage.completion_tokens > 1 and (seconds := summary.total_seconds - summary.first_token_seconds):
         rows["speed after it"] = f"{(usage.completion_tokens - 1) / seconds:.1f} tokens/s"
     return "".join(f"\n{name:<21}{value}" for name, value in rows.items())

@@ -23,7 +23,7 @@ Stats = Annotated[bool, Option("--stats", help="Report on stderr where the reque
 MaxTokens = Annotated[
     int | None, Option(help="The answer's greatest length.", show_default="to the context's end")
 ]
-Temperature = Annotated[float | None, Option(help="0 is greedy.", show_default="1")]
+Temperature = Annotated[float | None, Option(help="0 is greedy.", show_default="the checkpoint's")]
 TopK = Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that add up to this.")]
 MinP = Annotated[
