@@ -50,7 +50,7 @@ class AsyncStream:
         while not self._closed.is_set():
             failure = None
             try:
-                if (response := await self._call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                if (response := await self._call.read()) is not grpc.aio.EOF:
                     return self._transcript.received(response)
             except grpc.RpcError as error:
                 failure = error

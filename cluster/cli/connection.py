@@ -45,9 +45,9 @@ class Connection:
         str | None, _option(metavar="NAME", help="The name in the router's certificate.")
     ] = None
 
-    def client(self, **settings: Any) -> "crossfeed.Client":
-        """A command's user is waiting, so by default an absent cluster is reported within a second."""
-        return crossfeed.Client(**self._settings() | {"retries": 2} | settings)
+    def client(self) -> "crossfeed.Client":
+        """A command's user is waiting, so an absent cluster is reported within a second."""
+        return crossfeed.Client(**self._settings(), retries=2)
 
     def async_client(self, **settings: Any) -> "crossfeed.AsyncClient":
         return crossfeed.AsyncClient(**self._settings() | settings)
