@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from crossfeed.cluster.cli.installation import check_installation
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.errors import ErrorCode, RequestError, SetupError
 from tests.support.scripted import ids, reference_tokenizer
 
 
@@ -20,7 +21,7 @@ def at(front, backend):
 def controller(monkeypatch):
     """Takes the place of the module that would start a cluster."""
     calls = []
-    module = SimpleNamespace(calls=calls, serve=lambda deployment, **where: calls.append((deployment, where)))
+    module = SimpleNamespace(calls=calls, serve=lambda *arguments: calls.append(arguments))
     monkeypatch.setitem(sys.modules, "crossfeed.cluster.controller.serve", module)
     return module
 
@@ -28,7 +29,8 @@ def controller(monkeypatch):
 def test_generate_continues_the_prompt(cli, at, backend):
     flags = ["--max-tokens=9", "--temperature=0", "--top-k=3", "--seed=4", "--stop= three", "--stop=x"]
     assert cli("generate", "Count:", *flags, at) == (0, " one two\n", "")
-    ((prompt, sampling),) = backend.opened
+    (order,) = backend.opened
+    prompt, sampling = list(order.prompt), order.sampling
     assert (prompt, sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.seed) == (
         ids("Count:"),
         9,
@@ -41,14 +43,20 @@ def test_generate_continues_the_prompt(cli, at, backend):
 def test_generate_can_chat_and_report(cli, at, backend):
     code, out, err = cli("generate", "Hi", "--chat", "--stats", at)
     assert (code, out) == (0, " one two three\n")
-    assert reference_tokenizer().decode(backend.opened[0][0]).endswith("user\nHi\nassistant\n")
-    for expected in ("prefill-0/0 -> decode-0/1", "2.5 MB", "time to first token", "tokens/s"):
+    assert reference_tokenizer().decode(backend.opened[0].prompt).endswith("user\nHi\nassistant\n")
+    for expected in (
+        "prefill-0/0 -> decode-0/1",
+        "2.5 MB",
+        "time to first token",
+        "in the queue",
+        "tokens/s",
+    ):
         assert expected in err
 
 
 def test_chat_keeps_the_history(cli, at, backend):
     assert cli("chat", "--system=Obey.", "--max-tokens=1", at, stdin="A\r\n\nB") == (0, " one\n one\n", "")
-    prompt = reference_tokenizer().decode(backend.opened[1][0])
+    prompt = reference_tokenizer().decode(backend.opened[1].prompt)
     assert prompt == "system\nObey.\nuser\nA\nassistant\n one\nuser\nB\nassistant\n"
 
 
@@ -90,9 +98,15 @@ def test_serve_hands_over_the_deployment(cli, controller):
     deployment = Deployment(
         model="m", device="cpu", prefill={"groups": 0}, decode={"ranks": 2}, cache={"page_size": 8}
     )
-    assert controller.calls == [
-        (deployment, {"host": "127.0.0.1", "port": 0, "http_port": 8000, "ray_address": None})
-    ]
+    ((handed, settings, ray_address, *_),) = controller.calls
+    door = settings.door
+    assert (handed, door.host, door.port, door.http_port, ray_address) == (
+        deployment,
+        "127.0.0.1",
+        0,
+        8000,
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,3 +146,13 @@ def test_the_command_in_a_process_of_its_own():
         failed = run("status", "--address", address)
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert address in failed.stderr
+
+
+def test_a_client_of_another_version_beside_the_server_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("crossfeed.__file__", str(tmp_path / "crossfeed/__init__.py"))
+    for name in ("crossfeed-0.2.0", "crossfeed_client-0.2.0"):
+        (newest := tmp_path / f"{name}.dist-info").mkdir()
+        check_installation()
+    newest.rename(tmp_path / "crossfeed_client-0.1.0.dist-info")
+    with pytest.raises(SetupError, match=r"crossfeed 0\.2\.0 and crossfeed-client 0\.1\.0"):
+        check_installation()

@@ -59,10 +59,10 @@ def test_a_difference_is_named_and_fails(verify, tokens, logprobs, choice, expec
 
 
 def test_after_a_tie_the_rest_is_compared_from_their_token(verify, backend, monkeypatch):
-    def close_call(stream, burst):
+    def close_call(burst, count, logprob):
         return [Logprobs(-0.5, [(token, -0.5), (token + 1, -0.6)]) for token in burst]
 
-    monkeypatch.setattr("tests.support.scripted._Stream._logprobs", close_call)
+    monkeypatch.setattr("tests.support.scripted._logprobs", close_call)
     one, two = ids(" one two")
     theirs = (["a", "b", "c", "d"], [-0.5, -0.55, -0.5, -0.5])
     code, out, _ = verify(*theirs, "--json", token_ids=[one, two + 1, one, two])

@@ -2,8 +2,6 @@
 
 import asyncio
 import dataclasses
-import runpy
-from pathlib import Path
 
 import pytest
 import trustme
@@ -12,7 +10,6 @@ import crossfeed
 from crossfeed.core.errors import ErrorCode, RequestError
 from tests.support.scripted import (
     EOS,
-    GRANITE,
     HANG,
     ScriptedBackend,
     ids,
@@ -116,7 +113,7 @@ def test_closing_dropping_or_cancelling_an_async_stream_cancels_the_work(front, 
 
             for count, work in (
                 (1, client.generate("x")),
-                (2, client.generate_batch("x y z".split(), concurrency=2)),
+                (2, client.generate_batch(["x", "y", "z"], concurrency=2)),
             ):
                 task = asyncio.create_task(work)
                 await until_active(count)
@@ -184,5 +181,7 @@ def test_the_commands_take_keys_and_certificates(cli, guarded, closed_address):
         0,
         " one two three\n",
     )
-    code, out, _ = cli("bench", f"--url={url}", "--requests=1", "--prompt-tokens=9", *flags)
-    assert code == 0 and "1 requests succeeded" in out
+    code, out, err = cli(
+        "bench", f"--url={url}", "--requests=1", "--prompt-tokens=9", "--output-tokens=3", *flags
+    )
+    assert code == 0 and "1 requests succeeded" in out, err

@@ -16,7 +16,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    assert (chromium := shutil.which("chromium")), "install chromium"
+    chromium = shutil.which("chromium")
+    assert chromium, "install chromium"
     offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", *offline])
