@@ -51,9 +51,7 @@ class BareEngine:
     def running(self) -> Iterator:
         """Yields a function like `load.seconds_to_answer`."""
         keep_on_loopback_if_local(LOOPBACK)
-        engine, _ = Replica(self._model, CUDA, self._limits, None).build_engine(
-            _POOL_TOKENS // _PAGE_SIZE, {}
-        )
+        engine = Replica(self._model, CUDA, self._limits).build_engine(_POOL_TOKENS // _PAGE_SIZE, {})
         reports, request_ids = queue.SimpleQueue(), itertools.count()
 
         def report(news):

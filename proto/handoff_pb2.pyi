@@ -56,7 +56,7 @@ Global___Handoff: _TypeAlias = Handoff  # noqa: Y015
 class Offer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    SOURCE_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     FIRST_INDEX_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
@@ -66,7 +66,7 @@ class Offer(_message.Message):
     """In the last offer only: the token that prefill sampled, and which ring is the sequence's."""
     ring: _builtins.int
     @_builtins.property
-    def source(self) -> Global___Source:
+    def origin(self) -> Global___Origin:
         """In the first offer only."""
 
     @_builtins.property
@@ -76,15 +76,15 @@ class Offer(_message.Message):
     def __init__(
         self,
         *,
-        source: Global___Source | None = ...,
+        origin: Global___Origin | None = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
         first_index: _builtins.int = ...,
         first_token: _builtins.int | None = ...,
         ring: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_index", b"first_index", "first_token", b"first_token", "pages", b"pages", "ring", b"ring", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_index", b"first_index", "first_token", b"first_token", "origin", b"origin", "pages", b"pages", "ring", b"ring"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_token: _TypeAlias = _typing.Literal["first_token"]  # noqa: Y015
     _WhichOneofArgType__first_token: _TypeAlias = _typing.Literal["_first_token", b"_first_token"]  # noqa: Y015
@@ -93,7 +93,9 @@ class Offer(_message.Message):
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
-class Source(_message.Message):
+class Origin(_message.Message):
+    """A replica that can be read from. Its ranks number their pages and rings alike."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -116,17 +118,10 @@ class Source(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    AGENT_FIELD_NUMBER: _builtins.int
-    AGENT_METADATA_FIELD_NUMBER: _builtins.int
-    POOL_ADDRESS_FIELD_NUMBER: _builtins.int
-    DEVICE_INDEX_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
-    RINGS_OFFSET_FIELD_NUMBER: _builtins.int
-    agent: _builtins.str
-    agent_metadata: _builtins.bytes
-    pool_address: _builtins.int
-    device_index: _builtins.int
-    rings_offset: _builtins.int
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]: ...
     @_builtins.property
     def format(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Must equal the reader's, field by field."""
@@ -134,16 +129,49 @@ class Source(_message.Message):
     def __init__(
         self,
         *,
+        ranks: _abc.Iterable[Global___Source] | None = ...,
+        format: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Origin: _TypeAlias = Origin  # noqa: Y015
+
+@_typing.final
+class Source(_message.Message):
+    """One rank's memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    AGENT_METADATA_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    DEVICE_INDEX_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    RINGS_OFFSET_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    agent_metadata: _builtins.bytes
+    address: _builtins.int
+    device_index: _builtins.int
+    layout: _builtins.str
+    """A core.state.StateLayout, as JSON."""
+    rings_offset: _builtins.int
+    def __init__(
+        self,
+        *,
         agent: _builtins.str = ...,
         agent_metadata: _builtins.bytes = ...,
-        pool_address: _builtins.int = ...,
+        address: _builtins.int = ...,
         device_index: _builtins.int = ...,
-        format: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        layout: _builtins.str = ...,
         rings_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agent_metadata", b"agent_metadata", "device_index", b"device_index", "format", b"format", "pool_address", b"pool_address", "rings_offset", b"rings_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "agent_metadata", b"agent_metadata", "device_index", b"device_index", "layout", b"layout", "rings_offset", b"rings_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

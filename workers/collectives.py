@@ -2,13 +2,18 @@
 
 import os
 import socket
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore  # torch.distributed has it too, but untyped
 
+from crossfeed.core.layout import Place
 from crossfeed.core.network import is_loopback
+from crossfeed.models.parallel.site import check_shared_memory
 from crossfeed.models.platform import Platform
 from crossfeed.workers.host import Seat
 
@@ -17,8 +22,34 @@ _TIMEOUT = timedelta(hours=2)
 
 
 class ProcessGroups(NamedTuple):
-    experts: dist.ProcessGroup  # on the device
-    votes: dist.ProcessGroup  # on the host
+    """Those that one rank belongs to. Each is None if the rank has nobody to share it with."""
+
+    # On the host:
+    everyone: dist.ProcessGroup | None = None
+    votes: dist.ProcessGroup | None = None  # the first ranks of replicas that share experts
+    # On the device:
+    experts: dist.ProcessGroup | None = None  # one stage of every replica
+    shards: dist.ProcessGroup | None = None  # one stage of one replica
+    onward: dist.ProcessGroup | None = None  # one shard of every stage of a replica
+    # A replica's first rank, and the first of its last stage. NCCL would queue their messages behind `onward`'s.
+    back: dist.ProcessGroup | None = None
+    replicas_in_step: int = 1
+
+    def meet(self) -> None:
+        """Waits for the whole group, for far longer than an all-to-all back end would."""
+        self.gather(0)
+
+    def gather(self, number: int) -> list[int]:
+        """One from each rank of the group."""
+        if self.everyone is None:
+            return [number]
+        own = torch.full((self.everyone.size(),), number)
+        numbers = torch.empty_like(own)
+        dist.all_to_all_single(numbers, own, group=self.everyone)
+        return numbers.tolist()
+
+
+ALONE = ProcessGroups()
 
 
 def keep_on_loopback_if_local(host: str) -> None:
@@ -27,10 +58,13 @@ def keep_on_loopback_if_local(host: str) -> None:
         os.environ.update(UCX_NET_DEVICES="lo", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 
+def listen(host: str) -> socket.socket:
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
 def open_store(host: str) -> TCPStore:
     """The first rank's meeting point. Given only a port, torch would listen on every address."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family)
+    listener = listen(host)
     port = listener.getsockname()[1]
     return TCPStore(
         host,
@@ -42,15 +76,39 @@ def open_store(host: str) -> TCPStore:
     )
 
 
-def join_group(seat: Seat, platform: Platform) -> ProcessGroups:
-    rendezvous, rank, ranks = seat.rendezvous, seat.rank, seat.layout.ranks
-    assert rendezvous is not None
-    if len({survey.device for survey in seat.surveys}) < ranks:
+def join_group(seat: Seat, platform: Platform, has_experts: bool) -> ProcessGroups:
+    """Every rank of the group calls this together."""
+    layout = seat.layout
+    if layout.replica_ranks == 1 and not (has_experts and layout.replicas > 1):
+        return ALONE
+    assert seat.rendezvous is not None
+    check_shared_memory(platform, sum(survey.host == seat.surveys[seat.rank].host for survey in seat.surveys))
+    if len({survey.device for survey in seat.surveys}) < layout.ranks:
         # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
-    store = TCPStore(rendezvous.host, rendezvous.port, is_master=False, timeout=_TIMEOUT)
+    store = TCPStore(*seat.rendezvous, is_master=False, timeout=_TIMEOUT)
     dist.init_process_group(
-        platform.collective_backend, store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT
+        platform.collective_backend, store=store, rank=seat.rank, world_size=layout.ranks, timeout=_TIMEOUT
     )
-    assert dist.group.WORLD is not None
-    return ProcessGroups(dist.group.WORLD, dist.new_group(backend="gloo", timeout=_TIMEOUT))
+
+    def split(key: Callable[[Place], Hashable], backend: str | None = None) -> dist.ProcessGroup | None:
+        """Ranks with equal keys form a group, unless the key is None. torch has every rank create every group."""
+        members, own = defaultdict(list), None
+        for rank in range(layout.ranks):
+            members[key(layout.place(rank))].append(rank)
+        for name, ranks in members.items():
+            if name is not None and len(ranks) > 1:
+                group = dist.new_group(ranks, _TIMEOUT, backend)
+                own = group if seat.rank in ranks else own
+        return own
+
+    ends = (0, layout.pipeline - 1)
+    return ProcessGroups(
+        everyone=split(lambda place: 0, "gloo"),
+        votes=split(lambda place: 0 if has_experts and place.leads else None, "gloo"),
+        experts=split(lambda place: place.stage if has_experts else None),
+        shards=split(lambda place: (place.replica, place.stage)),
+        onward=split(lambda place: (place.replica, place.shard)),
+        back=split(lambda place: place.replica if place.shard == 0 and place.stage in ends else None),
+        replicas_in_step=layout.replicas if has_experts else 1,
+    )

@@ -1,33 +1,24 @@
 """The native engine's blueprint."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from crossfeed.cluster.controller.blueprint import ModelFacts, Sharing
 from crossfeed.cluster.deployment import Deployment, GroupLayout
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import SetupError
-from crossfeed.core.memory import Buffers, DeviceBudget, rank_buffers
+from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.memory import DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
 from crossfeed.models.checkpoint.hub import remember_revision
-from crossfeed.models.config import ExpertsConfig
+from crossfeed.models.model import Model
 from crossfeed.models.platform import PLATFORMS, Platform
 from crossfeed.workers.native.host import NativeSettings
 
 _SNAPSHOT_INTERVAL = 4096  # tokens; a multiple of every page size
-
-
-@dataclass(frozen=True)
-class GroupBlueprint:
-    name: str
-    role: Role
-    ranks: int
-    shares_experts: bool  # otherwise each rank holds the whole model, and steps alone
-    rank_weight_bytes: int
 
 
 @dataclass(frozen=True)
@@ -36,9 +27,9 @@ class NativeBlueprint:
     location: Location
     checkpoint: Checkpoint
     dtype: str
-    state_layout: StateLayout
+    whole_state: StateLayout  # of a replica of one rank
     max_context: int  # a small pool may lower it
-    groups: tuple[GroupBlueprint, ...]
+    _outlines: dict[Role, list[Model]] = field(default_factory=dict, compare=False)
 
     @property
     def facts(self) -> ModelFacts:
@@ -59,57 +50,63 @@ class NativeBlueprint:
 
     def host_settings(self, role: Role, kind: str) -> NativeSettings:
         limits = self.scheduler_limits(PLATFORMS[kind])
-        return NativeSettings(self.location, kind, self.dtype, limits, self._group(role).shares_experts)
+        timeout = self.deployment.failures.transfer_timeout
+        return NativeSettings(self.location, kind, self.dtype, limits, self._experts(role), timeout)
 
     def rank_weight_bytes(self, role: Role) -> int:
-        return self._group(role).rank_weight_bytes
+        return max(stage.weight_bytes for stage in self.stages(role))
 
     def check_fit(self, sharing: Sharing) -> None:
-        self._shared_budget(sharing)
+        self._budget(sharing).check_weights_fit()
 
     def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int:
-        return self.pool_pages(self._shared_budget(sharing), free_when_loaded)
+        """Refuses a pool that is too small."""
+        page_size, cap = self.whole_state.page_size, self.deployment.cache.max_tokens
+        page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing))
+        context = self.deployment.limits.max_context
+        pages = self._budget(sharing).pages_per_rank(free_when_loaded, page_bytes, page_size, context)
+        return min(pages, cap // page_size) if cap else pages
 
     def scheduler_limits(self, platform: Platform) -> SchedulerLimits:
         limits, cache = self.deployment.limits, self.deployment.cache
         return SchedulerLimits(
-            page_size=self.state_layout.page_size,
+            page_size=self.whole_state.page_size,
             max_context=self.max_context,
             max_running=limits.max_running or platform.default_max_running,
             max_step_tokens=limits.max_step_tokens or platform.default_max_step_tokens,
             prefix_caching=cache.prefix_caching,
-            snapshot_interval=_SNAPSHOT_INTERVAL if self.state_layout.ring_bytes else None,
+            snapshot_interval=_SNAPSHOT_INTERVAL if self.whole_state.ring_bytes else None,
         )
 
-    def buffers(self, limits: SchedulerLimits) -> Buffers:
-        return rank_buffers(limits, self.state_layout, self.checkpoint.config.vocab_size)
+    def stages(self, role: Role) -> list[Model]:
+        """The largest rank of each, without weights. Refuses a layout that the model cannot take."""
+        if role not in self._outlines:
+            section, experts = getattr(self.deployment, role), self._experts(role)
+            if not self.checkpoint.has_experts:
+                _refuse_expert_settings(role, experts)
+            try:
+                self._outlines[role] = self.checkpoint.outline_stages(self.dtype, section.layout, experts)
+            except SetupError as error:
+                raise SetupError(f"{role}.{error}") from None
+        return self._outlines[role]
 
-    def budget(
-        self, device: str, free_bytes: int, weight_bytes: Iterable[int], limits: SchedulerLimits
-    ) -> DeviceBudget:
-        """For the ranks on one device, given each one's weights. Refuses weights that cannot fit."""
+    def _experts(self, role: Role) -> ExpertSettings:
+        section: GroupLayout = getattr(self.deployment, role)
+        return section.expert_settings(self.deployment.experts)
+
+    def _budget(self, sharing: Sharing) -> DeviceBudget:
+        limits, vocab_size = self.scheduler_limits(PLATFORMS[sharing.kind]), self.checkpoint.config.vocab_size
+        buffers = max(rank_buffers(limits, layout, vocab_size) for layout in self._state_layouts(sharing))
         fraction = self.deployment.limits.memory_fraction
-        budget = DeviceBudget(device, free_bytes, fraction, tuple(weight_bytes), self.buffers(limits))
-        budget.check_weights_fit()
-        return budget
+        return DeviceBudget(sharing.device, sharing.free_bytes, fraction, sharing.weight_bytes, buffers)
 
-    def pool_pages(self, budget: DeviceBudget, free_when_loaded: int) -> int:
-        """The size of each rank's pool on that device. Refuses one that is too small."""
-        layout, cap = self.state_layout, self.deployment.cache.max_tokens
-        pages = budget.pages_per_rank(
-            free_when_loaded, layout.page_bytes, layout.page_size, self.deployment.limits.max_context
-        )
-        return min(pages, cap // layout.page_size) if cap else pages
-
-    def _shared_budget(self, sharing: Sharing) -> DeviceBudget:
-        limits = self.scheduler_limits(PLATFORMS[sharing.kind])
-        return self.budget(sharing.device, sharing.free_bytes, sharing.weight_bytes, limits)
-
-    def _group(self, role: Role) -> GroupBlueprint:
-        """A role that starts with no group may be given one later."""
-        layout = getattr(self.deployment, role).model_copy(update={"groups": 1})
-        known = [group for group in self.groups if group.role is role]
-        return (known or _groups(role, layout, self.checkpoint, self.dtype))[0]
+    def _state_layouts(self, sharing: Sharing) -> list[StateLayout]:
+        """Of the ranks that may be on the device."""
+        return [
+            StateLayout(stage.states, self.whole_state.page_size)
+            for role in set(sharing.roles)
+            for stage in self.stages(role)
+        ]
 
 
 def draw_up(deployment: Deployment) -> NativeBlueprint:
@@ -134,40 +131,29 @@ def sketch(deployment: Deployment) -> NativeBlueprint:
     location, folder = fetch_config(deployment.model, deployment.revision)
     checkpoint = Checkpoint(folder)
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
-    states = checkpoint.outline(dtype, group_sizes(checkpoint)[-1]).states  # the widest is the quickest
+    states = checkpoint.whole_states(dtype)
     page_size = choose_page_size(states, deployment.cache.page_size)
-    return NativeBlueprint(
-        deployment,
-        location,
-        checkpoint,
-        dtype,
-        StateLayout(states, page_size),
-        _max_context(deployment, checkpoint.config.max_position_embeddings, page_size),
-        groups=(
-            *_groups(Role.PREFILL, deployment.prefill, checkpoint, dtype),
-            *_groups(Role.DECODE, deployment.decode, checkpoint, dtype),
-        ),
+    max_context = _max_context(deployment, checkpoint.config.max_position_embeddings, page_size)
+    blueprint = NativeBlueprint(
+        deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context
     )
+    for role in Role:
+        if getattr(deployment, role).groups:  # one with none is checked if it is ever given one
+            blueprint.stages(role)
+    return blueprint
 
 
-def group_sizes(checkpoint: Checkpoint) -> list[int]:
-    """The numbers of ranks that the experts divide among, in rising order."""
-    experts = checkpoint.config.experts if isinstance(checkpoint.config, ExpertsConfig) else 1
-    return [ranks for ranks in range(1, experts + 1) if experts % ranks == 0]
-
-
-def _groups(role: Role, layout: GroupLayout, checkpoint: Checkpoint, dtype: str) -> list[GroupBlueprint]:
-    if not layout.groups:
-        return []
-    try:
-        outline = checkpoint.outline(dtype, layout.ranks)
-    except SetupError as error:
-        raise SetupError(f"{role}.ranks: {error}") from None
-    shares_experts = layout.ranks > 1 and bool(outline.expert_services)
-    return [
-        GroupBlueprint(f"{role}-{index}", role, layout.ranks, shares_experts, outline.weight_bytes)
-        for index in range(layout.groups)
-    ]
+def _refuse_expert_settings(role: Role, settings: ExpertSettings) -> None:
+    asked = {
+        f"{role}.all_to_all": settings.all_to_all not in ("auto", "torch"),
+        f"{role}.fp8_dispatch": settings.fp8_dispatch,
+        f"{role}.two_batch_overlap": settings.two_batch_overlap,
+        "experts.redundant": settings.redundant,
+        "experts.rebalance_every": settings.rebalance_every,
+    }
+    for key, is_set in asked.items():
+        if is_set:
+            raise SetupError(f"{key}: the model has no experts")
 
 
 def _max_context(deployment: Deployment, trained_context: int, page_size: int) -> int:

@@ -17,14 +17,15 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: 
 
     logits: [rows, vocabulary], where -inf is never drawn
     temperatures: [rows], float32; seeds: [rows], int64; positions: [rows], int32
-    Returns [rows], int32.
+    Returns [token | whether the row was sound, rows], int32. A row with NaN or +inf, or with only -inf, is not.
     """
     scores = logits.to(torch.float32, copy=True)
     random = temperatures > 0
     if random.any():
         noise = gumbel_noise(seeds[random], positions[random], logits.shape[1])
         scores[random] = scores[random] / temperatures[random, None] + noise
-    return scores.argmax(-1).to(torch.int32)
+    best = scores.max(-1)  # NaN if there is one
+    return torch.stack([best.indices, best.values.isfinite()]).to(torch.int32)
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:

@@ -1,23 +1,33 @@
-"""A prefill and a decode engine in this process, over real gRPC and NIXL, with a way to meddle between them."""
+"""Engines behind a real router, over real gRPC and NIXL. Those in this process let a test meddle between them."""
 
 import asyncio
+import json
 import threading
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
+import torch
+
+from crossfeed.cluster.router.backend import Order
 from crossfeed.cluster.router.dispatcher import Dispatcher
+from crossfeed.core.capabilities import Capability
+from crossfeed.core.layout import Layout
 from crossfeed.core.network import LOOPBACK
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import SchedulerLimits
-from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.models.parallel import SingleRank
-from crossfeed.models.platform import CPU
+from crossfeed.models.checkpoint import Location
 from crossfeed.proto import admin_pb2, handoff_pb2
 from crossfeed.proto import control_pb2 as pb
-from crossfeed.workers.collectives import keep_on_loopback_if_local
-from crossfeed.workers.native.replica import Replica
+from crossfeed.workers.host import Seat
+from crossfeed.workers.native.host import NativeSettings
 from crossfeed.workers.server import ReplicaServer
 
 PAGE_SIZE, PAGES = 8, 32
+LIMITS = SchedulerLimits(PAGE_SIZE, PAGE_SIZE * PAGES, max_running=4, max_step_tokens=16)
+
+
+def settings_for(folder, limits=LIMITS, **changes):
+    return replace(NativeSettings(Location(str(folder), None), "cpu", "float32", limits), **changes)
 
 
 def message_kind(message):
@@ -25,38 +35,73 @@ def message_kind(message):
     kind = handoff.WhichOneof("kind")
     if kind != "offer":
         return kind
-    return (
-        "last offer"
-        if handoff.offer.HasField("first_token")
-        else "offer"
-        if handoff.offer.first_index
-        else "first offer"
-    )
+    if handoff.offer.HasField("first_token"):
+        return "last offer"
+    return "offer" if handoff.offer.first_index else "first offer"
 
 
 class Side:
-    def __init__(self, folder, rig, max_context=PAGE_SIZE * PAGES, revision="a"):
-        keep_on_loopback_if_local(LOOPBACK)
-        model = Checkpoint(folder).load("float32", CPU.device, SingleRank())
-        limits = SchedulerLimits(PAGE_SIZE, max_context, max_running=4, max_step_tokens=16)
-        self.engine, _ = Replica(model, CPU, limits, votes=None).build_engine(PAGES, {"revision": revision})
+    """A group of one rank, in this process."""
+
+    ranks, layout, failure = 1, Layout(), None
+
+    def __init__(self, name, rig, settings, pages=PAGES):
+        self.name, self.limits, self.pages = name, settings.limits, pages
+        self.host = settings.build(LOOPBACK)
+        self.host.load(Seat(0, self.layout, [], None, torch.get_num_threads(), 1))
+        self.started, self.engine = self.host.start(pages)
         self.engine._overlap = True  # as on a GPU; whole clusters cover the CPU's way
         self.deliver = self.engine.deliver
         self.engine.deliver = lambda request_id, message: rig.intercept(self, request_id, message)
-        self.server = ReplicaServer(self.engine, LOOPBACK)
-        self.thread = threading.Thread(target=self.server.serve)
-        self.thread.start()
+        self._server = ReplicaServer(self.engine, LOOPBACK)
+        self.addresses = [self._server.address]
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
 
     def stop(self):
         self.engine.stop()
-        self.thread.join()
+        self._thread.join()
+        self.engine.puller.reader.stop()
+
+    def _serve(self):
+        try:
+            self._server.serve()
+        except FloatingPointError as error:
+            self.failure = error
 
 
 class Rig:
     def __init__(self):
         self.dispatcher = Dispatcher()
+        self.groups = []  # that the router knows
+        self.started = []
         self.copies = {}  # how often to deliver each kind of message; once by default
         self.withheld = []
+
+    def own(self, group):
+        self.started.append(group)
+        return group
+
+    async def show(self, *groups, remote_prefill="auto"):
+        """Tells the router of these groups alone. Whether they can be paired is left for the engines to find."""
+        self.groups = groups
+        views = [
+            pb.GroupView(
+                status=admin_pb2.GroupStatus(
+                    name=group.name, role=group.name.split("-")[0], state="ready", ranks=[{}] * group.ranks
+                ),
+                addresses=group.addresses,
+                page_size=group.limits.page_size,
+                max_running=group.limits.max_running,
+            )
+            for group in groups
+        ]
+        model = pb.ServedModel(max_context=1024, capabilities=list(Capability))
+        routing = json.dumps({"remote_prefill": remote_prefill, "local_prefill_tokens": 0})
+        view = pb.ClusterView(models=[model], groups=views, router_settings=routing, failure_seconds=300)
+        self.dispatcher.update(view)
+        if groups:
+            await self.dispatcher.wait_for_cluster()
 
     def intercept(self, side, request_id, message):
         copies = self.copies.get(message_kind(message), 1)
@@ -65,13 +110,24 @@ class Rig:
         for _ in range(copies):
             side.deliver(request_id, message)
 
-    def open(self, prompt, max_tokens=6):
-        return self.dispatcher.open(prompt, SamplingParams(max_tokens, temperature=0, logprobs=0))
+    def open(self, prompt, max_tokens=6, answer=(), **options):
+        sampling = SamplingParams(max_tokens, **{"temperature": 0, "logprobs": 0} | options)
+        return self.dispatcher.open(Order("", prompt, sampling, answer=answer))
 
-    async def check_answer(self, oracle, prompt, stream):
+    @staticmethod
+    async def read(stream):
+        """The tokens, and their logprobs."""
         bursts = [burst async for burst in stream]
         tokens = [token for burst in bursts for token in burst.token_ids]
-        oracle.check_greedy(prompt, tokens, [entry.chosen for burst in bursts for entry in burst.logprobs])
+        return tokens, [entry.chosen for burst in bursts for entry in burst.logprobs]
+
+    async def generate(self, prompt, max_tokens=6, **options):
+        with self.open(prompt, max_tokens, **options) as stream:
+            return (await self.read(stream))[0]
+
+    async def check_answer(self, oracle, prompt, stream):
+        tokens, logprobs = await self.read(stream)
+        oracle.check_greedy(prompt, tokens, logprobs)
         assert len(tokens) == 6
 
     async def serve(self, oracle, prompt):
@@ -79,39 +135,57 @@ class Rig:
             await self.check_answer(oracle, prompt, stream)
             return stream.route
 
-    def rank(self, role):
-        return next(group.ranks[0] for group in self.dispatcher.status().groups if group.role == role)
+    async def check_cases(self, *cases):
+        """Serves them together, and returns their routes."""
+
+        async def check(case):
+            with self.open(case.prompt, len(case.answer)) as stream:
+                case.check(*await self.read(stream))
+                assert not stream.failovers
+                return stream.route
+
+        return await asyncio.gather(*map(check, cases))
+
+    def ranks(self, name):
+        return next(group.ranks for group in self.dispatcher.status().groups if group.name == name)
+
+    def rank(self, name):
+        return self.ranks(name)[0]
 
     async def until(self, condition):
-        async with asyncio.timeout(30):
+        async with asyncio.timeout(120):
             while not condition():  # noqa: ASYNC110 (the state changes on other threads)
                 await asyncio.sleep(0.005)
 
     async def until_no_page_is_held(self):
-        def all_back(rank):
-            return rank.pages_free + rank.pages_cached == PAGES and not rank.running and not rank.waiting
+        def all_back(group):
+            leaders = self.ranks(group.name)[:: group.layout.replica_ranks]
+            return all(
+                r.pages_free + r.pages_cached == group.pages and not r.running + r.waiting for r in leaders
+            )
 
-        await self.until(lambda: all_back(self.rank("prefill")) and all_back(self.rank("decode")))
+        await self.until(lambda: all(map(all_back, self.groups)))
 
 
 @asynccontextmanager
-async def running_rig(folder, **decode_options):
+async def empty_rig():
+    """At its end no page may be held."""
     rig = Rig()
-    rig.prefill, rig.decode = Side(folder, rig), Side(folder, rig, **decode_options)
-    groups = [
-        pb.GroupView(
-            status=admin_pb2.GroupStatus(name=role, role=role, state="ready", ranks=[{}]),
-            addresses=[side.server.address],
-        )
-        for role, side in (("prefill", rig.prefill), ("decode", rig.decode))
-    ]
-    rig.view = pb.ClusterView(models=[pb.ServedModel(max_context=256)], groups=groups)
-    rig.dispatcher.fleet.update(rig.view)
     try:
-        await rig.dispatcher.wait_for_cluster()
-        yield rig
+        await rig.show()
+        async with asyncio.timeout(600):
+            yield rig
         await rig.until_no_page_is_held()
     finally:
-        rig.dispatcher.fleet.update(pb.ClusterView())
-        rig.prefill.stop()
-        rig.decode.stop()
+        await rig.dispatcher.close()
+        for group in rig.started:
+            group.stop()
+
+
+@asynccontextmanager
+async def running_rig(folder, **decode_changes):
+    async with empty_rig() as rig:
+        rig.prefill = rig.own(Side("prefill", rig, settings_for(folder)))
+        rig.decode = rig.own(Side("decode", rig, settings_for(folder, **decode_changes)))
+        await rig.show(rig.prefill, rig.decode)
+        yield rig

@@ -2,14 +2,16 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 
 import pytest
 
 from crossfeed.core.errors import RequestError
-from crossfeed.proto.control_pb2 import ClusterView
+from crossfeed.models.checkpoint import Location
+from crossfeed.workers.native import host
 from crossfeed.workers.transfer.agent import Agent
 from tests.support.tiny import random_prompt
-from tests.workers.rig import running_rig
+from tests.workers.rig import LIMITS, Side, empty_rig, running_rig, settings_for
 
 MESSAGES = ["first offer", "offer", "last offer", "release", "held"]
 PROMPT = random_prompt(45)  # three chunks
@@ -39,19 +41,19 @@ def stalled_read(monkeypatch):
     started, proceed, stalled = threading.Event(), threading.Event(), []
     start_read, has_ended = Agent.start_read, Agent.has_ended
 
-    def stall(agent, source, ranges, landing):
+    def stall(agent, source, ranges, target):
         if started.is_set():
-            return start_read(agent, source, ranges, landing)
+            return start_read(agent, source, ranges, target)
         started.set()
-        stalled.extend([source, ranges])
+        stalled.extend([source, ranges, target])
         return stalled
 
     def poll(agent, handle):
         if handle is not stalled:
             return has_ended(agent, handle)
-        if proceed.is_set() and len(stalled) == 2:
-            stalled.append(start_read(agent, *stalled, None))
-        return proceed.is_set() and len(stalled) == 3 and has_ended(agent, stalled[2])
+        if proceed.is_set() and len(stalled) == 3:
+            stalled.append(start_read(agent, *stalled))
+        return proceed.is_set() and len(stalled) == 4 and has_ended(agent, stalled[3])
 
     monkeypatch.setattr(Agent, "start_read", stall)
     monkeypatch.setattr(Agent, "has_ended", poll)
@@ -129,7 +131,7 @@ def test_pages_that_prefill_reused_during_the_read_are_never_computed_from(run, 
     async def scenario(rig):
         with rig.open(PROMPT) as stream:
             await rig.until(lambda: started.is_set() and rig.rank("prefill").generated_tokens)
-            rig.prefill.engine.cancel(stream._attempt_id)
+            rig.prefill.engine.cancel(stream._flight.attempt.id)
             await rig.until(lambda: not rig.rank("prefill").pages_held)
             rig.prefill.engine._runner.pool.memory.fill_(0x3F)
             proceed.set()
@@ -162,26 +164,72 @@ def test_prefill_frees_a_hundred_requests_that_decode_refuses(run):
         await asyncio.gather(*(refused(rig, seed) for seed in range(100)))
         assert rig.rank("prefill").prefill_tokens > 100 * 8
 
-    run(scenario, max_context=32)
+    run(scenario, limits=replace(LIMITS, max_context=32))
 
 
-def test_decode_refuses_state_from_other_weights(run):
+@pytest.mark.parametrize(
+    ("changes", "difference"),
+    [
+        ({"dtype": "bfloat16"}, "dtype: float32 and bfloat16"),
+        ({"limits": replace(LIMITS, page_size=16)}, "page_size: 8 and 16"),
+        ({"commit": "b"}, "revision: None and b"),
+    ],
+)
+def test_decode_refuses_state_of_another_format(run, tiny, monkeypatch, changes, difference):
+    if "commit" in changes:
+        changes = {"location": Location(str(tiny("granite")), changes["commit"])}
+        monkeypatch.setattr(host, "fetch_weights", lambda location: tiny("granite"))
+
     async def scenario(rig):
-        with rig.open(PROMPT) as stream, pytest.raises(RequestError, match="differ in revision: a and b"):
-            _ = [burst async for burst in stream]
+        with pytest.raises(RequestError, match=f"differ in {difference}"):
+            await rig.generate(PROMPT)
+        assert rig.rank("decode").kv_transfer_bytes == 0
 
-    run(scenario, revision="b")
+    run(scenario, **changes)
+
+
+def test_a_stalled_read_is_given_up_and_its_pages_are_quarantined(run, reference, stalled_read):
+    _, proceed = stalled_read
+
+    async def scenario(rig):
+        route = await rig.serve(reference, PROMPT)
+        assert route.prefill_replica == "decode/0"
+        await rig.until(lambda: (rig.rank("decode").pages_held, rig.rank("decode").running) == (6, 0))
+        proceed.set()
+
+    run(scenario, transfer_timeout=0.2)
+
+
+def test_a_confirmation_that_never_comes_is_given_up(run, reference):
+    async def scenario(rig):
+        rig.copies = {"held": 0}
+        assert (await rig.serve(reference, PROMPT)).prefill_replica == "decode/0"
+
+    run(scenario, transfer_timeout=0.2)
+
+
+@pytest.mark.parametrize("length", [15, 16, 17])
+def test_a_prompt_at_a_page_edge_crosses_between_pools_of_different_sizes(tiny, reference, length):
+    async def main():
+        async with empty_rig() as rig:
+            sides = [
+                Side(name, rig, settings_for(tiny("granite")), pages)
+                for name, pages in [("prefill", 4), ("decode", 7)]
+            ]
+            await rig.show(*map(rig.own, sides), remote_prefill="always")
+            for seed in range(3):
+                assert (await rig.serve(reference, random_prompt(length, seed))).kv_transfer_bytes
+
+    asyncio.run(main())
 
 
 def test_what_a_router_holds_is_freed_when_its_stream_ends(run):
     async def scenario(rig):
         rig.copies = {"release": 0}
-        with rig.open(PROMPT) as stream:
+        with rig.open(PROMPT):
             await rig.until(lambda: rig.withheld)
             assert rig.rank("prefill").pages_held == rig.rank("decode").pages_held == 6
-            for link in (stream._prefill, stream._decode):
-                link.connected = False  # so that it sends no cancel
-            rig.dispatcher.fleet.update(ClusterView())
-        rig.dispatcher.fleet.update(rig.view)
+            await rig.show()  # a group that leaves the view is sent no cancel
+        await rig.show(rig.prefill, rig.decode)
 
     run(scenario)

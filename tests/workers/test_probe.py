@@ -6,9 +6,7 @@ import pytest
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.network import LOOPBACK
-from crossfeed.core.state import PagedState, StateLayout
 from crossfeed.models.platform import CPU
-from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import keep_on_loopback_if_local
 from crossfeed.workers.transfer.agent import PROBE_BYTES, Agent
 from crossfeed.workers.transfer.probe import offer_probe, read_probe
@@ -18,8 +16,7 @@ from crossfeed.workers.transfer.reader import Reader
 @pytest.fixture
 def readers():
     keep_on_loopback_if_local(LOOPBACK)
-    layout = StateLayout((PagedState("keys", 1, 1, 4, "float32"),), 8)
-    readers = [Reader(Agent(StatePool(layout, 1, CPU.device), CPU, {})) for _ in range(2)]
+    readers = [Reader(Agent(CPU)) for _ in range(2)]
     yield readers
     for reader in readers:
         reader.stop()
@@ -33,7 +30,7 @@ def test_any_pair_can_be_probed_at_once(readers):
 
 
 def test_one_wrong_byte_is_found(readers):
-    readers[0].agent._known[-1] ^= 1
+    readers[0].agent.probe_bytes[-1] ^= 1
     with pytest.raises(SetupError, match="changed 1 of its"):
         read_probe(readers[1], offer_probe(readers[0]), 60)
 

@@ -27,7 +27,7 @@ def sample(request):
         device = request.param.device
         sampler = Sampler(len(rows), len(logits), Copier(request.param))
         last_tokens = torch.zeros(len(rows), dtype=torch.int32, device=device)
-        tokens, logprobs = sampler.sample(logits.repeat(len(rows), 1).to(device), rows, last_tokens).wait()
+        tokens, logprobs, _ = sampler.sample(logits.repeat(len(rows), 1).to(device), rows, last_tokens).wait()
         assert tokens == last_tokens.tolist()
         return tokens, logprobs
 

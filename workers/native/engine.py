@@ -1,65 +1,105 @@
 """The step loop."""
 
 import queue
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+
+from llguidance import LLTokenizer
 
 from crossfeed.core.errors import RequestError
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.request import Failed, Load, News, Part, Request
 from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Plan
-from crossfeed.core.step_shape import Vote
+from crossfeed.core.step_shape import StepShape, Vote
+from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.engine import Report
+from crossfeed.workers.native.crew import Followers
+from crossfeed.workers.native.grammars import Grammars
 from crossfeed.workers.native.handoff import Exports, Imports
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.meter import StepMeter
 from crossfeed.workers.native.runner import Runner
 from crossfeed.workers.native.sampler import Sampled
-from crossfeed.workers.transfer.reader import Reader
+from crossfeed.workers.native.stage import Predictions
+from crossfeed.workers.native.step import Step
+from crossfeed.workers.transfer.puller import Puller
+from crossfeed.workers.transfer.reads import Read, after_all
+
+_READ_BYTES = 128 * 2**20  # on each rank; the end of each read shows that a long transfer is not stalled
+
+
+@dataclass(slots=True)
+class _Launched:
+    plan: Plan
+    step: Step
+    predictions: Predictions | None
+    sampled: Sampled | None = None
 
 
 class NativeEngine:
     """One thread owns the scheduler and the device. Other threads leave it functions to run between steps."""
 
-    def __init__(self, runner: Runner, lockstep: Lockstep, reader: Reader, overlap: bool) -> None:
-        """With `overlap`, a step is launched before the one ahead of it has ended."""
+    def __init__(
+        self,
+        runner: Runner,
+        experts: ExpertGroup,
+        lockstep: Lockstep,
+        followers: Followers,
+        puller: Puller,
+        *,
+        transfer_format: Mapping[str, str],
+        transfer_timeout: float,
+        tokenizer: LLTokenizer | str,
+        overlap: bool,
+    ) -> None:
+        """With `overlap`, a step is launched before the one ahead of it has ended. A pipeline always does that."""
         self._runner = runner
+        self._experts = experts
         self._lockstep = lockstep
-        self.reader = reader
-        self._overlap = overlap
+        self._followers = followers
+        self.puller = puller
+        self._overlap = overlap and runner.limits.stages == 1
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._scheduler = Scheduler(runner.limits, runner.pool.pages)
-        self._exports = Exports(self._scheduler, reader.own_source)
+        self._grammars = Grammars(tokenizer, self._scheduler.enqueue, self._fail, self._inbox.put)
+        origin = pb.Origin(ranks=[puller.source, *followers.sources], format=transfer_format)
+        self._exports = Exports(self._scheduler, origin)
+        pages_per_read = max(_READ_BYTES // runner.pool.layout.page_bytes, 1)
         self._imports = Imports(
-            self._scheduler, reader.own_source, runner.pool.layout, reader.submit, self._inbox.put
+            self._scheduler, transfer_format, self._read, transfer_timeout, pages_per_read
         )
+        self._in_flight: deque[_Launched] = deque()
+        self._meter = StepMeter()
         self._report: Report = lambda news: None
         self._reported_load = Load()
-        self._meter = StepMeter()
         self._stopping = False
 
     def run(self, report: Report) -> None:
         self._report = report
-        in_flight: tuple[Plan, float, Sampled] | None = None
+        self._followers.listen(self._inbox.put)
         while not self._stopping:
             self._empty_inbox()
+            self._imports.expire(now := time.monotonic())
             plan = self._scheduler.plan()
-            self._imports.advance()
+            self._imports.advance(now)
             self._flush()
             self._meter.wait_for_peers()
-            shape = self._lockstep.agree(Vote(plan.tokens, len(plan.chunks)))
-            if shape is None and in_flight is None:
-                self._meter.rest()
-                self._inbox.get()()
-                continue
-            began = self._meter.begin()
-            launched = (plan, began, self._runner.launch(plan, shape)) if shape else None
-            ending, in_flight = (in_flight, launched) if self._overlap else (launched, None)
-            if ending:
-                self._commit(*ending)
-        self.reader.stop()
+            shape = self._lockstep.agree(Vote(plan.tokens, len(plan.chunks)), bool(self._in_flight))
+            self._meter.begin()
+            if shape:
+                self._step(plan, shape)
+            elif self._in_flight:
+                self._commit_oldest()
+            else:
+                self._sleep()
+        self._grammars.stop()
+        self.puller.reader.stop()
 
     def stop(self) -> None:
         self._stopping = True
@@ -85,9 +125,54 @@ class NativeEngine:
             case "held":
                 self._inbox.put(partial(self._imports.on_confirmation, request_id, handoff.held))
 
+    def connect(self, peer_addresses: Sequence[str]) -> None:
+        self._lockstep.connect(peer_addresses)
+
     def pulse(self) -> Pulse:
         load, waiting_tokens = self._reported_load, self._scheduler.waiting_tokens()
         return self._meter.pulse()._replace(load=load, waiting_tokens=waiting_tokens)
+
+    def _step(self, plan: Plan, shape: StepShape) -> None:
+        step = self._runner.describe(plan, shape)
+        self._followers.send_step(step)
+        self._in_flight.append(launched := _Launched(plan, step, self._runner.forward(step)))
+        # A grammar's mask needs the token of the step before, which ends while this one's forward pass runs.
+        if self._overlap and not self._grammars.constrains(plan):
+            self._sample(launched)
+        if len(self._in_flight) >= self._runner.limits.stages + self._overlap:
+            self._commit_oldest()
+        if self._overlap:
+            self._sample(launched)
+        self._experts.after_step()
+
+    def _sample(self, launched: _Launched) -> Sampled:
+        if launched.sampled is None:
+            plan, predictions, launched.predictions = launched.plan, launched.predictions, None
+            launched.sampled = self._runner.sample(
+                plan, launched.step, predictions, self._grammars.masks(plan)
+            )
+        return launched.sampled
+
+    def _commit_oldest(self) -> None:
+        launched = self._in_flight.popleft()
+        plan, decodes = launched.plan, len(launched.plan.decodes)
+        self._scheduler.commit(plan, *self._sample(launched).wait())
+        for work in plan.work:
+            if work.sequence.request.part is Part.PREFILL:
+                self._exports.offer_computed_pages(work.sequence)
+        self._meter.record(
+            prefill_tokens=plan.tokens - decodes,
+            decodes=decodes,
+            context_tokens=int(launched.step.packed[1, :decodes].sum()) + decodes,
+            prefill_pairs=sum(work.length * (work.position + work.length // 2) for work in plan.chunks),
+            busiest=launched.step.packed.shape[1] == max(launched.step.shape.group_tokens),
+        )
+
+    def _sleep(self) -> None:
+        self._meter.rest()
+        deadline = self._imports.deadline()
+        with suppress(queue.Empty):
+            self._inbox.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))()
 
     def _empty_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):
@@ -96,10 +181,13 @@ class NativeEngine:
     def _add(self, request: Request) -> None:
         try:
             request.check_vocabulary(self._runner.model.vocab_size)
-            sequence = self._scheduler.add(request)
+            self._grammars.check(request)
+            sequence = self._scheduler.add(request, prepared=not request.sampling.grammar)
         except RequestError as error:
             self._scheduler.events.append(Failed(request.id, error.code, str(error)))
             return
+        if request.sampling.grammar:
+            self._grammars.prepare(sequence)
         if request.part is Part.PREFILL:
             self._exports.add(sequence)
         elif request.part is Part.DECODE:
@@ -110,12 +198,16 @@ class NativeEngine:
         self._imports.forget(request_id)
         self._scheduler.close(request_id)
 
-    def _commit(self, plan: Plan, began: float, sampled: Sampled) -> None:
-        self._scheduler.commit(plan, *sampled.wait())
-        self._meter.record(plan, began)
-        for work in plan.work:
-            if work.sequence.request.part is Part.PREFILL:
-                self._exports.offer_computed_pages(work.sequence)
+    def _fail(self, request_id: int, error: RequestError) -> None:
+        self._close(request_id)
+        self._scheduler.fail(request_id, error)
+
+    def _read(self, read: Read) -> None:
+        """Every rank of the replica pulls its own share."""
+        on_rank_end = after_all(1 + len(self._followers.sources), read.on_end)
+        read = read._replace(on_end=lambda result: self._inbox.put(partial(on_rank_end, result)))
+        self._followers.pull(read)
+        self.puller.pull(read)
 
     def _flush(self) -> None:
         events, load, cache_changes = self._scheduler.take_news()

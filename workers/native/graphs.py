@@ -1,6 +1,6 @@
 """Decode steps as CUDA graphs, one for each batch size."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: Tensor
+    inputs: Sequence[Tensor]
     outputs: Tensor
 
 
@@ -17,25 +17,26 @@ class DecodeGraphs:
     def __init__(self) -> None:
         self._by_bucket: dict[int, _Captured] = {}
 
-    def capture(self, forward: Callable[[Tensor], Tensor], examples: Iterable[Tensor]) -> None:
-        """Each example is [3, bucket]. Every rank of a group must capture the same buckets together."""
+    def capture(self, forward: Callable[..., Tensor], examples: Iterable[Sequence[Tensor]]) -> None:
+        """Each example's first input is [3, bucket]. Every rank of a group captures the same buckets together."""
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Largest first, so that the others fit into its memory.
-        for inputs in sorted(examples, key=lambda example: -example.shape[1]):
+        for inputs in sorted(examples, key=lambda example: -example[0].shape[1]):
             graph = torch.cuda.CUDAGraph()
             torch.cuda.synchronize()
             # Not `torch.cuda.graph`, which would give up the working memory that the warm-up reserved.
             with torch.cuda.stream(stream):
-                forward(inputs)  # compiles and loads whatever this size needs, which a capture could not
+                forward(*inputs)  # compiles and loads whatever this size needs, which a capture could not
                 stream.synchronize()
                 graph.capture_begin(memory, capture_error_mode="thread_local")
-                outputs = forward(inputs)
+                outputs = forward(*inputs)
                 graph.capture_end()
-            self._by_bucket[inputs.shape[1]] = _Captured(graph, inputs, outputs)
+            self._by_bucket[inputs[0].shape[1]] = _Captured(graph, inputs, outputs)
 
-    def replay(self, inputs: Tensor) -> Tensor:
+    def replay(self, *inputs: Tensor) -> Tensor:
         """The result is valid until the next replay."""
-        captured = self._by_bucket[inputs.shape[1]]
-        captured.inputs.copy_(inputs)
+        captured = self._by_bucket[inputs[0].shape[1]]
+        for kept, new in zip(captured.inputs, inputs, strict=True):
+            kept.copy_(new)
         captured.graph.replay()
         return captured.outputs

@@ -7,20 +7,20 @@
 
 The last exchange proves that prefill did not reuse the pages, after a cancel, while they were being read.
 The router relays the messages. Any of them may be repeated, and a cancel ends either side at any point.
+Nothing here has a thread, a clock or a tensor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.request import Failed, Handoff, Transferred
+from crossfeed.core.request import Handoff, Transferred
 from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Phase, Sequence
-from crossfeed.core.state import StateLayout
-from crossfeed.core.transfer_plan import ByteRange, check_same_format, plan_read
+from crossfeed.core.transfer_plan import check_same_format
 from crossfeed.proto import handoff_pb2 as pb
-from crossfeed.workers.transfer.reader import Read, ReadResult
+from crossfeed.workers.transfer.reads import Read, ReadResult
 
 
 @dataclass
@@ -32,9 +32,9 @@ class _Export:
 class Exports:
     """Prefill's side."""
 
-    def __init__(self, scheduler: Scheduler, source: pb.Source) -> None:
+    def __init__(self, scheduler: Scheduler, origin: pb.Origin) -> None:
         self._scheduler = scheduler
-        self._source = source
+        self._origin = origin
         self._exports: dict[int, _Export] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -60,7 +60,7 @@ class Exports:
         if ready == export.offered and not complete:
             return
         offer = pb.Offer(
-            source=None if export.offered else self._source,
+            origin=None if export.offered else self._origin,
             pages=sequence.pages[export.offered : ready],
             first_index=export.offered,
             first_token=sequence.tokens[-1] if complete else None,
@@ -73,33 +73,39 @@ class Exports:
 @dataclass
 class _Import:
     sequence: Sequence
-    source: pb.Source = field(default_factory=pb.Source)
+    origin: pb.Origin = field(default_factory=pb.Origin)
     source_pages: list[int] = field(default_factory=list)
     first_token: int | None = None
     source_ring: int | None = None  # from the last offer, until a read covers it
     next_page: int = 0  # the first that no read has covered
     released: bool = False
+    deadline: float | None = None  # while it waits for reads, or for the confirmation
     byte_count: int = 0
     seconds: float = 0.0
 
+    @property
+    def peer(self) -> str:
+        return self.origin.ranks[0].agent
+
 
 class Imports:
-    """Decode's side. `defer` runs a function on the engine's thread."""
+    """Decode's side. `read` starts a read, whose `on_end` must be called later, on the same thread."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        own: pb.Source,
-        layout: StateLayout,
+        transfer_format: Mapping[str, str],
         read: Callable[[Read], None],
-        defer: Callable[[Callable[[], None]], None],
+        timeout: float = 10.0,
+        pages_per_read: int = 1024,
     ) -> None:
         self._scheduler = scheduler
-        self._own = own
-        self._layout = layout
+        self._format = transfer_format
         self._read = read
-        self._defer = defer
+        self._timeout = timeout
+        self._pages_per_read = pages_per_read
         self._imports: dict[int, _Import] = {}
+        self._progressed: set[str] = set()  # the peers from which a read has ended since `expire`
         self.total_bytes = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -110,72 +116,88 @@ class Imports:
 
     def on_offer(self, request_id: int, offer: pb.Offer) -> None:
         pull = self._imports.get(request_id)
-        if pull is None or offer.first_index < len(pull.source_pages):
+        if pull is None or offer.first_index < len(pull.source_pages) or pull.first_token is not None:
             return
         if offer.first_index > len(pull.source_pages):
-            return self._fail(request_id, ErrorCode.UNAVAILABLE, "an offer of pages from prefill was lost")
-        if offer.HasField("source"):
+            return self._fail(request_id, "an offer of pages from prefill was lost")
+        if offer.HasField("origin"):
             try:
-                check_same_format(offer.source.format, self._own.format)
+                check_same_format(offer.origin.format, self._format)
             except RequestError as error:
-                return self._fail(request_id, error.code, str(error))
-            pull.source = offer.source
+                return self._fail(request_id, str(error), error.code)
+            pull.origin = offer.origin
         pull.source_pages += offer.pages
         if offer.HasField("first_token"):
-            pull.first_token, pull.source_ring = offer.first_token, offer.ring
+            pull.first_token = offer.first_token
+            pull.source_ring = offer.ring if self._scheduler.limits.rings else None
 
     def on_confirmation(self, request_id: int, held: bool) -> None:
         pull = self._imports.get(request_id)
         if pull is None or not pull.released or pull.first_token is None:
             return
         if not held:
-            return self._fail(
-                request_id, ErrorCode.UNAVAILABLE, "prefill freed the pages before they were read"
-            )
+            return self._fail(request_id, "prefill freed the pages before they were read")
         self.forget(request_id)
         self._scheduler.resume(pull.sequence, pull.first_token)
         self._scheduler.events.append(Transferred(request_id, pull.byte_count, pull.seconds))
 
-    def advance(self) -> None:
-        """Each admitted sequence has one read at a time, which covers all that has been offered since the last."""
+    def deadline(self) -> float | None:
+        """When `expire` is next due."""
+        return min(
+            (pull.deadline for pull in self._imports.values() if pull.deadline is not None), default=None
+        )
+
+    def expire(self, now: float) -> None:
+        """Gives up what has stalled. Its pages stay held until its reads end. A queue on a busy link is no stall."""
+        for request_id, pull in list(self._imports.items()):
+            if pull.deadline is None:
+                continue
+            if pull.peer in self._progressed and not pull.released:
+                pull.deadline = now + self._timeout
+            elif now >= pull.deadline:
+                self._fail(request_id, f"the KV transfer made no progress for {self._timeout:g} s")
+        self._progressed.clear()
+
+    def advance(self, now: float) -> None:
+        """Once a sequence's reads have ended, starts those for all that has been offered since."""
         for request_id, pull in self._imports.items():
             sequence = pull.sequence
             if sequence.phase is not Phase.PULLING or sequence.pins or pull.released:
                 continue
-            if ranges := self._take_unread(pull):
-                sequence.pins += 1
-                self._read(Read(pull.source, ranges, partial(self._defer_read_end, pull)))
-            elif pull.first_token is not None:
+            reads = self._take_unread(pull)
+            sequence.pins += len(reads)
+            for read in reads:
+                self._read(read)
+            if not reads and pull.first_token is not None:
                 pull.released = True
-                self._scheduler.events.append(
-                    Handoff(request_id, pb.Handoff(release=True).SerializeToString())
-                )
+                release = pb.Handoff(release=True).SerializeToString()
+                self._scheduler.events.append(Handoff(request_id, release))
+            pull.deadline = now + self._timeout if reads or pull.released else None
 
-    def _take_unread(self, pull: _Import) -> list[ByteRange]:
-        sequence, layout = pull.sequence, self._layout
-        pages = slice(max(pull.next_page, sequence.start // layout.page_size), len(pull.source_pages))
-        ranges = plan_read(pull.source_pages[pages], sequence.pages[pages], layout.page_bytes)
-        if pull.source_ring is not None and layout.ring_bytes:
-            source = pull.source.rings_offset + pull.source_ring * layout.ring_bytes
-            target = self._own.rings_offset + sequence.slot * layout.ring_bytes
-            ranges.append(ByteRange(source, target, layout.ring_bytes))
-        pull.next_page, pull.source_ring = pages.stop, None
-        return ranges
+    def _take_unread(self, pull: _Import) -> list[Read]:
+        sequence, end = pull.sequence, len(pull.source_pages)
+        start = max(pull.next_page, sequence.start // self._scheduler.limits.page_size)
+        on_end = partial(self._on_read_end, pull, pull.seconds)
+        runs = [
+            slice(at, min(at + self._pages_per_read, end)) for at in range(start, end, self._pages_per_read)
+        ]
+        reads = [Read(pull.origin, pull.source_pages[run], sequence.pages[run], None, on_end) for run in runs]
+        if pull.source_ring is not None:
+            last = reads.pop() if reads else Read(pull.origin, [], [], None, on_end)
+            reads.append(last._replace(rings=(pull.source_ring, sequence.slot)))
+        pull.next_page, pull.source_ring = end, None
+        return reads
 
-    def _defer_read_end(self, pull: _Import, result: ReadResult) -> None:
-        self._defer(partial(self._on_read_end, pull, result))
-
-    def _on_read_end(self, pull: _Import, result: ReadResult) -> None:
+    def _on_read_end(self, pull: _Import, seconds_before: float, result: ReadResult) -> None:
         self.total_bytes += result.byte_count
         pull.byte_count += result.byte_count
-        pull.seconds += result.seconds
-        if result.error and pull.sequence.phase is Phase.PULLING:
-            self._fail(
-                pull.sequence.request.id, ErrorCode.UNAVAILABLE, f"the KV transfer failed: {result.error}"
-            )
+        pull.seconds = max(pull.seconds, seconds_before + result.seconds)
+        if not result.error:
+            self._progressed.add(pull.peer)
+        elif pull.sequence.phase is Phase.PULLING:
+            self._fail(pull.sequence.request.id, f"the KV transfer failed: {result.error}")
         self._scheduler.unpin(pull.sequence)
 
-    def _fail(self, request_id: int, code: ErrorCode, message: str) -> None:
+    def _fail(self, request_id: int, message: str, code: ErrorCode = ErrorCode.UNAVAILABLE) -> None:
         self.forget(request_id)
-        self._scheduler.close(request_id)
-        self._scheduler.events.append(Failed(request_id, code, message))
+        self._scheduler.fail(request_id, RequestError(message, code))

@@ -1,21 +1,37 @@
 """Brings the native engine up on one device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection
 
 import torch
+from llguidance import LLTokenizer
 
-from crossfeed.core.pulse import ExpertReport, Pulse
+from crossfeed.core.errors import RequestError
+from crossfeed.core.expert_load import ExpertTally
+from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.grammar import load_tokenizer
+from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.state import StateLayout
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
-from crossfeed.models.parallel import AllToAll, SingleRank, TorchAllToAll
+from crossfeed.models.parallel.expert_group import ExpertGroup
+from crossfeed.models.parallel.part import Part
 from crossfeed.models.platform import PLATFORMS
-from crossfeed.workers.collectives import join_group, keep_on_loopback_if_local, open_store
+from crossfeed.workers.collectives import (
+    ProcessGroups,
+    join_group,
+    keep_on_loopback_if_local,
+    listen,
+    open_store,
+)
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
+from crossfeed.workers.native.crew import accept_followers, join_leader
 from crossfeed.workers.native.engine import NativeEngine
+from crossfeed.workers.native.follower import Follower
 from crossfeed.workers.native.replica import Replica
 from crossfeed.workers.transfer.probe import offer_probe, read_probe
 
@@ -28,7 +44,8 @@ class NativeSettings:
     platform: str
     dtype: str
     limits: SchedulerLimits
-    shares_experts: bool  # otherwise each replica holds the whole model, and steps alone
+    experts: ExpertSettings = field(default_factory=ExpertSettings)
+    transfer_timeout: float = 10.0  # seconds without progress
 
     @property
     def environment(self) -> Mapping[str, str]:
@@ -44,7 +61,8 @@ class NativeHost:
         self._host = host
         self._platform = PLATFORMS[settings.platform]
         self._declared = Declarations()
-        self._engine: NativeEngine | None = None
+        self._experts = ExpertGroup()
+        self._loop: NativeEngine | Follower | None = None
         keep_on_loopback_if_local(host)
 
     def device_identity(self) -> str:
@@ -60,48 +78,115 @@ class NativeHost:
 
     def load(self, seat: Seat) -> None:
         torch.set_num_threads(seat.threads)
-        all_to_all: AllToAll = SingleRank()
-        votes = None
-        if self._settings.shares_experts:
-            experts, votes = join_group(seat, self._platform)
-            all_to_all = TorchAllToAll(experts)
-        checkpoint = Checkpoint(fetch_weights(self._settings.location))
-        model = checkpoint.load(self._settings.dtype, self._platform.device, all_to_all, self._declared)
+        settings, layout, place = self._settings, seat.layout, seat.layout.place(seat.rank)
+        self._seat, self._checkpoint = seat, Checkpoint(fetch_weights(settings.location))
+        if seat.rank == 0:
+            self._checkpoint.verify()  # the controller may have no weights on its own disk
+        groups = join_group(seat, self._platform, self._checkpoint.has_experts)
+        crew = self._gather_crew(groups)
+        self._experts = ExpertGroup.join(
+            settings.experts,
+            groups.experts,
+            self._platform,
+            config=self._checkpoint.config,
+            dtype=settings.dtype,
+            most_tokens=-(-settings.limits.max_step_tokens // layout.tensor),
+            most_decodes=-(-settings.limits.max_running // layout.tensor),
+        )
+        model = self._checkpoint.load(
+            settings.dtype,
+            self._platform.device,
+            self._experts.all_to_all,
+            self._declared,
+            Part.at(layout, place, groups.shards),
+            settings.experts,
+        )
+        model = self._experts.attach(model)
+        self._tokenizer = self._load_tokenizer() if place.leads else ""
         self._platform.return_freed_host_memory()
-        self._replica = Replica(model, self._platform, self._settings.limits, votes)
+        limits = replace(settings.limits, stages=layout.pipeline)
+        self._replica = Replica(model, self._platform, limits, groups, self._experts, crew, seat.rank)
         self._replica.warm_up()
 
     def start(self, pages: int | None) -> tuple[Started, Engine | None]:
         assert pages is not None
-        limits = self._settings.limits
+        limits = self._replica.limits
         limits = replace(limits, max_context=min(limits.max_context, pages * limits.page_size))
-        model, commit = self._settings.location
-        weights = {"engine": "native", "model": model, "revision": str(commit), "dtype": self._settings.dtype}
-        engine, self._lockstep = self._replica._replace(limits=limits).build_engine(pages, weights)
-        self._engine, self._reader = engine, engine.reader
-        transfer_format = dict(engine.reader.own_source.format)
-        return Started(limits.max_context, limits.page_size, limits.max_running, transfer_format), engine
+        replica = replace(self._replica, limits=limits)
+        whole = StateLayout(self._checkpoint.whole_states(self._settings.dtype), limits.page_size)
+        transfer_format = self._transfer_format(whole)
+        started = Started(
+            limits.max_context,
+            limits.page_size,
+            limits.max_running,
+            transfer_format,
+            self._experts.description,
+            limits.max_step_tokens,
+            whole.page_bytes / limits.page_size,
+        )
+        if not replica.leads:
+            self._loop = replica.build_follower(pages)
+            return started, None
+        self._loop = replica.build_engine(
+            pages, transfer_format, self._settings.transfer_timeout, self._tokenizer
+        )
+        return started, self._loop
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
-        self._lockstep.connect(peer_addresses)
+        assert isinstance(self._loop, NativeEngine)
+        self._loop.connect(peer_addresses)
 
     def follow(self) -> None:
-        raise NotImplementedError
+        assert isinstance(self._loop, Follower)
+        self._loop.run()
 
     def loaded_bytes(self) -> int:
         return self._declared.weight_bytes
 
     def offer_probe(self) -> bytes:
-        return offer_probe(self._reader)
+        assert self._loop is not None
+        return offer_probe(self._loop.puller.reader)
 
     def read_probe(self, offer: bytes, seconds: float) -> Probe:
-        return read_probe(self._reader, offer, seconds)
+        assert self._loop is not None
+        return read_probe(self._loop.puller.reader, offer, seconds)
 
     def take_role(self, role: Role) -> None:
         """A replica does whichever part of a request it is sent."""
 
     def pulse(self) -> Pulse:
-        return self._engine.pulse() if self._engine else Pulse()
+        return self._loop.pulse() if self._loop else Pulse()
 
-    def expert_report(self) -> ExpertReport | None:
-        return None
+    def expert_tally(self) -> ExpertTally | None:
+        return self._experts.tally()
+
+    def _gather_crew(self, groups: ProcessGroups) -> list[Connection]:
+        size, rank = self._seat.layout.replica_ranks, self._seat.rank
+        if size == 1:
+            return []
+        if rank % size == 0:
+            listener = listen(self._host)
+            groups.gather(listener.getsockname()[1])
+            return accept_followers(listener, size - 1)
+        leader = rank - rank % size
+        return [join_leader(self._seat.surveys[leader].host, groups.gather(0)[leader], rank % size - 1)]
+
+    def _load_tokenizer(self) -> LLTokenizer | str:
+        """A model whose tokenizer llguidance cannot read still serves everything but grammars."""
+        checkpoint = self._checkpoint
+        try:
+            return load_tokenizer(checkpoint.folder, checkpoint.config.vocab_size, checkpoint.eos_token_ids)
+        except RequestError as error:
+            return str(error)
+
+    def _transfer_format(self, whole: StateLayout) -> dict[str, str]:
+        """Nothing in it depends on the group's layout, which the transfer adapts to."""
+        settings = self._settings
+        return {
+            "engine": "native",
+            "model": settings.location.model,
+            "revision": str(settings.location.commit),
+            "dtype": settings.dtype,
+            "page_size": str(settings.limits.page_size),
+            "state": str(whole.states),
+        }

@@ -38,8 +38,8 @@ class Lockstep:
     def call_to(self, round_number: int) -> None:
         self._called_to = max(self._called_to, round_number)
 
-    def agree(self, vote: Vote) -> StepShape | None:
-        """The group's next step, or None while it sleeps."""
+    def agree(self, vote: Vote, unfinished: bool = False) -> StepShape | None:
+        """The group's next step, if it has one. It stays awake while a step is `unfinished`, which all say alike."""
         if self._group is None:
             return shape_step([vote], self._buckets)
         if self._asleep and self._called_to <= self._rounds_done:
@@ -52,7 +52,7 @@ class Lockstep:
             ]
         shape = shape_step(self._exchange(self._group, vote), self._buckets)
         self._rounds_done += 1
-        self._asleep = shape is None
+        self._asleep = shape is None and not unfinished
         return shape
 
     @staticmethod

@@ -2,9 +2,9 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 
 from crossfeed.core.pulse import Pulse, StepCost
-from crossfeed.core.sequence import Plan
 
 _MOST_COSTS = 512  # between two pulses; older ones are dropped
 
@@ -15,34 +15,44 @@ class StepMeter:
     def __init__(self) -> None:
         self._busy: tuple[float, bool] | None = None  # since when, and whether it waits for peers
         self._costs: deque[StepCost] = deque(maxlen=_MOST_COSTS)
-        self._last_end = 0.0
+        self._period_start = 0.0
 
     def wait_for_peers(self) -> None:
-        self._busy = (time.monotonic(), True)
+        self._mark(waits=True)
 
-    def begin(self) -> float:
-        now = time.monotonic()
-        self._busy = (now, False)
-        return now
+    def begin(self) -> None:
+        self._mark(waits=False)
 
     def rest(self) -> None:
         self._busy = None
 
-    def record(self, plan: Plan, began: float) -> None:
-        """A step that was queued behind another is charged from that one's end."""
-        began, self._last_end = max(began, self._last_end), time.monotonic()
-        if plan.tokens:
-            decodes = len(plan.decodes)
-            context = sum(work.position for work in plan.decodes) + decodes
-            self._costs.append(StepCost(self._last_end - began, plan.tokens - decodes, decodes, context))
+    def record(
+        self,
+        prefill_tokens: int,
+        decodes: int,
+        context_tokens: int,
+        prefill_pairs: int = 0,
+        busiest: bool = True,
+    ) -> None:
+        """A step has ended. It is charged from the end of the one before, or of a rest."""
+        start, self._period_start = self._period_start, time.monotonic()
+        if prefill_tokens or decodes:
+            seconds = self._period_start - start
+            self._costs.append(
+                StepCost(seconds, prefill_tokens, decodes, context_tokens, prefill_pairs, busiest)
+            )
 
     def pulse(self) -> Pulse:
         costs = []
-        try:
+        with suppress(IndexError):
             while True:
                 costs.append(self._costs.popleft())
-        except IndexError:
-            pass
         if (busy := self._busy) is None:
             return Pulse(step_costs=costs)
         return Pulse(step_seconds=time.monotonic() - busy[0], waits_for_peers=busy[1], step_costs=costs)
+
+    def _mark(self, waits: bool) -> None:
+        now = time.monotonic()
+        if self._busy is None:
+            self._period_start = now
+        self._busy = (now, waits)

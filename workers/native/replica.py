@@ -1,54 +1,93 @@
-"""Builds a native engine, in the two stages between which the free memory is measured."""
+"""Builds a rank's part of a native replica, in the two stages between which the free memory is measured."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import TypeVar
 
-import torch.distributed as dist
+from llguidance import LLTokenizer
 
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import graph_buckets
 from crossfeed.models.model import Model
+from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.collectives import ALONE, ProcessGroups
+from crossfeed.workers.native.crew import Followers, Leader
 from crossfeed.workers.native.engine import NativeEngine
+from crossfeed.workers.native.follower import Follower
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.stage import Stage
 from crossfeed.workers.native.warm_up import warm_up
-from crossfeed.workers.transfer.agent import Agent
-from crossfeed.workers.transfer.reader import Reader
+from crossfeed.workers.transfer.puller import Puller
+
+S = TypeVar("S", bound=Stage)
 
 
-class Replica(NamedTuple):
+@dataclass(frozen=True)
+class Replica:
+    """Every rank of a group calls the methods together."""
+
     model: Model
     platform: Platform
     limits: SchedulerLimits
-    votes: dist.ProcessGroup | None  # None if it steps alone
+    groups: ProcessGroups = ALONE
+    experts: ExpertGroup = field(default_factory=ExpertGroup)
+    crew: Sequence[Connection] = ()  # to the followers, or a follower's to its leader
+    rank: int = 0
 
     @property
-    def ranks(self) -> int:
-        return self.votes.size() if self.votes else 1
+    def leads(self) -> bool:
+        return self.model.part.is_first and self.model.part.shards.index == 0
 
     def warm_up(self) -> None:
         """On a GPU, compiles the kernels. The allocator keeps the memory that the largest step took."""
         if self.platform.asynchronous:
-            warm_up(self._runner(pages=0, rings=1), self.ranks)
+            stage = self._stage(Runner if self.leads else Stage, pages=0, rings=1)
+            warm_up(stage, self.groups.replicas_in_step, self.groups.meet)
 
-    def build_engine(self, pages: int, weights: Mapping[str, str]) -> tuple[NativeEngine, Lockstep]:
-        """`weights` identifies the checkpoint: state is exchanged only with a replica that has the same."""
-        runner = self._runner(pages, self.limits.rings)
-        buckets: tuple[int, ...] = ()
+    def build_engine(
+        self,
+        pages: int,
+        transfer_format: Mapping[str, str],
+        transfer_timeout: float = 10.0,
+        tokenizer: LLTokenizer | str = "this engine was given no tokenizer for grammars",
+    ) -> NativeEngine:
+        runner = self._prepare(Runner, pages)
+        return NativeEngine(
+            runner,
+            self.experts,
+            Lockstep(self.groups.votes, self._buckets),
+            Followers(self.crew),
+            Puller(runner.pool, self.platform, self.rank),
+            transfer_format=transfer_format,
+            transfer_timeout=transfer_timeout,
+            tokenizer=tokenizer,
+            overlap=self.platform.asynchronous,
+        )
+
+    def build_follower(self, pages: int) -> Follower:
+        stage = self._prepare(Stage, pages)
+        puller = Puller(stage.pool, self.platform, self.rank)
+        return Follower(stage, self.experts, puller, Leader(self.crew[0], puller.source))
+
+    @property
+    def _buckets(self) -> tuple[int, ...]:
+        graphs = self.platform.asynchronous and self.experts.allows_graphs
+        return graph_buckets(self.limits.max_running) if graphs else ()
+
+    def _prepare(self, kind: type[S], pages: int) -> S:
+        stage = self._stage(kind, pages, self.limits.rings)
         if self.platform.asynchronous:
-            buckets = graph_buckets(self.limits.max_running)
-            warm_up(runner, self.ranks)  # a kernel may be specialised on the pool's size
-            runner.capture_graphs(buckets, self.ranks)
-        layout = runner.pool.layout
-        page_format = {**weights, "page_size": str(layout.page_size), "state": str(layout.states)}
-        reader = Reader(Agent(runner.pool, self.platform, page_format))
-        lockstep = Lockstep(self.votes, buckets)
-        return NativeEngine(runner, lockstep, reader, overlap=self.platform.asynchronous), lockstep
+            # Again, since a kernel may be specialised on the pool's size.
+            warm_up(stage, self.groups.replicas_in_step, self.groups.meet)
+            stage.capture_graphs(self._buckets, self.groups.replicas_in_step)
+        return stage
 
-    def _runner(self, pages: int, rings: int) -> Runner:
+    def _stage(self, kind: type[S], pages: int, rings: int) -> S:
         layout = StateLayout(self.model.states, self.limits.page_size)
         pool = StatePool(layout, pages, self.platform.device, rings)
-        return Runner(self.model, pool, self.limits, self.platform)
+        return kind(self.model, pool, self.limits, self.platform, self.groups)

@@ -1,9 +1,6 @@
-"""Queues a step's work on the device."""
-
-from collections.abc import Sequence
+"""A replica's first rank, which also samples."""
 
 import torch
-from torch import Tensor
 
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.sequence import Plan
@@ -11,52 +8,53 @@ from crossfeed.core.step_shape import StepShape
 from crossfeed.models.model import Model
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.copies import Copier
-from crossfeed.workers.native.graphs import DecodeGraphs
-from crossfeed.workers.native.inputs import Inputs, chunk_spans
-from crossfeed.workers.native.sampler import Sampled, Sampler
+from crossfeed.workers.collectives import ALONE, ProcessGroups
+from crossfeed.workers.native.sampler import Masks, Sampled, Sampler
+from crossfeed.workers.native.stage import Predictions, Stage
+from crossfeed.workers.native.step import Step
 
 
-class Runner:
-    def __init__(self, model: Model, pool: StatePool, limits: SchedulerLimits, platform: Platform) -> None:
-        self.model = model
-        self.pool = pool
-        self.limits = limits
-        self._copier = Copier(platform)
-        self._inputs = Inputs(pool, limits, self._copier)
+class Runner(Stage):
+    def __init__(
+        self,
+        model: Model,
+        pool: StatePool,
+        limits: SchedulerLimits,
+        platform: Platform,
+        groups: ProcessGroups = ALONE,
+    ) -> None:
+        super().__init__(model, pool, limits, platform, groups)
         self._sampler = Sampler(limits.max_running + 1, model.vocab_size, self._copier)
-        self._graphs = DecodeGraphs()
 
     @torch.inference_mode()
-    def capture_graphs(self, buckets: Sequence[int], ranks: int) -> None:
-        def forward(packed: Tensor) -> Tensor:
-            group_tokens = (packed.shape[1],) * ranks
-            return self.model.network.hidden_states(self._inputs.batch(packed, (), group_tokens))
-
-        self._graphs.capture(forward, [self._inputs.pack(Plan(), bucket) for bucket in buckets])
-
-    @torch.inference_mode()
-    def launch(self, plan: Plan, shape: StepShape) -> Sampled:
-        """On a GPU this returns without waiting for anything, so that the next step can be prepared."""
-        self._inputs.map_pages(plan)
-        for sequence, _, ring in plan.restores:
-            self.pool.rings[sequence.slot] = self.pool.rings[ring]
-        if shape.bucket is not None:
-            hidden = self._graphs.replay(self._inputs.pack(plan, shape.bucket))[: plan.tokens]
-        elif plan.tokens:
-            hidden = self._forward(plan, shape)
-        else:
-            for serve_experts in self.model.expert_services:
-                serve_experts(shape.group_tokens)
-        for sequence, _, ring in plan.saves:
-            self.pool.rings[ring] = self.pool.rings[sequence.slot]
-        if not plan.tokens:
+    def sample(
+        self, plan: Plan, step: Step, predictions: Predictions | None, masks: Masks | None = None
+    ) -> Sampled:
+        """Takes what `forward` returned. Steps must be sampled in the order in which they were launched."""
+        if not step.tokens:
             return self._sampler.skip()
-        return self._sampler.sample(self.model.network.logits(hidden), plan.work, self._inputs.last_tokens)
+        logits, scores = predictions or self._receive_predictions(step)
+        sampled = self._sampler.sample(logits, plan.work, self._inputs.last_tokens, masks)
+        self._share_last_tokens()
+        if scores is None:
+            return sampled
+        return sampled._replace(scores=self._copier.download(scores), scored=plan.scored)
 
-    def _forward(self, plan: Plan, shape: StepShape) -> Tensor:
-        """[len(plan.work), hidden]: the state of each sequence's last token."""
-        chunks = chunk_spans(plan)
-        batch = self._inputs.batch(self._inputs.pack(plan, plan.tokens), chunks, shape.group_tokens)
-        last_rows = [*range(len(plan.decodes)), *(span.offset + span.length - 1 for span in chunks)]
-        return self.model.network.hidden_states(batch).index_select(0, self._copier.upload(last_rows))
+    def launch(self, plan: Plan, shape: StepShape) -> Sampled:
+        """A whole step, with no grammar."""
+        step = self.describe(plan, shape)
+        return self.sample(plan, step, self.forward(step))
+
+    def rehearse(self, plan: Plan, shape: StepShape) -> None:
+        self.launch(plan, shape).download.wait()  # made-up state need not give finite logits
+
+    def _receive_predictions(self, step: Step) -> Predictions:
+        assert self._back is not None
+        device, vocab_size = self._copier.device, self.model.vocab_size
+        logits = torch.empty(step.sequences, vocab_size, dtype=self.model.dtype, device=device)
+        self._back.receive(logits, sender=1)
+        if not step.scored:
+            return Predictions(logits, None)
+        width = 1 + 2 * min(step.top_count, vocab_size)
+        scores = torch.empty(len(step.scored), width, dtype=torch.float32, device=device)
+        return Predictions(logits, self._back.receive(scores, sender=1))

@@ -1,9 +1,11 @@
 """From logits to tokens, without leaving the device."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from crossfeed.core.request import Logprobs
@@ -13,25 +15,41 @@ from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.workers.native.copies import Copier, Download
 
 
+class Masks(NamedTuple):
+    rows: list[int]
+    allowed: NDArray[np.uint8]  # [len(rows), a bit for each token, the lowest first]
+
+
 class Sampled(NamedTuple):
     """A step's tokens, on their way to the host."""
 
     download: Download
     top_counts: dict[int, int]  # by row, for the rows that want logprobs
+    scores: Download | None = None  # of the prompts' tokens that `scored` predicts
+    scored: Iterable[Work] = ()
 
-    def wait(self) -> tuple[list[int], dict[int, Logprobs]]:
-        token_ids, *columns = self.download.wait()
-        logprobs = {
-            row: Logprobs(chosen, list(zip(top_ids[:count], top_logprobs, strict=False)))
-            for (row, count), chosen, top_logprobs, top_ids in zip(
-                self.top_counts.items(), *columns, strict=True
+    def wait(self) -> tuple[list[int], dict[int, Logprobs], list[Logprobs]]:
+        """What `Scheduler.commit` takes."""
+        (token_ids, sound), *scores = self.download.wait()
+        if not all(sound):
+            raise FloatingPointError(
+                f"the logits of {sound.count(0)} of a step's {len(sound)} sequences are not finite: "
+                "the weights, the KV cache or the device are at fault"
             )
+        logprobs = {
+            row: _read_score(score, count)
+            for (row, count), score in zip(self.top_counts.items(), *scores, strict=True)
         }
-        return token_ids, logprobs
+        counts = (w.sequence.request.sampling.prompt_logprobs or 0 for w in self.scored for _ in w.predicted)
+        return (
+            token_ids,
+            logprobs,
+            list(map(_read_score, self.scores.wait()[0], counts)) if self.scores else [],
+        )
 
 
 class Sampler:
-    """Applies bias, penalties, temperature, top-k, top-p and min-p, in that order. Only rows that ask pay."""
+    """Applies bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order. Only rows that ask pay."""
 
     def __init__(self, slots: int, vocab_size: int, copier: Copier) -> None:
         self._copier = copier
@@ -40,7 +58,9 @@ class Sampler:
         self._in_prompt = torch.empty_like(self._bias, dtype=torch.bool)
         self._answer_counts = torch.empty_like(self._bias, dtype=torch.int32)
 
-    def sample(self, logits: Tensor, rows: list[Work], last_tokens: Tensor) -> Sampled:
+    def sample(
+        self, logits: Tensor, rows: list[Work], last_tokens: Tensor, masks: Masks | None = None
+    ) -> Sampled:
         """logits: [len(rows), vocabulary]. Each token is also left in `last_tokens`, at its slot."""
         upload = self._copier.upload
         params = [work.sequence.request.sampling for work in rows]
@@ -50,33 +70,37 @@ class Sampler:
 
         adjusted = [row for row, p in enumerate(params) if p.logit_bias or p.penalises]
         truncated = [row for row, p in enumerate(params) if p.truncates]
-        scores = logits.to(torch.float32, copy=True) if adjusted or truncated else logits
+        scores = logits.to(torch.float32, copy=True) if adjusted or truncated or masks else logits
         if adjusted:
             adjusted_rows = upload(adjusted)
             scores[adjusted_rows] = self._adjust(
                 scores[adjusted_rows], slots[adjusted_rows], [rows[r] for r in adjusted]
             )
+        if masks:
+            at = upload(masks.rows)
+            bits = upload(masks.allowed, np.uint8)[:, :, None] & upload(1 << np.arange(8), np.uint8)
+            scores[at] = scores[at].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
         if truncated:
             at = upload(truncated)
             limits = upload([_truncation(params[row], logits.shape[1]) for row in truncated], np.float32)
             scores[at] = _truncate(scores[at], temperatures[at], limits)
 
-        tokens = draw_tokens(scores, temperatures, seeds, positions)
-        last_tokens[slots] = tokens
+        drawn = draw_tokens(scores, temperatures, seeds, positions)
+        last_tokens[slots] = tokens = drawn[0]
         if adjusted:
             kept = upload([rows[row].samples for row in adjusted])
             self._answer_counts[slots[adjusted_rows], tokens[adjusted_rows]] += kept
 
         top_counts = {row: p.logprobs for row, p in enumerate(params) if p.logprobs is not None}
-        columns: tuple[Tensor, ...] = ()
-        if top_counts:
-            at = upload(list(top_counts))
-            columns = _logprobs(logits[at], tokens[at], max(top_counts.values()))
-        return Sampled(self._copier.download(tokens, *columns), top_counts)
+        if not top_counts:
+            return Sampled(self._copier.download(drawn), {})
+        at = upload(list(top_counts))
+        logprobs = score_tokens(logits[at], tokens[at], max(top_counts.values()))
+        return Sampled(self._copier.download(drawn, logprobs), top_counts)
 
     def skip(self) -> Sampled:
         """For a step in which this rank had no tokens, and only served its experts."""
-        return Sampled(self._copier.download(torch.empty(0)), {})
+        return Sampled(self._copier.download(torch.empty(2, 0)), {})
 
     def _adjust(self, scores: Tensor, slots: Tensor, rows: list[Work]) -> Tensor:
         for work in rows:
@@ -124,8 +148,13 @@ def _truncate(scores: Tensor, temperatures: Tensor, limits: Tensor) -> Tensor:
     return scores.scatter(1, order, ranked.masked_fill(dropped & (rank > 0), -torch.inf))
 
 
-def _logprobs(logits: Tensor, tokens: Tensor, top_count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The chosen tokens' [rows], then the best ones' logprobs and ids, each [rows, top_count]."""
+def score_tokens(logits: Tensor, tokens: Tensor, top_count: int) -> Tensor:
+    """[rows, the token's logprob | the best ones' logprobs | their ids], in float32, which holds any id."""
     logprobs = logits.float().log_softmax(-1)
     top = logprobs.topk(min(top_count, logits.shape[1]))
-    return logprobs.gather(1, tokens[:, None].long())[:, 0], top.values, top.indices
+    return torch.cat([logprobs.gather(1, tokens[:, None].long()), top.values, top.indices.float()], dim=1)
+
+
+def _read_score(score: list[float], count: int) -> Logprobs:
+    ids = score[1 + len(score) // 2 :][:count]
+    return Logprobs(score[0], list(zip(map(int, ids), score[1:], strict=False)))

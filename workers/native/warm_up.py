@@ -1,32 +1,36 @@
 """Made-up steps that meet every kernel, and the peak of working memory, before a request does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.sequence import Plan, Sequence, Work
 from crossfeed.core.step_shape import StepShape
-from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.stage import Stage
 
 _PLAIN = SamplingParams(max_tokens=1, temperature=0)
 _EVERY_OPTION = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=5)
 
 
-def warm_up(runner: Runner, ranks: int) -> None:
-    """Every rank of a group must call this together. Only the padding slot is used."""
-    for plan in _plans(runner):
-        runner.launch(plan, StepShape((plan.tokens,) * ranks, None)).wait()
+def warm_up(stage: Stage, ranks: int, meet: Callable[[], None] = lambda: None) -> None:
+    """Every rank of a group must call this together. Only the padding slot is used.
+
+    The ranks `meet` before each step, so that one that loads or compiles slowly is not awaited in an all-to-all.
+    """
+    for plan in _plans(stage):
+        meet()
+        stage.rehearse(plan, StepShape((plan.tokens,) * ranks, None))
 
 
-def _plans(runner: Runner) -> Iterator[Plan]:
-    limits = runner.limits
-    yield _plan(runner, limits.max_running, 0, _EVERY_OPTION)
+def _plans(stage: Stage) -> Iterator[Plan]:
+    limits = stage.limits
+    yield _plan(stage, limits.max_running, 0, _EVERY_OPTION)
     for decodes in _doublings(limits.max_running):
-        yield _plan(runner, decodes, 0, _PLAIN)
-        yield _plan(runner, decodes, 2, _PLAIN)
+        yield _plan(stage, decodes, 0, _PLAIN)
+        yield _plan(stage, decodes, 2, _PLAIN)
     for tokens in _doublings(limits.max_step_tokens):
-        yield _plan(runner, 0, tokens, _PLAIN)
-        yield _plan(runner, 1, tokens - 1, _PLAIN)
+        yield _plan(stage, 0, tokens, _PLAIN)
+        yield _plan(stage, 1, tokens - 1, _PLAIN)
 
 
 def _doublings(limit: int) -> list[int]:
@@ -34,11 +38,11 @@ def _doublings(limit: int) -> list[int]:
     return [limit, *(2**power for power in range((limit - 1).bit_length()))]
 
 
-def _plan(runner: Runner, decodes: int, chunked_tokens: int, sampling: SamplingParams) -> Plan:
+def _plan(stage: Stage, decodes: int, chunked_tokens: int, sampling: SamplingParams) -> Plan:
     def work(length: int) -> Work:
-        tokens = [index % runner.model.vocab_size for index in range(length)]
+        tokens = [index % stage.model.vocab_size for index in range(length)]
         return Work(Sequence(Request(0, tokens, length, sampling)), 0, length, samples=True)
 
-    longest = runner.limits.max_context
+    longest = stage.limits.max_context
     chunks = [work(min(longest, chunked_tokens - done)) for done in range(0, chunked_tokens, longest)]
     return Plan([work(1) for _ in range(decodes)], chunks, decodes + chunked_tokens)

@@ -1,8 +1,9 @@
-"""A rank's NIXL agent, with its pool registered."""
+"""A rank's NIXL agent."""
 
+import importlib
 import os
 import uuid
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crossfeed.core.transfer_plan import ByteRange
-from crossfeed.models.platform import Platform
-from crossfeed.models.state_pool import StatePool
+from crossfeed.models.platform import CPU, Platform
 from crossfeed.proto.handoff_pb2 import Source
 
 _IDLE_POLL_MICROSECONDS = 100_000
@@ -24,75 +24,104 @@ def known_bytes(agent: str) -> NDArray[np.uint8]:
     return np.random.PCG64(int(agent, 16)).random_raw(PROBE_BYTES // 8).view(np.uint8)
 
 
-class _Handle(NamedTuple):
+class Handle(NamedTuple):
     transfer: Any
-    registration: Any  # of memory outside the pool, or None
+    registration: Any  # of a target that was registered for this read alone, or None
 
 
 class Agent:
-    """Not thread-safe: once built, only the reader's thread calls it."""
+    """Not thread-safe: once built, only the reader's thread calls it, but for `describe`."""
 
-    def __init__(self, pool: StatePool, platform: Platform, page_format: Mapping[str, str]) -> None:
+    def __init__(self, platform: Platform, pool: Tensor | None = None) -> None:
+        """Peers can read `pool`, and the probes' bytes."""
         if platform.nixl_memory == "VRAM":
             # Without this, UCX reads another process's GPU memory a hundred times more slowly, in silence.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        # Otherwise, connecting to a peer that is cut off holds up the reads from every other.
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
-        name = uuid.uuid4().hex  # new for each start, so that a peer's stale state cannot match it
-        self._nixl = _start_quiet_agent(name)
-        self._nixl.register_memory(pool.memory)
-        self._known = torch.from_numpy(known_bytes(name)).to(platform.device)
-        self._nixl.register_memory(self._known)
         self.platform = platform
-        self._peers = {name}
-        self.source = Source(
-            agent=name,
-            agent_metadata=self._nixl.get_agent_metadata(),
-            pool_address=pool.memory.data_ptr(),
-            rings_offset=pool.rings_offset,
-            device_index=max(pool.memory.get_device(), 0),
-            format=page_format,
-        )
-        self.probe_source = Source()
-        self.probe_source.CopyFrom(self.source)
-        self.probe_source.pool_address = self._known.data_ptr()
+        self._name = uuid.uuid4().hex  # new for each start, so that a peer's stale state cannot match it
+        self._nixl = start_quiet_agent(self._name, platform=platform)
+        self._registered: set[int] = set()
+        self.peers: set[str] = set()
+        self.probe_bytes = torch.from_numpy(known_bytes(self._name)).to(platform.device)
+        self.register(self.probe_bytes)
+        if pool is not None:
+            self.register(pool)
+        self._metadata = self._nixl.get_agent_metadata()
 
-    def start_read(self, source: Source, ranges: list[ByteRange], landing: Tensor | None) -> _Handle:
-        """Returns a handle for `has_ended`. On one host, the whole copy may happen in this call."""
-        there = [(source.pool_address + r.source, r.length, source.device_index) for r in ranges]
-        target = self.source.pool_address if landing is None else landing.data_ptr()
-        here = [(target + r.target, r.length, self.source.device_index) for r in ranges]
-        if source.agent not in self._peers:
+    def describe(self, memory: Tensor) -> Source:
+        return Source(
+            agent=self._name,
+            agent_metadata=self._metadata,
+            address=memory.data_ptr(),
+            device_index=_device_index(memory),
+        )
+
+    def register(self, memory: Tensor) -> None:
+        """For good: the caller keeps the memory."""
+        self._nixl.register_memory(memory)
+        self._registered.add(memory.data_ptr())
+
+    def start_read(self, source: Source, ranges: list[ByteRange], target: Tensor) -> Handle:
+        """On one host, the whole copy may happen in this call. NIXL's exceptions share no base class."""
+        if source.agent != self._name and source.agent not in self.peers:
             self._nixl.add_remote_agent(source.agent_metadata)
-            self._peers.add(source.agent)
-        registration = None if landing is None else self._nixl.register_memory(landing)
-        transfer = self._nixl.initialize_xfer(
-            "READ", self._describe(here), self._describe(there), source.agent
-        )
-        self._nixl.transfer(transfer)
-        return _Handle(transfer, registration)
+            self.peers.add(source.agent)
+        address, device_index = target.data_ptr(), _device_index(target)
+        there = self._list([(source.address + r.source, r.length, source.device_index) for r in ranges])
+        here = self._list([(address + r.target, r.length, device_index) for r in ranges])
+        handle = Handle(None, None if address in self._registered else self._nixl.register_memory(target))
+        try:
+            handle = handle._replace(transfer=self._nixl.initialize_xfer("READ", here, there, source.agent))
+            self._nixl.transfer(handle.transfer)
+        except Exception:
+            self._release(handle)
+            raise
+        return handle
 
-    def has_ended(self, handle: _Handle) -> bool:
-        """A failed read raises. NIXL's exceptions share no base class."""
-        state: str = self._nixl.check_xfer_state(handle.transfer)
+    def has_ended(self, handle: Handle) -> bool:
+        """A failed read raises. Either way, a handle is spent once its read has ended."""
+        state = "ERR"
+        try:
+            state = self._nixl.check_xfer_state(handle.transfer)
+        finally:
+            if state != "PROC":
+                self._release(handle)
         if state == "ERR":
             raise ConnectionError("NIXL reported an error")
-        if state == "DONE" and handle.registration is not None:
-            handle.transfer.release()
-            self._nixl.deregister_memory(handle.registration)
         return state == "DONE"
 
-    def _describe(self, ranges: list[tuple[int, int, int]]) -> Any:
+    def forget(self, peer: str) -> None:
+        """No read from the peer may be in flight: it would go on, and could no longer be polled."""
+        if peer in self.peers:
+            self.peers.remove(peer)
+            with suppress(Exception):  # NIXL itself drops a peer that it finds disconnected
+                self._nixl.remove_remote_agent(peer)
+
+    def _release(self, handle: Handle) -> None:
+        if handle.transfer is not None:
+            handle.transfer.release()
+        if handle.registration is not None:
+            self._nixl.deregister_memory(handle.registration)
+
+    def _list(self, ranges: list[tuple[int, int, int]]) -> Any:
         return self._nixl.get_xfer_descs(np.array(ranges, dtype=np.uint64), self.platform.nixl_memory)
 
 
-def _start_quiet_agent(name: str) -> Any:
+def start_quiet_agent(name: str, telemetry: bool = False, platform: Platform = CPU) -> Any:
     """NIXL's wrapper fixes the progress thread's delay at 0, which burns a core. So its inner agent is replaced."""
-    import nixl  # reads its settings from the environment as it is imported
-
+    nixl = importlib.import_module(platform.nixl_module)  # reads the environment as it is imported
     agent = nixl.nixl_agent(f"{name}-unused", nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
     config = nixl._bindings.nixlAgentConfig()
     config.useProgThread = True
     config.pthrDelay = _IDLE_POLL_MICROSECONDS
+    config.captureTelemetry = telemetry
     agent.name, agent.agent = name, nixl._bindings.nixlAgent(name, config)
     agent.create_backend("UCX", {})
     return agent
+
+
+def _device_index(memory: Tensor) -> int:
+    return max(memory.get_device(), 0)

@@ -10,13 +10,14 @@ from crossfeed.core.transfer_plan import ByteRange
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.host import Probe
 from crossfeed.workers.transfer.agent import PROBE_BYTES, known_bytes
-from crossfeed.workers.transfer.reader import Read, Reader, ReadResult
+from crossfeed.workers.transfer.reader import Reader, Transfer
+from crossfeed.workers.transfer.reads import ReadResult
 
 _GREETING_BYTES = 64 * 1024
 
 
 def offer_probe(reader: Reader) -> bytes:
-    return reader.agent.probe_source.SerializeToString()
+    return reader.agent.describe(reader.agent.probe_bytes).SerializeToString()
 
 
 def read_probe(reader: Reader, offer: bytes, seconds: float) -> Probe:
@@ -27,7 +28,7 @@ def read_probe(reader: Reader, offer: bytes, seconds: float) -> Probe:
     platform.attach_thread()  # also waits for the zeros, which must not overtake the read
     for length in (_GREETING_BYTES, PROBE_BYTES):  # the first pays for the connection
         ended: queue.SimpleQueue[ReadResult] = queue.SimpleQueue()
-        reader.submit(Read(source, [ByteRange(0, 0, length)], ended.put, landing))
+        reader.submit(Transfer(source, [ByteRange(0, 0, length)], landing, ended.put))
         try:
             result = ended.get(timeout=max(deadline - time.monotonic(), 0))
         except queue.Empty:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank
+from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank, score_of
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _BLOCK = 2048
@@ -17,7 +17,7 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: 
         logits = logits.contiguous()
     blocks = ceil_div(vocab_size, _BLOCK)
     finalists = logits.new_empty(rows, blocks, dtype=torch.int64)
-    tokens = logits.new_empty(rows, dtype=torch.int32)
+    drawn = logits.new_empty(2, rows, dtype=torch.int32)
     _best_of_block[rows, blocks](
         logits,
         temperatures.contiguous(),
@@ -28,8 +28,8 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: 
         vocab_size,
         _BLOCK,
     )
-    _best_of_row[(rows,)](finalists, tokens, blocks, power_of_two(blocks), num_warps=1)
-    return tokens
+    _best_of_row[(rows,)](finalists, drawn, blocks, power_of_two(blocks), num_warps=1)
+    return drawn
 
 
 @triton.jit(do_not_specialize=["logits", "temperatures", "seeds", "positions", "row_stride"])
@@ -51,15 +51,18 @@ def _best_of_block(
     if temperature > 0:
         noise = _gumbel_noise(tl.load(seeds + row), tl.load(positions + row), token_ids)
         scores = scores / temperature + noise
+    scores = tl.where(scores == scores, scores, float("inf"))  # a NaN must win, to be seen
     best = tl.max(tl.where(inside, rank(scores, token_ids), UNRANKED))
     tl.store(finalists + row * tl.num_programs(1) + block, best)
 
 
 @triton.jit
-def _best_of_row(finalists: tl.tensor, tokens: tl.tensor, BLOCKS: tl.constexpr, PADDED: tl.constexpr) -> None:
+def _best_of_row(finalists: tl.tensor, drawn: tl.tensor, BLOCKS: tl.constexpr, PADDED: tl.constexpr) -> None:
     row, blocks = tl.program_id(0), tl.arange(0, PADDED)
     ranks = tl.load(finalists + row * BLOCKS + blocks, blocks < BLOCKS, UNRANKED)
-    tl.store(tokens + row, index_of(tl.max(ranks)))
+    best = tl.max(ranks)
+    tl.store(drawn + row, index_of(best))
+    tl.store(drawn + tl.num_programs(0) + row, (tl.abs(score_of(best)) < float("inf")).to(tl.int32))
 
 
 @triton.jit

@@ -28,16 +28,18 @@ def test_temperature_zero_takes_the_first_maximum(twins):
     logits[0, [2050, 2051, 4098]] = 3.0
     logits[1, 7], logits[1, 9] = -0.0, 0.0
     inputs = logits, *settings([0.0, 0.0], twins.device)
-    assert (
-        twins.fast(draw_tokens)(*inputs).tolist() == twins.plain(draw_tokens, *inputs).tolist() == [2050, 7]
-    )
+    for drawn in (twins.fast(draw_tokens)(*inputs), twins.plain(draw_tokens, *inputs)):
+        assert drawn.tolist() == [[2050, 7], [True, True]]
 
 
-@pytest.mark.parametrize("value", [torch.nan, -torch.nan, -torch.inf])
-def test_broken_logits_still_give_a_token_in_the_vocabulary(twins, value):
-    logits = twins.random(2, 4099).fill_(value)
-    tokens = twins.fast(draw_tokens)(logits, *settings([0.0, 1.0], twins.device))
-    assert all(0 <= token < 4099 for token in tokens.tolist())
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_are_flagged_and_still_give_a_token_in_the_vocabulary(twins, value):
+    logits = twins.random(4, 4099)
+    logits[:2], logits[2:, 3000] = value, value
+    inputs = logits, *settings([0.0, 1.0] * 2, twins.device)
+    for tokens, sound in (twins.fast(draw_tokens)(*inputs), twins.plain(draw_tokens, *inputs)):
+        assert all(0 <= token < 4099 for token in tokens.tolist())
+        assert sound.tolist() == [False, False, value == -torch.inf, value == -torch.inf]
 
 
 def counting(field):
@@ -58,7 +60,7 @@ def assert_distributed_as(draws, probabilities):
 def test_draws_follow_the_softmax_and_ignore_their_neighbours(field):
     logits = torch.linspace(-1, 1, 8)
     probabilities = (logits / 0.7).softmax(-1)
-    draws = draw_tokens(logits.expand(DRAWS, -1), torch.full((DRAWS,), 0.7), *counting(field))
+    draws, _ = draw_tokens(logits.expand(DRAWS, -1), torch.full((DRAWS,), 0.7), *counting(field))
     assert_distributed_as(draws, probabilities)
     assert_distributed_as(draws[::2] * 8 + draws[1::2], probabilities.outer(probabilities).flatten())
 

@@ -1,0 +1,20 @@
+"""What routers, which check a grammar, and replicas, which follow it, must agree on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from llguidance import LLParserLimits, LLTokenizer
+
+from crossfeed.core.errors import RequestError
+
+# llguidance's own limits bound the work of compiling, and of each mask. Its verbose errors quote the answer.
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def load_tokenizer(folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:
+    """Holds the GIL for about a second, so call it before serving."""
+    try:
+        text = (folder / "tokenizer.json").read_text(encoding="utf-8")
+        return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None)
+    except (OSError, ValueError) as error:
+        raise RequestError(f"structured output cannot work with this model's tokenizer: {error}") from None

@@ -1,0 +1,106 @@
+"""Groups of real ranks, each a process, started as the controller starts them but without Ray."""
+
+import multiprocessing
+import os
+import threading
+import traceback
+
+from crossfeed.core.network import LOOPBACK
+from crossfeed.workers.host import Seat, Survey
+from crossfeed.workers.native.host import NativeHost
+from crossfeed.workers.server import ReplicaServer
+
+# Forked from a process that has imported torch, a rank starts in a fraction of a second.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload([__name__, "torch._dynamo"])
+_PATIENCE = 240
+
+
+class _Rank(NativeHost):
+    failure = None
+
+    def listen(self, pages, overlap):
+        started, engine = self.start(pages)
+        self._server = engine and ReplicaServer(engine, LOOPBACK)
+        if engine:
+            engine._overlap = overlap and self._seat.layout.pipeline == 1
+        return started, engine and self._server.address
+
+    def serve(self, addresses):
+        if self._server:
+            self.connect([address for address in addresses if address != self._server.address])
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def apply(self, function, *arguments):
+        return function(self, *arguments)
+
+    def _run(self):
+        try:
+            self._server.serve() if self._server else self.follow()
+        except Exception as error:
+            self.failure = error
+            if not isinstance(error, ConnectionError):
+                traceback.print_exc()
+
+
+def _obey(connection, settings, environment):
+    os.environ.update(environment)
+    rank = _Rank(settings, LOOPBACK)
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            connection.send(getattr(rank, method)(*arguments))
+        except Exception as error:
+            traceback.print_exc()
+            connection.send(error)
+
+
+class Group:
+    def __init__(self, name, settings, layout, environment=()):
+        """Its role is the first word of its name."""
+        self.name, self.layout, self.limits = name, layout, settings.limits
+        self.ranks, self.processes, self._connections = layout.ranks, [], []
+        for _ in range(layout.ranks):
+            ours, theirs = _PROCESSES.Pipe()
+            self.processes.append(_PROCESSES.Process(target=_obey, args=(theirs, settings, environment)))
+            self.processes[-1].start()
+            theirs.close()
+            self._connections.append(ours)
+
+    def start(self, pages, overlap=False):
+        surveys = [Survey(host=LOOPBACK)] * self.ranks
+        rendezvous = self.ask(0, "open_rendezvous") if self.ranks > 1 else None
+        for rank, connection in enumerate(self._connections):
+            connection.send(("load", [Seat(rank, self.layout, surveys, rendezvous, 1, self.ranks)]))
+        for rank in range(self.ranks):
+            self._answer(rank)
+        answers = self.ask_all("listen", pages, overlap)
+        self.pages, self.started = pages, answers[0][0]
+        self.addresses = [address for _, address in answers if address]
+        self.ask_all("serve", self.addresses)
+        return self
+
+    def ask(self, rank, method, *arguments):
+        self._connections[rank].send((method, arguments))
+        return self._answer(rank)
+
+    def ask_all(self, method, *arguments):
+        for connection in self._connections:
+            connection.send((method, arguments))
+        return [self._answer(rank) for rank in range(self.ranks)]
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+        for process, connection in zip(self.processes, self._connections, strict=True):
+            process.join()
+            connection.close()
+
+    def _answer(self, rank):
+        assert self._connections[rank].poll(_PATIENCE), f"rank {rank} of {self.name} does not answer"
+        if isinstance(answer := self._connections[rank].recv(), Exception):
+            raise answer
+        return answer

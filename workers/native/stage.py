@@ -1,0 +1,135 @@
+"""Queues one rank's share of a step on its device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.sequence import Plan
+from crossfeed.core.step_shape import StepShape
+from crossfeed.models.model import Model
+from crossfeed.models.platform import Platform
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.collectives import ALONE, ProcessGroups
+from crossfeed.workers.native.copies import Copier
+from crossfeed.workers.native.graphs import DecodeGraphs
+from crossfeed.workers.native.inputs import Inputs
+from crossfeed.workers.native.relay import Relay
+from crossfeed.workers.native.sampler import score_tokens
+from crossfeed.workers.native.step import Step, describe
+
+
+class Predictions(NamedTuple):
+    logits: Tensor  # [sequences, vocabulary]
+    scores: Tensor | None  # [scored rows, chosen | top logprobs | top ids], if any row is scored
+
+
+class Stage:
+    """By itself, a follower. On a GPU no method waits for the device, so that the next step can be prepared."""
+
+    def __init__(
+        self,
+        model: Model,
+        pool: StatePool,
+        limits: SchedulerLimits,
+        platform: Platform,
+        groups: ProcessGroups = ALONE,
+    ) -> None:
+        self.model = model
+        self.pool = pool
+        self.limits = limits
+        self._copier = Copier(platform)
+        self._inputs = Inputs(pool, limits, self._copier)
+        self._graphs = DecodeGraphs()
+        self._onward = Relay(groups.onward, model.part.stages) if groups.onward else None
+        self._back = Relay(groups.back, 2 * model.part.stages) if groups.back else None
+
+    @torch.inference_mode()
+    def capture_graphs(self, buckets: Sequence[int], ranks: int) -> None:
+        def forward(packed: Tensor, *carried: Tensor) -> Tensor:
+            group_tokens = (packed.shape[1],) * ranks
+            return self.model.forward(self._inputs.batch(packed, (), group_tokens), *carried)
+
+        def example(bucket: int) -> list[Tensor]:
+            packed = self._copier.upload(self.describe(Plan(), StepShape((), bucket)).packed)
+            return [packed] if self.model.part.is_first else [packed, self._carrier(bucket).zero_()]
+
+        self._graphs.capture(forward, map(example, buckets))
+
+    def describe(self, plan: Plan, shape: StepShape) -> Step:
+        return describe(plan, shape, self.limits.page_size)
+
+    @torch.inference_mode()
+    def forward(self, step: Step) -> Predictions | None:
+        """Only the last stage predicts, and only if its replica has tokens."""
+        self._inputs.map_pages(step.new_pages)
+        self._copy_rings(step.restores)
+        output = self._run_layers(step)
+        self._copy_rings(step.saves)
+        if output is None:
+            return None
+        if not self.model.part.is_last:
+            assert self._onward is not None
+            # A graph's output is overwritten by its next replay.
+            self._onward.send(output.clone() if step.shape.bucket else output, self.model.part.stage + 1)
+            return None
+        return self._predict(step, output) if step.tokens else None
+
+    @torch.inference_mode()
+    def follow(self, step: Step) -> None:
+        """The first rank does all the sampling, so that no other has to know a request."""
+        if (predictions := self.forward(step)) is None:
+            return
+        if self._back:
+            self._back.send(predictions.logits.to(self.model.dtype), to=0)
+            if predictions.scores is not None:
+                self._back.send(predictions.scores, to=0)
+        self._share_last_tokens()
+
+    def rehearse(self, plan: Plan, shape: StepShape) -> None:
+        """Runs a step that every rank has made up for itself."""
+        self.follow(self.describe(plan, shape))
+        self._copier.download().wait()
+
+    def _run_layers(self, step: Step) -> Tensor | None:
+        if not (rows := step.packed.shape[1]):
+            for serve_experts in self.model.expert_services:
+                serve_experts(step.shape.group_tokens)
+            return None
+        packed, carried = self._copier.upload(step.packed), []
+        if not self.model.part.is_first:
+            assert self._onward is not None
+            carried.append(self._onward.receive(self._carrier(rows), self.model.part.stage - 1))
+        if step.shape.bucket:
+            return self._graphs.replay(packed, *carried)
+        return self.model.forward(self._inputs.batch(packed, step.chunks, step.shape.group_tokens), *carried)
+
+    def _predict(self, step: Step, hidden: Tensor) -> Predictions:
+        scores = self._score_prompts(step, hidden) if step.scored else None
+        if step.shape.bucket:
+            return Predictions(self.model.logits(hidden[: step.tokens]), scores)
+        last_rows = [*range(step.decodes), *(span.offset + span.length - 1 for span in step.chunks)]
+        return Predictions(self.model.logits(hidden.index_select(0, self._copier.upload(last_rows))), scores)
+
+    def _score_prompts(self, step: Step, hidden: Tensor) -> Tensor:
+        """In blocks, whose logits take no more memory than those of a full batch of answers."""
+        scores = []
+        for block in self._copier.upload(step.scored).split(self.limits.max_running):
+            logits = self.model.logits(hidden.index_select(0, block[:, 0].contiguous()))
+            scores.append(score_tokens(logits, block[:, 1], step.top_count))
+        return torch.cat(scores)
+
+    def _share_last_tokens(self) -> None:
+        """With overlapped steps, each shard takes its next input from its own device. A pipeline has none."""
+        if (shards := self.model.part.shards.group) and self.model.part.stages == 1:
+            dist.broadcast(self._inputs.last_tokens, group=shards, group_src=0)
+
+    def _copy_rings(self, pairs: list[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            self.pool.rings[target] = self.pool.rings[source]
+
+    def _carrier(self, rows: int) -> Tensor:
+        return torch.empty(rows, self.model.carried_bytes, dtype=torch.uint8, device=self._copier.device)

@@ -1,0 +1,44 @@
+"""What the handoff asks of the transfer."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from crossfeed.proto.handoff_pb2 import Origin
+
+
+class ReadResult(NamedTuple):
+    byte_count: int
+    seconds: float
+    error: str | None = None
+
+    @classmethod
+    def failed(cls, error: Exception) -> "ReadResult":
+        return cls(0, 0.0, f"{type(error).__name__}: {error}")
+
+
+OnEnd = Callable[[ReadResult], None]
+
+
+class Read(NamedTuple):
+    """A read cannot be cancelled: until `on_end` is called, it may write to its targets at any time."""
+
+    origin: Origin
+    source_pages: Sequence[int]
+    target_pages: Sequence[int]
+    rings: tuple[int, int] | None  # the source's and the target's
+    on_end: OnEnd
+
+
+def after_all(parts: int, on_end: OnEnd) -> OnEnd:
+    """For a read whose parts run side by side, and end on one thread. One that fails does not stop the others."""
+    results: list[ReadResult] = []
+
+    def on_part_end(result: ReadResult) -> None:
+        results.append(result)
+        if len(results) == parts:
+            byte_counts, seconds, errors = zip(*results, strict=True)
+            on_end(ReadResult(sum(byte_counts), max(seconds), next(filter(None, errors), None)))
+
+    if not parts:
+        on_end(ReadResult(0, 0.0))
+    return on_part_end
