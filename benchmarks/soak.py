@@ -1,0 +1,164 @@
+"""Thousands of requests through random faults and operations, on a tiny model in float32.
+
+    python -m benchmarks.soak [--requests 5000] [--events 30] [--seed 0]
+
+It fails on any client error, wrong token or held page.
+"""
+
+import argparse
+import os
+import random
+import re
+import signal
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+
+from tests.support.parts import Cluster, Head
+from tests.support.serving import wait_for
+from tests.support.workload import Traffic, write_byte_checkpoint
+
+
+class TimedTraffic(Traffic):
+    """Keeps the longest wait for a token of each request that failed over."""
+
+    def __init__(self, *arguments, **options):
+        self.pauses = []
+        super().__init__(*arguments, **options)
+
+    def watch(self, chunks):
+        last, longest = time.monotonic(), 0
+        for chunk in chunks:
+            longest, last = max(longest, time.monotonic() - last), time.monotonic()
+            if chunk.summary and chunk.summary.route.failovers:
+                self.pauses.append(longest)
+            yield chunk
+
+
+class Events:
+    def __init__(self, cluster, chance):
+        self.cluster, self.client, self.chance = cluster, cluster.client, chance
+        self.noticed = defaultdict(list)
+
+    def kill_decode(self):
+        self._signal_a_rank("decode", signal.SIGKILL)
+
+    def freeze_decode(self):
+        self._signal_a_rank("decode", signal.SIGSTOP)
+
+    def kill_prefill(self):
+        self._signal_a_rank("prefill", signal.SIGKILL)
+
+    def freeze_prefill(self):
+        self._signal_a_rank("prefill", signal.SIGSTOP)
+
+    def drain(self):
+        self.client.wait_until_settled(self.client.drain(self.chance.choice(self.cluster.groups()).name))
+
+    def switch_and_back(self):
+        name = self.chance.choice(self.cluster.groups("decode")).name
+        for role in ("prefill", "decode"):
+            self.client.wait_until_settled(self.client.switch(name, role))
+
+    def grow_and_shrink(self):
+        for groups in (2, 1):
+            self.client.wait_until_settled(self.client.scale(prefill=groups))
+
+    def roll_out(self):
+        page_size = 24 - self.cluster.deployment["cache"]["page_size"]
+        self.client.wait_until_settled(self.cluster.apply(cache={"page_size": page_size}))
+
+    def kill_controller(self):
+        self.cluster.restart_controller()
+
+    def kill_router(self):
+        """Always the first, so that the second's memory can be followed."""
+        router = self.cluster.routers.pop(0)
+        router.process.kill()
+        router.wait_for_exit()
+        self.cluster.start_router(port=router.address.split(":")[1]).wait_until_ready()
+        self.cluster.routers.reverse()
+
+    def _signal_a_rank(self, role, number):
+        failed = self.client.status().controller.failed_groups
+        rank = self.chance.choice(self.chance.choice(self.cluster.groups(role)).ranks)
+        start = time.monotonic()
+        os.kill(rank.pid, number)
+        wait_for(lambda: self.client.status().controller.failed_groups > failed)
+        self.noticed[number.name].append(time.monotonic() - start)
+
+
+def memory(cluster):
+    """MiB of the router that is never killed, and of the largest rank."""
+    ranks = [rank.pid for group in cluster.groups() for rank in group.ranks]
+    sizes = [
+        psutil.Process(pid).memory_info().rss / 2**20 for pid in (cluster.routers[1].process.pid, *ranks)
+    ]
+    return f"router {sizes[0]:.0f} MiB, largest rank {max(sizes[1:]):.0f} MiB"
+
+
+def spread(seconds):
+    return f"median {statistics.median(seconds):.2f} s, most {max(seconds):.2f} s (n={len(seconds)})"
+
+
+def soak(cluster, folder, requests, count, chance):
+    events = Events(cluster, chance)
+    kinds = [name for name in vars(Events) if not name.startswith("_")]
+    order = chance.sample(kinds * -(-count // len(kinds)), count)
+    pauses, switches = defaultdict(list), []
+    with TimedTraffic(cluster.client, folder, streams=8, max_tokens=12, prompts=6, pause=0.3) as traffic:
+        for number, kind in enumerate([*order, None]):
+            due = requests * (number + 1) // (count + 1)
+            wait_for(lambda: traffic.finished >= due, 3600)  # noqa: B023
+            print(f"{traffic.finished:5} requests, {memory(cluster)}; next: {kind}", flush=True)
+            if kind:
+                traffic.pauses = pauses[kind]
+                seen = len(cluster.controller.log)
+                getattr(events, kind)()
+                cluster.wait_until_settled()
+                switches += [
+                    int(ms) / 1000 for ms in re.findall(r"switch took (\d+)", cluster.controller.log[seen:])
+                ]
+    cluster.wait_until_idle()
+    print(f"{traffic.finished} requests, {count} events: no error, no wrong token, no page held")
+    for name, seconds in events.noticed.items():
+        print(f"{name} shown in the status after: {spread(seconds)}")
+    for kind, seconds in pauses.items():
+        if seconds:
+            print(f"longest wait of a request that failed over, {kind}: {spread(seconds)}")
+    if switches:
+        print(f"a switch, once the work had moved: {spread(switches)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--events", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = write_byte_checkpoint(Path(name))
+        deployment = {
+            "model": name,
+            "device": "cpu",
+            "cache": {"page_size": 8, "max_tokens": 2048},
+            "decode": {"groups": 2, "ranks": 2},
+            "router": {"local_prefill_tokens": 0},
+            "failures": {"max_backoff": "2s"},
+        }
+        with Head() as head, Cluster(head, deployment) as cluster:
+            soak(
+                cluster.start(routers=2),
+                folder,
+                arguments.requests,
+                arguments.events,
+                random.Random(arguments.seed),
+            )
+
+
+if __name__ == "__main__":
+    main()
