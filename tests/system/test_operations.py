@@ -203,7 +203,7 @@ def test_streams_resume_on_the_other_router(cluster):
 
 def test_a_stream_keeps_its_weights_when_the_watched_file_names_others(cluster, folder, tmp_path):
     other = write_byte_checkpoint(tmp_path, num_hidden_layers=1)
-    sampling = kinds_of_request(folder, max_tokens=1000)[1]
+    sampling = kinds_of_request(folder, max_tokens=250)[1]
     undisturbed = outcome_of(cluster.client.stream([5], **sampling))
     (old_revision,) = {group.revision for group in cluster.groups()}
 
@@ -213,10 +213,10 @@ def test_a_stream_keeps_its_weights_when_the_watched_file_names_others(cluster, 
             "decode",
         }
 
+    old = [psutil.Process(rank.pid) for group in cluster.groups("decode") for rank in group.ranks]
     stream = cluster.client.stream([5], **sampling)
     chunks = [next(stream), next(stream)]
     # Frozen, the old groups cannot finish before the new ones are there. Killed, they leave it nowhere to go.
-    old = [psutil.Process(rank.pid) for group in cluster.groups("decode") for rank in group.ranks]
     for process in old:
         process.suspend()
     cluster.file.write_text(json.dumps({**cluster.deployment, "model": str(other), "decode": {"groups": 1}}))
@@ -224,7 +224,12 @@ def test_a_stream_keeps_its_weights_when_the_watched_file_names_others(cluster, 
     for process in filter(psutil.Process.is_running, old):
         process.kill()
 
-    assert outcome_of([*chunks, *stream]) == undisturbed
+    chunks += stream
+    assert outcome_of(chunks) == undisturbed
+    assert chunks[-1].summary.route.failovers
     cluster.wait_until_settled()
     assert old_revision not in {group.revision for group in cluster.groups()}
-    assert outcome_of(cluster.client.stream([5], **sampling)).token_ids != undisturbed.token_ids
+    assert (
+        outcome_of(cluster.client.stream([5], **sampling | {"max_tokens": 9})).token_ids
+        != undisturbed.token_ids[:9]
+    )
