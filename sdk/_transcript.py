@@ -24,6 +24,7 @@ class Transcript:
         self._origin: pb.Origin | None = None
         self._prompt_logprobs: list[TokenLogprobs] = []
         self._chunks: defaultdict[int, list[Chunk]] = defaultdict(list)  # by choice
+        self._token_ids: defaultdict[int, list[int]] = defaultdict(list)  # a caller may change a chunk's
         self._positions: defaultdict[int, int] = defaultdict(int)
         self._count = self._unfinished = max(request.body.sampling.n, 1)
 
@@ -48,6 +49,7 @@ class Transcript:
         self._attempts.progressed()
         chunk = _chunk(delta := response.delta)
         self._chunks[chunk.index].append(chunk)
+        self._token_ids[chunk.index] += chunk.token_ids
         self._positions[chunk.index] = delta.position
         self._unfinished -= chunk.summary is not None
         return chunk
@@ -69,14 +71,14 @@ class Transcript:
             raise
 
     def answer(self) -> Answer:
-        choices = [_joined(self._chunks[index]) for index in range(self._count)]
+        choices = [_joined(self._chunks[index], self._token_ids[index]) for index in range(self._count)]
         first = {name: getattr(choices[0], name) for name in Choice.__dataclass_fields__}
         return Answer(**first, choices=choices, prompt_logprobs=self._prompt_logprobs)
 
     def _progress(self, index: int) -> pb.Progress:
         chunks = self._chunks[index]
         return pb.Progress(
-            token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+            token_ids=self._token_ids[index],
             position=self._positions[index],
             finished=bool(chunks and chunks[-1].summary),
         )
@@ -96,14 +98,14 @@ def _chunk(delta: pb.Choice) -> Chunk:
     )
 
 
-def _joined(chunks: list[Chunk]) -> Choice:
+def _joined(chunks: list[Chunk], token_ids: list[int]) -> Choice:
     if not chunks or chunks[-1].summary is None:
         raise CrossfeedError("the stream was closed before the answer's end")
     return Choice(
         text="".join(chunk.text for chunk in chunks),
         reasoning="".join(chunk.reasoning for chunk in chunks),
         tool_calls=_joined_calls(piece for chunk in chunks for piece in chunk.tool_calls),
-        token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+        token_ids=token_ids,
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
         summary=chunks[-1].summary,
     )

@@ -81,7 +81,7 @@ def test_a_broken_stream_goes_on_with_what_each_choice_has(connect, router, code
     first = router([*before, Fail(code)])
     second = router([piece(3, tool_calls=[{"arguments": ": 1}"}], last=True), piece(8, index=2, last=True)])
     stream = connect([first.address, second.address]).stream_chat([{"role": "user", "content": "x"}], n=3)
-    assert [chunk.token_ids for chunk in stream] == [[1], [7], [2], [3], [8]]
+    assert [chunk.token_ids.pop() for chunk in stream] == [1, 7, 2, 3, 8]  # the lists are the caller's
 
     progress = [{"token_ids": [1, 2], "position": 2}, {"token_ids": [7], "position": 7, "finished": True}, {}]
     assert second.calls[0].request.resume == pb.Resume(origin=ORIGIN, choices=progress)
