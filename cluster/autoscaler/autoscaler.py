@@ -130,7 +130,7 @@ class Autoscaler:
         """What has been measured, for the simulator. Raises SetupError if that is too little."""
         fits = self._needs.fits
         layouts = [
-            LayoutProfile.of(layout, self._needs.sizes[layout], costs, fit)
+            LayoutProfile.of(layout, self._needs.sizes[layout], costs, fit.saw_peers, fit)
             for layout, fit in fits.items()
             if (costs := fit.model(fresh=True))
         ]

@@ -53,7 +53,7 @@ class CostFit:
 
     def __init__(self) -> None:
         self.steps = 0
-        self.saw_prompts = False
+        self.saw_prompts = self.saw_peers = False
         self.largest_batch = 0
         self._kinds: dict[tuple[int, ...], list[float]] = {}  # last seen, count, then the means
         self._model: StepModel | None = None
@@ -63,6 +63,7 @@ class CostFit:
     def add(self, now: float, costs: Iterable[StepCost]) -> None:
         self._now = now
         for cost in costs:
+            self.saw_peers |= not cost.busiest
             if not cost.busiest or not 0 < cost.seconds < math.inf or not cost.prefill_tokens + cost.decodes:
                 continue
             shape = (cost.prefill_tokens, cost.prefill_pairs, cost.decodes, cost.context_tokens)

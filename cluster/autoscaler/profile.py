@@ -42,18 +42,27 @@ class LayoutProfile(_Record):
     max_context: PositiveInt
     page_size: PositiveInt
     pages: PositiveInt
+    steps_together: bool = False  # its replicas share experts, and so wait for each other
     step_seconds: StepSeconds
     # What the costs were fitted to. The defaults are for costs that hold for any step.
     measured_prompts: bool = True
     largest_batch: NonNegativeInt | None = None
 
     @classmethod
-    def of(cls, layout: Layout, size: ReplicaSize, costs: StepModel, fit: CostFit | None = None) -> Self:
+    def of(
+        cls,
+        layout: Layout,
+        size: ReplicaSize,
+        costs: StepModel,
+        steps_together: bool,
+        fit: CostFit | None = None,
+    ) -> Self:
         return cls(
             ranks=layout.ranks,
             tensor_parallel=layout.tensor,
             pipeline_parallel=layout.pipeline,
             **size._asdict(),
+            steps_together=steps_together,
             step_seconds=StepSeconds(**costs._asdict()),
             measured_prompts=fit.saw_prompts if fit else True,
             largest_batch=fit.largest_batch if fit else None,

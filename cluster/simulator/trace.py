@@ -19,6 +19,11 @@ class Trace(NamedTuple):
     block_tokens: int = 512
     started: float = 0.0  # seconds since 1970, if the trace has dates
 
+    def faster(self, speed: float) -> "Trace":
+        return self._replace(
+            requests=[request._replace(time=request.time / speed) for request in self.requests]
+        )
+
     def prompt(self, index: int, token_ids: range) -> "array[int]":
         """Made-up tokens for a request, which share prefixes with others just as the trace says."""
         request = self.requests[index]

@@ -1,0 +1,152 @@
+"""Step costs from a model's config and a GPU's ceilings. docs/simulator.md compares them with measured steps."""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from crossfeed.cluster.autoscaler.costs import StepModel
+from crossfeed.cluster.autoscaler.members import ReplicaSize
+from crossfeed.cluster.autoscaler.profile import LayoutProfile
+from crossfeed.cluster.controller.forecast import Forecast, forecast
+from crossfeed.cluster.controller.gpus import Gpu
+from crossfeed.cluster.controller.native_blueprint import sketch
+from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.simulator.hardware import (
+    ASSUMED_LINK_BYTES_PER_SECOND,
+    ASSUMED_START_SECONDS,
+    describe,
+)
+from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
+from crossfeed.core.state import ITEM_BYTES, StateLayout
+from crossfeed.models.config import ExpertsConfig
+from crossfeed.models.platform import CUDA
+
+# The makers' figures: TB/s of memory, and dense bfloat16 TFLOP/s.
+CEILINGS = {
+    "a100": (2.04, 312),
+    "a100-40gb": (1.56, 312),
+    "b200": (8.0, 2250),
+    "h100": (3.35, 989),
+    "h200": (4.8, 989),
+    "l40s": (0.864, 362),
+    "mi300x": (5.3, 1307),
+    "mi325x": (6.0, 1307),
+    "mi355x": (8.0, 2500),
+}
+# Set from measurements on one H200.
+_MEMORY_REACHED, _PRODUCTS_REACHED, _ATTENTION_REACHED = 0.885, 0.70, 0.55
+_LAYER_SECONDS = 38e-6
+_ACTIVATION_ROWS = 70  # read or written for a token in a layer, each as wide as the hidden state
+_DECODE_PRODUCTS_EXPOSED = 0.4  # the rest hides behind the reading of the weights
+# Assumed.
+_LAUNCH_LAYER_SECONDS = 150e-6
+_COLLECTIVE_SECONDS = 25e-6
+_NODE_RANKS, _NODE_BYTES_PER_SECOND = 8, 200e9
+
+
+class Estimated:
+    source = "estimated"
+    start_seconds = ASSUMED_START_SECONDS
+    link_bytes_per_second = ASSUMED_LINK_BYTES_PER_SECOND
+
+    def __init__(self, deployment: Deployment, gpu: Gpu) -> None:
+        self.description = (
+            f"estimated from the shape of {deployment.model} and the ceilings of the {gpu.name}"
+        )
+        self._deployment = deployment.model_copy(update={"device": "auto", "engine": "native"})
+        self._gpu, self._profiles = gpu, dict[Layout, LayoutProfile]()
+        blueprint = sketch(self._deployment)
+        self._checkpoint, self._dtype = blueprint.checkpoint, blueprint.dtype
+        self._page_size = blueprint.scheduler_limits(CUDA).page_size
+        state = StateLayout(self._checkpoint.whole_states(self._dtype), self._page_size)
+        self.kv_bytes_per_token = state.page_bytes / state.page_size
+        self._has_rings = state.ring_bytes > 0
+        self._embedding = self._routed = self._dense = 0  # numbers of weights
+        for name, shape in self._checkpoint.tensor_shapes().items():
+            if "embed" in name:
+                self._embedding += math.prod(shape)
+            elif len(shape) == 3 or re.search(r"experts\.\d+\.", name):
+                self._routed += math.prod(shape)
+            else:
+                self._dense += math.prod(shape)
+
+    def profile(self, layout: Layout) -> LayoutProfile:
+        if layout not in self._profiles:
+            memory = self._forecast(layout)
+            rank = memory.roles[-1].each_rank
+            if not rank.kv_tokens:
+                raise SetupError(f"a group of {describe(layout)} does not fit: {rank.problem}")
+            pages = rank.kv_tokens // self._page_size
+            size = ReplicaSize(
+                memory.max_running, memory.max_step_tokens, memory.max_context, self._page_size, pages
+            )
+            costs = self._costs(layout, rank.weight_bytes, (rank.kv_bytes or 0) / rank.kv_tokens)
+            self._profiles[layout] = LayoutProfile.of(layout, size, costs, steps_together=self._routed > 0)
+        return self._profiles[layout]
+
+    def alternatives(self, layouts: Sequence[Layout]) -> list[Layout]:
+        """Groups of half and of twice as many replicas. Only a model with experts gains from a wider one."""
+        fitting = []
+        for layout in layouts:
+            for replicas in (layout.replicas // 2, layout.replicas * 2 * (self._routed > 0)):
+                other = layout._replace(replicas=replicas)
+                if replicas and other not in (*layouts, *fitting):
+                    with suppress(SetupError):
+                        fitting.append(self.profile(other).layout)
+        return fitting
+
+    def caveats(self, layouts: Sequence[Layout]) -> list[str]:
+        notes = []
+        if any(layout.ranks > 1 for layout in layouts):
+            notes.append("the cost of collectives between GPUs is assumed, and has not been checked")
+        if self._has_rings or any("index" in name or "sparse" in name for name, _ in self._checkpoint.config):
+            notes.append("attention is costed as dense, which overstates this model's cost for long contexts")
+        return notes
+
+    def _forecast(self, layout: Layout) -> Forecast:
+        section = GroupLayout(
+            ranks=layout.ranks, tensor_parallel=layout.tensor, pipeline_parallel=layout.pipeline
+        )
+        alone = self._deployment.model_copy(update={"prefill": GroupLayout(groups=0), "decode": section})
+        return forecast(sketch(alone), self._gpu)
+
+    def _costs(self, layout: Layout, stage_bytes: int, stage_kv_bytes_per_token: float) -> StepModel:
+        """For one rank, through all stages in turn, while the group's other replicas are as busy."""
+        config, (terabytes, teraflops) = self._checkpoint.config, CEILINGS[self._gpu.name]
+        item, layers = ITEM_BYTES[self._dtype], config.num_hidden_layers
+        byte = 1 / (terabytes * 1e12 * _MEMORY_REACHED)
+        operation = (1 if item == 2 else 16) / (teraflops * 1e12)  # float32 does without the tensor cores
+        chosen = config.num_experts_per_tok if isinstance(config, ExpertsConfig) else 0
+        active = chosen / config.experts if isinstance(config, ExpertsConfig) else 0
+
+        head = config.vocab_size * config.hidden_size
+        body = self._dense - head * (not config.tie_word_embeddings)
+        held = (self._dense + self._embedding) / layout.tensor + self._routed / layout.expert_ranks
+        weight = stage_bytes * layout.pipeline / held * byte
+        products = 2 * (body + self._routed * active) / layout.tensor * operation / _PRODUCTS_REACHED
+        head_width = (
+            getattr(config, "head_size", 0) or getattr(config, "head_dim", 0) or 160
+        )  # MLA: 192 and 128
+        attention = 4 * config.num_attention_heads * head_width * layers / layout.tensor * operation
+
+        exchanges = 2 * layers * (layout.expert_ranks > 1 and chosen > 0)
+        reductions = 2 * layers * (layout.tensor > 1)
+        wire = _NODE_BYTES_PER_SECOND if layout.expert_ranks <= _NODE_RANKS else ASSUMED_LINK_BYTES_PER_SECOND
+        rows = exchanges * min(chosen, layout.expert_ranks - 1) / layout.tensor + 2 * reductions
+        moving = config.hidden_size * item * (_ACTIVATION_ROWS * layers * byte / layout.tensor + rows / wire)
+        reading_experts = self._routed / layout.expert_ranks * weight
+        return StepModel(
+            per_step=layers * _LAYER_SECONDS
+            + (exchanges + reductions) * _COLLECTIVE_SECONDS
+            + (body + head) / layout.tensor * weight,
+            per_prompt_step=layers * _LAUNCH_LAYER_SECONDS,
+            per_prompt_token=products + moving,
+            per_prompt_pair=attention / _ATTENTION_REACHED,
+            per_decode=products * _DECODE_PRODUCTS_EXPOSED + moving,
+            per_context_token=stage_kv_bytes_per_token * layout.pipeline * byte,
+            ramps=((-1 / math.log1p(-min(active, 0.999)) / layout.replicas, reading_experts),)
+            if active
+            else (),
+        )

@@ -1,0 +1,144 @@
+"""The controller's part: groups that take time to start, drain and switch, as its own `reconcile` directs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from crossfeed.cluster.autoscaler import Advice, Member
+from crossfeed.cluster.autoscaler.profile import LayoutProfile
+from crossfeed.cluster.controller import reconcile
+from crossfeed.cluster.controller.reconcile import Phase, Verb
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.routing.fleet import GroupSpec
+from crossfeed.cluster.simulator.clock import Clock
+from crossfeed.cluster.simulator.hardware import Hardware
+from crossfeed.cluster.simulator.replica import Link, SimulatedReplica
+from crossfeed.cluster.simulator.scheduler import SkippingScheduler
+from crossfeed.cluster.simulator.stepper import Stepper
+from crossfeed.core.roles import GroupState, Role, replica_name
+from crossfeed.core.scheduler import SchedulerLimits
+
+MODEL = "simulated"
+
+_AS_ROUTED = {Phase.STARTING: GroupState.STARTING, Phase.READY: GroupState.READY}
+_AS_SCALED = {**_AS_ROUTED, Phase.SWITCHING: GroupState.STARTING}
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    role: Role  # the one that it is switching to, if it is
+    profile: LayoutProfile
+    ready_at: float
+    phase: Phase = Phase.STARTING
+    keep_score: float = 0
+    replicas: dict[str, SimulatedReplica] = field(default_factory=dict)
+
+    @property
+    def spec(self) -> GroupSpec:
+        role = next(role for role in Role if (role is self.role) != (self.phase is Phase.SWITCHING))
+        state, profile = _AS_ROUTED.get(self.phase, GroupState.DRAINING), self.profile
+        return GroupSpec(
+            self.name, role, state, MODEL, tuple(self.replicas), profile.page_size, profile.max_running
+        )
+
+    @property
+    def member(self) -> Member:
+        size = None if self.phase is Phase.STARTING else self.profile.size
+        state = _AS_SCALED.get(self.phase, GroupState.DRAINING)
+        return Member(self.name, self.role, state, self.profile.layout, size)
+
+
+class Groups:
+    """The deployment's own groups are ready from the beginning."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        deployment: Deployment,
+        hardware: Hardware,
+        report: Callable[[SimulatedReplica], None],
+    ) -> None:
+        self.start_seconds = deployment.autoscaling.start_time or hardware.start_seconds
+        self.wanted = {role: getattr(deployment, role).groups for role in Role}
+        self.all: dict[str, Group] = {}
+        self.members: list[Member] = []
+        self.by_name: dict[str, tuple[SimulatedReplica, Stepper]] = {}
+        self._clock, self._deployment, self._hardware, self._report = clock, deployment, hardware, report
+        self._numbers = count()
+        self._settled = False
+        for role, groups in self.wanted.items():
+            for _ in range(groups):
+                self._start(role, ready_at=0)
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self.all.values())
+
+    def follow(self, advice: Advice) -> None:
+        self._settled &= not advice.changes
+        self.wanted = dict(advice.groups)
+        for name, role in advice.switches:
+            self.all[name].role, self.all[name].phase = role, Phase.SWITCHING
+        for name in advice.drains:
+            self.all[name].keep_score = -self._clock.now
+
+    def settle(self, is_empty: Callable[[Group], bool]) -> bool:
+        """Takes the steps that are due. False if there can be none."""
+        if self._settled:
+            return False
+        for group in self:
+            if group.phase is Phase.STARTING and group.ready_at <= self._clock.now:
+                self._load(group)
+        members = [
+            reconcile.Member(
+                group.name,
+                group.role,
+                group.phase,
+                MODEL,
+                keep_score=group.keep_score,
+                emptied=group.phase in (Phase.DRAINING, Phase.SWITCHING) and is_empty(group),
+            )
+            for group in self
+        ]
+        goal = reconcile.Goal(self.wanted, MODEL)
+        self._settled = reconcile.is_settled(members, goal)
+        for verb, role, subject, _ in reconcile.reconcile(members, goal):
+            if verb is Verb.START:
+                self._start(role, self._clock.now + self.start_seconds)
+            elif verb is Verb.STOP:
+                for name in self.all.pop(subject).replicas:
+                    del self.by_name[name]
+            else:
+                self.all[subject].phase = Phase.DRAINING if verb is Verb.DRAIN else Phase.READY
+        for group in self:
+            for name, replica in group.replicas.items():
+                replica.draining = group.phase is not Phase.READY
+                if replica.draining:
+                    self.by_name[name][1].wake(self._clock.now)
+        self.members = [group.member for group in self]
+        return True
+
+    def _start(self, role: Role, ready_at: float) -> None:
+        name, layout = f"group-{next(self._numbers)}", getattr(self._deployment, role).layout
+        self.all[name] = Group(name, role, self._hardware.profile(layout), ready_at)
+
+    def _load(self, group: Group) -> None:
+        profile, hardware = group.profile, self._hardware
+        limits = SchedulerLimits(
+            profile.page_size,
+            profile.max_context,
+            profile.max_running,
+            profile.max_step_tokens,
+            self._deployment.cache.prefix_caching,
+        )
+        link = Link(hardware.kv_bytes_per_token, hardware.link_bytes_per_second)
+        names = [replica_name(group.name, index) for index in range(profile.layout.replicas)]
+        group.replicas = {
+            name: SimulatedReplica(name, SkippingScheduler(limits, profile.pages), link) for name in names
+        }
+        group.phase = Phase.READY
+        for together in [names] if profile.steps_together else [[name] for name in names]:
+            stepper = Stepper(
+                self._clock, [group.replicas[name] for name in together], profile.costs, self._report
+            )
+            self.by_name |= {name: (group.replicas[name], stepper) for name in together}

@@ -1,0 +1,132 @@
+"""A replica without a model: the real scheduler, a handoff that takes time, and bulletins for the router."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
+from crossfeed.core.pulse import Pulse, StepCost
+from crossfeed.core.request import (
+    Bulletin,
+    CacheNews,
+    Cancel,
+    Command,
+    Event,
+    Finished,
+    Handoff,
+    Part,
+    Request,
+    Token,
+    Transferred,
+)
+from crossfeed.core.sequence import Phase, Plan, Sequence
+
+_HANDSHAKE_SECONDS = 0.002  # release and confirmation, through the router
+
+
+class Link(NamedTuple):
+    bytes_per_token: float
+    bytes_per_second: float
+
+
+@dataclass(slots=True)
+class _Pull:
+    sequence: Sequence
+    offered: int = 0  # tokens
+    read: int = 0
+    ready_at: float = math.inf
+
+
+class SimulatedReplica:
+    def __init__(self, name: str, scheduler: SkippingScheduler, link: Link) -> None:
+        self.name = name
+        self.scheduler = scheduler
+        self.inbox: list[Command] = []
+        self.step_costs: list[StepCost] = []
+        self.draining = False
+        self._link = link
+        self._link_free_at = 0.0
+        self._sequences: dict[int, Sequence] = {}
+        self._told: dict[int, int] = {}  # how many of a sequence's tokens the router knows
+        self._watched: dict[int, int] = {}  # sequences whose every token is told, up to this length
+        self._pulls: dict[int, _Pull] = {}
+        self._cache_number = 0
+
+    def prepare(self, now: float, step_seconds: float) -> float:
+        """What the engine does between steps. Returns when the next pull will be ready."""
+        for command in self.inbox:
+            self._obey(command)
+        self.inbox.clear()
+        if not self._pulls:
+            return math.inf
+        self.scheduler.admit_pulls()
+        return min(self._advance(pull, now, step_seconds) for pull in list(self._pulls.values()))
+
+    def commit(self, plan: Plan) -> None:
+        work = plan.work
+        self.scheduler.commit(plan, [TOKEN] * len(work), {})
+        for sequence, *_ in work:
+            if sequence.request.part is Part.PREFILL and sequence.phase is not Phase.CLOSED:
+                self.scheduler.events.append(Handoff(sequence.request.id, b"%d" % sequence.computed))
+
+    def bulletin(self) -> Bulletin:
+        """The router needs an attempt's first two tokens on time, and the rest only if it ends or may move."""
+        news = self.scheduler.take_news()
+        notices = [event for event in news.events if not isinstance(event, Token)]
+        last = [event for event in notices if isinstance(event, Handoff | Finished)]
+        events: list[Event] = [event for event in notices if not isinstance(event, Handoff | Finished)]
+        ended = [event.request_id for event in last if isinstance(event, Finished)]
+        for request_id in (*(self._sequences if self.draining else self._watched), *ended):
+            length = len(self._sequences[request_id].tokens)
+            if length > self._told[request_id]:
+                events += [Token(request_id, TOKEN)] * (length - self._told[request_id])
+                self._told[request_id] = length
+                if length >= self._watched.get(request_id, math.inf):
+                    del self._watched[request_id]
+        for request_id in ended:
+            self._forget(request_id)
+        cache = None
+        if changes := dict(news.cache_changes):
+            self._cache_number += 1
+            stored = [key for key, is_stored in changes.items() if is_stored]
+            cache = CacheNews(self._cache_number, stored, [key for key in changes if not changes[key]])
+        assert news.load
+        return Bulletin(events + last, news.load, cache=cache)
+
+    def pulse(self) -> Pulse:
+        costs, self.step_costs = self.step_costs, []
+        return Pulse(self.scheduler.load(), waiting_tokens=self.scheduler.waiting_tokens(), step_costs=costs)
+
+    def _obey(self, command: Command) -> None:
+        if isinstance(command, Request):
+            sequence = self._sequences[command.id] = self.scheduler.add(command)
+            self._told[command.id] = len(command.tokens) + sequence.pulls  # prefill tells of the first
+            self._watched[command.id] = len(command.tokens) + 2
+            if sequence.pulls:
+                self._pulls[command.id] = _Pull(sequence)
+        elif isinstance(command, Handoff) and (pull := self._pulls.get(command.request_id)):
+            pull.offered = int(command.message)
+        elif isinstance(command, Cancel):
+            self.scheduler.close(command.request_id)
+            self._forget(command.request_id)
+
+    def _forget(self, request_id: int) -> None:
+        for table in (self._sequences, self._told, self._watched, self._pulls):
+            table.pop(request_id, None)
+
+    def _advance(self, pull: _Pull, now: float, step_seconds: float) -> float:
+        sequence, link = pull.sequence, self._link
+        if pull.ready_at <= now:
+            del self._pulls[sequence.request.id]
+            size = int((pull.read - sequence.start) * link.bytes_per_token)
+            self.scheduler.resume(sequence, TOKEN)
+            self.scheduler.events.append(Transferred(sequence.request.id, size, size / link.bytes_per_second))
+            return math.inf
+        if sequence.phase is Phase.PULLING and pull.offered > pull.read:
+            size = int(max(pull.offered - max(pull.read, sequence.start), 0) * link.bytes_per_token)
+            self._link_free_at = max(self._link_free_at, now) + size / link.bytes_per_second
+            pull.read = pull.offered
+            if pull.read == len(sequence.tokens):
+                # The engine sees the read's end after one step, and prefill's confirmation after another.
+                pull.ready_at = self._link_free_at + step_seconds + _HANDSHAKE_SECONDS
+        return pull.ready_at

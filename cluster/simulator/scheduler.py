@@ -1,0 +1,58 @@
+"""The engine's scheduler, with a way through steps in which nothing is decided."""
+
+from array import array
+
+from crossfeed.core.request import Finished, FinishReason
+from crossfeed.core.scheduler import Scheduler
+from crossfeed.core.sequence import Plan
+
+TOKEN = 0  # what every simulated step samples
+
+
+class SkippingScheduler(Scheduler):
+    """Its own methods may be called only while no step is in flight."""
+
+    def admit_pulls(self) -> None:
+        """What `plan` would do first for requests that need no computing to begin."""
+        while self._waiting and self._waiting[0].pulls and self._admit(Plan(), self._waiting[0]):
+            del self._waiting[0]
+
+    def steady_steps(self, most: int) -> tuple[int, int, int]:
+        """How many steps would only decode, until an answer ends; with their decodes and the first one's context."""
+        if self._waiting and self._free_slots:
+            newcomer = self._waiting[0]
+            if self._shortfall(newcomer, self._find_prefix(newcomer)[0]) <= 0:
+                return 0, 0, 0
+        decodes, context, steps = len(self._running), 0, most
+        for sequence in self._running:
+            length = len(sequence.tokens)
+            if length - sequence.scheduled > 1 or length == len(sequence.request.tokens):
+                return 0, 0, 0
+            context += length
+            if sequence.final_length - length < steps:
+                steps = sequence.final_length - length
+        if decodes > self.limits.max_step_tokens:
+            return 0, 0, 0
+        if decodes and (pages_each := self.pool.available // decodes) * self.limits.page_size < steps:
+            size = self.limits.page_size
+            room = min(len(sequence.pages) * size - sequence.scheduled for sequence in self._running)
+            steps = min(steps, room + pages_each * size)
+        return steps, decodes, context
+
+    def skip_steps(self, steps: int) -> None:
+        """As so many rounds of `plan` and `commit`, but with no Token events. At most `steady_steps`."""
+        sampled, page_size = array("i", [TOKEN]) * steps, self.limits.page_size
+        self._generated_tokens += steps * len(self._running)
+        ended = []
+        for sequence in self._running:
+            sequence.tokens += sampled
+            computed = sequence.computed = sequence.scheduled = sequence.scheduled + steps
+            if computed % page_size <= steps:
+                if (missing := -(-computed // page_size) - len(sequence.pages)) > 0:
+                    sequence.pages += self.pool.allocate(missing)
+                self._publish(sequence)
+            if computed + 1 == sequence.final_length:
+                ended.append(sequence.request.id)
+        for request_id in ended:
+            self.events.append(Finished(request_id, FinishReason.LENGTH))
+            self.close(request_id)

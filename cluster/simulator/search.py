@@ -1,0 +1,152 @@
+"""The cheapest fixed layouts that meet the targets: one with prefill split from decode, and one without."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
+from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.simulator.hardware import Hardware
+from crossfeed.cluster.simulator.outcome import Outcome
+from crossfeed.cluster.simulator.simulation import Simulation, layouts_in_use
+from crossfeed.cluster.simulator.trace import Trace
+from crossfeed.core.layout import Layout
+
+log = logging.getLogger(__name__)
+
+_MOST_GPUS = 1024
+
+
+class Pool(NamedTuple):
+    groups: int
+    layout: Layout
+
+    @property
+    def ranks(self) -> int:
+        return self.groups * self.layout.ranks
+
+
+class Cheapest(NamedTuple):
+    colocated: Outcome | None
+    split: Outcome | None
+    most_gpus: int
+
+    @property
+    def best(self) -> Outcome | None:
+        """Of equals, the simpler."""
+        return min(
+            filter(None, (self.colocated, self.split)), key=lambda found: found.peak_gpus, default=None
+        )
+
+    @property
+    def verdict(self) -> str:
+        colocated, split = (found.peak_gpus if found else None for found in (self.colocated, self.split))
+        if colocated is None and split is None:
+            return f"No fixed layout of up to {self.most_gpus} GPUs meets the targets."
+        if colocated is None:
+            return f"Splitting pays: it meets the targets on {split} GPUs, and no colocated layout does."
+        if split is None:
+            return f"Splitting does not pay: colocated groups meet the targets on {colocated} GPUs, and no split does."
+        pays = "pays" if split < colocated else "does not pay"
+        return f"Splitting {pays}: it needs {split} GPUs, and colocated groups need {colocated}."
+
+
+class Search:
+    """Takes it that a group more never hurts. A run stops as soon as it has missed too many requests."""
+
+    def __init__(self, deployment: Deployment, trace: Trace, hardware: Hardware) -> None:
+        self._deployment, self._trace, self._hardware = deployment, trace, hardware
+        self._most_gpus = deployment.autoscaling.max_gpus or _MOST_GPUS
+        own = layouts_in_use(deployment)
+        self._layouts = [*own, *hardware.alternatives(own)]
+        self._runs: dict[tuple[Pool, Pool], Outcome] = {}
+
+    def cheapest(self) -> Cheapest:
+        none = Pool(0, self._layouts[0])
+        colocated = self._smallest(partial(self._meets, none), 1)
+        split = self._cheapest_split(colocated)
+        return Cheapest(
+            colocated and self._run(none, colocated), split and self._run(*split), self._most_gpus
+        )
+
+    def _cheapest_split(self, colocated: Pool | None) -> tuple[Pool, Pool] | None:
+        """Each role is sized beside an ample other. Then groups are added until the two suffice together."""
+        ample = colocated if colocated and self._meets(colocated, colocated, capped=False) else None
+        ample = ample or self._smallest(lambda pool: self._meets(pool, pool, capped=False), 1)
+        if ample is None:
+            return None
+        prefill = self._smallest(lambda pool: self._meets(pool, ample, capped=False), 1) or ample
+        decode = (
+            self._smallest(lambda pool: self._meets(ample, pool, capped=False), ample.groups // 2) or ample
+        )
+        pairs = [
+            (prefill._replace(groups=first), decode._replace(groups=second))
+            for first in range(prefill.groups, max(prefill.groups, ample.ranks // prefill.layout.ranks) + 1)
+            for second in range(decode.groups, max(decode.groups, ample.ranks // decode.layout.ranks) + 1)
+        ]
+        by_cost = sorted([*pairs, (ample, ample)], key=lambda pair: pair[0].ranks + pair[1].ranks)
+        return next((pair for pair in by_cost if self._meets(*pair)), None)
+
+    def _smallest(self, suffices: Callable[[Pool], bool], guess: int) -> Pool | None:
+        best: Pool | None = None
+        for layout in self._layouts:
+            most = (best.ranks - 1 if best else self._most_gpus) // layout.ranks
+            low, high = 0, most if best else min(max(guess, 1), most)
+            while low < most and not suffices(Pool(high, layout)):
+                low, high = high, min(2 * high, most)
+            if low == most:
+                continue
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (low, middle) if suffices(Pool(middle, layout)) else (middle, high)
+            best = Pool(high, layout)
+        return best
+
+    def _meets(self, prefill: Pool, decode: Pool, capped: bool = True) -> bool:
+        within = not capped or prefill.ranks + decode.ranks <= self._most_gpus
+        return within and self._run(prefill, decode).meets_targets
+
+    def _run(self, prefill: Pool, decode: Pool) -> Outcome:
+        if (prefill, decode) not in self._runs:
+            fixed = with_policy(self._deployment, "fixed")
+            asked = fixed.router.remote_prefill
+            routing = "never" if not prefill.groups else "auto" if asked == "never" else asked
+            router = fixed.router.model_copy(update={"remote_prefill": routing})
+            fixed = fixed.model_copy(
+                update={"prefill": _section(prefill), "decode": _section(decode), "router": router}
+            )
+            most_misses = ALLOWED_MISSES * len(self._trace.requests)
+            outcome = self._runs[prefill, decode] = Simulation(fixed, self._trace, self._hardware).run(
+                most_misses
+            )
+            log.info("%s %s the targets", flags(fixed), "meets" if outcome.meets_targets else "misses")
+        return self._runs[prefill, decode]
+
+
+def with_policy(deployment: Deployment, policy: str) -> Deployment:
+    return deployment.model_copy(
+        update={"autoscaling": deployment.autoscaling.model_copy(update={"policy": policy})}
+    )
+
+
+def flags(deployment: Deployment) -> str:
+    """As `serve` takes them."""
+    sections = {"prefill": deployment.prefill, "decode": deployment.decode}
+    words = [f"--{role} {f'{s.groups}x{s.ranks}' if s.groups else 0}" for role, s in sections.items()]
+    for role, section in sections.items():
+        for key in ("tensor_parallel", "pipeline_parallel"):
+            words += [f"--set {role}.{key}={getattr(section, key)}"] * (
+                section.groups and getattr(section, key) > 1
+            )
+    return " ".join(words)
+
+
+def _section(pool: Pool) -> GroupLayout:
+    layout = pool.layout
+    return GroupLayout(
+        groups=pool.groups,
+        ranks=layout.ranks,
+        tensor_parallel=layout.tensor,
+        pipeline_parallel=layout.pipeline,
+    )

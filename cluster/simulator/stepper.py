@@ -1,0 +1,91 @@
+"""The step loop of replicas that step together, in simulated time."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from crossfeed.cluster.autoscaler.costs import StepModel
+from crossfeed.cluster.simulator.clock import Clock
+from crossfeed.cluster.simulator.replica import SimulatedReplica
+from crossfeed.core.pulse import StepCost
+from crossfeed.core.sequence import Plan
+
+_LONGEST_RUN = 64  # steps, over which the contexts are taken as constant
+
+_Shape = tuple[int, int, int, int]  # the arguments of StepModel.seconds
+
+
+class Stepper:
+    """Steps that only decode are taken as one run, which is cut short if a command comes."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        replicas: Sequence[SimulatedReplica],
+        costs: StepModel,
+        report: Callable[[SimulatedReplica], None],
+    ) -> None:
+        self.replicas = replicas
+        self._clock, self._costs, self._report = clock, costs, report
+        self._plans: list[Plan] = []  # of a single step in progress
+        self._steps = 0  # in progress; 0 while it sleeps
+        self._began = self._step_seconds = 0.0
+        self._alarm = math.inf
+
+    def wake(self, at: float) -> None:
+        """Makes sure that it looks at its inboxes at the first end of a step from `at`."""
+        if self._steps:
+            self._steps = min(self._steps, max(math.ceil((at - self._began) / self._step_seconds), 1))
+            at = max(self._began + self._steps * self._step_seconds, self._clock.now)
+        if at < self._alarm:
+            self._alarm = at
+            self._clock.call_at(at, partial(self._ring, at))
+
+    def _ring(self, at: float) -> None:
+        if at != self._alarm:
+            return
+        self._alarm = -math.inf  # what the reports bring back is read in this same turn
+        if self._plans:
+            for replica, plan in zip(self.replicas, self._plans, strict=True):
+                replica.commit(plan)
+        elif self._steps:
+            for replica in self.replicas:
+                replica.scheduler.skip_steps(self._steps)
+        busy_seconds = self._step_seconds if self._steps else 0.0
+        self._plans, self._steps = [], 0
+        for replica in self.replicas:
+            self._report(replica)
+        next_pull = min([replica.prepare(at, busy_seconds) for replica in self.replicas])
+        self._begin(at)
+        for replica in self.replicas:
+            if replica.scheduler.events:
+                self._report(replica)
+        self._alarm = math.inf
+        self.wake(at if any(replica.inbox for replica in self.replicas) else min(next_pull, self._end))
+
+    @property
+    def _end(self) -> float:
+        return self._began + self._steps * self._step_seconds if self._steps else math.inf
+
+    def _begin(self, now: float) -> None:
+        steady = [r.scheduler.steady_steps(1 if r.draining else _LONGEST_RUN) for r in self.replicas]
+        steps = min(steady)[0]
+        if steps:
+            shapes = [(0, 0, decodes, context + decodes * (steps // 2)) for _, decodes, context in steady]
+        else:
+            self._plans = [replica.scheduler.plan() for replica in self.replicas]
+            shapes = list(map(_shape, self._plans))
+        times = [self._costs.seconds(*shape) if shape[0] or shape[2] else 0.0 for shape in shapes]
+        if not (seconds := max(times)):
+            self._plans = []
+            return
+        self._began, self._steps, self._step_seconds = now, steps or 1, max(seconds, 1e-6)
+        busiest = times.index(seconds)
+        prompt_tokens, pairs, decodes, context = shapes[busiest]
+        self.replicas[busiest].step_costs.append(StepCost(seconds, prompt_tokens, decodes, context, pairs))
+
+
+def _shape(plan: Plan) -> _Shape:
+    pairs = sum([work.length * (work.position + work.length // 2) for work in plan.chunks])
+    decodes = len(plan.decodes)
+    return plan.tokens - decodes, pairs, decodes, sum([work.position for work in plan.decodes]) + decodes
