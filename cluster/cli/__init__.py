@@ -13,12 +13,28 @@ from crossfeed.cluster.cli.check import check
 from crossfeed.cluster.cli.download import download
 from crossfeed.cluster.cli.generate import chat, generate
 from crossfeed.cluster.cli.serve import controller, node, router, serve
+from crossfeed.cluster.cli.simulate import profile, simulate
 from crossfeed.cluster.cli.status import status
 from crossfeed.cluster.cli.verify import verify
 from crossfeed.core.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, check, download, generate, chat, status, scale, drain, switch, apply, bench, verify):
+for command in (
+    serve,
+    check,
+    download,
+    generate,
+    chat,
+    status,
+    scale,
+    drain,
+    switch,
+    apply,
+    bench,
+    verify,
+    simulate,
+    profile,
+):
     app.command()(command)
 for part in (controller, router):
     app.command(rich_help_panel="Parts of a cluster")(part)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from crossfeed.cluster.cli import options
+from crossfeed.cluster.cli.connection import Connection, connected
 from crossfeed.cluster.cli.logs import log_progress
 from crossfeed.cluster.controller.gpus import TOTAL_MIB, find_gpu
 from crossfeed.core.errors import SetupError
@@ -56,6 +57,22 @@ def simulate(
     print(json.dumps(result.as_json(), indent=2) if as_json else as_text(result))
     if report:
         _write(report, as_html(result))
+
+
+@connected
+def profile(
+    connection: Connection,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="Where to write it.", show_default="stdout")
+    ] = None,
+) -> None:
+    """Save the step costs that a running cluster has measured, for `simulate --profile`."""
+    with connection.client() as client:
+        text = client.profile()
+    if output:
+        _write(output, text + "\n")
+    else:
+        print(text)
 
 
 def _hardware(deployment: "Deployment", gpu: str | None, profile: Path | None) -> "Hardware":

@@ -85,7 +85,8 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
     left_out = {
         "no targets are set, so slo_attainment is the share of requests that were served": not has_targets,
         "a pipeline is simulated with one step in flight": any(layout.pipeline > 1 for layout in layouts),
-        "speculation is not simulated": deployment.speculation.method != "none",
+        "speculation is not simulated": deployment.model_dump().get("speculation", {}).get("method", "none")
+        != "none",
         "the scheduler is that of the native engine": deployment.engine != "native",
         "the device is cpu, but the costs are a GPU's; measure yours with `crossfeed profile`": (
             deployment.device == "cpu" and hardware.source == "estimated"

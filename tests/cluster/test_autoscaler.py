@@ -1,0 +1,236 @@
+"""The policies: in simulated clusters where the outcome matters, and round by round where the rule does."""
+
+import logging
+import random
+
+import pytest
+
+from crossfeed.cluster.autoscaler import Autoscaler, Member, ReplicaSize
+from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
+from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
+from crossfeed.core.pulse import Pulse, StepCost
+from crossfeed.core.request import Load
+from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.traffic import Traffic
+from tests.support.simulated import SIZE, deployment, simulate, traffic
+
+PREFILL, DECODE = Role
+SLO = {"autoscaling__policy": "slo", "autoscaling__targets": "{ttft_p95: 3s, itl_p95: 60ms}"}
+TARGET = {
+    "autoscaling__policy": "target",
+    "autoscaling__prefill__hold": "{concurrency: 10}",
+    "autoscaling__decode__hold": "{concurrency: 10}",
+}
+
+
+def moves(outcome):
+    return [(change.action, change.role) for _, change in outcome.decisions]
+
+
+class Bench:
+    """Groups that report whatever a test says, and that change only when it says so."""
+
+    def __init__(self, prefill=(1,), decode=(1,), **settings):
+        self.autoscaler, self.now = Autoscaler(deployment(**TARGET | settings)), 0
+        self.members = [
+            Member(f"{role}-{index}", role, GroupState.READY, Layout(replicas), ReplicaSize(**SIZE))
+            for role, sizes in ((PREFILL, prefill), (DECODE, decode))
+            for index, replicas in enumerate(sizes)
+        ]
+
+    def run(self, seconds, prefill=0, decode=0, routers=True, silent=(), held=0):
+        """Each role's requests wait on its first replica. Stops at the first advice to change."""
+        wanted = {role: sum(member.role is role for member in self.members) for role in Role}
+        for _ in range(seconds):
+            self.now += 1
+            if routers:
+                self.autoscaler.observe_traffic(
+                    self.now, Traffic(1, active=prefill + decode + held, held=held)
+                )
+            load = {PREFILL: prefill, DECODE: decode}
+            for member in self.members:
+                if member.name not in silent:
+                    pulse = Pulse(Load(running=load.pop(member.role, 0)))
+                    self.autoscaler.observe_pulse(self.now, member.name, 0, pulse)
+            advice = self.autoscaler.advise(self.now, self.members, wanted)
+            if advice.changes:
+                break
+        return advice
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        SLO | {"autoscaling__targets": "{ttft_p95: 5s}"},
+        TARGET | {"autoscaling__prefill__hold": "{queue_depth: 4}"},
+    ],
+    ids=["slo", "target"],
+)
+def test_two_groups_at_70_percent_stay_two_for_an_hour(policy):
+    settings = policy | {"autoscaling__start_time": "5m", "autoscaling__decode__max": 1}
+    outcome = simulate(deployment("2x1", **settings), traffic((3600, 1.4, 980, 2)))
+    assert moves(outcome) == []
+
+
+@pytest.mark.parametrize("policy", [SLO, TARGET], ids=["slo", "target"])
+def test_no_traffic_reaches_the_minimum(policy):
+    advice = Bench(prefill=[1] * 7, autoscaling__shrink="{after: 20s, step: 9}", **policy).run(30)
+    assert (advice.groups[PREFILL], len(advice.drains)) == (1, 6)
+    assert "no requests" in advice.changes[0].reason
+
+
+@pytest.mark.parametrize(
+    ("outage", "cause"), [({"routers": False}, "any router"), ({"silent": ["prefill-2"]}, "prefill-2")]
+)
+def test_lost_metrics_hold_the_size_and_say_so(outage, cause):
+    bench = Bench(prefill=[1] * 7, autoscaling__shrink__after="20s")
+    bench.run(10)
+    advice = bench.run(600, **outage)
+    assert advice.groups[PREFILL] == 7
+    assert advice.status.warnings == [f"holding the size: no metrics from {cause}"]
+    assert bench.run(15).groups[PREFILL] == 7, "the outage does not count as a quiet spell"
+    assert bench.run(15).groups[PREFILL] == 6
+
+
+def test_the_bounds_hold_without_metrics():
+    bench = Bench(prefill=[1] * 3, autoscaling__prefill__max=2, autoscaling__decode__min=3)
+    assert bench.run(1, routers=False).groups == {PREFILL: 2, DECODE: 3}
+
+
+def test_a_fivefold_burst_is_met_by_counting_the_work_that_waits():
+    outcome = simulate(deployment(**SLO), traffic((120, 0.5, 1000, 8), (400, 2.5, 1000, 8)))
+    time, first = next((time, change) for time, change in outcome.decisions if time > 120)
+    assert (first.action, first.role) == ("grow", PREFILL)
+    assert time < 135
+    assert any("of work waiting" in change.reason for _, change in outcome.decisions)
+    assert outcome.first_token[outcome.arrivals > 300].max() < 4
+    assert outcome.failed == 0
+
+
+def test_a_queue_alone_grows_a_role():
+    """All arrive before there is a fit, so no rate is left to go by when there is one."""
+    settings = SLO | {
+        "autoscaling__grow__after": "30s",
+        "autoscaling__window": "20s",
+        "router__remote_prefill": "always",
+    }
+    outcome = simulate(deployment(**settings), traffic((1, 200, 1000, 2), (150, 0.2, 1000, 2)))
+    assert ("grow", PREFILL) in moves(outcome)
+
+
+@pytest.mark.parametrize("target", ["ttft_p95: 100ms", "itl_p95: 5ms"])
+def test_an_impossible_target_warns_and_does_not_run_away(target):
+    settings = SLO | {"autoscaling__targets": f"{{{target}}}", "autoscaling__max_gpus": 100}
+    outcome = simulate(deployment(**settings), traffic((900, 0.5, 500, 40)))
+    assert any(f"no size can meet {target.split(':')[0]}" in warning for warning in outcome.warnings)
+    assert outcome.peak_gpus <= 5
+
+
+def test_long_answers_grow_decode_and_not_prefill():
+    outcome = simulate(deployment(**SLO), traffic((400, 2, 50, 300)))
+    assert set(moves(outcome)) == {("grow", DECODE)}
+    assert outcome.inter_token[outcome.arrivals > 300].max() < 0.06
+
+
+def test_a_shift_to_long_answers_switches_a_group():
+    trace = traffic((100, 1.5, 1000, 8), (70, 0.5, 50, 8), (200, 1.5, 50, 300))
+    outcome = simulate(deployment("3x1", **SLO, autoscaling__prefill__max=3), trace)
+    assert moves(outcome)[0] == ("switch", DECODE)
+    assert (outcome.peak_gpus, outcome.failed) == (4, 0)
+
+
+def test_a_rising_load_is_met_a_start_ahead():
+    ramp = traffic(*((30, 2 + step, 100, 30) for step in range(16)))
+    outcome = simulate(deployment(**SLO, autoscaling__start_time="3m"), ramp)
+    assert any("rising by" in change.reason for _, change in outcome.decisions)
+
+
+def test_it_scales_to_zero_and_holds_requests_while_a_group_starts():
+    settings = SLO | {"autoscaling__decode__min": 0, "autoscaling__shrink__after": "30s"}
+    outcome = simulate(
+        deployment("0", "0", **settings), traffic((5, 1, 50, 8), (600, 0, 0, 0), (5, 1, 50, 8))
+    )
+    assert moves(outcome) == [("grow", DECODE), ("shrink", DECODE), ("grow", DECODE)]
+    assert outcome.decisions[0][1].reason == "requests are held"
+    assert outcome.failed == 0
+    assert 55 < outcome.first_token.min() < outcome.first_token.max() < 65
+    assert outcome.gpu_hours < 300 / 3600
+
+
+def test_a_spare_group_is_switched_before_one_is_started():
+    advice = Bench(prefill=[1, 1]).run(1, decode=30)
+    assert advice.switches == [("prefill-1", DECODE)]
+    assert advice.groups == {PREFILL: 1, DECODE: 3}
+    assert not Bench(prefill=[1, 1]).run(1, prefill=15, decode=30).switches
+    assert not Bench(prefill=[1, 1], autoscaling__switch_roles="no").run(1, decode=30).switches
+    bench = Bench(prefill=[1, 1])
+    bench.members = [member._replace(can_switch=False) for member in bench.members]
+    assert not bench.run(1, decode=30).switches
+
+
+def test_a_switched_group_counts_by_its_own_layout():
+    assert Bench(prefill=[4, 4]).run(1, decode=45).groups == {PREFILL: 1, DECODE: 2}
+    assert Bench(decode=[1, 4]).run(400, decode=45).groups[DECODE] == 2
+
+
+def test_the_budget_counts_draining_groups_and_is_named():
+    bench = Bench(autoscaling__max_gpus=4)
+    bench.members.append(Member("old", PREFILL, GroupState.DRAINING, Layout()))
+
+    bench.autoscaler.observe_traffic(1, Traffic(1, active=90))
+    bench.autoscaler.observe_pulse(1, "decode-0", 0, Pulse(Load(running=90)))
+    advice = bench.autoscaler.advise(1, bench.members, {PREFILL: 1, DECODE: 1})
+    assert advice.groups == {PREFILL: 1, DECODE: 2}
+    assert "max_gpus is 4" in advice.status.warnings[0]
+
+
+def test_growth_waits_out_its_window_and_keeps_to_its_step():
+    bench = Bench(autoscaling__grow="{after: 10s, step: 2, every: 1m}")
+    assert (bench.run(99, decode=70).groups[DECODE], bench.now) == (3, 11)
+    assert (bench.run(99, decode=70).groups[DECODE], bench.now) == (3, 71)
+
+
+def test_a_scheduled_minimum_is_started_in_time():
+    bench = Bench(autoscaling__schedule="[{start: '00:05', end: '01:00', decode: 3}]")
+    bench.autoscaler.observe_start(100)
+    assert (bench.run(999).groups[DECODE], bench.now) == (3, 200)
+
+
+def test_a_dry_run_only_advises_and_says_so_once(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("crossfeed"), "propagate", True)
+    with caplog.at_level(logging.INFO, "crossfeed.cluster.autoscaler"):
+        advice = Bench(autoscaling__dry_run="yes").run(30, decode=30)
+    assert (advice.groups[DECODE], advice.status.decode_groups) == (1, 3)
+    assert dict(advice.status.decision_counts) == {"grow": 1}
+    assert caplog.messages == [
+        f"autoscaler (dry run): grow, to 3 decode groups: {advice.status.decisions[0].reason}"
+    ]
+
+
+def test_a_new_policy_applies_at_once_and_keeps_the_fit():
+    bench = Bench(autoscaling__policy="fixed")
+    assert bench.run(1, decode=30).status is None
+    with pytest.raises(SetupError, match="too few steps"):
+        bench.autoscaler.profile(1, None)
+    for _ in range(9):
+        bench.autoscaler.observe_pulse(1, "decode-0", 0, Pulse(step_costs=[StepCost(0.05, 0, 4, 400)]))
+    bench.autoscaler.configure(deployment(**TARGET))
+    assert bench.run(1, decode=30).groups[DECODE] == 3
+    assert bench.autoscaler.profile(1, None).layouts[0].costs.seconds(0, 0, 4, 400) == pytest.approx(0.05)
+
+
+def test_the_fit_recovers_costs_from_noisy_steps():
+    truth, fit, draws = (
+        StepModel(0.002, 0.003, 1e-5, 1e-9, 1e-5, 1e-8, ((12, 0.007),)),
+        CostFit(),
+        random.Random(0),
+    )
+    fit.add(0, [StepCost(30, 100, 0, 0, 5000), StepCost(9, 0, 1, 1, busiest=False)])  # compiling, and waiting
+    for _ in range(2000):
+        prompt, decodes = draws.choice([0, int(2 ** draws.uniform(5, 14))]), int(2 ** draws.uniform(0, 8))
+        pairs, context = prompt * draws.randrange(20000), decodes * draws.randrange(1, 4000)
+        seconds = truth.seconds(prompt, pairs, decodes, context) * draws.uniform(0.8, 1.2)
+        fit.add(0, [StepCost(seconds, prompt, decodes, context, pairs)])
+    for shape in [(0, 0, 1, 500), (0, 0, 200, 400_000), (100, 5000, 0, 0), (16000, 2e8, 8, 8000)]:
+        assert fit.model().seconds(*shape) == pytest.approx(truth.seconds(*shape), rel=0.07)
