@@ -1,0 +1,89 @@
+"""The policies against the cheapest fixed layout, over a simulated day with a fourfold peak.
+
+python -m benchmarks.autoscaling_day TRACE --peak REQUESTS_A_SECOND [--hours 24] [--set KEY=VALUE]...
+
+The trace's requests come in their own order, as often as needed, at random times. Their rate is a cosine that
+begins and ends at a quarter of the peak.
+"""
+
+import argparse
+import logging
+import math
+import random
+import tempfile
+from itertools import count
+from pathlib import Path
+
+from crossfeed.cluster.controller.gpus import find_gpu
+from crossfeed.cluster.deployment import Deployment, load_deployment
+from crossfeed.cluster.simulator.estimate import Estimated
+from crossfeed.cluster.simulator.outcome import Outcome
+from crossfeed.cluster.simulator.search import Search, flags, with_policy
+from crossfeed.cluster.simulator.simulation import Simulation
+from crossfeed.cluster.simulator.trace import Trace, TraceRequest
+from crossfeed.cluster.simulator.trace_files import read_trace
+from tests.support.published import PUBLISHED
+from tests.support.tiny import write_config
+
+DEFAULTS = ["autoscaling.start_time=5m", "autoscaling.max_gpus=64", "cache.page_size=256"]
+
+
+def shape_day(trace: Trace, peak: float, seconds: float) -> Trace:
+    draws, time = random.Random(0), 0.0
+    requests: list[TraceRequest] = []
+    for number in count():
+        while True:
+            time += draws.expovariate(peak)
+            if draws.random() < (2.5 - 1.5 * math.cos(2 * math.pi * time / seconds)) / 4:
+                break
+        if time > seconds:
+            break
+        lap, index = divmod(number, len(trace.requests))
+        request = trace.requests[index]
+        blocks = tuple(block + (lap << 48) for block in request.blocks)  # a lap shares nothing with the last
+        requests.append(request._replace(time=time, blocks=blocks))
+    return Trace(requests, trace.block_tokens)
+
+
+def published(shape: str, folder: Path, assignments: list[str]) -> Deployment:
+    return load_deployment(None, assignments, model=str(write_config(folder, PUBLISHED[shape])))
+
+
+def show(name: str, outcome: Outcome) -> None:
+    print(
+        f"| {name} | {outcome.slo_attainment:.1%} | {outcome.gpu_hours:.1f} | {outcome.peak_gpus} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--peak", type=float, required=True)
+    parser.add_argument("--hours", type=float, default=24)
+    parser.add_argument("--shape", choices=PUBLISHED, default="deepseek-v2-lite")
+    parser.add_argument("--gpu", default="l40s")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--only", action="append", choices=["search", "fixed", "slo", "target"])
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.ERROR, format="%(message)s")
+    logging.getLogger(Search.__module__).setLevel(logging.INFO)
+
+    day = shape_day(read_trace(arguments.trace), arguments.peak, 3600 * arguments.hours)
+    with tempfile.TemporaryDirectory() as folder:
+        deployment = published(arguments.shape, Path(folder), DEFAULTS + arguments.set)
+        hardware = Estimated(deployment, find_gpu(arguments.gpu))
+        print(
+            f"{len(day.requests):,} requests\n\n| | Within targets | GPU-hours | Peak GPUs |\n|---|---|---|---|"
+        )
+        for run in arguments.only or ["slo", "target", "search"]:
+            if run != "search":
+                show(run, Simulation(with_policy(deployment, run), day, hardware).run())
+                continue
+            found = Search(deployment, day, hardware).cheapest()
+            for outcome in filter(None, (found.colocated, found.split)):
+                show(f"fixed, `{flags(outcome.deployment)}`", outcome)
+
+
+if __name__ == "__main__":
+    main()
