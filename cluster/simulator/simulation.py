@@ -69,7 +69,7 @@ class Simulation:
             self._clock.call_at(requests[self._arrived].time, self._arrive)
         if requests[index].prompt_tokens + requests[index].output_tokens > self._max_context:
             return self._fail(f"longer than the context of {self._max_context:,} tokens")
-        prompt = self._trace.prompt(index, _TOKEN_IDS).tolist()
+        prompt = self._trace.prompt(index, _TOKEN_IDS)
         order = Order(MODEL, prompt, SamplingParams(max_tokens=requests[index].output_tokens))
         try:
             self._flights[self._router.open(order, self._clock.now)] = index

@@ -126,7 +126,7 @@ def test_estimates_are_near_the_steps_measured_on_an_h200(tmp_path, shape, decod
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("crossfeed.cluster.cli.simulate.log_progress", lambda: None)
+    monkeypatch.setitem(simulate_command.__globals__, "log_progress", lambda: None)
     monkeypatch.chdir(tmp_path)
     rows = (f"{r.time},{r.prompt_tokens},{r.output_tokens}\n" for r in traffic((60, 1, 300, 50)).requests)
     (tmp_path / "t.csv").write_text("timestamp_s,prompt_tokens,output_tokens\n" + "".join(rows))

@@ -72,7 +72,7 @@ def test_it_grows_switches_shrinks_and_wakes_without_failing_a_request(tiny, tmp
         def decisions():
             return [(decision.action, decision.role) for decision in client.status().autoscaling.decisions]
 
-        with load(client, clients=4, prompt_tokens=1500, output_tokens=1):
+        with load(client, clients=4, prompt_tokens=1000, output_tokens=1):
             processes = settled_at(2, 1)
         assert decisions() == [("grow", "prefill")]
 
