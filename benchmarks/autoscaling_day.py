@@ -25,6 +25,20 @@ from crossfeed.cluster.simulator.trace_files import read_trace
 from tests.support.published import PUBLISHED
 from tests.support.tiny import write_config
 
+SHAPES = PUBLISHED | {
+    "llama-70b": {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "num_hidden_layers": 80,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "torch_dtype": "bfloat16",
+    }
+}
 DEFAULTS = ["autoscaling.start_time=5m", "autoscaling.max_gpus=64", "cache.page_size=256"]
 
 
@@ -46,7 +60,7 @@ def shape_day(trace: Trace, peak: float, seconds: float) -> Trace:
 
 
 def published(shape: str, folder: Path, assignments: list[str]) -> Deployment:
-    return load_deployment(None, assignments, model=str(write_config(folder, PUBLISHED[shape])))
+    return load_deployment(None, assignments, model=str(write_config(folder, SHAPES[shape])))
 
 
 def show(name: str, outcome: Outcome) -> None:
@@ -61,7 +75,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--peak", type=float, required=True)
     parser.add_argument("--hours", type=float, default=24)
-    parser.add_argument("--shape", choices=PUBLISHED, default="deepseek-v2-lite")
+    parser.add_argument("--shape", choices=SHAPES, default="deepseek-v2-lite")
     parser.add_argument("--gpu", default="l40s")
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--only", action="append", choices=["search", "fixed", "slo", "target"])

@@ -41,7 +41,9 @@ def read_time(value: object, unit: float | None, day_first: bool) -> float:
     except ValueError:
         try:
             text = re.sub(r"(:\d\d),(\d)", r"\1.\2", text)
-            moment = parser.parse(text, default=datetime.min, dayfirst=day_first and bool(_DAY_AND_MONTH.match(text)))
+            moment = parser.parse(
+                text, default=datetime.min, dayfirst=day_first and bool(_DAY_AND_MONTH.match(text))
+            )
         except (ValueError, OverflowError):
             moment = datetime.min
         if moment.year == 1 or ":" not in text:

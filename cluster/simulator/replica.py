@@ -48,7 +48,7 @@ class SimulatedReplica:
         self._link_free_at = 0.0
         self._sequences: dict[int, Sequence] = {}
         self._told: dict[int, int] = {}  # how many of a sequence's tokens the router knows
-        self._watched: dict[int, int] = {}  # sequences whose every token is told, up to this length
+        self._watched: dict[int, None] = {}  # those that have yet to yield two tokens
         self._pulls: dict[int, _Pull] = {}
         self._cache_number = 0
 
@@ -69,20 +69,30 @@ class SimulatedReplica:
             if sequence.request.part is Part.PREFILL and sequence.phase is not Phase.CLOSED:
                 self.scheduler.events.append(Handoff(sequence.request.id, b"%d" % sequence.computed))
 
-    def bulletin(self) -> Bulletin:
-        """The router needs an attempt's first two tokens on time, and the rest only if it ends or may move."""
+    def bulletin(self) -> tuple[Bulletin, list[tuple[Request, int]]]:
+        """The router needs an attempt's first two tokens on time, and the rest only if it ends or may move.
+
+        An event for each token would take most of a simulation's time, so those that the bulletin skips are counted.
+        """
         news = self.scheduler.take_news()
-        notices = [event for event in news.events if not isinstance(event, Token)]
-        last = [event for event in notices if isinstance(event, Handoff | Finished)]
-        events: list[Event] = [event for event in notices if not isinstance(event, Handoff | Finished)]
-        ended = [event.request_id for event in last if isinstance(event, Finished)]
+        events: list[Event] = []
+        last: list[Event] = []
+        ended, skipped = [], []
+        for event in news.events:
+            if type(event) is Finished:
+                ended.append(event.request_id)
+                last.append(event)
+            elif type(event) is not Token:
+                (last if type(event) is Handoff else events).append(event)
         for request_id in (*(self._sequences if self.draining else self._watched), *ended):
-            length = len(self._sequences[request_id].tokens)
-            if length > self._told[request_id]:
-                events += [Token(request_id, TOKEN)] * (length - self._told[request_id])
-                self._told[request_id] = length
-                if length >= self._watched.get(request_id, math.inf):
-                    del self._watched[request_id]
+            sequence = self._sequences[request_id]
+            if (untold := len(sequence.tokens) - self._told[request_id]) > 0:
+                events += [Token(request_id, TOKEN)] * min(untold, 2)
+                if untold > 2:
+                    skipped.append((sequence.request, untold - 2))
+                self._told[request_id] += untold
+                if len(sequence.tokens) >= len(sequence.request.tokens) + 2:
+                    self._watched.pop(request_id, None)
         for request_id in ended:
             self._forget(request_id)
         cache = None
@@ -91,17 +101,18 @@ class SimulatedReplica:
             stored = [key for key, is_stored in changes.items() if is_stored]
             cache = CacheNews(self._cache_number, stored, [key for key in changes if not changes[key]])
         assert news.load
-        return Bulletin(events + last, news.load, cache=cache)
+        return Bulletin(events + last, news.load, cache=cache), skipped
 
     def pulse(self) -> Pulse:
         costs, self.step_costs = self.step_costs, []
-        return Pulse(self.scheduler.load(), waiting_tokens=self.scheduler.waiting_tokens(), step_costs=costs)
+        waiting_tokens = sum([self._sequences[request_id].uncomputed for request_id in self._watched])
+        return Pulse(self.scheduler.load(), waiting_tokens=waiting_tokens, step_costs=costs)
 
     def _obey(self, command: Command) -> None:
         if isinstance(command, Request):
             sequence = self._sequences[command.id] = self.scheduler.add(command)
             self._told[command.id] = len(command.tokens) + sequence.pulls  # prefill tells of the first
-            self._watched[command.id] = len(command.tokens) + 2
+            self._watched[command.id] = None
             if sequence.pulls:
                 self._pulls[command.id] = _Pull(sequence)
         elif isinstance(command, Handoff) and (pull := self._pulls.get(command.request_id)):

@@ -15,14 +15,13 @@ from crossfeed.cluster.simulator.groups import MODEL, Group, Groups
 from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.outcome import Outcome, Size
 from crossfeed.cluster.simulator.replica import SimulatedReplica
+from crossfeed.cluster.simulator.scheduler import TOKEN
 from crossfeed.cluster.simulator.trace import Trace
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import RequestError
 from crossfeed.core.layout import Layout
 from crossfeed.core.roles import Role
 from crossfeed.core.sampling import SamplingParams
-
-_TOKEN_IDS = range(1, 2**31)
 
 
 def layouts_in_use(deployment: Deployment) -> list[Layout]:
@@ -43,7 +42,7 @@ class Simulation:
         self._groups = Groups(self._clock, deployment, hardware, self._report)
         self._autoscaler = Autoscaler(deployment)
         self._autoscaler.observe_start(self._groups.start_seconds)
-        self._flights: dict[Flight, int] = {}
+        self._flights: dict[int, Flight] = {}  # by their place in the trace, which is also their seed
         self._arrived = self._ended = 0
         self._errors: Counter[str] = Counter()
         self._warnings: dict[str, str] = {}
@@ -69,17 +68,22 @@ class Simulation:
             self._clock.call_at(requests[self._arrived].time, self._arrive)
         if requests[index].prompt_tokens + requests[index].output_tokens > self._max_context:
             return self._fail(f"longer than the context of {self._max_context:,} tokens")
-        prompt = self._trace.prompt(index, _TOKEN_IDS)
-        order = Order(MODEL, prompt, SamplingParams(max_tokens=requests[index].output_tokens))
+        prompt = self._trace.plain_prompt(index)
+        order = Order(MODEL, prompt, SamplingParams(max_tokens=requests[index].output_tokens, seed=index))
         try:
-            self._flights[self._router.open(order, self._clock.now)] = index
+            self._flights[index] = self._router.open(order, self._clock.now)
         except RequestError as error:
             self._fail(str(error))
         self._carry_out()
 
     def _report(self, replica: SimulatedReplica) -> None:
         if known := self._router.fleet.replicas.get(replica.name):
-            self._router.hear(known, replica.bulletin(), self._clock.now)
+            bulletin, skipped = replica.bulletin()
+            for request, tokens in skipped:
+                flight = self._flights.get(request.sampling.seed)
+                if flight and flight.attempt and flight.attempt.id == request.id:
+                    flight.answer += [TOKEN] * tokens
+            self._router.hear(known, bulletin, self._clock.now)
             self._carry_out()
 
     def _carry_out(self) -> None:
@@ -89,9 +93,10 @@ class Simulation:
             stepper.wake(self._clock.now)
         for flight in self._router.take_changed():
             if flight.ending is not None:
-                self._end(flight, self._flights.pop(flight))
+                self._end(flight)
 
-    def _end(self, flight: Flight, index: int) -> None:
+    def _end(self, flight: Flight) -> None:
+        del self._flights[index := flight.order.sampling.seed]
         if isinstance(flight.ending, RequestError) or flight.first_token_at is None:
             return self._fail(str(flight.ending))
         outcome, targets = self._outcome, self._deployment.autoscaling.targets

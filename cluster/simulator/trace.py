@@ -24,6 +24,14 @@ class Trace(NamedTuple):
             requests=[request._replace(time=request.time / speed) for request in self.requests]
         )
 
+    def plain_prompt(self, index: int) -> "array[int]":
+        """Quicker than `prompt`, for a reader that only compares: a block is one token, repeated."""
+        request, tokens = self.requests[index], array("i")
+        for name in request.blocks:
+            tokens += array("i", [hash((name, 1)) % 2**31]) * self.block_tokens
+        tokens += array("i", [-1 - index]) * (request.prompt_tokens - len(tokens))
+        return tokens[: request.prompt_tokens]
+
     def prompt(self, index: int, token_ids: range) -> "array[int]":
         """Made-up tokens for a request, which share prefixes with others just as the trace says."""
         request = self.requests[index]
