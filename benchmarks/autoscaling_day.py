@@ -2,8 +2,9 @@
 
 python -m benchmarks.autoscaling_day TRACE --peak REQUESTS_A_SECOND [--hours 24] [--set KEY=VALUE]...
 
-The trace's requests come in their own order, as often as needed, at random times. Their rate is a cosine that
-begins and ends at a quarter of the peak.
+The trace's requests come as often as needed, at random times. Their rate is a cosine that begins and ends at a
+quarter of the peak. They keep their order if they share prefixes. Otherwise they are shuffled, since the drift of
+their lengths would lay a second cycle over the day.
 """
 
 import argparse
@@ -45,6 +46,8 @@ DEFAULTS = ["autoscaling.start_time=5m", "autoscaling.max_gpus=64", "cache.page_
 def shape_day(trace: Trace, peak: float, seconds: float) -> Trace:
     draws, time = random.Random(0), 0.0
     requests: list[TraceRequest] = []
+    if not any(request.blocks for request in trace.requests):
+        trace = Trace(draws.sample(trace.requests, len(trace.requests)))
     for number in count():
         while True:
             time += draws.expovariate(peak)

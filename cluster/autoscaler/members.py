@@ -37,3 +37,4 @@ class Need(NamedTuple):
     reason: str
     worth: Mapping[Layout, float]  # a group of each layout, in the same unit
     warnings: tuple[str, ...] = ()
+    floor: float = 0.0  # below this, work would pile up

@@ -1,12 +1,14 @@
 """Turns what has been observed into each role's need, by the deployment's policy."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from crossfeed.cluster.autoscaler.costs import CostFit
 from crossfeed.cluster.autoscaler.demand import Demand, TrafficLog
 from crossfeed.cluster.autoscaler.gauges import Gauges
+from crossfeed.cluster.autoscaler.margin import Margin
 from crossfeed.cluster.autoscaler.members import Member, Need, ReplicaSize
-from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, Machine, Outlook, decode_need, prefill_need
+from crossfeed.cluster.autoscaler.slo import Machine, Outlook, decode_need, prefill_need
 from crossfeed.cluster.autoscaler.target import target_need
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import Hold
@@ -14,8 +16,8 @@ from crossfeed.core.layout import Layout
 from crossfeed.core.roles import GroupState, Role
 
 _SOME = 1e-3  # of a group: any traffic at all needs one
-_MOST_MARGIN = 1.5
-_FEWEST_LATENCIES = 20
+_AIMED_MISSES = 0.035  # for both roles together
+_FEWEST_LATENCIES = 10
 
 
 class Needs:
@@ -24,7 +26,7 @@ class Needs:
         self.gauges = Gauges()
         self.fits: dict[Layout, CostFit] = {}
         self.sizes: dict[Layout, ReplicaSize] = {}
-        self._margins = dict.fromkeys(Role, 1.0)
+        self._margins = {role: Margin() for role in Role}
 
     def assess(
         self,
@@ -52,7 +54,10 @@ class Needs:
                     need = decode_need(
                         outlook, seen, self._local_share(window) if splits else 1, layout, machines
                     )
-                need = self._with_margin(role, need, own, outlook, splits, elapsed / window)
+                ready = sum(need.worth[member.layout] for member in own if member.state is GroupState.READY)
+                misses, aim = self._misses(role, outlook, splits), _AIMED_MISSES / (1 + splits)
+                need = self._margins[role].apply(need, ready, misses, aim, elapsed / window)
+                need = _allowing_for_chance(need, ready, demand, window)
             else:
                 hold = getattr(policy, role).hold if policy.policy == "target" else Hold()
                 replicas = sum(member.layout.replicas for member in own if member.state is GroupState.READY)
@@ -82,36 +87,27 @@ class Needs:
         )
         return local / (local + remote) if local else 0.0
 
-    def _with_margin(
-        self, role: Role, need: Need, own: Sequence[Member], outlook: Outlook, splits: bool, windows: float
-    ) -> Need:
-        """Corrects the model by the latencies: adds to a size that it thought enough, while targets are missed."""
-        first, between = self.traffic.latencies(outlook.demand.seconds / 5)
+    def _misses(self, role: Role, outlook: Outlook, splits: bool) -> float | None:
+        """The share of recent requests that missed a target through this role."""
+        seconds = outlook.demand.seconds / 5
+        first, between = self.traffic.latencies(seconds)
+        # A first token is decode's to answer for if it computes the prompts, or has no room for more.
+        blamed = (
+            Role.PREFILL if splits and self.gauges.mean(Role.DECODE, seconds).waiting < 1 else Role.DECODE
+        )
         watched = [(between, outlook.targets.itl_p95)] * (role is Role.DECODE)
-        watched += [(first, outlook.targets.ttft_p95)] * ((role is Role.PREFILL) == splits)
-        misses = max(
-            (
-                float((seen > target).mean())
-                for seen, target in watched
-                if target and len(seen) >= _FEWEST_LATENCIES
-            ),
-            default=0.0,
-        )
-        margin = self._margins[role]
-        ready = sum(need.worth[member.layout] for member in own if member.state is GroupState.READY)
-        if misses <= ALLOWED_MISSES / 2 or need.warnings:
-            margin -= 0.1 * windows
-        elif misses > ALLOWED_MISSES and need.groups * margin <= ready:
-            margin += 0.5 * windows
-        margin = self._margins[role] = min(max(margin, 1), _MOST_MARGIN)
-        if margin < 1.01:
-            return need
-        if margin == _MOST_MARGIN and misses > ALLOWED_MISSES:
-            warning = f"{misses:.0%} of requests miss their target, though {role} has more than its load should need"
-            need = need._replace(warnings=(*need.warnings, warning))
-        return need._replace(
-            groups=need.groups * margin, reason=f"{need.reason}, plus {margin - 1:.0%} for missed targets"
-        )
+        watched += [(first, outlook.targets.ttft_p95)] * (role is blamed)
+        shares = [
+            (seen > target).mean() for seen, target in watched if target and len(seen) >= _FEWEST_LATENCIES
+        ]
+        return float(min(sum(shares), 1)) if shares else None
+
+
+def _allowing_for_chance(need: Need, ready: float, demand: Demand, window: float) -> Need:
+    """Until a window has been seen, it grows only as far as the load is beyond doubt."""
+    certain = need.floor * (1 - 2 / math.sqrt(len(demand.arrivals)))
+    seen = min(demand.seconds / window, 1) ** 2
+    return need._replace(groups=min(need.groups, max(ready, certain + seen * (need.groups - certain))))
 
 
 def _at_the_extremes(role: Role, need: Need, demand: Demand, deployment: Deployment) -> Need:

@@ -15,7 +15,7 @@ from crossfeed.core.layout import Layout
 from crossfeed.core.units import format_seconds
 
 ALLOWED_MISSES = 0.05  # the targets are 95th percentiles
-_PLANNED_MISSES = 0.02  # for each role
+_PLANNED_MISSES = 0.03  # for each role
 _MOST_BUSY = 0.95
 _NEAR_BEST = 1.25  # a target that cannot be met is replaced by this much of the best that can be had
 _MOST_GROWTH = 1.5  # that a trend may foretell
@@ -49,7 +49,8 @@ def prefill_need(
     uncached = demand.prompt_tokens.sum() * (1 - demand.hit_share)
     queued = (seen.waiting_tokens + demand.held_tokens) * work.sum() / max(uncached, 1)
     overdue = max(queued - replicas * (target or 0), 0)
-    replicas += overdue / max(outlook.start_seconds, target or 0)
+    catching_up = overdue / max(outlook.start_seconds, target or 0)
+    floor = work.sum() * growth / demand.seconds / _MOST_BUSY + catching_up
 
     reason = f"{uncached / demand.seconds:,.0f} uncached prompt tokens a second{_rising(growth)}"
     if overdue:
@@ -58,7 +59,9 @@ def prefill_need(
     if target and (best := float(np.quantile(alone, 1 - ALLOWED_MISSES))) > target:
         warnings.append(_unreachable("ttft_p95", target, best))
     worth = {other: speed / speeds[layout] for other, speed in speeds.items()}
-    return Need(replicas / layout.replicas, reason, worth, tuple(warnings))
+    return Need(
+        (replicas + catching_up) / layout.replicas, reason, worth, tuple(warnings), floor / layout.replicas
+    )
 
 
 def decode_need(
@@ -71,20 +74,21 @@ def decode_need(
     context = demand.prompt_tokens.mean() + (outputs**2).sum() / max(2 * outputs.sum(), 1)
     growth = _growth(outlook, np.ones_like(demand.arrivals))
 
-    def replicas_of(machine: Machine) -> float:
+    def replicas_of(machine: Machine, at_peak: bool = True) -> float:
         batches, steps = _decode_steps(machine, context)
         limit = max(target or math.inf, _NEAR_BEST * steps[0])
         batches, steps = batches[steps < limit], steps[steps < limit]
         life = max(outputs.mean() * steps[-1], 1.0)
-        tokens = _peak_rate(demand, np.ones_like(demand.arrivals), life) * outputs.mean() * growth
+        span = life if at_peak else demand.seconds
+        tokens = _peak_rate(demand, np.ones_like(demand.arrivals), span) * outputs.mean() * growth
         work, alone = _prompt_seconds(demand, machine)
         own = work + machine.costs.per_prompt_step
-        prompts = _peak_rate(demand, own, life) * local_share * growth
+        prompts = _peak_rate(demand, own, span) * local_share * growth
         # For each size of batch: replicas enough for the tokens, and enough that prompts leave steps their time.
         needed = np.maximum(prompts + tokens * steps / batches, prompts / (1 - steps / limit))
         # Answers that outlast the window are not among its lengths, but they are in the batches.
         replicas = max(needed.min() / _MOST_BUSY, seen.running / batches[-1])
-        if local_share > 0.5:
+        if local_share > 0.5 and at_peak:
             first_tokens = _replicas_for_queue(demand, own * growth, alone, outlook.targets.ttft_p95)
             replicas = max(replicas, first_tokens * local_share)
         waiting = seen.waiting + demand.held
@@ -103,7 +107,8 @@ def decode_need(
         best = float(np.quantile(_prompt_seconds(demand, machines[layout])[1], 1 - ALLOWED_MISSES))
         warnings += [_unreachable("ttft_p95", first, best)] * (best > first)
     worth = {other: groups[layout] / needed for other, needed in groups.items()}
-    return Need(groups[layout], reason, worth, tuple(warnings))
+    floor = replicas_of(machines[layout], at_peak=False) / layout.replicas
+    return Need(groups[layout], reason, worth, tuple(warnings), floor)
 
 
 def _prompt_seconds(demand: Demand, machine: Machine) -> tuple[Floats, Floats]:
@@ -111,7 +116,7 @@ def _prompt_seconds(demand: Demand, machine: Machine) -> tuple[Floats, Floats]:
     tokens = np.maximum(demand.prompt_tokens * (1 - demand.hit_share), 1)
     own = machine.costs.prompt_work(tokens, tokens * (demand.prompt_tokens - tokens / 2))
     steps = np.maximum(tokens / machine.size.max_step_tokens, 1 / machine.size.max_running)
-    overhead = machine.costs.prompt_overhead
+    overhead = max(machine.costs.prompt_overhead, 1e-6)  # a fit to decoding alone may have none
     return own + steps * overhead, own + np.ceil(steps) * overhead
 
 
@@ -148,7 +153,8 @@ def _decode_steps(machine: Machine, context: float) -> tuple[Floats, Floats]:
 
 def _peak_rate(demand: Demand, amounts: Floats, span: float) -> float:
     """The rate over `span` seconds that all but a few of the arrivals saw, or less."""
-    span = min(span, demand.seconds)
+    if span >= demand.seconds:
+        return float(amounts.sum()) / demand.seconds
     totals = amounts.cumsum()
     first = np.searchsorted(demand.arrivals, demand.arrivals - span)
     return float(np.quantile(totals - (totals - amounts)[first], 1 - ALLOWED_MISSES)) / span
