@@ -12,16 +12,21 @@ def download(
     model: options.Model = None,
     file: options.File = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit.", show_default="main")] = None,
+    engine: Annotated[str | None, Option(help="native or vllm.", show_default="native")] = None,
 ) -> None:
     """Fetch and verify a checkpoint ahead of time, and print its folder."""
     from crossfeed.cluster.deployment import load_deployment
 
-    deployment = load_deployment(file, model=model, revision=revision)
+    deployment = load_deployment(file, model=model, revision=revision, engine=engine)
 
+    from crossfeed.cluster.controller import vllm_blueprint
     from crossfeed.cluster.controller.native_blueprint import complete_checkpoint
     from crossfeed.models.checkpoint import Checkpoint, fetch_config
 
     log_progress()
     location, folder = fetch_config(deployment.model, deployment.revision, recheck=True)
-    complete_checkpoint(Checkpoint(folder), location, deployment.revision, recheck=True)
+    if deployment.engine == "vllm":
+        vllm_blueprint.sketch(deployment).fetch(recheck=True)
+    else:
+        complete_checkpoint(Checkpoint(folder), location, deployment.revision, recheck=True)
     print(folder)

@@ -79,6 +79,16 @@ def test_check_needs_only_a_hub_models_config(cli, hub):
     assert hub.fetches == [("config.json", 0)]
 
 
+def test_a_model_that_only_vllm_serves_is_checked_and_fetched(cli, hub):
+    hub.files["config.json"] = b'{"model_type": "olmo2", "vocab_size": 389, "dtype": "bfloat16"}'
+    assert "use --engine vllm" in failure(cli)
+    code, out, _ = cli("check", MODEL, "--engine=vllm")
+    assert (code, hub.starts(FIRST)) == (0, []) and "in bfloat16, on vLLM" in out
+    assert "--gpu works only for engine: native" in cli("check", MODEL, "--engine=vllm", "--gpu=h200")[2]
+    code, out, _ = cli("download", MODEL, "--engine=vllm")
+    assert code == 0 and (Path(out.strip()) / FIRST).read_bytes() == hub.files[FIRST]
+
+
 def test_a_download_fills_the_shared_cache_once(download, hub, tmp_path):
     folder, err = download()
     assert "100% of" in err
