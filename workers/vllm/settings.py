@@ -21,7 +21,8 @@ _REQUIRED = {
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
 _DEFAULTS = {
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_LEVEL": "ERROR",  # at WARNING each rank prints a screenful as it starts
+    "NIXL_LOG_LEVEL": "WARN",
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # vLLM sets this too, but only if it is the first to import NIXL
 }
 
