@@ -92,7 +92,7 @@ def _start(deployment, role):
     host = blueprint.host_settings(role, "cpu").build(LOOPBACK)
     survey = Survey(os.getpid(), LOOPBACK, 1, host.device_identity(), host.free_bytes())
     host.load(Seat(0, Layout(), [survey], None, threads=1, sharers=1))
-    sharing = Sharing(survey.device, "cpu", survey.free_bytes, (blueprint.rank_weight_bytes(role),))
+    sharing = Sharing(survey.device, "cpu", survey.free_bytes, (blueprint.rank_weight_bytes(role),), (role,))
     started, engine = host.start(blueprint.size_pool(sharing, host.free_bytes()))
     host.connect([])
     host.take_role(role)

@@ -43,7 +43,7 @@ class VllmEngine:
         self._core, self._scheduler, self._config = core, core.scheduler, core.vllm_config
         self._lockstep, self._guides = lockstep, guides
         self._meter = StepMeter()
-        self._tally = Tally(core.scheduler)
+        self._tally = Tally(core.scheduler, self._meter)
         self._cache = CacheMirror(core)
         self._exports = Exports(core.scheduler, transfer_format)
         self._imports = Imports(core.scheduler, transfer_format, transfer_timeout)
@@ -102,10 +102,7 @@ class VllmEngine:
                 self._defer(request_id, self._on_confirmation, request_id, held)
 
     def pulse(self) -> Pulse:
-        costs = self._tally.take_costs()
-        return self._meter.pulse()._replace(
-            load=self._load, waiting_tokens=self._waiting_tokens, step_costs=costs
-        )
+        return self._meter.pulse()._replace(load=self._load, waiting_tokens=self._waiting_tokens)
 
     def _defer(self, request_id: int, action: Callable[..., None], *arguments: object) -> None:
         def attempt() -> None:

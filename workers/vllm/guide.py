@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import Enum, auto
-from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from crossfeed.core.errors import RequestError
+from crossfeed.core.grammar import LIMITS, load_tokenizer
 
 
 class _Step(Enum):
@@ -83,8 +83,11 @@ class Guides:
     """Takes the place of vLLM's grammar back ends. It compiles off the step thread, since that can take seconds."""
 
     def __init__(self, core: EngineCore, folder: Path, eos: Sequence[int]) -> None:
-        self._folder, self._eos = folder, list(eos)
         self._vocab_size: int = core.vllm_config.model_config.get_vocab_size()
+        try:
+            self._tokenizer: LLTokenizer | str = load_tokenizer(folder, self._vocab_size, eos)
+        except RequestError as error:
+            self._tokenizer = str(error)  # only requests with a grammar need it
         self._threads = ThreadPoolExecutor(2, "grammar")
         core.structured_output_manager.grammar_init = lambda request: None
         core.structured_output_manager.backend = self
@@ -97,16 +100,14 @@ class Guides:
         """`answer` is what earlier attempts generated."""
         return self._threads.submit(self._build, grammar, answer, replays)
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        return LLTokenizer((self._folder / "tokenizer.json").read_text(), self._vocab_size, self._eos or None)
-
     def _build(self, grammar: str, answer: Sequence[int], replays: bool) -> Guide:
         replay = answer if replays else ()
         if not grammar:
             return Guide(replay, None, ())
+        if isinstance(self._tokenizer, str):
+            raise RequestError(self._tokenizer)
         eos = self._tokenizer.eos_tokens
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         bound = list(takewhile(lambda token: token not in eos, answer))
         if not matcher.consume_tokens(bound) or matcher.is_error():
             raise RequestError(matcher.get_error())

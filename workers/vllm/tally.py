@@ -1,22 +1,26 @@
-"""Counts and times what vLLM's steps compute."""
+"""Counts what vLLM's steps compute."""
 
-import time
 from collections import deque
+from typing import NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from crossfeed.core.pulse import StepCost
+from crossfeed.workers.native.meter import StepMeter
 
-_MOST_COSTS = 512  # between two pulses; older ones are dropped
+
+class _Step(NamedTuple):
+    prefill_tokens: int
+    decodes: int
+    context_tokens: int
+    prefill_pairs: int
+    busiest: bool = True
 
 
 class Tally:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._in_flight: deque[StepCost] = deque()  # with the time of its launch for its seconds
-        self._costs: deque[StepCost] = deque(maxlen=_MOST_COSTS)
-        self._last_end = 0.0
+    def __init__(self, scheduler: Scheduler, meter: StepMeter) -> None:
+        self._scheduler, self._meter = scheduler, meter
+        self._in_flight: deque[_Step] = deque()
         self.prompts: dict[str, int] = {}  # the tokens left of each prompt that has yet to be computed
         self.last_step_tokens = 0
         self.prefill_tokens = 0
@@ -41,18 +45,11 @@ class Tally:
         self.last_step_tokens = prefill_tokens + decodes
         self.prefill_tokens += prefill_tokens
         self.preemptions += len(batch.preempted_req_ids or ())
-        self._in_flight.append(StepCost(time.monotonic(), prefill_tokens, decodes, context, pairs))
+        self._in_flight.append(_Step(prefill_tokens, decodes, context, pairs))
 
     def land(self, still_in_flight: int, most_tokens: int) -> None:
         """`most_tokens` is the largest share that any replica of the group had of the last step."""
         if self._in_flight and most_tokens > self.last_step_tokens:
             self._in_flight[-1] = self._in_flight[-1]._replace(busiest=False)
         while len(self._in_flight) > still_in_flight:
-            cost = self._in_flight.popleft()
-            began, self._last_end = max(cost.seconds, self._last_end), time.monotonic()
-            if cost.prefill_tokens or cost.decodes:
-                self._costs.append(cost._replace(seconds=self._last_end - began))
-
-    def take_costs(self) -> list[StepCost]:
-        """Safe on one other thread."""
-        return [self._costs.popleft() for _ in range(len(self._costs))]
+            self._meter.record(*self._in_flight.popleft())

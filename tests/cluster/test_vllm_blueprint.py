@@ -1,0 +1,87 @@
+"""What is settled about a deployment on vLLM, where vLLM is not installed."""
+
+import json
+
+import pytest
+
+from crossfeed.cluster.controller.blueprint import sketch
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.errors import SetupError
+from crossfeed.core.roles import Role
+
+WIDE = {"ranks": 4}
+
+
+@pytest.fixture
+def model(tmp_path):
+    """One that the native engine lacks, with its language settings nested."""
+    language = {"vocab_size": 100, "eos_token_id": 3, "dtype": "float16"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "novel", "text_config": language}))
+    return str(tmp_path)
+
+
+def blueprint(model, **keys):
+    return sketch(Deployment(model=model, engine="vllm", **keys))
+
+
+def test_the_native_engine_points_to_vllm(model):
+    with pytest.raises(SetupError, match="--engine vllm"):
+        sketch(Deployment(model=model))
+
+
+def test_the_facts_need_only_the_config(model):
+    facts = blueprint(model).facts
+    assert (facts.engine, facts.dtype, facts.vocab_size, facts.eos_token_ids) == (
+        "vllm",
+        "float16",
+        100,
+        (3,),
+    )
+
+
+def test_serving_without_vllm_names_the_extra(model):
+    with pytest.raises(SetupError, match="its `vllm` extra"):
+        blueprint(model).fetch()
+    with pytest.raises(SetupError, match="its `vllm` extra"):
+        blueprint(model).host_settings(Role.DECODE, "cpu").build("127.0.0.1")
+
+
+def test_engine_args_are_passed_on_and_override_defaults(model):
+    given = {"--kv-cache-dtype": "fp8", "enforce_eager": False}
+    arguments = blueprint(model, engine_args=given).host_settings(Role.DECODE, "cpu").arguments
+    assert (arguments["kv_cache_dtype"], arguments["enforce_eager"]) == ("fp8", False)
+
+
+def test_each_role_gets_its_own_all_to_all(model):
+    plan = blueprint(model, prefill=WIDE | {"all_to_all": "deepep"}, decode=WIDE | {"all_to_all": "deepep"})
+    backends = [plan.host_settings(role, "cuda").expert_arguments["all2all_backend"] for role in Role]
+    assert backends == ["deepep_high_throughput", "deepep_low_latency"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "hands_over"),
+    [
+        ({"prefill": {"groups": 0}}, True),
+        ({"router": {"remote_prefill": "never"}}, False),
+        ({"prefill": {"groups": 0}, "decode": {"ranks": 2, "pipeline_parallel": 2}}, False),
+    ],
+)
+def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, hands_over):
+    assert blueprint(model, **keys).host_settings(Role.DECODE, "cuda").hands_over is hands_over
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"engine_args": {"max-model-len": 9}}, "engine_args.max_model_len .* `limits.max_context`"),
+        ({"engine_args": {"data_parallel_size": 2}}, "engine_args.data_parallel_size cannot be set"),
+        ({"engine_args": {"kv_transfer_config": {}}}, "engine_args.kv_transfer_config cannot be set"),
+        ({"decode": WIDE | {"fp8_dispatch": True}}, "decode.fp8_dispatch cannot be set"),
+        ({"decode": WIDE | {"pipeline_parallel": 2}}, "decode.pipeline_parallel needs prefill.groups: 0"),
+        ({"device": "cpu", "decode": WIDE | {"all_to_all": "mori"}}, "decode.all_to_all: mori needs GPUs"),
+        ({"device": "cpu", "decode": WIDE, "experts": {"redundant": 4}}, "experts.redundant needs GPUs"),
+    ],
+)
+def test_what_vllm_would_not_honour_is_refused(model, keys, cause):
+    with pytest.raises(SetupError, match=cause):
+        blueprint(model, **keys)

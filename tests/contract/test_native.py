@@ -1,0 +1,5 @@
+from tests.contract.suite import EngineContract
+
+
+class TestNative(EngineContract):
+    engine = "native"
