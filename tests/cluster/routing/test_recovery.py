@@ -1,0 +1,229 @@
+"""What becomes of requests when groups fail, drain or switch."""
+
+import pytest
+
+from crossfeed.core.capabilities import Capability
+from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.request import Admitted, Bulletin, Handoff, Token, Transferred
+from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.sampling import SamplingParams
+from tests.cluster.routing.test_placement import PROMPT, world_with
+from tests.cluster.routing.toy import POISON, undisturbed
+from tests.cluster.routing.world import check_answer
+
+
+def streaming(world, count=1, **options):
+    flights = [world.open([first, *PROMPT], **{"max_tokens": 60, **options}) for first in range(count)]
+    world.run(until=lambda: all(len(flight.answer) > 2 for flight in flights))
+    return flights
+
+
+def finish(world, *flights):
+    world.run()
+    for flight in flights:
+        check_answer(flight)
+    world.check_nothing_is_left()
+
+
+def test_a_group_with_one_lost_replica_is_lost_as_a_whole():
+    world = world_with("decode-0", replicas=3)
+    flights = streaming(world, 3)
+    world.add_group("decode-1")
+    world.kill(world.node("decode-0/1"))
+    finish(world, *flights)
+    assert {(flight.decode_replica, flight.failovers) for flight in flights} == {("decode-1/0", 1)}
+
+
+def test_a_stream_waits_for_a_replacement_and_never_takes_other_weights():
+    world = world_with("decode-0")
+    (flight,) = streaming(world)
+    world.models = {"new": frozenset(Capability), **world.models}
+    world.add_group("decode-1", model="new")
+    world.kill(world.node("decode-0/0"))
+    world.run()
+    assert flight.held_since is not None
+    world.serve(PROMPT, model="new")
+    world.add_group("decode-2")
+    world.change("decode-2", state=GroupState.DRAINING)
+    finish(world, flight)
+
+
+def test_a_stream_whose_weights_are_gone_fails_clearly():
+    world = world_with("decode-0")
+    (flight,) = streaming(world)
+    world.models = {"new": frozenset(Capability)}
+    world.add_group("decode-0", model="new")
+    world.run()
+    assert "no longer served" in str(flight.ending)
+
+
+@pytest.mark.parametrize("heard", [True, False], ids=["after admission", "before it"])
+def test_cached_tokens_are_those_of_the_undisturbed_run(heard):
+    world = world_with("decode-0", "decode-1")
+    home = world.serve(PROMPT).decode_replica
+    flight = world.open([*PROMPT, 1], max_tokens=30)
+    world.run(until=lambda: flight.answer or not heard)
+    world.kill(world.node(home))
+    finish(world, flight)
+    assert (flight.failovers, flight.cached_tokens) == (1, 20)
+
+
+def fail_reads(world, flight):
+    node, sources = world.node("decode-0/0"), []
+    while True:
+        world.run(until=lambda: node.engine.reads or flight.ending)
+        if flight.ending:
+            return sources
+        if flight.prefill_replica not in (*sources, "decode-0/0"):
+            sources.append(flight.prefill_replica)
+        world.end_read(node, node.engine.reads[0], fails=True)
+
+
+@pytest.mark.parametrize("policy", ["auto", "always"])
+@pytest.mark.parametrize("prefills, tried", [(1, 1), (3, 2)])
+def test_a_failed_transfer_falls_back_to_another_prefill_and_then_to_decode(policy, prefills, tried):
+    world = world_with("decode-0", *(f"prefill-{index}" for index in range(prefills)), remote_prefill=policy)
+    flight = world.open(PROMPT)
+    assert len(fail_reads(world, flight)) == tried == flight.failovers
+    assert flight.prefill_replica == "decode-0/0"
+    finish(world, flight)
+
+
+def test_a_handoff_that_stalls_is_given_up():
+    world = world_with("prefill-0", "decode-0")
+    world.tamper = lambda message: [] if isinstance(message, Handoff) else [message]
+    flight = world.open(PROMPT)
+    world.run()
+    assert len(flight.answer) == 1
+    world.pass_time(60)
+    finish(world, flight)
+
+
+def test_the_first_token_may_come_from_decode():
+    world = world_with("prefill-0", "decode-0")
+    board, flight = world.boards[0], world.open(PROMPT)
+    prefill, decode = board.fleet.replicas.values()
+    attempt = flight.attempt.id
+    board.hear(prefill, Bulletin([Admitted(attempt, 0)]), 1)
+    board.hear(prefill, Bulletin([Handoff(attempt, b"")]), 3)
+    board.hear(decode, Bulletin([Transferred(attempt, 9, 0.1)]), 7)
+    board.hear(decode, Bulletin([Token(attempt, 5)]), 7)
+    assert (flight.first_token, flight.answer, prefill.backlog, decode.backlog) == ((1, 2, 4), [5], 0, 0)
+
+
+def replace_lost_groups(world, until):
+    while not until():
+        world.run()
+        for name in world.specs:
+            if world.node(f"{name}/0").engine.dead:
+                world.add_group(name)
+        assert world.crashes < 10
+
+
+@pytest.mark.parametrize("groups", [["decode-0"], ["decode-0", "decode-1"], ["prefill-0", "decode-0"]], ids="+".join)
+def test_a_request_that_kills_twice_is_failed_and_its_neighbours_are_not(groups):
+    world = world_with(*groups)
+    innocents = streaming(world, 2)
+    poison = world.open([*PROMPT, *PROMPT, POISON])
+    world.run(until=lambda: poison.attempt.admitted_at is not None)
+    innocents += [world.open([first, *PROMPT]) for first in (7, 8)]
+    replace_lost_groups(world, until=lambda: all(flight.ending for flight in [poison, *innocents]))
+    assert poison.ending.code is ErrorCode.INTERNAL and "2 groups were lost" in str(poison.ending)
+    assert world.crashes == 2
+    finish(world, *innocents)
+
+
+def test_suspects_that_were_lost_together_twice_are_tried_one_by_one():
+    world = world_with("decode-0")
+    flights = [world.open(prompt) for prompt in ([1], [POISON], [2], [3])]
+    replace_lost_groups(world, until=lambda: all(flight.ending for flight in flights))
+    assert flights.pop(1).ending.code is ErrorCode.INTERNAL
+    assert world.crashes == 3
+    finish(world, *flights)
+
+
+def test_a_stream_that_goes_on_between_losses_outlives_any_number():
+    world = world_with("decode-0")
+    (flight,) = streaming(world, max_tokens=200)
+    for losses in range(1, 9):
+        world.kill(world.node("decode-0/0"))
+        world.add_group("decode-0")
+        world.run(until=lambda: flight.failovers == losses and not flight.losses)  # noqa: B023
+    finish(world, flight)
+
+
+def test_a_draining_groups_streams_move_a_few_at_a_time():
+    world = world_with("decode-0", engine={"max_running": 16, "pages": 1000, "step_tokens": 64})
+    flights = streaming(world, 10, max_tokens=150)
+    world.add_group("decode-1", max_running=16, pages=1000)
+    world.run(until=lambda: not world.behind and world.boards[0].fleet.count("m", Role.DECODE) == 2)
+    world.change("decode-0", state=GroupState.DRAINING)
+    for moved in (4, 8, 10):
+        world.run(until=lambda: not world.behind and all(flight.attempt.tokens == 2 for flight in flights))
+        assert sum(flight.decode_replica == "decode-1/0" for flight in flights) == moved
+        world.pass_time(0.1)
+    finish(world, *flights)
+    assert not any(flight.failovers for flight in flights)
+
+
+def test_with_nowhere_to_go_streams_finish_on_a_draining_group_and_new_requests_wait():
+    world = world_with("decode-0")
+    (flight,) = streaming(world)
+    world.change("decode-0", state=GroupState.DRAINING)
+    world.run(until=lambda: not world.behind)
+    new = world.open(PROMPT)
+    world.run()
+    assert (flight.attempts, flight.ending, new.attempts) == (1, "length", 0)
+
+
+def test_draining_prefill_ends_what_it_began_and_hands_on_its_queue():
+    world = world_with("prefill-0", "decode-0", engine={"pages": 200})
+    begun, queued = (world.open([first, *PROMPT * 10]) for first in range(2))
+    world.add_group("prefill-1")
+    world.run(until=lambda: begun.attempt.decode and world.boards[0].fleet.count("m", Role.PREFILL) == 2)
+    world.change("prefill-0", state=GroupState.DRAINING)
+    finish(world, begun, queued)
+    assert (begun.prefill_replica, begun.attempts, queued.prefill_replica) == ("prefill-0/0", 1, "prefill-1/0")
+
+
+def test_a_switched_group_keeps_its_link_and_its_cache():
+    world = world_with("prefill-0", "decode-0")
+    world.serve(PROMPT)
+    wires = list(world.wires)
+    world.change("prefill-0", role=Role.DECODE)
+    world.change("decode-0", role=Role.PREFILL)
+    world.run()
+    flight = world.serve(PROMPT)
+    assert (flight.prefill_replica, flight.decode_replica, flight.cached_tokens) == ("prefill-0/0", "prefill-0/0", 20)
+    assert world.wires == wires
+
+
+def test_what_an_engine_lacks_is_refused():
+    world = world_with("decode-0", capabilities=frozenset())
+    for options, lacks in [
+        ({"sampling": SamplingParams(5, grammar="g")}, "grammar"),
+        ({"sampling": SamplingParams(5, prompt_logprobs=0)}, "prompt_logprobs"),
+        ({"sampling": SamplingParams(5), "answer": [1]}, "resume_seed"),
+    ]:
+        with pytest.raises(RequestError, match=f"lacks: {lacks}$") as refusal:
+            world.open(PROMPT, **options)
+        assert refusal.value.code is ErrorCode.FAILED_PRECONDITION
+
+
+def test_a_request_that_cannot_be_resumed_is_neither_split_nor_moved_and_fails_clearly():
+    world = world_with("prefill-0", "decode-0", "decode-1", capabilities=frozenset())
+    (flight,) = streaming(world, sampling=SamplingParams(60, temperature=0, presence_penalty=1))
+    world.change("decode-0", state=GroupState.DRAINING)
+    world.run(until=lambda: not world.behind)
+    assert not world.boards[0].pause(flight)
+    assert (flight.prefill_replica, flight.attempts) == ("decode-0/0", 1)
+    world.kill(world.node("decode-0/0"))
+    world.run()
+    assert "the engine lacks: resume_penalties" in str(flight.ending)
+
+
+@pytest.mark.parametrize("sent", [3, 6])
+def test_another_routers_answer_is_continued(sent):
+    world = world_with("prefill-0", "decode-0")
+    flight = world.serve(PROMPT, answer=undisturbed(PROMPT, SamplingParams(6))[:sent])
+    assert flight.generated == 6 - sent

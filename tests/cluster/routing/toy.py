@@ -1,0 +1,104 @@
+"""An engine with the real scheduler and handoff, whose "KV" is the tokens themselves.
+
+Each token is a hash of what the pages hold, so a page that was stale, reused or never read changes the answer.
+"""
+
+import zlib
+from array import array
+
+from crossfeed.core.request import Logprobs, Part
+from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.proto import handoff_pb2 as pb
+from crossfeed.workers.native.handoff import Exports, Imports
+from crossfeed.workers.transfer.reads import ReadResult
+
+PAGE_SIZE = 4
+VOCABULARY = 50
+POISON = 999  # kills whoever computes it
+
+
+class Crash(Exception):
+    pass
+
+
+def next_token(tokens, model="m"):
+    return zlib.crc32(model.encode() + array("i", tokens).tobytes()) % VOCABULARY
+
+
+def undisturbed(prompt, sampling, model="m", rule=next_token):
+    answer = []
+    while len(answer) < sampling.max_tokens and not sampling.stop_token_ids.intersection(answer[-1:]):
+        answer.append(rule(prompt + answer, model))
+    return answer
+
+
+class ToyEngine:
+    def __init__(self, name, model="m", form="", pages=64, max_running=4, step_tokens=8, rule=next_token):
+        self.name, self.model, self.rule = name, model, rule
+        limits = SchedulerLimits(PAGE_SIZE, pages * PAGE_SIZE, max_running, step_tokens)
+        self.scheduler = Scheduler(limits, pages)
+        self.memory = [[-1] * PAGE_SIZE for _ in range(pages)]
+        self.reads = []  # in flight
+        self.dead = False
+        form = {"model": model, "form": form}
+        self._exports = Exports(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)], format=form))
+        self._imports = Imports(self.scheduler, form, self.reads.append, pages_per_read=3)
+
+    def submit(self, request):
+        sequence = self.scheduler.add(request)
+        if request.part is Part.PREFILL:
+            self._exports.add(sequence)
+        elif request.part is Part.DECODE:
+            self._imports.add(sequence)
+
+    def cancel(self, request_id):
+        self._exports.forget(request_id)
+        self._imports.forget(request_id)
+        self.scheduler.close(request_id)
+
+    def deliver(self, request_id, message):
+        handoff = pb.Handoff.FromString(message)
+        match handoff.WhichOneof("kind"):
+            case "offer":
+                self._imports.on_offer(request_id, handoff.offer)
+            case "release":
+                self.scheduler.events.append(self._exports.confirm_release(request_id))
+                self.cancel(request_id)
+            case "held":
+                self._imports.on_confirmation(request_id, handoff.held)
+
+    def step(self, now):
+        """Whether it computed anything."""
+        self._imports.expire(now)
+        plan = self.scheduler.plan()
+        self._imports.advance(now)
+        tokens = [self._compute(work) for work in plan.work]
+        logprobs = {
+            index: Logprobs(-token, [])
+            for index, (token, work) in enumerate(zip(tokens, plan.work, strict=True))
+            if work.sequence.request.sampling.logprobs is not None
+        }
+        scores = [Logprobs(-at, []) for work in plan.scored for at in work.predicted]
+        self.scheduler.commit(plan, tokens, logprobs, scores)
+        for work in plan.work:
+            if work.sequence.request.part is Part.PREFILL:
+                self._exports.offer_computed_pages(work.sequence)
+        return bool(tokens)
+
+    def end_read(self, read, source):
+        """Copies at the last moment, whatever the pages hold by then. Without a source it fails, half done."""
+        self.reads.remove(read)
+        for from_page, to_page in zip(read.source_pages, read.target_pages, strict=True):
+            self.memory[to_page] = list(source.memory[from_page]) if source else [-2] * PAGE_SIZE
+        byte_count = len(read.target_pages) * PAGE_SIZE
+        read.on_end(ReadResult(byte_count, 0.001) if source else ReadResult(0, 0.0, "disconnected"))
+
+    def _compute(self, work):
+        sequence, end = work.sequence, work.position + work.length
+        if POISON in sequence.tokens[work.position : end]:
+            raise Crash
+        for position in range(work.position, end):
+            page, offset = divmod(position, PAGE_SIZE)
+            self.memory[sequence.pages[page]][offset] = sequence.tokens[position]
+        held = [token for page in sequence.pages for token in self.memory[page]]
+        return self.rule(held[:end], self.model)
