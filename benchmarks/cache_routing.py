@@ -1,0 +1,172 @@
+"""Prefix hits and balance on a trace: the router's choice, against round-robin, least-loaded and one pooled cache.
+
+The switchboard and the page pools are the real ones. A rank is modelled: it computes one prompt at a time, at a
+fixed rate, and its answers then go on side by side.
+
+    python benchmarks/cache_routing.py conversation_trace.jsonl
+"""
+
+import argparse
+import heapq
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from crossfeed.cluster.deployment.routing import Router
+from crossfeed.cluster.routing.fleet import GroupSpec
+from crossfeed.cluster.routing.order import Order
+from crossfeed.cluster.routing.switchboard import Switchboard
+from crossfeed.cluster.simulator.trace import Trace
+from crossfeed.cluster.simulator.trace_files import read_trace
+from crossfeed.core.audience import Audience
+from crossfeed.core.pages import PagePool
+from crossfeed.core.prefixes import page_hashes
+from crossfeed.core.request import Admitted, Event, Finished, FinishReason, Load, News, Request, Token
+from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.sampling import SamplingParams
+
+POLICIES = ("pooled", "round-robin", "least-loaded", "crossfeed")
+VOCABULARY = range(50_000)
+
+
+@dataclass
+class Rank:
+    pool: PagePool
+    audience: Audience = field(default_factory=Audience)
+    waiting: deque[tuple[int, int]] = field(default_factory=deque)  # request id, index in the trace
+    busy: bool = False
+    active: int = 0
+    requests: int = 0
+    computed_tokens: int = 0
+
+
+class Replay:
+    def __init__(self, trace: Trace, hashes: list[list[bytes]], policy: str, options: argparse.Namespace, cache: int):
+        self.trace, self.hashes, self.policy, self.options = trace, hashes, policy, options
+        pages = cache // trace.block_tokens
+        pooled = PagePool(pages * options.ranks)
+        self.ranks = [Rank(pooled if policy == "pooled" else PagePool(pages)) for _ in range(options.ranks)]
+        self.listeners = [rank.audience.join() for rank in self.ranks]
+        self.now = 0.0
+        self.cached_tokens = 0
+        self.first_token_seconds: list[float] = []
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+        self._board = Switchboard()
+        addresses = ("",) * options.ranks
+        group = GroupSpec("g", Role.DECODE, GroupState.READY, "m", addresses, trace.block_tokens, 0)
+        self._board.configure(Router(), {"m": set()}, [group], 0.0)
+        self._replicas = list(self._board.fleet.replicas.values())
+
+    def run(self) -> None:
+        for number in range(len(self.ranks)):
+            self._report(number)
+        for index, request in enumerate(self.trace.requests):
+            self._at(request.time, partial(self._arrive, index))
+        while self._agenda:
+            self.now, _, action = heapq.heappop(self._agenda)
+            action()
+
+    def _at(self, time: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (time, next(self._order), action))
+
+    def _arrive(self, index: int) -> None:
+        request_id, number = index, index % len(self.ranks)
+        if self.policy == "crossfeed":
+            self._board.tick(self.now)
+            self._board.open(Order("m", self.trace.prompt(index, VOCABULARY), SamplingParams(2)), self.now)
+            ((replica, request),) = self._board.take_commands()
+            assert isinstance(request, Request)
+            request_id, number = request.id, self._replicas.index(replica)
+        elif self.policy != "round-robin":
+            in_turn = [(number + step) % len(self.ranks) for step in range(len(self.ranks))]
+            number = min(in_turn, key=lambda candidate: self.ranks[candidate].active)
+        rank = self.ranks[number]
+        rank.audience.own(request_id, self.listeners[number])
+        rank.waiting.append((request_id, index))
+        rank.active += 1
+        rank.requests += 1
+        self._begin_prompt(number)
+
+    def _begin_prompt(self, number: int) -> None:
+        rank = self.ranks[number]
+        if rank.busy or not rank.waiting:
+            return
+        rank.busy = True
+        request_id, index = rank.waiting.popleft()
+        pages = rank.pool.find_prefix(self.hashes[index])
+        cached = len(pages) * self.trace.block_tokens
+        rank.pool.share(pages)
+        pages += rank.pool.allocate(len(self.hashes[index]) - len(pages))
+        computed = self.trace.requests[index].prompt_tokens - cached
+        self.cached_tokens += cached
+        rank.computed_tokens += computed
+        self._report(number, Admitted(request_id, cached))
+        end = self.now + computed / self.options.prefill_rate
+        self._at(end, partial(self._end_prompt, number, request_id, index, pages))
+
+    def _end_prompt(self, number: int, request_id: int, index: int, pages: list[int]) -> None:
+        rank, request = self.ranks[number], self.trace.requests[index]
+        for page, page_hash in zip(pages, self.hashes[index], strict=True):
+            rank.pool.publish(page, page_hash)
+        rank.pool.release(pages)
+        rank.busy = False
+        self.first_token_seconds.append(self.now - request.time)
+        self._report(number, Token(request_id, 0))
+        end = self.now + request.output_tokens * self.options.token_seconds
+        self._at(end, partial(self._finish, number, request_id))
+        self._begin_prompt(number)
+
+    def _finish(self, number: int, request_id: int) -> None:
+        self.ranks[number].active -= 1
+        self._report(number, Finished(request_id, FinishReason.STOP))
+
+    def _report(self, number: int, *events: Event) -> None:
+        pool, audience = self.ranks[number].pool, self.ranks[number].audience
+        changes, pool.changes = pool.changes, []
+        if self.policy == "crossfeed":
+            audience.record(News(events, Load(0, 0, pool.held, pool.cached, pool.free), changes))
+            self._board.hear(self._replicas[number], audience.take_bulletin(self.listeners[number]), self.now)
+            self._board.take_changed()
+
+
+def busiest_over_mean(loads: list[int]) -> float:
+    return max(loads) * len(loads) / sum(loads)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("trace", type=Path, help="with hash_ids, as Mooncake's have")
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--cache", type=int, nargs="+", default=[250_000, 1_000_000, 3_000_000], help="tokens a rank")
+    parser.add_argument("--prefill-rate", type=float, default=10_000, help="tokens a second on one rank")
+    parser.add_argument("--token-seconds", type=float, default=0.02, help="0 for ranks that only prefill")
+    options = parser.parse_args()
+
+    trace = read_trace(options.trace)
+    prompts = (trace.prompt(index, VOCABULARY) for index in range(len(trace.requests)))
+    hashes = [list(page_hashes(prompt[:-1], trace.block_tokens, b"")) for prompt in prompts]
+    total = sum(request.prompt_tokens for request in trace.requests)
+    distinct = len({page for pages in hashes for page in pages}) * trace.block_tokens
+    print(f"{len(hashes):,} requests, {total:,} prompt tokens, {distinct:,} in distinct pages")
+    print("cache/rank  policy        hit rate  of pooled  busiest/mean: requests  computed  first token: mean   p95")
+    for cache in options.cache:
+        hits = {}
+        for policy in POLICIES:
+            replay = Replay(trace, hashes, policy, options, cache)
+            replay.run()
+            hits[policy] = replay.cached_tokens / total
+            waits = sorted(replay.first_token_seconds)
+            print(
+                f"{cache:10,}  {policy:12}  {hits[policy]:8.1%}  {hits[policy] / (hits['pooled'] or 1):9.0%}"
+                f"  {busiest_over_mean([rank.requests for rank in replay.ranks]):22.2f}"
+                f"  {busiest_over_mean([rank.computed_tokens for rank in replay.ranks]):8.2f}"
+                f"  {sum(waits) / len(waits):15.2f} s {waits[int(0.95 * len(waits))]:5.1f} s"
+            )
+
+
+if __name__ == "__main__":
+    main()
