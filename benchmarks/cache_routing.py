@@ -44,7 +44,9 @@ class Rank:
 
 
 class Replay:
-    def __init__(self, trace: Trace, hashes: list[list[bytes]], policy: str, options: argparse.Namespace, cache: int):
+    def __init__(
+        self, trace: Trace, hashes: list[list[bytes]], policy: str, options: argparse.Namespace, cache: int
+    ):
         self.trace, self.hashes, self.policy, self.options = trace, hashes, policy, options
         pages = cache // trace.block_tokens
         pooled = PagePool(pages * options.ranks)
@@ -138,10 +140,14 @@ def busiest_over_mean(loads: list[int]) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("trace", type=Path, help="with hash_ids, as Mooncake's have")
     parser.add_argument("--ranks", type=int, default=8)
-    parser.add_argument("--cache", type=int, nargs="+", default=[250_000, 1_000_000, 3_000_000], help="tokens a rank")
+    parser.add_argument(
+        "--cache", type=int, nargs="+", default=[250_000, 1_000_000, 3_000_000], help="tokens a rank"
+    )
     parser.add_argument("--prefill-rate", type=float, default=10_000, help="tokens a second on one rank")
     parser.add_argument("--token-seconds", type=float, default=0.02, help="0 for ranks that only prefill")
     options = parser.parse_args()
@@ -152,7 +158,9 @@ def main() -> None:
     total = sum(request.prompt_tokens for request in trace.requests)
     distinct = len({page for pages in hashes for page in pages}) * trace.block_tokens
     print(f"{len(hashes):,} requests, {total:,} prompt tokens, {distinct:,} in distinct pages")
-    print("cache/rank  policy        hit rate  of pooled  busiest/mean: requests  computed  first token: mean   p95")
+    print(
+        "cache/rank  policy        hit rate  of pooled  busiest/mean: requests  computed  first token: mean   p95"
+    )
     for cache in options.cache:
         hits = {}
         for policy in POLICIES:

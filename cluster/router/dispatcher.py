@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.backend import Order, ServedModel, TokenStream, matching_models
@@ -116,18 +115,8 @@ class Dispatcher:
             return random.choices(models, capacities)[0]
         return models[0]
 
-    @property
-    def fleet(self) -> "Dispatcher":
-        return self
-
-    @property
-    def model(self) -> ServedModel | None:
-        return self.models[0] if self.models else None
-
     @contextmanager
-    def open(self, order: Order, sampling: Any = None) -> Iterator[TokenStream]:
-        if sampling:
-            order = Order(self.models[0].id, order, sampling, seeded=False)  # type: ignore[arg-type]
+    def open(self, order: Order) -> Iterator[TokenStream]:
         arrived = time.time()
         try:
             flight = self._board.open(order, time.monotonic())

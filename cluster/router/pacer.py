@@ -1,30 +1,34 @@
-"""Keeps the router's messages to clients at a rate that one core can send."""
+"""Joins a stream's tokens into one message when, and only when, the router falls behind."""
 
 import asyncio
+from itertools import islice
 
-# A message costs the same whether it has one token or ten.
-_MESSAGES_PER_SECOND = 10_000
+_STREAMS_PER_TURN = 16
+_MOST_JOINED = 8  # on average: beyond that, reading the replicas would crowd out the clients
 
 
 class Pacer:
-    """Wakes the streams that have new tokens, all together, and no sooner than the last round allows.
+    """Wakes the streams that have new tokens in order, a few on each turn of the event loop.
 
-    A few streams get each token at once. Hundreds get several per message, where otherwise the replicas'
-    updates would queue up unread and every stream would fall behind.
+    A message costs the same whether it has one token or ten. If all were woken at once, the replicas' updates
+    would queue up unread behind them, and each would still cost a message per token. This way the loop reads
+    the replicas between turns, and a stream that is still in line gains tokens for free.
     """
 
     def __init__(self) -> None:
-        self._due: set[asyncio.Event] = set()
-        self._next_round = 0.0
+        self._due: dict[asyncio.Event, None] = {}
+        self._arrivals = 0  # since the last turn
 
     def wake_soon(self, stream: asyncio.Event) -> None:
         if not self._due:
-            loop = asyncio.get_running_loop()
-            loop.call_later(max(self._next_round - loop.time(), 0), self._wake_all)
-        self._due.add(stream)
+            asyncio.get_running_loop().call_soon(self._take_turn)
+        self._due[stream] = None
+        self._arrivals += 1
 
-    def _wake_all(self) -> None:
-        self._next_round = asyncio.get_running_loop().time() + len(self._due) / _MESSAGES_PER_SECOND
-        for stream in self._due:
+    def _take_turn(self) -> None:
+        count, self._arrivals = max(_STREAMS_PER_TURN, self._arrivals // _MOST_JOINED), 0
+        for stream in list(islice(self._due, count)):
+            del self._due[stream]
             stream.set()
-        self._due.clear()
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._take_turn)

@@ -9,12 +9,12 @@ from crossfeed.cluster.routing.fleet import Replica
 
 # What a token that a replica lacks adds to its score, where one that waits there adds 1.
 # Computing it again also delays all who come later, and evicts another.
-COMPUTE = 4.0
+COMPUTE = 8.0
 PULL = 0.25
-_SHORT_OF_PAGES = 8.0
+_SHORT_OF_PAGES = 16.0
 
 # Whatever it has cached, a replica gets nothing while it is this far above the mean.
-_MOST_OVER_MEAN, _SLACK_REQUESTS = 1.2, 3
+_MOST_OVER_MEAN, _SLACK_REQUESTS = 1.2, 4
 
 
 class Pick(NamedTuple):

@@ -54,7 +54,9 @@ class Chaos:
 
     def _arrive(self):
         rng = self.random
-        prompt = rng.choice(self.stems)[: rng.randint(0, 12)] + rng.choices(range(VOCABULARY), k=rng.randint(1, 14))
+        prompt = rng.choice(self.stems)[: rng.randint(0, 12)] + rng.choices(
+            range(VOCABULARY), k=rng.randint(1, 14)
+        )
         sampling = SamplingParams(
             max_tokens=rng.choice([1, 2, 5, 12]),
             stop_token_ids=frozenset(rng.sample(range(VOCABULARY), 2)),
@@ -98,7 +100,9 @@ class Chaos:
     def _fail_read(self):
         world = self.world
         for _ in range(30):
-            if reading := [node for node in world.nodes.values() if node.engine.reads and not node.engine.dead]:
+            if reading := [
+                node for node in world.nodes.values() if node.engine.reads and not node.engine.dead
+            ]:
                 self.seen["failed read"] += 1
                 return world.end_read(reading[0], reading[0].engine.reads[0], fails=True)
             if actions := world.actions():
@@ -191,7 +195,9 @@ class Chaos:
             check_answer(flight)
             assert (flight.cached_tokens or 0) <= len(order.prompt)
             if order.sampling.prompt_logprobs is not None and not order.answer:
-                assert [-entry.chosen for entry in flight.prompt_logprobs] == list(range(1, len(order.prompt)))
+                assert [-entry.chosen for entry in flight.prompt_logprobs] == list(
+                    range(1, len(order.prompt))
+                )
             self.seen.update(answered=1, failovers=flight.failovers, transferred=flight.transfer_bytes > 0)
 
 
@@ -204,6 +210,8 @@ def play(seeds):
             error.add_note(f"seed {seed}")
             raise
     kinds = ["failovers", "transferred", "cancelled", "paused", "failed read", "resumed on another router"]
-    assert all(seen[kind] > len(seeds) / 20 for kind in [*kinds, "lost or repeated handoff", "lost cache news"]), seen
+    assert all(
+        seen[kind] > len(seeds) / 20 for kind in [*kinds, "lost or repeated handoff", "lost cache news"]
+    ), seen
     assert seen["convicted"] < seen["answered"] / 200
     return seen

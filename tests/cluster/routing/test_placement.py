@@ -47,7 +47,7 @@ def test_a_shared_prefix_overloads_no_replica():
     flights = [world.open(prefix) for _ in range(120)]
     counts = Counter(flight.decode_replica for flight in flights)
     assert counts.most_common(1)[0][0] == "decode-0/3"
-    assert counts["decode-0/3"] <= 1.2 * 120 / 8 + 4
+    assert counts["decode-0/3"] <= 1.2 * 120 / 8 + 5
 
 
 def test_pick_finds_the_lowest_score_without_looking_at_every_cache():
@@ -95,7 +95,9 @@ def test_the_index_forgets_a_replica_that_restarted_in_place():
 def test_the_index_heals_after_lost_news_and_a_new_router_gets_it_whole():
     world, other = world_with("decode-0", engine={"pages": 8}), [9, *PROMPT]
     world.serve(PROMPT)
-    world.tamper = lambda message: [message._replace(cache=None) if isinstance(message, Bulletin) else message]
+    world.tamper = lambda message: [
+        message._replace(cache=None) if isinstance(message, Bulletin) else message
+    ]
     world.serve(other)
     assert (predicted_hit(world, PROMPT), predicted_hit(world, other)) == (20, 0)
 
@@ -131,7 +133,9 @@ def test_only_groups_with_the_same_format_are_paired():
     world.run()
     flights = [world.open([first, *PROMPT]) for first in range(4)]
     world.run()
-    assert {(f.prefill_replica, f.decode_replica, f.failovers) for f in flights} == {("prefill-1/0", "decode-0/0", 0)}
+    assert {(f.prefill_replica, f.decode_replica, f.failovers) for f in flights} == {
+        ("prefill-1/0", "decode-0/0", 0)
+    }
 
 
 def full_world(**settings):

@@ -120,7 +120,9 @@ def replace_lost_groups(world, until):
         assert world.crashes < 10
 
 
-@pytest.mark.parametrize("groups", [["decode-0"], ["decode-0", "decode-1"], ["prefill-0", "decode-0"]], ids="+".join)
+@pytest.mark.parametrize(
+    "groups", [["decode-0"], ["decode-0", "decode-1"], ["prefill-0", "decode-0"]], ids="+".join
+)
 def test_a_request_that_kills_twice_is_failed_and_its_neighbours_are_not(groups):
     world = world_with(*groups)
     innocents = streaming(world, 2)
@@ -183,7 +185,11 @@ def test_draining_prefill_ends_what_it_began_and_hands_on_its_queue():
     world.run(until=lambda: begun.attempt.decode and world.boards[0].fleet.count("m", Role.PREFILL) == 2)
     world.change("prefill-0", state=GroupState.DRAINING)
     finish(world, begun, queued)
-    assert (begun.prefill_replica, begun.attempts, queued.prefill_replica) == ("prefill-0/0", 1, "prefill-1/0")
+    assert (begun.prefill_replica, begun.attempts, queued.prefill_replica) == (
+        "prefill-0/0",
+        1,
+        "prefill-1/0",
+    )
 
 
 def test_a_switched_group_keeps_its_link_and_its_cache():
@@ -194,7 +200,11 @@ def test_a_switched_group_keeps_its_link_and_its_cache():
     world.change("decode-0", role=Role.PREFILL)
     world.run()
     flight = world.serve(PROMPT)
-    assert (flight.prefill_replica, flight.decode_replica, flight.cached_tokens) == ("prefill-0/0", "prefill-0/0", 20)
+    assert (flight.prefill_replica, flight.decode_replica, flight.cached_tokens) == (
+        "prefill-0/0",
+        "prefill-0/0",
+        20,
+    )
     assert world.wires == wires
 
 

@@ -68,11 +68,15 @@ class World:
     def add_group(self, name, replicas=1, model="m", form="", max_running=4, **engine):
         """Its role is the name's first word. An existing name is restarted in place."""
         addresses = tuple(f"{name}#{next(self._numbers)}" for _ in range(replicas))
-        nodes = [Node(ToyEngine(address, model, form, max_running=max_running, **engine)) for address in addresses]
+        nodes = [
+            Node(ToyEngine(address, model, form, max_running=max_running, **engine)) for address in addresses
+        ]
         for node in nodes:
             node.group, self.nodes[node.engine.name] = nodes, node
         role = Role(name.split("-")[0])
-        self.specs[name] = GroupSpec(name, role, GroupState.READY, model, addresses, PAGE_SIZE, max_running, form)
+        self.specs[name] = GroupSpec(
+            name, role, GroupState.READY, model, addresses, PAGE_SIZE, max_running, form
+        )
         self.behind = list(self.boards)
 
     def change(self, name, **fields):

@@ -1,0 +1,107 @@
+"""Workers that cost next to nothing: at each beat, every request gets one token."""
+
+import asyncio
+import json
+import queue
+import time
+from multiprocessing.connection import Connection
+from threading import Thread
+
+import uvloop
+from aiohttp import web
+
+from crossfeed.core.network import LOOPBACK
+from crossfeed.core.request import Event, Finished, FinishReason, News, Request, Token
+from crossfeed.workers.engine import Report
+from crossfeed.workers.server import ReplicaServer
+
+_FIRST_TOKEN, _CLOCK_MILLISECONDS = 1000, 40_000
+
+
+def token_for_now() -> int:
+    """A token's id says when it was made."""
+    return _FIRST_TOKEN + int(time.monotonic() * 1000) % _CLOCK_MILLISECONDS
+
+
+def age_in_milliseconds(token: int) -> int:
+    return (token_for_now() - token) % _CLOCK_MILLISECONDS
+
+
+def _until_next_beat(rate: float) -> float:
+    return -time.monotonic() % (1 / rate)
+
+
+class Metronome:
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._new: queue.SimpleQueue[Request] = queue.SimpleQueue()
+
+    def submit(self, request: Request) -> None:
+        self._new.put(request)
+
+    def cancel(self, request_id: int) -> None:
+        """Every answer is read to its end."""
+
+    def run(self, report: Report) -> None:
+        left: dict[int, int] = {}
+        while True:
+            time.sleep(_until_next_beat(self._rate))
+            for request in [self._new.get() for _ in range(self._new.qsize())]:
+                left[request.id] = request.sampling.max_tokens
+            token = token_for_now()
+            events: list[Event] = [Token(request_id, token) for request_id in left]
+            events += [
+                Finished(request_id, FinishReason.LENGTH) for request_id in left if left[request_id] == 1
+            ]
+            left = {request_id: tokens - 1 for request_id, tokens in left.items() if tokens > 1}
+            if events:
+                report(News(events))
+
+
+def serve_replicas(count: int, rate: float, parent: Connection) -> None:
+    servers = [ReplicaServer(Metronome(rate), LOOPBACK) for _ in range(count)]
+    parent.send([server.address for server in servers])
+    for server in servers:
+        Thread(target=server.serve, daemon=True).start()
+    parent.recv()
+
+
+def serve_completions(rate: float, parent: Connection) -> None:
+    """The same as an OpenAI server, for a router that speaks HTTP to its workers."""
+    choice = {"index": 0, "text": " word", "logprobs": None, "finish_reason": None}
+    chunk = {
+        "id": "cmpl-" + 32 * "0",
+        "object": "text_completion",
+        "created": 0,
+        "model": "m",
+        "choices": [choice],
+    }
+    event = b"data: " + json.dumps(chunk).encode() + b"\n\n"
+    beat = asyncio.Event()
+
+    async def complete(request: web.Request) -> web.StreamResponse:
+        tokens = (await request.json())["max_tokens"]
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for _ in range(tokens):
+            await beat.wait()
+            await response.write(event)
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    async def health(request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def main() -> None:
+        app = web.Application()
+        app.add_routes([web.post("/v1/completions", complete), web.get("/health", health)])
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, LOOPBACK, 0, backlog=4096).start()
+        parent.send(f"http://{LOOPBACK}:{runner.addresses[0][1]}")
+        while True:
+            await asyncio.sleep(max(_until_next_beat(rate), 0.002))
+            beat.set()
+            beat.clear()
+
+    uvloop.run(main())

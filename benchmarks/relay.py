@@ -1,0 +1,217 @@
+"""What a router's CPU time buys: tokens relayed to many streams, and the choice among many replicas.
+
+The router is the real one, with a real tokenizer. The workers only keep a beat.
+
+    scripts/setup-vllm-router    # optional
+    python -m benchmarks.relay
+"""
+
+import argparse
+import asyncio
+import gc
+import multiprocessing
+import os
+import random
+import resource
+import secrets
+import socket
+import statistics
+import subprocess
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import grpc
+import huggingface_hub
+import uvloop
+
+from benchmarks.metronome import age_in_milliseconds, serve_completions, serve_replicas
+from crossfeed.cluster.api.admin_api import Admin
+from crossfeed.cluster.api.front_door import FrontDoor
+from crossfeed.cluster.api.settings import FrontDoorSettings
+from crossfeed.cluster.deployment.routing import Router
+from crossfeed.cluster.router.dispatcher import Dispatcher
+from crossfeed.cluster.routing.cache_index import Prefix
+from crossfeed.cluster.routing.fleet import GroupSpec
+from crossfeed.cluster.routing.order import Order
+from crossfeed.cluster.routing.switchboard import Switchboard
+from crossfeed.core.capabilities import Capability
+from crossfeed.core.network import LOOPBACK
+from crossfeed.core.request import Bulletin, CacheNews, Load, Share
+from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.proto import inference_pb2 as pb
+from crossfeed.proto.control_pb2 import ClusterView
+from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
+from crossfeed.workers.channels import TOKEN_VARIABLE
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM_ROUTER = Path(__file__).parents[1] / "build/vllm-router/bin/vllm-router"
+
+
+def time_choices(replicas: int, prompt_tokens: int, page_size: int = 16) -> float:
+    """Median CPU seconds to place a request, hashing included. All replicas have its start, and some have more."""
+    rng, board = random.Random(0), Switchboard()
+    roles = [Role.PREFILL, Role.DECODE]
+    groups = [
+        GroupSpec(f"g{n}", roles[n % 2], GroupState.READY, "m", ("",) * 4, page_size, 256)
+        for n in range(replicas // 4)
+    ]
+    board.configure(Router(), {"m": set(Capability)}, groups, 0)
+    prompt = rng.choices(range(50_000), k=prompt_tokens)
+    keys = Prefix(prompt, b"")[page_size]
+    for replica in board.fleet.replicas.values():
+        cache = CacheNews(1, keys[: rng.randint(8, len(keys) // 2) if rng.random() < 0.1 else 8])
+        others = Share(rng.randint(90, 110), rng.randint(0, 8000))
+        board.hear(replica, Bulletin([], Load(pages_free=100_000), others, cache), 0)
+    seconds = []
+    for _ in range(300):
+        order = Order("m", prompt, SamplingParams(100))
+        start = time.thread_time()
+        flight = board.open(order, 0)
+        seconds.append(time.thread_time() - start)
+        assert flight.attempt
+        board.close(flight)
+    return statistics.median(seconds)
+
+
+def serve_router(folder: str, addresses: list[str], parent: Connection) -> None:
+    async def main() -> None:
+        view, dispatcher = ClusterView(failure_seconds=60), Dispatcher()
+        view.models.add(names=["m"], folder=folder, vocab_size=49152, max_context=100_000)
+        view.groups.add(status={"name": "g", "role": "decode", "state": "ready"}, addresses=addresses)
+        dispatcher.update(view)
+        door = await FrontDoor.open(FrontDoorSettings(port=0, http_port=0), dispatcher, Admin(dispatcher))
+        await door.prepare(dispatcher.models[0])
+        await dispatcher.wait_for_cluster()
+        gc.freeze()
+        parent.send((f"{LOOPBACK}:{door.port}", f"http://{LOOPBACK}:{door.http_port}"))
+        await asyncio.Future()
+
+    uvloop.run(main())
+
+
+@contextmanager
+def child(serve: Callable[..., None], *arguments: object) -> Iterator[tuple[int, Any]]:
+    """Its pid, and what it sent once it was ready."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(*arguments, theirs))
+    process.start()
+    theirs.close()
+    try:
+        yield process.pid or 0, ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+@contextmanager
+def vllm_router(worker: str) -> Iterator[tuple[int, str]]:
+    with socket.create_server((LOOPBACK, 0)) as first, socket.create_server((LOOPBACK, 0)) as second:
+        port, metrics_port = first.getsockname()[1], second.getsockname()[1]
+    flags = f"--host {LOOPBACK} --port {port} --prometheus-host {LOOPBACK} --prometheus-port {metrics_port}"
+    flags += (
+        f" --worker-urls {worker} --policy round_robin --log-level error --worker-startup-check-interval 1"
+    )
+    with subprocess.Popen([VLLM_ROUTER, *flags.split()], stdout=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError), socket.create_connection((LOOPBACK, port)):
+                    break
+                time.sleep(0.2)
+            yield process.pid, f"http://{LOOPBACK}:{port}"
+        finally:
+            process.kill()
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, in the kernel too."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+async def read_grpc(address: str, streams: int, tokens: int) -> tuple[int, list[int]]:
+    """The number of messages, and the age of each one's oldest token."""
+    request = pb.GenerateRequest(text="Once upon a time", sampling=pb.Sampling(max_tokens=tokens))
+    ages: list[int] = []
+
+    async def read(stub: Any) -> None:
+        count = 0
+        async for message in stub.GenerateStream(pb.GenerateStreamRequest(request=request)):
+            ages.extend(map(age_in_milliseconds, message.delta.token_ids[:1]))
+            count += len(message.delta.token_ids)
+        assert count == tokens
+
+    async with grpc.aio.insecure_channel(address) as channel:
+        await asyncio.gather(*(read(InferenceServiceStub(channel)) for _ in range(streams)))
+    return len(ages), ages
+
+
+async def read_http(url: str, streams: int, tokens: int) -> tuple[int, list[int]]:
+    body = {"model": "m", "prompt": "Once upon a time", "max_tokens": tokens, "stream": True}
+
+    async def read(session: aiohttp.ClientSession) -> int:
+        async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
+            events = await response.read()
+        assert events.endswith(b"data: [DONE]\n\n") and b'"error"' not in events[-400:]
+        return events.count(b"\n\ndata: ")
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        return sum(await asyncio.gather(*(read(session) for _ in range(streams)))), []
+
+
+Reader = Callable[[str, int, int], Awaitable[tuple[int, list[int]]]]
+
+
+def measure(
+    name: str, pid: int, read: Reader, address: str, rate: float, options: argparse.Namespace
+) -> None:
+    each = round(rate * options.seconds)
+    start, cpu_start = time.monotonic(), cpu_seconds(pid)
+    messages, ages = uvloop.run(read(address, options.streams, each))
+    seconds, cpu, tokens = time.monotonic() - start, cpu_seconds(pid) - cpu_start, each * options.streams
+    age = f"{statistics.median(ages):.0f} ms" if ages else ""
+    print(
+        f"{name:16} {rate * options.streams:9,.0f} {tokens / seconds:9,.0f} {cpu / seconds:6.2f}"
+        f" {tokens / cpu:14,.0f} {tokens / messages:16.1f} {age:>12}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--streams", type=int, default=1000)
+    parser.add_argument(
+        "--rates", type=float, nargs="+", default=[5, 50], help="tokens a second on each stream"
+    )
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--replicas", type=int, default=8)
+    options = parser.parse_args()
+    os.environ[TOKEN_VARIABLE] = secrets.token_hex()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    folder = huggingface_hub.snapshot_download(TOKENIZER, allow_patterns=["tokenizer*", "config.json"])
+
+    for prompt_tokens in (1000, 4000):
+        seconds = time_choices(1000, prompt_tokens)
+        print(f"placing {prompt_tokens:,} tokens among 1,000 replicas: {seconds * 1000:.2f} ms")
+    print("router           offered/s  tokens/s  cores  tokens/CPU s.  tokens/message   oldest age")
+    for rate in options.rates:
+        with (
+            child(serve_replicas, options.replicas, rate) as (_, addresses),
+            child(serve_router, folder, addresses) as (pid, (address, url)),
+        ):
+            measure("crossfeed gRPC", pid, read_grpc, address, rate, options)
+            measure("crossfeed HTTP", pid, read_http, url, rate, options)
+        if VLLM_ROUTER.exists():
+            with child(serve_completions, rate) as (_, worker), vllm_router(worker) as (pid, url):
+                measure("vllm-router HTTP", pid, read_http, url, rate, options)
+
+
+if __name__ == "__main__":
+    main()
