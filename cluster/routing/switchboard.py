@@ -108,7 +108,7 @@ class Switchboard:
             elif flight.held_since is not None:
                 self._limit_wait(flight, now - flight.held_since, now)
             elif flight.attempt and flight.attempt.handed_over_at is not None:
-                self._limit_handoff(flight, flight.attempt, now)
+                self._limit_handoff(flight, flight.attempt, now - flight.attempt.handed_over_at, now)
         if now - self._aged_at >= 1:
             for replica in self.fleet.replicas.values():
                 replica.age(now - self._aged_at)
@@ -265,11 +265,10 @@ class Switchboard:
         else:
             self._end(flight, RequestError(message, ErrorCode.UNAVAILABLE))
 
-    def _limit_handoff(self, flight: Flight, attempt: Attempt, now: float) -> None:
-        if attempt.handed_over_at is None or now - attempt.handed_over_at < _STALLED_HANDOFF_SECONDS:
-            return
+    def _limit_handoff(self, flight: Flight, attempt: Attempt, waited: float, now: float) -> None:
         # While decode has a queue, it may only be waiting for pages.
-        if not (attempt.decode and attempt.decode.replica.load.waiting):
+        patience = 5 if attempt.decode and attempt.decode.replica.load.waiting else 1
+        if waited >= patience * _STALLED_HANDOFF_SECONDS:
             self._set_back(flight, attempt, "the handoff stalled", now)
 
     def _refuse(self, flight: Flight, cause: str, now: float) -> None:

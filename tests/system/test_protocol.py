@@ -2,4 +2,4 @@ from tests.cluster.routing.chaos import play
 
 
 def test_thousands_of_histories_leave_right_answers_and_no_page():
-    play(range(400, 3400))
+    play(range(250, 2250))

@@ -172,7 +172,7 @@ class Chaos:
                 world.flush(board)
         world.run(choose=self.random.choice)
         world.tamper = lambda message: [message]
-        for _ in range(4):  # only time shows that a handoff was lost
+        for _ in range(30):  # only time shows that a handoff was lost
             if any(board.flights for board in world.boards):
                 world.pass_time(61)
                 world.run(choose=self.random.choice)

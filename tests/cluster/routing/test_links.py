@@ -154,7 +154,8 @@ def test_during_a_rollout_models_are_chosen_by_their_ready_replicas(start_engine
 def test_a_replicas_load_is_shown_on_its_first_rank(start_engine):
     view = view_of(start_engine(pages=7).server.address)
     view.groups[0].addresses.append(start_engine(pages=9).server.address)
-    view.groups[0].status.ranks.extend([{"pid": pid} for pid in (1, 2, 3)])
+    for pid in (1, 2, 3):
+        view.groups[0].status.ranks.add(pid=pid)
 
     async def scenario():
         async with routing(view) as dispatcher:

@@ -147,17 +147,19 @@ def test_suspects_that_were_lost_together_twice_are_tried_one_by_one():
 def test_a_stream_that_goes_on_between_losses_outlives_any_number():
     world = world_with("decode-0")
     (flight,) = streaming(world, max_tokens=200)
-    for losses in range(1, 9):
+    for _ in range(8):
         world.kill(world.node("decode-0/0"))
+        world.run()
         world.add_group("decode-0")
-        world.run(until=lambda: flight.failovers == losses and not flight.losses)  # noqa: B023
+        world.run(until=lambda: not flight.losses)
     finish(world, flight)
+    assert flight.failovers == 8
 
 
 def test_a_draining_groups_streams_move_a_few_at_a_time():
     world = world_with("decode-0", engine={"max_running": 16, "pages": 1000, "step_tokens": 64})
     flights = streaming(world, 10, max_tokens=150)
-    world.add_group("decode-1", max_running=16, pages=1000)
+    world.add_group("decode-1", max_running=16, pages=1000, step_tokens=64)
     world.run(until=lambda: not world.behind and world.boards[0].fleet.count("m", Role.DECODE) == 2)
     world.change("decode-0", state=GroupState.DRAINING)
     for moved in (4, 8, 10):

@@ -1,5 +1,6 @@
 """Routers and replicas without processes, threads or a clock. Whoever drives it decides what happens next."""
 
+import random
 from collections import deque
 from functools import partial
 from itertools import count
@@ -147,13 +148,18 @@ class World:
 
     def run(self, until=None, choose=None):
         """Until the condition holds, which it must, or else until nothing is left to do."""
-        for turn in range(200_000):
+        turns = random.Random(0)
+        for _ in range(200_000):
             if until and until():
                 return
             if not (actions := self.actions()):
                 assert not until, "the condition never held"
                 return
-            (choose(actions) if choose else actions[turn % len(actions)])()
+            if choose:
+                choose(actions)()
+            else:  # messages are quicker than steps
+                messages = [action for action in actions if action.func != self._step]
+                (messages[0] if messages else turns.choice(actions))()
         raise AssertionError("it never came to rest")
 
     def pass_time(self, seconds):
