@@ -1,4 +1,7 @@
-"""Workers that cost next to nothing: at each beat, every request gets one token."""
+"""Workers that cost next to nothing: at each beat, every request gets one token.
+
+They wait for a whole batch of streams, so that all of them run together.
+"""
 
 import asyncio
 import json
@@ -32,12 +35,13 @@ def _until_next_beat(rate: float) -> float:
 
 
 class Metronome:
-    def __init__(self, rate: float) -> None:
-        self._rate = rate
+    def __init__(self, rate: float, streams: int, arrived: list[int]) -> None:
+        self._rate, self._streams, self._arrived = rate, streams, arrived
         self._new: queue.SimpleQueue[Request] = queue.SimpleQueue()
 
     def submit(self, request: Request) -> None:
         self._new.put(request)
+        self._arrived.append(request.id)
 
     def cancel(self, request_id: int) -> None:
         """Every answer is read to its end."""
@@ -46,6 +50,8 @@ class Metronome:
         left: dict[int, int] = {}
         while True:
             time.sleep(_until_next_beat(self._rate))
+            if len(self._arrived) % self._streams:
+                continue
             for request in [self._new.get() for _ in range(self._new.qsize())]:
                 left[request.id] = request.sampling.max_tokens
             token = token_for_now()
@@ -58,15 +64,16 @@ class Metronome:
                 report(News(events))
 
 
-def serve_replicas(count: int, rate: float, parent: Connection) -> None:
-    servers = [ReplicaServer(Metronome(rate), LOOPBACK) for _ in range(count)]
+def serve_replicas(count: int, rate: float, streams: int, parent: Connection) -> None:
+    arrived: list[int] = []
+    servers = [ReplicaServer(Metronome(rate, streams, arrived), LOOPBACK) for _ in range(count)]
     parent.send([server.address for server in servers])
     for server in servers:
         Thread(target=server.serve, daemon=True).start()
     parent.recv()
 
 
-def serve_completions(rate: float, parent: Connection) -> None:
+def serve_completions(rate: float, streams: int, parent: Connection) -> None:
     """The same as an OpenAI server, for a router that speaks HTTP to its workers."""
     choice = {"index": 0, "text": " word", "logprobs": None, "finish_reason": None}
     chunk = {
@@ -77,10 +84,11 @@ def serve_completions(rate: float, parent: Connection) -> None:
         "choices": [choice],
     }
     event = b"data: " + json.dumps(chunk).encode() + b"\n\n"
-    beat = asyncio.Event()
+    beat, arrived = asyncio.Event(), []
 
     async def complete(request: web.Request) -> web.StreamResponse:
         tokens = (await request.json())["max_tokens"]
+        arrived.append(tokens)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         for _ in range(tokens):
@@ -101,7 +109,8 @@ def serve_completions(rate: float, parent: Connection) -> None:
         parent.send(f"http://{LOOPBACK}:{runner.addresses[0][1]}")
         while True:
             await asyncio.sleep(max(_until_next_beat(rate), 0.002))
-            beat.set()
-            beat.clear()
+            if not len(arrived) % streams:
+                beat.set()
+                beat.clear()
 
     uvloop.run(main())

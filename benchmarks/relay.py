@@ -203,13 +203,16 @@ def main() -> None:
     print("router           offered/s  tokens/s  cores  tokens/CPU s.  tokens/message   oldest age")
     for rate in options.rates:
         with (
-            child(serve_replicas, options.replicas, rate) as (_, addresses),
+            child(serve_replicas, options.replicas, rate, options.streams) as (_, addresses),
             child(serve_router, folder, addresses) as (pid, (address, url)),
         ):
             measure("crossfeed gRPC", pid, read_grpc, address, rate, options)
             measure("crossfeed HTTP", pid, read_http, url, rate, options)
         if VLLM_ROUTER.exists():
-            with child(serve_completions, rate) as (_, worker), vllm_router(worker) as (pid, url):
+            with (
+                child(serve_completions, rate, options.streams) as (_, worker),
+                vllm_router(worker) as (pid, url),
+            ):
                 measure("vllm-router HTTP", pid, read_http, url, rate, options)
 
 

@@ -219,7 +219,7 @@ class World:
 
     def _reach_node(self, wire_):
         node, (commands, wire_.listener.share) = wire_.node, wire_.to_node.popleft()
-        for command in (arrived for command in commands for arrived in self.tamper(command)):
+        for command in (arrived for sent in commands for arrived in self.tamper(sent)):
             match command:
                 case Request():
                     node.audience.own(command.id, wire_.listener)
