@@ -98,7 +98,7 @@ class Answer:
         stops, parser, text = self._stops, self._parser, ""
         if not stops.found:
             rest = self._detokenizer.flush()
-            text = stops.push(parser.push(rest) + parser.flush() if parser else rest) + stops.flush()
+            text = stops.push(parser.flush(rest) if parser else rest) + stops.flush()
         if parser and parser.call_count and finish is FinishReason.STOP:
             self.finish = pb.FINISH_REASON_TOOL_CALLS
         else:

@@ -13,25 +13,14 @@ from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.proto import inference_pb2 as pb
-from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
 from tests.support.scripted import EOS, HANG, ids, serving, wait_for
 
 STOP, LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
 
 
 @pytest.fixture
-def call(front, backend):
-    with grpc.insecure_channel(front.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        stub = InferenceServiceStub(channel)
-        yield lambda **fields: (
-            r.delta for r in stub.GenerateStream(pb.GenerateStreamRequest(request=fields))
-        )
-
-
-@pytest.fixture
-def stub(front, backend):
-    with grpc.insecure_channel(front.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        yield InferenceServiceStub(channel)
+def call(stub):
+    return lambda **fields: (r.delta for r in stub.GenerateStream(pb.GenerateStreamRequest(request=fields)))
 
 
 @pytest.fixture

@@ -4,25 +4,13 @@ from contextlib import closing
 
 import openai
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-from crossfeed.cluster.api.openai import completions
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.sampling import SamplingParams
 from tests.support.scripted import EOS, HANG, ids, wait_for
 
 # The openai package marks /v1/completions itself as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-@pytest.fixture
-def client(front, backend):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(
-        base_url=f"{front.url}/v1", api_key="none", max_retries=0, http_client=direct
-    ) as client:
-        yield client
 
 
 def send(front, path, body=None):
@@ -181,19 +169,43 @@ def test_a_bad_request_is_refused_by_name(fetch, backend, body, expected):
     assert expected in error["message"]
 
 
-_JSON = st.recursive(
-    st.sampled_from([None, True, 0, 1, -1, 2**31, 2**63, 10**400, 0.5, float("inf"), "", "5", "\ud800"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["5", "\ud800"]), inner),
-    max_leaves=3,
-)
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt_for_every_choice(client, backend, stream, max_tokens):
+    request = {"model": "smol", "prompt": "Say hi now", "echo": True, "logprobs": 1, "n": 2}
+    reply = client.completions.create(**request, max_tokens=max_tokens, stream=stream)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    choices = [choice for choice in choices if choice.text]
+    assert [choice.text for choice in choices] == ["Say hi now" + " one" * max_tokens] * 2
+    for logprobs in (choice.logprobs for choice in choices):
+        assert logprobs.tokens == ["Say", " hi", " now", " one"][: 3 + max_tokens]
+        assert logprobs.token_logprobs == [None, -0.25, -0.25, -0.5][: 3 + max_tokens]
+        assert logprobs.top_logprobs[:2] == [None, {" hi": -0.25}]
+        assert logprobs.text_offset == [0, 3, 6, 10][: 3 + max_tokens]
+    assert [order.sampling.prompt_logprobs for order in backend.opened] == [1, None]
 
 
-@settings(
-    derandomize=True, deadline=None, database=None, max_examples=400, suppress_health_check=list(HealthCheck)
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text is served"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
+            "messages.0.content.0.text: Field required",
+        ),
+        ({"messages": [{}] * 4097}, "messages: 4097 exceed the limit of 4096"),
+        ({"stop": ["x"] * 33}, "stop: List should have at most 32 items"),
+        ({"metadata": {"a": [0] * 2**21}}, "commas and brackets in the body"),
+        ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
+        ({"response_format": {"type": "json_schema"}}, "response_format has json_schema if"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "give only one of"),
+        ({"functions": []}, "functions is not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-@given(name=st.sampled_from([*completions.Body.model_fields, "echo", "\ud800"]), value=_JSON)
-def test_no_value_of_any_field_is_a_server_error(fetch, name, value):
-    assert fetch("/v1/completions", {"prompt": "x", "max_tokens": 1, name: value})[0] in (200, 400, 404)
+def test_a_bad_chat_is_refused_by_name(fetch, fields, expected):
+    status, text = fetch("/v1/chat/completions", {"messages": [{"role": "user", "content": "x"}], **fields})
+    assert status == 400 and expected in json.loads(text)["error"]["message"]
 
 
 @pytest.mark.parametrize("n", [1, 2])
@@ -239,6 +251,7 @@ def test_probes_models_and_metrics(client, fetch, backend):
         ("smol", 256),
         ("alias", 256),
     ]
+    assert client.models.retrieve("alias").id == "alias" and fetch("/v1/models/a/b")[0] == 404
     assert "crossfeed_generated_tokens_total " in fetch("/metrics")[1]
     assert [fetch(path)[0] for path in ("/healthz", "/readyz")] == [200, 200]
     backend.model = None

@@ -53,7 +53,7 @@ def wait_for(condition):
 
 
 class ScriptedBackend:
-    """Every request follows `script`. A step is a burst's token ids, an error to raise, or HANG.
+    """Every request follows `script`. A step is a burst's token ids, an error to raise, an event to wait for, or HANG.
 
     Like a replica, it finishes at a stop token or at max_tokens, and says so in a burst of its own.
     A resumed answer goes on after the tokens that it has, and skips the errors and HANGs up to there.
@@ -126,6 +126,9 @@ class _Stream:
         while last not in sampling.stop_token_ids and count < sampling.max_tokens:
             if (step := next(steps, None)) is None:
                 return
+            if isinstance(step, asyncio.Event):
+                await step.wait()
+                continue
             await asyncio.sleep(3600 if step == HANG else 0)
             if isinstance(step, Exception):
                 raise step
@@ -167,7 +170,7 @@ def front_door(backend, admin=None, **settings):
         url = f"{'https' if settings.tls_cert else 'http'}://127.0.0.1:{door.http_port}"
         try:
             yield SimpleNamespace(
-                backend=backend, address=f"127.0.0.1:{door.port}", url=url, door=door, start=start
+                backend=backend, address=f"127.0.0.1:{door.port}", url=url, door=door, start=start, loop=loop
             )
         finally:
             start(door.drain(0)).result()

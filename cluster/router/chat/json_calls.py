@@ -9,7 +9,7 @@ from crossfeed.cluster.router.chat.calls import CallFormat, CallSink, repeated
 from crossfeed.cluster.router.chat.conversation import Call, Tool
 from crossfeed.cluster.router.chat.lark import Lark
 from crossfeed.cluster.router.chat.scanner import Scanner, Steps, Trimmed
-from crossfeed.cluster.router.chat.schema import dump
+from crossfeed.cluster.router.chat.schema import Schema, dump
 
 # DeepSeek spells its tokens with full-width bars.
 _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
@@ -73,7 +73,9 @@ class DeepSeekCalls(CallFormat):
                 yield from scanner.accept("```json")
             out.begin_call(name.strip())
             if tag != _CALL_END:
-                yield from scanner.until((_CALL_END, f"```{_CALL_END}"), Trimmed(out.add_arguments))
+                if (yield from scanner.peek()) == "{":
+                    yield from scanner.json_value(out.add_arguments)
+                yield from scanner.until((_CALL_END, f"```{_CALL_END}"), Trimmed(out.add_stray))
             out.end_call()
 
     def rule(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
@@ -111,7 +113,12 @@ DEEPSEEK_V31 = DeepSeekCalls("", _SEPARATOR, "", "")
 
 
 def _arguments(lark: Lark, tool: Tool) -> str:
-    return lark.json({"type": "object", **tool.parameters})
+    """As in the formats with tags, a model makes up no argument unless the schema invites it."""
+    members, known = Schema.of(tool.parameters).members, tool.parameters.get("properties")
+    closed = members is not None and isinstance(known, dict) and members.keys() <= known.keys()
+    return lark.json(
+        {"type": "object", **({"additionalProperties": False} if closed else {}), **tool.parameters}
+    )
 
 
 def _named_object(lark: Lark, tools: Sequence[Tool]) -> str:

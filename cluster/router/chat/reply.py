@@ -58,6 +58,7 @@ class ReplyParser:
         self._form = form
         self._scanner = Scanner(form.atoms)
         self._text = ""
+        self._broken_character = ""
         self._has_arguments = False
         self._last_words: Sink | None = self._add_text  # where unread text belongs if the answer ends now
         self._steps = self._read()
@@ -75,8 +76,9 @@ class ReplyParser:
         text, self._text = self._text, ""
         return text
 
-    def flush(self) -> str:
-        self._scanner.ended = True
+    def flush(self, broken_character: str = "") -> str:
+        """The character is kept from the scanner, for which it would turn half a tag into text."""
+        self._scanner.ended, self._broken_character = True, broken_character
         return self.push("")
 
     def begin_call(self, name: str) -> Schema:
@@ -113,7 +115,7 @@ class ReplyParser:
             )
             yield from self._read_rest(last_tag)
         if self._last_words:
-            self._last_words(self._scanner.unread)
+            self._last_words(self._scanner.unread + self._broken_character)
 
     def _read_reasoning(self, tags: Reasoning) -> Steps[str | None]:
         """Returns the tag that ended it, if there was any."""

@@ -1,0 +1,198 @@
+# ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
+"""Prompts. Those expected of DeepSeek are what its encoders give, but for the wording that introduces tools."""
+
+import json
+
+import pytest
+
+from crossfeed.cluster.router.admission import admit
+from crossfeed.cluster.router.chat.conversation import Call, Conversation, Message, read_conversation
+from crossfeed.cluster.router.chat.deepseek import deepseek_v4, deepseek_v32
+from crossfeed.cluster.router.job import Visit
+from crossfeed.cluster.router.text_side import TextSide
+from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.core.errors import RequestError
+from crossfeed.proto import inference_pb2 as pb
+from tests.support.families import CALLS, FAMILIES, TOOLS, write_family
+from tests.support.scripted import GRANITE, tokenizer_folder
+
+QUESTION = {"role": "user", "content": "Q"}
+ROUND = [
+    QUESTION,
+    {
+        "role": "assistant",
+        "reasoning": "R",
+        "tool_calls": [{"id": name, "name": name, "arguments": json.dumps(given)} for name, given in CALLS],
+    },
+    {"role": "tool", "tool_call_id": "clock", "content": "noon"},
+    {"role": "tool", "tool_call_id": "forecast", "content": "rain"},
+]
+
+
+def conversation(*lines, **variables):
+    return Conversation([Message(*line.split(": ", 1)) for line in lines], variables=variables)
+
+
+def render(folder, messages=(QUESTION,), now=0, **fields):
+    return Tokenizer(folder).chat.render(read_conversation(pb.ChatRequest(messages=messages, **fields)), now)
+
+
+@pytest.fixture
+def family(tmp_path):
+    return lambda name: write_family(tmp_path, name)[0].folder
+
+
+@pytest.mark.parametrize("chat_format", [deepseek_v32, deepseek_v4])
+def test_turns_that_alternate(chat_format):
+    assert (
+        chat_format(conversation("user: {0}"), 0)
+        == "<｜begin▁of▁sentence｜><｜User｜>{0}<｜Assistant｜></think>"
+    )
+    lines = ("system: Be brief.", "user: hello", "assistant: Hi!\n", "user: 1+1=?")
+    expected = (
+        "<｜begin▁of▁sentence｜>Be brief.<｜User｜>hello<｜Assistant｜></think>Hi!\n<｜end▁of▁sentence｜>"
+        "<｜User｜>1+1=?<｜Assistant｜>"
+    )
+    assert chat_format(conversation(*lines), 0) == expected + "</think>"
+    assert chat_format(conversation(*lines, thinking=True), 0) == expected + "<think>"
+
+
+def test_the_families_differ_where_turns_do_not_alternate():
+    messages = conversation("system: S", "assistant: A", "user: B", "user: C", "system: T", "user: D")
+    assert deepseek_v32(messages, 0) == (
+        "<｜begin▁of▁sentence｜>SA<｜end▁of▁sentence｜><｜User｜>B<｜Assistant｜></think>"
+        "<｜User｜>C<｜Assistant｜></think>T<｜User｜>D<｜Assistant｜></think>"
+    )
+    assert deepseek_v4(messages, 0) == (
+        "<｜begin▁of▁sentence｜>S<｜Assistant｜></think>A<｜end▁of▁sentence｜><｜User｜>B\n\nCT"
+        "<｜User｜>D<｜Assistant｜></think>"
+    )
+    assert deepseek_v4(conversation("assistant: A", "user: B"), 0) == (
+        "<｜begin▁of▁sentence｜>A<｜end▁of▁sentence｜><｜User｜>B<｜Assistant｜></think>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "results"),
+    [
+        (
+            "deepseek_v32",
+            "\n\n<function_results>\n<result>rain</result>\n<result>noon</result>\n</function_results>\n\n",
+        ),
+        (
+            "deepseek_v4",
+            "<｜User｜><tool_result>rain</tool_result>\n\n<tool_result>noon</tool_result><｜Assistant｜>",
+        ),
+    ],
+)
+def test_a_round_of_calls_keeps_its_reasoning_and_orders_its_results(family, name, results):
+    system, turns = render(family(name), ROUND, tools=TOOLS, reasoning_effort="low").split("<｜User｜>", 1)
+    calls = FAMILIES[name].calls.replace('"clock">\n', '"clock">\n\n')
+    assert turns == f"Q<｜Assistant｜><think>R</think>\n\n{calls}<｜end▁of▁sentence｜>{results}<think>"
+    assert '{"name": "forecast", "description": "The weather", "parameters": {"type": "object"' in system
+
+
+@pytest.mark.parametrize("chat_format", [deepseek_v32, deepseek_v4])
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        (conversation("critic: No"), "role 'critic' is not supported"),
+        (conversation("user: 2+2?", "tool: 4"), "must follow an assistant's message that has tool calls"),
+        (conversation("user: 2+2?", "assistant: It"), "must end with a user"),
+        (conversation("user: 2+2?", documents=[]), "no argument 'documents'"),
+    ],
+)
+def test_what_a_format_cannot_say_is_refused(chat_format, asked, expected):
+    with pytest.raises(RequestError, match=expected):
+        chat_format(asked, 0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tools_and_calls_reach_the_prompt_also_where_the_template_drops_them(family, name):
+    folder = family(name)
+    assert render(folder, tools=TOOLS).count("The weather") == 1
+    assert "forecast" not in render(folder, tools=TOOLS, tool_mode=pb.TOOL_MODE_NONE)
+    prompt = render(folder, ROUND)
+    assert prompt.count("forecast") == prompt.count("clock") == 1
+    if name in ("granite", "deepseek_r1"):
+        assert FAMILIES[name].calls in prompt
+
+
+def test_granites_own_template_gets_tools_arguments_and_the_requests_date():
+    arguments = json.dumps({"documents": [{"text": "A fact"}]})
+    prompt = render(
+        tokenizer_folder(GRANITE), ROUND, now=86400 * 45.5, tools=TOOLS, template_arguments=arguments
+    )
+    for expected in (
+        "Date: February 1",
+        '"name": "forecast"',
+        "Document 0\nA fact",
+        FAMILIES["granite"].calls,
+    ):
+        assert expected in prompt
+
+
+def test_a_template_may_take_arguments_as_text_or_as_a_mapping(family):
+    folder = family("hermes")
+    (folder / "chat_template.jinja").write_text(
+        "{% for c in messages[1].tool_calls %}{% set a = c.function.arguments %}"
+        "{{ c.function.name }} {{ a }} {{ '<' + a + '>' }} {{ a | tojson }} {{ a.items() | list }}{% endfor %}"
+    )
+    asked = Conversation([Message("user", ""), Message("assistant", "", calls=[Call("", "f", {"é": True})])])
+    assert (
+        Tokenizer(folder).chat.render(asked, 0) == """f {"é": true} <{"é": true}> {"é": true} [('é', True)]"""
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "on", "off"),
+    [
+        ("deepseek_r1", "<think>\n", "<think>\n", "<think>\n</think>\n\n"),
+        ("deepseek_v31", "</think>", "<think>", "</think>"),
+        ("sarvam", "", "", "<think></think>\n"),
+        ("minimax_m3", "", "<mm:think>", "</mm:think>"),
+    ],
+)
+def test_one_switch_turns_each_familys_reasoning_on_and_off(family, name, default, on, off):
+    endings = [
+        render(family(name), reasoning_effort=effort).split("[assistant]")[-1]
+        for effort in ("", "high", "none")
+    ]
+    assert endings == [default, on, off]
+
+
+@pytest.mark.parametrize(
+    ("config", "chat_format"),
+    [
+        ({"model_type": "deepseek_v32"}, deepseek_v32),
+        ({"model_type": "deepseek_ref", "architectures": ["DeepseekV4ForCausalLM"]}, deepseek_v4),
+    ],
+)
+def test_the_config_picks_the_format_unless_there_is_a_template(family, config, chat_format):
+    folder, messages = family("deepseek_v4"), conversation("user: A", "user: B")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert Tokenizer(folder).chat.render(messages, 0) == chat_format(messages, 0)
+    (folder / "chat_template.jinja").write_text("its own")
+    assert render(folder) == "its own"
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_better(family):
+    assert "[system]Be brief" in render(family("hermes"), [{"role": "developer", "content": "Be brief"}])
+
+
+def test_a_vision_placeholder_is_refused_however_it_arrives(tmp_path):
+    model, library = write_family(tmp_path, "sarvam")
+    image, video = map(library.token_to_id, ("<arg_key>", "<arg_value>"))
+    (tmp_path / "config.json").write_text(json.dumps({"image_token_index": image, "video_token_id": video}))
+
+    def prompt_of(request):
+        return admit(request, None, model, TextSide(Tokenizer(tmp_path), {}, None), Visit()).order.prompt
+
+    assert prompt_of(pb.GenerateRequest(tokens={"ids": [2, 5]})) == [2, 5]
+    for request, expected in [
+        (pb.GenerateRequest(text="See <arg_key>"), rf"image placeholder '<arg_key>' \(token {image}\)"),
+        (pb.ChatRequest(messages=[{"role": "user", "content": "See <arg_key>"}]), "image placeholder"),
+        (pb.GenerateRequest(tokens={"ids": [9, video]}), "video placeholder"),
+    ]:
+        with pytest.raises(RequestError, match=f"only text is served.*{expected}"):
+            prompt_of(request)

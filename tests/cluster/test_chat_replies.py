@@ -1,0 +1,289 @@
+# ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
+"""Each family's reasoning and tool calls: read however they are cut, and bound by grammars that agree with that."""
+
+import json
+import random
+from collections import Counter
+
+import jsonschema
+import llguidance
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from crossfeed.cluster.router.admission import admit
+from crossfeed.cluster.router.answer import Answer, join_chunks
+from crossfeed.cluster.router.backend import Burst
+from crossfeed.cluster.router.chat.reply import ReplyParser
+from crossfeed.cluster.router.job import Visit
+from crossfeed.cluster.router.text_side import TextSide
+from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.core.errors import RequestError
+from crossfeed.core.request import FinishReason
+from crossfeed.proto import inference_pb2 as pb
+from tests.support.families import (
+    CALLS,
+    CITY,
+    END_ID,
+    FAMILIES,
+    FORECAST,
+    TOOLS,
+    byte_tokenizer,
+    write_family,
+)
+
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=10)
+THOUGHT = "सोच 思考 < a"
+REQUIRED = {"tools": TOOLS, "tool_mode": pb.TOOL_MODE_REQUIRED}
+
+
+class Model:
+    def __init__(self, folder, name, tags="added"):
+        self.family = FAMILIES[name]
+        self.thought = self.family.thought.format(THOUGHT)
+        self.reasoning = THOUGHT if self.thought else ""
+        self._served, self._library = write_family(folder, name, tags)
+        self._side = TextSide(Tokenizer(folder), {}, None)
+        self._guide = llguidance.LLTokenizer(self._library.to_str(), n_vocab=288, eos_token=END_ID, slices=[])
+
+    def job(self, **fields):
+        fields = {"reasoning_effort": "high" if self.thought else "", **fields}
+        request = pb.ChatRequest(messages=[{"role": "user", "content": "?"}], **fields)
+        return admit(request, None, self._served, self._side, Visit("id"))
+
+    def tokens(self, text):
+        return [*self._library.encode(text).ids, END_ID]
+
+    def matcher(self, job):
+        matcher = llguidance.LLMatcher(self._guide, job.order.sampling.grammar, log_level=0)
+        assert not matcher.get_error()
+        return matcher
+
+    def allows(self, job, text):
+        tokens = self.tokens(text)
+        matcher = self.matcher(job)
+        return matcher.try_consume_tokens(tokens[:-1]) == len(tokens) - 1 and matcher.is_accepting()
+
+    def wander(self, job, seed):
+        """Any path through the grammar. It leans to what ends a text, and gives up on long ones."""
+        matcher, chance, tokens = self.matcher(job), random.Random(seed), []
+        tags = [self.tokens(tag)[:-1] for tag in (*self.family.tokens, *self.closers(job), '"', "]", "}")]
+        while END_ID not in tokens[-1:] and len(tokens) < 900:
+            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            assert not matcher.get_error()
+            step = chance.choice(tags)
+            if matcher.validate_tokens(step) < len(step):
+                step = [chance.choice(allowed)]
+            assert step == [END_ID] or matcher.consume_tokens(step), matcher.get_error()
+            tokens += step
+        return tokens
+
+    def closers(self, job):
+        return [*(job.form.calls.tags if job.form.calls else ()), "</｜DSML｜parameter>"]
+
+
+VARIANTS = [
+    *((name, "added") for name in FAMILIES),
+    *((name, "special") for name in ("granite", "deepseek_v4", "minimax_m3")),
+    *((name, "spelt") for name in ("deepseek_r1", "sarvam")),
+]
+
+
+@pytest.fixture(scope="module", params=VARIANTS, ids="-".join)
+def model(request, tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("family"), *request.param)
+
+
+def read(job, *bursts, finish=FinishReason.STOP):
+    answer, chunks = Answer(job, 0, 0), []
+    for burst in [*(Burst(tokens, [], None) for tokens in bursts), Burst([], [], finish)]:
+        if not answer.finish:
+            chunks.append(answer.extend(burst))
+    return join_chunks(chunks), answer
+
+
+def parts(chunk):
+    return chunk.reasoning, chunk.text, [(call.name, json.loads(call.arguments)) for call in chunk.calls]
+
+
+def test_reasoning_text_and_calls_are_told_apart(model):
+    whole, answer = read(
+        model.job(tools=TOOLS), model.tokens(f"{model.thought}Let me look.\n\n{model.family.calls}")
+    )
+    assert parts(whole) == (model.reasoning, "Let me look.", CALLS)
+    assert answer.finish == pb.FINISH_REASON_TOOL_CALLS
+    assert len({call.id for call in whole.calls}) == 2
+    assert len(model.reasoning.encode()) <= answer.reasoning_tokens <= len(model.tokens(model.thought)) - 1
+
+
+def test_every_two_way_split_of_the_text_gives_the_whole_parse(model):
+    form = model.job(tools=TOOLS).form
+    text = form.atoms.spell(f"{model.thought}A <b.\n{model.family.calls}")
+    for cut in range(len(text)):
+        parser = ReplyParser(form)
+        shown = parser.push(text[:cut]) + parser.push(text[cut:]) + parser.flush()
+        arguments = ["".join(p.arguments for p in parser.pieces if p.number == number) for number in range(2)]
+        assert (parser.reasoning, shown) == (model.reasoning, "A <b.")
+        assert list(map(json.loads, arguments)) == [arguments for _, arguments in CALLS]
+
+
+def test_strings_are_streamed_and_no_markup_leaks_wherever_the_answer_is_cut_off(model):
+    job, tokens = model.job(tools=TOOLS), model.tokens(model.thought + model.family.calls)
+    whole, seen = read(job, tokens)[0].calls[0].arguments, set()
+    for cut in range(0, len(tokens), 5):
+        chunk, answer = read(job, tokens[:cut], finish=FinishReason.LENGTH)
+        assert answer.finish == pb.FINISH_REASON_LENGTH
+        if chunk.calls:
+            seen.add(arguments := chunk.calls[0].arguments.removesuffix("\ufffd"))
+            assert whole.startswith(arguments)
+            assert job.form.calls.openers[0].startswith(chunk.text)
+    assert any("पु" in arguments and "🙂" not in arguments for arguments in seen)
+
+
+@SEEDED
+@given(data=st.data())
+def test_pieces_join_and_streams_resume_whatever_the_model_writes(model, data):
+    """Well-formed answers, with runs of tokens dropped or repeated."""
+    tokens = model.tokens(f"{model.thought}{CITY}{model.family.calls} END")[:-1]
+    places = st.integers(0, len(tokens))
+    tokens = tokens[: data.draw(places)] + tokens[data.draw(places) :] + [END_ID]
+    job = model.job(
+        tools=TOOLS, sampling={"stop": data.draw(st.lists(st.sampled_from(["北京!", "🙂", "ND"])))}
+    )
+    whole, _ = read(job, tokens)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole.token_ids) - 1), min_size=1, max_size=9)))
+    assert read(job, *(tokens[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)))[0] == whole
+
+    before, resumed = Answer(job, 0, 0).extend(Burst(tokens[: cuts[0]], [], None)), Answer(job, 0, 0)
+    resumed.replay(pb.Progress(token_ids=before.token_ids, position=before.position))
+    assert join_chunks([before, resumed.extend(Burst(tokens[cuts[0] :], [], FinishReason.STOP))]) == whole
+
+
+def test_a_grammar_allows_what_the_family_writes_and_little_else(model):
+    required, calls = model.job(**REQUIRED), model.thought + model.family.calls
+    assert model.allows(required, calls)
+    assert parts(read(required, model.tokens(calls))[0]) == (model.reasoning, "", CALLS)
+    assert not model.allows(required, model.thought + "Hello")
+    assert not model.allows(model.job(tools=TOOLS, tool_name="clock"), calls)
+
+    strict = model.job(tools=[{**tool, "strict": True} for tool in TOOLS])
+    assert model.allows(strict, model.thought + "Hello")
+    assert model.allows(strict, f"{model.thought}Hello\n{model.family.calls}")
+    for job in (required, strict):
+        assert not model.allows(job, calls.replace("clock", "watch"))
+        assert not model.allows(job, calls.replace(">3", ">0").replace(": 3", ": 0"))
+
+
+def test_whatever_a_grammar_allows_is_read_as_valid(model):
+    answers = Counter()
+    schema = {"properties": {"a": {"type": "string"}}, "required": ["a"], "type": "object"}
+    for fields in (
+        REQUIRED,
+        {"tools": TOOLS, "tool_name": "forecast"},
+        {"constraint": {"json_schema": json.dumps(schema)}},
+    ):
+        job = model.job(**fields)
+        for seed in range(4):
+            chunk, _ = read(job, tokens := model.wander(job, seed))
+            if tokens[-1] == END_ID:
+                _, text, calls = parts(chunk)
+                assert bool(calls) == ("tools" in fields) == (not text)
+                for name, value in calls or [("text", json.loads(text))]:
+                    answers[name] += 1
+                    jsonschema.validate(value, {"forecast": FORECAST, "clock": {}, "text": schema}[name])
+    assert answers["forecast"] and answers["text"]
+
+
+def test_a_constraint_leaves_reasoning_free_and_calls_possible(model):
+    job = model.job(tools=TOOLS, constraint={"json_schema": '{"type": "string"}'})
+    quoted = json.dumps(model.family.calls[:30], ensure_ascii=False)  # a tag in a string opens no call
+    tokens = model.tokens(model.thought)[:-1] + byte_tokenizer().encode(quoted).ids
+    assert model.matcher(job).consume_tokens([*tokens, END_ID])
+    assert parts(read(job, tokens)[0]) == (model.reasoning, quoted, [])
+    assert model.allows(job, model.thought + model.family.calls)
+    assert parts(read(job, model.tokens(model.thought + model.family.calls))[0])[2] == CALLS
+    assert not model.allows(job, model.thought + "Hello")
+
+
+def test_without_parallel_calls_the_answer_ends_with_the_first(model):
+    tokens = model.tokens(model.thought + model.family.calls)
+    chunk, answer = read(model.job(tools=TOOLS, parallel_tool_calls=False), tokens)
+    assert (parts(chunk)[1:], answer.finish) == (("", CALLS[:1]), pb.FINISH_REASON_TOOL_CALLS)
+    assert len(chunk.token_ids) < len(tokens) - 5
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "written", "expected"),
+    [
+        (
+            "granite",
+            {},
+            '<tool_call>[{"arguments": {"a": 1}, "name": "clock"}]',
+            ("", "", [("clock", {"a": 1})]),
+        ),
+        (
+            "granite",
+            {},
+            '<|tool_call|>{"name": "f", "arguments": "{\\"a\\": 1}"} Ok',
+            ("", "Ok", [("f", {"a": 1})]),
+        ),
+        ("granite", {}, "<|tool_call|>I cannot.", ("", "I cannot.", [])),
+        ("granite", {}, '<|tool_call|>[{"a": 1}]', ("", '{"a": 1}', [])),
+        ("granite", {}, " a <tool_ \n", ("", " a <tool_ \n", [])),
+        ("granite", {"tool_mode": pb.TOOL_MODE_NONE}, "<tool_call>[]", ("", "<tool_call>[]", [])),
+        ("sarvam", {}, "No need.", ("", "No need.", [])),
+        ("sarvam", {}, "<think>a<tool_call>clock</tool_call>", ("a", "", [("clock", {})])),
+        ("sarvam", {}, "<think>never closed", ("never closed", "", [])),
+        ("sarvam", {"sampling": {"stop": ["."]}}, "<think>a. b</think>c. d", ("a. b", "c", [])),
+        (
+            "sarvam",
+            {},
+            "<tool_call>forecast<arg_key>zip</arg_key><arg_value>null</arg_value><arg_key>days</arg_key>"
+            "<arg_value>many</arg_value><arg_key>other</arg_key><arg_value>[1]</arg_value></tool_call>",
+            ("", "", [("forecast", {"zip": None, "days": "many", "other": [1]})]),
+        ),
+        ("minimax_m3", {"reasoning_effort": ""}, "</mm:think>Direct", ("", "Direct", [])),
+        ("minimax_m3", {"reasoning_effort": ""}, "<mm:think>a</mm:think>b", ("a", "b", [])),
+        (
+            "minimax_m3",
+            {"reasoning_effort": "none"},
+            '§<tool_call>§<invoke name="forecast">§<stops>§</stops>§<x>§<item>1§</item>§<item>a§</item>§</x>'
+            "§</invoke>§</tool_call>".replace("§", "]<]minimax[>["),
+            ("", "", [("forecast", {"stops": [], "x": [1, "a"]})]),
+        ),
+        ("deepseek_v31", {"reasoning_effort": ""}, " a</think>", ("", " a</think>", [])),
+        ("deepseek_v4", {"constraint": {"regex": " +a"}}, "b</think>  a", ("b", "  a", [])),
+    ],
+)
+def test_what_models_write_beside_the_usual(tmp_path, name, fields, written, expected):
+    model = Model(tmp_path, name)
+    assert parts(read(model.job(tools=TOOLS, **fields), model.tokens(written))[0]) == expected
+
+
+def test_a_tag_that_is_a_token_cannot_be_spelt_out(tmp_path):
+    model = Model(tmp_path, "deepseek_v4")
+    tokens = byte_tokenizer().encode("a</think>b").ids + model.tokens("</think>c")
+    assert parts(read(model.job(), tokens)[0]) == ("a</think>b", "c", [])
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "sarvam", "minimax_m3"])
+def test_tags_are_held_to_rules_that_only_json_can_state(tmp_path, name):
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}, "additionalProperties": False}
+    properties = {
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "either": {"type": ["integer", "string"], "maxLength": 2},
+        "level": {"type": ["string", "null"], "enum": ["low", "lower"]},
+        "chain": {"$ref": "#/$defs/node"},
+        "pair": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2},
+    }
+    schema = {"properties": properties, "required": list(properties), "$defs": {"node": node}}
+    model = Model(tmp_path, name)
+    job = model.job(tools=[{"name": "f", "parameters": json.dumps(schema)}], tool_name="f")
+    answers = [
+        read(job, tokens)[0] for seed in range(10) if (tokens := model.wander(job, seed))[-1] == END_ID
+    ]
+    assert len(answers) > 5
+    for chunk in answers:
+        jsonschema.validate(parts(chunk)[2][0][1], schema)
+    with pytest.raises(RequestError, match="cannot be held to the schema of tool f"):
+        model.job(tools=[{"name": "f", "parameters": '{"minProperties": 1}'}], tool_name="f")
