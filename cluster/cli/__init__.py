@@ -12,6 +12,7 @@ from crossfeed.cluster.cli.bench import bench
 from crossfeed.cluster.cli.check import check
 from crossfeed.cluster.cli.download import download
 from crossfeed.cluster.cli.generate import chat, generate
+from crossfeed.cluster.cli.installation import check_installation
 from crossfeed.cluster.cli.serve import controller, node, router, serve
 from crossfeed.cluster.cli.simulate import profile, simulate
 from crossfeed.cluster.cli.status import status
@@ -62,6 +63,7 @@ def _root(
 def main() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC logs every connection that a peer closes
     try:
+        check_installation()
         sys.exit(app(prog_name="crossfeed", standalone_mode=False))
     except (SetupError, CrossfeedError) as error:
         _fail(str(error), 1)

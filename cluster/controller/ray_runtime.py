@@ -84,9 +84,11 @@ def run_node(arguments: Sequence[str]) -> None:
     from ray._private import ray_constants, services
     from ray.scripts import scripts
 
-    if is_loopback(host):  # the setting that keeps Ray on loopback also forbids a second node
-        ray_constants.ENABLE_RAY_CLUSTER = True
-        services.get_node_ip_address = lambda address=None: LOOPBACK
+    ray_constants.ENABLE_RAY_CLUSTER = (
+        True  # the setting that keeps Ray on loopback also forbids a second node
+    )
+    if own := following.get("--node-ip-address"):  # or Ray would still look up its route to a public address
+        services.get_node_ip_address = lambda address=None: own
     scripts.get_ray_client_dependency_error = lambda: (
         "not wanted"
     )  # its server would unpickle what it is sent

@@ -40,13 +40,14 @@ def cluster(request, folder):
         stack.enter_context(bridge())
         head = stack.enter_context(Head(HUB, cpus=0))
         machines = [stack.enter_context(Machine(number)) for number in range(2, 6)]
-        options = {"env": TRANSPORTS[request.param]}
-        nodes = [
-            stack.enter_context(Node(f"--address={head.address}", host=m.address, enter=m.enter, **options))
-            for m in machines
-        ]
-        for node in nodes:
-            node.wait_until_started()
+        for machine in machines:  # one by one, since a raylet gives its agents only seconds to start
+            node = Node(
+                f"--address={head.address}",
+                host=machine.address,
+                enter=machine.enter,
+                env=TRANSPORTS[request.param],
+            )
+            stack.enter_context(node).wait_until_started()
         cluster = stack.enter_context(Cluster(head, deployment)).start()
         cluster.machines, cluster.transport = (
             {machine.address: machine for machine in machines},
