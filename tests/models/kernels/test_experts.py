@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from crossfeed.models.kernels.activation import Gating
-from crossfeed.models.kernels.experts import expert_mlp
+from crossfeed.models.kernels.experts import expert_mlp, expert_mlp_by_expert
 from tests.models.kernels.formats import FORMATS, random_quantized
 
 # The interpreter computes with numpy, which warns of NaN even where the result is dropped.
@@ -66,3 +66,17 @@ def test_every_tier_at_full_size_gives_the_same_bits_twice(gpu_twins, tokens, sh
     inputs = expert_inputs(gpu_twins, tokens, *shape)
     gpu_twins.assert_agree(expert_mlp, *inputs)
     assert torch.equal(expert_mlp(*inputs), expert_mlp(*inputs))
+
+
+@pytest.mark.parametrize("counts", [(70, 0, 3), (0, 0, 0)], ids=str)
+def test_rows_that_come_sorted_by_expert(twins, counts):
+    *_, gate_up, down = expert_inputs(twins, 0, 3, 1, hidden=80, width=48)
+    counts = torch.tensor(counts, dtype=torch.int32, device=twins.device)
+    used = torch.arange(72, device=twins.device) < counts[:, None]
+    hidden = twins.random(3, 72, 80).masked_fill(~used[:, :, None], torch.nan)
+    expert_ids = used.nonzero()[:, :1].int()
+    weights = torch.ones(expert_ids.shape, device=twins.device)
+    expected = twins.plain(expert_mlp, hidden[used], expert_ids, weights, gate_up, down)
+    inputs = hidden, counts, gate_up, down
+    twins.assert_close(twins.fast(expert_mlp_by_expert)(*inputs)[used], expected)
+    torch.testing.assert_close(twins.plain(expert_mlp_by_expert, *inputs)[used], expected)

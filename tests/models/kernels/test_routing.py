@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.routing import Routing, route
+from crossfeed.models.kernels.routing import Ledger, Routing, route
 
 # The interpreter computes with numpy, which warns of NaN even where the result is dropped.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -57,3 +57,21 @@ def test_route_picks_distinct_experts_whatever_the_input(twins, value, rule):
     hidden = twins.random(1, 64).fill_(value)
     expert_ids, _ = twins.fast(route)(hidden, twins.random(15, 64).abs(), rule)
     assert len(set(expert_ids[0].tolist()) & set(range(15))) == 3
+
+
+@pytest.mark.parametrize("fixed", [False, True], ids=["chosen", "fixed"])
+@pytest.mark.parametrize("copied", [False, True], ids=["single", "copied"])
+def test_choices_are_counted_without_padding_and_go_to_each_copy_in_turn(twins, copied, fixed):
+    def indices(values):
+        return torch.tensor(values, dtype=torch.int32, device=twins.device)
+
+    fixed_ids = indices([[4, 0, 2]] * 5) if fixed else None
+    inputs = twins.random(1, 64).repeat(5, 1), twins.random(6, 64), Routing(3), None, fixed_ids
+    chosen, weights = twins.plain(route, *inputs)
+    copies = indices([[2, expert + 10, expert + 20] for expert in range(6)]) if copied else None
+    expected = chosen + indices([[20], [10], [20], [10], [10]]) if copied else chosen
+    for kernel in (route.__wrapped__, twins.fast(route)):
+        counts = torch.ones(2, 6, dtype=torch.int64, device=twins.device)
+        ledger = Ledger(counts, copies, slots=indices([1, 1, 1, 2, 0]), positions=indices([0, 1, 2, 2, 0]))
+        torch.testing.assert_close(kernel(*inputs, ledger), (expected, weights), atol=1e-5, rtol=1e-4)
+        assert torch.equal(counts.sum(0), 2 + 4 * chosen[0].bincount(minlength=6))

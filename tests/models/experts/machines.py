@@ -1,0 +1,69 @@
+"""Made-up machines, on which a stand-in plays the library."""
+
+import os
+import sys
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+from crossfeed.models.parallel import deepep_v1
+from crossfeed.models.parallel.site import Site
+from tests.models.experts.stand_ins import deep_ep, mori
+
+H200 = Site("node", "GPU", "nvidia", "sm90", "NVIDIA H200", ("mlx5_0:1",), True, 2**33)
+MI300 = H200._replace(vendor="amd", architecture="gfx942", device_name="AMD Instinct MI300X")
+DEEPEP_1 = H200._replace(libraries=frozenset({"deepep"}))
+DEEPEP_2 = H200._replace(libraries=frozenset({"deepep", "deepep 2"}))
+MORI = MI300._replace(libraries=frozenset({"mori"}))
+
+
+def sites(site, ranks, per_node):
+    return [site._replace(host=f"node-{rank // per_node}", device=f"GPU {rank}") for rank in range(ranks)]
+
+
+class Machines(NamedTuple):
+    site: Site
+    per_node: int = 4
+
+    @contextmanager
+    def installed(self):
+        """Yields the ranks' sites, and the calls that the stand-in then counts."""
+        library = mori if self.site.vendor == "amd" else deep_ep
+        library.calls.clear()
+        first_version = SimpleNamespace(Buffer=deep_ep.Buffer)  # 1.2.1 has no topk_idx_t either
+        modules = {
+            "deep_ep": deep_ep if "deepep 2" in self.site.libraries else first_version,
+            "mori.ops": mori,
+            "mori.shmem": mori,
+        }
+        sys.modules.update(modules)
+        with ExitStack() as stack:
+            for name in modules:
+                stack.callback(sys.modules.pop, name)
+            stack.enter_context(patch.dict(os.environ))
+            stack.enter_context(patch.object(deep_ep, "NODE", self.per_node))
+            stack.enter_context(patch.object(deepep_v1, "_NODE", self.per_node))
+            yield sites(self.site, dist.get_world_size(), self.per_node), library.calls
+
+
+# With the words that describe each, and the kinds of call that it should make.
+LIBRARIES = {
+    "deepep-1-nvlink": (
+        Machines(DEEPEP_1._replace(rdma_ports=())),
+        "deepep 1, high-throughput (",
+        {"captured", "counted", "combine"},
+    ),
+    "deepep-1-one-node": (Machines(DEEPEP_1), "deepep 1, low-latency", {"low latency", "counted", "combine"}),
+    "deepep-1-two-nodes": (
+        Machines(DEEPEP_1, 2),
+        "deepep 1, low-latency",
+        {"low latency", "counted", "combine"},
+    ),
+    "deepep-2-one-node": (Machines(DEEPEP_2), "deepep 2", {"captured", "counted", "combine"}),
+    "deepep-2-two-nodes": (Machines(DEEPEP_2, 2), "deepep 2", {"captured", "counted", "combine"}),
+    "mori-one-node": (Machines(MORI), "mori, intra-node", {"IntraNode"}),
+    "mori-two-nodes": (Machines(MORI, 2), "mori, inter-node", {"InterNodeV1"}),
+}

@@ -1,0 +1,116 @@
+"""Every all-to-all back end against the one contract."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from crossfeed.models.parallel import Routed, SingleRank, TorchAllToAll
+from crossfeed.models.parallel.all_to_all import Traffic
+from crossfeed.models.parallel.choice import choose
+from crossfeed.models.parallel.contract import check_contract
+from crossfeed.models.parallel.expert_group import gather_sites
+from crossfeed.models.parallel.site import survey
+from crossfeed.models.platform import CPU, CUDA
+from tests.models.experts.machines import LIBRARIES
+
+TRAFFIC = Traffic(hidden=2048, top_k=3, slots=3, dtype=torch.bfloat16, most_tokens=9, most_decodes=3)
+VARIANTS = pytest.mark.parametrize(
+    "traffic", [TRAFFIC, TRAFFIC._replace(fp8=True, at_once=2)], ids=["plain", "fp8-two-at-once"]
+)
+
+
+def over_gloo(traffic):
+    return check_contract(TorchAllToAll(dist.group.WORLD, traffic.fp8), traffic, CPU.device)
+
+
+def through_a_stand_in(machines, traffic):
+    with machines.installed() as (sites, calls):
+        choice = choose("auto", traffic, sites)
+        failed = check_contract(
+            choice.open(dist.group.WORLD, traffic, sites, CPU.device), traffic, CPU.device
+        )
+        return choice.description, failed, set(calls)
+
+
+def on_a_gpu(backend, traffic, changes):
+    sites = gather_sites(survey(CUDA, backend)._replace(**changes), dist.group.WORLD)
+    choice = choose(backend, traffic, sites)
+    all_to_all = choice.open(dist.group.WORLD, traffic, sites, CUDA.device)
+    return choice.description, check_contract(all_to_all, traffic, CUDA.device, choice.allows_graphs)
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        TRAFFIC,
+        TRAFFIC._replace(dtype=torch.float32, hidden=6, at_once=2),
+        TRAFFIC._replace(hidden=200, fp8=True),
+    ],
+    ids=["bfloat16", "float32-two-at-once", "fp8"],
+)
+def test_torch(peers, traffic):
+    assert peers.run(over_gloo, traffic) == [[]] * 4
+
+
+@VARIANTS
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_library_by_its_stand_in(peers, name, traffic):
+    machines, described, kinds_of_call = LIBRARIES[name]
+    for description, failed, calls in peers.run(through_a_stand_in, machines, traffic):
+        assert description.startswith(described)
+        assert failed == []
+        assert calls == kinds_of_call
+
+
+@pytest.mark.gpu
+@VARIANTS
+def test_nccl(gpu_peers, traffic):
+    assert gpu_peers.run(on_a_gpu, "torch", traffic, {}) == [("torch (as configured)", [])] * 2
+
+
+@pytest.mark.gpu
+@VARIANTS
+@pytest.mark.parametrize(
+    ("described", "changes"),
+    [
+        ("deepep 1, high-throughput", {"libraries": frozenset({"deepep"}), "rdma_ports": ()}),
+        (
+            "deepep 1, low-latency",
+            {"libraries": frozenset({"deepep"}), "rdma_ports": ("any",), "locks_memory": True},
+        ),
+        ("deepep 2", {}),
+    ],
+    ids=["high-throughput", "low-latency", "elastic"],
+)
+def test_deepep(gpu_peers, traffic, described, changes):
+    deep_ep = pytest.importorskip("deep_ep")
+    if described == "deepep 2" and not hasattr(deep_ep, "ElasticBuffer"):
+        pytest.skip("DeepEP 1 is installed")
+    for description, failed in gpu_peers.run(on_a_gpu, "deepep", traffic, changes):
+        assert description.startswith(described)
+        assert failed == []
+
+
+class Faulty(SingleRank):
+    def __init__(self, spoil):
+        self._spoil = spoil
+
+    def dispatch(self, tokens, slots, group_tokens):
+        return super().dispatch(Routed(*self._spoil(*tokens)), slots, group_tokens)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "case"),
+    [
+        (lambda hidden, ids, weights: (hidden, ids, weights**2), "even routing"),
+        (lambda hidden, ids, weights: (hidden, ids, weights**0), "even routing"),
+        (lambda hidden, ids, weights: (hidden, ids.clamp(min=0), weights), "ids of -1"),
+        (lambda hidden, ids, weights: (hidden, ids.roll(1, 0), weights), "even routing"),
+        (lambda *parts: (part[:8] for part in parts), "the largest step"),
+    ],
+    ids=["weighs-twice", "never-weighs", "takes-minus-one-for-an-expert", "wrong-experts", "drops-tokens"],
+)
+def test_the_check_finds_a_fault_even_within_fp8s_tolerance(spoil, case):
+    traffic = TRAFFIC._replace(slots=8, fp8=True)
+    assert check_contract(SingleRank(), traffic, CPU.device) == []
+    assert case in check_contract(Faulty(spoil), traffic, CPU.device)

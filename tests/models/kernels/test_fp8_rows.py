@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
+
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(0, 128), (3, 384), (2, 200)])
+def test_there_and_back(twins, tokens, width):
+    hidden = twins.random(tokens, width, scale=50)
+    hidden[:1, :128] = 0
+    values, scales = twins.fast(to_fp8)(hidden, FP8)
+    expected_values, expected_scales = to_fp8.__wrapped__(hidden, FP8)
+    torch.testing.assert_close(scales, expected_scales, atol=0, rtol=1e-6)
+    # The interpreter does not carry into the exponent when it rounds to FP8.
+    assert (values.float() != expected_values.float()).sum() <= values.numel() * (
+        0.01 if hidden.is_cuda else 0.1
+    )
+    expected = from_fp8.__wrapped__(expected_values, scales, torch.float32)
+    twins.assert_close(twins.fast(from_fp8)(expected_values, scales, twins.dtype), expected)
+
+
+def test_rows_by_expert_with_scales_by_column(twins):
+    values, scales = to_fp8.__wrapped__(twins.random(3 * 70, 256), FP8)
+    values, scales = values.view(3, 70, 256), scales.view(3, 70, 2).mT.contiguous().mT
+    counts = torch.tensor([67, 0, 2], dtype=torch.int32, device=twins.device)
+    used = torch.arange(70, device=twins.device) < counts[:, None]
+    rows = twins.fast(from_fp8)(values, scales, twins.dtype, counts)
+    twins.assert_close(rows[used], from_fp8.__wrapped__(values, scales, torch.float32)[used])
