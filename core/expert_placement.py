@@ -13,7 +13,7 @@ Placement = NDArray[np.int64]  # [ranks, slots]: the expert in each slot. No ran
 Load = NDArray[np.float64]  # [experts]
 _Holds = NDArray[np.bool_]  # [ranks, experts]
 
-_WORTH_MOVING = 0.02  # by how much the busiest rank's work must fall
+_WORTH_MOVING = 0.03  # by how much the busiest rank's work must fall
 _WORTH_A_SWAP = 0.002
 _PRICE_OF_LOCALITY = 0.1  # how much busier the busiest rank may be, for groups to stay on their nodes
 

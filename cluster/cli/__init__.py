@@ -10,6 +10,7 @@ from crossfeed import CrossfeedError
 from crossfeed.cluster.cli.admin import apply, drain, scale, switch
 from crossfeed.cluster.cli.bench import bench
 from crossfeed.cluster.cli.check import check
+from crossfeed.cluster.cli.doctor import doctor
 from crossfeed.cluster.cli.download import download
 from crossfeed.cluster.cli.generate import chat, generate
 from crossfeed.cluster.cli.installation import check_installation
@@ -23,6 +24,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (
     serve,
     check,
+    doctor,
     download,
     generate,
     chat,

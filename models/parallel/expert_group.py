@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from crossfeed.models.parallel.all_to_all import AllToAll, SingleRank, Traffic
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.rebalancer import Rebalancer
-from crossfeed.models.parallel.site import Site, node_numbers, survey
+from crossfeed.models.parallel.site import gather_sites, node_numbers, survey
 from crossfeed.models.platform import Platform
 
 
@@ -65,7 +64,7 @@ class ExpertGroup:
         )
         if settings.two_batch_overlap:
             traffic = overlap.halved(traffic)
-        sites = gather_sites(survey(platform, settings.all_to_all), group)
+        sites = gather_sites(survey(platform, settings.all_to_all), group, platform.device)
         choice = choose(settings.all_to_all, traffic, sites)
         self.all_to_all = choice.open(group, traffic, sites, platform.device)
         if settings.two_batch_overlap:
@@ -93,12 +92,6 @@ class ExpertGroup:
     def tally(self) -> ExpertTally | None:
         """The tokens that this rank has routed since it was last asked. For any thread; waits for no step."""
         return self._meter and self._meter.read()
-
-
-def gather_sites(own: Site, group: dist.ProcessGroup) -> list[Site]:
-    sites: list[Any] = [None] * group.size()
-    dist.all_gather_object(sites, own, group)
-    return sites
 
 
 class _Meter:

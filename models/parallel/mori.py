@@ -14,7 +14,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.models.kernels.fp8_rows import RUN
 from crossfeed.models.parallel.all_to_all import Arrival, Routed, Traffic, Wait, local_ids
 from crossfeed.models.parallel.library import Lane, only_first_rows, outgoing, pack, unpack
-from crossfeed.models.parallel.site import Site, ranks_per_node
+from crossfeed.models.parallel.site import Site, gather_bytes, ranks_per_node
 
 _ARCHITECTURES = ("gfx942", "gfx950")
 _BUFFERS_PER_OPERATOR = 6  # each can hold every rank's tokens
@@ -36,7 +36,7 @@ class Mori:
     ) -> None:
         self.rank, self.ranks = group.rank(), group.size()
         self._traffic = traffic
-        self._join_heap(group)
+        self._join_heap(group, device)
         ops, per_node = importlib.import_module("mori.ops"), ranks_per_node(sites)
         kinds, is_one_node = ops.EpDispatchCombineKernelType, per_node == self.ranks
         config = ops.EpDispatchCombineConfig(
@@ -86,16 +86,14 @@ class Mori:
 
         return finish
 
-    def _join_heap(self, group: dist.ProcessGroup) -> None:
+    def _join_heap(self, group: dist.ProcessGroup, device: torch.device) -> None:
         """Not by MoRI's helper for process groups, which takes the group's first rank to be the world's."""
         traffic = self._traffic
         buffer_bytes = self.ranks * traffic.most_tokens * traffic.hidden * traffic.dtype.itemsize
         gibibytes = traffic.at_once * _BUFFERS_PER_OPERATOR * buffer_bytes // 2**30 + 2
         os.environ.setdefault("MORI_SHMEM_HEAP_SIZE", f"{gibibytes}G")
         shmem = importlib.import_module("mori.shmem")
-        identity = [shmem.shmem_get_unique_id() if self.rank == 0 else None]
-        dist.broadcast_object_list(identity, src=dist.get_global_rank(group, 0), group=group)
-        if status := shmem.shmem_init_attr(
-            shmem.MORI_SHMEM_INIT_WITH_UNIQUEID, self.rank, self.ranks, *identity
-        ):
+        identity = gather_bytes(shmem.shmem_get_unique_id() if self.rank == 0 else b"", group, device)[0]
+        status = shmem.shmem_init_attr(shmem.MORI_SHMEM_INIT_WITH_UNIQUEID, self.rank, self.ranks, identity)
+        if status:
             raise SetupError(f"MoRI could not set up its shared heap (status {status})")

@@ -9,6 +9,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+import torch.distributed as dist
+from pydantic import TypeAdapter
+
 from crossfeed.core.errors import SetupError
 from crossfeed.core.expert_settings import Backend
 from crossfeed.models.platform import Platform, Vendor
@@ -52,6 +56,22 @@ def survey(platform: Platform, wanted: Backend) -> Site:
         libraries,
         import_error,
     )
+
+
+def gather_sites(own: Site, group: dist.ProcessGroup, device: torch.device) -> list[Site]:
+    as_json = TypeAdapter(Site)
+    return [as_json.validate_json(text) for text in gather_bytes(as_json.dump_json(own), group, device)]
+
+
+def gather_bytes(own: bytes, group: dist.ProcessGroup, device: torch.device) -> list[bytes]:
+    """Every rank's. torch's own function for objects would unpickle what arrives."""
+    ranks = group.size()
+    lengths = torch.empty(ranks, dtype=torch.int64, device=device)
+    dist.all_to_all_single(lengths, torch.full_like(lengths, len(own)), group=group)
+    sizes, sent = lengths.tolist(), torch.tensor(list(own) * ranks, dtype=torch.uint8, device=device)
+    received = sent.new_empty(sum(sizes))
+    dist.all_to_all_single(received, sent, sizes, [len(own)] * ranks, group=group)
+    return [bytes(part.tolist()) for part in torch.split(received, sizes)]
 
 
 def ranks_per_node(sites: Sequence[Site]) -> int | None:

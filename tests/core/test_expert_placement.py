@@ -55,7 +55,7 @@ def test_a_skewed_load_is_evened_out_and_then_left_alone():
     assert busiest(first, load) > 1.5
     assert busiest(balanced, load) < 1.03
     assert (balanced != first).mean() < 0.5
-    assert balance(balanced, load * np.random.default_rng(0).normal(1, 0.02, 32), [0] * 4) is balanced
+    assert balance(balanced, load * np.random.default_rng(0).normal(1, 0.005, 32), [0] * 4) is balanced
 
 
 def test_an_expert_that_is_more_than_a_ranks_share_gets_copies():

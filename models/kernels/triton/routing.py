@@ -116,7 +116,7 @@ def _choose(
     tl.store(weights + first_pair + choices, shares * SCALE, choices < TOP_K)
     if counts is not None:
         stripe = counts + token % STRIPES * (GROUPS * GROUP_SIZE)
-        tl.atomic_add(stripe + chosen, 1, (choices < TOP_K) & (slot != PADDING), sem="relaxed")
+        tl.atomic_add(stripe + chosen, tl.where(slot == PADDING, 0, 1), choices < TOP_K, sem="relaxed")
     if copies is not None:
         listed = copies + chosen * COPIES_WIDTH
         chosen = tl.load(listed + 1 + (slot + tl.load(positions + token)) % tl.load(listed))

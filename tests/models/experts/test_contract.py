@@ -8,8 +8,7 @@ from crossfeed.models.parallel import Routed, SingleRank, TorchAllToAll
 from crossfeed.models.parallel.all_to_all import Traffic
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.parallel.contract import check_contract
-from crossfeed.models.parallel.expert_group import gather_sites
-from crossfeed.models.parallel.site import survey
+from crossfeed.models.parallel.site import gather_sites, survey
 from crossfeed.models.platform import CPU, CUDA
 from tests.models.experts.machines import LIBRARIES
 
@@ -33,7 +32,7 @@ def through_a_stand_in(machines, traffic):
 
 
 def on_a_gpu(backend, traffic, changes):
-    sites = gather_sites(survey(CUDA, backend)._replace(**changes), dist.group.WORLD)
+    sites = gather_sites(survey(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device)
     choice = choose(backend, traffic, sites)
     all_to_all = choice.open(dist.group.WORLD, traffic, sites, CUDA.device)
     return choice.description, check_contract(all_to_all, traffic, CUDA.device, choice.allows_graphs)
