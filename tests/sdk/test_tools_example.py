@@ -22,5 +22,5 @@ def test_the_tools_example_calls_its_function_and_returns_the_result(front, back
     runpy.run_path(str(Path(__file__).parents[2] / "examples/tools.py"))
 
     assert capsys.readouterr().out == 'get_temperature({"city": "Lisbon"})\nIt is mild.\n'
-    assert backend.opened[0].sampling.constraint is not None
+    assert backend.opened[0].sampling.grammar
     assert '{"celsius": 19}' in tokenizer.decode(list(backend.opened[1].prompt))
