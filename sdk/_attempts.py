@@ -83,6 +83,8 @@ class Attempts:
     def failed(self, failure: grpc.RpcError) -> float:
         """Returns the seconds to wait before the next attempt, or raises if there is to be none."""
         address, error = self._untried.pop(0), _error_from(failure)
+        if isinstance(error, errors.DeadlineExceededError) and self._deadline.left() <= 0:
+            error.args = (f"the timeout of {self._deadline.timeout:g} s passed at {address}: {error}",)
         if isinstance(error, errors.UnavailableError):
             self._routers.avoid(address)
         elif error.retry_after is None:
