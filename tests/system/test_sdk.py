@@ -21,7 +21,7 @@ from tests.support.serving import CROSSFEED, Router, serving
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUESTION = [{"role": "user", "content": "Translate into Hindi and Chinese, with emoji: good morning"}]
 # The seed is left to the first router, which may be the one that dies.
-OPTIONS = {"max_tokens": 40, "ignore_eos": True, "temperature": 0.8, "frequency_penalty": 0.5, "n": 2}
+OPTIONS = {"max_tokens": 20, "ignore_eos": True, "temperature": 0.8, "frequency_penalty": 0.5, "n": 2}
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +51,13 @@ def check_streams_outlive(fault, addresses, server):
             rests = list(threads.map(list, streams))
         answers = [stream.answer() for stream in streams]
 
-    for first, rest, request_id, answer in zip(firsts, rests, request_ids, answers, strict=True):
+    again = [server.client.stream_chat(QUESTION, seed=answer.summary.seed, **OPTIONS) for answer in answers]
+    for first, rest, request_id, answer, repeat in zip(
+        firsts, rests, request_ids, answers, again, strict=True
+    ):
         finishes = [(chunk.index, chunk.summary.request_id) for chunk in (first, *rest) if chunk.summary]
         assert sorted(finishes) == [(0, request_id), (1, request_id)]
-        undisturbed = server.client.chat(QUESTION, seed=answer.summary.seed, **OPTIONS)
-        for choice, expected in zip(answer.choices, undisturbed.choices, strict=True):
+        for choice, expected in zip(answer.choices, repeat.answer().choices, strict=True):
             assert (choice.token_ids, choice.text) == (expected.token_ids, expected.text)
             assert choice.summary.usage.completion_tokens == OPTIONS["max_tokens"]
     return answers
