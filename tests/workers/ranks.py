@@ -4,32 +4,54 @@ import multiprocessing
 import os
 import threading
 import traceback
+from dataclasses import replace
+
+import torch
 
 from crossfeed.core.network import LOOPBACK
+from crossfeed.models.platform import CPU
 from crossfeed.workers.host import Seat, Survey
+from crossfeed.workers.native import stage
+from crossfeed.workers.native.copies import Copier
 from crossfeed.workers.native.host import NativeHost
 from crossfeed.workers.server import ReplicaServer
 
 # Forked from a process that has imported torch, a rank starts in a fraction of a second.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload([__name__, "torch._dynamo"])
+_PROCESSES.set_forkserver_preload([__name__, "torch._dynamo", "pytest", "tests.workers.rig"])
 _PATIENCE = 240
+
+
+class _Replays:
+    """Stands in for CUDA graphs: each size has one set of inputs, and one output that every replay overwrites."""
+
+    def capture(self, forward, examples):
+        self._forward = forward
+        self._kept = {inputs[0].shape[1]: (inputs, forward(*inputs)) for inputs in examples}
+
+    def replay(self, *inputs):
+        kept, output = self._kept[inputs[0].shape[1]]
+        return output.copy_(self._forward(*map(torch.Tensor.copy_, kept, inputs)))
 
 
 class _Rank(NativeHost):
     failure = None
 
-    def listen(self, pages, overlap):
+    def imitate_gpu(self):
+        """Warms up, pads steps to buckets and overlaps them, all on the CPU."""
+        self._platform = replace(CPU, asynchronous=True)
+        stage.Copier, stage.DecodeGraphs = lambda platform: Copier(CPU), _Replays
+
+    def listen(self, pages):
         started, engine = self.start(pages)
         self._server = engine and ReplicaServer(engine, LOOPBACK)
-        if engine:
-            engine._overlap = overlap and self._seat.layout.pipeline == 1
         return started, engine and self._server.address
 
     def serve(self, addresses):
         if self._server:
             self.connect([address for address in addresses if address != self._server.address])
-        threading.Thread(target=self._run, daemon=True).start()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
 
     def apply(self, function, *arguments):
         return function(self, *arguments)
@@ -70,14 +92,16 @@ class Group:
             theirs.close()
             self._connections.append(ours)
 
-    def start(self, pages, overlap=False):
+    def start(self, pages, imitate_gpu=False):
+        if imitate_gpu:
+            self.ask_all("imitate_gpu")
         surveys = [Survey(host=LOOPBACK)] * self.ranks
         rendezvous = self.ask(0, "open_rendezvous") if self.ranks > 1 else None
         for rank, connection in enumerate(self._connections):
             connection.send(("load", [Seat(rank, self.layout, surveys, rendezvous, 1, self.ranks)]))
         for rank in range(self.ranks):
             self._answer(rank)
-        answers = self.ask_all("listen", pages, overlap)
+        answers = self.ask_all("listen", pages)
         self.pages, self.started = pages, answers[0][0]
         self.addresses = [address for _, address in answers if address]
         self.ask_all("serve", self.addresses)

@@ -48,7 +48,7 @@ class Side:
     def __init__(self, name, rig, settings, pages=PAGES):
         self.name, self.limits, self.pages = name, settings.limits, pages
         self.host = settings.build(LOOPBACK)
-        self.host.load(Seat(0, self.layout, [], None, torch.get_num_threads(), 1))
+        self.host.load(Seat(0, self.layout, [], None, threads=1, sharers=1))
         self.started, self.engine = self.host.start(pages)
         self.engine._overlap = True  # as on a GPU; whole clusters cover the CPU's way
         self.deliver = self.engine.deliver
@@ -170,7 +170,7 @@ class Rig:
 @asynccontextmanager
 async def empty_rig():
     """At its end no page may be held."""
-    rig = Rig()
+    rig, threads = Rig(), torch.get_num_threads()
     try:
         await rig.show()
         async with asyncio.timeout(600):
@@ -180,6 +180,7 @@ async def empty_rig():
         await rig.dispatcher.close()
         for group in rig.started:
             group.stop()
+        torch.set_num_threads(threads)
 
 
 @asynccontextmanager
