@@ -70,7 +70,8 @@ class StateLayout:
     @classmethod
     def from_json(cls, text: str) -> "StateLayout":
         def state(keys: dict[str, Any]) -> State:
-            return (RingState if "length" in keys else PagedState)(**keys | {"layers": tuple(keys["layers"])})
+            keys["layers"] = tuple(keys["layers"])
+            return RingState(**keys) if "length" in keys else PagedState(**keys)
 
         keys = json.loads(text)
         return cls(tuple(map(state, keys["states"])), keys["page_size"])
