@@ -85,12 +85,6 @@ def match_state(sources: Sequence[StateLayout], target: StateLayout, reader: int
     ]
 
 
-def plan_read(source_pages: Sequence[int], target_pages: Sequence[int], page_bytes: int) -> list[ByteRange]:
-    """Between ranks that hold the same state."""
-    whole = Match(0, page_bytes, page_bytes, (ByteRange(0, 0, page_bytes),), ())
-    return whole.pages(source_pages, target_pages)
-
-
 def _cells(layout: StateLayout) -> Iterator[tuple[_Cell, _Location]]:
     for state in layout.states:
         start, length, in_ring = layout.offset(state), layout.layer_bytes(state), isinstance(state, RingState)

@@ -6,7 +6,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.memory import DeviceBudget
 from crossfeed.core.state import PagedState, StateLayout
 from crossfeed.core.step_shape import StepShape, Vote, graph_buckets, shape_step
-from crossfeed.core.transfer_plan import ByteRange, plan_read
+from crossfeed.core.transfer_plan import ByteRange, Match
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,8 @@ def test_without_graphs_nothing_is_padded():
 
 
 def test_only_pages_that_are_neighbours_on_both_sides_share_a_range():
-    assert plan_read([3, 4, 5, 6, 9], [0, 1, 2, 7, 8], page_bytes=10) == [
+    whole_pages = Match(0, 10, 10, in_page=(ByteRange(0, 0, 10),), in_ring=())
+    assert whole_pages.pages([3, 4, 5, 6, 9], [0, 1, 2, 7, 8]) == [
         ByteRange(30, 0, 30),
         ByteRange(60, 70, 10),
         ByteRange(90, 80, 10),
