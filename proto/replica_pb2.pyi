@@ -239,7 +239,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class Update(_message.Message):
-    """A request's notices are read after its tokens, but for its admission and its prompt's logprobs.
+    """A request's notices are read after its tokens, but for its admission, its transfer and its prompt's logprobs.
     Also sent with no news, as a heartbeat.
     """
 
@@ -273,6 +273,9 @@ class Update(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     OTHERS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
+    sent_at: _builtins.float
+    """Seconds on the replica's own clock. A router sees from it when it is reading a backlog."""
     @_builtins.property
     def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Parallel arrays, in the order of generation."""
@@ -303,10 +306,11 @@ class Update(_message.Message):
         load: Global___Load | None = ...,
         others: Global___Share | None = ...,
         cache: Global___CacheNews | None = ...,
+        sent_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "load", b"load", "others", b"others"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "load", b"load", "logprobs", b"logprobs", "notices", b"notices", "others", b"others", "request_ids", b"request_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "load", b"load", "logprobs", b"logprobs", "notices", b"notices", "others", b"others", "request_ids", b"request_ids", "sent_at", b"sent_at", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

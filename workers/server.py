@@ -110,8 +110,9 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     async def _write(self, context: Context, stream: _Stream) -> None:
         while True:
             stream.due.clear()
-            stream.written_at = self._loop.time()
-            await context.write(wire.encode_bulletin(self._audience.take_bulletin(stream.listener)))
+            update = wire.encode_bulletin(self._audience.take_bulletin(stream.listener))
+            update.sent_at = stream.written_at = self._loop.time()
+            await context.write(update)
             await stream.due.wait()
 
     async def _keep_time(self, stream: _Stream) -> None:

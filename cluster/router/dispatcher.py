@@ -136,7 +136,8 @@ class Dispatcher:
             if flight.first_token_at is not None:
                 metrics.observe_first_token(flight.first_token)
 
-    def on_bulletin(self, replica: Replica, bulletin: Bulletin) -> None:
+    def on_bulletin(self, replica: Replica, bulletin: Bulletin, delay: float) -> None:
+        self._pacer.note_delay(replica, delay)
         if not replica.connected:
             self._fleet_changed.set()
         self._board.hear(replica, bulletin, time.monotonic())

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import AsyncIterator
 from typing import Protocol
 
@@ -20,12 +22,13 @@ from crossfeed.workers.channels import token_metadata
 log = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 0.5
+_MOST_DRIFT = 0.001  # between two machines' clocks
 
 
 class Owner(Protocol):
     failure_seconds: float
 
-    def on_bulletin(self, replica: Replica, bulletin: Bulletin) -> None: ...
+    def on_bulletin(self, replica: Replica, bulletin: Bulletin, delay: float) -> None: ...
 
     def on_loss(self, replica: Replica, cause: str, its_fault: bool) -> None: ...
 
@@ -49,6 +52,7 @@ class Link:
         self._meter = ReplicaMeter(replica)
         self._outbox = _Outbox()
         self._silence = Silence()
+        self._least_transit = math.inf  # of any update, with the difference between the clocks
         self._stream: asyncio.Task[None] | None = None
         self.task = asyncio.create_task(self._keep_connected())
 
@@ -59,6 +63,7 @@ class Link:
     def tick(self, elapsed: float) -> None:
         outbox, patience = self._outbox, self._owner.failure_seconds
         outbox.quiet_seconds += elapsed
+        self._least_transit += _MOST_DRIFT * elapsed
         if outbox.quiet_seconds > patience / 2 or outbox.share != self._replica.own:
             outbox.due.set()
         # A tick early, so that the verdict is in by then.
@@ -87,11 +92,7 @@ class Link:
             call = ReplicaServiceStub(channel).Serve(self._batches(self._outbox), metadata=token_metadata())
             try:
                 async for update in call:
-                    self._silence.end()
-                    bulletin = wire.decode_bulletin(update)
-                    self.trouble = ""
-                    self._meter.record(bulletin.load)
-                    self._owner.on_bulletin(self._replica, bulletin)
+                    self._receive(update)
                 self._break("it ended the stream")
             except grpc.aio.AioRpcError as error:
                 dropped_us = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
@@ -99,6 +100,15 @@ class Link:
             except Exception as error:  # its requests must go elsewhere rather than wait forever
                 log.exception("could not read an update from %s", self._replica.name)
                 self._break(repr(error))
+
+    def _receive(self, update: pb.Update) -> None:
+        self._silence.end()
+        self.trouble = ""
+        transit = time.monotonic() - update.sent_at
+        self._least_transit = min(self._least_transit, transit)
+        bulletin = wire.decode_bulletin(update)
+        self._meter.record(bulletin.load)
+        self._owner.on_bulletin(self._replica, bulletin, transit - self._least_transit)
 
     async def _batches(self, outbox: _Outbox) -> AsyncIterator[pb.Commands]:
         while True:

@@ -3,21 +3,34 @@
 import asyncio
 from itertools import islice
 
-_STREAMS_PER_TURN = 16
-_MOST_JOINED = 8  # on average: beyond that, reading the replicas would crowd out the clients
+_STREAMS_PER_TURN = 32  # of the event loop, so that new requests and first tokens get theirs
+_LATE_SECONDS = 0.025
+_LONGEST_WAIT_SECONDS = 0.25
+_MOST_JOINED = 16  # on average, however late the updates are
+_POLL_SECONDS = 0.002
 
 
 class Pacer:
-    """Wakes the streams that have new tokens in order, a few on each turn of the event loop.
+    """Wakes the streams that have new tokens, in order, but first lets the router catch up with the replicas.
 
-    A message costs the same whether it has one token or ten. If all were woken at once, the replicas' updates
-    would queue up unread behind them, and each would still cost a message per token. This way the loop reads
-    the replicas between turns, and a stream that is still in line gains tokens for free.
+    A message costs the same whether it has one token or ten. Without this, the replicas' updates would queue up
+    unread behind the messages to clients, and each token would still cost a message.
     """
 
     def __init__(self) -> None:
         self._due: dict[asyncio.Event, None] = {}
-        self._arrivals = 0  # since the last turn
+        self._arrivals = 0  # that have not yet earned a wake-up
+        self._late: set[object] = set()
+        self._late_until = 0.0  # a late update may be a replica's last
+
+    def note_delay(self, sender: object, seconds: float) -> None:
+        """An update waited this long to be read."""
+        if seconds < _LATE_SECONDS:
+            self._late.discard(sender)
+        else:
+            self._late.add(sender)
+            until = asyncio.get_running_loop().time() + min(seconds, _LONGEST_WAIT_SECONDS)
+            self._late_until = max(self._late_until, until)
 
     def wake_soon(self, stream: asyncio.Event) -> None:
         if not self._due:
@@ -26,9 +39,12 @@ class Pacer:
         self._arrivals += 1
 
     def _take_turn(self) -> None:
-        count, self._arrivals = max(_STREAMS_PER_TURN, self._arrivals // _MOST_JOINED), 0
-        for stream in list(islice(self._due, count)):
+        loop = asyncio.get_running_loop()
+        if loop.time() >= self._late_until:
+            self._late.clear()
+        earned, self._arrivals = divmod(self._arrivals, _MOST_JOINED)
+        for stream in list(islice(self._due, earned if self._late else max(earned, _STREAMS_PER_TURN))):
             del self._due[stream]
             stream.set()
         if self._due:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+            loop.call_later(_POLL_SECONDS if self._late else 0, self._take_turn)

@@ -36,10 +36,7 @@ class Placer:
         last_resort = not ready_only and (bool(flight.answer) or flight.order.model_id != self.newest_model)
         decoders = self._pool(flight, Role.DECODE, last_resort)
         replicas = list(chain.from_iterable(decoders.values()))
-        room = sum(
-            [replica.limit - replica.requests for replica in replicas if replica.limit > replica.requests]
-        )
-        if room <= self.undecided[flight.order.model_id]:
+        if not _has_room(replicas, self.undecided[flight.order.model_id] + 1):
             return None
 
         prefix, policy = flight.prefix(), self.settings.remote_prefill
@@ -51,6 +48,8 @@ class Placer:
             and (sources or not (flight.attempts or flight.answer))
         ):
             return Placement(remote, Part.PREFILL) if remote else None
+        if remote and not self._might_be_better_locally(replicas, remote, prefix):
+            return Placement(remote, Part.PREFILL)
         local = pick(_admitting(replicas, flight), prefix, COMPUTE)
         if local and (remote is None or self._is_better_locally(local, remote, len(prefix.tokens))):
             return Placement(local, Part.WHOLE)
@@ -90,6 +89,18 @@ class Placer:
             return [replica for replica in sources if replica.group.spec.name != flight.failed_source]
         return sources
 
+    def _might_be_better_locally(self, replicas: list[Replica], remote: Pick, prefix: Prefix) -> bool:
+        """One look at each cache, which usually spares a second choice."""
+        if remote.replica.backlog > self.settings.max_prefill_backlog:
+            return True
+        last_needed = max(len(prefix.tokens) - self.settings.local_prefill_tokens - 1, 0)
+        for replica in replicas:
+            if keys := prefix[replica.page_size]:
+                page = last_needed // replica.page_size
+                if page < len(keys) and keys[page] in replica.cache.keys:
+                    return True
+        return False
+
     def _is_better_locally(self, local: Pick, remote: Pick, length: int) -> bool:
         uncached = length - local.cached_tokens
         if local.cached_tokens and uncached <= self.settings.local_prefill_tokens:
@@ -100,6 +111,14 @@ class Placer:
             and _LOCAL_ADVANTAGE * (local.replica.backlog + uncached)
             < backlog + length - remote.cached_tokens
         )
+
+
+def _has_room(replicas: list[Replica], requests: int) -> bool:
+    for replica in replicas:
+        requests -= max(replica.limit - replica.requests, 0)
+        if requests <= 0:
+            return True
+    return False
 
 
 def _admitting(replicas: list[Replica], flight: Flight) -> list[Replica]:
