@@ -198,8 +198,8 @@ def main() -> None:
     folder = huggingface_hub.snapshot_download(TOKENIZER, allow_patterns=["tokenizer*", "config.json"])
 
     for prompt_tokens in (1000, 4000):
-        seconds = time_choices(1000, prompt_tokens)
-        print(f"placing {prompt_tokens:,} tokens among 1,000 replicas: {seconds * 1000:.2f} ms")
+        few, many = (time_choices(replicas, prompt_tokens) * 1000 for replicas in (8, 1000))
+        print(f"placing {prompt_tokens:,} tokens: {many:.2f} ms among 1,000 replicas, {few:.2f} ms among 8")
     print("router           offered/s  tokens/s  cores  tokens/CPU s.  tokens/message   oldest age")
     for rate in options.rates:
         with (

@@ -88,7 +88,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         audience, listener = self._audience, stream.listener
         async for batch in batches:
             stream.silence.end()
-            stream.failure_seconds = batch.failure_seconds
+            stream.failure_seconds = batch.failure_seconds or stream.failure_seconds
             listener.share = wire.decode_share(batch.share)
             for command in map(wire.decode_command, batch.commands):
                 match command:

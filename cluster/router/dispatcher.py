@@ -69,15 +69,18 @@ class Dispatcher:
         """Open streams end with an error."""
         links = list(self._links.values())
         self.update(ClusterView())
-        assert self._clock
-        self._clock.cancel()
-        await asyncio.wait([self._clock, *(link.task for link in links)])
+        clock, self._clock = self._clock, None
+        assert clock
+        clock.cancel()
+        await asyncio.wait([clock, *(link.task for link in links)])
 
     @property
     def ready(self) -> bool:
         """Whether a request would be served now, or would make a cluster that has no groups grow."""
-        status = self._view.status
-        asleep = status.HasField("controller") and not status.controller.decode_groups
+        wanted, splits = self._view.status.controller, self._settings.remote_prefill == "always"
+        asleep = self._view.status.HasField("controller") and (
+            not wanted.decode_groups or (splits and not wanted.prefill_groups)
+        )
         return any(asleep or self._capacity(model) for model in self.models)
 
     async def wait_for_cluster(self) -> None:

@@ -1,10 +1,12 @@
 """All that a router knows of one request."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from crossfeed.cluster.routing.cache_index import Prefix
 from crossfeed.cluster.routing.fleet import Group, Replica
 from crossfeed.cluster.routing.order import FirstToken, Order
+from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import RequestError
 from crossfeed.core.request import FinishReason, Logprobs, Part
 
@@ -53,10 +55,10 @@ class Flight:
     It is on replicas (`attempt`), held in the queue (`held_since`), over (`ending`), or else paused.
     """
 
-    def __init__(self, order: Order, number: int, resumable: bool, now: float) -> None:
+    def __init__(self, order: Order, number: int, lacks: Set[Capability], now: float) -> None:
         self.order = order
         self.rank = (-order.priority, number)  # the lowest goes first
-        self.resumable = resumable
+        self.lacks = lacks  # what its engine would need to resume it
         self.opened_at = now
         self.attempt: Attempt | None = None
         self.attempts = 0
@@ -88,7 +90,7 @@ class Flight:
 
     @property
     def can_restart(self) -> bool:
-        return self.resumable or not self.answer
+        return not (self.lacks and self.answer)
 
     @property
     def complete(self) -> FinishReason | None:

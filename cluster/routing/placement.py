@@ -75,7 +75,7 @@ class Placer:
     def _may_split(self, flight: Flight) -> bool:
         return (
             self.settings.remote_prefill != "never"
-            and flight.resumable
+            and not flight.lacks
             and flight.setbacks < _MOST_FAILED_TRANSFERS
             and flight.losses < 2  # or it could not be isolated on both of its groups
         )

@@ -1,0 +1,36 @@
+import asyncio
+
+from crossfeed.cluster.router import pacer as pacing
+from crossfeed.cluster.router.pacer import Pacer
+
+
+async def woken_after_a_few_turns(streams):
+    for _ in range(20):
+        await asyncio.sleep(0)
+    return sum(stream.is_set() for stream in streams)
+
+
+def test_streams_wait_only_while_updates_are_read_late(monkeypatch):
+    monkeypatch.setattr(pacing, "_LONGEST_WAIT_SECONDS", 600)
+    monkeypatch.setattr(pacing, "_POLL_SECONDS", 0)
+
+    async def scenario():
+        pacer, streams = Pacer(), [asyncio.Event() for _ in range(160)]
+        pacer.note_delay("replica", 600)
+        for stream in streams:
+            pacer.wake_soon(stream)
+        assert await woken_after_a_few_turns(streams) == 10
+        pacer.note_delay("replica", 0)
+        assert await woken_after_a_few_turns(streams) == 160
+
+    asyncio.run(scenario())
+
+
+def test_a_late_update_that_is_the_last_holds_no_stream_for_good():
+    async def scenario():
+        pacer, stream = Pacer(), asyncio.Event()
+        pacer.note_delay("replica", 600)
+        pacer.wake_soon(stream)
+        assert await asyncio.wait_for(stream.wait(), 30)
+
+    asyncio.run(scenario())
