@@ -1,5 +1,6 @@
 """Balancing, overlap and the doctor, on a real cluster."""
 
+import asyncio
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -7,12 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.layout import Layout
 from tests.support.cases import cases_for
 from tests.support.oracle import Oracle
 from tests.support.quantised import FORMATS, write_quantised
 from tests.support.serving import CROSSFEED, Server, serving, wait_for
 from tests.support.tiny import CONFIGS, random_prompt, write_checkpoint
+from tests.system.test_engine_layouts import PAGES, limits_for
 from tests.system.test_families import check
+from tests.workers.ranks import Group
+from tests.workers.rig import empty_rig, settings_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -40,7 +46,9 @@ def test_a_quantised_model_rebalances_at_every_step_and_overlaps(tiny, tmp_path,
 
         group = wait_for(counted, what="the experts' load")
         assert group.all_to_all.startswith("torch (")
-        assert [len(layer) for layer in group.expert_load] == [CONFIGS["deepseek_v3"]["n_routed_experts"]] * 2
+        assert [len(layer.tokens) for layer in group.expert_load] == [
+            CONFIGS["deepseek_v3"]["n_routed_experts"]
+        ] * 2
         assert 1 <= group.expert_imbalance < 2
 
 
@@ -81,3 +89,30 @@ def test_the_doctor_examines_this_machine(device):
     assert list(findings) == ["device", "rdma", "memory_locking", "shared_memory", "nixl", "all_to_all"]
     assert "GB/s" in findings["nixl"]["detail"]
     assert findings["all_to_all"]["detail"].endswith("keeps the contract")
+
+
+def placements(host):
+    return [layer.placement.tolist() for layer in host._replica.model.expert_layers]
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(2, pipeline=2), Layout(1, tensor=2, pipeline=2)], ids=["data", "tensor"]
+)
+def test_pipelines_rebalance_with_several_steps_in_flight(tiny, oracle, layout):
+    cases = cases_for(oracle("granite"))
+    experts = ExpertSettings(two_batch_overlap=True, redundant=2, rebalance_every=1)
+
+    async def main():
+        async with empty_rig() as rig:
+            group = rig.own(
+                Group("decode", settings_for(tiny("granite"), limits_for("granite"), experts=experts), layout)
+            )
+            group.start(PAGES, overlap=True)
+            before = group.ask_all("apply", placements)
+            await rig.show(group)
+            await rig.check_cases(*cases)
+            assert all(
+                old != new for old, new in zip(before, group.ask_all("apply", placements), strict=True)
+            )
+
+    asyncio.run(main())
