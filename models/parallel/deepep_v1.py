@@ -137,8 +137,8 @@ class DeepEPv1:
     ) -> Wait[Arrival]:
         payload = pack(sent.hidden, self._traffic)
         # Room for the worst case spares the host a wait, which a graph cannot have. Unused rows get ids of -1.
-        may_be_captured = self.ranks <= _NODE and max(group_tokens) <= self._traffic.most_decodes
-        worst = sum(max(1, tokens) for tokens in group_tokens) if may_be_captured else 0
+        # Large steps get it too: the host would take a count that an earlier, queued step writes for its own.
+        worst = sum(max(1, tokens) for tokens in group_tokens) if self.ranks <= _NODE else 0
 
         def send() -> Any:
             per_rank, per_node, per_expert, is_for_rank, _ = self._buffer.get_dispatch_layout(

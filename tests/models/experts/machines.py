@@ -54,9 +54,13 @@ LIBRARIES = {
     "deepep-1-nvlink": (
         Machines(DEEPEP_1._replace(rdma_ports=())),
         "deepep 1, high-throughput (",
-        {"captured", "counted", "combine"},
+        {"captured", "combine"},
     ),
-    "deepep-1-one-node": (Machines(DEEPEP_1), "deepep 1, low-latency", {"low latency", "counted", "combine"}),
+    "deepep-1-one-node": (
+        Machines(DEEPEP_1),
+        "deepep 1, low-latency",
+        {"low latency", "captured", "combine"},
+    ),
     "deepep-1-two-nodes": (
         Machines(DEEPEP_1, 2),
         "deepep 1, low-latency",

@@ -99,6 +99,9 @@ class Buffer:
         assert num_tokens_per_rank.shape == (self._group.size(),) == is_token_in_rank.shape[1:]
         assert (num_tokens_per_rdma_rank is not None) == self._between_nodes
         assert not (self._between_nodes and num_worst_tokens), "only within a node"
+        assert num_worst_tokens or not calls["captured"], (
+            "a dispatch that was not waited for may write the count"
+        )
         self._high_throughput("captured" if num_worst_tokens else "counted")
         delivery, payload, ids, weights = _dispatch(
             self._group, len(num_tokens_per_expert), x, topk_idx, topk_weights
