@@ -54,7 +54,7 @@ class Checkpoint:
     def outline(
         self,
         dtype: str,
-        layout: Layout | int,
+        layout: Layout,
         place: Place = _LEADER,
         experts: ExpertSettings = _PLAIN_EXPERTS,
     ) -> Model:
@@ -62,7 +62,6 @@ class Checkpoint:
 
         If the model cannot take the layout, the error begins with the key of the group's section to change.
         """
-        layout = Layout(layout) if isinstance(layout, int) else layout
         peers = Unconnected(place.replica * layout.tensor + place.shard, layout.expert_ranks)
         return self._build(
             Manifest(None), dtype, _META, peers, Declarations(), Part.at(layout, place), experts

@@ -14,7 +14,7 @@ SMALLEST_PEAK = 1e-10  # keeps the scale of a run of zeros above zero
 def to_fp8(hidden: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
     """[tokens, hidden] -> values [tokens, hidden] and scales [tokens, runs]"""
     width, largest = hidden.shape[1], torch.finfo(fp8).max
-    runs = F.pad(hidden.float(), (0, -width % RUN)).unflatten(1, (-1, RUN))
+    runs = F.pad(hidden.float(), (0, -width % RUN)).view(len(hidden), -(-width // RUN), RUN)
     scales = runs.abs().amax(2).clamp(min=SMALLEST_PEAK) / largest
     values = (runs / scales[:, :, None]).clamp(-largest, largest).flatten(1)[:, :width]
     return values.to(fp8).contiguous(), scales

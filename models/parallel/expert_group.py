@@ -91,7 +91,7 @@ class ExpertGroup:
 
     def tally(self) -> ExpertTally | None:
         """The tokens that this rank has routed since it was last asked. For any thread; waits for no step."""
-        return self._meter and self._meter.read()
+        return self._meter.read() if self._meter else None
 
 
 class _Meter:

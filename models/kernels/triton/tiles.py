@@ -1,9 +1,12 @@
 """How work is cut into programs."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+
+import torch
 
 
-class Tile(NamedTuple):
+@dataclass
+class Tile:
     """One program's share of a matrix product."""
 
     rows: int
@@ -11,6 +14,10 @@ class Tile(NamedTuple):
     depth: int  # of one step along the summed dimension
     warps: int
     stages: int  # how many steps' loads are in flight
+
+    def __post_init__(self) -> None:
+        if torch.version.hip:  # with one step's loads, the largest tiles just fit gfx942's 64 KiB
+            self.stages = 1
 
 
 # Triton has these two as well, but its versions cost microseconds on every launch.

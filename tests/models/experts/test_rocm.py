@@ -9,6 +9,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.models import platform
 from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
 from crossfeed.models.kernels.quantized import dense
+from crossfeed.models.kernels.triton.tiles import Tile
 from crossfeed.models.platform import CPU, CUDA, built_for_gpu, fp8_dtype
 from crossfeed.models.quantized import Quantized, in_fp8_format
 
@@ -67,3 +68,7 @@ def test_activations_use_the_whole_range_of_either_format(fp8):
     assert values[:2, :128].float().abs().amax(1).tolist() == [torch.finfo(fp8).max] * 2
     errors = from_fp8(values, scales, torch.float32) - hidden
     assert (errors.norm(dim=1) <= 0.04 * hidden.norm(dim=1)).all()
+
+
+def test_kernels_do_not_load_ahead(rocm):
+    assert Tile(128, 256, 64, warps=8, stages=3).stages == 1

@@ -1,5 +1,7 @@
 """Attention over a sliding window. A program's rows are heads of one token."""
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,7 +26,7 @@ def attend_to_window(
     queries, rows, (tokens, heads, width) = with_dense_rows(queries), with_dense_rows(rows), queries.shape
     tile = plan(heads, width, queries.itemsize).tile
     if tile.rows == 64:  # a window is too short to gain from a deep pipeline
-        tile = tile._replace(columns=64, stages=2)
+        tile = replace(tile, columns=64, stages=2)
     result = empty_partial(queries, width)
     _attend_to_window[tokens, ceil_div(heads, tile.rows)](
         queries,
