@@ -20,22 +20,22 @@ class Admin(AdminServiceServicer):
     def __init__(self, backend: Backend, controller: ControllerLink | None = None) -> None:
         self._backend, self._controller = backend, controller
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: _Context) -> pb.GetStatusResponse:  # type: ignore[override]
+    async def GetStatus(self, request: pb.GetStatusRequest, context: _Context) -> pb.GetStatusResponse:
         return self._backend.status()
 
-    async def GetProfile(self, request: pb.GetProfileRequest, context: _Context) -> Any:  # type: ignore[override]
+    async def GetProfile(self, request: pb.GetProfileRequest, context: _Context) -> Any:
         return await self._forward("GetProfile", request, context)
 
-    async def Scale(self, request: pb.ScaleRequest, context: _Context) -> Any:  # type: ignore[override]
+    async def Scale(self, request: pb.ScaleRequest, context: _Context) -> Any:
         return await self._forward("Scale", request, context)
 
-    async def Drain(self, request: pb.DrainRequest, context: _Context) -> Any:  # type: ignore[override]
+    async def Drain(self, request: pb.DrainRequest, context: _Context) -> Any:
         return await self._forward("Drain", request, context)
 
-    async def Switch(self, request: pb.SwitchRequest, context: _Context) -> Any:  # type: ignore[override]
+    async def Switch(self, request: pb.SwitchRequest, context: _Context) -> Any:
         return await self._forward("Switch", request, context)
 
-    async def Apply(self, request: pb.ApplyRequest, context: _Context) -> Any:  # type: ignore[override]
+    async def Apply(self, request: pb.ApplyRequest, context: _Context) -> Any:
         return await self._forward("Apply", request, context)
 
     async def _forward(self, method: str, request: object, context: _Context) -> Any:

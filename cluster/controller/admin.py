@@ -40,9 +40,8 @@ class Admin(AdminServiceServicer):
         return pb.GetProfileResponse(profile=profile)
 
     async def Scale(self, request: pb.ScaleRequest, context: object) -> pb.ScaleResponse:
-        sizes = {
-            role: getattr(request, field) for role in Role if request.HasField(field := f"{role}_groups")
-        }  # type: ignore[arg-type]
+        sizes = {Role.PREFILL: request.prefill_groups} if request.HasField("prefill_groups") else {}
+        sizes |= {Role.DECODE: request.decode_groups} if request.HasField("decode_groups") else {}
         if not sizes:
             raise RequestError("give a number of prefill groups, of decode groups, or both")
         return pb.ScaleResponse(plan=await self._change(self._resized(sizes), request.dry_run))

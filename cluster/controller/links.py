@@ -33,9 +33,9 @@ class Links:
                 return
             except GroupFailure as failure:
                 faults.append((peer, failure))
-        for peer, failure in faults:
+        for peer, fault in faults:
             if _listens(peer) and peer in others:
-                raise failure
+                raise fault
         await self._measure(group, group)
 
     async def measure_next(self, groups: Collection[Group]) -> bool:

@@ -27,13 +27,14 @@ def reserve(name: str, need: Need, suspects: Collection[str]) -> PlacementGroup:
         avoided += [node] * _fits_without(need, [*avoided, node])
     if avoided:
         selectors = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] * need.bundles
-    return ray.util.placement_group(
+    reservation: PlacementGroup = ray.util.placement_group(
         [{need.resource: need.bundle_size}] * need.bundles,
         strategy="PACK",
         name=name,
         lifetime="detached",
-        bundle_label_selector=selectors,  # type: ignore[arg-type]
+        bundle_label_selector=selectors,
     )
+    return reservation
 
 
 def spots(reservation: PlacementGroup, need: Need) -> list[Spot] | None:

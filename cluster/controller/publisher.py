@@ -49,7 +49,7 @@ class Publisher(ControllerServiceServicer):
         watcher = _Watcher()
         self._watchers.add(watcher)
         listener = asyncio.create_task(self._listen(reports, watcher))
-        listener.add_done_callback(lambda _: (self._watchers.discard(watcher), watcher.news.set()))
+        listener.add_done_callback(lambda _: watcher.news.set())
         try:
             while not listener.done():
                 watcher.news.clear()
@@ -57,6 +57,7 @@ class Publisher(ControllerServiceServicer):
                 await watcher.news.wait()
         finally:
             listener.cancel()
+            self._watchers.discard(watcher)
 
     async def FetchFiles(
         self, request: pb.FetchFilesRequest, context: grpc.aio.ServicerContext[Any, Any]

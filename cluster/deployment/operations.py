@@ -12,29 +12,31 @@ _Timeout = Annotated[Duration, Field(gt=0)]
 
 class Failures(Section):
     timeout: Annotated[Duration, Field(ge=1)] = Field(
-        4.0, description="A rank that is silent this long has failed."
+        default=4.0, description="A rank that is silent this long has failed."
     )
     step_timeout: _Timeout = Field(
-        300.0, description="A rank that answers, but whose step takes this long, has failed."
+        default=300.0, description="A rank that answers, but whose step takes this long, has failed."
     )
-    transfer_timeout: _Timeout = Field(10.0, description="A KV transfer that stalls this long is given up.")
+    transfer_timeout: _Timeout = Field(
+        default=10.0, description="A KV transfer that stalls this long is given up."
+    )
     start_timeout: _Timeout = Field(
-        3600.0, description="For a placed group to load its weights and become ready."
+        default=3600.0, description="For a placed group to load its weights and become ready."
     )
     max_backoff: Duration = Field(
-        60.0, description="The longest wait before a group that keeps failing is started again."
+        default=60.0, description="The longest wait before a group that keeps failing is started again."
     )
-    slow_link: Bandwidth = Field(1e9, description="`status` warns of a KV link that is slower.")
+    slow_link: Bandwidth = Field(default=1e9, description="`status` warns of a KV link that is slower.")
 
 
 class Rollout(Section):
-    max_surge: int = Field(1, ge=0, description="Groups that a role may have above its number.")
-    max_unavailable: int = Field(0, ge=0, description="Ready groups that a role may lack.")
+    max_surge: int = Field(default=1, ge=0, description="Groups that a role may have above its number.")
+    max_unavailable: int = Field(default=0, ge=0, description="Ready groups that a role may lack.")
     max_failures: int = Field(
-        2, ge=1, description="When this many new groups have failed, the change is undone."
+        default=2, ge=1, description="When this many new groups have failed, the change is undone."
     )
     drain_timeout: _Timeout = Field(
-        600.0, description="A draining group stops after this long, and its streams fail over."
+        default=600.0, description="A draining group stops after this long, and its streams fail over."
     )
 
     @model_validator(mode="after")
@@ -48,8 +50,9 @@ class Rollout(Section):
 
 class Placement(Section):
     timeout: _Timeout = Field(
-        600.0, description="For Ray to find a group its nodes, or to have them brought."
+        default=600.0, description="For Ray to find a group its nodes, or to have them brought."
     )
     devices_per_rank: Annotated[float, Field(ge=0.001, allow_inf_nan=False)] | None = Field(
-        None, description="What a rank asks of Ray: a share of a GPU, or on the CPU a number of cores."
+        default=None,
+        description="What a rank asks of Ray: a share of a GPU, or on the CPU a number of cores.",
     )

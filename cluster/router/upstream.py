@@ -66,7 +66,7 @@ class Upstream:
 
     async def _watch(self, channel: grpc.aio.Channel) -> None:
         controller = ControllerServiceStub(channel)
-        call = controller.Watch(metadata=token_metadata())  # type: ignore[call-arg]
+        call = controller.Watch(metadata=token_metadata())
         updated = asyncio.Event()
 
         async def listen() -> None:

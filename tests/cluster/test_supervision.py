@@ -1,0 +1,126 @@
+"""What the controller makes of a group's pulses, and of a rollout's failures. Scripts answer for the ranks."""
+
+import asyncio
+import time
+
+import pytest
+
+from crossfeed.cluster.controller import supervision
+from crossfeed.cluster.controller.blueprint import ModelFacts
+from crossfeed.cluster.controller.failures import GroupFailure
+from crossfeed.cluster.controller.group import Group, GroupRecord, RankRecord
+from crossfeed.cluster.controller.intent import Intent
+from crossfeed.cluster.controller.release import Release
+from crossfeed.cluster.controller.store import Memory
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.deployment.operations import Failures
+from crossfeed.core.pulse import Pulse
+from crossfeed.core.roles import Role
+from crossfeed.workers.host import Started
+
+
+def release(commit="a", **settings):
+    facts = ModelFacts(
+        engine="native",
+        model="m",
+        commit=commit,
+        dtype="float32",
+        folder="m",
+        vocab_size=9,
+        eos_token_ids=[],
+        max_context=9,
+        capabilities=[],
+    )
+    return Release.resolve(Deployment(model="m", **settings), facts, "cpu", 1)
+
+
+def record(ranks):
+    places = [RankRecord(node=f"node-{rank}") for rank in range(ranks)]
+    return GroupRecord(name="decode-0", release=release(), built_for="decode", role="decode", ranks=places)
+
+
+def failure_of(monkeypatch, *scripts):
+    """Each rank answers with its script's pulses, or what a function there returns, and then falls silent."""
+    monkeypatch.setattr(supervision, "_INTERVAL_SECONDS", 0.02)
+    group, heard = Group(record(len(scripts)), "test"), []
+    group.actors = [iter(script) for script in scripts]
+
+    def ask(rank, method, lane):
+        answer = asyncio.Future()
+        if method == "pulse" and (pulse := next(group.actors[rank], None)):
+            asyncio.get_running_loop().call_soon(
+                lambda: answer.set_result(pulse() if callable(pulse) else pulse)
+            )
+        return answer
+
+    group.ask = ask
+    limits = Failures(timeout=1.0, step_timeout=100.0)
+    with pytest.raises(GroupFailure) as failure:
+        asyncio.run(supervision.supervise(group, lambda: limits, lambda rank, pulse: heard.append(pulse)))
+    return failure.value, heard
+
+
+def test_a_slow_step_is_no_failure_but_silence_is(monkeypatch):
+    slow = [Pulse(step_seconds=seconds) for seconds in (10, 50, 99)]
+    failure, heard = failure_of(monkeypatch, slow)
+    assert heard == slow
+    assert "silent for 1 s" in str(failure)
+    assert (failure.node, failure.silent) == ("node-0", True)
+
+
+def test_a_hung_step_is_blamed_on_the_rank_that_the_others_wait_for(monkeypatch):
+    waiting, hung = Pulse(step_seconds=102, waits_for_peers=True), Pulse(step_seconds=101)
+    failure, _ = failure_of(monkeypatch, [waiting], [hung], [waiting])
+    assert str(failure).startswith("rank 1 of decode-0")
+    assert "failures.step_timeout" in str(failure)
+
+
+def test_the_controllers_own_stall_is_not_held_against_a_rank():
+    async def stall_then_hear():
+        answer, loop = asyncio.Future(), asyncio.get_running_loop()
+        loop.call_soon(lambda: (time.sleep(1.1), loop.call_later(0.01, answer.set_result, None)))
+        return await supervision.wait_attentively(answer, seconds=1)
+
+    assert asyncio.run(stall_then_hear())
+
+
+@pytest.mark.parametrize(
+    ("settings", "replaced"),
+    [
+        ({"served_names": ["x"], "router": {"remote_prefill": "never"}, "decode": {"groups": 3}}, set()),
+        ({"autoscaling": {"policy": "slo", "targets": {"ttft_p95": "2s", "itl_p95": "50ms"}}}, set()),
+        ({"decode": {"ranks": 2}}, {"decode"}),
+        ({"limits": {"max_running": 3}}, {"prefill", "decode"}),
+        ({"commit": "b"}, {"prefill", "decode"}),
+    ],
+)
+def test_a_change_replaces_only_the_groups_that_it_concerns(settings, replaced):
+    assert {role for role in Role if release(**settings).builds[role] != release().builds[role]} == replaced
+
+
+def test_a_rollout_is_undone_by_its_own_groups_failures_alone():
+    before = Intent.first(release()).scaled({Role.DECODE: 3})
+    intent = before.applied(release(decode={"ranks": 2}))
+    new, old = intent.release.builds[Role.DECODE], before.release.builds[Role.DECODE]
+    for build in (old, old, intent.release.builds[Role.PREFILL], new):
+        intent = intent.after_failure(build, "first")
+    assert intent.release != before.release
+    assert intent.reached().after_failure(new, "later").after_failure(new, "later").release == intent.release
+
+    undone = intent.after_failure(new, "second")
+    assert (undone.release, undone.groups, undone.change, undone.reverted) == (
+        before.release,
+        before.groups,
+        3,
+        "second",
+    )
+
+
+def test_what_is_stored_reads_back_with_the_same_builds():
+    group = record(2)
+    group.started = Started(9, 8, 4, {"dtype": "float32"})
+    intent = Intent.first(release()).applied(release(failures={"transfer_timeout": "1500ms"}))
+    memory = Memory(intent=intent, started_with="file", groups=[group])
+    restored = Memory.model_validate_json(memory.model_dump_json())
+    assert restored == memory
+    assert restored.intent.release.builds == intent.release.builds
