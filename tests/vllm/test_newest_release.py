@@ -21,6 +21,7 @@ NIXL = "distributed.kv_transfer.kv_connector.v1.nixl"
 SECTIONS = {
     "kv_transfer_config": ("config.kv_transfer", "KVTransferConfig"),
     "kv_events_config": ("config.kv_events", "KVEventsConfig", "PublisherConfig", "_KVEventsToggle"),
+    "compilation_config": ("config.compilation", "CompilationConfig"),
     "eplb_config": ("config.parallel", "EPLBConfig"),
 }
 # What we use of vLLM's objects, beyond what we import.
@@ -34,7 +35,7 @@ MEMBERS = {
         "v1.core.sched.scheduler",
         "Scheduler",
     ): "requests connector hash_block_size kv_cache_manager has_requests "
-    "kv_event_publisher finished_recving_kv_req_ids get_request_counts",
+    "kv_event_publisher finished_recving_kv_req_ids get_request_counts kv_cache_config",
     ("v1.core.sched.output", "SchedulerOutput"): "scheduled_new_reqs num_scheduled_tokens preempted_req_ids",
     ("v1.core.block_pool", "BlockPool"): "num_gpu_blocks get_num_free_blocks",
     ("v1.request", "Request"): "status block_hashes all_token_ids cache_salt num_prompt_tokens "
@@ -43,6 +44,11 @@ MEMBERS = {
         "v1.engine",
         "EngineCoreOutput",
     ): "new_token_ids new_logprobs new_prompt_logprobs_tensors kv_transfer_params",
+    ("v1.kv_cache_interface", "KVCacheConfig"): "num_blocks kv_cache_tensors",
+    (
+        "v1.executor.abstract",
+        "Executor",
+    ): "_init_executor collective_rpc kv_output_aggregator take_draft_token_ids",
     ("v1.metrics.stats", "SchedulerStats"): "kv_connector_stats",
     ("v1.structured_output", "StructuredOutputManager"): "grammar_init",
     (
@@ -135,6 +141,10 @@ def test_the_arguments_for_gpu_layouts_are_its_own(gpu_arguments):
 
     backends = {given["all2all_backend"] for given in built if "all2all_backend" in given}
     assert len(backends) == 5
+    assert (
+        built[0]["compilation_config"]["pass_config"].keys()
+        <= fields("config.compilation", "PassConfig").keys()
+    )
     assert backends <= choices("config.parallel", "All2AllBackend")
     assert built[0]["scheduling_policy"] in choices("config.scheduler", "SchedulerPolicy")
 

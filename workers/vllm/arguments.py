@@ -51,18 +51,22 @@ _TAKEN = (
 
 
 def base_arguments(layout: Layout, kind: str) -> Arguments:
-    return {
+    arguments: Arguments = {
         "tensor_parallel_size": layout.tensor,
         "pipeline_parallel_size": layout.pipeline,
-        "disable_custom_all_reduce": True,  # it must see the other ranks' GPUs, which Ray hides
         "runner": "generate",
         "language_model_only": True,
         "scheduling_policy": "priority",
         "max_logprobs": MAX_LOGPROBS,
-        "skip_tokenizer_init": True,  # tokens come and go as ids
         "kv_events_config": {"enable_kv_cache_events": True, "publisher": "null"},
         "use_tqdm_on_load": False,
-    } | ({"enforce_eager": True} if kind == "cpu" else {})  # compiling for a CPU takes minutes
+    }
+    if kind == "cpu":
+        arguments["enforce_eager"] = True  # compiling for a CPU takes minutes
+    elif layout.tensor > 1:  # vLLM's own all-reduce kernels must see the other ranks' GPUs, which Ray hides
+        arguments["disable_custom_all_reduce"] = True
+        arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    return arguments
 
 
 def connector_arguments(kind: str) -> Arguments:

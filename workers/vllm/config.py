@@ -19,12 +19,11 @@ from crossfeed.workers.vllm.executor import RankExecutor
 from crossfeed.workers.vllm.settings import VllmSettings
 
 
-def build_config(settings: VllmSettings, folder: Path, seat: Seat, memory_share: float) -> VllmConfig:
-    """`memory_share` is of the device's whole memory."""
+def build_config(settings: VllmSettings, folder: Path, seat: Seat, pool: Arguments) -> VllmConfig:
     arguments: Arguments = {
         "model": str(folder),
         "distributed_executor_backend": RankExecutor,
-        "gpu_memory_utilization": memory_share,
+        **pool,
         **settings.arguments,
     }
     if arguments.get("trust_remote_code") and settings.location.commit:  # we fetch no code, so vLLM must

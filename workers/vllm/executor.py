@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from multiprocessing import Lock
 from typing import Any
 
@@ -25,6 +24,7 @@ from crossfeed.workers.host import Seat
 from crossfeed.workers.native.meter import StepMeter
 from crossfeed.workers.vllm.noise import seed_by_position
 
+_DISMISSED = object()
 _SHARED_MESSAGE_BYTES = 2**20  # a longer message goes by a socket
 
 
@@ -82,7 +82,10 @@ class RankExecutor(Executor):
         own = run_method(self.worker, method, args, kwargs or {})
 
         def gather() -> list[Any]:
-            return [_settled(own), *(replies.dequeue(indefinite=True) for replies in self._replies)]
+            results = [_settled(own), *(replies.dequeue(indefinite=True) for replies in self._replies)]
+            if failure := next((result for result in results if isinstance(result, Exception)), None):
+                raise failure
+            return results
 
         future = FutureWrapper(self._pending, gather, combine)
         return future if non_block else future.result()
@@ -108,18 +111,21 @@ class RankExecutor(Executor):
     def follow(self, meter: StepMeter) -> None:
         """Makes the first rank's calls, until it dismisses this one. Results are awaited on another thread."""
         assert self._calls is not None
-        results: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._reply, args=(results,), name="replies", daemon=True).start()
         while call := self._calls.dequeue(indefinite=True):
             meter.begin()
-            results.put(partial(_settled, run_method(self.worker, *call)))
+            results.put(run_method(self.worker, *call))
             meter.rest()
-        results.put(None)
+        results.put(_DISMISSED)
 
-    def _reply(self, results: "queue.SimpleQueue[Callable[[], Any] | None]") -> None:
+    def _reply(self, results: queue.SimpleQueue[Any]) -> None:
         current_platform.set_device(self.worker.device)
-        for result in iter(results.get, None):
-            self._replies[0].enqueue(result())
+        while (result := results.get()) is not _DISMISSED:
+            try:
+                self._replies[0].enqueue(_settled(result))
+            except Exception as error:  # or the first rank would wait until its step timed out
+                self._replies[0].enqueue(RuntimeError(f"rank {self._seat.rank} failed: {error}"))
 
     def _merge(self, outputs: list[Any]) -> Any:
         """The sampled tokens, with the transfers that every rank has ended."""

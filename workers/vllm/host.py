@@ -20,10 +20,9 @@ from vllm.v1.engine.core import EngineCore
 from crossfeed.core.errors import SetupError
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
-from crossfeed.core.units import format_bytes
 from crossfeed.models.checkpoint import fetch_weights
 from crossfeed.models.parallel.site import check_shared_memory
-from crossfeed.models.platform import CPU, PLATFORMS
+from crossfeed.models.platform import PLATFORMS
 from crossfeed.workers.collectives import keep_on_loopback_if_local, open_store
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
@@ -36,11 +35,10 @@ from crossfeed.workers.vllm.config import build_config, refusals_explained
 from crossfeed.workers.vllm.engine import VllmEngine
 from crossfeed.workers.vllm.executor import RankExecutor
 from crossfeed.workers.vllm.guide import Guides
+from crossfeed.workers.vllm.pool import PoolBudget
 from crossfeed.workers.vllm.settings import VllmSettings
 
 _TIMEOUT = timedelta(hours=2)  # a short one would turn a slow load or compilation into a dead group
-_POOL_SHARE = 0.75  # of what the weights leave, where vLLM cannot measure its working memory
-_CPU_POOL_BYTES = 2 * 2**30  # unless asked for more: vLLM writes to all of its pool at the start
 
 
 class VllmHost:
@@ -75,39 +73,34 @@ class VllmHost:
         torch.set_num_threads(seat.threads)
         self._seat = seat
         self._folder = fetch_weights(self._settings.location)
-        self._own_bytes = int(
-            seat.surveys[seat.rank].free_bytes * self._settings.memory_fraction / seat.sharers
-        )
-        total = psutil.virtual_memory().total if self._platform is CPU else torch.cuda.mem_get_info()[1]
-        self._config = config = build_config(self._settings, self._folder, seat, self._own_bytes / total)
+        self._budget = PoolBudget(self._settings, seat)
+        self._config = config = build_config(self._settings, self._folder, seat, self._budget.arguments())
         self._reader = Reader(Agent(self._platform))  # for probes; it also sets UCX up for vLLM
         name = self._join_group(seat)
         if config.kv_transfer_config:
             config.kv_transfer_config.engine_id = f"{name}-{seat.layout.place(seat.rank).replica}"
-        before = self._used_bytes()
-        if self._platform is CPU and config.cache_config.kv_cache_memory_bytes is None:
-            self._sizes_pool = True
-            config.cache_config.kv_cache_memory_bytes = 1  # for now, or vLLM wants its share free at once
-        else:
-            self._sizes_pool = seat.sharers > 1 and config.cache_config.kv_cache_memory_bytes is None
+        before = self._budget.used_bytes()
         with refusals_explained():
             self._executor = RankExecutor(config, seat, name)
-        self._weight_bytes = self._used_bytes() - before
+        self._weight_bytes = self._budget.used_bytes() - before
 
     def start(self, pages: int | None) -> tuple[Started, Engine | None]:
         config, place = self._config, self._seat.layout.place(self._seat.rank)
-        self._size_pool()
+        self._budget.settle(config.cache_config, self._weight_bytes)
         with _keeping_affinity(), refusals_explained():
             if not place.leads:
                 self._executor.follow(self._follower_meter)
                 return self._started(config.cache_config.block_size), None
             with self._side_channel_port():
                 core = EngineCore(config, lambda _: self._executor, True)  # True: with statistics
-        layers = [layer for rank in self._executor.get_kv_cache_specs() for layer in rank.values()]
         self._executor.dismiss()
 
+        pool = (
+            core.scheduler.kv_cache_config
+        )  # each of its tensors is a view of one allocation, and has that size
+        page_bytes = max((tensor.size for tensor in pool.kv_cache_tensors), default=0) / pool.num_blocks
         started = self._started(core.scheduler.hash_block_size)._replace(
-            kv_bytes_per_token=sum(layer.page_size_bytes / layer.block_size for layer in layers)
+            kv_bytes_per_token=page_bytes / config.cache_config.block_size * self._seat.layout.replica_ranks
         )
         if config.parallel_config.data_parallel_size > 1:
             self._lockstep = Lockstep(get_dp_group().cpu_group, ())
@@ -156,29 +149,6 @@ class VllmHost:
             backend, store=store, rank=seat.rank % ranks, world_size=ranks, timeout=_TIMEOUT
         )
         return store.compare_set("name", "", uuid.uuid4().hex).decode()
-
-    def _used_bytes(self) -> int:
-        used: int = (
-            psutil.Process().memory_info().rss if self._platform is CPU else torch.cuda.memory_reserved()
-        )
-        return used
-
-    def _size_pool(self) -> None:
-        """vLLM's own measurement holds only on a GPU that no other rank is using."""
-        cache, tokens = self._config.cache_config, self._settings.cache_tokens
-        if tokens:
-            cache.num_gpu_blocks_override = tokens // cache.block_size + 1  # vLLM keeps one page for itself
-        if not self._sizes_pool:
-            return
-        pool = int((self._own_bytes - self._weight_bytes) * _POOL_SHARE)
-        if pool <= 0:
-            raise SetupError(
-                f"the weights take {format_bytes(self._weight_bytes)}, "
-                f"but this rank's share of the memory is {format_bytes(self._own_bytes)}"
-            )
-        cache.kv_cache_memory_bytes = (
-            min(pool, _CPU_POOL_BYTES) if self._platform is CPU and not tokens else pool
-        )
 
     @contextmanager
     def _side_channel_port(self) -> Iterator[None]:
