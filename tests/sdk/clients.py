@@ -48,7 +48,12 @@ class Blocking:
 def connecting(kind):
     """Gives a function with the arguments of `Client`. What it made is closed at the end."""
     loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
+
+    def run():
+        with asyncio.Runner(loop_factory=lambda: loop):  # its end cancels what threads still wait for
+            loop.run_forever()
+
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
 
     def connect(*arguments, **settings):
