@@ -131,7 +131,7 @@ def test_no_body_is_a_server_error(front, path):
 
 def spoil(message, data):
     """Sets one field, at any depth."""
-    field = data.draw(st.sampled_from(message.DESCRIPTOR.fields))
+    field = data.draw(st.sampled_from(list(message.DESCRIPTOR.fields)))
     value = getattr(message, field.name)
     if field.message_type and field.message_type.GetOptions().map_entry:
         value[data.draw(st.sampled_from(NUMBERS))] = data.draw(st.sampled_from(FLOATS))
