@@ -20,7 +20,7 @@ class Hall:
     @property
     def ready(self) -> bool:
         """Whether new requests should come to this router."""
-        return not self.draining and self.backend.status().ready
+        return not self.draining and self.backend.ready
 
     def models(self) -> list[pb.Model]:
         """Each name once, as its newest model has it. Raises RequestError while the cluster starts."""

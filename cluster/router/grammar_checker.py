@@ -4,6 +4,9 @@ import asyncio
 import hashlib
 import itertools
 import json
+import os
+import signal
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -49,45 +52,57 @@ class GrammarChecker:
 
 
 class _TrialProcess:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._process = process
+    def __init__(
+        self,
+        process: subprocess.Popen[bytes],
+        questions: asyncio.WriteTransport,
+        answers: asyncio.StreamReader,
+    ) -> None:
+        self._process, self._questions = process, questions
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[str]] = {}
-        self._listening = asyncio.create_task(self._listen())
+        self._listening = asyncio.create_task(self._listen(answers))
 
     @classmethod
     async def start(cls, arguments: list[str]) -> "_TrialProcess":
         command = [sys.executable, "-P", "-m", "crossfeed.cluster.router.grammar_trial", *arguments]
-        pipe = asyncio.subprocess.PIPE
-        # In its own session, Ctrl-C does not reach it. The end of its input does.
-        return cls(
-            await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, start_new_session=True)
+        # Not by the loop, whose full fork would stop gRPC's threads. In its own session, Ctrl-C does not reach it.
+        process = await asyncio.to_thread(
+            subprocess.Popen[bytes],
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
         )
+        loop, answers = asyncio.get_running_loop(), asyncio.StreamReader()
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(answers), process.stdout)
+        questions, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
+        return cls(process, questions, answers)
 
     @property
     def ended(self) -> bool:
-        return self._listening.done()
+        return self._listening.done() or self._questions.is_closing()
 
     def ask(self, grammar: str) -> asyncio.Future[str]:
-        assert self._process.stdin
         number = next(self._numbers)
+        self._questions.write(json.dumps([number, grammar]).encode() + b"\n")
         answer = self._asked[number] = asyncio.get_running_loop().create_future()
-        with suppress(RuntimeError):  # it has just died, which `_listen` will report
-            self._process.stdin.write(json.dumps([number, grammar]).encode() + b"\n")
         return answer
 
     async def close(self) -> None:
-        with suppress(ProcessLookupError):
-            self._process.kill()
-        await self._process.wait()
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with its trials
+        await self._listening
 
-    async def _listen(self) -> None:
-        assert self._process.stdout
-        async for line in self._process.stdout:
+    async def _listen(self, answers: asyncio.StreamReader) -> None:
+        async for line in answers:
             number, fault = json.loads(line)
             if answer := self._asked.pop(number, None):
                 answer.set_result(fault)
+        self._questions.close()
         for answer in self._asked.values():
             answer.set_exception(
                 RequestError("the process that checks grammars ended", ErrorCode.UNAVAILABLE)
             )
+        await asyncio.to_thread(self._process.wait)

@@ -8,6 +8,8 @@ from crossfeed.cluster.router import limits
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
 
+_LONG_PROMPT = 1024  # tokens, which are taken to hold some text without a look
+
 
 class Detokenizer:
     """Gives what each token adds to the prompt's text, and holds back half a character."""
@@ -15,7 +17,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._begun = any(map(tokenizer.piece, prompt))
+        self._begun = len(prompt) > _LONG_PROMPT or any(map(tokenizer.piece, prompt))
         # A prompt of token ids may end up to three bytes into a character.
         self._utf8.decode(b"".join(map(tokenizer.piece, prompt[-3:])))
         self.length = 0  # characters given so far

@@ -1,6 +1,7 @@
 """Chat, structured output and resumed streams, as clients of both servers see them."""
 
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -312,7 +313,10 @@ def test_a_model_refuses_the_tools_and_reasoning_that_it_has_no_format_for(stub,
 
 
 def checkers():
-    return [child for child in psutil.Process().children() if "grammar_trial" in " ".join(child.cmdline())]
+    everyone = (
+        process for process in psutil.process_iter(["ppid", "cmdline"]) if process.info["ppid"] == os.getpid()
+    )
+    return [child for child in everyone if "grammar_trial" in " ".join(child.info["cmdline"] or ())]
 
 
 def test_a_hard_schema_is_refused_while_others_are_served_and_the_checker_is_replaced(stub):

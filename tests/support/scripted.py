@@ -75,6 +75,10 @@ class ScriptedBackend:
     def models(self):
         return [self.model, *self.older_models] if self.model else []
 
+    @property
+    def ready(self):
+        return self.status().ready
+
     def choose_model(self, name="", model_id=""):
         return matching_models(self.models, name, model_id)[0]
 

@@ -140,6 +140,7 @@ class ReplyParser:
                 self._last_words = None  # half a tag must not end up in the arguments
                 yield from calls.read(scanner, self)
             if tag and self._form.text is not Text.EXACT:
+                self._last_words = Trimmed(self._add_text)
                 yield from scanner.peek()
             self._last_words = self._add_text
             if calls and self._form.text is Text.FREE:
