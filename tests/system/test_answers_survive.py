@@ -39,7 +39,7 @@ def model(tmp_path_factory):
     served, _ = write_family(folder, "sarvam")
     (folder / "config.json").write_text(config)
     (folder / "chat_template.jinja").write_text(
-        "{# <tool_call><arg_key> #}{{ tools | map(attribute='function.name') | join if tools }}{{ messages[0].content }}"
+        "{# <tool_call><arg_key> #}{{ tools[0].function.name if tools }}{{ messages[0].content }}"
     )
     return served
 
@@ -50,9 +50,9 @@ class Cluster:
         update = rig.dispatcher.update
 
         def update_with_the_model(view):
-            named = view.models[0]
-            named.names[:], named.folder, named.vocab_size = model.names, str(model.folder), model.vocab_size
-            named.eos_token_ids[:] = [END_ID]
+            for named in view.models:
+                named.names[:], named.eos_token_ids[:] = model.names, [END_ID]
+                named.folder, named.vocab_size, named.max_context = str(model.folder), model.vocab_size, 128
             update(view)
 
         rig.dispatcher.update = update_with_the_model
