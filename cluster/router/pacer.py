@@ -6,7 +6,7 @@ from itertools import islice
 _STREAMS_PER_TURN = 32  # of the event loop, so that new requests and first tokens get theirs
 _LATE_SECONDS = 0.025
 _LONGEST_WAIT_SECONDS = 0.25
-_MOST_JOINED = 16  # on average, however late the updates are
+_MOST_JOINED = 32  # on average, however late the updates are
 _POLL_SECONDS = 0.002
 
 

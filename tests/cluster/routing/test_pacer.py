@@ -19,7 +19,7 @@ def test_streams_wait_only_while_updates_are_read_late(monkeypatch):
         pacer.note_delay("replica", 600)
         for stream in streams:
             pacer.wake_soon(stream)
-        assert await woken_after_a_few_turns(streams) == 10
+        assert await woken_after_a_few_turns(streams) == 5
         pacer.note_delay("replica", 0)
         assert await woken_after_a_few_turns(streams) == 160
 
