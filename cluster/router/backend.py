@@ -65,6 +65,10 @@ class Backend(Protocol):
     def models(self) -> Sequence[ServedModel]:
         """Newest first. Empty until the cluster has started, and several during a rollout."""
 
+    @property
+    def ready(self) -> bool:
+        """As in `status`, but cheap."""
+
     def choose_model(self, name: str = "", model_id: str = "") -> ServedModel:
         """The model for one request, or RequestError. A resumed stream gives the id that it began on."""
 

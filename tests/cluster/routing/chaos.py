@@ -7,6 +7,7 @@ from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.request import Bulletin, CacheNews, Handoff
 from crossfeed.core.roles import GroupState, Role
 from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.sequence import Phase
 from tests.cluster.routing.toy import VOCABULARY, undisturbed
 from tests.cluster.routing.world import World, check_answer
 
@@ -48,7 +49,7 @@ class Chaos:
 
     def _disturbances(self):
         return [
-            *(self._kill, self._cut, self._fail_read) * 2,
+            *(self._kill, self._cut, self._fail_read, self._free_source) * 2,
             *(self._kill_router, self._cancel, self._pause, self._drain, self._switch, self._wait),
         ]
 
@@ -106,6 +107,18 @@ class Chaos:
                 self.seen["failed read"] += 1
                 return world.end_read(reading[0], reading[0].engine.reads[0], fails=True)
             if actions := world.actions():
+                self.random.choice(actions)()
+
+    def _free_source(self):
+        """Prefill lets go of a prompt's pages too soon, and tells nobody."""
+        for _ in range(60):
+            for node in self.world.nodes.values():
+                for request_id, sequence in node.engine.scheduler._sequences.items():
+                    if sequence.phase is Phase.HOLDING:
+                        self.seen["freed too soon"] += 1
+                        node.engine.cancel(request_id)
+                        return self.world._stir(node)
+            if actions := self.world.actions():
                 self.random.choice(actions)()
 
     def _kill_router(self):
@@ -209,7 +222,15 @@ def play(seeds):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    kinds = ["failovers", "transferred", "cancelled", "paused", "failed read", "resumed on another router"]
+    kinds = [
+        "failovers",
+        "transferred",
+        "cancelled",
+        "paused",
+        "failed read",
+        "freed too soon",
+        "resumed on another router",
+    ]
     assert all(
         seen[kind] > len(seeds) / 20 for kind in [*kinds, "lost or repeated handoff", "lost cache news"]
     ), seen

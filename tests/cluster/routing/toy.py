@@ -86,10 +86,11 @@ class ToyEngine:
         return bool(tokens)
 
     def end_read(self, read, source):
-        """Copies at the last moment, whatever the pages hold by then. Without a source it fails, half done."""
+        """Copies at the last moment, and gets rubbish from a page that was released. Without a source it fails."""
         self.reads.remove(read)
         for from_page, to_page in zip(read.source_pages, read.target_pages, strict=True):
-            self.memory[to_page] = list(source.memory[from_page]) if source else [-2] * PAGE_SIZE
+            held = source and from_page in source.scheduler.pool._holders
+            self.memory[to_page] = list(source.memory[from_page]) if held else [-2] * PAGE_SIZE
         byte_count = len(read.target_pages) * PAGE_SIZE
         read.on_end(ReadResult(byte_count, 0.001) if source else ReadResult(0, 0.0, "disconnected"))
 
