@@ -29,10 +29,10 @@ class Options(NamedTuple):
 
 def examine(options: Options) -> Iterator[Finding]:
     free = state.available_resources_per_node()  # type: ignore[no-untyped-call]
-    has_gpus = built_for_gpu() and "GPU" in ray.cluster_resources()  # type: ignore[no-untyped-call]
+    has_gpus = built_for_gpu() and "GPU" in ray.cluster_resources()
     kind = options.device if options.device != "auto" else "cuda" if has_gpus else "cpu"
     nodes, share = choose_nodes(free, kind, options.ranks)
-    actors = [
+    actors: list[Any] = [
         ray.remote(Examiner)
         .options(
             num_cpus=0, num_gpus=share, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)

@@ -12,6 +12,7 @@ from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
 from tests.support.cases import cases_for
 from tests.support.oracle import Oracle
+from tests.support.parts import Head, Node
 from tests.support.quantised import FORMATS, write_quantised
 from tests.support.serving import CROSSFEED, Server, serving, wait_for
 from tests.support.tiny import CONFIGS, random_prompt, write_checkpoint
@@ -91,6 +92,17 @@ def test_the_doctor_examines_this_machine(device):
     assert findings["all_to_all"]["detail"].endswith("keeps the contract")
 
 
+def test_the_doctor_examines_a_cluster_of_two_nodes():
+    with Head() as head, Node(f"--address={head.address}") as node:
+        node.wait_until_started()
+        command = [*CROSSFEED, "doctor", "--ray-address", head.address, "--ranks=3", "--all-to-all=deepep"]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 1 and run.stderr.endswith("error: failed: all_to_all\n"), run.stdout + run.stderr
+    assert "2 rank(s) on CPU" in run.stdout and "1 rank(s) on CPU" in run.stdout
+    assert run.stdout.count("every byte right") == 2
+    assert "deepep cannot be used: it needs NVIDIA GPUs" in run.stdout
+
+
 def placements(host):
     return [layer.placement.tolist() for layer in host._replica.model.expert_layers]
 
@@ -107,7 +119,7 @@ def test_pipelines_rebalance_with_several_steps_in_flight(tiny, oracle, layout):
             group = rig.own(
                 Group("decode", settings_for(tiny("granite"), limits_for("granite"), experts=experts), layout)
             )
-            group.start(PAGES, overlap=True)
+            group.start(PAGES)
             before = group.ask_all("apply", placements)
             await rig.show(group)
             await rig.check_cases(*cases)

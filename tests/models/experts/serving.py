@@ -105,7 +105,7 @@ def _batch(scripts, step, pool, group_tokens):
         if positions:
             last_rows[number] = len(columns) - 1
     indices = functools.partial(torch.tensor, dtype=torch.int32)
-    token_ids, positions, slots = indices(columns).T.contiguous()
+    token_ids, positions, slots = map(indices, zip(*columns, strict=True))
     return Batch(
         token_ids=token_ids,
         positions=positions,
