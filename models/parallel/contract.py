@@ -98,7 +98,10 @@ class _Trial(NamedTuple):
             return (
                 rows.hidden * _gain(first + torch.arange(len(rows.counts), device=self.device))[:, None, None]
             )
-        return _weighted_sum(rows, first)
+        # Real experts would compute an unused row that has an id, or read outside their weights.
+        outputs, ids = _weighted_sum(rows, first), rows.expert_ids
+        is_sound = outputs.isfinite().all() & (ids >= -1).all() & (ids < self.traffic.slots).all()
+        return torch.where(is_sound, outputs, torch.nan)
 
 
 def _weighted_sum(tokens: Routed, first_expert: int) -> Tensor:
