@@ -48,7 +48,8 @@ class _HealthService:
         return health
 
     async def List(self, request: object, context: _Context) -> object:
-        return health_pb2.HealthListResponse(statuses={name: self._of(name) for name in ("", *_SERVICES)})
+        statuses = {name: self._of(name) for name in ("", *_SERVICES)}
+        return health_pb2.HealthListResponse(statuses=statuses)  # type: ignore[attr-defined]
 
     async def Watch(self, request: health_pb2.HealthCheckRequest, context: _Context) -> None:
         told = None
@@ -75,7 +76,7 @@ async def start_grpc(
     server = grpc.aio.server(options=_OPTIONS, interceptors=[Guard(hall)])
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(Inference(hall), server)  # type: ignore[arg-type]
     admin_pb2_grpc.add_AdminServiceServicer_to_server(admin, server)
-    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(hall), server)
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthService(hall), server)  # type: ignore[arg-type]
     reflection.enable_server_reflection(
         [*_SERVICES, "grpc.health.v1.Health", reflection.SERVICE_NAME], server
     )

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -93,7 +93,7 @@ class Guard(grpc.aio.ServerInterceptor):
         except ConnectionError:
             return None
         except RequestError as failure:
-            return await _abort(context, failure, visit)
+            await _abort(context, failure, visit)
 
 
 class _AbortedError(RequestError):
@@ -112,7 +112,7 @@ def _parse(handler: Any, body: bytes) -> object:
         raise RequestError("the request is not a valid message of its type") from None
 
 
-async def _abort(context: _Context, failure: RequestError, visit: Visit) -> None:
+async def _abort(context: _Context, failure: RequestError, visit: Visit) -> NoReturn:
     metadata = [("x-request-id", visit.request_id)]
     if (milliseconds := retry_milliseconds(failure)) is not None:
         metadata.append(("retry-after-ms", str(milliseconds)))

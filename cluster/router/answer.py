@@ -46,7 +46,7 @@ class Answer:
         self._position = 0
         self.token_count = 0
         self.reasoning_tokens = 0
-        self.finish: pb.FinishReason.ValueType | None = None
+        self.finish = pb.FINISH_REASON_UNSPECIFIED  # which is false
 
     def replay(self, progress: pb.Progress) -> None:
         """Gets back what another router was holding."""
