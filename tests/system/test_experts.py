@@ -119,7 +119,7 @@ def test_pipelines_rebalance_with_several_steps_in_flight(tiny, oracle, layout):
             group = rig.own(
                 Group("decode", settings_for(tiny("granite"), limits_for("granite"), experts=experts), layout)
             )
-            group.start(PAGES)
+            group.start(PAGES, imitate_gpu=True)
             before = group.ask_all("apply", placements)
             await rig.show(group)
             await rig.check_cases(*cases)
