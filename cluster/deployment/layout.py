@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationInfo, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, model_validator
 
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 from crossfeed.core.expert_settings import Backend, ExpertSettings
@@ -10,18 +10,28 @@ from crossfeed.core.layout import Layout
 
 
 class Experts(Section):
-    redundant: NonNegativeInt = 0
-    rebalance_every: PositiveInt | None = None  # steps
+    redundant: NonNegativeInt = Field(
+        default=0, description="Extra copies of experts in each layer, over all of a group's ranks."
+    )
+    rebalance_every: PositiveInt | None = Field(
+        default=None, description="Move experts between ranks every this many steps."
+    )
 
 
 class GroupLayout(Section):
-    groups: NonNegativeInt = 1
-    ranks: PositiveInt = 1
-    tensor_parallel: PositiveInt = 1
-    pipeline_parallel: PositiveInt = 1
-    all_to_all: Annotated[Backend, ANY_CASE] = "auto"
-    fp8_dispatch: bool = False
-    two_batch_overlap: bool = False
+    groups: NonNegativeInt = Field(default=1, description="How many groups have this role.")
+    ranks: PositiveInt = Field(
+        default=1, description="In each group: data parallel x tensor_parallel x pipeline_parallel."
+    )
+    tensor_parallel: PositiveInt = Field(default=1, description="Ranks that split each layer.")
+    pipeline_parallel: PositiveInt = Field(default=1, description="Stages that split the layers.")
+    all_to_all: Annotated[Backend, ANY_CASE] = Field(
+        default="auto", description="How tokens reach their experts."
+    )
+    fp8_dispatch: bool = Field(default=False, description="Send tokens to the experts in FP8.")
+    two_batch_overlap: bool = Field(
+        default=False, description="One half of a step computes while the other's tokens travel."
+    )
 
     @model_validator(mode="after")
     def _whole_replicas(self) -> "GroupLayout":
