@@ -35,6 +35,10 @@ def forget_peers_after(rank, seconds):
     reader._FORGET_AFTER = seconds
 
 
+def give_up_after(rank, seconds):
+    rank._loop._imports._timeout = seconds
+
+
 def known_peers(rank):
     return len(rank._loop.puller.reader.agent.peers)
 
@@ -42,7 +46,7 @@ def known_peers(rank):
 @pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL], ids=lambda fate: fate.name)
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_frozen_source_keeps_only_its_own_pages_from_use(tiny, oracle, connected, fate):
-    judge, settings = oracle("granite"), settings_for(tiny("granite"), transfer_timeout=3)
+    judge, settings = oracle("granite"), settings_for(tiny("granite"))
     prompt = random_prompt(14)
 
     async def main():
@@ -54,8 +58,10 @@ def test_a_frozen_source_keeps_only_its_own_pages_from_use(tiny, oracle, connect
             await rig.show(frozen, decode)
             if connected:
                 assert (await rig.serve(judge, random_prompt(20))).kv_transfer_bytes
+            decode.ask(0, "apply", give_up_after, 1)
             decode.ask(0, "apply", freeze_before_the_next_read, frozen.processes[0].pid)
             route = await rig.serve(judge, prompt)
+            decode.ask(0, "apply", give_up_after, 60)
             assert (route.prefill_replica, route.kv_transfer_bytes) == ("decode/0", 0)
 
             await rig.show(other, decode)

@@ -27,7 +27,9 @@ LIMITS = SchedulerLimits(PAGE_SIZE, PAGE_SIZE * PAGES, max_running=4, max_step_t
 
 
 def settings_for(folder, limits=LIMITS, **changes):
-    return replace(NativeSettings(Location(str(folder), None), "cpu", "float32", limits), **changes)
+    return replace(
+        NativeSettings(Location(str(folder), None), "cpu", "float32", limits, transfer_timeout=120), **changes
+    )
 
 
 def message_kind(message):

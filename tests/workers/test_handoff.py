@@ -195,7 +195,11 @@ def test_a_stalled_read_is_given_up_and_its_pages_are_quarantined(run, reference
         route = await rig.serve(reference, PROMPT)
         assert route.prefill_replica == "decode/0"
         await rig.until(lambda: (rig.rank("decode").pages_held, rig.rank("decode").running) == (6, 0))
+        assert not (await rig.serve(reference, OTHER_PROMPT)).kv_transfer_bytes
         proceed.set()
+        await rig.until_no_page_is_held()
+        rig.decode.engine._imports._timeout = 60
+        assert (await rig.serve(reference, random_prompt(30))).kv_transfer_bytes
 
     run(scenario, transfer_timeout=0.2)
 

@@ -106,6 +106,7 @@ class Imports:
         self._pages_per_read = pages_per_read
         self._imports: dict[int, _Import] = {}
         self._progressed: set[str] = set()  # the peers from which a read has ended since `expire`
+        self._stalled: set[str] = set()  # those from which none has ended since one was given up
         self.total_bytes = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -126,6 +127,8 @@ class Imports:
             except RequestError as error:
                 return self._fail(request_id, str(error), error.code)
             pull.origin = offer.origin
+            if pull.peer in self._stalled:  # or its quarantined pages could come to fill the pool
+                return self._fail(request_id, "an earlier KV transfer from this prefill is still stalled")
         pull.source_pages += offer.pages
         if offer.HasField("first_token"):
             pull.first_token = offer.first_token
@@ -155,6 +158,8 @@ class Imports:
             if pull.peer in self._progressed and not pull.released:
                 pull.deadline = now + self._timeout
             elif now >= pull.deadline:
+                if not pull.released:
+                    self._stalled.add(pull.peer)
                 self._fail(request_id, f"the KV transfer made no progress for {self._timeout:g} s")
         self._progressed.clear()
 
@@ -192,6 +197,7 @@ class Imports:
         self.total_bytes += result.byte_count
         pull.byte_count += result.byte_count
         pull.seconds = max(pull.seconds, seconds_before + result.seconds)
+        self._stalled.discard(pull.peer)
         if not result.error:
             self._progressed.add(pull.peer)
         elif pull.sequence.phase is Phase.PULLING:
