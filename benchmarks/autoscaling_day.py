@@ -1,6 +1,6 @@
 """The policies against the cheapest fixed layout, over a simulated day with a fourfold peak.
 
-python -m benchmarks.autoscaling_day TRACE --peak REQUESTS_A_SECOND [--hours 24] [--set KEY=VALUE]...
+python -m benchmarks.autoscaling_day TRACE -f DEPLOYMENT --gpu NAME --peak REQUESTS_A_SECOND [--hours 24]
 
 The trace's requests come as often as needed, at random times. Their rate is a cosine that begins and ends at a
 quarter of the peak. They keep their order if they share prefixes. Otherwise they are shuffled, since the drift of
@@ -40,7 +40,6 @@ SHAPES = PUBLISHED | {
         "torch_dtype": "bfloat16",
     }
 }
-DEFAULTS = ["autoscaling.start_time=5m", "autoscaling.max_gpus=64", "cache.page_size=256"]
 
 
 def shape_day(trace: Trace, peak: float, seconds: float) -> Trace:
@@ -62,8 +61,8 @@ def shape_day(trace: Trace, peak: float, seconds: float) -> Trace:
     return Trace(requests, trace.block_tokens)
 
 
-def published(shape: str, folder: Path, assignments: list[str]) -> Deployment:
-    return load_deployment(None, assignments, model=str(write_config(folder, SHAPES[shape])))
+def published(shape: str, folder: Path, assignments: list[str], file: Path | None = None) -> Deployment:
+    return load_deployment(file, assignments, model=str(write_config(folder, SHAPES[shape])))
 
 
 def show(name: str, outcome: Outcome) -> None:
@@ -78,8 +77,9 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--peak", type=float, required=True)
     parser.add_argument("--hours", type=float, default=24)
-    parser.add_argument("--shape", choices=SHAPES, default="deepseek-v2-lite")
-    parser.add_argument("--gpu", default="l40s")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-70b")
+    parser.add_argument("--gpu", required=True)
+    parser.add_argument("-f", "--file", type=Path, required=True)
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--only", action="append", choices=["search", "fixed", "slo", "target"])
     arguments = parser.parse_args()
@@ -88,7 +88,7 @@ def main() -> None:
 
     day = shape_day(read_trace(arguments.trace), arguments.peak, 3600 * arguments.hours)
     with tempfile.TemporaryDirectory() as folder:
-        deployment = published(arguments.shape, Path(folder), DEFAULTS + arguments.set)
+        deployment = published(arguments.shape, Path(folder), arguments.set, arguments.file)
         hardware = Estimated(deployment, find_gpu(arguments.gpu))
         print(
             f"{len(day.requests):,} requests\n\n| | Within targets | GPU-hours | Peak GPUs |\n|---|---|---|---|"

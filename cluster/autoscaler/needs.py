@@ -62,7 +62,8 @@ class Needs:
                 hold = getattr(policy, role).hold if policy.policy == "target" else Hold()
                 replicas = sum(member.layout.replicas for member in own if member.state is GroupState.READY)
                 seen = self.gauges.mean(role, min(window, 60))
-                need = target_need(role, hold, seen, demand.held, replicas, layout, layouts)
+                held = demand.held * (role is Role.DECODE or deployment.router.remote_prefill == "always")
+                need = target_need(role, hold, seen, held, replicas, layout, layouts)
                 if policy.policy == "slo" and len(demand.arrivals):
                     need = need._replace(
                         reason=f"too few steps have been measured to fit their cost; {need.reason}"

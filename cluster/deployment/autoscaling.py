@@ -46,27 +46,27 @@ _Positive = Annotated[Duration, Field(gt=0)]
 
 
 class Targets(Section):
-    ttft_p95: _Positive | None = Field(None, description="Time to the first token.")
-    itl_p95: _Positive | None = Field(None, description="A request's mean time between tokens.")
+    ttft_p95: _Positive | None = Field(default=None, description="Time to the first token.")
+    itl_p95: _Positive | None = Field(default=None, description="A request's mean time between tokens.")
 
 
 class Hold(Section):
     """What the `target` policy holds for each replica. The one that needs most groups decides."""
 
     queue_depth: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
-        None, description="Waiting requests."
+        default=None, description="Waiting requests."
     )
     kv_use: Annotated[float, Field(gt=0, le=1)] | None = Field(
-        None, description="Share of the KV cache held."
+        default=None, description="Share of the KV cache held."
     )
     concurrency: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
-        None, description="Running and waiting requests."
+        default=None, description="Running and waiting requests."
     )
 
 
 class RoleScaling(Section):
-    min: NonNegativeInt | None = Field(None, description="The fewest groups. 0 scales to zero.")
-    max: NonNegativeInt | None = Field(None, description="The most groups.")
+    min: NonNegativeInt | None = Field(default=None, description="The fewest groups. 0 scales to zero.")
+    max: NonNegativeInt | None = Field(default=None, description="The most groups.")
     hold: Hold = Hold()
 
     @model_validator(mode="after")
@@ -77,14 +77,14 @@ class RoleScaling(Section):
 
 
 class Grow(Section):
-    after: Duration = Field(0.0, description="For how long a role must have been short.")
-    step: PositiveInt = Field(4, description="The most groups that a role gains in `every`.")
+    after: Duration = Field(default=0.0, description="For how long a role must have been short.")
+    step: PositiveInt = Field(default=4, description="The most groups that a role gains in `every`.")
     every: _Positive = 15.0
 
 
 class Shrink(Section):
-    after: Duration = Field(300.0, description="For how long a role must have had a group to spare.")
-    step: PositiveInt = Field(1, description="The most groups that a role loses in `every`.")
+    after: Duration = Field(default=300.0, description="For how long a role must have had a group to spare.")
+    step: PositiveInt = Field(default=1, description="The most groups that a role loses in `every`.")
     every: _Positive = 15.0
 
 
@@ -93,7 +93,9 @@ class Period(Section):
 
     start: _TimeOfDay
     end: _TimeOfDay
-    days: tuple[Annotated[str, BeforeValidator(_day)], ...] = Field((), description="Empty for every day.")
+    days: tuple[Annotated[str, BeforeValidator(_day)], ...] = Field(
+        default=(), description="Empty for every day."
+    )
     prefill: NonNegativeInt = 0
     decode: NonNegativeInt = 0
 
@@ -109,20 +111,24 @@ class Period(Section):
 
 class Autoscaling(Section):
     policy: Annotated[Literal["fixed", "target", "slo"], ANY_CASE] = "fixed"
-    dry_run: bool = Field(False, description="Advise, and change nothing.")
+    dry_run: bool = Field(default=False, description="Advise, and change nothing.")
     targets: Targets = Targets()
     prefill: RoleScaling = RoleScaling()
     decode: RoleScaling = RoleScaling()
-    max_gpus: PositiveInt | None = Field(None, description="The most ranks, starting and draining included.")
-    switch_roles: bool = Field(True, description="Move a spare group to the other role, before starting one.")
-    window: _Positive | None = Field(None, description="How much recent traffic a decision rests on.")
+    max_gpus: PositiveInt | None = Field(
+        default=None, description="The most ranks, starting and draining included."
+    )
+    switch_roles: bool = Field(
+        default=True, description="Move a spare group to the other role, before starting one."
+    )
+    window: _Positive | None = Field(default=None, description="How much recent traffic a decision rests on.")
     start_time: _Positive | None = Field(
-        None, description="How long a group takes to start. Default: as measured."
+        default=None, description="How long a group takes to start. Default: as measured."
     )
     grow: Grow = Grow()
     shrink: Shrink = Shrink()
     schedule: tuple[Period, ...] = ()
-    timezone: str = Field("UTC", description="Of the schedule, such as Europe/Berlin.")
+    timezone: str = Field(default="UTC", description="Of the schedule, such as Europe/Berlin.")
 
     @field_validator("timezone")
     @classmethod

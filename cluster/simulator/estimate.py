@@ -88,7 +88,7 @@ class Estimated:
 
     def alternatives(self, layouts: Sequence[Layout]) -> list[Layout]:
         """Groups of half and of twice as many replicas. Only a model with experts gains from a wider one."""
-        fitting = []
+        fitting: list[Layout] = []
         for layout in layouts:
             for replicas in (layout.replicas // 2, layout.replicas * 2 * (self._routed > 0)):
                 other = layout._replace(replicas=replicas)

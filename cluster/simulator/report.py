@@ -91,7 +91,8 @@ def as_html(study: Study) -> str:
 
 
 def _runs(study: Study) -> dict[str, Outcome]:
-    runs = dict(study.policies) or {study.outcome.deployment.autoscaling.policy: study.outcome}
+    policies = study.policies or {study.outcome.deployment.autoscaling.policy: study.outcome}
+    runs = {f"{name} policy": outcome for name, outcome in policies.items()}
     if found := study.cheapest:
         cheapest = {"cheapest colocated": found.colocated, "cheapest split": found.split}
         runs |= {name: outcome for name, outcome in cheapest.items() if outcome}

@@ -16,6 +16,7 @@ from crossfeed.core.layout import Layout
 log = logging.getLogger(__name__)
 
 _MOST_GPUS = 1024
+_EXCERPT_SECONDS, _EXCERPT_REQUESTS = 120.0, 5000  # of each, and of all together
 
 
 class Pool(NamedTuple):
@@ -25,6 +26,9 @@ class Pool(NamedTuple):
     @property
     def ranks(self) -> int:
         return self.groups * self.layout.ranks
+
+
+_Pair = tuple[Pool, Pool]  # prefill and decode
 
 
 class Cheapest(NamedTuple):
@@ -60,17 +64,35 @@ class Search:
         self._most_gpus = deployment.autoscaling.max_gpus or _MOST_GPUS
         own = layouts_in_use(deployment)
         self._layouts = [*own, *hardware.alternatives(own)]
-        self._runs: dict[tuple[Pool, Pool], Outcome] = {}
+        self._runs: dict[_Pair, Outcome] = {}
 
     def cheapest(self) -> Cheapest:
+        colocated, split = (pair and self._run(*pair) for pair in self._cheapest_pairs())
+        return Cheapest(colocated, split, self._most_gpus)
+
+    def _cheapest_pairs(self) -> list[_Pair | None]:
+        """A long trace is searched in excerpts, and only the neighbours of what they give are run on all of it."""
+        excerpts = self._trace.excerpts(
+            _EXCERPT_SECONDS, every=len(self._trace.requests) // _EXCERPT_REQUESTS
+        )
+        if _EXCERPT_REQUESTS / 2 < len(excerpts.requests) < len(self._trace.requests) / 2:
+            guesses = Search(self._deployment, excerpts, self._hardware)._cheapest_pairs()
+            return [guess and self._settle(guess) for guess in guesses]
         none = Pool(0, self._layouts[0])
         colocated = self._smallest(partial(self._meets, none), 1)
-        split = self._cheapest_split(colocated)
-        return Cheapest(
-            colocated and self._run(none, colocated), split and self._run(*split), self._most_gpus
-        )
+        return [colocated and (none, colocated), self._cheapest_split(colocated)]
 
-    def _cheapest_split(self, colocated: Pool | None) -> tuple[Pool, Pool] | None:
+    def _settle(self, pair: _Pair) -> _Pair | None:
+        while not self._meets(*pair):
+            if pair[0].ranks + pair[1].ranks > self._most_gpus:
+                return None
+            larger = _neighbours(pair, +1)
+            pair = next((other for other in larger if self._meets(*other)), (larger[0][0], larger[-1][1]))
+        while smaller := next((other for other in _neighbours(pair, -1) if self._meets(*other)), None):
+            pair = smaller
+        return pair
+
+    def _cheapest_split(self, colocated: Pool | None) -> _Pair | None:
         """Each role is sized beside an ample other. Then groups are added until the two suffice together."""
         ample = colocated if colocated and self._meets(colocated, colocated, capped=False) else None
         ample = ample or self._smallest(lambda pool: self._meets(pool, pool, capped=False), 1)
@@ -120,7 +142,8 @@ class Search:
             outcome = self._runs[prefill, decode] = Simulation(fixed, self._trace, self._hardware).run(
                 most_misses
             )
-            log.info("%s %s the targets", flags(fixed), "meets" if outcome.meets_targets else "misses")
+            verdict = "meets" if outcome.meets_targets else "misses"
+            log.info("%s %s the targets on %d requests", flags(fixed), verdict, len(outcome.arrivals))
         return self._runs[prefill, decode]
 
 
@@ -150,3 +173,10 @@ def _section(pool: Pool) -> GroupLayout:
         tensor_parallel=layout.tensor,
         pipeline_parallel=layout.pipeline,
     )
+
+
+def _neighbours(pair: _Pair, change: int) -> list[_Pair]:
+    """With one role changed. No role appears or disappears."""
+    prefill, decode = (pool._replace(groups=pool.groups + change) for pool in pair)
+    changed = [(prefill, pair[1])] * (min(prefill.groups, pair[0].groups) > 0)
+    return changed + [(pair[0], decode)] * (decode.groups > 0)

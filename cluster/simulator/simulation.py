@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import cast
 
 import numpy as np
 
@@ -68,7 +69,7 @@ class Simulation:
             self._clock.call_at(requests[self._arrived].time, self._arrive)
         if requests[index].prompt_tokens + requests[index].output_tokens > self._max_context:
             return self._fail(f"longer than the context of {self._max_context:,} tokens")
-        prompt = self._trace.plain_prompt(index)
+        prompt = cast(list[int], self._trace.plain_prompt(index))  # routing takes an array too
         order = Order(MODEL, prompt, SamplingParams(max_tokens=requests[index].output_tokens, seed=index))
         try:
             self._flights[index] = self._router.open(order, self._clock.now)

@@ -73,7 +73,7 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
             "--compare and --search need autoscaling.targets, such as {ttft_p95: 2s, itl_p95: 50ms}"
         )
     outcome = Simulation(deployment, trace, hardware).run()
-    policies = {}
+    policies: dict[str, Outcome] = {}
     for name in ("fixed", "target", "slo") if compare else ():
         if name == deployment.autoscaling.policy:
             policies[name] = outcome

@@ -24,6 +24,15 @@ class Trace(NamedTuple):
             requests=[request._replace(time=request.time / speed) for request in self.requests]
         )
 
+    def excerpts(self, seconds: float, every: int) -> "Trace":
+        """One in `every` spans of so many seconds, played with no gap between them."""
+        requests = []
+        for request in self.requests:
+            span, skipped = divmod(int(request.time // seconds), max(every, 1))
+            if not skipped:
+                requests.append(request._replace(time=span * seconds + request.time % seconds))
+        return self._replace(requests=requests)
+
     def plain_prompt(self, index: int) -> "array[int]":
         """Quicker than `prompt`, for a reader that only compares: a block is one token, repeated."""
         request, tokens = self.requests[index], array("i")

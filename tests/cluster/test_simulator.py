@@ -108,6 +108,14 @@ def test_the_search_says_whether_splitting_pays(targets, load, verdict):
     assert found.best is None or found.best.slo_attainment >= 0.95
 
 
+def test_a_search_in_excerpts_is_checked_on_the_whole_trace(monkeypatch):
+    monkeypatch.setattr("crossfeed.cluster.simulator.search._EXCERPT_REQUESTS", 60)
+    asked = deployment(autoscaling__targets="{ttft_p95: 5s}")
+    trace = traffic((120, 0.3, 1000, 2), (100, 2.2, 1000, 2))  # the excerpt misses the busy spell
+    found = Search(asked, trace, Measured(profile(), "test", asked)).cheapest()
+    assert (found.colocated.peak_gpus, len(found.colocated.arrivals)) == (3, len(trace.requests))
+
+
 @pytest.mark.parametrize(
     ("shape", "decode_ms", "prefill_rate"),
     [
