@@ -30,3 +30,11 @@ class RequestError(Exception):
         super().__init__(message)
         self.code = code
         self.retry_seconds = retry_seconds  # after which the same request is likely to be taken
+
+
+class ModelReplaced(RequestError):
+    """A request that had no token yet lost its weights. It may be admitted again, to those that are served now."""
+
+    def __init__(self) -> None:
+        message = "the weights that this request was given to are no longer served; send it again"
+        super().__init__(message, ErrorCode.UNAVAILABLE, retry_seconds=0.0)

@@ -54,7 +54,8 @@ class Dispatcher:
         self.models = [model for model in models if model.max_context]
         self.failure_seconds = view.failure_seconds or self.failure_seconds
         capabilities = {model.id: model.capabilities for model in models}
-        self._board.configure(self._settings, capabilities, read_groups(view), time.monotonic())
+        contexts = {model.id: model.max_context for model in models}
+        self._board.configure(self._settings, capabilities, read_groups(view), time.monotonic(), contexts)
         replicas = self._board.fleet.replicas.values()
         for departed in self._links.keys() - replicas:
             self._links.pop(departed).close()

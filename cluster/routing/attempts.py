@@ -21,7 +21,7 @@ class Attempts:
 
     def start(self, flight: Flight, placement: Placement) -> None:
         (replica, cached), part = placement
-        attempt = flight.attempt = Attempt(self._next_id, flight.prefix(), cached)
+        attempt = flight.attempt = Attempt(self._next_id, flight.prefix(), cached, flight.max_tokens)
         self._next_id += 1
         self.flights[attempt.id] = flight
         flight.attempts += 1
@@ -101,6 +101,8 @@ class Attempts:
             part is Part.DECODE or not flight.awaits_prompt_logprobs
         ):
             sampling = replace(sampling, prompt_logprobs=None)
+        if attempt.max_tokens < sampling.max_tokens:
+            sampling = replace(sampling, max_tokens=attempt.max_tokens)
         tokens = attempt.prefix.tokens
         request = Request(
             attempt.id, tokens, len(order.prompt), sampling, part, order.priority, order.cache_salt

@@ -13,25 +13,37 @@ from crossfeed.cluster.routing.flight import Flight
 _MOST_ISOLATED_AT_ONCE = 4
 # Routers can each isolate a suspect on the same group at the same moment, and then neither is ever alone.
 _MOST_LOSSES = 5
+# Groups that go together, as with a node, are noticed this far apart. A request may be sent to one in between.
+_SAME_FAILURE_SECONDS = 2.0
 
 
-def blame(group: Group, computed: Sequence[Flight]) -> list[Flight]:
+def blame(group: Group, computed: Sequence[Flight], now: float) -> list[Flight]:
     """Notes a group's loss on the flights that it was computing, and returns those to fail."""
+    computed = [
+        f for f in computed if _had_begun(f) or not f.losses or now - f.lost_at > _SAME_FAILURE_SECONDS
+    ]
     suspects = sum(flight.losses > 0 for flight in computed)
     alone = suspects == 1 and not any(replica.others.suspects for replica in group.replicas)
     prompts = [
-        f for f in computed if f.attempt and f.attempt.admitted_at is not None and not f.attempt.tokens
+        flight for flight in computed if _had_begun(flight) and flight.attempt and not flight.attempt.tokens
     ]
     convicted = []
     for flight in computed:
         # One token between losses earns one more try: it comes from the prompt, and decoding may be what kills.
-        stuck = flight.losses > 1 or (flight.losses == 1 and len(flight.answer) == flight.length_at_loss)
+        # So does an attempt that the replica was not heard to begin.
+        second = flight.losses == 1 and _had_begun(flight) and len(flight.answer) == flight.length_at_loss
+        stuck = flight.losses > 1 or second
         flight.losses += 1
-        flight.length_at_loss = len(flight.answer)
+        flight.length_at_loss, flight.lost_at = len(flight.answer), now
         flight.isolated = flight.losses > 1 or (len(prompts) <= _MOST_ISOLATED_AT_ONCE and flight in prompts)
         if (alone and stuck) or flight.losses >= _MOST_LOSSES:
             convicted.append(flight)
     return convicted
+
+
+def _had_begun(flight: Flight) -> bool:
+    attempt = flight.attempt
+    return attempt is not None and (attempt.admitted_at is not None or attempt.tokens > 0)
 
 
 def admits(group: Group, suspect: Flight) -> bool:

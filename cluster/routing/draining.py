@@ -43,4 +43,6 @@ def _movable_from(flight: Flight) -> Group | None:
     attempt = flight.attempt
     if attempt is None or not flight.can_restart or flight.complete or (leg := attempt.computing) is None:
         return None
+    if flight.max_tokens < attempt.max_tokens:  # it would be cut short elsewhere
+        return None
     return leg.replica.group if attempt.tokens or attempt.admitted_at is None else None

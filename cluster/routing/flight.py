@@ -27,6 +27,7 @@ class Attempt:
     id: int
     prefix: Prefix
     expected_cached: int
+    max_tokens: int
     prefill: Leg | None = None  # until decode has the state
     decode: Leg | None = None  # or the whole request's
     admitted_at: float | None = None
@@ -59,6 +60,7 @@ class Flight:
         self.order = order
         self.rank = (-order.priority, number)  # the lowest goes first
         self.lacks = lacks  # what its engine would need to resume it
+        self.max_tokens = order.sampling.max_tokens  # for a new attempt: fewer if the context has shrunk
         self.opened_at = now
         self.attempt: Attempt | None = None
         self.attempts = 0
@@ -79,6 +81,7 @@ class Flight:
         # Since it last decoded:
         self.losses = 0  # groups that were lost while they computed it
         self.length_at_loss = 0  # of its answer, at the last of those
+        self.lost_at = now
         self.isolated = False  # see blame.py
         self.setbacks = 0  # failed transfers, and other failures that cost no group
         self.failed_source = ""  # the prefill group of the last failed transfer
@@ -97,11 +100,14 @@ class Flight:
         """A replica may be lost between an answer's last token and saying that it was the last."""
         if self.answer and self.answer[-1] in self.order.sampling.stop_token_ids:
             return FinishReason.STOP
-        return FinishReason.LENGTH if len(self.answer) >= self.order.sampling.max_tokens else None
+        return FinishReason.LENGTH if len(self.answer) >= self.max_tokens else None
 
     @property
     def awaits_prompt_logprobs(self) -> bool:
         return self.order.sampling.prompt_logprobs is not None and not self.answer
+
+    def fit(self, max_context: int) -> None:
+        self.max_tokens = min(self.order.sampling.max_tokens, max(max_context - len(self.order.prompt), 1))
 
     def prefix(self) -> Prefix:
         """What the next attempt would start from."""

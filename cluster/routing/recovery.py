@@ -34,7 +34,7 @@ class Recovery:
                     computed.append(flight)
                 elif its_fault:
                     flight.setbacks += 1
-        for flight in blame(group, computed) if its_fault else ():
+        for flight in blame(group, computed, now) if its_fault else ():
             message = f"not tried again, since {flight.losses} groups were lost while running it ({cause})"
             self._roster.end(flight, flight.complete or RequestError(message, ErrorCode.INTERNAL))
         for flight in there:

@@ -12,7 +12,7 @@ from crossfeed.cluster.routing.placement import Placer
 from crossfeed.cluster.routing.recovery import Failover, Recovery
 from crossfeed.cluster.routing.roster import Roster
 from crossfeed.core.capabilities import Capability
-from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
 from crossfeed.core.request import (
     Admitted,
     Bulletin,
@@ -67,9 +67,16 @@ class Switchboard:
     # From the controller and the clock.
 
     def configure(
-        self, settings: Router, models: Mapping[str, Set[Capability]], groups: Iterable[GroupSpec], now: float
+        self,
+        settings: Router,
+        models: Mapping[str, Set[Capability]],
+        groups: Iterable[GroupSpec],
+        now: float,
+        contexts: Mapping[str, int] | None = None,
     ) -> None:
-        """`models` are by id, newest first. A new replica gets nothing until its whole group has been heard."""
+        """`models` and their `contexts` are by id, newest first.
+
+        A new replica gets nothing until its whole group has been heard."""
         self._models, specs = models, list(groups)
         self._placer.settings, self._placer.newest_model = settings, next(iter(models), "")
         failed = {spec.name for spec in specs if spec.state is GroupState.FAILED}
@@ -78,8 +85,9 @@ class Switchboard:
             self._recovery.evacuate(group, f"group {group.spec.name} {fate}", fate == "failed", now)
             for replica in group.replicas:
                 replica.forget()
-        for flight in [flight for flight in self.flights if flight.order.model_id not in models]:
-            self._roster.end(flight, RequestError(_MODEL_GONE, ErrorCode.UNAVAILABLE))
+        served = {self._placer.newest_model, *(group.spec.model_id for group in self.fleet.groups.values())}
+        for flight in list(self.flights):
+            self._review(flight, flight.order.model_id in served, (contexts or {}).get(flight.order.model_id))
         self._dispatch()
         self._mover.move_some()
 
@@ -104,7 +112,7 @@ class Switchboard:
     def open(self, order: Order, now: float) -> Flight:
         """Raises RequestError."""
         if (capabilities := self._models.get(order.model_id)) is None:
-            raise RequestError(_MODEL_GONE, ErrorCode.UNAVAILABLE)
+            raise RequestError(_MODEL_GONE, ErrorCode.UNAVAILABLE) if order.answer else ModelReplaced()
         flight = self._roster.add(order, capabilities, now)
         self._dispatch()
         if flight.held_since is not None and len(self.queue) > self._placer.settings.max_queued:
@@ -190,6 +198,17 @@ class Switchboard:
                 self._recovery.set_back(flight, attempt, message, now)
             case Failed(_, code, message):
                 self._roster.end(flight, RequestError(message, code))
+
+    def _review(self, flight: Flight, served: bool, max_context: int | None) -> None:
+        """Only half an answer is worth waiting for weights that are on their way out."""
+        if max_context:
+            flight.fit(max_context)
+        if not served and not flight.answer:
+            self._roster.end(flight, ModelReplaced())
+        elif flight.order.model_id not in self._models:
+            self._roster.end(flight, RequestError(_MODEL_GONE, ErrorCode.UNAVAILABLE))
+        elif flight.held_since is not None and (reason := flight.complete):
+            self._roster.end(flight, reason)
 
     def _limit_wait(self, flight: Flight, waited: float, now: float) -> None:
         most = self._placer.settings.max_wait

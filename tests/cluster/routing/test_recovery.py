@@ -3,7 +3,7 @@
 import pytest
 
 from crossfeed.core.capabilities import Capability
-from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
 from crossfeed.core.request import Admitted, Bulletin, Handoff, Token, Transferred
 from crossfeed.core.roles import GroupState, Role
 from crossfeed.core.sampling import SamplingParams
@@ -114,6 +114,7 @@ def test_the_first_token_may_come_from_decode():
 def replace_lost_groups(world, until):
     while not until():
         world.run()
+        world.pass_time(10)
         for name in world.specs:
             if world.node(f"{name}/0").engine.dead:
                 world.add_group(name)
@@ -239,3 +240,39 @@ def test_another_routers_answer_is_continued(sent):
     world = world_with("prefill-0", "decode-0")
     flight = world.serve(PROMPT, answer=undisturbed(PROMPT, SamplingParams(6))[:sent])
     assert flight.generated == 6 - sent
+
+
+def test_groups_that_are_lost_together_convict_nobody():
+    world = world_with(*(f"decode-{index}" for index in range(8)))
+    (flight,) = streaming(world)
+    board = world.boards[0]
+    for _ in range(7):
+        world.kill(world.node(flight.decode_replica))
+        board.lose(board.fleet.replicas[flight.decode_replica], "its node died", world.now)
+    world.flush(board)
+    finish(world, flight)
+    assert flight.failovers == 7
+
+
+def test_a_request_does_not_wait_for_a_release_that_was_reverted():
+    world = world_with()
+    flight = world.open(PROMPT)
+    world.models = {"former": frozenset(Capability), **world.models}
+    world.add_group("decode-0", model="former")
+    world.run()
+    assert isinstance(flight.ending, ModelReplaced)
+
+
+@pytest.mark.parametrize("lost, length", [(False, 100), (True, 64 - 22)], ids=["drained", "lost"])
+def test_a_smaller_context_cuts_an_answer_short_only_if_its_group_is_lost(lost, length):
+    world = world_with("decode-0")
+    (flight,) = streaming(world, max_tokens=100)
+    world.contexts = {"m": 64}
+    world.add_group("decode-1", pages=16)
+    world.run(until=lambda: world.boards[0].fleet.count("m", Role.DECODE) == 2)
+    world.change("decode-0", state=GroupState.FAILED if lost else GroupState.DRAINING)
+    world.run()
+    assert (flight.ending, flight.answer) == (
+        "length",
+        undisturbed(flight.order.prompt, SamplingParams(length)),
+    )

@@ -48,7 +48,7 @@ class World:
         self.now = 0.0
         self.settings = Router(**settings)
         self.models = {"m": capabilities}
-        self.specs = {}
+        self.specs, self.contexts = {}, {}
         self.nodes = {}  # by address
         self.wires = []
         self.crashes = 0
@@ -203,7 +203,7 @@ class World:
 
     def _show_view(self, board):
         self.behind.remove(board)
-        board.configure(self.settings, self.models, self.specs.values(), self.now)
+        board.configure(self.settings, self.models, self.specs.values(), self.now, self.contexts)
         for wire_ in self.wires:
             if wire_.board is board and board.fleet.replicas.get(wire_.replica.name) is not wire_.replica:
                 wire_.cut, wire_.board = True, None
