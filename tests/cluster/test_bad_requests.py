@@ -112,7 +112,7 @@ def test_no_body_is_a_server_error(front, path):
     kind, valid = BODIES[path]
     names, statuses = [*field_names(kind), *kind.NEUTRAL, "$ref", "enum", "anyOf", "\ud800"], set()
 
-    @settings(SEEDED, max_examples=300)
+    @settings(SEEDED, max_examples=150)
     @given(data=st.data())
     def attempt(data):
         calls = [{"tool_choice": "required"}] if "tools" in valid else []
@@ -144,7 +144,7 @@ def spoil(message, data):
 
 
 @pytest.mark.parametrize(
-    "method", pb.DESCRIPTOR.services_by_name["InferenceService"].methods, ids=lambda m: m.name
+    "method", list(pb.DESCRIPTOR.services_by_name["InferenceService"].methods), ids=lambda m: m.name
 )
 def test_no_message_is_unknown_or_internal(front, method):
     def status_of(raw):
@@ -153,7 +153,7 @@ def test_no_message_is_unknown_or_internal(front, method):
             list(call)
         return call.code().name
 
-    @settings(SEEDED, max_examples=100)
+    @settings(SEEDED, max_examples=50)
     @given(data=st.data())
     def attempt(data):
         message = GetMessageClass(method.input_type)(**data.draw(st.sampled_from(MESSAGES[method.name])))

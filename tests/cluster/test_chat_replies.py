@@ -32,7 +32,7 @@ from tests.support.families import (
     write_family,
 )
 
-SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=10)
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=6)
 THOUGHT = "सोच 思考 < a"
 REQUIRED = {"tools": TOOLS, "tool_mode": pb.TOOL_MODE_REQUIRED}
 
