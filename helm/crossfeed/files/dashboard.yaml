@@ -1,0 +1,65 @@
+# templates/monitoring.yaml makes Grafana's JSON of this. A panel's queries are keyed by their legends.
+schemaVersion: 39
+refresh: 30s
+time: {from: now-3h, to: now}
+templating:
+  list: [{name: source, label: Data source, type: datasource, query: prometheus}]
+panels:
+  - title: Requests
+    unit: reqps
+    queries:
+      "{{outcome}}": sum by (outcome) (rate(crossfeed_requests_total{job="$job"}[5m]))
+      refused: sum(rate(crossfeed_rejected_requests_total{job="$job"}[5m]))
+  - title: Tokens per second
+    unit: short
+    queries:
+      generated: sum(rate(crossfeed_generated_tokens_total{job="$job"}[5m]))
+      prompt: sum(rate(crossfeed_prompt_tokens_total{job="$job"}[5m]))
+      cached: sum(rate(crossfeed_cached_tokens_total{job="$job"}[5m]))
+  - title: Groups
+    unit: short
+    queries:
+      "{{role}} {{state}}": max by (role, state) (crossfeed_groups{job="$job"}) > 0
+      "{{role}} wanted": max by (role) (crossfeed_wanted_groups{job="$job"})
+  - title: Time to the first token
+    unit: s
+    queries:
+      p50: histogram_quantile(0.50, sum by (le) (rate(crossfeed_time_to_first_token_seconds_bucket{job="$job"}[5m])))
+      p95: histogram_quantile(0.95, sum by (le) (rate(crossfeed_time_to_first_token_seconds_bucket{job="$job"}[5m])))
+  - title: Time between tokens
+    unit: s
+    queries:
+      p50: histogram_quantile(0.50, sum by (le) (rate(crossfeed_inter_token_latency_seconds_bucket{job="$job"}[5m])))
+      p95: histogram_quantile(0.95, sum by (le) (rate(crossfeed_inter_token_latency_seconds_bucket{job="$job"}[5m])))
+  - title: The first token's parts, p95
+    unit: s
+    queries:
+      queue: histogram_quantile(0.95, sum by (le) (rate(crossfeed_queue_seconds_bucket{job="$job"}[5m])))
+      prefill: histogram_quantile(0.95, sum by (le) (rate(crossfeed_prefill_seconds_bucket{job="$job"}[5m])))
+      transfer: histogram_quantile(0.95, sum by (le) (rate(crossfeed_kv_transfer_seconds_bucket{job="$job"}[5m])))
+  - title: Open requests
+    unit: short
+    queries:
+      in routers' queues: sum(crossfeed_queued_requests{job="$job"})
+      "{{state}}": sum by (state) (max by (replica, state) (crossfeed_replica_requests{job="$job"}))
+  - title: KV pages
+    unit: short
+    queries:
+      "{{state}}": sum by (state) (max by (replica, state) (crossfeed_kv_pages{job="$job"}))
+  - title: Interruptions per second
+    unit: short
+    queries:
+      "failover, {{cause}}": sum by (cause) (rate(crossfeed_failovers_total{job="$job"}[5m]))
+      preemption: max(rate(crossfeed_preemptions_total{job="$job"}[5m]))
+  - title: KV transferred
+    unit: Bps
+    queries:
+      all links: max(rate(crossfeed_kv_transfer_bytes_total{job="$job"}[5m]))
+  - title: KV link speed
+    unit: Bps
+    queries:
+      "{{source}} to {{destination}}": max by (source, destination) (crossfeed_kv_link_bytes_per_second{job="$job"})
+  - title: Busiest rank's expert work, over the mean
+    unit: short
+    queries:
+      "{{group}}": max by (group) (crossfeed_expert_imbalance{job="$job"})

@@ -1,0 +1,106 @@
+{{- define "crossfeed.checkValues" -}}
+{{- if not (and .Values.image.repository .Values.image.tag) }}
+{{- fail "set image.repository and image.tag. No image is published: build one from docker/, as docs/kubernetes.md says" }}
+{{- end }}
+{{- if not .Values.deployment.model }}
+{{- fail "set deployment.model, to a Hugging Face name or a folder under /var/cache/crossfeed" }}
+{{- end }}
+{{- if hasPrefix "/" .Values.deployment.model }}
+{{- if not (and (hasPrefix "/var/cache/crossfeed/" .Values.deployment.model) (eq .Values.weights.storage "shared")) }}
+{{- fail "deployment.model is a folder, so it must be on the shared volume: under /var/cache/crossfeed/, with weights.storage: shared" }}
+{{- end }}
+{{- end }}
+{{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" (include "crossfeed.name" .)) }}
+{{- fail (printf "the release's objects would be named %s, but KubeRay needs at most 40 letters, digits and dashes, with a letter first" (include "crossfeed.name" .)) }}
+{{- end }}
+{{- if and .Values.weights.existingClaim (eq .Values.weights.storage "node") }}
+{{- fail "weights.existingClaim needs weights.storage: shared" }}
+{{- end }}
+{{- if and (or .Values.tls.existingSecret .Values.tls.clientCaSecret) (not .Values.tls.enabled) }}
+{{- fail "tls.existingSecret and tls.clientCaSecret need tls.enabled" }}
+{{- end }}
+{{- with .Values.faultTolerance }}
+{{- if and .redis.address (not (and .enabled $.Values.auth.existingSecret)) }}
+{{- fail "faultTolerance.redis.address needs faultTolerance.enabled, and its password as redis-password in auth.existingSecret" }}
+{{- end }}
+{{- end }}
+{{- with .Values.gateway }}
+{{- if ne (empty .parentRefs) (empty (concat .httpHostnames .grpcHostnames)) }}
+{{- fail "gateway needs both parentRefs, and httpHostnames or grpcHostnames" }}
+{{- end }}
+{{- end }}
+{{- if and .Values.workers.hostNetwork .Values.networkPolicy.enabled (not .Values.networkPolicy.trusted) }}
+{{- fail "with workers.hostNetwork, workers have their nodes' addresses, which the NetworkPolicy would shut out: add them to networkPolicy.trusted, as an ipBlock" }}
+{{- end }}
+{{- end }}
+
+{{- define "crossfeed.checkLayout" -}}
+{{- $workers := .Values.workers }}
+{{- $device := (include "crossfeed.deployment" . | fromJson).device }}
+{{- if ne (eq $device "cpu") (empty $workers.gpus) }}
+{{- fail (printf "deployment.device is %s, but workers.gpus is %v" $device $workers.gpus) }}
+{{- end }}
+{{- if gt (int $workers.min) (int $workers.max) }}
+{{- fail (printf "workers.min (%v) is above workers.max (%v)" $workers.min $workers.max) }}
+{{- end }}
+{{- $unit := regexFind "[MG]i$" $workers.sharedMemory }}
+{{- if and $workers.gpus (lt (mul (trimSuffix $unit $workers.sharedMemory) (eq $unit "Gi" | ternary 1024 1)) 1024) }}
+{{- fail (printf "workers.sharedMemory is %s, but NCCL and Ray need /dev/shm: give GPU workers 1Gi or more" $workers.sharedMemory) }}
+{{- end }}
+{{- $demand := include "crossfeed.demand" . | fromJson }}
+{{- range $role, $asks := $demand.roles }}
+{{- if gt $asks.bundle $demand.each }}
+{{- fail (printf "the layout cannot be placed: %s's tensor-parallel ranks need %v %s in one pod, but a worker has %v" $role $asks.bundle $demand.unit $demand.each) }}
+{{- end }}
+{{- if and (has $asks.all_to_all (list "deepep" "mori")) (gt $asks.group $demand.each) }}
+{{- if not (or $workers.rdma.resources $workers.rdma.networks $workers.hostNetwork) }}
+{{- fail (printf "the layout cannot be placed: a %s group spans workers, so %s needs RDMA. Set workers.rdma" $role $asks.all_to_all) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if gt $demand.most (mulf $demand.each $workers.max) }}
+{{- fail (printf "the layout cannot be placed: its groups need up to %v %s, but workers.max is %v and each worker has %v. Raise workers.max to %v, or ask for fewer groups" $demand.most $demand.unit $workers.max $demand.each (divf $demand.most $demand.each | ceil)) }}
+{{- end }}
+{{- end }}
+
+{{- define "crossfeed.checkCluster" -}}
+{{- $needs := dict "ray.io/v1" "the KubeRay operator (1.7 or newer)" }}
+{{- if or .Values.monitoring.podMonitor .Values.monitoring.rules }}
+{{- $_ := set $needs "monitoring.coreos.com/v1" "the Prometheus operator, which `monitoring` needs," }}
+{{- end }}
+{{- if .Values.gateway.parentRefs }}
+{{- $_ := set $needs "gateway.networking.k8s.io/v1" "the Gateway API, which `gateway` needs," }}
+{{- end }}
+{{- range $api, $what := $needs }}
+{{- if not ($.Capabilities.APIVersions.Has $api) }}
+{{- fail (printf "%s is not installed in this cluster. Install it first; or for `helm template`, add --api-versions %s" $what $api) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Refuses a step that would take a stack away from under its streams. */}}
+{{- define "crossfeed.checkBlueGreen" -}}
+{{- $stacks := (include "crossfeed.stacks" . | fromJson).stacks }}
+{{- $planned := dict }}
+{{- range $stacks }}{{ $_ := set $planned .name . }}{{ end }}
+{{- if ne (len $planned) (len $stacks) }}
+{{- fail "blueGreen.oldImage is the same as image" }}
+{{- end }}
+{{- if and .Values.blueGreen.enabled .Release.IsUpgrade }}
+{{- $serving := dict }}
+{{- range (lookup "apps/v1" "Deployment" .Release.Namespace "").items }}
+{{- $labels := .metadata.labels | default dict }}
+{{- $ours := and (eq (get $labels "app.kubernetes.io/instance") $.Release.Name) (hasKey $labels "crossfeed/stack") }}
+{{- if and $ours (eq (get $labels "app.kubernetes.io/component") "router") (dig "status" "readyReplicas" 0 .) }}
+{{- $_ := set $serving (get $labels "crossfeed/stack") (first .spec.template.spec.containers).image }}
+{{- end }}
+{{- end }}
+{{- range $name, $image := $serving }}
+{{- if not (hasKey $planned $name) }}
+{{- fail (printf "%s is serving, and this upgrade would cut its streams. Keep it as blueGreen.oldImage, then set blueGreen.oldRouters=false, and only then remove it (docs/kubernetes.md). blueGreen.enabled=false replaces it at once" $image) }}
+{{- else if not (or (get $planned $name).routers (hasKey $serving (first $stacks).name)) }}
+{{- fail (printf "no router of %s is ready yet, so blueGreen.oldRouters=false would leave nothing serving" (first $stacks).image) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,53 @@
+{{/* The deployment file, as JSON. A Ray without workers shows no GPU, so `device` cannot be left to it. */}}
+{{- define "crossfeed.deployment" -}}
+{{- $deployment := deepCopy .Values.deployment }}
+{{- if eq ($deployment.device | default "auto") "auto" }}
+{{- $_ := set $deployment "device" (empty .Values.workers.gpus | ternary "cpu" "cuda") }}
+{{- end }}
+{{- $placement := $deployment.placement | default dict }}
+{{- if not (or .Values.workers.gpus $placement.devices_per_rank) }}
+{{- $_ := set $deployment "placement" (set $placement "devices_per_rank" 1) }}
+{{- end }}
+{{- toJson $deployment }}
+{{- end }}
+
+{{/*
+What the deployment asks of the workers, as JSON, in GPUs or else cores: `each` worker's, the `fewest` and the
+`most` that all groups take, and for each of the `roles` that has groups, a `group`'s and a `bundle`'s. A bundle is
+a replica's tensor-parallel ranks, which must share a pod.
+*/}}
+{{- define "crossfeed.demand" -}}
+{{- $deployment := include "crossfeed.deployment" . | fromJson }}
+{{- $scaling := $deployment.autoscaling | default dict }}
+{{- $scales := and (ne ($scaling.policy | default "fixed") "fixed") (not $scaling.dry_run) }}
+{{- $share := ($deployment.placement | default dict).devices_per_rank | default 1 }}
+{{- $each := .Values.workers.gpus | default .Values.workers.cpus }}
+{{- $fewest := 0.0 }}
+{{- $most := 0.0 }}
+{{- $roles := dict }}
+{{- range $role := list "prefill" "decode" }}
+{{- $layout := get $deployment $role | default dict }}
+{{- $low := dig "groups" 1 $layout }}
+{{- $high := $low }}
+{{- if $scales }}
+{{- $bounds := get $scaling $role | default dict }}
+{{- if or $low $bounds.min (eq $role "decode") }}{{ $low = 1 }}{{ $high = $scaling.max_gpus | default 8 }}{{ end }}
+{{- if not (kindIs "invalid" $bounds.min) }}{{ $low = $bounds.min }}{{ end }}
+{{- if not (kindIs "invalid" $bounds.max) }}{{ $high = $bounds.max }}{{ end }}
+{{- end }}
+{{- $tensor := $layout.tensor_parallel | default 1 }}
+{{- $bundle := mulf $tensor $share }}
+{{- if gt $bundle 1.0 }}{{ $bundle = ceil $bundle }}{{ end }}
+{{- $group := mulf $bundle (divf ($layout.ranks | default 1) $tensor) }}
+{{- /* What a pod has left after its last whole bundle is lost. */}}
+{{- $taken := divf (mulf (divf $group $bundle) $each) (divf $each $bundle | floor | maxf 1) }}
+{{- $fewest = addf $fewest (mulf $low $taken) }}
+{{- $most = addf $most (mulf $high $taken) }}
+{{- if $high }}
+{{- $_ := set $roles $role (dict "group" $group "bundle" $bundle "all_to_all" $layout.all_to_all) }}
+{{- end }}
+{{- end }}
+{{- if and $scales $scaling.max_gpus }}{{ $most = minf $most (mulf $scaling.max_gpus $share) }}{{ end }}
+{{- $unit := empty .Values.workers.gpus | ternary "cores" "GPUs" }}
+{{- dict "unit" $unit "each" $each "fewest" (round $fewest 3) "most" (round $most 3) "roles" $roles | toJson }}
+{{- end }}

@@ -1,0 +1,57 @@
+{{- define "crossfeed.name" -}}
+{{ contains "crossfeed" .Release.Name | ternary .Release.Name (print .Release.Name "-crossfeed") }}
+{{- end }}
+
+{{- define "crossfeed.secret" -}}
+{{ .Values.auth.existingSecret | default (include "crossfeed.name" .) }}
+{{- end }}
+
+{{- define "crossfeed.tlsSecret" -}}
+{{ .Values.tls.existingSecret | default (print (include "crossfeed.name" .) "-tls") }}
+{{- end }}
+
+{{- define "crossfeed.host" -}}
+{{ include "crossfeed.name" . }}.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{- define "crossfeed.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag }}
+{{- end }}
+
+{{/*
+A stack is all that must run one image: a RayCluster, its controller and its routers. It is named after the
+image, so that two can stand side by side. Returns JSON: {"stacks": [the current one, perhaps the old one]}.
+*/}}
+{{- define "crossfeed.stacks" -}}
+{{- $stacks := list (dict "image" (include "crossfeed.image" .) "routers" true) }}
+{{- with .Values.blueGreen }}
+{{- if .oldImage.tag }}
+{{- $image := printf "%s:%s" (.oldImage.repository | default $.Values.image.repository) (toString .oldImage.tag) }}
+{{- $stacks = append $stacks (dict "image" $image "routers" .oldRouters) }}
+{{- end }}
+{{- end }}
+{{- range $stacks }}
+{{- $_ := set . "name" (printf "%s-%s" (include "crossfeed.name" $) (sha256sum .image | trunc 6)) }}
+{{- end }}
+{{- dict "stacks" $stacks | toJson }}
+{{- end }}
+
+{{/* These two take (list ROOT [COMPONENT [STACK]]). */}}
+{{- define "crossfeed.selector" -}}
+app.kubernetes.io/name: crossfeed
+app.kubernetes.io/instance: {{ (first .).Release.Name }}
+{{- if gt (len .) 1 }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+{{- if gt (len .) 2 }}
+crossfeed/stack: {{ (index . 2).name }}
+{{- end }}
+{{- end }}
+
+{{- define "crossfeed.labels" -}}
+{{ include "crossfeed.selector" . }}
+{{- with first . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,87 @@
+{{/* What every pod's spec has. Takes (list ROOT SETTINGS), where SETTINGS is a section such as `router`. */}}
+{{- define "crossfeed.pod" -}}
+{{- $ := first . -}}
+enableServiceLinks: false
+# The pod's first process then reaps orphans, and SIGTERM also ends a command that is still starting.
+shareProcessNamespace: true
+securityContext: {{ toJson $.Values.podSecurityContext }}
+{{- with $.Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "crossfeed.noApiAccess" -}}
+serviceAccountName: {{ include "crossfeed.name" . }}
+automountServiceAccountToken: false
+{{- end }}
+
+{{- define "crossfeed.confined" -}}
+{"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}}
+{{- end }}
+
+{{/* Takes (list ROOT IMAGE). */}}
+{{- define "crossfeed.container" -}}
+image: {{ last . | quote }}
+imagePullPolicy: {{ (first .).Values.image.pullPolicy }}
+securityContext: {{ include "crossfeed.confined" . }}
+{{- end }}
+
+{{- define "crossfeed.tokenEnv" -}}
+- name: CROSSFEED_CLUSTER_TOKEN
+  valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" . }}, key: auth_token}}
+{{- end }}
+
+{{/* CUDA images ask for every GPU of the node, whatever the pod was given. */}}
+{{- define "crossfeed.noGpuEnv" -}}
+- {name: NVIDIA_VISIBLE_DEVICES, value: void}
+- {name: HOME, value: /tmp}
+{{- end }}
+
+{{- define "crossfeed.hubEnv" -}}
+- {name: HF_HOME, value: /var/cache/crossfeed/huggingface}
+{{- with .Values.weights.hubTokenSecret }}
+- name: HF_TOKEN
+  valueFrom: {secretKeyRef: {name: {{ . }}, key: token}}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list ROOT SETTINGS). */}}
+{{- define "crossfeed.userEnv" -}}
+{{- range concat (first .).Values.env (last .).env }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "crossfeed.weightsVolume" -}}
+{{- if eq .Values.weights.storage "shared" -}}
+persistentVolumeClaim: {claimName: {{ .Values.weights.existingClaim | default (print (include "crossfeed.name" .) "-weights") }}}
+{{- else -}}
+hostPath: {path: {{ .Values.weights.hostPath | quote }}, type: Directory}
+{{- end }}
+{{- end }}
+
+{{/* The workers' scheduling settings, as JSON. */}}
+{{- define "crossfeed.onWorkerNodes" -}}
+{{- $settings := deepCopy .Values.workers }}
+{{- if $settings.gpus }}
+{{- $_ := set $settings "tolerations" (append $settings.tolerations (dict "key" $settings.gpuResource "operator" "Exists")) }}
+{{- end }}
+{{- toJson $settings }}
+{{- end }}
+
+{{/* Takes (list ROOT HANDLER). KubeRay's own probes need Ray's dashboard agent, and know no start-up time. */}}
+{{- define "crossfeed.probes" -}}
+startupProbe: { {{- last . }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: {{ div (first .).Values.startupSeconds 2 }}}
+livenessProbe: { {{- last . }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+{{- end }}
+
+{{- define "crossfeed.portProbes" -}}
+{{- $handler := printf "tcpSocket: {port: %d}" (last .) -}}
+{{ include "crossfeed.probes" (list (first .) $handler) }}
+readinessProbe: { {{- $handler }}, periodSeconds: 5, timeoutSeconds: 5}
+{{- end }}

@@ -1,0 +1,4 @@
+{{- include "crossfeed.checkValues" . }}
+{{- include "crossfeed.checkLayout" . }}
+{{- include "crossfeed.checkCluster" . }}
+{{- include "crossfeed.checkBlueGreen" . }}

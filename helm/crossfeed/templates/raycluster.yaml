@@ -1,0 +1,52 @@
+{{- range $stack := (include "crossfeed.stacks" . | fromJson).stacks }}
+{{- $workers := include "crossfeed.workerGroup" (list $ $stack) | fromYaml }}
+{{- with $workers.Error }}{{ fail . }}{{ end }}
+{{- $digest := toJson $workers | sha256sum }}
+{{- /*
+Ray's autoscaler writes into workerGroupSpecs, which can only be applied whole. Left as it stands, the list
+conflicts with nobody. When it must change, it at least keeps the autoscaler's fields.
+*/}}
+{{- if $.Capabilities.APIVersions.Has "ray.io/v1" }}
+{{- with lookup "ray.io/v1" "RayCluster" $.Release.Namespace $stack.name }}
+{{- $live := first .spec.workerGroupSpecs }}
+{{- if eq $digest (dig "metadata" "annotations" "crossfeed/workers-digest" "" .) }}
+{{- $workers = $live }}
+{{- else }}
+{{- $_ := set $workers "replicas" ($live.replicas | max $workers.minReplicas | min $workers.maxReplicas) }}
+{{- with $live.scaleStrategy }}{{ $_ := set $workers "scaleStrategy" . }}{{ end }}
+{{- end }}
+{{- end }}
+{{- end }}
+---
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: {{ $stack.name }}
+  labels: {{- include "crossfeed.labels" (list $ "ray" $stack) | nindent 4 }}
+  annotations:
+    # A plain `ray start` would run Ray's dashboard, which asks cloud metadata services who it is.
+    ray.io/overwrite-container-cmd: "true"
+    crossfeed/workers-digest: {{ $digest | quote }}
+spec:
+  rayVersion: {{ $.Chart.Annotations.rayVersion | quote }}
+  upgradeStrategy: {type: None}
+  authOptions: {mode: token, secretName: {{ include "crossfeed.secret" $ }}}
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: {{ int $.Values.workers.idleSeconds }}
+    imagePullPolicy: {{ $.Values.image.pullPolicy }}
+    securityContext: {{ include "crossfeed.confined" $ }}
+    env: {{- include "crossfeed.noGpuEnv" $ | nindent 6 }}
+    volumeMounts: [{name: tmp, mountPath: /tmp}]
+  {{- with $.Values.faultTolerance }}
+  {{- if .enabled }}
+  gcsFaultToleranceOptions:
+    redisAddress: {{ .redis.address | default (printf "%s-redis.%s.svc:6379" (include "crossfeed.name" $) $.Release.Namespace) | quote }}
+    redisPassword:
+      valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" $ }}, key: redis-password}}
+  {{- end }}
+  {{- end }}
+  headGroupSpec: {{- include "crossfeed.headGroup" (list $ $stack) | nindent 4 }}
+  workerGroupSpecs: {{- list $workers | toYaml | nindent 4 }}
+{{- end }}

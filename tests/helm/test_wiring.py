@@ -1,0 +1,209 @@
+"""The CPU example, installed and run: each test leaves the cluster serving for the next."""
+
+import json
+import re
+import ssl
+import subprocess
+import urllib.request
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from crossfeed import Client, Tls
+from tests.helm.kubernetes import Release, direct, of_kind
+from tests.helm.operators import Operators
+from tests.support.serving import wait_for
+from tests.support.tiny import random_prompt
+from tests.support.workload import Traffic, write_byte_checkpoint
+
+pytestmark = pytest.mark.timeout(600)
+PATIENCE = 240
+MODEL = "/var/cache/crossfeed/tiny"
+VALUES = {
+    # Other tests may starve a rank, which is no failure.
+    "deployment": {"model": MODEL, "failures": {"timeout": "20s", "max_backoff": "0s"}},
+    "tls": {"enabled": True},
+    "monitoring": {"podMonitor": True, "rules": True, "dashboard": True},
+}
+
+
+class Installed(SimpleNamespace):
+    def client(self):
+        keys = self.release.secret()
+        return Client(
+            [f"{pod.address}:50051" for pod in self.operators.pods("router")],
+            api_key=keys["api-keys"],
+            admin_key=keys["admin-keys"],
+            tls=Tls(ca=self.authority, server_name=f"{self.release.name}.{self.release.namespace}.svc"),
+        )
+
+    def http(self, router, path, body=None):
+        trust = ssl.create_default_context(cafile=self.authority)
+        trust.check_hostname = False
+        headers = {"Authorization": f"Bearer {self.release.secret()['api-keys']}", "Content-Type": "application/json"}
+        request = urllib.request.Request(
+            f"https://{router.address}:8000{path}", body and json.dumps(body).encode(), headers
+        )
+        return direct(trust).open(request, timeout=PATIENCE)
+
+    def wait_until_ready(self, component, count):
+        def ready():
+            pods = self.operators.pods(component)
+            return len(pods) == count and all(pod.passes("readinessProbe") for pod in pods) and pods
+
+        return wait_for(ready, PATIENCE, f"{count} ready {component} pods")
+
+    def wait_until_settled(self, condition=lambda status: True):
+        def settled():
+            status = client.status()
+            return status.controller.connected and status.controller.settled and condition(status) and status
+
+        with self.client() as client:
+            return wait_for(settled, PATIENCE, "the cluster to settle")
+
+    def decode_worker(self):
+        (host,) = [group.ranks[0].host for group in self.wait_until_settled().groups if group.role == "decode"]
+        (pod,) = [pod for pod in self.operators.pods("worker") if pod.address == host]
+        return pod
+
+
+def ranks(status):
+    return {(group.name, rank.host, rank.pid) for group in status.groups for rank in group.ranks}
+
+
+@pytest.fixture(scope="module")
+def installed(server, tmp_path_factory):
+    release, disk = Release(server, "cpu"), tmp_path_factory.mktemp("disk")
+    notes = release.install(**VALUES)
+    folder = write_byte_checkpoint(disk / f"{release.name}-weights/tiny", max_position_embeddings=2048)
+    (disk / "ca.crt").write_text(release.secret(f"{release.name}-tls")["ca.crt"])
+    with Operators(release, disk) as operators:
+        yield Installed(release=release, operators=operators, folder=folder, authority=disk / "ca.crt", notes=notes)
+
+
+@pytest.fixture
+def cluster(installed, request):
+    request.addfinalizer(installed.operators.print_logs)
+    installed.wait_until_ready("router", 2)
+    installed.wait_until_settled()
+    return installed
+
+
+@pytest.fixture
+def traffic(cluster):
+    with cluster.client() as client, Traffic(client, cluster.folder, streams=2, prompts=1, pause=0.3) as traffic:
+        yield traffic
+
+
+def test_rays_autoscaler_brings_the_workers_and_every_probe_passes(cluster):
+    (ray_cluster,) = cluster.release.all("rayclusters")
+    (workers,) = ray_cluster["spec"]["workerGroupSpecs"]
+    assert workers["minReplicas"] == 0 and workers["replicas"] >= 2
+    assert len({host for _, host, _ in ranks(cluster.wait_until_settled())}) == 2
+    for component in ("redis", "head", "controller", "worker", "router"):
+        pod = cluster.operators.pods(component)[0]
+        assert all(pod.passes(probe) for probe in ("startupProbe", "livenessProbe", "readinessProbe")), component
+
+
+def test_helm_test_gets_an_answer_that_crossed_from_prefill_to_decode(cluster):
+    (template,) = of_kind(filter(None, yaml.safe_load_all(cluster.release.helm("get", "hooks", "chat"))), "Pod")
+    pod = cluster.operators.create(template)
+    wait_for(lambda: pod.ended, PATIENCE, "the test pod")
+    assert pod.exit_code() == 0 and "decode-0" in pod.log
+    with cluster.client() as client:
+        assert client.generate(random_prompt(900), max_tokens=4, ignore_eos=True).summary.route.transferred_tokens
+
+
+def test_the_first_request_in_the_notes_gets_an_answer(cluster, tmp_path):
+    script = re.search(r"port-forward .*?\n(.*?)\n\n", cluster.notes, re.DOTALL)[1]
+    script = script.replace("::127.0.0.1:", f"::{cluster.operators.pods('router')[0].address}:")
+    output = subprocess.run(
+        ["bash", "-ec", f"export no_proxy='*'\n{script}"], cwd=tmp_path, capture_output=True, check=True
+    )
+    assert json.loads(output.stdout)["usage"]["completion_tokens"] > 0
+
+
+def test_every_metric_and_label_of_the_rules_and_the_dashboard_is_in_a_scrape(cluster):
+    release = cluster.release
+    monitor = json.loads(release.kubectl("get", "podmonitor", release.name, "-o", "json"))["spec"]
+    with cluster.http(cluster.operators.pods("router")[0], monitor["podMetricsEndpoints"][0]["path"]) as page:
+        families = text_string_to_metric_families(page.read().decode())
+        samples = [sample for family in families for sample in family.samples]
+    rules = json.loads(release.kubectl("get", "prometheusrule", release.name, "-o", "json"))["spec"]
+    (dashboard,) = map(json.loads, release.get(f"configmaps/{release.name}-dashboard")["data"].values())
+    users = [*rules["groups"][0]["rules"], *(each for panel in dashboard["panels"] for each in panel["targets"])]
+    assert len(users) > 20
+    for user in users:
+        grouped = {label for labels in re.findall(r"by \((.*?)\)", user["expr"]) for label in labels.split(", ")}
+        uses = re.findall(r"(crossfeed_\w+)\{(.*?)\}", user["expr"])
+        assert len(uses) == user["expr"].count("crossfeed_") > 0
+        for name, selector in uses:
+            wanted = dict(re.findall(r'(\w+)="(.*?)"', selector))
+            assert wanted.pop("job") == f"{release.namespace}/{release.name}"
+            assert any(
+                sample.name == name and wanted.items() <= sample.labels.items() and grouped <= {"job", *sample.labels}
+                for sample in samples
+            ), user["expr"]
+
+
+def test_a_new_policy_reaches_the_controller_and_restarts_no_rank(cluster):
+    before = cluster.wait_until_settled()
+    policy = {"policy": "slo", "dry_run": True, "targets": {"ttft_p95": "2s"}}
+    cluster.release.upgrade(**VALUES | {"deployment": VALUES["deployment"] | {"autoscaling": policy}})
+    cluster.operators.pods("controller")[0].project_files()
+    after = cluster.wait_until_settled(lambda status: status.autoscaling and status.autoscaling.policy == "slo")
+    assert ranks(after) == ranks(before)
+
+
+def test_a_router_that_is_stopped_finishes_its_streams(cluster, traffic):
+    router = cluster.operators.pods("router")[0]
+    router.pre_stop()
+    body = {"model": MODEL, "prompt": "a", "max_tokens": 600, "ignore_eos": True, "stream": True}
+    with cluster.http(router, "/v1/completions", body) as stream:
+        stream.readline()
+        cluster.operators.evict(router)
+        wait_for(lambda: not router.passes("readinessProbe"), what="the router to stop being ready")
+        *_, last, done = [line for line in stream if line.strip()]
+    assert b'"length"' in last and b"[DONE]" in done
+    wait_for(lambda: router.ended, router.spec["terminationGracePeriodSeconds"], "the router to exit")
+    assert router.exit_code() == 0
+
+
+def test_the_groups_outlive_the_head_and_its_successor_knows_them(cluster, traffic):
+    before, operators = cluster.wait_until_settled(), cluster.operators
+    (controller,) = operators.pods("controller")
+    restarts, finished = controller.restarts, traffic.finished
+    operators.paused.add("head")
+    operators.lose(*operators.pods("head"))
+    wait_for(lambda: traffic.finished > finished + 20, PATIENCE, "requests to be served without a head")
+    operators.paused.clear()
+    (head,) = cluster.wait_until_ready("head", 1)
+    wait_for(lambda: "Starting the autoscaler" in head.log or "Listing pods" in head.log, PATIENCE, "the autoscaler")
+    after = cluster.wait_until_settled()
+    assert ranks(after) == ranks(before) and not after.controller.failed_groups
+    assert controller.restarts == restarts
+
+
+def test_a_worker_that_is_evicted_leaves_once_its_group_has_a_successor(cluster, traffic):
+    """After the head's restart, this also shows that the new one places groups and scales."""
+    worker = cluster.decode_worker()
+    cluster.operators.evict(worker)
+    wait_for(lambda: worker.ended, PATIENCE, "the worker to exit by itself")
+    assert cluster.decode_worker() is not worker
+    assert not cluster.wait_until_settled().controller.failed_groups
+
+
+def test_ranks_that_keep_crashing_leave_nothing_in_shared_memory(cluster):
+    def segments():
+        return [path for pod in cluster.operators.pods("worker") for path in pod.volume("shared-memory").iterdir()]
+
+    before = len(segments())
+    for crashes in (1, 2):
+        (rank,) = [process for process in cluster.decode_worker().processes() if "ray::Rank" in process.name()]
+        rank.kill()
+        cluster.wait_until_settled(lambda status: status.controller.failed_groups == crashes)  # noqa: B023
+        assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
+    assert len(segments()) <= before, segments()
