@@ -1,4 +1,4 @@
-"""Prints the chart's values.schema.json. Keys and types follow from values.yaml; `deployment` is the file's own schema."""
+"""Prints values.schema.json. Keys and types follow from values.yaml, and `deployment` has its own schema."""
 
 import json
 from pathlib import Path

@@ -56,7 +56,11 @@ def joined_ray(address: str, namespace: str | None = None) -> Iterator[str]:
         _check_reachable(address, host.strip("[]"), port)
     _configure(on_loopback=is_loopback(host))
     import ray
+    from ray._private import services
 
+    if address != "auto":  # or Ray would look up its route to a public address
+        look_up, head = services.get_node_ip_address, address
+        services.get_node_ip_address = lambda address=None: look_up(head)  # type: ignore[no-untyped-call]
     try:
         ray.init(address=address, namespace=namespace, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
@@ -84,14 +88,12 @@ def run_node(arguments: Sequence[str]) -> None:
     from ray._private import ray_constants, services
     from ray.scripts import scripts
 
-    ray_constants.ENABLE_RAY_CLUSTER = (
-        True  # the setting that keeps Ray on loopback also forbids a second node
-    )
+    # The setting that keeps Ray on loopback also forbids a second node.
+    ray_constants.ENABLE_RAY_CLUSTER = True
     if own := following.get("--node-ip-address"):  # or Ray would still look up its route to a public address
         services.get_node_ip_address = lambda address=None: own
-    scripts.get_ray_client_dependency_error = lambda: (
-        "not wanted"
-    )  # its server would unpickle what it is sent
+    # Ray Client's server would unpickle what it is sent.
+    scripts.get_ray_client_dependency_error = lambda: ImportError("not wanted")  # type: ignore[attr-defined]
     defaults = {"--object-store-memory": str(_SMALLEST_OBJECT_STORE)} | (
         {"--include-dashboard": "false"} if "--head" in flags else {}
     )

@@ -15,7 +15,9 @@ _CRDS = {"rayclusters.ray.io", "podmonitors.monitoring.coreos.com", "prometheusr
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     folder = os.environ.get("CROSSFEED_TEST_CRDS", "")
-    assert folder and Path(folder).is_dir(), f"set CROSSFEED_TEST_CRDS to a folder with the CRDs {sorted(_CRDS)}"
+    assert folder and Path(folder).is_dir(), (
+        f"set CROSSFEED_TEST_CRDS to a folder with the CRDs {sorted(_CRDS)}"
+    )
     with bridge(), ApiServer() as server:
         server.start(tmp_path_factory.mktemp("kubernetes"))
         # Only now is there a cluster without KubeRay to try.

@@ -166,7 +166,9 @@ class Release:
         ]
 
     def secret(self, name=name):
-        return {key: base64.b64decode(text).decode() for key, text in self.get(f"secrets/{name}")["data"].items()}
+        return {
+            key: base64.b64decode(text).decode() for key, text in self.get(f"secrets/{name}")["data"].items()
+        }
 
     def token(self, account):
         return self.call("POST", f"serviceaccounts/{account}/token", {"spec": {}})["status"]["token"]

@@ -17,11 +17,18 @@ def ray_pod(cluster, kind):
     assert cluster["metadata"]["annotations"]["ray.io/overwrite-container-cmd"] == "true"
     group = spec["headGroupSpec"] if kind == "head" else spec["workerGroupSpecs"][0]
     pod, group_name = copy.deepcopy(group["template"]), group.get("groupName", "headgroup")
-    pod["metadata"]["labels"] |= {"ray.io/cluster": name, "ray.io/node-type": kind, "ray.io/group": group_name}
+    pod["metadata"]["labels"] |= {
+        "ray.io/cluster": name,
+        "ray.io/node-type": kind,
+        "ray.io/group": group_name,
+    }
     pod["spec"]["restartPolicy"] = "Never"
     own_name = {"fieldRef": {"fieldPath": "metadata.name"}}
     token = {"secretKeyRef": {"name": spec["authOptions"]["secretName"], "key": "auth_token"}}
-    authentication = [{"name": "RAY_AUTH_MODE", "value": "token"}, {"name": "RAY_AUTH_TOKEN", "valueFrom": token}]
+    authentication = [
+        {"name": "RAY_AUTH_MODE", "value": "token"},
+        {"name": "RAY_AUTH_TOKEN", "valueFrom": token},
+    ]
     ray = pod["spec"]["containers"][0]
     ray["env"] += [
         *authentication,
@@ -43,7 +50,12 @@ def ray_pod(cluster, kind):
     autoscaler = {
         "name": "autoscaler",
         "image": ray["image"],
-        "command": ["ray", "kuberay-autoscaler", f"--cluster-name={name}", f"--cluster-namespace={namespace}"],
+        "command": [
+            "ray",
+            "kuberay-autoscaler",
+            f"--cluster-name={name}",
+            f"--cluster-namespace={namespace}",
+        ],
         # Unlike KubeRay, we tell it its address, or it would look up its route to a public one.
         "args": ["--gcs-address=$(POD_IP):6379"],
         "env": [
@@ -125,7 +137,10 @@ class Operators:
         with self._lock:
             number, labels = next(self._numbers), template["metadata"]["labels"]
             name = f"{labels['app.kubernetes.io/component']}-{number}"
-            body = {"metadata": {"name": name, "labels": labels}, "spec": template["spec"] | {"nodeName": name}}
+            body = {
+                "metadata": {"name": name, "labels": labels},
+                "spec": template["spec"] | {"nodeName": name},
+            }
             spec = self._release.call("POST", "pods", body)["spec"]
             self._pods[name] = pod = Pod(name, spec, number, self._release, self._disk)
             self._labels[name] = labels
@@ -160,13 +175,17 @@ class Operators:
                         self.create(template)
 
     def _publish_names(self):
-        services = {each["metadata"]["name"]: each["spec"]["selector"] for each in self._release.all("services")}
+        services = {
+            each["metadata"]["name"]: each["spec"]["selector"] for each in self._release.all("services")
+        }
         for cluster in self._release.all("rayclusters"):
             name = cluster["metadata"]["name"]
             services[f"{name}-head-svc"] = {"ray.io/cluster": name, "ray.io/node-type": "head"}
         lines = ["127.0.0.1 localhost", *(f"{pod.address} {name}" for name, pod in self._pods.items())]
         for service, selector in services.items():
-            behind = [pod for name, pod in self._pods.items() if selector.items() <= self._labels[name].items()]
+            behind = [
+                pod for name, pod in self._pods.items() if selector.items() <= self._labels[name].items()
+            ]
             lines += [f"{pod.address} {service}.{self._release.namespace}.svc" for pod in behind[:1]]
         # In place and in one write, since the pods have this very file mounted.
         with (self._disk / "hosts").open("r+") as hosts:

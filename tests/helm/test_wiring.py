@@ -43,7 +43,10 @@ class Installed(SimpleNamespace):
     def http(self, router, path, body=None):
         trust = ssl.create_default_context(cafile=self.authority)
         trust.check_hostname = False
-        headers = {"Authorization": f"Bearer {self.release.secret()['api-keys']}", "Content-Type": "application/json"}
+        headers = {
+            "Authorization": f"Bearer {self.release.secret()['api-keys']}",
+            "Content-Type": "application/json",
+        }
         request = urllib.request.Request(
             f"https://{router.address}:8000{path}", body and json.dumps(body).encode(), headers
         )
@@ -65,7 +68,9 @@ class Installed(SimpleNamespace):
             return wait_for(settled, PATIENCE, "the cluster to settle")
 
     def decode_worker(self):
-        (host,) = [group.ranks[0].host for group in self.wait_until_settled().groups if group.role == "decode"]
+        (host,) = [
+            group.ranks[0].host for group in self.wait_until_settled().groups if group.role == "decode"
+        ]
         (pod,) = [pod for pod in self.operators.pods("worker") if pod.address == host]
         return pod
 
@@ -81,7 +86,9 @@ def installed(server, tmp_path_factory):
     folder = write_byte_checkpoint(disk / f"{release.name}-weights/tiny", max_position_embeddings=2048)
     (disk / "ca.crt").write_text(release.secret(f"{release.name}-tls")["ca.crt"])
     with Operators(release, disk) as operators:
-        yield Installed(release=release, operators=operators, folder=folder, authority=disk / "ca.crt", notes=notes)
+        yield Installed(
+            release=release, operators=operators, folder=folder, authority=disk / "ca.crt", notes=notes
+        )
 
 
 @pytest.fixture
@@ -94,7 +101,10 @@ def cluster(installed, request):
 
 @pytest.fixture
 def traffic(cluster):
-    with cluster.client() as client, Traffic(client, cluster.folder, streams=2, prompts=1, pause=0.3) as traffic:
+    with (
+        cluster.client() as client,
+        Traffic(client, cluster.folder, streams=2, prompts=1, pause=0.3) as traffic,
+    ):
         yield traffic
 
 
@@ -105,16 +115,22 @@ def test_rays_autoscaler_brings_the_workers_and_every_probe_passes(cluster):
     assert len({host for _, host, _ in ranks(cluster.wait_until_settled())}) == 2
     for component in ("redis", "head", "controller", "worker", "router"):
         pod = cluster.operators.pods(component)[0]
-        assert all(pod.passes(probe) for probe in ("startupProbe", "livenessProbe", "readinessProbe")), component
+        assert all(pod.passes(probe) for probe in ("startupProbe", "livenessProbe", "readinessProbe")), (
+            component
+        )
 
 
 def test_helm_test_gets_an_answer_that_crossed_from_prefill_to_decode(cluster):
-    (template,) = of_kind(filter(None, yaml.safe_load_all(cluster.release.helm("get", "hooks", "chat"))), "Pod")
+    (template,) = of_kind(
+        filter(None, yaml.safe_load_all(cluster.release.helm("get", "hooks", "chat"))), "Pod"
+    )
     pod = cluster.operators.create(template)
     wait_for(lambda: pod.ended, PATIENCE, "the test pod")
     assert pod.exit_code() == 0 and "decode-0" in pod.log
     with cluster.client() as client:
-        assert client.generate(random_prompt(900), max_tokens=4, ignore_eos=True).summary.route.transferred_tokens
+        assert client.generate(
+            random_prompt(900), max_tokens=4, ignore_eos=True
+        ).summary.route.kv_transfer_bytes
 
 
 def test_the_first_request_in_the_notes_gets_an_answer(cluster, tmp_path):
@@ -134,17 +150,24 @@ def test_every_metric_and_label_of_the_rules_and_the_dashboard_is_in_a_scrape(cl
         samples = [sample for family in families for sample in family.samples]
     rules = json.loads(release.kubectl("get", "prometheusrule", release.name, "-o", "json"))["spec"]
     (dashboard,) = map(json.loads, release.get(f"configmaps/{release.name}-dashboard")["data"].values())
-    users = [*rules["groups"][0]["rules"], *(each for panel in dashboard["panels"] for each in panel["targets"])]
+    users = [
+        *rules["groups"][0]["rules"],
+        *(each for panel in dashboard["panels"] for each in panel["targets"]),
+    ]
     assert len(users) > 20
     for user in users:
-        grouped = {label for labels in re.findall(r"by \((.*?)\)", user["expr"]) for label in labels.split(", ")}
+        grouped = {
+            label for labels in re.findall(r"by \((.*?)\)", user["expr"]) for label in labels.split(", ")
+        }
         uses = re.findall(r"(crossfeed_\w+)\{(.*?)\}", user["expr"])
         assert len(uses) == user["expr"].count("crossfeed_") > 0
         for name, selector in uses:
             wanted = dict(re.findall(r'(\w+)="(.*?)"', selector))
             assert wanted.pop("job") == f"{release.namespace}/{release.name}"
             assert any(
-                sample.name == name and wanted.items() <= sample.labels.items() and grouped <= {"job", *sample.labels}
+                sample.name == name
+                and wanted.items() <= sample.labels.items()
+                and grouped <= {"job", *sample.labels}
                 for sample in samples
             ), user["expr"]
 
@@ -154,7 +177,9 @@ def test_a_new_policy_reaches_the_controller_and_restarts_no_rank(cluster):
     policy = {"policy": "slo", "dry_run": True, "targets": {"ttft_p95": "2s"}}
     cluster.release.upgrade(**VALUES | {"deployment": VALUES["deployment"] | {"autoscaling": policy}})
     cluster.operators.pods("controller")[0].project_files()
-    after = cluster.wait_until_settled(lambda status: status.autoscaling and status.autoscaling.policy == "slo")
+    after = cluster.wait_until_settled(
+        lambda status: status.autoscaling and status.autoscaling.policy == "slo"
+    )
     assert ranks(after) == ranks(before)
 
 
@@ -181,7 +206,11 @@ def test_the_groups_outlive_the_head_and_its_successor_knows_them(cluster, traff
     wait_for(lambda: traffic.finished > finished + 20, PATIENCE, "requests to be served without a head")
     operators.paused.clear()
     (head,) = cluster.wait_until_ready("head", 1)
-    wait_for(lambda: "Starting the autoscaler" in head.log or "Listing pods" in head.log, PATIENCE, "the autoscaler")
+    wait_for(
+        lambda: "Starting the autoscaler" in head.log or "Listing pods" in head.log,
+        PATIENCE,
+        "the autoscaler",
+    )
     after = cluster.wait_until_settled()
     assert ranks(after) == ranks(before) and not after.controller.failed_groups
     assert controller.restarts == restarts
@@ -198,11 +227,15 @@ def test_a_worker_that_is_evicted_leaves_once_its_group_has_a_successor(cluster,
 
 def test_ranks_that_keep_crashing_leave_nothing_in_shared_memory(cluster):
     def segments():
-        return [path for pod in cluster.operators.pods("worker") for path in pod.volume("shared-memory").iterdir()]
+        return [
+            path for pod in cluster.operators.pods("worker") for path in pod.volume("shared-memory").iterdir()
+        ]
 
     before = len(segments())
     for crashes in (1, 2):
-        (rank,) = [process for process in cluster.decode_worker().processes() if "ray::Rank" in process.name()]
+        (rank,) = [
+            process for process in cluster.decode_worker().processes() if "ray::Rank" in process.name()
+        ]
         rank.kill()
         cluster.wait_until_settled(lambda status: status.controller.failed_groups == crashes)  # noqa: B023
         assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE

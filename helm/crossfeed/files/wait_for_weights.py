@@ -27,7 +27,10 @@ def get(api: str, kind: str, name: str) -> Any:
 while not get("ray.io/v1", "rayclusters", ray_cluster)["spec"]["workerGroupSpecs"][0]["replicas"]:
     fetchers = get("apps/v1", "daemonsets", daemon_set)
     status = fetchers["status"]
-    done, nodes = min(status["numberReady"], status.get("updatedNumberScheduled", 0)), status["desiredNumberScheduled"]
+    done, nodes = (
+        min(status["numberReady"], status.get("updatedNumberScheduled", 0)),
+        status["desiredNumberScheduled"],
+    )
     print(f"{done} of {nodes} nodes have the weights", flush=True)
     if status.get("observedGeneration") == fetchers["metadata"]["generation"] and done >= nodes:
         break

@@ -1,0 +1,182 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from crossfeed.cluster.deployment import parse_deployment
+from tests.helm.kubernetes import CHART, EXAMPLES, ROOT, Refused, deployment_of, of_kind, render, run
+from tests.helm.pod import expand
+from tests.support.published import PUBLISHED
+from tests.support.tiny import write_config, write_tokenizer
+
+# Each example's config, and its GPU.
+TARGETS = {
+    "cpu": ("granite-1b", None),
+    "sarvam-30b": ("sarvam-30b", "h200"),
+    "deepseek-v3-h200": ("deepseek-v3", "h200"),
+    "deepseek-v4-h200": ("deepseek-v4-flash", "h200"),
+    "deepseek-v4-amd": ("deepseek-v4-flash", "mi300x"),
+    "minimax-m3": ("minimax-m3", "h200"),
+    "vllm": ("granite-1b", None),
+}
+
+
+def worker_of(documents):
+    (cluster,) = of_kind(documents, "RayCluster")
+    return cluster["spec"]["workerGroupSpecs"][0]["template"]
+
+
+def test_the_schema_is_current():
+    current = run(sys.executable, ROOT / "helm/values_schema.py")
+    assert (CHART / "values.schema.json").read_text() == current, "run scripts/generate-schema"
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_passes_check(example, rendered, cli, tmp_path):
+    config, gpu = TARGETS[example]
+    folder, file = write_config(tmp_path / "model", PUBLISHED[config]), tmp_path / "deployment.yaml"
+    write_tokenizer(folder, 512)
+    file.write_text(yaml.safe_dump(deployment_of(rendered(example))))
+    code, out, err = cli("check", folder, "-f", file, "--json", *([f"--gpu={gpu}"] if gpu else []))
+    assert code == 0, err
+    assert json.loads(out)["fits"] is (True if gpu else None)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_every_worker_mounts_sized_shared_memory(example, rendered):
+    worker = worker_of(rendered(example))["spec"]
+    (name,) = [
+        each["name"] for each in worker["containers"][0]["volumeMounts"] if each["mountPath"] == "/dev/shm"
+    ]
+    size = yaml.safe_load((CHART / f"examples/{example}.yaml").read_text())["workers"]["sharedMemory"]
+    assert {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}} in worker["volumes"]
+
+
+def test_an_amd_worker_claims_its_gpus_and_rdma(rendered):
+    worker = worker_of(rendered("deepseek-v4-amd"))
+    assert worker["spec"]["containers"][0]["resources"]["limits"] == {
+        "amd.com/gpu": 8,
+        "rdma/roce": 1,
+        "memory": "1Ti",
+    }
+    assert worker["spec"]["tolerations"] == [{"key": "amd.com/gpu", "operator": "Exists"}]
+    assert worker["metadata"]["annotations"] == {"k8s.v1.cni.cncf.io/networks": "roce"}
+
+
+def test_the_limit_on_locked_memory_is_set_on_the_process_that_becomes_the_node(rendered, tmp_path):
+    (container,) = worker_of(rendered("deepseek-v3-h200"))["spec"]["containers"]
+    for program in ("crossfeed-prlimit", "crossfeed"):
+        (tmp_path / program).write_text('#!/bin/sh\necho "$$" "$@"')
+        (tmp_path / program).chmod(0o755)
+    command = [expand(word, {"POD_IP": "127.0.0.1"}) for word in container["command"] + container["args"]]
+    lift, node = subprocess.check_output(command, env={"PATH": f"{tmp_path}:/bin"}, text=True).splitlines()
+    pid, *arguments = node.split()
+    assert lift.split()[1:] == ["--pid", pid, "--memlock=unlimited"]
+    assert arguments == ["node", *command[-len(container["args"]) :]]
+
+
+def test_the_deployment_arrives_unchanged_but_for_its_device():
+    given = {
+        "cache": {"max_tokens": 20_000_000},
+        "revision": "1234567",
+        "served_names": ["no"],
+        "experts": None,
+    }
+    deployment = parse_deployment(
+        yaml.safe_dump(deployment_of(render("sarvam-30b", deployment=given))), "values"
+    )
+    assert (deployment.cache.max_tokens, deployment.revision, deployment.served_names) == (
+        20_000_000,
+        "1234567",
+        ("no",),
+    )
+    assert deployment.device == "cuda"
+
+
+@pytest.mark.parametrize("change", [{"model": "other/model"}, {"autoscaling": {"policy": "fixed"}}])
+def test_a_new_model_or_policy_changes_no_pod(change, rendered):
+    changed = [each["kind"] for each in render("vllm", deployment=change) if each not in rendered("vllm")]
+    assert [kind for kind in changed if kind != "Secret"] == ["ConfigMap"]  # only a live Secret can be kept
+
+
+def test_only_the_routers_are_open_to_other_pods(rendered):
+    every, routers = [policy["spec"] for policy in of_kind(rendered("cpu"), "NetworkPolicy")]
+    assert every["ingress"] == [{"from": [{"podSelector": every["podSelector"]}]}]
+    assert (
+        every["podSelector"]["matchLabels"].items()
+        <= worker_of(rendered("cpu"))["metadata"]["labels"].items()
+    )
+    assert routers["podSelector"]["matchLabels"]["app.kubernetes.io/component"] == "router"
+    assert [port["port"] for port in routers["ingress"][0]["ports"]] == ["grpc", "http"]
+
+
+def test_a_drain_takes_one_router_and_one_worker_at_a_time_and_no_head_that_is_needed():
+    budgets = of_kind(render("minimax-m3", faultTolerance={"enabled": False}), "PodDisruptionBudget")
+    assert {
+        each["metadata"]["name"].rpartition("-")[2]: (
+            each["spec"].get("minAvailable"),
+            each["spec"].get("maxUnavailable"),
+        )
+        for each in budgets
+    } == {"router": (None, 1), "worker": (3, None), "head": (1, None)}
+
+
+def test_gateway_routes_lead_to_the_services_ports():
+    gateway = {
+        "parentRefs": [{"name": "edge"}],
+        "httpHostnames": ["a.example"],
+        "grpcHostnames": ["b.example"],
+    }
+    documents = render(gateway=gateway, service={"httpPort": 80})
+    assert [
+        of_kind(documents, kind)[0]["spec"]["rules"][0]["backendRefs"] for kind in ("HTTPRoute", "GRPCRoute")
+    ] == [[{"name": "chat-crossfeed", "port": port}] for port in (80, 50051)]
+
+
+def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path):
+    documents, file = rendered("deepseek-v3-h200"), tmp_path / "rules.yaml"
+    groups = of_kind(documents, "PrometheusRule")[0]["spec"]["groups"]
+    (text,) = of_kind(documents, "ConfigMap")[-1]["data"].values()
+    queries = [target["expr"] for panel in json.loads(text)["panels"] for target in panel["targets"]]
+    panels = {
+        "name": "panels",
+        "rules": [{"record": f"q{n}", "expr": query} for n, query in enumerate(queries)],
+    }
+    file.write_text(yaml.safe_dump({"groups": [*groups, panels]}))
+    assert f"{len(groups[0]['rules']) + len(queries)} rules found" in run("promtool", "check", "rules", file)
+    file.write_text(file.read_text().replace("[5m]", "[5m", 1))
+    with pytest.raises(Refused):
+        run("promtool", "check", "rules", file)
+
+
+@pytest.mark.parametrize(
+    ("example", "values", "message"),
+    [
+        ("cpu", {"image": {"repository": ""}}, "No image is published"),
+        ("cpu", {"deployment": {"model": None}}, "model"),
+        ("cpu", {"deployment": {"model": "/models/mine"}}, "must be on the shared volume"),
+        ("cpu", {"deployment": {"decode": {"rank": 2}}}, "'rank' not allowed"),
+        ("cpu", {"deployment": {"autoscaling": {"policy": "best"}}}, "autoscaling/policy"),
+        ("cpu", {"workers": {"gpu": 1}}, "'gpu' not allowed"),
+        ("cpu", {"deployment": {"device": "cuda"}}, "workers.gpus is 0"),
+        ("cpu", {"deployment": {"decode": {"groups": 4}}}, "need up to 10 cores.*workers.max to 5"),
+        ("cpu", {"workers": {"cpus": 3, "max": 1}}, "workers.max to 2"),
+        ("cpu", {"workers": {"hostNetwork": True}}, "networkPolicy.trusted"),
+        ("cpu", {"weights": {"storage": "node"}}, "every node would fetch"),
+        ("cpu", {"faultTolerance": {"redis": {"address": "redis:6379"}}}, "redis-password"),
+        ("cpu", {"tls": {"clientCaSecret": "ours"}}, "need tls.enabled"),
+        ("cpu", {"blueGreen": {"oldImage": {"tag": "one"}}}, "the same as image"),
+        ("sarvam-30b", {"workers": {"sharedMemory": "64Mi"}}, "sharedMemory is 64Mi.*1Gi or more"),
+        ("sarvam-30b", {"deployment": {"autoscaling": {"policy": "slo"}}}, "need up to 16 GPUs"),
+        ("minimax-m3", {"workers": {"gpus": 2, "max": 99}}, "need 4 GPUs in one pod, but a worker has 2"),
+        ("deepseek-v3-h200", {"workers": {"max": 9}}, "need up to 80 GPUs.*workers.max to 10"),
+        ("sarvam-30b", {"deployment": {"decode": {"ranks": 4, "all_to_all": "deepep"}}}, "deepep needs RDMA"),
+    ],
+)
+def test_values_that_cannot_work_are_refused_with_the_cause(example, values, message):
+    with pytest.raises(Refused, match=message):
+        render(example, **values)
