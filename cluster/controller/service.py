@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 import grpc
 
 from crossfeed.cluster.controller.admin import Admin
-from crossfeed.cluster.controller.blueprint import Blueprint, digest
+from crossfeed.cluster.controller.blueprint import Blueprint, digest, sketch
 from crossfeed.cluster.controller.controller import Controller
 from crossfeed.cluster.controller.intent import Intent
 from crossfeed.cluster.controller.library import Library
 from crossfeed.cluster.controller.store import Memory, Store, Superseded
+from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, join_address
@@ -93,6 +94,7 @@ async def controlling(
     if not (memory := await store.take_over()):
         intent = Intent.first(await library.resolve(deployment, fetched))
         memory = Memory(intent=intent, started_with=_name_of(deployment))
+    await in_thread(lambda: _fetch_missing_files(memory))
     controller = Controller(cluster, library, store, memory)
     service = Service(controller, Admin(controller, library), address)
     superseded = False
@@ -115,6 +117,14 @@ async def controlling(
                 if not superseded:
                     await controller.save()
                     await store.give_up(forget=stop_groups)
+
+
+def _fetch_missing_files(memory: Memory) -> None:
+    """Routers get the tokenizer from the controller, which may have been restarted with an empty disk."""
+    intent = memory.intent
+    for release in (*(each.release for each in (intent, intent.fallback) if each), *memory.older_releases):
+        if release.facts.commit and not release.facts.folder.is_dir():
+            sketch(release.pinned)
 
 
 def _name_of(deployment: Deployment) -> str:

@@ -47,6 +47,7 @@ class Pod:
             [*self._machine.enter, "unshare", *namespaces, "sh", "-c", f"hostname {name}; echo; cat; :"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
         )
         self._sandbox.stdout.readline()
         (self._pause,) = psutil.Process(self._sandbox.pid).children()
