@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from crossfeed.cluster.routing.fleet import Replica
 from crossfeed.cluster.routing.order import FirstToken
 from crossfeed.core.request import Load
 
+disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -62,6 +63,9 @@ PAUSES = _counter("paused_requests_total", "Requests that gave up their place be
 FAILOVERS = _counter(
     "failovers_total", "Requests started again after a failure: replica or transfer", "cause"
 )
+# A series that begins with its first event hides that event from rate().
+for _outcome in ("stop", "length", "cancelled", "error"):
+    REQUESTS.labels(_outcome)
 for _cause in ("replica", "transfer"):
     FAILOVERS.labels(_cause)
 
