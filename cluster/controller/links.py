@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 
 from ray.exceptions import RayError
 
@@ -14,6 +15,7 @@ from crossfeed.workers.host import Probe
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 30.0
+LINKS_PER_GROUP = 8  # all pairs would swamp a large cluster, and its status
 _WITNESSES = 2  # a failed transfer may be the other end's fault
 
 
@@ -43,15 +45,13 @@ class Links:
         names = {group.name for group in groups if group.record.state is not GroupState.FAILED}
         self.speeds = {pair: speed for pair, speed in self.speeds.items() if names.issuperset(pair)}
         self.faults = {pair: fault for pair, fault in self.faults.items() if names.issuperset(pair)}
-        for source, destination in _pairs(groups):
-            pair = (source.name, destination.name)
-            if pair not in self.speeds and pair not in self.faults:
-                try:
-                    await self._measure(source, destination)
-                except GroupFailure as failure:
-                    self.faults[pair] = str(failure)
-                return True
-        return False
+        if not (pair := _next_pair(groups, {*self.speeds, *self.faults})):
+            return False
+        try:
+            await self._measure(*pair)
+        except GroupFailure as failure:
+            self.faults[pair[0].name, pair[1].name] = str(failure)
+        return True
 
     async def _measure(self, source: Group, destination: Group) -> None:
         """One rank at a time, since ranks may share a network card."""
@@ -97,9 +97,15 @@ def _can_pair(one: Group, other: Group) -> bool:
     return one is not other and one.transfer_format == other.transfer_format
 
 
-def _pairs(groups: Collection[Group]) -> Iterator[tuple[Group, Group]]:
+def _next_pair(groups: Collection[Group], known: set[tuple[str, str]]) -> tuple[Group, Group] | None:
     ready = [group for group in groups if group.record.state is GroupState.READY]
-    decoders = [group for group in ready if group.record.role is Role.DECODE]
+    outgoing, incoming = Counter(source for source, _ in known), Counter(end for _, end in known)
+    decoders = sorted(
+        (group for group in ready if group.record.role is Role.DECODE), key=lambda group: incoming[group.name]
+    )
     for source in ready:
-        if source.record.role is Role.PREFILL:
-            yield from ((source, destination) for destination in decoders if _can_pair(source, destination))
+        if source.record.role is Role.PREFILL and outgoing[source.name] < LINKS_PER_GROUP:
+            for destination in decoders:
+                if (source.name, destination.name) not in known and _can_pair(source, destination):
+                    return source, destination
+    return None
