@@ -98,6 +98,7 @@ class AsyncClient:
         self._dialler = Dialler(address, tls)
         self._model = model
         self._session = Session(self._dialler.addresses, api_key, admin_key, retries)
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._channels: list[grpc.aio.Channel] = []
         self._methods: dict[str, Methods] = {}
 
@@ -204,6 +205,11 @@ class AsyncClient:
 
     def _send(self, call: Call) -> Any:
         # A channel binds to the loop that is current when it is made, and there may be none in __init__.
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise RuntimeError(
+                "an AsyncClient belongs to the event loop of its first call: make one for each"
+            )
         if call.address not in self._methods:
             self._channels.append(self._dialler.open_async(call.address))
             self._methods[call.address] = Methods(self._channels[-1])

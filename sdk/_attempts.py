@@ -13,6 +13,7 @@ from crossfeed import _errors as errors
 _FIRST_PAUSE_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 5.0
 _AVOID_SECONDS = 30.0
+_ENDLESS_SECONDS = 1e9  # gRPC's clock overflows not far above, and the call then ends at once
 
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
@@ -48,6 +49,8 @@ class Routers:
 
 class Deadline:
     def __init__(self, timeout: float | None) -> None:
+        if timeout is not None and math.isnan(timeout):
+            raise errors.InvalidRequestError("timeout must be a number of seconds, not nan")
         self.timeout = timeout
         self._at = time.monotonic() + (math.inf if timeout is None else timeout)
 
@@ -72,7 +75,7 @@ class Attempts:
 
     @property
     def timeout(self) -> float | None:
-        return None if math.isinf(left := self._deadline.left()) else left
+        return None if (left := self._deadline.left()) > _ENDLESS_SECONDS else left
 
     def progressed(self) -> None:
         """A stream that has moved on has all its retries again."""

@@ -53,6 +53,8 @@ class Dialler:
         for entry in self.addresses:
             if not entry or entry.startswith(("http://", "https://")):
                 raise InvalidRequestError(f"an address must be HOST:PORT of the gRPC port, not {entry!r}")
+        if tls and not isinstance(tls, Tls | bool):
+            raise InvalidRequestError("tls must be True, False, or a crossfeed.Tls such as Tls(ca=FILE)")
         self._tls = Tls() if tls is True else tls or None
         self._credentials = _credentials(self._tls) if self._tls else None
 

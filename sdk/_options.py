@@ -10,7 +10,7 @@ Prompt = str | Sequence[int]
 
 class Message(TypedDict, total=False):
     role: Required[str]
-    content: str | None
+    content: str | Sequence[Mapping[str, Any]] | None  # text parts are joined with line breaks
     reasoning: str | None
     tool_calls: Sequence[ToolCall | Mapping[str, Any]] | None
     tool_call_id: str | None

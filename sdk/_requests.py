@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from crossfeed.proto import inference_pb2 as pb
 Metadata = tuple[tuple[str, str], ...]
 
 _HEADERS = {"request_id": "x-request-id", "traceparent": "traceparent"}
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")  # the router would silently replace any other
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
@@ -49,6 +51,8 @@ def chat_request(model: str, messages: Sequence[Message], options: ChatOptions) 
 
 def apply_request(deployment: str | os.PathLike[str], dry_run: bool) -> admin_pb2.ApplyRequest:
     if isinstance(deployment, str):
+        if ":" not in deployment:
+            raise InvalidRequestError("a str is the deployment's own text: give a file as a pathlib.Path")
         return admin_pb2.ApplyRequest(deployment=deployment, file_name="the deployment", dry_run=dry_run)
     try:
         text = Path(deployment).read_text(encoding="utf-8")
@@ -83,9 +87,10 @@ def _with_options(body: Any, options: Mapping[str, Any], known: frozenset[str]) 
         if name not in _HEADERS:
             with naming(name):
                 body.MergeFrom(type(body)(**_fields(name, value)))
-    return Request(
-        body, tuple((key, header_value(name, given[name])) for name, key in _HEADERS.items() if name in given)
-    )
+    headers = {key: header_value(name, given[name]) for name, key in _HEADERS.items() if name in given}
+    if "request_id" in given and not _REQUEST_ID.fullmatch(given["request_id"]):
+        raise InvalidRequestError('request_id must be 1 to 64 letters, digits and "._:-"')
+    return Request(body, tuple(headers.items()))
 
 
 def _fields(option: str, value: Any) -> dict[str, Any]:
@@ -105,31 +110,44 @@ def _several(values: Any) -> Any:
     return values
 
 
+def _unwrapped(entry: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {**entry}
+    if "function" in fields:
+        raise ValueError('give what is inside "function", without OpenAI\'s wrapper')
+    return fields
+
+
 def _tool(tool: Tool) -> pb.Tool:
-    fields: dict[str, Any] = {**tool}
+    fields = _unwrapped(tool)
     if fields.get("parameters") is not None:
         fields["parameters"] = _json(fields["parameters"])
     return pb.Tool(**fields)
 
 
 def _tool_choice(choice: object) -> dict[str, Any]:
-    if isinstance(choice, Mapping) and "name" in choice:
+    if isinstance(choice, Mapping) and "name" in _unwrapped(choice):
         return {"tool_name": choice["name"]}
     if isinstance(choice, str) and choice in _TOOL_MODES:
         return {"tool_mode": _TOOL_MODES[choice]}
     raise ValueError('it must be "auto", "none", "required" or a tool')
 
 
+def _text_of(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": kind} if kind != "text":
+            raise InvalidRequestError(f"only text is served, but a message has a {kind!r} part")
+    raise ValueError('a part of a message must be {"type": "text", "text": ...}')
+
+
 def _message(message: Message) -> pb.Message:
     fields: dict[str, Any] = {**message}
-    if isinstance(parts := fields.get("content"), list | tuple):  # how OpenAI's clients send images
-        for part in parts:
-            if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
-                raise InvalidRequestError(f"only text is served, but a message has a {kind!r} part")
-        raise InvalidRequestError("a message's content must be one string, not a list of parts")
+    if isinstance(parts := fields.get("content"), list | tuple):
+        fields["content"] = "\n".join(map(_text_of, parts))
     calls = _several(fields.get("tool_calls") or ())
     fields["tool_calls"] = [
-        dataclasses.asdict(call) if isinstance(call, ToolCall) else dict(call) for call in calls
+        dataclasses.asdict(call) if isinstance(call, ToolCall) else _unwrapped(call) for call in calls
     ]
     return pb.Message(**fields)
 

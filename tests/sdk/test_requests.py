@@ -1,5 +1,6 @@
 """What the clients' arguments become on the wire."""
 
+import asyncio
 import inspect
 import json
 import subprocess
@@ -59,8 +60,13 @@ def test_each_option_reaches_its_field(fake, options, expected):
         ("chat", "Hi", {}, "the conversation is not valid: it must be a list"),
         ("chat", [{"role": "user", "text": "Hi"}], {}, '"text"'),
         ("chat", [{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text.*'image_url' part"),
-        ("chat", [{"role": "user", "content": [{"type": "text"}]}], {}, "one string, not a list"),
-        ("chat", [USER], {"tools": [{"type": "function", "function": TOOL}]}, 'tools is not valid.*"type"'),
+        ("chat", [{"role": "user", "content": [{"type": "text"}]}], {}, "a part of a message must be"),
+        ("chat", [USER], {"tools": [{"type": "function", "function": TOOL}]}, "tools .* OpenAI's wrapper"),
+        ("chat", [USER], {"tool_choice": {"function": TOOL}}, "tool_choice .* OpenAI's wrapper"),
+        ("chat", [{"role": "assistant", "tool_calls": [{"function": TOOL}]}], {}, "OpenAI's wrapper"),
+        ("generate", "x", {"request_id": "orders/17"}, "request_id must be 1 to 64"),
+        ("generate", "x", {"timeout": float("nan")}, "timeout"),
+        ("apply", "deployment.yaml", {}, "pathlib.Path"),
         ("chat", [USER], {"tool_choice": "add"}, "tool_choice"),
     ],
 )
@@ -70,6 +76,25 @@ def test_a_mistake_names_the_argument(closed_address, method, given, options, ex
         pytest.raises(crossfeed.InvalidRequestError, match=expected),
     ):
         getattr(client, method)(given, **options)
+
+
+def test_text_parts_are_joined_as_over_http(connect, fake):
+    parts = [{"type": "text", "text": text} for text in ("வணக்கம்", "🙂")]
+    connect(fake.address).chat([{"role": "user", "content": parts}])
+    assert fake.calls[0].request.request.messages[0].content == "வணக்கம்\n🙂"
+
+
+def test_a_huge_timeout_is_none(connect, fake):
+    assert connect(fake.address).generate("x", timeout=sys.maxsize).text == "<1>"
+
+
+def test_an_async_client_refuses_a_second_loop(fake):
+    client = crossfeed.AsyncClient(fake.address)
+    with asyncio.Runner() as first:
+        assert first.run(client.generate("x")).text == "<1>"
+        with pytest.raises(RuntimeError, match="event loop of its first call"):
+            asyncio.run(asyncio.wait_for(client.generate("x"), 60))
+        first.run(client.aclose())
 
 
 def test_an_unknown_option_is_a_type_error(connect, closed_address):
@@ -104,7 +129,7 @@ def test_settings_come_from_the_environment_unless_given(connect, fake, monkeypa
 
 
 @pytest.mark.parametrize(
-    "settings", [{"address": []}, {"address": "a:1,"}, {"api_key": "sé"}, {"retries": -1}]
+    "settings", [{"address": []}, {"address": "a:1,"}, {"api_key": "sé"}, {"retries": -1}, {"tls": "ca.pem"}]
 )
 def test_a_bad_setting_is_refused_at_once(connect, settings):
     with pytest.raises(crossfeed.InvalidRequestError) as caught:

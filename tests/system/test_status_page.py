@@ -93,6 +93,10 @@ def test_a_prompt_is_answered_as_text_and_moves_the_figures(page, url, script):
     assert (page.locator("#answer").text_content(), page.locator("#answer *").count()) == (MARKUP, 0)
     expect(page.locator("#tiles strong").nth(2)).to_contain_text("s")
 
+    script.say("")
+    ask(page, "Hi")
+    expect(page.locator("#outcome")).to_contain_text("1 token, ended by stop, after")
+
     script.script = [ids(" one"), HANG]
     page.get_by_label("As a chat").uncheck()
     ask(page, "Count:")

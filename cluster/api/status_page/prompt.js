@@ -28,6 +28,7 @@ async function answer(signal) {
       finish = choice.finish_reason ?? finish;
     }
   }
+  if (usage.completion_tokens === 1) return `1 token, ended by ${finish}, after ${duration(first - start)}.`;
   const rate = (usage.completion_tokens - 1) / (performance.now() / 1000 - first);
   return `${usage.completion_tokens} tokens, ended by ${finish}. The first after ${duration(first - start)}, then ${count(rate)} a second.`;
 }
