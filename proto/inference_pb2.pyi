@@ -614,7 +614,7 @@ Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
-    """Structured output. An answer that ends with FINISH_REASON_LENGTH or at a stop string may be incomplete."""
+    """Structured output. An answer that ends at `max_tokens`, `stop` or `stop_token_ids` may be incomplete."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -86,10 +86,10 @@ class Guard(grpc.aio.ServerInterceptor):
             async with self._hall.visits.follow(name, visit, headers):
                 try:
                     return await method(_parse(handler, body), context)
-                except grpc.aio.AbortError:
-                    raise _AbortedError(context) from None
-        except _AbortedError:
-            raise grpc.aio.AbortError from None
+                except grpc.aio.AbortError as abort:
+                    raise _AbortedError(context, abort) from None
+        except _AbortedError as aborted:
+            raise aborted.abort from None  # gRPC insists on the very same object
         except ConnectionError:
             return None
         except RequestError as failure:
@@ -99,7 +99,8 @@ class Guard(grpc.aio.ServerInterceptor):
 class _AbortedError(RequestError):
     """The servicer has sent its own status. This carries it to the log."""
 
-    def __init__(self, context: _Context) -> None:
+    def __init__(self, context: _Context, abort: grpc.aio.AbortError) -> None:
+        self.abort = abort
         name = getattr(context.code(), "name", "")
         super().__init__(name, ErrorCode.__members__.get(name, ErrorCode.INTERNAL))
 

@@ -29,7 +29,8 @@ def guard(hall: Hall, needs_certificate: bool) -> Middleware:
             _check_access(hall, needs_certificate, request, visit)
             response = await handler(request)
         except web.HTTPError as error:  # aiohttp's own: no such route, or not with this method
-            response = error_response(HttpError(error.text or error.reason, error.status))
+            message = f"{error.reason}: the API is POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+            response = error_response(HttpError(message, error.status))
         except Exception as error:
             response = error_response(for_client(error, visit))
         if not response.prepared:

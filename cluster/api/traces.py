@@ -83,6 +83,8 @@ def _stages(visit: Visit) -> Iterator[tuple[str, float, float, _Attributes]]:
 
 def _stages_of_choice(summary: pb.Summary) -> Iterator[tuple[str, float, float, _Attributes]]:
     route, first_token = summary.route, summary.first_token_seconds
+    if not first_token:
+        return
     begun = max(first_token - route.prefill_seconds, 0)
     yield "queue", max(begun - route.queue_seconds, 0), begun, {}
     yield "prefill", begun, first_token, {"crossfeed.replica": route.prefill_replica}

@@ -104,8 +104,11 @@ def _figures(visit: Visit) -> dict[str, str | float]:
     if not visit.summaries:
         return figures
     last = visit.summaries[-1]
+    if last.finish_reason:
+        figures["finish_reason"] = (
+            pb.FinishReason.Name(last.finish_reason).removeprefix("FINISH_REASON_").lower()
+        )
     return figures | {
-        "finish_reason": pb.FinishReason.Name(last.finish_reason).removeprefix("FINISH_REASON_").lower(),
         "prompt_tokens": last.usage.prompt_tokens,
         "cached_tokens": last.usage.cached_tokens,
         "completion_tokens": sum(summary.usage.completion_tokens for summary in visit.summaries),

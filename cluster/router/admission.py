@@ -153,6 +153,8 @@ def _room(prompt_length: int, max_context: int) -> int:
 
 def _max_tokens(asked: pb.Sampling, defaults: dict[str, Any], prompt_length: int, max_context: int) -> int:
     room = _room(prompt_length, max_context)
+    if asked.HasField("max_tokens") and asked.max_tokens < 1:
+        raise RequestError(f"max_tokens must be at least 1, not {asked.max_tokens}")
     if asked.max_tokens > room:
         raise RequestError(
             f"the prompt's {prompt_length} tokens and max_tokens of {asked.max_tokens} exceed "

@@ -80,6 +80,7 @@ class Generator:
 
     async def _run_choice(self, job: Job, choice: int, answer: Answer, visit: Visit, send: Send) -> None:
         order, first_token_seconds, outcome = job.order_for(choice), None, "cancelled"
+        stream = None
         try:
             with self._backend.open(order) as stream:
                 metrics.PROMPT_TOKENS.inc(len(order.prompt))
@@ -98,7 +99,6 @@ class Generator:
                     await send(chunk)
                 else:
                     raise RequestError("the answer ended without a reason", ErrorCode.INTERNAL)
-                chunk.summary = _summarise(job, answer, stream)
             outcome = "length" if answer.finish == pb.FINISH_REASON_LENGTH else "stop"
         except ConnectionError:  # from `send`: the client left
             raise
@@ -107,11 +107,13 @@ class Generator:
             raise
         finally:
             metrics.REQUESTS.labels(outcome).inc()
-        summary = chunk.summary
-        summary.seed, summary.first_token_seconds = order.sampling.seed, first_token_seconds
-        summary.total_seconds = time.monotonic() - visit.arrived
+            if stream is not None:  # also of an unfinished choice, for the log
+                summary = _summarise(job, answer, stream)
+                summary.seed, summary.first_token_seconds = order.sampling.seed, first_token_seconds or 0
+                summary.total_seconds = time.monotonic() - visit.arrived
+                visit.summaries.append(summary)
         metrics.REQUEST_DURATION.observe(summary.total_seconds)
-        visit.summaries.append(summary)
+        chunk.summary = summary
         # Only now, so that work past a stop string is cancelled however slow the reader is.
         await send(chunk)
 

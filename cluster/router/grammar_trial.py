@@ -68,6 +68,8 @@ def _try(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
 def _compile(grammar: str, tokenizer: llguidance.LLTokenizer) -> str:
     matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()
+    if "NoExtension" in matcher.get_error():
+        return "no text fits it"
     # Its messages point into our grammar, which the client has never seen.
     cause = re.split(r"\n\s*\d+ \|", matcher.get_error())[0]
     return " ".join(re.sub(r"at \d+\(\d+\): ", "", cause).split())

@@ -128,7 +128,9 @@ def test_chat_logprobs_have_each_tokens_bytes_and_usage_can_be_continuous(client
         "top_logprobs": 2,
         "max_completion_tokens": 4,
     }
-    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options=options)
+    with client.chat.completions.stream(**{**request, "max_completion_tokens": 9}, n=3) as helper:
+        assert [len(choice.logprobs.content) for choice in helper.get_final_completion().choices] == [5] * 3
+    _, *chunks, last = client.chat.completions.create(**request, stream=True, stream_options=options)
     entries = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
     assert entries == client.chat.completions.create(**request).choices[0].logprobs.content
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "த!"
@@ -292,6 +294,7 @@ def chain(length):
             "uniqueItems",
         ),
         ({"constraint": {"json_schema": chain(2400)}}, "too complex"),
+        ({"constraint": {"json_schema": '{"$ref": "#"}'}}, "no text fits it"),
         ({"constraint": {"regex": "(a"}}, "unclosed group"),
         ({"constraint": {"choice": {}}}, "at least one text"),
         ({"constraint": {"regex": "a"}, "sampling": {"ignore_eos": True}}, "ignore_eos cannot be combined"),

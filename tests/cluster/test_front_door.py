@@ -1,6 +1,7 @@
 """Health, draining and traces."""
 
 import asyncio
+import logging
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -14,7 +15,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
 from tests.cluster.test_http import events, send
-from tests.cluster.test_security import channel_to, fetch
+from tests.cluster.test_security import SCALE, channel_to, fetch, grpc_status
 from tests.support.scripted import EOS, HANG, ScriptedBackend, front_door, ids, wait_for
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
@@ -37,6 +38,24 @@ def test_grpc_health_follows_readiness(front, backend):
         assert health.Check.future(HealthCheckRequest(service="other")).code() == grpc.StatusCode.NOT_FOUND
 
 
+def test_a_refused_change_and_a_cancelled_call_are_logged_as_what_they_are(front, backend, caplog):
+    def lines():
+        return [record.fields for record in caplog.records if record.name == "crossfeed.requests"]
+
+    caplog.set_level(logging.INFO, "crossfeed.requests")
+    backend.script = [ids(" one"), HANG]
+    with channel_to(front) as channel:
+        assert grpc_status(channel, SCALE) == "UNAVAILABLE"  # there is no controller
+        stream = InferenceServiceStub(channel).GenerateStream(STREAM)
+        next(stream)
+        stream.cancel()
+        wait_for(lambda: len(lines()) == 2)
+    figures = {
+        line["outcome"]: (line.get("completion_tokens"), line.get("decode_replica")) for line in lines()
+    }
+    assert figures == {"unavailable": (None, None), "cancelled": (1, "decode-0/1")}
+
+
 def test_a_drain_is_announced_and_waits_for_open_streams():
     backend, go_on = ScriptedBackend(), asyncio.Event()
     backend.script = [ids(" one"), go_on, [EOS]]
@@ -51,6 +70,7 @@ def test_a_drain_is_announced_and_waits_for_open_streams():
             drain = front.start(front.door.drain(600))
             assert next(watch).status == NOT_SERVING
             assert [fetch(front, path)[0] for path in ("/readyz", "/healthz")] == [503, 200]
+            wait_for(lambda: HealthStub(channel).Check.future(HealthCheckRequest()).exception())
             assert not drain.done()
             front.loop.call_soon_threadsafe(go_on.set)
             response = connection.getresponse()

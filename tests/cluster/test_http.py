@@ -185,6 +185,13 @@ def test_echo_scores_the_prompt_for_every_choice(client, backend, stream, max_to
     assert [order.sampling.prompt_logprobs for order in backend.opened] == [1, None]
 
 
+def test_echo_gives_special_tokens_back(client):
+    (choice,) = client.completions.create(
+        model="", prompt="<|im_start|>hi", echo=True, logprobs=0, max_tokens=1
+    ).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("<|im_start|>hi one", [0, 12, 14])
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [

@@ -20,6 +20,7 @@ from crossfeed.cluster.router.answer import Chunk
 from crossfeed.cluster.router.job import Job
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
+from crossfeed.core.sampling import MAX_LOGPROBS
 from crossfeed.proto import inference_pb2 as pb
 
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
@@ -114,7 +115,7 @@ class Body(CommonBody):
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
     logprobs: bool = False
-    top_logprobs: Int32 = 0
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: list[_Tool] = Field([], max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
@@ -165,8 +166,13 @@ class _ChatCompletion(Shape):
     ID_PREFIX = "chatcmpl-"
     OBJECTS = ("chat.completion", "chat.completion.chunk")
 
+    def openings(self) -> list[Json]:
+        """The openai package's helper needs every choice announced, in order, before any has logprobs."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **opening} for index in range(len(self._jobs[0].choices))]
+
     def _content(self, job: Job, chunk: Chunk, is_first: bool) -> Json:
-        message: Json = {"role": "assistant", "content": chunk.text} if is_first else {}
+        message: Json = {} if self._stream else {"role": "assistant", "content": ""}
         if chunk.text:
             message["content"] = chunk.text
         if chunk.reasoning:  # clients know it by one name or the other

@@ -1,6 +1,7 @@
 """POST /v1/completions."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, ClassVar
 
 from crossfeed.cluster.api.openai.body import CommonBody, Int32, JsonObject, as_text, refuse_media_parts
@@ -89,12 +90,14 @@ class _Completion(Shape):
         """The prompt's text, and where each of its tokens starts."""
         if chunk.prompt_logprobs is not None:
             self._prompt_logprobs[chunk.index // self._body.n] = chunk.prompt_logprobs
-        detokenizer, pieces, offsets = Detokenizer(job.tokenizer, []), [], []
-        for token_id in job.order.prompt:
-            offsets.append(detokenizer.length)
-            pieces.append(detokenizer.push(token_id))
-        self._echoed[chunk.index] = detokenizer.length
-        return "".join(pieces), offsets
+        tokenizer = job.tokenizer
+        detokenizer = Detokenizer(tokenizer, [])
+        pieces = [detokenizer.push(t) if tokenizer.piece(t) else tokenizer.label(t) for t in job.order.prompt]
+        text, given = "".join(pieces), _prompts(self._body.prompt)[chunk.index // self._body.n]
+        # What the tokenizer put before a text is not the caller's.
+        added = len(text) - len(given) if isinstance(given, str) and text.endswith(given) else 0
+        self._echoed[chunk.index] = len(text) - added
+        return text[added:], [max(start, 0) for start in accumulate(map(len, pieces[:-1]), initial=-added)]
 
 
 def _logprobs(tokenizer: Tokenizer, token_ids: list[int], entries: list[Logprobs | None]) -> Json:

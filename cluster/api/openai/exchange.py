@@ -76,18 +76,22 @@ class _EventStream:
 
     async def send(self, chunk: Chunk) -> None:
         if self._response.prepared and not (chunk.logprobs or self._shape.is_first(chunk)):
-            await self._response.write(self._event(chunk, 0))
+            await self._response.write(self._event(self._shape.choice(chunk), 0))
             return
         size = self._shape.size(chunk)
-        event = await offload(size, lambda: self._event(chunk, size))
+        openings = (
+            [self._event(choice, 0) for choice in self._shape.openings()]
+            if not self._response.prepared
+            else []
+        )
+        event = await offload(size, lambda: self._event(self._shape.choice(chunk), size))
         # The headers have waited until now, so that an early failure gets its own HTTP status.
         await self._response.prepare(self._request)
-        await self._response.write(event)
+        await self._response.write(b"".join([*openings, event]))
 
-    def _event(self, chunk: Chunk, size: int) -> bytes:
-        choice = _encode(self._shape.choice(chunk), size)
+    def _event(self, choice: Json, size: int) -> bytes:
         usage = _ENCODER.encode(self._shape.usage()) if self._with_usage else "null"
-        return f'{self._opening}{choice}],"usage":{usage}}}\n\n'.encode()
+        return f'{self._opening}{_encode(choice, size)}],"usage":{usage}}}\n\n'.encode()
 
 
 def _encode(value: Json, size: int) -> str:

@@ -53,6 +53,10 @@ class Shape(ABC):
             self._reasoning_tokens += chunk.summary.usage.reasoning_tokens
         return choice
 
+    def openings(self) -> list[Json]:
+        """The choices of the events that come before a stream's first."""
+        return []
+
     def is_first(self, chunk: Chunk) -> bool:
         return chunk.index not in self._begun
 
