@@ -16,6 +16,7 @@ from crossfeed.proto import inference_pb2 as pb
 
 Send = Callable[[Chunk], Awaitable[object]]
 
+_CLIENTS_FAULTS = (ErrorCode.INVALID_ARGUMENT, ErrorCode.NOT_FOUND, ErrorCode.FAILED_PRECONDITION)
 _BYTES_PER_TOKEN = 8  # as `offload` counts work
 
 
@@ -34,8 +35,8 @@ class Generator:
             visit.request_id, visit.resumed = job.origin.request_id, resume is not None
             if job.order.sampling.grammar:
                 await side.grammars.check(job.order.sampling.grammar)
-        except RequestError:
-            metrics.REQUESTS.labels("error").inc()
+        except RequestError as error:
+            metrics.REQUESTS.labels("invalid" if error.code in _CLIENTS_FAULTS else "error").inc()
             raise
         visit.admitted = time.monotonic()
         return job

@@ -185,7 +185,7 @@ def test_metrics_count_each_request_once(call, stub, answer, backend):
         names += ["time_to_first_token_seconds_count", "request_duration_seconds_count"]
         return [REGISTRY.get_sample_value(f"crossfeed_{name}") for name in names] + [
             REGISTRY.get_sample_value("crossfeed_requests_total", {"outcome": outcome}) or 0
-            for outcome in ("stop", "length", "cancelled", "error")
+            for outcome in ("stop", "length", "cancelled", "invalid")
         ]
 
     before = read()
