@@ -23,6 +23,7 @@ _OPTIONS = (
     # By default gRPC starts cancelling calls when 1,000 arrive faster than the loop takes them.
     ("grpc.server.max_pending_requests", 65536),
     ("grpc.server.max_pending_requests_hard_limit", 65536),
+    ("grpc.server_max_unrequested_time_in_server", 600),  # seconds
     # The SDK pings, to notice a frozen router.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_permit_without_calls", 1),

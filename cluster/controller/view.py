@@ -38,10 +38,9 @@ def describe_links(
 ) -> None:
     for (source, destination), speed in links.speeds.items():
         if source in serving and destination in serving:
-            status.links.add(
-                source=source, destination=destination, bytes_per_second=speed, slow=speed < floor
-            )
-            if speed < floor and source != destination:
+            slow = speed < floor and source != destination  # no request's state moves within a group
+            status.links.add(source=source, destination=destination, bytes_per_second=speed, slow=slow)
+            if slow:
                 status.warnings.append(
                     f"the link from {source} to {destination} is slow: {format_bytes(int(speed))}/s, below "
                     f"failures.slow_link ({format_bytes(int(floor))}/s); "

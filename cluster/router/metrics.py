@@ -45,7 +45,9 @@ def _histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -
 
 
 # Counted by the router, for its own requests.
-REQUESTS = _counter("requests_total", "Requests that ended: stop, length, cancelled or error", "outcome")
+REQUESTS = _counter(
+    "requests_total", "Requests that ended: stop, length, cancelled, invalid or error", "outcome"
+)
 PROMPT_TOKENS = _counter("prompt_tokens_total", "Prompt tokens of accepted requests")
 CACHED_TOKENS = _counter("cached_tokens_total", "Prompt tokens found in a prefix cache")
 GENERATED_TOKENS = _counter("generated_tokens_total", "Tokens sent to clients")
@@ -53,7 +55,7 @@ TIME_TO_FIRST_TOKEN = _histogram("time_to_first_token_seconds", "From a request'
 REQUEST_DURATION = _histogram("request_duration_seconds", "From a request's arrival to its last token")
 QUEUE_TIME = _histogram("queue_seconds", "From a request's arrival until a replica began its prompt")
 PREFILL_TIME = _histogram("prefill_seconds", "From the start of a prompt to its first token")
-TRANSFER_TIME = _histogram("kv_transfer_seconds", "From prefill's first token until decode had the state")
+TRANSFER_TIME = _histogram("handoff_seconds", "From prefill's first token until decode had the state")
 INTER_TOKEN = _histogram(
     "inter_token_latency_seconds", "Between tokens; the mean of those in one message", _TOKEN_SECONDS
 )
@@ -64,7 +66,7 @@ FAILOVERS = _counter(
     "failovers_total", "Requests started again after a failure: replica or transfer", "cause"
 )
 # A series that begins with its first event hides that event from rate().
-for _outcome in ("stop", "length", "cancelled", "error"):
+for _outcome in ("stop", "length", "cancelled", "invalid", "error"):
     REQUESTS.labels(_outcome)
 for _cause in ("replica", "transfer"):
     FAILOVERS.labels(_cause)

@@ -64,7 +64,11 @@ def test_each_link_is_measured_and_a_slow_one_is_warned_of(cluster):
     cluster.client.wait_until_settled(cluster.apply(failures={"slow_link": "1000 GB/s"}))
 
     def links():
-        return {(link.source, link.destination): link for link in cluster.client.status().links}
+        return {
+            (link.source, link.destination): link
+            for link in cluster.client.status().links
+            if link.source != link.destination
+        }
 
     wait_for(lambda: {("prefill-0", "decode-0"), ("prefill-0", "decode-1")} <= links().keys())
     assert all(link.slow and link.bytes_per_second > 0 for link in links().values())

@@ -55,7 +55,7 @@ const TILES = [
       `${speed(interval.rate("kv_transfer_bytes_total"))} of KV moved`,
   },
   latency("time_to_first_token_seconds", "Mean time to first token", (interval) =>
-    [["queue", "queue_seconds"], ["prefill", "prefill_seconds"], ["transfer", "kv_transfer_seconds"]]
+    [["queue", "queue_seconds"], ["prefill", "prefill_seconds"], ["transfer", "handoff_seconds"]]
       .map(([part, name]) => `${part} ${duration(interval.mean(name))}`)
       .join(" · "),
   ),

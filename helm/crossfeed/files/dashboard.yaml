@@ -36,7 +36,7 @@ panels:
     queries:
       queue: histogram_quantile(0.95, sum by (le) (rate(crossfeed_queue_seconds_bucket{job="$job"}[5m])))
       prefill: histogram_quantile(0.95, sum by (le) (rate(crossfeed_prefill_seconds_bucket{job="$job"}[5m])))
-      transfer: histogram_quantile(0.95, sum by (le) (rate(crossfeed_kv_transfer_seconds_bucket{job="$job"}[5m])))
+      transfer: histogram_quantile(0.95, sum by (le) (rate(crossfeed_handoff_seconds_bucket{job="$job"}[5m])))
   - title: Open requests
     unit: short
     queries:
