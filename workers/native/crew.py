@@ -122,7 +122,7 @@ class Leader:
 
     def _report(self, number: int, result: ReadResult) -> None:
         ended = pb.ReadEnded(
-            number=number, byte_count=result.byte_count, seconds=result.seconds, error=result.error
+            number=number, byte_count=result.byte_count, seconds=result.seconds, error=result.error or ""
         )
         with suppress(OSError):  # `orders` raises it
             self._connection.send_bytes(ended.SerializeToString())

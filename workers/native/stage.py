@@ -117,7 +117,7 @@ class Stage:
     def _score_prompts(self, step: Step, hidden: Tensor) -> Tensor:
         """In blocks, whose logits take no more memory than those of a full batch of answers."""
         scores = []
-        for block in self._copier.upload(step.scored).split(self.limits.max_running):
+        for block in torch.split(self._copier.upload(step.scored), self.limits.max_running):
             logits = self.model.logits(hidden.index_select(0, block[:, 0].contiguous()))
             scores.append(score_tokens(logits, block[:, 1], step.top_count))
         return torch.cat(scores)

@@ -83,7 +83,7 @@ class Agent:
 
     def has_ended(self, handle: Handle) -> bool:
         """A failed read raises. Either way, a handle is spent once its read has ended."""
-        state = "ERR"
+        state: str = "ERR"
         try:
             state = self._nixl.check_xfer_state(handle.transfer)
         finally:
