@@ -5,6 +5,7 @@ from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
 
 _LEAST, _MOST = 0.75, 1.5
 _LARGEST_ERROR = 0.25  # so that one bad spell is not paid for all day
+_LATE_WEIGHT = 0.3
 _TESTED_ABOVE = 0.75  # of its groups: a role with less to do shows nothing about its limit
 
 
@@ -20,10 +21,11 @@ class Margin:
         if misses is None or need.warnings:
             self._factor += (1 - self._factor) * min(windows, 1) * aim
         elif misses > aim:
-            if asked <= ready:  # otherwise the groups that it asked for have yet to come
-                self._factor = (
-                    max(self._factor, asked / need.groups) + min(misses - aim, _LARGEST_ERROR) * windows
-                )
+            error = min(misses - aim, _LARGEST_ERROR) * windows
+            if asked <= ready:
+                self._factor = max(self._factor, asked / need.groups) + error
+            else:  # it knew, but too late
+                self._factor += _LATE_WEIGHT * error
         elif self._factor > 1 or asked > _TESTED_ABOVE * ready:
             self._factor -= (aim - misses) * windows
         self._factor = min(max(self._factor, _LEAST), _MOST)

@@ -40,7 +40,10 @@ class Needs:
         policy, demand = deployment.autoscaling, self.traffic.demand()
         standard = {role: getattr(deployment, role).layout for role in Role}
         layouts = {*standard.values(), *(member.layout for member in members)}
-        outlook = Outlook(demand, policy.targets, start_seconds)
+        spill_tokens = (
+            deployment.router.max_prefill_backlog if deployment.router.remote_prefill == "auto" else math.inf
+        )
+        outlook = Outlook(demand, policy.targets, start_seconds, spill_tokens)
         splits = any(member.role is Role.PREFILL and member.state is GroupState.READY for member in members)
         needs = {}
         for role, layout in standard.items():

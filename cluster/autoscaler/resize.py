@@ -10,6 +10,7 @@ from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.roles import GroupState, Role
 
 _SPARE = 0.05  # of their capacity, that the groups which stay must have left over
+_COOLDOWN_STARTS = 4  # a group that is given up too soon is missed for a whole start
 _OTHER = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
 
 
@@ -72,12 +73,14 @@ class Resize:
         wanted: Mapping[Role, int],
         lead: float,
     ) -> None:
-        """A scheduled minimum applies `lead` seconds early, so that its groups are ready on time."""
+        """`lead` is the time that a start takes. A scheduled minimum applies that much early."""
         self.changes: list[Change] = []
         self.switches: list[tuple[str, Role]] = []
         self.drains: list[str] = []
         self.warnings: list[str] = []
         self._now, self._policy = now, deployment.autoscaling
+        cooldown = self._policy.shrink.cooldown
+        self._cooldown = _COOLDOWN_STARTS * lead if cooldown is None else cooldown
         self._layouts = {role: getattr(deployment, role).layout for role in Role}
         self._leaving = sum(member.layout.ranks for member in members if member.state is GroupState.DRAINING)
         self._pools: dict[Role, list[Member]] = {}  # the first to go is last
@@ -170,7 +173,9 @@ class Resize:
 
     def _shrink(self, role: Role, need: Need, past: Steadiness) -> None:
         pool, rule = self._pools[role], self._policy.shrink
-        if len(pool) <= self._least[role]:
+        if len(pool) <= self._least[role] or (
+            need.groups and past.count("grow", role, self._now - self._cooldown)
+        ):
             return
         peak = max(past.needs(role, self._now, rule.after), default=math.inf)
         for _ in range(rule.step - past.count("shrink", role, self._now - rule.every)):

@@ -34,6 +34,7 @@ class Outlook(NamedTuple):
     demand: Demand
     targets: Targets
     start_seconds: float
+    spill_tokens: float  # the queue of a prefill replica at which routers give its prompts to decode
 
 
 def prefill_need(
@@ -45,8 +46,10 @@ def prefill_need(
     }
     work, alone = _prompt_seconds(demand, machine)
     growth = _growth(outlook, work)
-    replicas = _replicas_for_queue(demand, work * growth, alone, target)
     uncached = demand.prompt_tokens.sum() * (1 - demand.hit_share)
+    # Prompts that spill stall the answers on decode, so the queue must stay short of that too.
+    longest_wait = outlook.spill_tokens * work.sum() / max(uncached, 1)
+    replicas = _replicas_for_queue(demand, work * growth, alone, target, longest_wait)
     queued = (seen.waiting_tokens + demand.held_tokens) * work.sum() / max(uncached, 1)
     overdue = max(queued - replicas * (target or 0), 0)
     catching_up = overdue / max(outlook.start_seconds, target or 0)
@@ -120,9 +123,12 @@ def _prompt_seconds(demand: Demand, machine: Machine) -> tuple[Floats, Floats]:
     return own + steps * overhead, own + np.ceil(steps) * overhead
 
 
-def _replicas_for_queue(demand: Demand, work: Floats, alone: Floats, target: float | None) -> float:
+def _replicas_for_queue(
+    demand: Demand, work: Floats, alone: Floats, target: float | None, longest_wait: float = math.inf
+) -> float:
     """The fewest replicas with which the window's prompts would have begun in time."""
     patience = np.maximum(target - alone, (_NEAR_BEST - 1) * alone) if target else 10 * alone
+    patience = np.minimum(patience, np.maximum(longest_wait, (_NEAR_BEST - 1) * alone))
     arrived = work.cumsum() - work
     in_progress = (work**2).sum() / (2 * work.sum())  # what a busy replica has left, on average
 

@@ -83,6 +83,10 @@ class Grow(Section):
 
 
 class Shrink(Section):
+    cooldown: Duration | None = Field(
+        default=None,
+        description="For how long a role with traffic keeps its size after growing. Default: four starts.",
+    )
     after: Duration = Field(default=300.0, description="For how long a role must have had a group to spare.")
     step: PositiveInt = Field(default=1, description="The most groups that a role loses in `every`.")
     every: _Positive = 15.0

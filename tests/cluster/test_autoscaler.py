@@ -191,6 +191,13 @@ def test_growth_waits_out_its_window_and_keeps_to_its_step():
     assert (bench.run(99, decode=70).groups[DECODE], bench.now) == (3, 71)
 
 
+def test_a_role_that_has_grown_keeps_its_size_for_a_while():
+    bench = Bench(autoscaling__shrink="{after: 1s, cooldown: 100s}", autoscaling__window="1s")
+    assert bench.run(1, decode=15).groups[DECODE] == 2
+    bench.members.append(bench.members[-1]._replace(name="decode-1"))
+    assert (bench.run(999, decode=1).groups[DECODE], bench.now) == (1, 101)
+
+
 def test_a_scheduled_minimum_is_started_in_time():
     bench = Bench(autoscaling__schedule="[{start: '00:05', end: '01:00', decode: 3}]")
     bench.autoscaler.observe_start(100)
