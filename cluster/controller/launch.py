@@ -95,7 +95,7 @@ class Launch:
 
     async def _load(self, sharings: list[Sharing]) -> None:
         group, surveys = self.group, [rank.survey for rank in self.group.record.ranks]
-        rendezvous = None
+        release, rendezvous = group.record.release, None
         if len(surveys) > 1:
             (rendezvous,) = await group.on_every_rank(lambda rank: group.ask(0, "open_rendezvous"), ranks=1)
         living = [other for other in self.others if other.serves or other.record.started is None]
@@ -103,6 +103,8 @@ class Launch:
 
         def seat(rank: int) -> Seat:
             threads = max(1, surveys[rank].cores // on_host[surveys[rank].host])
+            if release.kind == "cpu" and release.share >= 1:  # in a container, the cores are the whole node's
+                threads = min(threads, int(release.share))
             return Seat(
                 rank, group.record.layout, surveys, rendezvous, threads, len(sharings[rank].weight_bytes)
             )
