@@ -95,7 +95,9 @@ class Admin(AdminServiceServicer):
     async def apply(self, deployment: Deployment, dry_run: bool = False) -> pb.Plan:
         """Raises SetupError, and then nothing has changed."""
         async with self._applying:
-            release = await self._library.resolve(deployment)
+            release = await self._library.resolve(
+                deployment, kind_so_far=self._controller.intent.release.kind
+            )
             before = self._controller.deployment
             plan = await self._change(self._controller.intent.applied(release), dry_run)
         if changed := [key for key, value in deployment if value != getattr(before, key)]:

@@ -72,10 +72,12 @@ def sketch(deployment: Deployment) -> Blueprint:
 
 
 def weights_revision(facts: ModelFacts) -> str:
-    """A folder has no commit. Its files' sizes and times stand in, so that weights changed in place are noticed."""
+    """A folder has no commit. Its files' sizes and times stand in, so that a change in place is noticed."""
     if facts.commit:
         return facts.commit
-    files = sorted([*facts.folder.glob("*.safetensors"), *facts.folder.glob("config.json")])
+    files = sorted(
+        file for pattern in ("*.safetensors", "*.json", "*.jinja") for file in facts.folder.glob(pattern)
+    )
     return digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 

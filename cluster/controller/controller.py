@@ -12,6 +12,7 @@ from crossfeed.cluster.controller.group import Drain, Group
 from crossfeed.cluster.controller.intent import Intent
 from crossfeed.cluster.controller.launch import PROMPT_PLACEMENT_SECONDS
 from crossfeed.cluster.controller.library import Library
+from crossfeed.cluster.controller.older_models import OlderModels
 from crossfeed.cluster.controller.publisher import Publisher
 from crossfeed.cluster.controller.reconcile import (
     Action,
@@ -29,6 +30,7 @@ from crossfeed.cluster.controller.store import Memory, Store
 from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.controller.view import build_view, describe_links
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.errors import SetupError
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import GroupState, Role
 from crossfeed.core.traffic import Traffic
@@ -53,10 +55,10 @@ class Controller:
         self.publisher = Publisher(self._on_report)
         self.sizing = Sizing(self.intent)
         self._store = store
-        self._older = {release.model_id: release for release in memory.older_releases}
+        self._library = library
+        self._older = OlderModels(memory.older_releases, self.publisher, time.monotonic())
         self._changed = asyncio.Event()
         self._routers_are_back_at = time.monotonic() + _ROUTERS_RETURN_SECONDS * bool(memory.groups)
-        self._models_seen_at: dict[str, int] = {}  # the last view in which an older model had a group
 
     @property
     def deployment(self) -> Deployment:
@@ -64,7 +66,13 @@ class Controller:
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
-            for job in (self._store.hold_lease, self._keep_saving, self._watch_nodes, self._measure_links):
+            for job in (
+                self._store.hold_lease,
+                self._keep_saving,
+                self._fetch_ahead,
+                self._watch_nodes,
+                self._measure_links,
+            ):
                 tasks.create_task(job())
             while True:
                 self._changed.clear()
@@ -82,7 +90,7 @@ class Controller:
             self.intent = self.intent.reached()
         self._forget_what_is_past()
         groups = list(self.roster.groups.values())
-        self.publisher.publish(build_view(self.intent, list(self._older.values()), groups, self._status()))
+        self.publisher.publish(build_view(self.intent, self._older.releases, groups, self._status()))
         for group in groups:
             if group.record.state is GroupState.DRAINING and group.draining is None:
                 group.draining = Drain(time.monotonic(), self.publisher.view.version)
@@ -90,9 +98,9 @@ class Controller:
     def set_intent(self, intent: Intent) -> None:
         if intent.release.builds != self.intent.release.builds:
             self.roster.failures.forgive_starts()
-        self._older[self.intent.release.model_id] = self.intent.release
-        self._older.pop(intent.release.model_id, None)
-        self._models_seen_at[self.intent.release.model_id] = self.publisher.view.version + 1
+        self._older.succeed(
+            self.intent.release, intent.release, time.monotonic(), self.publisher.view.version + 1
+        )
         self.intent, self.settled = intent, False
         self.sizing.hurry()
         self.on_change()
@@ -103,7 +111,7 @@ class Controller:
                 intent=self.intent,
                 started_with=self.started_with,
                 groups=[group.record for group in self.roster.living],
-                older_releases=list(self._older.values()),
+                older_releases=self._older.releases,
                 next_number=self.roster.next_number,
             )
         )
@@ -121,7 +129,8 @@ class Controller:
             deployment.rollout.max_unavailable,
             intent.release.essential_roles,
             backing_off=[role for role in Role if self.roster.failures.backoff_left(now, role, longest)],
-            older_models_in_use=[model for model in self._older if self.publisher.is_in_use(model)],
+            older_models_in_use=self._older.in_use(now, deployment.rollout.drain_timeout),
+            fetched=self._library.has(intent.release),
         )
 
     def on_change(self) -> None:
@@ -137,9 +146,11 @@ class Controller:
             self.on_change()
 
     def on_failure(self, group: Group, failure: GroupFailure) -> None:
-        intent = self.intent.after_failure(group.record.build, str(failure))
+        self._follow_failure(self.intent.after_failure(group.record.build, str(failure)))
+
+    def _follow_failure(self, intent: Intent) -> None:
         if intent.release is not self.intent.release:
-            log.error("Going back to the previous deployment, since the new groups fail")
+            log.error("Going back to the previous deployment: %s", intent.reverted)
         self.set_intent(intent)
 
     def _on_report(self, router: str, traffic: Traffic | None) -> None:
@@ -176,7 +187,7 @@ class Controller:
         return out_of_time or (drain.heeded_at is not None and group.was_empty_after(drain.heeded_at))
 
     def _carry_out(self, actions: list[Action]) -> None:
-        releases = {**self._older, self.intent.release.model_id: self.intent.release}
+        releases = {release.model_id: release for release in (*self._older.releases, self.intent.release)}
         self.roster.start(
             [(action.role, releases[action.subject]) for action in actions if action.verb is Verb.START]
         )
@@ -197,15 +208,13 @@ class Controller:
         ]
         for name in failed if self.settled else failed[:-_FAILED_GROUPS_SHOWN]:
             self.roster.stop(name)
-        for group in self.roster.living:
-            self._models_seen_at[group.record.release.model_id] = self.publisher.view.version + 1
-        for model in list(self._older):
-            unused = self.publisher.all_have_seen(
-                self._models_seen_at.get(model, 0)
-            ) and not self.publisher.is_in_use(model)
-            has_group = any(group.record.release.model_id == model for group in self.roster.living)
-            if unused and not has_group and time.monotonic() > self._routers_are_back_at:
-                del self._older[model]
+        if (now := time.monotonic()) > self._routers_are_back_at:
+            records = [group.record for group in self.roster.living]
+            ready = {record.release.model_id for record in records if record.state is GroupState.READY}
+            living = {record.release.model_id for record in records}
+            self._older.update(
+                ready, living, now, self.deployment.rollout.drain_timeout, self.publisher.view.version + 1
+            )
 
     def _status(self) -> admin_pb2.GetStatusResponse:
         failures, intent = self.roster.failures, self.intent
@@ -237,6 +246,18 @@ class Controller:
             if saved != (version := self.publisher.view.version):
                 await self.save()
                 saved = version
+            await asyncio.sleep(_TICK_SECONDS / 4)
+
+    async def _fetch_ahead(self) -> None:
+        """No old group makes way before the new weights are at hand."""
+        while True:
+            release = self.intent.release
+            if self.intent.fallback and not self._library.has(release):
+                try:
+                    await self._library.blueprint(release)
+                except SetupError as error:
+                    if self.intent.release is release:
+                        self._follow_failure(self.intent.undone(str(error)))
             await asyncio.sleep(_TICK_SECONDS / 4)
 
     async def _watch_nodes(self) -> None:

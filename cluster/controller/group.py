@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from pydantic import BaseModel
@@ -24,6 +25,8 @@ from crossfeed.workers.host import HostSettings, Started, Survey
 from crossfeed.workers.rank import Rank, RankError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _PEERS_SECONDS = 0.5
 
@@ -83,6 +86,9 @@ class Group:
         self.experts: ExpertReport | None = None
         self.draining: Drain | None = None  # once routers have been told
         self.switching = False
+        # A call to Ray goes on in its thread after its task is cancelled, and must not undo `destroy`.
+        self._in_ray = threading.Lock()
+        self._destroyed = False
 
     @property
     def serves(self) -> bool:
@@ -122,6 +128,13 @@ class Group:
         busy = self.requests or any(pulse.load.pages_held for pulse in self.pulses.values())
         return min(asked, default=0) > moment and not busy
 
+    def unless_destroyed(self, claim: Callable[[], T]) -> T:
+        """For whatever claims something from Ray. Blocks."""
+        with self._in_ray:
+            if self._destroyed:
+                raise GroupFailure(f"{self.name} was stopped")
+            return claim()
+
     def create_actors(self, spots: list[placement.Spot], settings: HostSettings) -> None:
         """Named and detached, so that they outlive this controller. Blocks."""
         self.record.ranks = [RankRecord(node=spot.node) for spot in spots]
@@ -143,9 +156,11 @@ class Group:
 
     def destroy(self) -> None:
         """Without one rank's experts the others cannot step, so a group only ever goes whole. Blocks."""
-        for actor in self.actors:
-            ray.kill(actor)
-        placement.release(self.reservation_name)
+        with self._in_ray:
+            self._destroyed = True
+            for actor in self.actors:
+                ray.kill(actor)
+            placement.release(self.reservation_name)
 
     def ask(
         self, rank: int, method: str, *arguments: object, lane: str | None = None

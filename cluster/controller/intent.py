@@ -44,7 +44,14 @@ class Intent(BaseModel, frozen=True):
             return self
         if self.failures + 1 < self.release.deployment.rollout.max_failures:
             return self.model_copy(update={"failures": self.failures + 1})
-        return fallback.model_copy(update={"change": self.change, "reverted": cause})
+        return self.undone(cause)
+
+    def undone(self, cause: str) -> "Intent":
+        return (
+            self.fallback.model_copy(update={"change": self.change, "reverted": cause})
+            if self.fallback
+            else self
+        )
 
     def _changed(self, **fields: Any) -> Self:
         return self.model_copy(update={**fields, "change": self.change + 1, "reverted": ""})

@@ -6,6 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
+
+from ray.util.placement_group import PlacementGroup
 
 from crossfeed.cluster.controller import placement
 from crossfeed.cluster.controller.blueprint import Blueprint, Sharing
@@ -57,14 +60,21 @@ class Launch:
     async def _place(self) -> list[placement.Spot]:
         group, release, limit = self.group, self.group.record.release, self.deployment.placement.timeout
         need = Need(group.record.layout, "CPU" if release.kind == "cpu" else "GPU", release.share)
-        reservation = await in_thread(
-            lambda: placement.reserve(group.reservation_name, need, self.suspect_nodes)
-        )
+
+        async def reserve(avoided: Collection[str]) -> PlacementGroup:
+            claim = partial(placement.reserve, group.reservation_name, need, avoided)
+            return await in_thread(lambda: group.unless_destroyed(claim))
+
+        avoided = self.suspect_nodes
+        reservation = await reserve(avoided)
         group.placing_since = started = time.monotonic()
-        while (spots := await in_thread(lambda: placement.spots(reservation, need))) is None:
+        while (spots := await in_thread(partial(placement.spots, reservation, need))) is None:
             waited = time.monotonic() - started
             if waited > min(limit, PROMPT_PLACEMENT_SECONDS):
                 self.cohort.leave(group)
+                if avoided:  # another group has taken the room that there was elsewhere
+                    reservation, avoided = await reserve(()), ()
+                    continue
                 shortage = await in_thread(lambda: placement.explain_shortage(need))
                 if waited > limit:
                     raise GroupFailure(
@@ -82,7 +92,7 @@ class Launch:
             lambda: self.blueprint.host_settings(record.built_for, record.release.kind)
         )
         weight_bytes = await in_thread(lambda: self.blueprint.rank_weight_bytes(record.built_for))
-        await in_thread(lambda: group.create_actors(spots, settings))
+        await in_thread(lambda: group.unless_destroyed(lambda: group.create_actors(spots, settings)))
         for rank, survey in zip(
             record.ranks, await group.on_every_rank(lambda rank: group.ask(rank, "survey")), strict=True
         ):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import defaultdict
 
 import ray
 
@@ -10,6 +11,7 @@ from crossfeed.cluster.controller.devices import choose_devices
 from crossfeed.cluster.controller.release import Release
 from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.router.text_side import generation_defaults
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import Role
@@ -20,25 +22,36 @@ class Library:
         """Unless it `fetches`, the weights are left to each node."""
         self._can_grow, self._fetches = can_grow, fetches
         self._blueprints: dict[tuple[str, ...], Blueprint] = {}
-        self._busy = asyncio.Lock()  # groups that start together share one download
+        self._busy: dict[tuple[str, ...], asyncio.Lock] = defaultdict(
+            asyncio.Lock
+        )  # groups that start together share one download
 
-    async def resolve(self, deployment: Deployment, fetched: Blueprint | None = None) -> Release:
+    async def resolve(
+        self, deployment: Deployment, fetched: Blueprint | None = None, kind_so_far: str = ""
+    ) -> Release:
         """Raises SetupError for what the config and the tokenizer show cannot work. It fetches no weights."""
 
         def resolve() -> Release:
             facts = (fetched or sketch(deployment)).facts
             if not fetched:
                 Tokenizer(facts.folder)
+            generation_defaults(facts.folder)
             gpus = int(ray.cluster_resources().get("GPU", 0))
-            return Release.resolve(deployment, facts, *choose_devices(deployment, gpus, self._can_grow))
+            # GPU nodes that have been scaled away must not turn `auto` to the CPU.
+            stays = deployment.device == "auto" and kind_so_far == "cuda"
+            asked = deployment.model_copy(update={"device": "cuda"}) if stays else deployment
+            return Release.resolve(deployment, facts, *choose_devices(asked, gpus, self._can_grow))
 
         release = await in_thread(resolve)
         if fetched:
             self._blueprints[_key(release)] = fetched
         return release
 
+    def has(self, release: Release) -> bool:
+        return _key(release) in self._blueprints
+
     async def blueprint(self, release: Release) -> Blueprint:
-        async with self._busy:
+        async with self._busy[_key(release)]:
             if _key(release) not in self._blueprints:
                 self._blueprints[_key(release)] = await in_thread(functools.partial(self._draw_up, release))
         if await in_thread(lambda: weights_revision(release.facts)) != release.revision:

@@ -90,7 +90,8 @@ def check_pairing(group: Group, others: Collection[Group]) -> None:
 
 
 def _listens(group: Group) -> bool:
-    return group.record.started is not None and group.record.state is not GroupState.FAILED
+    has_actors = len(group.actors) == len(group.record.ranks)  # an adopted group's are looked up first
+    return has_actors and group.record.started is not None and group.record.state is not GroupState.FAILED
 
 
 def _can_pair(one: Group, other: Group) -> bool:
@@ -98,7 +99,7 @@ def _can_pair(one: Group, other: Group) -> bool:
 
 
 def _next_pair(groups: Collection[Group], known: set[tuple[str, str]]) -> tuple[Group, Group] | None:
-    ready = [group for group in groups if group.record.state is GroupState.READY]
+    ready = [group for group in groups if group.record.state is GroupState.READY and _listens(group)]
     outgoing, incoming = Counter(source for source, _ in known), Counter(end for _, end in known)
     decoders = sorted(
         (group for group in ready if group.record.role is Role.DECODE), key=lambda group: incoming[group.name]

@@ -21,6 +21,7 @@ class _Watcher:
         self.report = pb.RouterReport()
         self.heard_at = time.monotonic()
         self.news = asyncio.Event()
+        self.has_left = False
 
 
 class Publisher(ControllerServiceServicer):
@@ -38,10 +39,10 @@ class Publisher(ControllerServiceServicer):
                 watcher.news.set()
 
     def all_have_seen(self, version: int) -> bool:
-        return all(report.version >= version for report in self._reports())
+        return all(watcher.report.version >= version or watcher.has_left for watcher in self._heard())
 
     def is_in_use(self, model: str) -> bool:
-        return any(report.requests.get(model) for report in self._reports())
+        return any(watcher.report.requests.get(model) for watcher in self._heard())
 
     async def Watch(
         self, reports: AsyncIterator[pb.RouterReport], context: object
@@ -57,7 +58,9 @@ class Publisher(ControllerServiceServicer):
                 await watcher.news.wait()
         finally:
             listener.cancel()
-            self._watchers.discard(watcher)
+            # Its streams may go on, there or on another router, before any report shows them again.
+            watcher.has_left = True
+            asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._watchers.discard, watcher)
 
     async def FetchFiles(
         self, request: pb.FetchFilesRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -74,9 +77,9 @@ class Publisher(ControllerServiceServicer):
             values: list[Any] = [getattr(report.traffic, name) for name in Traffic._fields]
             self._on_report(str(id(watcher)), Traffic(*values) if report.HasField("traffic") else None)
 
-    def _reports(self) -> list[pb.RouterReport]:
+    def _heard(self) -> list[_Watcher]:
         now = time.monotonic()
-        return [watcher.report for watcher in self._watchers if now - watcher.heard_at < _SILENCE_SECONDS]
+        return [watcher for watcher in self._watchers if now - watcher.heard_at < _SILENCE_SECONDS]
 
 
 def _pieces(folder: Path) -> Iterator[pb.FilePiece]:

@@ -45,6 +45,7 @@ class Goal(NamedTuple):
     essential: Collection[Role] = (Role.DECODE,)  # no request is served without these
     backing_off: Collection[Role] = ()
     older_models_in_use: Collection[str] = ()  # their streams may not move to other weights
+    fetched: bool = True  # its weights are at hand
 
 
 class Verb(StrEnum):
@@ -83,7 +84,7 @@ def is_settled(members: Sequence[Member], goal: Goal) -> bool:
 
 def preview(members: Sequence[Member], goal: Goal) -> list[str]:
     """In words, what `reconcile` will do if nothing fails."""
-    goal = goal._replace(backing_off=(), older_models_in_use=())
+    goal = goal._replace(backing_off=(), older_models_in_use=(), fetched=True)
     groups = {member.name: member._replace(emptied=False, unplaced=False) for member in members}
     steps: list[str] = []
     while True:
@@ -155,7 +156,7 @@ def _retire(role: Role, peers: Sequence[Member], goal: Goal, goal_is_served: boo
             # Old and new groups may not pair, so each keeps a whole path until the new one has its own.
             last_old = all(other is member or other.wanted for other in ready)
             strands = last_old and not goal_is_served and not goal.max_unavailable
-            may_go = len(ready) > goal.groups[role] - goal.max_unavailable and not strands
+            may_go = goal.fetched and len(ready) > goal.groups[role] - goal.max_unavailable and not strands
         if may_go:
             ready.remove(member)
             yield Action(Verb.DRAIN, role, member.name, reason)

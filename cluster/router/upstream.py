@@ -42,6 +42,7 @@ class Upstream:
         self._dispatcher = dispatcher
         self._files = tempfile.TemporaryDirectory(prefix="crossfeed-router-")
         self._folders: dict[str, Path] = {}  # of the models that are prepared
+        self._unusable: dict[str, str] = {}
 
     async def follow(self, address: str, prepare: Callable[[ServedModel], Awaitable[None]]) -> NoReturn:
         """`prepare` is called for each model before a request can be given it."""
@@ -81,21 +82,33 @@ class Upstream:
             call.cancel()
 
     async def _accept(self, view: pb.ClusterView, controller: Any) -> None:
-        for model in view.models:
-            if model.id not in self._folders:
-                folder = Path(tempfile.mkdtemp(dir=self._files.name))
-                async for piece in controller.FetchFiles(
-                    pb.FetchFilesRequest(model=model.id), metadata=token_metadata()
-                ):
-                    await asyncio.to_thread(_append, folder / Path(piece.name).name, piece.content)
-                names, eos_token_ids = tuple(model.names), frozenset(model.eos_token_ids)
-                await self._prepare(
-                    ServedModel(names, folder, model.vocab_size, eos_token_ids, model.max_context, model.id)
-                )
-                self._folders[model.id] = folder
-            model.folder = str(self._folders[model.id])
+        """A model whose files this router cannot use is left out, so that the others are still served."""
+        for model in list(view.models):
+            if model.id not in self._folders and model.id not in self._unusable:
+                try:
+                    self._folders[model.id] = await self._fetch(model, controller)
+                except SetupError as error:
+                    self._unusable[model.id] = f"this router cannot serve {model.names[0]}: {error}"
+                    log.error("%s", self._unusable[model.id])
+            if model.id in self._unusable:
+                view.status.warnings.append(self._unusable[model.id])
+                view.models.remove(model)
+            else:
+                model.folder = str(self._folders[model.id])
         self.view = view
         self._dispatcher.update(view)
+
+    async def _fetch(self, model: pb.ServedModel, controller: Any) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self._files.name))
+        async for piece in controller.FetchFiles(
+            pb.FetchFilesRequest(model=model.id), metadata=token_metadata()
+        ):
+            await asyncio.to_thread(_append, folder / Path(piece.name).name, piece.content)
+        names, eos_token_ids = tuple(model.names), frozenset(model.eos_token_ids)
+        await self._prepare(
+            ServedModel(names, folder, model.vocab_size, eos_token_ids, model.max_context, model.id)
+        )
+        return folder
 
     async def _report(self, call: Any, updated: asyncio.Event) -> None:
         loop, dispatcher = asyncio.get_running_loop(), self._dispatcher

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from crossfeed.cluster.controller.blueprint import ModelFacts
 from crossfeed.cluster.controller.failures import GroupFailure
 from crossfeed.cluster.controller.group import Group, GroupRecord, RankRecord
 from crossfeed.cluster.controller.intent import Intent
+from crossfeed.cluster.controller.older_models import OlderModels
 from crossfeed.cluster.controller.release import Release
 from crossfeed.cluster.controller.store import Memory
 from crossfeed.cluster.deployment import Deployment
@@ -124,3 +126,16 @@ def test_what_is_stored_reads_back_with_the_same_builds():
     restored = Memory.model_validate_json(memory.model_dump_json())
     assert restored == memory
     assert restored.intent.release.builds == intent.release.builds
+
+
+def test_older_weights_are_kept_for_their_streams_but_not_for_good():
+    old, new = release(), release(commit="b")
+    models = OlderModels(
+        [], SimpleNamespace(all_have_seen=lambda version: True, is_in_use=lambda model: True), now=0
+    )
+    models.succeed(old, new, now=0, next_version=1)
+    models.update([old.model_id], [old.model_id], now=50, patience=10, next_version=2)
+    models.update([], [], now=59, patience=10, next_version=3)
+    assert (models.in_use(59, patience=10), models.releases) == ([old.model_id], [old])
+    models.update([], [], now=61, patience=10, next_version=4)
+    assert models.releases == []

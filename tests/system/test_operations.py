@@ -1,6 +1,8 @@
 """Operators' changes, and the loss of a controller or a router, under traffic that must not notice."""
 
+import itertools
 import json
+import shutil
 import signal
 
 import psutil
@@ -9,6 +11,7 @@ import pytest
 import crossfeed
 from tests.support.parts import Cluster, Head, Node, free_port
 from tests.support.serving import Command, wait_for
+from tests.support.tiny import random_prompt
 from tests.support.workload import Traffic, kinds_of_request, outcome_of, write_byte_checkpoint
 
 
@@ -79,6 +82,11 @@ def test_each_link_is_measured_and_a_slow_one_is_warned_of(cluster):
 
 
 def test_a_switch_keeps_the_processes_and_every_rank_confirms_it(cluster):
+    def replica_of_a_request(role):
+        answer = cluster.client.generate(random_prompt(30, next(seeds)), max_tokens=2, ignore_eos=True)
+        return getattr(answer.summary.route, f"{role}_replica")
+
+    seeds = itertools.count(100)
     before = pids(cluster)
     with cluster.traffic:
         for role, expected in (("prefill", (2, 1)), ("decode", (1, 2))):
@@ -86,6 +94,7 @@ def test_a_switch_keeps_the_processes_and_every_rank_confirms_it(cluster):
             (group,) = (group for group in cluster.groups() if group.name == "decode-1")
             assert (group.role, [rank.role for rank in group.ranks]) == (role, [role])
             assert sizes(cluster) == expected
+            wait_for(lambda: replica_of_a_request(role) == "decode-1/0")  # noqa: B023
     assert pids(cluster) == before
 
 
@@ -102,6 +111,20 @@ def test_changes_that_cannot_work_are_refused(cluster):
     with pytest.raises(crossfeed.InvalidRequestError, match="12 experts"):
         cluster.apply(decode={"ranks": 5})
     assert client.status().controller.change == before
+
+
+def test_weights_that_cannot_be_had_undo_their_rollout_before_any_group_makes_way(cluster, folder, tmp_path):
+    before, copy = pids(cluster), shutil.copytree(folder, tmp_path / "copy")
+    (copy / "model.safetensors").unlink()
+    plan = cluster.apply(model=str(copy), rollout={"max_surge": 0, "max_unavailable": 1})
+    cluster.deployment = cluster.previous
+    with pytest.raises(crossfeed.ChangeRevertedError, match="safetensors"):
+        cluster.client.wait_until_settled(plan)
+    assert pids(cluster) == before
+
+    (copy / "generation_config.json").write_text('{"top_k": "many"}')
+    with pytest.raises(crossfeed.InvalidRequestError, match="generation_config"):
+        cluster.apply(model=str(copy))
 
 
 def test_a_restarted_controller_adopts_the_groups_and_remembers_a_scale(cluster):
