@@ -19,7 +19,7 @@ GPT2 = "openai-community/gpt2"
 TEXTS = ["The capital of France is", "Once upon a time there was a lighthouse keeper. " * 15 + "One night"]
 GREEDY = {"temperature": 0, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
 ON_VLLM = ("--engine", "vllm", "--device", "cpu", "--dtype", "float32")
-SMALL = {"cache__max_tokens": 2048, "router__remote_prefill": "always"}
+SMALL = {"cache__max_tokens": 2048, "router__remote_prefill": "always", "failures__transfer_timeout": "120s"}
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -95,7 +95,7 @@ class TestSmolLM2:
             rest = list(chunks)
 
         assert [token for chunk in (first, *rest) for token in chunk.token_ids] == expected
-        assert "trying a request again" in server.log
+        assert rest[-1].summary.route.failovers == 1
 
 
 def test_experts_spread_over_tensor_shards_and_over_replicas(cases, tiny):

@@ -142,9 +142,9 @@ class VllmEngine:
         try:
             theirs = attempt.for_vllm(name, transfer)
             theirs.sampling_params.verify(config.model_config, config.speculative_config, None, None)
+            request, _ = self._core.preprocess_add_request(theirs)
         except (ValueError, VLLMValidationError) as error:
             raise RequestError(f"vLLM refuses the request: {error}") from None
-        request, _ = self._core.preprocess_add_request(theirs)
         if attempt.guided:
             grammar = attempt.request.sampling.grammar
             attempt.guide = self._guides.start(grammar, attempt.answer, attempt.replays)

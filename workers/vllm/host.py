@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import vllm
-from torch._C._distributed_c10d import HashStore, PrefixStore, TCPStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from vllm.distributed import get_dp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 from vllm.platforms import current_platform
@@ -138,7 +138,7 @@ class VllmHost:
         """vLLM would do this itself, but on every address. Returns a new name that the ranks joined share."""
         ranks = self._config.parallel_config.world_size_across_dp  # one replica's, if it shares no experts
         check_shared_memory(self._platform, sum(survey.host == self._host for survey in seat.surveys))
-        store: dist.Store = HashStore()
+        store: Store = HashStore()
         if seat.rendezvous:
             store = PrefixStore(str(seat.rank // ranks), TCPStore(*seat.rendezvous, timeout=_TIMEOUT))
         if len({survey.device for survey in seat.surveys}) < len(seat.surveys):
