@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 ANSWER_TOKENS = 40
-_STAYS_LOCAL = {
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",  # more would spin against each other on a busy machine
+    "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -18,7 +20,7 @@ _STAYS_LOCAL = {
 def plain_answers(prompts, folder):
     file = folder / "answers.json"
     file.write_text(json.dumps(prompts))
-    subprocess.run([sys.executable, __file__, file], env=os.environ | _STAYS_LOCAL, check=True)
+    subprocess.run([sys.executable, __file__, file], env=os.environ | _ENVIRONMENT, check=True)
     return json.loads(file.read_text())
 
 

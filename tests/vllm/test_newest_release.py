@@ -49,6 +49,8 @@ MEMBERS = {
         "v1.executor.abstract",
         "Executor",
     ): "_init_executor collective_rpc kv_output_aggregator take_draft_token_ids",
+    ("model_executor.models.registry", "_ModelRegistry"): "models register_model",
+    ("model_executor.models.registry", "_LazyRegisteredModel"): "load_model_cls",
     ("v1.metrics.stats", "SchedulerStats"): "kv_connector_stats",
     ("v1.structured_output", "StructuredOutputManager"): "grammar_init",
     (

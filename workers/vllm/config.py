@@ -11,8 +11,10 @@ from pydantic import TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.exceptions import VLLMValidationError
+from vllm.model_executor.models import ModelRegistry
 
 from crossfeed.core.errors import SetupError
+from crossfeed.models.checkpoint.files import CONFIG, read_json
 from crossfeed.workers.host import Seat
 from crossfeed.workers.vllm.arguments import Arguments, sharing_arguments
 from crossfeed.workers.vllm.executor import RankExecutor
@@ -30,6 +32,7 @@ def build_config(settings: VllmSettings, folder: Path, seat: Seat, pool: Argumen
         arguments["model"], commit = settings.location
         arguments |= dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), commit)
     with refusals_explained():
+        _import_model(folder)
         if _engine_args(arguments).create_model_config().is_moe:
             host = seat.surveys[0].host
             arguments |= sharing_arguments(seat.layout, seat.layout.place(seat.rank).replica, host)
@@ -52,6 +55,13 @@ def refusals_explained() -> Iterator[None]:
         raise SetupError(f"vLLM cannot start: {_describe(error)}") from None
     except (ValueError, TypeError, NotImplementedError, VLLMValidationError) as error:
         raise SetupError(f"vLLM cannot start: {error}") from error
+
+
+def _import_model(folder: Path) -> None:
+    """Otherwise vLLM inspects the model's class in a child process, which must import all of vLLM again."""
+    for name in read_json(folder / CONFIG).get("architectures") or ():
+        if name in ModelRegistry.models:
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 def _engine_args(arguments: Arguments) -> EngineArgs:
