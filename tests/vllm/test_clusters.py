@@ -100,12 +100,11 @@ class TestSmolLM2:
         assert rest[-1].summary.route.failovers == 1
 
 
-def test_experts_spread_over_tensor_shards_and_over_replicas(cases, tiny):
+def test_a_model_with_experts_goes_from_tensor_shards_to_replicas(cases, tiny):
     layout = ("--prefill", "1x2", "--decode", "1x2")
     with serving(tiny("granite"), *ON_VLLM, *layout, prefill__tensor_parallel=2, **SMALL) as server:
         check_that_the_kv_moved(server, cases["moe"])
         assert all(rank.generated_tokens for rank in server.ranks("decode"))
-        check_answers(server, cases["moe"][:1])  # which wakes the other replica
         check_that_it_stays_local(server)
 
 

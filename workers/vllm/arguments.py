@@ -87,7 +87,7 @@ def expert_arguments(experts: ExpertSettings, role: Role, kind: str) -> Argument
             f"{role}.fp8_dispatch cannot be set with engine vllm, which follows the model's quantisation"
         )
     needs_gpus = {
-        f"{role}.all_to_all: {experts.all_to_all}": experts.all_to_all in ("deepep", "mori"),
+        f"{role}.all_to_all: {experts.all_to_all}": experts.all_to_all != "auto",
         f"{role}.two_batch_overlap": experts.two_batch_overlap,
         "experts.redundant": experts.redundant,
         "experts.rebalance_every": experts.rebalance_every,

@@ -33,7 +33,8 @@ def build_config(settings: VllmSettings, folder: Path, seat: Seat, pool: Argumen
         arguments |= dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), commit)
     with refusals_explained():
         _import_model(folder)
-        if _engine_args(arguments).create_model_config().is_moe:
+        # On a CPU vLLM has no all-to-all, and its kernel crashes on a rank that lacks some experts.
+        if settings.platform != "cpu" and _engine_args(arguments).create_model_config().is_moe:
             host = seat.surveys[0].host
             arguments |= sharing_arguments(seat.layout, seat.layout.place(seat.rank).replica, host)
             arguments |= settings.expert_arguments

@@ -22,7 +22,7 @@ from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
 from crossfeed.models.checkpoint import fetch_weights
 from crossfeed.models.parallel.site import check_shared_memory
-from crossfeed.models.platform import PLATFORMS
+from crossfeed.models.platform import CPU, PLATFORMS
 from crossfeed.workers.collectives import keep_on_loopback_if_local, open_store
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
@@ -93,6 +93,9 @@ class VllmHost:
                 return self._started(config.cache_config.block_size), None
             with self._side_channel_port():
                 core = EngineCore(config, lambda _: self._executor, True)  # True: with statistics
+        if self._platform is CPU and self._seat.layout.pipeline > 1:
+            # vLLM skips its warm-up here, and with it the allocation of the later stages' inputs.
+            core.execute_dummy_batch()
         self._executor.dismiss()
 
         pool = (
