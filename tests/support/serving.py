@@ -22,10 +22,11 @@ _READY = re.compile(r"Ready: gRPC on (\S+), HTTP on (\S+)")
 
 
 def wait_for(condition, seconds=60, what="a condition"):
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, f"gave up waiting for {what}"
+        time.sleep(min(0.02 + waited / 20, 0.5))  # asking often would slow what it waits for
     return value
 
 

@@ -113,7 +113,7 @@ def test_a_model_that_only_vllm_has_serves_in_two_stages(cases):
     with serving(GPT2, *ON_VLLM, *layout, decode__pipeline_parallel=2, cache__max_tokens=2048) as server:
         short, _ = check_answers(server, cases[GPT2])
         assert server.client.generate(TEXTS[0], **GREEDY).text == short.text
-        assert server.client.status().models[0].max_context == 1024
+        assert server.client.status().max_context == 1024
 
 
 def test_a_misspelt_argument_ends_the_start(tiny):

@@ -91,7 +91,7 @@ class Agent:
                 self._release(handle)
         if state == "ERR":
             raise ConnectionError("NIXL reported an error")
-        return state == "DONE"
+        return bool(state == "DONE")
 
     def forget(self, peer: str) -> None:
         """No read from the peer may be in flight: it would go on, and could no longer be polled."""
