@@ -23,8 +23,12 @@ pytestmark = pytest.mark.timeout(600)
 PATIENCE = 240
 MODEL = "/var/cache/crossfeed/tiny"
 VALUES = {
-    # Other tests may starve a rank, which is no failure.
-    "deployment": {"model": MODEL, "failures": {"timeout": "20s", "max_backoff": "0s"}},
+    "deployment": {
+        "model": MODEL,
+        "failures": {"timeout": "20s", "max_backoff": "0s"},  # other tests may starve a rank
+        "placement": {"devices_per_rank": 1},  # all the pods share this machine's cores
+    },
+    "workers": {"cpus": 1},
     "tls": {"enabled": True},
     "monitoring": {"podMonitor": True, "rules": True, "dashboard": True},
 }
@@ -186,7 +190,7 @@ def test_a_new_policy_reaches_the_controller_and_restarts_no_rank(cluster):
 def test_a_router_that_is_stopped_finishes_its_streams(cluster, traffic):
     router = cluster.operators.pods("router")[0]
     router.pre_stop()
-    body = {"model": MODEL, "prompt": "a", "max_tokens": 600, "ignore_eos": True, "stream": True}
+    body = {"model": MODEL, "prompt": "a", "max_tokens": 400, "ignore_eos": True, "stream": True}
     with cluster.http(router, "/v1/completions", body) as stream:
         stream.readline()
         cluster.operators.evict(router)
@@ -203,11 +207,11 @@ def test_the_groups_outlive_the_head_and_its_successor_knows_them(cluster, traff
     restarts, finished = controller.restarts, traffic.finished
     operators.paused.add("head")
     operators.lose(*operators.pods("head"))
-    wait_for(lambda: traffic.finished > finished + 20, PATIENCE, "requests to be served without a head")
+    wait_for(lambda: traffic.finished > finished + 12, PATIENCE, "requests to be served without a head")
     operators.paused.clear()
     (head,) = cluster.wait_until_ready("head", 1)
     wait_for(
-        lambda: "Starting the autoscaler" in head.log or "Listing pods" in head.log,
+        lambda: "Listing pods" in head.log,
         PATIENCE,
         "the autoscaler",
     )

@@ -77,7 +77,7 @@ spec:
           args:
             - --file=/run/crossfeed/config/deployment.yaml
             - --watch
-            - --ray-address={{ include "crossfeed.rayAddress" (list $ $stack) }}
+            - --ray-address=$(RAY_ADDRESS)
             - --host=$(POD_IP)
             - --port=50052
             - --log-format={{ $.Values.logFormat }}
@@ -86,6 +86,7 @@ spec:
             {{- end }}
           env:
             {{- include "crossfeed.controllerEnv" $ | nindent 12 }}
+            - {name: RAY_ADDRESS, value: "{{ include "crossfeed.rayAddress" (list $ $stack) }}"}
             {{- include "crossfeed.hubEnv" $ | nindent 12 }}
             {{- include "crossfeed.userEnv" (list $ $.Values.controller) | nindent 12 }}
           ports: [{name: control, containerPort: 50052}]
