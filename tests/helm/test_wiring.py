@@ -148,6 +148,9 @@ def test_the_first_request_in_the_notes_gets_an_answer(cluster, tmp_path):
 
 def test_every_metric_and_label_of_the_rules_and_the_dashboard_is_in_a_scrape(cluster):
     release = cluster.release
+    with cluster.client() as client:
+        client.generate(random_prompt(20), max_tokens=4)
+    cluster.wait_until_settled(lambda status: any(group.expert_imbalance for group in status.groups))
     monitor = json.loads(release.kubectl("get", "podmonitor", release.name, "-o", "json"))["spec"]
     with cluster.http(cluster.operators.pods("router")[0], monitor["podMetricsEndpoints"][0]["path"]) as page:
         families = text_string_to_metric_families(page.read().decode())
