@@ -110,7 +110,7 @@ def soak(cluster, folder, requests, count, chance):
     kinds = [name for name in vars(Events) if not name.startswith("_")]
     order = chance.sample(kinds * -(-count // len(kinds)), count)
     pauses, switches = defaultdict(list), []
-    with TimedTraffic(cluster.client, folder, streams=8, max_tokens=12, prompts=6, pause=0.3) as traffic:
+    with TimedTraffic(cluster.client, folder, streams=40, max_tokens=10, prompts=4, pause=0.3) as traffic:
         for number, kind in enumerate([*order, None]):
             due = requests * (number + 1) // (count + 1)
             wait_for(lambda: traffic.finished >= due, 3600)  # noqa: B023
