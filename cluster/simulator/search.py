@@ -93,22 +93,19 @@ class Search:
         return pair
 
     def _cheapest_split(self, colocated: Pool | None) -> _Pair | None:
-        """Each role is sized beside an ample other. Then groups are added until the two suffice together."""
-        ample = colocated if colocated and self._meets(colocated, colocated, capped=False) else None
-        ample = ample or self._smallest(lambda pool: self._meets(pool, pool, capped=False), 1)
-        if ample is None:
+        """Sizes decode beside an ample prefill. Then adds decode groups for as long as that saves GPUs in all."""
+        meets = partial(self._meets, capped=False)
+        ample = colocated if colocated and meets(colocated, colocated) else None
+        if (ample := ample or self._smallest(lambda pool: meets(pool, pool), 1)) is None:
             return None
-        prefill = self._smallest(lambda pool: self._meets(pool, ample, capped=False), 1) or ample
-        decode = (
-            self._smallest(lambda pool: self._meets(ample, pool, capped=False), ample.groups // 2) or ample
-        )
-        pairs = [
-            (prefill._replace(groups=first), decode._replace(groups=second))
-            for first in range(prefill.groups, max(prefill.groups, ample.ranks // prefill.layout.ranks) + 1)
-            for second in range(decode.groups, max(decode.groups, ample.ranks // decode.layout.ranks) + 1)
-        ]
-        by_cost = sorted([*pairs, (ample, ample)], key=lambda pair: pair[0].ranks + pair[1].ranks)
-        return next((pair for pair in by_cost if self._meets(*pair)), None)
+        decode = self._smallest(partial(meets, ample), ample.groups // 2) or ample
+        best, prefill = (ample, ample), ample
+        while True:
+            prefill = self._smallest(partial(meets, decode=decode), prefill.groups) or ample
+            if prefill.ranks + decode.ranks >= best[0].ranks + best[1].ranks:
+                return best if self._meets(*best) else None
+            best = prefill, decode
+            decode = decode._replace(groups=decode.groups + 1)
 
     def _smallest(self, suffices: Callable[[Pool], bool], guess: int) -> Pool | None:
         best: Pool | None = None
