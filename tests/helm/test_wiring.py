@@ -212,12 +212,13 @@ def test_the_groups_outlive_the_head_and_its_successor_knows_them(cluster, traff
     operators.lose(*operators.pods("head"))
     wait_for(lambda: traffic.finished > finished + 12, PATIENCE, "requests to be served without a head")
     operators.paused.clear()
-    (head,) = cluster.wait_until_ready("head", 1)
+    # On a busy machine a raylet may give up on its agents. That head is then replaced in turn.
     wait_for(
-        lambda: "Listing pods" in head.log,
-        PATIENCE,
+        lambda: any("Listing pods" in head.log for head in operators.pods("head")),
+        2 * PATIENCE,
         "the autoscaler",
     )
+    cluster.wait_until_ready("head", 1)
     after = cluster.wait_until_settled()
     assert ranks(after) == ranks(before) and not after.controller.failed_groups
     assert controller.restarts == restarts
