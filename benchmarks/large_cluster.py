@@ -22,7 +22,7 @@ from crossfeed.cluster.controller.blueprint import sketch
 from crossfeed.cluster.controller.gpus import find_gpu
 from crossfeed.cluster.controller.group import Group, GroupRecord, RankRecord
 from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.links import Links
+from crossfeed.cluster.controller.links import LINKS_PER_GROUP, Links
 from crossfeed.cluster.controller.release import Release
 from crossfeed.cluster.controller.view import build_view, describe_links
 from crossfeed.cluster.deployment import Deployment
@@ -67,7 +67,7 @@ def simulate(deployment: Deployment, trace: Trace) -> float:
 
 
 def controller_round(deployment: Deployment) -> int:
-    """Reconciles, and builds a view in which every link has been timed. Returns the view's size."""
+    """Reconciles, and builds a view in which all the links that will be timed have been. Returns the view's size."""
     release = Release(
         deployment=deployment, facts=sketch(deployment).facts, revision="0", kind="cuda", share=1
     )
@@ -81,7 +81,11 @@ def controller_round(deployment: Deployment) -> int:
             for n in names[role]
         )
         groups += [Group(record, "cluster") for record in records]
-    links.speeds = {(source, target): 4e10 for source in names[Role.PREFILL] for target in names[Role.DECODE]}
+    links.speeds = {
+        (source, target): 4e10
+        for source in names[Role.PREFILL]
+        for target in names[Role.DECODE][:LINKS_PER_GROUP]
+    }
 
     def decide() -> int:
         members = [
