@@ -76,16 +76,21 @@ def open_store(host: str) -> TCPStore:
     )
 
 
+def prepare_for_peers(seat: Seat, platform: Platform) -> None:
+    """Comes before any process group is formed, whichever engine forms it."""
+    check_shared_memory(platform, sum(survey.host == seat.surveys[seat.rank].host for survey in seat.surveys))
+    if len({survey.device for survey in seat.surveys}) < len(seat.surveys):
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+
+
 def join_group(seat: Seat, platform: Platform, has_experts: bool) -> ProcessGroups:
     """Every rank of the group calls this together."""
     layout = seat.layout
     if layout.replica_ranks == 1 and not (has_experts and layout.replicas > 1):
         return ALONE
     assert seat.rendezvous is not None
-    check_shared_memory(platform, sum(survey.host == seat.surveys[seat.rank].host for survey in seat.surveys))
-    if len({survey.device for survey in seat.surveys}) < layout.ranks:
-        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
-        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+    prepare_for_peers(seat, platform)
     store = TCPStore(*seat.rendezvous, is_master=False, timeout=_TIMEOUT)
     dist.init_process_group(
         platform.collective_backend, store=store, rank=seat.rank, world_size=layout.ranks, timeout=_TIMEOUT

@@ -21,9 +21,8 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
 from crossfeed.models.checkpoint import fetch_weights
-from crossfeed.models.parallel.site import check_shared_memory
 from crossfeed.models.platform import CPU, PLATFORMS
-from crossfeed.workers.collectives import keep_on_loopback_if_local, open_store
+from crossfeed.workers.collectives import keep_on_loopback_if_local, open_store, prepare_for_peers
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
 from crossfeed.workers.native.lockstep import Lockstep
@@ -140,13 +139,10 @@ class VllmHost:
     def _join_group(self, seat: Seat) -> str:
         """vLLM would do this itself, but on every address. Returns a new name that the ranks joined share."""
         ranks = self._config.parallel_config.world_size_across_dp  # one replica's, if it shares no experts
-        check_shared_memory(self._platform, sum(survey.host == self._host for survey in seat.surveys))
+        prepare_for_peers(seat, self._platform)
         store: Store = HashStore()
         if seat.rendezvous:
             store = PrefixStore(str(seat.rank // ranks), TCPStore(*seat.rendezvous, timeout=_TIMEOUT))
-        if len({survey.device for survey in seat.surveys}) < len(seat.surveys):
-            # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
-            os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
         backend = self._platform.collective_backend
         dist.init_process_group(
             backend, store=store, rank=seat.rank % ranks, world_size=ranks, timeout=_TIMEOUT
