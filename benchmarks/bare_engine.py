@@ -52,7 +52,7 @@ class BareEngine:
         """Yields a function like `load.seconds_to_answer`."""
         keep_on_loopback_if_local(LOOPBACK)
         engine = Replica(self._model, CUDA, self._limits).build_engine(_POOL_TOKENS // _PAGE_SIZE, {})
-        reports, request_ids = queue.SimpleQueue(), itertools.count()
+        reports, request_ids = queue.Queue(), itertools.count()
 
         def report(news):
             if finished := sum(isinstance(event, Finished) for event in news.events):

@@ -37,7 +37,7 @@ def _until_next_beat(rate: float) -> float:
 class Metronome:
     def __init__(self, rate: float, streams: int, arrived: list[int]) -> None:
         self._rate, self._streams, self._arrived = rate, streams, arrived
-        self._new: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._new: queue.Queue[Request] = queue.Queue()
 
     def submit(self, request: Request) -> None:
         self._new.put(request)

@@ -27,7 +27,7 @@ class Replica:
         self.load = Load()
         self.cached_keys = set()
         self.on_handoff = lambda handoff: None
-        self._replies = queue.SimpleQueue()
+        self._replies = queue.Queue()
         self._sending = threading.Lock()
         ours, theirs = socket.socketpair()
         with theirs:

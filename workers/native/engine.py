@@ -65,7 +65,7 @@ class NativeEngine:
         self._followers = followers
         self.puller = puller
         self._overlap = overlap and runner.limits.stages == 1
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
         self._scheduler = Scheduler(runner.limits, runner.pool.pages)
         self._grammars = Grammars(tokenizer, self._scheduler.enqueue, self._fail, self._inbox.put)
         origin = pb.Origin(ranks=[puller.source, *followers.sources], format=transfer_format)

@@ -27,7 +27,7 @@ def read_probe(reader: Reader, offer: bytes, seconds: float) -> Probe:
     landing = torch.zeros(PROBE_BYTES, dtype=torch.uint8, device=platform.device)
     platform.attach_thread()  # also waits for the zeros, which must not overtake the read
     for length in (_GREETING_BYTES, PROBE_BYTES):  # the first pays for the connection
-        ended: queue.SimpleQueue[ReadResult] = queue.SimpleQueue()
+        ended: queue.Queue[ReadResult] = queue.Queue()
         reader.submit(Transfer(source, [ByteRange(0, 0, length)], landing, ended.put))
         try:
             result = ended.get(timeout=max(deadline - time.monotonic(), 0))

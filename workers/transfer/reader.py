@@ -36,7 +36,7 @@ class Reader:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._in_flight: list[_InFlight] = []
         self._forget_at: dict[str, float] = {}  # by peer
         self._thread = threading.Thread(target=self._run, name="kv-reader", daemon=True)

@@ -47,7 +47,7 @@ class VllmEngine:
         self._cache = CacheMirror(core)
         self._exports = Exports(core.scheduler, transfer_format)
         self._imports = Imports(core.scheduler, transfer_format, transfer_timeout)
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
         # vLLM keeps a cancelled request until its transfer ends, so a name is never used twice.
         self._fresh_names = map(str, count())
         self._names: dict[int, str] = {}

@@ -111,7 +111,7 @@ class RankExecutor(Executor):
     def follow(self, meter: StepMeter) -> None:
         """Makes the first rank's calls, until it dismisses this one. Results are awaited on another thread."""
         assert self._calls is not None
-        results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        results: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._reply, args=(results,), name="replies", daemon=True).start()
         while call := self._calls.dequeue(indefinite=True):
             meter.begin()
@@ -119,7 +119,7 @@ class RankExecutor(Executor):
             meter.rest()
         results.put(_DISMISSED)
 
-    def _reply(self, results: queue.SimpleQueue[Any]) -> None:
+    def _reply(self, results: queue.Queue[Any]) -> None:
         current_platform.set_device(self.worker.device)
         while (result := results.get()) is not _DISMISSED:
             try:

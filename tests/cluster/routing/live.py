@@ -22,7 +22,7 @@ class LiveEngine:
         self.toy = ToyEngine("toy", **options)
         self.allowed = lambda: True
         self.woken = []
-        self._inbox = queue.SimpleQueue()
+        self._inbox = queue.Queue()
         self._stopped = False
         self.server = ReplicaServer(self, LOOPBACK)
         self._thread = threading.Thread(target=self.server.serve, daemon=True)
