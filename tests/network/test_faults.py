@@ -121,11 +121,7 @@ def test_every_stream_ends_as_if_nothing_had_happened(cluster, fault, target):
     assert any(f"of {group.name} (pid {rank.pid} on {rank.host}" in failures[-1] for rank in victims), (
         failures[-1]
     )
-    # Over TCP, UCX's first read from a peer now and then never ends. That new group is rightly replaced too.
-    after = cluster.wait_until_settled().controller
-    assert all(
-        "a test transfer" in failure for failure in after.failures[::-1][: after.failed_groups - failed - 1]
-    )
+    assert cluster.wait_until_settled().controller.failed_groups == failed + 1
     cluster.wait_until_idle()
     wait_for(
         lambda: not any(psutil.pid_exists(rank.pid) for rank in group.ranks), what="the old ranks to end"
