@@ -1,9 +1,10 @@
 """One step's tokens, as the model sees them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -15,7 +16,7 @@ class StateKey(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A sequence's consecutive tokens in a batch."""
+    """A sequence's tokens in a batch."""
 
     offset: int  # in the batch
     length: int
@@ -41,6 +42,14 @@ class Batch:
     # Paged: [pages, heads, entries in a page, width]. Rings: [slots, length, width]. Only rows are dense.
     state: Mapping[StateKey, Tensor]
     group_tokens: tuple[int, ...]  # the number of tokens on each replica of the group
+    # Under context parallelism a rank has one in every `stride` of a chunk's tokens. A layer that has stored its
+    # entries in a cache then calls `exchange` on it, which fills in those of the tokens between.
+    stride: int = 1
+    exchange: Callable[[Tensor], None] = lambda cache: None
+
+    def context(self, span: Span) -> int:
+        """How many tokens the span's last one sees."""
+        return span.position + (span.length - 1) * self.stride + 1
 
     def spans(self) -> Iterator[Span]:
         """Every sequence. This reads the device, so it is for the plain torch kernels only."""
@@ -48,3 +57,10 @@ class Batch:
         for offset in range(self.decodes):
             yield Span(offset, 1, slots[offset], positions[offset])
         yield from self.chunks
+
+
+def chunk_table(chunks: Sequence[Span], like: Tensor) -> Tensor:
+    """For a part of the batch whose table is `like`."""
+    if not chunks:  # as in every graph, where nothing may be copied from the host
+        return like[:0]
+    return torch.tensor(chunks, dtype=like.dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)

@@ -15,3 +15,4 @@ class Family(NamedTuple):
     build: Callable[[Builder, Any], Network]
     # Regular expressions and their replacements, applied in turn, from other tensor names to the published ones.
     renames: tuple[tuple[str, str], ...] = ()
+    splits_context: bool = False  # every layer with state heeds a batch's `stride`, and calls its `exchange`

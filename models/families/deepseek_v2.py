@@ -14,4 +14,6 @@ class DeepseekV2Config(DeepseekV3Config):
     topk_group: OneIfNull = 1
 
 
-FAMILY = Family(("deepseek_v2",), ("DeepseekV2ForCausalLM",), DeepseekV2Config, build_deepseek)
+FAMILY = Family(
+    ("deepseek_v2",), ("DeepseekV2ForCausalLM",), DeepseekV2Config, build_deepseek, splits_context=True
+)

@@ -54,4 +54,6 @@ def build_deepseek(
     return Decoder(build, config, block)
 
 
-FAMILY = Family(("deepseek_v3",), ("DeepseekV3ForCausalLM",), DeepseekV3Config, build_deepseek)
+FAMILY = Family(
+    ("deepseek_v3",), ("DeepseekV3ForCausalLM",), DeepseekV3Config, build_deepseek, splits_context=True
+)

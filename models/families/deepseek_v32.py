@@ -59,6 +59,7 @@ class Indexer:
         for vectors in (queries, keys[:, None]):
             rotate(vectors[..., : self._rotary.channels], self._rotary, batch.positions)
         store(keys, cache, batch)
+        batch.exchange(cache)
         return select_entries(queries, projected[:, self._size :], cache, batch, self._top_k)
 
 
@@ -76,4 +77,6 @@ def build_deepseek_v32(build: Builder, config: DeepseekV32Config) -> Decoder:
     return build_deepseek(build, config, attention=lambda at: SparseLatentAttention(at, config))
 
 
-FAMILY = Family(("deepseek_v32",), ("DeepseekV32ForCausalLM",), DeepseekV32Config, build_deepseek_v32)
+FAMILY = Family(
+    ("deepseek_v32",), ("DeepseekV32ForCausalLM",), DeepseekV32Config, build_deepseek_v32, splits_context=True
+)

@@ -15,4 +15,6 @@ class SarvamMLAConfig(DeepseekV3Config):
         return self.moe_router_enable_expert_bias
 
 
-FAMILY = Family(("sarvam_mla",), ("SarvamMLAForCausalLM",), SarvamMLAConfig, build_deepseek)
+FAMILY = Family(
+    ("sarvam_mla",), ("SarvamMLAForCausalLM",), SarvamMLAConfig, build_deepseek, splits_context=True
+)

@@ -25,9 +25,7 @@ def attend_to_entries(
     for span in batch.spans():
         if span.offset == len(queries):
             break
-        entries = read_entries(cache, batch, span.slot, (span.position + span.length) // tokens_per_entry)[
-            0
-        ].float()
+        entries = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0].float()
         for rows in query_tiles(span, queries.shape[1] * len(entries)):
             visible = _visible(batch.positions[rows], len(entries), tokens_per_entry)[:, None]
             scores = queries[rows].float() @ entries.T * scale
@@ -64,9 +62,7 @@ def select_entries(
     """
     selected = torch.full((len(queries), top_k), -1, dtype=torch.int32, device=queries.device)
     for span in batch.spans():
-        keys = read_entries(cache, batch, span.slot, (span.position + span.length) // tokens_per_entry)[
-            0
-        ].float()
+        keys = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0].float()
         for rows in query_tiles(span, queries.shape[1] * len(keys)):
             scores = (weights[rows, None].float() @ (queries[rows].float() @ keys.T).relu_())[:, 0]
             visible = _visible(batch.positions[rows], len(keys), tokens_per_entry)

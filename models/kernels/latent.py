@@ -47,7 +47,7 @@ def _attend_span(
     plain = queries.shape[2] - (cache.shape[3] - latent)
     output = torch.zeros(heads, span.length, up.shape[1] - plain, device=queries.device)
     log_mass = torch.full((heads, span.length), -torch.inf, device=queries.device)
-    context = span.position + span.length
+    context = batch.context(span)
     for start in range(0, context, _EXPANDED_AT_ONCE):
         entries = read_entries(cache, batch, span.slot, min(context, start + _EXPANDED_AT_ONCE), start)
         expanded = entries[0, :, :latent] @ up.transpose(1, 2)  # [heads, piece, plain key | value]

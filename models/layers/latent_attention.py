@@ -90,6 +90,7 @@ class LatentAttention:
         store_latent(
             queries, projected[:, -self._entry_width :], norm.gain, norm.eps, self.rotary, cache, batch
         )
+        batch.exchange(cache)
         if scaling := config.llama_4_scaling:
             laps = batch.positions // scaling.original_max_position_embeddings
             queries *= (1 + scaling.beta * laps.float().log1p())[:, None, None]

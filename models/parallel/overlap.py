@@ -13,7 +13,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
-from crossfeed.models.batch import Batch, Span
+from crossfeed.models.batch import Batch, Span, chunk_table
 from crossfeed.models.model import Model
 from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, Routed, Traffic, Wait
 
@@ -108,14 +108,8 @@ def _cut(batch: Batch, rows: slice) -> Batch:
         slots=batch.slots[rows],
         decodes=max(0, min(batch.decodes, rows.stop) - rows.start),
         chunks=tuple(chunks),
-        chunk_table=_table(chunks, batch.chunk_table),
+        chunk_table=chunk_table(chunks, batch.chunk_table),
     )
-
-
-def _table(chunks: Sequence[Span], like: Tensor) -> Tensor:
-    if not chunks:  # as in every graph, where nothing may be copied from the host
-        return like[:0]
-    return torch.tensor(chunks, dtype=like.dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)
 
 
 def _take_turns(calls: Sequence[Callable[[], T]]) -> list[T]:

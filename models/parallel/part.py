@@ -1,4 +1,4 @@
-"""The part of a replica's model that one rank holds: a stage's layers, and a shard of each."""
+"""The part of a replica's model that one rank holds: a stage's layers, a shard of each, and a strand of the tokens."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,19 +39,15 @@ class TensorShards:
         """May overwrite `summand`."""
         if self.count > 1:
             summand = summand.contiguous()
-            dist.all_reduce(summand, group=self._connected)
+            dist.all_reduce(summand, group=_connected(self.group))
         return summand
 
     def join_channels(self, own: Tensor, width: int) -> Tensor:
         """[rows, this shard's channels] -> [rows, width]"""
         if self.count == 1:
             return own
-        rows, widest = len(own), len(self._share(width, 0))
-        # As an all-to-all: gloo's all-gather goes round a ring, and cannot write to inference tensors.
-        sent = F.pad(own, (0, widest - own.shape[1])).repeat(self.count, 1)
-        received = sent.new_empty(sent.shape)
-        dist.all_to_all_single(received, sent, group=self._connected)
-        return received.view(self.count, rows, widest).transpose(0, 1).flatten(1)[:, :width].contiguous()
+        padded = F.pad(own, (0, len(self._share(width, 0)) - own.shape[1]))
+        return _gather(padded, self.group).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
     def own_rows(self, tokens: int) -> slice:
         """The tokens that this shard takes to the routed experts, which may be none."""
@@ -73,21 +69,52 @@ class TensorShards:
         each = -(-total // self.count)
         return range(min(each * shard, total), min(each * (shard + 1), total))
 
-    @property
-    def _connected(self) -> dist.ProcessGroup:
-        if self.group is None:
-            raise RuntimeError("this model was built only to be measured")
-        return self.group
+
+@dataclass(frozen=True)
+class Strands:
+    """The ranks that split a step's tokens, under context parallelism. Each holds all of the state.
+
+    Tokens are dealt out in turn, so every strand gets an even share of the early and the late ones of any chunk.
+    """
+
+    index: int = 0
+    count: int = 1
+    group: dist.ProcessGroup | None = None  # None for one strand, or for a model that is only measured
+
+    def deal(self, rows: Tensor, padding: int = 0) -> Tensor:
+        """[tokens, ...] -> [strands, tokens of each, ...]"""
+        padded = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -len(rows) % self.count), value=padding)
+        return padded.view(-1, self.count, *rows.shape[1:]).transpose(0, 1)
+
+    def gather(self, own: Tensor) -> Tensor:
+        """[tokens of each, ...] -> [strands, tokens of each, ...]"""
+        return _gather(own, self.group)
+
+    def spread(self, group_tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """From the tokens of each replica to those of each of their strands, with padding."""
+        return tuple(-(-tokens // self.count) for tokens in group_tokens for _ in range(self.count))
 
 
 class Part(NamedTuple):
     stage: int = 0
     stages: int = 1
     shards: TensorShards = TensorShards()
+    strands: Strands = Strands()
 
     @classmethod
-    def at(cls, layout: Layout, place: Place, tensor_group: dist.ProcessGroup | None = None) -> "Part":
-        return cls(place.stage, layout.pipeline, TensorShards(place.shard, layout.tensor, tensor_group))
+    def at(
+        cls,
+        layout: Layout,
+        place: Place,
+        tensor_group: dist.ProcessGroup | None = None,
+        context_group: dist.ProcessGroup | None = None,
+    ) -> "Part":
+        shards = TensorShards(place.shard, layout.tensor, tensor_group)
+        return cls(place.stage, layout.pipeline, shards, Strands(place.strand, layout.context, context_group))
+
+    @property
+    def leads(self) -> bool:
+        return self.stage == self.shards.index == self.strands.index == 0
 
     @property
     def is_first(self) -> bool:
@@ -109,3 +136,18 @@ class Part(NamedTuple):
 
 
 WHOLE = Part()
+
+
+def _gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """[...] -> [ranks, ...]"""
+    # As an all-to-all: gloo's all-gather goes round a ring, and cannot write to inference tensors.
+    sent = own.expand(_connected(group).size(), *own.shape).contiguous()
+    received = sent.new_empty(sent.shape)
+    dist.all_to_all_single(received, sent, group=group)
+    return received
+
+
+def _connected(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if group is None:
+        raise RuntimeError("this model was built only to be measured")
+    return group

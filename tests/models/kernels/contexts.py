@@ -14,14 +14,16 @@ def few_programs(monkeypatch):
         monkeypatch.setattr("crossfeed.models.kernels.triton.attention.by_token.PROCESSORS", 4)
 
 
-def paged_contexts(twins, decodes, chunks, page_size, width, heads=1, tokens_per_entry=1, first_page=0):
+def paged_contexts(
+    twins, decodes, chunks, page_size, width, heads=1, tokens_per_entry=1, first_page=0, stride=1
+):
     """A batch and its cache: the second of two layers, with NaN wherever no complete entry lies."""
-    batch, pages = twins.batch(decodes, chunks, page_size, first_page)
+    batch, pages = twins.batch(decodes, chunks, page_size, first_page, stride)
     per_page = page_size // tokens_per_entry
     shape = (first_page + pages, heads, 2, per_page, width)
     cache = torch.full(shape, torch.nan, dtype=twins.dtype, device=twins.device)[:, :, 1]
     for span in batch.spans():
-        entries = torch.arange((span.position + span.length) // tokens_per_entry, device=twins.device)
+        entries = torch.arange(batch.context(span) // tokens_per_entry, device=twins.device)
         pages = batch.page_table[span.slot, entries // per_page]
         cache[pages, :, entries % per_page] = twins.random(len(entries), heads, width)
     return batch, cache

@@ -18,7 +18,7 @@ def empty_cache(twins, pages, kv_heads, page_size, head_size):
 def write_contexts(twins, cache, batch):
     _, kv_heads, page_size, width = cache.shape
     for span in batch.spans():
-        positions = torch.arange(span.position + span.length, device=twins.device)
+        positions = torch.arange(batch.context(span), device=twins.device)
         pages = batch.page_table[span.slot, positions // page_size]
         cache[pages, :, positions % page_size] = twins.random(len(positions), kv_heads, width)
 

@@ -20,8 +20,10 @@ def check_store(twins, batch, cache, heads, plain, rotary):
     twins.assert_close(cache, expected_cache)
 
 
-def check_expanded(twins, decodes, chunks, heads, plain, rotary, value, latent, page_size=16, first_page=0):
-    batch, pages = twins.batch(decodes, chunks, page_size, first_page)
+def check_expanded(
+    twins, decodes, chunks, heads, plain, rotary, value, latent, page_size=16, first_page=0, stride=1
+):
+    batch, pages = twins.batch(decodes, chunks, page_size, first_page, stride)
     cache = empty_cache(twins, first_page + pages, 1, page_size, (latent + rotary) // 2)
     write_contexts(twins, cache, batch)
     queries = twins.random(len(batch.positions), heads + 1, plain + rotary)[:, :heads]

@@ -36,10 +36,10 @@ class Twins:
         assert expected.isfinite().all()
         self.assert_close(self.fast(kernel)(*args), expected)
 
-    def batch(self, decodes, chunks, page_size, first_page=0):
+    def batch(self, decodes, chunks, page_size, first_page=0, stride=1):
         """decodes: positions; chunks: (position, length). Returns it with the number of pages it uses."""
         sequences = [(position, 1) for position in decodes] + list(chunks)
-        needs = [-(-(position + length) // page_size) for position, length in sequences]
+        needs = [(position + (length - 1) * stride) // page_size + 1 for position, length in sequences]
         page_table = torch.full((len(sequences), max(needs) + 1), 2**30)  # unused entries lead nowhere
         shuffled = (first_page + torch.randperm(sum(needs))).split(needs)
         spans, positions, slots = [], [], []
@@ -48,7 +48,7 @@ class Twins:
         ):
             page_table[slot, : len(pages)] = pages
             spans.append(Span(len(positions), length, slot, position))
-            positions += range(position, position + length)
+            positions += range(position, position + length * stride, stride)
             slots += [slot] * length
         long = tuple(spans[len(decodes) :])
         batch = Batch(
@@ -61,6 +61,7 @@ class Twins:
             page_table=page_table.to(self.device, torch.int32),
             state={},
             group_tokens=(len(positions),),
+            stride=stride,
         )
         return batch, sum(needs)
 

@@ -46,7 +46,7 @@ def attend_expanded(queries: Tensor, up: Tensor, cache: Tensor, batch: Batch, sc
     log_totals = means.new_empty(len(output), heads)
 
     tile, together = _tile(plain + rotary, queries.itemsize), math.gcd(heads, 16)
-    ends = list(accumulate(ceil_div(c.position + c.length, _BLOCK) * _BLOCK for c in batch.chunks))
+    ends = list(accumulate(ceil_div(batch.context(chunk), _BLOCK) * _BLOCK for chunk in batch.chunks))
     starts = [0, *ends[:-1]]
     for start in range(0, ends[-1], piece):
         stop = min(start + piece, ends[-1])
@@ -63,6 +63,7 @@ def attend_expanded(queries: Tensor, up: Tensor, cache: Tensor, batch: Batch, sc
             PAGE_SIZE=page_size,
             WIDTH=width,
             BLOCK=_BLOCK,
+            STRIDE=batch.stride,
             ROWS=_GATHERED_ROWS,
         )
         torch.mm(entries[: stop - start, :latent], up.flatten(0, 1).T, out=expanded[: stop - start])
@@ -85,6 +86,7 @@ def attend_expanded(queries: Tensor, up: Tensor, cache: Tensor, batch: Batch, sc
             ROTARY=rotary,
             VALUE=value,
             BLOCK=_BLOCK,
+            STRIDE=batch.stride,
             ROWS=tile.rows,
             KEYS=tile.columns,
             num_warps=tile.warps,
@@ -104,21 +106,26 @@ _PLACE = ["chunk_table", "first_chunk", "first_origin", "piece_length"]
 
 
 @triton.jit
+def _context(position: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return position + (length - 1) * STRIDE + 1
+
+
+@triton.jit
 def _find_chunk(
     chunk_table: tl.tensor,
     first_chunk: tl.tensor,
     first_origin: tl.tensor,
     later: tl.tensor,
     BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tuple:
     """The span that comes `later` after the piece's first, and its *origin*: the row of its position 0."""
     spans, origin = chunk_table + 4 * first_chunk, first_origin
     for start in range(0, later, 128):
         earlier = start + tl.arange(0, 128)
-        lengths = tl.load(spans + 4 * earlier + 1, earlier < later, 0)
-        origin += (
-            tl.sum(tl.cdiv(lengths + tl.load(spans + 4 * earlier + 3, earlier < later, 0), BLOCK)) * BLOCK
-        )
+        lengths = tl.load(spans + 4 * earlier + 1, earlier < later, 1)
+        positions = tl.load(spans + 4 * earlier + 3, earlier < later, -1)
+        origin += tl.sum(tl.cdiv(_context(positions, lengths, STRIDE), BLOCK)) * BLOCK
     span = spans + 4 * later
     return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3), origin
 
@@ -137,14 +144,15 @@ def _gather(
     PAGE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Padding becomes zeros: what lies past a sequence's end may be NaN."""
     _, length, slot, position, origin = _find_chunk(
-        chunk_table, first_chunk, first_origin, tl.program_id(1), BLOCK
+        chunk_table, first_chunk, first_origin, tl.program_id(1), BLOCK, STRIDE
     )
     rows = tl.maximum(origin, 0) + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    positions, context = rows - origin, position + length
+    positions, context = rows - origin, _context(position, length, STRIDE)
     channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     inside = (rows < piece_length) & (positions < tl.cdiv(context, BLOCK) * BLOCK) & (channels < WIDTH)
     pages = page_table + slot * table_stride
@@ -175,18 +183,18 @@ def _attend_piece(
     ROTARY: tl.constexpr,
     VALUE: tl.constexpr,
     BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     offset, length, _, position, origin = _find_chunk(
-        chunk_table, first_chunk, first_origin, tl.program_id(2), BLOCK
+        chunk_table, first_chunk, first_origin, tl.program_id(2), BLOCK, STRIDE
     )
     head = tl.program_id(1) * TOGETHER + tl.program_id(0) % TOGETHER
     # The last tokens have the most keys, so they start first.
     first_token = (tl.cdiv(length, ROWS) - 1 - tl.program_id(0) // TOGETHER) * ROWS
-    end = (
-        origin + position + tl.minimum(first_token + ROWS, length)
-    )  # this and the next are rows of the piece
+    # These three are rows of the piece.
+    end = origin + _context(position, tl.minimum(first_token + ROWS, length), STRIDE)
     start, stop = tl.maximum(origin, 0), tl.minimum(end, piece_length)
     if (first_token < 0) | (stop <= start):
         return
@@ -205,8 +213,8 @@ def _attend_piece(
         tl.load(means + channels, resumes[:, None], 0.0),
     )
     # Every token sees all the keys before the diagonal.
-    diagonal = tl.minimum(tl.maximum(origin + (position + first_token) // KEYS * KEYS, start), stop)
-    bounds, last_visible = (start, diagonal, stop), origin + position + tokens[:, None]
+    diagonal = tl.minimum(tl.maximum(origin + (position + first_token * STRIDE) // KEYS * KEYS, start), stop)
+    bounds, last_visible = (start, diagonal, stop), origin + position + tokens[:, None] * STRIDE
     for causal in tl.static_range(2):
         for block in range(bounds[causal], bounds[causal + 1], KEYS):
             rows = block + tl.arange(0, KEYS)

@@ -31,7 +31,7 @@ def select(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, top_k
     # Only the device knows the contexts of one-token sequences.
     kinds = [(range(batch.decodes), longest, MOST_TOKENS)]
     if batch.chunks:
-        context = max(chunk.position + chunk.length for chunk in batch.chunks)
+        context = max(map(batch.context, batch.chunks))
         kinds.append((range(batch.decodes, tokens), row_length(context), tokens))
     for kind, length, most in kinds:
         for some in _pieces(kind, min(most, room // (lists * length))):
