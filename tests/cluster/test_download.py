@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
-from crossfeed.cluster.controller.native_blueprint import draw_up
+from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Location, fetch_weights, snapshot
@@ -149,7 +149,7 @@ def test_the_disk_must_hold_only_what_is_missing(cli, download, hub, monkeypatch
     leave_free(monkeypatch, size - 1001)
     assert "too little disk space" in failure(cli)
     with pytest.raises(SetupError, match="too little disk space"):
-        draw_up(Deployment(model=MODEL))
+        sketch(Deployment(model=MODEL)).fetch()
     assert hub.fetches == []
     leave_free(monkeypatch, size - 1000)
     download()
@@ -201,10 +201,11 @@ def test_serve_needs_no_hub_afterwards(cli, download, hub, monkeypatch, capsys, 
     else:
         hub.stop()
     hub.requests = 0
-    location = draw_up(Deployment(model=MODEL)).location
+    blueprint = sketch(Deployment(model=MODEL))
+    blueprint.fetch()
     (line,) = capsys.readouterr().err.splitlines()
     assert "Using the cached commit" in line
-    assert (fetch_weights(location), capsys.readouterr().err, hub.requests) == (folder, "", 0)
+    assert (fetch_weights(blueprint.location), capsys.readouterr().err, hub.requests) == (folder, "", 0)
     assert "cannot fetch model" in failure(cli)  # without the hub, nothing can be verified
 
 
@@ -217,5 +218,5 @@ def test_a_moved_branch_is_followed_offline_only_once_it_is_whole(cli, download,
     hub.files[FIRST] = hub.files[FIRST][:-4] + bytes(4)
     failure(cli)
     assert offline_commit() == "a" * 40
-    draw_up(Deployment(model=MODEL))
+    sketch(Deployment(model=MODEL)).fetch()
     assert offline_commit() == "b" * 40

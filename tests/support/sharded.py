@@ -1,27 +1,18 @@
-"""Models split over real processes and gloo, and stepped by hand. The processes serve one model after another."""
+"""Models split over real processes and gloo, and stepped by hand."""
 
 import functools
-import multiprocessing
-import os
-import traceback
-from datetime import timedelta
-from multiprocessing.connection import wait
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from crossfeed.core.layout import Place
 from crossfeed.core.state import StateLayout
 from crossfeed.core.transfer_plan import match_state
-from crossfeed.models.batch import Batch, Span
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank, TorchAllToAll
-from crossfeed.models.parallel.part import Part
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
+from tests.support.by_hand import batch_of, own_part, own_rank, through_own_stage
 
-PROCESSES = 4
 _PAGE_SIZE = 128
 
 
@@ -45,23 +36,12 @@ class Result(NamedTuple):
 
 
 class Ranks:
-    def __init__(self, store):
-        self._store, self._processes, self._pipes, self._starts = store, [], [], 0
+    def __init__(self, peers):
+        self._peers = peers
 
     def run(self, folder, layout, works, handed_over=()):
         """Each rank's Result. `handed_over` is those of a replica that has done the first part of the work."""
-        if not self._processes:
-            self._start()
-        for pipe in self._pipes:
-            pipe.send((folder, layout, works, handed_over))
-        results = {}
-        while len(results) < PROCESSES:
-            for pipe in wait([pipe for pipe in self._pipes if pipe not in results]):
-                results[pipe] = pipe.recv()
-                if isinstance(results[pipe], str):
-                    self.stop()  # the others may be waiting for it
-                    raise AssertionError(results[pipe])
-        return [results[pipe] for pipe in self._pipes[: layout.ranks]]
+        return self._peers.run(_run, folder, layout, works, handed_over)[: layout.ranks]
 
     def check(self, folder, layout, *cases):
         """One case for each replica. A prompt is in two chunks, of odd sizes where it can be."""
@@ -73,23 +53,6 @@ class Ranks:
             place = layout.place(rank)
             if place.stage == layout.pipeline - 1:
                 check_answer(cases[place.replica], result.logprobs[1:])
-
-    def stop(self):
-        for process in self._processes:
-            process.kill()
-            process.join()
-        self._processes, self._pipes = [], []
-
-    def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
-        self._starts += 1
-        for rank in range(PROCESSES):
-            here, there = context.Pipe()
-            store = f"{self._store}-{self._starts}"
-            self._processes.append(context.Process(target=_serve, args=(store, rank, there), daemon=True))
-            self._processes[-1].start()
-            self._pipes.append(here)
 
 
 def answering(case):
@@ -103,39 +66,6 @@ def check_answer(case, logprobs):
     case.check(best.indices.tolist(), best.values.tolist())
 
 
-def _serve(store, rank, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{store}", rank=rank, world_size=PROCESSES, timeout=timedelta(minutes=4)
-    )
-    while True:
-        folder, layout, works, handed_over = pipe.recv()
-        try:
-            groups = _groups(layout)
-            pipe.send(_run(rank, groups, folder, layout, works, handed_over) if rank < layout.ranks else None)
-        except Exception:
-            pipe.send(f"rank {rank}: {traceback.format_exc()}")
-
-
-@functools.cache
-def _groups(layout):
-    """By replica and stage for the shards, and by stage for the experts."""
-
-    def group(replicas, stage):
-        return _group(
-            *(layout.rank(Place(r, stage, shard)) for r in replicas for shard in range(layout.tensor))
-        )
-
-    replicas, stages = range(layout.replicas), range(layout.pipeline)
-    return {(r, s): group([r], s) for r in replicas for s in stages} | {s: group(replicas, s) for s in stages}
-
-
-@functools.cache
-def _group(*ranks):
-    return dist.new_group(list(ranks)) if len(ranks) > 1 else None
-
-
 @functools.lru_cache(maxsize=4)
 def _load(folder, part, expert_group):
     all_to_all = TorchAllToAll(expert_group) if expert_group else SingleRank()
@@ -143,14 +73,18 @@ def _load(folder, part, expert_group):
 
 
 @torch.inference_mode()
-def _run(rank, groups, folder, layout, works, handed_over):
-    place = layout.place(rank)
-    model = _load(folder, Part.at(layout, place, groups[place.replica, place.stage]), groups[place.stage])
+def _run(folder, layout, works, handed_over):
+    part, expert_group = own_part(layout)
+    if part is None:
+        return None
+    model, place = _load(folder, part, expert_group), layout.place(own_rank())
     work = works[place.replica]
     pool = StatePool(StateLayout(model.states, _PAGE_SIZE), max(work.pages) + 1, CPU.device, rings=2)
     pool.memory[:] = 0xFF  # NaN, which spreads from any read of what was never written
     if handed_over:
-        _take_over(handed_over, pool, work, rank)
+        _take_over(handed_over, pool, work, own_rank())
+    page_table = [[pool.scratch_page] * len(work.pages)] * 2
+    page_table[work.slot] = work.pages
 
     logprobs = []
     for step in range(max(len(each.edges) for each in works) - 1):
@@ -160,35 +94,11 @@ def _run(rank, groups, folder, layout, works, handed_over):
             for serve in model.expert_services:
                 serve(group_tokens)
             continue
-        carried, tokens = None, [work.tokens[position] for position in positions]
-        if not model.part.is_first:
-            carried, tokens = (
-                torch.empty(len(tokens), model.carried_bytes, dtype=torch.uint8),
-                [0] * len(tokens),
-            )
-            dist.recv(carried, rank - layout.tensor)
-        output = model.forward(_batch(tokens, positions, work, pool, group_tokens), carried)
-        if model.part.is_last:
+        batch = batch_of([(work.tokens, positions, work.slot)], page_table, pool, group_tokens)
+        output = through_own_stage(model, batch, layout)
+        if part.is_last:
             logprobs += model.logits(output[-1:]).log_softmax(-1).tolist()
-        else:
-            dist.send(output, rank + layout.tensor)
     return Result(work, logprobs, pool.layout.to_json(), pool.rings_offset, pool.memory.numpy().tobytes())
-
-
-def _batch(tokens, positions, work, pool, group_tokens):
-    indices = functools.partial(torch.tensor, dtype=torch.int32)
-    chunks = (Span(0, len(tokens), work.slot, positions[0]),) if len(tokens) > 1 else ()
-    return Batch(
-        token_ids=indices(tokens),
-        positions=indices(positions),
-        slots=indices([work.slot] * len(tokens)),
-        decodes=1 - len(chunks),
-        chunks=chunks,
-        chunk_table=indices(chunks).view(-1, 4),
-        page_table=indices([work.pages] * 2),
-        state=pool.views,
-        group_tokens=group_tokens,
-    )
 
 
 def _take_over(sources, pool, work, rank):

@@ -1,22 +1,19 @@
 """A model on a rank of an ExpertGroup, stepped by hand."""
 
-import functools
+import itertools
 from contextlib import ExitStack
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 
-from crossfeed.core.layout import Layout
 from crossfeed.core.state import StateLayout
-from crossfeed.models.batch import Batch, Span
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import expert_group, overlap
 from crossfeed.models.parallel.expert_group import ExpertGroup
-from crossfeed.models.parallel.part import Part
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
+from tests.support.by_hand import batch_of, own_part, own_rank, through_own_stage
 
 _PAGE_SIZE, _PAGES = 128, 3  # for each sequence
 
@@ -46,19 +43,16 @@ def serve(folder, settings, layout, scripts, dtype="float32", machines=None):
         stack.enter_context(patch.object(overlap, "FEWEST_TOKENS", 2))
         if machines:
             sites, _ = stack.enter_context(machines.installed())
-            stack.enter_context(patch.object(expert_group, "survey", lambda *_: sites[dist.get_rank()]))
+            stack.enter_context(patch.object(expert_group, "survey", lambda *_: sites[own_rank()]))
         return _serve(Checkpoint(folder), settings, layout, scripts, dtype)
 
 
 def _serve(checkpoint, settings, layout, scripts, dtype):
-    rank = 0 if layout == Layout() else dist.get_rank()
-    place = layout.place(rank)
-    tensor_group, stage_group = _groups(layout)
+    place, (part, stage_group) = layout.place(own_rank()), own_part(layout)
     experts = ExpertGroup.join(
         settings, stage_group, CPU, config=checkpoint.config, dtype=dtype, most_tokens=300, most_decodes=4
     )
     watched = _Watched(experts.all_to_all)
-    part = Part.at(layout, place, tensor_group)
     model = experts.attach(checkpoint.load(dtype, CPU.device, watched, part=part, experts=settings))
     own = scripts[place.replica]
     pool = StatePool(StateLayout(model.states, _PAGE_SIZE), _PAGES * (len(own) + 1), CPU.device, len(own) + 1)
@@ -70,7 +64,7 @@ def _serve(checkpoint, settings, layout, scripts, dtype):
         group_tokens = tuple(sum(len(script.at(step)) for script in each) for each in scripts)
         if group_tokens[place.replica]:
             batch, last_rows = _batch(own, step, pool, group_tokens)
-            hidden = _forward(model, batch, rank, layout)
+            hidden = through_own_stage(model, batch, layout)
             for number, row in last_rows.items() if model.part.is_last else ():
                 logprobs[number] += model.logits(hidden[row : row + 1]).float().log_softmax(-1).tolist()
         else:
@@ -83,55 +77,16 @@ def _serve(checkpoint, settings, layout, scripts, dtype):
     return Served(logprobs, placements, experts.tally(), experts.description, first_calls)
 
 
-def _forward(model, batch, rank, layout):
-    carried = None
-    if not model.part.is_first:
-        carried = torch.empty(len(batch.positions), model.carried_bytes, dtype=torch.uint8)
-        dist.recv(carried, rank - layout.tensor)
-    output = model.forward(batch, carried)
-    if not model.part.is_last:
-        dist.send(output, rank + layout.tensor)
-    return output
-
-
 def _batch(scripts, step, pool, group_tokens):
     """With the row of each script's last token."""
-    columns, chunks, last_rows = [], [], {}
-    for number, script in sorted(enumerate(scripts), key=lambda item: len(item[1].at(step))):
-        positions = script.at(step)
-        if len(positions) > 1:
-            chunks.append(Span(len(columns), len(positions), number + 1, positions[0]))
-        columns += [(script.tokens[position], position, number + 1) for position in positions]
-        if positions:
-            last_rows[number] = len(columns) - 1
-    indices = functools.partial(torch.tensor, dtype=torch.int32)
-    token_ids, positions, slots = map(indices, zip(*columns, strict=True))
-    return Batch(
-        token_ids=token_ids,
-        positions=positions,
-        slots=slots,
-        decodes=chunks[0].offset if chunks else len(columns),
-        chunks=tuple(chunks),
-        chunk_table=indices(chunks).view(-1, 4),
-        page_table=torch.arange(_PAGES * (len(scripts) + 1), dtype=torch.int32).view(-1, _PAGES),
-        state=pool.views,
-        group_tokens=group_tokens,
-    ), last_rows
-
-
-@functools.cache
-def _groups(layout):
-    """This rank's groups: of its shards, and of its stage."""
-
-    def own_group(key):
-        members = {}
-        for rank in range(layout.ranks):
-            members.setdefault(key(layout.place(rank)), []).append(rank)
-        if len(members) == layout.ranks:
-            return None
-        return dist.new_subgroups_by_enumeration(list(members.values()))[0]
-
-    return own_group(lambda place: place[:2]), own_group(lambda place: place.stage)
+    pieces = [
+        (script.tokens, script.at(step), slot) for slot, script in enumerate(scripts, 1) if script.at(step)
+    ]
+    pieces.sort(key=lambda piece: len(piece[1]))
+    ends = itertools.accumulate(len(positions) for _, positions, _ in pieces)
+    last_rows = {slot - 1: end - 1 for (_, _, slot), end in zip(pieces, ends, strict=True)}
+    page_table = [range(slot * _PAGES, (slot + 1) * _PAGES) for slot in range(len(scripts) + 1)]
+    return batch_of(pieces, page_table, pool, group_tokens), last_rows
 
 
 def _addresses(model, settings):

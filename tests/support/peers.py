@@ -38,7 +38,7 @@ class Peers:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tests.models.experts.serving"])
+        context.set_forkserver_preload(["tests.support.sharded"])
         self._starts += 1
         store = self._folder / f"store-{self._starts}"
         for rank in range(self.ranks):
