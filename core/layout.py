@@ -36,6 +36,10 @@ class Layout(NamedTuple):
         """A layer's experts are spread over all ranks of its stage."""
         return self.replicas * self.context * self.tensor
 
+    def dispatched(self, tokens: int) -> int:
+        """The most of a replica's tokens that one rank takes to the experts."""
+        return -(-tokens // (self.context * self.tensor))
+
     def place(self, rank: int) -> Place:
         replica, within = divmod(rank, self.replica_ranks)
         stage, within = divmod(within, self.context * self.tensor)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from crossfeed.cluster.controller.expected_buffers import expected_buffer_bytes
 from crossfeed.cluster.controller.gpus import Gpu
 from crossfeed.cluster.controller.native_blueprint import NativeBlueprint
 from crossfeed.cluster.deployment import GroupLayout
@@ -18,6 +19,7 @@ from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import ITEM_BYTES, StateLayout
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.model import Model
+from crossfeed.models.parallel.expert_group import group_traffic
 from crossfeed.models.platform import CPU, CUDA
 
 _SMALLEST_SUGGESTED_STEP = 512  # tokens
@@ -39,6 +41,7 @@ class RankMemory:
     sampler_bytes: int
     page_table_bytes: int
     estimated_working_bytes: int
+    all_to_all_bytes: int | None = None  # DeepEP's or MoRI's buffers. None without a GPU
     kv_bytes: int | None = None  # None without a GPU, or if the rank does not fit it
     kv_tokens: int | None = None
     problem: str | None = None
@@ -121,8 +124,8 @@ class _Group:
 
     def __init__(self, blueprint: NativeBlueprint, section: GroupLayout) -> None:
         self._blueprint, self.layout = blueprint, section.layout
-        experts = section.expert_settings(blueprint.deployment.experts)
-        self.stages = blueprint.checkpoint.outline_stages(blueprint.dtype, self.layout, experts)
+        self._experts = section.expert_settings(blueprint.deployment.experts)
+        self.stages = blueprint.checkpoint.outline_stages(blueprint.dtype, self.layout, self._experts)
 
     def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
         ranks = (self._rank(stage, limits, gpu) for stage in self.stages)
@@ -139,15 +142,25 @@ class _Group:
         )
         free = gpu.usable_bytes - stage.weight_bytes - buffers.sampler - buffers.page_table - working
         try:
+            library = self._all_to_all_bytes(limits, gpu)
+            memory = replace(memory, all_to_all_bytes=library)
             budget.check_weights_fit()
             pages = budget.pages_per_rank(
-                free, state.page_bytes, state.page_size, deployment.limits.max_context
+                free - library, state.page_bytes, state.page_size, deployment.limits.max_context
             )
         except SetupError as error:
             return replace(memory, problem=str(error))
         if cap := deployment.cache.max_tokens:
             pages = min(pages, cap // state.page_size)
         return replace(memory, kv_bytes=pages * state.page_bytes, kv_tokens=pages * state.page_size)
+
+    def _all_to_all_bytes(self, limits: SchedulerLimits, gpu: Gpu) -> int:
+        config, layout = self._blueprint.checkpoint.config, self.layout
+        if not isinstance(config, ExpertsConfig) or layout.expert_ranks == 1:
+            return 0
+        most = layout.dispatched(limits.max_step_tokens), layout.dispatched(limits.max_running)
+        traffic = group_traffic(self._experts, layout.expert_ranks, config, self._blueprint.dtype, *most)
+        return expected_buffer_bytes(self._experts.all_to_all, traffic, layout.expert_ranks, gpu)
 
     def _working_bytes(self, stage: Model, limits: SchedulerLimits) -> int:
         """The largest step's. It grows with the replicas, whose tokens the torch all-to-all brings to each rank."""

@@ -16,12 +16,27 @@ TOTAL_MIB = {
     "mi325x": 262128,
     "mi355x": 294896,
 }
+_ARCHITECTURES = {
+    "a100": "sm80",
+    "a100-40gb": "sm80",
+    "b200": "sm100",
+    "h100": "sm90",
+    "h200": "sm90",
+    "l40s": "sm89",
+    "mi300x": "gfx942",
+    "mi325x": "gfx942",
+    "mi355x": "gfx950",
+}
 _RESERVED_MIB = 1280  # about what the driver and a process's context take before a rank looks
 
 
 class Gpu(NamedTuple):
     name: str
     usable_bytes: int
+
+    @property
+    def architecture(self) -> str:
+        return _ARCHITECTURES[self.name]
 
 
 def find_gpu(name: str) -> Gpu:

@@ -23,6 +23,7 @@ class Choice(NamedTuple):
     description: str  # which back end, and why
     open: Callable[[dist.ProcessGroup, Traffic, Sequence[Site], torch.device], AllToAll]
     allows_graphs: bool = True
+    buffer_bytes: int = 0  # that the library keeps on each rank's device
 
 
 def choose(wanted: Backend, traffic: Traffic, sites: Sequence[Site]) -> Choice:
@@ -53,10 +54,12 @@ def _library(library: str, traffic: Traffic, sites: Sequence[Site], reason: str)
         return misfit
     if library == "mori":
         mode = "intra-node" if ranks_per_node(sites) == len(sites) else "inter-node"
-        return mori.misfit(traffic, sites) or Choice(f"mori, {mode} ({reason})", mori.Mori)
+        heap = mori.heap_bytes(traffic, len(sites))
+        return mori.misfit(traffic, sites) or Choice(f"mori, {mode} ({reason})", mori.Mori, buffer_bytes=heap)
     not_second = deepep_v2.misfit(traffic, sites)
     if not not_second:
-        return Choice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2)
+        buffer = deepep_v2.buffer_bytes(traffic, sites)
+        return Choice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2, buffer_bytes=buffer)
     if not_first := deepep_v1.misfit(traffic, sites):
         return f"{not_first}; {not_second}"
     modes = (
@@ -64,7 +67,7 @@ def _library(library: str, traffic: Traffic, sites: Sequence[Site], reason: str)
     )
     graphs = deepep_v1.allows_graphs(traffic, sites)
     description = f"deepep 1, {modes}{'' if graphs else ', without CUDA graphs'} ({reason}; {not_second})"
-    return Choice(description, deepep_v1.DeepEPv1, graphs)
+    return Choice(description, deepep_v1.DeepEPv1, graphs, deepep_v1.buffer_bytes(traffic, sites))
 
 
 def _common_misfit(library: str, traffic: Traffic, sites: Sequence[Site]) -> str | None:

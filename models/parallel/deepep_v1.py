@@ -21,6 +21,9 @@ _RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 _LOW_LATENCY_TOP_K = 9  # later versions take 11
 _LARGEST_SHARED_BUFFER = 2**31 - 2  # the kernels for high throughput between nodes index it with an int
+# For high throughput, each channel has a queue from each peer. The lengths are upper bounds, in tokens.
+_CHANNELS, _SHORT_QUEUE, _LONG_QUEUE, _RDMA_QUEUE = 10, 288, 720, 140
+_QUEUED_METADATA = 2072  # bytes for a token
 
 
 def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
@@ -48,6 +51,16 @@ def has_low_latency(traffic: Traffic, sites: Sequence[Site]) -> bool:
 def allows_graphs(traffic: Traffic, sites: Sequence[Site]) -> bool:
     """Between nodes, the high-throughput kernels make the host wait for a count."""
     return len(sites) <= _NODE or has_low_latency(traffic, sites)
+
+
+def buffer_bytes(traffic: Traffic, sites: Sequence[Site]) -> int:
+    """About what `_open` comes to. The two modes share the memory for RDMA."""
+    ranks = len(sites)
+    channels = _CHANNELS * (2 * traffic.hidden + _QUEUED_METADATA)
+    nvlink = channels * min(ranks, _NODE) * (_SHORT_QUEUE if ranks <= 64 else _LONG_QUEUE)
+    rdma = channels * ranks // _NODE * 2 * _RDMA_QUEUE if ranks > _NODE else 0
+    low_latency = has_low_latency(traffic, sites) * _token_cap(traffic) * _bytes_per_token(traffic, ranks)
+    return nvlink + max(rdma, low_latency)
 
 
 def _token_cap(traffic: Traffic) -> int:

@@ -15,6 +15,7 @@ from crossfeed.models.parallel.site import Site, ranks_per_node
 
 _WIDTH_MULTIPLE = 256
 _LARGEST_TOP_K = 32
+_CHANNELS = 1280  # at most; each may round its share of the tokens up
 
 
 def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
@@ -27,6 +28,13 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
     return None
 
 
+def buffer_bytes(traffic: Traffic, sites: Sequence[Site]) -> int:
+    """At most what the library comes to: room for every rank's tokens, which between nodes wait twice more."""
+    nodes, tokens = len({site.host for site in sites}), _largest_cap(traffic)
+    rows = len(sites) * tokens + (nodes > 1) * 2 * nodes * (tokens + _CHANNELS)
+    return rows * (2 * traffic.hidden + 12 * traffic.top_k + 32)  # with ids and weights, aligned
+
+
 class DeepEPv2:
     def __init__(
         self, group: dist.ProcessGroup, traffic: Traffic, sites: Sequence[Site], device: torch.device
@@ -37,7 +45,7 @@ class DeepEPv2:
         self.rank, self.ranks = group.rank(), group.size()
         self._traffic = traffic
         self._id_dtype = deepep_id_dtype(deep_ep)
-        self._largest_cap = max(traffic.most_tokens, _power_of_two(traffic.most_decodes))
+        self._largest_cap = _largest_cap(traffic)
         self._buffer = deep_ep.ElasticBuffer(
             group,
             num_max_tokens_per_rank=self._largest_cap,
@@ -77,6 +85,10 @@ class DeepEPv2:
     def combine(self, outputs: Tensor, handle: tuple[int, Any]) -> Wait[Tensor]:
         tokens, theirs = handle
         return self._lane.run(lambda: self._buffer.combine(outputs, theirs)[0][:tokens])
+
+
+def _largest_cap(traffic: Traffic) -> int:
+    return max(traffic.most_tokens, _power_of_two(traffic.most_decodes))
 
 
 def _power_of_two(tokens: int) -> int:

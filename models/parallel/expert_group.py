@@ -53,17 +53,7 @@ class ExpertGroup:
         if group is None:
             return self
         assert isinstance(config, ExpertsConfig)
-        traffic = Traffic(
-            config.hidden_size,
-            config.num_experts_per_tok,
-            slots_per_rank(config.experts, settings.redundant, group.size()),
-            getattr(torch, dtype),
-            max(most_tokens, most_decodes),
-            most_decodes,
-            settings.fp8_dispatch,
-        )
-        if settings.two_batch_overlap:
-            traffic = overlap.halved(traffic)
+        traffic = group_traffic(settings, group.size(), config, dtype, most_tokens, most_decodes)
         sites = gather_sites(survey(platform, settings.all_to_all), group, platform.device)
         choice = choose(settings.all_to_all, traffic, sites)
         self.all_to_all = choice.open(group, traffic, sites, platform.device)
@@ -92,6 +82,26 @@ class ExpertGroup:
     def tally(self) -> ExpertTally | None:
         """The tokens that this rank has routed since it was last asked. For any thread; waits for no step."""
         return self._meter.read() if self._meter else None
+
+
+def group_traffic(
+    settings: ExpertSettings,
+    ranks: int,
+    config: ExpertsConfig,
+    dtype: str,
+    most_tokens: int,
+    most_decodes: int,
+) -> Traffic:
+    traffic = Traffic(
+        config.hidden_size,
+        config.num_experts_per_tok,
+        slots_per_rank(config.experts, settings.redundant, ranks),
+        getattr(torch, dtype),
+        max(most_tokens, most_decodes),
+        most_decodes,
+        settings.fp8_dispatch,
+    )
+    return overlap.halved(traffic) if settings.two_batch_overlap else traffic
 
 
 class _Meter:

@@ -18,6 +18,7 @@ from crossfeed.models.parallel.site import Site, gather_bytes, ranks_per_node
 
 _ARCHITECTURES = ("gfx942", "gfx950")
 _BUFFERS_PER_OPERATOR = 6  # each can hold every rank's tokens
+_GIB = 2**30
 _LAUNCH_BETWEEN_NODES = {"block_num": 96, "rdma_block_num": 64, "warp_num_per_block": 8}
 
 
@@ -28,6 +29,12 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
     if per_node is None or per_node.bit_count() != 1:
         return "it needs the same number of ranks on each node, and a power of two"
     return None
+
+
+def heap_bytes(traffic: Traffic, ranks: int) -> int:
+    """In whole GiB. MoRI takes all of its heap at the start."""
+    buffer = ranks * traffic.most_tokens * traffic.hidden * traffic.dtype.itemsize
+    return (traffic.at_once * _BUFFERS_PER_OPERATOR * buffer // _GIB + 2) * _GIB
 
 
 class Mori:
@@ -88,10 +95,7 @@ class Mori:
 
     def _join_heap(self, group: dist.ProcessGroup, device: torch.device) -> None:
         """Not by MoRI's helper for process groups, which takes the group's first rank to be the world's."""
-        traffic = self._traffic
-        buffer_bytes = self.ranks * traffic.most_tokens * traffic.hidden * traffic.dtype.itemsize
-        gibibytes = traffic.at_once * _BUFFERS_PER_OPERATOR * buffer_bytes // 2**30 + 2
-        os.environ.setdefault("MORI_SHMEM_HEAP_SIZE", f"{gibibytes}G")
+        os.environ.setdefault("MORI_SHMEM_HEAP_SIZE", f"{heap_bytes(self._traffic, self.ranks) // _GIB}G")
         shmem = importlib.import_module("mori.shmem")
         identity = gather_bytes(shmem.shmem_get_unique_id() if self.rank == 0 else b"", group, device)[0]
         status = shmem.shmem_init_attr(shmem.MORI_SHMEM_INIT_WITH_UNIQUEID, self.rank, self.ranks, identity)
