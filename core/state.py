@@ -19,7 +19,8 @@ from typing import Any
 
 from crossfeed.core.errors import SetupError
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+FP8 = "float8_e4m3fn"  # on every device, so that state means the same on all
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, FP8: 1}
 _ALIGNMENT = 16  # bytes; the widest load that a GPU thread makes
 _USUAL_PAGE_SIZE = 32
 

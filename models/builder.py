@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from crossfeed.core.expert_settings import ExpertSettings
-from crossfeed.core.state import PagedState, RingState, State
+from crossfeed.core.fp8 import Fp8Uses
+from crossfeed.core.state import FP8, PagedState, RingState, State
 from crossfeed.models.batch import StateKey
 from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.part import Part, TensorShards
-from crossfeed.models.platform import fp8_dtype
+from crossfeed.models.platform import fp8_dtype, require_fp8
 from crossfeed.models.quantized import Quantized, Weight, in_fp8_format
 from crossfeed.models.split import Size, Split, in_blocks, total
 from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
@@ -48,6 +49,7 @@ class Builder:
     declared: Declarations
     part: Part
     expert_settings: ExpertSettings
+    fp8: Fp8Uses
     prefix: str = ""
     layer: int = 0
 
@@ -90,6 +92,7 @@ class Builder:
         )
         if not stored:
             return self.tensor(f"{name}.weight", outputs, inputs)
+        require_fp8(self.device, "a quantised checkpoint")
         # FP4 is for routed experts, whose matrices are not split.
         shape = (outputs, total(inputs) // 2 if stored.values is Kind.FP4_PAIRS else inputs)
         row_blocks, height = in_blocks(outputs, stored.block[0])
@@ -101,10 +104,15 @@ class Builder:
         )
         return in_fp8_format(weight, fp8_dtype(self.device))
 
-    def paged_state(self, name: str, heads: Split | None, width: int, tokens_per_entry: int = 1) -> StateKey:
-        """Without `heads`, every shard holds all of it."""
+    def paged_state(
+        self, name: str, heads: Split | None, width: int, tokens_per_entry: int = 1, may_round: bool = False
+    ) -> StateKey:
+        """Without `heads`, every shard holds all of it. With `may_round`, an FP8 cache holds it in FP8."""
         count, first = (None, 0) if heads is None else (len(heads), heads.first)
-        return self._add_layer(PagedState(name, (), count, width, self._dtype_name, tokens_per_entry, first))
+        dtype = FP8 if may_round and self.fp8.cache else self._dtype_name
+        if dtype == FP8:
+            require_fp8(self.device, "cache.dtype: fp8")
+        return self._add_layer(PagedState(name, (), count, width, dtype, tokens_per_entry, first))
 
     def ring_state(self, name: str, length: int, width: int) -> StateKey:
         return self._add_layer(RingState(name, (), length, width, self._dtype_name))

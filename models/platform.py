@@ -98,6 +98,12 @@ def fp8_dtype(device: torch.device) -> torch.dtype:
     return torch.float8_e4m3fnuz if _architecture(device) == "gfx942" else torch.float8_e4m3fn
 
 
+def require_fp8(device: torch.device, what: str) -> None:
+    architecture = _architecture(device)
+    if architecture.startswith("sm") and int(architecture.removeprefix("sm")) < 89:
+        raise SetupError(f"{what} needs a GPU of compute capability 8.9 or later, and this is {architecture}")
+
+
 @functools.cache
 def _architecture(device: torch.device) -> str:
     if device.type != "cuda":

@@ -8,6 +8,7 @@ from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import SetupError
 from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.fp8 import Fp8Uses
 from crossfeed.core.memory import DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
@@ -51,7 +52,9 @@ class NativeBlueprint:
     def host_settings(self, role: Role, kind: str) -> NativeSettings:
         limits = self.scheduler_limits(PLATFORMS[kind])
         timeout = self.deployment.failures.transfer_timeout
-        return NativeSettings(self.location, kind, self.dtype, limits, self._experts(role), timeout)
+        return NativeSettings(
+            self.location, kind, self.dtype, limits, self._experts(role), timeout, self.checkpoint.fp8
+        )
 
     def rank_weight_bytes(self, role: Role) -> int:
         return max(stage.weight_bytes for stage in self.stages(role))
@@ -129,7 +132,7 @@ def complete_checkpoint(
 def sketch(deployment: Deployment) -> NativeBlueprint:
     """From the config alone."""
     location, folder = fetch_config(deployment.model, deployment.revision)
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(folder, Fp8Uses(cache=deployment.cache.dtype == "fp8"))
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
     states = checkpoint.whole_states(dtype)
     page_size = choose_page_size(states, deployment.cache.page_size)

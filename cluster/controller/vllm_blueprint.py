@@ -49,6 +49,7 @@ class VllmBlueprint:
             self.facts.eos_token_ids,
             arguments.base_arguments(group.layout, kind)
             | (arguments.connector_arguments(kind) if self._hands_over() else {})
+            | arguments.cache_arguments(cache.dtype, deployment.engine_args, kind)
             | {name: value for name, value in ours.items() if value is not None}
             | arguments.user_arguments(deployment.engine_args),
             arguments.expert_arguments(group.expert_settings(deployment.experts), role, kind),

@@ -36,6 +36,7 @@ class Cache(Section):
     page_size: int | None = None
     max_tokens: PositiveInt | None = None
     prefix_caching: bool = True
+    dtype: Annotated[Literal["auto", "fp8"], ANY_CASE] = "auto"
 
     @field_validator("page_size")
     @classmethod

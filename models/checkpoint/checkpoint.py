@@ -8,6 +8,7 @@ import torch
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.fp8 import NO_FP8, Fp8Uses
 from crossfeed.core.layout import Layout, Place
 from crossfeed.core.state import State
 from crossfeed.models.builder import Builder, Declarations
@@ -27,9 +28,9 @@ _PLAIN_EXPERTS = ExpertSettings()
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        """Reads only the config, so the weights need not be there yet."""
-        self.folder = folder
+    def __init__(self, folder: Path, fp8: Fp8Uses = NO_FP8) -> None:
+        """Reads only the config, so the weights need not be there yet. `fp8` holds for every model built here."""
+        self.folder, self.fp8 = folder, fp8
         self.family, self.config = recognise(read_json(folder / CONFIG))
 
     @property
@@ -122,6 +123,7 @@ class Checkpoint:
             declared,
             part,
             experts,
+            self.fp8,
         )
         network = self.family.build(build, self.config)
 

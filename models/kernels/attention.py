@@ -26,9 +26,8 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) 
     attended = []
     for span in batch.spans():
         own = slice(span.offset * group, (span.offset + span.length) * group)
-        keys, values = read_entries(cache, batch, span.slot, span.position + span.length)[None].chunk(
-            2, dim=-1
-        )
+        entries = read_entries(cache, batch, span.slot, span.position + span.length)
+        keys, values = entries[None].to(queries.dtype).chunk(2, dim=-1)
         visible = None
         if span.length > 1:
             visible = torch.arange(keys.shape[2], device=keys.device) <= row_positions[own]

@@ -49,7 +49,9 @@ def _attend_span(
     log_mass = torch.full((heads, span.length), -torch.inf, device=queries.device)
     context = batch.context(span)
     for start in range(0, context, _EXPANDED_AT_ONCE):
-        entries = read_entries(cache, batch, span.slot, min(context, start + _EXPANDED_AT_ONCE), start)
+        entries = read_entries(cache, batch, span.slot, min(context, start + _EXPANDED_AT_ONCE), start).to(
+            up.dtype
+        )
         expanded = entries[0, :, :latent] @ up.transpose(1, 2)  # [heads, piece, plain key | value]
         keys = torch.cat([expanded[..., :plain], entries[..., latent:].expand(heads, -1, -1)], dim=-1).float()
         key_positions = torch.arange(start, start + keys.shape[1], device=queries.device)

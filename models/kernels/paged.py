@@ -1,4 +1,7 @@
-"""Reading and writing paged state. A cache is [pages, heads, entries in a page, width]."""
+"""Reading and writing paged state. A cache is [pages, heads, entries in a page, width].
+
+It may be in FP8, which has no scales here: a value is rounded as it is, and saturates.
+"""
 
 import torch
 from torch import Tensor
@@ -15,8 +18,10 @@ def store(entries: Tensor, cache: Tensor, batch: Batch) -> None:
 
 def write_entries(entries: Tensor, cache: Tensor, batch: Batch, slots: Tensor, indices: Tensor) -> None:
     """entries: [count, heads, width]; slots and indices: [count]"""
-    per_page = cache.shape[2]
-    cache[batch.page_table[slots, indices // per_page], :, indices % per_page] = entries
+    per_page, limits = cache.shape[2], torch.finfo(cache.dtype)
+    if limits.bits == 8:
+        entries = entries.clamp(limits.min, limits.max)
+    cache[batch.page_table[slots, indices // per_page], :, indices % per_page] = entries.to(cache.dtype)
 
 
 def read_entries(cache: Tensor, batch: Batch, slot: int, stop: int, start: int = 0) -> Tensor:

@@ -80,7 +80,7 @@ def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, rule: Comp
             )
         entries = normalise((gate.softmax(1) * content).sum(1, keepdim=True), rule.gain, rule.eps)
         rotate(entries[..., -rule.rotary.channels :], rule.rotary, (groups * ratio).int())
-        write_entries(entries.to(cache.dtype), cache, batch, torch.full_like(groups, span.slot), groups)
+        write_entries(entries, cache, batch, torch.full_like(groups, span.slot), groups)
 
 
 def _with_history(rows: Tensor, ring: Tensor, span: Span, count: int) -> Tensor:

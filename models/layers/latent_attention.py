@@ -60,7 +60,7 @@ class LatentAttention:
         rope = config.rope_parameters
         self.rotary = build_rotary(build, rope, config.qk_rope_head_dim, adjacent=config.rope_interleave)
         self._scale = yarn_gain(rope, rope.mscale_all_dim) ** 2 * query_size**-0.5
-        self._cache = build.paged_state("latent", None, self._entry_width)
+        self._cache = build.paged_state("latent", None, self._entry_width, may_round=True)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Decoding is bound by memory, so it reads the latents as they are. Prompts are cheaper expanded."""

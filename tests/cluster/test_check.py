@@ -3,10 +3,13 @@ import json
 import pytest
 import torch
 
+from crossfeed.cluster.controller.gpus import find_gpu
 from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.simulator.estimate import Estimated
 from crossfeed.core.layout import Layout
 from crossfeed.core.memory import Buffers, DeviceBudget, rank_buffers
+from crossfeed.core.roles import Role
 from crossfeed.core.state import StateLayout
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
@@ -62,6 +65,36 @@ def test_without_a_gpu_a_file_is_validated_and_sized(cli, folder, tmp_path):
 def test_a_mistake_is_named(cli, folder, arguments, expected):
     code, out, err = cli("check", folder("granite-1b"), *arguments)
     assert (code, out) == (1, "") and expected in err
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_bytes"),
+    [
+        ("granite-1b", 24 * 8 * 128),
+        ("deepseek-v2-lite", 27 * 576),
+        ("deepseek-v3.2", 61 * (576 + 2 * 128)),
+        ("deepseek-v4-flash", 21 * (512 + 2 * 128) // 4 + 20 * 512 // 128),
+        ("minimax-m3", 60 * 4 * 256 + 57 * 2 * 128),
+    ],
+)
+def test_an_fp8_cache_takes_a_byte_for_all_but_the_index_keys(folder, name, kv_bytes):
+    keys = {"cache": {"dtype": "fp8"}, "prefill": {"groups": 0}, "decode": {"ranks": 32}}
+    blueprint = sketch(Deployment(model=str(folder(name)), **keys))
+    assert blueprint.whole_state.page_bytes == kv_bytes * blueprint.whole_state.page_size
+    assert blueprint.host_settings(Role.DECODE, "cuda").fp8.cache
+
+
+def test_an_fp8_cache_holds_twice_the_tokens_here_and_in_the_simulator(check, folder):
+    wide, narrow = (
+        check("granite-1b", "--gpu=h200", f"--set=cache.dtype={name}")[1] for name in ("auto", "fp8")
+    )
+    assert (wide["kv_bytes_per_token"], narrow["kv_bytes_per_token"]) == (49_152, 24_576)
+    tokens = narrow["roles"][-1]["each_rank"]["kv_tokens"]
+    assert tokens == pytest.approx(2 * wide["roles"][-1]["each_rank"]["kv_tokens"], rel=1e-3)
+    estimated = Estimated(
+        Deployment(model=str(folder("granite-1b")), cache={"dtype": "fp8"}), find_gpu("h200")
+    )
+    assert (estimated.kv_bytes_per_token, estimated.profile(Layout()).size.pool_tokens) == (24_576, tokens)
 
 
 def test_the_parts_of_a_rank_fill_its_share_of_the_gpu(check):

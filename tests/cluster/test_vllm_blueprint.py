@@ -10,6 +10,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import Role
 
 WIDE = {"ranks": 4}
+FP8 = {"dtype": "fp8"}
 
 
 @pytest.fixture
@@ -52,6 +53,11 @@ def test_engine_args_are_passed_on_and_override_defaults(model):
     assert (arguments["kv_cache_dtype"], arguments["enforce_eager"]) == ("fp8", False)
 
 
+def test_an_fp8_cache_is_vllms_too(model):
+    assert blueprint(model, cache=FP8).host_settings(Role.DECODE, "cuda").arguments["kv_cache_dtype"] == "fp8"
+    assert "kv_cache_dtype" not in blueprint(model).host_settings(Role.DECODE, "cuda").arguments
+
+
 def test_each_role_gets_its_own_all_to_all(model):
     plan = blueprint(model, prefill=WIDE | {"all_to_all": "deepep"}, decode=WIDE | {"all_to_all": "deepep"})
     backends = [plan.host_settings(role, "cuda").expert_arguments["all2all_backend"] for role in Role]
@@ -79,6 +85,8 @@ def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, hands_ov
         ({"decode": WIDE | {"fp8_dispatch": True}}, "decode.fp8_dispatch cannot be set"),
         ({"decode": WIDE | {"pipeline_parallel": 2}}, "decode.pipeline_parallel needs prefill.groups: 0"),
         ({"device": "cpu", "decode": WIDE | {"all_to_all": "mori"}}, "decode.all_to_all: mori needs GPUs"),
+        ({"device": "cpu", "cache": FP8}, "cache.dtype: fp8 needs GPUs"),
+        ({"cache": FP8, "engine_args": {"kv-cache-dtype": "auto"}}, "cannot both be set"),
         ({"device": "cpu", "decode": WIDE, "experts": {"redundant": 4}}, "experts.redundant needs GPUs"),
     ],
 )

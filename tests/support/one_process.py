@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 
+from crossfeed.core.fp8 import NO_FP8
 from crossfeed.core.request import Admitted, Request, Token
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler, SchedulerLimits
@@ -22,6 +23,7 @@ class OneProcess:
         *,
         platform=CPU,
         dtype="float32",
+        fp8=NO_FP8,
         page_size=None,
         cache_tokens=1024,
         max_running=4,
@@ -32,7 +34,7 @@ class OneProcess:
         poison=True,
     ):
         """With `overlap`, a step is planned before the one ahead of it is committed, as on a GPU."""
-        checkpoint = Checkpoint(folder)
+        checkpoint = Checkpoint(folder, fp8)
         checkpoint.verify()
         self.model = checkpoint.load(dtype, platform.device, SingleRank())
         layout = StateLayout(self.model.states, choose_page_size(self.model.states, page_size))

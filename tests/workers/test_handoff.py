@@ -7,10 +7,11 @@ from dataclasses import replace
 import pytest
 
 from crossfeed.core.errors import RequestError
+from crossfeed.core.fp8 import Fp8Uses
 from crossfeed.models.checkpoint import Location
 from crossfeed.workers.native import host
 from crossfeed.workers.transfer.agent import Agent
-from tests.support.tiny import random_prompt
+from tests.support.tiny import CONFIGS, random_prompt
 from tests.workers.rig import LIMITS, Side, empty_rig, running_rig, settings_for
 
 MESSAGES = ["first offer", "offer", "last offer", "release", "held"]
@@ -167,11 +168,33 @@ def test_prefill_frees_a_hundred_requests_that_decode_refuses(run):
     run(scenario, limits=replace(LIMITS, max_context=32))
 
 
+def test_an_fp8_cache_crosses_as_it_is(tiny):
+    async def main():
+        async with empty_rig() as rig:
+            settings = settings_for(
+                tiny("granite"), replace(LIMITS, prefix_caching=False), fp8=Fp8Uses(cache=True)
+            )
+            prefill, decode = (rig.own(Side(name, rig, settings)) for name in ("prefill", "decode"))
+            answers = []
+            for groups in ([decode], [prefill, decode]):
+                await rig.show(*groups)
+                with rig.open(PROMPT) as stream:
+                    answers.append(await rig.read(stream))
+            assert answers[0] == answers[1]
+            config = CONFIGS["granite"]
+            head_size = config["hidden_size"] // config["num_attention_heads"]
+            values_per_token = config["num_hidden_layers"] * config["num_key_value_heads"] * 2 * head_size
+            assert stream.route.kv_transfer_bytes == 48 * values_per_token
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize(
     ("changes", "difference"),
     [
         ({"dtype": "bfloat16"}, "dtype: float32 and bfloat16"),
         ({"limits": replace(LIMITS, page_size=16)}, "page_size: 8 and 16"),
+        ({"fp8": Fp8Uses(cache=True)}, "cache.dtype: auto and fp8"),
         ({"commit": "b"}, "revision: None and b"),
     ],
 )

@@ -10,6 +10,7 @@ from llguidance import LLTokenizer
 from crossfeed.core.errors import RequestError
 from crossfeed.core.expert_load import ExpertTally
 from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.fp8 import NO_FP8, Fp8Uses
 from crossfeed.core.grammar import load_tokenizer
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
@@ -46,6 +47,7 @@ class NativeSettings:
     limits: SchedulerLimits
     experts: ExpertSettings = field(default_factory=ExpertSettings)
     transfer_timeout: float = 10.0  # seconds without progress
+    fp8: Fp8Uses = NO_FP8
 
     @property
     def environment(self) -> Mapping[str, str]:
@@ -79,7 +81,7 @@ class NativeHost:
     def load(self, seat: Seat) -> None:
         torch.set_num_threads(seat.threads)
         settings, layout, place = self._settings, seat.layout, seat.layout.place(seat.rank)
-        self._seat, self._checkpoint = seat, Checkpoint(fetch_weights(settings.location))
+        self._seat, self._checkpoint = seat, Checkpoint(fetch_weights(settings.location), settings.fp8)
         if seat.rank == 0:
             self._checkpoint.verify()  # the controller may have no weights on its own disk
         groups = join_group(seat, self._platform, self._checkpoint.has_experts)
@@ -187,6 +189,7 @@ class NativeHost:
             "model": settings.location.model,
             "revision": str(settings.location.commit),
             "dtype": settings.dtype,
+            "cache.dtype": "fp8" if settings.fp8.cache else "auto",
             "page_size": str(settings.limits.page_size),
             "state": str(whole.states),
         }

@@ -69,6 +69,17 @@ def base_arguments(layout: Layout, kind: str) -> Arguments:
     return arguments
 
 
+def cache_arguments(dtype: str, engine_args: Mapping[str, object], kind: str) -> Arguments:
+    """vLLM has more formats than `cache.dtype` names, so `engine_args` may choose one instead."""
+    if dtype == "auto":
+        return {}
+    if "kv_cache_dtype" in user_arguments(engine_args):
+        raise SetupError("cache.dtype and engine_args.kv_cache_dtype cannot both be set")
+    if kind == "cpu":
+        raise SetupError(f"cache.dtype: {dtype} needs GPUs with engine vllm")
+    return {"kv_cache_dtype": dtype}
+
+
 def connector_arguments(kind: str) -> Arguments:
     connector = {
         "kv_connector": "NixlConnector",

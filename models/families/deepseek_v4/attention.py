@@ -21,7 +21,14 @@ class Compressor:
     """Pools each group of `ratio` tokens into one cached entry. The tokens of unfinished entries wait in a ring."""
 
     def __init__(
-        self, build: Builder, config: DeepseekV4Config, name: str, width: int, ratio: int, rotary: Rotary
+        self,
+        build: Builder,
+        config: DeepseekV4Config,
+        name: str,
+        width: int,
+        ratio: int,
+        rotary: Rotary,
+        may_round: bool = False,
     ) -> None:
         overlaps = ratio == SPARSE_RATIO
         groups = 2 if overlaps else 1
@@ -32,7 +39,7 @@ class Compressor:
         gate_bias, gain = build.float32("ape", ratio, row), build.tensor("norm.weight", width)
         self._rule = Compression(ratio, overlaps, gate_bias, gain, config.rms_norm_eps, rotary)
         self._tail = build.ring_state(f"{name}_tail", groups * ratio, 2 * row)
-        self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio)
+        self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio, may_round=may_round)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Returns the cache, with the entries that this step completes."""
@@ -84,7 +91,7 @@ class Attention:
         self._window = build.ring_state("window", config.sliding_window, size)
         if ratio:
             self._compressor = Compressor(
-                build / "compressor", config, f"compressed_{ratio}", size, ratio, self._rotary
+                build / "compressor", config, f"compressed_{ratio}", size, ratio, self._rotary, may_round=True
             )
         self._indexer = Indexer(build / "indexer", config, self._rotary) if ratio == SPARSE_RATIO else None
 

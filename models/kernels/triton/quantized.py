@@ -1,13 +1,10 @@
 """From quantised storage to numbers, a tile at a time."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.core.errors import SetupError
 from crossfeed.models.kernels.triton.tiles import ceil_div
 from crossfeed.models.quantized import Quantized, Weight
 
@@ -34,16 +31,7 @@ def weight_arguments(weight: Weight) -> tuple[Tensor, Tensor | None, int, int]:
     """A kernel's `values`, `scales`, `BLOCK_ROWS` and `BLOCK_COLUMNS`."""
     if isinstance(weight, Tensor):
         return weight.contiguous(), None, 1, 1
-    if weight.values.is_cuda:
-        _require_fp8(weight.values.device)
     return weight.values.contiguous(), weight.scales.contiguous(), *weight.block
-
-
-@functools.cache
-def _require_fp8(device: torch.device) -> None:
-    if torch.cuda.get_device_capability(device) < (8, 9):
-        name = torch.cuda.get_device_name(device)
-        raise SetupError(f"quantised weights need a GPU of compute capability 8.9 or later, not {name}")
 
 
 @triton.jit

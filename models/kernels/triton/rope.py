@@ -165,7 +165,10 @@ def _rotate_and_store(
     entry = cache + entry_offset(pages, position, PAGE_STRIDE, PAGE_SIZE, 2 * HEAD_SIZE)
     kv_head = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
     stored = entry + kv_head * HEAD_STRIDE + tl.where(is_value, HEAD_SIZE, 0)
-    target = tl.where(heads < QUERY_HEADS, source, stored)
+    if cache.dtype == qkv.dtype:  # one store serves both
+        targets = ((tl.where(heads < QUERY_HEADS, source, stored), is_head),)
+    else:
+        targets = ((source, heads < QUERY_HEADS), (stored, is_head & (heads >= QUERY_HEADS)))
 
     first, second = load_pairs(source, is_head, PAIRS, ADJACENT)
     if gains is not None or HEAD_SIZE > 2 * PAIRS:
@@ -180,7 +183,11 @@ def _rotate_and_store(
             second *= tl.where(is_value, 1.0, unit * second_gains)
             whole *= tl.where(is_value, 1.0, unit * tl.load(own_gains + channels, inside & ~is_value))
             tl.debug_barrier()  # one warp may overwrite what another has to sum
-        tl.store(target + channels, whole, inside & (channels >= 2 * PAIRS))
+        for n in tl.static_range(len(targets)):
+            target, is_its = targets[n]
+            tl.store(target + channels, whole, is_its & (channels < HEAD_SIZE) & (channels >= 2 * PAIRS))
     new_first, new_second = turn(first, second, position, frequencies, MAGNITUDE, PAIRS)
     first, second = tl.where(is_value, first, new_first), tl.where(is_value, second, new_second)
-    store_pairs(target, is_head, first, second, PAIRS, ADJACENT)
+    for n in tl.static_range(len(targets)):
+        target, is_its = targets[n]
+        store_pairs(target, is_its, first, second, PAIRS, ADJACENT)

@@ -4,6 +4,7 @@ import os
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -51,6 +52,25 @@ def _loop_bounds_in_the_interpreter(monkeypatch):
     if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
         original = interpreter._patch_lang_tensor
         monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
+
+
+@pytest.fixture(autouse=True)
+def _fp8_in_the_interpreter(monkeypatch):
+    """It rounds wrongly, and knows no NaN. A GPU rounds to even, and saturates."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def convert(numbers, source, target, rounding):
+        if source == tl.float8e4nv and target in (tl.float16, tl.float32):
+            wide = torch.float16 if target == tl.float16 else torch.float32
+            return torch.from_numpy(np.array(numbers)).view(torch.float8_e4m3fn).to(wide).numpy()
+        if target == tl.float8e4nv and source in (tl.float16, tl.float32):
+            saturated = torch.from_numpy(np.array(numbers)).clamp(-448, 448)
+            return saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return original(numbers, source, target, rounding)
+
+    original = interpreter._convert_float
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
 @pytest.fixture(autouse=True)

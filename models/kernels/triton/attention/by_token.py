@@ -24,6 +24,7 @@ from crossfeed.models.kernels.triton.attention.parts import (
 from crossfeed.models.kernels.triton.attention.softmax import (
     LOG2_E,
     add_keys,
+    for_cache,
     hide,
     no_keys_yet,
     store_partial,
@@ -186,10 +187,10 @@ def _attend_part(
     heads, is_head = kv_head * GROUP + in_group, in_group < GROUP
     own = queries + token.to(tl.int64) * token_stride + heads[:, None].to(tl.int64) * query_stride
     channels = tl.arange(0, VALUE_WIDTH)[None, :]
-    own_main = tl.load(own + channels, is_head[:, None], 0.0)
+    own_main = for_cache(tl.load(own + channels, is_head[:, None], 0.0), cache)
     if EXTRA_WIDTH:  # a tile's sides are powers of two, so 576 channels are 512 and 64
         extra_channels = VALUE_WIDTH + tl.arange(0, EXTRA_WIDTH)[None, :]
-        own_extra = tl.load(own + extra_channels, is_head[:, None], 0.0)
+        own_extra = for_cache(tl.load(own + extra_channels, is_head[:, None], 0.0), cache)
 
     # A step whose keys lie together needs one look-up. Otherwise each key needs its own.
     TOGETHER: tl.constexpr = PAGE_SIZE % KEYS == 0 and (chosen is None or BLOCK_SIZE % KEYS == 0)
@@ -216,11 +217,11 @@ def _attend_part(
         page = tl.load(pages + tl.maximum(entries, 0) // PAGE_SIZE)
         blocks = _blocks(chosen, step + 2 * KEYS + looked_up, stop, BLOCK_SIZE)
 
-        keys = tl.load(rows + channels, readable, 0.0)
-        values = tl.load(rows + VALUE_START + channels, readable, 0.0) if VALUE_START else keys
+        keys = tl.load(rows + channels, readable, 0.0).to(own_main.dtype)
+        values = tl.load(rows + VALUE_START + channels, readable, 0.0).to(keys.dtype) if VALUE_START else keys
         scores = tl.dot(own_main, tl.trans(keys), input_precision="ieee") * scale
         if EXTRA_WIDTH:
-            extra = tl.load(rows + extra_channels, readable, 0.0)
+            extra = tl.load(rows + extra_channels, readable, 0.0).to(keys.dtype)
             scores += tl.dot(own_extra, tl.trans(extra), input_precision="ieee") * scale
         sums = add_keys(sums, hide(scores, exists, step < stop), values, LOG2_E)
 

@@ -16,6 +16,14 @@ def no_keys_yet(ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def for_cache(queries: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    """In the type to multiply the entries in. One instruction widens two FP8 values, but only to float16."""
+    if cache.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float32).to(tl.float16)
+    return queries
+
+
+@triton.jit
 def add_keys(so_far: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
     """scores: [rows, keys], -inf where hidden; values: [keys, head size]. Weights are 2 ** (score * scale)."""
     peak, total, weighted = so_far
@@ -72,7 +80,7 @@ def attend(
     last_visible: [rows, 1] or a scalar. None promises whole blocks of KEYS that every row may see.
     """
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    channels = tl.arange(0, HEAD_SIZE)[None, :]
+    queries, channels = for_cache(queries, head_cache), tl.arange(0, HEAD_SIZE)[None, :]
     # Pages are looked up one block ahead, so that loading keys never waits for the table.
     ahead = start + tl.arange(0, KEYS)
     page = tl.load(pages + ahead // PAGE_SIZE, ahead < stop, 0)
@@ -87,8 +95,8 @@ def attend(
             written = positions[:, None] < stop
             keys, values = tl.load(entries, written, 0.0), tl.load(entries + HEAD_SIZE, written, 0.0)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(positions[None, :] <= last_visible, scores, -float("inf"))
-        so_far = add_keys(so_far, scores, values, scale)
+        so_far = add_keys(so_far, scores, values.to(queries.dtype), scale)
     return so_far

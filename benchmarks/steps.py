@@ -1,0 +1,47 @@
+"""Hand-made steps for a model, with no scheduler."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from crossfeed.core.state import StateLayout, choose_page_size
+from crossfeed.models.batch import Batch, Span
+from crossfeed.models.model import Model
+from crossfeed.models.state_pool import StatePool
+
+
+class Steps:
+    """Room for `sequences` of `context` tokens each, on scattered pages."""
+
+    def __init__(self, model: Model, device: torch.device, sequences: int, context: int) -> None:
+        self.model, self.device = model, device
+        layout = StateLayout(model.states, choose_page_size(model.states, None))
+        self.pool = StatePool(layout, sequences * -(-context // layout.page_size), device, rings=sequences)
+        self._indices = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+        self._page_table = self._indices(torch.randperm(self.pool.pages).tolist()).view(sequences, -1)
+
+    def batch(self, pieces: Sequence[tuple[int, int]], token_ids: Sequence[int] | None = None) -> Batch:
+        """pieces: each sequence's (position, length), with those of one token first. Tokens default to random ones."""
+        spans, places = [], []
+        for slot, (position, length) in enumerate(pieces):
+            spans.append(Span(len(places), length, slot, position))
+            places += [(at, slot) for at in range(position, position + length)]
+        chunks = tuple(span for span in spans if span.length > 1)
+        positions, slots = map(self._indices, zip(*places, strict=True))
+        return Batch(
+            self._indices(token_ids or torch.randint(self.model.vocab_size, (len(places),)).tolist()),
+            positions,
+            slots,
+            decodes=len(spans) - len(chunks),
+            chunks=chunks,
+            chunk_table=self._indices(chunks).view(-1, 4),
+            page_table=self._page_table,
+            state=self.pool.views,
+            group_tokens=(len(places),),
+        )
+
+    @torch.inference_mode()
+    def logits(self, batch: Batch, rows: slice = slice(None)) -> Tensor:
+        return self.model.logits(self.model.forward(batch)[rows])
