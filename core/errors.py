@@ -33,8 +33,7 @@ class RequestError(Exception):
 
 
 class ModelReplaced(RequestError):
-    """A request that had no token yet lost its weights. It may be admitted again, to those that are served now."""
+    """A request that had no token yet lost its weights. The router admits it again, to those served now."""
 
     def __init__(self) -> None:
-        message = "the weights that this request was given to are no longer served; send it again"
-        super().__init__(message, ErrorCode.UNAVAILABLE, retry_seconds=0.0)
+        super().__init__("the model that this request names is being replaced", ErrorCode.UNAVAILABLE)

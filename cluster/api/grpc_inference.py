@@ -1,6 +1,7 @@
 """The public InferenceService."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
@@ -49,8 +50,11 @@ class Inference:
 
     async def _whole(self, request: ClientRequest) -> dict[str, Any]:
         visit = VISIT.get()
-        job = await self._generator.admit(request, visit)
-        chunks = await self._generator.gather([job], visit)
+
+        async def gather(jobs: list[Job]) -> tuple[Job, list[Chunk]]:
+            return jobs[0], await self._generator.gather(jobs, visit)
+
+        job, chunks = await self._generator.serve([request], visit, gather)
         choices = [pb.Choice() for _ in chunks]
         for choice, chunk in zip(choices, chunks, strict=True):
             _fill(choice, chunk)
@@ -65,11 +69,8 @@ class Inference:
         new_response: Callable[[], pb.GenerateStreamResponse | pb.ChatStreamResponse],
     ) -> None:
         visit = VISIT.get()
-        job = await self._generator.admit(
-            asked.request, visit, asked.resume if asked.HasField("resume") else None
-        )
 
-        async def send(chunk: Chunk) -> None:
+        async def send(job: Job, chunk: Chunk) -> None:
             response = new_response()
             _fill(response.delta, chunk)
             if chunk.logprobs:
@@ -82,7 +83,12 @@ class Inference:
             except grpc.aio.InternalError:
                 raise ConnectionResetError from None
 
-        await self._generator.run([job], visit, send)
+        await self._generator.serve(
+            [asked.request],
+            visit,
+            lambda jobs: self._generator.run(jobs, visit, partial(send, jobs[0])),
+            asked.resume if asked.HasField("resume") else None,
+        )
 
 
 def _fill(choice: pb.Choice, chunk: Chunk) -> None:

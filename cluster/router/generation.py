@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.admission import ClientRequest, admit, read_prompt
@@ -11,9 +13,10 @@ from crossfeed.cluster.router.backend import Backend, TokenStream
 from crossfeed.cluster.router.job import Job, Visit
 from crossfeed.cluster.router.offload import offload
 from crossfeed.cluster.router.text_side import TextSides
-from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
 from crossfeed.proto import inference_pb2 as pb
 
+T = TypeVar("T")
 Send = Callable[[Chunk], Awaitable[object]]
 
 _CLIENTS_FAULTS = (ErrorCode.INVALID_ARGUMENT, ErrorCode.NOT_FOUND, ErrorCode.FAILED_PRECONDITION)
@@ -24,6 +27,28 @@ class Generator:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.text_sides = TextSides(backend)
+
+    async def serve(
+        self,
+        requests: Sequence[ClientRequest],
+        visit: Visit,
+        answer: Callable[[list[Job]], Awaitable[T]],
+        resume: pb.Resume | None = None,
+    ) -> T:
+        """`answer` is to `run` or `gather` the jobs. If their weights go before any token, it is given new ones."""
+        lost: list[str] = []
+        while True:
+            jobs = [await self.admit(request, visit, resume) for request in requests]
+            if (models := [job.order.model_id for job in jobs]) == lost:  # it names no others
+                metrics.REQUESTS.labels("error").inc()
+                raise ModelReplaced
+            try:
+                return await answer(jobs)
+            except ModelReplaced:
+                if visit.begun:
+                    raise
+                lost = models
+                visit.summaries.clear()
 
     async def admit(self, request: ClientRequest, visit: Visit, resume: pb.Resume | None = None) -> Job:
         """Raises RequestError. No work starts until `run`."""
@@ -81,6 +106,8 @@ class Generator:
 
     async def _run_choice(self, job: Job, choice: int, answer: Answer, visit: Visit, send: Send) -> None:
         order, first_token_seconds, outcome = job.order_for(choice), None, "cancelled"
+        if visit.begun or visit.resumed:
+            order = replace(order, bound=True)
         stream = None
         try:
             with self._backend.open(order) as stream:
@@ -89,7 +116,7 @@ class Generator:
                     chunk = answer.extend(burst)
                     metrics.GENERATED_TOKENS.inc(len(chunk.token_ids))
                     if first_token_seconds is None:
-                        first_token_seconds = time.monotonic() - visit.arrived
+                        visit.begun, first_token_seconds = True, time.monotonic() - visit.arrived
                         metrics.TIME_TO_FIRST_TOKEN.observe(first_token_seconds)
                         metrics.CACHED_TOKENS.inc(stream.cached_tokens)
                         if not (choice or visit.resumed):
@@ -101,13 +128,19 @@ class Generator:
                 else:
                     raise RequestError("the answer ended without a reason", ErrorCode.INTERNAL)
             outcome = "length" if answer.finish == pb.FINISH_REASON_LENGTH else "stop"
+        except ModelReplaced:
+            outcome, stream = "", None  # it has not ended
+            if visit.begun:  # another choice has tokens from these weights, so this one waits for them
+                return await self._run_choice(job, choice, answer, visit, send)
+            raise
         except ConnectionError:  # from `send`: the client left
             raise
         except Exception:
             outcome = "error"
             raise
         finally:
-            metrics.REQUESTS.labels(outcome).inc()
+            if outcome:
+                metrics.REQUESTS.labels(outcome).inc()
             if stream is not None:  # also of an unfinished choice, for the log
                 summary = _summarise(job, answer, stream)
                 summary.seed, summary.first_token_seconds = order.sampling.seed, first_token_seconds or 0

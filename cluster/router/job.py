@@ -23,6 +23,7 @@ class Visit:
     arrived: float = field(default_factory=time.monotonic)
     admitted: float | None = None  # all three are on the clock of time.monotonic
     resumed: bool = False
+    begun: bool = False  # some choice has a token
     summaries: list[pb.Summary] = field(default_factory=list)
 
 

@@ -22,6 +22,7 @@ class Order:
     cache_salt: bytes = b""
     request_id: str = ""  # for logs
     seeded: bool = True  # false if the client left the seed to us, so that any noise will do
+    bound: bool = False  # to these weights even before its first token, since the client's call has others
 
     @property
     def needs_to_start(self) -> set[Capability]:

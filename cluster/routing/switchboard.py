@@ -85,7 +85,10 @@ class Switchboard:
             self._recovery.evacuate(group, f"group {group.spec.name} {fate}", fate == "failed", now)
             for replica in group.replicas:
                 replica.forget()
-        served = {self._placer.newest_model, *(group.spec.model_id for group in self.fleet.groups.values())}
+        present = {(group.spec.model_id, group.spec.role) for group in self.fleet.groups.values()}
+        needed = tuple(Role) if settings.remote_prefill == "always" else (Role.DECODE,)
+        served = {model for model in models if all((model, role) in present for role in needed)}
+        served.add(self._placer.newest_model)
         for flight in list(self.flights):
             self._review(flight, flight.order.model_id in served, (contexts or {}).get(flight.order.model_id))
         self._dispatch()
@@ -112,7 +115,8 @@ class Switchboard:
     def open(self, order: Order, now: float) -> Flight:
         """Raises RequestError."""
         if (capabilities := self._models.get(order.model_id)) is None:
-            raise RequestError(_MODEL_GONE, ErrorCode.UNAVAILABLE) if order.answer else ModelReplaced()
+            bound = order.bound or order.answer
+            raise RequestError(_MODEL_GONE, ErrorCode.UNAVAILABLE) if bound else ModelReplaced()
         flight = self._roster.add(order, capabilities, now)
         self._dispatch()
         if flight.held_since is not None and len(self.queue) > self._placer.settings.max_queued:
@@ -203,7 +207,7 @@ class Switchboard:
         """Only half an answer is worth waiting for weights that are on their way out."""
         if max_context:
             flight.fit(max_context)
-        if not served and not flight.answer:
+        if not (served or flight.answer or flight.order.bound):
             self._roster.end(flight, ModelReplaced())
         elif flight.order.model_id not in self._models:
             self._roster.end(flight, RequestError(_MODEL_GONE, ErrorCode.UNAVAILABLE))

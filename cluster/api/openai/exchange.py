@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from crossfeed.cluster.api.openai.body import CommonBody
 from crossfeed.cluster.api.openai.shape import Json, Shape
 from crossfeed.cluster.router import limits
 from crossfeed.cluster.router.answer import Chunk
+from crossfeed.cluster.router.job import Job
 from crossfeed.cluster.router.offload import offload
 from crossfeed.core.errors import RequestError
 
@@ -25,19 +27,25 @@ _DONE = b"data: [DONE]\n\n"
 async def exchange(hall: Hall, kind: type[CommonBody], request: web.Request) -> web.StreamResponse:
     visit = visit_of(request)
     events = web.StreamResponse(headers={**_SSE_HEADERS, "x-request-id": visit.request_id})
+
+    async def gather(body: CommonBody, jobs: list[Job]) -> web.Response:
+        return await _whole(body.shape(jobs), await hall.generator.gather(jobs, visit))
+
+    async def stream(body: CommonBody, jobs: list[Job]) -> None:
+        shape, options = body.shape(jobs), body.stream_options
+        writer = _EventStream(request, events, shape, options.continuous_usage_stats)
+        await hall.generator.run(jobs, visit, writer.send)
+        if options.include_usage:
+            await events.write(_frame({**shape.header, "choices": [], "usage": shape.usage()}))
+
     with suppress(ConnectionError):  # the client left
         try:
             async with hall.visits.follow(request.path, visit, request.headers):
                 raw = await _read(request)
                 body, asked = await offload(len(raw), lambda: kind.parse(raw))
-                jobs = [await hall.generator.admit(one, visit) for one in asked]
-                shape = body.shape(jobs)
                 if not body.stream:
-                    return await _whole(shape, await hall.generator.gather(jobs, visit))
-                stream = _EventStream(request, events, shape, body.stream_options.continuous_usage_stats)
-                await hall.generator.run(jobs, visit, stream.send)
-                if body.stream_options.include_usage:
-                    await events.write(_frame({**shape.header, "choices": [], "usage": shape.usage()}))
+                    return await hall.generator.serve(asked, visit, partial(gather, body))
+                await hall.generator.serve(asked, visit, partial(stream, body))
         except RequestError as failure:
             if not events.prepared:
                 raise

@@ -254,8 +254,9 @@ def test_groups_that_are_lost_together_convict_nobody():
     assert flight.failovers == 7
 
 
-def test_a_request_does_not_wait_for_a_release_that_was_reverted():
-    world = world_with()
+@pytest.mark.parametrize("started", [[], ["prefill-1"], ["decode-1"]], ids=str)
+def test_a_request_does_not_wait_for_a_release_that_was_reverted(started):
+    world = world_with(*started, remote_prefill="always")
     flight = world.open(PROMPT)
     world.models = {"former": frozenset(Capability), **world.models}
     world.add_group("decode-0", model="former")
