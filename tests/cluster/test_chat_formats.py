@@ -87,7 +87,7 @@ def test_the_families_differ_where_turns_do_not_alternate():
 )
 def test_a_round_of_calls_keeps_its_reasoning_and_orders_its_results(family, name, results):
     system, turns = render(family(name), ROUND, tools=TOOLS, reasoning_effort="low").split("<｜User｜>", 1)
-    calls = FAMILIES[name].calls.replace('"clock">\n', '"clock">\n\n')
+    calls = FAMILIES[name].calls
     assert turns == f"Q<｜Assistant｜><think>R</think>\n\n{calls}<｜end▁of▁sentence｜>{results}<think>"
     assert '{"name": "forecast", "description": "The weather", "parameters": {"type": "object"' in system
 
@@ -114,6 +114,7 @@ def test_tools_and_calls_reach_the_prompt_also_where_the_template_drops_them(fam
     assert "forecast" not in render(folder, tools=TOOLS, tool_mode=pb.TOOL_MODE_NONE)
     prompt = render(folder, ROUND)
     assert prompt.count("forecast") == prompt.count("clock") == 1
+    assert prompt.index("rain") < prompt.index("noon"), "results are in the order of their calls"
     if name in ("granite", "deepseek_r1"):
         assert FAMILIES[name].calls in prompt
 
@@ -159,6 +160,13 @@ def test_one_switch_turns_each_familys_reasoning_on_and_off(family, name, defaul
         for effort in ("", "high", "none")
     ]
     assert endings == [default, on, off]
+
+
+def test_reasoning_that_the_model_would_open_itself_is_turned_off_too(family):
+    folder = family("deepseek_r1")
+    (folder / "chat_template.jinja").write_text("{# </think> #}[assistant]")
+    assert render(folder) == "[assistant]"
+    assert render(folder, reasoning_effort="none") == "[assistant]<think>\n</think>\n\n"
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ from tests.support.families import (
     write_family,
 )
 
-SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=6)
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 THOUGHT = "सोच 思考 < a"
 REQUIRED = {"tools": TOOLS, "tool_mode": pb.TOOL_MODE_REQUIRED}
 
@@ -143,12 +143,15 @@ def test_strings_are_streamed_and_no_markup_leaks_wherever_the_answer_is_cut_off
 @SEEDED
 @given(data=st.data())
 def test_pieces_join_and_streams_resume_whatever_the_model_writes(model, data):
-    """Well-formed answers, with runs of tokens dropped or repeated."""
+    """Well-formed answers, with runs of tokens dropped or repeated, and stray bytes and tags put in."""
     tokens = model.tokens(f"{model.thought}{CITY}{model.family.calls} END")[:-1]
-    places = st.integers(0, len(tokens))
-    tokens = tokens[: data.draw(places)] + tokens[data.draw(places) :] + [END_ID]
+    places, strays = st.integers(0, len(tokens)), st.lists(st.sampled_from(sorted({*tokens})), max_size=3)
+    for start, stray, end in data.draw(st.lists(st.tuples(places, strays, places), max_size=3)):
+        tokens = tokens[:start] + stray + tokens[end:]
+    tokens.append(END_ID)
     job = model.job(
-        tools=TOOLS, sampling={"stop": data.draw(st.lists(st.sampled_from(["北京!", "🙂", "ND"])))}
+        tools=TOOLS,
+        sampling={"stop": data.draw(st.lists(st.sampled_from(["北京!", "🙂", "ND"]), unique=True))},
     )
     whole, _ = read(job, tokens)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole.token_ids) - 1), min_size=1, max_size=9)))
@@ -203,6 +206,13 @@ def test_a_constraint_leaves_reasoning_free_and_calls_possible(model):
     assert model.allows(job, model.thought + model.family.calls)
     assert parts(read(job, model.tokens(model.thought + model.family.calls))[0])[2] == CALLS
     assert not model.allows(job, model.thought + "Hello")
+
+
+def test_line_breaks_may_come_before_calls_also_without_reasoning(model):
+    """Or a model that may also answer in JSON could not begin a call in its usual way."""
+    job = model.job(tools=TOOLS, constraint={"json_schema": "{}"}, reasoning_effort="none")
+    assert model.allows(job, calls := f"\n\n{model.family.calls}")
+    assert parts(read(job, model.tokens(calls))[0]) == ("", "", CALLS)
 
 
 def test_without_parallel_calls_the_answer_ends_with_the_first(model):

@@ -72,7 +72,7 @@ def _dsml(block):
         + parameter("days", "false", "3")
         + parameter("unit", "true", "C")
         + parameter("stops", "false", _STOPS)
-        + f'</｜DSML｜invoke>\n<｜DSML｜invoke name="clock">\n</｜DSML｜invoke>\n</｜DSML｜{block}>'
+        + f'</｜DSML｜invoke>\n<｜DSML｜invoke name="clock">\n\n</｜DSML｜invoke>\n</｜DSML｜{block}>'
     )
 
 
@@ -143,7 +143,7 @@ FAMILIES = {
         + '</invoke>\n<invoke name="clock">\n</invoke>\n</minimax:tool_call>',
         ("<minimax:tool_call>", "</minimax:tool_call>", *_THINK),
         _template("</think><minimax:tool_call>{{ f.name }}", _SHOWS_TOOLS, "{{ '<think>\n' }}"),
-        thought="{}\n</think>\n\n",
+        thought="{}\n</think>\n\n\n",
     ),
     "minimax_m3": Family(
         (

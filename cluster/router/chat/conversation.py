@@ -1,8 +1,9 @@
 """A chat request's messages, tools and options, checked and parsed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from crossfeed.cluster.router import limits
@@ -10,6 +11,7 @@ from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+SWITCHES = ("thinking", "enable_thinking", "thinking_mode")  # templates' names for turning reasoning on
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
@@ -62,7 +64,7 @@ def read_conversation(request: pb.ChatRequest) -> Conversation:
         raise RequestError("two tools have the same name")
     several = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
     return Conversation(
-        messages=[_message(message) for message in request.messages],
+        messages=_in_order_of_calls(map(_message, request.messages)),
         tools=() if request.tool_mode == pb.TOOL_MODE_NONE else tools,
         required=_required(request, tools),
         several_calls=several and not request.HasField("tool_name"),
@@ -83,6 +85,16 @@ def _message(message: pb.Message) -> Message:
     return Message(
         message.role, message.content, message.reasoning, calls, message.tool_call_id, message.name
     )
+
+
+def _in_order_of_calls(given: Iterable[Message]) -> list[Message]:
+    """A client may return results in any order. Most prompts show no ids, so the model goes by position."""
+    messages: list[Message] = []
+    for _, run in groupby(given, key=lambda message: message.role == "tool"):
+        calls = messages[-1].calls if messages else ()
+        order = {call.id: index for index, call in enumerate(calls)}
+        messages += sorted(run, key=lambda message: order.get(message.call_id, len(calls)))
+    return messages
 
 
 def _tool(tool: pb.Tool) -> Tool:
@@ -108,7 +120,6 @@ def _required(request: pb.ChatRequest, tools: list[Tool]) -> list[Tool]:
 
 
 def _effort_variables(effort: str) -> dict[str, Any]:
-    """Each family's template has its own name for the switch."""
     if not effort:
         return {}
     if effort not in _EFFORTS:

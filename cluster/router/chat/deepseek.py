@@ -1,15 +1,14 @@
 """The prompts of DeepSeek V3.2 and V4, which are published as Python, never run here, instead of as Jinja."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
-from crossfeed.cluster.router.chat.conversation import Call, Conversation, Message, Tool
+from crossfeed.cluster.router.chat.conversation import SWITCHES, Call, Conversation, Message, Tool
 from crossfeed.cluster.router.chat.schema import dump
 from crossfeed.cluster.router.chat.tagged_calls import DEEPSEEK_V4, DEEPSEEK_V32, TaggedCalls
 from crossfeed.core.errors import RequestError
 
 _ROLES = ("system", "user", "assistant", "tool")
-_SWITCHES = ("thinking", "enable_thinking", "thinking_mode")
 
 # DeepSeek spells its tokens with full-width bars.
 _BEGIN = "<\uff5cbegin▁of▁sentence\uff5c>"
@@ -74,9 +73,9 @@ def _answer(message: Message, calls: TaggedCalls, thinks: bool) -> str:
 
 def _thinks(conversation: Conversation) -> bool:
     variables = conversation.variables
-    if unknown := variables.keys() - {*_SWITCHES, "reasoning_effort"}:
+    if unknown := variables.keys() - {*SWITCHES, "reasoning_effort"}:
         raise RequestError(f"this model's format has no argument {min(unknown)[:80]!r}; it has thinking")
-    return any(variables.get(name) in (True, "thinking", "enabled") for name in _SWITCHES)
+    return any(variables.get(name) in (True, "thinking", "enabled") for name in SWITCHES)
 
 
 def _schemas(tools: Sequence[Tool]) -> str:
@@ -84,7 +83,7 @@ def _schemas(tools: Sequence[Tool]) -> str:
 
 
 def _checked(conversation: Conversation, calls: TaggedCalls, listing: str) -> list[Message]:
-    """The messages, with the tools declared, and with results in the order of their calls."""
+    """The messages, with the tools declared."""
     for message in conversation.messages:
         if message.role not in _ROLES:
             raise RequestError(
@@ -92,12 +91,10 @@ def _checked(conversation: Conversation, calls: TaggedCalls, listing: str) -> li
             )
     if conversation.messages[-1].role not in ("user", "tool"):
         raise RequestError("for this model, a conversation must end with a user's message or a tool's")
-    messages: list[Message] = []
-    for are_results, run in groupby(conversation.messages, key=lambda message: message.role == "tool"):
-        order = {call.id: index for index, call in enumerate(messages[-1].calls)} if messages else {}
-        if are_results and not order:
+    messages = list(conversation.messages)
+    for before, message in pairwise([Message("", ""), *messages]):
+        if message.role == "tool" and before.role != "tool" and not before.calls:
             raise RequestError("a tool's message must follow an assistant's message that has tool calls")
-        messages += sorted(run, key=lambda message: order.get(message.call_id, 0))
     if conversation.tools:
         system = messages.pop(0).content if messages[0].role == "system" else ""
         messages.insert(0, Message("system", f"{system}\n\n{_instructions(calls)}{listing}"))

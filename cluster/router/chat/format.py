@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from crossfeed.cluster.router.chat import deepseek, json_calls, nested_calls, tagged_calls
 from crossfeed.cluster.router.chat.atoms import Atoms
 from crossfeed.cluster.router.chat.calls import CallFormat
-from crossfeed.cluster.router.chat.conversation import Call, Conversation, Message, Tool
+from crossfeed.cluster.router.chat.conversation import SWITCHES, Call, Conversation, Message, Tool
 from crossfeed.cluster.router.chat.reply import Reasoning, ReplyForm, Text
 from crossfeed.core.errors import RequestError
 
@@ -57,6 +57,7 @@ class ChatFormat:
         tags = [*(self._calls.tags if self._calls else ()), *(self._reasoning or ("", ""))[:2]]
         self._atoms = Atoms(tags, atoms, show)
         self._knows_developers = "developer" in source
+        self._has_switch = any(name in source for name in SWITCHES)
         # Sarvam 30B reasons in spite of this marker, unless the prompt closes the reasoning for it.
         self._needs_empty_reasoning = "<|nothink|>" in source
         # Many templates drop tools or calls without a word.
@@ -73,8 +74,10 @@ class ChatFormat:
             messages = self._declare_tools(conversation, messages)
         prompt = self._render(replace(conversation, messages=messages), now)
         if conversation.thinking is False and (tags := self._reasoning_after(prompt)):
-            if tags.opened:  # some templates have no switch
+            if tags.opened:
                 return f"{prompt}{tags.closer}\n\n"
+            if not self._has_switch:  # DeepSeek R1-0528 would open it itself
+                return f"{prompt}{tags.opener}\n{tags.closer}\n\n"
             if self._needs_empty_reasoning:
                 return f"{prompt}{tags.opener}{tags.closer}\n"
         return prompt

@@ -9,7 +9,7 @@ from crossfeed.cluster.router.chat.schema import check_references
 from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
 
-_LINE_BREAKS = r"/\n{1,2}/?"  # that models write between reasoning and what follows
+_LINE_BREAKS = r"/\n{1,3}/?"  # that models write after reasoning, and before calls
 
 
 def text_under(constraint: pb.Constraint) -> Text:
@@ -36,13 +36,14 @@ def _reasoning(lark: Lark, tags: Reasoning) -> str:
 
 
 def _answer(lark: Lark, form: ReplyForm, constraint: pb.Constraint) -> str:
-    gap = _LINE_BREAKS if form.reasoning and form.text is not Text.EXACT else ""
+    breaks = "" if form.text is Text.EXACT else _LINE_BREAKS
+    gap, call_gap = (breaks, "") if form.reasoning else ("", breaks)
     if form.calls is None:
         return f"{gap} {_constrained(lark, constraint)}"
     for tool in form.tools:
         check_references(f"the schema of tool {tool.name}", tool.parameters)
     calls = lark.either([form.calls.rule(lark, form.tools, form.several_calls)])
-    only_calls = f"{lark.literal(form.calls.openers[0])} {calls}"
+    only_calls = f"{call_gap} {lark.literal(form.calls.openers[0])} {calls}"
     if form.must_call:
         return f"{gap} {only_calls}"
     if form.text is Text.FREE:

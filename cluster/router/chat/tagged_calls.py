@@ -74,11 +74,13 @@ class TaggedCalls(CallFormat):
         return f"{newline} {repeated(f'{call} {newline}', several)} {lark.literal(self.block[1])}"
 
     def _call_rule(self, lark: Lark, tool: Tool) -> str:
-        schema = Schema.of(tool.parameters)
-        arguments = (
+        schema, members = Schema.of(tool.parameters), members_of(tool)
+        arguments = [
             self._argument_rule(lark, key, schema.member(key)) + ("" if required else "?")
-            for key, required in members_of(tool).items()
-        )
+            for key, required in members.items()
+        ]
+        if not any(members.values()):  # DeepSeek writes an empty line for no arguments
+            arguments.insert(0, lark.literal("\n") + "?")
         return " ".join([lark.literal(self._head(tool.name)), *arguments, lark.literal(self.call[1])])
 
     def _argument_rule(self, lark: Lark, key: str, schema: Schema) -> str:
