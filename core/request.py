@@ -105,6 +105,8 @@ class Load(NamedTuple):
     generated_tokens: int = 0
     preemptions: int = 0
     kv_transfer_bytes: int = 0
+    draft_tokens: int = 0  # that steps verified
+    accepted_draft_tokens: int = 0
 
 
 class CacheChange(NamedTuple):

@@ -2,7 +2,8 @@
 
 `plan` may be called again before the last plan's `commit`, so that a step is prepared while the one
 before it runs. It then assumes that every sequence goes on, and `commit` drops the extra token of one
-that did not. In a pipeline the token must come round first, so the steps in flight take turns among the answers.
+that did not. It also assumes that every draft is accepted, and `commit` takes back the positions of the rest.
+In a pipeline the token must come round first, so the steps in flight take turns among the answers.
 """
 
 from bisect import insort
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from operator import attrgetter
 
+from crossfeed.core.drafts import Drafts
 from crossfeed.core.errors import RequestError
 from crossfeed.core.pages import PagePool
 from crossfeed.core.request import (
@@ -26,8 +28,9 @@ from crossfeed.core.request import (
     Request,
     Token,
 )
-from crossfeed.core.sequence import PADDING_SLOT, Phase, Plan, Sequence, Snapshot, Work
+from crossfeed.core.sequence import PADDING_SLOT, REJECTED, Phase, Plan, Sequence, Snapshot, Work
 from crossfeed.core.snapshots import Snapshots
+from crossfeed.core.speculation import NO_SPECULATION, Speculation
 
 _TURN = attrgetter("turn")
 
@@ -41,6 +44,13 @@ class SchedulerLimits:
     prefix_caching: bool = True
     snapshot_interval: int | None = None  # tokens; None for a model without rings
     stages: int = 1  # of the pipeline
+    speculation: Speculation = NO_SPECULATION
+
+    @property
+    def max_decode_tokens(self) -> int:
+        """In a step's decodes, with their drafts."""
+        drafting = min(self.speculation.max_batch, self.max_running)
+        return max(self.max_running, drafting * (1 + self.speculation.tokens))
 
     @property
     def snapshots(self) -> int:
@@ -58,6 +68,7 @@ class Scheduler:
         self.limits = limits
         self.pool = PagePool(pages)
         self._snapshots = Snapshots(range(limits.rings - limits.snapshots, limits.rings))
+        self._drafts = Drafts(limits.speculation, self.pool, limits.page_size)
         self.events: list[Event] = []  # until `take_news`
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # in turn
@@ -76,6 +87,8 @@ class Scheduler:
             prefill_tokens=self._prefill_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=self._preemptions,
+            draft_tokens=self._drafts.verified,
+            accepted_draft_tokens=self._drafts.accepted,
         )
 
     def take_news(self) -> News:
@@ -150,13 +163,18 @@ class Scheduler:
             if known > 1:
                 prompts.append(sequence)
             elif plan.tokens < most_decodes and (
-                known or (stages == 1 and sequence.scheduled + 1 < sequence.final_length)
+                known == 1 or (stages == 1 and sequence.scheduled + 1 < sequence.final_length)
             ):
                 self._schedule(plan, sequence, 1)
         for sequence in sorted(prompts, key=lambda prompt: -prompt.request.priority):
             self._admit_waiting(plan, above=sequence.request.priority)
             self._schedule_chunk(plan, sequence)
         self._admit_waiting(plan)
+        if self.limits.speculation.tokens:
+            spare = min(budget - plan.tokens, self.limits.max_decode_tokens - len(plan.decodes))
+            self._drafts.add_to(plan, spare, len(self._running))
+        if self.limits.snapshots:
+            self._plan_saves(plan)
         return plan
 
     def commit(
@@ -166,24 +184,41 @@ class Scheduler:
         logprobs: Mapping[int, Logprobs],
         prompt_logprobs: Iterable[Logprobs] = (),
     ) -> None:
-        """Takes one token for each of `plan.work`, logprobs by index, and those that `plan.scored` predicts."""
+        """Takes a token for each of `plan.work` and each draft, logprobs by index, and those of `plan.scored`."""
         scores = iter(prompt_logprobs)
         for work in plan.scored:
             assert work.sequence.prompt_logprobs is not None
             work.sequence.prompt_logprobs[work.position :] = islice(scores, len(work.predicted))
+        row, decodes = 0, len(plan.decodes)
+        for index, (sequence, _, length, samples) in enumerate(plan.work):
+            drafts = length - 1 if index < decodes else 0
+            if sequence.phase is not Phase.CLOSED:
+                sequence.computed += length - drafts
+                if samples:
+                    self._accept(sequence, token_ids[row], logprobs.get(row))
+                if drafts:
+                    self._accept_drafts(sequence, range(row + 1, row + 1 + drafts), token_ids, logprobs)
+                self._publish(sequence)
+            row += 1 + drafts
+            self.unpin(sequence)
         for sequence, position, ring in plan.saves:
-            if sequence.phase is Phase.CLOSED:
+            if sequence.computed < position:
                 self._snapshots.give_back(ring)
             else:
                 pages = position // self.limits.page_size
                 self._snapshots.publish(ring, sequence.page_hashes(pages, self.limits.page_size)[-1])
-        for index, (sequence, position, length, samples) in enumerate(plan.work):
-            if sequence.phase is not Phase.CLOSED:
-                sequence.computed = position + length
-                self._publish(sequence)
-                if samples:
-                    self._accept(sequence, token_ids[index], logprobs.get(index))
-            self.unpin(sequence)
+
+    def _accept_drafts(
+        self, sequence: Sequence, rows: range, token_ids: list[int], logprobs: Mapping[int, Logprobs]
+    ) -> None:
+        """An accepted draft is the token before it, so its row has the next."""
+        before = sequence.computed
+        for row in rows:
+            if token_ids[row] == REJECTED or sequence.phase is Phase.CLOSED:
+                break
+            sequence.computed += 1
+            self._accept(sequence, token_ids[row], logprobs.get(row))
+        self._drafts.settle(sequence, len(rows), sequence.computed - before)
 
     def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         request_id = sequence.request.id
@@ -197,15 +232,12 @@ class Scheduler:
             self.close(request_id)
 
     def _schedule_chunk(self, plan: Plan, sequence: Sequence) -> None:
-        end = min(len(sequence.tokens), self._next_snapshot(sequence))
+        end = min(len(sequence.tokens), self._next_snapshot(sequence, sequence.scheduled))
         if length := min(end - sequence.scheduled, self.limits.max_step_tokens - plan.tokens):
             self._schedule(plan, sequence, length)
 
     def _schedule(self, plan: Plan, sequence: Sequence, length: int) -> None:
         position = sequence.scheduled
-        saves = self.limits.snapshot_interval and position + length == self._next_snapshot(sequence)
-        if saves and (ring := self._snapshots.reserve()) is not None:
-            plan.saves.append(Snapshot(sequence, position + length, ring))
         sequence.scheduled += length
         sequence.pins += 1
         samples = sequence.scheduled >= len(sequence.tokens)
@@ -220,14 +252,21 @@ class Scheduler:
             del self._running[sequence]
             sequence.phase = Phase.HOLDING
 
-    def _next_snapshot(self, sequence: Sequence) -> int:
+    def _plan_saves(self, plan: Plan) -> None:
+        """Work with drafts may or may not reach its snapshot. If it goes past, the ring's slack covers that."""
+        for sequence, position, length, _ in plan.work:
+            due = self._next_snapshot(sequence, position - plan.doubts.get(sequence, 0))
+            if due <= position + length and (ring := self._snapshots.reserve()) is not None:
+                plan.saves.append(Snapshot(sequence, due, ring))
+
+    def _next_snapshot(self, sequence: Sequence, after: int) -> int:
         """At an interval, at the last page edge before the prompt's end, and where prompts are seen to fork."""
         interval, page_size = self.limits.snapshot_interval, self.limits.page_size
         if not interval or not self.limits.prefix_caching:
             return sequence.final_length
-        regular = (sequence.scheduled // interval + 1) * interval
+        regular = (after // interval + 1) * interval
         last_edge = (len(sequence.request.tokens) - 1) // page_size * page_size
-        return min(at for at in (regular, last_edge, sequence.fork) if at > sequence.scheduled)
+        return min(at for at in (regular, last_edge, sequence.fork) if at > after)
 
     def _find_prefix(self, sequence: Sequence) -> tuple[list[int], int | None]:
         """Cached pages to start from, and the ring that goes with them. A puller gets its ring from prefill."""

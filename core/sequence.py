@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from crossfeed.core.prefixes import hash_page, root_hash
 from crossfeed.core.request import FinishReason, Logprobs, Part, Request
+from crossfeed.core.speculation import Acceptance, Guesses
 
 PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
+REJECTED = -1  # in place of the token that would follow a rejected draft
 
 
 class Phase(Enum):
     PREPARING = auto()  # its grammar is being compiled
     WAITING = auto()  # for pages and a slot
+    FETCHING = auto()  # its prefix is on the way from host memory or a peer
     PULLING = auto()  # its prompt's state is on the way from prefill
     RUNNING = auto()
     HOLDING = auto()  # prefilled, and waiting for decode to pull it
@@ -33,7 +36,10 @@ class Sequence:
         self.pages: list[int] = []
         self.start = 0  # the state before this position was cached or pulled
         self.computed = 0  # by steps that have finished
-        self.scheduled = 0  # by steps in flight too
+        self.scheduled = 0  # by steps in flight too, if they accept all their drafts
+        self.unverified = 0  # how many drafts those have
+        self.guesses = Guesses(0, [])
+        self.acceptance = Acceptance()
         self.published = 0  # how many of its pages the prefix cache knows
         self.fork = 0  # where it leaves the cached pages, if no snapshot was there to start from
         self.pins = 0  # steps and reads in flight that touch its pages
@@ -109,12 +115,15 @@ class Snapshot(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    decodes: list[Work] = field(default_factory=list)  # one token each
+    decodes: list[Work] = field(default_factory=list)  # one token each, and then its drafts
     chunks: list[Work] = field(default_factory=list)
     tokens: int = 0
     restores: list[Snapshot] = field(default_factory=list)  # before the step
     saves: list[Snapshot] = field(default_factory=list)  # after it
     scored: list[Work] = field(default_factory=list)  # of the work above, that which yields prompt logprobs
+    drafts: int = 0  # of the tokens
+    # A decode's position is too far by the drafts that the step before it rejects, which are at most so many.
+    doubts: dict[Sequence, int] = field(default_factory=dict)
 
     @property
     def work(self) -> list[Work]:

@@ -17,10 +17,10 @@ class StepShape(NamedTuple):
     bucket: int | None  # the graph that every rank replays, if there is one
 
 
-def graph_buckets(max_running: int) -> tuple[int, ...]:
+def graph_buckets(most_tokens: int) -> tuple[int, ...]:
     """The batch sizes to capture. Padding costs little, since a decode step is bound by its weights."""
-    sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_running, 64))
-    return (*(size for size in sizes if size < max_running), max_running)
+    sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, most_tokens, 64))
+    return (*(size for size in sizes if size < most_tokens), most_tokens)
 
 
 def shape_step(votes: Sequence[Vote], buckets: Sequence[int]) -> StepShape | None:

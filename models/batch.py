@@ -28,6 +28,7 @@ class Span(NamedTuple):
 class Batch:
     """Sequences with one token come first, then the longer chunks. Index tensors are int32.
 
+    Drafts follow their sequence's one token, and each counts as a one-token sequence of the same slot.
     A CUDA graph replays a batch with other contents, so what differs between decode steps is only in
     tensors. Padding is a one-token sequence at position 0, in a slot that maps to a scratch page.
     """
@@ -54,8 +55,12 @@ class Batch:
     def spans(self) -> Iterator[Span]:
         """Every sequence. This reads the device, so it is for the plain torch kernels only."""
         slots, positions = self.slots[: self.decodes].tolist(), self.positions[: self.decodes].tolist()
-        for offset in range(self.decodes):
-            yield Span(offset, 1, slots[offset], positions[offset])
+        first = 0
+        for end in range(1, self.decodes + 1):
+            following = slots[end - 1], positions[end - 1] + self.stride
+            if end == self.decodes or (slots[end], positions[end]) != following:
+                yield Span(first, end - first, slots[first], positions[first])
+                first = end
         yield from self.chunks
 
 

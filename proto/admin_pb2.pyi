@@ -489,6 +489,8 @@ class RankStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     KV_TRANSFER_BYTES_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     host: _builtins.str
     device: _builtins.str
@@ -507,6 +509,9 @@ class RankStatus(_message.Message):
     kv_transfer_bytes: _builtins.int
     role: _builtins.str
     """The role that the rank itself last confirmed."""
+    draft_tokens: _builtins.int
+    """Totals of speculative decoding: the drafts that steps verified, and those of them that they accepted."""
+    accepted_draft_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -523,10 +528,12 @@ class RankStatus(_message.Message):
         preemptions: _builtins.int = ...,
         kv_transfer_bytes: _builtins.int = ...,
         role: _builtins.str = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "generated_tokens", b"generated_tokens", "host", b"host", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "role", b"role", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "host", b"host", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "role", b"role", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,6 +61,8 @@ class StepOrder(_message.Message):
     SAVES_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     TOP_COUNT_FIELD_NUMBER: _builtins.int
+    DOUBTS_FIELD_NUMBER: _builtins.int
+    DOUBT_WIDTH_FIELD_NUMBER: _builtins.int
     bucket: _builtins.int
     tokens: _builtins.int
     packed: _builtins.bytes
@@ -70,6 +72,8 @@ class StepOrder(_message.Message):
     saves: _builtins.bytes
     scored: _builtins.bytes
     top_count: _builtins.int
+    doubts: _builtins.bytes
+    doubt_width: _builtins.int
     @_builtins.property
     def group_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -85,10 +89,12 @@ class StepOrder(_message.Message):
         saves: _builtins.bytes = ...,
         scored: _builtins.bytes = ...,
         top_count: _builtins.int = ...,
+        doubts: _builtins.bytes = ...,
+        doubt_width: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "bucket", b"bucket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "bucket", b"bucket", "chunks", b"chunks", "group_tokens", b"group_tokens", "new_pages", b"new_pages", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "bucket", b"bucket", "chunks", b"chunks", "doubt_width", b"doubt_width", "doubts", b"doubts", "group_tokens", b"group_tokens", "new_pages", b"new_pages", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bucket: _TypeAlias = _typing.Literal["bucket"]  # noqa: Y015
     _WhichOneofArgType__bucket: _TypeAlias = _typing.Literal["_bucket", b"_bucket"]  # noqa: Y015

@@ -496,6 +496,8 @@ class Load(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     KV_TRANSFER_BYTES_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     pages_held: _builtins.int
@@ -505,6 +507,8 @@ class Load(_message.Message):
     generated_tokens: _builtins.int
     preemptions: _builtins.int
     kv_transfer_bytes: _builtins.int
+    draft_tokens: _builtins.int
+    accepted_draft_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -517,10 +521,12 @@ class Load(_message.Message):
         generated_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         kv_transfer_bytes: _builtins.int = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generated_tokens", b"generated_tokens", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,6 +24,8 @@ class RankStatus:
     generated_tokens: int
     preemptions: int
     kv_transfer_bytes: int
+    draft_tokens: int
+    accepted_draft_tokens: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,6 +75,8 @@ for _cause in ("replica", "transfer"):
 KV_TRANSFER_BYTES = _counter("kv_transfer_bytes_total", "Bytes that NIXL moved from prefill to decode")
 PREFILL_TOKENS = _counter("prefill_tokens_total", "Prompt tokens that replicas computed", "role")
 PREEMPTIONS = _counter("preemptions_total", "Requests that gave up their pages, to be computed again")
+DRAFT_TOKENS = _counter("draft_tokens_total", "Draft tokens that steps verified")
+ACCEPTED_DRAFT_TOKENS = _counter("accepted_draft_tokens_total", "Draft tokens that became part of an answer")
 PAGES = _gauge("kv_pages", "KV pages: held, cached or free", "replica", "state")
 REPLICA_REQUESTS = _gauge("replica_requests", "Requests on a replica: running or waiting", "replica", "state")
 
@@ -114,6 +116,10 @@ class ReplicaMeter:
             )
         if load.preemptions > counted.preemptions:
             PREEMPTIONS.inc(load.preemptions - counted.preemptions)
+        if load.draft_tokens > counted.draft_tokens:
+            DRAFT_TOKENS.inc(load.draft_tokens - counted.draft_tokens)
+        if load.accepted_draft_tokens > counted.accepted_draft_tokens:
+            ACCEPTED_DRAFT_TOKENS.inc(load.accepted_draft_tokens - counted.accepted_draft_tokens)
 
     def remove(self) -> None:
         for gauge, state, _ in self._GAUGES:

@@ -5,11 +5,14 @@ from collections import defaultdict, deque
 
 import pytest
 
+from crossfeed.core import drafts
 from crossfeed.core.errors import RequestError
 from crossfeed.core.prefixes import cache_key, page_hashes
 from crossfeed.core.request import Admitted, Finished, Logprobs, Part, PromptLogprobs, Request, Token
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.sequence import REJECTED
+from crossfeed.core.speculation import NO_SPECULATION, Speculation
 
 STOP = 0
 
@@ -25,6 +28,13 @@ def reference(request):
         if tokens[-1] == STOP:
             break
     return tokens[request.prompt_length :]
+
+
+def mostly_right(tokens, count):
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return [token + (hash((token, len(tokens))) % 4 == 0) for token in tokens[-count:]]
 
 
 def request(request_id, prompt, max_tokens, priority=0, scored=False, part=Part.WHOLE):
@@ -49,25 +59,43 @@ class Device:
     def __init__(self, scheduler, depth):
         self.scheduler, self.depth = scheduler, depth
         self.memory, self.rings, self.last_token, self.queue = {}, {}, {}, deque()
+        self.rejected = {}
 
     def step(self):
         plan = self.scheduler.plan()
         assert plan.tokens == sum(work.length for work in plan.work) <= self.scheduler.limits.max_step_tokens
         if plan.tokens:
             inputs = [
-                (s.slot, list(s.pages), at, s.tokens[at : at + length]) for s, at, length, _ in plan.work
+                (s.slot, list(s.pages), at, s.tokens[at : at + 1], s.guesses) for s, at, _, _ in plan.decodes
             ]
+            inputs += [(s.slot, list(s.pages), at, s.tokens[at : at + n]) for s, at, n, _ in plan.chunks]
             self.queue.append((plan, inputs))
         if len(self.queue) >= self.depth or (self.queue and not plan.tokens):
             ended, inputs = self.queue.popleft()
             self.rings.update({sequence.slot: self.rings[ring] for sequence, _, ring in ended.restores})
-            tokens = [self._compute(*row) for row in inputs]
+            tokens = [
+                token
+                for work, row in zip(ended.decodes, inputs, strict=False)
+                for token in self._verify(work.length - 1, work.sequence in ended.doubts, *row)
+            ]
+            tokens += [self._compute(*row) for row in inputs[len(ended.decodes) :]]
             self.rings.update({ring: self.rings[sequence.slot] for sequence, _, ring in ended.saves})
             scores = [Logprobs(at, []) for work in ended.scored for at in work.predicted]
             self.scheduler.commit(ended, tokens, {}, scores)
         load = self.scheduler.load()
         assert load.pages_held + load.pages_cached + load.pages_free == self.scheduler.pool.size
         return load.running or load.waiting
+
+    def _verify(self, count, in_doubt, slot, pages, position, token, guesses):
+        position -= self.rejected[slot] if in_doubt else 0
+        guessed, size = guesses.after(position, count), self.scheduler.limits.page_size
+        assert len(guessed) == count
+        tokens = [self._compute(slot, pages, position, token)]
+        for at, draft in enumerate(guessed, position + 1):
+            self.memory[pages[at // size], at % size] = draft
+            tokens.append(self._compute(slot, pages, at, [draft]) if draft == tokens[-1] else REJECTED)
+        self.rejected[slot] = tokens.count(REJECTED)
+        return tokens
 
     def _compute(self, slot, pages, position, tokens):
         size = self.scheduler.limits.page_size
@@ -77,7 +105,11 @@ class Device:
             self.memory[pages[at // size], at % size] = token
         context = [self.memory[pages[at // size], at % size] for at in range(position + len(tokens))]
         if self.scheduler.limits.rings:  # here a ring is the whole context, so that a stale one shows
-            assert position == 0 or self.rings[slot] == context[:position]
+            assert position == 0 or self.rings[slot][:position] == context[:position]
+            assert (
+                position == 0
+                or len(self.rings[slot]) <= position + self.scheduler.limits.speculation.ring_slack
+            )
             self.rings[slot] = context
         self.last_token[slot] = next_token(context)
         return self.last_token[slot]
@@ -95,12 +127,16 @@ def cached_tokens_when_served_in_turn(prompts, pages, snapshot_interval=None):
 
 @pytest.mark.parametrize("snapshot_interval", [None, 8])
 @pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (3, 3)])
-def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth, stages, snapshot_interval):
-    preemptions = hits = 0
-    for seed in range(200):
+def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
+    depth, stages, snapshot_interval, monkeypatch
+):
+    monkeypatch.setattr(drafts, "continuation", mostly_right)
+    preemptions = hits = accepted = 0
+    for seed in range(300):
         rng = random.Random(seed)
+        speculation = NO_SPECULATION if seed < 150 else Speculation("ngram", 1 + seed % 7, 4, 0.2)
         limits = SchedulerLimits(
-            4, 40, rng.randint(1, 6), rng.randint(1, 20), seed % 5 > 0, snapshot_interval, stages
+            4, 40, rng.randint(1, 6), rng.randint(1, 20), seed % 5 > 0, snapshot_interval, stages, speculation
         )
         scheduler = Scheduler(limits, pages=rng.randint(10, 18))
         device, shared = Device(scheduler, depth), rng.choices(range(23), k=16)
@@ -138,11 +174,13 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(depth, st
             assert finished.count(each.id) == (answer == whole), seed
         assert scheduler.pool.held == 0
         preemptions += scheduler.load().preemptions
+        accepted += scheduler.load().accepted_draft_tokens
         hits += sum(event.cached_tokens for event in scheduler.events if isinstance(event, Admitted))
         assert limits.prefix_caching or scheduler.pool.cached == 0
         assert mirror(scheduler.take_news().cache_changes) == set(map(cache_key, scheduler.pool._page_of))
     assert preemptions > 100
     assert hits > 1000
+    assert accepted > 1000
 
 
 def test_answers_in_progress_are_not_held_up_by_a_long_prompt():

@@ -10,6 +10,7 @@ from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.sequence import Sequence, Work
 from crossfeed.models.platform import CPU, CUDA
 from crossfeed.workers.native.copies import Copier
+from crossfeed.workers.native.inputs import Outcomes
 from crossfeed.workers.native.sampler import Sampler
 
 PROBABILITIES = torch.tensor([0.04, 0.4, 0.1, 0.25, 0.01, 0.2])
@@ -26,9 +27,9 @@ def sample(request):
             rows.append(Work(sequence, 0, len(sequence.tokens), samples=True))
         device = request.param.device
         sampler = Sampler(len(rows), len(logits), Copier(request.param))
-        last_tokens = torch.zeros(len(rows), dtype=torch.int32, device=device)
-        tokens, logprobs, _ = sampler.sample(logits.repeat(len(rows), 1).to(device), rows, last_tokens).wait()
-        assert tokens == last_tokens.tolist()
+        outcomes = Outcomes(torch.zeros(2, len(rows), dtype=torch.int32, device=device))
+        tokens, logprobs, _ = sampler.sample(logits.repeat(len(rows), 1).to(device), rows, outcomes).wait()
+        assert tokens == outcomes.tokens.tolist()
         return tokens, logprobs
 
     return sample

@@ -67,7 +67,13 @@ class NativeEngine:
         self._overlap = overlap and runner.limits.stages == 1
         self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
         self._scheduler = Scheduler(runner.limits, runner.pool.pages)
-        self._grammars = Grammars(tokenizer, self._scheduler.enqueue, self._fail, self._inbox.put)
+        self._grammars = Grammars(
+            tokenizer,
+            self._scheduler.enqueue,
+            self._fail,
+            self._inbox.put,
+            runner.limits.speculation.tokens > 0,
+        )
         origin = pb.Origin(ranks=[puller.source, *followers.sources], format=transfer_format)
         self._exports = Exports(self._scheduler, origin)
         pages_per_read = max(_READ_BYTES // runner.pool.layout.page_bytes, 1)
@@ -155,14 +161,14 @@ class NativeEngine:
 
     def _commit_oldest(self) -> None:
         launched = self._in_flight.popleft()
-        plan, decodes = launched.plan, len(launched.plan.decodes)
+        plan, decodes = launched.plan, launched.step.decodes
         self._scheduler.commit(plan, *self._sample(launched).wait())
         for work in plan.work:
             if work.sequence.request.part is Part.PREFILL:
                 self._exports.offer_computed_pages(work.sequence)
         self._meter.record(
             prefill_tokens=plan.tokens - decodes,
-            decodes=decodes,
+            decodes=len(plan.decodes),
             context_tokens=int(launched.step.packed[1, :decodes].sum()) + decodes,
             prefill_pairs=sum(work.length * (work.position + work.length // 2) for work in plan.chunks),
             busiest=launched.step.packed.shape[1] == max(launched.step.shape.group_tokens),

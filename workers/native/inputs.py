@@ -1,5 +1,7 @@
 """Turns a step into the tensors of a Batch."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,11 +9,26 @@ from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.copies import Copier
-from crossfeed.workers.native.step import ON_DEVICE
+from crossfeed.workers.native.step import ON_DEVICE, Step
+
+
+class Outcomes(NamedTuple):
+    """What each slot's last step left for its next, which is launched before the host has heard of it."""
+
+    table: Tensor  # [token | rejected, slots], int32
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.table[0]
+
+    @property
+    def rejected(self) -> Tensor:
+        """How many drafts, if the step had any."""
+        return self.table[1]
 
 
 class Inputs:
-    """Holds what stays on the device between steps: each slot's pages, and its last sampled token."""
+    """Holds what stays on the device between steps: each slot's pages, and its last step's outcome."""
 
     def __init__(self, pool: StatePool, limits: SchedulerLimits, copier: Copier) -> None:
         self._pool = pool
@@ -20,18 +37,33 @@ class Inputs:
         self._page_table = torch.full(
             (slots, pages), pool.scratch_page, dtype=torch.int32, device=copier.device
         )
-        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=copier.device)
+        self.outcomes = Outcomes(torch.zeros(2, slots, dtype=torch.int32, device=copier.device))
+        self._last_tokens = self.outcomes.tokens
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
         if entries:
             slots, indices, pages = self._copier.upload(entries).unbind(1)
             self._page_table[slots, indices] = pages
 
+    def pack(self, step: Step) -> Tensor:
+        """`step.packed` on the device, with its doubts settled."""
+        packed = self._copier.upload(step.packed)
+        if not step.doubts:
+            return packed
+        doubts, packed = self._copier.upload(step.doubts), packed.clone()
+        rows, (token_ids, positions, slots) = doubts[:, 0], packed
+        rejected = self.outcomes.rejected[slots[rows]]
+        token_ids[rows] = doubts[:, 1:].gather(1, rejected[:, None].long())[:, 0]
+        positions[rows] -= rejected
+        return packed
+
     def batch(self, packed: Tensor, chunks: tuple[Span, ...], group_tokens: tuple[int, ...]) -> Batch:
         """Without chunks, this copies nothing from the host, and so can be captured in a graph."""
         token_ids, positions, slots = packed
         return Batch(
-            token_ids=torch.where(token_ids == ON_DEVICE, self.last_tokens.index_select(0, slots), token_ids),
+            token_ids=torch.where(
+                token_ids == ON_DEVICE, self._last_tokens.index_select(0, slots), token_ids
+            ),
             positions=positions,
             slots=slots,
             decodes=chunks[0].offset if chunks else len(token_ids),

@@ -77,7 +77,7 @@ class Replica:
     @property
     def _buckets(self) -> tuple[int, ...]:
         graphs = self.platform.asynchronous and self.experts.allows_graphs
-        return graph_buckets(self.limits.max_running) if graphs else ()
+        return graph_buckets(self.limits.max_decode_tokens) if graphs else ()
 
     def _prepare(self, kind: type[S], pages: int) -> S:
         stage = self._stage(kind, pages, self.limits.rings)

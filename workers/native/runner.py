@@ -12,6 +12,7 @@ from crossfeed.workers.collectives import ALONE, ProcessGroups
 from crossfeed.workers.native.sampler import Masks, Sampled, Sampler
 from crossfeed.workers.native.stage import Predictions, Stage
 from crossfeed.workers.native.step import Step
+from crossfeed.workers.native.verification import Verification
 
 
 class Runner(Stage):
@@ -33,9 +34,12 @@ class Runner(Stage):
         """Takes what `forward` returned. Steps must be sampled in the order in which they were launched."""
         if not step.tokens:
             return self._sampler.skip()
-        logits, scores = predictions or self._receive_predictions(step)
-        sampled = self._sampler.sample(logits, plan.work, self._inputs.last_tokens, masks)
-        self._share_last_tokens()
+        logits, scores, packed = predictions or self._receive_predictions(step)
+        verification = None
+        if plan.drafts or plan.doubts:
+            verification = Verification(plan, packed, masks.barred if masks else (), self._copier)
+        sampled = self._sampler.sample(logits, plan.work, self._inputs.outcomes, masks, verification)
+        self._share_outcomes()
         if scores is None:
             return sampled
         return sampled._replace(scores=self._copier.download(scores), scored=plan.scored)
@@ -51,10 +55,11 @@ class Runner(Stage):
     def _receive_predictions(self, step: Step) -> Predictions:
         assert self._back is not None
         device, vocab_size = self._copier.device, self.model.vocab_size
-        logits = torch.empty(step.sequences, vocab_size, dtype=self.model.dtype, device=device)
+        logits = torch.empty(step.predictions, vocab_size, dtype=self.model.dtype, device=device)
         self._back.receive(logits, sender=1)
+        packed = self._inputs.pack(step)
         if not step.scored:
-            return Predictions(logits, None)
+            return Predictions(logits, None, packed)
         width = 1 + 2 * min(step.top_count, vocab_size)
         scores = torch.empty(len(step.scored), width, dtype=torch.float32, device=device)
-        return Predictions(logits, self._back.receive(scores, sender=1))
+        return Predictions(logits, self._back.receive(scores, sender=1), packed)

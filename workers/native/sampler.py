@@ -1,6 +1,6 @@
 """From logits to tokens, without leaving the device."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +10,17 @@ from torch import Tensor
 
 from crossfeed.core.request import Logprobs
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.sequence import Sequence, Work
+from crossfeed.core.sequence import REJECTED, Sequence, Work
 from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.workers.native.copies import Copier, Download
+from crossfeed.workers.native.inputs import Outcomes
+from crossfeed.workers.native.verification import Verification
 
 
 class Masks(NamedTuple):
     rows: list[int]
     allowed: NDArray[np.uint8]  # [len(rows), a bit for each token, the lowest first]
+    barred: Collection[int] = ()  # rows of drafts that have no mask, and so must be rejected
 
 
 class Sampled(NamedTuple):
@@ -59,12 +62,21 @@ class Sampler:
         self._answer_counts = torch.empty_like(self._bias, dtype=torch.int32)
 
     def sample(
-        self, logits: Tensor, rows: list[Work], last_tokens: Tensor, masks: Masks | None = None
+        self,
+        logits: Tensor,
+        rows: list[Work],
+        outcomes: Outcomes,
+        masks: Masks | None = None,
+        verification: Verification | None = None,
     ) -> Sampled:
-        """logits: [len(rows), vocabulary]. Each token is also left in `last_tokens`, at its slot."""
+        """logits: [len(rows), vocabulary], and a row more for each draft. The slots' `outcomes` are updated."""
         upload = self._copier.upload
+        if verification:
+            rows = verification.rows
         params = [work.sequence.request.sampling for work in rows]
         slots, positions = upload([[w.sequence.slot for w in rows], [w.position + w.length for w in rows]])
+        if verification:
+            positions[: len(verification.positions)] = verification.positions + 1
         temperatures = upload([0 if p.greedy else p.temperature for p in params], np.float32)
         seeds = upload([p.seed for p in params], np.int64)
 
@@ -73,9 +85,11 @@ class Sampler:
         scores = logits.to(torch.float32, copy=True) if adjusted or truncated or masks else logits
         if adjusted:
             adjusted_rows = upload(adjusted)
-            scores[adjusted_rows] = self._adjust(
-                scores[adjusted_rows], slots[adjusted_rows], [rows[r] for r in adjusted]
-            )
+            works = [rows[row] for row in adjusted]
+            counts = self._count_answers(slots[adjusted_rows], works)
+            if verification:
+                verification.count_drafts(counts, adjusted)
+            scores[adjusted_rows] = self._adjust(scores[adjusted_rows], slots[adjusted_rows], counts, works)
         if masks:
             at = upload(masks.rows)
             bits = upload(masks.allowed, np.uint8)[:, :, None] & upload(1 << np.arange(8), np.uint8)
@@ -86,10 +100,18 @@ class Sampler:
             scores[at] = _truncate(scores[at], temperatures[at], limits)
 
         drawn = draw_tokens(scores, temperatures, seeds, positions)
-        last_tokens[slots] = tokens = drawn[0]
+        tokens = drawn[0]
+        if verification:
+            drawn = verification.judge(drawn, slots, outcomes)
+        else:
+            outcomes.tokens[slots] = tokens
         if adjusted:
-            kept = upload([rows[row].samples for row in adjusted])
-            self._answer_counts[slots[adjusted_rows], tokens[adjusted_rows]] += kept
+            kept = upload([work.samples for work in works])
+            if verification:
+                kept = kept * (drawn[0][adjusted_rows] != REJECTED)
+            # Flat, since a sequence's rows may all add to one count.
+            places = slots[adjusted_rows].long() * logits.shape[1] + tokens[adjusted_rows]
+            self._answer_counts.view(-1).scatter_add_(0, places, kept)
 
         top_counts = {row: p.logprobs for row, p in enumerate(params) if p.logprobs is not None}
         if not top_counts:
@@ -102,15 +124,17 @@ class Sampler:
         """For a step in which this rank had no tokens, and only served its experts."""
         return Sampled(self._copier.download(torch.empty(2, 0)), {})
 
-    def _adjust(self, scores: Tensor, slots: Tensor, rows: list[Work]) -> Tensor:
-        for work in rows:
-            if work.position == work.sequence.start:
-                self._rebuild_history(work.sequence)
+    def _count_answers(self, slots: Tensor, rows: list[Work]) -> Tensor:
+        """[rows, vocabulary]: a copy of how often each token is in the answer so far."""
+        for sequence in {work.sequence for work in rows if work.position == work.sequence.start}:
+            self._rebuild_history(sequence)
+        return self._answer_counts[slots]
+
+    def _adjust(self, scores: Tensor, slots: Tensor, counts: Tensor, rows: list[Work]) -> Tensor:
         params = [work.sequence.request.sampling for work in rows]
         penalties = [(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params]
         repetition, presence, frequency = self._copier.upload(penalties, np.float32)[:, :, None].unbind(1)
 
-        counts = self._answer_counts[slots]
         scores = scores + self._bias[slots]
         discouraged = torch.where(scores > 0, scores / repetition, scores * repetition)
         scores = torch.where(self._in_prompt[slots] | (counts > 0), discouraged, scores)

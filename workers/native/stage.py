@@ -23,8 +23,9 @@ from crossfeed.workers.native.step import Step, describe
 
 
 class Predictions(NamedTuple):
-    logits: Tensor  # [sequences, vocabulary]
+    logits: Tensor  # [sequences and drafts, vocabulary]
     scores: Tensor | None  # [scored rows, chosen | top logprobs | top ids], if any row is scored
+    packed: Tensor  # the step's, as `Inputs.pack` gave it
 
 
 class Stage:
@@ -60,23 +61,26 @@ class Stage:
         self._graphs.capture(forward, map(example, buckets))
 
     def describe(self, plan: Plan, shape: StepShape) -> Step:
-        return describe(plan, shape, self.limits.page_size)
+        return describe(plan, shape, self.limits)
 
     @torch.inference_mode()
     def forward(self, step: Step) -> Predictions | None:
         """Only the last stage predicts, and only if its replica has tokens."""
         self._inputs.map_pages(step.new_pages)
         self._copy_rings(step.restores)
-        output = self._run_layers(step)
-        self._copy_rings(step.saves)
-        if output is None:
+        if not step.packed.shape[1]:
+            for serve_experts in self.model.expert_services:
+                serve_experts(step.shape.group_tokens)
             return None
+        packed = self._inputs.pack(step)
+        output = self._run_layers(step, packed)
+        self._copy_rings(step.saves)
         if not self.model.part.is_last:
             assert self._onward is not None
             # A graph's output is overwritten by its next replay.
             self._onward.send(output.clone() if step.shape.bucket else output, self.model.part.stage + 1)
             return None
-        return self._predict(step, output) if step.tokens else None
+        return self._predict(step, packed, output) if step.tokens else None
 
     @torch.inference_mode()
     def follow(self, step: Step) -> None:
@@ -87,19 +91,15 @@ class Stage:
             self._back.send(predictions.logits.to(self.model.dtype), to=0)
             if predictions.scores is not None:
                 self._back.send(predictions.scores, to=0)
-        self._share_last_tokens()
+        self._share_outcomes()
 
     def rehearse(self, plan: Plan, shape: StepShape) -> None:
         """Runs a step that every rank has made up for itself."""
         self.follow(self.describe(plan, shape))
         self._copier.download().wait()
 
-    def _run_layers(self, step: Step) -> Tensor | None:
-        if not (rows := step.packed.shape[1]):
-            for serve_experts in self.model.expert_services:
-                serve_experts(step.shape.group_tokens)
-            return None
-        packed, carried = self._copier.upload(step.packed), []
+    def _run_layers(self, step: Step, packed: Tensor) -> Tensor:
+        rows, carried = packed.shape[1], []
         if not self.model.part.is_first:
             assert self._onward is not None
             carried.append(self._onward.receive(self._carrier(rows), self.model.part.stage - 1))
@@ -107,12 +107,13 @@ class Stage:
             return self._graphs.replay(packed, *carried)
         return self.model.forward(self._inputs.batch(packed, step.chunks, step.shape.group_tokens), *carried)
 
-    def _predict(self, step: Step, hidden: Tensor) -> Predictions:
+    def _predict(self, step: Step, packed: Tensor, hidden: Tensor) -> Predictions:
         scores = self._score_prompts(step, hidden) if step.scored else None
         if step.shape.bucket:
-            return Predictions(self.model.logits(hidden[: step.tokens]), scores)
+            return Predictions(self.model.logits(hidden[: step.tokens]), scores, packed)
         last_rows = [*range(step.decodes), *(span.offset + span.length - 1 for span in step.chunks)]
-        return Predictions(self.model.logits(hidden.index_select(0, self._copier.upload(last_rows))), scores)
+        logits = self.model.logits(hidden.index_select(0, self._copier.upload(last_rows)))
+        return Predictions(logits, scores, packed)
 
     def _score_prompts(self, step: Step, hidden: Tensor) -> Tensor:
         """In blocks, whose logits take no more memory than those of a full batch of answers."""
@@ -122,10 +123,10 @@ class Stage:
             scores.append(score_tokens(logits, block[:, 1], step.top_count))
         return torch.cat(scores)
 
-    def _share_last_tokens(self) -> None:
+    def _share_outcomes(self) -> None:
         """With overlapped steps, each shard takes its next input from its own device. A pipeline has none."""
         if (shards := self.model.part.shards.group) and self.model.part.stages == 1:
-            dist.broadcast(self._inputs.last_tokens, group=shards, group_src=0)
+            dist.broadcast(self._inputs.outcomes.table, group=shards, group_src=0)
 
     def _copy_rings(self, pairs: list[tuple[int, int]]) -> None:
         for source, target in pairs:

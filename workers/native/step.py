@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.core.sequence import PADDING_SLOT, Plan
+from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.sequence import PADDING_SLOT, Plan, Work
 from crossfeed.core.step_shape import StepShape
 from crossfeed.models.batch import Span
 from crossfeed.proto.follower_pb2 import StepOrder
@@ -25,18 +26,22 @@ class Step(NamedTuple):
     saves: list[tuple[int, int]]  # and after it
     scored: list[tuple[int, int]]  # a row of the batch, and the prompt's token that follows it
     top_count: int  # how many of the likeliest tokens each scored row names
+    # Rows whose position is too far by the drafts that the step before rejects, which only the device knows.
+    # Each is its index, and then its token id for each number of those, from 0.
+    doubts: list[tuple[int, ...]]
 
     @property
     def decodes(self) -> int:
         return self.chunks[0].offset if self.chunks else self.tokens
 
     @property
-    def sequences(self) -> int:
+    def predictions(self) -> int:
+        """Rows of logits: one for each sequence and each draft."""
         return self.decodes + len(self.chunks)
 
 
-def describe(plan: Plan, shape: StepShape, page_size: int) -> Step:
-    offsets = accumulate((work.length for work in plan.chunks), initial=len(plan.decodes))
+def describe(plan: Plan, shape: StepShape, limits: SchedulerLimits) -> Step:
+    offsets = accumulate((work.length for work in plan.chunks), initial=len(plan.decodes) + plan.drafts)
     chunks = tuple(
         Span(offset, work.length, work.sequence.slot, work.position)
         for work, offset in zip(plan.chunks, offsets, strict=False)
@@ -46,13 +51,14 @@ def describe(plan: Plan, shape: StepShape, page_size: int) -> Step:
         plan.tokens,
         _pack(plan, chunks, shape.bucket or plan.tokens),
         chunks,
-        _new_pages(plan, page_size),
+        _new_pages(plan, limits.page_size, limits.speculation.tokens),
         restores=[(ring, sequence.slot) for sequence, _, ring in plan.restores],
         saves=[(sequence.slot, ring) for sequence, _, ring in plan.saves],
         scored=list(_scored(plan)) if plan.scored else [],
         top_count=max(
             (work.sequence.request.sampling.prompt_logprobs or 0 for work in plan.scored), default=0
         ),
+        doubts=list(_doubts(plan, limits.speculation.tokens)) if plan.doubts else [],
     )
 
 
@@ -71,6 +77,8 @@ def encode_step(step: Step) -> StepOrder:
         saves=table(step.saves),
         scored=table(step.scored),
         top_count=step.top_count,
+        doubts=table(step.doubts),
+        doubt_width=len(step.doubts[0]) if step.doubts else 1,
     )
 
 
@@ -88,17 +96,26 @@ def decode_step(order: StepOrder) -> Step:
         rows(order.saves, 2),
         rows(order.scored, 2),
         order.top_count,
+        rows(order.doubts, order.doubt_width),
     )
 
 
 def _pack(plan: Plan, chunks: tuple[Span, ...], tokens: int) -> NDArray[np.int32]:
     packed = np.zeros((3, tokens), dtype=np.int32)
     packed[2, plan.tokens :] = PADDING_SLOT
-    packed[:, : len(plan.decodes)] = (
-        [s.tokens[at] if at < len(s.tokens) else ON_DEVICE for s, at, _, _ in plan.decodes],
-        [work.position for work in plan.decodes],
-        [work.sequence.slot for work in plan.decodes],
+    decodes = np.array(
+        [
+            [s.tokens[at] if at < len(s.tokens) else ON_DEVICE for s, at, _, _ in plan.decodes],
+            [work.position for work in plan.decodes],
+            [work.sequence.slot for work in plan.decodes],
+        ]
     )
+    if plan.drafts:
+        decodes = decodes.repeat([work.length for work in plan.decodes], axis=1)
+        depths = np.array([depth for work in plan.decodes for depth in range(work.length)])
+        decodes[0, depths > 0] = [draft for work in plan.decodes for draft in _drafts(work)]
+        decodes[1] += depths
+    packed[:, : decodes.shape[1]] = decodes
     for (offset, length, slot, position), work in zip(chunks, plan.chunks, strict=True):
         columns = packed[:, offset : offset + length]
         columns[0] = work.sequence.tokens[position : position + length]
@@ -107,14 +124,28 @@ def _pack(plan: Plan, chunks: tuple[Span, ...], tokens: int) -> NDArray[np.int32
     return packed
 
 
-def _new_pages(plan: Plan, page_size: int) -> list[tuple[int, int, int]]:
+def _drafts(work: Work, rejected: int = 0) -> list[int]:
+    return work.sequence.guesses.after(work.position - rejected, work.length - 1)
+
+
+def _doubts(plan: Plan, most_drafts: int) -> Iterator[tuple[int, ...]]:
+    offsets = accumulate((work.length for work in plan.decodes), initial=0)
+    for work, offset in zip(plan.decodes, offsets, strict=False):
+        if doubt := plan.doubts.get(work.sequence):
+            cases = ([ON_DEVICE, *_drafts(work, min(rejected, doubt))] for rejected in range(most_drafts + 1))
+            yield from zip(range(offset, offset + work.length), *cases, strict=True)
+
+
+def _new_pages(plan: Plan, page_size: int, reach: int) -> list[tuple[int, int, int]]:
+    """The pages that begin within each work. With drafts, it may write up to `reach` positions to either side."""
     entries = []
-    for sequence, position, _, _ in plan.work:
+    for sequence, position, length, _ in plan.work:
         if position == sequence.start:
             entries += [(sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
-        elif position % page_size == 0:
-            index = position // page_size
-            entries.append((sequence.slot, index, sequence.pages[index]))
+        elif (reach - position) % page_size < length + 2 * reach:
+            first = max(-((reach - position) // page_size), 0)
+            pages = sequence.pages[first : (position + length + reach - 1) // page_size + 1]
+            entries += [(sequence.slot, index, page) for index, page in enumerate(pages, first)]
     return entries
 
 

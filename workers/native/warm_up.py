@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.sequence import Plan, Sequence, Work
+from crossfeed.core.speculation import Guesses
 from crossfeed.core.step_shape import StepShape
 from crossfeed.workers.native.stage import Stage
 
@@ -25,7 +26,9 @@ def warm_up(stage: Stage, ranks: int, meet: Callable[[], None] = lambda: None) -
 def _plans(stage: Stage) -> Iterator[Plan]:
     limits = stage.limits
     yield _plan(stage, limits.max_running, 0, _EVERY_OPTION)
-    for decodes in _doublings(limits.max_running):
+    if limits.speculation.tokens:
+        yield _verifying_plan(stage)
+    for decodes in _doublings(limits.max_decode_tokens):
         yield _plan(stage, decodes, 0, _PLAIN)
         yield _plan(stage, decodes, 2, _PLAIN)
     for tokens in _doublings(limits.max_step_tokens):
@@ -46,3 +49,16 @@ def _plan(stage: Stage, decodes: int, chunked_tokens: int, sampling: SamplingPar
     longest = stage.limits.max_context
     chunks = [work(min(longest, chunked_tokens - done)) for done in range(0, chunked_tokens, longest)]
     return Plan([work(1) for _ in range(decodes)], chunks, decodes + chunked_tokens)
+
+
+def _verifying_plan(stage: Stage) -> Plan:
+    """As many drafts as a step may have. To the model they are decodes, whose other sizes are met as such."""
+    limits = stage.limits
+    drafts = min(limits.speculation.tokens, limits.max_context - 1)
+    plan = _plan(stage, limits.max_decode_tokens // (1 + drafts), 0, _EVERY_OPTION)
+    for index, work in enumerate(plan.decodes):
+        work.sequence.guesses = Guesses(1, [0] * drafts)
+        plan.decodes[index] = work._replace(length=1 + drafts)
+    plan.drafts = drafts * len(plan.decodes)
+    plan.tokens += plan.drafts
+    return plan

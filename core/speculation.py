@@ -1,0 +1,56 @@
+"""Speculative decoding's settings, and what a sequence keeps for it."""
+
+from typing import Literal, NamedTuple
+
+Method = Literal["none", "ngram"]
+
+_FADING = 0.97  # at each step, so that a sequence that has stopped drafting tries again a dozen steps later
+
+
+class Speculation(NamedTuple):
+    method: Method = "none"
+    tokens: int = 0  # the most drafts that a step verifies for one sequence
+    max_batch: int = 0  # a step with more sequences than this verifies none
+    min_acceptance: float = 0.0  # a draft is left out if it is less likely than this to be accepted
+
+    @property
+    def ring_slack(self) -> int:
+        """How far a ring may be written beyond a position from which its sequence, or a snapshot, goes on."""
+        return 2 * self.tokens
+
+
+NO_SPECULATION = Speculation()
+
+
+class Guesses(NamedTuple):
+    """Drafts, by position."""
+
+    start: int
+    tokens: list[int]
+
+    def after(self, position: int, count: int) -> list[int]:
+        first = position + 1 - self.start
+        return self.tokens[first : first + count]
+
+
+class Acceptance:
+    """How often one sequence's recent drafts were accepted. It begins hopeful."""
+
+    __slots__ = ("_hits", "_misses")
+
+    def __init__(self) -> None:
+        self._hits = self._misses = 0.0
+
+    def record(self, drafts: int, accepted: int) -> None:
+        """Those after the first that was rejected were never tried."""
+        self._hits += accepted
+        self._misses += accepted < drafts
+
+    def fade(self) -> None:
+        self._hits *= _FADING
+        self._misses *= _FADING
+
+    def worthwhile(self, settings: Speculation) -> int:
+        """How many drafts to verify. Each is accepted only if all before it are."""
+        rate = (self._hits + 1) / (self._hits + self._misses + 1)
+        return sum(rate**count >= settings.min_acceptance for count in range(1, settings.tokens + 1))

@@ -1,0 +1,67 @@
+"""Drafts from a text, and when a step verifies how many."""
+
+import pytest
+
+from crossfeed.core.ngram import continuation
+from crossfeed.core.request import Request
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.sequence import REJECTED
+from crossfeed.core.speculation import Speculation
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a", ""),
+        ("abcb", ""),  # one token is no match
+        ("abcdefab", "cde"),
+        ("abXXXabYYYab", "YYY"),  # the latest
+        ("cabXXXabYYYcab", "XXX"),  # unless an earlier one is longer
+        ("ababab", "aba"),
+        ("aaa", "aaa"),
+    ],
+)
+def test_drafts_are_what_followed_the_best_match(text, expected):
+    assert bytes(continuation(list(text.encode()), 3)).decode() == expected
+
+
+def answering(requests, step_tokens=64, pages=200, max_tokens=200, **changes):
+    """Every answer repeats one token, and so always has a match."""
+    speculation = Speculation("ngram", 3, max_batch=2, min_acceptance=0.3)._replace(**changes)
+    scheduler = Scheduler(SchedulerLimits(4, 4 * pages, 4, step_tokens, speculation=speculation), pages)
+    for number in range(requests):
+        scheduler.add(Request(number, [7, 7], 2, SamplingParams(max_tokens)))
+    scheduler.commit(scheduler.plan(), [7] * requests, {})
+    return scheduler
+
+
+def step(scheduler, accepts):
+    """How many drafts each sequence had."""
+    plan = scheduler.plan()
+    rows = [7 if accepts or not row else REJECTED for work in plan.decodes for row in range(work.length)]
+    scheduler.commit(plan, rows, {})
+    return [work.length - 1 for work in plan.decodes]
+
+
+def test_a_large_batch_verifies_no_drafts():
+    scheduler = answering(3)
+    assert step(scheduler, accepts=True) == [0, 0, 0]
+    scheduler.close(0)
+    assert step(scheduler, accepts=True) == [3, 3]
+
+
+def test_drafts_take_only_the_tokens_and_pages_that_are_spare():
+    assert step(answering(2, step_tokens=6), accepts=True) == [3, 1]
+    assert step(answering(2, pages=4, max_tokens=14), accepts=True) == [1, 1]
+    assert step(answering(1, max_tokens=3), accepts=True) == [1]
+
+
+def test_a_sequence_backs_off_while_its_drafts_are_rejected_and_comes_back():
+    scheduler = answering(1)
+    rejected = [step(scheduler, accepts=False)[0] for _ in range(60)]
+    assert rejected[0] == 3
+    assert 2 <= sum(rejected[10:]) <= 6
+    assert [step(scheduler, accepts=True)[0] for _ in range(20)][-1] == 3
+    load = scheduler.load()
+    assert load.draft_tokens - load.accepted_draft_tokens == sum(rejected)
