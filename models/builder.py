@@ -13,6 +13,7 @@ from torch import Tensor
 
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.fp8 import Fp8Uses
+from crossfeed.core.speculation import Speculation
 from crossfeed.core.state import FP8, PagedState, RingState, State
 from crossfeed.models.batch import StateKey
 from crossfeed.models.parallel import AllToAll
@@ -50,6 +51,7 @@ class Builder:
     part: Part
     expert_settings: ExpertSettings
     fp8: Fp8Uses
+    speculation: Speculation
     prefix: str = ""
     layer: int = 0
 
@@ -115,7 +117,10 @@ class Builder:
         return self._add_layer(PagedState(name, (), count, width, dtype, tokens_per_entry, first))
 
     def ring_state(self, name: str, length: int, width: int) -> StateKey:
-        return self._add_layer(RingState(name, (), length, width, self._dtype_name))
+        """It is longer than asked if drafts, which may be rejected, would overwrite rows that are still needed."""
+        return self._add_layer(
+            RingState(name, (), length + self.speculation.ring_slack, width, self._dtype_name)
+        )
 
     @property
     def _dtype_name(self) -> str:

@@ -158,7 +158,7 @@ class _Group:
         config, layout = self._blueprint.checkpoint.config, self.layout
         if not isinstance(config, ExpertsConfig) or layout.expert_ranks == 1:
             return 0
-        most = layout.dispatched(limits.max_step_tokens), layout.dispatched(limits.max_running)
+        most = layout.dispatched(limits.max_step_tokens), layout.dispatched(limits.max_decode_tokens)
         traffic = group_traffic(self._experts, layout.expert_ranks, config, self._blueprint.dtype, *most)
         return expected_buffer_bytes(self._experts.all_to_all, traffic, layout.expert_ranks, gpu)
 
@@ -171,7 +171,8 @@ class _Group:
             rows += layout.replicas * (_ROWS_PER_CHOICE * config.num_experts_per_tok + exchange)
         forward = int(rows * limits.max_step_tokens * config.hidden_size * ITEM_BYTES[self._blueprint.dtype])
         return (
-            forward + stage.part.is_last * limits.max_running * config.vocab_size * _SAMPLING_BYTES_PER_LOGIT
+            forward
+            + stage.part.is_last * limits.max_decode_tokens * config.vocab_size * _SAMPLING_BYTES_PER_LOGIT
         )
 
 

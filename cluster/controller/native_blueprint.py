@@ -79,6 +79,7 @@ class NativeBlueprint:
             max_step_tokens=limits.max_step_tokens or platform.default_max_step_tokens,
             prefix_caching=cache.prefix_caching,
             snapshot_interval=_SNAPSHOT_INTERVAL if self.whole_state.ring_bytes else None,
+            speculation=self.checkpoint.speculation,
         )
 
     def stages(self, role: Role) -> list[Model]:
@@ -132,7 +133,9 @@ def complete_checkpoint(
 def sketch(deployment: Deployment) -> NativeBlueprint:
     """From the config alone."""
     location, folder = fetch_config(deployment.model, deployment.revision)
-    checkpoint = Checkpoint(folder, Fp8Uses(cache=deployment.cache.dtype == "fp8"))
+    checkpoint = Checkpoint(
+        folder, Fp8Uses(cache=deployment.cache.dtype == "fp8"), deployment.speculation.settings
+    )
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
     states = checkpoint.whole_states(dtype)
     page_size = choose_page_size(states, deployment.cache.page_size)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from crossfeed.cluster.deployment.schema import UNSUPPORTED_SECTIONS, Deployment
+from crossfeed.cluster.deployment.schema import Deployment
 from crossfeed.cluster.deployment.section import Section
 from crossfeed.core.errors import SetupError
 
@@ -34,8 +34,6 @@ def names_in(section: Key) -> list[str]:
 
 
 def check_known(key: Key, origin: str) -> None:
-    if key[0] in UNSUPPORTED_SECTIONS:
-        raise SetupError(f"{origin}: {key[0]}: this section is not supported by this release")
     if _names(key) not in _KEYS:
         raise SetupError(f"{origin}: {spell(key)}: unknown key; {_hint(_names(key))}")
 

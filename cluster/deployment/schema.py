@@ -16,9 +16,9 @@ from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_some
 from crossfeed.cluster.deployment.operations import Failures, Placement, Rollout
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
+from crossfeed.cluster.deployment.speculation import SpeculationSection
 
 VERSION = 1
-UNSUPPORTED_SECTIONS = ("speculation",)
 
 _Name = Annotated[str, Field(min_length=1)]
 
@@ -61,6 +61,7 @@ class Deployment(Section):
     decode: GroupLayout = GroupLayout()
     experts: Annotated[Experts, AfterValidator(check_something_to_balance)] = Experts()
     router: Router = Router()
+    speculation: SpeculationSection = SpeculationSection()
     autoscaling: Autoscaling = Autoscaling()
     failures: Failures = Failures()
     rollout: Rollout = Rollout()
@@ -77,6 +78,14 @@ class Deployment(Section):
     def _arguments_have_an_engine(self) -> "Deployment":
         if self.engine_args and self.engine != "vllm":
             raise SectionConflict("engine_args", "needs engine: vllm")
+        return self
+
+    @model_validator(mode="after")
+    def _can_speculate(self) -> "Deployment":
+        if self.speculation.method != "none" and self.engine != "native":
+            raise SectionConflict(
+                "speculation.method", "needs engine: native; vLLM's own is engine_args.speculative_config"
+            )
         return self
 
     @model_validator(mode="after")

@@ -10,6 +10,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.fp8 import NO_FP8, Fp8Uses
 from crossfeed.core.layout import Layout, Place
+from crossfeed.core.speculation import NO_SPECULATION, Speculation
 from crossfeed.core.state import State
 from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
@@ -28,9 +29,12 @@ _PLAIN_EXPERTS = ExpertSettings()
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, fp8: Fp8Uses = NO_FP8) -> None:
-        """Reads only the config, so the weights need not be there yet. `fp8` holds for every model built here."""
+    def __init__(
+        self, folder: Path, fp8: Fp8Uses = NO_FP8, speculation: Speculation = NO_SPECULATION
+    ) -> None:
+        """Reads only the config, so the weights need not be there yet. The settings hold for every model built here."""
         self.folder, self.fp8 = folder, fp8
+        self.speculation = speculation
         self.family, self.config = recognise(read_json(folder / CONFIG))
 
     @property
@@ -124,6 +128,7 @@ class Checkpoint:
             part,
             experts,
             self.fp8,
+            self.speculation,
         )
         network = self.family.build(build, self.config)
 

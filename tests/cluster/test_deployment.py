@@ -174,7 +174,14 @@ def test_a_mistake_in_a_file_is_located_and_explained(write, rest, expected):
         ({"assignments": ["decode.ranks"]}, "expected KEY=VALUE"),
         ({"assignments": ["decode.ranks="]}, "the value is missing"),
         ({"assignments": ["served_names=[a"]}, "not valid YAML"),
-        ({"assignments": ["speculation.method=mtp"]}, "speculation: this section is not supported"),
+        (
+            {"assignments": ["speculation.tokens=0"]},
+            "speculation.tokens: should be greater than or equal to 1",
+        ),
+        (
+            {"assignments": ["speculation.method=ngram", "engine=vllm"]},
+            "speculation.method: needs engine: native",
+        ),
         ({"prefill": "2"}, "--prefill 2: expected GROUPSxRANKS"),
         ({"decode": "0"}, "--decode 0: decode.groups: must be at least 1"),
         ({"decode": "1x0"}, "--decode 1x0: decode.ranks: should be greater than 0"),

@@ -7,6 +7,7 @@ from crossfeed.core.fp8 import NO_FP8
 from crossfeed.core.request import Admitted, Request, Token
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.speculation import NO_SPECULATION
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.core.step_shape import StepShape
 from crossfeed.models.checkpoint import Checkpoint
@@ -32,9 +33,10 @@ class OneProcess:
         snapshot_interval=4096,
         overlap=False,
         poison=True,
+        speculation=NO_SPECULATION,
     ):
         """With `overlap`, a step is planned before the one ahead of it is committed, as on a GPU."""
-        checkpoint = Checkpoint(folder, fp8)
+        checkpoint = Checkpoint(folder, fp8, speculation)
         checkpoint.verify()
         self.model = checkpoint.load(dtype, platform.device, SingleRank())
         layout = StateLayout(self.model.states, choose_page_size(self.model.states, page_size))
@@ -45,6 +47,7 @@ class OneProcess:
             max_step_tokens,
             prefix_caching,
             snapshot_interval if layout.ring_bytes else None,
+            speculation=speculation,
         )
         pool = StatePool(layout, -(-cache_tokens // layout.page_size), platform.device, limits.rings)
         if poison:  # with NaN, which spreads from any read of what was never written

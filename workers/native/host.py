@@ -81,7 +81,10 @@ class NativeHost:
     def load(self, seat: Seat) -> None:
         torch.set_num_threads(seat.threads)
         settings, layout, place = self._settings, seat.layout, seat.layout.place(seat.rank)
-        self._seat, self._checkpoint = seat, Checkpoint(fetch_weights(settings.location), settings.fp8)
+        self._seat = seat
+        self._checkpoint = Checkpoint(
+            fetch_weights(settings.location), settings.fp8, settings.limits.speculation
+        )
         if seat.rank == 0:
             self._checkpoint.verify()  # the controller may have no weights on its own disk
         groups = join_group(seat, self._platform, self._checkpoint.has_experts)
@@ -93,7 +96,7 @@ class NativeHost:
             config=self._checkpoint.config,
             dtype=settings.dtype,
             most_tokens=-(-settings.limits.max_step_tokens // layout.tensor),
-            most_decodes=-(-settings.limits.max_running // layout.tensor),
+            most_decodes=-(-settings.limits.max_decode_tokens // layout.tensor),
         )
         model = self._checkpoint.load(
             settings.dtype,

@@ -1,0 +1,104 @@
+"""Speculation changes no answer in any layout, whether its drafts are right or wrong."""
+
+import asyncio
+import urllib.request
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.layout import Layout
+from tests.support.cases import cases_for
+from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts
+from tests.support.oracle import TOLERANCE
+from tests.support.serving import serving
+from tests.support.tiny import random_prompt, text_of
+from tests.system.test_engine_layouts import limits_for, start
+from tests.workers.rig import Side, empty_rig, settings_for
+
+TWO = Layout(replicas=2)
+SEEDED = {"temperature": 1.2, "top_p": 0.95, "frequency_penalty": 0.5}
+BIASES = {7: 100, 8: 100, 9: 100, 10: 65}
+
+
+def rig_rank(rank, texts, quality):
+    rig_drafts(texts, quality)
+
+
+def drafts(rig):
+    ranks = rig.ranks("decode")
+    return sum(rank.draft_tokens for rank in ranks), sum(rank.accepted_draft_tokens for rank in ranks)
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "prefill", "decode", "imitate_gpu"),
+    [
+        ("deepseek_v4", "ngram", TWO, TWO, True),
+        ("deepseek_v32", "ngram", Layout(), Layout(2, tensor=2), True),
+        ("granite", "ngram", Layout(), Layout(2, pipeline=2), False),
+    ],
+)
+def test_greedy_and_seeded_answers_are_those_without_speculation(
+    tiny, oracle, family, method, prefill, decode, imitate_gpu
+):
+    cases = cases_for(oracle(family))
+    requests = [(cases.medium, {}), (cases.short, {}), (cases.long, SEEDED), (cases.brief_fork, SEEDED)]
+
+    async def answer_all(rig):
+        async def answer(seed, case, options):
+            with rig.open(case.prompt, len(case.answer), seed=seed, **options) as stream:
+                return await rig.read(stream)
+
+        answers = await asyncio.gather(*(answer(seed, *request) for seed, request in enumerate(requests)))
+        await rig.until_no_page_is_held()
+        return answers
+
+    async def main():
+        async with empty_rig() as rig:
+            limits = limits_for(family)
+            await rig.show(rig.own(Side("decode-plain", rig, settings_for(tiny(family), limits))))
+            plain = await answer_all(rig)
+            cases.medium.check(*plain[0])
+            texts = {seed: requests[seed][0].prompt + tokens for seed, (tokens, _) in enumerate(plain)}
+
+            experts = ExpertSettings(redundant=4, rebalance_every=2) if prefill == TWO else ExpertSettings()
+            settings = settings_for(tiny(family), replace(limits, speculation=eager(method)), experts=experts)
+            groups = start(rig, settings, prefill, decode, imitate_gpu)
+            await rig.show(*groups, remote_prefill="always")
+            for quality in QUALITIES:
+                for group in groups:
+                    group.ask_all("apply", rig_rank, texts, quality)
+                before = drafts(rig)
+                for (tokens, logprobs), expected in zip(await answer_all(rig), plain, strict=True):
+                    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=TOLERANCE))
+                check_acceptance(
+                    quality, *(now - then for now, then in zip(drafts(rig), before, strict=True))
+                )
+            leaders = rig.ranks("decode")[:: decode.replica_ranks]
+            assert all(rank.accepted_draft_tokens and not rank.prefill_tokens for rank in leaders)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cluster_ends_at_a_stop_string_among_accepted_drafts_and_counts_them(tiny, oracle, device):
+    """Biases and a penalty make the answer go round three tokens, until a fourth's turn comes."""
+    prompt = random_prompt(12)
+    options = {"temperature": 0, "frequency_penalty": 2, "logit_bias": BIASES}
+    options |= {"max_tokens": 80, "stop": [text_of([10])]}
+
+    counts, expected = Counter(), []
+    while 10 not in expected:
+        logits = oracle("llama").logits(prompt + expected)[-1]
+        expected.append(max(BIASES, key=lambda token: logits[token] + BIASES[token] - 2 * counts[token]))
+        counts[expected[-1]] += 1
+    with serving(tiny("llama"), "--device", device, "--prefill", "0", speculation__method="ngram") as server:
+        answer = server.client.generate(prompt, **options)
+        assert answer.text.split() == text_of(expected[:-1]).split()
+        assert answer.summary.usage.completion_tokens == len(expected)
+        server.wait_until_idle()
+        metrics = urllib.request.urlopen(f"{server.url}/metrics").read().decode()
+        for counter in ("draft_tokens", "accepted_draft_tokens"):
+            assert server.total("decode", counter) > 10
+            assert f"crossfeed_{counter}_total {server.total('decode', counter):.1f}" in metrics

@@ -1,0 +1,86 @@
+"""Whatever the drafts, the answers are those without any."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from tests.support.cases import cases_for
+from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts
+from tests.support.one_process import OneProcess
+from tests.support.oracle import TOLERANCE
+from tests.support.tiny import EOS, random_prompt
+from tests.workers.options import CODE, with_byte_tokenizer
+from tests.workers.rig import LIMITS, Side, empty_rig, settings_for
+
+REPEATS = {"logit_bias": {7: 6, 8: 6, 9: 6}}  # so that penalties fall on tokens within one step's drafts
+OPTIONS = [
+    {},
+    {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "logprobs": 2},
+    {"frequency_penalty": 0.7, **REPEATS},
+    {"temperature": 1, "repetition_penalty": 1.6, "presence_penalty": 1, **REPEATS},
+    CODE,
+    {"temperature": 1, "frequency_penalty": 1, "grammar": "start: /([0-9]{2}[a-c]){9}/"},
+    {"grammar": 'start: word "!"\nword[stop="q"]: /[a-p]{30}/'},  # which llguidance cannot roll back
+    {"stop_token_ids": frozenset([EOS, 9]), "frequency_penalty": 2, "logit_bias": {7: 30, 9: 20}},
+]
+
+
+@pytest.mark.parametrize("method", ["ngram"])
+def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
+    tiny, tmp_path, monkeypatch, method
+):
+    folder = with_byte_tokenizer(tiny("granite"), tmp_path)
+    prompts = [random_prompt(9 + 2 * seed, seed) for seed in range(len(OPTIONS))]
+
+    async def answer(rig, seed, sent=()):
+        with rig.open(prompts[seed], 20, answer=sent, seed=seed, **OPTIONS[seed]) as stream:
+            return await rig.read(stream)
+
+    async def scenario():
+        async with empty_rig() as rig:
+            await rig.show(rig.own(Side("decode-plain", rig, settings_for(folder))))
+            plain = await asyncio.gather(*(answer(rig, seed) for seed in range(len(OPTIONS))))
+            assert 4 < len(plain[-1][0]) < 20
+
+            settings = settings_for(folder, replace(LIMITS, speculation=eager(method)))
+            await rig.show(*(rig.own(Side(name, rig, settings)) for name in ("prefill", "decode")))
+            texts = {seed: prompts[seed] + tokens for seed, (tokens, _) in enumerate(plain)}
+            for quality in QUALITIES:
+                rig_drafts(texts, quality, monkeypatch.setattr)
+                before = rig.rank("decode")
+                answers = await asyncio.gather(*(answer(rig, seed) for seed in range(len(OPTIONS))))
+                for (tokens, logprobs), expected in zip(answers, plain, strict=True):
+                    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=TOLERANCE))
+                await rig.until_no_page_is_held()
+                accepted = rig.rank("decode").accepted_draft_tokens - before.accepted_draft_tokens
+                assert rig.rank("decode").draft_tokens > before.draft_tokens
+                assert bool(accepted) == (quality != "wrong")
+
+            # As after a failover. Under the grammar, too, right drafts are accepted.
+            rig_drafts(texts, "right", monkeypatch.setattr)
+            for seed in (3, 5):
+                before = rig.rank("decode")
+                assert (await answer(rig, seed, plain[seed][0][:5]))[0] == plain[seed][0][5:]
+                await rig.until_no_page_is_held()
+                assert rig.rank("decode").accepted_draft_tokens - before.accepted_draft_tokens >= 9
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("family", "method"), [("deepseek_v4", "ngram"), ("minimax_m3", "ngram")])
+@pytest.mark.parametrize(("quality", "overlap"), [("right", False), ("wrong", True), ("mixed", True)])
+def test_rejected_drafts_leave_nothing_in_any_state(
+    tiny, oracle, monkeypatch, family, method, quality, overlap
+):
+    """The answers cross a page edge, where V4 ends groups and takes a snapshot, from which a later prompt begins."""
+    cases = cases_for(oracle(family))
+    served = [cases.medium, cases.short]
+    rig_drafts({n: case.prompt + case.answer for n, case in enumerate(served)}, quality, monkeypatch.setattr)
+    engine = OneProcess(
+        tiny(family), page_size=128, snapshot_interval=128, overlap=overlap, speculation=eager(method)
+    )
+    engine.check(*served)
+    load = engine.scheduler.load()
+    check_acceptance(quality, load.draft_tokens, load.accepted_draft_tokens)
+    assert engine.check(cases.medium.advanced(7)) == [128]
