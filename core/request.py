@@ -89,7 +89,13 @@ class Failed(NamedTuple):
     message: str
 
 
-Notice = PromptLogprobs | Admitted | Handoff | Transferred | Finished | Failed
+class Accused(NamedTuple):
+    """The replica is about to fail, over what it computed for this request."""
+
+    request_id: int
+
+
+Notice = PromptLogprobs | Admitted | Handoff | Transferred | Finished | Failed | Accused
 Event = Token | Notice
 
 

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from crossfeed.core.errors import ErrorCode
 from crossfeed.core.request import (
+    Accused,
     Admitted,
     Bulletin,
     CacheNews,
@@ -162,6 +163,8 @@ def _encode_notice(notice: Notice) -> pb.Notice:
             return pb.Notice(request_id=request_id, finished=reason)
         case Failed(request_id, code, text):
             return pb.Notice(request_id=request_id, failed=pb.Failure(code=code, message=text))
+        case Accused(request_id):
+            return pb.Notice(request_id=request_id, accused=True)
 
 
 def _decode_notice(notice: pb.Notice) -> Notice:
@@ -178,5 +181,7 @@ def _decode_notice(notice: pb.Notice) -> Notice:
             return Transferred(notice.request_id, notice.transferred.byte_count, notice.transferred.seconds)
         case "finished":
             return Finished(notice.request_id, FinishReason(notice.finished))
+        case "accused":
+            return Accused(notice.request_id)
         case _:
             return Failed(notice.request_id, ErrorCode(notice.failed.code), notice.failed.message)

@@ -386,11 +386,13 @@ class Notice(_message.Message):
     FINISHED_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    ACCUSED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     admitted_with_cached_tokens: _builtins.int
     handoff: _builtins.bytes
     finished: _builtins.str
     """A core.request.FinishReason."""
+    accused: _builtins.bool
     @_builtins.property
     def transferred(self) -> Global___Transferred: ...
     @_builtins.property
@@ -407,12 +409,13 @@ class Notice(_message.Message):
         finished: _builtins.str = ...,
         failed: Global___Failure | None = ...,
         prompt_logprobs: Global___PromptLogprobs | None = ...,
+        accused: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "transferred", b"transferred"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accused", b"accused", "admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "transferred", b"transferred"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "transferred", b"transferred"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accused", b"accused", "admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "transferred", b"transferred"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["admitted_with_cached_tokens", "handoff", "transferred", "finished", "failed", "prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["admitted_with_cached_tokens", "handoff", "transferred", "finished", "failed", "prompt_logprobs", "accused"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

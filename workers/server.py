@@ -24,6 +24,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _BEATS_PER_FAILURE = 5
 # In units of the router's patience with us. Dropping a router that only stalled would restart all its streams.
 _PATIENCE = 3
+_LAST_WORDS_SECONDS = 1.0
 
 
 class _Stream:
@@ -38,21 +39,22 @@ class _Stream:
 class ReplicaServer(rpc.ReplicaServiceServicer):
     """Runs on a thread of its own, so that the engine's thread only enqueues, and no step delays a heartbeat."""
 
-    def __init__(self, engine: Engine, host: str) -> None:
+    def __init__(self, engine: Engine, host: str, port: int = 0) -> None:
         self._engine = engine
         self._audience = Audience()
         self._streams: set[_Stream] = set()
+        self._ending = False
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
-        self._server, port = self._call(self._listen(host))
+        self._server, port = self._call(self._listen(host, port))
         self.address = join_address(host, port)
 
     def serve(self) -> None:
-        """Runs the engine on the calling thread. If it fails, the routers see their streams end."""
+        """Runs the engine on the calling thread. If it fails, the routers hear its last news, and their streams end."""
         try:
             self._engine.run(self._report)
         finally:
-            self._call(self._server.stop(grace=None))
+            self._call(self._end())
 
     async def Serve(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:  # type: ignore[override]
         await _demand_token(context)
@@ -110,9 +112,12 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     async def _write(self, context: Context, stream: _Stream) -> None:
         while True:
             stream.due.clear()
+            is_last = self._ending
             update = wire.encode_bulletin(self._audience.take_bulletin(stream.listener))
             update.sent_at = stream.written_at = self._loop.time()
             await context.write(update)
+            if is_last:
+                return
             await stream.due.wait()
 
     async def _keep_time(self, stream: _Stream) -> None:
@@ -137,12 +142,18 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         for stream in self._streams:
             stream.due.set()
 
-    async def _listen(self, host: str) -> tuple[grpc.aio.Server, int]:
+    async def _listen(self, host: str, port: int) -> tuple[grpc.aio.Server, int]:
         server = grpc.aio.server(options=INTERNAL_GRPC_OPTIONS)
         rpc.add_ReplicaServiceServicer_to_server(self, server)
-        port = server.add_insecure_port(join_address(host, 0))
+        port = server.add_insecure_port(join_address(host, port))
         await server.start()
         return server, port
+
+    async def _end(self) -> None:
+        """What the engine began last tells the routers which request may have ended it."""
+        self._ending = True
+        self._tell_all()
+        await self._server.stop(_LAST_WORDS_SECONDS)
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -34,6 +34,7 @@ class Attempt:
     tokens: int = 0  # counted up to two: the second shows that decoding works
     handed_over_at: float | None = None  # when prefill gave its token, until the transfer ends
     offered_at: float = 0.0  # of prefill's latest message. Some engines leave the first token to decode
+    accused: bool = False  # by a replica, of making it fail
 
     @property
     def legs(self) -> list[Leg]:

@@ -14,6 +14,7 @@ from crossfeed.cluster.routing.roster import Roster
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
 from crossfeed.core.request import (
+    Accused,
     Admitted,
     Bulletin,
     Command,
@@ -195,6 +196,8 @@ class Switchboard:
                     self._recovery.fail_over(flight, "replica", "no decode replica is left to take it", now)
             case Transferred():
                 self._attempts.on_transferred(flight, attempt, notice, now)
+            case Accused():
+                attempt.accused = True
             case Finished(_, reason):
                 self._attempts.withdraw(flight, ended_on=sender)
                 self._roster.end(flight, reason)

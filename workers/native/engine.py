@@ -12,7 +12,7 @@ from llguidance import LLTokenizer
 
 from crossfeed.core.errors import RequestError
 from crossfeed.core.pulse import Pulse
-from crossfeed.core.request import Failed, Load, News, Part, Request
+from crossfeed.core.request import Accused, Failed, Load, News, Part, Request
 from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Plan
 from crossfeed.core.step_shape import StepShape, Vote
@@ -25,7 +25,7 @@ from crossfeed.workers.native.handoff import Exports, Imports
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.meter import StepMeter
 from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.sampler import Sampled
+from crossfeed.workers.native.sampler import NotFiniteError, Sampled
 from crossfeed.workers.native.stage import Predictions
 from crossfeed.workers.native.step import Step
 from crossfeed.workers.transfer.puller import Puller
@@ -162,7 +162,12 @@ class NativeEngine:
     def _commit_oldest(self) -> None:
         launched = self._in_flight.popleft()
         plan, decodes = launched.plan, launched.step.decodes
-        self._scheduler.commit(plan, *self._sample(launched).wait())
+        try:
+            self._scheduler.commit(plan, *self._sample(launched).wait())
+        except NotFiniteError as error:
+            self._scheduler.events += map(Accused, error.request_ids(plan))
+            self._flush()
+            raise
         for work in plan.work:
             if work.sequence.request.part is Part.PREFILL:
                 self._exports.offer_computed_pages(work.sequence)

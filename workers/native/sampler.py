@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crossfeed.core.request import Logprobs
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.sequence import REJECTED, Sequence, Work
+from crossfeed.core.sequence import REJECTED, Plan, Sequence, Work
 from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.workers.native.copies import Copier, Download
 from crossfeed.workers.native.inputs import Outcomes
@@ -21,6 +21,19 @@ class Masks(NamedTuple):
     rows: list[int]
     allowed: NDArray[np.uint8]  # [len(rows), a bit for each token, the lowest first]
     barred: Collection[int] = ()  # rows of drafts that have no mask, and so must be rejected
+
+
+class NotFiniteError(FloatingPointError):
+    def __init__(self, sound: list[int]) -> None:
+        super().__init__(
+            f"{sound.count(0)} of a step's {len(sound)} rows of logits are not finite: "
+            "the weights, the KV cache or the device are at fault"
+        )
+        self._sound = sound
+
+    def request_ids(self, plan: Plan) -> set[int]:
+        rows = [work for work in plan.decodes for _ in range(work.length)] + plan.chunks
+        return {work.sequence.request.id for work, sound in zip(rows, self._sound, strict=True) if not sound}
 
 
 class Sampled(NamedTuple):
@@ -35,10 +48,7 @@ class Sampled(NamedTuple):
         """What `Scheduler.commit` takes."""
         (token_ids, sound), *scores = self.download.wait()
         if not all(sound):
-            raise FloatingPointError(
-                f"the logits of {sound.count(0)} of a step's {len(sound)} sequences are not finite: "
-                "the weights, the KV cache or the device are at fault"
-            )
+            raise NotFiniteError(sound)
         logprobs = {
             row: _read_score(score, count)
             for (row, count), score in zip(self.top_counts.items(), *scores, strict=True)

@@ -4,11 +4,11 @@ import pytest
 
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
-from crossfeed.core.request import Admitted, Bulletin, Handoff, Token, Transferred
+from crossfeed.core.request import Accused, Admitted, Bulletin, Handoff, Token, Transferred
 from crossfeed.core.roles import GroupState, Role
 from crossfeed.core.sampling import SamplingParams
 from tests.cluster.routing.test_placement import PROMPT, world_with
-from tests.cluster.routing.toy import POISON, undisturbed
+from tests.cluster.routing.toy import POISON, next_token, undisturbed
 from tests.cluster.routing.world import check_answer
 
 
@@ -111,13 +111,13 @@ def test_the_first_token_may_come_from_decode():
     assert (flight.first_token, flight.answer, prefill.backlog, decode.backlog) == ((1, 2, 4), [5], 0, 0)
 
 
-def replace_lost_groups(world, until):
+def replace_lost_groups(world, until, **options):
     while not until():
         world.run()
         world.pass_time(10)
         for name in world.specs:
-            if world.node(f"{name}/0").engine.dead:
-                world.add_group(name)
+            if any(node.engine.dead for node in world.node(f"{name}/0").group):
+                world.add_group(name, **options)
         assert world.crashes < 10
 
 
@@ -136,13 +136,40 @@ def test_a_request_that_kills_twice_is_failed_and_its_neighbours_are_not(groups)
     finish(world, *innocents)
 
 
-def test_suspects_that_were_lost_together_twice_are_tried_one_by_one():
-    world = world_with("decode-0")
-    flights = [world.open(prompt) for prompt in ([1], [POISON], [2], [3])]
-    replace_lost_groups(world, until=lambda: all(flight.ending for flight in flights))
-    assert flights.pop(1).ending.code is ErrorCode.INTERNAL
-    assert world.crashes == 3
+@pytest.mark.parametrize("others, crashes", [(3, 2), (4, 3)])
+def test_few_streams_are_tried_in_turn_after_one_loss_and_many_after_two(others, crashes):
+    def rule(tokens, model):
+        return POISON if tokens[0] == 49 and len(tokens) == 60 else next_token(tokens, model)
+
+    world = world_with("decode-0", engine={"max_running": 8, "pages": 999, "rule": rule})
+    poison, *flights = (world.open([first, *PROMPT], max_tokens=60) for first in (49, *range(others)))
+    replace_lost_groups(world, lambda: poison.ending, max_running=8, pages=999, rule=rule)
+    assert (poison.ending.code, world.crashes) == (ErrorCode.INTERNAL, crashes)
     finish(world, *flights)
+
+
+def test_the_prompts_of_a_wide_group_are_tried_in_turn_after_one_loss():
+    world = world_with("decode-0", replicas=8)
+    flights = [world.open([first, *PROMPT * 8]) for first in range(7)]
+    poison = world.open([*PROMPT * 3, POISON])
+    replace_lost_groups(world, lambda: poison.ending, replicas=8)
+    assert (poison.ending.code, world.crashes) == (ErrorCode.INTERNAL, 2)
+    finish(world, *flights)
+
+
+def test_a_stream_that_two_groups_accuse_is_failed_whoever_ran_beside_it():
+    world = world_with("decode-0", engine={"max_running": 16, "pages": 999, "step_tokens": 999})
+    poison, *others = streaming(world, 10)
+    board = world.boards[0]
+    for _ in range(2):
+        world.run(until=lambda: poison.attempt and board.fleet.replicas["decode-0/0"].connected)
+        board.hear(poison.attempt.decode.replica, Bulletin([Accused(poison.attempt.id)]), world.now)
+        world.kill(world.node("decode-0/0"))
+        world.run()
+        assert not any(flight.losses for flight in others)
+        world.add_group("decode-0", max_running=16, pages=999, step_tokens=999)
+    assert "2 groups were lost" in str(poison.ending)
+    finish(world, *others)
 
 
 def test_a_stream_that_goes_on_between_losses_outlives_any_number():
