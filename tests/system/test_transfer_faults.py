@@ -2,14 +2,18 @@
 
 import asyncio
 import os
+import random
 import signal
+import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from crossfeed.cluster.router import link
 from crossfeed.core.layout import Layout
-from crossfeed.workers.transfer import reader
+from crossfeed.core.network import LOOPBACK
 from crossfeed.workers.transfer.agent import Agent
 from tests.support.tiny import random_prompt
 from tests.workers.ranks import Group
@@ -31,8 +35,9 @@ def freeze_before_the_next_read(rank, pid):
     Agent.start_read = freeze
 
 
-def forget_peers_after(rank, seconds):
-    reader._FORGET_AFTER = seconds
+def forget_peers_now(rank):
+    reader = rank._loop.puller.reader
+    reader.call(lambda: reader._forget_at.update(dict.fromkeys(reader._forget_at, 0)))
 
 
 def give_up_after(rank, seconds):
@@ -75,32 +80,49 @@ def test_a_frozen_source_keeps_only_its_own_pages_from_use(tiny, oracle, connect
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("environment", [{}, TCP], ids=["shared memory", "tcp"])
+def unused_port():
+    """Below those that the kernel hands out, so that nobody takes it while its owner restarts."""
+    for port in random.sample(range(20_000, 32_000), 100):
+        with suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
+
+
+@pytest.mark.parametrize("environment, turns", [({}, 4), (TCP, 20)], ids=["shared memory", "tcp"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_a_role_is_killed_and_restarted_under_load_ten_times(tiny, oracle, role, environment):
+def test_a_role_is_killed_under_load_and_restarted_on_the_same_address(
+    tiny, oracle, monkeypatch, role, environment, turns
+):
+    """The router is told nothing, and the other role keeps whatever NIXL knows of the dead peer."""
     judge, settings = oracle("granite"), settings_for(tiny("granite"))
+    port = unused_port()
+    monkeypatch.setattr(link, "_RECONNECT_SECONDS", 0.05)
 
     async def main():
         async with empty_rig() as rig:
 
-            def start(name):
-                group = rig.own(Group(name, settings, Layout(), environment)).start(PAGES)
-                group.ask(0, "apply", forget_peers_after, 0.5)
-                return group
+            def load_successor():
+                return rig.own(Group(role, settings, Layout(), environment)).load()
 
-            groups = {name: start(name) for name in ("prefill", "decode")}
+            other = "decode" if role == "prefill" else "prefill"
+            groups = {
+                role: load_successor().listen(PAGES, port),
+                other: rig.own(Group(other, settings, Layout(), environment)).start(PAGES),
+            }
             await rig.show(*groups.values())
-            for turn in range(10):
-                replacement = start(role)
+            for turn in range(turns):
+                successor = load_successor()
                 answers = asyncio.gather(*(rig.serve(judge, random_prompt(50 + n, turn)) for n in range(3)))
                 await rig.until(lambda answers=answers: rig.rank("decode").pages_held or answers.done())
                 groups[role].stop()
-                groups[role] = replacement
-                await rig.show(*groups.values())
+                await rig.until(lambda: rig.dispatcher.status().warnings)
+                groups[role] = successor.listen(PAGES, port)
+                assert successor.addresses == [f"{LOOPBACK}:{port}"]
+                await rig.dispatcher.wait_for_cluster()
                 await answers
                 route = await rig.serve(judge, random_prompt(20, turn))
                 assert (route.prefill_replica, bool(route.kv_transfer_bytes)) == ("prefill/0", True)
 
+            groups["decode"].ask(0, "apply", forget_peers_now)
             await rig.until(lambda: not groups["decode"].ask(0, "apply", known_peers))
             assert (await rig.serve(judge, random_prompt(21))).kv_transfer_bytes
 

@@ -42,9 +42,9 @@ class _Rank(NativeHost):
         self._platform = replace(CPU, asynchronous=True)
         stage.Copier, stage.DecodeGraphs = lambda platform: Copier(CPU), _Replays
 
-    def listen(self, pages):
+    def listen(self, pages, port=0):
         started, engine = self.start(pages)
-        self._server = engine and ReplicaServer(engine, LOOPBACK)
+        self._server = engine and ReplicaServer(engine, LOOPBACK, port)
         return started, engine and self._server.address
 
     def serve(self, addresses):
@@ -93,6 +93,9 @@ class Group:
             self._connections.append(ours)
 
     def start(self, pages, imitate_gpu=False):
+        return self.load(imitate_gpu).listen(pages)
+
+    def load(self, imitate_gpu=False):
         if imitate_gpu:
             self.ask_all("imitate_gpu")
         surveys = [Survey(host=LOOPBACK)] * self.ranks
@@ -101,7 +104,10 @@ class Group:
             connection.send(("load", [Seat(rank, self.layout, surveys, rendezvous, 1, self.ranks)]))
         for rank in range(self.ranks):
             self._answer(rank)
-        answers = self.ask_all("listen", pages)
+        return self
+
+    def listen(self, pages, port=0):
+        answers = self.ask_all("listen", pages, port)
         self.pages, self.started = pages, answers[0][0]
         self.addresses = [address for _, address in answers if address]
         self.ask_all("serve", self.addresses)
