@@ -13,7 +13,9 @@ from urllib.request import urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import crossfeed
 from tests.sdk.clients import connecting
+from tests.support.certificates import write_certificates
 from tests.support.parts import free_port
 from tests.support.scripted import SMOLLM
 from tests.support.serving import CROSSFEED, Router, serving
@@ -77,6 +79,33 @@ def test_a_stream_outlives_its_router(server, name):
     # Four choices were resumed here, and four were computed again for comparison.
     assert metric(server, "crossfeed_requests_total") - before == 8
     server.wait_until_idle()
+
+
+def test_both_clients_generate_and_administer_over_mutual_tls(server, tmp_path):
+    pems, flags = (
+        write_certificates(tmp_path),
+        [f"--controller={server.controller}", "--port=0", "--http-port=0"],
+    )
+    flags += [f"--tls-cert={pems.server_cert}", f"--tls-key={pems.server_key}", f"--tls-client-ca={pems.ca}"]
+    for kind in ("api", "admin"):
+        (tmp_path / kind).write_text(f"the-{kind}-key")
+        flags.append(f"--{kind}-key-file={tmp_path / kind}")
+    tls = crossfeed.Tls(ca=pems.ca, cert=pems.client_cert, key=pems.client_key)
+    stranger = crossfeed.Tls(ca=pems.ca, cert=pems.stranger_cert, key=pems.stranger_key)
+
+    with Router("router", *flags) as router:
+        router.wait_until_ready()
+        for kind in ("Client", "AsyncClient"):
+            with connecting(kind) as connect:
+                user = connect(router.address, tls=tls, api_key="the-api-key")
+                user.wait_until_ready(60)
+                assert user.generate("The capital of France is", max_tokens=1, temperature=0).text == " Paris"
+                with pytest.raises(crossfeed.PermissionDeniedError):
+                    user.scale(decode=3, dry_run=True)
+                operator = connect(router.address, tls=tls, admin_key="the-admin-key")
+                assert operator.scale(decode=3, dry_run=True).steps == ["start a decode group"]
+                with pytest.raises(crossfeed.UnavailableError):
+                    connect(router.address, tls=stranger, api_key="the-api-key", retries=0).models()
 
 
 @pytest.mark.parametrize(

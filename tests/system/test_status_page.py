@@ -1,4 +1,4 @@
-"""The status page in Chromium, which must be on PATH. The servers are real, and the backend is scripted."""
+"""The status page in Chromium, which must be on PATH. The backend is scripted, but for the last test."""
 
 import shutil
 from urllib.request import urlopen
@@ -6,9 +6,14 @@ from urllib.request import urlopen
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from crossfeed import Client, Tls
 from crossfeed.core.errors import ErrorCode, RequestError
 from tests.sdk.controller import busy_status
-from tests.support.scripted import HANG, ScriptedBackend, backend, front, ids, serving, wait_for  # noqa: F401
+from tests.support.certificates import write_certificates
+from tests.support.oracle import Oracle
+from tests.support.scripted import HANG, ScriptedBackend, backend, front, ids, serving  # noqa: F401
+from tests.support.serving import Server, wait_for
+from tests.support.tiny import random_prompt, text_of
 
 MARKUP = "<img src=x onerror=alert(1)><b>नमस्ते</b> 你好 🙂"
 expect.set_options(timeout=60_000)
@@ -26,7 +31,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """No script may fail, the policy may block nothing, and only one server may be called."""
-    with browser.new_page() as page:
+    with browser.new_page(ignore_https_errors=True) as page:
         faults, origins = [], set()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
@@ -128,3 +133,53 @@ def test_it_asks_for_a_key_and_keeps_it_for_the_tab(page, tmp_path):
         page.reload()
         expect(page.locator("#groups")).to_contain_text("decode-0")
         assert key not in page.url + page.content()
+
+
+def expert_load(oracle, prompt):
+    """[layers, experts]: how many of the prompt's tokens choose each."""
+    layers, config = [], oracle.model.config
+
+    def count(router, inputs):
+        (weight,) = router.parameters()
+        chosen = (inputs[0] @ weight.T).topk(config.num_experts_per_tok).indices
+        layers.append(chosen.flatten().bincount(minlength=config.num_local_experts).tolist())
+
+    for layer in oracle.model.model.layers:
+        layer.block_sparse_moe.router.register_forward_pre_hook(count)
+    oracle.logits(prompt)
+    return layers
+
+
+def test_a_live_cluster_shows_where_its_tokens_went(page, tiny, tmp_path):
+    pems, prompt = write_certificates(tmp_path), random_prompt(20)
+    *_, last_layer = layers = expert_load(Oracle(tiny("granite")), prompt)
+    (keys := tmp_path / "keys").write_text("the-key")
+    flags = ["--device=cpu", "--prefill=1x1", "--decode=1x2", f"--api-key-file={keys}"]
+    flags += [f"--tls-cert={pems.server_cert}", f"--tls-key={pems.server_key}"]
+    with Server(tiny("granite"), *flags, cache__max_tokens=2048, router__remote_prefill="always") as server:
+        server.wait_until_ready()
+        page.goto(server.url)
+        page.get_by_label("Key").fill("the-key")
+        page.keyboard.press("Enter")
+        page.get_by_label("As a chat").uncheck()
+        page.get_by_label("Up to").fill("8")
+        ask(page, text_of(prompt))
+        expect(page.locator("#outcome")).to_contain_text("ended by")
+        expect(page.locator("#links")).to_contain_text("prefill-0decode-0")
+        expect(page.locator("#groups tr:has(td)")).to_have_count(3)
+
+        with Client(server.address, tls=Tls(ca=pems.ca), api_key="the-key") as client:
+
+            def prefills_load():
+                (group,) = (group for group in client.status().groups if group.role == "prefill")
+                return [layer.tokens for layer in group.expert_load]
+
+            wait_for(lambda: prefills_load() == layers, what="the load that transformers' routers give")
+
+        page.get_by_label("Group").select_option("prefill-0")
+        heat = page.locator("#heat")
+        box, busiest = heat.bounding_box(), last_layer.index(max(last_layer))
+        heat.hover(position={"x": box["width"] * (busiest + 0.5) / len(last_layer), "y": box["height"] - 2})
+        expect(page.locator("#heat-caption")).to_contain_text(
+            f"Layer {len(layers) - 1}, expert {busiest}: {max(last_layer)} tokens"
+        )

@@ -56,7 +56,7 @@ const TILES = [
   },
   latency("time_to_first_token_seconds", "Mean time to first token", (interval) =>
     [["queue", "queue_seconds"], ["prefill", "prefill_seconds"], ["transfer", "handoff_seconds"]]
-      .map(([part, name]) => `${part} ${duration(interval.mean(name))}`)
+      .map(([part, name]) => `${part} ${duration(interval.mean(name))}`.replaceAll(" ", "\u00a0"))
       .join(" · "),
   ),
   latency("inter_token_latency_seconds", "Mean time between tokens", (interval) =>
