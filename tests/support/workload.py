@@ -59,13 +59,14 @@ def outcome_of(chunks):
 class Traffic:
     """Keeps a few streams open, and compares each with an undisturbed run of the same request."""
 
-    def __init__(self, client, folder, streams=3, max_tokens=24, prompts=2, pause=0.1):
+    def __init__(self, client, folder, streams=3, max_tokens=24, prompts=2, pause=0.1, kinds=None):
+        """`kinds` takes only the first so many of `kinds_of_request`."""
         self.errors, self.wrong, self.finished = [], [], 0
         self._client, self._streams, self._pause = client, streams, pause
         self._requests = [
             (random_prompt(20 + 30 * seed, seed), kind)
             for seed in range(prompts)
-            for kind in kinds_of_request(folder, max_tokens)
+            for kind in kinds_of_request(folder, max_tokens)[:kinds]
         ]
         self._expected = [self._ask(index) for index in range(len(self._requests))]
         self._turns = itertools.count()
