@@ -59,6 +59,10 @@ def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> 
     shares = max(1, programs // head_tiles) if tokens <= MOST_TOKENS else 0
 
     queries, result = with_dense_rows(queries), empty_partial(queries, keys.value_width)
+    if keys.cache.itemsize == 1 and tile.rows >= 64:
+        queries = (
+            queries.half()
+        )  # Triton would keep queries that it converts in registers, which these outgrow
     scratch = Partial(
         queries.new_empty(shares + 1, heads, keys.value_width, dtype=torch.float32),
         queries.new_empty(shares + 1, heads, dtype=torch.float32),
