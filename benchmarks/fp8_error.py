@@ -24,6 +24,7 @@ SETTINGS = {
     "float32": ("float32", NO_FP8),
     "bfloat16": ("bfloat16", NO_FP8),
     "bfloat16, FP8 cache": ("bfloat16", Fp8Uses(cache=True)),
+    "bfloat16, FP8 products": ("bfloat16", Fp8Uses(products=True)),  # of a quantised checkpoint
 }
 
 
@@ -54,6 +55,8 @@ def main() -> None:
     print("| | KL divergence, mean | 99th percentile | Same best token | Perplexity |\n|---|---|---|---|---|")
     exact = None
     for name, (dtype, fp8) in SETTINGS.items():
+        if fp8.products and not Checkpoint(folder).config.quantization_config:
+            continue
         device = PLATFORMS[arguments.device].device
         logprobs = predict(Checkpoint(folder, fp8), dtype, device, passages[:, :-1])
         exact = logprobs if exact is None else exact

@@ -16,6 +16,7 @@ from crossfeed.core.fp8 import Fp8Uses
 from crossfeed.core.speculation import Speculation
 from crossfeed.core.state import FP8, PagedState, RingState, State
 from crossfeed.models.batch import StateKey
+from crossfeed.models.kernels.fp8_products import with_fp8_inputs
 from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.part import Part, TensorShards
@@ -104,6 +105,10 @@ class Builder:
             self._read(f"{name}.{SCALE}", (row_blocks, column_blocks), stored.scales, torch.float32),
             (height, width),
         )
+        if self.fp8.products and self.quantization and stored.values is Kind.FP8:
+            self.declared.weight_bytes -= weight.scales.nbytes
+            weight = with_fp8_inputs(weight, self.quantization.has_power_of_two_scales)
+            self.declared.weight_bytes += weight.scales.nbytes
         return in_fp8_format(weight, fp8_dtype(self.device))
 
     def paged_state(

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 
 _MINUS_ZERO = 0x80
+
+InputScales = Literal["float", "power of two"]
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,13 @@ class Quantized:
     values: Tensor  # [..., out, in] FP8, or [..., out, in / 2] uint8 with two FP4 values each
     scales: Tensor  # [..., row blocks, column blocks]: float32, or uint8 for 2 ** (byte - 127)
     block: tuple[int, int]
+    input_scales: InputScales | None = None  # if a product may round its inputs to FP8 too
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, expert: int) -> "Quantized":
-        return Quantized(self.values[expert], self.scales[expert], self.block)
+        return replace(self, values=self.values[expert], scales=self.scales[expert])
 
 
 Weight = Tensor | Quantized
@@ -46,7 +50,9 @@ def join_rows(weights: Sequence[Weight]) -> Weight:
     height = math.gcd(*(part.block[0] for part in parts), *(part.values.shape[-2] for part in parts[:-1]))
     scales = [_cut_blocks(part, height) for part in parts]
     values = _concatenate([part.values for part in parts], dim=-2)
-    return Quantized(values, _concatenate(scales, dim=-2), (height, parts[0].block[1]))
+    return replace(
+        parts[0], values=values, scales=_concatenate(scales, dim=-2), block=(height, parts[0].block[1])
+    )
 
 
 def stack(weights: Sequence[Weight]) -> Weight:
@@ -54,9 +60,8 @@ def stack(weights: Sequence[Weight]) -> Weight:
     plain, parts = _by_kind(weights)
     if plain:
         return _stack(plain)
-    return Quantized(
-        _stack([part.values for part in parts]), _stack([part.scales for part in parts]), parts[0].block
-    )
+    values, scales = _stack([part.values for part in parts]), _stack([part.scales for part in parts])
+    return replace(parts[0], values=values, scales=scales)
 
 
 def in_fp8_format(weight: Quantized, fp8: torch.dtype) -> Quantized:
@@ -68,7 +73,7 @@ def in_fp8_format(weight: Quantized, fp8: torch.dtype) -> Quantized:
         return weight
     bits = weight.values.view(torch.uint8)
     doubled = weight.scales + 1 if weight.scales.dtype == torch.uint8 else weight.scales * 2
-    return Quantized(bits.masked_fill_(bits == _MINUS_ZERO, 0).view(fp8), doubled, weight.block)
+    return replace(weight, values=bits.masked_fill_(bits == _MINUS_ZERO, 0).view(fp8), scales=doubled)
 
 
 def _by_kind(weights: Sequence[Weight]) -> tuple[list[Tensor], list[Quantized]]:

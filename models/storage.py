@@ -42,7 +42,7 @@ class Format(NamedTuple):
 class QuantizationConfig(BaseModel, frozen=True):
     quant_method: Literal["fp8", "mxfp8"]
     fmt: Literal["e4m3"] = "e4m3"
-    scale_fmt: Literal["ue8m0", "float"] | None = None  # the scales' own type says how to read them
+    scale_fmt: Literal["ue8m0", "float"] | None = None  # a weight's scales are read as their own type says
     activation_scheme: Literal["dynamic"] = "dynamic"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     expert_dtype: Literal["fp4", "fp8"] | None = None
@@ -51,15 +51,24 @@ class QuantizationConfig(BaseModel, frozen=True):
         None, validation_alias=AliasChoices("ignored_layers", "modules_to_not_convert")
     )
 
+    @property
+    def has_power_of_two_scales(self) -> bool:
+        return self.quant_method == "mxfp8" or self.scale_fmt == "ue8m0"
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """Of the FP8 matrices."""
+        return self.weight_block_size or (_MX_BLOCK if self.quant_method == "mxfp8" else (128, 128))
+
     def format_of(self, layer: str, source: TensorSource, routed_expert: bool) -> Format | None:
         """A matrix is quantised if it has a scale. Without the weights, the config has to say."""
         if self._ignores(layer) if source.shapes is None else f"{layer}.{SCALE}" not in source.shapes:
             return None
         if routed_expert and self.expert_dtype == "fp4":
             return Format(Kind.FP4_PAIRS, Kind.MX_SCALE, _MX_BLOCK)
-        if self.quant_method == "mxfp8":
-            return Format(Kind.FP8, Kind.MX_SCALE, self.weight_block_size or _MX_BLOCK)
-        return Format(Kind.FP8, Kind.BLOCK_SCALE, self.weight_block_size or (128, 128))
+        return Format(
+            Kind.FP8, Kind.MX_SCALE if self.quant_method == "mxfp8" else Kind.BLOCK_SCALE, self.block
+        )
 
     def _ignores(self, layer: str) -> bool:
         dotted = f".{layer}."

@@ -15,6 +15,7 @@ from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
 from crossfeed.models.checkpoint.hub import remember_revision
+from crossfeed.models.kernels.fp8_products import require_fp8_weights
 from crossfeed.models.model import Model
 from crossfeed.models.platform import PLATFORMS, Platform
 from crossfeed.workers.native.host import NativeSettings
@@ -133,9 +134,10 @@ def complete_checkpoint(
 def sketch(deployment: Deployment) -> NativeBlueprint:
     """From the config alone."""
     location, folder = fetch_config(deployment.model, deployment.revision)
-    checkpoint = Checkpoint(
-        folder, Fp8Uses(cache=deployment.cache.dtype == "fp8"), deployment.speculation.settings
-    )
+    fp8 = Fp8Uses(cache=deployment.cache.dtype == "fp8", products=deployment.fp8_products)
+    checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings)
+    if fp8.products:
+        require_fp8_weights(checkpoint.config.quantization_config)
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
     states = checkpoint.whole_states(dtype)
     page_size = choose_page_size(states, deployment.cache.page_size)

@@ -88,6 +88,10 @@ class VllmBlueprint:
 
 
 def sketch(deployment: Deployment) -> VllmBlueprint:
+    if deployment.fp8_products:
+        raise SetupError(
+            "fp8_products cannot be set with engine vllm, which follows the model's quantisation"
+        )
     location, folder = fetch_config(deployment.model, deployment.revision)
     config = read_json(folder / CONFIG)
     config |= {key: value for key, value in _language_part(config).items() if value is not None}

@@ -55,6 +55,7 @@ class Deployment(Section):
     engine_args: dict[str, JsonValue] = Field(default={}, description="More arguments for vLLM's engine.")
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], ANY_CASE] = "auto"
+    fp8_products: bool = False
     limits: Limits = Limits()
     cache: Cache = Cache()
     prefill: GroupLayout = GroupLayout()

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, Gating, swiglu
 from crossfeed.models.kernels.cpu_matrix import pack_together
-from crossfeed.models.kernels.linear import Matrix, linear, prepare_matrix
+from crossfeed.models.kernels.fp8_products import rounded, rounds_for_experts
+from crossfeed.models.kernels.linear import Matrix, multiply, prepare_matrix
 from crossfeed.models.kernels.sixteen_bit import SixteenBit
 from crossfeed.models.kernels.twin import triton_on_gpu
 from crossfeed.models.quantized import Quantized, Weight
@@ -54,8 +55,13 @@ def expert_mlp(
     experts, order = expert_ids[tokens, choices].sort(stable=True)
     tokens, choices, counts = tokens[order], choices[order], experts.bincount().tolist()
 
-    activations = swiglu(_grouped_linear(hidden.index_select(0, tokens), gate_up, counts), gating)
-    weighted = _grouped_linear(activations, down, counts) * weights[tokens, choices, None]
+    def product(rows: Tensor, matrices: ExpertMatrices) -> Tensor:
+        if rounds_for_experts(matrices, expert_ids):
+            return _grouped_linear(rounded(rows, matrices), matrices, counts).to(rows.dtype)
+        return _grouped_linear(rows, matrices, counts)
+
+    activations = swiglu(product(hidden.index_select(0, tokens), gate_up), gating)
+    weighted = product(activations, down) * weights[tokens, choices, None]
     return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, weighted).to(hidden.dtype)
 
 
@@ -80,4 +86,4 @@ def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, counts: list[int]) -
     if isinstance(matrices, SixteenBit):
         return matrices(rows, counts)
     groups = enumerate(torch.split(rows, counts))
-    return torch.cat([linear(group, matrices[expert]) for expert, group in groups if counts[expert]])
+    return torch.cat([multiply(group, matrices[expert]) for expert, group in groups if counts[expert]])

@@ -1,9 +1,11 @@
 """Matrix products with weights."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels.cpu_matrix import Product, pack_for_cpu
+from crossfeed.models.kernels.fp8_products import rounded, rounds_for_linear
 from crossfeed.models.kernels.quantized import dense
 from crossfeed.models.kernels.twin import triton_on_gpu
 from crossfeed.models.quantized import Quantized, Weight
@@ -25,4 +27,11 @@ def prepare_matrix(weight: Weight) -> Matrix:
 @triton_on_gpu
 def linear(x: Tensor, weight: Matrix) -> Tensor:
     """[tokens, in] -> [tokens, out]"""
+    if rounds_for_linear(weight, len(x)):
+        return F.linear(rounded(x, weight), dense(weight, torch.float32)).to(x.dtype)
+    return multiply(x, weight)
+
+
+def multiply(x: Tensor, weight: Matrix) -> Tensor:
+    """For the plain kernels: the product of `x` as it is."""
     return weight(x) if callable(weight) else F.linear(x, dense(weight, x.dtype))

@@ -7,6 +7,7 @@ from crossfeed.cluster.controller.gpus import find_gpu
 from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.simulator.estimate import Estimated
+from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.core.memory import Buffers, DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
@@ -58,6 +59,7 @@ def test_without_a_gpu_a_file_is_validated_and_sized(cli, folder, tmp_path):
         (["--set=limits.max_context=200000"], "more than the model's max_position_embeddings"),
         (["--decode=1x3", "--set=decode.tensor_parallel=3"], "decode.tensor_parallel: 3 does not divide"),
         (["--prefill=1x25", "--set=prefill.pipeline_parallel=25"], "prefill.pipeline_parallel: 25 is more"),
+        (["--set=fp8_products=true"], "fp8_products needs a checkpoint with FP8 weights"),
         (["--gpu=t4"], "unknown GPU 't4'; the known ones are a100"),
         (["--gpu=h200", "--set=device=cpu"], "the deployment's device is cpu"),
     ],
@@ -82,6 +84,17 @@ def test_an_fp8_cache_takes_a_byte_for_all_but_the_index_keys(folder, name, kv_b
     blueprint = sketch(Deployment(model=str(folder(name)), **keys))
     assert blueprint.whole_state.page_bytes == kv_bytes * blueprint.whole_state.page_size
     assert blueprint.host_settings(Role.DECODE, "cuda").fp8.cache
+
+
+def test_fp8_products_reach_the_ranks_unless_the_blocks_are_wrong(tmp_path):
+    def settings(block):
+        stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
+        model = str(write_config(tmp_path, CONFIGS["deepseek_v3"] | stated))
+        return sketch(Deployment(model=model, fp8_products=True)).host_settings(Role.DECODE, "cuda")
+
+    assert settings([128, 128]).fp8.products
+    with pytest.raises(SetupError, match=r"weight_block_size of \(128, 128\), not \(64, 64\)"):
+        settings([64, 64])
 
 
 def test_an_fp8_cache_holds_twice_the_tokens_here_and_in_the_simulator(check, folder):

@@ -5,11 +5,13 @@ import torch
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.fp8 import Fp8Uses
-from crossfeed.core.request import Token
+from crossfeed.core.request import PromptLogprobs, Request, Token
+from crossfeed.core.sampling import SamplingParams
 from crossfeed.models import platform
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.platform import CPU, CUDA
 from tests.support.one_process import OneProcess
+from tests.support.quantised import FORMATS, write_quantised
 from tests.support.tiny import CONFIGS, random_prompt
 
 CACHE = Fp8Uses(cache=True)
@@ -32,6 +34,32 @@ def test_an_fp8_cache_moves_an_answer_only_a_little(tiny, oracle, family, on):
     assert (
         1e-4 < typical_error(engine, oracle(family)) < 0.8
     )  # a cache of the wrong values would give about 5
+
+
+@pytest.mark.parametrize("on", PLATFORMS)
+@pytest.mark.parametrize("name", ["v3-fp8", "v4-mxfp4", "m3-mxfp8"])
+def test_fp8_products_round_only_large_steps_and_only_a_little(tiny, tmp_path, name, on):
+    folder = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path).quantised
+    exact, rounding = (
+        OneProcess(folder, platform=on, fp8=Fp8Uses(products=each), prefix_caching=False)
+        for each in (False, True)
+    )
+
+    def typical_change(length):
+        logprobs = [
+            prompt_logprobs(engine, random_prompt(length, seed=length)) for engine in (exact, rounding)
+        ]
+        return (logprobs[0] - logprobs[1]).abs().median()
+
+    assert typical_change(128) < 1e-4
+    assert 1e-2 < typical_change(129) < 0.8
+
+
+def prompt_logprobs(engine, prompt):
+    engine.scheduler.add(Request(-1, prompt, len(prompt), SamplingParams(1, prompt_logprobs=0)))
+    engine.generate()
+    scored = [event for event in engine.scheduler.events if isinstance(event, PromptLogprobs)][-1]
+    return torch.tensor([entry.chosen for entry in scored.logprobs])
 
 
 def test_a_gpu_without_fp8_is_refused_by_name(tiny, monkeypatch):

@@ -13,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, Gating
+from crossfeed.models.kernels.fp8_products import rounds_for_experts
 from crossfeed.models.kernels.triton.activation import apply_gate
+from crossfeed.models.kernels.triton.fp8_products import fp8_tile, multiply_fp8, round_inputs
 from crossfeed.models.kernels.triton.pairs import find_pairs, list_pairs, listed_pairs
 from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
 from crossfeed.models.kernels.triton.quantized import shape_of, weight_arguments
@@ -50,8 +52,14 @@ def expert_mlp(
         isinstance(down, Quantized),
     )
     lists = list_pairs(expert_ids, experts) if plan.listed else (None, None)
-    activations = _multiply(hidden.contiguous(), gate_up, expert_ids, lists, plan.gate_up, gating)
-    outputs = _multiply(activations, down, expert_ids, lists, plan.down, None)
+
+    def product(inputs: Tensor, matrices: Weight, tile: Tile, gating: Gating | None) -> Tensor:
+        rounded = None
+        if rounds_for_experts(matrices, expert_ids):
+            tile, rounded = fp8_tile(power_of_two(tokens) * top_k // experts), round_inputs(inputs, matrices)
+        return _multiply(inputs, matrices, expert_ids, lists, tile, gating, rounded)
+
+    outputs = product(product(hidden.contiguous(), gate_up, plan.gate_up, gating), down, plan.down, None)
     _sum_choices[tokens, ceil_div(hidden_size, _SUM_BLOCK)](
         outputs, expert_ids, weights.contiguous(), output, hidden_size, top_k, _SUM_BLOCK, num_warps=2
     )
@@ -121,8 +129,12 @@ def _multiply(
     lists: tuple[Tensor, Tensor] | tuple[None, None],
     tile: Tile,
     gating: Gating | None,
+    rounded: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """[pairs, out]. The gated product reads one row per token, and the other one row per pair."""
+    """[pairs, out]. The gated product reads one row per token, and the other one row per pair.
+
+    rounded: the inputs in FP8 and their scales, to be multiplied in their place
+    """
     tokens, top_k = expert_ids.shape
     experts, (columns, width) = len(matrices), shape_of(matrices)
     output = inputs.new_empty(tokens * top_k, columns // 2 if gating else columns)
@@ -131,7 +143,7 @@ def _multiply(
     if lists[0] is not None:  # so far, that counts only each expert's last tile, which may be partly empty
         row_tiles += tokens * top_k // tile.rows
     _grouped_product[(row_tiles * ceil_div(columns, tile.columns),)](
-        inputs,
+        *(rounded or (inputs, None)),
         output,
         expert_ids,
         *lists,
@@ -156,6 +168,7 @@ def _multiply(
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
     inputs: tl.tensor,
+    input_scales: tl.tensor,  # or None
     output: tl.tensor,
     expert_ids: tl.tensor,
     lists: tl.tensor,  # or None
@@ -198,22 +211,30 @@ def _grouped_product(
     pairs = pairs[:, None].to(tl.int64)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     # Gate and up rows are read alternately, so that one thread ends up with both halves of a channel.
-    sums = multiply_weights(
-        inputs + (pairs // TOP_K if GATED else pairs) * IN,
-        has_pair,
-        values,
-        scales,
-        expert.to(tl.int64),
-        columns // 2 + columns % 2 * (OUT // 2) if GATED else columns,
-        columns < OUT,
-        0,
-        BLOCK_ROWS,
-        BLOCK_COLUMNS,
-        OUT,
-        IN,
-        IN,
-        DEPTH,
-    )
+    if input_scales is None:
+        sums = multiply_weights(
+            inputs + (pairs // TOP_K if GATED else pairs) * IN,
+            has_pair,
+            values,
+            scales,
+            expert.to(tl.int64),
+            columns // 2 + columns % 2 * (OUT // 2) if GATED else columns,
+            columns < OUT,
+            0,
+            BLOCK_ROWS,
+            BLOCK_COLUMNS,
+            OUT,
+            IN,
+            IN,
+            DEPTH,
+        )
+    else:
+        rows, first = tl.maximum(pairs // TOP_K if GATED else pairs, 0), column_tile * COLUMNS
+        HALVES: tl.constexpr = 2 if GATED else 1
+        matrix = expert.to(tl.int64)
+        sums = multiply_fp8(
+            inputs, input_scales, rows, values, scales, matrix, first, DEPTH, OUT, IN, HALVES, COLUMNS
+        )
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         channels = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]

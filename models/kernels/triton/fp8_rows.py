@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.fp8_rows import RUN, SMALLEST_PEAK
+from crossfeed.models.kernels.fp8_rows import MANTISSA, RUN, SMALLEST_PEAK
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _PROGRAMS_PER_EXPERT = 64  # each takes every 64th row, so that unused rows cost nothing
+_RUNS_TOGETHER = 16
 
 
-def to_fp8(hidden: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+def to_fp8(hidden: Tensor, fp8: torch.dtype, powers_of_two: bool = False) -> tuple[Tensor, Tensor]:
     tokens, width = hidden.shape
     runs = ceil_div(width, RUN)
     values, scales = (
@@ -19,14 +20,16 @@ def to_fp8(hidden: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
         hidden.new_empty(tokens, runs, dtype=torch.float32),
     )
     if tokens:
-        _to_fp8[(tokens,)](
+        together = min(power_of_two(runs), _RUNS_TOGETHER)
+        _to_fp8[tokens, ceil_div(runs, together)](
             hidden.contiguous(),
             values,
             scales,
             torch.finfo(fp8).max,
             SMALLEST_PEAK,
+            MANTISSA if powers_of_two else 0,
             width,
-            power_of_two(runs),
+            together,
             RUN,
         )
     return values, scales
@@ -59,14 +62,16 @@ def _to_fp8(
     scales: tl.tensor,
     LARGEST: tl.constexpr,
     SMALLEST_PEAK: tl.constexpr,
+    CARRIED: tl.constexpr,  # the bits of a scale that are rounded up
     WIDTH: tl.constexpr,
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    row, runs = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS)
+    row, runs = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUNS + tl.arange(0, RUNS)
     channels = runs[:, None] * RUN + tl.arange(0, RUN)[None, :]
     numbers = tl.load(hidden + row * WIDTH + channels, channels < WIDTH, 0.0).to(tl.float32)
-    factors = tl.maximum(tl.max(tl.abs(numbers), 1), SMALLEST_PEAK) / LARGEST
+    factors = tl.maximum(tl.max(tl.abs(numbers), 1), SMALLEST_PEAK) * (1 / LARGEST)
+    factors = ((factors.to(tl.int32, bitcast=True) + CARRIED) & ~CARRIED).to(tl.float32, bitcast=True)
     scaled = tl.minimum(tl.maximum(numbers / factors[:, None], -LARGEST), LARGEST)
     tl.store(values + row * WIDTH + channels, scaled.to(values.dtype.element_ty), channels < WIDTH)
     tl.store(scales + row * ((WIDTH + RUN - 1) // RUN) + runs, factors, runs * RUN < WIDTH)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.fp8_products import rounds_for_linear
+from crossfeed.models.kernels.triton.fp8_products import fp8_linear
 from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
 from crossfeed.models.kernels.triton.quantized import dequantize, shape_of, weight_arguments
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
@@ -26,6 +28,8 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
         if tokens > _TILE.rows or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
             return F.linear(x, weight)
         return partial_products(x, weight, _TILE, 1, x.dtype)[0]
+    if rounds_for_linear(weight, tokens):
+        return fp8_linear(x, weight)
     if tokens > _WORTH_EXPANDING:
         return F.linear(x, dequantize(weight.values, weight.scales, weight.block, x.dtype))
 

@@ -85,11 +85,17 @@ def load_weights(
         numbers = tl.interleave(_from_fp4(packed & 15), _from_fp4(packed >> 4))
     else:
         numbers = load_columns(values, has_row, start, IN, DEPTH).to(tl.float32)
-    if factors.dtype == tl.uint8:  # a float32's exponent, except that the smallest is subnormal
-        factors = tl.maximum(factors.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    factors = as_factors(factors)
     RUNS: tl.constexpr = factors.shape[1]
     spread = tl.broadcast_to(factors[:, :, None], (values.shape[0], RUNS, DEPTH // RUNS))
     return numbers * tl.reshape(spread, numbers.shape)
+
+
+@triton.jit
+def as_factors(scales: tl.tensor) -> tl.tensor:
+    if scales.dtype == tl.uint8:  # a float32's exponent, except that the smallest is subnormal
+        scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return scales
 
 
 @triton.jit

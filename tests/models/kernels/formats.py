@@ -14,11 +14,12 @@ FORMATS = {
     "mxfp4": (True, torch.uint8, (1, 32)),
     "fp4-float-scales": (True, torch.float32, (1, 32)),
 }
+_SQUARE = {"fp8": (False, torch.float32, (128, 128)), "fp8-e8m0": (False, torch.uint8, (128, 128))}
 
 
 def random_quantized(twins, name, matrices, outputs, inputs):
     """A stack whose products are a little below 1 in size. Neighbouring scales differ."""
-    fp4, scale_dtype, block = FORMATS[name]
+    fp4, scale_dtype, block = (FORMATS | _SQUARE)[name]
     if fp4:
         values = torch.randint(256, (matrices, outputs, inputs // 2), dtype=torch.uint8, device=twins.device)
     else:

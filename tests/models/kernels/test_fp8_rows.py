@@ -6,17 +6,15 @@ from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
 FP8 = torch.float8_e4m3fn
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(0, 128), (3, 384), (2, 200)])
-def test_there_and_back(twins, tokens, width):
+@pytest.mark.parametrize(("tokens", "width"), [(0, 128), (3, 384), (2, 2200)])
+@pytest.mark.parametrize("powers_of_two", [False, True])
+def test_there_and_back(twins, tokens, width, powers_of_two):
     hidden = twins.random(tokens, width, scale=50)
     hidden[:1, :128] = 0
-    values, scales = twins.fast(to_fp8)(hidden, FP8)
-    expected_values, expected_scales = to_fp8.__wrapped__(hidden, FP8)
+    values, scales = twins.fast(to_fp8)(hidden, FP8, powers_of_two)
+    expected_values, expected_scales = to_fp8.__wrapped__(hidden, FP8, powers_of_two)
     torch.testing.assert_close(scales, expected_scales, atol=0, rtol=1e-6)
-    # The interpreter does not carry into the exponent when it rounds to FP8.
-    assert (values.float() != expected_values.float()).sum() <= values.numel() * (
-        0.01 if hidden.is_cuda else 0.1
-    )
+    assert (values.float() != expected_values.float()).sum() <= values.numel() * 0.01
     expected = from_fp8.__wrapped__(expected_values, scales, torch.float32)
     twins.assert_close(twins.fast(from_fp8)(expected_values, scales, twins.dtype), expected)
 

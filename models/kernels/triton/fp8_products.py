@@ -1,0 +1,118 @@
+"""Products of FP8 inputs and FP8 weights. The matrix units sum one block's width, and then the scales are applied."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.models.kernels.fp8_rows import RUN
+from crossfeed.models.kernels.triton.attention.parts import PROCESSORS
+from crossfeed.models.kernels.triton.fp8_rows import to_fp8
+from crossfeed.models.kernels.triton.quantized import as_factors, load_columns, shape_of, weight_rows
+from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.quantized import Quantized
+
+_FULL_GPU = PROCESSORS * RUN  # columns, at one tile for each processor
+_ROW_TILES_TOGETHER = 16  # programs that run at one time then share both inputs and weights in the L2 cache
+
+
+def fp8_tile(rows: int) -> Tile:
+    """`rows` is how many a program could be given. Not yet timed.
+
+    A thread holds a step's sums and the totals, so a larger tile would spill.
+    """
+    return Tile(64, RUN, RUN, warps=4, stages=4) if rows <= 64 else Tile(128, RUN, RUN, warps=8, stages=4)
+
+
+def round_inputs(x: Tensor, weight: Quantized) -> tuple[Tensor, Tensor]:
+    return to_fp8(x, weight.values.dtype, weight.input_scales == "power of two")
+
+
+def fp8_linear(x: Tensor, weight: Quantized) -> Tensor:
+    tokens, (outputs, width) = len(x), shape_of(weight)
+    tile, output = fp8_tile(power_of_two(tokens) * outputs // _FULL_GPU), x.new_empty(tokens, outputs)
+    bands = ceil_div(tokens, tile.rows * _ROW_TILES_TOGETHER)
+    _fp8_product[_ROW_TILES_TOGETHER, ceil_div(outputs, tile.columns), bands](
+        *round_inputs(x, weight),
+        output,
+        tokens,
+        weight.values.contiguous(),
+        weight.scales.contiguous(),
+        BLOCK=RUN,
+        OUT=outputs,
+        IN=width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return output
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _fp8_product(
+    inputs: tl.tensor,
+    input_scales: tl.tensor,
+    output: tl.tensor,
+    tokens: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    BLOCK: tl.constexpr,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
+    if first_row >= tokens:
+        return
+    rows, first = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
+    read = tl.minimum(rows, tokens - 1)
+    sums = multiply_fp8(inputs, input_scales, read, values, scales, 0, first, BLOCK, OUT, IN, 1, COLUMNS)
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    tl.store(output + rows * OUT + columns, sums, (rows < tokens) & (columns < OUT))
+
+
+@triton.jit
+def multiply_fp8(
+    inputs: tl.tensor,
+    input_scales: tl.tensor,
+    rows: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    matrix: tl.tensor,
+    first_column: tl.tensor,
+    BLOCK: tl.constexpr,  # the side of the weights' square blocks
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    HALVES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """[rows, COLUMNS], float32: the inputs' `rows`, [rows, 1], which must all exist, times one matrix of a stack.
+
+    With 2 HALVES, the columns take the rows of the matrix's upper and lower half in turn. Each half's lie in
+    one block, so that scaling takes one instruction for each sum. Columns past OUT repeat others.
+    """
+    RUNS: tl.constexpr = (IN + BLOCK - 1) // BLOCK
+    HALF: tl.constexpr = OUT // HALVES
+    columns, first = tl.arange(0, COLUMNS), first_column // HALVES
+    outputs = tl.minimum(first + columns // HALVES, HALF - 1) + columns % HALVES * HALF
+    weights = values + (matrix * OUT + outputs[:, None].to(tl.int64)) * IN
+    upper = weight_rows(values, scales, matrix, first, BLOCK, BLOCK, OUT, IN)[1]
+    lower = weight_rows(values, scales, matrix, first + OUT - HALF, BLOCK, BLOCK, OUT, IN)[1]
+    inputs, input_scales = inputs + rows * IN, input_scales + rows * RUNS
+
+    sums = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
+    by_row, by_upper, by_lower = tl.load(input_scales), tl.load(upper), tl.load(lower)
+    for run in range(RUNS):
+        factors = by_row * as_factors(by_upper)
+        if HALVES == 2:
+            factors = tl.where(columns[None, :] % 2 == 0, factors, by_row * as_factors(by_lower))
+        ahead = tl.minimum(run + 1, RUNS - 1)  # Triton does not load these early by itself
+        by_row, by_upper, by_lower = (
+            tl.load(input_scales + ahead),
+            tl.load(upper + ahead),
+            tl.load(lower + ahead),
+        )
+        x = load_columns(inputs, True, run * BLOCK, IN, BLOCK)
+        sums += tl.dot(x, tl.trans(load_columns(weights, True, run * BLOCK, IN, BLOCK))) * factors
+    return sums

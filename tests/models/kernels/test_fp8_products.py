@@ -1,0 +1,105 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from crossfeed.models.kernels.activation import Gating
+from crossfeed.models.kernels.experts import expert_mlp
+from crossfeed.models.kernels.fp8_products import rounded, with_fp8_inputs
+from crossfeed.models.kernels.linear import linear
+from crossfeed.models.kernels.quantized import dense
+from crossfeed.models.quantized import Quantized, join_rows
+from tests.models.kernels.formats import random_quantized
+from tests.models.kernels.test_experts import expert_inputs
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+FP8 = torch.float8_e4m3fn
+KINDS = [("fp8", "float"), ("fp8-e8m0", "power of two")]
+
+
+def stack(twins, kind, *shape):
+    return replace(random_quantized(twins, kind[0], *shape), input_scales=kind[1])
+
+
+def error(actual, expected):
+    """Of the worst row."""
+    return ((actual.float() - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-9)).max()
+
+
+def uneven(twins, tokens, width):
+    """Each run of channels has a size of its own, so that a wrong scale shows."""
+    sizes = 4 ** -torch.rand(tokens, -(-width // 128), device=twins.device)
+    return (twins.random(tokens, width) * sizes.repeat_interleave(128, 1)[:, :width]).to(twins.dtype)
+
+
+def check_linear(twins, kind, tokens, inputs, outputs):
+    x, weight = uneven(twins, tokens, inputs), stack(twins, kind, 1, outputs, inputs)[0]
+    actual = twins.fast(linear)(x, weight)
+    # A GPU's FP8 units keep about 14 bits of a sum, and its division may round a value the other way.
+    assert actual.dtype == twins.dtype and error(actual, twins.plain(linear, x, weight)) < 0.008
+    assert 0.015 < error(actual, x.float() @ dense(weight, torch.float32).T) < 0.06
+
+
+def check_experts(twins, kind, tokens, experts, top_k, hidden, width):
+    _, expert_ids, weights, _, _ = expert_inputs(twins, tokens, experts, top_k, 1, 1)
+    gate_up, down = stack(twins, kind, experts, 2 * width, hidden), stack(twins, kind, experts, hidden, width)
+    arguments = uneven(twins, tokens, hidden), expert_ids, weights, gate_up, down, Gating(7, 1.702, 1)
+    actual, expected = twins.fast(expert_mlp)(*arguments), twins.plain(expert_mlp, *arguments)
+    exact = twins.plain(
+        expert_mlp, *arguments[:3], *(replace(m, input_scales=None) for m in (gate_up, down)), arguments[5]
+    )
+    # The activations are rounded to the model's dtype first, which moves some of them a whole step in FP8.
+    assert error(actual, expected) < 0.04
+    assert (actual - expected).norm() < (actual - exact).norm() / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [(KINDS[0], (130, 300, 140)), (KINDS[1], (129, 256, 24))], ids=str
+)
+def test_linear(twins, kind, shape):
+    check_linear(twins, kind, *shape)
+
+
+@pytest.mark.parametrize(("kind", "experts"), [(KINDS[0], 2), (KINDS[1], 8)], ids=str)
+def test_experts(twins, kind, experts):
+    check_experts(twins, kind, 129, experts, top_k=2, hidden=160, width=128)
+
+
+@pytest.mark.parametrize("tokens", [129, 1000, 4099])
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_every_tier_at_full_size(gpu_twins, kind, tokens):
+    check_linear(gpu_twins, kind, tokens, 7168, 2112)
+    check_experts(gpu_twins, kind, tokens, experts=32, top_k=8, hidden=7168, width=2048)
+
+
+def test_few_tokens_and_cut_blocks_are_not_rounded(twins):
+    whole = stack(twins, KINDS[0], 1, 24, 128)[0]
+    for tokens, weight in ((128, whole), (129, join_rows([whole, whole]))):
+        x = twins.random(tokens, 128)
+        twins.assert_close(twins.fast(linear)(x, weight), x.float() @ dense(weight, torch.float32).T)
+        twins.assert_agree(linear, x, weight)
+
+
+def test_each_run_of_128_inputs_has_its_own_scale():
+    """With a peak of 500, the scale is 500 / 448 or else 2. FP8 has 88, 96 and 104, and 48, 52, 240 and 256."""
+    x = torch.zeros(1, 130)
+    x[0, :2], x[0, 128:] = torch.tensor([500, -103]), torch.tensor([448, 103]) * 2**-20
+    weight = Quantized(torch.zeros(1, 130).to(FP8), torch.ones(1, 2), (128, 128))
+    for powers_of_two, first in ((False, [500, -96 * 500 / 448]), (True, [512, -104])):
+        numbers = rounded(x, with_fp8_inputs(weight, powers_of_two))[0]
+        assert numbers[:2].tolist() == pytest.approx(first)
+        assert (numbers[128:] * 2**20).tolist() == pytest.approx([448, 104])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_mxfp8_in_square_blocks_keeps_all_but_its_tiniest_values(device):
+    generator = torch.Generator().manual_seed(0)
+    values = (100 * torch.randn(150, 200, generator=generator)).clamp(-448, 448).to(FP8)
+    scales = torch.randint(110, 120, (150, 7), generator=generator, dtype=torch.uint8)
+    stored = Quantized(values.to(device), scales.to(device), (1, 32))
+    square = with_fp8_inputs(stored, powers_of_two=True)
+    before, after = dense(stored, torch.float32), dense(square, torch.float32)
+    peak = before.abs().max()
+    assert square.block == (128, 128)
+    assert torch.equal(after[before.abs() > peak / 2**13], before[before.abs() > peak / 2**13])
+    assert 0 < (after - before).abs().max() < peak / 2**17
