@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.floors import Work
 from crossfeed.core.state import PagedState, StateLayout
 from crossfeed.models.batch import Batch, Span, StateKey
 from crossfeed.models.kernels.attention import paged_attention
@@ -26,7 +27,6 @@ from crossfeed.models.state_pool import StatePool
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.twins import Twins
 
-BYTES_PER_SECOND, OPERATIONS_PER_SECOND = 4.25e12, 693e12
 LAYERS, HIDDEN, VOCABULARY = 24, 1024, 49155
 HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 16, 8, 64, 32
 EXPERTS, TOP_K, EXPERT_WIDTH = 32, 8, 512
@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
     @property
     def floor(self) -> float:
-        return max(2 * self.values / BYTES_PER_SECOND, 2 * self.products / OPERATIONS_PER_SECOND)
+        return Work(2 * self.values, self.products).floor
 
 
 def random(*shape: int) -> Tensor:

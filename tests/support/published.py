@@ -281,3 +281,15 @@ PUBLISHED = {
         },
     },
 }
+
+# In another number format.
+VARIANTS = {
+    "minimax-m3-mxfp8": PUBLISHED["minimax-m3"]
+    | {
+        "quantization_config": {
+            "quant_method": "mxfp8",
+            "weight_block_size": [1, 32],
+            "ignored_layers": ["lm_head"],
+        }
+    }
+}

@@ -1,0 +1,103 @@
+"""Compiles for an H100 or H200, without one, the kernels that a published shape's warm-up meets.
+
+python -m benchmarks.compiled [SHAPE]... [--fp8] [--kernels REGEX] [--one-each]
+
+It fails if a kernel does not compile or fit, or if a request could meet one that the warm-up did not. *Code* is a
+digest of the machine code: while that stays the same, so do the kernel's measured figures.
+"""
+
+import argparse
+import random
+import re
+from collections.abc import Iterator
+
+from crossfeed.core.fp8 import Fp8Uses
+from crossfeed.core.request import Request
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.sequence import Plan, Sequence, Work
+from crossfeed.core.state import StateLayout, choose_page_size
+from crossfeed.core.step_shape import StepShape
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.warm_up import warm_up
+from tests.support import absent_gpu
+from tests.support.published import PUBLISHED, VARIANTS
+from tests.support.random_model import RandomCheckpoint, last_layers
+
+SHAPES = PUBLISHED | VARIANTS
+_LAYERS = 2  # DeepSeek V4 has two kinds, in turn
+_CONTEXT, _STEPS = 65536, 60
+_OPTIONS = [{"temperature": 0}, {"top_p": 0.5, "logprobs": 2}, {"frequency_penalty": 1}]
+
+
+def build(name: str, fp8: bool) -> Runner:
+    config, gpu = SHAPES[name], absent_gpu.ABSENT
+    uses = Fp8Uses(cache=fp8, products=fp8 and "quantization_config" in config)
+    model = RandomCheckpoint(last_layers(config, _LAYERS), uses).draw("bfloat16", gpu.device)
+    layout = StateLayout(model.states, choose_page_size(model.states, None))
+    limits = SchedulerLimits(layout.page_size, _CONTEXT, gpu.default_max_running, gpu.default_max_step_tokens)
+    return Runner(model, StatePool(layout, 2**14, gpu.device, limits.rings), limits, gpu)
+
+
+def served_steps(limits: SchedulerLimits) -> Iterator[Plan]:
+    """Every size is as likely to be near 2 as near 2,000."""
+    draw = random.Random(0)
+
+    def up_to(most: int) -> int:
+        return int((most + 1) ** draw.random())
+
+    def work(length: int, options: dict) -> Work:
+        position = up_to(_CONTEXT - length) - 1
+        request = Request(0, [0] * (position + length), position + length, SamplingParams(1, **options))
+        return Work(Sequence(request), position, length, samples=True)
+
+    for step in range(_STEPS):
+        chunks, options = up_to(8) * (step % 4 > 0), draw.choice(_OPTIONS)
+        decodes = up_to(limits.max_running - chunks) * (step % 4 < 3)
+        lengths = [1 + up_to((limits.max_step_tokens - decodes) // chunks - 1) for _ in range(chunks)]
+        yield Plan([work(1, options)] * decodes, [work(n, options) for n in lengths], decodes + sum(lengths))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
+    parser.add_argument(
+        "--fp8", action="store_true", help="with an FP8 cache, and FP8 products where possible"
+    )
+    parser.add_argument("--kernels", default="", help="compile only those whose name this matches")
+    parser.add_argument(
+        "--one-each", action="store_true", help="compile only the first variant of each kernel"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.shapes) - set(SHAPES):
+        parser.error(f"unknown shape {unknown.pop()}")
+
+    variants, compiled, problems = absent_gpu.install(), set(), []
+    print(
+        "| Shape | Kernel | Registers | Stack bytes | Shared bytes | Products | Code |\n" + "|---" * 7 + "|"
+    )
+    for name in arguments.shapes or SHAPES:
+        runner = build(name, arguments.fp8)
+        variants.clear()
+        warm_up(runner, ranks=1)
+        warm = dict(variants)
+        for plan in served_steps(runner.limits):
+            runner.rehearse(plan, StepShape((plan.tokens,), None))
+        problems += [f"{name}: the warm-up misses {variants[key]}" for key in variants if key not in warm]
+
+        for key, variant in warm.items():
+            identity = variant.name if arguments.one_each else key
+            if identity in compiled or not re.search(arguments.kernels, variant.name):
+                continue
+            compiled.add(identity)
+            resources = variant.resources()
+            print(f"| {name} | {variant.name} | {' | '.join(map(str, resources))} |", flush=True)
+            if resources.shared_bytes > absent_gpu.SHARED_BYTES:
+                problems.append(f"{name}: too much shared memory for {variant}")
+    if problems:
+        raise SystemExit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()
