@@ -13,7 +13,6 @@ from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.fp8 import NO_FP8, Fp8Uses
 from crossfeed.core.grammar import load_tokenizer
 from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout
 from crossfeed.models.builder import Declarations
@@ -21,20 +20,15 @@ from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.parallel.part import Part
 from crossfeed.models.platform import PLATFORMS
-from crossfeed.workers.collectives import (
-    ProcessGroups,
-    join_group,
-    keep_on_loopback_if_local,
-    listen,
-    open_store,
-)
+from crossfeed.workers.collectives import ProcessGroups, join_group, listen
+from crossfeed.workers.device_host import DeviceHost
 from crossfeed.workers.engine import Engine
-from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
+from crossfeed.workers.host import Seat, Started
 from crossfeed.workers.native.crew import accept_followers, join_leader
 from crossfeed.workers.native.engine import NativeEngine
 from crossfeed.workers.native.follower import Follower
 from crossfeed.workers.native.replica import Replica
-from crossfeed.workers.transfer.probe import offer_probe, read_probe
+from crossfeed.workers.transfer.reader import Reader
 
 
 @dataclass(frozen=True)
@@ -57,26 +51,13 @@ class NativeSettings:
         return NativeHost(self, host)
 
 
-class NativeHost:
+class NativeHost(DeviceHost):
     def __init__(self, settings: NativeSettings, host: str) -> None:
+        super().__init__(settings.platform, host)
         self._settings = settings
-        self._host = host
-        self._platform = PLATFORMS[settings.platform]
         self._declared = Declarations()
         self._experts = ExpertGroup()
         self._loop: NativeEngine | Follower | None = None
-        keep_on_loopback_if_local(host)
-
-    def device_identity(self) -> str:
-        self._platform.check_available()
-        return self._platform.device_identity()
-
-    def free_bytes(self) -> int:
-        return self._platform.free_memory()
-
-    def open_rendezvous(self) -> Rendezvous:
-        self._store = open_store(self._host)
-        return Rendezvous(self._host, self._store.port)
 
     def load(self, seat: Seat) -> None:
         torch.set_num_threads(seat.threads)
@@ -148,22 +129,15 @@ class NativeHost:
     def loaded_bytes(self) -> int:
         return self._declared.weight_bytes
 
-    def offer_probe(self) -> bytes:
-        assert self._loop is not None
-        return offer_probe(self._loop.puller.reader)
-
-    def read_probe(self, offer: bytes, seconds: float) -> Probe:
-        assert self._loop is not None
-        return read_probe(self._loop.puller.reader, offer, seconds)
-
-    def take_role(self, role: Role) -> None:
-        """A replica does whichever part of a request it is sent."""
-
     def pulse(self) -> Pulse:
         return self._loop.pulse() if self._loop else Pulse()
 
     def expert_tally(self) -> ExpertTally | None:
         return self._experts.tally()
+
+    def _probe_reader(self) -> Reader:
+        assert self._loop is not None
+        return self._loop.puller.reader
 
     def _gather_crew(self, groups: ProcessGroups) -> list[Connection]:
         size, rank = self._seat.layout.replica_ranks, self._seat.rank

@@ -19,15 +19,14 @@ from vllm.v1.engine.core import EngineCore
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import Role
 from crossfeed.models.checkpoint import fetch_weights
-from crossfeed.models.platform import CPU, PLATFORMS
-from crossfeed.workers.collectives import keep_on_loopback_if_local, open_store, prepare_for_peers
+from crossfeed.models.platform import CPU
+from crossfeed.workers.collectives import prepare_for_peers
+from crossfeed.workers.device_host import DeviceHost
 from crossfeed.workers.engine import Engine
-from crossfeed.workers.host import Probe, Rendezvous, Seat, Started
+from crossfeed.workers.host import Seat, Started
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.meter import StepMeter
-from crossfeed.workers.transfer import probe
 from crossfeed.workers.transfer.agent import Agent, start_quiet_agent
 from crossfeed.workers.transfer.reader import Reader
 from crossfeed.workers.vllm.config import build_config, refusals_explained
@@ -40,33 +39,24 @@ from crossfeed.workers.vllm.settings import VllmSettings
 _TIMEOUT = timedelta(hours=2)  # a short one would turn a slow load or compilation into a dead group
 
 
-class VllmHost:
+class VllmHost(DeviceHost):
     def __init__(self, settings: VllmSettings, host: str) -> None:
+        super().__init__(settings.platform, host)
         self._settings = settings
-        self._host = host
-        self._platform = PLATFORMS[settings.platform]
         self._weight_bytes = 0
         self._lockstep = Lockstep(None, ())
         self._follower_meter = StepMeter()
         self._engine: VllmEngine | None = None
-        keep_on_loopback_if_local(host)
         base_worker.NixlWrapper = lambda name, config: start_quiet_agent(name, telemetry=True)
 
     def device_identity(self) -> str:
-        self._platform.check_available()
+        identity = super().device_identity()
         if current_platform.device_type != self._platform.kind:
             raise SetupError(
                 f"the device is {self._platform.kind}, but the installed vLLM ({vllm.__version__}) "
                 "is not built for it; vLLM's official package needs a GPU"
             )
-        return self._platform.device_identity()
-
-    def free_bytes(self) -> int:
-        return self._platform.free_memory()
-
-    def open_rendezvous(self) -> Rendezvous:
-        self._store = open_store(self._host)
-        return Rendezvous(self._host, self._store.port)
+        return identity
 
     def load(self, seat: Seat) -> None:
         torch.set_num_threads(seat.threads)
@@ -121,20 +111,14 @@ class VllmHost:
     def loaded_bytes(self) -> int:
         return self._weight_bytes
 
-    def offer_probe(self) -> bytes:
-        return probe.offer_probe(self._reader)
-
-    def read_probe(self, offer: bytes, seconds: float) -> Probe:
-        return probe.read_probe(self._reader, offer, seconds)
-
-    def take_role(self, role: Role) -> None:
-        """A replica does whichever part of a request it is sent."""
-
     def pulse(self) -> Pulse:
         return (self._engine or self._follower_meter).pulse()
 
     def expert_tally(self) -> None:
         """vLLM does not say where it routes tokens."""
+
+    def _probe_reader(self) -> Reader:
+        return self._reader
 
     def _join_group(self, seat: Seat) -> str:
         """vLLM would do this itself, but on every address. Returns a new name that the ranks joined share."""
