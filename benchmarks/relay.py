@@ -63,7 +63,7 @@ def time_choices(replicas: int, prompt_tokens: int, page_size: int = 16) -> floa
     ]
     board.configure(Router(), {"m": set(Capability)}, groups, 0)
     prompt = rng.choices(range(50_000), k=prompt_tokens)
-    keys = Prefix(prompt, b"")[page_size]
+    keys = Prefix(prompt, b"")[page_size, 0]
     for replica in board.fleet.replicas.values():
         cache = CacheNews(1, keys[: rng.randint(8, len(keys) // 2) if rng.random() < 0.1 else 8])
         others = Share(rng.randint(90, 110), rng.randint(0, 8000))

@@ -5,6 +5,7 @@ Drafts take what a plan leaves over: no request waits or is preempted for their 
 
 from crossfeed.core.ngram import continuation
 from crossfeed.core.pages import PagePool
+from crossfeed.core.request import Part
 from crossfeed.core.sequence import Plan, Sequence
 from crossfeed.core.speculation import Guesses, Speculation
 
@@ -17,23 +18,21 @@ class Drafts:
         self.verified = self.accepted = 0  # since the start
 
     def add_to(self, plan: Plan, spare_tokens: int, running: int) -> None:
-        """Lengthens the plan's decodes."""
+        """Lengthens the plan's decodes, and asks a draft model for the next step's drafts."""
         for index, work in enumerate(plan.decodes):
             sequence = work.sequence
             if sequence.unverified:
                 plan.doubts[sequence] = sequence.unverified
             if running > self._settings.max_batch or not self._is_answering(sequence):
                 continue
-            sequence.acceptance.fade()
-            wanted = sequence.acceptance.worthwhile(self._settings)
-            count = min(wanted, spare_tokens - plan.drafts, sequence.final_length - 1 - sequence.scheduled)
-            if count > 0 and self._guess(sequence, count):
-                count = self._reserve(sequence, count, running)
+            if count := self._reserve(sequence, self._at_hand(sequence, spare_tokens - plan.drafts), running):
                 plan.decodes[index] = work._replace(length=1 + count)
                 plan.tokens += count
                 plan.drafts += count
                 sequence.scheduled += count
                 sequence.unverified += count
+        if self._settings.has_model:
+            self._order(plan, running)
 
     def settle(self, sequence: Sequence, drafts: int, accepted: int) -> None:
         """A step has verified the drafts. The positions of those that it rejected are free again."""
@@ -48,12 +47,28 @@ class Drafts:
         """Its planned token is its latest, and is not the prompt's."""
         return sequence.scheduled >= max(len(sequence.tokens), len(sequence.request.tokens) + 1)
 
-    @staticmethod
-    def _guess(sequence: Sequence, count: int) -> bool:
-        """The guesses also span the step in flight, since the host does not know where that will end."""
+    def _at_hand(self, sequence: Sequence, spare_tokens: int) -> int:
+        """How many drafts it has to verify."""
+        most = min(spare_tokens, sequence.final_length - 1 - sequence.scheduled)
+        if self._settings.has_model:
+            return min(sequence.drafted, most)
+        if not (count := min(sequence.acceptance.next_count(self._settings), most)):
+            return 0
+        # The guesses also span the step in flight, since the host does not know where that will end.
         known = len(sequence.tokens)
         sequence.guesses = Guesses(known, continuation(sequence.tokens, sequence.scheduled + count - known))
-        return bool(sequence.guesses.tokens)
+        return count if sequence.guesses.tokens else 0
+
+    def _order(self, plan: Plan, running: int) -> None:
+        """Each draft but the last gets an entry in the draft model's state."""
+        for sequence, _, _, samples in plan.work:
+            sequence.drafted, left = 0, sequence.final_length - 2 - sequence.scheduled
+            goes_on = samples and left > 0 and sequence.request.part is not Part.PREFILL
+            if not goes_on or running > self._settings.max_batch:
+                continue
+            if wanted := min(sequence.acceptance.next_count(self._settings), left):
+                sequence.drafted = 1 + self._reserve(sequence, wanted - 1, running)
+                plan.drafting.append(sequence)
 
     def _reserve(self, sequence: Sequence, count: int, running: int) -> int:
         """For how many more positions it has pages. A page is left for each running sequence."""

@@ -15,12 +15,12 @@ def hash_page(previous: bytes, tokens: bytes) -> bytes:
     return hashlib.sha256(b"page" + previous + tokens).digest()
 
 
-def page_hashes(tokens: Sequence[int], page_size: int, salt: bytes) -> Iterator[bytes]:
-    """One for each full page."""
-    packed, page_bytes = array("i", tokens).tobytes(), 4 * page_size
+def page_hashes(tokens: Sequence[int], page_size: int, salt: bytes, lookahead: int = 0) -> Iterator[bytes]:
+    """One for each full page. Each also covers the `lookahead` tokens after its page, which must be there."""
+    packed, page_bytes, extra = array("i", tokens).tobytes(), 4 * page_size, 4 * lookahead
     page_hash = root_hash(salt)
-    for end in range(page_bytes, len(packed) + 1, page_bytes):
-        page_hash = hash_page(page_hash, packed[end - page_bytes : end])
+    for end in range(page_bytes, len(packed) + 1 - extra, page_bytes):
+        page_hash = hash_page(page_hash, packed[end - page_bytes : end + extra])
         yield page_hash
 
 

@@ -103,7 +103,7 @@ class Scheduler:
 
     def add(self, request: Request, prepared: bool = True) -> Sequence:
         """A request that is not `prepared` waits for `enqueue`, and holds up no other."""
-        sequence = Sequence(request, next(self._arrivals))
+        sequence = Sequence(request, next(self._arrivals), self.limits.speculation.lookahead)
         if request.id in self._sequences:
             raise RequestError(f"request {request.id} was already submitted")
         if not 0 < len(request.tokens) < sequence.final_length <= self.limits.max_context:

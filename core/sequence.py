@@ -8,6 +8,7 @@ from typing import NamedTuple
 from crossfeed.core.prefixes import hash_page, root_hash
 from crossfeed.core.request import FinishReason, Logprobs, Part, Request
 from crossfeed.core.speculation import Acceptance, Guesses
+from crossfeed.core.step_shape import Vote
 
 PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
 REJECTED = -1  # in place of the token that would follow a rejected draft
@@ -26,7 +27,7 @@ class Phase(Enum):
 class Sequence:
     """Positions are counted so that `start <= computed <= scheduled`."""
 
-    def __init__(self, request: Request, arrival: int = 0) -> None:
+    def __init__(self, request: Request, arrival: int = 0, lookahead: int = 0) -> None:
         self.request = request
         self.turn = (-request.priority, arrival)  # the lowest is admitted first
         self.tokens = array("i", request.tokens)  # committed tokens only
@@ -39,6 +40,7 @@ class Sequence:
         self.scheduled = 0  # by steps in flight too, if they accept all their drafts
         self.unverified = 0  # how many drafts those have
         self.guesses = Guesses(0, [])
+        self.drafted = 0  # how many drafts its latest step leaves on the device, if a model makes them
         self.acceptance = Acceptance()
         self.published = 0  # how many of its pages the prefix cache knows
         self.fork = 0  # where it leaves the cached pages, if no snapshot was there to start from
@@ -49,6 +51,7 @@ class Sequence:
         begins = request.part is not Part.DECODE and len(request.tokens) == request.prompt_length
         if begins and request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
+        self._lookahead = lookahead  # tokens after a page on which it depends
         self._hashes: list[bytes] = []
 
     @property
@@ -70,14 +73,17 @@ class Sequence:
         """How many of its tokens may come from the prefix cache, which holds no logits."""
         if self.prompt_logprobs is not None:
             return len(self.prompt_logprobs)
-        return len(self.tokens) - (0 if self.pulls else 1)  # computing the last token yields the next
+        return len(self.tokens) - (
+            self._lookahead if self.pulls else 1
+        )  # computing the last token yields the next
 
     def begin_at(self, position: int) -> None:
         self.start = self.computed = self.scheduled = position
+        self.drafted = 0
 
     def page_hashes(self, count: int, page_size: int) -> list[bytes]:
         for index in range(len(self._hashes), count):
-            tokens = self.tokens[index * page_size : (index + 1) * page_size]
+            tokens = self.tokens[index * page_size : (index + 1) * page_size + self._lookahead]
             previous = self._hashes[-1] if index else root_hash(self.request.cache_salt)
             self._hashes.append(hash_page(previous, tokens.tobytes()))
         return self._hashes[:count]
@@ -124,7 +130,13 @@ class Plan:
     drafts: int = 0  # of the tokens
     # A decode's position is too far by the drafts that the step before it rejects, which are at most so many.
     doubts: dict[Sequence, int] = field(default_factory=dict)
+    drafting: list[Sequence] = field(default_factory=list)  # for which the draft model makes drafts
 
     @property
     def work(self) -> list[Work]:
         return self.decodes + self.chunks
+
+    @property
+    def vote(self) -> Vote:
+        most = max((sequence.drafted for sequence in self.drafting), default=0)
+        return Vote(self.tokens, len(self.chunks), len(self.drafting), most)

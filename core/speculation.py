@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Method = Literal["none", "ngram"]
+Method = Literal["none", "ngram", "mtp", "eagle3"]
 
 _FADING = 0.97  # at each step, so that a sequence that has stopped drafting tries again a dozen steps later
 
@@ -14,9 +14,19 @@ class Speculation(NamedTuple):
     min_acceptance: float = 0.0  # a draft is left out if it is less likely than this to be accepted
 
     @property
+    def has_model(self) -> bool:
+        """A draft model runs after each step, and has state of its own in the pages and rings."""
+        return self.method in ("mtp", "eagle3")
+
+    @property
+    def lookahead(self) -> int:
+        """How many tokens after its own a page depends on: a draft model's entry is made from the next one."""
+        return int(self.has_model)
+
+    @property
     def ring_slack(self) -> int:
         """How far a ring may be written beyond a position from which its sequence, or a snapshot, goes on."""
-        return 2 * self.tokens
+        return (3 if self.has_model else 2) * self.tokens
 
 
 NO_SPECULATION = Speculation()
@@ -46,11 +56,9 @@ class Acceptance:
         self._hits += accepted
         self._misses += accepted < drafts
 
-    def fade(self) -> None:
+    def next_count(self, settings: Speculation) -> int:
+        """How many drafts are worth a step's while, given that each needs all before it. Call it once a step."""
         self._hits *= _FADING
         self._misses *= _FADING
-
-    def worthwhile(self, settings: Speculation) -> int:
-        """How many drafts to verify. Each is accepted only if all before it are."""
         rate = (self._hits + 1) / (self._hits + self._misses + 1)
         return sum(rate**count >= settings.min_acceptance for count in range(1, settings.tokens + 1))

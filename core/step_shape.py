@@ -10,11 +10,22 @@ class Vote(NamedTuple):
 
     tokens: int
     chunks: int
+    drafting: int = 0  # sequences that want drafts from a draft model
+    drafts: int = 0  # the most that one of them wants
 
 
 class StepShape(NamedTuple):
     group_tokens: tuple[int, ...]  # on each rank, with padding
     bucket: int | None  # the graph that every rank replays, if there is one
+    drafts: int = (
+        0  # the first comes from a pass of the draft model in this shape, and the rest from `further` ones
+    )
+    drafting_tokens: tuple[int, ...] = ()
+    drafting_bucket: int | None = None
+
+    @property
+    def further(self) -> "StepShape":
+        return StepShape(self.drafting_tokens, self.drafting_bucket)
 
 
 def graph_buckets(most_tokens: int) -> tuple[int, ...]:
@@ -25,10 +36,16 @@ def graph_buckets(most_tokens: int) -> tuple[int, ...]:
 
 def shape_step(votes: Sequence[Vote], buckets: Sequence[int]) -> StepShape | None:
     """None if no replica has work."""
-    most = max(vote.tokens for vote in votes)
-    if not most:
+    if not any(vote.tokens for vote in votes):
         return None
-    if not buckets or any(vote.chunks for vote in votes):
-        return StepShape(tuple(vote.tokens for vote in votes), None)
-    bucket = buckets[bisect_left(buckets, most)]
-    return StepShape((bucket,) * len(votes), bucket)
+    shape = _pad([vote.tokens for vote in votes], () if any(vote.chunks for vote in votes) else buckets)
+    if not (drafts := max(vote.drafts for vote in votes)):
+        return StepShape(*shape)
+    return StepShape(*shape, drafts, *_pad([vote.drafting for vote in votes], buckets))
+
+
+def _pad(tokens: list[int], buckets: Sequence[int]) -> tuple[tuple[int, ...], int | None]:
+    if not buckets:
+        return tuple(tokens), None
+    bucket = buckets[bisect_left(buckets, max(tokens))]
+    return (bucket,) * len(tokens), bucket

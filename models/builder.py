@@ -7,6 +7,7 @@ A size may be a `Split` from `build.shards`, and then only that part of the tens
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +29,14 @@ from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSour
 _READ_AS_BYTES = (torch.int8, torch.uint8, torch.float8_e8m0fnu)  # a numeric cast would ruin these
 
 
+class Ends(Protocol):
+    """A model's embedding and head."""
+
+    def embed(self, token_ids: Tensor) -> Tensor: ...
+
+    def head(self, hidden: Tensor) -> Tensor: ...
+
+
 @dataclass
 class Declarations:
     """What the layers built so far have said about themselves."""
@@ -37,6 +46,7 @@ class Declarations:
     expert_services: list[Callable[[tuple[int, ...]], None]] = field(default_factory=list)
     expert_layers: list[ExpertLayer] = field(default_factory=list)
     skipped_prefixes: list[str] = field(default_factory=list)
+    vocabulary: Ends | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,9 @@ class Builder:
     expert_settings: ExpertSettings
     fp8: Fp8Uses
     speculation: Speculation
+    taps: tuple[
+        int, ...
+    ]  # the layers whose inputs a draft model takes, in order. One past the last is its output.
     prefix: str = ""
     layer: int = 0
 
@@ -62,6 +75,12 @@ class Builder:
     @property
     def shards(self) -> TensorShards:
         return self.part.shards
+
+    @property
+    def vocabulary(self) -> Ends:
+        """For a draft model to share."""
+        assert self.declared.vocabulary is not None
+        return self.declared.vocabulary
 
     def layers(self, count: int) -> Iterator["Builder"]:
         """The position of each layer in this rank's stage."""

@@ -16,6 +16,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     model_validator,
 )
 
@@ -28,6 +29,19 @@ OneIfNull = Annotated[PositiveInt, BeforeValidator(lambda value: 1 if value is N
 def spelt(*names: str, **options: Any) -> Any:
     """A field that may be given under any of these names."""
     return Field(validation_alias=AliasChoices(*names), **options)
+
+
+def describe_problems(error: ValidationError) -> str:
+    return "; ".join(map(_describe, error.errors()))
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if not key:
+        return str(problem["msg"]).removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key} = {problem['input']!r} is not supported ({problem['msg'].lower()})"
 
 
 def _scaling(keys: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
-from crossfeed.models.model import Network
+from crossfeed.models.model import DraftNetwork, Network
 
 
 class Family(NamedTuple):
@@ -16,3 +16,5 @@ class Family(NamedTuple):
     # Regular expressions and their replacements, applied in turn, from other tensor names to the published ones.
     renames: tuple[tuple[str, str], ...] = ()
     splits_context: bool = False  # every layer with state heeds a batch's `stride`, and calls its `exchange`
+    # Builds its multi-token prediction layer, after `build`.
+    predictor: Callable[[Builder, Any], DraftNetwork] | None = None

@@ -24,11 +24,28 @@ class Network(Protocol):
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
         """[tokens, hidden]. Writes the batch's tokens into `batch.state`.
 
+        What a draft model needs follows in further columns, which `logits` ignores.
         A stage that is not the last returns the residual instead, which the next one is given, and may overwrite.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary]"""
+
+
+class DraftNetwork(Network, Protocol):
+    """Its `hidden_states` takes a state and the token after it, and returns the next state, which `logits` takes."""
+
+    def first_state(self, output: Tensor) -> Tensor:
+        """[tokens, *residual_shape], from what the target's `hidden_states` returned."""
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """A rank's share of a draft model. Its weights, state and expert layers count among the model's."""
+
+    network: Network
+    first_state: Callable[[Tensor], Tensor]
+    expert_services: tuple[Callable[[tuple[int, ...]], None], ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,7 @@ class Model:
     # One per expert layer, in order. Each takes `group_tokens`, and computes for the other ranks only.
     expert_services: tuple[Callable[[tuple[int, ...]], None], ...]
     expert_layers: tuple[ExpertLayer, ...]
+    drafter: Drafter | None = None
 
     @property
     def carried_bytes(self) -> int:

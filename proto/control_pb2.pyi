@@ -222,6 +222,7 @@ class GroupView(_message.Message):
     ADDRESSES_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    LOOKAHEAD_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A ServedModel's id."""
     transfer_format: _builtins.str
@@ -229,6 +230,8 @@ class GroupView(_message.Message):
     page_size: _builtins.int
     max_running: _builtins.int
     """The most requests that one replica runs at once."""
+    lookahead: _builtins.int
+    """How many tokens after a page its hash covers too."""
     @_builtins.property
     def status(self) -> _admin_pb2.GroupStatus:
         """Without the ranks' loads, which routers hear from the replicas."""
@@ -246,10 +249,11 @@ class GroupView(_message.Message):
         addresses: _abc.Iterable[_builtins.str] | None = ...,
         page_size: _builtins.int = ...,
         max_running: _builtins.int = ...,
+        lookahead: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -63,6 +63,10 @@ class StepOrder(_message.Message):
     TOP_COUNT_FIELD_NUMBER: _builtins.int
     DOUBTS_FIELD_NUMBER: _builtins.int
     DOUBT_WIDTH_FIELD_NUMBER: _builtins.int
+    ENDS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    DRAFTING_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFTING_BUCKET_FIELD_NUMBER: _builtins.int
     bucket: _builtins.int
     tokens: _builtins.int
     packed: _builtins.bytes
@@ -74,8 +78,14 @@ class StepOrder(_message.Message):
     top_count: _builtins.int
     doubts: _builtins.bytes
     doubt_width: _builtins.int
+    ends: _builtins.bytes
+    """For a draft model. `ends` has records, not int32."""
+    drafts: _builtins.int
+    drafting_bucket: _builtins.int
     @_builtins.property
     def group_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def drafting_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -91,14 +101,23 @@ class StepOrder(_message.Message):
         top_count: _builtins.int = ...,
         doubts: _builtins.bytes = ...,
         doubt_width: _builtins.int = ...,
+        ends: _builtins.bytes = ...,
+        drafts: _builtins.int = ...,
+        drafting_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        drafting_bucket: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "bucket", b"bucket"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "drafting_bucket", b"drafting_bucket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "bucket", b"bucket", "chunks", b"chunks", "doubt_width", b"doubt_width", "doubts", b"doubts", "group_tokens", b"group_tokens", "new_pages", b"new_pages", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "chunks", b"chunks", "doubt_width", b"doubt_width", "doubts", b"doubts", "drafting_bucket", b"drafting_bucket", "drafting_tokens", b"drafting_tokens", "drafts", b"drafts", "ends", b"ends", "group_tokens", b"group_tokens", "new_pages", b"new_pages", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bucket: _TypeAlias = _typing.Literal["bucket"]  # noqa: Y015
     _WhichOneofArgType__bucket: _TypeAlias = _typing.Literal["_bucket", b"_bucket"]  # noqa: Y015
+    _WhichOneofReturnType__drafting_bucket: _TypeAlias = _typing.Literal["drafting_bucket"]  # noqa: Y015
+    _WhichOneofArgType__drafting_bucket: _TypeAlias = _typing.Literal["_drafting_bucket", b"_drafting_bucket"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__bucket) -> _WhichOneofReturnType__bucket | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drafting_bucket) -> _WhichOneofReturnType__drafting_bucket | None: ...
 
 Global___StepOrder: _TypeAlias = StepOrder  # noqa: Y015
 

@@ -44,6 +44,7 @@ class Started(NamedTuple):
     all_to_all: str = ""  # the back end, and why
     max_step_tokens: int = 0
     kv_bytes_per_token: float = 0  # over all of a replica's ranks
+    lookahead: int = 0  # tokens after a page that its hash covers too
 
 
 class Probe(NamedTuple):

@@ -20,7 +20,7 @@ def download(
     deployment = load_deployment(file, model=model, revision=revision, engine=engine)
 
     from crossfeed.cluster.controller import vllm_blueprint
-    from crossfeed.cluster.controller.native_blueprint import complete_checkpoint
+    from crossfeed.cluster.controller.native_blueprint import complete_checkpoint, complete_draft, find_draft
     from crossfeed.models.checkpoint import Checkpoint, fetch_config
 
     log_progress()
@@ -28,5 +28,9 @@ def download(
     if deployment.engine == "vllm":
         vllm_blueprint.sketch(deployment).fetch(recheck=True)
     else:
-        complete_checkpoint(Checkpoint(folder), location, deployment.revision, recheck=True)
+        draft, draft_folder = find_draft(deployment, recheck=True)
+        if draft:
+            complete_draft(draft, deployment, recheck=True)
+        checkpoint = Checkpoint(folder, speculation=deployment.speculation.settings, draft=draft_folder)
+        complete_checkpoint(checkpoint, location, deployment.revision, recheck=True)
     print(folder)

@@ -1,6 +1,7 @@
 """The native engine's blueprint."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from crossfeed.cluster.controller.blueprint import ModelFacts, Sharing
 from crossfeed.cluster.deployment import Deployment, GroupLayout
@@ -14,6 +15,7 @@ from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
+from crossfeed.models.checkpoint.draft import blaming_the_draft
 from crossfeed.models.checkpoint.hub import remember_revision
 from crossfeed.models.kernels.fp8_products import require_fp8_weights
 from crossfeed.models.model import Model
@@ -31,6 +33,7 @@ class NativeBlueprint:
     dtype: str
     whole_state: StateLayout  # of a replica of one rank
     max_context: int  # a small pool may lower it
+    draft: Location | None  # of EAGLE-3's checkpoint
     _outlines: dict[Role, list[Model]] = field(default_factory=dict, compare=False)
 
     @property
@@ -48,13 +51,22 @@ class NativeBlueprint:
         )
 
     def fetch(self) -> None:
+        if self.draft:
+            complete_draft(self.draft, self.deployment)
         complete_checkpoint(self.checkpoint, self.location, self.deployment.revision)
 
     def host_settings(self, role: Role, kind: str) -> NativeSettings:
         limits = self.scheduler_limits(PLATFORMS[kind])
         timeout = self.deployment.failures.transfer_timeout
         return NativeSettings(
-            self.location, kind, self.dtype, limits, self._experts(role), timeout, self.checkpoint.fp8
+            self.location,
+            kind,
+            self.dtype,
+            limits,
+            self._experts(role),
+            timeout,
+            self.checkpoint.fp8,
+            self.draft,
         )
 
     def rank_weight_bytes(self, role: Role) -> int:
@@ -131,11 +143,26 @@ def complete_checkpoint(
     remember_revision(location, revision)
 
 
+def find_draft(deployment: Deployment, recheck: bool = False) -> tuple[Location, Path] | tuple[None, None]:
+    """The draft model's own checkpoint, if it has one, without its weights."""
+    if not deployment.speculation.model:
+        return None, None
+    with blaming_the_draft():
+        return fetch_config(deployment.speculation.model, deployment.speculation.revision, recheck)
+
+
+def complete_draft(location: Location, deployment: Deployment, recheck: bool = False) -> None:
+    with blaming_the_draft():
+        fetch_weights(location, recheck)
+    remember_revision(location, deployment.speculation.revision)
+
+
 def sketch(deployment: Deployment) -> NativeBlueprint:
     """From the config alone."""
     location, folder = fetch_config(deployment.model, deployment.revision)
+    draft, draft_folder = find_draft(deployment)
     fp8 = Fp8Uses(cache=deployment.cache.dtype == "fp8", products=deployment.fp8_products)
-    checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings)
+    checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings, draft_folder)
     if fp8.products:
         require_fp8_weights(checkpoint.config.quantization_config)
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
@@ -143,7 +170,7 @@ def sketch(deployment: Deployment) -> NativeBlueprint:
     page_size = choose_page_size(states, deployment.cache.page_size)
     max_context = _max_context(deployment, checkpoint.config.max_position_embeddings, page_size)
     blueprint = NativeBlueprint(
-        deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context
+        deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft
     )
     for role in Role:
         if getattr(deployment, role).groups:  # one with none is checked if it is ever given one

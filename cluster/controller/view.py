@@ -88,7 +88,7 @@ def _group(group: Group, with_heat_map: bool) -> GroupView:
         status.all_to_all = started.all_to_all
         view.addresses.extend(rank.address for rank in record.ranks if rank.address)
         view.page_size, view.max_running = started.page_size, started.max_running
-        view.transfer_format = group.transfer_format
+        view.transfer_format, view.lookahead = group.transfer_format, started.lookahead
         if group.experts:
             status.expert_imbalance = group.experts.imbalance
             status.expert_load.extend(

@@ -87,6 +87,8 @@ class Deployment(Section):
             raise SectionConflict(
                 "speculation.method", "needs engine: native; vLLM's own is engine_args.speculative_config"
             )
+        self.speculation.check_fits("prefill", self.prefill)
+        self.speculation.check_fits("decode", self.decode)
         return self
 
     @model_validator(mode="after")

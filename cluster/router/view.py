@@ -41,6 +41,7 @@ def read_groups(view: ClusterView) -> list[GroupSpec]:
             group.page_size,
             group.max_running,
             group.transfer_format,
+            lookahead=group.lookahead,
         )
         for group in view.groups
     ]

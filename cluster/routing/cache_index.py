@@ -30,16 +30,18 @@ class CacheIndex:
         return bisect_left(keys, True, known + 1, key=lambda key: key not in have)
 
 
-class Prefix(dict[int, list[int]]):
-    """The keys of an attempt's reusable pages, by page size. Each list is hashed when first asked for."""
+class Prefix(dict[tuple[int, int], list[int]]):
+    """The keys of an attempt's reusable pages, by page size and lookahead. Each list is hashed when first asked for."""
 
     def __init__(self, tokens: list[int], salt: bytes, reusable: bool = True) -> None:
         self.tokens = tokens
         self._salt = salt
         self._reusable = reusable
 
-    def __missing__(self, page_size: int) -> list[int]:
-        # The last token is always computed, since that yields the next.
-        hashes = page_hashes(self.tokens[:-1], page_size, self._salt) if page_size and self._reusable else ()
-        keys = self[page_size] = list(map(cache_key, hashes))
+    def __missing__(self, paging: tuple[int, int]) -> list[int]:
+        # The last token is always computed, since that yields the next. A page may only look ahead to it.
+        page_size, lookahead = paging
+        tokens = self.tokens[: len(self.tokens) - 1 + lookahead]
+        hashes = page_hashes(tokens, page_size, self._salt, lookahead) if page_size and self._reusable else ()
+        keys = self[paging] = list(map(cache_key, hashes))
         return keys

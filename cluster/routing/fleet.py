@@ -25,6 +25,7 @@ class GroupSpec(NamedTuple):
     page_size: int  # 0: it reports no cache
     max_running: int  # 0: no limit
     transfer_format: str = ""
+    lookahead: int = 0  # tokens after a page that its hash covers too
 
 
 class Replica:
@@ -33,6 +34,7 @@ class Replica:
         self.name = replica_name(group.spec.name, index)
         self.address = group.spec.addresses[index]
         self.page_size = group.spec.page_size
+        self.paging = self.page_size, group.spec.lookahead
         running = group.spec.max_running
         # A few wait there, so that a slot is refilled at once. The rest wait where any replica can take them.
         self.limit = running + max(2, running // 4) if running else 2**31

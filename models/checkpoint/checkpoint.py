@@ -13,12 +13,13 @@ from crossfeed.core.layout import Layout, Place
 from crossfeed.core.speculation import NO_SPECULATION, Speculation
 from crossfeed.core.state import State
 from crossfeed.models.builder import Builder, Declarations
+from crossfeed.models.checkpoint.draft import DraftCheckpoint
 from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
 from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import recognise
-from crossfeed.models.model import Model
+from crossfeed.models.model import Drafter, DraftNetwork, Model
 from crossfeed.models.parallel import AllToAll, Unconnected
 from crossfeed.models.parallel.part import WHOLE, Part
 from crossfeed.models.storage import TensorSource
@@ -30,12 +31,17 @@ _PLAIN_EXPERTS = ExpertSettings()
 
 class Checkpoint:
     def __init__(
-        self, folder: Path, fp8: Fp8Uses = NO_FP8, speculation: Speculation = NO_SPECULATION
+        self,
+        folder: Path,
+        fp8: Fp8Uses = NO_FP8,
+        speculation: Speculation = NO_SPECULATION,
+        draft: Path | None = None,
     ) -> None:
         """Reads only the config, so the weights need not be there yet. The settings hold for every model built here."""
         self.folder, self.fp8 = folder, fp8
         self.speculation = speculation
         self.family, self.config = recognise(read_json(folder / CONFIG))
+        self._draft = DraftCheckpoint(draft, self.config) if draft else None
 
     @property
     def natural_dtype(self) -> str:
@@ -129,12 +135,16 @@ class Checkpoint:
             experts,
             self.fp8,
             self.speculation,
+            self._draft.taps if self._draft else (),
         )
         network = self.family.build(build, self.config)
 
         def by_replica(serve: Callable[[tuple[int, ...]], None]) -> Callable[[tuple[int, ...]], None]:
             return lambda group_tokens: serve(part.shards.spread(group_tokens))
 
+        own_services, draft_network = len(declared.expert_services), self._build_draft_network(build)
+        services = tuple(map(by_replica, declared.expert_services))
+        drafter = draft_network and Drafter(draft_network, draft_network.first_state, services[own_services:])
         return Model(
             network,
             part,
@@ -142,6 +152,17 @@ class Checkpoint:
             self.config.vocab_size,
             tuple(declared.states.values()),
             declared.weight_bytes,
-            tuple(map(by_replica, declared.expert_services)),
+            services[:own_services],
             tuple(declared.expert_layers),
+            drafter,
         )
+
+    def _build_draft_network(self, build: Builder) -> DraftNetwork | None:
+        if self.speculation.method != "mtp":
+            return self._draft.build(build) if self._draft else None
+        if self.family.predictor is None:
+            raise SetupError(
+                f"speculation.method: mtp needs a prediction layer, which no {self.family.model_types[0]} "
+                "checkpoint has. Use ngram or eagle3"
+            )
+        return self.family.predictor(build, self.config)

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.config import ModelConfig
+from crossfeed.models.config import ModelConfig, describe_problems
 from crossfeed.models.family import Family
 
 FAMILIES: list[Family] = [
@@ -20,7 +20,7 @@ def recognise(keys: dict[str, Any]) -> tuple[Family, ModelConfig]:
         family = _find_family(keys.get("model_type"), keys.get("architectures") or [])
         return family, family.config.model_validate(keys)
     except ValidationError as error:
-        problems = "; ".join(_describe(problem) for problem in error.errors())
+        problems = describe_problems(error)
         raise SetupError(f"config.json cannot be served as {family.model_types[0]}: {problems}") from None
     except (TypeError, AttributeError) as error:  # from respelling, which comes before validation
         raise SetupError(f"config.json has a value of the wrong type: {error}") from None
@@ -37,12 +37,3 @@ def _find_family(model_type: object, architectures: list[str]) -> Family:
             "for any other model, use --engine vllm"
         )
     return matches[0]
-
-
-def _describe(problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
-    if not key:
-        return str(problem["msg"]).removeprefix("Value error, ")
-    if problem["type"] == "missing":
-        return f"{key} is missing"
-    return f"{key} = {problem['input']!r} is not supported ({problem['msg'].lower()})"

@@ -1,6 +1,7 @@
 """DeepSeek V3 and R1: latent attention, a few dense layers, then shared and routed experts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from crossfeed.models.builder import Builder
@@ -10,6 +11,7 @@ from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
 from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
 from crossfeed.models.layers.latent_attention import LatentAttention, LatentConfig
 from crossfeed.models.layers.mlp import GatedMLP
+from crossfeed.models.layers.prediction import PredictionLayer, require_prediction_layer
 
 TopKMethod = Literal["noaux_tc", "group_limited_greedy", "greedy"]
 
@@ -28,6 +30,10 @@ class DeepseekV3Config(LatentConfig, DenseFirstConfig):
 def feed_forward(mlp: Builder, config: DeepseekV3Config, number: int) -> Sublayer:
     if not config.has_experts(number):
         return GatedMLP(mlp, config.hidden_size, config.intermediate_size)
+    return mixture(mlp, config)
+
+
+def mixture(mlp: Builder, config: DeepseekV3Config) -> Sublayer:
     router = Router(
         config.model_copy(update={"n_group": 1, "topk_group": 1})
         if config.topk_method == "greedy"
@@ -54,6 +60,24 @@ def build_deepseek(
     return Decoder(build, config, block)
 
 
+def build_predictor(
+    build: Builder, config: DeepseekV3Config, attention: Callable[[Builder], Sublayer] | None = None
+) -> PredictionLayer:
+    """It is stored as one more layer."""
+    layer = replace(build / "model.layers" / config.num_hidden_layers, layer=config.num_hidden_layers)
+    require_prediction_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
+    block = Block(
+        attention(layer / "self_attn") if attention else LatentAttention(layer / "self_attn", config),
+        mixture(layer / "mlp", config),
+    )
+    return PredictionLayer(layer, config, layer, block, "shared_head.norm", feeds_on_normed=True)
+
+
 FAMILY = Family(
-    ("deepseek_v3",), ("DeepseekV3ForCausalLM",), DeepseekV3Config, build_deepseek, splits_context=True
+    ("deepseek_v3",),
+    ("DeepseekV3ForCausalLM",),
+    DeepseekV3Config,
+    build_deepseek,
+    predictor=build_predictor,
+    splits_context=True,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
-from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek
+from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek, build_predictor
 from crossfeed.models.family import Family
 from crossfeed.models.kernels.entries import select_entries
 from crossfeed.models.kernels.paged import store
@@ -16,6 +16,7 @@ from crossfeed.models.kernels.rope import Rotary, rotate
 from crossfeed.models.layers.decoder import Decoder
 from crossfeed.models.layers.latent_attention import LatentAttention
 from crossfeed.models.layers.linear import Linear
+from crossfeed.models.layers.prediction import PredictionLayer
 
 _KEY_NORM_EPS = 1e-6
 
@@ -77,6 +78,15 @@ def build_deepseek_v32(build: Builder, config: DeepseekV32Config) -> Decoder:
     return build_deepseek(build, config, attention=lambda at: SparseLatentAttention(at, config))
 
 
+def build_sparse_predictor(build: Builder, config: DeepseekV32Config) -> PredictionLayer:
+    return build_predictor(build, config, attention=lambda at: SparseLatentAttention(at, config))
+
+
 FAMILY = Family(
-    ("deepseek_v32",), ("DeepseekV32ForCausalLM",), DeepseekV32Config, build_deepseek_v32, splits_context=True
+    ("deepseek_v32",),
+    ("DeepseekV32ForCausalLM",),
+    DeepseekV32Config,
+    build_deepseek_v32,
+    predictor=build_sparse_predictor,
+    splits_context=True,
 )

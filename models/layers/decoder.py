@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import zip_longest
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
@@ -55,19 +56,25 @@ class Decoder:
         if build.part.is_last:
             self._norms.append(norm(build / "model.norm"))
         self._scales, self._shards = scales, build.shards
+        self._taps = [2 * layer for layer in build.taps]  # by sublayer
         self.residual_shape = (config.hidden_size,)
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
         if residual is None:
             residual = self._vocabulary.embed(batch.token_ids) * self._scales.embedding
-        hidden = self._norms[0](residual)
+        hidden, tapped = self._norms[0](residual), []
         # Each addition is fused with the norm that follows it, unless that is in the next stage.
-        for sublayer, next_norm in zip_longest(self._sublayers, self._norms[1:]):
+        for index, (sublayer, next_norm) in enumerate(zip_longest(self._sublayers, self._norms[1:])):
+            if index in self._taps:
+                tapped += [residual.clone()] * self._taps.count(index)
             update = self._shards.sum(sublayer(hidden, batch))
             if next_norm is None:
                 return residual.add_(update, alpha=self._scales.residual)
             hidden = next_norm.after_adding(residual, update, self._scales.residual)
-        return hidden
+        tapped += [residual] * self._taps.count(len(self._sublayers))
+        return torch.cat([hidden, *tapped], dim=1) if tapped else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self._taps:
+            hidden = hidden[:, : self.residual_shape[0]]
         return self._vocabulary.head(hidden * self._scales.logits)

@@ -16,6 +16,7 @@ class Vocabulary:
         def table(name: str) -> Tensor:
             return build.tensor(f"{name}.weight", self._tokens, config.hidden_size)
 
+        build.declared.vocabulary = self
         if build.part.is_first:
             self._table = table(embedding)
         if build.part.is_last:

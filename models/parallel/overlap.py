@@ -14,10 +14,11 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from crossfeed.models.batch import Batch, Span, chunk_table
-from crossfeed.models.model import Model
+from crossfeed.models.model import Drafter, Model
 from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, Routed, Traffic, Wait
 
 T = TypeVar("T")
+M = TypeVar("M", Model, Drafter)
 
 # Each half reads all the weights, which a step with fewer tokens than this could not win back.
 FEWEST_TOKENS = 32
@@ -54,12 +55,18 @@ def halved(traffic: Traffic) -> Traffic:
 
 def overlapped(model: Model) -> Model:
     """The model must have been built on a `GivesWay`."""
+    if model.drafter and model.drafter.expert_services:
+        model = replace(model, drafter=_in_halves(model.drafter))
+    return _in_halves(model)
+
+
+def _in_halves(model: M) -> M:
     network = _InHalves(model)
     return replace(model, network=network, expert_services=(network.serve_peers,))
 
 
 class _InHalves:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model | Drafter) -> None:
         self._network, self._services = model.network, model.expert_services
         self.residual_shape, self.logits = model.network.residual_shape, model.network.logits
 

@@ -182,6 +182,12 @@ def test_a_mistake_in_a_file_is_located_and_explained(write, rest, expected):
             {"assignments": ["speculation.method=ngram", "engine=vllm"]},
             "speculation.method: needs engine: native",
         ),
+        ({"assignments": ["speculation.method=eagle3"]}, "eagle3 needs speculation.model"),
+        ({"assignments": ["speculation.model=d"]}, "speculation.model: needs speculation.method: eagle3"),
+        (
+            {"assignments": ["speculation.method=mtp", "decode.pipeline_parallel=2"], "decode": "1x2"},
+            "decode.pipeline_parallel: cannot be used with speculation.method: mtp",
+        ),
         ({"prefill": "2"}, "--prefill 2: expected GROUPSxRANKS"),
         ({"decode": "0"}, "--decode 0: decode.groups: must be at least 1"),
         ({"decode": "1x0"}, "--decode 1x0: decode.ranks: should be greater than 0"),

@@ -1,10 +1,19 @@
-"""Drafts of a known quality, made from answers that were generated without any."""
+"""Tiny draft models, and drafts of a known quality, made from answers that were generated without any."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import save_file
 
 from crossfeed.core import drafts
 from crossfeed.core.speculation import Speculation
-from tests.support.tiny import VOCAB_SIZE
+from crossfeed.workers.native import drafting
+from tests.support.tiny import VOCAB_SIZE, changed, draw, read_checkpoint, write_config
 
 QUALITIES = ("right", "wrong", "mixed")
+TAPS = [1, 2, 3]  # the layers whose inputs the tiny EAGLE-3 takes
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def eager(method, tokens=3):
@@ -12,8 +21,11 @@ def eager(method, tokens=3):
     return Speculation(method, tokens, max_batch=64, min_acceptance=0)
 
 
-def rig_drafts(texts, quality, patch=setattr):
-    """`texts` are whole prompts and answers, each under its request's seed."""
+def rig_drafts(texts, quality, patch=setattr, seen=None):
+    """`texts` are whole prompts and answers, each under its request's seed. Returns draft(seed, position).
+
+    A draft model still runs, and `seen` is given its logits.
+    """
 
     def draft(seed, position):
         is_right = quality == "right" or (quality == "mixed" and hash((seed, position)) % 3)
@@ -23,9 +35,110 @@ def rig_drafts(texts, quality, patch=setattr):
         seed = next(seed for seed, text in texts.items() if text[: len(tokens)] == list(tokens))
         return [draft(seed, len(tokens) + ahead) for ahead in range(count)]
 
+    def draw_tokens(logits, temperatures, seeds, positions):
+        places = list(zip(seeds.tolist(), positions.tolist(), strict=True))
+        if seen:
+            seen(places, logits)
+        return torch.tensor([[draft(*place) for place in places]], dtype=torch.int32, device=logits.device)
+
     patch(drafts, "continuation", continuation)
+    patch(drafting, "draw_tokens", draw_tokens)
+    return draft
 
 
 def check_acceptance(quality, verified, accepted):
     assert verified > 0
     assert {"right": accepted == verified, "wrong": accepted == 0, "mixed": 0 < accepted < verified}[quality]
+
+
+def speculating(checkpoint, method, folder):
+    """The model's folder, and the draft's if it has its own."""
+    if method == "mtp":
+        return with_prediction_layer(checkpoint, folder / "mtp"), None
+    return checkpoint, write_eagle3(checkpoint, folder / "eagle3") if method == "eagle3" else None
+
+
+def with_prediction_layer(checkpoint, folder):
+    """A copy that has one, under the published names. Its decoder layer has the shapes of the model's own."""
+    shutil.copytree(checkpoint, folder)
+    config, tensors = read_checkpoint(folder)
+    hidden = config.get("text_config", config)["hidden_size"]
+
+    def like(source, target):
+        return {
+            target + name[len(source) :]: each.shape
+            for name, each in tensors.items()
+            if name.startswith(source)
+        }
+
+    if config["model_type"] == "deepseek_v4":
+        own, count = "mtp.0.", "num_nextn_predict_layers"
+        shapes = (
+            like("layers.0.", own) | like("layers.2.ffn.", f"{own}ffn.") | like("hc_head", f"{own}hc_head")
+        )
+        del shapes[f"{own}ffn.gate.tid2eid"]
+        extras = {"e_proj": (hidden, hidden), "h_proj": (hidden, hidden), "norm": (hidden,)}
+    elif config["model_type"] == "minimax_m3_vl":
+        own, count = "language_model.model.mtp.layers.0.", "num_mtp_modules"
+        shapes = like("language_model.model.layers.2.", f"{own}transformer_layer.")
+        extras = {"eh_proj": (hidden, 2 * hidden), "final_layernorm": (hidden,)}
+    else:
+        own, count = "model.layers.3.", "num_nextn_predict_layers"
+        shapes, table = like("model.layers.2.", own), (VOCAB_SIZE, hidden)
+        extras = {"eh_proj": (hidden, 2 * hidden), "shared_head.norm": (hidden,)}
+        extras |= {"embed_tokens": table, "shared_head.head": table}  # copies, where published
+    extras |= {"enorm": (hidden,), "hnorm": (hidden,)}
+    shapes |= {f"{own}{name}.weight": shape for name, shape in extras.items()}
+    return _write(folder, changed(config, {count: 1}), shapes, tensors)
+
+
+def write_eagle3(checkpoint, folder, speculators=False):
+    """As SpecForge saves one, or else as `speculators` does, here with an embedding and a width of its own."""
+    target = json.loads((checkpoint / "config.json").read_text())
+    target_hidden, words = target.get("text_config", target)["hidden_size"], 300
+    hidden, layer = (64, "layers.0") if speculators else (target_hidden, "midlayer")
+    config = {
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": hidden,
+        "intermediate_size": 72,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "head_dim": 16,
+        "max_position_embeddings": 2048,
+        "rope_theta": 500.0,
+    }
+    matrices = {"fc": (hidden, 3 * target_hidden), "lm_head": (words, hidden), "norm": (hidden,)}
+    within = {
+        **{
+            f"self_attn.{name}_proj": (rows, 2 * hidden)
+            for name, rows in zip("qkv", (96, 48, 48), strict=True)
+        },
+        "self_attn.o_proj": (hidden, 96),
+        "mlp.gate_proj": (72, hidden),
+        "mlp.up_proj": (72, hidden),
+        "mlp.down_proj": (hidden, 72),
+        **dict.fromkeys(["input_layernorm", "hidden_norm", "post_attention_layernorm"], (hidden,)),
+    }
+    matrices |= {f"{layer}.{name}": shape for name, shape in within.items()}
+    if speculators:
+        matrices["embed_tokens"] = (VOCAB_SIZE, hidden)
+        config = {"transformer_layer_config": config, "norm_before_residual": True, _LAYER_IDS: TAPS}
+        config |= {"speculators_model_type": "eagle3", "target_hidden_size": target_hidden}
+    else:
+        config |= {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "eagle_config": {_LAYER_IDS: [t - 1 for t in TAPS]},
+        }
+    kept = torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:words].sort().values
+    mapping = {"d2t": kept - torch.arange(words), "t2d": torch.isin(torch.arange(VOCAB_SIZE), kept)}
+    shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
+    return _write(folder, config | {"draft_vocab_size": words}, shapes, mapping)
+
+
+def _write(folder, config, shapes, tensors):
+    generator = torch.Generator().manual_seed(1)
+    drawn = {name: draw(name, shapes[name], config, generator) for name in sorted(shapes)}
+    save_file(tensors | drawn, write_config(folder, config) / "model.safetensors", metadata={"format": "pt"})
+    return folder

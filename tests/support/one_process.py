@@ -9,7 +9,7 @@ from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler, SchedulerLimits
 from crossfeed.core.speculation import NO_SPECULATION
 from crossfeed.core.state import StateLayout, choose_page_size
-from crossfeed.core.step_shape import StepShape
+from crossfeed.core.step_shape import shape_step
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CPU
@@ -34,9 +34,10 @@ class OneProcess:
         overlap=False,
         poison=True,
         speculation=NO_SPECULATION,
+        draft=None,
     ):
         """With `overlap`, a step is planned before the one ahead of it is committed, as on a GPU."""
-        checkpoint = Checkpoint(folder, fp8, speculation)
+        checkpoint = Checkpoint(folder, fp8, speculation, draft)
         checkpoint.verify()
         self.model = checkpoint.load(dtype, platform.device, SingleRank())
         layout = StateLayout(self.model.states, choose_page_size(self.model.states, page_size))
@@ -71,7 +72,7 @@ class OneProcess:
         """The events of each greedy request."""
         ids = [next(self._ids) for _ in prompts_and_counts]
         for request_id, (prompt, count) in zip(ids, prompts_and_counts, strict=True):
-            sampling = SamplingParams(count, temperature=0, logprobs=0)
+            sampling = SamplingParams(count, seed=request_id, temperature=0, logprobs=0)
             self.scheduler.add(Request(request_id, prompt, len(prompt), sampling))
         self._run_until_idle()
         events = defaultdict(list)
@@ -83,7 +84,7 @@ class OneProcess:
         in_flight = None
         while (plan := self.scheduler.plan()).tokens or in_flight:
             self.mixed_steps += bool(plan.decodes and plan.chunks)
-            shape = StepShape((plan.tokens,), bucket=None)
+            shape = shape_step([plan.vote], buckets=())
             launched = (plan, self._runner.launch(plan, shape)) if plan.tokens else None
             ending, in_flight = (in_flight, launched) if self._overlap else (launched, None)
             if ending:

@@ -9,15 +9,18 @@ import pytest
 
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
+from crossfeed.models.checkpoint import Location
 from tests.support.cases import cases_for
-from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts
+from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts, speculating
 from tests.support.oracle import TOLERANCE
 from tests.support.serving import serving
 from tests.support.tiny import random_prompt, text_of
 from tests.system.test_engine_layouts import limits_for, start
+from tests.system.test_families import check
 from tests.workers.rig import Side, empty_rig, settings_for
 
 TWO = Layout(replicas=2)
+MOVING = ExpertSettings(two_batch_overlap=True, redundant=4, rebalance_every=2)
 SEEDED = {"temperature": 1.2, "top_p": 0.95, "frequency_penalty": 0.5}
 BIASES = {7: 100, 8: 100, 9: 100, 10: 65}
 
@@ -36,11 +39,17 @@ def drafts(rig):
     [
         ("deepseek_v4", "ngram", TWO, TWO, True),
         ("deepseek_v32", "ngram", Layout(), Layout(2, tensor=2), True),
+        ("deepseek_v3", "mtp", TWO, TWO, False),
+        ("deepseek_v32", "mtp", Layout(tensor=2), TWO, True),
+        ("deepseek_v4", "mtp", TWO, TWO, True),
+        ("minimax_m3", "mtp", TWO, Layout(2, tensor=2), True),
+        ("granite", "eagle3", Layout(tensor=2), TWO, False),
+        ("deepseek_v4", "eagle3", TWO, Layout(2, tensor=2), True),
         ("granite", "ngram", Layout(), Layout(2, pipeline=2), False),
     ],
 )
 def test_greedy_and_seeded_answers_are_those_without_speculation(
-    tiny, oracle, family, method, prefill, decode, imitate_gpu
+    tiny, oracle, tmp_path, family, method, prefill, decode, imitate_gpu
 ):
     cases = cases_for(oracle(family))
     requests = [(cases.medium, {}), (cases.short, {}), (cases.long, SEEDED), (cases.brief_fork, SEEDED)]
@@ -62,8 +71,13 @@ def test_greedy_and_seeded_answers_are_those_without_speculation(
             cases.medium.check(*plain[0])
             texts = {seed: requests[seed][0].prompt + tokens for seed, (tokens, _) in enumerate(plain)}
 
-            experts = ExpertSettings(redundant=4, rebalance_every=2) if prefill == TWO else ExpertSettings()
-            settings = settings_for(tiny(family), replace(limits, speculation=eager(method)), experts=experts)
+            folder, draft = speculating(tiny(family), method, tmp_path)
+            settings = settings_for(
+                folder,
+                replace(limits, speculation=eager(method)),
+                experts=MOVING if prefill == decode else ExpertSettings(),
+                draft=draft and Location(str(draft), None),
+            )
             groups = start(rig, settings, prefill, decode, imitate_gpu)
             await rig.show(*groups, remote_prefill="always")
             for quality in QUALITIES:
@@ -102,3 +116,30 @@ def test_a_cluster_ends_at_a_stop_string_among_accepted_drafts_and_counts_them(t
         for counter in ("draft_tokens", "accepted_draft_tokens"):
             assert server.total("decode", counter) > 10
             assert f"crossfeed_{counter}_total {server.total('decode', counter):.1f}" in metrics
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("family", "method"), [("deepseek_v4", "mtp"), ("granite", "eagle3")])
+def test_a_cluster_with_a_draft_model_finds_its_cached_prefixes(
+    tiny, oracle, tmp_path, family, method, device
+):
+    """Its router must hash pages as its replicas do, or a fork goes to either prefill replica."""
+    cases, (folder, draft) = cases_for(oracle(family)), speculating(tiny(family), method, tmp_path)
+    with serving(
+        folder,
+        *("--device", device, "--prefill", "1x2", "--decode", "1x1"),
+        router__remote_prefill="always",
+        cache__page_size=128,
+        cache__max_tokens=2048,
+        speculation__method=method,
+        speculation__model=draft or "null",
+    ) as server:
+        first = check(server, cases.long)
+        for fork in (cases.brief_fork, cases.long_fork, cases.brief_fork, cases.brief_fork):
+            summary = check(server, fork)
+            assert (summary.route.prefill_replica, summary.usage.cached_tokens) == (
+                first.route.prefill_replica,
+                128,
+            )
+        assert server.total("decode", "draft_tokens") > 0
+        assert server.total("decode", "prefill_tokens") == 0

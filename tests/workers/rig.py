@@ -95,6 +95,7 @@ class Rig:
                 addresses=group.addresses,
                 page_size=group.limits.page_size,
                 max_running=group.limits.max_running,
+                lookahead=group.started.lookahead,
             )
             for group in groups
         ]

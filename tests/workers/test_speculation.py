@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from crossfeed.models.checkpoint import Location
 from tests.support.cases import cases_for
-from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts
+from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts, speculating
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE
 from tests.support.tiny import EOS, random_prompt
@@ -26,11 +27,12 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("method", ["ngram"])
+@pytest.mark.parametrize("method", ["ngram", "eagle3"])
 def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
     tiny, tmp_path, monkeypatch, method
 ):
     folder = with_byte_tokenizer(tiny("granite"), tmp_path)
+    draft = speculating(folder, method, tmp_path)[1]
     prompts = [random_prompt(9 + 2 * seed, seed) for seed in range(len(OPTIONS))]
 
     async def answer(rig, seed, sent=()):
@@ -43,7 +45,9 @@ def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
             plain = await asyncio.gather(*(answer(rig, seed) for seed in range(len(OPTIONS))))
             assert 4 < len(plain[-1][0]) < 20
 
-            settings = settings_for(folder, replace(LIMITS, speculation=eager(method)))
+            settings = settings_for(
+                folder, replace(LIMITS, speculation=eager(method)), draft=draft and Location(str(draft), None)
+            )
             await rig.show(*(rig.own(Side(name, rig, settings)) for name in ("prefill", "decode")))
             texts = {seed: prompts[seed] + tokens for seed, (tokens, _) in enumerate(plain)}
             for quality in QUALITIES:
@@ -68,17 +72,15 @@ def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize(("family", "method"), [("deepseek_v4", "ngram"), ("minimax_m3", "ngram")])
+@pytest.mark.parametrize("family", ["deepseek_v4", "minimax_m3"])
 @pytest.mark.parametrize(("quality", "overlap"), [("right", False), ("wrong", True), ("mixed", True)])
-def test_rejected_drafts_leave_nothing_in_any_state(
-    tiny, oracle, monkeypatch, family, method, quality, overlap
-):
+def test_rejected_drafts_leave_nothing_in_any_state(tiny, oracle, monkeypatch, family, quality, overlap):
     """The answers cross a page edge, where V4 ends groups and takes a snapshot, from which a later prompt begins."""
     cases = cases_for(oracle(family))
     served = [cases.medium, cases.short]
     rig_drafts({n: case.prompt + case.answer for n, case in enumerate(served)}, quality, monkeypatch.setattr)
     engine = OneProcess(
-        tiny(family), page_size=128, snapshot_interval=128, overlap=overlap, speculation=eager(method)
+        tiny(family), page_size=128, snapshot_interval=128, overlap=overlap, speculation=eager("ngram")
     )
     engine.check(*served)
     load = engine.scheduler.load()

@@ -15,7 +15,7 @@ from crossfeed.core.pulse import Pulse
 from crossfeed.core.request import Accused, Failed, Load, News, Part, Request
 from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Plan
-from crossfeed.core.step_shape import StepShape, Vote
+from crossfeed.core.step_shape import StepShape
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.engine import Report
@@ -96,7 +96,7 @@ class NativeEngine:
             self._imports.advance(now)
             self._flush()
             self._meter.wait_for_peers()
-            shape = self._lockstep.agree(Vote(plan.tokens, len(plan.chunks)), bool(self._in_flight))
+            shape = self._lockstep.agree(plan.vote, bool(self._in_flight))
             self._meter.begin()
             if shape:
                 self._step(plan, shape)
@@ -162,12 +162,15 @@ class NativeEngine:
     def _commit_oldest(self) -> None:
         launched = self._in_flight.popleft()
         plan, decodes = launched.plan, launched.step.decodes
+        sampled = self._sample(launched)
         try:
-            self._scheduler.commit(plan, *self._sample(launched).wait())
+            self._scheduler.commit(plan, *sampled.wait())
         except NotFiniteError as error:
             self._scheduler.events += map(Accused, error.request_ids(plan))
             self._flush()
             raise
+        if sampled.drafts:
+            self._grammars.note_drafts(plan, sampled.drafts)
         for work in plan.work:
             if work.sequence.request.part is Part.PREFILL:
                 self._exports.offer_computed_pages(work.sequence)

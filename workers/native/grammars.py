@@ -20,6 +20,8 @@ from crossfeed.core.errors import RequestError
 from crossfeed.core.grammar import LIMITS
 from crossfeed.core.request import Request
 from crossfeed.core.sequence import Phase, Plan, Sequence
+from crossfeed.core.speculation import Guesses
+from crossfeed.workers.native.copies import Download
 from crossfeed.workers.native.sampler import Masks
 
 _COMPILERS, _MASK_THREADS = 4, 4
@@ -101,6 +103,13 @@ class Grammars:
             and progress.sequence is work.sequence
         ]
         return self._masks(bound) if bound else None
+
+    def note_drafts(self, plan: Plan, by_slot: Download) -> None:
+        """A draft model's, once the plan is committed. The next step's masks depend on them."""
+        if self.constrains(plan):
+            (drafts,) = by_slot.wait()
+            for sequence in plan.drafting:
+                sequence.guesses = Guesses(len(sequence.tokens), drafts[sequence.slot])
 
     def stop(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)

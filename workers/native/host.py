@@ -42,6 +42,7 @@ class NativeSettings:
     experts: ExpertSettings = field(default_factory=ExpertSettings)
     transfer_timeout: float = 10.0  # seconds without progress
     fp8: Fp8Uses = NO_FP8
+    draft: Location | None = None  # of EAGLE-3's checkpoint
 
     @property
     def environment(self) -> Mapping[str, str]:
@@ -64,7 +65,10 @@ class NativeHost(DeviceHost):
         settings, layout, place = self._settings, seat.layout, seat.layout.place(seat.rank)
         self._seat = seat
         self._checkpoint = Checkpoint(
-            fetch_weights(settings.location), settings.fp8, settings.limits.speculation
+            fetch_weights(settings.location),
+            settings.fp8,
+            settings.limits.speculation,
+            settings.draft and fetch_weights(settings.draft),
         )
         if seat.rank == 0:
             self._checkpoint.verify()  # the controller may have no weights on its own disk
@@ -109,6 +113,7 @@ class NativeHost(DeviceHost):
             self._experts.description,
             limits.max_step_tokens,
             whole.page_bytes / limits.page_size,
+            lookahead=limits.speculation.lookahead,
         )
         if not replica.leads:
             self._loop = replica.build_follower(pages)
@@ -168,5 +173,6 @@ class NativeHost(DeviceHost):
             "dtype": settings.dtype,
             "cache.dtype": "fp8" if settings.fp8.cache else "auto",
             "page_size": str(settings.limits.page_size),
+            "draft model": str(settings.draft or (settings.limits.speculation.has_model and "mtp") or "none"),
             "state": str(whole.states),
         }

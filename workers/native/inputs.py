@@ -15,16 +15,20 @@ from crossfeed.workers.native.step import ON_DEVICE, Step
 class Outcomes(NamedTuple):
     """What each slot's last step left for its next, which is launched before the host has heard of it."""
 
-    table: Tensor  # [token | rejected, slots], int32
+    table: Tensor  # [rejected | token | a draft model's drafts, slots], int32
 
     @property
     def tokens(self) -> Tensor:
-        return self.table[0]
+        return self.table[1]
 
     @property
     def rejected(self) -> Tensor:
         """How many drafts, if the step had any."""
-        return self.table[1]
+        return self.table[0]
+
+    @property
+    def drafts(self) -> Tensor:
+        return self.table[2:]
 
 
 class Inputs:
@@ -37,7 +41,8 @@ class Inputs:
         self._page_table = torch.full(
             (slots, pages), pool.scratch_page, dtype=torch.int32, device=copier.device
         )
-        self.outcomes = Outcomes(torch.zeros(2, slots, dtype=torch.int32, device=copier.device))
+        drafts = limits.speculation.tokens if limits.speculation.has_model else 0
+        self.outcomes = Outcomes(torch.zeros(2 + drafts, slots, dtype=torch.int32, device=copier.device))
         self._last_tokens = self.outcomes.tokens
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
@@ -46,15 +51,21 @@ class Inputs:
             self._page_table[slots, indices] = pages
 
     def pack(self, step: Step) -> Tensor:
-        """`step.packed` on the device, with its doubts settled."""
+        """`step.packed` on the device, with its doubts settled and its drafts filled in."""
         packed = self._copier.upload(step.packed)
-        if not step.doubts:
+        has_drafts = len(step.ends) and step.ends["verifies"].any()
+        if not (step.doubts or has_drafts):
             return packed
-        doubts, packed = self._copier.upload(step.doubts), packed.clone()
-        rows, (token_ids, positions, slots) = doubts[:, 0], packed
-        rejected = self.outcomes.rejected[slots[rows]]
-        token_ids[rows] = doubts[:, 1:].gather(1, rejected[:, None].long())[:, 0]
-        positions[rows] -= rejected
+        token_ids, positions, slots = packed = packed.clone()
+        if step.doubts:
+            doubts = self._copier.upload(step.doubts)
+            rows = doubts[:, 0]
+            rejected = self.outcomes.rejected[slots[rows]]
+            token_ids[rows] = doubts[:, 1:].gather(1, rejected[:, None].long())[:, 0]
+            positions[rows] -= rejected
+        if has_drafts:  # such an id, negated, is its row of the table
+            left = self.outcomes.table[(-token_ids).clamp_(min=0), slots]
+            torch.where(token_ids < 0, left, token_ids, out=token_ids)
         return packed
 
     def batch(self, packed: Tensor, chunks: tuple[Span, ...], group_tokens: tuple[int, ...]) -> Batch:

@@ -33,13 +33,16 @@ class Runner(Stage):
     ) -> Sampled:
         """Takes what `forward` returned. Steps must be sampled in the order in which they were launched."""
         if not step.tokens:
+            self._follow_up(step)
             return self._sampler.skip()
         logits, scores, packed = predictions or self._receive_predictions(step)
         verification = None
         if plan.drafts or plan.doubts:
             verification = Verification(plan, packed, masks.barred if masks else (), self._copier)
         sampled = self._sampler.sample(logits, plan.work, self._inputs.outcomes, masks, verification)
-        self._share_outcomes()
+        self._follow_up(step)
+        if self._drafting:
+            sampled = sampled._replace(drafts=self._copier.download(self._inputs.outcomes.drafts.T.clone()))
         if scores is None:
             return sampled
         return sampled._replace(scores=self._copier.download(scores), scored=plan.scored)

@@ -43,10 +43,14 @@ class Sampled(NamedTuple):
     top_counts: dict[int, int]  # by row, for the rows that want logprobs
     scores: Download | None = None  # of the prompts' tokens that `scored` predicts
     scored: Iterable[Work] = ()
+    # A draft model's, by slot. Until they have arrived, it may still be writing to the step's pages.
+    drafts: Download | None = None
 
     def wait(self) -> tuple[list[int], dict[int, Logprobs], list[Logprobs]]:
         """What `Scheduler.commit` takes."""
         (token_ids, sound), *scores = self.download.wait()
+        if self.drafts:
+            self.drafts.wait()
         if not all(sound):
             raise NotFiniteError(sound)
         logprobs = {

@@ -15,6 +15,7 @@ from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import ALONE, ProcessGroups
 from crossfeed.workers.native.copies import Copier
+from crossfeed.workers.native.drafting import Drafting
 from crossfeed.workers.native.graphs import DecodeGraphs
 from crossfeed.workers.native.inputs import Inputs
 from crossfeed.workers.native.relay import Relay
@@ -45,6 +46,7 @@ class Stage:
         self._copier = Copier(platform)
         self._inputs = Inputs(pool, limits, self._copier)
         self._graphs = DecodeGraphs()
+        self._drafting = model.drafter and Drafting(model.drafter, self._inputs, self._copier, DecodeGraphs())
         self._onward = Relay(groups.onward, model.part.stages) if groups.onward else None
         self._back = Relay(groups.back, 2 * model.part.stages) if groups.back else None
 
@@ -59,6 +61,8 @@ class Stage:
             return [packed] if self.model.part.is_first else [packed, self._carrier(bucket).zero_()]
 
         self._graphs.capture(forward, map(example, buckets))
+        if self._drafting:
+            self._drafting.capture_graphs([example(bucket)[0] for bucket in buckets], ranks, self.model.dtype)
 
     def describe(self, plan: Plan, shape: StepShape) -> Step:
         return describe(plan, shape, self.limits)
@@ -74,7 +78,10 @@ class Stage:
             return None
         packed = self._inputs.pack(step)
         output = self._run_layers(step, packed)
-        self._copy_rings(step.saves)
+        if self._drafting:
+            self._drafting.keep(packed, output)
+        else:
+            self._copy_rings(step.saves)
         if not self.model.part.is_last:
             assert self._onward is not None
             # A graph's output is overwritten by its next replay.
@@ -85,13 +92,12 @@ class Stage:
     @torch.inference_mode()
     def follow(self, step: Step) -> None:
         """The first rank does all the sampling, so that no other has to know a request."""
-        if (predictions := self.forward(step)) is None:
-            return
-        if self._back:
+        predictions = self.forward(step)
+        if predictions and self._back:
             self._back.send(predictions.logits.to(self.model.dtype), to=0)
             if predictions.scores is not None:
                 self._back.send(predictions.scores, to=0)
-        self._share_outcomes()
+        self._follow_up(step)
 
     def rehearse(self, plan: Plan, shape: StepShape) -> None:
         """Runs a step that every rank has made up for itself."""
@@ -122,6 +128,16 @@ class Stage:
             logits = self.model.logits(hidden.index_select(0, block[:, 0].contiguous()))
             scores.append(score_tokens(logits, block[:, 1], step.top_count))
         return torch.cat(scores)
+
+    def _follow_up(self, step: Step) -> None:
+        """Once the first rank has sampled. A draft model's state is part of what a snapshot keeps."""
+        if step.tokens:
+            self._share_outcomes()
+        if self._drafting:
+            self._drafting.run(step)
+            self._copy_rings(step.saves)
+            if step.tokens and step.shape.drafts:
+                self._share_outcomes()  # ranks that round differently must still verify the same drafts
 
     def _share_outcomes(self) -> None:
         """With overlapped steps, each shard takes its next input from its own device. A pipeline has none."""

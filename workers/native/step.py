@@ -9,11 +9,22 @@ from numpy.typing import NDArray
 
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.sequence import PADDING_SLOT, Plan, Work
+from crossfeed.core.speculation import Speculation
 from crossfeed.core.step_shape import StepShape
 from crossfeed.models.batch import Span
 from crossfeed.proto.follower_pb2 import StepOrder
 
-ON_DEVICE = -1  # in place of a token that the host has not seen yet
+ON_DEVICE = -1  # in place of a token that the host has not seen yet. Draft n, from 1, is ON_DEVICE - n.
+
+# What a draft model must know of a sequence: its last row, whether it has drafts that may be rejected, the token that
+# follows it, how many drafts to make, and how to draw them.
+_END = np.dtype(
+    [
+        *((name, "i4") for name in ("row", "verifies", "next_token", "drafts")),
+        ("temperature", "f4"),
+        ("seed", "i8"),
+    ]
+)
 
 
 class Step(NamedTuple):
@@ -29,6 +40,7 @@ class Step(NamedTuple):
     # Rows whose position is too far by the drafts that the step before rejects, which only the device knows.
     # Each is its index, and then its token id for each number of those, from 0.
     doubts: list[tuple[int, ...]]
+    ends: NDArray[np.void]  # an _END for each sequence, if there is a draft model
 
     @property
     def decodes(self) -> int:
@@ -49,7 +61,7 @@ def describe(plan: Plan, shape: StepShape, limits: SchedulerLimits) -> Step:
     return Step(
         shape,
         plan.tokens,
-        _pack(plan, chunks, shape.bucket or plan.tokens),
+        _pack(plan, chunks, shape.bucket or plan.tokens, limits.speculation),
         chunks,
         _new_pages(plan, limits.page_size, limits.speculation.tokens),
         restores=[(ring, sequence.slot) for sequence, _, ring in plan.restores],
@@ -58,7 +70,8 @@ def describe(plan: Plan, shape: StepShape, limits: SchedulerLimits) -> Step:
         top_count=max(
             (work.sequence.request.sampling.prompt_logprobs or 0 for work in plan.scored), default=0
         ),
-        doubts=list(_doubts(plan, limits.speculation.tokens)) if plan.doubts else [],
+        doubts=list(_doubts(plan, limits.speculation)) if plan.doubts else [],
+        ends=np.array(list(_ends(plan)) if limits.speculation.has_model else [], _END),
     )
 
 
@@ -69,6 +82,9 @@ def encode_step(step: Step) -> StepOrder:
     return StepOrder(
         group_tokens=step.shape.group_tokens,
         bucket=step.shape.bucket,
+        drafts=step.shape.drafts,
+        drafting_tokens=step.shape.drafting_tokens,
+        drafting_bucket=step.shape.drafting_bucket,
         tokens=step.tokens,
         packed=table(step.packed),
         chunks=table(step.chunks),
@@ -79,6 +95,7 @@ def encode_step(step: Step) -> StepOrder:
         top_count=step.top_count,
         doubts=table(step.doubts),
         doubt_width=len(step.doubts[0]) if step.doubts else 1,
+        ends=step.ends.tobytes(),
     )
 
 
@@ -87,7 +104,13 @@ def decode_step(order: StepOrder) -> Step:
         return list(map(tuple, np.frombuffer(table, np.int32).reshape(-1, width).tolist()))
 
     return Step(
-        StepShape(tuple(order.group_tokens), order.bucket if order.HasField("bucket") else None),
+        StepShape(
+            tuple(order.group_tokens),
+            order.bucket or None,
+            order.drafts,
+            tuple(order.drafting_tokens),
+            order.drafting_bucket or None,
+        ),
         order.tokens,
         np.frombuffer(order.packed, np.int32).reshape(3, -1).copy(),
         tuple(Span(*row) for row in rows(order.chunks, 4)),
@@ -97,10 +120,11 @@ def decode_step(order: StepOrder) -> Step:
         rows(order.scored, 2),
         order.top_count,
         rows(order.doubts, order.doubt_width),
+        np.frombuffer(order.ends, _END),
     )
 
 
-def _pack(plan: Plan, chunks: tuple[Span, ...], tokens: int) -> NDArray[np.int32]:
+def _pack(plan: Plan, chunks: tuple[Span, ...], tokens: int, speculation: Speculation) -> NDArray[np.int32]:
     packed = np.zeros((3, tokens), dtype=np.int32)
     packed[2, plan.tokens :] = PADDING_SLOT
     decodes = np.array(
@@ -113,7 +137,7 @@ def _pack(plan: Plan, chunks: tuple[Span, ...], tokens: int) -> NDArray[np.int32
     if plan.drafts:
         decodes = decodes.repeat([work.length for work in plan.decodes], axis=1)
         depths = np.array([depth for work in plan.decodes for depth in range(work.length)])
-        decodes[0, depths > 0] = [draft for work in plan.decodes for draft in _drafts(work)]
+        decodes[0, depths > 0] = [draft for work in plan.decodes for draft in _drafts(work, speculation)]
         decodes[1] += depths
     packed[:, : decodes.shape[1]] = decodes
     for (offset, length, slot, position), work in zip(chunks, plan.chunks, strict=True):
@@ -124,16 +148,36 @@ def _pack(plan: Plan, chunks: tuple[Span, ...], tokens: int) -> NDArray[np.int32
     return packed
 
 
-def _drafts(work: Work, rejected: int = 0) -> list[int]:
+def _drafts(work: Work, speculation: Speculation, rejected: int = 0) -> list[int]:
+    if speculation.has_model:
+        return [ON_DEVICE - number for number in range(1, work.length)]
     return work.sequence.guesses.after(work.position - rejected, work.length - 1)
 
 
-def _doubts(plan: Plan, most_drafts: int) -> Iterator[tuple[int, ...]]:
+def _doubts(plan: Plan, speculation: Speculation) -> Iterator[tuple[int, ...]]:
     offsets = accumulate((work.length for work in plan.decodes), initial=0)
     for work, offset in zip(plan.decodes, offsets, strict=False):
         if doubt := plan.doubts.get(work.sequence):
-            cases = ([ON_DEVICE, *_drafts(work, min(rejected, doubt))] for rejected in range(most_drafts + 1))
+            cases = (
+                [ON_DEVICE, *_drafts(work, speculation, min(rejected, doubt))]
+                for rejected in range(speculation.tokens + 1)
+            )
             yield from zip(range(offset, offset + work.length), *cases, strict=True)
+
+
+def _ends(plan: Plan) -> Iterator[tuple[int, bool, int, int, float, int]]:
+    ends = accumulate(work.length for work in plan.work)
+    for index, ((sequence, position, length, samples), end) in enumerate(zip(plan.work, ends, strict=True)):
+        verifies, params = index < len(plan.decodes) and length > 1, sequence.request.sampling
+        next_token = ON_DEVICE if samples else sequence.tokens[position + length]
+        yield (
+            end - 1,
+            verifies,
+            next_token,
+            sequence.drafted,
+            0 if params.greedy else params.temperature,
+            params.seed,
+        )
 
 
 def _new_pages(plan: Plan, page_size: int, reach: int) -> list[tuple[int, int, int]]:

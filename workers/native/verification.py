@@ -43,7 +43,7 @@ class Verification:
 
         lasts = self._upload(self._lasts)
         rejected = (is_rejected[sources[lasts]] * is_draft[lasts]).sum(1, dtype=torch.int32)
-        outcomes.table[:2, slots[lasts]] = torch.stack([tokens[lasts - rejected], rejected])
+        outcomes.table[:2, slots[lasts]] = torch.stack([rejected, tokens[lasts - rejected]])
         return torch.stack([tokens.masked_fill(is_rejected, REJECTED), drawn[1]])
 
     def _drafts_up_to(self, rows: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.sequence import Plan, Sequence, Work
 from crossfeed.core.speculation import Guesses
-from crossfeed.core.step_shape import StepShape
+from crossfeed.core.step_shape import shape_step
 from crossfeed.workers.native.stage import Stage
 
 _PLAIN = SamplingParams(max_tokens=1, temperature=0)
@@ -19,8 +19,12 @@ def warm_up(stage: Stage, ranks: int, meet: Callable[[], None] = lambda: None) -
     The ranks `meet` before each step, so that one that loads or compiles slowly is not awaited in an all-to-all.
     """
     for plan in _plans(stage):
+        if stage.model.drafter:
+            _ask_for_drafts(plan, stage)
         meet()
-        stage.rehearse(plan, StepShape((plan.tokens,) * ranks, None))
+        shape = shape_step([plan.vote] * ranks, ())
+        assert shape is not None
+        stage.rehearse(plan, shape)
 
 
 def _plans(stage: Stage) -> Iterator[Plan]:
@@ -62,3 +66,10 @@ def _verifying_plan(stage: Stage) -> Plan:
     plan.drafts = drafts * len(plan.decodes)
     plan.tokens += plan.drafts
     return plan
+
+
+def _ask_for_drafts(plan: Plan, stage: Stage) -> None:
+    """Two, since every further pass is like the second."""
+    for sequence, _, length, _ in plan.work:
+        sequence.drafted = min(stage.limits.speculation.tokens, 2 if length < stage.limits.max_context else 1)
+        plan.drafting.append(sequence)

@@ -1,7 +1,9 @@
 """DeepSeek V4 (Flash and Pro): a residual of several streams, compressed attention, and experts in every layer."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
@@ -14,7 +16,11 @@ from crossfeed.models.kernels.streams import Mixer, collapse_streams, read_strea
 from crossfeed.models.layers.decoder import Sublayer
 from crossfeed.models.layers.embedding import Vocabulary
 from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
+from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.mlp import NUMBERED
+from crossfeed.models.layers.norm import RMSNorm
+from crossfeed.models.layers.prediction import require_prediction_layer
+from crossfeed.models.parallel.part import TensorShards
 from crossfeed.models.storage import SCALE
 
 
@@ -55,39 +61,91 @@ class HyperConnected(NamedTuple):
     gain: Tensor
 
 
+def decoder_layer(layer: Builder, config: DeepseekV4Config, ratio: int, hashed: bool) -> list[HyperConnected]:
+    sublayers: dict[str, Sublayer] = {
+        "attn": Attention(layer / "attn", config, ratio),
+        "ffn": mixture(layer / "ffn", config, hashed),
+    }
+    return [
+        HyperConnected(
+            sublayer, mixer(layer, config, name), layer.tensor(f"{name}_norm.weight", config.hidden_size)
+        )
+        for name, sublayer in sublayers.items()
+    ]
+
+
+def through(layer: list[HyperConnected], streams: Tensor, batch: Batch, shards: TensorShards) -> Tensor:
+    for sublayer, stream_mixer, gain in layer:
+        hidden, mix = read_streams(streams, stream_mixer, gain)
+        streams = write_streams(streams, shards.sum(sublayer(hidden, batch)), mix)
+    return streams
+
+
 class DeepseekV4:
     def __init__(self, build: Builder, config: DeepseekV4Config) -> None:
         build.skip("mtp")
         self._vocabulary = Vocabulary(build, config, "embed", "head")
         self.residual_shape = (config.hc_mult, config.hidden_size)
-        self._part = build.part
-        self._sublayers = []
-        for layer in (build / "layers").layers(config.num_hidden_layers):
-            number = layer.layer
-            sublayers: dict[str, Sublayer] = {
-                "attn": Attention(layer / "attn", config, config.compress_ratios[number]),
-                "ffn": mixture(layer / "ffn", config, hashed=config.mlp_layer_types[number] == "hash_moe"),
-            }
-            for name, sublayer in sublayers.items():
-                gain = layer.tensor(f"{name}_norm.weight", config.hidden_size)
-                self._sublayers.append(HyperConnected(sublayer, mixer(layer, config, name), gain))
+        self._part, self._taps, self._predicts = build.part, build.taps, build.speculation.method == "mtp"
+        self._layers = [
+            decoder_layer(
+                layer,
+                config,
+                config.compress_ratios[layer.layer],
+                hashed=config.mlp_layer_types[layer.layer] == "hash_moe",
+            )
+            for layer in (build / "layers").layers(config.num_hidden_layers)
+        ]
         if build.part.is_last:
             self._final_mixer = mixer(build, config, "head", final=True)
             self._final_gain = build.tensor("norm.weight", config.hidden_size)
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        """A tap is the mean of the streams. The prediction layer takes them all."""
         streams = residual
         if streams is None:
             streams = self._vocabulary.embed(batch.token_ids)[:, None].repeat(1, self.residual_shape[0], 1)
-        for sublayer, stream_mixer, gain in self._sublayers:
-            hidden, mix = read_streams(streams, stream_mixer, gain)
-            streams = write_streams(streams, self._part.shards.sum(sublayer(hidden, batch)), mix)
-        return (
-            collapse_streams(streams, self._final_mixer, self._final_gain) if self._part.is_last else streams
-        )
+        tapped = [streams.mean(1) for tap in self._taps if tap == 0]
+        for done, layer in enumerate(self._layers, 1):
+            streams = through(layer, streams, batch, self._part.shards)
+            tapped += [streams.mean(1) for tap in self._taps if tap == done]
+        if not self._part.is_last:
+            return streams
+        hidden = collapse_streams(streams, self._final_mixer, self._final_gain)
+        tapped += [streams.flatten(1)] if self._predicts else []
+        return torch.cat([hidden, *tapped], dim=1) if tapped else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.head(hidden)
+        return self._vocabulary.head(hidden[:, : self.residual_shape[1]].contiguous())
+
+
+class Predictor:
+    """Each stream is project(norm(stream)) + project(norm(embed(next token))). A window-only layer follows."""
+
+    def __init__(self, build: Builder, config: DeepseekV4Config) -> None:
+        layer, hidden = replace(build / "mtp.0", layer=config.num_hidden_layers), config.hidden_size
+        require_prediction_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
+        self._vocabulary, self._shards = build.vocabulary, build.shards
+        self._token_norm = RMSNorm(layer / "enorm", hidden, config.rms_norm_eps)
+        self._stream_norm = RMSNorm(layer / "hnorm", hidden, config.rms_norm_eps)
+        self._from_token = Linear.load(layer, hidden, e_proj=hidden)
+        self._from_stream = Linear.load(layer, hidden, h_proj=hidden)
+        self._layer = decoder_layer(layer, config, ratio=0, hashed=False)
+        self._final_mixer = mixer(layer, config, "head", final=True)
+        self._final_gain = layer.tensor("norm.weight", hidden)
+        self.residual_shape = (config.hc_mult, hidden)
+
+    def first_state(self, output: Tensor) -> Tensor:
+        return output[:, self.residual_shape[1] :].contiguous().view(-1, *self.residual_shape)
+
+    def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        assert residual is not None
+        token = self._from_token(self._token_norm(self._vocabulary.embed(batch.token_ids)))
+        streams = self._from_stream(self._stream_norm(residual).flatten(0, 1)).reshape(residual.shape)
+        return through(self._layer, streams + token[:, None], batch, self._shards)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._vocabulary.head(collapse_streams(hidden, self._final_mixer, self._final_gain))
 
 
 FAMILY = Family(
@@ -95,6 +153,7 @@ FAMILY = Family(
     ("DeepseekV4ForCausalLM",),
     DeepseekV4Config,
     DeepseekV4,
+    predictor=Predictor,
     renames=(
         (r"\.scale$", f".{SCALE}"),
         # As transformers saves them.

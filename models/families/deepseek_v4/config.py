@@ -34,6 +34,7 @@ class DeepseekV4Config(ExpertsConfig):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     swiglu_limit: PositiveFloat = 10.0
     mlp_layer_types: list[Literal["hash_moe", "moe"]]
+    num_nextn_predict_layers: NonNegativeInt = 0
 
     @classmethod
     def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """MiniMax M3's language model: block-sparse attention, gains stored minus one, and a clamped activation."""
 
+from dataclasses import replace
+
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.minimax_m3.attention import BlockSparseAttention, dense_attention
 from crossfeed.models.families.minimax_m3.config import MiniMaxM3Config
@@ -7,6 +9,7 @@ from crossfeed.models.family import Family
 from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
 from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
 from crossfeed.models.layers.mlp import NUMBERED, GatedMLP
+from crossfeed.models.layers.prediction import PredictionLayer, require_prediction_layer
 
 
 def attention(build: Builder, config: MiniMaxM3Config, number: int) -> Sublayer:
@@ -19,7 +22,10 @@ def attention(build: Builder, config: MiniMaxM3Config, number: int) -> Sublayer:
 def feed_forward(layer: Builder, config: MiniMaxM3Config, number: int) -> Sublayer:
     if config.moe_layer_freq and not config.moe_layer_freq[number]:
         return GatedMLP(layer / "mlp", config.hidden_size, config.dense_intermediate_size, config.gating)
-    moe = layer / "block_sparse_moe"
+    return mixture(layer / "block_sparse_moe", config)
+
+
+def mixture(moe: Builder, config: MiniMaxM3Config) -> Sublayer:
     bias = moe.float32("e_score_correction_bias", config.experts) if config.use_routing_bias else None
     return MixtureOfExperts(
         moe,
@@ -39,11 +45,32 @@ def build_minimax_m3(build: Builder, config: MiniMaxM3Config) -> Decoder:
     return Decoder(build / "language_model", config, block, gains_minus_one=config.use_gemma_norm)
 
 
+def build_predictor(build: Builder, config: MiniMaxM3Config) -> PredictionLayer:
+    """The first module makes every draft. Its attention is of the last layer's kind."""
+    module = replace(build / "language_model.model.mtp.layers.0", layer=config.num_hidden_layers)
+    require_prediction_layer(module, "num_mtp_modules", config.num_mtp_modules)
+    layer = module / "transformer_layer"
+    block = Block(
+        attention(layer / "self_attn", config, config.num_hidden_layers - 1),
+        mixture(layer / "block_sparse_moe", config),
+    )
+    return PredictionLayer(
+        module,
+        config,
+        layer,
+        block,
+        "final_layernorm",
+        feeds_on_normed=False,
+        gains_minus_one=config.use_gemma_norm,
+    )
+
+
 FAMILY = Family(
     ("minimax_m3_vl", "minimax_m3_vl_text", "minimax_m3"),
     ("MiniMaxM3SparseForConditionalGeneration", "MiniMaxM3SparseForCausalLM", "MiniMaxM3VLForCausalLM"),
     MiniMaxM3Config,
     build_minimax_m3,
+    predictor=build_predictor,
     renames=(
         # As a text-only checkpoint has them, and as transformers saves one.
         (r"^(model|lm_head)\.", r"language_model.\1."),

@@ -46,6 +46,7 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
     swiglu_alpha: float = 1.702
     swiglu_beta: float = 1.0
     swiglu_limit: PositiveFloat = 7.0
+    num_mtp_modules: NonNegativeInt = 0
 
     @property
     def gating(self) -> Gating:

@@ -43,7 +43,7 @@ def test_another_salt_is_not_drawn_to_a_cache_that_it_cannot_use():
 def test_a_shared_prefix_overloads_no_replica():
     world = world_with("decode-0", replicas=8, engine={"max_running": 500, "pages": 4000})
     prefix = [token % 50 for token in range(8000)]
-    world.boards[0].fleet.replicas["decode-0/3"].cache.keys.update(Prefix(prefix, b"")[4])
+    world.boards[0].fleet.replicas["decode-0/3"].cache.keys.update(Prefix(prefix, b"")[4, 0])
     flights = [world.open(prefix) for _ in range(120)]
     counts = Counter(flight.decode_replica for flight in flights)
     assert counts.most_common(1)[0][0] == "decode-0/3"
@@ -57,7 +57,7 @@ def test_pick_finds_the_lowest_score_without_looking_at_every_cache():
         prefix, scores = Prefix(list(range(101)), b""), {}
         for replica in replicas:
             pages, backlog = rng.choice([0, 25, rng.randint(0, 25)]), rng.randint(0, 400)
-            replica.cache.keys.update(prefix[4][:pages])
+            replica.cache.keys.update(prefix[replica.paging][:pages])
             replica.hear(Load(pages_free=1000), Share(prompt_tokens=backlog))
             scores[replica, 4 * pages] = backlog - COMPUTE * 4 * pages
         assert scores[pick(replicas, prefix, COMPUTE)] == min(scores.values())
@@ -79,7 +79,7 @@ def test_other_routers_requests_count():
 
 def predicted_hit(world, prompt):
     replica = world.boards[0].fleet.replicas["decode-0/0"]
-    return 4 * replica.cache.count_pages(Prefix(prompt, b"")[4])
+    return 4 * replica.cache.count_pages(Prefix(prompt, b"")[4, 0])
 
 
 def test_the_index_forgets_a_replica_that_restarted_in_place():

@@ -19,16 +19,22 @@ from tests.support.reference.pieces import (
 
 
 def logits(config, weights, tokens):
-    x = weights["model.embed_tokens.weight"][tokens]
+    return weights("lm_head", weights.norm("model.norm", states(config, weights, tokens)[-1]))
+
+
+def states(config, weights, tokens):
+    """Each layer's input, and the last one's output."""
+    found = [weights["model.embed_tokens.weight"][tokens]]
     for index in range(config["num_hidden_layers"]):
-        layer = weights / f"model.layers.{index}"
-        x = x + attention(config, layer / "self_attn", layer.norm("input_layernorm", x))
-        normed = layer.norm("post_attention_layernorm", x)
-        if index >= config["first_k_dense_replace"] and index % config["moe_layer_freq"] == 0:
-            x = x + experts(config, layer / "mlp", normed)
-        else:
-            x = x + mlp(layer / "mlp", normed, swiglu)
-    return weights("lm_head", weights.norm("model.norm", x))
+        sparse = index >= config["first_k_dense_replace"] and index % config["moe_layer_freq"] == 0
+        found.append(decoder_layer(config, weights / f"model.layers.{index}", found[-1], sparse))
+    return found
+
+
+def decoder_layer(config, layer, x, sparse):
+    x = x + attention(config, layer / "self_attn", layer.norm("input_layernorm", x))
+    normed = layer.norm("post_attention_layernorm", x)
+    return x + (experts(config, layer / "mlp", normed) if sparse else mlp(layer / "mlp", normed, swiglu))
 
 
 def attention(config, weights, x):

@@ -18,15 +18,28 @@ from tests.support.reference.pieces import (
 
 
 def logits(config, weights, tokens):
-    streams = weights["embed.weight"][tokens, None].expand(-1, config["hc_mult"], -1)
+    return weights("head", collapse(config, weights, states(config, weights, tokens)[-1]))
+
+
+def states(config, weights, tokens):
+    """The streams that enter each layer, and those that leave the last."""
+    found = [weights["embed.weight"][tokens, None].expand(-1, config["hc_mult"], -1)]
     for index in range(config["num_hidden_layers"]):
         layer, ratio = weights / f"layers.{index}", config["compress_ratios"][index]
         hashed = tokens if index < config["num_hash_layers"] else None
-        streams = hyper_connection(config, layer, "attn", streams, attention, ratio)
-        streams = hyper_connection(config, layer, "ffn", streams, experts, hashed)
+        found.append(decoder_layer(config, layer, found[-1], ratio, hashed))
+    return found
+
+
+def decoder_layer(config, layer, streams, ratio, hashed):
+    streams = hyper_connection(config, layer, "attn", streams, attention, ratio)
+    return hyper_connection(config, layer, "ffn", streams, experts, hashed)
+
+
+def collapse(config, weights, streams):
     mixes = rms(streams.flatten(1)) @ weights["hc_head_fn"].T
     gates = torch.sigmoid(weights["hc_head_scale"] * mixes + weights["hc_head_base"]) + config["hc_eps"]
-    return weights("head", weights.norm("norm", torch.einsum("ti,tid->td", gates, streams)))
+    return weights.norm("norm", torch.einsum("ti,tid->td", gates, streams))
 
 
 def hyper_connection(config, layer, name, streams, sublayer, argument):

@@ -18,6 +18,20 @@ from tests.support.reference.pieces import (
 
 
 def logits(config, weights, tokens):
+    x, weights = states(config, weights, tokens)[-1], weights / "language_model"
+    return weights("lm_head", norm(config, weights, "model.norm", x))
+
+
+def states(config, weights, tokens):
+    """Each layer's input, and the last one's output."""
+    weights = weights / "language_model.model"
+    found = [weights["embed_tokens.weight"][tokens]]
+    for index in range(config["num_hidden_layers"]):
+        found.append(decoder_layer(config, weights / f"layers.{index}", found[-1], index))
+    return found
+
+
+def decoder_layer(config, layer, x, index):
     def activation(gate, up):
         if config["hidden_act"] == "silu":
             return gate * torch.sigmoid(gate) * up
@@ -25,17 +39,11 @@ def logits(config, weights, tokens):
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return gate * torch.sigmoid(config["swiglu_alpha"] * gate) * (up + 1)
 
-    weights = weights / "language_model"
-    x = weights["model.embed_tokens.weight"][tokens]
-    for index in range(config["num_hidden_layers"]):
-        layer = weights / f"model.layers.{index}"
-        x = x + attention(config, layer / "self_attn", norm(config, layer, "input_layernorm", x), index)
-        normed = norm(config, layer, "post_attention_layernorm", x)
-        if config["moe_layer_freq"][index]:
-            x = x + experts(config, layer / "block_sparse_moe", normed, activation)
-        else:
-            x = x + mlp(layer / "mlp", normed, activation)
-    return weights("lm_head", norm(config, weights, "model.norm", x))
+    x = x + attention(config, layer / "self_attn", norm(config, layer, "input_layernorm", x), index)
+    normed = norm(config, layer, "post_attention_layernorm", x)
+    if config["moe_layer_freq"][index]:
+        return x + experts(config, layer / "block_sparse_moe", normed, activation)
+    return x + mlp(layer / "mlp", normed, activation)
 
 
 def norm(config, weights, name, x):

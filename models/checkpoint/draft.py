@@ -1,0 +1,46 @@
+"""A draft model's own checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.builder import Builder
+from crossfeed.models.checkpoint.files import CONFIG, read_json
+from crossfeed.models.checkpoint.manifest import Manifest
+from crossfeed.models.checkpoint.shards import Shards
+from crossfeed.models.config import ModelConfig
+from crossfeed.models.eagle3 import RENAMES, UNUSED, Eagle3, Eagle3Config
+from crossfeed.models.parallel.part import WHOLE
+
+
+@contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"speculation.model: {error}") from None
+
+
+class DraftCheckpoint:
+    def __init__(self, folder: Path, target: ModelConfig) -> None:
+        """Reads only the config."""
+        self._folder, self._first_layer = folder, target.num_hidden_layers
+        with blaming_the_draft():
+            self.config = Eagle3Config.for_target(read_json(folder / CONFIG), target)
+        self.taps = tuple(self.config.taps or ())
+
+    def build(self, target: Builder) -> Eagle3:
+        """Loads, checks or only outlines its weights, as `target` did the model's."""
+        with blaming_the_draft():
+            shards = None if target.source.shapes is None else Shards(self._folder, RENAMES)
+            source = shards if shards and not isinstance(target.source, Manifest) else Manifest(shards)
+            quantization = self.config.quantization_config
+            build = replace(
+                target, source=source, quantization=quantization, part=WHOLE, layer=self._first_layer
+            )
+            network = Eagle3(build, self.config)
+            if shards and isinstance(source, Manifest):
+                source.check(UNUSED)
+        return network

@@ -1,0 +1,102 @@
+"""Draft models. An entry is a state and the token after it, and every draft computes all entries again."""
+
+import torch
+
+from tests.support.reference import deepseek, deepseek_v4, minimax_m3
+from tests.support.reference.pieces import Weights, attend, causal, mlp, rope_angles, rotate, split_heads
+from tests.support.tiny import read_checkpoint
+
+
+class _Drafter:
+    """A subclass has `first_states(tokens)`, and `layer(states, next_tokens)`, which gives states and logits."""
+
+    def logits(self, first_states, tokens, drafts):
+        """For the draft that follows `drafts`, when the target has computed all `tokens` but the last."""
+        states, following = first_states[: len(tokens) - 1], tokens[1:]
+        for draft in drafts:
+            states = torch.cat([states, self.layer(states, torch.tensor(following))[0][-1:]])
+            following = [*following, draft]
+        return self.layer(states, torch.tensor(following))[1][-1]
+
+
+class _Prediction(_Drafter):
+    def __init__(self, folder):
+        config, tensors = read_checkpoint(folder)
+        self.config, self.weights = config.get("text_config", config), Weights(tensors)
+
+
+class DeepseekPrediction(_Prediction):
+    def first_states(self, tokens):
+        return self.weights.norm("model.norm", deepseek.states(self.config, self.weights, tokens)[-1])
+
+    def layer(self, states, next_tokens):
+        own = self.weights / f"model.layers.{self.config['num_hidden_layers']}"
+        embedded = self.weights["model.embed_tokens.weight"][next_tokens]
+        x = own("eh_proj", torch.cat([own.norm("enorm", embedded), own.norm("hnorm", states)], -1))
+        x = own.norm("shared_head.norm", deepseek.decoder_layer(self.config, own, x, sparse=True))
+        return x, self.weights("lm_head", x)
+
+
+class V4Prediction(_Prediction):
+    def first_states(self, tokens):
+        return deepseek_v4.states(self.config, self.weights, tokens)[-1]
+
+    def layer(self, states, next_tokens):
+        own = self.weights / "mtp.0"
+        token = own("e_proj", own.norm("enorm", self.weights["embed.weight"][next_tokens]))
+        streams = own("h_proj", own.norm("hnorm", states)) + token[:, None]
+        streams = deepseek_v4.decoder_layer(self.config, own, streams, ratio=0, hashed=None)
+        return streams, self.weights("head", deepseek_v4.collapse(self.config, own, streams))
+
+
+class M3Prediction(_Prediction):
+    def first_states(self, tokens):
+        x = minimax_m3.states(self.config, self.weights, tokens)[-1]
+        return minimax_m3.norm(self.config, self.weights, "language_model.model.norm", x)
+
+    def layer(self, states, next_tokens):
+        def norm(name, x):
+            return minimax_m3.norm(self.config, own, name, x)
+
+        whole, own = self.weights / "language_model", self.weights / "language_model.model.mtp.layers.0"
+        embedded = whole["model.embed_tokens.weight"][next_tokens]
+        x = own("eh_proj", torch.cat([norm("enorm", embedded), norm("hnorm", states)], -1))
+        x = minimax_m3.decoder_layer(self.config, own / "transformer_layer", x, index=-1)
+        return x, whole("lm_head", norm("final_layernorm", x))
+
+
+PREDICTIONS = {
+    "deepseek_v3": DeepseekPrediction,
+    "deepseek_v32": DeepseekPrediction,
+    "deepseek_v4": V4Prediction,
+    "minimax_m3": M3Prediction,
+}
+
+
+class Eagle3(_Drafter):
+    def __init__(self, folder, target_states, target_embedding):
+        """`target_states(tokens)` are the tapped ones, each [tokens, hidden]."""
+        self.outer, tensors = read_checkpoint(folder)
+        self.config, self.weights = self.outer.get("transformer_layer_config", self.outer), Weights(tensors)
+        self.embedding, self.target_states = (
+            tensors.get("embed_tokens.weight", target_embedding),
+            target_states,
+        )
+        self.own = self.weights / ("midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0")
+
+    def first_states(self, tokens):
+        return self.weights("fc", torch.cat(self.target_states(tokens), -1))
+
+    def layer(self, states, next_tokens):
+        own, size, normed = self.own, self.config["head_dim"], self.own.norm("hidden_norm", states)
+        both = torch.cat([own.norm("input_layernorm", self.embedding[next_tokens]), normed], -1)
+        q, k, v = (split_heads(own(f"self_attn.{name}_proj", both), size) for name in "qkv")
+        angles = rope_angles(torch.arange(len(both)), size, self.config["rope_theta"])
+        q, k = (rotate(heads, angles, adjacent=False) for heads in (q, k))
+        x = normed if self.outer.get("norm_before_residual") else states
+        x = x + own("self_attn.o_proj", attend(q, k, v, size**-0.5, causal(len(both))).flatten(1))
+        x = x + mlp(own / "mlp", own.norm("post_attention_layernorm", x), deepseek.swiglu)
+        logits = torch.full((len(x), self.config["vocab_size"]), -torch.inf)
+        for word, scores in enumerate(self.weights("lm_head", self.weights.norm("norm", x)).T):
+            logits[:, word + self.weights["d2t"][word]] = scores
+        return x, logits

@@ -1,0 +1,107 @@
+"""On a GPU, a step with drafts neither waits nor compiles, and its graphs give the answers of plain steps."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+
+from crossfeed.core.request import Request, Token
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.speculation import NO_SPECULATION
+from crossfeed.core.state import StateLayout
+from crossfeed.core.step_shape import graph_buckets, shape_step
+from crossfeed.models.checkpoint import Checkpoint
+from crossfeed.models.parallel import SingleRank
+from crossfeed.models.platform import CUDA
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.native import drafting
+from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.warm_up import warm_up
+from tests.support.drafts import check_acceptance, eager, rig_drafts, speculating
+from tests.support.tiny import random_prompt
+
+pytestmark = pytest.mark.gpu
+
+PAGE_SIZE, PAGES, CONTEXT = 128, 16, 256
+OPTIONS = [{"temperature": 0}, {"top_p": 0.9, "logprobs": 2}, {"frequency_penalty": 1, "logit_bias": {5: 4}}]
+PROMPTS = [random_prompt(length) for length in (120, 3, 40, 125, 9, 70)]
+
+
+class Engine:
+    def __init__(self, folder, speculation=NO_SPECULATION, draft=None):
+        model = Checkpoint(folder, speculation=speculation, draft=draft).load(
+            "float32", CUDA.device, SingleRank()
+        )
+        layout = StateLayout(model.states, PAGE_SIZE)
+        interval = PAGE_SIZE if layout.ring_bytes else None
+        self.limits = SchedulerLimits(PAGE_SIZE, CONTEXT, 4, 100, True, interval, speculation=speculation)
+        self.runner = Runner(
+            model, StatePool(layout, PAGES, CUDA.device, self.limits.rings), self.limits, CUDA
+        )
+        self.buckets = graph_buckets(self.limits.max_decode_tokens)
+        warm_up(self.runner, ranks=1)
+        self.runner.capture_graphs(self.buckets, ranks=1)
+
+    def serve(self):
+        """Each step is launched before the one ahead of it has ended. Returns the texts by seed, and the load."""
+        scheduler, in_flight = Scheduler(self.limits, PAGES), None
+        for seed, prompt in enumerate(PROMPTS):
+            scheduler.add(
+                Request(seed, prompt, len(prompt), SamplingParams(14 + seed, seed, **OPTIONS[seed % 3]))
+            )
+        while (plan := scheduler.plan()).tokens or in_flight:
+            shape = shape_step([plan.vote], self.buckets)
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                ending, in_flight = in_flight, shape and (plan, self.runner.launch(plan, shape))
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            if ending:
+                scheduler.commit(ending[0], *ending[1].wait())
+        answers = defaultdict(list)
+        for event in scheduler.events:
+            if isinstance(event, Token):
+                answers[event.request_id].append(event.token_id)
+        return {seed: prompt + answers[seed] for seed, prompt in enumerate(PROMPTS)}, scheduler.load()
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("granite", "ngram"),
+        ("deepseek_v4", "ngram"),
+        ("granite", "eagle3"),
+        ("deepseek_v3", "mtp"),
+        ("deepseek_v32", "mtp"),
+        ("deepseek_v4", "mtp"),
+        ("minimax_m3", "mtp"),
+    ],
+)
+def test_steps_with_drafts_neither_wait_nor_compile_nor_change_an_answer(
+    tiny, tmp_path, monkeypatch, family, method
+):
+    import triton
+
+    texts, _ = Engine(tiny(family)).serve()
+    folder, draft_folder = speculating(tiny(family), method, tmp_path)
+    engine, draw_tokens = Engine(folder, eager(method), draft_folder), drafting.draw_tokens
+    draft = rig_drafts(texts, "mixed", monkeypatch.setattr)
+    table = torch.tensor(
+        [[draft(seed, at) for at in range(CONTEXT)] for seed in texts], device=CUDA.device
+    ).int()
+
+    def draw_from_the_table(logits, temperatures, seeds, positions):
+        draw_tokens(logits, temperatures, seeds, positions)
+        return table[seeds, positions][None]
+
+    compiled = []
+    monkeypatch.setattr(drafting, "draw_tokens", draw_from_the_table)
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
+    )
+    speculated, load = engine.serve()
+
+    assert speculated == texts
+    assert compiled == []
+    check_acceptance("mixed", load.draft_tokens, load.accepted_draft_tokens)
