@@ -398,6 +398,7 @@ class GroupStatus(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     TENSOR_PARALLEL_FIELD_NUMBER: _builtins.int
     PIPELINE_PARALLEL_FIELD_NUMBER: _builtins.int
+    CONTEXT_PARALLEL_FIELD_NUMBER: _builtins.int
     ALL_TO_ALL_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
@@ -412,6 +413,7 @@ class GroupStatus(_message.Message):
     """What a starting group is doing, why a group drains, or why it failed."""
     tensor_parallel: _builtins.int
     pipeline_parallel: _builtins.int
+    context_parallel: _builtins.int
     all_to_all: _builtins.str
     """The back end in use, and why. Empty if the ranks share no experts."""
     engine: _builtins.str
@@ -436,6 +438,7 @@ class GroupStatus(_message.Message):
         detail: _builtins.str = ...,
         tensor_parallel: _builtins.int = ...,
         pipeline_parallel: _builtins.int = ...,
+        context_parallel: _builtins.int = ...,
         all_to_all: _builtins.str = ...,
         engine: _builtins.str = ...,
         revision: _builtins.str = ...,
@@ -444,7 +447,7 @@ class GroupStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_to_all", b"all_to_all", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,6 +47,7 @@ class GroupStatus:
     ranks: list[RankStatus]
     expert_imbalance: float
     expert_load: list[ExpertLoad]
+    context_parallel: int
 
 
 @dataclass(frozen=True, slots=True)

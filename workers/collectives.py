@@ -29,8 +29,9 @@ class ProcessGroups(NamedTuple):
     votes: dist.ProcessGroup | None = None  # the first ranks of replicas that share experts
     # On the device:
     experts: dist.ProcessGroup | None = None  # one stage of every replica
-    shards: dist.ProcessGroup | None = None  # one stage of one replica
-    onward: dist.ProcessGroup | None = None  # one shard of every stage of a replica
+    shards: dist.ProcessGroup | None = None  # of one strand of one stage
+    strands: dist.ProcessGroup | None = None  # one shard of each strand of a stage
+    onward: dist.ProcessGroup | None = None  # one rank of every stage of a replica
     # A replica's first rank, and the first of its last stage. NCCL would queue their messages behind `onward`'s.
     back: dist.ProcessGroup | None = None
     replicas_in_step: int = 1
@@ -112,8 +113,11 @@ def join_group(seat: Seat, platform: Platform, has_experts: bool) -> ProcessGrou
         everyone=split(lambda place: 0, "gloo"),
         votes=split(lambda place: 0 if has_experts and place.leads else None, "gloo"),
         experts=split(lambda place: place.stage if has_experts else None),
-        shards=split(lambda place: (place.replica, place.stage)),
-        onward=split(lambda place: (place.replica, place.shard)),
-        back=split(lambda place: place.replica if place.shard == 0 and place.stage in ends else None),
+        shards=split(lambda place: place._replace(shard=0)),
+        strands=split(lambda place: place._replace(strand=0)),
+        onward=split(lambda place: place._replace(stage=0)),
+        back=split(
+            lambda place: place.replica if place.shard == place.strand == 0 and place.stage in ends else None
+        ),
         replicas_in_step=layout.replicas if has_experts else 1,
     )

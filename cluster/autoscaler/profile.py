@@ -37,6 +37,7 @@ class LayoutProfile(_Record):
     ranks: PositiveInt
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
+    context_parallel: PositiveInt = 1
     max_running: PositiveInt
     max_step_tokens: PositiveInt
     max_context: PositiveInt
@@ -61,6 +62,7 @@ class LayoutProfile(_Record):
             ranks=layout.ranks,
             tensor_parallel=layout.tensor,
             pipeline_parallel=layout.pipeline,
+            context_parallel=layout.context,
             **size._asdict(),
             steps_together=steps_together,
             step_seconds=StepSeconds(**costs._asdict()),
@@ -70,8 +72,8 @@ class LayoutProfile(_Record):
 
     @property
     def layout(self) -> Layout:
-        replicas = self.ranks // (self.tensor_parallel * self.pipeline_parallel)
-        return Layout(replicas, self.tensor_parallel, self.pipeline_parallel)
+        replica = Layout(1, self.tensor_parallel, self.pipeline_parallel, self.context_parallel)
+        return replica._replace(replicas=self.ranks // replica.ranks)
 
     @property
     def size(self) -> ReplicaSize:

@@ -84,6 +84,8 @@ def _print_report(result: "Forecast") -> None:
             "tensor x pipeline",
             [f"{role.tensor_parallel} x {role.pipeline_parallel}" for role in result.roles],
         )
+    if any(role.context_parallel > 1 for role in result.roles):
+        _print_row("context parallel", [str(role.context_parallel) for role in result.roles])
     for label, field in _ROWS.items():
         values = [getattr(role.each_rank, field) for role in result.roles]
         show = format_bytes if field.endswith("bytes") else "{:,}".format

@@ -77,8 +77,8 @@ def _facts(group: crossfeed.GroupStatus) -> Iterator[str]:
         yield f"{group.engine} engine"
     if group.revision:
         yield f"revision {group.revision[:12]}"
-    for kind, ways in (("tensor", group.tensor_parallel), ("pipeline", group.pipeline_parallel)):
-        if ways > 1:
+    for kind in ("tensor", "pipeline", "context"):
+        if (ways := getattr(group, f"{kind}_parallel")) > 1:
             yield f"{kind} parallel {ways}"
     if group.all_to_all:
         yield f"all-to-all: {group.all_to_all}"

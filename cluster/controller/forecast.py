@@ -29,6 +29,7 @@ _SUGGESTED_DEGREES = (2, 4, 8)  # of tensor and of pipeline parallelism; a node 
 _ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
 _ROWS_PER_CHOICE = 1.5  # an expert's output, and its inner activation of about half the width
 _ROWS_PER_EXCHANGE = 4  # sent, received, unpacked and summed
+_ROWS_PER_GATHER = 3  # of the strands' outputs: sent, received and put in order
 _SAMPLING_BYTES_PER_LOGIT = 48  # copies in float32, and a sort's order
 
 
@@ -54,6 +55,7 @@ class RoleForecast:
     ranks: int
     tensor_parallel: int
     pipeline_parallel: int
+    context_parallel: int
     each_rank: RankMemory
 
 
@@ -95,6 +97,7 @@ def forecast(blueprint: NativeBlueprint, gpu: Gpu | None) -> Forecast:
             section.ranks,
             section.tensor_parallel,
             section.pipeline_parallel,
+            section.context_parallel,
             _Group(blueprint, section).fullest_rank(limits, gpu),
         )
         for role, section in sections.items()
@@ -165,7 +168,7 @@ class _Group:
     def _working_bytes(self, stage: Model, limits: SchedulerLimits) -> int:
         """The largest step's. It grows with the replicas, whose tokens the torch all-to-all brings to each rank."""
         config, layout = self._blueprint.checkpoint.config, self.layout
-        rows: float = _ROWS_PER_TOKEN
+        rows = _ROWS_PER_TOKEN / layout.context + _ROWS_PER_GATHER * (layout.context > 1)
         if isinstance(config, ExpertsConfig) and stage.expert_services:
             exchange = _ROWS_PER_EXCHANGE * (layout.expert_ranks > 1)
             rows += layout.replicas * (_ROWS_PER_CHOICE * config.num_experts_per_tok + exchange)
@@ -193,7 +196,7 @@ def _smallest_layout(
 def _ever_wider(asked: Layout) -> Iterator[Layout]:
     for pipeline in (asked.pipeline, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.pipeline)):
         for tensor in (asked.tensor, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.tensor)):
-            yield Layout(1, tensor, pipeline)
+            yield Layout(1, tensor, pipeline, asked.context)
 
 
 def _groups_that_hold_the_weights(
@@ -201,11 +204,11 @@ def _groups_that_hold_the_weights(
 ) -> list[_Group]:
     """Made of such replicas, the fewest first."""
     config, groups = blueprint.checkpoint.config, []
-    copies = replica.tensor
+    copies = replica.expert_ranks
     if isinstance(config, ExpertsConfig):
         copies = config.experts + blueprint.deployment.experts.redundant
     # Widest first: a narrow group's outline is slow to build, and is not needed once the weights overflow.
-    for replicas in (count for count in range(copies, 0, -1) if copies % (count * replica.tensor) == 0):
+    for replicas in (count for count in range(copies, 0, -1) if copies % (count * replica.expert_ranks) == 0):
         keys = {"tensor_parallel": replica.tensor, "pipeline_parallel": replica.pipeline}
         with suppress(SetupError):
             group = _Group(blueprint, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))

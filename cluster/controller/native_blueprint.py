@@ -126,13 +126,6 @@ class NativeBlueprint:
         ]
 
 
-def draw_up(deployment: Deployment) -> NativeBlueprint:
-    """Refuses what it can from the config alone, and only then fetches the weights and checks their headers."""
-    blueprint = sketch(deployment)
-    blueprint.fetch()
-    return blueprint
-
-
 def complete_checkpoint(
     checkpoint: Checkpoint, location: Location, revision: str | None, recheck: bool = False
 ) -> None:

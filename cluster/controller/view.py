@@ -76,6 +76,7 @@ def _group(group: Group, with_heat_map: bool) -> GroupView:
         detail=record.detail,
         tensor_parallel=record.layout.tensor,
         pipeline_parallel=record.layout.pipeline,
+        context_parallel=record.layout.context,
         engine=release.facts.engine,
         revision=release.revision,
     )

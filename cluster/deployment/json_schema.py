@@ -35,8 +35,10 @@ def json_schema() -> dict[str, Any]:
 
     defaults = Deployment(model="-").model_dump(mode="json", exclude={"model"})
     del schema["required"]  # the model may be named on the command line
+    expanded = expand(schema, defaults)
+    expanded["properties"]["decode"]["properties"]["context_parallel"]["maximum"] = 1
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A Crossfeed deployment",
-        **expand(schema, defaults),
+        **expanded,
     }

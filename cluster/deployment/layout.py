@@ -21,10 +21,13 @@ class Experts(Section):
 class GroupLayout(Section):
     groups: NonNegativeInt = Field(default=1, description="How many groups have this role.")
     ranks: PositiveInt = Field(
-        default=1, description="In each group: data parallel x tensor_parallel x pipeline_parallel."
+        default=1, description="In each group: data parallel x the three degrees below."
     )
     tensor_parallel: PositiveInt = Field(default=1, description="Ranks that split each layer.")
     pipeline_parallel: PositiveInt = Field(default=1, description="Stages that split the layers.")
+    context_parallel: PositiveInt = Field(
+        default=1, description="Ranks that split a prompt's tokens. For prefill only."
+    )
     all_to_all: Annotated[Backend, ANY_CASE] = Field(
         default="auto", description="How tokens reach their experts."
     )
@@ -35,11 +38,11 @@ class GroupLayout(Section):
 
     @model_validator(mode="after")
     def _whole_replicas(self) -> "GroupLayout":
-        if self.ranks % (replica := self.tensor_parallel * self.pipeline_parallel):
-            raise SectionConflict(
-                "ranks",
-                f"must be a multiple of tensor_parallel x pipeline_parallel ({replica}), not {self.ranks}",
+        if self.ranks % (replica := self.layout.replica_ranks):
+            degrees = "tensor_parallel x pipeline_parallel" + " x context_parallel" * (
+                self.context_parallel > 1
             )
+            raise SectionConflict("ranks", f"must be a multiple of {degrees} ({replica}), not {self.ranks}")
         return self
 
     @model_validator(mode="after")
@@ -58,8 +61,18 @@ class GroupLayout(Section):
 
     @property
     def layout(self) -> Layout:
-        replicas = self.ranks // (self.tensor_parallel * self.pipeline_parallel)
-        return Layout(replicas, self.tensor_parallel, self.pipeline_parallel)
+        replica = Layout(1, self.tensor_parallel, self.pipeline_parallel, self.context_parallel)
+        return replica._replace(replicas=self.ranks // replica.ranks)
+
+    @classmethod
+    def of(cls, layout: Layout, groups: int = 1) -> "GroupLayout":
+        return cls(
+            groups=groups,
+            ranks=layout.ranks,
+            tensor_parallel=layout.tensor,
+            pipeline_parallel=layout.pipeline,
+            context_parallel=layout.context,
+        )
 
     def expert_settings(self, experts: Experts) -> ExpertSettings:
         """A rank that holds every expert has nothing to balance."""
@@ -72,6 +85,14 @@ class GroupLayout(Section):
             experts.redundant,
             experts.rebalance_every,
         )
+
+
+def check_decode(decode: GroupLayout) -> GroupLayout:
+    if decode.context_parallel > 1:
+        raise SectionConflict(
+            "context_parallel", "is for prefill only: every rank would hold the whole KV cache"
+        )
+    return decode
 
 
 def check_something_to_balance(experts: Experts, info: ValidationInfo) -> Experts:

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from crossfeed.cluster.deployment.autoscaling import Autoscaling
-from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_something_to_balance
+from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_decode, check_something_to_balance
 from crossfeed.cluster.deployment.operations import Failures, Placement, Rollout
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
@@ -59,7 +59,7 @@ class Deployment(Section):
     limits: Limits = Limits()
     cache: Cache = Cache()
     prefill: GroupLayout = GroupLayout()
-    decode: GroupLayout = GroupLayout()
+    decode: Annotated[GroupLayout, AfterValidator(check_decode)] = GroupLayout()
     experts: Annotated[Experts, AfterValidator(check_something_to_balance)] = Experts()
     router: Router = Router()
     speculation: SpeculationSection = SpeculationSection()
@@ -76,9 +76,11 @@ class Deployment(Section):
         return version
 
     @model_validator(mode="after")
-    def _arguments_have_an_engine(self) -> "Deployment":
+    def _settings_have_an_engine(self) -> "Deployment":
         if self.engine_args and self.engine != "vllm":
             raise SectionConflict("engine_args", "needs engine: vllm")
+        if self.prefill.context_parallel > 1 and self.engine != "native":
+            raise SectionConflict("prefill.context_parallel", "needs engine: native")
         return self
 
     @model_validator(mode="after")

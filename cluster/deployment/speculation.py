@@ -47,6 +47,12 @@ class SpeculationSection(Section):
                 f"cannot be used with speculation.method: {self.method}, whose draft model needs both ends of "
                 "the model. Use ngram",
             )
+        if self.method == "eagle3" and group.context_parallel > 1:
+            raise SectionConflict(
+                f"{role}.context_parallel",
+                "cannot be used with speculation.method: eagle3, whose draft model has no latent attention. "
+                "Use mtp or ngram",
+            )
 
     @property
     def settings(self) -> Speculation:

@@ -62,7 +62,7 @@ class Estimated:
         self._page_size = blueprint.scheduler_limits(CUDA).page_size
         state = StateLayout(self._checkpoint.whole_states(self._dtype), self._page_size)
         self.kv_bytes_per_token = state.page_bytes / state.page_size
-        self._has_rings = state.ring_bytes > 0
+        self._has_rings, self._states = state.ring_bytes > 0, len(state.states)
         self._embedding = self._routed = self._dense = 0  # numbers of weights
         for name, shape in self._checkpoint.tensor_shapes().items():
             if "embed" in name:
@@ -106,9 +106,7 @@ class Estimated:
         return notes
 
     def _forecast(self, layout: Layout) -> Forecast:
-        section = GroupLayout(
-            ranks=layout.ranks, tensor_parallel=layout.tensor, pipeline_parallel=layout.pipeline
-        )
+        section = GroupLayout.of(layout)
         alone = self._deployment.model_copy(update={"prefill": GroupLayout(groups=0), "decode": section})
         return forecast(sketch(alone), self._gpu)
 
@@ -125,27 +123,31 @@ class Estimated:
         body = self._dense - head * (not config.tie_word_embeddings)
         held = (self._dense + self._embedding) / layout.tensor + self._routed / layout.expert_ranks
         weight = stage_bytes * layout.pipeline / held * byte
-        products = 2 * (body + self._routed * active) / layout.tensor * operation / _PRODUCTS_REACHED
+        sharing = layout.tensor * layout.context  # the ranks that divide a step's work
+        products = 2 * (body + self._routed * active) / sharing * operation / _PRODUCTS_REACHED
         head_width = (
             getattr(config, "head_size", 0) or getattr(config, "head_dim", 0) or 160
         )  # MLA: 192 and 128
-        attention = 4 * config.num_attention_heads * head_width * layers / layout.tensor * operation
+        attention = 4 * config.num_attention_heads * head_width * layers / sharing * operation
 
         exchanges = 2 * layers * (layout.expert_ranks > 1 and chosen > 0)
         reductions = 2 * layers * (layout.tensor > 1)
         wire = _NODE_BYTES_PER_SECOND if layout.expert_ranks <= _NODE_RANKS else ASSUMED_LINK_BYTES_PER_SECOND
-        rows = exchanges * min(chosen, layout.expert_ranks - 1) / layout.tensor + 2 * reductions
-        moving = config.hidden_size * item * (_ACTIVATION_ROWS * layers * byte / layout.tensor + rows / wire)
+        rows = exchanges * min(chosen, layout.expert_ranks - 1) / sharing + 2 * reductions / layout.context
+        moving = config.hidden_size * item * (_ACTIVATION_ROWS * layers * byte / sharing + rows / wire)
+        gathers = (layers * self._states + layout.pipeline) * (layout.context > 1)
+        gathered = self.kv_bytes_per_token + layout.pipeline * config.hidden_size * item
+        moving += gathered * (1 - 1 / layout.context) / wire
         reading_experts = self._routed / layout.expert_ranks * weight
         return StepModel(
             per_step=layers * _LAYER_SECONDS
-            + (exchanges + reductions) * _COLLECTIVE_SECONDS
+            + (exchanges + reductions + gathers) * _COLLECTIVE_SECONDS
             + (body + head) / layout.tensor * weight,
             per_prompt_step=layers * _LAUNCH_LAYER_SECONDS,
             per_prompt_token=products + moving,
             per_prompt_pair=attention / _ATTENTION_REACHED,
             per_decode=products * _DECODE_PRODUCTS_EXPOSED + moving,
-            per_context_token=stage_kv_bytes_per_token * layout.pipeline * byte,
+            per_context_token=stage_kv_bytes_per_token * layout.pipeline / layout.context * byte,
             ramps=((-1 / math.log1p(-min(active, 0.999)) / layout.replicas, reading_experts),)
             if active
             else (),

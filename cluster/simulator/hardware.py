@@ -86,7 +86,11 @@ class Measured:
 
 
 def describe(layout: Layout) -> str:
-    degrees = (("tensor_parallel", layout.tensor), ("pipeline_parallel", layout.pipeline))
+    degrees = (
+        ("tensor_parallel", layout.tensor),
+        ("pipeline_parallel", layout.pipeline),
+        ("context_parallel", layout.context),
+    )
     ranks = f"{layout.ranks} rank{'s' * (layout.ranks > 1)}"
     return ", ".join([ranks, *(f"{name} {degree}" for name, degree in degrees if degree > 1)])
 

@@ -64,6 +64,7 @@ class Search:
         self._most_gpus = deployment.autoscaling.max_gpus or _MOST_GPUS
         own = layouts_in_use(deployment)
         self._layouts = [*own, *hardware.alternatives(own)]
+        self._decode_layouts = [layout for layout in self._layouts if layout.context == 1]
         self._runs: dict[_Pair, Outcome] = {}
 
     def cheapest(self) -> Cheapest:
@@ -79,7 +80,7 @@ class Search:
             guesses = Search(self._deployment, excerpts, self._hardware)._cheapest_pairs()
             return [guess and self._settle(guess) for guess in guesses]
         none = Pool(0, self._layouts[0])
-        colocated = self._smallest(partial(self._meets, none), 1)
+        colocated = self._smallest(self._decode_layouts, partial(self._meets, none), 1)
         return [colocated and (none, colocated), self._cheapest_split(colocated)]
 
     def _settle(self, pair: _Pair) -> _Pair | None:
@@ -96,20 +97,26 @@ class Search:
         """Sizes decode beside an ample prefill. Then adds decode groups for as long as that saves GPUs in all."""
         meets = partial(self._meets, capped=False)
         ample = colocated if colocated and meets(colocated, colocated) else None
-        if (ample := ample or self._smallest(lambda pool: meets(pool, pool), 1)) is None:
+        ample = ample or self._smallest(self._layouts, lambda pool: meets(pool, self._to_decode(pool)), 1)
+        if ample is None:
             return None
-        decode = self._smallest(partial(meets, ample), ample.groups // 2) or ample
-        best, prefill = (ample, ample), ample
+        best, prefill = (ample, self._to_decode(ample)), ample
+        decode = self._smallest(self._decode_layouts, partial(meets, ample), ample.groups // 2) or best[1]
         while True:
-            prefill = self._smallest(partial(meets, decode=decode), prefill.groups) or ample
+            prefill = self._smallest(self._layouts, partial(meets, decode=decode), prefill.groups) or ample
             if prefill.ranks + decode.ranks >= best[0].ranks + best[1].ranks:
                 return best if self._meets(*best) else None
             best = prefill, decode
             decode = decode._replace(groups=decode.groups + 1)
 
-    def _smallest(self, suffices: Callable[[Pool], bool], guess: int) -> Pool | None:
+    def _to_decode(self, pool: Pool) -> Pool:
+        """As many ranks, in a layout that decode can have."""
+        layout = pool.layout if pool.layout in self._decode_layouts else self._decode_layouts[0]
+        return Pool(-(-pool.ranks // layout.ranks), layout)
+
+    def _smallest(self, layouts: list[Layout], suffices: Callable[[Pool], bool], guess: int) -> Pool | None:
         best: Pool | None = None
-        for layout in self._layouts:
+        for layout in layouts:
             most = (best.ranks - 1 if best else self._most_gpus) // layout.ranks
             low, high = 0, most if best else min(max(guess, 1), most)
             while low < most and not suffices(Pool(high, layout)):
@@ -155,7 +162,7 @@ def flags(deployment: Deployment) -> str:
     sections = {"prefill": deployment.prefill, "decode": deployment.decode}
     words = [f"--{role} {f'{s.groups}x{s.ranks}' if s.groups else 0}" for role, s in sections.items()]
     for role, section in sections.items():
-        for key in ("tensor_parallel", "pipeline_parallel"):
+        for key in ("tensor_parallel", "pipeline_parallel", "context_parallel"):
             words += [f"--set {role}.{key}={getattr(section, key)}"] * (
                 section.groups and getattr(section, key) > 1
             )
@@ -163,13 +170,7 @@ def flags(deployment: Deployment) -> str:
 
 
 def _section(pool: Pool) -> GroupLayout:
-    layout = pool.layout
-    return GroupLayout(
-        groups=pool.groups,
-        ranks=layout.ranks,
-        tensor_parallel=layout.tensor,
-        pipeline_parallel=layout.pipeline,
-    )
+    return GroupLayout.of(pool.layout, pool.groups)
 
 
 def _neighbours(pair: _Pair, change: int) -> list[_Pair]:

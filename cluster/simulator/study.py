@@ -46,7 +46,7 @@ class Study:
     def _summary(self, outcome: Outcome) -> dict[str, Any]:
         deployment, layout_keys = (
             outcome.deployment,
-            {"groups", "ranks", "tensor_parallel", "pipeline_parallel"},
+            {"groups", "ranks", "tensor_parallel", "pipeline_parallel", "context_parallel"},
         )
         return {
             "policy": deployment.autoscaling.policy,

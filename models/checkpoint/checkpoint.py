@@ -18,9 +18,10 @@ from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_js
 from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.config import ExpertsConfig
-from crossfeed.models.families import recognise
+from crossfeed.models.families import FAMILIES, recognise
 from crossfeed.models.model import Drafter, DraftNetwork, Model
 from crossfeed.models.parallel import AllToAll, Unconnected
+from crossfeed.models.parallel.context import in_strands
 from crossfeed.models.parallel.part import WHOLE, Part
 from crossfeed.models.storage import TensorSource
 
@@ -73,7 +74,7 @@ class Checkpoint:
 
         If the model cannot take the layout, the error begins with the key of the group's section to change.
         """
-        peers = Unconnected(place.replica * layout.tensor + place.shard, layout.expert_ranks)
+        peers = Unconnected(layout.expert_rank(place), layout.expert_ranks)
         return self._build(
             Manifest(None), dtype, _META, peers, Declarations(), Part.at(layout, place), experts
         )
@@ -114,6 +115,14 @@ class Checkpoint:
         shards = Shards(self.folder, self.family.renames)
         return self._build(shards, dtype, device, all_to_all, declared or Declarations(), part, experts)
 
+    def _check_splits_context(self) -> None:
+        if not self.family.splits_context:
+            able = ", ".join(family.model_types[0] for family in FAMILIES if family.splits_context)
+            raise SetupError(
+                f"context_parallel: needs a model with latent attention ({able}), and this is "
+                f"{self.family.model_types[0]}. Use tensor_parallel to shorten its long prompts"
+            )
+
     def _build(
         self,
         source: TensorSource,
@@ -137,14 +146,18 @@ class Checkpoint:
             self.speculation,
             self._draft.taps if self._draft else (),
         )
-        network = self.family.build(build, self.config)
+        if part.strands.count > 1:
+            self._check_splits_context()
+        network = in_strands(self.family.build(build, self.config), part.strands)
 
         def by_replica(serve: Callable[[tuple[int, ...]], None]) -> Callable[[tuple[int, ...]], None]:
-            return lambda group_tokens: serve(part.shards.spread(group_tokens))
+            return lambda group_tokens: serve(part.spread(group_tokens))
 
         own_services, draft_network = len(declared.expert_services), self._build_draft_network(build)
         services = tuple(map(by_replica, declared.expert_services))
-        drafter = draft_network and Drafter(draft_network, draft_network.first_state, services[own_services:])
+        drafter = draft_network and Drafter(
+            in_strands(draft_network, part.strands), draft_network.first_state, services[own_services:]
+        )
         return Model(
             network,
             part,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,7 +56,7 @@ class TensorShards:
         return slice(share.start, share.stop)
 
     def spread(self, group_tokens: tuple[int, ...]) -> tuple[int, ...]:
-        """From the tokens of each replica to those that each of the stage's ranks dispatches."""
+        """From the tokens of each strand to those that each of its shards dispatches."""
         return tuple(
             len(self._share(tokens, shard)) for tokens in group_tokens for shard in range(self.count)
         )
@@ -85,6 +86,9 @@ class Strands:
         """[tokens, ...] -> [strands, tokens of each, ...]"""
         padded = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -len(rows) % self.count), value=padding)
         return padded.view(-1, self.count, *rows.shape[1:]).transpose(0, 1)
+
+    def own_rows(self, rows: Tensor, padding: int = 0) -> Tensor:
+        return self.deal(rows, padding)[self.index].clone(memory_format=torch.contiguous_format)
 
     def gather(self, own: Tensor) -> Tensor:
         """[tokens of each, ...] -> [strands, tokens of each, ...]"""
@@ -123,6 +127,10 @@ class Part(NamedTuple):
     @property
     def is_last(self) -> bool:
         return self.stage == self.stages - 1
+
+    def spread(self, group_tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """From the tokens of each replica to those that each of the stage's ranks dispatches."""
+        return self.shards.spread(self.strands.spread(group_tokens))
 
     def layers(self, layers: int) -> range:
         """Any spare layers go to the first stages, since the last also computes logits and samples."""

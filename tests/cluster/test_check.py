@@ -60,6 +60,10 @@ def test_without_a_gpu_a_file_is_validated_and_sized(cli, folder, tmp_path):
         (["--decode=1x3", "--set=decode.tensor_parallel=3"], "decode.tensor_parallel: 3 does not divide"),
         (["--prefill=1x25", "--set=prefill.pipeline_parallel=25"], "prefill.pipeline_parallel: 25 is more"),
         (["--set=fp8_products=true"], "fp8_products needs a checkpoint with FP8 weights"),
+        (
+            ["--prefill=1x2", "--set=prefill.context_parallel=2"],
+            "prefill.context_parallel: needs a model with latent",
+        ),
         (["--gpu=t4"], "unknown GPU 't4'; the known ones are a100"),
         (["--gpu=h200", "--set=device=cpu"], "the deployment's device is cpu"),
     ],
@@ -150,6 +154,17 @@ def test_shards_and_stages_divide_the_weights_and_the_cache(check, cli, folder):
     assert quarter["kv_bytes"] == quarter["kv_tokens"] * 49_152 // 4
     assert quarter["weight_bytes"] == pytest.approx(whole["weight_bytes"] / 4, rel=0.05)
     assert "tensor x pipeline 1 x 1 2 x 2" in " ".join(cli("check", folder("granite-1b"), *split)[1].split())
+
+
+def test_strands_divide_the_experts_and_the_working_memory_but_not_the_cache(check):
+    code, result, _ = check(
+        "deepseek-v2-lite", "--gpu=h200", "--prefill=1x4", "--decode=1x4", "--set=prefill.context_parallel=4"
+    )
+    strand, replica = (role["each_rank"] for role in result["roles"])
+    assert (code, [role["context_parallel"] for role in result["roles"]]) == (0, [4, 1])
+    assert strand["weight_bytes"] == replica["weight_bytes"]
+    assert strand["kv_bytes"] == strand["kv_tokens"] * result["kv_bytes_per_token"]
+    assert strand["estimated_working_bytes"] < 0.7 * replica["estimated_working_bytes"]
 
 
 def test_a_dense_model_too_large_for_one_gpu_is_given_shards(cli, tmp_path):

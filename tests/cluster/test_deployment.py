@@ -116,6 +116,16 @@ def test_a_deployment_survives_json(write):
         ("engine_args: {seed: 1}", "line 2: engine_args: needs engine: vllm"),
         ("dtype: float16", "dtype: should be 'auto', 'float32' or 'bfloat16', not 'float16'"),
         ("decode: {tensor_parallel: 2}", "decode.ranks: must be a multiple of tensor_parallel"),
+        ("prefill: {ranks: 3, context_parallel: 2}", "pipeline_parallel x context_parallel (2), not 3"),
+        ("decode: {ranks: 2, context_parallel: 2}", "line 2: decode.context_parallel: is for prefill only"),
+        (
+            "engine: vllm\nprefill: {ranks: 2, context_parallel: 2}",
+            "line 3: prefill.context_parallel: needs engine: native",
+        ),
+        (
+            "speculation: {method: eagle3, model: d}\nprefill: {ranks: 2, context_parallel: 2}",
+            "prefill.context_parallel: cannot be used with speculation.method: eagle3",
+        ),
         ("decode:\n  groups: 0", "line 3: decode.groups: must be at least 1"),
         ("decode: {ranks: true}", "decode.ranks: should be a valid integer, not 'true'"),
         ("decode: {ranks: }", "decode.ranks: should be a valid integer, not null"),
@@ -243,5 +253,7 @@ def test_the_schema_takes_what_the_loader_takes():
     validator = jsonschema.Draft7Validator(json_schema())
     validator.validate(yaml.safe_load(SCALING + "router:"))
     validator.validate(parse_deployment(SCALING, "d").model_dump(mode="json"))
+    strands = {"ranks": 2, "context_parallel": 2}
+    assert validator.is_valid({"prefill": strands}) and not validator.is_valid({"decode": strands})
     for right, wrong in (("2s", "2"), ("policy", "police"), ("slo", "fast"), ("min: 1", "min: -1")):
         assert not validator.is_valid(yaml.safe_load(SCALING.replace(right, wrong)))

@@ -164,6 +164,8 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
         ("cpu", {"workers": {"gpu": 1}}, "'gpu' not allowed"),
         ("cpu", {"deployment": {"device": "cuda"}}, "workers.gpus is 0"),
         ("cpu", {"deployment": {"decode": {"groups": 4}}}, "need up to 10 cores.*workers.max to 5"),
+        ("cpu", {"deployment": {"prefill": {"ranks": 4, "context_parallel": 4}}}, "need up to 10 cores"),
+        ("cpu", {"deployment": {"decode": {"ranks": 2, "context_parallel": 2}}}, "decode/context_parallel"),
         ("cpu", {"workers": {"cpus": 3, "max": 1}}, "workers.max to 2"),
         ("cpu", {"workers": {"hostNetwork": True}}, "networkPolicy.trusted"),
         ("cpu", {"weights": {"storage": "node"}}, "every node would fetch"),

@@ -79,6 +79,8 @@ def test_each_layout_prefills_for_the_other(tiny, oracle, family, pair):
     [
         ("granite", (Layout(2, pipeline=2), Layout(2, tensor=2))),
         ("deepseek_v4", (Layout(tensor=2, pipeline=2), Layout(pipeline=3))),
+        ("deepseek_v3", (Layout(context=4), Layout(pipeline=2, context=2))),
+        ("deepseek_v32", (Layout(tensor=2, context=2), Layout(2, context=2))),
     ],
 )
 def test_the_steps_of_a_gpu_with_every_option_and_a_rebalance_at_each(tiny, oracle, tmp_path, family, pair):

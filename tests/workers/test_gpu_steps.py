@@ -1,8 +1,11 @@
 """On a GPU, launching a step never waits for the device, and never compiles."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
+from crossfeed.core.layout import Layout
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler, SchedulerLimits
@@ -14,6 +17,8 @@ from crossfeed.models.platform import CUDA
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner import Runner
 from crossfeed.workers.native.warm_up import warm_up
+from tests.support.by_hand import own_part
+from tests.support.peers import Peers
 from tests.support.tiny import random_prompt
 
 pytestmark = pytest.mark.gpu
@@ -21,19 +26,33 @@ pytestmark = pytest.mark.gpu
 OPTIONS = [{"temperature": 0}, {"top_p": 0.5, "logprobs": 2}, {"frequency_penalty": 1, "logit_bias": {5: 1}}]
 
 
-def test_steps_neither_wait_nor_compile(tiny, monkeypatch):
+def test_steps_neither_wait_nor_compile(tiny):
+    check_steps(tiny("granite"), Layout())
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+def test_nor_do_those_of_two_strands(tiny, tmp_path, family):
+    peers = Peers(tmp_path, 2, "nccl")
+    try:
+        peers.run(check_steps, tiny(family), Layout(context=2))
+    finally:
+        peers.stop()
+
+
+def check_steps(folder, layout):
+    """Each strand has a scheduler of its own here, and all of the experts."""
     import triton
 
     limits, pages = SchedulerLimits(16, 512, max_running=24, max_step_tokens=200), 400
-    model = Checkpoint(tiny("granite")).load("bfloat16", CUDA.device, SingleRank())
+    model = Checkpoint(folder).load("bfloat16", CUDA.device, SingleRank(), part=own_part(layout)[0])
     runner = Runner(model, StatePool(StateLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
     buckets = graph_buckets(limits.max_running)
     warm_up(runner, ranks=1)
     runner.capture_graphs(buckets, ranks=1)
     compiled, replayed = [], set()
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
-    )
+
+    def note(**call):
+        compiled.append(call["repr"])
 
     scheduler = Scheduler(limits, pages)
     for step in range(150):
@@ -44,7 +63,8 @@ def test_steps_neither_wait_nor_compile(tiny, monkeypatch):
         if shape := shape_step([Vote(plan.tokens, len(plan.chunks))], buckets):
             torch.cuda.set_sync_debug_mode("error")
             try:
-                sampled = runner.launch(plan, shape)
+                with patch.object(triton.knobs.runtime, "jit_post_compile_hook", note):
+                    sampled = runner.launch(plan, shape)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             scheduler.commit(plan, *sampled.wait())

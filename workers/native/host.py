@@ -80,15 +80,15 @@ class NativeHost(DeviceHost):
             self._platform,
             config=self._checkpoint.config,
             dtype=settings.dtype,
-            most_tokens=-(-settings.limits.max_step_tokens // layout.tensor),
-            most_decodes=-(-settings.limits.max_decode_tokens // layout.tensor),
+            most_tokens=layout.dispatched(settings.limits.max_step_tokens),
+            most_decodes=layout.dispatched(settings.limits.max_decode_tokens),
         )
         model = self._checkpoint.load(
             settings.dtype,
             self._platform.device,
             self._experts.all_to_all,
             self._declared,
-            Part.at(layout, place, groups.shards),
+            Part.at(layout, place, groups.shards, groups.strands),
             settings.experts,
         )
         model = self._experts.attach(model)

@@ -41,7 +41,7 @@ class Replica:
 
     @property
     def leads(self) -> bool:
-        return self.model.part.is_first and self.model.part.shards.index == 0
+        return self.model.part.leads
 
     def warm_up(self) -> None:
         """On a GPU, compiles the kernels. The allocator keeps the memory that the largest step took."""

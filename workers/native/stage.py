@@ -140,9 +140,11 @@ class Stage:
                 self._share_outcomes()  # ranks that round differently must still verify the same drafts
 
     def _share_outcomes(self) -> None:
-        """With overlapped steps, each shard takes its next input from its own device. A pipeline has none."""
-        if (shards := self.model.part.shards.group) and self.model.part.stages == 1:
-            dist.broadcast(self._inputs.outcomes.table, group=shards, group_src=0)
+        """With overlapped steps, each rank takes its next input from its own device. A pipeline has none."""
+        part = self.model.part
+        for group in (part.strands.group, part.shards.group):
+            if group and part.stages == 1:
+                dist.broadcast(self._inputs.outcomes.table, group=group, group_src=0)
 
     def _copy_rings(self, pairs: list[tuple[int, int]]) -> None:
         for source, target in pairs:

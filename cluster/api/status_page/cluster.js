@@ -44,6 +44,7 @@ function group(group) {
     group.engine && `${group.engine} engine`,
     group.tensor_parallel > 1 && `tensor parallel ${group.tensor_parallel}`,
     group.pipeline_parallel > 1 && `pipeline parallel ${group.pipeline_parallel}`,
+    group.context_parallel > 1 && `context parallel ${group.context_parallel}`,
     group.all_to_all && `all-to-all: ${group.all_to_all}`,
     group.expert_imbalance && `expert imbalance ${group.expert_imbalance.toFixed(2)}×`,
   ];

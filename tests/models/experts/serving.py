@@ -49,6 +49,8 @@ def serve(folder, settings, layout, scripts, dtype="float32", machines=None):
 
 def _serve(checkpoint, settings, layout, scripts, dtype):
     place, (part, stage_group) = layout.place(own_rank()), own_part(layout)
+    if part is None:
+        return None
     experts = ExpertGroup.join(
         settings, stage_group, CPU, config=checkpoint.config, dtype=dtype, most_tokens=300, most_decodes=4
     )
