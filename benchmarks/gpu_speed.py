@@ -1,74 +1,116 @@
 """One rank's speed on a GPU in bfloat16, through the router and bare, and the speed of its KV transfer.
 
-python -m benchmarks.gpu_speed [--shape granite-1b] [--parts router transfer bare]
+python -m benchmarks.gpu_speed [--shape granite-1b] [--parts router transfer bare] [--tiny]
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.bare_engine import BareEngine
 from benchmarks.load import random_prompts, seconds_to_answer
 from benchmarks.shapes import SHAPES, write_shape
+from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.models.platform import CPU, CUDA, Platform
 from tests.support.serving import serving
+from tests.support.tiny import CONFIGS, VOCAB_SIZE
 
-BATCHES = (1, 16, 64, 256)
-STEP_TOKENS = 16384  # what vLLM's offline engine takes on this card
-SETTINGS = {
-    "device": "cuda",
-    "dtype": "bfloat16",
-    "limits__max_context": 8192,
-    "limits__max_step_tokens": STEP_TOKENS,
-    "cache__prefix_caching": False,
-}
+Figures = dict[str, str]  # by row
 
 
-def measure(time_burst) -> None:
+class Scale(NamedTuple):
+    platform: Platform
+    batches: tuple[int, ...]
+    prompt: int  # tokens; a long one has four times as many
+    answer: int
+    long_prompts: int
+    vocab_size: int  # of the prompts
+
+    @property
+    def limits(self) -> SchedulerLimits:
+        """At full scale, a step is as large as vLLM's offline engine takes on an H200."""
+        return SchedulerLimits(32, 8 * self.prompt, self.batches[-1], 16 * self.prompt, prefix_caching=False)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        return {
+            "device": self.platform.kind,
+            "dtype": "bfloat16",
+            "limits__max_context": self.limits.max_context,
+            "limits__max_step_tokens": self.limits.max_step_tokens,
+            "cache__prefix_caching": False,
+        } | ({"cache__max_tokens": 4096} if self.platform is CPU else {})
+
+    @property
+    def prefill_row(self) -> str:
+        return f"Prefill, {self.long_prompts} prompts of {4 * self.prompt:,}, tokens/s"
+
+
+FULL, TINY = Scale(CUDA, (1, 16, 64, 256), 1024, 256, 32, 49000), Scale(CPU, (1, 2), 16, 8, 2, VOCAB_SIZE)
+
+
+def decode_row(batch: int) -> str:
+    return f"Decode step at batch {batch}, ms"
+
+
+def measure(time_burst: Callable[[list[list[int]], int], float], scale: Scale) -> Figures:
     def run(requests: int, prompt_length: int, answer_length: int) -> float:
-        return time_burst(random_prompts(requests, prompt_length), answer_length)
+        return time_burst(random_prompts(requests, prompt_length, scale.vocab_size), answer_length)
 
-    run(64, 1024, 16)
-    for batch in BATCHES:
-        # The difference leaves 256 decode steps, at a context of about 1,200.
-        step = statistics.median((run(batch, 1024, 320) - run(batch, 1024, 64)) / 256 for _ in range(3))
-        print(f"  decode step, batch {batch}: {step * 1e3:.2f} ms")
-    print(
-        f"  prefill, 32 prompts of 4,096: {32 * 4096 / min(run(32, 4096, 1) for _ in range(3)):,.0f} tokens/s"
-    )
-    print(f"  512 requests, 1,024 in and 256 out: {512 * 256 / run(512, 1024, 256):,.0f} output tokens/s")
+    prompt, answer, figures = scale.prompt, scale.answer, {}
+    run(scale.batches[-2], prompt, 16)
+    for batch in scale.batches:
+        # The difference leaves only decode steps.
+        times = (run(batch, prompt, answer // 4 + answer) - run(batch, prompt, answer // 4) for _ in range(3))
+        figures[decode_row(batch)] = f"{statistics.median(times) / answer * 1e3:.2f}"
+    best = min(run(scale.long_prompts, 4 * prompt, 1) for _ in range(3))
+    figures[scale.prefill_row] = f"{scale.long_prompts * 4 * prompt / best:,.0f}"
+    requests = 2 * scale.batches[-1]
+    rate = requests * answer / run(requests, prompt, answer)
+    return figures | {
+        f"{requests} requests of {prompt:,} in and {answer} out, output tokens/s": f"{rate:,.0f}"
+    }
 
 
-def router(folder: Path) -> None:
+def router(folder: Path, scale: Scale) -> dict[str, Figures]:
     start = time.perf_counter()
-    with serving(folder, "--prefill", "0", limits__memory_fraction=0.85, **SETTINGS) as server:
-        print(f"  start: {time.perf_counter() - start:.1f} s")
-        measure(partial(seconds_to_answer, server.address))
+    with serving(folder, "--prefill", "0", limits__memory_fraction=0.85, **scale.settings) as server:
+        started = {"Start, s": f"{time.perf_counter() - start:.1f}"}
+        return {"Routed": measure(partial(seconds_to_answer, server.address), scale) | started}
 
 
-def transfer(folder: Path) -> None:
-    with serving(folder, "--prefill", "1x1", "--decode", "1x1", **SETTINGS) as server:
-        prompts = random_prompts(11, 4096)
+def transfer(folder: Path, scale: Scale) -> dict[str, Figures]:
+    flags = "--prefill", "1x1", "--decode", "1x1"
+    with serving(folder, *flags, router__remote_prefill="always", **scale.settings) as server:
+        prompts = random_prompts(11, 4 * scale.prompt, scale.vocab_size)
         routes = [
             server.client.generate(prompt, max_tokens=2, ignore_eos=True).summary.route for prompt in prompts
         ]
     first, *rates = [route.kv_transfer_bytes / route.kv_transfer_seconds / 1e9 for route in routes]
     print(
-        f"  KV of a 4,096-token prompt, {routes[0].kv_transfer_bytes / 1e6:.0f} MB: median "
+        f"KV of a {4 * scale.prompt:,}-token prompt, {routes[0].kv_transfer_bytes / 1e6:.0f} MB: median "
         f"{statistics.median(rates):.1f} GB/s, slowest {min(rates):.1f}; the first, which connects, {first:.1f}"
     )
+    return {}
 
 
-def bare(folder: Path) -> None:
-    engine = BareEngine(folder, STEP_TOKENS)
-    with engine.running() as time_burst:
-        measure(time_burst)
-    for batch in BATCHES:
-        touched = engine.experts_touched(batch)
-        floor = engine.decode_floor_seconds(batch, 1216, touched)
-        print(f"  batch {batch} touches {touched:.1f} experts a layer, for a floor of {floor * 1e3:.2f} ms")
+def bare(folder: Path, scale: Scale) -> dict[str, Figures]:
+    engine = BareEngine(folder, scale.platform, scale.limits)
+    with engine.running(scale.prompt + 3 * scale.answer // 2) as time_burst:
+        figures = measure(time_burst, scale)
+    floors, touched = {}, {}
+    for batch in scale.batches:
+        step = engine.survey([(scale.prompt + 3 * scale.answer // 4 - 1, 1)] * batch)
+        floors[decode_row(batch)] = f"{step.whole.floor * 1e3:.2f}"
+        touched[decode_row(batch)] = f"{statistics.mean(step.experts_touched):.1f}"
+    full_step = engine.survey([(0, 4 * scale.prompt)] * 4)
+    floors[scale.prefill_row] = f"{16 * scale.prompt / full_step.whole.floor:,.0f}"
+    return {"Bare": figures, "Floor": floors, "Experts touched": touched}
 
 
 def main() -> None:
@@ -76,12 +118,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="granite-1b")
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try this program")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        write_shape(arguments.shape, Path(folder))
-        for name in filter(arguments.parts.__contains__, parts):
-            print(f"{arguments.shape}, {name}:")
-            parts[name](Path(folder))
+    scale, config = (TINY, CONFIGS["granite"]) if arguments.tiny else (FULL, SHAPES[arguments.shape])
+    columns: dict[str, Figures] = {}
+    try:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            write_shape(config, Path(folder), scale.platform.device)
+            for name in filter(arguments.parts.__contains__, parts):
+                columns |= parts[name](Path(folder), scale)
+    finally:  # a part that fails does not lose the others' figures
+        print(f"| {config['model_type']} | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
+        for row in next(iter(columns.values()), ()):
+            print(f"| {row} | {' | '.join(column.get(row, '') for column in columns.values())} |")
 
 
 if __name__ == "__main__":

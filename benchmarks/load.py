@@ -7,8 +7,8 @@ import time
 from crossfeed import AsyncClient
 
 
-def random_prompts(count: int, length: int) -> list[list[int]]:
-    return [random.choices(range(10, 49000), k=length) for _ in range(count)]
+def random_prompts(count: int, length: int, vocab_size: int = 49000) -> list[list[int]]:
+    return [random.choices(range(10, vocab_size), k=length) for _ in range(count)]
 
 
 def seconds_to_answer(address: str, prompts: list[list[int]], answer_length: int) -> float:

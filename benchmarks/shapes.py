@@ -15,20 +15,22 @@ SHAPES = {name: PUBLISHED[name] for name in ("granite-1b", "deepseek-v2-lite", "
 _TENSORS_PER_SHARD = 256
 
 
-def write_shape(name: str, folder: Path) -> Path:
-    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
-    write_tokenizer(folder, SHAPES[name]["vocab_size"])
+def write_shape(config: dict, folder: Path, device: torch.device) -> Path:
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder, config["vocab_size"])
     torch.manual_seed(0)
     shapes = list(Checkpoint(folder).tensor_shapes().items())
     for start in range(0, len(shapes), _TENSORS_PER_SHARD):
-        tensors = {key: _draw(key, shape) for key, shape in shapes[start : start + _TENSORS_PER_SHARD]}
+        tensors = {
+            key: _draw(key, shape, device) for key, shape in shapes[start : start + _TENSORS_PER_SHARD]
+        }
         save_file(tensors, folder / f"model-{start}.safetensors")
     return folder
 
 
-def _draw(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
     if len(shape) == 1:
         return (torch.zeros if name.endswith("bias") else torch.ones)(shape, dtype=torch.bfloat16)
     # Unit embeddings and a quiet attention keep tokens distinct, so that routing spreads over the experts.
     spread = 1.0 if "embed" in name else 0.005 if "o_proj" in name and shape[0] > 1024 else 0.02
-    return (torch.randn(shape, device="cuda") * spread).bfloat16().cpu()
+    return (torch.randn(shape, device=device) * spread).bfloat16().cpu()
