@@ -32,6 +32,7 @@ class ExpertGroup:
         self.allows_graphs = True
         self._settings = ExpertSettings()
         self._group: dist.ProcessGroup | None = None
+        self._traffic: Traffic | None = None
         self._nodes, self._expert_groups = [0], 1
         self._rebalancer: Rebalancer | None = None
         self._meter: _Meter | None = None
@@ -60,7 +61,7 @@ class ExpertGroup:
         if settings.two_batch_overlap:
             self.all_to_all = overlap.GivesWay(self.all_to_all)
         self.description, self.allows_graphs = choice.description, choice.allows_graphs
-        self._settings, self._group = settings, group
+        self._settings, self._group, self._traffic = settings, group, traffic
         self._nodes, self._expert_groups = node_numbers(sites), config.n_group
         return self
 
@@ -70,6 +71,9 @@ class ExpertGroup:
         if not layers:  # a dense model, or a stage of dense layers
             return model
         self._meter = _Meter(layers)
+        if self._traffic and layers[0].counts.is_cuda:
+            for layer in layers:
+                layer.rehearse(self._traffic)
         if self._group is not None and every is not None:
             self._rebalancer = Rebalancer(layers, self._group, self._nodes, self._expert_groups, every)
         return overlap.overlapped(model) if self._settings.two_batch_overlap else model

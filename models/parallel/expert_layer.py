@@ -12,10 +12,11 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.activation import Gating
 from crossfeed.models.kernels.experts import expert_mlp, expert_mlp_by_expert, prepare_experts, stored_tensors
 from crossfeed.models.kernels.routing import Ledger
-from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, Routed
+from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, Routed, Traffic
 from crossfeed.models.quantized import Weight
 
 _STRIPES = 16
+_FEW_ROWS = [2**power for power in range(9)]
 
 
 class ExpertLayer:
@@ -60,6 +61,13 @@ class ExpertLayer:
             return self._all_to_all.combine(outputs, handle)()
 
         return finish
+
+    def rehearse(self, traffic: Traffic) -> None:
+        """Compiles the kernels for few rows. In a warm-up every rank sends some, but later only one may."""
+        for rows in _FEW_ROWS:
+            hidden = self.counts.new_zeros(rows, traffic.hidden, dtype=traffic.dtype)
+            nowhere = self.counts.new_full((rows, traffic.top_k), -1, dtype=torch.int32)
+            expert_mlp(hidden, nowhere, nowhere.float(), self._gate_up, self._down, self._gating)
 
     def stored_tensors(self) -> list[Tensor]:
         """Each is [slots, ...]."""
