@@ -168,7 +168,7 @@ def _rotate_and_store(
     if cache.dtype == qkv.dtype:  # one store serves both
         targets = ((tl.where(heads < QUERY_HEADS, source, stored), is_head),)
     else:
-        targets = ((source, heads < QUERY_HEADS), (stored, is_head & (heads >= QUERY_HEADS)))
+        targets = ((source, heads < QUERY_HEADS), (stored, is_head & (heads >= QUERY_HEADS)))  # type: ignore[assignment]
 
     first, second = load_pairs(source, is_head, PAIRS, ADJACENT)
     if gains is not None or HEAD_SIZE > 2 * PAIRS:

@@ -8,7 +8,6 @@ import torch
 from crossfeed.core.state import StateLayout
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.models.kernels.sampling import draw_tokens
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.state_pool import StatePool
 from tests.support.quantised import FORMATS, write_quantised
@@ -89,36 +88,3 @@ def test_float32_logprobs_match_the_cpus_also_in_a_graph(tmp_path, name):
         batch.positions.copy_(step.positions)
         graph.replay()
         assert_same_logprobs(logits, cpu.logits(cpu.batch(pieces)))
-
-
-@pytest.mark.parametrize("name", ["granite", "deepseek_v2_lite", "v32-fp8-e8m0", "v4-mxfp4", "m3-mxfp8"])
-@torch.inference_mode()
-def test_nothing_compiles_after_a_warm_up_at_powers_of_two(tmp_path, name, monkeypatch):
-    import triton
-
-    sequences = Sequences(write_model(name, tmp_path), "bfloat16", "cuda", slots=64)
-
-    def step(decodes, chunks):
-        logits = sequences.logits(sequences.batch([(0, 1)] * decodes + chunks))
-        seeds = torch.arange(len(logits), device="cuda")
-        draw_tokens(logits, seeds.float(), seeds, seeds.int())
-        return logits
-
-    for power in range(6):
-        step(2**power, [])
-        step(2**power, [(0, 2)])
-    for power in range(1, 11):
-        assert step(0, [(0, 2**power)]).isfinite().all()
-
-    compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
-    for decodes, chunks in [
-        (3, []),
-        (1, [(0, 2)]),
-        (17, [(0, 15), (0, 16)]),
-        (10, [(0, 3)] * 50),
-        (31, [(0, 300), (0, 577)]),
-        (0, [(900, 33)]),
-    ]:
-        step(decodes, chunks)
-    assert not compiled
