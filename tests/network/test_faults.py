@@ -4,10 +4,12 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import zip_longest
 
 import psutil
 import pytest
 
+from crossfeed.workers.transfer.agent import PROBE_BYTES
 from tests.network.machines import HUB, Machine, bridge
 from tests.support.parts import Cluster, Head, Node
 from tests.support.serving import wait_for
@@ -74,6 +76,50 @@ def test_a_group_spans_two_machines_and_kv_comes_from_a_third(cluster, oracle):
     )
     assert answer.summary.route.kv_transfer_bytes > 0
     assert cluster.transport != "tcp" or arrived > answer.summary.route.kv_transfer_bytes
+
+
+def test_the_link_is_timed_on_its_own_transport_and_warned_of_only_below_the_floor(cluster):
+    def link():
+        status = cluster.client.status()
+        pair = [link for link in status.links if (link.source, link.destination) == names]
+        return pair and (*pair, [warning for warning in status.warnings if " to ".join(names) in warning])
+
+    (prefill,), (decode,) = cluster.groups("prefill"), cluster.groups("decode")
+    names = prefill.name, decode.name
+    speed = wait_for(link)[0].bytes_per_second
+    received = [cluster.machines[rank.host].received_bytes() for rank in decode.ranks]
+    assert cluster.transport != "tcp" or min(received) > PROBE_BYTES
+    for floor, slow in ((2 * speed, True), (speed / 2, False)):
+        cluster.client.wait_until_settled(cluster.apply(failures={"slow_link": f"{floor / 1e6:f} MB/s"}))
+        measured, warnings = link()
+        assert (measured.bytes_per_second, measured.slow) == (speed, slow)
+        assert ["UCX may be using TCP" in warning for warning in warnings] == [True] * slow
+
+
+def test_a_group_that_shares_experts_switches_role_and_back_in_the_middle_of_its_streams(cluster):
+    def pids():
+        return {group.name: [rank.pid for rank in group.ranks] for group in cluster.groups()}
+
+    client, before = cluster.client, pids()
+    (narrow,), (wide,) = cluster.groups("prefill"), cluster.groups("decode")
+    client.wait_until_settled(
+        cluster.apply(router={"remote_prefill": "auto"})
+    )  # so prefill may be left empty
+    for decode, prefill in ((narrow, wide), (wide, narrow)):
+        streams = [client.stream(prompt, **kind) for prompt, kind in cluster.early]
+        beginnings = [[next(stream), next(stream)] for stream in streams]
+        client.wait_until_settled(client.switch(decode.name, "decode"))
+        client.wait_until_settled(client.switch(prefill.name, "prefill"))
+
+        (switched,) = cluster.groups("prefill")
+        assert [rank.role for rank in switched.ranks] == ["prefill"] * len(prefill.ranks)
+        streams += [client.stream(prompt, **kind) for prompt, kind in cluster.late]
+        chunks = [[*first, *rest] for first, rest in zip_longest(beginnings, streams, fillvalue=[])]
+        assert [outcome_of(each) for each in chunks] == cluster.undisturbed
+        route = chunks[-1][-1].summary.route
+        assert route.prefill_replica.startswith(prefill.name) and route.kv_transfer_bytes
+    client.wait_until_settled(cluster.apply(router={"remote_prefill": "always"}))
+    assert pids() == before
 
 
 @pytest.mark.parametrize("target", ["prefill", "decode", "one decode rank"])
