@@ -4,10 +4,13 @@ import itertools
 import threading
 from typing import NamedTuple
 
+from safetensors.torch import load, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.serving import wait_for
 from tests.support.tiny import SPECIAL_TOKENS, VOCAB_SIZE, random_prompt, write_checkpoint
+
+POISON = 300
 
 
 def write_byte_checkpoint(folder, **changes):
@@ -20,6 +23,15 @@ def write_byte_checkpoint(folder, **changes):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_poisoned_checkpoint(folder):
+    """No logits that follow the token POISON are finite."""
+    file = write_byte_checkpoint(folder, tie_word_embeddings=False) / "model.safetensors"
+    tensors = load(file.read_bytes())
+    tensors["model.embed_tokens.weight"][POISON] = float("nan")
+    save_file(tensors, file, metadata={"format": "pt"})
     return folder
 
 

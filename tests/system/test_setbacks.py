@@ -3,23 +3,15 @@
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 import crossfeed
 from tests.support.parts import Cluster, Head, Node
-from tests.support.workload import Traffic, write_byte_checkpoint
-
-POISON = 300  # no logits that follow it are finite
+from tests.support.workload import POISON, Traffic, write_poisoned_checkpoint
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = write_byte_checkpoint(tmp_path_factory.mktemp("bytes"), tie_word_embeddings=False)
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    tensors["model.embed_tokens.weight"][POISON] = torch.nan
-    save_file(tensors, folder / "model.safetensors")
-    return folder
+    return write_poisoned_checkpoint(tmp_path_factory.mktemp("poisoned"))
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,15 @@
+from crossfeed.cluster.controller.blueprint import sketch
+from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import ErrorCode
-from crossfeed.core.request import Handoff, Part
-from tests.contract.pair import of_type
+from crossfeed.core.request import Handoff, Part, Request
+from crossfeed.core.roles import Role
+from crossfeed.core.sampling import SamplingParams
+from tests.contract.pair import of_type, token_ids
+from tests.contract.replica import Replica
 from tests.contract.suite import EngineContract
+from tests.support.serving import wait_for
 from tests.support.tiny import random_prompt
+from tests.support.workload import POISON, write_poisoned_checkpoint
 
 
 class TestVllm(EngineContract):
@@ -27,3 +34,17 @@ class TestVllm(EngineContract):
         failure = pair.serve(random_prompt(4), temperature=3)[-1]
         assert failure.code is ErrorCode.INVALID_ARGUMENT
         assert "temperature must be in [0, 2]" in failure.message
+
+
+def test_logits_that_are_not_finite_end_the_rank_and_give_no_token(tmp_path, capfd):
+    model, small = str(write_poisoned_checkpoint(tmp_path)), {"page_size": 32, "max_tokens": 512}
+    deployment = Deployment(model=model, engine="vllm", cache=small, router={"remote_prefill": "never"})
+    replica = Replica(sketch(deployment), Role.DECODE)
+    try:
+        replica.wait_until_started()
+        replica.tell("submit", Request(1, [5, POISON], 2, SamplingParams(2, temperature=0)))
+        wait_for(lambda: replica.process.poll() or token_ids(replica.events[1]), what="the step")
+        assert not token_ids(replica.events[1])
+        assert "NaN" in capfd.readouterr().err
+    finally:
+        replica.stop()

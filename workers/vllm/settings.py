@@ -14,6 +14,7 @@ _REQUIRED = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_RAISE_ON_LOGIT_NANS": "1",
     "VLLM_MAX_STOP_TOKEN_IDS": str(MAX_STOP_TOKENS),
     "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0",
     # These two must see the other ranks' GPUs, which Ray hides.
