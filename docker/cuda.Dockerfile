@@ -1,6 +1,6 @@
 # docker build -f docker/cuda.Dockerfile -t REPOSITORY:TAG .
 # vLLM's image holds torch, Triton, nvcc and DeepEP, and vLLM for `engine: vllm`.
-ARG BASE=vllm/vllm-openai:v0.35.0
+ARG BASE=vllm/vllm-openai:v0.34.0
 FROM $BASE
 RUN python3 -c 'from importlib.util import find_spec; assert find_spec("deep_ep"), "the base image has no DeepEP"'
 RUN --mount=type=bind,target=/source /source/docker/install
