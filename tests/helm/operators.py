@@ -38,6 +38,11 @@ def ray_pod(cluster, kind):
     redis = spec["gcsFaultToleranceOptions"]
     if kind == "worker":
         ray["env"] += [{"name": "RAY_gcs_rpc_server_reconnect_timeout_s", "value": "600"}]
+        head = f"{name}-head-svc.{cluster['metadata']['namespace']}.svc:6379"
+        check = {"name": "wait-gcs-ready", "command": ["ray", "health-check", f"--address={head}"]}
+        pod["spec"]["initContainers"] = [
+            check | {key: ray[key] for key in ("image", "env", "volumeMounts", "securityContext")}
+        ]
         return pod
 
     ray["env"] += [
@@ -97,13 +102,17 @@ def pod_templates(release):
         yield ray_pod(cluster, "worker"), cluster["spec"]["workerGroupSpecs"][0]["replicas"]
 
 
+def _owner(labels):
+    return labels["app.kubernetes.io/component"], labels.get("crossfeed/stack")
+
+
 class Operators:
     """Keeps the release's pods running, and its Services' names pointing at them."""
 
     def __init__(self, release, disk):
         self.paused = set()  # components whose pods are not replaced for now
         self._release, self._disk = release, disk
-        self._pods, self._labels, self._gone = {}, {}, []
+        self._pods, self._labels, self._gone, self._accounts = {}, {}, [], set()
         self._numbers = itertools.count(2)
         self._lock, self._stopping = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._run)
@@ -111,7 +120,6 @@ class Operators:
         (disk / "hosts").touch()
 
     def __enter__(self):
-        make_head_account(self._release, self._release.all("rayclusters")[0]["metadata"]["name"])
         self._thread.start()
         return self
 
@@ -133,9 +141,29 @@ class Operators:
                 if self._labels[name]["app.kubernetes.io/component"] == component
             ]
 
+    def orphans(self):
+        """The pods whose workload has been deleted."""
+        with self._lock:
+            owners = {_owner(template["metadata"]["labels"]) for template, _ in pod_templates(self._release)}
+            return [pod for name, pod in self._pods.items() if _owner(self._labels[name]) not in owners]
+
+    def behind(self, service):
+        """The pods that would be given a new connection."""
+        selector = self._release.get(f"services/{service}")["spec"]["selector"]
+        pods = [
+            self._pods.get(each["metadata"]["name"])
+            for each in self._release.all("pods")
+            if selector.items() <= each["metadata"]["labels"].items()
+            and "deletionTimestamp" not in each["metadata"]
+        ]
+        return [pod for pod in pods if pod and pod.passes("readinessProbe")]
+
     def create(self, template):
         with self._lock:
             number, labels = next(self._numbers), template["metadata"]["labels"]
+            if labels.get("ray.io/node-type") == "head" and labels["ray.io/cluster"] not in self._accounts:
+                make_head_account(self._release, labels["ray.io/cluster"])
+                self._accounts.add(labels["ray.io/cluster"])
             name = f"{labels['app.kubernetes.io/component']}-{number}"
             body = {
                 "metadata": {"name": name, "labels": labels},
@@ -170,8 +198,9 @@ class Operators:
                 for pod in [pod for pod in self._pods.values() if pod.ended]:
                     self.lose(pod)
                 for template, count in pod_templates(self._release):
-                    component = template["metadata"]["labels"]["app.kubernetes.io/component"]
-                    if len(self.pods(component)) < count and component not in self.paused:
+                    owner = _owner(template["metadata"]["labels"])
+                    running = sum(_owner(self._labels[name]) == owner for name in self._pods)
+                    if running < count and owner[0] not in self.paused:
                         self.create(template)
 
     def _publish_names(self):
@@ -189,4 +218,4 @@ class Operators:
             lines += [f"{pod.address} {service}.{self._release.namespace}.svc" for pod in behind[:1]]
         # In place and in one write, since the pods have this very file mounted.
         with (self._disk / "hosts").open("r+") as hosts:
-            hosts.write("\n".join([*lines, ""]).ljust(2000) + "\n")
+            hosts.write("\n".join([*lines, ""]).ljust(4000) + "\n")

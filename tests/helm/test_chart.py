@@ -56,6 +56,20 @@ def test_every_worker_mounts_sized_shared_memory(example, rendered):
     assert {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}} in worker["volumes"]
 
 
+def test_a_workers_caches_of_weights_and_kernels_are_on_the_volume_that_is_kept(rendered):
+    (container,) = worker_of(rendered("sarvam-30b"))["spec"]["containers"]
+    (kept,) = [each["mountPath"] for each in container["volumeMounts"] if each["name"] == "weights"]
+    inside = {each["name"] for each in container["env"] if each.get("value", "").startswith(f"{kept}/")}
+    assert inside == {"HF_HOME", "HOME", "TORCHINDUCTOR_CACHE_DIR"}
+
+
+def test_the_shared_variables_reach_the_controller_and_its_ray_node():
+    variable = {"name": "RAY_USE_TLS", "value": "1"}
+    pod = of_kind(render(env=[variable]), "Deployment")[0]["spec"]["template"]["spec"]
+    containers = pod["initContainers"] + pod["containers"]
+    assert [each["name"] for each in containers if variable in each["env"]] == ["ray", "controller"]
+
+
 def test_an_amd_worker_claims_its_gpus_and_rdma(rendered):
     worker = worker_of(rendered("deepseek-v4-amd"))
     assert worker["spec"]["containers"][0]["resources"]["limits"] == {

@@ -5,6 +5,7 @@ import re
 import ssl
 import subprocess
 import urllib.request
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import psutil
@@ -13,11 +14,12 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from crossfeed import Client, Tls
-from tests.helm.kubernetes import Release, direct, of_kind
+from tests.helm.kubernetes import IMAGE, Refused, Release, direct, of_kind
 from tests.helm.operators import Operators
+from tests.helm.service import service_address
 from tests.support.serving import wait_for
 from tests.support.tiny import random_prompt
-from tests.support.workload import Traffic, write_byte_checkpoint
+from tests.support.workload import Traffic, kinds_of_request, outcome_of, write_byte_checkpoint
 
 pytestmark = pytest.mark.timeout(600)
 PATIENCE = 240
@@ -35,10 +37,10 @@ VALUES = {
 
 
 class Installed(SimpleNamespace):
-    def client(self):
+    def client(self, *addresses):
         keys = self.release.secret()
         return Client(
-            [f"{pod.address}:50051" for pod in self.operators.pods("router")],
+            addresses or [f"{pod.address}:50051" for pod in self.operators.pods("router")],
             api_key=keys["api-keys"],
             admin_key=keys["admin-keys"],
             tls=Tls(ca=self.authority, server_name=f"{self.release.name}.{self.release.namespace}.svc"),
@@ -56,12 +58,22 @@ class Installed(SimpleNamespace):
         )
         return direct(trust).open(request, timeout=PATIENCE)
 
-    def wait_until_ready(self, component, count):
+    @contextmanager
+    def http_stream(self, router):
+        """It has begun when the block starts, and must go on to its end."""
+        body = {"model": MODEL, "prompt": "a", "max_tokens": 400, "ignore_eos": True, "stream": True}
+        with self.http(router, "/v1/completions", body) as stream:
+            stream.readline()
+            yield
+            *_, last, done = [line for line in stream if line.strip()]
+        assert b'"length"' in last and b"[DONE]" in done
+
+    def wait_until_ready(self, component, count, seconds=PATIENCE):
         def ready():
             pods = self.operators.pods(component)
             return len(pods) == count and all(pod.passes("readinessProbe") for pod in pods) and pods
 
-        return wait_for(ready, PATIENCE, f"{count} ready {component} pods")
+        return wait_for(ready, seconds, f"{count} ready {component} pods")
 
     def wait_until_settled(self, condition=lambda status: True):
         def settled():
@@ -193,13 +205,9 @@ def test_a_new_policy_reaches_the_controller_and_restarts_no_rank(cluster):
 def test_a_router_that_is_stopped_finishes_its_streams(cluster, traffic):
     router = cluster.operators.pods("router")[0]
     router.pre_stop()
-    body = {"model": MODEL, "prompt": "a", "max_tokens": 400, "ignore_eos": True, "stream": True}
-    with cluster.http(router, "/v1/completions", body) as stream:
-        stream.readline()
+    with cluster.http_stream(router):
         cluster.operators.evict(router)
         wait_for(lambda: not router.passes("readinessProbe"), what="the router to stop being ready")
-        *_, last, done = [line for line in stream if line.strip()]
-    assert b'"length"' in last and b"[DONE]" in done
     wait_for(lambda: router.ended, router.spec["terminationGracePeriodSeconds"], "the router to exit")
     assert router.exit_code() == 0
 
@@ -248,3 +256,56 @@ def test_ranks_that_keep_crashing_leave_nothing_in_shared_memory(cluster):
         cluster.wait_until_settled(lambda status: status.controller.failed_groups == crashes)  # noqa: B023
         assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
     assert len(segments()) <= before, segments()
+
+
+@pytest.mark.timeout(900)
+def test_a_new_image_takes_over_behind_the_service_and_cuts_no_stream(cluster):
+    release, operators = cluster.release, cluster.operators
+    old_routers, old_image = operators.pods("router"), {"oldImage": {"tag": IMAGE["image"]["tag"]}}
+    sampling = kinds_of_request(cluster.folder, max_tokens=400)[3]
+
+    def upgrade(**blue_green):
+        for routers in release.all("deployments", "router"):  # as the Deployment controller would have
+            status = {"status": {"replicas": 2, "readyReplicas": 2}}
+            release.call("PATCH", f"deployments/{routers['metadata']['name']}/status", status)
+        image = IMAGE["image"] | {"tag": "two"}
+        release.upgrade("--force-conflicts", **VALUES, image=image, blueGreen=blue_green)
+
+    with (
+        service_address(operators, release.name, 50051) as service,
+        cluster.client(service) as client,
+        Traffic(
+            client, cluster.folder, streams=1, max_tokens=8, prompts=1, pause=1
+        ),  # nodes start slowly enough
+    ):
+        undisturbed = outcome_of(client.stream([5], **sampling))
+        upgrade(**old_image)
+        cluster.wait_until_ready("router", 4, 2 * PATIENCE)
+        assert not operators.orphans()
+
+        upgrade(**old_image, oldRouters=False)
+        assert operators.orphans() == old_routers
+        for router in old_routers:
+            release.call("DELETE", f"pods/{router.name}")
+        with pytest.raises(Refused, match="is still ending its streams"):
+            upgrade()
+        in_time, too_slow = old_routers
+        with cluster.http_stream(in_time):
+            in_time.terminate()
+        with cluster.client(f"{too_slow.address}:50051", service) as pinned:
+            stream = pinned.stream([5], **sampling)
+            first = next(stream)
+            operators.lose(too_slow)  # as at the end of its grace period
+            assert outcome_of([first, *stream]) == undisturbed
+        wait_for(lambda: not operators.orphans(), PATIENCE, "the old routers to go")
+        wait_for(
+            lambda: any(stream.request_id in router.log for router in operators.pods("router")),
+            what="a new router to log the resumed stream",
+        )
+
+        upgrade()
+        old_stack = operators.orphans()
+        assert {pod.name.partition("-")[0] for pod in old_stack} == {"head", "controller", "worker"}
+        for pod in old_stack:
+            operators.lose(pod)
+    assert not cluster.wait_until_settled().controller.failed_groups

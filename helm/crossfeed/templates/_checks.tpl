@@ -102,5 +102,15 @@
 {{- fail (printf "no router of %s is ready yet, so blueGreen.oldRouters=false would leave nothing serving" (first $stacks).image) }}
 {{- end }}
 {{- end }}
+{{- /* A deleted Deployment's pods outlive it for as long as they drain. */}}
+{{- range (lookup "v1" "Pod" .Release.Namespace "").items }}
+{{- $labels := .metadata.labels | default dict }}
+{{- $ours := and (eq (get $labels "app.kubernetes.io/instance") $.Release.Name) (hasKey $labels "crossfeed/stack") }}
+{{- if and $ours (eq (get $labels "app.kubernetes.io/component") "router") .metadata.deletionTimestamp }}
+{{- if not (hasKey $planned (get $labels "crossfeed/stack")) }}
+{{- fail (printf "the old image's router %s is still ending its streams, and this upgrade would take their workers away. Wait until that pod has gone" .metadata.name) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

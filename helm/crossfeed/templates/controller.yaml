@@ -67,6 +67,7 @@ spec:
           env:
             {{- include "crossfeed.controllerEnv" $ | nindent 12 }}
             {{- include "crossfeed.noDrainEnv" $ | nindent 12 }}
+            {{- include "crossfeed.userEnv" (list $ $.Values.controller) | nindent 12 }}
           {{- include "crossfeed.probes" (list $ "tcpSocket: {port: 6380}") | nindent 10 }}
           resources: {requests: {cpu: 100m, memory: 512Mi}, limits: {memory: 2Gi}}
           volumeMounts: [{name: tmp, mountPath: /tmp}]
