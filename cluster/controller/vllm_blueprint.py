@@ -108,12 +108,19 @@ def sketch(deployment: Deployment) -> VllmBlueprint:
         vocab_size=vocab_size,
         eos_token_ids=_eos_token_ids(folder, config, vocab_size),
         max_context=deployment.limits.max_context or _UNBOUNDED,  # the ranks report what vLLM derives
-        capabilities=tuple(Capability),
+        capabilities=_capabilities(deployment),
     )
     blueprint = VllmBlueprint(deployment, facts)
     for role in Role:
         blueprint.host_settings(role, "cpu" if deployment.device == "cpu" else "cuda")
     return blueprint
+
+
+def _capabilities(deployment: Deployment) -> tuple[Capability, ...]:
+    """vLLM verifies drafts by rejection sampling. A seed's tokens then depend on where each step began."""
+    given = arguments.user_arguments(deployment.engine_args)
+    speculates = any(given.get(name) for name in ("speculative_config", "spec_method", "spec_model"))
+    return tuple(each for each in Capability if not (speculates and each is Capability.RESUME_SEED))
 
 
 def _language_part(config: dict[str, Any]) -> dict[str, Any]:

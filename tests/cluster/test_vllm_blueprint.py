@@ -6,6 +6,7 @@ import pytest
 
 from crossfeed.cluster.controller.blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import Role
 
@@ -51,6 +52,12 @@ def test_engine_args_are_passed_on_and_override_defaults(model):
     given = {"--kv-cache-dtype": "fp8", "enforce_eager": False}
     arguments = blueprint(model, engine_args=given).host_settings(Role.DECODE, "cpu").arguments
     assert (arguments["kv_cache_dtype"], arguments["enforce_eager"]) == ("fp8", False)
+
+
+def test_with_its_own_speculation_a_seeded_answer_is_not_resumed(model):
+    assert set(blueprint(model).facts.capabilities) == set(Capability)
+    speculating = blueprint(model, engine_args={"speculative-config": {"method": "ngram"}})
+    assert set(Capability) - set(speculating.facts.capabilities) == {Capability.RESUME_SEED}
 
 
 def test_an_fp8_cache_is_vllms_too(model):

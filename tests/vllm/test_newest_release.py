@@ -51,7 +51,8 @@ MEMBERS = {
     ): "_init_executor collective_rpc kv_output_aggregator take_draft_token_ids",
     ("model_executor.models.registry", "_ModelRegistry"): "models register_model",
     ("model_executor.models.registry", "_LazyRegisteredModel"): "load_model_cls",
-    ("v1.metrics.stats", "SchedulerStats"): "kv_connector_stats",
+    ("v1.metrics.stats", "SchedulerStats"): "kv_connector_stats spec_decoding_stats",
+    ("v1.spec_decode.metrics", "SpecDecodingStats"): "num_draft_tokens num_accepted_tokens",
     ("v1.structured_output", "StructuredOutputManager"): "grammar_init",
     (
         "config.parallel",

@@ -197,6 +197,7 @@ class VllmEngine:
         self._core.post_step(computed)
         for outputs in (by_client or {}).values():
             stats = outputs.scheduler_stats
+            self._tally.count_drafts(stats)
             self._events += self._imports.hold_ended_reads(stats and stats.kv_connector_stats)
             for output in outputs.outputs:
                 self._on_output(output)
@@ -237,6 +238,8 @@ class VllmEngine:
             generated_tokens=tally.generated_tokens,
             preemptions=tally.preemptions,
             kv_transfer_bytes=self._imports.total_bytes,
+            draft_tokens=tally.draft_tokens,
+            accepted_draft_tokens=tally.accepted_draft_tokens,
         )
         self._waiting_tokens = sum(tally.prompts.values())
         if self._events or self._cache.changes or load != self._load:

@@ -51,8 +51,10 @@ class Guide(StructuredOutputGrammar):
         return all(map(self._take, tokens))
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
-        """The drafts that may follow. vLLM pads them with -1."""
-        valid = list(takewhile(lambda token: token >= 0 and self._take(token), tokens))
+        """The drafts that may follow. vLLM pads them with -1, and logs an error for any after the end."""
+        valid = list(
+            takewhile(lambda token: token >= 0 and not self.is_terminated() and self._take(token), tokens)
+        )
         self.rollback(len(valid))
         return valid
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.stats import SchedulerStats
 
 from crossfeed.workers.native.meter import StepMeter
 
@@ -26,6 +27,8 @@ class Tally:
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.preemptions = 0
+        self.draft_tokens = 0
+        self.accepted_draft_tokens = 0
 
     def launch(self, batch: SchedulerOutput) -> None:
         prefill_tokens = pairs = decodes = context = 0
@@ -46,6 +49,11 @@ class Tally:
         self.prefill_tokens += prefill_tokens
         self.preemptions += len(batch.preempted_req_ids or ())
         self._in_flight.append(_Step(prefill_tokens, decodes, context, pairs))
+
+    def count_drafts(self, stats: SchedulerStats | None) -> None:
+        if stats and (drafts := stats.spec_decoding_stats):
+            self.draft_tokens += drafts.num_draft_tokens
+            self.accepted_draft_tokens += drafts.num_accepted_tokens
 
     def land(self, still_in_flight: int, most_tokens: int) -> None:
         """`most_tokens` is the largest share that any replica of the group had of the last step."""
