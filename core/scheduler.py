@@ -189,7 +189,7 @@ class Scheduler:
         for work in plan.scored:
             assert work.sequence.prompt_logprobs is not None
             work.sequence.prompt_logprobs[work.position :] = islice(scores, len(work.predicted))
-        row, decodes = 0, len(plan.decodes)
+        row, decodes, page_size = 0, len(plan.decodes), self.limits.page_size
         for index, (sequence, _, length, samples) in enumerate(plan.work):
             drafts = length - 1 if index < decodes else 0
             if sequence.phase is not Phase.CLOSED:
@@ -198,15 +198,15 @@ class Scheduler:
                     self._accept(sequence, token_ids[row], logprobs.get(row))
                 if drafts:
                     self._accept_drafts(sequence, range(row + 1, row + 1 + drafts), token_ids, logprobs)
-                self._publish(sequence)
+                if sequence.computed // page_size > sequence.published:
+                    self._publish(sequence)
             row += 1 + drafts
             self.unpin(sequence)
         for sequence, position, ring in plan.saves:
             if sequence.computed < position:
                 self._snapshots.give_back(ring)
             else:
-                pages = position // self.limits.page_size
-                self._snapshots.publish(ring, sequence.page_hashes(pages, self.limits.page_size)[-1])
+                self._snapshots.publish(ring, sequence.page_hashes(position // page_size, page_size)[-1])
 
     def _accept_drafts(
         self, sequence: Sequence, rows: range, token_ids: list[int], logprobs: Mapping[int, Logprobs]

@@ -138,5 +138,5 @@ class Plan:
 
     @property
     def vote(self) -> Vote:
-        most = max((sequence.drafted for sequence in self.drafting), default=0)
+        most = max(sequence.drafted for sequence in self.drafting) if self.drafting else 0
         return Vote(self.tokens, len(self.chunks), len(self.drafting), most)

@@ -36,16 +36,15 @@ def graph_buckets(most_tokens: int) -> tuple[int, ...]:
 
 def shape_step(votes: Sequence[Vote], buckets: Sequence[int]) -> StepShape | None:
     """None if no replica has work."""
-    if not any(vote.tokens for vote in votes):
+    tokens, chunks, drafting, drafts = zip(*votes, strict=True)
+    if not any(tokens):
         return None
-    shape = _pad([vote.tokens for vote in votes], () if any(vote.chunks for vote in votes) else buckets)
-    if not (drafts := max(vote.drafts for vote in votes)):
-        return StepShape(*shape)
-    return StepShape(*shape, drafts, *_pad([vote.drafting for vote in votes], buckets))
+    shape = _pad(tokens, () if any(chunks) else buckets)
+    return StepShape(*shape, max(drafts), *_pad(drafting, buckets)) if any(drafts) else StepShape(*shape)
 
 
-def _pad(tokens: list[int], buckets: Sequence[int]) -> tuple[tuple[int, ...], int | None]:
+def _pad(tokens: tuple[int, ...], buckets: Sequence[int]) -> tuple[tuple[int, ...], int | None]:
     if not buckets:
-        return tuple(tokens), None
+        return tokens, None
     bucket = buckets[bisect_left(buckets, max(tokens))]
     return (bucket,) * len(tokens), bucket

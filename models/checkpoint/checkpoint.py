@@ -155,9 +155,11 @@ class Checkpoint:
 
         own_services, draft_network = len(declared.expert_services), self._build_draft_network(build)
         services = tuple(map(by_replica, declared.expert_services))
-        drafter = draft_network and Drafter(
-            in_strands(draft_network, part.strands), draft_network.first_state, services[own_services:]
-        )
+        drafter = None
+        if draft_network:
+            drafter = Drafter(
+                in_strands(draft_network, part.strands), draft_network.first_state, services[own_services:]
+            )
         return Model(
             network,
             part,

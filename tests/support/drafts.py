@@ -32,7 +32,8 @@ def rig_drafts(texts, quality, patch=setattr, seen=None):
         return (texts[seed][min(position, len(texts[seed]) - 1)] + (not is_right)) % VOCAB_SIZE
 
     def continuation(tokens, count):
-        seed = next(seed for seed, text in texts.items() if text[: len(tokens)] == list(tokens))
+        fitting = (seed for seed, text in texts.items() if text[: len(tokens)] == list(tokens))
+        seed = next(fitting, 0)  # a wrong answer must fail its test, not its engine
         return [draft(seed, len(tokens) + ahead) for ahead in range(count)]
 
     def draw_tokens(logits, temperatures, seeds, positions):

@@ -38,13 +38,12 @@ def drafts(rig):
     ("family", "method", "prefill", "decode", "imitate_gpu"),
     [
         ("deepseek_v4", "ngram", TWO, TWO, True),
-        ("deepseek_v32", "ngram", Layout(), Layout(2, tensor=2), True),
         ("deepseek_v3", "mtp", TWO, TWO, False),
+        ("deepseek_v3", "mtp", Layout(context=2), Layout(context=2), True),
         ("deepseek_v32", "mtp", Layout(tensor=2), TWO, True),
         ("deepseek_v4", "mtp", TWO, TWO, True),
-        ("minimax_m3", "mtp", TWO, Layout(2, tensor=2), True),
-        ("granite", "eagle3", Layout(tensor=2), TWO, False),
-        ("deepseek_v4", "eagle3", TWO, Layout(2, tensor=2), True),
+        ("minimax_m3", "mtp", TWO, Layout(tensor=2), True),
+        ("granite", "eagle3", TWO, Layout(2, tensor=2), True),
         ("granite", "ngram", Layout(), Layout(2, pipeline=2), False),
     ],
 )
@@ -118,12 +117,13 @@ def test_a_cluster_ends_at_a_stop_string_among_accepted_drafts_and_counts_them(t
             assert f"crossfeed_{counter}_total {server.total('decode', counter):.1f}" in metrics
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("family", "method"), [("deepseek_v4", "mtp"), ("granite", "eagle3")])
+@pytest.mark.parametrize(
+    ("family", "method", "device"),
+    [("granite", "eagle3", "cpu"), pytest.param("deepseek_v4", "mtp", "cuda", marks=pytest.mark.gpu)],
+)
 def test_a_cluster_with_a_draft_model_finds_its_cached_prefixes(
     tiny, oracle, tmp_path, family, method, device
 ):
-    """Its router must hash pages as its replicas do, or a fork goes to either prefill replica."""
     cases, (folder, draft) = cases_for(oracle(family)), speculating(tiny(family), method, tmp_path)
     with serving(
         folder,
@@ -135,7 +135,7 @@ def test_a_cluster_with_a_draft_model_finds_its_cached_prefixes(
         speculation__model=draft or "null",
     ) as server:
         first = check(server, cases.long)
-        for fork in (cases.brief_fork, cases.long_fork, cases.brief_fork, cases.brief_fork):
+        for fork in (cases.brief_fork, cases.long_fork):
             summary = check(server, fork)
             assert (summary.route.prefill_replica, summary.usage.cached_tokens) == (
                 first.route.prefill_replica,

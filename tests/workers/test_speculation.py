@@ -5,7 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from crossfeed.core.request import Request, Token
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import Scheduler
+from crossfeed.core.step_shape import shape_step
 from crossfeed.models.checkpoint import Location
+from crossfeed.workers.native.step import describe
 from tests.support.cases import cases_for
 from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts, speculating
 from tests.support.one_process import OneProcess
@@ -86,3 +91,35 @@ def test_rejected_drafts_leave_nothing_in_any_state(tiny, oracle, monkeypatch, f
     load = engine.scheduler.load()
     check_acceptance(quality, load.draft_tokens, load.accepted_draft_tokens)
     assert engine.check(cases.medium.advanced(7)) == [128]
+
+
+@pytest.mark.parametrize("method", ["ngram", "eagle3"])
+def test_drafts_that_span_pages_stay_within_their_own_in_a_full_pool(tiny, tmp_path, monkeypatch, method):
+    requests = [(random_prompt(3 + seed, seed), 36) for seed in range(5)]
+
+    def serve(**options):
+        engine = OneProcess(tiny("granite"), page_size=4, cache_tokens=96, overlap=True, **options)
+        answers = [
+            [e.token_id for e in events if isinstance(e, Token)] for events in engine.generate(*requests)
+        ]
+        return {
+            seed: requests[seed][0] + answer for seed, answer in enumerate(answers)
+        }, engine.scheduler.load()
+
+    texts, _ = serve()
+    rig_drafts(texts, "mixed", monkeypatch.setattr)
+    speculated, load = serve(
+        speculation=eager(method, 7), draft=speculating(tiny("granite"), method, tmp_path)[1]
+    )
+    assert speculated == texts
+    assert load.preemptions and load.accepted_draft_tokens
+
+
+def test_the_device_learns_of_a_page_that_only_the_draft_model_reaches():
+    limits = replace(LIMITS, page_size=4, speculation=eager("mtp", 4))
+    scheduler = Scheduler(limits, pages=100)
+    sequence = scheduler.add(Request(0, [5, 6], 2, SamplingParams(50)))
+    scheduler.commit(scheduler.plan(), [7], {})
+    plan = scheduler.plan()  # of positions 2 to 6, after which the drafts' entries reach 9
+    step = describe(plan, shape_step([plan.vote], ()), limits)
+    assert step.new_pages == [(sequence.slot, index, sequence.pages[index]) for index in (1, 2)]

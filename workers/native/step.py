@@ -25,6 +25,7 @@ _END = np.dtype(
         ("seed", "i8"),
     ]
 )
+_NO_ENDS = np.empty(0, _END)
 
 
 class Step(NamedTuple):
@@ -63,7 +64,7 @@ def describe(plan: Plan, shape: StepShape, limits: SchedulerLimits) -> Step:
         plan.tokens,
         _pack(plan, chunks, shape.bucket or plan.tokens, limits.speculation),
         chunks,
-        _new_pages(plan, limits.page_size, limits.speculation.tokens),
+        _new_pages(plan, limits.page_size),
         restores=[(ring, sequence.slot) for sequence, _, ring in plan.restores],
         saves=[(sequence.slot, ring) for sequence, _, ring in plan.saves],
         scored=list(_scored(plan)) if plan.scored else [],
@@ -71,7 +72,7 @@ def describe(plan: Plan, shape: StepShape, limits: SchedulerLimits) -> Step:
             (work.sequence.request.sampling.prompt_logprobs or 0 for work in plan.scored), default=0
         ),
         doubts=list(_doubts(plan, limits.speculation)) if plan.doubts else [],
-        ends=np.array(list(_ends(plan)) if limits.speculation.has_model else [], _END),
+        ends=np.array(list(_ends(plan)), _END) if limits.speculation.has_model else _NO_ENDS,
     )
 
 
@@ -127,19 +128,16 @@ def decode_step(order: StepOrder) -> Step:
 def _pack(plan: Plan, chunks: tuple[Span, ...], tokens: int, speculation: Speculation) -> NDArray[np.int32]:
     packed = np.zeros((3, tokens), dtype=np.int32)
     packed[2, plan.tokens :] = PADDING_SLOT
-    decodes = np.array(
-        [
-            [s.tokens[at] if at < len(s.tokens) else ON_DEVICE for s, at, _, _ in plan.decodes],
-            [work.position for work in plan.decodes],
-            [work.sequence.slot for work in plan.decodes],
-        ]
-    )
+    decodes = packed[:, : len(plan.decodes)]
+    decodes[0] = [s.tokens[at] if at < len(s.tokens) else ON_DEVICE for s, at, _, _ in plan.decodes]
+    decodes[1] = [work.position for work in plan.decodes]
+    decodes[2] = [work.sequence.slot for work in plan.decodes]
     if plan.drafts:
         decodes = decodes.repeat([work.length for work in plan.decodes], axis=1)
         depths = np.array([depth for work in plan.decodes for depth in range(work.length)])
         decodes[0, depths > 0] = [draft for work in plan.decodes for draft in _drafts(work, speculation)]
         decodes[1] += depths
-    packed[:, : decodes.shape[1]] = decodes
+        packed[:, : len(depths)] = decodes
     for (offset, length, slot, position), work in zip(chunks, plan.chunks, strict=True):
         columns = packed[:, offset : offset + length]
         columns[0] = work.sequence.tokens[position : position + length]
@@ -180,16 +178,16 @@ def _ends(plan: Plan) -> Iterator[tuple[int, bool, int, int, float, int]]:
         )
 
 
-def _new_pages(plan: Plan, page_size: int, reach: int) -> list[tuple[int, int, int]]:
-    """The pages that begin within each work. With drafts, it may write up to `reach` positions to either side."""
+def _new_pages(plan: Plan, page_size: int) -> list[tuple[int, int, int]]:
+    """The pages that begin within each work, or among the positions after it that a draft model writes."""
     entries = []
     for sequence, position, length, _ in plan.work:
         if position == sequence.start:
             entries += [(sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
-        elif (reach - position) % page_size < length + 2 * reach:
-            first = max(-((reach - position) // page_size), 0)
-            pages = sequence.pages[first : (position + length + reach - 1) // page_size + 1]
-            entries += [(sequence.slot, index, page) for index, page in enumerate(pages, first)]
+        elif -position % page_size < length + sequence.drafted:
+            first, end = -(-position // page_size), -(-(position + length + sequence.drafted) // page_size)
+            pages = enumerate(sequence.pages[first:end], first)
+            entries += [(sequence.slot, index, page) for index, page in pages]
     return entries
 
 

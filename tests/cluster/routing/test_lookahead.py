@@ -1,0 +1,21 @@
+"""With a draft model, a page's hash covers the token after it, for routers as for replicas."""
+
+import pytest
+
+from crossfeed.cluster.routing.cache_index import Prefix
+from crossfeed.core.request import Request
+from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.speculation import Speculation
+
+
+@pytest.mark.parametrize(("method", "shared"), [("ngram", 2), ("mtp", 1)])
+def test_a_router_names_the_pages_that_a_replica_caches(method, shared):
+    speculation, prompt = Speculation(method, 3, 4), list(range(9))
+    scheduler = Scheduler(SchedulerLimits(4, 20, 4, 64, speculation=speculation), pages=5)
+    scheduler.add(Request(0, prompt, 9, SamplingParams(1)))
+    scheduler.commit(scheduler.plan(), [7], {})
+    cached = [change.key for change in scheduler.take_news().cache_changes]
+
+    assert Prefix(prompt, b"")[4, speculation.lookahead] == cached
+    assert len(set(Prefix([*prompt[:8], 99], b"")[4, speculation.lookahead]) & set(cached)) == shared
