@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from crossfeed.core.request import Bulletin, CacheNews, Event, Failed, Finished, Load, News, Share
+from crossfeed.core.request import Bulletin, CacheNews, Event, Failed, Finished, Load, News, Share, Tier
 
 
 class Listener:
@@ -12,13 +12,13 @@ class Listener:
         self.share = Share()
         self.events: list[Event] = []
         self.cache_number = 0
-        self.cache_changes: dict[int, bool] | None = None  # None: a snapshot is due
+        self.cache_changes: dict[int, Tier] | None = None  # None: a snapshot is due
 
 
 class Audience:
     def __init__(self) -> None:
         self._load = Load()
-        self._cache: set[int] = set()
+        self._cache: dict[int, Tier] = {}
         self._listeners: list[Listener] = []
         self._owners: dict[int, Listener] = {}
 
@@ -59,9 +59,12 @@ class Audience:
         others = _total(other.share for other in self._listeners if other is not listener)
         return Bulletin(events, self._load, others, self._take_cache_news(listener))
 
-    def _record_cache(self, changes: dict[int, bool]) -> None:
-        for key, stored in changes.items():
-            (self._cache.add if stored else self._cache.discard)(key)
+    def _record_cache(self, changes: dict[int, Tier]) -> None:
+        for key, tier in changes.items():
+            if tier:
+                self._cache[key] = tier
+            else:
+                self._cache.pop(key, None)
         for listener in self._listeners:
             if listener.cache_changes is not None:
                 listener.cache_changes.update(changes)
@@ -74,10 +77,8 @@ class Audience:
             return CacheNews(listener.cache_number)
         listener.cache_number += 1
         if changes is None:
-            return CacheNews(listener.cache_number, list(self._cache), snapshot=True)
-        stored = [key for key, is_stored in changes.items() if is_stored]
-        dropped = [key for key, is_stored in changes.items() if not is_stored]
-        return CacheNews(listener.cache_number, stored, dropped)
+            return CacheNews.of(listener.cache_number, self._cache, snapshot=True)
+        return CacheNews.of(listener.cache_number, changes)
 
 
 def _total(shares: Iterable[Share]) -> Share:

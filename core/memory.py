@@ -17,6 +17,7 @@ class Buffers(NamedTuple):
     rings: int
     sampler: int
     page_table: int
+    host_tier: int = 0  # only on a CPU, where it comes out of the same memory
 
 
 def rank_buffers(limits: SchedulerLimits, layout: StateLayout, vocab_size: int) -> Buffers:
@@ -26,6 +27,14 @@ def rank_buffers(limits: SchedulerLimits, layout: StateLayout, vocab_size: int) 
         sampler=slots * vocab_size * (4 + 1 + 4),  # a token's bias, presence in the prompt, and count
         page_table=slots * (limits.max_context // limits.page_size + 1) * 4,
     )
+
+
+def check_host_tier_fits(byte_count: int, host: str, ranks: int, free_bytes: int) -> None:
+    if byte_count * ranks > free_bytes:
+        raise SetupError(
+            f"cache.host_memory is {format_bytes(byte_count)} for each rank, and {ranks} rank(s) are starting "
+            f"on {host}, which has {format_bytes(free_bytes)} free"
+        )
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,9 @@ class DeviceBudget:
         self, free_when_loaded: int, page_bytes: int, page_size: int, context: int | None
     ) -> int:
         """What loading and warming up have left, in equal shares. A share must hold the whole `context`."""
-        # The rings come with the pool. Host memory that has not been touched yet still shows as free.
-        measured = self.free_at_start - free_when_loaded + len(self.weight_bytes) * self.buffers.rings
+        # These come with the pool. Host memory that has not been touched yet still shows as free.
+        later = self.buffers.rings + self.buffers.host_tier
+        measured = self.free_at_start - free_when_loaded + len(self.weight_bytes) * later
         used = max(measured, sum(weights + sum(self.buffers) for weights in self.weight_bytes))
         pages = (self.allowed - used) // len(self.weight_bytes) // page_bytes - 1  # one is scratch
         if pages * page_size < (context or _SMALLEST_USEFUL_POOL):

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from crossfeed.core.prefixes import cache_key
-from crossfeed.core.request import CacheChange
+from crossfeed.core.request import CacheChange, Tier
 
 
 class PagePool:
@@ -37,6 +37,9 @@ class PagePool:
     def available(self) -> int:
         return self.size - self.held
 
+    def find(self, page_hash: bytes) -> int | None:
+        return self._page_of.get(page_hash)
+
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         pages = []
         for page_hash in hashes:
@@ -65,7 +68,7 @@ class PagePool:
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
-            self.changes.append(CacheChange(cache_key(page_hash), stored=True))
+            self._announce(page_hash, stored=True)
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a sequence's tail is evicted before the prefix that it needs
@@ -87,5 +90,8 @@ class PagePool:
         page, _ = self._cached.popitem(last=False)
         page_hash = self._hash_of.pop(page)
         del self._page_of[page_hash]
-        self.changes.append(CacheChange(cache_key(page_hash), stored=False))
+        self._announce(page_hash, stored=False)
         return page
+
+    def _announce(self, page_hash: bytes, stored: bool) -> None:
+        self.changes.append(CacheChange(cache_key(page_hash), Tier.DEVICE if stored else Tier.NONE))

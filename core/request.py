@@ -1,8 +1,8 @@
 """What a replica is asked to do, and what it reports."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 from crossfeed.core.errors import ErrorCode
@@ -33,6 +33,7 @@ class Request:
     part: Part = Part.WHOLE
     priority: int = 0  # higher goes first
     cache_salt: bytes = b""  # prefixes are shared only among requests with the same
+    borrow_below: int = 0  # if fewer tokens than this are cached here, a peer is asked for its prefix
 
     def check_vocabulary(self, vocab_size: int) -> None:
         extremes = (min(self.tokens, default=0), max(self.tokens, default=0))
@@ -72,6 +73,13 @@ class Handoff(NamedTuple):
     message: bytes
 
 
+class Loan(NamedTuple):
+    """Between a replica that lends a cached prefix and the one that borrows it, which gets it as a Handoff."""
+
+    request_id: int
+    message: bytes
+
+
 class Transferred(NamedTuple):
     request_id: int
     byte_count: int
@@ -95,12 +103,12 @@ class Accused(NamedTuple):
     request_id: int
 
 
-Notice = PromptLogprobs | Admitted | Handoff | Transferred | Finished | Failed | Accused
+Notice = PromptLogprobs | Admitted | Handoff | Loan | Transferred | Finished | Failed | Accused
 Event = Token | Notice
 
 
 class Load(NamedTuple):
-    """A replica's occupancy, then its totals since it started."""
+    """A replica's occupancy, and its totals since it started."""
 
     running: int = 0
     waiting: int = 0
@@ -113,13 +121,27 @@ class Load(NamedTuple):
     kv_transfer_bytes: int = 0
     draft_tokens: int = 0  # that steps verified
     accepted_draft_tokens: int = 0
+    host_pages_held: int = 0
+    host_pages_cached: int = 0
+    host_pages_free: int = 0
+    tokens_from_host: int = 0
+    tokens_from_peers: int = 0
+    prefill_tokens_per_second: int = 0  # lately, while it computed long chunks; 0 if it has computed none
+
+
+class Tier(IntEnum):
+    """The nearest place in which a replica has a page."""
+
+    NONE = 0
+    DEVICE = 1
+    HOST = 2
 
 
 class CacheChange(NamedTuple):
-    """A page that can now be found by its prefix, or no longer can."""
+    """A page that can now be found by its prefix, has moved, or is gone."""
 
     key: int  # see prefixes.cache_key
-    stored: bool
+    tier: Tier
 
 
 class News(NamedTuple):
@@ -142,13 +164,21 @@ class CacheNews(NamedTuple):
     """How a replica's prefix cache has changed since its last bulletin to this router."""
 
     number: int = 0  # counts the news that was not empty, so that a gap shows
-    stored: Sequence[int] = ()
+    stored: Sequence[int] = ()  # now on the device
     dropped: Sequence[int] = ()
-    snapshot: bool = False  # `stored` is all that the cache has
+    snapshot: bool = False  # the cache has nothing but these
+    in_host: Sequence[int] = ()  # now in host memory alone
+
+    @classmethod
+    def of(cls, number: int, tiers: Mapping[int, Tier], snapshot: bool = False) -> "CacheNews":
+        keys: tuple[list[int], ...] = ([], [], [])
+        for key, tier in tiers.items():
+            keys[tier].append(key)
+        return cls(number, keys[Tier.DEVICE], keys[Tier.NONE], snapshot, keys[Tier.HOST])
 
     @property
     def empty(self) -> bool:
-        return not (self.stored or self.dropped or self.snapshot)
+        return not (self.stored or self.dropped or self.snapshot or self.in_host)
 
 
 class Bulletin(NamedTuple):
@@ -168,4 +198,4 @@ class ResendCache(NamedTuple):
     """Asks for a snapshot."""
 
 
-Command = Request | Handoff | Cancel | ResendCache
+Command = Request | Handoff | Loan | Cancel | ResendCache

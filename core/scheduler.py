@@ -66,8 +66,9 @@ class Scheduler:
     def __init__(self, limits: SchedulerLimits, pages: int) -> None:
         assert limits.max_context <= pages * limits.page_size, "a request must be able to finish alone"
         self.limits = limits
-        self.pool = PagePool(pages)
-        self._snapshots = Snapshots(range(limits.rings - limits.snapshots, limits.rings))
+        self.pool, self._snapshots = self._build_cache(
+            pages, range(limits.rings - limits.snapshots, limits.rings)
+        )
         self._drafts = Drafts(limits.speculation, self.pool, limits.page_size)
         self.events: list[Event] = []  # until `take_news`
         self._sequences: dict[int, Sequence] = {}
@@ -219,6 +220,9 @@ class Scheduler:
             sequence.computed += 1
             self._accept(sequence, token_ids[row], logprobs.get(row))
         self._drafts.settle(sequence, len(rows), sequence.computed - before)
+
+    def _build_cache(self, pages: int, rings: range) -> tuple[PagePool, Snapshots]:
+        return PagePool(pages), Snapshots(rings)
 
     def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         request_id = sequence.request.id

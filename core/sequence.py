@@ -46,6 +46,7 @@ class Sequence:
         self.fork = 0  # where it leaves the cached pages, if no snapshot was there to start from
         self.pins = 0  # steps and reads in flight that touch its pages
         self.preempted = False
+        self.borrow_below = request.borrow_below  # 0 once it has had its chance
         # Those known so far, until they are reported. An attempt that resumes an answer is past that point.
         self.prompt_logprobs: list[Logprobs] | None = None
         begins = request.part is not Part.DECODE and len(request.tokens) == request.prompt_length

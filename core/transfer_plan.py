@@ -26,7 +26,7 @@ class Match(NamedTuple):
     in_ring: tuple[ByteRange, ...]
 
     def pages(self, source_pages: Sequence[int], target_pages: Sequence[int]) -> list[ByteRange]:
-        return _join(
+        return join_ranges(
             ByteRange(there * self.source_page_bytes + source, here * self.target_page_bytes + target, length)
             for there, here in zip(source_pages, target_pages, strict=True)
             for source, target, length in self.in_page
@@ -77,7 +77,7 @@ def match_state(sources: Sequence[StateLayout], target: StateLayout, reader: int
         chosen[rank][cell.in_ring].append(ByteRange(there.offset, here.offset, length))
 
     def joined(ranges: list[ByteRange]) -> tuple[ByteRange, ...]:
-        return tuple(_join(sorted(ranges)))
+        return tuple(join_ranges(sorted(ranges)))
 
     return [
         Match(rank, sources[rank].page_bytes, target.page_bytes, joined(ranges[False]), joined(ranges[True]))
@@ -98,7 +98,7 @@ def _cells(layout: StateLayout) -> Iterator[tuple[_Cell, _Location]]:
                 yield _Cell(state.name, layer, head, in_ring, state.dtype, length), _Location(offset, padding)
 
 
-def _join(ranges: Iterable[ByteRange]) -> list[ByteRange]:
+def join_ranges(ranges: Iterable[ByteRange]) -> list[ByteRange]:
     """Neighbours on both sides become one range: a range's cost hardly depends on its size."""
     joined: list[ByteRange] = []
     for new in ranges:

@@ -18,6 +18,7 @@ from crossfeed.core.request import (
     FinishReason,
     Handoff,
     Load,
+    Loan,
     Logprobs,
     Notice,
     Part,
@@ -42,6 +43,8 @@ def encode_command(command: Command) -> pb.Command:
             return _encode_submit(command)
         case Handoff(request_id, message):
             return pb.Command(request_id=request_id, handoff=message)
+        case Loan(request_id, message):
+            return pb.Command(request_id=request_id, loan=message)
         case Cancel(request_id):
             return pb.Command(request_id=request_id, cancel=True)
         case ResendCache():
@@ -54,6 +57,8 @@ def decode_command(command: pb.Command) -> Command:
             return _decode_submit(command)
         case "handoff":
             return Handoff(command.request_id, command.handoff)
+        case "loan":
+            return Loan(command.request_id, command.loan)
         case "cancel":
             return Cancel(command.request_id)
         case _:
@@ -102,7 +107,7 @@ def decode_bulletin(update: pb.Update) -> Bulletin:
         events,
         Load._make(_load_fields(update.load)),
         decode_share(update.others),
-        CacheNews(cache.number, cache.stored, cache.dropped, cache.snapshot),
+        CacheNews(cache.number, cache.stored, cache.dropped, cache.snapshot, cache.in_host),
     )
 
 
@@ -113,6 +118,7 @@ def _encode_submit(request: Request) -> pb.Command:
         part=request.part,
         priority=request.priority,
         cache_salt=request.cache_salt,
+        borrow_below=request.borrow_below,
         sampling=pb.Sampling(**{name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}),
     )
     return pb.Command(request_id=request.id, submit=submit)
@@ -134,6 +140,7 @@ def _decode_submit(command: pb.Command) -> Request:
         Part(submit.part),
         submit.priority,
         submit.cache_salt,
+        submit.borrow_below,
     )
 
 
@@ -155,6 +162,8 @@ def _encode_notice(notice: Notice) -> pb.Notice:
             return pb.Notice(request_id=request_id, admitted_with_cached_tokens=cached_tokens)
         case Handoff(request_id, message):
             return pb.Notice(request_id=request_id, handoff=message)
+        case Loan(request_id, message):
+            return pb.Notice(request_id=request_id, loan=message)
         case Transferred(request_id, byte_count, seconds):
             return pb.Notice(
                 request_id=request_id, transferred=pb.Transferred(byte_count=byte_count, seconds=seconds)
@@ -177,6 +186,8 @@ def _decode_notice(notice: pb.Notice) -> Notice:
             )
         case "handoff":
             return Handoff(notice.request_id, notice.handoff)
+        case "loan":
+            return Loan(notice.request_id, notice.loan)
         case "transferred":
             return Transferred(notice.request_id, notice.transferred.byte_count, notice.transferred.seconds)
         case "finished":

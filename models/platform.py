@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import socket
+import weakref
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +14,7 @@ import psutil
 import torch
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.units import format_bytes
 
 Vendor = Literal["cpu", "nvidia", "amd"]
 
@@ -64,6 +67,31 @@ class Platform:
         if self is CUDA:
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        """Work that is queued inside it runs beside the steps. For one thread."""
+        if self is not CUDA:
+            return nullcontext()
+        return torch.cuda.stream(torch.cuda.Stream(self.device))  # type: ignore[no-untyped-call]
+
+    def mark(self) -> torch.cuda.Event | None:
+        """The point that this thread's stream has been given work up to. None on a CPU, which has done it."""
+        if self is not CUDA:
+            return None
+        # Whoever waits for a blocking event uses no core.
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+    def pinned_bytes(self, count: int) -> torch.Tensor:
+        """Host memory that the device copies by itself. torch's own would be rounded up to a power of two."""
+        memory = torch.empty(count, dtype=torch.uint8, device="cpu")
+        if self is CUDA and count:
+            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            if code := int(runtime.cudaHostRegister(memory.data_ptr(), count, 0)):
+                raise SetupError(f"could not pin {format_bytes(count)} of host memory: CUDA error {code}")
+            weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
+        return memory
 
     @staticmethod
     def return_freed_host_memory() -> None:

@@ -492,6 +492,12 @@ class RankStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     KV_TRANSFER_BYTES_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_HELD_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_CACHED_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_FREE_FIELD_NUMBER: _builtins.int
+    TOKENS_FROM_HOST_FIELD_NUMBER: _builtins.int
+    TOKENS_FROM_PEERS_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
@@ -512,6 +518,15 @@ class RankStatus(_message.Message):
     kv_transfer_bytes: _builtins.int
     role: _builtins.str
     """The role that the rank itself last confirmed."""
+    host_pages_held: _builtins.int
+    """These three add up to the pages that `cache.host_memory` has room for. A held one is being copied."""
+    host_pages_cached: _builtins.int
+    host_pages_free: _builtins.int
+    tokens_from_host: _builtins.int
+    """Totals since the rank started: tokens whose pages came back from host memory, or from a peer's cache."""
+    tokens_from_peers: _builtins.int
+    prefill_tokens_per_second: _builtins.int
+    """Its recent speed on long prompts. 0 if unknown."""
     draft_tokens: _builtins.int
     """Totals of speculative decoding: the drafts that steps verified, and those of them that they accepted."""
     accepted_draft_tokens: _builtins.int
@@ -531,12 +546,18 @@ class RankStatus(_message.Message):
         preemptions: _builtins.int = ...,
         kv_transfer_bytes: _builtins.int = ...,
         role: _builtins.str = ...,
+        host_pages_held: _builtins.int = ...,
+        host_pages_cached: _builtins.int = ...,
+        host_pages_free: _builtins.int = ...,
+        tokens_from_host: _builtins.int = ...,
+        tokens_from_peers: _builtins.int = ...,
+        prefill_tokens_per_second: _builtins.int = ...,
         draft_tokens: _builtins.int = ...,
         accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "host", b"host", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "role", b"role", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "host", b"host", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "role", b"role", "running", b"running", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -223,6 +223,7 @@ class GroupView(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
+    PULL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A ServedModel's id."""
     transfer_format: _builtins.str
@@ -232,6 +233,8 @@ class GroupView(_message.Message):
     """The most requests that one replica runs at once."""
     lookahead: _builtins.int
     """How many tokens after a page its hash covers too."""
+    pull_tokens_per_second: _builtins.float
+    """How fast one replica could read a prefix from a peer. 0 if its engine cannot."""
     @_builtins.property
     def status(self) -> _admin_pb2.GroupStatus:
         """Without the ranks' loads, which routers hear from the replicas."""
@@ -250,10 +253,11 @@ class GroupView(_message.Message):
         page_size: _builtins.int = ...,
         max_running: _builtins.int = ...,
         lookahead: _builtins.int = ...,
+        pull_tokens_per_second: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "pull_tokens_per_second", b"pull_tokens_per_second", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,21 +25,25 @@ class Order(_message.Message):
 
     STEP_FIELD_NUMBER: _builtins.int
     READ_FIELD_NUMBER: _builtins.int
+    COPY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def step(self) -> Global___StepOrder: ...
     @_builtins.property
     def read(self) -> Global___ReadOrder: ...
+    @_builtins.property
+    def copy(self) -> Global___CopyOrder: ...
     def __init__(
         self,
         *,
         step: Global___StepOrder | None = ...,
         read: Global___ReadOrder | None = ...,
+        copy: Global___CopyOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "read", b"read", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "kind", b"kind", "read", b"read", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "read", b"read", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy", b"copy", "kind", b"kind", "read", b"read", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["step", "read"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["step", "read", "copy"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -161,8 +165,40 @@ class ReadOrder(_message.Message):
 Global___ReadOrder: _TypeAlias = ReadOrder  # noqa: Y015
 
 @_typing.final
+class CopyOrder(_message.Message):
+    """A workers.native.host_memory.HostCopy. Each list has a number on the device and one in host memory, in turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TO_HOST_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    RINGS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    to_host: _builtins.bool
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def rings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        to_host: _builtins.bool = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        rings: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "pages", b"pages", "rings", b"rings", "to_host", b"to_host"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopyOrder: _TypeAlias = CopyOrder  # noqa: Y015
+
+@_typing.final
 class ReadEnded(_message.Message):
-    """All that a follower sends, after its Source."""
+    """All that a follower sends, after its Source: the end of a read, or of a copy."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

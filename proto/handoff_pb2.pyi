@@ -27,13 +27,27 @@ class Handoff(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    WANT_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
+    RETURNED_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     release: _builtins.bool
     """Decode to prefill: every read has ended."""
     held: _builtins.bool
     """Prefill to decode: whether the pages were held until the release."""
+    returned: _builtins.bool
+    kept: _builtins.bool
     @_builtins.property
     def offer(self) -> Global___Offer:
         """Prefill to decode, after each chunk."""
+
+    @_builtins.property
+    def want(self) -> Global___Want:
+        """A loan of a cached prefix has the same steps, but the borrower begins it."""
+
+    @_builtins.property
+    def loan(self) -> Global___Offer:
+        """The first so many of those pages, and the snapshot that follows them."""
 
     def __init__(
         self,
@@ -41,16 +55,40 @@ class Handoff(_message.Message):
         offer: Global___Offer | None = ...,
         release: _builtins.bool = ...,
         held: _builtins.bool = ...,
+        want: Global___Want | None = ...,
+        loan: Global___Offer | None = ...,
+        returned: _builtins.bool = ...,
+        kept: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "kind", b"kind", "offer", b"offer", "release", b"release"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "kept", b"kept", "kind", b"kind", "loan", b"loan", "offer", b"offer", "release", b"release", "returned", b"returned", "want", b"want"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "kind", b"kind", "offer", b"offer", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "kept", b"kept", "kind", b"kind", "loan", b"loan", "offer", b"offer", "release", b"release", "returned", b"returned", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["offer", "release", "held"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["offer", "release", "held", "want", "loan", "returned", "kept"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Handoff: _TypeAlias = Handoff  # noqa: Y015
+
+@_typing.final
+class Want(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_HASHES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def page_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        page_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_hashes", b"page_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Want: _TypeAlias = Want  # noqa: Y015
 
 @_typing.final
 class Offer(_message.Message):

@@ -86,12 +86,15 @@ class Command(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
     RESEND_CACHE_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     cancel: _builtins.bool
     handoff: _builtins.bytes
     """From the other replica of a split request. Opaque to the router."""
     resend_cache: _builtins.bool
     """Asks for a snapshot of the cache's keys."""
+    loan: _builtins.bytes
+    """From a replica that borrows a prefix from this one. Opaque too. The loan lasts until a cancel, at most."""
     @_builtins.property
     def submit(self) -> Global___Submit: ...
     def __init__(
@@ -102,12 +105,13 @@ class Command(_message.Message):
         cancel: _builtins.bool = ...,
         handoff: _builtins.bytes = ...,
         resend_cache: _builtins.bool = ...,
+        loan: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "resend_cache", b"resend_cache", "submit", b"submit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "loan", b"loan", "resend_cache", b"resend_cache", "submit", b"submit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "request_id", b"request_id", "resend_cache", b"resend_cache", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "handoff", b"handoff", "kind", b"kind", "loan", b"loan", "request_id", b"request_id", "resend_cache", b"resend_cache", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "cancel", "handoff", "resend_cache"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "cancel", "handoff", "resend_cache", "loan"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -123,6 +127,7 @@ class Submit(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    BORROW_BELOW_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     """Little-endian int32: the prompt, then what earlier attempts generated."""
     prompt_length: _builtins.int
@@ -130,6 +135,7 @@ class Submit(_message.Message):
     """A core.request.Part."""
     priority: _builtins.int
     cache_salt: _builtins.bytes
+    borrow_below: _builtins.int
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     def __init__(
@@ -141,10 +147,11 @@ class Submit(_message.Message):
         sampling: Global___Sampling | None = ...,
         priority: _builtins.int = ...,
         cache_salt: _builtins.bytes = ...,
+        borrow_below: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "part", b"part", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["borrow_below", b"borrow_below", "cache_salt", b"cache_salt", "part", b"part", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -326,12 +333,15 @@ class CacheNews(_message.Message):
     STORED_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
+    IN_HOST_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     snapshot: _builtins.bool
     @_builtins.property
     def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def in_host(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -339,10 +349,11 @@ class CacheNews(_message.Message):
         stored: _abc.Iterable[_builtins.int] | None = ...,
         dropped: _abc.Iterable[_builtins.int] | None = ...,
         snapshot: _builtins.bool = ...,
+        in_host: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "number", b"number", "snapshot", b"snapshot", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "in_host", b"in_host", "number", b"number", "snapshot", b"snapshot", "stored", b"stored"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -386,12 +397,14 @@ class Notice(_message.Message):
     FINISHED_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
     ACCUSED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     admitted_with_cached_tokens: _builtins.int
     handoff: _builtins.bytes
     finished: _builtins.str
     """A core.request.FinishReason."""
+    loan: _builtins.bytes
     accused: _builtins.bool
     @_builtins.property
     def transferred(self) -> Global___Transferred: ...
@@ -409,13 +422,14 @@ class Notice(_message.Message):
         finished: _builtins.str = ...,
         failed: Global___Failure | None = ...,
         prompt_logprobs: Global___PromptLogprobs | None = ...,
+        loan: _builtins.bytes = ...,
         accused: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accused", b"accused", "admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "transferred", b"transferred"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accused", b"accused", "admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "loan", b"loan", "prompt_logprobs", b"prompt_logprobs", "transferred", b"transferred"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accused", b"accused", "admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "transferred", b"transferred"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accused", b"accused", "admitted_with_cached_tokens", b"admitted_with_cached_tokens", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "loan", b"loan", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "transferred", b"transferred"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["admitted_with_cached_tokens", "handoff", "transferred", "finished", "failed", "prompt_logprobs", "accused"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["admitted_with_cached_tokens", "handoff", "transferred", "finished", "failed", "prompt_logprobs", "loan", "accused"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -499,6 +513,12 @@ class Load(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     KV_TRANSFER_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_HELD_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_CACHED_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_FREE_FIELD_NUMBER: _builtins.int
+    TOKENS_FROM_HOST_FIELD_NUMBER: _builtins.int
+    TOKENS_FROM_PEERS_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
@@ -510,6 +530,12 @@ class Load(_message.Message):
     generated_tokens: _builtins.int
     preemptions: _builtins.int
     kv_transfer_bytes: _builtins.int
+    host_pages_held: _builtins.int
+    host_pages_cached: _builtins.int
+    host_pages_free: _builtins.int
+    tokens_from_host: _builtins.int
+    tokens_from_peers: _builtins.int
+    prefill_tokens_per_second: _builtins.int
     draft_tokens: _builtins.int
     accepted_draft_tokens: _builtins.int
     def __init__(
@@ -524,12 +550,18 @@ class Load(_message.Message):
         generated_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         kv_transfer_bytes: _builtins.int = ...,
+        host_pages_held: _builtins.int = ...,
+        host_pages_cached: _builtins.int = ...,
+        host_pages_free: _builtins.int = ...,
+        tokens_from_host: _builtins.int = ...,
+        tokens_from_peers: _builtins.int = ...,
+        prefill_tokens_per_second: _builtins.int = ...,
         draft_tokens: _builtins.int = ...,
         accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "running", b"running", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,6 +26,12 @@ class RankStatus:
     kv_transfer_bytes: int
     draft_tokens: int
     accepted_draft_tokens: int
+    host_pages_held: int = 0
+    host_pages_cached: int = 0
+    host_pages_free: int = 0
+    tokens_from_host: int = 0
+    tokens_from_peers: int = 0
+    prefill_tokens_per_second: int = 0
 
 
 @dataclass(frozen=True, slots=True)

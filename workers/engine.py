@@ -24,7 +24,7 @@ class Engine(Protocol):
         """Frees whatever the request holds. An unknown id is ignored."""
 
     def deliver(self, request_id: int, message: bytes) -> None:
-        """A Handoff from the replica that does the request's other part."""
+        """A Handoff from the replica that does the request's other part, or a Loan from one that borrows for it."""
 
     def wake(self, round_number: int) -> None:
         """Another replica of the group is waiting to step."""

@@ -16,6 +16,7 @@ class Survey(NamedTuple):
     cores: int = 0
     device: str = ""  # equal for ranks that draw on the same memory
     free_bytes: int = 0
+    free_host_bytes: int = 0
 
 
 class Rendezvous(NamedTuple):
@@ -45,6 +46,7 @@ class Started(NamedTuple):
     max_step_tokens: int = 0
     kv_bytes_per_token: float = 0  # over all of a replica's ranks
     lookahead: int = 0  # tokens after a page that its hash covers too
+    lends_prefixes: bool = False  # and borrows them
 
 
 class Probe(NamedTuple):

@@ -33,8 +33,11 @@ class Rank:
         self._failure: RankError | None = None
 
     def survey(self) -> Survey:
+        from crossfeed.models.platform import CPU  # imports torch, which the controller may not need yet
+
         cores = len(os.sched_getaffinity(0))
-        return Survey(os.getpid(), self._address, cores, self._host.device_identity(), self.free_bytes())
+        device = self._host.device_identity()
+        return Survey(os.getpid(), self._address, cores, device, self.free_bytes(), CPU.free_memory())
 
     def open_rendezvous(self) -> Rendezvous:
         return self._host.open_rendezvous()

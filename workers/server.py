@@ -11,7 +11,7 @@ import uvloop
 from crossfeed.core import wire
 from crossfeed.core.audience import Audience, Listener
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, join_address
-from crossfeed.core.request import Cancel, Handoff, News, Request, ResendCache
+from crossfeed.core.request import Cancel, Handoff, Loan, News, Request, ResendCache
 from crossfeed.core.silence import TICK_SECONDS, Silence
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto import replica_pb2_grpc as rpc
@@ -98,6 +98,9 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
                         audience.own(command.id, listener)
                         self._engine.submit(command)
                     case Handoff(request_id, message):
+                        self._engine.deliver(request_id, message)
+                    case Loan(request_id, message):
+                        audience.own(request_id, listener)
                         self._engine.deliver(request_id, message)
                     case Cancel(request_id):
                         if audience.disown(request_id):

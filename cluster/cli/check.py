@@ -24,6 +24,8 @@ _ROWS = {
     "all-to-all buffers": "all_to_all_bytes",
     "KV cache": "kv_bytes",
     "KV cache, in tokens": "kv_tokens",
+    "host memory": "host_bytes",
+    "host memory, in tokens": "host_tokens",
 }
 
 

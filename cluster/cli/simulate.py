@@ -50,6 +50,8 @@ def simulate(
     if report and not report.parent.is_dir():
         raise SetupError(f"cannot write {report}: there is no folder {report.parent}")
     deployment = load_deployment(file, assignments or (), model=model, prefill=prefill, decode=decode)
+    if keys := deployment.cache_tiers:
+        raise SetupError(f"the simulator has only the devices' caches: leave out {' and '.join(keys)}")
     log_progress()
     logging.getLogger("crossfeed.cluster.autoscaler").setLevel(logging.ERROR)  # the result has its decisions
     requests = read_trace(trace).faster(speed)

@@ -90,11 +90,13 @@ def _rank_table(group: crossfeed.GroupStatus) -> "Table":
     from rich import box
     from rich.table import Column, Table
 
-    names = ("rank", *_RANK_COLUMNS)
-    columns = (Column(name.replace("_", "\n"), justify="right", overflow="fold") for name in names)
+    names = list(_RANK_COLUMNS)
+    if any(rank.host_pages_held + rank.host_pages_cached + rank.host_pages_free for rank in group.ranks):
+        names += ["host_pages_cached", "host_pages_free"]
+    columns = (Column(name.replace("_", "\n"), justify="right", overflow="fold") for name in ("rank", *names))
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for index, rank in enumerate(group.ranks):
-        table.add_row(str(index), *(str(getattr(rank, name)) for name in _RANK_COLUMNS))
+        table.add_row(str(index), *(str(getattr(rank, name)) for name in names))
     return table
 
 

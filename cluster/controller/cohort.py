@@ -26,6 +26,10 @@ class Cohort:
         await self._until(lambda: self._expected <= self._weight_bytes.keys())
         return [self._sharing(rank.survey.device, group.record.release.kind) for rank in group.record.ranks]
 
+    def count_on_host(self, host: str) -> int:
+        """The surveyed ranks that are starting there."""
+        return sum(rank.survey.host == host for group in self._weight_bytes for rank in group.record.ranks)
+
     async def free_when_loaded(self, group: Group) -> list[int]:
         """For each of a loaded group's ranks, its device's free memory once all there have loaded."""
         self._free_when_loaded[group] = await group.on_every_rank(lambda rank: group.ask(rank, "free_bytes"))

@@ -12,6 +12,7 @@ from crossfeed.cluster.controller.gpus import Gpu
 from crossfeed.cluster.controller.native_blueprint import NativeBlueprint
 from crossfeed.cluster.deployment import GroupLayout
 from crossfeed.core.errors import SetupError
+from crossfeed.core.host_tier import size_host_tier
 from crossfeed.core.layout import Layout
 from crossfeed.core.memory import DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
@@ -46,6 +47,8 @@ class RankMemory:
     kv_bytes: int | None = None  # None without a GPU, or if the rank does not fit it
     kv_tokens: int | None = None
     problem: str | None = None
+    host_bytes: int = 0  # cache.host_memory, which is not on the device
+    host_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,12 @@ class _Group:
 
     def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
         ranks = (self._rank(stage, limits, gpu) for stage in self.stages)
-        return min(ranks, key=lambda rank: (rank.kv_tokens or 0, -rank.weight_bytes))
+        fullest = min(ranks, key=lambda rank: (rank.kv_tokens or 0, -rank.weight_bytes))
+        host_bytes = self._blueprint.deployment.cache.host_memory
+        host = size_host_tier(
+            host_bytes, [StateLayout(stage.states, limits.page_size) for stage in self.stages]
+        )
+        return replace(fullest, host_bytes=host_bytes, host_tokens=host.pages * limits.page_size)
 
     def _rank(self, stage: Model, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
         deployment, state = self._blueprint.deployment, StateLayout(stage.states, limits.page_size)

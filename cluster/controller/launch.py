@@ -20,6 +20,7 @@ from crossfeed.cluster.controller.links import Links, check_pairing
 from crossfeed.cluster.controller.supervision import wait_attentively
 from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.memory import check_host_tier_fits
 from crossfeed.core.roles import Role
 from crossfeed.workers.host import Seat
 
@@ -101,6 +102,11 @@ class Launch:
         sharings = await self.cohort.share_devices(group, weight_bytes)
         for sharing in set(sharings):
             self.blueprint.check_fit(sharing)
+        host_memory = record.release.deployment.cache.host_memory
+        for host, free_bytes in {
+            rank.survey.host: rank.survey.free_host_bytes for rank in record.ranks
+        }.items():
+            check_host_tier_fits(host_memory, host, self.cohort.count_on_host(host), free_bytes)
         return sharings
 
     async def _load(self, sharings: list[Sharing]) -> None:

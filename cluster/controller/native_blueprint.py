@@ -10,6 +10,7 @@ from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import SetupError
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.fp8 import Fp8Uses
+from crossfeed.core.host_tier import HostSize, size_host_tier
 from crossfeed.core.memory import DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
 from crossfeed.core.scheduler import SchedulerLimits
@@ -67,6 +68,7 @@ class NativeBlueprint:
             timeout,
             self.checkpoint.fp8,
             self.draft,
+            host_tier=self.host_tier(role),
         )
 
     def rank_weight_bytes(self, role: Role) -> int:
@@ -95,6 +97,11 @@ class NativeBlueprint:
             speculation=self.checkpoint.speculation,
         )
 
+    def host_tier(self, role: Role) -> HostSize:
+        """Refuses one that is too small."""
+        layouts = [StateLayout(stage.states, self.whole_state.page_size) for stage in self.stages(role)]
+        return size_host_tier(self.deployment.cache.host_memory, layouts)
+
     def stages(self, role: Role) -> list[Model]:
         """The largest rank of each, without weights. Refuses a layout that the model cannot take."""
         if role not in self._outlines:
@@ -114,6 +121,8 @@ class NativeBlueprint:
     def _budget(self, sharing: Sharing) -> DeviceBudget:
         limits, vocab_size = self.scheduler_limits(PLATFORMS[sharing.kind]), self.checkpoint.config.vocab_size
         buffers = max(rank_buffers(limits, layout, vocab_size) for layout in self._state_layouts(sharing))
+        if not PLATFORMS[sharing.kind].asynchronous:
+            buffers = buffers._replace(host_tier=self.deployment.cache.host_memory)
         fraction = self.deployment.limits.memory_fraction
         return DeviceBudget(sharing.device, sharing.free_bytes, fraction, sharing.weight_bytes, buffers)
 
@@ -168,6 +177,7 @@ def sketch(deployment: Deployment) -> NativeBlueprint:
     for role in Role:
         if getattr(deployment, role).groups:  # one with none is checked if it is ever given one
             blueprint.stages(role)
+            blueprint.host_tier(role)
     return blueprint
 
 

@@ -1,6 +1,8 @@
 """The cluster as routers are told it."""
 
-from collections import Counter
+import math
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from crossfeed.cluster.controller.group import Group
@@ -27,9 +29,12 @@ def build_view(
     )
     view.models.extend(_model(release, groups) for release in (intent.release, *older))
     heat_maps: Counter[Role] = Counter()
+    link_speeds = _link_speeds(status)
     for group in groups:
         heat_maps[group.record.role] += bool(group.serves and group.experts)
-        view.groups.append(_group(group, heat_maps[group.record.role] <= _HEAT_MAPS_PER_ROLE))
+        view.groups.append(
+            _group(group, heat_maps[group.record.role] <= _HEAT_MAPS_PER_ROLE, link_speeds[group.name])
+        )
     return view
 
 
@@ -47,6 +52,15 @@ def describe_links(
                     "UCX may be using TCP, which `crossfeed doctor` checks"
                 )
     status.warnings.extend(links.faults.values())
+
+
+def _link_speeds(status: admin_pb2.GetStatusResponse) -> dict[str, float]:
+    """The median of each group's links. Until one is measured, a link counts as fast."""
+    speeds = defaultdict(list)
+    for link in status.links:
+        for end in (link.source, link.destination):
+            speeds[end].append(link.bytes_per_second)
+    return defaultdict(lambda: math.inf, {name: statistics.median(each) for name, each in speeds.items()})
 
 
 def _model(release: Release, groups: Sequence[Group]) -> ServedModel:
@@ -67,7 +81,7 @@ def _model(release: Release, groups: Sequence[Group]) -> ServedModel:
     )
 
 
-def _group(group: Group, with_heat_map: bool) -> GroupView:
+def _group(group: Group, with_heat_map: bool, link_speed: float) -> GroupView:
     record, release = group.record, group.record.release
     status = admin_pb2.GroupStatus(
         name=record.name,
@@ -90,6 +104,8 @@ def _group(group: Group, with_heat_map: bool) -> GroupView:
         view.addresses.extend(rank.address for rank in record.ranks if rank.address)
         view.page_size, view.max_running = started.page_size, started.max_running
         view.transfer_format, view.lookahead = group.transfer_format, started.lookahead
+        if started.lends_prefixes:
+            view.pull_tokens_per_second = link_speed / started.kv_bytes_per_token
         if group.experts:
             status.expert_imbalance = group.experts.imbalance
             status.expert_load.extend(

@@ -22,6 +22,10 @@ class Router(Section):
         ge=0,
         description="With `auto`, decode helps out once a prompt would wait behind more tokens than this",
     )
+    peer_pull: Annotated[Literal["auto", "always", "never"], ANY_CASE] | None = Field(
+        default=None,
+        description="Whether a replica pulls a prefix that a peer has. Null: `auto` with cache.host_memory",
+    )
     max_queued: int = Field(
         default=1024, ge=0, description="The most requests that wait in one router. More are refused"
     )

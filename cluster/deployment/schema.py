@@ -17,6 +17,7 @@ from crossfeed.cluster.deployment.operations import Failures, Placement, Rollout
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 from crossfeed.cluster.deployment.speculation import SpeculationSection
+from crossfeed.cluster.deployment.units import Size
 
 VERSION = 1
 
@@ -36,6 +37,7 @@ class Cache(Section):
     page_size: int | None = None
     max_tokens: PositiveInt | None = None
     prefix_caching: bool = True
+    host_memory: Size = Field(default=0, description="For each rank, to keep the pages that leave its device")
     dtype: Annotated[Literal["auto", "fp8"], ANY_CASE] = "auto"
 
     @field_validator("page_size")
@@ -81,6 +83,21 @@ class Deployment(Section):
             raise SectionConflict("engine_args", "needs engine: vllm")
         if self.prefill.context_parallel > 1 and self.engine != "native":
             raise SectionConflict("prefill.context_parallel", "needs engine: native")
+        return self
+
+    @property
+    def cache_tiers(self) -> list[str]:
+        """The keys that take the prefix cache beyond one device, if they are set."""
+        pulls = self.router.peer_pull in ("auto", "always")
+        return ["cache.host_memory"] * bool(self.cache.host_memory) + ["router.peer_pull"] * pulls
+
+    @model_validator(mode="after")
+    def _tiers_have_a_cache(self) -> "Deployment":
+        for key in self.cache_tiers:
+            if self.engine != "native":
+                raise SectionConflict(key, "needs engine: native")
+            if not self.cache.prefix_caching:
+                raise SectionConflict(key, "needs cache.prefix_caching: true")
         return self
 
     @model_validator(mode="after")

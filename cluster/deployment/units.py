@@ -1,5 +1,6 @@
 """Quantities that a user writes with a unit. They are plain floats once read, and are written back as text."""
 
+import math
 import re
 from typing import Annotated
 
@@ -20,6 +21,7 @@ _MICROSECONDS = {
     for name in names.split()
 }
 _RATE = re.compile(rf"({_NUMBER})\s*([kKmMgGtT][iI]?)?(B/[sS]|bit/s|bps)")
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kKmMgGtT][iI]?)[bB]?|B)")
 
 
 def parse_duration(text: str) -> float:
@@ -44,9 +46,26 @@ def parse_bandwidth(text: str) -> float:
         raise ValueError(f"{written} needs a unit, such as {written} GB/s")
     if not (match := _RATE.fullmatch(written)):
         raise ValueError(f"should be bytes or bits a second, such as 1 GB/s or 100 Gbit/s, not {text!r}")
-    number, prefix, unit = match[1], (match[2] or "").lower(), match[3]
-    scale = (1024 if prefix.endswith("i") else 1000) ** ("kmgt".index(prefix[0]) + 1) if prefix else 1
-    return float(number) * scale / (1 if unit.startswith("B") else 8)
+    return float(match[1]) * _scale(match[2]) / (1 if match[3].startswith("B") else 8)
+
+
+def parse_size(text: str) -> int:
+    """Reads `64 GiB`, `500MB`, or `64Gi` as Kubernetes writes it, as bytes."""
+    written = text.strip()
+    if re.fullmatch(_NUMBER, written):
+        if float(written) == 0:
+            return 0
+        raise ValueError(f"{written} needs a unit, such as {written} GiB")
+    match = _SIZE.fullmatch(written)
+    if not match or (size := float(match[1]) * _scale(match[2])) >= 2**53:
+        raise ValueError(f"should be a size, such as 500 MB or 64 GiB, not {text!r}")
+    return math.ceil(round(size, 3))
+
+
+def _scale(prefix: str | None) -> float:
+    if not prefix:
+        return 1
+    return math.pow(1024 if len(prefix) == 2 else 1000, "kmgt".index(prefix[0].lower()) + 1)
 
 
 def _text_schema(pattern: str, example: str) -> WithJsonSchema:
@@ -68,4 +87,11 @@ Bandwidth = Annotated[
     BeforeValidator(lambda value: parse_bandwidth(value) if isinstance(value, str) else value),
     PlainSerializer(lambda rate: f"{rate / 10**6:.15g} MB/s", return_type=str),
     _text_schema(rf"^\s*(0|{_RATE.pattern})\s*$", "1 GB/s"),
+]
+Size = Annotated[
+    int,
+    Field(ge=0),
+    BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value),
+    PlainSerializer(lambda size: f"{size} B", return_type=str),
+    _text_schema(rf"^\s*(0|{_SIZE.pattern})\s*$", "64 GiB"),
 ]

@@ -72,12 +72,18 @@ for _cause in ("replica", "transfer"):
     FAILOVERS.labels(_cause)
 
 # Reported by the replicas.
-KV_TRANSFER_BYTES = _counter("kv_transfer_bytes_total", "Bytes that NIXL moved from prefill to decode")
+KV_TRANSFER_BYTES = _counter("kv_transfer_bytes_total", "Bytes that NIXL moved between replicas")
 PREFILL_TOKENS = _counter("prefill_tokens_total", "Prompt tokens that replicas computed", "role")
 PREEMPTIONS = _counter("preemptions_total", "Requests that gave up their pages, to be computed again")
 DRAFT_TOKENS = _counter("draft_tokens_total", "Draft tokens that steps verified")
 ACCEPTED_DRAFT_TOKENS = _counter("accepted_draft_tokens_total", "Draft tokens that became part of an answer")
 PAGES = _gauge("kv_pages", "KV pages: held, cached or free", "replica", "state")
+HOST_PAGES = _gauge("kv_host_pages", "KV pages in host memory: held, cached or free", "replica", "state")
+FETCHED_TOKENS = _counter(
+    "fetched_tokens_total", "Tokens whose pages came from host memory or a peer", "source"
+)
+for _source in ("host", "peer"):
+    FETCHED_TOKENS.labels(_source)
 REPLICA_REQUESTS = _gauge("replica_requests", "Requests on a replica: running or waiting", "replica", "state")
 
 
@@ -95,6 +101,9 @@ class ReplicaMeter:
         (PAGES, "held", "pages_held"),
         (PAGES, "cached", "pages_cached"),
         (PAGES, "free", "pages_free"),
+        (HOST_PAGES, "held", "host_pages_held"),
+        (HOST_PAGES, "cached", "host_pages_cached"),
+        (HOST_PAGES, "free", "host_pages_free"),
         (REPLICA_REQUESTS, "running", "running"),
         (REPLICA_REQUESTS, "waiting", "waiting"),
     )
@@ -116,6 +125,10 @@ class ReplicaMeter:
             )
         if load.preemptions > counted.preemptions:
             PREEMPTIONS.inc(load.preemptions - counted.preemptions)
+        if load.tokens_from_host > counted.tokens_from_host:
+            FETCHED_TOKENS.labels("host").inc(load.tokens_from_host - counted.tokens_from_host)
+        if load.tokens_from_peers > counted.tokens_from_peers:
+            FETCHED_TOKENS.labels("peer").inc(load.tokens_from_peers - counted.tokens_from_peers)
         if load.draft_tokens > counted.draft_tokens:
             DRAFT_TOKENS.inc(load.draft_tokens - counted.draft_tokens)
         if load.accepted_draft_tokens > counted.accepted_draft_tokens:

@@ -42,6 +42,7 @@ def read_groups(view: ClusterView) -> list[GroupSpec]:
             group.max_running,
             group.transfer_format,
             lookahead=group.lookahead,
+            pull_tokens_per_second=group.pull_tokens_per_second,
         )
         for group in view.groups
     ]

@@ -6,7 +6,7 @@ from crossfeed.cluster.routing.fleet import Replica
 from crossfeed.cluster.routing.flight import Attempt, Flight, Leg
 from crossfeed.cluster.routing.order import FirstToken
 from crossfeed.cluster.routing.placement import Placement, Placer
-from crossfeed.core.request import Cancel, Command, Handoff, Part, Request, Transferred
+from crossfeed.core.request import Cancel, Command, Handoff, Loan, Part, Request, Transferred
 
 
 class Attempts:
@@ -26,7 +26,8 @@ class Attempts:
         self.flights[attempt.id] = flight
         flight.attempts += 1
         flight.prefill_replica = replica.name
-        leg = self._submit(flight, attempt, replica, part, len(attempt.prefix.tokens) - cached)
+        attempt.lender, borrow_below = self._placer.place_loan(flight, placement.pick) or (None, 0)
+        leg = self._submit(flight, attempt, replica, part, len(attempt.prefix.tokens) - cached, borrow_below)
         if part is Part.PREFILL:
             attempt.prefill, flight.decode_replica = leg, ""
             self._placer.undecided[flight.order.model_id] += 1
@@ -39,12 +40,14 @@ class Attempts:
             return
         if attempt.decode is None:
             self._placer.undecided[flight.order.model_id] -= 1
+        self._end_loan(attempt)
         for leg in attempt.legs:
             self._drop(attempt, leg, cancel=leg.replica is not ended_on)
         del self.flights[attempt.id]
         flight.attempt = None
 
     def on_admitted(self, flight: Flight, attempt: Attempt, cached_tokens: int, now: float) -> None:
+        self._end_loan(attempt)
         if attempt.admitted_at is None and not attempt.tokens:
             attempt.admitted_at = now
             self._count_prompt(attempt.legs[0], len(attempt.prefix.tokens) - cached_tokens)
@@ -83,6 +86,12 @@ class Attempts:
         self.commands += [(leg.replica, handoff) for leg in attempt.legs if leg.replica is not sender]
         return True
 
+    def relay_loan(self, attempt: Attempt, sender: Replica, loan: Loan) -> None:
+        if sender is attempt.lender:
+            self.commands.append((attempt.legs[0].replica, Handoff(*loan)))
+        elif attempt.lender:
+            self.commands.append((attempt.lender, loan))
+
     def on_transferred(self, flight: Flight, attempt: Attempt, event: Transferred, now: float) -> None:
         if attempt.prefill is None or attempt.decode is None:
             return
@@ -95,7 +104,15 @@ class Attempts:
         self._drop(attempt, attempt.prefill)
         attempt.prefill = attempt.handed_over_at = None
 
-    def _submit(self, flight: Flight, attempt: Attempt, replica: Replica, part: Part, uncached: int) -> Leg:
+    def _submit(
+        self,
+        flight: Flight,
+        attempt: Attempt,
+        replica: Replica,
+        part: Part,
+        uncached: int,
+        borrow_below: int = 0,
+    ) -> Leg:
         order, sampling = flight.order, flight.order.sampling
         if sampling.prompt_logprobs is not None and (
             part is Part.DECODE or not flight.awaits_prompt_logprobs
@@ -105,7 +122,14 @@ class Attempts:
             sampling = replace(sampling, max_tokens=attempt.max_tokens)
         tokens = attempt.prefix.tokens
         request = Request(
-            attempt.id, tokens, len(order.prompt), sampling, part, order.priority, order.cache_salt
+            attempt.id,
+            tokens,
+            len(order.prompt),
+            sampling,
+            part,
+            order.priority,
+            order.cache_salt,
+            borrow_below,
         )
         self.commands.append((replica, request))
         leg = Leg(replica, part, uncached, suspect=flight.losses > 0, isolated=flight.isolated)
@@ -119,6 +143,12 @@ class Attempts:
         self.made_room = True
         if cancel and leg.replica.connected:
             self.commands.append((leg.replica, Cancel(attempt.id)))
+
+    def _end_loan(self, attempt: Attempt) -> None:
+        """The lender may go on to decode this same attempt, so its cancel must come first."""
+        if attempt.lender and attempt.lender.connected:
+            self.commands.append((attempt.lender, Cancel(attempt.id)))
+        attempt.lender = None
 
     def _clear_suspicion(self, leg: Leg) -> None:
         if leg.suspect:

@@ -9,7 +9,8 @@ from crossfeed.core.request import CacheNews
 
 class CacheIndex:
     def __init__(self) -> None:
-        self.keys: set[int] = set()
+        self.keys: set[int] = set()  # in either tier
+        self.in_host: set[int] = set()  # those of them that are not on the device
         self._number = 0
 
     def apply(self, news: CacheNews) -> bool:
@@ -18,8 +19,12 @@ class CacheIndex:
         self._number = news.number
         if news.snapshot:
             self.keys.clear()
+            self.in_host.clear()
         self.keys.difference_update(news.dropped)
-        self.keys.update(news.stored)
+        self.keys.update(news.stored, news.in_host)
+        if self.in_host:
+            self.in_host.difference_update(news.dropped, news.stored)
+        self.in_host.update(news.in_host)
         return complete
 
     def count_pages(self, keys: Sequence[int], known: int = 0) -> int:
@@ -28,6 +33,12 @@ class CacheIndex:
         if known == len(keys) or keys[known] not in have:
             return known
         return bisect_left(keys, True, known + 1, key=lambda key: key not in have)
+
+    def count_in_host(self, keys: Sequence[int], pages: int) -> int:
+        """How many of the first `pages`, which it has, are in host memory alone. Tails go there first too."""
+        if not self.in_host:
+            return 0
+        return pages - bisect_left(keys, True, 0, pages, key=self.in_host.__contains__)
 
 
 class Prefix(dict[tuple[int, int], list[int]]):

@@ -26,6 +26,7 @@ class GroupSpec(NamedTuple):
     max_running: int  # 0: no limit
     transfer_format: str = ""
     lookahead: int = 0  # tokens after a page that its hash covers too
+    pull_tokens_per_second: float = 0.0  # from a peer's cache. 0: its engine neither borrows nor lends
 
 
 class Replica:
@@ -91,7 +92,10 @@ class Group:
         return all(replica.connected for replica in self.replicas)
 
     def is_still(self, spec: GroupSpec) -> bool:
-        return spec._replace(role=self.spec.role, state=self.spec.state) == self.spec
+        own = self.spec
+        return own == spec._replace(
+            role=own.role, state=own.state, pull_tokens_per_second=own.pull_tokens_per_second
+        )
 
 
 Pool = dict[str, list[Replica]]  # by transfer format

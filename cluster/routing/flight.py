@@ -30,6 +30,7 @@ class Attempt:
     max_tokens: int
     prefill: Leg | None = None  # until decode has the state
     decode: Leg | None = None  # or the whole request's
+    lender: Replica | None = None  # of a prefix, until the prompt has begun
     admitted_at: float | None = None
     tokens: int = 0  # counted up to two: the second shows that decoding works
     handed_over_at: float | None = None  # when prefill gave its token, until the transfer ends
@@ -48,7 +49,8 @@ class Attempt:
         return self.decode
 
     def is_on(self, group: Group) -> bool:
-        return any(leg.replica.group is group for leg in self.legs)
+        lends = self.lender is not None and self.lender.group is group
+        return lends or any(leg.replica.group is group for leg in self.legs)
 
 
 class Flight:

@@ -12,6 +12,7 @@ from crossfeed.cluster.routing.fleet import Replica
 COMPUTE = 8.0
 PULL = 0.25
 _SHORT_OF_PAGES = 16.0
+_FROM_HOST = 1 / 8  # of that, for a token that must come back from host memory
 
 # Whatever it has cached, a replica gets nothing while it is this far above the mean.
 _MOST_OVER_MEAN, _SLACK_REQUESTS = 1.2, 4
@@ -43,6 +44,8 @@ def pick(replicas: Sequence[Replica], prefix: Prefix, weight: float, overfill: b
             pages = int((score - best_score) / (weight * replica.page_size)) + 1 if keys else 1
             if pages > len(keys) or keys[pages - 1] not in replica.cache.keys:
                 continue
-        best, best_cached = replica, replica.cache.count_pages(keys, pages) * replica.page_size
-        best_score = score - weight * best_cached
+        pages = replica.cache.count_pages(keys, pages)
+        score -= weight * replica.page_size * (pages - _FROM_HOST * replica.cache.count_in_host(keys, pages))
+        if score < best_score:
+            best, best_cached, best_score = replica, pages * replica.page_size, score
     return Pick(best, best_cached)

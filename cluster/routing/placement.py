@@ -9,6 +9,7 @@ from crossfeed.cluster.routing import blame
 from crossfeed.cluster.routing.cache_index import Prefix
 from crossfeed.cluster.routing.fleet import Fleet, Pool, Replica
 from crossfeed.cluster.routing.flight import Flight
+from crossfeed.cluster.routing.lenders import Lender, find_lender
 from crossfeed.cluster.routing.pick import COMPUTE, PULL, Pick, pick
 from crossfeed.core.request import Part
 from crossfeed.core.roles import GroupState, Role
@@ -65,6 +66,12 @@ class Placer:
             if replicas:
                 return pick(replicas, prefix, PULL) or pick(replicas, prefix, PULL, overfill=True)
         return None
+
+    def place_loan(self, flight: Flight, chosen: Pick) -> Lender | None:
+        """After a failure that may have been a lender's, the prompt is computed."""
+        if flight.setbacks:
+            return None
+        return find_lender(self._fleet, chosen, flight.prefix(), self.settings.peer_pull)
 
     def _pool(self, flight: Flight, role: Role, last_resort: bool) -> Pool:
         ready = self._fleet.pool(flight.order.model_id, role)

@@ -22,6 +22,7 @@ from crossfeed.core.request import (
     Finished,
     FinishReason,
     Handoff,
+    Loan,
     Notice,
     PromptLogprobs,
     ResendCache,
@@ -194,6 +195,8 @@ class Switchboard:
             case Handoff():
                 if not self._attempts.relay(flight, attempt, sender, notice, now):
                     self._recovery.fail_over(flight, "replica", "no decode replica is left to take it", now)
+            case Loan():
+                self._attempts.relay_loan(attempt, sender, notice)
             case Transferred():
                 self._attempts.on_transferred(flight, attempt, notice, now)
             case Accused():

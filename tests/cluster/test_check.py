@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from crossfeed.cluster.controller.blueprint import Sharing
 from crossfeed.cluster.controller.gpus import find_gpu
 from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
@@ -38,6 +39,23 @@ def check(cli, folder):
 
 def decode_only(ranks):
     return "--prefill=0", f"--decode=1x{ranks}"
+
+
+def test_host_memory_is_counted_in_tokens_and_comes_out_of_a_cpus_pool(cli, check, folder):
+    _, result, _ = check(
+        "granite-1b", "--set=cache.host_memory=48GiB", "--decode=1x2", "--set=decode.tensor_parallel=2"
+    )
+    assert [role["each_rank"]["host_tokens"] for role in result["roles"]] == [2**20, 2**21]
+    code, _, err = cli("check", folder("granite-1b"), "--set=cache.host_memory=1MB")
+    assert code == 1 and "is less than one page" in err
+    code, _, err = cli("simulate", folder("granite-1b"), "--trace=any.csv", "--set=cache.host_memory=1GB")
+    assert code == 1 and "leave out cache.host_memory" in err
+
+    def pages(kind, host_memory):
+        blueprint = sketch(Deployment(model=str(folder("granite-1b")), cache={"host_memory": host_memory}))
+        return blueprint.size_pool(Sharing("it", kind, 100 * GIB, (GIB,), (Role.DECODE,)), 99 * GIB)
+
+    assert [pages(kind, 0) - pages(kind, 3 * GIB) for kind in ("cpu", "cuda")] == [2048, 0]
 
 
 def test_without_a_gpu_a_file_is_validated_and_sized(cli, folder, tmp_path):

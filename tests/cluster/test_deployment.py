@@ -114,6 +114,12 @@ def test_a_deployment_survives_json(write):
         ("version: 2", "line 2: version: this release reads version 1, not 2"),
         ("version: 2\nnovelty: 1", "line 2: version: this release reads version 1, not 2"),
         ("engine_args: {seed: 1}", "line 2: engine_args: needs engine: vllm"),
+        ("cache: {host_memory: 64}", "cache.host_memory: 64 needs a unit, such as 64 GiB"),
+        ("cache: {host_memory: -1GB}", "cache.host_memory: should be a size"),
+        ("cache: {host_memory: 1e999GB}", "cache.host_memory: should be a size"),
+        ("cache: {host_memory: 1GB}\nengine: vllm", "line 2: cache.host_memory: needs engine: native"),
+        ("router: {peer_pull: auto}\nengine: vllm", "line 2: router.peer_pull: needs engine: native"),
+        ("cache: {host_memory: 1GB, prefix_caching: false}", "needs cache.prefix_caching: true"),
         ("dtype: float16", "dtype: should be 'auto', 'float32' or 'bfloat16', not 'float16'"),
         ("decode: {tensor_parallel: 2}", "decode.ranks: must be a multiple of tensor_parallel"),
         ("prefill: {ranks: 3, context_parallel: 2}", "pipeline_parallel x context_parallel (2), not 3"),
@@ -218,6 +224,13 @@ def test_unusable_files_are_named(write, tmp_path):
 def test_a_duration_may_be_spelt_in_many_ways(written):
     assert parse_deployment(SCALING.replace("2s", written), "d") == parse_deployment(SCALING, "d")
     assert parse_deployment(SCALING, "d").autoscaling.targets.ttft_p95 == 2
+
+
+@pytest.mark.parametrize("written", ["1.5 GiB", "1.5Gi", "1536mib", "1610.612736 MB", "1610612736 B"])
+def test_a_size_may_be_spelt_in_many_ways(written):
+    deployment = parse_deployment(f"model: m\ncache: {{host_memory: {written}}}", "d")
+    assert deployment.cache.host_memory == 3 * 2**29
+    assert parse_deployment(deployment.model_dump_json(), "d") == deployment
 
 
 def test_a_bandwidth_tells_bits_from_bytes():

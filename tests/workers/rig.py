@@ -84,7 +84,7 @@ class Rig:
         self.started.append(group)
         return group
 
-    async def show(self, *groups, remote_prefill="auto"):
+    async def show(self, *groups, remote_prefill="auto", peer_pull=None):
         """Tells the router of these groups alone. Whether they can be paired is left for the engines to find."""
         self.groups = groups
         views = [
@@ -96,11 +96,14 @@ class Rig:
                 page_size=group.limits.page_size,
                 max_running=group.limits.max_running,
                 lookahead=group.started.lookahead,
+                pull_tokens_per_second=1e6,
             )
             for group in groups
         ]
         model = pb.ServedModel(max_context=1024, capabilities=list(Capability))
-        routing = json.dumps({"remote_prefill": remote_prefill, "local_prefill_tokens": 0})
+        routing = json.dumps(
+            {"remote_prefill": remote_prefill, "local_prefill_tokens": 0, "peer_pull": peer_pull}
+        )
         view = pb.ClusterView(models=[model], groups=views, router_settings=routing, failure_seconds=300)
         self.dispatcher.update(view)
         if groups:

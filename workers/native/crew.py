@@ -16,6 +16,7 @@ from typing import NoReturn, cast
 from crossfeed.proto import follower_pb2 as pb
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.channels import cluster_token
+from crossfeed.workers.native.host_memory import HostCopy
 from crossfeed.workers.native.step import Step, decode_step, encode_step
 from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult
 
@@ -70,16 +71,28 @@ class Followers:
         """`on_end` is called once for each follower, on the listening thread."""
         if not self._connections:
             return
-        number = next(self._numbers)
-        self._reads.update({(index, number): read.on_end for index in range(len(self._connections))})
         order = pb.ReadOrder(
-            number=number,
+            number=self._expect(read.on_end),
             origin=read.origin,
             source_pages=read.source_pages,
             target_pages=read.target_pages,
             rings=read.rings,
         )
         self._send(pb.Order(read=order))
+
+    def copy(self, copy: HostCopy) -> None:
+        """`on_end` is called as for `pull`."""
+        if self._connections:
+            pages, rings = itertools.chain(*copy.pages), itertools.chain(*copy.rings)
+            order = pb.CopyOrder(
+                number=self._expect(copy.on_end), to_host=copy.to_host, pages=pages, rings=rings
+            )
+            self._send(pb.Order(copy=order))
+
+    def _expect(self, on_end: OnEnd) -> int:
+        number = next(self._numbers)
+        self._reads.update({(index, number): on_end for index in range(len(self._connections))})
+        return number
 
     def _send(self, order: pb.Order) -> None:
         message = order.SerializeToString()
@@ -103,10 +116,11 @@ class Leader:
 
     def __init__(self, connection: Connection, own: Source) -> None:
         self._connection = connection
+        self._sending = threading.Lock()
         connection.send_bytes(own.SerializeToString())
 
-    def orders(self) -> Iterator[Step | Read]:
-        """Ends only by raising. The reads' `on_end` must all be called on one thread."""
+    def orders(self) -> Iterator[Step | Read | HostCopy]:
+        """Ends only by raising."""
         while True:
             try:
                 order = pb.Order.FromString(self._connection.recv_bytes())
@@ -114,6 +128,10 @@ class Leader:
                 _raise_lost("this replica's first rank")
             if order.HasField("step"):
                 yield decode_step(order.step)
+            elif order.HasField("copy"):
+                copy = order.copy
+                on_end = partial(self._report, copy.number)
+                yield HostCopy(copy.to_host, _pairs(copy.pages), _pairs(copy.rings), on_end)
             else:
                 read = order.read
                 rings = (read.rings[0], read.rings[1]) if read.rings else None
@@ -124,8 +142,12 @@ class Leader:
         ended = pb.ReadEnded(
             number=number, byte_count=result.byte_count, seconds=result.seconds, error=result.error or ""
         )
-        with suppress(OSError):  # `orders` raises it
+        with self._sending, suppress(OSError):  # `orders` raises it
             self._connection.send_bytes(ended.SerializeToString())
+
+
+def _pairs(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
 def _greeting(port: int, index: int) -> bytes:

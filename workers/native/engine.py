@@ -11,17 +11,20 @@ from functools import partial
 from llguidance import LLTokenizer
 
 from crossfeed.core.errors import RequestError
+from crossfeed.core.host_tier import Copy
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.request import Accused, Failed, Load, News, Part, Request
-from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Plan
 from crossfeed.core.step_shape import StepShape
+from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.engine import Report
 from crossfeed.workers.native.crew import Followers
 from crossfeed.workers.native.grammars import Grammars
 from crossfeed.workers.native.handoff import Exports, Imports
+from crossfeed.workers.native.host_memory import HostCopy, HostMemory
+from crossfeed.workers.native.lending import Loans
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.meter import StepMeter
 from crossfeed.workers.native.runner import Runner
@@ -29,7 +32,7 @@ from crossfeed.workers.native.sampler import NotFiniteError, Sampled
 from crossfeed.workers.native.stage import Predictions
 from crossfeed.workers.native.step import Step
 from crossfeed.workers.transfer.puller import Puller
-from crossfeed.workers.transfer.reads import Read, after_all
+from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult, after_all
 
 _READ_BYTES = 128 * 2**20  # on each rank; the end of each read shows that a long transfer is not stalled
 
@@ -52,6 +55,7 @@ class NativeEngine:
         lockstep: Lockstep,
         followers: Followers,
         puller: Puller,
+        host_memory: HostMemory,
         *,
         transfer_format: Mapping[str, str],
         transfer_timeout: float,
@@ -64,9 +68,10 @@ class NativeEngine:
         self._lockstep = lockstep
         self._followers = followers
         self.puller = puller
+        self._host_memory = host_memory
         self._overlap = overlap and runner.limits.stages == 1
         self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
-        self._scheduler = Scheduler(runner.limits, runner.pool.pages)
+        self._scheduler = TieredScheduler(runner.limits, runner.pool.pages, host_memory.size)
         self._grammars = Grammars(
             tokenizer,
             self._scheduler.enqueue,
@@ -80,6 +85,7 @@ class NativeEngine:
         self._imports = Imports(
             self._scheduler, transfer_format, self._read, transfer_timeout, pages_per_read
         )
+        self._loans = Loans(self._scheduler, origin, self._read, transfer_timeout, pages_per_read)
         self._in_flight: deque[_Launched] = deque()
         self._meter = StepMeter()
         self._report: Report = lambda news: None
@@ -92,8 +98,12 @@ class NativeEngine:
         while not self._stopping:
             self._empty_inbox()
             self._imports.expire(now := time.monotonic())
+            self._loans.before_plan(now)
             plan = self._scheduler.plan()
             self._imports.advance(now)
+            self._loans.after_plan(now)
+            for copy in self._scheduler.take_copies():
+                self._copy(copy)
             self._flush()
             self._meter.wait_for_peers()
             shape = self._lockstep.agree(plan.vote, bool(self._in_flight))
@@ -106,6 +116,7 @@ class NativeEngine:
                 self._sleep()
         self._grammars.stop()
         self.puller.reader.stop()
+        self._host_memory.stop()
 
     def stop(self) -> None:
         self._stopping = True
@@ -130,6 +141,9 @@ class NativeEngine:
                 self.cancel(request_id)
             case "held":
                 self._inbox.put(partial(self._imports.on_confirmation, request_id, handoff.held))
+            case _:
+                if reply := self._loans.hear(request_id, handoff, self._inbox.put):
+                    self._report(News([reply]))
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
         self._lockstep.connect(peer_addresses)
@@ -184,7 +198,7 @@ class NativeEngine:
 
     def _sleep(self) -> None:
         self._meter.rest()
-        deadline = self._imports.deadline()
+        deadline = min(filter(None, (self._imports.deadline(), self._loans.deadline())), default=None)
         with suppress(queue.Empty):
             self._inbox.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))()
 
@@ -210,6 +224,7 @@ class NativeEngine:
     def _close(self, request_id: int) -> None:
         self._exports.forget(request_id)
         self._imports.forget(request_id)
+        self._loans.forget(request_id)
         self._scheduler.close(request_id)
 
     def _fail(self, request_id: int, error: RequestError) -> None:
@@ -218,15 +233,33 @@ class NativeEngine:
 
     def _read(self, read: Read) -> None:
         """Every rank of the replica pulls its own share."""
-        on_rank_end = after_all(1 + len(self._followers.sources), read.on_end)
-        read = read._replace(on_end=lambda result: self._inbox.put(partial(on_rank_end, result)))
+        read = read._replace(on_end=self._after_every_rank(read.on_end))
         self._followers.pull(read)
         self.puller.pull(read)
+
+    def _copy(self, copy: Copy) -> None:
+        def end(result: ReadResult) -> None:
+            if result.error:
+                raise RuntimeError(f"a copy between the device and host memory failed: {result.error}")
+            copy.on_end()
+
+        order = HostCopy(copy.to_host, copy.pages, copy.rings, self._after_every_rank(end))
+        self._followers.copy(order)
+        self._host_memory.copy(order)
+
+    def _after_every_rank(self, on_end: OnEnd) -> OnEnd:
+        """What each rank calls, on any thread."""
+        on_rank_end = after_all(1 + len(self._followers.sources), on_end)
+        return lambda result: self._inbox.put(partial(on_rank_end, result))
 
     def _flush(self) -> None:
         events, load, cache_changes = self._scheduler.take_news()
         assert load is not None
-        load = load._replace(kv_transfer_bytes=self._imports.total_bytes)
+        load = load._replace(
+            kv_transfer_bytes=self._imports.total_bytes + self._loans.total_bytes,
+            tokens_from_peers=self._loans.total_tokens,
+            prefill_tokens_per_second=self._meter.prefill_tokens_per_second,
+        )
         if events or cache_changes or load != self._reported_load:
             self._reported_load = load
             self._report(News(events, load, cache_changes))

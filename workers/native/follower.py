@@ -3,6 +3,7 @@
 from crossfeed.core.pulse import Pulse
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.workers.native.crew import Leader
+from crossfeed.workers.native.host_memory import HostCopy, HostMemory
 from crossfeed.workers.native.meter import StepMeter
 from crossfeed.workers.native.stage import Stage
 from crossfeed.workers.native.step import Step
@@ -10,10 +11,13 @@ from crossfeed.workers.transfer.puller import Puller
 
 
 class Follower:
-    def __init__(self, stage: Stage, experts: ExpertGroup, puller: Puller, leader: Leader) -> None:
+    def __init__(
+        self, stage: Stage, experts: ExpertGroup, puller: Puller, host_memory: HostMemory, leader: Leader
+    ) -> None:
         self._stage = stage
         self._experts = experts
         self.puller = puller
+        self._host_memory = host_memory
         self._leader = leader
         self._meter = StepMeter()
 
@@ -25,6 +29,8 @@ class Follower:
                 self._stage.follow(order)
                 self._experts.after_step()
                 self._meter.rest()
+            elif isinstance(order, HostCopy):
+                self._host_memory.copy(order)
             else:
                 self.puller.pull(order)
 

@@ -12,6 +12,7 @@ from crossfeed.core.expert_load import ExpertTally
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.fp8 import NO_FP8, Fp8Uses
 from crossfeed.core.grammar import load_tokenizer
+from crossfeed.core.host_tier import NO_HOST_TIER, HostSize
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout
@@ -43,6 +44,7 @@ class NativeSettings:
     transfer_timeout: float = 10.0  # seconds without progress
     fp8: Fp8Uses = NO_FP8
     draft: Location | None = None  # of EAGLE-3's checkpoint
+    host_tier: HostSize = NO_HOST_TIER
 
     @property
     def environment(self) -> Mapping[str, str]:
@@ -102,7 +104,7 @@ class NativeHost(DeviceHost):
         assert pages is not None
         limits = self._replica.limits
         limits = replace(limits, max_context=min(limits.max_context, pages * limits.page_size))
-        replica = replace(self._replica, limits=limits)
+        replica = replace(self._replica, limits=limits, host_tier=self._settings.host_tier)
         whole = StateLayout(self._checkpoint.whole_states(self._settings.dtype), limits.page_size)
         transfer_format = self._transfer_format(whole)
         started = Started(
@@ -114,6 +116,7 @@ class NativeHost(DeviceHost):
             limits.max_step_tokens,
             whole.page_bytes / limits.page_size,
             lookahead=limits.speculation.lookahead,
+            lends_prefixes=True,
         )
         if not replica.leads:
             self._loop = replica.build_follower(pages)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from crossfeed.core.pulse import Pulse, StepCost
 
 _MOST_COSTS = 512  # between two pulses; older ones are dropped
+_LONG_CHUNK = 256  # tokens; a shorter step's time says little of a long prompt's
 
 
 class StepMeter:
@@ -16,6 +17,11 @@ class StepMeter:
         self._busy: tuple[float, bool] | None = None  # since when, and whether it waits for peers
         self._costs: deque[StepCost] = deque(maxlen=_MOST_COSTS)
         self._period_start = 0.0
+        self._long_tokens = self._long_seconds = 0.0  # sums in which older steps count for less
+
+    @property
+    def prefill_tokens_per_second(self) -> int:
+        return round(self._long_tokens / self._long_seconds) if self._long_seconds else 0
 
     def wait_for_peers(self) -> None:
         self._mark(waits=True)
@@ -41,6 +47,9 @@ class StepMeter:
             self._costs.append(
                 StepCost(seconds, prefill_tokens, decodes, context_tokens, prefill_pairs, busiest)
             )
+            if prefill_tokens >= _LONG_CHUNK:
+                self._long_tokens = 0.9 * self._long_tokens + prefill_tokens
+                self._long_seconds = 0.9 * self._long_seconds + seconds
 
     def pulse(self) -> Pulse:
         costs = []

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from llguidance import LLTokenizer
 
+from crossfeed.core.host_tier import NO_HOST_TIER, HostSize
 from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import graph_buckets
@@ -18,6 +19,7 @@ from crossfeed.workers.collectives import ALONE, ProcessGroups
 from crossfeed.workers.native.crew import Followers, Leader
 from crossfeed.workers.native.engine import NativeEngine
 from crossfeed.workers.native.follower import Follower
+from crossfeed.workers.native.host_memory import HostMemory
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.runner import Runner
 from crossfeed.workers.native.stage import Stage
@@ -38,6 +40,7 @@ class Replica:
     experts: ExpertGroup = field(default_factory=ExpertGroup)
     crew: Sequence[Connection] = ()  # to the followers, or a follower's to its leader
     rank: int = 0
+    host_tier: HostSize = NO_HOST_TIER
 
     @property
     def leads(self) -> bool:
@@ -63,6 +66,7 @@ class Replica:
             Lockstep(self.groups.votes, self._buckets),
             Followers(self.crew),
             Puller(runner.pool, self.platform, self.rank),
+            HostMemory(runner.pool, self.host_tier, self.platform),
             transfer_format=transfer_format,
             transfer_timeout=transfer_timeout,
             tokenizer=tokenizer,
@@ -72,7 +76,8 @@ class Replica:
     def build_follower(self, pages: int) -> Follower:
         stage = self._prepare(Stage, pages)
         puller = Puller(stage.pool, self.platform, self.rank)
-        return Follower(stage, self.experts, puller, Leader(self.crew[0], puller.source))
+        host_memory = HostMemory(stage.pool, self.host_tier, self.platform)
+        return Follower(stage, self.experts, puller, host_memory, Leader(self.crew[0], puller.source))
 
     @property
     def _buckets(self) -> tuple[int, ...]:

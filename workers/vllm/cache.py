@@ -8,7 +8,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch, 
 from vllm.v1.engine.core import EngineCore
 
 from crossfeed.core.prefixes import cache_key, hash_page, root_hash
-from crossfeed.core.request import CacheChange
+from crossfeed.core.request import CacheChange, Tier
 
 
 class CacheMirror(NullEventPublisher):
@@ -64,7 +64,7 @@ class CacheMirror(NullEventPublisher):
         self._cached_pages += step
         self._copies[key] += step
         if self._copies[key] == stored:  # the first copy came, or the last went
-            self.changes.append(CacheChange(key, stored))
+            self.changes.append(CacheChange(key, Tier.DEVICE if stored else Tier.NONE))
         if not self._copies[key]:
             del self._copies[key]
         if stored:

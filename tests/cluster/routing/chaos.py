@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.request import Bulletin, CacheNews, Handoff
+from crossfeed.core.request import Bulletin, CacheNews, Handoff, Loan
 from crossfeed.core.roles import GroupState, Role
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.sequence import Phase
@@ -21,8 +21,10 @@ class Chaos:
             local_prefill_tokens=rng.choice([0, 6]),
             max_prefill_backlog=rng.choice([10, 1000]),
             max_wait=1e6,
+            peer_pull="always" if seed % 3 == 0 else "never",
         )
         self.shape = {"pages": rng.choice([12, 16, 64]), "max_running": rng.choice([1, 2, 4])}
+        self.shape["host_pages"] = [0, 0, 6, 40][seed % 4]
         self.stems = [rng.choices(range(VOCABULARY), k=12) for _ in range(2)]
         self.flights = {}  # to their boards
         self.abandoned, self.paused = set(), []
@@ -79,7 +81,7 @@ class Chaos:
     def _tamper(self, message):
         if self.random.random() > 0.03:
             return [message]
-        if isinstance(message, Handoff):
+        if isinstance(message, (Handoff, Loan)):
             self.seen["lost or repeated handoff"] += 1
             return self.random.choice([[], [message, message]])
         if isinstance(message, Bulletin) and not message.cache.empty:
@@ -192,6 +194,9 @@ class Chaos:
 
     def _check(self):
         self.world.check_nothing_is_left()
+        for node in self.world.nodes.values():
+            self.seen["borrowed"] += node.engine.loans.total_tokens > 0
+            self.seen["back from host memory"] += node.engine.scheduler.load().tokens_from_host > 0
         for flight in self.flights:
             order = flight.order
             expected = undisturbed(order.prompt, order.sampling)
@@ -225,6 +230,7 @@ def play(seeds):
     kinds = [
         "failovers",
         "transferred",
+        "borrowed",
         "cancelled",
         "paused",
         "failed read",

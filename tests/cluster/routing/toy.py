@@ -6,10 +6,13 @@ Each token is a hash of what the pages hold, so a page that was stale, reused or
 import zlib
 from array import array
 
+from crossfeed.core.host_tier import HostSize
 from crossfeed.core.request import Logprobs, Part
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.native.handoff import Exports, Imports
+from crossfeed.workers.native.lending import Loans
 from crossfeed.workers.transfer.reads import ReadResult
 
 PAGE_SIZE = 4
@@ -33,15 +36,20 @@ def undisturbed(prompt, sampling, model="m", rule=next_token):
 
 
 class ToyEngine:
-    def __init__(self, name, model="m", form="", pages=64, max_running=4, step_tokens=8, rule=next_token):
+    def __init__(
+        self, name, model="m", form="", pages=64, max_running=4, step_tokens=8, rule=next_token, host_pages=0
+    ):
         self.name, self.model, self.rule = name, model, rule
         limits = SchedulerLimits(PAGE_SIZE, pages * PAGE_SIZE, max_running, step_tokens)
-        self.scheduler = Scheduler(limits, pages)
+        self.scheduler = TieredScheduler(limits, pages, HostSize(host_pages))
         self.memory = [[-1] * PAGE_SIZE for _ in range(pages)]
-        self.reads = []  # in flight
+        self.host_memory = {}
+        self.reads, self.copies = [], []  # in flight
         self.dead = False
         form = {"model": model, "form": form}
-        self._exports = Exports(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)], format=form))
+        origin = pb.Origin(ranks=[pb.Source(agent=name)], format=form)
+        self._exports = Exports(self.scheduler, origin)
+        self.loans = Loans(self.scheduler, origin, self.reads.append, pages_per_read=3)
         self._imports = Imports(self.scheduler, form, self.reads.append, pages_per_read=3)
 
     def submit(self, request):
@@ -54,6 +62,7 @@ class ToyEngine:
     def cancel(self, request_id):
         self._exports.forget(request_id)
         self._imports.forget(request_id)
+        self.loans.forget(request_id)
         self.scheduler.close(request_id)
 
     def deliver(self, request_id, message):
@@ -66,12 +75,18 @@ class ToyEngine:
                 self.cancel(request_id)
             case "held":
                 self._imports.on_confirmation(request_id, handoff.held)
+            case _:
+                if reply := self.loans.hear(request_id, handoff, lambda function: function()):
+                    self.scheduler.events.append(reply)
 
     def step(self, now):
         """Whether it computed anything."""
         self._imports.expire(now)
+        self.loans.before_plan(now)
         plan = self.scheduler.plan()
         self._imports.advance(now)
+        self.loans.after_plan(now)
+        self.copies += self.scheduler.take_copies()
         tokens = [self._compute(work) for work in plan.work]
         logprobs = {
             index: Logprobs(-token, [])
@@ -93,6 +108,15 @@ class ToyEngine:
             self.memory[to_page] = list(source.memory[from_page]) if held else [-2] * PAGE_SIZE
         byte_count = len(read.target_pages) * PAGE_SIZE
         read.on_end(ReadResult(byte_count, 0.001) if source else ReadResult(0, 0.0, "disconnected"))
+
+    def end_copy(self, copy):
+        self.copies.remove(copy)
+        for page, slot in copy.pages:
+            if copy.to_host:
+                self.host_memory[slot] = list(self.memory[page])
+            else:
+                self.memory[page] = list(self.host_memory[slot])
+        copy.on_end()
 
     def _compute(self, work):
         sequence, end = work.sequence, work.position + work.length

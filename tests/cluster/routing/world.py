@@ -12,7 +12,7 @@ from crossfeed.cluster.routing.switchboard import Switchboard
 from crossfeed.core import wire
 from crossfeed.core.audience import Audience
 from crossfeed.core.capabilities import Capability
-from crossfeed.core.request import Cancel, Handoff, Load, Request, ResendCache, Share
+from crossfeed.core.request import Cancel, Handoff, Load, Loan, Request, ResendCache, Share, Tier
 from crossfeed.core.roles import GroupState, Role
 from crossfeed.core.sampling import SamplingParams
 from tests.cluster.routing.toy import PAGE_SIZE, Crash, ToyEngine, undisturbed
@@ -76,7 +76,15 @@ class World:
             node.group, self.nodes[node.engine.name] = nodes, node
         role = Role(name.split("-")[0])
         self.specs[name] = GroupSpec(
-            name, role, GroupState.READY, model, addresses, PAGE_SIZE, max_running, form
+            name,
+            role,
+            GroupState.READY,
+            model,
+            addresses,
+            PAGE_SIZE,
+            max_running,
+            form,
+            pull_tokens_per_second=1e6,
         )
         self.behind = list(self.boards)
 
@@ -142,6 +150,7 @@ class World:
         for node in self.nodes.values():
             if not node.engine.dead:
                 actions += [partial(self.end_read, node, read) for read in node.engine.reads]
+                actions += [partial(self._end_copy, node, copy) for copy in node.engine.copies]
                 if node.can_step:
                     actions.append(partial(self._step, node))
         return actions
@@ -191,7 +200,9 @@ class World:
         for node in self.nodes.values():
             if not any(peer.engine.dead for peer in node.group):
                 load = node.engine.scheduler.load()
-                assert (load.running, load.waiting, load.pages_held) == (0, 0, 0), node.engine.name
+                assert (load.running, load.waiting, load.pages_held, load.host_pages_held) == (0, 0, 0, 0), (
+                    node.engine.name
+                )
                 assert load.pages_free + load.pages_cached == node.engine.scheduler.pool.size
         for board in self.boards:
             assert not board.flights and not len(board.queue)
@@ -199,7 +210,13 @@ class World:
             for replica in board.fleet.replicas.values():
                 assert (replica.own, replica.others, replica.isolated) == (Share(), Share(), 0)
                 if replica.connected:
-                    assert replica.cache.keys == self.nodes[replica.address].audience._cache
+                    tiers = self.nodes[replica.address].audience._cache
+                    assert replica.cache.keys == tiers.keys()
+                    assert replica.cache.in_host == {key for key in tiers if tiers[key] is Tier.HOST}
+
+    def _end_copy(self, node, copy):
+        node.engine.end_copy(copy)
+        self._stir(node)
 
     def _show_view(self, board):
         self.behind.remove(board)
@@ -225,6 +242,9 @@ class World:
                     node.audience.own(command.id, wire_.listener)
                     node.engine.submit(command)
                 case Handoff(request_id, message):
+                    node.engine.deliver(request_id, message)
+                case Loan(request_id, message):
+                    node.audience.own(request_id, wire_.listener)
                     node.engine.deliver(request_id, message)
                 case Cancel(request_id) if node.audience.disown(request_id):
                     node.engine.cancel(request_id)

@@ -1,0 +1,283 @@
+"""Host memory and loans between two make-believe replicas, whose copies and reads happen as late as they may."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import pytest
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.host_tier import HostSize, size_host_tier
+from crossfeed.core.prefixes import cache_key
+from crossfeed.core.request import Admitted, Loan, Tier, Token
+from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.state import PagedState, RingState, StateLayout
+from crossfeed.core.tiered_scheduler import TieredScheduler
+from crossfeed.proto import handoff_pb2 as pb
+from crossfeed.workers.native.lending import Loans
+from crossfeed.workers.transfer.reads import ReadResult
+from tests.core.test_scheduler import Device, reference, request
+
+SIZE = 4
+
+
+class FewSnapshots(SchedulerLimits):
+    @property
+    def snapshots(self):
+        return min(super().snapshots, 3)
+
+
+class Replica:
+    def __init__(self, limits, pages, host, depth=1, name="a"):
+        self.scheduler = TieredScheduler(limits, pages, host)
+        self.device = Device(self.scheduler, depth)
+        self.host, self.host_rings = {}, {}
+        self.copies, self.reads, self.outbox = [], [], []
+        self.loans = Loans(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]), self.reads.append, 10, 2)
+        self.answers, self.cached, self.tiers = defaultdict(list), {}, {}
+
+    def step(self, now=0):
+        """Whether anything is left to do."""
+        launched = [plan for plan, _ in self.device.queue]
+        self.loans.before_plan(now)
+        busy = self.device.step()
+        self.loans.after_plan(now)
+        self.copies += [(copy, launched) for copy in self.scheduler.take_copies()]
+        events, load, changes = self.scheduler.take_news()
+        assert (
+            load.host_pages_held + load.host_pages_cached + load.host_pages_free == self.cache.host_pages.size
+        )
+        self.tiers = {key: tier for key, tier in (self.tiers | dict(changes)).items() if tier}
+        for event in events:
+            if isinstance(event, Token):
+                self.answers[event.request_id].append(event.token_id)
+            elif isinstance(event, Admitted):
+                self.cached[event.request_id] = event.cached_tokens
+            elif isinstance(event, Loan):
+                self.outbox.append(event)
+        return bool(busy or self.copies or self.reads or self.outbox)
+
+    @property
+    def cache(self):
+        return self.scheduler.cache
+
+    def end_copy(self, index=0):
+        """Unless a step that was launched before it has yet to run."""
+        copy, launched = self.copies[index]
+        if any(plan is queued for plan in launched for queued, _ in self.device.queue):
+            return
+        del self.copies[index]
+        device, host = (self.device.memory, self.device.rings), (self.host, self.host_rings)
+        if copy.to_host:
+            move(device, host, copy.pages, copy.rings)
+        else:
+            move(host, device, [pair[::-1] for pair in copy.pages], [pair[::-1] for pair in copy.rings])
+        copy.on_end()
+
+    def end_read(self, source, index=0, fails=False):
+        read = self.reads.pop(index)
+        pages = zip(read.source_pages, read.target_pages, strict=True)
+        there = ({}, {}) if fails else (source.device.memory, source.device.rings)
+        move(there, (self.device.memory, self.device.rings), pages, [read.rings] if read.rings else [])
+        read.on_end(ReadResult(1, 0, "it died" if fails else None))
+
+    def pass_on(self, peer):
+        request_id, message = self.outbox.pop(0)
+        if reply := peer.loans.hear(request_id, pb.Handoff.FromString(message), lambda call: call()):
+            peer.outbox.append(reply)
+
+    def close(self, request_id):
+        self.loans.forget(request_id)
+        self.scheduler.close(request_id)
+
+    def settle(self, peer=None):
+        for _ in range(1000):
+            if not self.step() | bool(peer and peer.step()):
+                return
+            for one, other in ((self, peer), (peer, self)):
+                if one and one.copies:
+                    one.end_copy()
+                if one and one.reads:
+                    one.end_read(other)
+                if one and one.outbox:
+                    one.pass_on(other)
+        raise AssertionError("it never came to rest")
+
+    def serve(self, prompt, peer=None, **changes):
+        """How many tokens were cached."""
+        each = replace(
+            request(len(self.cached), prompt, 1), borrow_below=len(prompt) if peer else 0, **changes
+        )
+        self.scheduler.add(each)
+        self.settle(peer)
+        assert self.answers[each.id] == reference(each)
+        return self.cached[each.id]
+
+    def check_at_rest(self):
+        cache = self.cache
+        assert cache.pool.held == cache.host_pages.held == cache.host_rings.held == 0
+        assert len(cache.snapshots._free) + len(cache.snapshots._ring_of) == self.scheduler.limits.snapshots
+        assert not +cache.snapshots.lent
+        expected = dict.fromkeys(map(cache_key, cache.host_pages._page_of), Tier.HOST)
+        assert self.tiers == expected | dict.fromkeys(map(cache_key, cache.pool._page_of), Tier.DEVICE)
+
+
+def move(source, target, pages, rings):
+    for there, here in pages:
+        target[0].update({(here, offset): source[0].get((there, offset), -1) for offset in range(SIZE)})
+    for there, here in rings:
+        target[1][here] = source[1].get(there)
+
+
+def play(seed, depth, stages, snapshot_interval):
+    rng = random.Random(seed)
+    limits = FewSnapshots(SIZE, 40, rng.randint(1, 4), rng.randint(2, 20), True, snapshot_interval, stages)
+    sizes = [
+        HostSize(pages, rng.randint(1, 12) * bool(pages)) for pages in rng.choices([0, 3, 12, 60, 60], k=2)
+    ]
+    pair = [
+        Replica(limits, rng.randint(10, 18), size, depth, name)
+        for size, name in zip(sizes, "ab", strict=True)
+    ]
+    stems = [rng.choices(range(23), k=22) for _ in range(4)]
+    requests = []
+    for index in range(24):
+        prompt = rng.choice(stems)[: rng.randint(6, 22)] + rng.choices(range(23), k=rng.randint(0, 2))
+        each = request(index, prompt, rng.randint(1, 10), rng.randrange(1 + seed % 2), scored=index < 2)
+        requests.append((replace(each, borrow_below=rng.choice([0, 8, 40])), rng.choice(pair)))
+    arriving, cancelled, now = list(requests), set(), 0
+    for _ in range(20_000):
+        one, other = rng.sample(pair, 2)
+        if arriving and rng.random() < 0.1:
+            each, replica = arriving.pop()
+            replica.scheduler.add(each)
+        if rng.random() < 0.03:  # if the request is the other's, this is a lender that lets go too soon
+            each, replica = rng.choice(requests)
+            one.close(each.id)
+            cancelled.update([each.id] * (replica is one))
+            if replica is one:  # as the router does
+                one.outbox = [loan for loan in one.outbox if loan.request_id != each.id]
+                other.close(each.id)
+        if one.copies and rng.random() < 0.6:
+            one.end_copy(rng.randrange(len(one.copies)))
+        if one.reads and rng.random() < 0.5:
+            one.end_read(other, rng.randrange(len(one.reads)), fails=rng.random() < 0.05)
+        while one.outbox and rng.random() < 0.7:
+            one.pass_on(other)
+        now += 11 * (rng.random() < 0.01)
+        if not one.step(now) and not arriving and not other.step(now) and not one.step(now):
+            break
+    pair[0].settle(pair[1])
+
+    seen = Counter()
+    for each, replica in requests:
+        whole, answer = reference(each), replica.answers[each.id]
+        assert answer == (whole[: len(answer)] if each.id in cancelled else whole)
+    for replica in pair:
+        replica.check_at_rest()
+        seen.update(host=replica.cache.pages_from_host * SIZE, peer=replica.loans.total_tokens)
+    return seen
+
+
+@pytest.mark.parametrize("snapshot_interval", [None, 8])
+@pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (3, 3)])
+def test_no_order_of_copies_reads_and_cancels_changes_an_answer_or_leaks(depth, stages, snapshot_interval):
+    seen = Counter()
+    for seed in range(40):
+        try:
+            seen += play(seed, depth, stages, snapshot_interval)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert seen["host"] > 200 and seen["peer"] > 200, seen
+
+
+def replica(pages=6, host_pages=40, snapshot_interval=None, name="a"):
+    limits = FewSnapshots(SIZE, 20, 2, 64, snapshot_interval=snapshot_interval)
+    return Replica(limits, pages, HostSize(host_pages, 20 * bool(host_pages)), name=name)
+
+
+@pytest.mark.parametrize("snapshot_interval", [None, 8])
+def test_a_prompt_that_has_left_the_device_is_hit_in_full(snapshot_interval):
+    one = replica(snapshot_interval=snapshot_interval)
+    assert [one.serve([token] * 17) for token in (1, 2, 3, 4, 1, 2, 3, 4)] == [0] * 4 + [16] * 4
+    assert one.scheduler.load().prefill_tokens == 4 * 17 + 4
+    one.check_at_rest()
+
+
+def test_the_tiers_add_up_even_if_host_memory_is_the_smaller():
+    one = replica(pages=13, host_pages=12)
+    assert [one.serve([token] * 17) for token in [1, 2, 3, 4] * 2] == [0] * 4 + [16] * 4
+
+
+def test_nothing_is_copied_while_the_device_has_room():
+    one = replica(pages=40)
+    one.serve([1] * 17)
+    assert not one.host
+
+
+def test_answers_go_on_while_a_prompt_waits_for_its_copies():
+    one = replica(pages=11)
+    for token in (1, 2, 3, 4):
+        one.serve([token] * 17)
+    one.scheduler.add(running := request(10, [5], 12))
+    one.scheduler.add(request(11, [1] * 17, 1))
+    for _ in range(len(reference(running))):
+        one.step()
+    assert one.answers[10] == reference(running)
+    assert 11 not in one.cached
+    one.settle()
+    assert one.cached[11] == 16
+
+
+def test_prompts_that_arrive_together_load_their_prefix_once():
+    one = replica(pages=8)
+    for token in (1, 2, 3):
+        one.serve([token] * 17)
+    for request_id in (10, 11):
+        one.scheduler.add(request(request_id, [1] * 9, 1))
+    one.settle()
+    assert (one.cached[10], one.cached[11], one.scheduler.load().tokens_from_host) == (8, 8, 8)
+
+
+@pytest.mark.parametrize("snapshot_interval", [None, 8])
+@pytest.mark.parametrize("later_prompts", [0, 3], ids=["device", "host"])
+def test_a_peer_lends_from_either_tier_and_only_under_the_same_salt(later_prompts, snapshot_interval):
+    lender, borrower = replica(6, 40, snapshot_interval), replica(6, 0, snapshot_interval, "b")
+    for token in range(1 + later_prompts):
+        lender.serve([token] * 17, cache_salt=b"ours")
+    assert borrower.serve([0] * 17, lender, cache_salt=b"theirs") == 0
+    assert borrower.serve([0] * 19, lender, cache_salt=b"ours") == 16
+    assert lender.scheduler.load().tokens_from_host == (16 if later_prompts else 0)
+    lender.check_at_rest()
+
+
+def test_a_stalled_read_keeps_its_pages_while_the_prompt_is_computed():
+    lender, borrower = replica(), replica(pages=12, name="b")
+    lender.serve([1] * 17)
+    borrower.scheduler.add(each := replace(request(1, [1] * 17, 1), borrow_below=16))
+    for one, other in ((borrower, lender), (lender, borrower)):
+        one.step()
+        one.pass_on(other)
+    borrower.step(now=0)
+    assert borrower.reads and not borrower.answers
+    borrower.step(now=10)
+    assert (borrower.answers[1], borrower.cached[1], borrower.cache.pool.held) == (reference(each), 0, 4)
+    while borrower.reads:
+        borrower.end_read(lender, fails=True)
+    borrower.settle(lender)
+    assert borrower.serve([1] * 17, id=2) == 16
+    for one in (lender, borrower):
+        one.check_at_rest()
+
+
+def test_host_memory_is_split_so_that_it_fits_on_every_stage():
+    pages, rings = PagedState("kv", (0,), None, 64, "float32"), RingState("window", (1,), 128, 64, "float32")
+    stages = [StateLayout((pages, rings), 32), StateLayout((rings,), 32), StateLayout((pages,), 32)]
+    size = size_host_tier(2**24, stages)
+    assert size.snapshots == pytest.approx(size.pages * 32 / 2048, abs=1)
+    used = max(size.pages * stage.page_bytes + size.snapshots * stage.ring_bytes for stage in stages)
+    assert 2**24 - stages[0].page_bytes < used <= 2**24
+    assert size_host_tier(2**24, stages[2:]) == (2**24 // (32 * 64 * 4), 0)
+    with pytest.raises(SetupError, match="less than one page and one snapshot"):
+        size_host_tier(2**15, stages)

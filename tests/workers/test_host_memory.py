@@ -1,0 +1,123 @@
+"""Pages' trips through host memory and from a peer, on real engines in this process."""
+
+import asyncio
+import queue
+
+import pytest
+import torch
+
+from crossfeed.core.host_tier import HostSize
+from crossfeed.core.state import PagedState, RingState, StateLayout
+from crossfeed.models.platform import CPU, CUDA
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.native import host_memory
+from crossfeed.workers.native.host_memory import HostCopy, HostMemory
+from tests.support.tiny import random_prompt
+from tests.workers.rig import Side, empty_rig, settings_for
+
+LAYOUT = StateLayout(
+    (PagedState("kv", (0, 1), 2, 16, "float32"), RingState("window", (0,), 8, 24, "float32")), 4
+)
+PROMPT = random_prompt(45)
+
+
+def random_pool(platform):
+    pool = StatePool(LAYOUT, 8, platform.device, rings=3)
+    pool.memory.random_(generator=torch.Generator(platform.device).manual_seed(0))
+    return pool, pool.memory[: 8 * LAYOUT.page_bytes].view(8, -1)
+
+
+@pytest.mark.parametrize("platform", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+def test_pages_and_rings_come_back_to_other_places_and_nothing_else_changes(platform, monkeypatch):
+    monkeypatch.setattr(host_memory, "_PIECE_BYTES", 700)
+    (pool, pages), (expected, expected_pages) = random_pool(platform), random_pool(platform)
+    expected_pages[[7, 4, 5]], expected.rings[0] = pages[[0, 1, 2]], pool.rings[2]
+    host, ended = HostMemory(pool, HostSize(5, 2), platform), queue.Queue()
+    for copy in (
+        HostCopy(True, [(0, 2), (1, 3), (2, 4), (3, 0)], [(2, 1), (1, 0)], ended.put),
+        HostCopy(False, [(7, 2), (4, 3), (5, 4)], [(0, 1)], ended.put),
+    ):
+        host.copy(copy)
+        assert ended.get(timeout=120).error is None
+    host.stop()
+    assert torch.equal(pool.memory, expected.memory)
+
+
+@pytest.mark.gpu
+def test_a_copy_follows_the_steps_before_it_and_does_not_wait_for_the_device():
+    pool, pages = random_pool(CUDA)
+    host, ended = HostMemory(pool, HostSize(1, 0), CUDA), queue.Queue()
+    assert host.memory.is_pinned()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        torch.cuda._sleep(10**9)
+        pages[3].fill_(7)
+        host.copy(HostCopy(True, [(3, 0)], [], ended.put))
+        assert ended.get(timeout=120).error is None
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (host.memory == 7).all()
+
+
+@pytest.fixture
+def run(tiny):
+    def run(scenario, **changes):
+        async def main():
+            async with empty_rig() as rig:
+                settings = settings_for(tiny("granite"), host_tier=HostSize(64), **changes)
+                rig.prefill, rig.decode = (
+                    rig.own(Side(name, rig, settings)) for name in ("prefill", "decode")
+                )
+                await scenario(rig)
+
+        asyncio.run(main())
+
+    return run
+
+
+def test_prefill_and_decode_each_take_a_prompt_back_from_host_memory(run, oracle):
+    async def scenario(rig):
+        await rig.show(rig.prefill, rig.decode, remote_prefill="always", peer_pull="never")
+        cold = await rig.serve(oracle("granite"), PROMPT)
+        await rig.generate(random_prompt(250, seed=9), 2)
+        warm = await rig.serve(oracle("granite"), PROMPT)
+        assert [rig.rank(name).tokens_from_host for name in ("prefill", "decode")] == [40, 40]
+        assert rig.rank("prefill").prefill_tokens == 45 + 250 + 5
+        assert warm.kv_transfer_bytes * 6 == cold.kv_transfer_bytes
+
+    run(scenario)
+
+
+async def cache_on_decode_alone(rig):
+    await rig.show(rig.decode)
+    await rig.generate(PROMPT)
+    await rig.show(rig.prefill, rig.decode, remote_prefill="always", peer_pull="always")
+
+
+def test_prefill_pulls_what_decode_has_in_host_memory(run, oracle):
+    async def scenario(rig):
+        await cache_on_decode_alone(rig)
+        await rig.show(rig.decode)
+        await rig.generate(random_prompt(250, seed=9), 1)
+        await rig.show(rig.prefill, rig.decode, remote_prefill="always", peer_pull="always")
+        await rig.serve(oracle("granite"), PROMPT)
+        prefill, decode = rig.rank("prefill"), rig.rank("decode")
+        assert (prefill.tokens_from_peers, prefill.prefill_tokens, decode.tokens_from_host) == (40, 5, 40)
+        assert prefill.kv_transfer_bytes == 40 * rig.prefill.started.kv_bytes_per_token
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("lost", ["want", "loan", "kept"])
+def test_a_loan_that_gets_no_further_is_computed_or_cancelled(run, oracle, lost):
+    async def scenario(rig):
+        await cache_on_decode_alone(rig)
+        rig.copies[lost] = 0
+        with rig.open(PROMPT):
+            await rig.until(lambda: rig.withheld)
+        await rig.until_no_page_is_held()
+        rig.prefill.engine._loans._borrower._timeout = 0.05
+        await rig.serve(oracle("granite"), PROMPT)
+        assert (rig.rank("prefill").tokens_from_peers, rig.rank("prefill").prefill_tokens) == (0, 45)
+
+    run(scenario)
