@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from crossfeed.core.host_tier import HostSize
 from crossfeed.core.state import PagedState, RingState, StateLayout
 from crossfeed.models.platform import CPU, CUDA
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native import host_memory
+from crossfeed.workers.native import host_memory, meter
 from crossfeed.workers.native.host_memory import HostCopy, HostMemory
 from tests.support.tiny import random_prompt
 from tests.workers.rig import Side, empty_rig, settings_for
@@ -57,6 +58,16 @@ def test_a_copy_follows_the_steps_before_it_and_does_not_wait_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (host.memory == 7).all()
+
+
+def test_the_speed_that_a_pull_must_beat_is_that_of_long_chunks(monkeypatch):
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
+    steps, speeds = meter.StepMeter(), []
+    steps.begin()
+    for tokens in (10, 500, 10):
+        steps.record(tokens, 0, 0)
+        speeds.append(steps.prefill_tokens_per_second)
+    assert speeds == [0, 500, 500]
 
 
 @pytest.fixture
