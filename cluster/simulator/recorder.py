@@ -31,7 +31,7 @@ class TraceRecorder:
             raise SetupError(f"cannot write a trace to {path}: {error.strerror}") from None
         self._path = path
         self._key = secrets.token_bytes(32)  # never stored, so that a guessed prompt cannot be confirmed
-        self._waiting: queue.SimpleQueue[tuple[float, Sequence[int], int, bytes] | None] = queue.SimpleQueue()
+        self._waiting: queue.Queue[tuple[float, Sequence[int], int, bytes] | None] = queue.Queue()
         self._dropped = 0
         self._thread = threading.Thread(target=self._run, name="trace", daemon=True)
         self._thread.start()
