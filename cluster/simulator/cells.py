@@ -10,6 +10,7 @@ from dateutil import parser
 from crossfeed.cluster.deployment.units import parse_duration
 
 _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([./-])(\d\d?)\2\d{2,4}")
+_WITH_COMMA = re.compile(r"\d+,\d+")
 _SECONDS_SINCE_1970 = (1e9, 4e9)
 
 
@@ -29,9 +30,11 @@ def read_count(value: object) -> int:
     return int(number)
 
 
-def read_time(value: object, unit: float | None, day_first: bool) -> float:
+def read_time(value: object, unit: float | None, day_first: bool, decimal_comma: bool) -> float:
     """In seconds. `unit` is that of a bare number, where the format or the column's name gives one."""
     text = str(value).strip()
+    if decimal_comma and _WITH_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
     if re.fullmatch(r"[-+]?\d+(\.\d*)?([eE][-+]?\d\d?)?", text):
         return _in_seconds(float(text), unit)
     if re.fullmatch(r"[\d.]+ ?[a-zA-Z]+", text):
@@ -47,9 +50,10 @@ def read_time(value: object, unit: float | None, day_first: bool) -> float:
         except (ValueError, OverflowError):
             moment = datetime.min
         if moment.year == 1 or ":" not in text:
-            raise ValueError(
-                f"should be a date and time, such as 2023-11-16 18:15:46.68, not {value!r}"
-            ) from None
+            example = (
+                "a number, such as 1200.5" if unit else "a date and time, such as 2023-11-16 18:15:46.68"
+            )
+            raise ValueError(f"should be {example}, not {value!r}") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
@@ -61,7 +65,17 @@ def days_come_first(values: Iterable[object]) -> bool | None:
     return False if len(dates) <= 1 or any(int(second) > 12 for _, _, second in dates) else None
 
 
+def commas_are_decimal(values: Iterable[object]) -> bool:
+    """Whether some number shows it, as 0,5 does and 1,250 does not."""
+    texts = (str(value).strip() for value in values)
+    return any(
+        _WITH_COMMA.fullmatch(text) and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) for text in texts
+    )
+
+
 def _in_seconds(number: float, unit: float | None) -> float:
+    if unit and abs(number * unit) >= _SECONDS_SINCE_1970[1]:
+        raise ValueError(f"{number:.0f} is too large for {'seconds' if unit == 1 else 'milliseconds'}")
     if unit:
         return number * unit
     for scale in (1, 1e-3, 1e-6, 1e-9):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from crossfeed.cluster.simulator.cells import days_come_first, read_count, read_time
+from crossfeed.cluster.simulator.cells import commas_are_decimal, days_come_first, read_count, read_time
 from crossfeed.cluster.simulator.recorder import FORMAT, VERSION
 from crossfeed.cluster.simulator.trace import Trace, TraceRequest
 from crossfeed.core.errors import SetupError
@@ -25,6 +25,7 @@ _COLUMNS = {
     "output": ("generatedtokens", "outputlength", "outputtokens"),
 }
 _MOONCAKE_BLOCK_TOKENS = 512
+_COMMENT = re.compile(r"\s*#(?!([A-Z/0]+[!?]?|#+)[,;\t|])")  # but not a spreadsheet's #N/A or #### in a row
 
 
 class _LineError(Exception):
@@ -61,13 +62,16 @@ def _trace(rows: list[_Row], path: Path) -> Trace:
     unit = {"time": 1.0 if headers else None, "timestamps": 1.0, "timestampms": 1e-3}.get(
         names["time"], 1e-3 if names["prompt"] == "inputlength" else None
     )
-    day_first = days_come_first(values.get(names["time"]) for _, values in rows)
+    times = [values.get(names["time"]) for _, values in rows]
+    day_first, decimal_comma = days_come_first(times), commas_are_decimal(times)
     if day_first is None:
         written = rows[0][1][names["time"]]
         raise _LineError(rows[0][0], f"in {written!r} the day or the month may come first; write YYYY-MM-DD")
     requests = sorted(
         TraceRequest(
-            _cell(row, names["time"], "the time", lambda value: read_time(value, unit, day_first)),
+            _cell(
+                row, names["time"], "the time", lambda value: read_time(value, unit, day_first, decimal_comma)
+            ),
             max(_cell(row, names["prompt"], "the prompt's length", read_count), 1),
             max(_cell(row, names["output"], "the output's length", read_count), 1),
             _cell(row, "hashids", "hash_ids", _read_hashes) if row[1].get("hashids") else (),
@@ -149,7 +153,7 @@ def _json_rows(text: str, lines: list[tuple[int, str]]) -> Iterator[_Row]:
 
 
 def _table_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
-    lines = [(number, line) for number, line in lines if not line.lstrip().startswith("#")]
+    lines = [(number, line) for number, line in lines if not _COMMENT.match(line)]
     if not lines:
         return
     at, delimiter, header = _find_header(lines)

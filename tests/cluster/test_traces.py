@@ -46,6 +46,8 @@ def dated(first, second):
         dated("Nov 16, 2023 23:59:58.5", "17 November 2023 00:00:01"),
         dated("2023-11-17T00:59:58.5+01:00", "2023-11-17T00:00:01Z"),
         dated(1700179198.5, 1700179201),
+        dated("1700179198,5", 1700179201),
+        f"# exported\n{AZURE}#{ROWS[0]}",
         dated(1700179198500, 1700179201000),
     ],
 )
@@ -82,6 +84,9 @@ def test_mooncake_reads_the_same_however_it_was_saved(read, content):
         (AZURE.replace("Tokens\n", "Tokens,timestamp\n"), "line 1: the column timestamp is repeated"),
         (dated("01/02/2024 10:00", "02/02/2024 10:00"), "line 2: in '01/02/2024 10:00' the day or the month"),
         (dated("59:58.5", "00:01.0"), "line 2: the time should be a date and time"),
+        (f"{AZURE}#N/A,5,5", "line 4: the time should be a date and time"),
+        (dated("1,250", 2).replace("STAMP", "STAMP_S"), "line 2: the time should be a number"),
+        (dated(1700179198500, 2).replace("STAMP", "STAMP_S"), "line 2: the time 1700179198500 is too large"),
         (dated(0, 2500), "line 2: the time 0 has no unit"),
         (MOONCAKE.replace("700,", "700"), "line 2: not valid JSON"),
         (MOONCAKE.replace("[0, 3]", '["x"]'), "line 2: hash_ids should be a list of whole numbers"),
