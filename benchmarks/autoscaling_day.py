@@ -42,8 +42,8 @@ SHAPES = PUBLISHED | {
 }
 
 
-def shape_day(trace: Trace, peak: float, seconds: float) -> Trace:
-    draws, time = random.Random(0), 0.0
+def shape_day(trace: Trace, peak: float, seconds: float, seed: int) -> Trace:
+    draws, time = random.Random(seed), 0.0
     requests: list[TraceRequest] = []
     if not any(request.blocks for request in trace.requests):
         trace = Trace(draws.sample(trace.requests, len(trace.requests)))
@@ -77,6 +77,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--peak", type=float, required=True)
     parser.add_argument("--hours", type=float, default=24)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shape", choices=SHAPES, default="llama-70b")
     parser.add_argument("--gpu", required=True)
     parser.add_argument("-f", "--file", type=Path, required=True)
@@ -86,7 +87,7 @@ def main() -> None:
     logging.basicConfig(level=logging.ERROR, format="%(message)s")
     logging.getLogger(Search.__module__).setLevel(logging.INFO)
 
-    day = shape_day(read_trace(arguments.trace), arguments.peak, 3600 * arguments.hours)
+    day = shape_day(read_trace(arguments.trace), arguments.peak, 3600 * arguments.hours, arguments.seed)
     with tempfile.TemporaryDirectory() as folder:
         deployment = published(arguments.shape, Path(folder), arguments.set, arguments.file)
         hardware = Estimated(deployment, find_gpu(arguments.gpu))

@@ -1,4 +1,4 @@
-# Colocated, since the search finds that splitting does not pay on this trace.
+# Colocated, since splitting does not pay on this trace.
 limits: {max_context: 16384, max_step_tokens: 2048}
 cache: {page_size: 256}
 prefill: {groups: 0}

@@ -1,7 +1,8 @@
 """The routers' recent reports, merged."""
 
-from collections import deque
-from itertools import chain
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +11,19 @@ from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.core.traffic import Traffic
 
 SILENCE = 5.0  # seconds without a report, after which its sender counts as unheard
+MOST_WINDOWS = 6  # that are remembered
+_ENOUGH_ARRIVALS = 20_000  # windows older than these would add little but time
 
 
 class Demand(NamedTuple):
-    """The traffic of one window."""
+    """The traffic of one span of time."""
 
     seconds: float
-    arrivals: Floats  # seconds into the window, rising
+    arrivals: Floats  # seconds into the span, rising
     prompt_tokens: Floats  # of each arrival
     hit_share: float  # of prompt tokens
-    output_tokens: Floats  # of requests that ended
+    endings: Floats  # seconds into the span
+    output_tokens: Floats  # of each ending
     active: int
     held: int
     held_tokens: int
@@ -29,28 +33,58 @@ class Demand(NamedTuple):
         return not (len(self.arrivals) or self.active or self.held)
 
 
+class _Series:
+    """Values, each with the time of its report."""
+
+    def __init__(self) -> None:
+        self.times, self._values = array("d"), array("d")
+
+    def add(self, time: float, values: Sequence[float]) -> None:
+        self.times.extend([time] * len(values))
+        self._values.extend(values)
+
+    def forget(self, until: float) -> None:
+        if old := bisect_right(self.times, until):
+            del self.times[:old], self._values[:old]
+
+    def since(self, time: float) -> Floats:
+        return np.frombuffer(self._values[bisect_right(self.times, time) :])
+
+
 class TrafficLog:
     """Its clock stops while no router reports, so that an outage does not read as a quiet spell."""
 
     def __init__(self) -> None:
         self.heard_at = -np.inf
         self._clock = 0.0
-        self._reports: deque[tuple[float, Traffic, Floats]] = deque()
+        self._series = [_Series() for _ in range(8)]
+        self._starts, self._arrivals, self._prompts, self._cached = self._series[:4]
+        self._endings, self._outputs, self._first_tokens, self._inter_tokens = self._series[4:]
         self._latest: dict[str, tuple[float, Traffic]] = {}
         self._random = np.random.default_rng(0)
 
     def add(self, now: float, traffic: Traffic, router: str) -> None:
         gap = now - self.heard_at
-        self._clock += gap if 0 <= gap < SILENCE else traffic.seconds
+        clock = self._clock = self._clock + (gap if 0 <= gap < SILENCE else traffic.seconds)
         self.heard_at = now
-        # A report has no times of arrival, so they are spread over it at random.
-        arrivals = self._clock - traffic.seconds * self._random.random(len(traffic.prompt_tokens))
-        self._reports.append((self._clock, traffic, arrivals))
         self._latest[router] = now, traffic
+        self._starts.add(clock, [clock - traffic.seconds])
+        # A report has no times of arrival, so they are spread over it at random.
+        spread = self._random.random(len(traffic.prompt_tokens))
+        self._arrivals.add(clock, (clock - traffic.seconds * spread).tolist())
+        self._prompts.add(clock, traffic.prompt_tokens)
+        self._cached.add(clock, traffic.cached_tokens)
+        self._endings.add(clock, [clock] * len(traffic.output_tokens))
+        self._outputs.add(clock, traffic.output_tokens)
+        self._first_tokens.add(clock, traffic.first_token_seconds)
+        self._inter_tokens.add(clock, traffic.inter_token_seconds)
 
     def forget(self, window: float) -> None:
-        while self._reports and self._reports[0][0] <= self._clock - window:
-            self._reports.popleft()
+        until, times = self._clock - MOST_WINDOWS * window, self._arrivals.times
+        if len(times) > _ENOUGH_ARRIVALS:
+            until = max(until, min(times[-_ENOUGH_ARRIVALS], self._clock - window))
+        for series in self._series:
+            series.forget(until)
         self._latest = {
             name: last for name, last in self._latest.items() if last[0] > self.heard_at - SILENCE
         }
@@ -61,29 +95,25 @@ class TrafficLog:
 
     def latencies(self, seconds: float) -> tuple[Floats, Floats]:
         """Times to first tokens, and between tokens, of the last so many seconds."""
-        recent = [traffic for at, traffic, _ in self._reports if at > self._clock - seconds]
-        return (
-            np.fromiter(chain.from_iterable(t.first_token_seconds for t in recent), float),
-            np.fromiter(chain.from_iterable(t.inter_token_seconds for t in recent), float),
-        )
+        since = self._clock - seconds
+        return self._first_tokens.since(since), self._inter_tokens.since(since)
 
-    def demand(self) -> Demand:
-        """Needs at least one report."""
-        ends, reports, times = zip(*self._reports, strict=True)
-        start = ends[0] - reports[0].seconds
-        arrivals = np.maximum(np.concatenate(times) - start, 0)
+    def demand(self, seconds: float) -> Demand:
+        """Of the last so many seconds, or of as many as are remembered. Needs at least one report."""
+        since = self._clock - seconds
+        start = float(self._starts.since(since)[0])
+        arrivals = np.maximum(self._arrivals.since(since) - start, 0)
         order = arrivals.argsort()
-        prompts = np.fromiter(chain.from_iterable(t.prompt_tokens for t in reports), float)
-        cached = np.fromiter(chain.from_iterable(t.cached_tokens for t in reports), float)
+        prompts, cached = self._prompts.since(since), self._cached.since(since)
+        hit_share = cached.mean() / max(prompts.mean(), 1) if len(cached) and len(prompts) else 0.0
         latest = [traffic for _, traffic in self._latest.values()]
         return Demand(
             seconds=max(self._clock - start, 1.0),
             arrivals=arrivals[order],
             prompt_tokens=prompts[order],
-            hit_share=min(cached.mean() / max(prompts.mean(), 1), 0.99)
-            if len(cached) and len(prompts)
-            else 0.0,
-            output_tokens=np.fromiter(chain.from_iterable(t.output_tokens for t in reports), float),
+            hit_share=min(hit_share, 0.99),
+            endings=self._endings.since(since) - start,
+            output_tokens=self._outputs.since(since),
             active=sum(traffic.active for traffic in latest),
             held=sum(traffic.held for traffic in latest),
             held_tokens=sum(traffic.held_tokens for traffic in latest),

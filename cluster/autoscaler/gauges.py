@@ -9,6 +9,8 @@ from crossfeed.cluster.autoscaler.members import Member
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import GroupState, Role
 
+_NEAR_SPILLING = 0.75  # of the limit, on average: some replicas are then over it
+
 
 class Occupancy(NamedTuple):
     """Summed over a role's ready replicas."""
@@ -52,9 +54,28 @@ class Gauges:
         return [name for name, heard_at in self._heard_at.items() if now - heard_at > SILENCE]
 
     def mean(self, role: Role, seconds: float) -> Occupancy:
-        samples = self._samples[role]
-        recent = [occupancy for at, occupancy in samples if at >= samples[-1][0] - seconds]
+        recent = self._recent(role, seconds)
         return Occupancy(*(sum(column) / len(recent) for column in zip(*recent, strict=True)))
+
+    def spilling(self, seconds: float, spill_tokens: float) -> bool:
+        """Whether prefill's queues have lately been so long that routers gave prompts to decode."""
+        return any(_is_backed_up(seen, spill_tokens) for seen in self._recent(Role.PREFILL, seconds))
+
+    def local_share(self, seconds: float, spill_tokens: float) -> float:
+        """Of prompt tokens, those that decode computed while prefill kept up."""
+        pairs = zip(self._recent(Role.PREFILL, seconds), self._recent(Role.DECODE, seconds), strict=True)
+        calm = [(prefill, decode) for prefill, decode in pairs if not _is_backed_up(prefill, spill_tokens)]
+        local = sum(decode.prefill_tokens for _, decode in calm)
+        return local / (local + sum(prefill.prefill_tokens for prefill, _ in calm)) if local else 0.0
+
+    def _recent(self, role: Role, seconds: float) -> list[Occupancy]:
+        samples = self._samples[role]
+        since = samples[-1][0] - seconds
+        return [occupancy for at, occupancy in samples if at >= since]
+
+
+def _is_backed_up(prefill: Occupancy, spill_tokens: float) -> bool:
+    return prefill.waiting_tokens > _NEAR_SPILLING * spill_tokens * max(prefill.prefilling, 1)
 
 
 def _occupancy(member: Member, pulse: Pulse) -> tuple[float, ...]:

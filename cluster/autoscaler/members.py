@@ -38,3 +38,5 @@ class Need(NamedTuple):
     worth: Mapping[Layout, float]  # a group of each layout, in the same unit
     warnings: tuple[str, ...] = ()
     floor: float = 0.0  # below this, work would pile up
+    hopeless: float = 0.0  # the share of requests that would miss their target even on an idle replica
+    growth: float = 1.0  # of the load within a start, by its trend

@@ -8,15 +8,16 @@ from crossfeed.cluster.autoscaler.demand import Demand, TrafficLog
 from crossfeed.cluster.autoscaler.gauges import Gauges
 from crossfeed.cluster.autoscaler.margin import Margin
 from crossfeed.cluster.autoscaler.members import Member, Need, ReplicaSize
-from crossfeed.cluster.autoscaler.slo import Machine, Outlook, decode_need, prefill_need
+from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, Machine, Outlook, decode_need, prefill_need
 from crossfeed.cluster.autoscaler.target import target_need
+from crossfeed.cluster.autoscaler.trend import Forecast, forecast
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import Hold
 from crossfeed.core.layout import Layout
 from crossfeed.core.roles import GroupState, Role
 
 _SOME = 1e-3  # of a group: any traffic at all needs one
-_AIMED_MISSES = 0.035  # for both roles together
+_AIM = 0.8  # of the misses that the targets allow
 _FEWEST_LATENCIES = 10
 
 
@@ -37,42 +38,61 @@ class Needs:
         elapsed: float,
     ) -> dict[Role, Need]:
         """`elapsed` is the time since the last assessment."""
-        policy, demand = deployment.autoscaling, self.traffic.demand()
-        standard = {role: getattr(deployment, role).layout for role in Role}
-        layouts = {*standard.values(), *(member.layout for member in members)}
-        spill_tokens = (
-            deployment.router.max_prefill_backlog if deployment.router.remote_prefill == "auto" else math.inf
-        )
-        outlook = Outlook(demand, policy.targets, start_seconds, spill_tokens)
-        splits = any(member.role is Role.PREFILL and member.state is GroupState.READY for member in members)
-        needs = {}
-        for role, layout in standard.items():
-            own = [member for member in members if member.role is role]
-            machines = self._machines(role, layouts) if policy.policy == "slo" else {}
-            if machines and len(demand.arrivals):
-                seen = self.gauges.mean(role, min(window / 10, 10))
-                if role is Role.PREFILL:
-                    need = prefill_need(outlook, seen, layout, machines)
-                else:
-                    need = decode_need(
-                        outlook, seen, self._local_share(window) if splits else 1, layout, machines
-                    )
-                ready = sum(need.worth[member.layout] for member in own if member.state is GroupState.READY)
-                misses, aim = self._misses(role, outlook, splits), _AIMED_MISSES / (1 + splits)
-                need = self._margins[role].apply(need, ready, misses, aim, elapsed / window)
-                need = _allowing_for_chance(need, ready, demand, window)
-            else:
-                hold = getattr(policy, role).hold if policy.policy == "target" else Hold()
-                replicas = sum(member.layout.replicas for member in own if member.state is GroupState.READY)
-                seen = self.gauges.mean(role, min(window, 60))
-                held = demand.held * (role is Role.DECODE or deployment.router.remote_prefill == "always")
-                need = target_need(role, hold, seen, held, replicas, layout, layouts)
-                if policy.policy == "slo" and len(demand.arrivals):
-                    need = need._replace(
-                        reason=f"too few steps have been measured to fit their cost; {need.reason}"
-                    )
-            needs[role] = _at_the_extremes(role, need, demand, deployment)
+        demand = self.traffic.demand(window)
+        layouts = {*(getattr(deployment, role).layout for role in Role), *(m.layout for m in members)}
+        by_slo = deployment.autoscaling.policy == "slo" and len(demand.arrivals) > 0
+        needs: dict[Role, Need] = {}
+        if by_slo:
+            outlook = _outlook(deployment, forecast(self.traffic, window, start_seconds), start_seconds)
+            splits = any(member.role is Role.PREFILL for member in _ready(members))
+            needs = self._modelled(deployment, outlook, layouts, splits, window)
+            aims = _aimed_misses(needs, members)
+            for role, need in needs.items():
+                ready = sum(need.worth[member.layout] for member in _ready(members) if member.role is role)
+                misses = self._misses(role, outlook, splits, demand.seconds / 5)
+                need = self._margins[role].apply(need, ready, misses, aims[role], elapsed / window)
+                needs[role] = _allowing_for_chance(need, ready, demand, window)
+        for role in Role:
+            if role not in needs:
+                need = self._gauged(role, deployment, members, layouts, demand.held, window)
+                unfitted = "too few steps have been measured to fit their cost; " * by_slo
+                needs[role] = need._replace(reason=unfitted + need.reason)
+        return {role: _at_the_extremes(role, needs[role], demand, deployment) for role in Role}
+
+    def _modelled(
+        self, deployment: Deployment, outlook: Outlook, layouts: set[Layout], splits: bool, window: float
+    ) -> dict[Role, Need]:
+        """By the `slo` policy, for the roles whose steps have been measured."""
+        needs, seen = {}, {role: self.gauges.mean(role, min(window / 10, 10)) for role in Role}
+        local_share = self.gauges.local_share(window, outlook.spill_tokens) if splits else 1.0
+        most = deployment.autoscaling.bounds(Role.PREFILL, deployment.prefill.groups)[-1]
+        if most and (machines := self._machines(Role.PREFILL, layouts)):
+            need = prefill_need(outlook, seen[Role.PREFILL], deployment.prefill.layout, machines)
+            needs[Role.PREFILL] = need
+            # Prompts that spill are a reason to grow prefill, and count for decode only beyond prefill's max.
+            if outlook.spill_tokens < math.inf:
+                local_share = max(local_share, 1 - most / need.floor)
+        if machines := self._machines(Role.DECODE, layouts):
+            layout = deployment.decode.layout
+            needs[Role.DECODE] = decode_need(outlook, seen[Role.DECODE], local_share, layout, machines)
         return needs
+
+    def _gauged(
+        self,
+        role: Role,
+        deployment: Deployment,
+        members: Sequence[Member],
+        layouts: set[Layout],
+        held: int,
+        window: float,
+    ) -> Need:
+        """By the `target` policy."""
+        policy = deployment.autoscaling
+        hold = getattr(policy, role).hold if policy.policy == "target" else Hold()
+        replicas = sum(member.layout.replicas for member in _ready(members) if member.role is role)
+        seen = self.gauges.mean(role, min(window, 60))
+        held *= role is Role.DECODE or deployment.router.remote_prefill == "always"
+        return target_need(role, hold, seen, held, replicas, getattr(deployment, role).layout, layouts)
 
     def _machines(self, role: Role, layouts: set[Layout]) -> Mapping[Layout, Machine]:
         """A layout that has not done this role's work yet is taken to be like one that has."""
@@ -85,32 +105,50 @@ class Needs:
             {layout: known.get(layout) or next(iter(known.values())) for layout in layouts} if known else {}
         )
 
-    def _local_share(self, window: float) -> float:
-        local, remote = (
-            self.gauges.mean(role, window).prefill_tokens for role in (Role.DECODE, Role.PREFILL)
-        )
-        return local / (local + remote) if local else 0.0
-
-    def _misses(self, role: Role, outlook: Outlook, splits: bool) -> float | None:
+    def _misses(self, role: Role, outlook: Outlook, splits: bool, seconds: float) -> float | None:
         """The share of recent requests that missed a target through this role."""
-        seconds = outlook.demand.seconds / 5
         first, between = self.traffic.latencies(seconds)
         # A first token is decode's to answer for if it computes the prompts, or has no room for more.
-        blamed = (
-            Role.PREFILL if splits and self.gauges.mean(Role.DECODE, seconds).waiting < 1 else Role.DECODE
-        )
-        watched = [(between, outlook.targets.itl_p95)] * (role is Role.DECODE)
-        watched += [(first, outlook.targets.ttft_p95)] * (role is blamed)
+        decode_first = not splits or self.gauges.mean(Role.DECODE, seconds).waiting >= 1
+        # Slow answers are prefill's, if its prompts spill and stall them.
+        spills = splits and self.gauges.spilling(2 * seconds, outlook.spill_tokens)
+        watched = [
+            (first, outlook.targets.ttft_p95, Role.DECODE if decode_first and not spills else Role.PREFILL),
+            (between, outlook.targets.itl_p95, Role.PREFILL if spills else Role.DECODE),
+        ]
         shares = [
-            (seen > target).mean() for seen, target in watched if target and len(seen) >= _FEWEST_LATENCIES
+            (seen > target).mean()
+            for seen, target, blamed in watched
+            if blamed is role and target and len(seen) >= _FEWEST_LATENCIES
         ]
         return float(min(sum(shares), 1)) if shares else None
 
 
+def _ready(members: Sequence[Member]) -> list[Member]:
+    return [member for member in members if member.state is GroupState.READY]
+
+
+def _outlook(deployment: Deployment, expected: Forecast, start_seconds: float) -> Outlook:
+    router = deployment.router
+    spill_tokens = router.max_prefill_backlog if router.remote_prefill == "auto" else math.inf
+    return Outlook(*expected, deployment.autoscaling.targets, start_seconds, spill_tokens)
+
+
+def _aimed_misses(needs: Mapping[Role, Need], members: Sequence[Member]) -> dict[Role, float]:
+    """What no size can help, and a part of the rest by the role's share of the GPUs, which its margin costs."""
+    rest = _AIM * max(ALLOWED_MISSES - max((need.hopeless for need in needs.values()), default=0), 0)
+    ranks = {role: sum(m.layout.ranks for m in _ready(members) if m.role is role) for role in Role}
+    return {
+        role: need.hopeless + rest * ranks[role] / max(sum(ranks.values()), 1) for role, need in needs.items()
+    }
+
+
 def _allowing_for_chance(need: Need, ready: float, demand: Demand, window: float) -> Need:
-    """Until a window has been seen, it grows only as far as the load is beyond doubt."""
-    certain = need.floor * (1 - 2 / math.sqrt(len(demand.arrivals)))
+    """Until a window has been seen, it grows only as far as the load is beyond doubt, and is slow to spare a group."""
     seen = min(demand.seconds / window, 1) ** 2
+    if need.groups < ready:
+        return need._replace(groups=ready + seen * (need.groups - ready))
+    certain = need.floor * (1 - 2 / math.sqrt(len(demand.arrivals)))
     return need._replace(groups=min(need.groups, max(ready, certain + seen * (need.groups - certain))))
 
 

@@ -178,10 +178,11 @@ class Resize:
         ):
             return
         peak = max(past.needs(role, self._now, rule.after), default=math.inf)
+        bearable = min(1 - _SPARE + max(1 - need.growth, 0), 1)  # a falling load makes its own room
         for _ in range(rule.step - past.count("shrink", role, self._now - rule.every)):
-            if len(pool) <= self._least[role] or peak > (1 - _SPARE) * self._capacity(
-                role, need, pool[-1], ready=True
-            ):
+            if len(pool) <= self._least[role]:
+                return
+            if peak > bearable * self._capacity(role, need, pool[-1], ready=True):
                 return
             self._remove(role, pool[-1], f"needs {peak:.1f} groups at most: {need.reason}")
             if self._policy.acts:

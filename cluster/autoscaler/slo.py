@@ -1,4 +1,4 @@
-"""The `slo` policy: replays the window's arrivals against the fitted step costs, to find the size that copes."""
+"""The `slo` policy: replays recent arrivals against the fitted step costs, to find the size that copes."""
 
 import math
 from collections.abc import Mapping
@@ -18,8 +18,6 @@ ALLOWED_MISSES = 0.05  # the targets are 95th percentiles
 _PLANNED_MISSES = 0.03  # for each role
 _MOST_BUSY = 0.95
 _NEAR_BEST = 1.25  # a target that cannot be met is replaced by this much of the best that can be had
-_MOST_GROWTH = 1.5  # that a trend may foretell
-_TREND_BINS = 10
 
 
 class Machine(NamedTuple):
@@ -31,7 +29,8 @@ class Machine(NamedTuple):
 
 
 class Outlook(NamedTuple):
-    demand: Demand
+    demand: Demand  # as forecast
+    growth: float  # that the forecast has in it
     targets: Targets
     start_seconds: float
     spill_tokens: float  # the queue of a prefill replica at which routers give its prompts to decode
@@ -45,26 +44,23 @@ def prefill_need(
         other: other.replicas / _prompt_seconds(demand, known)[0].mean() for other, known in machines.items()
     }
     work, alone = _prompt_seconds(demand, machine)
-    growth = _growth(outlook, work)
     uncached = demand.prompt_tokens.sum() * (1 - demand.hit_share)
     # Prompts that spill stall the answers on decode, so the queue must stay short of that too.
     longest_wait = outlook.spill_tokens * work.sum() / max(uncached, 1)
-    replicas = _replicas_for_queue(demand, work * growth, alone, target, longest_wait)
+    replicas = _replicas_for_queue(demand, work, alone, target, longest_wait)
     queued = (seen.waiting_tokens + demand.held_tokens) * work.sum() / max(uncached, 1)
     overdue = max(queued - replicas * (target or 0), 0)
     catching_up = overdue / max(outlook.start_seconds, target or 0)
-    floor = work.sum() * growth / demand.seconds / _MOST_BUSY + catching_up
+    # A queue shows no misses until it overflows, so that their absence must not wear this headroom away.
+    floor = work.sum() / demand.seconds / _MOST_BUSY + catching_up
 
-    reason = f"{uncached / demand.seconds:,.0f} uncached prompt tokens a second{_rising(growth)}"
+    reason = f"{uncached / demand.seconds:,.0f} uncached prompt tokens a second{_rising(outlook.growth)}"
     if overdue:
         reason += f", and {format_seconds(queued)} of work waiting"
-    warnings = []
-    if target and (best := float(np.quantile(alone, 1 - ALLOWED_MISSES))) > target:
-        warnings.append(_unreachable("ttft_p95", target, best))
+    hopeless, warnings = _beyond_reach(alone, target)
     worth = {other: speed / speeds[layout] for other, speed in speeds.items()}
-    return Need(
-        (replicas + catching_up) / layout.replicas, reason, worth, tuple(warnings), floor / layout.replicas
-    )
+    groups = (replicas + catching_up) / layout.replicas
+    return Need(groups, reason, worth, warnings, floor / layout.replicas, hopeless, outlook.growth)
 
 
 def decode_need(
@@ -75,43 +71,45 @@ def decode_need(
     outputs = demand.output_tokens if len(demand.output_tokens) else np.ones(1)
     # A long answer stays in the batch for longer, so it weighs more in the batch's mean context.
     context = demand.prompt_tokens.mean() + (outputs**2).sum() / max(2 * outputs.sum(), 1)
-    growth = _growth(outlook, np.ones_like(demand.arrivals))
 
-    def replicas_of(machine: Machine, at_peak: bool = True) -> float:
+    def replicas_of(machine: Machine) -> tuple[float, float]:
+        """Those that meet the targets at the peaks, and those that merely keep up."""
         batches, steps = _decode_steps(machine, context)
         limit = max(target or math.inf, _NEAR_BEST * steps[0])
         batches, steps = batches[steps < limit], steps[steps < limit]
         life = max(outputs.mean() * steps[-1], 1.0)
-        span = life if at_peak else demand.seconds
-        tokens = _peak_rate(demand, np.ones_like(demand.arrivals), span) * outputs.mean() * growth
         work, alone = _prompt_seconds(demand, machine)
         own = work + machine.costs.per_prompt_step
-        prompts = _peak_rate(demand, own, span) * local_share * growth
-        # For each size of batch: replicas enough for the tokens, and enough that prompts leave steps their time.
-        needed = np.maximum(prompts + tokens * steps / batches, prompts / (1 - steps / limit))
-        # Answers that outlast the window are not among its lengths, but they are in the batches.
-        replicas = max(needed.min() / _MOST_BUSY, seen.running / batches[-1])
-        if local_share > 0.5 and at_peak:
-            first_tokens = _replicas_for_queue(demand, own * growth, alone, outlook.targets.ttft_p95)
-            replicas = max(replicas, first_tokens * local_share)
-        waiting = seen.waiting + demand.held
-        return float(replicas + waiting / batches[-1] * min(life / outlook.start_seconds, 1))
+        answer = outputs.mean() * steps / batches  # its share of a replica's time, in each size of batch
+        keeping_up = (own.sum() * local_share + len(own) * answer.min()) / demand.seconds
 
-    groups = {other: replicas_of(machine) / other.replicas for other, machine in machines.items()}
+        # For each size of batch: replicas enough for the tokens, and enough that prompts leave steps their time.
+        prompts = _peak_rate(demand, own, life) * local_share
+        answers = _peak_rate(demand, np.ones_like(own), life) * answer
+        in_time = np.maximum(prompts + answers, prompts / (1 - steps / limit)).min() / _MOST_BUSY
+        if local_share > 0.5:
+            first_tokens = _replicas_for_queue(demand, own, alone, outlook.targets.ttft_p95)
+            in_time = max(in_time, first_tokens * local_share)
+
+        # Answers that outlast the window are not among its lengths, but they are in the batches.
+        running = seen.running / batches[-1]
+        waiting = (seen.waiting + demand.held) / batches[-1] * min(life / outlook.start_seconds, 1)
+        return float(max(in_time, running) + waiting), float(max(keeping_up, running) + waiting)
+
+    replicas = {other: replicas_of(machine) for other, machine in machines.items()}
+    groups = {other: needed / other.replicas for other, (needed, _) in replicas.items()}
     reason = (
-        f"{len(demand.arrivals) / demand.seconds:,.2f} requests a second{_rising(growth)}, "
+        f"{len(demand.arrivals) / demand.seconds:,.2f} requests a second{_rising(outlook.growth)}, "
         f"with answers of {outputs.mean():,.0f} tokens, {seen.running:,.0f} running "
         f"and {seen.waiting + demand.held:,.0f} waiting"
     )
-    warnings = []
+    first_target = outlook.targets.ttft_p95 if local_share > 0.5 else None
+    hopeless, warnings = _beyond_reach(_prompt_seconds(demand, machines[layout])[1], first_target)
     if target and (best := machines[layout].costs.seconds(0, 0, 1, context)) > target:
-        warnings.append(_unreachable("itl_p95", target, best))
-    if local_share > 0.5 and (first := outlook.targets.ttft_p95):
-        best = float(np.quantile(_prompt_seconds(demand, machines[layout])[1], 1 - ALLOWED_MISSES))
-        warnings += [_unreachable("ttft_p95", first, best)] * (best > first)
+        warnings += (_unreachable("itl_p95", target, best),)
     worth = {other: groups[layout] / needed for other, needed in groups.items()}
-    floor = replicas_of(machines[layout], at_peak=False) / layout.replicas
-    return Need(groups[layout], reason, worth, tuple(warnings), floor)
+    floor = replicas[layout][1] / layout.replicas
+    return Need(groups[layout], reason, worth, warnings, floor, hopeless, outlook.growth)
 
 
 def _prompt_seconds(demand: Demand, machine: Machine) -> tuple[Floats, Floats]:
@@ -126,7 +124,7 @@ def _prompt_seconds(demand: Demand, machine: Machine) -> tuple[Floats, Floats]:
 def _replicas_for_queue(
     demand: Demand, work: Floats, alone: Floats, target: float | None, longest_wait: float = math.inf
 ) -> float:
-    """The fewest replicas with which the window's prompts would have begun in time."""
+    """The fewest replicas with which the prompts would have begun in time."""
     patience = np.maximum(target - alone, (_NEAR_BEST - 1) * alone) if target else 10 * alone
     patience = np.minimum(patience, np.maximum(longest_wait, (_NEAR_BEST - 1) * alone))
     arrived = work.cumsum() - work
@@ -166,21 +164,18 @@ def _peak_rate(demand: Demand, amounts: Floats, span: float) -> float:
     return float(np.quantile(totals - (totals - amounts)[first], 1 - ALLOWED_MISSES)) / span
 
 
-def _growth(outlook: Outlook, amounts: Floats) -> float:
-    """By how much the load will have risen when a new group is ready, as far as the trend is beyond doubt."""
-    demand = outlook.demand
-    totals, edges = np.histogram(demand.arrivals, _TREND_BINS, (0, demand.seconds), weights=amounts)
-    times = edges[1:] - edges[1:].mean()
-    slope = times @ totals / (times @ times)
-    scatter = ((totals - totals.mean() - slope * times) ** 2).sum() / (_TREND_BINS - 2)
-    certain = slope - 2 * math.sqrt(scatter / (times @ times))
-    if certain <= 0:
-        return 1.0
-    return float(min(1 + certain * outlook.start_seconds / (totals.mean() + slope * times[-1]), _MOST_GROWTH))
-
-
 def _rising(growth: float) -> str:
-    return f", rising by {growth - 1:.0%} within a start" if growth >= 1.01 else ""
+    return f" (a start ahead, rising by {growth - 1:.0%})" if growth >= 1.01 else ""
+
+
+def _beyond_reach(alone: Floats, target: float | None) -> tuple[float, tuple[str, ...]]:
+    """The share of prompts that even an idle replica computes too slowly, and a warning if it is too large."""
+    if not target:
+        return 0.0, ()
+    if (share := float((alone > target).mean())) <= ALLOWED_MISSES:
+        return share, ()
+    best = float(np.quantile(alone, 1 - ALLOWED_MISSES, method="higher"))
+    return share, (_unreachable("ttft_p95", target, best),)
 
 
 def _unreachable(name: str, target: float, best: float) -> str:

@@ -7,6 +7,9 @@ import pytest
 
 from crossfeed.cluster.autoscaler import Autoscaler, Member, ReplicaSize
 from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
+from crossfeed.cluster.autoscaler.members import Need
+from crossfeed.cluster.autoscaler.needs import _aimed_misses
+from crossfeed.cluster.autoscaler.resize import Resize, Steadiness
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.core.pulse import Pulse, StepCost
@@ -127,6 +130,19 @@ def test_an_impossible_target_warns_and_does_not_run_away(target):
     assert outcome.peak_gpus <= 5
 
 
+def test_the_roles_share_the_misses_that_a_size_can_help_by_their_gpus():
+    needs = {PREFILL: Need(1, "", {}, hopeless=0.03), DECODE: Need(1, "", {})}
+    aims = _aimed_misses(needs, Bench(prefill=[3]).members)
+    assert aims == pytest.approx({PREFILL: 0.03 + 0.012, DECODE: 0.004})
+
+
+@pytest.mark.parametrize(("most", "grown"), [(8, {PREFILL}), (1, {DECODE})])
+def test_prompts_that_spill_grow_decode_only_if_prefill_cannot(most, grown):
+    settings = SLO | {"autoscaling__prefill__max": most, "router__max_prefill_backlog": 3000}
+    outcome = simulate(deployment(**settings), traffic((120, 0.3, 1000, 8), (150, 1.4, 1000, 8)))
+    assert {role for _, role in moves(outcome)} == grown
+
+
 def test_long_answers_grow_decode_and_not_prefill():
     outcome = simulate(deployment(**SLO), traffic((400, 2, 50, 300)))
     assert set(moves(outcome)) == {("grow", DECODE)}
@@ -196,6 +212,16 @@ def test_a_role_that_has_grown_keeps_its_size_for_a_while():
     assert bench.run(1, decode=15).groups[DECODE] == 2
     bench.members.append(bench.members[-1]._replace(name="decode-1"))
     assert (bench.run(999, decode=1).groups[DECODE], bench.now) == (1, 101)
+
+
+@pytest.mark.parametrize(("growth", "left"), [(1, 2), (0.95, 1)])
+def test_groups_stay_with_room_to_spare_unless_the_load_is_falling(growth, left):
+    asked, past = deployment(**SLO, autoscaling__shrink__after="0s"), Steadiness()
+    needs = {PREFILL: Need(0.5, "", {}), DECODE: Need(0.98, "", {}, growth=growth)}
+    past.note(0, needs, keep=0)
+    resize = Resize(0, asked, Bench(decode=[1, 1]).members, {PREFILL: 1, DECODE: 2}, lead=60)
+    resize.follow(needs, past, window=60)
+    assert resize.groups[DECODE] == left
 
 
 def test_a_scheduled_minimum_is_started_in_time():

@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -30,15 +31,16 @@ autoscaling:
 
 
 @contextmanager
-def load(client, clients, prompt_tokens, output_tokens):
-    """Any request that fails, or is cut short, fails the test."""
+def load(client, clients, prompt_tokens, output_tokens, rest=0):
+    """A client rests `rest` times as long as it waited. Any request that fails, or is cut short, fails the test."""
     stop, seeds = threading.Event(), itertools.count()
 
     def ask_until_stopped():
         while not stop.is_set():
-            prompt = random_prompt(prompt_tokens, next(seeds))
+            prompt, began = random_prompt(prompt_tokens, next(seeds)), time.monotonic()
             answer = client.generate(prompt, max_tokens=output_tokens, ignore_eos=True)
             assert len(answer.token_ids) == output_tokens
+            stop.wait(rest * (time.monotonic() - began))
 
     with ThreadPoolExecutor(clients) as pool:
         runs = [pool.submit(ask_until_stopped) for _ in range(clients)]
@@ -83,7 +85,7 @@ def test_it_grows_switches_shrinks_and_wakes_without_failing_a_request(tiny, tmp
         assert decisions()[1:] == [("switch", "decode")]
 
         apply(least=1, patience="2s")
-        with load(client, clients=1, prompt_tokens=8, output_tokens=1):
+        with load(client, clients=1, prompt_tokens=8, output_tokens=1, rest=5):
             settled_at(1, 1)
         assert decisions()[2:] == [("shrink", "decode")]
         assert "autoscaler: switch, to 2 decode groups" in server.log
