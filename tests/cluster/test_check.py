@@ -137,6 +137,7 @@ def test_the_parts_of_a_rank_fill_its_share_of_the_gpu(check):
     assert (code, result["fits"], result["kv_bytes_per_token"]) == (0, True, 6880)
     assert 138 * GIB < result["gpu_usable_bytes"] < 140 * GIB
     for rank in (role["each_rank"] for role in result["roles"]):
+        assert rank.pop("host_bytes") == 0
         parts = [value for name, value in rank.items() if name.endswith("_bytes")]
         assert min(parts) > 0 and rank["kv_bytes"] == rank["kv_tokens"] * 6880
         assert 0 < 0.9 * result["gpu_usable_bytes"] - sum(parts) <= 2 * 128 * 6880  # scratch, and rounding
@@ -205,7 +206,7 @@ def test_buffers_are_what_a_rank_allocates(folder):
     pool = StatePool(StateLayout(model.states, limits.page_size), 0, CPU.device, limits.rings)
     runner = Runner(model, pool, limits, CPU)
     sampler = sum(held.nbytes for held in vars(runner._sampler).values() if isinstance(held, torch.Tensor))
-    allocated = (pool.rings.nbytes, sampler, runner._inputs._page_table.nbytes)
+    allocated = Buffers(pool.rings.nbytes, sampler, runner._inputs._page_table.nbytes)
     assert rank_buffers(limits, pool.layout, model.vocab_size) == allocated
 
 
