@@ -5,6 +5,7 @@ import json
 import pytest
 
 from crossfeed.cluster.controller.blueprint import sketch
+from crossfeed.cluster.controller.release import Release
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import SetupError
@@ -58,6 +59,14 @@ def test_with_its_own_speculation_a_seeded_answer_is_not_resumed(model):
     assert set(blueprint(model).facts.capabilities) == set(Capability)
     speculating = blueprint(model, engine_args={"speculative-config": {"method": "ngram"}})
     assert set(Capability) - set(speculating.facts.capabilities) == {Capability.RESUME_SEED}
+
+
+def test_to_the_routers_the_same_weights_on_another_engine_are_another_model(model):
+    """They pair groups, and move streams, only within one model."""
+    vllm = blueprint(model)
+    release = Release(deployment=vllm.deployment, facts=vllm.facts, revision="same", kind="cpu", share=1)
+    native = release.model_copy(update={"facts": vllm.facts.model_copy(update={"engine": "native"})})
+    assert release.model_id != native.model_id
 
 
 def test_an_fp8_cache_is_vllms_too(model):
