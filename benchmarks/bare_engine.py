@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.floors import Survey, survey
 from benchmarks.steps import Steps
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.network import LOOPBACK
 from crossfeed.core.request import Finished, Request
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import Platform

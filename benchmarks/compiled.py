@@ -12,9 +12,9 @@ import re
 from collections.abc import Iterator
 
 from crossfeed.core.fp8 import Fp8Uses
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.sequence import Plan, Sequence, Work
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.core.step_shape import StepShape

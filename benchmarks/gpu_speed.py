@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.bare_engine import BareEngine
 from benchmarks.load import random_prompts, seconds_to_answer
 from benchmarks.shapes import SHAPES, write_shape
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.models.platform import CPU, CUDA, Platform
 from tests.support.serving import serving
 from tests.support.tiny import CONFIGS, VOCAB_SIZE

@@ -25,9 +25,10 @@ from transformers import AutoTokenizer
 from benchmarks.shapes import SHAPES, write_shape
 from crossfeed.cluster.deployment.speculation import SpeculationSection
 from crossfeed.core import drafts
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request, Token
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.speculation import NO_SPECULATION, Speculation
 from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import graph_buckets, shape_step

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.state import StateLayout
 from crossfeed.core.units import format_bytes
 

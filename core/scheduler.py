@@ -8,12 +8,12 @@ In a pipeline the token must come round first, so the steps in flight take turns
 
 from bisect import insort
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import count, islice
 from operator import attrgetter
 
 from crossfeed.core.drafts import Drafts
 from crossfeed.core.errors import RequestError
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.pages import PagePool
 from crossfeed.core.request import (
     Admitted,
@@ -30,36 +30,8 @@ from crossfeed.core.request import (
 )
 from crossfeed.core.sequence import PADDING_SLOT, REJECTED, Phase, Plan, Sequence, Snapshot, Work
 from crossfeed.core.snapshots import Snapshots
-from crossfeed.core.speculation import NO_SPECULATION, Speculation
 
 _TURN = attrgetter("turn")
-
-
-@dataclass(frozen=True)
-class SchedulerLimits:
-    page_size: int
-    max_context: int
-    max_running: int
-    max_step_tokens: int
-    prefix_caching: bool = True
-    snapshot_interval: int | None = None  # tokens; None for a model without rings
-    stages: int = 1  # of the pipeline
-    speculation: Speculation = NO_SPECULATION
-
-    @property
-    def max_decode_tokens(self) -> int:
-        """In a step's decodes, with their drafts."""
-        drafting = min(self.speculation.max_batch, self.max_running)
-        return max(self.max_running, drafting * (1 + self.speculation.tokens))
-
-    @property
-    def snapshots(self) -> int:
-        return max(self.max_running, 16) if self.snapshot_interval and self.prefix_caching else 0
-
-    @property
-    def rings(self) -> int:
-        """One for padding, one for each slot, and then the snapshots."""
-        return self.max_running + 1 + self.snapshots if self.snapshot_interval else 0
 
 
 class Scheduler:

@@ -8,9 +8,10 @@ from functools import partial
 from typing import NamedTuple
 
 from crossfeed.core.host_tier import NO_HOST_TIER, Copy, HostSize
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.pages import PagePool
 from crossfeed.core.request import Load
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Phase, Plan, Sequence
 from crossfeed.core.snapshots import Snapshots
 from crossfeed.core.tiered_cache import Fill, Hit, Lent, TieredCache

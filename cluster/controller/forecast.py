@@ -14,9 +14,9 @@ from crossfeed.cluster.deployment import GroupLayout
 from crossfeed.core.errors import SetupError
 from crossfeed.core.host_tier import size_host_tier
 from crossfeed.core.layout import Layout
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.memory import DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import ITEM_BYTES, StateLayout
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.model import Model

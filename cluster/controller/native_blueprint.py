@@ -11,9 +11,9 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.fp8 import Fp8Uses
 from crossfeed.core.host_tier import HostSize, size_host_tier
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.memory import DeviceBudget, rank_buffers
 from crossfeed.core.roles import Role
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
 from crossfeed.models.checkpoint.draft import blaming_the_draft

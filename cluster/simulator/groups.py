@@ -15,8 +15,8 @@ from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.replica import Link, SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import SkippingScheduler
 from crossfeed.cluster.simulator.stepper import Stepper
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.roles import GroupState, Role, replica_name
-from crossfeed.core.scheduler import SchedulerLimits
 
 MODEL = "simulated"
 

@@ -14,9 +14,9 @@ from crossfeed.cluster.simulator.search import Search
 from crossfeed.cluster.simulator.trace import Trace, TraceRequest
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request, Token
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import SchedulerLimits
 from tests.support.published import PUBLISHED
 from tests.support.simulated import deployment, profile, simulate, traffic
 from tests.support.tiny import write_config

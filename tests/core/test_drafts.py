@@ -2,10 +2,11 @@
 
 import pytest
 
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.ngram import continuation
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import REJECTED
 from crossfeed.core.speculation import Speculation
 

@@ -7,10 +7,11 @@ import pytest
 
 from crossfeed.core import drafts
 from crossfeed.core.errors import RequestError
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.prefixes import cache_key, page_hashes
 from crossfeed.core.request import Admitted, Finished, Logprobs, Part, PromptLogprobs, Request, Token
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import REJECTED
 from crossfeed.core.speculation import NO_SPECULATION, Speculation
 

@@ -8,9 +8,9 @@ import pytest
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.host_tier import HostSize, size_host_tier
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.prefixes import cache_key
 from crossfeed.core.request import Admitted, Loan, Tier, Token
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import PagedState, RingState, StateLayout
 from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb

@@ -4,9 +4,10 @@ import itertools
 from collections import defaultdict
 
 from crossfeed.core.fp8 import NO_FP8
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Admitted, Request, Token
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.speculation import NO_SPECULATION
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.core.step_shape import shape_step

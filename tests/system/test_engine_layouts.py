@@ -11,7 +11,7 @@ import pytest
 
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.workers.native import warm_up
 from crossfeed.workers.native.runner import Runner
 from tests.support.cases import cases_for

@@ -12,9 +12,9 @@ from crossfeed.cluster.router.backend import Order
 from crossfeed.cluster.router.dispatcher import Dispatcher
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.layout import Layout
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.network import LOOPBACK
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.models.checkpoint import Location
 from crossfeed.proto import admin_pb2, handoff_pb2
 from crossfeed.proto import control_pb2 as pb

@@ -5,9 +5,10 @@ from collections import defaultdict
 import pytest
 import torch
 
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request, Token
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.speculation import NO_SPECULATION
 from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import graph_buckets, shape_step

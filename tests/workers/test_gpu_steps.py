@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from crossfeed.core.layout import Layout
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import Vote, graph_buckets, shape_step
 from crossfeed.models.checkpoint import Checkpoint

@@ -3,9 +3,10 @@
 import pytest
 
 from crossfeed.core.fp8 import NO_FP8, Fp8Uses
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.core.step_shape import Vote, graph_buckets, shape_step
 from crossfeed.models.platform import CUDA

@@ -13,8 +13,8 @@ from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.fp8 import NO_FP8, Fp8Uses
 from crossfeed.core.grammar import load_tokenizer
 from crossfeed.core.host_tier import NO_HOST_TIER, HostSize
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.pulse import Pulse
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.state import StateLayout
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.copies import Copier

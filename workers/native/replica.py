@@ -8,7 +8,7 @@ from typing import TypeVar
 from llguidance import LLTokenizer
 
 from crossfeed.core.host_tier import NO_HOST_TIER, HostSize
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.state import StateLayout
 from crossfeed.core.step_shape import graph_buckets
 from crossfeed.models.model import Model

@@ -2,7 +2,7 @@
 
 import torch
 
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.sequence import Plan
 from crossfeed.core.step_shape import StepShape
 from crossfeed.models.model import Model

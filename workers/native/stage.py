@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.sequence import Plan
 from crossfeed.core.step_shape import StepShape
 from crossfeed.models.model import Model

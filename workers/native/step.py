@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.core.scheduler import SchedulerLimits
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.sequence import PADDING_SLOT, Plan, Work
 from crossfeed.core.speculation import Speculation
 from crossfeed.core.step_shape import StepShape

@@ -3,9 +3,10 @@
 import pytest
 
 from crossfeed.cluster.routing.cache_index import Prefix
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler, SchedulerLimits
+from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.speculation import Speculation
 
 

@@ -7,8 +7,8 @@ import zlib
 from array import array
 
 from crossfeed.core.host_tier import HostSize
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Logprobs, Part
-from crossfeed.core.scheduler import SchedulerLimits
 from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.native.handoff import Exports, Imports
