@@ -17,9 +17,7 @@ class Vote(NamedTuple):
 class StepShape(NamedTuple):
     group_tokens: tuple[int, ...]  # on each rank, with padding
     bucket: int | None  # the graph that every rank replays, if there is one
-    drafts: int = (
-        0  # the first comes from a pass of the draft model in this shape, and the rest from `further` ones
-    )
+    drafts: int = 0  # the first is from a draft model's pass in this shape, and the rest from `further` ones
     drafting_tokens: tuple[int, ...] = ()
     drafting_bucket: int | None = None
 
@@ -39,7 +37,9 @@ def shape_step(votes: Sequence[Vote], buckets: Sequence[int]) -> StepShape | Non
     tokens, chunks, drafting, drafts = zip(*votes, strict=True)
     if not any(tokens):
         return None
-    shape = _pad(tokens, () if any(chunks) else buckets)
+    if any(chunks):
+        buckets = ()  # for the draft model too: an idle replica has no rows to pad
+    shape = _pad(tokens, buckets)
     return StepShape(*shape, max(drafts), *_pad(drafting, buckets)) if any(drafts) else StepShape(*shape)
 
 

@@ -91,6 +91,11 @@ def test_greedy_and_seeded_answers_are_those_without_speculation(
             leaders = rig.ranks("decode")[:: decode.replica_ranks]
             assert all(rank.accepted_draft_tokens and not rank.prefill_tokens for rank in leaders)
 
+            # One replica ends a prompt and drafts in the same step, while the other is idle.
+            await rig.show(*groups, remote_prefill="never")
+            with rig.open(cases.short.prompt, len(cases.short.answer), seed=1) as stream:
+                assert (await rig.read(stream))[0] == plain[1][0]
+
     asyncio.run(main())
 
 
