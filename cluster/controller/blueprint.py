@@ -13,6 +13,14 @@ from crossfeed.core.roles import Role
 from crossfeed.workers.host import HostSettings
 
 
+class DraftFacts(BaseModel, frozen=True):
+    """Of a draft model that has a checkpoint of its own. It changes no token."""
+
+    model: str
+    commit: str | None
+    folder: Path
+
+
 class ModelFacts(BaseModel, frozen=True):
     """What routers must know. The first four say which tokens the model computes."""
 
@@ -25,6 +33,7 @@ class ModelFacts(BaseModel, frozen=True):
     eos_token_ids: tuple[int, ...]
     max_context: int  # a small pool may lower it
     capabilities: tuple[Capability, ...]
+    draft: DraftFacts | None = None
 
 
 class Sharing(NamedTuple):
@@ -71,7 +80,7 @@ def sketch(deployment: Deployment) -> Blueprint:
     )
 
 
-def weights_revision(facts: ModelFacts) -> str:
+def weights_revision(facts: ModelFacts | DraftFacts) -> str:
     """A folder has no commit. Its files' sizes and times stand in, so that a change in place is noticed."""
     if facts.commit:
         return facts.commit

@@ -6,14 +6,13 @@ from collections import defaultdict
 
 import ray
 
-from crossfeed.cluster.controller.blueprint import Blueprint, sketch, weights_revision
+from crossfeed.cluster.controller.blueprint import Blueprint, sketch
 from crossfeed.cluster.controller.devices import choose_devices
 from crossfeed.cluster.controller.release import Release
 from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.router.text_side import generation_defaults
 from crossfeed.cluster.router.tokenizer import Tokenizer
-from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import Role
 
 
@@ -54,10 +53,7 @@ class Library:
         async with self._busy[_key(release)]:
             if _key(release) not in self._blueprints:
                 self._blueprints[_key(release)] = await in_thread(functools.partial(self._draw_up, release))
-        if await in_thread(lambda: weights_revision(release.facts)) != release.revision:
-            raise SetupError(
-                f"the files in {release.facts.folder} have changed; `crossfeed apply` rolls over to them"
-            )
+        await in_thread(release.check_files_unchanged)
         return self._blueprints[_key(release)]
 
     def _draw_up(self, release: Release) -> Blueprint:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from crossfeed.cluster.controller.blueprint import ModelFacts, Sharing
+from crossfeed.cluster.controller.blueprint import DraftFacts, ModelFacts, Sharing
 from crossfeed.cluster.deployment import Deployment, GroupLayout
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.capabilities import Capability
@@ -39,6 +39,9 @@ class NativeBlueprint:
 
     @property
     def facts(self) -> ModelFacts:
+        draft, draft_folder = None, self.checkpoint.draft_folder
+        if self.draft and draft_folder:
+            draft = DraftFacts(model=self.draft.model, commit=self.draft.commit, folder=draft_folder)
         return ModelFacts(
             engine="native",
             model=self.location.model,
@@ -49,6 +52,7 @@ class NativeBlueprint:
             eos_token_ids=tuple(self.checkpoint.eos_token_ids),
             max_context=self.max_context,
             capabilities=tuple(Capability),
+            draft=draft,
         )
 
     def fetch(self) -> None:

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from crossfeed.cluster.controller.blueprint import ModelFacts, digest, weights_revision
 from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.core.errors import SetupError
 from crossfeed.core.roles import Role
 
 # Changing these restarts no worker. The roles' sections, the model and the device are compared apart.
@@ -22,11 +23,17 @@ class Release(BaseModel, frozen=True):
     revision: str
     kind: str  # cpu or cuda
     share: float  # of that kind of device, for each rank
+    draft_revision: str | None = None
 
     @classmethod
     def resolve(cls, deployment: Deployment, facts: ModelFacts, kind: str, share: float) -> Self:
         return cls(
-            deployment=deployment, facts=facts, revision=weights_revision(facts), kind=kind, share=share
+            deployment=deployment,
+            facts=facts,
+            revision=weights_revision(facts),
+            kind=kind,
+            share=share,
+            draft_revision=weights_revision(facts.draft) if facts.draft else None,
         )
 
     @cached_property
@@ -37,7 +44,13 @@ class Release(BaseModel, frozen=True):
     def builds(self) -> dict[Role, str]:
         """For each role's layout, a name that is equal between releases whose groups are interchangeable."""
         shared = self.deployment.model_dump(mode="json", exclude=_OUTSIDE_THE_WORKERS)
-        fixed = [self.model_id, self.kind, self.deployment.failures.transfer_timeout, shared]
+        fixed = [
+            self.model_id,
+            self.draft_revision,
+            self.kind,
+            self.deployment.failures.transfer_timeout,
+            shared,
+        ]
         return {
             role: digest([fixed, self.section(role).model_dump(mode="json", exclude={"groups"})])
             for role in Role
@@ -45,7 +58,19 @@ class Release(BaseModel, frozen=True):
 
     @property
     def pinned(self) -> Deployment:
-        return self.deployment.model_copy(update={"model": self.facts.model, "revision": self.facts.commit})
+        speculation = self.deployment.speculation
+        if draft := self.facts.draft:
+            speculation = speculation.model_copy(update={"model": draft.model, "revision": draft.commit})
+        return self.deployment.model_copy(
+            update={"model": self.facts.model, "revision": self.facts.commit, "speculation": speculation}
+        )
+
+    def check_files_unchanged(self) -> None:
+        for facts, revision in ((self.facts, self.revision), (self.facts.draft, self.draft_revision)):
+            if facts and weights_revision(facts) != revision:
+                raise SetupError(
+                    f"the files in {facts.folder} have changed; `crossfeed apply` rolls over to them"
+                )
 
     @property
     def autoscales(self) -> bool:

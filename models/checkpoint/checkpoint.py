@@ -42,6 +42,7 @@ class Checkpoint:
         self.folder, self.fp8 = folder, fp8
         self.speculation = speculation
         self.family, self.config = recognise(read_json(folder / CONFIG))
+        self.draft_folder = draft
         self._draft = DraftCheckpoint(draft, self.config) if draft else None
 
     @property

@@ -16,12 +16,13 @@ from crossfeed.cluster.controller.release import Release
 from crossfeed.cluster.controller.store import Memory
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.operations import Failures
+from crossfeed.core.errors import SetupError
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
 from crossfeed.workers.host import Started
 
 
-def release(commit="a", **settings):
+def release(commit="a", draft=None, **settings):
     facts = ModelFacts(
         engine="native",
         model="m",
@@ -32,6 +33,7 @@ def release(commit="a", **settings):
         eos_token_ids=[],
         max_context=9,
         capabilities=[],
+        draft=draft,
     )
     return Release.resolve(Deployment(model="m", **settings), facts, "cpu", 1)
 
@@ -139,3 +141,17 @@ def test_older_weights_are_kept_for_their_streams_but_not_for_good():
     assert (models.in_use(59, patience=10), models.releases) == ([old.model_id], [old])
     models.update([], [], now=61, patience=10, next_version=4)
     assert models.releases == []
+
+
+def test_a_draft_model_is_pinned_and_a_change_to_it_replaces_the_groups_but_not_the_model(tmp_path):
+    def drafting(commit):
+        draft = {"model": "d", "commit": commit, "folder": tmp_path}
+        return release(draft=draft, speculation={"method": "eagle3", "model": "d", "revision": "main"})
+
+    first, second, local = drafting("one"), drafting("two"), drafting(None)
+    assert first.pinned.speculation.revision == "one"
+    assert first.model_id == second.model_id and first.builds[Role.DECODE] != second.builds[Role.DECODE]
+    local.check_files_unchanged()
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(SetupError, match="have changed"):
+        local.check_files_unchanged()
