@@ -61,7 +61,8 @@ class AsyncStream:
             if self._closed.is_set() or (pause := self._transcript.ended(failure)) is None:
                 break
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._closed.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._closed.wait()
             if not self._closed.is_set():
                 self._call = self._send(self._transcript.next_call())
         raise StopAsyncIteration

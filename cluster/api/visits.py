@@ -82,7 +82,8 @@ class Visits:
 
     async def wait_until_idle(self, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._idle.wait()
 
     def cut_off(self) -> None:
         """Ends the open calls, and all later ones, with UNAVAILABLE."""

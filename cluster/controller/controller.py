@@ -79,7 +79,8 @@ class Controller:
                 self.step()
                 await asyncio.sleep(_SHORTEST_TICK_SECONDS)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
+                    async with asyncio.timeout(_TICK_SECONDS):
+                        await self._changed.wait()
         raise AssertionError
 
     def step(self) -> None:

@@ -123,7 +123,8 @@ class Upstream:
             with suppress(asyncio.InvalidStateError, grpc.aio.InternalError):  # the listener hears why
                 await call.write(report)
             with suppress(TimeoutError):
-                await asyncio.wait_for(updated.wait(), due - loop.time())
+                async with asyncio.timeout(due - loop.time()):
+                    await updated.wait()
         await asyncio.Future()
 
 

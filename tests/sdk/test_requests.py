@@ -93,7 +93,7 @@ def test_an_async_client_refuses_a_second_loop(fake):
     with asyncio.Runner() as first:
         assert first.run(client.generate("x")).text == "<1>"
         with pytest.raises(RuntimeError, match="event loop of its first call"):
-            asyncio.run(asyncio.wait_for(client.generate("x"), 60))
+            asyncio.run(client.generate("x"))
         first.run(client.aclose())
 
 

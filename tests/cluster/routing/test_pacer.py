@@ -31,6 +31,7 @@ def test_a_late_update_that_is_the_last_holds_no_stream_for_good():
         pacer, stream = Pacer(), asyncio.Event()
         pacer.note_delay("replica", 600)
         pacer.wake_soon(stream)
-        assert await asyncio.wait_for(stream.wait(), 30)
+        async with asyncio.timeout(30):
+            assert await stream.wait()
 
     asyncio.run(scenario())
