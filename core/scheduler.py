@@ -43,6 +43,7 @@ class Scheduler:
         )
         self._drafts = Drafts(limits.speculation, self.pool, limits.page_size)
         self.events: list[Event] = []  # until `take_news`
+        self.quarantined_pages = 0  # held for reads that were given up, and which may not end for long
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # in turn
         self._arrivals = count()
@@ -257,13 +258,20 @@ class Scheduler:
         return prefix[:pages], ring
 
     def _admit_waiting(self, plan: Plan, above: float = float("-inf")) -> None:
-        while self._waiting and plan.tokens < self.limits.max_step_tokens:
-            sequence = self._waiting[0]
-            if sequence.request.priority <= above or not self._admit(plan, sequence):
+        """In turn, but one that cannot fit beside the quarantined pages holds up no other."""
+        passed = 0
+        while passed < len(self._waiting) and plan.tokens < self.limits.max_step_tokens:
+            sequence = self._waiting[passed]
+            if sequence.request.priority <= above:
                 return
-            del self._waiting[0]
-            if sequence.phase is Phase.RUNNING:
-                self._schedule_chunk(plan, sequence)
+            if self._admit(plan, sequence):
+                del self._waiting[passed]
+                if sequence.phase is Phase.RUNNING:
+                    self._schedule_chunk(plan, sequence)
+            elif self._new_pages(sequence, []) > self.pool.size - self.quarantined_pages:
+                passed += 1
+            else:
+                return
 
     def _new_pages(self, sequence: Sequence, prefix: list[int]) -> int:
         return len(sequence.tokens) // self.limits.page_size + 1 - len(prefix)  # with room for one more token

@@ -15,6 +15,7 @@ from crossfeed.core.state import PagedState, RingState, StateLayout
 from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.native.lending import Loans
+from crossfeed.workers.native.pulls import Pulls
 from crossfeed.workers.transfer.reads import ReadResult
 from tests.core.test_scheduler import Device, reference, request
 
@@ -33,13 +34,15 @@ class Replica:
         self.device = Device(self.scheduler, depth)
         self.host, self.host_rings = {}, {}
         self.copies, self.reads, self.outbox = [], [], []
-        self.loans = Loans(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]), self.reads.append, 10, 2)
+        self.pulls = Pulls(self.scheduler, self.reads.append, timeout=10, pages_per_read=2)
+        self.loans = Loans(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]), self.pulls)
         self.answers, self.cached, self.tiers = defaultdict(list), {}, {}
 
     def step(self, now=0):
         """Whether anything is left to do."""
         launched = [plan for plan, _ in self.device.queue]
-        self.loans.before_plan(now)
+        self.pulls.expire(now)
+        self.loans.before_plan()
         busy = self.device.step()
         self.loans.after_plan(now)
         self.copies += [(copy, launched) for copy in self.scheduler.take_copies()]
@@ -117,7 +120,7 @@ class Replica:
         cache = self.cache
         assert cache.pool.held == cache.host_pages.held == cache.host_rings.held == 0
         assert len(cache.snapshots._free) + len(cache.snapshots._ring_of) == self.scheduler.limits.snapshots
-        assert not +cache.snapshots.lent
+        assert not +cache.snapshots.lent and not self.scheduler.quarantined_pages
         expected = dict.fromkeys(map(cache_key, cache.host_pages._page_of), Tier.HOST)
         assert self.tiers == expected | dict.fromkeys(map(cache_key, cache.pool._page_of), Tier.DEVICE)
 
@@ -252,8 +255,8 @@ def test_a_peer_lends_from_either_tier_and_only_under_the_same_salt(later_prompt
     lender.check_at_rest()
 
 
-def test_a_stalled_read_keeps_its_pages_while_the_prompt_is_computed():
-    lender, borrower = replica(), replica(pages=12, name="b")
+def stalled_loan(pages):
+    lender, borrower = replica(), replica(pages, name="b")
     lender.serve([1] * 17)
     borrower.scheduler.add(each := replace(request(1, [1] * 17, 1), borrow_below=16))
     for one, other in ((borrower, lender), (lender, borrower)):
@@ -262,6 +265,22 @@ def test_a_stalled_read_keeps_its_pages_while_the_prompt_is_computed():
     borrower.step(now=0)
     assert borrower.reads and not borrower.answers
     borrower.step(now=10)
+    return lender, borrower, each
+
+
+def test_a_prompt_that_does_not_fit_beside_a_stalled_read_holds_up_no_other():
+    lender, borrower, stalled = stalled_loan(pages=7)
+    borrower.scheduler.add(later := request(2, [2] * 5, 3))
+    for _ in range(3):
+        borrower.step(now=10)
+    assert borrower.answers == {2: reference(later)}
+    borrower.settle(lender)
+    assert borrower.answers[1] == reference(stalled)
+    borrower.check_at_rest()
+
+
+def test_a_stalled_read_keeps_its_pages_while_the_prompt_is_computed():
+    lender, borrower, each = stalled_loan(pages=12)
     assert (borrower.answers[1], borrower.cached[1], borrower.cache.pool.held) == (reference(each), 0, 4)
     while borrower.reads:
         borrower.end_read(lender, fails=True)

@@ -41,7 +41,7 @@ def forget_peers_now(rank):
 
 
 def give_up_after(rank, seconds):
-    rank._loop._imports._timeout = seconds
+    rank._loop._pulls._timeout = seconds
 
 
 def known_peers(rank):

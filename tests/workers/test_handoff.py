@@ -221,7 +221,7 @@ def test_a_stalled_read_is_given_up_and_its_pages_are_quarantined(run, reference
         assert not (await rig.serve(reference, OTHER_PROMPT)).kv_transfer_bytes
         proceed.set()
         await rig.until_no_page_is_held()
-        rig.decode.engine._imports._timeout = 60
+        rig.decode.engine._pulls._timeout = 60
         assert (await rig.serve(reference, random_prompt(30))).kv_transfer_bytes
 
     run(scenario, transfer_timeout=0.2)

@@ -127,7 +127,7 @@ def test_a_loan_that_gets_no_further_is_computed_or_cancelled(run, oracle, lost)
         with rig.open(PROMPT):
             await rig.until(lambda: rig.withheld)
         await rig.until_no_page_is_held()
-        rig.prefill.engine._loans._borrower._timeout = 0.05
+        rig.prefill.engine._pulls._timeout = 0.05
         await rig.serve(oracle("granite"), PROMPT)
         assert (rig.rank("prefill").tokens_from_peers, rig.rank("prefill").prefill_tokens) == (0, 45)
 

@@ -27,6 +27,7 @@ from crossfeed.workers.native.host_memory import HostCopy, HostMemory
 from crossfeed.workers.native.lending import Loans
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.meter import StepMeter
+from crossfeed.workers.native.pulls import Pulls
 from crossfeed.workers.native.runner import Runner
 from crossfeed.workers.native.sampler import NotFiniteError, Sampled
 from crossfeed.workers.native.stage import Predictions
@@ -34,7 +35,7 @@ from crossfeed.workers.native.step import Step
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult, after_all
 
-_READ_BYTES = 128 * 2**20  # on each rank; the end of each read shows that a long transfer is not stalled
+_READ_BYTES = 128 * 2**20  # on each rank
 
 
 @dataclass(slots=True)
@@ -82,10 +83,9 @@ class NativeEngine:
         origin = pb.Origin(ranks=[puller.source, *followers.sources], format=transfer_format)
         self._exports = Exports(self._scheduler, origin)
         pages_per_read = max(_READ_BYTES // runner.pool.layout.page_bytes, 1)
-        self._imports = Imports(
-            self._scheduler, transfer_format, self._read, transfer_timeout, pages_per_read
-        )
-        self._loans = Loans(self._scheduler, origin, self._read, transfer_timeout, pages_per_read)
+        self._pulls = Pulls(self._scheduler, self._read, transfer_timeout, pages_per_read)
+        self._imports = Imports(self._scheduler, transfer_format, self._pulls)
+        self._loans = Loans(self._scheduler, origin, self._pulls)
         self._in_flight: deque[_Launched] = deque()
         self._meter = StepMeter()
         self._report: Report = lambda news: None
@@ -97,8 +97,8 @@ class NativeEngine:
         self._followers.listen(self._inbox.put)
         while not self._stopping:
             self._empty_inbox()
-            self._imports.expire(now := time.monotonic())
-            self._loans.before_plan(now)
+            self._pulls.expire(now := time.monotonic())
+            self._loans.before_plan()
             plan = self._scheduler.plan()
             self._imports.advance(now)
             self._loans.after_plan(now)
@@ -198,7 +198,7 @@ class NativeEngine:
 
     def _sleep(self) -> None:
         self._meter.rest()
-        deadline = min(filter(None, (self._imports.deadline(), self._loans.deadline())), default=None)
+        deadline = self._pulls.deadline()
         with suppress(queue.Empty):
             self._inbox.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))()
 
@@ -256,7 +256,7 @@ class NativeEngine:
         events, load, cache_changes = self._scheduler.take_news()
         assert load is not None
         load = load._replace(
-            kv_transfer_bytes=self._imports.total_bytes + self._loans.total_bytes,
+            kv_transfer_bytes=self._pulls.total_bytes,
             tokens_from_peers=self._loans.total_tokens,
             prefill_tokens_per_second=self._meter.prefill_tokens_per_second,
         )

@@ -10,7 +10,7 @@ The router relays the messages. Any of them may be repeated, and a cancel ends e
 Nothing here has a thread, a clock or a tensor.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,7 +20,7 @@ from crossfeed.core.scheduler import Scheduler
 from crossfeed.core.sequence import Phase, Sequence
 from crossfeed.core.transfer_plan import check_same_format
 from crossfeed.proto import handoff_pb2 as pb
-from crossfeed.workers.transfer.reads import Read, ReadResult
+from crossfeed.workers.native.pulls import Pull, Pulls
 
 
 @dataclass
@@ -73,137 +73,82 @@ class Exports:
 @dataclass
 class _Import:
     sequence: Sequence
-    origin: pb.Origin = field(default_factory=pb.Origin)
+    pull: Pull
     source_pages: list[int] = field(default_factory=list)
     first_token: int | None = None
     source_ring: int | None = None  # from the last offer, until a read covers it
     next_page: int = 0  # the first that no read has covered
     released: bool = False
-    deadline: float | None = None  # while it waits for reads, or for the confirmation
-    byte_count: int = 0
-    seconds: float = 0.0
-
-    @property
-    def peer(self) -> str:
-        return self.origin.ranks[0].agent
 
 
 class Imports:
-    """Decode's side. `read` starts a read, whose `on_end` must be called later, on the same thread."""
+    """Decode's side."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        transfer_format: Mapping[str, str],
-        read: Callable[[Read], None],
-        timeout: float = 10.0,
-        pages_per_read: int = 1024,
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, transfer_format: Mapping[str, str], pulls: Pulls) -> None:
         self._scheduler = scheduler
         self._format = transfer_format
-        self._read = read
-        self._timeout = timeout
-        self._pages_per_read = pages_per_read
+        self._pulls = pulls
         self._imports: dict[int, _Import] = {}
-        self._progressed: set[str] = set()  # the peers from which a read has ended since `expire`
-        self._stalled: set[str] = set()  # those from which none has ended since one was given up
-        self.total_bytes = 0
 
     def add(self, sequence: Sequence) -> None:
-        self._imports[sequence.request.id] = _Import(sequence)
+        request_id = sequence.request.id
+        self._imports[request_id] = _Import(sequence, Pull(partial(self._fail, request_id)))
 
     def forget(self, request_id: int) -> None:
-        self._imports.pop(request_id, None)
+        """Must come before the request is closed."""
+        if (entry := self._imports.pop(request_id, None)) is not None:
+            sequence = entry.sequence
+            sequence.pins += 1
+            self._pulls.drop(entry.pull, len(sequence.pages), partial(self._scheduler.unpin, sequence))
 
     def on_offer(self, request_id: int, offer: pb.Offer) -> None:
-        pull = self._imports.get(request_id)
-        if pull is None or offer.first_index < len(pull.source_pages) or pull.first_token is not None:
+        entry = self._imports.get(request_id)
+        if entry is None or offer.first_index < len(entry.source_pages) or entry.first_token is not None:
             return
-        if offer.first_index > len(pull.source_pages):
+        if offer.first_index > len(entry.source_pages):
             return self._fail(request_id, "an offer of pages from prefill was lost")
         if offer.HasField("origin"):
             try:
                 check_same_format(offer.origin.format, self._format)
             except RequestError as error:
                 return self._fail(request_id, str(error), error.code)
-            pull.origin = offer.origin
-            if pull.peer in self._stalled:  # or its quarantined pages could come to fill the pool
-                return self._fail(request_id, "an earlier KV transfer from this prefill is still stalled")
-        pull.source_pages += offer.pages
+            entry.pull.origin = offer.origin
+            if self._pulls.is_stalled(entry.pull):
+                return self._fail(request_id, "an earlier one from this prefill is still stalled")
+        entry.source_pages += offer.pages
         if offer.HasField("first_token"):
-            pull.first_token = offer.first_token
-            pull.source_ring = offer.ring if self._scheduler.limits.rings else None
+            entry.first_token = offer.first_token
+            entry.source_ring = offer.ring if self._scheduler.limits.rings else None
 
     def on_confirmation(self, request_id: int, held: bool) -> None:
-        pull = self._imports.get(request_id)
-        if pull is None or not pull.released or pull.first_token is None:
+        entry = self._imports.get(request_id)
+        if entry is None or not entry.released or entry.first_token is None:
             return
         if not held:
             return self._fail(request_id, "prefill freed the pages before they were read")
         self.forget(request_id)
-        self._scheduler.resume(pull.sequence, pull.first_token)
-        self._scheduler.events.append(Transferred(request_id, pull.byte_count, pull.seconds))
-
-    def deadline(self) -> float | None:
-        """When `expire` is next due."""
-        return min(
-            (pull.deadline for pull in self._imports.values() if pull.deadline is not None), default=None
-        )
-
-    def expire(self, now: float) -> None:
-        """Gives up what has stalled. Its pages stay held until its reads end. A queue on a busy link is no stall."""
-        for request_id, pull in list(self._imports.items()):
-            if pull.deadline is None:
-                continue
-            if pull.peer in self._progressed and not pull.released:
-                pull.deadline = now + self._timeout
-            elif now >= pull.deadline:
-                if not pull.released:
-                    self._stalled.add(pull.peer)
-                self._fail(request_id, f"the KV transfer made no progress for {self._timeout:g} s")
-        self._progressed.clear()
+        self._scheduler.resume(entry.sequence, entry.first_token)
+        self._scheduler.events.append(Transferred(request_id, entry.pull.byte_count, entry.pull.seconds))
 
     def advance(self, now: float) -> None:
-        """Once a sequence's reads have ended, starts those for all that has been offered since."""
-        for request_id, pull in self._imports.items():
-            sequence = pull.sequence
-            if sequence.phase is not Phase.PULLING or sequence.pins or pull.released:
+        """After a plan. Once a sequence's reads have ended, starts those for all that has been offered since."""
+        for request_id, entry in self._imports.items():
+            sequence, end = entry.sequence, len(entry.source_pages)
+            if sequence.phase is not Phase.PULLING or entry.pull.reads or entry.released:
                 continue
-            reads = self._take_unread(pull)
-            sequence.pins += len(reads)
-            for read in reads:
-                self._read(read)
-            if not reads and pull.first_token is not None:
-                pull.released = True
+            start = max(entry.next_page, sequence.start // self._scheduler.limits.page_size)
+            rings = None if entry.source_ring is None else (entry.source_ring, sequence.slot)
+            entry.next_page, entry.source_ring = end, None
+            if start < end or rings:
+                self._pulls.read(
+                    entry.pull, entry.source_pages[start:], sequence.pages[start:end], rings, now
+                )
+            elif entry.first_token is not None:
+                entry.released = True
+                self._pulls.wait(entry.pull, now)
                 release = pb.Handoff(release=True).SerializeToString()
                 self._scheduler.events.append(Handoff(request_id, release))
-            pull.deadline = now + self._timeout if reads or pull.released else None
 
-    def _take_unread(self, pull: _Import) -> list[Read]:
-        sequence, end = pull.sequence, len(pull.source_pages)
-        start = max(pull.next_page, sequence.start // self._scheduler.limits.page_size)
-        on_end = partial(self._on_read_end, pull, pull.seconds)
-        runs = [
-            slice(at, min(at + self._pages_per_read, end)) for at in range(start, end, self._pages_per_read)
-        ]
-        reads = [Read(pull.origin, pull.source_pages[run], sequence.pages[run], None, on_end) for run in runs]
-        if pull.source_ring is not None:
-            last = reads.pop() if reads else Read(pull.origin, [], [], None, on_end)
-            reads.append(last._replace(rings=(pull.source_ring, sequence.slot)))
-        pull.next_page, pull.source_ring = end, None
-        return reads
-
-    def _on_read_end(self, pull: _Import, seconds_before: float, result: ReadResult) -> None:
-        self.total_bytes += result.byte_count
-        pull.byte_count += result.byte_count
-        pull.seconds = max(pull.seconds, seconds_before + result.seconds)
-        self._stalled.discard(pull.peer)
-        if not result.error:
-            self._progressed.add(pull.peer)
-        elif pull.sequence.phase is Phase.PULLING:
-            self._fail(pull.sequence.request.id, f"the KV transfer failed: {result.error}")
-        self._scheduler.unpin(pull.sequence)
-
-    def _fail(self, request_id: int, message: str, code: ErrorCode = ErrorCode.UNAVAILABLE) -> None:
+    def _fail(self, request_id: int, trouble: str, code: ErrorCode = ErrorCode.UNAVAILABLE) -> None:
         self.forget(request_id)
-        self._scheduler.fail(request_id, RequestError(message, code))
+        self._scheduler.fail(request_id, RequestError(f"the KV transfer failed: {trouble}", code))

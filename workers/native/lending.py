@@ -21,7 +21,7 @@ from crossfeed.core.sequence import Sequence
 from crossfeed.core.tiered_cache import Fill, Lent
 from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
-from crossfeed.workers.transfer.reads import Read, ReadResult
+from crossfeed.workers.native.pulls import Pull, Pulls
 
 log = logging.getLogger(__name__)
 
@@ -56,108 +56,69 @@ class Lender:
             self._scheduler.cache.take_back(lent)
 
 
-@dataclass(eq=False)
+@dataclass
 class _Debt:
     sequence: Sequence
     fill: Fill
-    deadline: float | None = None  # None after progress, until `expire` sets the next
-    peer: str = ""  # once it has lent
-    pages: int = 0
-    reads: int = 0  # in flight
+    pull: Pull
+    loan: pb.Offer | None = None
+    read: bool = False  # or being read
+    returned: bool = False
 
 
 class Borrower:
-    """`read` starts a read, whose `on_end` must be called later, on the same thread."""
-
-    def __init__(
-        self,
-        scheduler: TieredScheduler,
-        transfer_format: Mapping[str, str],
-        read: Callable[[Read], None],
-        timeout: float = 10.0,
-        pages_per_read: int = 1024,
-    ) -> None:
+    def __init__(self, scheduler: TieredScheduler, transfer_format: Mapping[str, str], pulls: Pulls) -> None:
         self._scheduler = scheduler
         self._format = dict(transfer_format)
-        self._read = read
-        self._timeout = timeout
-        self._pages_per_read = pages_per_read
+        self._pulls = pulls
         self._debts: dict[int, _Debt] = {}
-        self._given_up: set[_Debt] = set()  # whose reads may still write to their pages
-        self.total_bytes = self.total_tokens = 0
+        self.total_tokens = 0
 
     def advance(self, now: float) -> None:
         """After a plan."""
         while self._scheduler.borrowings:
             sequence, fill = self._scheduler.borrowings.pop()
-            self._debts[sequence.request.id] = _Debt(sequence, fill, now + self._timeout)
-            self._send(sequence.request.id, pb.Handoff(want=pb.Want(page_hashes=fill.hashes[fill.start :])))
+            request_id = sequence.request.id
+            debt = self._debts[request_id] = _Debt(sequence, fill, Pull(partial(self._give_up, request_id)))
+            self._pulls.wait(debt.pull, now)
+            self._send(request_id, pb.Handoff(want=pb.Want(page_hashes=fill.hashes[fill.start :])))
+        for request_id, debt in self._debts.items():
+            if debt.loan is None or debt.pull.reads or debt.returned:
+                continue
+            if debt.read:
+                debt.returned = True
+                self._pulls.wait(debt.pull, now)
+                self._send(request_id, pb.Handoff(returned=True))
+            else:
+                debt.read, fill, sources = True, debt.fill, debt.loan.pages
+                rings = None if fill.ring is None else (debt.loan.ring, fill.ring)
+                self._pulls.read(debt.pull, sources, fill.pages[fill.start :][: len(sources)], rings, now)
 
     def on_loan(self, request_id: int, loan: pb.Offer) -> None:
-        if (debt := self._debts.get(request_id)) is None or debt.peer:
+        if (debt := self._debts.get(request_id)) is None or debt.loan is not None:
             return
+        debt.loan, debt.pull.origin = loan, loan.origin
         if not loan.pages:
-            return self._give_up(request_id)
-        if dict(loan.origin.format) != self._format:
-            return self._give_up(request_id, "the peer's state has another format")
-        debt.peer, debt.pages, debt.deadline = loan.origin.ranks[0].agent, len(loan.pages), None
-        if any(
-            other.peer == debt.peer for other in self._given_up
-        ):  # or their pages could come to fill the pool
-            return self._give_up(request_id, "an earlier read from the peer has yet to end")
-        fill, on_end = debt.fill, partial(self._on_read_end, debt)
-        targets = fill.pages[fill.start : fill.start + debt.pages]
-        runs = [slice(at, at + self._pages_per_read) for at in range(0, debt.pages, self._pages_per_read)]
-        reads = [Read(loan.origin, loan.pages[run], targets[run], None, on_end) for run in runs]
-        if fill.ring is not None:
-            reads[-1] = reads[-1]._replace(rings=(loan.ring, fill.ring))
-        debt.reads = len(reads)
-        for read in reads:
-            self._read(read)
+            self._give_up(request_id)
+        elif dict(loan.origin.format) != self._format:
+            self._give_up(request_id, "the peer's state has another format")
+        elif self._pulls.is_stalled(debt.pull):
+            self._give_up(request_id, "an earlier read from the peer is still stalled")
 
     def on_confirmation(self, request_id: int, kept: bool) -> None:
-        if (debt := self._debts.get(request_id)) is None or not debt.peer or debt.reads:
+        if (debt := self._debts.get(request_id)) is None or debt.loan is None or not debt.returned:
             return
         if not kept:
             return self._give_up(request_id, "the peer let go of the pages before they were read")
-        del self._debts[request_id]
-        self.total_tokens += debt.pages * self._scheduler.limits.page_size
-        self._scheduler.cache.end_fill(debt.fill, debt.fill.start + debt.pages)
+        self.total_tokens += len(debt.loan.pages) * self._scheduler.limits.page_size
+        self.forget(request_id, filled=debt.fill.start + len(debt.loan.pages))
         self._scheduler.retry(debt.sequence)
 
-    def deadline(self) -> float | None:
-        """When `expire` is next due."""
-        return min(
-            (debt.deadline for debt in self._debts.values() if debt.deadline is not None), default=None
-        )
-
-    def expire(self, now: float) -> None:
-        for request_id, debt in list(self._debts.items()):
-            if debt.deadline is None:
-                debt.deadline = now + self._timeout
-            elif now >= debt.deadline:
-                self._give_up(request_id, f"no progress for {self._timeout:g} s")
-
-    def forget(self, request_id: int) -> None:
-        if (debt := self._debts.pop(request_id, None)) is None:
-            return
-        if debt.reads:
-            self._given_up.add(debt)
-        else:
-            self._scheduler.cache.end_fill(debt.fill, 0)
-
-    def _on_read_end(self, debt: _Debt, result: ReadResult) -> None:
-        request_id = debt.sequence.request.id
-        self.total_bytes += result.byte_count
-        debt.reads, debt.deadline = debt.reads - 1, None
-        if debt in self._given_up:
-            if not debt.reads:
-                self._given_up.remove(debt)
-                self._scheduler.cache.end_fill(debt.fill, 0)
-        elif result.error:
-            self._give_up(request_id, result.error)
-        elif not debt.reads:
-            self._send(request_id, pb.Handoff(returned=True))
+    def forget(self, request_id: int, filled: int = 0) -> None:
+        """The pages before `filled` join the cache."""
+        if (debt := self._debts.pop(request_id, None)) is not None:
+            end_fill = partial(self._scheduler.cache.end_fill, debt.fill, filled)
+            self._pulls.drop(debt.pull, len(debt.fill.pages), end_fill)
 
     def _give_up(self, request_id: int, trouble: str = "") -> None:
         if trouble:
@@ -176,31 +137,16 @@ def _message(request_id: int, message: pb.Handoff) -> Loan:
 
 
 class Loans:
-    """Both sides, as an engine drives them. `read` is as for Borrower."""
+    """Both sides, as an engine drives them."""
 
-    def __init__(
-        self,
-        scheduler: TieredScheduler,
-        origin: pb.Origin,
-        read: Callable[[Read], None],
-        timeout: float = 10.0,
-        pages_per_read: int = 1024,
-    ) -> None:
+    def __init__(self, scheduler: TieredScheduler, origin: pb.Origin, pulls: Pulls) -> None:
         self._lender = Lender(scheduler, origin)
-        self._borrower = Borrower(scheduler, origin.format, read, timeout, pages_per_read)
-        self.after_plan, self.deadline = self._borrower.advance, self._borrower.deadline
-
-    @property
-    def total_bytes(self) -> int:
-        return self._borrower.total_bytes
+        self._borrower = Borrower(scheduler, origin.format, pulls)
+        self.before_plan, self.after_plan = self._lender.advance, self._borrower.advance
 
     @property
     def total_tokens(self) -> int:
         return self._borrower.total_tokens
-
-    def before_plan(self, now: float) -> None:
-        self._lender.advance()
-        self._borrower.expire(now)
 
     def hear(
         self, request_id: int, message: pb.Handoff, defer: Callable[[Callable[[], None]], None]

@@ -13,6 +13,7 @@ from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.native.handoff import Exports, Imports
 from crossfeed.workers.native.lending import Loans
+from crossfeed.workers.native.pulls import Pulls
 from crossfeed.workers.transfer.reads import ReadResult
 
 PAGE_SIZE = 4
@@ -49,8 +50,9 @@ class ToyEngine:
         form = {"model": model, "form": form}
         origin = pb.Origin(ranks=[pb.Source(agent=name)], format=form)
         self._exports = Exports(self.scheduler, origin)
-        self.loans = Loans(self.scheduler, origin, self.reads.append, pages_per_read=3)
-        self._imports = Imports(self.scheduler, form, self.reads.append, pages_per_read=3)
+        self._pulls = Pulls(self.scheduler, self.reads.append, pages_per_read=3)
+        self.loans = Loans(self.scheduler, origin, self._pulls)
+        self._imports = Imports(self.scheduler, form, self._pulls)
 
     def submit(self, request):
         sequence = self.scheduler.add(request)
@@ -81,8 +83,8 @@ class ToyEngine:
 
     def step(self, now):
         """Whether it computed anything."""
-        self._imports.expire(now)
-        self.loans.before_plan(now)
+        self._pulls.expire(now)
+        self.loans.before_plan()
         plan = self.scheduler.plan()
         self._imports.advance(now)
         self.loans.after_plan(now)
