@@ -9,55 +9,66 @@ import random
 import statistics
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.shapes import SHAPES, write_shape
 from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.units import format_bytes
-from tests.support.serving import serving, wait_for
+from crossfeed.models.platform import CPU
+from tests.support.serving import Server, wait_for
 
 DEVICE_PROMPTS, HOST_PROMPTS = 3, 8  # how many each tier holds
 
 
-def measure(model: str, device: str, tokens: int, rounds: int) -> None:
-    blueprint = sketch(Deployment(model=model))
-    state, vocabulary = blueprint.whole_state, range(10, blueprint.facts.vocab_size)
-    pages = tokens // state.page_size + 1
-    reusable = (tokens - 1) // state.page_size * state.page_size
-    settings = {
-        "limits__max_context": pages * state.page_size,
-        "cache__max_tokens": DEVICE_PROMPTS * pages * state.page_size,
-        "cache__host_memory": f"{HOST_PROMPTS * (pages * state.page_bytes + state.ring_bytes * (tokens // 2048 + 1))}B",
-    }
-    times = defaultdict(list)
-    with serving(model, "--prefill", "0", "--device", device, **settings) as server:
+class FirstTokens:
+    def __init__(self, model: str, device: str, tokens: int) -> None:
+        """The caller must enter `server`, and wait until it is ready."""
+        blueprint = sketch(Deployment(model=model))
+        state, self._vocabulary = blueprint.whole_state, range(10, blueprint.facts.vocab_size)
+        self._tokens, self._reusable = tokens, (tokens - 1) // state.page_size * state.page_size
+        self._kv_bytes = self._reusable // state.page_size * state.page_bytes
+        pages = tokens // state.page_size + 1
+        prompt_bytes = pages * state.page_bytes + state.ring_bytes * (tokens // 2048 + 1)
+        self.server = Server(
+            model,
+            *("--prefill", "0", "--device", device),
+            limits__max_running=4,
+            limits__max_context=pages * state.page_size,
+            cache__max_tokens=DEVICE_PROMPTS * pages * state.page_size,
+            cache__host_memory=f"{HOST_PROMPTS * prompt_bytes}B",
+        )
 
-        def first_token(prompt: list[int], cached: int, from_host: int) -> float:
-            wait_for(lambda: not server.total("decode", "host_pages_held"), what="the copies to end")
-            before = server.total("decode", "tokens_from_host")
-            start = time.perf_counter()
-            answer = server.client.generate(prompt, max_tokens=1, temperature=0)
-            seconds = time.perf_counter() - start
-            found = answer.summary.usage.cached_tokens, server.total("decode", "tokens_from_host") - before
-            assert found == (cached, from_host), f"{found} tokens were cached and came from host memory"
-            return seconds
+    def measure(self) -> dict[str, float]:
+        """The first call warms up, and fills the device."""
+        prompt, *others = (
+            random.choices(self._vocabulary, k=self._tokens) for _ in range(2 + DEVICE_PROMPTS)
+        )
+        computed, cached = self._time(prompt, 0, 0), self._time(prompt, self._reusable, 0)
+        for other in others:
+            self._time(other, 0, 0)
+        from_host = self._time(prompt, self._reusable, self._reusable)
+        return {"computed": computed, "from host memory": from_host, "cached": cached}
 
-        for _ in range(1 + rounds):  # the first warms up, and fills the device
-            prompt, *others = (random.choices(vocabulary, k=tokens) for _ in range(2 + DEVICE_PROMPTS))
-            times["computed"].append(first_token(prompt, 0, 0))
-            times["cached"].append(first_token(prompt, reusable, 0))
-            for other in others:
-                first_token(other, 0, 0)
-            times["from host memory"].append(first_token(prompt, reusable, reusable))
+    def report(self, rounds: int) -> None:
+        measured = [self.measure() for _ in range(rounds)]
+        print(f"{self._tokens:,} tokens, with {format_bytes(self._kv_bytes)} of KV:")
+        computed = statistics.median(each["computed"] for each in measured)
+        for name in measured[0]:
+            median = statistics.median(seconds := [each[name] for each in measured])
+            spread = f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}"
+            print(f"  {name}: {median * 1e3:.1f} ms ({spread}), {computed / median:.1f}x")
 
-    print(f"{tokens:,} tokens, with {format_bytes(reusable // state.page_size * state.page_bytes)} of KV:")
-    computed = statistics.median(times["computed"][1:])
-    for name in ("computed", "from host memory", "cached"):
-        median = statistics.median(seconds := times[name][1:])
-        spread = f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}"
-        print(f"  {name}: {median * 1e3:.1f} ms ({spread}), {computed / median:.1f}x")
+    def _time(self, prompt: list[int], cached: int, from_host: int) -> float:
+        server = self.server
+        wait_for(lambda: not server.total("decode", "host_pages_held"), what="the copies to end")
+        before = server.total("decode", "tokens_from_host")
+        start = time.perf_counter()
+        answer = server.client.generate(prompt, max_tokens=1, temperature=0)
+        seconds = time.perf_counter() - start
+        found = answer.summary.usage.cached_tokens, server.total("decode", "tokens_from_host") - before
+        assert found == (cached, from_host), f"{found} tokens were cached and came from host memory"
+        return seconds
 
 
 def main() -> None:
@@ -72,8 +83,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        model = arguments.model or str(write_shape(arguments.shape, Path(folder)))
-        measure(model, arguments.device, arguments.tokens, arguments.rounds)
+        model = arguments.model or write_shape(SHAPES[arguments.shape], Path(folder), CPU.device)
+        first_tokens = FirstTokens(str(model), arguments.device, arguments.tokens)
+        with first_tokens.server:
+            first_tokens.server.wait_until_ready()
+            first_tokens.measure()
+            first_tokens.report(arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -26,6 +26,7 @@ from benchmarks.shapes import SHAPES, write_shape
 from crossfeed.cluster.deployment.speculation import SpeculationSection
 from crossfeed.core import drafts
 from crossfeed.core.limits import SchedulerLimits
+from crossfeed.core.ngram import continuation
 from crossfeed.core.request import Request, Token
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler
@@ -43,7 +44,7 @@ from crossfeed.workers.native.warm_up import warm_up
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PLATFORM = CUDA if torch.cuda.is_available() else CPU
 BATCHES, PAGE_SIZE, MAX_CONTEXT = (1, 2, 4, 8, 16), 32, 2048
-CONTEXT, TIMED_STEPS = (1024, 200) if PLATFORM is CUDA else (64, 10)
+CONTEXT, TIMED_STEPS = (1024, 50) if PLATFORM is CUDA else (64, 10)
 
 CODE = '''def merge_intervals(items):
     """Merges the intervals that overlap."""
@@ -139,27 +140,38 @@ def edit(folder: Path, model: Model, rounds: int) -> None:
         )
 
 
-def steps(folder: Path, model: Model, rounds: int) -> None:
+class StepCosts:
     """The drafts are random, so that they spread over the experts, and the contexts grow as without them."""
-    always = Speculation("ngram", tokens=3, max_batch=max(BATCHES), min_acceptance=0)
-    steppers = [Stepper(model, NO_SPECULATION), Stepper(model, always)]
 
-    def some_tokens(count: int) -> list[int]:
-        return random.choices(range(model.vocab_size), k=count)
+    def __init__(self, model: Model) -> None:
+        always = Speculation("ngram", tokens=3, max_batch=max(BATCHES), min_acceptance=0)
+        self._steppers = [Stepper(model, NO_SPECULATION), Stepper(model, always)]
+        self._vocabulary = range(model.vocab_size)
 
-    print(
-        "batch | plain step, ms | with three drafts, ms | ratio | acceptance of each draft that breaks even"
-    )
-    for batch in BATCHES:
-        prompts, sampling = [some_tokens(CONTEXT) for _ in range(batch)], SamplingParams(TIMED_STEPS + 4)
-        with mock.patch.object(drafts, "continuation", lambda tokens, count: some_tokens(count)):
-            runs = [[stepper.run(prompts, sampling) for stepper in steppers] for _ in range(rounds)]
+    def measure(self, batch: int, rounds: int) -> tuple[float, float]:
+        """The seconds of a plain step, and of one that verifies."""
+        prompts = [random.choices(self._vocabulary, k=CONTEXT) for _ in range(batch)]
+        sampling = SamplingParams(
+            TIMED_STEPS + max(BATCHES)
+        )  # the last prompt ends some steps after the first
+        with mock.patch.object(drafts, "continuation", self._search_and_guess):
+            runs = [[stepper.run(prompts, sampling) for stepper in self._steppers] for _ in range(rounds)]
         plain, verifying = (
-            statistics.median(itertools.chain(*(run.step_seconds[:-3] for run in same)))
+            statistics.median(itertools.chain(*(run.step_seconds[:TIMED_STEPS] for run in same)))
             for same in zip(*runs, strict=True)
         )
-        ratio = verifying / plain
-        print(f"{batch} | {plain * 1e3:.2f} | {verifying * 1e3:.2f} | {ratio:.2f} | {_break_even(ratio)}")
+        return plain, verifying
+
+    def report(self, rounds: int) -> None:
+        print("batch | plain step, ms | with three drafts, ms | ratio | acceptance that breaks even")
+        for batch in BATCHES:
+            plain, verifying = self.measure(batch, rounds)
+            ratio = verifying / plain
+            print(f"{batch} | {plain * 1e3:.2f} | {verifying * 1e3:.2f} | {ratio:.2f} | {_break_even(ratio)}")
+
+    def _search_and_guess(self, tokens: Sequence[int], count: int) -> list[int]:
+        continuation(tokens, count)  # for its cost
+        return random.choices(self._vocabulary, k=count)
 
 
 def _break_even(ratio: float) -> str:
@@ -170,9 +182,8 @@ def _break_even(ratio: float) -> str:
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Path, Model, int], None]] = {"edit": edit, "steps": steps}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", choices=["edit", "steps"])
     parser.add_argument("--shape", choices=SHAPES)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
@@ -180,12 +191,15 @@ def main() -> None:
         parser.error("--shape is for `steps` on a GPU: random weights say nothing about acceptance")
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.shape:
-            folder = write_shape(arguments.shape, Path(scratch))
+            folder = write_shape(SHAPES[arguments.shape], Path(scratch), PLATFORM.device)
         else:
             folder = fetch_weights(fetch_config(MODEL, None)[0])
         dtype = "bfloat16" if PLATFORM is CUDA else "float32"
         model = Checkpoint(folder).load(dtype, PLATFORM.device, SingleRank())
-        parts[arguments.part](folder, model, arguments.rounds)
+        if arguments.part == "edit":
+            edit(folder, model, arguments.rounds)
+        else:
+            StepCosts(model).report(arguments.rounds)
 
 
 if __name__ == "__main__":
