@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,20 +53,12 @@ class Inputs:
 
     def pack(self, step: Step) -> Tensor:
         """`step.packed` on the device, with its doubts settled and its drafts filled in."""
-        packed = self._copier.upload(step.packed)
-        has_drafts = len(step.ends) and step.ends["verifies"].any()
-        if not (step.doubts or has_drafts):
+        packed = self._settle_doubts(step) if step.doubts else self._copier.upload(step.packed)
+        if not (len(step.ends) and step.ends["verifies"].any()):
             return packed
-        token_ids, positions, slots = packed = packed.clone()
-        if step.doubts:
-            doubts = self._copier.upload(step.doubts)
-            rows = doubts[:, 0]
-            rejected = self.outcomes.rejected[slots[rows]]
-            token_ids[rows] = doubts[:, 1:].gather(1, rejected[:, None].long())[:, 0]
-            positions[rows] -= rejected
-        if has_drafts:  # such an id, negated, is its row of the table
-            left = self.outcomes.table[(-token_ids).clamp_(min=0), slots]
-            torch.where(token_ids < 0, left, token_ids, out=token_ids)
+        token_ids, _, slots = packed = packed.clone()
+        left = self.outcomes.table[(-token_ids).clamp_(min=0), slots]  # a draft's id, negated, is its row
+        torch.where(token_ids < 0, left, token_ids, out=token_ids)
         return packed
 
     def batch(self, packed: Tensor, chunks: tuple[Span, ...], group_tokens: tuple[int, ...]) -> Batch:
@@ -84,3 +77,14 @@ class Inputs:
             state=self._pool.views,
             group_tokens=group_tokens,
         )
+
+    def _settle_doubts(self, step: Step) -> Tensor:
+        """The host packs the step for each number of rejected drafts, and the device picks each row's case."""
+        doubts = np.array(step.doubts).T
+        rows, token_ids = doubts[0], doubts[1:]
+        cases = np.repeat(step.packed[None], len(token_ids), axis=0)
+        cases[:, 0, rows] = token_ids
+        cases[:, 1, rows] -= np.arange(len(cases), dtype=np.int32)[:, None]
+        on_device = self._copier.upload(cases)
+        rejected = self.outcomes.rejected.index_select(0, on_device[0, 2])
+        return on_device.gather(0, rejected.long().expand(1, 3, -1))[0]

@@ -116,7 +116,7 @@ class Sampler:
         drawn = draw_tokens(scores, temperatures, seeds, positions)
         tokens = drawn[0]
         if verification:
-            drawn = verification.judge(drawn, slots, outcomes)
+            drawn = verification.judge(drawn, outcomes)
         else:
             outcomes.tokens[slots] = tokens
         if adjusted:

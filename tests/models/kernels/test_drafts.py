@@ -1,0 +1,20 @@
+import torch
+
+from crossfeed.core.sequence import REJECTED
+from crossfeed.models.kernels.drafts import judge_drafts
+
+
+def test_drafts_stand_up_to_the_first_that_is_wrong_or_barred(twins):
+    def tensor(values):
+        return torch.tensor(values, dtype=torch.int32, device=twins.device)
+
+    # All of 16 are right; the second of three is wrong; the second of two is barred; a chunk has none.
+    sequences = tensor([[0, 16, 16, 4], [17, 3, 3, 1], [21, 2, 1, 2], [24, 0, 0, 0]])
+    drawn = tensor([range(1, 26), [1] * 24 + [0]])
+    token_ids = tensor([0 if row == 19 else row for row in range(24)])
+    expected = drawn.clone()
+    expected[0, [19, 20, 23]] = REJECTED
+    for judge in (judge_drafts.__wrapped__, twins.fast(judge_drafts)):
+        table = tensor([[9] * 5] * 3)
+        assert torch.equal(judge(drawn, token_ids, sequences, table[:2]), expected)
+        assert table.tolist() == [[0, 2, 1, 9, 0], [25, 19, 23, 9, 17], [9] * 5]
