@@ -11,13 +11,14 @@ from crossfeed.cluster.cli.logs import log_progress
 def download(
     model: options.Model = None,
     file: options.File = None,
+    assignments: options.Assignments = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit.", show_default="main")] = None,
     engine: Annotated[str | None, Option(help="native or vllm.", show_default="native")] = None,
 ) -> None:
     """Fetch and verify a checkpoint ahead of time, and print its folder."""
     from crossfeed.cluster.deployment import load_deployment
 
-    deployment = load_deployment(file, model=model, revision=revision, engine=engine)
+    deployment = load_deployment(file, assignments or (), model=model, revision=revision, engine=engine)
 
     from crossfeed.cluster.controller import vllm_blueprint
     from crossfeed.cluster.controller.native_blueprint import complete_checkpoint, complete_draft, find_draft

@@ -16,6 +16,7 @@ from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Location, fetch_weights, snapshot
+from tests.support.drafts import write_eagle3
 from tests.support.hub import MODEL, FakeHub
 
 FIRST, SECOND = "model-1.safetensors", "model-2.safetensors"
@@ -87,6 +88,17 @@ def test_a_model_that_only_vllm_serves_is_checked_and_fetched(cli, hub):
     assert "--gpu works only for engine: native" in cli("check", MODEL, "--engine=vllm", "--gpu=h200")[2]
     code, out, _ = cli("download", MODEL, "--engine=vllm")
     assert code == 0 and (Path(out.strip()) / FIRST).read_bytes() == hub.files[FIRST]
+
+
+def test_a_draft_model_is_fetched_with_its_model(cli, hub, tiny, tmp_path):
+    hub.files = {
+        path.name: path.read_bytes() for path in write_eagle3(tiny("granite"), tmp_path / "draft").iterdir()
+    }
+    settings = ["--set=speculation.method=eagle3", f"--set=speculation.model={MODEL}"]
+    code, _, err = cli("download", str(tiny("granite")), *settings)
+    assert code == 0, err
+    (weights,) = (tmp_path / "hub").glob("*/snapshots/*/model.safetensors")
+    assert weights.read_bytes() == hub.files["model.safetensors"]
 
 
 def test_a_download_fills_the_shared_cache_once(download, hub, tmp_path):

@@ -63,6 +63,13 @@ def test_a_workers_caches_of_weights_and_kernels_are_on_the_volume_that_is_kept(
     assert inside == {"HF_HOME", "HOME", "TORCHINDUCTOR_CACHE_DIR"}
 
 
+def test_each_node_fetches_the_draft_model_too():
+    speculation = {"method": "eagle3", "model": "someone/draft", "revision": "0123"}
+    (fetchers,) = of_kind(render("deepseek-v3-h200", deployment={"speculation": speculation}), "DaemonSet")
+    (download,) = fetchers["spec"]["template"]["spec"]["initContainers"]
+    assert download["args"][1:] == [f"--set=speculation.{key}={value}" for key, value in speculation.items()]
+
+
 def test_the_shared_variables_reach_the_controller_and_its_ray_node():
     variable = {"name": "RAY_USE_TLS", "value": "1"}
     pod = of_kind(render(env=[variable]), "Deployment")[0]["spec"]["template"]["spec"]
@@ -173,6 +180,7 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
         ("cpu", {"image": {"repository": ""}}, "No image is published"),
         ("cpu", {"deployment": {"model": None}}, "model"),
         ("cpu", {"deployment": {"model": "/models/mine"}}, "must be on the shared volume"),
+        ("cpu", {"deployment": {"speculation": {"model": "/mine"}}}, "speculation.model is a folder"),
         ("cpu", {"deployment": {"decode": {"rank": 2}}}, "'rank' not allowed"),
         ("cpu", {"deployment": {"autoscaling": {"policy": "best"}}}, "autoscaling/policy"),
         ("cpu", {"workers": {"gpu": 1}}, "'gpu' not allowed"),

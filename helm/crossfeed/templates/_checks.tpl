@@ -5,9 +5,9 @@
 {{- if not .Values.deployment.model }}
 {{- fail "set deployment.model, to a Hugging Face name or a folder under /var/cache/crossfeed" }}
 {{- end }}
-{{- if hasPrefix "/" .Values.deployment.model }}
-{{- if not (and (hasPrefix "/var/cache/crossfeed/" .Values.deployment.model) (eq .Values.weights.storage "shared")) }}
-{{- fail "deployment.model is a folder, so it must be on the shared volume: under /var/cache/crossfeed/, with weights.storage: shared" }}
+{{- range $key, $model := dict "model" .Values.deployment.model "speculation.model" ((.Values.deployment.speculation).model | default "") }}
+{{- if and (hasPrefix "/" $model) (not (and (hasPrefix "/var/cache/crossfeed/" $model) (eq $.Values.weights.storage "shared"))) }}
+{{- fail (printf "deployment.%s is a folder, so it must be on the shared volume: under /var/cache/crossfeed/, with weights.storage: shared" $key) }}
 {{- end }}
 {{- end }}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" (include "crossfeed.name" .)) }}

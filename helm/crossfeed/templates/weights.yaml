@@ -32,6 +32,13 @@ spec:
             - {{ printf "--%s=%s" $key $value | quote }}
             {{- end }}
             {{- end }}
+            {{- if (.Values.deployment.speculation).model }}
+            {{- range $key, $value := pick .Values.deployment.speculation "method" "model" "revision" }}
+            {{- if $value }}
+            - {{ printf "--set=speculation.%s=%s" $key $value | quote }}
+            {{- end }}
+            {{- end }}
+            {{- end }}
           env:
             {{- include "crossfeed.noGpuEnv" . | nindent 12 }}
             {{- include "crossfeed.hubEnv" . | nindent 12 }}
