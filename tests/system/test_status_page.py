@@ -72,6 +72,10 @@ def test_it_shows_the_cluster_and_follows_it(page, url, script, monkeypatch):
     ):
         expect(page.locator(part)).to_contain_text(text)
 
+    expect(page.locator("#groups")).not_to_contain_text("In host memory")
+    status.groups[0].ranks[0].host_pages_cached = 12
+    expect(page.locator("#groups").get_by_title("0 held, 12 cached, 0 free")).to_be_visible()
+
     page.locator("#heat").hover(position={"x": 2, "y": 2})
     expect(page.locator("#heat-caption")).to_have_text("Layer 0, expert 0: 1 tokens, 0.2× the mean")  # noqa: RUF001
     page.get_by_label("Group").select_option("prefill-1")

@@ -56,15 +56,23 @@ function group(group) {
     element("span", "quiet", facts.filter(Boolean).join(" · ")),
   );
   const columns = ["Rank", "Host", "Device", "Process", "Running", "Waiting", "KV pages: held, cached"];
-  const ranks = group.ranks.length ? table(columns, group.ranks.map(rank)) : "";
+  const hasHostTier = group.ranks.some((rank) => pages(rank, "host_pages"));
+  if (hasHostTier) columns.push("In host memory");
+  const ranks = group.ranks.length ? table(columns, group.ranks.map((each, index) => rank(each, index, hasHostTier))) : "";
   return element("div", `card ${group.role}`, heading, element("p", "", group.detail), ranks);
 }
 
-function rank({ host, device, pid, running, waiting, pages_held, pages_cached, pages_free }, index) {
-  const pool = pages_held + pages_cached + pages_free;
-  if (!pool) return row("", index, host, device, pid, "", "", ""); // its replica's first rank has the counts
-  const title = `${count(pages_held)} held, ${count(pages_cached)} cached, ${count(pages_free)} free`;
-  return row("", index, host, device, pid, running, waiting, bar(title, pages_held / pool, pages_cached / pool));
+function rank(rank, index, hasHostTier) {
+  const { host, device, pid, running, waiting } = rank;
+  const load = [running, waiting, pages(rank, "pages"), ...(hasHostTier ? [pages(rank, "host_pages")] : [])];
+  const leads = pages(rank, "pages"); // only a replica's first rank has the counts
+  return row("", index, host, device, pid, ...load.map((cell) => (leads ? cell : "")));
+}
+
+function pages(rank, tier) {
+  const [held, cached, free] = ["held", "cached", "free"].map((state) => rank[`${tier}_${state}`]);
+  const pool = held + cached + free;
+  return pool ? bar(`${count(held)} held, ${count(cached)} cached, ${count(free)} free`, held / pool, cached / pool) : "";
 }
 
 function links(links) {
