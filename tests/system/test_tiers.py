@@ -102,7 +102,7 @@ def test_a_cluster_keeps_v4s_state_in_host_memory_and_lends_it(tiny, oracle, tmp
         "device": device,
         "limits": {"max_running": 4},
         "cache": {"max_tokens": PAGES * PAGE_SIZE, "host_memory": "256 MiB"},
-        "router": {"remote_prefill": "never", "peer_pull": "always"},
+        "router": {"remote_prefill": "never"},
         "failures": {"timeout": "60s"},
     }
     (file := tmp_path / "deployment.yaml").write_text(json.dumps(deployment))
@@ -112,16 +112,28 @@ def test_a_cluster_keeps_v4s_state_in_host_memory_and_lends_it(tiny, oracle, tmp
             for prompt in OTHERS:
                 server.client.generate(prompt, max_tokens=1)
 
+        def route(**settings):
+            server.client.wait_until_settled(
+                server.client.apply(json.dumps(deployment | {"router": settings}))
+            )
+
         check(server, cases.long)
         serve_others()
         assert check(server, cases.brief_fork).usage.cached_tokens == PAGE_SIZE
         assert server.total("decode", "tokens_from_host") == PAGE_SIZE
 
         serve_others()
-        deployment["router"]["remote_prefill"] = "always"
-        server.client.wait_until_settled(server.client.apply(json.dumps(deployment)))
+        # Long enough for `auto`, given the link that the controller has measured.
+        wait_for(lambda: server.client.status().links, what="a test transfer")
+        longer = random_prompt(3 * PAGE_SIZE + 1)
+        computed = server.client.generate(longer, max_tokens=2, temperature=0)
+        route(remote_prefill="always")
+        assert server.client.generate(longer, max_tokens=2, temperature=0).token_ids == computed.token_ids
+        assert server.total("prefill", "tokens_from_peers") == 3 * PAGE_SIZE
+
+        route(remote_prefill="always", peer_pull="always")
         assert check(server, cases.long_fork).usage.cached_tokens == PAGE_SIZE
-        assert server.total("prefill", "tokens_from_peers") == PAGE_SIZE
+        assert server.total("prefill", "tokens_from_peers") == 4 * PAGE_SIZE
 
         server.wait_until_idle()
         wait_for(lambda: not server.total(None, "host_pages_held"), what="the copies to end")
@@ -130,7 +142,7 @@ def test_a_cluster_keeps_v4s_state_in_host_memory_and_lends_it(tiny, oracle, tmp
             metrics = response.read().decode()
         from_host = server.total(None, "tokens_from_host")
         assert f'crossfeed_fetched_tokens_total{{source="host"}} {from_host}.0' in metrics
-        assert f'crossfeed_fetched_tokens_total{{source="peer"}} {PAGE_SIZE}.0' in metrics
+        assert f'crossfeed_fetched_tokens_total{{source="peer"}} {4 * PAGE_SIZE}.0' in metrics
         assert 'crossfeed_kv_host_pages{replica="decode-0/0",state="cached"}' in metrics
 
 

@@ -84,7 +84,7 @@ class Rig:
         self.started.append(group)
         return group
 
-    async def show(self, *groups, remote_prefill="auto", peer_pull=None):
+    async def show(self, *groups, remote_prefill="auto", peer_pull=None, pull_tokens_per_second=1e6):
         """Tells the router of these groups alone. Whether they can be paired is left for the engines to find."""
         self.groups = groups
         views = [
@@ -96,7 +96,7 @@ class Rig:
                 page_size=group.limits.page_size,
                 max_running=group.limits.max_running,
                 lookahead=group.started.lookahead,
-                pull_tokens_per_second=1e6,
+                pull_tokens_per_second=pull_tokens_per_second,
             )
             for group in groups
         ]
