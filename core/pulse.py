@@ -9,7 +9,9 @@ from crossfeed.core.request import Load
 class StepCost(NamedTuple):
     """One replica's share of one step."""
 
-    seconds: float  # with its planning and its vote, and without idle time
+    # With its planning and its vote, and without idle time. If it only decoded, this is for each token that an
+    # answer gains, which with speculation is less than the step took.
+    seconds: float
     prefill_tokens: int
     decodes: int
     context_tokens: int  # that the decodes attended to, in all

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.costs import CostFit
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 _STEPS_PER_PULSE = 4  # a sample, so that a thousand ranks do not swamp the controller
 _ASSESSMENTS_PER_WINDOW = 40
 _ASSUMED_START = 60.0  # seconds, until one has been measured
+_COSTLY_KEYS = attrgetter("model", "engine", "dtype", "cache.dtype", "fp8_products", "speculation")
 
 
 class Advice(NamedTuple):
@@ -55,9 +57,7 @@ class Autoscaler:
 
     def configure(self, deployment: Deployment) -> None:
         """Takes a new policy. The fitted costs stay, unless the steps will be different ones."""
-        if any(
-            getattr(deployment, key) != getattr(self._deployment, key) for key in ("model", "engine", "dtype")
-        ):
+        if _COSTLY_KEYS(deployment) != _COSTLY_KEYS(self._deployment):
             self._needs.fits.clear()
         if deployment != self._deployment:
             self._deployment, self._assessed = deployment, {}

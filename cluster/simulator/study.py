@@ -82,14 +82,20 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
     cheapest = Search(deployment, trace, hardware).cheapest() if search else None
 
     layouts = layouts_in_use(outcome.deployment)
+    speculates, estimated = deployment.speculation.method != "none", hardware.source == "estimated"
     left_out = {
         "no targets are set, so slo_attainment is the share of requests that were served": not has_targets,
         "a pipeline is simulated with one step in flight": any(layout.pipeline > 1 for layout in layouts),
-        "speculation is not simulated": deployment.model_dump().get("speculation", {}).get("method", "none")
-        != "none",
+        "speculation is not simulated: each step yields one token": speculates and estimated,
+        "fp8_products is not simulated: products are costed at the rate of bfloat16": (
+            deployment.fp8_products and estimated
+        ),
+        "speculation and fp8_products count only as they were when the profile was measured": (
+            (speculates or deployment.fp8_products) and not estimated
+        ),
         "the scheduler is that of the native engine": deployment.engine != "native",
         "the device is cpu, but the costs are a GPU's; measure yours with `crossfeed profile`": (
-            deployment.device == "cpu" and hardware.source == "estimated"
+            deployment.device == "cpu" and estimated
         ),
     }
     caveats = hardware.caveats(layouts) + [note for note, applies in left_out.items() if applies]

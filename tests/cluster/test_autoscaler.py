@@ -241,7 +241,7 @@ def test_a_dry_run_only_advises_and_says_so_once(caplog, monkeypatch):
     ]
 
 
-def test_a_new_policy_applies_at_once_and_keeps_the_fit():
+def test_a_new_policy_applies_at_once_and_keeps_the_fit_unless_the_steps_change():
     bench = Bench(autoscaling__policy="fixed")
     assert bench.run(1, decode=30).status is None
     with pytest.raises(SetupError, match="too few steps"):
@@ -251,6 +251,9 @@ def test_a_new_policy_applies_at_once_and_keeps_the_fit():
     bench.autoscaler.configure(deployment(**TARGET))
     assert bench.run(1, decode=30).groups[DECODE] == 3
     assert bench.autoscaler.profile(1, None).layouts[0].costs.seconds(0, 0, 4, 400) == pytest.approx(0.05)
+    bench.autoscaler.configure(deployment(**TARGET, speculation__method="ngram"))
+    with pytest.raises(SetupError, match="too few steps"):
+        bench.autoscaler.profile(1, None)
 
 
 def test_the_fit_recovers_costs_from_noisy_steps():

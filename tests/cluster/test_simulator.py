@@ -168,6 +168,19 @@ def test_without_a_profile_the_costs_are_estimated_from_the_config_alone(run, tm
     assert slow["itl"]["p50"] > 2 * quick["itl"]["p50"]
 
 
+def test_the_command_says_what_becomes_of_speculation_and_fp8_products(run, tmp_path):
+    config = PUBLISHED["deepseek-v2-lite"] | {
+        "quantization_config": PUBLISHED["deepseek-v3"]["quantization_config"]
+    }
+    flags = [str(write_config(tmp_path / "model", config)), "--json"]
+    flags += ["--set=speculation.method=ngram", "--set=fp8_products=true"]
+    estimated, measured = (
+        " ".join(json.loads(run(*flags, costs))["warnings"]) for costs in ("--gpu=h200", "--profile=p.json")
+    )
+    assert "speculation is not simulated" in estimated and "fp8_products is not simulated" in estimated
+    assert "when the profile was measured" in measured and "not simulated" not in measured
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native import host_memory, meter
 from crossfeed.workers.native.host_memory import HostCopy, HostMemory
 from tests.support.tiny import random_prompt
-from tests.workers.rig import Side, empty_rig, settings_for
+from tests.workers.rig import LIMITS, PAGES, Side, empty_rig, settings_for
 
 LAYOUT = StateLayout(
     (PagedState("kv", (0, 1), 2, 16, "float32"), RingState("window", (0,), 8, 24, "float32")), 4
@@ -70,14 +71,23 @@ def test_the_speed_that_a_pull_must_beat_is_that_of_long_chunks(monkeypatch):
     assert speeds == [0, 500, 500]
 
 
+def test_a_step_with_drafts_costs_less_by_the_tokens_that_they_add(monkeypatch):
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
+    steps = meter.StepMeter()
+    steps.begin()
+    steps.record(0, 2, 100, drafts=6, accepted=3)
+    steps.record(50, 2, 100, drafts=6, accepted=3)
+    assert [cost.seconds for cost in steps.pulse().step_costs] == [1 / 2.5, 1]
+
+
 @pytest.fixture
 def run(tiny):
-    def run(scenario, **changes):
+    def run(scenario, pages=PAGES, **changes):
         async def main():
             async with empty_rig() as rig:
                 settings = settings_for(tiny("granite"), host_tier=HostSize(64), **changes)
                 rig.prefill, rig.decode = (
-                    rig.own(Side(name, rig, settings)) for name in ("prefill", "decode")
+                    rig.own(Side(name, rig, settings, pages)) for name in ("prefill", "decode")
                 )
                 await scenario(rig)
 
@@ -117,6 +127,22 @@ def test_prefill_pulls_what_decode_has_in_host_memory(run, oracle):
         assert prefill.kv_transfer_bytes == 40 * rig.prefill.started.kv_bytes_per_token
 
     run(scenario)
+
+
+def test_a_slow_link_is_used_only_until_prefill_has_timed_itself(run):
+    first, second, uncached = (random_prompt(300, seed) for seed in range(3))
+
+    async def scenario(rig):
+        await rig.show(rig.decode)
+        for prompt in (first, second):
+            await rig.generate(prompt, 1)
+        await rig.show(rig.prefill, rig.decode, remote_prefill="always", pull_tokens_per_second=1e-3)
+        for prompt in (first, uncached, second):
+            await rig.generate(prompt, 1)
+            await rig.until_no_page_is_held()
+        assert (rig.rank("prefill").tokens_from_peers, rig.rank("prefill").prefill_tokens) == (296, 604)
+
+    run(scenario, pages=200, limits=replace(LIMITS, max_context=512, max_step_tokens=512))
 
 
 @pytest.mark.parametrize("lost", ["want", "loan", "kept"])

@@ -14,7 +14,7 @@ from crossfeed.core.errors import RequestError
 from crossfeed.core.host_tier import Copy
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.request import Accused, Failed, Load, News, Part, Request
-from crossfeed.core.sequence import Plan
+from crossfeed.core.sequence import REJECTED, Plan
 from crossfeed.core.step_shape import StepShape
 from crossfeed.core.tiered_scheduler import TieredScheduler
 from crossfeed.models.parallel.expert_group import ExpertGroup
@@ -178,11 +178,12 @@ class NativeEngine:
         plan, decodes = launched.plan, launched.step.decodes
         sampled = self._sample(launched)
         try:
-            self._scheduler.commit(plan, *sampled.wait())
+            token_ids, logprobs, prompt_logprobs = sampled.wait()
         except NotFiniteError as error:
             self._scheduler.events += map(Accused, error.request_ids(plan))
             self._flush()
             raise
+        self._scheduler.commit(plan, token_ids, logprobs, prompt_logprobs)
         if sampled.drafts:
             self._grammars.note_drafts(plan, sampled.drafts)
         for work in plan.work:
@@ -191,9 +192,11 @@ class NativeEngine:
         self._meter.record(
             prefill_tokens=plan.tokens - decodes,
             decodes=len(plan.decodes),
-            context_tokens=int(launched.step.packed[1, :decodes].sum()) + decodes,
+            context_tokens=sum(work.position + 1 for work in plan.decodes),
             prefill_pairs=sum(work.length * (work.position + work.length // 2) for work in plan.chunks),
             busiest=launched.step.packed.shape[1] == max(launched.step.shape.group_tokens),
+            drafts=plan.drafts,
+            accepted=plan.drafts and plan.drafts - token_ids.count(REJECTED),
         )
 
     def _sleep(self) -> None:

@@ -18,6 +18,7 @@ class StepMeter:
         self._costs: deque[StepCost] = deque(maxlen=_MOST_COSTS)
         self._period_start = 0.0
         self._long_tokens = self._long_seconds = 0.0  # sums in which older steps count for less
+        self._drafts = self._accepted = 0.0  # likewise
 
     @property
     def prefill_tokens_per_second(self) -> int:
@@ -39,11 +40,15 @@ class StepMeter:
         context_tokens: int,
         prefill_pairs: int = 0,
         busiest: bool = True,
+        drafts: int = 0,
+        accepted: int = 0,
     ) -> None:
         """A step has ended. It is charged from the end of the one before, or of a rest."""
         start, self._period_start = self._period_start, time.monotonic()
         if prefill_tokens or decodes:
             seconds = self._period_start - start
+            if drafts and not prefill_tokens:
+                seconds /= 1 + self._acceptance(drafts, accepted) * drafts / decodes
             self._costs.append(
                 StepCost(seconds, prefill_tokens, decodes, context_tokens, prefill_pairs, busiest)
             )
@@ -59,6 +64,12 @@ class StepMeter:
         if (busy := self._busy) is None:
             return Pulse(step_costs=costs)
         return Pulse(step_seconds=time.monotonic() - busy[0], waits_for_peers=busy[1], step_costs=costs)
+
+    def _acceptance(self, drafts: int, accepted: int) -> float:
+        """Over recent steps. Dividing by each step's own luck would overstate the mean time of a token."""
+        self._drafts = 0.95 * self._drafts + drafts
+        self._accepted = 0.95 * self._accepted + accepted
+        return self._accepted / self._drafts
 
     def _mark(self, waits: bool) -> None:
         now = time.monotonic()
