@@ -1,7 +1,6 @@
 """One rank's pages and snapshots in host memory, and the copies to and from its device."""
 
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from crossfeed.core.host_tier import HostSize, Pairs
-from crossfeed.core.transfer_plan import ByteRange, join_ranges
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.transfer.reads import OnEnd, ReadResult
@@ -45,31 +43,42 @@ class HostMemory:
             thread.shutdown()
 
     def _run(self, copy: HostCopy, steps_before: torch.cuda.Event | None) -> None:
-        started, byte_count = time.perf_counter(), 0
+        started = time.perf_counter()
         try:
+            on_device, in_host = self._pieces(copy)
+            targets, sources = (in_host, on_device) if copy.to_host else (on_device, in_host)
             with self._streams[copy.to_host]:
                 if steps_before is not None:
                     steps_before.wait()  # it is the stream that waits
-                for on_device, in_host in self._pieces(copy):
-                    target, source = (in_host, on_device) if copy.to_host else (on_device, in_host)
-                    target.copy_(source, non_blocking=True)
-                    byte_count += len(source)
+                if sources:  # in one call, or the bus would idle while each piece waits for the GIL
+                    torch._foreach_copy_(targets, sources, non_blocking=True)
                 if (done := self._platform.mark()) is not None:
                     done.synchronize()
         except Exception as error:
             return copy.on_end(ReadResult.failed(error))
-        copy.on_end(ReadResult(byte_count, time.perf_counter() - started))
+        copy.on_end(ReadResult(sum(map(Tensor.numel, sources)), time.perf_counter() - started))
 
-    def _pieces(self, copy: HostCopy) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pieces(self, copy: HostCopy) -> tuple[list[Tensor], list[Tensor]]:
         pool, page, ring = self._pool, self._pool.layout.page_bytes, self._pool.layout.ring_bytes
-        ranges = [ByteRange(here * page, there * page, page) for here, there in copy.pages]
+        ranges = [(here * page, there * page, count * page) for here, there, count in _runs(copy.pages)]
         ranges += [
-            ByteRange(pool.rings_offset + here * ring, self._rings_offset + there * ring, ring)
-            for here, there in copy.rings
+            (pool.rings_offset + here * ring, self._rings_offset + there * ring, count * ring)
+            for here, there, count in _runs(copy.rings)
         ]
-        for here, there, length in join_ranges(sorted(ranges)):
-            yield from zip(
-                torch.split(pool.memory[here : here + length], _PIECE_BYTES),
-                torch.split(self.memory[there : there + length], _PIECE_BYTES),
-                strict=True,
-            )
+        on_device: list[Tensor] = []
+        in_host: list[Tensor] = []
+        for here, there, length in ranges:
+            on_device += torch.split(pool.memory[here : here + length], _PIECE_BYTES)
+            in_host += torch.split(self.memory[there : there + length], _PIECE_BYTES)
+        return on_device, in_host
+
+
+def _runs(pairs: Pairs) -> list[list[int]]:
+    """Neighbours on both sides are joined: the first on each side, and how many."""
+    runs: list[list[int]] = []
+    for here, there in sorted(pairs):
+        if runs and here - runs[-1][0] == there - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([here, there, 1])
+    return runs
