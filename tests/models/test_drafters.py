@@ -81,7 +81,9 @@ def test_the_reference_matches_transformers_prediction_layer(tiny, tmp_path):
     torch.testing.assert_close(logits[0, 0], expected, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "speculators"), [("granite", False), ("deepseek_v4", True)])
+@pytest.mark.parametrize(
+    ("family", "speculators"), [("granite", False), ("deepseek_v3", False), ("deepseek_v4", True)]
+)
 def test_eagles_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family, speculators):
     draft, model = write_eagle3(tiny(family), tmp_path, speculators), oracle(family).model
     config, tensors = read_checkpoint(tiny(family))

@@ -1,6 +1,7 @@
 """Speculation changes no answer in any layout, whether its drafts are right or wrong."""
 
 import asyncio
+import os
 import urllib.request
 from collections import Counter
 from dataclasses import replace
@@ -17,6 +18,7 @@ from tests.support.serving import serving
 from tests.support.tiny import random_prompt, text_of
 from tests.system.test_engine_layouts import limits_for, start
 from tests.system.test_families import check
+from tests.workers.ranks import Group
 from tests.workers.rig import Side, empty_rig, settings_for
 
 TWO = Layout(replicas=2)
@@ -95,6 +97,40 @@ def test_greedy_and_seeded_answers_are_those_without_speculation(
             await rig.show(*groups, remote_prefill="never")
             with rig.open(cases.short.prompt, len(cases.short.answer), seed=1) as stream:
                 assert (await rig.read(stream))[0] == plain[1][0]
+
+    asyncio.run(main())
+
+
+def die_after_accepting(rank, count):
+    """With the next step's drafts in flight."""
+    drafts = rank._loop._scheduler._drafts
+    settle = drafts.settle
+    drafts.settle = lambda *outcome: os._exit(1) if drafts.accepted >= count else settle(*outcome)
+
+
+def test_an_answer_outlives_a_replica_that_dies_while_it_verifies(tiny, tmp_path):
+    prompt, limits = random_prompt(120), limits_for("deepseek_v4")
+    folder, _ = speculating(tiny("deepseek_v4"), "mtp", tmp_path)
+    settings = settings_for(folder, replace(limits, speculation=eager("mtp")))
+
+    async def main():
+        async with empty_rig() as rig:
+            await rig.show(rig.own(Side("decode-plain", rig, settings_for(folder, limits))))
+            expected = await rig.generate(prompt, 24, seed=0, **SEEDED)
+            prefill, victim, spare = groups = [
+                rig.own(Group(name, settings, Layout())).start(pages=4, imitate_gpu=name == "decode-0")
+                for name in ("prefill", "decode-0", "decode-1")
+            ]
+            for group in groups:
+                group.ask(0, "apply", rig_rank, {0: prompt + expected}, "mixed")
+            victim.ask(0, "apply", die_after_accepting, 5)
+            await rig.show(prefill, victim, remote_prefill="always")
+            with rig.open(prompt, 24, seed=0, **SEEDED) as stream:
+                await rig.until(lambda: not victim.processes[0].is_alive())
+                await rig.show(prefill, spare, remote_prefill="always")
+                assert (await rig.read(stream))[0] == expected
+            await rig.until_no_page_is_held()
+            assert stream.failovers and rig.rank("decode-1").accepted_draft_tokens
 
     asyncio.run(main())
 
