@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from crossfeed.core.errors import ErrorCode
 from crossfeed.core.sampling import SamplingParams, check_token_ids
+from crossfeed.core.tokens import extremes
 
 
 class Part(StrEnum):
@@ -27,7 +28,7 @@ class Request:
     """One attempt at a client's request. The two parts of a split attempt share its id."""
 
     id: int
-    tokens: list[int]  # the prompt, then what earlier attempts generated
+    tokens: Sequence[int]  # the prompt, then what earlier attempts generated
     prompt_length: int
     sampling: SamplingParams
     part: Part = Part.WHOLE
@@ -36,8 +37,7 @@ class Request:
     borrow_below: int = 0  # if fewer tokens than this are cached here, a peer is asked for its prefix
 
     def check_vocabulary(self, vocab_size: int) -> None:
-        extremes = (min(self.tokens, default=0), max(self.tokens, default=0))
-        check_token_ids("the prompt", extremes, vocab_size)
+        check_token_ids("the prompt", extremes(self.tokens), vocab_size)
         self.sampling.check_vocabulary(vocab_size)
 
 

@@ -131,10 +131,9 @@ def _decode_submit(command: pb.Command) -> Request:
     values["stop_token_ids"] = frozenset(sampling.stop_token_ids)
     for name in ("logprobs", "prompt_logprobs"):
         values[name] = getattr(sampling, name) if sampling.HasField(name) else None
-    tokens = array("i", submit.tokens).tolist()
     return Request(
         command.request_id,
-        tokens,
+        array("i", submit.tokens),
         submit.prompt_length,
         SamplingParams(**values),
         Part(submit.part),

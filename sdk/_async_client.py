@@ -102,10 +102,12 @@ class AsyncClient:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._channels: list[grpc.aio.Channel] = []
         self._methods: dict[str, Methods] = {}
+        self._starting = 0
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Answer:
+        await self._let_earlier_calls_leave()
         return await self.stream(prompt, timeout=timeout, **options).answer()
 
     def stream(
@@ -116,6 +118,7 @@ class AsyncClient:
     async def chat(
         self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Answer:
+        await self._let_earlier_calls_leave()
         return await self.stream_chat(messages, timeout=timeout, **options).answer()
 
     def stream_chat(
@@ -204,6 +207,16 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    async def _let_earlier_calls_leave(self) -> None:
+        """gRPC sends a call at the loop's next turn, so of many that start together none would leave until all
+        were built. They go in waves that double instead, which costs the last of a thousand ten turns."""
+        self._starting += 1
+        try:
+            for _ in range(self._starting.bit_length()):
+                await asyncio.sleep(0)
+        finally:
+            self._starting -= 1
+
     def _send(self, call: Call) -> Any:
         # A channel binds to the loop that is current when it is made, and there may be none in __init__.
         self._loop = self._loop or asyncio.get_running_loop()
@@ -238,6 +251,7 @@ class AsyncClient:
 
     async def _run_batch(self, batch: Batch, timeout: float | None) -> list[Answer]:
         async def work() -> None:
+            await self._let_earlier_calls_leave()
             for index, request in batch.take():
                 try:
                     batch.record(index, await self._stream(request, timeout).answer())

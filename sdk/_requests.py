@@ -23,8 +23,12 @@ _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required":
 
 
 class Request(NamedTuple):
-    body: pb.GenerateRequest | pb.ChatRequest
+    opening: pb.GenerateStreamRequest | pb.ChatStreamRequest  # built in place, since a copy reads every token
     metadata: Metadata
+
+    @property
+    def body(self) -> pb.GenerateRequest | pb.ChatRequest:
+        return self.opening.request
 
     def for_tokenize(self) -> pb.TokenizeRequest:
         if isinstance(self.body, pb.ChatRequest):
@@ -36,17 +40,18 @@ def text_request(model: str, prompt: Prompt, options: Options) -> Request:
     if isinstance(prompt, bytes | bytearray):  # would pass for token ids
         raise InvalidRequestError("the prompt must be text or token ids, not bytes")
     with naming("the prompt"):
+        opening = pb.GenerateStreamRequest(request=pb.GenerateRequest(model=model))
         if isinstance(prompt, str):
-            body = pb.GenerateRequest(model=model, text=prompt)
+            opening.request.text = prompt
         else:
-            body = pb.GenerateRequest(model=model, tokens=pb.TokenIds(ids=prompt))
-    return _with_options(body, options, Options.__optional_keys__)
+            opening.request.tokens.ids.extend(prompt)
+    return _with_options(opening, options, Options.__optional_keys__)
 
 
 def chat_request(model: str, messages: Sequence[Message], options: ChatOptions) -> Request:
     with naming("the conversation"):
         body = pb.ChatRequest(model=model, messages=[_message(message) for message in _several(messages)])
-    return _with_options(body, options, ChatOptions.__optional_keys__)
+    return _with_options(pb.ChatStreamRequest(request=body), options, ChatOptions.__optional_keys__)
 
 
 def apply_request(deployment: str | os.PathLike[str], dry_run: bool) -> admin_pb2.ApplyRequest:
@@ -77,12 +82,13 @@ def naming(argument: str) -> Iterator[None]:
         raise InvalidRequestError(f"{argument} is not valid: {error}") from None
 
 
-def _with_options(body: Any, options: Mapping[str, Any], known: frozenset[str]) -> Request:
+def _with_options(opening: Any, options: Mapping[str, Any], known: frozenset[str]) -> Request:
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
     if len(constraints := sorted(given.keys() & {"json_schema", "regex", "choice"})) > 1:
         raise InvalidRequestError(f"{' and '.join(constraints)} cannot be given together")
+    body = opening.request
     for name, value in given.items():
         if name not in _HEADERS:
             with naming(name):
@@ -90,7 +96,7 @@ def _with_options(body: Any, options: Mapping[str, Any], known: frozenset[str]) 
     headers = {key: header_value(name, given[name]) for name, key in _HEADERS.items() if name in given}
     if "request_id" in given and not _REQUEST_ID.fullmatch(given["request_id"]):
         raise InvalidRequestError('request_id must be 1 to 64 letters, digits and "._:-"')
-    return Request(body, tuple(headers.items()))
+    return Request(opening, tuple(headers.items()))
 
 
 def _fields(option: str, value: Any) -> dict[str, Any]:

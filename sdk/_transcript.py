@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import deepcopy
 
 import grpc
 
@@ -33,14 +34,13 @@ class Transcript:
         return None if self._origin is None else self._origin.request_id
 
     def next_call(self) -> Call:
-        body, resume = self._request.body, None
+        message = self._request.opening
         if self._origin is not None:
-            resume = pb.Resume(origin=self._origin, choices=map(self._progress, range(self._count)))
-        if isinstance(body, pb.ChatRequest):
-            chat = pb.ChatStreamRequest(request=body, resume=resume)
-            return self._session.call("ChatStream", chat, self._attempts, self._request.metadata)
-        generate = pb.GenerateStreamRequest(request=body, resume=resume)
-        return self._session.call("GenerateStream", generate, self._attempts, self._request.metadata)
+            message = deepcopy(message)
+            choices = map(self._progress, range(self._count))
+            message.resume.CopyFrom(pb.Resume(origin=self._origin, choices=choices))
+        method = "ChatStream" if isinstance(message, pb.ChatStreamRequest) else "GenerateStream"
+        return self._session.call(method, message, self._attempts, self._request.metadata)
 
     def received(self, response: Response) -> Chunk:
         if self._origin is None:

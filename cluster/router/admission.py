@@ -17,6 +17,7 @@ from crossfeed.cluster.router.text_side import TextSide
 from crossfeed.cluster.router.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
 from crossfeed.core.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, SamplingParams, check_token_ids
+from crossfeed.core.tokens import contains, extremes, pack
 from crossfeed.proto import inference_pb2 as pb
 
 ClientRequest = pb.GenerateRequest | pb.ChatRequest
@@ -34,6 +35,16 @@ _PLAIN_FIELDS = (
     "prompt_logprobs",
 )
 _LATEST_TIME = 2**35  # well within what a date can hold
+_COPIED_TOKENS_PER_BYTE = 32
+
+
+def admission_work(request: ClientRequest, resume: pb.Resume | None = None) -> int:
+    """As `offload` counts it. Token ids are only copied."""
+    size = resume.ByteSize() if resume else 0
+    if isinstance(request, pb.GenerateRequest) and request.HasField("tokens"):
+        size += request.sampling.ByteSize() + request.constraint.ByteSize() + len(request.cache_salt)
+        return size + len(request.tokens.ids) // _COPIED_TOKENS_PER_BYTE
+    return size + request.ByteSize()
 
 
 def admit(
@@ -90,19 +101,21 @@ def admit(
 
 def read_prompt(
     request: ClientRequest, tokenizer: Tokenizer, model: ServedModel, now: float
-) -> tuple[list[int], ReplyForm]:
+) -> tuple[Sequence[int], ReplyForm]:
     """Its tokens, and what may follow them."""
     text = text_under(request.constraint)
+    tokens: Sequence[int]
     if isinstance(request, pb.ChatRequest):
         conversation = read_conversation(request)
         rendered = tokenizer.chat.render(conversation, now)
-        prompt = tokenizer.encode_rendered(rendered, model.max_context)
+        tokens = tokenizer.encode_rendered(rendered, model.max_context)
         form = tokenizer.chat.reply_form(conversation, rendered, text)
     elif request.text:
-        prompt, form = tokenizer.encode(request.text, model.max_context), ReplyForm(text=text)
+        tokens, form = tokenizer.encode(request.text, model.max_context), ReplyForm(text=text)
     else:
-        _room(len(request.tokens.ids), model.max_context)  # before millions of them become Python's
-        prompt, form = request.tokens.ids[:], ReplyForm(text=text)
+        _room(len(request.tokens.ids), model.max_context)  # before millions of them are copied
+        tokens, form = request.tokens.ids, ReplyForm(text=text)
+    prompt = pack(tokens)
     _check_vocabulary("the prompt", prompt, model)
     return prompt, form
 
@@ -130,12 +143,12 @@ def _resumed_origin(resume: pb.Resume, count: int) -> pb.Origin:
 
 
 def _check_vocabulary(where: str, token_ids: Sequence[int], model: ServedModel) -> None:
-    check_token_ids(where, (min(token_ids, default=0), max(token_ids, default=0)), model.vocab_size)
+    check_token_ids(where, extremes(token_ids), model.vocab_size)
 
 
-def _refuse_placeholders(prompt: list[int], tokenizer: Tokenizer) -> None:
+def _refuse_placeholders(prompt: Sequence[int], tokenizer: Tokenizer) -> None:
     for token_id, medium in tokenizer.placeholders.items():
-        if token_id in prompt:
+        if contains(prompt, token_id):
             raise RequestError(
                 f"only text is served, but the prompt has the model's {medium} placeholder "
                 f"{tokenizer.label(token_id)!r} (token {token_id})"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from crossfeed.cluster.router import metrics
-from crossfeed.cluster.router.admission import ClientRequest, admit, read_prompt
+from crossfeed.cluster.router.admission import ClientRequest, admission_work, admit, read_prompt
 from crossfeed.cluster.router.answer import Answer, Chunk, join_chunks
 from crossfeed.cluster.router.backend import Backend, TokenStream
 from crossfeed.cluster.router.job import Job, Visit
@@ -55,8 +55,9 @@ class Generator:
         try:
             model = self._backend.choose_model(request.model, resume.origin.model_id if resume else "")
             side = await self.text_sides.of(model)
-            size = request.ByteSize() + (resume.ByteSize() if resume else 0)
-            job = await offload(size, lambda: admit(request, resume, model, side, visit))
+            job = await offload(
+                admission_work(request, resume), lambda: admit(request, resume, model, side, visit)
+            )
             visit.request_id, visit.resumed = job.origin.request_id, resume is not None
             if job.order.sampling.grammar:
                 await side.grammars.check(job.order.sampling.grammar)
@@ -66,7 +67,7 @@ class Generator:
         visit.admitted = time.monotonic()
         return job
 
-    async def tokenize(self, request: ClientRequest) -> list[int]:
+    async def tokenize(self, request: ClientRequest) -> Sequence[int]:
         model = self._backend.choose_model(request.model)
         side = await self.text_sides.of(model)
         return await offload(

@@ -44,7 +44,7 @@ class CacheIndex:
 class Prefix(dict[tuple[int, int], list[int]]):
     """The keys of an attempt's reusable pages, by page size and lookahead. Each list is hashed when first asked for."""
 
-    def __init__(self, tokens: list[int], salt: bytes, reusable: bool = True) -> None:
+    def __init__(self, tokens: Sequence[int], salt: bytes, reusable: bool = True) -> None:
         self.tokens = tokens
         self._salt = salt
         self._reusable = reusable

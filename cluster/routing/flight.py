@@ -9,6 +9,7 @@ from crossfeed.cluster.routing.order import FirstToken, Order
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import RequestError
 from crossfeed.core.request import FinishReason, Logprobs, Part
+from crossfeed.core.tokens import pack
 
 
 @dataclass(slots=True, eq=False)
@@ -116,6 +117,6 @@ class Flight:
         """What the next attempt would start from."""
         order = self.order
         if self._prefix is None or len(self._prefix.tokens) != len(order.prompt) + len(self.answer):
-            tokens = [*order.prompt, *self.answer] if self.answer else order.prompt
+            tokens = pack(order.prompt) + pack(self.answer) if self.answer else order.prompt
             self._prefix = Prefix(tokens, order.cache_salt, reusable=not self.awaits_prompt_logprobs)
         return self._prefix

@@ -13,7 +13,7 @@ class Order:
     """One answer to generate. It may take several attempts, each a `core.request.Request`."""
 
     model_id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: SamplingParams
     # What another router already sent. It counts towards max_tokens, and is not sent again.
     answer: Sequence[int] = ()

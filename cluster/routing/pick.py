@@ -38,7 +38,7 @@ def pick(replicas: Sequence[Replica], prefix: Prefix, weight: float, overfill: b
         score = replica.burden + weight * length
         if replica.spare_tokens < length:
             score += _SHORT_OF_PAGES * (length - replica.spare_tokens)
-        keys, pages = prefix[replica.paging], 0
+        keys, pages = prefix[replica.paging] if replica.cache.keys else (), 0  # which spares the hashing
         if score >= best_score:
             # Only a hit of this many pages could win, so one look settles most replicas.
             pages = int((score - best_score) / (weight * replica.page_size)) + 1 if keys else 1

@@ -102,7 +102,7 @@ class Placer:
             return True
         last_needed = max(len(prefix.tokens) - self.settings.local_prefill_tokens - 1, 0)
         for replica in replicas:
-            if keys := prefix[replica.paging]:
+            if replica.cache.keys and (keys := prefix[replica.paging]):
                 page = last_needed // replica.page_size
                 if page < len(keys) and keys[page] in replica.cache.keys:
                     return True

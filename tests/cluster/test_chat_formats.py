@@ -194,7 +194,9 @@ def test_a_vision_placeholder_is_refused_however_it_arrives(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"image_token_index": image, "video_token_id": video}))
 
     def prompt_of(request):
-        return admit(request, None, model, TextSide(Tokenizer(tmp_path), {}, None), Visit()).order.prompt
+        return list(
+            admit(request, None, model, TextSide(Tokenizer(tmp_path), {}, None), Visit()).order.prompt
+        )
 
     assert prompt_of(pb.GenerateRequest(tokens={"ids": [2, 5]})) == [2, 5]
     for request, expected in [

@@ -185,3 +185,23 @@ def test_the_commands_take_keys_and_certificates(cli, guarded, closed_address):
         "bench", f"--url={url}", "--requests=1", "--prompt-tokens=9", "--output-tokens=3", *flags
     )
     assert code == 0 and "1 requests succeeded" in out, err
+
+
+def test_calls_that_start_together_leave_in_waves_that_double(front, backend):
+    turn, read_at = 0, []
+
+    def prompt():
+        read_at.append(turn)
+        yield 1000
+
+    async def burst():
+        nonlocal turn
+        async with crossfeed.AsyncClient(front.address) as client:
+            answers = asyncio.gather(*(client.generate(prompt()) for _ in range(15)))
+            while len(read_at) < 15:
+                turn += 1
+                await asyncio.sleep(0)
+            return await answers
+
+    assert {answer.text for answer in asyncio.run(burst())} == {" one two three"}
+    assert [read_at.count(at) for at in sorted(set(read_at))] == [1, 2, 4, 8]

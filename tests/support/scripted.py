@@ -5,6 +5,7 @@ import functools
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -87,7 +88,7 @@ class ScriptedBackend:
 
     @contextmanager
     def open(self, order):
-        self.opened.append(order)
+        self.opened.append(replace(order, prompt=list(order.prompt)))
         self.active += 1
         try:
             yield _Stream(self.script(order) if callable(self.script) else self.script, order)

@@ -38,7 +38,7 @@ class Attempt:
     def __init__(self, request: Request) -> None:
         sampling = request.sampling
         self.request = request
-        self.answer = request.tokens[request.prompt_length :]
+        self.answer = list(request.tokens[request.prompt_length :])
         self.replays = bool(self.answer and (sampling.presence_penalty or sampling.frequency_penalty))
         self.prompt = request.tokens[: request.prompt_length] if self.replays else request.tokens
         self.final_length = request.prompt_length + sampling.max_tokens

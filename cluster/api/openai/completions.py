@@ -81,7 +81,7 @@ class _Completion(Shape):
         entries: list[Logprobs | None] = (
             [None, *self._prompt_logprobs[chunk.index // self._body.n]] if offsets else []
         )
-        token_ids = (job.order.prompt if offsets else []) + chunk.token_ids
+        token_ids = [*job.order.prompt, *chunk.token_ids] if offsets else chunk.token_ids
         offsets += [self._echoed.get(chunk.index, 0) + offset for offset in chunk.text_offsets]
         logprobs = _logprobs(job.tokenizer, token_ids, [*entries, *chunk.logprobs])
         return {"text": text + chunk.text, "logprobs": {**logprobs, "text_offset": offsets}}

@@ -46,7 +46,7 @@ class Shape(ABC):
         choice["index"], choice["finish_reason"] = chunk.index, None
         self._completion_tokens += len(chunk.token_ids)
         if self._return_token_ids:
-            choice["prompt_token_ids"] = job.order.prompt if is_first else None
+            choice["prompt_token_ids"] = list(job.order.prompt) if is_first else None
             choice["token_ids"] = chunk.token_ids
         if chunk.summary is not None:
             choice["finish_reason"] = FINISH_REASONS[chunk.summary.finish_reason]
