@@ -20,6 +20,8 @@ _NODE = 8  # DeepEP takes each eight ranks to be a node
 _RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 _LOW_LATENCY_TOP_K = 9  # later versions take 11
+_NEWER_RANKS, _NEWER_WIDTH = (24, 48, 96), 3072  # whose kernels the release 1.2.1 lacks
+_MOST_SLOTS, _WIDEST = 128, 8064  # on one node, by a kernel's threads and its shared memory
 _LARGEST_SHARED_BUFFER = 2**31 - 2  # the kernels for high throughput between nodes index it with an int
 # For high throughput, each channel has a queue from each peer. The lengths are upper bounds, in tokens.
 _CHANNELS, _SHORT_QUEUE, _LONG_QUEUE, _RDMA_QUEUE = 10, 288, 720, 140
@@ -30,8 +32,14 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
     ranks = len(sites)
     if ranks not in _RANKS:
         return f"version 1 takes {', '.join(map(str, _RANKS))} ranks, not {ranks}"
+    if ranks in _NEWER_RANKS and _is_old(sites):
+        return f"version 1 takes {ranks} ranks only in builds after 1.2.1"
     if ranks_per_node(sites) != min(ranks, _NODE):
         return f"version 1 needs the ranks on one node, or {_NODE} on each"
+    if ranks <= _NODE and traffic.slots > _MOST_SLOTS:
+        return f"on one node, version 1 takes up to {_MOST_SLOTS} experts for a rank, not {traffic.slots}"
+    if ranks <= _NODE and traffic.hidden > _WIDEST:
+        return f"on one node, version 1 takes a hidden size of up to {_WIDEST}, not {traffic.hidden}"
     if ranks > _NODE and has_low_latency(traffic, sites):
         fitting = _LARGEST_SHARED_BUFFER // _bytes_per_token(traffic, ranks) // 4 * 4
         if _token_cap(traffic) > fitting:
@@ -44,6 +52,8 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
 
 def has_low_latency(traffic: Traffic, sites: Sequence[Site]) -> bool:
     """Those kernels need RDMA even within a node."""
+    if traffic.hidden == _NEWER_WIDTH and _is_old(sites):
+        return False
     fits = traffic.hidden in _LOW_LATENCY_WIDTHS and traffic.top_k <= _LOW_LATENCY_TOP_K
     return fits and all(site.has_rdma for site in sites)
 
@@ -61,6 +71,10 @@ def buffer_bytes(traffic: Traffic, sites: Sequence[Site]) -> int:
     rdma = channels * ranks // _NODE * 2 * _RDMA_QUEUE if ranks > _NODE else 0
     low_latency = has_low_latency(traffic, sites) * _token_cap(traffic) * _bytes_per_token(traffic, ranks)
     return nvlink + max(rdma, low_latency)
+
+
+def _is_old(sites: Sequence[Site]) -> bool:
+    return any("deepep 1.2.1" in site.libraries for site in sites)
 
 
 def _token_cap(traffic: Traffic) -> int:

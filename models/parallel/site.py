@@ -33,7 +33,7 @@ class Site(NamedTuple):
     rdma_ports: tuple[str, ...] = ()  # the active ones
     locks_memory: bool = False  # without limit, as RDMA needs
     free_shared_memory: int = 0
-    libraries: frozenset[str] = frozenset()  # of "deepep", "deepep 2" and "mori"
+    libraries: frozenset[str] = frozenset()  # "mori", or "deepep" with "deepep 2" or "deepep 1.2.1"
     import_error: str = ""  # of a library that is there, but broken
 
     @property
@@ -135,4 +135,7 @@ def _libraries(vendor: Vendor) -> tuple[frozenset[str], str]:
         return frozenset(), "" if is_absent else f"{type(error).__name__}: {error}"
     if vendor == "amd":
         return frozenset({"mori"}), ""
-    return frozenset({"deepep", "deepep 2"} if hasattr(module, "ElasticBuffer") else {"deepep"}), ""
+    if hasattr(module, "ElasticBuffer"):
+        return frozenset({"deepep", "deepep 2"}), ""
+    # Builds of the following months have more kernels under the same version number.
+    return frozenset({"deepep"} if hasattr(module, "topk_idx_t") else {"deepep", "deepep 1.2.1"}), ""

@@ -15,6 +15,7 @@ from tests.models.experts.stand_ins.deep_ep import Buffer
 
 V3 = Traffic(hidden=7168, top_k=8, slots=16, dtype=torch.bfloat16, most_tokens=8192, most_decodes=128)
 GRANITE = V3._replace(hidden=1024, slots=2)
+RELEASE = H200._replace(libraries=frozenset({"deepep", "deepep 1.2.1"}))
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,8 @@ GRANITE = V3._replace(hidden=1024, slots=2)
             sites(DEEPEP_2, 8, 8),
             "deepep 1, high-throughput (installed, and fits; version 2 needs",
         ),
+        (V3._replace(hidden=3072), sites(DEEPEP_1, 8, 8), "deepep 1, low-latency"),
+        (V3._replace(hidden=3072), sites(RELEASE, 8, 8), "deepep 1, high-throughput"),
         (GRANITE, sites(DEEPEP_1, 16, 8), "deepep 1, high-throughput, without CUDA graphs"),
     ],
 )
@@ -70,6 +73,9 @@ def test_auto_says_which_and_why(traffic, group, description):
         ("deepep", V3._replace(dtype=torch.float32), sites(DEEPEP_2, 8, 8), "bfloat16, not float32"),
         ("mori", V3._replace(hidden=200), sites(MORI, 8, 8), "multiple of 128, not 200"),
         ("deepep", V3, sites(DEEPEP_1, 6, 6), "takes 2, 4, 8, .* ranks, not 6"),
+        ("deepep", V3, sites(RELEASE, 24, 8), "24 ranks only in builds after 1.2.1"),
+        ("deepep", V3._replace(slots=130), sites(DEEPEP_1, 2, 2), "up to 128 experts for a rank, not 130"),
+        ("deepep", V3._replace(hidden=8192), sites(DEEPEP_1, 8, 8), "hidden size of up to 8064, not 8192"),
         ("deepep", V3, sites(DEEPEP_1, 8, 4), "on one node, or 8 on each"),
         (
             "deepep",
@@ -103,7 +109,8 @@ def test_overlap_halves_the_buffers_but_not_below_a_step_that_stays_whole():
     ("source", "libraries", "error"),
     [
         (None, set(), ""),
-        ("Buffer = 1", {"deepep"}, ""),
+        ("Buffer = 1", {"deepep", "deepep 1.2.1"}, ""),
+        ("Buffer = topk_idx_t = 1", {"deepep"}, ""),
         ("Buffer = ElasticBuffer = 1", {"deepep", "deepep 2"}, ""),
         ("import deep_ep_cpp", set(), "ModuleNotFoundError: No module named 'deep_ep_cpp'"),
     ],

@@ -109,6 +109,9 @@ class Buffer:
         assert self._nvl_bytes >= _Config().get_nvl_buffer_size_hint(
             2 * payload[0].shape[1], self._group.size()
         )
+        if not self._between_nodes:
+            assert len(num_tokens_per_expert) <= 128 * self._group.size()
+            assert payload[0].shape[1] * payload[0].itemsize // 2 + 8 <= 8192
         rows = num_worst_tokens or len(ids)
         received = _payload([padded(part, rows) for part in payload])
         return received, padded(ids, rows, -1), padded(weights, rows), [], (delivery, rows), None
