@@ -19,6 +19,13 @@ from crossfeed.workers.host import Seat
 
 # A short timeout would turn a slow load or compilation into a dead group.
 _TIMEOUT = timedelta(hours=2)
+_INTERFACE_SETTINGS = (
+    "UCX_NET_DEVICES",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME",  # under DeepEP 1
+    "MORI_SOCKET_IFNAME",
+)
 
 
 class ProcessGroups(NamedTuple):
@@ -56,7 +63,7 @@ ALONE = ProcessGroups()
 def keep_on_loopback_if_local(host: str) -> None:
     """Left alone, these libraries listen on every interface that they find."""
     if is_loopback(host):
-        os.environ.update(UCX_NET_DEVICES="lo", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(dict.fromkeys(_INTERFACE_SETTINGS, "lo"))
 
 
 def listen(host: str) -> socket.socket:

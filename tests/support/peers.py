@@ -1,5 +1,6 @@
 """Processes that form a group, and run whatever function they are sent."""
 
+import gc
 import multiprocessing
 import os
 import traceback
@@ -8,6 +9,9 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+from crossfeed.core.network import LOOPBACK
+from crossfeed.workers.collectives import keep_on_loopback_if_local
 
 
 class Peers:
@@ -50,8 +54,9 @@ class Peers:
 
 
 def _serve(store, backend, rank, ranks, pipe):
-    # With its own NCCL_HOSTID, each rank may use the same GPU.
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank-{rank}")
+    gc.freeze()  # a collection would copy every page that the fork shares
+    keep_on_loopback_if_local(LOOPBACK)
+    os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # so that each rank may use the same GPU
     torch.set_num_threads(1)
     dist.init_process_group(
         backend, f"file://{store}", rank=rank, world_size=ranks, timeout=timedelta(minutes=4)
