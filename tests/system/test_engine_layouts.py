@@ -5,6 +5,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -56,12 +57,18 @@ async def check_both_ways(rig, cases, first, second):
     assert all(route.kv_transfer_bytes for route in routes)
 
 
+# The engine knows a family only by its kinds of state. tests/models has every family in every layout.
+KINDS_OF_STATE = ["granite", "deepseek_v32", "deepseek_v4", "minimax_m3"]
+
+
 @pytest.mark.parametrize(
-    "pair",
-    [("tensor 2", "data 2"), ("pipeline 2", "tensor 2 x data 2"), ("data 4", "pipeline 2")],
-    ids=" and ".join,
+    ("family", "pair"),
+    [
+        *product(CONFIGS, [("tensor 2", "data 2")]),
+        *product(KINDS_OF_STATE, [("pipeline 2", "tensor 2 x data 2"), ("data 4", "pipeline 2")]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else " and ".join(value),
 )
-@pytest.mark.parametrize("family", CONFIGS)
 def test_each_layout_prefills_for_the_other(tiny, oracle, family, pair):
     cases = cases_for(oracle(family))
 
