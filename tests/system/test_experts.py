@@ -1,12 +1,14 @@
-"""Balancing, overlap and the doctor, on a real cluster."""
+"""Balancing, overlap, placement and the doctor, on a real cluster."""
 
 import asyncio
 import json
+import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-import torch
 
 from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
@@ -15,7 +17,7 @@ from tests.support.oracle import Oracle
 from tests.support.parts import Head, Node
 from tests.support.quantised import FORMATS, write_quantised
 from tests.support.serving import CROSSFEED, Server, serving, wait_for
-from tests.support.tiny import CONFIGS, random_prompt, write_checkpoint
+from tests.support.tiny import CONFIGS
 from tests.system.test_engine_layouts import PAGES, limits_for
 from tests.system.test_families import check
 from tests.workers.ranks import Group
@@ -36,6 +38,8 @@ def test_a_quantised_model_rebalances_at_every_step_and_overlaps(tiny, tmp_path,
         experts__redundant=4,
         experts__rebalance_every=1,
         limits__max_step_tokens=100,
+        limits__max_running=8,
+        cache__max_tokens=4096,
     ) as server:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda case: check(server, case), cases))
@@ -53,25 +57,6 @@ def test_a_quantised_model_rebalances_at_every_step_and_overlaps(tiny, tmp_path,
         assert 1 <= group.expert_imbalance < 2
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_whole_model_through_deepep_agrees_with_nccl(tmp_path, overlap):
-    pytest.importorskip("deep_ep")
-    changes = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2}
-    folder = write_checkpoint("granite", tmp_path, num_local_experts=8, num_experts_per_tok=7, **changes)
-
-    def logprobs(backend):
-        flags = ("--device", "cuda", "--dtype", "bfloat16", "--prefill", "0", "--decode", "1x2")
-        with serving(folder, *flags, decode__all_to_all=backend, decode__two_batch_overlap=overlap) as server:
-            assert server.client.status().groups[0].all_to_all.startswith(backend)
-            # The bias fixes the tokens, so that a near tie cannot send the two runs apart.
-            options = {"max_tokens": 8, "temperature": 0, "logprobs": 0, "logit_bias": {10: 100}}
-            answer = server.client.generate(random_prompt(300), **options)
-            return torch.tensor([entry.chosen.logprob for entry in answer.logprobs])
-
-    torch.testing.assert_close(logprobs("deepep"), logprobs("torch"), atol=0.2, rtol=0)
-
-
 def test_a_back_end_that_does_not_fit_ends_the_start(tiny):
     with Server(
         tiny("granite"), "--device=cpu", "--prefill=0", "--decode=1x2", decode__all_to_all="mori"
@@ -80,27 +65,53 @@ def test_a_back_end_that_does_not_fit_ends_the_start(tiny):
         assert "all_to_all: mori cannot be used: it needs AMD GPUs" in server.log
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_doctor_examines_this_machine(device):
-    run = subprocess.run(
-        [*CROSSFEED, "doctor", "--device", device, "--json"], capture_output=True, text=True, timeout=300
-    )
+@pytest.mark.parametrize(
+    ("flags", "backend"),
+    [
+        pytest.param(["--device=cpu"], "torch", id="cpu"),
+        pytest.param(["--device=cuda"], "torch", id="nccl", marks=pytest.mark.gpu),
+        pytest.param(["--all-to-all=deepep", "--fp8-dispatch"], "deepep", id="deepep", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_doctor_examines_this_machine(flags, backend):
+    if backend == "deepep":
+        pytest.importorskip("deep_ep")
+    command = [*CROSSFEED, "doctor", *flags, "--json"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stdout + run.stderr
     findings = {finding["check"]: finding for finding in json.loads(run.stdout)["findings"]}
     assert list(findings) == ["device", "rdma", "memory_locking", "shared_memory", "nixl", "all_to_all"]
     assert "GB/s" in findings["nixl"]["detail"]
-    assert findings["all_to_all"]["detail"].endswith("keeps the contract")
+    assert re.fullmatch(f"{backend} .* keeps the contract", findings["all_to_all"]["detail"])
 
 
-def test_the_doctor_examines_a_cluster_of_two_nodes():
-    with Head() as head, Node(f"--address={head.address}") as node:
+@pytest.fixture(scope="module")
+def two_nodes():
+    """Ray's address. Each node has three CPUs."""
+    with Head(cpus=3) as head, Node(f"--address={head.address}", cpus=3) as node:
         node.wait_until_started()
-        command = [*CROSSFEED, "doctor", "--ray-address", head.address, "--ranks=3", "--all-to-all=deepep"]
-        run = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        yield head.address
+
+
+def test_the_doctor_examines_a_cluster_of_two_nodes(two_nodes):
+    command = [*CROSSFEED, "doctor", "--ray-address", two_nodes, "--ranks=3", "--all-to-all=deepep"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert run.returncode == 1 and run.stderr.endswith("error: failed: all_to_all\n"), run.stdout + run.stderr
     assert "2 rank(s) on CPU" in run.stdout and "1 rank(s) on CPU" in run.stdout
     assert run.stdout.count("every byte right") == 2
     assert "deepep cannot be used: it needs NVIDIA GPUs" in run.stdout
+
+
+def test_groups_are_packed_onto_fragmented_nodes(two_nodes):
+    command = [sys.executable, "-m", "tests.system.reservations", two_nodes]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2])
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert json.loads(run.stdout.splitlines()[-1]) == {
+        "data 3": [3],
+        "data 5": [3, 2],
+        "tensor 2 x data 2": [2, 2],
+        "then tensor 2": "it needs 1 x 2 CPU, each on one node, and Ray's nodes have 1, 1 free",
+    }
 
 
 def placements(host):

@@ -18,6 +18,11 @@ MI300 = H200._replace(vendor="amd", architecture="gfx942", device_name="AMD Inst
 DEEPEP_1 = H200._replace(libraries=frozenset({"deepep"}))
 DEEPEP_2 = H200._replace(libraries=frozenset({"deepep", "deepep 2"}))
 MORI = MI300._replace(libraries=frozenset({"mori"}))
+# What a real site must claim, to get each mode of DeepEP 1. Ranks on one GPU never use the port.
+DEEPEP_MODES = {
+    "high-throughput": {"libraries": DEEPEP_1.libraries, "rdma_ports": ()},
+    "low-latency": {"libraries": DEEPEP_1.libraries, "rdma_ports": ("any",), "locks_memory": True},
+}
 
 
 def sites(site, ranks, per_node):

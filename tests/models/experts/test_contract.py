@@ -10,7 +10,7 @@ from crossfeed.models.parallel.choice import choose
 from crossfeed.models.parallel.contract import check_contract
 from crossfeed.models.parallel.site import gather_sites, survey
 from crossfeed.models.platform import CPU, CUDA
-from tests.models.experts.machines import LIBRARIES
+from tests.models.experts.machines import DEEPEP_MODES, LIBRARIES
 
 TRAFFIC = Traffic(hidden=2048, top_k=3, slots=3, dtype=torch.bfloat16, most_tokens=9, most_decodes=3)
 VARIANTS = pytest.mark.parametrize(
@@ -69,24 +69,13 @@ def test_nccl(gpu_peers, traffic):
 
 @pytest.mark.gpu
 @VARIANTS
-@pytest.mark.parametrize(
-    ("described", "changes"),
-    [
-        ("deepep 1, high-throughput", {"libraries": frozenset({"deepep"}), "rdma_ports": ()}),
-        (
-            "deepep 1, low-latency",
-            {"libraries": frozenset({"deepep"}), "rdma_ports": ("any",), "locks_memory": True},
-        ),
-        ("deepep 2", {}),
-    ],
-    ids=["high-throughput", "low-latency", "elastic"],
-)
-def test_deepep(gpu_peers, traffic, described, changes):
+@pytest.mark.parametrize("mode", [*DEEPEP_MODES, "elastic"])
+def test_deepep(gpu_peers, traffic, mode):
     deep_ep = pytest.importorskip("deep_ep")
-    if described == "deepep 2" and not hasattr(deep_ep, "ElasticBuffer"):
+    if mode == "elastic" and not hasattr(deep_ep, "ElasticBuffer"):
         pytest.skip("DeepEP 1 is installed")
-    for description, failed in gpu_peers.run(on_a_gpu, "deepep", traffic, changes):
-        assert description.startswith(described)
+    for description, failed in gpu_peers.run(on_a_gpu, "deepep", traffic, DEEPEP_MODES.get(mode, {})):
+        assert description.startswith("deepep 2" if mode == "elastic" else f"deepep 1, {mode}")
         assert failed == []
 
 

@@ -1,0 +1,40 @@
+"""Reserves groups on two Ray nodes of three CPUs, and prints how many ranks in a row each node got.
+
+A program of its own, since Ray must be joined before it is imported.
+"""
+
+import json
+import sys
+from itertools import groupby
+
+from crossfeed.cluster.controller.devices import Need
+from crossfeed.cluster.controller.ray_runtime import joined_ray
+from crossfeed.core.layout import Layout
+from tests.support.serving import wait_for
+
+
+def main():
+    from crossfeed.cluster.controller import placement
+
+    def runs(layout):
+        """Each reservation replaces the one before."""
+        need = Need(layout, "CPU", share=1)
+        reservation = placement.reserve("group", need, ())
+        spots = wait_for(lambda: placement.spots(reservation, need))
+        return [len(list(run)) for _, run in groupby(spot.node for spot in spots)]
+
+    def shortage():
+        text = placement.explain_shortage(Need(Layout(tensor=2), "CPU", share=1))
+        return "1, 1" in text and text  # the nodes' reports lag
+
+    return {
+        "data 3": runs(Layout(3)),
+        "data 5": runs(Layout(5)),
+        "tensor 2 x data 2": runs(Layout(2, tensor=2)),
+        "then tensor 2": wait_for(shortage),
+    }
+
+
+if __name__ == "__main__":
+    with joined_ray(sys.argv[1], "reservations"):
+        print(json.dumps(main()))

@@ -1,0 +1,141 @@
+"""Real engines whose ranks share one GPU: NCCL, DeepEP and NIXL, with decode steps in graphs."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.models.parallel import expert_group, overlap, site
+from tests.models.experts.machines import DEEPEP_MODES
+from tests.support.cases import cases_for
+from tests.support.oracle import Oracle
+from tests.support.serving import serving
+from tests.support.tiny import random_prompt, write_checkpoint
+from tests.system.test_engine_layouts import LAYOUTS, PAGES, check_both_ways, limits_for
+from tests.system.test_experts import placements
+from tests.workers.ranks import Group
+from tests.workers.rig import empty_rig, settings_for
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+PLAIN = ExpertSettings()
+EVERYTHING = ExpertSettings(two_batch_overlap=True, redundant=2, rebalance_every=1)
+PROMPTS = [random_prompt(length) for length in (150, 40, 9, 2)]
+ANSWER = 8  # tokens
+
+
+def prepare(rank, site_changes):
+    """Even the smallest graphs then hold two halves."""
+    overlap.FEWEST_TOKENS = 2
+    expert_group.survey = lambda *arguments: site.survey(*arguments)._replace(**site_changes)
+
+
+def start(rig, name, layout, settings, site_changes=()):
+    group = rig.own(Group(name, settings, LAYOUTS[layout]))
+    group.ask_all("apply", prepare, dict(site_changes))
+    group.start(PAGES)
+    group.first_placements = group.ask_all("apply", placements)
+    return group
+
+
+def experts_moved(group):
+    return group.ask_all("apply", placements) != group.first_placements
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode"),
+    [
+        ("granite", "tensor 2", "pipeline 2"),
+        ("deepseek_v3", "tensor 2", "data 2"),
+        ("deepseek_v4", "pipeline 2", "tensor 2"),
+        ("minimax_m3", "data 2", "tensor 2"),
+    ],
+)
+def test_each_layout_prefills_for_the_other(tiny, oracle, family, prefill, decode):
+    """Ranks that share experts overlap, and rebalance at every step."""
+    folder = tiny(family)
+
+    def start_one(rig, name, layout):
+        experts = PLAIN if layout == "pipeline 2" else EVERYTHING
+        settings = settings_for(folder, limits_for(family), platform=DEVICE, experts=experts)
+        return start(rig, name, layout, settings)
+
+    async def main():
+        async with empty_rig() as rig:
+            with ThreadPoolExecutor() as threads:
+                groups = threads.map(start_one, [rig] * 2, ("prefill", "decode"), (prefill, decode))
+                cases = cases_for(oracle(family))
+            first, second = groups
+            await check_both_ways(rig, cases, first, second)
+            assert experts_moved(first) or experts_moved(second)
+
+    asyncio.run(main())
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """The narrowest model that DeepEP's low-latency kernels take."""
+    changes = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 1}
+    changes |= {"num_hidden_layers": 2, "intermediate_size": 128, "num_local_experts": 8}
+    return write_checkpoint("granite", tmp_path_factory.mktemp("wide"), num_experts_per_tok=4, **changes)
+
+
+def check_within_rounding(folder, answers):
+    """Each answer is tokens and their logprobs. Rounding may flip a choice of expert, hence the mean."""
+    judge, errors = Oracle(folder), []
+    for prompt, (tokens, logprobs) in zip(PROMPTS, answers, strict=True):
+        errors.append(judge.logprobs(prompt, tokens)[range(ANSWER), tokens] - torch.tensor(logprobs))
+    print("ERR", torch.cat(errors).abs().mean(), torch.cat(errors).abs().max())
+    assert torch.cat(errors).abs().mean() < 0.12
+
+
+@pytest.mark.parametrize(
+    "experts", [PLAIN, EVERYTHING._replace(fp8_dispatch=True)], ids=["plain", "fp8-overlap-rebalance"]
+)
+@pytest.mark.parametrize("mode", ["nccl", *DEEPEP_MODES])
+def test_a_whole_model_through_each_back_end(wide, mode, experts):
+    if mode != "nccl":
+        pytest.importorskip("deep_ep")
+    experts = experts._replace(all_to_all="torch" if mode == "nccl" else "deepep")
+    settings = settings_for(wide, limits_for("granite"), platform=DEVICE, dtype="bfloat16", experts=experts)
+
+    async def answer(rig, prompt):
+        with rig.open(prompt, ANSWER) as stream:
+            return await rig.read(stream)
+
+    async def main():
+        async with empty_rig() as rig:
+            group = start(rig, "decode", "data 2", settings, DEEPEP_MODES.get(mode, {}))
+            assert group.started.all_to_all.startswith("torch" if mode == "nccl" else f"deepep 1, {mode}")
+            await rig.show(group)
+            alone = await answer(rig, PROMPTS[0])  # while the other rank has nothing to do
+            together = await asyncio.gather(*(answer(rig, prompt) for prompt in PROMPTS[1:]))
+            assert experts_moved(group) == bool(experts.rebalance_every)
+            return [alone, *together]
+
+    check_within_rounding(wide, asyncio.run(main()))
+
+
+def test_a_cluster_serves_through_deepep(wide):
+    pytest.importorskip("deep_ep")
+    with serving(
+        wide,
+        *("--device", DEVICE, "--dtype", "bfloat16", "--prefill", "0", "--decode", "1x2"),
+        decode__all_to_all="deepep",
+        cache__page_size=128,
+        cache__max_tokens=PAGES * 128,
+        limits__max_context=512,
+        limits__max_running=4,
+        limits__max_step_tokens=100,
+    ) as server:
+        assert server.client.status().groups[0].all_to_all.startswith("deepep")
+
+        def answer(prompt):
+            whole = server.client.generate(prompt, max_tokens=ANSWER, temperature=0, logprobs=0)
+            return whole.token_ids, [entry.chosen.logprob for entry in whole.logprobs]
+
+        with ThreadPoolExecutor() as threads:
+            check_within_rounding(wide, list(threads.map(answer, PROMPTS)))
