@@ -19,6 +19,7 @@ def test_strands_prefill_for_decode_and_then_decode_themselves(tiny, oracle, dev
         router__local_prefill_tokens=0,
         speculation__method="ngram",
         cache__page_size=PAGE_SIZE,
+        cache__max_tokens=4096,
         limits__max_step_tokens=45,
         limits__max_running=4,
     ) as server:
