@@ -45,10 +45,12 @@ def step(scheduler, accepts):
     return [work.length - 1 for work in plan.decodes]
 
 
-def test_a_large_batch_verifies_no_drafts():
-    scheduler = answering(3)
-    assert step(scheduler, accepts=True) == [0, 0, 0]
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_a_large_batch_verifies_no_drafts(method):
+    scheduler = answering(3, method=method)
+    assert [step(scheduler, accepts=True) for _ in range(2)] == [[0, 0, 0]] * 2
     scheduler.close(0)
+    step(scheduler, accepts=True)  # in which a draft model makes its first
     assert step(scheduler, accepts=True) == [3, 3]
 
 
@@ -58,8 +60,9 @@ def test_drafts_take_only_the_tokens_and_pages_that_are_spare():
     assert step(answering(1, max_tokens=3), accepts=True) == [1]
 
 
-def test_a_sequence_backs_off_while_its_drafts_are_rejected_and_comes_back():
-    scheduler = answering(1)
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_a_sequence_backs_off_while_its_drafts_are_rejected_and_comes_back(method):
+    scheduler = answering(1, method=method)
     rejected = [step(scheduler, accepts=False)[0] for _ in range(60)]
     assert rejected[0] == 3
     assert 2 <= sum(rejected[10:]) <= 6

@@ -7,35 +7,27 @@ import torch
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.workers.native.drafting import Drafting
-from tests.support.cases import CLEAR_GAP, _NarrowestGap, cases_for
+from tests.support.cases import cases_for
 from tests.support.drafts import (
     TAPS,
+    DraftWatch,
     check_acceptance,
     eager,
-    rig_drafts,
     with_prediction_layer,
     write_eagle3,
 )
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE, Oracle
-from tests.support.reference import deepseek_v4
+from tests.support.reference import deepseek_v4, minimax_m3
 from tests.support.reference.drafters import PREDICTIONS, Eagle3
 from tests.support.reference.pieces import Weights
 from tests.support.tiny import changed, random_prompt, read_checkpoint, write_config, write_tensors
 
 
 def check_drafts(reference, cases, monkeypatch, folder, **options):
-    """Every draft's logits, through chunks, rejections, a page's edge and a prefix hit. Returns the engine."""
+    """Every draft's logits, through chunks, rejections, a page's edge and a prefix hit."""
     served = [cases.medium, cases.short, cases.medium.advanced(7)]
-    texts, seen, steps, run = [case.prompt + case.answer for case in served], [], [], Drafting.run
-
-    def note(places, logits):
-        seen.extend((*place, steps[-1], row) for place, row in zip(places, logits, strict=True))
-        steps[-1] += 1
-
-    monkeypatch.setattr(Drafting, "run", lambda *arguments: steps.append(0) or run(*arguments))
-    draft = rig_drafts(dict(enumerate(texts)), "mixed", monkeypatch.setattr, note)
+    watch = DraftWatch(served, monkeypatch)
     engine = OneProcess(
         folder, page_size=128, snapshot_interval=128, max_step_tokens=50, overlap=True, **options
     )
@@ -43,17 +35,8 @@ def check_drafts(reference, cases, monkeypatch, folder, **options):
     load = engine.scheduler.load()
     check_acceptance("mixed", load.draft_tokens, load.accepted_draft_tokens)
     assert engine.check(served[2]) == [128]
-
-    assert {(seed, depth) for seed, _, depth, _ in seen} >= {(0, 2), (1, 2), (2, 0)}
-    first_states = [reference.first_states(torch.tensor(text)) for text in texts]
-    for seed, position, depth, logits in seen:
-        known = position - depth
-        drafts = [draft(seed, at) for at in range(known, position)]
-        with _NarrowestGap() as narrowest:
-            expected = reference.logits(first_states[seed], texts[seed][:known], drafts)
-        assert narrowest.gap > CLEAR_GAP / 10
-        torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
-    return engine
+    assert {(seed, depth) for seed, _, depth, _ in watch.seen} >= {(0, 2), (1, 2), (2, 0)}
+    watch.check(reference)
 
 
 @pytest.mark.parametrize("family", PREDICTIONS)
@@ -82,7 +65,8 @@ def test_the_reference_matches_transformers_prediction_layer(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "speculators"), [("granite", False), ("deepseek_v3", False), ("deepseek_v4", True)]
+    ("family", "speculators"),
+    [("granite", False), ("deepseek_v3", False), ("deepseek_v4", True), ("minimax_m3", True)],
 )
 def test_eagles_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family, speculators):
     draft, model = write_eagle3(tiny(family), tmp_path, speculators), oracle(family).model
@@ -90,6 +74,9 @@ def test_eagles_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, 
 
     @torch.no_grad()
     def tapped(tokens):
+        if family == "minimax_m3":
+            states = minimax_m3.states(config["text_config"], Weights(tensors), tokens)
+            return [states[tap] for tap in TAPS]
         if family == "deepseek_v4":
             streams = deepseek_v4.states(config, Weights(tensors), tokens)
             return [streams[tap].mean(1) for tap in TAPS]

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 from crossfeed.core import drafts
 from crossfeed.core.speculation import Speculation
 from crossfeed.workers.native import drafting
+from tests.support.cases import CLEAR_GAP, _NarrowestGap
+from tests.support.oracle import TOLERANCE
 from tests.support.tiny import VOCAB_SIZE, changed, draw, read_checkpoint, write_config
 
 QUALITIES = ("right", "wrong", "mixed")
@@ -45,6 +47,39 @@ def rig_drafts(texts, quality, patch=setattr, seen=None):
     patch(drafts, "continuation", continuation)
     patch(drafting, "draw_tokens", draw_tokens)
     return draft
+
+
+class DraftWatch:
+    """Mixed drafts for cases that are served under their index as the seed. It keeps the draft model's logits."""
+
+    def __init__(self, cases, monkeypatch):
+        self.seen = []  # seed, position, depth, logits
+        self._texts, self._depth, run = (
+            [case.prompt + case.answer for case in cases],
+            0,
+            drafting.Drafting.run,
+        )
+
+        def run_from_the_first(*arguments):
+            self._depth = 0
+            run(*arguments)
+
+        monkeypatch.setattr(drafting.Drafting, "run", run_from_the_first)
+        self._draft = rig_drafts(dict(enumerate(self._texts)), "mixed", monkeypatch.setattr, self._note)
+
+    def check(self, reference):
+        first_states = [reference.first_states(torch.tensor(text)) for text in self._texts]
+        for seed, position, depth, logits in self.seen:
+            known = position - depth
+            earlier = [self._draft(seed, at) for at in range(known, position)]
+            with _NarrowestGap() as narrowest:
+                expected = reference.logits(first_states[seed], self._texts[seed][:known], earlier)
+            assert narrowest.gap > CLEAR_GAP / 10
+            torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+
+    def _note(self, places, logits):
+        self.seen += [(*place, self._depth, row) for place, row in zip(places, logits, strict=True)]
+        self._depth += 1
 
 
 def check_acceptance(quality, verified, accepted):

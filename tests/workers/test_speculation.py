@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from crossfeed.core.host_tier import HostSize
+from crossfeed.core.limits import SchedulerLimits
 from crossfeed.core.request import Request, Token
 from crossfeed.core.sampling import SamplingParams
 from crossfeed.core.scheduler import Scheduler
@@ -12,9 +14,10 @@ from crossfeed.core.step_shape import shape_step
 from crossfeed.models.checkpoint import Location
 from crossfeed.workers.native.step import describe
 from tests.support.cases import cases_for
-from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts, speculating
+from tests.support.drafts import QUALITIES, DraftWatch, check_acceptance, eager, rig_drafts, speculating
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE
+from tests.support.reference.drafters import PREDICTIONS
 from tests.support.tiny import EOS, random_prompt
 from tests.workers.options import CODE, with_byte_tokenizer
 from tests.workers.rig import LIMITS, Side, empty_rig, settings_for
@@ -75,6 +78,41 @@ def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
                 assert rig.rank("decode").accepted_draft_tokens - before.accepted_draft_tokens >= 9
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_a_draft_models_state_crosses_to_decode_and_returns_from_host_memory(
+    tiny, oracle, tmp_path, monkeypatch, family
+):
+    """Damage to it would change no answer, only the drafts. One prompt ends at a page's edge."""
+    medium, folder = cases_for(oracle(family)).medium, speculating(tiny(family), "mtp", tmp_path)[0]
+    served = [medium, medium.advanced(6), medium.advanced(7)]
+    watch = DraftWatch(served, monkeypatch)
+    interval = 128 if family == "deepseek_v4" else None
+    limits = SchedulerLimits(128, 256, 4, 50, snapshot_interval=interval, speculation=eager("mtp"))
+    settings = settings_for(folder, limits, host_tier=HostSize(16, 16))
+
+    async def serve(rig, seed):
+        with rig.open(served[seed].prompt, len(served[seed].answer), seed=seed) as stream:
+            served[seed].check(*await rig.read(stream))
+        await rig.until_no_page_is_held()
+
+    async def scenario():
+        async with empty_rig() as rig:
+            prefill, decode = (rig.own(Side(name, rig, settings, pages=3)) for name in ("prefill", "decode"))
+            await rig.show(prefill, decode, remote_prefill="always", peer_pull="never")
+            await serve(rig, 1)
+            await serve(rig, 0)
+            assert rig.rank("decode").prefill_tokens == 0
+            await rig.show(decode)
+            for seed in range(3):
+                await rig.generate(random_prompt(130, 1000 + seed), 1)
+            await serve(rig, 2)
+            assert rig.rank("decode").tokens_from_host == 128
+
+    asyncio.run(scenario())
+    assert {seed for seed, *_ in watch.seen} == {0, 1, 2}
+    watch.check(PREDICTIONS[family](folder))
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "minimax_m3"])
