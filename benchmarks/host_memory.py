@@ -15,7 +15,7 @@ from benchmarks.shapes import SHAPES, write_shape
 from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.units import format_bytes
-from crossfeed.models.platform import CPU
+from crossfeed.models.platform import CUDA
 from tests.support.serving import Server, wait_for
 
 DEVICE_PROMPTS, HOST_PROMPTS = 3, 8  # how many each tier holds
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        model = arguments.model or write_shape(SHAPES[arguments.shape], Path(folder), CPU.device)
+        model = arguments.model or write_shape(SHAPES[arguments.shape], Path(folder), CUDA.device)
         first_tokens = FirstTokens(str(model), arguments.device, arguments.tokens)
         with first_tokens.server:
             first_tokens.server.wait_until_ready()

@@ -11,7 +11,6 @@ import argparse
 import itertools
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +21,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.shapes import SHAPES
 from crossfeed.cluster.deployment.speculation import SpeculationSection
 from crossfeed.core import drafts
 from crossfeed.core.limits import SchedulerLimits
@@ -40,6 +39,7 @@ from crossfeed.models.platform import CPU, CUDA
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner import Runner
 from crossfeed.workers.native.warm_up import warm_up
+from tests.support.random_model import RandomCheckpoint
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PLATFORM = CUDA if torch.cuda.is_available() else CPU
@@ -151,9 +151,8 @@ class StepCosts:
     def measure(self, batch: int, rounds: int) -> tuple[float, float]:
         """The seconds of a plain step, and of one that verifies."""
         prompts = [random.choices(self._vocabulary, k=CONTEXT) for _ in range(batch)]
-        sampling = SamplingParams(
-            TIMED_STEPS + max(BATCHES)
-        )  # the last prompt ends some steps after the first
+        # The last prompt ends some steps after the first.
+        sampling = SamplingParams(TIMED_STEPS + max(BATCHES), temperature=0)
         with mock.patch.object(drafts, "continuation", self._search_and_guess):
             runs = [[stepper.run(prompts, sampling) for stepper in self._steppers] for _ in range(rounds)]
         plain, verifying = (
@@ -189,17 +188,16 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.shape and (arguments.part == "edit" or PLATFORM is CPU):
         parser.error("--shape is for `steps` on a GPU: random weights say nothing about acceptance")
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.shape:
-            folder = write_shape(SHAPES[arguments.shape], Path(scratch), PLATFORM.device)
-        else:
-            folder = fetch_weights(fetch_config(MODEL, None)[0])
-        dtype = "bfloat16" if PLATFORM is CUDA else "float32"
+    dtype = "bfloat16" if PLATFORM is CUDA else "float32"
+    if arguments.shape:
+        model = RandomCheckpoint(SHAPES[arguments.shape]).draw(dtype, PLATFORM.device)
+    else:
+        folder = fetch_weights(fetch_config(MODEL, None)[0])
         model = Checkpoint(folder).load(dtype, PLATFORM.device, SingleRank())
-        if arguments.part == "edit":
-            edit(folder, model, arguments.rounds)
-        else:
-            StepCosts(model).report(arguments.rounds)
+    if arguments.part == "edit":
+        edit(folder, model, arguments.rounds)
+    else:
+        StepCosts(model).report(arguments.rounds)
 
 
 if __name__ == "__main__":
