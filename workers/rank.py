@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import time
 import traceback
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 import psutil
 import ray
 
+from crossfeed.core.collector import importing_for_good
 from crossfeed.core.expert_load import ExpertTally
 from crossfeed.core.pulse import Pulse
 from crossfeed.core.roles import Role
@@ -25,10 +27,12 @@ class RankError(Exception):
 class Rank:
     """The controller calls these methods in order, each on every rank together. Ray is not on the token path."""
 
-    def __init__(self, settings: HostSettings) -> None:
+    def __init__(self, pickled_settings: bytes) -> None:
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         _meet_peers_at(self._address)
-        self._host = settings.build(self._address)
+        with importing_for_good():  # unpickling the settings imports their engine
+            settings: HostSettings = pickle.loads(pickled_settings)
+            self._host = settings.build(self._address)
         self._server: ReplicaServer | None = None
         self._failure: RankError | None = None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -142,7 +143,7 @@ class Group:
         self.actors = [
             _RankActor.options(
                 name=f"{self.name}/{rank}", lifetime="detached", runtime_env=runtime, **spot.options
-            ).remote(settings)
+            ).remote(pickle.dumps(settings))
             for rank, spot in enumerate(spots)
         ]
 

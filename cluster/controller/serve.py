@@ -16,6 +16,7 @@ from crossfeed.cluster.controller.router_process import RouterProcess
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.router.settings import RouterSettings
 from crossfeed.cluster.signals import StopSignals, first_to_end
+from crossfeed.core.collector import importing_for_good
 from crossfeed.core.errors import SetupError
 from crossfeed.core.network import LOOPBACK
 from crossfeed.workers.channels import TOKEN_VARIABLE, cluster_token, require_token
@@ -49,7 +50,8 @@ def serve(
 
         # An exception would have to wait for the download's threads to finish their files.
         _on_stop_signal(lambda: _exit_at_once(router))
-        blueprint = sketch(deployment)
+        with importing_for_good():
+            blueprint = sketch(deployment)
         blueprint.fetch()
         _on_stop_signal(_interrupt)
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from crossfeed.core.errors import SetupError
@@ -44,6 +43,8 @@ def resolve(model: str, revision: str) -> str:
 
 
 def list_files(model: str, commit: str) -> dict[str, RemoteFile]:
+    from huggingface_hub.hf_api import RepoFile  # slow to import, and a rank seldom asks the hub
+
     with _explained(model, commit):
         return {
             entry.path: RemoteFile(

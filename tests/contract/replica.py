@@ -13,6 +13,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from crossfeed.core.collector import importing_for_good
 from crossfeed.core.layout import Layout
 from crossfeed.core.network import LOOPBACK
 from crossfeed.core.request import Handoff, Load, News
@@ -86,10 +87,11 @@ class Replica:
 
 
 def _start(deployment, role):
-    from crossfeed.cluster.controller.blueprint import Sharing, sketch
+    with importing_for_good():
+        from crossfeed.cluster.controller.blueprint import Sharing, sketch
 
-    blueprint = sketch(deployment)
-    host = blueprint.host_settings(role, "cpu").build(LOOPBACK)
+        blueprint = sketch(deployment)
+        host = blueprint.host_settings(role, "cpu").build(LOOPBACK)
     survey = Survey(os.getpid(), LOOPBACK, 1, host.device_identity(), host.free_bytes())
     host.load(Seat(0, Layout(), [survey], None, threads=1, sharers=1))
     sharing = Sharing(survey.device, "cpu", survey.free_bytes, (blueprint.rank_weight_bytes(role),), (role,))
