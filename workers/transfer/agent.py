@@ -37,6 +37,9 @@ class Agent:
         if platform.nixl_memory == "VRAM":
             # Without this, UCX reads another process's GPU memory a hundred times more slowly, in silence.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        else:
+            # These hooks serve a cache of registrations with RDMA cards, and installing them spins for 0.4 s.
+            os.environ.setdefault("UCX_MEM_MMAP_HOOK_MODE", "none")
         # Otherwise, connecting to a peer that is cut off holds up the reads from every other.
         os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
