@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import secrets
 
@@ -9,6 +10,14 @@ from tests.support.oracle import Oracle
 from tests.support.tiny import write_checkpoint
 
 os.environ.setdefault("CROSSFEED_CLUSTER_TOKEN", secrets.token_hex())
+gc.set_threshold(50_000)  # or the objects of torch and transformers are searched for garbage over and over
+torch.set_num_threads(1)  # on tiny tensors, a second thread costs more to wake than it saves
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests that shared a GPU would take each other's memory. More than four workers would mostly repeat fixtures."""
+    return 0 if torch.cuda.is_available() else min(4, len(os.sched_getaffinity(0)))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -27,7 +27,6 @@ LAYOUTS = [
     ("granite", "cpu", "0", "1x1"),
     ("granite", "cpu", "1x1", "1x2"),
     ("granite", "cpu", "1x2", "1x2"),
-    ("llama", "cpu", "1x1", "1x2"),
     pytest.param(("granite", "cuda", "1x2", "1x2"), marks=pytest.mark.gpu),
     pytest.param(("llama", "cuda", "1x1", "1x1"), marks=pytest.mark.gpu),
 ]

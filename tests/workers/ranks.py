@@ -1,5 +1,6 @@
 """Groups of real ranks, each a process, started as the controller starts them but without Ray."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -66,6 +67,7 @@ class _Rank(NativeHost):
 
 
 def _obey(connection, settings, environment):
+    gc.freeze()  # a collection would copy every page that the fork shares
     os.environ.update(environment)
     rank = _Rank(settings, LOOPBACK)
     while True:
