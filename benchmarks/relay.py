@@ -8,7 +8,7 @@ The router is the real one, with a real tokenizer. The workers only keep a beat.
 
 import argparse
 import asyncio
-import gc
+import math
 import multiprocessing
 import os
 import random
@@ -20,6 +20,7 @@ import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ from crossfeed.cluster.api.front_door import FrontDoor
 from crossfeed.cluster.api.settings import FrontDoorSettings
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.router.dispatcher import Dispatcher
+from crossfeed.cluster.router.process import calm_collector
 from crossfeed.cluster.routing.cache_index import Prefix
 from crossfeed.cluster.routing.fleet import GroupSpec
 from crossfeed.cluster.routing.order import Order
@@ -88,7 +90,7 @@ def serve_router(folder: str, addresses: list[str], parent: Connection) -> None:
         door = await FrontDoor.open(FrontDoorSettings(port=0, http_port=0), dispatcher, Admin(dispatcher))
         await door.prepare(dispatcher.models[0])
         await dispatcher.wait_for_cluster()
-        gc.freeze()
+        calm_collector()
         parent.send((f"{LOOPBACK}:{door.port}", f"http://{LOOPBACK}:{door.http_port}"))
         await asyncio.Future()
 
@@ -134,37 +136,50 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-async def read_grpc(address: str, streams: int, tokens: int) -> tuple[int, list[int]]:
-    """The number of messages, and the age of each one's oldest token."""
+@dataclass
+class Reading:
+    messages: int = 0
+    first_at: float = math.inf  # the workers begin when all the streams are open
+    ages: list[int] = field(default_factory=list)  # of each message's oldest token
+
+
+async def read_grpc(address: str, streams: int, tokens: int) -> Reading:
     request = pb.GenerateRequest(text="Once upon a time", sampling=pb.Sampling(max_tokens=tokens))
-    ages: list[int] = []
+    reading = Reading()
 
     async def read(stub: Any) -> None:
         count = 0
         async for message in stub.GenerateStream(pb.GenerateStreamRequest(request=request)):
-            ages.extend(map(age_in_milliseconds, message.delta.token_ids[:1]))
+            if not reading.messages:
+                reading.first_at = time.monotonic()
+            reading.messages += 1
+            reading.ages.extend(map(age_in_milliseconds, message.delta.token_ids[:1]))
             count += len(message.delta.token_ids)
         assert count == tokens
 
     async with grpc.aio.insecure_channel(address) as channel:
         await asyncio.gather(*(read(InferenceServiceStub(channel)) for _ in range(streams)))
-    return len(ages), ages
+    return reading
 
 
-async def read_http(url: str, streams: int, tokens: int) -> tuple[int, list[int]]:
+async def read_http(url: str, streams: int, tokens: int) -> Reading:
+    reading = Reading()
     body = {"model": "m", "prompt": "Once upon a time", "max_tokens": tokens, "stream": True}
 
-    async def read(session: aiohttp.ClientSession) -> int:
+    async def read(session: aiohttp.ClientSession) -> None:
         async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
-            events = await response.read()
+            events = await response.content.readany()
+            reading.first_at = min(reading.first_at, time.monotonic())
+            events += await response.read()
         assert events.endswith(b"data: [DONE]\n\n") and b'"error"' not in events[-400:]
-        return events.count(b"\n\ndata: ")
+        reading.messages += events.count(b"\n\ndata: ")
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        return sum(await asyncio.gather(*(read(session) for _ in range(streams)))), []
+        await asyncio.gather(*(read(session) for _ in range(streams)))
+    return reading
 
 
-Reader = Callable[[str, int, int], Awaitable[tuple[int, list[int]]]]
+Reader = Callable[[str, int, int], Awaitable[Reading]]
 
 
 def measure(
@@ -172,12 +187,13 @@ def measure(
 ) -> None:
     each = round(rate * options.seconds)
     start, cpu_start = time.monotonic(), cpu_seconds(pid)
-    messages, ages = uvloop.run(read(address, options.streams, each))
-    seconds, cpu, tokens = time.monotonic() - start, cpu_seconds(pid) - cpu_start, each * options.streams
-    age = f"{statistics.median(ages):.0f} ms" if ages else ""
+    reading = uvloop.run(read(address, options.streams, each))
+    end, cpu, tokens = time.monotonic(), cpu_seconds(pid) - cpu_start, each * options.streams
+    relayed = (tokens - options.streams) / (end - reading.first_at)
+    age = f"{statistics.median(reading.ages):.0f} ms" if reading.ages else ""
     print(
-        f"{name:16} {rate * options.streams:9,.0f} {tokens / seconds:9,.0f} {cpu / seconds:6.2f}"
-        f" {tokens / cpu:14,.0f} {tokens / messages:16.1f} {age:>12}",
+        f"{name:16} {rate * options.streams:9,.0f} {relayed:9,.0f} {cpu / (end - start):6.2f}"
+        f" {tokens / cpu:14,.0f} {tokens / reading.messages:16.1f} {age:>12} {reading.first_at - start:8.1f} s",
         flush=True,
     )
 
@@ -188,7 +204,7 @@ def main() -> None:
     )
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument(
-        "--rates", type=float, nargs="+", default=[5, 50], help="tokens a second on each stream"
+        "--rates", type=float, nargs="+", default=[5, 50, 75], help="tokens a second on each stream"
     )
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--replicas", type=int, default=8)
@@ -200,7 +216,9 @@ def main() -> None:
     for prompt_tokens in (1000, 4000):
         few, many = (time_choices(replicas, prompt_tokens) * 1000 for replicas in (8, 1000))
         print(f"placing {prompt_tokens:,} tokens: {many:.2f} ms among 1,000 replicas, {few:.2f} ms among 8")
-    print("router           offered/s  tokens/s  cores  tokens/CPU s.  tokens/message   oldest age")
+    print(
+        "router           offered/s  tokens/s  cores  tokens/CPU s.  tokens/message   oldest age    opening"
+    )
     for rate in options.rates:
         with (
             child(serve_replicas, options.replicas, rate, options.streams) as (_, addresses),

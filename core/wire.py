@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import fields
+from functools import partial
 from operator import attrgetter
 
 from crossfeed.core.errors import ErrorCode
@@ -35,6 +36,7 @@ from crossfeed.proto import replica_pb2 as pb
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 _BEFORE_TOKENS = (Admitted, PromptLogprobs, Transferred)
 _load_fields = attrgetter(*Load._fields)
+_new_token = partial(tuple.__new__, Token)  # unlike `Token._make`, it runs no Python
 
 
 def encode_command(command: Command) -> pb.Command:
@@ -100,7 +102,7 @@ def decode_bulletin(update: pb.Update) -> Bulletin:
     for index, entry in update.logprobs.items():
         logprobs[index] = _decode_logprobs(entry)
     events: list[Event] = [notice for notice in notices if isinstance(notice, _BEFORE_TOKENS)]
-    events += map(Token._make, zip(update.request_ids, update.token_ids, logprobs, strict=True))
+    events += map(_new_token, zip(update.request_ids[:], update.token_ids[:], logprobs, strict=True))
     events += [notice for notice in notices if not isinstance(notice, _BEFORE_TOKENS)]
     cache = update.cache
     return Bulletin(

@@ -26,7 +26,7 @@ class Chunk:
     text: str
     token_ids: list[int]
     logprobs: list[Logprobs]  # one per token, or none if the request did not ask
-    text_offsets: list[int]  # where each token starts in the answer's text
+    text_offsets: list[int]  # where each token starts in the answer's text, if it has logprobs
     position: int = 0
     reasoning: str = ""
     calls: Sequence[pb.ToolCall] = ()
@@ -43,6 +43,7 @@ class Answer:
         self._stops = StopStrings(job.stop)
         self._parser = ReplyParser(job.form) if job.form.calls or job.form.reasoning else None
         self._stand_ins = job.form.atoms.stand_ins
+        self._is_plain = not (job.stop or self._parser) and job.order.sampling.logprobs is None
         self._position = 0
         self.token_count = 0
         self.reasoning_tokens = 0
@@ -60,20 +61,15 @@ class Answer:
     def extend(self, burst: Burst) -> Chunk:
         """Drops the tokens after the one that ends the answer."""
         token_ids, logprobs, finish = burst
-        detokenizer, stops, parser = self._detokenizer, self._stops, self._parser
-        text, offsets = "", []
-        for token_id in token_ids:
-            offsets.append(detokenizer.length)
-            if token_id in self._stop_tokens:
-                continue
-            text += stops.push(self._parse(parser, token_id) if parser else detokenizer.push(token_id))
-            if stops.found or (parser and parser.complete):
-                token_ids, logprobs, finish = (
-                    token_ids[: len(offsets)],
-                    logprobs[: len(offsets)],
-                    FinishReason.STOP,
-                )
-                break
+        parser = self._parser
+        offsets: list[int]
+        if self._is_plain and self._stop_tokens.isdisjoint(token_ids):
+            text, offsets = self._detokenizer.push_all(token_ids), []
+        else:
+            text, offsets = self._read_one_by_one(token_ids)
+            if self._stopped:
+                token_ids, logprobs = token_ids[: len(offsets)], logprobs[: len(offsets)]
+                finish = FinishReason.STOP
         if finish:
             text += self._end(finish)
 
@@ -84,6 +80,23 @@ class Answer:
             self._take_parsed(parser, chunk)
         chunk.position = self._position
         return chunk
+
+    @property
+    def _stopped(self) -> bool:
+        return self._stops.found or (self._parser is not None and self._parser.complete)
+
+    def _read_one_by_one(self, token_ids: list[int]) -> tuple[str, list[int]]:
+        """Up to the one that ends the answer. Returns their text, and where each starts."""
+        detokenizer, stops, parser = self._detokenizer, self._stops, self._parser
+        text, offsets = "", []
+        for token_id in token_ids:
+            offsets.append(detokenizer.length)
+            if token_id in self._stop_tokens:
+                continue
+            text += stops.push(self._parse(parser, token_id) if parser else detokenizer.push(token_id))
+            if self._stopped:
+                break
+        return text, offsets
 
     def _parse(self, parser: ReplyParser, token_id: int) -> str:
         stand_in, was_thinking = self._stand_ins.get(token_id), parser.thinking

@@ -171,16 +171,17 @@ class Dispatcher:
 
     def _act(self) -> None:
         """Does what the switchboard has decided."""
-        board = self._board
+        board, streams, due = self._board, self._streams, []
         for flight in board.take_changed():
-            stream = self._streams[flight]
-            if flight.ending or stream.read == len(flight.order.answer):
+            stream = streams[flight]
+            if flight.ending or not stream.begun:
                 stream.news.set()  # first and last tokens are never held back
             else:
-                self._pacer.wake_soon(stream.news)
+                due.append(stream.news)
             if len(flight.answer) - stream.read > MOST_UNREAD_TOKENS and board.pause(flight):
                 stream.paused = True
                 metrics.PAUSES.inc()
+        self._pacer.wake_soon(due)
         for replica, command in board.take_commands():
             if replica.connected:
                 self._links[replica].send(command)

@@ -1,9 +1,11 @@
 """Joins a stream's tokens into one message when, and only when, the router falls behind."""
 
 import asyncio
+from collections.abc import Sequence
 from itertools import islice
 
-_STREAMS_PER_TURN = 32  # of the event loop, so that new requests and first tokens get theirs
+# Of the event loop. gRPC takes in one new call in two or three turns, so long turns would starve new requests.
+_STREAMS_PER_TURN = 4
 _LATE_SECONDS = 0.025
 _LONGEST_WAIT_SECONDS = 0.25
 _MOST_JOINED = 32  # on average, however late the updates are
@@ -32,11 +34,11 @@ class Pacer:
             until = asyncio.get_running_loop().time() + min(seconds, _LONGEST_WAIT_SECONDS)
             self._late_until = max(self._late_until, until)
 
-    def wake_soon(self, stream: asyncio.Event) -> None:
-        if not self._due:
+    def wake_soon(self, streams: Sequence[asyncio.Event]) -> None:
+        if streams and not self._due:
             asyncio.get_running_loop().call_soon(self._take_turn)
-        self._due[stream] = None
-        self._arrivals += 1
+        self._due.update(dict.fromkeys(streams))
+        self._arrivals += len(streams)
 
     def _take_turn(self) -> None:
         loop = asyncio.get_running_loop()

@@ -16,6 +16,13 @@ from crossfeed.cluster.simulator.recorder import TraceRecorder
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+_YOUNG_OBJECTS = 10_000
+
+
+def calm_collector() -> None:
+    """At Python's default, one update's tokens start a collection, and soon one that walks every open stream."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 async def route(
@@ -37,7 +44,7 @@ async def route(
         while not dispatcher.ready or (wait_until_settled and not upstream.view.status.controller.settled):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         await dispatcher.wait_for_cluster()
-        gc.freeze()
+        calm_collector()
         on_ready(door)
         await asyncio.Future()
 

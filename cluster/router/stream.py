@@ -16,6 +16,7 @@ class Stream:
         self._resume = resume
         self.news = asyncio.Event()
         self.read = len(flight.order.answer)  # tokens of the answer
+        self.begun = False  # it has given the reader a token
         self.paused = False  # until the reader catches up
 
     @property
@@ -55,7 +56,7 @@ class Stream:
             if token_ids:
                 if previous_at is not None:
                     metrics.INTER_TOKEN.observe((flight.last_token_at - previous_at) / len(token_ids))
-                previous_at = flight.last_token_at
+                self.begun, previous_at = True, flight.last_token_at
             if isinstance(ending, FinishReason):
                 yield Burst(token_ids, logprobs, ending)
                 return

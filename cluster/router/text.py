@@ -31,6 +31,13 @@ class Detokenizer:
         self.length += len(text)
         return text
 
+    def push_all(self, token_ids: Sequence[int]) -> str:
+        if not self._begun:
+            return "".join(map(self.push, token_ids))
+        text = self._utf8.decode(b"".join(map(self._tokenizer.piece, token_ids)))
+        self.length += len(text)
+        return text
+
     def flush(self) -> str:
         """A character that was never completed becomes U+FFFD."""
         return self._utf8.decode(b"", final=True)

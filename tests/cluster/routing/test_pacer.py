@@ -5,7 +5,7 @@ from crossfeed.cluster.router.pacer import Pacer
 
 
 async def woken_after_a_few_turns(streams):
-    for _ in range(20):
+    for _ in range(100):
         await asyncio.sleep(0)
     return sum(stream.is_set() for stream in streams)
 
@@ -17,8 +17,7 @@ def test_streams_wait_only_while_updates_are_read_late(monkeypatch):
     async def scenario():
         pacer, streams = Pacer(), [asyncio.Event() for _ in range(160)]
         pacer.note_delay("replica", 600)
-        for stream in streams:
-            pacer.wake_soon(stream)
+        pacer.wake_soon(streams)
         assert await woken_after_a_few_turns(streams) == 5
         pacer.note_delay("replica", 0)
         assert await woken_after_a_few_turns(streams) == 160
@@ -30,7 +29,7 @@ def test_a_late_update_that_is_the_last_holds_no_stream_for_good():
     async def scenario():
         pacer, stream = Pacer(), asyncio.Event()
         pacer.note_delay("replica", 600)
-        pacer.wake_soon(stream)
+        pacer.wake_soon([stream])
         async with asyncio.timeout(30):
             assert await stream.wait()
 
