@@ -17,6 +17,7 @@ from crossfeed.cluster.router.stream import Stream
 from crossfeed.cluster.router.view import group_statuses, read_groups, read_models, read_settings
 from crossfeed.cluster.routing.fleet import Replica
 from crossfeed.cluster.routing.flight import Flight
+from crossfeed.cluster.routing.recovery import Loss
 from crossfeed.cluster.routing.switchboard import Switchboard
 from crossfeed.cluster.simulator.recorder import TraceRecorder
 from crossfeed.core.errors import ErrorCode, RequestError
@@ -147,8 +148,8 @@ class Dispatcher:
         self._board.hear(replica, bulletin, time.monotonic())
         self._act()
 
-    def on_loss(self, replica: Replica, cause: str, its_fault: bool) -> None:
-        self._board.lose(replica, cause, time.monotonic(), its_fault)
+    def on_loss(self, replica: Replica, cause: str, loss: Loss) -> None:
+        self._board.lose(replica, cause, time.monotonic(), loss)
         self._act()
 
     def _capacity(self, model: ServedModel) -> int:

@@ -11,6 +11,7 @@ import grpc
 
 from crossfeed.cluster.router.metrics import ReplicaMeter
 from crossfeed.cluster.routing.fleet import Replica
+from crossfeed.cluster.routing.recovery import Loss
 from crossfeed.core import wire
 from crossfeed.core.network import INTERNAL_GRPC_OPTIONS
 from crossfeed.core.request import Bulletin, Command, Share
@@ -30,7 +31,7 @@ class Owner(Protocol):
 
     def on_bulletin(self, replica: Replica, bulletin: Bulletin, delay: float) -> None: ...
 
-    def on_loss(self, replica: Replica, cause: str, its_fault: bool) -> None: ...
+    def on_loss(self, replica: Replica, cause: str, loss: Loss) -> None: ...
 
 
 class _Outbox:
@@ -84,7 +85,7 @@ class Link:
             await asyncio.wait([stream])
             self._stream = None
             if stream.cancelled():
-                self._break(f"silent for {self._owner.failure_seconds:g} s")
+                self._break(f"silent for {self._owner.failure_seconds:g} s", Loss.SILENCE)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _run_stream(self) -> None:
@@ -96,7 +97,7 @@ class Link:
                 self._break("it ended the stream")
             except grpc.aio.AioRpcError as error:
                 dropped_us = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-                self._break(str(error.details()), its_fault=not dropped_us)
+                self._break(str(error.details()), Loss.PARTING if dropped_us else Loss.CRASH)
             except Exception as error:  # its requests must go elsewhere rather than wait forever
                 log.exception("could not read an update from %s", self._replica.name)
                 self._break(repr(error))
@@ -119,10 +120,10 @@ class Link:
             yield pb.Commands(commands=commands, share=share, failure_seconds=self._owner.failure_seconds)
             await outbox.due.wait()
 
-    def _break(self, cause: str, its_fault: bool = True) -> None:
+    def _break(self, cause: str, loss: Loss = Loss.CRASH) -> None:
         if not self.trouble:
             verb = "lost" if self._replica.connected else "cannot reach"
             log.warning("%s replica %s: %s", verb, self._replica.name, cause)
         self.trouble = cause
         if self._replica.connected:
-            self._owner.on_loss(self._replica, cause, its_fault)
+            self._owner.on_loss(self._replica, cause, loss)

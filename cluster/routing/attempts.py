@@ -132,7 +132,8 @@ class Attempts:
             borrow_below,
         )
         self.commands.append((replica, request))
-        leg = Leg(replica, part, uncached, suspect=flight.losses > 0, isolated=flight.isolated)
+        suspect = flight.losses > 0 and part is not Part.DECODE  # by then it is past where it was lost
+        leg = Leg(replica, part, uncached, suspect, isolated=suspect and flight.isolated)
         replica.add(1, uncached, leg.suspect)
         replica.isolated += leg.isolated
         return leg

@@ -85,6 +85,7 @@ class Group:
     def __init__(self, spec: GroupSpec) -> None:
         self.spec = spec
         self.replicas = [Replica(self, index) for index in range(len(spec.addresses))]
+        self.hesitation = 0  # ticks until a suspect may be isolated here
 
     @property
     def whole(self) -> bool:

@@ -84,7 +84,7 @@ class Flight:
 
         # Since it last decoded:
         self.losses = 0  # groups that were lost while they computed it
-        self.length_at_loss = 0  # of its answer, at the last of those
+        self.lost_part = Part.WHOLE  # what the last of those was doing for it
         self.lost_at = now
         self.isolated = False  # see blame.py
         self.setbacks = 0  # failed transfers, and other failures that cost no group
@@ -98,6 +98,11 @@ class Flight:
     @property
     def can_restart(self) -> bool:
         return not (self.lacks and self.answer)
+
+    @property
+    def must_stay_whole(self) -> bool:
+        """A suspect is isolated only where it starts, so it starts where it may have done harm."""
+        return self.losses > 1 or (self.isolated and self.lost_part is not Part.PREFILL)
 
     @property
     def complete(self) -> FinishReason | None:

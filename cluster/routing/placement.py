@@ -31,13 +31,13 @@ class Placer:
         self.newest_model = ""
         self.undecided: Counter[str] = Counter()  # attempts that have yet to get a decode replica, by model
 
-    def place(self, flight: Flight, ready_only: bool = False) -> Placement | None:
-        """None if it must wait."""
+    def place(self, flight: Flight, ready_only: bool = False, ahead: int = 0) -> Placement | None:
+        """None if it must wait. It leaves room for `ahead` others."""
         # A new request waits for a draining group's successor. An old model, or half an answer, may get none.
         last_resort = not ready_only and (bool(flight.answer) or flight.order.model_id != self.newest_model)
         decoders = self._pool(flight, Role.DECODE, last_resort)
         replicas = list(chain.from_iterable(decoders.values()))
-        if not _has_room(replicas, self.undecided[flight.order.model_id] + 1):
+        if not _has_room(replicas, self.undecided[flight.order.model_id] + ahead + 1):
             return None
 
         prefix, policy = flight.prefix(), self.settings.remote_prefill
@@ -84,7 +84,7 @@ class Placer:
             self.settings.remote_prefill != "never"
             and not flight.lacks
             and flight.setbacks < _MOST_FAILED_TRANSFERS
-            and flight.losses < 2  # or it could not be isolated on both of its groups
+            and not flight.must_stay_whole
         )
 
     def _sources(self, flight: Flight, decoders: Pool, last_resort: bool) -> list[Replica]:

@@ -33,16 +33,21 @@ class Queue:
             if not line:
                 del self._lines[flight.order.model_id]
 
-    def serve(self, start: Callable[[Flight], bool]) -> None:
-        """Offers each line's flights in turn, up to a new one that cannot start."""
+    def serve(self, start: Callable[[Flight, int], bool]) -> None:
+        """Offers each line's flights in turn, up to a new one that cannot start.
+
+        It may pass suspects that wait to be isolated, but must leave room for as many as `start` is told.
+        """
         for line in list(self._lines.values()):
-            index = 0
-            while index < len(line):
-                flight = line[index]
-                if start(flight):
+            passed, blocked = 0, set()
+            while passed < len(line):
+                flight = line[passed]
+                kind = flight.isolated, flight.must_stay_whole  # hundreds may wait for the same thing
+                if flight.losses and (kind in blocked or not start(flight, 0)):
+                    blocked.add(kind)
+                    passed += 1
+                elif flight.losses or start(flight, passed):
                     self.remove(flight)
-                elif flight.losses:  # it may be waiting to be isolated
-                    index += 1
                 else:
                     break
 

@@ -1,10 +1,12 @@
 """What becomes of a request whose attempt fails: nearly always another, from the tokens so far."""
 
+from collections.abc import Collection
+from enum import Enum, auto
 from typing import NamedTuple
 
 from crossfeed.cluster.routing.attempts import Attempts
-from crossfeed.cluster.routing.blame import blame
-from crossfeed.cluster.routing.fleet import Group
+from crossfeed.cluster.routing.blame import Hesitation, blame
+from crossfeed.cluster.routing.fleet import Group, Replica
 from crossfeed.cluster.routing.flight import Attempt, Flight
 from crossfeed.cluster.routing.roster import Roster
 from crossfeed.core.errors import ErrorCode, RequestError
@@ -14,6 +16,12 @@ _MOST_SETBACKS = 5
 _STALLED_HANDOFF_SECONDS = 60.0
 
 
+class Loss(Enum):
+    CRASH = auto()
+    SILENCE = auto()  # frozen or cut off
+    PARTING = auto()  # nothing is wrong with the group
+
+
 class Failover(NamedTuple):
     request_id: str
     kind: str  # "replica" or "transfer"
@@ -21,20 +29,24 @@ class Failover(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, roster: Roster, attempts: Attempts) -> None:
-        self._roster, self._attempts = roster, attempts
+    def __init__(self, roster: Roster, attempts: Attempts, hesitation: Hesitation) -> None:
+        self._roster, self._attempts, self._hesitation = roster, attempts, hesitation
         self.failovers: list[Failover] = []  # until taken
 
-    def evacuate(self, group: Group, cause: str, its_fault: bool, now: float) -> None:
-        there, computed = [], []
+    def evacuate(self, group: Group, loss: Loss, first: Collection[Replica], cause: str, now: float) -> None:
+        """One of `first` was lost before the group's other replicas."""
+        there, computed, its_fault = [], {}, loss is not Loss.PARTING
         for flight in self._attempts.flights.values():
             if flight.attempt and flight.attempt.is_on(group):
                 there.append(flight)
                 if (leg := flight.attempt.computing) and leg.replica.group is group:
-                    computed.append(flight)
+                    computed[flight] = leg
                 elif its_fault:
                     flight.setbacks += 1
-        for flight in blame(group, computed, now) if its_fault else ():
+        if its_fault and computed:
+            self._hesitation.note_loss(group)
+        crashed = first if loss is Loss.CRASH else ()
+        for flight in blame(group, crashed, computed, now) if its_fault else ():
             message = f"not tried again, since {flight.losses} groups were lost while running it ({cause})"
             self._roster.end(flight, flight.complete or RequestError(message, ErrorCode.INTERNAL))
         for flight in there:

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Set
 
 from crossfeed.cluster.deployment.routing import Router
 from crossfeed.cluster.routing.attempts import Attempts
+from crossfeed.cluster.routing.blame import Hesitation
 from crossfeed.cluster.routing.draining import Mover
 from crossfeed.cluster.routing.fleet import Fleet, GroupSpec, Replica
 from crossfeed.cluster.routing.flight import Attempt, Flight
 from crossfeed.cluster.routing.order import Order
 from crossfeed.cluster.routing.placement import Placer
-from crossfeed.cluster.routing.recovery import Failover, Recovery
+from crossfeed.cluster.routing.recovery import Failover, Loss, Recovery
 from crossfeed.cluster.routing.roster import Roster
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
@@ -43,7 +44,8 @@ class Switchboard:
         self._placer = Placer(self.fleet)
         self._attempts = Attempts(self._placer, first_id)
         self._roster = Roster(self._attempts, now)
-        self._recovery = Recovery(self._roster, self._attempts)
+        self._hesitation = Hesitation(self.fleet, first_id)
+        self._recovery = Recovery(self._roster, self._attempts, self._hesitation)
         self._mover = Mover(self.fleet, self._placer, self._attempts)
         self.flights, self.queue = self._roster.flights, self._roster.queue
         self._aged_at = now
@@ -83,8 +85,10 @@ class Switchboard:
         self._placer.settings, self._placer.newest_model = settings, next(iter(models), "")
         failed = {spec.name for spec in specs if spec.state is GroupState.FAILED}
         for group in self.fleet.update(specs):
-            fate = "failed" if group.spec.name in failed else "left"
-            self._recovery.evacuate(group, f"group {group.spec.name} {fate}", fate == "failed", now)
+            if (name := group.spec.name) in failed:
+                self._recovery.evacuate(group, Loss.CRASH, group.replicas, f"group {name} failed", now)
+            else:
+                self._recovery.evacuate(group, Loss.PARTING, group.replicas, f"group {name} left", now)
             for replica in group.replicas:
                 replica.forget()
         present = {(group.spec.model_id, group.spec.role) for group in self.fleet.groups.values()}
@@ -109,6 +113,7 @@ class Switchboard:
             for replica in self.fleet.replicas.values():
                 replica.age(now - self._aged_at)
             self._aged_at = now
+        self._hesitation.tick()
         self._dispatch()
         self._mover.move_some()
 
@@ -155,6 +160,8 @@ class Switchboard:
             self.fleet.regroup()
         if not replica.connected or bulletin.others != replica.others:
             self._attempts.made_room = True
+        if not replica.connected or bulletin.others.suspects < replica.others.suspects:
+            self._hesitation.begin(replica.group)
         replica.hear(bulletin.load, bulletin.others)
         if bulletin.cache and not replica.cache.apply(bulletin.cache):
             self._attempts.commands.append((replica, ResendCache()))
@@ -177,11 +184,11 @@ class Switchboard:
         if self._attempts.made_room:
             self._dispatch()
 
-    def lose(self, replica: Replica, cause: str, now: float, its_fault: bool = True) -> None:
+    def lose(self, replica: Replica, cause: str, now: float, loss: Loss = Loss.CRASH) -> None:
         """The stream to it has ended, which frees all that this router had there."""
-        replica.forget()
+        self._recovery.evacuate(replica.group, loss, [replica], f"lost replica {replica.name}: {cause}", now)
+        replica.forget()  # only now, since blame asks what other routers had there
         self.fleet.regroup()
-        self._recovery.evacuate(replica.group, f"lost replica {replica.name}: {cause}", its_fault, now)
         self._dispatch()
 
     def _on_notice(
@@ -234,7 +241,7 @@ class Switchboard:
         self._attempts.made_room = False
         self.queue.serve(self._start)
 
-    def _start(self, flight: Flight) -> bool:
-        if placement := self._placer.place(flight):
+    def _start(self, flight: Flight, ahead: int) -> bool:
+        if placement := self._placer.place(flight, ahead=ahead):
             self._attempts.start(flight, placement)
         return placement is not None

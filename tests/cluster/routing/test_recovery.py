@@ -1,14 +1,17 @@
 """What becomes of requests when groups fail, drain or switch."""
 
+import random
+
 import pytest
 
+from crossfeed.cluster.routing.recovery import Loss
 from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
-from crossfeed.core.request import Accused, Admitted, Bulletin, Handoff, Token, Transferred
+from crossfeed.core.request import Accused, Admitted, Bulletin, Handoff, Share, Token, Transferred
 from crossfeed.core.roles import GroupState, Role
 from crossfeed.core.sampling import SamplingParams
 from tests.cluster.routing.test_placement import PROMPT, world_with
-from tests.cluster.routing.toy import POISON, next_token, undisturbed
+from tests.cluster.routing.toy import POISON, Crash, ToyEngine, next_token, undisturbed
 from tests.cluster.routing.world import check_answer
 
 
@@ -136,16 +139,132 @@ def test_a_request_that_kills_twice_is_failed_and_its_neighbours_are_not(groups)
     finish(world, *innocents)
 
 
-@pytest.mark.parametrize("others, crashes", [(3, 2), (4, 3)])
-def test_few_streams_are_tried_in_turn_after_one_loss_and_many_after_two(others, crashes):
-    def rule(tokens, model):
-        return POISON if tokens[0] == 49 and len(tokens) == 60 else next_token(tokens, model)
+def poison_at_60(tokens, model):
+    return POISON if tokens[0] == 49 and len(tokens) == 60 else next_token(tokens, model)
 
-    world = world_with("decode-0", engine={"max_running": 8, "pages": 999, "rule": rule})
-    poison, *flights = (world.open([first, *PROMPT], max_tokens=60) for first in (49, *range(others)))
-    replace_lost_groups(world, lambda: poison.ending, max_running=8, pages=999, rule=rule)
-    assert (poison.ending.code, world.crashes) == (ErrorCode.INTERNAL, crashes)
+
+def compute_but_crash_in_decoding(engine, work, compute=ToyEngine._compute):
+    """The same tokens do no harm in a prompt."""
+    request = work.sequence.request
+    if request.tokens[0] == 49 and work.position >= max(len(request.tokens), 60):
+        raise Crash
+    return compute(engine, work)
+
+
+BUSY = {"max_running": 32, "pages": 999, "step_tokens": 64}
+
+
+@pytest.mark.parametrize("only_decoding", [False, True], ids=["at a token", "only in decoding"])
+@pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.parametrize(
+    "groups", [["decode-0"], ["decode-0", "decode-1"], ["prefill-0", "decode-0", "decode-1"]], ids="+".join
+)
+def test_a_crash_that_names_no_request_costs_two_busy_groups(groups, replicas, only_decoding, monkeypatch):
+    if only_decoding:
+        monkeypatch.setattr(ToyEngine, "_compute", compute_but_crash_in_decoding)
+    engine = BUSY | {"rule": next_token if only_decoding else poison_at_60}
+    world = world_with(*groups, replicas=replicas, engine=engine)
+    flights = [world.open([first, *PROMPT], max_tokens=90) for first in (*range(12), 49, *range(12, 29))]
+    poison = flights.pop(12)
+    replace_lost_groups(world, lambda: all(f.ending for f in [poison, *flights]), replicas=replicas, **engine)
+    assert (poison.ending.code, world.crashes) == (ErrorCode.INTERNAL, 2)
+    assert sum(flight.failovers > 0 for flight in flights) > 8
     finish(world, *flights)
+
+
+def test_a_suspect_starts_again_in_the_role_that_it_was_lost_in():
+    world = world_with("prefill-0", "decode-0", engine=BUSY | {"step_tokens": 8}, remote_prefill="always")
+    (stream,) = streaming(world, max_tokens=400)
+    prompt = world.open(PROMPT * 8)
+    world.run(until=lambda: prompt.attempt.admitted_at is not None)
+    for name in ("prefill-0", "decode-0"):
+        world.kill(world.node(f"{name}/0"))
+    world.run()
+    for name in ("prefill-0", "decode-0"):
+        world.add_group(name, **BUSY | {"step_tokens": 8})
+    world.run(until=lambda: prompt.attempt and prompt.attempt.decode and stream.attempt)
+    assert (stream.prefill_replica, prompt.prefill_replica) == ("decode-0/0", "prefill-0/0")
+    assert [leg.suspect for leg in prompt.attempt.legs] == [True, False]  # it takes no turn on decode
+    finish(world, stream, prompt)
+
+
+@pytest.mark.parametrize("loss, in_turn", [(Loss.CRASH, 6), (Loss.SILENCE, 0)])
+def test_only_the_streams_of_a_replica_that_crashed_wait_their_turn(loss, in_turn):
+    world = world_with("decode-0", replicas=3, engine=BUSY)
+    flights, board = streaming(world, 18), world.boards[0]
+    lost = board.fleet.replicas["decode-0/1"]
+    there = [flight for flight in flights if flight.decode_replica == lost.name]
+    world.kill(world.node(lost.name))
+    board.lose(lost, "gone", world.now, loss)
+    assert [flight for flight in flights if flight.isolated] == there[:in_turn] and len(there) == 6
+    world.add_group("decode-0", **BUSY)
+    finish(world, *flights)
+
+
+def test_new_requests_pass_the_suspects_but_leave_them_their_room():
+    world = world_with("decode-0", engine=BUSY)
+    suspects = streaming(world, 8)
+    world.kill(world.node("decode-0/0"))
+    world.run()
+    new = [world.open([first, *PROMPT]) for first in range(20, 30)]
+    world.add_group("decode-0", **BUSY | {"max_running": 8})  # it takes ten
+    world.run(until=lambda: suspects[0].attempt)
+    assert [sum(flight.attempt is not None for flight in some) for some in (suspects, new)] == [1, 2]
+    finish(world, *suspects, *new)
+
+
+@pytest.mark.parametrize("groups", [["decode-0"], ["decode-0", "decode-1"]], ids="+".join)
+def test_two_routers_never_try_their_suspects_on_a_group_at_once(groups):
+    world = world_with(*groups, routers=2, replicas=2, engine=BUSY)
+    flights = [world.open([first, *PROMPT], 90, router=first // 12) for first in range(24)]
+    world.run(until=lambda: all(len(flight.answer) > 2 for flight in flights))
+    world.kill(world.node("decode-0/0"))
+    order, tried = random.Random(0), set()
+
+    def choose(actions):
+        legs = {f: f.attempt.legs[0] for f in flights if f.attempt and f.isolated}
+        assert len({leg.replica.group.spec.name for leg in legs.values()}) == len(legs)
+        tried.update(legs)
+        return order.choice(actions)
+
+    world.run(choose=choose)
+    world.add_group("decode-0", 2, **BUSY)
+    for board in world.boards * 20:  # their clocks tick apart
+        world.run(choose=choose)
+        board.tick(world.now)
+        world.flush(board)
+    assert {flights.index(flight) // 12 for flight in tried} == {0, 1}
+    finish(world, *flights)
+
+
+def test_the_gap_between_two_of_another_routers_turns_is_not_taken():
+    world = world_with("decode-0", "decode-1")
+    (flight,), board = streaming(world), world.boards[0]
+    lost, other = sorted(board.fleet.replicas.values(), key=lambda r: r.name != flight.decode_replica)
+    for replica in (lost, other):
+        board.hear(replica, Bulletin([], others=Share(requests=1, suspects=1)), world.now)
+    board.lose(lost, "gone", world.now)
+    for _ in range(5):
+        board.tick(world.now)
+    board.hear(other, Bulletin([], others=Share(requests=1)), world.now)
+    assert flight.attempt is None
+    for _ in range(5):
+        board.tick(world.now)
+    assert flight.attempt
+
+
+@pytest.mark.parametrize("theirs", [0, 1])
+def test_a_suspect_is_not_convicted_beside_another_routers(theirs):
+    world = world_with("decode-0", engine={"step_tokens": 2})
+    (flight,) = streaming(world)
+    world.kill(world.node("decode-0/0"))
+    world.run()
+    world.add_group("decode-0", step_tokens=2)
+    world.run(until=lambda: flight.attempt and flight.attempt.admitted_at is not None)
+    board, replica = world.boards[0], flight.attempt.decode.replica
+    board.hear(replica, Bulletin([], others=Share(requests=1, suspects=theirs)), world.now)
+    board.lose(replica, "gone", world.now)
+    assert isinstance(flight.ending, RequestError) == (not theirs)
 
 
 def test_the_prompts_of_a_wide_group_are_tried_in_turn_after_one_loss():
