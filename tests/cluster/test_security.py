@@ -8,6 +8,7 @@ import ssl
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -272,3 +273,18 @@ def test_logs_have_request_ids_and_neither_they_nor_metrics_have_prompts_or_keys
         "unauthenticated",
         "internal",
     ]
+
+
+def test_the_source_unpickles_only_what_a_vllm_replicas_own_ranks_send():
+    unpickles = re.compile(
+        r"(import|from) \w*(pickle|dill|marshal)|torch\.load\(|allow_pickle|recv_pyobj|\.recv\(\)"
+        r"|(gather|scatter|broadcast|recv)_object"
+    )
+    root = Path(__file__).parents[2]
+    sources = [
+        path
+        for name in ("cluster", "core", "models", "sdk", "workers")
+        for path in (root / name).rglob("*.py")
+    ]
+    found = {path.relative_to(root).as_posix() for path in sources if unpickles.search(path.read_text())}
+    assert found == {"workers/vllm/executor.py"}
