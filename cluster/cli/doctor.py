@@ -1,6 +1,8 @@
 """`crossfeed doctor`."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated, cast, get_args
 
 from typer import BadParameter, Option
@@ -37,14 +39,16 @@ def doctor(
 
     if ray_address:
         require_token()
-    findings = []
-    with joined_ray(ray_address) if ray_address else embedded_ray():
+    findings, report = [], sys.stdout
+    # Ray relays whatever the ranks' libraries print, which must not mix with the report.
+    with redirect_stdout(sys.stderr), joined_ray(ray_address) if ray_address else embedded_ray():
         from crossfeed.cluster.doctor.visit import Options, examine
 
         for finding in examine(Options(device, cast(Backend, all_to_all), fp8_dispatch, ranks, timeout)):
             findings.append(finding)
             if not as_json:
-                print(f"{finding.verdict:<8}{finding.check:<16}{finding.where}: {finding.detail}", flush=True)
+                line = f"{finding.verdict:<8}{finding.check:<16}{finding.where}: {finding.detail}"
+                print(line, file=report, flush=True)
     if as_json:
         print(json.dumps({"findings": [finding._asdict() for finding in findings]}, indent=2))
     if failed := dict.fromkeys(finding.check for finding in findings if finding.verdict == "failed"):

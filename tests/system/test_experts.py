@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import subprocess
 import sys
@@ -77,8 +78,9 @@ def test_the_doctor_examines_this_machine(flags, backend):
     if backend == "deepep":
         pytest.importorskip("deep_ep")
     command = [*CROSSFEED, "doctor", *flags, "--json"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert run.returncode == 0, run.stdout + run.stderr
+    talkative = os.environ | {"UCX_LOG_LEVEL": "info", "NCCL_DEBUG": "VERSION"}  # on the ranks' stdout
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300, env=talkative)
+    assert run.returncode == 0 and run.stdout.startswith("{"), run.stdout + run.stderr
     findings = {finding["check"]: finding for finding in json.loads(run.stdout)["findings"]}
     assert list(findings) == ["device", "rdma", "memory_locking", "shared_memory", "nixl", "all_to_all"]
     assert "GB/s" in findings["nixl"]["detail"]
