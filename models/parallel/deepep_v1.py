@@ -51,7 +51,7 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
 
 
 def has_low_latency(traffic: Traffic, sites: Sequence[Site]) -> bool:
-    """Those kernels need RDMA even within a node."""
+    """DeepEP asks for RDMA for those kernels even within a node."""
     if traffic.hidden == _NEWER_WIDTH and _is_old(sites):
         return False
     fits = traffic.hidden in _LOW_LATENCY_WIDTHS and traffic.top_k <= _LOW_LATENCY_TOP_K
@@ -143,7 +143,9 @@ class DeepEPv1:
         configs = buffer.get_dispatch_config(self.ranks), buffer.get_combine_config(self.ranks)
         sizes = self._traffic.hidden * self._traffic.dtype.itemsize, self.ranks
         nvlink_bytes = max(config.get_nvl_buffer_size_hint(*sizes) for config in configs)
-        rdma_bytes = max(config.get_rdma_buffer_size_hint(*sizes) for config in configs)
+        rdma_bytes = 0
+        if self.ranks > _NODE:  # a build without NVSHMEM serves one node, but refuses this question
+            rdma_bytes = max(config.get_rdma_buffer_size_hint(*sizes) for config in configs)
         if self._cap:
             needed = buffer.get_low_latency_rdma_size_hint(
                 self._cap, self._traffic.hidden, self.ranks, self._experts

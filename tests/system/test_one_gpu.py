@@ -88,8 +88,7 @@ def check_within_rounding(folder, answers):
     judge, errors = Oracle(folder), []
     for prompt, (tokens, logprobs) in zip(PROMPTS, answers, strict=True):
         errors.append(judge.logprobs(prompt, tokens)[range(ANSWER), tokens] - torch.tensor(logprobs))
-    print("ERR", torch.cat(errors).abs().mean(), torch.cat(errors).abs().max())
-    assert torch.cat(errors).abs().mean() < 0.12
+    assert torch.cat(errors).abs().mean() < 0.1  # bfloat16 gives about 0.05
 
 
 @pytest.mark.parametrize(

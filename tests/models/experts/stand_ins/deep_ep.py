@@ -36,7 +36,8 @@ class _Config:
         return hidden_bytes * 128
 
     def get_rdma_buffer_size_hint(self, hidden_bytes, num_ranks):
-        return hidden_bytes * 256 if num_ranks > NODE else 0
+        assert num_ranks > NODE, "a build for one node may lack NVSHMEM"
+        return hidden_bytes * 256
 
 
 class Buffer:
