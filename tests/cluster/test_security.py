@@ -7,6 +7,7 @@ import socket
 import ssl
 import urllib.error
 import urllib.request
+from array import array
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from crossfeed.cluster.api.http_api import build_app
 from crossfeed.cluster.api.settings import FrontDoorSettings
 from crossfeed.cluster.cli.logs import log_progress
 from crossfeed.core.errors import SetupError
+from crossfeed.core.prefixes import page_hashes, root_hash
 from tests.support.certificates import write_certificates
 from tests.support.scripted import ScriptedBackend, front_door
 
@@ -288,3 +290,13 @@ def test_the_source_unpickles_only_what_a_vllm_replicas_own_ranks_send():
     ]
     found = {path.relative_to(root).as_posix() for path in sources if unpickles.search(path.read_text())}
     assert found == {"workers/vllm/executor.py"}
+
+
+def test_no_salt_or_other_prefix_gives_a_page_the_same_name():
+    first, second = [1, 2, 3, 4], [5, 6, 7, 8]
+    (before, name), page = page_hashes(first + second, 4, b""), array("i", first).tobytes()
+    # Salts that spell out what the second page is chained to, and prefixes with the same sum or the same low bytes.
+    salts = [b"", b"a", before, page, root_hash(b"") + page, b"page" + root_hash(b"") + page]
+    forged = [next(page_hashes(second, 4, salt)) for salt in salts]
+    forged += [list(page_hashes(other + second, 4, b""))[1] for other in (first[::-1], [1 + 2**16, 2, 3, 4])]
+    assert len({name, *forged}) == 1 + len(forged) and len(name) == 32
