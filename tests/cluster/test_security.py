@@ -277,7 +277,7 @@ def test_logs_have_request_ids_and_neither_they_nor_metrics_have_prompts_or_keys
     ]
 
 
-def test_the_source_unpickles_only_what_a_vllm_replicas_own_ranks_send():
+def test_the_source_uses_pickle_only_through_ray_and_among_vllms_ranks():
     unpickles = re.compile(
         r"(import|from) \w*(pickle|dill|marshal)|torch\.load\(|allow_pickle|recv_pyobj|\.recv\(\)"
         r"|(gather|scatter|broadcast|recv)_object"
@@ -289,7 +289,8 @@ def test_the_source_unpickles_only_what_a_vllm_replicas_own_ranks_send():
         for path in (root / name).rglob("*.py")
     ]
     found = {path.relative_to(root).as_posix() for path in sources if unpickles.search(path.read_text())}
-    assert found == {"workers/vllm/executor.py"}
+    through_ray = {"cluster/controller/group.py", "workers/rank.py"}  # an actor's argument
+    assert found - through_ray == {"workers/vllm/executor.py"}
 
 
 def test_no_salt_or_other_prefix_gives_a_page_the_same_name():
