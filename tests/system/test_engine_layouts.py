@@ -28,6 +28,7 @@ LAYOUTS = {
     "tensor 2": Layout(tensor=2),
     "tensor 2 x data 2": Layout(replicas=2, tensor=2),
     "pipeline 2": Layout(pipeline=2),
+    "context 2": Layout(context=2),
 }
 
 

@@ -50,6 +50,7 @@ def experts_moved(group):
     [
         ("granite", "tensor 2", "pipeline 2"),
         ("deepseek_v3", "tensor 2", "data 2"),
+        ("deepseek_v32", "context 2", "data 2"),
         ("deepseek_v4", "pipeline 2", "tensor 2"),
         ("minimax_m3", "data 2", "tensor 2"),
     ],
