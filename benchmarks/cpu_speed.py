@@ -6,27 +6,16 @@ PYTHON is the interpreter of an environment that has a CPU build of vLLM.
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
+from benchmarks import peer
 from benchmarks.load import random_prompts, seconds_to_answer
 from tests.support.serving import serving
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BATCH, PROMPT_LENGTH, ANSWER_LENGTH, ROUNDS = 8, 32, 64, 5
-VLLM_ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
-}
 
 Timer = Callable[[list[list[int]]], float]
 
@@ -39,16 +28,9 @@ def crossfeed() -> Iterator[Timer]:
 
 @contextmanager
 def vllm(python: str) -> Iterator[Timer]:
-    command = [python, "-P", str(Path(__file__).with_name("vllm_timer.py")), MODEL, str(ANSWER_LENGTH)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | VLLM_ENVIRONMENT, **pipes) as process:
-
-        def seconds(prompts: list[list[int]]) -> float:
-            print(json.dumps(prompts), file=process.stdin, flush=True)
-            return next(float(line.split()[1]) for line in process.stdout if line.startswith("SECONDS"))
-
-        yield seconds
-        process.communicate()
+    limits = {"max_model_len": 1024, "max_num_seqs": BATCH} | peer.CPU_ARGUMENTS
+    with peer.vllm(python, peer.CPU_ENVIRONMENT, model=MODEL, dtype="float32", **limits) as engine:
+        yield lambda prompts: engine.seconds_to_answer(prompts, ANSWER_LENGTH)
 
 
 def main() -> None:

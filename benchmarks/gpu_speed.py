@@ -1,9 +1,13 @@
 """One rank's speed on a GPU in bfloat16, through the router and bare, and the speed of its KV transfer.
 
-python -m benchmarks.gpu_speed [--shape granite-1b] [--parts router transfer bare] [--tiny]
+python -m benchmarks.gpu_speed [--shape granite-1b] [--parts router transfer bare] [--vllm-python PYTHON] [--tiny]
+
+PYTHON is the interpreter of an environment that has vLLM, which then runs on the same card and weights.
+Both engines start with no compiled kernels.
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -12,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import peer
 from benchmarks.bare_engine import BareEngine
 from benchmarks.load import random_prompts, seconds_to_answer
 from benchmarks.shapes import SHAPES, write_shape
@@ -21,6 +26,9 @@ from tests.support.serving import serving
 from tests.support.tiny import CONFIGS, VOCAB_SIZE
 
 Figures = dict[str, str]  # by row
+
+_MEMORY_FRACTION = 0.85
+_VLLM_CACHES = "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
 
 
 class Scale(NamedTuple):
@@ -79,7 +87,9 @@ def measure(time_burst: Callable[[list[list[int]], int], float], scale: Scale) -
 
 def router(folder: Path, scale: Scale) -> dict[str, Figures]:
     start = time.perf_counter()
-    with serving(folder, "--prefill", "0", limits__memory_fraction=0.85, **scale.settings) as server:
+    with serving(
+        folder, "--prefill", "0", limits__memory_fraction=_MEMORY_FRACTION, **scale.settings
+    ) as server:
         started = {"Start, s": f"{time.perf_counter() - start:.1f}"}
         return {"Routed": measure(partial(seconds_to_answer, server.address), scale) | started}
 
@@ -97,6 +107,25 @@ def transfer(folder: Path, scale: Scale) -> dict[str, Figures]:
         f"{statistics.median(rates):.1f} GB/s, slowest {min(rates):.1f}; the first, which connects, {first:.1f}"
     )
     return {}
+
+
+def vllm(python: str, folder: Path, scale: Scale) -> dict[str, Figures]:
+    on_cpu = scale.platform is CPU
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        peer.vllm(
+            python,
+            dict.fromkeys(_VLLM_CACHES, cache) | (peer.CPU_ENVIRONMENT if on_cpu else {}),
+            model=str(folder),
+            skip_tokenizer_init=True,
+            max_model_len=scale.limits.max_context,
+            max_num_seqs=scale.limits.max_running,
+            enable_prefix_caching=False,
+            **peer.CPU_ARGUMENTS if on_cpu else {"gpu_memory_utilization": _MEMORY_FRACTION},
+        ) as engine,
+    ):
+        started = {"Start, s": f"{engine.seconds_to_start:.1f}"}
+        return {"vLLM": measure(engine.seconds_to_answer, scale) | started}
 
 
 def bare(folder: Path, scale: Scale) -> dict[str, Figures]:
@@ -118,15 +147,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="granite-1b")
     parser.add_argument("--parts", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--vllm-python")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try this program")
     arguments = parser.parse_args()
     scale, config = (TINY, CONFIGS["granite"]) if arguments.tiny else (FULL, SHAPES[arguments.shape])
+    runs = [run for name, run in parts.items() if name in arguments.parts]
+    if arguments.vllm_python:
+        runs.insert(0, partial(vllm, arguments.vllm_python))
     columns: dict[str, Figures] = {}
     try:
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, tempfile.TemporaryDirectory() as cache:
+            os.environ["TRITON_CACHE_DIR"] = cache
             write_shape(config, Path(folder), scale.platform.device)
-            for name in filter(arguments.parts.__contains__, parts):
-                columns |= parts[name](Path(folder), scale)
+            for run in runs:
+                columns |= run(Path(folder), scale)
     finally:  # a part that fails does not lose the others' figures
         print(f"| {config['model_type']} | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
         for row in next(iter(columns.values()), ()):
