@@ -33,7 +33,7 @@ class FirstTokens:
         self.server = Server(
             model,
             *("--prefill", "0", "--device", device),
-            limits__max_running=4,
+            limits__max_running=64,
             limits__max_context=pages * state.page_size,
             cache__max_tokens=DEVICE_PROMPTS * pages * state.page_size,
             cache__host_memory=f"{HOST_PROMPTS * prompt_bytes}B",

@@ -90,6 +90,10 @@ class TieredCache:
         # The last to start from each snapshot.
         self._restored_by: WeakValueDictionary[int, Sequence] = WeakValueDictionary()
 
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loading)
+
     def find(self, hashes: list[bytes], with_ring: bool) -> Hit:
         pages = self.pool.find_prefix(hashes)
         host_pages = self.host_pages.find_prefix(hashes[len(pages) :])

@@ -29,6 +29,7 @@ class TieredScheduler(Scheduler):
         self._host = host
         super().__init__(limits, pages)
         self.borrowings: list[Borrowing] = []  # for the caller to take
+        self._fetched = False  # since the last plan
         # Room for the longest prompt, unless that would keep too much in both tiers.
         self._kept_ready = min(
             limits.max_context // limits.page_size + limits.max_running, -(-host.pages // 4)
@@ -47,7 +48,10 @@ class TieredScheduler(Scheduler):
 
     def plan(self) -> Plan:
         plan = super().plan()
-        self.cache.save_ahead(self._kept_ready)
+        # A save slows a load on the bus, and delays the launch that follows it. It can wait if no request does.
+        if self._waiting or not (self.cache.is_loading or self._fetched):
+            self.cache.save_ahead(self._kept_ready)
+        self._fetched = False
         return plan
 
     def take_copies(self) -> list[Copy]:
@@ -59,6 +63,7 @@ class TieredScheduler(Scheduler):
         if sequence.phase is Phase.FETCHING:
             self._vacate(sequence)
             self.enqueue(sequence)
+            self._fetched = True
 
     def lend(self, hashes: list[bytes]) -> Lent | None:
         """As many of the pages as it has and can spare, which may be none. None: ask again when a copy has ended."""

@@ -233,6 +233,21 @@ def test_answers_go_on_while_a_prompt_waits_for_its_copies():
     assert one.cached[11] == 16
 
 
+@pytest.mark.parametrize("another_waits", [False, True])
+def test_saves_leave_the_bus_to_a_load_unless_a_request_waits(another_waits):
+    one = replica(pages=11)
+    for token in (1, 2, 3, 4):
+        one.serve([token] * 17)
+    one.scheduler.add(request(10, [1] * 17, 1))
+    if another_waits:
+        one.scheduler.add(request(11, [1] * 17, 1))
+    one.step()
+    assert [copy.to_host for copy, _ in one.copies] == [False] + [True] * another_waits
+    one.settle()
+    one.settle()  # an engine plans again after every step
+    assert one.scheduler.pool.ready >= 7
+
+
 def test_prompts_that_arrive_together_load_their_prefix_once():
     one = replica(pages=8)
     for token in (1, 2, 3):

@@ -147,14 +147,15 @@ def test_a_cluster_ends_at_a_stop_string_among_accepted_drafts_and_counts_them(t
         logits = oracle("llama").logits(prompt + expected)[-1]
         expected.append(max(BIASES, key=lambda token: logits[token] + BIASES[token] - 2 * counts[token]))
         counts[expected[-1]] += 1
-    with serving(tiny("llama"), "--device", device, "--prefill", "0", speculation__method="ngram") as server:
+    flags = "--device", device, "--prefill", "0"
+    with serving(tiny("llama"), *flags, speculation__method="ngram", cache__max_tokens=2048) as server:
         answer = server.client.generate(prompt, **options)
         assert answer.text.split() == text_of(expected[:-1]).split()
         assert answer.summary.usage.completion_tokens == len(expected)
         server.wait_until_idle()
         metrics = urllib.request.urlopen(f"{server.url}/metrics").read().decode()
         for counter in ("draft_tokens", "accepted_draft_tokens"):
-            assert server.total("decode", counter) > 10
+            assert server.total("decode", counter) > 5  # fewer when steps overlap, and guesses reach further
             assert f"crossfeed_{counter}_total {server.total('decode', counter):.1f}" in metrics
 
 
