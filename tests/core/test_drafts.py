@@ -19,6 +19,7 @@ from crossfeed.core.speculation import Speculation
         ("abcdefab", "cde"),
         ("abXXXabYYYab", "YYY"),  # the latest
         ("cabXXXabYYYcab", "XXX"),  # unless an earlier one is longer
+        ("012345678XXX12345678YYY012345678", "YYY"),  # beyond eight tokens, none is
         ("ababab", "aba"),
         ("aaa", "aaa"),
     ],
