@@ -1,10 +1,8 @@
 """The step loop."""
 
-import queue
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +22,7 @@ from crossfeed.workers.native.crew import Followers
 from crossfeed.workers.native.grammars import Grammars
 from crossfeed.workers.native.handoff import Exports, Imports
 from crossfeed.workers.native.host_memory import HostCopy, HostMemory
+from crossfeed.workers.native.inbox import Inbox
 from crossfeed.workers.native.lending import Loans
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.meter import StepMeter
@@ -71,7 +70,7 @@ class NativeEngine:
         self.puller = puller
         self._host_memory = host_memory
         self._overlap = overlap and runner.limits.stages == 1
-        self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._inbox = Inbox()
         self._scheduler = TieredScheduler(runner.limits, runner.pool.pages, host_memory.size)
         self._grammars = Grammars(
             tokenizer,
@@ -96,7 +95,7 @@ class NativeEngine:
         self._report = report
         self._followers.listen(self._inbox.put)
         while not self._stopping:
-            self._empty_inbox()
+            self._inbox.run_waiting()
             self._pulls.expire(now := time.monotonic())
             self._loans.before_plan()
             plan = self._scheduler.plan()
@@ -201,13 +200,11 @@ class NativeEngine:
 
     def _sleep(self) -> None:
         self._meter.rest()
-        deadline = self._pulls.deadline()
-        with suppress(queue.Empty):
-            self._inbox.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))()
-
-    def _empty_inbox(self) -> None:
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+        waiting_tokens, limits = self._scheduler.waiting_tokens, self._runner.limits
+        before = waiting_tokens()
+        self._inbox.run_next(self._pulls.deadline())
+        # Launching a step with a prompt takes as long for one as for many, so a burst's first waits for the rest.
+        self._inbox.run_burst(lambda: 0 < waiting_tokens() - before < limits.max_step_tokens)
 
     def _add(self, request: Request) -> None:
         try:
