@@ -25,7 +25,7 @@ class Vocabulary:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._shards.count == 1:
-            return F.embedding(token_ids, self._table)
+            return self._table[token_ids]  # F.embedding copies up to 16 rows one after another
         rows = token_ids - self._tokens.first
         held = rows.clamp(0, len(self._table) - 1)
         return self._shards.sum(F.embedding(held, self._table) * (held == rows)[:, None])
