@@ -29,13 +29,15 @@ def embedded_ray() -> Iterator[str]:
     _configure(on_loopback=True)
     _prepare_to_host()
     import ray
+    from ray._private.node import Node
 
+    Node.start_monitor = lambda self: None  # type: ignore[method-assign]  # Ray's autoscaler has no nodes to add
     others = set(psutil.Process().children(recursive=True))
     try:
         ray.init(
             address="local",
             namespace="crossfeed",
-            num_cpus=1,  # Ray starts an idle worker for each; ranks share this one, and set their own threads
+            num_cpus=1,  # ranks share this one, and set their own threads
             object_store_memory=_SMALLEST_OBJECT_STORE,
             include_dashboard=False,
             logging_level=logging.ERROR,
@@ -105,6 +107,8 @@ def _prepare_to_host() -> None:
     # The pools are sized to fill memory on purpose, which Ray's monitor would answer by killing a rank.
     os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, any other process outranks a rank)
+    for setting in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
+        os.environ.setdefault(setting, "0")  # or each CPU gets an idle worker
     from ray._private.node import Node
 
     Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]

@@ -1,10 +1,11 @@
 """A cluster started part by part, as on several machines: Ray nodes, a controller and routers."""
 
 import json
+import random
 import signal
 import socket
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from crossfeed import Client
@@ -14,8 +15,10 @@ LOOPBACK = "127.0.0.1"
 
 
 def free_port():
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, so that nobody takes it before its owner listens."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
 
 
 class Node(Command):
@@ -25,8 +28,6 @@ class Node(Command):
         # Ray's fixed ports would clash between nodes that share an address.
         ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
         arguments = ["node", *flags, f"--node-ip-address={host}", f"--num-cpus={cpus}", *ports]
-        # Ray would start an idle worker for each CPU.
-        env = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0", **(env or {})}
         super().__init__(*arguments, command=[*enter, *CROSSFEED], env=env)
 
     def wait_until_started(self):
@@ -45,7 +46,8 @@ class Head(Node):
         port = free_port()
         self.address = f"{host}:{port}"
         self._session = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        super().__init__("--head", f"--port={port}", f"--temp-dir={self._session.name}", host=host, **options)
+        flags = ["--head", "--no-monitor", f"--port={port}", f"--temp-dir={self._session.name}"]
+        super().__init__(*flags, host=host, **options)
 
     def __enter__(self):
         return self.wait_until_started()

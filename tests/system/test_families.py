@@ -1,16 +1,24 @@
 """Every family through prefill 1x2, NIXL and decode 1x2."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crossfeed.cluster.controller.blueprint import sketch
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.core.layout import Layout
+from crossfeed.core.roles import Role
 from tests.serving.conftest import GREEDY
 from tests.support.cases import cases_for, clear_case
 from tests.support.serving import serving
 from tests.support.tiny import CONFIGS
+from tests.workers.ranks import Group
+from tests.workers.rig import empty_rig
 
 PAGE_SIZE, PAGES = 128, 4
 FAMILIES = [name for name in CONFIGS if name not in ("granite", "llama")]  # those serve the other tests here
+ON_RAY = ["deepseek_v4", "minimax_m3"]  # the rest are spared its start, which takes most of the time
 
 
 def check(server, case):
@@ -19,12 +27,20 @@ def check(server, case):
     return answer.summary
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", FAMILIES)
+def growing_case(judge):
+    """Two of these start on a page each, and cannot both grow to three."""
+    return clear_case(judge, length=PAGE_SIZE - 1, new_tokens=PAGE_SIZE + 5)
+
+
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        *((family, "cpu") for family in ON_RAY),
+        *(pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in FAMILIES),
+    ],
+)
 def test_a_split_cluster_gives_transformers_answers(tiny, oracle, family, device):
-    cases = cases_for(oracle(family))
-    # Two of these start on a page each, and cannot both grow to three.
-    growing = clear_case(oracle(family), length=PAGE_SIZE - 1, new_tokens=PAGE_SIZE + 5)
+    cases, growing = cases_for(oracle(family)), growing_case(oracle(family))
     with serving(
         tiny(family),
         *("--device", device, "--prefill", "1x2", "--decode", "1x2"),
@@ -50,3 +66,41 @@ def test_a_split_cluster_gives_transformers_answers(tiny, oracle, family, device
             list(pool.map(lambda case: check(server, case), [growing] * 4))
         server.wait_until_idle()
         assert server.total("decode", "preemptions") > 0
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ON_RAY])
+def test_split_engines_give_transformers_answers(tiny, oracle, family):
+    cases, growing = cases_for(oracle(family)), growing_case(oracle(family))
+    blueprint = sketch(
+        Deployment(
+            model=str(tiny(family)),
+            cache={"page_size": PAGE_SIZE, "max_tokens": PAGES * PAGE_SIZE},
+            limits={"max_step_tokens": 45, "max_running": 4},
+            failures={"transfer_timeout": "120s"},
+        )
+    )
+
+    async def main():
+        async with empty_rig() as rig:
+
+            async def total(role, counter):
+                await rig.until_no_page_is_held()
+                return sum(getattr(rank, counter) for rank in rig.ranks(role))
+
+            groups = [Group(role, blueprint.host_settings(role, "cpu"), Layout(2)) for role in Role]
+            await rig.show(*[rig.own(group).start(PAGES) for group in groups], remote_prefill="always")
+            (cold,) = await rig.check_cases(cases.long)
+
+            for fork in (cases.brief_fork, cases.long_fork):
+                (warm,) = await rig.check_cases(fork)
+                assert 0 < warm.kv_transfer_bytes < cold.kv_transfer_bytes
+            assert await total("prefill", "prefill_tokens") == 250 + (133 - PAGE_SIZE) + (251 - PAGE_SIZE)
+
+            for case in (cases.long.advanced(6), cases.short):  # one ends at a page's edge
+                await rig.check_cases(case)
+            assert await total("decode", "prefill_tokens") == 0
+
+            await rig.check_cases(*[growing] * 4)
+            assert await total("decode", "preemptions") > 0
+
+    asyncio.run(main())

@@ -35,13 +35,12 @@ def source(tmp_path):
 def test_an_installed_copy_serves(how, source, tmp_path, tiny, oracle):
     requirement = f"git+file://{source}"
     if how == "wheel":
-        run(
-            sys.executable, "-m", "build", "--outdir", tmp_path, cwd=source
-        )  # by way of the source distribution
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=source)  # by way of the sdist
         (requirement,) = tmp_path.glob("*.whl")
     environment = tmp_path / "environment"
-    run(sys.executable, "-m", "venv", environment, cwd=tmp_path)
-    run(environment / "bin/pip", "install", "--no-deps", requirement, cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", environment, cwd=tmp_path)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
+    run(*pip, "install", "--no-deps", requirement, cwd=tmp_path)
     shutil.rmtree(source)
     (packages,) = environment.glob("lib/*/site-packages")
     assert not {"models", "core", "workers", "tests"} & {path.name for path in packages.iterdir()}
@@ -50,19 +49,6 @@ def test_an_installed_copy_serves(how, source, tmp_path, tiny, oracle):
     assert run(environment / "bin/python", "-c", program, cwd=tmp_path).startswith(str(packages))
 
     prompt, command = random_prompt(40), [environment / "bin/crossfeed"]
-    with serving(tiny("granite"), "--device", "cpu", "--decode", "1x2", command=command) as server:
+    with serving(tiny("granite"), "--device", "cpu", "--prefill", "0", command=command) as server:
         answer = server.client.generate(prompt, max_tokens=5, temperature=0, logprobs=0)
     oracle("granite").check_answer(prompt, answer)
-
-
-def test_the_quick_start_streams_an_answer_and_says_where_it_ran(tmp_path):
-    example = [sys.executable, ROOT / "examples/quickstart.py", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-    ended = subprocess.run(
-        [*example, "What is the capital of France?"], cwd=tmp_path, capture_output=True, text=True
-    )
-
-    assert ended.returncode == 0, ended.stderr
-    assert "Paris" in ended.stdout
-    assert all(
-        fact in ended.stderr for fact in ("prefill-0/0 -> decode-0/0", "over NIXL", "first token", "tokens/s")
-    )

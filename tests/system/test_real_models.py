@@ -1,12 +1,16 @@
 """Published checkpoints in float32, against transformers."""
 
 import functools
+import gc
+from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from tests.serving.conftest import GREEDY
+from tests.support.cases import Case
+from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
 from tests.support.serving import serving
 
@@ -20,31 +24,37 @@ PROMPTS = [
 ]
 
 
+def download(model):
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+
+
 @functools.cache
-def expected(model):
+def cases_of(folder):
     """Computed before a cluster starts, and the model then freed: both would not fit in memory."""
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
     tokenizer, oracle = Tokenizer.from_file(f"{folder}/tokenizer.json"), Oracle(folder)
-    return [oracle.greedy(tokenizer.encode(prompt).ids, 10) for prompt in PROMPTS]
+    prompts = [tokenizer.encode(prompt).ids for prompt in PROMPTS]
+    return [Case(prompt, *oracle.greedy(prompt, 10)) for prompt in prompts]
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("model", "prefill", "decode"),
-    [(GRANITE, "0", "1x1"), (GRANITE, "1x1", "1x2"), (GRANITE, "1x2", "1x2"), (SMOLLM, "1x1", "1x1")],
-)
-def test_greedy_answers_equal_transformers(model, prefill, decode):
-    answers = expected(model)
+@pytest.mark.parametrize(("prefill", "decode"), [("0", "1x1"), ("1x1", "1x2"), ("1x2", "1x2")])
+def test_granites_greedy_answers_equal_transformers(prefill, decode):
+    cases = cases_of(download(GRANITE))
+    gc.collect()  # the model may be in a cycle
     flags = ["--device", "cpu", "--dtype", "float32", "--prefill", prefill, "--decode", decode]
-    with serving(model, *flags, cache__max_tokens=1024) as server:
+    with serving(GRANITE, *flags, cache__max_tokens=1024) as server:
         streams = [
             server.client.stream(prompt, max_tokens=10, ignore_eos=True, **GREEDY) for prompt in PROMPTS
         ]
-        for stream, (token_ids, logprobs) in zip(streams, answers, strict=True):
+        for stream, case in zip(streams, cases, strict=True):
             chosen = [entry.chosen for chunk in stream for entry in chunk.logprobs]
-            assert [entry.token_id for entry in chosen] == token_ids
-            assert [entry.logprob for entry in chosen] == pytest.approx(logprobs, abs=1e-3)
+            case.check([entry.token_id for entry in chosen], [entry.logprob for entry in chosen])
         if prefill != "0":
             assert server.total("decode", "prefill_tokens") == 0
             assert server.total("decode", "kv_transfer_bytes") > 0
         server.wait_until_idle()
+
+
+def test_a_dense_models_greedy_answers_equal_transformers():
+    folder = download(SMOLLM)
+    OneProcess(folder).check(*cases_of(folder))

@@ -2,11 +2,8 @@
 
 import asyncio
 import os
-import random
 import signal
-import socket
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +12,7 @@ from crossfeed.cluster.router import link
 from crossfeed.core.layout import Layout
 from crossfeed.core.network import LOOPBACK
 from crossfeed.workers.transfer.agent import Agent
+from tests.support.parts import free_port
 from tests.support.tiny import random_prompt
 from tests.workers.ranks import Group
 from tests.workers.rig import PAGES, empty_rig, settings_for
@@ -80,13 +78,6 @@ def test_a_frozen_source_keeps_only_its_own_pages_from_use(tiny, oracle, connect
     asyncio.run(main())
 
 
-def unused_port():
-    """Below those that the kernel hands out, so that nobody takes it while its owner restarts."""
-    for port in random.sample(range(20_000, 32_000), 100):
-        with suppress(OSError), socket.create_server((LOOPBACK, port)):
-            return port
-
-
 @pytest.mark.parametrize("environment, turns", [({}, 4), (TCP, 20)], ids=["shared memory", "tcp"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_role_is_killed_under_load_and_restarted_on_the_same_address(
@@ -94,7 +85,7 @@ def test_a_role_is_killed_under_load_and_restarted_on_the_same_address(
 ):
     """The router is told nothing, and the other role keeps whatever NIXL knows of the dead peer."""
     judge, settings = oracle("granite"), settings_for(tiny("granite"))
-    port = unused_port()
+    port = free_port()
     monkeypatch.setattr(link, "_RECONNECT_SECONDS", 0.05)
 
     async def main():

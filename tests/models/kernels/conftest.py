@@ -84,3 +84,26 @@ def _masks_in_the_interpreter(monkeypatch):
         "store": lambda pointers, values, mask: memory.store(pointers, values, mask.astype(bool)),
     }
     monkeypatch.setattr(interpreter, "_interpreter", SimpleNamespace(**vars(memory) | with_boolean_masks))
+
+
+@pytest.fixture(autouse=True)
+def _one_patch_for_each_launch(monkeypatch):
+    """The interpreter patches the whole language again at every call of a helper, which takes much of its time."""
+    from triton.runtime import interpreter
+
+    def launch(*arguments, **options):
+        patched.clear()
+        return original_launch(*arguments, **options)
+
+    def patch(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return original_patch(function)
+
+    patched, original_launch, original_patch = (
+        set(),
+        interpreter.GridExecutor.__call__,
+        interpreter._patch_lang,
+    )
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch)
