@@ -5,6 +5,7 @@ Figures and floors are as in `benchmarks.kernels`. Projections are left out.
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,9 +14,8 @@ from benchmarks.kernels import DEVICE, Case, random, seconds_per_layer
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks
-from crossfeed.models.kernels.entries import attend_to_entries, attend_to_selected, select_entries
+from crossfeed.models.kernels.entries import Entries, attend_to_entries, attend_to_selected, select_entries
 from crossfeed.models.kernels.latent import attend_expanded
-from crossfeed.models.kernels.partial import merge
 from crossfeed.models.kernels.recent import Compression, attend_to_window, compress
 from crossfeed.models.kernels.rope import Rotary
 
@@ -75,19 +75,26 @@ def latent(step: Step, heads: int) -> Iterator[Case]:
         yield Case("attend_expanded", lambda n: attend_expanded(queries, up, cache(n), batch, 0.07), *work)
 
 
-def indexed(step: Step, heads: int, width: int, top_k: int, ratio: int) -> Iterator[Case]:
-    batch, keys, cache = step.batch, step.caches(128, ratio=ratio), step.caches(width, ratio=ratio)
-    index_queries, weights = random(step.tokens, 64, 128), random(step.tokens, 64)
+def selection(step: Step, top_k: int, ratio: int) -> Case:
+    keys, queries, weights = (
+        step.caches(128, ratio=ratio),
+        random(step.tokens, 64, 128),
+        random(step.tokens, 64),
+    )
+    return Case(
+        "select_entries",
+        lambda n: select_entries(queries, weights, keys(n), step.batch, top_k, ratio),
+        *step.work(128, 64 * 128, ratio),
+    )
 
-    def select(layer: int) -> Tensor:
-        return select_entries(index_queries, weights, keys(layer), batch, top_k, ratio)
 
-    yield Case("select_entries", select, *step.work(128, 64 * 128, ratio))
-    queries, selected = random(step.tokens, heads, width), select(0)
+def deepseek_v32(step: Step) -> Iterator[Case]:
+    yield (select := selection(step, top_k=2048, ratio=1))
+    queries, cache, selected = random(step.tokens, 128, 576), step.caches(576), cast(Tensor, select.run(0))
     yield Case(
         "attend_to_selected",
-        lambda n: attend_to_selected(queries, cache(n), batch, 0.04, 512, selected),
-        *step.work(width, heads * (width + 512), ratio, top_k),
+        lambda n: attend_to_selected(queries, cache(n), step.batch, 0.04, 512, selected),
+        *step.work(576, 128 * (576 + 512), most=2048),
     )
 
 
@@ -102,33 +109,28 @@ def compression(step: Step, ratio: int) -> Case:
     )
 
 
+def window(step: Step, ratio: int, selected: Tensor | None = None) -> Case:
+    """With the past. The queries and the result count, since they are about as large as what a token reads."""
+    queries, rows, sinks = random(step.tokens, 64, 512), random(step.tokens, 512), random(64).float()
+    rings, cache = random(24, step.sequences, 128, 512), step.caches(512, ratio=ratio)
+    values, products = step.work(
+        512, 64 * 2 * 512, ratio, LONGEST_CONTEXT if selected is None else selected.shape[1]
+    )
+    return Case(
+        f"attend_to_window, {ratio}",
+        lambda n: attend_to_window(
+            queries, rows, rings[n], step.batch, 0.04, 128, sinks, Entries(cache(n), ratio, selected)
+        ),
+        values + 2 * queries.numel() + rings[0].numel(),
+        products + queries.numel() * 2 * 128,
+    )
+
+
 def deepseek_v4_flash(step: Step) -> Iterator[Case]:
-    batch, cache = step.batch, step.caches(512, ratio=128)
-    queries, rows, rings = (
-        random(step.tokens, 64, 512),
-        random(step.tokens, 512),
-        random(24, step.sequences, 128, 512),
-    )
-    yield Case(
-        "attend_to_window",
-        lambda n: attend_to_window(queries, rows, rings[n], batch, 0.04, 128),
-        values=2 * queries.numel() + rows.numel() + rings[0].numel(),
-        products=queries.numel() * 2 * 128,
-    )
     yield from (compression(step, ratio) for ratio in (4, 128))
-    yield from indexed(step, heads=64, width=512, top_k=512, ratio=4)
-    values, products = step.work(512, 64 * 2 * 512, ratio=128)
-    yield Case(
-        "attend_to_entries",
-        lambda n: attend_to_entries(queries, cache(n), batch, 0.04, 512, 128),
-        values + 2 * queries.numel(),
-        products,
-    )
-    parts, sinks = (
-        [attend_to_window(queries, rows, ring, batch, 0.04, 128) for ring in rings[:2]],
-        random(64).float(),
-    )
-    yield Case("merge", lambda _: merge(sinks, *parts), 3 * queries.numel())
+    yield (select := selection(step, top_k=512, ratio=4))
+    yield window(step, 4, cast(Tensor, select.run(0)))
+    yield window(step, 128)
 
 
 def minimax_m3(step: Step) -> Iterator[Case]:
@@ -160,7 +162,7 @@ FAMILIES: dict[str, tuple[Callable[[Step], Iterator[Case]], int]] = {
     "V2-Lite": (functools.partial(latent, heads=16), 32),
     "Sarvam 105B": (functools.partial(latent, heads=64), 32),
     "V3": (functools.partial(latent, heads=128), 32),
-    "V3.2": (functools.partial(indexed, heads=128, width=576, top_k=2048, ratio=1), 32),
+    "V3.2": (deepseek_v32, 32),
     "V4-Flash": (deepseek_v4_flash, 128),
     "M3": (minimax_m3, 32),
     "Sarvam 30B": (sarvam_30b, 32),

@@ -18,7 +18,6 @@ from crossfeed.models.kernels import (
     experts,
     latent,
     linear,
-    partial,
     per_head,
     recent,
     routing,
@@ -122,9 +121,27 @@ def _selected(queries: Tensor, cache: Tensor, batch: Batch, _: float, value: int
     return Work(distinct * cache[0, :, 0].nbytes, int((selected >= 0).sum()) * per_key)
 
 
-def _window(queries: Tensor, _: Tensor, ring: Tensor, batch: Batch, __: float, window: int) -> Work:
-    rings = len(batch.slots.unique()) * ring[0, :window].nbytes
-    return Work(rings, _reading(ring, batch, 2 * queries[0].numel(), most=window).products)
+def _entries(queries: Tensor, cache: Tensor, batch: Batch, _: float, value: int, ratio: int = 1) -> Work:
+    return _reading(cache, batch, queries[0].numel() + queries.shape[1] * value, slice(len(queries)), ratio)
+
+
+def _window(
+    queries: Tensor,
+    _: Tensor,
+    ring: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int,
+    __: Tensor,
+    past: entries.Entries | None,
+) -> Work:
+    rings, width = len(batch.slots.unique()) * ring[0, :window].nbytes, queries.shape[2]
+    work = Work(rings, _reading(ring, batch, 2 * queries[0].numel(), most=window).products)
+    if past is None:
+        return work
+    if past.selected is None:
+        return work + _entries(queries, past.cache, batch, scale, width, past.tokens_per_entry)
+    return work + _selected(queries, past.cache, batch, scale, width, past.selected)
 
 
 _PRODUCTS: dict[Callable, Callable[..., Work]] = {
@@ -136,9 +153,7 @@ _PRODUCTS: dict[Callable, Callable[..., Work]] = {
 _ATTENTION: dict[Callable, Callable[..., Work]] = {
     attention.paged_attention: lambda q, cache, batch, _: _reading(cache, batch, 2 * q[0].numel()),
     latent.attend_expanded: _expanded,
-    entries.attend_to_entries: lambda q, cache, batch, _, value, ratio=1: _reading(
-        cache, batch, q[0].numel() + q.shape[1] * value, slice(len(q)), ratio
-    ),
+    entries.attend_to_entries: _entries,
     entries.select_entries: lambda q, _, cache, batch, __, ratio=1: _reading(
         cache, batch, q[0].numel(), ratio=ratio
     ),
@@ -149,5 +164,4 @@ _ATTENTION: dict[Callable, Callable[..., Work]] = {
     ),
     recent.attend_to_window: _window,
     recent.compress: lambda *_: Work(),
-    partial.merge: lambda *_: Work(),
 }

@@ -3,6 +3,8 @@
 An entry stands for `tokens_per_entry` tokens. A token sees the entries that are complete at its position.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,22 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.paged import read_entries
 from crossfeed.models.kernels.partial import Partial, attend, empty_partial, query_tiles
 from crossfeed.models.kernels.twin import triton_on_gpu
+
+
+class Entries(NamedTuple):
+    """What tokens attend to: the arguments of `attend_to_entries`, or with `selected`, of `attend_to_selected`."""
+
+    cache: Tensor
+    tokens_per_entry: int = 1
+    selected: Tensor | None = None
+
+    def attend(self, queries: Tensor, batch: Batch, scale: float) -> Partial:
+        """A whole entry is the value."""
+        if self.selected is None:
+            return attend_to_entries(
+                queries, self.cache, batch, scale, queries.shape[2], self.tokens_per_entry
+            )
+        return attend_to_selected(queries, self.cache, batch, scale, queries.shape[2], self.selected)
 
 
 @triton_on_gpu

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Span
-from crossfeed.models.kernels.twin import triton_on_gpu
 
 _SCORES_AT_ONCE = 2**22
 
@@ -24,7 +23,6 @@ def empty_partial(queries: Tensor, value_width: int) -> Partial:
     )
 
 
-@triton_on_gpu
 def merge(sinks: Tensor, *parts: Partial) -> Tensor:
     """One softmax over one or two parts' keys. exp(sinks), [heads], joins the denominator only."""
     log_masses = torch.stack([*(part.log_mass for part in parts), sinks.expand_as(parts[0].log_mass)])

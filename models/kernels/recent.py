@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch, Span
+from crossfeed.models.kernels.entries import Entries
 from crossfeed.models.kernels.norm import normalise
 from crossfeed.models.kernels.paged import write_entries
-from crossfeed.models.kernels.partial import Partial, attend, empty_partial, query_tiles
+from crossfeed.models.kernels.partial import attend, empty_partial, merge, query_tiles
 from crossfeed.models.kernels.rope import Rotary, rotate
 from crossfeed.models.kernels.twin import triton_on_gpu
 
@@ -37,11 +38,19 @@ def push(rows: Tensor, ring: Tensor, batch: Batch) -> None:
 
 @triton_on_gpu
 def attend_to_window(
-    queries: Tensor, rows: Tensor, ring: Tensor, batch: Batch, scale: float, window: int
-) -> Partial:
-    """Each token attends to the last `window` rows, its own included. A row is both key and value.
+    queries: Tensor,
+    rows: Tensor,
+    ring: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int,
+    sinks: Tensor,
+    past: Entries | None,
+) -> Tensor:
+    """One softmax over the last `window` rows, a token's own included, and the past. A row is both key and value.
 
-    queries: [tokens, heads, width]; rows: [tokens, width]
+    queries and the result: [tokens, heads, width]; rows: [tokens, width]
+    sinks: [heads], float32: scores that have no value
     """
     result = empty_partial(queries, queries.shape[2])
     for span in batch.spans():
@@ -52,7 +61,7 @@ def attend_to_window(
             exists = torch.arange(1 - window, 1, device=rows.device) >= -batch.positions[tile, None, None]
             scores = queries[tile].float() @ keys * scale
             result.output[tile], result.log_mass[tile] = attend(scores, exists, keys.transpose(1, 2))
-    return result
+    return merge(sinks, result, past.attend(queries, batch, scale)) if past else merge(sinks, result)
 
 
 @triton_on_gpu

@@ -21,11 +21,18 @@ def compile_kernels(*arguments):
 
 def test_every_kernel_of_one_rank_compiles():
     products = compile_kernels(
-        "--fp8", "granite-1b", "deepseek-v2-lite", "deepseek-v3.2", "deepseek-v4-flash"
+        "--fp8", "granite-1b", "deepseek-v2-lite", "deepseek-v3.2", "deepseek-v4-flash", "minimax-m3"
     )
+    products |= compile_kernels("--kernels", "hopper.entries", "sarvam-105b")  # an FP8 cache does not take it
     sources = (file.read_text() for file in (ROOT / "models/kernels/triton").rglob("*.py"))
     launched = {
         name for source in sources for name in re.findall(r"^ +(_[a-z0-9_]+)\[", source, re.MULTILINE)
     }
-    assert launched - {name.rpartition(".")[2] for name in products} == {"_from_fp8"}  # for the all-to-all
+    # The first is for the all-to-all, and the second for other GPUs.
+    assert launched - {name.rpartition(".")[2] for name in products} == {"_from_fp8", "_attend_piece"}
+    assert (
+        products["hopper.chunks._attend_chunks"]
+        == products["hopper.entries._attend_to_entries"]
+        == "wgmma.bf16"
+    )
     assert products["fp8_products._fp8_product"] == "wgmma.e4m3"

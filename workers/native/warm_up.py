@@ -11,6 +11,7 @@ from crossfeed.workers.native.stage import Stage
 
 _PLAIN = SamplingParams(max_tokens=1, temperature=0)
 _EVERY_OPTION = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=5)
+_LONG_CONTEXT = 2**14  # after which a chunk takes other attention kernels than at the start
 
 
 def warm_up(stage: Stage, ranks: int, meet: Callable[[], None] = lambda: None) -> None:
@@ -37,7 +38,7 @@ def _plans(stage: Stage) -> Iterator[Plan]:
         yield _plan(stage, decodes, 2, _PLAIN)
     for tokens in _doublings(limits.max_step_tokens):
         yield _plan(stage, 0, tokens, _PLAIN)
-        yield _plan(stage, 1, tokens - 1, _PLAIN)
+        yield _plan(stage, 1, tokens - 1, _PLAIN, _LONG_CONTEXT)
 
 
 def _doublings(limit: int) -> list[int]:
@@ -45,13 +46,20 @@ def _doublings(limit: int) -> list[int]:
     return [limit, *(2**power for power in range((limit - 1).bit_length()))]
 
 
-def _plan(stage: Stage, decodes: int, chunked_tokens: int, sampling: SamplingParams) -> Plan:
-    def work(length: int) -> Work:
-        tokens = [index % stage.model.vocab_size for index in range(length)]
-        return Work(Sequence(Request(0, tokens, length, sampling)), 0, length, samples=True)
+def _plan(
+    stage: Stage, decodes: int, chunked_tokens: int, sampling: SamplingParams, context: int = 0
+) -> Plan:
+    """A chunk that is shorter than `context` ends there, or at the longest context."""
+
+    def work(length: int, context: int = 0) -> Work:
+        end = max(length, min(context, longest))
+        tokens = [index % stage.model.vocab_size for index in range(end)]
+        return Work(Sequence(Request(0, tokens, end, sampling)), end - length, length, samples=True)
 
     longest = stage.limits.max_context
-    chunks = [work(min(longest, chunked_tokens - done)) for done in range(0, chunked_tokens, longest)]
+    chunks = [
+        work(min(longest, chunked_tokens - done), context) for done in range(0, chunked_tokens, longest)
+    ]
     return Plan([work(1) for _ in range(decodes)], chunks, decodes + chunked_tokens)
 
 

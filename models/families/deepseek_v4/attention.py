@@ -5,9 +5,8 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
-from crossfeed.models.kernels.entries import attend_to_entries, attend_to_selected, select_entries
+from crossfeed.models.kernels.entries import Entries, select_entries
 from crossfeed.models.kernels.norm import rms_norm
-from crossfeed.models.kernels.partial import Partial, merge
 from crossfeed.models.kernels.per_head import per_head_linear
 from crossfeed.models.kernels.quantized import dense
 from crossfeed.models.kernels.recent import Compression, attend_to_window, compress, push
@@ -106,12 +105,11 @@ class Attention:
         for vectors in (queries, kv[:, None]):
             rotate(vectors[..., -rotary.channels :], rotary, batch.positions)
 
-        window = batch.state[self._window]
-        parts = [attend_to_window(queries, kv, window, batch, self._scale, config.sliding_window)]
+        window, past = batch.state[self._window], self._past(hidden, low_rank, batch) if self._ratio else None
+        attended = attend_to_window(
+            queries, kv, window, batch, self._scale, config.sliding_window, self._sinks, past
+        )
         push(kv, window, batch)
-        if self._ratio:
-            parts.append(self._attend_to_past(queries, hidden, low_rank, batch))
-        attended = merge(self._sinks, *parts)
 
         # The values are the rotated keys, so this leaves each turned by its distance from the token.
         rotate(attended[..., -rotary.channels :], rotary, batch.positions, backwards=True)
@@ -120,10 +118,6 @@ class Attention:
             per_head_linear(attended.reshape(tokens, self._groups, -1), group_down).flatten(1)
         )
 
-    def _attend_to_past(self, queries: Tensor, hidden: Tensor, low_rank: Tensor, batch: Batch) -> Partial:
-        entries, width = self._compressor(hidden, batch), self._config.head_dim
-        if self._indexer is None:
-            return attend_to_entries(queries, entries, batch, self._scale, width, self._ratio)
-        return attend_to_selected(
-            queries, entries, batch, self._scale, width, self._indexer(hidden, low_rank, batch)
-        )
+    def _past(self, hidden: Tensor, low_rank: Tensor, batch: Batch) -> Entries:
+        cache = self._compressor(hidden, batch)
+        return Entries(cache, self._ratio, self._indexer(hidden, low_rank, batch) if self._indexer else None)

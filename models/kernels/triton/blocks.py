@@ -4,9 +4,13 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.blocks import BlockChoice
-from crossfeed.models.kernels.triton.attention.by_token import Keys, attend_by_token
+from crossfeed.models.kernels.triton.attention.by_tile import attend_by_tile
+from crossfeed.models.kernels.triton.attention.by_token import Keys, attend_by_token, with_dense_rows
 from crossfeed.models.kernels.triton.selection import select
 from crossfeed.models.kernels.triton.selection.scores import Scoring
+
+# While tokens choose at least one block in this many, neighbours have enough in common to share a tile.
+_SPARSEST_TILE = 4
 
 
 def select_blocks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, rule: BlockChoice) -> Tensor:
@@ -18,4 +22,11 @@ def attend_to_blocks(
 ) -> Tensor:
     size = queries.shape[2]
     keys = Keys(cache, value_start=size, value_width=size, chosen=blocks, block_size=block_size)
-    return attend_by_token(queries, keys, batch, scale).output
+    context = max(map(batch.context, batch.chunks), default=None)
+    if context is None or context > _SPARSEST_TILE * blocks.shape[2] * block_size:
+        return attend_by_token(queries, keys, batch, scale).output
+    queries, output = with_dense_rows(queries), queries.new_empty(queries.shape)
+    if batch.decodes:
+        output[: batch.decodes] = attend_by_token(queries[: batch.decodes], keys, batch, scale).output
+    attend_by_tile(queries, cache, batch, scale, blocks, block_size, output)
+    return output

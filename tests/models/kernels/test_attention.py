@@ -42,6 +42,13 @@ def test_a_context_that_needs_longer_parts(twins):
     check_attention(twins, [4300], [], kv_heads=1, group=2, head_size=32, page_size=32)
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the interpreter's, for a part without keys
+def test_short_chunks_after_a_long_context_are_cut_into_parts(twins):
+    check_attention(
+        twins, [5], [(0, 3), (1600, 70), (70, 2)], kv_heads=2, group=2, head_size=32, page_size=32
+    )
+
+
 def test_an_unsupported_head_size_is_named(twins):
     with pytest.raises(SetupError, match="not 80"):
         check_attention(twins, [3], [], kv_heads=1, group=1, head_size=80, page_size=4)
@@ -52,6 +59,11 @@ def test_every_tier_at_full_size(gpu_twins, sequences):
     decodes = [131071, *torch.randint(3000, (sequences - 1,)).tolist()]
     chunks = [(0, 2100), (5000, 333)]
     check_attention(gpu_twins, decodes, chunks, kv_heads=8, group=2, head_size=64, page_size=32)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 128, 12), (2, 4, 128, 32)], ids=str)
+def test_more_tiles_than_processors(gpu_twins, shape):
+    check_attention(gpu_twins, [], [(0, 1500), *[(n, 2 + n) for n in range(0, 300, 7)], (4000, 129)], *shape)
 
 
 def test_pages_beyond_two_billion_elements(gpu_twins):

@@ -22,8 +22,9 @@ def test_the_best_and_the_forced_blocks_are_selected(twins, rule):
 
 @pytest.mark.parametrize(("block_size", "page_size"), [(12, 8), (64, 32)])
 def test_attention_stays_within_each_kv_heads_blocks(twins, block_size, page_size):
-    batch, cache = paged_contexts(twins, [0, 130], [(47, 2)], page_size, width=64, heads=2)
-    queries = strided(twins, 4, 6, 32)
+    """With the large blocks, the chunks' tokens share tiles."""
+    batch, cache = paged_contexts(twins, [0, 130], [(47, 2), (187, 11)], page_size, width=64, heads=2)
+    queries = strided(twins, 15, 6, 32)
     chosen = select_blocks.__wrapped__(queries, cache, batch, 1.0, BlockChoice(block_size, 2, 0, 1, "max"))
     twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, unite_blocks(chosen, 2), block_size)
 
@@ -34,7 +35,9 @@ def test_an_unsupported_block_size_is_named(twins):
         check_selection(twins, batch, cache, 2, 32, BlockChoice(256, 3, 0, 1, "max"))
 
 
-@pytest.mark.parametrize("chunks", [[], [(1500, 1101), (40_000, 77)]], ids=["decode", "mixed"])
+@pytest.mark.parametrize(
+    "chunks", [[], [(1500, 1101), (40_000, 77)], [(0, 301), (7000, 1101)]], ids=["decode", "long", "short"]
+)
 def test_block_sparse_attention_at_full_size(gpu_twins, chunks):
     batch, cache = paged_contexts(gpu_twins, [0, 3000, 100_000], chunks, page_size=32, width=256, heads=4)
     rule = BlockChoice(128, 16, 0, 1, "max")

@@ -55,6 +55,15 @@ def test_selection_takes_turns_when_scratch_is_short(twins, monkeypatch):
     check_selection(twins, batch, cache, heads=24, top_k=6)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, for NaN
+def test_a_long_row_is_thinned_out_and_even_nan_gives_valid_entries(twins):
+    batch, cache = paged_contexts(twins, [4500], [], page_size=64, width=32)
+    check_selection(twins, batch, cache, heads=24, top_k=6)
+    nan_weights = twins.random(1, 24).fill_(torch.nan)
+    chosen = twins.fast(select_entries)(twins.random(1, 24, 32), nan_weights, cache, batch, 6)
+    assert len(set(chosen[0].tolist()) & set(range(4501))) == 6
+
+
 def test_ties_fill_the_places_that_better_entries_leave(twins):
     batch, cache = paged_contexts(twins, [600], [], page_size=16, width=32)
     cache.fill_(1)
@@ -72,7 +81,7 @@ def test_an_unsupported_width_is_named(twins, width, value_width, cause):
         twins.fast(attend_to_entries)(twins.random(1, 2, width), cache, batch, 1.0, value_width)
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", [16, 40, 128])
 def test_latent_decode_at_full_size(gpu_twins, heads):
     for sequences in (1, 7, 64, 300):
         decodes = [70_000, *torch.randint(2000, (sequences - 1,)).tolist()]

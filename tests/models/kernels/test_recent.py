@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.partial import Partial, merge
+from crossfeed.models.kernels.entries import Entries
 from crossfeed.models.kernels.recent import Compression, attend_to_window, compress, push
 from crossfeed.models.kernels.rope import Rotary
-from tests.models.kernels.contexts import assert_partials_agree, paged_contexts, strided
+from tests.models.kernels.contexts import few_programs, paged_contexts, strided
+
+pytestmark = pytest.mark.usefixtures(few_programs.__name__)
 
 
 def rings(twins, batch, length, width, slot_stride=None):
@@ -18,11 +20,21 @@ def rings(twins, batch, length, width, slot_stride=None):
     return ring
 
 
-def check_window(twins, decodes, chunks, heads, width, window, slot_stride=None):
-    batch, _ = twins.batch(decodes, chunks, page_size=32)
+def any_entries(batch, ratio, top_k):
+    """Up to `top_k` of those that each token sees, and then -1s."""
+    visible = (batch.positions[:, None] + 1) // ratio
+    places = torch.arange(top_k, dtype=torch.int32, device=visible.device)
+    return torch.where(places < visible, places * (visible // top_k).clamp(min=1), -1)
+
+
+def check_window(twins, decodes, chunks, heads, width, window, slot_stride=None, ratio=None, top_k=None):
+    batch, cache = paged_contexts(twins, decodes, chunks, 128, width, tokens_per_entry=ratio or 128)
+    past = ratio and Entries(cache, ratio, top_k and any_entries(batch, ratio, top_k))
     tokens, ring = len(batch.positions), rings(twins, batch, window, width, slot_stride)
     queries, rows = strided(twins, tokens, heads, width), strided(twins, tokens, width)
-    assert_partials_agree(twins, attend_to_window, queries, rows, ring, batch, width**-0.5, window)
+    sinks = 3 * torch.randn(heads, device=twins.device)
+    arguments = queries, rows, ring, batch, 2 * width**-0.5, window, sinks, past
+    twins.assert_agree(attend_to_window, *arguments)
 
     expected = ring.clone()
     push.__wrapped__(rows, expected, batch)
@@ -54,23 +66,21 @@ def test_overlapping_groups_are_compressed(twins):
     check_compression(twins, [0, 3, 18, 19], [(0, 5), (6, 11)], width=64, ratio=4, overlaps=True)
 
 
-def test_long_groups_are_compressed(twins):
+@pytest.mark.parametrize("at_once", [2**13, 2**10])
+def test_long_groups_are_compressed(twins, monkeypatch, at_once):
+    monkeypatch.setattr("crossfeed.models.kernels.triton.recent.compression._POOLED_AT_ONCE", at_once)
     check_compression(twins, [39, 50], [(77, 4)], width=48, ratio=40, overlaps=False, adjacent=False)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_parts_and_the_sink_share_one_softmax(twins, count):
-    parts = [
-        Partial(twins.random(3, 6, 48), 3 * torch.randn(3, 6, device=twins.device)) for _ in range(count)
-    ]
-    parts[-1].output[0], parts[-1].log_mass[0] = 0, -torch.inf
-    sinks = torch.randn(6, device=twins.device)
-    twins.assert_close(twins.fast(merge)(sinks, *parts), merge.__wrapped__(sinks, *parts).float())
+@pytest.mark.parametrize("top_k", [None, 3])
+def test_the_window_the_past_and_the_sink_share_one_softmax(twins, top_k):
+    check_window(twins, [0, 301], [(2, 7)], heads=6, width=32, window=5, ratio=4, top_k=top_k)
 
 
-@pytest.mark.parametrize("chunks", [[], [(0, 300), (1000, 777)]], ids=["decode", "mixed"])
-def test_windows_at_full_size(gpu_twins, chunks):
-    check_window(gpu_twins, [0, 127, 128, 70_000], chunks, heads=64, width=512, window=128)
+@pytest.mark.parametrize(("ratio", "top_k"), [(None, None), (128, None), (4, 512)])
+def test_windows_at_full_size(gpu_twins, ratio, top_k):
+    for chunks in ([], [(2990, 60)], [(0, 300), (3000, 777)]):
+        check_window(gpu_twins, [0, 127, 128, 70_000], chunks, 64, 512, 128, ratio=ratio, top_k=top_k)
 
 
 @pytest.mark.parametrize(("width", "ratio"), [(512, 4), (128, 4), (512, 128)])

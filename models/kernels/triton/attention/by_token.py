@@ -6,7 +6,6 @@ A program's rows are heads of one token, so this suits models in which many head
 import functools
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,6 +19,7 @@ from crossfeed.models.kernels.triton.attention.parts import (
     find_part,
     merge_parts,
     part_bounds,
+    room_for_parts,
 )
 from crossfeed.models.kernels.triton.attention.softmax import (
     LOG2_E,
@@ -63,11 +63,7 @@ def attend_by_token(queries: Tensor, keys: Keys, batch: Batch, scale: float) -> 
         queries = (
             queries.half()
         )  # Triton would keep queries that it converts in registers, which these outgrow
-    scratch = Partial(
-        queries.new_empty(shares + 1, heads, keys.value_width, dtype=torch.float32),
-        queries.new_empty(shares + 1, heads, dtype=torch.float32),
-    )
-    places = queries.new_empty(tokens, 2, dtype=torch.int32)
+    scratch, places = room_for_parts(result, shares)
     _attend_part[((tokens + shares) * head_tiles,)](
         queries,
         keys.cache,
@@ -173,7 +169,7 @@ def _attend_part(
         counts = (tl.load(positions + each, each < tokens, -1) + 1) // TOKENS_PER_ENTRY
         if chosen is not None:
             counts = tl.minimum(counts, CHOSEN * BLOCK_SIZE)
-        token, part, parts, first_row = find_part(token, counts, shares)
+        token, part, parts, first_row = find_part(token, each, counts, shares, SHORTEST=32)
     if token >= tokens:
         return
     tl.store(places + 2 * token, first_row)

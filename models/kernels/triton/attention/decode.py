@@ -28,8 +28,7 @@ def attend_decodes(queries: Tensor, cache: Tensor, batch: Batch, scale: float, o
     _, kv_heads, page_size, _ = cache.shape
     group = heads // kv_heads
     parts, shortest, tile = _plan(power_of_two(batch.decodes), kv_heads, group, head_size, queries.itemsize)
-    means = queries.new_empty(batch.decodes, heads, parts, head_size, dtype=torch.float32)
-    log_totals = means.new_empty(batch.decodes, heads, parts)
+    means, log_totals = room_for_means(batch.decodes, output, parts)
     _attend_part[kv_heads, batch.decodes, parts](
         queries,
         cache,
@@ -52,8 +51,20 @@ def attend_decodes(queries: Tensor, cache: Tensor, batch: Batch, scale: float, o
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    _merge_parts[(batch.decodes * heads,)](
-        means, log_totals, output, parts, head_size, num_warps=4 if parts > 16 else 1
+    merge_means(means, log_totals, output, parts)
+
+
+def room_for_means(tokens: int, output: Tensor, parts: int) -> tuple[Tensor, Tensor]:
+    """For each token, head and part: the mean of its values, and log2 of the total of its weights."""
+    _, heads, head_size = output.shape
+    means = output.new_empty(tokens, heads, parts, head_size, dtype=torch.float32)
+    return means, means.new_empty(tokens, heads, parts)
+
+
+def merge_means(means: Tensor, log_totals: Tensor, output: Tensor, most_parts: int) -> None:
+    tokens, heads, parts, head_size = means.shape
+    _merge_parts[(tokens * heads,)](
+        means, log_totals, output, parts, most_parts, head_size, num_warps=4 if most_parts > 16 else 1
     )
 
 
@@ -116,14 +127,22 @@ def _attend_part(
     tl.store(log_totals + results, peak + tl.log2(total), is_head)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _merge_parts(
-    means: tl.tensor, log_totals: tl.tensor, output: tl.tensor, PARTS: tl.constexpr, HEAD_SIZE: tl.constexpr
+    means: tl.tensor,
+    log_totals: tl.tensor,
+    output: tl.tensor,
+    count: tl.tensor,
+    PARTS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
 ) -> None:
     """One program per token and head. A part with a total of 0 has no mean."""
     head, channels = tl.program_id(0), tl.arange(0, HEAD_SIZE)
-    parts = head * PARTS + tl.arange(0, PARTS)[:, None]
-    logs = tl.load(log_totals + parts)
-    part_means = tl.where(logs == -float("inf"), 0.0, tl.load(means + parts * HEAD_SIZE + channels[None, :]))
+    each = tl.arange(0, PARTS)[:, None]
+    parts = head * count + each
+    logs = tl.load(log_totals + parts, each < count, -float("inf"))
+    part_means = tl.where(
+        logs == -float("inf"), 0.0, tl.load(means + parts * HEAD_SIZE + channels[None, :], each < count)
+    )
     shares = tl.exp2(logs - tl.max(logs))
     tl.store(output + head * HEAD_SIZE + channels, tl.sum(shares * part_means, 0) / tl.sum(shares))

@@ -4,6 +4,7 @@ A token gets parts in proportion to its keys. That is worked out on the device, 
 it for any contexts. A token with several parts keeps their results in consecutive rows of a scratch Partial.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,18 +14,27 @@ from crossfeed.models.kernels.triton.tiles import power_of_two
 
 MOST_TOKENS = 512  # that can be shared out at once
 PROCESSORS = 132  # of an H100 or H200
-_SHORTEST_PART = tl.constexpr(32)
+
+
+def room_for_parts(result: Partial, shares: int) -> tuple[Partial, Tensor]:
+    """The scratch and the places that `merge_parts` takes."""
+    tokens, heads, width = result.output.shape
+    outputs = result.log_mass.new_empty(shares + 1, heads, width)
+    return Partial(outputs, outputs.new_empty(shares + 1, heads)), outputs.new_empty(
+        tokens, 2, dtype=torch.int32
+    )
 
 
 @triton.jit
-def find_part(program: tl.tensor, key_counts: tl.tensor, shares: tl.tensor) -> tl.tuple:
+def find_part(
+    program: tl.tensor, each: tl.tensor, key_counts: tl.tensor, shares: tl.tensor, SHORTEST: tl.constexpr
+) -> tl.tuple:
     """A program's token, its part, the token's number of parts, and the token's first scratch row.
 
-    key_counts: each token's, and then zeros. There are at most `shares` more parts than tokens, and
-    at most `shares` need a scratch row. Programs that are left over get a token past the last.
+    each: 0, 1, 2 and so on; key_counts: each token's, and then zeros. There are at most `shares` more parts than
+    tokens, and at most `shares` need a scratch row. Programs that are left over get a token past the last.
     """
-    share = tl.maximum(tl.cdiv(tl.sum(key_counts), shares), _SHORTEST_PART)
-    each = tl.arange(0, key_counts.shape[0])
+    share = tl.maximum(tl.cdiv(tl.sum(key_counts), shares), SHORTEST)
     parts = tl.maximum(key_counts // share, 1)
     is_earlier = tl.cumsum(parts) <= program
     token = tl.sum(is_earlier.to(tl.int32))

@@ -1,4 +1,7 @@
-"""Attention for chunks. A program's rows are consecutive tokens times the heads that share a KV head."""
+"""Attention for chunks. A program's rows are consecutive tokens times the heads that share a KV head.
+
+A short chunk after a long context would leave most of the GPU idle, so its context is cut into parts.
+"""
 
 import functools
 
@@ -7,8 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.triton.attention.decode import merge_means, room_for_means
+from crossfeed.models.kernels.triton.attention.parts import PROCESSORS, part_bounds
 from crossfeed.models.kernels.triton.attention.softmax import attend, no_keys_yet
+from crossfeed.models.kernels.triton.hopper import chunks as hopper
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
+
+_MOST_PARTS = 32
+_SHORTEST_PART = 512  # keys
 
 
 def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
@@ -16,14 +25,26 @@ def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, ou
     _, kv_heads, page_size, _ = cache.shape
     group = heads // kv_heads
     tile = _tile(head_size, queries.itemsize)
-    longest = max(chunk.length for chunk in batch.chunks)
-    _attend_chunks[kv_heads, len(batch.chunks), ceil_div(longest * group, tile.rows)](
+    tokens = len(queries) - batch.decodes
+    if tokens * heads > PROCESSORS * tile.rows and hopper.suits(queries, cache, head_size, head_size):
+        hopper.attend(queries, cache, batch, scale, output)
+        return
+
+    row_tiles = [ceil_div(chunk.length * group, tile.rows) for chunk in batch.chunks]
+    programs, earlier = kv_heads * sum(row_tiles), max(chunk.position for chunk in batch.chunks)
+    parts = max(1, min(_MOST_PARTS, 2 * PROCESSORS // programs, earlier // _SHORTEST_PART))
+    means, log_totals = room_for_means(tokens if parts > 1 else 1, output, parts)
+    _attend_chunks[kv_heads * parts, len(batch.chunks), max(row_tiles)](
         queries,
         cache,
         output,
+        means,
+        log_totals,
         batch.chunk_table,
         batch.page_table,
         batch.page_table.stride(0),
+        batch.decodes,
+        parts,
         scale,
         QUERY_STRIDE=queries.stride(0),
         PAGE_STRIDE=cache.stride(0),
@@ -37,6 +58,8 @@ def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, ou
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    if parts > 1:
+        merge_means(means, log_totals, output[batch.decodes :], _MOST_PARTS)
 
 
 @functools.cache
@@ -46,14 +69,18 @@ def _tile(head_size: int, itemsize: int) -> Tile:
     return Tile(128, 64, head_size, warps=4 if head_size <= 64 else 8, stages=3)
 
 
-@triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride"])
+@triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride", "decodes", "parts"])
 def _attend_chunks(
     queries: tl.tensor,
     cache: tl.tensor,
     output: tl.tensor,
+    means: tl.tensor,
+    log_totals: tl.tensor,
     chunk_table: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
+    decodes: tl.tensor,
+    parts: tl.tensor,
     scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -65,7 +92,8 @@ def _attend_chunks(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    kv_head, span = tl.program_id(0), chunk_table + 4 * tl.program_id(1)
+    kv_head, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    span = chunk_table + 4 * tl.program_id(1)
     offset, length, slot, position = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     # The last rows have the most keys, so they start first.
     first_row = (tl.cdiv(length * GROUP, ROWS) - 1 - tl.program_id(2)) * ROWS
@@ -80,10 +108,20 @@ def _attend_chunks(
 
     head_cache, pages = cache + kv_head * HEAD_STRIDE, page_table + slot * table_stride
     diagonal = (position + first_row // GROUP) // KEYS * KEYS  # every row sees all keys before this
-    stop = position + tl.minimum(tl.cdiv(first_row + ROWS, GROUP), length)
+    start, stop = part_bounds(diagonal, part, parts, KEYS)
     sums = no_keys_yet(ROWS, HEAD_SIZE)
-    sums = attend(sums, own, head_cache, pages, 0, diagonal, None, scale, PAGE_STRIDE, PAGE_SIZE, KEYS)
-    _, total, weighted = attend(
+    sums = attend(sums, own, head_cache, pages, start, stop, None, scale, PAGE_STRIDE, PAGE_SIZE, KEYS)
+    # The first part also has the rest.
+    stop = tl.where(part == 0, position + tl.minimum(tl.cdiv(first_row + ROWS, GROUP), length), diagonal)
+    peak, total, weighted = attend(
         sums, own, head_cache, pages, diagonal, stop, position + tokens, scale, PAGE_STRIDE, PAGE_SIZE, KEYS
     )
-    tl.store(output + in_batch * (HEADS * HEAD_SIZE) + channels, weighted / total[:, None], tokens < length)
+    if parts == 1:
+        tl.store(
+            output + in_batch * (HEADS * HEAD_SIZE) + channels, weighted / total[:, None], tokens < length
+        )
+    else:
+        results = ((offset - decodes + tokens) * HEADS + kv_head * GROUP + rows % GROUP) * parts + part
+        mean = weighted / tl.where(total == 0, 1.0, total)[:, None]
+        tl.store(means + results * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :], mean, tokens < length)
+        tl.store(log_totals + results, (peak + tl.log2(total))[:, None], tokens < length)

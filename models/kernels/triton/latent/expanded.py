@@ -17,6 +17,7 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.softmax import add_keys
+from crossfeed.models.kernels.triton.hopper import chunks as hopper
 from crossfeed.models.kernels.triton.paged import entry_offset
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
@@ -67,6 +68,12 @@ def attend_expanded(queries: Tensor, up: Tensor, cache: Tensor, batch: Batch, sc
             ROWS=_GATHERED_ROWS,
         )
         torch.mm(entries[: stop - start, :latent], up.flatten(0, 1).T, out=expanded[: stop - start])
+        if hopper.suits(queries, expanded, plain, value):
+            keys = expanded[: stop - start].view(1, -1, heads, key_and_value).transpose(1, 2)
+            chunks = range(inside[0], inside[-1] + 1)
+            where = hopper.Piece(chunks, place[2], _BLOCK, entries[:, latent:], means, log_totals)
+            hopper.attend(queries, keys, batch, scale * math.log2(math.e), output, where)
+            continue
         row_tiles = ceil_div(max(batch.chunks[n].length for n in inside), tile.rows)
         _attend_piece[row_tiles * together, heads // together, len(inside)](
             queries,

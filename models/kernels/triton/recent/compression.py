@@ -1,5 +1,9 @@
-"""Pools, normalises, rotates and stores an entry. Each token has a program, which works if it ends a group."""
+"""Pools, normalises, rotates and stores an entry. Each token has programs, which work if it ends a group.
 
+A long group is too much for one, so several pool some of the channels each.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,17 +12,22 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.recent import Compression
 from crossfeed.models.kernels.triton.attention.by_token import with_dense_rows
 from crossfeed.models.kernels.triton.recent.ring import earlier_rows, tokens_before
-from crossfeed.models.kernels.triton.tiles import power_of_two
+from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
-_ROWS = 8
+_POOLED_AT_ONCE = 2**13  # values, by one program
 
 
 def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, rule: Compression) -> None:
     rows, width, groups = with_dense_rows(rows), len(rule.gain), 2 if rule.overlaps else 1
-    _compress[(len(rows),)](
+    group_rows = power_of_two(groups * rule.ratio)
+    channels = min(power_of_two(width), max(1, _POOLED_AT_ONCE // group_rows))
+    is_shared = channels < width
+    _compress[len(rows), ceil_div(width, channels)](
         rows,
         ring,
         cache,
+        rows.new_empty(len(rows), width, dtype=torch.float32) if is_shared else None,
+        rows.new_zeros(len(rows), dtype=torch.int32) if is_shared else None,
         rule.gate_bias.contiguous(),
         rule.gain,
         rule.rotary.frequencies,
@@ -38,9 +47,9 @@ def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, rule: Comp
         WIDTH=width,
         PAIRS=len(rule.rotary.frequencies),
         ADJACENT=rule.rotary.adjacent,
-        ROWS=_ROWS,
-        CHANNELS=power_of_two(width),
-        num_warps=16 if groups * rule.ratio > _ROWS else 4,
+        ROWS=group_rows,
+        CHANNELS=channels,
+        num_warps=8 if is_shared else 4,
     )
 
 
@@ -49,6 +58,8 @@ def _compress(
     rows: tl.tensor,
     ring: tl.tensor,
     cache: tl.tensor,
+    pooled: tl.tensor,  # these two are None if a program has all the channels
+    arrivals: tl.tensor,
     gate_bias: tl.tensor,
     gain: tl.tensor,
     frequencies: tl.tensor,
@@ -79,25 +90,25 @@ def _compress(
     GATE: tl.constexpr = GROUPS * WIDTH  # where a row's gate starts
     own_row, own_ring = rows + token * row_stride, ring + slot.to(tl.int64) * RING_STRIDE
     in_batch, count = tokens_before(slots, token, GROUPS * RATIO), tl.minimum(position + 1, GROUPS * RATIO)
-    channels = tl.arange(0, CHANNELS)
-    # Each of the tile's rows keeps its own softmax, so that the loop needs no exchange between threads.
-    peak = tl.full((ROWS, CHANNELS), -1e38, tl.float32)
-    total, weighted = tl.zeros_like(peak), tl.zeros_like(peak)
-    for start in tl.range(0, count, ROWS, num_stages=4 if GROUPS * RATIO > ROWS else 1):
-        back = start + tl.arange(0, ROWS)[:, None]
-        sources = earlier_rows(own_row, row_stride, own_ring, position, in_batch, back, LENGTH, 2 * GATE)
-        columns = (GROUPS - 1 - back // RATIO) * WIDTH + channels[None, :]
-        inside = (back < count) & (channels[None, :] < WIDTH)
-        content = tl.load(sources + columns, inside, 0.0).to(tl.float32)
-        gate = tl.load(sources + GATE + columns, inside, 0.0).to(tl.float32)
-        gate += tl.load(gate_bias + (position - back) % RATIO * GATE + columns, inside, 0.0)
-        gate = tl.where(back < count, gate, -float("inf"))
-        new_peak = tl.maximum(peak, gate)
-        share, fade = tl.exp(gate - new_peak), tl.exp(peak - new_peak)
-        peak, total, weighted = new_peak, total * fade + share, weighted * fade + share * content
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    back = tl.arange(0, ROWS)[:, None]
+    sources = earlier_rows(own_row, row_stride, own_ring, position, in_batch, back, LENGTH, 2 * GATE)
+    columns = (GROUPS - 1 - back // RATIO) * WIDTH + channels[None, :]
+    inside = (back < count) & (channels[None, :] < WIDTH)
+    content = tl.load(sources + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(sources + GATE + columns, inside, 0.0).to(tl.float32)
+    gate += tl.load(gate_bias + (position - back) % RATIO * GATE + columns, inside, 0.0)
+    gate = tl.where(back < count, gate, -float("inf"))
+    shares = tl.exp(gate - tl.max(gate, 0)[None, :])
+    entry, index = tl.sum(shares * content, 0) / tl.sum(shares, 0), position // RATIO
 
-    fade = tl.exp(peak - tl.max(peak, 0)[None, :])
-    entry, index = tl.sum(weighted * fade, 0) / tl.sum(total * fade, 0), position // RATIO
+    if CHANNELS < WIDTH:  # the token's last program to get here goes on with all the channels
+        tl.store(pooled + token * WIDTH + channels, entry, channels < WIDTH)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + token, 1) < tl.num_programs(1) - 1:
+            return
+        channels = tl.arange(0, triton.next_power_of_2(WIDTH))
+        entry = tl.load(pooled + token * WIDTH + channels, channels < WIDTH, 0.0, cache_modifier=".cg")
     entry *= tl.rsqrt(tl.sum(entry * entry) / WIDTH + eps) * tl.load(gain + channels, channels < WIDTH, 0.0)
     entry = _rotate_end(entry, index * RATIO, frequencies, magnitude, WIDTH, PAIRS, ADJACENT)
     page = tl.load(page_table + slot * table_stride + index // PAGE_SIZE).to(tl.int64)

@@ -1,4 +1,4 @@
-"""Attention over a sliding window. A program's rows are heads of one token."""
+"""Attention over a sliding window, which goes on from that over the past. A program's rows are heads of one token."""
 
 from dataclasses import replace
 
@@ -7,32 +7,41 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.partial import Partial, empty_partial
+from crossfeed.models.kernels.entries import Entries
 from crossfeed.models.kernels.triton.attention.by_token import plan, with_dense_rows
-from crossfeed.models.kernels.triton.attention.softmax import (
-    LOG2_E,
-    add_keys,
-    hide,
-    no_keys_yet,
-    store_partial,
-)
+from crossfeed.models.kernels.triton.attention.softmax import LOG2_E, add_keys, hide
+from crossfeed.models.kernels.triton.hopper import entries as hopper
 from crossfeed.models.kernels.triton.recent.ring import earlier_rows, tokens_before
 from crossfeed.models.kernels.triton.tiles import ceil_div
 
 
 def attend_to_window(
-    queries: Tensor, rows: Tensor, ring: Tensor, batch: Batch, scale: float, window: int
-) -> Partial:
+    queries: Tensor,
+    rows: Tensor,
+    ring: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int,
+    sinks: Tensor,
+    past: Entries | None,
+) -> Tensor:
     queries, rows, (tokens, heads, width) = with_dense_rows(queries), with_dense_rows(rows), queries.shape
+    if hopper.suits(queries, width, rows, ring, *(past[:1] if past else ())):
+        return hopper.attend(queries, past, batch, scale, hopper.Window(rows, ring, window, sinks)).output
+
     tile = plan(heads, width, queries.itemsize).tile
     if tile.rows == 64:  # a window is too short to gain from a deep pipeline
         tile = replace(tile, columns=64, stages=2)
-    result = empty_partial(queries, width)
+    output, log_mass = (
+        past.attend(queries, batch, scale) if past else (queries.new_empty(queries.shape), None)
+    )
     _attend_to_window[tokens, ceil_div(heads, tile.rows)](
         queries,
         rows,
         ring,
-        *result,
+        sinks,
+        output,
+        log_mass,
         batch.positions,
         batch.slots,
         *queries.stride()[:2],
@@ -48,7 +57,7 @@ def attend_to_window(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return result
+    return output
 
 
 @triton.jit(do_not_specialize=["positions", "slots"])
@@ -56,8 +65,9 @@ def _attend_to_window(
     queries: tl.tensor,
     rows: tl.tensor,
     ring: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
-    log_mass: tl.tensor,
+    log_mass: tl.tensor,  # of the past, whose result is in `output`; or None
     positions: tl.tensor,
     slots: tl.tensor,
     token_stride: tl.tensor,
@@ -79,7 +89,16 @@ def _attend_to_window(
     own_heads = queries + token * token_stride + heads[:, None].to(tl.int64) * query_stride
     own = tl.load(own_heads + channels, heads[:, None] < HEADS, 0.0)
 
-    count, sums = tl.minimum(position + 1, WINDOW), no_keys_yet(ROWS, WIDTH)
+    results = output + (token * HEADS + heads[:, None]) * WIDTH + channels
+    peak = tl.load(sinks + heads, heads < HEADS, 0.0) * LOG2_E
+    total, weighted = tl.full((ROWS,), 1.0, tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    if log_mass is not None:
+        sink, past = peak, tl.load(log_mass + token * HEADS + heads, heads < HEADS, 0.0) * LOG2_E
+        peak = tl.maximum(sink, past)
+        total = tl.exp2(sink - peak) + tl.exp2(past - peak)
+        weighted = tl.load(results, heads[:, None] < HEADS, 0.0) * tl.exp2(past - peak)[:, None]
+
+    count, sums = tl.minimum(position + 1, WINDOW), (peak, total, weighted)
     for start in range(0, count, KEYS):
         back = start + tl.arange(0, KEYS)
         sources = earlier_rows(
@@ -88,4 +107,5 @@ def _attend_to_window(
         keys = tl.load(sources + channels, back[:, None] < count, 0.0)
         scores = tl.dot(own, tl.trans(keys), input_precision="ieee")
         sums = add_keys(sums, hide(scores, back < count, start < count), keys, scale * LOG2_E)
-    store_partial(sums, output, log_mass, token * HEADS + heads, heads < HEADS)
+    _, total, weighted = sums
+    tl.store(results, weighted * (1 / total)[:, None], heads[:, None] < HEADS)

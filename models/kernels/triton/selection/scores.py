@@ -143,10 +143,12 @@ def _write_scores(
     """A program takes TOKENS tokens of the batch, and one part of their keys."""
     base, part, parts = first_token + tl.program_id(0) * TOKENS, tl.program_id(1), tl.num_programs(1)
     if SHARED_OUT:
-        each = first_token + tl.arange(0, SHARED_OUT)
-        contexts = tl.load(positions + each, each < end_token, -1) + 1
+        each = tl.arange(0, SHARED_OUT)
+        contexts = tl.load(positions + first_token + each, first_token + each < end_token, -1) + 1
         shares = tl.num_programs(0) - (end_token - first_token)
-        base, part, parts, _ = find_part(tl.program_id(0), contexts // TOKENS_PER_ENTRY, shares)
+        base, part, parts, _ = find_part(
+            tl.program_id(0), each, contexts // TOKENS_PER_ENTRY, shares, SHORTEST=32
+        )
         base += first_token
     end = tl.minimum(base + TOKENS, end_token)
     tokens, heads = base + tl.arange(0, ROWS) // (ROWS // TOKENS), tl.arange(0, ROWS) % (ROWS // TOKENS)

@@ -4,16 +4,18 @@ The k-th best score is found bit by bit, which takes up to 32 counts. So a long 
 about what registers hold.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.kernels.triton.ranking import rank
+from crossfeed.models.kernels.triton.ranking import rank, score_of
 from crossfeed.models.kernels.triton.selection.scores import Scoring
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _LARGEST_TOP_K = 4096
+_MARKS = tl.constexpr(31)  # the bits of an int32, less its sign
 _LOWEST = tl.constexpr(-(2**31))
 
 
@@ -44,6 +46,7 @@ def keep_best(
         TOP_K=top_k,
         TILE=tile,
         num_warps=min(8, ceil_div(tile, 256)),
+        **({} if torch.version.hip else {"maxnreg": 128}),  # so that a processor has room for two rows
     )
 
 
@@ -102,21 +105,30 @@ def _thin_out(
     Each lane's best is a different score, so the k-th best of those is no higher than the row's.
     """
     lanes = tl.arange(0, TILE)
-    best = tl.full((TILE,), _LOWEST, tl.int32)
-    for start in tl.range(0, count, TILE, num_stages=3):
-        best = tl.maximum(best, _load_keys(scores, start + lanes, count))
-    bar, _ = _find_bar(best, None, TOP_K)
+    best = tl.full((TILE,), -float("inf"), tl.float32)
+    for start in tl.range(0, count, TILE, loop_unroll_factor=4):
+        some = _load_scores(scores, start + lanes, count)
+        best = tl.where(some > best, some, best)
+    key, _ = _find_bar(_as_key(best), None, TOP_K)
+    bar = score_of(key.to(tl.int64) << 32)
 
-    found = tl.zeros((TILE,), tl.int32)
-    for start in tl.range(0, count, TILE, num_stages=3):
-        found += ((_load_keys(scores, start + lanes, count) >= bar) & (start + lanes < count)).to(tl.int32)
-    targets = tl.cumsum(found) - found
-    for start in tl.range(0, count, TILE, num_stages=3):
-        passes = (_load_keys(scores, start + lanes, count) >= bar) & (start + lanes < count)
-        tl.store(indices + targets, start + lanes, passes)
-        targets += passes.to(tl.int32)
+    listed = 0
+    for first in range(0, count, _MARKS * TILE):
+        # Few pass, so a lane notes them as bits, and then lists one of those at a time.
+        marks, found = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int32)
+        for tile in tl.range(tl.minimum(_MARKS, tl.cdiv(count - first, TILE)), loop_unroll_factor=4):
+            places = first + tile * TILE + lanes
+            passes = ~(_load_scores(scores, places, count) < bar) & (places < count)  # as a NaN does
+            marks, found = tl.where(passes, marks | (1 << tile), marks), found + passes.to(tl.int32)
+        targets = listed + tl.cumsum(found) - found
+        for turn in range(tl.max(found)):
+            lowest = marks & -marks
+            tiles = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its exponent
+            tl.store(indices + targets + turn, first + tiles * TILE + lanes, marks != 0)
+            marks -= lowest
+        listed += tl.sum(found)
     tl.debug_barrier()
-    return tl.sum(found)
+    return listed
 
 
 @triton.jit
@@ -151,10 +163,10 @@ def _remaining(contest: tl.tuple, places: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_keys(scores: tl.tensor, places: tl.tensor, count: tl.tensor) -> tl.tensor:
+def _load_scores(scores: tl.tensor, places: tl.tensor, count: tl.tensor) -> tl.tensor:
     # Rows are padded to a multiple of 16, and a mask that ends at one allows wide loads.
     loaded = tl.load(scores + places, places < tl.cdiv(count, 16) * 16, 0.0)
-    return tl.where(places < count, _as_key(loaded), _LOWEST)
+    return tl.where(places < count, loaded, -float("inf"))
 
 
 @triton.jit
