@@ -2,7 +2,7 @@
 
 python -m benchmarks.fp8_products [--tiny]
 
-The middle columns force each FP8 tile (rows x warps x stages) at every size. They include rounding the inputs.
+The middle column forces the FP8 tensor cores at every size. It includes rounding the inputs.
 """
 
 import argparse
@@ -18,32 +18,27 @@ from benchmarks.families import seconds
 from crossfeed.models.kernels import fp8_products
 from crossfeed.models.kernels.experts import expert_mlp
 from crossfeed.models.kernels.linear import linear
-from crossfeed.models.kernels.triton.tiles import Tile
 from crossfeed.models.quantized import Quantized
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.twins import Twins
 
-TILES = [Tile(rows, 128, 128, rows // 16, stages) for rows in (64, 128) for stages in (3, 4, 6)]
 _COPIES = 8  # of a dense matrix, which together overflow the L2 cache
 
 
 def report(
     name: str, run: Callable[..., object], weights: list[list[Quantized]], device: torch.device
 ) -> None:
-    def microseconds(input_scales: str | None, tile: Tile | None = None) -> str:
+    def microseconds(input_scales: str | None, forced: bool = False) -> str:
         copies = [[replace(weight, input_scales=input_scales) for weight in copy] for copy in weights]
         with ExitStack() as patches:
-            if tile:
+            if forced:
                 patches.enter_context(
                     mock.patch.multiple(fp8_products, _FEW_TOKENS=16, _FEW_TOKENS_PER_EXPERT=0)
                 )
-                for module in ("experts", "fp8_products"):
-                    target = f"crossfeed.models.kernels.triton.{module}.fp8_tile"
-                    patches.enter_context(mock.patch(target, lambda rows: tile))
             each = seconds(lambda: [run(*copy) for copy in copies], device, as_graph=True) / len(copies)
         return f"{each * 1e6:.0f}"
 
-    times = [microseconds(None), *(microseconds("float", tile) for tile in TILES), microseconds("float")]
+    times = [microseconds(None), microseconds("float", forced=True), microseconds("float")]
     print(f"| {name} | {' | '.join(times)} |", flush=True)
 
 
@@ -55,8 +50,7 @@ def main() -> None:
     device, matrices = torch.device(twins.device), functools.partial(random_quantized, twins, "fp8")
     hidden, width, experts = (256, 128, 8) if tiny else (7168, 2048, 64)
 
-    tiles = " | ".join(f"{tile.rows}x{tile.warps}x{tile.stages}" for tile in TILES)
-    print(f"| µs | Dequantised | {tiles} | With fp8_products |\n" + "|---" * (3 + len(TILES)) + "|")
+    print("| µs | Dequantised | FP8 | With fp8_products |\n|---|---|---|---|")
     for tokens in (130,) if tiny else (32, 64, 128, 256, 512, 2048, 8192):
         for inputs, outputs in ((hidden, width), (8 * width, hidden)):
             weights = [[matrices(1, outputs, inputs)[0]] for _ in range(_COPIES)]

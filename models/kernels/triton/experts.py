@@ -15,11 +15,19 @@ from torch import Tensor
 from crossfeed.models.kernels.activation import SILU, Gating
 from crossfeed.models.kernels.fp8_products import rounds_for_experts
 from crossfeed.models.kernels.triton.activation import apply_gate
-from crossfeed.models.kernels.triton.fp8_products import fp8_tile, multiply_fp8, round_inputs
+from crossfeed.models.kernels.triton.busy_experts import multiply_for_busy_experts, rows_to_read
+from crossfeed.models.kernels.triton.fp8_products import FP8_TILE, multiply_fp8, round_inputs
+from crossfeed.models.kernels.triton.microscaled import (
+    in_unpacking_order,
+    microscaled_tile,
+    multiply_microscaled,
+    unpacking_order,
+    values_in_word,
+)
 from crossfeed.models.kernels.triton.pairs import find_pairs, list_pairs, listed_pairs
 from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
 from crossfeed.models.kernels.triton.quantized import shape_of, weight_arguments
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, has_hoppers_shared_memory, power_of_two
 from crossfeed.models.quantized import Quantized, Weight
 
 
@@ -27,9 +35,11 @@ class Plan(NamedTuple):
     listed: bool  # whether the pairs are first listed by expert; if not, one tile must hold every token
     gate_up: Tile
     down: Tile
+    span: int = 0  # if any, the longest for `multiply_for_busy_experts`
 
 
 _SMALL_EXPERT = 2**20  # values in its down projection
+_PAIRS_TO_SPAN = 2**17  # with fewer, programs that span several tiles would leave processors idle
 _SUM_BLOCK = 512
 _USUAL_SLACK = 32  # experts over top-k, as in DeepSeek V3
 
@@ -43,6 +53,7 @@ def expert_mlp(
     if not tokens:
         return output
     expert_ids = expert_ids.contiguous()
+    in_word = values_in_word(gate_up, down)
     plan = _plan(
         power_of_two(tokens),
         top_k,
@@ -50,16 +61,21 @@ def expert_mlp(
         hidden_size * width,
         hidden.itemsize,
         isinstance(down, Quantized),
+        in_word,
     )
     lists = list_pairs(expert_ids, experts) if plan.listed else (None, None)
 
     def product(inputs: Tensor, matrices: Weight, tile: Tile, gating: Gating | None) -> Tensor:
-        rounded = None
         if rounds_for_experts(matrices, expert_ids):
-            tile, rounded = fp8_tile(power_of_two(tokens) * top_k // experts), round_inputs(inputs, matrices)
-        return _multiply(inputs, matrices, expert_ids, lists, tile, gating, rounded)
+            return _multiply(
+                inputs, matrices, expert_ids, lists, FP8_TILE, gating, 1, round_inputs(inputs, matrices)
+            )
+        if plan.span and isinstance(matrices, Tensor) and lists[0] is not None:
+            return multiply_for_busy_experts(inputs, matrices, *lists, top_k, tile, plan.span, gating)
+        return _multiply(inputs, matrices, expert_ids, lists, tile, gating, in_word)
 
-    outputs = product(product(hidden.contiguous(), gate_up, plan.gate_up, gating), down, plan.down, None)
+    hidden = in_unpacking_order(hidden.contiguous(), in_word)
+    outputs = product(product(hidden, gate_up, plan.gate_up, gating), down, plan.down, None)
     _sum_choices[tokens, ceil_div(hidden_size, _SUM_BLOCK)](
         outputs, expert_ids, weights.contiguous(), output, hidden_size, top_k, _SUM_BLOCK, num_warps=2
     )
@@ -73,6 +89,7 @@ def expert_mlp_by_expert(
     (experts, capacity, hidden_size), width = hidden.shape, shape_of(down)[1]
     # The capacity is for the worst case. Tiles are for the usual one, which fills a small part of it.
     usual = power_of_two(ceil_div(capacity, _USUAL_SLACK))
+    in_word = values_in_word(gate_up, down)
     plan = _plan(
         max(32, usual * experts),
         1,
@@ -80,11 +97,13 @@ def expert_mlp_by_expert(
         hidden_size * width,
         hidden.itemsize,
         isinstance(down, Quantized),
+        in_word,
     )
     rows = _row_numbers(experts, capacity, hidden.device)
     pairs, lists = rows.view(-1, 1), (rows, counts)
-    activations = _multiply(hidden.view(-1, hidden_size), gate_up, pairs, lists, plan.gate_up, gating)
-    return _multiply(activations, down, pairs, lists, plan.down, None).view_as(hidden)
+    inputs = in_unpacking_order(hidden, in_word, counts).view(-1, hidden_size)
+    activations = _multiply(inputs, gate_up, pairs, lists, plan.gate_up, gating, in_word)
+    return _multiply(activations, down, pairs, lists, plan.down, None, in_word).view_as(hidden)
 
 
 @functools.cache
@@ -93,23 +112,33 @@ def _row_numbers(experts: int, capacity: int, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _plan(tokens: int, top_k: int, experts: int, expert_size: int, itemsize: int, quantized: bool) -> Plan:
+def _plan(
+    tokens: int, top_k: int, experts: int, expert_size: int, itemsize: int, quantized: bool, in_word: int
+) -> Plan:
     """Measured on an H200. `tokens` is a power of two."""
     if itemsize == 4:  # exact float32 cannot use the matrix units, and needs small tiles
-        return Plan(tokens > 16, Tile(16, 64, 32, 4, 2), Tile(16, 64, 32, 4, 2))
+        tile = Tile(16, 64, 32, 4, 2) if in_word == 1 else Tile(16, 32, 128, 4, 2)
+        return Plan(tokens > 16, tile, tile)
     tokens_per_expert = tokens * top_k // experts
+    if in_word > 1:
+        tile = microscaled_tile(tokens_per_expert, in_word)
+        return Plan(tokens > 16, tile, tile)
     if quantized:
         tile = quantized_tile(min(256, power_of_two(2 * tokens_per_expert)))
         return Plan(tokens > 16, tile, tile)
+    if tokens_per_expert > (256 if expert_size <= _SMALL_EXPERT else 64):
+        tile = Tile(128, 256, 64, 8, 4 if has_hoppers_shared_memory() else 3)
+        spans = (
+            expert_size <= _SMALL_EXPERT and tokens * top_k >= _PAIRS_TO_SPAN and has_hoppers_shared_memory()
+        )
+        return Plan(True, tile, tile, 4 if spans else 1)
     if expert_size <= _SMALL_EXPERT:
         return _plan_small_experts(tokens, tokens_per_expert)
     if tokens <= 16:
         return Plan(False, Tile(16, 32, 128, 2, 3), Tile(16, 32, 128, 2, 5))
     if tokens_per_expert < 8:
         return Plan(True, Tile(16, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3))
-    if tokens_per_expert <= 64:
-        return Plan(True, Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3))
-    return Plan(True, Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 3))
+    return Plan(True, Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3))
 
 
 def _plan_small_experts(tokens: int, tokens_per_expert: int) -> Plan:
@@ -117,9 +146,7 @@ def _plan_small_experts(tokens: int, tokens_per_expert: int) -> Plan:
         return Plan(False, Tile(16, 32, 256, 2, 3), Tile(16, 32, 128, 2, 3))
     if tokens <= 64 or tokens_per_expert <= 32:
         return Plan(tokens > 64, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4))
-    if tokens_per_expert <= 128:
-        return Plan(True, Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3))
-    return Plan(True, Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3))
+    return Plan(True, Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3))
 
 
 def _multiply(
@@ -129,10 +156,12 @@ def _multiply(
     lists: tuple[Tensor, Tensor] | tuple[None, None],
     tile: Tile,
     gating: Gating | None,
+    in_word: int,
     rounded: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """[pairs, out]. The gated product reads one row per token, and the other one row per pair.
 
+    in_word: if above 1, the inputs are in unpacking order, and so is a gated product
     rounded: the inputs in FP8 and their scales, to be multiplied in their place
     """
     tokens, top_k = expert_ids.shape
@@ -152,6 +181,7 @@ def _multiply(
         *(gating or SILU),
         GATED=gating is not None,
         BY_PAIR=by_pair,
+        IN_WORD=in_word,
         IN=width,
         OUT=columns,
         TOP_K=top_k,
@@ -183,6 +213,7 @@ def _grouped_product(
     UP_OFFSET: tl.constexpr,
     GATED: tl.constexpr,
     BY_PAIR: tl.constexpr,
+    IN_WORD: tl.constexpr,
     IN: tl.constexpr,
     OUT: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -211,7 +242,15 @@ def _grouped_product(
     pairs = pairs[:, None].to(tl.int64)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     # Gate and up rows are read alternately, so that one thread ends up with both halves of a channel.
-    if input_scales is None:
+    if IN_WORD > 1:
+        outputs = tl.minimum(columns, OUT - 1)
+        if GATED:  # the next product also reads in unpacking order
+            outputs = unpacking_order(outputs // 2, IN_WORD) + outputs % 2 * (OUT // 2)
+        inputs += (pairs // TOP_K if GATED else pairs) * IN
+        sums = multiply_microscaled(
+            inputs, has_pair, values, scales, expert.to(tl.int64) * OUT + outputs, IN_WORD, IN, DEPTH
+        )
+    elif input_scales is None:
         sums = multiply_weights(
             inputs + (pairs // TOP_K if GATED else pairs) * IN,
             has_pair,
@@ -229,7 +268,7 @@ def _grouped_product(
             DEPTH,
         )
     else:
-        rows, first = tl.maximum(pairs // TOP_K if GATED else pairs, 0), column_tile * COLUMNS
+        rows, first = rows_to_read(pairs, tokens, TOP_K if GATED else 1), column_tile * COLUMNS
         HALVES: tl.constexpr = 2 if GATED else 1
         matrix = expert.to(tl.int64)
         sums = multiply_fp8(

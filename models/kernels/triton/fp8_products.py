@@ -1,35 +1,58 @@
 """Products of FP8 inputs and FP8 weights. The matrix units sum one block's width, and then the scales are applied."""
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.fp8_rows import RUN
-from crossfeed.models.kernels.triton.attention.parts import PROCESSORS
 from crossfeed.models.kernels.triton.fp8_rows import to_fp8
 from crossfeed.models.kernels.triton.quantized import as_factors, load_columns, shape_of, weight_rows
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 from crossfeed.models.quantized import Quantized
 
-_FULL_GPU = PROCESSORS * RUN  # columns, at one tile for each processor
+# Measured on an H200. Two programs fit a processor, and one applies its scales while the other multiplies.
+FP8_TILE = Tile(64, RUN, RUN, warps=4, stages=4)
 _ROW_TILES_TOGETHER = 16  # programs that run at one time then share both inputs and weights in the L2 cache
+_CUBLAS_SCALES_TOGETHER = 4  # each row of scales must be a multiple of this long
+_CUBLAS_OUTPUTS_TOGETHER = 16
 
 
-def fp8_tile(rows: int) -> Tile:
-    """`rows` is how many a program could be given. Not yet timed.
-
-    A thread holds a step's sums and the totals, so a larger tile would spill.
-    """
-    return Tile(64, RUN, RUN, warps=4, stages=4) if rows <= 64 else Tile(128, RUN, RUN, warps=8, stages=4)
-
-
-def round_inputs(x: Tensor, weight: Quantized) -> tuple[Tensor, Tensor]:
-    return to_fp8(x, weight.values.dtype, weight.input_scales == "power of two")
+def round_inputs(x: Tensor, weight: Quantized, spare_rows: int = 0) -> tuple[Tensor, Tensor]:
+    return to_fp8(x, weight.values.dtype, weight.input_scales == "power of two", spare_rows)
 
 
 def fp8_linear(x: Tensor, weight: Quantized) -> Tensor:
+    """cuBLAS is the faster, where it takes the shape."""
+    outputs, width = shape_of(weight)
+    fits = outputs % _CUBLAS_OUTPUTS_TOGETHER == 0 and width % (RUN * _CUBLAS_SCALES_TOGETHER) == 0
+    if fits and x.dtype == torch.bfloat16 and _cublas_scales_blocks(x.device):
+        return _by_cublas(x, weight)
+    return _by_triton(x, weight)
+
+
+@functools.cache
+def _cublas_scales_blocks(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.version.cuda:
+        return False
+    version = tuple(map(int, torch.version.cuda.split(".")))
+    return version >= (12, 9) and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _by_cublas(x: Tensor, weight: Quantized) -> Tensor:
+    values, scales = round_inputs(x, weight, spare_rows=-len(x) % _CUBLAS_SCALES_TOGETHER)
+    by_run, by_block = scales.T.contiguous(), weight.scales.contiguous()
+    if by_block.dtype == torch.uint8:
+        by_block = by_block.view(torch.float8_e8m0fnu).float()
+    product = torch._scaled_mm(values, weight.values.contiguous().T, by_run.T, by_block.T, out_dtype=x.dtype)
+    return product[: len(x)]
+
+
+def _by_triton(x: Tensor, weight: Quantized) -> Tensor:
     tokens, (outputs, width) = len(x), shape_of(weight)
-    tile, output = fp8_tile(power_of_two(tokens) * outputs // _FULL_GPU), x.new_empty(tokens, outputs)
+    tile, output = FP8_TILE, x.new_empty(tokens, outputs)
     bands = ceil_div(tokens, tile.rows * _ROW_TILES_TOGETHER)
     _fp8_product[_ROW_TILES_TOGETHER, ceil_div(outputs, tile.columns), bands](
         *round_inputs(x, weight),

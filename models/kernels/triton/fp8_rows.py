@@ -12,12 +12,15 @@ _PROGRAMS_PER_EXPERT = 64  # each takes every 64th row, so that unused rows cost
 _RUNS_TOGETHER = 16
 
 
-def to_fp8(hidden: Tensor, fp8: torch.dtype, powers_of_two: bool = False) -> tuple[Tensor, Tensor]:
+def to_fp8(
+    hidden: Tensor, fp8: torch.dtype, powers_of_two: bool = False, spare_rows: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Both results end with `spare_rows` that are undefined."""
     tokens, width = hidden.shape
     runs = ceil_div(width, RUN)
     values, scales = (
-        hidden.new_empty(tokens, width, dtype=fp8),
-        hidden.new_empty(tokens, runs, dtype=torch.float32),
+        hidden.new_empty(tokens + spare_rows, width, dtype=fp8),
+        hidden.new_empty(tokens + spare_rows, runs, dtype=torch.float32),
     )
     if tokens:
         together = min(power_of_two(runs), _RUNS_TOGETHER)

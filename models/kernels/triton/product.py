@@ -61,19 +61,12 @@ def _multiply_quantized(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """The weights are the left operand, which the matrix units can take straight from registers."""
-    IS_MXFP4: tl.constexpr = values.dtype.element_ty == tl.uint8 and scales.dtype.element_ty == tl.uint8
     flipped = tl.zeros((values.shape[0], inputs.shape[0]), tl.float32)
     factors = load_scales(scales, has_row, first, BLOCK_COLUMNS, IN, DEPTH)
     for step in range(0, LENGTH, DEPTH):
         x = load_columns(inputs, has_input, first + step, IN, DEPTH)
-        if IS_MXFP4 and BLOCK_COLUMNS == 32 and x.dtype == tl.bfloat16:
-            # The same numbers as below, unpacked several at a time. Triton swaps the operands itself.
-            packed = tl.trans(load_columns(values, has_row, (first + step) // 2, IN // 2, DEPTH // 2))
-            sums = tl.dot_scaled(x, None, "bf16", packed, factors, "e2m1", tl.trans(flipped), fast_math=True)
-            flipped = tl.trans(sums)
-        else:
-            weights = load_weights(values, factors, has_row, first + step, IN, DEPTH)
-            flipped = tl.dot(weights.to(x.dtype), tl.trans(x), flipped, input_precision="ieee")
+        weights = load_weights(values, factors, has_row, first + step, IN, DEPTH)
+        flipped = tl.dot(weights.to(x.dtype), tl.trans(x), flipped, input_precision="ieee")
         # Scales are loaded a step ahead, which Triton does not do for single bytes.
         factors = load_scales(scales, has_row, first + step + DEPTH, BLOCK_COLUMNS, IN, DEPTH)
     return tl.trans(flipped)

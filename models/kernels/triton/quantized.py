@@ -82,7 +82,7 @@ def load_weights(
     """[rows, DEPTH] in float32. `values` comes from `weight_rows`, and `factors` from `load_scales`."""
     if values.dtype.element_ty == tl.uint8:
         packed = load_columns(values, has_row, start // 2, IN // 2, DEPTH // 2)
-        numbers = tl.interleave(_from_fp4(packed & 15), _from_fp4(packed >> 4))
+        numbers = tl.interleave(from_fp4(packed & 15), from_fp4(packed >> 4))
     else:
         numbers = load_columns(values, has_row, start, IN, DEPTH).to(tl.float32)
     factors = as_factors(factors)
@@ -108,7 +108,7 @@ def load_columns(
 
 
 @triton.jit
-def _from_fp4(codes: tl.tensor) -> tl.tensor:
+def from_fp4(codes: tl.tensor) -> tl.tensor:
     """Moved into a float16's sign, lowest exponent bits and first mantissa bit, a code is 2 ** 14 too small."""
     wide = codes.to(tl.uint16)
     return ((wide & 7) << 9 | (wide & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from triton.language.target_info import cuda_capability_geq
 
 
 @dataclass
@@ -18,6 +19,11 @@ class Tile:
     def __post_init__(self) -> None:
         if torch.version.hip:  # with one step's loads, the largest tiles just fit gfx942's 64 KiB
             self.stages = 1
+
+
+def has_hoppers_shared_memory() -> bool:
+    """227 KiB for a program, which the largest tiles need."""
+    return bool(cuda_capability_geq(9) and not cuda_capability_geq(11))
 
 
 # Triton has these two as well, but its versions cost microseconds on every launch.

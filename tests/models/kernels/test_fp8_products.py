@@ -1,9 +1,10 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
-from crossfeed.models.kernels.activation import Gating
+from crossfeed.models.kernels.activation import Gating, swiglu
 from crossfeed.models.kernels.experts import expert_mlp
 from crossfeed.models.kernels.fp8_products import rounded, with_fp8_inputs
 from crossfeed.models.kernels.linear import linear
@@ -44,11 +45,14 @@ def check_experts(twins, kind, tokens, experts, top_k, hidden, width):
     _, expert_ids, weights, _, _ = expert_inputs(twins, tokens, experts, top_k, 1, 1)
     gate_up, down = stack(twins, kind, experts, 2 * width, hidden), stack(twins, kind, experts, hidden, width)
     arguments = uneven(twins, tokens, hidden), expert_ids, weights, gate_up, down, Gating(7, 1.702, 1)
-    actual, expected = twins.fast(expert_mlp)(*arguments), twins.plain(expert_mlp, *arguments)
+    # Activations reach FP8 by way of the model's dtype, which moves some a whole step: up to an eighth of their value.
+    with mock.patch(
+        "crossfeed.models.kernels.experts.swiglu", lambda *both: swiglu(*both).to(twins.dtype).float()
+    ):
+        actual, expected = twins.fast(expert_mlp)(*arguments), twins.plain(expert_mlp, *arguments)
     exact = twins.plain(
         expert_mlp, *arguments[:3], *(replace(m, input_scales=None) for m in (gate_up, down)), arguments[5]
     )
-    # The activations are rounded to the model's dtype first, which moves some of them a whole step in FP8.
     assert error(actual, expected) < 0.04
     assert (actual - expected).norm() < (actual - exact).norm() / 2
 
