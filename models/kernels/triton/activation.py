@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, Gating
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import ceil_div
 
 _BLOCK = 1024
@@ -30,6 +31,7 @@ def apply_gate(
     return gate / (1 + tl.exp(-ALPHA * gate)) * up
 
 
+@chained
 @triton.jit
 def _swiglu(
     gate_up: tl.tensor,
@@ -40,6 +42,7 @@ def _swiglu(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < WIDTH

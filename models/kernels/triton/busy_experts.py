@@ -12,6 +12,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, Gating
 from crossfeed.models.kernels.triton.activation import apply_gate
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.pairs import listed_pairs
 from crossfeed.models.kernels.triton.product import multiply_rows
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
@@ -61,6 +62,7 @@ def rows_to_read(pairs: tl.tensor, tokens: tl.tensor, PAIRS_PER_ROW: tl.constexp
     return tl.where(pairs >= 0, pairs // PAIRS_PER_ROW, tl.arange(0, pairs.shape[0])[:, None] % tokens)
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _spanning_product(
     inputs: tl.tensor,
@@ -82,6 +84,7 @@ def _spanning_product(
     DEPTH: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
+    await_inputs()
     SPANS: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS // SPAN
     HALF: tl.constexpr = COLUMNS // 2
     WIDTH: tl.constexpr = OUT // 2 if GATED else OUT

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.core.sequence import REJECTED
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 
 _MOST_ROWS = 32  # of a sequence
 
@@ -26,6 +27,7 @@ def judge_drafts(drawn: Tensor, token_ids: Tensor, sequences: Tensor, outcomes: 
     return judged
 
 
+@chained
 @triton.jit(do_not_specialize=["drawn", "token_ids", "sequences", "outcomes", "row_count", "slot_count"])
 def _judge(
     drawn: tl.tensor,
@@ -38,6 +40,7 @@ def _judge(
     REJECTED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    await_inputs()
     own = sequences + 4 * tl.program_id(0)
     first, drafts, allowed, slot = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
     depths = tl.arange(0, ROWS)

@@ -16,6 +16,7 @@ from crossfeed.models.kernels.activation import SILU, Gating
 from crossfeed.models.kernels.fp8_products import rounds_for_experts
 from crossfeed.models.kernels.triton.activation import apply_gate
 from crossfeed.models.kernels.triton.busy_experts import multiply_for_busy_experts, rows_to_read
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.fp8_products import FP8_TILE, multiply_fp8, round_inputs
 from crossfeed.models.kernels.triton.microscaled import (
     in_unpacking_order,
@@ -195,6 +196,7 @@ def _multiply(
     return output
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
     inputs: tl.tensor,
@@ -222,6 +224,7 @@ def _grouped_product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    await_inputs()
     COLUMN_TILES: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
     row_tile, column_tile = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
     if BY_PAIR:  # there are fewer pairs than experts, so an expert's last pair stands for it
@@ -283,6 +286,7 @@ def _grouped_product(
         tl.store(output + pairs * OUT + columns[None, :], sums, has_pair & (columns[None, :] < OUT))
 
 
+@chained
 @triton.jit
 def _sum_choices(
     outputs: tl.tensor,
@@ -293,6 +297,7 @@ def _sum_choices(
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < WIDTH

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.fp8_rows import RUN
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.fp8_rows import to_fp8
 from crossfeed.models.kernels.triton.quantized import as_factors, load_columns, shape_of, weight_rows
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
@@ -71,6 +72,7 @@ def _by_triton(x: Tensor, weight: Quantized) -> Tensor:
     return output
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _fp8_product(
     inputs: tl.tensor,
@@ -85,6 +87,7 @@ def _fp8_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    await_inputs()
     first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
     if first_row >= tokens:
         return

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.fp8_rows import MANTISSA, RUN, SMALLEST_PEAK
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _PROGRAMS_PER_EXPERT = 64  # each takes every 64th row, so that unused rows cost nothing
@@ -58,6 +59,7 @@ def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype, counts: Tensor 
     return output
 
 
+@chained
 @triton.jit
 def _to_fp8(
     hidden: tl.tensor,
@@ -70,6 +72,7 @@ def _to_fp8(
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, runs = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUNS + tl.arange(0, RUNS)
     channels = runs[:, None] * RUN + tl.arange(0, RUN)[None, :]
     numbers = tl.load(hidden + row * WIDTH + channels, channels < WIDTH, 0.0).to(tl.float32)
@@ -80,6 +83,7 @@ def _to_fp8(
     tl.store(scales + row * ((WIDTH + RUN - 1) // RUN) + runs, factors, runs * RUN < WIDTH)
 
 
+@chained
 @triton.jit(do_not_specialize=["rows", "expert_stride", "row_stride", "run_stride"])
 def _from_fp8(
     values: tl.tensor,
@@ -94,6 +98,7 @@ def _from_fp8(
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
+    await_inputs()
     expert, runs = tl.program_id(1).to(tl.int64), tl.arange(0, RUNS)[:, None]
     channels = runs * RUN + tl.arange(0, RUN)[None, :]
     count = rows if counts is None else tl.load(counts + expert)

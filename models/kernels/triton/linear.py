@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.fp8_products import rounds_for_linear
+from crossfeed.models.kernels.triton.chain import await_inputs, chained, prefetch
 from crossfeed.models.kernels.triton.fp8_products import fp8_linear
 from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
 from crossfeed.models.kernels.triton.quantized import dequantize, shape_of, weight_arguments
@@ -74,6 +75,7 @@ def partial_products(x: Tensor, weight: Weight, tile: Tile, most_parts: int, dty
     return output
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x: tl.tensor,
@@ -92,6 +94,9 @@ def _product(
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns, part = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
+    if scales is None and ROWS == 16:
+        prefetch(values + tl.minimum(columns, OUT - 1)[:, None] * IN + part * LENGTH, LENGTH)
+    await_inputs()
     sums = multiply_weights(
         x + rows * IN,
         rows < tokens,
@@ -124,10 +129,12 @@ def load_product(
     return sums
 
 
+@chained
 @triton.jit
 def _sum_parts(
     parts: tl.tensor, output: tl.tensor, PARTS: tl.constexpr, OUT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = load_product(parts, columns, columns < OUT, PARTS, OUT)
     tl.store(output + tl.program_id(0) * OUT + columns, sums, columns < OUT)

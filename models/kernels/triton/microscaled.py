@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.quantized import from_fp4, load_columns, shape_of
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, has_hoppers_shared_memory
 from crossfeed.models.quantized import Quantized, Weight
@@ -95,6 +96,7 @@ def unpacking_order(places: tl.tensor, IN_WORD: tl.constexpr) -> tl.tensor:
     return places
 
 
+@chained
 @triton.jit(do_not_specialize=["rows"])
 def _reorder(
     x: tl.tensor,
@@ -105,6 +107,7 @@ def _reorder(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     expert, places = tl.program_id(1).to(tl.int64), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     for row in range(
         tl.program_id(0), rows if counts is None else tl.load(counts + expert), tl.num_programs(0)

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
+
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     return _launch(x if x.stride(-1) == 1 else x.contiguous(), None, 0.0, gain, eps)
@@ -35,6 +37,7 @@ def normalised(values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
     return wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
 
 
+@chained
 @triton.jit
 def _normalise(
     x: tl.tensor,
@@ -48,6 +51,7 @@ def _normalise(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    await_inputs()
     vector, channels = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     inside = channels < WIDTH
     x += vector // HEADS * token_stride + vector % HEADS * head_stride + channels

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 
 
 def store(entries: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -33,6 +34,7 @@ def entry_offset(
     return tl.load(pages + position // PAGE_SIZE).to(tl.int64) * PAGE_STRIDE + position % PAGE_SIZE * WIDTH
 
 
+@chained
 @triton.jit(do_not_specialize=TOKEN_PLACES)
 def _store(
     entries: tl.tensor,
@@ -45,6 +47,7 @@ def _store(
     PAGE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     pages = page_table + tl.load(slots + token) * table_stride
     entry = cache + entry_offset(pages, tl.load(positions + token), PAGE_STRIDE, PAGE_SIZE, WIDTH)

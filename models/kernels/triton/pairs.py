@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
+
 _FEW_TOKENS, _MANY_TOKENS = 256, 2048
 
 
@@ -17,6 +19,7 @@ def list_pairs(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return lists, counts
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _list_pairs(
     expert_ids: tl.tensor,
@@ -26,6 +29,7 @@ def _list_pairs(
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     expert = tl.program_id(0)
     count = 0
     for start in range(0, tokens, BLOCK):

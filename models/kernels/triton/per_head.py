@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _FEW_TOKENS = 16
@@ -39,6 +40,7 @@ def per_head_linear(x: Tensor, weights: Tensor) -> Tensor:
     return output
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _few_tokens(
     x: tl.tensor,
@@ -58,6 +60,7 @@ def _few_tokens(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    await_inputs()
     head, rows, steps = tl.program_id(0), tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     x += rows * token_stride + head * head_stride

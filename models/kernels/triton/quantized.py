@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import ceil_div
 from crossfeed.models.quantized import Quantized, Weight
 
@@ -114,6 +115,7 @@ def from_fp4(codes: tl.tensor) -> tl.tensor:
     return ((wide & 7) << 9 | (wide & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
 
 
+@chained
 @triton.jit
 def _dequantize(
     output: tl.tensor,
@@ -126,6 +128,7 @@ def _dequantize(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    await_inputs()
     rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * DEPTH
     values, scales = weight_rows(values, scales, 0, rows, BLOCK_ROWS, BLOCK_COLUMNS, OUT, IN)
     factors = load_scales(scales, rows < OUT, start, BLOCK_COLUMNS, IN, DEPTH)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.rope import HeadNorm, Rotary
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.paged import TOKEN_PLACES, entry_offset, token_places
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
@@ -110,6 +111,7 @@ def turn(
     return first * cos - second * sin, second * cos + first * sin
 
 
+@chained
 @triton.jit(do_not_specialize=["positions"])
 def _rotate(
     x: tl.tensor,
@@ -124,6 +126,7 @@ def _rotate(
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     own = x + token * token_stride + heads.to(tl.int64) * head_stride
@@ -132,6 +135,7 @@ def _rotate(
     store_pairs(own, heads < HEADS, first, second, PAIRS, ADJACENT)
 
 
+@chained
 @triton.jit(do_not_specialize=TOKEN_PLACES)
 def _rotate_and_store(
     qkv: tl.tensor,
@@ -154,6 +158,7 @@ def _rotate_and_store(
     PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     ALL_HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
     token = tl.program_id(0).to(tl.int64)
     position, pages = tl.load(positions + token), page_table + tl.load(slots + token) * table_stride

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from crossfeed.core.sequence import PADDING_SLOT
 from crossfeed.models.kernels.routing import Ledger, Routing
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.linear import load_product, partial_products
 from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank, score_of
 from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
@@ -66,6 +67,7 @@ def _plan(tokens: int, experts: int, itemsize: int) -> tuple[Tile, int]:
     return Tile(64, min(128, max(16, power_of_two(experts))), 64, warps=4, stages=4), max(1, 4096 // tokens)
 
 
+@chained
 @triton.jit(do_not_specialize=["fixed_ids", "slots", "positions"])
 def _choose(
     logits: tl.tensor,
@@ -90,6 +92,7 @@ def _choose(
     KEPT_GROUPS: tl.constexpr,
     GROUP_TOP: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0)
     if counts is not None:  # loaded first, so that nothing waits for it
         slot = tl.load(slots + token)

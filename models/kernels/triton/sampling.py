@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank, score_of
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
@@ -32,6 +33,7 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: 
     return drawn
 
 
+@chained
 @triton.jit(do_not_specialize=["logits", "temperatures", "seeds", "positions", "row_stride"])
 def _best_of_block(
     logits: tl.tensor,
@@ -43,6 +45,7 @@ def _best_of_block(
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token_ids = block * BLOCK + tl.arange(0, BLOCK)
     inside = token_ids < VOCAB_SIZE
@@ -56,8 +59,10 @@ def _best_of_block(
     tl.store(finalists + row * tl.num_programs(1) + block, best)
 
 
+@chained
 @triton.jit
 def _best_of_row(finalists: tl.tensor, drawn: tl.tensor, BLOCKS: tl.constexpr, PADDED: tl.constexpr) -> None:
+    await_inputs()
     row, blocks = tl.program_id(0), tl.arange(0, PADDED)
     ranks = tl.load(finalists + row * BLOCKS + blocks, blocks < BLOCKS, UNRANKED)
     best = tl.max(ranks)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.streams import Mix, Mixer
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.norm import normalised
 from crossfeed.models.kernels.triton.quantized import load_columns
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
@@ -79,6 +80,7 @@ def _launch_read(streams: Tensor, mixer: Mixer, gain: Tensor, mix: Mix | None) -
     return output
 
 
+@chained
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
     streams: tl.tensor,
@@ -93,6 +95,7 @@ def _project(
     DEPTH: tl.constexpr,
 ) -> None:
     """The norm is one factor for each token, so it is applied after the product."""
+    await_inputs()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     part, logits = tl.program_id(1), tl.arange(0, COLUMNS)
     products, squares = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, DEPTH), tl.float32)
@@ -112,6 +115,7 @@ def _project(
     tl.store(own + LOGITS, tl.sum(squares, 1, keep_dims=True), rows < tokens)
 
 
+@chained
 @triton.jit
 def _read(
     streams: tl.tensor,
@@ -131,6 +135,7 @@ def _read(
     HIDDEN: tl.constexpr,
 ) -> None:
     """A token's first program makes the sublayer's input. Meanwhile its second makes the mix."""
+    await_inputs()
     BLOCK: tl.constexpr = triton.next_power_of_2(COUNT)
     token, each = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     sums += token * PARTS * (LOGITS + 1)
@@ -202,6 +207,7 @@ def _sinkhorn(logits: tl.tensor, inside: tl.tensor, eps: tl.tensor, ITERATIONS: 
     return shares
 
 
+@chained
 @triton.jit
 def _write(
     streams: tl.tensor,
@@ -212,6 +218,7 @@ def _write(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sources = tl.arange(0, triton.next_power_of_2(COUNT))

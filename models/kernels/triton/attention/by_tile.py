@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.softmax import LOG2_E, add_keys, for_cache, no_keys_yet
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
 
 _MOST_TOKENS = 8
@@ -67,6 +68,7 @@ def _tile(head_size: int, itemsize: int) -> Tile:
     return Tile(64, 64, head_size, warps=4, stages=3)
 
 
+@chained
 @triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride"])
 def _attend_by_tile(
     queries: tl.tensor,
@@ -92,6 +94,7 @@ def _attend_by_tile(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    await_inputs()
     kv_head, span = tl.program_id(1), chunk_table + 4 * tl.program_id(2)
     offset, length, slot, position = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     first = (tl.cdiv(length, TOKENS) - 1 - tl.program_id(0)) * TOKENS

@@ -29,6 +29,7 @@ from crossfeed.models.kernels.triton.attention.softmax import (
     no_keys_yet,
     store_partial,
 )
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
 _WIDTHS = (16, 32, 64, 128, 256, 512)
@@ -124,6 +125,7 @@ def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+@chained
 @triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride", "tokens", "shares"])
 def _attend_part(
     queries: tl.tensor,
@@ -159,6 +161,7 @@ def _attend_part(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    await_inputs()
     # Programs that read the same keys are neighbours, so that they meet in the L2 cache.
     TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
     program = tl.program_id(0)

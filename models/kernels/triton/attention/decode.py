@@ -14,6 +14,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.softmax import attend, no_keys_yet
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
 
 
@@ -80,6 +81,7 @@ def _plan(sequences: int, kv_heads: int, group: int, head_size: int, itemsize: i
     )
 
 
+@chained
 @triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride", "shortest_part"])
 def _attend_part(
     queries: tl.tensor,
@@ -101,6 +103,7 @@ def _attend_part(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    await_inputs()
     kv_head, token, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_heads, parts = tl.num_programs(0), tl.num_programs(2)
     position, slot = tl.load(positions + token), tl.load(slots + token)
@@ -127,6 +130,7 @@ def _attend_part(
     tl.store(log_totals + results, peak + tl.log2(total), is_head)
 
 
+@chained
 @triton.jit(do_not_specialize=["count"])
 def _merge_parts(
     means: tl.tensor,
@@ -137,6 +141,7 @@ def _merge_parts(
     HEAD_SIZE: tl.constexpr,
 ) -> None:
     """One program per token and head. A part with a total of 0 has no mean."""
+    await_inputs()
     head, channels = tl.program_id(0), tl.arange(0, HEAD_SIZE)
     each = tl.arange(0, PARTS)[:, None]
     parts = head * count + each

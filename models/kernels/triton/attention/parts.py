@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.partial import Partial
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import power_of_two
 
 MOST_TOKENS = 512  # that can be shared out at once
@@ -63,6 +64,7 @@ def merge_parts(scratch: Partial, places: Tensor, result: Partial, shares: int) 
     )
 
 
+@chained
 @triton.jit
 def _merge_parts(
     part_outputs: tl.tensor,
@@ -75,6 +77,7 @@ def _merge_parts(
     PARTS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, head = tl.program_id(0), tl.program_id(1)
     first_row, parts = tl.load(places + 2 * token), tl.load(places + 2 * token + 1)
     if parts == 1:

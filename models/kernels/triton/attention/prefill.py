@@ -13,6 +13,7 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.decode import merge_means, room_for_means
 from crossfeed.models.kernels.triton.attention.parts import PROCESSORS, part_bounds
 from crossfeed.models.kernels.triton.attention.softmax import attend, no_keys_yet
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.hopper import chunks as hopper
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
@@ -69,6 +70,7 @@ def _tile(head_size: int, itemsize: int) -> Tile:
     return Tile(128, 64, head_size, warps=4 if head_size <= 64 else 8, stages=3)
 
 
+@chained
 @triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride", "decodes", "parts"])
 def _attend_chunks(
     queries: tl.tensor,
@@ -92,6 +94,7 @@ def _attend_chunks(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    await_inputs()
     kv_head, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     span = chunk_table + 4 * tl.program_id(1)
     offset, length, slot, position = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)

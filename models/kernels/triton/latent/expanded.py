@@ -17,6 +17,7 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.softmax import add_keys
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.hopper import chunks as hopper
 from crossfeed.models.kernels.triton.paged import entry_offset
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
@@ -137,6 +138,7 @@ def _find_chunk(
     return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3), origin
 
 
+@chained
 @triton.jit(do_not_specialize=[*_PLACE, "page_table", "table_stride"])
 def _gather(
     cache: tl.tensor,
@@ -155,6 +157,7 @@ def _gather(
     ROWS: tl.constexpr,
 ) -> None:
     """Padding becomes zeros: what lies past a sequence's end may be NaN."""
+    await_inputs()
     _, length, slot, position, origin = _find_chunk(
         chunk_table, first_chunk, first_origin, tl.program_id(1), BLOCK, STRIDE
     )
@@ -168,6 +171,7 @@ def _gather(
     tl.store(entries + rows * WIDTH + channels, gathered, inside)
 
 
+@chained
 @triton.jit(do_not_specialize=[*_PLACE, "decodes"])
 def _attend_piece(
     queries: tl.tensor,
@@ -194,6 +198,7 @@ def _attend_piece(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    await_inputs()
     offset, length, _, position, origin = _find_chunk(
         chunk_table, first_chunk, first_origin, tl.program_id(2), BLOCK, STRIDE
     )

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.rope import Rotary
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.norm import normalised
 from crossfeed.models.kernels.triton.paged import TOKEN_PLACES, entry_offset, token_places
 from crossfeed.models.kernels.triton.rope import load_pairs, store_pairs, turn
@@ -43,6 +44,7 @@ def store_latent(
     )
 
 
+@chained
 @triton.jit(do_not_specialize=TOKEN_PLACES)
 def _store_latent(
     rotary_queries: tl.tensor,
@@ -67,6 +69,7 @@ def _store_latent(
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
     if tl.program_id(1) > 0:

@@ -11,6 +11,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.recent import Compression
 from crossfeed.models.kernels.triton.attention.by_token import with_dense_rows
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.recent.ring import earlier_rows, tokens_before
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
@@ -53,6 +54,7 @@ def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, rule: Comp
     )
 
 
+@chained
 @triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride"])
 def _compress(
     rows: tl.tensor,
@@ -82,6 +84,7 @@ def _compress(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     position, slot = tl.load(positions + token), tl.load(slots + token)
     if (position + 1) % RATIO != 0:

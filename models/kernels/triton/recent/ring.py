@@ -10,6 +10,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.by_token import with_dense_rows
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import power_of_two
 
 
@@ -28,6 +29,7 @@ def push(rows: Tensor, ring: Tensor, batch: Batch) -> None:
     )
 
 
+@chained
 @triton.jit(do_not_specialize=["positions", "slots"])
 def _push(
     rows: tl.tensor,
@@ -40,6 +42,7 @@ def _push(
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, CHANNELS)
     slot, position = tl.load(slots + token), tl.load(positions + token)
     is_overwritten = tl.load(slots + token + LENGTH, token + LENGTH < tl.num_programs(0), -1) == slot

@@ -10,6 +10,7 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.entries import Entries
 from crossfeed.models.kernels.triton.attention.by_token import plan, with_dense_rows
 from crossfeed.models.kernels.triton.attention.softmax import LOG2_E, add_keys, hide
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.hopper import entries as hopper
 from crossfeed.models.kernels.triton.recent.ring import earlier_rows, tokens_before
 from crossfeed.models.kernels.triton.tiles import ceil_div
@@ -60,6 +61,7 @@ def attend_to_window(
     return output
 
 
+@chained
 @triton.jit(do_not_specialize=["positions", "slots"])
 def _attend_to_window(
     queries: tl.tensor,
@@ -82,6 +84,7 @@ def _attend_to_window(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     position, in_batch = tl.load(positions + token), tokens_before(slots, token, WINDOW)
     own_row, own_ring = rows + token * row_stride, ring + tl.load(slots + token).to(tl.int64) * RING_STRIDE

@@ -12,6 +12,7 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.blocks import BlockChoice
 from crossfeed.models.kernels.triton.attention.by_token import require_width, with_dense_rows
 from crossfeed.models.kernels.triton.attention.parts import MOST_TOKENS, PROCESSORS, find_part, part_bounds
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
 
 _LARGEST_BLOCK = 128
@@ -104,6 +105,7 @@ def _tile(heads: int, width: int, block_size: int | None, decodes: bool, itemsiz
     return Tile(max(256, power_of_two(heads)), keys, width, warps=8 if block_size else 4, stages=3)
 
 
+@chained
 @triton.jit(
     do_not_specialize=["positions", "slots", "page_table", "table_stride", "first_token", "end_token"]
 )
@@ -141,6 +143,7 @@ def _write_scores(
     STEP: tl.constexpr,
 ) -> None:
     """A program takes TOKENS tokens of the batch, and one part of their keys."""
+    await_inputs()
     base, part, parts = first_token + tl.program_id(0) * TOKENS, tl.program_id(1), tl.num_programs(1)
     if SHARED_OUT:
         each = tl.arange(0, SHARED_OUT)

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
+from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.ranking import rank, score_of
 from crossfeed.models.kernels.triton.selection.scores import Scoring
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
@@ -50,6 +51,7 @@ def keep_best(
     )
 
 
+@chained
 @triton.jit(do_not_specialize=["positions", "first_token"])
 def _keep_best(
     scores: tl.tensor,
@@ -64,6 +66,7 @@ def _keep_best(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, lanes = tl.program_id(0), tl.arange(0, TILE)
     scores += row * row_length
     indices += row * row_length
