@@ -58,7 +58,7 @@ def multiply_for_busy_experts(
 
 @triton.jit
 def rows_to_read(pairs: tl.tensor, tokens: tl.tensor, PAIRS_PER_ROW: tl.constexpr) -> tl.tensor:
-    """[rows, 1]. To save masking the loads, a missing pair reads some other row. Were it always the same, they would queue."""
+    """[rows, 1]. To save a mask, missing pairs read other rows: not all the same one, or the loads would queue."""
     return tl.where(pairs >= 0, pairs // PAIRS_PER_ROW, tl.arange(0, pairs.shape[0])[:, None] % tokens)
 
 

@@ -21,7 +21,7 @@ _REORDERED_AT_ONCE = 1024
 _PROGRAMS_PER_EXPERT = 16  # each takes every 16th row, so that unused rows cost nothing
 
 # With its bits moved into a bfloat16, a value is 2 ** 126 (FP4) or 2 ** 120 (FP8) too small. One multiplication applies
-# its scale and makes up for all of that but 2 ** 64, which is left to the sums. That is exact for scales within 2 ** ±53.
+# its scale and makes up for all but 2 ** 64 of that, which is left to the sums. It is exact for scales within 2 ** ±53.
 _LEFT_TO_SUMS = tl.constexpr(64)
 
 # Each takes two words and their two scales. Multiplying by 0x1040 copies a code to the sign and to the exponent's end.
