@@ -171,7 +171,7 @@ def _unpack(words: tl.tensor, exponents: tl.tensor, STORED: tl.constexpr) -> tl.
             numbers = from_fp4(words >> shift)
         else:
             numbers = (words >> shift).to(tl.uint8).to(STORED, bitcast=True).to(tl.float32)
-        parts += (numbers * factors,)
+        parts += (numbers * factors,)  # type: ignore[assignment]
     return parts
 
 
