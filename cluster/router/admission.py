@@ -115,9 +115,8 @@ def read_prompt(
     else:
         _room(len(request.tokens.ids), model.max_context)  # before millions of them are copied
         tokens, form = request.tokens.ids, ReplyForm(text=text)
-    prompt = pack(tokens)
-    _check_vocabulary("the prompt", prompt, model)
-    return prompt, form
+    _check_vocabulary("the prompt", tokens, model)  # first, since packing cuts an id to 32 bits
+    return pack(tokens), form
 
 
 def _check_sizes(request: ClientRequest, count: int) -> None:

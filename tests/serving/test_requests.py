@@ -156,6 +156,7 @@ def test_bad_requests_are_refused_and_harm_no_other(cluster):
         (random_prompt(400), {}, "384"),
         ([5, VOCAB_SIZE], {}, "outside the vocabulary"),
         ([-1], {}, "outside the vocabulary"),
+        ([2**32 + 5], {}, "4294967301.* outside the vocabulary"),  # 5, if it were cut to 32 bits
         ([5], {"logit_bias": {VOCAB_SIZE: 1}}, "outside the vocabulary"),
         ([5], {"temperature": math.nan}, "temperature"),
     ]
