@@ -28,7 +28,8 @@ def blame(group: Group, crashed: Collection[Replica], legs: Mapping[Flight, Leg]
         f for f in legs if _had_begun(f) or not f.losses or now - f.lost_at > _SAME_FAILURE_SECONDS
     ]
     suspects = [f for f in accused if f.losses] if accused else [f for f in legs if legs[f].suspect]
-    alone = len(suspects) == 1 and (accused or not any(replica.others.suspects for replica in group.replicas))
+    only_ours = not any(replica.others.suspects for replica in group.replicas)
+    alone = len(suspects) == 1 and (accused or (crashed and only_ours))
     convicted = []
     for flight in computed:
         leg, begun = legs[flight], _had_begun(flight)

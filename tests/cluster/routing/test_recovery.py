@@ -201,6 +201,20 @@ def test_only_the_streams_of_a_replica_that_crashed_wait_their_turn(loss, in_tur
     finish(world, *flights)
 
 
+def test_a_stream_outlives_two_replicas_that_fall_silent():
+    world = world_with("decode-0", "decode-1", "decode-2", engine={"step_tokens": 2})
+    (flight,), board = streaming(world), world.boards[0]
+    for _ in range(2):
+        world.run(until=lambda: flight.attempt and flight.attempt.admitted_at is not None)
+        lost = flight.attempt.legs[0].replica
+        world.kill(world.node(lost.name))
+        board.lose(lost, "silent", world.now, Loss.SILENCE)
+        assert flight.ending is None
+        world.flush(board)
+    assert flight.losses == 2
+    finish(world, flight)
+
+
 def test_new_requests_pass_the_suspects_but_leave_them_their_room():
     world = world_with("decode-0", engine=BUSY)
     suspects = streaming(world, 8)
