@@ -23,9 +23,9 @@ def write_contexts(twins, cache, batch):
         cache[pages, :, positions % page_size] = twins.random(len(positions), kv_heads, width)
 
 
-def check_attention(twins, decodes, chunks, kv_heads, group, head_size, page_size):
-    batch, pages = twins.batch(decodes, chunks, page_size)
-    cache = empty_cache(twins, pages, kv_heads, page_size, head_size)
+def check_attention(twins, decodes, chunks, kv_heads, group, head_size, page_size, first_page=0):
+    batch, pages = twins.batch(decodes, chunks, page_size, first_page=first_page)
+    cache = empty_cache(twins, first_page + pages, kv_heads, page_size, head_size)
     write_contexts(twins, cache, batch)
     heads = kv_heads * group
     queries = twins.random(len(batch.positions), heads + 2 * kv_heads, head_size)[:, :heads]
@@ -78,3 +78,9 @@ def test_pages_beyond_two_billion_elements(gpu_twins):
     written = cache[batch.page_table[batch.slots, batch.positions // 32], :, batch.positions % 32]
     assert torch.equal(written[..., 64:], values)
     twins.assert_agree(paged_attention, queries, cache, batch, 0.125)
+
+
+def test_wide_heads_beyond_two_billion_elements(gpu_twins):
+    """Long enough a chunk for Hopper's own kernel."""
+    first_page = 2**31 // (2 * 2 * 32 * 256) + 1
+    check_attention(gpu_twins, [200], [(70, 2200)], 2, 4, head_size=128, page_size=32, first_page=first_page)

@@ -122,6 +122,13 @@ def test_entries_beyond_two_billion_elements(gpu_twins):
     assert_partials_agree(gpu_twins, attend_to_selected, queries, cache, batch, 0.2, 64, selected)
 
 
+def test_latents_beyond_two_billion_elements(gpu_twins):
+    """Heads enough for Hopper's own kernel."""
+    first_page = 2**31 // (2 * 32 * 576) + 1
+    batch, cache = paged_contexts(gpu_twins, [0, 200], [], 32, 576, first_page=first_page)
+    assert_partials_agree(gpu_twins, attend_to_entries, gpu_twins.random(2, 64, 576), cache, batch, 0.08, 512)
+
+
 def test_a_graph_follows_the_contexts(gpu_twins):
     batch, cache = paged_contexts(gpu_twins, [9000, 700, 3], [], page_size=32, width=64)
     queries, weights = gpu_twins.random(3, 24, 64), gpu_twins.random(3, 24)
