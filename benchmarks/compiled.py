@@ -1,6 +1,6 @@
-"""Compiles for an H100 or H200, without one, the kernels that a published shape's warm-up meets.
+"""Compiles for a GPU, without one, the kernels that a published shape's warm-up meets.
 
-python -m benchmarks.compiled [SHAPE]... [--fp8] [--kernels REGEX] [--one-each]
+python -m benchmarks.compiled [SHAPE]... [--card hopper] [--fp8] [--kernels REGEX] [--one-each]
 
 It fails if a kernel does not compile or fit, or if a request could meet one that the warm-up did not. *Code* is a
 digest of the machine code: while that stays the same, so do the kernel's measured figures.
@@ -62,6 +62,7 @@ def served_steps(limits: SchedulerLimits) -> Iterator[Plan]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
+    parser.add_argument("--card", choices=absent_gpu.CARDS, default="hopper")
     parser.add_argument(
         "--fp8", action="store_true", help="with an FP8 cache, and FP8 products where possible"
     )
@@ -73,7 +74,8 @@ def main() -> None:
     if unknown := set(arguments.shapes) - set(SHAPES):
         parser.error(f"unknown shape {unknown.pop()}")
 
-    variants, compiled, problems = absent_gpu.install(), set(), []
+    card = absent_gpu.CARDS[arguments.card]
+    variants, compiled, problems = absent_gpu.install(card), set(), []
     print(
         "| Shape | Kernel | Registers | Stack bytes | Shared bytes | Products | Code |\n" + "|---" * 7 + "|"
     )
@@ -93,7 +95,7 @@ def main() -> None:
             compiled.add(identity)
             resources = variant.resources()
             print(f"| {name} | {variant.name} | {' | '.join(map(str, resources))} |", flush=True)
-            if resources.shared_bytes > absent_gpu.SHARED_BYTES:
+            if resources.shared_bytes > card.shared_bytes:
                 problems.append(f"{name}: too much shared memory for {variant}")
     if problems:
         raise SystemExit("\n".join(problems))

@@ -1,4 +1,4 @@
-"""The GPU path without a GPU: tensors have shapes only, and a kernel is compiled for a Hopper card but not run.
+"""The GPU path without a GPU: tensors have shapes only, and a kernel is compiled for a card but not run.
 
 Use it in a process of its own, in which Triton's interpreter is off.
 """
@@ -21,7 +21,19 @@ from crossfeed.models.platform import CUDA, Platform
 from crossfeed.workers.native.copies import Copier, Download
 
 META = torch.device("meta")
-SHARED_BYTES = 227 * 1024  # the most that one program may have
+
+
+class Card(NamedTuple):
+    target: GPUTarget
+    shared_bytes: int  # the most that one program may have
+
+
+CARDS = {
+    "hopper": Card(GPUTarget("cuda", 90, 32), 227 * 1024),
+    "ampere": Card(GPUTarget("cuda", 80, 32), 163 * 1024),
+    "ada": Card(GPUTarget("cuda", 89, 32), 99 * 1024),
+    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64 * 1024),
+}
 
 
 class _Absent(Platform):
@@ -64,6 +76,8 @@ class Variant:
         return compiled
 
     def resources(self):
+        if "cubin" not in self.compiled.asm:  # the other figures take NVIDIA's tools
+            return Resources(None, None, self.compiled.metadata.shared, None, None)
         usage, code = self._dump("--dump-resource-usage"), self._dump("--dump-sass")
         registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
         products = re.findall(r"\b(wgmma|mma)\.\S*?\.f32\.(\w+)\.", self.compiled.asm["ptx"])
@@ -85,7 +99,7 @@ class Variant:
 _run = JITFunction.run
 
 
-def install():
+def install(card=CARDS["hopper"]):
     """From now on, meta tensors take the GPU's path. Returns a dict, which gathers each variant that is launched."""
     variants, keys = {}, []
 
@@ -100,11 +114,13 @@ def install():
 
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_target=lambda: card.target,
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
         )
     )
+    if card.target.backend == "hip":
+        torch.version.hip = "7.0"
     triton.knobs.runtime.jit_cache_hook = note_key
     JITFunction.run = run
     torch.Tensor.is_cuda = torch.Tensor.is_meta

@@ -9,9 +9,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def compile_kernels(*arguments):
+def compile_kernels(*arguments, which=("--one-each",)):
     """Each kernel's matrix instructions. It needs its own process, since the other tests interpret kernels."""
-    command = [sys.executable, "-m", "benchmarks.compiled", "--one-each", *arguments]
+    command = [sys.executable, "-m", "benchmarks.compiled", *which, *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -36,3 +36,8 @@ def test_every_kernel_of_one_rank_compiles():
         == "wgmma.bf16"
     )
     assert products["fp8_products._fp8_product"] == "wgmma.e4m3"
+
+
+def test_the_largest_tiles_of_experts_fit_an_amd_gpu():
+    products = compile_kernels("--card", "gfx942", "deepseek-v3.2", which=("--kernels", "^experts"))
+    assert "experts._grouped_product" in products

@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 
 from crossfeed.models.kernels.triton.quantized import load_columns, load_scales, load_weights, weight_rows
-from crossfeed.models.kernels.triton.tiles import Tile
+from crossfeed.models.kernels.triton.tiles import Tile, has_hoppers_shared_memory
 
 
 def quantized_tile(rows: int) -> Tile:
     """For 16-bit inputs. `rows` is a power of two. Measured on an H200."""
     if rows <= 64:
         return Tile(max(16, rows), 64, 128, warps=4, stages=3)
-    return Tile(rows, 128, 64, warps=8, stages=3 if rows == 128 else 4)
+    if rows == 128 or not has_hoppers_shared_memory():
+        return Tile(128, 128, 64, warps=8, stages=3)
+    return Tile(rows, 128, 64, warps=8, stages=4)
 
 
 @triton.jit
