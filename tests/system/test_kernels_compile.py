@@ -28,8 +28,9 @@ def test_every_kernel_of_one_rank_compiles():
     launched = {
         name for source in sources for name in re.findall(r"^ +(_[a-z0-9_]+)\[", source, re.MULTILINE)
     }
-    # The first is for the all-to-all, and the second for other GPUs.
-    assert launched - {name.rpartition(".")[2] for name in products} == {"_from_fp8", "_attend_piece"}
+    # These are for the all-to-all, for other GPUs, and for speculation.
+    others = {"_from_fp8", "_attend_piece", "_judge"}
+    assert launched - {name.rpartition(".")[2] for name in products} == others
     assert (
         products["hopper.chunks._attend_chunks"]
         == products["hopper.entries._attend_to_entries"]
