@@ -1,7 +1,15 @@
+import os
+import sys
+
 import pytest
+import torch
 
 from tests.support.peers import Peers
 from tests.support.sharded import Ranks
+
+if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
+    assert "triton" not in sys.modules, "Triton was imported before its interpreter could be switched on"
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="package")

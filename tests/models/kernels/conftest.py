@@ -1,7 +1,5 @@
 """Each test runs on the GPU if there is one, and otherwise under Triton's interpreter."""
 
-import os
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +9,6 @@ import torch
 from tests.models.kernels.twins import Twins
 
 ON_GPU = torch.cuda.is_available()
-if not ON_GPU and os.environ.get("TRITON_INTERPRET") != "1":
-    assert "triton" not in sys.modules, "Triton was imported before its interpreter could be switched on"
-    os.environ["TRITON_INTERPRET"] = "1"
 
 _GPU = [
     pytest.param(Twins("cuda", torch.float32), id="gpu-float32", marks=pytest.mark.gpu),
