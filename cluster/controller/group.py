@@ -56,6 +56,7 @@ class GroupRecord(BaseModel):
     ranks: list[RankRecord] = []
     started: Started | None = None
     pages: int | None = None
+    launched: bool = False  # stored before the group serves, while `state` is stored only afterwards
 
     @property
     def layout(self) -> Layout:

@@ -29,6 +29,8 @@ class Overseer(Protocol):
     @property
     def deployment(self) -> Deployment: ...
 
+    async def save(self) -> None: ...
+
     def on_change(self) -> None: ...
 
     def on_ready(self, group: Group) -> None: ...
@@ -55,6 +57,8 @@ class Roster:
     async def adopt(self, records: Iterable[GroupRecord]) -> None:
         """Takes on the groups that serve. One that was still starting is begun again."""
         for record in records:
+            if record.launched and record.state is GroupState.STARTING:
+                record.state, record.detail = GroupState.READY, ""
             if (group := Group(record, self._cluster)).serves:
                 log.info("Adopting %s", group.name)
                 self._add(group, self._rejoin(group))
@@ -138,6 +142,8 @@ class Roster:
             ).run()
         finally:
             cohort.leave(group)
+        record.launched = True
+        await asyncio.shield(overseer.save())  # a write given up could land after a later one
         record.state, record.detail, group.ready_at = GroupState.READY, "", time.monotonic()
         log.info("%s is ready, after %.0f s", group.name, group.ready_at - group.created_at)
         overseer.on_ready(group)

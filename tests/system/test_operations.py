@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import signal
+import time
 
 import psutil
 import pytest
@@ -127,13 +128,18 @@ def test_weights_that_cannot_be_had_undo_their_rollout_before_any_group_makes_wa
         cluster.apply(model=str(copy))
 
 
-def test_a_restarted_controller_adopts_the_groups_and_remembers_a_scale(cluster):
+def test_a_restarted_controller_adopts_a_group_just_ready_and_remembers_a_scale(cluster):
     with cluster.traffic:
         cluster.client.wait_until_settled(cluster.client.scale(decode=1))
-        before = pids(cluster)
+        before, seen = pids(cluster), len(cluster.controller.log)
+        cluster.client.drain("prefill-0")
+        while "prefill-1 is ready" not in cluster.controller.log[seen:]:  # wait_for would come too late
+            time.sleep(0.005)
         cluster.restart_controller()
         cluster.wait_until_settled()
-    assert pids(cluster) == before
+    after = pids(cluster)
+    del before["prefill-0"]
+    assert after == before | {"prefill-1": after["prefill-1"]}
     assert sizes(cluster) == (1, 1)
 
 
