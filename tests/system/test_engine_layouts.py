@@ -67,7 +67,7 @@ KINDS_OF_STATE = ["granite", "deepseek_v32", "deepseek_v4", "minimax_m3"]
     [
         *product(CONFIGS, [("tensor 2", "data 2")]),
         *product(KINDS_OF_STATE, [("pipeline 2", "tensor 2 x data 2"), ("data 4", "pipeline 2")]),
-        ("llama", ("data 4", "pipeline 2")),  # which has no experts, and so no such test there
+        ("llama", ("data 4", "pipeline 2")),  # tests/models tries data 4 only on families with experts
     ],
     ids=lambda value: value if isinstance(value, str) else " and ".join(value),
 )

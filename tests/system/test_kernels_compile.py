@@ -9,9 +9,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def compile_kernels(*arguments, which=("--one-each",)):
+def compile_kernels(*arguments):
     """Each kernel's matrix instructions. It needs its own process, since the other tests interpret kernels."""
-    command = [sys.executable, "-m", "benchmarks.compiled", *which, *arguments]
+    command = [sys.executable, "-m", "benchmarks.compiled", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -20,10 +20,10 @@ def compile_kernels(*arguments, which=("--one-each",)):
 
 
 def test_every_kernel_of_one_rank_compiles():
-    products = compile_kernels(
-        "--fp8", "granite-1b", "deepseek-v2-lite", "deepseek-v3.2", "deepseek-v4-flash", "minimax-m3"
-    )
-    products |= compile_kernels("--kernels", "hopper.entries", "sarvam-105b")  # an FP8 cache does not take it
+    shapes = "granite-1b", "deepseek-v2-lite", "deepseek-v3.2", "deepseek-v4-flash", "minimax-m3"
+    products = compile_kernels("--one-each", "--fp8", *shapes)
+    # An FP8 cache does not take this one.
+    products |= compile_kernels("--one-each", "--kernels", "hopper.entries", "sarvam-105b")
     sources = (file.read_text() for file in (ROOT / "models/kernels/triton").rglob("*.py"))
     launched = {
         name for source in sources for name in re.findall(r"^ +(_[a-z0-9_]+)\[", source, re.MULTILINE)
@@ -40,5 +40,5 @@ def test_every_kernel_of_one_rank_compiles():
 
 
 def test_the_largest_tiles_of_experts_fit_an_amd_gpu():
-    products = compile_kernels("--card", "gfx942", "deepseek-v3.2", which=("--kernels", "^experts"))
+    products = compile_kernels("--card", "gfx942", "--kernels", "^experts", "deepseek-v3.2")
     assert "experts._grouped_product" in products
