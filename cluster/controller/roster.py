@@ -143,7 +143,7 @@ class Roster:
         finally:
             cohort.leave(group)
         record.launched = True
-        await asyncio.shield(overseer.save())  # a write given up could land after a later one
+        await overseer.save()
         record.state, record.detail, group.ready_at = GroupState.READY, "", time.monotonic()
         log.info("%s is ready, after %.0f s", group.name, group.ready_at - group.created_at)
         overseer.on_ready(group)

@@ -63,15 +63,18 @@ class Store:
             await self._beat()
 
     async def save(self, memory: Memory) -> None:
-        content = memory.model_dump_json().encode()
-        async with self._saving:
-            if content != self._saved:
-                await self._put("memory", content)
-                self._saved = content
+        # A write goes on in its thread. If a cancel freed the lock, it could land after a later one.
+        await asyncio.shield(self._write(memory.model_dump_json().encode()))
 
     async def give_up(self, forget: bool) -> None:
         for name in ("lease", "memory") if forget else ("lease",):
             await in_thread(lambda: internal_kv._internal_kv_del(self._key(name), namespace=_NAMESPACE))  # noqa: B023
+
+    async def _write(self, content: bytes) -> None:
+        async with self._saving:
+            if content != self._saved:
+                await self._put("memory", content)
+                self._saved = content
 
     async def _beat(self) -> None:
         await self._put("lease", self._identity + secrets.token_bytes(8))
