@@ -24,14 +24,14 @@ _PROGRAMS_PER_EXPERT = 16  # each takes every 16th row, so that unused rows cost
 # its scale and makes up for all but 2 ** 64 of that, which is left to the sums. It is exact for scales within 2 ** ±53.
 _LEFT_TO_SUMS = tl.constexpr(64)
 
-# Each takes two words and their two scales. Multiplying by 0x1040 copies a code to the sign and to the exponent's end.
+# Each takes two words and their two scales. A bfloat16's sign is 6 bits further from its exponent's end than a code's.
+# `lop3` takes the signs from its first operand and the rest from its second, which spreads two codes at once.
 _FP4_TO_BFLOAT16 = tl.constexpr("""{
-.reg .b32 high, a, b, c, d;
-shr.u32 high, $4, 8;
-and.b32 a, $4, 0x000f000f;   mul.lo.u32 a, a, 0x1040; and.b32 a, a, 0x81c081c0;
-and.b32 b, $4, 0x00f000f0;   mul.lo.u32 b, b, 0x0104; and.b32 b, b, 0x81c081c0;
-and.b32 c, high, 0x000f000f; mul.lo.u32 c, c, 0x1040; and.b32 c, c, 0x81c081c0;
-and.b32 d, high, 0x00f000f0; mul.lo.u32 d, d, 0x0104; and.b32 d, d, 0x81c081c0;
+.reg .b32 signs, low, high, a, b, c, d;
+shl.b32 signs, $4, 8; shl.b32 low, $4, 2; lop3.b32 low, signs, low, 0x88008800, 0xe4;
+shr.u32 high, $4, 6; lop3.b32 high, $4, high, 0x88008800, 0xe4;
+shl.b32 a, low, 4;  and.b32 a, a, 0x81c081c0; and.b32 b, low, 0x81c081c0;
+shl.b32 c, high, 4; and.b32 c, c, 0x81c081c0; and.b32 d, high, 0x81c081c0;
 mul.bf16x2 a, a, $5; mul.bf16x2 b, b, $5; mul.bf16x2 c, c, $5; mul.bf16x2 d, d, $5;
 mov.b32 $0, a; mov.b32 $1, b; mov.b32 $2, c; mov.b32 $3, d;
 }""")
