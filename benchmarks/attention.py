@@ -1,6 +1,7 @@
 """Times each family's attention kernels at published widths in bfloat16: `python -m benchmarks.attention`
 
-Figures and floors are as in `benchmarks.kernels`. Projections are left out.
+Figures and floors are as in `benchmarks.kernels`. Projections are left out. Last, the dense kinds take a whole prompt
+beside cuDNN, which is given contiguous keys and values.
 """
 
 import functools
@@ -8,7 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.kernels import DEVICE, Case, random, seconds_per_layer
 from crossfeed.models.batch import Batch, Span
@@ -19,26 +22,26 @@ from crossfeed.models.kernels.latent import attend_expanded
 from crossfeed.models.kernels.recent import Compression, attend_to_window, compress
 from crossfeed.models.kernels.rope import Rotary
 
-CHUNK, LONGEST_CONTEXT = 2048, 2**20
+CHUNK, PROMPT, LONGEST_CONTEXT = 2048, 8192, 2**20
 _UNCACHED_VALUES = 2**28  # far more than an L2 cache holds
 
 
 class Step:
     """`decodes` one-token sequences, or without any, one chunk. Each ends at `context`, on scattered pages."""
 
-    def __init__(self, decodes: int, context: int, page_size: int) -> None:
+    def __init__(self, decodes: int, context: int, page_size: int, chunk: int = CHUNK) -> None:
         self.sequences, self.context, self.page_size = decodes or 1, context, page_size
-        self.tokens = decodes or CHUNK
+        self.tokens = decodes or chunk
         self.pages = self.sequences * -(-context // page_size)
         indices = functools.partial(torch.tensor, dtype=torch.int32, device=DEVICE)
-        self._positions = [context - 1] * decodes or [*range(context - CHUNK, context)]
-        chunks = () if decodes else (Span(0, CHUNK, 0, context - CHUNK),)
+        self._positions = [context - 1] * decodes or [*range(context - chunk, context)]
+        chunks = () if decodes else (Span(0, chunk, 0, context - chunk),)
         page_table = torch.zeros(self.sequences, LONGEST_CONTEXT // page_size, dtype=torch.int32)
         page_table[:, : self.pages // self.sequences] = torch.randperm(self.pages).view(self.sequences, -1)
         self.batch = Batch(
             token_ids=indices([0] * self.tokens),
             positions=indices(self._positions),
-            slots=indices([*range(decodes)] or [0] * CHUNK),
+            slots=indices([*range(decodes)] or [0] * chunk),
             decodes=decodes,
             chunks=chunks,
             chunk_table=indices(chunks).view(-1, 4),
@@ -103,7 +106,7 @@ def compression(step: Step, ratio: int) -> Case:
     rows, ring = random(step.tokens, groups * 1024), random(step.sequences, groups * ratio, groups * 1024)
     rotary = Rotary(torch.logspace(0, -5, 32, device=DEVICE), adjacent=True)
     rule = Compression(ratio, groups == 2, random(ratio, groups * 512).float(), random(512), 1e-6, rotary)
-    pooled_rows = groups * (step.batch.decodes * ratio or CHUNK)
+    pooled_rows = groups * (step.batch.decodes * ratio or step.tokens)
     return Case(
         f"compress, {ratio}", lambda n: compress(rows, ring, cache(n), step.batch, rule), pooled_rows * 1024
     )
@@ -148,12 +151,9 @@ def minimax_m3(step: Step) -> Iterator[Case]:
     )
 
 
-def sarvam_30b(step: Step) -> Iterator[Case]:
-    queries, cache, work = (
-        random(step.tokens, 64, 64),
-        step.caches(128, heads=4),
-        step.work(4 * 128, 64 * 128),
-    )
+def grouped(step: Step, heads: int, kv_heads: int) -> Iterator[Case]:
+    queries, cache = random(step.tokens, heads, 64), step.caches(128, heads=kv_heads)
+    work = step.work(kv_heads * 128, heads * 128)
     yield Case("paged_attention", lambda n: paged_attention(queries, cache(n), step.batch, 0.125), *work)
 
 
@@ -165,7 +165,15 @@ FAMILIES: dict[str, tuple[Callable[[Step], Iterator[Case]], int]] = {
     "V3.2": (deepseek_v32, 32),
     "V4-Flash": (deepseek_v4_flash, 128),
     "M3": (minimax_m3, 32),
-    "Sarvam 30B": (sarvam_30b, 32),
+    "Sarvam 30B": (functools.partial(grouped, heads=64, kv_heads=4), 32),
+    "Granite": (functools.partial(grouped, heads=16, kv_heads=8), 32),
+}
+# The heads and the width of the queries, the keys and the values.
+DENSE = {
+    "V2-Lite": ((16, 192), (16, 192), (16, 128)),
+    "Sarvam 105B": ((64, 192), (64, 192), (64, 128)),
+    "Sarvam 30B": ((64, 64), (4, 64), (4, 64)),
+    "Granite": ((16, 64), (8, 64), (8, 64)),
 }
 
 
@@ -178,6 +186,21 @@ def report(title: str, decodes: int, context: int, families: list[str]) -> None:
             print(f"  {family:<14}{case.name:<24}{seconds * 1e6:9.1f}{case.floor * 1e6:9.1f}")
 
 
+def report_beside_cudnn() -> None:
+    print(f"\n{f'A prompt of {PROMPT}':<40}{'µs':>9}{'floor':>9}{'cuDNN':>9}")
+    for family, shapes in DENSE.items():
+        cases, page_size = FAMILIES[family]
+        (case,) = cases(Step(0, PROMPT, page_size, chunk=PROMPT))
+        inputs = [random(1, heads, PROMPT, width) for heads, width in shapes]
+
+        def cudnn(_: int, inputs: list[Tensor] = inputs) -> Tensor:
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+
+        own, theirs = (seconds_per_layer(run, replays=5) * 1e6 for run in (case.run, cudnn))
+        print(f"  {family:<14}{case.name:<24}{own:9.1f}{case.floor * 1e6:9.1f}{theirs:9.1f}")
+
+
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for decodes in (1, 16, 64, 256):
@@ -185,6 +208,7 @@ def main() -> None:
     for title, decodes in (("Decode, batch 64", 64), (f"Prefill, last {CHUNK} tokens", 0)):
         for context in (4096, 65536):
             report(title, decodes, context, list(FAMILIES))
+    report_beside_cudnn()
 
 
 if __name__ == "__main__":

@@ -61,7 +61,9 @@ def test_every_tier_at_full_size(gpu_twins, sequences):
     check_attention(gpu_twins, decodes, chunks, kv_heads=8, group=2, head_size=64, page_size=32)
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 128, 12), (2, 4, 128, 32)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 5, 128, 12), (2, 4, 128, 32), (2, 16, 64, 32), (3, 11, 64, 12)], ids=str
+)
 def test_more_tiles_than_processors(gpu_twins, shape):
     check_attention(gpu_twins, [], [(0, 1500), *[(n, 2 + n) for n in range(0, 300, 7)], (4000, 129)], *shape)
 
@@ -80,7 +82,8 @@ def test_pages_beyond_two_billion_elements(gpu_twins):
     twins.assert_agree(paged_attention, queries, cache, batch, 0.125)
 
 
-def test_wide_heads_beyond_two_billion_elements(gpu_twins):
-    """Long enough a chunk for Hopper's own kernel."""
-    first_page = 2**31 // (2 * 2 * 32 * 256) + 1
-    check_attention(gpu_twins, [200], [(70, 2200)], 2, 4, head_size=128, page_size=32, first_page=first_page)
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_a_long_chunk_beyond_two_billion_elements(gpu_twins, head_size):
+    """Long enough for Hopper's own kernel."""
+    first_page = 2**31 // (2 * 2 * 32 * 2 * head_size) + 1
+    check_attention(gpu_twins, [200], [(70, 2200)], 2, 8, head_size, page_size=32, first_page=first_page)

@@ -1,7 +1,7 @@
 """Causal attention for chunks, whose keys are in pages or in a piece of expanded latents.
 
 A *tile* is consecutive tokens times the heads that share their keys. Each processor has one program, which takes
-tile after tile. One team fetches, and each of two others has 64 of the tile's rows. A team takes one step's
+tile after tile. One team fetches, and each of two or three others has 64 of the tile's rows. A team takes one step's
 softmax while the tensor cores weigh the values of the step before.
 """
 
@@ -34,9 +34,9 @@ from crossfeed.models.kernels.triton.hopper.shared import (
 )
 from crossfeed.models.kernels.triton.tiles import ceil_div
 
-_WIDTH, _KEYS = gl.constexpr(128), gl.constexpr(128)  # of a head's own keys and values; keys in a step
-_TEAMS, _STAGES = gl.constexpr(2), gl.constexpr(2)
-_TILE = gl.constexpr(_TEAMS * ROWS)
+_KEYS, _STAGES = gl.constexpr(128), gl.constexpr(2)  # keys in a step; steps in shared memory
+_TEAMS = {128: 2, 64: 3}  # by width. Narrow heads have twice the softmax for each product.
+_NARROW_GROUP = 8  # with fewer heads to share narrow keys, the portable kernel is as fast
 
 
 class Piece(NamedTuple):
@@ -53,6 +53,9 @@ class Piece(NamedTuple):
 class _Shape(NamedTuple):
     """What a kernel is compiled for."""
 
+    teams: int  # that attend
+    rows: int  # of a tile
+    width: int  # of a head's own keys, and of its values
     heads: int
     group: int  # heads that share their keys
     together: int  # how many groups run at one time: few enough for their keys to stay cached
@@ -70,9 +73,10 @@ class _Shape(NamedTuple):
 
 
 def suits(queries: Tensor, keys: Tensor, key_width: int, value_width: int) -> bool:
-    """With narrower heads the softmax is the bound, and the portable kernel is as fast."""
-    has_widths = key_width == value_width == _WIDTH.value and queries.shape[2] - key_width in (0, 64)
-    return has_widths and can_multiply(queries, keys)
+    widths = key_width, queries.shape[2] - key_width, value_width
+    is_wide = widths in ((128, 0, 128), (128, 64, 128))
+    is_narrow = widths == (64, 0, 64) and queries.shape[1] >= _NARROW_GROUP * keys.shape[1]
+    return (is_wide or is_narrow) and can_multiply(queries, keys)
 
 
 def attend(
@@ -85,6 +89,9 @@ def attend(
     """
     heads, (_, kv_heads, page_size, _) = queries.shape[1], keys.shape
     shape = _Shape(
+        teams=_TEAMS[output.shape[2]],
+        rows=_TEAMS[output.shape[2]] * ROWS.value,
+        width=output.shape[2],
         heads=heads,
         group=heads // kv_heads,
         together=math.gcd(kv_heads, 16),
@@ -102,7 +109,7 @@ def attend(
     )
     chunks = piece.chunks if piece else range(len(batch.chunks))
     spans = batch.chunks[chunks.start : chunks.stop]
-    count = kv_heads * sum(ceil_div(span.length * shape.group, _TILE.value) for span in spans)
+    count = kv_heads * sum(ceil_div(span.length * shape.group, shape.rows) for span in spans)
     _attend_chunks[(min(count, PROCESSORS),)](
         queries,
         keys,
@@ -146,32 +153,44 @@ def _attend_chunks(
     S: gl.constexpr,
 ) -> None:
     # A queue is a ring of tiles, and the signals that a place is filled and that it is used up.
-    own = split_tiles(queries, S.query_stages * _TEAMS, ROWS, _WIDTH, S.rotary)
-    own_queue = own, signals(S.query_stages, 128 + 1), signals(S.query_stages, _TEAMS)
-    key_tiles = split_tiles(queries, _STAGES, _KEYS, _WIDTH, S.rotary)
-    key_queue = key_tiles, signals(_STAGES, 128), signals(_STAGES, _TEAMS)
-    value_queue = tiles(queries, _STAGES, _KEYS, _WIDTH), signals(_STAGES, 128), signals(_STAGES, _TEAMS)
+    own = split_tiles(queries, S.query_stages * S.teams, ROWS, S.width, S.rotary)
+    own_queue = own, signals(S.query_stages, 128 + 1), signals(S.query_stages, S.teams)
+    key_tiles = split_tiles(queries, _STAGES, _KEYS, S.width, S.rotary)
+    key_queue = key_tiles, signals(_STAGES, 128), signals(_STAGES, S.teams)
+    value_queue = tiles(queries, _STAGES, _KEYS, S.width), signals(_STAGES, 128), signals(_STAGES, S.teams)
     # The tiles' numbers travel with their queries. One past the last ends a team.
     numbers = gl.allocate_shared_memory(gl.int32, [S.query_stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    queues = own_queue, key_queue, value_queue, numbers, signals(_TEAMS, 1)
+    queues = own_queue, key_queue, value_queue, numbers, signals(S.teams, 1)
 
     work = (chunk_table + 4 * first_chunk, 0, first_origin), count, piece_length
     sources = queries, keys, rotary_keys, page_table, table_stride
     results = output, means, log_totals, first_output
-    gl.warp_specialize(
-        [
-            (_fetch, (queues, work, sources, taken, S)),
-            (_attend, (queues, work, results, scale, 0, S)),
-            (_attend, (queues, work, results, scale, 1, S)),
-        ],
-        worker_num_warps=[4, 4],
-        worker_num_regs=[224, 224],
-    )
+    if S.teams == 2:
+        gl.warp_specialize(
+            [
+                (_fetch, (queues, work, sources, taken, S)),
+                (_attend, (queues, work, results, scale, 0, S)),
+                (_attend, (queues, work, results, scale, 1, S)),
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[224, 224],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_fetch, (queues, work, sources, taken, S)),
+                (_attend, (queues, work, results, scale, 0, S)),
+                (_attend, (queues, work, results, scale, 1, S)),
+                (_attend, (queues, work, results, scale, 2, S)),
+            ],
+            worker_num_warps=[4, 4, 4],
+            worker_num_regs=[160, 160, 160],
+        )
 
 
 @gluon.jit
 def _row_tiles(span: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(gl.load(span + 1) * S.group, _TILE)
+    return gl.cdiv(gl.load(span + 1) * S.group, S.rows)
 
 
 @gluon.jit
@@ -193,8 +212,8 @@ def _locate(number: gl.tensor, chunk: gl.tuple, piece_length: gl.tensor, S: gl.c
     span, first, origin = chunk
     row_tiles, turn = _row_tiles(span, S), (number - first) // S.together
     kv_head = turn // row_tiles * S.together + (number - first) % S.together
-    first_row = (row_tiles - 1 - turn % row_tiles) * _TILE  # those with the most keys come first
-    last_token = gl.minimum((first_row + _TILE - 1) // S.group, gl.load(span + 1) - 1)
+    first_row = (row_tiles - 1 - turn % row_tiles) * S.rows  # those with the most keys come first
+    last_token = gl.minimum((first_row + S.rows - 1) // S.group, gl.load(span + 1) - 1)
     start, end = gl.maximum(origin, 0), origin + gl.load(span + 3) + last_token * S.token_stride + 1
     return (
         kv_head,
@@ -248,7 +267,7 @@ def _fetch(queues: gl.tuple, work: gl.tuple, sources: gl.tuple, taken: gl.tensor
                 _fetch_queries(own, lap, queries, chunk[0], kv_head, first_row, S)
                 _announce(number, numbers, own_filled, lap)
             wait(values_used, step - _STAGES)
-            copy_rows(at(value_tiles, step), rows + _WIDTH, exists)
+            copy_rows(at(value_tiles, step), rows + S.width, exists)
             signal_when_copied(values_filled, step)
             step += 1
         number, lap = gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed"), lap + 1
@@ -268,11 +287,11 @@ def _fetch_queries(
     S: gl.constexpr,
 ) -> None:
     offset, length = gl.load(span), gl.load(span + 1)
-    for team in range(_TEAMS):
+    for team in range(S.teams):
         rows = first_row + team * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(4)))
         tokens, heads = rows // S.group, kv_head * S.group + rows % S.group
-        sources = queries + (offset + tokens).to(gl.int64) * S.query_stride + heads * (_WIDTH + S.rotary)
-        copy_split_rows(own, lap * _TEAMS + team, sources, tokens < length)
+        sources = queries + (offset + tokens).to(gl.int64) * S.query_stride + heads * (S.width + S.rotary)
+        copy_split_rows(own, lap * S.teams + team, sources, tokens < length)
 
 
 @gluon.constexpr_function
@@ -302,7 +321,7 @@ def _attend(
     key_tiles, keys_filled, keys_used = key_queue
     value_tiles, values_filled, values_used = value_queue
     chunk, count, piece_length = work
-    LAYOUT: gl.constexpr = product_layout(_WIDTH)  # of the scores as well
+    LAYOUT: gl.constexpr = product_layout(_KEYS)  # of the scores
     lap, step = 0, 0
     number = _next_number(queues, lap)
     while number < count:
@@ -317,10 +336,10 @@ def _attend(
         hiding = gl.cdiv(_KEYS - 1 - position - first_row // S.group * S.token_stride, _KEYS)
 
         peak = gl.full([ROWS], -1e38, gl.float32, gl.SliceLayout(1, LAYOUT))
-        weighted = gl.full([ROWS, _WIDTH], 0.0, gl.float32, LAYOUT)
+        weighted = gl.full([ROWS, S.width], 0.0, gl.float32, product_layout(S.width))
         wait(keys_filled, step)
         _take_turn(turns, step, TEAM)
-        pending = start_scores(own, lap * _TEAMS + TEAM, key_tiles, step)
+        pending = start_scores(own, lap * S.teams + TEAM, key_tiles, step)
         signal(turns, TEAM + 1)
         scores = warpgroup_mma_wait(0, deps=[pending])
         signal(keys_used, step)
@@ -330,7 +349,7 @@ def _attend(
             wait(keys_filled, step + 1)
             wait(values_filled, step)
             _take_turn(turns, step + 1, TEAM)
-            pending = start_scores(own, lap * _TEAMS + TEAM, key_tiles, step + 1)
+            pending = start_scores(own, lap * S.teams + TEAM, key_tiles, step + 1)
             summing = warpgroup_mma(weights, at(value_tiles, step), weighted, is_async=True)
             signal(turns, TEAM + 1)
             scores = warpgroup_mma_wait(1, deps=[pending])
@@ -342,7 +361,7 @@ def _attend(
             weighted, weights = warpgroup_mma_wait(0, deps=[summing, weights])
             signal(values_used, step)
             weights = _as_operand(wide, value_tiles)
-            weighted *= fade[:, None]
+            weighted *= _by_row(fade, weighted)[:, None]
             step += 1
         signal(own_used, lap)
         wait(values_filled, step)
@@ -377,7 +396,14 @@ def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.ten
 
 @gluon.jit
 def _as_operand(weights: gl.tensor, values: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(0, weights.type.layout, 2))
+    return gl.convert_layout(
+        weights.to(values.dtype), gl.DotOperandLayout(0, product_layout(values.shape[2]), 2)
+    )
+
+
+@gluon.jit
+def _by_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
 
 
 @gluon.jit
@@ -392,7 +418,7 @@ def _store(
 ) -> None:
     output, means, log_totals, first_output = results
     span, _, origin = chunk
-    peak, total, weighted = sums
+    peak, total, weighted = _by_row(sums[0], sums[2]), _by_row(sums[1], sums[2]), sums[2]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
     rows = first_row + gl.arange(0, ROWS, BY_ROW)
     tokens, heads = rows // S.group, kv_head * S.group + rows % S.group
@@ -401,7 +427,7 @@ def _store(
         tokens < gl.load(span + 1),
     )
     channels = (
-        places[:, None] * _WIDTH + gl.arange(0, _WIDTH, gl.SliceLayout(0, weighted.type.layout))[None, :]
+        places[:, None] * S.width + gl.arange(0, S.width, gl.SliceLayout(0, weighted.type.layout))[None, :]
     )
     if means is not None:  # noqa: SIM102 (this one is decided when compiling)
         if origin < 0:
