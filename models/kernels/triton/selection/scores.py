@@ -13,9 +13,10 @@ from crossfeed.models.kernels.blocks import BlockChoice
 from crossfeed.models.kernels.triton.attention.by_token import require_width, with_dense_rows
 from crossfeed.models.kernels.triton.attention.parts import MOST_TOKENS, PROCESSORS, find_part, part_bounds
 from crossfeed.models.kernels.triton.chain import await_inputs, chained
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, has_hoppers_shared_memory, power_of_two
 
 _LARGEST_BLOCK = 128
+_WIDE_STEP = 256  # keys; three steps of 128 channels nearly fill Hopper's shared memory
 
 
 class Scoring(NamedTuple):
@@ -55,7 +56,8 @@ def write_scores(
     decodes = tokens.start < batch.decodes
     tile = _tile(heads, width, blocks and blocks.size, decodes, queries.itemsize)
     together = 1 if decodes else tile.rows // power_of_two(heads)
-    groups, shares = ceil_div(len(tokens), together), (2 if decodes else 4) * PROCESSORS
+    at_once = 4 if not decodes else 1 if tile.columns == _WIDE_STEP else 2  # programs on a processor
+    groups, shares = ceil_div(len(tokens), together), at_once * PROCESSORS
     _write_scores[(groups + shares,) if decodes else (groups, max(1, shares // groups))](
         queries,
         scoring.weights,
@@ -100,6 +102,8 @@ def _tile(heads: int, width: int, block_size: int | None, decodes: bool, itemsiz
     keys = max(16, power_of_two(block_size or (128 if decodes else 64)))
     if itemsize == 4:
         return Tile(max(16, power_of_two(heads)), keys, width, warps=8, stages=1)
+    if decodes and not block_size and heads <= 64 and width == 128 and has_hoppers_shared_memory():
+        return Tile(max(16, power_of_two(heads)), _WIDE_STEP, width, warps=8, stages=3)
     if decodes:
         return Tile(max(16, power_of_two(heads)), keys, width, warps=4, stages=3)
     return Tile(max(256, power_of_two(heads)), keys, width, warps=8 if block_size else 4, stages=3)

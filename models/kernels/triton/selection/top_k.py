@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
+from crossfeed.models.kernels.triton.attention.parts import PROCESSORS
 from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.ranking import rank, score_of
 from crossfeed.models.kernels.triton.selection.scores import Scoring
@@ -34,7 +35,8 @@ def keep_best(
     if top_k > _LARGEST_TOP_K:
         raise SetupError(f"attention on a GPU supports a top-k of up to {_LARGEST_TOP_K}, not {top_k}")
     tile = max(128, 2 * power_of_two(top_k))
-    _keep_best[(len(tokens) * lists,)](
+    rows = len(tokens) * lists
+    _keep_best[(rows,)](
         scores,
         indices,
         selected,
@@ -46,7 +48,7 @@ def keep_best(
         TOKENS_NEEDED=1 if scoring.blocks else scoring.tokens_per_entry,
         TOP_K=top_k,
         TILE=tile,
-        num_warps=min(8, ceil_div(tile, 256)),
+        num_warps=min(16, tile // 128) if rows <= PROCESSORS else min(8, ceil_div(tile, 256)),
         **({} if torch.version.hip else {"maxnreg": 128}),  # so that a processor has room for two rows
     )
 
