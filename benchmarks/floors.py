@@ -146,6 +146,7 @@ def _window(
 
 _PRODUCTS: dict[Callable, Callable[..., Work]] = {
     linear.linear: lambda x, weight: _product(weight, len(x)),
+    linear.grouped_linear: lambda x, weight: _product(weight, len(x)),
     per_head.per_head_linear: lambda x, weights: _product(weights, len(x)),
     routing.route: lambda x, router, *_: _product(router, len(x)),
     experts.expert_mlp: _experts,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.cpu_matrix import Product, pack_for_cpu
 from crossfeed.models.kernels.fp8_products import rounded, rounds_for_linear
+from crossfeed.models.kernels.per_head import per_head_linear
 from crossfeed.models.kernels.quantized import dense
 from crossfeed.models.kernels.twin import triton_on_gpu
 from crossfeed.models.quantized import Quantized, Weight
@@ -30,6 +31,12 @@ def linear(x: Tensor, weight: Matrix) -> Tensor:
     if rounds_for_linear(weight, len(x)):
         return F.linear(rounded(x, weight), dense(weight, torch.float32)).to(x.dtype)
     return multiply(x, weight)
+
+
+@triton_on_gpu
+def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
+    """[tokens, groups, in] -> [tokens, out]. Each group's inputs meet only its equal share of the matrix's rows."""
+    return per_head_linear(x, dense(weight, x.dtype).view(x.shape[1], -1, x.shape[2])).flatten(1)
 
 
 def multiply(x: Tensor, weight: Matrix) -> Tensor:

@@ -6,9 +6,8 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
 from crossfeed.models.kernels.entries import Entries, select_entries
+from crossfeed.models.kernels.linear import grouped_linear
 from crossfeed.models.kernels.norm import rms_norm
-from crossfeed.models.kernels.per_head import per_head_linear
-from crossfeed.models.kernels.quantized import dense
 from crossfeed.models.kernels.recent import Compression, attend_to_window, compress, push
 from crossfeed.models.kernels.rope import Rotary, rotate
 from crossfeed.models.layers.linear import Linear
@@ -113,10 +112,7 @@ class Attention:
 
         # The values are the rotated keys, so this leaves each turned by its distance from the token.
         rotate(attended[..., -rotary.channels :], rotary, batch.positions, backwards=True)
-        group_down = dense(self._group_down, hidden.dtype).view(self._groups, config.o_lora_rank, -1)
-        return self._output(
-            per_head_linear(attended.reshape(tokens, self._groups, -1), group_down).flatten(1)
-        )
+        return self._output(grouped_linear(attended.reshape(tokens, self._groups, -1), self._group_down))
 
     def _past(self, hidden: Tensor, low_rank: Tensor, batch: Batch) -> Entries:
         cache = self._compressor(hidden, batch)

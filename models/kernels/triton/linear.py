@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.fp8_products import rounds_for_linear
+from crossfeed.models.kernels.quantized import dense
+from crossfeed.models.kernels.triton import one_token
 from crossfeed.models.kernels.triton.chain import await_inputs, chained, prefetch
 from crossfeed.models.kernels.triton.fp8_products import fp8_linear
+from crossfeed.models.kernels.triton.per_head import per_head_linear
 from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
 from crossfeed.models.kernels.triton.quantized import dequantize, shape_of, weight_arguments
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
@@ -20,12 +24,15 @@ from crossfeed.models.quantized import Weight
 _TILE = Tile(16, 16, 256, warps=2, stages=5)
 _SMALL_MATRIX = 2**21  # values
 _WORTH_EXPANDING = 128  # above this many tokens, a quantised matrix is expanded for the length of the call
+_WIDEST_TILE = 128  # for a quantised matrix, in columns, which must all be of one group
 _SUM_BLOCK = 512
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     tokens = len(x)
     if isinstance(weight, Tensor):
+        if one_token.suits(x, weight):
+            return one_token.multiply(x, weight)
         if tokens > _TILE.rows or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
             return F.linear(x, weight)
         return partial_products(x, weight, _TILE, 1, x.dtype)[0]
@@ -33,7 +40,19 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
         return fp8_linear(x, weight)
     if tokens > _WORTH_EXPANDING:
         return F.linear(x, dequantize(weight.values, weight.scales, weight.block, x.dtype))
+    return _quantized_product(x, weight)
 
+
+def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
+    tokens, groups, width = x.shape
+    is_expanded = isinstance(weight, Tensor) or tokens > _WORTH_EXPANDING
+    if is_expanded or len(weight) // groups % _WIDEST_TILE:
+        return per_head_linear(x, dense(weight, x.dtype).view(groups, -1, width)).flatten(1)
+    return _quantized_product(x, weight)
+
+
+def _quantized_product(x: Tensor, weight: Weight) -> Tensor:
+    tokens = len(x)
     tile, most_parts = _quantized_plan(power_of_two(tokens), len(weight), x.itemsize)
     parts = partial_products(x, weight, tile, most_parts, x.dtype if most_parts == 1 else torch.float32)
     if most_parts == 1:
@@ -48,13 +67,18 @@ def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int
     """A matrix with few outputs is also cut along its inputs, to fill the GPU."""
     if itemsize == 4:
         return Tile(16, 64, 32, 4, 2), 1
-    tile = quantized_tile(tokens)
+    tile, enough = quantized_tile(tokens), 256 if tokens == 64 else 384  # programs
+    if tokens == 64 and outputs >= enough * _WIDEST_TILE:  # each program reads all the inputs
+        tile = replace(tile, columns=_WIDEST_TILE, warps=8)
     programs = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
-    return tile, min(8, power_of_two(ceil_div(384, programs)))
+    return tile, min(8, power_of_two(ceil_div(enough, programs)))
 
 
 def partial_products(x: Tensor, weight: Weight, tile: Tile, most_parts: int, dtype: torch.dtype) -> Tensor:
-    """[parts, tokens, out]: each part is the product over an equal share of the inputs."""
+    """[parts, tokens, out]: each part is the product over an equal share of the inputs.
+
+    x: [tokens, in], or as for `grouped_linear`
+    """
     tokens, (outputs, width) = len(x), shape_of(weight)
     parts = 1 if width % tile.depth else math.gcd(most_parts, width // tile.depth)
     output = x.new_empty(parts, tokens, outputs, dtype=dtype)
@@ -63,6 +87,7 @@ def partial_products(x: Tensor, weight: Weight, tile: Tile, most_parts: int, dty
         output,
         tokens,
         *weight_arguments(weight),
+        GROUPS=math.prod(x.shape[1:-1]),
         OUT=outputs,
         IN=width,
         LENGTH=width // parts,
@@ -85,6 +110,7 @@ def _product(
     scales: tl.tensor,  # or None
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
     OUT: tl.constexpr,
     IN: tl.constexpr,
     LENGTH: tl.constexpr,
@@ -97,8 +123,10 @@ def _product(
     if scales is None and ROWS == 16:
         prefetch(values + tl.minimum(columns, OUT - 1)[:, None] * IN + part * LENGTH, LENGTH)
     await_inputs()
+    if GROUPS > 1:
+        x += tl.program_id(1) * COLUMNS // (OUT // GROUPS) * IN
     sums = multiply_weights(
-        x + rows * IN,
+        x + rows * (GROUPS * IN),
         rows < tokens,
         values,
         scales,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.chain import await_inputs, chained
+from crossfeed.models.kernels.triton.chain import await_inputs, chained, prefetch
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _FEW_TOKENS = 16
@@ -60,12 +60,19 @@ def _few_tokens(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    await_inputs()
     head, rows, steps = tl.program_id(0), tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    weights += head * matrix_stride
+    if OUT % COLUMNS == 0:
+        first = weights + tl.program_id(1) * COLUMNS * output_stride
+        if input_stride == 1:
+            prefetch(first + tl.arange(0, COLUMNS)[:, None] * output_stride, IN)
+        elif output_stride == 1:
+            prefetch(first + tl.minimum(steps, IN - 1)[:, None] * input_stride, COLUMNS)
+    await_inputs()
     x += rows * token_stride + head * head_stride
     output += (rows * tl.num_programs(0) + head) * (OUT + REST)
-    weights += head * matrix_stride + columns * output_stride + steps[:, None] * input_stride
+    weights += columns * output_stride + steps[:, None] * input_stride
     left = tl.load(x + steps[None, :] * channel_stride, (rows < tokens) & (steps[None, :] < IN), 0.0)
     right = tl.load(weights, (columns < OUT) & (steps[:, None] < IN), 0.0)
     if REST > 0:

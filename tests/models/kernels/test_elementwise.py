@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from crossfeed.models.kernels.activation import SILU, Gating, swiglu
+from crossfeed.models.kernels.branches import add_branches
 from crossfeed.models.kernels.norm import add_rms_norm, rms_norm
 
 SHAPES = [(1, 80), (5, 1024), (3, 2501)]
@@ -30,3 +31,9 @@ def test_rms_norm_of_some_heads_channels(twins, has_gain):
 @pytest.mark.parametrize(("tokens", "width"), SHAPES)
 def test_swiglu(twins, tokens, width, gating):
     twins.assert_agree(swiglu, twins.random(tokens, 2 * width, scale=3), gating)
+
+
+@pytest.mark.parametrize(("tokens", "width"), SHAPES)
+def test_branches_are_added(gpu_twins, tokens, width):
+    x = gpu_twins.random(tokens, width + 8)
+    gpu_twins.assert_agree(add_branches, x, lambda x: x[:, 8:], lambda x: 2 * x[:, :width])

@@ -3,14 +3,16 @@ import math
 import pytest
 import torch
 
-from crossfeed.models.kernels.linear import linear
+from crossfeed.models.kernels.linear import grouped_linear, linear
 from crossfeed.models.kernels.per_head import per_head_linear
 from crossfeed.models.kernels.quantized import dequantize
 from crossfeed.models.layers.linear import Linear
 from tests.models.kernels.formats import FORMATS, random_quantized
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 1024, 48), (16, 80, 389), (17, 64, 32)])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(1, 1024, 48), (1, 88, 7), (2, 1024, 48), (16, 80, 389), (17, 64, 32)]
+)
 def test_linear(twins, tokens, inputs, outputs):
     twins.assert_agree(
         linear, twins.random(tokens, inputs), twins.random(outputs, inputs, scale=inputs**-0.5)
@@ -39,10 +41,30 @@ def test_linear_with_a_quantized_matrix(twins, name, tokens, inputs, outputs):
     twins.assert_agree(linear, twins.random(tokens, inputs), weight)
 
 
-@pytest.mark.parametrize("tokens", [50, 128])
-def test_a_quantized_matrix_at_full_size(gpu_twins, tokens):
-    weight = random_quantized(gpu_twins, "fp8-joined", 1, 2112, 7168)[0]
-    gpu_twins.assert_agree(linear, gpu_twins.random(tokens, 7168), weight)
+@pytest.mark.parametrize(("tokens", "outputs"), [(1, 256), (17, 128), (3, 24), (129, 128)])
+@pytest.mark.parametrize("name", ["fp8-joined", None])
+def test_grouped_linear(twins, name, tokens, outputs):
+    shape = 3 * outputs, 256
+    weight = random_quantized(twins, name, 1, *shape)[0] if name else twins.random(*shape, scale=1 / 16)
+    twins.assert_agree(grouped_linear, twins.random(tokens, 3, 256), weight)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(50, 7168, 2112), (128, 7168, 2112), (50, 1024, 32768)]
+)
+def test_a_quantized_matrix_at_full_size(gpu_twins, tokens, inputs, outputs):
+    weight = random_quantized(gpu_twins, "fp8-joined", 1, outputs, inputs)[0]
+    gpu_twins.assert_agree(linear, gpu_twins.random(tokens, inputs), weight)
+
+
+@pytest.mark.parametrize("tokens", [1, 50, 128])
+def test_grouped_linear_at_full_size(gpu_twins, tokens):
+    weight = random_quantized(gpu_twins, "fp8-joined", 1, 8192, 4096)[0]
+    gpu_twins.assert_agree(grouped_linear, gpu_twins.random(tokens, 8, 4096), weight)
+
+
+def test_one_token_at_full_size(gpu_twins):
+    gpu_twins.assert_agree(linear, gpu_twins.random(1, 2816), gpu_twins.random(2050, 2816, scale=0.02))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
