@@ -17,6 +17,7 @@ from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto import replica_pb2_grpc as rpc
 from crossfeed.workers.channels import TOKEN_VARIABLE, has_token
 from crossfeed.workers.engine import Engine
+from crossfeed.workers.outbox import Outbox
 
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -45,6 +46,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         self._streams: set[_Stream] = set()
         self._ending = False
         self._loop = uvloop.new_event_loop()
+        self._outbox = Outbox(self._loop, self._distribute)
         threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
         self._server, port = self._call(self._listen(host, port))
         self.address = join_address(host, port)
@@ -52,7 +54,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     def serve(self) -> None:
         """Runs the engine on the calling thread. If it fails, the routers hear its last news, and their streams end."""
         try:
-            self._engine.run(self._report)
+            self._engine.run(self._outbox.put)
         finally:
             self._call(self._end())
 
@@ -134,9 +136,6 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
             if now - stream.written_at > stream.failure_seconds / _BEATS_PER_FAILURE:
                 stream.due.set()
 
-    def _report(self, news: News) -> None:
-        self._loop.call_soon_threadsafe(self._distribute, news)
-
     def _distribute(self, news: News) -> None:
         self._audience.record(news)
         self._tell_all()
@@ -155,6 +154,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     async def _end(self) -> None:
         """What the engine began last tells the routers which request may have ended it."""
         self._ending = True
+        self._outbox.flush()
         self._tell_all()
         await self._server.stop(_LAST_WORDS_SECONDS)
 
