@@ -25,6 +25,7 @@ from crossfeed.models.platform import fp8_dtype, require_fp8
 from crossfeed.models.quantized import Quantized, Weight, in_fp8_format
 from crossfeed.models.split import Size, Split, in_blocks, total
 from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
+from crossfeed.models.upload import fill
 
 _READ_AS_BYTES = (torch.int8, torch.uint8, torch.float8_e8m0fnu)  # a numeric cast would ruin these
 
@@ -176,4 +177,4 @@ class Builder:
             return tensor
         for dim, split in splits.items():
             stored = split.take(stored, dim)
-        return tensor.copy_(stored)  # a copy, so that no file stays mapped
+        return fill(tensor, stored)  # a copy, so that no file stays mapped
