@@ -119,8 +119,8 @@ def test_a_search_in_excerpts_is_checked_on_the_whole_trace(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "decode_ms", "prefill_rate"),
     [
-        ("granite-1b", [1.08, 1.83, 2.57, 5.47], 408_500),
-        ("deepseek-v2-lite", [2.31, 7.06, 9.10, 11.76], 101_100),
+        ("granite-1b", [0.98, 1.68, 2.48, 5.52], 412_400),
+        ("deepseek-v2-lite", [2.18, 6.87, 8.92, 12.22], 100_800),
     ],
 )
 def test_estimates_are_near_the_steps_measured_on_an_h200(tmp_path, shape, decode_ms, prefill_rate):
