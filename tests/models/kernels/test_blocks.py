@@ -44,3 +44,11 @@ def test_block_sparse_attention_at_full_size(gpu_twins, chunks):
     blocks = check_selection(gpu_twins, batch, cache[:, :1], 4, 128, rule, may_differ=0.01)
     queries = strided(gpu_twins, len(blocks), 64, 128)
     gpu_twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.15, blocks, 128)
+
+
+def test_blocks_beyond_two_billion_elements(gpu_twins):
+    first_page = 2**31 // (2 * 2 * 32 * 64) + 1
+    batch, cache = paged_contexts(gpu_twins, [300], [(287, 11)], 32, 64, heads=2, first_page=first_page)
+    rule = BlockChoice(64, 2, 0, 1, "max")
+    blocks = check_selection(gpu_twins, batch, cache[:, :1], 2, 32, rule, may_differ=0.1)
+    gpu_twins.assert_agree(attend_to_blocks, strided(gpu_twins, 12, 6, 32), cache, batch, 0.3, blocks, 64)
