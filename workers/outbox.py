@@ -12,7 +12,7 @@ _GATHER_SECONDS = 0.003
 class Outbox:
     """Sending takes the GIL from the engine's thread, so the tokens of very short steps go out together.
 
-    Nothing else waits, and neither does a token after a pause.
+    Changes of load and cache wait with them. Any other event goes at once, and so does all news after a pause.
     """
 
     def __init__(

@@ -376,7 +376,7 @@ def _attend(
 
 @gluon.jit
 def _take_turn(turns: gl.tensor, step: gl.tensor, TEAM: gl.constexpr) -> None:
-    """The teams start their products in turn, so that one's run during the other's softmax."""
+    """The teams start their products in turn, so that one's run during another's softmax."""
     mbarrier.wait(turns.index(TEAM), (step + (TEAM == 0)) & 1)
 
 

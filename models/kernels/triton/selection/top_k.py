@@ -49,7 +49,7 @@ def keep_best(
         TOP_K=top_k,
         TILE=tile,
         num_warps=min(16, tile // 128) if rows <= PROCESSORS else min(8, ceil_div(tile, 256)),
-        **({} if torch.version.hip else {"maxnreg": 128}),  # so that a processor has room for two rows
+        **({} if torch.version.hip else {"maxnreg": 128}),  # room on a processor for two rows of 8 warps
     )
 
 
