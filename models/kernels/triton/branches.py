@@ -29,7 +29,7 @@ def add_branches(x: Tensor, main: Branch, side: Branch) -> Tensor:
 
 
 def _add(first: Tensor, second: Tensor) -> Tensor:
-    """Unlike torch's, this keeps the chain of launches going."""
+    """Unlike torch's, this keeps the chain of launches going. Steps outside a graph compile it for the capture."""
     output = first.new_empty(first.shape)
     tokens, width = output.shape
     _add_rows[tokens, ceil_div(width, _BLOCK)](first.contiguous(), second.contiguous(), output, width, _BLOCK)

@@ -67,9 +67,11 @@ def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int
     """A matrix with few outputs is also cut along its inputs, to fill the GPU."""
     if itemsize == 4:
         return Tile(16, 64, 32, 4, 2), 1
-    tile, enough = quantized_tile(tokens), 256 if tokens == 64 else 384  # programs
-    if tokens == 64 and outputs >= enough * _WIDEST_TILE:  # each program reads all the inputs
-        tile = replace(tile, columns=_WIDEST_TILE, warps=8)
+    tile, enough = quantized_tile(tokens), 384  # programs
+    if tokens == 64:  # each program reads all the inputs, so fewer and wider ones do better
+        enough = 256
+        if outputs >= enough * _WIDEST_TILE:
+            tile = replace(tile, columns=_WIDEST_TILE, warps=8)
     programs = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
     return tile, min(8, power_of_two(ceil_div(enough, programs)))
 

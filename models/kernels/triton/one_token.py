@@ -7,7 +7,7 @@ from torch import Tensor
 from crossfeed.models.kernels.triton.chain import await_inputs, chained, prefetch
 from crossfeed.models.kernels.triton.tiles import ceil_div
 
-# Measured on an H200. cuBLAS is as fast for a larger matrix.
+# A program's rows must fit its registers. The other two bounds gave the best steps on an H200.
 _MOST_VALUES, _MOST_INPUTS, _MOST_PREFETCHED = 2**24, 4096, 2**21
 _ROWS = 4
 

@@ -88,10 +88,11 @@ def attend(
     output: [the batch's last tokens, heads, value]
     """
     heads, (_, kv_heads, page_size, _) = queries.shape[1], keys.shape
+    width = output.shape[2]
     shape = _Shape(
-        teams=_TEAMS[output.shape[2]],
-        rows=_TEAMS[output.shape[2]] * ROWS.value,
-        width=output.shape[2],
+        teams=_TEAMS[width],
+        rows=_TEAMS[width] * ROWS.value,
+        width=width,
         heads=heads,
         group=heads // kv_heads,
         together=math.gcd(kv_heads, 16),

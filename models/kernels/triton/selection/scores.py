@@ -16,7 +16,6 @@ from crossfeed.models.kernels.triton.chain import await_inputs, chained
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, has_hoppers_shared_memory, power_of_two
 
 _LARGEST_BLOCK = 128
-_WIDE_STEP = 256  # keys; three steps of 128 channels nearly fill Hopper's shared memory
 
 
 class Scoring(NamedTuple):
@@ -54,9 +53,8 @@ def write_scores(
     (_, heads, width), blocks = queries.shape, scoring.blocks
     queries = with_dense_rows(queries)
     decodes = tokens.start < batch.decodes
-    tile = _tile(heads, width, blocks and blocks.size, decodes, queries.itemsize)
+    tile, at_once = _plan(heads, width, blocks and blocks.size, decodes, queries.itemsize)
     together = 1 if decodes else tile.rows // power_of_two(heads)
-    at_once = 4 if not decodes else 1 if tile.columns == _WIDE_STEP else 2  # programs on a processor
     groups, shares = ceil_div(len(tokens), together), at_once * PROCESSORS
     _write_scores[(groups + shares,) if decodes else (groups, max(1, shares // groups))](
         queries,
@@ -94,19 +92,22 @@ def write_scores(
 
 
 @functools.cache
-def _tile(heads: int, width: int, block_size: int | None, decodes: bool, itemsize: int) -> Tile:
-    """Rows are tokens times heads. A chunk's tokens share their keys, so a tile takes several."""
+def _plan(heads: int, width: int, block_size: int | None, decodes: bool, itemsize: int) -> tuple[Tile, int]:
+    """The tile, and how many programs a processor gets.
+
+    Rows are tokens times heads. A chunk's tokens share their keys, so a tile takes several.
+    """
     require_width("index keys", width)
     if block_size and block_size > _LARGEST_BLOCK:
         raise SetupError(f"attention on a GPU supports blocks of up to {_LARGEST_BLOCK}, not {block_size}")
-    keys = max(16, power_of_two(block_size or (128 if decodes else 64)))
+    rows, keys = max(16, power_of_two(heads)), max(16, power_of_two(block_size or (128 if decodes else 64)))
     if itemsize == 4:
-        return Tile(max(16, power_of_two(heads)), keys, width, warps=8, stages=1)
-    if decodes and not block_size and heads <= 64 and width == 128 and has_hoppers_shared_memory():
-        return Tile(max(16, power_of_two(heads)), _WIDE_STEP, width, warps=8, stages=3)
-    if decodes:
-        return Tile(max(16, power_of_two(heads)), keys, width, warps=4, stages=3)
-    return Tile(max(256, power_of_two(heads)), keys, width, warps=8 if block_size else 4, stages=3)
+        return Tile(rows, keys, width, warps=8, stages=1), 2 if decodes else 4
+    if not decodes:
+        return Tile(max(256, rows), keys, width, warps=8 if block_size else 4, stages=3), 4
+    if not block_size and heads <= 64 and width == 128 and has_hoppers_shared_memory():
+        return Tile(rows, 256, width, warps=8, stages=3), 1  # which nearly fills the shared memory
+    return Tile(rows, keys, width, warps=4, stages=3), 2
 
 
 @chained
