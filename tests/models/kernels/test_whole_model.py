@@ -15,6 +15,7 @@ from tests.support.tiny import CONFIGS, MAX_CONTEXT, VOCAB_SIZE, draw, write_con
 
 pytestmark = pytest.mark.gpu
 PAGE_SIZE = 128
+STEPS = [[(0, 1), (0, 123), (0, 140)], [(1, 1), (123, 1), (140, 113)], [(2, 1), (124, 1), (253, 1)]]
 
 
 def write_model(name, folder):
@@ -70,11 +71,7 @@ def assert_same_logprobs(on_gpu, on_cpu):
 def test_float32_logprobs_match_the_cpus_also_in_a_graph(tmp_path, name):
     folder = write_model(name, tmp_path)
     gpu, cpu = (Sequences(folder, "float32", device, slots=3) for device in ("cuda", "cpu"))
-    for pieces in (
-        [(0, 1), (0, 123), (0, 140)],
-        [(1, 1), (123, 1), (140, 113)],
-        [(2, 1), (124, 1), (253, 1)],
-    ):
+    for pieces in STEPS:
         batch = gpu.batch(pieces)
         assert_same_logprobs(gpu.logits(batch), cpu.logits(cpu.batch(pieces)))
 
@@ -88,3 +85,26 @@ def test_float32_logprobs_match_the_cpus_also_in_a_graph(tmp_path, name):
         batch.positions.copy_(step.positions)
         graph.replay()
         assert_same_logprobs(logits, cpu.logits(cpu.batch(pieces)))
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, *FORMATS])
+@torch.inference_mode()
+def test_bfloat16_strays_from_float32_about_as_far_as_on_the_cpu(tmp_path, name):
+    """Sixteen bits take other kernels. Rounding changes some rows' experts, so only the typical row counts."""
+    folder = write_model(name, tmp_path)
+
+    def logprobs(dtype, device):
+        model = Sequences(folder, dtype, device, slots=3)
+        steps = [*STEPS, *([(position, 1)] for position in range(3, 20))]  # a lone token has its own product
+        return [model.logits(model.batch(pieces)).float().log_softmax(-1).cpu() for pieces in steps]
+
+    exact = logprobs("float32", "cpu")
+
+    def typical_errors(device):
+        errors = [(a - b).abs().mean(-1) for a, b in zip(logprobs("bfloat16", device), exact, strict=True)]
+        assert torch.cat(errors).isfinite().all()
+        return torch.stack(
+            [torch.cat(some).median() for some in (errors[: len(STEPS)], errors[len(STEPS) :])]
+        )
+
+    assert (typical_errors("cuda") < 3 * typical_errors("cpu")).all()
