@@ -20,7 +20,7 @@ from crossfeed.core.state import StateLayout, choose_page_size
 from crossfeed.core.step_shape import StepShape
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import warm_up
+from crossfeed.workers.native.warm_up import compile_ahead, warm_up
 from tests.support import absent_gpu
 from tests.support.published import PUBLISHED, VARIANTS
 from tests.support.random_model import RandomCheckpoint, last_layers
@@ -82,8 +82,11 @@ def main() -> None:
     for name in arguments.shapes or SHAPES:
         runner = build(name, arguments.fp8)
         variants.clear()
+        compile_ahead(runner, ranks=1)
+        early = set(variants)
         warm_up(runner, ranks=1)
         warm = dict(variants)
+        problems += [f"{name}: {warm[key]} would compile by itself" for key in warm if key not in early]
         for plan in served_steps(runner.limits):
             runner.rehearse(plan, StepShape((plan.tokens,), None))
         problems += [f"{name}: the warm-up misses {variants[key]}" for key in variants if key not in warm]

@@ -1,6 +1,7 @@
 """One layer's routed experts on one rank: their weights, where every copy is, and how often each was chosen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.activation import Gating
 from crossfeed.models.kernels.experts import expert_mlp, expert_mlp_by_expert, prepare_experts, stored_tensors
 from crossfeed.models.kernels.routing import Ledger
-from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, Routed, Traffic
+from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, Routed, SingleRank, Traffic
 from crossfeed.models.quantized import Weight
 
 _STRIPES = 16
@@ -61,6 +62,15 @@ class ExpertLayer:
             return self._all_to_all.combine(outputs, handle)()
 
         return finish
+
+    @contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """Inside it tokens stay on this rank, so their made-up choices cannot overflow a peer's buffers."""
+        all_to_all, self._all_to_all = self._all_to_all, SingleRank()
+        try:
+            yield
+        finally:
+            self._all_to_all = all_to_all
 
     def rehearse(self, traffic: Traffic) -> None:
         """Compiles the kernels for few rows. In a warm-up every rank sends some, but later only one may."""

@@ -12,7 +12,7 @@ from crossfeed.core.step_shape import Vote, graph_buckets, shape_step
 from crossfeed.models.platform import CUDA
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import warm_up
+from crossfeed.workers.native.warm_up import compile_ahead, warm_up
 from tests.support.quantised import FORMATS
 from tests.support.random_model import RandomCheckpoint
 from tests.support.tiny import CONFIGS, MAX_CONTEXT, random_prompt
@@ -42,10 +42,15 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
     )
     runner = Runner(model, StatePool(layout, PAGES, CUDA.device, limits.rings), limits, CUDA)
     buckets = graph_buckets(limits.max_running)
-    warm_up(runner, ranks=1)
-    runner.capture_graphs(buckets, ranks=1)
+    runner.pool.memory.zero_()
+    compile_ahead(runner, ranks=1)
+    assert not runner.pool.memory.any()  # no kernel has run
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    warm_up(runner, ranks=1)
+    assert compiled == []
+    runner.capture_graphs(buckets, ranks=1)
+    compiled.clear()
 
     scheduler, sizes = Scheduler(limits, PAGES), set()
     for step in range(160):

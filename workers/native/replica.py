@@ -23,7 +23,7 @@ from crossfeed.workers.native.host_memory import HostMemory
 from crossfeed.workers.native.lockstep import Lockstep
 from crossfeed.workers.native.runner import Runner
 from crossfeed.workers.native.stage import Stage
-from crossfeed.workers.native.warm_up import warm_up
+from crossfeed.workers.native.warm_up import compile_ahead, warm_up
 from crossfeed.workers.transfer.puller import Puller
 
 S = TypeVar("S", bound=Stage)
@@ -50,6 +50,7 @@ class Replica:
         """On a GPU, compiles the kernels. The allocator keeps the memory that the largest step took."""
         if self.platform.asynchronous:
             stage = self._stage(Runner if self.leads else Stage, pages=0, rings=1)
+            compile_ahead(stage, self.groups.replicas_in_step, self.groups.meet)
             warm_up(stage, self.groups.replicas_in_step, self.groups.meet)
 
     def build_engine(

@@ -1,6 +1,7 @@
 """Made-up steps that meet every kernel, and the peak of working memory, before a request does."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
 from crossfeed.core.request import Request
 from crossfeed.core.sampling import SamplingParams
@@ -26,6 +27,16 @@ def warm_up(stage: Stage, ranks: int, meet: Callable[[], None] = lambda: None) -
         shape = shape_step([plan.vote] * ranks, ())
         assert shape is not None
         stage.rehearse(plan, shape)
+
+
+def compile_ahead(stage: Stage, ranks: int, meet: Callable[[], None] = lambda: None) -> None:
+    """A warm-up in which no kernel runs, so that they compile side by side. The real one must follow."""
+    from crossfeed.models.kernels.triton.ahead import compiling_only  # a CPU's torch comes without Triton
+
+    with compiling_only(), ExitStack() as layers:
+        for layer in stage.model.expert_layers:
+            layers.enter_context(layer.cut_off())
+        warm_up(stage, ranks, meet)
 
 
 def _plans(stage: Stage) -> Iterator[Plan]:

@@ -1,0 +1,62 @@
+"""Compiles kernels side by side. At its first launch, each would wait for all those before it."""
+
+import os
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_MOST_THREADS = 8  # part of a compilation holds the GIL, and the node's other ranks compile too
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """Inside it, launching a kernel only starts to compile it. By the end, all are ready to run.
+
+    What a kernel should have written is zero, so torch can still index with it. No other thread may launch one.
+    """
+    kernels: dict[Hashable, Any] = {}
+
+    def start(kernel: triton.JITFunction, grid: object, /, *arguments: object, **keywords: object) -> None:
+        # Asking Triton about a kernel that it is still compiling is slow, and every layer would ask again.
+        launch = id(kernel), _outline(arguments), _outline(tuple(keywords.items()))
+        if launch not in kernels:
+            kernels[launch] = kernel.run(*arguments, grid=grid, warmup=True, **keywords)
+
+    with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
+        with (
+            triton.AsyncCompileMode(threads),
+            mock.patch.object(triton.JITFunction, "__getitem__", lambda *launch: partial(start, *launch)),
+            _ZeroedMemory(),
+        ):
+            yield
+        list(threads.map(_load, set(kernels.values())))
+
+
+def _load(kernel: Any) -> object:
+    """For Triton 3.6 this includes compiling a launcher in C."""
+    return (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel).run
+
+
+def _outline(argument: object) -> Hashable:
+    """Launches that this fails to tell apart are no harm: the second compiles when it really runs."""
+    if isinstance(argument, tuple):
+        return tuple(map(_outline, argument))
+    if isinstance(argument, Tensor):
+        return argument.dtype
+    return argument if isinstance(argument, Hashable) else type(argument)
+
+
+class _ZeroedMemory(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        return result.zero_() if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result
