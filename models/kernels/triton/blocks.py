@@ -4,6 +4,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.blocks import BlockChoice
+from crossfeed.models.kernels.triton.attention.by_block import attend_by_block
 from crossfeed.models.kernels.triton.attention.by_tile import attend_by_tile
 from crossfeed.models.kernels.triton.attention.by_token import Keys, attend_by_token, with_dense_rows
 from crossfeed.models.kernels.triton.selection import select
@@ -11,6 +12,8 @@ from crossfeed.models.kernels.triton.selection.scores import Scoring
 
 # While tokens choose at least one block in this many, neighbours have enough in common to share a tile.
 _SPARSEST_TILE = 4
+_LONGEST_TILED = 8192  # tokens of context; the warm-up has longer ones
+_FEW_TOKENS = 256  # too few to win back the time of sorting their visits
 
 
 def select_blocks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, rule: BlockChoice) -> Tensor:
@@ -22,11 +25,13 @@ def attend_to_blocks(
 ) -> Tensor:
     size = queries.shape[2]
     keys = Keys(cache, value_start=size, value_width=size, chosen=blocks, block_size=block_size)
-    context = max(map(batch.context, batch.chunks), default=None)
-    if context is None or context > _SPARSEST_TILE * blocks.shape[2] * block_size:
+    longest_tiled = min(_LONGEST_TILED, _SPARSEST_TILE * blocks.shape[2] * block_size)
+    is_sparse = any(batch.context(chunk) > longest_tiled for chunk in batch.chunks)
+    if not batch.chunks or (is_sparse and len(queries) <= _FEW_TOKENS):
         return attend_by_token(queries, keys, batch, scale).output
     queries, output = with_dense_rows(queries), queries.new_empty(queries.shape)
     if batch.decodes:
         output[: batch.decodes] = attend_by_token(queries[: batch.decodes], keys, batch, scale).output
-    attend_by_tile(queries, cache, batch, scale, blocks, block_size, output)
+    attend_chunks = attend_by_block if is_sparse else attend_by_tile
+    attend_chunks(queries, cache, batch, scale, blocks.contiguous(), block_size, output)
     return output

@@ -29,6 +29,21 @@ def test_attention_stays_within_each_kv_heads_blocks(twins, block_size, page_siz
     twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, unite_blocks(chosen, 2), block_size)
 
 
+@pytest.mark.parametrize(("block_size", "count"), [(4, 3), (40, 1)])
+def test_visits_to_one_block_share_a_program_and_long_steps_are_cut(twins, monkeypatch, block_size, count):
+    """In float32 the large blocks are read in two pieces. Some heads have fewer blocks, or none."""
+    module = "crossfeed.models.kernels.triton.attention.by_block"
+    monkeypatch.setattr("crossfeed.models.kernels.triton.blocks._FEW_TOKENS", 0)
+    monkeypatch.setattr(f"{module}.PROCESSORS", 1)
+    monkeypatch.setattr(f"{module}._MOST_RESULTS", 23 * 6 * count * 32)
+    batch, cache = paged_contexts(twins, [130], [(0, 7), (141, 30)], page_size=8, width=64, heads=2)
+    queries = strided(twins, 38, 6, 32)
+    rule = BlockChoice(block_size, count, 0, 1, "max")
+    blocks = select_blocks.__wrapped__(queries[:, :2], cache, batch, 1.0, rule)
+    blocks[[3, 20], 1] = -1
+    twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, blocks, block_size)
+
+
 def test_an_unsupported_block_size_is_named(twins):
     batch, cache = paged_contexts(twins, [3], [], page_size=8, width=32)
     with pytest.raises(SetupError, match="not 256"):
@@ -36,7 +51,7 @@ def test_an_unsupported_block_size_is_named(twins):
 
 
 @pytest.mark.parametrize(
-    "chunks", [[], [(1500, 1101), (40_000, 77)], [(0, 301), (7000, 1101)]], ids=["decode", "long", "short"]
+    "chunks", [[], [(1500, 1101), (40_000, 2077)], [(0, 301), (7000, 1101)]], ids=["decode", "long", "short"]
 )
 def test_block_sparse_attention_at_full_size(gpu_twins, chunks):
     batch, cache = paged_contexts(gpu_twins, [0, 3000, 100_000], chunks, page_size=32, width=256, heads=4)
@@ -46,9 +61,12 @@ def test_block_sparse_attention_at_full_size(gpu_twins, chunks):
     gpu_twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.15, blocks, 128)
 
 
-def test_blocks_beyond_two_billion_elements(gpu_twins):
+@pytest.mark.parametrize("chunk", [(287, 11), (587, 11), (587, 300)], ids=["tiles", "tokens", "visits"])
+def test_blocks_beyond_two_billion_elements(gpu_twins, chunk):
     first_page = 2**31 // (2 * 2 * 32 * 64) + 1
-    batch, cache = paged_contexts(gpu_twins, [300], [(287, 11)], 32, 64, heads=2, first_page=first_page)
+    batch, cache = paged_contexts(gpu_twins, [300], [chunk], 32, 64, heads=2, first_page=first_page)
     rule = BlockChoice(64, 2, 0, 1, "max")
     blocks = check_selection(gpu_twins, batch, cache[:, :1], 2, 32, rule, may_differ=0.1)
-    gpu_twins.assert_agree(attend_to_blocks, strided(gpu_twins, 12, 6, 32), cache, batch, 0.3, blocks, 64)
+    gpu_twins.assert_agree(
+        attend_to_blocks, strided(gpu_twins, len(blocks), 6, 32), cache, batch, 0.3, blocks, 64
+    )

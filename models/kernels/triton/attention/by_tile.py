@@ -37,7 +37,7 @@ def attend_by_tile(
     _attend_by_tile[ceil_div(longest, tokens), kv_heads, len(batch.chunks)](
         queries,
         cache,
-        blocks.contiguous(),
+        blocks,
         lists,
         output,
         batch.chunk_table,

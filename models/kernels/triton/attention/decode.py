@@ -149,5 +149,6 @@ def _merge_parts(
     part_means = tl.where(
         logs == -float("inf"), 0.0, tl.load(means + parts * HEAD_SIZE + channels[None, :], each < count)
     )
-    shares = tl.exp2(logs - tl.max(logs))
-    tl.store(output + head * HEAD_SIZE + channels, tl.sum(shares * part_means, 0) / tl.sum(shares))
+    shares = tl.exp2(logs - tl.maximum(tl.max(logs), -1e38))  # the largest is 1, unless all are 0
+    mean = tl.sum(shares * part_means, 0) / tl.maximum(tl.sum(shares), 1.0)
+    tl.store(output + head * HEAD_SIZE + channels, mean)
