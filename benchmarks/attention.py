@@ -1,10 +1,11 @@
 """Times each family's attention kernels at published widths in bfloat16: `python -m benchmarks.attention`
 
-Figures and floors are as in `benchmarks.kernels`. Projections are left out. Last, the dense kinds take a whole prompt
-beside cuDNN, which is given contiguous keys and values.
+Figures and floors are as in `benchmarks.kernels`. Projections are left out. Last, the dense kinds take whole prompts
+beside cuDNN, which is given contiguous keys and values. *Plan* is what its first call for another length takes.
 """
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -22,26 +23,28 @@ from crossfeed.models.kernels.latent import attend_expanded
 from crossfeed.models.kernels.recent import Compression, attend_to_window, compress
 from crossfeed.models.kernels.rope import Rotary
 
-CHUNK, PROMPT, LONGEST_CONTEXT = 2048, 8192, 2**20
+CHUNK, PROMPT_TOKENS, LONGEST_CONTEXT = 2048, 8192, 2**20
 _UNCACHED_VALUES = 2**28  # far more than an L2 cache holds
 
 
 class Step:
-    """`decodes` one-token sequences, or without any, one chunk. Each ends at `context`, on scattered pages."""
+    """`decodes` one-token sequences, or without any, `count` chunks. Each ends at `context`, on scattered pages."""
 
-    def __init__(self, decodes: int, context: int, page_size: int, chunk: int = CHUNK) -> None:
-        self.sequences, self.context, self.page_size = decodes or 1, context, page_size
-        self.tokens = decodes or chunk
+    def __init__(
+        self, decodes: int, context: int, page_size: int, chunk: int = CHUNK, count: int = 1
+    ) -> None:
+        self.sequences, self.context, self.page_size = decodes or count, context, page_size
+        self.tokens = decodes or count * chunk
         self.pages = self.sequences * -(-context // page_size)
         indices = functools.partial(torch.tensor, dtype=torch.int32, device=DEVICE)
-        self._positions = [context - 1] * decodes or [*range(context - chunk, context)]
-        chunks = () if decodes else (Span(0, chunk, 0, context - chunk),)
+        self._positions = [context - 1] * decodes or [*range(context - chunk, context)] * count
+        chunks = () if decodes else tuple(Span(n * chunk, chunk, n, context - chunk) for n in range(count))
         page_table = torch.zeros(self.sequences, LONGEST_CONTEXT // page_size, dtype=torch.int32)
         page_table[:, : self.pages // self.sequences] = torch.randperm(self.pages).view(self.sequences, -1)
         self.batch = Batch(
             token_ids=indices([0] * self.tokens),
             positions=indices(self._positions),
-            slots=indices([*range(decodes)] or [0] * chunk),
+            slots=indices([*range(decodes)] or [row // chunk for row in range(self.tokens)]),
             decodes=decodes,
             chunks=chunks,
             chunk_table=indices(chunks).view(-1, 4),
@@ -186,19 +189,26 @@ def report(title: str, decodes: int, context: int, families: list[str]) -> None:
             print(f"  {family:<14}{case.name:<24}{seconds * 1e6:9.1f}{case.floor * 1e6:9.1f}")
 
 
-def report_beside_cudnn() -> None:
-    print(f"\n{f'A prompt of {PROMPT}':<40}{'µs':>9}{'floor':>9}{'cuDNN':>9}")
+def cudnn(inputs: list[Tensor]) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+
+
+def report_beside_cudnn(prompts: int, length: int) -> None:
+    print(f"\n{f'Prompts, {prompts} of {length}':<40}{'µs':>9}{'floor':>9}{'cuDNN':>9}{'plan':>9}")
     for family, shapes in DENSE.items():
         cases, page_size = FAMILIES[family]
-        (case,) = cases(Step(0, PROMPT, page_size, chunk=PROMPT))
-        inputs = [random(1, heads, PROMPT, width) for heads, width in shapes]
-
-        def cudnn(_: int, inputs: list[Tensor] = inputs) -> Tensor:
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
-
-        own, theirs = (seconds_per_layer(run, replays=5) * 1e6 for run in (case.run, cudnn))
-        print(f"  {family:<14}{case.name:<24}{own:9.1f}{case.floor * 1e6:9.1f}{theirs:9.1f}")
+        (case,) = cases(Step(0, length, page_size, length, prompts))
+        inputs, shorter = (
+            [random(prompts, heads, tokens, width) for heads, width in shapes]
+            for tokens in (length, length - 256)
+        )
+        own = seconds_per_layer(case.run, replays=5)
+        theirs = seconds_per_layer(lambda _, inputs=inputs: cudnn(inputs), replays=5)
+        start = time.perf_counter()
+        cudnn(shorter)
+        figures = own, case.floor, theirs, time.perf_counter() - start
+        print(f"  {family:<14}{case.name:<24}" + "".join(f"{seconds * 1e6:9.1f}" for seconds in figures))
 
 
 def main() -> None:
@@ -208,7 +218,8 @@ def main() -> None:
     for title, decodes in (("Decode, batch 64", 64), (f"Prefill, last {CHUNK} tokens", 0)):
         for context in (4096, 65536):
             report(title, decodes, context, list(FAMILIES))
-    report_beside_cudnn()
+    for prompts in (1, 8):
+        report_beside_cudnn(prompts, PROMPT_TOKENS // prompts)
 
 
 if __name__ == "__main__":

@@ -19,15 +19,20 @@ from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
 _MOST_PARTS = 32
 _SHORTEST_PART = 512  # keys
+_SHORT_CONTEXT = (
+    1536  # up to which narrow heads mostly wait for a tile's start, which many small programs hide
+)
 
 
 def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.shape
     group = heads // kv_heads
-    tile = _tile(head_size, queries.itemsize)
+    is_short = head_size <= 64 and max(map(batch.context, batch.chunks)) <= _SHORT_CONTEXT
+    tile = _tile(head_size, queries.itemsize, is_short)
     tokens = len(queries) - batch.decodes
-    if tokens * heads > PROCESSORS * tile.rows and hopper.suits(queries, cache, head_size, head_size):
+    fills_the_gpu = tokens * heads > PROCESSORS * tile.rows
+    if fills_the_gpu and not is_short and hopper.suits(queries, cache, head_size, head_size):
         hopper.attend(queries, cache, batch, scale, output)
         return
 
@@ -64,10 +69,10 @@ def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, ou
 
 
 @functools.cache
-def _tile(head_size: int, itemsize: int) -> Tile:
+def _tile(head_size: int, itemsize: int, is_short: bool) -> Tile:
     if itemsize == 4:
         return Tile(32, 32, head_size, warps=4, stages=2)
-    return Tile(128, 64, head_size, warps=4 if head_size <= 64 else 8, stages=3)
+    return Tile(64 if is_short else 128, 64, head_size, warps=4 if head_size <= 64 else 8, stages=3)
 
 
 @chained
