@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks, unite_blocks
@@ -42,6 +43,17 @@ def test_visits_to_one_block_share_a_program_and_long_steps_are_cut(twins, monke
     blocks = select_blocks.__wrapped__(queries[:, :2], cache, batch, 1.0, rule)
     blocks[[3, 20], 1] = -1
     twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, blocks, block_size)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
+def test_a_corrupt_key_spoils_the_results_of_its_visits(twins, monkeypatch):
+    """So the step fails, and nothing is computed from a wrong result."""
+    monkeypatch.setattr("crossfeed.models.kernels.triton.blocks._FEW_TOKENS", 0)
+    batch, cache = paged_contexts(twins, [], [(100, 3)], page_size=8, width=64)
+    cache[batch.page_table[0, 0], 0, 2, :32] = torch.nan
+    blocks = torch.tensor([[[0, 1]], [[1, 2]], [[3, 0]]], dtype=torch.int32, device=twins.device)
+    attended = twins.fast(attend_to_blocks)(twins.random(3, 2, 32), cache, batch, 0.3, blocks, 8)
+    assert attended[[0, 2]].isnan().all() and attended[1].isfinite().all()
 
 
 def test_an_unsupported_block_size_is_named(twins):

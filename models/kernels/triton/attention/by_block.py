@@ -176,7 +176,7 @@ def _attend_by_block(
                 weighted = tl.dot(weights.to(own.dtype), values.to(own.dtype), input_precision="ieee")
 
                 results = ((tokens * (KV_HEADS * GROUP) + heads) * CHOSEN + visit % CHOSEN) * PIECES + piece
-                is_row &= total > 0
+                is_row &= total != 0
                 total = tl.where(is_row, total, 1.0)
                 mean = weighted * (1 / total)[:, None]
                 tl.store(means + results[:, None] * HEAD_SIZE + channels, mean, is_row[:, None])
