@@ -1,6 +1,7 @@
 """Compiles kernels side by side. At its first launch, each would wait for all those before it."""
 
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from triton.runtime.jit import JITCallable
 
 _MOST_THREADS = 8  # part of a compilation holds the GIL, and the node's other ranks compile too
 
@@ -32,12 +34,24 @@ def compiling_only() -> Iterator[None]:
 
     with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
         with (
+            mock.patch.object(JITCallable, "parse", _one_at_a_time(JITCallable.parse)),
             triton.AsyncCompileMode(threads),
             mock.patch.object(triton.JITFunction, "__getitem__", lambda *launch: partial(start, *launch)),
             _ZeroedMemory(),
         ):
             yield
         list(threads.map(_load, set(kernels.values())))
+
+
+def _one_at_a_time(parse: Callable[[JITCallable], object]) -> Callable[[JITCallable], object]:
+    """In some releases of Python, two threads that parse at once can fail with a SystemError."""
+    lock = threading.Lock()
+
+    def locked(function: JITCallable) -> object:
+        with lock:
+            return parse(function)
+
+    return locked
 
 
 def _load(kernel: Any) -> object:
