@@ -50,6 +50,8 @@ def _plans(stage: Stage) -> Iterator[Plan]:
     for tokens in _doublings(limits.max_step_tokens):
         yield _plan(stage, 0, tokens, _PLAIN)
         yield _plan(stage, 1, tokens - 1, _PLAIN, _LONG_CONTEXT)
+    # With two-batch overlap, each half must end at a long context too.
+    yield _plan(stage, 0, limits.max_step_tokens, _PLAIN, _LONG_CONTEXT, pieces=2)
 
 
 def _doublings(limit: int) -> list[int]:
@@ -58,7 +60,12 @@ def _doublings(limit: int) -> list[int]:
 
 
 def _plan(
-    stage: Stage, decodes: int, chunked_tokens: int, sampling: SamplingParams, context: int = 0
+    stage: Stage,
+    decodes: int,
+    chunked_tokens: int,
+    sampling: SamplingParams,
+    context: int = 0,
+    pieces: int = 1,
 ) -> Plan:
     """A chunk that is shorter than `context` ends there, or at the longest context."""
 
@@ -68,9 +75,8 @@ def _plan(
         return Work(Sequence(Request(0, tokens, end, sampling)), end - length, length, samples=True)
 
     longest = stage.limits.max_context
-    chunks = [
-        work(min(longest, chunked_tokens - done), context) for done in range(0, chunked_tokens, longest)
-    ]
+    each = max(1, min(longest, -(-chunked_tokens // pieces)))
+    chunks = [work(min(each, chunked_tokens - done), context) for done in range(0, chunked_tokens, each)]
     return Plan([work(1) for _ in range(decodes)], chunks, decodes + chunked_tokens)
 
 
