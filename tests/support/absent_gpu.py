@@ -111,7 +111,6 @@ def install(card=CARDS["hopper"]):
         assert all(0 < count < limit for count, limit in zip(grid, (2**31, 2**16, 2**16), strict=False)), grid
         _run(kernel, *arguments, grid=grid, warmup=True, **keywords)
         variants.setdefault((kernel, keys.pop()), Variant(kernel, arguments, keywords))
-        return kernel
 
     triton.runtime.driver.set_active(
         SimpleNamespace(

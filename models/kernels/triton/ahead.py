@@ -20,27 +20,28 @@ _MOST_THREADS = 8  # part of a compilation holds the GIL, and the node's other r
 
 @contextmanager
 def compiling_only() -> Iterator[None]:
-    """Inside it, launching a kernel only starts to compile it. By the end, all are ready to run.
+    """Inside it, launching a kernel only starts to compile it. By the end, all are compiled.
 
     What a kernel should have written is zero, so torch can still index with it. No other thread may launch one.
+    Each is loaded at its first real launch: in Triton 3.6, threads that load kernels get each other's launchers.
     """
-    kernels: dict[Hashable, Any] = {}
+    launches: set[Hashable] = set()
 
     def start(kernel: triton.JITFunction, grid: object, /, *arguments: object, **keywords: object) -> None:
         # Asking Triton about a kernel that it is still compiling is slow, and every layer would ask again.
         launch = id(kernel), _outline(arguments), _outline(tuple(keywords.items()))
-        if launch not in kernels:
-            kernels[launch] = kernel.run(*arguments, grid=grid, warmup=True, **keywords)
+        if launch not in launches:
+            launches.add(launch)
+            kernel.run(*arguments, grid=grid, warmup=True, **keywords)
 
-    with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
-        with (
-            mock.patch.object(JITCallable, "parse", _one_at_a_time(JITCallable.parse)),
-            triton.AsyncCompileMode(threads),
-            mock.patch.object(triton.JITFunction, "__getitem__", lambda *launch: partial(start, *launch)),
-            _ZeroedMemory(),
-        ):
-            yield
-        list(threads.map(_load, set(kernels.values())))
+    with (
+        ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads,
+        mock.patch.object(JITCallable, "parse", _one_at_a_time(JITCallable.parse)),
+        triton.AsyncCompileMode(threads),
+        mock.patch.object(triton.JITFunction, "__getitem__", lambda *launch: partial(start, *launch)),
+        _ZeroedMemory(),
+    ):
+        yield
 
 
 def _one_at_a_time(parse: Callable[[JITCallable], object]) -> Callable[[JITCallable], object]:
@@ -52,11 +53,6 @@ def _one_at_a_time(parse: Callable[[JITCallable], object]) -> Callable[[JITCalla
             return parse(function)
 
     return locked
-
-
-def _load(kernel: Any) -> object:
-    """For Triton 3.6 this includes compiling a launcher in C."""
-    return (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel).run
 
 
 def _outline(argument: object) -> Hashable:
