@@ -77,6 +77,13 @@ class SingleRank:
         return lambda: outputs
 
 
+class CutOff(SingleRank):
+    """Computes only for the first rank's ids, whichever rank this is. For steps whose results mean nothing."""
+
+    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+        return lambda: (tokens._replace(expert_ids=local_ids(tokens.expert_ids, 0, slots)), None)
+
+
 @dataclass(frozen=True)
 class Unconnected:
     """A place in a group that has not formed: enough to size a rank's weights, not to run them."""

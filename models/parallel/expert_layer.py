@@ -13,7 +13,7 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.activation import Gating
 from crossfeed.models.kernels.experts import expert_mlp, expert_mlp_by_expert, prepare_experts, stored_tensors
 from crossfeed.models.kernels.routing import Ledger
-from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, Routed, SingleRank, Traffic
+from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, CutOff, Routed, Traffic
 from crossfeed.models.quantized import Weight
 
 _STRIPES = 16
@@ -66,7 +66,7 @@ class ExpertLayer:
     @contextmanager
     def cut_off(self) -> Iterator[None]:
         """Inside it tokens stay on this rank, so their made-up choices cannot overflow a peer's buffers."""
-        all_to_all, self._all_to_all = self._all_to_all, SingleRank()
+        all_to_all, self._all_to_all = self._all_to_all, CutOff()
         try:
             yield
         finally:
