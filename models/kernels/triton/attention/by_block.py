@@ -153,18 +153,16 @@ def _attend_by_block(
             last = tl.minimum(tl.max(tl.where(are_alike, own_positions, 0)), (block + 1) * BLOCK_SIZE - 1)
             places = block * BLOCK_SIZE + piece * KEYS + tl.arange(0, KEYS)
             offsets = entry_offset(pages, tl.minimum(places, last), PAGE_STRIDE, PAGE_SIZE, 2 * HEAD_SIZE)
-            is_seen_whole = tl.max(places) <= tl.minimum(
-                tl.min(tl.where(are_alike, own_positions, last)), last
-            )
+            last_place, earliest = tl.max(places), tl.min(tl.where(are_alike, own_positions, last))
+            is_seen_whole = last_place <= tl.minimum(earliest, last)
             entries = cache + kv_head * HEAD_STRIDE + offsets[:, None] + channels
             keys, values = tl.load(entries), tl.load(entries + HEAD_SIZE)
             for step in range(start, stop, ROWS // EACH):
                 is_row = (step + rows // EACH < stop) & (rows % EACH < GROUP)
                 visit = tl.load(visits + step + rows // EACH, is_row, 0).to(tl.int32)
                 tokens, heads = visit // (KV_HEADS * CHOSEN), kv_head * GROUP + rows % EACH
-                sources = (first_token + tokens).to(tl.int64) * token_stride + heads.to(
-                    tl.int64
-                ) * query_stride
+                sources = (first_token + tokens).to(tl.int64) * token_stride
+                sources += heads.to(tl.int64) * query_stride
                 own = for_cache(tl.load(queries + sources[:, None] + channels, is_row[:, None], 0.0), cache)
                 scores = tl.dot(own, tl.trans(keys.to(own.dtype)), input_precision="ieee")
                 if not is_seen_whole:

@@ -19,9 +19,8 @@ from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
 _MOST_PARTS = 32
 _SHORTEST_PART = 512  # keys
-_SHORT_CONTEXT = (
-    1536  # up to which narrow heads mostly wait for a tile's start, which many small programs hide
-)
+# Up to this context, narrow heads mostly wait for a tile's start, which many small programs hide.
+_SHORT_CONTEXT = 1536
 
 
 def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
