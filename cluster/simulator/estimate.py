@@ -37,7 +37,7 @@ CEILINGS = {
 }
 # Set from measurements on one H200.
 _MEMORY_REACHED, _PRODUCTS_REACHED, _ATTENTION_REACHED = 0.885, 0.70, 0.55
-_LAYER_SECONDS = 35e-6
+_LAYER_SECONDS = 32e-6
 _ACTIVATION_ROWS = 70  # read or written for a token in a layer, each as wide as the hidden state
 _DECODE_PRODUCTS_EXPOSED = 0.4  # the rest hides behind the reading of the weights
 # Assumed.

@@ -127,7 +127,7 @@ def test_estimates_are_near_the_steps_measured_on_an_h200(tmp_path, shape, decod
     asked = deployment().model_copy(update={"model": str(write_config(tmp_path, PUBLISHED[shape]))})
     costs = Estimated(asked, find_gpu("h200")).profile(Layout()).costs
     estimates = [1000 * costs.seconds(0, 0, batch, batch * 1216) for batch in (1, 16, 64, 256)]
-    assert estimates == pytest.approx(decode_ms, rel=0.17)
+    assert estimates == pytest.approx(decode_ms, rel=0.15)
     assert 16384 / costs.seconds(16384, 16384 * 2048, 0, 0) == pytest.approx(prefill_rate, rel=0.15)
     assert set(CEILINGS) == set(TOTAL_MIB)
 
