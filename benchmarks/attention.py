@@ -17,11 +17,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.kernels import DEVICE, Case, random, seconds_per_layer
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.kernels.attention import paged_attention
-from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks
-from crossfeed.models.kernels.entries import Entries, attend_to_entries, attend_to_selected, select_entries
-from crossfeed.models.kernels.latent import attend_expanded
-from crossfeed.models.kernels.recent import Compression, attend_to_window, compress
+from crossfeed.models.kernels.block_sparse import BlockSparseConfig, block_sparse_attention, select_blocks
+from crossfeed.models.kernels.mla_decode import (
+    LatentCache,
+    indexer_topk,
+    mla_absorbed_attention,
+    sparse_mla_attention,
+)
+from crossfeed.models.kernels.mla_prefill import mla_prefill_attention
 from crossfeed.models.kernels.rope import Rotary
+from crossfeed.models.kernels.sliding_window import Compression, compress, sliding_window_attention
 
 CHUNK, PROMPT_TOKENS, LONGEST_CONTEXT = 2048, 8192, 2**20
 _UNCACHED_VALUES = 2**28  # far more than an L2 cache holds
@@ -50,7 +55,7 @@ class Step:
             chunk_table=indices(chunks).view(-1, 4),
             page_table=page_table.to(DEVICE),
             state={},
-            group_tokens=(self.tokens,),
+            num_tokens_across_dp=(self.tokens,),
         )
 
     def caches(self, width: int, heads: int = 1, ratio: int = 1) -> Callable[[int], Tensor]:
@@ -73,12 +78,18 @@ def latent(step: Step, heads: int) -> Iterator[Case]:
     if batch.decodes:
         queries, work = random(step.tokens, heads, 576), step.work(576, heads * (576 + 512))
         yield Case(
-            "attend_to_entries", lambda n: attend_to_entries(queries, cache(n), batch, 0.04, 512), *work
+            "mla_absorbed_attention",
+            lambda n: mla_absorbed_attention(queries, cache(n), batch, 0.04, 512),
+            *work,
         )
     else:
         queries, up = random(step.tokens, heads, 192), random(heads, 256, 512) * 0.04
         work = step.work(576, heads * (192 + 128))
-        yield Case("attend_expanded", lambda n: attend_expanded(queries, up, cache(n), batch, 0.07), *work)
+        yield Case(
+            "mla_prefill_attention",
+            lambda n: mla_prefill_attention(queries, up, cache(n), batch, 0.07),
+            *work,
+        )
 
 
 def selection(step: Step, top_k: int, ratio: int) -> Case:
@@ -88,8 +99,8 @@ def selection(step: Step, top_k: int, ratio: int) -> Case:
         random(step.tokens, 64),
     )
     return Case(
-        "select_entries",
-        lambda n: select_entries(queries, weights, keys(n), step.batch, top_k, ratio),
+        "indexer_topk",
+        lambda n: indexer_topk(queries, weights, keys(n), step.batch, top_k, ratio),
         *step.work(128, 64 * 128, ratio),
     )
 
@@ -98,8 +109,8 @@ def deepseek_v32(step: Step) -> Iterator[Case]:
     yield (select := selection(step, top_k=2048, ratio=1))
     queries, cache, selected = random(step.tokens, 128, 576), step.caches(576), cast(Tensor, select.run(0))
     yield Case(
-        "attend_to_selected",
-        lambda n: attend_to_selected(queries, cache(n), step.batch, 0.04, 512, selected),
+        "sparse_mla_attention",
+        lambda n: sparse_mla_attention(queries, cache(n), step.batch, 0.04, 512, selected),
         *step.work(576, 128 * (576 + 512), most=2048),
     )
 
@@ -123,9 +134,9 @@ def window(step: Step, ratio: int, selected: Tensor | None = None) -> Case:
         512, 64 * 2 * 512, ratio, LONGEST_CONTEXT if selected is None else selected.shape[1]
     )
     return Case(
-        f"attend_to_window, {ratio}",
-        lambda n: attend_to_window(
-            queries, rows, rings[n], step.batch, 0.04, 128, sinks, Entries(cache(n), ratio, selected)
+        f"sliding_window_attention, {ratio}",
+        lambda n: sliding_window_attention(
+            queries, rows, rings[n], step.batch, 0.04, 128, sinks, LatentCache(cache(n), ratio, selected)
         ),
         values + 2 * queries.numel() + rings[0].numel(),
         products + queries.numel() * 2 * 128,
@@ -141,7 +152,7 @@ def deepseek_v4_flash(step: Step) -> Iterator[Case]:
 
 def minimax_m3(step: Step) -> Iterator[Case]:
     batch, keys, cache = step.batch, step.caches(128), step.caches(256, heads=4)
-    index_queries, rule = random(step.tokens, 4, 128), BlockChoice(128, 16, 0, 1, "max")
+    index_queries, rule = random(step.tokens, 4, 128), BlockSparseConfig(128, 16, 0, 1, "max")
 
     def select(layer: int) -> Tensor:
         return select_blocks(index_queries, keys(layer), batch, 0.09, rule)
@@ -150,7 +161,9 @@ def minimax_m3(step: Step) -> Iterator[Case]:
     queries, blocks = random(step.tokens, 64, 128), select(0)
     work = step.work(4 * 256, 64 * 256, most=16 * 128)
     yield Case(
-        "attend_to_blocks", lambda n: attend_to_blocks(queries, cache(n), batch, 0.09, blocks, 128), *work
+        "block_sparse_attention",
+        lambda n: block_sparse_attention(queries, cache(n), batch, 0.09, blocks, 128),
+        *work,
     )
 
 

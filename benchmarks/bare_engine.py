@@ -10,15 +10,15 @@ from pathlib import Path
 
 from benchmarks.floors import Survey, survey
 from benchmarks.steps import Steps
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.network import LOOPBACK
-from crossfeed.core.request import Finished, Request
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.protocol.channels import LOOPBACK
+from crossfeed.core.protocol.request import EngineRequest, Finished
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import Platform
 from crossfeed.workers.collectives import keep_on_loopback_if_local
-from crossfeed.workers.native.replica import Replica
+from crossfeed.workers.native.engine_builder import EngineBuilder
 
 
 class BareEngine:
@@ -32,7 +32,7 @@ class BareEngine:
         keep_on_loopback_if_local(LOOPBACK)
         limits = self._limits
         pages = max(limits.max_running * tokens_each, limits.max_context) // limits.page_size
-        engine = Replica(self._model, self._platform, limits).build_engine(pages, {})
+        engine = EngineBuilder(self._model, self._platform, limits).build_engine(pages, {})
         reports, request_ids = queue.Queue(), itertools.count()
 
         def report(news):
@@ -43,7 +43,7 @@ class BareEngine:
             start, left = time.perf_counter(), len(prompts)
             for prompt in prompts:
                 engine.submit(
-                    Request(
+                    EngineRequest(
                         next(request_ids), prompt, len(prompt), SamplingParams(answer_length, temperature=0)
                     )
                 )

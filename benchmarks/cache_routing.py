@@ -15,18 +15,27 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from crossfeed.cluster.deployment.routing import Router
-from crossfeed.cluster.routing.fleet import GroupSpec
-from crossfeed.cluster.routing.order import Order
-from crossfeed.cluster.routing.switchboard import Switchboard
-from crossfeed.cluster.simulator.trace import Trace
-from crossfeed.cluster.simulator.trace_files import read_trace
-from crossfeed.core.audience import Audience
-from crossfeed.core.pages import PagePool
-from crossfeed.core.prefixes import page_hashes
-from crossfeed.core.request import Admitted, Event, Finished, FinishReason, Load, News, Request, Token
-from crossfeed.core.roles import GroupState, Role
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.router.policy.order import ChildRequest
+from crossfeed.cluster.router.policy.replica_registry import GroupSpec
+from crossfeed.cluster.router.policy.router_core import RouterCore
+from crossfeed.cluster.traces.files import read_trace
+from crossfeed.cluster.traces.trace import Trace
+from crossfeed.core.kv_cache.page_hash import page_hashes
+from crossfeed.core.kv_cache.page_pool import PagePool
+from crossfeed.core.protocol.request import (
+    Admitted,
+    EngineOutputs,
+    EngineRequest,
+    Event,
+    Finished,
+    FinishReason,
+    ReplicaLoad,
+    TokenOutput,
+)
+from crossfeed.core.protocol.roles import GroupState, Role
+from crossfeed.core.protocol.router_sessions import RouterSessions
+from crossfeed.core.protocol.sampling import SamplingParams
 
 POLICIES = ("pooled", "round-robin", "least-loaded", "crossfeed")
 VOCABULARY = range(50_000)
@@ -35,7 +44,7 @@ VOCABULARY = range(50_000)
 @dataclass
 class Rank:
     pool: PagePool
-    audience: Audience = field(default_factory=Audience)
+    audience: RouterSessions = field(default_factory=RouterSessions)
     waiting: deque[tuple[int, int]] = field(default_factory=deque)  # request id, index in the trace
     busy: bool = False
     active: int = 0
@@ -57,10 +66,10 @@ class Replay:
         self.first_token_seconds: list[float] = []
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
-        self._board = Switchboard()
+        self._board = RouterCore()
         addresses = ("",) * options.ranks
         group = GroupSpec("g", Role.DECODE, GroupState.READY, "m", addresses, trace.block_tokens, 0)
-        self._board.configure(Router(), {"m": set()}, [group], 0.0)
+        self._board.configure(RouterSection(), {"m": set()}, [group], 0.0)
         self._replicas = list(self._board.fleet.replicas.values())
 
     def run(self) -> None:
@@ -79,9 +88,11 @@ class Replay:
         request_id, number = index, index % len(self.ranks)
         if self.policy == "crossfeed":
             self._board.tick(self.now)
-            self._board.open(Order("m", self.trace.prompt(index, VOCABULARY), SamplingParams(2)), self.now)
+            self._board.open(
+                ChildRequest("m", self.trace.prompt(index, VOCABULARY), SamplingParams(2)), self.now
+            )
             ((replica, request),) = self._board.take_commands()
-            assert isinstance(request, Request)
+            assert isinstance(request, EngineRequest)
             request_id, number = request.id, self._replicas.index(replica)
         elif self.policy != "round-robin":
             in_turn = [(number + step) % len(self.ranks) for step in range(len(self.ranks))]
@@ -117,7 +128,7 @@ class Replay:
         rank.pool.release(pages)
         rank.busy = False
         self.first_token_seconds.append(self.now - request.time)
-        self._report(number, Token(request_id, 0))
+        self._report(number, TokenOutput(request_id, 0))
         end = self.now + request.output_tokens * self.options.token_seconds
         self._at(end, partial(self._finish, number, request_id))
         self._begin_prompt(number)
@@ -130,8 +141,10 @@ class Replay:
         pool, audience = self.ranks[number].pool, self.ranks[number].audience
         changes, pool.changes = pool.changes, []
         if self.policy == "crossfeed":
-            audience.record(News(events, Load(0, 0, pool.held, pool.cached, pool.free), changes))
-            self._board.hear(self._replicas[number], audience.take_bulletin(self.listeners[number]), self.now)
+            audience.record(
+                EngineOutputs(events, ReplicaLoad(0, 0, pool.held, pool.cached, pool.free), changes)
+            )
+            self._board.hear(self._replicas[number], audience.take_update(self.listeners[number]), self.now)
             self._board.take_changed()
 
 

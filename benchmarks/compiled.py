@@ -11,16 +11,16 @@ import random
 import re
 from collections.abc import Iterator
 
-from crossfeed.core.fp8 import Fp8Uses
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.request import Request
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.sequence import Plan, Sequence, Work
-from crossfeed.core.state import StateLayout, choose_page_size
-from crossfeed.core.step_shape import StepShape
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
+from crossfeed.core.model_options import Fp8Options
+from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.sequence import ScheduledBatch, ScheduledSeq, Sequence
+from crossfeed.core.scheduler.step_shape import StepShape
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import compile_ahead, warm_up
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
 from tests.support import absent_gpu
 from tests.support.published import PUBLISHED, VARIANTS
 from tests.support.random_model import RandomCheckpoint, last_layers
@@ -31,32 +31,34 @@ _CONTEXT, _STEPS = 65536, 60
 _OPTIONS = [{"temperature": 0}, {"top_p": 0.5, "logprobs": 2}, {"frequency_penalty": 1}]
 
 
-def build(name: str, fp8: bool) -> Runner:
+def build(name: str, fp8: bool) -> DriverRunner:
     config, gpu = SHAPES[name], absent_gpu.ABSENT
-    uses = Fp8Uses(cache=fp8, products=fp8 and "quantization_config" in config)
+    uses = Fp8Options(cache=fp8, products=fp8 and "quantization_config" in config)
     model = RandomCheckpoint(last_layers(config, _LAYERS), uses).draw("bfloat16", gpu.device)
     layout = StateLayout(model.states, choose_page_size(model.states, None))
     limits = SchedulerLimits(layout.page_size, _CONTEXT, gpu.default_max_running, gpu.default_max_step_tokens)
-    return Runner(model, StatePool(layout, 2**14, gpu.device, limits.rings), limits, gpu)
+    return DriverRunner(model, StatePool(layout, 2**14, gpu.device, limits.rings), limits, gpu)
 
 
-def served_steps(limits: SchedulerLimits) -> Iterator[Plan]:
+def served_steps(limits: SchedulerLimits) -> Iterator[ScheduledBatch]:
     """Every size is as likely to be near 2 as near 2,000."""
     draw = random.Random(0)
 
     def up_to(most: int) -> int:
         return int((most + 1) ** draw.random())
 
-    def work(length: int, options: dict) -> Work:
+    def work(length: int, options: dict) -> ScheduledSeq:
         position = up_to(_CONTEXT - length) - 1
-        request = Request(0, [0] * (position + length), position + length, SamplingParams(1, **options))
-        return Work(Sequence(request), position, length, samples=True)
+        request = EngineRequest(0, [0] * (position + length), position + length, SamplingParams(1, **options))
+        return ScheduledSeq(Sequence(request), position, length, samples=True)
 
     for step in range(_STEPS):
         chunks, options = up_to(8) * (step % 4 > 0), draw.choice(_OPTIONS)
         decodes = up_to(limits.max_running - chunks) * (step % 4 < 3)
         lengths = [1 + up_to((limits.max_step_tokens - decodes) // chunks - 1) for _ in range(chunks)]
-        yield Plan([work(1, options)] * decodes, [work(n, options) for n in lengths], decodes + sum(lengths))
+        yield ScheduledBatch(
+            [work(1, options)] * decodes, [work(n, options) for n in lengths], decodes + sum(lengths)
+        )
 
 
 def main() -> None:
@@ -82,13 +84,13 @@ def main() -> None:
     for name in arguments.shapes or SHAPES:
         runner = build(name, arguments.fp8)
         variants.clear()
-        compile_ahead(runner, ranks=1)
+        precompile_kernels(runner, ranks=1)
         early = set(variants)
         warm_up(runner, ranks=1)
         warm = dict(variants)
         problems += [f"{name}: {warm[key]} would compile by itself" for key in warm if key not in early]
         for plan in served_steps(runner.limits):
-            runner.rehearse(plan, StepShape((plan.tokens,), None))
+            runner.dummy_run(plan, StepShape((plan.tokens,), None))
         problems += [f"{name}: the warm-up misses {variants[key]}" for key in variants if key not in warm]
 
         for key, variant in warm.items():

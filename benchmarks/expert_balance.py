@@ -16,8 +16,7 @@ from pydoc_data.topics import topics
 import numpy as np
 from tokenizers import Tokenizer
 
-from crossfeed.core.expert_load import imbalance
-from crossfeed.core.expert_placement import balance, first_placement, rank_work
+from crossfeed.core.eplb import balance, first_placement, imbalance, rank_work
 from crossfeed.models.checkpoint import fetch_config, fetch_weights
 from tests.support.one_process import OneProcess
 

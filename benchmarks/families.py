@@ -20,9 +20,9 @@ import torch
 
 from benchmarks.floors import survey
 from benchmarks.steps import Steps
-from crossfeed.core.fp8 import Fp8Uses
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.core.layout import Layout
-from crossfeed.core.state import StateLayout, choose_page_size
+from crossfeed.core.model_options import Fp8Options
 from crossfeed.models.platform import CPU, CUDA, Platform
 from tests.support.published import PUBLISHED, VARIANTS
 from tests.support.random_model import RandomCheckpoint, last_layers, layer_count
@@ -51,7 +51,7 @@ class Scale(NamedTuple):
 FULL, TINY = Scale(CUDA, (4096, 65536), 64, 4096), Scale(CPU, (80, 260), 3, 80)
 
 
-def layers_that_fit(config: dict, fp8: Fp8Uses, scale: Scale, free_bytes: int) -> int:
+def layers_that_fit(config: dict, fp8: Fp8Options, scale: Scale, free_bytes: int) -> int:
     def needed(layers: int) -> float:
         model = RandomCheckpoint(last_layers(config, layers), fp8).outline("bfloat16", Layout())
         state = StateLayout(model.states, choose_page_size(model.states, None))
@@ -105,7 +105,7 @@ def measure(steps: Steps, pieces: list[tuple[int, int]]) -> str:
 
 
 @torch.inference_mode()
-def report(name: str, config: dict, fp8: Fp8Uses, scale: Scale) -> None:
+def report(name: str, config: dict, fp8: Fp8Options, scale: Scale) -> None:
     layers, device = layers_that_fit(config, fp8, scale, scale.platform.free_memory()), scale.platform.device
     model = RandomCheckpoint(last_layers(config, layers), fp8).draw("bfloat16", device)
     torch.cuda.empty_cache()
@@ -148,7 +148,7 @@ def main() -> None:
         report(
             name,
             config,
-            Fp8Uses(arguments.fp8_cache, arguments.fp8_products and "quantization_config" in config),
+            Fp8Options(arguments.fp8_cache, arguments.fp8_products and "quantization_config" in config),
             scale,
         )
         gc.collect()

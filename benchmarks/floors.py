@@ -13,16 +13,16 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels import (
     attention,
-    blocks,
-    entries,
-    experts,
-    latent,
+    block_sparse,
+    bmm,
+    fused_moe,
     linear,
-    per_head,
-    recent,
-    routing,
+    mla_decode,
+    mla_prefill,
+    moe_gate,
+    sliding_window,
 )
-from crossfeed.models.quantized import Quantized, Weight
+from crossfeed.models.quantization.quantized import Quantized, Weight
 
 # Measured.
 BYTES_PER_SECOND, OPERATIONS_PER_SECOND, FP8_OPERATIONS_PER_SECOND = 4.25e12, 693e12, 1258e12
@@ -66,7 +66,7 @@ def survey(step: Callable[[], object]) -> Survey:
         if kernel in _ATTENTION:
             found.attention += work
             found.attention_calls.append(functools.partial(kernel, *arguments))
-        if kernel is experts.expert_mlp:
+        if kernel is fused_moe.fused_experts:
             found.experts_touched.append(len(arguments[1].unique()))
         return kernel(*arguments)
 
@@ -133,7 +133,7 @@ def _window(
     scale: float,
     window: int,
     __: Tensor,
-    past: entries.Entries | None,
+    past: mla_decode.LatentCache | None,
 ) -> Work:
     rings, width = len(batch.slots.unique()) * ring[0, :window].nbytes, queries.shape[2]
     work = Work(rings, _reading(ring, batch, 2 * queries[0].numel(), most=window).products)
@@ -147,22 +147,22 @@ def _window(
 _PRODUCTS: dict[Callable, Callable[..., Work]] = {
     linear.linear: lambda x, weight: _product(weight, len(x)),
     linear.grouped_linear: lambda x, weight: _product(weight, len(x)),
-    per_head.per_head_linear: lambda x, weights: _product(weights, len(x)),
-    routing.route: lambda x, router, *_: _product(router, len(x)),
-    experts.expert_mlp: _experts,
+    bmm.bmm_per_head: lambda x, weights: _product(weights, len(x)),
+    moe_gate.select_experts: lambda x, router, *_: _product(router, len(x)),
+    fused_moe.fused_experts: _experts,
 }
 _ATTENTION: dict[Callable, Callable[..., Work]] = {
     attention.paged_attention: lambda q, cache, batch, _: _reading(cache, batch, 2 * q[0].numel()),
-    latent.attend_expanded: _expanded,
-    entries.attend_to_entries: _entries,
-    entries.select_entries: lambda q, _, cache, batch, __, ratio=1: _reading(
+    mla_prefill.mla_prefill_attention: _expanded,
+    mla_decode.mla_absorbed_attention: _entries,
+    mla_decode.indexer_topk: lambda q, _, cache, batch, __, ratio=1: _reading(
         cache, batch, q[0].numel(), ratio=ratio
     ),
-    entries.attend_to_selected: _selected,
-    blocks.select_blocks: lambda q, cache, batch, *_: _reading(cache, batch, q[0].numel()),
-    blocks.attend_to_blocks: lambda q, cache, batch, _, chosen, size: _reading(
+    mla_decode.sparse_mla_attention: _selected,
+    block_sparse.select_blocks: lambda q, cache, batch, *_: _reading(cache, batch, q[0].numel()),
+    block_sparse.block_sparse_attention: lambda q, cache, batch, _, chosen, size: _reading(
         cache, batch, 2 * q[0].numel(), most=chosen.shape[2] * size
     ),
-    recent.attend_to_window: _window,
-    recent.compress: lambda *_: Work(),
+    sliding_window.sliding_window_attention: _window,
+    sliding_window.compress: lambda *_: Work(),
 }

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from benchmarks.steps import Steps
-from crossfeed.core.fp8 import NO_FP8, Fp8Uses
+from crossfeed.core.model_options import NO_FP8, Fp8Options
 from crossfeed.models.checkpoint import Checkpoint, fetch_config, fetch_weights
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import PLATFORMS
@@ -23,8 +23,8 @@ from crossfeed.models.platform import PLATFORMS
 SETTINGS = {
     "float32": ("float32", NO_FP8),
     "bfloat16": ("bfloat16", NO_FP8),
-    "bfloat16, FP8 cache": ("bfloat16", Fp8Uses(cache=True)),
-    "bfloat16, FP8 products": ("bfloat16", Fp8Uses(products=True)),  # of a quantised checkpoint
+    "bfloat16, FP8 cache": ("bfloat16", Fp8Options(cache=True)),
+    "bfloat16, FP8 products": ("bfloat16", Fp8Options(products=True)),  # of a quantised checkpoint
 }
 
 

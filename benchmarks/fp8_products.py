@@ -15,10 +15,10 @@ from unittest import mock
 import torch
 
 from benchmarks.families import seconds
-from crossfeed.models.kernels import fp8_products
-from crossfeed.models.kernels.experts import expert_mlp
+from crossfeed.models.kernels import fp8_gemm
+from crossfeed.models.kernels.fused_moe import fused_experts
 from crossfeed.models.kernels.linear import linear
-from crossfeed.models.quantized import Quantized
+from crossfeed.models.quantization.quantized import Quantized
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.twins import Twins
 
@@ -32,9 +32,7 @@ def report(
         copies = [[replace(weight, input_scales=input_scales) for weight in copy] for copy in weights]
         with ExitStack() as patches:
             if forced:
-                patches.enter_context(
-                    mock.patch.multiple(fp8_products, _FEW_TOKENS=16, _FEW_TOKENS_PER_EXPERT=0)
-                )
+                patches.enter_context(mock.patch.multiple(fp8_gemm, _FEW_TOKENS=16, _FEW_TOKENS_PER_EXPERT=0))
             each = seconds(lambda: [run(*copy) for copy in copies], device, as_graph=True) / len(copies)
         return f"{each * 1e6:.0f}"
 
@@ -57,7 +55,7 @@ def main() -> None:
             run = functools.partial(linear, twins.random(tokens, inputs))
             report(f"{tokens} tokens, {inputs} to {outputs}", run, weights, device)
         shares, ids = torch.rand(tokens, experts, device=device).topk(8)
-        run = functools.partial(expert_mlp, twins.random(tokens, hidden), ids.int(), shares)
+        run = functools.partial(fused_experts, twins.random(tokens, hidden), ids.int(), shares)
         stacks = [matrices(experts, 2 * width, hidden), matrices(experts, hidden, width)]
         report(f"{tokens} tokens, 8 of {experts} experts", run, [stacks], device)
 

@@ -20,7 +20,7 @@ from benchmarks import peer
 from benchmarks.bare_engine import BareEngine
 from benchmarks.load import random_prompts, seconds_to_answer
 from benchmarks.shapes import SHAPES, write_shape
-from crossfeed.core.limits import SchedulerLimits
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.platform import CPU, CUDA, Platform
 from tests.support.serving import serving
 from tests.support.tiny import CONFIGS, VOCAB_SIZE

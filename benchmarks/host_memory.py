@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 from benchmarks.shapes import SHAPES, write_shape
-from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.core.units import format_bytes
+from crossfeed.cluster.planning.native_spec import resolve_spec
+from crossfeed.core.errors import format_bytes
 from crossfeed.models.platform import CUDA
 from tests.support.serving import Server, wait_for
 
@@ -24,7 +24,7 @@ DEVICE_PROMPTS, HOST_PROMPTS = 3, 8  # how many each tier holds
 class FirstTokens:
     def __init__(self, model: str, device: str, tokens: int) -> None:
         """The caller must enter `server`, and wait until it is ready."""
-        blueprint = sketch(Deployment(model=model))
+        blueprint = resolve_spec(Deployment(model=model))
         state, self._vocabulary = blueprint.whole_state, range(10, blueprint.facts.vocab_size)
         self._tokens, self._reusable = tokens, (tokens - 1) // state.page_size * state.page_size
         self._kv_bytes = self._reusable // state.page_size * state.page_bytes

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.floors import Work
-from crossfeed.core.state import PagedState, StateLayout
+from crossfeed.core.kv_cache.state_layout import PagedState, StateLayout
 from crossfeed.models.batch import Batch, Span, StateKey
 from crossfeed.models.kernels.attention import paged_attention
-from crossfeed.models.kernels.experts import expert_mlp
+from crossfeed.models.kernels.fused_moe import fused_experts
 from crossfeed.models.kernels.linear import linear, prepare_matrix
-from crossfeed.models.kernels.norm import add_rms_norm
+from crossfeed.models.kernels.moe_gate import GateConfig, select_experts
+from crossfeed.models.kernels.norm import fused_add_rms_norm
 from crossfeed.models.kernels.rope import Rotary, rotate_and_store
-from crossfeed.models.kernels.routing import Routing, route
-from crossfeed.models.kernels.sampling import draw_tokens
+from crossfeed.models.kernels.sampling import sample_tokens
 from crossfeed.models.state_pool import StatePool
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.twins import Twins
@@ -74,7 +74,7 @@ def make_batch(decodes: int, prompts: int, context: int = CONTEXT) -> Batch:
         chunk_table=indices(chunks).view(-1, 4),
         page_table=torch.randperm(pool.pages, dtype=torch.int32, device=DEVICE).view(sequences, -1),
         state=pool.views,
-        group_tokens=(len(positions),),
+        num_tokens_across_dp=(len(positions),),
     )
 
 
@@ -94,12 +94,14 @@ def attention_cases(batch: Batch) -> Iterator[Case]:
 def expert_cases(tokens: int) -> Iterator[Case]:
     hidden, routers = random(tokens, HIDDEN), weights(EXPERTS, HIDDEN)
     gate_up, down = weights(EXPERTS, 2 * EXPERT_WIDTH, HIDDEN), weights(EXPERTS, HIDDEN, EXPERT_WIDTH)
-    yield Case("route", lambda n: route(hidden, routers[n], Routing(TOP_K)), (tokens + EXPERTS) * HIDDEN)
-    expert_ids, shares = route(hidden, routers[0], Routing(TOP_K))
+    yield Case(
+        "route", lambda n: select_experts(hidden, routers[n], GateConfig(TOP_K)), (tokens + EXPERTS) * HIDDEN
+    )
+    expert_ids, shares = select_experts(hidden, routers[0], GateConfig(TOP_K))
     touched, expert_size = len(expert_ids.unique()), 3 * EXPERT_WIDTH * HIDDEN
     yield Case(
-        f"expert_mlp, {touched} experts",
-        lambda n: expert_mlp(hidden, expert_ids, shares, gate_up[n], down[n]),
+        f"fused_experts, {touched} experts",
+        lambda n: fused_experts(hidden, expert_ids, shares, gate_up[n], down[n]),
         values=touched * expert_size,
         products=tokens * TOP_K * expert_size,
     )
@@ -117,7 +119,7 @@ def wide_expert_cases(tokens: int) -> Iterator[Case]:
         stacks = [random(*s) * 0.02 if bits == 16 else random_quantized(twins, name, *s) for s in shapes]
         yield Case(
             f"wide experts, {name}",
-            lambda n, stacks=stacks: expert_mlp(hidden, expert_ids[n], shares[n], *stacks),
+            lambda n, stacks=stacks: fused_experts(hidden, expert_ids[n], shares[n], *stacks),
             values=touched * expert_size * bits / 16,
             products=tokens * top_k * expert_size,
         )
@@ -132,7 +134,11 @@ def product_case(name: str, tokens: int, stored: list[Tensor]) -> Case:
 def cases(batch: Batch) -> Iterator[Case]:
     tokens, sequences = len(batch.positions), batch.decodes + len(batch.chunks)
     residual, update, gain = random(tokens, HIDDEN), random(tokens, HIDDEN), random(HIDDEN)
-    yield Case("add_rms_norm", lambda _: add_rms_norm(residual, update, 0.2, gain, 1e-6), 4 * tokens * HIDDEN)
+    yield Case(
+        "fused_add_rms_norm",
+        lambda _: fused_add_rms_norm(residual, update, 0.2, gain, 1e-6),
+        4 * tokens * HIDDEN,
+    )
     yield product_case("linear, qkv", tokens, weights((HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN))
     yield from attention_cases(batch)
     yield product_case("linear, output", tokens, weights(HIDDEN, HIDDEN))
@@ -140,7 +146,7 @@ def cases(batch: Batch) -> Iterator[Case]:
     yield product_case("linear, head", sequences, [random(VOCABULARY, HIDDEN)])
     logits, seeds = random(sequences, VOCABULARY), torch.arange(sequences, device=DEVICE)
     settings = torch.ones(sequences, device=DEVICE), seeds, batch.positions[:sequences]
-    yield Case("draw_tokens", lambda _: draw_tokens(logits, *settings), logits.numel())
+    yield Case("sample_tokens", lambda _: sample_tokens(logits, *settings), logits.numel())
     yield from wide_expert_cases(tokens)
 
 

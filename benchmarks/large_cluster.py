@@ -17,23 +17,23 @@ from unittest.mock import patch
 
 from benchmarks.autoscaling_day import published
 from crossfeed.cluster.autoscaler import Autoscaler
-from crossfeed.cluster.controller import reconcile
-from crossfeed.cluster.controller.blueprint import sketch
-from crossfeed.cluster.controller.gpus import find_gpu
-from crossfeed.cluster.controller.group import Group, GroupRecord, RankRecord
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.links import LINKS_PER_GROUP, Links
-from crossfeed.cluster.controller.release import Release
+from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRecord
+from crossfeed.cluster.controller.groups.link_probe import LINKS_PER_GROUP, LinkProber
+from crossfeed.cluster.controller.state import reconcile
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.controller.view import build_view, describe_links
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.routing.switchboard import Switchboard
+from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.gpus import find_gpu
+from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.cluster.simulator.estimate import Estimated
 from crossfeed.cluster.simulator.simulation import Simulation
-from crossfeed.cluster.simulator.trace import Trace
-from crossfeed.cluster.simulator.trace_files import read_trace
-from crossfeed.core.roles import GroupState, Role
+from crossfeed.cluster.traces.files import read_trace
+from crossfeed.cluster.traces.trace import Trace
+from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.proto.admin_pb2 import GetStatusResponse
-from crossfeed.workers.host import Started
+from crossfeed.workers.worker import EngineInfo
 
 SECONDS = 8
 CLUSTERS = [(16, 8), (128, 8), (1000, 8), (1000, 1)]  # GPUs, and ranks in a group
@@ -54,8 +54,8 @@ def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def simulate(deployment: Deployment, trace: Trace) -> float:
     parts = {
-        "router": (Switchboard, "open", "hear", "tick", "take_traffic"),
-        "autoscaler": (Autoscaler, "observe_traffic", "observe_pulse", "advise"),
+        "router": (RouterCore, "open", "hear", "tick", "take_traffic"),
+        "autoscaler": (Autoscaler, "observe_traffic", "observe_heartbeat", "advise"),
     }
     hardware = Estimated(deployment, find_gpu("h200"))
     router, autoscaler = (
@@ -69,13 +69,13 @@ def simulate(deployment: Deployment, trace: Trace) -> float:
 def controller_round(deployment: Deployment) -> int:
     """Reconciles, and builds a view in which all the links that will be timed have been. Returns the view's size."""
     release = Release(
-        deployment=deployment, facts=sketch(deployment).facts, revision="0", kind="cuda", share=1
+        deployment=deployment, facts=resolve_spec(deployment).facts, revision="0", kind="cuda", share=1
     )
-    intent, links, groups = Intent.first(release), Links(), []
+    intent, links, groups = DesiredState.first(release), LinkProber(), []
     names = {role: [f"{role}-{n}" for n in range(intent.groups[role])] for role in Role}
     for role in Role:
         ranks = [RankRecord(node="node", address="127.0.0.1:50000")] * release.section(role).ranks
-        shared = {"release": release, "ranks": ranks, "started": Started(4096, 32, 256, {})}
+        shared = {"release": release, "ranks": ranks, "started": EngineInfo(4096, 32, 256, {})}
         records = (
             GroupRecord(name=n, built_for=role, role=role, state=GroupState.READY, **shared)
             for n in names[role]
@@ -89,7 +89,8 @@ def controller_round(deployment: Deployment) -> int:
 
     def decide() -> int:
         members = [
-            reconcile.Member(g.name, g.record.role, reconcile.Phase.READY, release.model_id) for g in groups
+            reconcile.ObservedGroup(g.name, g.record.role, reconcile.GroupPhase.READY, release.model_id)
+            for g in groups
         ]
         reconcile.reconcile(members, reconcile.Goal(intent.groups, release.model_id))
         status = GetStatusResponse()

@@ -13,9 +13,16 @@ from threading import Thread
 import uvloop
 from aiohttp import web
 
-from crossfeed.core.network import LOOPBACK
-from crossfeed.core.request import Event, Finished, FinishReason, News, Request, Token
-from crossfeed.workers.engine import Report
+from crossfeed.core.protocol.channels import LOOPBACK
+from crossfeed.core.protocol.request import (
+    EngineOutputs,
+    EngineRequest,
+    Event,
+    Finished,
+    FinishReason,
+    TokenOutput,
+)
+from crossfeed.workers.engine import OutputCallback
 from crossfeed.workers.server import ReplicaServer
 
 _FIRST_TOKEN, _CLOCK_MILLISECONDS = 1000, 40_000
@@ -37,16 +44,16 @@ def _until_next_beat(rate: float) -> float:
 class Metronome:
     def __init__(self, rate: float, streams: int, arrived: list[int]) -> None:
         self._rate, self._streams, self._arrived = rate, streams, arrived
-        self._new: queue.Queue[Request] = queue.Queue()
+        self._new: queue.Queue[EngineRequest] = queue.Queue()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EngineRequest) -> None:
         self._new.put(request)
         self._arrived.append(request.id)
 
     def cancel(self, request_id: int) -> None:
         """Every answer is read to its end."""
 
-    def run(self, report: Report) -> None:
+    def run(self, report: OutputCallback) -> None:
         left: dict[int, int] = {}
         while True:
             time.sleep(_until_next_beat(self._rate))
@@ -55,13 +62,13 @@ class Metronome:
             for request in [self._new.get() for _ in range(self._new.qsize())]:
                 left[request.id] = request.sampling.max_tokens
             token = token_for_now()
-            events: list[Event] = [Token(request_id, token) for request_id in left]
+            events: list[Event] = [TokenOutput(request_id, token) for request_id in left]
             events += [
                 Finished(request_id, FinishReason.LENGTH) for request_id in left if left[request_id] == 1
             ]
             left = {request_id: tokens - 1 for request_id, tokens in left.items() if tokens > 1}
             if events:
-                report(News(events))
+                report(EngineOutputs(events))
 
 
 def serve_replicas(count: int, rate: float, streams: int, parent: Connection) -> None:

@@ -23,22 +23,22 @@ from transformers import AutoTokenizer
 
 from benchmarks.shapes import SHAPES
 from crossfeed.cluster.deployment.speculation import SpeculationSection
-from crossfeed.core import drafts
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.ngram import continuation
-from crossfeed.core.request import Request, Token
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.speculation import NO_SPECULATION, Speculation
-from crossfeed.core.state import StateLayout
-from crossfeed.core.step_shape import graph_buckets, shape_step
+from crossfeed.core.kv_cache.state_layout import StateLayout
+from crossfeed.core.protocol.request import EngineRequest, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler import drafts
+from crossfeed.core.scheduler.drafts import continuation
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
+from crossfeed.core.scheduler.step_shape import graph_buckets, shape_step
 from crossfeed.models.checkpoint import Checkpoint, fetch_config, fetch_weights
-from crossfeed.models.model import Model
+from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CPU, CUDA
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import warm_up
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.warm_up import warm_up
 from tests.support.random_model import RandomCheckpoint
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -85,13 +85,13 @@ class Run(NamedTuple):
 class Stepper:
     """Steps as the engine does: on a GPU, each is launched before the one ahead of it has ended."""
 
-    def __init__(self, model: Model, speculation: Speculation) -> None:
+    def __init__(self, model: LoadedModel, speculation: SpeculativeConfig) -> None:
         self._limits = SchedulerLimits(
             PAGE_SIZE, MAX_CONTEXT, max(BATCHES), 2048, prefix_caching=False, speculation=speculation
         )
         self._pages = max(BATCHES) * MAX_CONTEXT // PAGE_SIZE
         pool = StatePool(StateLayout(model.states, PAGE_SIZE), self._pages, PLATFORM.device)
-        self._runner, self._buckets = Runner(model, pool, self._limits, PLATFORM), ()
+        self._runner, self._buckets = DriverRunner(model, pool, self._limits, PLATFORM), ()
         if PLATFORM.asynchronous:
             self._buckets = graph_buckets(self._limits.max_decode_tokens)
             warm_up(self._runner, ranks=1)
@@ -100,10 +100,10 @@ class Stepper:
     def run(self, prompts: list[list[int]], sampling: SamplingParams) -> Run:
         scheduler = Scheduler(self._limits, self._pages)
         for number, prompt in enumerate(prompts):
-            scheduler.add(Request(number, prompt, len(prompt), sampling))
+            scheduler.add(EngineRequest(number, prompt, len(prompt), sampling))
         in_flight, seconds, last_end = None, [], 0.0
         while (plan := scheduler.plan()).tokens or in_flight:
-            shape = shape_step([plan.vote], self._buckets)
+            shape = shape_step([plan.dp_metadata], self._buckets)
             launched = shape and (plan, self._runner.launch(plan, shape))
             ending, in_flight = (in_flight, launched) if PLATFORM.asynchronous else (launched, None)
             if ending:
@@ -111,11 +111,11 @@ class Stepper:
                 start, last_end = last_end, time.perf_counter()
                 if not ending[0].chunks:
                     seconds.append(last_end - start)
-        tokens, load = [e.token_id for e in scheduler.events if isinstance(e, Token)], scheduler.load()
+        tokens, load = [e.token_id for e in scheduler.events if isinstance(e, TokenOutput)], scheduler.load()
         return Run(tokens, seconds, load.draft_tokens, load.accepted_draft_tokens)
 
 
-def edit(folder: Path, model: Model, rounds: int) -> None:
+def edit(folder: Path, model: LoadedModel, rounds: int) -> None:
     tokenizer, ends = AutoTokenizer.from_pretrained(folder), frozenset(Checkpoint(folder).eos_token_ids)
     steppers = [Stepper(model, NO_SPECULATION), Stepper(model, SpeculationSection(method="ngram").settings)]
     print(
@@ -143,8 +143,8 @@ def edit(folder: Path, model: Model, rounds: int) -> None:
 class StepCosts:
     """The drafts are random, so that they spread over the experts, and the contexts grow as without them."""
 
-    def __init__(self, model: Model) -> None:
-        always = Speculation("ngram", tokens=3, max_batch=max(BATCHES), min_acceptance=0)
+    def __init__(self, model: LoadedModel) -> None:
+        always = SpeculativeConfig("ngram", tokens=3, max_batch=max(BATCHES), min_acceptance=0)
         self._steppers = [Stepper(model, NO_SPECULATION), Stepper(model, always)]
         self._vocabulary = range(model.vocab_size)
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from crossfeed.core.state import StateLayout, choose_page_size
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.models.batch import Batch, Span
-from crossfeed.models.model import Model
+from crossfeed.models.model import LoadedModel
 from crossfeed.models.state_pool import StatePool
 
 
 class Steps:
     """Room for `sequences` of `context` tokens each, on scattered pages."""
 
-    def __init__(self, model: Model, device: torch.device, sequences: int, context: int) -> None:
+    def __init__(self, model: LoadedModel, device: torch.device, sequences: int, context: int) -> None:
         self.model, self.device = model, device
         layout = StateLayout(model.states, choose_page_size(model.states, None))
         self.pool = StatePool(layout, sequences * -(-context // layout.page_size), device, rings=sequences)
@@ -39,7 +39,7 @@ class Steps:
             chunk_table=self._indices(chunks).view(-1, 4),
             page_table=self._page_table,
             state=self.pool.views,
-            group_tokens=(len(places),),
+            num_tokens_across_dp=(len(places),),
         )
 
     @torch.inference_mode()

@@ -37,3 +37,11 @@ class ModelReplaced(RequestError):
 
     def __init__(self) -> None:
         super().__init__("the model that this request names is being replaced", ErrorCode.UNAVAILABLE)
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

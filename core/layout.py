@@ -3,53 +3,53 @@
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
-    replica: int = 0
-    stage: int = 0
-    shard: int = 0
-    strand: int = 0  # which of a step's tokens it has, under context parallelism
+class RankCoords(NamedTuple):
+    dp_rank: int = 0
+    pp_rank: int = 0
+    tp_rank: int = 0
+    cp_rank: int = 0  # which of a step's tokens it has, under context parallelism
 
     @property
-    def leads(self) -> bool:
+    def is_driver(self) -> bool:
         """A replica's first rank has its scheduler and its gRPC server."""
-        return self.stage == self.shard == self.strand == 0
+        return self.pp_rank == self.tp_rank == self.cp_rank == 0
 
 
 class Layout(NamedTuple):
     """The shards of a strand are neighbours, so that numbering ranks by host keeps them on one node."""
 
-    replicas: int = 1
-    tensor: int = 1
-    pipeline: int = 1
-    context: int = 1
+    dp_size: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
+    cp_size: int = 1
 
     @property
     def replica_ranks(self) -> int:
-        return self.tensor * self.context * self.pipeline
+        return self.tp_size * self.cp_size * self.pp_size
 
     @property
     def ranks(self) -> int:
-        return self.replicas * self.replica_ranks
+        return self.dp_size * self.replica_ranks
 
     @property
-    def expert_ranks(self) -> int:
+    def ep_size(self) -> int:
         """A layer's experts are spread over all ranks of its stage."""
-        return self.replicas * self.context * self.tensor
+        return self.dp_size * self.cp_size * self.tp_size
 
     def dispatched(self, tokens: int) -> int:
         """The most of a replica's tokens that one rank takes to the experts."""
-        return -(-tokens // (self.context * self.tensor))
+        return -(-tokens // (self.cp_size * self.tp_size))
 
-    def place(self, rank: int) -> Place:
+    def coords(self, rank: int) -> RankCoords:
         replica, within = divmod(rank, self.replica_ranks)
-        stage, within = divmod(within, self.context * self.tensor)
-        strand, shard = divmod(within, self.tensor)
-        return Place(replica, stage, shard, strand)
+        stage, within = divmod(within, self.cp_size * self.tp_size)
+        strand, shard = divmod(within, self.tp_size)
+        return RankCoords(replica, stage, shard, strand)
 
-    def rank(self, place: Place) -> int:
-        stage = place.replica * self.pipeline + place.stage
-        return (stage * self.context + place.strand) * self.tensor + place.shard
+    def rank(self, place: RankCoords) -> int:
+        stage = place.dp_rank * self.pp_size + place.pp_rank
+        return (stage * self.cp_size + place.cp_rank) * self.tp_size + place.tp_rank
 
-    def expert_rank(self, place: Place) -> int:
+    def ep_rank(self, place: RankCoords) -> int:
         """Among the ranks of its stage."""
-        return (place.replica * self.context + place.strand) * self.tensor + place.shard
+        return (place.dp_rank * self.cp_size + place.cp_rank) * self.tp_size + place.tp_rank

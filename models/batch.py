@@ -42,7 +42,7 @@ class Batch:
     page_table: Tensor  # [slots, pages of the longest context]
     # Paged: [pages, heads, entries in a page, width]. Rings: [slots, length, width]. Only rows are dense.
     state: Mapping[StateKey, Tensor]
-    group_tokens: tuple[int, ...]  # the number of tokens on each replica of the group
+    num_tokens_across_dp: tuple[int, ...]  # the number of tokens on each replica of the group
     # Under context parallelism a rank has one in every `stride` of a chunk's tokens. A layer that has stored its
     # entries in a cache then calls `exchange` on it, which fills in those of the tokens between.
     stride: int = 1

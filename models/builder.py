@@ -12,25 +12,24 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from crossfeed.core.expert_settings import ExpertSettings
-from crossfeed.core.fp8 import Fp8Uses
-from crossfeed.core.speculation import Speculation
-from crossfeed.core.state import FP8, PagedState, RingState, State
+from crossfeed.core.kv_cache.state_layout import FP8, PagedState, RingState, State
+from crossfeed.core.model_options import ExpertOptions, Fp8Options
+from crossfeed.core.scheduler.speculation import SpeculativeConfig
 from crossfeed.models.batch import StateKey
-from crossfeed.models.kernels.fp8_products import with_fp8_inputs
+from crossfeed.models.kernels.fp8_gemm import with_fp8_inputs
 from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer
-from crossfeed.models.parallel.part import Part, TensorShards
+from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup
 from crossfeed.models.platform import fp8_dtype, require_fp8
-from crossfeed.models.quantized import Quantized, Weight, in_fp8_format
+from crossfeed.models.quantization.quantized import Quantized, Weight, in_fp8_format
+from crossfeed.models.quantization.storage import SCALE, Kind, QuantizationConfig, TensorSource
 from crossfeed.models.split import Size, Split, in_blocks, total
-from crossfeed.models.storage import SCALE, Kind, QuantizationConfig, TensorSource
 from crossfeed.models.upload import fill
 
 _READ_AS_BYTES = (torch.int8, torch.uint8, torch.float8_e8m0fnu)  # a numeric cast would ruin these
 
 
-class Ends(Protocol):
+class EmbedAndHead(Protocol):
     """A model's embedding and head."""
 
     def embed(self, token_ids: Tensor) -> Tensor: ...
@@ -44,10 +43,10 @@ class Declarations:
 
     weight_bytes: int = 0
     states: dict[str, State] = field(default_factory=dict)
-    expert_services: list[Callable[[tuple[int, ...]], None]] = field(default_factory=list)
+    idle_moe_forwards: list[Callable[[tuple[int, ...]], None]] = field(default_factory=list)
     expert_layers: list[ExpertLayer] = field(default_factory=list)
     skipped_prefixes: list[str] = field(default_factory=list)
-    vocabulary: Ends | None = None
+    vocabulary: EmbedAndHead | None = None
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,10 @@ class Builder:
     device: torch.device
     all_to_all: AllToAll
     declared: Declarations
-    part: Part
-    expert_settings: ExpertSettings
-    fp8: Fp8Uses
-    speculation: Speculation
+    parallel: ParallelState
+    expert_settings: ExpertOptions
+    fp8: Fp8Options
+    speculation: SpeculativeConfig
     taps: tuple[
         int, ...
     ]  # the layers whose inputs a draft model takes, in order. One past the last is its output.
@@ -74,18 +73,18 @@ class Builder:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     @property
-    def shards(self) -> TensorShards:
-        return self.part.shards
+    def shards(self) -> TPGroup:
+        return self.parallel.tp
 
     @property
-    def vocabulary(self) -> Ends:
+    def vocabulary(self) -> EmbedAndHead:
         """For a draft model to share."""
         assert self.declared.vocabulary is not None
         return self.declared.vocabulary
 
     def layers(self, count: int) -> Iterator["Builder"]:
         """The position of each layer in this rank's stage."""
-        return (replace(self / number, layer=number) for number in self.part.layers(count))
+        return (replace(self / number, layer=number) for number in self.parallel.layers(count))
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """None if the checkpoint lacks the tensor, or is not at hand."""

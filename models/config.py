@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from crossfeed.models.storage import QuantizationConfig
+from crossfeed.models.quantization.storage import QuantizationConfig
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 OneIfNull = Annotated[PositiveInt, BeforeValidator(lambda value: 1 if value is None else value)]

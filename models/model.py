@@ -8,10 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from crossfeed.core.state import State
+from crossfeed.core.kv_cache.state_layout import State
 from crossfeed.models.batch import Batch
 from crossfeed.models.parallel.expert_layer import ExpertLayer
-from crossfeed.models.parallel.part import Part
+from crossfeed.models.parallel.parallel_state import ParallelState
 
 _TOKEN_ID_BYTES = 4
 
@@ -45,43 +45,43 @@ class Drafter:
 
     network: Network
     first_state: Callable[[Tensor], Tensor]
-    expert_services: tuple[Callable[[tuple[int, ...]], None], ...]
+    idle_moe_forwards: tuple[Callable[[tuple[int, ...]], None], ...]
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedModel:
     """A rank's share of a network, with what the network declared while it was built."""
 
     network: Network
-    part: Part
+    parallel: ParallelState
     dtype: torch.dtype
     vocab_size: int
     states: tuple[State, ...]
     weight_bytes: int
-    # One per expert layer, in order. Each takes `group_tokens`, and computes for the other ranks only.
-    expert_services: tuple[Callable[[tuple[int, ...]], None], ...]
+    # One per expert layer, in order. Each takes `num_tokens_across_dp`, and computes for the other ranks only.
+    idle_moe_forwards: tuple[Callable[[tuple[int, ...]], None], ...]
     expert_layers: tuple[ExpertLayer, ...]
     drafter: Drafter | None = None
 
     @property
-    def carried_bytes(self) -> int:
+    def intermediate_bytes(self) -> int:
         """What crosses between stages for each token: its residual, and its id, which some routers go by."""
         return math.prod(self.network.residual_shape) * self.dtype.itemsize + _TOKEN_ID_BYTES
 
     def forward(self, batch: Batch, carried: Tensor | None = None) -> Tensor:
         """The last stage returns [tokens, hidden]. Any other returns the next one's `carried`.
 
-        carried: [tokens, carried_bytes], uint8. Only the first stage reads `batch.token_ids`.
+        carried: [tokens, intermediate_bytes], uint8. Only the first stage reads `batch.token_ids`.
         """
         residual = None
-        if not self.part.is_first:
+        if not self.parallel.is_first:
             assert carried is not None
             residual = _unpack(carried[:, :-_TOKEN_ID_BYTES], self.dtype).view(
                 -1, *self.network.residual_shape
             )
             batch = replace(batch, token_ids=_unpack(carried[:, -_TOKEN_ID_BYTES:], torch.int32).flatten())
         output = self.network.hidden_states(batch, residual)
-        if self.part.is_last:
+        if self.parallel.is_last:
             return output
         return torch.cat([_as_bytes(output), _as_bytes(batch.token_ids)], dim=1)
 

@@ -13,8 +13,7 @@ from typing import Literal
 import psutil
 import torch
 
-from crossfeed.core.errors import SetupError
-from crossfeed.core.units import format_bytes
+from crossfeed.core.errors import SetupError, format_bytes
 
 Vendor = Literal["cpu", "nvidia", "amd"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossfeed.core.state import ITEM_BYTES, RingState, State, StateLayout
+from crossfeed.core.kv_cache.state_layout import ITEM_BYTES, RingState, State, StateLayout
 from crossfeed.models.batch import StateKey
 
 

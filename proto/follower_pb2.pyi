@@ -55,7 +55,7 @@ class StepOrder(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    GROUP_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_ACROSS_DP_FIELD_NUMBER: _builtins.int
     BUCKET_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PACKED_FIELD_NUMBER: _builtins.int
@@ -65,7 +65,7 @@ class StepOrder(_message.Message):
     SAVES_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     TOP_COUNT_FIELD_NUMBER: _builtins.int
-    DOUBTS_FIELD_NUMBER: _builtins.int
+    UNVERIFIED_DRAFTS_FIELD_NUMBER: _builtins.int
     DOUBT_WIDTH_FIELD_NUMBER: _builtins.int
     ENDS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
@@ -80,20 +80,20 @@ class StepOrder(_message.Message):
     saves: _builtins.bytes
     scored: _builtins.bytes
     top_count: _builtins.int
-    doubts: _builtins.bytes
+    unverified_drafts: _builtins.bytes
     doubt_width: _builtins.int
     ends: _builtins.bytes
     """For a draft model. `ends` has records, not int32."""
     drafts: _builtins.int
     drafting_bucket: _builtins.int
     @_builtins.property
-    def group_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def num_tokens_across_dp(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def drafting_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        group_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        num_tokens_across_dp: _abc.Iterable[_builtins.int] | None = ...,
         bucket: _builtins.int | None = ...,
         tokens: _builtins.int = ...,
         packed: _builtins.bytes = ...,
@@ -103,7 +103,7 @@ class StepOrder(_message.Message):
         saves: _builtins.bytes = ...,
         scored: _builtins.bytes = ...,
         top_count: _builtins.int = ...,
-        doubts: _builtins.bytes = ...,
+        unverified_drafts: _builtins.bytes = ...,
         doubt_width: _builtins.int = ...,
         ends: _builtins.bytes = ...,
         drafts: _builtins.int = ...,
@@ -112,7 +112,7 @@ class StepOrder(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "drafting_bucket", b"drafting_bucket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "chunks", b"chunks", "doubt_width", b"doubt_width", "doubts", b"doubts", "drafting_bucket", b"drafting_bucket", "drafting_tokens", b"drafting_tokens", "drafts", b"drafts", "ends", b"ends", "group_tokens", b"group_tokens", "new_pages", b"new_pages", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "chunks", b"chunks", "doubt_width", b"doubt_width", "drafting_bucket", b"drafting_bucket", "drafting_tokens", b"drafting_tokens", "drafts", b"drafts", "ends", b"ends", "new_pages", b"new_pages", "num_tokens_across_dp", b"num_tokens_across_dp", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count", "unverified_drafts", b"unverified_drafts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bucket: _TypeAlias = _typing.Literal["bucket"]  # noqa: Y015
     _WhichOneofArgType__bucket: _TypeAlias = _typing.Literal["_bucket", b"_bucket"]  # noqa: Y015

@@ -12,7 +12,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from crossfeed._admin_types import Plan, Status
-from crossfeed._batch import Batch
+from crossfeed._batch import BatchRun
 from crossfeed._channels import Dialler, Tls
 from crossfeed._errors import CrossfeedError
 from crossfeed._options import ChatOptions, Message, Options, Prompt
@@ -134,7 +134,7 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> list[Answer]:
-        batch = Batch(prompts, lambda prompt: text_request(self._model, prompt, options), concurrency)
+        batch = BatchRun(prompts, lambda prompt: text_request(self._model, prompt, options), concurrency)
         return await self._run_batch(batch, timeout)
 
     async def chat_batch(
@@ -145,7 +145,7 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[Answer]:
-        batch = Batch(conversations, lambda each: chat_request(self._model, each, options), concurrency)
+        batch = BatchRun(conversations, lambda each: chat_request(self._model, each, options), concurrency)
         return await self._run_batch(batch, timeout)
 
     async def tokenize(self, prompt: str, *, timeout: float | None = None) -> list[int]:
@@ -249,7 +249,7 @@ class AsyncClient:
                     self._session.check_open()
                 raise
 
-    async def _run_batch(self, batch: Batch, timeout: float | None) -> list[Answer]:
+    async def _run_batch(self, batch: BatchRun, timeout: float | None) -> list[Answer]:
         async def work() -> None:
             await self._let_earlier_calls_leave()
             for index, request in batch.take():

@@ -58,7 +58,7 @@ class Deadline:
         return self._at - time.monotonic()
 
 
-class Attempts:
+class Retries:
     """One call's attempts. A round tries every router with no pause, and `retries` rounds follow the first."""
 
     def __init__(self, routers: Routers, retries: int, timeout: float | None) -> None:

@@ -19,7 +19,7 @@ _HOPELESS = (
 _Input = TypeVar("_Input")
 
 
-class Batch:
+class BatchRun:
     def __init__(
         self, inputs: Iterable[_Input], to_request: Callable[[_Input], Request], concurrency: int
     ) -> None:

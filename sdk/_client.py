@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from crossfeed._admin_types import Plan, Status
-from crossfeed._batch import Batch
+from crossfeed._batch import BatchRun
 from crossfeed._channels import Dialler, Tls
 from crossfeed._errors import CrossfeedError
 from crossfeed._options import ChatOptions, Message, Options, Prompt
@@ -122,7 +122,7 @@ class Client:
         **options: Unpack[Options],
     ) -> list[Answer]:
         """Answers in the prompts' order. `timeout` is for each. If some fail, `BatchError` has the rest."""
-        batch = Batch(prompts, lambda prompt: text_request(self._model, prompt, options), concurrency)
+        batch = BatchRun(prompts, lambda prompt: text_request(self._model, prompt, options), concurrency)
         return self._run_batch(batch, timeout)
 
     def chat_batch(
@@ -133,7 +133,7 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[Answer]:
-        batch = Batch(conversations, lambda each: chat_request(self._model, each, options), concurrency)
+        batch = BatchRun(conversations, lambda each: chat_request(self._model, each, options), concurrency)
         return self._run_batch(batch, timeout)
 
     def tokenize(self, prompt: str, *, timeout: float | None = None) -> list[int]:
@@ -224,7 +224,7 @@ class Client:
             except grpc.RpcError as failure:
                 outcome = failure
 
-    def _run_batch(self, batch: Batch, timeout: float | None) -> list[Answer]:
+    def _run_batch(self, batch: BatchRun, timeout: float | None) -> list[Answer]:
         streams: dict[int, Stream] = {}
         abandoned = threading.Event()
 

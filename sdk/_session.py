@@ -12,7 +12,7 @@ import grpc
 
 from crossfeed import _errors as errors
 from crossfeed._admin_types import Plan, Status
-from crossfeed._attempts import Attempts, Deadline, Routers
+from crossfeed._attempts import Deadline, Retries, Routers
 from crossfeed._requests import Metadata, Request, apply_request, header_value, naming
 from crossfeed._results import read
 from crossfeed._types import Model
@@ -67,10 +67,10 @@ class Session:
         if self._closed:
             raise errors.CrossfeedError("the client was closed") from None
 
-    def attempts(self, timeout: float | None) -> Attempts:
-        return Attempts(self._routers, self._retries, timeout)
+    def attempts(self, timeout: float | None) -> Retries:
+        return Retries(self._routers, self._retries, timeout)
 
-    def call(self, method: str, request: object, attempts: Attempts, metadata: Metadata = ()) -> Call:
+    def call(self, method: str, request: object, attempts: Retries, metadata: Metadata = ()) -> Call:
         self.check_open()
         key = self._admin_key if method in _ADMIN_METHODS else self._api_key
         return Call(attempts.address, method, request, attempts.timeout, key + metadata)
@@ -127,10 +127,10 @@ class Session:
         response = yield from self._unary(method, request, self.attempts(timeout))
         return read(Plan, response.plan)
 
-    def _status(self, attempts: Attempts) -> Operation[Status]:
+    def _status(self, attempts: Retries) -> Operation[Status]:
         return read(Status, (yield from self._unary("GetStatus", admin_pb2.GetStatusRequest(), attempts)))
 
-    def _unary(self, method: str, request: object, attempts: Attempts) -> Operation[Any]:
+    def _unary(self, method: str, request: object, attempts: Retries) -> Operation[Any]:
         while isinstance(outcome := (yield self.call(method, request, attempts)), grpc.RpcError):
             self.check_open()
             yield attempts.failed(outcome)
@@ -142,7 +142,7 @@ class Session:
         deadline, cause = Deadline(timeout), "nothing answers there"
         while (left := deadline.left()) > 0:
             try:
-                status = yield from self._status(Attempts(self._routers, 0, min(left, _POLL_TIMEOUT_SECONDS)))
+                status = yield from self._status(Retries(self._routers, 0, min(left, _POLL_TIMEOUT_SECONDS)))
             except errors.UnavailableError as error:
                 cause = f"nothing answers there ({error})"
             except errors.DeadlineExceededError:

@@ -41,5 +41,5 @@ def test_a_folder_imports_only_what_it_may(folder):
 def test_the_router_loads_neither_torch_nor_ray():
     program = "import sys, crossfeed.cluster.router.__main__; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert "crossfeed.cluster.router.dispatcher" in loaded
+    assert "crossfeed.cluster.router.dispatch.dispatcher" in loaded
     assert not {"torch", "ray", "transformers"} & set(loaded)

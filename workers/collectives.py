@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore  # torch.distributed has it too, but untyped
 
-from crossfeed.core.layout import Place
-from crossfeed.core.network import is_loopback
-from crossfeed.models.parallel.site import check_shared_memory
+from crossfeed.core.layout import RankCoords
+from crossfeed.core.protocol.channels import is_loopback
+from crossfeed.models.parallel.node_capabilities import check_shared_memory
 from crossfeed.models.platform import Platform
-from crossfeed.workers.host import Seat
+from crossfeed.workers.worker import RankConfig
 
 # A short timeout would turn a slow load or compilation into a dead group.
 _TIMEOUT = timedelta(hours=2)
@@ -84,7 +84,7 @@ def open_store(host: str) -> TCPStore:
     )
 
 
-def prepare_for_peers(seat: Seat, platform: Platform) -> None:
+def prepare_for_peers(seat: RankConfig, platform: Platform) -> None:
     """Comes before any process group is formed, whichever engine forms it."""
     check_shared_memory(platform, sum(survey.host == seat.surveys[seat.rank].host for survey in seat.surveys))
     if len({survey.device for survey in seat.surveys}) < len(seat.surveys):
@@ -92,10 +92,10 @@ def prepare_for_peers(seat: Seat, platform: Platform) -> None:
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
 
 
-def join_group(seat: Seat, platform: Platform, has_experts: bool) -> ProcessGroups:
+def join_group(seat: RankConfig, platform: Platform, has_experts: bool) -> ProcessGroups:
     """Every rank of the group calls this together."""
     layout = seat.layout
-    if layout.replica_ranks == 1 and not (has_experts and layout.replicas > 1):
+    if layout.replica_ranks == 1 and not (has_experts and layout.dp_size > 1):
         return ALONE
     assert seat.rendezvous is not None
     prepare_for_peers(seat, platform)
@@ -104,27 +104,29 @@ def join_group(seat: Seat, platform: Platform, has_experts: bool) -> ProcessGrou
         platform.collective_backend, store=store, rank=seat.rank, world_size=layout.ranks, timeout=_TIMEOUT
     )
 
-    def split(key: Callable[[Place], Hashable], backend: str | None = None) -> dist.ProcessGroup | None:
+    def split(key: Callable[[RankCoords], Hashable], backend: str | None = None) -> dist.ProcessGroup | None:
         """Ranks with equal keys form a group, unless the key is None. torch has every rank create every group."""
         members, own = defaultdict(list), None
         for rank in range(layout.ranks):
-            members[key(layout.place(rank))].append(rank)
+            members[key(layout.coords(rank))].append(rank)
         for name, ranks in members.items():
             if name is not None and len(ranks) > 1:
                 group = dist.new_group(ranks, _TIMEOUT, backend)
                 own = group if seat.rank in ranks else own
         return own
 
-    ends = (0, layout.pipeline - 1)
+    ends = (0, layout.pp_size - 1)
     return ProcessGroups(
         everyone=split(lambda place: 0, "gloo"),
-        votes=split(lambda place: 0 if has_experts and place.leads else None, "gloo"),
-        experts=split(lambda place: place.stage if has_experts else None),
-        shards=split(lambda place: place._replace(shard=0)),
-        strands=split(lambda place: place._replace(strand=0)),
-        onward=split(lambda place: place._replace(stage=0)),
+        votes=split(lambda place: 0 if has_experts and place.is_driver else None, "gloo"),
+        experts=split(lambda place: place.pp_rank if has_experts else None),
+        shards=split(lambda place: place._replace(tp_rank=0)),
+        strands=split(lambda place: place._replace(cp_rank=0)),
+        onward=split(lambda place: place._replace(pp_rank=0)),
         back=split(
-            lambda place: place.replica if place.shard == place.strand == 0 and place.stage in ends else None
+            lambda place: (
+                place.dp_rank if place.tp_rank == place.cp_rank == 0 and place.pp_rank in ends else None
+            )
         ),
-        replicas_in_step=layout.replicas if has_experts else 1,
+        replicas_in_step=layout.dp_size if has_experts else 1,
     )

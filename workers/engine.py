@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from crossfeed.core.request import News, Request
+from crossfeed.core.protocol.request import EngineOutputs, EngineRequest
 
 # May be called from any thread, and must not block.
-Report = Callable[[News], None]
+OutputCallback = Callable[[EngineOutputs], None]
 
 
 class Engine(Protocol):
     """An engine runs its own loop. The other methods may be called from any thread, and return at once."""
 
-    def run(self, report: Report) -> None:
+    def run(self, report: OutputCallback) -> None:
         """Serves until `stop`. An exception means that the replica is lost."""
 
     def stop(self) -> None: ...
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EngineRequest) -> None:
         """The request ends with Finished or Failed, or by `cancel`. A prefill part that hands over needs `cancel`."""
 
     def cancel(self, request_id: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from crossfeed.core.request import News, Token
+from crossfeed.core.protocol.request import EngineOutputs, TokenOutput
 
 _GATHER_SECONDS = 0.003
 
@@ -18,17 +18,17 @@ class Outbox:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        send: Callable[[News], None],
+        send: Callable[[EngineOutputs], None],
         gather_seconds: float = _GATHER_SECONDS,
     ) -> None:
         self._loop, self._send, self._gather_seconds = loop, send, gather_seconds
-        self._waiting: deque[News] = deque()
+        self._waiting: deque[EngineOutputs] = deque()
         self._gathering = False  # a timer will come for what waits
 
-    def put(self, news: News) -> None:
+    def put(self, news: EngineOutputs) -> None:
         """On any thread."""
         self._waiting.append(news)
-        if not self._gathering or not all(isinstance(event, Token) for event in news.events):
+        if not self._gathering or not all(isinstance(event, TokenOutput) for event in news.events):
             self._loop.call_soon_threadsafe(self.flush)
 
     def flush(self) -> None:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import psutil
 import ray
 
-from crossfeed.core.collector import importing_for_good
-from crossfeed.core.expert_load import ExpertTally
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import Role
-from crossfeed.workers.host import HostSettings, Probe, Rendezvous, Seat, Started, Survey
+from crossfeed.core.eplb import ExpertTally
+from crossfeed.core.gc_tuning import freeze_gc_after
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.roles import Role
 from crossfeed.workers.server import ReplicaServer
+from crossfeed.workers.worker import DeviceInfo, EngineInfo, Probe, RankConfig, Rendezvous, WorkerSettings
 
 
 class RankError(Exception):
@@ -30,29 +30,29 @@ class Rank:
     def __init__(self, pickled_settings: bytes) -> None:
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         _meet_peers_at(self._address)
-        with importing_for_good():  # unpickling the settings imports their engine
-            settings: HostSettings = pickle.loads(pickled_settings)
+        with freeze_gc_after():  # unpickling the settings imports their engine
+            settings: WorkerSettings = pickle.loads(pickled_settings)
             self._host = settings.build(self._address)
         self._server: ReplicaServer | None = None
         self._failure: RankError | None = None
 
-    def survey(self) -> Survey:
+    def survey(self) -> DeviceInfo:
         from crossfeed.models.platform import CPU  # imports torch, which the controller may not need yet
 
         cores = len(os.sched_getaffinity(0))
         device = self._host.device_identity()
-        return Survey(os.getpid(), self._address, cores, device, self.free_bytes(), CPU.free_memory())
+        return DeviceInfo(os.getpid(), self._address, cores, device, self.free_bytes(), CPU.free_memory())
 
     def open_rendezvous(self) -> Rendezvous:
         return self._host.open_rendezvous()
 
-    def load(self, seat: Seat) -> None:
+    def load(self, seat: RankConfig) -> None:
         self._host.load(seat)
 
     def free_bytes(self) -> int:
         return self._host.free_bytes()
 
-    def listen(self, pages: int | None) -> tuple[Started, str]:
+    def listen(self, pages: int | None) -> tuple[EngineInfo, str]:
         """Allocates the pool. A replica's first rank also returns the address for routers."""
         started, engine = self._host.start(pages)
         if engine is None:
@@ -91,7 +91,7 @@ class Rank:
         self._host.take_role(role)
         return role
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> Heartbeat:
         if self._failure:
             raise self._failure
         return self._host.pulse()

@@ -8,14 +8,20 @@ from typing import Any, TypeVar
 import grpc
 import uvloop
 
-from crossfeed.core import wire
-from crossfeed.core.audience import Audience, Listener
-from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, join_address
-from crossfeed.core.request import Cancel, Handoff, Loan, News, Request, ResendCache
-from crossfeed.core.silence import TICK_SECONDS, Silence
+from crossfeed.core.protocol import wire
+from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, TOKEN_VARIABLE, has_token, join_address
+from crossfeed.core.protocol.heartbeat import TICK_SECONDS, HeartbeatTimer
+from crossfeed.core.protocol.request import (
+    Cancel,
+    EngineOutputs,
+    EngineRequest,
+    KVTransferMessage,
+    Loan,
+    ResendCache,
+)
+from crossfeed.core.protocol.router_sessions import RouterSession, RouterSessions
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto import replica_pb2_grpc as rpc
-from crossfeed.workers.channels import TOKEN_VARIABLE, has_token
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.outbox import Outbox
 
@@ -29,10 +35,10 @@ _LAST_WORDS_SECONDS = 1.0
 
 
 class _Stream:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: RouterSession) -> None:
         self.listener = listener
         self.due = asyncio.Event()  # news that arrives during a write goes out together in the next
-        self.silence = Silence()
+        self.silence = HeartbeatTimer()
         self.failure_seconds = 5.0  # until the router's first message
         self.written_at = 0.0
 
@@ -42,7 +48,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
 
     def __init__(self, engine: Engine, host: str, port: int = 0) -> None:
         self._engine = engine
-        self._audience = Audience()
+        self._audience = RouterSessions()
         self._streams: set[_Stream] = set()
         self._ending = False
         self._loop = uvloop.new_event_loop()
@@ -96,10 +102,10 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
             listener.share = wire.decode_share(batch.share)
             for command in map(wire.decode_command, batch.commands):
                 match command:
-                    case Request():
+                    case EngineRequest():
                         audience.own(command.id, listener)
                         self._engine.submit(command)
-                    case Handoff(request_id, message):
+                    case KVTransferMessage(request_id, message):
                         self._engine.deliver(request_id, message)
                     case Loan(request_id, message):
                         audience.own(request_id, listener)
@@ -118,7 +124,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         while True:
             stream.due.clear()
             is_last = self._ending
-            update = wire.encode_bulletin(self._audience.take_bulletin(stream.listener))
+            update = wire.encode_bulletin(self._audience.take_update(stream.listener))
             update.sent_at = stream.written_at = self._loop.time()
             await context.write(update)
             if is_last:
@@ -136,7 +142,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
             if now - stream.written_at > stream.failure_seconds / _BEATS_PER_FAILURE:
                 stream.due.set()
 
-    def _distribute(self, news: News) -> None:
+    def _distribute(self, news: EngineOutputs) -> None:
         self._audience.record(news)
         self._tell_all()
 

@@ -10,16 +10,15 @@ from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.costs import CostFit
 from crossfeed.cluster.autoscaler.demand import SILENCE
-from crossfeed.cluster.autoscaler.members import Member, Need
+from crossfeed.cluster.autoscaler.members import Need, ScalableGroup
 from crossfeed.cluster.autoscaler.needs import Needs
 from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
 from crossfeed.cluster.autoscaler.resize import Change, Resize, Steadiness
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import Role
-from crossfeed.core.traffic import Traffic
+from crossfeed.core.protocol.heartbeat import Heartbeat, TrafficReport
+from crossfeed.core.protocol.roles import Role
 from crossfeed.proto.admin_pb2 import AutoscalingStatus, ScalingDecision
 
 log = logging.getLogger(__name__)
@@ -63,10 +62,10 @@ class Autoscaler:
             self._deployment, self._assessed = deployment, {}
             self._past.interrupt()
 
-    def observe_traffic(self, now: float, traffic: Traffic, router: str = "") -> None:
+    def observe_traffic(self, now: float, traffic: TrafficReport, router: str = "") -> None:
         self._needs.traffic.add(now, traffic, router)
 
-    def observe_pulse(self, now: float, group: str, replica: int, pulse: Pulse) -> None:
+    def observe_heartbeat(self, now: float, group: str, replica: int, pulse: Heartbeat) -> None:
         """Takes the pulses of each replica's first rank."""
         self._needs.gauges.add(now, group, replica, pulse)
         if pulse.step_costs and (layout := self._layouts.get(group)):
@@ -79,7 +78,7 @@ class Autoscaler:
         """From asking for a group to its being ready."""
         self._starts.append(seconds)
 
-    def advise(self, now: float, members: Sequence[Member], wanted: Mapping[Role, int]) -> Advice:
+    def advise(self, now: float, members: Sequence[ScalableGroup], wanted: Mapping[Role, int]) -> Advice:
         """`members` are oldest first, and `wanted` is what the controller aims for now."""
         policy, traffic = self._deployment.autoscaling, self._needs.traffic
         self._layouts = {member.name: member.layout for member in members if member.size}
@@ -154,7 +153,7 @@ class Autoscaler:
         policy = self._deployment.autoscaling
         return policy.window or (min(max(self._start_seconds, 60), 900) if policy.policy == "slo" else 60)
 
-    def _assess(self, now: float, members: Sequence[Member]) -> Mapping[Role, Need]:
+    def _assess(self, now: float, members: Sequence[ScalableGroup]) -> Mapping[Role, Need]:
         policy, elapsed = self._deployment.autoscaling, now - self._assessed_at if self._assessed else 0.0
         if not self._assessed or not 0 <= elapsed < self._window / _ASSESSMENTS_PER_WINDOW:
             self._assessed = self._needs.assess(

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfeed.core.pulse import StepCost
+from crossfeed.core.protocol.heartbeat import StepCost
 
 Floats = NDArray[np.float64]
 _Amount = TypeVar("_Amount", float, Floats)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from crossfeed.cluster.autoscaler.costs import Floats
-from crossfeed.core.traffic import Traffic
+from crossfeed.core.protocol.heartbeat import TrafficReport
 
 SILENCE = 5.0  # seconds without a report, after which its sender counts as unheard
-MOST_WINDOWS = 6  # that are remembered
+MAX_WINDOWS = 6  # that are remembered
 _ENOUGH_ARRIVALS = 20_000  # windows older than these would add little but time
 
 
@@ -60,10 +60,10 @@ class TrafficLog:
         self._series = [_Series() for _ in range(8)]
         self._starts, self._arrivals, self._prompts, self._cached = self._series[:4]
         self._endings, self._outputs, self._first_tokens, self._inter_tokens = self._series[4:]
-        self._latest: dict[str, tuple[float, Traffic]] = {}
+        self._latest: dict[str, tuple[float, TrafficReport]] = {}
         self._random = np.random.default_rng(0)
 
-    def add(self, now: float, traffic: Traffic, router: str) -> None:
+    def add(self, now: float, traffic: TrafficReport, router: str) -> None:
         gap = now - self.heard_at
         clock = self._clock = self._clock + (gap if 0 <= gap < SILENCE else traffic.seconds)
         self.heard_at = now
@@ -80,7 +80,7 @@ class TrafficLog:
         self._inter_tokens.add(clock, traffic.inter_token_seconds)
 
     def forget(self, window: float) -> None:
-        until, times = self._clock - MOST_WINDOWS * window, self._arrivals.times
+        until, times = self._clock - MAX_WINDOWS * window, self._arrivals.times
         if len(times) > _ENOUGH_ARRIVALS:
             until = max(until, min(times[-_ENOUGH_ARRIVALS], self._clock - window))
         for series in self._series:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.demand import SILENCE
-from crossfeed.cluster.autoscaler.members import Member
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import GroupState, Role
+from crossfeed.cluster.autoscaler.members import ScalableGroup
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.roles import GroupState, Role
 
 _NEAR_SPILLING = 0.75  # of the limit, on average: some replicas are then over it
 
@@ -26,16 +26,16 @@ class Occupancy(NamedTuple):
 
 class Gauges:
     def __init__(self) -> None:
-        self._pulses: dict[str, dict[int, Pulse]] = {}
+        self._pulses: dict[str, dict[int, Heartbeat]] = {}
         self._heard_at: dict[str, float] = {}
         self._prefilled: dict[str, int] = {}
         self._samples: dict[Role, deque[tuple[float, Occupancy]]] = {role: deque() for role in Role}
 
-    def add(self, now: float, group: str, replica: int, pulse: Pulse) -> None:
+    def add(self, now: float, group: str, replica: int, pulse: Heartbeat) -> None:
         self._pulses.setdefault(group, {})[replica] = pulse
         self._heard_at[group] = now
 
-    def sample(self, now: float, members: Sequence[Member], window: float) -> list[str]:
+    def sample(self, now: float, members: Sequence[ScalableGroup], window: float) -> list[str]:
         """Returns the ready groups that have not been heard from."""
         ready = [member for member in members if member.state is GroupState.READY]
         self._heard_at = {member.name: self._heard_at.get(member.name, now) for member in ready}
@@ -78,7 +78,7 @@ def _is_backed_up(prefill: Occupancy, spill_tokens: float) -> bool:
     return prefill.waiting_tokens > _NEAR_SPILLING * spill_tokens * max(prefill.prefilling, 1)
 
 
-def _occupancy(member: Member, pulse: Pulse) -> tuple[float, ...]:
+def _occupancy(member: ScalableGroup, pulse: Heartbeat) -> tuple[float, ...]:
     load = pulse.load
     return (
         load.running,

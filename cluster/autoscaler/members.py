@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.protocol.roles import GroupState, Role
 
 
 class ReplicaSize(NamedTuple):
@@ -19,7 +19,7 @@ class ReplicaSize(NamedTuple):
         return self.pages * self.page_size
 
 
-class Member(NamedTuple):
+class ScalableGroup(NamedTuple):
     """A group on its way to another role has that role, and is starting. One that drains is leaving."""
 
     name: str

@@ -7,14 +7,14 @@ from crossfeed.cluster.autoscaler.costs import CostFit
 from crossfeed.cluster.autoscaler.demand import Demand, TrafficLog
 from crossfeed.cluster.autoscaler.gauges import Gauges
 from crossfeed.cluster.autoscaler.margin import Margin
-from crossfeed.cluster.autoscaler.members import Member, Need, ReplicaSize
+from crossfeed.cluster.autoscaler.members import Need, ReplicaSize, ScalableGroup
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, Machine, Outlook, decode_need, prefill_need
 from crossfeed.cluster.autoscaler.target import target_need
 from crossfeed.cluster.autoscaler.trend import Forecast, forecast
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import Hold
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.protocol.roles import GroupState, Role
 
 _SOME = 1e-3  # of a group: any traffic at all needs one
 _AIM = 0.8  # of the misses that the targets allow
@@ -32,7 +32,7 @@ class Needs:
     def assess(
         self,
         deployment: Deployment,
-        members: Sequence[Member],
+        members: Sequence[ScalableGroup],
         window: float,
         start_seconds: float,
         elapsed: float,
@@ -81,7 +81,7 @@ class Needs:
         self,
         role: Role,
         deployment: Deployment,
-        members: Sequence[Member],
+        members: Sequence[ScalableGroup],
         layouts: set[Layout],
         held: int,
         window: float,
@@ -89,7 +89,7 @@ class Needs:
         """By the `target` policy."""
         policy = deployment.autoscaling
         hold = getattr(policy, role).hold if policy.policy == "target" else Hold()
-        replicas = sum(member.layout.replicas for member in _ready(members) if member.role is role)
+        replicas = sum(member.layout.dp_size for member in _ready(members) if member.role is role)
         seen = self.gauges.mean(role, min(window, 60))
         held *= role is Role.DECODE or deployment.router.remote_prefill == "always"
         return target_need(role, hold, seen, held, replicas, getattr(deployment, role).layout, layouts)
@@ -124,7 +124,7 @@ class Needs:
         return float(min(sum(shares), 1)) if shares else None
 
 
-def _ready(members: Sequence[Member]) -> list[Member]:
+def _ready(members: Sequence[ScalableGroup]) -> list[ScalableGroup]:
     return [member for member in members if member.state is GroupState.READY]
 
 
@@ -134,7 +134,7 @@ def _outlook(deployment: Deployment, expected: Forecast, start_seconds: float) -
     return Outlook(*expected, deployment.autoscaling.targets, start_seconds, spill_tokens)
 
 
-def _aimed_misses(needs: Mapping[Role, Need], members: Sequence[Member]) -> dict[Role, float]:
+def _aimed_misses(needs: Mapping[Role, Need], members: Sequence[ScalableGroup]) -> dict[Role, float]:
     """What no size can help, and a part of the rest by the role's share of the GPUs, which its margin costs."""
     rest = _AIM * max(ALLOWED_MISSES - max((need.hopeless for need in needs.values()), default=0), 0)
     ranks = {role: sum(m.layout.ranks for m in _ready(members) if m.role is role) for role in Role}

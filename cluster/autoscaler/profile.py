@@ -60,9 +60,9 @@ class LayoutProfile(_Record):
     ) -> Self:
         return cls(
             ranks=layout.ranks,
-            tensor_parallel=layout.tensor,
-            pipeline_parallel=layout.pipeline,
-            context_parallel=layout.context,
+            tensor_parallel=layout.tp_size,
+            pipeline_parallel=layout.pp_size,
+            context_parallel=layout.cp_size,
             **size._asdict(),
             steps_together=steps_together,
             step_seconds=StepSeconds(**costs._asdict()),
@@ -73,7 +73,7 @@ class LayoutProfile(_Record):
     @property
     def layout(self) -> Layout:
         replica = Layout(1, self.tensor_parallel, self.pipeline_parallel, self.context_parallel)
-        return replica._replace(replicas=self.ranks // replica.ranks)
+        return replica._replace(dp_size=self.ranks // replica.ranks)
 
     @property
     def size(self) -> ReplicaSize:

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from crossfeed.cluster.autoscaler.members import Member, Need
+from crossfeed.cluster.autoscaler.members import Need, ScalableGroup
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.protocol.roles import GroupState, Role
 
 _SPARE = 0.05  # of their capacity, that the groups which stay must have left over
 _COOLDOWN_STARTS = 4  # a group that is given up too soon is missed for a whole start
@@ -69,7 +69,7 @@ class Resize:
         self,
         now: float,
         deployment: Deployment,
-        members: Sequence[Member],
+        members: Sequence[ScalableGroup],
         wanted: Mapping[Role, int],
         lead: float,
     ) -> None:
@@ -83,7 +83,7 @@ class Resize:
         self._cooldown = _COOLDOWN_STARTS * lead if cooldown is None else cooldown
         self._layouts = {role: getattr(deployment, role).layout for role in Role}
         self._leaving = sum(member.layout.ranks for member in members if member.state is GroupState.DRAINING)
-        self._pools: dict[Role, list[Member]] = {}  # the first to go is last
+        self._pools: dict[Role, list[ScalableGroup]] = {}  # the first to go is last
         self._least: dict[Role, int] = {}
         self._most: dict[Role, int] = {}
         for role in Role:
@@ -155,7 +155,7 @@ class Resize:
             if self._policy.acts:
                 past.changed(self._now, self.changes[-1].action, role)
 
-    def _spare(self, role: Role, needs: Mapping[Role, Need], affordable: bool) -> Member | None:
+    def _spare(self, role: Role, needs: Mapping[Role, Need], affordable: bool) -> ScalableGroup | None:
         """A group that the other role can do without. With no GPUs left, one that it would miss less."""
         donor = _OTHER[role]
         if not self._policy.switch_roles or len(self._pools[donor]) <= self._least[donor]:
@@ -188,7 +188,9 @@ class Resize:
             if self._policy.acts:
                 past.changed(self._now, "shrink", role)
 
-    def _capacity(self, role: Role, need: Need, without: Member | None = None, ready: bool = False) -> float:
+    def _capacity(
+        self, role: Role, need: Need, without: ScalableGroup | None = None, ready: bool = False
+    ) -> float:
         """With `ready`, only of the groups that could take over the work at once."""
         return sum(
             need.worth.get(member.layout, 1)
@@ -200,19 +202,19 @@ class Resize:
     def _ranks(self) -> int:
         return sum(member.layout.ranks for pool in self._pools.values() for member in pool)
 
-    def _new(self, role: Role) -> Member:
-        return Member("", role, GroupState.STARTING, self._layouts[role])
+    def _new(self, role: Role) -> ScalableGroup:
+        return ScalableGroup("", role, GroupState.STARTING, self._layouts[role])
 
     def _add(self, role: Role, reason: str) -> None:
         self._pools[role].append(self._new(role))
         self._record("grow", role, reason)
 
-    def _remove(self, role: Role, member: Member, reason: str) -> None:
+    def _remove(self, role: Role, member: ScalableGroup, reason: str) -> None:
         self._pools[role].remove(member)
         self.drains += filter(None, [member.name])
         self._record("shrink", role, reason)
 
-    def _switch(self, member: Member, role: Role, reason: str) -> None:
+    def _switch(self, member: ScalableGroup, role: Role, reason: str) -> None:
         self._pools[member.role].remove(member)
         self._pools[role].append(member._replace(role=role, state=GroupState.STARTING))
         self.switches.append((member.name, role))

@@ -11,12 +11,12 @@ from crossfeed.cluster.autoscaler.demand import Demand
 from crossfeed.cluster.autoscaler.gauges import Occupancy
 from crossfeed.cluster.autoscaler.members import Need, ReplicaSize
 from crossfeed.cluster.deployment.autoscaling import Targets
+from crossfeed.core.errors import format_seconds
 from crossfeed.core.layout import Layout
-from crossfeed.core.units import format_seconds
 
 ALLOWED_MISSES = 0.05  # the targets are 95th percentiles
 _PLANNED_MISSES = 0.03  # for each role
-_MOST_BUSY = 0.95
+_MAX_BUSY = 0.95
 _NEAR_BEST = 1.25  # a target that cannot be met is replaced by this much of the best that can be had
 
 
@@ -41,7 +41,7 @@ def prefill_need(
 ) -> Need:
     demand, machine, target = outlook.demand, machines[layout], outlook.targets.ttft_p95
     speeds = {
-        other: other.replicas / _prompt_seconds(demand, known)[0].mean() for other, known in machines.items()
+        other: other.dp_size / _prompt_seconds(demand, known)[0].mean() for other, known in machines.items()
     }
     work, alone = _prompt_seconds(demand, machine)
     uncached = demand.prompt_tokens.sum() * (1 - demand.hit_share)
@@ -52,15 +52,15 @@ def prefill_need(
     overdue = max(queued - replicas * (target or 0), 0)
     catching_up = overdue / max(outlook.start_seconds, target or 0)
     # A queue shows no misses until it overflows, so that their absence must not wear this headroom away.
-    floor = work.sum() / demand.seconds / _MOST_BUSY + catching_up
+    floor = work.sum() / demand.seconds / _MAX_BUSY + catching_up
 
     reason = f"{uncached / demand.seconds:,.0f} uncached prompt tokens a second{_rising(outlook.growth)}"
     if overdue:
         reason += f", and {format_seconds(queued)} of work waiting"
     hopeless, warnings = _beyond_reach(alone, target)
     worth = {other: speed / speeds[layout] for other, speed in speeds.items()}
-    groups = (replicas + catching_up) / layout.replicas
-    return Need(groups, reason, worth, warnings, floor / layout.replicas, hopeless, outlook.growth)
+    groups = (replicas + catching_up) / layout.dp_size
+    return Need(groups, reason, worth, warnings, floor / layout.dp_size, hopeless, outlook.growth)
 
 
 def decode_need(
@@ -86,7 +86,7 @@ def decode_need(
         # For each size of batch: replicas enough for the tokens, and enough that prompts leave steps their time.
         prompts = _peak_rate(demand, own, life) * local_share
         answers = _peak_rate(demand, np.ones_like(own), life) * answer
-        in_time = np.maximum(prompts + answers, prompts / (1 - steps / limit)).min() / _MOST_BUSY
+        in_time = np.maximum(prompts + answers, prompts / (1 - steps / limit)).min() / _MAX_BUSY
         if local_share > 0.5:
             first_tokens = _replicas_for_queue(demand, own, alone, outlook.targets.ttft_p95)
             in_time = max(in_time, first_tokens * local_share)
@@ -97,7 +97,7 @@ def decode_need(
         return float(max(in_time, running) + waiting), float(max(keeping_up, running) + waiting)
 
     replicas = {other: replicas_of(machine) for other, machine in machines.items()}
-    groups = {other: needed / other.replicas for other, (needed, _) in replicas.items()}
+    groups = {other: needed / other.dp_size for other, (needed, _) in replicas.items()}
     reason = (
         f"{len(demand.arrivals) / demand.seconds:,.2f} requests a second{_rising(outlook.growth)}, "
         f"with answers of {outputs.mean():,.0f} tokens, {seen.running:,.0f} running "
@@ -108,7 +108,7 @@ def decode_need(
     if target and (best := machines[layout].costs.seconds(0, 0, 1, context)) > target:
         warnings += (_unreachable("itl_p95", target, best),)
     worth = {other: groups[layout] / needed for other, needed in groups.items()}
-    floor = replicas[layout][1] / layout.replicas
+    floor = replicas[layout][1] / layout.dp_size
     return Need(groups[layout], reason, worth, warnings, floor, hopeless, outlook.growth)
 
 
@@ -136,7 +136,7 @@ def _replicas_for_queue(
         late = backlog - max(replicas - 1, 0) * in_progress > replicas * patience
         return bool(late.mean() <= _PLANNED_MISSES)
 
-    low = high = float(work.sum() / demand.seconds / _MOST_BUSY)
+    low = high = float(work.sum() / demand.seconds / _MAX_BUSY)
     while not copes(high):
         low, high = high, 2 * high
     while high - low > 0.02 * high:

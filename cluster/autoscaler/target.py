@@ -6,11 +6,11 @@ from crossfeed.cluster.autoscaler.gauges import Occupancy
 from crossfeed.cluster.autoscaler.members import Need
 from crossfeed.cluster.deployment.autoscaling import Hold
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import Role
+from crossfeed.core.protocol.roles import Role
 
 _DEFAULT_PREFILL_CONCURRENCY = 2.0
 _DEFAULT_DECODE_USE = 0.7
-_MOST_INHERITED = 0.9
+_MAX_INHERITED = 0.9
 
 
 def target_need(
@@ -43,8 +43,6 @@ def target_need(
     )
     # A queue is empty until its replicas are full, so it cannot tell whether fewer would cope.
     in_use = seen.prefilling if role is Role.PREFILL else max(seen.full_pools, seen.full_batches)
-    if needed < (inherited := min(in_use / _MOST_INHERITED, replicas)):
+    if needed < (inherited := min(in_use / _MAX_INHERITED, replicas)):
         needed, reason = inherited, f"{reason}, but fewer replicas would be full"
-    return Need(
-        needed / layout.replicas, reason, {other: other.replicas / layout.replicas for other in layouts}
-    )
+    return Need(needed / layout.dp_size, reason, {other: other.dp_size / layout.dp_size for other in layouts})

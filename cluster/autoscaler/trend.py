@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from crossfeed.cluster.autoscaler.costs import Floats
-from crossfeed.cluster.autoscaler.demand import MOST_WINDOWS, Demand, TrafficLog
+from crossfeed.cluster.autoscaler.demand import MAX_WINDOWS, Demand, TrafficLog
 
 _BINS = 10  # in a window
 _BLOCK_BINS = 5  # that are tested together for a change
 _CHANCE = 3.5  # standard errors, beyond which the traffic has changed
 _TRIFLE = 0.03  # a change of this share is none, however certain
 _MEDIAN_SQUARE = 0.91  # of the difference of two normal draws, in their variance
-_MOST_GROWTH = 1.5  # that a trend may foretell, over the last window's rate
+_MAX_GROWTH = 1.5  # that a trend may foretell, over the last window's rate
 
 
 class Forecast(NamedTuple):
@@ -30,7 +30,7 @@ def forecast(log: TrafficLog, window: float, lead: float) -> Forecast:
     slope = slope - (2 * doubt) ** 2 / slope if abs(slope) > 2 * doubt else 0.0
     last = float(counts[-_BINS:].mean())
     present, ahead = (
-        min(max(level + slope * bins, last / _MOST_GROWTH), max(last * _MOST_GROWTH, level))
+        min(max(level + slope * bins, last / _MAX_GROWTH), max(last * _MAX_GROWTH, level))
         for bins in (len(counts) / 2, len(counts) / 2 + lead / edges[1])
     )
     planned = max(present, ahead, level / len(counts))
@@ -44,7 +44,7 @@ def forecast(log: TrafficLog, window: float, lead: float) -> Forecast:
 
 def _steady_spell(log: TrafficLog, window: float) -> tuple[Demand, Floats]:
     """The most windows in which the rate kept to a line and the lengths stayed alike, and their arrivals by bin."""
-    windows = MOST_WINDOWS
+    windows = MAX_WINDOWS
     while True:
         demand = log.demand(windows * window)
         windows = max(min(windows, round(demand.seconds / window)), 1)

@@ -13,7 +13,7 @@ from crossfeed import CrossfeedError, InvalidRequestError, UnavailableError
 
 _CONNECT_SECONDS = 30
 _LONGEST_EVENT_BYTES = 2**22
-_MOST_ERROR_CHARACTERS = 300
+_MAX_ERROR_CHARACTERS = 300
 
 
 class OpenAiServer:
@@ -92,4 +92,4 @@ def _complaint(body: bytes) -> str:
         text = str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
         text = body.decode(errors="replace")
-    return " ".join(text.split())[:_MOST_ERROR_CHARACTERS]
+    return " ".join(text.split())[:_MAX_ERROR_CHARACTERS]

@@ -10,7 +10,7 @@ import numpy as np
 
 from crossfeed.cluster import charts
 from crossfeed.cluster.bench.run import Timing
-from crossfeed.cluster.bench.summary import Spread, Targets, summarise, time_per_token
+from crossfeed.cluster.bench.summary import LatencyTargets, Spread, summarise, time_per_token
 
 _VERSION = 1
 _SPREADS = {
@@ -20,14 +20,14 @@ _SPREADS = {
     "latency": "whole request",
 }
 _HEADING = ["ms", *(field.name for field in dataclasses.fields(Spread))]
-_MOST_ERRORS = 5
+_MAX_ERRORS = 5
 _LATE_SECONDS = 0.1
 _CHART_STEPS = 60
 _SINCE_START = "seconds since the start"
 
 
-class Report:
-    def __init__(self, settings: dict[str, Any], targets: Targets, timings: list[Timing]) -> None:
+class BenchReport:
+    def __init__(self, settings: dict[str, Any], targets: LatencyTargets, timings: list[Timing]) -> None:
         self._settings = settings
         self._targets = targets
         self._timings = sorted(timings, key=lambda timing: timing.index)
@@ -66,7 +66,7 @@ class Report:
     def _sentences(self) -> Iterator[str]:
         summary, targets = self.summary, self._targets
         yield f"{summary.succeeded:,} requests succeeded and {summary.failed:,} failed, in {summary.seconds:,.1f} s."
-        for error, count in itertools.islice(summary.errors.items(), _MOST_ERRORS):
+        for error, count in itertools.islice(summary.errors.items(), _MAX_ERRORS):
             yield f"  {count:,} x {error}"
         yield (
             f"A second: {summary.requests_per_second:,.2f} requests, {summary.output_tokens_per_second:,.1f} output "

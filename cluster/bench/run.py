@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from crossfeed import CrossfeedError
 from crossfeed.cluster.bench.targets import Target
 from crossfeed.cluster.bench.workload import Prompts
-from crossfeed.cluster.simulator.trace import Trace
+from crossfeed.cluster.traces.trace import Trace
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from crossfeed.cluster.bench.run import Timing
 
 
 @dataclass(frozen=True)
-class Targets:
+class LatencyTargets:
     ttft: float
     itl: float
 
@@ -31,7 +31,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Summary:
+class BenchSummary:
     """Rates and times are of the requests that succeeded. A spread is None if there is nothing in it."""
 
     seconds: float
@@ -57,12 +57,12 @@ def time_per_token(timing: Timing) -> float | None:
     return (timing.latency - timing.ttft) / (timing.output_tokens - 1)
 
 
-def summarise(timings: Sequence[Timing], targets: Targets) -> Summary:
+def summarise(timings: Sequence[Timing], targets: LatencyTargets) -> BenchSummary:
     done = [timing for timing in timings if timing.error is None]
     seconds = max(timing.sent + timing.latency for timing in timings)
     prompt_tokens = sum(timing.prompt_tokens for timing in done)
     good = sum(map(targets.met_by, timings))
-    return Summary(
+    return BenchSummary(
         seconds=seconds,
         succeeded=len(done),
         failed=len(timings) - len(done),

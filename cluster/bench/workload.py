@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from crossfeed.cluster.simulator.trace import Trace, TraceRequest
+from crossfeed.cluster.traces.trace import Trace, TraceRequest
 
 # Tokenizers keep their special tokens at either end, and every real one has these ids.
 _HIGHEST_TOKEN_ID = 10_000

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from crossfeed.cluster.bench.run import Timing
     from crossfeed.cluster.bench.targets import Target
-    from crossfeed.cluster.simulator.trace import Trace
+    from crossfeed.cluster.traces.trace import Trace
 
 _synthetic = partial(Option, rich_help_panel="Synthetic load")
 _replay = partial(Option, rich_help_panel="A trace")
@@ -69,8 +69,8 @@ def bench(
     """Measure latency, throughput and goodput, of this cluster or of any OpenAI-compatible server."""
     import uvloop
 
-    from crossfeed.cluster.bench.report import Report
-    from crossfeed.cluster.bench.summary import Targets
+    from crossfeed.cluster.bench.report import BenchReport
+    from crossfeed.cluster.bench.summary import LatencyTargets
 
     settings = _settings(context.params) | {"url": url, "send": send, "ignore_eos": ignore_eos}
     load = _load(settings)
@@ -84,7 +84,7 @@ def bench(
             raise
         print(f"Interrupted. This is of the {len(timings)} requests that had ended.", file=sys.stderr)
 
-    result = Report(settings, Targets(target_ttft, target_itl), timings)
+    result = BenchReport(settings, LatencyTargets(target_ttft, target_itl), timings)
     print(result.as_json() if as_json else result.as_text(), flush=True)
     if report is not None:
         try:
@@ -122,7 +122,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
 
 def _load(settings: dict[str, Any]) -> "Trace":
     from crossfeed.cluster.bench.workload import adapted, synthetic
-    from crossfeed.cluster.simulator.trace_files import read_trace
+    from crossfeed.cluster.traces.files import read_trace
 
     if settings["trace"]:
         return adapted(

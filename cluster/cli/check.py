@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from crossfeed.cluster.cli import options
-from crossfeed.cluster.cli.logs import log_progress
-from crossfeed.cluster.controller.gpus import TOTAL_MIB, find_gpu
-from crossfeed.core.errors import SetupError
-from crossfeed.core.units import format_bytes
+from crossfeed.cluster.logs import log_progress
+from crossfeed.cluster.planning.gpus import TOTAL_MIB, find_gpu
+from crossfeed.core.errors import SetupError, format_bytes
 
 if TYPE_CHECKING:
-    from crossfeed.cluster.controller.forecast import Forecast
+    from crossfeed.cluster.planning.memory_estimate import MemoryEstimate
 
 _ROWS = {
     "weights": "weight_bytes",
@@ -49,16 +48,16 @@ def check(
     if card and deployment.engine != "native":
         raise SetupError("--gpu works only for engine: native; vLLM measures its memory as it starts")
 
-    from crossfeed.cluster.controller.blueprint import sketch
-    from crossfeed.cluster.controller.forecast import forecast
-    from crossfeed.cluster.controller.native_blueprint import NativeBlueprint
+    from crossfeed.cluster.planning.engine_spec import resolve_spec
+    from crossfeed.cluster.planning.memory_estimate import estimate_memory
+    from crossfeed.cluster.planning.native_spec import NativeEngineSpec
 
     log_progress()
-    blueprint = sketch(deployment)
-    if not isinstance(blueprint, NativeBlueprint):
+    blueprint = resolve_spec(deployment)
+    if not isinstance(blueprint, NativeEngineSpec):
         _report_on_vllm(deployment.model, blueprint.facts.dtype, as_json)
         return
-    result = forecast(blueprint, card)
+    result = estimate_memory(blueprint, card)
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
     else:
@@ -75,7 +74,7 @@ def _report_on_vllm(model: str, dtype: str, as_json: bool) -> None:
         print("The deployment is valid. vLLM checks the model, engine_args and its memory as it starts.")
 
 
-def _print_report(result: "Forecast") -> None:
+def _print_report(result: "MemoryEstimate") -> None:
     print(f"{result.model} in {result.dtype}, with {result.kv_bytes_per_token:,} bytes of KV per token")
     print(
         f"A rank runs up to {result.max_running:,} requests, and {result.max_step_tokens:,} tokens a step.\n"
@@ -108,7 +107,7 @@ def _print_row(label: str, cells: list[str]) -> None:
     print(f"{label:<26}" + "".join(f"{cell:>16}" for cell in cells))
 
 
-def _explain_misfit(result: "Forecast") -> str:
+def _explain_misfit(result: "MemoryEstimate") -> str:
     lines = [
         f"{role.role} does not fit: {role.each_rank.problem}"
         for role in result.roles

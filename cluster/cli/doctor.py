@@ -9,7 +9,7 @@ from typer import BadParameter, Option
 
 from crossfeed.cluster.cli import options
 from crossfeed.core.errors import SetupError
-from crossfeed.core.expert_settings import Backend
+from crossfeed.core.model_options import AllToAllBackend
 
 
 def doctor(
@@ -29,22 +29,24 @@ def doctor(
     """Check RDMA, memory locking, /dev/shm, NIXL and the all-to-all. Needs no model."""
     for flag, value, allowed in (
         ("--device", device, ("auto", "cpu", "cuda")),
-        ("--all-to-all", all_to_all, get_args(Backend)),
+        ("--all-to-all", all_to_all, get_args(AllToAllBackend)),
     ):
         if value not in allowed:
             raise BadParameter(f"must be one of {', '.join(allowed)}, not {value!r}", param_hint=flag)
 
-    from crossfeed.cluster.controller.ray_runtime import embedded_ray, joined_ray
-    from crossfeed.workers.channels import require_token
+    from crossfeed.cluster.launch.ray_runtime import embedded_ray, joined_ray
+    from crossfeed.core.protocol.channels import require_token
 
     if ray_address:
         require_token()
     findings, report = [], sys.stdout
     # Ray relays whatever the ranks' libraries print, which must not mix with the report.
     with redirect_stdout(sys.stderr), joined_ray(ray_address) if ray_address else embedded_ray():
-        from crossfeed.cluster.doctor.visit import Options, examine
+        from crossfeed.cluster.doctor.run_checks import DoctorOptions, examine
 
-        for finding in examine(Options(device, cast(Backend, all_to_all), fp8_dispatch, ranks, timeout)):
+        for finding in examine(
+            DoctorOptions(device, cast(AllToAllBackend, all_to_all), fp8_dispatch, ranks, timeout)
+        ):
             findings.append(finding)
             if not as_json:
                 line = f"{finding.verdict:<8}{finding.check:<16}{finding.where}: {finding.detail}"

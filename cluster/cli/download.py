@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from crossfeed.cluster.cli import options
-from crossfeed.cluster.cli.logs import log_progress
+from crossfeed.cluster.logs import log_progress
 
 
 def download(
@@ -20,14 +20,14 @@ def download(
 
     deployment = load_deployment(file, assignments or (), model=model, revision=revision, engine=engine)
 
-    from crossfeed.cluster.controller import vllm_blueprint
-    from crossfeed.cluster.controller.native_blueprint import complete_checkpoint, complete_draft, find_draft
+    from crossfeed.cluster.planning import vllm_spec
+    from crossfeed.cluster.planning.native_spec import complete_checkpoint, complete_draft, find_draft
     from crossfeed.models.checkpoint import Checkpoint, fetch_config
 
     log_progress()
     location, folder = fetch_config(deployment.model, deployment.revision, recheck=True)
     if deployment.engine == "vllm":
-        vllm_blueprint.sketch(deployment).fetch(recheck=True)
+        vllm_spec.resolve_spec(deployment).fetch(recheck=True)
     else:
         draft, draft_folder = find_draft(deployment, recheck=True)
         if draft:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Option
 
 from crossfeed.cluster.cli import options
-from crossfeed.cluster.cli.logs import LogFormat, log_progress
+from crossfeed.cluster.logs import LogFormat, log_progress
 from crossfeed.core.errors import SetupError
-from crossfeed.core.network import LOOPBACK
+from crossfeed.core.protocol.channels import LOOPBACK
 
 if TYPE_CHECKING:
-    from crossfeed.cluster.api.front_door import FrontDoor
+    from crossfeed.cluster.router.api.server import ApiServer
     from crossfeed.cluster.router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def serve(
     deployment = load_deployment(file, assignments or (), model=model, **flags)
     settings = _router_settings(context.params)
 
-    from crossfeed.cluster.controller.serve import serve as serve_deployment
+    from crossfeed.cluster.launch.serve import serve as serve_deployment
 
     log_progress(log_format)
     serve_deployment(deployment, settings, ray_address, _checked(name), controller_port)
@@ -100,8 +100,8 @@ def controller(
     log_format: _Logs = LogFormat.TEXT,
 ) -> None:
     """Start, adopt and supervise a cluster's groups. They go on serving when it stops."""
-    from crossfeed.cluster.controller.standalone import control
     from crossfeed.cluster.deployment import load_deployment
+    from crossfeed.cluster.launch.controller_process import control
 
     if watch and not file:
         raise SetupError("--watch needs a file (-f)")
@@ -132,15 +132,15 @@ def router(
     import uvloop
 
     from crossfeed.cluster.router.process import route
-    from crossfeed.workers.channels import require_token
+    from crossfeed.core.protocol.channels import require_token
 
     settings = _router_settings(context.params)
     require_token()
 
-    async def find_controller(door: "FrontDoor") -> str:
+    async def find_controller(door: "ApiServer") -> str:
         return controller
 
-    def announce(door: "FrontDoor") -> None:
+    def announce(door: "ApiServer") -> None:
         log.info("%s", settings.ready_line(door.port, door.http_port))
 
     log_progress(log_format)
@@ -149,17 +149,17 @@ def router(
 
 def node(context: Context) -> None:
     """Run a Ray node that demands the cluster's token and reports to nobody. Takes the flags of `ray start`."""
-    from crossfeed.cluster.controller.ray_runtime import run_node
+    from crossfeed.cluster.launch.ray_runtime import run_node
 
     run_node(context.args)
 
 
 def _router_settings(flags: dict[str, Any]) -> "RouterSettings":
-    from crossfeed.cluster.api.settings import FrontDoorSettings
     from crossfeed.cluster.deployment.units import parse_duration
+    from crossfeed.cluster.router.api.settings import ApiServerSettings
     from crossfeed.cluster.router.settings import RouterSettings
 
-    door = FrontDoorSettings(**{name: flags[name] for name in FrontDoorSettings.model_fields})
+    door = ApiServerSettings(**{name: flags[name] for name in ApiServerSettings.model_fields})
     if door.port == door.http_port != 0:
         raise SetupError(f"--port and --http-port are both {door.port}")
     door.check()

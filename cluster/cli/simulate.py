@@ -10,8 +10,8 @@ from typer import Option
 
 from crossfeed.cluster.cli import options
 from crossfeed.cluster.cli.connection import Connection, connected
-from crossfeed.cluster.cli.logs import log_progress
-from crossfeed.cluster.controller.gpus import TOTAL_MIB, find_gpu
+from crossfeed.cluster.logs import log_progress
+from crossfeed.cluster.planning.gpus import TOTAL_MIB, find_gpu
 from crossfeed.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def simulate(
     from crossfeed.cluster.deployment import load_deployment
     from crossfeed.cluster.simulator.report import as_html, as_text
     from crossfeed.cluster.simulator.study import study
-    from crossfeed.cluster.simulator.trace_files import read_trace
+    from crossfeed.cluster.traces.files import read_trace
 
     if not 0 < speed < math.inf:
         raise SetupError(f"--speed must be above 0, not {speed:g}")

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _RANK_COLUMNS = ("host", "pid", "device", "running", "waiting", "pages_held", "pages_cached", "pages_free")
 _STATE_COLOURS = {"ready": "green", "failed": "red"}
-_MOST_LINKS = 12
-_MOST_DECISIONS = 5
+_MAX_LINKS = 12
+_MAX_DECISIONS = 5
 
 
 @connected
@@ -103,17 +103,17 @@ def _rank_table(group: crossfeed.GroupStatus) -> "Table":
 def _links(links: list[crossfeed.LinkStatus]) -> Iterator[str]:
     from rich.filesize import decimal
 
-    for link in sorted(links, key=lambda link: link.bytes_per_second)[:_MOST_LINKS]:
+    for link in sorted(links, key=lambda link: link.bytes_per_second)[:_MAX_LINKS]:
         speed = f"{decimal(int(link.bytes_per_second))}/s"
         yield f"{link.source} -> {link.destination}: {speed}" + (" (slow)" if link.slow else "")
-    if len(links) > _MOST_LINKS:
-        yield f"and {len(links) - _MOST_LINKS} faster ones, which --json lists"
+    if len(links) > _MAX_LINKS:
+        yield f"and {len(links) - _MAX_LINKS} faster ones, which --json lists"
 
 
 def _autoscaling(scaling: crossfeed.AutoscalingStatus) -> Iterator[str]:
     verb = "advises" if scaling.dry_run else "wants"
     wish = f"{scaling.prefill_groups} prefill and {scaling.decode_groups} decode group(s)"
     yield f"The {scaling.policy} policy {verb} {wish}" + (scaling.reason and f": {scaling.reason}")
-    for decision in scaling.decisions[-_MOST_DECISIONS:]:
+    for decision in scaling.decisions[-_MAX_DECISIONS:]:
         when = time.strftime("%b %d %H:%M:%S", time.localtime(decision.time))
         yield f"{when}  {decision.action}, to {decision.groups} {decision.role} group(s): {decision.reason}"

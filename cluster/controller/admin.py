@@ -5,26 +5,25 @@ import logging
 from collections.abc import Callable, Mapping
 
 from crossfeed.cluster.controller.controller import Controller
-from crossfeed.cluster.controller.group import Group
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.library import Library
-from crossfeed.cluster.controller.reconcile import Eviction, Member, Phase, preview
+from crossfeed.cluster.controller.groups.group import Group
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.reconcile import Eviction, GroupPhase, ObservedGroup, preview
 from crossfeed.cluster.deployment import Deployment, parse_deployment
-from crossfeed.core.capabilities import Capability
+from crossfeed.cluster.planning.model_resolver import ModelResolver
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
-from crossfeed.core.roles import GroupState, Role
+from crossfeed.core.protocol.roles import Capability, GroupState, Role
 from crossfeed.proto import admin_pb2 as pb
 from crossfeed.proto.admin_pb2_grpc import AdminServiceServicer
 
 log = logging.getLogger(__name__)
 
-_MOST_GROUPS = 4096
+_MAX_GROUPS = 4096
 
 
 class Admin(AdminServiceServicer):
     """Its methods raise RequestError, which the server turns into a status."""
 
-    def __init__(self, controller: Controller, library: Library) -> None:
+    def __init__(self, controller: Controller, library: ModelResolver) -> None:
         self._controller, self._library = controller, library
         self._applying = asyncio.Lock()
 
@@ -80,7 +79,7 @@ class Admin(AdminServiceServicer):
                 f"{group.name} is {'leaving' if record.eviction else record.state}; only a ready group can switch"
             )
         intent = self._resized({record.role: intent.groups[record.role] - 1, role: intent.groups[role] + 1})
-        altered = self._member(group)._replace(role=role, phase=Phase.SWITCHING)
+        altered = self._member(group)._replace(role=role, status=GroupPhase.SWITCHING)
         return pb.SwitchResponse(
             plan=await self._change(intent, request.dry_run, altered, lambda: group.begin_switch(role))
         )
@@ -106,9 +105,9 @@ class Admin(AdminServiceServicer):
 
     async def _change(
         self,
-        intent: Intent,
+        intent: DesiredState,
         dry_run: bool,
-        altered: Member | None = None,
+        altered: ObservedGroup | None = None,
         alter: Callable[[], None] = lambda: None,
     ) -> pb.Plan:
         controller = self._controller
@@ -125,16 +124,16 @@ class Admin(AdminServiceServicer):
         await controller.save()
         return pb.Plan(steps=steps, change=intent.change)
 
-    def _resized(self, sizes: Mapping[Role, int]) -> Intent:
+    def _resized(self, sizes: Mapping[Role, int]) -> DesiredState:
         intent = self._controller.intent
         if intent.release.autoscales:
             raise _refusal(
                 "the autoscaler sets the number of groups; change its bounds, or its policy, with `apply`"
             )
         for role, size in sizes.items():
-            if not 0 <= size <= _MOST_GROUPS:
+            if not 0 <= size <= _MAX_GROUPS:
                 raise RequestError(
-                    f"the number of {role} groups must be between 0 and {_MOST_GROUPS}, not {size}"
+                    f"the number of {role} groups must be between 0 and {_MAX_GROUPS}, not {size}"
                 )
             if not size and role in intent.release.essential_roles:
                 raise _refusal(f"no {role} group would be left, and no request could be served")
@@ -148,7 +147,7 @@ class Admin(AdminServiceServicer):
             )
         return groups[name]
 
-    def _member(self, group: Group) -> Member:
+    def _member(self, group: Group) -> ObservedGroup:
         return next(
             member
             for member in self._controller.members(self._controller.intent)

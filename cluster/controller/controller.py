@@ -6,34 +6,33 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from crossfeed.cluster.controller import placement
-from crossfeed.cluster.controller.failures import GroupFailure
-from crossfeed.cluster.controller.group import Drain, Group
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.launch import PROMPT_PLACEMENT_SECONDS
-from crossfeed.cluster.controller.library import Library
-from crossfeed.cluster.controller.older_models import OlderModels
+from crossfeed.cluster.controller.groups import placement
+from crossfeed.cluster.controller.groups.group import Drain, Group
+from crossfeed.cluster.controller.groups.manager import GroupManager
+from crossfeed.cluster.controller.groups.startup import PROMPT_PLACEMENT_SECONDS
 from crossfeed.cluster.controller.publisher import Publisher
-from crossfeed.cluster.controller.reconcile import (
+from crossfeed.cluster.controller.sizing import Sizing
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.state.older_models import OlderModels
+from crossfeed.cluster.controller.state.reconcile import (
     Action,
     Eviction,
     Goal,
-    Member,
-    Phase,
+    GroupPhase,
+    ObservedGroup,
     Verb,
     is_settled,
     reconcile,
 )
-from crossfeed.cluster.controller.roster import Roster
-from crossfeed.cluster.controller.sizing import Sizing
-from crossfeed.cluster.controller.store import Memory, Store
+from crossfeed.cluster.controller.store import PersistedState, Store
 from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.controller.view import build_view, describe_links
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.model_resolver import ModelResolver
 from crossfeed.core.errors import SetupError
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import GroupState, Role
-from crossfeed.core.traffic import Traffic
+from crossfeed.core.protocol.heartbeat import Heartbeat, TrafficReport
+from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.proto import admin_pb2
 
 log = logging.getLogger(__name__)
@@ -45,12 +44,12 @@ _FAILED_GROUPS_SHOWN = 4
 
 
 class Controller:
-    def __init__(self, cluster: str, library: Library, store: Store, memory: Memory) -> None:
+    def __init__(self, cluster: str, library: ModelResolver, store: Store, memory: PersistedState) -> None:
         self.intent = memory.intent
         self.started_with = memory.started_with
         self.warnings: dict[str, str] = {}  # by topic
         self.settled = False
-        self.roster = Roster(cluster, library, self)
+        self.roster = GroupManager(cluster, library, self)
         self.roster.next_number.update(memory.next_number)
         self.publisher = Publisher(self._on_report)
         self.sizing = Sizing(self.intent)
@@ -96,7 +95,7 @@ class Controller:
             if group.record.state is GroupState.DRAINING and group.draining is None:
                 group.draining = Drain(time.monotonic(), self.publisher.view.version)
 
-    def set_intent(self, intent: Intent) -> None:
+    def set_intent(self, intent: DesiredState) -> None:
         if intent.release.builds != self.intent.release.builds:
             self.roster.failures.forgive_starts()
         self._older.succeed(
@@ -108,7 +107,7 @@ class Controller:
 
     async def save(self) -> None:
         await self._store.save(
-            Memory(
+            PersistedState(
                 intent=self.intent,
                 started_with=self.started_with,
                 groups=[group.record for group in self.roster.living],
@@ -117,10 +116,10 @@ class Controller:
             )
         )
 
-    def members(self, intent: Intent) -> list[Member]:
+    def members(self, intent: DesiredState) -> list[ObservedGroup]:
         return [self._member(group, intent) for group in self.roster.living]
 
-    def goal(self, intent: Intent) -> Goal:
+    def goal(self, intent: DesiredState) -> Goal:
         deployment, now = intent.release.deployment, time.monotonic()
         longest = deployment.failures.max_backoff
         return Goal(
@@ -141,7 +140,7 @@ class Controller:
         self.sizing.autoscaler.observe_start(time.monotonic() - group.created_at)
         self.on_change()
 
-    def on_pulse(self, group: Group, rank: int, pulse: Pulse) -> None:
+    def on_pulse(self, group: Group, rank: int, pulse: Heartbeat) -> None:
         self.sizing.hear_pulse(group, rank, pulse)
         if group.draining and not group.requests:
             self.on_change()
@@ -149,12 +148,12 @@ class Controller:
     def on_failure(self, group: Group, failure: GroupFailure) -> None:
         self._follow_failure(self.intent.after_failure(group.record.build, str(failure)))
 
-    def _follow_failure(self, intent: Intent) -> None:
+    def _follow_failure(self, intent: DesiredState) -> None:
         if intent.release is not self.intent.release:
             log.error("Going back to the previous deployment: %s", intent.reverted)
         self.set_intent(intent)
 
-    def _on_report(self, router: str, traffic: Traffic | None) -> None:
+    def _on_report(self, router: str, traffic: TrafficReport | None) -> None:
         if traffic:
             self.sizing.autoscaler.observe_traffic(time.time(), traffic, router)
             if traffic.held and not self.intent.groups[Role.DECODE]:
@@ -163,10 +162,10 @@ class Controller:
         if not self.settled:
             self.on_change()
 
-    def _member(self, group: Group, intent: Intent) -> Member:
+    def _member(self, group: Group, intent: DesiredState) -> ObservedGroup:
         record, now = group.record, time.monotonic()
-        phase = Phase.SWITCHING if record.next_role else Phase[record.state.name]
-        return Member(
+        phase = GroupPhase.SWITCHING if record.next_role else GroupPhase[record.state.name]
+        return ObservedGroup(
             record.name,
             record.next_role or record.role,
             phase,

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from crossfeed.core.traffic import Traffic
+from crossfeed.core.protocol.heartbeat import TrafficReport
 from crossfeed.proto import control_pb2 as pb
 from crossfeed.proto.control_pb2_grpc import ControllerServiceServicer
 
@@ -25,7 +25,7 @@ class _Watcher:
 
 
 class Publisher(ControllerServiceServicer):
-    def __init__(self, on_report: Callable[[str, Traffic | None], None]) -> None:
+    def __init__(self, on_report: Callable[[str, TrafficReport | None], None]) -> None:
         self.view = pb.ClusterView()
         self._on_report = on_report
         self._watchers: set[_Watcher] = set()
@@ -74,8 +74,8 @@ class Publisher(ControllerServiceServicer):
     async def _listen(self, reports: AsyncIterator[pb.RouterReport], watcher: _Watcher) -> None:
         async for report in reports:
             watcher.report, watcher.heard_at = report, time.monotonic()
-            values: list[Any] = [getattr(report.traffic, name) for name in Traffic._fields]
-            self._on_report(str(id(watcher)), Traffic(*values) if report.HasField("traffic") else None)
+            values: list[Any] = [getattr(report.traffic, name) for name in TrafficReport._fields]
+            self._on_report(str(id(watcher)), TrafficReport(*values) if report.HasField("traffic") else None)
 
     def _heard(self) -> list[_Watcher]:
         now = time.monotonic()

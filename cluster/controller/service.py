@@ -10,18 +10,17 @@ from typing import Any, NamedTuple, NoReturn
 import grpc
 
 from crossfeed.cluster.controller.admin import Admin
-from crossfeed.cluster.controller.blueprint import Blueprint, digest, sketch
 from crossfeed.cluster.controller.controller import Controller
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.library import Library
-from crossfeed.cluster.controller.store import Memory, Store, Superseded
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.store import PersistedState, Store, Superseded
 from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import EngineSpec, digest, resolve_spec
+from crossfeed.cluster.planning.model_resolver import ModelResolver
 from crossfeed.core.errors import RequestError, SetupError
-from crossfeed.core.network import INTERNAL_GRPC_OPTIONS, join_address
+from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, TOKEN_VARIABLE, has_token, join_address
 from crossfeed.proto.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from crossfeed.proto.control_pb2_grpc import add_ControllerServiceServicer_to_server
-from crossfeed.workers.channels import TOKEN_VARIABLE, has_token
 
 log = logging.getLogger(__name__)
 
@@ -77,12 +76,12 @@ class Service(NamedTuple):
 async def controlling(
     cluster: str,
     deployment: Deployment,
-    library: Library,
+    library: ModelResolver,
     host: str,
     port: int,
     *,
     stop_groups: bool,
-    fetched: Blueprint | None = None,
+    fetched: EngineSpec | None = None,
 ) -> AsyncIterator[Service]:
     """Adopts the cluster of that name if there is one. Without `stop_groups`, they go on serving afterwards."""
     server = grpc.aio.server(options=INTERNAL_GRPC_OPTIONS, interceptors=[_Gate()])
@@ -92,8 +91,8 @@ async def controlling(
         raise SetupError(f"the controller cannot listen on {join_address(host, port)}") from None
     store = Store(cluster)
     if not (memory := await store.take_over()):
-        intent = Intent.first(await library.resolve(deployment, fetched))
-        memory = Memory(intent=intent, started_with=_name_of(deployment))
+        intent = DesiredState.first(await library.resolve(deployment, fetched))
+        memory = PersistedState(intent=intent, started_with=_name_of(deployment))
     await in_thread(lambda: _fetch_missing_files(memory))
     controller = Controller(cluster, library, store, memory)
     service = Service(controller, Admin(controller, library), address)
@@ -119,12 +118,12 @@ async def controlling(
                     await store.give_up(forget=stop_groups)
 
 
-def _fetch_missing_files(memory: Memory) -> None:
+def _fetch_missing_files(memory: PersistedState) -> None:
     """Routers get the tokenizer from the controller, which may have been restarted with an empty disk."""
     intent = memory.intent
     for release in (*(each.release for each in (intent, intent.fallback) if each), *memory.older_releases):
         if release.facts.commit and not release.facts.folder.is_dir():
-            sketch(release.pinned)
+            resolve_spec(release.pinned)
 
 
 def _name_of(deployment: Deployment) -> str:

@@ -4,30 +4,29 @@ import statistics
 import time
 from collections.abc import Collection, Sequence
 
-from crossfeed.cluster.autoscaler import Advice, Autoscaler, Member, ReplicaSize
-from crossfeed.cluster.controller.group import Group
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.core.capabilities import Capability
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import GroupState
+from crossfeed.cluster.autoscaler import Advice, Autoscaler, ReplicaSize, ScalableGroup
+from crossfeed.cluster.controller.groups.group import Group
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.roles import Capability, GroupState
 
 _ADVICE_SECONDS = 1.0
 
 
 class Sizing:
-    def __init__(self, intent: Intent) -> None:
+    def __init__(self, intent: DesiredState) -> None:
         self.autoscaler = Autoscaler(intent.release.deployment)
         self.advice = Advice(intent.groups)
         self._due = 0.0
 
-    def hear_pulse(self, group: Group, rank: int, pulse: Pulse) -> None:
-        if (place := group.record.layout.place(rank)).leads:
-            self.autoscaler.observe_pulse(time.time(), group.name, place.replica, pulse)
+    def hear_pulse(self, group: Group, rank: int, pulse: Heartbeat) -> None:
+        if (place := group.record.layout.coords(rank)).is_driver:
+            self.autoscaler.observe_heartbeat(time.time(), group.name, place.dp_rank, pulse)
 
     def hurry(self) -> None:
         self._due = 0.0
 
-    def steer(self, intent: Intent, groups: Sequence[Group]) -> Intent:
+    def steer(self, intent: DesiredState, groups: Sequence[Group]) -> DesiredState:
         """Begins the switches that are advised."""
         if time.monotonic() < self._due:
             return intent
@@ -46,7 +45,7 @@ class Sizing:
         return self.autoscaler.profile(max(sizes, default=0), speed).model_dump_json(indent=2)
 
 
-def _member(group: Group) -> Member:
+def _member(group: Group) -> ScalableGroup:
     record, size = group.record, None
     if (started := record.started) and (pulse := group.pulses.get(0)):
         pages = record.pages or pulse.load.pages_held + pulse.load.pages_cached + pulse.load.pages_free
@@ -57,4 +56,4 @@ def _member(group: Group) -> Member:
     unheard = record.state is GroupState.READY and not size
     state = GroupState.STARTING if record.next_role or unheard else record.state
     can_switch = Capability.SWITCH_ROLE in record.release.facts.capabilities and not record.eviction
-    return Member(group.name, record.next_role or record.role, state, record.layout, size, can_switch)
+    return ScalableGroup(group.name, record.next_role or record.role, state, record.layout, size, can_switch)

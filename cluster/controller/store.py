@@ -7,21 +7,21 @@ from typing import NoReturn
 from pydantic import BaseModel, ValidationError
 from ray.experimental import internal_kv
 
-from crossfeed.cluster.controller.group import GroupRecord
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.release import Release
+from crossfeed.cluster.controller.groups.group import GroupRecord
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.core.errors import SetupError
-from crossfeed.core.roles import Role
+from crossfeed.core.protocol.roles import Role
 
 _NAMESPACE = b"crossfeed"
 _BEAT_SECONDS = 1.0
 _TAKEOVER_SECONDS = 4.0
 
 
-class Memory(BaseModel):
+class PersistedState(BaseModel):
     version: int = 1
-    intent: Intent
+    intent: DesiredState
     started_with: str  # names the deployment that a controller was last given itself, not through `apply`
     groups: list[GroupRecord] = []
     older_releases: list[Release] = []
@@ -39,7 +39,7 @@ class Store:
         self._saved = b""
         self._saving = asyncio.Lock()
 
-    async def take_over(self) -> Memory | None:
+    async def take_over(self) -> PersistedState | None:
         """Refuses while another controller is at work on this cluster."""
         if beat := await self._get("lease"):
             await asyncio.sleep(_TAKEOVER_SECONDS)
@@ -49,7 +49,9 @@ class Store:
                 )
         await self._beat()
         try:
-            return Memory.model_validate_json(stored) if (stored := await self._get("memory")) else None
+            return (
+                PersistedState.model_validate_json(stored) if (stored := await self._get("memory")) else None
+            )
         except ValidationError as error:
             raise SetupError(
                 f"the cluster {self._cluster!r} was started by a newer release of Crossfeed: {error}"
@@ -62,7 +64,7 @@ class Store:
                 raise Superseded(f"another controller has taken over the cluster {self._cluster!r}")
             await self._beat()
 
-    async def save(self, memory: Memory) -> None:
+    async def save(self, memory: PersistedState) -> None:
         # A write goes on in its thread. If a cancel freed the lock, it could land after a later one.
         await asyncio.shield(self._write(memory.model_dump_json().encode()))
 

@@ -5,12 +5,12 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from crossfeed.cluster.controller.group import Group
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.links import Links
-from crossfeed.cluster.controller.release import Release
-from crossfeed.core.roles import Role
-from crossfeed.core.units import format_bytes
+from crossfeed.cluster.controller.groups.group import Group
+from crossfeed.cluster.controller.groups.link_probe import LinkProber
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.release import Release
+from crossfeed.core.errors import format_bytes
+from crossfeed.core.protocol.roles import Role
 from crossfeed.proto import admin_pb2
 from crossfeed.proto.control_pb2 import ClusterView, GroupView, ServedModel
 
@@ -19,7 +19,10 @@ _HEAT_MAPS_PER_ROLE = 2
 
 
 def build_view(
-    intent: Intent, older: Sequence[Release], groups: Sequence[Group], status: admin_pb2.GetStatusResponse
+    intent: DesiredState,
+    older: Sequence[Release],
+    groups: Sequence[Group],
+    status: admin_pb2.GetStatusResponse,
 ) -> ClusterView:
     deployment = intent.release.deployment
     view = ClusterView(
@@ -39,7 +42,7 @@ def build_view(
 
 
 def describe_links(
-    links: Links, serving: Collection[str], floor: float, status: admin_pb2.GetStatusResponse
+    links: LinkProber, serving: Collection[str], floor: float, status: admin_pb2.GetStatusResponse
 ) -> None:
     for (source, destination), speed in links.speeds.items():
         if source in serving and destination in serving:
@@ -88,9 +91,9 @@ def _group(group: Group, with_heat_map: bool, link_speed: float) -> GroupView:
         role=record.role,
         state=record.state,
         detail=record.detail,
-        tensor_parallel=record.layout.tensor,
-        pipeline_parallel=record.layout.pipeline,
-        context_parallel=record.layout.context,
+        tensor_parallel=record.layout.tp_size,
+        pipeline_parallel=record.layout.pp_size,
+        context_parallel=record.layout.cp_size,
         engine=release.facts.engine,
         revision=release.revision,
     )

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, model_validator
 
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
-from crossfeed.core.expert_settings import Backend, ExpertSettings
 from crossfeed.core.layout import Layout
+from crossfeed.core.model_options import AllToAllBackend, ExpertOptions
 
 
 class Experts(Section):
@@ -28,7 +28,7 @@ class GroupLayout(Section):
     context_parallel: PositiveInt = Field(
         default=1, description="Ranks that split a prompt's tokens. For prefill only."
     )
-    all_to_all: Annotated[Backend, ANY_CASE] = Field(
+    all_to_all: Annotated[AllToAllBackend, ANY_CASE] = Field(
         default="auto", description="How tokens reach their experts."
     )
     fp8_dispatch: bool = Field(default=False, description="Send tokens to the experts in FP8.")
@@ -53,7 +53,7 @@ class GroupLayout(Section):
             "two_batch_overlap": self.two_batch_overlap,
         }
         for key, is_set in needs_peers.items():
-            if is_set and self.groups and self.layout.expert_ranks == 1:
+            if is_set and self.groups and self.layout.ep_size == 1:
                 raise SectionConflict(
                     key, "needs ranks that share experts: raise ranks above pipeline_parallel"
                 )
@@ -62,23 +62,23 @@ class GroupLayout(Section):
     @property
     def layout(self) -> Layout:
         replica = Layout(1, self.tensor_parallel, self.pipeline_parallel, self.context_parallel)
-        return replica._replace(replicas=self.ranks // replica.ranks)
+        return replica._replace(dp_size=self.ranks // replica.ranks)
 
     @classmethod
     def of(cls, layout: Layout, groups: int = 1) -> "GroupLayout":
         return cls(
             groups=groups,
             ranks=layout.ranks,
-            tensor_parallel=layout.tensor,
-            pipeline_parallel=layout.pipeline,
-            context_parallel=layout.context,
+            tensor_parallel=layout.tp_size,
+            pipeline_parallel=layout.pp_size,
+            context_parallel=layout.cp_size,
         )
 
-    def expert_settings(self, experts: Experts) -> ExpertSettings:
+    def expert_settings(self, experts: Experts) -> ExpertOptions:
         """A rank that holds every expert has nothing to balance."""
-        if self.layout.expert_ranks == 1:
-            return ExpertSettings()
-        return ExpertSettings(
+        if self.layout.ep_size == 1:
+            return ExpertOptions()
+        return ExpertOptions(
             self.all_to_all,
             self.fp8_dispatch,
             self.two_batch_overlap,
@@ -99,7 +99,7 @@ def check_something_to_balance(experts: Experts, info: ValidationInfo) -> Expert
     roles: list[GroupLayout | None] = [
         info.data.get(role) for role in ("prefill", "decode")
     ]  # None if invalid
-    if all(role and (not role.groups or role.layout.expert_ranks == 1) for role in roles):
+    if all(role and (not role.groups or role.layout.ep_size == 1) for role in roles):
         for key, value in experts:
             if value:
                 raise SectionConflict(key, "needs a group whose ranks share experts, such as decode.ranks: 2")

@@ -48,7 +48,7 @@ class Rollout(Section):
         return self
 
 
-class Placement(Section):
+class PlacementSection(Section):
     timeout: _Timeout = Field(
         default=600.0, description="For Ray to find a group its nodes, or to have them brought."
     )

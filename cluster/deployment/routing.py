@@ -8,7 +8,7 @@ from crossfeed.cluster.deployment.section import ANY_CASE, Section
 from crossfeed.cluster.deployment.units import Duration
 
 
-class Router(Section):
+class RouterSection(Section):
     remote_prefill: Annotated[Literal["auto", "always", "never"], ANY_CASE] = Field(
         default="auto", description="Whether a prompt is computed on a prefill group or where it is decoded"
     )

@@ -13,8 +13,8 @@ from pydantic import (
 
 from crossfeed.cluster.deployment.autoscaling import Autoscaling
 from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_decode, check_something_to_balance
-from crossfeed.cluster.deployment.operations import Failures, Placement, Rollout
-from crossfeed.cluster.deployment.routing import Router
+from crossfeed.cluster.deployment.operations import Failures, PlacementSection, Rollout
+from crossfeed.cluster.deployment.routing import RouterSection
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 from crossfeed.cluster.deployment.speculation import SpeculationSection
 from crossfeed.cluster.deployment.units import Size
@@ -63,12 +63,12 @@ class Deployment(Section):
     prefill: GroupLayout = GroupLayout()
     decode: Annotated[GroupLayout, AfterValidator(check_decode)] = GroupLayout()
     experts: Annotated[Experts, AfterValidator(check_something_to_balance)] = Experts()
-    router: Router = Router()
+    router: RouterSection = RouterSection()
     speculation: SpeculationSection = SpeculationSection()
     autoscaling: Autoscaling = Autoscaling()
     failures: Failures = Failures()
     rollout: Rollout = Rollout()
-    placement: Placement = Placement()
+    placement: PlacementSection = PlacementSection()
 
     @field_validator("version")
     @classmethod

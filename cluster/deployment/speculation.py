@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from crossfeed.cluster.deployment.layout import GroupLayout
 from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
-from crossfeed.core.speculation import NO_SPECULATION, Method, Speculation
+from crossfeed.core.scheduler.speculation import NO_SPECULATION, Method, SpeculativeConfig
 
 _Name = Annotated[str, Field(min_length=1)]
 
@@ -55,7 +55,7 @@ class SpeculationSection(Section):
             )
 
     @property
-    def settings(self) -> Speculation:
+    def settings(self) -> SpeculativeConfig:
         if self.method == "none":
             return NO_SPECULATION
-        return Speculation(self.method, self.tokens, self.max_batch, self.min_acceptance)
+        return SpeculativeConfig(self.method, self.tokens, self.max_batch, self.min_acceptance)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from crossfeed.core.units import format_bytes
-from crossfeed.models.parallel.site import Site, shared_memory_shortfall
-from crossfeed.workers.host import Probe
+from crossfeed.core.errors import format_bytes
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities, shared_memory_shortfall
+from crossfeed.workers.worker import Probe
 
 _SLOW_FOR_A_GPU = 2e9  # bytes a second; UCX gives less when it falls back to TCP, or copies through the host
 
@@ -17,7 +17,7 @@ class Finding(NamedTuple):
     detail: str
 
 
-def judge_node(where: str, site: Site, ranks: int, nodes: int) -> Iterator[Finding]:
+def judge_node(where: str, site: NodeCapabilities, ranks: int, nodes: int) -> Iterator[Finding]:
     on_gpus = site.vendor != "cpu"
     device = f"{ranks} rank(s) on {site.device_name}"
     if site.import_error:

@@ -9,8 +9,8 @@ import sys
 
 import uvloop
 
-from crossfeed.cluster.api.front_door import FrontDoor
-from crossfeed.cluster.cli.logs import log_progress
+from crossfeed.cluster.logs import log_progress
+from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.process import route
 from crossfeed.cluster.router.settings import RouterSettings
 from crossfeed.cluster.signals import first_to_end
@@ -27,7 +27,7 @@ async def _route_for_parent(settings: RouterSettings) -> None:
             controller.set_result(line.decode().strip())
             await parent.read()
 
-    async def find_controller(door: FrontDoor) -> str:
+    async def find_controller(door: ApiServer) -> str:
         _tell_parent(port=door.port, http_port=door.http_port)
         return await controller
 

@@ -4,9 +4,9 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from crossfeed.cluster.routing.fleet import Replica
-from crossfeed.cluster.routing.order import FirstToken
-from crossfeed.core.request import Load
+from crossfeed.cluster.router.policy.order import TTFTBreakdown
+from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry
+from crossfeed.core.protocol.request import ReplicaLoad
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -87,7 +87,7 @@ for _source in ("host", "peer"):
 REPLICA_REQUESTS = _gauge("replica_requests", "Requests on a replica: running or waiting", "replica", "state")
 
 
-def observe_first_token(parts: FirstToken) -> None:
+def observe_first_token(parts: TTFTBreakdown) -> None:
     QUEUE_TIME.observe(parts.queue)
     PREFILL_TIME.observe(parts.prefill)
     if parts.transfer:
@@ -108,14 +108,14 @@ class ReplicaMeter:
         (REPLICA_REQUESTS, "waiting", "waiting"),
     )
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: ReplicaEntry) -> None:
         self._replica = replica
-        self._counted = Load()  # outlasts a lost link, as the replica's totals do
+        self._counted = ReplicaLoad()  # outlasts a lost link, as the replica's totals do
         PREFILL_TOKENS.labels(replica.group.spec.role)
         for gauge, state, field in self._GAUGES:
             gauge.labels(replica.name, state).set_function(partial(self._latest, field))
 
-    def record(self, load: Load) -> None:
+    def record(self, load: ReplicaLoad) -> None:
         counted, self._counted = self._counted, load
         if load.kv_transfer_bytes > counted.kv_transfer_bytes:
             KV_TRANSFER_BYTES.inc(load.kv_transfer_bytes - counted.kv_transfer_bytes)

@@ -5,13 +5,13 @@ import gc
 import logging
 from collections.abc import Awaitable, Callable
 
-from crossfeed.cluster.api.admin_api import Admin
-from crossfeed.cluster.api.front_door import FrontDoor
-from crossfeed.cluster.router.dispatcher import Dispatcher
+from crossfeed.cluster.router.api.admin_api import AdminServicer
+from crossfeed.cluster.router.api.server import ApiServer
+from crossfeed.cluster.router.dispatch.controller_client import ControllerClient
+from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
 from crossfeed.cluster.router.settings import RouterSettings
-from crossfeed.cluster.router.upstream import Upstream
 from crossfeed.cluster.signals import StopSignals, first_to_end
-from crossfeed.cluster.simulator.recorder import TraceRecorder
+from crossfeed.cluster.traces.recorder import TraceRecorder
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.05
 _YOUNG_OBJECTS = 10_000
 
 
-def calm_collector() -> None:
+def tune_gc() -> None:
     """At Python's default, one update's tokens start a collection, and soon one that walks every open stream."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
@@ -27,15 +27,15 @@ def calm_collector() -> None:
 
 async def route(
     settings: RouterSettings,
-    find_controller: Callable[[FrontDoor], Awaitable[str]],
-    on_ready: Callable[[FrontDoor], None],
+    find_controller: Callable[[ApiServer], Awaitable[str]],
+    on_ready: Callable[[ApiServer], None],
     wait_until_settled: bool = False,
 ) -> None:
     """Returns after a stop signal. `find_controller` is called once the ports are open."""
     recorder = TraceRecorder(settings.trace_file) if settings.trace_file else None
     signals, dispatcher = StopSignals(), Dispatcher(recorder=recorder)
-    upstream = Upstream(dispatcher)
-    door = await FrontDoor.open(settings.door, dispatcher, Admin(dispatcher, upstream))
+    upstream = ControllerClient(dispatcher)
+    door = await ApiServer.open(settings.door, dispatcher, AdminServicer(dispatcher, upstream))
 
     async def follow() -> None:
         await upstream.follow(await find_controller(door), door.prepare)
@@ -44,7 +44,7 @@ async def route(
         while not dispatcher.ready or (wait_until_settled and not upstream.view.status.controller.settled):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         await dispatcher.wait_for_cluster()
-        calm_collector()
+        tune_gc()
         on_ready(door)
         await asyncio.Future()
 

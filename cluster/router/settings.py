@@ -4,12 +4,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from crossfeed.cluster.api.settings import FrontDoorSettings
-from crossfeed.core.network import join_address
+from crossfeed.cluster.router.api.settings import ApiServerSettings
+from crossfeed.core.protocol.channels import join_address
 
 
 class RouterSettings(BaseModel, frozen=True):
-    door: FrontDoorSettings
+    door: ApiServerSettings
     drain_seconds: float
     log_format: str
     trace_file: Path | None = None

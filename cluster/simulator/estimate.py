@@ -8,18 +8,18 @@ from contextlib import suppress
 from crossfeed.cluster.autoscaler.costs import StepModel
 from crossfeed.cluster.autoscaler.members import ReplicaSize
 from crossfeed.cluster.autoscaler.profile import LayoutProfile
-from crossfeed.cluster.controller.forecast import Forecast, forecast
-from crossfeed.cluster.controller.gpus import Gpu
-from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.planning.gpus import Gpu
+from crossfeed.cluster.planning.memory_estimate import MemoryEstimate, estimate_memory
+from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.cluster.simulator.hardware import (
     ASSUMED_LINK_BYTES_PER_SECOND,
     ASSUMED_START_SECONDS,
     describe,
 )
 from crossfeed.core.errors import SetupError
+from crossfeed.core.kv_cache.state_layout import ITEM_BYTES, StateLayout
 from crossfeed.core.layout import Layout
-from crossfeed.core.state import ITEM_BYTES, StateLayout
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.platform import CUDA
 
@@ -57,7 +57,7 @@ class Estimated:
         )
         self._deployment = deployment.model_copy(update={"device": "auto", "engine": "native"})
         self._gpu, self._profiles = gpu, dict[Layout, LayoutProfile]()
-        blueprint = sketch(self._deployment)
+        blueprint = resolve_spec(self._deployment)
         self._checkpoint, self._dtype = blueprint.checkpoint, blueprint.dtype
         self._page_size = blueprint.scheduler_limits(CUDA).page_size
         state = StateLayout(self._checkpoint.whole_states(self._dtype), self._page_size)
@@ -90,8 +90,8 @@ class Estimated:
         """Groups of half and of twice as many replicas. Only a model with experts gains from a wider one."""
         fitting: list[Layout] = []
         for layout in layouts:
-            for replicas in (layout.replicas // 2, layout.replicas * 2 * (self._routed > 0)):
-                other = layout._replace(replicas=replicas)
+            for replicas in (layout.dp_size // 2, layout.dp_size * 2 * (self._routed > 0)):
+                other = layout._replace(dp_size=replicas)
                 if replicas and other not in (*layouts, *fitting):
                     with suppress(SetupError):
                         fitting.append(self.profile(other).layout)
@@ -105,10 +105,10 @@ class Estimated:
             notes.append("attention is costed as dense, which overstates this model's cost for long contexts")
         return notes
 
-    def _forecast(self, layout: Layout) -> Forecast:
+    def _forecast(self, layout: Layout) -> MemoryEstimate:
         section = GroupLayout.of(layout)
         alone = self._deployment.model_copy(update={"prefill": GroupLayout(groups=0), "decode": section})
-        return forecast(sketch(alone), self._gpu)
+        return estimate_memory(resolve_spec(alone), self._gpu)
 
     def _costs(self, layout: Layout, stage_bytes: int, stage_kv_bytes_per_token: float) -> StepModel:
         """For one rank, through all stages in turn, while the group's other replicas are as busy."""
@@ -121,34 +121,34 @@ class Estimated:
 
         head = config.vocab_size * config.hidden_size
         body = self._dense - head * (not config.tie_word_embeddings)
-        held = (self._dense + self._embedding) / layout.tensor + self._routed / layout.expert_ranks
-        weight = stage_bytes * layout.pipeline / held * byte
-        sharing = layout.tensor * layout.context  # the ranks that divide a step's work
+        held = (self._dense + self._embedding) / layout.tp_size + self._routed / layout.ep_size
+        weight = stage_bytes * layout.pp_size / held * byte
+        sharing = layout.tp_size * layout.cp_size  # the ranks that divide a step's work
         products = 2 * (body + self._routed * active) / sharing * operation / _PRODUCTS_REACHED
         head_width = (
             getattr(config, "head_size", 0) or getattr(config, "head_dim", 0) or 160
         )  # MLA: 192 and 128
         attention = 4 * config.num_attention_heads * head_width * layers / sharing * operation
 
-        exchanges = 2 * layers * (layout.expert_ranks > 1 and chosen > 0)
-        reductions = 2 * layers * (layout.tensor > 1)
-        wire = _NODE_BYTES_PER_SECOND if layout.expert_ranks <= _NODE_RANKS else ASSUMED_LINK_BYTES_PER_SECOND
-        rows = exchanges * min(chosen, layout.expert_ranks - 1) / sharing + 2 * reductions / layout.context
+        exchanges = 2 * layers * (layout.ep_size > 1 and chosen > 0)
+        reductions = 2 * layers * (layout.tp_size > 1)
+        wire = _NODE_BYTES_PER_SECOND if layout.ep_size <= _NODE_RANKS else ASSUMED_LINK_BYTES_PER_SECOND
+        rows = exchanges * min(chosen, layout.ep_size - 1) / sharing + 2 * reductions / layout.cp_size
         moving = config.hidden_size * item * (_ACTIVATION_ROWS * layers * byte / sharing + rows / wire)
-        gathers = (layers * self._states + layout.pipeline) * (layout.context > 1)
-        gathered = self.kv_bytes_per_token + layout.pipeline * config.hidden_size * item
-        moving += gathered * (1 - 1 / layout.context) / wire
-        reading_experts = self._routed / layout.expert_ranks * weight
+        gathers = (layers * self._states + layout.pp_size) * (layout.cp_size > 1)
+        gathered = self.kv_bytes_per_token + layout.pp_size * config.hidden_size * item
+        moving += gathered * (1 - 1 / layout.cp_size) / wire
+        reading_experts = self._routed / layout.ep_size * weight
         return StepModel(
             per_step=layers * _LAYER_SECONDS
             + (exchanges + reductions + gathers) * _COLLECTIVE_SECONDS
-            + (body + head) / layout.tensor * weight,
+            + (body + head) / layout.tp_size * weight,
             per_prompt_step=layers * _LAUNCH_LAYER_SECONDS,
             per_prompt_token=products + moving,
             per_prompt_pair=attention / _ATTENTION_REACHED,
             per_decode=products * _DECODE_PRODUCTS_EXPOSED + moving,
-            per_context_token=stage_kv_bytes_per_token * layout.pipeline / layout.context * byte,
-            ramps=((-1 / math.log1p(-min(active, 0.999)) / layout.replicas, reading_experts),)
+            per_context_token=stage_kv_bytes_per_token * layout.pp_size / layout.cp_size * byte,
+            ramps=((-1 / math.log1p(-min(active, 0.999)) / layout.dp_size, reading_experts),)
             if active
             else (),
         )

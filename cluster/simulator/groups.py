@@ -4,52 +4,52 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from crossfeed.cluster.autoscaler import Advice, Member
+from crossfeed.cluster.autoscaler import Advice, ScalableGroup
 from crossfeed.cluster.autoscaler.profile import LayoutProfile
-from crossfeed.cluster.controller import reconcile
-from crossfeed.cluster.controller.reconcile import Phase, Verb
+from crossfeed.cluster.controller.state import reconcile
+from crossfeed.cluster.controller.state.reconcile import GroupPhase, Verb
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.routing.fleet import GroupSpec
+from crossfeed.cluster.router.policy.replica_registry import GroupSpec
 from crossfeed.cluster.simulator.clock import Clock
 from crossfeed.cluster.simulator.hardware import Hardware
-from crossfeed.cluster.simulator.replica import Link, SimulatedReplica
+from crossfeed.cluster.simulator.replica import SimulatedLink, SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import SkippingScheduler
 from crossfeed.cluster.simulator.stepper import Stepper
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.roles import GroupState, Role, replica_name
+from crossfeed.core.protocol.roles import GroupState, Role, replica_name
+from crossfeed.core.scheduler.limits import SchedulerLimits
 
 MODEL = "simulated"
 
-_AS_ROUTED = {Phase.STARTING: GroupState.STARTING, Phase.READY: GroupState.READY}
-_AS_SCALED = {**_AS_ROUTED, Phase.SWITCHING: GroupState.STARTING}
+_AS_ROUTED = {GroupPhase.STARTING: GroupState.STARTING, GroupPhase.READY: GroupState.READY}
+_AS_SCALED = {**_AS_ROUTED, GroupPhase.SWITCHING: GroupState.STARTING}
 
 
 @dataclass(eq=False)
-class Group:
+class SimulatedGroup:
     name: str
     role: Role  # the one that it is switching to, if it is
     profile: LayoutProfile
     ready_at: float
-    phase: Phase = Phase.STARTING
+    phase: GroupPhase = GroupPhase.STARTING
     keep_score: float = 0
     replicas: dict[str, SimulatedReplica] = field(default_factory=dict)
 
     @property
     def spec(self) -> GroupSpec:
-        role = next(role for role in Role if (role is self.role) != (self.phase is Phase.SWITCHING))
+        role = next(role for role in Role if (role is self.role) != (self.phase is GroupPhase.SWITCHING))
         state, profile = _AS_ROUTED.get(self.phase, GroupState.DRAINING), self.profile
         return GroupSpec(
             self.name, role, state, MODEL, tuple(self.replicas), profile.page_size, profile.max_running
         )
 
     @property
-    def member(self) -> Member:
-        size = None if self.phase is Phase.STARTING else self.profile.size
+    def member(self) -> ScalableGroup:
+        size = None if self.phase is GroupPhase.STARTING else self.profile.size
         state = _AS_SCALED.get(self.phase, GroupState.DRAINING)
-        return Member(self.name, self.role, state, self.profile.layout, size)
+        return ScalableGroup(self.name, self.role, state, self.profile.layout, size)
 
 
-class Groups:
+class SimulatedGroups:
     """The deployment's own groups are ready from the beginning."""
 
     def __init__(
@@ -61,8 +61,8 @@ class Groups:
     ) -> None:
         self.start_seconds = deployment.autoscaling.start_time or hardware.start_seconds
         self.wanted = {role: getattr(deployment, role).groups for role in Role}
-        self.all: dict[str, Group] = {}
-        self.members: list[Member] = []
+        self.all: dict[str, SimulatedGroup] = {}
+        self.members: list[ScalableGroup] = []
         self.by_name: dict[str, tuple[SimulatedReplica, Stepper]] = {}
         self._clock, self._deployment, self._hardware, self._report = clock, deployment, hardware, report
         self._numbers = count()
@@ -71,32 +71,32 @@ class Groups:
             for _ in range(groups):
                 self._start(role, ready_at=0)
 
-    def __iter__(self) -> Iterator[Group]:
+    def __iter__(self) -> Iterator[SimulatedGroup]:
         return iter(self.all.values())
 
     def follow(self, advice: Advice) -> None:
         self._settled &= not advice.changes
         self.wanted = dict(advice.groups)
         for name, role in advice.switches:
-            self.all[name].role, self.all[name].phase = role, Phase.SWITCHING
+            self.all[name].role, self.all[name].phase = role, GroupPhase.SWITCHING
         for name in advice.drains:
             self.all[name].keep_score = -self._clock.now
 
-    def settle(self, is_empty: Callable[[Group], bool]) -> bool:
+    def settle(self, is_empty: Callable[[SimulatedGroup], bool]) -> bool:
         """Takes the steps that are due. False if there can be none."""
         if self._settled:
             return False
         for group in self:
-            if group.phase is Phase.STARTING and group.ready_at <= self._clock.now:
+            if group.phase is GroupPhase.STARTING and group.ready_at <= self._clock.now:
                 self._load(group)
         members = [
-            reconcile.Member(
+            reconcile.ObservedGroup(
                 group.name,
                 group.role,
                 group.phase,
                 MODEL,
                 keep_score=group.keep_score,
-                emptied=group.phase in (Phase.DRAINING, Phase.SWITCHING) and is_empty(group),
+                emptied=group.phase in (GroupPhase.DRAINING, GroupPhase.SWITCHING) and is_empty(group),
             )
             for group in self
         ]
@@ -109,10 +109,10 @@ class Groups:
                 for name in self.all.pop(subject).replicas:
                     del self.by_name[name]
             else:
-                self.all[subject].phase = Phase.DRAINING if verb is Verb.DRAIN else Phase.READY
+                self.all[subject].phase = GroupPhase.DRAINING if verb is Verb.DRAIN else GroupPhase.READY
         for group in self:
             for name, replica in group.replicas.items():
-                replica.draining = group.phase is not Phase.READY
+                replica.draining = group.phase is not GroupPhase.READY
                 if replica.draining:
                     self.by_name[name][1].wake(self._clock.now)
         self.members = [group.member for group in self]
@@ -120,9 +120,9 @@ class Groups:
 
     def _start(self, role: Role, ready_at: float) -> None:
         name, layout = f"group-{next(self._numbers)}", getattr(self._deployment, role).layout
-        self.all[name] = Group(name, role, self._hardware.profile(layout), ready_at)
+        self.all[name] = SimulatedGroup(name, role, self._hardware.profile(layout), ready_at)
 
-    def _load(self, group: Group) -> None:
+    def _load(self, group: SimulatedGroup) -> None:
         profile, hardware = group.profile, self._hardware
         limits = SchedulerLimits(
             profile.page_size,
@@ -131,12 +131,12 @@ class Groups:
             profile.max_step_tokens,
             self._deployment.cache.prefix_caching,
         )
-        link = Link(hardware.kv_bytes_per_token, hardware.link_bytes_per_second)
-        names = [replica_name(group.name, index) for index in range(profile.layout.replicas)]
+        link = SimulatedLink(hardware.kv_bytes_per_token, hardware.link_bytes_per_second)
+        names = [replica_name(group.name, index) for index in range(profile.layout.dp_size)]
         group.replicas = {
             name: SimulatedReplica(name, SkippingScheduler(limits, profile.pages), link) for name in names
         }
-        group.phase = Phase.READY
+        group.phase = GroupPhase.READY
         for together in [names] if profile.steps_together else [[name] for name in names]:
             stepper = Stepper(
                 self._clock, [group.replicas[name] for name in together], profile.costs, self._report

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.simulator.trace_files import read_text
+from crossfeed.cluster.traces.files import read_text
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 
@@ -87,9 +87,9 @@ class Measured:
 
 def describe(layout: Layout) -> str:
     degrees = (
-        ("tensor_parallel", layout.tensor),
-        ("pipeline_parallel", layout.pipeline),
-        ("context_parallel", layout.context),
+        ("tensor_parallel", layout.tp_size),
+        ("pipeline_parallel", layout.pp_size),
+        ("context_parallel", layout.cp_size),
     )
     ranks = f"{layout.ranks} rank{'s' * (layout.ranks > 1)}"
     return ", ".join([ranks, *(f"{name} {degree}" for name, degree in degrees if degree > 1)])

@@ -5,26 +5,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
-from crossfeed.core.pulse import Pulse, StepCost
-from crossfeed.core.request import (
-    Bulletin,
-    CacheNews,
+from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
+from crossfeed.core.protocol.request import (
     Cancel,
     Command,
+    DisaggMode,
+    EngineRequest,
     Event,
     Finished,
-    Handoff,
-    Part,
-    Request,
-    Token,
+    KVEvents,
+    KVTransferMessage,
+    ReplicaUpdate,
+    TokenOutput,
     Transferred,
 )
-from crossfeed.core.sequence import Phase, Plan, Sequence
+from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 
 _HANDSHAKE_SECONDS = 0.002  # release and confirmation, through the router
 
 
-class Link(NamedTuple):
+class SimulatedLink(NamedTuple):
     bytes_per_token: float
     bytes_per_second: float
 
@@ -38,7 +38,7 @@ class _Pull:
 
 
 class SimulatedReplica:
-    def __init__(self, name: str, scheduler: SkippingScheduler, link: Link) -> None:
+    def __init__(self, name: str, scheduler: SkippingScheduler, link: SimulatedLink) -> None:
         self.name = name
         self.scheduler = scheduler
         self.inbox: list[Command] = []
@@ -62,19 +62,24 @@ class SimulatedReplica:
         self.scheduler.admit_pulls()
         return min(self._advance(pull, now, step_seconds) for pull in list(self._pulls.values()))
 
-    def commit(self, plan: Plan) -> None:
+    def commit(self, plan: ScheduledBatch) -> None:
         work = plan.work
         self.scheduler.commit(plan, [TOKEN] * len(work), {})
         for sequence, *_ in work:
-            if sequence.request.part is Part.PREFILL and sequence.phase is not Phase.CLOSED:
-                self.scheduler.events.append(Handoff(sequence.request.id, b"%d" % sequence.computed))
+            if (
+                sequence.request.disagg_mode is DisaggMode.PREFILL
+                and sequence.status is not SequenceStatus.CLOSED
+            ):
+                self.scheduler.events.append(
+                    KVTransferMessage(sequence.request.id, b"%d" % sequence.computed)
+                )
 
-    def bulletin(self) -> tuple[Bulletin, list[tuple[Request, int]]]:
+    def bulletin(self) -> tuple[ReplicaUpdate, list[tuple[EngineRequest, int]]]:
         """The router needs an attempt's first two tokens on time, and the rest only if it ends or may move.
 
         An event for each token would take most of a simulation's time, so those that the bulletin skips are counted.
         """
-        news = self.scheduler.take_news()
+        news = self.scheduler.take_outputs()
         events: list[Event] = []
         last: list[Event] = []
         ended, skipped = [], []
@@ -82,12 +87,12 @@ class SimulatedReplica:
             if type(event) is Finished:
                 ended.append(event.request_id)
                 last.append(event)
-            elif type(event) is not Token:
-                (last if type(event) is Handoff else events).append(event)
+            elif type(event) is not TokenOutput:
+                (last if type(event) is KVTransferMessage else events).append(event)
         for request_id in (*(self._sequences if self.draining else self._watched), *ended):
             sequence = self._sequences[request_id]
             if (untold := len(sequence.tokens) - self._told[request_id]) > 0:
-                events += [Token(request_id, TOKEN)] * min(untold, 2)
+                events += [TokenOutput(request_id, TOKEN)] * min(untold, 2)
                 if untold > 2:
                     skipped.append((sequence.request, untold - 2))
                 self._told[request_id] += untold
@@ -99,23 +104,23 @@ class SimulatedReplica:
         if changes := dict(news.cache_changes):
             self._cache_number += 1
             stored = [key for key, is_stored in changes.items() if is_stored]
-            cache = CacheNews(self._cache_number, stored, [key for key in changes if not changes[key]])
+            cache = KVEvents(self._cache_number, stored, [key for key in changes if not changes[key]])
         assert news.load
-        return Bulletin(events + last, news.load, cache=cache), skipped
+        return ReplicaUpdate(events + last, news.load, cache=cache), skipped
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> Heartbeat:
         costs, self.step_costs = self.step_costs, []
         waiting_tokens = sum([self._sequences[request_id].uncomputed for request_id in self._watched])
-        return Pulse(self.scheduler.load(), waiting_tokens=waiting_tokens, step_costs=costs)
+        return Heartbeat(self.scheduler.load(), waiting_tokens=waiting_tokens, step_costs=costs)
 
     def _obey(self, command: Command) -> None:
-        if isinstance(command, Request):
+        if isinstance(command, EngineRequest):
             sequence = self._sequences[command.id] = self.scheduler.add(command)
             self._told[command.id] = len(command.tokens) + sequence.pulls  # prefill tells of the first
             self._watched[command.id] = None
             if sequence.pulls:
                 self._pulls[command.id] = _Pull(sequence)
-        elif isinstance(command, Handoff) and (pull := self._pulls.get(command.request_id)):
+        elif isinstance(command, KVTransferMessage) and (pull := self._pulls.get(command.request_id)):
             pull.offered = int(command.message)
         elif isinstance(command, Cancel):
             self.scheduler.close(command.request_id)
@@ -133,7 +138,7 @@ class SimulatedReplica:
             self.scheduler.resume(sequence, TOKEN)
             self.scheduler.events.append(Transferred(sequence.request.id, size, size / link.bytes_per_second))
             return math.inf
-        if sequence.phase is Phase.PULLING and pull.offered > pull.read:
+        if sequence.status is SequenceStatus.PULLING and pull.offered > pull.read:
             size = int(max(pull.offered - max(pull.read, sequence.start), 0) * link.bytes_per_token)
             self._link_free_at = max(self._link_free_at, now) + size / link.bytes_per_second
             pull.read = pull.offered

@@ -9,7 +9,7 @@ from crossfeed.cluster.charts import Series, chart, page, paragraph, table
 from crossfeed.cluster.simulator.outcome import Outcome, percentile
 from crossfeed.cluster.simulator.search import flags
 from crossfeed.cluster.simulator.study import Study
-from crossfeed.core.units import format_seconds
+from crossfeed.core.errors import format_seconds
 
 _HEADING = (
     "",
@@ -22,7 +22,7 @@ _HEADING = (
     "ITL p95",
     "Failed",
 )
-_MOST_DECISIONS = 200
+_MAX_DECISIONS = 200
 
 
 def as_text(study: Study) -> str:
@@ -62,9 +62,9 @@ def as_html(study: Study) -> str:
         paragraph(
             f"{time / seconds:,.1f} {unit}: {action}, to {groups} in {role}. {reason[0].upper()}{reason[1:]}."
         )
-        for time, (action, role, groups, reason) in own.decisions[:_MOST_DECISIONS]
+        for time, (action, role, groups, reason) in own.decisions[:_MAX_DECISIONS]
     ]
-    if (more := len(own.decisions) - _MOST_DECISIONS) > 0:
+    if (more := len(own.decisions) - _MAX_DECISIONS) > 0:
         decisions.append(paragraph(f"The JSON has {more:,} more decisions."))
     return page(
         f"Simulation of {own.deployment.model}",

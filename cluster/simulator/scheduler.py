@@ -2,9 +2,9 @@
 
 from array import array
 
-from crossfeed.core.request import Finished, FinishReason
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.sequence import Plan
+from crossfeed.core.protocol.request import Finished, FinishReason
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.sequence import ScheduledBatch
 
 TOKEN = 0  # what every simulated step samples
 
@@ -14,7 +14,7 @@ class SkippingScheduler(Scheduler):
 
     def admit_pulls(self) -> None:
         """What `plan` would do first for requests that need no computing to begin."""
-        while self._waiting and self._waiting[0].pulls and self._admit(Plan(), self._waiting[0]):
+        while self._waiting and self._waiting[0].pulls and self._admit(ScheduledBatch(), self._waiting[0]):
             del self._waiting[0]
 
     def steady_steps(self, most: int) -> tuple[int, int, int]:

@@ -10,12 +10,12 @@ from crossfeed.cluster.deployment import Deployment, GroupLayout
 from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.outcome import Outcome
 from crossfeed.cluster.simulator.simulation import Simulation, layouts_in_use
-from crossfeed.cluster.simulator.trace import Trace
+from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.layout import Layout
 
 log = logging.getLogger(__name__)
 
-_MOST_GPUS = 1024
+_MAX_GPUS = 1024
 _EXCERPT_SECONDS, _EXCERPT_REQUESTS = 120.0, 5000  # of each, and of all together
 
 
@@ -34,7 +34,7 @@ _Pair = tuple[Pool, Pool]  # prefill and decode
 class Cheapest(NamedTuple):
     colocated: Outcome | None
     split: Outcome | None
-    most_gpus: int
+    max_gpus: int
 
     @property
     def best(self) -> Outcome | None:
@@ -47,7 +47,7 @@ class Cheapest(NamedTuple):
     def verdict(self) -> str:
         colocated, split = (found.peak_gpus if found else None for found in (self.colocated, self.split))
         if colocated is None and split is None:
-            return f"No fixed layout of up to {self.most_gpus} GPUs meets the targets."
+            return f"No fixed layout of up to {self.max_gpus} GPUs meets the targets."
         if colocated is None:
             return f"Splitting pays: it meets the targets on {split} GPUs, and no colocated layout does."
         if split is None:
@@ -61,15 +61,15 @@ class Search:
 
     def __init__(self, deployment: Deployment, trace: Trace, hardware: Hardware) -> None:
         self._deployment, self._trace, self._hardware = deployment, trace, hardware
-        self._most_gpus = deployment.autoscaling.max_gpus or _MOST_GPUS
+        self._max_gpus = deployment.autoscaling.max_gpus or _MAX_GPUS
         own = layouts_in_use(deployment)
         self._layouts = [*own, *hardware.alternatives(own)]
-        self._decode_layouts = [layout for layout in self._layouts if layout.context == 1]
+        self._decode_layouts = [layout for layout in self._layouts if layout.cp_size == 1]
         self._runs: dict[_Pair, Outcome] = {}
 
     def cheapest(self) -> Cheapest:
         colocated, split = (pair and self._run(*pair) for pair in self._cheapest_pairs())
-        return Cheapest(colocated, split, self._most_gpus)
+        return Cheapest(colocated, split, self._max_gpus)
 
     def _cheapest_pairs(self) -> list[_Pair | None]:
         """A long trace is searched in excerpts, and only the neighbours of what they give are run on all of it."""
@@ -85,7 +85,7 @@ class Search:
 
     def _settle(self, pair: _Pair) -> _Pair | None:
         while not self._meets(*pair):
-            if pair[0].ranks + pair[1].ranks > self._most_gpus:
+            if pair[0].ranks + pair[1].ranks > self._max_gpus:
                 return None
             larger = _neighbours(pair, +1)
             pair = next((other for other in larger if self._meets(*other)), (larger[0][0], larger[-1][1]))
@@ -117,7 +117,7 @@ class Search:
     def _smallest(self, layouts: list[Layout], suffices: Callable[[Pool], bool], guess: int) -> Pool | None:
         best: Pool | None = None
         for layout in layouts:
-            most = (best.ranks - 1 if best else self._most_gpus) // layout.ranks
+            most = (best.ranks - 1 if best else self._max_gpus) // layout.ranks
             low, high = 0, most if best else min(max(guess, 1), most)
             while low < most and not suffices(Pool(high, layout)):
                 low, high = high, min(2 * high, most)
@@ -130,7 +130,7 @@ class Search:
         return best
 
     def _meets(self, prefill: Pool, decode: Pool, capped: bool = True) -> bool:
-        within = not capped or prefill.ranks + decode.ranks <= self._most_gpus
+        within = not capped or prefill.ranks + decode.ranks <= self._max_gpus
         return within and self._run(prefill, decode).meets_targets
 
     def _run(self, prefill: Pool, decode: Pool) -> Outcome:
@@ -142,9 +142,9 @@ class Search:
             fixed = fixed.model_copy(
                 update={"prefill": _section(prefill), "decode": _section(decode), "router": router}
             )
-            most_misses = ALLOWED_MISSES * len(self._trace.requests)
+            max_misses = ALLOWED_MISSES * len(self._trace.requests)
             outcome = self._runs[prefill, decode] = Simulation(fixed, self._trace, self._hardware).run(
-                most_misses
+                max_misses
             )
             verdict = "meets" if outcome.meets_targets else "misses"
             log.info("%s %s the targets on %d requests", flags(fixed), verdict, len(outcome.arrivals))

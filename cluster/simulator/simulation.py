@@ -8,21 +8,20 @@ import numpy as np
 
 from crossfeed.cluster.autoscaler import Autoscaler
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.routing.flight import Flight
-from crossfeed.cluster.routing.order import Order
-from crossfeed.cluster.routing.switchboard import Switchboard
+from crossfeed.cluster.router.policy.flight import Flight
+from crossfeed.cluster.router.policy.order import ChildRequest
+from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.cluster.simulator.clock import Clock
-from crossfeed.cluster.simulator.groups import MODEL, Group, Groups
+from crossfeed.cluster.simulator.groups import MODEL, SimulatedGroup, SimulatedGroups
 from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.outcome import Outcome, Size
 from crossfeed.cluster.simulator.replica import SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import TOKEN
-from crossfeed.cluster.simulator.trace import Trace
-from crossfeed.core.capabilities import Capability
+from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import RequestError
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import Role
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.protocol.roles import Capability, Role
+from crossfeed.core.protocol.sampling import SamplingParams
 
 
 def layouts_in_use(deployment: Deployment) -> list[Layout]:
@@ -39,8 +38,8 @@ class Simulation:
         self._trace = trace
         self._max_context = min(hardware.profile(layout).max_context for layout in layouts_in_use(deployment))
         self._clock = Clock()
-        self._router = Switchboard()
-        self._groups = Groups(self._clock, deployment, hardware, self._report)
+        self._router = RouterCore()
+        self._groups = SimulatedGroups(self._clock, deployment, hardware, self._report)
         self._autoscaler = Autoscaler(deployment)
         self._autoscaler.observe_start(self._groups.start_seconds)
         self._flights: dict[int, Flight] = {}  # by their place in the trace, which is also their seed
@@ -50,12 +49,12 @@ class Simulation:
         arrivals = np.array([request.time for request in trace.requests], float)
         self._outcome = Outcome(deployment, arrivals, arrivals * math.nan, arrivals * math.nan)
 
-    def run(self, most_misses: float = math.inf) -> Outcome:
-        """Stops early, with a partial outcome, once more than `most_misses` requests have missed."""
+    def run(self, max_misses: float = math.inf) -> Outcome:
+        """Stops early, with a partial outcome, once more than `max_misses` requests have missed."""
         outcome, clock, requests = self._outcome, self._clock, self._trace.requests
         self._tick()
         clock.call_at(requests[0].time, self._arrive)
-        while self._ended < len(requests) and outcome.misses <= most_misses:
+        while self._ended < len(requests) and outcome.misses <= max_misses:
             clock.advance()
         outcome.seconds = clock.now
         outcome.warnings = [f"{count:,} failed: {cause}" for cause, count in self._errors.items()]
@@ -70,7 +69,9 @@ class Simulation:
         if requests[index].prompt_tokens + requests[index].output_tokens > self._max_context:
             return self._fail(f"longer than the context of {self._max_context:,} tokens")
         prompt = cast(list[int], self._trace.plain_prompt(index))  # routing takes an array too
-        order = Order(MODEL, prompt, SamplingParams(max_tokens=requests[index].output_tokens, seed=index))
+        order = ChildRequest(
+            MODEL, prompt, SamplingParams(max_tokens=requests[index].output_tokens, seed=index)
+        )
         try:
             self._flights[index] = self._router.open(order, self._clock.now)
         except RequestError as error:
@@ -130,14 +131,14 @@ class Simulation:
         self._autoscaler.observe_traffic(date, traffic)
         for group in self._groups:
             for index, replica in enumerate(group.replicas.values()):
-                self._autoscaler.observe_pulse(date, group.name, index, replica.pulse())
+                self._autoscaler.observe_heartbeat(date, group.name, index, replica.pulse())
         advice = self._autoscaler.advise(date, self._groups.members, self._groups.wanted)
         self._groups.follow(advice)
         self._outcome.decisions += [(now, change) for change in advice.changes]
         for warning in advice.status.warnings if advice.status else ():
             self._warnings.setdefault("".join(filter(str.isalpha, warning)), f"at {now:,.0f} s: {warning}")
 
-    def _is_empty(self, group: Group) -> bool:
+    def _is_empty(self, group: SimulatedGroup) -> bool:
         return not any(self._router.fleet.replicas[name].requests for name in group.replicas)
 
     def _publish(self, now: float) -> None:

@@ -7,8 +7,8 @@ from functools import partial
 from crossfeed.cluster.autoscaler.costs import StepModel
 from crossfeed.cluster.simulator.clock import Clock
 from crossfeed.cluster.simulator.replica import SimulatedReplica
-from crossfeed.core.pulse import StepCost
-from crossfeed.core.sequence import Plan
+from crossfeed.core.protocol.heartbeat import StepCost
+from crossfeed.core.scheduler.sequence import ScheduledBatch
 
 _LONGEST_RUN = 64  # steps, over which the contexts are taken as constant
 
@@ -27,7 +27,7 @@ class Stepper:
     ) -> None:
         self.replicas = replicas
         self._clock, self._costs, self._report = clock, costs, report
-        self._plans: list[Plan] = []  # of a single step in progress
+        self._plans: list[ScheduledBatch] = []  # of a single step in progress
         self._steps = 0  # in progress; 0 while it sleeps
         self._began = self._step_seconds = 0.0
         self._alarm = math.inf
@@ -85,7 +85,7 @@ class Stepper:
         self.replicas[busiest].step_costs.append(StepCost(seconds, prompt_tokens, decodes, context, pairs))
 
 
-def _shape(plan: Plan) -> _Shape:
+def _shape(plan: ScheduledBatch) -> _Shape:
     pairs = sum([work.length * (work.position + work.length // 2) for work in plan.chunks])
     decodes = len(plan.decodes)
     return plan.tokens - decodes, pairs, decodes, sum([work.position for work in plan.decodes]) + decodes

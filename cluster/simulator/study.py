@@ -10,7 +10,7 @@ from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.outcome import Outcome, percentile
 from crossfeed.cluster.simulator.search import Cheapest, Search, with_policy
 from crossfeed.cluster.simulator.simulation import Simulation, layouts_in_use
-from crossfeed.cluster.simulator.trace import Trace
+from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import SetupError
 
 
@@ -85,7 +85,7 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
     speculates, estimated = deployment.speculation.method != "none", hardware.source == "estimated"
     left_out = {
         "no targets are set, so slo_attainment is the share of requests that were served": not has_targets,
-        "a pipeline is simulated with one step in flight": any(layout.pipeline > 1 for layout in layouts),
+        "a pipeline is simulated with one step in flight": any(layout.pp_size > 1 for layout in layouts),
         "speculation is not simulated: each step yields one token": speculates and estimated,
         "fp8_products is not simulated: products are costed at the rate of bfloat16": (
             deployment.fp8_products and estimated

@@ -7,11 +7,10 @@ from pathlib import Path
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.expert_settings import ExpertSettings
-from crossfeed.core.fp8 import NO_FP8, Fp8Uses
-from crossfeed.core.layout import Layout, Place
-from crossfeed.core.speculation import NO_SPECULATION, Speculation
-from crossfeed.core.state import State
+from crossfeed.core.kv_cache.state_layout import State
+from crossfeed.core.layout import Layout, RankCoords
+from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
+from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.draft import DraftCheckpoint
 from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
@@ -19,23 +18,23 @@ from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import FAMILIES, recognise
-from crossfeed.models.model import Drafter, DraftNetwork, Model
+from crossfeed.models.model import Drafter, DraftNetwork, LoadedModel
 from crossfeed.models.parallel import AllToAll, Unconnected
-from crossfeed.models.parallel.context import in_strands
-from crossfeed.models.parallel.part import WHOLE, Part
-from crossfeed.models.storage import TensorSource
+from crossfeed.models.parallel.context_parallel import in_strands
+from crossfeed.models.parallel.parallel_state import WHOLE, ParallelState
+from crossfeed.models.quantization.storage import TensorSource
 
 _META = torch.device("meta")
-_LEADER = Place()
-_PLAIN_EXPERTS = ExpertSettings()
+_LEADER = RankCoords()
+_PLAIN_EXPERTS = ExpertOptions()
 
 
 class Checkpoint:
     def __init__(
         self,
         folder: Path,
-        fp8: Fp8Uses = NO_FP8,
-        speculation: Speculation = NO_SPECULATION,
+        fp8: Fp8Options = NO_FP8,
+        speculation: SpeculativeConfig = NO_SPECULATION,
         draft: Path | None = None,
     ) -> None:
         """Reads only the config, so the weights need not be there yet. The settings hold for every model built here."""
@@ -68,28 +67,30 @@ class Checkpoint:
         self,
         dtype: str,
         layout: Layout,
-        place: Place = _LEADER,
-        experts: ExpertSettings = _PLAIN_EXPERTS,
-    ) -> Model:
+        place: RankCoords = _LEADER,
+        experts: ExpertOptions = _PLAIN_EXPERTS,
+    ) -> LoadedModel:
         """One rank's model without its weights, from the config alone. It has their size, and the state.
 
         If the model cannot take the layout, the error begins with the key of the group's section to change.
         """
-        peers = Unconnected(layout.expert_rank(place), layout.expert_ranks)
+        peers = Unconnected(layout.ep_rank(place), layout.ep_size)
         return self._build(
-            Manifest(None), dtype, _META, peers, Declarations(), Part.at(layout, place), experts
+            Manifest(None), dtype, _META, peers, Declarations(), ParallelState.at(layout, place), experts
         )
 
     def outline_stages(
-        self, dtype: str, layout: Layout, experts: ExpertSettings = _PLAIN_EXPERTS
-    ) -> list[Model]:
+        self, dtype: str, layout: Layout, experts: ExpertOptions = _PLAIN_EXPERTS
+    ) -> list[LoadedModel]:
         """The first shard of each stage. No other is larger."""
-        return [self.outline(dtype, layout, Place(stage=stage), experts) for stage in range(layout.pipeline)]
+        return [
+            self.outline(dtype, layout, RankCoords(pp_rank=stage), experts) for stage in range(layout.pp_size)
+        ]
 
     def whole_states(self, dtype: str) -> tuple[State, ...]:
         """The state of a replica of one rank."""
         experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
-        return self.outline(dtype, Layout(replicas=experts)).states  # the widest group is the quickest
+        return self.outline(dtype, Layout(dp_size=experts)).states  # the widest group is the quickest
 
     def verify(self) -> None:
         """Checks the shards' headers against the config. No weight is read."""
@@ -109,9 +110,9 @@ class Checkpoint:
         device: torch.device,
         all_to_all: AllToAll,
         declared: Declarations | None = None,
-        part: Part = WHOLE,
-        experts: ExpertSettings = _PLAIN_EXPERTS,
-    ) -> Model:
+        part: ParallelState = WHOLE,
+        experts: ExpertOptions = _PLAIN_EXPERTS,
+    ) -> LoadedModel:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
         shards = Shards(self.folder, self.family.renames)
         return self._build(shards, dtype, device, all_to_all, declared or Declarations(), part, experts)
@@ -131,9 +132,9 @@ class Checkpoint:
         device: torch.device,
         all_to_all: AllToAll,
         declared: Declarations,
-        part: Part = WHOLE,
-        experts: ExpertSettings = _PLAIN_EXPERTS,
-    ) -> Model:
+        part: ParallelState = WHOLE,
+        experts: ExpertOptions = _PLAIN_EXPERTS,
+    ) -> LoadedModel:
         build = Builder(
             source,
             self.config.quantization_config,
@@ -147,21 +148,21 @@ class Checkpoint:
             self.speculation,
             self._draft.taps if self._draft else (),
         )
-        if part.strands.count > 1:
+        if part.cp.size > 1:
             self._check_splits_context()
-        network = in_strands(self.family.build(build, self.config), part.strands)
+        network = in_strands(self.family.build(build, self.config), part.cp)
 
         def by_replica(serve: Callable[[tuple[int, ...]], None]) -> Callable[[tuple[int, ...]], None]:
-            return lambda group_tokens: serve(part.spread(group_tokens))
+            return lambda num_tokens_across_dp: serve(part.spread(num_tokens_across_dp))
 
-        own_services, draft_network = len(declared.expert_services), self._build_draft_network(build)
-        services = tuple(map(by_replica, declared.expert_services))
+        own_services, draft_network = len(declared.idle_moe_forwards), self._build_draft_network(build)
+        services = tuple(map(by_replica, declared.idle_moe_forwards))
         drafter = None
         if draft_network:
             drafter = Drafter(
-                in_strands(draft_network, part.strands), draft_network.first_state, services[own_services:]
+                in_strands(draft_network, part.cp), draft_network.first_state, services[own_services:]
             )
-        return Model(
+        return LoadedModel(
             network,
             part,
             build.dtype,

@@ -12,11 +12,11 @@ from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.config import ModelConfig
 from crossfeed.models.eagle3 import RENAMES, UNUSED, Eagle3, Eagle3Config
-from crossfeed.models.parallel.part import WHOLE
+from crossfeed.models.parallel.parallel_state import WHOLE
 
 
 @contextmanager
-def blaming_the_draft() -> Iterator[None]:
+def draft_model_errors() -> Iterator[None]:
     try:
         yield
     except SetupError as error:
@@ -27,18 +27,18 @@ class DraftCheckpoint:
     def __init__(self, folder: Path, target: ModelConfig) -> None:
         """Reads only the config."""
         self._folder, self._first_layer = folder, target.num_hidden_layers
-        with blaming_the_draft():
+        with draft_model_errors():
             self.config = Eagle3Config.for_target(read_json(folder / CONFIG), target)
         self.taps = tuple(self.config.taps or ())
 
     def build(self, target: Builder) -> Eagle3:
         """Loads, checks or only outlines its weights, as `target` did the model's."""
-        with blaming_the_draft():
+        with draft_model_errors():
             shards = None if target.source.shapes is None else Shards(self._folder, RENAMES)
             source = shards if shards and not isinstance(target.source, Manifest) else Manifest(shards)
             quantization = self.config.quantization_config
             build = replace(
-                target, source=source, quantization=quantization, part=WHOLE, layer=self._first_layer
+                target, source=source, quantization=quantization, parallel=WHOLE, layer=self._first_layer
             )
             network = Eagle3(build, self.config)
             if shards and isinstance(source, Manifest):

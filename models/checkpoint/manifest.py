@@ -7,7 +7,7 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint.shards import Shards
-from crossfeed.models.storage import Kind
+from crossfeed.models.quantization.storage import Kind
 
 _DERIVED = ".rotary_emb.inv_freq"  # older checkpoints saved this table, which follows from the config
 _DTYPES = {

@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
-from crossfeed.core.units import format_bytes
+from crossfeed.core.errors import format_bytes
 
 log = logging.getLogger(__name__)
 
 # Any thread may call it, with a file's name and how many of its bytes are now there.
-Report = Callable[[str, int], None]
+ProgressCallback = Callable[[str, int], None]
 
 
 @contextmanager
-def show_progress(total_bytes: int) -> Iterator[Report]:
+def show_progress(total_bytes: int) -> Iterator[ProgressCallback]:
     columns = (
         bars.BarColumn(),
         bars.DownloadColumn(True),

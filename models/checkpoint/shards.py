@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint.files import SHARD_INDEX, indexed_shards
-from crossfeed.models.storage import Kind
+from crossfeed.models.quantization.storage import Kind
 
 # A mapped file's pages count against the process until it is closed.
 _BYTES_PER_MAPPING = 256 * 2**20

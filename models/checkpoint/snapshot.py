@@ -20,9 +20,8 @@ from pathlib import Path
 from huggingface_hub import constants
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from crossfeed.core.errors import SetupError
-from crossfeed.core.units import format_bytes
-from crossfeed.models.checkpoint.progress import Report
+from crossfeed.core.errors import SetupError, format_bytes
+from crossfeed.models.checkpoint.progress import ProgressCallback
 from crossfeed.models.checkpoint.remote import HubUnavailable, RemoteFile, read_file
 
 log = logging.getLogger(__name__)
@@ -57,14 +56,14 @@ class Snapshot:
                 f"{self._root.parent} has {format_bytes(free)} free; make room, or set HF_HOME to another disk"
             )
 
-    def fetch(self, files: Sequence[RemoteFile], report: Report) -> None:
+    def fetch(self, files: Sequence[RemoteFile], report: ProgressCallback) -> None:
         """Afterwards each file is there, and has the hub's size and hash."""
         # Unlike an executor's, these threads do not delay the exit after Ctrl-C or an error.
         with ThreadPool(_PARALLEL_FILES) as pool:
             for _ in pool.imap_unordered(lambda file: self._ensure(file, report), files):
                 pass
 
-    def _ensure(self, file: RemoteFile, report: Report) -> None:
+    def _ensure(self, file: RemoteFile, report: ProgressCallback) -> None:
         try:
             if not (self.has(file.name) and file.matches(self.folder / file.name)):
                 self._replace(file, report)
@@ -72,7 +71,7 @@ class Snapshot:
             raise SetupError(f"cannot store {file.name} in {self._root}: {error.strerror}") from None
         report(file.name, file.size)
 
-    def _replace(self, file: RemoteFile, report: Report) -> None:
+    def _replace(self, file: RemoteFile, report: ProgressCallback) -> None:
         link, blob = self.folder / file.name, self._blob(file)
         # huggingface_hub takes the same lock. Ranks that share a disk then fetch each file once.
         lock = self._root.parent / ".locks" / self._root.name / f"{file.digest}.lock"
@@ -88,7 +87,7 @@ class Snapshot:
                 link.unlink(missing_ok=True)
                 link.symlink_to(os.path.relpath(blob, link.parent))
 
-    def _receive_intact(self, file: RemoteFile, report: Report) -> Path:
+    def _receive_intact(self, file: RemoteFile, report: ProgressCallback) -> Path:
         partial = self._partial(file)
         for _ in range(_FETCHES_OF_A_DAMAGED_FILE):
             self._receive(file, report)
@@ -100,7 +99,7 @@ class Snapshot:
             f"cannot fetch model {self.model}: {file.name} does not match the hub's size and hash"
         )
 
-    def _receive(self, file: RemoteFile, report: Report) -> None:
+    def _receive(self, file: RemoteFile, report: ProgressCallback) -> None:
         """Appends what the partial file lacks, over as many connections as that takes."""
         pauses = iter(_RETRY_SECONDS)
         with self._partial(file).open("ab") as partial:

@@ -8,15 +8,15 @@ from crossfeed.models.builder import Builder
 from crossfeed.models.config import DenseFirstConfig, OneIfNull
 from crossfeed.models.family import Family
 from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
-from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
-from crossfeed.models.layers.latent_attention import LatentAttention, LatentConfig
+from crossfeed.models.layers.mla import MLAConfig, MLAttention
 from crossfeed.models.layers.mlp import GatedMLP
-from crossfeed.models.layers.prediction import PredictionLayer, require_prediction_layer
+from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate, shared_experts
+from crossfeed.models.layers.mtp import MTPLayer, require_prediction_layer
 
 TopKMethod = Literal["noaux_tc", "group_limited_greedy", "greedy"]
 
 
-class DeepseekV3Config(LatentConfig, DenseFirstConfig):
+class DeepseekV3Config(MLAConfig, DenseFirstConfig):
     topk_method: TopKMethod = "noaux_tc"
     routed_scaling_factor: float = 2.5
     n_group: OneIfNull = 8
@@ -34,7 +34,7 @@ def feed_forward(mlp: Builder, config: DeepseekV3Config, number: int) -> Sublaye
 
 
 def mixture(mlp: Builder, config: DeepseekV3Config) -> Sublayer:
-    router = Router(
+    router = MoEGate(
         config.model_copy(update={"n_group": 1, "topk_group": 1})
         if config.topk_method == "greedy"
         else config,
@@ -52,7 +52,7 @@ def build_deepseek(
 ) -> Decoder:
     def block(layer: Builder, number: int) -> Block:
         return Block(
-            attention(layer / "self_attn") if attention else LatentAttention(layer / "self_attn", config),
+            attention(layer / "self_attn") if attention else MLAttention(layer / "self_attn", config),
             feed_forward(layer / "mlp", config, number),
         )
 
@@ -62,15 +62,15 @@ def build_deepseek(
 
 def build_predictor(
     build: Builder, config: DeepseekV3Config, attention: Callable[[Builder], Sublayer] | None = None
-) -> PredictionLayer:
+) -> MTPLayer:
     """It is stored as one more layer."""
     layer = replace(build / "model.layers" / config.num_hidden_layers, layer=config.num_hidden_layers)
     require_prediction_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
     block = Block(
-        attention(layer / "self_attn") if attention else LatentAttention(layer / "self_attn", config),
+        attention(layer / "self_attn") if attention else MLAttention(layer / "self_attn", config),
         mixture(layer / "mlp", config),
     )
-    return PredictionLayer(layer, config, layer, block, "shared_head.norm", feeds_on_normed=True)
+    return MTPLayer(layer, config, layer, block, "shared_head.norm", feeds_on_normed=True)
 
 
 FAMILY = Family(

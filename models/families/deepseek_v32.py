@@ -10,13 +10,13 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek, build_predictor
 from crossfeed.models.family import Family
-from crossfeed.models.kernels.entries import select_entries
-from crossfeed.models.kernels.paged import store
+from crossfeed.models.kernels.mla_decode import indexer_topk
+from crossfeed.models.kernels.paged_cache import store
 from crossfeed.models.kernels.rope import Rotary, rotate
 from crossfeed.models.layers.decoder import Decoder
-from crossfeed.models.layers.latent_attention import LatentAttention
 from crossfeed.models.layers.linear import Linear
-from crossfeed.models.layers.prediction import PredictionLayer
+from crossfeed.models.layers.mla import MLAttention
+from crossfeed.models.layers.mtp import MTPLayer
 
 _KEY_NORM_EPS = 1e-6
 
@@ -61,12 +61,12 @@ class Indexer:
             rotate(vectors[..., : self._rotary.channels], self._rotary, batch.positions)
         store(keys, cache, batch)
         batch.exchange(cache)
-        return select_entries(queries, projected[:, self._size :], cache, batch, self._top_k)
+        return indexer_topk(queries, projected[:, self._size :], cache, batch, self._top_k)
 
 
 class SparseLatentAttention:
     def __init__(self, build: Builder, config: DeepseekV32Config) -> None:
-        self._attention = LatentAttention(build, config)
+        self._attention = MLAttention(build, config)
         self._indexer = Indexer(build / "indexer", config, self._attention.rotary)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -78,7 +78,7 @@ def build_deepseek_v32(build: Builder, config: DeepseekV32Config) -> Decoder:
     return build_deepseek(build, config, attention=lambda at: SparseLatentAttention(at, config))
 
 
-def build_sparse_predictor(build: Builder, config: DeepseekV32Config) -> PredictionLayer:
+def build_sparse_predictor(build: Builder, config: DeepseekV32Config) -> MTPLayer:
     return build_predictor(build, config, attention=lambda at: SparseLatentAttention(at, config))
 
 

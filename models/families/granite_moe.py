@@ -9,7 +9,7 @@ from crossfeed.models.config import ExpertsConfig, GroupedQueryConfig, spelt
 from crossfeed.models.family import Family
 from crossfeed.models.layers.attention import GroupedQueryAttention, llama_projections
 from crossfeed.models.layers.decoder import Block, Decoder, Scales
-from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router
+from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate
 
 
 class GraniteMoeConfig(GroupedQueryConfig, ExpertsConfig):
@@ -25,7 +25,7 @@ class GraniteMoeConfig(GroupedQueryConfig, ExpertsConfig):
 def build_granite_moe(build: Builder, config: GraniteMoeConfig) -> Decoder:
     def block(layer: Builder, number: int) -> Block:
         projections, moe = llama_projections(layer / "self_attn", config), layer / "block_sparse_moe"
-        router = Router(config, moe.tensor("router.layer.weight", config.experts, config.hidden_size))
+        router = MoEGate(config, moe.tensor("router.layer.weight", config.experts, config.hidden_size))
         experts = LocalExperts.load_stacked(
             moe, config, config.intermediate_size, "input_linear.weight", "output_linear.weight"
         )

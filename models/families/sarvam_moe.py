@@ -9,9 +9,9 @@ from crossfeed.models.config import DenseFirstConfig, GroupedQueryConfig
 from crossfeed.models.family import Family
 from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm, split_heads
 from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
-from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.mlp import GatedMLP
+from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate, shared_experts
 
 
 class SarvamMoeConfig(GroupedQueryConfig, DenseFirstConfig):
@@ -40,7 +40,7 @@ def mixture(mlp: Builder, config: SarvamMoeConfig) -> Sublayer:
     return MixtureOfExperts(
         mlp,
         config,
-        Router(config, mlp.unrounded("gate.weight", config.experts, config.hidden_size), bias),
+        MoEGate(config, mlp.unrounded("gate.weight", config.experts, config.hidden_size), bias),
         LocalExperts.load(mlp / "experts", config, config.moe_intermediate_size),
         shared_experts(
             mlp, config, config.moe_shared_expert_intermediate_size or config.moe_intermediate_size

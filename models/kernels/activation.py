@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.models.kernels.twin import triton_on_gpu
+from crossfeed.models.kernels.dispatch import triton_on_gpu
 
 
-class Gating(NamedTuple):
+class GatedActivation(NamedTuple):
     """g * sigmoid(alpha * g) * (u + up_offset), where g is capped at `limit` and u is clamped to ±limit."""
 
     limit: float = math.inf
@@ -17,11 +17,11 @@ class Gating(NamedTuple):
     up_offset: float = 0.0
 
 
-SILU = Gating()
+SILU = GatedActivation()
 
 
 @triton_on_gpu
-def swiglu(gate_up: Tensor, gating: Gating = SILU) -> Tensor:
+def swiglu(gate_up: Tensor, gating: GatedActivation = SILU) -> Tensor:
     """[tokens, gate | up] -> [tokens, width]"""
     gate, up = gate_up.chunk(2, dim=-1)
     if gating == SILU:

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.paged import read_entries
-from crossfeed.models.kernels.twin import triton_on_gpu
+from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.paged_cache import read_entries
 
 
 @triton_on_gpu

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.models.kernels.sixteen_bit import SixteenBit
+from crossfeed.models.kernels.cpu_bf16_gemm import SixteenBit
 
 Product = Callable[[Tensor], Tensor]  # [tokens, in] -> [tokens, out]
 

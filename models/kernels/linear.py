@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.models.kernels.bmm import bmm_per_head
 from crossfeed.models.kernels.cpu_matrix import Product, pack_for_cpu
-from crossfeed.models.kernels.fp8_products import rounded, rounds_for_linear
-from crossfeed.models.kernels.per_head import per_head_linear
-from crossfeed.models.kernels.quantized import dense
-from crossfeed.models.kernels.twin import triton_on_gpu
-from crossfeed.models.quantized import Quantized, Weight
+from crossfeed.models.kernels.dequantize import dense
+from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.fp8_gemm import rounded, rounds_for_linear
+from crossfeed.models.quantization.quantized import Quantized, Weight
 
 Matrix = Weight | Product  # [out, in]
 
@@ -36,7 +36,7 @@ def linear(x: Tensor, weight: Matrix) -> Tensor:
 @triton_on_gpu
 def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
     """[tokens, groups, in] -> [tokens, out]. Each group's inputs meet only its equal share of the matrix's rows."""
-    return per_head_linear(x, dense(weight, x.dtype).view(x.shape[1], -1, x.shape[2])).flatten(1)
+    return bmm_per_head(x, dense(weight, x.dtype).view(x.shape[1], -1, x.shape[2])).flatten(1)
 
 
 def multiply(x: Tensor, weight: Matrix) -> Tensor:

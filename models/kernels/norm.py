@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossfeed.models.kernels.twin import triton_on_gpu
+from crossfeed.models.kernels.dispatch import triton_on_gpu
 
 
 def normalise(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
@@ -20,6 +20,6 @@ def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 
 @triton_on_gpu
-def add_rms_norm(residual: Tensor, update: Tensor, scale: float, gain: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, gain: Tensor, eps: float) -> Tensor:
     """Adds `scale * update` to `residual` in place, and returns the sum normalised."""
     return normalise(residual.add_(update, alpha=scale), gain, eps)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.kernels.norm import normalise
-from crossfeed.models.kernels.paged import write_entries
-from crossfeed.models.kernels.twin import triton_on_gpu
+from crossfeed.models.kernels.paged_cache import write_entries
 
 
 class Rotary(NamedTuple):
@@ -22,7 +22,7 @@ class Rotary(NamedTuple):
 
 
 class HeadNorm(NamedTuple):
-    gains: Tensor  # [query heads + kv heads, head size], float32
+    weights: Tensor  # [query heads + kv heads, head size], float32
     eps: float
 
 
@@ -47,7 +47,7 @@ def rotate_and_store(
     kv_heads = cache.shape[1]
     queries_and_keys, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
     if norm is not None:
-        queries_and_keys = normalise(queries_and_keys, norm.gains, norm.eps)
+        queries_and_keys = normalise(queries_and_keys, norm.weights, norm.eps)
     rotate(queries_and_keys[..., : rotary.channels], rotary, batch.positions)
     entries = torch.cat([queries_and_keys[:, -kv_heads:], values], dim=-1)
     write_entries(entries, cache, batch, batch.slots, batch.positions)

@@ -6,13 +6,13 @@ A request therefore draws the same tokens in any batch, on any replica, and afte
 import torch
 from torch import Tensor
 
-from crossfeed.models.kernels.twin import triton_on_gpu
+from crossfeed.models.kernels.dispatch import triton_on_gpu
 
 _WORD = 2**32 - 1
 
 
 @triton_on_gpu
-def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def sample_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Samples softmax(logits / temperature) by the Gumbel-max rule. Temperature 0 takes the first maximum.
 
     logits: [rows, vocabulary], where -inf is never drawn

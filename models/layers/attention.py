@@ -30,7 +30,7 @@ class GroupedQueryAttention:
         """`qkv` and `output` are for this shard's heads, and `norm` is for all."""
         heads, kv_heads = split_heads(build, config)
         self._qkv, self.output = qkv, output
-        self._norm = norm and norm._replace(gains=(heads + kv_heads).take(norm.gains))
+        self._norm = norm and norm._replace(weights=(heads + kv_heads).take(norm.weights))
         self._head_size = config.head_size
         self.scale = config.head_size**-0.5 if scale is None else scale
         self.rotary = build_rotary(build, config.rope_parameters, config.rotary_channels)

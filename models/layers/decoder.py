@@ -53,7 +53,7 @@ class Decoder:
         for layer in (build / "model.layers").layers(config.num_hidden_layers):
             self._sublayers += block(layer, layer.layer)
             self._norms += [norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")]
-        if build.part.is_last:
+        if build.parallel.is_last:
             self._norms.append(norm(build / "model.norm"))
         self._scales, self._shards = scales, build.shards
         self._taps = [2 * layer for layer in build.taps]  # by sublayer

@@ -17,14 +17,14 @@ class Vocabulary:
             return build.tensor(f"{name}.weight", self._tokens, config.hidden_size)
 
         build.declared.vocabulary = self
-        if build.part.is_first:
+        if build.parallel.is_first:
             self._table = table(embedding)
-        if build.part.is_last:
-            shares_table = tied and build.part.is_first
+        if build.parallel.is_last:
+            shares_table = tied and build.parallel.is_first
             self._head = Linear(self._table if shares_table else table(embedding if tied else head))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        if self._shards.count == 1:
+        if self._shards.size == 1:
             return self._table[token_ids]  # F.embedding copies up to 16 rows one after another
         rows = token_ids - self._tokens.first
         held = rows.clamp(0, len(self._table) - 1)

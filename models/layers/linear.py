@@ -7,7 +7,7 @@ from torch import Tensor
 
 from crossfeed.models.builder import Builder
 from crossfeed.models.kernels.linear import linear, prepare_matrix
-from crossfeed.models.quantized import Weight, format_of, join_rows
+from crossfeed.models.quantization.quantized import Weight, format_of, join_rows
 from crossfeed.models.split import Size
 
 

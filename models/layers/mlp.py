@@ -6,7 +6,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
-from crossfeed.models.kernels.activation import SILU, Gating, swiglu
+from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
 from crossfeed.models.layers.linear import Linear
 
 
@@ -22,7 +22,12 @@ NUMBERED = MLPNames(gate="w1", up="w3", down="w2")
 
 class GatedMLP:
     def __init__(
-        self, build: Builder, hidden_size: int, width: int, gating: Gating = SILU, names: MLPNames = SPELT_OUT
+        self,
+        build: Builder,
+        hidden_size: int,
+        width: int,
+        gating: GatedActivation = SILU,
+        names: MLPNames = SPELT_OUT,
     ) -> None:
         channels = build.shards.channels(width)
         joined = build.stored_shape("gate_up_proj.weight")  # as transformers saves some families

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from crossfeed.models.builder import Builder
-from crossfeed.models.kernels.norm import add_rms_norm, rms_norm
+from crossfeed.models.kernels.norm import fused_add_rms_norm, rms_norm
 
 
 class RMSNorm:
@@ -19,4 +19,4 @@ class RMSNorm:
 
     def after_adding(self, residual: Tensor, update: Tensor, scale: float) -> Tensor:
         """Adds `scale * update` to `residual` in place, and returns the sum normalised."""
-        return add_rms_norm(residual, update, scale, self.gain, self.eps)
+        return fused_add_rms_norm(residual, update, scale, self.gain, self.eps)

@@ -29,15 +29,15 @@ class ByExpert(NamedTuple):
 Arrival = tuple[Routed | ByExpert, Any]  # this rank's rows, with local ids, and a handle for `combine`
 
 
-class Traffic(NamedTuple):
+class DispatchConfig(NamedTuple):
     """What a back end must be able to carry."""
 
     hidden: int
     top_k: int
     slots: int  # experts on each rank; ids number them rank by rank
     dtype: torch.dtype
-    most_tokens: int  # from one rank at once
-    most_decodes: int  # the same, in a step that may be captured in a graph
+    max_tokens: int  # from one rank at once
+    max_decodes: int  # the same, in a step that may be captured in a graph
     fp8: bool = False  # on the way to the experts
     at_once: int = 1  # how many batches may be between `dispatch` and the end of `combine`
 
@@ -54,8 +54,8 @@ class AllToAll(Protocol):
     @property
     def ranks(self) -> int: ...
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
-        """Sends tokens to the ranks that their ids name. Each rank has `slots` ids, and sends `group_tokens`."""
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
+        """Sends tokens to the ranks of their ids. Each rank has `slots` ids, and sends `num_tokens_across_dp`."""
 
     def combine(self, outputs: Tensor, handle: Any) -> Wait[Tensor]:
         """Takes each row's weighted sum over local experts or, for `ByExpert`, its plain output.
@@ -70,17 +70,17 @@ class SingleRank:
     rank = 0
     ranks = 1
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
         return lambda: (tokens, None)
 
     def combine(self, outputs: Tensor, handle: None) -> Wait[Tensor]:
         return lambda: outputs
 
 
-class CutOff(SingleRank):
+class DummyAllToAll(SingleRank):
     """Computes only for the first rank's ids, whichever rank this is. For steps whose results mean nothing."""
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
         return lambda: (tokens._replace(expert_ids=local_ids(tokens.expert_ids, 0, slots)), None)
 
 
@@ -91,7 +91,7 @@ class Unconnected:
     rank: int
     ranks: int
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
         raise RuntimeError("this model was built only to be measured")
 
     def combine(self, outputs: Tensor, handle: None) -> Wait[Tensor]:

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.expert_settings import Backend
-from crossfeed.models.kernels.fp8_rows import RUN
+from crossfeed.core.model_options import AllToAllBackend
+from crossfeed.models.kernels.act_quant import QUANT_GROUP
 from crossfeed.models.parallel import deepep_v1, deepep_v2, mori
-from crossfeed.models.parallel.all_to_all import AllToAll, Traffic
-from crossfeed.models.parallel.site import Site, ranks_per_node
+from crossfeed.models.parallel.all_to_all import AllToAll, DispatchConfig
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities, ranks_per_node
 from crossfeed.models.parallel.torch_all_to_all import TorchAllToAll
 
 _NAMES = {"deepep": "DeepEP", "mori": "MoRI"}
@@ -19,14 +19,16 @@ _VENDORS = {"deepep": "nvidia", "mori": "amd"}
 _DEEPEP_ARCHITECTURES = ("sm9", "sm10")  # the data-centre GPUs from Hopper on
 
 
-class Choice(NamedTuple):
+class AllToAllChoice(NamedTuple):
     description: str  # which back end, and why
-    open: Callable[[dist.ProcessGroup, Traffic, Sequence[Site], torch.device], AllToAll]
+    open: Callable[[dist.ProcessGroup, DispatchConfig, Sequence[NodeCapabilities], torch.device], AllToAll]
     allows_graphs: bool = True
     buffer_bytes: int = 0  # that the library keeps on each rank's device
 
 
-def choose(wanted: Backend, traffic: Traffic, sites: Sequence[Site]) -> Choice:
+def choose(
+    wanted: AllToAllBackend, traffic: DispatchConfig, sites: Sequence[NodeCapabilities]
+) -> AllToAllChoice:
     """`sites` has one for each rank."""
     if wanted == "torch":
         return _torch("as configured")
@@ -44,22 +46,26 @@ def choose(wanted: Backend, traffic: Traffic, sites: Sequence[Site]) -> Choice:
     return _torch(f"{_NAMES[library]} cannot be used: {found}") if isinstance(found, str) else found
 
 
-def _torch(reason: str) -> Choice:
-    return Choice(f"torch ({reason})", lambda group, traffic, *_: TorchAllToAll(group, traffic.fp8))
+def _torch(reason: str) -> AllToAllChoice:
+    return AllToAllChoice(f"torch ({reason})", lambda group, traffic, *_: TorchAllToAll(group, traffic.fp8))
 
 
-def _library(library: str, traffic: Traffic, sites: Sequence[Site], reason: str) -> Choice | str:
+def _library(
+    library: str, traffic: DispatchConfig, sites: Sequence[NodeCapabilities], reason: str
+) -> AllToAllChoice | str:
     """The choice, or why there is none."""
     if misfit := _common_misfit(library, traffic, sites):
         return misfit
     if library == "mori":
         mode = "intra-node" if ranks_per_node(sites) == len(sites) else "inter-node"
         heap = mori.heap_bytes(traffic, len(sites))
-        return mori.misfit(traffic, sites) or Choice(f"mori, {mode} ({reason})", mori.Mori, buffer_bytes=heap)
+        return mori.misfit(traffic, sites) or AllToAllChoice(
+            f"mori, {mode} ({reason})", mori.Mori, buffer_bytes=heap
+        )
     not_second = deepep_v2.misfit(traffic, sites)
     if not not_second:
         buffer = deepep_v2.buffer_bytes(traffic, sites)
-        return Choice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2, buffer_bytes=buffer)
+        return AllToAllChoice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2, buffer_bytes=buffer)
     if not_first := deepep_v1.misfit(traffic, sites):
         return f"{not_first}; {not_second}"
     modes = (
@@ -67,10 +73,10 @@ def _library(library: str, traffic: Traffic, sites: Sequence[Site], reason: str)
     )
     graphs = deepep_v1.allows_graphs(traffic, sites)
     description = f"deepep 1, {modes}{'' if graphs else ', without CUDA graphs'} ({reason}; {not_second})"
-    return Choice(description, deepep_v1.DeepEPv1, graphs, deepep_v1.buffer_bytes(traffic, sites))
+    return AllToAllChoice(description, deepep_v1.DeepEPv1, graphs, deepep_v1.buffer_bytes(traffic, sites))
 
 
-def _common_misfit(library: str, traffic: Traffic, sites: Sequence[Site]) -> str | None:
+def _common_misfit(library: str, traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> str | None:
     spans_nodes = len({site.host for site in sites}) > 1
     for site in sites:
         if site.vendor != _VENDORS[library]:
@@ -86,12 +92,12 @@ def _common_misfit(library: str, traffic: Traffic, sites: Sequence[Site]) -> str
             return f"between nodes it needs RDMA, and {site.host} {lack}"
     if traffic.dtype != torch.bfloat16:
         return f"it carries bfloat16, not {str(traffic.dtype).removeprefix('torch.')}"
-    if traffic.hidden % RUN:
-        return f"it needs a hidden size that is a multiple of {RUN}, not {traffic.hidden}"
+    if traffic.hidden % QUANT_GROUP:
+        return f"it needs a hidden size that is a multiple of {QUANT_GROUP}, not {traffic.hidden}"
     return None
 
 
-def _has_nvlink(site: Site) -> bool:
+def _has_nvlink(site: NodeCapabilities) -> bool:
     """Cards for PCIe slots are joined in pairs at most."""
     is_card = bool({"PCIE", "NVL"} & set(site.device_name.upper().split()))
     return site.architecture.startswith(_DEEPEP_ARCHITECTURES) and not is_card

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, Routed, Traffic
+from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, DispatchConfig, Routed
 
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.02}  # of a token's whole output
 _FP8_TOLERANCE = 0.06
@@ -14,13 +14,13 @@ _FP8_TOLERANCE = 0.06
 
 class _Case(NamedTuple):
     name: str
-    group_tokens: tuple[int, ...]
+    num_tokens_across_dp: tuple[int, ...]
     among: int  # tokens choose from this many of the first experts
     dropped: float = 0.0  # the share of choices that are -1
 
 
 def check_contract(
-    all_to_all: AllToAll, traffic: Traffic, device: torch.device, in_graph: bool = False
+    all_to_all: AllToAll, traffic: DispatchConfig, device: torch.device, in_graph: bool = False
 ) -> list[str]:
     """Every rank calls this together. Returns the cases in which this rank's tokens came back wrong."""
     trial, failed = _Trial(all_to_all, traffic, device), []
@@ -34,8 +34,8 @@ def check_contract(
     return failed
 
 
-def _cases(traffic: Traffic, ranks: int) -> Iterator[_Case]:
-    experts, small, large = ranks * traffic.slots, traffic.most_decodes, traffic.most_tokens
+def _cases(traffic: DispatchConfig, ranks: int) -> Iterator[_Case]:
+    experts, small, large = ranks * traffic.slots, traffic.max_decodes, traffic.max_tokens
     uneven = tuple(1 + rank * 5 % small for rank in range(ranks))
     yield _Case("even routing", (small,) * ranks, experts)
     yield _Case("every token to the same experts", uneven, traffic.top_k)
@@ -51,13 +51,13 @@ class _Trial(NamedTuple):
     """Made-up experts, each with its own gain. No weight is near 1, so one applied twice or never shows."""
 
     all_to_all: AllToAll
-    traffic: Traffic
+    traffic: DispatchConfig
     device: torch.device
 
     def draw(self, case: _Case, seed: int) -> Routed:
         rank, traffic = self.all_to_all.rank, self.traffic
         random = torch.Generator().manual_seed(seed * self.all_to_all.ranks + rank)
-        tokens = case.group_tokens[rank]
+        tokens = case.num_tokens_across_dp[rank]
         hidden = torch.randn(tokens, traffic.hidden, generator=random).to(traffic.dtype)
         expert_ids = torch.rand(tokens, case.among, generator=random).topk(traffic.top_k).indices.int()
         weights = 0.2 + 0.4 * torch.rand(expert_ids.shape, generator=random)
@@ -67,7 +67,8 @@ class _Trial(NamedTuple):
     def exchange(self, batches: Sequence[Routed], case: _Case) -> list[Tensor]:
         """Every batch is under way before the first is waited for."""
         arrivals = [
-            self.all_to_all.dispatch(batch, self.traffic.slots, case.group_tokens) for batch in batches
+            self.all_to_all.dispatch(batch, self.traffic.slots, case.num_tokens_across_dp)
+            for batch in batches
         ]
         returns = []
         for arrival in arrivals:

@@ -12,23 +12,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfeed.models.parallel.all_to_all import Arrival, ByExpert, Routed, Traffic, Wait
+from crossfeed.models.parallel.all_to_all import Arrival, ByExpert, DispatchConfig, Routed, Wait
 from crossfeed.models.parallel.library import Lane, deepep_id_dtype, outgoing, pack, unpack
-from crossfeed.models.parallel.site import Site, ranks_per_node
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities, ranks_per_node
 
 _NODE = 8  # DeepEP takes each eight ranks to be a node
 _RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 _LOW_LATENCY_TOP_K = 9  # later versions take 11
 _NEWER_RANKS, _NEWER_WIDTH = (24, 48, 96), 3072  # whose kernels the release 1.2.1 lacks
-_MOST_SLOTS, _WIDEST = 128, 8064  # on one node, by a kernel's threads and its shared memory
+_MAX_SLOTS, _WIDEST = 128, 8064  # on one node, by a kernel's threads and its shared memory
 _LARGEST_SHARED_BUFFER = 2**31 - 2  # the kernels for high throughput between nodes index it with an int
 # For high throughput, each channel has a queue from each peer. The lengths are upper bounds, in tokens.
 _CHANNELS, _SHORT_QUEUE, _LONG_QUEUE, _RDMA_QUEUE = 10, 288, 720, 140
 _QUEUED_METADATA = 2072  # bytes for a token
 
 
-def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
+def misfit(traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> str | None:
     ranks = len(sites)
     if ranks not in _RANKS:
         return f"version 1 takes {', '.join(map(str, _RANKS))} ranks, not {ranks}"
@@ -36,8 +36,8 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
         return f"version 1 takes {ranks} ranks only in builds after 1.2.1"
     if ranks_per_node(sites) != min(ranks, _NODE):
         return f"version 1 needs the ranks on one node, or {_NODE} on each"
-    if ranks <= _NODE and traffic.slots > _MOST_SLOTS:
-        return f"on one node, version 1 takes up to {_MOST_SLOTS} experts for a rank, not {traffic.slots}"
+    if ranks <= _NODE and traffic.slots > _MAX_SLOTS:
+        return f"on one node, version 1 takes up to {_MAX_SLOTS} experts for a rank, not {traffic.slots}"
     if ranks <= _NODE and traffic.hidden > _WIDEST:
         return f"on one node, version 1 takes a hidden size of up to {_WIDEST}, not {traffic.hidden}"
     if ranks > _NODE and has_low_latency(traffic, sites):
@@ -45,12 +45,12 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
         if _token_cap(traffic) > fitting:
             return (
                 f"between nodes, version 1 has room for {fitting} decodes from each rank at once, "
-                f"not {traffic.most_decodes}: lower limits.max_running"
+                f"not {traffic.max_decodes}: lower limits.max_running"
             )
     return None
 
 
-def has_low_latency(traffic: Traffic, sites: Sequence[Site]) -> bool:
+def has_low_latency(traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> bool:
     """DeepEP asks for RDMA for those kernels even within a node."""
     if traffic.hidden == _NEWER_WIDTH and _is_old(sites):
         return False
@@ -58,12 +58,12 @@ def has_low_latency(traffic: Traffic, sites: Sequence[Site]) -> bool:
     return fits and all(site.has_rdma for site in sites)
 
 
-def allows_graphs(traffic: Traffic, sites: Sequence[Site]) -> bool:
+def allows_graphs(traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> bool:
     """Between nodes, the high-throughput kernels make the host wait for a count."""
     return len(sites) <= _NODE or has_low_latency(traffic, sites)
 
 
-def buffer_bytes(traffic: Traffic, sites: Sequence[Site]) -> int:
+def buffer_bytes(traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> int:
     """About what `_open` comes to. The two modes share the memory for RDMA."""
     ranks = len(sites)
     channels = _CHANNELS * (2 * traffic.hidden + _QUEUED_METADATA)
@@ -73,16 +73,16 @@ def buffer_bytes(traffic: Traffic, sites: Sequence[Site]) -> int:
     return nvlink + max(rdma, low_latency)
 
 
-def _is_old(sites: Sequence[Site]) -> bool:
+def _is_old(sites: Sequence[NodeCapabilities]) -> bool:
     return any("deepep 1.2.1" in site.libraries for site in sites)
 
 
-def _token_cap(traffic: Traffic) -> int:
+def _token_cap(traffic: DispatchConfig) -> int:
     """Times the ranks, this must be a multiple of four."""
-    return -(-traffic.most_decodes // 4) * 4
+    return -(-traffic.max_decodes // 4) * 4
 
 
-def _bytes_per_token(traffic: Traffic, ranks: int) -> int:
+def _bytes_per_token(traffic: DispatchConfig, ranks: int) -> int:
     """Of the low-latency buffer: two to send and two to receive, with a message for every expert, and signals."""
     return 4 * ranks * traffic.slots * (2 * traffic.hidden + traffic.hidden // 32) + ranks * traffic.slots
 
@@ -95,7 +95,11 @@ class _Handle(NamedTuple):
 
 class DeepEPv1:
     def __init__(
-        self, group: dist.ProcessGroup, traffic: Traffic, sites: Sequence[Site], device: torch.device
+        self,
+        group: dist.ProcessGroup,
+        traffic: DispatchConfig,
+        sites: Sequence[NodeCapabilities],
+        device: torch.device,
     ) -> None:
         deep_ep = importlib.import_module("deep_ep")
         self.rank, self.ranks = group.rank(), group.size()
@@ -109,14 +113,14 @@ class DeepEPv1:
         self._low_latency = False  # the mode of those under way
         self._receive: Callable[[], None] | None = None
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
         if not self._under_way:  # the modes share memory, so a second, smaller batch follows the first
-            self._low_latency = self._cap > 0 and max(group_tokens) <= self._cap
+            self._low_latency = self._cap > 0 and max(num_tokens_across_dp) <= self._cap
         self._under_way += 1
         sent, count = outgoing(tokens, self._id_dtype), len(tokens.hidden)
         if self._low_latency:
             return self._dispatch_low_latency(sent, count)
-        return self._dispatch_high_throughput(sent, count, group_tokens)
+        return self._dispatch_high_throughput(sent, count, num_tokens_across_dp)
 
     def combine(self, outputs: Tensor, handle: _Handle) -> Wait[Tensor]:
         if self._low_latency:
@@ -162,12 +166,12 @@ class DeepEPv1:
         )
 
     def _dispatch_high_throughput(
-        self, sent: Routed, count: int, group_tokens: tuple[int, ...]
+        self, sent: Routed, count: int, num_tokens_across_dp: tuple[int, ...]
     ) -> Wait[Arrival]:
         payload = pack(sent.hidden, self._traffic)
         # Room for the worst case spares the host a wait, which a graph cannot have. Unused rows get ids of -1.
         # Large steps get it too: the host would take a count that an earlier, queued step writes for its own.
-        worst = sum(max(1, tokens) for tokens in group_tokens) if self.ranks <= _NODE else 0
+        worst = sum(max(1, tokens) for tokens in num_tokens_across_dp) if self.ranks <= _NODE else 0
 
         def send() -> Any:
             per_rank, per_node, per_expert, is_for_rank, _ = self._buffer.get_dispatch_layout(

@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfeed.models.parallel.all_to_all import Arrival, Routed, Traffic, Wait
+from crossfeed.models.parallel.all_to_all import Arrival, DispatchConfig, Routed, Wait
 from crossfeed.models.parallel.library import Lane, deepep_id_dtype, only_first_rows, outgoing, pack, unpack
-from crossfeed.models.parallel.site import Site, ranks_per_node
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities, ranks_per_node
 
 _WIDTH_MULTIPLE = 256
 _LARGEST_TOP_K = 32
 _CHANNELS = 1280  # at most; each may round its share of the tokens up
 
 
-def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
+def misfit(traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> str | None:
     if not all("deepep 2" in site.libraries for site in sites):
         return "version 2 is not installed"
     if traffic.hidden % _WIDTH_MULTIPLE:
@@ -28,7 +28,7 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
     return None
 
 
-def buffer_bytes(traffic: Traffic, sites: Sequence[Site]) -> int:
+def buffer_bytes(traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> int:
     """At most what the library comes to: room for every rank's tokens, which between nodes wait twice more."""
     nodes, tokens = len({site.host for site in sites}), _largest_cap(traffic)
     rows = len(sites) * tokens + (nodes > 1) * 2 * nodes * (tokens + _CHANNELS)
@@ -37,7 +37,11 @@ def buffer_bytes(traffic: Traffic, sites: Sequence[Site]) -> int:
 
 class DeepEPv2:
     def __init__(
-        self, group: dist.ProcessGroup, traffic: Traffic, sites: Sequence[Site], device: torch.device
+        self,
+        group: dist.ProcessGroup,
+        traffic: DispatchConfig,
+        sites: Sequence[NodeCapabilities],
+        device: torch.device,
     ) -> None:
         if ranks_per_node(sites) == len(sites):  # otherwise it demands GPU-initiated networking even here
             os.environ.setdefault("EP_DISABLE_GIN", "1")
@@ -56,10 +60,10 @@ class DeepEPv2:
         )
         self._lane = Lane(device)
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
         """A small step gets room for the worst case, so that it can be captured. A large one is counted."""
-        sent, most = outgoing(tokens, self._id_dtype), max(1, *group_tokens)
-        payload, is_counted = pack(sent.hidden, self._traffic), most > self._traffic.most_decodes
+        sent, most = outgoing(tokens, self._id_dtype), max(1, *num_tokens_across_dp)
+        payload, is_counted = pack(sent.hidden, self._traffic), most > self._traffic.max_decodes
         received = self._lane.run(
             lambda: self._buffer.dispatch(
                 payload,
@@ -87,8 +91,8 @@ class DeepEPv2:
         return self._lane.run(lambda: self._buffer.combine(outputs, theirs)[0][:tokens])
 
 
-def _largest_cap(traffic: Traffic) -> int:
-    return max(traffic.most_tokens, _power_of_two(traffic.most_decodes))
+def _largest_cap(traffic: DispatchConfig) -> int:
+    return max(traffic.max_tokens, _power_of_two(traffic.max_decodes))
 
 
 def _power_of_two(tokens: int) -> int:

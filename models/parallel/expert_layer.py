@@ -7,14 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossfeed.core.expert_placement import Placement, first_placement
-from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.eplb import ExpertPlacement, first_placement
+from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.activation import Gating
-from crossfeed.models.kernels.experts import expert_mlp, expert_mlp_by_expert, prepare_experts, stored_tensors
-from crossfeed.models.kernels.routing import Ledger
-from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, CutOff, Routed, Traffic
-from crossfeed.models.quantized import Weight
+from crossfeed.models.kernels.activation import GatedActivation
+from crossfeed.models.kernels.fused_moe import (
+    batched_experts,
+    fused_experts,
+    prepare_experts,
+    stored_tensors,
+)
+from crossfeed.models.kernels.moe_gate import ExpertMap
+from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, DispatchConfig, DummyAllToAll, Routed
+from crossfeed.models.quantization.quantized import Weight
 
 _STRIPES = 16
 _FEW_ROWS = [2**power for power in range(9)]
@@ -28,9 +33,9 @@ class ExpertLayer:
         number: int,
         experts: int,
         weights: tuple[Weight, Weight],
-        gating: Gating,
+        gating: GatedActivation,
         all_to_all: AllToAll,
-        settings: ExpertSettings,
+        settings: ExpertOptions,
         device: torch.device,
     ) -> None:
         """`weights` are the stacks of gate | up and of down, for the rank's `first_experts`."""
@@ -46,19 +51,19 @@ class ExpertLayer:
             self._copies = torch.empty(experts, 1 + most, dtype=torch.int32, device=device)
         self.place(first_placement(experts, settings.redundant, all_to_all.ranks))
 
-    def ledger(self, batch: Batch, rows: slice) -> Ledger:
-        return Ledger(self.counts, self._copies, batch.slots[rows], batch.positions[rows])
+    def ledger(self, batch: Batch, rows: slice) -> ExpertMap:
+        return ExpertMap(self.counts, self._copies, batch.slots[rows], batch.positions[rows])
 
-    def send(self, tokens: Routed, group_tokens: tuple[int, ...]) -> Callable[[], Tensor]:
+    def send(self, tokens: Routed, num_tokens_across_dp: tuple[int, ...]) -> Callable[[], Tensor]:
         """Starts the tokens on their way. Returns what computes for the group, and gives their outputs."""
-        arrival = self._all_to_all.dispatch(tokens, self.placement.shape[1], group_tokens)
+        arrival = self._all_to_all.dispatch(tokens, self.placement.shape[1], num_tokens_across_dp)
 
         def finish() -> Tensor:
             rows, handle = arrival()
             if isinstance(rows, ByExpert):
-                outputs = expert_mlp_by_expert(*rows, self._gate_up, self._down, self._gating)
+                outputs = batched_experts(*rows, self._gate_up, self._down, self._gating)
             else:
-                outputs = expert_mlp(*rows, self._gate_up, self._down, self._gating)
+                outputs = fused_experts(*rows, self._gate_up, self._down, self._gating)
             return self._all_to_all.combine(outputs, handle)()
 
         return finish
@@ -66,24 +71,24 @@ class ExpertLayer:
     @contextmanager
     def cut_off(self) -> Iterator[None]:
         """Inside it tokens stay on this rank, so their made-up choices cannot overflow a peer's buffers."""
-        all_to_all, self._all_to_all = self._all_to_all, CutOff()
+        all_to_all, self._all_to_all = self._all_to_all, DummyAllToAll()
         try:
             yield
         finally:
             self._all_to_all = all_to_all
 
-    def rehearse(self, traffic: Traffic) -> None:
+    def dummy_run(self, traffic: DispatchConfig) -> None:
         """Compiles the kernels for few rows. In a warm-up every rank sends some, but later only one may."""
         for rows in _FEW_ROWS:
             hidden = self.counts.new_zeros(rows, traffic.hidden, dtype=traffic.dtype)
             nowhere = self.counts.new_full((rows, traffic.top_k), -1, dtype=torch.int32)
-            expert_mlp(hidden, nowhere, nowhere.float(), self._gate_up, self._down, self._gating)
+            fused_experts(hidden, nowhere, nowhere.float(), self._gate_up, self._down, self._gating)
 
     def stored_tensors(self) -> list[Tensor]:
         """Each is [slots, ...]."""
         return [*stored_tensors(self._gate_up), *stored_tensors(self._down)]
 
-    def place(self, placement: Placement) -> None:
+    def place(self, placement: ExpertPlacement) -> None:
         """From now on tokens go by `placement`, which the weights must already match."""
         self.placement = placement
         if self._copies is not None and not self._copies.is_meta:

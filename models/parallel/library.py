@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
-from crossfeed.models.parallel.all_to_all import Routed, Traffic, Wait
+from crossfeed.models.kernels.act_quant import from_fp8, to_fp8
+from crossfeed.models.parallel.all_to_all import DispatchConfig, Routed, Wait
 from crossfeed.models.platform import fp8_dtype
 
 T = TypeVar("T")
@@ -54,11 +54,11 @@ def outgoing(tokens: Routed, id_dtype: torch.dtype) -> Routed:
     return Routed(hidden.contiguous(), expert_ids.to(id_dtype).contiguous(), weights.contiguous())
 
 
-def pack(hidden: Tensor, traffic: Traffic) -> Payload:
+def pack(hidden: Tensor, traffic: DispatchConfig) -> Payload:
     return to_fp8(hidden, fp8_dtype(hidden.device)) if traffic.fp8 else hidden
 
 
-def unpack(payload: Payload, traffic: Traffic, counts: Tensor | None = None) -> Tensor:
+def unpack(payload: Payload, traffic: DispatchConfig, counts: Tensor | None = None) -> Tensor:
     return from_fp8(*payload, traffic.dtype, counts) if isinstance(payload, tuple) else payload
 
 

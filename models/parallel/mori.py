@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.kernels.fp8_rows import RUN
-from crossfeed.models.parallel.all_to_all import Arrival, Routed, Traffic, Wait, local_ids
+from crossfeed.models.kernels.act_quant import QUANT_GROUP
+from crossfeed.models.parallel.all_to_all import Arrival, DispatchConfig, Routed, Wait, local_ids
 from crossfeed.models.parallel.library import Lane, only_first_rows, outgoing, pack, unpack
-from crossfeed.models.parallel.site import Site, gather_bytes, ranks_per_node
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities, gather_bytes, ranks_per_node
 
 _ARCHITECTURES = ("gfx942", "gfx950")
 _BUFFERS_PER_OPERATOR = 6  # each can hold every rank's tokens
@@ -22,7 +22,7 @@ _GIB = 2**30
 _LAUNCH_BETWEEN_NODES = {"block_num": 96, "rdma_block_num": 64, "warp_num_per_block": 8}
 
 
-def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
+def misfit(traffic: DispatchConfig, sites: Sequence[NodeCapabilities]) -> str | None:
     if others := {site.architecture for site in sites} - set(_ARCHITECTURES):
         return f"it needs {' or '.join(_ARCHITECTURES)}, not {min(others)}"
     per_node = ranks_per_node(sites)
@@ -31,15 +31,19 @@ def misfit(traffic: Traffic, sites: Sequence[Site]) -> str | None:
     return None
 
 
-def heap_bytes(traffic: Traffic, ranks: int) -> int:
+def heap_bytes(traffic: DispatchConfig, ranks: int) -> int:
     """In whole GiB. MoRI takes all of its heap at the start."""
-    buffer = ranks * traffic.most_tokens * traffic.hidden * traffic.dtype.itemsize
+    buffer = ranks * traffic.max_tokens * traffic.hidden * traffic.dtype.itemsize
     return (traffic.at_once * _BUFFERS_PER_OPERATOR * buffer // _GIB + 2) * _GIB
 
 
 class Mori:
     def __init__(
-        self, group: dist.ProcessGroup, traffic: Traffic, sites: Sequence[Site], device: torch.device
+        self,
+        group: dist.ProcessGroup,
+        traffic: DispatchConfig,
+        sites: Sequence[NodeCapabilities],
+        device: torch.device,
     ) -> None:
         self.rank, self.ranks = group.rank(), group.size()
         self._traffic = traffic
@@ -51,10 +55,10 @@ class Mori:
             rank=self.rank,
             world_size=self.ranks,
             hidden_dim=traffic.hidden,
-            scale_dim=traffic.hidden // RUN if traffic.fp8 else 0,
+            scale_dim=traffic.hidden // QUANT_GROUP if traffic.fp8 else 0,
             scale_type_size=torch.float32.itemsize,
             max_token_type_size=traffic.dtype.itemsize,
-            max_num_inp_token_per_rank=traffic.most_tokens,
+            max_num_inp_token_per_rank=traffic.max_tokens,
             num_experts_per_rank=traffic.slots,
             num_experts_per_token=traffic.top_k,
             kernel_type=kinds.IntraNode if is_one_node else kinds.InterNodeV1,
@@ -65,7 +69,7 @@ class Mori:
         self._idle = deque(ops.EpDispatchCombineOp(config) for _ in range(traffic.at_once))
         self._lane = Lane(device)
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
         operator, sent = self._idle.popleft(), outgoing(tokens, torch.int32)
         payload = pack(sent.hidden, self._traffic)
         values, scales = payload if isinstance(payload, tuple) else (payload, None)
@@ -73,7 +77,7 @@ class Mori:
 
         def arrive() -> Arrival:
             rows, weights, row_scales, expert_ids, count = received()
-            most = sum(group_tokens)  # its buffers are for the largest step
+            most = sum(num_tokens_across_dp)  # its buffers are for the largest step
             hidden = unpack(
                 rows[:most] if scales is None else (rows[:most], row_scales[:most]), self._traffic
             )

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
+from crossfeed.models.kernels.act_quant import from_fp8, to_fp8
 from crossfeed.models.parallel.all_to_all import Arrival, Routed, Wait, local_ids
 from crossfeed.models.platform import fp8_dtype
 
@@ -23,14 +23,14 @@ class TorchAllToAll:
         self.rank = group.rank()
         self.ranks = group.size()
 
-    def dispatch(self, tokens: Routed, slots: int, group_tokens: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
         hidden = tokens.hidden
         payload = to_fp8(hidden, fp8_dtype(hidden.device)) if self._fp8 else (hidden,)
         parts = (tokens.expert_ids, tokens.weights, *payload)
         # One call carries all the tensors: on gloo, calls cost far more than bytes.
         packed = torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
         received = self._exchange(
-            packed.repeat(self.ranks, 1), [len(packed)] * self.ranks, list(group_tokens)
+            packed.repeat(self.ranks, 1), [len(packed)] * self.ranks, list(num_tokens_across_dp)
         )
 
         def arrive() -> Arrival:
@@ -40,7 +40,7 @@ class TorchAllToAll:
                 for piece, part in zip(pieces, parts, strict=True)
             )
             rows = from_fp8(rows, scales[0], hidden.dtype) if scales else rows
-            return Routed(rows, local_ids(expert_ids, self.rank, slots), weights), group_tokens
+            return Routed(rows, local_ids(expert_ids, self.rank, slots), weights), num_tokens_across_dp
 
         return arrive
 

@@ -5,17 +5,16 @@ import random
 
 import pytest
 
-from crossfeed.cluster.autoscaler import Autoscaler, Member, ReplicaSize
+from crossfeed.cluster.autoscaler import Autoscaler, ReplicaSize, ScalableGroup
 from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
 from crossfeed.cluster.autoscaler.members import Need
 from crossfeed.cluster.autoscaler.needs import _aimed_misses
 from crossfeed.cluster.autoscaler.resize import Resize, Steadiness
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
-from crossfeed.core.pulse import Pulse, StepCost
-from crossfeed.core.request import Load
-from crossfeed.core.roles import GroupState, Role
-from crossfeed.core.traffic import Traffic
+from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost, TrafficReport
+from crossfeed.core.protocol.request import ReplicaLoad
+from crossfeed.core.protocol.roles import GroupState, Role
 from tests.support.simulated import SIZE, deployment, simulate, traffic
 
 PREFILL, DECODE = Role
@@ -37,7 +36,7 @@ class Bench:
     def __init__(self, prefill=(1,), decode=(1,), **settings):
         self.autoscaler, self.now = Autoscaler(deployment(**TARGET | settings)), 0
         self.members = [
-            Member(f"{role}-{index}", role, GroupState.READY, Layout(replicas), ReplicaSize(**SIZE))
+            ScalableGroup(f"{role}-{index}", role, GroupState.READY, Layout(replicas), ReplicaSize(**SIZE))
             for role, sizes in ((PREFILL, prefill), (DECODE, decode))
             for index, replicas in enumerate(sizes)
         ]
@@ -49,13 +48,13 @@ class Bench:
             self.now += 1
             if routers:
                 self.autoscaler.observe_traffic(
-                    self.now, Traffic(1, active=prefill + decode + held, held=held)
+                    self.now, TrafficReport(1, active=prefill + decode + held, held=held)
                 )
             load = {PREFILL: prefill, DECODE: decode}
             for member in self.members:
                 if member.name not in silent:
-                    pulse = Pulse(Load(running=load.pop(member.role, 0)))
-                    self.autoscaler.observe_pulse(self.now, member.name, 0, pulse)
+                    pulse = Heartbeat(ReplicaLoad(running=load.pop(member.role, 0)))
+                    self.autoscaler.observe_heartbeat(self.now, member.name, 0, pulse)
             advice = self.autoscaler.advise(self.now, self.members, wanted)
             if advice.changes:
                 break
@@ -192,10 +191,10 @@ def test_a_switched_group_counts_by_its_own_layout():
 
 def test_the_budget_counts_draining_groups_and_is_named():
     bench = Bench(autoscaling__max_gpus=4)
-    bench.members.append(Member("old", PREFILL, GroupState.DRAINING, Layout()))
+    bench.members.append(ScalableGroup("old", PREFILL, GroupState.DRAINING, Layout()))
 
-    bench.autoscaler.observe_traffic(1, Traffic(1, active=90))
-    bench.autoscaler.observe_pulse(1, "decode-0", 0, Pulse(Load(running=90)))
+    bench.autoscaler.observe_traffic(1, TrafficReport(1, active=90))
+    bench.autoscaler.observe_heartbeat(1, "decode-0", 0, Heartbeat(ReplicaLoad(running=90)))
     advice = bench.autoscaler.advise(1, bench.members, {PREFILL: 1, DECODE: 1})
     assert advice.groups == {PREFILL: 1, DECODE: 2}
     assert "max_gpus is 4" in advice.status.warnings[0]
@@ -247,7 +246,9 @@ def test_a_new_policy_applies_at_once_and_keeps_the_fit_unless_the_steps_change(
     with pytest.raises(SetupError, match="too few steps"):
         bench.autoscaler.profile(1, None)
     for _ in range(9):
-        bench.autoscaler.observe_pulse(1, "decode-0", 0, Pulse(step_costs=[StepCost(0.05, 0, 4, 400)]))
+        bench.autoscaler.observe_heartbeat(
+            1, "decode-0", 0, Heartbeat(step_costs=[StepCost(0.05, 0, 4, 400)])
+        )
     bench.autoscaler.configure(deployment(**TARGET))
     assert bench.run(1, decode=30).groups[DECODE] == 3
     assert bench.autoscaler.profile(1, None).layouts[0].costs.seconds(0, 0, 4, 400) == pytest.approx(0.05)

@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from crossfeed.cluster.api.openai import chat, completions
+from crossfeed.cluster.router.api.openai import chat, completions
 from crossfeed.proto import inference_pb2 as pb
 from tests.cluster.test_security import channel_to, fetch
 from tests.support.families import END_ID, FAMILIES, FORECAST, TOOLS, write_family

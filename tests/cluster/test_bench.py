@@ -7,7 +7,7 @@ import pytest
 
 from crossfeed.cluster import charts
 from crossfeed.cluster.bench.run import Timing, run
-from crossfeed.cluster.bench.summary import Targets, summarise
+from crossfeed.cluster.bench.summary import LatencyTargets, summarise
 from crossfeed.cluster.bench.targets import Counts
 from crossfeed.cluster.bench.workload import PromptKind, Prompts, synthetic
 from tests.cluster.other_server import EVENTS, other  # noqa: F401
@@ -110,7 +110,7 @@ def test_goodput_counts_only_requests_that_met_both_targets():
         return Timing(0, 0, 1, ttft, latency, [latency - ttft], 100, 11, 25, **rest)
 
     timings = [timing(1, 2), timing(3, 4), timing(1, 9), timing(0.5, 0.6, error="lost")]
-    summary = summarise(timings, Targets(ttft=2, itl=0.1))
+    summary = summarise(timings, LatencyTargets(ttft=2, itl=0.1))
     assert (summary.seconds, summary.goodput, summary.good_share, summary.errors) == (
         10,
         0.1,

@@ -12,8 +12,8 @@ import psutil
 import pydantic
 import pytest
 
-from crossfeed.cluster.router.text_side import generation_defaults
-from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.cluster.router.frontend.input_processor import generation_defaults
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.families import CALLS, CITY, END_ID, FAMILIES, FORECAST, TOOLS, write_family

@@ -5,12 +5,17 @@ import json
 
 import pytest
 
-from crossfeed.cluster.router.admission import admit
-from crossfeed.cluster.router.chat.conversation import Call, Conversation, Message, read_conversation
-from crossfeed.cluster.router.chat.deepseek import deepseek_v4, deepseek_v32
-from crossfeed.cluster.router.job import Visit
-from crossfeed.cluster.router.text_side import TextSide
-from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.cluster.router.frontend.admission import admit
+from crossfeed.cluster.router.frontend.input_processor import InputProcessor
+from crossfeed.cluster.router.frontend.job import Visit
+from crossfeed.cluster.tokenizer.chat.conversation import (
+    AssistantToolCall,
+    ChatMessage,
+    Conversation,
+    read_conversation,
+)
+from crossfeed.cluster.tokenizer.chat.deepseek_template import deepseek_v4, deepseek_v32
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.families import CALLS, FAMILIES, TOOLS, write_family
@@ -30,7 +35,7 @@ ROUND = [
 
 
 def conversation(*lines, **variables):
-    return Conversation([Message(*line.split(": ", 1)) for line in lines], variables=variables)
+    return Conversation([ChatMessage(*line.split(": ", 1)) for line in lines], variables=variables)
 
 
 def render(folder, messages=(QUESTION,), now=0, **fields):
@@ -139,7 +144,12 @@ def test_a_template_may_take_arguments_as_text_or_as_a_mapping(family):
         "{% for c in messages[1].tool_calls %}{% set a = c.function.arguments %}"
         "{{ c.function.name }} {{ a }} {{ '<' + a + '>' }} {{ a | tojson }} {{ a.items() | list }}{% endfor %}"
     )
-    asked = Conversation([Message("user", ""), Message("assistant", "", calls=[Call("", "f", {"é": True})])])
+    asked = Conversation(
+        [
+            ChatMessage("user", ""),
+            ChatMessage("assistant", "", calls=[AssistantToolCall("", "f", {"é": True})]),
+        ]
+    )
     assert (
         Tokenizer(folder).chat.render(asked, 0) == """f {"é": true} <{"é": true}> {"é": true} [('é', True)]"""
     )
@@ -195,7 +205,7 @@ def test_a_vision_placeholder_is_refused_however_it_arrives(tmp_path):
 
     def prompt_of(request):
         return list(
-            admit(request, None, model, TextSide(Tokenizer(tmp_path), {}, None), Visit()).order.prompt
+            admit(request, None, model, InputProcessor(Tokenizer(tmp_path), {}, None), Visit()).order.prompt
         )
 
     assert prompt_of(pb.GenerateRequest(tokens={"ids": [2, 5]})) == [2, 5]

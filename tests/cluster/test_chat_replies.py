@@ -11,15 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crossfeed.cluster.router.admission import admit
-from crossfeed.cluster.router.answer import Answer, join_chunks
-from crossfeed.cluster.router.backend import Burst
-from crossfeed.cluster.router.chat.reply import ReplyParser
-from crossfeed.cluster.router.job import Visit
-from crossfeed.cluster.router.text_side import TextSide
-from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.cluster.router.frontend.admission import admit
+from crossfeed.cluster.router.frontend.backend import TokenDelta
+from crossfeed.cluster.router.frontend.input_processor import InputProcessor
+from crossfeed.cluster.router.frontend.job import Visit
+from crossfeed.cluster.router.frontend.output_processor import OutputProcessor, join_chunks
+from crossfeed.cluster.tokenizer.chat.output_parser import OutputParser
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
-from crossfeed.core.request import FinishReason
+from crossfeed.core.protocol.request import FinishReason
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.families import (
     CALLS,
@@ -43,7 +43,7 @@ class Model:
         self.thought = self.family.thought.format(THOUGHT)
         self.reasoning = THOUGHT if self.thought else ""
         self._served, self._library = write_family(folder, name, tags)
-        self._side = TextSide(Tokenizer(folder), {}, None)
+        self._side = InputProcessor(Tokenizer(folder), {}, None)
         self._guide = llguidance.LLTokenizer(self._library.to_str(), n_vocab=288, eos_token=END_ID, slices=[])
 
     def job(self, **fields):
@@ -95,8 +95,8 @@ def model(request, tmp_path_factory):
 
 
 def read(job, *bursts, finish=FinishReason.STOP):
-    answer, chunks = Answer(job, 0, 0), []
-    for burst in [*(Burst(tokens, [], None) for tokens in bursts), Burst([], [], finish)]:
+    answer, chunks = OutputProcessor(job, 0, 0), []
+    for burst in [*(TokenDelta(tokens, [], None) for tokens in bursts), TokenDelta([], [], finish)]:
         if not answer.finish:
             chunks.append(answer.extend(burst))
     return join_chunks(chunks), answer
@@ -120,7 +120,7 @@ def test_every_two_way_split_of_the_text_gives_the_whole_parse(model):
     form = model.job(tools=TOOLS).form
     text = form.atoms.spell(f"{model.thought}A <b.\n{model.family.calls}")
     for cut in range(len(text)):
-        parser = ReplyParser(form)
+        parser = OutputParser(form)
         shown = parser.push(text[:cut]) + parser.push(text[cut:]) + parser.flush()
         arguments = ["".join(p.arguments for p in parser.pieces if p.number == number) for number in range(2)]
         assert (parser.reasoning, shown) == (model.reasoning, "A <b.")
@@ -157,9 +157,14 @@ def test_pieces_join_and_streams_resume_whatever_the_model_writes(model, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole.token_ids) - 1), min_size=1, max_size=9)))
     assert read(job, *(tokens[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)))[0] == whole
 
-    before, resumed = Answer(job, 0, 0).extend(Burst(tokens[: cuts[0]], [], None)), Answer(job, 0, 0)
+    before, resumed = (
+        OutputProcessor(job, 0, 0).extend(TokenDelta(tokens[: cuts[0]], [], None)),
+        OutputProcessor(job, 0, 0),
+    )
     resumed.replay(pb.Progress(token_ids=before.token_ids, position=before.position))
-    assert join_chunks([before, resumed.extend(Burst(tokens[cuts[0] :], [], FinishReason.STOP))]) == whole
+    assert (
+        join_chunks([before, resumed.extend(TokenDelta(tokens[cuts[0] :], [], FinishReason.STOP))]) == whole
+    )
 
 
 def test_a_grammar_allows_what_the_family_writes_and_little_else(model):

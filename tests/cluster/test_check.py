@@ -3,19 +3,19 @@ import json
 import pytest
 import torch
 
-from crossfeed.cluster.controller.blueprint import Sharing
-from crossfeed.cluster.controller.gpus import find_gpu
-from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import Sharing
+from crossfeed.cluster.planning.gpus import find_gpu
+from crossfeed.cluster.planning.memory_budget import Buffers, DeviceBudget, rank_buffers
+from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.cluster.simulator.estimate import Estimated
 from crossfeed.core.errors import SetupError
+from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.layout import Layout
-from crossfeed.core.memory import Buffers, DeviceBudget, rank_buffers
-from crossfeed.core.roles import Role
-from crossfeed.core.state import StateLayout
+from crossfeed.core.protocol.roles import Role
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from tests.support.published import PUBLISHED
 from tests.support.tiny import CONFIGS, write_config
 
@@ -52,7 +52,9 @@ def test_host_memory_is_counted_in_tokens_and_comes_out_of_a_cpus_pool(cli, chec
     assert code == 1 and "leave out cache.host_memory" in err
 
     def pages(kind, host_memory):
-        blueprint = sketch(Deployment(model=str(folder("granite-1b")), cache={"host_memory": host_memory}))
+        blueprint = resolve_spec(
+            Deployment(model=str(folder("granite-1b")), cache={"host_memory": host_memory})
+        )
         return blueprint.size_pool(Sharing("it", kind, 100 * GIB, (GIB,), (Role.DECODE,)), 99 * GIB)
 
     assert [pages(kind, 0) - pages(kind, 3 * GIB) for kind in ("cpu", "cuda")] == [2048, 0]
@@ -103,7 +105,7 @@ def test_a_mistake_is_named(cli, folder, arguments, expected):
 )
 def test_an_fp8_cache_takes_a_byte_for_all_but_the_index_keys(folder, name, kv_bytes):
     keys = {"cache": {"dtype": "fp8"}, "prefill": {"groups": 0}, "decode": {"ranks": 32}}
-    blueprint = sketch(Deployment(model=str(folder(name)), **keys))
+    blueprint = resolve_spec(Deployment(model=str(folder(name)), **keys))
     assert blueprint.whole_state.page_bytes == kv_bytes * blueprint.whole_state.page_size
     assert blueprint.host_settings(Role.DECODE, "cuda").fp8.cache
 
@@ -112,7 +114,7 @@ def test_fp8_products_reach_the_ranks_unless_the_blocks_are_wrong(tmp_path):
     def settings(block):
         stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
         model = str(write_config(tmp_path, CONFIGS["deepseek_v3"] | stated))
-        return sketch(Deployment(model=model, fp8_products=True)).host_settings(Role.DECODE, "cuda")
+        return resolve_spec(Deployment(model=model, fp8_products=True)).host_settings(Role.DECODE, "cuda")
 
     assert settings([128, 128]).fp8.products
     with pytest.raises(SetupError, match=r"weight_block_size of \(128, 128\), not \(64, 64\)"):
@@ -201,10 +203,10 @@ def test_when_no_layout_fits_it_says_so(cli, folder):
 
 
 def test_buffers_are_what_a_rank_allocates(folder):
-    blueprint = sketch(Deployment(model=str(folder("deepseek_v4")), limits={"max_running": 5}))
+    blueprint = resolve_spec(Deployment(model=str(folder("deepseek_v4")), limits={"max_running": 5}))
     limits, model = blueprint.scheduler_limits(CPU), blueprint.checkpoint.outline("float32", Layout())
     pool = StatePool(StateLayout(model.states, limits.page_size), 0, CPU.device, limits.rings)
-    runner = Runner(model, pool, limits, CPU)
+    runner = DriverRunner(model, pool, limits, CPU)
     sampler = sum(held.nbytes for held in vars(runner._sampler).values() if isinstance(held, torch.Tensor))
     allocated = Buffers(pool.rings.nbytes, sampler, runner._inputs._page_table.nbytes)
     assert rank_buffers(limits, pool.layout, model.vocab_size) == allocated

@@ -22,7 +22,7 @@ def controller(monkeypatch):
     """Takes the place of the module that would start a cluster."""
     calls = []
     module = SimpleNamespace(calls=calls, serve=lambda *arguments: calls.append(arguments))
-    monkeypatch.setitem(sys.modules, "crossfeed.cluster.controller.serve", module)
+    monkeypatch.setitem(sys.modules, "crossfeed.cluster.launch.serve", module)
     return module
 
 

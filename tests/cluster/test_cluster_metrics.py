@@ -66,6 +66,6 @@ def test_the_manual_lists_exactly_what_is_scraped(scrape, backend, monkeypatch):
 
 
 def test_the_status_page_reads_only_metrics_that_exist():
-    script = (MANUAL.parents[1] / "cluster/api/status_page/traffic.js").read_text()
+    script = (MANUAL.parents[1] / "cluster/router/api/status_page/traffic.js").read_text()
     names = set(re.findall(r'"(\w+_(?:total|seconds))"', script))
     assert len(names) > 10 and {f"crossfeed_{name}" for name in names} <= REGISTRY._names_to_collectors.keys()

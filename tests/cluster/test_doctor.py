@@ -3,7 +3,7 @@
 import pytest
 
 from crossfeed.cluster.doctor.findings import judge_contract, judge_link, judge_node
-from crossfeed.workers.host import Probe
+from crossfeed.workers.worker import Probe
 from tests.models.experts.machines import H200
 
 BARE = H200._replace(rdma_ports=(), locks_memory=False)

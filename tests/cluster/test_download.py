@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
-from crossfeed.cluster.controller.native_blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Location, fetch_weights, snapshot
 from tests.support.drafts import write_eagle3
@@ -161,7 +161,7 @@ def test_the_disk_must_hold_only_what_is_missing(cli, download, hub, monkeypatch
     leave_free(monkeypatch, size - 1001)
     assert "too little disk space" in failure(cli)
     with pytest.raises(SetupError, match="too little disk space"):
-        sketch(Deployment(model=MODEL)).fetch()
+        resolve_spec(Deployment(model=MODEL)).fetch()
     assert hub.fetches == []
     leave_free(monkeypatch, size - 1000)
     download()
@@ -213,7 +213,7 @@ def test_serve_needs_no_hub_afterwards(cli, download, hub, monkeypatch, capsys, 
     else:
         hub.stop()
     hub.requests = 0
-    blueprint = sketch(Deployment(model=MODEL))
+    blueprint = resolve_spec(Deployment(model=MODEL))
     blueprint.fetch()
     (line,) = capsys.readouterr().err.splitlines()
     assert "Using the cached commit" in line
@@ -230,5 +230,5 @@ def test_a_moved_branch_is_followed_offline_only_once_it_is_whole(cli, download,
     hub.files[FIRST] = hub.files[FIRST][:-4] + bytes(4)
     failure(cli)
     assert offline_commit() == "a" * 40
-    sketch(Deployment(model=MODEL)).fetch()
+    resolve_spec(Deployment(model=MODEL)).fetch()
     assert offline_commit() == "b" * 40

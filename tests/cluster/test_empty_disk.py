@@ -2,20 +2,20 @@
 
 import shutil
 
-from crossfeed.cluster.controller.blueprint import sketch
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.release import Release
 from crossfeed.cluster.controller.service import _fetch_missing_files
-from crossfeed.cluster.controller.store import Memory
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.release import Release
+from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import resolve_spec
 from tests.cluster.test_download import hub, published  # noqa: F401
 from tests.support.hub import MODEL
 
 
 def test_a_new_controller_fetches_the_tokenizer_that_routers_will_ask_for(hub, tmp_path):  # noqa: F811
     deployment = Deployment(model=MODEL)
-    release = Release.resolve(deployment, sketch(deployment).facts, "cpu", 1)
+    release = Release.resolve(deployment, resolve_spec(deployment).facts, "cpu", 1)
     shutil.rmtree(tmp_path / "hub")
-    _fetch_missing_files(Memory(intent=Intent.first(release), started_with=""))
+    _fetch_missing_files(PersistedState(intent=DesiredState.first(release), started_with=""))
     assert (release.facts.folder / "tokenizer.json").read_bytes() == hub.files["tokenizer.json"]
     assert not list(release.facts.folder.glob("*.safetensors"))

@@ -2,7 +2,7 @@ import pytest
 
 from crossfeed.cluster.deployment import parse_deployment
 from crossfeed.core.errors import SetupError
-from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.model_options import ExpertOptions
 
 
 def parse(text):
@@ -11,10 +11,8 @@ def parse(text):
 
 def test_balancing_applies_to_the_role_whose_ranks_share_experts():
     deployment = parse("decode: {ranks: 2, all_to_all: DeepEP, fp8_dispatch: true}\nexperts: {redundant: 2}")
-    assert deployment.decode.expert_settings(deployment.experts) == ExpertSettings(
-        "deepep", True, redundant=2
-    )
-    assert deployment.prefill.expert_settings(deployment.experts) == ExpertSettings()
+    assert deployment.decode.expert_settings(deployment.experts) == ExpertOptions("deepep", True, redundant=2)
+    assert deployment.prefill.expert_settings(deployment.experts) == ExpertOptions()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.scripted import EOS, HANG, ids, serving, wait_for
 
@@ -214,7 +214,7 @@ def test_a_busy_port_names_its_flag(backend, setting, flag, capfd):
 
 def test_the_front_imports_no_heavy_library():
     code = (
-        "import sys, crossfeed.cluster.api.front_door;"
+        "import sys, crossfeed.cluster.router.api.server;"
         "assert not {'torch', 'ray', 'transformers', 'opentelemetry'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

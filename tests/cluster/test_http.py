@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.protocol.sampling import SamplingParams
 from tests.support.scripted import EOS, HANG, ids, wait_for
 
 # The openai package marks /v1/completions itself as deprecated.

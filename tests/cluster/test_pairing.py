@@ -5,17 +5,17 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from crossfeed.cluster.controller.failures import GroupFailure
-from crossfeed.cluster.controller.group import Group, GroupRecord
-from crossfeed.cluster.controller.launch import Launch
-from crossfeed.workers.host import Started
+from crossfeed.cluster.controller.groups.group import Group, GroupRecord
+from crossfeed.cluster.controller.groups.startup import GroupStartup
+from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.workers.worker import EngineInfo
 from tests.cluster.test_supervision import release
 
 FORMAT = {"revision": "a", "dtype": "bfloat16", "cache.dtype": "auto", "page_size": "16"}
 
 
 def listening(role, changes, commit="a", state="starting"):
-    started = Started(9, 16, 1, FORMAT | changes)
+    started = EngineInfo(9, 16, 1, FORMAT | changes)
     record = GroupRecord(
         name=f"{role}-0", release=release(commit), built_for=role, role=role, state=state, started=started
     )
@@ -23,7 +23,7 @@ def listening(role, changes, commit="a", state="starting"):
 
 
 def finish_launch(group, peer, links):
-    launch = Launch(
+    launch = GroupStartup(
         group, None, group.record.release.deployment, None, links, [peer, group], (), lambda: None
     )
     launch._place = launch._survey = launch._load = launch._listen = AsyncMock()

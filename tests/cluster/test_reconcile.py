@@ -4,26 +4,32 @@ import random
 
 import pytest
 
-from crossfeed.cluster.controller.devices import Need, order_by_node
-from crossfeed.cluster.controller.failures import Complaint, FailureLog, GroupFailure, Symptom, first_cause
-from crossfeed.cluster.controller.reconcile import (
+from crossfeed.cluster.controller.state.failures import (
+    FailureLog,
+    GroupFailure,
+    RankFailure,
+    Symptom,
+    first_cause,
+)
+from crossfeed.cluster.controller.state.reconcile import (
     Eviction,
     Goal,
-    Member,
-    Phase,
+    GroupPhase,
+    ObservedGroup,
     Verb,
     is_settled,
     preview,
     reconcile,
 )
+from crossfeed.cluster.planning.devices import RankResources, order_by_node
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import Role
+from crossfeed.core.protocol.roles import Role
 
 PREFILL, DECODE = Role
 
 
 def ready(name, **fields):
-    return Member(name, Role(name.split("-")[0]), Phase.READY, "old")._replace(**fields)
+    return ObservedGroup(name, Role(name.split("-")[0]), GroupPhase.READY, "old")._replace(**fields)
 
 
 def goal(prefill, decode, **fields):
@@ -34,20 +40,22 @@ def act(groups, target, names):
     for verb, role, subject, _ in reconcile(list(groups.values()), target):
         if verb is Verb.START:
             name = f"{role}-{next(names)}"
-            groups[name] = Member(name, role, Phase.STARTING, subject, current=subject == target.model)
+            groups[name] = ObservedGroup(
+                name, role, GroupPhase.STARTING, subject, current=subject == target.model
+            )
         elif verb is Verb.STOP:
             del groups[subject]
         else:
-            phase = Phase.DRAINING if verb is Verb.DRAIN else Phase.READY
+            phase = GroupPhase.DRAINING if verb is Verb.DRAIN else GroupPhase.READY
             groups[subject] = groups[subject]._replace(phase=phase, emptied=False)
 
 
 def advance_one(groups, chance):
-    if waiting := [member for member in groups.values() if member.phase is not Phase.READY]:
+    if waiting := [member for member in groups.values() if member.phase is not GroupPhase.READY]:
         member = chance.choice(waiting)
         groups[member.name] = (
-            member._replace(phase=Phase.READY)
-            if member.phase is Phase.STARTING
+            member._replace(phase=GroupPhase.READY)
+            if member.phase is GroupPhase.STARTING
             else member._replace(emptied=True)
         )
 
@@ -70,7 +78,7 @@ def test_a_rollout_keeps_to_its_limits_in_any_order_of_events(surge, unavailable
         }
         for _ in range(200):
             act(groups, target, names)
-            serving = [member for member in groups.values() if member.phase is Phase.READY]
+            serving = [member for member in groups.values() if member.phase is GroupPhase.READY]
             for role, size in target.groups.items():
                 assert sum(member.role is role for member in groups.values()) <= size + surge
                 assert sum(member.role is role for member in serving) >= size - unavailable
@@ -109,12 +117,12 @@ def test_it_settles_after_any_run_of_failures_and_changes():
 def test_shrinking_drains_the_least_busy_and_growing_again_calls_that_off():
     groups = [ready("decode-0", keep_score=5), ready("decode-1", keep_score=1)]
     assert preview(groups, goal(0, 1)) == ["drain decode-1: decode shrinks to 1", "stop decode-1"]
-    groups[1] = groups[1]._replace(phase=Phase.DRAINING)
+    groups[1] = groups[1]._replace(phase=GroupPhase.DRAINING)
     assert preview(groups, goal(0, 2)) == ["keep decode-1"]
 
 
 def test_the_last_decode_group_makes_way_only_if_its_successor_needs_its_devices():
-    last, successor = ready("decode-0", eviction=Eviction.ASKED), ready("decode-1", phase=Phase.STARTING)
+    last, successor = ready("decode-0", eviction=Eviction.ASKED), ready("decode-1", phase=GroupPhase.STARTING)
     assert reconcile([last, successor], goal(0, 1)) == []
     assert [action.verb for action in reconcile([last, successor._replace(unplaced=True)], goal(0, 1))] == [
         Verb.DRAIN
@@ -129,7 +137,7 @@ def test_older_weights_stay_or_come_back_while_a_stream_needs_them():
     target = goal(0, 1, model="new", older_models_in_use=["old"])
     new, old = (
         ready("decode-1", model="new"),
-        ready("decode-0", current=False, phase=Phase.DRAINING, emptied=True),
+        ready("decode-0", current=False, phase=GroupPhase.DRAINING, emptied=True),
     )
     assert reconcile([new, old], target) == []
     assert [action[:3] for action in reconcile([new], target)] == [(Verb.START, DECODE, "old")]
@@ -157,14 +165,14 @@ def test_a_node_is_avoided_after_two_failures_or_briefly_after_a_silence():
 
 def test_the_rank_that_died_is_blamed_before_those_that_then_raised():
     raised = [
-        Complaint(Symptom.RAISED, 10.2, 0, "peer gone"),
-        Complaint(Symptom.RAISED, 10.1, 1, "out of memory"),
+        RankFailure(Symptom.RAISED, 10.2, 0, "peer gone"),
+        RankFailure(Symptom.RAISED, 10.1, 1, "out of memory"),
     ]
     assert first_cause(raised).rank == 1
-    assert first_cause([*raised, Complaint(Symptom.DIED, 0, 2, "died")]).rank == 2
+    assert first_cause([*raised, RankFailure(Symptom.DIED, 0, 2, "died")]).rank == 2
 
 
 def test_ranks_are_numbered_by_node_and_tensor_shards_share_a_bundle():
     assert order_by_node(dict(enumerate("babcbab"))) == [0, 2, 4, 6, 1, 5, 3]
-    need = Need(Layout(replicas=2, tensor=4, pipeline=2), "GPU", share=1)
+    need = RankResources(Layout(dp_size=2, tp_size=4, pp_size=2), "GPU", share=1)
     assert (need.bundles, need.bundle_size) == (4, 4)

@@ -17,12 +17,12 @@ import pytest
 from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from crossfeed.cluster.api import access
-from crossfeed.cluster.api.http_api import build_app
-from crossfeed.cluster.api.settings import FrontDoorSettings
-from crossfeed.cluster.cli.logs import log_progress
+from crossfeed.cluster.logs import log_progress
+from crossfeed.cluster.router.api import auth
+from crossfeed.cluster.router.api.http_api import build_app
+from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.core.errors import SetupError
-from crossfeed.core.prefixes import page_hashes, root_hash
+from crossfeed.core.kv_cache.page_hash import page_hashes, root_hash
 from tests.support.certificates import write_certificates
 from tests.support.scripted import ScriptedBackend, front_door
 
@@ -154,7 +154,7 @@ def test_with_one_kind_of_key_or_none(keys, given, inference, changes):
 
 
 def test_keys_change_without_a_restart_and_a_lost_file_lets_nobody_in(keys, monkeypatch):
-    monkeypatch.setattr(access, "_REREAD_SECONDS", 0)
+    monkeypatch.setattr(auth, "_REREAD_SECONDS", 0)
     with front_door(ScriptedBackend(), **keys) as front:
         keys["api_key_file"].write_text("new")
         assert [http_verdict(front, "/v1/models", key) for key in (API, "new")] == [UNKNOWN, IN]
@@ -176,10 +176,10 @@ def test_a_bad_key_file_stops_the_start_without_showing_a_key(keys, text, expect
 def test_listening_beyond_loopback_needs_a_key_a_client_ca_or_the_flag(keys, pem):
     tls = {"tls_cert": pem.server_cert, "tls_key": pem.server_key}
     for enough in (keys, {**tls, "tls_client_ca": pem.ca}, {"allow_unauthenticated": True}):
-        FrontDoorSettings(host="0.0.0.0", **enough).check()
+        ApiServerSettings(host="0.0.0.0", **enough).check()
     for host in ("0.0.0.0", "::", ""):
         with pytest.raises(SetupError, match="--allow-unauthenticated"):
-            FrontDoorSettings(host=host, admin_key_file=keys["admin_key_file"], **tls).check()
+            ApiServerSettings(host=host, admin_key_file=keys["admin_key_file"], **tls).check()
 
 
 def test_bad_tls_files_stop_the_start(pem):
@@ -289,7 +289,7 @@ def test_the_source_uses_pickle_only_through_ray_and_among_vllms_ranks():
         for path in (root / name).rglob("*.py")
     ]
     found = {path.relative_to(root).as_posix() for path in sources if unpickles.search(path.read_text())}
-    through_ray = {"cluster/controller/group.py", "workers/rank.py"}  # an actor's argument
+    through_ray = {"cluster/controller/groups/group.py", "workers/rank.py"}  # an actor's argument
     assert found - through_ray == {"workers/vllm/executor.py"}
 
 

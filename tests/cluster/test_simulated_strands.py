@@ -1,4 +1,4 @@
-from crossfeed.cluster.controller.gpus import find_gpu
+from crossfeed.cluster.planning.gpus import find_gpu
 from crossfeed.cluster.simulator.estimate import Estimated
 from crossfeed.cluster.simulator.search import Search
 from crossfeed.core.layout import Layout

@@ -6,17 +6,17 @@ import typer
 from typer.testing import CliRunner
 
 from crossfeed.cluster.cli.simulate import simulate as simulate_command
-from crossfeed.cluster.controller.gpus import TOTAL_MIB, find_gpu
+from crossfeed.cluster.planning.gpus import TOTAL_MIB, find_gpu
 from crossfeed.cluster.simulator.estimate import CEILINGS, Estimated
 from crossfeed.cluster.simulator.hardware import Measured, read_profile
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
 from crossfeed.cluster.simulator.search import Search
-from crossfeed.cluster.simulator.trace import Trace, TraceRequest
+from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.request import Request, Token
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.protocol.request import EngineRequest, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from tests.support.published import PUBLISHED
 from tests.support.simulated import deployment, profile, simulate, traffic
 from tests.support.tiny import write_config
@@ -28,7 +28,7 @@ def test_skipping_steps_equals_planning_them(seed):
     skipping, planning = (SkippingScheduler(SchedulerLimits(4, 100, 4, 16), pages=30) for _ in range(2))
     for number in range(20):
         prompt = [draws.randrange(2)] * draws.randrange(1, 40)
-        request = Request(number, prompt, len(prompt), SamplingParams(draws.randrange(1, 60)))
+        request = EngineRequest(number, prompt, len(prompt), SamplingParams(draws.randrange(1, 60)))
         skipping.add(request)
         planning.add(request)
 
@@ -37,8 +37,12 @@ def test_skipping_steps_equals_planning_them(seed):
         scheduler.commit(plan, [TOKEN] * len(plan.work), {})
 
     def state(scheduler):
-        news = scheduler.take_news()
-        return [event for event in news.events if not isinstance(event, Token)], news.load[:3], news.load[5:]
+        news = scheduler.take_outputs()
+        return (
+            [event for event in news.events if not isinstance(event, TokenOutput)],
+            news.load[:3],
+            news.load[5:],
+        )
 
     skipped = 0
     while any(planning.load()[:2]):

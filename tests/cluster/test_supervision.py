@@ -6,20 +6,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from crossfeed.cluster.controller import supervision
-from crossfeed.cluster.controller.blueprint import ModelFacts
-from crossfeed.cluster.controller.failures import GroupFailure
-from crossfeed.cluster.controller.group import Group, GroupRecord, RankRecord
-from crossfeed.cluster.controller.intent import Intent
-from crossfeed.cluster.controller.older_models import OlderModels
-from crossfeed.cluster.controller.release import Release
-from crossfeed.cluster.controller.store import Memory
+from crossfeed.cluster.controller.groups import health_check
+from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRecord
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.state.older_models import OlderModels
+from crossfeed.cluster.controller.state.release import Release
+from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.operations import Failures
+from crossfeed.cluster.planning.engine_spec import ModelFacts
 from crossfeed.core.errors import SetupError
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.roles import Role
-from crossfeed.workers.host import Started
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.roles import Role
+from crossfeed.workers.worker import EngineInfo
 
 
 def release(commit="a", draft=None, **settings):
@@ -45,7 +45,7 @@ def record(ranks):
 
 def failure_of(monkeypatch, *scripts):
     """Each rank answers with its script's pulses, or what a function there returns, and then falls silent."""
-    monkeypatch.setattr(supervision, "_INTERVAL_SECONDS", 0.02)
+    monkeypatch.setattr(health_check, "_INTERVAL_SECONDS", 0.02)
     group, heard = Group(record(len(scripts)), "test"), []
     group.actors = [iter(script) for script in scripts]
 
@@ -60,12 +60,12 @@ def failure_of(monkeypatch, *scripts):
     group.ask = ask
     limits = Failures(timeout=1.0, step_timeout=100.0)
     with pytest.raises(GroupFailure) as failure:
-        asyncio.run(supervision.supervise(group, lambda: limits, lambda rank, pulse: heard.append(pulse)))
+        asyncio.run(health_check.supervise(group, lambda: limits, lambda rank, pulse: heard.append(pulse)))
     return failure.value, heard
 
 
 def test_a_slow_step_is_no_failure_but_silence_is(monkeypatch):
-    slow = [Pulse(step_seconds=seconds) for seconds in (10, 50, 99)]
+    slow = [Heartbeat(step_seconds=seconds) for seconds in (10, 50, 99)]
     failure, heard = failure_of(monkeypatch, slow)
     assert heard == slow
     assert "silent for 1 s" in str(failure)
@@ -73,7 +73,7 @@ def test_a_slow_step_is_no_failure_but_silence_is(monkeypatch):
 
 
 def test_a_hung_step_is_blamed_on_the_rank_that_the_others_wait_for(monkeypatch):
-    waiting, hung = Pulse(step_seconds=102, waits_for_peers=True), Pulse(step_seconds=101)
+    waiting, hung = Heartbeat(step_seconds=102, waits_for_peers=True), Heartbeat(step_seconds=101)
     failure, _ = failure_of(monkeypatch, [waiting], [hung], [waiting])
     assert str(failure).startswith("rank 1 of decode-0")
     assert "failures.step_timeout" in str(failure)
@@ -83,7 +83,7 @@ def test_the_controllers_own_stall_is_not_held_against_a_rank():
     async def stall_then_hear():
         answer, loop = asyncio.Future(), asyncio.get_running_loop()
         loop.call_soon(lambda: (time.sleep(1.1), loop.call_later(0.01, answer.set_result, None)))
-        return await supervision.wait_attentively(answer, seconds=1)
+        return await health_check.wait_attentively(answer, seconds=1)
 
     assert asyncio.run(stall_then_hear())
 
@@ -103,7 +103,7 @@ def test_a_change_replaces_only_the_groups_that_it_concerns(settings, replaced):
 
 
 def test_a_rollout_is_undone_by_its_own_groups_failures_alone():
-    before = Intent.first(release()).scaled({Role.DECODE: 3})
+    before = DesiredState.first(release()).scaled({Role.DECODE: 3})
     intent = before.applied(release(decode={"ranks": 2}))
     new, old = intent.release.builds[Role.DECODE], before.release.builds[Role.DECODE]
     for build in (old, old, intent.release.builds[Role.PREFILL], new):
@@ -122,10 +122,10 @@ def test_a_rollout_is_undone_by_its_own_groups_failures_alone():
 
 def test_what_is_stored_reads_back_with_the_same_builds():
     group = record(2)
-    group.started = Started(9, 8, 4, {"dtype": "float32"})
-    intent = Intent.first(release()).applied(release(failures={"transfer_timeout": "1500ms"}))
-    memory = Memory(intent=intent, started_with="file", groups=[group])
-    restored = Memory.model_validate_json(memory.model_dump_json())
+    group.started = EngineInfo(9, 8, 4, {"dtype": "float32"})
+    intent = DesiredState.first(release()).applied(release(failures={"transfer_timeout": "1500ms"}))
+    memory = PersistedState(intent=intent, started_with="file", groups=[group])
+    restored = PersistedState.model_validate_json(memory.model_dump_json())
     assert restored == memory
     assert restored.intent.release.builds == intent.release.builds
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from crossfeed.cluster.router.chat.conversation import Conversation, Message
-from crossfeed.cluster.router.text import Detokenizer, StopStrings
-from crossfeed.cluster.router.tokenizer import Tokenizer
+from crossfeed.cluster.tokenizer.chat.conversation import ChatMessage, Conversation
+from crossfeed.cluster.tokenizer.detokenizer import Detokenizer, StopStrings
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError, SetupError
 from tests.support.scripted import GRANITE, SMOLLM, tokenizer_folder
 
@@ -30,7 +30,7 @@ SEEDED = settings(derandomize=True, deadline=None, database=None)
 
 
 def encode_chat(tokenizer, messages):
-    conversation = Conversation([Message(**message) for message in messages])
+    conversation = Conversation([ChatMessage(**message) for message in messages])
     return tokenizer.encode_rendered(tokenizer.chat.render(conversation, time.time()))
 
 

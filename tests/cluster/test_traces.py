@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from crossfeed.cluster.simulator.recorder import TraceRecorder
-from crossfeed.cluster.simulator.trace import TraceRequest
-from crossfeed.cluster.simulator.trace_files import read_trace
+from crossfeed.cluster.traces.files import read_trace
+from crossfeed.cluster.traces.recorder import TraceRecorder
+from crossfeed.cluster.traces.trace import TraceRequest
 from crossfeed.core.errors import SetupError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

@@ -3,7 +3,7 @@ import pytest
 
 from crossfeed.cluster.autoscaler.demand import TrafficLog
 from crossfeed.cluster.autoscaler.trend import forecast
-from crossfeed.core.traffic import Traffic
+from crossfeed.core.protocol.heartbeat import TrafficReport
 
 WINDOW = LEAD = 60
 
@@ -14,7 +14,7 @@ def foresee(rates, prompts=(100,) * 360, outputs=(10,) * 360, clump=1):
     for now, (rate, prompt, output) in enumerate(zip(rates, prompts, outputs, strict=True)):
         count = clump * draws.poisson(rate / clump)
         lengths = [draws.exponential(mean, count).tolist() for mean in (prompt, output)]
-        log.add(now, Traffic(1, prompt_tokens=lengths[0], output_tokens=lengths[1]), "")
+        log.add(now, TrafficReport(1, prompt_tokens=lengths[0], output_tokens=lengths[1]), "")
         log.forget(WINDOW)
     expected = forecast(log, WINDOW, LEAD)
     return len(expected.demand.arrivals) / expected.demand.seconds, expected

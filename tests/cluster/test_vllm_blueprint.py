@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from crossfeed.cluster.controller.blueprint import sketch
-from crossfeed.cluster.controller.release import Release
+from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.core.capabilities import Capability
+from crossfeed.cluster.planning.engine_spec import resolve_spec
 from crossfeed.core.errors import SetupError
-from crossfeed.core.roles import Role
+from crossfeed.core.protocol.roles import Capability, Role
 
 WIDE = {"ranks": 4}
 FP8 = {"dtype": "fp8"}
@@ -24,12 +23,12 @@ def model(tmp_path):
 
 
 def blueprint(model, **keys):
-    return sketch(Deployment(model=model, engine="vllm", **keys))
+    return resolve_spec(Deployment(model=model, engine="vllm", **keys))
 
 
 def test_the_native_engine_points_to_vllm(model):
     with pytest.raises(SetupError, match="--engine vllm"):
-        sketch(Deployment(model=model))
+        resolve_spec(Deployment(model=model))
 
 
 def test_the_facts_need_only_the_config(model):

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 import crossfeed
-from crossfeed.cluster.router.backend import ServedModel
+from crossfeed.cluster.router.frontend.backend import ServedModel
 from tests.compatibility.frozen import V1, read_json
 from tests.support.scripted import EOS, GRANITE, ids, reference_tokenizer, tokenizer_folder
 

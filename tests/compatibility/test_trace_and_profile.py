@@ -3,7 +3,7 @@
 import json
 
 from crossfeed.cluster.simulator.hardware import read_profile
-from crossfeed.cluster.simulator.trace_files import read_trace
+from crossfeed.cluster.traces.files import read_trace
 from tests.compatibility.frozen import V1, read_json, restricted_to, values_of
 
 TRACE, PROFILE = V1 / "trace.jsonl", V1 / "profile.json"

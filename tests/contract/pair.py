@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from crossfeed.cluster.controller.blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.core.request import Failed, Finished, Part, Request, Token
-from crossfeed.core.roles import Role
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest, Failed, Finished, TokenOutput
+from crossfeed.core.protocol.roles import Role
+from crossfeed.core.protocol.sampling import SamplingParams
 from tests.contract.replica import Replica
 from tests.support.serving import wait_for
 from tests.support.tiny import SPECIAL_TOKENS, VOCAB_SIZE
@@ -25,7 +25,7 @@ def of_type(kind, events):
 
 
 def token_ids(events):
-    return [token.token_id for token in of_type(Token, events)]
+    return [token.token_id for token in of_type(TokenOutput, events)]
 
 
 class Pair:
@@ -34,9 +34,11 @@ class Pair:
         self.prefill, self.decode = Replica(blueprint, Role.PREFILL), Replica(blueprint, Role.DECODE)
         self._ids = itertools.count(2**63)
 
-    def request(self, prompt, max_tokens=8, answer=(), part=Part.WHOLE, salt=b"", **sampling):
+    def request(self, prompt, max_tokens=8, answer=(), part=DisaggMode.WHOLE, salt=b"", **sampling):
         sampling = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
-        return Request(next(self._ids), [*prompt, *answer], len(prompt), sampling, part, cache_salt=salt)
+        return EngineRequest(
+            next(self._ids), [*prompt, *answer], len(prompt), sampling, part, cache_salt=salt
+        )
 
     def relay(self, copies=1, to_prefill=True, to_decode=True):
         def pass_on(receiver, count):
@@ -47,9 +49,9 @@ class Pair:
 
     def submit(self, request):
         """A prefill part is sent with its decode part."""
-        if request.part is Part.PREFILL:
-            self.decode.tell("submit", replace(request, part=Part.DECODE))
-        (self.prefill if request.part is Part.PREFILL else self.decode).tell("submit", request)
+        if request.disagg_mode is DisaggMode.PREFILL:
+            self.decode.tell("submit", replace(request, part=DisaggMode.DECODE))
+        (self.prefill if request.disagg_mode is DisaggMode.PREFILL else self.decode).tell("submit", request)
         return request
 
     def events(self, request):
@@ -101,7 +103,7 @@ def running_pair(engine, checkpoint, folder):
         failures={"transfer_timeout": f"{TRANSFER_TIMEOUT}s"},
         cache={"page_size": PAGE_SIZE, "max_tokens": PAGE_SIZE * PAGES},
     )
-    pair = Pair(sketch(deployment), tokenizer)
+    pair = Pair(resolve_spec(deployment), tokenizer)
     try:
         pair.prefill.wait_until_started()
         pair.decode.wait_until_started()

@@ -13,11 +13,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from crossfeed.core.collector import importing_for_good
+from crossfeed.core.gc_tuning import freeze_gc_after
 from crossfeed.core.layout import Layout
-from crossfeed.core.network import LOOPBACK
-from crossfeed.core.request import Handoff, Load, News
-from crossfeed.workers.host import Seat, Survey
+from crossfeed.core.protocol.channels import LOOPBACK
+from crossfeed.core.protocol.request import EngineOutputs, KVTransferMessage, ReplicaLoad
+from crossfeed.workers.worker import DeviceInfo, RankConfig
 
 
 class Replica:
@@ -25,7 +25,7 @@ class Replica:
 
     def __init__(self, blueprint, role):
         self.events = defaultdict(list)
-        self.load = Load()
+        self.load = ReplicaLoad()
         self.cached_keys = set()
         self.on_handoff = lambda handoff: None
         self._replies = queue.Queue()
@@ -73,7 +73,7 @@ class Replica:
         with suppress(EOFError, ConnectionError):
             while True:
                 message = self._connection.recv()
-                self._note(message) if isinstance(message, News) else self._replies.put(message)
+                self._note(message) if isinstance(message, EngineOutputs) else self._replies.put(message)
         self._replies.put(RuntimeError("the replica's process has ended"))
 
     def _note(self, news):
@@ -82,18 +82,18 @@ class Replica:
             self.cached_keys.add(key) if stored else self.cached_keys.remove(key)
         for event in news.events:
             self.events[event.request_id].append(event)
-            if isinstance(event, Handoff):
+            if isinstance(event, KVTransferMessage):
                 self.on_handoff(event)
 
 
 def _start(deployment, role):
-    with importing_for_good():
-        from crossfeed.cluster.controller.blueprint import Sharing, sketch
+    with freeze_gc_after():
+        from crossfeed.cluster.planning.engine_spec import Sharing, resolve_spec
 
-        blueprint = sketch(deployment)
+        blueprint = resolve_spec(deployment)
         host = blueprint.host_settings(role, "cpu").build(LOOPBACK)
-    survey = Survey(os.getpid(), LOOPBACK, 1, host.device_identity(), host.free_bytes())
-    host.load(Seat(0, Layout(), [survey], None, threads=1, sharers=1))
+    survey = DeviceInfo(os.getpid(), LOOPBACK, 1, host.device_identity(), host.free_bytes())
+    host.load(RankConfig(0, Layout(), [survey], None, threads=1, sharers=1))
     sharing = Sharing(survey.device, "cpu", survey.free_bytes, (blueprint.rank_weight_bytes(role),), (role,))
     started, engine = host.start(blueprint.size_pool(sharing, host.free_bytes()))
     host.connect([])

@@ -5,20 +5,20 @@ import re
 import pytest
 from llguidance import LLMatcher
 
-from crossfeed.core.capabilities import Capability
 from crossfeed.core.errors import ErrorCode
-from crossfeed.core.prefixes import cache_key, page_hashes
-from crossfeed.core.request import (
+from crossfeed.core.kv_cache.page_hash import cache_key, page_hashes
+from crossfeed.core.protocol.request import (
     Admitted,
+    DisaggMode,
     Failed,
     Finished,
     FinishReason,
-    Handoff,
-    Part,
+    KVTransferMessage,
     PromptLogprobs,
-    Token,
+    TokenOutput,
     Transferred,
 )
+from crossfeed.core.protocol.roles import Capability
 from tests.contract.pair import (
     MAX_CONTEXT,
     PAGE_SIZE,
@@ -39,7 +39,7 @@ SEEDED = {"temperature": 1.5, "seed": -7}
 # Negative, so that tokens repeat, and a count that is off changes the answer.
 PENALISED = {"presence_penalty": -1.5, "frequency_penalty": 0.4, "repetition_penalty": 1.1}
 
-either_way = pytest.mark.parametrize("part", [Part.WHOLE, Part.PREFILL], ids=["whole", "split"])
+either_way = pytest.mark.parametrize("part", [DisaggMode.WHOLE, DisaggMode.PREFILL], ids=["whole", "split"])
 
 
 def keys(tokens, salt=b""):
@@ -64,7 +64,7 @@ class EngineContract:
     @pytest.fixture
     def check(self, oracle):
         def check(prompt, events, length=8):
-            logprobs = [token.logprobs.chosen for token in of_type(Token, events)]
+            logprobs = [token.logprobs.chosen for token in of_type(TokenOutput, events)]
             oracle(MODEL).check_greedy(prompt, token_ids(events), logprobs)
             assert len(logprobs) == length
             assert events[-1][1:] == (FinishReason.LENGTH,)
@@ -99,7 +99,7 @@ class EngineContract:
 
     def test_decode_reads_the_prompt_and_does_not_compute_it(self, pair, check):
         prompt, prefill, decode = random_prompt(100), pair.prefill.load, pair.decode.load
-        events = pair.serve(prompt, part=Part.PREFILL, logprobs=0)
+        events = pair.serve(prompt, part=DisaggMode.PREFILL, logprobs=0)
         check(prompt, events)
         pair.wait_until_idle()
 
@@ -111,7 +111,7 @@ class EngineContract:
 
     def test_prefill_finishes_an_answer_of_one_token_itself(self, pair, check):
         prompt = random_prompt(9)
-        check(prompt, pair.serve(prompt, 1, part=Part.PREFILL, logprobs=0), 1)
+        check(prompt, pair.serve(prompt, 1, part=DisaggMode.PREFILL, logprobs=0), 1)
 
     @either_way
     @pytest.mark.parametrize("position", [0, 3])
@@ -127,8 +127,8 @@ class EngineContract:
         assert Capability.PROMPT_LOGPROBS in pair.facts.capabilities
         prompt = random_prompt(70)
         events = pair.serve(prompt, 3, part=part, logprobs=2, prompt_logprobs=2)
-        (scored,) = of_type(PromptLogprobs, events[: events.index(of_type(Token, events)[0])])
-        rows = [*scored.logprobs, *(token.logprobs for token in of_type(Token, events))]
+        (scored,) = of_type(PromptLogprobs, events[: events.index(of_type(TokenOutput, events)[0])])
+        rows = [*scored.logprobs, *(token.logprobs for token in of_type(TokenOutput, events))]
         following = [*prompt[1:], *token_ids(events)]
 
         for row, token, expected in zip(
@@ -200,9 +200,12 @@ class EngineContract:
     @pytest.mark.parametrize("silenced", ["to_decode", "to_prefill"])
     def test_a_cancel_during_a_handoff_frees_both_sides(self, pair, silenced):
         pair.relay(**{silenced: False})
-        request = pair.submit(pair.request(random_prompt(40, seed=len(silenced)), part=Part.PREFILL))
+        request = pair.submit(pair.request(random_prompt(40, seed=len(silenced)), part=DisaggMode.PREFILL))
         sender = pair.prefill if silenced == "to_decode" else pair.decode
-        pair.wait(lambda: of_type(Handoff, sender.events[request.id]) and sender.load.pages_held, "a handoff")
+        pair.wait(
+            lambda: of_type(KVTransferMessage, sender.events[request.id]) and sender.load.pages_held,
+            "a handoff",
+        )
         pair.cancel(request)
         pair.wait_until_idle()
         assert not token_ids(pair.decode.events[request.id])
@@ -210,10 +213,12 @@ class EngineContract:
     def test_pages_that_prefill_gave_up_are_neither_used_nor_cached(self, pair):
         pair.relay(to_prefill=False)
         prompt = random_prompt(41)
-        request = pair.submit(pair.request(prompt, part=Part.PREFILL))
-        (release,) = pair.wait(lambda: of_type(Handoff, pair.decode.events[request.id]), "the read to end")
+        request = pair.submit(pair.request(prompt, part=DisaggMode.PREFILL))
+        (release,) = pair.wait(
+            lambda: of_type(KVTransferMessage, pair.decode.events[request.id]), "the read to end"
+        )
         pair.prefill.tell("cancel", request.id)
-        pair.serve(random_prompt(3), 1, part=Part.PREFILL)  # once this has ended, so has the cancel
+        pair.serve(random_prompt(3), 1, part=DisaggMode.PREFILL)  # once this has ended, so has the cancel
         pair.prefill.tell("deliver", *release)
 
         assert pair.finish(request)[-1].code is ErrorCode.UNAVAILABLE
@@ -222,15 +227,15 @@ class EngineContract:
 
     def test_decode_gives_up_on_a_silent_prefill(self, pair):
         pair.relay(to_prefill=False)
-        request = pair.submit(pair.request(random_prompt(42), part=Part.PREFILL))
-        pair.wait(lambda: of_type(Handoff, pair.decode.events[request.id]), "the read to end")
+        request = pair.submit(pair.request(random_prompt(42), part=DisaggMode.PREFILL))
+        pair.wait(lambda: of_type(KVTransferMessage, pair.decode.events[request.id]), "the read to end")
         pair.decode.skip_time(TRANSFER_TIMEOUT + 1)
         assert pair.finish(request)[-1].code is ErrorCode.UNAVAILABLE
 
     def test_repeated_handoffs_change_nothing(self, pair, check):
         pair.relay(copies=3)
         prompt = random_prompt(90)
-        check(prompt, pair.serve(prompt, part=Part.PREFILL, logprobs=0))
+        check(prompt, pair.serve(prompt, part=DisaggMode.PREFILL, logprobs=0))
 
     @pytest.mark.parametrize(
         ("prompt", "sampling", "cause"),

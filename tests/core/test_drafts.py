@@ -2,13 +2,13 @@
 
 import pytest
 
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.ngram import continuation
-from crossfeed.core.request import Request
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.sequence import REJECTED
-from crossfeed.core.speculation import Speculation
+from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.drafts import continuation
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.sequence import REJECTED
+from crossfeed.core.scheduler.speculation import SpeculativeConfig
 
 
 @pytest.mark.parametrize(
@@ -30,10 +30,10 @@ def test_drafts_are_what_followed_the_best_match(text, expected):
 
 def answering(requests, step_tokens=64, pages=200, max_tokens=200, **changes):
     """Every answer repeats one token, and so always has a match."""
-    speculation = Speculation("ngram", 3, max_batch=2, min_acceptance=0.3)._replace(**changes)
+    speculation = SpeculativeConfig("ngram", 3, max_batch=2, min_acceptance=0.3)._replace(**changes)
     scheduler = Scheduler(SchedulerLimits(4, 4 * pages, 4, step_tokens, speculation=speculation), pages)
     for number in range(requests):
-        scheduler.add(Request(number, [7, 7], 2, SamplingParams(max_tokens)))
+        scheduler.add(EngineRequest(number, [7, 7], 2, SamplingParams(max_tokens)))
     scheduler.commit(scheduler.plan(), [7] * requests, {})
     return scheduler
 

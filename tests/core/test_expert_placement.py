@@ -1,9 +1,17 @@
 import numpy as np
 import pytest
 
+from crossfeed.core.eplb import (
+    LayerLoad,
+    RecentLoad,
+    balance,
+    first_placement,
+    imbalance,
+    moves_between,
+    rank_work,
+    slots_per_rank,
+)
 from crossfeed.core.errors import SetupError
-from crossfeed.core.expert_load import LayerTally, RecentLoad, imbalance
-from crossfeed.core.expert_placement import balance, first_placement, moves_between, rank_work, slots_per_rank
 
 
 def skewed(experts, seed):
@@ -102,7 +110,7 @@ def test_refusals_say_what_would_fit():
 
 def test_recent_load_adds_up_ranks_and_stages_and_fades_only_with_traffic():
     def tally(layer, *tokens):
-        return {layer: LayerTally(np.array(tokens, float), np.array(tokens, float))}
+        return {layer: LayerLoad(np.array(tokens, float), np.array(tokens, float))}
 
     recent = RecentLoad()
     assert recent.add([None]) is None

@@ -2,20 +2,20 @@
 
 import pytest
 
+from crossfeed.cluster.planning.memory_budget import DeviceBudget
 from crossfeed.core.errors import SetupError
-from crossfeed.core.memory import DeviceBudget
-from crossfeed.core.state import PagedState, StateLayout
-from crossfeed.core.step_shape import StepShape, Vote, graph_buckets, shape_step
-from crossfeed.core.transfer_plan import ByteRange, Match
+from crossfeed.core.kv_cache.state_layout import PagedState, StateLayout
+from crossfeed.core.kv_cache.transfer_plan import ByteRange, Match
+from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, graph_buckets, shape_step
 
 
 @pytest.mark.parametrize(
     ("votes", "expected"),
     [
-        ([Vote(0, 0), Vote(0, 0)], None),
-        ([Vote(3, 0), Vote(0, 0)], StepShape((4, 4), 4)),
-        ([Vote(16, 0), Vote(17, 0)], StepShape((20, 20), 20)),
-        ([Vote(3, 0), Vote(9, 1)], StepShape((3, 9), None)),
+        ([DPMetadata(0, 0), DPMetadata(0, 0)], None),
+        ([DPMetadata(3, 0), DPMetadata(0, 0)], StepShape((4, 4), 4)),
+        ([DPMetadata(16, 0), DPMetadata(17, 0)], StepShape((20, 20), 20)),
+        ([DPMetadata(3, 0), DPMetadata(9, 1)], StepShape((3, 9), None)),
     ],
 )
 def test_a_group_replays_one_graph_unless_a_rank_has_a_chunk(votes, expected):
@@ -23,7 +23,7 @@ def test_a_group_replays_one_graph_unless_a_rank_has_a_chunk(votes, expected):
 
 
 def test_without_graphs_nothing_is_padded():
-    assert shape_step([Vote(3, 0), Vote(0, 0)], ()) == StepShape((3, 0), None)
+    assert shape_step([DPMetadata(3, 0), DPMetadata(0, 0)], ()) == StepShape((3, 0), None)
 
 
 def test_only_pages_that_are_neighbours_on_both_sides_share_a_range():

@@ -5,15 +5,23 @@ from collections import defaultdict, deque
 
 import pytest
 
-from crossfeed.core import drafts
 from crossfeed.core.errors import RequestError
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.prefixes import cache_key, page_hashes
-from crossfeed.core.request import Admitted, Finished, Logprobs, Part, PromptLogprobs, Request, Token
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.sequence import REJECTED
-from crossfeed.core.speculation import NO_SPECULATION, Speculation
+from crossfeed.core.kv_cache.page_hash import cache_key, page_hashes
+from crossfeed.core.protocol.request import (
+    Admitted,
+    DisaggMode,
+    EngineRequest,
+    Finished,
+    Logprobs,
+    PromptLogprobs,
+    TokenOutput,
+)
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler import drafts
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.sequence import REJECTED
+from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 
 STOP = 0
 
@@ -38,11 +46,11 @@ def mostly_right(tokens, count):
     return [token + (hash((token, len(tokens))) % 4 == 0) for token in tokens[-count:]]
 
 
-def request(request_id, prompt, max_tokens, priority=0, scored=False, part=Part.WHOLE):
+def request(request_id, prompt, max_tokens, priority=0, scored=False, part=DisaggMode.WHOLE):
     sampling = SamplingParams(
         max_tokens, stop_token_ids=frozenset([STOP]), prompt_logprobs=0 if scored else None
     )
-    return Request(request_id, prompt, len(prompt), sampling, part, priority)
+    return EngineRequest(request_id, prompt, len(prompt), sampling, part, priority)
 
 
 def mirror(cache_changes):
@@ -77,7 +85,7 @@ class Device:
             tokens = [
                 token
                 for work, row in zip(ended.decodes, inputs, strict=False)
-                for token in self._verify(work.length - 1, work.sequence in ended.doubts, *row)
+                for token in self._verify(work.length - 1, work.sequence in ended.unverified_drafts, *row)
             ]
             tokens += [self._compute(*row) for row in inputs[len(ended.decodes) :]]
             self.rings.update({ring: self.rings[sequence.slot] for sequence, _, ring in ended.saves})
@@ -100,7 +108,7 @@ class Device:
 
     def _compute(self, slot, pages, position, tokens):
         size = self.scheduler.limits.page_size
-        assert tokens or self.scheduler.limits.stages == 1
+        assert tokens or self.scheduler.limits.pp_size == 1
         tokens = tokens or [self.last_token[slot]]
         for at, token in enumerate(tokens, position):
             self.memory[pages[at // size], at % size] = token
@@ -135,7 +143,7 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
     preemptions = hits = accepted = 0
     for seed in range(300):
         rng = random.Random(seed)
-        speculation = NO_SPECULATION if seed < 150 else Speculation("ngram", 1 + seed % 7, 4, 0.2)
+        speculation = NO_SPECULATION if seed < 150 else SpeculativeConfig("ngram", 1 + seed % 7, 4, 0.2)
         limits = SchedulerLimits(
             4, 40, rng.randint(1, 6), rng.randint(1, 20), seed % 5 > 0, snapshot_interval, stages, speculation
         )
@@ -160,7 +168,7 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
 
         answers = defaultdict(list)
         for event in scheduler.events:
-            if isinstance(event, Token):
+            if isinstance(event, TokenOutput):
                 answers[event.request_id].append(event.token_id)
         finished = [event.request_id for event in scheduler.events if isinstance(event, Finished)]
         scores = [event for event in scheduler.events if isinstance(event, PromptLogprobs)]
@@ -178,7 +186,7 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
         accepted += scheduler.load().accepted_draft_tokens
         hits += sum(event.cached_tokens for event in scheduler.events if isinstance(event, Admitted))
         assert limits.prefix_caching or scheduler.pool.cached == 0
-        assert mirror(scheduler.take_news().cache_changes) == set(map(cache_key, scheduler.pool._page_of))
+        assert mirror(scheduler.take_outputs().cache_changes) == set(map(cache_key, scheduler.pool._page_of))
     assert preemptions > 100
     assert hits > 1000
     assert accepted > 1000
@@ -224,7 +232,7 @@ def test_only_a_higher_priority_preempts_for_a_slot_or_for_pages(slots, pages, p
 
 
 def test_the_steps_in_a_pipeline_share_the_answers():
-    scheduler = Scheduler(SchedulerLimits(4, 100, 4, 64, stages=2), pages=50)
+    scheduler = Scheduler(SchedulerLimits(4, 100, 4, 64, pp_size=2), pages=50)
     for request_id in range(4):
         scheduler.add(request(request_id, [5, 6], 50))
     scheduler.commit(scheduler.plan(), [9] * 4, {})
@@ -233,11 +241,11 @@ def test_the_steps_in_a_pipeline_share_the_answers():
 
 def test_pulled_pages_are_announced_once_they_are_confirmed():
     scheduler = Scheduler(SchedulerLimits(4, 100, 4, 64), pages=50)
-    sequence = scheduler.add(request(1, prompt := list(range(1, 10)), 5, part=Part.DECODE))
+    sequence = scheduler.add(request(1, prompt := list(range(1, 10)), 5, part=DisaggMode.DECODE))
     scheduler.plan()
-    assert not scheduler.take_news().cache_changes
+    assert not scheduler.take_outputs().cache_changes
     scheduler.resume(sequence, 7)
-    assert scheduler.take_news().cache_changes == [
+    assert scheduler.take_outputs().cache_changes == [
         (cache_key(page), True) for page in page_hashes(prompt, 4, b"")
     ]
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.host_tier import HostSize, size_host_tier
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.prefixes import cache_key
-from crossfeed.core.request import Admitted, Loan, Tier, Token
-from crossfeed.core.state import PagedState, RingState, StateLayout
-from crossfeed.core.tiered_scheduler import TieredScheduler
+from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
+from crossfeed.core.kv_cache.page_hash import cache_key
+from crossfeed.core.kv_cache.state_layout import PagedState, RingState, StateLayout
+from crossfeed.core.protocol.request import Admitted, CacheTier, Loan, TokenOutput
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
-from crossfeed.workers.native.lending import Loans
-from crossfeed.workers.native.pulls import Pulls
+from crossfeed.workers.native.kv.peer_prefix import Loans
+from crossfeed.workers.native.kv.pulls import Pulls
 from crossfeed.workers.transfer.reads import ReadResult
 from tests.core.test_scheduler import Device, reference, request
 
@@ -46,13 +46,13 @@ class Replica:
         busy = self.device.step()
         self.loans.after_plan(now)
         self.copies += [(copy, launched) for copy in self.scheduler.take_copies()]
-        events, load, changes = self.scheduler.take_news()
+        events, load, changes = self.scheduler.take_outputs()
         assert (
             load.host_pages_held + load.host_pages_cached + load.host_pages_free == self.cache.host_pages.size
         )
         self.tiers = {key: tier for key, tier in (self.tiers | dict(changes)).items() if tier}
         for event in events:
-            if isinstance(event, Token):
+            if isinstance(event, TokenOutput):
                 self.answers[event.request_id].append(event.token_id)
             elif isinstance(event, Admitted):
                 self.cached[event.request_id] = event.cached_tokens
@@ -121,8 +121,8 @@ class Replica:
         assert cache.pool.held == cache.host_pages.held == cache.host_rings.held == 0
         assert len(cache.snapshots._free) + len(cache.snapshots._ring_of) == self.scheduler.limits.snapshots
         assert not +cache.snapshots.lent and not self.scheduler.quarantined_pages
-        expected = dict.fromkeys(map(cache_key, cache.host_pages._page_of), Tier.HOST)
-        assert self.tiers == expected | dict.fromkeys(map(cache_key, cache.pool._page_of), Tier.DEVICE)
+        expected = dict.fromkeys(map(cache_key, cache.host_pages._page_of), CacheTier.HOST)
+        assert self.tiers == expected | dict.fromkeys(map(cache_key, cache.pool._page_of), CacheTier.DEVICE)
 
 
 def move(source, target, pages, rings):

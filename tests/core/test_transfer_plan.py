@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.state import ITEM_BYTES, PagedState, RingState, StateLayout
-from crossfeed.core.transfer_plan import ByteRange, match_state
+from crossfeed.core.kv_cache.state_layout import ITEM_BYTES, PagedState, RingState, StateLayout
+from crossfeed.core.kv_cache.transfer_plan import ByteRange, match_state
 
 LAYERS, PAGE_SIZE, PAGES = 4, 2, 4
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)

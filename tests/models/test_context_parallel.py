@@ -9,7 +9,7 @@ import torch
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.models.kernels import entries, latent
+from crossfeed.models.kernels import mla_decode, mla_prefill
 from tests.models.experts.serving import Script, serve
 from tests.models.experts.test_answers import EVERYTHING, PLAIN, check_cases, logprobs_of, script_of
 from tests.support.cases import cases_for
@@ -17,7 +17,7 @@ from tests.support.sharded import Work, answering, check_answer
 from tests.support.tiny import CONFIGS, random_prompt, write_config
 
 LATENT = ["deepseek_v2", "deepseek_v2_lite", "deepseek_v3", "deepseek_v32", "sarvam_mla"]
-TWO, FOUR = Layout(context=2), Layout(context=4)
+TWO, FOUR = Layout(cp_size=2), Layout(cp_size=4)
 
 
 @pytest.mark.parametrize("layout", [TWO, FOUR], ids=["two", "four"])
@@ -38,7 +38,7 @@ def test_two_replicas_with_overlap_and_a_rebalance_at_every_step(peers, tiny, or
     """The second replica ends first, and then only serves its experts."""
     cases = cases_for(oracle("deepseek_v32"))
     scripts = [[script_of(cases.medium, 61)], [Script(cases.short.prompt, [0, 2])]]
-    ranks = peers.run(serve, tiny("deepseek_v32"), EVERYTHING, Layout(2, context=2), scripts)
+    ranks = peers.run(serve, tiny("deepseek_v32"), EVERYTHING, Layout(2, cp_size=2), scripts)
     check_cases(ranks[0], [cases.medium])
 
 
@@ -48,12 +48,12 @@ def test_state_moves_between_strands_and_any_layout(ranks, tiny, oracle, family)
     case = cases_for(oracle(family)).long.advanced(5)
     route = [
         FOUR,
-        Layout(tensor=2, context=2),
-        Layout(pipeline=2, context=2),
-        Layout(tensor=3),
-        Layout(context=3),
+        Layout(tp_size=2, cp_size=2),
+        Layout(pp_size=2, cp_size=2),
+        Layout(tp_size=3),
+        Layout(cp_size=3),
     ]
-    route += [Layout(tensor=2, pipeline=2), TWO, Layout()]
+    route += [Layout(tp_size=2, pp_size=2), TWO, Layout()]
     steps = itertools.pairwise([0, 70, 131, 200, *answering(case)])
     places = itertools.cycle([((2, 0, 1), 1), ((1, 2, 3), 1)])
     results, logprobs = (), []
@@ -67,7 +67,7 @@ def test_state_moves_between_strands_and_any_layout(ranks, tiny, oracle, family)
 
 def attention_work(folder, layout, scripts):
     """The pairs of a query and a key that this rank's attention and its indexer are asked to score."""
-    pairs, attend, visible = {"attention": 0, "indexer": 0}, latent.attend, entries._visible
+    pairs, attend, visible = {"attention": 0, "indexer": 0}, mla_prefill.attend, mla_decode._visible
 
     def counted_attend(scores, seen, values):
         pairs["attention"] += seen.expand_as(scores).sum().item()
@@ -78,9 +78,9 @@ def attention_work(folder, layout, scripts):
         return seen
 
     with (
-        patch.object(latent, "attend", counted_attend),
-        patch.object(entries, "attend", counted_attend),
-        patch.object(entries, "_visible", counted_visible),
+        patch.object(mla_prefill, "attend", counted_attend),
+        patch.object(mla_decode, "attend", counted_attend),
+        patch.object(mla_decode, "_visible", counted_visible),
     ):
         serve(folder, PLAIN, layout, scripts)
     return pairs
@@ -93,7 +93,7 @@ def test_each_rank_has_an_even_share_of_the_attention(peers, tiny, family, layou
     scripts = [[Script(random_prompt(250), each) for each in edges]]
     alone = attention_work(tiny(family), Layout(), scripts)
     assert alone["attention"] and bool(alone["indexer"]) == (family == "deepseek_v32")
-    even = {kind: pairs / layout.context for kind, pairs in alone.items()}
+    even = {kind: pairs / layout.cp_size for kind, pairs in alone.items()}
     for pairs in peers.run(attention_work, tiny(family), layout, scripts)[: layout.ranks]:
         assert pairs == pytest.approx(even, rel=0.02)
 

@@ -31,8 +31,8 @@ def test_a_prompt_in_chunks(tiny, family, cases, step_tokens):
 
 
 def test_a_context_too_long_to_attend_to_at_once(tiny, family, cases, monkeypatch):
-    monkeypatch.setattr("crossfeed.models.kernels.partial._SCORES_AT_ONCE", 20_000)
-    monkeypatch.setattr("crossfeed.models.kernels.latent._EXPANDED_AT_ONCE", 64)
+    monkeypatch.setattr("crossfeed.models.kernels.partial_attention._SCORES_AT_ONCE", 20_000)
+    monkeypatch.setattr("crossfeed.models.kernels.mla_prefill._EXPANDED_AT_ONCE", 64)
     OneProcess(tiny(family), max_step_tokens=150).check(cases.long)
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.fp8 import Fp8Uses
-from crossfeed.core.request import PromptLogprobs, Request, Token
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.model_options import Fp8Options
+from crossfeed.core.protocol.request import EngineRequest, PromptLogprobs, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.models import platform
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.platform import CPU, CUDA
@@ -14,14 +14,14 @@ from tests.support.one_process import OneProcess
 from tests.support.quantised import FORMATS, write_quantised
 from tests.support.tiny import CONFIGS, random_prompt
 
-CACHE = Fp8Uses(cache=True)
+CACHE = Fp8Options(cache=True)
 PLATFORMS = [pytest.param(CPU, id="cpu"), pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)]
 
 
 def typical_error(engine, judge):
     """Of a logprob. It is the median, since rounding also flips a few choices of experts and of keys."""
     prompt = random_prompt(140)
-    tokens = [event for event in engine.generate((prompt, 15))[0] if isinstance(event, Token)]
+    tokens = [event for event in engine.generate((prompt, 15))[0] if isinstance(event, TokenOutput)]
     answer = [token.token_id for token in tokens]
     expected = judge.logprobs(prompt, answer)[range(len(answer)), answer]
     return (torch.tensor([token.logprobs.chosen for token in tokens]) - expected).abs().median().item()
@@ -41,7 +41,7 @@ def test_an_fp8_cache_moves_an_answer_only_a_little(tiny, oracle, family, on):
 def test_fp8_products_round_only_large_steps_and_only_a_little(tiny, tmp_path, name, on):
     folder = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path).quantised
     exact, rounding = (
-        OneProcess(folder, platform=on, fp8=Fp8Uses(products=each), prefix_caching=False)
+        OneProcess(folder, platform=on, fp8=Fp8Options(products=each), prefix_caching=False)
         for each in (False, True)
     )
 
@@ -56,7 +56,7 @@ def test_fp8_products_round_only_large_steps_and_only_a_little(tiny, tmp_path, n
 
 
 def prompt_logprobs(engine, prompt):
-    engine.scheduler.add(Request(-1, prompt, len(prompt), SamplingParams(1, prompt_logprobs=0)))
+    engine.scheduler.add(EngineRequest(-1, prompt, len(prompt), SamplingParams(1, prompt_logprobs=0)))
     engine.generate()
     scored = [event for event in engine.scheduler.events if isinstance(event, PromptLogprobs)][-1]
     return torch.tensor([entry.chosen for entry in scored.logprobs])

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.layout import Layout, Place
+from crossfeed.core.layout import Layout, RankCoords
 from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.models.kernels.quantized import dequantize
+from crossfeed.models.kernels.dequantize import dequantize
 from crossfeed.models.split import Split
 from tests.support.cases import cases_for, clear_case
 from tests.support.oracle import Oracle
@@ -16,7 +16,7 @@ from tests.support.published import PUBLISHED
 from tests.support.sharded import Work, answering, check_answer
 from tests.support.tiny import CONFIGS, changed, write_checkpoint, write_config
 
-ONE, TENSOR, PIPELINE = Layout(), Layout(tensor=2), Layout(pipeline=2)
+ONE, TENSOR, PIPELINE = Layout(), Layout(tp_size=2), Layout(pp_size=2)
 
 
 def shortened(case, tokens):
@@ -43,29 +43,29 @@ def test_state_moves_between_any_two_layouts(ranks, tiny, oracle, family):
 def test_two_replicas_of_two_shards(ranks, tiny, oracle, family):
     """The second replica ends first, and then only serves its experts."""
     cases = cases_for(oracle(family))
-    ranks.check(tiny(family), Layout(2, tensor=2), shortened(cases.medium, 3), shortened(cases.short, 2))
+    ranks.check(tiny(family), Layout(2, tp_size=2), shortened(cases.medium, 3), shortened(cases.short, 2))
 
 
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("granite", Layout(tensor=2, pipeline=2)),
-        ("deepseek_v4", Layout(tensor=2, pipeline=2)),
-        ("deepseek_v32", Layout(2, pipeline=2)),
-        ("deepseek_v3", Layout(pipeline=3)),  # the first stage has no experts
-        ("deepseek_v3", Layout(tensor=3)),
+        ("granite", Layout(tp_size=2, pp_size=2)),
+        ("deepseek_v4", Layout(tp_size=2, pp_size=2)),
+        ("deepseek_v32", Layout(2, pp_size=2)),
+        ("deepseek_v3", Layout(pp_size=3)),  # the first stage has no experts
+        ("deepseek_v3", Layout(tp_size=3)),
     ],
     ids=str,
 )
 def test_other_layouts(ranks, tiny, oracle, family, layout):
-    ranks.check(tiny(family), layout, *[shortened(cases_for(oracle(family)).medium, 2)] * layout.replicas)
+    ranks.check(tiny(family), layout, *[shortened(cases_for(oracle(family)).medium, 2)] * layout.dp_size)
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "layout"),
     [
-        ("sarvam_moe", {"num_attention_heads": 8}, Layout(tensor=4)),
-        ("deepseek_v4", {"num_attention_heads": 8, "o_groups": 2}, Layout(tensor=4)),
+        ("sarvam_moe", {"num_attention_heads": 8}, Layout(tp_size=4)),
+        ("deepseek_v4", {"num_attention_heads": 8, "o_groups": 2}, Layout(tp_size=4)),
         ("deepseek_v4", {"num_attention_heads": 8, "o_groups": 4}, TENSOR),
         ("deepseek_v4", {"num_hash_layers": 5, "compress_ratios": [4, 128, 4, 0, 0, 0]}, PIPELINE),
     ],
@@ -88,12 +88,12 @@ def test_a_cut_through_a_block_keeps_each_values_scale(runs):
 @pytest.mark.parametrize(
     ("family", "changes", "layout", "message"),
     [
-        ("llama", {}, Layout(tensor=3), r"tensor_parallel: 3 does not divide .* num_attention_heads \(4\)"),
-        ("granite", {}, Layout(tensor=3), r"tensor_parallel: 3 neither .* num_key_value_heads \(2\)"),
-        ("deepseek_v3", {}, Layout(tensor=4), r"tensor_parallel: 4 .* num_attention_heads \(6\)"),
+        ("llama", {}, Layout(tp_size=3), r"tensor_parallel: 3 does not divide .* num_attention_heads \(4\)"),
+        ("granite", {}, Layout(tp_size=3), r"tensor_parallel: 3 neither .* num_key_value_heads \(2\)"),
+        ("deepseek_v3", {}, Layout(tp_size=4), r"tensor_parallel: 4 .* num_attention_heads \(6\)"),
         ("deepseek_v4", {"o_groups": 3}, TENSOR, r"tensor_parallel: 2 .* o_groups \(3\)"),
-        ("minimax_m3", {}, Layout(pipeline=4), r"pipeline_parallel: 4 .* num_hidden_layers \(3\)"),
-        ("deepseek_v3", {}, Layout(4, 2, pipeline=3), r"ranks: 12 experts do not divide among 8 ranks"),
+        ("minimax_m3", {}, Layout(pp_size=4), r"pipeline_parallel: 4 .* num_hidden_layers \(3\)"),
+        ("deepseek_v3", {}, Layout(4, 2, pp_size=3), r"ranks: 12 experts do not divide among 8 ranks"),
     ],
 )
 def test_a_layout_is_refused_from_the_config_alone(tmp_path, family, changes, layout, message):
@@ -104,7 +104,7 @@ def test_a_layout_is_refused_from_the_config_alone(tmp_path, family, changes, la
 
 @pytest.mark.parametrize("name", ["granite-1b", "deepseek-v2-lite", "sarvam-30b"])
 def test_a_replicas_ranks_together_hold_little_more_than_the_model(tmp_path, name):
-    checkpoint, layout = Checkpoint(write_config(tmp_path, PUBLISHED[name])), Layout(tensor=2, pipeline=2)
-    held = [checkpoint.outline("bfloat16", layout, layout.place(rank)).weight_bytes for rank in range(4)]
-    whole = checkpoint.outline("bfloat16", ONE, Place()).weight_bytes
+    checkpoint, layout = Checkpoint(write_config(tmp_path, PUBLISHED[name])), Layout(tp_size=2, pp_size=2)
+    held = [checkpoint.outline("bfloat16", layout, layout.coords(rank)).weight_bytes for rank in range(4)]
+    whole = checkpoint.outline("bfloat16", ONE, RankCoords()).weight_bytes
     assert whole < sum(held) < 1.05 * whole and max(held) < 0.28 * whole

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.layout import Layout
-from crossfeed.core.state import StateLayout
 from crossfeed.models.checkpoint import Checkpoint
 from tests.support.oracle import auto_class
 from tests.support.published import PUBLISHED

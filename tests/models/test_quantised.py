@@ -6,7 +6,7 @@ import torch
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.models.kernels.quantized import dequantize
+from crossfeed.models.kernels.dequantize import dequantize
 from tests.support.cases import clear_case
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
@@ -69,10 +69,10 @@ def test_a_format_answers_as_transformers_does_on_its_dequantised_twin(twins, ca
     OneProcess(twins.quantised, max_step_tokens=70).check(case)
 
 
-@pytest.mark.parametrize("layout", [Layout(2, tensor=2), Layout(pipeline=2)], ids=str)
+@pytest.mark.parametrize("layout", [Layout(2, tp_size=2), Layout(pp_size=2)], ids=str)
 def test_a_format_answers_the_same_when_split(ranks, twins, case, layout):
     """Most of the shards' edges fall inside a block."""
-    ranks.check(twins.quantised, layout, *[case] * layout.replicas)
+    ranks.check(twins.quantised, layout, *[case] * layout.dp_size)
 
 
 def test_weights_stay_as_small_as_they_are_stored(twins):

@@ -122,7 +122,7 @@ def test_a_setting_gives_the_references_answer(ranks, tiny, tmp_path, name):
 
     OneProcess(folder, max_step_tokens=53).check(case)
     if ALSO_SHARDED.match(name):
-        ranks.check(folder, Layout(tensor=2), case)
+        ranks.check(folder, Layout(tp_size=2), case)
 
     without_setting = Reference(source).logprobs(case.prompt, case.answer).amax(-1)
     assert (without_setting - torch.tensor(case.logprobs)).abs().max() > 10 * TOLERANCE

@@ -166,7 +166,7 @@ def test_the_clients_have_the_same_methods():
 
 def test_imports_are_lazy_and_light():
     code = """
-import sys, crossfeed.core.sampling
+import sys, crossfeed.core.protocol.sampling
 assert "grpc" not in sys.modules
 from crossfeed import *
 assert not {"pydantic", "aiohttp", "numpy", "crossfeed.cluster"} & set(sys.modules)

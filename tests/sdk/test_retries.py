@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import crossfeed
-from crossfeed._attempts import Attempts
+from crossfeed._attempts import Retries
 from crossfeed.proto import inference_pb2 as pb
 from tests.sdk.routers import HANG, ORIGIN, WHOLE, Fail, piece
 from tests.support.scripted import wait_for
@@ -57,9 +57,9 @@ def test_a_hint_beyond_the_deadline_is_raised_at_once(connect, router):
 
 
 def test_pauses_double_up_to_a_limit(router, monkeypatch):
-    pauses, failed = [], Attempts.failed
+    pauses, failed = [], Retries.failed
     monkeypatch.setattr("crossfeed._attempts._FIRST_PAUSE_SECONDS", 1)
-    monkeypatch.setattr(Attempts, "failed", lambda *arguments: pauses.append(failed(*arguments)) or 0)
+    monkeypatch.setattr(Retries, "failed", lambda *arguments: pauses.append(failed(*arguments)) or 0)
     with crossfeed.Client(router([Fail()]).address) as client, pytest.raises(crossfeed.UnavailableError):
         client.generate("x")
     assert all(1 <= pause / base <= 1.25 for pause, base in zip(pauses, (1, 2, 4, 5, 5), strict=True))
@@ -140,18 +140,18 @@ def test_closing_the_client_ends_its_calls_without_a_retry(connect, router):
 
 
 def test_a_batch_keeps_its_order_and_its_bound(connect, router):
-    together, most_open = threading.Barrier(3), []
+    together, max_open = threading.Barrier(3), []
 
     def echo(request):
         together.wait(30)  # passes only if three are open at once
-        most_open.append(len(fake.open))
+        max_open.append(len(fake.open))
         together.wait(30)
         return [piece(request.request.tokens.ids[0], first=True, last=True)]
 
     fake = router(echo)
     answers = connect(fake.address).generate_batch(([token] for token in range(9)), concurrency=3)
     assert [answer.token_ids for answer in answers] == [[token] for token in range(9)]
-    assert max(most_open) == 3
+    assert max(max_open) == 3
 
 
 def test_a_failure_loses_none_of_a_batch(connect, router):

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from crossfeed.models.platform import CUDA, Platform
-from crossfeed.workers.native.copies import Copier, Download
+from crossfeed.workers.native.runner.copies import Copier, Download
 
 META = torch.device("meta")
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from crossfeed.models.batch import Batch, Span
-from crossfeed.models.parallel.part import Part
+from crossfeed.models.parallel.parallel_state import ParallelState
 
 
 def own_rank():
@@ -19,19 +19,19 @@ def own_part(layout):
     def own_group(key):
         members = {}
         for rank in range(layout.ranks):
-            members.setdefault(key(layout.place(rank)), []).append(rank)
+            members.setdefault(key(layout.coords(rank)), []).append(rank)
         groups = {rank: _group(*ranks) for ranks in members.values() for rank in ranks}
         return groups.get(own_rank())
 
     shards = own_group(lambda place: place._replace(shard=0))
     strands = own_group(lambda place: place._replace(strand=0))
-    experts = own_group(lambda place: place.stage)
+    experts = own_group(lambda place: place.pp_rank)
     if own_rank() >= layout.ranks:
         return None, None
-    return Part.at(layout, layout.place(own_rank()), shards, strands), experts
+    return ParallelState.at(layout, layout.coords(own_rank()), shards, strands), experts
 
 
-def batch_of(pieces, page_table, pool, group_tokens):
+def batch_of(pieces, page_table, pool, num_tokens_across_dp):
     """pieces: (a sequence's tokens, the positions to compute, its slot), with those of one token first."""
     columns, chunks = [], []
     for tokens, positions, slot in pieces:
@@ -46,19 +46,19 @@ def batch_of(pieces, page_table, pool, group_tokens):
         chunk_table=indices(chunks).view(-1, 4),
         page_table=indices(page_table),
         state=pool.views,
-        group_tokens=group_tokens,
+        num_tokens_across_dp=num_tokens_across_dp,
     )
 
 
 def through_own_stage(model, batch, layout):
     """Only the first stage is told the tokens."""
-    carried, stage_ranks = None, layout.replica_ranks // layout.pipeline
-    if not model.part.is_first:
-        carried = torch.empty(len(batch.positions), model.carried_bytes, dtype=torch.uint8)
+    carried, stage_ranks = None, layout.replica_ranks // layout.pp_size
+    if not model.parallel.is_first:
+        carried = torch.empty(len(batch.positions), model.intermediate_bytes, dtype=torch.uint8)
         dist.recv(carried, own_rank() - stage_ranks)
         batch.token_ids.zero_()
     output = model.forward(batch, carried)
-    if not model.part.is_last:
+    if not model.parallel.is_last:
         dist.send(output, own_rank() + stage_ranks)
     return output
 

@@ -6,9 +6,9 @@ import shutil
 import torch
 from safetensors.torch import save_file
 
-from crossfeed.core import drafts
-from crossfeed.core.speculation import Speculation
-from crossfeed.workers.native import drafting
+from crossfeed.core.scheduler import drafts
+from crossfeed.core.scheduler.speculation import SpeculativeConfig
+from crossfeed.workers.native.runner import draft_proposer
 from tests.support.cases import CLEAR_GAP, _NarrowestGap
 from tests.support.oracle import TOLERANCE
 from tests.support.tiny import VOCAB_SIZE, changed, draw, read_checkpoint, write_config
@@ -20,7 +20,7 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 def eager(method, tokens=3):
     """Never backs off."""
-    return Speculation(method, tokens, max_batch=64, min_acceptance=0)
+    return SpeculativeConfig(method, tokens, max_batch=64, min_acceptance=0)
 
 
 def rig_drafts(texts, quality, patch=setattr, seen=None):
@@ -38,14 +38,14 @@ def rig_drafts(texts, quality, patch=setattr, seen=None):
         seed = next(fitting, 0)  # a wrong answer must fail its test, not its engine
         return [draft(seed, len(tokens) + ahead) for ahead in range(count)]
 
-    def draw_tokens(logits, temperatures, seeds, positions):
+    def sample_tokens(logits, temperatures, seeds, positions):
         places = list(zip(seeds.tolist(), positions.tolist(), strict=True))
         if seen:
             seen(places, logits)
         return torch.tensor([[draft(*place) for place in places]], dtype=torch.int32, device=logits.device)
 
     patch(drafts, "continuation", continuation)
-    patch(drafting, "draw_tokens", draw_tokens)
+    patch(draft_proposer, "sample_tokens", sample_tokens)
     return draft
 
 
@@ -57,14 +57,14 @@ class DraftWatch:
         self._texts, self._depth, run = (
             [case.prompt + case.answer for case in cases],
             0,
-            drafting.Drafting.run,
+            draft_proposer.DraftProposer.run,
         )
 
         def run_from_the_first(*arguments):
             self._depth = 0
             run(*arguments)
 
-        monkeypatch.setattr(drafting.Drafting, "run", run_from_the_first)
+        monkeypatch.setattr(draft_proposer.DraftProposer, "run", run_from_the_first)
         self._draft = rig_drafts(dict(enumerate(self._texts)), "mixed", monkeypatch.setattr, self._note)
 
     def check(self, reference):

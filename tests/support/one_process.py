@@ -3,19 +3,19 @@
 import itertools
 from collections import defaultdict
 
-from crossfeed.core.fp8 import NO_FP8
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.request import Admitted, Request, Token
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.speculation import NO_SPECULATION
-from crossfeed.core.state import StateLayout, choose_page_size
-from crossfeed.core.step_shape import shape_step
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
+from crossfeed.core.model_options import NO_FP8
+from crossfeed.core.protocol.request import Admitted, EngineRequest, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.speculation import NO_SPECULATION
+from crossfeed.core.scheduler.step_shape import shape_step
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
 
 
 class OneProcess:
@@ -57,7 +57,7 @@ class OneProcess:
             pool.rings[:] = 0xFF
         self.scheduler = Scheduler(limits, pool.pages)
         self.mixed_steps = 0  # those that had both single tokens and chunks
-        self._runner = Runner(self.model, pool, limits, platform)
+        self._runner = DriverRunner(self.model, pool, limits, platform)
         self._overlap = overlap
         self._ids = itertools.count()
 
@@ -65,7 +65,7 @@ class OneProcess:
         """Serves the cases together. Returns how many tokens of each prompt were cached."""
         served = self.generate(*((case.prompt, len(case.answer)) for case in cases))
         for case, events in zip(cases, served, strict=True):
-            tokens = [event for event in events if isinstance(event, Token)]
+            tokens = [event for event in events if isinstance(event, TokenOutput)]
             case.check([token.token_id for token in tokens], [token.logprobs.chosen for token in tokens])
         return [event.cached_tokens for events in served for event in events if isinstance(event, Admitted)]
 
@@ -74,7 +74,7 @@ class OneProcess:
         ids = [next(self._ids) for _ in prompts_and_counts]
         for request_id, (prompt, count) in zip(ids, prompts_and_counts, strict=True):
             sampling = SamplingParams(count, seed=request_id, temperature=0, logprobs=0)
-            self.scheduler.add(Request(request_id, prompt, len(prompt), sampling))
+            self.scheduler.add(EngineRequest(request_id, prompt, len(prompt), sampling))
         self._run_until_idle()
         events = defaultdict(list)
         for event in self.scheduler.events:
@@ -85,7 +85,7 @@ class OneProcess:
         in_flight = None
         while (plan := self.scheduler.plan()).tokens or in_flight:
             self.mixed_steps += bool(plan.decodes and plan.chunks)
-            shape = shape_step([plan.vote], buckets=())
+            shape = shape_step([plan.dp_metadata], buckets=())
             launched = (plan, self._runner.launch(plan, shape)) if plan.tokens else None
             ending, in_flight = (in_flight, launched) if self._overlap else (launched, None)
             if ending:

@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from crossfeed.core.network import LOOPBACK
+from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.workers.collectives import keep_on_loopback_if_local
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from crossfeed.core.fp8 import NO_FP8
+from crossfeed.core.model_options import NO_FP8
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
-from crossfeed.models.storage import Kind
+from crossfeed.models.quantization.storage import Kind
 
 _BY_LAYER = ("compress_ratios", "moe_layer_freq", "sparse_attention_freq", "sparse_disable_index_value")
 _FIRST_LAYERS = ("first_k_dense_replace", "num_hash_layers")

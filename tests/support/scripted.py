@@ -14,11 +14,11 @@ import pytest
 import tokenizers
 import uvloop
 
-from crossfeed.cluster.api.admin_api import Admin
-from crossfeed.cluster.api.front_door import FrontDoor
-from crossfeed.cluster.api.settings import FrontDoorSettings
-from crossfeed.cluster.router.backend import Burst, FirstToken, ServedModel, matching_models
-from crossfeed.core.request import FinishReason, Logprobs
+from crossfeed.cluster.router.api.admin_api import AdminServicer
+from crossfeed.cluster.router.api.server import ApiServer
+from crossfeed.cluster.router.api.settings import ApiServerSettings
+from crossfeed.cluster.router.frontend.backend import ServedModel, TokenDelta, TTFTBreakdown, matching_models
+from crossfeed.core.protocol.request import FinishReason, Logprobs
 from crossfeed.proto import admin_pb2
 from crossfeed.proto import inference_pb2 as pb
 
@@ -117,7 +117,7 @@ class _Stream:
         kv_transfer_seconds=0.002,
     )
     cached_tokens = 1
-    first_token = FirstToken(queue=0.00025, prefill=0.0005)
+    first_token = TTFTBreakdown(queue=0.00025, prefill=0.0005)
     failovers = 0
 
     def __init__(self, script, order):
@@ -139,8 +139,10 @@ class _Stream:
                 raise step
             burst = step[: sampling.max_tokens - count]
             count, last = count + len(burst), burst[-1]
-            yield Burst(burst, _logprobs(burst, sampling.logprobs, -0.5), None)
-        yield Burst([], [], FinishReason.STOP if last in sampling.stop_token_ids else FinishReason.LENGTH)
+            yield TokenDelta(burst, _logprobs(burst, sampling.logprobs, -0.5), None)
+        yield TokenDelta(
+            [], [], FinishReason.STOP if last in sampling.stop_token_ids else FinishReason.LENGTH
+        )
 
     def _remaining_steps(self):
         had, passed = len(self._order.answer), 0
@@ -169,9 +171,9 @@ def front_door(backend, admin=None, **settings):
     def start(coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
-    settings = FrontDoorSettings(**{"port": 0, "http_port": 0, **settings})
+    settings = ApiServerSettings(**{"port": 0, "http_port": 0, **settings})
     try:
-        door = start(FrontDoor.open(settings, backend, admin or Admin(backend))).result()
+        door = start(ApiServer.open(settings, backend, admin or AdminServicer(backend))).result()
         url = f"{'https' if settings.tls_cert else 'http'}://127.0.0.1:{door.http_port}"
         try:
             yield SimpleNamespace(

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from crossfeed.core.state import StateLayout
-from crossfeed.core.transfer_plan import match_state
+from crossfeed.core.kv_cache.state_layout import StateLayout
+from crossfeed.core.kv_cache.transfer_plan import match_state
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank, TorchAllToAll
 from crossfeed.models.platform import CPU
@@ -50,9 +50,9 @@ class Ranks:
             for case in cases
         ]
         for rank, result in enumerate(self.run(folder, layout, works)):
-            place = layout.place(rank)
-            if place.stage == layout.pipeline - 1:
-                check_answer(cases[place.replica], result.logprobs[1:])
+            place = layout.coords(rank)
+            if place.pp_rank == layout.pp_size - 1:
+                check_answer(cases[place.dp_rank], result.logprobs[1:])
 
 
 def answering(case):
@@ -77,8 +77,8 @@ def _run(folder, layout, works, handed_over):
     part, expert_group = own_part(layout)
     if part is None:
         return None
-    model, place = _load(folder, part, expert_group), layout.place(own_rank())
-    work = works[place.replica]
+    model, place = _load(folder, part, expert_group), layout.coords(own_rank())
+    work = works[place.dp_rank]
     pool = StatePool(StateLayout(model.states, _PAGE_SIZE), max(work.pages) + 1, CPU.device, rings=2)
     pool.memory[:] = 0xFF  # NaN, which spreads from any read of what was never written
     if handed_over:
@@ -89,12 +89,12 @@ def _run(folder, layout, works, handed_over):
     logprobs = []
     for step in range(max(len(each.edges) for each in works) - 1):
         spans = [range(*each.edges[step : step + 2]) if step + 1 < len(each.edges) else () for each in works]
-        group_tokens, positions = tuple(map(len, spans)), spans[place.replica]
+        num_tokens_across_dp, positions = tuple(map(len, spans)), spans[place.dp_rank]
         if not positions:
-            for serve in model.expert_services:
-                serve(group_tokens)
+            for serve in model.idle_moe_forwards:
+                serve(num_tokens_across_dp)
             continue
-        batch = batch_of([(work.tokens, positions, work.slot)], page_table, pool, group_tokens)
+        batch = batch_of([(work.tokens, positions, work.slot)], page_table, pool, num_tokens_across_dp)
         output = through_own_stage(model, batch, layout)
         if part.is_last:
             logprobs += model.logits(output[-1:]).log_softmax(-1).tolist()

@@ -6,7 +6,7 @@ from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
 from crossfeed.cluster.deployment import load_deployment
 from crossfeed.cluster.simulator.hardware import Measured
 from crossfeed.cluster.simulator.simulation import Simulation
-from crossfeed.cluster.simulator.trace import Trace, TraceRequest
+from crossfeed.cluster.traces.trace import Trace, TraceRequest
 
 # A replica computes 1,000 prompt tokens a second, and decodes 16 answers in 52 ms.
 COSTS = {"per_step": 0.02, "per_prompt_token": 0.001, "per_decode": 0.002}

@@ -7,30 +7,30 @@ import json
 import sys
 from itertools import groupby
 
-from crossfeed.cluster.controller.devices import Need
-from crossfeed.cluster.controller.ray_runtime import joined_ray
+from crossfeed.cluster.launch.ray_runtime import joined_ray
+from crossfeed.cluster.planning.devices import RankResources
 from crossfeed.core.layout import Layout
 from tests.support.serving import wait_for
 
 
 def main():
-    from crossfeed.cluster.controller import placement
+    from crossfeed.cluster.controller.groups import placement
 
     def runs(layout):
         """Each reservation replaces the one before."""
-        need = Need(layout, "CPU", share=1)
+        need = RankResources(layout, "CPU", share=1)
         reservation = placement.reserve("group", need, ())
         spots = wait_for(lambda: placement.spots(reservation, need))
         return [len(list(run)) for _, run in groupby(spot.node for spot in spots)]
 
     def shortage():
-        text = placement.explain_shortage(Need(Layout(tensor=2), "CPU", share=1))
+        text = placement.explain_shortage(RankResources(Layout(tp_size=2), "CPU", share=1))
         return "1, 1" in text and text  # the nodes' reports lag
 
     return {
         "data 3": runs(Layout(3)),
         "data 5": runs(Layout(5)),
-        "tensor 2 x data 2": runs(Layout(2, tensor=2)),
+        "tensor 2 x data 2": runs(Layout(2, tp_size=2)),
         "then tensor 2": wait_for(shortage),
     }
 

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import jsonschema
 import pytest
 
-from crossfeed.cluster.router.answer import join_chunks
-from crossfeed.cluster.router.generation import Generator
-from crossfeed.cluster.router.job import Visit
-from crossfeed.core.request import Token
+from crossfeed.cluster.router.frontend.generation import Generator
+from crossfeed.cluster.router.frontend.job import Visit
+from crossfeed.cluster.router.frontend.output_processor import join_chunks
+from crossfeed.core.protocol.request import TokenOutput
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.families import END_ID, write_family
 from tests.support.tiny import write_checkpoint
@@ -82,10 +82,10 @@ class Cluster:
         def distribute_until_then(news):
             events = []
             for event in news.events:
-                if max(passed.values(), default=0) + 1 >= position and isinstance(event, Token):
+                if max(passed.values(), default=0) + 1 >= position and isinstance(event, TokenOutput):
                     passed["withheld"] = position
                 if "withheld" not in passed:
-                    passed[event.request_id] += isinstance(event, Token)
+                    passed[event.request_id] += isinstance(event, TokenOutput)
                     events.append(event)
             distribute(news._replace(events=events))
 

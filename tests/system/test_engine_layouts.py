@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.workers.native import warm_up
-from crossfeed.workers.native.runner import Runner
+from crossfeed.core.model_options import ExpertOptions
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.workers.native.runner import warm_up
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from tests.support.cases import cases_for
 from tests.support.tiny import CONFIGS
 from tests.workers.options import check_code, check_prompt_logprobs, with_byte_tokenizer
@@ -23,12 +23,12 @@ from tests.workers.rig import empty_rig, settings_for
 
 PAGE_SIZE, PAGES = 128, 12
 LAYOUTS = {
-    "data 2": Layout(replicas=2),
-    "data 4": Layout(replicas=4),
-    "tensor 2": Layout(tensor=2),
-    "tensor 2 x data 2": Layout(replicas=2, tensor=2),
-    "pipeline 2": Layout(pipeline=2),
-    "context 2": Layout(context=2),
+    "data 2": Layout(dp_size=2),
+    "data 4": Layout(dp_size=4),
+    "tensor 2": Layout(tp_size=2),
+    "tensor 2 x data 2": Layout(dp_size=2, tp_size=2),
+    "pipeline 2": Layout(pp_size=2),
+    "context 2": Layout(cp_size=2),
 }
 
 
@@ -86,10 +86,10 @@ def test_each_layout_prefills_for_the_other(tiny, oracle, family, pair):
 @pytest.mark.parametrize(
     ("family", "pair"),
     [
-        ("granite", (Layout(2, pipeline=2), Layout(2, tensor=2))),
-        ("deepseek_v4", (Layout(tensor=2, pipeline=2), Layout(pipeline=3))),
-        ("deepseek_v3", (Layout(context=4), Layout(pipeline=2, context=2))),
-        ("deepseek_v32", (Layout(tensor=2, context=2), Layout(2, context=2))),
+        ("granite", (Layout(2, pp_size=2), Layout(2, tp_size=2))),
+        ("deepseek_v4", (Layout(tp_size=2, pp_size=2), Layout(pp_size=3))),
+        ("deepseek_v3", (Layout(cp_size=4), Layout(pp_size=2, cp_size=2))),
+        ("deepseek_v32", (Layout(tp_size=2, cp_size=2), Layout(2, cp_size=2))),
     ],
 )
 def test_the_steps_of_a_gpu_with_every_option_and_a_rebalance_at_each(tiny, oracle, tmp_path, family, pair):
@@ -98,7 +98,7 @@ def test_the_steps_of_a_gpu_with_every_option_and_a_rebalance_at_each(tiny, orac
     cases = cases_for(judge)
     settings = settings_for(folder, limits_for(family))
     if family == "granite":
-        settings = replace(settings, experts=ExpertSettings(redundant=4, rebalance_every=1))
+        settings = replace(settings, experts=ExpertOptions(redundant=4, rebalance_every=1))
 
     async def main():
         async with empty_rig() as rig:
@@ -114,7 +114,7 @@ def test_the_steps_of_a_gpu_with_every_option_and_a_rebalance_at_each(tiny, orac
 
 
 def test_an_idle_follower_sleeps_and_its_loss_fails_its_leader(tiny):
-    group = Group("decode", settings_for(tiny("llama")), Layout(tensor=2))
+    group = Group("decode", settings_for(tiny("llama")), Layout(tp_size=2))
     try:
         follower = group.start(PAGES).processes[1]
         thread = group.ask(1, "apply", serving_thread)
@@ -151,18 +151,18 @@ def wait_until(condition):
 
 def compile_slowly(rank, slow, compiling):
     """Stands in for a back end that gives up on a peer: here it does so at once."""
-    rehearse, plans = Runner.rehearse, warm_up._plans
+    dummy_run, plans = DriverRunner.dummy_run, warm_up._plans
 
     def impatient(*arguments):
         assert not compiling.exists(), "a rank entered a step while another was not ready for it"
-        rehearse(*arguments)
+        dummy_run(*arguments)
 
     def delayed(stage):
         time.sleep(2 if compiling.exists() else 0)
         compiling.unlink(missing_ok=True)
         return plans(stage)
 
-    Runner.rehearse, warm_up._plans = impatient, delayed if slow else plans
+    DriverRunner.dummy_run, warm_up._plans = impatient, delayed if slow else plans
 
 
 def test_a_group_waits_for_a_rank_that_is_slow_to_warm_up(tiny, oracle, tmp_path):

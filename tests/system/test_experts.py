@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
+from crossfeed.core.model_options import ExpertOptions
 from tests.support.cases import cases_for
 from tests.support.oracle import Oracle
 from tests.support.parts import Head, Node
@@ -121,11 +121,11 @@ def placements(host):
 
 
 @pytest.mark.parametrize(
-    "layout", [Layout(2, pipeline=2), Layout(1, tensor=2, pipeline=2)], ids=["data", "tensor"]
+    "layout", [Layout(2, pp_size=2), Layout(1, tp_size=2, pp_size=2)], ids=["data", "tensor"]
 )
 def test_pipelines_rebalance_with_several_steps_in_flight(tiny, oracle, layout):
     cases = cases_for(oracle("granite"))
-    experts = ExpertSettings(two_batch_overlap=True, redundant=2, rebalance_every=1)
+    experts = ExpertOptions(two_batch_overlap=True, redundant=2, rebalance_every=1)
 
     async def main():
         async with empty_rig() as rig:

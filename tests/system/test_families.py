@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crossfeed.cluster.controller.blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import resolve_spec
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import Role
+from crossfeed.core.protocol.roles import Role
 from tests.serving.conftest import GREEDY
 from tests.support.cases import cases_for, clear_case
 from tests.support.serving import serving
@@ -71,7 +71,7 @@ def test_a_split_cluster_gives_transformers_answers(tiny, oracle, family, device
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ON_RAY])
 def test_split_engines_give_transformers_answers(tiny, oracle, family):
     cases, growing = cases_for(oracle(family)), growing_case(oracle(family))
-    blueprint = sketch(
+    blueprint = resolve_spec(
         Deployment(
             model=str(tiny(family)),
             cache={"page_size": PAGE_SIZE, "max_tokens": PAGES * PAGE_SIZE},

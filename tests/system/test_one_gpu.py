@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from crossfeed.core.expert_settings import ExpertSettings
-from crossfeed.models.parallel import expert_group, overlap, site
+from crossfeed.core.model_options import ExpertOptions
+from crossfeed.models.parallel import expert_group, node_capabilities, two_batch_overlap
 from tests.models.experts.machines import DEEPEP_MODES
 from tests.support.cases import cases_for
 from tests.support.oracle import Oracle
@@ -21,16 +21,16 @@ from tests.workers.rig import empty_rig, settings_for
 pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda"
-PLAIN = ExpertSettings()
-EVERYTHING = ExpertSettings(two_batch_overlap=True, redundant=2, rebalance_every=1)
+PLAIN = ExpertOptions()
+EVERYTHING = ExpertOptions(two_batch_overlap=True, redundant=2, rebalance_every=1)
 PROMPTS = [random_prompt(length) for length in (150, 40, 9, 2)]
 ANSWER = 8  # tokens
 
 
 def prepare(rank, site_changes):
     """Even the smallest graphs then hold two halves."""
-    overlap.FEWEST_TOKENS = 2
-    expert_group.survey = lambda *arguments: site.survey(*arguments)._replace(**site_changes)
+    two_batch_overlap.FEWEST_TOKENS = 2
+    expert_group.survey = lambda *arguments: node_capabilities.survey(*arguments)._replace(**site_changes)
 
 
 def start(rig, name, layout, settings, site_changes=()):

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
+from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.checkpoint import Location
 from tests.support.cases import cases_for
 from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts, speculating
@@ -21,8 +21,8 @@ from tests.system.test_families import check
 from tests.workers.ranks import Group
 from tests.workers.rig import Side, empty_rig, settings_for
 
-TWO = Layout(replicas=2)
-MOVING = ExpertSettings(two_batch_overlap=True, redundant=4, rebalance_every=2)
+TWO = Layout(dp_size=2)
+MOVING = ExpertOptions(two_batch_overlap=True, redundant=4, rebalance_every=2)
 SEEDED = {"temperature": 1.2, "top_p": 0.95, "frequency_penalty": 0.5}
 BIASES = {7: 100, 8: 100, 9: 100, 10: 65}
 
@@ -41,12 +41,12 @@ def drafts(rig):
     [
         ("deepseek_v4", "ngram", TWO, TWO, True),
         ("deepseek_v3", "mtp", TWO, TWO, False),
-        ("deepseek_v3", "mtp", Layout(context=2), Layout(context=2), True),
-        ("deepseek_v32", "mtp", Layout(tensor=2), TWO, True),
+        ("deepseek_v3", "mtp", Layout(cp_size=2), Layout(cp_size=2), True),
+        ("deepseek_v32", "mtp", Layout(tp_size=2), TWO, True),
         ("deepseek_v4", "mtp", TWO, TWO, True),
-        ("minimax_m3", "mtp", TWO, Layout(tensor=2), True),
-        ("granite", "eagle3", TWO, Layout(2, tensor=2), True),
-        ("granite", "ngram", Layout(), Layout(2, pipeline=2), False),
+        ("minimax_m3", "mtp", TWO, Layout(tp_size=2), True),
+        ("granite", "eagle3", TWO, Layout(2, tp_size=2), True),
+        ("granite", "ngram", Layout(), Layout(2, pp_size=2), False),
     ],
 )
 def test_greedy_and_seeded_answers_are_those_without_speculation(
@@ -76,7 +76,7 @@ def test_greedy_and_seeded_answers_are_those_without_speculation(
             settings = settings_for(
                 folder,
                 replace(limits, speculation=eager(method)),
-                experts=MOVING if prefill == decode else ExpertSettings(),
+                experts=MOVING if prefill == decode else ExpertOptions(),
                 draft=draft and Location(str(draft), None),
             )
             groups = start(rig, settings, prefill, decode, imitate_gpu)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from crossfeed.core.network import is_loopback
+from crossfeed.core.protocol.channels import is_loopback
 from tests.support.serving import CROSSFEED, serving
 from tests.support.tiny import random_prompt
 

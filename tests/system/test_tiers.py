@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from crossfeed.core.host_tier import HostSize
+from crossfeed.core.kv_cache.cpu_offload import HostSize
 from crossfeed.core.layout import Layout
 from tests.support.cases import cases_for
 from tests.support.drafts import eager, speculating
@@ -28,10 +28,10 @@ OTHERS = [random_prompt(PAGE_SIZE + 1, seed) for seed in range(1000, 1017)]
 @pytest.mark.parametrize(
     ("family", "drafts", "first", "second"),
     [
-        ("granite", None, Layout(tensor=2), Layout(pipeline=2)),
-        ("deepseek_v32", None, Layout(), Layout(context=2)),
-        ("minimax_m3", None, Layout(pipeline=2), Layout()),
-        ("deepseek_v4", None, Layout(tensor=2, pipeline=2), Layout(pipeline=2)),
+        ("granite", None, Layout(tp_size=2), Layout(pp_size=2)),
+        ("deepseek_v32", None, Layout(), Layout(cp_size=2)),
+        ("minimax_m3", None, Layout(pp_size=2), Layout()),
+        ("deepseek_v4", None, Layout(tp_size=2, pp_size=2), Layout(pp_size=2)),
         ("deepseek_v4", "mtp", Layout(), Layout()),
     ],
 )

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from crossfeed.cluster.router import link
+from crossfeed.cluster.router.dispatch import replica_client
 from crossfeed.core.layout import Layout
-from crossfeed.core.network import LOOPBACK
+from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.workers.transfer.agent import Agent
 from tests.support.parts import free_port
 from tests.support.tiny import random_prompt
@@ -86,7 +86,7 @@ def test_a_role_is_killed_under_load_and_restarted_on_the_same_address(
     """The router is told nothing, and the other role keeps whatever NIXL knows of the dead peer."""
     judge, settings = oracle("granite"), settings_for(tiny("granite"))
     port = free_port()
-    monkeypatch.setattr(link, "_RECONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(replica_client, "_RECONNECT_SECONDS", 0.05)
 
     async def main():
         async with empty_rig() as rig:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from crossfeed.core.network import is_loopback
+from crossfeed.core.protocol.channels import is_loopback
 from crossfeed.models.checkpoint import fetch_config, fetch_weights
 from tests.support.serving import Server, serving, wait_for
 from tests.support.tiny import random_prompt

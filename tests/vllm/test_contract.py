@@ -1,9 +1,9 @@
-from crossfeed.cluster.controller.blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import resolve_spec
 from crossfeed.core.errors import ErrorCode
-from crossfeed.core.request import Handoff, Part, Request
-from crossfeed.core.roles import Role
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest, KVTransferMessage
+from crossfeed.core.protocol.roles import Role
+from crossfeed.core.protocol.sampling import SamplingParams
 from tests.contract.pair import of_type, token_ids
 from tests.contract.replica import Replica
 from tests.contract.suite import EngineContract
@@ -19,9 +19,9 @@ class TestVllm(EngineContract):
         """Given their transfer parameters, vLLM itself would answer from them."""
         pair.relay(to_decode=False)
         own, other = (
-            pair.submit(pair.request(random_prompt(43, seed), part=Part.PREFILL)) for seed in (1, 2)
+            pair.submit(pair.request(random_prompt(43, seed), part=DisaggMode.PREFILL)) for seed in (1, 2)
         )
-        (offer,) = pair.wait(lambda: of_type(Handoff, pair.prefill.events[other.id]), "an offer")
+        (offer,) = pair.wait(lambda: of_type(KVTransferMessage, pair.prefill.events[other.id]), "an offer")
         pair.decode.tell("deliver", own.id, offer.message)
 
         assert pair.finish(own)[-1][1:] == (
@@ -39,10 +39,10 @@ class TestVllm(EngineContract):
 def test_logits_that_are_not_finite_end_the_rank_and_give_no_token(tmp_path, capfd):
     model, small = str(write_poisoned_checkpoint(tmp_path)), {"page_size": 32, "max_tokens": 512}
     deployment = Deployment(model=model, engine="vllm", cache=small, router={"remote_prefill": "never"})
-    replica = Replica(sketch(deployment), Role.DECODE)
+    replica = Replica(resolve_spec(deployment), Role.DECODE)
     try:
         replica.wait_until_started()
-        replica.tell("submit", Request(1, [5, POISON], 2, SamplingParams(2, temperature=0)))
+        replica.tell("submit", EngineRequest(1, [5, POISON], 2, SamplingParams(2, temperature=0)))
         wait_for(lambda: replica.process.poll() or token_ids(replica.events[1]), what="the step")
         assert not token_ids(replica.events[1])
         assert "NaN" in capfd.readouterr().err

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from crossfeed.cluster.controller.blueprint import sketch
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import resolve_spec
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import Role
+from crossfeed.core.protocol.roles import Role
 from crossfeed.workers.vllm import arguments
 
 OURS = [ast.parse(path.read_text()) for path in Path(arguments.__file__).parent.glob("*.py")]
@@ -129,7 +129,7 @@ def gpu_arguments(tmp_path_factory):
             limits={"max_context": 4096, "max_running": 64, "max_step_tokens": 2048},
             cache={"page_size": 64, "prefix_caching": False},
         )
-        settings = sketch(deployment).host_settings(role, "cuda")
+        settings = resolve_spec(deployment).host_settings(role, "cuda")
         sharing = arguments.sharing_arguments(Layout(8, 2), 3, "127.0.0.1")
         built.append({**settings.arguments, **settings.expert_arguments, **sharing})
     return built, settings.environment

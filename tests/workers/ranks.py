@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import torch
 
-from crossfeed.core.network import LOOPBACK
+from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.models.platform import CPU
-from crossfeed.workers.host import Seat, Survey
-from crossfeed.workers.native import stage
-from crossfeed.workers.native.copies import Copier
-from crossfeed.workers.native.host import NativeHost
+from crossfeed.workers.native.runner import model_runner
+from crossfeed.workers.native.runner.copies import Copier
+from crossfeed.workers.native.worker import NativeWorker
 from crossfeed.workers.server import ReplicaServer
+from crossfeed.workers.worker import DeviceInfo, RankConfig
 
 # Forked from a process that has imported torch, a rank starts in a fraction of a second.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -35,13 +35,13 @@ class _Replays:
         return output.copy_(self._forward(*map(torch.Tensor.copy_, kept, inputs)))
 
 
-class _Rank(NativeHost):
+class _Rank(NativeWorker):
     failure = None
 
     def imitate_gpu(self):
         """Warms up, pads steps to buckets and overlaps them, all on the CPU."""
         self._platform = replace(CPU, asynchronous=True)
-        stage.Copier, stage.DecodeGraphs = lambda platform: Copier(CPU), _Replays
+        model_runner.Copier, model_runner.DecodeGraphs = lambda platform: Copier(CPU), _Replays
 
     def listen(self, pages, port=0):
         started, engine = self.start(pages)
@@ -100,10 +100,10 @@ class Group:
     def load(self, imitate_gpu=False):
         if imitate_gpu:
             self.ask_all("imitate_gpu")
-        surveys = [Survey(host=LOOPBACK)] * self.ranks
+        surveys = [DeviceInfo(host=LOOPBACK)] * self.ranks
         rendezvous = self.ask(0, "open_rendezvous") if self.ranks > 1 else None
         for rank, connection in enumerate(self._connections):
-            connection.send(("load", [Seat(rank, self.layout, surveys, rendezvous, 1, self.ranks)]))
+            connection.send(("load", [RankConfig(rank, self.layout, surveys, rendezvous, 1, self.ranks)]))
         for rank in range(self.ranks):
             self._answer(rank)
         return self

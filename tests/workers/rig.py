@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import torch
 
-from crossfeed.cluster.router.backend import Order
-from crossfeed.cluster.router.dispatcher import Dispatcher
-from crossfeed.core.capabilities import Capability
+from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
+from crossfeed.cluster.router.frontend.backend import ChildRequest
 from crossfeed.core.layout import Layout
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.network import LOOPBACK
-from crossfeed.core.sampling import SamplingParams
+from crossfeed.core.protocol.channels import LOOPBACK
+from crossfeed.core.protocol.roles import Capability
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.checkpoint import Location
 from crossfeed.proto import admin_pb2, handoff_pb2
 from crossfeed.proto import control_pb2 as pb
-from crossfeed.workers.host import Seat
-from crossfeed.workers.native.host import NativeSettings
+from crossfeed.workers.native.worker import NativeSettings
 from crossfeed.workers.server import ReplicaServer
+from crossfeed.workers.worker import RankConfig
 
 PAGE_SIZE, PAGES = 8, 32
 LIMITS = SchedulerLimits(PAGE_SIZE, PAGE_SIZE * PAGES, max_running=4, max_step_tokens=16)
@@ -50,7 +50,7 @@ class Side:
     def __init__(self, name, rig, settings, pages=PAGES):
         self.name, self.limits, self.pages = name, settings.limits, pages
         self.host = settings.build(LOOPBACK)
-        self.host.load(Seat(0, self.layout, [], None, threads=1, sharers=1))
+        self.host.load(RankConfig(0, self.layout, [], None, threads=1, sharers=1))
         self.started, self.engine = self.host.start(pages)
         self.engine._overlap = True  # as on a GPU; whole clusters cover the CPU's way
         self.deliver = self.engine.deliver
@@ -118,7 +118,7 @@ class Rig:
 
     def open(self, prompt, max_tokens=6, answer=(), **options):
         sampling = SamplingParams(max_tokens, **{"temperature": 0, "logprobs": 0} | options)
-        return self.dispatcher.open(Order("", prompt, sampling, answer=answer))
+        return self.dispatcher.open(ChildRequest("", prompt, sampling, answer=answer))
 
     @staticmethod
     async def read(stream):

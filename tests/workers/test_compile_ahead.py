@@ -2,14 +2,14 @@
 
 import torch
 
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.state import StateLayout
+from crossfeed.core.kv_cache.state_layout import StateLayout
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import compile_ahead, warm_up
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
 
 
 class CountingRank(SingleRank):
@@ -24,16 +24,16 @@ def test_no_token_is_dispatched_until_the_real_warm_up(tiny):
     all_to_all = CountingRank()
     model = Checkpoint(tiny("granite")).load("float32", CPU.device, all_to_all)
     pool = StatePool(StateLayout(model.states, 16), 0, CPU.device, rings=1)
-    runner = Runner(model, pool, SchedulerLimits(16, 16, 2, 4), CPU)
+    runner = DriverRunner(model, pool, SchedulerLimits(16, 16, 2, 4), CPU)
 
-    compile_ahead(runner, ranks=1)
+    precompile_kernels(runner, ranks=1)
     assert all_to_all.dispatches == 0
     warm_up(runner, ranks=1)
     assert all_to_all.dispatches > 0
 
 
 def test_indices_that_no_kernel_wrote_are_valid():
-    from crossfeed.models.kernels.triton.ahead import compiling_only
+    from crossfeed.models.kernels.triton.precompile import compiling_only
 
     like = torch.ones(3, dtype=torch.int32)
 

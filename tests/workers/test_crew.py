@@ -2,10 +2,9 @@
 
 import pytest
 
-from crossfeed.core.network import LOOPBACK
-from crossfeed.workers.channels import TOKEN_VARIABLE
+from crossfeed.core.protocol.channels import LOOPBACK, TOKEN_VARIABLE
 from crossfeed.workers.collectives import listen
-from crossfeed.workers.native.crew import accept_followers, join_leader
+from crossfeed.workers.native.step_broadcast import accept_followers, join_leader
 
 
 def test_only_those_with_the_clusters_token_are_accepted_and_in_the_order_of_their_ranks(monkeypatch):

@@ -9,7 +9,7 @@ from llguidance import LLParserLimits
 
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.workers.native import grammars
-from crossfeed.workers.native.runner import Runner
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from tests.support.tiny import EOS, random_prompt
 from tests.workers.options import (
     CODE,
@@ -144,14 +144,14 @@ def test_logits_that_are_not_finite_fail_the_rank_and_reach_no_client(run, judge
 
 
 def test_the_pulse_does_not_wait_for_a_step(run, judge, monkeypatch):
-    entered, proceed, forward = threading.Event(), threading.Event(), Runner.forward
+    entered, proceed, forward = threading.Event(), threading.Event(), DriverRunner.forward
 
     def hold(*arguments):
         entered.set()
         proceed.wait(120)
         return forward(*arguments)
 
-    monkeypatch.setattr(Runner, "forward", hold)
+    monkeypatch.setattr(DriverRunner, "forward", hold)
 
     async def scenario(rig):
         serving = asyncio.create_task(rig.serve(judge, PROMPT))

@@ -5,20 +5,20 @@ from collections import defaultdict
 import pytest
 import torch
 
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.request import Request, Token
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.speculation import NO_SPECULATION
-from crossfeed.core.state import StateLayout
-from crossfeed.core.step_shape import graph_buckets, shape_step
+from crossfeed.core.kv_cache.state_layout import StateLayout
+from crossfeed.core.protocol.request import EngineRequest, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.speculation import NO_SPECULATION
+from crossfeed.core.scheduler.step_shape import graph_buckets, shape_step
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CUDA
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native import drafting
-from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import warm_up
+from crossfeed.workers.native.runner import draft_proposer
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.warm_up import warm_up
 from tests.support.drafts import check_acceptance, eager, rig_drafts, speculating
 from tests.support.tiny import random_prompt
 
@@ -37,7 +37,7 @@ class Engine:
         layout = StateLayout(model.states, PAGE_SIZE)
         interval = PAGE_SIZE if layout.ring_bytes else None
         self.limits = SchedulerLimits(PAGE_SIZE, CONTEXT, 4, 100, True, interval, speculation=speculation)
-        self.runner = Runner(
+        self.runner = DriverRunner(
             model, StatePool(layout, PAGES, CUDA.device, self.limits.rings), self.limits, CUDA
         )
         self.buckets = graph_buckets(self.limits.max_decode_tokens)
@@ -49,10 +49,10 @@ class Engine:
         scheduler, in_flight = Scheduler(self.limits, PAGES), None
         for seed, prompt in enumerate(PROMPTS):
             scheduler.add(
-                Request(seed, prompt, len(prompt), SamplingParams(14 + seed, seed, **OPTIONS[seed % 3]))
+                EngineRequest(seed, prompt, len(prompt), SamplingParams(14 + seed, seed, **OPTIONS[seed % 3]))
             )
         while (plan := scheduler.plan()).tokens or in_flight:
-            shape = shape_step([plan.vote], self.buckets)
+            shape = shape_step([plan.dp_metadata], self.buckets)
             torch.cuda.set_sync_debug_mode("error")
             try:
                 ending, in_flight = in_flight, shape and (plan, self.runner.launch(plan, shape))
@@ -62,7 +62,7 @@ class Engine:
                 scheduler.commit(ending[0], *ending[1].wait())
         answers = defaultdict(list)
         for event in scheduler.events:
-            if isinstance(event, Token):
+            if isinstance(event, TokenOutput):
                 answers[event.request_id].append(event.token_id)
         return {seed: prompt + answers[seed] for seed, prompt in enumerate(PROMPTS)}, scheduler.load()
 
@@ -86,18 +86,18 @@ def test_steps_with_drafts_neither_wait_nor_compile_nor_change_an_answer(
 
     texts, _ = Engine(tiny(family)).serve()
     folder, draft_folder = speculating(tiny(family), method, tmp_path)
-    engine, draw_tokens = Engine(folder, eager(method), draft_folder), drafting.draw_tokens
+    engine, sample_tokens = Engine(folder, eager(method), draft_folder), draft_proposer.sample_tokens
     draft = rig_drafts(texts, "mixed", monkeypatch.setattr)
     table = torch.tensor(
         [[draft(seed, at) for at in range(CONTEXT)] for seed in texts], device=CUDA.device
     ).int()
 
     def draw_from_the_table(logits, temperatures, seeds, positions):
-        draw_tokens(logits, temperatures, seeds, positions)
+        sample_tokens(logits, temperatures, seeds, positions)
         return table[seeds, positions][None]
 
     compiled = []
-    monkeypatch.setattr(drafting, "draw_tokens", draw_from_the_table)
+    monkeypatch.setattr(draft_proposer, "sample_tokens", draw_from_the_table)
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
     )

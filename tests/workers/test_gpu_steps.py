@@ -5,19 +5,19 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.layout import Layout
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.request import Request
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.state import StateLayout
-from crossfeed.core.step_shape import Vote, graph_buckets, shape_step
+from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.step_shape import DPMetadata, graph_buckets, shape_step
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CUDA
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import warm_up
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.warm_up import warm_up
 from tests.support.by_hand import own_part
 from tests.support.peers import Peers
 from tests.support.tiny import random_prompt
@@ -35,7 +35,7 @@ def test_steps_neither_wait_nor_compile(tiny):
 def test_nor_do_those_of_two_strands(tiny, tmp_path, family):
     peers = Peers(tmp_path, 2, "nccl")
     try:
-        peers.run(check_steps, tiny(family), Layout(context=2))
+        peers.run(check_steps, tiny(family), Layout(cp_size=2))
     finally:
         peers.stop()
 
@@ -46,7 +46,7 @@ def check_steps(folder, layout):
 
     limits, pages = SchedulerLimits(16, 512, max_running=24, max_step_tokens=200), 400
     model = Checkpoint(folder).load("bfloat16", CUDA.device, SingleRank(), part=own_part(layout)[0])
-    runner = Runner(model, StatePool(StateLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
+    runner = DriverRunner(model, StatePool(StateLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
     buckets = graph_buckets(limits.max_running)
     warm_up(runner, ranks=1)
     runner.capture_graphs(buckets, ranks=1)
@@ -59,9 +59,11 @@ def check_steps(folder, layout):
     for step in range(150):
         if step < 60:
             sampling = SamplingParams(max_tokens=5 + step, **OPTIONS[step % 3])
-            scheduler.add(Request(step, prompt := random_prompt(1 + step * 37 % 300), len(prompt), sampling))
+            scheduler.add(
+                EngineRequest(step, prompt := random_prompt(1 + step * 37 % 300), len(prompt), sampling)
+            )
         plan = scheduler.plan()
-        if shape := shape_step([Vote(plan.tokens, len(plan.chunks))], buckets):
+        if shape := shape_step([DPMetadata(plan.tokens, len(plan.chunks))], buckets):
             torch.cuda.set_sync_debug_mode("error")
             try:
                 with patch.object(triton.knobs.runtime, "jit_post_compile_hook", note):

@@ -2,17 +2,17 @@
 
 import pytest
 
-from crossfeed.core.fp8 import NO_FP8, Fp8Uses
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.request import Request
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.state import StateLayout, choose_page_size
-from crossfeed.core.step_shape import Vote, graph_buckets, shape_step
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
+from crossfeed.core.model_options import NO_FP8, Fp8Options
+from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.step_shape import DPMetadata, graph_buckets, shape_step
 from crossfeed.models.platform import CUDA
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.warm_up import compile_ahead, warm_up
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
 from tests.support.quantised import FORMATS
 from tests.support.random_model import RandomCheckpoint
 from tests.support.tiny import CONFIGS, MAX_CONTEXT, random_prompt
@@ -30,7 +30,7 @@ def config_of(name):
     return CONFIGS[name]
 
 
-@pytest.mark.parametrize("fp8", [NO_FP8, Fp8Uses(cache=True, products=True)], ids=["plain", "fp8"])
+@pytest.mark.parametrize("fp8", [NO_FP8, Fp8Options(cache=True, products=True)], ids=["plain", "fp8"])
 @pytest.mark.parametrize("name", [*CONFIGS, *FORMATS])
 def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
     import triton
@@ -40,10 +40,10 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
     limits = SchedulerLimits(
         layout.page_size, MAX_CONTEXT, 40, 600, snapshot_interval=256 if layout.ring_bytes else None
     )
-    runner = Runner(model, StatePool(layout, PAGES, CUDA.device, limits.rings), limits, CUDA)
+    runner = DriverRunner(model, StatePool(layout, PAGES, CUDA.device, limits.rings), limits, CUDA)
     buckets = graph_buckets(limits.max_running)
     runner.pool.memory.zero_()
-    compile_ahead(runner, ranks=1)
+    precompile_kernels(runner, ranks=1)
     assert not runner.pool.memory.any()  # no kernel has run
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
@@ -56,9 +56,11 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
     for step in range(160):
         if step < 80:
             prompt = random_prompt(1 + (step * 37 % 29) ** 2, seed=step)
-            scheduler.add(Request(step, prompt, len(prompt), SamplingParams(5 + step, **OPTIONS[step % 3])))
+            scheduler.add(
+                EngineRequest(step, prompt, len(prompt), SamplingParams(5 + step, **OPTIONS[step % 3]))
+            )
         plan = scheduler.plan()
-        if shape := shape_step([Vote(plan.tokens, len(plan.chunks))], buckets):
+        if shape := shape_step([DPMetadata(plan.tokens, len(plan.chunks))], buckets):
             scheduler.commit(plan, *runner.launch(plan, shape).wait())
             sizes.add(plan.tokens.bit_length())
 

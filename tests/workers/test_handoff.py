@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.fp8 import Fp8Uses
+from crossfeed.core.model_options import Fp8Options
 from crossfeed.models.checkpoint import Location
-from crossfeed.workers.native import host
+from crossfeed.workers.native import worker
 from crossfeed.workers.transfer.agent import Agent
 from tests.support.tiny import CONFIGS, random_prompt
 from tests.workers.rig import LIMITS, Side, empty_rig, running_rig, settings_for
@@ -172,7 +172,7 @@ def test_an_fp8_cache_crosses_as_it_is(tiny):
     async def main():
         async with empty_rig() as rig:
             settings = settings_for(
-                tiny("granite"), replace(LIMITS, prefix_caching=False), fp8=Fp8Uses(cache=True)
+                tiny("granite"), replace(LIMITS, prefix_caching=False), fp8=Fp8Options(cache=True)
             )
             prefill, decode = (rig.own(Side(name, rig, settings)) for name in ("prefill", "decode"))
             answers = []
@@ -194,14 +194,14 @@ def test_an_fp8_cache_crosses_as_it_is(tiny):
     [
         ({"dtype": "bfloat16"}, "dtype: float32 and bfloat16"),
         ({"limits": replace(LIMITS, page_size=16)}, "page_size: 8 and 16"),
-        ({"fp8": Fp8Uses(cache=True)}, "cache.dtype: auto and fp8"),
+        ({"fp8": Fp8Options(cache=True)}, "cache.dtype: auto and fp8"),
         ({"commit": "b"}, "revision: None and b"),
     ],
 )
 def test_decode_refuses_state_of_another_format(run, tiny, monkeypatch, changes, difference):
     if "commit" in changes:
         changes = {"location": Location(str(tiny("granite")), changes["commit"])}
-        monkeypatch.setattr(host, "fetch_weights", lambda location: tiny("granite"))
+        monkeypatch.setattr(worker, "fetch_weights", lambda location: tiny("granite"))
 
     async def scenario(rig):
         with pytest.raises(RequestError, match=f"differ in {difference}"):

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from crossfeed.core.host_tier import HostSize
-from crossfeed.core.state import PagedState, RingState, StateLayout
+from crossfeed.core.kv_cache.cpu_offload import HostSize
+from crossfeed.core.kv_cache.state_layout import PagedState, RingState, StateLayout
 from crossfeed.models.platform import CPU, CUDA
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native import host_memory, meter
-from crossfeed.workers.native.host_memory import HostCopy, HostMemory
+from crossfeed.workers.native import step_meter
+from crossfeed.workers.native.kv import cpu_offload
+from crossfeed.workers.native.kv.cpu_offload import HostCopy, HostMemory
 from tests.support.tiny import random_prompt
 from tests.workers.rig import LIMITS, PAGES, Side, empty_rig, settings_for
 
@@ -31,7 +32,7 @@ def random_pool(platform):
 
 @pytest.mark.parametrize("platform", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
 def test_pages_and_rings_come_back_to_other_places_and_nothing_else_changes(platform, monkeypatch):
-    monkeypatch.setattr(host_memory, "_PIECE_BYTES", 700)
+    monkeypatch.setattr(cpu_offload, "_PIECE_BYTES", 700)
     (pool, pages), (expected, expected_pages) = random_pool(platform), random_pool(platform)
     expected_pages[[7, 4, 5]], expected.rings[0] = pages[[0, 1, 2]], pool.rings[2]
     host, ended = HostMemory(pool, HostSize(5, 2), platform), queue.Queue()
@@ -62,8 +63,8 @@ def test_a_copy_follows_the_steps_before_it_and_does_not_wait_for_the_device():
 
 
 def test_the_speed_that_a_pull_must_beat_is_that_of_long_chunks(monkeypatch):
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
-    steps, speeds = meter.StepMeter(), []
+    monkeypatch.setattr(step_meter, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
+    steps, speeds = step_meter.StepMeter(), []
     steps.begin()
     for tokens in (10, 500, 10):
         steps.record(tokens, 0, 0)
@@ -72,8 +73,8 @@ def test_the_speed_that_a_pull_must_beat_is_that_of_long_chunks(monkeypatch):
 
 
 def test_a_step_with_drafts_costs_less_by_the_tokens_that_they_add(monkeypatch):
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
-    steps = meter.StepMeter()
+    monkeypatch.setattr(step_meter, "time", SimpleNamespace(monotonic=iter(range(9)).__next__))
+    steps = step_meter.StepMeter()
     steps.begin()
     steps.record(0, 2, 100, drafts=6, accepted=3)
     steps.record(50, 2, 100, drafts=6, accepted=3)

@@ -1,16 +1,16 @@
 import asyncio
 
-from crossfeed.core.request import Accused, News, Token
+from crossfeed.core.protocol.request import EngineOutputs, NonFiniteLogits, TokenOutput
 from crossfeed.workers.outbox import Outbox
 
 
 def token(token_id):
-    return News([Token(0, token_id)])
+    return EngineOutputs([TokenOutput(0, token_id)])
 
 
 def test_a_token_that_follows_another_waits_until_other_news_takes_it_along():
     async def main():
-        sent, accusation = [], News([Accused(0)])
+        sent, accusation = [], EngineOutputs([NonFiniteLogits(0)])
         outbox = Outbox(asyncio.get_running_loop(), sent.append, gather_seconds=3600)
         for news, expected in [
             (token(1), [token(1)]),

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.network import LOOPBACK
+from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.models.platform import CPU
 from crossfeed.workers.collectives import keep_on_loopback_if_local
 from crossfeed.workers.transfer.agent import PROBE_BYTES, Agent

@@ -5,13 +5,13 @@ from collections import Counter
 import pytest
 import torch
 
-from crossfeed.core.request import Request
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.sequence import Sequence, Work
+from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.sequence import ScheduledSeq, Sequence
 from crossfeed.models.platform import CPU, CUDA
-from crossfeed.workers.native.copies import Copier
-from crossfeed.workers.native.inputs import Outcomes
-from crossfeed.workers.native.sampler import Sampler
+from crossfeed.workers.native.runner.copies import Copier
+from crossfeed.workers.native.runner.inputs import LastTokens
+from crossfeed.workers.native.runner.sampler import Sampler
 
 PROBABILITIES = torch.tensor([0.04, 0.4, 0.1, 0.25, 0.01, 0.2])
 
@@ -22,12 +22,12 @@ def sample(request):
         """One token for each of `sampling`, all in one batch."""
         rows = []
         for slot, params in enumerate(sampling):
-            sequence = Sequence(Request(slot, [*prompt, *answer], len(prompt), params))
+            sequence = Sequence(EngineRequest(slot, [*prompt, *answer], len(prompt), params))
             sequence.slot = slot
-            rows.append(Work(sequence, 0, len(sequence.tokens), samples=True))
+            rows.append(ScheduledSeq(sequence, 0, len(sequence.tokens), samples=True))
         device = request.param.device
         sampler = Sampler(len(rows), len(logits), Copier(request.param))
-        outcomes = Outcomes(torch.zeros(2, len(rows), dtype=torch.int32, device=device))
+        outcomes = LastTokens(torch.zeros(2, len(rows), dtype=torch.int32, device=device))
         tokens, logprobs, _ = sampler.sample(logits.repeat(len(rows), 1).to(device), rows, outcomes).wait()
         assert tokens == outcomes.tokens.tolist()
         return tokens, logprobs

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from crossfeed.core.host_tier import HostSize
-from crossfeed.core.limits import SchedulerLimits
-from crossfeed.core.request import Request, Token
-from crossfeed.core.sampling import SamplingParams
-from crossfeed.core.scheduler import Scheduler
-from crossfeed.core.step_shape import shape_step
+from crossfeed.core.kv_cache.cpu_offload import HostSize
+from crossfeed.core.protocol.request import EngineRequest, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.step_shape import shape_step
 from crossfeed.models.checkpoint import Location
-from crossfeed.workers.native.step import describe
+from crossfeed.workers.native.runner.step import describe
 from tests.support.cases import cases_for
 from tests.support.drafts import QUALITIES, DraftWatch, check_acceptance, eager, rig_drafts, speculating
 from tests.support.one_process import OneProcess
@@ -138,7 +138,8 @@ def test_drafts_that_span_pages_stay_within_their_own_in_a_full_pool(tiny, tmp_p
     def serve(**options):
         engine = OneProcess(tiny("granite"), page_size=4, cache_tokens=96, overlap=True, **options)
         answers = [
-            [e.token_id for e in events if isinstance(e, Token)] for events in engine.generate(*requests)
+            [e.token_id for e in events if isinstance(e, TokenOutput)]
+            for events in engine.generate(*requests)
         ]
         return {
             seed: requests[seed][0] + answer for seed, answer in enumerate(answers)
@@ -156,8 +157,8 @@ def test_drafts_that_span_pages_stay_within_their_own_in_a_full_pool(tiny, tmp_p
 def test_the_device_learns_of_a_page_that_only_the_draft_model_reaches():
     limits = replace(LIMITS, page_size=4, speculation=eager("mtp", 4))
     scheduler = Scheduler(limits, pages=100)
-    sequence = scheduler.add(Request(0, [5, 6], 2, SamplingParams(50)))
+    sequence = scheduler.add(EngineRequest(0, [5, 6], 2, SamplingParams(50)))
     scheduler.commit(scheduler.plan(), [7], {})
     plan = scheduler.plan()  # of positions 2 to 6, after which the drafts' entries reach 9
-    step = describe(plan, shape_step([plan.vote], ()), limits)
+    step = describe(plan, shape_step([plan.dp_metadata], ()), limits)
     assert step.new_pages == [(sequence.slot, index, sequence.pages[index]) for index in (1, 2)]

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from crossfeed.core.transfer_plan import ByteRange
+from crossfeed.core.kv_cache.transfer_plan import ByteRange
 from crossfeed.workers.transfer.staging import bundle_small_ranges, copy_ranges
 
 CAPACITY = 256 * 1024

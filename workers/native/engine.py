@@ -9,28 +9,35 @@ from functools import partial
 from llguidance import LLTokenizer
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.host_tier import Copy
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.request import Accused, Failed, Load, News, Part, Request
-from crossfeed.core.sequence import REJECTED, Plan
-from crossfeed.core.step_shape import StepShape
-from crossfeed.core.tiered_scheduler import TieredScheduler
+from crossfeed.core.kv_cache.cpu_offload import Copy
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.request import (
+    DisaggMode,
+    EngineOutputs,
+    EngineRequest,
+    Failed,
+    NonFiniteLogits,
+    ReplicaLoad,
+)
+from crossfeed.core.scheduler.sequence import REJECTED, ScheduledBatch
+from crossfeed.core.scheduler.step_shape import StepShape
+from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.proto import handoff_pb2 as pb
-from crossfeed.workers.engine import Report
-from crossfeed.workers.native.crew import Followers
+from crossfeed.workers.engine import OutputCallback
+from crossfeed.workers.native.dp_sync import DPSync
 from crossfeed.workers.native.grammars import Grammars
-from crossfeed.workers.native.handoff import Exports, Imports
-from crossfeed.workers.native.host_memory import HostCopy, HostMemory
 from crossfeed.workers.native.inbox import Inbox
-from crossfeed.workers.native.lending import Loans
-from crossfeed.workers.native.lockstep import Lockstep
-from crossfeed.workers.native.meter import StepMeter
-from crossfeed.workers.native.pulls import Pulls
-from crossfeed.workers.native.runner import Runner
-from crossfeed.workers.native.sampler import NotFiniteError, Sampled
-from crossfeed.workers.native.stage import Predictions
-from crossfeed.workers.native.step import Step
+from crossfeed.workers.native.kv.cpu_offload import HostCopy, HostMemory
+from crossfeed.workers.native.kv.handoff import KVReceiver, KVSender
+from crossfeed.workers.native.kv.peer_prefix import Loans
+from crossfeed.workers.native.kv.pulls import Pulls
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.model_runner import Predictions
+from crossfeed.workers.native.runner.sampler import NotFiniteError, Sampled
+from crossfeed.workers.native.runner.step import Step
+from crossfeed.workers.native.step_broadcast import FollowerChannels
+from crossfeed.workers.native.step_meter import StepMeter
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult, after_all
 
@@ -39,7 +46,7 @@ _READ_BYTES = 128 * 2**20  # on each rank
 
 @dataclass(slots=True)
 class _Launched:
-    plan: Plan
+    plan: ScheduledBatch
     step: Step
     predictions: Predictions | None
     sampled: Sampled | None = None
@@ -50,10 +57,10 @@ class NativeEngine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: DriverRunner,
         experts: ExpertGroup,
-        lockstep: Lockstep,
-        followers: Followers,
+        lockstep: DPSync,
+        followers: FollowerChannels,
         puller: Puller,
         host_memory: HostMemory,
         *,
@@ -69,7 +76,7 @@ class NativeEngine:
         self._followers = followers
         self.puller = puller
         self._host_memory = host_memory
-        self._overlap = overlap and runner.limits.stages == 1
+        self._overlap = overlap and runner.limits.pp_size == 1
         self._inbox = Inbox()
         self._scheduler = TieredScheduler(runner.limits, runner.pool.pages, host_memory.size)
         self._grammars = Grammars(
@@ -80,18 +87,18 @@ class NativeEngine:
             runner.limits.speculation.tokens > 0,
         )
         origin = pb.Origin(ranks=[puller.source, *followers.sources], format=transfer_format)
-        self._exports = Exports(self._scheduler, origin)
+        self._exports = KVSender(self._scheduler, origin)
         pages_per_read = max(_READ_BYTES // runner.pool.layout.page_bytes, 1)
         self._pulls = Pulls(self._scheduler, self._read, transfer_timeout, pages_per_read)
-        self._imports = Imports(self._scheduler, transfer_format, self._pulls)
+        self._imports = KVReceiver(self._scheduler, transfer_format, self._pulls)
         self._loans = Loans(self._scheduler, origin, self._pulls)
         self._in_flight: deque[_Launched] = deque()
         self._meter = StepMeter()
-        self._report: Report = lambda news: None
-        self._reported_load = Load()
+        self._report: OutputCallback = lambda news: None
+        self._reported_load = ReplicaLoad()
         self._stopping = False
 
-    def run(self, report: Report) -> None:
+    def run(self, report: OutputCallback) -> None:
         self._report = report
         self._followers.listen(self._inbox.put)
         while not self._stopping:
@@ -105,7 +112,7 @@ class NativeEngine:
                 self._copy(copy)
             self._flush()
             self._meter.wait_for_peers()
-            shape = self._lockstep.agree(plan.vote, bool(self._in_flight))
+            shape = self._lockstep.agree(plan.dp_metadata, bool(self._in_flight))
             self._meter.begin()
             if shape:
                 self._step(plan, shape)
@@ -121,7 +128,7 @@ class NativeEngine:
         self._stopping = True
         self._inbox.put(lambda: None)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EngineRequest) -> None:
         self._inbox.put(partial(self._add, request))
 
     def cancel(self, request_id: int) -> None:
@@ -136,29 +143,29 @@ class NativeEngine:
             case "offer":
                 self._inbox.put(partial(self._imports.on_offer, request_id, handoff.offer))
             case "release":
-                self._report(News([self._exports.confirm_release(request_id)]))
+                self._report(EngineOutputs([self._exports.confirm_release(request_id)]))
                 self.cancel(request_id)
             case "held":
                 self._inbox.put(partial(self._imports.on_confirmation, request_id, handoff.held))
             case _:
                 if reply := self._loans.hear(request_id, handoff, self._inbox.put):
-                    self._report(News([reply]))
+                    self._report(EngineOutputs([reply]))
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
         self._lockstep.connect(peer_addresses)
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> Heartbeat:
         load, waiting_tokens = self._reported_load, self._scheduler.waiting_tokens()
         return self._meter.pulse()._replace(load=load, waiting_tokens=waiting_tokens)
 
-    def _step(self, plan: Plan, shape: StepShape) -> None:
+    def _step(self, plan: ScheduledBatch, shape: StepShape) -> None:
         step = self._runner.describe(plan, shape)
         self._followers.send_step(step)
         self._in_flight.append(launched := _Launched(plan, step, self._runner.forward(step)))
         # A grammar's mask needs the token of the step before, which ends while this one's forward pass runs.
         if self._overlap and not self._grammars.constrains(plan):
             self._sample(launched)
-        if len(self._in_flight) >= self._runner.limits.stages + self._overlap:
+        if len(self._in_flight) >= self._runner.limits.pp_size + self._overlap:
             self._commit_oldest()
         if self._overlap:
             self._sample(launched)
@@ -179,21 +186,21 @@ class NativeEngine:
         try:
             token_ids, logprobs, prompt_logprobs = sampled.wait()
         except NotFiniteError as error:
-            self._scheduler.events += map(Accused, error.request_ids(plan))
+            self._scheduler.events += map(NonFiniteLogits, error.request_ids(plan))
             self._flush()
             raise
         self._scheduler.commit(plan, token_ids, logprobs, prompt_logprobs)
         if sampled.drafts:
             self._grammars.note_drafts(plan, sampled.drafts)
         for work in plan.work:
-            if work.sequence.request.part is Part.PREFILL:
+            if work.sequence.request.disagg_mode is DisaggMode.PREFILL:
                 self._exports.offer_computed_pages(work.sequence)
         self._meter.record(
             prefill_tokens=plan.tokens - decodes,
             decodes=len(plan.decodes),
             context_tokens=sum(work.position + 1 for work in plan.decodes),
             prefill_pairs=sum(work.length * (work.position + work.length // 2) for work in plan.chunks),
-            busiest=launched.step.packed.shape[1] == max(launched.step.shape.group_tokens),
+            busiest=launched.step.packed.shape[1] == max(launched.step.shape.num_tokens_across_dp),
             drafts=plan.drafts,
             accepted=plan.drafts and plan.drafts - token_ids.count(REJECTED),
         )
@@ -206,7 +213,7 @@ class NativeEngine:
         # Launching a step with a prompt takes as long for one as for many, so a burst's first waits for the rest.
         self._inbox.run_burst(lambda: 0 < waiting_tokens() - before < limits.max_step_tokens)
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: EngineRequest) -> None:
         try:
             request.check_vocabulary(self._runner.model.vocab_size)
             self._grammars.check(request)
@@ -216,9 +223,9 @@ class NativeEngine:
             return
         if request.sampling.grammar:
             self._grammars.prepare(sequence)
-        if request.part is Part.PREFILL:
+        if request.disagg_mode is DisaggMode.PREFILL:
             self._exports.add(sequence)
-        elif request.part is Part.DECODE:
+        elif request.disagg_mode is DisaggMode.DECODE:
             self._imports.add(sequence)
 
     def _close(self, request_id: int) -> None:
@@ -253,7 +260,7 @@ class NativeEngine:
         return lambda result: self._inbox.put(partial(on_rank_end, result))
 
     def _flush(self) -> None:
-        events, load, cache_changes = self._scheduler.take_news()
+        events, load, cache_changes = self._scheduler.take_outputs()
         assert load is not None
         load = load._replace(
             kv_transfer_bytes=self._pulls.total_bytes,
@@ -262,4 +269,4 @@ class NativeEngine:
         )
         if events or cache_changes or load != self._reported_load:
             self._reported_load = load
-            self._report(News(events, load, cache_changes))
+            self._report(EngineOutputs(events, load, cache_changes))

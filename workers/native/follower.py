@@ -1,18 +1,23 @@
 """The loop of a rank that has no scheduler."""
 
-from crossfeed.core.pulse import Pulse
+from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.models.parallel.expert_group import ExpertGroup
-from crossfeed.workers.native.crew import Leader
-from crossfeed.workers.native.host_memory import HostCopy, HostMemory
-from crossfeed.workers.native.meter import StepMeter
-from crossfeed.workers.native.stage import Stage
-from crossfeed.workers.native.step import Step
+from crossfeed.workers.native.kv.cpu_offload import HostCopy, HostMemory
+from crossfeed.workers.native.runner.model_runner import ModelRunner
+from crossfeed.workers.native.runner.step import Step
+from crossfeed.workers.native.step_broadcast import LeaderChannel
+from crossfeed.workers.native.step_meter import StepMeter
 from crossfeed.workers.transfer.puller import Puller
 
 
 class Follower:
     def __init__(
-        self, stage: Stage, experts: ExpertGroup, puller: Puller, host_memory: HostMemory, leader: Leader
+        self,
+        stage: ModelRunner,
+        experts: ExpertGroup,
+        puller: Puller,
+        host_memory: HostMemory,
+        leader: LeaderChannel,
     ) -> None:
         self._stage = stage
         self._experts = experts
@@ -34,5 +39,5 @@ class Follower:
             else:
                 self.puller.pull(order)
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> Heartbeat:
         return self._meter.pulse()

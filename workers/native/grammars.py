@@ -17,12 +17,12 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.grammar import LIMITS
-from crossfeed.core.request import Request
-from crossfeed.core.sequence import Phase, Plan, Sequence
-from crossfeed.core.speculation import Guesses
-from crossfeed.workers.native.copies import Download
-from crossfeed.workers.native.sampler import Masks
+from crossfeed.core.protocol.grammar import LIMITS
+from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
+from crossfeed.core.scheduler.speculation import DraftTokens
+from crossfeed.workers.native.runner.copies import Download
+from crossfeed.workers.native.runner.sampler import Masks
 
 _COMPILERS, _MASK_THREADS = 4, 4
 
@@ -77,7 +77,7 @@ class Grammars:
         self._compilers = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
         self._progress: dict[int, _Progress] = {}  # by request
 
-    def check(self, request: Request) -> None:
+    def check(self, request: EngineRequest) -> None:
         if request.sampling.grammar and isinstance(self._tokenizer, str):
             raise RequestError(self._tokenizer)
 
@@ -85,14 +85,16 @@ class Grammars:
         """Compiles its grammar, which the steps do not wait for."""
         self._compilers.submit(self._compile, sequence)
 
-    def constrains(self, plan: Plan) -> bool:
+    def constrains(self, plan: ScheduledBatch) -> bool:
         return bool(self._progress) and any(work.sequence.request.sampling.grammar for work in plan.work)
 
-    def masks(self, plan: Plan) -> Masks | None:
+    def masks(self, plan: ScheduledBatch) -> Masks | None:
         """Every earlier step must have been committed. A grammar that fails here fails its request alone."""
         if not self._progress:
             return None
-        self._progress = {key: p for key, p in self._progress.items() if p.sequence.phase is not Phase.CLOSED}
+        self._progress = {
+            key: p for key, p in self._progress.items() if p.sequence.status is not SequenceStatus.CLOSED
+        }
         drafts = [work.length - 1 for work in plan.decodes] + [0] * len(plan.chunks)
         first_rows = accumulate((1 + count for count in drafts), initial=0)
         bound = [
@@ -104,18 +106,18 @@ class Grammars:
         ]
         return self._masks(bound) if bound else None
 
-    def note_drafts(self, plan: Plan, by_slot: Download) -> None:
+    def note_drafts(self, plan: ScheduledBatch, by_slot: Download) -> None:
         """A draft model's, once the plan is committed. The next step's masks depend on them."""
         if self.constrains(plan):
             (drafts,) = by_slot.wait()
             for sequence in plan.drafting:
-                sequence.guesses = Guesses(len(sequence.tokens), drafts[sequence.slot])
+                sequence.guesses = DraftTokens(len(sequence.tokens), drafts[sequence.slot])
 
     def stop(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
 
     def _compile(self, sequence: Sequence) -> None:
-        if sequence.phase is Phase.CLOSED:
+        if sequence.status is SequenceStatus.CLOSED:
             return
         assert isinstance(self._tokenizer, LLTokenizer)
         matcher = LLMatcher(self._tokenizer, sequence.request.sampling.grammar, log_level=0, limits=LIMITS)
@@ -127,7 +129,7 @@ class Grammars:
         self._defer(partial(self._on_compiled, progress))
 
     def _on_compiled(self, progress: _Progress) -> None:
-        if progress.sequence.phase is Phase.CLOSED:
+        if progress.sequence.status is SequenceStatus.CLOSED:
             return
         if progress.matcher.is_error():
             return self._fail(progress)

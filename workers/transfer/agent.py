@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crossfeed.core.transfer_plan import ByteRange
+from crossfeed.core.kv_cache.transfer_plan import ByteRange
 from crossfeed.models.platform import CPU, Platform
 from crossfeed.proto.handoff_pb2 import Source
 

@@ -6,12 +6,12 @@ import time
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.transfer_plan import ByteRange
+from crossfeed.core.kv_cache.transfer_plan import ByteRange
 from crossfeed.proto.handoff_pb2 import Source
-from crossfeed.workers.host import Probe
 from crossfeed.workers.transfer.agent import PROBE_BYTES, known_bytes
 from crossfeed.workers.transfer.reader import Reader, Transfer
 from crossfeed.workers.transfer.reads import ReadResult
+from crossfeed.workers.worker import Probe
 
 _GREETING_BYTES = 64 * 1024
 

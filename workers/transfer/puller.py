@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import lru_cache, partial
 
-from crossfeed.core.state import StateLayout
-from crossfeed.core.transfer_plan import ByteRange, Match, match_state
+from crossfeed.core.kv_cache.state_layout import StateLayout
+from crossfeed.core.kv_cache.transfer_plan import ByteRange, Match, match_state
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.proto.handoff_pb2 import Source

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from crossfeed.core.transfer_plan import ByteRange
+from crossfeed.core.kv_cache.transfer_plan import ByteRange
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.transfer.agent import Agent, Handle
 from crossfeed.workers.transfer.reads import OnEnd, ReadResult

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crossfeed.core.transfer_plan import ByteRange
+from crossfeed.core.kv_cache.transfer_plan import ByteRange
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.transfer.reader import Reader, Transfer
 from crossfeed.workers.transfer.reads import OnEnd, ReadResult

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.expert_settings import ExpertSettings
 from crossfeed.core.layout import Layout
-from crossfeed.core.roles import Role
-from crossfeed.core.sampling import MAX_LOGPROBS
+from crossfeed.core.model_options import ExpertOptions
+from crossfeed.core.protocol.roles import Role
+from crossfeed.core.protocol.sampling import MAX_LOGPROBS
 
 Arguments = dict[str, object]
 
@@ -52,8 +52,8 @@ _TAKEN = (
 
 def base_arguments(layout: Layout, kind: str) -> Arguments:
     arguments: Arguments = {
-        "tensor_parallel_size": layout.tensor,
-        "pipeline_parallel_size": layout.pipeline,
+        "tensor_parallel_size": layout.tp_size,
+        "pipeline_parallel_size": layout.pp_size,
         "runner": "generate",
         "language_model_only": True,
         "scheduling_policy": "priority",
@@ -63,7 +63,7 @@ def base_arguments(layout: Layout, kind: str) -> Arguments:
     }
     if kind == "cpu":
         arguments["enforce_eager"] = True  # compiling for a CPU takes minutes
-    elif layout.tensor > 1:  # vLLM's own all-reduce kernels must see the other ranks' GPUs, which Ray hides
+    elif layout.tp_size > 1:  # vLLM's own all-reduce kernels must see the other ranks' GPUs, which Ray hides
         arguments["disable_custom_all_reduce"] = True
         arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
     return arguments
@@ -92,7 +92,7 @@ def connector_arguments(kind: str) -> Arguments:
     return {"kv_transfer_config": connector}
 
 
-def expert_arguments(experts: ExpertSettings, role: Role, kind: str) -> Arguments:
+def expert_arguments(experts: ExpertOptions, role: Role, kind: str) -> Arguments:
     if experts.fp8_dispatch:
         raise SetupError(
             f"{role}.fp8_dispatch cannot be set with engine vllm, which follows the model's quantisation"
@@ -124,9 +124,9 @@ def expert_arguments(experts: ExpertSettings, role: Role, kind: str) -> Argument
 
 def sharing_arguments(layout: Layout, replica: int, host: str) -> Arguments:
     """For a replica that shares experts with the others of its group, or among its own shards."""
-    arguments: Arguments = {"enable_expert_parallel": layout.expert_ranks > 1}
-    if layout.replicas > 1:
-        arguments["data_parallel_size"] = layout.replicas
+    arguments: Arguments = {"enable_expert_parallel": layout.ep_size > 1}
+    if layout.dp_size > 1:
+        arguments["data_parallel_size"] = layout.dp_size
         arguments["data_parallel_rank"] = replica  # tells vLLM that requests are balanced outside it
         arguments["data_parallel_address"] = host
     return arguments

@@ -10,16 +10,16 @@ from vllm import sampling_params as vllm_sampling
 from vllm.v1 import engine as vllm_engine
 
 from crossfeed.core.errors import ErrorCode
-from crossfeed.core.request import (
+from crossfeed.core.protocol.request import (
+    DisaggMode,
+    EngineRequest,
     Event,
     Failed,
     Finished,
     FinishReason,
     Logprobs,
-    Part,
     PromptLogprobs,
-    Request,
-    Token,
+    TokenOutput,
 )
 from crossfeed.workers.vllm.guide import Guide
 
@@ -29,13 +29,13 @@ _REASONS = {
 }
 
 
-class Attempt:
+class VllmRequest:
     """vLLM cannot be given the beginning of an answer, so that is made part of its prompt.
 
     Presence and frequency penalties count the answer alone. With those, vLLM is forced to generate it again.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: EngineRequest) -> None:
         sampling = request.sampling
         self.request = request
         self.answer = list(request.tokens[request.prompt_length :])
@@ -43,7 +43,9 @@ class Attempt:
         self.prompt = request.tokens[: request.prompt_length] if self.replays else request.tokens
         self.final_length = request.prompt_length + sampling.max_tokens
         # With one token to go there is nothing to hand over.
-        self.exports = request.part is Part.PREFILL and self.final_length - len(request.tokens) > 1
+        self.exports = (
+            request.disagg_mode is DisaggMode.PREFILL and self.final_length - len(request.tokens) > 1
+        )
         self.guided = bool(sampling.grammar or self.replays) and not self.exports
         self.guide: Future[Guide] | None = None
         self._repeats = len(self.answer) if self.replays else 0  # tokens that the router already has
@@ -77,7 +79,7 @@ class Attempt:
             if self._repeats:
                 self._repeats -= 1
             else:
-                yield Token(request.id, token, logprobs[index] if logprobs else None)
+                yield TokenOutput(request.id, token, logprobs[index] if logprobs else None)
         if output.finished:
             yield Finished(request.id, _REASONS[output.finish_reason])
 
@@ -97,7 +99,7 @@ class Attempt:
             frequency_penalty=ours.frequency_penalty,
             logit_bias=dict(ours.logit_bias) or None,
             logprobs=ours.logprobs,
-            prompt_logprobs=None if self.request.part is Part.DECODE else ours.prompt_logprobs,
+            prompt_logprobs=None if self.request.disagg_mode is DisaggMode.DECODE else ours.prompt_logprobs,
             stop_token_ids=list(ours.stop_token_ids),
             detokenize=False,
             structured_outputs=structured,
@@ -109,7 +111,7 @@ class Attempt:
         guide = self.guide
         if guide and guide.done() and (problem := guide.exception() or guide.result().problem):
             return Failed(self.request.id, ErrorCode.INVALID_ARGUMENT, f"the grammar failed: {problem}")
-        if self.request.part is Part.DECODE:
+        if self.request.disagg_mode is DisaggMode.DECODE:
             return Failed(
                 self.request.id, ErrorCode.UNAVAILABLE, "the KV transfer failed; vLLM's log says why"
             )

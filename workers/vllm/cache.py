@@ -7,8 +7,8 @@ from typing import Any
 from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch, NullEventPublisher
 from vllm.v1.engine.core import EngineCore
 
-from crossfeed.core.prefixes import cache_key, hash_page, root_hash
-from crossfeed.core.request import CacheChange, Tier
+from crossfeed.core.kv_cache.page_hash import cache_key, hash_page, root_hash
+from crossfeed.core.protocol.request import CacheTier, KVEvent
 
 
 class CacheMirror(NullEventPublisher):
@@ -16,7 +16,7 @@ class CacheMirror(NullEventPublisher):
 
     def __init__(self, core: EngineCore) -> None:
         self.page_size: int = core.scheduler.hash_block_size
-        self.changes: list[CacheChange] = []
+        self.changes: list[KVEvent] = []
         self._pool = core.scheduler.kv_cache_manager.block_pool
         self._keys: dict[bytes, int] = {}
         self._users: Counter[bytes] = Counter()  # the requests and cached pages that need an entry in _keys
@@ -64,7 +64,7 @@ class CacheMirror(NullEventPublisher):
         self._cached_pages += step
         self._copies[key] += step
         if self._copies[key] == stored:  # the first copy came, or the last went
-            self.changes.append(CacheChange(key, Tier.DEVICE if stored else Tier.NONE))
+            self.changes.append(KVEvent(key, CacheTier.DEVICE if stored else CacheTier.NONE))
         if not self._copies[key]:
             del self._copies[key]
         if stored:

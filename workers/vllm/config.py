@@ -15,13 +15,13 @@ from vllm.model_executor.models import ModelRegistry
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint.files import CONFIG, read_json
-from crossfeed.workers.host import Seat
 from crossfeed.workers.vllm.arguments import Arguments, sharing_arguments
 from crossfeed.workers.vllm.executor import RankExecutor
 from crossfeed.workers.vllm.settings import VllmSettings
+from crossfeed.workers.worker import RankConfig
 
 
-def build_config(settings: VllmSettings, folder: Path, seat: Seat, pool: Arguments) -> VllmConfig:
+def build_config(settings: VllmSettings, folder: Path, seat: RankConfig, pool: Arguments) -> VllmConfig:
     arguments: Arguments = {
         "model": str(folder),
         "distributed_executor_backend": RankExecutor,
@@ -36,7 +36,7 @@ def build_config(settings: VllmSettings, folder: Path, seat: Seat, pool: Argumen
         # On a CPU vLLM has no all-to-all, and its kernel crashes on a rank that lacks some experts.
         if settings.platform != "cpu" and _engine_args(arguments).create_model_config().is_moe:
             host = seat.surveys[0].host
-            arguments |= sharing_arguments(seat.layout, seat.layout.place(seat.rank).replica, host)
+            arguments |= sharing_arguments(seat.layout, seat.layout.coords(seat.rank).dp_rank, host)
             arguments |= settings.expert_arguments
         elif settings.expert_arguments:
             raise SetupError(

@@ -14,17 +14,26 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.pulse import Pulse
-from crossfeed.core.request import Admitted, Event, Failed, Load, News, Part, Request, Token
-from crossfeed.core.step_shape import Vote
-from crossfeed.workers.engine import Report
-from crossfeed.workers.native.lockstep import Lockstep
-from crossfeed.workers.native.meter import StepMeter
-from crossfeed.workers.vllm.attempt import Attempt
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.request import (
+    Admitted,
+    DisaggMode,
+    EngineOutputs,
+    EngineRequest,
+    Event,
+    Failed,
+    ReplicaLoad,
+    TokenOutput,
+)
+from crossfeed.core.scheduler.step_shape import DPMetadata
+from crossfeed.workers.engine import OutputCallback
+from crossfeed.workers.native.dp_sync import DPSync
+from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.vllm.attempt import VllmRequest
 from crossfeed.workers.vllm.cache import CacheMirror
 from crossfeed.workers.vllm.guide import Guides
-from crossfeed.workers.vllm.handoff import EXPORT, Exports, Imports
-from crossfeed.workers.vllm.tally import Tally
+from crossfeed.workers.vllm.handoff import EXPORT, VllmKVReceiver, VllmKVSender
+from crossfeed.workers.vllm.tally import StepCounter
 
 _POLL_SECONDS = 0.001  # vLLM notices the end of a transfer only in a step
 
@@ -35,7 +44,7 @@ class VllmEngine:
     def __init__(
         self,
         core: EngineCore,
-        lockstep: Lockstep,
+        lockstep: DPSync,
         guides: Guides,
         transfer_format: Mapping[str, str],
         transfer_timeout: float,
@@ -43,24 +52,24 @@ class VllmEngine:
         self._core, self._scheduler, self._config = core, core.scheduler, core.vllm_config
         self._lockstep, self._guides = lockstep, guides
         self._meter = StepMeter()
-        self._tally = Tally(core.scheduler, self._meter)
+        self._tally = StepCounter(core.scheduler, self._meter)
         self._cache = CacheMirror(core)
-        self._exports = Exports(core.scheduler, transfer_format)
-        self._imports = Imports(core.scheduler, transfer_format, transfer_timeout)
+        self._exports = VllmKVSender(core.scheduler, transfer_format)
+        self._imports = VllmKVReceiver(core.scheduler, transfer_format, transfer_timeout)
         self._inbox: queue.Queue[Callable[[], None]] = queue.Queue()
         # vLLM keeps a cancelled request until its transfer ends, so a name is never used twice.
         self._fresh_names = map(str, count())
         self._names: dict[int, str] = {}
-        self._attempts: dict[str, Attempt] = {}
+        self._attempts: dict[str, VllmRequest] = {}
         self._unoffered: set[int] = set()  # decode parts, which vLLM does not have yet
         self._closed: list[str] = []
         self._events: list[Event] = []
-        self._report: Report = lambda news: None
-        self._load, self._waiting_tokens = Load(), 0
+        self._report: OutputCallback = lambda news: None
+        self._load, self._waiting_tokens = ReplicaLoad(), 0
         self._stopping = False
         core.model_executor.on_launch = self._on_launch
 
-    def run(self, report: Report) -> None:
+    def run(self, report: OutputCallback) -> None:
         self._report = report
         while not self._stopping:
             self._meter.begin()
@@ -82,7 +91,7 @@ class VllmEngine:
         self._stopping = True
         self._inbox.put(lambda: None)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EngineRequest) -> None:
         self._defer(request.id, self._add, request)
 
     def cancel(self, request_id: int) -> None:
@@ -96,12 +105,12 @@ class VllmEngine:
             case {"offer": _}:
                 self._defer(request_id, self._on_offer, request_id, fields)
             case {"release": _}:
-                self._report(News([self._exports.confirm_release(request_id)]))
+                self._report(EngineOutputs([self._exports.confirm_release(request_id)]))
                 self.cancel(request_id)
             case {"held": held}:
                 self._defer(request_id, self._on_confirmation, request_id, held)
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> Heartbeat:
         return self._meter.pulse()._replace(load=self._load, waiting_tokens=self._waiting_tokens)
 
     def _defer(self, request_id: int, action: Callable[..., None], *arguments: object) -> None:
@@ -117,8 +126,8 @@ class VllmEngine:
         self._close(failure.request_id)
         self._events.append(failure)
 
-    def _add(self, request: Request) -> None:
-        attempt, model = Attempt(request), self._config.model_config
+    def _add(self, request: EngineRequest) -> None:
+        attempt, model = VllmRequest(request), self._config.model_config
         request.check_vocabulary(model.get_vocab_size())
         if request.id in self._names:
             raise RequestError(f"request {request.id} was already submitted")
@@ -127,11 +136,11 @@ class VllmEngine:
                 f"{len(request.tokens)} tokens, growing to {attempt.final_length}, "
                 f"do not fit this replica's context of {model.max_model_len}"
             )
-        if request.part is not Part.WHOLE and self._scheduler.connector is None:
+        if request.disagg_mode is not DisaggMode.WHOLE and self._scheduler.connector is None:
             raise RequestError("this group was started without vLLM's connector", ErrorCode.UNAVAILABLE)
         self._names[request.id] = name = next(self._fresh_names)
         self._attempts[name] = attempt
-        if request.part is Part.DECODE:
+        if request.disagg_mode is DisaggMode.DECODE:
             self._unoffered.add(request.id)
         else:
             self._tally.prompts[name] = len(attempt.prompt)
@@ -182,9 +191,9 @@ class VllmEngine:
         """Whether the group steps. vLLM has not planned the step yet, so the votes are the last one's tokens."""
         self._meter.wait_for_peers()
         tokens = max(self._tally.last_step_tokens, 1) if self._scheduler.has_unfinished_requests() else 0
-        shape = self._lockstep.agree(Vote(tokens, 0))
+        shape = self._lockstep.agree(DPMetadata(tokens, 0))
         self._meter.begin()
-        self._tally.land(len(self._core.batch_queue or ()), max(shape.group_tokens) if shape else 0)
+        self._tally.land(len(self._core.batch_queue or ()), max(shape.num_tokens_across_dp) if shape else 0)
         return shape is not None
 
     def _has_work(self) -> bool:
@@ -221,7 +230,7 @@ class VllmEngine:
             self._end_import(request.id)
         events = list(attempt.events(output))
         self._events += events
-        self._tally.generated_tokens += sum(isinstance(event, Token) for event in events)
+        self._tally.generated_tokens += sum(isinstance(event, TokenOutput) for event in events)
         if attempt.exports and output.kv_transfer_params:
             self._events.append(self._exports.offer(request, output.request_id, output.kv_transfer_params))
         elif output.finished:
@@ -230,7 +239,7 @@ class VllmEngine:
     def _flush(self) -> None:
         running, waiting = self._scheduler.get_request_counts()
         tally = self._tally
-        load = Load(
+        load = ReplicaLoad(
             running + len(self._exports),
             waiting + len(self._unoffered),
             *self._cache.pages(),
@@ -243,5 +252,5 @@ class VllmEngine:
         )
         self._waiting_tokens = sum(tally.prompts.values())
         if self._events or self._cache.changes or load != self._load:
-            self._report(News(self._events, load, self._cache.changes))
+            self._report(EngineOutputs(self._events, load, self._cache.changes))
             self._events, self._load, self._cache.changes = [], load, []

@@ -20,9 +20,9 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from crossfeed.workers.host import Seat
-from crossfeed.workers.native.meter import StepMeter
+from crossfeed.workers.native.step_meter import StepMeter
 from crossfeed.workers.vllm.noise import seed_by_position
+from crossfeed.workers.worker import RankConfig
 
 _DISMISSED = object()
 _SHARED_MESSAGE_BYTES = 2**20  # a longer message goes by a socket
@@ -33,12 +33,12 @@ class RankExecutor(Executor):
 
     supports_pp = True
 
-    def __init__(self, config: VllmConfig, seat: Seat, group_name: str) -> None:
+    def __init__(self, config: VllmConfig, seat: RankConfig, group_name: str) -> None:
         """torch.distributed must be ready. `group_name` is the same for all of its ranks, and for no others."""
         self._seat, self._group_name = seat, group_name
         self._index = seat.rank % seat.layout.replica_ranks
         # The last stage's first shard samples.
-        self._sampler = seat.layout.replica_ranks - seat.layout.tensor
+        self._sampler = seat.layout.replica_ranks - seat.layout.tp_size
         self._pending: deque[FutureWrapper] = deque()
         self._calls: MessageQueue | None = None
         self._replies: list[MessageQueue] = []
@@ -56,7 +56,7 @@ class RankExecutor(Executor):
             "local_rank": 0,
             "rank": self._index,
             "distributed_init_method": f"file:///{self._group_name}",  # only names shared memory by now
-            "is_driver_worker": self._index % self._seat.layout.tensor == 0,
+            "is_driver_worker": self._index % self._seat.layout.tp_size == 0,
             "shared_worker_lock": Lock(),
         }
         self.worker.init_worker([arguments])

@@ -14,7 +14,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.grammar import LIMITS, load_tokenizer
+from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
 
 
 class _Step(Enum):

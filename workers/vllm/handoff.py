@@ -21,24 +21,24 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.request import Failed, Handoff, Request, Transferred
-from crossfeed.core.transfer_plan import check_same_format
+from crossfeed.core.kv_cache.transfer_plan import check_same_format
+from crossfeed.core.protocol.request import EngineRequest, Failed, KVTransferMessage, Transferred
 
 EXPORT = {"do_remote_decode": True}
 
 
-def _message(request_id: int, **fields: object) -> Handoff:
-    return Handoff(request_id, json.dumps(fields).encode())
+def _message(request_id: int, **fields: object) -> KVTransferMessage:
+    return KVTransferMessage(request_id, json.dumps(fields).encode())
 
 
-def _seal(request: Request) -> str:
+def _seal(request: EngineRequest) -> str:
     """vLLM cannot tell another request's transfer parameters from the right ones."""
     digest = hashlib.sha256(f"{request.id} {request.prompt_length} {request.cache_salt.hex()} ".encode())
     digest.update(array("i", request.tokens))
     return digest.hexdigest()
 
 
-class Exports:
+class VllmKVSender:
     """Prefill's side."""
 
     def __init__(self, scheduler: Scheduler, transfer_format: Mapping[str, str]) -> None:
@@ -49,11 +49,11 @@ class Exports:
     def __len__(self) -> int:
         return len(self._held)
 
-    def offer(self, request: Request, name: str, parameters: dict[str, Any]) -> Handoff:
+    def offer(self, request: EngineRequest, name: str, parameters: dict[str, Any]) -> KVTransferMessage:
         self._held[request.id] = name
         return _message(request.id, offer=parameters, seal=_seal(request), format=self._format)
 
-    def confirm_release(self, request_id: int) -> Handoff:
+    def confirm_release(self, request_id: int) -> KVTransferMessage:
         """Safe on any thread, so that decode need not wait for prefill's step to end."""
         return _message(request_id, held=request_id in self._held)
 
@@ -76,7 +76,7 @@ class _Import:
     done: Transferred | None = None  # from the end of the read
 
 
-class Imports:
+class VllmKVReceiver:
     """Decode's side."""
 
     def __init__(self, scheduler: Scheduler, transfer_format: Mapping[str, str], timeout: float) -> None:
@@ -85,7 +85,7 @@ class Imports:
         self._unclaimed_bytes = 0
         self.total_bytes = 0
 
-    def accept(self, request: Request, name: str, message: dict[str, Any]) -> dict[str, Any]:
+    def accept(self, request: EngineRequest, name: str, message: dict[str, Any]) -> dict[str, Any]:
         """Returns vLLM's transfer parameters, which only it reads."""
         check_same_format(message["format"], self._format)
         if message["seal"] != _seal(request):
@@ -94,7 +94,7 @@ class Imports:
         parameters: dict[str, Any] = message["offer"]
         return parameters
 
-    def hold_ended_reads(self, connector_stats: Mapping[str, Any] | None) -> Iterator[Handoff]:
+    def hold_ended_reads(self, connector_stats: Mapping[str, Any] | None) -> Iterator[KVTransferMessage]:
         """After each step. vLLM counts bytes by the step, so reads that end together share them by length."""
         moved = int(sum((connector_stats or {}).get("bytes_transferred", ())))
         self.total_bytes += moved

@@ -4,18 +4,17 @@ import psutil
 import torch
 from vllm.config import CacheConfig
 
-from crossfeed.core.errors import SetupError
-from crossfeed.core.units import format_bytes
-from crossfeed.workers.host import Seat
+from crossfeed.core.errors import SetupError, format_bytes
 from crossfeed.workers.vllm.arguments import Arguments
 from crossfeed.workers.vllm.settings import VllmSettings
+from crossfeed.workers.worker import RankConfig
 
 _POOL_SHARE = 0.75  # of what the weights leave; the rest is working memory
 _CPU_POOL_BYTES = 2 * 2**30  # unless asked for more: vLLM writes to all of its pool at the start
 
 
 class PoolBudget:
-    def __init__(self, settings: VllmSettings, seat: Seat) -> None:
+    def __init__(self, settings: VllmSettings, seat: RankConfig) -> None:
         self._tokens, self._on_cpu = settings.cache_tokens, settings.platform == "cpu"
         self._bytes = int(seat.surveys[seat.rank].free_bytes * settings.memory_fraction / seat.sharers)
         self._sets_bytes = (

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.sampling import MAX_STOP_TOKENS
+from crossfeed.core.protocol.sampling import MAX_STOP_TOKENS
 from crossfeed.models.checkpoint import Location
-from crossfeed.workers.host import EngineHost
+from crossfeed.workers.worker import Worker
 
 _REQUIRED = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -56,9 +56,9 @@ class VllmSettings:
         # The connector can move a Mamba layer's state in this order only.
         return _REQUIRED | ({"VLLM_SSM_CONV_STATE_LAYOUT": "DS"} if self.hands_over else {})
 
-    def build(self, host: str) -> EngineHost:
+    def build(self, host: str) -> Worker:
         check_installed()
         os.environ.update(_DEFAULTS | os.environ, VLLM_HOST_IP=host, VLLM_NIXL_SIDE_CHANNEL_HOST=host)
-        from crossfeed.workers.vllm.host import VllmHost  # vLLM reads its settings as it is imported
+        from crossfeed.workers.vllm.worker import VllmWorker  # vLLM reads its settings as it is imported
 
-        return VllmHost(self, host)
+        return VllmWorker(self, host)

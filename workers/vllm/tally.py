@@ -7,7 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import SchedulerStats
 
-from crossfeed.workers.native.meter import StepMeter
+from crossfeed.workers.native.step_meter import StepMeter
 
 
 class _Step(NamedTuple):
@@ -18,7 +18,7 @@ class _Step(NamedTuple):
     busiest: bool = True
 
 
-class Tally:
+class StepCounter:
     def __init__(self, scheduler: Scheduler, meter: StepMeter) -> None:
         self._scheduler, self._meter = scheduler, meter
         self._in_flight: deque[_Step] = deque()
@@ -55,9 +55,9 @@ class Tally:
             self.draft_tokens += drafts.num_draft_tokens
             self.accepted_draft_tokens += drafts.num_accepted_tokens
 
-    def land(self, still_in_flight: int, most_tokens: int) -> None:
-        """`most_tokens` is the largest share that any replica of the group had of the last step."""
-        if self._in_flight and most_tokens > self.last_step_tokens:
+    def land(self, still_in_flight: int, max_tokens: int) -> None:
+        """`max_tokens` is the largest share that any replica of the group had of the last step."""
+        if self._in_flight and max_tokens > self.last_step_tokens:
             self._in_flight[-1] = self._in_flight[-1]._replace(busiest=False)
         while len(self._in_flight) > still_in_flight:
             self._meter.record(*self._in_flight.popleft())

@@ -11,41 +11,41 @@ from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.attention import Attention
 from crossfeed.models.families.deepseek_v4.config import DeepseekV4Config
 from crossfeed.models.family import Family
-from crossfeed.models.kernels.activation import Gating
-from crossfeed.models.kernels.streams import Mixer, collapse_streams, read_streams, write_streams
+from crossfeed.models.kernels.activation import GatedActivation
+from crossfeed.models.kernels.hyper_connections import HyperConnectionWeights, hc_head, hc_post, hc_pre
 from crossfeed.models.layers.decoder import Sublayer
 from crossfeed.models.layers.embedding import Vocabulary
-from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.mlp import NUMBERED
+from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate, shared_experts
+from crossfeed.models.layers.mtp import require_prediction_layer
 from crossfeed.models.layers.norm import RMSNorm
-from crossfeed.models.layers.prediction import require_prediction_layer
-from crossfeed.models.parallel.part import TensorShards
-from crossfeed.models.storage import SCALE
+from crossfeed.models.parallel.parallel_state import TPGroup
+from crossfeed.models.quantization.storage import SCALE
 
 
 def mixture(ffn: Builder, config: DeepseekV4Config, hashed: bool) -> Sublayer:
     """In a hashed layer the token's id alone picks the experts. The router still weighs them."""
     weight = ffn.unrounded("gate.weight", config.experts, config.hidden_size)
     if hashed:
-        router = Router(
+        router = MoEGate(
             config,
             weight,
             by_token_id=ffn.indices("gate.tid2eid", config.vocab_size, config.num_experts_per_tok),
         )
     else:
-        router = Router(config, weight, bias=ffn.float32("gate.bias", config.experts))
-    width, gating = config.moe_intermediate_size, Gating(limit=config.swiglu_limit)
+        router = MoEGate(config, weight, bias=ffn.float32("gate.bias", config.experts))
+    width, gating = config.moe_intermediate_size, GatedActivation(limit=config.swiglu_limit)
     experts = LocalExperts.load(ffn / "experts", config, width, NUMBERED)
     return MixtureOfExperts(
         ffn, config, router, experts, shared_experts(ffn, config, width, gating, NUMBERED), gating
     )
 
 
-def mixer(build: Builder, config: DeepseekV4Config, name: str, final: bool = False) -> Mixer:
+def mixer(build: Builder, config: DeepseekV4Config, name: str, final: bool = False) -> HyperConnectionWeights:
     streams = config.hc_mult
     rows, kinds = (streams, 1) if final else (2 * streams + streams**2, 3)
-    return Mixer(
+    return HyperConnectionWeights(
         build.float32(f"hc_{name}_fn", rows, streams * config.hidden_size),
         build.float32(f"hc_{name}_base", rows),
         build.float32(f"hc_{name}_scale", kinds),
@@ -57,7 +57,7 @@ def mixer(build: Builder, config: DeepseekV4Config, name: str, final: bool = Fal
 
 class HyperConnected(NamedTuple):
     sublayer: Sublayer
-    mixer: Mixer
+    mixer: HyperConnectionWeights
     gain: Tensor
 
 
@@ -74,10 +74,10 @@ def decoder_layer(layer: Builder, config: DeepseekV4Config, ratio: int, hashed: 
     ]
 
 
-def through(layer: list[HyperConnected], streams: Tensor, batch: Batch, shards: TensorShards) -> Tensor:
+def through(layer: list[HyperConnected], streams: Tensor, batch: Batch, shards: TPGroup) -> Tensor:
     for sublayer, stream_mixer, gain in layer:
-        hidden, mix = read_streams(streams, stream_mixer, gain)
-        streams = write_streams(streams, shards.sum(sublayer(hidden, batch)), mix)
+        hidden, mix = hc_pre(streams, stream_mixer, gain)
+        streams = hc_post(streams, shards.sum(sublayer(hidden, batch)), mix)
     return streams
 
 
@@ -86,7 +86,7 @@ class DeepseekV4:
         build.skip("mtp")
         self._vocabulary = Vocabulary(build, config, "embed", "head")
         self.residual_shape = (config.hc_mult, config.hidden_size)
-        self._part, self._taps, self._predicts = build.part, build.taps, build.speculation.method == "mtp"
+        self._part, self._taps, self._predicts = build.parallel, build.taps, build.speculation.method == "mtp"
         self._layers = [
             decoder_layer(
                 layer,
@@ -96,7 +96,7 @@ class DeepseekV4:
             )
             for layer in (build / "layers").layers(config.num_hidden_layers)
         ]
-        if build.part.is_last:
+        if build.parallel.is_last:
             self._final_mixer = mixer(build, config, "head", final=True)
             self._final_gain = build.tensor("norm.weight", config.hidden_size)
 
@@ -107,11 +107,11 @@ class DeepseekV4:
             streams = self._vocabulary.embed(batch.token_ids)[:, None].repeat(1, self.residual_shape[0], 1)
         tapped = [streams.mean(1) for tap in self._taps if tap == 0]
         for done, layer in enumerate(self._layers, 1):
-            streams = through(layer, streams, batch, self._part.shards)
+            streams = through(layer, streams, batch, self._part.tp)
             tapped += [streams.mean(1) for tap in self._taps if tap == done]
         if not self._part.is_last:
             return streams
-        hidden = collapse_streams(streams, self._final_mixer, self._final_gain)
+        hidden = hc_head(streams, self._final_mixer, self._final_gain)
         tapped += [streams.flatten(1)] if self._predicts else []
         return torch.cat([hidden, *tapped], dim=1) if tapped else hidden
 
@@ -145,7 +145,7 @@ class Predictor:
         return through(self._layer, streams + token[:, None], batch, self._shards)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.head(collapse_streams(hidden, self._final_mixer, self._final_gain))
+        return self._vocabulary.head(hc_head(hidden, self._final_mixer, self._final_gain))
 
 
 FAMILY = Family(

@@ -5,11 +5,11 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
-from crossfeed.models.kernels.entries import Entries, select_entries
 from crossfeed.models.kernels.linear import grouped_linear
+from crossfeed.models.kernels.mla_decode import LatentCache, indexer_topk
 from crossfeed.models.kernels.norm import rms_norm
-from crossfeed.models.kernels.recent import Compression, attend_to_window, compress, push
 from crossfeed.models.kernels.rope import Rotary, rotate
+from crossfeed.models.kernels.sliding_window import Compression, compress, push, sliding_window_attention
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
 from crossfeed.models.layers.rotary import build_rotary
@@ -62,7 +62,7 @@ class Indexer:
         queries = self._queries(low_rank_queries).view(len(hidden), -1, self._size)
         rotate(queries[..., -self._rotary.channels :], self._rotary, batch.positions)
         keys = self._keys(hidden, batch)
-        return select_entries(queries, self._weights(hidden), keys, batch, self._top_k, SPARSE_RATIO)
+        return indexer_topk(queries, self._weights(hidden), keys, batch, self._top_k, SPARSE_RATIO)
 
 
 class Attention:
@@ -105,7 +105,7 @@ class Attention:
             rotate(vectors[..., -rotary.channels :], rotary, batch.positions)
 
         window, past = batch.state[self._window], self._past(hidden, low_rank, batch) if self._ratio else None
-        attended = attend_to_window(
+        attended = sliding_window_attention(
             queries, kv, window, batch, self._scale, config.sliding_window, self._sinks, past
         )
         push(kv, window, batch)
@@ -114,6 +114,8 @@ class Attention:
         rotate(attended[..., -rotary.channels :], rotary, batch.positions, backwards=True)
         return self._output(grouped_linear(attended.reshape(tokens, self._groups, -1), self._group_down))
 
-    def _past(self, hidden: Tensor, low_rank: Tensor, batch: Batch) -> Entries:
+    def _past(self, hidden: Tensor, low_rank: Tensor, batch: Batch) -> LatentCache:
         cache = self._compressor(hidden, batch)
-        return Entries(cache, self._ratio, self._indexer(hidden, low_rank, batch) if self._indexer else None)
+        return LatentCache(
+            cache, self._ratio, self._indexer(hidden, low_rank, batch) if self._indexer else None
+        )

@@ -7,9 +7,9 @@ from crossfeed.models.families.minimax_m3.attention import BlockSparseAttention,
 from crossfeed.models.families.minimax_m3.config import MiniMaxM3Config
 from crossfeed.models.family import Family
 from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
-from crossfeed.models.layers.experts import LocalExperts, MixtureOfExperts, Router, shared_experts
 from crossfeed.models.layers.mlp import NUMBERED, GatedMLP
-from crossfeed.models.layers.prediction import PredictionLayer, require_prediction_layer
+from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate, shared_experts
+from crossfeed.models.layers.mtp import MTPLayer, require_prediction_layer
 
 
 def attention(build: Builder, config: MiniMaxM3Config, number: int) -> Sublayer:
@@ -30,7 +30,7 @@ def mixture(moe: Builder, config: MiniMaxM3Config) -> Sublayer:
     return MixtureOfExperts(
         moe,
         config,
-        Router(config, moe.unrounded("gate.weight", config.experts, config.hidden_size), bias),
+        MoEGate(config, moe.unrounded("gate.weight", config.experts, config.hidden_size), bias),
         LocalExperts.load(moe / "experts", config, config.intermediate_size, NUMBERED),
         shared_experts(moe, config, config.shared_intermediate_size, config.gating),
         config.gating,
@@ -45,7 +45,7 @@ def build_minimax_m3(build: Builder, config: MiniMaxM3Config) -> Decoder:
     return Decoder(build / "language_model", config, block, gains_minus_one=config.use_gemma_norm)
 
 
-def build_predictor(build: Builder, config: MiniMaxM3Config) -> PredictionLayer:
+def build_predictor(build: Builder, config: MiniMaxM3Config) -> MTPLayer:
     """The first module makes every draft. Its attention is of the last layer's kind."""
     module = replace(build / "language_model.model.mtp.layers.0", layer=config.num_hidden_layers)
     require_prediction_layer(module, "num_mtp_modules", config.num_mtp_modules)
@@ -54,7 +54,7 @@ def build_predictor(build: Builder, config: MiniMaxM3Config) -> PredictionLayer:
         attention(layer / "self_attn", config, config.num_hidden_layers - 1),
         mixture(layer / "block_sparse_moe", config),
     )
-    return PredictionLayer(
+    return MTPLayer(
         module,
         config,
         layer,

@@ -7,8 +7,13 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.minimax_m3.config import MiniMaxM3Config, SparseAttentionConfig
 from crossfeed.models.kernels.attention import paged_attention
-from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks, unite_blocks
-from crossfeed.models.kernels.paged import store
+from crossfeed.models.kernels.block_sparse import (
+    BlockSparseConfig,
+    block_sparse_attention,
+    select_blocks,
+    unite_blocks,
+)
+from crossfeed.models.kernels.paged_cache import store
 from crossfeed.models.kernels.rope import rotate
 from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm, llama_projections, split_heads
 from crossfeed.models.layers.linear import Linear
@@ -57,8 +62,8 @@ class BlockSparseAttention:
         _, kv_heads = split_heads(build, config)
         heads = kv_heads * (index.heads // config.kv_heads)  # those that choose for this shard's KV heads
         self._heads, self._size, self._kv_heads = len(heads), index.size, len(kv_heads)
-        self._copies = build.shards.count * len(heads) // index.heads  # how many shards hold each
-        self._rule = BlockChoice(
+        self._copies = build.shards.size * len(heads) // index.heads  # how many shards hold each
+        self._rule = BlockSparseConfig(
             index.block_size,
             index.top_k,
             index.sparse_init_block,
@@ -88,7 +93,7 @@ class BlockSparseAttention:
         blocks = unite_blocks(
             select_blocks(index_queries, index_cache, batch, index_scale, self._rule), self._kv_heads
         )
-        attended = attend_to_blocks(
+        attended = block_sparse_attention(
             queries, batch.state[main.cache], batch, main.scale, blocks, self._rule.size
         )
         output = main.output(attended.flatten(1))

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from crossfeed.models.config import ConfigSection, ExpertsConfig, GroupedQueryConfig, spelt
-from crossfeed.models.kernels.activation import SILU, Gating
+from crossfeed.models.kernels.activation import SILU, GatedActivation
 
 
 class SparseAttentionConfig(ConfigSection):
@@ -49,11 +49,11 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
     num_mtp_modules: NonNegativeInt = 0
 
     @property
-    def gating(self) -> Gating:
+    def gating(self) -> GatedActivation:
         return (
             SILU
             if self.hidden_act == "silu"
-            else Gating(self.swiglu_limit, self.swiglu_alpha, self.swiglu_beta)
+            else GatedActivation(self.swiglu_limit, self.swiglu_alpha, self.swiglu_beta)
         )
 
     @property

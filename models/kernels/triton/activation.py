@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.activation import SILU, Gating
-from crossfeed.models.kernels.triton.chain import await_inputs, chained
+from crossfeed.models.kernels.activation import SILU, GatedActivation
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import ceil_div
 
 _BLOCK = 1024
 
 
-def swiglu(gate_up: Tensor, gating: Gating = SILU) -> Tensor:
+def swiglu(gate_up: Tensor, gating: GatedActivation = SILU) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     output = gate_up.new_empty(tokens, width)
     _swiglu[tokens, ceil_div(width, _BLOCK)](gate_up.contiguous(), output, *gating, width, _BLOCK)
@@ -22,7 +22,7 @@ def swiglu(gate_up: Tensor, gating: Gating = SILU) -> Tensor:
 def apply_gate(
     gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr
 ) -> tl.tensor:
-    """float32. The constants are the fields of a `Gating`."""
+    """float32. The constants are the fields of a `GatedActivation`."""
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     if float("inf") > LIMIT:
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
@@ -31,7 +31,7 @@ def apply_gate(
     return gate / (1 + tl.exp(-ALPHA * gate)) * up
 
 
-@chained
+@pdl_kernel
 @triton.jit
 def _swiglu(
     gate_up: tl.tensor,
@@ -42,7 +42,7 @@ def _swiglu(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < WIDTH

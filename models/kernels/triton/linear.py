@@ -10,16 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.fp8_products import rounds_for_linear
-from crossfeed.models.kernels.quantized import dense
-from crossfeed.models.kernels.triton import one_token
-from crossfeed.models.kernels.triton.chain import await_inputs, chained, prefetch
-from crossfeed.models.kernels.triton.fp8_products import fp8_linear
-from crossfeed.models.kernels.triton.per_head import per_head_linear
-from crossfeed.models.kernels.triton.product import multiply_weights, quantized_tile
-from crossfeed.models.kernels.triton.quantized import dequantize, shape_of, weight_arguments
+from crossfeed.models.kernels.dequantize import dense
+from crossfeed.models.kernels.fp8_gemm import rounds_for_linear
+from crossfeed.models.kernels.triton import gemv
+from crossfeed.models.kernels.triton.bmm import bmm_per_head
+from crossfeed.models.kernels.triton.dequantize import dequantize, shape_of, weight_arguments
+from crossfeed.models.kernels.triton.fp8_gemm import fp8_linear
+from crossfeed.models.kernels.triton.gemm import multiply_weights, quantized_tile
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
-from crossfeed.models.quantized import Weight
+from crossfeed.models.quantization.quantized import Weight
 
 _TILE = Tile(16, 16, 256, warps=2, stages=5)
 _SMALL_MATRIX = 2**21  # values
@@ -31,8 +31,8 @@ _SUM_BLOCK = 512
 def linear(x: Tensor, weight: Weight) -> Tensor:
     tokens = len(x)
     if isinstance(weight, Tensor):
-        if one_token.suits(x, weight):
-            return one_token.multiply(x, weight)
+        if gemv.suits(x, weight):
+            return gemv.multiply(x, weight)
         if tokens > _TILE.rows or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
             return F.linear(x, weight)
         return partial_products(x, weight, _TILE, 1, x.dtype)[0]
@@ -47,15 +47,15 @@ def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
     tokens, groups, width = x.shape
     is_expanded = isinstance(weight, Tensor) or tokens > _WORTH_EXPANDING
     if is_expanded or len(weight) // groups % _WIDEST_TILE:
-        return per_head_linear(x, dense(weight, x.dtype).view(groups, -1, width)).flatten(1)
+        return bmm_per_head(x, dense(weight, x.dtype).view(groups, -1, width)).flatten(1)
     return _quantized_product(x, weight)
 
 
 def _quantized_product(x: Tensor, weight: Weight) -> Tensor:
     tokens = len(x)
-    tile, most_parts = _quantized_plan(power_of_two(tokens), len(weight), x.itemsize)
-    parts = partial_products(x, weight, tile, most_parts, x.dtype if most_parts == 1 else torch.float32)
-    if most_parts == 1:
+    tile, max_parts = _quantized_plan(power_of_two(tokens), len(weight), x.itemsize)
+    parts = partial_products(x, weight, tile, max_parts, x.dtype if max_parts == 1 else torch.float32)
+    if max_parts == 1:
         return parts[0]
     output = x.new_empty(parts.shape[1:])
     _sum_parts[tokens, ceil_div(len(weight), _SUM_BLOCK)](parts, output, len(parts), len(weight), _SUM_BLOCK)
@@ -76,13 +76,13 @@ def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int
     return tile, min(8, power_of_two(ceil_div(enough, programs)))
 
 
-def partial_products(x: Tensor, weight: Weight, tile: Tile, most_parts: int, dtype: torch.dtype) -> Tensor:
+def partial_products(x: Tensor, weight: Weight, tile: Tile, max_parts: int, dtype: torch.dtype) -> Tensor:
     """[parts, tokens, out]: each part is the product over an equal share of the inputs.
 
     x: [tokens, in], or as for `grouped_linear`
     """
     tokens, (outputs, width) = len(x), shape_of(weight)
-    parts = 1 if width % tile.depth else math.gcd(most_parts, width // tile.depth)
+    parts = 1 if width % tile.depth else math.gcd(max_parts, width // tile.depth)
     output = x.new_empty(parts, tokens, outputs, dtype=dtype)
     _product[ceil_div(tokens, tile.rows), ceil_div(outputs, tile.columns), parts](
         x.contiguous(),
@@ -102,7 +102,7 @@ def partial_products(x: Tensor, weight: Weight, tile: Tile, most_parts: int, dty
     return output
 
 
-@chained
+@pdl_kernel
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x: tl.tensor,
@@ -124,7 +124,7 @@ def _product(
     columns, part = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
     if scales is None and ROWS == 16:
         prefetch(values + tl.minimum(columns, OUT - 1)[:, None] * IN + part * LENGTH, LENGTH)
-    await_inputs()
+    pdl_wait()
     if GROUPS > 1:
         x += tl.program_id(1) * COLUMNS // (OUT // GROUPS) * IN
     sums = multiply_weights(
@@ -159,12 +159,12 @@ def load_product(
     return sums
 
 
-@chained
+@pdl_kernel
 @triton.jit
 def _sum_parts(
     parts: tl.tensor, output: tl.tensor, PARTS: tl.constexpr, OUT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    await_inputs()
+    pdl_wait()
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = load_product(parts, columns, columns < OUT, PARTS, OUT)
     tl.store(output + tl.program_id(0) * OUT + columns, sums, columns < OUT)

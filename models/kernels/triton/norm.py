@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.chain import await_inputs, chained
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     return _launch(x if x.stride(-1) == 1 else x.contiguous(), None, 0.0, gain, eps)
 
 
-def add_rms_norm(residual: Tensor, update: Tensor, scale: float, gain: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, gain: Tensor, eps: float) -> Tensor:
     if not residual.is_contiguous():
         raise ValueError("the residual is updated in place, so it must be contiguous")
     return _launch(residual, update.contiguous(), scale, gain, eps)
@@ -37,7 +37,7 @@ def normalised(values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
     return wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
 
 
-@chained
+@pdl_kernel
 @triton.jit
 def _normalise(
     x: tl.tensor,
@@ -51,7 +51,7 @@ def _normalise(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     vector, channels = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     inside = channels < WIDTH
     x += vector // HEADS * token_stride + vector % HEADS * head_stride + channels

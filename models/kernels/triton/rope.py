@@ -6,11 +6,11 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.rope import HeadNorm, Rotary
-from crossfeed.models.kernels.triton.chain import await_inputs, chained
-from crossfeed.models.kernels.triton.paged import TOKEN_PLACES, entry_offset, token_places
+from crossfeed.models.kernels.triton.paged_cache import TOKEN_PLACES, entry_offset, token_places
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
-_MOST_HEADS = 32
+_MAX_HEADS = 32
 _WARPS = 2  # few, since every warp repeats the sines
 
 
@@ -18,7 +18,7 @@ def rotate(x: Tensor, rotary: Rotary, positions: Tensor, backwards: bool = False
     tokens, heads, channels = x.shape
     if x.stride(2) != 1:
         raise ValueError("a head's rotary channels must lie side by side")
-    block = min(_MOST_HEADS, power_of_two(heads))
+    block = min(_MAX_HEADS, power_of_two(heads))
     _rotate[tokens, ceil_div(heads, block)](
         x,
         rotary.frequencies,
@@ -41,7 +41,7 @@ def rotate_and_store(
     qkv = qkv.contiguous()
     tokens, all_heads, head_size = qkv.shape
     _, kv_heads, page_size, _ = cache.shape
-    query_heads, block = all_heads - 2 * kv_heads, min(_MOST_HEADS, power_of_two(all_heads))
+    query_heads, block = all_heads - 2 * kv_heads, min(_MAX_HEADS, power_of_two(all_heads))
     _rotate_and_store[tokens, ceil_div(all_heads, block)](
         qkv,
         rotary.frequencies,
@@ -111,7 +111,7 @@ def turn(
     return first * cos - second * sin, second * cos + first * sin
 
 
-@chained
+@pdl_kernel
 @triton.jit(do_not_specialize=["positions"])
 def _rotate(
     x: tl.tensor,
@@ -126,7 +126,7 @@ def _rotate(
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     own = x + token * token_stride + heads.to(tl.int64) * head_stride
@@ -135,7 +135,7 @@ def _rotate(
     store_pairs(own, heads < HEADS, first, second, PAIRS, ADJACENT)
 
 
-@chained
+@pdl_kernel
 @triton.jit(do_not_specialize=TOKEN_PLACES)
 def _rotate_and_store(
     qkv: tl.tensor,
@@ -158,7 +158,7 @@ def _rotate_and_store(
     PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     ALL_HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
     token = tl.program_id(0).to(tl.int64)
     position, pages = tl.load(positions + token), page_table + tl.load(slots + token) * table_stride

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.triton.chain import await_inputs, chained
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank, score_of
 from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
 
 _BLOCK = 2048
 
 
-def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def sample_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     rows, vocab_size = logits.shape
     if logits.stride(1) != 1:
         logits = logits.contiguous()
@@ -33,7 +33,7 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: 
     return drawn
 
 
-@chained
+@pdl_kernel
 @triton.jit(do_not_specialize=["logits", "temperatures", "seeds", "positions", "row_stride"])
 def _best_of_block(
     logits: tl.tensor,
@@ -45,7 +45,7 @@ def _best_of_block(
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token_ids = block * BLOCK + tl.arange(0, BLOCK)
     inside = token_ids < VOCAB_SIZE
@@ -59,10 +59,10 @@ def _best_of_block(
     tl.store(finalists + row * tl.num_programs(1) + block, best)
 
 
-@chained
+@pdl_kernel
 @triton.jit
 def _best_of_row(finalists: tl.tensor, drawn: tl.tensor, BLOCKS: tl.constexpr, PADDED: tl.constexpr) -> None:
-    await_inputs()
+    pdl_wait()
     row, blocks = tl.program_id(0), tl.arange(0, PADDED)
     ranks = tl.load(finalists + row * BLOCKS + blocks, blocks < BLOCKS, UNRANKED)
     best = tl.max(ranks)

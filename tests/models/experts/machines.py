@@ -10,10 +10,10 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 from crossfeed.models.parallel import deepep_v1
-from crossfeed.models.parallel.site import Site
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities
 from tests.models.experts.stand_ins import deep_ep, mori
 
-H200 = Site("node", "GPU", "nvidia", "sm90", "NVIDIA H200", ("mlx5_0:1",), True, 2**33)
+H200 = NodeCapabilities("node", "GPU", "nvidia", "sm90", "NVIDIA H200", ("mlx5_0:1",), True, 2**33)
 MI300 = H200._replace(vendor="amd", architecture="gfx942", device_name="AMD Instinct MI300X")
 DEEPEP_1 = H200._replace(libraries=frozenset({"deepep"}))
 DEEPEP_2 = H200._replace(libraries=frozenset({"deepep", "deepep 2"}))
@@ -30,7 +30,7 @@ def sites(site, ranks, per_node):
 
 
 class Machines(NamedTuple):
-    site: Site
+    site: NodeCapabilities
     per_node: int = 4
 
     @contextmanager

@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 import torch
 
-from crossfeed.core.state import StateLayout
+from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.models.parallel import expert_group, overlap
+from crossfeed.models.parallel import expert_group, two_batch_overlap
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
@@ -40,7 +40,7 @@ def serve(folder, settings, layout, scripts, dtype="float32", machines=None):
     """`scripts` has a list for each replica. Even steps of two tokens are overlapped."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
-        stack.enter_context(patch.object(overlap, "FEWEST_TOKENS", 2))
+        stack.enter_context(patch.object(two_batch_overlap, "FEWEST_TOKENS", 2))
         if machines:
             sites, _ = stack.enter_context(machines.installed())
             stack.enter_context(patch.object(expert_group, "survey", lambda *_: sites[own_rank()]))
@@ -48,30 +48,30 @@ def serve(folder, settings, layout, scripts, dtype="float32", machines=None):
 
 
 def _serve(checkpoint, settings, layout, scripts, dtype):
-    place, (part, stage_group) = layout.place(own_rank()), own_part(layout)
+    place, (part, stage_group) = layout.coords(own_rank()), own_part(layout)
     if part is None:
         return None
     experts = ExpertGroup.join(
-        settings, stage_group, CPU, config=checkpoint.config, dtype=dtype, most_tokens=300, most_decodes=4
+        settings, stage_group, CPU, config=checkpoint.config, dtype=dtype, max_tokens=300, max_decodes=4
     )
     watched = _Watched(experts.all_to_all)
     model = experts.attach(checkpoint.load(dtype, CPU.device, watched, part=part, experts=settings))
-    own = scripts[place.replica]
+    own = scripts[place.dp_rank]
     pool = StatePool(StateLayout(model.states, _PAGE_SIZE), _PAGES * (len(own) + 1), CPU.device, len(own) + 1)
     pool.memory[:] = 0xFF  # NaN, which spreads from any read of what was never written
     addresses = _addresses(model, settings)
 
     logprobs, placements, first_calls = [[] for _ in own], [], None
     for step in range(max(len(script.edges) for each in scripts for script in each) - 1):
-        group_tokens = tuple(sum(len(script.at(step)) for script in each) for each in scripts)
-        if group_tokens[place.replica]:
-            batch, last_rows = _batch(own, step, pool, group_tokens)
+        num_tokens_across_dp = tuple(sum(len(script.at(step)) for script in each) for each in scripts)
+        if num_tokens_across_dp[place.dp_rank]:
+            batch, last_rows = _batch(own, step, pool, num_tokens_across_dp)
             hidden = through_own_stage(model, batch, layout)
-            for number, row in last_rows.items() if model.part.is_last else ():
+            for number, row in last_rows.items() if model.parallel.is_last else ():
                 logprobs[number] += model.logits(hidden[row : row + 1]).float().log_softmax(-1).tolist()
         else:
-            for serve_peers in model.expert_services:
-                serve_peers(group_tokens)
+            for serve_peers in model.idle_moe_forwards:
+                serve_peers(num_tokens_across_dp)
         experts.after_step()
         placements.append([layer.placement.tolist() for layer in model.expert_layers])
         first_calls = first_calls or list(watched.calls)
@@ -79,7 +79,7 @@ def _serve(checkpoint, settings, layout, scripts, dtype):
     return Served(logprobs, placements, experts.tally(), experts.description, first_calls)
 
 
-def _batch(scripts, step, pool, group_tokens):
+def _batch(scripts, step, pool, num_tokens_across_dp):
     """With the row of each script's last token."""
     pieces = [
         (script.tokens, script.at(step), slot) for slot, script in enumerate(scripts, 1) if script.at(step)
@@ -88,7 +88,7 @@ def _batch(scripts, step, pool, group_tokens):
     ends = itertools.accumulate(len(positions) for _, positions, _ in pieces)
     last_rows = {slot - 1: end - 1 for (_, _, slot), end in zip(pieces, ends, strict=True)}
     page_table = [range(slot * _PAGES, (slot + 1) * _PAGES) for slot in range(len(scripts) + 1)]
-    return batch_of(pieces, page_table, pool, group_tokens), last_rows
+    return batch_of(pieces, page_table, pool, num_tokens_across_dp), last_rows
 
 
 def _addresses(model, settings):

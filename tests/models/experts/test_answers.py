@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from crossfeed.core.expert_load import RecentLoad
-from crossfeed.core.expert_settings import ExpertSettings
+from crossfeed.core.eplb import RecentLoad
 from crossfeed.core.layout import Layout
+from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.layers.mlp import GatedMLP
 from crossfeed.models.parallel import TorchAllToAll
 from tests.models.experts.machines import LIBRARIES
@@ -18,9 +18,9 @@ from tests.support.cases import cases_for
 from tests.support.quantised import FORMATS, write_quantised
 from tests.support.tiny import CONFIGS, random_prompt, read_checkpoint, write_checkpoint, write_tensors
 
-FOUR = Layout(replicas=4)
-PLAIN = ExpertSettings()
-REBALANCED = ExpertSettings(redundant=4, rebalance_every=1)
+FOUR = Layout(dp_size=4)
+PLAIN = ExpertOptions()
+REBALANCED = ExpertOptions(redundant=4, rebalance_every=1)
 EVERYTHING = REBALANCED._replace(two_batch_overlap=True)
 ANSWER = 4  # tokens
 
@@ -69,7 +69,7 @@ def test_overlap_and_a_rebalance_at_every_step(peers, tiny, oracle, family):
     assert_experts_moved(ranks[0])
 
 
-@pytest.mark.parametrize("layout", [Layout(2, tensor=2), Layout(2, pipeline=2)], ids=["shards", "stages"])
+@pytest.mark.parametrize("layout", [Layout(2, tp_size=2), Layout(2, pp_size=2)], ids=["shards", "stages"])
 def test_the_same_in_replicas_of_several_ranks(peers, tiny, oracle, layout):
     cases = cases_for(oracle("deepseek_v4"))
     scripts = [[script_of(cases.medium, 41)], [script_of(cases.short, 1)]]
@@ -97,7 +97,7 @@ def test_experts_move_in_every_stored_form(peers, tiny, tmp_path, name):
 
 
 def test_the_ranks_count_what_one_process_does(peers, tiny):
-    ranks = peers.run(serve, tiny("granite"), ExpertSettings(redundant=8), FOUR, SCRIPTS)
+    ranks = peers.run(serve, tiny("granite"), ExpertOptions(redundant=8), FOUR, SCRIPTS)
     alone = RecentLoad().add([in_one_process(tiny("granite")).tally])
     together = RecentLoad().add(served.tally for served in ranks)
     assert together.tokens == alone.tokens
@@ -114,7 +114,7 @@ def test_rebalancing_waits_for_its_step_and_takes_a_few_layers_at_a_time(peers, 
 
 def test_one_half_computes_while_the_other_travels(peers, tiny):
     """A half computes its experts between `arrived` and `combine`, and attention between `returned` and `dispatch`."""
-    for served in peers.run(serve, tiny("granite"), ExpertSettings(two_batch_overlap=True), FOUR, SCRIPTS):
+    for served in peers.run(serve, tiny("granite"), ExpertOptions(two_batch_overlap=True), FOUR, SCRIPTS):
         assert served.calls[:10] == [
             *("dispatch", "dispatch"),
             *("arrived", "combine", "arrived", "combine"),

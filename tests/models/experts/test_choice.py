@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.parallel import deepep_v1, overlap, site
-from crossfeed.models.parallel.all_to_all import Traffic
+from crossfeed.models.parallel import deepep_v1, node_capabilities, two_batch_overlap
+from crossfeed.models.parallel.all_to_all import DispatchConfig
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.platform import CPU, CUDA
 from tests.models.experts.machines import DEEPEP_1, DEEPEP_2, H200, MI300, MORI, sites
 from tests.models.experts.stand_ins.deep_ep import Buffer
 
-V3 = Traffic(hidden=7168, top_k=8, slots=16, dtype=torch.bfloat16, most_tokens=8192, most_decodes=128)
+V3 = DispatchConfig(hidden=7168, top_k=8, slots=16, dtype=torch.bfloat16, max_tokens=8192, max_decodes=128)
 GRANITE = V3._replace(hidden=1024, slots=2)
 RELEASE = H200._replace(libraries=frozenset({"deepep", "deepep 1.2.1"}))
 
@@ -21,7 +21,7 @@ RELEASE = H200._replace(libraries=frozenset({"deepep", "deepep 1.2.1"}))
 @pytest.mark.parametrize(
     ("traffic", "group", "description"),
     [
-        (V3, [site.survey(CPU, "auto")] * 2, "torch (the only one for CPUs)"),
+        (V3, [node_capabilities.survey(CPU, "auto")] * 2, "torch (the only one for CPUs)"),
         (V3, [DEEPEP_2] * 2, "torch (ranks share a GPU)"),
         (V3, sites(H200, 8, 8), "torch (DeepEP cannot be used: it is not installed on node-0)"),
         (V3, sites(MI300, 8, 8), "torch (MoRI cannot be used: it is not installed on node-0)"),
@@ -52,7 +52,12 @@ def test_auto_says_which_and_why(traffic, group, description):
 @pytest.mark.parametrize(
     ("wanted", "traffic", "group", "cause"),
     [
-        ("deepep", V3, [site.survey(CPU, "deepep")] * 2, "it needs NVIDIA GPUs, and .* runs on CPU"),
+        (
+            "deepep",
+            V3,
+            [node_capabilities.survey(CPU, "deepep")] * 2,
+            "it needs NVIDIA GPUs, and .* runs on CPU",
+        ),
         ("mori", V3, sites(DEEPEP_2, 8, 8), "it needs AMD GPUs, and node-0 runs on NVIDIA H200"),
         ("deepep", V3, [*sites(DEEPEP_1, 8, 8), *sites(H200, 16, 8)[8:]], "not installed on node-1"),
         (
@@ -79,7 +84,7 @@ def test_auto_says_which_and_why(traffic, group, description):
         ("deepep", V3, sites(DEEPEP_1, 8, 4), "on one node, or 8 on each"),
         (
             "deepep",
-            V3._replace(most_decodes=256),
+            V3._replace(max_decodes=256),
             sites(DEEPEP_1, 16, 8),
             "room for 144 .* lower limits.max_running",
         ),
@@ -96,13 +101,13 @@ def test_one_that_is_named_and_does_not_fit_is_an_error(wanted, traffic, group, 
 def test_deepep_1_takes_the_most_decodes_whose_buffer_its_kernels_can_index(slots):
     for decodes in range(4, 200, 4):
         fits = Buffer.get_low_latency_rdma_size_hint(decodes, 7168, 16, 16 * slots) < 2**31 - 1
-        traffic = V3._replace(slots=slots, most_decodes=decodes)
+        traffic = V3._replace(slots=slots, max_decodes=decodes)
         assert (deepep_v1.misfit(traffic, sites(DEEPEP_1, 16, 8)) is None) == fits
 
 
 def test_overlap_halves_the_buffers_but_not_below_a_step_that_stays_whole():
-    halved = overlap.halved(V3._replace(most_decodes=40))
-    assert (halved.most_tokens, halved.most_decodes, halved.at_once) == (4096, 31, 2)
+    halved = two_batch_overlap.halved(V3._replace(max_decodes=40))
+    assert (halved.max_tokens, halved.max_decodes, halved.at_once) == (4096, 31, 2)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +124,7 @@ def test_a_broken_library_is_told_from_an_absent_one(tmp_path, monkeypatch, sour
     if source:
         (tmp_path / "deep_ep.py").write_text(source)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    found = site._libraries("nvidia")
+    found = node_capabilities._libraries("nvidia")
     sys.modules.pop("deep_ep", None)
     assert found == (libraries, error)
 
@@ -128,17 +133,17 @@ def test_rdma_needs_an_active_port_and_its_device_file(tmp_path):
     for name, state in {"mlx5_0": "4: ACTIVE", "mlx5_1": "1: DOWN"}.items():
         (tmp_path / name / "ports/1").mkdir(parents=True)
         (tmp_path / name / "ports/1/state").write_text(state + "\n")
-    assert site.active_rdma_ports(tmp_path, tmp_path) == ()
+    assert node_capabilities.active_rdma_ports(tmp_path, tmp_path) == ()
     (tmp_path / "uverbs0").touch()
-    assert site.active_rdma_ports(tmp_path, tmp_path) == ("mlx5_0:1",)
+    assert node_capabilities.active_rdma_ports(tmp_path, tmp_path) == ("mlx5_0:1",)
 
 
 def test_a_containers_default_shared_memory_is_refused_for_nccl_alone(monkeypatch):
-    monkeypatch.setattr(site, "free_shared_memory", lambda: 64 * 2**20)
-    site.check_shared_memory(CPU, 8)
+    monkeypatch.setattr(node_capabilities, "free_shared_memory", lambda: 64 * 2**20)
+    node_capabilities.check_shared_memory(CPU, 8)
     with pytest.raises(
         SetupError, match=r"/dev/shm has 64 MiB free, and NCCL should have 512 MiB.*--shm-size"
     ):
-        site.check_shared_memory(CUDA, 8)
-    monkeypatch.setattr(site, "free_shared_memory", lambda: 2**30)
-    site.check_shared_memory(CUDA, 8)
+        node_capabilities.check_shared_memory(CUDA, 8)
+    monkeypatch.setattr(node_capabilities, "free_shared_memory", lambda: 2**30)
+    node_capabilities.check_shared_memory(CUDA, 8)

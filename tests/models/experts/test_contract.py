@@ -5,14 +5,14 @@ import torch
 import torch.distributed as dist
 
 from crossfeed.models.parallel import Routed, SingleRank, TorchAllToAll
-from crossfeed.models.parallel.all_to_all import Traffic
+from crossfeed.models.parallel.all_to_all import DispatchConfig
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.parallel.contract import check_contract
-from crossfeed.models.parallel.site import gather_sites, survey
+from crossfeed.models.parallel.node_capabilities import gather_node_capabilities, survey
 from crossfeed.models.platform import CPU, CUDA
 from tests.models.experts.machines import DEEPEP_MODES, LIBRARIES
 
-TRAFFIC = Traffic(hidden=2048, top_k=3, slots=3, dtype=torch.bfloat16, most_tokens=9, most_decodes=3)
+TRAFFIC = DispatchConfig(hidden=2048, top_k=3, slots=3, dtype=torch.bfloat16, max_tokens=9, max_decodes=3)
 VARIANTS = pytest.mark.parametrize(
     "traffic", [TRAFFIC, TRAFFIC._replace(fp8=True, at_once=2)], ids=["plain", "fp8-two-at-once"]
 )
@@ -32,7 +32,7 @@ def through_a_stand_in(machines, traffic):
 
 
 def on_a_gpu(backend, traffic, changes):
-    sites = gather_sites(survey(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device)
+    sites = gather_node_capabilities(survey(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device)
     choice = choose(backend, traffic, sites)
     all_to_all = choice.open(dist.group.WORLD, traffic, sites, CUDA.device)
     return choice.description, check_contract(all_to_all, traffic, CUDA.device, choice.allows_graphs)
@@ -83,8 +83,8 @@ class Faulty(SingleRank):
     def __init__(self, spoil):
         self._spoil = spoil
 
-    def dispatch(self, tokens, slots, group_tokens):
-        return super().dispatch(Routed(*self._spoil(*tokens)), slots, group_tokens)
+    def dispatch(self, tokens, slots, num_tokens_across_dp):
+        return super().dispatch(Routed(*self._spoil(*tokens)), slots, num_tokens_across_dp)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import torch
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models import platform
-from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
-from crossfeed.models.kernels.quantized import dense
+from crossfeed.models.kernels.act_quant import from_fp8, to_fp8
+from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.triton.tiles import Tile
 from crossfeed.models.platform import CPU, CUDA, built_for_gpu, fp8_dtype
-from crossfeed.models.quantized import Quantized, in_fp8_format
+from crossfeed.models.quantization.quantized import Quantized, in_fp8_format
 
 FNUZ = torch.float8_e4m3fnuz
 

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.partial import Partial
+from crossfeed.models.kernels.partial_attention import PartialAttention
 
 
 @pytest.fixture
 def few_programs(monkeypatch):
     """The interpreter takes milliseconds for each, even if it has nothing to do."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("crossfeed.models.kernels.triton.selection.scores.PROCESSORS", 1)
-        monkeypatch.setattr("crossfeed.models.kernels.triton.attention.by_token.PROCESSORS", 4)
+        monkeypatch.setattr("crossfeed.models.kernels.triton.indexer.scores.PROCESSORS", 1)
+        monkeypatch.setattr("crossfeed.models.kernels.triton.attention.sparse_decode.PROCESSORS", 4)
 
 
 def paged_contexts(
@@ -35,7 +35,7 @@ def strided(twins, *shape):
 
 def assert_partials_agree(twins, kernel, *args):
     expected, actual = twins.plain(kernel, *args), twins.fast(kernel)(*args)
-    assert isinstance(actual, Partial) and expected.output.isfinite().all()
+    assert isinstance(actual, PartialAttention) and expected.output.isfinite().all()
     twins.assert_close(actual.output, expected.output)
     torch.testing.assert_close(actual.log_mass, expected.log_mass, atol=1e-4, rtol=1e-4)
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from crossfeed.models.quantized import Quantized
+from crossfeed.models.quantization.quantized import Quantized
 
 # Whether the values are FP4, the scales' type, and the block.
 FORMATS = {

@@ -2,7 +2,12 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.kernels.blocks import BlockChoice, attend_to_blocks, select_blocks, unite_blocks
+from crossfeed.models.kernels.block_sparse import (
+    BlockSparseConfig,
+    block_sparse_attention,
+    select_blocks,
+    unite_blocks,
+)
 from tests.models.kernels.contexts import assert_same_choice, few_programs, paged_contexts, strided
 
 pytestmark = pytest.mark.usefixtures(few_programs.__name__)
@@ -15,7 +20,9 @@ def check_selection(twins, batch, cache, heads, width, rule, may_differ=0.0):
     return selected
 
 
-@pytest.mark.parametrize("rule", [BlockChoice(16, 3, 0, 1, "max"), BlockChoice(12, 3, 1, 0, "lse")], ids=str)
+@pytest.mark.parametrize(
+    "rule", [BlockSparseConfig(16, 3, 0, 1, "max"), BlockSparseConfig(12, 3, 1, 0, "lse")], ids=str
+)
 def test_the_best_and_the_forced_blocks_are_selected(twins, rule):
     batch, cache = paged_contexts(twins, [0, 130], [(47, 2), (95, 2)], page_size=8, width=64)
     check_selection(twins, batch, cache, heads=2, width=32, rule=rule)
@@ -26,40 +33,44 @@ def test_attention_stays_within_each_kv_heads_blocks(twins, block_size, page_siz
     """With the large blocks, the chunks' tokens share tiles."""
     batch, cache = paged_contexts(twins, [0, 130], [(47, 2), (187, 11)], page_size, width=64, heads=2)
     queries = strided(twins, 15, 6, 32)
-    chosen = select_blocks.__wrapped__(queries, cache, batch, 1.0, BlockChoice(block_size, 2, 0, 1, "max"))
-    twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, unite_blocks(chosen, 2), block_size)
+    chosen = select_blocks.__wrapped__(
+        queries, cache, batch, 1.0, BlockSparseConfig(block_size, 2, 0, 1, "max")
+    )
+    twins.assert_agree(
+        block_sparse_attention, queries, cache, batch, 0.3, unite_blocks(chosen, 2), block_size
+    )
 
 
 @pytest.mark.parametrize(("block_size", "count"), [(4, 3), (40, 1)])
 def test_visits_to_one_block_share_a_program_and_long_steps_are_cut(twins, monkeypatch, block_size, count):
     """In float32 the large blocks are read in two pieces. Some heads have fewer blocks, or none."""
-    module = "crossfeed.models.kernels.triton.attention.by_block"
-    monkeypatch.setattr("crossfeed.models.kernels.triton.blocks._FEW_TOKENS", 0)
+    module = "crossfeed.models.kernels.triton.attention.block_sparse_prefill_kv_major"
+    monkeypatch.setattr("crossfeed.models.kernels.triton.block_sparse._FEW_TOKENS", 0)
     monkeypatch.setattr(f"{module}.PROCESSORS", 1)
-    monkeypatch.setattr(f"{module}._MOST_RESULTS", 23 * 6 * count * 32)
+    monkeypatch.setattr(f"{module}._MAX_RESULTS", 23 * 6 * count * 32)
     batch, cache = paged_contexts(twins, [130], [(0, 7), (141, 30)], page_size=8, width=64, heads=2)
     queries = strided(twins, 38, 6, 32)
-    rule = BlockChoice(block_size, count, 0, 1, "max")
+    rule = BlockSparseConfig(block_size, count, 0, 1, "max")
     blocks = select_blocks.__wrapped__(queries[:, :2], cache, batch, 1.0, rule)
     blocks[[3, 20], 1] = -1
-    twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.3, blocks, block_size)
+    twins.assert_agree(block_sparse_attention, queries, cache, batch, 0.3, blocks, block_size)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
 def test_a_corrupt_key_spoils_the_results_of_its_visits(twins, monkeypatch):
     """So the step fails, and nothing is computed from a wrong result."""
-    monkeypatch.setattr("crossfeed.models.kernels.triton.blocks._FEW_TOKENS", 0)
+    monkeypatch.setattr("crossfeed.models.kernels.triton.block_sparse._FEW_TOKENS", 0)
     batch, cache = paged_contexts(twins, [], [(100, 3)], page_size=8, width=64)
     cache[batch.page_table[0, 0], 0, 2, :32] = torch.nan
     blocks = torch.tensor([[[0, 1]], [[1, 2]], [[3, 0]]], dtype=torch.int32, device=twins.device)
-    attended = twins.fast(attend_to_blocks)(twins.random(3, 2, 32), cache, batch, 0.3, blocks, 8)
+    attended = twins.fast(block_sparse_attention)(twins.random(3, 2, 32), cache, batch, 0.3, blocks, 8)
     assert attended[[0, 2]].isnan().all() and attended[1].isfinite().all()
 
 
 def test_an_unsupported_block_size_is_named(twins):
     batch, cache = paged_contexts(twins, [3], [], page_size=8, width=32)
     with pytest.raises(SetupError, match="not 256"):
-        check_selection(twins, batch, cache, 2, 32, BlockChoice(256, 3, 0, 1, "max"))
+        check_selection(twins, batch, cache, 2, 32, BlockSparseConfig(256, 3, 0, 1, "max"))
 
 
 @pytest.mark.parametrize(
@@ -67,18 +78,18 @@ def test_an_unsupported_block_size_is_named(twins):
 )
 def test_block_sparse_attention_at_full_size(gpu_twins, chunks):
     batch, cache = paged_contexts(gpu_twins, [0, 3000, 100_000], chunks, page_size=32, width=256, heads=4)
-    rule = BlockChoice(128, 16, 0, 1, "max")
+    rule = BlockSparseConfig(128, 16, 0, 1, "max")
     blocks = check_selection(gpu_twins, batch, cache[:, :1], 4, 128, rule, may_differ=0.01)
     queries = strided(gpu_twins, len(blocks), 64, 128)
-    gpu_twins.assert_agree(attend_to_blocks, queries, cache, batch, 0.15, blocks, 128)
+    gpu_twins.assert_agree(block_sparse_attention, queries, cache, batch, 0.15, blocks, 128)
 
 
 @pytest.mark.parametrize("chunk", [(287, 11), (587, 11), (587, 300)], ids=["tiles", "tokens", "visits"])
 def test_blocks_beyond_two_billion_elements(gpu_twins, chunk):
     first_page = 2**31 // (2 * 2 * 32 * 64) + 1
     batch, cache = paged_contexts(gpu_twins, [300], [chunk], 32, 64, heads=2, first_page=first_page)
-    rule = BlockChoice(64, 2, 0, 1, "max")
+    rule = BlockSparseConfig(64, 2, 0, 1, "max")
     blocks = check_selection(gpu_twins, batch, cache[:, :1], 2, 32, rule, may_differ=0.1)
     gpu_twins.assert_agree(
-        attend_to_blocks, strided(gpu_twins, len(blocks), 6, 32), cache, batch, 0.3, blocks, 64
+        block_sparse_attention, strided(gpu_twins, len(blocks), 6, 32), cache, batch, 0.3, blocks, 64
     )

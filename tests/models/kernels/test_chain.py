@@ -9,7 +9,7 @@ HARMLESS = {"prefetch", "tl.arange", "tl.minimum", "tl.program_id", "tl.program_
 
 def calls_before_waiting(kernel):
     statements = [ast.unparse(statement) for statement in kernel.body]
-    earlier = kernel.body[: statements.index("await_inputs()")]
+    earlier = kernel.body[: statements.index("pdl_wait()")]
     nodes = [node for statement in earlier for node in ast.walk(statement)]
     assert not any(isinstance(node, ast.Return) for node in nodes), kernel.name
     return {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from crossfeed.models.kernels.blocks import BlockChoice
-from crossfeed.models.kernels.entries import attend_to_entries
+from crossfeed.models.kernels.block_sparse import BlockSparseConfig
+from crossfeed.models.kernels.mla_decode import mla_absorbed_attention
 from tests.models.kernels import test_blocks, test_entries
 from tests.models.kernels.contexts import assert_partials_agree, few_programs, paged_contexts, strided
 from tests.models.kernels.test_attention import check_attention
@@ -31,6 +31,6 @@ def test_drafts_see_those_before_them_and_none_after(twins):
     check_window(twins, [3], VERIFIED, heads=2, width=32, window=8)
     check_compression(twins, [3], VERIFIED, 32, 4, overlaps=True)
     batch, cache = paged_contexts(twins, [], VERIFIED, page_size=16, width=32)
-    assert_partials_agree(twins, attend_to_entries, strided(twins, 6, 2, 32), cache, batch, 0.3, 32)
+    assert_partials_agree(twins, mla_absorbed_attention, strided(twins, 6, 2, 32), cache, batch, 0.3, 32)
     test_entries.check_selection(twins, batch, cache, heads=24, top_k=4)
-    test_blocks.check_selection(twins, batch, cache, 2, 32, BlockChoice(8, 2, 0, 1, "max"))
+    test_blocks.check_selection(twins, batch, cache, 2, 32, BlockSparseConfig(8, 2, 0, 1, "max"))

@@ -1,7 +1,7 @@
 import torch
 
-from crossfeed.core.sequence import REJECTED
-from crossfeed.models.kernels.drafts import judge_drafts
+from crossfeed.core.scheduler.sequence import REJECTED
+from crossfeed.models.kernels.verify_drafts import rejection_sample
 
 
 def test_drafts_stand_up_to_the_first_that_is_wrong_or_barred(twins):
@@ -14,7 +14,7 @@ def test_drafts_stand_up_to_the_first_that_is_wrong_or_barred(twins):
     token_ids = tensor([0 if row == 19 else row for row in range(24)])
     expected = drawn.clone()
     expected[0, [19, 20, 23]] = REJECTED
-    for judge in (judge_drafts.__wrapped__, twins.fast(judge_drafts)):
+    for judge in (rejection_sample.__wrapped__, twins.fast(rejection_sample)):
         table = tensor([[9] * 5] * 3)
         assert torch.equal(judge(drawn, token_ids, sequences, table[:2]), expected)
         assert table.tolist() == [[0, 2, 1, 9, 0], [25, 19, 23, 9, 17], [9] * 5]

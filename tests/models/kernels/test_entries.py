@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.kernels.entries import attend_to_entries, attend_to_selected, select_entries
+from crossfeed.models.kernels.mla_decode import indexer_topk, mla_absorbed_attention, sparse_mla_attention
 from tests.models.kernels.contexts import (
     assert_partials_agree,
     assert_same_choice,
@@ -17,19 +17,19 @@ pytestmark = pytest.mark.usefixtures(few_programs.__name__)
 def check_selection(twins, batch, cache, heads, top_k, tokens_per_entry=1, may_differ=0.0):
     tokens = len(batch.positions)
     args = (strided(twins, tokens, heads, cache.shape[3]), strided(twins, tokens, heads), cache, batch, top_k)
-    selected = twins.fast(select_entries)(*args, tokens_per_entry)
-    assert_same_choice(selected, twins.plain(select_entries, *args, tokens_per_entry), may_differ)
+    selected = twins.fast(indexer_topk)(*args, tokens_per_entry)
+    assert_same_choice(selected, twins.plain(indexer_topk, *args, tokens_per_entry), may_differ)
     return selected
 
 
 def test_one_token_sequences_of_a_mixed_batch(twins):
     batch, cache = paged_contexts(twins, [0, 170, 31], [(5, 3)], page_size=64, width=48)
-    assert_partials_agree(twins, attend_to_entries, strided(twins, 3, 18, 48), cache, batch, 0.3, 32)
+    assert_partials_agree(twins, mla_absorbed_attention, strided(twins, 3, 18, 48), cache, batch, 0.3, 32)
 
 
 def test_a_token_sees_only_complete_entries(twins):
     batch, cache = paged_contexts(twins, [0, 290], [(2, 3)], page_size=8, width=64, tokens_per_entry=4)
-    assert_partials_agree(twins, attend_to_entries, strided(twins, 5, 6, 64), cache, batch, 0.3, 64, 4)
+    assert_partials_agree(twins, mla_absorbed_attention, strided(twins, 5, 6, 64), cache, batch, 0.3, 64, 4)
 
 
 def test_selected_entries_may_have_gaps_or_be_none(twins):
@@ -37,7 +37,7 @@ def test_selected_entries_may_have_gaps_or_be_none(twins):
     selected = torch.rand(4, 90, device=twins.device).argsort()[:, :70].int()
     selected[0], selected[1, :40], selected[2, 5:] = -1, -1, -1
     assert_partials_agree(
-        twins, attend_to_selected, strided(twins, 4, 6, 80), cache, batch, 0.3, 64, selected
+        twins, sparse_mla_attention, strided(twins, 4, 6, 80), cache, batch, 0.3, 64, selected
     )
 
 
@@ -50,7 +50,7 @@ def test_the_best_entries_are_selected(twins, decodes, chunks, tokens_per_entry)
 
 
 def test_selection_takes_turns_when_scratch_is_short(twins, monkeypatch):
-    monkeypatch.setattr("crossfeed.models.kernels.triton.selection._SCORES_AT_ONCE", 1)
+    monkeypatch.setattr("crossfeed.models.kernels.triton.indexer._SCORES_AT_ONCE", 1)
     batch, cache = paged_contexts(twins, [40, 20], [(12, 4)], page_size=16, width=32)
     check_selection(twins, batch, cache, heads=24, top_k=6)
 
@@ -60,7 +60,7 @@ def test_a_long_row_is_thinned_out_and_even_nan_gives_valid_entries(twins):
     batch, cache = paged_contexts(twins, [4500], [], page_size=64, width=32)
     check_selection(twins, batch, cache, heads=24, top_k=6)
     nan_weights = twins.random(1, 24).fill_(torch.nan)
-    chosen = twins.fast(select_entries)(twins.random(1, 24, 32), nan_weights, cache, batch, 6)
+    chosen = twins.fast(indexer_topk)(twins.random(1, 24, 32), nan_weights, cache, batch, 6)
     assert len(set(chosen[0].tolist()) & set(range(4501))) == 6
 
 
@@ -69,7 +69,7 @@ def test_ties_fill_the_places_that_better_entries_leave(twins):
     cache.fill_(1)
     cache[batch.page_table[0, 36], 0, 3] = 2
     queries = torch.ones_like(twins.random(1, 2, 32))
-    selected = twins.fast(select_entries)(queries, queries[..., 0], cache, batch, 4)
+    selected = twins.fast(indexer_topk)(queries, queries[..., 0], cache, batch, 4)
     chosen = set(selected[0].tolist())
     assert len(chosen) == 4 and 36 * 16 + 3 in chosen and chosen <= set(range(601))
 
@@ -78,7 +78,7 @@ def test_ties_fill_the_places_that_better_entries_leave(twins):
 def test_an_unsupported_width_is_named(twins, width, value_width, cause):
     batch, cache = paged_contexts(twins, [3], [], page_size=4, width=width)
     with pytest.raises(SetupError, match=cause):
-        twins.fast(attend_to_entries)(twins.random(1, 2, width), cache, batch, 1.0, value_width)
+        twins.fast(mla_absorbed_attention)(twins.random(1, 2, width), cache, batch, 1.0, value_width)
 
 
 @pytest.mark.parametrize("heads", [16, 40, 128])
@@ -87,7 +87,7 @@ def test_latent_decode_at_full_size(gpu_twins, heads):
         decodes = [70_000, *torch.randint(2000, (sequences - 1,)).tolist()]
         batch, cache = paged_contexts(gpu_twins, decodes, [], page_size=32, width=576)
         queries = gpu_twins.random(sequences, heads, 576)
-        assert_partials_agree(gpu_twins, attend_to_entries, queries, cache, batch, 0.08, 512)
+        assert_partials_agree(gpu_twins, mla_absorbed_attention, queries, cache, batch, 0.08, 512)
 
 
 def test_heavily_compressed_attention_at_full_size(gpu_twins):
@@ -95,7 +95,7 @@ def test_heavily_compressed_attention_at_full_size(gpu_twins):
         gpu_twins, [5, 90_000], [(0, 1100), (9000, 200)], 128, 512, tokens_per_entry=128
     )
     queries = gpu_twins.random(len(batch.positions), 64, 512)
-    assert_partials_agree(gpu_twins, attend_to_entries, queries, cache, batch, 0.08, 512, 128)
+    assert_partials_agree(gpu_twins, mla_absorbed_attention, queries, cache, batch, 0.08, 512, 128)
 
 
 @pytest.mark.parametrize(("heads", "width", "top_k", "ratio"), [(128, 576, 2048, 1), (64, 512, 512, 4)])
@@ -105,28 +105,32 @@ def test_sparse_attention_at_full_size(gpu_twins, heads, width, top_k, ratio):
         selected = check_selection(gpu_twins, batch, keys, 64, top_k, ratio, may_differ=0.02)
         cache = gpu_twins.random(*keys.shape[:3], width)
         queries = gpu_twins.random(len(selected), heads, width)
-        assert_partials_agree(gpu_twins, attend_to_selected, queries, cache, batch, 0.08, 512, selected)
+        assert_partials_agree(gpu_twins, sparse_mla_attention, queries, cache, batch, 0.08, 512, selected)
 
 
 def test_more_sequences_than_are_shared_out_at_once(gpu_twins):
     batch, cache = paged_contexts(gpu_twins, torch.randint(300, (600,)).tolist(), [], page_size=32, width=64)
     check_selection(gpu_twins, batch, cache, heads=24, top_k=6, may_differ=0.01)
-    assert_partials_agree(gpu_twins, attend_to_entries, gpu_twins.random(600, 6, 64), cache, batch, 0.2, 64)
+    assert_partials_agree(
+        gpu_twins, mla_absorbed_attention, gpu_twins.random(600, 6, 64), cache, batch, 0.2, 64
+    )
 
 
 def test_entries_beyond_two_billion_elements(gpu_twins):
     first_page = 2**31 // (2 * 32 * 64) + 1
     batch, cache = paged_contexts(gpu_twins, [0, 200], [(70, 9)], 32, 64, first_page=first_page)
     queries, selected = gpu_twins.random(11, 6, 64), check_selection(gpu_twins, batch, cache, 24, 6)
-    assert_partials_agree(gpu_twins, attend_to_entries, queries, cache, batch, 0.2, 64)
-    assert_partials_agree(gpu_twins, attend_to_selected, queries, cache, batch, 0.2, 64, selected)
+    assert_partials_agree(gpu_twins, mla_absorbed_attention, queries, cache, batch, 0.2, 64)
+    assert_partials_agree(gpu_twins, sparse_mla_attention, queries, cache, batch, 0.2, 64, selected)
 
 
 def test_latents_beyond_two_billion_elements(gpu_twins):
     """Heads enough for Hopper's own kernel."""
     first_page = 2**31 // (2 * 32 * 576) + 1
     batch, cache = paged_contexts(gpu_twins, [0, 200], [], 32, 576, first_page=first_page)
-    assert_partials_agree(gpu_twins, attend_to_entries, gpu_twins.random(2, 64, 576), cache, batch, 0.08, 512)
+    assert_partials_agree(
+        gpu_twins, mla_absorbed_attention, gpu_twins.random(2, 64, 576), cache, batch, 0.08, 512
+    )
 
 
 def test_a_graph_follows_the_contexts(gpu_twins):
@@ -134,9 +138,9 @@ def test_a_graph_follows_the_contexts(gpu_twins):
     queries, weights = gpu_twins.random(3, 24, 64), gpu_twins.random(3, 24)
 
     def step():
-        selected = select_entries(queries, weights, cache, batch, 24)
-        sparse = attend_to_selected(queries, cache, batch, 0.2, 64, selected)
-        return selected, *sparse, *attend_to_entries(queries, cache, batch, 0.2, 64)
+        selected = indexer_topk(queries, weights, cache, batch, 24)
+        sparse = sparse_mla_attention(queries, cache, batch, 0.2, 64, selected)
+        return selected, *sparse, *mla_absorbed_attention(queries, cache, batch, 0.2, 64)
 
     expected, positions, graph = step(), batch.positions.clone(), torch.cuda.CUDAGraph()
     batch.positions.zero_()

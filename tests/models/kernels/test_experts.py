@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.activation import Gating
-from crossfeed.models.kernels.experts import expert_mlp, expert_mlp_by_expert
-from crossfeed.models.kernels.quantized import dense
+from crossfeed.models.kernels.activation import GatedActivation
+from crossfeed.models.kernels.dequantize import dense
+from crossfeed.models.kernels.fused_moe import batched_experts, fused_experts
 from tests.models.kernels.formats import FORMATS, random_quantized
 
 # The interpreter computes with numpy, which warns of NaN even where the result is dropped.
@@ -29,29 +29,29 @@ def expert_inputs(twins, tokens, experts, top_k, hidden, width):
     [(0, 4, 2), (1, 12, 3), (16, 4, 4), (17, 5, 2), (70, 6, 3), (100, 3, 2), (300, 3, 2)],
 )
 def test_expert_mlp(twins, tokens, experts, top_k):
-    twins.assert_agree(expert_mlp, *expert_inputs(twins, tokens, experts, top_k, hidden=80, width=48))
+    twins.assert_agree(fused_experts, *expert_inputs(twins, tokens, experts, top_k, hidden=80, width=48))
 
 
 @pytest.mark.parametrize(("hidden", "width"), [(512, 256), (400, 200)])
 def test_busy_experts_whose_programs_span_several_tiles(twins, monkeypatch, hidden, width):
-    from crossfeed.models.kernels.triton import experts
+    from crossfeed.models.kernels.triton import fused_moe
 
-    tile = experts.Tile(16, 128, 32, 4, 2)
-    monkeypatch.setattr(experts, "_plan", lambda *_: experts.Plan(True, tile, tile, span=2))
-    twins.assert_agree(expert_mlp, *expert_inputs(twins, 20, 2, 2, hidden, width))
+    tile = fused_moe.Tile(16, 128, 32, 4, 2)
+    monkeypatch.setattr(fused_moe, "_plan", lambda *_: fused_moe.Plan(True, tile, tile, span=2))
+    twins.assert_agree(fused_experts, *expert_inputs(twins, 20, 2, 2, hidden, width))
 
 
 def test_few_tokens_that_share_experts_among_many(twins):
     hidden, expert_ids, weights, gate_up, down = expert_inputs(twins, 3, 13, 3, hidden=80, width=48)
     expert_ids.copy_(torch.tensor([[12, 0, 5], [5, -1, 12], [-1, 7, 5]]))
     inputs = hidden, expert_ids, torch.rand_like(weights), gate_up, down
-    twins.assert_agree(expert_mlp, *inputs, Gating(1.25, 1.702, 1.0))
+    twins.assert_agree(fused_experts, *inputs, GatedActivation(1.25, 1.702, 1.0))
 
 
 def check_quantized(twins, name, tokens, experts, top_k, hidden, width):
     *routed, _, _ = expert_inputs(twins, tokens, experts, top_k, hidden, width)
     gate_up = random_quantized(twins, name, experts, 2 * width, hidden)
-    twins.assert_agree(expert_mlp, *routed, gate_up, random_quantized(twins, name, experts, hidden, width))
+    twins.assert_agree(fused_experts, *routed, gate_up, random_quantized(twins, name, experts, hidden, width))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -67,21 +67,21 @@ def test_microscaled_experts_of_whole_words_of_scales(twins, name):
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
 def test_every_microscaled_code_is_unpacked_exactly(twins, name):
     """One-hot inputs read the matrix back. Rows hold every byte but FP8's NaN, at scales far apart."""
-    from crossfeed.models.kernels.triton import experts, microscaled
+    from crossfeed.models.kernels.triton import fused_moe, mx_gemm
 
     weight = random_quantized(twins, name, 1, 16, 512)
     codes = torch.rand(weight.values.shape, device=twins.device).argsort().to(torch.uint8)
     weight.values.view(torch.uint8).copy_(codes if name == "mxfp4" else codes * (codes & 127 != 127))
     reach = 5 if twins.dtype == torch.float16 else 53
     weight.scales.random_(127 - reach, 128 + reach)
-    in_word = microscaled.values_in_word(weight)
+    in_word = mx_gemm.values_in_word(weight)
     assert in_word > 1
 
     chosen = torch.arange(0, 512, 7, device=twins.device)
-    x = microscaled.in_unpacking_order(torch.eye(512).to(twins.device, twins.dtype)[chosen], in_word)
+    x = mx_gemm.in_unpacking_order(torch.eye(512).to(twins.device, twins.dtype)[chosen], in_word)
     ids = torch.zeros(len(x), 1, dtype=torch.int32, device=twins.device)
-    tile = experts.Tile(16, 64, 128, 4, 2)
-    product = experts._multiply(x, weight, ids, experts.list_pairs(ids, 1), tile, None, in_word)
+    tile = fused_moe.Tile(16, 64, 128, 4, 2)
+    product = fused_moe._multiply(x, weight, ids, fused_moe.list_pairs(ids, 1), tile, None, in_word)
     assert torch.equal(product, dense(weight[0], twins.dtype).T[chosen])
 
 
@@ -94,15 +94,15 @@ def test_quantized_experts_in_every_tier(gpu_twins, name, tokens):
 @pytest.mark.parametrize("expert", [-1, 2])
 def test_every_token_makes_the_same_choice(twins, expert):
     hidden, expert_ids, weights, gate_up, down = expert_inputs(twins, 130, 3, 1, hidden=80, width=48)
-    twins.assert_agree(expert_mlp, hidden, expert_ids.fill_(expert), weights.fill_(0.5), gate_up, down)
+    twins.assert_agree(fused_experts, hidden, expert_ids.fill_(expert), weights.fill_(0.5), gate_up, down)
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 30, 64, 100, 256, 500, 1000, 4099, 9001])
 @pytest.mark.parametrize("shape", [(32, 8, 1024, 512), (64, 6, 2048, 1408)], ids=str)
 def test_every_tier_at_full_size_gives_the_same_bits_twice(gpu_twins, tokens, shape):
     inputs = expert_inputs(gpu_twins, tokens, *shape)
-    gpu_twins.assert_agree(expert_mlp, *inputs)
-    assert torch.equal(expert_mlp(*inputs), expert_mlp(*inputs))
+    gpu_twins.assert_agree(fused_experts, *inputs)
+    assert torch.equal(fused_experts(*inputs), fused_experts(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_rows_that_come_sorted_by_expert(twins, counts, name):
     hidden = twins.random(3, 72, 128 if name else 80).masked_fill(~used[:, :, None], torch.nan)
     expert_ids = used.nonzero()[:, :1].int()
     weights = torch.ones(expert_ids.shape, device=twins.device)
-    expected = twins.plain(expert_mlp, hidden[used], expert_ids, weights, gate_up, down)
+    expected = twins.plain(fused_experts, hidden[used], expert_ids, weights, gate_up, down)
     inputs = hidden, counts, gate_up, down
-    twins.assert_close(twins.fast(expert_mlp_by_expert)(*inputs)[used], expected)
-    torch.testing.assert_close(twins.plain(expert_mlp_by_expert, *inputs)[used], expected)
+    twins.assert_close(twins.fast(batched_experts)(*inputs)[used], expected)
+    torch.testing.assert_close(twins.plain(batched_experts, *inputs)[used], expected)

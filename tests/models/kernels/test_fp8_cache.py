@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from crossfeed.models.kernels.attention import paged_attention
-from crossfeed.models.kernels.blocks import attend_to_blocks
-from crossfeed.models.kernels.entries import attend_to_entries, attend_to_selected
-from crossfeed.models.kernels.latent import attend_expanded, store_latent
-from crossfeed.models.kernels.recent import Compression, compress
+from crossfeed.models.kernels.block_sparse import block_sparse_attention
+from crossfeed.models.kernels.mla_decode import mla_absorbed_attention, sparse_mla_attention
+from crossfeed.models.kernels.mla_prefill import mla_prefill_attention, store_mla_kv
 from crossfeed.models.kernels.rope import HeadNorm, Rotary, rotate_and_store
+from crossfeed.models.kernels.sliding_window import Compression, compress
 from tests.models.kernels.contexts import assert_partials_agree, few_programs, paged_contexts, strided
 
 pytestmark = pytest.mark.usefixtures(few_programs.__name__)
@@ -52,7 +52,7 @@ def test_latents_are_rounded(twins):
     gain[5], rotary = 3000, Rotary(torch.rand(8, device=twins.device), adjacent=True)
     check_write(
         twins,
-        store_latent,
+        store_mla_kv,
         cache,
         lambda into, copy: (copy(queries), copy(compressed), gain, 0.1, rotary, into, batch),
     )
@@ -71,18 +71,20 @@ def check_grouped_query(twins, decodes, chunks, kv_heads, group, size):
     queries = twins.random(len(batch.positions), kv_heads * group, size)
     twins.assert_agree(paged_attention, queries, cache, batch, size**-0.5)
     blocks = (batch.positions // 64)[:, None, None].repeat(1, kv_heads, 1)
-    twins.assert_agree(attend_to_blocks, queries, cache, batch, size**-0.5, blocks, 64)
+    twins.assert_agree(block_sparse_attention, queries, cache, batch, size**-0.5, blocks, 64)
 
 
 def check_latent(twins, decodes, chunks, heads, plain, rotary, latent):
     batch, cache = fp8_contexts(twins, decodes, chunks, page_size=32, width=latent + rotary)
     tokens, scale = len(batch.positions), latent**-0.5
     absorbed = strided(twins, tokens, heads, latent + rotary)
-    assert_partials_agree(twins, attend_to_entries, absorbed[: batch.decodes], cache, batch, scale, latent)
+    assert_partials_agree(
+        twins, mla_absorbed_attention, absorbed[: batch.decodes], cache, batch, scale, latent
+    )
     selected = torch.stack([batch.positions, batch.positions // 2 - 1], dim=1)
-    assert_partials_agree(twins, attend_to_selected, absorbed, cache, batch, scale, latent, selected)
+    assert_partials_agree(twins, sparse_mla_attention, absorbed, cache, batch, scale, latent, selected)
     queries, up = twins.random(tokens, heads, plain + rotary), twins.random(heads, 2 * plain, latent)
-    twins.assert_agree(attend_expanded, queries, up * scale, cache, batch, (plain + rotary) ** -0.5)
+    twins.assert_agree(mla_prefill_attention, queries, up * scale, cache, batch, (plain + rotary) ** -0.5)
 
 
 def test_grouped_query_attention(twins):

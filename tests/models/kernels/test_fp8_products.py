@@ -4,12 +4,12 @@ from unittest import mock
 import pytest
 import torch
 
-from crossfeed.models.kernels.activation import Gating, swiglu
-from crossfeed.models.kernels.experts import expert_mlp
-from crossfeed.models.kernels.fp8_products import rounded, with_fp8_inputs
+from crossfeed.models.kernels.activation import GatedActivation, swiglu
+from crossfeed.models.kernels.dequantize import dense
+from crossfeed.models.kernels.fp8_gemm import rounded, with_fp8_inputs
+from crossfeed.models.kernels.fused_moe import fused_experts
 from crossfeed.models.kernels.linear import linear
-from crossfeed.models.kernels.quantized import dense
-from crossfeed.models.quantized import Quantized, join_rows
+from crossfeed.models.quantization.quantized import Quantized, join_rows
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.test_experts import expert_inputs
 
@@ -44,14 +44,21 @@ def check_linear(twins, kind, tokens, inputs, outputs):
 def check_experts(twins, kind, tokens, experts, top_k, hidden, width):
     _, expert_ids, weights, _, _ = expert_inputs(twins, tokens, experts, top_k, 1, 1)
     gate_up, down = stack(twins, kind, experts, 2 * width, hidden), stack(twins, kind, experts, hidden, width)
-    arguments = uneven(twins, tokens, hidden), expert_ids, weights, gate_up, down, Gating(7, 1.702, 1)
+    arguments = (
+        uneven(twins, tokens, hidden),
+        expert_ids,
+        weights,
+        gate_up,
+        down,
+        GatedActivation(7, 1.702, 1),
+    )
     # Activations reach FP8 by way of the model's dtype, which moves some a whole step: up to an eighth of their value.
     with mock.patch(
-        "crossfeed.models.kernels.experts.swiglu", lambda *both: swiglu(*both).to(twins.dtype).float()
+        "crossfeed.models.kernels.fused_moe.swiglu", lambda *both: swiglu(*both).to(twins.dtype).float()
     ):
-        actual, expected = twins.fast(expert_mlp)(*arguments), twins.plain(expert_mlp, *arguments)
+        actual, expected = twins.fast(fused_experts)(*arguments), twins.plain(fused_experts, *arguments)
     exact = twins.plain(
-        expert_mlp, *arguments[:3], *(replace(m, input_scales=None) for m in (gate_up, down)), arguments[5]
+        fused_experts, *arguments[:3], *(replace(m, input_scales=None) for m in (gate_up, down)), arguments[5]
     )
     assert error(actual, expected) < 0.04
     assert (actual - expected).norm() < (actual - exact).norm() / 2

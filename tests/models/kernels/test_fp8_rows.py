@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.fp8_rows import from_fp8, to_fp8
+from crossfeed.models.kernels.act_quant import from_fp8, to_fp8
 
 FP8 = torch.float8_e4m3fn
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.kernels.latent import attend_expanded, store_latent
+from crossfeed.models.kernels.mla_prefill import mla_prefill_attention, store_mla_kv
 from crossfeed.models.kernels.rope import Rotary
 from tests.models.kernels.test_attention import empty_cache, write_contexts
 
@@ -12,8 +12,8 @@ def check_store(twins, batch, cache, heads, plain, rotary):
     projected, gain = twins.random(tokens, heads * query_size + width), twins.random(width - rotary.channels)
     expected, expected_cache = (x.to(torch.float32, copy=True) for x in (projected, cache))
     for kernel, both, into in (
-        (store_latent.__wrapped__, expected, expected_cache),
-        (twins.fast(store_latent), projected, cache),
+        (store_mla_kv.__wrapped__, expected, expected_cache),
+        (twins.fast(store_mla_kv), projected, cache),
     ):
         kernel(both[:, :-width].view(tokens, heads, -1), both[:, -width:], gain, 0.1, rotary, into, batch)
     twins.assert_close(projected, expected)
@@ -28,7 +28,7 @@ def check_expanded(
     write_contexts(twins, cache, batch)
     queries = twins.random(len(batch.positions), heads + 1, plain + rotary)[:, :heads]
     up = twins.random(heads, plain + value, latent, scale=latent**-0.5)
-    twins.assert_agree(attend_expanded, queries, up, cache, batch, (plain + rotary) ** -0.5)
+    twins.assert_agree(mla_prefill_attention, queries, up, cache, batch, (plain + rotary) ** -0.5)
 
 
 @pytest.mark.parametrize(("heads", "pairs", "adjacent"), [(3, 8, True), (17, 6, False)])
@@ -44,7 +44,7 @@ def test_chunks_after_decodes(twins):
 
 def test_contexts_that_cross_pieces(twins, monkeypatch):
     """The second chunk's own tokens lie in two pieces, and the third starts in the middle of one."""
-    monkeypatch.setattr("crossfeed.models.kernels.triton.latent.expanded._LONGEST_PIECE", 256)
+    monkeypatch.setattr("crossfeed.models.kernels.triton.mla_prefill.expanded._LONGEST_PIECE", 256)
     chunks = [(3, 2), (110, 40), (400, 3)]
     check_expanded(twins, [5], chunks, heads=1, plain=16, rotary=16, value=32, latent=32)
 

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
+from crossfeed.models.kernels.bmm import bmm_per_head
+from crossfeed.models.kernels.dequantize import dequantize
 from crossfeed.models.kernels.linear import grouped_linear, linear
-from crossfeed.models.kernels.per_head import per_head_linear
-from crossfeed.models.kernels.quantized import dequantize
 from crossfeed.models.layers.linear import Linear
 from tests.models.kernels.formats import FORMATS, random_quantized
 
@@ -24,7 +24,7 @@ def test_linear(twins, tokens, inputs, outputs):
 def test_per_head_linear_of_views(twins, tokens, passed, transposed):
     weights = twins.random(3, 90, 72, scale=0.1)[:, :80]
     weights = weights.transpose(1, 2) if transposed else weights
-    twins.assert_agree(per_head_linear, twins.random(tokens, 4, weights.shape[2] + passed)[:, 1:], weights)
+    twins.assert_agree(bmm_per_head, twins.random(tokens, 4, weights.shape[2] + passed)[:, 1:], weights)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.entries import Entries
-from crossfeed.models.kernels.recent import Compression, attend_to_window, compress, push
+from crossfeed.models.kernels.mla_decode import LatentCache
 from crossfeed.models.kernels.rope import Rotary
+from crossfeed.models.kernels.sliding_window import Compression, compress, push, sliding_window_attention
 from tests.models.kernels.contexts import few_programs, paged_contexts, strided
 
 pytestmark = pytest.mark.usefixtures(few_programs.__name__)
@@ -29,12 +29,12 @@ def any_entries(batch, ratio, top_k):
 
 def check_window(twins, decodes, chunks, heads, width, window, slot_stride=None, ratio=None, top_k=None):
     batch, cache = paged_contexts(twins, decodes, chunks, 128, width, tokens_per_entry=ratio or 128)
-    past = ratio and Entries(cache, ratio, top_k and any_entries(batch, ratio, top_k))
+    past = ratio and LatentCache(cache, ratio, top_k and any_entries(batch, ratio, top_k))
     tokens, ring = len(batch.positions), rings(twins, batch, window, width, slot_stride)
     queries, rows = strided(twins, tokens, heads, width), strided(twins, tokens, width)
     sinks = 3 * torch.randn(heads, device=twins.device)
     arguments = queries, rows, ring, batch, 2 * width**-0.5, window, sinks, past
-    twins.assert_agree(attend_to_window, *arguments)
+    twins.assert_agree(sliding_window_attention, *arguments)
 
     expected = ring.clone()
     push.__wrapped__(rows, expected, batch)
@@ -68,7 +68,7 @@ def test_overlapping_groups_are_compressed(twins):
 
 @pytest.mark.parametrize("at_once", [2**13, 2**10])
 def test_long_groups_are_compressed(twins, monkeypatch, at_once):
-    monkeypatch.setattr("crossfeed.models.kernels.triton.recent.compression._POOLED_AT_ONCE", at_once)
+    monkeypatch.setattr("crossfeed.models.kernels.triton.sliding_window.compression._POOLED_AT_ONCE", at_once)
     check_compression(twins, [39, 50], [(77, 4)], width=48, ratio=40, overlaps=False, adjacent=False)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.paged import store
+from crossfeed.models.kernels.paged_cache import store
 from crossfeed.models.kernels.rope import HeadNorm, Rotary, rotate, rotate_and_store
 from tests.models.kernels.test_attention import empty_cache
 

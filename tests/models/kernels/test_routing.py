@@ -1,19 +1,19 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.routing import Ledger, Routing, route
+from crossfeed.models.kernels.moe_gate import ExpertMap, GateConfig, select_experts
 
 # The interpreter computes with numpy, which warns of NaN even where the result is dropped.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 # Experts, the rule, and whether there is a bias.
 RULES = {
-    "granite": (32, Routing(8), False),
-    "two": (2, Routing(1), False),
-    "v2": (160, Routing(6, "softmax", False, 16.0, groups=8, kept_groups=3), False),
-    "v3": (256, Routing(8, "sigmoid", True, 2.5, groups=8, kept_groups=4, group_top=2), True),
-    "odd-groups": (15, Routing(3, "sigmoid", True, 2.5, groups=3, kept_groups=2, group_top=2), True),
-    "v4": (384, Routing(6, "sqrtsoftplus", True, 1.5), True),
+    "granite": (32, GateConfig(8), False),
+    "two": (2, GateConfig(1), False),
+    "v2": (160, GateConfig(6, "softmax", False, 16.0, groups=8, kept_groups=3), False),
+    "v3": (256, GateConfig(8, "sigmoid", True, 2.5, groups=8, kept_groups=4, group_top=2), True),
+    "odd-groups": (15, GateConfig(3, "sigmoid", True, 2.5, groups=3, kept_groups=2, group_top=2), True),
+    "v4": (384, GateConfig(6, "sqrtsoftplus", True, 1.5), True),
 }
 
 
@@ -21,8 +21,8 @@ def check_route(twins, name, tokens, hidden):
     experts, rule, biased = RULES[name]
     bias = torch.randn(experts, device=twins.device) / 6 - 2 if biased else None  # every merit is negative
     inputs = twins.random(tokens, hidden), twins.random(experts, hidden, scale=hidden**-0.5), rule, bias
-    expert_ids, weights = twins.fast(route)(*inputs)
-    expected_ids, expected_weights = twins.plain(route, *inputs)
+    expert_ids, weights = twins.fast(select_experts)(*inputs)
+    expected_ids, expected_weights = twins.plain(select_experts, *inputs)
     same = (expert_ids == expected_ids).all(1)
     assert (~same).sum() <= tokens // 200  # among many tokens, some have near ties
     torch.testing.assert_close(weights[same], expected_weights[same], atol=1e-5, rtol=1e-4)
@@ -47,15 +47,17 @@ def test_every_tier_at_full_size(gpu_twins, name, tokens):
 def test_fixed_choices_are_weighed_even_if_their_scores_are_tiny(twins):
     hidden, router = twins.random(4, 64).abs(), -twins.random(12, 64, scale=0.5).abs()
     fixed = torch.rand(4, 12, device=twins.device).topk(3).indices.int()
-    inputs = hidden, router, Routing(3, "sqrtsoftplus", scale=1.5), None, fixed
-    torch.testing.assert_close(twins.fast(route)(*inputs), twins.plain(route, *inputs), atol=1e-5, rtol=1e-4)
+    inputs = hidden, router, GateConfig(3, "sqrtsoftplus", scale=1.5), None, fixed
+    torch.testing.assert_close(
+        twins.fast(select_experts)(*inputs), twins.plain(select_experts, *inputs), atol=1e-5, rtol=1e-4
+    )
 
 
-@pytest.mark.parametrize("rule", [Routing(3), RULES["odd-groups"][1]], ids=["plain", "grouped"])
+@pytest.mark.parametrize("rule", [GateConfig(3), RULES["odd-groups"][1]], ids=["plain", "grouped"])
 @pytest.mark.parametrize("value", [torch.nan, -torch.nan, -torch.inf, 0.0])
 def test_route_picks_distinct_experts_whatever_the_input(twins, value, rule):
     hidden = twins.random(1, 64).fill_(value)
-    expert_ids, _ = twins.fast(route)(hidden, twins.random(15, 64).abs(), rule)
+    expert_ids, _ = twins.fast(select_experts)(hidden, twins.random(15, 64).abs(), rule)
     assert len(set(expert_ids[0].tolist()) & set(range(15))) == 3
 
 
@@ -66,12 +68,12 @@ def test_choices_are_counted_without_padding_and_go_to_each_copy_in_turn(twins, 
         return torch.tensor(values, dtype=torch.int32, device=twins.device)
 
     fixed_ids = indices([[4, 0, 2]] * 5) if fixed else None
-    inputs = twins.random(1, 64).repeat(5, 1), twins.random(6, 64), Routing(3), None, fixed_ids
-    chosen, weights = twins.plain(route, *inputs)
+    inputs = twins.random(1, 64).repeat(5, 1), twins.random(6, 64), GateConfig(3), None, fixed_ids
+    chosen, weights = twins.plain(select_experts, *inputs)
     copies = indices([[2, expert + 10, expert + 20] for expert in range(6)]) if copied else None
     expected = chosen + indices([[20], [10], [20], [10], [10]]) if copied else chosen
-    for kernel in (route.__wrapped__, twins.fast(route)):
+    for kernel in (select_experts.__wrapped__, twins.fast(select_experts)):
         counts = torch.ones(2, 6, dtype=torch.int64, device=twins.device)
-        ledger = Ledger(counts, copies, slots=indices([1, 1, 1, 2, 0]), positions=indices([0, 1, 2, 2, 0]))
+        ledger = ExpertMap(counts, copies, slots=indices([1, 1, 1, 2, 0]), positions=indices([0, 1, 2, 2, 0]))
         torch.testing.assert_close(kernel(*inputs, ledger), (expected, weights), atol=1e-5, rtol=1e-4)
         assert torch.equal(counts.sum(0), 2 + 4 * chosen[0].bincount(minlength=6))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.sampling import draw_tokens, gumbel_noise
+from crossfeed.models.kernels.sampling import gumbel_noise, sample_tokens
 
 DRAWS = 20_000
 
@@ -20,7 +20,7 @@ def test_both_twins_draw_the_same_tokens(twins, vocab_size):
     logits = twins.random(12, vocab_size + 2)[:, 1:-1]
     logits[:, ::3] = -torch.inf
     inputs = logits, *settings([0.0, 0.3, 1.0, 50.0] * 3, twins.device)
-    torch.testing.assert_close(twins.fast(draw_tokens)(*inputs), twins.plain(draw_tokens, *inputs))
+    torch.testing.assert_close(twins.fast(sample_tokens)(*inputs), twins.plain(sample_tokens, *inputs))
 
 
 def test_temperature_zero_takes_the_first_maximum(twins):
@@ -28,7 +28,7 @@ def test_temperature_zero_takes_the_first_maximum(twins):
     logits[0, [2050, 2051, 4098]] = 3.0
     logits[1, 7], logits[1, 9] = -0.0, 0.0
     inputs = logits, *settings([0.0, 0.0], twins.device)
-    for drawn in (twins.fast(draw_tokens)(*inputs), twins.plain(draw_tokens, *inputs)):
+    for drawn in (twins.fast(sample_tokens)(*inputs), twins.plain(sample_tokens, *inputs)):
         assert drawn.tolist() == [[2050, 7], [True, True]]
 
 
@@ -37,7 +37,7 @@ def test_broken_logits_are_flagged_and_still_give_a_token_in_the_vocabulary(twin
     logits = twins.random(4, 4099)
     logits[:2], logits[2:, 3000] = value, value
     inputs = logits, *settings([0.0, 1.0] * 2, twins.device)
-    for tokens, sound in (twins.fast(draw_tokens)(*inputs), twins.plain(draw_tokens, *inputs)):
+    for tokens, sound in (twins.fast(sample_tokens)(*inputs), twins.plain(sample_tokens, *inputs)):
         assert all(0 <= token < 4099 for token in tokens.tolist())
         assert sound.tolist() == [False, False, value == -torch.inf, value == -torch.inf]
 
@@ -60,7 +60,7 @@ def assert_distributed_as(draws, probabilities):
 def test_draws_follow_the_softmax_and_ignore_their_neighbours(field):
     logits = torch.linspace(-1, 1, 8)
     probabilities = (logits / 0.7).softmax(-1)
-    draws, _ = draw_tokens(logits.expand(DRAWS, -1), torch.full((DRAWS,), 0.7), *counting(field))
+    draws, _ = sample_tokens(logits.expand(DRAWS, -1), torch.full((DRAWS,), 0.7), *counting(field))
     assert_distributed_as(draws, probabilities)
     assert_distributed_as(draws[::2] * 8 + draws[1::2], probabilities.outer(probabilities).flatten())
 

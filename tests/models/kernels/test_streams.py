@@ -1,26 +1,32 @@
 import pytest
 import torch
 
-from crossfeed.models.kernels.streams import Mix, Mixer, collapse_streams, read_streams, write_streams
+from crossfeed.models.kernels.hyper_connections import (
+    HyperConnectionWeights,
+    Mix,
+    hc_head,
+    hc_post,
+    hc_pre,
+)
 
 
 def random_mixer(twins, rows, kinds, width, iterations=3):
     projection, base, scale = (
         torch.randn(shape, device=twins.device) for shape in ((rows, width), rows, kinds)
     )
-    return Mixer(projection * width**-0.5, base, scale, 0.1, 0.01, iterations)
+    return HyperConnectionWeights(projection * width**-0.5, base, scale, 0.1, 0.01, iterations)
 
 
 def check_streams(twins, tokens, count, hidden, iterations):
     streams, gain = twins.random(tokens, count, hidden), twins.random(hidden)
     mixer = random_mixer(twins, 2 * count + count**2, 3, count * hidden, iterations)
-    expected, expected_mix = twins.plain(read_streams, streams, mixer, gain)
-    actual, mix = twins.fast(read_streams)(streams, mixer, gain)
+    expected, expected_mix = twins.plain(hc_pre, streams, mixer, gain)
+    actual, mix = twins.fast(hc_pre)(streams, mixer, gain)
     twins.assert_close(actual, expected)
     torch.testing.assert_close(mix, expected_mix, atol=1e-4, rtol=1e-4)
 
-    twins.assert_agree(collapse_streams, streams, random_mixer(twins, count, 1, count * hidden), gain)
-    twins.assert_agree(write_streams, streams, twins.random(tokens, hidden), Mix(*expected_mix))
+    twins.assert_agree(hc_head, streams, random_mixer(twins, count, 1, count * hidden), gain)
+    twins.assert_agree(hc_post, streams, twins.random(tokens, hidden), Mix(*expected_mix))
 
 
 @pytest.mark.parametrize(("tokens", "count", "hidden", "iterations"), [(2, 4, 160, 4), (3, 3, 50, 1)])

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from crossfeed.core.state import StateLayout
+from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
@@ -55,7 +55,7 @@ class Sequences:
             chunk_table=self.indices(chunks).view(-1, 4),
             page_table=self.page_table,
             state=self.pool.views,
-            group_tokens=(len(rows),),
+            num_tokens_across_dp=(len(rows),),
         )
 
     def logits(self, batch):

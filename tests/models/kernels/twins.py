@@ -60,7 +60,7 @@ class Twins:
             chunk_table=self._indices([field for span in long for field in span]).view(-1, 4),
             page_table=page_table.to(self.device, torch.int32),
             state={},
-            group_tokens=(len(positions),),
+            num_tokens_across_dp=(len(positions),),
             stride=stride,
         )
         return batch, sum(needs)

@@ -13,13 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.triton.attention.softmax import attend, no_keys_yet
-from crossfeed.models.kernels.triton.chain import await_inputs, chained
+from crossfeed.models.kernels.triton.attention.online_softmax import attend, no_keys_yet
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
 
 
 class Plan(NamedTuple):
-    most_parts: int
+    max_parts: int
     shortest_part: int  # tokens
     tile: Tile
 
@@ -62,10 +62,10 @@ def room_for_means(tokens: int, output: Tensor, parts: int) -> tuple[Tensor, Ten
     return means, means.new_empty(tokens, heads, parts)
 
 
-def merge_means(means: Tensor, log_totals: Tensor, output: Tensor, most_parts: int) -> None:
+def merge_means(means: Tensor, log_totals: Tensor, output: Tensor, max_parts: int) -> None:
     tokens, heads, parts, head_size = means.shape
     _merge_parts[(tokens * heads,)](
-        means, log_totals, output, parts, most_parts, head_size, num_warps=4 if most_parts > 16 else 1
+        means, log_totals, output, parts, max_parts, head_size, num_warps=4 if max_parts > 16 else 1
     )
 
 
@@ -75,13 +75,13 @@ def _plan(sequences: int, kv_heads: int, group: int, head_size: int, itemsize: i
     contexts = sequences * power_of_two(kv_heads)
     warps = 4 if itemsize == 4 else max(1, head_size // 64)
     return Plan(
-        most_parts=min(64, max(8, 2048 // contexts)),
+        max_parts=min(64, max(8, 2048 // contexts)),
         shortest_part=min(512, max(64, contexts)),
         tile=Tile(max(16, power_of_two(group)), 32, head_size, warps, stages=3),
     )
 
 
-@chained
+@pdl_kernel
 @triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride", "shortest_part"])
 def _attend_part(
     queries: tl.tensor,
@@ -103,7 +103,7 @@ def _attend_part(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     kv_head, token, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_heads, parts = tl.num_programs(0), tl.num_programs(2)
     position, slot = tl.load(positions + token), tl.load(slots + token)
@@ -130,7 +130,7 @@ def _attend_part(
     tl.store(log_totals + results, peak + tl.log2(total), is_head)
 
 
-@chained
+@pdl_kernel
 @triton.jit(do_not_specialize=["count"])
 def _merge_parts(
     means: tl.tensor,
@@ -141,7 +141,7 @@ def _merge_parts(
     HEAD_SIZE: tl.constexpr,
 ) -> None:
     """One program per token and head. A part with a total of 0 has no mean."""
-    await_inputs()
+    pdl_wait()
     head, channels = tl.program_id(0), tl.arange(0, HEAD_SIZE)
     each = tl.arange(0, PARTS)[:, None]
     parts = head * count + each

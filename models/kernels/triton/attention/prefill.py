@@ -11,13 +11,13 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.decode import merge_means, room_for_means
-from crossfeed.models.kernels.triton.attention.parts import PROCESSORS, part_bounds
-from crossfeed.models.kernels.triton.attention.softmax import attend, no_keys_yet
-from crossfeed.models.kernels.triton.chain import await_inputs, chained
-from crossfeed.models.kernels.triton.hopper import chunks as hopper
+from crossfeed.models.kernels.triton.attention.online_softmax import attend, no_keys_yet
+from crossfeed.models.kernels.triton.attention.split_kv import PROCESSORS, part_bounds
+from crossfeed.models.kernels.triton.hopper import prefill as hopper
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
 
-_MOST_PARTS = 32
+_MAX_PARTS = 32
 _SHORTEST_PART = 512  # keys
 # Up to this context, narrow heads mostly wait for a tile's start, which many small programs hide.
 _SHORT_CONTEXT = 1536
@@ -37,7 +37,7 @@ def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, ou
 
     row_tiles = [ceil_div(chunk.length * group, tile.rows) for chunk in batch.chunks]
     programs, earlier = kv_heads * sum(row_tiles), max(chunk.position for chunk in batch.chunks)
-    parts = max(1, min(_MOST_PARTS, 2 * PROCESSORS // programs, earlier // _SHORTEST_PART))
+    parts = max(1, min(_MAX_PARTS, 2 * PROCESSORS // programs, earlier // _SHORTEST_PART))
     means, log_totals = room_for_means(tokens if parts > 1 else 1, output, parts)
     _attend_chunks[kv_heads * parts, len(batch.chunks), max(row_tiles)](
         queries,
@@ -64,7 +64,7 @@ def attend_chunks(queries: Tensor, cache: Tensor, batch: Batch, scale: float, ou
         num_stages=tile.stages,
     )
     if parts > 1:
-        merge_means(means, log_totals, output[batch.decodes :], _MOST_PARTS)
+        merge_means(means, log_totals, output[batch.decodes :], _MAX_PARTS)
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def _tile(head_size: int, itemsize: int, is_short: bool) -> Tile:
     return Tile(64 if is_short else 128, 64, head_size, warps=4 if head_size <= 64 else 8, stages=3)
 
 
-@chained
+@pdl_kernel
 @triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride", "decodes", "parts"])
 def _attend_chunks(
     queries: tl.tensor,
@@ -98,7 +98,7 @@ def _attend_chunks(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     kv_head, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     span = chunk_table + 4 * tl.program_id(1)
     offset, length, slot, position = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)

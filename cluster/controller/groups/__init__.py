@@ -1,0 +1,1 @@
+"""The groups' Ray actors: placement, startup and health checks."""

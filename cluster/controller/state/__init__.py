@@ -1,0 +1,1 @@
+"""The controller's decisions: desired state, reconciliation and failure history. Pure."""

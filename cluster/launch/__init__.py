@@ -1,0 +1,1 @@
+"""Starts the processes: Ray, the controller and the router."""

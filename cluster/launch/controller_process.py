@@ -1,0 +1,44 @@
+"""`crossfeed controller`: no router, and the groups outlive it."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.launch.ray_runtime import joined_ray
+from crossfeed.cluster.signals import StopSignals, first_to_end
+from crossfeed.core.protocol.channels import require_token
+
+log = logging.getLogger(__name__)
+
+
+def control(
+    load: Callable[[], Deployment],
+    watched: Path | None,
+    ray_address: str,
+    cluster: str,
+    host: str,
+    port: int,
+    fetches: bool,
+) -> None:
+    deployment = load()
+    require_token()
+
+    async def run() -> None:
+        # These import Ray, so they must come after its settings.
+        from crossfeed.cluster.controller.service import controlling
+        from crossfeed.cluster.planning.model_resolver import ModelResolver
+
+        async with controlling(
+            cluster, deployment, ModelResolver(True, fetches), host, port, stop_groups=False
+        ) as service:
+            log.info("Routers can join at %s", service.address)
+            watching = [service.watch(watched, load)] if watched else []
+            await first_to_end(service.run(), StopSignals().asked.wait(), *watching)
+            log.info("Stopping. The groups go on serving, and the next controller adopts them")
+
+    with joined_ray(ray_address, cluster):
+        asyncio.run(run())
+    gc.freeze()  # or the interpreter's exit spends seconds collecting torch's objects

@@ -1,0 +1,148 @@
+"""The one place that starts or joins Ray. Call it before anything imports `ray`, in tests too.
+
+Ray's defaults listen on every interface, and its dashboard process asks cloud metadata services
+who they are, even when the dashboard and usage statistics are turned off.
+"""
+
+import itertools
+import logging
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.channels import (
+    LOOPBACK,
+    TOKEN_VARIABLE,
+    cluster_token,
+    is_loopback,
+    require_token,
+)
+
+_SMALLEST_OBJECT_STORE = 80 * 2**20  # no tensor goes through it
+_CONNECT_SECONDS = 5
+
+
+@contextmanager
+def embedded_ray() -> Iterator[str]:
+    """A one-node Ray that stays on this machine. Yields its address. None of its processes outlives the block."""
+    _configure(on_loopback=True)
+    _prepare_to_host()
+    import ray
+    from ray._private.node import Node
+
+    Node.start_monitor = lambda self: None  # type: ignore[method-assign]  # Ray's autoscaler has no nodes to add
+    others = set(psutil.Process().children(recursive=True))
+    try:
+        ray.init(
+            address="local",
+            namespace="crossfeed",
+            num_cpus=1,  # ranks share this one, and set their own threads
+            object_store_memory=_SMALLEST_OBJECT_STORE,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _node_ip_address=LOOPBACK,
+        )
+        yield ray.get_runtime_context().gcs_address
+    finally:
+        started = set(psutil.Process().children(recursive=True)) - others
+        ray.shutdown()
+        _end(started)
+
+
+@contextmanager
+def joined_ray(address: str, namespace: str | None = None) -> Iterator[str]:
+    """Ray ends this process's actors when it leaves, unless they are detached."""
+    host, _, port = address.rpartition(":")
+    if address != "auto":
+        _check_reachable(address, host.strip("[]"), port)
+    _configure(on_loopback=is_loopback(host))
+    import ray
+    from ray._private import services
+
+    if address != "auto":  # or Ray would look up its route to a public address
+        look_up, head = services.get_node_ip_address, address
+        services.get_node_ip_address = lambda address=None: look_up(head)  # type: ignore[no-untyped-call]
+    try:
+        ray.init(address=address, namespace=namespace, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise SetupError(f"cannot join Ray at {address}: {error}") from None
+    try:
+        yield address
+    finally:
+        ray.shutdown()
+
+
+def run_node(arguments: Sequence[str]) -> None:
+    """`ray start --block`, with the settings of this module. SIGTERM marks the node as draining, and waits."""
+    require_token()
+    flags = " ".join(arguments).replace("=", " ").split()
+    following = dict(itertools.pairwise(flags))
+    host = following.get("--node-ip-address") or following.get("--address", "").rpartition(":")[0]
+    if "--head" in flags and not host:
+        raise SetupError(
+            "give --node-ip-address: 127.0.0.1 to stay on this machine, or the address that other nodes reach"
+        )
+    _configure(on_loopback=is_loopback(host))
+    # Ray's 30 s would cut short a group that waits for its successor. A drained node ends sooner by itself.
+    os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "3600")
+    _prepare_to_host()
+    from ray._private import ray_constants, services
+    from ray.scripts import scripts
+
+    # The setting that keeps Ray on loopback also forbids a second node.
+    ray_constants.ENABLE_RAY_CLUSTER = True
+    if own := following.get("--node-ip-address"):  # or Ray would still look up its route to a public address
+        services.get_node_ip_address = lambda address=None: own
+    # Ray Client's server would unpickle what it is sent.
+    scripts.get_ray_client_dependency_error = lambda: ImportError("not wanted")  # type: ignore[attr-defined]
+    defaults = {"--object-store-memory": str(_SMALLEST_OBJECT_STORE)} | (
+        {"--include-dashboard": "false"} if "--head" in flags else {}
+    )
+    added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in flags]
+    scripts.start.main([*arguments, *added, "--block", "--disable-usage-stats"], "crossfeed node")
+
+
+def _prepare_to_host() -> None:
+    # The pools are sized to fill memory on purpose, which Ray's monitor would answer by killing a rank.
+    os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, any other process outranks a rank)
+    for setting in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
+        os.environ.setdefault(setting, "0")  # or each CPU gets an idle worker
+    from ray._private.node import Node
+
+    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+
+
+def _configure(on_loopback: bool) -> None:
+    assert "ray" not in sys.modules, "Ray reads these settings when it is imported"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ[TOKEN_VARIABLE] = token = cluster_token() or secrets.token_hex()
+    os.environ["RAY_AUTH_MODE"] = "token"
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        os.environ.setdefault("RAY_AUTH_TOKEN", token)
+    if on_loopback:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+
+def _check_reachable(address: str, host: str, port: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if not (port.isdigit() and int(port) < 2**16) or not host or "/" in host:
+        raise SetupError(f"--ray-address must be HOST:PORT or auto, not {address!r}")
+    try:
+        socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise SetupError(f"cannot join Ray at {address}: {error.strerror or error}") from None
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """`ray.shutdown` leaves workers to notice by themselves, which one inside a collective may never do."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(list(processes), timeout=_CONNECT_SECONDS)

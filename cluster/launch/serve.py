@@ -1,0 +1,124 @@
+"""`crossfeed serve`: a router and a controller, in the order in which their mistakes are cheapest to find."""
+
+import asyncio
+import gc
+import logging
+import os
+import secrets
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.launch.ray_runtime import embedded_ray, joined_ray
+from crossfeed.cluster.launch.router_process import RouterProcess
+from crossfeed.cluster.planning.engine_spec import EngineSpec, resolve_spec
+from crossfeed.cluster.router.settings import RouterSettings
+from crossfeed.cluster.signals import StopSignals, first_to_end
+from crossfeed.core.errors import SetupError
+from crossfeed.core.gc_tuning import freeze_gc_after
+from crossfeed.core.protocol.channels import LOOPBACK, TOKEN_VARIABLE, cluster_token, require_token
+
+if TYPE_CHECKING:
+    from crossfeed.cluster.controller.service import Service
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+
+
+def serve(
+    deployment: Deployment,
+    settings: RouterSettings,
+    ray_address: str | None,
+    cluster: str,
+    controller_port: int | None,
+) -> None:
+    """Returns after SIGINT or SIGTERM. Whether it returns or raises, every process that it started has ended."""
+    if ray_address or controller_port is not None:
+        require_token()
+    os.environ[TOKEN_VARIABLE] = cluster_token() or secrets.token_hex()
+    # While Ray starts, its own handler turns SIGTERM into SystemExit.
+    with suppress(KeyboardInterrupt, SystemExit), ExitStack() as cleanup:
+        cleanup.callback(gc.freeze)  # or the interpreter's exit spends seconds collecting torch's objects
+        _on_stop_signal(_interrupt)
+        router = RouterProcess(settings)
+        cleanup.callback(router.stop)
+        router.wait_for_ports()
+
+        # An exception would have to wait for the download's threads to finish their files.
+        _on_stop_signal(lambda: _exit_at_once(router))
+        with freeze_gc_after():
+            blueprint = resolve_spec(deployment)
+        blueprint.fetch()
+        _on_stop_signal(_interrupt)
+
+        cleanup.enter_context(joined_ray(ray_address, cluster) if ray_address else embedded_ray())
+        _on_stop_signal(_interrupt)  # Ray has replaced the handler
+        cleanup.callback(_on_stop_signal, lambda: None)  # a second Ctrl-C must not cut the clean-up short
+        listen = (LOOPBACK, 0) if controller_port is None else (settings.door.host, controller_port)
+        asyncio.run(_control(deployment, blueprint, router, cluster, bool(ray_address), listen))
+
+
+async def _control(
+    deployment: Deployment,
+    blueprint: EngineSpec,
+    router: RouterProcess,
+    cluster: str,
+    joined: bool,
+    listen: tuple[str, int],
+) -> None:
+    # These import Ray, so they must come after its settings.
+    from crossfeed.cluster.controller.service import controlling
+    from crossfeed.cluster.planning.model_resolver import ModelResolver
+
+    signals, library = StopSignals(), ModelResolver(can_grow=joined, fetches=True)
+    async with controlling(
+        cluster, deployment, library, *listen, stop_groups=True, fetched=blueprint
+    ) as service:
+        log.info("Routers can join at %s", service.address)
+        try:
+            await first_to_end(service.run(), _attend(service, router), _drain_on_signal(signals, router))
+        finally:
+            router.stop()  # before its replicas go, so that it does not report them lost
+
+
+async def _attend(service: "Service", router: RouterProcess) -> NoReturn:
+    """A first start that fails is most likely a mistake, so it ends `serve`. Later failures are mended."""
+    controller = service.controller
+    router.follow(service.address)
+    while not (controller.settled and router.has_become_ready()):
+        if failed := [group for group in controller.roster.groups.values() if group.never_served]:
+            raise SetupError(failed[0].record.detail)
+        await asyncio.sleep(_POLL_SECONDS)
+    log.info("%s", router.settings.ready_line(router.settings.door.port, router.settings.door.http_port))
+    while True:
+        await asyncio.sleep(1)
+        if router.has_crashed:
+            log.error("The router has exited; starting another")
+            await asyncio.to_thread(router.restart)
+            router.follow(service.address)
+
+
+async def _drain_on_signal(signals: StopSignals, router: RouterProcess) -> None:
+    await signals.asked.wait()
+    log.info("Stopping" if signals.urged.is_set() else "Stopping once the open streams have ended")
+    router.drain()
+    while router.is_running and not signals.urged.is_set():  # noqa: ASYNC110 (another process)
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _on_stop_signal(handle: Callable[[], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: handle())
+
+
+def _interrupt() -> NoReturn:
+    log.info("Stopping")
+    raise KeyboardInterrupt
+
+
+def _exit_at_once(router: RouterProcess) -> NoReturn:
+    router.stop()
+    os._exit(0)

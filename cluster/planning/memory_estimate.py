@@ -1,0 +1,257 @@
+"""What `serve` would find on a GPU: its own arithmetic, with an estimate in place of its one measurement.
+
+The dataclasses' fields are the keys of `crossfeed check --json`, and so are public.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from crossfeed.cluster.deployment import GroupLayout
+from crossfeed.cluster.planning.gpus import Gpu
+from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
+from crossfeed.cluster.planning.native_spec import NativeEngineSpec
+from crossfeed.core.errors import SetupError
+from crossfeed.core.kv_cache.cpu_offload import size_host_tier
+from crossfeed.core.kv_cache.state_layout import ITEM_BYTES, StateLayout
+from crossfeed.core.layout import Layout
+from crossfeed.core.model_options import AllToAllBackend
+from crossfeed.core.protocol.roles import Role
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.models.config import ExpertsConfig
+from crossfeed.models.model import LoadedModel
+from crossfeed.models.parallel.all_to_all import DispatchConfig
+from crossfeed.models.parallel.choice import choose
+from crossfeed.models.parallel.expert_group import dispatch_config
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities
+from crossfeed.models.platform import CPU, CUDA
+
+_NODE = 8  # GPUs
+
+
+def expected_buffer_bytes(wanted: AllToAllBackend, traffic: DispatchConfig, ranks: int, gpu: Gpu) -> int:
+    """On full nodes that have RDMA and their vendor's library. Raises SetupError if they would refuse `wanted`."""
+
+    def with_libraries(backend: AllToAllBackend, *libraries: str) -> int:
+        site = NodeCapabilities(
+            host="",
+            device="",
+            vendor="amd" if gpu.architecture.startswith("gfx") else "nvidia",
+            architecture=gpu.architecture,
+            device_name=gpu.name,
+            rdma_ports=("a port",),
+            locks_memory=True,
+            libraries=frozenset(libraries),
+        )
+        sites = [site._replace(host=f"node {rank // _NODE}", device=str(rank)) for rank in range(ranks)]
+        return choose(backend, traffic, sites).buffer_bytes
+
+    # Either version of DeepEP may be the one that is installed.
+    newest = with_libraries(wanted, "deepep", "deepep 2", "mori")
+    return newest and max(newest, with_libraries("auto", "deepep"))
+
+
+_SMALLEST_SUGGESTED_STEP = 512  # tokens
+_SUGGESTED_DEGREES = (2, 4, 8)  # of tensor and of pipeline parallelism; a node has 8 GPUs
+
+# Working memory, in rows as wide as the hidden state.
+_ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
+_ROWS_PER_CHOICE = 1.5  # an expert's output, and its inner activation of about half the width
+_ROWS_PER_EXCHANGE = 4  # sent, received, unpacked and summed
+_ROWS_PER_GATHER = 3  # of the strands' outputs: sent, received and put in order
+_SAMPLING_BYTES_PER_LOGIT = 48  # copies in float32, and a sort's order
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """One rank, alone on its device. Of a pipeline's stages, it is the one with the least room."""
+
+    weight_bytes: int
+    ring_bytes: int
+    sampler_bytes: int
+    page_table_bytes: int
+    estimated_working_bytes: int
+    all_to_all_bytes: int | None = None  # DeepEP's or MoRI's buffers. None without a GPU
+    kv_bytes: int | None = None  # None without a GPU, or if the rank does not fit it
+    kv_tokens: int | None = None
+    problem: str | None = None
+    host_bytes: int = 0  # cache.host_memory, which is not on the device
+    host_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class RoleEstimate:
+    role: str
+    groups: int
+    ranks: int
+    tensor_parallel: int
+    pipeline_parallel: int
+    context_parallel: int
+    each_rank: RankMemory
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    ranks: int
+    tensor_parallel: int
+    pipeline_parallel: int
+    max_step_tokens: int
+    kv_tokens: int
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    model: str
+    engine: str
+    dtype: str
+    kv_bytes_per_token: int
+    max_context: int
+    max_running: int
+    max_step_tokens: int
+    gpu: str | None
+    gpu_usable_bytes: int | None
+    roles: list[RoleEstimate]
+    fits: bool | None  # None without a GPU
+    smallest_layout: Suggestion | None  # for the first role that does not fit, if another layout does
+
+
+def estimate_memory(blueprint: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
+    deployment = blueprint.deployment
+    if gpu and deployment.device == "cpu":
+        raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
+    limits = blueprint.scheduler_limits(CPU if deployment.device == "cpu" else CUDA)
+    sections: dict[str, GroupLayout] = {role.value: getattr(deployment, role) for role in Role}
+    roles = [
+        RoleEstimate(
+            role,
+            section.groups,
+            section.ranks,
+            section.tensor_parallel,
+            section.pipeline_parallel,
+            section.context_parallel,
+            _Group(blueprint, section).fullest_rank(limits, gpu),
+        )
+        for role, section in sections.items()
+        if section.groups
+    ]
+    pools = [role.each_rank.kv_tokens for role in roles if role.each_rank.kv_tokens]
+    misfits = [sections[role.role] for role in roles if role.each_rank.problem]
+    whole = StateLayout(blueprint.checkpoint.whole_states(blueprint.dtype), limits.page_size)
+    return MemoryEstimate(
+        model=deployment.model,
+        engine="native",
+        dtype=blueprint.dtype,
+        kv_bytes_per_token=whole.page_bytes // whole.page_size,
+        max_context=min([limits.max_context, *pools]),
+        max_running=limits.max_running,
+        max_step_tokens=limits.max_step_tokens,
+        gpu=gpu.name if gpu else None,
+        gpu_usable_bytes=gpu.usable_bytes if gpu else None,
+        roles=roles,
+        fits=not misfits if gpu else None,
+        smallest_layout=_smallest_layout(blueprint, misfits[0], limits, gpu) if gpu and misfits else None,
+    )
+
+
+class _Group:
+    """Raises SetupError if the model cannot take the layout."""
+
+    def __init__(self, blueprint: NativeEngineSpec, section: GroupLayout) -> None:
+        self._blueprint, self.layout = blueprint, section.layout
+        self._experts = section.expert_settings(blueprint.deployment.experts)
+        self.stages = blueprint.checkpoint.outline_stages(blueprint.dtype, self.layout, self._experts)
+
+    def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
+        ranks = (self._rank(stage, limits, gpu) for stage in self.stages)
+        fullest = min(ranks, key=lambda rank: (rank.kv_tokens or 0, -rank.weight_bytes))
+        host_bytes = self._blueprint.deployment.cache.host_memory
+        host = size_host_tier(
+            host_bytes, [StateLayout(stage.states, limits.page_size) for stage in self.stages]
+        )
+        return replace(fullest, host_bytes=host_bytes, host_tokens=host.pages * limits.page_size)
+
+    def _rank(self, stage: LoadedModel, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
+        deployment, state = self._blueprint.deployment, StateLayout(stage.states, limits.page_size)
+        buffers, working = rank_buffers(limits, state, stage.vocab_size), self._working_bytes(stage, limits)
+        memory = RankMemory(stage.weight_bytes, buffers.rings, buffers.sampler, buffers.page_table, working)
+        if gpu is None:
+            return memory
+        budget = DeviceBudget(
+            gpu.name, gpu.usable_bytes, deployment.limits.memory_fraction, (stage.weight_bytes,), buffers
+        )
+        free = gpu.usable_bytes - stage.weight_bytes - buffers.sampler - buffers.page_table - working
+        try:
+            library = self._all_to_all_bytes(limits, gpu)
+            memory = replace(memory, all_to_all_bytes=library)
+            budget.check_weights_fit()
+            pages = budget.pages_per_rank(
+                free - library, state.page_bytes, state.page_size, deployment.limits.max_context
+            )
+        except SetupError as error:
+            return replace(memory, problem=str(error))
+        if cap := deployment.cache.max_tokens:
+            pages = min(pages, cap // state.page_size)
+        return replace(memory, kv_bytes=pages * state.page_bytes, kv_tokens=pages * state.page_size)
+
+    def _all_to_all_bytes(self, limits: SchedulerLimits, gpu: Gpu) -> int:
+        config, layout = self._blueprint.checkpoint.config, self.layout
+        if not isinstance(config, ExpertsConfig) or layout.ep_size == 1:
+            return 0
+        most = layout.dispatched(limits.max_step_tokens), layout.dispatched(limits.max_decode_tokens)
+        traffic = dispatch_config(self._experts, layout.ep_size, config, self._blueprint.dtype, *most)
+        return expected_buffer_bytes(self._experts.all_to_all, traffic, layout.ep_size, gpu)
+
+    def _working_bytes(self, stage: LoadedModel, limits: SchedulerLimits) -> int:
+        """The largest step's. It grows with the replicas, whose tokens the torch all-to-all brings to each rank."""
+        config, layout = self._blueprint.checkpoint.config, self.layout
+        rows = _ROWS_PER_TOKEN / layout.cp_size + _ROWS_PER_GATHER * (layout.cp_size > 1)
+        if isinstance(config, ExpertsConfig) and stage.idle_moe_forwards:
+            exchange = _ROWS_PER_EXCHANGE * (layout.ep_size > 1)
+            rows += layout.dp_size * (_ROWS_PER_CHOICE * config.num_experts_per_tok + exchange)
+        forward = int(rows * limits.max_step_tokens * config.hidden_size * ITEM_BYTES[self._blueprint.dtype])
+        return (
+            forward
+            + stage.parallel.is_last
+            * limits.max_decode_tokens
+            * config.vocab_size
+            * _SAMPLING_BYTES_PER_LOGIT
+        )
+
+
+def _smallest_layout(
+    blueprint: NativeEngineSpec, asked: GroupLayout, limits: SchedulerLimits, gpu: Gpu
+) -> Suggestion | None:
+    """The fewest ranks that fit. Only if no number does are steps shortened, and after that, replicas widened."""
+    for replica in _ever_wider(asked.layout):
+        groups, step = _groups_that_hold_the_weights(blueprint, asked, replica, gpu), limits.max_step_tokens
+        while groups and step >= min(limits.max_step_tokens, _SMALLEST_SUGGESTED_STEP):
+            for group in groups:
+                if tokens := group.fullest_rank(replace(limits, max_step_tokens=step), gpu).kv_tokens:
+                    return Suggestion(group.layout.ranks, replica.tp_size, replica.pp_size, step, tokens)
+            step //= 2
+    return None
+
+
+def _ever_wider(asked: Layout) -> Iterator[Layout]:
+    for pipeline in (asked.pp_size, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.pp_size)):
+        for tensor in (asked.tp_size, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.tp_size)):
+            yield Layout(1, tensor, pipeline, asked.cp_size)
+
+
+def _groups_that_hold_the_weights(
+    blueprint: NativeEngineSpec, asked: GroupLayout, replica: Layout, gpu: Gpu
+) -> list[_Group]:
+    """Made of such replicas, the fewest first."""
+    config, groups = blueprint.checkpoint.config, []
+    copies = replica.ep_size
+    if isinstance(config, ExpertsConfig):
+        copies = config.experts + blueprint.deployment.experts.redundant
+    # Widest first: a narrow group's outline is slow to build, and is not needed once the weights overflow.
+    for replicas in (count for count in range(copies, 0, -1) if copies % (count * replica.ep_size) == 0):
+        keys = {"tensor_parallel": replica.tp_size, "pipeline_parallel": replica.pp_size}
+        with suppress(SetupError):
+            group = _Group(blueprint, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))
+            if any(stage.weight_bytes > gpu.usable_bytes for stage in group.stages):
+                break
+            groups.append(group)
+    return groups[::-1]

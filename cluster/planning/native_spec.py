@@ -1,0 +1,209 @@
+"""The native engine's blueprint."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.planning.engine_spec import DraftFacts, ModelFacts, Sharing
+from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
+from crossfeed.core.errors import SetupError
+from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
+from crossfeed.core.model_options import ExpertOptions, Fp8Options
+from crossfeed.core.protocol.roles import Capability, Role
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
+from crossfeed.models.checkpoint.draft import draft_model_errors
+from crossfeed.models.checkpoint.hub import remember_revision
+from crossfeed.models.kernels.fp8_gemm import require_fp8_weights
+from crossfeed.models.model import LoadedModel
+from crossfeed.models.platform import PLATFORMS, Platform
+from crossfeed.workers.native.worker import NativeSettings
+
+_SNAPSHOT_INTERVAL = 4096  # tokens; a multiple of every page size
+
+
+@dataclass(frozen=True)
+class NativeEngineSpec:
+    deployment: Deployment
+    location: Location
+    checkpoint: Checkpoint
+    dtype: str
+    whole_state: StateLayout  # of a replica of one rank
+    max_context: int  # a small pool may lower it
+    draft: Location | None  # of EAGLE-3's checkpoint
+    _outlines: dict[Role, list[LoadedModel]] = field(default_factory=dict, compare=False)
+
+    @property
+    def facts(self) -> ModelFacts:
+        draft, draft_folder = None, self.checkpoint.draft_folder
+        if self.draft and draft_folder:
+            draft = DraftFacts(model=self.draft.model, commit=self.draft.commit, folder=draft_folder)
+        return ModelFacts(
+            engine="native",
+            model=self.location.model,
+            commit=self.location.commit,
+            dtype=self.dtype,
+            folder=self.checkpoint.folder,
+            vocab_size=self.checkpoint.config.vocab_size,
+            eos_token_ids=tuple(self.checkpoint.eos_token_ids),
+            max_context=self.max_context,
+            capabilities=tuple(Capability),
+            draft=draft,
+        )
+
+    def fetch(self) -> None:
+        if self.draft:
+            complete_draft(self.draft, self.deployment)
+        complete_checkpoint(self.checkpoint, self.location, self.deployment.revision)
+
+    def host_settings(self, role: Role, kind: str) -> NativeSettings:
+        limits = self.scheduler_limits(PLATFORMS[kind])
+        timeout = self.deployment.failures.transfer_timeout
+        return NativeSettings(
+            self.location,
+            kind,
+            self.dtype,
+            limits,
+            self._experts(role),
+            timeout,
+            self.checkpoint.fp8,
+            self.draft,
+            host_tier=self.host_tier(role),
+        )
+
+    def rank_weight_bytes(self, role: Role) -> int:
+        return max(stage.weight_bytes for stage in self.stages(role))
+
+    def check_fit(self, sharing: Sharing) -> None:
+        self._budget(sharing).check_weights_fit()
+
+    def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int:
+        """Refuses a pool that is too small."""
+        page_size, cap = self.whole_state.page_size, self.deployment.cache.max_tokens
+        page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing))
+        context = self.deployment.limits.max_context
+        pages = self._budget(sharing).pages_per_rank(free_when_loaded, page_bytes, page_size, context)
+        return min(pages, cap // page_size) if cap else pages
+
+    def scheduler_limits(self, platform: Platform) -> SchedulerLimits:
+        limits, cache = self.deployment.limits, self.deployment.cache
+        return SchedulerLimits(
+            page_size=self.whole_state.page_size,
+            max_context=self.max_context,
+            max_running=limits.max_running or platform.default_max_running,
+            max_step_tokens=limits.max_step_tokens or platform.default_max_step_tokens,
+            prefix_caching=cache.prefix_caching,
+            snapshot_interval=_SNAPSHOT_INTERVAL if self.whole_state.ring_bytes else None,
+            speculation=self.checkpoint.speculation,
+        )
+
+    def host_tier(self, role: Role) -> HostSize:
+        """Refuses one that is too small."""
+        layouts = [StateLayout(stage.states, self.whole_state.page_size) for stage in self.stages(role)]
+        return size_host_tier(self.deployment.cache.host_memory, layouts)
+
+    def stages(self, role: Role) -> list[LoadedModel]:
+        """The largest rank of each, without weights. Refuses a layout that the model cannot take."""
+        if role not in self._outlines:
+            section, experts = getattr(self.deployment, role), self._experts(role)
+            if not self.checkpoint.has_experts:
+                _refuse_expert_settings(role, experts)
+            try:
+                self._outlines[role] = self.checkpoint.outline_stages(self.dtype, section.layout, experts)
+            except SetupError as error:
+                raise SetupError(f"{role}.{error}") from None
+        return self._outlines[role]
+
+    def _experts(self, role: Role) -> ExpertOptions:
+        section: GroupLayout = getattr(self.deployment, role)
+        return section.expert_settings(self.deployment.experts)
+
+    def _budget(self, sharing: Sharing) -> DeviceBudget:
+        limits, vocab_size = self.scheduler_limits(PLATFORMS[sharing.kind]), self.checkpoint.config.vocab_size
+        buffers = max(rank_buffers(limits, layout, vocab_size) for layout in self._state_layouts(sharing))
+        if not PLATFORMS[sharing.kind].asynchronous:
+            buffers = buffers._replace(host_tier=self.deployment.cache.host_memory)
+        fraction = self.deployment.limits.memory_fraction
+        return DeviceBudget(sharing.device, sharing.free_bytes, fraction, sharing.weight_bytes, buffers)
+
+    def _state_layouts(self, sharing: Sharing) -> list[StateLayout]:
+        """Of the ranks that may be on the device."""
+        return [
+            StateLayout(stage.states, self.whole_state.page_size)
+            for role in set(sharing.roles)
+            for stage in self.stages(role)
+        ]
+
+
+def complete_checkpoint(
+    checkpoint: Checkpoint, location: Location, revision: str | None, recheck: bool = False
+) -> None:
+    """Fetches the weights, unless the tokenizer is unusable. With `recheck`, cached ones are hashed too."""
+    Tokenizer(checkpoint.folder)
+    fetch_weights(location, recheck)
+    checkpoint.verify()
+    remember_revision(location, revision)
+
+
+def find_draft(deployment: Deployment, recheck: bool = False) -> tuple[Location, Path] | tuple[None, None]:
+    """The draft model's own checkpoint, if it has one, without its weights."""
+    if not deployment.speculation.model:
+        return None, None
+    with draft_model_errors():
+        return fetch_config(deployment.speculation.model, deployment.speculation.revision, recheck)
+
+
+def complete_draft(location: Location, deployment: Deployment, recheck: bool = False) -> None:
+    with draft_model_errors():
+        fetch_weights(location, recheck)
+    remember_revision(location, deployment.speculation.revision)
+
+
+def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
+    """From the config alone."""
+    location, folder = fetch_config(deployment.model, deployment.revision)
+    draft, draft_folder = find_draft(deployment)
+    fp8 = Fp8Options(cache=deployment.cache.dtype == "fp8", products=deployment.fp8_products)
+    checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings, draft_folder)
+    if fp8.products:
+        require_fp8_weights(checkpoint.config.quantization_config)
+    dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
+    states = checkpoint.whole_states(dtype)
+    page_size = choose_page_size(states, deployment.cache.page_size)
+    max_context = _max_context(deployment, checkpoint.config.max_position_embeddings, page_size)
+    blueprint = NativeEngineSpec(
+        deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft
+    )
+    for role in Role:
+        if getattr(deployment, role).groups:  # one with none is checked if it is ever given one
+            blueprint.stages(role)
+            blueprint.host_tier(role)
+    return blueprint
+
+
+def _refuse_expert_settings(role: Role, settings: ExpertOptions) -> None:
+    asked = {
+        f"{role}.all_to_all": settings.all_to_all not in ("auto", "torch"),
+        f"{role}.fp8_dispatch": settings.fp8_dispatch,
+        f"{role}.two_batch_overlap": settings.two_batch_overlap,
+        "experts.redundant": settings.redundant,
+        "experts.rebalance_every": settings.rebalance_every,
+    }
+    for key, is_set in asked.items():
+        if is_set:
+            raise SetupError(f"{key}: the model has no experts")
+
+
+def _max_context(deployment: Deployment, trained_context: int, page_size: int) -> int:
+    asked, cache = deployment.limits.max_context, deployment.cache
+    bounds = {"the model's max_position_embeddings": trained_context}
+    if cache.max_tokens is not None:
+        if cache.max_tokens < page_size:
+            raise SetupError(f"cache.max_tokens ({cache.max_tokens}) is less than one page ({page_size})")
+        bounds["cache.max_tokens, in whole pages"] = cache.max_tokens // page_size * page_size
+    for name, bound in bounds.items():
+        if asked and asked > bound:
+            raise SetupError(f"limits.max_context ({asked}) is more than {name} ({bound})")
+    return asked or min(bounds.values())

@@ -1,0 +1,138 @@
+"""The blueprint of a deployment on vLLM. It needs neither vLLM nor a GPU: the ranks let vLLM check the rest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.planning.engine_spec import ModelFacts, Sharing
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
+from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.roles import Capability, Role
+from crossfeed.models.checkpoint import Location, fetch_config, fetch_weights
+from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
+from crossfeed.models.checkpoint.hub import remember_revision
+from crossfeed.workers.vllm import arguments
+from crossfeed.workers.vllm.settings import VllmSettings, check_installed
+
+_FIT_THE_POOL = -1  # as max_model_len: the model's own context, or what the pool holds if that is less
+_UNBOUNDED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class VllmEngineSpec:
+    deployment: Deployment
+    facts: ModelFacts
+
+    def fetch(self, recheck: bool = False) -> None:
+        if not recheck:  # `download` may run where nothing is served
+            check_installed()
+        Tokenizer(self.facts.folder)
+        fetch_weights(self._location, recheck)
+        remember_revision(self._location, self.deployment.revision)
+
+    def host_settings(self, role: Role, kind: str) -> VllmSettings:
+        deployment, group = self.deployment, self._group(role)
+        limits, cache = deployment.limits, deployment.cache
+        ours = {
+            "dtype": self.facts.dtype,
+            "max_model_len": limits.max_context or _FIT_THE_POOL,
+            "max_num_seqs": limits.max_running,
+            "max_num_batched_tokens": limits.max_step_tokens,
+            "block_size": cache.page_size,
+            "enable_prefix_caching": None if cache.prefix_caching else False,  # on, if the model allows it
+        }
+        return VllmSettings(
+            self._location,
+            kind,
+            self.facts.eos_token_ids,
+            arguments.base_arguments(group.layout, kind)
+            | (arguments.connector_arguments(kind) if self._hands_over() else {})
+            | arguments.cache_arguments(cache.dtype, deployment.engine_args, kind)
+            | {name: value for name, value in ours.items() if value is not None}
+            | arguments.user_arguments(deployment.engine_args),
+            arguments.expert_arguments(group.expert_settings(deployment.experts), role, kind),
+            limits.memory_fraction,
+            cache.max_tokens,
+            deployment.failures.transfer_timeout,
+        )
+
+    def rank_weight_bytes(self, role: Role) -> int:
+        return 0
+
+    def check_fit(self, sharing: Sharing) -> None:
+        """Only vLLM knows how it will divide the weights."""
+
+    def size_pool(self, sharing: Sharing, free_when_loaded: int) -> None:
+        return None
+
+    @property
+    def _location(self) -> Location:
+        return Location(self.facts.model, self.facts.commit)
+
+    def _group(self, role: Role) -> GroupLayout:
+        return self.deployment.prefill if role is Role.PREFILL else self.deployment.decode
+
+    def _hands_over(self) -> bool:
+        """True even without a prefill group, since one may be added later."""
+        if self.deployment.router.remote_prefill == "never":
+            return False
+        staged = [role for role in Role if self._group(role).pipeline_parallel > 1]
+        if staged and self.deployment.prefill.groups:
+            raise SetupError(
+                f"{staged[0]}.pipeline_parallel needs prefill.groups: 0 with engine vllm, "
+                "whose connector cannot pull between pipelines"
+            )
+        return not staged
+
+
+def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
+    if deployment.fp8_products:
+        raise SetupError(
+            "fp8_products cannot be set with engine vllm, which follows the model's quantisation"
+        )
+    location, folder = fetch_config(deployment.model, deployment.revision)
+    config = read_json(folder / CONFIG)
+    config |= {key: value for key, value in _language_part(config).items() if value is not None}
+    vocab_size = config.get("vocab_size") or config.get("padded_vocab_size")
+    if not isinstance(vocab_size, int):
+        raise SetupError(f"{folder / CONFIG} has no vocab_size")
+    stated_dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+    facts = ModelFacts(
+        engine="vllm",
+        model=location.model,
+        commit=location.commit,
+        dtype=stated_dtype if deployment.dtype == "auto" else deployment.dtype,
+        folder=folder,
+        vocab_size=vocab_size,
+        eos_token_ids=_eos_token_ids(folder, config, vocab_size),
+        max_context=deployment.limits.max_context or _UNBOUNDED,  # the ranks report what vLLM derives
+        capabilities=_capabilities(deployment),
+    )
+    blueprint = VllmEngineSpec(deployment, facts)
+    for role in Role:
+        blueprint.host_settings(role, "cpu" if deployment.device == "cpu" else "cuda")
+    return blueprint
+
+
+def _capabilities(deployment: Deployment) -> tuple[Capability, ...]:
+    """vLLM verifies drafts by rejection sampling. A seed's tokens then depend on where each step began."""
+    given = arguments.user_arguments(deployment.engine_args)
+    speculates = any(given.get(name) for name in ("speculative_config", "spec_method", "spec_model"))
+    return tuple(each for each in Capability if not (speculates and each is Capability.RESUME_SEED))
+
+
+def _language_part(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also takes images nests these keys."""
+    parts = (config.get(key) for key in ("text_config", "language_config", "llm_config"))
+    return next((part for part in parts if isinstance(part, dict)), {})
+
+
+def _eos_token_ids(folder: Path, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
+    generation = folder / GENERATION_CONFIG
+    stated = (read_json(generation) if generation.exists() else {}).get("eos_token_id")
+    stated = config.get("eos_token_id") if stated is None else stated
+    ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if not all(isinstance(token, int) and 0 <= token < vocab_size for token in ids):
+        raise SetupError(f"the checkpoint's eos_token_id {stated!r} is not in its vocabulary")
+    return tuple(ids)

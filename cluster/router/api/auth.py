@@ -1,0 +1,99 @@
+"""Who may do what."""
+
+import hashlib
+import hmac
+import logging
+import re
+import time
+from enum import Enum, auto
+from pathlib import Path
+
+from crossfeed.cluster.router.api.settings import ApiServerSettings
+from crossfeed.core.errors import ErrorCode, RequestError, SetupError
+
+_KEY = re.compile(r"[!-~]+")  # what a header can carry
+_REREAD_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class Right(Enum):
+    NONE = auto()  # needs no key
+    OBSERVE = auto()
+    INFER = auto()
+    ADMINISTER = auto()
+
+
+class Access:
+    def __init__(self, settings: ApiServerSettings) -> None:
+        """Raises SetupError."""
+        self._api = settings.api_key_file and _KeyFile(settings.api_key_file, "--api-key-file")
+        self._admin = settings.admin_key_file and _KeyFile(settings.admin_key_file, "--admin-key-file")
+        self._authenticates = settings.authenticates
+        if self._api and self._admin and set(self._api.digests) & set(self._admin.digests):
+            raise SetupError(
+                "a key is in both --api-key-file and --admin-key-file; the two kinds must differ"
+            )
+
+    def check(self, right: Right, authorization: str) -> None:
+        """`authorization` is the header's value. Raises RequestError."""
+        if right is Right.NONE or (self._api is None and right is not Right.ADMINISTER):
+            return
+        if right is Right.ADMINISTER and self._admin is None and not self._authenticates:
+            return
+        scheme, _, key = authorization.partition(" ")
+        digest = _digest(key.strip() if scheme.lower() == "bearer" else "")
+        is_api, is_admin = (bool(keys and keys.has(digest)) for keys in (self._api, self._admin))
+        if not (is_api or is_admin) and (self._api or self._admin):
+            problem = (
+                "the key is not valid" if authorization else "a key is needed, as 'Authorization: Bearer KEY'"
+            )
+            raise RequestError(problem, ErrorCode.UNAUTHENTICATED)
+        if right is Right.INFER and not is_api:
+            raise RequestError("this needs an API key, not the admin key", ErrorCode.PERMISSION_DENIED)
+        if right is Right.ADMINISTER and (is_api or not is_admin):
+            problem = (
+                "this needs the admin key" if self._admin else "changes need a router with --admin-key-file"
+            )
+            raise RequestError(problem, ErrorCode.PERMISSION_DENIED)
+
+
+class _KeyFile:
+    """One key a line. It is read again as it is used, so keys can be changed without a restart."""
+
+    def __init__(self, path: Path, flag: str) -> None:
+        self._path, self._flag = path, flag
+        self.digests = self._read()
+        self._read_at = time.monotonic()
+
+    def has(self, digest: bytes) -> bool:
+        """Its time depends neither on which key matches, nor on how much of one does."""
+        if time.monotonic() - self._read_at > _REREAD_SECONDS:
+            self._refresh()
+        return sum(hmac.compare_digest(digest, known) for known in self.digests) > 0
+
+    def _refresh(self) -> None:
+        self._read_at = time.monotonic()
+        try:
+            self.digests = self._read()
+        except SetupError as error:
+            if self.digests:
+                _log.error("%s; until that changes, none of its keys is accepted", error)
+            self.digests = []
+
+    def _read(self) -> list[bytes]:
+        try:
+            lines = [line.strip() for line in self._path.read_text("utf-8-sig", "replace").splitlines()]
+        except OSError as error:
+            raise SetupError(f"{self._flag}: cannot read {self._path}: {error.strerror}") from None
+        keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
+        for number, key in keys.items():
+            if not _KEY.fullmatch(key):
+                raise SetupError(f"{self._flag}: line {number} of {self._path} has a space, or is not ASCII")
+        if not keys:
+            raise SetupError(f"{self._flag}: {self._path} has no key")
+        return [_digest(key) for key in keys.values()]
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -1,0 +1,86 @@
+"""The metrics that describe the whole cluster. Every router reports the same, from its status."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.proto.admin_pb2 import AutoscalingStatus, ControllerStatus, GetStatusResponse
+
+# A series that exists at 0 can be compared and alerted on. One that is absent cannot.
+_ROLES = ("prefill", "decode")
+_STATES = ("starting", "ready", "draining", "failed")
+_ACTIONS = ("grow", "shrink", "switch")
+
+
+class ClusterCollector(Collector):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._backend.status()
+        yield _flag("ready", "Whether this router would serve a request now", status.ready)
+        yield from _controller(status.controller)
+        yield from _groups(status)
+        yield from _autoscaling(status.autoscaling)
+
+
+def _controller(controller: ControllerStatus) -> Iterator[Metric]:
+    yield _flag("controller_connected", "Whether this router hears from the controller", controller.connected)
+    yield _flag("controller_settled", "Whether the groups are as the newest change asks", controller.settled)
+    yield _flag("change_reverted", "Whether the newest change was undone", bool(controller.reverted))
+    yield _gauge("wanted_groups", "Groups that the controller aims for", ["role"], _by_role(controller))
+    yield CounterMetricFamily(
+        "crossfeed_group_failures_total", "Groups that failed", controller.failed_groups
+    )
+
+
+def _groups(status: GetStatusResponse) -> Iterator[Metric]:
+    counts: Counter[tuple[str, ...]] = Counter({(role, state): 0 for role in _ROLES for state in _STATES})
+    counts.update((group.role, group.state) for group in status.groups)
+    yield _gauge("groups", "Groups", ["role", "state"], counts)
+    yield _gauge(
+        "expert_imbalance",
+        "Recent expert work of a group's busiest rank, over the mean",
+        ["group"],
+        {(group.name,): group.expert_imbalance for group in status.groups if group.expert_imbalance},
+    )
+    yield _gauge(
+        "kv_link_bytes_per_second",
+        "The speed of the checked transfer between two groups",
+        ["source", "destination"],
+        {(link.source, link.destination): link.bytes_per_second for link in status.links},
+    )
+    yield _gauge(
+        "kv_link_slow",
+        "Whether that speed is below failures.slow_link",
+        ["source", "destination"],
+        {(link.source, link.destination): link.slow for link in status.links},
+    )
+
+
+def _autoscaling(scaling: AutoscalingStatus) -> Iterator[Metric]:
+    wishes = _by_role(scaling) if scaling.policy else {}
+    yield _gauge("autoscaling_wanted_groups", "Groups that the policy wants", ["role"], wishes)
+    decisions = CounterMetricFamily("crossfeed_autoscaling_decisions_total", "Decisions", labels=["action"])
+    if scaling.policy:
+        for action, count in (dict.fromkeys(_ACTIONS, 0) | dict(scaling.decision_counts)).items():
+            decisions.add_metric([action], count)
+    yield decisions
+
+
+def _by_role(wish: ControllerStatus | AutoscalingStatus) -> dict[tuple[str, ...], float]:
+    return {("prefill",): wish.prefill_groups, ("decode",): wish.decode_groups}
+
+
+def _flag(name: str, meaning: str, value: bool) -> Metric:
+    return _gauge(name, meaning, [], {(): value})
+
+
+def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[tuple[str, ...], float]) -> Metric:
+    family = GaugeMetricFamily(f"crossfeed_{name}", meaning, labels=labels)
+    for label_values, value in values.items():
+        family.add_metric(label_values, value)
+    return family

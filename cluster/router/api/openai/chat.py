@@ -1,0 +1,212 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from crossfeed.cluster.router.api.openai.body import (
+    CommonBody,
+    Int32,
+    JsonObject,
+    Strict,
+    as_text,
+    refuse_media,
+    refuse_media_parts,
+)
+from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
+from crossfeed.cluster.router.frontend.job import ParentRequest
+from crossfeed.cluster.router.frontend.output_processor import OutputChunk
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
+from crossfeed.core.errors import RequestError
+from crossfeed.core.protocol.sampling import MAX_LOGPROBS
+from crossfeed.proto import inference_pb2 as pb
+
+_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+
+
+class _Part(Strict):
+    type: Literal["text"]
+    text: str
+    cache_control: JsonObject | None = None  # every prefix is cached anyway
+
+
+class _Invocation(Strict):
+    name: str
+    arguments: str | JsonObject = ""
+    parsed_arguments: Any = None  # the openai package adds this, and `parsed`, to what it was sent
+
+
+class _ToolCall(Strict):
+    id: str = ""
+    index: int = 0
+    type: Literal["function"] = "function"
+    function: _Invocation
+
+    def message(self) -> pb.ToolCall:
+        call = self.function
+        return pb.ToolCall(id=as_text(self.id), name=as_text(call.name), arguments=as_text(call.arguments))
+
+
+class _Message(Strict):
+    role: str
+    content: str | Annotated[list[_Part], Field(fail_fast=True)] = ""
+    name: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[_ToolCall] = Field([], max_length=limits.TOOL_CALLS, fail_fast=True)
+    tool_call_id: str = ""
+    annotations: list[Any] = Field([], max_length=0)
+    parsed: Any = None
+
+    def message(self) -> pb.Message:
+        texts = {
+            "role": self.role,
+            "content": self.content
+            if isinstance(self.content, str)
+            else "\n".join(p.text for p in self.content),
+            "reasoning": self.reasoning or self.reasoning_content,
+            "tool_call_id": self.tool_call_id,
+            "name": self.name,
+        }
+        calls = [call.message() for call in self.tool_calls]
+        return pb.Message(**{name: as_text(text) for name, text in texts.items()}, tool_calls=calls)
+
+
+class _Function(Strict):
+    name: str
+    description: str = ""
+    parameters: JsonObject | None = None
+    strict: bool = False
+
+
+class _Tool(Strict):
+    type: Literal["function"] = "function"
+    function: _Function
+
+    def message(self) -> pb.Tool:
+        name, description, parameters = (
+            self.function.name,
+            self.function.description,
+            self.function.parameters,
+        )
+        return pb.Tool(
+            name=as_text(name),
+            description=as_text(description),
+            parameters=as_text(parameters or ""),
+            strict=self.function.strict,
+        )
+
+
+class Body(CommonBody):
+    NEUTRAL: ClassVar[dict[str, object]] = CommonBody.NEUTRAL | {
+        "add_generation_prompt": True,
+        "add_special_tokens": False,
+        "continue_final_message": False,
+        "echo": False,
+        "include_reasoning": True,
+        "modalities": ["text"],
+        "service_tier": "auto",
+        "store": False,
+    }
+
+    messages: list[_Message] = Field(max_length=limits.MESSAGES, fail_fast=True)
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[_Tool] = Field([], max_length=limits.TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    chat_template_kwargs: JsonObject | None = None
+    # Like `user`, these only label the request.
+    metadata: JsonObject | None = None
+    prompt_cache_key: str = ""
+    safety_identifier: str = ""
+
+    @classmethod
+    def prepare(cls, fields: JsonObject) -> JsonObject:
+        if isinstance(messages := fields.get("messages"), list):
+            limits.check_count("messages", len(messages), limits.MESSAGES)
+            for message in messages:
+                if isinstance(message, dict):
+                    refuse_media(name for name, value in message.items() if value is not None)
+                    refuse_media_parts(message.get("content"))
+        return fields
+
+    def requests(self) -> list[pb.ChatRequest]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true")
+        request = pb.ChatRequest(
+            **self._shared_fields(
+                max_tokens=self.max_tokens
+                if self.max_completion_tokens is None
+                else self.max_completion_tokens,
+                logprobs=self.top_logprobs if self.logprobs else None,
+            ),
+            messages=[message.message() for message in self.messages],
+            tools=[tool.message() for tool in self.tools],
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=as_text(self.reasoning_effort),
+            template_arguments=as_text(self.chat_template_kwargs or ""),
+        )
+        if isinstance(self.tool_choice, str):
+            request.tool_mode = _TOOL_MODES[self.tool_choice]
+        else:
+            request.tool_name = as_text(self.tool_choice.function.name)
+        return [request]
+
+    def shape(self, jobs: Sequence[ParentRequest]) -> ResponseBuilder:
+        return _ChatCompletion(jobs, self.stream, self.return_token_ids)
+
+
+class _ChatCompletion(ResponseBuilder):
+    ID_PREFIX = "chatcmpl-"
+    OBJECTS = ("chat.completion", "chat.completion.chunk")
+
+    def openings(self) -> list[Json]:
+        """The openai package's helper needs every choice announced, in order, before any has logprobs."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **opening} for index in range(len(self._jobs[0].choices))]
+
+    def _content(self, job: ParentRequest, chunk: OutputChunk, is_first: bool) -> Json:
+        message: Json = {} if self._stream else {"role": "assistant", "content": ""}
+        if chunk.text:
+            message["content"] = chunk.text
+        if chunk.reasoning:  # clients know it by one name or the other
+            message["reasoning_content"] = message["reasoning"] = chunk.reasoning
+        if chunk.calls:
+            message["tool_calls"] = [self._call(call) for call in chunk.calls]
+            if not (chunk.text or self._stream):
+                message["content"] = None
+        logprobs = (
+            None if job.order.sampling.logprobs is None else {"content": _logprobs(job.tokenizer, chunk)}
+        )
+        return {"delta" if self._stream else "message": message, "logprobs": logprobs}
+
+    def _call(self, call: pb.ToolCall) -> Json:
+        place = {"index": call.index} if self._stream else {}
+        if not call.id:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
+
+
+def _logprobs(tokenizer: Tokenizer, chunk: OutputChunk) -> list[Json]:
+    def describe(token_id: int, logprob: float) -> Json:
+        label = tokenizer.label(token_id)
+        return {
+            "token": label,
+            "logprob": finite(logprob),
+            "bytes": list(tokenizer.piece(token_id) or label.encode()),
+        }
+
+    return [
+        {
+            **describe(token_id, entry.chosen),
+            "top_logprobs": [describe(*candidate) for candidate in entry.top],
+        }
+        for token_id, entry in zip(chunk.token_ids, chunk.logprobs, strict=True)
+    ]

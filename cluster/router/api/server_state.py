@@ -1,0 +1,33 @@
+"""What the two servers share."""
+
+from dataclasses import dataclass
+
+from crossfeed.cluster.router.api.auth import Access
+from crossfeed.cluster.router.api.request_tracker import RequestTracker
+from crossfeed.cluster.router.frontend.backend import Backend, matching_models
+from crossfeed.cluster.router.frontend.generation import Generator
+from crossfeed.proto import inference_pb2 as pb
+
+
+@dataclass
+class ServerState:
+    backend: Backend
+    generator: Generator
+    access: Access
+    visits: RequestTracker
+    draining: bool = False
+
+    @property
+    def ready(self) -> bool:
+        """Whether new requests should come to this router."""
+        return not self.draining and self.backend.ready
+
+    def models(self) -> list[pb.Model]:
+        """Each name once, as its newest model has it. Raises RequestError while the cluster starts."""
+        named: dict[str, pb.Model] = {}
+        for model in matching_models(self.backend.models, "", ""):
+            for name in model.names:
+                named.setdefault(
+                    name, pb.Model(name=name, max_context=model.max_context, vocab_size=model.vocab_size)
+                )
+        return list(named.values())

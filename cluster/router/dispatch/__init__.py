@@ -1,0 +1,1 @@
+"""The I/O around `policy`: gRPC streams to the replicas and to the controller, and the clock."""

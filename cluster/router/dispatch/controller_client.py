@@ -1,0 +1,132 @@
+"""The router's connection to the controller. While that is away, the router goes on with what it knows."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import grpc
+
+from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
+from crossfeed.cluster.router.frontend.backend import ServedModel
+from crossfeed.cluster.signals import first_to_end
+from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, token_metadata
+from crossfeed.proto import control_pb2 as pb
+from crossfeed.proto.admin_pb2_grpc import AdminServiceStub
+from crossfeed.proto.control_pb2_grpc import ControllerServiceStub
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
+_OPTIONS = (
+    *INTERNAL_GRPC_OPTIONS,
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # A controller whose machine has vanished closes no connection.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class ControllerClient:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.admin: Any = None  # the controller's AdminService, while it is connected
+        self.view = pb.ClusterView()
+        self._dispatcher = dispatcher
+        self._files = tempfile.TemporaryDirectory(prefix="crossfeed-router-")
+        self._folders: dict[str, Path] = {}  # of the models that are prepared
+        self._unusable: dict[str, str] = {}
+
+    async def follow(self, address: str, prepare: Callable[[ServedModel], Awaitable[None]]) -> NoReturn:
+        """`prepare` is called for each model before a request can be given it."""
+        self._prepare = prepare
+        with self._files:
+            async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
+                complaint = ""
+                while True:
+                    try:
+                        await self._watch(channel)
+                    except grpc.aio.AioRpcError as error:
+                        if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                            raise SetupError(
+                                f"the controller at {address} refuses this router: {error.details()}"
+                            ) from None
+                        if self.admin or not complaint:
+                            log.warning("No controller at %s: %s", address, complaint := str(error.details()))
+                    self.admin = None
+                    self.view.status.controller.connected = False
+                    self._dispatcher.update(self.view)
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _watch(self, channel: grpc.aio.Channel) -> None:
+        controller = ControllerServiceStub(channel)
+        call = controller.Watch(metadata=token_metadata())
+        updated = asyncio.Event()
+
+        async def listen() -> None:
+            async for view in call:
+                await self._accept(view, controller)
+                self.admin = AdminServiceStub(channel)
+                updated.set()
+
+        try:
+            await first_to_end(listen(), self._report(call, updated))
+        finally:
+            call.cancel()
+
+    async def _accept(self, view: pb.ClusterView, controller: Any) -> None:
+        """A model whose files this router cannot use is left out, so that the others are still served."""
+        for model in list(view.models):
+            if model.id not in self._folders and model.id not in self._unusable:
+                try:
+                    self._folders[model.id] = await self._fetch(model, controller)
+                except SetupError as error:
+                    self._unusable[model.id] = f"this router cannot serve {model.names[0]}: {error}"
+                    log.error("%s", self._unusable[model.id])
+            if model.id in self._unusable:
+                view.status.warnings.append(self._unusable[model.id])
+                view.models.remove(model)
+            else:
+                model.folder = str(self._folders[model.id])
+        self.view = view
+        self._dispatcher.update(view)
+
+    async def _fetch(self, model: pb.ServedModel, controller: Any) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self._files.name))
+        async for piece in controller.FetchFiles(
+            pb.FetchFilesRequest(model=model.id), metadata=token_metadata()
+        ):
+            await asyncio.to_thread(_append, folder / Path(piece.name).name, piece.content)
+        names, eos_token_ids = tuple(model.names), frozenset(model.eos_token_ids)
+        await self._prepare(
+            ServedModel(names, folder, model.vocab_size, eos_token_ids, model.max_context, model.id)
+        )
+        return folder
+
+    async def _report(self, call: Any, updated: asyncio.Event) -> None:
+        loop, dispatcher = asyncio.get_running_loop(), self._dispatcher
+        await updated.wait()
+        due = loop.time()
+        while not call.done():
+            updated.clear()
+            report = pb.RouterReport(version=self.view.version, requests=dispatcher.requests_by_model())
+            if loop.time() >= due:
+                report.traffic.CopyFrom(pb.Traffic(**dispatcher.take_traffic()._asdict()))
+                due = loop.time() + _REPORT_SECONDS
+            with suppress(asyncio.InvalidStateError, grpc.aio.InternalError):  # the listener hears why
+                await call.write(report)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(due - loop.time()):
+                    await updated.wait()
+        await asyncio.Future()
+
+
+def _append(path: Path, content: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(content)

@@ -1,0 +1,1 @@
+"""The request path that gRPC and HTTP share: validation and tokenization in, detokenized chunks out."""

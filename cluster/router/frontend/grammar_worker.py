@@ -1,0 +1,99 @@
+"""The process in which clients' grammars are first compiled. `grammar_checker` starts it.
+
+A schema can keep llguidance busy for minutes, or overflow its stack, and a thread can survive neither. So each
+grammar gets a fork of this process, with limits. Lines of `[number, grammar]` come in, and `[number, fault]` go out.
+"""
+
+import json
+import os
+import re
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import llguidance
+
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.core.errors import RequestError
+from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
+
+_STACK_BYTES = 2**20  # less than an engine's threads have
+_MEMORY_BYTES = 2**30
+_FAULT_CHARACTERS = 300  # escaped, a line still fits in one atomic write to a pipe
+
+
+def main(folder: str, vocab_size: str, *eos_token_ids: str) -> None:
+    os.nice(10)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps them
+    tokenizer: llguidance.LLTokenizer | RequestError
+    try:
+        tokenizer = load_tokenizer(Path(folder), int(vocab_size), list(map(int, eos_token_ids)))
+    except RequestError as error:
+        tokenizer = error
+    for line in sys.stdin.buffer:
+        number, grammar = json.loads(line)
+        if isinstance(tokenizer, RequestError):
+            _report(number, str(tokenizer))
+        else:
+            _fork(_watch, number, grammar, tokenizer)
+
+
+def _watch(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
+    """Reports for a trial that cannot."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _, status = os.waitpid(_fork(_try, number, grammar, tokenizer), 0)
+    if os.waitstatus_to_exitcode(status) == -signal.SIGPROF:
+        _report(number, f"compiling it takes longer than the limit of {limits.GRAMMAR_CPU_SECONDS:g} s")
+    elif status:
+        _report(number, "it is too complex to compile")
+
+
+def _try(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a panic would quote the schema
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    _lower(resource.RLIMIT_AS, mapped + _MEMORY_BYTES)
+    _lower(resource.RLIMIT_CORE, 0)
+    signal.setitimer(signal.ITIMER_PROF, limits.GRAMMAR_CPU_SECONDS)
+    faults = []
+    threading.stack_size(_STACK_BYTES)
+    thread = threading.Thread(target=lambda: faults.append(_compile(grammar, tokenizer)))
+    thread.start()
+    thread.join()
+    _report(number, faults[0])
+
+
+def _compile(grammar: str, tokenizer: llguidance.LLTokenizer) -> str:
+    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    if "NoExtension" in matcher.get_error():
+        return "no text fits it"
+    # Its messages point into our grammar, which the client has never seen.
+    cause = re.split(r"\n\s*\d+ \|", matcher.get_error())[0]
+    return " ".join(re.sub(r"at \d+\(\d+\): ", "", cause).split())
+
+
+def _lower(limit: int, value: int) -> None:
+    _, hard = resource.getrlimit(limit)
+    resource.setrlimit(limit, (value if hard == resource.RLIM_INFINITY else min(value, hard), hard))
+
+
+def _fork(work: Callable[..., None], *arguments: object) -> int:
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        work(*arguments)
+        status = 0
+    finally:
+        os._exit(status)
+
+
+def _report(number: int, fault: str) -> None:
+    os.write(sys.stdout.fileno(), json.dumps([number, fault[:_FAULT_CHARACTERS]]).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

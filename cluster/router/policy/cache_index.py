@@ -1,0 +1,58 @@
+"""What a router believes that a replica has cached."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from crossfeed.core.kv_cache.page_hash import cache_key, page_hashes
+from crossfeed.core.protocol.request import KVEvents
+
+
+class CacheIndex:
+    def __init__(self) -> None:
+        self.keys: set[int] = set()  # in either tier
+        self.in_host: set[int] = set()  # those of them that are not on the device
+        self._number = 0
+
+    def apply(self, news: KVEvents) -> bool:
+        """False if news was lost before this. It is then a guess until a snapshot comes."""
+        complete = news.snapshot or news.number == self._number + (not news.empty)
+        self._number = news.number
+        if news.snapshot:
+            self.keys.clear()
+            self.in_host.clear()
+        self.keys.difference_update(news.dropped)
+        self.keys.update(news.stored, news.in_host)
+        if self.in_host:
+            self.in_host.difference_update(news.dropped, news.stored)
+        self.in_host.update(news.in_host)
+        return complete
+
+    def count_pages(self, keys: Sequence[int], known: int = 0) -> int:
+        """How many leading keys it has, the first `known` for certain. Caches evict tails first, so this bisects."""
+        have = self.keys
+        if known == len(keys) or keys[known] not in have:
+            return known
+        return bisect_left(keys, True, known + 1, key=lambda key: key not in have)
+
+    def count_in_host(self, keys: Sequence[int], pages: int) -> int:
+        """How many of the first `pages`, which it has, are in host memory alone. Tails go there first too."""
+        if not self.in_host:
+            return 0
+        return pages - bisect_left(keys, True, 0, pages, key=self.in_host.__contains__)
+
+
+class Prefix(dict[tuple[int, int], list[int]]):
+    """The keys of an attempt's reusable pages, by page size and lookahead. Each list is hashed when first asked for."""
+
+    def __init__(self, tokens: Sequence[int], salt: bytes, reusable: bool = True) -> None:
+        self.tokens = tokens
+        self._salt = salt
+        self._reusable = reusable
+
+    def __missing__(self, paging: tuple[int, int]) -> list[int]:
+        # The last token is always computed, since that yields the next. A page may only look ahead to it.
+        page_size, lookahead = paging
+        tokens = self.tokens[: len(self.tokens) - 1 + lookahead]
+        hashes = page_hashes(tokens, page_size, self._salt, lookahead) if page_size and self._reusable else ()
+        keys = self[paging] = list(map(cache_key, hashes))
+        return keys

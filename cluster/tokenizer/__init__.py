@@ -1,0 +1,1 @@
+"""Text to tokens and back: the tokenizer, the detokenizer, chat templates, and reasoning and tool parsers."""

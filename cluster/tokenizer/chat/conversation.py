@@ -1,0 +1,139 @@
+"""A chat request's messages, tools and options, checked and parsed."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.core.errors import RequestError
+from crossfeed.proto import inference_pb2 as pb
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+SWITCHES = ("thinking", "enable_thinking", "thinking_mode")  # templates' names for turning reasoning on
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+
+
+class ToolDefinition(NamedTuple):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool = False
+
+    def declaration(self) -> dict[str, Any]:
+        """As a prompt shows it."""
+        return {"name": self.name, "description": self.description, "parameters": self.parameters}
+
+
+class AssistantToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class ChatMessage(NamedTuple):
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: Sequence[AssistantToolCall] = ()
+    call_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[ChatMessage]
+    tools: Sequence[ToolDefinition] = ()  # that the model is shown
+    required: Sequence[ToolDefinition] = ()  # if any, the answer must call one of these
+    several_calls: bool = True
+    thinking: bool | None = None  # None: as the model does by default
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+
+
+def read_conversation(request: pb.ChatRequest) -> Conversation:
+    """Raises RequestError."""
+    if not request.messages:
+        raise RequestError("the prompt is empty: there are no messages")
+    limits.check_count("messages", len(request.messages), limits.MESSAGES)
+    limits.check_count("tool calls", sum(len(m.tool_calls) for m in request.messages), limits.TOOL_CALLS)
+    limits.check_count("tools", len(request.tools), limits.TOOLS)
+    tools = [_tool(tool) for tool in request.tools]
+    if len({tool.name for tool in tools}) < len(tools):
+        raise RequestError("two tools have the same name")
+    several = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    return Conversation(
+        messages=_in_order_of_calls(map(_message, request.messages)),
+        tools=() if request.tool_mode == pb.TOOL_MODE_NONE else tools,
+        required=_required(request, tools),
+        several_calls=several and not request.HasField("tool_name"),
+        thinking=request.reasoning_effort != "none" if request.reasoning_effort else None,
+        variables=_effort_variables(request.reasoning_effort) | _template_arguments(request),
+    )
+
+
+def _message(message: pb.Message) -> ChatMessage:
+    if not message.role:
+        raise RequestError("every message needs a role")
+    if message.tool_calls and message.role != "assistant":
+        raise RequestError("only an assistant's message may have tool calls")
+    calls = [
+        AssistantToolCall(
+            call.id, call.name, limits.parse_object("a tool call's arguments", call.arguments or "{}")
+        )
+        for call in message.tool_calls
+    ]
+    return ChatMessage(
+        message.role, message.content, message.reasoning, calls, message.tool_call_id, message.name
+    )
+
+
+def _in_order_of_calls(given: Iterable[ChatMessage]) -> list[ChatMessage]:
+    """A client may return results in any order. Most prompts show no ids, so the model goes by position."""
+    messages: list[ChatMessage] = []
+    for _, run in groupby(given, key=lambda message: message.role == "tool"):
+        calls = messages[-1].calls if messages else ()
+        order = {call.id: index for index, call in enumerate(calls)}
+        messages += sorted(run, key=lambda message: order.get(message.call_id, len(calls)))
+    return messages
+
+
+def _tool(tool: pb.Tool) -> ToolDefinition:
+    if not _TOOL_NAME.fullmatch(tool.name):
+        raise RequestError(f"a tool's name must be 1 to 64 letters, digits or '_.-', not {tool.name[:80]!r}")
+    schema = tool.parameters or '{"type": "object", "properties": {}}'
+    parameters = limits.parse_object(f"the schema of tool {tool.name}", schema, limits.SCHEMA_BYTES)
+    if parameters.get("type", "object") != "object":
+        raise RequestError(f"the schema of tool {tool.name} must have the type 'object'")
+    return ToolDefinition(tool.name, tool.description, parameters, tool.strict)
+
+
+def _required(request: pb.ChatRequest, tools: list[ToolDefinition]) -> list[ToolDefinition]:
+    if request.tool_mode not in pb.ToolMode.values():
+        raise RequestError(f"tool_mode {request.tool_mode} is not known")
+    if request.HasField("tool_name"):
+        if named := [tool for tool in tools if tool.name == request.tool_name]:
+            return named
+        raise RequestError(f"the chosen tool {request.tool_name[:80]!r} is not among the tools")
+    if request.tool_mode == pb.TOOL_MODE_REQUIRED and not tools:
+        raise RequestError("a tool call is required, but there are no tools")
+    return tools if request.tool_mode == pb.TOOL_MODE_REQUIRED else []
+
+
+def _effort_variables(effort: str) -> dict[str, Any]:
+    if not effort:
+        return {}
+    if effort not in _EFFORTS:
+        raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}, not {effort[:80]!r}")
+    if effort == "none":
+        return {"thinking": False, "enable_thinking": False, "thinking_mode": "disabled"}
+    return {"thinking": True, "enable_thinking": True, "thinking_mode": "enabled", "reasoning_effort": effort}
+
+
+def _template_arguments(request: pb.ChatRequest) -> dict[str, Any]:
+    arguments = limits.parse_object("the template's arguments", request.template_arguments or "{}")
+    for name in _OUR_VARIABLES:
+        if name in arguments:
+            raise RequestError(f"the template's arguments may not set {name}")
+    return arguments

@@ -1,0 +1,162 @@
+"""The formats in which a call's arguments are JSON."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ToolDefinition
+from crossfeed.cluster.tokenizer.chat.lark import Lark
+from crossfeed.cluster.tokenizer.chat.scanner import Scanner, Steps, Trimmed
+from crossfeed.cluster.tokenizer.chat.tool_parsers.base import CallSink, ToolParser, repeated
+from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import Schema, dump
+
+# DeepSeek spells its tokens with full-width bars.
+_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
+    f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+
+
+class GraniteCalls(ToolParser):
+    """`<|tool_call|>[{"name": ..., "arguments": {...}}, ...]`. Granite 3.1 also opens with `<tool_call>`."""
+
+    openers = tags = ("<|tool_call|>", "<tool_call>")
+
+    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+        listed = yield from scanner.accept("[")
+        while (yield from scanner.accept("{")):
+            yield from _read_named_object(scanner, out)
+            yield from scanner.accept(",")
+        if listed:
+            yield from scanner.accept("]")
+
+    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
+        return '"[" ' + repeated(_named_object(lark, tools), several, '", "') + ' "]"'
+
+    def write(self, calls: Sequence[AssistantToolCall]) -> str:
+        return self.openers[0] + dump([{"name": call.name, "arguments": call.arguments} for call in calls])
+
+
+class HermesCalls(ToolParser):
+    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>` for each call, as in Granite 4 and Qwen."""
+
+    openers = ("<tool_call>",)
+    tags = ("<tool_call>", "</tool_call>")
+
+    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+        if (yield from scanner.accept("{")):
+            yield from _read_named_object(scanner, out)
+        yield from scanner.until(("</tool_call>",), Trimmed(out.add_stray))
+
+    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
+        call = " ".join([lark.literal("\n"), _named_object(lark, tools), lark.literal("\n</tool_call>")])
+        return repeated(call, several, lark.literal("\n<tool_call>"))
+
+
+@dataclass(frozen=True)
+class DeepSeekCalls(ToolParser):
+    """Each call is a name and its arguments between two tokens. The versions differ in the text around these."""
+
+    before_name: str
+    after_name: str
+    after_arguments: str
+    between_calls: str
+
+    openers = (_CALLS_BEGIN,)
+    tags = (_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR)
+
+    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+        while (yield from scanner.until((_CALL_BEGIN, _CALLS_END), Trimmed(out.add_stray))) == _CALL_BEGIN:
+            name, tag = yield from scanner.collect(_SEPARATOR, _CALL_END)
+            if self.before_name and tag != _CALL_END:  # that was the tool's type
+                name, tag = yield from scanner.collect("\n", _CALL_END)
+                yield from scanner.accept("```json")
+            out.begin_call(name.strip())
+            if tag != _CALL_END:
+                if (yield from scanner.peek()) == "{":
+                    yield from scanner.json_value(out.add_arguments)
+                yield from scanner.until((_CALL_END, f"```{_CALL_END}"), Trimmed(out.add_stray))
+            out.end_call()
+
+    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
+        heads = lark.either(
+            f"{lark.literal(self._head(tool.name))} {_arguments(lark, tool)}" for tool in tools
+        )
+        call = f"{heads} {lark.literal(self.after_arguments + _CALL_END)}"
+        return f"{repeated(call, several, lark.literal(self.between_calls))} {lark.literal(_CALLS_END)}"
+
+    def describe(self, tools: Sequence[ToolDefinition]) -> str:
+        listing = "".join(
+            f"### {tool.name}\nDescription: {tool.description}\n\nParameters: {dump(tool.parameters)}\n\n"
+            for tool in tools
+        )
+        return (
+            f"## Tools\nThese tools are available:\n\n{listing}"
+            f"To use a tool, write exactly this:\n{self._block([('NAME', 'ARGUMENTS')])}\n\n"
+            "NAME is one of the names above, and ARGUMENTS is a JSON object that fits the tool's parameters. "
+            "Several calls may follow each other in one block."
+        )
+
+    def write(self, calls: Sequence[AssistantToolCall]) -> str:
+        return self._block([(call.name, dump(call.arguments)) for call in calls])
+
+    def _head(self, name: str) -> str:
+        return _CALL_BEGIN + self.before_name + name + self.after_name
+
+    def _block(self, calls: list[tuple[str, str]]) -> str:
+        texts = (self._head(name) + arguments + self.after_arguments + _CALL_END for name, arguments in calls)
+        return _CALLS_BEGIN + self.between_calls.join(texts) + _CALLS_END
+
+
+DEEPSEEK_V3 = DeepSeekCalls(f"function{_SEPARATOR}", "\n```json\n", "\n```", "\n")  # also V2.5 and R1
+DEEPSEEK_V31 = DeepSeekCalls("", _SEPARATOR, "", "")
+
+
+def _arguments(lark: Lark, tool: ToolDefinition) -> str:
+    """As in the formats with tags, a model makes up no argument unless the schema invites it."""
+    members, known = Schema.of(tool.parameters).members, tool.parameters.get("properties")
+    closed = members is not None and isinstance(known, dict) and members.keys() <= known.keys()
+    return lark.json(
+        {"type": "object", **({"additionalProperties": False} if closed else {}), **tool.parameters}
+    )
+
+
+def _named_object(lark: Lark, tools: Sequence[ToolDefinition]) -> str:
+    heads = ((lark.literal(f'{{"name": "{tool.name}", "arguments": '), tool) for tool in tools)
+    return lark.either(f'{head} {_arguments(lark, tool)} "}}"' for head, tool in heads)
+
+
+def _read_named_object(scanner: Scanner, out: CallSink) -> Steps[None]:
+    """From after its opening brace. Arguments that come before the name have to wait for it."""
+    named, members = False, {}
+    while (yield from scanner.peek()) == '"':
+        key = _unquoted((yield from _collect_value(scanner)))
+        yield from scanner.accept(":")
+        if named and key == "arguments" and (yield from scanner.peek()) == "{":
+            yield from scanner.json_value(out.add_arguments)
+        else:
+            members[key] = yield from _collect_value(scanner)
+        if key == "name" and not named:
+            named = True
+            out.begin_call(_unquoted(members[key]))
+        yield from scanner.accept(",")
+    yield from scanner.accept("}")
+    if not named:
+        out.add_stray("{" + ", ".join(f"{dump(key)}: {value}" for key, value in members.items()) + "}")
+        return
+    # Models sometimes write the arguments as a string that holds the JSON.
+    out.add_arguments(_unquoted(members.get("arguments") or members.get("parameters", "")))
+    out.end_call()
+
+
+def _collect_value(scanner: Scanner) -> Steps[str]:
+    pieces: list[str] = []
+    yield from scanner.json_value(pieces.append)
+    return scanner.plain("".join(pieces))
+
+
+def _unquoted(text: str) -> str:
+    with suppress(ValueError):
+        if text.startswith('"'):
+            return str(json.loads(text)).encode().decode()
+    return text

@@ -1,0 +1,164 @@
+"""The formats in which each argument has tags of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ToolDefinition
+from crossfeed.cluster.tokenizer.chat.lark import Lark
+from crossfeed.cluster.tokenizer.chat.scanner import Scanner, Steps, Trimmed
+from crossfeed.cluster.tokenizer.chat.tool_parsers.base import CallSink, ToolParser, repeated
+from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import Schema, dump
+from crossfeed.core.errors import RequestError
+
+DSML = "\uff5cDSML\uff5c"  # with full-width bars
+
+_AS_TEXT, _AS_JSON = ' string="true"', ' string="false"'
+
+
+@dataclass(frozen=True)
+class TaggedCalls(ToolParser):
+    """Each pair is what comes before something, and what comes after it."""
+
+    block: tuple[str, str]  # without an end if it holds only one call
+    call: tuple[str, str]
+    name_end: str
+    key: tuple[str, str]
+    value: tuple[str, str]
+    before_value: str | None = ""  # None where it says whether the value is a string
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "openers", self.block[:1])
+        object.__setattr__(self, "tags", (*self.block, *self.call, *self.key, *self.value))
+
+    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+        if not self.block[1]:
+            yield from self._read_call(scanner, out)
+            return
+        while (yield from scanner.until((self.call[0], self.block[1]), Trimmed(out.add_stray))) == self.call[
+            0
+        ]:
+            yield from self._read_call(scanner, out)
+
+    def _read_call(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+        onward = (self.key[0], self.call[1])
+        yield from scanner.peek()
+        name, tag = yield from scanner.collect(self.name_end, *onward)
+        schema = out.begin_call(name.strip())
+        if tag == self.name_end:
+            tag = yield from scanner.until(onward, Trimmed(out.add_stray))
+        lead = "{"
+        while tag == self.key[0]:
+            key, _ = yield from scanner.collect(self.key[1])
+            kind, _ = yield from scanner.collect(self.value[0])
+            out.add_arguments(f"{lead}{dump(key)}: ")
+            yield from self._read_value(scanner, out, schema.member(key), kind)
+            lead = ", "
+            tag = yield from scanner.until(onward, Trimmed(out.add_stray))
+        out.add_arguments("{}" if lead == "{" else "}")
+        out.end_call()
+
+    def _read_value(self, scanner: Scanner, out: CallSink, schema: Schema, kind: str) -> Steps[None]:
+        if kind == _AS_JSON:
+            schema = Schema.of({})
+        if kind == _AS_TEXT or (schema.is_bare(out.bound) and not schema.nullable):
+            yield from stream_string(scanner, out, self.value[1])
+        else:
+            text, _ = yield from scanner.collect(self.value[1])
+            out.add_arguments(schema.to_json(text, out.bound))
+
+    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
+        call = lark.either(self._call_rule(lark, tool) for tool in tools)
+        if not self.block[1]:
+            return repeated(call, several, lark.literal("\n" + self.block[0]))
+        newline = lark.literal("\n")
+        return f"{newline} {repeated(f'{call} {newline}', several)} {lark.literal(self.block[1])}"
+
+    def _call_rule(self, lark: Lark, tool: ToolDefinition) -> str:
+        schema, members = Schema.of(tool.parameters), members_of(tool)
+        arguments = [
+            self._argument_rule(lark, key, schema.member(key)) + ("" if required else "?")
+            for key, required in members.items()
+        ]
+        if not any(members.values()):  # DeepSeek writes an empty line for no arguments
+            arguments.insert(0, lark.literal("\n") + "?")
+        return " ".join([lark.literal(self._head(tool.name)), *arguments, lark.literal(self.call[1])])
+
+    def _argument_rule(self, lark: Lark, key: str, schema: Schema) -> str:
+        bare, newline = schema.is_bare(bound=True), lark.literal("\n")
+        choices = [
+            f"{lark.literal(self._key(key, bare))} {value_rule(lark, schema, self.value[1])} {newline}"
+        ]
+        if bare and schema.nullable:
+            null = lark.literal("null" + self.value[1])
+            choices.append(f"{lark.literal(self._key(key, False))} {null} {newline}")
+        return lark.either(choices)
+
+    def write(self, calls: Sequence[AssistantToolCall]) -> str:
+        texts = [self._head(call.name) + self._arguments(call) + self.call[1] for call in calls]
+        if not self.block[1]:
+            return "\n".join(self.block[0] + text for text in texts)
+        return "\n".join([self.block[0], *texts, self.block[1]])
+
+    def _arguments(self, call: AssistantToolCall) -> str:
+        lines = (
+            self._key(key, isinstance(value, str)) + (value if isinstance(value, str) else dump(value))
+            for key, value in call.arguments.items()
+        )
+        return "\n".join(line + self.value[1] for line in lines) + "\n"
+
+    def _head(self, name: str) -> str:
+        return self.call[0] + name + self.name_end.rstrip("\n") + "\n"
+
+    def _key(self, key: str, bare: bool) -> str:
+        kind = (_AS_TEXT if bare else _AS_JSON) if self.before_value is None else self.before_value
+        return self.key[0] + key + self.key[1] + kind + self.value[0]
+
+
+def _invocations(block: str, prefix: str, before_value: str | None) -> TaggedCalls:
+    return TaggedCalls(
+        block=(f"<{block}>", f"</{block}>"),
+        call=(f'<{prefix}invoke name="', f"</{prefix}invoke>"),
+        name_end='">',
+        key=(f'<{prefix}parameter name="', '"'),
+        value=(">", f"</{prefix}parameter>"),
+        before_value=before_value,
+    )
+
+
+DEEPSEEK_V32 = _invocations(f"{DSML}function_calls", DSML, None)
+DEEPSEEK_V4 = _invocations(f"{DSML}tool_calls", DSML, None)
+MINIMAX_M2 = _invocations("minimax:tool_call", "", "")
+SARVAM = TaggedCalls(
+    block=("<tool_call>", ""),
+    call=("", "</tool_call>"),
+    name_end="\n",
+    key=("<arg_key>", "</arg_key>"),
+    value=("<arg_value>", "</arg_value>"),
+    before_value="\n",
+)
+
+
+def stream_string(scanner: Scanner, out: CallSink, end: str) -> Steps[None]:
+    """Turns a bare string into JSON as it arrives."""
+    out.add_arguments('"')
+    yield from scanner.until((end,), lambda text: out.add_arguments(dump(scanner.plain(text))[1:-1]))
+    out.add_arguments('"')
+
+
+def value_rule(lark: Lark, schema: Schema, end: str) -> str:
+    """A value that is written in one piece, and the tag that ends it."""
+    if schema.options:
+        return lark.either(lark.literal(option + end) for option in schema.options)
+    if schema.is_bare(bound=True):
+        return lark.text_until(end)
+    return f"{lark.json(schema.standalone())} {lark.literal(end)}"
+
+
+def members_of(tool: ToolDefinition) -> dict[str, bool]:
+    members = Schema.of(tool.parameters).members
+    if members is None:
+        raise RequestError(
+            f"this model cannot be held to the schema of tool {tool.name}: at its top level it may have only "
+            "type, properties, required and additionalProperties"
+        )
+    return members

@@ -1,0 +1,84 @@
+"""Turns an answer's tokens into text as they arrive, at a fixed cost per token."""
+
+import codecs
+import functools
+from collections.abc import Sequence
+
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
+from crossfeed.core.errors import RequestError
+
+_LONG_PROMPT = 1024  # tokens, which are taken to hold some text without a look
+
+
+class Detokenizer:
+    """Gives what each token adds to the prompt's text, and holds back half a character."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._begun = len(prompt) > _LONG_PROMPT or any(map(tokenizer.piece, prompt))
+        # A prompt of token ids may end up to three bytes into a character.
+        self._utf8.decode(b"".join(map(tokenizer.piece, prompt[-3:])))
+        self.length = 0  # characters given so far
+
+    def push(self, token_id: int) -> str:
+        piece = self._tokenizer.piece(token_id)
+        if piece and not self._begun:
+            self._begun = True
+            piece = self._tokenizer.opening_piece(token_id)
+        text = self._utf8.decode(piece)
+        self.length += len(text)
+        return text
+
+    def push_all(self, token_ids: Sequence[int]) -> str:
+        if not self._begun:
+            return "".join(map(self.push, token_ids))
+        text = self._utf8.decode(b"".join(map(self._tokenizer.piece, token_ids)))
+        self.length += len(text)
+        return text
+
+    def flush(self) -> str:
+        """A character that was never completed becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)
+
+
+class StopStrings:
+    """Passes text on until a stop string, and holds back whatever may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._starts = _beginnings(tuple(stops))
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        if positions := [text.index(stop) for stop in self._stops if stop in text]:
+            self.found = True
+            return text[: min(positions)]
+        for position in range(len(text)):
+            if text[position:] in self._starts:
+                text, self._held = text[:position], text[position:]
+                break
+        return text
+
+    def flush(self) -> str:
+        return self._held
+
+
+@functools.lru_cache(16)  # a request's choices share them
+def _beginnings(stops: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(stop[:length] for stop in stops for length in range(1, len(stop)))
+
+
+def check_stop_strings(stops: Sequence[str]) -> None:
+    if len(stops) > limits.STOP_STRINGS:
+        raise RequestError(f"stop may have at most {limits.STOP_STRINGS} strings, not {len(stops)}")
+    for stop in stops:
+        if not 1 <= len(stop) <= limits.STOP_CHARACTERS:
+            raise RequestError(
+                f"a stop string must have 1 to {limits.STOP_CHARACTERS} characters, not {len(stop)}"
+            )

@@ -1,0 +1,188 @@
+"""A checkpoint's tokenizer and chat format, without transformers (which would bring torch)."""
+
+import functools
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+
+from crossfeed.cluster.tokenizer.chat.format import ChatFormat, Template, built_in_template
+from crossfeed.cluster.tokenizer.chat.template import ChatTemplate
+from crossfeed.core.errors import RequestError, SetupError
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
+}
+_LONG_TOKEN = 8  # characters, which few texts reach on average
+_QUICK_CHARACTERS = 2**16
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# The tokenizer classes for which `add_bos_token` has a meaning. Other classes' configs carry it unused.
+_OBEY_ADD_BOS = ("LlamaTokenizer", "GemmaTokenizer")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        """Raises SetupError if the files are missing or damaged."""
+        self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
+        settings = read_config(folder / "tokenizer_config.json")
+        model_config = read_config(folder / "config.json")
+        self._opening = self._missing_bos(settings)
+        # The tokens that a vision model would replace with an "image" or a "video".
+        self.placeholders = _placeholders(model_config)
+        # What a token adds to a text that has already begun. Streaming needs nothing else.
+        self.piece = functools.cache(self._piece)
+        template = _load_chat_template(folder, settings) or built_in_template(model_config)
+        self._chat = template and ChatFormat(
+            template, self._atoms(), lambda token: self.piece(token).decode()
+        )
+
+    @property
+    def chat(self) -> ChatFormat:
+        if self._chat is None:
+            raise RequestError("this model has no chat template: send text or token ids instead")
+        return self._chat
+
+    def encode(self, text: str, context: int = sys.maxsize) -> list[int]:
+        """Adds the tokens, such as a beginning of sequence, that the checkpoint puts around a text."""
+        self._refuse_if_far_too_long(text, context)
+        return self._opening + self._encode(text, add_special_tokens=True)
+
+    def encode_rendered(self, text: str, context: int = sys.maxsize) -> list[int]:
+        """Adds nothing, since a chat template writes every token itself."""
+        self._refuse_if_far_too_long(text, context)
+        return self._encode(text, add_special_tokens=False)
+
+    def opening_piece(self, token_id: int) -> bytes:
+        """What a token adds to an empty text. It is empty for special tokens and unknown ids."""
+        text: str = self._tokenizer.decode([token_id])
+        if "\ufffd" in text:  # part of a character, whose bytes only the vocabulary's spelling has
+            spelling = self._tokenizer.id_to_token(token_id) or ""
+            if fallback := _FALLBACK_BYTE.fullmatch(spelling):
+                return bytes.fromhex(fallback[1])
+            if all(letter in _BYTE_OF_LETTER for letter in spelling):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        return text.encode()
+
+    def label(self, token_id: int) -> str:
+        """Names a token beside its log-probability. Special tokens are spelt out."""
+        return self.piece(token_id).decode(errors="replace") or self._tokenizer.id_to_token(token_id) or ""
+
+    def _atoms(self) -> dict[str, int]:
+        """The added tokens that llguidance lets no text match."""
+        return {
+            token.content: token_id
+            for token_id, token in self._tokenizer.get_added_tokens_decoder().items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+
+    def _missing_bos(self, settings: dict[str, Any]) -> list[int]:
+        """DeepSeek V3 asks for a beginning of sequence in tokenizer_config.json, but tokenizer.json adds none."""
+        obeyed = str(settings.get("tokenizer_class")).startswith(_OBEY_ADD_BOS)
+        if not (obeyed and settings.get("add_bos_token")):
+            return []
+        bos = self._tokenizer.token_to_id(_special_tokens(settings).get("bos_token", ""))
+        if bos is None:
+            raise SetupError(
+                "tokenizer_config.json sets add_bos_token, but has no bos_token in the vocabulary"
+            )
+        return [] if bos in self._encode("", add_special_tokens=True) else [bos]
+
+    def _piece(self, token_id: int) -> bytes:
+        # Many decoders drop the first token's leading space, so let the token follow itself.
+        once: str = self._tokenizer.decode([token_id])
+        twice: str = self._tokenizer.decode([token_id, token_id])
+        opening = self.opening_piece(token_id)
+        return twice[len(once) :].encode() if opening == once.encode() else opening
+
+    def _refuse_if_far_too_long(self, text: str, context: int) -> None:
+        """From the text's beginning alone: tokenizing megabytes takes seconds, and a gigabyte."""
+        characters = max(_LONG_TOKEN * context, _QUICK_CHARACTERS)
+        while characters < len(text):
+            if len(self._encode(text[:characters], add_special_tokens=False)) > context + _LONG_TOKEN:
+                raise RequestError(f"the prompt has more tokens than the context of {context}")
+            characters *= 2
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            # Unlike `encode`, the batch call releases the GIL.
+            (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:  # the library has no error class of its own
+            raise RequestError(f"the prompt cannot be tokenized: {error}") from None
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+
+def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    source = _read(path)
+    try:
+        tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:
+        raise SetupError(f"{path} is not a valid tokenizer: {error}") from None
+    # Some checkpoints keep these from training, and they would change a prompt silently.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _load_chat_template(folder: Path, settings: dict[str, Any]) -> Template | None:
+    path = folder / "tokenizer_config.json"
+    source = settings.get("chat_template")
+    if (folder / "chat_template.jinja").exists():
+        path = folder / "chat_template.jinja"
+        source = _read(path)
+    if isinstance(source, list):
+        named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
+        source = named.get("default")
+    if source is None:
+        return None
+    if not isinstance(source, str):
+        raise SetupError(f"{path}: chat_template is not text")
+    try:
+        return Template(ChatTemplate(source, _special_tokens(settings)).render, source)
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Such as `bos_token`, which a config gives as text or as {"content": text}."""
+    texts = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
+    }
+    return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def _placeholders(model_config: dict[str, Any]) -> dict[int, str]:
+    return {
+        token_id: medium
+        for medium in ("image", "video")
+        for key in (f"{medium}_token_index", f"{medium}_token_id")
+        if isinstance(token_id := model_config.get(key), int)
+    }
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        config = json.loads(_read(path))
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise SetupError(f"{path} is not a JSON object")
+    return config
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text, or is cut off") from None

@@ -1,0 +1,198 @@
+"""The prefix cache over the device and host memory.
+
+A step reads only the device. So whatever is found elsewhere, in host memory or on a peer, first fills the device's
+cache, and is then hit there like anything else.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from crossfeed.core.kv_cache.cpu_offload import Copy, HostSize, HostSlots, SpillingPool
+from crossfeed.core.kv_cache.page_pool import PagePool, StateSnapshots
+from crossfeed.core.scheduler.sequence import Sequence
+
+
+class Hit(NamedTuple):
+    """The longest usable prefix. For a model with rings it ends at a snapshot."""
+
+    hashes: list[bytes]
+    pages: list[int]  # its beginning, on the device
+    host_pages: list[int]  # the rest
+    host_ring: int | None  # unless the device has the snapshot
+
+    @property
+    def on_device(self) -> bool:
+        return not self.host_pages and self.host_ring is None
+
+    @property
+    def first_missing(self) -> bytes:
+        return self.hashes[len(self.pages) if self.host_pages else -1]
+
+
+class Fill(NamedTuple):
+    """A prefix whose pages from `start` on, and whose snapshot, are being written. It holds them until it ends."""
+
+    hashes: list[bytes]
+    pages: list[int]
+    start: int
+    ring: int | None
+
+
+class Lent(NamedTuple):
+    """Held for a peer to read."""
+
+    pages: list[int]
+    ring: int | None
+
+
+class TieredSnapshots(StateSnapshots):
+    """Each is saved as soon as it is made: there are few, and one step may evict many."""
+
+    def __init__(self, rings: Iterable[int], host: HostSlots) -> None:
+        super().__init__(rings)
+        self.lent: Counter[int] = Counter()
+        self._host = host
+
+    def find(self, page_hash: bytes) -> int | None:
+        if page_hash in self._ring_of:
+            self._ring_of.move_to_end(page_hash)
+        return self._ring_of.get(page_hash)
+
+    def reserve(self, avoided: Container[int] = ()) -> int | None:
+        if self._free:
+            return self._free.pop()
+        for page_hash, ring in self._ring_of.items():
+            if not self.lent[ring] and ring not in avoided:
+                self._host.abandon(ring)
+                return self._ring_of.pop(page_hash)
+        return None
+
+    def publish(self, ring: int, page_hash: bytes) -> None:
+        if page_hash not in self._ring_of and self._host.available:
+            self._host.save([(ring, page_hash)])
+        super().publish(ring, page_hash)
+
+
+class TieredCache:
+    def __init__(self, pages: int, rings: Iterable[int], host: HostSize) -> None:
+        self.copies: list[Copy] = []  # for the caller to take
+        self.host_pages = HostSlots(host.pages, lambda pairs, end: self._copy(Copy(True, pairs, (), end)))
+        self.host_rings = HostSlots(host.snapshots, lambda pairs, end: self._copy(Copy(True, (), pairs, end)))
+        self._spilling = SpillingPool(pages, self.host_pages) if host.pages else None
+        self.pool = self._spilling or PagePool(pages)
+        self.snapshots = TieredSnapshots(rings, self.host_rings)
+        self.pages_from_host = 0
+        self._loading: set[bytes] = set()  # by `Hit.first_missing`
+        # The last to start from each snapshot.
+        self._restored_by: WeakValueDictionary[int, Sequence] = WeakValueDictionary()
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loading)
+
+    def find(self, hashes: list[bytes], with_ring: bool) -> Hit:
+        pages = self.pool.find_prefix(hashes)
+        host_pages = self.host_pages.find_prefix(hashes[len(pages) :])
+        count, host_ring = len(pages) + len(host_pages), None
+        if with_ring:
+            count, host_ring = self._find_snapshot(hashes[:count])
+        return Hit(hashes[:count], pages[:count], host_pages[: max(count - len(pages), 0)], host_ring)
+
+    def save_ahead(self, pages: int) -> None:
+        """Keeps so many ready to allocate. It overshoots, so that copies are few and long."""
+        if self._spilling and not self.host_pages.saves and self._spilling.ready < pages:
+            self._spilling.save_until_ready(pages + pages // 8)
+
+    def make_room(self, hit: Hit, new_pages: int) -> bool:
+        """False if a copy must end first: of what the new pages would evict, or of this same hit."""
+        if not hit.on_device and hit.first_missing in self._loading:
+            return False
+        if (pool := self._spilling) is None or pool.ready >= len(hit.pages) + new_pages:
+            return True
+        pool.share(hit.pages)
+        self.host_pages.share(hit.host_pages)
+        pool.save_until_ready(new_pages)
+        enough = pool.ready >= new_pages
+        self.host_pages.release(hit.host_pages)
+        pool.release(hit.pages)
+        return enough or not self.host_pages.saves
+
+    def note_restore(self, ring: int, sequence: Sequence) -> None:
+        self._restored_by[ring] = sequence
+
+    def reserve_idle_ring(self) -> int | None:
+        """A fill is not in the order of the steps, so it must leave alone a snapshot that one has yet to read."""
+        unread = {ring for ring, s in self._restored_by.items() if s.pins and s.computed == s.start}
+        return self.snapshots.reserve(unread)
+
+    def begin_fill(self, hit: Hit, hashes: list[bytes], ring: int | None) -> Fill:
+        """`hashes` go on from the hit's pages on the device."""
+        self.pool.share(hit.pages)
+        pages = hit.pages + self.pool.allocate(len(hashes) - len(hit.pages))
+        return Fill(hashes, pages, len(hit.pages), ring)
+
+    def end_fill(self, fill: Fill, end: int) -> None:
+        """The pages before `end` are right, and the ring follows them. 0 if nothing arrived."""
+        for index in range(fill.start, end):
+            self.pool.publish(fill.pages[index], fill.hashes[index])
+        self.pool.release(fill.pages)
+        if fill.ring is not None and end:
+            self.snapshots.publish(fill.ring, fill.hashes[end - 1])
+        elif fill.ring is not None:
+            self.snapshots.give_back(fill.ring)
+
+    def load(self, hit: Hit, on_end: Callable[[], None] = lambda: None) -> Fill | None:
+        """Brings a hit to the device. None if there is no ring to take its snapshot."""
+        ring, rings = None, []
+        if hit.host_ring is not None:
+            if (ring := self.reserve_idle_ring()) is None:
+                return None
+            rings = [(ring, hit.host_ring)]
+            self.host_rings.share([hit.host_ring])
+        self.host_pages.share(hit.host_pages)
+        self._loading.add(hit.first_missing)
+        fill = self.begin_fill(hit, hit.hashes, ring)
+        pages = list(zip(fill.pages[fill.start :], hit.host_pages, strict=True))
+        self._copy(Copy(False, pages, rings, partial(self._end_load, hit, fill, on_end)))
+        return fill
+
+    def lend(self, hit: Hit, with_ring: bool) -> Lent:
+        """The hit must be on the device."""
+        self.pool.share(hit.pages)
+        ring = self.snapshots.find(hit.hashes[-1]) if with_ring and hit.hashes else None
+        if ring is not None:
+            self.snapshots.lent[ring] += 1
+        return Lent(hit.pages, ring)
+
+    def take_back(self, lent: Lent) -> None:
+        self.pool.release(lent.pages)
+        if lent.ring is not None:
+            self.snapshots.lent[lent.ring] -= 1
+
+    def _find_snapshot(self, hashes: list[bytes]) -> tuple[int, int | None]:
+        for count in range(len(hashes), 0, -1):
+            if (host_ring := self.host_rings.find(hashes[count - 1])) is not None:
+                self.host_rings.touch([host_ring])
+            if self.snapshots.find(hashes[count - 1]) is not None:
+                return count, None
+            if host_ring is not None:
+                return count, host_ring
+        return 0, None
+
+    def _end_load(self, hit: Hit, fill: Fill, on_end: Callable[[], None]) -> None:
+        self._loading.discard(hit.first_missing)
+        self.pages_from_host += len(hit.host_pages)
+        self.host_pages.release(hit.host_pages)
+        self.host_pages.evict_first(
+            hit.host_pages
+        )  # the device has them now, and saves them again if it must
+        if hit.host_ring is not None:
+            self.host_rings.release([hit.host_ring])
+        self.end_fill(fill, len(fill.pages))
+        on_end()
+
+    def _copy(self, copy: Copy) -> None:
+        self.copies.append(copy)

@@ -1,0 +1,21 @@
+"""How a group's ranks share their experts."""
+
+from typing import Literal, NamedTuple
+
+AllToAllBackend = Literal["auto", "torch", "deepep", "mori"]
+
+
+class ExpertOptions(NamedTuple):
+    all_to_all: AllToAllBackend = "auto"
+    fp8_dispatch: bool = False
+    two_batch_overlap: bool = False
+    redundant: int = 0  # extra copies of experts in each layer, over all ranks
+    rebalance_every: int | None = None  # steps
+
+
+class Fp8Options(NamedTuple):
+    cache: bool = False  # keys, values and latents
+    products: bool = False  # the inputs of large products with FP8 weights
+
+
+NO_FP8 = Fp8Options()

@@ -1,0 +1,1 @@
+"""What routers, replicas and the controller say to each other."""

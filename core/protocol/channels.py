@@ -1,0 +1,58 @@
+"""Addresses."""
+
+import hmac
+import ipaddress
+import os
+from collections.abc import Iterable
+
+from crossfeed.core.errors import SetupError
+
+LOOPBACK = "127.0.0.1"
+
+# A prompt of a million tokens is 4 MB, and one message may carry many.
+INTERNAL_GRPC_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.so_reuseport", 0),
+)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+_SHORTEST_TOKEN = 16
+TOKEN_VARIABLE = "CROSSFEED_CLUSTER_TOKEN"
+_HEADER = "crossfeed-cluster-token"
+
+
+def cluster_token() -> str:
+    """`serve` makes one up for the processes that it starts."""
+    return os.environ.get(TOKEN_VARIABLE, "").strip()
+
+
+def require_token() -> None:
+    """For a process that is started apart from the rest of its cluster."""
+    if len(cluster_token()) < _SHORTEST_TOKEN:
+        raise SetupError(
+            f"set {TOKEN_VARIABLE} to a secret of at least {_SHORTEST_TOKEN} characters, "
+            "the same for every process of the cluster"
+        )
+
+
+def token_metadata() -> tuple[tuple[str, str], ...]:
+    return ((_HEADER, cluster_token()),)
+
+
+def has_token(metadata: Iterable[tuple[str, str | bytes]] | None) -> bool:
+    """A process that has no token itself admits nobody."""
+    expected = cluster_token().encode()
+    given = next((value for key, value in metadata or () if key == _HEADER), "")
+    return bool(expected) and hmac.compare_digest(str(given).encode(), expected)

@@ -1,0 +1,69 @@
+"""What the controller hears from each rank, a few times a second."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from crossfeed.core.protocol.request import ReplicaLoad
+
+
+class StepCost(NamedTuple):
+    """One replica's share of one step."""
+
+    # With its planning and its vote, and without idle time. If it only decoded, this is for each token that an
+    # answer gains, which with speculation is less than the step took.
+    seconds: float
+    prefill_tokens: int
+    decodes: int
+    context_tokens: int  # that the decodes attended to, in all
+    prefill_pairs: int = 0  # of a query and a key, that the prompts' chunks attended to
+    busiest: bool = True  # no replica of its group had more tokens, so the time is this one's
+
+
+class Heartbeat(NamedTuple):
+    load: ReplicaLoad = ReplicaLoad()  # zero on all but a replica's first rank
+    step_seconds: float = 0.0  # for how long the present step has run; 0 between steps
+    waits_for_peers: bool = False  # the step has not begun, since another rank has not come to it
+    waiting_tokens: int = 0  # of prompts, submitted and not yet computed
+    step_costs: Sequence[StepCost] = ()  # since the last pulse
+
+
+class ExpertReport(NamedTuple):
+    """A group's recent routing."""
+
+    tokens: Sequence[Sequence[int]]  # [layers, experts]
+    imbalance: float  # the busiest rank's work over the mean
+
+
+TICK_SECONDS = 0.1
+
+
+class HeartbeatTimer:
+    """Counts the time for which its owner's loop ran and heard nothing.
+
+    After a stall, the peer's messages may be waiting unread, so a late tick counts for little more than a
+    punctual one.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def end(self) -> None:
+        self.seconds = 0.0
+
+    def tick(self, elapsed: float) -> float:
+        self.seconds += min(elapsed, 3 * TICK_SECONDS)
+        return self.seconds
+
+
+class TrafficReport(NamedTuple):
+    seconds: float  # the time that it covers
+    prompt_tokens: Sequence[int] = ()  # of each request that arrived
+    cached_tokens: Sequence[int] = ()  # of each request that got its first token
+    output_tokens: Sequence[int] = ()  # of each request that ended
+    first_token_seconds: Sequence[float] = ()
+    inter_token_seconds: Sequence[float] = ()  # the mean of each request that ended with two tokens or more
+    rejected: int = 0  # for overload
+    # These three are as they stood at the end.
+    active: int = 0  # unfinished requests, held ones included
+    held: int = 0  # requests that wait in the router for a replica
+    held_tokens: int = 0  # their prompts

@@ -1,0 +1,1 @@
+"""Continuous batching with chunked prefill, preemption and speculative decoding."""

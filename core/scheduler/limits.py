@@ -1,0 +1,32 @@
+"""The sizes that a replica's scheduler keeps to, and from which its buffers follow."""
+
+from dataclasses import dataclass
+
+from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
+
+
+@dataclass(frozen=True)
+class SchedulerLimits:
+    page_size: int
+    max_context: int
+    max_running: int
+    max_step_tokens: int
+    prefix_caching: bool = True
+    snapshot_interval: int | None = None  # tokens; None for a model without rings
+    pp_size: int = 1  # of the pipeline
+    speculation: SpeculativeConfig = NO_SPECULATION
+
+    @property
+    def max_decode_tokens(self) -> int:
+        """In a step's decodes, with their drafts."""
+        drafting = min(self.speculation.max_batch, self.max_running)
+        return max(self.max_running, drafting * (1 + self.speculation.tokens))
+
+    @property
+    def snapshots(self) -> int:
+        return max(self.max_running, 16) if self.snapshot_interval and self.prefix_caching else 0
+
+    @property
+    def rings(self) -> int:
+        """One for padding, one for each slot, and then the snapshots."""
+        return self.max_running + 1 + self.snapshots if self.snapshot_interval else 0

@@ -1,0 +1,114 @@
+"""The scheduler, with requests that fetch a prefix from host memory or from a peer before they begin.
+
+Such a request reserves its slot and its pages, so that none overtakes it. When the fetch has ended, well or badly,
+it gives them back and is admitted in its old turn, with whatever the device's cache then has.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER, Copy, HostSize
+from crossfeed.core.kv_cache.page_pool import PagePool, StateSnapshots
+from crossfeed.core.kv_cache.tiered_cache import Fill, Hit, Lent, TieredCache
+from crossfeed.core.protocol.request import ReplicaLoad
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
+
+
+class Borrowing(NamedTuple):
+    """The caller must end its fill, and `retry` its sequence."""
+
+    sequence: Sequence
+    fill: Fill
+
+
+class TieredScheduler(Scheduler):
+    def __init__(self, limits: SchedulerLimits, pages: int, host: HostSize = NO_HOST_TIER) -> None:
+        self._host = host
+        super().__init__(limits, pages)
+        self.borrowings: list[Borrowing] = []  # for the caller to take
+        self._fetched = False  # since the last plan
+        # Room for the longest prompt, unless that would keep too much in both tiers.
+        self._kept_ready = min(
+            limits.max_context // limits.page_size + limits.max_running, -(-host.pages // 4)
+        )
+
+    def load(self) -> ReplicaLoad:
+        load, host = super().load(), self.cache.host_pages
+        if not host.size:
+            return load
+        return load._replace(
+            host_pages_held=host.held,
+            host_pages_cached=host.cached,
+            host_pages_free=host.free,
+            tokens_from_host=self.cache.pages_from_host * self.limits.page_size,
+        )
+
+    def plan(self) -> ScheduledBatch:
+        plan = super().plan()
+        # A save slows a load on the bus, and delays the launch that follows it. It can wait if no request does.
+        if self._waiting or not (self.cache.is_loading or self._fetched):
+            self.cache.save_ahead(self._kept_ready)
+        self._fetched = False
+        return plan
+
+    def take_copies(self) -> list[Copy]:
+        """Each `on_end` must be called between plans."""
+        copies, self.cache.copies = self.cache.copies, []
+        return copies
+
+    def retry(self, sequence: Sequence) -> None:
+        if sequence.status is SequenceStatus.FETCHING:
+            self._vacate(sequence)
+            self.enqueue(sequence)
+            self._fetched = True
+
+    def lend(self, hashes: list[bytes]) -> Lent | None:
+        """As many of the pages as it has and can spare, which may be none. None: ask again when a copy has ended."""
+        with_ring = bool(self.limits.rings)
+        hit, spare = self.cache.find(hashes, with_ring), max(self.pool.available - len(self._running), 0)
+        if self.pool.cost(hit.pages, len(hit.host_pages)) > spare:
+            hit = self.cache.find(hashes[:spare], with_ring)
+        if hit.on_device:
+            return self.cache.lend(hit, with_ring)
+        if not self.cache.make_room(hit, len(hit.host_pages)) or self.cache.load(hit):
+            return None
+        return Lent([], None)
+
+    def _build_cache(self, pages: int, rings: range) -> tuple[PagePool, StateSnapshots]:
+        self.cache = TieredCache(pages, rings, self._host)
+        return self.cache.pool, self.cache.snapshots
+
+    def _admit(self, plan: ScheduledBatch, sequence: Sequence) -> bool:
+        if self._free_slots and (self._host.pages or sequence.borrow_below):
+            hashes = sequence.page_hashes(sequence.reusable // self.limits.page_size, self.limits.page_size)
+            hit = self.cache.find(hashes, with_ring=bool(self.limits.rings) and not sequence.pulls)
+            if self._shortfall(sequence, hit.pages) > 0:
+                return False
+            if not self.cache.make_room(hit, self._new_pages(sequence, hit.pages)):
+                return False
+            if fill := self._fetch(sequence, hit, hashes):
+                self.pool.share(fill.pages)
+                sequence.pages = fill.pages + self.pool.allocate(self._new_pages(sequence, fill.pages))
+                sequence.slot, sequence.status = self._free_slots.pop(), SequenceStatus.FETCHING
+                return True
+        if not super()._admit(plan, sequence):
+            return False
+        sequence.borrow_below = 0  # after a preemption the router no longer stands by
+        if plan.restores and plan.restores[-1].sequence is sequence:
+            self.cache.note_restore(plan.restores[-1].ring, sequence)
+        return True
+
+    def _fetch(self, sequence: Sequence, hit: Hit, hashes: list[bytes]) -> Fill | None:
+        if not hit.on_device:
+            return self.cache.load(hit, partial(self.retry, sequence))
+        if len(hit.pages) >= min(sequence.borrow_below / self.limits.page_size, len(hashes)):
+            return None
+        sequence.borrow_below = 0  # one try
+        ring = self.cache.reserve_idle_ring() if self.limits.rings else None
+        if self.limits.rings and ring is None:
+            return None
+        fill = self.cache.begin_fill(hit, hashes, ring)
+        self.borrowings.append(Borrowing(sequence, fill))
+        return fill

@@ -1,0 +1,14 @@
+"""Products in which each head has its own matrix."""
+
+import torch
+from torch import Tensor
+
+from crossfeed.models.kernels.dispatch import triton_on_gpu
+
+
+@triton_on_gpu
+def bmm_per_head(x: Tensor, weights: Tensor) -> Tensor:
+    """[tokens, heads, in | rest] and [heads, out, in] -> [tokens, heads, out | rest]. The rest is unchanged."""
+    width = weights.shape[2]
+    product = torch.bmm(x[..., :width].transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)
+    return product if width == x.shape[2] else torch.cat([product, x[..., width:]], dim=-1)

@@ -1,0 +1,31 @@
+"""From quantised storage to numbers."""
+
+import torch
+from torch import Tensor
+
+from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.quantization.quantized import Weight
+
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the fourth is the sign
+
+
+def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """[out, in]"""
+    return (
+        weight
+        if isinstance(weight, Tensor)
+        else dequantize(weight.values, weight.scales, weight.block, dtype)
+    )
+
+
+@triton_on_gpu
+def dequantize(values: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """Takes the fields of a two-dimensional `Quantized`."""
+    if values.dtype == torch.uint8:
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
+        nibbles = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)  # the low one is the even column
+        values = torch.cat([magnitudes, -magnitudes])[nibbles.int()]
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu).float()
+    spread = scales.repeat_interleave(block[0], dim=0).repeat_interleave(block[1], dim=1)
+    return (values.float() * spread[: values.shape[0], : values.shape[1]]).to(dtype)

@@ -1,0 +1,94 @@
+"""Attention over entries that all heads share, and the choice of the entries that matter.
+
+An entry stands for `tokens_per_entry` tokens. A token sees the entries that are complete at its position.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.paged_cache import read_entries
+from crossfeed.models.kernels.partial_attention import PartialAttention, attend, empty_partial, query_tiles
+
+
+class LatentCache(NamedTuple):
+    """The arguments of `mla_absorbed_attention`, or with `selected`, of `sparse_mla_attention`."""
+
+    cache: Tensor
+    tokens_per_entry: int = 1
+    selected: Tensor | None = None
+
+    def attend(self, queries: Tensor, batch: Batch, scale: float) -> PartialAttention:
+        """A whole entry is the value."""
+        if self.selected is None:
+            return mla_absorbed_attention(
+                queries, self.cache, batch, scale, queries.shape[2], self.tokens_per_entry
+            )
+        return sparse_mla_attention(queries, self.cache, batch, scale, queries.shape[2], self.selected)
+
+
+@triton_on_gpu
+def mla_absorbed_attention(
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, value_width: int, tokens_per_entry: int = 1
+) -> PartialAttention:
+    """A whole entry is the key, and its first `value_width` channels are the value.
+
+    queries: [tokens, heads, width], for all of the batch or for its one-token sequences only
+    cache: [pages, 1, entries in a page, width]
+    """
+    result = empty_partial(queries, value_width)
+    for span in batch.spans():
+        if span.offset == len(queries):
+            break
+        entries = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0].float()
+        for rows in query_tiles(span, queries.shape[1] * len(entries)):
+            visible = _visible(batch.positions[rows], len(entries), tokens_per_entry)[:, None]
+            scores = queries[rows].float() @ entries.T * scale
+            result.output[rows], result.log_mass[rows] = attend(scores, visible, entries[:, :value_width])
+    return result
+
+
+@triton_on_gpu
+def sparse_mla_attention(
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, value_width: int, selected: Tensor
+) -> PartialAttention:
+    """As `mla_absorbed_attention`, but reads only `selected`: [tokens, top_k] indices of entries, or -1."""
+    result, per_page = empty_partial(queries, value_width), cache.shape[2]
+    for span in batch.spans():
+        for rows in query_tiles(span, selected.shape[1] * max(queries.shape[1:])):
+            chosen, indices = selected[rows] >= 0, selected[rows].clamp(min=0)
+            entries = cache[batch.page_table[span.slot, indices // per_page], 0, indices % per_page]
+            entries = entries.float().masked_fill(~chosen[:, :, None], 0)  # [rows, top_k, width]
+            scores = queries[rows].float() @ entries.transpose(1, 2) * scale
+            result.output[rows], result.log_mass[rows] = attend(
+                scores, chosen[:, None], entries[..., :value_width]
+            )
+    return result
+
+
+@triton_on_gpu
+def indexer_topk(
+    queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, top_k: int, tokens_per_entry: int = 1
+) -> Tensor:
+    """The best entries by sum over heads of weight * relu(query . key), in any order, padded with -1.
+
+    queries: [tokens, index heads, width]; weights: [tokens, index heads]; cache: the index keys
+    Returns [tokens, top_k], int32.
+    """
+    selected = torch.full((len(queries), top_k), -1, dtype=torch.int32, device=queries.device)
+    for span in batch.spans():
+        keys = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0].float()
+        for rows in query_tiles(span, queries.shape[1] * len(keys)):
+            scores = (weights[rows, None].float() @ (queries[rows].float() @ keys.T).relu_())[:, 0]
+            visible = _visible(batch.positions[rows], len(keys), tokens_per_entry)
+            best = scores.masked_fill(~visible, -torch.inf).topk(min(top_k, len(keys))).indices
+            selected[rows, : best.shape[1]] = best.masked_fill(~visible.gather(1, best), -1)
+    return selected
+
+
+def _visible(positions: Tensor, entries: int, tokens_per_entry: int) -> Tensor:
+    """[tokens, entries]"""
+    return torch.arange(entries, device=positions.device) < (positions[:, None] + 1) // tokens_per_entry

@@ -1,0 +1,72 @@
+"""Compiles kernels side by side. At its first launch, each would wait for all those before it."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from triton.runtime.jit import JITCallable
+
+_MAX_THREADS = 8  # part of a compilation holds the GIL, and the node's other ranks compile too
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """Inside it, launching a kernel only starts to compile it. By the end, all are compiled.
+
+    What a kernel should have written is zero, so torch can still index with it. No other thread may launch one.
+    Each is loaded at its first real launch: in Triton 3.6, threads that load kernels get each other's launchers.
+    """
+    launches: set[Hashable] = set()
+
+    def start(kernel: triton.JITFunction, grid: object, /, *arguments: object, **keywords: object) -> None:
+        # Asking Triton about a kernel that it is still compiling is slow, and every layer would ask again.
+        launch = id(kernel), _outline(arguments), _outline(tuple(keywords.items()))
+        if launch not in launches:
+            launches.add(launch)
+            kernel.run(*arguments, grid=grid, warmup=True, **keywords)
+
+    with (
+        ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as threads,
+        mock.patch.object(JITCallable, "parse", _one_at_a_time(JITCallable.parse)),
+        triton.AsyncCompileMode(threads),
+        mock.patch.object(triton.JITFunction, "__getitem__", lambda *launch: partial(start, *launch)),
+        _ZeroedMemory(),
+    ):
+        yield
+
+
+def _one_at_a_time(parse: Callable[[JITCallable], object]) -> Callable[[JITCallable], object]:
+    """In some releases of Python, two threads that parse at once can fail with a SystemError."""
+    lock = threading.Lock()
+
+    def locked(function: JITCallable) -> object:
+        with lock:
+            return parse(function)
+
+    return locked
+
+
+def _outline(argument: object) -> Hashable:
+    """Launches that this fails to tell apart are no harm: the second compiles when it really runs."""
+    if isinstance(argument, tuple):
+        return tuple(map(_outline, argument))
+    if isinstance(argument, Tensor):
+        return argument.dtype
+    return argument if isinstance(argument, Hashable) else type(argument)
+
+
+class _ZeroedMemory(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        return result.zero_() if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result

@@ -1,0 +1,115 @@
+"""Multi-head latent attention (MLA): all heads' keys and values are linear in one cached vector per token."""
+
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from crossfeed.models.batch import Batch
+from crossfeed.models.builder import Builder
+from crossfeed.models.config import ConfigSection, ModelConfig
+from crossfeed.models.kernels.bmm import bmm_per_head
+from crossfeed.models.kernels.dequantize import dense
+from crossfeed.models.kernels.mla_decode import mla_absorbed_attention, sparse_mla_attention
+from crossfeed.models.kernels.mla_prefill import mla_prefill_attention, store_mla_kv
+from crossfeed.models.layers.linear import Linear
+from crossfeed.models.layers.norm import RMSNorm
+from crossfeed.models.layers.rotary import build_rotary, yarn_gain
+
+
+class QueryScaling(ConfigSection):
+    """Queries are multiplied by 1 + beta * ln(1 + floor(position / original_max_position_embeddings))."""
+
+    original_max_position_embeddings: PositiveInt
+    beta: float
+
+
+class MLAConfig(ModelConfig):
+    q_lora_rank: PositiveInt | None = None
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+    rope_interleave: bool = True
+    llama_4_scaling: QueryScaling | None = None
+    use_mla: Literal[True] = True
+
+
+class MLAttention:
+    def __init__(self, build: Builder, config: MLAConfig) -> None:
+        self._config = config
+        heads = build.shards.heads(config.num_attention_heads, "num_attention_heads")
+        self._heads, hidden, eps = len(heads), config.hidden_size, config.rms_norm_eps
+        query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
+        self._entry_width = config.kv_lora_rank + config.qk_rope_head_dim
+        if rank := config.q_lora_rank:
+            self._input = Linear.load(build, hidden, q_a_proj=rank, kv_a_proj_with_mqa=self._entry_width)
+            self._query_norm = RMSNorm(build / "q_a_layernorm", rank, eps)
+            self._query_up = Linear.load(build, rank, q_b_proj=heads * query_size)
+        else:
+            self._input = Linear.load(
+                build, hidden, q_proj=heads * query_size, kv_a_proj_with_mqa=self._entry_width
+            )
+        self._latent_norm = RMSNorm(build / "kv_a_layernorm", config.kv_lora_rank, eps)
+        self._up = build.matrix(
+            "kv_b_proj", heads * (config.qk_nope_head_dim + config.v_head_dim), config.kv_lora_rank
+        )
+        self._output = Linear.load(build, heads * config.v_head_dim, o_proj=hidden)
+
+        rope = config.rope_parameters
+        self.rotary = build_rotary(build, rope, config.qk_rope_head_dim, adjacent=config.rope_interleave)
+        self._scale = yarn_gain(rope, rope.mscale_all_dim) ** 2 * query_size**-0.5
+        self._cache = build.paged_state("latent", None, self._entry_width, may_round=True)
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Decoding is bound by memory, so it reads the latents as they are. Prompts are cheaper expanded."""
+        queries, _ = self.project_and_store(hidden, batch)
+        up, parts = self._up_by_head(hidden.dtype), []
+        if batch.decodes:
+            parts.append(self._attend_absorbed(queries[: batch.decodes], up, batch, None))
+        if batch.chunks:
+            parts.append(mla_prefill_attention(queries, up, batch.state[self._cache], batch, self._scale))
+        return self._output((parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1))
+
+    def attend_sparsely(self, queries: Tensor, selected: Tensor, batch: Batch) -> Tensor:
+        """selected: [tokens, top_k] positions, or -1. Returns [tokens, hidden]."""
+        return self._output(
+            self._attend_absorbed(queries, self._up_by_head(queries.dtype), batch, selected).flatten(1)
+        )
+
+    def project_and_store(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The queries, [tokens, heads, plain | rotary], and the low-rank vector that they came from."""
+        config, projected = self._config, self._input(hidden)
+        queries = low_rank = projected[:, : -self._entry_width]
+        if config.q_lora_rank:
+            low_rank = self._query_norm(low_rank)
+            queries = self._query_up(low_rank)
+        queries = queries.view(len(hidden), self._heads, -1)
+        norm, cache = self._latent_norm, batch.state[self._cache]
+        store_mla_kv(
+            queries, projected[:, -self._entry_width :], norm.gain, norm.eps, self.rotary, cache, batch
+        )
+        batch.exchange(cache)
+        if scaling := config.llama_4_scaling:
+            laps = batch.positions // scaling.original_max_position_embeddings
+            queries *= (1 + scaling.beta * laps.float().log1p())[:, None, None]
+        return queries, low_rank
+
+    def _up_by_head(self, dtype: torch.dtype) -> Tensor:
+        """[heads, plain key | value, latent]"""
+        return dense(self._up, dtype).view(self._heads, -1, self._config.kv_lora_rank)
+
+    def _attend_absorbed(self, queries: Tensor, up: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
+        """q . (U c) = (U^T q) . c, and likewise for the values, so the latents need not be expanded."""
+        plain, latent, cache = (
+            self._config.qk_nope_head_dim,
+            self._config.kv_lora_rank,
+            batch.state[self._cache],
+        )
+        absorbed = bmm_per_head(queries, up[:, :plain].transpose(1, 2))
+        if selected is None:
+            attended = mla_absorbed_attention(absorbed, cache, batch, self._scale, latent)
+        else:
+            attended = sparse_mla_attention(absorbed, cache, batch, self._scale, latent, selected)
+        return bmm_per_head(attended.output, up[:, plain:])

@@ -1,0 +1,143 @@
+"""What a rank's machine offers for talking to the others."""
+
+import importlib
+import resource
+import shutil
+import socket
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from pydantic import TypeAdapter
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.model_options import AllToAllBackend
+from crossfeed.models.platform import Platform, Vendor
+
+SHARED_MEMORY = Path("/dev/shm")
+_RDMA_DEVICES, _RDMA_FILES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
+_MIB = 2**20
+_MIN_SHARED_MEMORY, _SHARED_MEMORY_PER_RANK = 256 * _MIB, 64 * _MIB
+_CAP_IPC_LOCK = 14
+
+
+class NodeCapabilities(NamedTuple):
+    host: str
+    device: str  # equal for ranks that share one
+    vendor: Vendor
+    architecture: str
+    device_name: str
+    rdma_ports: tuple[str, ...] = ()  # the active ones
+    locks_memory: bool = False  # without limit, as RDMA needs
+    free_shared_memory: int = 0
+    libraries: frozenset[str] = frozenset()  # "mori", or "deepep" with "deepep 2" or "deepep 1.2.1"
+    import_error: str = ""  # of a library that is there, but broken
+
+    @property
+    def has_rdma(self) -> bool:
+        return bool(self.rdma_ports) and self.locks_memory
+
+
+def survey(platform: Platform, wanted: AllToAllBackend) -> NodeCapabilities:
+    """Imports the vendor's library, unless it is not `wanted`."""
+    libraries, import_error = (frozenset[str](), "") if wanted == "torch" else _libraries(platform.vendor)
+    return NodeCapabilities(
+        socket.gethostname(),
+        platform.device_identity(),
+        platform.vendor,
+        platform.architecture(),
+        platform.device_name(),
+        active_rdma_ports(),
+        _locks_memory(),
+        free_shared_memory(),
+        libraries,
+        import_error,
+    )
+
+
+def gather_node_capabilities(
+    own: NodeCapabilities, group: dist.ProcessGroup, device: torch.device
+) -> list[NodeCapabilities]:
+    as_json = TypeAdapter(NodeCapabilities)
+    return [as_json.validate_json(text) for text in gather_bytes(as_json.dump_json(own), group, device)]
+
+
+def gather_bytes(own: bytes, group: dist.ProcessGroup, device: torch.device) -> list[bytes]:
+    """Every rank's. torch's own function for objects would unpickle what arrives."""
+    ranks = group.size()
+    lengths = torch.empty(ranks, dtype=torch.int64, device=device)
+    dist.all_to_all_single(lengths, torch.full_like(lengths, len(own)), group=group)
+    sizes, sent = lengths.tolist(), torch.tensor(list(own) * ranks, dtype=torch.uint8, device=device)
+    received = sent.new_empty(sum(sizes))
+    dist.all_to_all_single(received, sent, sizes, [len(own)] * ranks, group=group)
+    return [bytes(part.tolist()) for part in torch.split(received, sizes)]
+
+
+def ranks_per_node(sites: Sequence[NodeCapabilities]) -> int | None:
+    """None unless each node has the same number of ranks, and they are consecutive."""
+    runs = [len(list(run)) for _, run in groupby(site.host for site in sites)]
+    return runs[0] if len(set(runs)) == 1 and len(runs) == len({site.host for site in sites}) else None
+
+
+def node_numbers(sites: Sequence[NodeCapabilities]) -> list[int]:
+    hosts = list(dict.fromkeys(site.host for site in sites))
+    return [hosts.index(site.host) for site in sites]
+
+
+def active_rdma_ports(devices: Path = _RDMA_DEVICES, files: Path = _RDMA_FILES) -> tuple[str, ...]:
+    """A container sees the host's devices in /sys even when it was given none of their files."""
+    if not any(files.glob("uverbs*")):
+        return ()
+    states = sorted(devices.glob("*/ports/*/state"))  # such as "4: ACTIVE"
+    active = (state.parent for state in states if state.read_text().split()[-1] == "ACTIVE")
+    return tuple(f"{port.parents[1].name}:{port.name}" for port in active)
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
+
+
+def shared_memory_shortfall(free: int, ranks_on_node: int) -> str | None:
+    needed = max(_MIN_SHARED_MEMORY, ranks_on_node * _SHARED_MEMORY_PER_RANK)
+    if free >= needed:
+        return None
+    return (
+        f"{SHARED_MEMORY} has {free // _MIB} MiB free, and NCCL should have {needed // _MIB} MiB for the "
+        f"{ranks_on_node} ranks here. Give the container more: --shm-size in Docker, or in Kubernetes an "
+        "emptyDir with medium Memory"
+    )
+
+
+def check_shared_memory(platform: Platform, ranks_on_node: int) -> None:
+    """Before a process group is formed. Out of room, NCCL fails in some later collective, or with a bus error."""
+    if platform.collective_backend == "nccl":
+        shortfall = shared_memory_shortfall(free_shared_memory(), ranks_on_node)
+        if shortfall:
+            raise SetupError(f"on {socket.gethostname()}, {shortfall}")
+
+
+def _locks_memory() -> bool:
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY:
+        return True
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return bool(int(status["CapEff"], 16) >> _CAP_IPC_LOCK & 1)
+
+
+def _libraries(vendor: Vendor) -> tuple[frozenset[str], str]:
+    if vendor == "cpu":
+        return frozenset(), ""
+    name = "deep_ep" if vendor == "nvidia" else "mori.ops"
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:  # DeepEP 2 checks NCCL and looks for nvcc with assertions
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]
+        return frozenset(), "" if is_absent else f"{type(error).__name__}: {error}"
+    if vendor == "amd":
+        return frozenset({"mori"}), ""
+    if hasattr(module, "ElasticBuffer"):
+        return frozenset({"deepep", "deepep 2"}), ""
+    # Builds of the following months have more kernels under the same version number.
+    return frozenset({"deepep"} if hasattr(module, "topk_idx_t") else {"deepep", "deepep 1.2.1"}), ""

@@ -1,0 +1,1 @@
+"""Quantized weight formats: how a checkpoint stores them, and how they are kept in memory."""

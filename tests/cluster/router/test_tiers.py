@@ -1,0 +1,117 @@
+"""What the router makes of host memory, and when it has a replica pull from a peer."""
+
+import math
+
+import pytest
+
+from crossfeed.cluster.router.policy.cache_index import Prefix
+from crossfeed.cluster.router.policy.peer_prefix import find_lender
+from crossfeed.cluster.router.policy.pick import COMPUTE, Pick, pick
+from crossfeed.core.protocol.request import KVEvents, ReplicaLoad
+from crossfeed.core.protocol.roles import GroupState
+from tests.cluster.router.test_placement import PROMPT, world_with
+from tests.cluster.router.world import check_answer
+
+LONG = Prefix([token % 50 for token in range(4001)], b"")
+KEYS = LONG[4, 0]
+
+
+def test_a_prompt_goes_where_host_memory_has_it():
+    world = world_with("decode-0", replicas=3, engine={"pages": 8, "host_pages": 200})
+    prompts = [[first, *PROMPT] for first in range(9)]
+    homes = [world.serve(prompt).decode_replica for prompt in prompts]
+    again = [world.serve(prompt) for prompt in reversed(prompts)]
+    assert [(flight.decode_replica, flight.cached_tokens) for flight in again[::-1]] == [
+        (home, 20) for home in homes
+    ]
+    assert all(replica.cache.in_host for replica in world.boards[0].fleet.replicas.values())
+    world.check_nothing_is_left()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("on_device", "winner"), [(1000, "device"), (950, "device"), (800, "host")])
+def test_the_device_is_preferred_unless_host_memory_has_much_more(order, on_device, winner):
+    world = world_with("decode-0", replicas=2, engine={"pages": 2000})
+    replicas = dict(zip(("device", "host"), world.boards[0].fleet.replicas.values(), strict=True))
+    replicas["device"].cache.apply(KVEvents(stored=KEYS[:on_device]))
+    replicas["host"].cache.apply(KVEvents(stored=KEYS[:100], in_host=KEYS[100:]))
+    assert pick(list(replicas.values())[::order], LONG, COMPUTE).replica is replicas[winner]
+
+
+@pytest.mark.parametrize(
+    ("policy", "own", "computed", "pulled", "borrow_below"),
+    [
+        ("auto", 0, 10_000, 1e6, 3745),  # the least that is worth it is 256 tokens
+        ("auto", 3748, 10_000, 1e6, None),
+        ("auto", 0, 100_000, math.inf, 2001),  # or what takes 20 ms to compute
+        ("auto", 2004, 100_000, math.inf, None),
+        ("auto", 0, 10_000, 9000, None),  # a slow link
+        ("auto", 0, 0, 9000, 3745),
+        ("always", 3996, 10_000, 9000, 4000),
+        ("always", 4000, 10_000, 9000, None),
+        ("always", 0, 10_000, 0, None),  # an engine that cannot
+        ("never", 0, 10_000, 1e6, None),
+        (None, 0, 10_000, 1e6, None),  # with no host memory
+    ],
+)
+def test_a_prefix_is_pulled_only_if_that_is_quicker(policy, own, computed, pulled, borrow_below):
+    fleet = world_with("decode-0", replicas=4).boards[0].fleet
+    borrower, shorter, in_host, on_device = fleet.replicas.values()
+    shorter.cache.apply(KVEvents(stored=KEYS[:999]))
+    in_host.cache.apply(KVEvents(in_host=KEYS))
+    on_device.cache.apply(KVEvents(stored=KEYS))
+    borrower.load = ReplicaLoad(prefill_tokens_per_second=computed)
+    borrower.group.spec = borrower.group.spec._replace(pull_tokens_per_second=pulled)
+    assert find_lender(fleet, Pick(borrower, own), LONG, policy) == (
+        borrow_below and (on_device, borrow_below)
+    )
+
+
+def cached_on_decode_alone(prompt=PROMPT, peer_pull="always", **engine):
+    world = world_with("decode-0", engine=engine, remote_prefill="never", peer_pull=peer_pull)
+    world.serve(prompt, cache_salt=b"ours")
+    world.settings = world.settings.model_copy(update={"remote_prefill": "always"})
+    world.add_group("prefill-0", **engine)
+    world.run()
+    return world
+
+
+def test_with_host_memory_prefill_pulls_from_decode_by_default_and_under_the_same_salt_alone():
+    prompt = LONG.tokens[:301]
+    world = cached_on_decode_alone(prompt, None, pages=200, host_pages=8, step_tokens=512)
+    flights = [world.serve(prompt, cache_salt=salt) for salt in (b"theirs", b"ours")]
+    assert [(flight.prefill_replica, flight.cached_tokens) for flight in flights] == [
+        ("prefill-0/0", 0),
+        ("prefill-0/0", 300),
+    ]
+    world.check_nothing_is_left()
+
+
+@pytest.mark.parametrize("fault", ["dies", "read fails", "lets go", "stalls", "cancelled"])
+def test_whatever_happens_during_a_read_the_prompt_is_computed(fault):
+    world = cached_on_decode_alone()
+    lender, borrower = world.node("decode-0/0"), world.node("prefill-0/0")
+    flight = world.open(PROMPT, cache_salt=b"ours")
+    world.run(until=lambda: borrower.engine.reads)
+    if fault == "dies":
+        world.kill(lender)
+        world.change("decode-0", state=GroupState.FAILED)
+        world.add_group("decode-1")
+    elif fault == "read fails":
+        world.end_read(borrower, borrower.engine.reads[0], fails=True)
+    elif fault == "lets go":
+        lender.engine.cancel(flight.attempt.id)
+    elif fault == "stalls":
+        for now in (0, 10):
+            borrower.engine.step(now)
+    else:
+        world.boards[0].close(flight)
+        flight = world.open(PROMPT[:3])
+    world.run()
+    check_answer(flight)
+    assert (flight.cached_tokens, flight.failovers, borrower.engine.loans.total_tokens) == (
+        0,
+        fault == "dies",
+        0,
+    )
+    world.check_nothing_is_left()

@@ -1,0 +1,90 @@
+"""Turns a step into the tensors of a Batch."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.models.batch import Batch, Span
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.native.runner.copies import Copier
+from crossfeed.workers.native.runner.step import ON_DEVICE, Step
+
+
+class LastTokens(NamedTuple):
+    """What each slot's last step left for its next, which is launched before the host has heard of it."""
+
+    table: Tensor  # [rejected | token | a draft model's drafts, slots], int32
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.table[1]
+
+    @property
+    def rejected(self) -> Tensor:
+        """How many drafts, if the step had any."""
+        return self.table[0]
+
+    @property
+    def drafts(self) -> Tensor:
+        return self.table[2:]
+
+
+class InputBuilder:
+    """Holds what stays on the device between steps: each slot's pages, and its last step's outcome."""
+
+    def __init__(self, pool: StatePool, limits: SchedulerLimits, copier: Copier) -> None:
+        self._pool = pool
+        self._copier = copier
+        slots, pages = limits.max_running + 1, limits.max_context // limits.page_size + 1
+        self._page_table = torch.full(
+            (slots, pages), pool.scratch_page, dtype=torch.int32, device=copier.device
+        )
+        drafts = limits.speculation.tokens if limits.speculation.has_model else 0
+        self.outcomes = LastTokens(torch.zeros(2 + drafts, slots, dtype=torch.int32, device=copier.device))
+        self._last_tokens = self.outcomes.tokens
+
+    def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
+        if entries:
+            slots, indices, pages = self._copier.upload(entries).unbind(1)
+            self._page_table[slots, indices] = pages
+
+    def pack(self, step: Step) -> Tensor:
+        """`step.packed` on the device, with its doubts settled and its drafts filled in."""
+        packed = self._settle_doubts(step) if step.unverified_drafts else self._copier.upload(step.packed)
+        if not (len(step.ends) and step.ends["verifies"].any()):
+            return packed
+        token_ids, _, slots = packed = packed.clone()
+        left = self.outcomes.table[(-token_ids).clamp_(min=0), slots]  # a draft's id, negated, is its row
+        torch.where(token_ids < 0, left, token_ids, out=token_ids)
+        return packed
+
+    def batch(self, packed: Tensor, chunks: tuple[Span, ...], num_tokens_across_dp: tuple[int, ...]) -> Batch:
+        """Without chunks, this copies nothing from the host, and so can be captured in a graph."""
+        token_ids, positions, slots = packed
+        return Batch(
+            token_ids=torch.where(
+                token_ids == ON_DEVICE, self._last_tokens.index_select(0, slots), token_ids
+            ),
+            positions=positions,
+            slots=slots,
+            decodes=chunks[0].offset if chunks else len(token_ids),
+            chunks=chunks,
+            chunk_table=self._copier.upload(chunks) if chunks else packed.new_empty(0, 4),
+            page_table=self._page_table,
+            state=self._pool.views,
+            num_tokens_across_dp=num_tokens_across_dp,
+        )
+
+    def _settle_doubts(self, step: Step) -> Tensor:
+        """The host packs the step for each number of rejected drafts, and the device picks each row's case."""
+        unverified_drafts = np.array(step.unverified_drafts).T
+        rows, token_ids = unverified_drafts[0], unverified_drafts[1:]
+        cases = np.repeat(step.packed[None], len(token_ids), axis=0)
+        cases[:, 0, rows] = token_ids
+        cases[:, 1, rows] -= np.arange(len(cases), dtype=np.int32)[:, None]
+        on_device = self._copier.upload(cases)
+        rejected = self.outcomes.rejected.index_select(0, on_device[0, 2])
+        return on_device.gather(0, rejected.long().expand(1, 3, -1))[0]

@@ -1,0 +1,180 @@
+"""Brings vLLM up on one device."""
+
+import os
+import socket
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+import vllm
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+from vllm.distributed import get_dp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+from vllm.platforms import current_platform
+from vllm.v1.engine.core import EngineCore
+
+from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.models.checkpoint import fetch_weights
+from crossfeed.models.platform import CPU
+from crossfeed.workers.collectives import prepare_for_peers
+from crossfeed.workers.device_worker import DeviceWorker
+from crossfeed.workers.engine import Engine
+from crossfeed.workers.native.dp_sync import DPSync
+from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.transfer.agent import Agent, start_quiet_agent
+from crossfeed.workers.transfer.reader import Reader
+from crossfeed.workers.vllm.config import build_config, refusals_explained
+from crossfeed.workers.vllm.engine import VllmEngine
+from crossfeed.workers.vllm.executor import RankExecutor
+from crossfeed.workers.vllm.guide import Guides
+from crossfeed.workers.vllm.pool import PoolBudget
+from crossfeed.workers.vllm.settings import VllmSettings
+from crossfeed.workers.worker import EngineInfo, RankConfig
+
+_TIMEOUT = timedelta(hours=2)  # a short one would turn a slow load or compilation into a dead group
+
+
+class VllmWorker(DeviceWorker):
+    def __init__(self, settings: VllmSettings, host: str) -> None:
+        super().__init__(settings.platform, host)
+        self._settings = settings
+        self._weight_bytes = 0
+        self._lockstep = DPSync(None, ())
+        self._follower_meter = StepMeter()
+        self._engine: VllmEngine | None = None
+        base_worker.NixlWrapper = lambda name, config: start_quiet_agent(name, telemetry=True)
+
+    def device_identity(self) -> str:
+        identity = super().device_identity()
+        if current_platform.device_type != self._platform.kind:
+            raise SetupError(
+                f"the device is {self._platform.kind}, but the installed vLLM ({vllm.__version__}) "
+                "is not built for it; vLLM's official package needs a GPU"
+            )
+        return identity
+
+    def load(self, seat: RankConfig) -> None:
+        torch.set_num_threads(seat.threads)
+        self._seat = seat
+        self._folder = fetch_weights(self._settings.location)
+        self._budget = PoolBudget(self._settings, seat)
+        self._config = config = build_config(self._settings, self._folder, seat, self._budget.arguments())
+        self._reader = Reader(Agent(self._platform))  # for probes; it also sets UCX up for vLLM
+        name = self._join_group(seat)
+        if config.kv_transfer_config:
+            config.kv_transfer_config.engine_id = f"{name}-{seat.layout.coords(seat.rank).dp_rank}"
+        before = self._budget.used_bytes()
+        with refusals_explained():
+            self._executor = RankExecutor(config, seat, name)
+        self._weight_bytes = self._budget.used_bytes() - before
+
+    def start(self, pages: int | None) -> tuple[EngineInfo, Engine | None]:
+        config, place = self._config, self._seat.layout.coords(self._seat.rank)
+        self._budget.settle(config.cache_config, self._weight_bytes)
+        with _keeping_affinity(), refusals_explained():
+            if not place.is_driver:
+                self._executor.follow(self._follower_meter)
+                return self._started(config.cache_config.block_size), None
+            with self._side_channel_port():
+                core = EngineCore(config, lambda _: self._executor, True)  # True: with statistics
+        if self._platform is CPU and self._seat.layout.pp_size > 1:
+            # vLLM skips its warm-up here, and with it the allocation of the later stages' inputs.
+            core.execute_dummy_batch()
+        self._executor.dismiss()
+
+        pool = (
+            core.scheduler.kv_cache_config
+        )  # each of its tensors is a view of one allocation, and has that size
+        page_bytes = max((tensor.size for tensor in pool.kv_cache_tensors), default=0) / pool.num_blocks
+        started = self._started(core.scheduler.hash_block_size)._replace(
+            kv_bytes_per_token=page_bytes / config.cache_config.block_size * self._seat.layout.replica_ranks
+        )
+        if config.parallel_config.data_parallel_size > 1:
+            self._lockstep = DPSync(get_dp_group().cpu_group, ())
+        guides = Guides(core, self._folder, self._settings.eos_token_ids)
+        self._engine = VllmEngine(
+            core, self._lockstep, guides, started.transfer_format, self._settings.transfer_timeout
+        )
+        return started, self._engine
+
+    def connect(self, peer_addresses: Sequence[str]) -> None:
+        self._lockstep.connect(peer_addresses)
+
+    def follow(self) -> None:
+        self._executor.follow(self._follower_meter)
+
+    def loaded_bytes(self) -> int:
+        return self._weight_bytes
+
+    def pulse(self) -> Heartbeat:
+        return (self._engine or self._follower_meter).pulse()
+
+    def expert_tally(self) -> None:
+        """vLLM does not say where it routes tokens."""
+
+    def _probe_reader(self) -> Reader:
+        return self._reader
+
+    def _join_group(self, seat: RankConfig) -> str:
+        """vLLM would do this itself, but on every address. Returns a new name that the ranks joined share."""
+        ranks = self._config.parallel_config.world_size_across_dp  # one replica's, if it shares no experts
+        prepare_for_peers(seat, self._platform)
+        store: Store = HashStore()
+        if seat.rendezvous:
+            store = PrefixStore(str(seat.rank // ranks), TCPStore(*seat.rendezvous, timeout=_TIMEOUT))
+        backend = self._platform.collective_backend
+        dist.init_process_group(
+            backend, store=store, rank=seat.rank % ranks, world_size=ranks, timeout=_TIMEOUT
+        )
+        return store.compare_set("name", "", uuid.uuid4().hex).decode()
+
+    @contextmanager
+    def _side_channel_port(self) -> Iterator[None]:
+        """The connector needs a port's number long before it listens. A socket that never listens reserves it."""
+        with socket.socket(socket.AF_INET6 if ":" in self._host else socket.AF_INET) as reservation:
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind((self._host, 0))
+            added_by_vllm = self._config.parallel_config.data_parallel_index
+            os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(reservation.getsockname()[1] - added_by_vllm)
+            yield
+
+    def _started(self, page_size: int) -> EngineInfo:
+        config, (model, commit) = self._config, self._settings.location
+        asked = self._settings.arguments.get("block_size")
+        if asked not in (None, config.cache_config.block_size):
+            raise SetupError(
+                f"cache.page_size is {asked}, but vLLM needs {config.cache_config.block_size} for this model"
+            )
+        transfer_format = {
+            "engine": f"vllm {vllm.__version__}",
+            "model": model,
+            "revision": str(commit),
+            "dtype": str(config.model_config.dtype),
+            "kv_dtype": config.cache_config.cache_dtype,
+            "quantization": str(config.model_config.quantization),
+            "connector": "nixl" if self._settings.hands_over else "none",
+        }
+        parallel = config.parallel_config
+        return EngineInfo(
+            config.model_config.max_model_len,
+            page_size,
+            config.scheduler_config.max_num_seqs,
+            transfer_format,
+            f"vLLM's {parallel.all2all_backend}" if parallel.data_parallel_size > 1 else "",
+            config.scheduler_config.max_num_batched_tokens,
+        )
+
+
+@contextmanager
+def _keeping_affinity() -> Iterator[None]:
+    """On a CPU the connector pins its caller to the last core, where all ranks of a machine would then take turns."""
+    cores = os.sched_getaffinity(0)
+    yield
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
