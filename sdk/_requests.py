@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from crossfeed._errors import InvalidRequestError
+from crossfeed._files import read_text
 from crossfeed._options import ChatOptions, Message, Options, Prompt, Sampling, Tool
 from crossfeed._types import ToolCall
 from crossfeed.proto import admin_pb2
@@ -59,11 +59,7 @@ def apply_request(deployment: str | os.PathLike[str], dry_run: bool) -> admin_pb
         if ":" not in deployment:
             raise InvalidRequestError("a str is the deployment's own text: give a file as a pathlib.Path")
         return admin_pb2.ApplyRequest(deployment=deployment, file_name="the deployment", dry_run=dry_run)
-    try:
-        text = Path(deployment).read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise InvalidRequestError(f"cannot read {deployment}: {cause}") from None
+    text = read_text(deployment)
     return admin_pb2.ApplyRequest(deployment=text, file_name=os.fspath(deployment), dry_run=dry_run)
 
 

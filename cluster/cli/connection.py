@@ -13,6 +13,7 @@ from typer import Option
 import crossfeed
 from crossfeed._types import DEFAULT_ADDRESS
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_keys
 
 if TYPE_CHECKING:
     import ssl
@@ -106,13 +107,4 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
 
 def read_key(file: Path | None) -> str | None:
     """The file's first key, so that a router's own list of keys will do."""
-    if file is None:
-        return None
-    try:
-        lines = [line.strip() for line in file.read_text(errors="replace").splitlines()]
-    except OSError as error:
-        raise SetupError(f"cannot read {file}: {error.strerror}") from None
-    for line in lines:
-        if line and not line.startswith("#"):
-            return line
-    raise SetupError(f"{file} holds no key")
+    return read_keys(file)[0] if file else None

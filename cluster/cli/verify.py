@@ -97,9 +97,9 @@ async def _compare(
 
 
 def _read_prompts(file: Path) -> list[str]:
-    from crossfeed.cluster.traces.files import read_text
+    from crossfeed.core.files import read_text
 
-    if not (lines := [line for line in read_text(file).splitlines() if line.strip()]):
+    if not (lines := [line for line in read_text(file, "replace").splitlines() if line.strip()]):
         raise SetupError(f"{file} holds no prompt")
     return lines
 

@@ -14,10 +14,10 @@ from crossfeed.cluster.deployment.sources import (
     Setting,
     read_assignment,
     read_document,
-    read_file,
     read_layout,
 )
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_text
 
 
 def load_deployment(
@@ -34,7 +34,7 @@ def load_deployment(
 ) -> Deployment:
     """Takes each argument as the user typed it. Raises SetupError for the first mistake."""
     try:
-        settings = read_file(file) if file else []
+        settings = read_document(read_text(file), str(file)) if file else []
         for assignment in assignments:
             settings += read_assignment(assignment)
     except RecursionError:
@@ -55,7 +55,7 @@ def load_deployment(
 def parse_deployment(text: str, name: str) -> Deployment:
     """Reads a whole deployment, as YAML or JSON. `name` is what errors call it."""
     try:
-        settings = read_document(text.encode(), name)
+        settings = read_document(text, name)
     except RecursionError:
         raise SetupError(f"{name}: the YAML is nested too deeply, or includes itself") from None
     if not any(setting.key == ("model",) for setting in settings):

@@ -6,7 +6,6 @@ Scalars stay text, and the schema converts them. YAML's own guesses would turn t
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -27,31 +26,23 @@ class Setting(NamedTuple):
     origin: str  # a file and line, or a flag
 
 
-def read_file(path: Path) -> list[Setting]:
-    try:
-        return read_document(path.read_bytes(), str(path))
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-
-
-def read_document(content: bytes, name: str) -> list[Setting]:
+def read_document(content: str, name: str) -> list[Setting]:
     def at(line: int) -> str:
         return f"{name}, line {line + 1}"
 
-    if content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-        content = content.replace(b"\t", b" ")  # JSON may be indented with tabs, and YAML may not
+    if content.lstrip("\ufeff \t\r\n").startswith("{"):
+        content = content.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
-        # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte order mark.
         documents = [node for node in yaml.compose_all(content, yaml.SafeLoader) if not _is_null(node)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        if "\N{NO-BREAK SPACE}".encode() in content:  # invisible, and common in text from a web page
+        if "\N{NO-BREAK SPACE}" in content:  # invisible, and common in text from a web page
             cause += "; replace the file's no-break spaces with plain ones"
         raise SetupError(f"{at(line)}: not valid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
-        line = content.count(b"\n", 0, error.position)
-        raise SetupError(f"{at(line)}: not UTF-8 or UTF-16 text ({error.reason})") from None
+        line = content.count("\n", 0, error.position)
+        raise SetupError(f"{at(line)}: not valid YAML: {error.reason}") from None
     if len(documents) > 1:
         raise SetupError(f"{at(documents[1].start_mark.line)}: a second document, but only one is allowed")
     if not documents:

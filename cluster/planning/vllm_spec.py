@@ -8,9 +8,10 @@ from crossfeed.cluster.deployment import Deployment, GroupLayout
 from crossfeed.cluster.planning.engine_spec import ModelFacts, Sharing
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_json
 from crossfeed.core.protocol.roles import Capability, Role
 from crossfeed.models.checkpoint import Location, fetch_config, fetch_weights
-from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
+from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG
 from crossfeed.models.checkpoint.hub import remember_revision
 from crossfeed.workers.vllm import arguments
 from crossfeed.workers.vllm.settings import VllmSettings, check_installed
@@ -130,7 +131,7 @@ def _language_part(config: dict[str, Any]) -> dict[str, Any]:
 
 def _eos_token_ids(folder: Path, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
     generation = folder / GENERATION_CONFIG
-    stated = (read_json(generation) if generation.exists() else {}).get("eos_token_id")
+    stated = read_json(generation, optional=True).get("eos_token_id")
     stated = config.get("eos_token_id") if stated is None else stated
     ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
     if not all(isinstance(token, int) and 0 <= token < vocab_size for token in ids):

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.traces.files import read_text
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_text
 from crossfeed.core.layout import Layout
 
 ASSUMED_START_SECONDS = 300.0
@@ -97,7 +97,7 @@ def describe(layout: Layout) -> str:
 
 def read_profile(path: Path) -> Profile:
     try:
-        content = json.loads(read_text(path), object_pairs_hook=_without_repeats)
+        content = json.loads(read_text(path, "replace"), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:

@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer and chat format, without transformers (which would bring torch)."""
 
 import functools
-import json
 import re
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import tokenizers
 from crossfeed.cluster.tokenizer.chat.format import ChatFormat, Template, built_in_template
 from crossfeed.cluster.tokenizer.chat.template import ChatTemplate
 from crossfeed.core.errors import RequestError, SetupError
+from crossfeed.core.files import read_json, read_text
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
@@ -31,8 +31,8 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         """Raises SetupError if the files are missing or damaged."""
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
-        settings = read_config(folder / "tokenizer_config.json")
-        model_config = read_config(folder / "config.json")
+        settings = read_json(folder / "tokenizer_config.json", optional=True)
+        model_config = read_json(folder / "config.json", optional=True)
         self._opening = self._missing_bos(settings)
         # The tokens that a vision model would replace with an "image" or a "video".
         self.placeholders = _placeholders(model_config)
@@ -120,7 +120,7 @@ class Tokenizer:
 
 
 def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    source = _read(path)
+    source = read_text(path)
     try:
         tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
     except Exception as error:
@@ -136,7 +136,7 @@ def _load_chat_template(folder: Path, settings: dict[str, Any]) -> Template | No
     source = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():
         path = folder / "chat_template.jinja"
-        source = _read(path)
+        source = read_text(path)
     if isinstance(source, list):
         named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
         source = named.get("default")
@@ -165,24 +165,3 @@ def _placeholders(model_config: dict[str, Any]) -> dict[int, str]:
         for key in (f"{medium}_token_index", f"{medium}_token_id")
         if isinstance(token_id := model_config.get(key), int)
     }
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        config = json.loads(_read(path))
-    except json.JSONDecodeError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise SetupError(f"{path} is not a JSON object")
-    return config
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text, or is cut off") from None

@@ -1,6 +1,5 @@
 """Reads traces: Mooncake's JSON lines, Azure's CSV, and those that the router records."""
 
-import codecs
 import csv
 import json
 import logging
@@ -13,6 +12,7 @@ from crossfeed.cluster.traces.cells import commas_are_decimal, days_come_first, 
 from crossfeed.cluster.traces.recorder import FORMAT, VERSION
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +32,9 @@ class _LineError(Exception):
     """Its arguments are the line's number and the cause."""
 
 
-def read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-
-
 def read_trace(path: Path) -> Trace:
     """Tells the format from the content. Raises SetupError, with the line, for what it cannot be sure of."""
-    text = read_text(path)
+    text = read_text(path, "replace")
     lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;|"')]
     try:
         is_json = any(line.lstrip(" \t[").startswith("{") for _, line in lines[:10])

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from llguidance import LLParserLimits, LLTokenizer
 
-from crossfeed.core.errors import RequestError
+from crossfeed.core.errors import RequestError, SetupError
+from crossfeed.core.files import read_text
 
 # llguidance's own limits bound the work of compiling, and of each mask. Its verbose errors quote the answer.
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -14,7 +15,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 def load_tokenizer(folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:
     """Holds the GIL for about a second, so call it before serving."""
     try:
-        text = (folder / "tokenizer.json").read_text(encoding="utf-8")
+        text = read_text(folder / "tokenizer.json")
         return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None)
-    except (OSError, ValueError) as error:
+    except (SetupError, ValueError) as error:
         raise RequestError(f"structured output cannot work with this model's tokenizer: {error}") from None

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_json
 from crossfeed.core.kv_cache.state_layout import State
 from crossfeed.core.layout import Layout, RankCoords
 from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.draft import DraftCheckpoint
-from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, read_json
+from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG
 from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.config import ExpertsConfig
@@ -52,7 +53,7 @@ class Checkpoint:
     @cached_property
     def eos_token_ids(self) -> list[int]:
         generation = self.folder / GENERATION_CONFIG
-        stated = (read_json(generation) if generation.exists() else {}).get("eos_token_id")
+        stated = read_json(generation, optional=True).get("eos_token_id")
         stated = self.config.eos_token_id if stated is None else stated
         ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
         if not all(isinstance(token, int) and 0 <= token < self.config.vocab_size for token in ids):

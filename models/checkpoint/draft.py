@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_json
 from crossfeed.models.builder import Builder
-from crossfeed.models.checkpoint.files import CONFIG, read_json
+from crossfeed.models.checkpoint.files import CONFIG
 from crossfeed.models.checkpoint.manifest import Manifest
 from crossfeed.models.checkpoint.shards import Shards
 from crossfeed.models.config import ModelConfig

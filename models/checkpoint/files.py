@@ -1,26 +1,13 @@
 """The JSON files of a checkpoint folder."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 SHARD_INDEX = "model.safetensors.index.json"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        keys = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(keys, dict):
-        raise SetupError(f"{path} does not hold a JSON object")
-    return keys
 
 
 def indexed_shards(folder: Path) -> list[str] | None:

@@ -61,7 +61,7 @@ def test_a_change_that_does_not_end_well(run):
         ("drain g --timeout 5", "needs a unit"),
         ("apply -f absent.yaml", "cannot read absent.yaml"),
         ("drain g --admin-key-file absent", "cannot read absent"),
-        ("drain g --admin-key-file /dev/null", "holds no key"),
+        ("drain g --admin-key-file /dev/null", "has no key"),
         ("drain g --tls-ca /dev/null", "not a PEM file"),
         ("drain g --tls-cert client.pem", "both the client's certificate and its key"),
         ("drain g --address http://127.0.0.1:8000", "HOST:PORT"),

@@ -223,7 +223,7 @@ def test_a_template_that_fails_refuses_the_request(tmp_path, template, expected)
     [
         ("tokenizer.json", None, "cannot read .*tokenizer.json"),
         ("tokenizer.json", b'{"version": "1.0", "mod', "tokenizer.json is not a valid tokenizer"),
-        ("tokenizer.json", b'{"\xe4', "tokenizer.json is not UTF-8"),
+        ("tokenizer.json", b'{"\xe4', "tokenizer.json, line 1: not UTF-8"),
         ("tokenizer_config.json", b"{", "tokenizer_config.json is not valid JSON"),
         ("tokenizer_config.json", b"[]", "not a JSON object"),
         (

@@ -14,7 +14,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.models import ModelRegistry
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.checkpoint.files import CONFIG, read_json
+from crossfeed.core.files import read_json
+from crossfeed.models.checkpoint.files import CONFIG
 from crossfeed.workers.vllm.arguments import Arguments, sharing_arguments
 from crossfeed.workers.vllm.executor import RankExecutor
 from crossfeed.workers.vllm.settings import VllmSettings

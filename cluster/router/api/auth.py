@@ -3,15 +3,14 @@
 import hashlib
 import hmac
 import logging
-import re
 import time
 from enum import Enum, auto
 from pathlib import Path
 
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
+from crossfeed.core.files import read_keys
 
-_KEY = re.compile(r"[!-~]+")  # what a header can carry
 _REREAD_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
@@ -83,16 +82,9 @@ class _KeyFile:
 
     def _read(self) -> list[bytes]:
         try:
-            lines = [line.strip() for line in self._path.read_text("utf-8-sig", "replace").splitlines()]
-        except OSError as error:
-            raise SetupError(f"{self._flag}: cannot read {self._path}: {error.strerror}") from None
-        keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
-        for number, key in keys.items():
-            if not _KEY.fullmatch(key):
-                raise SetupError(f"{self._flag}: line {number} of {self._path} has a space, or is not ASCII")
-        if not keys:
-            raise SetupError(f"{self._flag}: {self._path} has no key")
-        return [_digest(key) for key in keys.values()]
+            return [_digest(key) for key in read_keys(self._path)]
+        except SetupError as error:
+            raise SetupError(f"{self._flag}: {error}") from None
 
 
 def _digest(key: str) -> bytes:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from crossfeed.cluster.router.frontend.backend import Backend, ServedModel
 from crossfeed.cluster.router.frontend.grammar_checker import GrammarChecker
-from crossfeed.cluster.tokenizer.tokenizer import Tokenizer, read_config
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError, SetupError
+from crossfeed.core.files import read_json
 from crossfeed.core.protocol.sampling import SamplingParams
 
 _DEFAULTS = {
@@ -60,7 +61,7 @@ class InputProcessors:
 def generation_defaults(folder: Path) -> dict[str, Any]:
     """Raises SetupError."""
     path = folder / "generation_config.json"
-    config = read_config(path)
+    config = read_json(path, optional=True)
     defaults = {ours: config[theirs] for theirs, ours in _DEFAULTS.items() if config.get(theirs) is not None}
     if config.get("do_sample") is False:
         defaults["temperature"] = 0
