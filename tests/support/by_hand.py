@@ -23,8 +23,8 @@ def own_part(layout):
         groups = {rank: _group(*ranks) for ranks in members.values() for rank in ranks}
         return groups.get(own_rank())
 
-    shards = own_group(lambda place: place._replace(shard=0))
-    strands = own_group(lambda place: place._replace(strand=0))
+    shards = own_group(lambda place: place._replace(tp_rank=0))
+    strands = own_group(lambda place: place._replace(cp_rank=0))
     experts = own_group(lambda place: place.pp_rank)
     if own_rank() >= layout.ranks:
         return None, None
