@@ -257,7 +257,7 @@ def test_a_scheduled_night_belongs_to_the_day_on_which_it_starts(moment, groups)
 
 
 def test_the_published_schema_is_current():
-    published = Path(__file__).parents[2] / "docs" / "deployment.schema.json"
+    published = Path(__file__).parents[3] / "docs" / "deployment.schema.json"
     assert json.loads(published.read_text()) == json_schema(), "run scripts/generate-schema"
 
 

@@ -10,7 +10,7 @@ from crossfeed.cluster.bench.run import Timing, run
 from crossfeed.cluster.bench.summary import LatencyTargets, summarise
 from crossfeed.cluster.bench.targets import Counts
 from crossfeed.cluster.bench.workload import PromptKind, Prompts, synthetic
-from tests.cluster.other_server import EVENTS, other  # noqa: F401
+from tests.cluster.bench.other_server import EVENTS, other  # noqa: F401
 
 SMALL = ["--requests=4", "--prompt-tokens=20", "--output-tokens=3"]
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from crossfeed.core.protocol.request import Logprobs
-from tests.cluster.other_server import other  # noqa: F401
+from tests.cluster.bench.other_server import other  # noqa: F401
 from tests.support.scripted import ids
 
 
