@@ -8,31 +8,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from benchmarks.floors import Survey, survey
 from benchmarks.steps import Steps
+from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.core.protocol.request import EngineRequest, Finished
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.limits import SchedulerLimits
-from crossfeed.models.checkpoint import Checkpoint
-from crossfeed.models.parallel import SingleRank
+from crossfeed.models.checkpoint import Location
 from crossfeed.models.platform import Platform
-from crossfeed.workers.collectives import keep_on_loopback_if_local
-from crossfeed.workers.native.engine_builder import EngineBuilder
+from crossfeed.workers.native.worker import NativeSettings
+from crossfeed.workers.worker import RankConfig
 
 
 class BareEngine:
     def __init__(self, folder: Path, platform: Platform, limits: SchedulerLimits) -> None:
         self._platform, self._limits = platform, limits
-        self._model = Checkpoint(folder).load("bfloat16", platform.device, SingleRank())
+        settings = NativeSettings(Location(str(folder), None), platform.kind, "bfloat16", limits)
+        self._worker = settings.build(LOOPBACK)
+        self._worker.load(RankConfig(0, Layout(), [], None, torch.get_num_threads(), 1))
+        self._model = self._worker.model
 
     @contextmanager
     def running(self, tokens_each: int) -> Iterator:
         """Yields a function like `load.seconds_to_answer`. The pool holds a full batch of so many tokens."""
-        keep_on_loopback_if_local(LOOPBACK)
         limits = self._limits
         pages = max(limits.max_running * tokens_each, limits.max_context) // limits.page_size
-        engine = EngineBuilder(self._model, self._platform, limits).build_engine(pages, {})
+        _, engine = self._worker.start(pages)
         reports, request_ids = queue.Queue(), itertools.count()
 
         def report(news):

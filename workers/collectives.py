@@ -29,39 +29,38 @@ _INTERFACE_SETTINGS = (
 
 
 class ProcessGroups(NamedTuple):
-    """Those that one rank belongs to. Each is None if the rank has nobody to share it with."""
+    """The process groups of one rank. A group that would have only this rank is None."""
 
-    # On the host:
-    everyone: dist.ProcessGroup | None = None
-    votes: dist.ProcessGroup | None = None  # the first ranks of replicas that share experts
+    # Over gloo:
+    world: dist.ProcessGroup | None = None
+    dp: dist.ProcessGroup | None = None  # the drivers of replicas that share experts
     # On the device:
-    experts: dist.ProcessGroup | None = None  # one stage of every replica
-    shards: dist.ProcessGroup | None = None  # of one strand of one stage
-    strands: dist.ProcessGroup | None = None  # one shard of each strand of a stage
-    onward: dist.ProcessGroup | None = None  # one rank of every stage of a replica
-    # A replica's first rank, and the first of its last stage. NCCL would queue their messages behind `onward`'s.
-    back: dist.ProcessGroup | None = None
-    replicas_in_step: int = 1
+    ep: dist.ProcessGroup | None = None  # one PP stage of every replica
+    tp: dist.ProcessGroup | None = None
+    cp: dist.ProcessGroup | None = None
+    pp: dist.ProcessGroup | None = None
+    # Returns logits from the last PP stage to the driver. On `pp`, NCCL would queue them behind activations.
+    pp_logits: dist.ProcessGroup | None = None
+    dp_size: int = 1  # the replicas that step together: 1 for a dense model
 
-    def meet(self) -> None:
-        """Waits for the whole group, for far longer than an all-to-all back end would."""
-        self.gather(0)
+    def barrier(self) -> None:
+        """Waits for every rank, with a far longer timeout than an all-to-all back end has."""
+        self.all_gather(0)
 
-    def gather(self, number: int) -> list[int]:
-        """One from each rank of the group."""
-        if self.everyone is None:
+    def all_gather(self, number: int) -> list[int]:
+        if self.world is None:
             return [number]
-        own = torch.full((self.everyone.size(),), number)
+        own = torch.full((self.world.size(),), number)
         numbers = torch.empty_like(own)
-        dist.all_to_all_single(numbers, own, group=self.everyone)
+        dist.all_to_all_single(numbers, own, group=self.world)
         return numbers.tolist()
 
 
-ALONE = ProcessGroups()
+NO_PROCESS_GROUPS = ProcessGroups()
 
 
 def keep_on_loopback_if_local(host: str) -> None:
-    """Left alone, these libraries listen on every interface that they find."""
+    """Binds UCX, gloo, NCCL, NVSHMEM and MoRI to loopback if `host` is. By default they listen everywhere."""
     if is_loopback(host):
         os.environ.update(dict.fromkeys(_INTERFACE_SETTINGS, "lo"))
 
@@ -71,7 +70,7 @@ def listen(host: str) -> socket.socket:
 
 
 def open_store(host: str) -> TCPStore:
-    """The first rank's meeting point. Given only a port, torch would listen on every address."""
+    """Opens the rendezvous store on rank 0. Given only a port, torch would listen on every address."""
     listener = listen(host)
     port = listener.getsockname()[1]
     return TCPStore(
@@ -84,24 +83,26 @@ def open_store(host: str) -> TCPStore:
     )
 
 
-def prepare_for_peers(seat: RankConfig, platform: Platform) -> None:
-    """Comes before any process group is formed, whichever engine forms it."""
-    check_shared_memory(platform, sum(survey.host == seat.surveys[seat.rank].host for survey in seat.surveys))
-    if len({survey.device for survey in seat.surveys}) < len(seat.surveys):
+def prepare_for_peers(config: RankConfig, platform: Platform) -> None:
+    """Checks shared memory and configures NCCL. Either engine calls it before it forms a process group."""
+    check_shared_memory(
+        platform, sum(info.host == config.surveys[config.rank].host for info in config.surveys)
+    )
+    if len({info.device for info in config.surveys}) < len(config.surveys):
         # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
 
 
-def join_group(seat: RankConfig, platform: Platform, has_experts: bool) -> ProcessGroups:
-    """Every rank of the group calls this together."""
-    layout = seat.layout
+def join_group(config: RankConfig, platform: Platform, has_experts: bool) -> ProcessGroups:
+    """Initialises torch.distributed and the rank's process groups. Every rank of the group calls it together."""
+    layout = config.layout
     if layout.replica_ranks == 1 and not (has_experts and layout.dp_size > 1):
-        return ALONE
-    assert seat.rendezvous is not None
-    prepare_for_peers(seat, platform)
-    store = TCPStore(*seat.rendezvous, is_master=False, timeout=_TIMEOUT)
+        return NO_PROCESS_GROUPS
+    assert config.rendezvous is not None
+    prepare_for_peers(config, platform)
+    store = TCPStore(*config.rendezvous, is_master=False, timeout=_TIMEOUT)
     dist.init_process_group(
-        platform.collective_backend, store=store, rank=seat.rank, world_size=layout.ranks, timeout=_TIMEOUT
+        platform.collective_backend, store=store, rank=config.rank, world_size=layout.ranks, timeout=_TIMEOUT
     )
 
     def split(key: Callable[[RankCoords], Hashable], backend: str | None = None) -> dist.ProcessGroup | None:
@@ -112,21 +113,23 @@ def join_group(seat: RankConfig, platform: Platform, has_experts: bool) -> Proce
         for name, ranks in members.items():
             if name is not None and len(ranks) > 1:
                 group = dist.new_group(ranks, _TIMEOUT, backend)
-                own = group if seat.rank in ranks else own
+                own = group if config.rank in ranks else own
         return own
 
-    ends = (0, layout.pp_size - 1)
+    end_stages = (0, layout.pp_size - 1)
     return ProcessGroups(
-        everyone=split(lambda place: 0, "gloo"),
-        votes=split(lambda place: 0 if has_experts and place.is_driver else None, "gloo"),
-        experts=split(lambda place: place.pp_rank if has_experts else None),
-        shards=split(lambda place: place._replace(tp_rank=0)),
-        strands=split(lambda place: place._replace(cp_rank=0)),
-        onward=split(lambda place: place._replace(pp_rank=0)),
-        back=split(
-            lambda place: (
-                place.dp_rank if place.tp_rank == place.cp_rank == 0 and place.pp_rank in ends else None
+        world=split(lambda coords: 0, "gloo"),
+        dp=split(lambda coords: 0 if has_experts and coords.is_driver else None, "gloo"),
+        ep=split(lambda coords: coords.pp_rank if has_experts else None),
+        tp=split(lambda coords: coords._replace(tp_rank=0)),
+        cp=split(lambda coords: coords._replace(cp_rank=0)),
+        pp=split(lambda coords: coords._replace(pp_rank=0)),
+        pp_logits=split(
+            lambda coords: (
+                coords.dp_rank
+                if coords.tp_rank == coords.cp_rank == 0 and coords.pp_rank in end_stages
+                else None
             )
         ),
-        replicas_in_step=layout.dp_size if has_experts else 1,
+        dp_size=layout.dp_size if has_experts else 1,
     )

@@ -17,8 +17,10 @@ from crossfeed.workers.transfer.probe import offer_probe, read_probe
 from crossfeed.workers.transfer.reader import Reader
 from crossfeed.workers.worker import DeviceInfo, Probe, RankConfig, Rendezvous
 
-# DeepSeek V3's tokens, which every back end can carry, in steps that are small enough for a CPU.
-_TRAFFIC = DispatchConfig(hidden=7168, top_k=8, slots=8, dtype=torch.bfloat16, max_tokens=128, max_decodes=16)
+# DeepSeek V3's shapes, which every back end supports, in steps that are small enough for a CPU.
+_DISPATCH = DispatchConfig(
+    hidden=7168, top_k=8, slots=8, dtype=torch.bfloat16, max_tokens=128, max_decodes=16
+)
 
 
 class DiagnosticWorker:
@@ -30,8 +32,8 @@ class DiagnosticWorker:
 
     def survey(self) -> tuple[DeviceInfo, NodeCapabilities]:
         self._platform.check_available()
-        self._site = survey(self._platform, self._backend)
-        return DeviceInfo(os.getpid(), self._address, device=self._site.device), self._site
+        self._capabilities = survey(self._platform, self._backend)
+        return DeviceInfo(os.getpid(), self._address, device=self._capabilities.device), self._capabilities
 
     def offer_probe(self) -> bytes:
         self._reader = Reader(Agent(self._platform))
@@ -44,13 +46,13 @@ class DiagnosticWorker:
         self._store = open_store(self._address)
         return Rendezvous(self._address, self._store.port)
 
-    def check_all_to_all(self, seat: RankConfig, fp8: bool) -> tuple[str, list[str]]:
-        """On every rank together. Returns the back end, and the cases that failed here."""
-        platform, traffic = self._platform, _TRAFFIC._replace(fp8=fp8, at_once=2)
-        group = join_group(seat, platform, has_experts=True).experts
+    def check_all_to_all(self, config: RankConfig, fp8: bool) -> tuple[str, list[str]]:
+        """Runs the all-to-all contract on every rank together. Returns the back end, and this rank's failed cases."""
+        platform, dispatch = self._platform, _DISPATCH._replace(fp8=fp8, at_once=2)
+        group = join_group(config, platform, has_experts=True).ep
         assert group is not None
-        sites = gather_node_capabilities(self._site, group, platform.device)
-        choice = choose(self._backend, traffic, sites)
-        all_to_all = choice.open(group, traffic, sites, platform.device)
+        nodes = gather_node_capabilities(self._capabilities, group, platform.device)
+        choice = choose(self._backend, dispatch, nodes)
+        all_to_all = choice.open(group, dispatch, nodes, platform.device)
         in_graph = platform.asynchronous and choice.allows_graphs
-        return choice.description, check_contract(all_to_all, traffic, platform.device, in_graph)
+        return choice.description, check_contract(all_to_all, dispatch, platform.device, in_graph)

@@ -1,4 +1,7 @@
-"""The Ray actor: one process on one device."""
+"""The Ray actor: one process on one device.
+
+The controller imports this module, so whatever needs torch or NIXL is imported inside the methods.
+"""
 
 import gc
 import os
@@ -25,49 +28,56 @@ class RankError(Exception):
 
 
 class Rank:
-    """The controller calls these methods in order, each on every rank together. Ray is not on the token path."""
+    """Does the part of start-up that no engine changes, and leaves the rest to a `Worker`.
+
+    The controller calls the methods in order, on every rank together. Ray is not on the token path.
+    """
 
     def __init__(self, pickled_settings: bytes) -> None:
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        _meet_peers_at(self._address)
+        _set_gloo_interface(self._address)
         with freeze_gc_after():  # unpickling the settings imports their engine
             settings: WorkerSettings = pickle.loads(pickled_settings)
-            self._host = settings.build(self._address)
+            self._worker = settings.build(self._address)
         self._server: ReplicaServer | None = None
         self._failure: RankError | None = None
 
     def survey(self) -> DeviceInfo:
-        from crossfeed.models.platform import CPU  # imports torch, which the controller may not need yet
+        from crossfeed.models.platform import CPU
 
         cores = len(os.sched_getaffinity(0))
-        device = self._host.device_identity()
+        device = self._worker.device_identity()
         return DeviceInfo(os.getpid(), self._address, cores, device, self.free_bytes(), CPU.free_memory())
 
     def open_rendezvous(self) -> Rendezvous:
-        return self._host.open_rendezvous()
+        """Opens the torch.distributed store, on rank 0 of a group that has several."""
+        from crossfeed.workers.collectives import open_store
 
-    def load(self, seat: RankConfig) -> None:
-        self._host.load(seat)
+        self._store = open_store(self._address)
+        return Rendezvous(self._address, self._store.port)
+
+    def load(self, config: RankConfig) -> None:
+        self._worker.load(config)
 
     def free_bytes(self) -> int:
-        return self._host.free_bytes()
+        return self._worker.platform.free_memory()
 
     def listen(self, pages: int | None) -> tuple[EngineInfo, str]:
-        """Allocates the pool. A replica's first rank also returns the address for routers."""
-        started, engine = self._host.start(pages)
+        """Allocates the KV cache. A driver also starts its gRPC server, and returns the address."""
+        info, engine = self._worker.start(pages)
         if engine is None:
-            return started, ""
+            return info, ""
         self._server = ReplicaServer(engine, self._address)
-        return started, self._server.address
+        return info, self._server.address
 
     def serve(self, group_addresses: Sequence[str]) -> None:
-        """Returns only when the rank has failed. Its pulse then says why, to whichever controller asks."""
+        """Runs the engine or the follower until it fails. Heartbeats then raise the cause, to any controller."""
         gc.freeze()  # a full collection would otherwise walk all of torch's objects in the middle of a step
         try:
             if self._server is None:
-                self._host.follow()
+                self._worker.follow()
             else:
-                self._host.connect(
+                self._worker.connect(
                     [address for address in group_addresses if address != self._server.address]
                 )
                 self._server.serve()
@@ -79,29 +89,35 @@ class Rank:
     # The rest run on other threads.
 
     def loaded_bytes(self) -> int:
-        return self._host.loaded_bytes()
+        return self._worker.loaded_bytes()
 
     def offer_probe(self) -> bytes:
-        return self._host.offer_probe()
+        """Describes known bytes in device memory, for any rank with the same transfer format to read."""
+        from crossfeed.workers.transfer.probe import offer_probe
+
+        return offer_probe(self._worker.reader)
 
     def read_probe(self, offer: bytes, seconds: float) -> Probe:
-        return self._host.read_probe(offer, seconds)
+        """Pulls the offered bytes as KV is pulled. Raises SetupError on a wrong byte or a timeout."""
+        from crossfeed.workers.transfer.probe import read_probe
+
+        return read_probe(self._worker.reader, offer, seconds)
 
     def take_role(self, role: Role) -> Role:
-        self._host.take_role(role)
+        """Acknowledges a role. An engine serves prefill and decode alike, so nothing changes here."""
         return role
 
     def pulse(self) -> Heartbeat:
         if self._failure:
             raise self._failure
-        return self._host.pulse()
+        return self._worker.pulse()
 
     def expert_tally(self) -> ExpertTally | None:
-        return self._host.expert_tally()
+        return self._worker.expert_tally()
 
 
-def _meet_peers_at(address: str) -> None:
-    """Left alone, gloo takes whatever the host's name resolves to, which is often loopback."""
+def _set_gloo_interface(address: str) -> None:
+    """Binds gloo to the interface of `address`. By default it resolves the host's name, often to loopback."""
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -1,13 +1,16 @@
-"""What the Ray actor needs from an engine, to bring it up on one device."""
+"""The interface between the Ray actor and an engine's worker, and the records of a rank's start-up."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from crossfeed.core.eplb import ExpertTally
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.heartbeat import Heartbeat
-from crossfeed.core.protocol.roles import Role
 from crossfeed.workers.engine import Engine
+
+if TYPE_CHECKING:  # these import torch, which the controller may not need yet
+    from crossfeed.models.platform import Platform
+    from crossfeed.workers.transfer.reader import Reader
 
 
 class DeviceInfo(NamedTuple):
@@ -25,7 +28,7 @@ class Rendezvous(NamedTuple):
 
 
 class RankConfig(NamedTuple):
-    """A rank's place in its group, and what it has to share."""
+    """A rank's place in its group, and its part of the node's resources."""
 
     rank: int
     layout: Layout
@@ -41,12 +44,12 @@ class EngineInfo(NamedTuple):
     max_context: int
     page_size: int
     max_running: int
-    transfer_format: Mapping[str, str]  # groups hand state over only if all of it is equal
+    transfer_format: Mapping[str, str]  # groups hand off KV only if all of it is equal
     all_to_all: str = ""  # the back end, and why
     max_step_tokens: int = 0
     kv_bytes_per_token: float = 0  # over all of a replica's ranks
     lookahead: int = 0  # tokens after a page that its hash covers too
-    lends_prefixes: bool = False  # and borrows them
+    lends_prefixes: bool = False  # whether it serves and makes peer prefix fetches
 
 
 class Probe(NamedTuple):
@@ -55,53 +58,48 @@ class Probe(NamedTuple):
 
 
 class Worker(Protocol):
-    """The controller calls these in order, each on every rank of a group together. A SetupError reaches the user."""
+    """One engine's start-up on one device. `Rank` calls the methods in order, on every rank of a group together.
+
+    The message of a SetupError reaches the user.
+    """
+
+    platform: "Platform"
 
     def device_identity(self) -> str:
-        """Equal for ranks that draw on the same memory."""
+        """Checks the device, and returns a name that is equal for ranks that draw on the same memory."""
 
-    def free_bytes(self) -> int: ...
-
-    def open_rendezvous(self) -> Rendezvous:
-        """On the first rank of a group that has several."""
-
-    def load(self, seat: RankConfig) -> None: ...
+    def load(self, config: RankConfig, /) -> None:
+        """Joins the process groups and loads the weights. The controller then measures the free memory."""
 
     def start(self, pages: int | None) -> tuple[EngineInfo, Engine | None]:
-        """`pages` is None if the engine sizes its own pool. Only a replica's first rank has an engine."""
+        """Allocates the KV cache, and builds the engine on a driver. `pages` is None if the engine sizes the cache."""
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
-        """On a replica's first rank: the servers of the group's other replicas."""
+        """Gives a driver the addresses of the group's other replicas, for DP synchronisation."""
 
     def follow(self) -> None:
-        """What a rank without an engine does from now on. It returns only by raising."""
+        """Runs a follower's loop, which ends only by raising."""
 
-    # The rest are called on other threads, while the methods above or the engine run.
+    # The rest are called on other threads, and must not wait for a step.
+
+    @property
+    def reader(self) -> "Reader":
+        """The NIXL reader that link probes use, after `start`."""
 
     def loaded_bytes(self) -> int: ...
 
-    def offer_probe(self) -> bytes:
-        """Describes known bytes in this rank's device memory, for any rank with the same transfer format."""
-
-    def read_probe(self, offer: bytes, seconds: float) -> Probe:
-        """Pulls them as it would pull KV. Raises SetupError if a byte differs, or if the time runs out."""
-
-    def take_role(self, role: Role) -> None:
-        """Called before a group serves, and when it switches, which it does only while it has no requests."""
-
-    def pulse(self) -> Heartbeat:
-        """Must not wait for a step."""
+    def pulse(self) -> Heartbeat: ...
 
     def expert_tally(self) -> ExpertTally | None:
-        """What this rank has routed since the last call. Must not wait for a step."""
+        """The tokens that this rank has routed to each expert since the last call."""
 
 
 class WorkerSettings(Protocol):
-    """The same for every rank of a group. The controller holds it, so its module should import quickly."""
+    """Builds the worker of each rank of a group. The controller holds it, so its module should import quickly."""
 
     @property
     def environment(self) -> Mapping[str, str]:
-        """What a rank's process must start with."""
+        """The environment variables that a rank's process must start with."""
 
     def build(self, host: str) -> Worker:
-        """In the rank's process. `host` is the address on which its node listens."""
+        """Builds the worker, in the rank's process. `host` is the address on which its node listens."""

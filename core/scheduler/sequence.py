@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from crossfeed.core.kv_cache.page_hash import hash_page, root_hash
+from crossfeed.core.kv_cache.page_hash import page_hashes
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishReason, Logprobs
 from crossfeed.core.scheduler.speculation import Acceptance, DraftTokens
 from crossfeed.core.scheduler.step_shape import DPMetadata
@@ -83,10 +83,10 @@ class Sequence:
         self.drafted = 0
 
     def page_hashes(self, count: int, page_size: int) -> list[bytes]:
-        for index in range(len(self._hashes), count):
-            tokens = self.tokens[index * page_size : (index + 1) * page_size + self._lookahead]
-            previous = self._hashes[-1] if index else root_hash(self.request.cache_salt)
-            self._hashes.append(hash_page(previous, tokens.tobytes()))
+        if count > len(self._hashes):
+            salt = self.request.cache_salt
+            self._hashes += page_hashes(self.tokens, page_size, salt, self._lookahead, known=self._hashes)
+        assert count <= len(self._hashes), "a page is hashed only once its lookahead tokens are committed"
         return self._hashes[:count]
 
     def append(self, token: int) -> FinishReason | None:

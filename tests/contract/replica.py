@@ -92,12 +92,14 @@ def _start(deployment, role):
 
         blueprint = resolve_spec(deployment)
         host = blueprint.host_settings(role, "cpu").build(LOOPBACK)
-    survey = DeviceInfo(os.getpid(), LOOPBACK, 1, host.device_identity(), host.free_bytes())
+        from crossfeed.workers.transfer.probe import offer_probe, read_probe
+    survey = DeviceInfo(os.getpid(), LOOPBACK, 1, host.device_identity(), host.platform.free_memory())
     host.load(RankConfig(0, Layout(), [survey], None, threads=1, sharers=1))
     sharing = Sharing(survey.device, "cpu", survey.free_bytes, (blueprint.rank_weight_bytes(role),), (role,))
-    started, engine = host.start(blueprint.size_pool(sharing, host.free_bytes()))
+    started, engine = host.start(blueprint.size_pool(sharing, host.platform.free_memory()))
     host.connect([])
-    host.take_role(role)
+    host.offer_probe = partial(offer_probe, host.reader)
+    host.read_probe = partial(read_probe, host.reader)
     return host, started, engine
 
 

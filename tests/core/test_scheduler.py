@@ -20,7 +20,7 @@ from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler import drafts
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
-from crossfeed.core.scheduler.sequence import REJECTED
+from crossfeed.core.scheduler.sequence import REJECTED, Sequence
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 
 STOP = 0
@@ -273,3 +273,15 @@ def test_equal_pages_after_different_prefixes_are_not_shared():
 def test_a_request_that_could_never_finish_is_refused(prompt, max_tokens):
     with pytest.raises(RequestError, match="context of 20"):
         Scheduler(SchedulerLimits(4, 20, 4, 64), pages=5).add(request(1, prompt, max_tokens))
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+def test_hashing_a_growing_sequence_gives_the_routers_page_hashes(lookahead):
+    tokens = list(range(1, 24))
+    expected = list(page_hashes(tokens, 4, b"salt", lookahead))
+    sequence = Sequence(EngineRequest(0, tokens[:6], 6, SamplingParams(50), cache_salt=b"salt"), 0, lookahead)
+    for token in tokens[6:]:
+        sequence.append(token)
+        count = (len(sequence.tokens) - lookahead) // 4
+        assert sequence.page_hashes(count, 4) == expected[:count]
+    assert count == len(expected) == 5

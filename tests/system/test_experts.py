@@ -117,7 +117,7 @@ def test_groups_are_packed_onto_fragmented_nodes(two_nodes):
 
 
 def placements(host):
-    return [layer.placement.tolist() for layer in host._replica.model.expert_layers]
+    return [layer.placement.tolist() for layer in host.model.expert_layers]
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ import torch
 
 from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.models.platform import CPU
+from crossfeed.workers.collectives import open_store
 from crossfeed.workers.native.runner import model_runner
 from crossfeed.workers.native.runner.copies import Copier
 from crossfeed.workers.native.worker import NativeWorker
 from crossfeed.workers.server import ReplicaServer
-from crossfeed.workers.worker import DeviceInfo, RankConfig
+from crossfeed.workers.worker import DeviceInfo, RankConfig, Rendezvous
 
 # Forked from a process that has imported torch, a rank starts in a fraction of a second.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -40,8 +41,12 @@ class _Rank(NativeWorker):
 
     def imitate_gpu(self):
         """Warms up, pads steps to buckets and overlaps them, all on the CPU."""
-        self._platform = replace(CPU, asynchronous=True)
+        self.platform = replace(CPU, asynchronous=True)
         model_runner.Copier, model_runner.DecodeGraphs = lambda platform: Copier(CPU), _Replays
+
+    def open_rendezvous(self):
+        self._store = open_store(LOOPBACK)
+        return Rendezvous(LOOPBACK, self._store.port)
 
     def listen(self, pages, port=0):
         started, engine = self.start(pages)

@@ -1,4 +1,4 @@
-"""Brings the native engine up on one device."""
+"""The native engine's worker: loads the model, warms up, allocates the KV cache and builds the engine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,25 +15,35 @@ from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
 from crossfeed.core.protocol.grammar import load_tokenizer
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.step_shape import graph_buckets
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.parallel.parallel_state import ParallelState
 from crossfeed.models.platform import PLATFORMS
-from crossfeed.workers.collectives import ProcessGroups, join_group, listen
-from crossfeed.workers.device_worker import DeviceWorker
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.collectives import join_group, keep_on_loopback_if_local, listen
 from crossfeed.workers.engine import Engine
+from crossfeed.workers.native.dp_sync import DPSync
 from crossfeed.workers.native.engine import NativeEngine
-from crossfeed.workers.native.engine_builder import EngineBuilder
-from crossfeed.workers.native.follower import Follower
-from crossfeed.workers.native.step_broadcast import accept_followers, join_leader
+from crossfeed.workers.native.kv.cpu_offload import HostMemory
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.runner.model_runner import ModelRunner
+from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
+from crossfeed.workers.native.step_broadcast import (
+    Follower,
+    FollowerChannels,
+    accept_followers,
+    connect_to_driver,
+)
+from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reader import Reader
 from crossfeed.workers.worker import EngineInfo, RankConfig
 
 
 @dataclass(frozen=True)
 class NativeSettings:
-    """With nothing left on `auto`."""
+    """The native engine's settings, with every `auto` resolved."""
 
     location: Location
     platform: str
@@ -53,32 +63,37 @@ class NativeSettings:
         return NativeWorker(self, host)
 
 
-class NativeWorker(DeviceWorker):
+class NativeWorker:
     def __init__(self, settings: NativeSettings, host: str) -> None:
-        super().__init__(settings.platform, host)
+        keep_on_loopback_if_local(host)
+        self._host, self.platform = host, PLATFORMS[settings.platform]
         self._settings = settings
         self._declared = Declarations()
         self._experts = ExpertGroup()
         self._loop: NativeEngine | Follower | None = None
 
-    def load(self, seat: RankConfig) -> None:
-        torch.set_num_threads(seat.threads)
-        settings, layout, place = self._settings, seat.layout, seat.layout.coords(seat.rank)
-        self._seat = seat
+    def device_identity(self) -> str:
+        self.platform.check_available()
+        return self.platform.device_identity()
+
+    def load(self, config: RankConfig) -> None:
+        torch.set_num_threads(config.threads)
+        settings, layout, coords = self._settings, config.layout, config.layout.coords(config.rank)
+        self._config = config
         self._checkpoint = Checkpoint(
             fetch_weights(settings.location),
             settings.fp8,
             settings.limits.speculation,
             settings.draft and fetch_weights(settings.draft),
         )
-        if seat.rank == 0:
+        if config.rank == 0:
             self._checkpoint.verify()  # the controller may have no weights on its own disk
-        groups = join_group(seat, self._platform, self._checkpoint.has_experts)
-        crew = self._gather_crew(groups)
+        self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
+        self._connections = self._connect_replica_ranks()
         self._experts = ExpertGroup.join(
             settings.experts,
-            groups.experts,
-            self._platform,
+            groups.ep,
+            self.platform,
             config=self._checkpoint.config,
             dtype=settings.dtype,
             max_tokens=layout.dispatched(settings.limits.max_step_tokens),
@@ -86,27 +101,29 @@ class NativeWorker(DeviceWorker):
         )
         model = self._checkpoint.load(
             settings.dtype,
-            self._platform.device,
+            self.platform.device,
             self._experts.all_to_all,
             self._declared,
-            ParallelState.at(layout, place, groups.shards, groups.strands),
+            ParallelState.at(layout, coords, groups.tp, groups.cp),
             settings.experts,
         )
-        model = self._experts.attach(model)
-        self._tokenizer = self._load_tokenizer() if place.is_driver else ""
-        self._platform.return_freed_host_memory()
-        limits = replace(settings.limits, pp_size=layout.pp_size)
-        self._replica = EngineBuilder(model, self._platform, limits, groups, self._experts, crew, seat.rank)
-        self._replica.warm_up()
+        self.model = self._experts.attach(model)
+        self._tokenizer = self._load_tokenizer() if coords.is_driver else ""
+        self.platform.return_freed_host_memory()
+        self._limits = replace(settings.limits, pp_size=layout.pp_size)
+        if self.platform.asynchronous:
+            # The profile run: the allocator keeps the largest step's memory, so it is not counted as free.
+            runner = self._build_runner(self._limits, pages=0, rings=1)
+            precompile_kernels(runner, groups.dp_size, groups.barrier)
+            warm_up(runner, groups.dp_size, groups.barrier)
 
     def start(self, pages: int | None) -> tuple[EngineInfo, Engine | None]:
         assert pages is not None
-        limits = self._replica.limits
+        limits, groups = self._limits, self._groups
         limits = replace(limits, max_context=min(limits.max_context, pages * limits.page_size))
-        replica = replace(self._replica, limits=limits, host_tier=self._settings.host_tier)
         whole = StateLayout(self._checkpoint.whole_states(self._settings.dtype), limits.page_size)
         transfer_format = self._transfer_format(whole)
-        started = EngineInfo(
+        info = EngineInfo(
             limits.max_context,
             limits.page_size,
             limits.max_running,
@@ -117,13 +134,31 @@ class NativeWorker(DeviceWorker):
             lookahead=limits.speculation.lookahead,
             lends_prefixes=True,
         )
-        if not replica.is_driver:
-            self._loop = replica.build_follower(pages)
-            return started, None
-        self._loop = replica.build_engine(
-            pages, transfer_format, self._settings.transfer_timeout, self._tokenizer
+        runner = self._build_runner(limits, pages, limits.rings)
+        has_graphs = self.platform.asynchronous and self._experts.allows_graphs
+        buckets = graph_buckets(limits.max_decode_tokens) if has_graphs else ()
+        if self.platform.asynchronous:
+            # Again, since a kernel may be specialised on the pool's size.
+            warm_up(runner, groups.dp_size, groups.barrier)
+            runner.capture_graphs(buckets, groups.dp_size)
+        puller = Puller(runner.pool, self.platform, self._config.rank)
+        host_memory = HostMemory(runner.pool, self._settings.host_tier, self.platform)
+        if not isinstance(runner, DriverRunner):
+            self._loop = Follower(runner, self._experts, puller, host_memory, self._connections[0])
+            return info, None
+        self._loop = NativeEngine(
+            runner,
+            self._experts,
+            DPSync(groups.dp, buckets),
+            FollowerChannels(self._connections),
+            puller,
+            host_memory,
+            transfer_format=transfer_format,
+            transfer_timeout=self._settings.transfer_timeout,
+            tokenizer=self._tokenizer,
+            overlap=self.platform.asynchronous,
         )
-        return started, self._loop
+        return info, self._loop
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
         assert isinstance(self._loop, NativeEngine)
@@ -142,23 +177,31 @@ class NativeWorker(DeviceWorker):
     def expert_tally(self) -> ExpertTally | None:
         return self._experts.tally()
 
-    def _probe_reader(self) -> Reader:
+    @property
+    def reader(self) -> Reader:
         assert self._loop is not None
         return self._loop.puller.reader
 
-    def _gather_crew(self, groups: ProcessGroups) -> list[Connection]:
-        size, rank = self._seat.layout.replica_ranks, self._seat.rank
+    def _build_runner(self, limits: SchedulerLimits, pages: int, rings: int) -> ModelRunner:
+        pool = StatePool(StateLayout(self.model.states, limits.page_size), pages, self.platform.device, rings)
+        kind = DriverRunner if self.model.parallel.is_driver else ModelRunner
+        return kind(self.model, pool, limits, self.platform, self._groups)
+
+    def _connect_replica_ranks(self) -> list[Connection]:
+        """Returns a driver's connections to its followers, or a follower's one connection to its driver."""
+        size, rank = self._config.layout.replica_ranks, self._config.rank
         if size == 1:
             return []
         if rank % size == 0:
             listener = listen(self._host)
-            groups.gather(listener.getsockname()[1])
+            self._groups.all_gather(listener.getsockname()[1])
             return accept_followers(listener, size - 1)
-        leader = rank - rank % size
-        return [join_leader(self._seat.surveys[leader].host, groups.gather(0)[leader], rank % size - 1)]
+        driver = rank - rank % size
+        port = self._groups.all_gather(0)[driver]
+        return [connect_to_driver(self._config.surveys[driver].host, port, rank % size - 1)]
 
     def _load_tokenizer(self) -> LLTokenizer | str:
-        """A model whose tokenizer llguidance cannot read still serves everything but grammars."""
+        """Returns llguidance's tokenizer, or why there is none. The model then serves everything but grammars."""
         checkpoint = self._checkpoint
         try:
             return load_tokenizer(checkpoint.folder, checkpoint.config.vocab_size, checkpoint.eos_token_ids)
@@ -166,7 +209,7 @@ class NativeWorker(DeviceWorker):
             return str(error)
 
     def _transfer_format(self, whole: StateLayout) -> dict[str, str]:
-        """Nothing in it depends on the group's layout, which the transfer adapts to."""
+        """What must be equal on both sides of a KV transfer. The parallel layout is not: the transfer reshards."""
         settings = self._settings
         return {
             "engine": "native",

@@ -20,9 +20,8 @@ from vllm.v1.engine.core import EngineCore
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.models.checkpoint import fetch_weights
-from crossfeed.models.platform import CPU
-from crossfeed.workers.collectives import prepare_for_peers
-from crossfeed.workers.device_worker import DeviceWorker
+from crossfeed.models.platform import CPU, PLATFORMS
+from crossfeed.workers.collectives import keep_on_loopback_if_local, prepare_for_peers
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.native.dp_sync import DPSync
 from crossfeed.workers.native.step_meter import StepMeter
@@ -39,9 +38,10 @@ from crossfeed.workers.worker import EngineInfo, RankConfig
 _TIMEOUT = timedelta(hours=2)  # a short one would turn a slow load or compilation into a dead group
 
 
-class VllmWorker(DeviceWorker):
+class VllmWorker:
     def __init__(self, settings: VllmSettings, host: str) -> None:
-        super().__init__(settings.platform, host)
+        keep_on_loopback_if_local(host)
+        self._host, self.platform = host, PLATFORMS[settings.platform]
         self._settings = settings
         self._weight_bytes = 0
         self._lockstep = DPSync(None, ())
@@ -50,13 +50,13 @@ class VllmWorker(DeviceWorker):
         base_worker.NixlWrapper = lambda name, config: start_quiet_agent(name, telemetry=True)
 
     def device_identity(self) -> str:
-        identity = super().device_identity()
-        if current_platform.device_type != self._platform.kind:
+        self.platform.check_available()
+        if current_platform.device_type != self.platform.kind:
             raise SetupError(
-                f"the device is {self._platform.kind}, but the installed vLLM ({vllm.__version__}) "
+                f"the device is {self.platform.kind}, but the installed vLLM ({vllm.__version__}) "
                 "is not built for it; vLLM's official package needs a GPU"
             )
-        return identity
+        return self.platform.device_identity()
 
     def load(self, seat: RankConfig) -> None:
         torch.set_num_threads(seat.threads)
@@ -64,7 +64,7 @@ class VllmWorker(DeviceWorker):
         self._folder = fetch_weights(self._settings.location)
         self._budget = PoolBudget(self._settings, seat)
         self._config = config = build_config(self._settings, self._folder, seat, self._budget.arguments())
-        self._reader = Reader(Agent(self._platform))  # for probes; it also sets UCX up for vLLM
+        self.reader = Reader(Agent(self.platform))  # for probes; it also sets UCX up for vLLM
         name = self._join_group(seat)
         if config.kv_transfer_config:
             config.kv_transfer_config.engine_id = f"{name}-{seat.layout.coords(seat.rank).dp_rank}"
@@ -82,7 +82,7 @@ class VllmWorker(DeviceWorker):
                 return self._started(config.cache_config.block_size), None
             with self._side_channel_port():
                 core = EngineCore(config, lambda _: self._executor, True)  # True: with statistics
-        if self._platform is CPU and self._seat.layout.pp_size > 1:
+        if self.platform is CPU and self._seat.layout.pp_size > 1:
             # vLLM skips its warm-up here, and with it the allocation of the later stages' inputs.
             core.execute_dummy_batch()
         self._executor.dismiss()
@@ -117,17 +117,14 @@ class VllmWorker(DeviceWorker):
     def expert_tally(self) -> None:
         """vLLM does not say where it routes tokens."""
 
-    def _probe_reader(self) -> Reader:
-        return self._reader
-
     def _join_group(self, seat: RankConfig) -> str:
         """vLLM would do this itself, but on every address. Returns a new name that the ranks joined share."""
         ranks = self._config.parallel_config.world_size_across_dp  # one replica's, if it shares no experts
-        prepare_for_peers(seat, self._platform)
+        prepare_for_peers(seat, self.platform)
         store: Store = HashStore()
         if seat.rendezvous:
             store = PrefixStore(str(seat.rank // ranks), TCPStore(*seat.rendezvous, timeout=_TIMEOUT))
-        backend = self._platform.collective_backend
+        backend = self.platform.collective_backend
         dist.init_process_group(
             backend, store=store, rank=seat.rank % ranks, world_size=ranks, timeout=_TIMEOUT
         )

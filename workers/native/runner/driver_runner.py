@@ -8,7 +8,7 @@ from crossfeed.core.scheduler.step_shape import StepShape
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.collectives import ALONE, ProcessGroups
+from crossfeed.workers.collectives import NO_PROCESS_GROUPS, ProcessGroups
 from crossfeed.workers.native.runner.model_runner import ModelRunner, Predictions
 from crossfeed.workers.native.runner.rejection_sampler import Verification
 from crossfeed.workers.native.runner.sampler import Masks, Sampled, Sampler
@@ -22,7 +22,7 @@ class DriverRunner(ModelRunner):
         pool: StatePool,
         limits: SchedulerLimits,
         platform: Platform,
-        groups: ProcessGroups = ALONE,
+        groups: ProcessGroups = NO_PROCESS_GROUPS,
     ) -> None:
         super().__init__(model, pool, limits, platform, groups)
         self._sampler = Sampler(limits.max_running + 1, model.vocab_size, self._copier)

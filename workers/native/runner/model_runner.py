@@ -1,5 +1,6 @@
 """Queues one rank's share of a step on its device."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,12 +14,11 @@ from crossfeed.core.scheduler.step_shape import StepShape
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.collectives import ALONE, ProcessGroups
+from crossfeed.workers.collectives import NO_PROCESS_GROUPS, ProcessGroups
 from crossfeed.workers.native.runner.copies import Copier
 from crossfeed.workers.native.runner.cuda_graphs import DecodeGraphs
 from crossfeed.workers.native.runner.draft_proposer import DraftProposer
 from crossfeed.workers.native.runner.inputs import InputBuilder
-from crossfeed.workers.native.runner.pp_channel import PPChannel
 from crossfeed.workers.native.runner.sampler import score_tokens
 from crossfeed.workers.native.runner.step import Step, describe
 
@@ -27,6 +27,29 @@ class Predictions(NamedTuple):
     logits: Tensor  # [sequences and drafts, vocabulary]
     scores: Tensor | None  # [scored rows, chosen | top logprobs | top ids], if any row is scored
     packed: Tensor  # the step's, as `InputBuilder.pack` gave it
+
+
+class PPChannel:
+    """Sending does not wait for the receiver, which may be several steps behind."""
+
+    def __init__(self, group: dist.ProcessGroup, max_unsent: int) -> None:
+        self._group = group
+        self._max_unsent = max_unsent
+        self._unsent: deque[tuple[dist.Work, Tensor]] = deque()
+
+    def send(self, tensor: Tensor, to: int) -> None:
+        """The tensor must not be written again."""
+        tensor = tensor.contiguous()
+        work = dist.isend(tensor, group=self._group, group_dst=to)
+        assert work is not None
+        self._unsent.append((work, tensor))
+        if len(self._unsent) > self._max_unsent:
+            self._unsent.popleft()[0].wait()
+
+    def receive(self, into: Tensor, sender: int) -> Tensor:
+        """On a GPU it is the stream that waits, not the host."""
+        dist.recv(into, group=self._group, group_src=sender)
+        return into
 
 
 class ModelRunner:
@@ -38,7 +61,7 @@ class ModelRunner:
         pool: StatePool,
         limits: SchedulerLimits,
         platform: Platform,
-        groups: ProcessGroups = ALONE,
+        groups: ProcessGroups = NO_PROCESS_GROUPS,
     ) -> None:
         self.model = model
         self.pool = pool
@@ -49,8 +72,8 @@ class ModelRunner:
         self._drafting = model.drafter and DraftProposer(
             model.drafter, self._inputs, self._copier, DecodeGraphs()
         )
-        self._onward = PPChannel(groups.onward, model.parallel.pp_size) if groups.onward else None
-        self._back = PPChannel(groups.back, 2 * model.parallel.pp_size) if groups.back else None
+        self._onward = PPChannel(groups.pp, model.parallel.pp_size) if groups.pp else None
+        self._back = PPChannel(groups.pp_logits, 2 * model.parallel.pp_size) if groups.pp_logits else None
 
     @torch.inference_mode()
     def capture_graphs(self, buckets: Sequence[int], ranks: int) -> None:

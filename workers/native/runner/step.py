@@ -12,7 +12,7 @@ from crossfeed.core.scheduler.sequence import PADDING_SLOT, ScheduledBatch, Sche
 from crossfeed.core.scheduler.speculation import SpeculativeConfig
 from crossfeed.core.scheduler.step_shape import StepShape
 from crossfeed.models.batch import Span
-from crossfeed.proto.follower_pb2 import StepOrder
+from crossfeed.proto.follower_pb2 import StepCommand
 
 ON_DEVICE = -1  # in place of a token that the host has not seen yet. Draft n, from 1, is ON_DEVICE - n.
 
@@ -76,11 +76,11 @@ def describe(plan: ScheduledBatch, shape: StepShape, limits: SchedulerLimits) ->
     )
 
 
-def encode_step(step: Step) -> StepOrder:
+def encode_step(step: Step) -> StepCommand:
     def table(rows: Any) -> bytes:
         return np.asarray(rows, dtype=np.int32).tobytes()
 
-    return StepOrder(
+    return StepCommand(
         num_tokens_across_dp=step.shape.num_tokens_across_dp,
         bucket=step.shape.bucket,
         drafts=step.shape.drafts,
@@ -95,33 +95,33 @@ def encode_step(step: Step) -> StepOrder:
         scored=table(step.scored),
         top_count=step.top_count,
         unverified_drafts=table(step.unverified_drafts),
-        doubt_width=len(step.unverified_drafts[0]) if step.unverified_drafts else 1,
-        ends=step.ends.tobytes(),
+        unverified_width=len(step.unverified_drafts[0]) if step.unverified_drafts else 1,
+        draft_inputs=step.ends.tobytes(),
     )
 
 
-def decode_step(order: StepOrder) -> Step:
+def decode_step(command: StepCommand) -> Step:
     def rows(table: bytes, width: int) -> list[Any]:
         return list(map(tuple, np.frombuffer(table, np.int32).reshape(-1, width).tolist()))
 
     return Step(
         StepShape(
-            tuple(order.num_tokens_across_dp),
-            order.bucket or None,
-            order.drafts,
-            tuple(order.drafting_tokens),
-            order.drafting_bucket or None,
+            tuple(command.num_tokens_across_dp),
+            command.bucket or None,
+            command.drafts,
+            tuple(command.drafting_tokens),
+            command.drafting_bucket or None,
         ),
-        order.tokens,
-        np.frombuffer(order.packed, np.int32).reshape(3, -1).copy(),
-        tuple(Span(*row) for row in rows(order.chunks, 4)),
-        rows(order.new_pages, 3),
-        rows(order.restores, 2),
-        rows(order.saves, 2),
-        rows(order.scored, 2),
-        order.top_count,
-        rows(order.unverified_drafts, order.doubt_width),
-        np.frombuffer(order.ends, _END),
+        command.tokens,
+        np.frombuffer(command.packed, np.int32).reshape(3, -1).copy(),
+        tuple(Span(*row) for row in rows(command.chunks, 4)),
+        rows(command.new_pages, 3),
+        rows(command.restores, 2),
+        rows(command.saves, 2),
+        rows(command.scored, 2),
+        command.top_count,
+        rows(command.unverified_drafts, command.unverified_width),
+        np.frombuffer(command.draft_inputs, _END),
     )
 
 
