@@ -1,1 +1,1 @@
-"""The command line, the router and the controller. Internal."""
+"""Everything above the ranks: the CLI, the router, the controller and the offline tools. Internal."""

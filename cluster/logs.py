@@ -1,4 +1,4 @@
-"""Where a process's log goes, and in what form."""
+"""Logging setup: text or JSON lines."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ class LogFormat(StrEnum):
 
 
 def log_progress(log_format: str = LogFormat.TEXT) -> None:
-    """On stderr, which leaves stdout to a command's result.
+    """Sends the log to stderr, which leaves stdout to a command's result.
 
     A record logged with `extra={"fields": {...}}` shows them as `key=value`, or as members of its JSON object.
     """

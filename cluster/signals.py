@@ -1,4 +1,4 @@
-"""How a long-running command comes to an end."""
+"""Graceful shutdown of a long-running command."""
 
 import asyncio
 import signal
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class StopSignals:
-    """SIGTERM asks for a graceful stop. Ctrl-C, or a second SIGTERM, urges one at once."""
+    """SIGTERM requests a graceful stop. Ctrl-C, or a second SIGTERM, forces an immediate one."""
 
     def __init__(self) -> None:
         self.asked, self.urged = asyncio.Event(), asyncio.Event()
@@ -21,7 +21,7 @@ class StopSignals:
 
 
 async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
-    """Cancels the others, and raises what it raised."""
+    """Runs the jobs until one ends, cancels the rest, and raises that job's exception, if any."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

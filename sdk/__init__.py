@@ -7,17 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from crossfeed._admin_types import (
-        AutoscalingStatus,
-        ControllerStatus,
-        ExpertLoad,
-        GroupStatus,
-        LinkStatus,
-        Plan,
-        RankStatus,
-        ScalingDecision,
-        Status,
-    )
     from crossfeed._async_client import AsyncClient, AsyncStream
     from crossfeed._channels import Tls
     from crossfeed._client import Client, Stream
@@ -34,16 +23,29 @@ if TYPE_CHECKING:
         ResourceExhaustedError,
         UnavailableError,
     )
-    from crossfeed._options import ChatOptions, Message, Options, Sampling, Tool
     from crossfeed._types import (
         Answer,
+        AutoscalingStatus,
+        ChatOptions,
         Choice,
         Chunk,
+        ControllerStatus,
+        ExpertLoad,
+        GroupStatus,
+        LinkStatus,
         Logprob,
+        Message,
         Model,
+        Options,
+        Plan,
+        RankStatus,
         Route,
+        Sampling,
+        ScalingDecision,
+        Status,
         Summary,
         TokenLogprobs,
+        Tool,
         ToolCall,
         Usage,
     )
@@ -51,7 +53,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for module in ("_types", "_options", "_admin_types", "_errors", "_client", "_async_client"):
+            for module in ("_types", "_errors", "_client", "_async_client"):
                 if found := getattr(import_module(f"crossfeed.{module}"), name, None):
                     globals()[name] = found
                     return found

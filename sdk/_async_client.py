@@ -11,37 +11,35 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from crossfeed._admin_types import Plan, Status
 from crossfeed._batch import BatchRun
-from crossfeed._channels import Dialler, Tls
+from crossfeed._channels import ChannelFactory, Tls
 from crossfeed._errors import CrossfeedError
-from crossfeed._options import ChatOptions, Message, Options, Prompt
-from crossfeed._requests import Request, chat_request, text_request
-from crossfeed._session import Call, Methods, Operation, Result, Session
-from crossfeed._transcript import Transcript
-from crossfeed._types import Answer, Chunk, Model
+from crossfeed._requests import PreparedRequest, chat_request, text_request
+from crossfeed._session import ClientSession, Operation, Result, RpcCall, rpcs_of
+from crossfeed._stream_state import ClientStreamState
+from crossfeed._types import Answer, ChatOptions, Chunk, Message, Model, Options, Plan, Prompt, Status
 
 
 class AsyncStream:
-    """An answer's chunks. Closing it, leaving its `async with` block or cancelling its reader cancels the work."""
+    """An iterator of output chunks. Closing it, leaving its block or cancelling its reader aborts the request."""
 
     _call: Any = None
 
-    def __init__(self, transcript: Transcript, send: Callable[[Call], Any]) -> None:
-        self._transcript = transcript
+    def __init__(self, state: ClientStreamState, send: Callable[[RpcCall], Any]) -> None:
+        self._state = state
         self._send = send
         self._closed = asyncio.Event()
-        self._call = send(transcript.next_call())
+        self._call = send(state.next_call())
 
     @property
     def request_id(self) -> str | None:
-        return self._transcript.request_id
+        return self._state.request_id
 
     async def answer(self) -> Answer:
         async with self:
             async for _ in self:
                 pass
-        return self._transcript.answer()
+        return self._state.answer()
 
     def __aiter__(self) -> Self:
         return self
@@ -51,20 +49,20 @@ class AsyncStream:
             failure = None
             try:
                 if (response := await self._call.read()) is not grpc.aio.EOF:
-                    return self._transcript.received(response)
+                    return self._state.received(response)
             except grpc.RpcError as error:
                 failure = error
             except asyncio.CancelledError:
                 if _is_cancelling():
                     await self.aclose()
                     raise
-            if self._closed.is_set() or (pause := self._transcript.ended(failure)) is None:
+            if self._closed.is_set() or (pause := self._state.ended(failure)) is None:
                 break
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._closed.wait()
             if not self._closed.is_set():
-                self._call = self._send(self._transcript.next_call())
+                self._call = self._send(self._state.next_call())
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
@@ -96,18 +94,18 @@ class AsyncClient:
         tls: Tls | bool = False,
         retries: int = 5,
     ) -> None:
-        self._dialler = Dialler(address, tls)
+        self._channel_factory = ChannelFactory(address, tls)
         self._model = model
-        self._session = Session(self._dialler.addresses, api_key, admin_key, retries)
+        self._session = ClientSession(self._channel_factory.addresses, api_key, admin_key, retries)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._channels: list[grpc.aio.Channel] = []
-        self._methods: dict[str, Methods] = {}
+        self._rpcs: dict[str, dict[str, Any]] = {}
         self._starting = 0
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Answer:
-        await self._let_earlier_calls_leave()
+        await self._yield_to_earlier_calls()
         return await self.stream(prompt, timeout=timeout, **options).answer()
 
     def stream(
@@ -118,7 +116,7 @@ class AsyncClient:
     async def chat(
         self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Answer:
-        await self._let_earlier_calls_leave()
+        await self._yield_to_earlier_calls()
         return await self.stream_chat(messages, timeout=timeout, **options).answer()
 
     def stream_chat(
@@ -207,7 +205,7 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    async def _let_earlier_calls_leave(self) -> None:
+    async def _yield_to_earlier_calls(self) -> None:
         """gRPC sends a call at the loop's next turn, so of many that start together none would leave until all
         were built. They go in waves that double instead, which costs the last of a thousand ten turns."""
         self._starting += 1
@@ -217,20 +215,20 @@ class AsyncClient:
         finally:
             self._starting -= 1
 
-    def _send(self, call: Call) -> Any:
+    def _send(self, call: RpcCall) -> Any:
         # A channel binds to the loop that is current when it is made, and there may be none in __init__.
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise RuntimeError(
                 "an AsyncClient belongs to the event loop of its first call: make one for each"
             )
-        if call.address not in self._methods:
-            self._channels.append(self._dialler.open_async(call.address))
-            self._methods[call.address] = Methods(self._channels[-1])
-        return self._methods[call.address].start(call)
+        if call.address not in self._rpcs:
+            self._channels.append(self._channel_factory.open_async(call.address))
+            self._rpcs[call.address] = rpcs_of(self._channels[-1])
+        return call.start(self._rpcs[call.address])
 
-    def _stream(self, request: Request, timeout: float | None) -> AsyncStream:
-        return AsyncStream(Transcript(self._session, request, timeout), self._send)
+    def _stream(self, request: PreparedRequest, timeout: float | None) -> AsyncStream:
+        return AsyncStream(ClientStreamState(self._session, request, timeout), self._send)
 
     async def _run(self, operation: Operation[Result]) -> Result:
         outcome = None
@@ -241,7 +239,7 @@ class AsyncClient:
                 result: Result = end.value
                 return result
             try:
-                outcome = await (self._send(step) if isinstance(step, Call) else asyncio.sleep(step))
+                outcome = await (self._send(step) if isinstance(step, RpcCall) else asyncio.sleep(step))
             except grpc.RpcError as failure:
                 outcome = failure
             except asyncio.CancelledError:
@@ -251,7 +249,7 @@ class AsyncClient:
 
     async def _run_batch(self, batch: BatchRun, timeout: float | None) -> list[Answer]:
         async def work() -> None:
-            await self._let_earlier_calls_leave()
+            await self._yield_to_earlier_calls()
             for index, request in batch.take():
                 try:
                     batch.record(index, await self._stream(request, timeout).answer())

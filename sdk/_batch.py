@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from crossfeed import _errors as errors
-from crossfeed._requests import Request
+from crossfeed._requests import PreparedRequest
 from crossfeed._types import Answer
 
 # Every other request would end in the same way, some of them only after all their retries.
-_HOPELESS = (
+_FATAL_ERRORS = (
     errors.UnavailableError,
     errors.AuthenticationError,
     errors.PermissionDeniedError,
@@ -21,7 +21,7 @@ _Input = TypeVar("_Input")
 
 class BatchRun:
     def __init__(
-        self, inputs: Iterable[_Input], to_request: Callable[[_Input], Request], concurrency: int
+        self, inputs: Iterable[_Input], to_request: Callable[[_Input], PreparedRequest], concurrency: int
     ) -> None:
         if isinstance(inputs, str | bytes | Mapping):
             raise errors.InvalidRequestError(f"a batch must be a list, not a {type(inputs).__name__}")
@@ -31,8 +31,8 @@ class BatchRun:
         self._results: dict[int, Answer | errors.CrossfeedError] = {}
         self.workers = min(concurrency, len(self._waiting))
 
-    def take(self) -> Iterator[tuple[int, Request]]:
-        """Each worker has its own iterator, and together they give every request once."""
+    def take(self) -> Iterator[tuple[int, PreparedRequest]]:
+        """Yields waiting requests. Each worker has its own iterator, and each request goes to only one."""
         while True:
             try:
                 yield self._waiting.popleft()
@@ -41,7 +41,7 @@ class BatchRun:
 
     def record(self, index: int, result: Answer | errors.CrossfeedError) -> None:
         self._results[index] = result
-        if isinstance(result, _HOPELESS):
+        if isinstance(result, _FATAL_ERRORS):
             for skipped, _ in self.take():
                 self._results[skipped] = result
 

@@ -33,15 +33,15 @@ class Tls:
     """Paths of PEM files. `cert` and `key` are the client's own, for mutual TLS."""
 
     ca: str | os.PathLike[str] | None = None
-    """Who may have signed the router's certificate. By default, the public authorities."""
+    """The CA bundle that verifies the router's certificate. By default, the public CAs."""
     cert: str | os.PathLike[str] | None = None
     key: str | os.PathLike[str] | None = None
     server_name: str | None = None
     """The name in the router's certificate, if it is not the address's host."""
 
 
-class Dialler:
-    """Checks the settings at once, and opens channels of either kind later."""
+class ChannelFactory:
+    """Validates addresses and TLS settings at once, and opens blocking or asyncio channels later."""
 
     def __init__(self, address: str | Sequence[str] | None, tls: Tls | bool) -> None:
         if address is None:

@@ -9,37 +9,35 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from crossfeed._admin_types import Plan, Status
 from crossfeed._batch import BatchRun
-from crossfeed._channels import Dialler, Tls
+from crossfeed._channels import ChannelFactory, Tls
 from crossfeed._errors import CrossfeedError
-from crossfeed._options import ChatOptions, Message, Options, Prompt
-from crossfeed._requests import Request, chat_request, text_request
-from crossfeed._session import Call, Methods, Operation, Result, Session
-from crossfeed._transcript import Transcript
-from crossfeed._types import Answer, Chunk, Model
+from crossfeed._requests import PreparedRequest, chat_request, text_request
+from crossfeed._session import ClientSession, Operation, Result, RpcCall, rpcs_of
+from crossfeed._stream_state import ClientStreamState
+from crossfeed._types import Answer, ChatOptions, Chunk, Message, Model, Options, Plan, Prompt, Status
 
 
 class Stream:
-    """An answer's chunks. Closing it, from any thread, or leaving its `with` block cancels the work."""
+    """An iterator of output chunks. Closing it, from any thread, or leaving its `with` block aborts the request."""
 
-    def __init__(self, transcript: Transcript, send: Callable[[Call], Any]) -> None:
-        self._transcript = transcript
+    def __init__(self, state: ClientStreamState, send: Callable[[RpcCall], Any]) -> None:
+        self._state = state
         self._send = send
         self._closed = threading.Event()
-        self._call = send(transcript.next_call())
+        self._call = send(state.next_call())
 
     @property
     def request_id(self) -> str | None:
-        """Known from the first chunk on."""
-        return self._transcript.request_id
+        """The request's id, known from the first chunk on."""
+        return self._state.request_id
 
     def answer(self) -> Answer:
-        """Reads what is left, and joins it to what was read."""
+        """Reads the remaining chunks, and returns the whole output."""
         with self:
             for _ in self:
                 pass
-        return self._transcript.answer()
+        return self._state.answer()
 
     def __iter__(self) -> Self:
         return self
@@ -48,15 +46,15 @@ class Stream:
         while not self._closed.is_set():
             failure = None
             try:
-                return self._transcript.received(next(self._call))
+                return self._state.received(next(self._call))
             except StopIteration:
                 pass
             except grpc.RpcError as error:
                 failure = error
-            if self._closed.is_set() or (pause := self._transcript.ended(failure)) is None:
+            if self._closed.is_set() or (pause := self._state.ended(failure)) is None:
                 break
             if not self._closed.wait(pause):
-                self._call = self._send(self._transcript.next_call())
+                self._call = self._send(self._state.next_call())
         self.close()  # also a call that was sent just as another thread closed
         raise StopIteration
 
@@ -89,11 +87,11 @@ class Client:
         The address and the keys default to CROSSFEED_ADDRESS, CROSSFEED_API_KEY and CROSSFEED_ADMIN_KEY.
         If `model` is given, a cluster that serves another refuses the requests.
         """
-        dialler = Dialler(address, tls)
+        channel_factory = ChannelFactory(address, tls)
         self._model = model
-        self._session = Session(dialler.addresses, api_key, admin_key, retries)
-        self._channels = {address: dialler.open(address) for address in dialler.addresses}
-        self._methods = {address: Methods(channel) for address, channel in self._channels.items()}
+        self._session = ClientSession(channel_factory.addresses, api_key, admin_key, retries)
+        self._channels = {address: channel_factory.open(address) for address in channel_factory.addresses}
+        self._rpcs = {address: rpcs_of(channel) for address, channel in self._channels.items()}
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Answer:
         """Continues text or token ids."""
@@ -105,7 +103,7 @@ class Client:
     def chat(
         self, messages: Sequence[Message], *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Answer:
-        """Answers a conversation, through the checkpoint's chat template."""
+        """Generates the assistant's next message, with the checkpoint's chat template."""
         return self.stream_chat(messages, timeout=timeout, **options).answer()
 
     def stream_chat(
@@ -121,7 +119,7 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> list[Answer]:
-        """Answers in the prompts' order. `timeout` is for each. If some fail, `BatchError` has the rest."""
+        """Returns results in the prompts' order. `timeout` is per request. If some fail, `BatchError` has the rest."""
         batch = BatchRun(prompts, lambda prompt: text_request(self._model, prompt, options), concurrency)
         return self._run_batch(batch, timeout)
 
@@ -152,7 +150,7 @@ class Client:
         return self._run(self._session.status(timeout))
 
     def profile(self, *, timeout: float | None = 10) -> str:
-        """What the cluster has measured of its own speed, as the JSON that `crossfeed simulate` reads."""
+        """The cluster's measured step costs, as the JSON that `crossfeed simulate` reads."""
         return self._run(self._session.profile(timeout))
 
     def wait_until_ready(self, timeout: float | None = None) -> Status:
@@ -202,11 +200,11 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, call: Call) -> Any:
-        return self._methods[call.address].start(call)
+    def _send(self, call: RpcCall) -> Any:
+        return call.start(self._rpcs[call.address])
 
-    def _stream(self, request: Request, timeout: float | None) -> Stream:
-        return Stream(Transcript(self._session, request, timeout), self._send)
+    def _stream(self, request: PreparedRequest, timeout: float | None) -> Stream:
+        return Stream(ClientStreamState(self._session, request, timeout), self._send)
 
     def _run(self, operation: Operation[Result]) -> Result:
         outcome = None
@@ -216,7 +214,7 @@ class Client:
             except StopIteration as end:
                 result: Result = end.value
                 return result
-            if not isinstance(step, Call):
+            if not isinstance(step, RpcCall):
                 time.sleep(step)
                 continue
             try:

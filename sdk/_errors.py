@@ -1,4 +1,4 @@
-"""What the clients raise."""
+"""The clients' exceptions."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ class CrossfeedError(Exception):
     """A call failed. Raised as it is for a fault of the server's, and otherwise as a subclass."""
 
     request_id: str | None = None
-    """What the router's logs call the request, if it got that far."""
+    """The request's id in the router's logs, if it reached a router."""
     retry_after: float | None = None
     """The seconds after which the cluster expects to take the same request, if it said."""
 

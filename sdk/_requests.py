@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from crossfeed._errors import InvalidRequestError
 from crossfeed._files import read_text
-from crossfeed._options import ChatOptions, Message, Options, Prompt, Sampling, Tool
-from crossfeed._types import ToolCall
+from crossfeed._types import ChatOptions, Message, Options, Prompt, Sampling, Tool, ToolCall
 from crossfeed.proto import admin_pb2
 from crossfeed.proto import inference_pb2 as pb
 
@@ -22,13 +21,13 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")  # the router would silently 
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
-class Request(NamedTuple):
-    opening: pb.GenerateStreamRequest | pb.ChatStreamRequest  # built in place, since a copy reads every token
+class PreparedRequest(NamedTuple):
+    message: pb.GenerateStreamRequest | pb.ChatStreamRequest  # built in place, since a copy reads every token
     metadata: Metadata
 
     @property
     def body(self) -> pb.GenerateRequest | pb.ChatRequest:
-        return self.opening.request
+        return self.message.request
 
     def for_tokenize(self) -> pb.TokenizeRequest:
         if isinstance(self.body, pb.ChatRequest):
@@ -36,21 +35,23 @@ class Request(NamedTuple):
         return pb.TokenizeRequest(generate=self.body)
 
 
-def text_request(model: str, prompt: Prompt, options: Options) -> Request:
+def text_request(model: str, prompt: Prompt, options: Options) -> PreparedRequest:
     if isinstance(prompt, bytes | bytearray):  # would pass for token ids
         raise InvalidRequestError("the prompt must be text or token ids, not bytes")
-    with naming("the prompt"):
-        opening = pb.GenerateStreamRequest(request=pb.GenerateRequest(model=model))
+    with argument_errors("the prompt"):
+        message = pb.GenerateStreamRequest(request=pb.GenerateRequest(model=model))
         if isinstance(prompt, str):
-            opening.request.text = prompt
+            message.request.text = prompt
         else:
-            opening.request.tokens.ids.extend(prompt)
-    return _with_options(opening, options, Options.__optional_keys__)
+            message.request.tokens.ids.extend(prompt)
+    return _with_options(message, options, Options.__optional_keys__)
 
 
-def chat_request(model: str, messages: Sequence[Message], options: ChatOptions) -> Request:
-    with naming("the conversation"):
-        body = pb.ChatRequest(model=model, messages=[_message(message) for message in _several(messages)])
+def chat_request(model: str, messages: Sequence[Message], options: ChatOptions) -> PreparedRequest:
+    with argument_errors("the conversation"):
+        body = pb.ChatRequest(
+            model=model, messages=[_message(message) for message in _require_list(messages)]
+        )
     return _with_options(pb.ChatStreamRequest(request=body), options, ChatOptions.__optional_keys__)
 
 
@@ -70,29 +71,29 @@ def header_value(name: str, value: object) -> str:
 
 
 @contextmanager
-def naming(argument: str) -> Iterator[None]:
-    """Protobuf's complaints do not say which field they are about."""
+def argument_errors(argument: str) -> Iterator[None]:
+    """Names the argument in an error, which protobuf's own errors do not."""
     try:
         yield
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequestError(f"{argument} is not valid: {error}") from None
 
 
-def _with_options(opening: Any, options: Mapping[str, Any], known: frozenset[str]) -> Request:
+def _with_options(message: Any, options: Mapping[str, Any], known: frozenset[str]) -> PreparedRequest:
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
     if len(constraints := sorted(given.keys() & {"json_schema", "regex", "choice"})) > 1:
         raise InvalidRequestError(f"{' and '.join(constraints)} cannot be given together")
-    body = opening.request
+    body = message.request
     for name, value in given.items():
         if name not in _HEADERS:
-            with naming(name):
+            with argument_errors(name):
                 body.MergeFrom(type(body)(**_fields(name, value)))
     headers = {key: header_value(name, given[name]) for name, key in _HEADERS.items() if name in given}
     if "request_id" in given and not _REQUEST_ID.fullmatch(given["request_id"]):
         raise InvalidRequestError('request_id must be 1 to 64 letters, digits and "._:-"')
-    return Request(opening, tuple(headers.items()))
+    return PreparedRequest(message, tuple(headers.items()))
 
 
 def _fields(option: str, value: Any) -> dict[str, Any]:
@@ -105,8 +106,8 @@ def _json(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def _several(values: Any) -> Any:
-    """A string or a mapping would be taken apart silently."""
+def _require_list(values: Any) -> Any:
+    """Refuses a string or a mapping, which would be iterated silently."""
     if isinstance(values, str | Mapping):
         raise TypeError(f"it must be a list, not a {type(values).__name__}")
     return values
@@ -147,7 +148,7 @@ def _message(message: Message) -> pb.Message:
     fields: dict[str, Any] = {**message}
     if isinstance(parts := fields.get("content"), list | tuple):
         fields["content"] = "\n".join(map(_text_of, parts))
-    calls = _several(fields.get("tool_calls") or ())
+    calls = _require_list(fields.get("tool_calls") or ())
     fields["tool_calls"] = [
         dataclasses.asdict(call) if isinstance(call, ToolCall) else _unwrapped(call) for call in calls
     ]
@@ -157,8 +158,8 @@ def _message(message: Message) -> pb.Message:
 _SPECIAL: dict[str, Callable[[Any], dict[str, Any]]] = {
     "json_schema": lambda schema: {"constraint": {"json_schema": _json(schema)}},
     "regex": lambda regex: {"constraint": {"regex": regex}},
-    "choice": lambda texts: {"constraint": {"choice": {"texts": _several(texts)}}},
-    "tools": lambda tools: {"tools": [_tool(tool) for tool in _several(tools)]},
+    "choice": lambda texts: {"constraint": {"choice": {"texts": _require_list(texts)}}},
+    "tools": lambda tools: {"tools": [_tool(tool) for tool in _require_list(tools)]},
     "tool_choice": _tool_choice,
     "template_arguments": lambda arguments: {"template_arguments": _json(arguments)},
 }

@@ -1,6 +1,6 @@
-"""What both clients do, without their way of waiting.
+"""The logic that the blocking and asyncio clients share, without I/O.
 
-An operation is a generator. It yields a `Call` to make or the seconds to sleep, and is sent the call's
+An operation is a generator. It yields an `RpcCall` to make or the seconds to sleep, and is sent the call's
 response or failure. Each client has one small loop that carries these out.
 """
 
@@ -11,11 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import grpc
 
 from crossfeed import _errors as errors
-from crossfeed._admin_types import Plan, Status
-from crossfeed._attempts import Deadline, Retries, Routers
-from crossfeed._requests import Metadata, Request, apply_request, header_value, naming
+from crossfeed._requests import Metadata, PreparedRequest, apply_request, argument_errors, header_value
 from crossfeed._results import read
-from crossfeed._types import Model
+from crossfeed._retries import AddressRotation, Deadline, RetryState
+from crossfeed._types import Model, Plan, Status
 from crossfeed.proto import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 _ADMIN_METHODS = frozenset(admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name)
@@ -23,37 +22,35 @@ _POLL_SECONDS = 0.1
 _POLL_TIMEOUT_SECONDS = 10
 
 
-class Call(NamedTuple):
+class RpcCall(NamedTuple):
     address: str
     method: str
     request: object
     timeout: float | None
     metadata: Metadata
 
+    def start(self, rpcs: dict[str, Any]) -> Any:
+        return rpcs[self.method](self.request, timeout=self.timeout, metadata=self.metadata)
 
-class Methods:
-    """The RPCs of one channel, of either kind."""
 
-    def __init__(self, channel: Any) -> None:
-        stubs = inference_pb2_grpc.InferenceServiceStub(channel), admin_pb2_grpc.AdminServiceStub(channel)
-        self._by_name = {name: method for stub in stubs for name, method in vars(stub).items()}
-
-    def start(self, call: Call) -> Any:
-        return self._by_name[call.method](call.request, timeout=call.timeout, metadata=call.metadata)
+def rpcs_of(channel: Any) -> dict[str, Any]:
+    """The RPCs of a blocking or asyncio channel, by method name."""
+    stubs = inference_pb2_grpc.InferenceServiceStub(channel), admin_pb2_grpc.AdminServiceStub(channel)
+    return {name: method for stub in stubs for name, method in vars(stub).items()}
 
 
 Result = TypeVar("Result")
-Operation = Generator[Call | float, Any, Result]
+Operation = Generator[RpcCall | float, Any, Result]
 
 
-class Session:
+class ClientSession:
     def __init__(
         self, addresses: Sequence[str], api_key: str | None, admin_key: str | None, retries: int
     ) -> None:
         if retries < 0:
             raise errors.InvalidRequestError(f"retries must be 0 or more, not {retries}")
         self._name = ", ".join(addresses)
-        self._routers = Routers(addresses)
+        self._rotation = AddressRotation(addresses)
         self._retries = retries
         api, admin = _bearer(api_key, "CROSSFEED_API_KEY"), _bearer(admin_key, "CROSSFEED_ADMIN_KEY")
         # With only the other kind of key, the router's refusal says which one is needed.
@@ -67,35 +64,37 @@ class Session:
         if self._closed:
             raise errors.CrossfeedError("the client was closed") from None
 
-    def attempts(self, timeout: float | None) -> Retries:
-        return Retries(self._routers, self._retries, timeout)
+    def retry_state(self, timeout: float | None) -> RetryState:
+        return RetryState(self._rotation, self._retries, timeout)
 
-    def call(self, method: str, request: object, attempts: Retries, metadata: Metadata = ()) -> Call:
+    def call(self, method: str, request: object, retry_state: RetryState, metadata: Metadata = ()) -> RpcCall:
         self.check_open()
         key = self._admin_key if method in _ADMIN_METHODS else self._api_key
-        return Call(attempts.address, method, request, attempts.timeout, key + metadata)
+        return RpcCall(retry_state.address, method, request, retry_state.timeout, key + metadata)
 
-    def tokenize(self, request: Request, timeout: float | None) -> Operation[list[int]]:
-        response = yield from self._unary("Tokenize", request.for_tokenize(), self.attempts(timeout))
+    def tokenize(self, request: PreparedRequest, timeout: float | None) -> Operation[list[int]]:
+        response = yield from self._unary("Tokenize", request.for_tokenize(), self.retry_state(timeout))
         return list(response.token_ids)
 
     def models(self, timeout: float | None) -> Operation[list[Model]]:
         response = yield from self._unary(
-            "ListModels", inference_pb2.ListModelsRequest(), self.attempts(timeout)
+            "ListModels", inference_pb2.ListModelsRequest(), self.retry_state(timeout)
         )
         return [read(Model, model) for model in response.models]
 
     def status(self, timeout: float | None) -> Operation[Status]:
-        return self._status(self.attempts(timeout))
+        return self._status(self.retry_state(timeout))
 
     def profile(self, timeout: float | None) -> Operation[str]:
-        response = yield from self._unary("GetProfile", admin_pb2.GetProfileRequest(), self.attempts(timeout))
+        response = yield from self._unary(
+            "GetProfile", admin_pb2.GetProfileRequest(), self.retry_state(timeout)
+        )
         return str(response.profile)
 
     def scale(
         self, prefill: int | None, decode: int | None, dry_run: bool, timeout: float | None
     ) -> Operation[Plan]:
-        with naming("a number of groups"):
+        with argument_errors("a number of groups"):
             request = admin_pb2.ScaleRequest(prefill_groups=prefill, decode_groups=decode, dry_run=dry_run)
         return self._change("Scale", request, timeout)
 
@@ -123,26 +122,28 @@ class Session:
         return self._poll(lambda status: has_settled(status, plan), "has not settled", timeout)
 
     def _change(self, method: str, request: object, timeout: float | None) -> Operation[Plan]:
-        """Each change names the state that it wants, so it is safe to send twice."""
-        response = yield from self._unary(method, request, self.attempts(timeout))
+        """Sends an admin change. It names the desired state, so a retry is idempotent."""
+        response = yield from self._unary(method, request, self.retry_state(timeout))
         return read(Plan, response.plan)
 
-    def _status(self, attempts: Retries) -> Operation[Status]:
-        return read(Status, (yield from self._unary("GetStatus", admin_pb2.GetStatusRequest(), attempts)))
+    def _status(self, retry_state: RetryState) -> Operation[Status]:
+        return read(Status, (yield from self._unary("GetStatus", admin_pb2.GetStatusRequest(), retry_state)))
 
-    def _unary(self, method: str, request: object, attempts: Retries) -> Operation[Any]:
-        while isinstance(outcome := (yield self.call(method, request, attempts)), grpc.RpcError):
+    def _unary(self, method: str, request: object, retry_state: RetryState) -> Operation[Any]:
+        while isinstance(outcome := (yield self.call(method, request, retry_state)), grpc.RpcError):
             self.check_open()
-            yield attempts.failed(outcome)
+            yield retry_state.failed(outcome)
         return outcome
 
     def _poll(
-        self, done: Callable[[Status], bool], complaint: str, timeout: float | None
+        self, done: Callable[[Status], bool], failure_text: str, timeout: float | None
     ) -> Operation[Status]:
         deadline, cause = Deadline(timeout), "nothing answers there"
         while (left := deadline.left()) > 0:
             try:
-                status = yield from self._status(Retries(self._routers, 0, min(left, _POLL_TIMEOUT_SECONDS)))
+                status = yield from self._status(
+                    RetryState(self._rotation, 0, min(left, _POLL_TIMEOUT_SECONDS))
+                )
             except errors.UnavailableError as error:
                 cause = f"nothing answers there ({error})"
             except errors.DeadlineExceededError:
@@ -152,11 +153,11 @@ class Session:
                     return status
                 cause = unfinished(status)
             yield _POLL_SECONDS
-        raise errors.DeadlineExceededError(f"{self._name} {complaint} after {timeout} s: {cause}")
+        raise errors.DeadlineExceededError(f"{self._name} {failure_text} after {timeout} s: {cause}")
 
 
 def has_settled(status: Status, plan: Plan) -> bool:
-    """Raises if the plan was undone. A later change takes its place, and is waited for instead."""
+    """Whether the plan, or a later change that replaced it, is done. Raises if the plan was reverted."""
     controller = status.controller
     if plan.steps and controller.change == plan.change and controller.reverted:
         raise errors.ChangeRevertedError(f"the change was reverted: {controller.reverted}")

@@ -1,12 +1,12 @@
-"""What the generating calls return. `inference.proto` describes each field."""
+"""The clients' arguments and results. `inference.proto` and `admin.proto` describe each field."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from crossfeed._options import Message
+from typing import Any, Literal, Required, TypedDict
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+Prompt = str | Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class TokenLogprobs:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """In a chunk it is a piece. The first piece with an `index` has `id` and `name`, and `arguments` join."""
+    """A tool call, or in a chunk its delta: the first for an `index` has `id` and `name`, and `arguments` join."""
 
     id: str
     name: str
@@ -71,7 +71,7 @@ class Summary:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """What the choice `index` has gained. Its last chunk, and only that, has `summary`."""
+    """The new output of choice `index`. Only a choice's last chunk has `summary`."""
 
     index: int
     text: str
@@ -106,7 +106,170 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Answer(Choice):
-    """It reads as its first choice, which is the only one unless `n` was given."""
+    """A request's whole output. The inherited fields are the first choice's; there are more only with `n`."""
 
     choices: list[Choice]
     prompt_logprobs: list[TokenLogprobs]
+
+
+class Message(TypedDict, total=False):
+    role: Required[str]
+    content: str | Sequence[Mapping[str, Any]] | None  # text parts are joined with line breaks
+    reasoning: str | None
+    tool_calls: Sequence[ToolCall | Mapping[str, Any]] | None
+    tool_call_id: str | None
+    name: str | None
+
+
+class Tool(TypedDict, total=False):
+    name: Required[str]
+    description: str | None
+    parameters: Mapping[str, Any] | str | None  # a JSON schema
+    strict: bool | None
+
+
+class Sampling(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    n: int | None
+
+
+class Options(Sampling, total=False):
+    """The keyword arguments of every generating call. None is the same as leaving an argument out."""
+
+    # Structured output: at most one of these three.
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    choice: Sequence[str] | None
+
+    priority: int | None
+    cache_salt: str | None
+    request_id: str | None
+    traceparent: str | None
+
+
+class ChatOptions(Options, total=False):
+    tools: Sequence[Tool] | None
+    tool_choice: Literal["auto", "none", "required"] | Tool | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    template_arguments: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    steps: list[str]
+    change: int
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    pid: int
+    host: str
+    device: str
+    role: str
+    running: int
+    waiting: int
+    pages_held: int
+    pages_cached: int
+    pages_free: int
+    prefill_tokens: int
+    generated_tokens: int
+    preemptions: int
+    kv_transfer_bytes: int
+    draft_tokens: int
+    accepted_draft_tokens: int
+    host_pages_held: int = 0
+    host_pages_cached: int = 0
+    host_pages_free: int = 0
+    tokens_from_host: int = 0
+    tokens_from_peers: int = 0
+    prefill_tokens_per_second: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertLoad:
+    tokens: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class GroupStatus:
+    name: str
+    role: str
+    state: str
+    detail: str
+    engine: str
+    revision: str
+    tensor_parallel: int
+    pipeline_parallel: int
+    all_to_all: str
+    ranks: list[RankStatus]
+    expert_imbalance: float
+    expert_load: list[ExpertLoad]
+    context_parallel: int
+
+
+@dataclass(frozen=True, slots=True)
+class LinkStatus:
+    source: str
+    destination: str
+    bytes_per_second: float
+    slow: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ControllerStatus:
+    connected: bool
+    change: int
+    settled: bool
+    prefill_groups: int
+    decode_groups: int
+    reverted: str
+    failures: list[str]
+    failed_groups: int
+
+
+@dataclass(frozen=True, slots=True)
+class ScalingDecision:
+    time: float
+    action: str
+    role: str
+    groups: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class AutoscalingStatus:
+    policy: str
+    dry_run: bool
+    prefill_groups: int
+    decode_groups: int
+    reason: str
+    decisions: list[ScalingDecision]
+    decision_counts: dict[str, int]
+    warnings: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    ready: bool
+    served_names: list[str]
+    max_context: int
+    groups: list[GroupStatus]
+    links: list[LinkStatus]
+    warnings: list[str]
+    controller: ControllerStatus
+    autoscaling: AutoscalingStatus | None

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from crossfeed.cluster import charts
-from crossfeed.cluster.bench.run import Timing
-from crossfeed.cluster.bench.summary import LatencyTargets, Spread, summarise, time_per_token
+from crossfeed.cluster.bench.run import BenchTiming
+from crossfeed.cluster.bench.summary import LatencyTargets, Percentiles, summarize, time_per_token
 
 _VERSION = 1
-_SPREADS = {
-    "ttft": "time to first token",
-    "itl": "between messages",
-    "time_per_token": "time per token",
+_METRICS = {
+    "ttft": "time to first token (TTFT)",
+    "itl": "between messages (ITL)",
+    "time_per_token": "time per token (TPOT)",
     "latency": "whole request",
 }
-_HEADING = ["ms", *(field.name for field in dataclasses.fields(Spread))]
+_HEADING = ["ms", *(field.name for field in dataclasses.fields(Percentiles))]
 _MAX_ERRORS = 5
 _LATE_SECONDS = 0.1
 _CHART_STEPS = 60
@@ -27,11 +27,11 @@ _SINCE_START = "seconds since the start"
 
 
 class BenchReport:
-    def __init__(self, settings: dict[str, Any], targets: LatencyTargets, timings: list[Timing]) -> None:
+    def __init__(self, settings: dict[str, Any], targets: LatencyTargets, timings: list[BenchTiming]) -> None:
         self._settings = settings
         self._targets = targets
         self._timings = sorted(timings, key=lambda timing: timing.index)
-        self.summary = summarise(timings, targets)
+        self.summary = summarize(timings, targets)
 
     def as_json(self) -> str:
         parts = {"settings": self._settings, "targets": self._targets, "summary": self.summary}
@@ -41,10 +41,10 @@ class BenchReport:
 
     def as_text(self) -> str:
         rows = (
-            f"{name:<20}" + "".join(f"{cell:>10}" for cell in cells)
+            f"{name:<28}" + "".join(f"{cell:>10}" for cell in cells)
             for name, *cells in [_HEADING, *self._rows()]
         )
-        return "\n".join([*self._sentences(), "", *rows])
+        return "\n".join([*self._summary_lines(), "", *rows])
 
     def as_html(self) -> str:
         settings = (
@@ -54,38 +54,38 @@ class BenchReport:
         )
         return charts.page(
             f"crossfeed bench: {self._settings['model']}",
-            *map(charts.paragraph, self._sentences()),
+            *map(charts.paragraph, self._summary_lines()),
             charts.table(_HEADING, self._rows()),
-            self._by_request("Time to first token", lambda timing: timing.ttft, self._targets.ttft),
-            self._by_request("Time per token", time_per_token, self._targets.itl),
+            self._by_request("TTFT", lambda timing: timing.ttft, self._targets.ttft),
+            self._by_request("TPOT", time_per_token, self._targets.itl),
             self._throughput(),
             self._open_requests(),
             charts.paragraph(" · ".join(settings)),
         )
 
-    def _sentences(self) -> Iterator[str]:
+    def _summary_lines(self) -> Iterator[str]:
         summary, targets = self.summary, self._targets
         yield f"{summary.succeeded:,} requests succeeded and {summary.failed:,} failed, in {summary.seconds:,.1f} s."
         for error, count in itertools.islice(summary.errors.items(), _MAX_ERRORS):
             yield f"  {count:,} x {error}"
         yield (
-            f"A second: {summary.requests_per_second:,.2f} requests, {summary.output_tokens_per_second:,.1f} output "
+            f"Per second: {summary.requests_per_second:,.2f} requests, {summary.output_tokens_per_second:,.1f} output "
             f"tokens, {summary.prompt_tokens_per_second:,.1f} prompt tokens ({summary.cached_share:.0%} cached)."
         )
         yield (
-            f"Goodput: {summary.goodput:,.2f} requests a second. {summary.good_share:.1%} had the first token within "
-            f"{targets.ttft * 1000:g} ms, then one every {targets.itl * 1000:g} ms."
+            f"Goodput: {summary.goodput:,.2f} requests a second. {summary.good_share:.1%} had a TTFT within "
+            f"{targets.ttft * 1000:g} ms and a TPOT within {targets.itl * 1000:g} ms."
         )
         lateness = max(timing.sent - timing.due for timing in self._timings)
         if self._timings[-1].due and lateness > _LATE_SECONDS:
             yield f"Requests went up to {lateness:.2f} s late, held by --concurrency or a busy client. Times omit that."
 
     def _rows(self) -> Iterator[list[str]]:
-        for name, title in _SPREADS.items():
-            if spread := getattr(self.summary, name):
-                yield [title, *(f"{seconds * 1000:,.1f}" for seconds in dataclasses.astuple(spread))]
+        for name, title in _METRICS.items():
+            if percentiles := getattr(self.summary, name):
+                yield [title, *(f"{seconds * 1000:,.1f}" for seconds in dataclasses.astuple(percentiles))]
 
-    def _by_request(self, title: str, seconds: Callable[[Timing], float | None], target: float) -> str:
+    def _by_request(self, title: str, seconds: Callable[[BenchTiming], float | None], target: float) -> str:
         points = [(each.sent, 1000 * value) for each in self._timings if (value := seconds(each)) is not None]
         series = [charts.Series(title, points, "dots")]
         return charts.chart(
@@ -93,7 +93,7 @@ class BenchReport:
         )
 
     def _throughput(self) -> str:
-        """A request's tokens are spread evenly over its messages."""
+        """Charts output throughput, taking a request's tokens to be spread evenly over its messages."""
         edges, tokens = np.linspace(0, self.summary.seconds, _CHART_STEPS + 1), np.zeros(_CHART_STEPS)
         for timing in self._timings:
             if timing.ttft is not None:

@@ -1,4 +1,4 @@
-"""Sends a trace to a target, and times every request."""
+"""Sends a trace to an endpoint, and times every request."""
 
 import asyncio
 import itertools
@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from crossfeed import CrossfeedError
-from crossfeed.cluster.bench.targets import Target
-from crossfeed.cluster.bench.workload import Prompts
+from crossfeed.cluster.bench.endpoints import BenchEndpoint
+from crossfeed.cluster.bench.workload import PromptGenerator
 from crossfeed.cluster.traces.trace import Trace
 
 
 @dataclass(slots=True)
-class Timing:
-    """In seconds. `due` and `sent` count from the run's start, and the others from `sent`."""
+class BenchTiming:
+    """One request's times, in seconds. `due` and `sent` count from the run's start, and the others from `sent`."""
 
     index: int
     due: float
@@ -29,9 +29,13 @@ class Timing:
 
 
 async def run(
-    target: Target, trace: Trace, prompts: Prompts, concurrency: int | None, ended: Callable[[Timing], None]
+    endpoint: BenchEndpoint,
+    trace: Trace,
+    prompts: PromptGenerator,
+    concurrency: int | None,
+    on_finished: Callable[[BenchTiming], None],
 ) -> None:
-    """Each request goes at its time, or as soon after it as fewer than `concurrency` are open."""
+    """Sends each request at its arrival time, or as soon afterwards as fewer than `concurrency` are open."""
     slots = asyncio.Semaphore(concurrency or len(trace.requests))
     start = time.perf_counter()
 
@@ -39,9 +43,9 @@ async def run(
         request, prompt = trace.requests[index], prompts[index]
         arrivals: list[float] = []
         sent = time.perf_counter()
-        timing = Timing(index, request.time, sent - start)
+        timing = BenchTiming(index, request.time, sent - start)
         try:
-            counts = await target.send(
+            counts = await endpoint.send(
                 prompt, request.output_tokens, lambda: arrivals.append(time.perf_counter())
             )
             timing.prompt_tokens, timing.output_tokens, timing.cached_tokens = counts
@@ -52,7 +56,7 @@ async def run(
             timing.ttft = arrivals[0] - sent if arrivals else timing.latency
         timing.itl = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
         slots.release()
-        ended(timing)
+        on_finished(timing)
 
     async with asyncio.TaskGroup() as requests:
         for index, request in enumerate(trace.requests):

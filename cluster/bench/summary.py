@@ -1,4 +1,4 @@
-"""What a run's timings add up to."""
+"""A benchmark's metrics: throughput, goodput, and percentiles of TTFT, ITL and TPOT."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crossfeed.cluster.bench.run import Timing
+from crossfeed.cluster.bench.run import BenchTiming
 
 
 @dataclass(frozen=True)
@@ -14,14 +14,14 @@ class LatencyTargets:
     ttft: float
     itl: float
 
-    def met_by(self, timing: Timing) -> bool:
+    def met_by(self, timing: BenchTiming) -> bool:
         if timing.error is not None or timing.ttft is None:
             return False
         return timing.ttft <= self.ttft and (time_per_token(timing) or 0) <= self.itl
 
 
 @dataclass(frozen=True)
-class Spread:
+class Percentiles:
     mean: float
     p50: float
     p90: float
@@ -32,7 +32,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class BenchSummary:
-    """Rates and times are of the requests that succeeded. A spread is None if there is nothing in it."""
+    """Rates and times of the requests that succeeded. A metric with no samples is None."""
 
     seconds: float
     succeeded: int
@@ -44,20 +44,20 @@ class BenchSummary:
     cached_share: float
     goodput: float  # requests a second that met both targets
     good_share: float  # of all requests, those that failed too
-    ttft: Spread | None
-    itl: Spread | None
-    time_per_token: Spread | None
-    latency: Spread | None
+    ttft: Percentiles | None
+    itl: Percentiles | None
+    time_per_token: Percentiles | None
+    latency: Percentiles | None
 
 
-def time_per_token(timing: Timing) -> float | None:
-    """Unlike the gaps between messages, this does not depend on how many tokens a message has."""
+def time_per_token(timing: BenchTiming) -> float | None:
+    """Time per output token (TPOT). Unlike ITL, it does not depend on how many tokens a message has."""
     if timing.ttft is None or timing.output_tokens < 2:
         return None
     return (timing.latency - timing.ttft) / (timing.output_tokens - 1)
 
 
-def summarise(timings: Sequence[Timing], targets: LatencyTargets) -> BenchSummary:
+def summarize(timings: Sequence[BenchTiming], targets: LatencyTargets) -> BenchSummary:
     done = [timing for timing in timings if timing.error is None]
     seconds = max(timing.sent + timing.latency for timing in timings)
     prompt_tokens = sum(timing.prompt_tokens for timing in done)
@@ -73,15 +73,15 @@ def summarise(timings: Sequence[Timing], targets: LatencyTargets) -> BenchSummar
         cached_share=sum(timing.cached_tokens for timing in done) / max(prompt_tokens, 1),
         goodput=good / seconds,
         good_share=good / len(timings),
-        ttft=_spread([timing.ttft for timing in done]),
-        itl=_spread([gap for timing in done for gap in timing.itl]),
-        time_per_token=_spread([time_per_token(timing) for timing in done]),
-        latency=_spread([timing.latency for timing in done]),
+        ttft=_percentiles([timing.ttft for timing in done]),
+        itl=_percentiles([gap for timing in done for gap in timing.itl]),
+        time_per_token=_percentiles([time_per_token(timing) for timing in done]),
+        latency=_percentiles([timing.latency for timing in done]),
     )
 
 
-def _spread(values: Sequence[float | None]) -> Spread | None:
+def _percentiles(values: Sequence[float | None]) -> Percentiles | None:
     known = np.array([value for value in values if value is not None])
     if not known.size:
         return None
-    return Spread(float(known.mean()), *np.percentile(known, [50, 90, 95, 99, 100]).tolist())
+    return Percentiles(float(known.mean()), *np.percentile(known, [50, 90, 95, 99, 100]).tolist())

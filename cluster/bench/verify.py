@@ -5,19 +5,33 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from crossfeed import AsyncClient, CrossfeedError, InvalidRequestError, Logprob
-from crossfeed.cluster.bench.openai_server import OpenAiServer
+from crossfeed.cluster.bench.openai_client import OpenAiClient
 
-_ALTERNATIVES = 5
+_TOP_LOGPROBS = 5
 # The second undoes a default that some checkpoints set. Not every server knows these.
 _EXTENSIONS = {"return_token_ids": True, "repetition_penalty": 1}
 
+# Long enough to pass the sliding windows and sparse attention's top-k of the families that we serve.
+_LONG_TEXT = "".join(f"Crate {number} weighs {number * 37 % 91 + 9} kg. " for number in range(1, 500))
 
-class TheirToken(NamedTuple):
+PROMPTS = (
+    "The tide was already turning when the ferry left, and",
+    "Question: A train covers 180 km in 2.5 hours. What is its mean speed?\nAnswer:",
+    'def merge_sorted(left, right):\n    """Merges two sorted lists."""\n',
+    '{"city": "Lisbon", "country": "Portugal", "landmarks": [',
+    "Die drei größten Flüsse Europas sind",
+    "भारत की सबसे लंबी नदी",
+    "请用一句话解释为什么天空是蓝色的。",
+    f"A ledger of the cargo. {_LONG_TEXT}\nAccording to the ledger, crate 12 weighs",
+)
+
+
+class ReferenceToken(NamedTuple):
     token_id: int | None  # OpenAI's own API names a token only by its text
     text: str
     logprob: float
 
-    def is_(self, ours: Logprob) -> bool:
+    def matches(self, ours: Logprob) -> bool:
         if self.token_id is not None:
             return self.token_id == ours.token_id
         return _spelling(self.text) == _spelling(ours.text)
@@ -34,27 +48,29 @@ class Comparison:
 
 
 class Verifier:
-    def __init__(self, client: AsyncClient, server: OpenAiServer, their_model: str, tolerance: float) -> None:
+    def __init__(
+        self, client: AsyncClient, server: OpenAiClient, reference_model: str, tolerance: float
+    ) -> None:
         self._client = client
         self._server = server
-        self._their_model = their_model
+        self._reference_model = reference_model
         self._tolerance = tolerance
 
     async def compare(self, title: str, prompt: list[int], max_tokens: int) -> Comparison:
-        """After a tie the answers part ways, so ours starts again from their token."""
-        theirs = await self._their_answer(prompt, max_tokens)
+        """Compares one prompt. After a tie the outputs diverge, so ours restarts from the reference's token."""
+        reference = await self._reference_output(prompt, max_tokens)
         result, context = Comparison(title, len(prompt)), list(prompt)
-        while result.tokens < len(theirs):
+        while result.tokens < len(reference):
             answer = await self._client.generate(
                 context,
-                max_tokens=len(theirs) - result.tokens,
+                max_tokens=len(reference) - result.tokens,
                 temperature=0,
                 repetition_penalty=1,
-                logprobs=_ALTERNATIVES,
+                logprobs=_TOP_LOGPROBS,
                 ignore_eos=True,
             )
             for ours in answer.logprobs:
-                followed = self._judge(result, ours.chosen, ours.top, theirs[result.tokens])
+                followed = self._compare_token(result, ours.chosen, ours.top, reference[result.tokens])
                 if followed is None:
                     return result
                 context.append(followed.token_id)
@@ -62,12 +78,12 @@ class Verifier:
                     break
         return result
 
-    def _judge(
-        self, result: Comparison, chosen: Logprob, top: list[Logprob], their: TheirToken
+    def _compare_token(
+        self, result: Comparison, chosen: Logprob, top: list[Logprob], their: ReferenceToken
     ) -> Logprob | None:
-        """Adds one token to the result. Returns their token as we see it, or None if the servers disagree."""
+        """Adds one token to the result. Returns our entry for the reference's token, or None on a mismatch."""
         result.tokens += 1
-        same = next((ours for ours in (chosen, *top) if their.is_(ours)), None)
+        same = next((ours for ours in (chosen, *top) if their.matches(ours)), None)
         if same is not None:
             difference = abs(same.logprob - their.logprob)
             result.largest_difference = max(result.largest_difference, difference)
@@ -80,9 +96,9 @@ class Verifier:
         )
         return None
 
-    async def _their_answer(self, prompt: list[int], max_tokens: int) -> list[TheirToken]:
+    async def _reference_output(self, prompt: list[int], max_tokens: int) -> list[ReferenceToken]:
         body = {
-            "model": self._their_model,
+            "model": self._reference_model,
             "prompt": prompt,
             "max_tokens": max_tokens,
             "temperature": 0,
@@ -100,15 +116,15 @@ class Verifier:
             ) from None
 
 
-def _tokens(choice: dict[str, Any]) -> list[TheirToken]:
+def _tokens(choice: dict[str, Any]) -> list[ReferenceToken]:
     texts, logprobs = choice["logprobs"]["tokens"], choice["logprobs"]["token_logprobs"]
     named = [re.fullmatch(r"token_id:(\d+)", text) for text in texts]
     token_ids = choice.get("token_ids") or [match and int(match[1]) for match in named]
-    return [TheirToken(*token) for token in zip(token_ids, texts, map(float, logprobs), strict=True)]
+    return [ReferenceToken(*token) for token in zip(token_ids, texts, map(float, logprobs), strict=True)]
 
 
 def _spelling(text: str) -> str:
-    """Servers differ in how they write a token's space, and a token that is part of a character."""
+    """Normalizes a token's text: servers differ in how they write spaces and partial characters."""
     if "\ufffd" in text or text.startswith("bytes:"):
         return ""
     return text.replace("▁", " ").replace("Ġ", " ").replace("Ċ", "\n")

@@ -1,4 +1,4 @@
-"""What a benchmark sends. Synthetic load is a made-up trace."""
+"""Benchmark workloads, as traces, and their random prompts."""
 
 import itertools
 import random
@@ -9,7 +9,7 @@ import numpy as np
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 
 # Tokenizers keep their special tokens at either end, and every real one has these ids.
-_HIGHEST_TOKEN_ID = 10_000
+_MAX_TOKEN_ID = 10_000
 # Each is one token, with its space, in the common tokenizers.
 _WORDS = (
     "time year way day man thing world life hand part child eye place work week case point group fact house "
@@ -28,8 +28,8 @@ def synthetic(
     count: int, prompt_tokens: int, output_tokens: int, shared_tokens: int, rate: float | None, seed: int
 ) -> Trace:
     """Poisson arrivals at `rate` a second, or all at once."""
-    draws = random.Random(seed)
-    gaps = (draws.expovariate(rate) if rate else 0.0 for _ in range(count - 1))
+    rng = random.Random(seed)
+    gaps = (rng.expovariate(rate) if rate else 0.0 for _ in range(count - 1))
     blocks = (0,) if shared_tokens else ()
     times = itertools.accumulate(gaps, initial=0.0)
     return Trace(
@@ -37,7 +37,7 @@ def synthetic(
     )
 
 
-def adapted(trace: Trace, count: int | None, speed: float, shrink: int) -> Trace:
+def rescaled(trace: Trace, count: int | None, speed: float, shrink: int) -> Trace:
     """The first `count` requests, `speed` times as fast and `shrink` times as short."""
 
     def shorter(tokens: int) -> int:
@@ -50,11 +50,11 @@ def adapted(trace: Trace, count: int | None, speed: float, shrink: int) -> Trace
     return Trace(requests, shorter(trace.block_tokens))
 
 
-class Prompts:
-    """Each seed relabels the tokens, so that a run finds nothing in the prefix cache from the run before."""
+class PromptGenerator:
+    """Generates a trace's prompts. Each seed permutes the token ids, so no run hits an earlier run's prefix cache."""
 
     def __init__(self, trace: Trace, kind: PromptKind, vocab_size: int | None, seed: int) -> None:
-        highest = min(vocab_size or _HIGHEST_TOKEN_ID, _HIGHEST_TOKEN_ID)
+        highest = min(vocab_size or _MAX_TOKEN_ID, _MAX_TOKEN_ID)
         self._trace = trace
         self._words = None if kind is PromptKind.TOKENS else _WORDS.split()
         self._labels = np.random.default_rng(seed).permutation(np.arange(highest // 10, highest))

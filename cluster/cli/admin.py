@@ -33,7 +33,7 @@ def scale(
     """Set the number of groups in each role."""
     if prefill is None and decode is None:
         raise BadParameter("give --prefill, --decode or both")
-    _change(connection, lambda to: to.scale(prefill=prefill, decode=decode, dry_run=dry_run), wait, timeout)
+    _change(connection, lambda c: c.scale(prefill=prefill, decode=decode, dry_run=dry_run), wait, timeout)
 
 
 @connected
@@ -45,8 +45,8 @@ def drain(
     wait: Wait = True,
     timeout: Timeout = None,
 ) -> None:
-    """Move a group's work elsewhere, and replace the group."""
-    _change(connection, lambda to: to.drain(group, shrink=shrink, dry_run=dry_run), wait, timeout)
+    """Migrate a group's requests, and replace the group."""
+    _change(connection, lambda c: c.drain(group, shrink=shrink, dry_run=dry_run), wait, timeout)
 
 
 @connected
@@ -59,7 +59,7 @@ def switch(
     timeout: Timeout = None,
 ) -> None:
     """Give a group the other role, without reloading its weights."""
-    _change(connection, lambda to: to.switch(group, role, dry_run=dry_run), wait, timeout)
+    _change(connection, lambda c: c.switch(group, role, dry_run=dry_run), wait, timeout)
 
 
 @connected
@@ -70,18 +70,18 @@ def apply(
     wait: Wait = True,
     timeout: Timeout = None,
 ) -> None:
-    """Roll the cluster over to another deployment."""
-    _change(connection, lambda to: to.apply(file, dry_run=dry_run), wait, timeout)
+    """Start a rolling update to another deployment."""
+    _change(connection, lambda c: c.apply(file, dry_run=dry_run), wait, timeout)
 
 
 def _change(
     connection: Connection,
-    ask: Callable[["crossfeed.Client"], crossfeed.Plan],
+    send: Callable[["crossfeed.Client"], crossfeed.Plan],
     wait: bool,
     timeout: float | None,
 ) -> None:
     with connection.client() as client:
-        plan = ask(client)
+        plan = send(client)
         for number, step in enumerate(plan.steps, 1):
             print(f"{number}. {step}", flush=True)
         if not plan.steps:
@@ -100,14 +100,14 @@ def _follow(client: "crossfeed.Client", plan: crossfeed.Plan, timeout: float | N
     start, shown = time.monotonic(), ""
     try:
         while timeout is None or time.monotonic() - start < timeout:
-            doing = "no router answers"
+            activity = "no router answers"
             with suppress(crossfeed.UnavailableError, crossfeed.DeadlineExceededError):
                 status = client.status()
                 if has_settled(status, plan):
                     break
-                doing = unfinished(status)
-            if doing != shown:
-                print(f"{time.monotonic() - start:6.1f} s  {(shown := doing)}", file=sys.stderr)
+                activity = unfinished(status)
+            if activity != shown:
+                print(f"{time.monotonic() - start:6.1f} s  {(shown := activity)}", file=sys.stderr)
             time.sleep(_PROGRESS_SECONDS)
         else:
             raise crossfeed.DeadlineExceededError(

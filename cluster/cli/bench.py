@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,8 @@ from crossfeed.cluster.cli.connection import Connection, connected
 from crossfeed.core.errors import SetupError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from crossfeed.cluster.bench.run import Timing
-    from crossfeed.cluster.bench.targets import Target
+    from crossfeed.cluster.bench.endpoints import BenchEndpoint
+    from crossfeed.cluster.bench.run import BenchTiming
     from crossfeed.cluster.traces.trace import Trace
 
 _synthetic = partial(Option, rich_help_panel="Synthetic load")
@@ -35,38 +33,38 @@ def bench(
     url: Annotated[
         str | None, Option(help="Measure this OpenAI-compatible server instead, over HTTP.")
     ] = None,
-    model: Annotated[str | None, Option(help="The name to ask for.", show_default="the first listed")] = None,
+    model: Annotated[
+        str | None, Option(help="The model name to request.", show_default="the first listed")
+    ] = None,
     requests: Annotated[int | None, Option(min=1, show_default=f"{_REQUESTS}, or the whole trace")] = None,
     concurrency: Annotated[
         int | None,
         Option(
             min=1,
-            help="The most requests open at once.",
+            help="Maximum concurrent requests.",
             show_default=f"{_CONCURRENCY}, or all of a rate or trace",
         ),
     ] = None,
     prompt_tokens: Annotated[int | None, _synthetic(min=1, show_default="512")] = None,
     output_tokens: Annotated[int | None, _synthetic(min=1, show_default="128")] = None,
-    shared_tokens: Annotated[int | None, _synthetic(min=0, help="How many start every prompt alike.")] = None,
-    rate: Annotated[float | None, _synthetic(help="Requests a second, at random times.")] = None,
+    shared_tokens: Annotated[int | None, _synthetic(min=0, help="Length of the shared prefix.")] = None,
+    rate: Annotated[float | None, _synthetic(help="Requests per second, with Poisson arrivals.")] = None,
     trace: Annotated[
         Path | None, _replay(metavar="FILE", help="Replay this, as `simulate` reads it.")
     ] = None,
     speed: Annotated[float | None, _replay(help="Replay this many times as fast.")] = None,
     shrink: Annotated[int | None, _replay(min=1, help="Divide its lengths by this.")] = None,
     send: Annotated[Literal["tokens", "text", "chat"], Option(help="What a prompt is sent as.")] = "tokens",
-    ignore_eos: Annotated[bool, Option(help="Make every answer as long as asked.")] = True,
+    ignore_eos: Annotated[bool, Option(help="Ignore EOS, so that output lengths are exact.")] = True,
     seed: Annotated[
         int | None, Option(min=0, help="Repeats a run's prompts and times.", show_default="new")
     ] = None,
-    target_ttft: Annotated[float, options.duration("For goodput: the time to the first token.", "2s")] = 2.0,
-    target_itl: Annotated[
-        float, options.duration("For goodput: the mean time between tokens.", "50ms")
-    ] = 0.05,
+    target_ttft: Annotated[float, options.duration("The TTFT target for goodput.", "2s")] = 2.0,
+    target_itl: Annotated[float, options.duration("The mean ITL (TPOT) target for goodput.", "50ms")] = 0.05,
     as_json: options.AsJson = False,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write charts.")] = None,
 ) -> None:
-    """Measure latency, throughput and goodput, of this cluster or of any OpenAI-compatible server."""
+    """Measure TTFT, ITL, throughput and goodput, of this cluster or of any OpenAI-compatible server."""
     import uvloop
 
     from crossfeed.cluster.bench.report import BenchReport
@@ -76,9 +74,9 @@ def bench(
     load = _load(settings)
     if report is not None and (report.is_dir() or not report.parent.is_dir()):
         raise SetupError(f"cannot write {report}: it must be a file in a folder that exists")
-    timings: list[Timing] = []
+    timings: list[BenchTiming] = []
     try:
-        uvloop.run(_measure(_target(connection, model, settings), load, settings, timings))
+        uvloop.run(_measure(_endpoint(connection, model, settings), load, settings, timings))
     except KeyboardInterrupt:
         if not timings:
             raise
@@ -87,10 +85,7 @@ def bench(
     result = BenchReport(settings, LatencyTargets(target_ttft, target_itl), timings)
     print(result.as_json() if as_json else result.as_text(), flush=True)
     if report is not None:
-        try:
-            report.write_text(result.as_html(), encoding="utf-8")
-        except OSError as error:
-            raise SetupError(f"cannot write {report}: {error.strerror}") from None
+        options.write_output(report, result.as_html())
     if not result.summary.succeeded:
         raise SetupError("every request failed")
     if len(timings) < len(load.requests):
@@ -98,7 +93,7 @@ def bench(
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    """What describes the load, with its defaults filled in."""
+    """The workload's settings, with defaults filled in."""
     trace = given["trace"]
     used, unused = (_TRACE_DEFAULTS, _SYNTHETIC_DEFAULTS) if trace else (_SYNTHETIC_DEFAULTS, _TRACE_DEFAULTS)
     for name in unused:
@@ -121,11 +116,11 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load(settings: dict[str, Any]) -> "Trace":
-    from crossfeed.cluster.bench.workload import adapted, synthetic
+    from crossfeed.cluster.bench.workload import rescaled, synthetic
     from crossfeed.cluster.traces.files import read_trace
 
     if settings["trace"]:
-        return adapted(
+        return rescaled(
             read_trace(Path(settings["trace"])), settings["requests"], settings["speed"], settings["shrink"]
         )
     if settings["shared_tokens"] > settings["prompt_tokens"]:
@@ -135,11 +130,11 @@ def _load(settings: dict[str, Any]) -> "Trace":
     )
 
 
-def _target(
+def _endpoint(
     connection: Connection, model: str | None, settings: dict[str, Any]
-) -> AbstractAsyncContextManager["Target"]:
-    from crossfeed.cluster.bench.openai_server import OpenAiServer
-    from crossfeed.cluster.bench.targets import over_grpc, over_http
+) -> AbstractAsyncContextManager["BenchEndpoint"]:
+    from crossfeed.cluster.bench.endpoints import over_grpc, over_http
+    from crossfeed.cluster.bench.openai_client import OpenAiClient
     from crossfeed.cluster.bench.workload import PromptKind
 
     how = model, PromptKind(settings["send"]), settings["ignore_eos"]
@@ -150,35 +145,35 @@ def _target(
         raise BadParameter("--url and --address name two servers")
     tls = connection.https_context(settings["url"])
     return over_http(
-        OpenAiServer(settings["url"], connection.api_key(), tls, connection.tls_server_name), *how
+        OpenAiClient(settings["url"], connection.api_key(), tls, connection.tls_server_name), *how
     )
 
 
 async def _measure(
-    opening: AbstractAsyncContextManager["Target"],
+    connecting: AbstractAsyncContextManager["BenchEndpoint"],
     load: "Trace",
     settings: dict[str, Any],
-    timings: "list[Timing]",
+    timings: "list[BenchTiming]",
 ) -> None:
     from crossfeed.cluster.bench.run import run
-    from crossfeed.cluster.bench.workload import PromptKind, Prompts
+    from crossfeed.cluster.bench.workload import PromptGenerator, PromptKind
 
-    async with opening as target:
-        settings["model"], context, vocab_size = target.served
+    async with connecting as endpoint:
+        settings["model"], context, vocab_size = endpoint.served
         longest = max(request.prompt_tokens + request.output_tokens for request in load.requests)
         if context and longest > context:
             remedy = "--shrink" if settings["trace"] else "--prompt-tokens and --output-tokens"
             raise SetupError(
                 f"a request has {longest:,} tokens, but the context has {context:,}: see {remedy}"
             )
-        prompts = Prompts(load, PromptKind(settings["send"]), vocab_size, settings["seed"])
-        await target.send(prompts.warm_up(), 2, lambda: None)  # a wrong key or model fails here, once
+        prompts = PromptGenerator(load, PromptKind(settings["send"]), vocab_size, settings["seed"])
+        await endpoint.send(prompts.warm_up(), 2, lambda: None)  # a wrong key or model fails here, once
         with _progress(len(load.requests), timings) as ended:
-            await run(target, load, prompts, settings["concurrency"], ended)
+            await run(endpoint, load, prompts, settings["concurrency"], ended)
 
 
 @contextmanager
-def _progress(total: int, timings: "list[Timing]") -> Iterator["Callable[[Timing], None]"]:
+def _progress(total: int, timings: "list[BenchTiming]") -> Iterator["Callable[[BenchTiming], None]"]:
     from rich import progress
     from rich.console import Console
 
@@ -194,7 +189,7 @@ def _progress(total: int, timings: "list[Timing]") -> Iterator["Callable[[Timing
     ) as bar:
         task = bar.add_task("", total=total)
 
-        def ended(timing: "Timing") -> None:
+        def ended(timing: "BenchTiming") -> None:
             nonlocal failed
             timings.append(timing)
             failed += timing.error is not None

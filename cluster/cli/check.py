@@ -1,4 +1,4 @@
-"""`crossfeed check`."""
+"""`crossfeed check` and `crossfeed download`, which prepare a deployment without starting it."""
 
 import dataclasses
 import json
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 
 _ROWS = {
     "weights": "weight_bytes",
-    "rings and snapshots": "ring_bytes",
+    "ring buffers and snapshots": "ring_bytes",
     "sampler tables": "sampler_bytes",
     "page table": "page_table_bytes",
     "working memory (estimate)": "estimated_working_bytes",
     "all-to-all buffers": "all_to_all_bytes",
     "KV cache": "kv_bytes",
     "KV cache, in tokens": "kv_tokens",
-    "host memory": "host_bytes",
-    "host memory, in tokens": "host_tokens",
+    "CPU offload": "host_bytes",
+    "CPU offload, in tokens": "host_tokens",
 }
 
 
@@ -35,7 +35,7 @@ def check(
     prefill: options.Prefill = None,
     decode: options.Decode = None,
     engine: Annotated[str | None, Option(help="native or vllm.", show_default="native")] = None,
-    gpu: Annotated[str | None, Option(help=f"Give each rank one of these: {', '.join(TOTAL_MIB)}.")] = None,
+    gpu: Annotated[str | None, Option(help=f"Each rank's GPU: {', '.join(TOTAL_MIB)}.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Validate a deployment, and say whether it fits a GPU. Needs only the model's config."""
@@ -44,8 +44,8 @@ def check(
     deployment = load_deployment(
         file, assignments or (), model=model, prefill=prefill, decode=decode, engine=engine
     )
-    card = None if gpu is None else find_gpu(gpu)
-    if card and deployment.engine != "native":
+    gpu_spec = None if gpu is None else find_gpu(gpu)
+    if gpu_spec and deployment.engine != "native":
         raise SetupError("--gpu works only for engine: native; vLLM measures its memory as it starts")
 
     from crossfeed.cluster.planning.engine_spec import resolve_spec
@@ -53,17 +53,46 @@ def check(
     from crossfeed.cluster.planning.native_spec import NativeEngineSpec
 
     log_progress()
-    blueprint = resolve_spec(deployment)
-    if not isinstance(blueprint, NativeEngineSpec):
-        _report_on_vllm(deployment.model, blueprint.facts.dtype, as_json)
+    spec = resolve_spec(deployment)
+    if not isinstance(spec, NativeEngineSpec):
+        _report_on_vllm(deployment.model, spec.facts.dtype, as_json)
         return
-    result = estimate_memory(blueprint, card)
+    result = estimate_memory(spec, gpu_spec)
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
     else:
         _print_report(result)
     if result.fits is False:
-        raise SetupError(_explain_misfit(result))
+        raise SetupError(_explain_no_fit(result))
+
+
+def download(
+    model: options.Model = None,
+    file: options.File = None,
+    assignments: options.Assignments = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit.", show_default="main")] = None,
+    engine: Annotated[str | None, Option(help="native or vllm.", show_default="native")] = None,
+) -> None:
+    """Fetch and verify a checkpoint ahead of time, and print its folder."""
+    from crossfeed.cluster.deployment import load_deployment
+
+    deployment = load_deployment(file, assignments or (), model=model, revision=revision, engine=engine)
+
+    from crossfeed.cluster.planning import vllm_spec
+    from crossfeed.cluster.planning.native_spec import complete_checkpoint, complete_draft, find_draft
+    from crossfeed.models.checkpoint import Checkpoint, fetch_config
+
+    log_progress()
+    location, folder = fetch_config(deployment.model, deployment.revision, recheck=True)
+    if deployment.engine == "vllm":
+        vllm_spec.resolve_spec(deployment).fetch(recheck=True)
+    else:
+        draft, draft_folder = find_draft(deployment, recheck=True)
+        if draft:
+            complete_draft(draft, deployment, recheck=True)
+        checkpoint = Checkpoint(folder, speculation=deployment.speculation.settings, draft=draft_folder)
+        complete_checkpoint(checkpoint, location, deployment.revision, recheck=True)
+    print(folder)
 
 
 def _report_on_vllm(model: str, dtype: str, as_json: bool) -> None:
@@ -95,9 +124,7 @@ def _print_report(result: "MemoryEstimate") -> None:
 
     if result.fits:
         count = sum(role.groups * role.ranks for role in result.roles)
-        print(
-            f"\nIt fits {count} x {result.gpu}. A prompt and its answer may have {result.max_context:,} tokens."
-        )
+        print(f"\nIt fits {count} x {result.gpu}. Prompt and output may total {result.max_context:,} tokens.")
     elif result.fits is None:
         print("\nThe deployment is valid. Add --gpu to see whether it fits.")
     print(end="", flush=True)
@@ -107,7 +134,7 @@ def _print_row(label: str, cells: list[str]) -> None:
     print(f"{label:<26}" + "".join(f"{cell:>16}" for cell in cells))
 
 
-def _explain_misfit(result: "MemoryEstimate") -> str:
+def _explain_no_fit(result: "MemoryEstimate") -> str:
     lines = [
         f"{role.role} does not fit: {role.each_rank.problem}"
         for role in result.roles
@@ -116,12 +143,12 @@ def _explain_misfit(result: "MemoryEstimate") -> str:
     layout = result.smallest_layout
     if layout is None:
         return "\n".join([*lines, f"No layout fits on {result.gpu} with these limits."])
-    misfit = next(role for role in result.roles if role.each_rank.problem)
+    failing = next(role for role in result.roles if role.each_rank.problem)
     changes = [
         f"{section}.{key}={getattr(layout, key)}"
         for section, key, asked in (
-            (misfit.role, "tensor_parallel", misfit.tensor_parallel),
-            (misfit.role, "pipeline_parallel", misfit.pipeline_parallel),
+            (failing.role, "tensor_parallel", failing.tensor_parallel),
+            (failing.role, "pipeline_parallel", failing.pipeline_parallel),
             ("limits", "max_step_tokens", result.max_step_tokens),
         )
         if getattr(layout, key) != asked

@@ -13,7 +13,7 @@ from typer import Option
 import crossfeed
 from crossfeed._types import DEFAULT_ADDRESS
 from crossfeed.core.errors import SetupError
-from crossfeed.core.files import read_keys
+from crossfeed.core.files import read_text
 
 if TYPE_CHECKING:
     import ssl
@@ -39,7 +39,7 @@ class Connection:
         Path | None, _file(help="Holds the admin key.", show_default="$CROSSFEED_ADMIN_KEY")
     ] = None
     tls: Annotated[bool, _option("--tls", help="Use TLS. Each --tls-* option implies it.")] = False
-    tls_ca: Annotated[Path | None, _file(help="Who may have signed the router's certificate.")] = None
+    tls_ca: Annotated[Path | None, _file(help="The CA that verifies the router's certificate.")] = None
     tls_cert: Annotated[Path | None, _file(help="This client's certificate, for mutual TLS.")] = None
     tls_key: Annotated[Path | None, _file(help="That certificate's key.")] = None
     tls_server_name: Annotated[
@@ -47,7 +47,7 @@ class Connection:
     ] = None
 
     def client(self) -> "crossfeed.Client":
-        """A command's user is waiting, so an absent cluster is reported within a second."""
+        """A client with few retries, so that an absent cluster is reported within a second."""
         return crossfeed.Client(**self._settings(), retries=2)
 
     def async_client(self, **settings: Any) -> "crossfeed.AsyncClient":
@@ -106,5 +106,10 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_key(file: Path | None) -> str | None:
-    """The file's first key, so that a router's own list of keys will do."""
-    return read_keys(file)[0] if file else None
+    """The file's first key, so that a router's key file will do. Later lines may hold anything."""
+    if file is None:
+        return None
+    for line in map(str.strip, read_text(file, "replace").splitlines()):
+        if line and not line.startswith("#"):
+            return line
+    raise SetupError(f"{file} has no key")

@@ -14,14 +14,14 @@ from crossfeed.core.model_options import AllToAllBackend
 
 def doctor(
     ray_address: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Examine this Ray cluster instead of this machine.")
+        str | None, Option(metavar="ADDRESS", help="Check this Ray cluster instead of this machine.")
     ] = None,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
     all_to_all: Annotated[str, Option(help="auto, torch, deepep or mori.")] = "auto",
-    fp8_dispatch: Annotated[bool, Option("--fp8-dispatch", help="Send the tokens in FP8.")] = False,
+    fp8_dispatch: Annotated[bool, Option("--fp8-dispatch", help="Quantize the EP dispatch to FP8.")] = False,
     ranks: Annotated[
         int | None,
-        Option(min=2, help="How many to start.", show_default="one for each free GPU, or node of CPUs"),
+        Option(min=2, help="Ranks to start.", show_default="one for each free GPU, or node of CPUs"),
     ] = None,
     timeout: Annotated[float, options.duration("How long each check may take.", "5m")] = 300.0,
     as_json: options.AsJson = False,

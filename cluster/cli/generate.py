@@ -28,7 +28,7 @@ def generate(
     stop: options.Stop = None,
     stats: options.Stats = False,
 ) -> None:
-    """Stream one answer."""
+    """Stream one completion."""
     with connection.client() as client:
         if chat:
             _show(client.stream_chat([{"role": "user", "content": prompt}], **_sampling(context)), stats)
@@ -58,14 +58,14 @@ def chat(
         for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else sys.stdin):
             question: crossfeed.Message = {"role": "user", "content": line.rstrip("\r\n")}
             try:
-                answer = _show(client.stream_chat([*history, question], **_sampling(context)), stats)
+                reply = _show(client.stream_chat([*history, question], **_sampling(context)), stats)
             except (crossfeed.CrossfeedError, KeyboardInterrupt) as error:
                 if not sys.stdin.isatty():
                     raise
                 # At a terminal, only this turn is lost.
                 print(f"error: {str(error) or 'interrupted'}", file=sys.stderr)
             else:
-                history += [question, {"role": "assistant", "content": answer}]
+                history += [question, {"role": "assistant", "content": reply}]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -84,7 +84,7 @@ def _sampling(context: typer.Context) -> crossfeed.Sampling:
 
 
 def _show(stream: "crossfeed.Stream", stats: bool) -> str:
-    """Prints an answer as it arrives, with its reasoning on stderr, and returns its text."""
+    """Prints the output as it arrives, with its reasoning on stderr, and returns its text."""
     text, summary, is_reasoning = "", None, False
     try:
         with stream:
@@ -116,12 +116,12 @@ def _report(summary: crossfeed.Summary) -> str:
         moved += f" over NIXL in {route.kv_transfer_seconds * 1000:.1f} ms"
     rows = {
         "ran on": where,
-        "KV moved": moved,
+        "KV transfer": moved,
         "tokens": f"{usage.prompt_tokens} in ({usage.cached_tokens} cached), {usage.completion_tokens} out, "
         f"ended by {summary.finish_reason}",
         "time to first token": f"{summary.first_token_seconds * 1000:.0f} ms "
         f"({route.queue_seconds * 1000:.0f} in the queue, {route.prefill_seconds * 1000:.0f} in prefill)",
     }
     if usage.completion_tokens > 1 and (seconds := summary.total_seconds - summary.first_token_seconds):
-        rows["speed after it"] = f"{(usage.completion_tokens - 1) / seconds:.1f} tokens/s"
+        rows["decode speed"] = f"{(usage.completion_tokens - 1) / seconds:.1f} tokens/s"
     return "".join(f"\n{name:<21}{value}" for name, value in rows.items())

@@ -1,9 +1,11 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the writing of their output files."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
+
+from crossfeed.core.errors import SetupError
 
 _LAYOUT = "GROUPSxRANKS"
 
@@ -12,26 +14,28 @@ File = Annotated[Path | None, Option("-f", "--file", help="A deployment file.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a deployment key. Repeatable.")
 ]
-Prefill = Annotated[str | None, Option(metavar=_LAYOUT, help="With 0, decode does both.", show_default="1x1")]
+Prefill = Annotated[
+    str | None,
+    Option(metavar=_LAYOUT, help="Groups for disaggregated prefill. 0 colocates it.", show_default="1x1"),
+]
 Decode = Annotated[
-    str | None, Option(metavar=_LAYOUT, help="A group's ranks share its experts.", show_default="1x1")
+    str | None,
+    Option(metavar=_LAYOUT, help="Decode groups. A group's ranks are expert parallel.", show_default="1x1"),
 ]
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Stats = Annotated[bool, Option("--stats", help="Report on stderr where the request ran, and how fast.")]
 
-MaxTokens = Annotated[
-    int | None, Option(help="The answer's greatest length.", show_default="to the context's end")
-]
+MaxTokens = Annotated[int | None, Option(help="Maximum output tokens.", show_default="to the context's end")]
 Temperature = Annotated[float | None, Option(help="0 is greedy.", show_default="the checkpoint's")]
 TopK = Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that add up to this.")]
 MinP = Annotated[
-    float | None, Option(help="Skip tokens below this share of the likeliest one's probability.")
+    float | None, Option(help="Skip tokens below this fraction of the likeliest one's probability.")
 ]
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1 discourages tokens seen before.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="End the output before this text. Repeatable.")]
 
 
 def duration(meaning: str, default: str | bool = False) -> Any:
@@ -40,9 +44,16 @@ def duration(meaning: str, default: str | bool = False) -> Any:
 
 
 def _seconds(value: str | float) -> float:
-    from crossfeed.cluster.deployment.units import parse_duration
+    from crossfeed.cluster.deployment.fields import parse_duration
 
     try:
         return parse_duration(value) if isinstance(value, str) else value
     except ValueError as error:
         raise BadParameter(str(error)) from None
+
+
+def write_output(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""The commands that run a cluster: `serve` for all of it, and `controller`, `router` and `node` for its parts."""
+"""The commands that run a cluster: `serve` for all components, and `controller`, `router` and `node` for each."""
 
 import logging
 from functools import partial
@@ -21,21 +21,23 @@ log = logging.getLogger(__name__)
 _CONTROLLER_PORT = 50052
 _NAME = "crossfeed"
 
-_Host = Annotated[str, Option(help="Where it listens.")]
+_Host = Annotated[str, Option(help="The address to listen on.")]
 _Port = Annotated[int, Option(min=0, max=65535, help="For gRPC. 0 picks a free one.")]
 _HttpPort = Annotated[int, Option(min=0, max=65535, help="For HTTP. 0 picks a free one.")]
 _ApiKeys = Annotated[Path | None, Option(help="Keys that may use the model, one a line.")]
 _AdminKeys = Annotated[Path | None, Option(help="Keys that may change the cluster, one a line.")]
 _TlsCert = Annotated[Path | None, Option(help="Serve both ports over TLS, with this certificate chain.")]
 _TlsKey = Annotated[Path | None, Option(help="The certificate's private key.")]
-_TlsClientCa = Annotated[Path | None, Option(help="Demand client certificates from this authority.")]
-_Open = Annotated[bool, Option("--allow-unauthenticated", help="Listen beyond loopback without keys.")]
+_TlsClientCa = Annotated[Path | None, Option(help="Require client certificates from this CA.")]
+_NoAuth = Annotated[bool, Option("--allow-unauthenticated", help="Listen beyond loopback without keys.")]
 _DrainTime = Annotated[
     str, Option(metavar="DURATION", help="After SIGTERM, how long open streams may go on.")
 ]
-_Trace = Annotated[Path | None, Option(help="Record each request's time, lengths and hashes here. No text.")]
-_Logs = Annotated[LogFormat, Option(help="How log lines are written.")]
-_Name = Annotated[str, Option(help="Tells clusters on one Ray apart.")]
+_RecordTrace = Annotated[
+    Path | None, Option(help="Record each request's time, lengths and hashes here. No text.")
+]
+_LogFormat = Annotated[LogFormat, Option(help="How log lines are written.")]
+_Name = Annotated[str, Option(help="Distinguishes clusters that share a Ray cluster.")]
 
 
 def serve(
@@ -63,10 +65,10 @@ def serve(
     tls_cert: _TlsCert = None,
     tls_key: _TlsKey = None,
     tls_client_ca: _TlsClientCa = None,
-    allow_unauthenticated: _Open = False,
+    allow_unauthenticated: _NoAuth = False,
     drain_time: _DrainTime = "30s",
-    record_trace: _Trace = None,
-    log_format: _Logs = LogFormat.TEXT,
+    record_trace: _RecordTrace = None,
+    log_format: _LogFormat = LogFormat.TEXT,
 ) -> None:
     """Start a cluster, and serve until interrupted."""
     from crossfeed.cluster.deployment import load_deployment
@@ -78,7 +80,7 @@ def serve(
     from crossfeed.cluster.launch.serve import serve as serve_deployment
 
     log_progress(log_format)
-    serve_deployment(deployment, settings, ray_address, _checked(name), controller_port)
+    serve_deployment(deployment, settings, ray_address, _check_name(name), controller_port)
 
 
 def controller(
@@ -97,7 +99,7 @@ def controller(
         int, Option(min=0, max=65535, help="For routers. 0 picks a free one.")
     ] = _CONTROLLER_PORT,
     name: _Name = _NAME,
-    log_format: _Logs = LogFormat.TEXT,
+    log_format: _LogFormat = LogFormat.TEXT,
 ) -> None:
     """Start, adopt and supervise a cluster's groups. They go on serving when it stops."""
     from crossfeed.cluster.deployment import load_deployment
@@ -107,7 +109,7 @@ def controller(
         raise SetupError("--watch needs a file (-f)")
     log_progress(log_format)
     load = partial(load_deployment, file, assignments or (), model=model)
-    control(load, file if watch else None, ray_address, _checked(name), host, port, fetch)
+    control(load, file if watch else None, ray_address, _check_name(name), host, port, fetch)
 
 
 def router(
@@ -123,10 +125,10 @@ def router(
     tls_cert: _TlsCert = None,
     tls_key: _TlsKey = None,
     tls_client_ca: _TlsClientCa = None,
-    allow_unauthenticated: _Open = False,
+    allow_unauthenticated: _NoAuth = False,
     drain_time: _DrainTime = "30s",
-    record_trace: _Trace = None,
-    log_format: _Logs = LogFormat.TEXT,
+    record_trace: _RecordTrace = None,
+    log_format: _LogFormat = LogFormat.TEXT,
 ) -> None:
     """Serve clients from a running cluster. Start as many as you need."""
     import uvloop
@@ -148,14 +150,14 @@ def router(
 
 
 def node(context: Context) -> None:
-    """Run a Ray node that demands the cluster's token and reports to nobody. Takes the flags of `ray start`."""
+    """Run a Ray node with token authentication and no usage reporting. Takes the flags of `ray start`."""
     from crossfeed.cluster.launch.ray_runtime import run_node
 
     run_node(context.args)
 
 
 def _router_settings(flags: dict[str, Any]) -> "RouterSettings":
-    from crossfeed.cluster.deployment.units import parse_duration
+    from crossfeed.cluster.deployment.fields import parse_duration
     from crossfeed.cluster.router.api.settings import ApiServerSettings
     from crossfeed.cluster.router.settings import RouterSettings
 
@@ -175,7 +177,7 @@ def _router_settings(flags: dict[str, Any]) -> "RouterSettings":
     )
 
 
-def _checked(name: str) -> str:
+def _check_name(name: str) -> str:
     if not name.replace("-", "").replace("_", "").isalnum():
         raise SetupError(f"--name may hold letters, digits, - and _, not {name!r}")
     return name

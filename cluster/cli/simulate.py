@@ -51,14 +51,16 @@ def simulate(
         raise SetupError(f"cannot write {report}: there is no folder {report.parent}")
     deployment = load_deployment(file, assignments or (), model=model, prefill=prefill, decode=decode)
     if keys := deployment.cache_tiers:
-        raise SetupError(f"the simulator has only the devices' caches: leave out {' and '.join(keys)}")
+        raise SetupError(
+            f"the simulator has no CPU offload or peer prefix fetch: leave out {' and '.join(keys)}"
+        )
     log_progress()
     logging.getLogger("crossfeed.cluster.autoscaler").setLevel(logging.ERROR)  # the result has its decisions
     requests = read_trace(trace).faster(speed)
     result = study(deployment, requests, _hardware(deployment, gpu, profile), compare, search)
     print(json.dumps(result.as_json(), indent=2) if as_json else as_text(result))
     if report:
-        _write(report, as_html(result))
+        options.write_output(report, as_html(result))
 
 
 @connected
@@ -72,7 +74,7 @@ def profile(
     with connection.client() as client:
         text = client.profile()
     if output:
-        _write(output, text + "\n")
+        options.write_output(output, text + "\n")
     else:
         print(text)
 
@@ -81,18 +83,11 @@ def _hardware(deployment: "Deployment", gpu: str | None, profile: Path | None) -
     from crossfeed.cluster.simulator.hardware import Measured, read_profile
 
     if profile and gpu:
-        raise SetupError("give --gpu or --profile, not both: a profile already is of some hardware")
+        raise SetupError("give --gpu or --profile, not both: a profile already describes its hardware")
     if profile:
         return Measured(read_profile(profile), str(profile), deployment)
-    card = find_gpu(gpu or "h200")
+    gpu_spec = find_gpu(gpu or "h200")
 
     from crossfeed.cluster.simulator.estimate import Estimated  # imports torch, which takes seconds
 
-    return Estimated(deployment, card)
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+    return Estimated(deployment, gpu_spec)

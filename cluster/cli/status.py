@@ -67,8 +67,8 @@ def _print_report(cluster: crossfeed.Status) -> None:
 def _controller(controller: crossfeed.ControllerStatus) -> str:
     if not controller.connected:
         return "The router does not hear from the controller. The groups are as it last heard."
-    aim = f"{controller.prefill_groups} prefill and {controller.decode_groups} decode group(s)"
-    line = f"Settled at {aim}." if controller.settled else f"Working towards {aim}."
+    desired = f"{controller.prefill_groups} prefill and {controller.decode_groups} decode group(s)"
+    line = f"Settled at {desired}." if controller.settled else f"Working towards {desired}."
     return line + (controller.reverted and f" Change {controller.change} was reverted: {controller.reverted}")
 
 
@@ -78,8 +78,8 @@ def _facts(group: crossfeed.GroupStatus) -> Iterator[str]:
     if group.revision:
         yield f"revision {group.revision[:12]}"
     for kind in ("tensor", "pipeline", "context"):
-        if (ways := getattr(group, f"{kind}_parallel")) > 1:
-            yield f"{kind} parallel {ways}"
+        if (size := getattr(group, f"{kind}_parallel")) > 1:
+            yield f"{kind} parallel {size}"
     if group.all_to_all:
         yield f"all-to-all: {group.all_to_all}"
     if group.expert_imbalance:
@@ -112,8 +112,8 @@ def _links(links: list[crossfeed.LinkStatus]) -> Iterator[str]:
 
 def _autoscaling(scaling: crossfeed.AutoscalingStatus) -> Iterator[str]:
     verb = "advises" if scaling.dry_run else "wants"
-    wish = f"{scaling.prefill_groups} prefill and {scaling.decode_groups} decode group(s)"
-    yield f"The {scaling.policy} policy {verb} {wish}" + (scaling.reason and f": {scaling.reason}")
+    desired = f"{scaling.prefill_groups} prefill and {scaling.decode_groups} decode group(s)"
+    yield f"The {scaling.policy} policy {verb} {desired}" + (scaling.reason and f": {scaling.reason}")
     for decision in scaling.decisions[-_MAX_DECISIONS:]:
         when = time.strftime("%b %d %H:%M:%S", time.localtime(decision.time))
         yield f"{when}  {decision.action}, to {decision.groups} {decision.role} group(s): {decision.reason}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,9 +13,10 @@ import crossfeed
 from crossfeed.cluster.cli import options
 from crossfeed.cluster.cli.connection import Connection, connected, read_key
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_text
 
 if TYPE_CHECKING:
-    from crossfeed.cluster.bench.openai_server import OpenAiServer
+    from crossfeed.cluster.bench.openai_client import OpenAiClient
     from crossfeed.cluster.bench.verify import Comparison
 
 _VERSION = 1
@@ -35,18 +37,18 @@ def verify(
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="One a line.", show_default="built in")
     ] = None,
-    max_tokens: Annotated[int, Option(min=1, help="The length of each answer.")] = 32,
+    max_tokens: Annotated[int, Option(min=1, help="Output tokens for each prompt.")] = 32,
     tolerance: Annotated[float, Option(min=0, help="How far two log-probabilities may differ.")] = 0.25,
     as_json: options.AsJson = False,
 ) -> None:
     """Check that this cluster gives the tokens and log-probabilities that another server gives."""
     import asyncio
 
-    from crossfeed.cluster.bench.openai_server import OpenAiServer
-    from crossfeed.cluster.bench.verify_prompts import PROMPTS
+    from crossfeed.cluster.bench.openai_client import OpenAiClient
+    from crossfeed.cluster.bench.verify import PROMPTS
 
     texts = PROMPTS if prompts is None else _read_prompts(prompts)
-    server = OpenAiServer(against, read_key(against_key_file))
+    server = OpenAiClient(against, read_key(against_key_file))
     results: list[Comparison] = []
 
     async def compare_all() -> None:
@@ -76,8 +78,8 @@ def verify(
 
 async def _compare(
     client: "crossfeed.AsyncClient",
-    server: "OpenAiServer",
-    their_model: str | None,
+    server: "OpenAiClient",
+    reference_model: str | None,
     texts: Sequence[str],
     max_tokens: int,
     tolerance: float,
@@ -85,22 +87,24 @@ async def _compare(
     from crossfeed.cluster.bench.verify import Verifier
 
     our_context = (await client.models())[0].max_context
-    their_model, their_context = await server.model(their_model)
-    room = min(our_context, their_context or our_context) - max_tokens
-    if room < 1:
-        raise SetupError(f"--max-tokens leaves no room for a prompt in a context of {room + max_tokens}")
-    verifier = Verifier(client, server, their_model, tolerance)
+    reference_model, reference_context = await server.model(reference_model)
+    max_prompt = min(our_context, reference_context or our_context) - max_tokens
+    if max_prompt < 1:
+        raise SetupError(
+            f"--max-tokens leaves no room for a prompt in a context of {max_prompt + max_tokens}"
+        )
+    verifier = Verifier(client, server, reference_model, tolerance)
     for text in texts:
         yield await verifier.compare(
-            text[:_TITLE_CHARACTERS], (await client.tokenize(text))[:room], max_tokens
+            text[:_TITLE_CHARACTERS], (await client.tokenize(text))[:max_prompt], max_tokens
         )
 
 
 def _read_prompts(file: Path) -> list[str]:
-    from crossfeed.core.files import read_text
-
     if not (lines := [line for line in read_text(file, "replace").splitlines() if line.strip()]):
         raise SetupError(f"{file} holds no prompt")
+    if damaged := sum("\ufffd" in line for line in lines):  # both servers still get the same tokens
+        print(f"warning: {file}: {damaged} prompt(s) have bytes that are not UTF-8", file=sys.stderr)
     return lines
 
 

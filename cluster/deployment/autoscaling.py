@@ -15,9 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from crossfeed.cluster.deployment.fields import ANY_CASE, Duration, PositiveDuration, Section, SectionConflict
 from crossfeed.cluster.deployment.layout import GroupLayout
-from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
-from crossfeed.cluster.deployment.units import Duration
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 
@@ -42,22 +41,21 @@ def _day(value: str) -> str:
 
 
 _TimeOfDay = Annotated[time, BeforeValidator(_time_of_day), WithJsonSchema({"type": "string"})]
-_Positive = Annotated[Duration, Field(gt=0)]
 
 
 class Targets(Section):
-    ttft_p95: _Positive | None = Field(default=None, description="Time to the first token.")
-    itl_p95: _Positive | None = Field(default=None, description="A request's mean time between tokens.")
+    ttft_p95: PositiveDuration | None = Field(default=None, description="Target p95 TTFT.")
+    itl_p95: PositiveDuration | None = Field(default=None, description="Target p95 of a request's mean ITL.")
 
 
 class Hold(Section):
-    """What the `target` policy holds for each replica. The one that needs most groups decides."""
+    """The `target` policy's setpoints for each replica. The metric that needs the most groups decides."""
 
     queue_depth: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
         default=None, description="Waiting requests."
     )
     kv_use: Annotated[float, Field(gt=0, le=1)] | None = Field(
-        default=None, description="Share of the KV cache held."
+        default=None, description="KV cache utilization."
     )
     concurrency: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
         default=None, description="Running and waiting requests."
@@ -65,8 +63,8 @@ class Hold(Section):
 
 
 class RoleScaling(Section):
-    min: NonNegativeInt | None = Field(default=None, description="The fewest groups. 0 scales to zero.")
-    max: NonNegativeInt | None = Field(default=None, description="The most groups.")
+    min: NonNegativeInt | None = Field(default=None, description="Minimum groups. 0 scales to zero.")
+    max: NonNegativeInt | None = Field(default=None, description="Maximum groups.")
     hold: Hold = Hold()
 
     @model_validator(mode="after")
@@ -76,24 +74,24 @@ class RoleScaling(Section):
         return self
 
 
-class Grow(Section):
-    after: Duration = Field(default=0.0, description="For how long a role must have been short.")
-    step: PositiveInt = Field(default=4, description="The most groups that a role gains in `every`.")
-    every: _Positive = 15.0
+class GrowSection(Section):
+    after: Duration = Field(default=0.0, description="Stabilization window for scaling up.")
+    step: PositiveInt = Field(default=4, description="Maximum groups that a role gains in `every`.")
+    every: PositiveDuration = 15.0
 
 
-class Shrink(Section):
+class ShrinkSection(Section):
     cooldown: Duration | None = Field(
         default=None,
-        description="For how long a role with traffic keeps its size after growing. Default: four starts.",
+        description="How long a role with traffic keeps its size after scaling up. Default: 4 x the start time.",
     )
-    after: Duration = Field(default=300.0, description="For how long a role must have had a group to spare.")
-    step: PositiveInt = Field(default=1, description="The most groups that a role loses in `every`.")
-    every: _Positive = 15.0
+    after: Duration = Field(default=300.0, description="Stabilization window for scaling down.")
+    step: PositiveInt = Field(default=1, description="Maximum groups that a role loses in `every`.")
+    every: PositiveDuration = 15.0
 
 
-class Period(Section):
-    """Minimums for part of the day. One that passes midnight belongs to the day on which it starts."""
+class SchedulePeriod(Section):
+    """Minimum groups for part of the day. A period that passes midnight belongs to the day on which it starts."""
 
     start: _TimeOfDay
     end: _TimeOfDay
@@ -113,26 +111,26 @@ class Period(Section):
         return not self.days or _DAYS[started.weekday()][:3] in self.days
 
 
-class Autoscaling(Section):
+class AutoscalingSection(Section):
     policy: Annotated[Literal["fixed", "target", "slo"], ANY_CASE] = "fixed"
-    dry_run: bool = Field(default=False, description="Advise, and change nothing.")
+    dry_run: bool = Field(default=False, description="Report decisions, and change nothing.")
     targets: Targets = Targets()
     prefill: RoleScaling = RoleScaling()
     decode: RoleScaling = RoleScaling()
     max_gpus: PositiveInt | None = Field(
-        default=None, description="The most ranks, starting and draining included."
+        default=None, description="Maximum ranks, starting and draining included."
     )
     switch_roles: bool = Field(
         default=True, description="Move a spare group to the other role, before starting one."
     )
-    window: _Positive | None = Field(default=None, description="How much recent traffic a decision rests on.")
-    start_time: _Positive | None = Field(
+    window: PositiveDuration | None = Field(default=None, description="The traffic window of a decision.")
+    start_time: PositiveDuration | None = Field(
         default=None, description="How long a group takes to start. Default: as measured."
     )
-    grow: Grow = Grow()
-    shrink: Shrink = Shrink()
-    schedule: tuple[Period, ...] = ()
-    timezone: str = Field(default="UTC", description="Of the schedule, such as Europe/Berlin.")
+    grow: GrowSection = GrowSection()
+    shrink: ShrinkSection = ShrinkSection()
+    schedule: tuple[SchedulePeriod, ...] = ()
+    timezone: str = Field(default="UTC", description="The schedule's time zone, such as Europe/Berlin.")
 
     @field_validator("timezone")
     @classmethod
@@ -149,15 +147,15 @@ class Autoscaling(Section):
             ) from None
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_policy(self) -> Self:
         if self.policy == "slo" and self.targets == Targets():
             raise SectionConflict("policy", "slo needs targets, such as {ttft_p95: 2s, itl_p95: 50ms}")
         if self.decode.max == 0:
             raise SectionConflict("decode.max", "must be at least 1, or nothing could be served")
         for name, role in (("prefill", self.prefill), ("decode", self.decode)):
-            most = max((getattr(period, name) for period in self.schedule), default=0)
-            if role.max is not None and most > role.max:
-                raise SectionConflict("schedule", f"asks for {most} {name} groups, above max ({role.max})")
+            peak = max((getattr(period, name) for period in self.schedule), default=0)
+            if role.max is not None and peak > role.max:
+                raise SectionConflict("schedule", f"asks for {peak} {name} groups, above max ({role.max})")
         return self
 
     @property
@@ -166,16 +164,16 @@ class Autoscaling(Section):
         return self.policy != "fixed" and not self.dry_run
 
     def bounds(self, role: str, initial_groups: int) -> range:
-        """A deployment that starts with no prefill group stays so, unless its bounds say otherwise."""
+        """A role's allowed group counts. A colocated deployment stays so, unless its prefill bounds are set."""
         scaling: RoleScaling = getattr(self, role)
         scheduled = max((getattr(period, role) for period in self.schedule), default=0)
         unused = role == "prefill" and not initial_groups
-        least = scaling.min if scaling.min is not None else int(not unused and scaling.max != 0)
+        minimum = scaling.min if scaling.min is not None else int(not unused and scaling.max != 0)
         if scaling.max is not None:
-            return range(least, scaling.max + 1)
+            return range(minimum, scaling.max + 1)
         if unused and scaling.min is None:
             return range(scheduled + 1)
-        return range(least, max(self.max_gpus or 8, least, initial_groups, scheduled) + 1)
+        return range(minimum, max(self.max_gpus or 8, minimum, initial_groups, scheduled) + 1)
 
     def scheduled_minimum(self, role: str, seconds_since_1970: float) -> int:
         if not self.schedule:
@@ -184,17 +182,19 @@ class Autoscaling(Section):
         moment = datetime.fromtimestamp(seconds_since_1970, zone)
         return max((getattr(period, role) for period in self.schedule if period.covers(moment)), default=0)
 
-    def check_fits(self, layouts: dict[str, GroupLayout], always_splits: bool) -> None:
+    def check_fits(self, layouts: dict[str, GroupLayout], always_disaggregates: bool) -> None:
         """Raises SectionConflict if the policy cannot work with the rest of its deployment."""
         if self.policy == "fixed":
             return
         bounds = {role: self.bounds(role, layout.groups) for role, layout in layouts.items()}
-        if always_splits and bounds["prefill"][-1] == 0:
+        if always_disaggregates and bounds["prefill"][-1] == 0:
             raise SectionConflict("autoscaling.prefill.max", "is 0, but router.remote_prefill is always")
-        serving = {"prefill": int(always_splits), "decode": 1}
+        serving = {"prefill": int(always_disaggregates), "decode": 1}
         for period in (None, *self.schedule):
-            least = {role: max(bounds[role][0], serving[role], getattr(period, role, 0)) for role in layouts}
-            needed = sum(least[role] * layouts[role].ranks for role in layouts)
+            minimum = {
+                role: max(bounds[role][0], serving[role], getattr(period, role, 0)) for role in layouts
+            }
+            needed = sum(minimum[role] * layouts[role].ranks for role in layouts)
             if self.max_gpus is not None and needed > self.max_gpus:
                 raise SectionConflict(
                     "autoscaling.max_gpus", f"is {self.max_gpus}, but the minimums need {needed}"

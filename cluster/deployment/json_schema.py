@@ -8,7 +8,7 @@ _BOUNDS_ON_TEXT = ("gt", "ge", "lt", "le", "allow_inf_nan")  # left by pydantic 
 
 
 def json_schema() -> dict[str, Any]:
-    """Draft 7, with no references, so that it can be set into another schema as it is."""
+    """Returns a draft 7 schema with no references, so that another schema can embed it."""
     schema = Deployment.model_json_schema()
     definitions = schema.pop("$defs")
 

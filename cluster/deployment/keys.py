@@ -1,4 +1,4 @@
-"""The schema's keys and what each holds, so that a mistake can be named before any value is read."""
+"""The schema's keys and their kinds, so that a mistake can be named before any value is read."""
 
 import difflib
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from enum import Enum, auto
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from crossfeed.cluster.deployment.fields import Section
 from crossfeed.cluster.deployment.schema import Deployment
-from crossfeed.cluster.deployment.section import Section
 from crossfeed.core.errors import SetupError
 
 Key = tuple[str | int, ...]  # a number is a place in a list
 
 
-class Holds(Enum):
+class KeyKind(Enum):
     VALUE = auto()  # or a list of values
     SECTION = auto()
     OPTIONAL_SECTION = auto()
@@ -21,11 +21,11 @@ class Holds(Enum):
     MAPPING = auto()  # with names of the user's choosing
 
 
-def holds(key: Key) -> Holds:
-    return Holds.SECTION if not key or isinstance(key[-1], int) else _KEYS.get(_names(key), Holds.VALUE)
+def kind_of(key: Key) -> KeyKind:
+    return KeyKind.SECTION if not key or isinstance(key[-1], int) else _KEYS.get(_names(key), KeyKind.VALUE)
 
 
-def spell(key: Key) -> str:
+def dotted(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
 
 
@@ -35,7 +35,7 @@ def names_in(section: Key) -> list[str]:
 
 def check_known(key: Key, origin: str) -> None:
     if _names(key) not in _KEYS:
-        raise SetupError(f"{origin}: {spell(key)}: unknown key; {_hint(_names(key))}")
+        raise SetupError(f"{origin}: {dotted(key)}: unknown key; {_hint(_names(key))}")
 
 
 def _names(key: Key) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ def _names(key: Key) -> tuple[str, ...]:
 
 
 def _hint(key: tuple[str, ...]) -> str:
-    """The key may be misspelt, or in the wrong section, or both."""
+    """Suggests a known key. The given one may be misspelt, or in the wrong section, or both."""
     siblings = [known for known in _KEYS if known[:-1] == key[:-1]]
     misplaced = [known for known in _KEYS if known[-1] == key[-1]]
     for candidates, cutoff in ((siblings, 0.8), (misplaced, 1), (siblings, 0.6), (list(_KEYS), 0.7)):
@@ -65,18 +65,18 @@ def _is_section(kind: Any) -> bool:
     return isinstance(kind, type) and get_origin(kind) is None and issubclass(kind, Section)
 
 
-def _walk(section: type[Section], prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Holds]]:
+def _walk(section: type[Section], prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], KeyKind]]:
     for name, field in section.model_fields.items():
         key = (*prefix, field.alias or name)
         kind, *others = _alternatives(field.annotation)
         if _is_section(kind):
-            yield key, Holds.OPTIONAL_SECTION if NoneType in others else Holds.SECTION
+            yield key, KeyKind.OPTIONAL_SECTION if NoneType in others else KeyKind.SECTION
             yield from _walk(kind, key)
         elif get_origin(kind) in (tuple, list) and _is_section(get_args(kind)[0]):
-            yield key, Holds.SECTIONS
+            yield key, KeyKind.SECTIONS
             yield from _walk(get_args(kind)[0], key)
         else:
-            yield key, Holds.MAPPING if get_origin(kind) is dict else Holds.VALUE
+            yield key, KeyKind.MAPPING if get_origin(kind) is dict else KeyKind.VALUE
 
 
 _KEYS = dict(_walk(Deployment))

@@ -4,40 +4,38 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, model_validator
 
-from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
+from crossfeed.cluster.deployment.fields import ANY_CASE, Section, SectionConflict
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import AllToAllBackend, ExpertOptions
 
 
-class Experts(Section):
+class ExpertsSection(Section):
     redundant: NonNegativeInt = Field(
-        default=0, description="Extra copies of experts in each layer, over all of a group's ranks."
+        default=0, description="EPLB: redundant experts in each layer, over all of a group's ranks."
     )
     rebalance_every: PositiveInt | None = Field(
-        default=None, description="Move experts between ranks every this many steps."
+        default=None, description="EPLB: rebalance the experts every this many steps."
     )
 
 
 class GroupLayout(Section):
     groups: NonNegativeInt = Field(default=1, description="How many groups have this role.")
-    ranks: PositiveInt = Field(
-        default=1, description="In each group: data parallel x the three degrees below."
-    )
-    tensor_parallel: PositiveInt = Field(default=1, description="Ranks that split each layer.")
-    pipeline_parallel: PositiveInt = Field(default=1, description="Stages that split the layers.")
+    ranks: PositiveInt = Field(default=1, description="Ranks in each group: DP x TP x PP x CP.")
+    tensor_parallel: PositiveInt = Field(default=1, description="TP size: ranks that split each layer.")
+    pipeline_parallel: PositiveInt = Field(default=1, description="PP size: stages that split the layers.")
     context_parallel: PositiveInt = Field(
-        default=1, description="Ranks that split a prompt's tokens. For prefill only."
+        default=1, description="CP size: ranks that split a prompt's tokens. For prefill only."
     )
     all_to_all: Annotated[AllToAllBackend, ANY_CASE] = Field(
-        default="auto", description="How tokens reach their experts."
+        default="auto", description="The all-to-all backend for EP dispatch and combine."
     )
-    fp8_dispatch: bool = Field(default=False, description="Send tokens to the experts in FP8.")
+    fp8_dispatch: bool = Field(default=False, description="Quantize the EP dispatch to FP8.")
     two_batch_overlap: bool = Field(
-        default=False, description="One half of a step computes while the other's tokens travel."
+        default=False, description="Overlap one microbatch's compute with the other's all-to-all (TBO)."
     )
 
     @model_validator(mode="after")
-    def _whole_replicas(self) -> "GroupLayout":
+    def _ranks_divide_into_replicas(self) -> "GroupLayout":
         if self.ranks % (replica := self.layout.replica_ranks):
             degrees = "tensor_parallel x pipeline_parallel" + " x context_parallel" * (
                 self.context_parallel > 1
@@ -46,17 +44,15 @@ class GroupLayout(Section):
         return self
 
     @model_validator(mode="after")
-    def _tokens_travel(self) -> "GroupLayout":
-        needs_peers = {
+    def _all_to_all_needs_ep(self) -> "GroupLayout":
+        needs_ep = {
             "all_to_all": self.all_to_all not in ("auto", "torch"),
             "fp8_dispatch": self.fp8_dispatch,
             "two_batch_overlap": self.two_batch_overlap,
         }
-        for key, is_set in needs_peers.items():
+        for key, is_set in needs_ep.items():
             if is_set and self.groups and self.layout.ep_size == 1:
-                raise SectionConflict(
-                    key, "needs ranks that share experts: raise ranks above pipeline_parallel"
-                )
+                raise SectionConflict(key, "needs expert parallelism: raise ranks above pipeline_parallel")
         return self
 
     @property
@@ -74,8 +70,8 @@ class GroupLayout(Section):
             context_parallel=layout.cp_size,
         )
 
-    def expert_settings(self, experts: Experts) -> ExpertOptions:
-        """A rank that holds every expert has nothing to balance."""
+    def expert_settings(self, experts: ExpertsSection) -> ExpertOptions:
+        """The group's EP and EPLB options. Without expert parallelism there is nothing to balance."""
         if self.layout.ep_size == 1:
             return ExpertOptions()
         return ExpertOptions(
@@ -95,12 +91,10 @@ def check_decode(decode: GroupLayout) -> GroupLayout:
     return decode
 
 
-def check_something_to_balance(experts: Experts, info: ValidationInfo) -> Experts:
-    roles: list[GroupLayout | None] = [
-        info.data.get(role) for role in ("prefill", "decode")
-    ]  # None if invalid
+def check_eplb_has_ep(experts: ExpertsSection, info: ValidationInfo) -> ExpertsSection:
+    roles = [info.data.get(role) for role in ("prefill", "decode")]  # None if invalid
     if all(role and (not role.groups or role.layout.ep_size == 1) for role in roles):
         for key, value in experts:
             if value:
-                raise SectionConflict(key, "needs a group whose ranks share experts, such as decode.ranks: 2")
+                raise SectionConflict(key, "needs expert parallelism in some group, such as decode.ranks: 2")
     return experts

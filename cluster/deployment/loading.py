@@ -7,15 +7,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from crossfeed.cluster.deployment.keys import Key, spell
+from crossfeed.cluster.deployment.fields import SectionConflict
+from crossfeed.cluster.deployment.keys import Key, dotted
 from crossfeed.cluster.deployment.schema import Deployment
-from crossfeed.cluster.deployment.section import SectionConflict
-from crossfeed.cluster.deployment.sources import (
-    Setting,
-    read_assignment,
-    read_document,
-    read_layout,
-)
+from crossfeed.cluster.deployment.sources import Setting, read_assignment, read_document, read_layout
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_text
 
@@ -32,7 +27,7 @@ def load_deployment(
     dtype: str | None = None,
     engine: str | None = None,
 ) -> Deployment:
-    """Takes each argument as the user typed it. Raises SetupError for the first mistake."""
+    """Builds the deployment from arguments as the user typed them. Raises SetupError for the first mistake."""
     try:
         settings = read_document(read_text(file), str(file)) if file else []
         for assignment in assignments:
@@ -101,4 +96,4 @@ def _explain(error: ErrorDetails, origins: dict[Key, str]) -> str:
         key = written
         expectation = error["msg"].removeprefix("Input ").partition(", unable to")[0]
         cause = f"{expectation}, not {'null' if error['input'] is None else repr(error['input'])}"
-    return ": ".join(filter(None, (origins[written], spell(key), cause)))
+    return ": ".join(filter(None, (origins[written], dotted(key), cause)))

@@ -4,43 +4,46 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from crossfeed.cluster.deployment.section import Section, SectionConflict
-from crossfeed.cluster.deployment.units import Bandwidth, Duration
-
-_Timeout = Annotated[Duration, Field(gt=0)]
+from crossfeed.cluster.deployment.fields import (
+    Bandwidth,
+    Duration,
+    PositiveDuration,
+    Section,
+    SectionConflict,
+)
 
 
 class Failures(Section):
     timeout: Annotated[Duration, Field(ge=1)] = Field(
-        default=4.0, description="A rank that is silent this long has failed."
+        default=4.0, description="A rank that sends no heartbeat this long has failed."
     )
-    step_timeout: _Timeout = Field(
-        default=300.0, description="A rank that answers, but whose step takes this long, has failed."
+    step_timeout: PositiveDuration = Field(
+        default=300.0, description="A live rank whose step takes this long has failed."
     )
-    transfer_timeout: _Timeout = Field(
-        default=10.0, description="A KV transfer that stalls this long is given up."
+    transfer_timeout: PositiveDuration = Field(
+        default=10.0, description="A KV transfer that stalls this long is aborted."
     )
-    start_timeout: _Timeout = Field(
-        default=3600.0, description="For a placed group to load its weights and become ready."
+    start_timeout: PositiveDuration = Field(
+        default=3600.0, description="How long a placed group may take to become ready."
     )
     max_backoff: Duration = Field(
-        default=60.0, description="The longest wait before a group that keeps failing is started again."
+        default=60.0, description="Maximum backoff before a failing group is restarted."
     )
     slow_link: Bandwidth = Field(default=1e9, description="`status` warns of a KV link that is slower.")
 
 
-class Rollout(Section):
+class RolloutSection(Section):
     max_surge: int = Field(default=1, ge=0, description="Groups that a role may have above its number.")
     max_unavailable: int = Field(default=0, ge=0, description="Ready groups that a role may lack.")
     max_failures: int = Field(
-        default=2, ge=1, description="When this many new groups have failed, the change is undone."
+        default=2, ge=1, description="When this many new groups have failed, the change is reverted."
     )
-    drain_timeout: _Timeout = Field(
+    drain_timeout: PositiveDuration = Field(
         default=600.0, description="A draining group stops after this long, and its streams fail over."
     )
 
     @model_validator(mode="after")
-    def _can_move(self) -> Self:
+    def _can_replace_groups(self) -> Self:
         if not self.max_surge and not self.max_unavailable:
             raise SectionConflict(
                 "max_surge", "is 0, and so is max_unavailable: no group could ever be replaced"
@@ -49,10 +52,10 @@ class Rollout(Section):
 
 
 class PlacementSection(Section):
-    timeout: _Timeout = Field(
-        default=600.0, description="For Ray to find a group its nodes, or to have them brought."
+    timeout: PositiveDuration = Field(
+        default=600.0, description="How long Ray may take to place a group, node autoscaling included."
     )
     devices_per_rank: Annotated[float, Field(ge=0.001, allow_inf_nan=False)] | None = Field(
         default=None,
-        description="What a rank asks of Ray: a share of a GPU, or on the CPU a number of cores.",
+        description="A rank's Ray resources: a fraction of a GPU, or on the CPU a number of cores.",
     )

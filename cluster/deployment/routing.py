@@ -4,31 +4,30 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from crossfeed.cluster.deployment.section import ANY_CASE, Section
-from crossfeed.cluster.deployment.units import Duration
+from crossfeed.cluster.deployment.fields import ANY_CASE, Duration, Section
 
 
 class RouterSection(Section):
     remote_prefill: Annotated[Literal["auto", "always", "never"], ANY_CASE] = Field(
-        default="auto", description="Whether a prompt is computed on a prefill group or where it is decoded"
+        default="auto", description="When to use disaggregated prefill, rather than prefill on decode."
     )
     local_prefill_tokens: int = Field(
         default=256,
         ge=0,
-        description="With `auto`, decode computes a partly cached prompt if at most this many tokens remain",
+        description="With `auto`, a partly cached prompt is prefilled on decode if at most this many tokens remain.",
     )
     max_prefill_backlog: int = Field(
         default=32768,
         ge=0,
-        description="With `auto`, decode helps out once a prompt would wait behind more tokens than this",
+        description="With `auto`, a prompt is prefilled on decode if it would queue behind more tokens than this.",
     )
     peer_pull: Annotated[Literal["auto", "always", "never"], ANY_CASE] | None = Field(
         default=None,
-        description="Whether a replica pulls a prefix that a peer has. Null: `auto` with cache.host_memory",
+        description="When to fetch a prefix from a peer's KV cache. Null: `auto` with cache.host_memory.",
     )
     max_queued: int = Field(
-        default=1024, ge=0, description="The most requests that wait in one router. More are refused"
+        default=1024, ge=0, description="Maximum queued requests in one router. More are refused."
     )
     max_wait: Annotated[Duration, Field(gt=0)] = Field(
-        default=600.0, description="For how long a request without a deadline may wait for a replica"
+        default=600.0, description="How long a request without a deadline may wait for a replica."
     )

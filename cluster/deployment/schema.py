@@ -2,42 +2,32 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    JsonValue,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
 
-from crossfeed.cluster.deployment.autoscaling import Autoscaling
-from crossfeed.cluster.deployment.layout import Experts, GroupLayout, check_decode, check_something_to_balance
-from crossfeed.cluster.deployment.operations import Failures, PlacementSection, Rollout
+from crossfeed.cluster.deployment.autoscaling import AutoscalingSection
+from crossfeed.cluster.deployment.fields import ANY_CASE, NonEmptyStr, Section, SectionConflict, Size
+from crossfeed.cluster.deployment.layout import ExpertsSection, GroupLayout, check_decode, check_eplb_has_ep
+from crossfeed.cluster.deployment.operations import Failures, PlacementSection, RolloutSection
 from crossfeed.cluster.deployment.routing import RouterSection
-from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 from crossfeed.cluster.deployment.speculation import SpeculationSection
-from crossfeed.cluster.deployment.units import Size
 
 VERSION = 1
 
-_Name = Annotated[str, Field(min_length=1)]
 
-
-class Limits(Section):
-    """Where a limit is None, the ranks choose it from the model and the device."""
+class LimitsSection(Section):
+    """The engine's limits. The ranks choose a null limit from the model and the device."""
 
     max_context: Annotated[int, Field(ge=2)] | None = None
-    max_running: PositiveInt | None = None
-    max_step_tokens: PositiveInt | None = None
+    max_running: PositiveInt | None = Field(default=None, description="Running requests in a replica.")
+    max_step_tokens: PositiveInt | None = Field(default=None, description="Chunked prefill's token budget.")
     memory_fraction: float = Field(default=0.9, gt=0, le=1, allow_inf_nan=False)
 
 
-class Cache(Section):
+class CacheSection(Section):
     page_size: int | None = None
     max_tokens: PositiveInt | None = None
     prefix_caching: bool = True
-    host_memory: Size = Field(default=0, description="For each rank, to keep the pages that leave its device")
+    host_memory: Size = Field(default=0, description="Each rank's memory for CPU offload of the KV cache.")
     dtype: Annotated[Literal["auto", "fp8"], ANY_CASE] = "auto"
 
     @field_validator("page_size")
@@ -50,24 +40,24 @@ class Cache(Section):
 
 class Deployment(Section):
     version: int = VERSION
-    model: _Name
-    revision: _Name | None = None
-    served_names: tuple[_Name, ...] = ()  # empty: `model` as written
+    model: NonEmptyStr
+    revision: NonEmptyStr | None = None
+    served_names: tuple[NonEmptyStr, ...] = ()  # empty: `model` as written
     engine: Annotated[Literal["native", "vllm"], ANY_CASE] = "native"
     engine_args: dict[str, JsonValue] = Field(default={}, description="More arguments for vLLM's engine.")
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], ANY_CASE] = "auto"
-    fp8_products: bool = False
-    limits: Limits = Limits()
-    cache: Cache = Cache()
+    fp8_products: bool = Field(default=False, description="Quantize activations for FP8 GEMMs in large steps.")
+    limits: LimitsSection = LimitsSection()
+    cache: CacheSection = CacheSection()
     prefill: GroupLayout = GroupLayout()
     decode: Annotated[GroupLayout, AfterValidator(check_decode)] = GroupLayout()
-    experts: Annotated[Experts, AfterValidator(check_something_to_balance)] = Experts()
+    experts: Annotated[ExpertsSection, AfterValidator(check_eplb_has_ep)] = ExpertsSection()
     router: RouterSection = RouterSection()
     speculation: SpeculationSection = SpeculationSection()
-    autoscaling: Autoscaling = Autoscaling()
+    autoscaling: AutoscalingSection = AutoscalingSection()
     failures: Failures = Failures()
-    rollout: Rollout = Rollout()
+    rollout: RolloutSection = RolloutSection()
     placement: PlacementSection = PlacementSection()
 
     @field_validator("version")
@@ -78,7 +68,7 @@ class Deployment(Section):
         return version
 
     @model_validator(mode="after")
-    def _settings_have_an_engine(self) -> "Deployment":
+    def _check_engine_keys(self) -> "Deployment":
         if self.engine_args and self.engine != "vllm":
             raise SectionConflict("engine_args", "needs engine: vllm")
         if self.prefill.context_parallel > 1 and self.engine != "native":
@@ -92,7 +82,7 @@ class Deployment(Section):
         return ["cache.host_memory"] * bool(self.cache.host_memory) + ["router.peer_pull"] * pulls
 
     @model_validator(mode="after")
-    def _tiers_have_a_cache(self) -> "Deployment":
+    def _cache_tiers_need_prefix_caching(self) -> "Deployment":
         for key in self.cache_tiers:
             if self.engine != "native":
                 raise SectionConflict(key, "needs engine: native")
@@ -112,13 +102,13 @@ class Deployment(Section):
 
     @model_validator(mode="after")
     def _can_serve(self) -> "Deployment":
-        always_splits = self.router.remote_prefill == "always"
-        self.autoscaling.check_fits({"prefill": self.prefill, "decode": self.decode}, always_splits)
+        always_disaggregates = self.router.remote_prefill == "always"
+        self.autoscaling.check_fits({"prefill": self.prefill, "decode": self.decode}, always_disaggregates)
         if self.autoscaling.acts:  # it starts groups when requests come
             return self
         if self.decode.groups == 0:
             raise SectionConflict("decode.groups", "must be at least 1, unless autoscaling scales it to zero")
-        if always_splits and self.prefill.groups == 0:
+        if always_disaggregates and self.prefill.groups == 0:
             raise SectionConflict(
                 "router.remote_prefill", "always needs a prefill group, but prefill.groups is 0"
             )

@@ -1,6 +1,6 @@
 """Reads settings from YAML and from the command line, and remembers where each was written.
 
-Scalars stay text, and the schema converts them. YAML's own guesses would turn the revision
+Scalars stay text, and the schema converts them. YAML's implicit typing would turn the revision
 `0123` into the number 83.
 """
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from crossfeed.cluster.deployment.keys import Holds, Key, check_known, holds, names_in, spell
+from crossfeed.cluster.deployment.keys import Key, KeyKind, check_known, dotted, kind_of, names_in
 from crossfeed.cluster.deployment.schema import VERSION
 from crossfeed.core.errors import SetupError
 
@@ -19,7 +19,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class Setting(NamedTuple):
-    """A section comes as an empty dict, and a list of sections as a list of them, before what is in them."""
+    """One key's value. A section comes as an empty dict (a list of sections as a list of them) before its keys."""
 
     key: Key
     value: Any
@@ -70,10 +70,10 @@ def read_assignment(assignment: str) -> list[Setting]:
     parts = name.strip().split(".")
     key = tuple(part.lower() for part in parts)
     for length in range(1, len(key)):
-        if holds(key[:length]) is Holds.MAPPING:
+        if kind_of(key[:length]) is KeyKind.MAPPING:
             return [Setting((*key[:length], *parts[length:]), _typed(key, node, lambda _: origin), origin)]
-        if holds(key[:length]) is Holds.SECTIONS:
-            raise SetupError(f"{origin}: {spell(key[:length])} is a list, and can only be set whole")
+        if kind_of(key[:length]) is KeyKind.SECTIONS:
+            raise SetupError(f"{origin}: {dotted(key[:length])} is a list, and can only be set whole")
     check_known(key, origin)
     return list(_settings(key, node, origin, lambda _: origin))
 
@@ -90,23 +90,23 @@ def read_layout(role: str, text: str) -> list[Setting]:
 
 
 def _check_version(root: yaml.Node, locate: _Locate) -> None:
-    """Comes first, since another version's keys would look like mistakes."""
+    """Checks `version` before any other key, since another version's keys would look like mistakes."""
     for name, value in root.value if isinstance(root, yaml.MappingNode) else ():
         if name.value == "version" and (text := _scalar(("version",), value, locate)) != str(VERSION):
             raise SetupError(f"{locate(name)}: version: this release reads version {VERSION}, not {text}")
 
 
 def _settings(key: Key, node: yaml.Node, origin: str, locate: _Locate) -> Iterator[Setting]:
-    match holds(key):
-        case Holds.VALUE if isinstance(node, yaml.SequenceNode):
+    match kind_of(key):
+        case KeyKind.VALUE if isinstance(node, yaml.SequenceNode):
             yield Setting(key, [_scalar(key, item, locate) for item in node.value], origin)
-        case Holds.VALUE:
+        case KeyKind.VALUE:
             yield Setting(key, _scalar(key, node, locate), origin)
-        case Holds.OPTIONAL_SECTION if _is_null(node):
+        case KeyKind.OPTIONAL_SECTION if _is_null(node):
             yield Setting(key, None, origin)
-        case Holds.SECTIONS:
+        case KeyKind.SECTIONS:
             if not _is_null(node) and not isinstance(node, yaml.SequenceNode):
-                raise SetupError(f"{origin}: {spell(key)} must be a list; start each entry with a dash")
+                raise SetupError(f"{origin}: {dotted(key)} must be a list; start each entry with a dash")
             entries = [] if _is_null(node) else node.value
             yield Setting(key, [{} for _ in entries], origin)
             for index, entry in enumerate(entries):
@@ -115,8 +115,8 @@ def _settings(key: Key, node: yaml.Node, origin: str, locate: _Locate) -> Iterat
             pass
         case _ if not isinstance(node, yaml.MappingNode):
             names = ", ".join(names_in(key)) or "names to values"
-            raise SetupError(f"{locate(node)}: {spell(key) or 'the file'} must be a mapping of {names}")
-        case Holds.MAPPING:
+            raise SetupError(f"{locate(node)}: {dotted(key) or 'the file'} must be a mapping of {names}")
+        case KeyKind.MAPPING:
             for name, (where, value) in _entries(key, node, locate, str).items():
                 yield Setting((*key, name), _typed((*key, name), value, locate), where)
         case _:
@@ -132,7 +132,7 @@ def _entries(
 ) -> dict[str, tuple[str, yaml.Node]]:
     """A mapping's values by name, each with the place of its name."""
     if not isinstance(node, yaml.MappingNode):
-        raise SetupError(f"{locate(node)}: {spell(key) or 'the file'}: only a mapping can be merged with <<")
+        raise SetupError(f"{locate(node)}: {dotted(key) or 'the file'}: only a mapping can be merged with <<")
     inherited: dict[str, tuple[str, yaml.Node]] = {}
     own: dict[str, tuple[str, yaml.Node]] = {}
     for written, value in node.value:
@@ -143,7 +143,7 @@ def _entries(
         name = normal(str(_scalar(key, written, locate)).strip())
         if name in own:
             raise SetupError(
-                f"{locate(written)}: {spell((*key, name))}: repeated key (also at {own[name][0]})"
+                f"{locate(written)}: {dotted((*key, name))}: repeated key (also at {own[name][0]})"
             )
         own[name] = locate(written), value
     return inherited | own
@@ -167,7 +167,7 @@ def _typed(key: Key, node: yaml.Node, locate: _Locate) -> Any:
 def _scalar(key: Key, node: yaml.Node, locate: _Locate) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
         raise SetupError(
-            f"{locate(node)}: {spell(key) or 'a key'}: expected a plain value, not a list or mapping"
+            f"{locate(node)}: {dotted(key) or 'a key'}: expected a plain value, not a list or mapping"
         )
     return None if _is_null(node) else str(node.value)
 

@@ -4,22 +4,22 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from crossfeed.cluster.deployment.fields import ANY_CASE, NonEmptyStr, Section, SectionConflict
 from crossfeed.cluster.deployment.layout import GroupLayout
-from crossfeed.cluster.deployment.section import ANY_CASE, Section, SectionConflict
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, Method, SpeculativeConfig
-
-_Name = Annotated[str, Field(min_length=1)]
 
 
 class SpeculationSection(Section):
-    method: Annotated[Method, ANY_CASE] = Field(default="none", description="Where drafts come from.")
-    model: _Name | None = Field(
+    method: Annotated[Method, ANY_CASE] = Field(
+        default="none", description="The speculative decoding method."
+    )
+    model: NonEmptyStr | None = Field(
         default=None, description="EAGLE-3's checkpoint: a Hugging Face name, or a folder."
     )
-    revision: _Name | None = Field(default=None, description="A branch, tag or commit of that checkpoint.")
-    tokens: int = Field(
-        default=3, ge=1, le=16, description="The most drafts that a step verifies for one request."
+    revision: NonEmptyStr | None = Field(
+        default=None, description="A branch, tag or commit of that checkpoint."
     )
+    tokens: int = Field(default=3, ge=1, le=16, description="Maximum draft tokens for a request in a step.")
     max_batch: PositiveInt = Field(
         default=32, description="A replica that runs more requests than this verifies no drafts."
     )
@@ -27,7 +27,7 @@ class SpeculationSection(Section):
         default=0.3,
         ge=0,
         le=1,
-        description="A draft is left out if, by the request's recent ones, it is less likely than this to be accepted.",
+        description="A draft token is skipped if the request's recent acceptance rates put its chance below this.",
     )
 
     @model_validator(mode="after")
@@ -40,17 +40,17 @@ class SpeculationSection(Section):
         return self
 
     def check_fits(self, role: str, group: GroupLayout) -> None:
-        """Even if the role has no group yet, since one may be started later."""
+        """Checks a role's layout, even if it has no group yet, since one may be started later."""
         if self.settings.has_model and group.pipeline_parallel > 1:
             raise SectionConflict(
                 f"{role}.pipeline_parallel",
-                f"cannot be used with speculation.method: {self.method}, whose draft model needs both ends of "
-                "the model. Use ngram",
+                f"cannot be used with speculation.method: {self.method}, whose draft model needs the embedding "
+                "and the LM head. Use ngram",
             )
         if self.method == "eagle3" and group.context_parallel > 1:
             raise SectionConflict(
                 f"{role}.context_parallel",
-                "cannot be used with speculation.method: eagle3, whose draft model has no latent attention. "
+                "cannot be used with speculation.method: eagle3, whose draft model has no MLA. "
                 "Use mtp or ngram",
             )
 

@@ -1,4 +1,4 @@
-"""Turns an answer's tokens into text as they arrive, at a fixed cost per token."""
+"""Incremental detokenization and stop strings, at a fixed cost per token."""
 
 import codecs
 import functools
@@ -8,31 +8,31 @@ from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
 
-_LONG_PROMPT = 1024  # tokens, which are taken to hold some text without a look
+_LONG_PROMPT = 1024  # tokens; a longer prompt is assumed to contain text
 
 
 class Detokenizer:
-    """Gives what each token adds to the prompt's text, and holds back half a character."""
+    """Returns the text that each token adds to the prompt. An incomplete UTF-8 character is held back."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._begun = len(prompt) > _LONG_PROMPT or any(map(tokenizer.piece, prompt))
+        self._has_text = len(prompt) > _LONG_PROMPT or any(map(tokenizer.piece, prompt))
         # A prompt of token ids may end up to three bytes into a character.
         self._utf8.decode(b"".join(map(tokenizer.piece, prompt[-3:])))
         self.length = 0  # characters given so far
 
     def push(self, token_id: int) -> str:
         piece = self._tokenizer.piece(token_id)
-        if piece and not self._begun:
-            self._begun = True
-            piece = self._tokenizer.opening_piece(token_id)
+        if piece and not self._has_text:
+            self._has_text = True
+            piece = self._tokenizer.first_piece(token_id)
         text = self._utf8.decode(piece)
         self.length += len(text)
         return text
 
     def push_all(self, token_ids: Sequence[int]) -> str:
-        if not self._begun:
+        if not self._has_text:
             return "".join(map(self.push, token_ids))
         text = self._utf8.decode(b"".join(map(self._tokenizer.piece, token_ids)))
         self.length += len(text)
@@ -48,7 +48,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._starts = _beginnings(tuple(stops))
+        self._prefixes = _stop_prefixes(tuple(stops))
         self._held = ""
         self.found = False
 
@@ -60,7 +60,7 @@ class StopStrings:
             self.found = True
             return text[: min(positions)]
         for position in range(len(text)):
-            if text[position:] in self._starts:
+            if text[position:] in self._prefixes:
                 text, self._held = text[:position], text[position:]
                 break
         return text
@@ -70,7 +70,7 @@ class StopStrings:
 
 
 @functools.lru_cache(16)  # a request's choices share them
-def _beginnings(stops: tuple[str, ...]) -> frozenset[str]:
+def _stop_prefixes(stops: tuple[str, ...]) -> frozenset[str]:
     return frozenset(stop[:length] for stop in stops for length in range(1, len(stop)))
 
 

@@ -1,4 +1,4 @@
-"""What one request may hold. docs/security.md states these. Those on sampling are in `core.sampling`."""
+"""Size limits on one request, which docs/security.md states. Sampling's are in `core.protocol.sampling`."""
 
 import json
 from typing import Any
@@ -21,19 +21,19 @@ GRAMMAR_BYTES = 2**20
 GRAMMAR_CPU_SECONDS = 2.0
 
 
-def check_count(what: str, count: int, most: int) -> None:
-    if count > most:
-        raise RequestError(f"{what}: {count} exceed the limit of {most}")
+def check_count(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise RequestError(f"{what}: {count} exceed the limit of {limit}")
 
 
 def check_json_values(what: str, text: str | bytes) -> None:
-    """Without parsing, so commas and brackets inside strings count too."""
+    """Bounds the number of JSON values without parsing, so commas and brackets inside strings count too."""
     marks = sum(map(text.count, ",[{")) if isinstance(text, str) else sum(map(text.count, b",[{"))
     check_count(f"commas and brackets in {what}", marks, JSON_VALUES)
 
 
 def parse_object(what: str, text: str, max_bytes: int = REQUEST_BYTES) -> dict[str, Any]:
-    """A JSON object that is shallow enough to recurse over, and can be written out again."""
+    """Parses a JSON object that is shallow enough to recurse over, and can be serialized again."""
     check_count(f"bytes in {what}", len(text.encode()), max_bytes)
     check_json_values(what, text)
     try:
@@ -52,12 +52,12 @@ def parse_object(what: str, text: str, max_bytes: int = REQUEST_BYTES) -> dict[s
 def _check_depth(what: str, value: object) -> None:
     level = [value]
     for _ in range(JSON_DEPTH + 1):
-        nests = [
+        containers = [
             one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
         ]
-        if not nests:
+        if not containers:
             return
-        level = [inner for nest in nests for inner in nest]
+        level = [inner for container in containers for inner in container]
     raise _too_deep(what)
 
 

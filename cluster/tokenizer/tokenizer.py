@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from crossfeed.cluster.tokenizer.chat.format import ChatFormat, Template, built_in_template
+from crossfeed.cluster.tokenizer.chat.format import ChatFormat, Renderer, built_in_template
 from crossfeed.cluster.tokenizer.chat.template import ChatTemplate
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.files import read_json, read_text
@@ -33,14 +33,14 @@ class Tokenizer:
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
         settings = read_json(folder / "tokenizer_config.json", optional=True)
         model_config = read_json(folder / "config.json", optional=True)
-        self._opening = self._missing_bos(settings)
+        self._bos_prefix = self._missing_bos(settings)
         # The tokens that a vision model would replace with an "image" or a "video".
         self.placeholders = _placeholders(model_config)
-        # What a token adds to a text that has already begun. Streaming needs nothing else.
+        # The bytes that a token adds to a text that has already begun. Streaming needs nothing else.
         self.piece = functools.cache(self._piece)
         template = _load_chat_template(folder, settings) or built_in_template(model_config)
         self._chat = template and ChatFormat(
-            template, self._atoms(), lambda token: self.piece(token).decode()
+            template, self._special_token_ids(), lambda token: self.piece(token).decode()
         )
 
     @property
@@ -50,17 +50,17 @@ class Tokenizer:
         return self._chat
 
     def encode(self, text: str, context: int = sys.maxsize) -> list[int]:
-        """Adds the tokens, such as a beginning of sequence, that the checkpoint puts around a text."""
+        """Tokenizes a text prompt, with the special tokens, such as BOS, that the checkpoint puts around it."""
         self._refuse_if_far_too_long(text, context)
-        return self._opening + self._encode(text, add_special_tokens=True)
+        return self._bos_prefix + self._encode(text, add_special_tokens=True)
 
     def encode_rendered(self, text: str, context: int = sys.maxsize) -> list[int]:
-        """Adds nothing, since a chat template writes every token itself."""
+        """Tokenizes a rendered chat prompt. The template has already written the special tokens."""
         self._refuse_if_far_too_long(text, context)
         return self._encode(text, add_special_tokens=False)
 
-    def opening_piece(self, token_id: int) -> bytes:
-        """What a token adds to an empty text. It is empty for special tokens and unknown ids."""
+    def first_piece(self, token_id: int) -> bytes:
+        """The bytes that a token adds to an empty text. Empty for special tokens and unknown ids."""
         text: str = self._tokenizer.decode([token_id])
         if "\ufffd" in text:  # part of a character, whose bytes only the vocabulary's spelling has
             spelling = self._tokenizer.id_to_token(token_id) or ""
@@ -74,7 +74,7 @@ class Tokenizer:
         """Names a token beside its log-probability. Special tokens are spelt out."""
         return self.piece(token_id).decode(errors="replace") or self._tokenizer.id_to_token(token_id) or ""
 
-    def _atoms(self) -> dict[str, int]:
+    def _special_token_ids(self) -> dict[str, int]:
         """The added tokens that llguidance lets no text match."""
         return {
             token.content: token_id
@@ -83,11 +83,11 @@ class Tokenizer:
         }
 
     def _missing_bos(self, settings: dict[str, Any]) -> list[int]:
-        """DeepSeek V3 asks for a beginning of sequence in tokenizer_config.json, but tokenizer.json adds none."""
+        """DeepSeek V3 asks for BOS in tokenizer_config.json, but tokenizer.json adds none."""
         obeyed = str(settings.get("tokenizer_class")).startswith(_OBEY_ADD_BOS)
         if not (obeyed and settings.get("add_bos_token")):
             return []
-        bos = self._tokenizer.token_to_id(_special_tokens(settings).get("bos_token", ""))
+        bos = self._tokenizer.token_to_id(_named_special_tokens(settings).get("bos_token", ""))
         if bos is None:
             raise SetupError(
                 "tokenizer_config.json sets add_bos_token, but has no bos_token in the vocabulary"
@@ -98,11 +98,11 @@ class Tokenizer:
         # Many decoders drop the first token's leading space, so let the token follow itself.
         once: str = self._tokenizer.decode([token_id])
         twice: str = self._tokenizer.decode([token_id, token_id])
-        opening = self.opening_piece(token_id)
-        return twice[len(once) :].encode() if opening == once.encode() else opening
+        first = self.first_piece(token_id)
+        return twice[len(once) :].encode() if first == once.encode() else first
 
     def _refuse_if_far_too_long(self, text: str, context: int) -> None:
-        """From the text's beginning alone: tokenizing megabytes takes seconds, and a gigabyte."""
+        """Checks prefixes of doubling length: tokenizing megabytes takes seconds, and a gigabyte."""
         characters = max(_LONG_TOKEN * context, _QUICK_CHARACTERS)
         while characters < len(text):
             if len(self._encode(text[:characters], add_special_tokens=False)) > context + _LONG_TOKEN:
@@ -131,7 +131,7 @@ def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _load_chat_template(folder: Path, settings: dict[str, Any]) -> Template | None:
+def _load_chat_template(folder: Path, settings: dict[str, Any]) -> Renderer | None:
     path = folder / "tokenizer_config.json"
     source = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():
@@ -145,13 +145,13 @@ def _load_chat_template(folder: Path, settings: dict[str, Any]) -> Template | No
     if not isinstance(source, str):
         raise SetupError(f"{path}: chat_template is not text")
     try:
-        return Template(ChatTemplate(source, _special_tokens(settings)).render, source)
+        return Renderer(ChatTemplate(source, _named_special_tokens(settings)).render, source)
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
 
 
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """Such as `bos_token`, which a config gives as text or as {"content": text}."""
+def _named_special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Tokens such as `bos_token`, which a config gives as text or as {"content": text}."""
     texts = {
         name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
     }

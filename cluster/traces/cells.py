@@ -1,4 +1,4 @@
-"""Numbers and dates, as programs and spreadsheets write them. A ValueError says what is wrong with one."""
+"""Parses a trace's numbers and dates, as programs and spreadsheets write them. Raises ValueError with the cause."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
-from crossfeed.cluster.deployment.units import parse_duration
+from crossfeed.cluster.deployment.fields import parse_duration
 
 _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([./-])(\d\d?)\2\d{2,4}")
 _WITH_COMMA = re.compile(r"\d+,\d+")
@@ -31,7 +31,7 @@ def read_count(value: object) -> int:
 
 
 def read_time(value: object, unit: float | None, day_first: bool, decimal_comma: bool) -> float:
-    """In seconds. `unit` is that of a bare number, where the format or the column's name gives one."""
+    """Parses a timestamp into seconds. `unit` is that of a bare number, if the format or column name gives one."""
     text = str(value).strip()
     if decimal_comma and _WITH_COMMA.fullmatch(text):
         text = text.replace(",", ".")
@@ -58,7 +58,7 @@ def read_time(value: object, unit: float | None, day_first: bool, decimal_comma:
 
 
 def days_come_first(values: Iterable[object]) -> bool | None:
-    """Of dates such as 01/02/2024. None if it cannot be told, and matters."""
+    """Whether dates such as 01/02/2024 have the day first. None if that is ambiguous, and matters."""
     dates = {match.groups() for value in values if (match := _DAY_AND_MONTH.match(str(value)))}
     if any(int(first) > 12 or mark == "." for first, mark, _ in dates):
         return True
@@ -66,7 +66,7 @@ def days_come_first(values: Iterable[object]) -> bool | None:
 
 
 def commas_are_decimal(values: Iterable[object]) -> bool:
-    """Whether some number shows it, as 0,5 does and 1,250 does not."""
+    """Whether any number has a comma that can only be decimal, as in 0,5 but not in 1,250."""
     texts = (str(value).strip() for value in values)
     return any(
         _WITH_COMMA.fullmatch(text) and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) for text in texts

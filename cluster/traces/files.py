@@ -33,7 +33,7 @@ class _LineError(Exception):
 
 
 def read_trace(path: Path) -> Trace:
-    """Tells the format from the content. Raises SetupError, with the line, for what it cannot be sure of."""
+    """Reads a trace, detecting its format. Raises SetupError, with the line, for anything invalid or ambiguous."""
     text = read_text(path, "replace")
     lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;|"')]
     try:
@@ -109,22 +109,25 @@ def _read_hashes(value: Any) -> tuple[int, ...]:
         raise ValueError("should be a list of whole numbers") from None
 
 
-def _normal(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return re.sub(r"[^a-z]", "", name.lower())
 
 
-def _named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _by_normalized_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in pairs:
-        if (normal := _normal(name)) and normal in values:
+        if (normal := _normalize_name(name)) and normal in values:
             raise ValueError(f"{name} is repeated")
         values[normal] = value
     return values
 
 
 def _json_rows(text: str, lines: list[tuple[int, str]]) -> Iterator[_Row]:
-    """Objects one after another, however they are spread over lines, and with or without a list around them."""
-    decoder, between = json.JSONDecoder(object_pairs_hook=_named), re.compile(r"(?:[\s,\[\]]|(?:#|//).*)*")
+    """Yields consecutive JSON objects, however they are spread over lines, with or without a list around them."""
+    decoder, between = (
+        json.JSONDecoder(object_pairs_hook=_by_normalized_name),
+        re.compile(r"(?:[\s,\[\]]|(?:#|//).*)*"),
+    )
     title = re.match(r"(?:[^{\n]*\n)*", text)
     position, number, counted = title.end() if title else 0, 1, 0
     while (gap := between.match(text, position)) and gap.end() < len(text):
@@ -148,10 +151,10 @@ def _table_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
     if not lines:
         return
     at, delimiter, header = _find_header(lines)
-    names = list(map(_normal, header))
+    names = list(map(_normalize_name, header))
     for number, line in lines[at + 1 :]:
         cells = _split(line, delimiter)
-        if list(map(_normal, cells)) == names:  # files that were joined
+        if list(map(_normalize_name, cells)) == names:  # files that were joined
             continue
         if any(cells[len(names) :]):
             raise _LineError(number, f"{len(cells)} cells, but the header has {len(names)}")
@@ -162,9 +165,9 @@ def _find_header(lines: list[tuple[int, str]]) -> tuple[int, str, list[str]]:
     for index, (number, line) in enumerate(lines[:20]):
         for delimiter in ",;\t|":
             header = _split(line, delimiter)
-            if all(set(spellings) & set(map(_normal, header)) for spellings in _COLUMNS.values()):
+            if all(set(spellings) & set(map(_normalize_name, header)) for spellings in _COLUMNS.values()):
                 try:
-                    _named((name, None) for name in header)
+                    _by_normalized_name((name, None) for name in header)
                 except ValueError as error:
                     raise _LineError(number, f"the column {error}") from None
                 return index, delimiter, header

@@ -65,7 +65,7 @@ class TraceRecorder:
                     self._drop(str(error.strerror))
 
     def _hashes(self, prompt: Sequence[int], cache_salt: bytes) -> list[int]:
-        """Of each whole block and all before it. 48 bits survive a reader that has only floats."""
+        """The prefix hash of each full block. 48 bits survive a JSON reader that has only floats."""
         packed, size = array("i", prompt).tobytes(), 4 * _BLOCK_TOKENS
         state = hashlib.blake2b(hashlib.sha256(cache_salt).digest(), digest_size=6, key=self._key)
         hashes = []

@@ -11,7 +11,7 @@ class TraceRequest(NamedTuple):
     time: float  # seconds after the first request
     prompt_tokens: int
     output_tokens: int  # at least 1
-    blocks: tuple[int, ...] = ()  # names of the prompt's first blocks; equal names mean equal prefixes
+    blocks: tuple[int, ...] = ()  # hash ids of the prompt's first blocks; equal ids mean equal prefixes
 
 
 class Trace(NamedTuple):
@@ -25,7 +25,7 @@ class Trace(NamedTuple):
         )
 
     def excerpts(self, seconds: float, every: int) -> "Trace":
-        """One in `every` spans of so many seconds, played with no gap between them."""
+        """Keeps one in `every` windows of `seconds`, and closes the gaps between them."""
         requests = []
         for request in self.requests:
             span, skipped = divmod(int(request.time // seconds), max(every, 1))
@@ -34,7 +34,7 @@ class Trace(NamedTuple):
         return self._replace(requests=requests)
 
     def plain_prompt(self, index: int) -> "array[int]":
-        """Quicker than `prompt`, for a reader that only compares: a block is one token, repeated."""
+        """A cheaper `prompt`, for a caller that only compares prefixes: each block is one token, repeated."""
         request, tokens = self.requests[index], array("i")
         for name in request.blocks:
             tokens += array("i", [hash((name, 1)) % 2**31]) * self.block_tokens
@@ -42,7 +42,7 @@ class Trace(NamedTuple):
         return tokens[: request.prompt_tokens]
 
     def prompt(self, index: int, token_ids: range) -> "array[int]":
-        """Made-up tokens for a request, which share prefixes with others just as the trace says."""
+        """Random tokens for a request, which share prefixes with other requests as the hash ids say."""
         request = self.requests[index]
         named = request.blocks[: -(-request.prompt_tokens // self.block_tokens)]
         own_tokens = max(request.prompt_tokens - len(named) * self.block_tokens, 0)

@@ -18,5 +18,5 @@ def closed_address():
 
 @pytest.fixture(autouse=True)
 def _brief_pauses(monkeypatch):
-    monkeypatch.setattr("crossfeed._attempts._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("crossfeed._retries._INITIAL_BACKOFF_SECONDS", 0.001)
     monkeypatch.setattr("crossfeed._session._POLL_SECONDS", 0.005)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import crossfeed
-from crossfeed._attempts import Retries
+from crossfeed._retries import RetryState
 from crossfeed.proto import inference_pb2 as pb
 from tests.sdk.routers import HANG, ORIGIN, WHOLE, Fail, piece
 from tests.support.scripted import wait_for
@@ -57,9 +57,9 @@ def test_a_hint_beyond_the_deadline_is_raised_at_once(connect, router):
 
 
 def test_pauses_double_up_to_a_limit(router, monkeypatch):
-    pauses, failed = [], Retries.failed
-    monkeypatch.setattr("crossfeed._attempts._FIRST_PAUSE_SECONDS", 1)
-    monkeypatch.setattr(Retries, "failed", lambda *arguments: pauses.append(failed(*arguments)) or 0)
+    pauses, failed = [], RetryState.failed
+    monkeypatch.setattr("crossfeed._retries._INITIAL_BACKOFF_SECONDS", 1)
+    monkeypatch.setattr(RetryState, "failed", lambda *arguments: pauses.append(failed(*arguments)) or 0)
     with crossfeed.Client(router([Fail()]).address) as client, pytest.raises(crossfeed.UnavailableError):
         client.generate("x")
     assert all(1 <= pause / base <= 1.25 for pause, base in zip(pauses, (1, 2, 4, 5, 5), strict=True))

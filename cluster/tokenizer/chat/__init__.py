@@ -1,1 +1,1 @@
-"""Conversations: how each family writes a prompt, and how its reasoning and tool calls are read and bound."""
+"""Chat templates, the reasoning parser, the tool parsers, and the grammars for structured output."""

@@ -11,9 +11,9 @@ from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
-SWITCHES = ("thinking", "enable_thinking", "thinking_mode")  # templates' names for turning reasoning on
+THINKING_SWITCHES = ("thinking", "enable_thinking", "thinking_mode")  # the templates' names
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
 
 class ToolDefinition(NamedTuple):
@@ -23,7 +23,6 @@ class ToolDefinition(NamedTuple):
     strict: bool = False
 
     def declaration(self) -> dict[str, Any]:
-        """As a prompt shows it."""
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
 
@@ -45,15 +44,15 @@ class ChatMessage(NamedTuple):
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[ChatMessage]
-    tools: Sequence[ToolDefinition] = ()  # that the model is shown
-    required: Sequence[ToolDefinition] = ()  # if any, the answer must call one of these
-    several_calls: bool = True
+    tools: Sequence[ToolDefinition] = ()  # rendered in the prompt
+    required: Sequence[ToolDefinition] = ()  # if any, the output must call one of these
+    parallel_calls: bool = True
     thinking: bool | None = None  # None: as the model does by default
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
 
 
 def read_conversation(request: pb.ChatRequest) -> Conversation:
-    """Raises RequestError."""
+    """Validates a chat request. Raises RequestError."""
     if not request.messages:
         raise RequestError("the prompt is empty: there are no messages")
     limits.check_count("messages", len(request.messages), limits.MESSAGES)
@@ -62,12 +61,12 @@ def read_conversation(request: pb.ChatRequest) -> Conversation:
     tools = [_tool(tool) for tool in request.tools]
     if len({tool.name for tool in tools}) < len(tools):
         raise RequestError("two tools have the same name")
-    several = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
     return Conversation(
-        messages=_in_order_of_calls(map(_message, request.messages)),
+        messages=_sort_tool_results(map(_message, request.messages)),
         tools=() if request.tool_mode == pb.TOOL_MODE_NONE else tools,
         required=_required(request, tools),
-        several_calls=several and not request.HasField("tool_name"),
+        parallel_calls=parallel and not request.HasField("tool_name"),
         thinking=request.reasoning_effort != "none" if request.reasoning_effort else None,
         variables=_effort_variables(request.reasoning_effort) | _template_arguments(request),
     )
@@ -89,8 +88,8 @@ def _message(message: pb.Message) -> ChatMessage:
     )
 
 
-def _in_order_of_calls(given: Iterable[ChatMessage]) -> list[ChatMessage]:
-    """A client may return results in any order. Most prompts show no ids, so the model goes by position."""
+def _sort_tool_results(given: Iterable[ChatMessage]) -> list[ChatMessage]:
+    """Puts tool results in the order of their calls. Most prompts show no ids, so the model goes by position."""
     messages: list[ChatMessage] = []
     for _, run in groupby(given, key=lambda message: message.role == "tool"):
         calls = messages[-1].calls if messages else ()
@@ -133,7 +132,7 @@ def _effort_variables(effort: str) -> dict[str, Any]:
 
 def _template_arguments(request: pb.ChatRequest) -> dict[str, Any]:
     arguments = limits.parse_object("the template's arguments", request.template_arguments or "{}")
-    for name in _OUR_VARIABLES:
+    for name in _RESERVED_VARIABLES:
         if name in arguments:
             raise RequestError(f"the template's arguments may not set {name}")
     return arguments

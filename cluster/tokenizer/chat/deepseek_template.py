@@ -1,20 +1,20 @@
-"""The prompts of DeepSeek V3.2 and V4, which are published as Python, never run here, instead of as Jinja."""
+"""Built-in chat templates for DeepSeek V3.2 and V4, whose checkpoints ship Python (never run here), not Jinja."""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
 from crossfeed.cluster.tokenizer.chat.conversation import (
-    SWITCHES,
+    THINKING_SWITCHES,
     AssistantToolCall,
     ChatMessage,
     Conversation,
     ToolDefinition,
 )
 from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import dump
-from crossfeed.cluster.tokenizer.chat.tool_parsers.tagged_arguments import (
+from crossfeed.cluster.tokenizer.chat.tool_parsers.xml_tool_parsers import (
     DEEPSEEK_V4,
     DEEPSEEK_V32,
-    TaggedCalls,
+    XmlToolParser,
 )
 from crossfeed.core.errors import RequestError
 
@@ -28,9 +28,9 @@ _ASSISTANT = "<\uff5cAssistant\uff5c>"
 
 
 def deepseek_v32(conversation: Conversation, now: float) -> str:
-    """Every user's message, and every run of results, opens an answer. Reasoning is kept since the last user's."""
-    thinking, schemas = _thinks(conversation), _schemas(conversation.tools)
-    messages = _checked(conversation, DEEPSEEK_V32, f"<functions>\n{schemas}\n</functions>\n")
+    """Each user message or run of tool results opens a turn. Reasoning before the last user message is dropped."""
+    thinking, schemas = _is_thinking(conversation), _schemas(conversation.tools)
+    messages = _prepare_messages(conversation, DEEPSEEK_V32, f"<functions>\n{schemas}\n</functions>\n")
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
     prompt = _BEGIN
     for index, message in enumerate(messages):
@@ -38,23 +38,23 @@ def deepseek_v32(conversation: Conversation, now: float) -> str:
         if message.role == "system":
             prompt += message.content
         elif message.role == "user":
-            prompt += _USER + message.content + _ASSISTANT + _opening(thinks)
+            prompt += _USER + message.content + _ASSISTANT + _think_tag(thinks)
         elif message.role == "assistant":
-            prompt += _answer(message, DEEPSEEK_V32, thinks)
+            prompt += _assistant_turn(message, DEEPSEEK_V32, thinks)
         else:
             if not index or messages[index - 1].role != "tool":
                 prompt += "\n\n<function_results>"
             prompt += f"\n<result>{message.content}</result>"
             if index + 1 == len(messages) or messages[index + 1].role != "tool":
-                prompt += "\n</function_results>\n\n" + _opening(thinks)
+                prompt += "\n</function_results>\n\n" + _think_tag(thinks)
     return prompt
 
 
 def deepseek_v4(conversation: Conversation, now: float) -> str:
-    """A run of user's messages and results is one turn. Earlier reasoning is kept only if there are tools."""
-    thinking, schemas = _thinks(conversation), _schemas(conversation.tools)
-    messages = _checked(conversation, DEEPSEEK_V4, f"### Available Tool Schemas\n\n{schemas}\n")
-    keeps = thinking and bool(conversation.tools)
+    """A run of user messages and tool results is one turn. Earlier reasoning is kept only if there are tools."""
+    thinking, schemas = _is_thinking(conversation), _schemas(conversation.tools)
+    messages = _prepare_messages(conversation, DEEPSEEK_V4, f"### Available Tool Schemas\n\n{schemas}\n")
+    keeps_reasoning = thinking and bool(conversation.tools)
     prompt = _BEGIN
     turns = groupby(messages, key=lambda message: "user" if message.role == "tool" else message.role)
     for index, (role, run) in enumerate(turns):
@@ -66,34 +66,36 @@ def deepseek_v4(conversation: Conversation, now: float) -> str:
                 for message in run
             )
         else:
-            prompt += _ASSISTANT + _opening(keeps) if index else ""
-            prompt += "".join(_answer(message, DEEPSEEK_V4, keeps) for message in run)
-    return prompt + _ASSISTANT + _opening(thinking)
+            prompt += _ASSISTANT + _think_tag(keeps_reasoning) if index else ""
+            prompt += "".join(_assistant_turn(message, DEEPSEEK_V4, keeps_reasoning) for message in run)
+    return prompt + _ASSISTANT + _think_tag(thinking)
 
 
-def _opening(thinks: bool) -> str:
-    """An answer without reasoning opens with its reasoning already closed."""
+def _think_tag(thinks: bool) -> str:
+    """A turn without reasoning opens with its reasoning already closed."""
     return "<think>" if thinks else "</think>"
 
 
-def _answer(message: ChatMessage, calls: TaggedCalls, thinks: bool) -> str:
+def _assistant_turn(message: ChatMessage, parser: XmlToolParser, thinks: bool) -> str:
     reasoning = message.reasoning + "</think>" if thinks else ""
-    return reasoning + message.content + ("\n\n" + calls.write(message.calls) if message.calls else "") + _END
+    return (
+        reasoning + message.content + ("\n\n" + parser.write(message.calls) if message.calls else "") + _END
+    )
 
 
-def _thinks(conversation: Conversation) -> bool:
+def _is_thinking(conversation: Conversation) -> bool:
     variables = conversation.variables
-    if unknown := variables.keys() - {*SWITCHES, "reasoning_effort"}:
+    if unknown := variables.keys() - {*THINKING_SWITCHES, "reasoning_effort"}:
         raise RequestError(f"this model's format has no argument {min(unknown)[:80]!r}; it has thinking")
-    return any(variables.get(name) in (True, "thinking", "enabled") for name in SWITCHES)
+    return any(variables.get(name) in (True, "thinking", "enabled") for name in THINKING_SWITCHES)
 
 
 def _schemas(tools: Sequence[ToolDefinition]) -> str:
     return "\n".join(dump(tool.declaration()) for tool in tools)
 
 
-def _checked(conversation: Conversation, calls: TaggedCalls, listing: str) -> list[ChatMessage]:
-    """The messages, with the tools declared."""
+def _prepare_messages(conversation: Conversation, parser: XmlToolParser, listing: str) -> list[ChatMessage]:
+    """Validates the messages, and declares the tools in the system message."""
     for message in conversation.messages:
         if message.role not in _ROLES:
             raise RequestError(
@@ -107,12 +109,12 @@ def _checked(conversation: Conversation, calls: TaggedCalls, listing: str) -> li
             raise RequestError("a tool's message must follow an assistant's message that has tool calls")
     if conversation.tools:
         system = messages.pop(0).content if messages[0].role == "system" else ""
-        messages.insert(0, ChatMessage("system", f"{system}\n\n{_instructions(calls)}{listing}"))
+        messages.insert(0, ChatMessage("system", f"{system}\n\n{_instructions(parser)}{listing}"))
     return messages
 
 
-def _instructions(calls: TaggedCalls) -> str:
-    example = calls.write(
+def _instructions(parser: XmlToolParser) -> str:
+    example = parser.write(
         [AssistantToolCall("", "$TOOL_NAME", {"$TEXT_PARAMETER": "some text", "$OTHER_PARAMETER": [1, 2]})]
     )
     return (

@@ -1,4 +1,4 @@
-"""A checkpoint's way of chatting. Its template tells which: no flag names a parser."""
+"""Renders chat prompts, and detects the tool parser and the reasoning parser from the chat template."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -7,132 +7,132 @@ from typing import Any, NamedTuple
 
 from crossfeed.cluster.tokenizer.chat import deepseek_template
 from crossfeed.cluster.tokenizer.chat.conversation import (
-    SWITCHES,
+    THINKING_SWITCHES,
     AssistantToolCall,
     ChatMessage,
     Conversation,
     ToolDefinition,
 )
-from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, Reasoning, Text
+from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, TextConstraint
+from crossfeed.cluster.tokenizer.chat.reasoning_parser import ReasoningParser
 from crossfeed.cluster.tokenizer.chat.special_tokens import SpecialTokens
-from crossfeed.cluster.tokenizer.chat.tool_parsers import json_arguments, minimax_m3, tagged_arguments
-from crossfeed.cluster.tokenizer.chat.tool_parsers.base import ToolParser
+from crossfeed.cluster.tokenizer.chat.tool_parsers import (
+    ToolParser,
+    json_tool_parsers,
+    minimax_m3_tool_parser,
+    xml_tool_parsers,
+)
 from crossfeed.core.errors import RequestError
 
-Render = Callable[[Conversation, float], str]
+RenderFunction = Callable[[Conversation, float], str]
 
-# The first whose signs are all in the template.
-_CALL_FORMATS: tuple[tuple[tuple[str, ...], ToolParser | None], ...] = (
-    ((minimax_m3.MARK,), minimax_m3.MiniMaxM3Calls()),
-    (("<minimax:tool_call>",), tagged_arguments.MINIMAX_M2),
-    ((tagged_arguments.DSML, "function_calls"), tagged_arguments.DEEPSEEK_V32),
-    ((tagged_arguments.DSML, "tool_calls"), tagged_arguments.DEEPSEEK_V4),
-    ((json_arguments.DEEPSEEK_V3.openers[0], "```json"), json_arguments.DEEPSEEK_V3),
-    ((json_arguments.DEEPSEEK_V31.openers[0],), json_arguments.DEEPSEEK_V31),
-    (("<tool_call>", "<arg_key>"), tagged_arguments.SARVAM),
-    (("<|tool_call|>", "<|start_of_role|>"), json_arguments.GraniteCalls()),
-    (("<tool_call>", "<function="), None),  # another format, which would pass for the next
-    (("<tool_call>", "</tool_call>", "arguments"), json_arguments.HermesCalls()),
+_PROBE = "probe_of_the_template"  # a tool's name
+
+# A template gets the first parser whose markers it all contains.
+_TOOL_PARSERS: tuple[tuple[tuple[str, ...], ToolParser | None], ...] = (
+    ((minimax_m3_tool_parser.TAG_PREFIX,), minimax_m3_tool_parser.MiniMaxM3ToolParser()),
+    (("<minimax:tool_call>",), xml_tool_parsers.MINIMAX_M2),
+    ((xml_tool_parsers.DSML, "function_calls"), xml_tool_parsers.DEEPSEEK_V32),
+    ((xml_tool_parsers.DSML, "tool_calls"), xml_tool_parsers.DEEPSEEK_V4),
+    ((json_tool_parsers.DEEPSEEK_V3.start_tags[0], "```json"), json_tool_parsers.DEEPSEEK_V3),
+    ((json_tool_parsers.DEEPSEEK_V31.start_tags[0],), json_tool_parsers.DEEPSEEK_V31),
+    (("<tool_call>", "<arg_key>"), xml_tool_parsers.SARVAM),
+    (("<|tool_call|>", "<|start_of_role|>"), json_tool_parsers.GraniteToolParser()),
+    (("<tool_call>", "<function="), None),  # unsupported, and would be taken for Hermes
+    (("<tool_call>", "</tool_call>", "arguments"), json_tool_parsers.HermesToolParser()),
 )
-_REASONINGS = (Reasoning("<mm:think>", "</mm:think>"), Reasoning("<think>", "</think>"))
+_REASONING_PARSERS = (ReasoningParser("<mm:think>", "</mm:think>"), ReasoningParser("<think>", "</think>"))
 
 _BUILT_IN = (
-    ("deepseek_v32", "DeepseekV32ForCausalLM", deepseek_template.deepseek_v32, tagged_arguments.DEEPSEEK_V32),
-    ("deepseek_v4", "DeepseekV4ForCausalLM", deepseek_template.deepseek_v4, tagged_arguments.DEEPSEEK_V4),
+    ("deepseek_v32", "DeepseekV32ForCausalLM", deepseek_template.deepseek_v32, xml_tool_parsers.DEEPSEEK_V32),
+    ("deepseek_v4", "DeepseekV4ForCausalLM", deepseek_template.deepseek_v4, xml_tool_parsers.DEEPSEEK_V4),
 )
 
 
-class Template(NamedTuple):
-    render: Render
-    source: str
+class Renderer(NamedTuple):
+    render: RenderFunction
+    source: str  # searched for the parsers' markers
 
 
-def built_in_template(config: Mapping[str, Any]) -> Template | None:
-    """`config` is the checkpoint's config.json."""
-    for model_type, architecture, render, calls in _BUILT_IN:
+def built_in_template(config: Mapping[str, Any]) -> Renderer | None:
+    """The template for a checkpoint that has none, chosen by its config.json."""
+    for model_type, architecture, render, parser in _BUILT_IN:
         if config.get("model_type") == model_type or architecture in (config.get("architectures") or ()):
-            return Template(render, " ".join([*calls.tags, "</think>"]))
+            return Renderer(render, " ".join([*parser.tags, "</think>"]))
     return None
 
 
 class ChatFormat:
-    def __init__(self, template: Template, atoms: Mapping[str, int], show: Callable[[int], str]) -> None:
-        """`atoms` and `show` are as `SpecialTokens` takes them."""
+    def __init__(self, template: Renderer, tokens: Mapping[str, int], decode: Callable[[int], str]) -> None:
+        """`tokens` and `decode` are as `SpecialTokens` takes them."""
         self._render, source = template
-        self._calls = next((calls for signs, calls in _CALL_FORMATS if all(s in source for s in signs)), None)
-        self._reasoning = next((tags for tags in _REASONINGS if tags.closer in source), None)
-        tags = [*(self._calls.tags if self._calls else ()), *(self._reasoning or ("", ""))[:2]]
-        self._atoms = SpecialTokens(tags, atoms, show)
-        self._knows_developers = "developer" in source
-        self._has_switch = any(name in source for name in SWITCHES)
+        self._tool_parser = next(
+            (p for markers, p in _TOOL_PARSERS if all(m in source for m in markers)), None
+        )
+        self._reasoning_parser = next((p for p in _REASONING_PARSERS if p.end_tag in source), None)
+        tags = [*self._tool_parser.tags] if self._tool_parser else []
+        tags += self._reasoning_parser[:2] if self._reasoning_parser else ()
+        self._special_tokens = SpecialTokens(tags, tokens, decode)
+        self._has_developer_role = "developer" in source
+        self._has_thinking_switch = any(name in source for name in THINKING_SWITCHES)
         # Sarvam 30B reasons in spite of this marker, unless the prompt closes the reasoning for it.
         self._needs_empty_reasoning = "<|nothink|>" in source
-        # Many templates drop tools or calls without a word.
-        question, answer = (
-            ChatMessage("user", "?"),
-            ChatMessage("assistant", ".", calls=[AssistantToolCall("1", _PROBE, {})]),
-        )
-        self._shows_tools = self._shows(Conversation([question], [ToolDefinition(_PROBE, "", {})]))
-        self._shows_calls = self._shows(
-            Conversation([question, answer, ChatMessage("tool", ".", call_id="1")])
-        )
+        # Many templates silently drop tools or tool calls.
+        user, result = ChatMessage("user", "?"), ChatMessage("tool", ".", call_id="1")
+        call = ChatMessage("assistant", ".", calls=[AssistantToolCall("1", _PROBE, {})])
+        self._renders_tools = self._renders_probe(Conversation([user], [ToolDefinition(_PROBE, "", {})]))
+        self._renders_calls = self._renders_probe(Conversation([user, call, result]))
 
     def render(self, conversation: Conversation, now: float) -> str:
-        """Raises RequestError."""
-        if conversation.thinking and not self._reasoning:
+        """Renders the prompt. Raises RequestError."""
+        if conversation.thinking and not self._reasoning_parser:
             raise RequestError("this model does not reason, so reasoning_effort can only be 'none'")
         messages = [self._adapt(message) for message in conversation.messages]
         if conversation.tools:
             messages = self._declare_tools(conversation, messages)
         prompt = self._render(replace(conversation, messages=messages), now)
-        if conversation.thinking is False and (tags := self._reasoning_after(prompt)):
-            if tags.opened:
-                return f"{prompt}{tags.closer}\n\n"
-            if not self._has_switch:  # DeepSeek R1-0528 would open it itself
-                return f"{prompt}{tags.opener}\n{tags.closer}\n\n"
+        if conversation.thinking is False and (block := self._reasoning_after(prompt)):
+            if block.opened:
+                return f"{prompt}{block.end_tag}\n\n"
+            if not self._has_thinking_switch:  # DeepSeek R1-0528 would open it itself
+                return f"{prompt}{block.start_tag}\n{block.end_tag}\n\n"
             if self._needs_empty_reasoning:
-                return f"{prompt}{tags.opener}{tags.closer}\n"
+                return f"{prompt}{block.start_tag}{block.end_tag}\n"
         return prompt
 
-    def reply_form(self, conversation: Conversation, prompt: str, text: Text) -> OutputFormat:
+    def reply_form(self, conversation: Conversation, prompt: str, text: TextConstraint) -> OutputFormat:
         return OutputFormat(
-            atoms=self._atoms,
+            atoms=self._special_tokens,
             reasoning=self._reasoning_after(prompt),
-            calls=self._calls if conversation.tools else None,
+            calls=self._tool_parser if conversation.tools else None,
             tools=conversation.required or conversation.tools,
-            must_call=bool(conversation.required),
-            several_calls=conversation.several_calls,
+            requires_call=bool(conversation.required),
+            parallel_calls=conversation.parallel_calls,
             text=text,
         )
 
-    def _reasoning_after(self, prompt: str) -> Reasoning | None:
-        ending = prompt[-64:].rstrip()
-        if self._reasoning is None or ending.endswith(self._reasoning.closer):
-            return None
-        return self._reasoning._replace(opened=ending.endswith(self._reasoning.opener))
+    def _reasoning_after(self, prompt: str) -> ReasoningParser | None:
+        return self._reasoning_parser and self._reasoning_parser.for_prompt(prompt)
 
     def _adapt(self, message: ChatMessage) -> ChatMessage:
-        if message.role == "developer" and not self._knows_developers:
+        if message.role == "developer" and not self._has_developer_role:
             return message._replace(role="system")
-        if not message.calls or self._shows_calls:
+        if not message.calls or self._renders_calls:
             return message
-        if not (written := self._calls and self._calls.write(message.calls)):
+        if not (written := self._tool_parser and self._tool_parser.write(message.calls)):
             raise RequestError("this model's chat template cannot show tool calls")
         return message._replace(content=message.content + written, calls=())
 
     def _declare_tools(self, conversation: Conversation, messages: list[ChatMessage]) -> list[ChatMessage]:
-        if self._calls and self._shows_tools:
+        if self._tool_parser and self._renders_tools:
             return messages
-        if not (description := self._calls and self._calls.describe(conversation.tools)):
+        if not (description := self._tool_parser and self._tool_parser.describe(conversation.tools)):
             raise RequestError("this model's chat template has no format for tool calls that Crossfeed knows")
         if messages[0].role != "system":
             return [ChatMessage("system", description), *messages]
         return [messages[0]._replace(content=f"{messages[0].content}\n\n{description}"), *messages[1:]]
 
-    def _shows(self, conversation: Conversation) -> bool:
+    def _renders_probe(self, conversation: Conversation) -> bool:
         with suppress(RequestError):
             return _PROBE in self._render(conversation, 0)
         return False
-
-
-_PROBE = "probe_of_the_template"

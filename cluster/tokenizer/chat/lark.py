@@ -17,11 +17,11 @@ ANY_TEXT = "/(?s:.*)/"
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
-class Lark:
-    """Its methods return expressions, which may be joined with spaces."""
+class LarkBuilder:
+    """Collects a grammar's rules. The methods return expressions, which may be joined with spaces."""
 
-    def __init__(self, atoms: SpecialTokens) -> None:
-        self._atoms = atoms
+    def __init__(self, special_tokens: SpecialTokens) -> None:
+        self._special_tokens = special_tokens
         self._lines: list[str] = []
         self._names = 0
         self._bytes = 0
@@ -31,7 +31,7 @@ class Lark:
         return "\n".join(self._lines)
 
     def name(self) -> str:
-        """For a rule that is used before it is defined."""
+        """A new rule name, which may be used before it is defined."""
         self._names += 1
         return f"r{self._names}"
 
@@ -49,16 +49,18 @@ class Lark:
         return self.define(self.name().upper(), body)
 
     def literal(self, markup: str) -> str:
-        return self._join(self._atoms.split(markup))
+        return self._join(self._special_tokens.split(markup))
 
     def text_until(self, tag: str) -> str:
         """Any text, and then the tag."""
-        parts = self._atoms.split(tag)
+        parts = self._special_tokens.split(tag)
         if parts == [tag]:
             return self.define(self.name(), f"{ANY_TEXT} {quote(tag)}", "[lazy]")
-        # No text matches an atom, so the lexeme ends there by itself. That makes masks far cheaper than `lazy`.
-        lead = parts.pop(0) if isinstance(parts[0], str) else ""
-        return f"{self.terminal(f'{ANY_TEXT} {quote(str(lead))}') if lead else ANY_TEXT} {self._join(parts)}"
+        # No text matches a special token, so the lexeme ends there by itself. That makes masks far cheaper than `lazy`.
+        prefix = parts.pop(0) if isinstance(parts[0], str) else ""
+        return (
+            f"{self.terminal(f'{ANY_TEXT} {quote(str(prefix))}') if prefix else ANY_TEXT} {self._join(parts)}"
+        )
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.define(self.name(), f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}")

@@ -1,4 +1,4 @@
-"""Sorts a chat answer's text into reasoning, text and tool calls, as it arrives."""
+"""Splits streamed chat output into reasoning, text and tool calls, with the reasoning parser and a tool parser."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,42 +7,41 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from crossfeed.cluster.tokenizer.chat.conversation import ToolDefinition
-from crossfeed.cluster.tokenizer.chat.scanner import Scanner, Sink, Steps, Trimmed
-from crossfeed.cluster.tokenizer.chat.special_tokens import NO_ATOMS, SpecialTokens
-from crossfeed.cluster.tokenizer.chat.tool_parsers.base import ToolParser
-from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import Schema
+from crossfeed.cluster.tokenizer.chat.reasoning_parser import ReasoningParser
+from crossfeed.cluster.tokenizer.chat.scanner import ParseSteps, Sink, TagScanner, TrimmingSink
+from crossfeed.cluster.tokenizer.chat.special_tokens import NO_SPECIAL_TOKENS, SpecialTokens
+from crossfeed.cluster.tokenizer.chat.tool_parsers import ToolParser
+from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import ValueSchema
 
 
-class Reasoning(NamedTuple):
-    opener: str
-    closer: str
-    opened: bool = False  # by the prompt; otherwise the model may open it
+class TextConstraint(Enum):
+    """How structured output constrains the text."""
 
-
-class Text(Enum):
-    """What a constraint makes of the text."""
-
-    FREE = auto()  # calls may follow it
+    FREE = auto()  # tool calls may follow the text
     JSON = auto()
     EXACT = auto()  # even its white space matters
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """What an answer may hold. Its grammar and its parser are both made from this."""
+    """The parts that a request's output may have. Both the grammar and the parser are built from this."""
 
-    atoms: SpecialTokens = NO_ATOMS
-    reasoning: Reasoning | None = None
+    atoms: SpecialTokens = NO_SPECIAL_TOKENS
+    reasoning: ReasoningParser | None = None
     calls: ToolParser | None = None
-    tools: Sequence[ToolDefinition] = ()  # that it may call
-    must_call: bool = False
-    several_calls: bool = True
-    text: Text = Text.FREE
+    tools: Sequence[ToolDefinition] = ()  # that the model may call
+    requires_call: bool = False
+    parallel_calls: bool = True
+    text: TextConstraint = TextConstraint.FREE
 
     @property
-    def bound(self) -> bool:
+    def constrained(self) -> bool:
         """Whether there is a grammar."""
-        return self.must_call or self.text is not Text.FREE or any(tool.strict for tool in self.tools)
+        return (
+            self.requires_call
+            or self.text is not TextConstraint.FREE
+            or any(tool.strict for tool in self.tools)
+        )
 
 
 class ToolCallPiece(NamedTuple):
@@ -52,21 +51,21 @@ class ToolCallPiece(NamedTuple):
 
 
 class OutputParser:
-    """Whoever feeds it takes `reasoning` and `pieces` away as they fill."""
+    """Parses one choice's output incrementally. The caller drains `reasoning` and `pieces` after each push."""
 
-    def __init__(self, form: OutputFormat) -> None:
-        self._form = form
-        self._scanner = Scanner(form.atoms)
+    def __init__(self, output_format: OutputFormat) -> None:
+        self._format = output_format
+        self._scanner = TagScanner(output_format.atoms)
         self._text = ""
-        self._broken_character = ""
+        self._incomplete_character = ""
         self._has_arguments = False
-        self._last_words: Sink | None = self._add_text  # where unread text belongs if the answer ends now
+        self._remainder_sink: Sink | None = self._add_text  # gets the unread text if the output ends now
         self._steps = self._read()
-        self.bound = form.bound
+        self.constrained = output_format.constrained
         self.reasoning = ""
         self.pieces: list[ToolCallPiece] = []
         self.call_count = 0
-        self.thinking = bool(form.reasoning and form.reasoning.opened)
+        self.thinking = bool(output_format.reasoning and output_format.reasoning.opened)
         self.complete = False  # nothing may follow
 
     def push(self, text: str) -> str:
@@ -76,17 +75,17 @@ class OutputParser:
         text, self._text = self._text, ""
         return text
 
-    def flush(self, broken_character: str = "") -> str:
-        """The character is kept from the scanner, for which it would turn half a tag into text."""
-        self._scanner.ended, self._broken_character = True, broken_character
+    def flush(self, incomplete_character: str = "") -> str:
+        """Ends the output. The character bypasses the scanner, where it would turn half a tag into text."""
+        self._scanner.ended, self._incomplete_character = True, incomplete_character
         return self.push("")
 
-    def begin_call(self, name: str) -> Schema:
+    def begin_call(self, name: str) -> ValueSchema:
         if not self.complete:
             self.pieces.append(ToolCallPiece(self.call_count, name, ""))
             self.call_count += 1
         self._has_arguments = False
-        return Schema.of(next((tool.parameters for tool in self._form.tools if tool.name == name), {}))
+        return ValueSchema.of(next((tool.parameters for tool in self._format.tools if tool.name == name), {}))
 
     def add_arguments(self, text: str) -> None:
         if text and not self.complete:
@@ -96,9 +95,9 @@ class OutputParser:
     def end_call(self) -> None:
         if not self._has_arguments:
             self.add_arguments("{}")
-        self.complete = not self._form.several_calls
+        self.complete = not self._format.parallel_calls
 
-    def add_stray(self, text: str) -> None:
+    def add_stray_text(self, text: str) -> None:
         self._add_text(text)
 
     def _add_text(self, text: str) -> None:
@@ -108,48 +107,41 @@ class OutputParser:
     def _add_reasoning(self, text: str) -> None:
         self.reasoning += self._scanner.plain(text)
 
-    def _read(self) -> Steps[None]:
+    def _read(self) -> ParseSteps[None]:
+        reasoning_parser, tool_parser, tag = self._format.reasoning, self._format.calls, None
         with suppress(EOFError):
-            last_tag = (
-                (yield from self._read_reasoning(self._form.reasoning)) if self._form.reasoning else None
-            )
-            yield from self._read_rest(last_tag)
-        if self._last_words:
-            self._last_words(self._scanner.unread + self._broken_character)
+            if reasoning_parser:
+                # An unconstrained model sometimes starts its tool calls without closing its reasoning.
+                start_tags = tool_parser.start_tags if tool_parser and not self.constrained else ()
+                tag = yield from reasoning_parser.read(self._scanner, self._begin_reasoning, *start_tags)
+                self.thinking = False
+            yield from self._read_rest(tag)
+        if self._remainder_sink:
+            self._remainder_sink(self._scanner.unread + self._incomplete_character)
 
-    def _read_reasoning(self, tags: Reasoning) -> Steps[str | None]:
-        """Returns the tag that ended it, if there was any."""
-        if (
-            not tags.opened
-            and (tag := (yield from self._scanner.accept(tags.opener, tags.closer))) != tags.opener
-        ):
-            return tag
+    def _begin_reasoning(self) -> Sink:
         self.thinking = True
-        sink = self._last_words = Trimmed(self._add_reasoning)
-        # A free model sometimes goes on to its calls without closing its reasoning.
-        openers = self._form.calls.openers if self._form.calls and not self.bound else ()
-        tag = yield from self._scanner.until((tags.closer, *openers), sink)
-        self.thinking = False
-        return tag
+        self._remainder_sink = TrimmingSink(self._add_reasoning)
+        return self._remainder_sink
 
-    def _read_rest(self, tag: str | None) -> Steps[None]:
-        scanner, calls = self._scanner, self._form.calls
-        openers = calls.openers if calls else ()
+    def _read_rest(self, tag: str | None) -> ParseSteps[None]:
+        scanner, tool_parser = self._scanner, self._format.calls
+        start_tags = tool_parser.start_tags if tool_parser else ()
         while True:
-            if calls and tag in openers:
-                self._last_words = None  # half a tag must not end up in the arguments
-                yield from calls.read(scanner, self)
-            if tag and self._form.text is not Text.EXACT:
-                self._last_words = Trimmed(self._add_text)
+            if tool_parser and tag in start_tags:
+                self._remainder_sink = None  # half a tag must not end up in the arguments
+                yield from tool_parser.read(scanner, self)
+            if tag and self._format.text is not TextConstraint.EXACT:
+                self._remainder_sink = TrimmingSink(self._add_text)
                 yield from scanner.peek()
-            self._last_words = self._add_text
-            if calls and self._form.text is Text.FREE:
-                tag = yield from self._read_text_before(openers)
-            elif not (tag := (yield from scanner.accept(*openers))):
+            self._remainder_sink = self._add_text
+            if tool_parser and self._format.text is TextConstraint.FREE:
+                tag = yield from self._read_text_before(start_tags)
+            elif not (tag := (yield from scanner.accept(*start_tags))):
                 yield from scanner.until((), self._add_text)
 
-    def _read_text_before(self, openers: tuple[str, ...]) -> Steps[str]:
-        """White space before a call is dropped. At the answer's end it is kept."""
-        sink = Trimmed(self._add_text, at_start=False)
-        self._last_words = lambda unread: self._add_text(sink.held + unread)
-        return (yield from self._scanner.until(openers, sink))
+    def _read_text_before(self, start_tags: tuple[str, ...]) -> ParseSteps[str]:
+        """Reads text up to a tool call. White space is dropped before a call, and kept at the output's end."""
+        sink = TrimmingSink(self._add_text, at_start=False)
+        self._remainder_sink = lambda unread: self._add_text(sink.held + unread)
+        return (yield from self._scanner.until(start_tags, sink))

@@ -16,7 +16,7 @@ from crossfeed.core.errors import RequestError
 
 
 class ChatTemplate:
-    """Offers the names and the whitespace rules that templates on the Hugging Face hub expect."""
+    """A Jinja chat template, with the variables and whitespace rules that Hugging Face's templates expect."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         """Raises jinja2.TemplateSyntaxError."""
@@ -35,7 +35,7 @@ class ChatTemplate:
             "messages": [_fields(message) for message in conversation.messages],
             "tools": tools or None,
             "add_generation_prompt": True,
-            "strftime_now": lambda form: datetime.fromtimestamp(now).strftime(form),
+            "strftime_now": lambda pattern: datetime.fromtimestamp(now).strftime(pattern),
         }
         try:
             return self._template.render(variables)
@@ -44,12 +44,12 @@ class ChatTemplate:
 
 
 def _fields(message: ChatMessage) -> dict[str, Any]:
-    """Templates ask whether a field is defined, so empty ones are left out."""
+    """The message as a template sees it. Empty fields are left out, since templates test `is defined`."""
     calls = [
         {
             "id": call.id,
             "type": "function",
-            "function": {"name": call.name, "arguments": _Arguments(call.arguments)},
+            "function": {"name": call.name, "arguments": _ToolCallArguments(call.arguments)},
         }
         for call in message.calls
     ]
@@ -62,7 +62,7 @@ def _fields(message: ChatMessage) -> dict[str, Any]:
     return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
 
-class _Arguments(dict[str, Any]):
+class _ToolCallArguments(dict[str, Any]):
     """Some templates take a call's arguments for a mapping, and others for its JSON text."""
 
     def __str__(self) -> str:

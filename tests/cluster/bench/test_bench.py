@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 from crossfeed.cluster import charts
-from crossfeed.cluster.bench.run import Timing, run
-from crossfeed.cluster.bench.summary import LatencyTargets, summarise
-from crossfeed.cluster.bench.targets import Counts
-from crossfeed.cluster.bench.workload import PromptKind, Prompts, synthetic
+from crossfeed.cluster.bench.endpoints import TokenCounts
+from crossfeed.cluster.bench.run import BenchTiming, run
+from crossfeed.cluster.bench.summary import LatencyTargets, summarize
+from crossfeed.cluster.bench.workload import PromptGenerator, PromptKind, synthetic
 from tests.cluster.bench.other_server import EVENTS, other  # noqa: F401
 
 SMALL = ["--requests=4", "--prompt-tokens=20", "--output-tokens=3"]
@@ -62,6 +62,21 @@ def test_another_server_is_sent_the_key_and_only_tokens_are_timed(cli, server, m
     )
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "# team keys\nabc123\n".encode("utf-8-sig"),
+        "# team keys\r\n\r\nabc123\r\n".encode("utf-16"),
+        "# clés\nabc123\nexpires in June\n".encode("latin-1"),
+    ],
+    ids=["bom", "utf-16-crlf", "latin-1-and-a-note"],
+)
+def test_a_client_command_sends_a_key_files_first_key(cli, server, tmp_path, content):
+    (keys := tmp_path / "keys").write_bytes(content)
+    measured(cli, *SMALL, f"--url={server.url}", f"--api-key-file={keys}")
+    assert {key for _, key, _ in server.seen} == {"Bearer abc123"}
+
+
 def test_a_trace_keeps_its_times_and_its_shared_prefixes(cli, server, tmp_path):
     rows = [(0, [1, 2]), (1000, [1, 3]), (2000, [4, 5]), (9e9, [6, 7])]
     lines = [
@@ -82,35 +97,37 @@ def test_a_trace_keeps_its_times_and_its_shared_prefixes(cli, server, tmp_path):
 def test_synthetic_load_has_its_rate_and_prefix_and_is_new_for_each_seed():
     trace = synthetic(2000, 12, 3, shared_tokens=8, rate=50, seed=0)
     assert trace.requests[-1].time == pytest.approx(40, rel=0.1)
-    prompts, next_run = (Prompts(trace, PromptKind.TOKENS, 300, seed) for seed in (0, 1))
+    prompts, next_run = (PromptGenerator(trace, PromptKind.TOKENS, 300, seed) for seed in (0, 1))
     assert prompts[0][:8] == prompts[1][:8] != next_run[0][:8] and prompts[0][8:] != prompts[1][8:]
     assert max(max(prompts[index]) for index in range(2000)) == 299
 
 
 @pytest.mark.parametrize(("concurrency", "expected"), [(3, 3), (None, 20)])
 def test_concurrency_bounds_the_open_requests(concurrency, expected):
-    class Target:
-        now = most = 0
+    class CountingEndpoint:
+        now = peak = 0
 
-        async def send(self, prompt, output_tokens, arrived):
+        async def send(self, prompt, output_tokens, on_tokens):
             self.now += 1
-            self.most = max(self.most, self.now)
+            self.peak = max(self.peak, self.now)
             for _ in range(100):
                 await asyncio.sleep(0)
             self.now -= 1
-            return Counts(1, 1, 0)
+            return TokenCounts(1, 1, 0)
 
-    trace, target, timings = synthetic(20, 1, 1, 0, None, 0), Target(), []
-    asyncio.run(run(target, trace, Prompts(trace, PromptKind.TOKENS, None, 0), concurrency, timings.append))
-    assert (target.most, len(timings)) == (expected, 20)
+    trace, target, timings = synthetic(20, 1, 1, 0, None, 0), CountingEndpoint(), []
+    asyncio.run(
+        run(target, trace, PromptGenerator(trace, PromptKind.TOKENS, None, 0), concurrency, timings.append)
+    )
+    assert (target.peak, len(timings)) == (expected, 20)
 
 
 def test_goodput_counts_only_requests_that_met_both_targets():
     def timing(ttft, latency, **rest):
-        return Timing(0, 0, 1, ttft, latency, [latency - ttft], 100, 11, 25, **rest)
+        return BenchTiming(0, 0, 1, ttft, latency, [latency - ttft], 100, 11, 25, **rest)
 
     timings = [timing(1, 2), timing(3, 4), timing(1, 9), timing(0.5, 0.6, error="lost")]
-    summary = summarise(timings, LatencyTargets(ttft=2, itl=0.1))
+    summary = summarize(timings, LatencyTargets(ttft=2, itl=0.1))
     assert (summary.seconds, summary.goodput, summary.good_share, summary.errors) == (
         10,
         0.1,
@@ -136,7 +153,7 @@ def test_failures_are_counted_by_cause_and_stay_text(cli, server, tmp_path):
     assert code == 0 and "1 requests succeeded and 5 failed" in out and "time to first token" in out
     for cause in (
         "answered 429: refused",
-        "ended before the answer",
+        "ended without a finish reason",
         "no usage",
         "<script>",
         "does not answer as",

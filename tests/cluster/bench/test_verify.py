@@ -9,7 +9,7 @@ from tests.support.scripted import ids
 
 @pytest.fixture
 def verify(cli, front, backend, other, tmp_path):  # noqa: F811
-    """Compares the scripted answer " one two three", whose tokens are all at -0.5, with the given one."""
+    """Compares the scripted output " one two three", whose tokens are all at -0.5, with the given one."""
     (prompts := tmp_path / "prompts").write_text("Count:\n\n")
 
     def verify(tokens, logprobs, *flags, **choice):
@@ -27,6 +27,16 @@ def test_a_cluster_agrees_with_itself(cli, front, backend):
     code, out, _ = cli("verify", f"--address={front.address}", f"--against={front.url}", "--tolerance=0")
     assert code == 0 and "agree on 32 tokens" in out
     assert max(len(order.prompt) for order in backend.opened) == 256 - 32
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+def test_a_prompts_file_reads_whole_or_with_a_warning(verify, tmp_path, encoding):
+    (tmp_path / "prompts").write_bytes("Count:\r\ncafé\r\n".encode(encoding))
+    code, out, err = verify([" one"], [-0.5], "--json")
+    damaged = encoding == "latin-1"
+    prompts = [each["prompt"] for each in json.loads(out)["prompts"]]
+    assert (code, prompts) == (0, ["Count:", "caf\ufffd" if damaged else "café"])
+    assert ("1 prompt(s) have bytes that are not UTF-8" in err) == damaged
 
 
 def test_a_server_without_token_ids_is_matched_by_text(verify, monkeypatch):

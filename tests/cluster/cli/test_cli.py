@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from crossfeed.cluster.cli.installation import check_installation
+from crossfeed.cluster.cli import check_installation
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
 from tests.support.scripted import ids, reference_tokenizer
@@ -81,7 +81,7 @@ def test_status_as_tables(cli, at, backend):
     assert "starting: [loading]" in cli("status", at)[1]
 
 
-def test_serve_hands_over_the_deployment(cli, controller):
+def test_serve_passes_the_deployment_to_the_launcher(cli, controller):
     flags = [
         "--prefill",
         "0",

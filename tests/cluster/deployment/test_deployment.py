@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from crossfeed.cluster.deployment import Deployment, GroupLayout, load_deployment, parse_deployment
+from crossfeed.cluster.deployment.fields import parse_bandwidth
 from crossfeed.cluster.deployment.json_schema import json_schema
-from crossfeed.cluster.deployment.units import parse_bandwidth
 from crossfeed.core.errors import SetupError
 
 SAMPLE = """\
@@ -266,7 +266,7 @@ def test_the_schema_takes_what_the_loader_takes():
     validator = jsonschema.Draft7Validator(json_schema())
     validator.validate(yaml.safe_load(SCALING + "router:"))
     validator.validate(parse_deployment(SCALING, "d").model_dump(mode="json"))
-    strands = {"ranks": 2, "context_parallel": 2}
-    assert validator.is_valid({"prefill": strands}) and not validator.is_valid({"decode": strands})
+    with_cp = {"ranks": 2, "context_parallel": 2}
+    assert validator.is_valid({"prefill": with_cp}) and not validator.is_valid({"decode": with_cp})
     for right, wrong in (("2s", "2"), ("policy", "police"), ("slo", "fast"), ("min: 1", "min: -1")):
         assert not validator.is_valid(yaml.safe_load(SCALING.replace(right, wrong)))

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
-"""Prompts. Those expected of DeepSeek are what its encoders give, but for the wording that introduces tools."""
+"""Chat templates. DeepSeek's expected prompts are its own encoders' output, except for the tools' preamble."""
 
 import json
 

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
-"""Each family's reasoning and tool calls: read however they are cut, and bound by grammars that agree with that."""
+"""Each family's reasoning parser and tool parser, on any split of the stream, and the grammars that match them."""
 
 import json
 import random
@@ -16,7 +16,7 @@ from crossfeed.cluster.router.frontend.backend import TokenDelta
 from crossfeed.cluster.router.frontend.input_processor import InputProcessor
 from crossfeed.cluster.router.frontend.job import Visit
 from crossfeed.cluster.router.frontend.output_processor import OutputProcessor, join_chunks
-from crossfeed.cluster.tokenizer.chat.output_parser import OutputParser
+from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, OutputParser
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.request import FinishReason
@@ -37,19 +37,23 @@ THOUGHT = "सोच 思考 < a"
 REQUIRED = {"tools": TOOLS, "tool_mode": pb.TOOL_MODE_REQUIRED}
 
 
-class Model:
+def tool_parser(output_format: OutputFormat):
+    return output_format.calls
+
+
+class ChatModel:
     def __init__(self, folder, name, tags="added"):
         self.family = FAMILIES[name]
         self.thought = self.family.thought.format(THOUGHT)
         self.reasoning = THOUGHT if self.thought else ""
         self._served, self._library = write_family(folder, name, tags)
-        self._side = InputProcessor(Tokenizer(folder), {}, None)
+        self._input_processor = InputProcessor(Tokenizer(folder), {}, None)
         self._guide = llguidance.LLTokenizer(self._library.to_str(), n_vocab=288, eos_token=END_ID, slices=[])
 
     def job(self, **fields):
         fields = {"reasoning_effort": "high" if self.thought else "", **fields}
         request = pb.ChatRequest(messages=[{"role": "user", "content": "?"}], **fields)
-        return admit(request, None, self._served, self._side, Visit("id"))
+        return admit(request, None, self._served, self._input_processor, Visit("id"))
 
     def tokens(self, text):
         return [*self._library.encode(text).ids, END_ID]
@@ -64,22 +68,22 @@ class Model:
         matcher = self.matcher(job)
         return matcher.try_consume_tokens(tokens[:-1]) == len(tokens) - 1 and matcher.is_accepting()
 
-    def wander(self, job, seed):
+    def random_walk(self, job, seed):
         """Any path through the grammar. It leans to what ends a text, and gives up on long ones."""
-        matcher, chance, tokens = self.matcher(job), random.Random(seed), []
-        tags = [self.tokens(tag)[:-1] for tag in (*self.family.tokens, *self.closers(job), '"', "]", "}")]
+        matcher, rng, tokens = self.matcher(job), random.Random(seed), []
+        tags = [self.tokens(tag)[:-1] for tag in (*self.family.tokens, *self.end_tags(job), '"', "]", "}")]
         while END_ID not in tokens[-1:] and len(tokens) < 900:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             assert not matcher.get_error()
-            step = chance.choice(tags)
+            step = rng.choice(tags)
             if matcher.validate_tokens(step) < len(step):
-                step = [chance.choice(allowed)]
+                step = [rng.choice(allowed)]
             assert step == [END_ID] or matcher.consume_tokens(step), matcher.get_error()
             tokens += step
         return tokens
 
-    def closers(self, job):
-        return [*(job.form.calls.tags if job.form.calls else ()), "</｜DSML｜parameter>"]
+    def end_tags(self, job):
+        return [*(parser.tags if (parser := tool_parser(job.form)) else ()), "</｜DSML｜parameter>"]
 
 
 VARIANTS = [
@@ -91,15 +95,15 @@ VARIANTS = [
 
 @pytest.fixture(scope="module", params=VARIANTS, ids="-".join)
 def model(request, tmp_path_factory):
-    return Model(tmp_path_factory.mktemp("family"), *request.param)
+    return ChatModel(tmp_path_factory.mktemp("family"), *request.param)
 
 
-def read(job, *bursts, finish=FinishReason.STOP):
-    answer, chunks = OutputProcessor(job, 0, 0), []
-    for burst in [*(TokenDelta(tokens, [], None) for tokens in bursts), TokenDelta([], [], finish)]:
-        if not answer.finish:
-            chunks.append(answer.extend(burst))
-    return join_chunks(chunks), answer
+def read(job, *deltas, finish=FinishReason.STOP):
+    processor, chunks = OutputProcessor(job, 0, 0), []
+    for delta in [*(TokenDelta(tokens, [], None) for tokens in deltas), TokenDelta([], [], finish)]:
+        if not processor.finish:
+            chunks.append(processor.extend(delta))
+    return join_chunks(chunks), processor
 
 
 def parts(chunk):
@@ -107,13 +111,13 @@ def parts(chunk):
 
 
 def test_reasoning_text_and_calls_are_told_apart(model):
-    whole, answer = read(
+    whole, processor = read(
         model.job(tools=TOOLS), model.tokens(f"{model.thought}Let me look.\n\n{model.family.calls}")
     )
     assert parts(whole) == (model.reasoning, "Let me look.", CALLS)
-    assert answer.finish == pb.FINISH_REASON_TOOL_CALLS
+    assert processor.finish == pb.FINISH_REASON_TOOL_CALLS
     assert len({call.id for call in whole.calls}) == 2
-    assert len(model.reasoning.encode()) <= answer.reasoning_tokens <= len(model.tokens(model.thought)) - 1
+    assert len(model.reasoning.encode()) <= processor.reasoning_tokens <= len(model.tokens(model.thought)) - 1
 
 
 def test_every_two_way_split_of_the_text_gives_the_whole_parse(model):
@@ -127,23 +131,23 @@ def test_every_two_way_split_of_the_text_gives_the_whole_parse(model):
         assert list(map(json.loads, arguments)) == [arguments for _, arguments in CALLS]
 
 
-def test_strings_are_streamed_and_no_markup_leaks_wherever_the_answer_is_cut_off(model):
+def test_strings_are_streamed_and_no_markup_leaks_wherever_the_output_is_cut_off(model):
     job, tokens = model.job(tools=TOOLS), model.tokens(model.thought + model.family.calls)
     whole, seen = read(job, tokens)[0].calls[0].arguments, set()
     for cut in range(0, len(tokens), 5):
-        chunk, answer = read(job, tokens[:cut], finish=FinishReason.LENGTH)
-        assert answer.finish == pb.FINISH_REASON_LENGTH
+        chunk, processor = read(job, tokens[:cut], finish=FinishReason.LENGTH)
+        assert processor.finish == pb.FINISH_REASON_LENGTH
         if chunk.calls:
             seen.add(arguments := chunk.calls[0].arguments.removesuffix("\ufffd"))
             assert whole.startswith(arguments)
-            assert job.form.calls.openers[0].startswith(chunk.text)
+            assert tool_parser(job.form).start_tags[0].startswith(chunk.text)
     assert any("पु" in arguments and "🙂" not in arguments for arguments in seen)
 
 
 @SEEDED
 @given(data=st.data())
 def test_pieces_join_and_streams_resume_whatever_the_model_writes(model, data):
-    """Well-formed answers, with runs of tokens dropped or repeated, and stray bytes and tags put in."""
+    """Well-formed outputs, with runs of tokens dropped or repeated, and stray bytes and tags put in."""
     tokens = model.tokens(f"{model.thought}{CITY}{model.family.calls} END")[:-1]
     places, strays = st.integers(0, len(tokens)), st.lists(st.sampled_from(sorted({*tokens})), max_size=3)
     for start, stray, end in data.draw(st.lists(st.tuples(places, strays, places), max_size=3)):
@@ -183,7 +187,7 @@ def test_a_grammar_allows_what_the_family_writes_and_little_else(model):
 
 
 def test_whatever_a_grammar_allows_is_read_as_valid(model):
-    answers = Counter()
+    outputs = Counter()
     schema = {"properties": {"a": {"type": "string"}}, "required": ["a"], "type": "object"}
     for fields in (
         REQUIRED,
@@ -192,14 +196,14 @@ def test_whatever_a_grammar_allows_is_read_as_valid(model):
     ):
         job = model.job(**fields)
         for seed in range(4):
-            chunk, _ = read(job, tokens := model.wander(job, seed))
+            chunk, _ = read(job, tokens := model.random_walk(job, seed))
             if tokens[-1] == END_ID:
                 _, text, calls = parts(chunk)
                 assert bool(calls) == ("tools" in fields) == (not text)
                 for name, value in calls or [("text", json.loads(text))]:
-                    answers[name] += 1
+                    outputs[name] += 1
                     jsonschema.validate(value, {"forecast": FORECAST, "clock": {}, "text": schema}[name])
-    assert answers["forecast"] and answers["text"]
+    assert outputs["forecast"] and outputs["text"]
 
 
 def test_a_constraint_leaves_reasoning_free_and_calls_possible(model):
@@ -214,16 +218,16 @@ def test_a_constraint_leaves_reasoning_free_and_calls_possible(model):
 
 
 def test_line_breaks_may_come_before_calls_also_without_reasoning(model):
-    """Or a model that may also answer in JSON could not begin a call in its usual way."""
+    """Or a model that may also output JSON could not begin a call in its usual way."""
     job = model.job(tools=TOOLS, constraint={"json_schema": "{}"}, reasoning_effort="none")
     assert model.allows(job, calls := f"\n\n{model.family.calls}")
     assert parts(read(job, model.tokens(calls))[0]) == ("", "", CALLS)
 
 
-def test_without_parallel_calls_the_answer_ends_with_the_first(model):
+def test_without_parallel_calls_the_output_ends_with_the_first(model):
     tokens = model.tokens(model.thought + model.family.calls)
-    chunk, answer = read(model.job(tools=TOOLS, parallel_tool_calls=False), tokens)
-    assert (parts(chunk)[1:], answer.finish) == (("", CALLS[:1]), pb.FINISH_REASON_TOOL_CALLS)
+    chunk, processor = read(model.job(tools=TOOLS, parallel_tool_calls=False), tokens)
+    assert (parts(chunk)[1:], processor.finish) == (("", CALLS[:1]), pb.FINISH_REASON_TOOL_CALLS)
     assert len(chunk.token_ids) < len(tokens) - 5
 
 
@@ -270,19 +274,19 @@ def test_without_parallel_calls_the_answer_ends_with_the_first(model):
         ("deepseek_v4", {"constraint": {"regex": " +a"}}, "b</think>  a", ("b", "  a", [])),
     ],
 )
-def test_what_models_write_beside_the_usual(tmp_path, name, fields, written, expected):
-    model = Model(tmp_path, name)
+def test_unusual_outputs_are_parsed(tmp_path, name, fields, written, expected):
+    model = ChatModel(tmp_path, name)
     assert parts(read(model.job(tools=TOOLS, **fields), model.tokens(written))[0]) == expected
 
 
 def test_a_tag_that_is_a_token_cannot_be_spelt_out(tmp_path):
-    model = Model(tmp_path, "deepseek_v4")
+    model = ChatModel(tmp_path, "deepseek_v4")
     tokens = byte_tokenizer().encode("a</think>b").ids + model.tokens("</think>c")
     assert parts(read(model.job(), tokens)[0]) == ("a</think>b", "c", [])
 
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "sarvam", "minimax_m3"])
-def test_tags_are_held_to_rules_that_only_json_can_state(tmp_path, name):
+def test_xml_arguments_obey_rules_that_only_json_can_state(tmp_path, name):
     node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}, "additionalProperties": False}
     properties = {
         "code": {"type": "string", "pattern": "^[0-9]{2}$"},
@@ -292,13 +296,13 @@ def test_tags_are_held_to_rules_that_only_json_can_state(tmp_path, name):
         "pair": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2},
     }
     schema = {"properties": properties, "required": list(properties), "$defs": {"node": node}}
-    model = Model(tmp_path, name)
+    model = ChatModel(tmp_path, name)
     job = model.job(tools=[{"name": "f", "parameters": json.dumps(schema)}], tool_name="f")
-    answers = [
-        read(job, tokens)[0] for seed in range(10) if (tokens := model.wander(job, seed))[-1] == END_ID
+    outputs = [
+        read(job, tokens)[0] for seed in range(10) if (tokens := model.random_walk(job, seed))[-1] == END_ID
     ]
-    assert len(answers) > 5
-    for chunk in answers:
+    assert len(outputs) > 5
+    for chunk in outputs:
         jsonschema.validate(parts(chunk)[2][0][1], schema)
-    with pytest.raises(RequestError, match="cannot be held to the schema of tool f"):
+    with pytest.raises(RequestError, match="cannot be constrained to the schema of tool f"):
         model.job(tools=[{"name": "f", "parameters": '{"minProperties": 1}'}], tool_name="f")

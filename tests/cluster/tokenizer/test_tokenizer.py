@@ -45,9 +45,9 @@ def pair(request):
     return Tokenizer(folder), oracle(folder)
 
 
-def streamed(tokenizer, prompt, answer):
+def streamed(tokenizer, prompt, output):
     detokenizer = Detokenizer(tokenizer, prompt)
-    return "".join(map(detokenizer.push, answer)) + detokenizer.flush()
+    return "".join(map(detokenizer.push, output)) + detokenizer.flush()
 
 
 def save(folder, tokenizer=None, **config):
@@ -176,6 +176,14 @@ def test_a_template_file_wins_and_no_second_bos_is_added(tmp_path):
         == oracle(tmp_path).apply_chat_template(messages)["input_ids"]
         == [0, 1, 2, 1]
     )
+
+
+def test_files_saved_on_windows_give_the_same_prompt(tmp_path):
+    template = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n{{ 'a\nb' }}\n"
+    (save(tmp_path) / "chat_template.jinja").write_text(template)
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert Tokenizer(tmp_path).chat.render(Conversation([ChatMessage("user", "b")]), 0) == "b\na\nb"
 
 
 @pytest.mark.parametrize(

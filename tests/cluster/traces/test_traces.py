@@ -47,6 +47,7 @@ def dated(first, second):
         dated("2023-11-17T00:59:58.5+01:00", "2023-11-17T00:00:01Z"),
         dated(1700179198.5, 1700179201),
         dated("1700179198,5", 1700179201),
+        f"Requêtes\n{HEADER[:-1]},Région\n{ROWS[0][:-1]},Zürich\n{ROWS[1]}".encode("latin-1"),
         f"# exported\n{AZURE}#{ROWS[0]}",
         dated(1700179198500, 1700179201000),
     ],
@@ -104,7 +105,7 @@ def test_what_cannot_be_read_for_certain_is_located_and_explained(read, content,
     assert expected in str(caught.value)
 
 
-def test_made_up_prompts_share_what_the_hashes_say(read):
+def test_random_prompts_share_what_the_hashes_say(read):
     trace = read(MOONCAKE)
     first, second = (trace.prompt(index, range(5, 1000)) for index in (0, 1))
     assert (len(first), len(second)) == (1200, 700)

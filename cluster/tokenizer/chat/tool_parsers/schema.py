@@ -1,6 +1,6 @@
-"""What a tool's schema says about a value, for the formats that write arguments as tags instead of JSON.
+"""Looks up an argument's type in a tool's JSON schema, for the XML tool parsers.
 
-Those write a string without quotes, so only the schema tells "12" from 12.
+XML formats write a string without quotes, so only the schema tells "12" from 12.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any, Self
 from crossfeed.core.errors import RequestError
 
 # Keywords that rule no value out.
-_REMARKS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"} | {
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"} | {
     "$schema", "$comment", "$defs", "definitions",
 }  # fmt: skip
 _TYPES: dict[type, set[str]] = {
@@ -21,19 +21,19 @@ _TYPES: dict[type, set[str]] = {
     list: {"array"},
     dict: {"object"},
 }
-_MAX_HOPS = 32
+_MAX_REF_DEPTH = 32
 
 
-class Schema:
-    """Bears with any JSON as a schema, since one is validated only if it binds the answer."""
+class ValueSchema:
+    """One value's schema. It accepts any JSON, since a schema is validated only if it constrains the output."""
 
     def __init__(self, node: object, root: dict[str, Any]) -> None:
         self._root = root
         self.nullable = False
-        for _ in range(_MAX_HOPS):
+        for _ in range(_MAX_REF_DEPTH):
             self.identity = id(node)
             self._rules = (
-                {k: v for k, v in node.items() if k not in _REMARKS} if isinstance(node, dict) else {}
+                {k: v for k, v in node.items() if k not in _ANNOTATIONS} if isinstance(node, dict) else {}
             )
             if (node := self._inner()) is None:
                 break
@@ -45,17 +45,17 @@ class Schema:
     def of(cls, root: dict[str, Any]) -> Self:
         return cls(root, root)
 
-    def member(self, key: str) -> "Schema":
+    def member(self, key: str) -> "ValueSchema":
         properties = self._rules.get("properties")
         known = properties if isinstance(properties, dict) else {}
-        return Schema(known.get(key, self._rules.get("additionalProperties")), self._root)
+        return ValueSchema(known.get(key, self._rules.get("additionalProperties")), self._root)
 
-    def item(self) -> "Schema":
-        return Schema(self._rules.get("items"), self._root)
+    def item(self) -> "ValueSchema":
+        return ValueSchema(self._rules.get("items"), self._root)
 
     @property
     def types(self) -> set[str]:
-        """Empty if it does not say."""
+        """The allowed JSON types. Empty if the schema names none."""
         branches = [self._rules, *_listed(self._rules.get("anyOf")), *_listed(self._rules.get("oneOf"))]
         kinds = [branch.get("type") for branch in branches if isinstance(branch, dict)]
         named = {name for kind in kinds for name in (*_listed(kind), kind) if isinstance(name, str)}
@@ -63,7 +63,7 @@ class Schema:
 
     @property
     def options(self) -> list[str]:
-        """The strings that it allows, if it lists them and has no other rule."""
+        """The allowed strings, if the schema lists them and has no other rule."""
         plain = self._rules.keys() - {"type"} in ({"enum"}, {"const"}) and self.types == {"string"}
         return [value for value in self._values() if isinstance(value, str)] if plain else []
 
@@ -79,24 +79,25 @@ class Schema:
 
     @property
     def item_counts(self) -> tuple[int, int | None] | None:
-        """The least and the most, if this is an array with no other rule that spans its items."""
-        least, most = self._rules.get("minItems", 0), self._rules.get("maxItems")
+        """`minItems` and `maxItems`, if this is an array with no other rule that spans its items."""
+        min_items, max_items = self._rules.get("minItems", 0), self._rules.get("maxItems")
         simple = self._rules.keys() <= {"type", "items", "minItems", "maxItems"} and self.types == {"array"}
-        return (least, most) if simple and type(least) is int and type(most) in (int, type(None)) else None
+        valid = type(min_items) is int and type(max_items) in (int, type(None))
+        return (min_items, max_items) if simple and valid else None
 
-    def is_bare(self, bound: bool) -> bool:
-        """Whether a value is a string without quotes. A grammar has any string with other rules written as JSON."""
-        if bound:
+    def is_raw_string(self, constrained: bool) -> bool:
+        """Whether the value is an unquoted string. Under a grammar, a string with further rules is JSON."""
+        if constrained:
             return self._rules == {"type": "string"} or bool(self.options)
         return self.types == {"string"}
 
-    def to_json(self, text: str, bound: bool) -> str:
-        """The value that the text between two tags stands for."""
+    def to_json(self, text: str, constrained: bool) -> str:
+        """Converts the text between two tags to JSON."""
         if self.nullable and text.strip() == "null":
             return "null"
-        if self.is_bare(bound):
+        if self.is_raw_string(constrained):
             return dump(text)
-        if bound:
+        if constrained:
             return text
         types = self.types
         try:
@@ -106,7 +107,7 @@ class Schema:
             return dump(text)
 
     def standalone(self) -> dict[str, Any]:
-        """A schema of its own, in which references still lead where they did."""
+        """This schema as a root schema, with its references still resolving."""
         rules: dict[str, Any] = _rebased(self._rules)
         definitions = {"$defs": {"root": _rebased(self._root)}} if rules != self._rules else {}
         return ({"anyOf": [rules, {"type": "null"}]} if self.nullable else rules) | definitions
@@ -129,12 +130,12 @@ class Schema:
 
 
 def dump(value: object) -> str:
-    """Raises ValueError if the value holds what JSON or UTF-8 cannot."""
+    """Serializes to JSON. Raises ValueError if the value holds what JSON or UTF-8 cannot."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
 
 
 def check_references(what: str, node: object) -> None:
-    """Nothing is ever fetched for a schema."""
+    """Refuses external references: nothing is ever fetched for a schema."""
     if isinstance(node, dict) and isinstance(node.get("$ref"), str) and not node["$ref"].startswith("#"):
         raise RequestError(f"{what} may refer only to its own parts, with a $ref that starts with '#'")
     for inner in node.values() if isinstance(node, dict) else _listed(node):

@@ -1,4 +1,4 @@
-"""Which router a call goes to next, and when. Nothing here waits or touches the network."""
+"""The retry policy: failover among routers, and exponential backoff. No I/O."""
 
 import math
 import random
@@ -10,10 +10,10 @@ import grpc
 
 from crossfeed import _errors as errors
 
-_FIRST_PAUSE_SECONDS = 0.2
-_LONGEST_PAUSE_SECONDS = 5.0
+_INITIAL_BACKOFF_SECONDS = 0.2
+_MAX_BACKOFF_SECONDS = 5.0
 _AVOID_SECONDS = 30.0
-_ENDLESS_SECONDS = 1e9  # gRPC's clock overflows not far above, and the call then ends at once
+_MAX_TIMEOUT_SECONDS = 1e9  # gRPC's clock overflows not far above, and the call then ends at once
 
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
@@ -29,8 +29,8 @@ _ERRORS = {
 }
 
 
-class Routers:
-    """Calls take turns among the addresses. One that failed lately comes last."""
+class AddressRotation:
+    """Round robin over the routers' addresses. An address that failed recently comes last."""
 
     def __init__(self, addresses: Sequence[str]) -> None:
         self._addresses = list(addresses)
@@ -58,14 +58,14 @@ class Deadline:
         return self._at - time.monotonic()
 
 
-class Retries:
+class RetryState:
     """One call's attempts. A round tries every router with no pause, and `retries` rounds follow the first."""
 
-    def __init__(self, routers: Routers, retries: int, timeout: float | None) -> None:
-        self._routers = routers
+    def __init__(self, rotation: AddressRotation, retries: int, timeout: float | None) -> None:
+        self._rotation = rotation
         self._retries = retries
         self._deadline = Deadline(timeout)
-        self._untried = routers.in_order()
+        self._untried = rotation.in_order()
         self._failures: dict[str, errors.CrossfeedError] = {}
         self._rounds = 0
 
@@ -75,10 +75,10 @@ class Retries:
 
     @property
     def timeout(self) -> float | None:
-        return None if (left := self._deadline.left()) > _ENDLESS_SECONDS else left
+        return None if (left := self._deadline.left()) > _MAX_TIMEOUT_SECONDS else left
 
     def progressed(self) -> None:
-        """A stream that has moved on has all its retries again."""
+        """Resets the retry budget of a stream that has received a message."""
         self._rounds = 0
         self._untried += self._failures
         self._failures.clear()
@@ -89,23 +89,23 @@ class Retries:
         if isinstance(error, errors.DeadlineExceededError) and self._deadline.left() <= 0:
             error.args = (f"the timeout of {self._deadline.timeout:g} s passed at {address}: {error}",)
         if isinstance(error, errors.UnavailableError):
-            self._routers.avoid(address)
+            self._rotation.avoid(address)
         elif error.retry_after is None:
             raise error from None
         self._failures[address] = error
         if self._untried:
             return 0
         hints = [error.retry_after for error in self._failures.values() if error.retry_after is not None]
-        back_off = min(_FIRST_PAUSE_SECONDS * 2 ** min(self._rounds, 16), _LONGEST_PAUSE_SECONDS)
+        backoff = min(_INITIAL_BACKOFF_SECONDS * 2 ** min(self._rounds, 16), _MAX_BACKOFF_SECONDS)
         # Clients that were refused together must not come back together.
-        pause = max(back_off, min(hints, default=0)) * random.uniform(1, 1.25)
+        pause = max(backoff, min(hints, default=0)) * random.uniform(1, 1.25)
         if self._rounds >= self._retries or pause >= self._deadline.left():
-            raise self._verdict() from None
+            raise self._final_error() from None
         self._rounds += 1
-        self._untried, self._failures = self._routers.in_order(), {}
+        self._untried, self._failures = self._rotation.in_order(), {}
         return pause
 
-    def _verdict(self) -> errors.CrossfeedError:
+    def _final_error(self) -> errors.CrossfeedError:
         for error in self._failures.values():
             if isinstance(error, errors.ResourceExhaustedError):
                 return error

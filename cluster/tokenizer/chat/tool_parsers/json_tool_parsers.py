@@ -1,4 +1,4 @@
-"""The formats in which a call's arguments are JSON."""
+"""Tool parsers for formats with JSON arguments: Granite, Hermes, and DeepSeek V3 and V3.1."""
 
 import json
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ToolDefinition
-from crossfeed.cluster.tokenizer.chat.lark import Lark
-from crossfeed.cluster.tokenizer.chat.scanner import Scanner, Steps, Trimmed
-from crossfeed.cluster.tokenizer.chat.tool_parsers.base import CallSink, ToolParser, repeated
-from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import Schema, dump
+from crossfeed.cluster.tokenizer.chat.lark import LarkBuilder
+from crossfeed.cluster.tokenizer.chat.scanner import ParseSteps, TagScanner, TrimmingSink
+from crossfeed.cluster.tokenizer.chat.tool_parsers import ToolCallSink, ToolParser, repeated
+from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import ValueSchema, dump
 
 # DeepSeek spells its tokens with full-width bars.
 _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
@@ -17,12 +17,12 @@ _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
 )
 
 
-class GraniteCalls(ToolParser):
+class GraniteToolParser(ToolParser):
     """`<|tool_call|>[{"name": ..., "arguments": {...}}, ...]`. Granite 3.1 also opens with `<tool_call>`."""
 
-    openers = tags = ("<|tool_call|>", "<tool_call>")
+    start_tags = tags = ("<|tool_call|>", "<tool_call>")
 
-    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
         listed = yield from scanner.accept("[")
         while (yield from scanner.accept("{")):
             yield from _read_named_object(scanner, out)
@@ -30,31 +30,31 @@ class GraniteCalls(ToolParser):
         if listed:
             yield from scanner.accept("]")
 
-    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
-        return '"[" ' + repeated(_named_object(lark, tools), several, '", "') + ' "]"'
+    def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
+        return '"[" ' + repeated(_named_object(lark, tools), parallel, '", "') + ' "]"'
 
     def write(self, calls: Sequence[AssistantToolCall]) -> str:
-        return self.openers[0] + dump([{"name": call.name, "arguments": call.arguments} for call in calls])
+        return self.start_tags[0] + dump([{"name": call.name, "arguments": call.arguments} for call in calls])
 
 
-class HermesCalls(ToolParser):
+class HermesToolParser(ToolParser):
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>` for each call, as in Granite 4 and Qwen."""
 
-    openers = ("<tool_call>",)
+    start_tags = ("<tool_call>",)
     tags = ("<tool_call>", "</tool_call>")
 
-    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
         if (yield from scanner.accept("{")):
             yield from _read_named_object(scanner, out)
-        yield from scanner.until(("</tool_call>",), Trimmed(out.add_stray))
+        yield from scanner.until(("</tool_call>",), TrimmingSink(out.add_stray_text))
 
-    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         call = " ".join([lark.literal("\n"), _named_object(lark, tools), lark.literal("\n</tool_call>")])
-        return repeated(call, several, lark.literal("\n<tool_call>"))
+        return repeated(call, parallel, lark.literal("\n<tool_call>"))
 
 
 @dataclass(frozen=True)
-class DeepSeekCalls(ToolParser):
+class DeepSeekV3ToolParser(ToolParser):
     """Each call is a name and its arguments between two tokens. The versions differ in the text around these."""
 
     before_name: str
@@ -62,11 +62,13 @@ class DeepSeekCalls(ToolParser):
     after_arguments: str
     between_calls: str
 
-    openers = (_CALLS_BEGIN,)
+    start_tags = (_CALLS_BEGIN,)
     tags = (_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR)
 
-    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
-        while (yield from scanner.until((_CALL_BEGIN, _CALLS_END), Trimmed(out.add_stray))) == _CALL_BEGIN:
+    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+        while (
+            yield from scanner.until((_CALL_BEGIN, _CALLS_END), TrimmingSink(out.add_stray_text))
+        ) == _CALL_BEGIN:
             name, tag = yield from scanner.collect(_SEPARATOR, _CALL_END)
             if self.before_name and tag != _CALL_END:  # that was the tool's type
                 name, tag = yield from scanner.collect("\n", _CALL_END)
@@ -75,15 +77,15 @@ class DeepSeekCalls(ToolParser):
             if tag != _CALL_END:
                 if (yield from scanner.peek()) == "{":
                     yield from scanner.json_value(out.add_arguments)
-                yield from scanner.until((_CALL_END, f"```{_CALL_END}"), Trimmed(out.add_stray))
+                yield from scanner.until((_CALL_END, f"```{_CALL_END}"), TrimmingSink(out.add_stray_text))
             out.end_call()
 
-    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         heads = lark.either(
             f"{lark.literal(self._head(tool.name))} {_arguments(lark, tool)}" for tool in tools
         )
         call = f"{heads} {lark.literal(self.after_arguments + _CALL_END)}"
-        return f"{repeated(call, several, lark.literal(self.between_calls))} {lark.literal(_CALLS_END)}"
+        return f"{repeated(call, parallel, lark.literal(self.between_calls))} {lark.literal(_CALLS_END)}"
 
     def describe(self, tools: Sequence[ToolDefinition]) -> str:
         listing = "".join(
@@ -108,26 +110,26 @@ class DeepSeekCalls(ToolParser):
         return _CALLS_BEGIN + self.between_calls.join(texts) + _CALLS_END
 
 
-DEEPSEEK_V3 = DeepSeekCalls(f"function{_SEPARATOR}", "\n```json\n", "\n```", "\n")  # also V2.5 and R1
-DEEPSEEK_V31 = DeepSeekCalls("", _SEPARATOR, "", "")
+DEEPSEEK_V3 = DeepSeekV3ToolParser(f"function{_SEPARATOR}", "\n```json\n", "\n```", "\n")  # also V2.5 and R1
+DEEPSEEK_V31 = DeepSeekV3ToolParser("", _SEPARATOR, "", "")
 
 
-def _arguments(lark: Lark, tool: ToolDefinition) -> str:
-    """As in the formats with tags, a model makes up no argument unless the schema invites it."""
-    members, known = Schema.of(tool.parameters).members, tool.parameters.get("properties")
+def _arguments(lark: LarkBuilder, tool: ToolDefinition) -> str:
+    """The arguments' grammar. As in the XML formats, it allows no extra key unless the schema asks for one."""
+    members, known = ValueSchema.of(tool.parameters).members, tool.parameters.get("properties")
     closed = members is not None and isinstance(known, dict) and members.keys() <= known.keys()
     return lark.json(
         {"type": "object", **({"additionalProperties": False} if closed else {}), **tool.parameters}
     )
 
 
-def _named_object(lark: Lark, tools: Sequence[ToolDefinition]) -> str:
+def _named_object(lark: LarkBuilder, tools: Sequence[ToolDefinition]) -> str:
     heads = ((lark.literal(f'{{"name": "{tool.name}", "arguments": '), tool) for tool in tools)
     return lark.either(f'{head} {_arguments(lark, tool)} "}}"' for head, tool in heads)
 
 
-def _read_named_object(scanner: Scanner, out: CallSink) -> Steps[None]:
-    """From after its opening brace. Arguments that come before the name have to wait for it."""
+def _read_named_object(scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+    """Reads a call from after its opening brace. Arguments that precede the name are buffered."""
     named, members = False, {}
     while (yield from scanner.peek()) == '"':
         key = _unquoted((yield from _collect_value(scanner)))
@@ -142,14 +144,14 @@ def _read_named_object(scanner: Scanner, out: CallSink) -> Steps[None]:
         yield from scanner.accept(",")
     yield from scanner.accept("}")
     if not named:
-        out.add_stray("{" + ", ".join(f"{dump(key)}: {value}" for key, value in members.items()) + "}")
+        out.add_stray_text("{" + ", ".join(f"{dump(key)}: {value}" for key, value in members.items()) + "}")
         return
     # Models sometimes write the arguments as a string that holds the JSON.
     out.add_arguments(_unquoted(members.get("arguments") or members.get("parameters", "")))
     out.end_call()
 
 
-def _collect_value(scanner: Scanner) -> Steps[str]:
+def _collect_value(scanner: TagScanner) -> ParseSteps[str]:
     pieces: list[str] = []
     yield from scanner.json_value(pieces.append)
     return scanner.plain("".join(pieces))

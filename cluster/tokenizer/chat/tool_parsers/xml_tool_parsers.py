@@ -1,13 +1,13 @@
-"""The formats in which each argument has tags of its own."""
+"""Tool parsers for formats with an XML element for each argument: DeepSeek V3.2 and V4, MiniMax M2, and Sarvam."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ToolDefinition
-from crossfeed.cluster.tokenizer.chat.lark import Lark
-from crossfeed.cluster.tokenizer.chat.scanner import Scanner, Steps, Trimmed
-from crossfeed.cluster.tokenizer.chat.tool_parsers.base import CallSink, ToolParser, repeated
-from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import Schema, dump
+from crossfeed.cluster.tokenizer.chat.lark import LarkBuilder
+from crossfeed.cluster.tokenizer.chat.scanner import ParseSteps, TagScanner, TrimmingSink
+from crossfeed.cluster.tokenizer.chat.tool_parsers import ToolCallSink, ToolParser, repeated
+from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import ValueSchema, dump
 from crossfeed.core.errors import RequestError
 
 DSML = "\uff5cDSML\uff5c"  # with full-width bars
@@ -16,8 +16,8 @@ _AS_TEXT, _AS_JSON = ' string="true"', ' string="false"'
 
 
 @dataclass(frozen=True)
-class TaggedCalls(ToolParser):
-    """Each pair is what comes before something, and what comes after it."""
+class XmlToolParser(ToolParser):
+    """A parser that is configured by its format's (start, end) tag pairs."""
 
     block: tuple[str, str]  # without an end if it holds only one call
     call: tuple[str, str]
@@ -27,54 +27,57 @@ class TaggedCalls(ToolParser):
     before_value: str | None = ""  # None where it says whether the value is a string
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "openers", self.block[:1])
+        object.__setattr__(self, "start_tags", self.block[:1])
         object.__setattr__(self, "tags", (*self.block, *self.call, *self.key, *self.value))
 
-    def read(self, scanner: Scanner, out: CallSink) -> Steps[None]:
+    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
         if not self.block[1]:
             yield from self._read_call(scanner, out)
             return
-        while (yield from scanner.until((self.call[0], self.block[1]), Trimmed(out.add_stray))) == self.call[
-            0
-        ]:
+        call_start, block_end = self.call[0], self.block[1]
+        while (
+            yield from scanner.until((call_start, block_end), TrimmingSink(out.add_stray_text))
+        ) == call_start:
             yield from self._read_call(scanner, out)
 
-    def _read_call(self, scanner: Scanner, out: CallSink) -> Steps[None]:
-        onward = (self.key[0], self.call[1])
+    def _read_call(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+        next_tags = (self.key[0], self.call[1])
         yield from scanner.peek()
-        name, tag = yield from scanner.collect(self.name_end, *onward)
+        name, tag = yield from scanner.collect(self.name_end, *next_tags)
         schema = out.begin_call(name.strip())
         if tag == self.name_end:
-            tag = yield from scanner.until(onward, Trimmed(out.add_stray))
-        lead = "{"
+            tag = yield from scanner.until(next_tags, TrimmingSink(out.add_stray_text))
+        separator = "{"
         while tag == self.key[0]:
             key, _ = yield from scanner.collect(self.key[1])
             kind, _ = yield from scanner.collect(self.value[0])
-            out.add_arguments(f"{lead}{dump(key)}: ")
+            out.add_arguments(f"{separator}{dump(key)}: ")
             yield from self._read_value(scanner, out, schema.member(key), kind)
-            lead = ", "
-            tag = yield from scanner.until(onward, Trimmed(out.add_stray))
-        out.add_arguments("{}" if lead == "{" else "}")
+            separator = ", "
+            tag = yield from scanner.until(next_tags, TrimmingSink(out.add_stray_text))
+        out.add_arguments("{}" if separator == "{" else "}")
         out.end_call()
 
-    def _read_value(self, scanner: Scanner, out: CallSink, schema: Schema, kind: str) -> Steps[None]:
+    def _read_value(
+        self, scanner: TagScanner, out: ToolCallSink, schema: ValueSchema, kind: str
+    ) -> ParseSteps[None]:
         if kind == _AS_JSON:
-            schema = Schema.of({})
-        if kind == _AS_TEXT or (schema.is_bare(out.bound) and not schema.nullable):
+            schema = ValueSchema.of({})
+        if kind == _AS_TEXT or (schema.is_raw_string(out.constrained) and not schema.nullable):
             yield from stream_string(scanner, out, self.value[1])
         else:
             text, _ = yield from scanner.collect(self.value[1])
-            out.add_arguments(schema.to_json(text, out.bound))
+            out.add_arguments(schema.to_json(text, out.constrained))
 
-    def rule(self, lark: Lark, tools: Sequence[ToolDefinition], several: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         call = lark.either(self._call_rule(lark, tool) for tool in tools)
         if not self.block[1]:
-            return repeated(call, several, lark.literal("\n" + self.block[0]))
+            return repeated(call, parallel, lark.literal("\n" + self.block[0]))
         newline = lark.literal("\n")
-        return f"{newline} {repeated(f'{call} {newline}', several)} {lark.literal(self.block[1])}"
+        return f"{newline} {repeated(f'{call} {newline}', parallel)} {lark.literal(self.block[1])}"
 
-    def _call_rule(self, lark: Lark, tool: ToolDefinition) -> str:
-        schema, members = Schema.of(tool.parameters), members_of(tool)
+    def _call_rule(self, lark: LarkBuilder, tool: ToolDefinition) -> str:
+        schema, members = ValueSchema.of(tool.parameters), members_of(tool)
         arguments = [
             self._argument_rule(lark, key, schema.member(key)) + ("" if required else "?")
             for key, required in members.items()
@@ -83,12 +86,10 @@ class TaggedCalls(ToolParser):
             arguments.insert(0, lark.literal("\n") + "?")
         return " ".join([lark.literal(self._head(tool.name)), *arguments, lark.literal(self.call[1])])
 
-    def _argument_rule(self, lark: Lark, key: str, schema: Schema) -> str:
-        bare, newline = schema.is_bare(bound=True), lark.literal("\n")
-        choices = [
-            f"{lark.literal(self._key(key, bare))} {value_rule(lark, schema, self.value[1])} {newline}"
-        ]
-        if bare and schema.nullable:
+    def _argument_rule(self, lark: LarkBuilder, key: str, schema: ValueSchema) -> str:
+        raw, newline = schema.is_raw_string(constrained=True), lark.literal("\n")
+        choices = [f"{lark.literal(self._key(key, raw))} {value_rule(lark, schema, self.value[1])} {newline}"]
+        if raw and schema.nullable:
             null = lark.literal("null" + self.value[1])
             choices.append(f"{lark.literal(self._key(key, False))} {null} {newline}")
         return lark.either(choices)
@@ -109,13 +110,13 @@ class TaggedCalls(ToolParser):
     def _head(self, name: str) -> str:
         return self.call[0] + name + self.name_end.rstrip("\n") + "\n"
 
-    def _key(self, key: str, bare: bool) -> str:
-        kind = (_AS_TEXT if bare else _AS_JSON) if self.before_value is None else self.before_value
+    def _key(self, key: str, raw: bool) -> str:
+        kind = (_AS_TEXT if raw else _AS_JSON) if self.before_value is None else self.before_value
         return self.key[0] + key + self.key[1] + kind + self.value[0]
 
 
-def _invocations(block: str, prefix: str, before_value: str | None) -> TaggedCalls:
-    return TaggedCalls(
+def _invoke_parser(block: str, prefix: str, before_value: str | None) -> XmlToolParser:
+    return XmlToolParser(
         block=(f"<{block}>", f"</{block}>"),
         call=(f'<{prefix}invoke name="', f"</{prefix}invoke>"),
         name_end='">',
@@ -125,10 +126,10 @@ def _invocations(block: str, prefix: str, before_value: str | None) -> TaggedCal
     )
 
 
-DEEPSEEK_V32 = _invocations(f"{DSML}function_calls", DSML, None)
-DEEPSEEK_V4 = _invocations(f"{DSML}tool_calls", DSML, None)
-MINIMAX_M2 = _invocations("minimax:tool_call", "", "")
-SARVAM = TaggedCalls(
+DEEPSEEK_V32 = _invoke_parser(f"{DSML}function_calls", DSML, None)
+DEEPSEEK_V4 = _invoke_parser(f"{DSML}tool_calls", DSML, None)
+MINIMAX_M2 = _invoke_parser("minimax:tool_call", "", "")
+SARVAM = XmlToolParser(
     block=("<tool_call>", ""),
     call=("", "</tool_call>"),
     name_end="\n",
@@ -138,27 +139,27 @@ SARVAM = TaggedCalls(
 )
 
 
-def stream_string(scanner: Scanner, out: CallSink, end: str) -> Steps[None]:
-    """Turns a bare string into JSON as it arrives."""
+def stream_string(scanner: TagScanner, out: ToolCallSink, end: str) -> ParseSteps[None]:
+    """Turns a raw string into JSON as it arrives."""
     out.add_arguments('"')
     yield from scanner.until((end,), lambda text: out.add_arguments(dump(scanner.plain(text))[1:-1]))
     out.add_arguments('"')
 
 
-def value_rule(lark: Lark, schema: Schema, end: str) -> str:
-    """A value that is written in one piece, and the tag that ends it."""
+def value_rule(lark: LarkBuilder, schema: ValueSchema, end: str) -> str:
+    """The grammar of a value without child elements, and of its end tag."""
     if schema.options:
         return lark.either(lark.literal(option + end) for option in schema.options)
-    if schema.is_bare(bound=True):
+    if schema.is_raw_string(constrained=True):
         return lark.text_until(end)
     return f"{lark.json(schema.standalone())} {lark.literal(end)}"
 
 
 def members_of(tool: ToolDefinition) -> dict[str, bool]:
-    members = Schema.of(tool.parameters).members
+    members = ValueSchema.of(tool.parameters).members
     if members is None:
         raise RequestError(
-            f"this model cannot be held to the schema of tool {tool.name}: at its top level it may have only "
+            f"this model cannot be constrained to the schema of tool {tool.name}: at its top level it may have only "
             "type, properties, required and additionalProperties"
         )
     return members

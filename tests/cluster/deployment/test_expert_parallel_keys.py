@@ -9,7 +9,7 @@ def parse(text):
     return parse_deployment(f"model: any\n{text}", "file")
 
 
-def test_balancing_applies_to_the_role_whose_ranks_share_experts():
+def test_eplb_applies_only_to_the_role_with_expert_parallelism():
     deployment = parse("decode: {ranks: 2, all_to_all: DeepEP, fp8_dispatch: true}\nexperts: {redundant: 2}")
     assert deployment.decode.expert_settings(deployment.experts) == ExpertOptions("deepep", True, redundant=2)
     assert deployment.prefill.expert_settings(deployment.experts) == ExpertOptions()
@@ -25,5 +25,5 @@ def test_balancing_applies_to_the_role_whose_ranks_share_experts():
     ],
 )
 def test_a_key_that_would_have_no_effect_is_refused(text, key):
-    with pytest.raises(SetupError, match=f"{key}: needs .* share experts"):
+    with pytest.raises(SetupError, match=f"{key}: needs expert parallelism"):
         parse(text)

@@ -1,4 +1,4 @@
-"""What a stream has received: enough to go on with it on another router, and to join the whole answer."""
+"""A stream's received chunks, kept to resume the stream on another router and to build the `Answer`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,20 +7,20 @@ from copy import deepcopy
 import grpc
 
 from crossfeed._errors import CrossfeedError
-from crossfeed._requests import Request
+from crossfeed._requests import PreparedRequest
 from crossfeed._results import read
-from crossfeed._session import Call, Session
+from crossfeed._session import ClientSession, RpcCall
 from crossfeed._types import Answer, Choice, Chunk, Summary, TokenLogprobs, ToolCall
 from crossfeed.proto import inference_pb2 as pb
 
 Response = pb.GenerateStreamResponse | pb.ChatStreamResponse
 
 
-class Transcript:
-    def __init__(self, session: Session, request: Request, timeout: float | None) -> None:
+class ClientStreamState:
+    def __init__(self, session: ClientSession, request: PreparedRequest, timeout: float | None) -> None:
         self._session = session
         self._request = request
-        self._attempts = session.attempts(timeout)
+        self._retry_state = session.retry_state(timeout)
         self._error: CrossfeedError | None = None
         self._origin: pb.Origin | None = None
         self._prompt_logprobs: list[TokenLogprobs] = []
@@ -33,20 +33,20 @@ class Transcript:
     def request_id(self) -> str | None:
         return None if self._origin is None else self._origin.request_id
 
-    def next_call(self) -> Call:
-        message = self._request.opening
+    def next_call(self) -> RpcCall:
+        message = self._request.message
         if self._origin is not None:
             message = deepcopy(message)
             choices = map(self._progress, range(self._count))
             message.resume.CopyFrom(pb.Resume(origin=self._origin, choices=choices))
         method = "ChatStream" if isinstance(message, pb.ChatStreamRequest) else "GenerateStream"
-        return self._session.call(method, message, self._attempts, self._request.metadata)
+        return self._session.call(method, message, self._retry_state, self._request.metadata)
 
     def received(self, response: Response) -> Chunk:
         if self._origin is None:
             self._origin = response.origin
             self._prompt_logprobs = [read(TokenLogprobs, entry) for entry in response.prompt_logprobs]
-        self._attempts.progressed()
+        self._retry_state.progressed()
         chunk = _chunk(delta := response.delta)
         self._chunks[chunk.index].append(chunk)
         self._token_ids[chunk.index] += chunk.token_ids
@@ -55,7 +55,7 @@ class Transcript:
         return chunk
 
     def ended(self, failure: grpc.RpcError | None) -> float | None:
-        """A call is over. Returns the seconds until `next_call`, or None if the answer is whole, or raises."""
+        """Handles an RPC's end. Returns the seconds until `next_call`, or None if the output is complete, or raises."""
         if not self._unfinished:
             return None
         self._session.check_open()
@@ -64,7 +64,7 @@ class Transcript:
         if failure is None:
             raise CrossfeedError("the router ended the stream before the answer")
         try:
-            return self._attempts.failed(failure)
+            return self._retry_state.failed(failure)
         except CrossfeedError as error:
             error.request_id = self.request_id or error.request_id
             self._error = error  # for a caller who reads on
@@ -85,7 +85,7 @@ class Transcript:
 
 
 def _chunk(delta: pb.Choice) -> Chunk:
-    """Runs for every token, so it does not go through `read`."""
+    """Converts a delta. This runs for every token, so it avoids the generic `read`."""
     calls, logprobs = delta.tool_calls, delta.logprobs
     return Chunk(
         delta.index,

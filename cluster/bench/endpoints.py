@@ -1,42 +1,37 @@
-"""The two ways in which a benchmark reaches a server. Both send greedy requests of a fixed length."""
+"""The benchmark's gRPC and HTTP endpoints. Both send greedy requests of a fixed length."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from crossfeed import AsyncClient, CrossfeedError, Options
-from crossfeed.cluster.bench.openai_server import OpenAiServer
+from crossfeed.cluster.bench.openai_client import OpenAiClient
 from crossfeed.cluster.bench.workload import PromptKind
 
 
-class Counts(NamedTuple):
+class TokenCounts(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int
 
 
-class Served(NamedTuple):
+class EndpointModel(NamedTuple):
     model: str
     max_context: int | None
     vocab_size: int | None
 
 
-class Target(Protocol):
-    served: Served
-
-    async def send(self, prompt: list[int] | str, output_tokens: int, arrived: Callable[[], None]) -> Counts:
-        """Calls `arrived` for each message that has tokens. Raises CrossfeedError."""
-
-
 @dataclass
-class _Grpc:
+class GrpcEndpoint:
     client: AsyncClient
-    served: Served
+    served: EndpointModel
     kind: PromptKind
     ignore_eos: bool
 
-    async def send(self, prompt: list[int] | str, output_tokens: int, arrived: Callable[[], None]) -> Counts:
+    async def send(
+        self, prompt: list[int] | str, output_tokens: int, on_tokens: Callable[[], None]
+    ) -> TokenCounts:
         options: Options = {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": self.ignore_eos}
         if self.kind is PromptKind.CHAT:
             stream = self.client.stream_chat([{"role": "user", "content": str(prompt)}], **options)
@@ -45,19 +40,21 @@ class _Grpc:
         async with stream:
             async for chunk in stream:
                 if chunk.token_ids:
-                    arrived()
+                    on_tokens()
             usage = (await stream.answer()).summary.usage
-        return Counts(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+        return TokenCounts(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
 
 
 @dataclass
-class _Http:
-    server: OpenAiServer
-    served: Served
+class HttpEndpoint:
+    server: OpenAiClient
+    served: EndpointModel
     kind: PromptKind
     ignore_eos: bool
 
-    async def send(self, prompt: list[int] | str, output_tokens: int, arrived: Callable[[], None]) -> Counts:
+    async def send(
+        self, prompt: list[int] | str, output_tokens: int, on_tokens: Callable[[], None]
+    ) -> TokenCounts:
         body: dict[str, Any] = {"model": self.served.model, "max_tokens": output_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if self.ignore_eos:
@@ -72,17 +69,21 @@ class _Http:
             for choice in event.get("choices") or ():
                 finished = finished or bool(choice.get("finish_reason"))
                 if _has_tokens(choice):
-                    arrived()
+                    on_tokens()
         if not finished:
-            raise CrossfeedError("the stream ended before the answer")
+            raise CrossfeedError("the stream ended without a finish reason")
         if not (usage and {"prompt_tokens", "completion_tokens"} <= usage.keys()):
             raise CrossfeedError("the server's streams report no usage, so their tokens cannot be counted")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Counts(usage["prompt_tokens"], usage["completion_tokens"], cached)
+        return TokenCounts(usage["prompt_tokens"], usage["completion_tokens"], cached)
+
+
+# `send` calls `on_tokens` for each message that has tokens, and raises CrossfeedError.
+BenchEndpoint = GrpcEndpoint | HttpEndpoint
 
 
 def _has_tokens(choice: dict[str, Any]) -> bool:
-    """A token may have no text yet. But servers also send the role ahead, and the finish reason behind."""
+    """Whether a delta has a token, even one with no text yet, rather than only the role or the finish reason."""
     delta = choice.get("delta") or {}
     if choice.get("text") or any(value for name, value in delta.items() if name != "role"):
         return True
@@ -92,17 +93,17 @@ def _has_tokens(choice: dict[str, Any]) -> bool:
 @asynccontextmanager
 async def over_grpc(
     client: AsyncClient, model: str | None, kind: PromptKind, ignore_eos: bool
-) -> AsyncIterator[Target]:
+) -> AsyncIterator[BenchEndpoint]:
     async with client:
         first = (await client.models())[0]
-        yield _Grpc(
-            client, Served(model or first.name, first.max_context, first.vocab_size), kind, ignore_eos
+        yield GrpcEndpoint(
+            client, EndpointModel(model or first.name, first.max_context, first.vocab_size), kind, ignore_eos
         )
 
 
 @asynccontextmanager
 async def over_http(
-    server: OpenAiServer, model: str | None, kind: PromptKind, ignore_eos: bool
-) -> AsyncIterator[Target]:
+    server: OpenAiClient, model: str | None, kind: PromptKind, ignore_eos: bool
+) -> AsyncIterator[BenchEndpoint]:
     async with server:
-        yield _Http(server, Served(*await server.model(model), None), kind, ignore_eos)
+        yield HttpEndpoint(server, EndpointModel(*await server.model(model), None), kind, ignore_eos)

@@ -1,4 +1,4 @@
-"""The little of an OpenAI client that measuring needs. The `openai` package would cost too much a token."""
+"""A minimal OpenAI client. The `openai` package costs too much CPU per token for a load generator."""
 
 import json
 import re
@@ -12,11 +12,11 @@ import aiohttp
 from crossfeed import CrossfeedError, InvalidRequestError, UnavailableError
 
 _CONNECT_SECONDS = 30
-_LONGEST_EVENT_BYTES = 2**22
+_MAX_EVENT_BYTES = 2**22
 _MAX_ERROR_CHARACTERS = 300
 
 
-class OpenAiServer:
+class OpenAiClient:
     def __init__(
         self, url: str, key: str | None, tls: ssl.SSLContext | None = None, server_name: str | None = None
     ) -> None:
@@ -33,7 +33,7 @@ class OpenAiServer:
             connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-            read_bufsize=_LONGEST_EVENT_BYTES,
+            read_bufsize=_MAX_EVENT_BYTES,
         )
         return self
 
@@ -41,7 +41,7 @@ class OpenAiServer:
         await self._session.close()
 
     async def model(self, name: str | None) -> tuple[str, int | None]:
-        """The name to ask for, and that model's context if the server says."""
+        """Returns the model name to request, and its context length if the server lists it."""
         try:
             async with self._request("GET", "models", None) as response:
                 listed = {
@@ -67,7 +67,7 @@ class OpenAiServer:
                 if line.startswith(b"data:") and (data := line[len(b"data:") :].strip()) != b"[DONE]":
                     event = json.loads(data)
                     if event.get("error"):
-                        raise CrossfeedError(_complaint(data))
+                        raise CrossfeedError(_error_message(data))
                     yield event
 
     @asynccontextmanager
@@ -79,7 +79,7 @@ class OpenAiServer:
             ) as response:
                 if not response.ok:
                     kind = InvalidRequestError if response.status in (400, 422) else CrossfeedError
-                    raise kind(f"{url} answered {response.status}: {_complaint(await response.read())}")
+                    raise kind(f"{url} answered {response.status}: {_error_message(await response.read())}")
                 yield response
         except aiohttp.ClientError as error:
             raise UnavailableError(f"{url} is unavailable: {' '.join(str(error).split())}") from None
@@ -87,7 +87,7 @@ class OpenAiServer:
             raise CrossfeedError(f"{url} does not answer as OpenAI's API does: {error!r}") from None
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         text = str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

@@ -1,10 +1,10 @@
-"""Quantities that a user writes with a unit. They are plain floats once read, and are written back as text."""
+"""The base class of the deployment's sections, and field types: durations, sizes and bandwidths with units."""
 
 import math
 import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _TERM = re.compile(rf"\s*({_NUMBER})\s*([a-zµμ]+)")
@@ -22,6 +22,18 @@ _MICROSECONDS = {
 }
 _RATE = re.compile(rf"({_NUMBER})\s*([kKmMgGtT][iI]?)?(B/[sS]|bit/s|bps)")
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kKmMgGtT][iI]?)[bB]?|B)")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+
+class SectionConflict(ValueError):
+    """A section is valid alone, but its `key` does not fit the deployment."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
 
 
 def parse_duration(text: str) -> float:
@@ -95,3 +107,6 @@ Size = Annotated[
     PlainSerializer(lambda size: f"{size} B", return_type=str),
     _text_schema(rf"^\s*(0|{_SIZE.pattern})\s*$", "64 GiB"),
 ]
+PositiveDuration = Annotated[Duration, Field(gt=0)]
+NonEmptyStr = Annotated[str, Field(min_length=1)]
+ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
