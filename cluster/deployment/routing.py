@@ -31,3 +31,8 @@ class RouterSection(Section):
     max_wait: Annotated[Duration, Field(gt=0)] = Field(
         default=600.0, description="How long a request without a deadline may wait for a replica."
     )
+
+    @property
+    def required_roles(self) -> tuple[Role, ...]:
+        """The roles that must each have a group before a new request can be served."""
+        return tuple(Role) if self.remote_prefill == "always" else (Role.DECODE,)

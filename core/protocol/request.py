@@ -40,6 +40,13 @@ class FinishReason(StrEnum):
     LENGTH = "length"
 
 
+def check_stop(sampling: SamplingParams, last_token: int, remaining_tokens: int) -> FinishReason | None:
+    """Decides whether an output is finished, for engines and routers alike."""
+    if last_token in sampling.stop_token_ids:
+        return FinishReason.STOP
+    return FinishReason.LENGTH if remaining_tokens <= 0 else None
+
+
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
     """One attempt at a client's request. The two parts of a split attempt share its id."""

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from crossfeed.core.kv_cache.page_hash import page_hashes
-from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishReason, Logprobs
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishReason, Logprobs, check_stop
 from crossfeed.core.scheduler.speculation import Acceptance, DraftTokens
 from crossfeed.core.scheduler.step_shape import DPMetadata
 
@@ -91,9 +91,7 @@ class Sequence:
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        if token in self.request.sampling.stop_token_ids:
-            return FinishReason.STOP
-        return FinishReason.LENGTH if len(self.tokens) == self.final_length else None
+        return check_stop(self.request.sampling, token, self.final_length - len(self.tokens))
 
 
 class ScheduledSeq(NamedTuple):
