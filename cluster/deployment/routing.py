@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from crossfeed.cluster.deployment.fields import ANY_CASE, Duration, Section
+from crossfeed.core.protocol.roles import Role
 
 
 class RouterSection(Section):
