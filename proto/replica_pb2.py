@@ -24,51 +24,63 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/replica.proto\x12\x12\x63rossfeed.internal\"|\n\x08\x43ommands\x12-\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1b.crossfeed.internal.Command\x12(\n\x05share\x18\x02 \x01(\x0b\x32\x19.crossfeed.internal.Share\x12\x17\n\x0f\x66\x61ilure_seconds\x18\x03 \x01(\x01\"B\n\x05Share\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x10\n\x08suspects\x18\x03 \x01(\x05\"\xa0\x01\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12,\n\x06submit\x18\x02 \x01(\x0b\x32\x1a.crossfeed.internal.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x12\x11\n\x07handoff\x18\x04 \x01(\x0cH\x00\x12\x16\n\x0cresend_cache\x18\x05 \x01(\x08H\x00\x12\x0e\n\x04loan\x18\x06 \x01(\x0cH\x00\x42\x06\n\x04kind\"\xa9\x01\n\x06Submit\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x15\n\rprompt_length\x18\x02 \x01(\x05\x12\x0c\n\x04part\x18\x03 \x01(\t\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.crossfeed.internal.Sampling\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\x12\x14\n\x0c\x62orrow_below\x18\x07 \x01(\x05\"\xb1\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12?\n\nlogit_bias\x18\t \x03(\x0b\x32+.crossfeed.internal.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x03\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xfa\x02\n\x06Update\x12\x13\n\x0brequest_ids\x18\x01 \x03(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12:\n\x08logprobs\x18\x03 \x03(\x0b\x32(.crossfeed.internal.Update.LogprobsEntry\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.crossfeed.internal.Notice\x12&\n\x04load\x18\x05 \x01(\x0b\x32\x18.crossfeed.internal.Load\x12)\n\x06others\x18\x06 \x01(\x0b\x32\x19.crossfeed.internal.Share\x12,\n\x05\x63\x61\x63he\x18\x07 \x01(\x0b\x32\x1d.crossfeed.internal.CacheNews\x12\x0f\n\x07sent_at\x18\x08 \x01(\x01\x1aM\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.crossfeed.internal.Logprobs:\x02\x38\x01\"_\n\tCacheNews\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07\x64ropped\x18\x03 \x03(\x06\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12\x0f\n\x07in_host\x18\x05 \x03(\x06\"A\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\xbb\x02\n\x06Notice\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12%\n\x1b\x61\x64mitted_with_cached_tokens\x18\x02 \x01(\x05H\x00\x12\x11\n\x07handoff\x18\x03 \x01(\x0cH\x00\x12\x36\n\x0btransferred\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.TransferredH\x00\x12\x12\n\x08\x66inished\x18\x05 \x01(\tH\x00\x12-\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x1b.crossfeed.internal.FailureH\x00\x12=\n\x0fprompt_logprobs\x18\x07 \x01(\x0b\x32\".crossfeed.internal.PromptLogprobsH\x00\x12\x0e\n\x04loan\x18\t \x01(\x0cH\x00\x12\x11\n\x07\x61\x63\x63used\x18\x08 \x01(\x08H\x00\x42\x06\n\x04kind\"@\n\x0ePromptLogprobs\x12.\n\x08logprobs\x18\x01 \x03(\x0b\x32\x1c.crossfeed.internal.Logprobs\"2\n\x0bTransferred\x12\x12\n\nbyte_count\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xa2\x03\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x12\n\npages_held\x18\x03 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x04 \x01(\x03\x12\x12\n\npages_free\x18\x05 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\x06 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\t \x01(\x03\x12\x17\n\x0fhost_pages_held\x18\x14 \x01(\x03\x12\x19\n\x11host_pages_cached\x18\x15 \x01(\x03\x12\x17\n\x0fhost_pages_free\x18\x16 \x01(\x03\x12\x18\n\x10tokens_from_host\x18\x17 \x01(\x03\x12\x19\n\x11tokens_from_peers\x18\x18 \x01(\x03\x12!\n\x19prefill_tokens_per_second\x18\x19 \x01(\x03\x12\x14\n\x0c\x64raft_tokens\x18\n \x01(\x03\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0b \x01(\x03\"\x1c\n\x0bWakeRequest\x12\r\n\x05round\x18\x01 \x01(\x03\"\x0e\n\x0cWakeResponse2\xa2\x01\n\x0eReplicaService\x12\x45\n\x05Serve\x12\x1c.crossfeed.internal.Commands\x1a\x1a.crossfeed.internal.Update(\x01\x30\x01\x12I\n\x04Wake\x12\x1f.crossfeed.internal.WakeRequest\x1a .crossfeed.internal.WakeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/replica.proto\x12\x12\x63rossfeed.internal\"\x87\x01\n\x08\x43ommands\x12-\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1b.crossfeed.internal.Command\x12\x33\n\x0brouter_load\x18\x02 \x01(\x0b\x32\x1e.crossfeed.internal.RouterLoad\x12\x17\n\x0f\x66\x61ilure_seconds\x18\x03 \x01(\x01\"P\n\nRouterLoad\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x19\n\x11poison_candidates\x18\x03 \x01(\x05\"\xeb\x01\n\x07\x43ommand\x12\x33\n\x06submit\x18\x01 \x01(\x0b\x32!.crossfeed.internal.EngineRequestH\x00\x12,\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x1a.crossfeed.internal.CancelH\x00\x12<\n\x0bkv_transfer\x18\x03 \x01(\x0b\x32%.crossfeed.internal.KVTransferMessageH\x00\x12\x37\n\x0cresend_cache\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.ResendCacheH\x00\x42\x06\n\x04kind\"\xcd\x01\n\rEngineRequest\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x34\n\x08sampling\x18\x04 \x01(\x0b\x32\".crossfeed.internal.SamplingParams\x12\x13\n\x0b\x64isagg_mode\x18\x05 \x01(\t\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x12\n\ncache_salt\x18\x07 \x01(\x0c\x12\x18\n\x10peer_fetch_below\x18\x08 \x01(\x05\"\xbd\x03\n\x0eSamplingParams\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x45\n\nlogit_bias\x18\t \x03(\x0b\x32\x31.crossfeed.internal.SamplingParams.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x03\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1c\n\x06\x43\x61ncel\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\"G\n\x11KVTransferMessage\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\r\n\x05opens\x18\x03 \x01(\x08\"\r\n\x0bResendCache\"\x9e\x03\n\rReplicaUpdate\x12\x13\n\x0brequest_ids\x18\x01 \x03(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x41\n\x08logprobs\x18\x03 \x03(\x0b\x32/.crossfeed.internal.ReplicaUpdate.LogprobsEntry\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.crossfeed.internal.Notice\x12-\n\x04load\x18\x05 \x01(\x0b\x32\x1f.crossfeed.internal.ReplicaLoad\x12\x35\n\rother_routers\x18\x06 \x01(\x0b\x32\x1e.crossfeed.internal.RouterLoad\x12/\n\tkv_events\x18\x07 \x01(\x0b\x32\x1c.crossfeed.internal.KVEvents\x12\x0f\n\x07sent_at\x18\x08 \x01(\x01\x1aM\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.crossfeed.internal.Logprobs:\x02\x38\x01\"i\n\x08KVEvents\x12\x17\n\x0fsequence_number\x18\x01 \x01(\x03\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07removed\x18\x03 \x03(\x06\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12\x11\n\toffloaded\x18\x05 \x03(\x06\"A\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x99\x03\n\x06Notice\x12\x30\n\x08\x61\x64mitted\x18\x01 \x01(\x0b\x32\x1c.crossfeed.internal.AdmittedH\x00\x12=\n\x0fprompt_logprobs\x18\x02 \x01(\x0b\x32\".crossfeed.internal.PromptLogprobsH\x00\x12<\n\x0bkv_transfer\x18\x03 \x01(\x0b\x32%.crossfeed.internal.KVTransferMessageH\x00\x12\x36\n\x0btransferred\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.TransferredH\x00\x12\x30\n\x08\x66inished\x18\x05 \x01(\x0b\x32\x1c.crossfeed.internal.FinishedH\x00\x12,\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x1a.crossfeed.internal.FailedH\x00\x12@\n\x11non_finite_logits\x18\x07 \x01(\x0b\x32#.crossfeed.internal.NonFiniteLogitsH\x00\x42\x06\n\x04kind\"5\n\x08\x41\x64mitted\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"T\n\x0ePromptLogprobs\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12.\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1c.crossfeed.internal.Logprobs\"F\n\x0bTransferred\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x12\n\nbyte_count\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\".\n\x08\x46inished\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\";\n\x06\x46\x61iled\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"%\n\x0fNonFiniteLogits\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\"\xa9\x03\n\x0bReplicaLoad\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x12\n\npages_held\x18\x03 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x04 \x01(\x03\x12\x12\n\npages_free\x18\x05 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\x06 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\t \x01(\x03\x12\x14\n\x0c\x64raft_tokens\x18\n \x01(\x03\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0b \x01(\x03\x12\x17\n\x0fhost_pages_held\x18\x0c \x01(\x03\x12\x19\n\x11host_pages_cached\x18\r \x01(\x03\x12\x17\n\x0fhost_pages_free\x18\x0e \x01(\x03\x12\x18\n\x10tokens_from_host\x18\x0f \x01(\x03\x12\x19\n\x11tokens_from_peers\x18\x10 \x01(\x03\x12!\n\x19prefill_tokens_per_second\x18\x11 \x01(\x03\"\x1c\n\x0bWakeRequest\x12\r\n\x05round\x18\x01 \x01(\x03\"\x0e\n\x0cWakeResponse2\xa9\x01\n\x0eReplicaService\x12L\n\x05Serve\x12\x1c.crossfeed.internal.Commands\x1a!.crossfeed.internal.ReplicaUpdate(\x01\x30\x01\x12I\n\x04Wake\x12\x1f.crossfeed.internal.WakeRequest\x1a .crossfeed.internal.WakeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'crossfeed.proto.replica_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_UPDATE_LOGPROBSENTRY']._loaded_options = None
-  _globals['_UPDATE_LOGPROBSENTRY']._serialized_options = b'8\001'
-  _globals['_COMMANDS']._serialized_start=53
-  _globals['_COMMANDS']._serialized_end=177
-  _globals['_SHARE']._serialized_start=179
-  _globals['_SHARE']._serialized_end=245
-  _globals['_COMMAND']._serialized_start=248
-  _globals['_COMMAND']._serialized_end=408
-  _globals['_SUBMIT']._serialized_start=411
-  _globals['_SUBMIT']._serialized_end=580
-  _globals['_SAMPLING']._serialized_start=583
-  _globals['_SAMPLING']._serialized_end=1016
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=935
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=983
-  _globals['_UPDATE']._serialized_start=1019
-  _globals['_UPDATE']._serialized_end=1397
-  _globals['_UPDATE_LOGPROBSENTRY']._serialized_start=1320
-  _globals['_UPDATE_LOGPROBSENTRY']._serialized_end=1397
-  _globals['_CACHENEWS']._serialized_start=1399
-  _globals['_CACHENEWS']._serialized_end=1494
-  _globals['_LOGPROBS']._serialized_start=1496
-  _globals['_LOGPROBS']._serialized_end=1561
-  _globals['_NOTICE']._serialized_start=1564
-  _globals['_NOTICE']._serialized_end=1879
-  _globals['_PROMPTLOGPROBS']._serialized_start=1881
-  _globals['_PROMPTLOGPROBS']._serialized_end=1945
-  _globals['_TRANSFERRED']._serialized_start=1947
-  _globals['_TRANSFERRED']._serialized_end=1997
-  _globals['_FAILURE']._serialized_start=1999
-  _globals['_FAILURE']._serialized_end=2039
-  _globals['_LOAD']._serialized_start=2042
-  _globals['_LOAD']._serialized_end=2460
-  _globals['_WAKEREQUEST']._serialized_start=2462
-  _globals['_WAKEREQUEST']._serialized_end=2490
-  _globals['_WAKERESPONSE']._serialized_start=2492
-  _globals['_WAKERESPONSE']._serialized_end=2506
-  _globals['_REPLICASERVICE']._serialized_start=2509
-  _globals['_REPLICASERVICE']._serialized_end=2671
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._loaded_options = None
+  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._serialized_options = b'8\001'
+  _globals['_COMMANDS']._serialized_start=54
+  _globals['_COMMANDS']._serialized_end=189
+  _globals['_ROUTERLOAD']._serialized_start=191
+  _globals['_ROUTERLOAD']._serialized_end=271
+  _globals['_COMMAND']._serialized_start=274
+  _globals['_COMMAND']._serialized_end=509
+  _globals['_ENGINEREQUEST']._serialized_start=512
+  _globals['_ENGINEREQUEST']._serialized_end=717
+  _globals['_SAMPLINGPARAMS']._serialized_start=720
+  _globals['_SAMPLINGPARAMS']._serialized_end=1165
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1084
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1132
+  _globals['_CANCEL']._serialized_start=1167
+  _globals['_CANCEL']._serialized_end=1195
+  _globals['_KVTRANSFERMESSAGE']._serialized_start=1197
+  _globals['_KVTRANSFERMESSAGE']._serialized_end=1268
+  _globals['_RESENDCACHE']._serialized_start=1270
+  _globals['_RESENDCACHE']._serialized_end=1283
+  _globals['_REPLICAUPDATE']._serialized_start=1286
+  _globals['_REPLICAUPDATE']._serialized_end=1700
+  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._serialized_start=1623
+  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._serialized_end=1700
+  _globals['_KVEVENTS']._serialized_start=1702
+  _globals['_KVEVENTS']._serialized_end=1807
+  _globals['_LOGPROBS']._serialized_start=1809
+  _globals['_LOGPROBS']._serialized_end=1874
+  _globals['_NOTICE']._serialized_start=1877
+  _globals['_NOTICE']._serialized_end=2286
+  _globals['_ADMITTED']._serialized_start=2288
+  _globals['_ADMITTED']._serialized_end=2341
+  _globals['_PROMPTLOGPROBS']._serialized_start=2343
+  _globals['_PROMPTLOGPROBS']._serialized_end=2427
+  _globals['_TRANSFERRED']._serialized_start=2429
+  _globals['_TRANSFERRED']._serialized_end=2499
+  _globals['_FINISHED']._serialized_start=2501
+  _globals['_FINISHED']._serialized_end=2547
+  _globals['_FAILED']._serialized_start=2549
+  _globals['_FAILED']._serialized_end=2608
+  _globals['_NONFINITELOGITS']._serialized_start=2610
+  _globals['_NONFINITELOGITS']._serialized_end=2647
+  _globals['_REPLICALOAD']._serialized_start=2650
+  _globals['_REPLICALOAD']._serialized_end=3075
+  _globals['_WAKEREQUEST']._serialized_start=3077
+  _globals['_WAKEREQUEST']._serialized_end=3105
+  _globals['_WAKERESPONSE']._serialized_start=3107
+  _globals['_WAKERESPONSE']._serialized_end=3121
+  _globals['_REPLICASERVICE']._serialized_start=3124
+  _globals['_REPLICASERVICE']._serialized_end=3293
 # @@protoc_insertion_point(module_scope)

@@ -37,7 +37,7 @@ class ReplicaServiceStub:
         self.Serve = channel.stream_stream(
                 '/crossfeed.internal.ReplicaService/Serve',
                 request_serializer=crossfeed_dot_proto_dot_replica__pb2.Commands.SerializeToString,
-                response_deserializer=crossfeed_dot_proto_dot_replica__pb2.Update.FromString,
+                response_deserializer=crossfeed_dot_proto_dot_replica__pb2.ReplicaUpdate.FromString,
                 _registered_method=True)
         self.Wake = channel.unary_unary(
                 '/crossfeed.internal.ReplicaService/Wake',
@@ -57,7 +57,7 @@ class ReplicaServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Wake(self, request, context):
-        """From a peer in the same group, which has work for a step that this replica must join.
+        """From a DP peer in the same group, which has work for a step that this replica must join.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,7 +69,7 @@ def add_ReplicaServiceServicer_to_server(servicer, server):
             'Serve': grpc.stream_stream_rpc_method_handler(
                     servicer.Serve,
                     request_deserializer=crossfeed_dot_proto_dot_replica__pb2.Commands.FromString,
-                    response_serializer=crossfeed_dot_proto_dot_replica__pb2.Update.SerializeToString,
+                    response_serializer=crossfeed_dot_proto_dot_replica__pb2.ReplicaUpdate.SerializeToString,
             ),
             'Wake': grpc.unary_unary_rpc_method_handler(
                     servicer.Wake,
@@ -103,7 +103,7 @@ class ReplicaService:
             target,
             '/crossfeed.internal.ReplicaService/Serve',
             crossfeed_dot_proto_dot_replica__pb2.Commands.SerializeToString,
-            crossfeed_dot_proto_dot_replica__pb2.Update.FromString,
+            crossfeed_dot_proto_dot_replica__pb2.ReplicaUpdate.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from crossfeed.core.protocol.request import EngineOutputs, EngineRequest
+from crossfeed.core.protocol.events import EngineOutputs, KVTransferMessage
+from crossfeed.core.protocol.request import EngineRequest
 
 # May be called from any thread, and must not block.
 OutputCallback = Callable[[EngineOutputs], None]
@@ -18,13 +19,13 @@ class Engine(Protocol):
     def stop(self) -> None: ...
 
     def submit(self, request: EngineRequest) -> None:
-        """The request ends with Finished or Failed, or by `cancel`. A prefill part that hands over needs `cancel`."""
+        """Adds a request, which ends with Finished, Failed or a `cancel`. Prefill reports no end of a handoff."""
 
     def cancel(self, request_id: int) -> None:
         """Frees whatever the request holds. An unknown id is ignored."""
 
-    def deliver(self, request_id: int, message: bytes) -> None:
-        """A Handoff from the replica that does the request's other part, or a Loan from one that borrows for it."""
+    def deliver(self, message: KVTransferMessage) -> None:
+        """Handles a message from the other end of a request's KV transfer."""
 
     def wake(self, round_number: int) -> None:
-        """Another replica of the group is waiting to step."""
+        """Joins a round of DP sync, for which another replica of the group is waiting."""

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from crossfeed.core.protocol.request import EngineOutputs, TokenOutput
+from crossfeed.core.protocol.events import EngineOutputs, TokenOutput
 
 _GATHER_SECONDS = 0.003
 

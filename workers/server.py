@@ -1,4 +1,4 @@
-"""A replica's gRPC server: the only way in for routers, and for its peers' wake-up calls."""
+"""A replica's gRPC server: the only way in for routers, and for its DP peers' wake-up calls."""
 
 import asyncio
 import threading
@@ -10,15 +10,9 @@ import uvloop
 
 from crossfeed.core.protocol import wire
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, TOKEN_VARIABLE, has_token, join_address
+from crossfeed.core.protocol.events import EngineOutputs, KVTransferMessage
 from crossfeed.core.protocol.heartbeat import TICK_SECONDS, HeartbeatTimer
-from crossfeed.core.protocol.request import (
-    Cancel,
-    EngineOutputs,
-    EngineRequest,
-    KVTransferMessage,
-    Loan,
-    ResendCache,
-)
+from crossfeed.core.protocol.request import Cancel, Command, EngineRequest, ResendCache
 from crossfeed.core.protocol.router_sessions import RouterSession, RouterSessions
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto import replica_pb2_grpc as rpc
@@ -28,47 +22,47 @@ from crossfeed.workers.outbox import Outbox
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_BEATS_PER_FAILURE = 5
-# In units of the router's patience with us. Dropping a router that only stalled would restart all its streams.
-_PATIENCE = 3
-_LAST_WORDS_SECONDS = 1.0
+_HEARTBEATS_PER_TIMEOUT = 5
+# Times the router's timeout for this replica. Dropping a router that only stalled would restart all its streams.
+_ROUTER_TIMEOUT_FACTOR = 3
+_SHUTDOWN_GRACE_SECONDS = 1.0
 
 
 class _Stream:
-    def __init__(self, listener: RouterSession) -> None:
-        self.listener = listener
-        self.due = asyncio.Event()  # news that arrives during a write goes out together in the next
-        self.silence = HeartbeatTimer()
+    def __init__(self, session: RouterSession) -> None:
+        self.session = session
+        self.due = asyncio.Event()  # outputs that arrive during a write go out together in the next
+        self.heartbeat_timer = HeartbeatTimer()
         self.failure_seconds = 5.0  # until the router's first message
         self.written_at = 0.0
 
 
 class ReplicaServer(rpc.ReplicaServiceServicer):
-    """Runs on a thread of its own, so that the engine's thread only enqueues, and no step delays a heartbeat."""
+    """Has its own thread, so that the engine's thread only enqueues, and no step delays a heartbeat."""
 
     def __init__(self, engine: Engine, host: str, port: int = 0) -> None:
         self._engine = engine
-        self._audience = RouterSessions()
+        self._sessions = RouterSessions()
         self._streams: set[_Stream] = set()
-        self._ending = False
+        self._shutting_down = False
         self._loop = uvloop.new_event_loop()
-        self._outbox = Outbox(self._loop, self._distribute)
+        self._outbox = Outbox(self._loop, self._on_outputs)
         threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
         self._server, port = self._call(self._listen(host, port))
         self.address = join_address(host, port)
 
     def serve(self) -> None:
-        """Runs the engine on the calling thread. If it fails, the routers hear its last news, and their streams end."""
+        """Runs the engine on this thread. If it fails, the routers get its last outputs before their streams end."""
         try:
             self._engine.run(self._outbox.put)
         finally:
-            self._call(self._end())
+            self._call(self._shut_down())
 
     async def Serve(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:  # type: ignore[override]
-        await _demand_token(context)
-        stream = _Stream(self._audience.join())
+        await _require_token(context)
+        stream = _Stream(self._sessions.join())
         self._streams.add(stream)
-        watch = asyncio.create_task(self._keep_time(stream))
+        watch = asyncio.create_task(self._watch_heartbeats(stream))
         tasks = [
             watch,
             asyncio.create_task(self._read(commands, stream)),
@@ -82,40 +76,27 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
             for task in tasks:
                 task.cancel()
             self._streams.remove(stream)
-            for request_id in self._audience.leave(stream.listener):
+            for request_id in self._sessions.leave(stream.session):
                 self._engine.cancel(request_id)
-            self._tell_all()
+            self._update_all()
         if watch in ended:
             context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
             context.set_details("it heard nothing from this router, and freed its requests")
 
     async def Wake(self, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
-        await _demand_token(context)
+        await _require_token(context)
         self._engine.wake(request.round)
         return pb.WakeResponse()
 
     async def _read(self, batches: AsyncIterator[pb.Commands], stream: _Stream) -> None:
-        audience, listener = self._audience, stream.listener
         async for batch in batches:
-            stream.silence.end()
+            stream.heartbeat_timer.end()
             stream.failure_seconds = batch.failure_seconds or stream.failure_seconds
-            listener.share = wire.decode_share(batch.share)
+            stream.session.load = wire.decode_router_load(batch.router_load)
             for command in map(wire.decode_command, batch.commands):
-                match command:
-                    case EngineRequest():
-                        audience.own(command.id, listener)
-                        self._engine.submit(command)
-                    case KVTransferMessage(request_id, message):
-                        self._engine.deliver(request_id, message)
-                    case Loan(request_id, message):
-                        audience.own(request_id, listener)
-                        self._engine.deliver(request_id, message)
-                    case Cancel(request_id):
-                        if audience.disown(request_id):
-                            self._engine.cancel(request_id)
-                    case ResendCache():
-                        audience.resend_cache(listener)
-                        stream.due.set()
+                apply_command(command, stream.session, self._sessions, self._engine)
+                if isinstance(command, ResendCache):
+                    stream.due.set()
             if batch.commands:
                 for other in self._streams - {stream}:
                     other.due.set()
@@ -123,30 +104,30 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     async def _write(self, context: Context, stream: _Stream) -> None:
         while True:
             stream.due.clear()
-            is_last = self._ending
-            update = wire.encode_bulletin(self._audience.take_update(stream.listener))
+            is_last = self._shutting_down
+            update = wire.encode_update(self._sessions.take_update(stream.session))
             update.sent_at = stream.written_at = self._loop.time()
             await context.write(update)
             if is_last:
                 return
             await stream.due.wait()
 
-    async def _keep_time(self, stream: _Stream) -> None:
-        """Asks for heartbeats, and returns when the router has been silent for too long."""
+    async def _watch_heartbeats(self, stream: _Stream) -> None:
+        """Schedules heartbeats, and returns when the router has been silent for too long."""
         while True:
             before = self._loop.time()
             await asyncio.sleep(TICK_SECONDS)
             now = self._loop.time()
-            if stream.silence.tick(now - before) > _PATIENCE * stream.failure_seconds:
+            if stream.heartbeat_timer.tick(now - before) > _ROUTER_TIMEOUT_FACTOR * stream.failure_seconds:
                 return
-            if now - stream.written_at > stream.failure_seconds / _BEATS_PER_FAILURE:
+            if now - stream.written_at > stream.failure_seconds / _HEARTBEATS_PER_TIMEOUT:
                 stream.due.set()
 
-    def _distribute(self, news: EngineOutputs) -> None:
-        self._audience.record(news)
-        self._tell_all()
+    def _on_outputs(self, outputs: EngineOutputs) -> None:
+        self._sessions.record(outputs)
+        self._update_all()
 
-    def _tell_all(self) -> None:
+    def _update_all(self) -> None:
         for stream in self._streams:
             stream.due.set()
 
@@ -157,17 +138,33 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         await server.start()
         return server, port
 
-    async def _end(self) -> None:
-        """What the engine began last tells the routers which request may have ended it."""
-        self._ending = True
+    async def _shut_down(self) -> None:
+        """Sends the engine's last outputs, which tell the routers which request may have crashed it."""
+        self._shutting_down = True
         self._outbox.flush()
-        self._tell_all()
-        await self._server.stop(_LAST_WORDS_SECONDS)
+        self._update_all()
+        await self._server.stop(_SHUTDOWN_GRACE_SECONDS)
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
 
-async def _demand_token(context: Context) -> None:
+def apply_command(command: Command, session: RouterSession, sessions: RouterSessions, engine: Engine) -> None:
+    match command:
+        case EngineRequest():
+            sessions.own(command.id, session)
+            engine.submit(command)
+        case KVTransferMessage():
+            if command.opens:
+                sessions.own(command.request_id, session)
+            engine.deliver(command)
+        case Cancel(request_id):
+            if sessions.disown(request_id):
+                engine.cancel(request_id)
+        case ResendCache():
+            sessions.resend_cache(session)
+
+
+async def _require_token(context: Context) -> None:
     if not has_token(context.invocation_metadata()):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{TOKEN_VARIABLE} is not this cluster's")

@@ -5,12 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
-from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
-from crossfeed.core.protocol.request import (
-    Cancel,
-    Command,
-    DisaggMode,
-    EngineRequest,
+from crossfeed.core.protocol.events import (
     Event,
     Finished,
     KVEvents,
@@ -19,6 +14,8 @@ from crossfeed.core.protocol.request import (
     TokenOutput,
     Transferred,
 )
+from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
+from crossfeed.core.protocol.request import Cancel, Command, DisaggMode, EngineRequest
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 
 _HANDSHAKE_SECONDS = 0.002  # release and confirmation, through the router
@@ -106,7 +103,7 @@ class SimulatedReplica:
             stored = [key for key, is_stored in changes.items() if is_stored]
             cache = KVEvents(self._cache_number, stored, [key for key in changes if not changes[key]])
         assert news.load
-        return ReplicaUpdate(events + last, news.load, cache=cache), skipped
+        return ReplicaUpdate(events + last, news.load, kv_events=cache), skipped
 
     def pulse(self) -> Heartbeat:
         costs, self.step_costs = self.step_costs, []
@@ -121,7 +118,7 @@ class SimulatedReplica:
             if sequence.pulls:
                 self._pulls[command.id] = _Pull(sequence)
         elif isinstance(command, KVTransferMessage) and (pull := self._pulls.get(command.request_id)):
-            pull.offered = int(command.message)
+            pull.offered = int(command.payload)
         elif isinstance(command, Cancel):
             self.scheduler.close(command.request_id)
             self._forget(command.request_id)

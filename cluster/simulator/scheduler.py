@@ -2,7 +2,7 @@
 
 from array import array
 
-from crossfeed.core.protocol.request import Finished, FinishReason
+from crossfeed.core.protocol.events import Finished, FinishReason
 from crossfeed.core.scheduler.scheduler import Scheduler
 from crossfeed.core.scheduler.sequence import ScheduledBatch
 

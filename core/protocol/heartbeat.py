@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from crossfeed.core.protocol.request import ReplicaLoad
+from crossfeed.core.protocol.events import ReplicaLoad
 
 
 class StepCost(NamedTuple):

@@ -1,147 +1,136 @@
-"""The request vocabulary as protobuf messages, for both ends of a router's stream to a replica."""
+"""Converts commands and events to protobuf and back, for both ends of a router's stream to a replica.
+
+Tokens, which are most of the traffic, travel in packed arrays. Any other NamedTuple of scalars is converted by its
+field names, so a new notice or command needs only its class and a message of the same name in replica.proto.
+"""
 
 from array import array
 from dataclasses import fields
 from functools import partial
 from operator import attrgetter
+from typing import Any, get_args
 
-from crossfeed.core.errors import ErrorCode
-from crossfeed.core.protocol.request import (
-    Admitted,
-    Cancel,
-    Command,
-    DisaggMode,
-    EngineRequest,
+from crossfeed.core.protocol.events import (
     Event,
     Failed,
     Finished,
-    FinishReason,
     KVEvents,
-    KVTransferMessage,
-    Loan,
     Logprobs,
-    NonFiniteLogits,
     Notice,
     PromptLogprobs,
     ReplicaLoad,
     ReplicaUpdate,
-    ResendCache,
     RouterLoad,
     TokenOutput,
-    Transferred,
 )
+from crossfeed.core.protocol.request import Command, DisaggMode, EngineRequest
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.proto import replica_pb2 as pb
 
+_CLASS_BY_NAME = {cls.__name__: cls for cls in get_args(Command | Notice)}
+# The class in each `oneof` field of a Command or a Notice, and the reverse.
+_CLASS_OF = {
+    field.name: _CLASS_BY_NAME[field.message_type.name]
+    for field in (*pb.Command.DESCRIPTOR.fields, *pb.Notice.DESCRIPTOR.fields)
+    if field.message_type
+}
+_FIELD_OF = {cls: name for name, cls in _CLASS_OF.items()}
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
-_BEFORE_TOKENS = (Admitted, PromptLogprobs, Transferred)
-_load_fields = attrgetter(*ReplicaLoad._fields)
+_AFTER_TOKENS = (Finished, Failed)
+_replica_load_fields = attrgetter(*ReplicaLoad._fields)
+_router_load_fields = attrgetter(*RouterLoad._fields)
+_kv_events_fields = attrgetter(*KVEvents._fields)
 _new_token = partial(tuple.__new__, TokenOutput)  # unlike `TokenOutput._make`, it runs no Python
 
 
 def encode_command(command: Command) -> pb.Command:
-    match command:
-        case EngineRequest():
-            return _encode_submit(command)
-        case KVTransferMessage(request_id, message):
-            return pb.Command(request_id=request_id, handoff=message)
-        case Loan(request_id, message):
-            return pb.Command(request_id=request_id, loan=message)
-        case Cancel(request_id):
-            return pb.Command(request_id=request_id, cancel=True)
-        case ResendCache():
-            return pb.Command(resend_cache=True)
+    if isinstance(command, EngineRequest):
+        return pb.Command(submit=_encode_request(command))
+    return pb.Command(**_encode_oneof(command))
 
 
-def decode_command(command: pb.Command) -> Command:
-    match command.WhichOneof("kind"):
-        case "submit":
-            return _decode_submit(command)
-        case "handoff":
-            return KVTransferMessage(command.request_id, command.handoff)
-        case "loan":
-            return Loan(command.request_id, command.loan)
-        case "cancel":
-            return Cancel(command.request_id)
-        case _:
-            return ResendCache()
+def decode_command(message: pb.Command) -> Command:
+    command: Command = (
+        _decode_request(message.submit) if message.HasField("submit") else _decode_oneof(message)
+    )
+    return command
 
 
-def encode_share(share: RouterLoad) -> pb.Share:
-    return pb.Share(**share._asdict())
+def encode_router_load(load: RouterLoad) -> pb.RouterLoad:
+    return pb.RouterLoad(**load._asdict())
 
 
-def decode_share(share: pb.Share) -> RouterLoad:
-    return RouterLoad(share.requests, share.prompt_tokens, share.suspects)
+def decode_router_load(load: pb.RouterLoad) -> RouterLoad:
+    return RouterLoad._make(_router_load_fields(load))
 
 
-def encode_bulletin(bulletin: ReplicaUpdate) -> pb.Update:
-    update = pb.Update(
-        load=pb.Load(**bulletin.load._asdict()),
-        others=encode_share(bulletin.others),
-        cache=pb.CacheNews(**bulletin.cache._asdict()) if bulletin.cache else None,
+def encode_update(update: ReplicaUpdate) -> pb.ReplicaUpdate:
+    message = pb.ReplicaUpdate(
+        load=pb.ReplicaLoad(**update.load._asdict()),
+        other_routers=encode_router_load(update.other_routers),
+        kv_events=pb.KVEvents(**update.kv_events._asdict()) if update.kv_events else None,
     )
     request_ids: list[int] = []
     token_ids: list[int] = []
-    for event in bulletin.events:
+    for event in update.events:
         if not isinstance(event, TokenOutput):
-            update.notices.append(_encode_notice(event))
+            message.notices.append(_encode_notice(event))
             continue
         if event.logprobs is not None:
-            update.logprobs[len(token_ids)].CopyFrom(_encode_logprobs(event.logprobs))
+            message.logprobs[len(token_ids)].CopyFrom(_encode_logprobs(event.logprobs))
         request_ids.append(event.request_id)
         token_ids.append(event.token_id)
-    update.request_ids.extend(request_ids)
-    update.token_ids.extend(token_ids)
-    return update
+    message.request_ids.extend(request_ids)
+    message.token_ids.extend(token_ids)
+    return message
 
 
-def decode_bulletin(update: pb.Update) -> ReplicaUpdate:
-    notices = [_decode_notice(notice) for notice in update.notices]
-    logprobs: list[Logprobs | None] = [None] * len(update.token_ids)
-    for index, entry in update.logprobs.items():
+def decode_update(message: pb.ReplicaUpdate) -> ReplicaUpdate:
+    """Notices keep their order: a router tells a prefix fetch from a handoff by the Admitted between them."""
+    notices = [_decode_notice(notice) for notice in message.notices]
+    logprobs: list[Logprobs | None] = [None] * len(message.token_ids)
+    for index, entry in message.logprobs.items():
         logprobs[index] = _decode_logprobs(entry)
-    events: list[Event] = [notice for notice in notices if isinstance(notice, _BEFORE_TOKENS)]
-    events += map(_new_token, zip(update.request_ids[:], update.token_ids[:], logprobs, strict=True))
-    events += [notice for notice in notices if not isinstance(notice, _BEFORE_TOKENS)]
-    cache = update.cache
+    events: list[Event] = [notice for notice in notices if not isinstance(notice, _AFTER_TOKENS)]
+    events += map(_new_token, zip(message.request_ids[:], message.token_ids[:], logprobs, strict=True))
+    events += [notice for notice in notices if isinstance(notice, _AFTER_TOKENS)]
     return ReplicaUpdate(
         events,
-        ReplicaLoad._make(_load_fields(update.load)),
-        decode_share(update.others),
-        KVEvents(cache.number, cache.stored, cache.dropped, cache.snapshot, cache.in_host),
+        ReplicaLoad._make(_replica_load_fields(message.load)),
+        decode_router_load(message.other_routers),
+        KVEvents._make(_kv_events_fields(message.kv_events)),
     )
 
 
-def _encode_submit(request: EngineRequest) -> pb.Command:
-    submit = pb.Submit(
+def _encode_request(request: EngineRequest) -> pb.EngineRequest:
+    return pb.EngineRequest(
+        id=request.id,
         tokens=array("i", request.tokens).tobytes(),
         prompt_length=request.prompt_length,
-        part=request.disagg_mode,
+        sampling=pb.SamplingParams(**{name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}),
+        disagg_mode=request.disagg_mode,
         priority=request.priority,
         cache_salt=request.cache_salt,
-        borrow_below=request.borrow_below,
-        sampling=pb.Sampling(**{name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}),
+        peer_fetch_below=request.borrow_below,
     )
-    return pb.Command(request_id=request.id, submit=submit)
 
 
-def _decode_submit(command: pb.Command) -> EngineRequest:
-    submit, sampling = command.submit, command.submit.sampling
+def _decode_request(message: pb.EngineRequest) -> EngineRequest:
+    sampling = message.sampling
     values = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
     values["logit_bias"] = dict(sampling.logit_bias)
     values["stop_token_ids"] = frozenset(sampling.stop_token_ids)
     for name in ("logprobs", "prompt_logprobs"):
         values[name] = getattr(sampling, name) if sampling.HasField(name) else None
     return EngineRequest(
-        command.request_id,
-        array("i", submit.tokens),
-        submit.prompt_length,
+        message.id,
+        array("i", message.tokens),
+        message.prompt_length,
         SamplingParams(**values),
-        DisaggMode(submit.part),
-        submit.priority,
-        submit.cache_salt,
-        submit.borrow_below,
+        DisaggMode(message.disagg_mode),
+        message.priority,
+        message.cache_salt,
+        message.peer_fetch_below,
     )
 
 
@@ -155,45 +144,26 @@ def _decode_logprobs(entry: pb.Logprobs) -> Logprobs:
 
 
 def _encode_notice(notice: Notice) -> pb.Notice:
-    match notice:
-        case PromptLogprobs(request_id, logprobs):
-            entries = pb.PromptLogprobs(logprobs=map(_encode_logprobs, logprobs))
-            return pb.Notice(request_id=request_id, prompt_logprobs=entries)
-        case Admitted(request_id, cached_tokens):
-            return pb.Notice(request_id=request_id, admitted_with_cached_tokens=cached_tokens)
-        case KVTransferMessage(request_id, message):
-            return pb.Notice(request_id=request_id, handoff=message)
-        case Loan(request_id, message):
-            return pb.Notice(request_id=request_id, loan=message)
-        case Transferred(request_id, byte_count, seconds):
-            return pb.Notice(
-                request_id=request_id, transferred=pb.Transferred(byte_count=byte_count, seconds=seconds)
-            )
-        case Finished(request_id, reason):
-            return pb.Notice(request_id=request_id, finished=reason)
-        case Failed(request_id, code, text):
-            return pb.Notice(request_id=request_id, failed=pb.Failure(code=code, message=text))
-        case NonFiniteLogits(request_id):
-            return pb.Notice(request_id=request_id, accused=True)
+    if isinstance(notice, PromptLogprobs):
+        logprobs = map(_encode_logprobs, notice.logprobs)
+        return pb.Notice(prompt_logprobs=pb.PromptLogprobs(request_id=notice.request_id, logprobs=logprobs))
+    return pb.Notice(**_encode_oneof(notice))
 
 
-def _decode_notice(notice: pb.Notice) -> Notice:
-    match notice.WhichOneof("kind"):
-        case "admitted_with_cached_tokens":
-            return Admitted(notice.request_id, notice.admitted_with_cached_tokens)
-        case "prompt_logprobs":
-            return PromptLogprobs(
-                notice.request_id, list(map(_decode_logprobs, notice.prompt_logprobs.logprobs))
-            )
-        case "handoff":
-            return KVTransferMessage(notice.request_id, notice.handoff)
-        case "loan":
-            return Loan(notice.request_id, notice.loan)
-        case "transferred":
-            return Transferred(notice.request_id, notice.transferred.byte_count, notice.transferred.seconds)
-        case "finished":
-            return Finished(notice.request_id, FinishReason(notice.finished))
-        case "accused":
-            return NonFiniteLogits(notice.request_id)
-        case _:
-            return Failed(notice.request_id, ErrorCode(notice.failed.code), notice.failed.message)
+def _decode_notice(message: pb.Notice) -> Notice:
+    if message.HasField("prompt_logprobs"):
+        prompt = message.prompt_logprobs
+        return PromptLogprobs(prompt.request_id, list(map(_decode_logprobs, prompt.logprobs)))
+    notice: Notice = _decode_oneof(message)
+    return notice
+
+
+def _encode_oneof(value: Any) -> dict[str, Any]:
+    return {_FIELD_OF[type(value)]: value._asdict()}
+
+
+def _decode_oneof(envelope: pb.Command | pb.Notice) -> Any:
+    """Each field passes through its annotated type, which turns a string into its enum."""
+    ((field, message),) = envelope.ListFields()
+    cls = _CLASS_OF[field.name]
+    return cls._make([convert(getattr(message, name)) for name, convert in cls.__annotations__.items()])

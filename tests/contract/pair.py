@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import resolve_spec
-from crossfeed.core.protocol.request import DisaggMode, EngineRequest, Failed, Finished, TokenOutput
+from crossfeed.core.protocol.events import Failed, Finished, TokenOutput
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
 from tests.contract.replica import Replica
@@ -42,7 +43,7 @@ class Pair:
 
     def relay(self, copies=1, to_prefill=True, to_decode=True):
         def pass_on(receiver, count):
-            return lambda handoff: [receiver.tell("deliver", *handoff) for _ in range(count)]
+            return lambda handoff: [receiver.tell("deliver", handoff) for _ in range(count)]
 
         self.prefill.on_handoff = pass_on(self.decode, copies * to_decode)
         self.decode.on_handoff = pass_on(self.prefill, copies * to_prefill)

@@ -16,7 +16,7 @@ from pathlib import Path
 from crossfeed.core.gc_tuning import freeze_gc_after
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.channels import LOOPBACK
-from crossfeed.core.protocol.request import EngineOutputs, KVTransferMessage, ReplicaLoad
+from crossfeed.core.protocol.events import EngineOutputs, KVTransferMessage, ReplicaLoad
 from crossfeed.workers.worker import DeviceInfo, RankConfig
 
 

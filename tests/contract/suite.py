@@ -7,9 +7,8 @@ from llguidance import LLMatcher
 
 from crossfeed.core.errors import ErrorCode
 from crossfeed.core.kv_cache.page_hash import cache_key, page_hashes
-from crossfeed.core.protocol.request import (
+from crossfeed.core.protocol.events import (
     Admitted,
-    DisaggMode,
     Failed,
     Finished,
     FinishReason,
@@ -18,6 +17,7 @@ from crossfeed.core.protocol.request import (
     TokenOutput,
     Transferred,
 )
+from crossfeed.core.protocol.request import DisaggMode
 from crossfeed.core.protocol.roles import Capability
 from tests.contract.pair import (
     MAX_CONTEXT,
@@ -219,7 +219,7 @@ class EngineContract:
         )
         pair.prefill.tell("cancel", request.id)
         pair.serve(random_prompt(3), 1, part=DisaggMode.PREFILL)  # once this has ended, so has the cancel
-        pair.prefill.tell("deliver", *release)
+        pair.prefill.tell("deliver", release)
 
         assert pair.finish(request)[-1].code is ErrorCode.UNAVAILABLE
         assert not token_ids(pair.decode.events[request.id])

@@ -10,12 +10,11 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
 from crossfeed.core.kv_cache.page_hash import cache_key
 from crossfeed.core.kv_cache.state_layout import PagedState, RingState, StateLayout
-from crossfeed.core.protocol.request import Admitted, CacheTier, Loan, TokenOutput
+from crossfeed.core.protocol.request import Admitted, CacheTier, KVTransferMessage, TokenOutput
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
-from crossfeed.workers.native.kv.peer_prefix import Loans
-from crossfeed.workers.native.kv.pulls import Pulls
+from crossfeed.workers.native.kv.transfer_protocol import KVReceiver, KVSender, dispatch_message
 from crossfeed.workers.transfer.reads import ReadResult
 from tests.core.test_scheduler import Device, reference, request
 
@@ -34,17 +33,17 @@ class Replica:
         self.device = Device(self.scheduler, depth)
         self.host, self.host_rings = {}, {}
         self.copies, self.reads, self.outbox = [], [], []
-        self.pulls = Pulls(self.scheduler, self.reads.append, timeout=10, pages_per_read=2)
-        self.loans = Loans(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]), self.pulls)
+        self.sender = KVSender(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]))
+        self.receiver = KVReceiver(self.scheduler, {}, self.reads.append, timeout=10, pages_per_read=2)
         self.answers, self.cached, self.tiers = defaultdict(list), {}, {}
 
     def step(self, now=0):
         """Whether anything is left to do."""
         launched = [plan for plan, _ in self.device.queue]
-        self.pulls.expire(now)
-        self.loans.before_plan()
+        self.receiver.expire(now)
+        self.sender.offer_cached_prefixes()
         busy = self.device.step()
-        self.loans.after_plan(now)
+        self.receiver.advance(now)
         self.copies += [(copy, launched) for copy in self.scheduler.take_copies()]
         events, load, changes = self.scheduler.take_outputs()
         assert (
@@ -56,7 +55,7 @@ class Replica:
                 self.answers[event.request_id].append(event.token_id)
             elif isinstance(event, Admitted):
                 self.cached[event.request_id] = event.cached_tokens
-            elif isinstance(event, Loan):
+            elif isinstance(event, KVTransferMessage):
                 self.outbox.append(event)
         return bool(busy or self.copies or self.reads or self.outbox)
 
@@ -85,12 +84,12 @@ class Replica:
         read.on_end(ReadResult(1, 0, "it died" if fails else None))
 
     def pass_on(self, peer):
-        request_id, message = self.outbox.pop(0)
-        if reply := peer.loans.hear(request_id, pb.Handoff.FromString(message), lambda call: call()):
+        if reply := dispatch_message(self.outbox.pop(0), peer.sender, peer.receiver, lambda call: call()):
             peer.outbox.append(reply)
 
     def close(self, request_id):
-        self.loans.forget(request_id)
+        self.receiver.free(request_id)
+        self.sender.free(request_id)
         self.scheduler.close(request_id)
 
     def settle(self, peer=None):
@@ -178,7 +177,7 @@ def play(seed, depth, stages, snapshot_interval):
         assert answer == (whole[: len(answer)] if each.id in cancelled else whole)
     for replica in pair:
         replica.check_at_rest()
-        seen.update(host=replica.cache.pages_from_host * SIZE, peer=replica.loans.total_tokens)
+        seen.update(host=replica.cache.pages_from_host * SIZE, peer=replica.receiver.tokens_from_peers)
     return seen
 
 

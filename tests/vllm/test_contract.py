@@ -1,7 +1,8 @@
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import resolve_spec
 from crossfeed.core.errors import ErrorCode
-from crossfeed.core.protocol.request import DisaggMode, EngineRequest, KVTransferMessage
+from crossfeed.core.protocol.events import KVTransferMessage
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
 from tests.contract.pair import of_type, token_ids
@@ -22,7 +23,7 @@ class TestVllm(EngineContract):
             pair.submit(pair.request(random_prompt(43, seed), part=DisaggMode.PREFILL)) for seed in (1, 2)
         )
         (offer,) = pair.wait(lambda: of_type(KVTransferMessage, pair.prefill.events[other.id]), "an offer")
-        pair.decode.tell("deliver", own.id, offer.message)
+        pair.decode.tell("deliver", offer._replace(request_id=own.id))
 
         assert pair.finish(own)[-1][1:] == (
             ErrorCode.UNAVAILABLE,

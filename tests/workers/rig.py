@@ -33,13 +33,13 @@ def settings_for(folder, limits=LIMITS, **changes):
 
 
 def message_kind(message):
-    handoff = handoff_pb2.Handoff.FromString(message)
-    kind = handoff.WhichOneof("kind")
+    payload = handoff_pb2.TransferPayload.FromString(message.payload)
+    kind = payload.WhichOneof("kind")
     if kind != "offer":
         return kind
-    if handoff.offer.HasField("first_token"):
+    if payload.offer.last:
         return "last offer"
-    return "offer" if handoff.offer.first_index else "first offer"
+    return "offer" if payload.offer.first_index else "first offer"
 
 
 class Side:
@@ -54,7 +54,7 @@ class Side:
         self.started, self.engine = self.host.start(pages)
         self.engine._overlap = True  # as on a GPU; whole clusters cover the CPU's way
         self.deliver = self.engine.deliver
-        self.engine.deliver = lambda request_id, message: rig.intercept(self, request_id, message)
+        self.engine.deliver = lambda message: rig.intercept(self, message)
         self._server = ReplicaServer(self.engine, LOOPBACK)
         self.addresses = [self._server.address]
         self._thread = threading.Thread(target=self._serve)
@@ -109,12 +109,12 @@ class Rig:
         if groups:
             await self.dispatcher.wait_for_cluster()
 
-    def intercept(self, side, request_id, message):
+    def intercept(self, side, message):
         copies = self.copies.get(message_kind(message), 1)
         if not copies:
-            self.withheld.append(lambda: side.deliver(request_id, message))
+            self.withheld.append(lambda: side.deliver(message))
         for _ in range(copies):
-            side.deliver(request_id, message)
+            side.deliver(message)
 
     def open(self, prompt, max_tokens=6, answer=(), **options):
         sampling = SamplingParams(max_tokens, **{"temperature": 0, "logprobs": 0} | options)

@@ -132,7 +132,7 @@ def test_a_prompts_logprobs_are_whole_even_if_it_is_cached(run, judge):
 
 def test_logits_that_are_not_finite_fail_the_rank_and_reach_no_client(run, judge):
     async def scenario(rig):
-        network = rig.prefill.engine._runner.model.network
+        network = rig.prefill.engine._replica.runner.model.network
         logits = network.logits
         network.logits = lambda hidden: logits(hidden).index_fill_(1, torch.tensor(200), torch.nan)
         await rig.serve(judge, PROMPT)

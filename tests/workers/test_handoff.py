@@ -134,7 +134,7 @@ def test_pages_that_prefill_reused_during_the_read_are_never_computed_from(run, 
             await rig.until(lambda: started.is_set() and rig.rank("prefill").generated_tokens)
             rig.prefill.engine.cancel(stream._flight.attempt.id)
             await rig.until(lambda: not rig.rank("prefill").pages_held)
-            rig.prefill.engine._runner.pool.memory.fill_(0x3F)
+            rig.prefill.engine._replica.runner.pool.memory.fill_(0x3F)
             proceed.set()
             await rig.check_answer(reference, PROMPT, stream)
         assert rig.rank("decode").prefill_tokens == len(PROMPT) + 1
@@ -221,7 +221,7 @@ def test_a_stalled_read_is_given_up_and_its_pages_are_quarantined(run, reference
         assert not (await rig.serve(reference, OTHER_PROMPT)).kv_transfer_bytes
         proceed.set()
         await rig.until_no_page_is_held()
-        rig.decode.engine._pulls._timeout = 60
+        rig.decode.engine._receiver._timeout = 60
         assert (await rig.serve(reference, random_prompt(30))).kv_transfer_bytes
 
     run(scenario, transfer_timeout=0.2)

@@ -146,7 +146,7 @@ def test_a_slow_link_is_used_only_until_prefill_has_timed_itself(run):
     run(scenario, pages=200, limits=replace(LIMITS, max_context=512, max_step_tokens=512))
 
 
-@pytest.mark.parametrize("lost", ["want", "loan", "kept"])
+@pytest.mark.parametrize("lost", ["fetch", "last offer", "held"])
 def test_a_loan_that_gets_no_further_is_computed_or_cancelled(run, oracle, lost):
     async def scenario(rig):
         await cache_on_decode_alone(rig)
@@ -154,7 +154,7 @@ def test_a_loan_that_gets_no_further_is_computed_or_cancelled(run, oracle, lost)
         with rig.open(PROMPT):
             await rig.until(lambda: rig.withheld)
         await rig.until_no_page_is_held()
-        rig.prefill.engine._pulls._timeout = 0.05
+        rig.prefill.engine._receiver._timeout = 0.05
         await rig.serve(oracle("granite"), PROMPT)
         assert (rig.rank("prefill").tokens_from_peers, rig.rank("prefill").prefill_tokens) == (0, 45)
 

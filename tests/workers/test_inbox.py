@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from crossfeed.workers.native import inbox as module
-from crossfeed.workers.native.inbox import Inbox
+from crossfeed.workers.native import engine_core as module
+from crossfeed.workers.native.engine_core import Inbox
 
 
 @pytest.fixture

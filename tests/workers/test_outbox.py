@@ -1,6 +1,6 @@
 import asyncio
 
-from crossfeed.core.protocol.request import EngineOutputs, NonFiniteLogits, TokenOutput
+from crossfeed.core.protocol.events import EngineOutputs, NonFiniteLogits, TokenOutput
 from crossfeed.workers.outbox import Outbox
 
 

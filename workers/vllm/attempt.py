@@ -10,9 +10,7 @@ from vllm import sampling_params as vllm_sampling
 from vllm.v1 import engine as vllm_engine
 
 from crossfeed.core.errors import ErrorCode
-from crossfeed.core.protocol.request import (
-    DisaggMode,
-    EngineRequest,
+from crossfeed.core.protocol.events import (
     Event,
     Failed,
     Finished,
@@ -21,6 +19,7 @@ from crossfeed.core.protocol.request import (
     PromptLogprobs,
     TokenOutput,
 )
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.workers.vllm.guide import Guide
 
 _REASONS = {

@@ -8,7 +8,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch, 
 from vllm.v1.engine.core import EngineCore
 
 from crossfeed.core.kv_cache.page_hash import cache_key, hash_page, root_hash
-from crossfeed.core.protocol.request import CacheTier, KVEvent
+from crossfeed.core.protocol.events import CacheTier, KVEvent
 
 
 class CacheMirror(NullEventPublisher):

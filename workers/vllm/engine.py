@@ -14,17 +14,17 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.protocol.heartbeat import Heartbeat
-from crossfeed.core.protocol.request import (
+from crossfeed.core.protocol.events import (
     Admitted,
-    DisaggMode,
     EngineOutputs,
-    EngineRequest,
     Event,
     Failed,
+    KVTransferMessage,
     ReplicaLoad,
     TokenOutput,
 )
+from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.core.scheduler.step_shape import DPMetadata
 from crossfeed.workers.engine import OutputCallback
 from crossfeed.workers.native.dp_sync import DPSync
@@ -100,8 +100,9 @@ class VllmEngine:
     def wake(self, round_number: int) -> None:
         self._inbox.put(partial(self._lockstep.call_to, round_number))
 
-    def deliver(self, request_id: int, message: bytes) -> None:
-        match fields := json.loads(message):
+    def deliver(self, message: KVTransferMessage) -> None:
+        request_id = message.request_id
+        match fields := json.loads(message.payload):
             case {"offer": _}:
                 self._defer(request_id, self._on_offer, request_id, fields)
             case {"release": _}:

@@ -22,7 +22,8 @@ from vllm.v1.request import RequestStatus
 
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.kv_cache.transfer_plan import check_same_format
-from crossfeed.core.protocol.request import EngineRequest, Failed, KVTransferMessage, Transferred
+from crossfeed.core.protocol.events import Failed, KVTransferMessage, Transferred
+from crossfeed.core.protocol.request import EngineRequest
 
 EXPORT = {"do_remote_decode": True}
 

@@ -21,8 +21,8 @@ from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry
 from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.cluster.traces.recorder import TraceRecorder
 from crossfeed.core.errors import ErrorCode, RequestError
+from crossfeed.core.protocol.events import ReplicaUpdate
 from crossfeed.core.protocol.heartbeat import TICK_SECONDS, TrafficReport
-from crossfeed.core.protocol.request import ReplicaUpdate
 from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.proto.admin_pb2 import GetStatusResponse
 from crossfeed.proto.control_pb2 import ClusterView
@@ -140,11 +140,11 @@ class Dispatcher:
             if flight.first_token_at is not None:
                 metrics.observe_first_token(flight.first_token)
 
-    def on_bulletin(self, replica: ReplicaEntry, bulletin: ReplicaUpdate, delay: float) -> None:
+    def on_update(self, replica: ReplicaEntry, update: ReplicaUpdate, delay: float) -> None:
         self._pacer.note_delay(replica, delay)
         if not replica.connected:
             self._fleet_changed.set()
-        self._board.hear(replica, bulletin, time.monotonic())
+        self._board.hear(replica, update, time.monotonic())
         self._act()
 
     def on_loss(self, replica: ReplicaEntry, cause: str, loss: Disconnect) -> None:

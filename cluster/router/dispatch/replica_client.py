@@ -14,8 +14,9 @@ from crossfeed.cluster.router.policy.recovery import Disconnect
 from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry
 from crossfeed.core.protocol import wire
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, token_metadata
+from crossfeed.core.protocol.events import ReplicaUpdate, RouterLoad
 from crossfeed.core.protocol.heartbeat import HeartbeatTimer
-from crossfeed.core.protocol.request import Command, ReplicaUpdate, RouterLoad
+from crossfeed.core.protocol.request import Command
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
 
@@ -28,7 +29,7 @@ _MAX_DRIFT = 0.001  # between two machines' clocks
 class Owner(Protocol):
     failure_seconds: float
 
-    def on_bulletin(self, replica: ReplicaEntry, bulletin: ReplicaUpdate, delay: float) -> None: ...
+    def on_update(self, replica: ReplicaEntry, update: ReplicaUpdate, delay: float) -> None: ...
 
     def on_loss(self, replica: ReplicaEntry, cause: str, loss: Disconnect) -> None: ...
 
@@ -39,7 +40,7 @@ class _Outbox:
     def __init__(self) -> None:
         self.commands: list[pb.Command] = []
         self.due = asyncio.Event()
-        self.share = RouterLoad()  # as last sent
+        self.router_load = RouterLoad()  # as last sent
         self.quiet_seconds = 0.0
 
 
@@ -64,7 +65,7 @@ class ReplicaClient:
         outbox, patience = self._outbox, self._owner.failure_seconds
         outbox.quiet_seconds += elapsed
         self._min_transit += _MAX_DRIFT * elapsed
-        if outbox.quiet_seconds > patience / 2 or outbox.share != self._replica.own:
+        if outbox.quiet_seconds > patience / 2 or outbox.router_load != self._replica.own:
             outbox.due.set()
         # A tick early, so that the verdict is in by then.
         if self._silence.tick(elapsed) > 0.95 * patience and self._stream:
@@ -101,22 +102,24 @@ class ReplicaClient:
                 log.exception("could not read an update from %s", self._replica.name)
                 self._break(repr(error))
 
-    def _receive(self, update: pb.Update) -> None:
+    def _receive(self, message: pb.ReplicaUpdate) -> None:
         self._silence.end()
         self.trouble = ""
-        transit = time.monotonic() - update.sent_at
+        transit = time.monotonic() - message.sent_at
         self._min_transit = min(self._min_transit, transit)
-        bulletin = wire.decode_bulletin(update)
-        self._meter.record(bulletin.load)
-        self._owner.on_bulletin(self._replica, bulletin, transit - self._min_transit)
+        update = wire.decode_update(message)
+        self._meter.record(update.load)
+        self._owner.on_update(self._replica, update, transit - self._min_transit)
 
     async def _batches(self, outbox: _Outbox) -> AsyncIterator[pb.Commands]:
         while True:
             outbox.due.clear()
             commands, outbox.commands = outbox.commands, []
-            outbox.share, outbox.quiet_seconds = self._replica.own, 0.0
-            share = wire.encode_share(outbox.share)
-            yield pb.Commands(commands=commands, share=share, failure_seconds=self._owner.failure_seconds)
+            outbox.router_load, outbox.quiet_seconds = self._replica.own, 0.0
+            load = wire.encode_router_load(outbox.router_load)
+            yield pb.Commands(
+                commands=commands, router_load=load, failure_seconds=self._owner.failure_seconds
+            )
             await outbox.due.wait()
 
     def _break(self, cause: str, loss: Disconnect = Disconnect.CRASH) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.frontend.backend import TokenDelta, TTFTBreakdown
 from crossfeed.cluster.router.policy.flight import Flight
-from crossfeed.core.protocol.request import FinishReason, Logprobs
+from crossfeed.core.protocol.events import FinishReason, Logprobs
 from crossfeed.proto.inference_pb2 import Route
 
 

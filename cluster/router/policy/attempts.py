@@ -6,15 +6,8 @@ from crossfeed.cluster.router.policy.flight import Attempt, Flight, Leg
 from crossfeed.cluster.router.policy.order import TTFTBreakdown
 from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry
 from crossfeed.cluster.router.policy.routing_policy import RoutingDecision, RoutingPolicy
-from crossfeed.core.protocol.request import (
-    Cancel,
-    Command,
-    DisaggMode,
-    EngineRequest,
-    KVTransferMessage,
-    Loan,
-    Transferred,
-)
+from crossfeed.core.protocol.events import KVTransferMessage, Transferred
+from crossfeed.core.protocol.request import Cancel, Command, DisaggMode, EngineRequest
 
 
 class Attempts:
@@ -34,8 +27,13 @@ class Attempts:
         self.flights[attempt.id] = flight
         flight.attempts += 1
         flight.prefill_replica = replica.name
-        attempt.lender, borrow_below = self._placer.place_loan(flight, placement.pick) or (None, 0)
-        leg = self._submit(flight, attempt, replica, part, len(attempt.prefix.tokens) - cached, borrow_below)
+        attempt.prefix_peer, peer_fetch_below = self._placer.place_peer_fetch(flight, placement.pick) or (
+            None,
+            0,
+        )
+        leg = self._submit(
+            flight, attempt, replica, part, len(attempt.prefix.tokens) - cached, peer_fetch_below
+        )
         if part is DisaggMode.PREFILL:
             attempt.prefill, flight.decode_replica = leg, ""
             self._placer.undecided[flight.order.model_id] += 1
@@ -48,14 +46,14 @@ class Attempts:
             return
         if attempt.decode is None:
             self._placer.undecided[flight.order.model_id] -= 1
-        self._end_loan(attempt)
+        self._end_peer_fetch(attempt)
         for leg in attempt.legs:
             self._drop(attempt, leg, cancel=leg.replica is not ended_on)
         del self.flights[attempt.id]
         flight.attempt = None
 
     def on_admitted(self, flight: Flight, attempt: Attempt, cached_tokens: int, now: float) -> None:
-        self._end_loan(attempt)
+        self._end_peer_fetch(attempt)
         if attempt.admitted_at is None and not attempt.tokens:
             attempt.admitted_at = now
             self._count_prompt(attempt.legs[0], len(attempt.prefix.tokens) - cached_tokens)
@@ -80,27 +78,24 @@ class Attempts:
         flight.losses, flight.isolated, flight.setbacks, flight.failed_source = 0, False, 0, ""
 
     def relay(
-        self, flight: Flight, attempt: Attempt, sender: ReplicaEntry, handoff: KVTransferMessage, now: float
+        self, flight: Flight, attempt: Attempt, sender: ReplicaEntry, message: KVTransferMessage, now: float
     ) -> bool:
-        """Decode is chosen at prefill's first message, so that it reserves no pages for a prompt in a queue.
+        """Passes a message to the other end of the attempt's KV transfer. False if no decode replica is left.
 
-        False if no decode replica is left.
+        The replica that computes the prompt talks to its prefix peer until it admits the prompt, and to decode after.
+        Decode is chosen at the first message for it, so that it reserves no pages for a prompt in a queue.
         """
-        if attempt.decode is None:
-            if (chosen := self._placer.place_decode(sender, attempt.prefix)) is None:
-                return False
-            self._placer.undecided[flight.order.model_id] -= 1
-            attempt.decode = self._submit(flight, attempt, chosen.replica, DisaggMode.DECODE, 0)
-        if sender is not attempt.decode.replica:
+        if attempt.prefill and sender is attempt.prefill.replica and not attempt.prefix_peer:
             attempt.offered_at = now
-        self.commands += [(leg.replica, handoff) for leg in attempt.legs if leg.replica is not sender]
+            if attempt.decode is None:
+                if (chosen := self._placer.place_decode(sender, attempt.prefix)) is None:
+                    return False
+                self._placer.undecided[flight.order.model_id] -= 1
+                attempt.decode = self._submit(flight, attempt, chosen.replica, DisaggMode.DECODE, 0)
+        ends = [leg.replica for leg in attempt.legs] + ([attempt.prefix_peer] if attempt.prefix_peer else [])
+        if sender in ends:  # a former prefix peer's late message must not pass for prefill's
+            self.commands += [(end, message) for end in ends if end is not sender]
         return True
-
-    def relay_loan(self, attempt: Attempt, sender: ReplicaEntry, loan: Loan) -> None:
-        if sender is attempt.lender:
-            self.commands.append((attempt.legs[0].replica, KVTransferMessage(*loan)))
-        elif attempt.lender:
-            self.commands.append((attempt.lender, loan))
 
     def on_transferred(self, flight: Flight, attempt: Attempt, event: Transferred, now: float) -> None:
         if attempt.prefill is None or attempt.decode is None:
@@ -121,7 +116,7 @@ class Attempts:
         replica: ReplicaEntry,
         part: DisaggMode,
         uncached: int,
-        borrow_below: int = 0,
+        peer_fetch_below: int = 0,
     ) -> Leg:
         order, sampling = flight.order, flight.order.sampling
         if sampling.prompt_logprobs is not None and (
@@ -139,7 +134,7 @@ class Attempts:
             part,
             order.priority,
             order.cache_salt,
-            borrow_below,
+            peer_fetch_below,
         )
         self.commands.append((replica, request))
         suspect = flight.losses > 0 and part is not DisaggMode.DECODE  # by then it is past where it was lost
@@ -155,15 +150,15 @@ class Attempts:
         if cancel and leg.replica.connected:
             self.commands.append((leg.replica, Cancel(attempt.id)))
 
-    def _end_loan(self, attempt: Attempt) -> None:
-        """The lender may go on to decode this same attempt, so its cancel must come first."""
-        if attempt.lender and attempt.lender.connected:
-            self.commands.append((attempt.lender, Cancel(attempt.id)))
-        attempt.lender = None
+    def _end_peer_fetch(self, attempt: Attempt) -> None:
+        """The prefix peer may go on to decode this same attempt, so its cancel must come first."""
+        if attempt.prefix_peer and attempt.prefix_peer.connected:
+            self.commands.append((attempt.prefix_peer, Cancel(attempt.id)))
+        attempt.prefix_peer = None
 
     def _clear_suspicion(self, leg: Leg) -> None:
         if leg.suspect:
-            leg.replica.add(suspects=-1)
+            leg.replica.add(poison_candidates=-1)
             leg.replica.isolated -= leg.isolated
             leg.suspect, self.made_room = False, True
 

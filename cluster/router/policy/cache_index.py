@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from crossfeed.core.kv_cache.page_hash import cache_key, page_hashes
-from crossfeed.core.protocol.request import KVEvents
+from crossfeed.core.protocol.events import KVEvents
 
 
 class CacheIndex:
@@ -13,18 +13,18 @@ class CacheIndex:
         self.in_host: set[int] = set()  # those of them that are not on the device
         self._number = 0
 
-    def apply(self, news: KVEvents) -> bool:
-        """False if news was lost before this. It is then a guess until a snapshot comes."""
-        complete = news.snapshot or news.number == self._number + (not news.empty)
-        self._number = news.number
-        if news.snapshot:
+    def apply(self, events: KVEvents) -> bool:
+        """False if earlier events were lost. The index is then approximate until a snapshot comes."""
+        complete = events.snapshot or events.sequence_number == self._number + (not events.empty)
+        self._number = events.sequence_number
+        if events.snapshot:
             self.keys.clear()
             self.in_host.clear()
-        self.keys.difference_update(news.dropped)
-        self.keys.update(news.stored, news.in_host)
+        self.keys.difference_update(events.removed)
+        self.keys.update(events.stored, events.offloaded)
         if self.in_host:
-            self.in_host.difference_update(news.dropped, news.stored)
-        self.in_host.update(news.in_host)
+            self.in_host.difference_update(events.removed, events.stored)
+        self.in_host.update(events.offloaded)
         return complete
 
     def count_pages(self, keys: Sequence[int], known: int = 0) -> int:

@@ -7,7 +7,8 @@ from crossfeed.cluster.router.policy.cache_index import Prefix
 from crossfeed.cluster.router.policy.order import ChildRequest, TTFTBreakdown
 from crossfeed.cluster.router.policy.replica_registry import GroupEntry, ReplicaEntry
 from crossfeed.core.errors import RequestError
-from crossfeed.core.protocol.request import DisaggMode, FinishReason, Logprobs, pack
+from crossfeed.core.protocol.events import FinishReason, Logprobs
+from crossfeed.core.protocol.request import DisaggMode, pack
 from crossfeed.core.protocol.roles import Capability
 
 
@@ -30,12 +31,12 @@ class Attempt:
     max_tokens: int
     prefill: Leg | None = None  # until decode has the state
     decode: Leg | None = None  # or the whole request's
-    lender: ReplicaEntry | None = None  # of a prefix, until the prompt has begun
+    prefix_peer: ReplicaEntry | None = None  # which sends a cached prefix, until the prompt is admitted
     admitted_at: float | None = None
     tokens: int = 0  # counted up to two: the second shows that decoding works
     handed_over_at: float | None = None  # when prefill gave its token, until the transfer ends
     offered_at: float = 0.0  # of prefill's latest message. Some engines leave the first token to decode
-    accused: bool = False  # by a replica, of making it fail
+    non_finite_logits: bool = False  # its replica reported them, and then failed
 
     @property
     def legs(self) -> list[Leg]:
@@ -49,8 +50,8 @@ class Attempt:
         return self.decode
 
     def is_on(self, group: GroupEntry) -> bool:
-        lends = self.lender is not None and self.lender.group is group
-        return lends or any(leg.replica.group is group for leg in self.legs)
+        sends = self.prefix_peer is not None and self.prefix_peer.group is group
+        return sends or any(leg.replica.group is group for leg in self.legs)
 
 
 class Flight:

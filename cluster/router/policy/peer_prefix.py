@@ -15,10 +15,10 @@ _HANDSHAKE_SECONDS = 0.02  # two round trips through the router, each of which m
 
 class PrefixPeer(NamedTuple):
     replica: ReplicaEntry
-    borrow_below: int  # the borrower's own hit may have grown by the time that the request's turn comes
+    peer_fetch_below: int  # the borrower's own hit may have grown by the time that the request's turn comes
 
 
-def find_lender(
+def find_prefix_peer(
     fleet: ReplicaRegistry, chosen: Pick, prefix: Prefix, policy: str | None
 ) -> PrefixPeer | None:
     """The peer with the longest prefix, if that is enough longer than the chosen replica's own."""

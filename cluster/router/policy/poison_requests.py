@@ -25,12 +25,12 @@ def blame(
 
     The fault began on one of `crashed`. None did if the group fell silent, which a request does not cause.
     """
-    accused = [flight for flight in legs if flight.attempt and flight.attempt.accused]
+    accused = [flight for flight in legs if flight.attempt and flight.attempt.non_finite_logits]
     computed = accused or [
         f for f in legs if _had_begun(f) or not f.losses or now - f.lost_at > _SAME_FAILURE_SECONDS
     ]
     suspects = [f for f in accused if f.losses] if accused else [f for f in legs if legs[f].suspect]
-    only_ours = not any(replica.others.suspects for replica in group.replicas)
+    only_ours = not any(replica.others.poison_candidates for replica in group.replicas)
     alone = len(suspects) == 1 and (accused or (crashed and only_ours))
     convicted = []
     for flight in computed:
@@ -48,7 +48,9 @@ def blame(
 
 def _had_begun(flight: Flight) -> bool:
     attempt = flight.attempt
-    return attempt is not None and (attempt.admitted_at is not None or attempt.tokens > 0 or attempt.accused)
+    return attempt is not None and (
+        attempt.admitted_at is not None or attempt.tokens > 0 or attempt.non_finite_logits
+    )
 
 
 def _is_in_its_prompt(flight: Flight) -> bool:
@@ -77,5 +79,8 @@ class Hesitation:
 
 def admits(group: GroupEntry, suspect: Flight) -> bool:
     if suspect.isolated:
-        return not (group.hesitation or any(r.own.suspects or r.others.suspects for r in group.replicas))
+        return not (
+            group.hesitation
+            or any(r.own.poison_candidates or r.others.poison_candidates for r in group.replicas)
+        )
     return not any(replica.isolated for replica in group.replicas)

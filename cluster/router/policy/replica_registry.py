@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from crossfeed.cluster.router.policy.cache_index import CacheIndex
-from crossfeed.core.protocol.request import ReplicaLoad, RouterLoad
+from crossfeed.core.protocol.events import ReplicaLoad, RouterLoad
 from crossfeed.core.protocol.roles import GroupState, Role, replica_name
 
 # A replica's burden is in prompt tokens. One more request there counts as this many.
@@ -59,10 +59,12 @@ class ReplicaEntry:
         self.connected, self.cache, self.load, self.others = False, CacheIndex(), ReplicaLoad(), RouterLoad()
         self._sum_up()
 
-    def add(self, requests: int = 0, prompt_tokens: int = 0, suspects: int = 0) -> None:
+    def add(self, requests: int = 0, prompt_tokens: int = 0, poison_candidates: int = 0) -> None:
         own = self.own
         self.own = RouterLoad(
-            own.requests + requests, own.prompt_tokens + prompt_tokens, own.suspects + suspects
+            own.requests + requests,
+            own.prompt_tokens + prompt_tokens,
+            own.poison_candidates + poison_candidates,
         )
         if requests > 0:
             self._recent_tokens += prompt_tokens

@@ -9,7 +9,7 @@ from crossfeed.cluster.router.policy.order import ChildRequest
 from crossfeed.cluster.router.policy.queue import Queue
 from crossfeed.cluster.router.policy.tally import TrafficCounter
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.protocol.request import FinishReason
+from crossfeed.core.protocol.events import FinishReason
 from crossfeed.core.protocol.roles import Capability
 
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1.0, 30.0

@@ -13,23 +13,21 @@ from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaE
 from crossfeed.cluster.router.policy.roster import Roster
 from crossfeed.cluster.router.policy.routing_policy import RoutingPolicy
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
-from crossfeed.core.protocol.heartbeat import TrafficReport
-from crossfeed.core.protocol.request import (
+from crossfeed.core.protocol.events import (
     Admitted,
-    Command,
     Failed,
     Finished,
     FinishReason,
     KVTransferMessage,
-    Loan,
     NonFiniteLogits,
     Notice,
     PromptLogprobs,
     ReplicaUpdate,
-    ResendCache,
     TokenOutput,
     Transferred,
 )
+from crossfeed.core.protocol.heartbeat import TrafficReport
+from crossfeed.core.protocol.request import Command, ResendCache
 from crossfeed.core.protocol.roles import Capability, GroupState, Role
 
 _MODEL_GONE = "the weights that this request was given to are no longer served"
@@ -154,18 +152,18 @@ class RouterCore:
 
     # From replicas.
 
-    def hear(self, replica: ReplicaEntry, bulletin: ReplicaUpdate, now: float) -> None:
+    def hear(self, replica: ReplicaEntry, update: ReplicaUpdate, now: float) -> None:
         if not replica.connected:
             self.fleet.regroup()
-        if not replica.connected or bulletin.others != replica.others:
+        if not replica.connected or update.other_routers != replica.others:
             self._attempts.made_room = True
-        if not replica.connected or bulletin.others.suspects < replica.others.suspects:
+        if not replica.connected or update.other_routers.poison_candidates < replica.others.poison_candidates:
             self._hesitation.begin(replica.group)
-        replica.hear(bulletin.load, bulletin.others)
-        if bulletin.cache and not replica.cache.apply(bulletin.cache):
+        replica.hear(update.load, update.other_routers)
+        if update.kv_events and not replica.cache.apply(update.kv_events):
             self._attempts.commands.append((replica, ResendCache()))
         flights, changed = self._attempts.flights, self._roster.changed
-        for event in bulletin.events:
+        for event in update.events:
             if (flight := flights.get(event[0])) is None or (attempt := flight.attempt) is None:
                 continue
             if not isinstance(event, TokenOutput):
@@ -203,12 +201,10 @@ class RouterCore:
             case KVTransferMessage():
                 if not self._attempts.relay(flight, attempt, sender, notice, now):
                     self._recovery.fail_over(flight, "replica", "no decode replica is left to take it", now)
-            case Loan():
-                self._attempts.relay_loan(attempt, sender, notice)
             case Transferred():
                 self._attempts.on_transferred(flight, attempt, notice, now)
             case NonFiniteLogits():
-                attempt.accused = True
+                attempt.non_finite_logits = True
             case Finished(_, reason):
                 self._attempts.withdraw(flight, ended_on=sender)
                 self._roster.end(flight, reason)

@@ -8,7 +8,7 @@ from crossfeed.cluster.deployment.routing import RouterSection
 from crossfeed.cluster.router.policy import poison_requests
 from crossfeed.cluster.router.policy.cache_index import Prefix
 from crossfeed.cluster.router.policy.flight import Flight
-from crossfeed.cluster.router.policy.peer_prefix import PrefixPeer, find_lender
+from crossfeed.cluster.router.policy.peer_prefix import PrefixPeer, find_prefix_peer
 from crossfeed.cluster.router.policy.pick import COMPUTE, PULL, Pick, pick
 from crossfeed.cluster.router.policy.replica_registry import Pool, ReplicaEntry, ReplicaRegistry
 from crossfeed.core.protocol.request import DisaggMode
@@ -67,11 +67,11 @@ class RoutingPolicy:
                 return pick(replicas, prefix, PULL) or pick(replicas, prefix, PULL, overfill=True)
         return None
 
-    def place_loan(self, flight: Flight, chosen: Pick) -> PrefixPeer | None:
+    def place_peer_fetch(self, flight: Flight, chosen: Pick) -> PrefixPeer | None:
         """After a failure that may have been a lender's, the prompt is computed."""
         if flight.setbacks:
             return None
-        return find_lender(self._fleet, chosen, flight.prefix(), self.settings.peer_pull)
+        return find_prefix_peer(self._fleet, chosen, flight.prefix(), self.settings.peer_pull)
 
     def _pool(self, flight: Flight, role: Role, last_resort: bool) -> Pool:
         ready = self._fleet.pool(flight.order.model_id, role)

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.protocol.request import KVEvents, KVTransferMessage, Loan, ReplicaUpdate
+from crossfeed.core.protocol.events import KVEvents, KVTransferMessage, ReplicaUpdate
 from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.sequence import SequenceStatus
@@ -25,6 +25,7 @@ class Chaos:
         )
         self.shape = {"pages": rng.choice([12, 16, 64]), "max_running": rng.choice([1, 2, 4])}
         self.shape["host_pages"] = [0, 0, 6, 40][seed % 4]
+        self.shape["overlap"] = seed % 5 > 0
         self.stems = [rng.choices(range(VOCABULARY), k=12) for _ in range(2)]
         self.flights = {}  # to their boards
         self.abandoned, self.paused = set(), []
@@ -81,12 +82,12 @@ class Chaos:
     def _tamper(self, message):
         if self.random.random() > 0.03:
             return [message]
-        if isinstance(message, (KVTransferMessage, Loan)):
+        if isinstance(message, KVTransferMessage):
             self.seen["lost or repeated handoff"] += 1
             return self.random.choice([[], [message, message]])
-        if isinstance(message, ReplicaUpdate) and not message.cache.empty:
+        if isinstance(message, ReplicaUpdate) and not message.kv_events.empty:
             self.seen["lost cache news"] += 1
-            return [message._replace(cache=KVEvents(message.cache.number))]
+            return [message._replace(kv_events=KVEvents(message.kv_events.sequence_number))]
         return [message]
 
     def _kill(self):
@@ -104,10 +105,10 @@ class Chaos:
         world = self.world
         for _ in range(30):
             if reading := [
-                node for node in world.nodes.values() if node.engine.reads and not node.engine.dead
+                node for node in world.nodes.values() if node.engine.transport.reads and not node.engine.dead
             ]:
                 self.seen["failed read"] += 1
-                return world.end_read(reading[0], reading[0].engine.reads[0], fails=True)
+                return world.end_read(reading[0], reading[0].engine.transport.reads[0], fails=True)
             if actions := world.actions():
                 self.random.choice(actions)()
 
@@ -116,7 +117,9 @@ class Chaos:
         for _ in range(60):
             for node in self.world.nodes.values():
                 for request_id, sequence in node.engine.scheduler._sequences.items():
-                    if sequence.status is SequenceStatus.HOLDING:
+                    if (
+                        sequence.status is SequenceStatus.HOLDING and not sequence.pins
+                    ):  # its last chunk has ended
                         self.seen["freed too soon"] += 1
                         node.engine.cancel(request_id)
                         return self.world._stir(node)
@@ -195,7 +198,7 @@ class Chaos:
     def _check(self):
         self.world.check_nothing_is_left()
         for node in self.world.nodes.values():
-            self.seen["borrowed"] += node.engine.loans.total_tokens > 0
+            self.seen["borrowed"] += node.engine._receiver.tokens_from_peers > 0
             self.seen["back from host memory"] += node.engine.scheduler.load().tokens_from_host > 0
         for flight in self.flights:
             order = flight.order

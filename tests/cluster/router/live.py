@@ -1,11 +1,8 @@
 """The real dispatcher, links and replica servers on loopback, around toy engines."""
 
 import asyncio
-import queue
 import threading
-import time
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
 from crossfeed.core.protocol.channels import LOOPBACK
@@ -15,14 +12,13 @@ from crossfeed.workers.server import ReplicaServer
 from tests.cluster.router.toy import PAGE_SIZE, ToyEngine
 
 
-class LiveEngine:
-    """It steps while `allowed()` says so."""
+class LiveEngine(ToyEngine):
+    """A toy engine on a thread, behind a replica server. It steps while `allowed()` says so."""
 
     def __init__(self, **options):
-        self.toy = ToyEngine("toy", **options)
+        super().__init__("toy", **options)
         self.allowed = lambda: True
         self.woken = []
-        self._inbox = queue.Queue()
         self._stopped = False
         self.server = ReplicaServer(self, LOOPBACK)
         self._thread = threading.Thread(target=self.server.serve, daemon=True)
@@ -30,32 +26,27 @@ class LiveEngine:
 
     @property
     def load(self):
-        return self.toy.scheduler.load()
+        return self.scheduler.load()
 
     def stop_after(self, tokens):
         self.allowed = lambda: self.load.generated_tokens < tokens
 
     def go_on(self):
         self.allowed = lambda: True
-        self._inbox.put(lambda: None)
+        self.defer(lambda: None)
 
     def run(self, report):
+        self.report = report
         while not self._stopped:
-            busy = self.allowed() and self.toy.step(time.monotonic())
-            report(self.toy.scheduler.take_outputs())
-            for _ in range(max(self._inbox.qsize(), not busy)):
-                self._inbox.get()()
+            if not (self.allowed() and self.step()):
+                self._flush()
+                if not self._stopped:
+                    self._inbox.run_next(None)
 
     def stop(self):
         self._stopped = True
-        self._inbox.put(lambda: None)
+        self.defer(lambda: None)
         self._thread.join()
-
-    def submit(self, request):
-        self._inbox.put(partial(self.toy.submit, request))
-
-    def cancel(self, request_id):
-        self._inbox.put(partial(self.toy.cancel, request_id))
 
     def wake(self, round_number):
         self.woken.append(round_number)

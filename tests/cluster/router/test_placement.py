@@ -9,7 +9,7 @@ from crossfeed.cluster.router.policy.cache_index import Prefix
 from crossfeed.cluster.router.policy.pick import COMPUTE, pick
 from crossfeed.cluster.router.policy.replica_registry import GroupEntry, GroupSpec
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.protocol.request import ReplicaLoad, ReplicaUpdate, RouterLoad
+from crossfeed.core.protocol.events import ReplicaLoad, ReplicaUpdate, RouterLoad
 from crossfeed.core.protocol.roles import GroupState, Role
 from tests.cluster.router.world import World, check_answer
 
@@ -96,7 +96,7 @@ def test_the_index_heals_after_lost_news_and_a_new_router_gets_it_whole():
     world, other = world_with("decode-0", engine={"pages": 8}), [9, *PROMPT]
     world.serve(PROMPT)
     world.tamper = lambda message: [
-        message._replace(cache=None) if isinstance(message, ReplicaUpdate) else message
+        message._replace(kv_events=None) if isinstance(message, ReplicaUpdate) else message
     ]
     world.serve(other)
     assert (predicted_hit(world, PROMPT), predicted_hit(world, other)) == (20, 0)

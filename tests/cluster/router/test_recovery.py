@@ -6,7 +6,7 @@ import pytest
 
 from crossfeed.cluster.router.policy.recovery import Disconnect
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
-from crossfeed.core.protocol.request import (
+from crossfeed.core.protocol.events import (
     Admitted,
     KVTransferMessage,
     NonFiniteLogits,
@@ -18,7 +18,7 @@ from crossfeed.core.protocol.request import (
 from crossfeed.core.protocol.roles import Capability, GroupState, Role
 from crossfeed.core.protocol.sampling import SamplingParams
 from tests.cluster.router.test_placement import PROMPT, world_with
-from tests.cluster.router.toy import POISON, Crash, ToyEngine, next_token, undisturbed
+from tests.cluster.router.toy import POISON, Crash, ToyExecutor, next_token, undisturbed
 from tests.cluster.router.world import check_answer
 
 
@@ -81,12 +81,12 @@ def test_cached_tokens_are_those_of_the_undisturbed_run(heard):
 def fail_reads(world, flight):
     node, sources = world.node("decode-0/0"), []
     while True:
-        world.run(until=lambda: node.engine.reads or flight.ending)
+        world.run(until=lambda: node.engine.transport.reads or flight.ending)
         if flight.ending:
             return sources
         if flight.prefill_replica not in (*sources, "decode-0/0"):
             sources.append(flight.prefill_replica)
-        world.end_read(node, node.engine.reads[0], fails=True)
+        world.end_read(node, node.engine.transport.reads[0], fails=True)
 
 
 @pytest.mark.parametrize("policy", ["auto", "always"])
@@ -150,12 +150,12 @@ def poison_at_60(tokens, model):
     return POISON if tokens[0] == 49 and len(tokens) == 60 else next_token(tokens, model)
 
 
-def compute_but_crash_in_decoding(engine, work, compute=ToyEngine._compute):
+def compute_but_crash_in_decoding(executor, work, pages, compute=ToyExecutor.compute):
     """The same tokens do no harm in a prompt."""
     request = work.sequence.request
     if request.tokens[0] == 49 and work.position >= max(len(request.tokens), 60):
         raise Crash
-    return compute(engine, work)
+    return compute(executor, work, pages)
 
 
 BUSY = {"max_running": 32, "pages": 999, "step_tokens": 64}
@@ -168,7 +168,7 @@ BUSY = {"max_running": 32, "pages": 999, "step_tokens": 64}
 )
 def test_a_crash_that_names_no_request_costs_two_busy_groups(groups, replicas, only_decoding, monkeypatch):
     if only_decoding:
-        monkeypatch.setattr(ToyEngine, "_compute", compute_but_crash_in_decoding)
+        monkeypatch.setattr(ToyExecutor, "compute", compute_but_crash_in_decoding)
     engine = BUSY | {"rule": next_token if only_decoding else poison_at_60}
     world = world_with(*groups, replicas=replicas, engine=engine)
     flights = [world.open([first, *PROMPT], max_tokens=90) for first in (*range(12), 49, *range(12, 29))]
@@ -263,11 +263,13 @@ def test_the_gap_between_two_of_another_routers_turns_is_not_taken():
     (flight,), board = streaming(world), world.boards[0]
     lost, other = sorted(board.fleet.replicas.values(), key=lambda r: r.name != flight.decode_replica)
     for replica in (lost, other):
-        board.hear(replica, ReplicaUpdate([], others=RouterLoad(requests=1, suspects=1)), world.now)
+        board.hear(
+            replica, ReplicaUpdate([], other_routers=RouterLoad(requests=1, poison_candidates=1)), world.now
+        )
     board.lose(lost, "gone", world.now)
     for _ in range(5):
         board.tick(world.now)
-    board.hear(other, ReplicaUpdate([], others=RouterLoad(requests=1)), world.now)
+    board.hear(other, ReplicaUpdate([], other_routers=RouterLoad(requests=1)), world.now)
     assert flight.attempt is None
     for _ in range(5):
         board.tick(world.now)
@@ -283,7 +285,9 @@ def test_a_suspect_is_not_convicted_beside_another_routers(theirs):
     world.add_group("decode-0", step_tokens=2)
     world.run(until=lambda: flight.attempt and flight.attempt.admitted_at is not None)
     board, replica = world.boards[0], flight.attempt.decode.replica
-    board.hear(replica, ReplicaUpdate([], others=RouterLoad(requests=1, suspects=theirs)), world.now)
+    board.hear(
+        replica, ReplicaUpdate([], other_routers=RouterLoad(requests=1, poison_candidates=theirs)), world.now
+    )
     board.lose(replica, "gone", world.now)
     assert isinstance(flight.ending, RequestError) == (not theirs)
 

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from crossfeed.cluster.router.policy.cache_index import Prefix
-from crossfeed.cluster.router.policy.peer_prefix import find_lender
+from crossfeed.cluster.router.policy.peer_prefix import find_prefix_peer
 from crossfeed.cluster.router.policy.pick import COMPUTE, Pick, pick
-from crossfeed.core.protocol.request import KVEvents, ReplicaLoad
+from crossfeed.core.protocol.events import KVEvents, ReplicaLoad
 from crossfeed.core.protocol.roles import GroupState
 from tests.cluster.router.test_placement import PROMPT, world_with
 from tests.cluster.router.world import check_answer
@@ -34,12 +34,12 @@ def test_the_device_is_preferred_unless_host_memory_has_much_more(order, on_devi
     world = world_with("decode-0", replicas=2, engine={"pages": 2000})
     replicas = dict(zip(("device", "host"), world.boards[0].fleet.replicas.values(), strict=True))
     replicas["device"].cache.apply(KVEvents(stored=KEYS[:on_device]))
-    replicas["host"].cache.apply(KVEvents(stored=KEYS[:100], in_host=KEYS[100:]))
+    replicas["host"].cache.apply(KVEvents(stored=KEYS[:100], offloaded=KEYS[100:]))
     assert pick(list(replicas.values())[::order], LONG, COMPUTE).replica is replicas[winner]
 
 
 @pytest.mark.parametrize(
-    ("policy", "own", "computed", "pulled", "borrow_below"),
+    ("policy", "own", "computed", "pulled", "peer_fetch_below"),
     [
         ("auto", 0, 10_000, 1e6, 3745),  # the least that is worth it is 256 tokens
         ("auto", 3748, 10_000, 1e6, None),
@@ -54,16 +54,16 @@ def test_the_device_is_preferred_unless_host_memory_has_much_more(order, on_devi
         (None, 0, 10_000, 1e6, None),  # with no host memory
     ],
 )
-def test_a_prefix_is_pulled_only_if_that_is_quicker(policy, own, computed, pulled, borrow_below):
+def test_a_prefix_is_pulled_only_if_that_is_quicker(policy, own, computed, pulled, peer_fetch_below):
     fleet = world_with("decode-0", replicas=4).boards[0].fleet
     borrower, shorter, in_host, on_device = fleet.replicas.values()
     shorter.cache.apply(KVEvents(stored=KEYS[:999]))
-    in_host.cache.apply(KVEvents(in_host=KEYS))
+    in_host.cache.apply(KVEvents(offloaded=KEYS))
     on_device.cache.apply(KVEvents(stored=KEYS))
     borrower.load = ReplicaLoad(prefill_tokens_per_second=computed)
     borrower.group.spec = borrower.group.spec._replace(pull_tokens_per_second=pulled)
-    assert find_lender(fleet, Pick(borrower, own), LONG, policy) == (
-        borrow_below and (on_device, borrow_below)
+    assert find_prefix_peer(fleet, Pick(borrower, own), LONG, policy) == (
+        peer_fetch_below and (on_device, peer_fetch_below)
     )
 
 
@@ -92,24 +92,25 @@ def test_whatever_happens_during_a_read_the_prompt_is_computed(fault):
     world = cached_on_decode_alone()
     lender, borrower = world.node("decode-0/0"), world.node("prefill-0/0")
     flight = world.open(PROMPT, cache_salt=b"ours")
-    world.run(until=lambda: borrower.engine.reads)
+    world.run(until=lambda: borrower.engine.transport.reads)
     if fault == "dies":
         world.kill(lender)
         world.change("decode-0", state=GroupState.FAILED)
         world.add_group("decode-1")
     elif fault == "read fails":
-        world.end_read(borrower, borrower.engine.reads[0], fails=True)
+        world.end_read(borrower, borrower.engine.transport.reads[0], fails=True)
     elif fault == "lets go":
         lender.engine.cancel(flight.attempt.id)
+        lender.engine.step()
     elif fault == "stalls":
-        for now in (0, 10):
-            borrower.engine.step(now)
+        world.pass_time(10)
+        borrower.engine.step()
     else:
         world.boards[0].close(flight)
         flight = world.open(PROMPT[:3])
     world.run()
     check_answer(flight)
-    assert (flight.cached_tokens, flight.failovers, borrower.engine.loans.total_tokens) == (
+    assert (flight.cached_tokens, flight.failovers, borrower.engine._receiver.tokens_from_peers) == (
         0,
         fault == "dies",
         0,

@@ -10,19 +10,11 @@ from crossfeed.cluster.router.policy.order import ChildRequest
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec
 from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.core.protocol import wire
-from crossfeed.core.protocol.request import (
-    CacheTier,
-    Cancel,
-    EngineRequest,
-    KVTransferMessage,
-    Loan,
-    ReplicaLoad,
-    ResendCache,
-    RouterLoad,
-)
+from crossfeed.core.protocol.events import CacheTier, RouterLoad
 from crossfeed.core.protocol.roles import Capability, GroupState, Role
 from crossfeed.core.protocol.router_sessions import RouterSessions
 from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.workers.server import apply_command
 from tests.cluster.router.toy import PAGE_SIZE, Crash, ToyEngine, undisturbed
 
 
@@ -32,7 +24,6 @@ class Node:
     def __init__(self, engine):
         self.engine, self.audience, self.group = engine, RouterSessions(), []
         self.restless = True  # a step might do something
-        self.load = ReplicaLoad()
 
     @property
     def can_step(self):
@@ -61,7 +52,7 @@ class World:
         self.wires = []
         self.crashes = 0
         self.endings = {}  # how often each flight was reported to have ended
-        self.tamper = lambda message: [message]  # what arrives in place of a command or a bulletin
+        self.tamper = lambda message: [message]  # what arrives in place of a command or an update
         self._numbers = count(1)
         self.boards = []
         self.behind = []  # the boards that have not seen the newest view
@@ -78,10 +69,12 @@ class World:
         """Its role is the name's first word. An existing name is restarted in place."""
         addresses = tuple(f"{name}#{next(self._numbers)}" for _ in range(replicas))
         nodes = [
-            Node(ToyEngine(address, model, form, max_running=max_running, **engine)) for address in addresses
+            Node(ToyEngine(address, model, form, max_running=max_running, clock=lambda: self.now, **engine))
+            for address in addresses
         ]
         for node in nodes:
             node.group, self.nodes[node.engine.name] = nodes, node
+            node.engine.report = partial(self._report, node)
         role = Role(name.split("-")[0])
         self.specs[name] = GroupSpec(
             name,
@@ -150,15 +143,15 @@ class World:
                 if wire_.cut:
                     actions.append(partial(self._node_notices, wire_))
                 elif wire_.due:
-                    actions.append(partial(self._write_bulletin, wire_))
+                    actions.append(partial(self._write_update, wire_))
         for board in self.boards:
             for replica in board.fleet.replicas.values():
                 if replica not in wired and not (node := self.nodes[replica.address]).engine.dead:
                     actions.append(partial(self._connect, board, replica, node))
         for node in self.nodes.values():
             if not node.engine.dead:
-                actions += [partial(self.end_read, node, read) for read in node.engine.reads]
-                actions += [partial(self._end_copy, node, copy) for copy in node.engine.copies]
+                actions += [partial(self.end_read, node, read) for read in node.engine.transport.reads]
+                actions += [partial(self._end_copy, node, copy) for copy in node.engine.transport.copies]
                 if node.can_step:
                     actions.append(partial(self._step, node))
         return actions
@@ -201,7 +194,7 @@ class World:
 
     def end_read(self, node, read, fails=False):
         source = self.nodes[read.origin.ranks[0].agent].engine
-        node.engine.end_read(read, None if fails or source.dead else source)
+        node.engine.transport.end_read(read, None if fails or source.dead else source)
         self._stir(node)
 
     def check_nothing_is_left(self):
@@ -211,6 +204,7 @@ class World:
                 assert (load.running, load.waiting, load.pages_held, load.host_pages_held) == (0, 0, 0, 0), (
                     node.engine.name
                 )
+                assert not node.audience._owners
                 assert load.pages_free + load.pages_cached == node.engine.scheduler.pool.size
         for board in self.boards:
             assert not board.flights and not len(board.queue)
@@ -223,7 +217,7 @@ class World:
                     assert replica.cache.in_host == {key for key in tiers if tiers[key] is CacheTier.HOST}
 
     def _end_copy(self, node, copy):
-        node.engine.end_copy(copy)
+        node.engine.transport.end_copy(copy)
         self._stir(node)
 
     def _show_view(self, board):
@@ -238,31 +232,19 @@ class World:
         self.wires.append(Wire(board, replica, node))
 
     def _reach_router(self, wire_):
-        for bulletin in self.tamper(wire.decode_bulletin(wire_.to_router.popleft())):
-            wire_.board.hear(wire_.replica, bulletin, self.now)
+        for update in self.tamper(wire.decode_update(wire_.to_router.popleft())):
+            wire_.board.hear(wire_.replica, update, self.now)
         self.flush(wire_.board)
 
     def _reach_node(self, wire_):
-        node, (commands, wire_.listener.share) = wire_.node, wire_.to_node.popleft()
+        node, (commands, wire_.listener.load) = wire_.node, wire_.to_node.popleft()
         for command in (arrived for sent in commands for arrived in self.tamper(sent)):
-            match command:
-                case EngineRequest():
-                    node.audience.own(command.id, wire_.listener)
-                    node.engine.submit(command)
-                case KVTransferMessage(request_id, message):
-                    node.engine.deliver(request_id, message)
-                case Loan(request_id, message):
-                    node.audience.own(request_id, wire_.listener)
-                    node.engine.deliver(request_id, message)
-                case Cancel(request_id) if node.audience.disown(request_id):
-                    node.engine.cancel(request_id)
-                case ResendCache():
-                    node.audience.resend_cache(wire_.listener)
+            apply_command(command, wire_.listener, node.audience, node.engine)
         self._stir(node)
 
-    def _write_bulletin(self, wire_):
+    def _write_update(self, wire_):
         wire_.due = False
-        wire_.to_router.append(wire.encode_bulletin(wire_.node.audience.take_update(wire_.listener)))
+        wire_.to_router.append(wire.encode_update(wire_.node.audience.take_update(wire_.listener)))
 
     def _router_notices(self, wire_):
         board, wire_.board = wire_.board, None
@@ -282,20 +264,22 @@ class World:
         self.wires = [wire_ for wire_ in self.wires if wire_.board or wire_.listener]
 
     def _step(self, node):
+        """As on its own thread, an idle engine sleeps until a command, the end of a read or copy, or a deadline."""
         try:
-            computed = node.engine.step(self.now)
+            node.restless = node.engine.step()
         except Crash:
             self.crashes += 1
-            return self.kill(node)
-        news = node.engine.scheduler.take_outputs()
-        node.audience.record(news)
-        node.restless = False
-        if computed or news.events or news.cache_changes or news.load != node.load:
-            node.load = news.load
-            self._stir(node)
+            self.kill(node)
+
+    def _report(self, node, outputs):
+        node.audience.record(outputs)
+        self._mark_due(node)
 
     def _stir(self, node):
         node.restless = True
+        self._mark_due(node)
+
+    def _mark_due(self, node):
         for wire_ in self.wires:
             wire_.due |= wire_.node is node
 

@@ -1,0 +1,231 @@
+"""The native engine's step loop: commands, scheduling, KV transfers and the steps in flight.
+
+It has no thread and no tensor of its own. `engine.py` runs it on a replica's devices, and the chaos tests on fakes.
+"""
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+from crossfeed.core.errors import RequestError
+from crossfeed.core.kv_cache.cpu_offload import Copy
+from crossfeed.core.protocol.events import EngineOutputs, Failed, KVTransferMessage, Logprobs, ReplicaLoad
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest
+from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence
+from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
+from crossfeed.proto.handoff_pb2 import Origin
+from crossfeed.workers.engine import OutputCallback
+from crossfeed.workers.native.kv.transfer_protocol import KVReceiver, KVSender, dispatch_message
+from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult, after_all
+
+S = TypeVar("S")  # an executor's handle for a step in flight
+
+# A burst of requests ends at the first such gap, and lasts so long at most, which bounds what it adds to TTFT.
+_BURST_GAP_SECONDS = 0.002
+_MAX_BURST_SECONDS = 0.01
+
+
+class Executor(Protocol[S]):
+    """Runs the model on every rank of a replica. Only `wait` waits for the device."""
+
+    @property
+    def prefill_tokens_per_second(self) -> int: ...
+
+    def validate(self, request: EngineRequest) -> None:
+        """Raises RequestError if the model cannot serve the request."""
+
+    def compile_grammar(self, sequence: Sequence) -> None:
+        """Compiles in the background, and then enqueues the sequence or fails it."""
+
+    def has_grammar(self, batch: ScheduledBatch) -> bool: ...
+
+    def forward(self, batch: ScheduledBatch, steps_in_flight: bool) -> S | None:
+        """Syncs with the DP peers, and launches the forward pass. None if no replica of the group has work."""
+
+    def sample(self, step: S) -> None:
+        """Launches the step's sampling, unless that was done already."""
+
+    def wait(self, step: S) -> tuple[list[int], dict[int, Logprobs], list[Logprobs]]:
+        """Samples if need be, and returns what `Scheduler.commit` takes."""
+
+    def after_commit(self, step: S, token_ids: list[int]) -> None: ...
+
+    def after_step(self) -> None:
+        """Called once for each step launched, when its collectives have all been queued."""
+
+
+class KVTransport(Protocol):
+    """Moves KV on every rank of a replica. Each rank calls `on_end` once, on any thread."""
+
+    origin: Origin
+    pages_per_read: int
+
+    def read(self, read: Read) -> None: ...
+
+    def copy(self, copy: Copy, on_end: OnEnd) -> None: ...
+
+
+class Inbox:
+    """Calls that other threads leave for the engine's thread to run between steps."""
+
+    def __init__(self) -> None:
+        self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
+
+    def put(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+
+    def run_waiting(self) -> None:
+        for _ in range(self._calls.qsize()):
+            self._calls.get()()
+
+    def run_next(self, deadline: float | None) -> bool:
+        """Waits for a call and runs it. False if none came by `deadline`, a `time.monotonic()`."""
+        try:
+            call = self._calls.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            return False
+        call()
+        return True
+
+    def run_burst(self, has_room: Callable[[], bool]) -> None:
+        """Runs calls for as long as they arrive in quick succession."""
+        end = time.monotonic() + _MAX_BURST_SECONDS
+        while has_room() and (now := time.monotonic()) < end:
+            if not self.run_next(min(now + _BURST_GAP_SECONDS, end)):
+                return
+
+
+class EngineCore(Generic[S]):
+    """One thread calls `step`. Any thread may call `submit`, `cancel`, `deliver` and `defer`."""
+
+    def __init__(
+        self,
+        scheduler: TieredScheduler,
+        executor: Executor[S],
+        transport: KVTransport,
+        clock: Callable[[], float],
+        *,
+        transfer_timeout: float,
+        overlap: bool,
+    ) -> None:
+        """With `overlap`, a step is launched before the one ahead of it has ended. PP always does that."""
+        self.report: OutputCallback = lambda outputs: None
+        self._scheduler = scheduler
+        self._executor = executor
+        self._transport = transport
+        self._clock = clock
+        self._overlap = overlap and scheduler.limits.pp_size == 1
+        self._inbox = Inbox()
+        self._sender = KVSender(scheduler, transport.origin)
+        self._receiver = KVReceiver(
+            scheduler, transport.origin.format, self._read, transfer_timeout, transport.pages_per_read
+        )
+        self._in_flight: deque[tuple[ScheduledBatch, S]] = deque()
+        self._reported_load = ReplicaLoad()
+
+    def submit(self, request: EngineRequest) -> None:
+        self.defer(partial(self._add, request))
+
+    def cancel(self, request_id: int) -> None:
+        self.defer(partial(self._close, request_id))
+
+    def deliver(self, message: KVTransferMessage) -> None:
+        if reply := dispatch_message(message, self._sender, self._receiver, self.defer):
+            self.report(EngineOutputs([reply]))
+
+    def defer(self, call: Callable[[], None]) -> None:
+        self._inbox.put(call)
+
+    def step(self) -> bool:
+        """Runs one iteration. False if there is nothing to do until a deferred call or a transfer's deadline."""
+        self._inbox.run_waiting()
+        self._receiver.expire(now := self._clock())
+        self._sender.offer_cached_prefixes()
+        batch = self._scheduler.plan()
+        self._receiver.advance(now)
+        for copy in self._scheduler.take_copies():
+            self._copy(copy)
+        self._flush()
+        if (step := self._executor.forward(batch, bool(self._in_flight))) is not None:
+            self._track(batch, step)
+        elif self._in_flight:
+            self._commit_oldest()
+        else:
+            return False
+        return True
+
+    def _track(self, batch: ScheduledBatch, step: S) -> None:
+        """Adds a launched step to those in flight, and commits the oldest if that makes too many."""
+        self._in_flight.append((batch, step))
+        # A grammar's mask needs the token of the step before, which ends while this one's forward pass runs.
+        if self._overlap and not self._executor.has_grammar(batch):
+            self._executor.sample(step)
+        if len(self._in_flight) >= self._scheduler.limits.pp_size + self._overlap:
+            self._commit_oldest()
+        if self._overlap:
+            self._executor.sample(step)
+        self._executor.after_step()
+
+    def _commit_oldest(self) -> None:
+        batch, step = self._in_flight[0]
+        token_ids, logprobs, prompt_logprobs = self._executor.wait(step)
+        self._in_flight.popleft()
+        self._scheduler.commit(batch, token_ids, logprobs, prompt_logprobs)
+        for scheduled in batch.work:
+            if scheduled.sequence.request.disagg_mode is DisaggMode.PREFILL:
+                self._sender.offer_computed_pages(scheduled.sequence)
+        self._executor.after_commit(step, token_ids)
+
+    def _add(self, request: EngineRequest) -> None:
+        try:
+            self._executor.validate(request)
+            sequence = self._scheduler.add(request, prepared=not request.sampling.grammar)
+        except RequestError as error:
+            self._scheduler.events.append(Failed(request.id, error.code, str(error)))
+            return
+        if request.sampling.grammar:
+            self._executor.compile_grammar(sequence)
+        if request.disagg_mode is DisaggMode.PREFILL:
+            self._sender.add_handoff(sequence)
+        elif request.disagg_mode is DisaggMode.DECODE:
+            self._receiver.add_handoff(sequence)
+
+    def _close(self, request_id: int) -> None:
+        self._receiver.free(request_id)
+        self._sender.free(request_id)
+        self._scheduler.close(request_id)
+
+    def _fail(self, request_id: int, error: RequestError) -> None:
+        self._close(request_id)
+        self._scheduler.fail(request_id, error)
+
+    def _read(self, read: Read) -> None:
+        self._transport.read(read._replace(on_end=self._after_every_rank(read.on_end)))
+
+    def _copy(self, copy: Copy) -> None:
+        def on_end(result: ReadResult) -> None:
+            if result.error:
+                raise RuntimeError(f"a copy between the device and host memory failed: {result.error}")
+            copy.on_end()
+
+        self._transport.copy(copy, self._after_every_rank(on_end))
+
+    def _after_every_rank(self, on_end: OnEnd) -> OnEnd:
+        """Returns a callback for each rank to call, on any thread. `on_end` then runs between steps."""
+        on_rank_end = after_all(len(self._transport.origin.ranks), on_end)
+        return lambda result: self.defer(partial(on_rank_end, result))
+
+    def _flush(self) -> None:
+        events, load, kv_events = self._scheduler.take_outputs()
+        assert load is not None
+        load = load._replace(
+            kv_transfer_bytes=self._receiver.total_bytes,
+            tokens_from_peers=self._receiver.tokens_from_peers,
+            prefill_tokens_per_second=self._executor.prefill_tokens_per_second,
+        )
+        if events or kv_events or load != self._reported_load:
+            self._reported_load = load
+            self.report(EngineOutputs(events, load, kv_events))
