@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from crossfeed import AsyncClient, CrossfeedError, Options
 from crossfeed.cluster.bench.openai_client import OpenAiClient
-from crossfeed.cluster.bench.workload import PromptKind
 
 
 class TokenCounts(NamedTuple):
@@ -26,14 +25,14 @@ class EndpointModel(NamedTuple):
 class GrpcEndpoint:
     client: AsyncClient
     served: EndpointModel
-    kind: PromptKind
+    chat: bool
     ignore_eos: bool
 
     async def send(
         self, prompt: list[int] | str, output_tokens: int, on_tokens: Callable[[], None]
     ) -> TokenCounts:
         options: Options = {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": self.ignore_eos}
-        if self.kind is PromptKind.CHAT:
+        if self.chat:
             stream = self.client.stream_chat([{"role": "user", "content": str(prompt)}], **options)
         else:
             stream = self.client.stream(prompt, **options)
@@ -49,7 +48,7 @@ class GrpcEndpoint:
 class HttpEndpoint:
     server: OpenAiClient
     served: EndpointModel
-    kind: PromptKind
+    chat: bool
     ignore_eos: bool
 
     async def send(
@@ -59,7 +58,7 @@ class HttpEndpoint:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if self.ignore_eos:
             body["ignore_eos"] = True
-        if self.kind is PromptKind.CHAT:
+        if self.chat:
             route, body["messages"] = "chat/completions", [{"role": "user", "content": prompt}]
         else:
             route, body["prompt"] = "completions", prompt
@@ -92,18 +91,18 @@ def _has_tokens(choice: dict[str, Any]) -> bool:
 
 @asynccontextmanager
 async def over_grpc(
-    client: AsyncClient, model: str | None, kind: PromptKind, ignore_eos: bool
+    client: AsyncClient, model: str | None, chat: bool, ignore_eos: bool
 ) -> AsyncIterator[BenchEndpoint]:
     async with client:
         first = (await client.models())[0]
         yield GrpcEndpoint(
-            client, EndpointModel(model or first.name, first.max_context, first.vocab_size), kind, ignore_eos
+            client, EndpointModel(model or first.name, first.max_context, first.vocab_size), chat, ignore_eos
         )
 
 
 @asynccontextmanager
 async def over_http(
-    server: OpenAiClient, model: str | None, kind: PromptKind, ignore_eos: bool
+    server: OpenAiClient, model: str | None, chat: bool, ignore_eos: bool
 ) -> AsyncIterator[BenchEndpoint]:
     async with server:
-        yield HttpEndpoint(server, EndpointModel(*await server.model(model), None), kind, ignore_eos)
+        yield HttpEndpoint(server, EndpointModel(*await server.model(model), None), chat, ignore_eos)

@@ -67,8 +67,7 @@ def bench(
     """Measure TTFT, ITL, throughput and goodput, of this cluster or of any OpenAI-compatible server."""
     import uvloop
 
-    from crossfeed.cluster.bench.report import BenchReport
-    from crossfeed.cluster.bench.summary import LatencyTargets
+    from crossfeed.cluster.bench.report import BenchReport, LatencyTargets
 
     settings = _settings(context.params) | {"url": url, "send": send, "ignore_eos": ignore_eos}
     load = _load(settings)
@@ -135,9 +134,8 @@ def _endpoint(
 ) -> AbstractAsyncContextManager["BenchEndpoint"]:
     from crossfeed.cluster.bench.endpoints import over_grpc, over_http
     from crossfeed.cluster.bench.openai_client import OpenAiClient
-    from crossfeed.cluster.bench.workload import PromptKind
 
-    how = model, PromptKind(settings["send"]), settings["ignore_eos"]
+    how = model, settings["send"] == "chat", settings["ignore_eos"]
     if settings["url"] is None:
         # With no retries, a refusal is counted instead of hidden in a latency.
         return over_grpc(connection.async_client(model=model or "", retries=0), *how)

@@ -111,10 +111,7 @@ def _read_prompts(file: Path) -> list[str]:
 def _print_row(result: "Comparison", is_first: bool) -> None:
     if is_first:
         print(_ROW.format("prompt", "compared", "ties", "difference", ""))
-    difference = f"{result.largest_difference:.2g}"
-    print(
-        _ROW.format(result.prompt_tokens, result.tokens, result.ties, difference, repr(result.prompt)),
-        flush=True,
-    )
+    cells = result.prompt_tokens, result.tokens, result.ties, f"{result.largest_difference:.2g}"
+    print(_ROW.format(*cells, repr(result.prompt)), flush=True)
     if result.mismatch:
         print(f"  differs: {result.mismatch}", flush=True)

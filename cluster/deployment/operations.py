@@ -1,4 +1,4 @@
-"""The `failures`, `rollout` and `placement` sections."""
+"""The `router`, `failures`, `rollout` and `placement` sections."""
 
 from typing import Annotated, Self
 

@@ -15,6 +15,7 @@ from crossfeed.cluster.deployment.schema import VERSION
 from crossfeed.core.errors import SetupError
 
 _Locate = Callable[[yaml.Node], str]
+_VERSION_SPELLINGS = (str(VERSION), f"{VERSION}.0")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -92,7 +93,10 @@ def read_layout(role: str, text: str) -> list[Setting]:
 def _check_version(root: yaml.Node, locate: _Locate) -> None:
     """Checks `version` before any other key, since another version's keys would look like mistakes."""
     for name, value in root.value if isinstance(root, yaml.MappingNode) else ():
-        if name.value == "version" and (text := _scalar(("version",), value, locate)) != str(VERSION):
+        if (
+            name.value == "version"
+            and (text := _scalar(("version",), value, locate)) not in _VERSION_SPELLINGS
+        ):
             raise SetupError(f"{locate(name)}: version: this release reads version {VERSION}, not {text}")
 
 
@@ -161,7 +165,7 @@ def _typed(key: Key, node: yaml.Node, locate: _Locate) -> Any:
         return float(node.value) if node.value.count(".") < 2 else node.value  # YAML 1.1 reads 1e-5 as text
     if node.tag.removeprefix(_TAG) in ("null", "bool", "int", "float"):
         return yaml.safe_load(node.value)
-    return node.value
+    return _scalar(key, node, locate)
 
 
 def _scalar(key: Key, node: yaml.Node, locate: _Locate) -> str | None:
@@ -169,7 +173,9 @@ def _scalar(key: Key, node: yaml.Node, locate: _Locate) -> str | None:
         raise SetupError(
             f"{locate(node)}: {dotted(key) or 'a key'}: expected a plain value, not a list or mapping"
         )
-    return None if _is_null(node) else str(node.value)
+    # JSON escapes a character above U+FFFF as a surrogate pair, which PyYAML leaves as two characters.
+    text = str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    return None if _is_null(node) else text
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,7 +39,7 @@ def read_trace(path: Path) -> Trace:
     lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;|"')]
     try:
         is_json = any(line.lstrip(" \t[").startswith("{") for _, line in lines[:10])
-        return _trace(list(_json_rows(text, lines) if is_json else _table_rows(lines)), path)
+        return _trace(list(_json_rows(text, lines) if is_json else _table_rows(text, lines)), path)
     except _LineError as error:
         raise SetupError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
 
@@ -76,7 +77,7 @@ def _trace(rows: list[_Row], path: Path) -> Trace:
 
 def _block_tokens(headers: list[_Row]) -> int:
     for number, header in headers:
-        if (header["format"], str(header.get("version"))) != (FORMAT, str(VERSION)):
+        if header["format"] != FORMAT or header.get("version") not in (VERSION, str(VERSION)):
             found = f"{header['format']} version {header.get('version')}"
             raise _LineError(number, f"this release reads {FORMAT} version {VERSION}, not {found}")
         if header.get("blocktokens") != headers[0][1].get("blocktokens"):
@@ -146,19 +147,34 @@ def _json_rows(text: str, lines: list[tuple[int, str]]) -> Iterator[_Row]:
         yield number, values
 
 
-def _table_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
+def _table_rows(text: str, lines: list[tuple[int, str]]) -> Iterator[_Row]:
     lines = [(number, line) for number, line in lines if not _COMMENT.match(line)]
     if not lines:
         return
     at, delimiter, header = _find_header(lines)
-    names = list(map(_normalize_name, header))
-    for number, line in lines[at + 1 :]:
-        cells = _split(line, delimiter)
+    names, all_lines, last = list(map(_normalize_name, header)), text.splitlines(), 0
+    for number, _ in lines[at + 1 :]:
+        if number <= last:
+            continue
+        cells, last = _read_row(all_lines, number, delimiter, len(names))
         if list(map(_normalize_name, cells)) == names:  # files that were joined
             continue
         if any(cells[len(names) :]):
             raise _LineError(number, f"{len(cells)} cells, but the header has {len(names)}")
         yield number, dict(zip(names, cells, strict=False))
+
+
+def _read_row(lines: list[str], number: int, delimiter: str, width: int) -> tuple[list[str], int]:
+    """Returns the row that starts at line `number`, and its last line's number: a quoted cell may span lines."""
+    if lines[number - 1].count('"') % 2:
+        rest = (lines[index] for index in range(number - 1, len(lines)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+        with suppress(csv.Error):
+            cells, last = next(reader), number - 1 + reader.line_num
+            # Stray quotes must not swallow the whole rows between them.
+            if any(len(_split(line, delimiter)) < width for line in lines[number - 1 : last] if line.strip()):
+                return [cell.strip() for cell in cells], last
+    return _split(lines[number - 1], delimiter), number
 
 
 def _find_header(lines: list[tuple[int, str]]) -> tuple[int, str, list[str]]:

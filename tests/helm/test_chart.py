@@ -31,7 +31,7 @@ def worker_of(documents):
 
 
 def test_the_schema_is_current():
-    current = run(sys.executable, ROOT / "helm/values_schema.py")
+    current = run(sys.executable, "-P", ROOT / "helm/values_schema.py")
     assert (CHART / "values.schema.json").read_text() == current, "run scripts/generate-schema"
 
 

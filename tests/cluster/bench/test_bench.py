@@ -7,8 +7,8 @@ import pytest
 
 from crossfeed.cluster import charts
 from crossfeed.cluster.bench.endpoints import TokenCounts
+from crossfeed.cluster.bench.report import LatencyTargets, summarize
 from crossfeed.cluster.bench.run import BenchTiming, run
-from crossfeed.cluster.bench.summary import LatencyTargets, summarize
 from crossfeed.cluster.bench.workload import PromptGenerator, PromptKind, synthetic
 from tests.cluster.bench.other_server import EVENTS, other  # noqa: F401
 

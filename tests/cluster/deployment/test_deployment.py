@@ -239,6 +239,11 @@ def test_a_bandwidth_tells_bits_from_bytes():
         parse_bandwidth("1 gb/s")
 
 
+def test_json_may_escape_any_character_and_write_the_version_as_a_float():
+    values = {"version": 1.0, "model": "m🙂", "engine": "vllm", "engine_args": {"note": "é🙂"}}
+    assert parse_deployment(json.dumps(values), "d") == Deployment(**values)
+
+
 def test_a_whole_deployment_loads_as_programs_write_it():
     deployment = parse_deployment(SCALING + "decode: {groups: 0}", "d")
     values = deployment.model_dump(mode="json")

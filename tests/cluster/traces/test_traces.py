@@ -48,6 +48,9 @@ def dated(first, second):
         dated(1700179198.5, 1700179201),
         dated("1700179198,5", 1700179201),
         f"Requêtes\n{HEADER[:-1]},Région\n{ROWS[0][:-1]},Zürich\n{ROWS[1]}".encode("latin-1"),
+        f'{HEADER[:-1]},Note\n{ROWS[0][:-1]},"two, or\n\n# three lines\n"\n{ROWS[1]}',
+        f'Note,{HEADER}"two\nlines",{ROWS[0]},{ROWS[1]}',
+        f'{HEADER[:-1]},Note\n{ROWS[0][:-1]},"stray\n{ROWS[1][:-1]},stray"\n',
         f"# exported\n{AZURE}#{ROWS[0]}",
         dated(1700179198500, 1700179201000),
     ],
@@ -63,6 +66,7 @@ def test_azure_reads_the_same_however_it_was_saved(read, content):
     [
         MOONCAKE,
         MOONCAKE.upper().replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        '{"format": "crossfeed-trace", "version": 1.0, "block_tokens": 512.0}\n' + MOONCAKE,
         "A title\n" + "\n".join(reversed(MOONCAKE.splitlines())),
         json.dumps([json.loads(line) for line in MOONCAKE.splitlines()], indent=2),
         'timestamp;input_length;output_length;hash_ids\n0;1200;10;[0, 1, 2]\n2500;700;8;"0 3"',
