@@ -18,9 +18,8 @@ from pathlib import Path
 from crossfeed.cluster.deployment import Deployment, load_deployment
 from crossfeed.cluster.planning.gpus import find_gpu
 from crossfeed.cluster.simulator.estimate import Estimated
-from crossfeed.cluster.simulator.outcome import Outcome
 from crossfeed.cluster.simulator.search import Search, flags, with_policy
-from crossfeed.cluster.simulator.simulation import Simulation
+from crossfeed.cluster.simulator.simulation import Outcome, Simulation
 from crossfeed.cluster.traces.files import read_trace
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from tests.support.published import PUBLISHED

@@ -1,7 +1,7 @@
 """Prefix hits and balance on a trace: the router's choice, against round-robin, least-loaded and one pooled cache.
 
-The switchboard and the page pools are the real ones. A rank is modelled: it computes one prompt at a time, at a
-fixed rate, and its answers then go on side by side.
+RouterCore and the page pools are the real ones. A rank is modelled: it computes one prompt at a time, at a
+fixed rate, and its requests then decode in a batch.
 
     python benchmarks/cache_routing.py conversation_trace.jsonl
 """
@@ -16,23 +16,15 @@ from itertools import count
 from pathlib import Path
 
 from crossfeed.cluster.deployment.routing import RouterSection
-from crossfeed.cluster.router.policy.order import ChildRequest
-from crossfeed.cluster.router.policy.replica_registry import GroupSpec
+from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.cluster.traces.files import read_trace
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.kv_cache.page_hash import page_hashes
 from crossfeed.core.kv_cache.page_pool import PagePool
-from crossfeed.core.protocol.request import (
-    Admitted,
-    EngineOutputs,
-    EngineRequest,
-    Event,
-    Finished,
-    FinishReason,
-    ReplicaLoad,
-    TokenOutput,
-)
+from crossfeed.core.protocol.events import Admitted, EngineOutputs, Event, Finished, FinishReason, ReplicaLoad, TokenOutput
+from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.core.protocol.router_sessions import RouterSessions
 from crossfeed.core.protocol.sampling import SamplingParams
@@ -44,7 +36,7 @@ VOCABULARY = range(50_000)
 @dataclass
 class Rank:
     pool: PagePool
-    audience: RouterSessions = field(default_factory=RouterSessions)
+    routers: RouterSessions = field(default_factory=RouterSessions)
     waiting: deque[tuple[int, int]] = field(default_factory=deque)  # request id, index in the trace
     busy: bool = False
     active: int = 0
@@ -60,45 +52,46 @@ class Replay:
         pages = cache // trace.block_tokens
         pooled = PagePool(pages * options.ranks)
         self.ranks = [Rank(pooled if policy == "pooled" else PagePool(pages)) for _ in range(options.ranks)]
-        self.listeners = [rank.audience.join() for rank in self.ranks]
+        self.sessions = [rank.routers.join() for rank in self.ranks]
         self.now = 0.0
         self.cached_tokens = 0
         self.first_token_seconds: list[float] = []
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
-        self._board = RouterCore()
+        registry = ReplicaRegistry()
+        self._core = RouterCore(registry)
         addresses = ("",) * options.ranks
         group = GroupSpec("g", Role.DECODE, GroupState.READY, "m", addresses, trace.block_tokens, 0)
-        self._board.configure(RouterSection(), {"m": set()}, [group], 0.0)
-        self._replicas = list(self._board.fleet.replicas.values())
+        self._core.configure(RouterSection(), [ServedModel(id="m")], [group], 0.0)
+        self._replicas = list(registry.replicas.values())
 
     def run(self) -> None:
         for number in range(len(self.ranks)):
             self._report(number)
         for index, request in enumerate(self.trace.requests):
             self._at(request.time, partial(self._arrive, index))
-        while self._agenda:
-            self.now, _, action = heapq.heappop(self._agenda)
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
             action()
 
     def _at(self, time: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (time, next(self._order), action))
+        heapq.heappush(self._events, (time, next(self._order), action))
 
     def _arrive(self, index: int) -> None:
         request_id, number = index, index % len(self.ranks)
         if self.policy == "crossfeed":
-            self._board.tick(self.now)
-            self._board.open(
+            self._core.tick(self.now)
+            self._core.add_request(
                 ChildRequest("m", self.trace.prompt(index, VOCABULARY), SamplingParams(2)), self.now
             )
-            ((replica, request),) = self._board.take_commands()
+            ((replica, request),) = self._core.take_commands()
             assert isinstance(request, EngineRequest)
             request_id, number = request.id, self._replicas.index(replica)
         elif self.policy != "round-robin":
             in_turn = [(number + step) % len(self.ranks) for step in range(len(self.ranks))]
             number = min(in_turn, key=lambda candidate: self.ranks[candidate].active)
         rank = self.ranks[number]
-        rank.audience.own(request_id, self.listeners[number])
+        rank.routers.own(request_id, self.sessions[number])
         rank.waiting.append((request_id, index))
         rank.active += 1
         rank.requests += 1
@@ -138,14 +131,14 @@ class Replay:
         self._report(number, Finished(request_id, FinishReason.STOP))
 
     def _report(self, number: int, *events: Event) -> None:
-        pool, audience = self.ranks[number].pool, self.ranks[number].audience
+        pool, routers = self.ranks[number].pool, self.ranks[number].routers
         changes, pool.changes = pool.changes, []
         if self.policy == "crossfeed":
-            audience.record(
+            routers.record(
                 EngineOutputs(events, ReplicaLoad(0, 0, pool.held, pool.cached, pool.free), changes)
             )
-            self._board.hear(self._replicas[number], audience.take_update(self.listeners[number]), self.now)
-            self._board.take_changed()
+            self._core.on_update(self._replicas[number], routers.take_update(self.sessions[number]), self.now)
+            self._core.take_changed()
 
 
 def busiest_over_mean(loads: list[int]) -> float:

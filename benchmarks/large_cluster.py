@@ -2,7 +2,7 @@
 
 python -m benchmarks.large_cluster TRACE
 
-gRPC, Ray and streaming are left out, so each figure is a floor. A GPU gets half a request a second.
+gRPC, Ray and streaming are left out, so each figure is a lower bound. A GPU gets half a request a second.
 """
 
 import sys
@@ -54,7 +54,7 @@ def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def simulate(deployment: Deployment, trace: Trace) -> float:
     parts = {
-        "router": (RouterCore, "open", "hear", "tick", "take_traffic"),
+        "router": (RouterCore, "add_request", "on_update", "tick", "take_traffic"),
         "autoscaler": (Autoscaler, "observe_traffic", "observe_heartbeat", "advise"),
     }
     hardware = Estimated(deployment, find_gpu("h200"))

@@ -1,6 +1,6 @@
 """What a router's CPU time buys: tokens relayed to many streams, and the choice among many replicas.
 
-The router is the real one, with a real tokenizer. The workers only keep a beat.
+The router is the real one, with a real tokenizer. The workers only emit tokens at a fixed rate.
 
     scripts/setup-vllm-router    # optional
     python -m benchmarks.relay
@@ -32,18 +32,18 @@ import uvloop
 
 from benchmarks.metronome import age_in_milliseconds, serve_completions, serve_replicas
 from crossfeed.cluster.deployment.routing import RouterSection
-from crossfeed.cluster.router.api.admin_api import AdminServicer
+from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
 from crossfeed.cluster.router.policy.cache_index import Prefix
-from crossfeed.cluster.router.policy.order import ChildRequest
-from crossfeed.cluster.router.policy.replica_registry import GroupSpec
+from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.cluster.router.process import tune_gc
 from crossfeed.core.protocol.channels import LOOPBACK, TOKEN_VARIABLE
-from crossfeed.core.protocol.request import KVEvents, ReplicaLoad, ReplicaUpdate, RouterLoad
-from crossfeed.core.protocol.roles import Capability, GroupState, Role
+from crossfeed.core.protocol.events import KVEvents, ReplicaLoad, ReplicaUpdate, RouterLoad
+from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto.control_pb2 import ClusterView
@@ -55,27 +55,28 @@ VLLM_ROUTER = Path(__file__).parents[1] / "build/vllm-router/bin/vllm-router"
 
 def time_choices(replicas: int, prompt_tokens: int, page_size: int = 16) -> float:
     """Median CPU seconds to place a request, hashing included. All replicas have its start, and some have more."""
-    rng, board = random.Random(0), RouterCore()
+    rng, registry = random.Random(0), ReplicaRegistry()
+    core = RouterCore(registry)
     roles = [Role.PREFILL, Role.DECODE]
     groups = [
         GroupSpec(f"g{n}", roles[n % 2], GroupState.READY, "m", ("",) * 4, page_size, 256)
         for n in range(replicas // 4)
     ]
-    board.configure(RouterSection(), {"m": set(Capability)}, groups, 0)
+    core.configure(RouterSection(), [ServedModel(id="m")], groups, 0)
     prompt = rng.choices(range(50_000), k=prompt_tokens)
     keys = Prefix(prompt, b"")[page_size, 0]
-    for replica in board.fleet.replicas.values():
+    for replica in registry.replicas.values():
         cache = KVEvents(1, keys[: rng.randint(8, len(keys) // 2) if rng.random() < 0.1 else 8])
         others = RouterLoad(rng.randint(90, 110), rng.randint(0, 8000))
-        board.hear(replica, ReplicaUpdate([], ReplicaLoad(pages_free=100_000), others, cache), 0)
+        core.on_update(replica, ReplicaUpdate([], ReplicaLoad(pages_free=100_000), others, cache), 0)
     seconds = []
     for _ in range(300):
-        order = ChildRequest("m", prompt, SamplingParams(100))
+        request = ChildRequest("m", prompt, SamplingParams(100))
         start = time.thread_time()
-        flight = board.open(order, 0)
+        core.add_request(request, 0)
         seconds.append(time.thread_time() - start)
-        assert flight.attempt
-        board.close(flight)
+        assert request.attempt
+        core.abort(request)
     return statistics.median(seconds)
 
 
@@ -85,13 +86,13 @@ def serve_router(folder: str, addresses: list[str], parent: Connection) -> None:
         view.models.add(names=["m"], folder=folder, vocab_size=49152, max_context=100_000)
         view.groups.add(status={"name": "g", "role": "decode", "state": "ready"}, addresses=addresses)
         dispatcher.update(view)
-        door = await ApiServer.open(
+        server = await ApiServer.open(
             ApiServerSettings(port=0, http_port=0), dispatcher, AdminServicer(dispatcher)
         )
-        await door.prepare(dispatcher.models[0])
+        await server.prepare(dispatcher.models[0])
         await dispatcher.wait_for_cluster()
         tune_gc()
-        parent.send((f"{LOOPBACK}:{door.port}", f"http://{LOOPBACK}:{door.http_port}"))
+        parent.send((f"{LOOPBACK}:{server.port}", f"http://{LOOPBACK}:{server.http_port}"))
         await asyncio.Future()
 
     uvloop.run(main())

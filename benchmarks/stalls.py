@@ -10,7 +10,7 @@ import urllib.error
 import urllib.request
 from dataclasses import replace
 
-from tests.support.scripted import ScriptedBackend, front_door
+from tests.support.scripted import ScriptedBackend, api_server
 
 MILLION = 10**6
 QUESTION = [{"role": "user", "content": "?"}]
@@ -44,8 +44,8 @@ def post(url, body):
 def main():
     backend, pauses = ScriptedBackend(), []
     backend.model = replace(backend.model, max_context=2**20)
-    with front_door(backend) as front:
-        front.start(front.door.prepare(backend.model)).result()
+    with api_server(backend) as front:
+        front.start(front.server.prepare(backend.model)).result()
         watch = front.start(record_pauses(pauses))
         for name, fields in REQUESTS.items():
             url = front.url + ("/v1/completions" if "prompt" in fields else "/v1/chat/completions")

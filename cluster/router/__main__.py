@@ -27,8 +27,8 @@ async def _route_for_parent(settings: RouterSettings) -> None:
             controller.set_result(line.decode().strip())
             await parent.read()
 
-    async def find_controller(door: ApiServer) -> str:
-        _tell_parent(port=door.port, http_port=door.http_port)
+    async def find_controller(server: ApiServer) -> str:
+        _tell_parent(port=server.port, http_port=server.http_port)
         return await controller
 
     await first_to_end(

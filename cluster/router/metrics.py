@@ -4,9 +4,9 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from crossfeed.cluster.router.policy.order import TTFTBreakdown
 from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry
-from crossfeed.core.protocol.request import ReplicaLoad
+from crossfeed.cluster.router.policy.request import TTFTBreakdown
+from crossfeed.core.protocol.events import ReplicaLoad
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -76,7 +76,7 @@ KV_TRANSFER_BYTES = _counter("kv_transfer_bytes_total", "Bytes that NIXL moved b
 PREFILL_TOKENS = _counter("prefill_tokens_total", "Prompt tokens that replicas computed", "role")
 PREEMPTIONS = _counter("preemptions_total", "Requests that gave up their pages, to be computed again")
 DRAFT_TOKENS = _counter("draft_tokens_total", "Draft tokens that steps verified")
-ACCEPTED_DRAFT_TOKENS = _counter("accepted_draft_tokens_total", "Draft tokens that became part of an answer")
+ACCEPTED_DRAFT_TOKENS = _counter("accepted_draft_tokens_total", "Draft tokens that became part of an output")
 PAGES = _gauge("kv_pages", "KV pages: held, cached or free", "replica", "state")
 HOST_PAGES = _gauge("kv_host_pages", "KV pages in host memory: held, cached or free", "replica", "state")
 FETCHED_TOKENS = _counter(
@@ -87,15 +87,15 @@ for _source in ("host", "peer"):
 REPLICA_REQUESTS = _gauge("replica_requests", "Requests on a replica: running or waiting", "replica", "state")
 
 
-def observe_first_token(parts: TTFTBreakdown) -> None:
-    QUEUE_TIME.observe(parts.queue)
-    PREFILL_TIME.observe(parts.prefill)
-    if parts.transfer:
-        TRANSFER_TIME.observe(parts.transfer)
+def observe_ttft(ttft: TTFTBreakdown) -> None:
+    QUEUE_TIME.observe(ttft.queue)
+    PREFILL_TIME.observe(ttft.prefill)
+    if ttft.transfer:
+        TRANSFER_TIME.observe(ttft.transfer)
 
 
 class ReplicaMeter:
-    """A replica's gauges are read only when scraped, since a load arrives with every step."""
+    """Exports a replica's load. The gauges are read only when scraped, since a load arrives with every step."""
 
     _GAUGES = (
         (PAGES, "held", "pages_held"),
@@ -110,7 +110,7 @@ class ReplicaMeter:
 
     def __init__(self, replica: ReplicaEntry) -> None:
         self._replica = replica
-        self._counted = ReplicaLoad()  # outlasts a lost link, as the replica's totals do
+        self._counted = ReplicaLoad()  # outlasts a lost stream, as the replica's totals do
         PREFILL_TOKENS.labels(replica.group.spec.role)
         for gauge, state, field in self._GAUGES:
             gauge.labels(replica.name, state).set_function(partial(self._latest, field))

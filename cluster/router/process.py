@@ -5,7 +5,7 @@ import gc
 import logging
 from collections.abc import Awaitable, Callable
 
-from crossfeed.cluster.router.api.admin_api import AdminServicer
+from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.dispatch.controller_client import ControllerClient
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
@@ -20,7 +20,7 @@ _YOUNG_OBJECTS = 10_000
 
 
 def tune_gc() -> None:
-    """At Python's default, one update's tokens start a collection, and soon one that walks every open stream."""
+    """Makes collections rarer. By default one update's tokens start one, and soon it walks every open stream."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
 
@@ -31,31 +31,36 @@ async def route(
     on_ready: Callable[[ApiServer], None],
     wait_until_settled: bool = False,
 ) -> None:
-    """Returns after a stop signal. `find_controller` is called once the ports are open."""
+    """Runs a router until a stop signal. `find_controller` is called once the ports are open."""
     recorder = TraceRecorder(settings.trace_file) if settings.trace_file else None
     signals, dispatcher = StopSignals(), Dispatcher(recorder=recorder)
-    upstream = ControllerClient(dispatcher)
-    door = await ApiServer.open(settings.door, dispatcher, AdminServicer(dispatcher, upstream))
+    controller_client = ControllerClient(dispatcher)
+    admin = AdminServicer(dispatcher, lambda: controller_client.admin)
+    server = await ApiServer.open(settings.door, dispatcher, admin)
 
     async def follow() -> None:
-        await upstream.follow(await find_controller(door), door.prepare)
+        await controller_client.follow(await find_controller(server), server.prepare)
+
+    def is_ready() -> bool:
+        settled = controller_client.view.status.controller.settled
+        return dispatcher.ready and (settled or not wait_until_settled)
 
     async def announce() -> None:
-        while not dispatcher.ready or (wait_until_settled and not upstream.view.status.controller.settled):  # noqa: ASYNC110
+        while not is_ready():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         await dispatcher.wait_for_cluster()
         tune_gc()
-        on_ready(door)
+        on_ready(server)
         await asyncio.Future()
 
     async def drain_on_signal() -> None:
         await signals.asked.wait()
-        await first_to_end(door.drain(settings.drain_seconds), signals.urged.wait())
+        await first_to_end(server.drain(settings.drain_seconds), signals.urged.wait())
 
     try:
         await first_to_end(follow(), announce(), drain_on_signal())
     finally:
-        await door.drain(0)
+        await server.drain(0)
         await dispatcher.close()
         if recorder:
             recorder.close()

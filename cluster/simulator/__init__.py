@@ -1,1 +1,1 @@
-"""Request traces, and their replay in simulated time through the real router, scheduler and autoscaler."""
+"""Replays request traces in simulated time, through the real routing policy, scheduler and autoscaler."""

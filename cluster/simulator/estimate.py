@@ -1,4 +1,4 @@
-"""Step costs from a model's config and a GPU's ceilings. docs/simulator.md compares them with measured steps."""
+"""A roofline model: step costs from a model's config and a GPU's peaks. docs/simulator.md has its accuracy."""
 
 import math
 import re
@@ -23,7 +23,7 @@ from crossfeed.core.layout import Layout
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.platform import CUDA
 
-# The makers' figures: TB/s of memory, and dense bfloat16 TFLOP/s.
+# The vendors' peaks: TB/s of memory, and dense bfloat16 TFLOP/s.
 CEILINGS = {
     "a100": (2.04, 312),
     "a100-40gb": (1.56, 312),
@@ -36,10 +36,10 @@ CEILINGS = {
     "mi355x": (8.0, 2500),
 }
 # Set from measurements on one H200.
-_MEMORY_REACHED, _PRODUCTS_REACHED, _ATTENTION_REACHED = 0.885, 0.70, 0.55
+_MEMORY_EFFICIENCY, _GEMM_EFFICIENCY, _ATTENTION_EFFICIENCY = 0.885, 0.70, 0.55
 _LAYER_SECONDS = 32e-6
 _ACTIVATION_ROWS = 70  # read or written for a token in a layer, each as wide as the hidden state
-_DECODE_PRODUCTS_EXPOSED = 0.4  # the rest hides behind the reading of the weights
+_DECODE_GEMM_EXPOSED = 0.4  # the rest hides behind the reading of the weights
 # Assumed.
 _LAUNCH_LAYER_SECONDS = 150e-6
 _COLLECTIVE_SECONDS = 25e-6
@@ -53,13 +53,13 @@ class Estimated:
 
     def __init__(self, deployment: Deployment, gpu: Gpu) -> None:
         self.description = (
-            f"estimated from the shape of {deployment.model} and the ceilings of the {gpu.name}"
+            f"estimated from the shape of {deployment.model} and the roofline of the {gpu.name}"
         )
         self._deployment = deployment.model_copy(update={"device": "auto", "engine": "native"})
         self._gpu, self._profiles = gpu, dict[Layout, LayoutProfile]()
-        blueprint = resolve_spec(self._deployment)
-        self._checkpoint, self._dtype = blueprint.checkpoint, blueprint.dtype
-        self._page_size = blueprint.scheduler_limits(CUDA).page_size
+        spec = resolve_spec(self._deployment)
+        self._checkpoint, self._dtype = spec.checkpoint, spec.dtype
+        self._page_size = spec.scheduler_limits(CUDA).page_size
         state = StateLayout(self._checkpoint.whole_states(self._dtype), self._page_size)
         self.kv_bytes_per_token = state.page_bytes / state.page_size
         self._has_rings, self._states = state.ring_bytes > 0, len(state.states)
@@ -74,7 +74,7 @@ class Estimated:
 
     def profile(self, layout: Layout) -> LayoutProfile:
         if layout not in self._profiles:
-            memory = self._forecast(layout)
+            memory = self._estimate_memory(layout)
             rank = memory.roles[-1].each_rank
             if not rank.kv_tokens:
                 raise SetupError(f"a group of {describe(layout)} does not fit: {rank.problem}")
@@ -87,7 +87,7 @@ class Estimated:
         return self._profiles[layout]
 
     def alternatives(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """Groups of half and of twice as many replicas. Only a model with experts gains from a wider one."""
+        """Layouts of half and of twice as many replicas. Only a model with experts gains from a wider one."""
         fitting: list[Layout] = []
         for layout in layouts:
             for replicas in (layout.dp_size // 2, layout.dp_size * 2 * (self._routed > 0)):
@@ -105,48 +105,48 @@ class Estimated:
             notes.append("attention is costed as dense, which overstates this model's cost for long contexts")
         return notes
 
-    def _forecast(self, layout: Layout) -> MemoryEstimate:
+    def _estimate_memory(self, layout: Layout) -> MemoryEstimate:
         section = GroupLayout.of(layout)
         alone = self._deployment.model_copy(update={"prefill": GroupLayout(groups=0), "decode": section})
         return estimate_memory(resolve_spec(alone), self._gpu)
 
     def _costs(self, layout: Layout, stage_bytes: int, stage_kv_bytes_per_token: float) -> StepModel:
-        """For one rank, through all stages in turn, while the group's other replicas are as busy."""
+        """The step costs of one rank, through all PP stages in turn, while the group's other replicas are as busy."""
         config, (terabytes, teraflops) = self._checkpoint.config, CEILINGS[self._gpu.name]
         item, layers = ITEM_BYTES[self._dtype], config.num_hidden_layers
-        byte = 1 / (terabytes * 1e12 * _MEMORY_REACHED)
+        byte = 1 / (terabytes * 1e12 * _MEMORY_EFFICIENCY)
         operation = (1 if item == 2 else 16) / (teraflops * 1e12)  # float32 does without the tensor cores
-        chosen = config.num_experts_per_tok if isinstance(config, ExpertsConfig) else 0
-        active = chosen / config.experts if isinstance(config, ExpertsConfig) else 0
+        top_k = config.num_experts_per_tok if isinstance(config, ExpertsConfig) else 0
+        active = top_k / config.experts if isinstance(config, ExpertsConfig) else 0
 
         head = config.vocab_size * config.hidden_size
         body = self._dense - head * (not config.tie_word_embeddings)
         held = (self._dense + self._embedding) / layout.tp_size + self._routed / layout.ep_size
         weight = stage_bytes * layout.pp_size / held * byte
         sharing = layout.tp_size * layout.cp_size  # the ranks that divide a step's work
-        products = 2 * (body + self._routed * active) / sharing * operation / _PRODUCTS_REACHED
-        head_width = (
+        gemms = 2 * (body + self._routed * active) / sharing * operation / _GEMM_EFFICIENCY
+        head_dim = (
             getattr(config, "head_size", 0) or getattr(config, "head_dim", 0) or 160
         )  # MLA: 192 and 128
-        attention = 4 * config.num_attention_heads * head_width * layers / sharing * operation
+        attention = 4 * config.num_attention_heads * head_dim * layers / sharing * operation
 
-        exchanges = 2 * layers * (layout.ep_size > 1 and chosen > 0)
-        reductions = 2 * layers * (layout.tp_size > 1)
+        all_to_alls = 2 * layers * (layout.ep_size > 1 and top_k > 0)
+        all_reduces = 2 * layers * (layout.tp_size > 1)
         wire = _NODE_BYTES_PER_SECOND if layout.ep_size <= _NODE_RANKS else ASSUMED_LINK_BYTES_PER_SECOND
-        rows = exchanges * min(chosen, layout.ep_size - 1) / sharing + 2 * reductions / layout.cp_size
+        rows = all_to_alls * min(top_k, layout.ep_size - 1) / sharing + 2 * all_reduces / layout.cp_size
         moving = config.hidden_size * item * (_ACTIVATION_ROWS * layers * byte / sharing + rows / wire)
-        gathers = (layers * self._states + layout.pp_size) * (layout.cp_size > 1)
+        all_gathers = (layers * self._states + layout.pp_size) * (layout.cp_size > 1)
         gathered = self.kv_bytes_per_token + layout.pp_size * config.hidden_size * item
         moving += gathered * (1 - 1 / layout.cp_size) / wire
         reading_experts = self._routed / layout.ep_size * weight
         return StepModel(
             per_step=layers * _LAYER_SECONDS
-            + (exchanges + reductions + gathers) * _COLLECTIVE_SECONDS
+            + (all_to_alls + all_reduces + all_gathers) * _COLLECTIVE_SECONDS
             + (body + head) / layout.tp_size * weight,
             per_prompt_step=layers * _LAUNCH_LAYER_SECONDS,
-            per_prompt_token=products + moving,
-            per_prompt_pair=attention / _ATTENTION_REACHED,
-            per_decode=products * _DECODE_PRODUCTS_EXPOSED + moving,
+            per_prompt_token=gemms + moving,
+            per_prompt_pair=attention / _ATTENTION_EFFICIENCY,
+            per_decode=gemms * _DECODE_GEMM_EXPOSED + moving,
             per_context_token=stage_kv_bytes_per_token * layout.pp_size / layout.cp_size * byte,
             ramps=((-1 / math.log1p(-min(active, 0.999)) / layout.dp_size, reading_experts),)
             if active

@@ -1,4 +1,4 @@
-"""The controller's part: groups that take time to start, drain and switch, as its own `reconcile` directs."""
+"""The simulated controller: groups take time to start, drain and switch, as the real `reconcile` directs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,11 +10,10 @@ from crossfeed.cluster.controller.state import reconcile
 from crossfeed.cluster.controller.state.reconcile import GroupPhase, Verb
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec
-from crossfeed.cluster.simulator.clock import Clock
 from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.replica import SimulatedLink, SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import SkippingScheduler
-from crossfeed.cluster.simulator.stepper import Stepper
+from crossfeed.cluster.simulator.step_loop import Clock, StepLoop
 from crossfeed.core.protocol.roles import GroupState, Role, replica_name
 from crossfeed.core.scheduler.limits import SchedulerLimits
 
@@ -63,7 +62,7 @@ class SimulatedGroups:
         self.wanted = {role: getattr(deployment, role).groups for role in Role}
         self.all: dict[str, SimulatedGroup] = {}
         self.members: list[ScalableGroup] = []
-        self.by_name: dict[str, tuple[SimulatedReplica, Stepper]] = {}
+        self.by_name: dict[str, tuple[SimulatedReplica, StepLoop]] = {}
         self._clock, self._deployment, self._hardware, self._report = clock, deployment, hardware, report
         self._numbers = count()
         self._settled = False
@@ -137,8 +136,8 @@ class SimulatedGroups:
             name: SimulatedReplica(name, SkippingScheduler(limits, profile.pages), link) for name in names
         }
         group.phase = GroupPhase.READY
-        for together in [names] if profile.steps_together else [[name] for name in names]:
-            stepper = Stepper(
-                self._clock, [group.replicas[name] for name in together], profile.costs, self._report
+        for names_in_step in [names] if profile.steps_together else [[name] for name in names]:
+            step_loop = StepLoop(
+                self._clock, [group.replicas[name] for name in names_in_step], profile.costs, self._report
             )
-            self.by_name |= {name: (group.replicas[name], stepper) for name in together}
+            self.by_name |= {name: (group.replicas[name], step_loop) for name in names_in_step}

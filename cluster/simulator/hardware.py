@@ -80,7 +80,7 @@ class Measured:
             if not measured.measured_prompts or measured.largest_batch == 0:
                 work = "decoding" if measured.measured_prompts else "computing prompts"
                 notes.append(
-                    f"groups of {describe(layout)} were never measured {work}, so that cost is a guess"
+                    f"groups of {describe(layout)} were never measured {work}, so that cost is assumed"
                 )
         return notes
 

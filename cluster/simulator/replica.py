@@ -1,20 +1,12 @@
-"""A replica without a model: the real scheduler, a handoff that takes time, and bulletins for the router."""
+"""A replica without a model: the real scheduler, a handoff that takes time, and updates for the router."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
-from crossfeed.core.protocol.events import (
-    Event,
-    Finished,
-    KVEvents,
-    KVTransferMessage,
-    ReplicaUpdate,
-    TokenOutput,
-    Transferred,
-)
 from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
+from crossfeed.core.protocol.events import Event, Finished, KVEvents, KVTransferMessage, ReplicaUpdate, TokenOutput, Transferred
 from crossfeed.core.protocol.request import Cancel, Command, DisaggMode, EngineRequest
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 
@@ -44,15 +36,15 @@ class SimulatedReplica:
         self._link = link
         self._link_free_at = 0.0
         self._sequences: dict[int, Sequence] = {}
-        self._told: dict[int, int] = {}  # how many of a sequence's tokens the router knows
-        self._watched: dict[int, None] = {}  # those that have yet to yield two tokens
+        self._reported: dict[int, int] = {}  # how many of a sequence's tokens the router knows
+        self._starting: dict[int, None] = {}  # those that have yet to yield two tokens
         self._pulls: dict[int, _Pull] = {}
         self._cache_number = 0
 
     def prepare(self, now: float, step_seconds: float) -> float:
-        """What the engine does between steps. Returns when the next pull will be ready."""
+        """Does what the engine does between steps, and returns when the next pull will be ready."""
         for command in self.inbox:
-            self._obey(command)
+            self._apply(command)
         self.inbox.clear()
         if not self._pulls:
             return math.inf
@@ -71,50 +63,51 @@ class SimulatedReplica:
                     KVTransferMessage(sequence.request.id, b"%d" % sequence.computed)
                 )
 
-    def bulletin(self) -> tuple[ReplicaUpdate, list[tuple[EngineRequest, int]]]:
-        """The router needs an attempt's first two tokens on time, and the rest only if it ends or may move.
+    def take_update(self) -> tuple[ReplicaUpdate, list[tuple[int, int]]]:
+        """Returns the update for the router, and how many tokens it skips of each request.
 
-        An event for each token would take most of a simulation's time, so those that the bulletin skips are counted.
+        An event for each token would take most of a simulation's time. The router needs an attempt's first two
+        tokens on time, and the rest only if the attempt ends or may be migrated.
         """
-        news = self.scheduler.take_outputs()
+        outputs = self.scheduler.take_outputs()
         events: list[Event] = []
         last: list[Event] = []
         ended, skipped = [], []
-        for event in news.events:
+        for event in outputs.events:
             if type(event) is Finished:
                 ended.append(event.request_id)
                 last.append(event)
             elif type(event) is not TokenOutput:
                 (last if type(event) is KVTransferMessage else events).append(event)
-        for request_id in (*(self._sequences if self.draining else self._watched), *ended):
+        for request_id in (*(self._sequences if self.draining else self._starting), *ended):
             sequence = self._sequences[request_id]
-            if (untold := len(sequence.tokens) - self._told[request_id]) > 0:
-                events += [TokenOutput(request_id, TOKEN)] * min(untold, 2)
-                if untold > 2:
-                    skipped.append((sequence.request, untold - 2))
-                self._told[request_id] += untold
+            if (unreported := len(sequence.tokens) - self._reported[request_id]) > 0:
+                events += [TokenOutput(request_id, TOKEN)] * min(unreported, 2)
+                if unreported > 2:
+                    skipped.append((request_id, unreported - 2))
+                self._reported[request_id] += unreported
                 if len(sequence.tokens) >= len(sequence.request.tokens) + 2:
-                    self._watched.pop(request_id, None)
+                    self._starting.pop(request_id, None)
         for request_id in ended:
             self._forget(request_id)
         cache = None
-        if changes := dict(news.cache_changes):
+        if changes := dict(outputs.cache_changes):
             self._cache_number += 1
             stored = [key for key, is_stored in changes.items() if is_stored]
             cache = KVEvents(self._cache_number, stored, [key for key in changes if not changes[key]])
-        assert news.load
-        return ReplicaUpdate(events + last, news.load, kv_events=cache), skipped
+        assert outputs.load
+        return ReplicaUpdate(events + last, outputs.load, kv_events=cache), skipped
 
-    def pulse(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         costs, self.step_costs = self.step_costs, []
-        waiting_tokens = sum([self._sequences[request_id].uncomputed for request_id in self._watched])
+        waiting_tokens = sum([self._sequences[request_id].uncomputed for request_id in self._starting])
         return Heartbeat(self.scheduler.load(), waiting_tokens=waiting_tokens, step_costs=costs)
 
-    def _obey(self, command: Command) -> None:
+    def _apply(self, command: Command) -> None:
         if isinstance(command, EngineRequest):
             sequence = self._sequences[command.id] = self.scheduler.add(command)
-            self._told[command.id] = len(command.tokens) + sequence.pulls  # prefill tells of the first
-            self._watched[command.id] = None
+            self._reported[command.id] = len(command.tokens) + sequence.pulls  # prefill reports the first
+            self._starting[command.id] = None
             if sequence.pulls:
                 self._pulls[command.id] = _Pull(sequence)
         elif isinstance(command, KVTransferMessage) and (pull := self._pulls.get(command.request_id)):
@@ -124,7 +117,7 @@ class SimulatedReplica:
             self._forget(command.request_id)
 
     def _forget(self, request_id: int) -> None:
-        for table in (self._sequences, self._told, self._watched, self._pulls):
+        for table in (self._sequences, self._reported, self._starting, self._pulls):
             table.pop(request_id, None)
 
     def _advance(self, pull: _Pull, now: float, step_seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""A study for people: as text, and as one HTML file."""
+"""A study's results as text, and as one HTML file."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.cluster.charts import Series, chart, page, paragraph, table
-from crossfeed.cluster.simulator.outcome import Outcome, percentile
 from crossfeed.cluster.simulator.search import flags
+from crossfeed.cluster.simulator.simulation import Outcome, percentile
 from crossfeed.cluster.simulator.study import Study
 from crossfeed.core.errors import format_seconds
 
@@ -56,8 +56,8 @@ def as_html(study: Study) -> str:
     if len(runs) == 1:
         gpus = [ranks("all", own), ranks("prefill", own, decode=False), ranks("decode", own, prefill=False)]
     targets = own.deployment.autoscaling.targets
-    first = [tail(name, outcome.first_token, 1) for name, outcome in runs.items()]
-    between = [tail(name, outcome.inter_token, 1000) for name, outcome in runs.items()]
+    ttft = [tail(name, outcome.first_token, 1) for name, outcome in runs.items()]
+    itl = [tail(name, outcome.inter_token, 1000) for name, outcome in runs.items()]
     decisions = [
         paragraph(
             f"{time / seconds:,.1f} {unit}: {action}, to {groups} in {role}. {reason[0].upper()}{reason[1:]}."
@@ -78,10 +78,10 @@ def as_html(study: Study) -> str:
             y_label="requests a second",
         ),
         chart("GPUs", gpus, x_label=unit, y_label="starting, serving or draining"),
-        chart("Time to first token, p95", first, x_label=unit, y_label="s", target=targets.ttft_p95),
+        chart("Time to first token, p95", ttft, x_label=unit, y_label="s", target=targets.ttft_p95),
         chart(
             "Time between tokens, p95",
-            between,
+            itl,
             x_label=unit,
             y_label="ms",
             target=targets.itl_p95 and targets.itl_p95 * 1000,
@@ -101,7 +101,9 @@ def _runs(study: Study) -> dict[str, Outcome]:
 
 def _row(name: str, outcome: Outcome) -> tuple[str, ...]:
     latencies = [
-        percentile(v, share) for v in (outcome.first_token, outcome.inter_token) for share in (0.5, 0.95)
+        percentile(v, fraction)
+        for v in (outcome.first_token, outcome.inter_token)
+        for fraction in (0.5, 0.95)
     ]
     return (
         name,

@@ -1,4 +1,4 @@
-"""The cheapest fixed layouts that meet the targets: one with prefill split from decode, and one without."""
+"""Searches for the cheapest fixed layouts that meet the targets: one disaggregated, and one colocated."""
 
 import logging
 from collections.abc import Callable
@@ -8,8 +8,7 @@ from typing import NamedTuple
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
 from crossfeed.cluster.deployment import Deployment, GroupLayout
 from crossfeed.cluster.simulator.hardware import Hardware
-from crossfeed.cluster.simulator.outcome import Outcome
-from crossfeed.cluster.simulator.simulation import Simulation, layouts_in_use
+from crossfeed.cluster.simulator.simulation import Outcome, Simulation, layouts_in_use
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.layout import Layout
 
@@ -38,7 +37,7 @@ class Cheapest(NamedTuple):
 
     @property
     def best(self) -> Outcome | None:
-        """Of equals, the simpler."""
+        """The cheaper of the two; colocated if they are equal."""
         return min(
             filter(None, (self.colocated, self.split)), key=lambda found: found.peak_gpus, default=None
         )
@@ -57,7 +56,7 @@ class Cheapest(NamedTuple):
 
 
 class Search:
-    """Takes it that a group more never hurts. A run stops as soon as it has missed too many requests."""
+    """Assumes that one more group never hurts. A run stops as soon as it has missed too many requests."""
 
     def __init__(self, deployment: Deployment, trace: Trace, hardware: Hardware) -> None:
         self._deployment, self._trace, self._hardware = deployment, trace, hardware
@@ -77,8 +76,8 @@ class Search:
             _EXCERPT_SECONDS, every=len(self._trace.requests) // _EXCERPT_REQUESTS
         )
         if _EXCERPT_REQUESTS / 2 < len(excerpts.requests) < len(self._trace.requests) / 2:
-            guesses = Search(self._deployment, excerpts, self._hardware)._cheapest_pairs()
-            return [guess and self._settle(guess) for guess in guesses]
+            estimates = Search(self._deployment, excerpts, self._hardware)._cheapest_pairs()
+            return [estimate and self._settle(estimate) for estimate in estimates]
         none = Pool(0, self._layouts[0])
         colocated = self._smallest(self._decode_layouts, partial(self._meets, none), 1)
         return [colocated and (none, colocated), self._cheapest_split(colocated)]
@@ -114,14 +113,16 @@ class Search:
         layout = pool.layout if pool.layout in self._decode_layouts else self._decode_layouts[0]
         return Pool(-(-pool.ranks // layout.ranks), layout)
 
-    def _smallest(self, layouts: list[Layout], suffices: Callable[[Pool], bool], guess: int) -> Pool | None:
+    def _smallest(
+        self, layouts: list[Layout], suffices: Callable[[Pool], bool], estimate: int
+    ) -> Pool | None:
         best: Pool | None = None
         for layout in layouts:
-            most = (best.ranks - 1 if best else self._max_gpus) // layout.ranks
-            low, high = 0, most if best else min(max(guess, 1), most)
-            while low < most and not suffices(Pool(high, layout)):
-                low, high = high, min(2 * high, most)
-            if low == most:
+            max_groups = (best.ranks - 1 if best else self._max_gpus) // layout.ranks
+            low, high = 0, max_groups if best else min(max(estimate, 1), max_groups)
+            while low < max_groups and not suffices(Pool(high, layout)):
+                low, high = high, min(2 * high, max_groups)
+            if low == max_groups:
                 continue
             while high - low > 1:
                 middle = (low + high) // 2
@@ -174,7 +175,7 @@ def _section(pool: Pool) -> GroupLayout:
 
 
 def _neighbours(pair: _Pair, change: int) -> list[_Pair]:
-    """With one role changed. No role appears or disappears."""
+    """The pairs with one role's groups changed. No role appears or disappears."""
     prefill, decode = (pool._replace(groups=pool.groups + change) for pool in pair)
     changed = [(prefill, pair[1])] * (min(prefill.groups, pair[0].groups) > 0)
     return changed + [(pair[0], decode)] * (decode.groups > 0)

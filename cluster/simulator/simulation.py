@@ -2,32 +2,86 @@
 
 import math
 from collections import Counter
-from typing import cast
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from crossfeed.cluster.autoscaler import Autoscaler
+from crossfeed.cluster.autoscaler.costs import Floats
+from crossfeed.cluster.autoscaler.resize import Change
+from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.router.policy.flight import Flight
-from crossfeed.cluster.router.policy.order import ChildRequest
+from crossfeed.cluster.router.policy.replica_registry import ReplicaRegistry, ServedModel
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.router_core import RouterCore
-from crossfeed.cluster.simulator.clock import Clock
 from crossfeed.cluster.simulator.groups import MODEL, SimulatedGroup, SimulatedGroups
 from crossfeed.cluster.simulator.hardware import Hardware
-from crossfeed.cluster.simulator.outcome import Outcome, Size
 from crossfeed.cluster.simulator.replica import SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import TOKEN
+from crossfeed.cluster.simulator.step_loop import Clock
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import RequestError
 from crossfeed.core.layout import Layout
-from crossfeed.core.protocol.roles import Capability, Role
+from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
+
+
+class ClusterSize(NamedTuple):
+    """The number of ranks from this time on, whether starting, serving or draining."""
+
+    time: float
+    prefill: int
+    decode: int
+
+
+@dataclass
+class Outcome:
+    """What a simulation found. Each array has a value for each request, which is NaN for one that failed."""
+
+    deployment: Deployment
+    arrivals: Floats
+    first_token: Floats
+    inter_token: Floats  # the mean of its gaps; NaN too for an output of one token
+    seconds: float = 0.0
+    misses: int = 0  # requests that failed, or missed a target
+    cached_tokens: int = 0
+    sizes: list[ClusterSize] = field(default_factory=list)
+    decisions: list[tuple[float, Change]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def slo_attainment(self) -> float:
+        return 1 - self.misses / len(self.arrivals)
+
+    @property
+    def meets_targets(self) -> bool:
+        return self.misses <= ALLOWED_MISSES * len(self.arrivals)
+
+    @property
+    def failed(self) -> int:
+        return int(np.isnan(self.first_token).sum())
+
+    @property
+    def gpu_hours(self) -> float:
+        ends = [size.time for size in self.sizes[1:]] + [self.seconds]
+        spans = zip(self.sizes, ends, strict=True)
+        return sum((size.prefill + size.decode) * (end - size.time) for size, end in spans) / 3600
+
+    @property
+    def peak_gpus(self) -> int:
+        return max(size.prefill + size.decode for size in self.sizes)
+
+
+def percentile(values: Floats, fraction: float) -> float | None:
+    known = values[~np.isnan(values)]
+    return float(np.quantile(known, fraction)) if len(known) else None
 
 
 def layouts_in_use(deployment: Deployment) -> list[Layout]:
     policy, prefill = deployment.autoscaling, deployment.prefill
-    splits = prefill.groups or (policy.acts and policy.bounds(Role.PREFILL, 0)[-1])
-    return list(dict.fromkeys([deployment.decode.layout, *[prefill.layout] * bool(splits)]))
+    has_prefill = prefill.groups or (policy.acts and policy.bounds(Role.PREFILL, 0)[-1])
+    return list(dict.fromkeys([deployment.decode.layout, *[prefill.layout] * bool(has_prefill)]))
 
 
 class Simulation:
@@ -38,11 +92,11 @@ class Simulation:
         self._trace = trace
         self._max_context = min(hardware.profile(layout).max_context for layout in layouts_in_use(deployment))
         self._clock = Clock()
-        self._router = RouterCore()
+        self._registry = ReplicaRegistry()
+        self._router = RouterCore(self._registry)
         self._groups = SimulatedGroups(self._clock, deployment, hardware, self._report)
         self._autoscaler = Autoscaler(deployment)
         self._autoscaler.observe_start(self._groups.start_seconds)
-        self._flights: dict[int, Flight] = {}  # by their place in the trace, which is also their seed
         self._arrived = self._ended = 0
         self._errors: Counter[str] = Counter()
         self._warnings: dict[str, str] = {}
@@ -50,7 +104,7 @@ class Simulation:
         self._outcome = Outcome(deployment, arrivals, arrivals * math.nan, arrivals * math.nan)
 
     def run(self, max_misses: float = math.inf) -> Outcome:
-        """Stops early, with a partial outcome, once more than `max_misses` requests have missed."""
+        """Replays the trace. Stops early, with a partial outcome, once more than `max_misses` requests have missed."""
         outcome, clock, requests = self._outcome, self._clock, self._trace.requests
         self._tick()
         clock.call_at(requests[0].time, self._arrive)
@@ -69,45 +123,38 @@ class Simulation:
         if requests[index].prompt_tokens + requests[index].output_tokens > self._max_context:
             return self._fail(f"longer than the context of {self._max_context:,} tokens")
         prompt = cast(list[int], self._trace.plain_prompt(index))  # routing takes an array too
-        order = ChildRequest(
-            MODEL, prompt, SamplingParams(max_tokens=requests[index].output_tokens, seed=index)
-        )
-        try:
-            self._flights[index] = self._router.open(order, self._clock.now)
-        except RequestError as error:
-            self._fail(str(error))
-        self._carry_out()
+        sampling = SamplingParams(max_tokens=requests[index].output_tokens)
+        self._router.add_request(ChildRequest(MODEL, prompt, sampling, index=index), self._clock.now)
+        self._flush()
 
     def _report(self, replica: SimulatedReplica) -> None:
-        if known := self._router.fleet.replicas.get(replica.name):
-            bulletin, skipped = replica.bulletin()
-            for request, tokens in skipped:
-                flight = self._flights.get(request.sampling.seed)
-                if flight and flight.attempt and flight.attempt.id == request.id:
-                    flight.answer += [TOKEN] * tokens
-            self._router.hear(known, bulletin, self._clock.now)
-            self._carry_out()
+        if known := self._registry.replicas.get(replica.name):
+            update, skipped = replica.take_update()
+            for request_id, tokens in skipped:
+                if request := self._router.find(request_id):
+                    request.output_ids += [TOKEN] * tokens
+            self._router.on_update(known, update, self._clock.now)
+            self._flush()
 
-    def _carry_out(self) -> None:
+    def _flush(self) -> None:
         for known, command in self._router.take_commands():
-            replica, stepper = self._groups.by_name[known.name]
+            replica, step_loop = self._groups.by_name[known.name]
             replica.inbox.append(command)
-            stepper.wake(self._clock.now)
-        for flight in self._router.take_changed():
-            if flight.ending is not None:
-                self._end(flight)
+            step_loop.wake(self._clock.now)
+        for request in self._router.take_changed():
+            if request.outcome is not None:
+                self._end(request)
 
-    def _end(self, flight: Flight) -> None:
-        del self._flights[index := flight.order.sampling.seed]
-        if isinstance(flight.ending, RequestError) or flight.first_token_at is None:
-            return self._fail(str(flight.ending))
+    def _end(self, request: ChildRequest) -> None:
+        if isinstance(request.outcome, RequestError) or request.first_token_at is None:
+            return self._fail(str(request.outcome))
         outcome, targets = self._outcome, self._deployment.autoscaling.targets
-        gaps = flight.generated - 1
-        first = outcome.first_token[index] = flight.first_token_at - flight.opened_at
-        between = (flight.last_token_at - flight.first_token_at) / gaps if gaps else math.nan
-        outcome.inter_token[index] = between
-        outcome.cached_tokens += flight.cached_tokens or 0
-        outcome.misses += first > (targets.ttft_p95 or math.inf) or between > (targets.itl_p95 or math.inf)
+        gaps = request.num_generated - 1
+        ttft = outcome.first_token[request.index] = request.first_token_at - request.added_at
+        itl = (request.last_token_at - request.first_token_at) / gaps if gaps else math.nan
+        outcome.inter_token[request.index] = itl
+        outcome.cached_tokens += request.cached_tokens or 0
+        outcome.misses += ttft > (targets.ttft_p95 or math.inf) or itl > (targets.itl_p95 or math.inf)
         self._ended += 1
 
     def _fail(self, cause: str) -> None:
@@ -122,7 +169,7 @@ class Simulation:
         if self._groups.settle(self._is_empty):
             self._publish(now)
         self._router.tick(now)
-        self._carry_out()
+        self._flush()
 
     def _scale(self, now: float) -> None:
         traffic, date = self._router.take_traffic(now), self._trace.started + now
@@ -131,7 +178,7 @@ class Simulation:
         self._autoscaler.observe_traffic(date, traffic)
         for group in self._groups:
             for index, replica in enumerate(group.replicas.values()):
-                self._autoscaler.observe_heartbeat(date, group.name, index, replica.pulse())
+                self._autoscaler.observe_heartbeat(date, group.name, index, replica.heartbeat())
         advice = self._autoscaler.advise(date, self._groups.members, self._groups.wanted)
         self._groups.follow(advice)
         self._outcome.decisions += [(now, change) for change in advice.changes]
@@ -139,14 +186,14 @@ class Simulation:
             self._warnings.setdefault("".join(filter(str.isalpha, warning)), f"at {now:,.0f} s: {warning}")
 
     def _is_empty(self, group: SimulatedGroup) -> bool:
-        return not any(self._router.fleet.replicas[name].requests for name in group.replicas)
+        return not any(self._registry.replicas[name].requests for name in group.replicas)
 
     def _publish(self, now: float) -> None:
         specs = [group.spec for group in self._groups]
-        self._router.configure(self._deployment.router, {MODEL: set(Capability)}, specs, now)
-        for name, known in self._router.fleet.replicas.items():
+        self._router.configure(self._deployment.router, [ServedModel(id=MODEL)], specs, now)
+        for name, known in self._registry.replicas.items():
             if not known.connected:
                 self._report(self._groups.by_name[name][0])
         ranks = [sum(group.profile.ranks for group in self._groups if group.role is role) for role in Role]
         if not self._outcome.sizes or list(self._outcome.sizes[-1][1:]) != ranks:
-            self._outcome.sizes.append(Size(now, *ranks))
+            self._outcome.sizes.append(ClusterSize(now, *ranks))

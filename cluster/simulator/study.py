@@ -7,9 +7,8 @@ from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import Targets
 from crossfeed.cluster.simulator.hardware import Hardware
-from crossfeed.cluster.simulator.outcome import Outcome, percentile
 from crossfeed.cluster.simulator.search import Cheapest, Search, with_policy
-from crossfeed.cluster.simulator.simulation import Simulation, layouts_in_use
+from crossfeed.cluster.simulator.simulation import Outcome, Simulation, layouts_in_use, percentile
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import SetupError
 
@@ -87,7 +86,7 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
         "no targets are set, so slo_attainment is the share of requests that were served": not has_targets,
         "a pipeline is simulated with one step in flight": any(layout.pp_size > 1 for layout in layouts),
         "speculation is not simulated: each step yields one token": speculates and estimated,
-        "fp8_products is not simulated: products are costed at the rate of bfloat16": (
+        "fp8_products is not simulated: GEMMs are costed at the rate of bfloat16": (
             deployment.fp8_products and estimated
         ),
         "speculation and fp8_products count only as they were when the profile was measured": (

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 import crossfeed
-from crossfeed.cluster.router.frontend.backend import ServedModel
+from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from tests.compatibility.frozen import V1, read_json
 from tests.support.scripted import EOS, GRANITE, ids, reference_tokenizer, tokenizer_folder
 
@@ -32,14 +32,14 @@ def run(front, backend, monkeypatch, capsys):
 def test_the_stream_example(run, backend):
     backend.say("It is Paris.")
     assert re.fullmatch(r"It is Paris\.\n5 tokens, the first after \d+\.\d\d s\n", run("stream"))
-    (order,) = backend.opened
-    assert "capital of France" in reference_tokenizer().decode(order.prompt)
-    assert (order.sampling.temperature, order.sampling.max_tokens) == (0, 32)
+    (child,) = backend.opened
+    assert "capital of France" in reference_tokenizer().decode(child.prompt)
+    assert (child.sampling.temperature, child.sampling.max_tokens) == (0, 32)
 
 
 def test_the_batch_example(run, backend):
-    def label(order):
-        broken = "broken" in reference_tokenizer().decode(list(order.prompt))
+    def label(child):
+        broken = "broken" in reference_tokenizer().decode(list(child.prompt))
         return [ids(" negative" if broken else " positive"), [EOS]]
 
     backend.script = label
@@ -48,7 +48,7 @@ def test_the_batch_example(run, backend):
         "positive: Best kettle I have owned.",
         "positive: Wonderful, thank you!",
     ]
-    assert all(order.sampling.grammar for order in backend.opened)
+    assert all(child.sampling.grammar for child in backend.opened)
 
 
 def test_the_structured_output_example(run, backend):
@@ -63,7 +63,7 @@ def test_the_tools_example(run, backend):
     call = '<|tool_call|>[{"name": "get_temperature", "arguments": {"city": "Lisbon"}}]'
     replies = iter([call, "It is mild."])
     backend.model = ServedModel(("granite",), folder, 49155, frozenset({end}), 4096, id="granite")
-    backend.script = lambda order: [[token] for token in [*tokenizer.encode(next(replies)).ids, end]]
+    backend.script = lambda child: [[token] for token in [*tokenizer.encode(next(replies)).ids, end]]
     assert run("tools") == 'get_temperature({"city": "Lisbon"})\nIt is mild.\n'
     assert '{"celsius": 19}' in tokenizer.decode(list(backend.opened[1].prompt))
 

@@ -73,7 +73,10 @@ def test_a_stream_broken_after_any_token_joins_to_the_same_answer(connect, clien
             broken.script = [*whole[:count], RequestError("gone", ErrorCode.UNAVAILABLE)]
             answer = connect([address, front.address], retries=0).generate("x", stop=" one three")
             assert (answer.text, answer.token_ids) == (expected.text, expected.token_ids)
-            assert (answer.summary.usage, len(backend.opened[-1].answer)) == (expected.summary.usage, count)
+            assert (answer.summary.usage, len(backend.opened[-1].output_ids)) == (
+                expected.summary.usage,
+                count,
+            )
 
 
 def test_a_timeout_cancels_the_work(client, backend):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tokenizers
 
-from crossfeed.cluster.router.frontend.backend import ServedModel
+from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from tests.support.scripted import GRANITE, tokenizer_folder
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from crossfeed.cluster.router.frontend.backend import ServedModel
+from crossfeed.cluster.router.policy.replica_registry import ServedModel
 
 END = "<|end|>"
 END_ID = 256

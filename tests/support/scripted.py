@@ -14,13 +14,13 @@ import pytest
 import tokenizers
 import uvloop
 
-from crossfeed.cluster.router.api.admin_api import AdminServicer
+from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.api.settings import ApiServerSettings
-from crossfeed.cluster.router.frontend.backend import ServedModel, TokenDelta, TTFTBreakdown, matching_models
-from crossfeed.core.protocol.request import FinishReason, Logprobs
+from crossfeed.cluster.router.policy.replica_registry import ServedModel, matching_models
+from crossfeed.cluster.router.policy.request import TokenDelta, TTFTBreakdown
+from crossfeed.core.protocol.events import FinishReason, Logprobs
 from crossfeed.proto import admin_pb2
-from crossfeed.proto import inference_pb2 as pb
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -54,10 +54,10 @@ def wait_for(condition):
 
 
 class ScriptedBackend:
-    """Every request follows `script`. A step is a burst's token ids, an error to raise, an event to wait for, or HANG.
+    """Every request follows `script`. A step is a delta's token ids, an error to raise, an event to wait for, or HANG.
 
-    Like a replica, it finishes at a stop token or at max_tokens, and says so in a burst of its own.
-    A resumed answer goes on after the tokens that it has, and skips the errors and HANGs up to there.
+    Like a replica, it finishes at a stop token or at max_tokens, and says so in a delta of its own.
+    A resumed request goes on after the tokens that it has, and skips the errors and HANGs up to there.
     """
 
     def __init__(self):
@@ -69,8 +69,8 @@ class ScriptedBackend:
         )
         self.older_models = []
         self.say(" one two three")
-        self.opened = []  # of Order
-        self.active = 0
+        self.opened = []  # a copy of each ChildRequest
+        self._running = {}  # each open request's task
 
     @property
     def models(self):
@@ -86,14 +86,47 @@ class ScriptedBackend:
     def say(self, text):
         self.script = [[token] for token in [*ids(text), EOS]]
 
+    @property
+    def active(self):
+        return len(self._running)
+
     @contextmanager
-    def open(self, order):
-        self.opened.append(replace(order, prompt=list(order.prompt)))
-        self.active += 1
+    def open(self, requests):
+        outputs = asyncio.Queue(1)
+
+        async def run(request, script):
+            try:
+                async for delta in _follow(script, request):
+                    await outputs.put((request, delta))
+                await outputs.put((request, None))
+            except Exception as error:
+                await outputs.put((request, error))
+
+        async def deltas():
+            while any(request in self._running for request in requests):
+                request, output = await outputs.get()
+                if request not in self._running:
+                    continue
+                if isinstance(output, Exception):
+                    raise output
+                if output is None:
+                    self.abort(request)
+                else:
+                    yield output
+
         try:
-            yield _Stream(self.script(order) if callable(self.script) else self.script, order)
+            for request in requests:
+                self.opened.append(replace(request, prompt=list(request.prompt)))
+                script = self.script(request) if callable(self.script) else self.script
+                self._running[request] = asyncio.create_task(run(request, script))
+            yield deltas()
         finally:
-            self.active -= 1
+            for request in requests:
+                self.abort(request)
+
+    def abort(self, request):
+        if task := self._running.pop(request, None):
+            task.cancel()
 
     def status(self):
         if self.model is None:
@@ -109,50 +142,43 @@ class ScriptedBackend:
         )
 
 
-class _Stream:
-    route = pb.Route(
-        prefill_replica="prefill-0/0",
-        decode_replica="decode-0/1",
-        kv_transfer_bytes=2_500_000,
-        kv_transfer_seconds=0.002,
+async def _follow(script, request):
+    sampling, resumed = request.sampling, request.output_ids
+    request.prefill_replica, request.decode_replica = "prefill-0/0", "decode-0/1"
+    request.transfer_bytes, request.transfer_seconds = 2_500_000, 0.002
+    request.cached_tokens, request.ttft = 1, TTFTBreakdown(queue=0.00025, prefill=0.0005)
+    request.prompt_logprobs = _logprobs(request.prompt[1:], sampling.prompt_logprobs, -0.25)
+    count, last, steps = (
+        len(resumed),
+        resumed[-1] if resumed else None,
+        _remaining_steps(script, len(resumed)),
     )
-    cached_tokens = 1
-    first_token = TTFTBreakdown(queue=0.00025, prefill=0.0005)
-    failovers = 0
+    while last not in sampling.stop_token_ids and count < sampling.max_tokens:
+        if (step := next(steps, None)) is None:
+            return
+        if isinstance(step, asyncio.Event):
+            await step.wait()
+            continue
+        await asyncio.sleep(3600 if step == HANG else 0)
+        if isinstance(step, Exception):
+            raise step
+        tokens = step[: sampling.max_tokens - count]
+        count, last = count + len(tokens), tokens[-1]
+        request.first_token_at = request.first_token_at or time.monotonic()
+        yield TokenDelta(tokens, _logprobs(tokens, sampling.logprobs, -0.5), None, request.index)
+    finish = FinishReason.STOP if last in sampling.stop_token_ids else FinishReason.LENGTH
+    yield TokenDelta([], [], finish, request.index)
 
-    def __init__(self, script, order):
-        self._script = script
-        self._order = order
-        self.prompt_logprobs = _logprobs(order.prompt[1:], order.sampling.prompt_logprobs, -0.25)
 
-    async def __aiter__(self):
-        sampling, answer = self._order.sampling, self._order.answer
-        count, last, steps = len(answer), answer[-1] if answer else None, self._remaining_steps()
-        while last not in sampling.stop_token_ids and count < sampling.max_tokens:
-            if (step := next(steps, None)) is None:
-                return
-            if isinstance(step, asyncio.Event):
-                await step.wait()
-                continue
-            await asyncio.sleep(3600 if step == HANG else 0)
-            if isinstance(step, Exception):
-                raise step
-            burst = step[: sampling.max_tokens - count]
-            count, last = count + len(burst), burst[-1]
-            yield TokenDelta(burst, _logprobs(burst, sampling.logprobs, -0.5), None)
-        yield TokenDelta(
-            [], [], FinishReason.STOP if last in sampling.stop_token_ids else FinishReason.LENGTH
-        )
-
-    def _remaining_steps(self):
-        had, passed = len(self._order.answer), 0
-        for step in self._script:
-            if isinstance(step, list):
-                if rest := step[max(had - passed, 0) :]:
-                    yield rest
-                passed += len(step)
-            elif not had or passed > had:
-                yield step
+def _remaining_steps(script, resumed):
+    passed = 0
+    for step in script:
+        if isinstance(step, list):
+            if rest := step[max(resumed - passed, 0) :]:
+                yield rest
+            passed += len(step)
+        elif not resumed or passed > resumed:
+            yield step
 
 
 def _logprobs(tokens, count, logprob):
@@ -162,7 +188,7 @@ def _logprobs(tokens, count, logprob):
 
 
 @contextmanager
-def front_door(backend, admin=None, **settings):
+def api_server(backend, admin=None, **settings):
     """Runs both servers on a thread. `start` runs a coroutine there, and gives a future."""
     loop = uvloop.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
@@ -173,14 +199,19 @@ def front_door(backend, admin=None, **settings):
 
     settings = ApiServerSettings(**{"port": 0, "http_port": 0, **settings})
     try:
-        door = start(ApiServer.open(settings, backend, admin or AdminServicer(backend))).result()
-        url = f"{'https' if settings.tls_cert else 'http'}://127.0.0.1:{door.http_port}"
+        server = start(ApiServer.open(settings, backend, admin or AdminServicer(backend))).result()
+        url = f"{'https' if settings.tls_cert else 'http'}://127.0.0.1:{server.http_port}"
         try:
             yield SimpleNamespace(
-                backend=backend, address=f"127.0.0.1:{door.port}", url=url, door=door, start=start, loop=loop
+                backend=backend,
+                address=f"127.0.0.1:{server.port}",
+                url=url,
+                server=server,
+                start=start,
+                loop=loop,
             )
         finally:
-            start(door.drain(0)).result()
+            start(server.drain(0)).result()
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
@@ -189,13 +220,13 @@ def front_door(backend, admin=None, **settings):
 @contextmanager
 def serving(backend, admin=None, **settings):
     """Gives the gRPC address and the HTTP URL. Streams that are open at its end get UNAVAILABLE."""
-    with front_door(backend, admin, **settings) as front:
+    with api_server(backend, admin, **settings) as front:
         yield front.address, front.url
 
 
 @pytest.fixture(scope="module")
 def front():
-    with front_door(ScriptedBackend()) as front:
+    with api_server(ScriptedBackend()) as front:
         yield front
 
 

@@ -8,7 +8,7 @@ from crossfeed.cluster.simulator.hardware import Measured
 from crossfeed.cluster.simulator.simulation import Simulation
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 
-# A replica computes 1,000 prompt tokens a second, and decodes 16 answers in 52 ms.
+# A replica computes 1,000 prompt tokens a second, and decodes 16 requests in 52 ms.
 COSTS = {"per_step": 0.02, "per_prompt_token": 0.001, "per_decode": 0.002}
 SIZE = {"max_running": 16, "max_step_tokens": 1024, "max_context": 8192, "page_size": 64, "pages": 1000}
 

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 import jsonschema
 import pytest
 
-from crossfeed.cluster.router.frontend.generation import Generator
-from crossfeed.cluster.router.frontend.job import Visit
+from crossfeed.cluster.router.frontend.async_llm import AsyncLLM
 from crossfeed.cluster.router.frontend.output_processor import join_chunks
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.protocol.request import TokenOutput
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.families import END_ID, write_family
@@ -46,7 +46,7 @@ def model(tmp_path_factory):
 
 class Cluster:
     def __init__(self, rig, model):
-        self.rig, self.model, self.generator = rig, model, Generator(rig.dispatcher)
+        self.rig, self.model, self.llm = rig, model, AsyncLLM(rig.dispatcher)
         update = rig.dispatcher.update
 
         def update_with_the_model(view):
@@ -65,14 +65,10 @@ class Cluster:
         await self.rig.show(self.prefill, *decodes, remote_prefill="always")
 
     async def ask(self, request, received=None):
-        visit, received = Visit("id"), [] if received is None else received
-
-        async def keep(chunk):
+        parent, received = ParentRequest("id"), [] if received is None else received
+        async for chunk in self.llm.generate(parent, [request]):
             received.append(chunk)
-
-        job = await self.generator.admit(request, visit)
-        await self.generator.run([job], visit, keep)
-        return [join_chunks([c for c in received if c.index == index]) for index in range(len(job.choices))]
+        return [join_chunks([c for c in received if c.index == index]) for index in range(parent.n)]
 
     async def ask_and_lose_decode(self, request, position):
         """The request goes to a new replica, which is lost once some choice has that many tokens."""
@@ -115,7 +111,7 @@ async def running(model):
         try:
             yield cluster
         finally:
-            await cluster.generator.text_sides.close()
+            await cluster.llm.close()
 
 
 def given(choices):

@@ -1,4 +1,4 @@
-"""Who may do what."""
+"""Authentication by API key and admin key."""
 
 import hashlib
 import hmac
@@ -16,14 +16,14 @@ _REREAD_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
-class Right(Enum):
+class Permission(Enum):
     NONE = auto()  # needs no key
     OBSERVE = auto()
     INFER = auto()
     ADMINISTER = auto()
 
 
-class Access:
+class Authenticator:
     def __init__(self, settings: ApiServerSettings) -> None:
         """Raises SetupError."""
         self._api = settings.api_key_file and _KeyFile(settings.api_key_file, "--api-key-file")
@@ -34,11 +34,11 @@ class Access:
                 "a key is in both --api-key-file and --admin-key-file; the two kinds must differ"
             )
 
-    def check(self, right: Right, authorization: str) -> None:
-        """`authorization` is the header's value. Raises RequestError."""
-        if right is Right.NONE or (self._api is None and right is not Right.ADMINISTER):
+    def check(self, permission: Permission, authorization: str) -> None:
+        """Raises RequestError unless the Authorization header's value gives the permission."""
+        if permission is Permission.NONE or (self._api is None and permission is not Permission.ADMINISTER):
             return
-        if right is Right.ADMINISTER and self._admin is None and not self._authenticates:
+        if permission is Permission.ADMINISTER and self._admin is None and not self._authenticates:
             return
         scheme, _, key = authorization.partition(" ")
         digest = _digest(key.strip() if scheme.lower() == "bearer" else "")
@@ -48,9 +48,9 @@ class Access:
                 "the key is not valid" if authorization else "a key is needed, as 'Authorization: Bearer KEY'"
             )
             raise RequestError(problem, ErrorCode.UNAUTHENTICATED)
-        if right is Right.INFER and not is_api:
+        if permission is Permission.INFER and not is_api:
             raise RequestError("this needs an API key, not the admin key", ErrorCode.PERMISSION_DENIED)
-        if right is Right.ADMINISTER and (is_api or not is_admin):
+        if permission is Permission.ADMINISTER and (is_api or not is_admin):
             problem = (
                 "this needs the admin key" if self._admin else "changes need a router with --admin-key-file"
             )
@@ -58,7 +58,7 @@ class Access:
 
 
 class _KeyFile:
-    """One key a line. It is read again as it is used, so keys can be changed without a restart."""
+    """A file with one key on each line. It is read again as it is used, so keys can be changed without a restart."""
 
     def __init__(self, path: Path, flag: str) -> None:
         self._path, self._flag = path, flag
@@ -66,7 +66,7 @@ class _KeyFile:
         self._read_at = time.monotonic()
 
     def has(self, digest: bytes) -> bool:
-        """Its time depends neither on which key matches, nor on how much of one does."""
+        """Looks a key up. The time depends neither on which key matches, nor on how much of one does."""
         if time.monotonic() - self._read_at > _REREAD_SECONDS:
             self._refresh()
         return sum(hmac.compare_digest(digest, known) for known in self.digests) > 0

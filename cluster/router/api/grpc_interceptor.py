@@ -1,4 +1,4 @@
-"""What every gRPC call passes through: its key is checked, it is followed, and its error becomes a status."""
+"""What every gRPC call passes through: its key is checked, it is tracked, and its error becomes a status."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -9,24 +9,24 @@ from typing import Any, NoReturn
 import grpc
 from google.protobuf.message import DecodeError
 
-from crossfeed.cluster.router.api.auth import Right
-from crossfeed.cluster.router.api.request_tracker import new_visit, retry_milliseconds
+from crossfeed.cluster.router.api.auth import Permission
+from crossfeed.cluster.router.api.request_tracker import retry_milliseconds
 from crossfeed.cluster.router.api.server_state import ServerState
-from crossfeed.cluster.router.frontend.job import Visit
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import ErrorCode, RequestError
 
-VISIT: ContextVar[Visit] = ContextVar("visit")
+PARENT: ContextVar[ParentRequest] = ContextVar("parent")
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Headers = dict[str, str]
 
 # By method, or else by service. Whatever is not here needs the admin key.
-_RIGHTS = {
-    "grpc.health.v1.Health": Right.NONE,
-    "grpc.reflection.v1alpha.ServerReflection": Right.OBSERVE,
-    "crossfeed.v1.AdminService/GetStatus": Right.OBSERVE,
-    "crossfeed.v1.AdminService/GetProfile": Right.OBSERVE,
-    "crossfeed.v1.InferenceService": Right.INFER,
+_PERMISSIONS = {
+    "grpc.health.v1.Health": Permission.NONE,
+    "grpc.reflection.v1alpha.ServerReflection": Permission.OBSERVE,
+    "crossfeed.v1.AdminService/GetStatus": Permission.OBSERVE,
+    "crossfeed.v1.AdminService/GetProfile": Permission.OBSERVE,
+    "crossfeed.v1.InferenceService": Permission.INFER,
 }
 _UNLOGGED = ("crossfeed.v1.InferenceService/ListModels",)  # polled, like all that only observes
 
@@ -34,9 +34,9 @@ _UNLOGGED = ("crossfeed.v1.InferenceService/ListModels",)  # polled, like all th
 _MAX_ERROR_CHARACTERS = 512
 
 
-class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, hall: ServerState) -> None:
-        self._hall = hall
+class RequestInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
 
     async def intercept_service(
         self,
@@ -46,26 +46,26 @@ class Guard(grpc.aio.ServerInterceptor):
         if (handler := await continuation(details)) is None:
             return None
         name = details.method.removeprefix("/")
-        right = _RIGHTS.get(name) or _RIGHTS.get(name.partition("/")[0], Right.ADMINISTER)
+        permission = _PERMISSIONS.get(name) or _PERMISSIONS.get(name.partition("/")[0], Permission.ADMINISTER)
         headers = {key: value for key, value in details.invocation_metadata or () if isinstance(value, str)}
         try:
-            self._hall.access.check(right, headers.get("authorization", ""))
+            self._state.auth.check(permission, headers.get("authorization", ""))
         except RequestError as refusal:
-            # As a handler of streams, it answers without reading the request.
+            # As a handler of streams, it responds without reading the request.
             return grpc.stream_stream_rpc_method_handler(partial(self._refuse, name, headers, refusal))
         if not name.startswith("crossfeed."):
             return handler
         kind = "unary_stream" if handler.response_streaming else "unary_unary"
-        logged = right is not Right.OBSERVE and name not in _UNLOGGED
+        logged = permission is not Permission.OBSERVE and name not in _UNLOGGED
         serve = partial(self._serve, name, headers, handler, getattr(handler, kind), logged)
         return handler._replace(**{kind: serve}, request_deserializer=None)
 
     async def _refuse(
         self, name: str, headers: _Headers, refusal: RequestError, requests: object, context: _Context
     ) -> None:
-        visit = new_visit(headers)
-        self._hall.visits.record(name, visit, headers, refusal.code.lower())
-        await _abort(context, refusal, visit)
+        parent = ParentRequest.from_headers(headers)
+        self._state.tracker.record(name, parent, headers, refusal.code.lower())
+        await _abort(context, refusal, parent)
 
     async def _serve(
         self,
@@ -77,13 +77,13 @@ class Guard(grpc.aio.ServerInterceptor):
         body: bytes,
         context: _Context,
     ) -> object:
-        VISIT.set(visit := new_visit(headers))
+        PARENT.set(parent := ParentRequest.from_headers(headers))
         if (seconds := context.time_remaining()) is not None:
-            visit.deadline = time.monotonic() + seconds
+            parent.deadline = time.monotonic() + seconds
         try:
             if not logged:
                 return await method(_parse(handler, body), context)
-            async with self._hall.visits.follow(name, visit, headers):
+            async with self._state.tracker.track(name, parent, headers):
                 try:
                     return await method(_parse(handler, body), context)
                 except grpc.aio.AbortError as abort:
@@ -93,7 +93,7 @@ class Guard(grpc.aio.ServerInterceptor):
         except ConnectionError:
             return None
         except RequestError as failure:
-            await _abort(context, failure, visit)
+            await _abort(context, failure, parent)
 
 
 class _AbortedError(RequestError):
@@ -106,15 +106,15 @@ class _AbortedError(RequestError):
 
 
 def _parse(handler: Any, body: bytes) -> object:
-    """gRPC itself would answer UNKNOWN."""
+    """Deserializes a request here, since gRPC itself would fail a bad one with UNKNOWN."""
     try:
         return handler.request_deserializer(body)
     except DecodeError:
         raise RequestError("the request is not a valid message of its type") from None
 
 
-async def _abort(context: _Context, failure: RequestError, visit: Visit) -> NoReturn:
-    metadata = [("x-request-id", visit.request_id)]
+async def _abort(context: _Context, failure: RequestError, parent: ParentRequest) -> NoReturn:
+    metadata = [("x-request-id", parent.request_id)]
     if (milliseconds := retry_milliseconds(failure)) is not None:
         metadata.append(("retry-after-ms", str(milliseconds)))
     message = str(failure)[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode()

@@ -1,20 +1,21 @@
-"""What the two servers share."""
+"""The state that the gRPC and HTTP servers share."""
 
 from dataclasses import dataclass
 
-from crossfeed.cluster.router.api.auth import Access
+from crossfeed.cluster.router.api.auth import Authenticator
 from crossfeed.cluster.router.api.request_tracker import RequestTracker
-from crossfeed.cluster.router.frontend.backend import Backend, matching_models
-from crossfeed.cluster.router.frontend.generation import Generator
+from crossfeed.cluster.router.frontend.async_llm import AsyncLLM
+from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.policy.replica_registry import matching_models
 from crossfeed.proto import inference_pb2 as pb
 
 
 @dataclass
 class ServerState:
     backend: Backend
-    generator: Generator
-    access: Access
-    visits: RequestTracker
+    llm: AsyncLLM
+    auth: Authenticator
+    tracker: RequestTracker
     draining: bool = False
 
     @property
@@ -23,7 +24,7 @@ class ServerState:
         return not self.draining and self.backend.ready
 
     def models(self) -> list[pb.Model]:
-        """Each name once, as its newest model has it. Raises RequestError while the cluster starts."""
+        """Lists each name once, as its newest model has it. Raises RequestError while the cluster starts."""
         named: dict[str, pb.Model] = {}
         for model in matching_models(self.backend.models, "", ""):
             for name in model.names:

@@ -1,4 +1,4 @@
-"""Where a router listens, and whom it lets in."""
+"""Where a router listens, and how it authenticates clients."""
 
 from pathlib import Path
 

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 
-from crossfeed.cluster.router.frontend.job import Visit
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import SetupError
 from crossfeed.proto import inference_pb2 as pb
 
@@ -17,15 +17,15 @@ _STANDARD_NAMES = {
 }
 
 
-def start_traces() -> "Traces | None":
-    """None unless the environment names a collector. Raises SetupError."""
+def start_tracer() -> "Tracer | None":
+    """Returns None unless the environment names a collector. Raises SetupError."""
     if not (_setting("ENDPOINT") and os.environ.get("OTEL_SDK_DISABLED", "").lower() != "true"):
         return None
     if _setting("PROTOCOL") not in ("", "http/protobuf"):
         raise SetupError(
             f"traces are sent as http/protobuf, but the environment asks for {_setting('PROTOCOL')}"
         )
-    return Traces()
+    return Tracer()
 
 
 def _setting(name: str) -> str:
@@ -34,8 +34,8 @@ def _setting(name: str) -> str:
     )
 
 
-class Traces:
-    """It imports the library itself, which a router without traces is spared."""
+class Tracer:
+    """Exports spans over OTLP. It imports OpenTelemetry itself, which a router without traces is spared."""
 
     def __init__(self) -> None:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -48,40 +48,42 @@ class Traces:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("crossfeed")
 
-    def record(self, name: str, visit: Visit, headers: Mapping[str, str], fields: _Attributes) -> str:
-        """Returns the trace's id."""
+    def record(
+        self, name: str, parent: ParentRequest, headers: Mapping[str, str], fields: _Attributes
+    ) -> str:
+        """Makes a call's spans, and returns the trace's id."""
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        arrived = time.time_ns() - _nanoseconds(time.monotonic() - visit.arrived)
+        arrived = time.time_ns() - _nanoseconds(time.monotonic() - parent.arrived_at)
         attributes = {_STANDARD_NAMES.get(key, f"crossfeed.{key}"): value for key, value in fields.items()}
-        parent = TraceContextTextMapPropagator().extract(headers)
-        span = self._tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=arrived)
+        context = TraceContextTextMapPropagator().extract(headers)
+        span = self._tracer.start_span(name, context, trace.SpanKind.SERVER, attributes, start_time=arrived)
         if fields["outcome"] not in ("ok", "cancelled"):
             span.set_status(trace.StatusCode.ERROR, str(fields["outcome"]))
         inside = trace.set_span_in_context(span)
-        for stage, start, end, details in _stages(visit) if span.is_recording() else ():
+        for span_name, start, end, details in _spans(parent) if span.is_recording() else ():
             child = self._tracer.start_span(
-                stage, inside, attributes=details, start_time=arrived + _nanoseconds(start)
+                span_name, inside, attributes=details, start_time=arrived + _nanoseconds(start)
             )
             child.end(arrived + _nanoseconds(max(start, end)))
         span.end()
         return trace.format_trace_id(span.get_span_context().trace_id)
 
     def close(self) -> None:
-        """Sends what is left."""
+        """Flushes the spans that are left."""
         self._provider.shutdown()
 
 
-def _stages(visit: Visit) -> Iterator[tuple[str, float, float, _Attributes]]:
-    """Each with its start and end, in seconds from the call's arrival."""
-    if visit.admitted is not None:
-        yield "admit", 0, visit.admitted - visit.arrived, {}
-    for summary in visit.summaries:
-        yield from _stages_of_choice(summary)
+def _spans(parent: ParentRequest) -> Iterator[tuple[str, float, float, _Attributes]]:
+    """The child spans: name, start, end and attributes. Times are in seconds from the call's arrival."""
+    if parent.admitted_at is not None:
+        yield "admit", 0, parent.admitted_at - parent.arrived_at, {}
+    for summary in parent.summaries:
+        yield from _spans_of_choice(summary)
 
 
-def _stages_of_choice(summary: pb.Summary) -> Iterator[tuple[str, float, float, _Attributes]]:
+def _spans_of_choice(summary: pb.Summary) -> Iterator[tuple[str, float, float, _Attributes]]:
     route, first_token = summary.route, summary.first_token_seconds
     if not first_token:
         return

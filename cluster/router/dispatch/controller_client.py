@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import grpc
 
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
-from crossfeed.cluster.router.frontend.backend import ServedModel
+from crossfeed.cluster.router.dispatch.view import read_model
+from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.cluster.signals import first_to_end
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, token_metadata
@@ -44,11 +45,11 @@ class ControllerClient:
         self._unusable: dict[str, str] = {}
 
     async def follow(self, address: str, prepare: Callable[[ServedModel], Awaitable[None]]) -> NoReturn:
-        """`prepare` is called for each model before a request can be given it."""
+        """Applies the controller's views for ever, reconnecting as needed. `prepare` is called for each new model."""
         self._prepare = prepare
         with self._files:
             async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
-                complaint = ""
+                last_error = ""
                 while True:
                     try:
                         await self._watch(channel)
@@ -57,8 +58,10 @@ class ControllerClient:
                             raise SetupError(
                                 f"the controller at {address} refuses this router: {error.details()}"
                             ) from None
-                        if self.admin or not complaint:
-                            log.warning("No controller at %s: %s", address, complaint := str(error.details()))
+                        if self.admin or not last_error:
+                            log.warning(
+                                "No controller at %s: %s", address, last_error := str(error.details())
+                            )
                     self.admin = None
                     self.view.status.controller.connected = False
                     self._dispatcher.update(self.view)
@@ -71,7 +74,7 @@ class ControllerClient:
 
         async def listen() -> None:
             async for view in call:
-                await self._accept(view, controller)
+                await self._apply(view, controller)
                 self.admin = AdminServiceStub(channel)
                 updated.set()
 
@@ -80,8 +83,8 @@ class ControllerClient:
         finally:
             call.cancel()
 
-    async def _accept(self, view: pb.ClusterView, controller: Any) -> None:
-        """A model whose files this router cannot use is left out, so that the others are still served."""
+    async def _apply(self, view: pb.ClusterView, controller: Any) -> None:
+        """Applies a view, without any model whose files this router cannot use, so that the others are served."""
         for model in list(view.models):
             if model.id not in self._folders and model.id not in self._unusable:
                 try:
@@ -103,10 +106,8 @@ class ControllerClient:
             pb.FetchFilesRequest(model=model.id), metadata=token_metadata()
         ):
             await asyncio.to_thread(_append, folder / Path(piece.name).name, piece.content)
-        names, eos_token_ids = tuple(model.names), frozenset(model.eos_token_ids)
-        await self._prepare(
-            ServedModel(names, folder, model.vocab_size, eos_token_ids, model.max_context, model.id)
-        )
+        model.folder = str(folder)
+        await self._prepare(read_model(model))
         return folder
 
     async def _report(self, call: Any, updated: asyncio.Event) -> None:

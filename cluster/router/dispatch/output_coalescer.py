@@ -1,13 +1,13 @@
 """Joins a stream's tokens into one message when, and only when, the router falls behind."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 # Of the event loop. gRPC takes in one new call in two or three turns, so long turns would starve new requests.
 _STREAMS_PER_TURN = 4
 _LATE_SECONDS = 0.025
-_LONGEST_WAIT_SECONDS = 0.25
+_MAX_WAIT_SECONDS = 0.25
 _MAX_JOINED = 32  # on average, however late the updates are
 _POLL_SECONDS = 0.002
 
@@ -20,33 +20,33 @@ class OutputCoalescer:
     """
 
     def __init__(self) -> None:
-        self._due: dict[asyncio.Event, None] = {}
+        self._due: dict[Callable[[], None], None] = {}
         self._arrivals = 0  # that have not yet earned a wake-up
         self._late: set[object] = set()
         self._late_until = 0.0  # a late update may be a replica's last
 
     def note_delay(self, sender: object, seconds: float) -> None:
-        """An update waited this long to be read."""
+        """Notes how long an update waited to be read."""
         if seconds < _LATE_SECONDS:
             self._late.discard(sender)
         else:
             self._late.add(sender)
-            until = asyncio.get_running_loop().time() + min(seconds, _LONGEST_WAIT_SECONDS)
+            until = asyncio.get_running_loop().time() + min(seconds, _MAX_WAIT_SECONDS)
             self._late_until = max(self._late_until, until)
 
-    def wake_soon(self, streams: Sequence[asyncio.Event]) -> None:
-        if streams and not self._due:
+    def wake_soon(self, wakers: Sequence[Callable[[], None]]) -> None:
+        if wakers and not self._due:
             asyncio.get_running_loop().call_soon(self._take_turn)
-        self._due.update(dict.fromkeys(streams))
-        self._arrivals += len(streams)
+        self._due.update(dict.fromkeys(wakers))
+        self._arrivals += len(wakers)
 
     def _take_turn(self) -> None:
         loop = asyncio.get_running_loop()
         if loop.time() >= self._late_until:
             self._late.clear()
         earned, self._arrivals = divmod(self._arrivals, _MAX_JOINED)
-        for stream in list(islice(self._due, earned if self._late else max(earned, _STREAMS_PER_TURN))):
-            del self._due[stream]
-            stream.set()
+        for wake in list(islice(self._due, earned if self._late else max(earned, _STREAMS_PER_TURN))):
+            del self._due[wake]
+            wake()
         if self._due:
             loop.call_later(_POLL_SECONDS if self._late else 0, self._take_turn)

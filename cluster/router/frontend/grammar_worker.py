@@ -1,7 +1,7 @@
 """The process in which clients' grammars are first compiled. `grammar_checker` starts it.
 
 A schema can keep llguidance busy for minutes, or overflow its stack, and a thread can survive neither. So each
-grammar gets a fork of this process, with limits. Lines of `[number, grammar]` come in, and `[number, fault]` go out.
+grammar gets a fork of this process, with limits. Lines of `[number, grammar]` come in, and `[number, error]` go out.
 """
 
 import json
@@ -22,7 +22,7 @@ from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
 
 _STACK_BYTES = 2**20  # less than an engine's threads have
 _MEMORY_BYTES = 2**30
-_FAULT_CHARACTERS = 300  # escaped, a line still fits in one atomic write to a pipe
+_MAX_ERROR_CHARACTERS = 300  # escaped, a line still fits in one atomic write to a pipe
 
 
 def main(folder: str, vocab_size: str, *eos_token_ids: str) -> None:
@@ -38,31 +38,31 @@ def main(folder: str, vocab_size: str, *eos_token_ids: str) -> None:
         if isinstance(tokenizer, RequestError):
             _report(number, str(tokenizer))
         else:
-            _fork(_watch, number, grammar, tokenizer)
+            _fork(_supervise, number, grammar, tokenizer)
 
 
-def _watch(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
-    """Reports for a trial that cannot."""
+def _supervise(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
+    """Compiles in a fork, and reports the error if that fork is killed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _, status = os.waitpid(_fork(_try, number, grammar, tokenizer), 0)
+    _, status = os.waitpid(_fork(_compile_with_limits, number, grammar, tokenizer), 0)
     if os.waitstatus_to_exitcode(status) == -signal.SIGPROF:
         _report(number, f"compiling it takes longer than the limit of {limits.GRAMMAR_CPU_SECONDS:g} s")
     elif status:
         _report(number, "it is too complex to compile")
 
 
-def _try(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
+def _compile_with_limits(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a panic would quote the schema
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    _lower(resource.RLIMIT_AS, mapped + _MEMORY_BYTES)
-    _lower(resource.RLIMIT_CORE, 0)
+    _lower_limit(resource.RLIMIT_AS, mapped + _MEMORY_BYTES)
+    _lower_limit(resource.RLIMIT_CORE, 0)
     signal.setitimer(signal.ITIMER_PROF, limits.GRAMMAR_CPU_SECONDS)
-    faults = []
+    errors = []
     threading.stack_size(_STACK_BYTES)
-    thread = threading.Thread(target=lambda: faults.append(_compile(grammar, tokenizer)))
+    thread = threading.Thread(target=lambda: errors.append(_compile(grammar, tokenizer)))
     thread.start()
     thread.join()
-    _report(number, faults[0])
+    _report(number, errors[0])
 
 
 def _compile(grammar: str, tokenizer: llguidance.LLTokenizer) -> str:
@@ -75,7 +75,7 @@ def _compile(grammar: str, tokenizer: llguidance.LLTokenizer) -> str:
     return " ".join(re.sub(r"at \d+\(\d+\): ", "", cause).split())
 
 
-def _lower(limit: int, value: int) -> None:
+def _lower_limit(limit: int, value: int) -> None:
     _, hard = resource.getrlimit(limit)
     resource.setrlimit(limit, (value if hard == resource.RLIM_INFINITY else min(value, hard), hard))
 
@@ -91,8 +91,8 @@ def _fork(work: Callable[..., None], *arguments: object) -> int:
         os._exit(status)
 
 
-def _report(number: int, fault: str) -> None:
-    os.write(sys.stdout.fileno(), json.dumps([number, fault[:_FAULT_CHARACTERS]]).encode() + b"\n")
+def _report(number: int, error: str) -> None:
+    os.write(sys.stdout.fileno(), json.dumps([number, error[:_MAX_ERROR_CHARACTERS]]).encode() + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,50 @@
-"""What a router loads of a checkpoint: everything but the weights."""
+"""Validates and tokenizes a client's prompts, fills in the sampling defaults, and makes the child requests."""
 
-import asyncio
+import hashlib
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from crossfeed.cluster.router.frontend.backend import Backend, ServedModel
 from crossfeed.cluster.router.frontend.grammar_checker import GrammarChecker
+from crossfeed.cluster.router.frontend.parent_request import REQUEST_ID, ParentRequest
+from crossfeed.cluster.router.policy.replica_registry import ServedModel
+from crossfeed.cluster.router.policy.request import ChildRequest
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.cluster.tokenizer.chat.conversation import read_conversation
+from crossfeed.cluster.tokenizer.chat.grammar import text_under, write_grammar
+from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
+from crossfeed.cluster.tokenizer.detokenizer import check_stop_strings
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.files import read_json
-from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.protocol.request import contains, extremes, pack
+from crossfeed.core.protocol.sampling import (
+    MAX_LOGIT_BIASES,
+    MAX_STOP_TOKENS,
+    SamplingParams,
+    check_token_ids,
+)
+from crossfeed.proto import inference_pb2 as pb
 
+# A prompt with its options, as every API gives it. The inputs of one call differ only in the prompt.
+PromptInput = pb.GenerateRequest | pb.ChatRequest
+
+# Fields that mean the same in `pb.Sampling` and `SamplingParams`, which has their defaults.
+_PLAIN_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logprobs",
+    "prompt_logprobs",
+)
+# From the keys of generation_config.json to the fields of `SamplingParams`.
 _DEFAULTS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -19,47 +53,125 @@ _DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
+_MAX_TIMESTAMP = 2**35  # well within what a date can hold
+_COPIED_TOKENS_PER_BYTE = 32
 
 
-class InputProcessor(NamedTuple):
-    tokenizer: Tokenizer
-    defaults: dict[str, Any]  # named as in SamplingParams
-    grammars: GrammarChecker
+class InputProcessor:
+    """Holds what a router loads of a checkpoint. Its methods take the model again, as its context may change."""
 
-
-class InputProcessors:
-    """One for each model that is served. There are several during a rollout."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._loaded: dict[tuple[str, Path], InputProcessor] = {}
-        self._loading = asyncio.Lock()
-
-    async def of(self, model: ServedModel) -> InputProcessor:
+    def __init__(self, model: ServedModel) -> None:
         """Raises SetupError."""
-        key = (model.id, model.folder)
-        if key not in self._loaded:
-            async with self._loading:
-                if key not in self._loaded:
-                    await self._drop_retired()
-                    defaults = generation_defaults(model.folder)
-                    tokenizer = await asyncio.to_thread(Tokenizer, model.folder)
-                    self._loaded[key] = InputProcessor(tokenizer, defaults, GrammarChecker(model))
-        return self._loaded[key]
+        self._defaults = generation_defaults(model.folder)
+        self._tokenizer = Tokenizer(model.folder)
+        self.grammar_checker = GrammarChecker(model)
 
-    async def close(self) -> None:
-        for side in list(self._loaded.values()):
-            await side.grammars.close()
+    def process(self, parent: ParentRequest, inputs: Sequence[PromptInput], model: ServedModel) -> None:
+        """Fills in the parent and its children, or raises RequestError. The grammar is left to be compiled."""
+        options, resume = inputs[0], parent.resume
+        n = options.sampling.n if options.sampling.HasField("n") else 1
+        _check_sizes(options, n)
+        origin = _resumed_origin(resume, n) if resume else _new_origin(options.sampling, model, parent)
+        seeded = options.sampling.HasField("seed")
+        salt = hashlib.sha256(options.cache_salt.encode()).digest() if options.cache_salt else b""
 
-    async def _drop_retired(self) -> None:
-        """The newest stays, since a model is loaded before it is offered."""
-        served = {(model.id, model.folder) for model in self._backend.models}
-        for key in set(list(self._loaded)[:-1]) - served:
-            await self._loaded.pop(key).grammars.close()
+        children: list[ChildRequest] = []
+        for each in inputs:
+            prompt, parent.output_format = self.tokenize(each, model, origin.created)
+            self._check_prompt(prompt)
+            sampling = self._sampling_params(each, parent.output_format, len(prompt), model)
+            for choice in range(n):
+                output_ids = resume.choices[choice].token_ids if resume else ()
+                limits.check_count("tokens of a resumed choice", len(output_ids), sampling.max_tokens)
+                _check_vocabulary("a resumed choice", output_ids, model)
+                # Equal seeds give equal outputs, so only a client's own seed is used again for another prompt.
+                seed = (origin.seed + (choice if seeded else len(children)) + 2**63) % 2**64 - 2**63
+                prompt_logprobs = None if choice or resume else sampling.prompt_logprobs
+                child = ChildRequest(
+                    model.id,
+                    prompt,
+                    replace(sampling, seed=seed, prompt_logprobs=prompt_logprobs),
+                    output_ids=list(output_ids),
+                    priority=options.priority,
+                    deadline=parent.deadline,
+                    cache_salt=salt,
+                    request_id=origin.request_id,
+                    index=len(children),
+                    seeded=seeded,
+                    siblings=children,
+                )
+                children.append(child)
+        parent.request_id, parent.origin = origin.request_id, origin
+        parent.model_name, parent.tokenizer = options.model or model.names[0], self._tokenizer
+        parent.stop, parent.n, parent.children = tuple(options.sampling.stop), n, children
+
+    def tokenize(
+        self, request: PromptInput, model: ServedModel, now: float
+    ) -> tuple[Sequence[int], OutputFormat]:
+        """Returns the prompt's tokens, and the format of the output that follows them."""
+        tokenizer, text = self._tokenizer, text_under(request.constraint)
+        tokens: Sequence[int]
+        if isinstance(request, pb.ChatRequest):
+            conversation = read_conversation(request)
+            rendered = tokenizer.chat.render(conversation, now)
+            tokens = tokenizer.encode_rendered(rendered, model.max_context)
+            output_format = tokenizer.chat.reply_form(conversation, rendered, text)
+        elif request.text:
+            tokens, output_format = tokenizer.encode(request.text, model.max_context), OutputFormat(text=text)
+        else:
+            _room(len(request.tokens.ids), model.max_context)  # before millions of them are copied
+            tokens, output_format = request.tokens.ids, OutputFormat(text=text)
+        _check_vocabulary("the prompt", tokens, model)  # first, since packing cuts an id to 32 bits
+        return pack(tokens), output_format
+
+    def _check_prompt(self, prompt: Sequence[int]) -> None:
+        if not prompt:
+            raise RequestError("the prompt is empty")
+        for token_id, modality in self._tokenizer.placeholders.items():
+            if contains(prompt, token_id):
+                raise RequestError(
+                    f"only text is served, but the prompt has the model's {modality} placeholder "
+                    f"{self._tokenizer.label(token_id)!r} (token {token_id})"
+                )
+
+    def _sampling_params(
+        self, request: PromptInput, output_format: OutputFormat, prompt_length: int, model: ServedModel
+    ) -> SamplingParams:
+        given = request.sampling
+        settings = self._defaults | {
+            field.name: value for field, value in given.ListFields() if field.name in _PLAIN_FIELDS
+        }
+        settings["max_tokens"] = _max_tokens(given, self._defaults, prompt_length, model.max_context)
+        eos_token_ids = () if given.ignore_eos else model.eos_token_ids
+        sampling = SamplingParams(
+            **settings,
+            logit_bias=dict(given.logit_bias),
+            stop_token_ids=frozenset(given.stop_token_ids).union(eos_token_ids),
+            grammar=write_grammar(output_format, request.constraint),
+        )
+        sampling.check_vocabulary(model.vocab_size)
+        if sampling.grammar and given.ignore_eos:
+            raise RequestError(
+                "ignore_eos cannot be combined with structured output, or with required or strict tools"
+            )
+        return sampling
+
+
+def input_bytes(inputs: Sequence[PromptInput], resume: pb.Resume | None) -> int:
+    """The work of `InputProcessor.process`, as `run_in_thread_if_large` counts it. Token ids are only copied."""
+    size = resume.ByteSize() if resume else 0
+    for each in inputs:
+        size += each.sampling.ByteSize() * max(each.sampling.n, 0)  # every choice's copy is validated
+        if isinstance(each, pb.GenerateRequest) and each.HasField("tokens"):
+            size += each.sampling.ByteSize() + each.constraint.ByteSize() + len(each.cache_salt)
+            size += len(each.tokens.ids) // _COPIED_TOKENS_PER_BYTE
+        else:
+            size += each.ByteSize()
+    return size
 
 
 def generation_defaults(folder: Path) -> dict[str, Any]:
-    """Raises SetupError."""
+    """Reads a checkpoint's sampling defaults, named as in `SamplingParams`. Raises SetupError."""
     path = folder / "generation_config.json"
     config = read_json(path, optional=True)
     defaults = {ours: config[theirs] for theirs, ours in _DEFAULTS.items() if config.get(theirs) is not None}
@@ -73,3 +185,52 @@ def generation_defaults(folder: Path) -> dict[str, Any]:
     except RequestError as error:
         raise SetupError(f"{path}: {error}") from None
     return defaults
+
+
+def _check_sizes(request: PromptInput, n: int) -> None:
+    if not 1 <= n <= limits.CHOICES:
+        raise RequestError(f"n must be between 1 and {limits.CHOICES}, not {n}")
+    check_stop_strings(request.sampling.stop)
+    limits.check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKENS)
+    limits.check_count("logit_bias entries", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)
+    limits.check_count("characters in cache_salt", len(request.cache_salt), limits.SALT_CHARACTERS)
+
+
+def _new_origin(given: pb.Sampling, model: ServedModel, parent: ParentRequest) -> pb.Origin:
+    seed = given.seed if given.HasField("seed") else random.getrandbits(53)  # exact in any JSON reader
+    return pb.Origin(request_id=parent.request_id, model_id=model.id, seed=seed, created=int(time.time()))
+
+
+def _resumed_origin(resume: pb.Resume, n: int) -> pb.Origin:
+    if not (REQUEST_ID.fullmatch(resume.origin.request_id) and 0 < resume.origin.created < _MAX_TIMESTAMP):
+        raise RequestError("resume needs the origin that the stream's first message had")
+    if len(resume.choices) != n:
+        raise RequestError(f"resume needs the progress of {n} choices, not {len(resume.choices)}")
+    return resume.origin
+
+
+def _check_vocabulary(where: str, token_ids: Sequence[int], model: ServedModel) -> None:
+    check_token_ids(where, extremes(token_ids), model.vocab_size)
+
+
+def _room(prompt_length: int, max_context: int) -> int:
+    if prompt_length >= max_context:
+        raise RequestError(
+            f"the prompt has {prompt_length} tokens, which leaves no room for output "
+            f"in the context of {max_context}"
+        )
+    return max_context - prompt_length
+
+
+def _max_tokens(given: pb.Sampling, defaults: dict[str, Any], prompt_length: int, max_context: int) -> int:
+    room = _room(prompt_length, max_context)
+    if not given.HasField("max_tokens"):
+        return min(room, int(defaults.get("max_tokens", room)))
+    if given.max_tokens < 1:
+        raise RequestError(f"max_tokens must be at least 1, not {given.max_tokens}")
+    if given.max_tokens > room:
+        raise RequestError(
+            f"the prompt's {prompt_length} tokens and max_tokens of {given.max_tokens} exceed "
+            f"the context of {max_context}; max_tokens may be at most {room}"
+        )
+    return given.max_tokens

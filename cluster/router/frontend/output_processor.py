@@ -1,18 +1,18 @@
-"""Turns one choice's tokens into what the client is given.
+"""Detokenizes one choice's tokens, and finds its stop strings, reasoning and tool calls.
 
-That is a function of the tokens alone, however they were batched. So a stream resumes by reading its tokens again.
+The result depends on the tokens alone, however they were batched. So a stream resumes by replaying its tokens.
 """
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from crossfeed.cluster.router.frontend.backend import TokenDelta
-from crossfeed.cluster.router.frontend.job import ParentRequest
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.policy.request import ChildRequest, TokenDelta
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputParser, ToolCallPiece
 from crossfeed.cluster.tokenizer.detokenizer import Detokenizer, StopStrings
 from crossfeed.core.errors import ErrorCode, RequestError
-from crossfeed.core.protocol.request import FinishReason, Logprobs
+from crossfeed.core.protocol.events import FinishReason, Logprobs
 from crossfeed.proto import inference_pb2 as pb
 
 _FINISH_REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FINISH_REASON_LENGTH}
@@ -20,47 +20,51 @@ _FINISH_REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH
 
 @dataclass(slots=True)
 class OutputChunk:
-    """A part of a choice. The last, and only the last, has `summary`."""
+    """A part of a choice's output. The last chunk, and only the last, has `summary`."""
 
-    index: int  # counts the choices of all the jobs that run together
+    index: int  # of its ChildRequest in the parent
     text: str
     token_ids: list[int]
     logprobs: list[Logprobs]  # one per token, or none if the request did not ask
-    text_offsets: list[int]  # where each token starts in the answer's text, if it has logprobs
+    text_offsets: list[int]  # where each token starts in the output's text, if it has logprobs
     position: int = 0
     reasoning: str = ""
     calls: Sequence[pb.ToolCall] = ()
     summary: pb.Summary | None = None
-    # Not None in the first chunk of a new job, which comes before those of its other choices.
+    # Not None in the first chunk of a prompt, which precedes the chunks of its other choices. None if resumed.
     prompt_logprobs: Sequence[Logprobs] | None = None
 
 
 class OutputProcessor:
-    def __init__(self, job: ParentRequest, choice: int, index: int) -> None:
-        self._origin, self._choice, self._index = job.origin, choice, index
-        self._stop_tokens = job.order.sampling.stop_token_ids
-        self._detokenizer = Detokenizer(job.tokenizer, job.order.prompt)
-        self._stops = StopStrings(job.stop)
-        self._parser = OutputParser(job.form) if job.form.calls or job.form.reasoning else None
-        self._stand_ins = job.form.atoms.stand_ins
-        self._is_plain = not (job.stop or self._parser) and job.order.sampling.logprobs is None
+    def __init__(self, parent: ParentRequest, request: ChildRequest) -> None:
+        self.request, self._origin = request, parent.origin
+        self._stop_tokens = request.sampling.stop_token_ids
+        self._detokenizer = Detokenizer(parent.tokenizer, request.prompt)
+        self._stops = StopStrings(parent.stop)
+        self._parser = (
+            OutputParser(parent.output_format)
+            if parent.output_format.calls or parent.output_format.reasoning
+            else None
+        )
+        self._stand_ins = parent.output_format.atoms.stand_ins
+        self._is_plain = not (parent.stop or self._parser) and request.sampling.logprobs is None
         self._position = 0
-        self.token_count = 0
-        self.reasoning_tokens = 0
-        self.finish = pb.FINISH_REASON_UNSPECIFIED  # which is false
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
+        self.finish_reason = pb.FINISH_REASON_UNSPECIFIED  # which is false
 
     def replay(self, progress: pb.Progress) -> None:
-        """Gets back what another router was holding."""
-        self.extend(TokenDelta(progress.token_ids[:], [], None))
-        if self.finish or self._position != progress.position:
+        """Restores the state that another router had, such as held-back text."""
+        self.process(TokenDelta(progress.token_ids[:], [], None))
+        if self.finish_reason or self._position != progress.position:
             raise RequestError(
-                f"choice {self._choice} cannot be resumed: its tokens do not lead to the position that it gives",
+                f"choice {self.request.index} cannot be resumed: its tokens do not lead to the position that it gives",
                 ErrorCode.FAILED_PRECONDITION,
             )
 
-    def extend(self, burst: TokenDelta) -> OutputChunk:
-        """Drops the tokens after the one that ends the answer."""
-        token_ids, logprobs, finish = burst
+    def process(self, delta: TokenDelta) -> OutputChunk:
+        """Turns new tokens into a chunk, dropping any after a stop string or a complete tool call."""
+        token_ids, logprobs, finish, _ = delta
         parser = self._parser
         offsets: list[int]
         if self._is_plain and self._stop_tokens.isdisjoint(token_ids):
@@ -73,9 +77,9 @@ class OutputProcessor:
         if finish:
             text += self._end(finish)
 
-        self.token_count += len(token_ids)
+        self.num_tokens += len(token_ids)
         self._position += len(text)
-        chunk = OutputChunk(self._index, text, token_ids, logprobs, offsets)
+        chunk = OutputChunk(self.request.index, text, token_ids, logprobs, offsets)
         if parser:
             self._take_parsed(parser, chunk)
         chunk.position = self._position
@@ -86,7 +90,7 @@ class OutputProcessor:
         return self._stops.found or (self._parser is not None and self._parser.complete)
 
     def _read_one_by_one(self, token_ids: list[int]) -> tuple[str, list[int]]:
-        """Up to the one that ends the answer. Returns their text, and where each starts."""
+        """Reads up to the token that ends the output. Returns the text, and where each token starts."""
         detokenizer, stops, parser = self._detokenizer, self._stops, self._parser
         text, offsets = "", []
         for token_id in token_ids:
@@ -103,19 +107,19 @@ class OutputProcessor:
         text = parser.push(
             self._detokenizer.flush() + stand_in if stand_in else self._detokenizer.push(token_id)
         )
-        self.reasoning_tokens += was_thinking or parser.thinking
+        self.num_reasoning_tokens += was_thinking or parser.thinking
         return text
 
     def _end(self, finish: FinishReason) -> str:
-        """Returns what was held back."""
+        """Sets the finish reason, and returns the text that was held back."""
         stops, parser, text = self._stops, self._parser, ""
         if not stops.found:
             rest = self._detokenizer.flush()
             text = stops.push(parser.flush(rest) if parser else rest) + stops.flush()
         if parser and parser.call_count and finish is FinishReason.STOP:
-            self.finish = pb.FINISH_REASON_TOOL_CALLS
+            self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
         else:
-            self.finish = pb.FINISH_REASON_STOP if stops.found else _FINISH_REASONS[finish]
+            self.finish_reason = pb.FINISH_REASON_STOP if stops.found else _FINISH_REASONS[finish]
         return text
 
     def _take_parsed(self, parser: OutputParser, chunk: OutputChunk) -> None:
@@ -130,13 +134,13 @@ class OutputProcessor:
         if piece.name is None:
             return pb.ToolCall(index=piece.number, arguments=piece.arguments)
         origin = self._origin
-        identity = f"{origin.request_id} {origin.seed} {origin.created} {self._choice} {piece.number}"
+        identity = f"{origin.request_id} {origin.seed} {origin.created} {self.request.index} {piece.number}"
         call_id = "call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
         return pb.ToolCall(index=piece.number, id=call_id, name=piece.name)
 
 
 def join_chunks(chunks: Sequence[OutputChunk]) -> OutputChunk:
-    """All of one choice."""
+    """Joins all the chunks of one choice."""
     return OutputChunk(
         index=chunks[0].index,
         text="".join(chunk.text for chunk in chunks),

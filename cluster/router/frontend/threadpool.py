@@ -16,7 +16,7 @@ _LONG = ThreadPoolExecutor(1, "long-work")
 
 
 async def run_in_thread_if_large(size: int, work: Callable[[], _Result]) -> _Result:
-    """`size` is about the bytes that `work` reads or writes."""
+    """Runs `work`, inline if it is small. `size` is about the bytes that `work` reads or writes."""
     if size <= _INLINE_BYTES:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_SHORT if size <= _SHORT_BYTES else _LONG, work)

@@ -1,4 +1,4 @@
-"""What a router believes that a replica has cached."""
+"""A router's index of each replica's prefix cache, and the keys by which a prompt is looked up there."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ class CacheIndex:
         self._number = 0
 
     def apply(self, events: KVEvents) -> bool:
-        """False if earlier events were lost. The index is then approximate until a snapshot comes."""
+        """Applies the events. False if earlier ones were lost, so the index is inexact until a snapshot."""
         complete = events.snapshot or events.sequence_number == self._number + (not events.empty)
         self._number = events.sequence_number
         if events.snapshot:
@@ -28,14 +28,14 @@ class CacheIndex:
         return complete
 
     def count_pages(self, keys: Sequence[int], known: int = 0) -> int:
-        """How many leading keys it has, the first `known` for certain. Caches evict tails first, so this bisects."""
-        have = self.keys
-        if known == len(keys) or keys[known] not in have:
+        """Counts the leading keys that are cached, from `known` on. Caches evict tails first, so this bisects."""
+        cached = self.keys
+        if known == len(keys) or keys[known] not in cached:
             return known
-        return bisect_left(keys, True, known + 1, key=lambda key: key not in have)
+        return bisect_left(keys, True, known + 1, key=lambda key: key not in cached)
 
     def count_in_host(self, keys: Sequence[int], pages: int) -> int:
-        """How many of the first `pages`, which it has, are in host memory alone. Tails go there first too."""
+        """Counts those of the first `pages`, all cached, that are in host memory alone. Tails are offloaded first."""
         if not self.in_host:
             return 0
         return pages - bisect_left(keys, True, 0, pages, key=self.in_host.__contains__)

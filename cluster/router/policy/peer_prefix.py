@@ -5,8 +5,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from crossfeed.cluster.router.policy.cache_index import Prefix
-from crossfeed.cluster.router.policy.pick import Pick
 from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry, ReplicaRegistry
+from crossfeed.cluster.router.policy.scoring import Pick
 from crossfeed.core.protocol.roles import Role
 
 _MIN_TOKENS = 256
@@ -15,39 +15,39 @@ _HANDSHAKE_SECONDS = 0.02  # two round trips through the router, each of which m
 
 class PrefixPeer(NamedTuple):
     replica: ReplicaEntry
-    peer_fetch_below: int  # the borrower's own hit may have grown by the time that the request's turn comes
+    peer_fetch_below: int  # the replica's own hit may have grown by the time that it admits the request
 
 
 def find_prefix_peer(
-    fleet: ReplicaRegistry, chosen: Pick, prefix: Prefix, policy: str | None
+    registry: ReplicaRegistry, chosen: Pick, prefix: Prefix, policy: str | None
 ) -> PrefixPeer | None:
-    """The peer with the longest prefix, if that is enough longer than the chosen replica's own."""
-    borrower, spec, load = chosen.replica, chosen.replica.group.spec, chosen.replica.load
+    """Finds the peer with the longest prefix, if that is enough longer than the chosen replica's own."""
+    replica, spec, load = chosen.replica, chosen.replica.group.spec, chosen.replica.load
     if policy is None:
         policy = "auto" if load.host_pages_free or load.host_pages_cached or load.host_pages_held else "never"
     if policy == "never" or not spec.pull_tokens_per_second:
         return None
-    least = (
+    min_tokens = (
         1 if policy == "always" else _break_even(load.prefill_tokens_per_second, spec.pull_tokens_per_second)
     )
-    keys = prefix[borrower.paging]
-    if chosen.cached_tokens + least > len(keys) * spec.page_size:
+    keys = prefix[replica.paging]
+    if chosen.cached_tokens + min_tokens > len(keys) * spec.page_size:
         return None
-    pages = math.ceil((chosen.cached_tokens + least) / spec.page_size)
+    pages = math.ceil((chosen.cached_tokens + min_tokens) / spec.page_size)
     peers = chain.from_iterable(
-        fleet.pool(spec.model_id, role).get(spec.transfer_format, ()) for role in Role
+        registry.pool(spec.model_id, role).get(spec.transfer_format, ()) for role in Role
     )
-    offers = {
+    hits = {
         peer: peer.cache.count_pages(keys, pages)
         for peer in peers
-        if keys[pages - 1] in peer.cache.keys and peer is not borrower
+        if keys[pages - 1] in peer.cache.keys and peer is not replica
     }
-    if not offers:
+    if not hits:
         return None
     best = max(
-        offers, key=lambda peer: (offers[peer], -peer.cache.count_in_host(keys, offers[peer]), -peer.burden)
+        hits, key=lambda peer: (hits[peer], -peer.cache.count_in_host(keys, hits[peer]), -peer.load_score)
     )
-    return PrefixPeer(best, offers[best] * spec.page_size - math.ceil(least) + 1)
+    return PrefixPeer(best, hits[best] * spec.page_size - math.ceil(min_tokens) + 1)
 
 
 def _break_even(computed_per_second: float, pulled_per_second: float) -> float:

@@ -1,86 +1,80 @@
-"""Finds a request that kills workers, without failing those that were only beside it.
+"""Finds and fails a poison request, which crashes workers, without failing the requests that ran beside it.
 
-A request that a lost group was computing is a suspect until it decodes again, unless the group accused others.
-A second loss convicts it only if no other suspect was there. So those that can have caused the first are isolated:
-each is tried again as the one suspect in its group. After a second loss all are.
+When a group is lost, each request that it was computing becomes a poison candidate until it decodes again. If the
+engine reported non-finite logits, only the requests that had them do. The likely candidates are retried in isolation,
+each as the only candidate in its group: those with such logits, those that the crashed replica had admitted, the
+group's prompts in progress, and any that has lost two groups. A request fails when a group crashes while it is the
+only candidate there, or when it has lost five groups in a row.
 """
 
 import random
 from collections.abc import Collection, Mapping
 
-from crossfeed.cluster.router.policy.flight import Flight, Leg
 from crossfeed.cluster.router.policy.replica_registry import GroupEntry, ReplicaEntry, ReplicaRegistry
+from crossfeed.cluster.router.policy.request import Attempt, AttemptStatus, ChildRequest
 
-_FEW = 4  # so few wait little in turn, and are isolated whatever the loss was
-_MAX_LOSSES = 5  # alone or not
-_HESITATION_TICKS = 2, 5  # a single one may pass at once
-# Groups that go together, as with a node, are noticed this far apart. A request may be sent to one in between.
+_MAX_LOST_GROUPS = 5
+_JITTER_TICKS = 2, 5  # a single tick may pass at once
+# Groups that fail together, as with a node, are noticed this far apart. A request may be sent to one in between.
 _SAME_FAILURE_SECONDS = 2.0
 
 
-def blame(
-    group: GroupEntry, crashed: Collection[ReplicaEntry], legs: Mapping[Flight, Leg], now: float
-) -> list[Flight]:
-    """Notes a group's loss on the flights that it was computing, and returns those to fail.
+class PoisonDetector:
+    def __init__(self, registry: ReplicaRegistry, seed: int) -> None:
+        self._registry, self._random = registry, random.Random(seed)
+        self._has_other_routers = False  # at the last loss
+        self._delays: dict[GroupEntry, int] = {}  # ticks until a request may be isolated there
 
-    The fault began on one of `crashed`. None did if the group fell silent, which a request does not cause.
-    """
-    accused = [flight for flight in legs if flight.attempt and flight.attempt.non_finite_logits]
-    computed = accused or [
-        f for f in legs if _had_begun(f) or not f.losses or now - f.lost_at > _SAME_FAILURE_SECONDS
-    ]
-    suspects = [f for f in accused if f.losses] if accused else [f for f in legs if legs[f].suspect]
-    only_ours = not any(replica.others.poison_candidates for replica in group.replicas)
-    alone = len(suspects) == 1 and (accused or (crashed and only_ours))
-    convicted = []
-    for flight in computed:
-        leg, begun = legs[flight], _had_begun(flight)
-        flight.losses += 1
-        flight.lost_part, flight.lost_at = leg.part, now
-        # A prompt's chunk may be too much for any rank that has its experts.
-        likely = begun and (leg.replica in crashed or (bool(crashed) and _is_in_its_prompt(flight)))
-        flight.isolated = likely or flight.losses > 1 or len(computed) <= _FEW
-        # An attempt that the replica was not heard to begin earns one more try.
-        if (alone and flight in suspects and (begun or flight.losses > 2)) or flight.losses >= _MAX_LOSSES:
-            convicted.append(flight)
-    return convicted
+    def on_group_lost(
+        self,
+        group: GroupEntry,
+        crashed: Collection[ReplicaEntry],
+        computing: Mapping[ChildRequest, Attempt],
+        now: float,
+    ) -> list[ChildRequest]:
+        """Marks the requests that a lost group was computing, and returns those to fail.
 
+        The failure began on one of `crashed`, which is empty if the group fell silent: no request causes that.
+        """
+        self._has_other_routers = any(replica.others.requests for replica in group.replicas)
+        for each in self._registry.groups.values():
+            self.delay_isolation(each)
 
-def _had_begun(flight: Flight) -> bool:
-    attempt = flight.attempt
-    return attempt is not None and (
-        attempt.admitted_at is not None or attempt.tokens > 0 or attempt.non_finite_logits
-    )
+        computing = {r: attempt for r, attempt in computing.items() if attempt.non_finite_logits} or computing
+        candidates = sum(attempt.poison_candidate for attempt in computing.values())
+        candidates += max(replica.others.poison_candidates for replica in group.replicas)
+        poison = []
+        for request, attempt in computing.items():
+            admitted = attempt.status > AttemptStatus.SUBMITTED or attempt.non_finite_logits
+            if not admitted and request.lost_groups and now - request.lost_at <= _SAME_FAILURE_SECONDS:
+                continue
+            request.lost_groups, request.lost_at = request.lost_groups + 1, now
+            # A prompt's chunk may be too much for any rank that has its experts.
+            in_prefill = attempt.status is AttemptStatus.PREFILLING
+            likely = attempt.non_finite_logits or (
+                bool(crashed) and admitted and (in_prefill or attempt.first_replica in crashed)
+            )
+            request.needs_isolation = likely or request.lost_groups > 1
+            # Isolation holds only where an attempt starts, so it must start where it may have done harm.
+            request.needs_colocation = request.lost_groups > 1 or (likely and attempt.prefill is None)
+            # A replica may die before it reports the admission, which earns the request one more try.
+            alone = attempt.poison_candidate and candidates == 1 and (admitted or request.lost_groups > 2)
+            if (crashed and alone) or request.lost_groups >= _MAX_LOST_GROUPS:
+                poison.append(request)
+        return poison
 
+    def allows(self, request: ChildRequest, group: GroupEntry) -> bool:
+        """Whether a poison candidate may start on the group now."""
+        if not request.needs_isolation:
+            return not any(replica.isolated for replica in group.replicas)
+        return group not in self._delays and not any(
+            r.own.poison_candidates or r.others.poison_candidates for r in group.replicas
+        )
 
-def _is_in_its_prompt(flight: Flight) -> bool:
-    return flight.attempt is not None and not flight.attempt.tokens
-
-
-class Hesitation:
-    """Routers that see a group free at the same moment would each isolate a suspect on it. So each waits a little."""
-
-    def __init__(self, fleet: ReplicaRegistry, seed: int) -> None:
-        self._fleet, self._random = fleet, random.Random(seed)
-        self._has_rivals = False  # at the last loss
-
-    def note_loss(self, lost: GroupEntry) -> None:
-        self._has_rivals = any(replica.others.requests for replica in lost.replicas)
-        for group in self._fleet.groups.values():
-            self.begin(group)
-
-    def begin(self, group: GroupEntry) -> None:
-        group.hesitation = self._random.randint(*_HESITATION_TICKS) if self._has_rivals else 0
+    def delay_isolation(self, group: GroupEntry) -> None:
+        """Adds jitter, since routers that see a group free at the same moment would each isolate a request on it."""
+        if self._has_other_routers:
+            self._delays[group] = self._random.randint(*_JITTER_TICKS)
 
     def tick(self) -> None:
-        for group in self._fleet.groups.values():
-            group.hesitation = max(group.hesitation - 1, 0)
-
-
-def admits(group: GroupEntry, suspect: Flight) -> bool:
-    if suspect.isolated:
-        return not (
-            group.hesitation
-            or any(r.own.poison_candidates or r.others.poison_candidates for r in group.replicas)
-        )
-    return not any(replica.isolated for replica in group.replicas)
+        self._delays = {group: ticks - 1 for group, ticks in self._delays.items() if ticks > 1}

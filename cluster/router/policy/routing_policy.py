@@ -1,106 +1,115 @@
-"""Where an attempt starts: on a prefill replica, or wholly on a decode replica."""
+"""Where an attempt runs: disaggregated, on a prefill replica and then a decode replica, or colocated on decode."""
 
-from collections import Counter
 from itertools import chain
 from typing import NamedTuple
 
-from crossfeed.cluster.deployment.routing import RouterSection
-from crossfeed.cluster.router.policy import poison_requests
 from crossfeed.cluster.router.policy.cache_index import Prefix
-from crossfeed.cluster.router.policy.flight import Flight
 from crossfeed.cluster.router.policy.peer_prefix import PrefixPeer, find_prefix_peer
-from crossfeed.cluster.router.policy.pick import COMPUTE, PULL, Pick, pick
+from crossfeed.cluster.router.policy.poison_requests import PoisonDetector
 from crossfeed.cluster.router.policy.replica_registry import Pool, ReplicaEntry, ReplicaRegistry
+from crossfeed.cluster.router.policy.request import ChildRequest
+from crossfeed.cluster.router.policy.scoring import COMPUTE_WEIGHT, TRANSFER_WEIGHT, Pick, pick
 from crossfeed.core.protocol.request import DisaggMode
 from crossfeed.core.protocol.roles import GroupState, Role
 
-# A prompt on decode slows every answer there, so decode helps out only if it would be this much quicker.
+# A prompt on decode slows every stream there, so decode helps out only if it would be this much quicker.
 _LOCAL_ADVANTAGE = 4
 _MAX_FAILED_TRANSFERS = 2
 
 
 class RoutingDecision(NamedTuple):
     pick: Pick
-    part: DisaggMode
+    mode: DisaggMode
+    peer: PrefixPeer | None
 
 
 class RoutingPolicy:
-    def __init__(self, fleet: ReplicaRegistry) -> None:
-        self._fleet = fleet
-        self.settings = RouterSection()
-        self.newest_model = ""
-        self.undecided: Counter[str] = Counter()  # attempts that have yet to get a decode replica, by model
+    def __init__(self, registry: ReplicaRegistry, poison: PoisonDetector) -> None:
+        self._registry, self._poison = registry, poison
 
-    def place(self, flight: Flight, ready_only: bool = False, ahead: int = 0) -> RoutingDecision | None:
-        """None if it must wait. It leaves room for `ahead` others."""
-        # A new request waits for a draining group's successor. An old model, or half an answer, may get none.
-        last_resort = not ready_only and (bool(flight.answer) or flight.order.model_id != self.newest_model)
-        decoders = self._pool(flight, Role.DECODE, last_resort)
-        replicas = list(chain.from_iterable(decoders.values()))
-        if not _has_room(replicas, self.undecided[flight.order.model_id] + ahead + 1):
+    def route(self, request: ChildRequest, reserved: int, ready_only: bool = False) -> RoutingDecision | None:
+        """Chooses where an attempt starts, or None if it must wait. It leaves decode room for `reserved` others."""
+        # A new request waits for a draining group's successor. An old model, or a partial output, may get none.
+        allow_draining = not ready_only and (
+            request.has_token or not self._registry.is_newest(request.model_id)
+        )
+        decode_pool = self._pool(request, Role.DECODE, allow_draining)
+        decodes = list(chain.from_iterable(decode_pool.values()))
+        if not _has_room(decodes, reserved + 1):
             return None
 
-        prefix, policy = flight.prefix(), self.settings.remote_prefill
-        sources = self._sources(flight, decoders, last_resort and policy == "always")
-        remote = pick(_admitting(sources, flight), prefix, COMPUTE)
-        if (
-            policy == "always"
-            and self._may_split(flight)
-            and (sources or not (flight.attempts or flight.answer))
+        prefix, always = request.prefix(), Role.PREFILL in self._registry.settings.required_roles
+        prefills = self._prefill_replicas(request, decode_pool, allow_draining and always)
+        remote, local = pick(self._allowed(request, prefills), prefix, COMPUTE_WEIGHT), None
+        is_new = not (request.num_attempts or request.has_token)
+        must_disaggregate = always and self._may_disaggregate(request) and (prefills or is_new)
+        if not must_disaggregate and (
+            remote is None or self._might_be_better_locally(decodes, remote, prefix)
         ):
-            return RoutingDecision(remote, DisaggMode.PREFILL) if remote else None
-        if remote and not self._might_be_better_locally(replicas, remote, prefix):
-            return RoutingDecision(remote, DisaggMode.PREFILL)
-        local = pick(_admitting(replicas, flight), prefix, COMPUTE)
+            local = pick(self._allowed(request, decodes), prefix, COMPUTE_WEIGHT)
         if local and (remote is None or self._is_better_locally(local, remote, len(prefix.tokens))):
-            return RoutingDecision(local, DisaggMode.WHOLE)
-        return RoutingDecision(remote, DisaggMode.PREFILL) if remote else None
+            return RoutingDecision(local, DisaggMode.WHOLE, self._peer(request, local))
+        return remote and RoutingDecision(remote, DisaggMode.PREFILL, self._peer(request, remote))
 
-    def place_decode(self, source: ReplicaEntry, prefix: Prefix) -> Pick | None:
-        """Its room was counted when the attempt began, so even a full replica takes it."""
+    def route_decode(self, source: ReplicaEntry, prefix: Prefix) -> Pick | None:
+        """Chooses a prefill's decode replica. Room was reserved when the attempt began, so even a full one takes it."""
         spec = source.group.spec
         for state in (GroupState.READY, GroupState.DRAINING):
-            replicas = self._fleet.pool(spec.model_id, Role.DECODE, state).get(spec.transfer_format, [])
+            replicas = self._registry.pool(spec.model_id, Role.DECODE, state).get(spec.transfer_format, [])
             if spec.role is Role.DECODE:  # it has switched since
                 replicas = [replica for replica in replicas if replica is not source]
             if replicas:
-                return pick(replicas, prefix, PULL) or pick(replicas, prefix, PULL, overfill=True)
+                return pick(replicas, prefix, TRANSFER_WEIGHT) or pick(
+                    replicas, prefix, TRANSFER_WEIGHT, overfill=True
+                )
         return None
 
-    def place_peer_fetch(self, flight: Flight, chosen: Pick) -> PrefixPeer | None:
-        """After a failure that may have been a lender's, the prompt is computed."""
-        if flight.setbacks:
+    def _peer(self, request: ChildRequest, chosen: Pick) -> PrefixPeer | None:
+        """The peer to fetch a prefix from. After a failure, which may have been a peer's, there is none."""
+        if request.retries:
             return None
-        return find_prefix_peer(self._fleet, chosen, flight.prefix(), self.settings.peer_pull)
+        return find_prefix_peer(self._registry, chosen, request.prefix(), self._registry.settings.peer_pull)
 
-    def _pool(self, flight: Flight, role: Role, last_resort: bool) -> Pool:
-        ready = self._fleet.pool(flight.order.model_id, role)
-        if ready or not last_resort:
+    def _allowed(self, request: ChildRequest, replicas: list[ReplicaEntry]) -> list[ReplicaEntry]:
+        if not request.lost_groups:
+            return replicas
+        groups = {group for group in {r.group for r in replicas} if self._poison.allows(request, group)}
+        return [replica for replica in replicas if replica.group in groups]
+
+    def _pool(self, request: ChildRequest, role: Role, allow_draining: bool) -> Pool:
+        ready = self._registry.pool(request.model_id, role)
+        if ready or not allow_draining:
             return ready
-        return self._fleet.pool(flight.order.model_id, role, GroupState.DRAINING)
+        return self._registry.pool(request.model_id, role, GroupState.DRAINING)
 
-    def _may_split(self, flight: Flight) -> bool:
+    def _may_disaggregate(self, request: ChildRequest) -> bool:
         return (
-            self.settings.remote_prefill != "never"
-            and not flight.lacks
-            and flight.setbacks < _MAX_FAILED_TRANSFERS
-            and not flight.must_stay_whole
+            self._registry.settings.remote_prefill != "never"
+            and not request.missing_to_resume
+            and request.retries < _MAX_FAILED_TRANSFERS
+            and not request.needs_colocation
         )
 
-    def _sources(self, flight: Flight, decoders: Pool, last_resort: bool) -> list[ReplicaEntry]:
-        if not self._may_split(flight):
+    def _prefill_replicas(
+        self, request: ChildRequest, decode_pool: Pool, allow_draining: bool
+    ) -> list[ReplicaEntry]:
+        if not self._may_disaggregate(request):
             return []
-        pool = self._pool(flight, Role.PREFILL, last_resort)
-        sources = list(chain.from_iterable(pool[form] for form in pool if form in decoders))
-        if flight.failed_source:
-            return [replica for replica in sources if replica.group.spec.name != flight.failed_source]
-        return sources
+        pool = self._pool(request, Role.PREFILL, allow_draining)
+        prefills = list(
+            chain.from_iterable(
+                pool[transfer_format] for transfer_format in pool if transfer_format in decode_pool
+            )
+        )
+        if request.failed_prefill:
+            return [replica for replica in prefills if replica.group.spec.name != request.failed_prefill]
+        return prefills
 
     def _might_be_better_locally(self, replicas: list[ReplicaEntry], remote: Pick, prefix: Prefix) -> bool:
-        """One look at each cache, which usually spares a second choice."""
-        if remote.replica.backlog > self.settings.max_prefill_backlog:
+        """A quick test with one lookup in each cache, which usually spares scoring the decode replicas."""
+        if remote.replica.backlog > self._registry.settings.max_prefill_backlog:
             return True
-        last_needed = max(len(prefix.tokens) - self.settings.local_prefill_tokens - 1, 0)
+        last_needed = max(len(prefix.tokens) - self._registry.settings.local_prefill_tokens - 1, 0)
         for replica in replicas:
             if replica.cache.keys and (keys := prefix[replica.paging]):
                 page = last_needed // replica.page_size
@@ -110,11 +119,11 @@ class RoutingPolicy:
 
     def _is_better_locally(self, local: Pick, remote: Pick, length: int) -> bool:
         uncached = length - local.cached_tokens
-        if local.cached_tokens and uncached <= self.settings.local_prefill_tokens:
+        if local.cached_tokens and uncached <= self._registry.settings.local_prefill_tokens:
             return True
         backlog = remote.replica.backlog
         return (
-            backlog > self.settings.max_prefill_backlog
+            backlog > self._registry.settings.max_prefill_backlog
             and _LOCAL_ADVANTAGE * (local.replica.backlog + uncached)
             < backlog + length - remote.cached_tokens
         )
@@ -126,12 +135,3 @@ def _has_room(replicas: list[ReplicaEntry], requests: int) -> bool:
         if requests <= 0:
             return True
     return False
-
-
-def _admitting(replicas: list[ReplicaEntry], flight: Flight) -> list[ReplicaEntry]:
-    if not flight.losses:
-        return replicas
-    groups = {
-        group for group in {replica.group for replica in replicas} if poison_requests.admits(group, flight)
-    }
-    return [replica for replica in replicas if replica.group in groups]

@@ -9,7 +9,7 @@ from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.sequence import SequenceStatus
 from tests.cluster.router.toy import VOCABULARY, undisturbed
-from tests.cluster.router.world import World, check_answer
+from tests.cluster.router.world import World, check_output
 
 
 class Chaos:
@@ -27,7 +27,7 @@ class Chaos:
         self.shape["host_pages"] = [0, 0, 6, 40][seed % 4]
         self.shape["overlap"] = seed % 5 > 0
         self.stems = [rng.choices(range(VOCABULARY), k=12) for _ in range(2)]
-        self.flights = {}  # to their boards
+        self.requests = {}  # to their cores
         self.abandoned, self.paused = set(), []
         self.losses = 0
         self.seen = Counter()
@@ -69,12 +69,12 @@ class Chaos:
         )
         self._open(prompt, sampling, priority=rng.choice([0, 0, 1]))
 
-    def _open(self, prompt, sampling, **order):
-        router = self.random.randrange(len(self.world.boards))
-        board = self.world.boards[router]
-        if board in self.world.behind and not board._models:
-            self.world._show_view(board)
-        self.flights[self.world.open(prompt, sampling=sampling, router=router, **order)] = board
+    def _open(self, prompt, sampling, **fields):
+        router = self.random.randrange(len(self.world.cores))
+        core = self.world.cores[router]
+        if core in self.world.behind and not core._registry.models:
+            self.world._show_view(core)
+        self.requests[self.world.open(prompt, sampling=sampling, router=router, **fields)] = core
 
     def _add_group(self, role):
         self.world.add_group(f"{role}-{len(self.world.specs)}", self.random.choice([1, 1, 2]), **self.shape)
@@ -86,7 +86,7 @@ class Chaos:
             self.seen["lost or repeated handoff"] += 1
             return self.random.choice([[], [message, message]])
         if isinstance(message, ReplicaUpdate) and not message.kv_events.empty:
-            self.seen["lost cache news"] += 1
+            self.seen["lost KV events"] += 1
             return [message._replace(kv_events=KVEvents(message.kv_events.sequence_number))]
         return [message]
 
@@ -128,30 +128,30 @@ class Chaos:
 
     def _kill_router(self):
         """Its clients resume on another, as the SDK does."""
-        board = self.random.choice(self.world.boards)
-        self.world.kill_router(board)
+        core = self.random.choice(self.world.cores)
+        self.world.kill_router(core)
         self.world.add_router()
-        for flight in [flight for flight in board.flights if flight not in self.abandoned]:
-            self.abandoned.add(flight)
+        for request in [request for request in core.requests if request not in self.abandoned]:
+            self.abandoned.add(request)
             self.seen["resumed on another router"] += 1
-            self._open(flight.order.prompt, flight.order.sampling, answer=list(flight.answer))
+            self._open(request.prompt, request.sampling, output_ids=list(request.output_ids))
 
-    def _some_flight(self):
-        flights = [flight for board in self.world.boards for flight in board.flights]
-        return self.random.choice(flights) if flights else None
+    def _some_request(self):
+        requests = [request for core in self.world.cores for request in core.requests]
+        return self.random.choice(requests) if requests else None
 
     def _cancel(self):
-        if flight := self._some_flight():
+        if request := self._some_request():
             self.seen["cancelled"] += 1
-            self.abandoned.add(flight)
-            self.flights[flight].close(flight)
-            self.world.flush(self.flights[flight])
+            self.abandoned.add(request)
+            self.requests[request].abort(request)
+            self.world.flush(self.requests[request])
 
     def _pause(self):
-        if (flight := self._some_flight()) and self.flights[flight].pause(flight):
+        if (request := self._some_request()) and self.requests[request].pause(request):
             self.seen["paused"] += 1
-            self.paused.append(flight)
-            self.world.flush(self.flights[flight])
+            self.paused.append(request)
+            self.world.flush(self.requests[request])
 
     def _some_group(self):
         specs = [spec for spec in self.world.specs.values() if spec.state is not GroupState.FAILED]
@@ -184,42 +184,41 @@ class Chaos:
         for role in Role:
             if not any(spec.role is role and spec.state is GroupState.READY for spec in world.specs.values()):
                 self._add_group(role)
-        for flight in self.paused:
-            if (board := self.flights[flight]) in world.boards:
-                board.resume(flight, world.now)
-                world.flush(board)
+        for request in self.paused:
+            if (core := self.requests[request]) in world.cores:
+                core.resume(request, world.now)
+                world.flush(core)
         world.run(choose=self.random.choice)
         world.tamper = lambda message: [message]
         for _ in range(30):  # only time shows that a handoff was lost
-            if any(board.flights for board in world.boards):
+            if any(core.requests for core in world.cores):
                 world.pass_time(61)
                 world.run(choose=self.random.choice)
 
     def _check(self):
         self.world.check_nothing_is_left()
         for node in self.world.nodes.values():
-            self.seen["borrowed"] += node.engine._receiver.tokens_from_peers > 0
+            self.seen["fetched from a peer"] += node.engine._receiver.tokens_from_peers > 0
             self.seen["back from host memory"] += node.engine.scheduler.load().tokens_from_host > 0
-        for flight in self.flights:
-            order = flight.order
-            expected = undisturbed(order.prompt, order.sampling)
-            assert flight.answer == expected[: len(flight.answer)]
-            if order.sampling.logprobs is not None:
-                assert [-entry.chosen for entry in flight.logprobs] == flight.answer[len(order.answer) :]
-            if flight in self.abandoned:
+        for request in self.requests:
+            expected = undisturbed(request.prompt, request.sampling)
+            assert request.output_ids == expected[: len(request.output_ids)]
+            if request.sampling.logprobs is not None:
+                assert [-entry.chosen for entry in request.logprobs] == request.output_ids[request.num_resumed :]
+            if request in self.abandoned:
                 continue
-            assert self.world.endings[flight] == 1
-            if isinstance(flight.ending, RequestError):  # only as a suspect
-                assert flight.ending.code is ErrorCode.INTERNAL and 2 <= flight.losses <= self.losses
-                self.seen["convicted"] += 1
+            assert self.world.times_ended[request] == 1
+            if isinstance(request.outcome, RequestError):  # only as a poison request
+                assert request.outcome.code is ErrorCode.INTERNAL and 2 <= request.lost_groups <= self.losses
+                self.seen["failed as poison"] += 1
                 continue
-            check_answer(flight)
-            assert (flight.cached_tokens or 0) <= len(order.prompt)
-            if order.sampling.prompt_logprobs is not None and not order.answer:
-                assert [-entry.chosen for entry in flight.prompt_logprobs] == list(
-                    range(1, len(order.prompt))
+            check_output(request)
+            assert (request.cached_tokens or 0) <= len(request.prompt)
+            if request.sampling.prompt_logprobs is not None and not request.num_resumed:
+                assert [-entry.chosen for entry in request.prompt_logprobs] == list(
+                    range(1, len(request.prompt))
                 )
-            self.seen.update(answered=1, failovers=flight.failovers, transferred=flight.transfer_bytes > 0)
+            self.seen.update(finished=1, failovers=request.failovers, transferred=request.transfer_bytes > 0)
 
 
 def play(seeds):
@@ -233,7 +232,7 @@ def play(seeds):
     kinds = [
         "failovers",
         "transferred",
-        "borrowed",
+        "fetched from a peer",
         "cancelled",
         "paused",
         "failed read",
@@ -241,7 +240,7 @@ def play(seeds):
         "resumed on another router",
     ]
     assert all(
-        seen[kind] > len(seeds) / 20 for kind in [*kinds, "lost or repeated handoff", "lost cache news"]
+        seen[kind] > len(seeds) / 20 for kind in [*kinds, "lost or repeated handoff", "lost KV events"]
     ), seen
-    assert seen["convicted"] < seen["answered"] / 200
+    assert seen["failed as poison"] < seen["finished"] / 200
     return seen

@@ -1,4 +1,4 @@
-"""The real dispatcher, links and replica servers on loopback, around toy engines."""
+"""The real dispatcher, replica clients and replica servers on loopback, around toy engines."""
 
 import asyncio
 import threading

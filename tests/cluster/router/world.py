@@ -6,8 +6,9 @@ from functools import partial
 from itertools import count
 
 from crossfeed.cluster.deployment.routing import RouterSection
-from crossfeed.cluster.router.policy.order import ChildRequest
-from crossfeed.cluster.router.policy.replica_registry import GroupSpec
+from crossfeed.core.errors import RequestError
+from crossfeed.cluster.router.policy.request import ChildRequest
+from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel
 from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.core.protocol import wire
 from crossfeed.core.protocol.events import CacheTier, RouterLoad
@@ -22,7 +23,7 @@ class Node:
     """A replica's process."""
 
     def __init__(self, engine):
-        self.engine, self.audience, self.group = engine, RouterSessions(), []
+        self.engine, self.routers, self.group = engine, RouterSessions(), []
         self.restless = True  # a step might do something
 
     @property
@@ -33,12 +34,12 @@ class Node:
 class Wire:
     """A router's stream to a node. When it is cut, each end finds out in its own time."""
 
-    def __init__(self, board, replica, node):
-        self.board, self.replica, self.node = board, replica, node
-        self.listener = node.audience.join()
+    def __init__(self, core, replica, node):
+        self.core, self.replica, self.node = core, replica, node
+        self.session = node.routers.join()
         self.to_node, self.to_router = deque(), deque()
         self.due = True
-        self.share = RouterLoad()
+        self.router_load = RouterLoad()
         self.cut = False
 
 
@@ -51,19 +52,19 @@ class World:
         self.nodes = {}  # by address
         self.wires = []
         self.crashes = 0
-        self.endings = {}  # how often each flight was reported to have ended
+        self.times_ended = {}  # how often each request was reported to have ended
         self.tamper = lambda message: [message]  # what arrives in place of a command or an update
         self._numbers = count(1)
-        self.boards = []
-        self.behind = []  # the boards that have not seen the newest view
+        self.cores = []
+        self.behind = []  # the cores that have not seen the newest view
         for _ in range(routers):
             self.add_router()
 
     # The controller's part.
 
     def add_router(self):
-        self.boards.append(RouterCore(self.now, first_id=next(self._numbers) << 32))
-        self.behind.append(self.boards[-1])
+        self.cores.append(RouterCore(ReplicaRegistry(), self.now, first_id=next(self._numbers) << 32))
+        self.behind.append(self.cores[-1])
 
     def add_group(self, name, replicas=1, model="m", form="", max_running=4, **engine):
         """Its role is the name's first word. An existing name is restarted in place."""
@@ -87,11 +88,11 @@ class World:
             form,
             pull_tokens_per_second=1e6,
         )
-        self.behind = list(self.boards)
+        self.behind = list(self.cores)
 
     def change(self, name, **fields):
         self.specs[name] = self.specs[name]._replace(**fields)
-        self.behind = list(self.boards)
+        self.behind = list(self.cores)
 
     def node(self, replica):
         group, index = replica.split("/")
@@ -102,52 +103,53 @@ class World:
         for wire_ in self.wires:
             wire_.cut |= wire_.node is node
 
-    def kill_router(self, board):
-        self.boards.remove(board)
-        self.behind = [other for other in self.behind if other is not board]
+    def kill_router(self, core):
+        self.cores.remove(core)
+        self.behind = [other for other in self.behind if other is not core]
         for wire_ in self.wires:
-            if wire_.board is board:
-                wire_.cut, wire_.board = True, None
+            if wire_.core is core:
+                wire_.cut, wire_.core = True, None
 
     # The clients' part.
 
-    def open(self, prompt, max_tokens=6, router=0, model="m", sampling=None, **order):
+    def open(self, prompt, max_tokens=6, router=0, model="m", sampling=None, **fields):
         sampling = sampling or SamplingParams(max_tokens, temperature=0)
-        board = self.boards[router]
-        try:
-            return board.open(ChildRequest(model, prompt, sampling, **order), self.now)
-        finally:
-            self.flush(board)
+        core, request = self.cores[router], ChildRequest(model, prompt, sampling, **fields)
+        core.add_request(request, self.now)
+        self.flush(core)
+        if isinstance(request.outcome, RequestError):
+            raise request.outcome
+        return request
 
     def serve(self, prompt, **options):
-        flight = self.open(prompt, **options)
+        request = self.open(prompt, **options)
         self.run()
-        check_answer(flight)
-        return flight
+        check_output(request)
+        return request
 
     # What could happen next.
 
     def actions(self):
-        actions = [partial(self._show_view, board) for board in self.behind]
+        actions = [partial(self._show_view, core) for core in self.behind]
         wired = set()
         for wire_ in self.wires:
-            if wire_.board:
+            if wire_.core:
                 wired.add(wire_.replica)
                 if wire_.to_router:
                     actions.append(partial(self._reach_router, wire_))
                 if wire_.cut:
                     actions.append(partial(self._router_notices, wire_))
-            if wire_.listener:
+            if wire_.session:
                 if wire_.to_node and not wire_.node.engine.dead:
                     actions.append(partial(self._reach_node, wire_))
                 if wire_.cut:
                     actions.append(partial(self._node_notices, wire_))
                 elif wire_.due:
                     actions.append(partial(self._write_update, wire_))
-        for board in self.boards:
-            for replica in board.fleet.replicas.values():
+        for core in self.cores:
+            for replica in core._registry.replicas.values():
                 if replica not in wired and not (node := self.nodes[replica.address]).engine.dead:
-                    actions.append(partial(self._connect, board, replica, node))
+                    actions.append(partial(self._connect, core, replica, node))
         for node in self.nodes.values():
             if not node.engine.dead:
                 actions += [partial(self.end_read, node, read) for read in node.engine.transport.reads]
@@ -174,23 +176,23 @@ class World:
 
     def pass_time(self, seconds):
         self.now += seconds
-        for board in self.boards:
-            board.tick(self.now)
-            self.flush(board)
+        for core in self.cores:
+            core.tick(self.now)
+            self.flush(core)
         for node in self.nodes.values():
             self._stir(node)
 
-    def flush(self, board):
-        for flight in board.take_changed():
-            if flight.ending:
-                self.endings[flight] = self.endings.get(flight, 0) + 1
-        commands = board.take_commands()
+    def flush(self, core):
+        for request in core.take_changed():
+            if request.outcome:
+                self.times_ended[request] = self.times_ended.get(request, 0) + 1
+        commands = core.take_commands()
         for wire_ in self.wires:
-            if wire_.board is board:
+            if wire_.core is core:
                 own = [command for replica, command in commands if replica is wire_.replica]
-                if own or wire_.share != wire_.replica.own:
-                    wire_.share = wire_.replica.own
-                    wire_.to_node.append((own, wire_.share))
+                if own or wire_.router_load != wire_.replica.own:
+                    wire_.router_load = wire_.replica.own
+                    wire_.to_node.append((own, wire_.router_load))
 
     def end_read(self, node, read, fails=False):
         source = self.nodes[read.origin.ranks[0].agent].engine
@@ -204,15 +206,15 @@ class World:
                 assert (load.running, load.waiting, load.pages_held, load.host_pages_held) == (0, 0, 0, 0), (
                     node.engine.name
                 )
-                assert not node.audience._owners
+                assert not node.routers._owners
                 assert load.pages_free + load.pages_cached == node.engine.scheduler.pool.size
-        for board in self.boards:
-            assert not board.flights and not len(board.queue)
-            assert not any(board._placer.undecided.values())
-            for replica in board.fleet.replicas.values():
+        for core in self.cores:
+            assert not core.requests and not core.num_queued
+            assert not any(core._table.awaiting_decode.values())
+            for replica in core._registry.replicas.values():
                 assert (replica.own, replica.others, replica.isolated) == (RouterLoad(), RouterLoad(), 0)
                 if replica.connected:
-                    tiers = self.nodes[replica.address].audience._cache
+                    tiers = self.nodes[replica.address].routers._cache
                     assert replica.cache.keys == tiers.keys()
                     assert replica.cache.in_host == {key for key in tiers if tiers[key] is CacheTier.HOST}
 
@@ -220,48 +222,52 @@ class World:
         node.engine.transport.end_copy(copy)
         self._stir(node)
 
-    def _show_view(self, board):
-        self.behind.remove(board)
-        board.configure(self.settings, self.models, self.specs.values(), self.now, self.contexts)
+    def _show_view(self, core):
+        self.behind.remove(core)
+        models = [
+            ServedModel(id=model_id, capabilities=capabilities, max_context=self.contexts.get(model_id, 0))
+            for model_id, capabilities in self.models.items()
+        ]
+        core.configure(self.settings, models, self.specs.values(), self.now)
         for wire_ in self.wires:
-            if wire_.board is board and board.fleet.replicas.get(wire_.replica.name) is not wire_.replica:
-                wire_.cut, wire_.board = True, None
-        self.flush(board)
+            if wire_.core is core and core._registry.replicas.get(wire_.replica.name) is not wire_.replica:
+                wire_.cut, wire_.core = True, None
+        self.flush(core)
 
-    def _connect(self, board, replica, node):
-        self.wires.append(Wire(board, replica, node))
+    def _connect(self, core, replica, node):
+        self.wires.append(Wire(core, replica, node))
 
     def _reach_router(self, wire_):
         for update in self.tamper(wire.decode_update(wire_.to_router.popleft())):
-            wire_.board.hear(wire_.replica, update, self.now)
-        self.flush(wire_.board)
+            wire_.core.on_update(wire_.replica, update, self.now)
+        self.flush(wire_.core)
 
     def _reach_node(self, wire_):
-        node, (commands, wire_.listener.load) = wire_.node, wire_.to_node.popleft()
+        node, (commands, wire_.session.load) = wire_.node, wire_.to_node.popleft()
         for command in (arrived for sent in commands for arrived in self.tamper(sent)):
-            apply_command(command, wire_.listener, node.audience, node.engine)
+            apply_command(command, wire_.session, node.routers, node.engine)
         self._stir(node)
 
     def _write_update(self, wire_):
         wire_.due = False
-        wire_.to_router.append(wire.encode_update(wire_.node.audience.take_update(wire_.listener)))
+        wire_.to_router.append(wire.encode_update(wire_.node.routers.take_update(wire_.session)))
 
     def _router_notices(self, wire_):
-        board, wire_.board = wire_.board, None
+        core, wire_.core = wire_.core, None
         if wire_.replica.connected:
-            board.lose(wire_.replica, "cut", self.now)
-        self.flush(board)
+            core.on_disconnect(wire_.replica, "cut", self.now)
+        self.flush(core)
         self._drop_dead_wires()
 
     def _node_notices(self, wire_):
-        listener, wire_.listener = wire_.listener, None
-        for request_id in wire_.node.audience.leave(listener):
+        session, wire_.session = wire_.session, None
+        for request_id in wire_.node.routers.leave(session):
             wire_.node.engine.cancel(request_id)
         self._stir(wire_.node)
         self._drop_dead_wires()
 
     def _drop_dead_wires(self):
-        self.wires = [wire_ for wire_ in self.wires if wire_.board or wire_.listener]
+        self.wires = [wire_ for wire_ in self.wires if wire_.core or wire_.session]
 
     def _step(self, node):
         """As on its own thread, an idle engine sleeps until a command, the end of a read or copy, or a deadline."""
@@ -272,7 +278,7 @@ class World:
             self.kill(node)
 
     def _report(self, node, outputs):
-        node.audience.record(outputs)
+        node.routers.record(outputs)
         self._mark_due(node)
 
     def _stir(self, node):
@@ -284,8 +290,7 @@ class World:
             wire_.due |= wire_.node is node
 
 
-def check_answer(flight):
-    order = flight.order
-    assert flight.ending in ("stop", "length"), flight.ending
-    assert flight.answer == undisturbed(order.prompt, order.sampling, order.model_id)
-    assert flight.ending == ("stop" if flight.answer[-1] in order.sampling.stop_token_ids else "length")
+def check_output(request):
+    assert request.outcome in ("stop", "length"), request.outcome
+    assert request.output_ids == undisturbed(request.prompt, request.sampling, request.model_id)
+    assert request.outcome == ("stop" if request.output_ids[-1] in request.sampling.stop_token_ids else "length")

@@ -5,9 +5,8 @@ import json
 
 import pytest
 
-from crossfeed.cluster.router.frontend.admission import admit
 from crossfeed.cluster.router.frontend.input_processor import InputProcessor
-from crossfeed.cluster.router.frontend.job import Visit
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer.chat.conversation import (
     AssistantToolCall,
     ChatMessage,
@@ -204,9 +203,8 @@ def test_a_vision_placeholder_is_refused_however_it_arrives(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"image_token_index": image, "video_token_id": video}))
 
     def prompt_of(request):
-        return list(
-            admit(request, None, model, InputProcessor(Tokenizer(tmp_path), {}, None), Visit()).order.prompt
-        )
+        InputProcessor(model).process(parent := ParentRequest(), [request], model)
+        return list(parent.children[0].prompt)
 
     assert prompt_of(pb.GenerateRequest(tokens={"ids": [2, 5]})) == [2, 5]
     for request, expected in [

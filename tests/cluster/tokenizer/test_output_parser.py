@@ -11,13 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crossfeed.cluster.router.frontend.admission import admit
-from crossfeed.cluster.router.frontend.backend import TokenDelta
 from crossfeed.cluster.router.frontend.input_processor import InputProcessor
-from crossfeed.cluster.router.frontend.job import Visit
 from crossfeed.cluster.router.frontend.output_processor import OutputProcessor, join_chunks
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.policy.request import TokenDelta
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, OutputParser
-from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.request import FinishReason
 from crossfeed.proto import inference_pb2 as pb
@@ -47,31 +45,32 @@ class ChatModel:
         self.thought = self.family.thought.format(THOUGHT)
         self.reasoning = THOUGHT if self.thought else ""
         self._served, self._library = write_family(folder, name, tags)
-        self._input_processor = InputProcessor(Tokenizer(folder), {}, None)
+        self._input_processor = InputProcessor(self._served)
         self._guide = llguidance.LLTokenizer(self._library.to_str(), n_vocab=288, eos_token=END_ID, slices=[])
 
-    def job(self, **fields):
+    def request(self, **fields):
         fields = {"reasoning_effort": "high" if self.thought else "", **fields}
         request = pb.ChatRequest(messages=[{"role": "user", "content": "?"}], **fields)
-        return admit(request, None, self._served, self._input_processor, Visit("id"))
+        self._input_processor.process(parent := ParentRequest("id"), [request], self._served)
+        return parent
 
     def tokens(self, text):
         return [*self._library.encode(text).ids, END_ID]
 
-    def matcher(self, job):
-        matcher = llguidance.LLMatcher(self._guide, job.order.sampling.grammar, log_level=0)
+    def matcher(self, parent):
+        matcher = llguidance.LLMatcher(self._guide, parent.children[0].sampling.grammar, log_level=0)
         assert not matcher.get_error()
         return matcher
 
-    def allows(self, job, text):
+    def allows(self, parent, text):
         tokens = self.tokens(text)
-        matcher = self.matcher(job)
+        matcher = self.matcher(parent)
         return matcher.try_consume_tokens(tokens[:-1]) == len(tokens) - 1 and matcher.is_accepting()
 
-    def random_walk(self, job, seed):
+    def random_walk(self, parent, seed):
         """Any path through the grammar. It leans to what ends a text, and gives up on long ones."""
-        matcher, rng, tokens = self.matcher(job), random.Random(seed), []
-        tags = [self.tokens(tag)[:-1] for tag in (*self.family.tokens, *self.end_tags(job), '"', "]", "}")]
+        matcher, rng, tokens = self.matcher(parent), random.Random(seed), []
+        tags = [self.tokens(tag)[:-1] for tag in (*self.family.tokens, *self.end_tags(parent), '"', "]", "}")]
         while END_ID not in tokens[-1:] and len(tokens) < 900:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             assert not matcher.get_error()
@@ -82,8 +81,11 @@ class ChatModel:
             tokens += step
         return tokens
 
-    def end_tags(self, job):
-        return [*(parser.tags if (parser := tool_parser(job.form)) else ()), "</｜DSML｜parameter>"]
+    def end_tags(self, parent):
+        return [
+            *(parser.tags if (parser := tool_parser(parent.output_format)) else ()),
+            "</｜DSML｜parameter>",
+        ]
 
 
 VARIANTS = [
@@ -98,11 +100,11 @@ def model(request, tmp_path_factory):
     return ChatModel(tmp_path_factory.mktemp("family"), *request.param)
 
 
-def read(job, *deltas, finish=FinishReason.STOP):
-    processor, chunks = OutputProcessor(job, 0, 0), []
+def read(parent, *deltas, finish=FinishReason.STOP):
+    processor, chunks = OutputProcessor(parent, parent.children[0]), []
     for delta in [*(TokenDelta(tokens, [], None) for tokens in deltas), TokenDelta([], [], finish)]:
-        if not processor.finish:
-            chunks.append(processor.extend(delta))
+        if not processor.finish_reason:
+            chunks.append(processor.process(delta))
     return join_chunks(chunks), processor
 
 
@@ -112,16 +114,20 @@ def parts(chunk):
 
 def test_reasoning_text_and_calls_are_told_apart(model):
     whole, processor = read(
-        model.job(tools=TOOLS), model.tokens(f"{model.thought}Let me look.\n\n{model.family.calls}")
+        model.request(tools=TOOLS), model.tokens(f"{model.thought}Let me look.\n\n{model.family.calls}")
     )
     assert parts(whole) == (model.reasoning, "Let me look.", CALLS)
-    assert processor.finish == pb.FINISH_REASON_TOOL_CALLS
+    assert processor.finish_reason == pb.FINISH_REASON_TOOL_CALLS
     assert len({call.id for call in whole.calls}) == 2
-    assert len(model.reasoning.encode()) <= processor.reasoning_tokens <= len(model.tokens(model.thought)) - 1
+    assert (
+        len(model.reasoning.encode())
+        <= processor.num_reasoning_tokens
+        <= len(model.tokens(model.thought)) - 1
+    )
 
 
 def test_every_two_way_split_of_the_text_gives_the_whole_parse(model):
-    form = model.job(tools=TOOLS).form
+    form = model.request(tools=TOOLS).output_format
     text = form.atoms.spell(f"{model.thought}A <b.\n{model.family.calls}")
     for cut in range(len(text)):
         parser = OutputParser(form)
@@ -132,15 +138,15 @@ def test_every_two_way_split_of_the_text_gives_the_whole_parse(model):
 
 
 def test_strings_are_streamed_and_no_markup_leaks_wherever_the_output_is_cut_off(model):
-    job, tokens = model.job(tools=TOOLS), model.tokens(model.thought + model.family.calls)
-    whole, seen = read(job, tokens)[0].calls[0].arguments, set()
+    parent, tokens = model.request(tools=TOOLS), model.tokens(model.thought + model.family.calls)
+    whole, seen = read(parent, tokens)[0].calls[0].arguments, set()
     for cut in range(0, len(tokens), 5):
-        chunk, processor = read(job, tokens[:cut], finish=FinishReason.LENGTH)
-        assert processor.finish == pb.FINISH_REASON_LENGTH
+        chunk, processor = read(parent, tokens[:cut], finish=FinishReason.LENGTH)
+        assert processor.finish_reason == pb.FINISH_REASON_LENGTH
         if chunk.calls:
             seen.add(arguments := chunk.calls[0].arguments.removesuffix("\ufffd"))
             assert whole.startswith(arguments)
-            assert tool_parser(job.form).start_tags[0].startswith(chunk.text)
+            assert tool_parser(parent.output_format).start_tags[0].startswith(chunk.text)
     assert any("पु" in arguments and "🙂" not in arguments for arguments in seen)
 
 
@@ -153,37 +159,37 @@ def test_pieces_join_and_streams_resume_whatever_the_model_writes(model, data):
     for start, stray, end in data.draw(st.lists(st.tuples(places, strays, places), max_size=3)):
         tokens = tokens[:start] + stray + tokens[end:]
     tokens.append(END_ID)
-    job = model.job(
+    parent = model.request(
         tools=TOOLS,
         sampling={"stop": data.draw(st.lists(st.sampled_from(["北京!", "🙂", "ND"]), unique=True))},
     )
-    whole, _ = read(job, tokens)
+    whole, _ = read(parent, tokens)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole.token_ids) - 1), min_size=1, max_size=9)))
-    assert read(job, *(tokens[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)))[0] == whole
+    assert read(parent, *(tokens[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)))[0] == whole
 
     before, resumed = (
-        OutputProcessor(job, 0, 0).extend(TokenDelta(tokens[: cuts[0]], [], None)),
-        OutputProcessor(job, 0, 0),
+        OutputProcessor(parent, parent.children[0]).process(TokenDelta(tokens[: cuts[0]], [], None)),
+        OutputProcessor(parent, parent.children[0]),
     )
     resumed.replay(pb.Progress(token_ids=before.token_ids, position=before.position))
     assert (
-        join_chunks([before, resumed.extend(TokenDelta(tokens[cuts[0] :], [], FinishReason.STOP))]) == whole
+        join_chunks([before, resumed.process(TokenDelta(tokens[cuts[0] :], [], FinishReason.STOP))]) == whole
     )
 
 
 def test_a_grammar_allows_what_the_family_writes_and_little_else(model):
-    required, calls = model.job(**REQUIRED), model.thought + model.family.calls
+    required, calls = model.request(**REQUIRED), model.thought + model.family.calls
     assert model.allows(required, calls)
     assert parts(read(required, model.tokens(calls))[0]) == (model.reasoning, "", CALLS)
     assert not model.allows(required, model.thought + "Hello")
-    assert not model.allows(model.job(tools=TOOLS, tool_name="clock"), calls)
+    assert not model.allows(model.request(tools=TOOLS, tool_name="clock"), calls)
 
-    strict = model.job(tools=[{**tool, "strict": True} for tool in TOOLS])
+    strict = model.request(tools=[{**tool, "strict": True} for tool in TOOLS])
     assert model.allows(strict, model.thought + "Hello")
     assert model.allows(strict, f"{model.thought}Hello\n{model.family.calls}")
-    for job in (required, strict):
-        assert not model.allows(job, calls.replace("clock", "watch"))
-        assert not model.allows(job, calls.replace(">3", ">0").replace(": 3", ": 0"))
+    for parent in (required, strict):
+        assert not model.allows(parent, calls.replace("clock", "watch"))
+        assert not model.allows(parent, calls.replace(">3", ">0").replace(": 3", ": 0"))
 
 
 def test_whatever_a_grammar_allows_is_read_as_valid(model):
@@ -194,9 +200,9 @@ def test_whatever_a_grammar_allows_is_read_as_valid(model):
         {"tools": TOOLS, "tool_name": "forecast"},
         {"constraint": {"json_schema": json.dumps(schema)}},
     ):
-        job = model.job(**fields)
+        parent = model.request(**fields)
         for seed in range(4):
-            chunk, _ = read(job, tokens := model.random_walk(job, seed))
+            chunk, _ = read(parent, tokens := model.random_walk(parent, seed))
             if tokens[-1] == END_ID:
                 _, text, calls = parts(chunk)
                 assert bool(calls) == ("tools" in fields) == (not text)
@@ -207,27 +213,27 @@ def test_whatever_a_grammar_allows_is_read_as_valid(model):
 
 
 def test_a_constraint_leaves_reasoning_free_and_calls_possible(model):
-    job = model.job(tools=TOOLS, constraint={"json_schema": '{"type": "string"}'})
+    parent = model.request(tools=TOOLS, constraint={"json_schema": '{"type": "string"}'})
     quoted = json.dumps(model.family.calls[:30], ensure_ascii=False)  # a tag in a string opens no call
     tokens = model.tokens(model.thought)[:-1] + byte_tokenizer().encode(quoted).ids
-    assert model.matcher(job).consume_tokens([*tokens, END_ID])
-    assert parts(read(job, tokens)[0]) == (model.reasoning, quoted, [])
-    assert model.allows(job, model.thought + model.family.calls)
-    assert parts(read(job, model.tokens(model.thought + model.family.calls))[0])[2] == CALLS
-    assert not model.allows(job, model.thought + "Hello")
+    assert model.matcher(parent).consume_tokens([*tokens, END_ID])
+    assert parts(read(parent, tokens)[0]) == (model.reasoning, quoted, [])
+    assert model.allows(parent, model.thought + model.family.calls)
+    assert parts(read(parent, model.tokens(model.thought + model.family.calls))[0])[2] == CALLS
+    assert not model.allows(parent, model.thought + "Hello")
 
 
 def test_line_breaks_may_come_before_calls_also_without_reasoning(model):
     """Or a model that may also output JSON could not begin a call in its usual way."""
-    job = model.job(tools=TOOLS, constraint={"json_schema": "{}"}, reasoning_effort="none")
-    assert model.allows(job, calls := f"\n\n{model.family.calls}")
-    assert parts(read(job, model.tokens(calls))[0]) == ("", "", CALLS)
+    parent = model.request(tools=TOOLS, constraint={"json_schema": "{}"}, reasoning_effort="none")
+    assert model.allows(parent, calls := f"\n\n{model.family.calls}")
+    assert parts(read(parent, model.tokens(calls))[0]) == ("", "", CALLS)
 
 
 def test_without_parallel_calls_the_output_ends_with_the_first(model):
     tokens = model.tokens(model.thought + model.family.calls)
-    chunk, processor = read(model.job(tools=TOOLS, parallel_tool_calls=False), tokens)
-    assert (parts(chunk)[1:], processor.finish) == (("", CALLS[:1]), pb.FINISH_REASON_TOOL_CALLS)
+    chunk, processor = read(model.request(tools=TOOLS, parallel_tool_calls=False), tokens)
+    assert (parts(chunk)[1:], processor.finish_reason) == (("", CALLS[:1]), pb.FINISH_REASON_TOOL_CALLS)
     assert len(chunk.token_ids) < len(tokens) - 5
 
 
@@ -276,13 +282,13 @@ def test_without_parallel_calls_the_output_ends_with_the_first(model):
 )
 def test_unusual_outputs_are_parsed(tmp_path, name, fields, written, expected):
     model = ChatModel(tmp_path, name)
-    assert parts(read(model.job(tools=TOOLS, **fields), model.tokens(written))[0]) == expected
+    assert parts(read(model.request(tools=TOOLS, **fields), model.tokens(written))[0]) == expected
 
 
 def test_a_tag_that_is_a_token_cannot_be_spelt_out(tmp_path):
     model = ChatModel(tmp_path, "deepseek_v4")
     tokens = byte_tokenizer().encode("a</think>b").ids + model.tokens("</think>c")
-    assert parts(read(model.job(), tokens)[0]) == ("a</think>b", "c", [])
+    assert parts(read(model.request(), tokens)[0]) == ("a</think>b", "c", [])
 
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "sarvam", "minimax_m3"])
@@ -297,12 +303,14 @@ def test_xml_arguments_obey_rules_that_only_json_can_state(tmp_path, name):
     }
     schema = {"properties": properties, "required": list(properties), "$defs": {"node": node}}
     model = ChatModel(tmp_path, name)
-    job = model.job(tools=[{"name": "f", "parameters": json.dumps(schema)}], tool_name="f")
+    parent = model.request(tools=[{"name": "f", "parameters": json.dumps(schema)}], tool_name="f")
     outputs = [
-        read(job, tokens)[0] for seed in range(10) if (tokens := model.random_walk(job, seed))[-1] == END_ID
+        read(parent, tokens)[0]
+        for seed in range(10)
+        if (tokens := model.random_walk(parent, seed))[-1] == END_ID
     ]
     assert len(outputs) > 5
     for chunk in outputs:
         jsonschema.validate(parts(chunk)[2][0][1], schema)
     with pytest.raises(RequestError, match="cannot be constrained to the schema of tool f"):
-        model.job(tools=[{"name": "f", "parameters": '{"minProperties": 1}'}], tool_name="f")
+        model.request(tools=[{"name": "f", "parameters": '{"minProperties": 1}'}], tool_name="f")

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from crossfeed.cluster.router.api.openai.response_builder import ResponseBuilder
-from crossfeed.cluster.router.frontend.admission import ClientRequest
-from crossfeed.cluster.router.frontend.job import ParentRequest
+from crossfeed.cluster.router.frontend.input_processor import PromptInput
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
@@ -103,8 +103,8 @@ class CommonBody(_Sampling):
     user: str = ""  # names the caller, and asks for nothing
 
     @classmethod
-    def parse(cls, body: bytes) -> tuple[Self, Sequence[ClientRequest]]:
-        """Raises RequestError."""
+    def parse(cls, body: bytes) -> tuple[Self, Sequence[PromptInput]]:
+        """Validates a JSON body, or raises RequestError."""
         fields = _load(body)
         refuse_media(name for name, value in fields.items() if value is not None)
         for name, neutral in cls.NEUTRAL.items():
@@ -114,7 +114,7 @@ class CommonBody(_Sampling):
             fields["stop"] = [fields["stop"]]
         try:
             parsed = cls.model_validate(cls.prepare(fields))
-            return parsed, parsed.requests()
+            return parsed, parsed.inputs()
         except ValidationError as error:
             raise _first_problem(error) from None
         except UnicodeEncodeError:  # JSON can spell one, but no tokenizer or protobuf accepts it
@@ -122,18 +122,18 @@ class CommonBody(_Sampling):
 
     @classmethod
     def prepare(cls, fields: JsonObject) -> JsonObject:
-        """Sees the fields before they are validated."""
+        """Adjusts or checks the fields before they are validated."""
         return fields
 
     @abstractmethod
-    def requests(self) -> Sequence[ClientRequest]:
-        """One for each prompt."""
+    def inputs(self) -> Sequence[PromptInput]:
+        """Translates the body into an input for each prompt."""
 
     @abstractmethod
-    def shape(self, jobs: Sequence[ParentRequest]) -> ResponseBuilder: ...
+    def response_builder(self, parent: ParentRequest) -> ResponseBuilder: ...
 
     def _shared_fields(self, **sampling: Any) -> dict[str, Any]:
-        """Of either kind of request."""
+        """The fields that GenerateRequest and ChatRequest share."""
         for text in (self.model, self.cache_salt, *(self.stop or ())):
             text.encode()
         return {
@@ -147,11 +147,13 @@ class CommonBody(_Sampling):
         }
 
     def _constraint(self) -> pb.Constraint | None:
-        form, outputs, given = self.response_format, self.structured_outputs, []
-        if (form.type == "json_schema") != (form.json_schema is not None):
+        response_format, outputs, given = self.response_format, self.structured_outputs, []
+        if (response_format.type == "json_schema") != (response_format.json_schema is not None):
             raise RequestError("response_format has json_schema if, and only if, that is its type")
-        if form.type != "text":
-            schema = form.json_schema.definition if form.json_schema else {"type": "object"}
+        if response_format.type != "text":
+            schema = (
+                response_format.json_schema.definition if response_format.json_schema else {"type": "object"}
+            )
             given.append(pb.Constraint(json_schema=as_text(schema)))
         if outputs.json_schema is not None:
             given.append(pb.Constraint(json_schema=as_text(outputs.json_schema)))
@@ -167,7 +169,7 @@ class CommonBody(_Sampling):
 
 
 def as_text(value: str | Mapping[str, object]) -> str:
-    """Raises UnicodeEncodeError."""
+    """Gives a string as it is and an object as JSON. Raises UnicodeEncodeError."""
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     except RecursionError:
@@ -202,7 +204,7 @@ def _load(body: bytes) -> JsonObject:
 
 
 def _first_problem(error: ValidationError) -> RequestError:
-    """Of a union's complaints, the one that got furthest says most."""
+    """Describes the first invalid field. Of a union's errors, the deepest says most."""
     problems = error.errors(include_url=False, include_input=False)
     problem = max(
         (p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"])

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -15,8 +14,9 @@ from crossfeed.cluster.router.api.openai.body import (
     refuse_media_parts,
 )
 from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
-from crossfeed.cluster.router.frontend.job import ParentRequest
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
@@ -99,7 +99,7 @@ class _Tool(Strict):
         )
 
 
-class Body(CommonBody):
+class ChatBody(CommonBody):
     NEUTRAL: ClassVar[dict[str, object]] = CommonBody.NEUTRAL | {
         "add_generation_prompt": True,
         "add_special_tokens": False,
@@ -136,7 +136,7 @@ class Body(CommonBody):
                     refuse_media_parts(message.get("content"))
         return fields
 
-    def requests(self) -> list[pb.ChatRequest]:
+    def inputs(self) -> list[pb.ChatRequest]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
         request = pb.ChatRequest(
@@ -158,8 +158,8 @@ class Body(CommonBody):
             request.tool_name = as_text(self.tool_choice.function.name)
         return [request]
 
-    def shape(self, jobs: Sequence[ParentRequest]) -> ResponseBuilder:
-        return _ChatCompletion(jobs, self.stream, self.return_token_ids)
+    def response_builder(self, parent: ParentRequest) -> ResponseBuilder:
+        return _ChatCompletion(parent, self.stream, self.return_token_ids)
 
 
 class _ChatCompletion(ResponseBuilder):
@@ -167,11 +167,11 @@ class _ChatCompletion(ResponseBuilder):
     OBJECTS = ("chat.completion", "chat.completion.chunk")
 
     def openings(self) -> list[Json]:
-        """The openai package's helper needs every choice announced, in order, before any has logprobs."""
+        """Announces every choice, in order, as the openai package's helper needs before any has logprobs."""
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [{"index": index, **opening} for index in range(len(self._jobs[0].choices))]
+        return [{"index": index, **opening} for index in range(self._parent.n)]
 
-    def _content(self, job: ParentRequest, chunk: OutputChunk, is_first: bool) -> Json:
+    def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:
         message: Json = {} if self._stream else {"role": "assistant", "content": ""}
         if chunk.text:
             message["content"] = chunk.text
@@ -182,7 +182,9 @@ class _ChatCompletion(ResponseBuilder):
             if not (chunk.text or self._stream):
                 message["content"] = None
         logprobs = (
-            None if job.order.sampling.logprobs is None else {"content": _logprobs(job.tokenizer, chunk)}
+            None
+            if request.sampling.logprobs is None
+            else {"content": _logprobs(self._parent.tokenizer, chunk)}
         )
         return {"delta" if self._stream else "message": message, "logprobs": logprobs}
 

@@ -12,19 +12,20 @@ from crossfeed.cluster.router.api.openai.body import (
     refuse_media_parts,
 )
 from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
-from crossfeed.cluster.router.frontend.job import ParentRequest
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.detokenizer import Detokenizer
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError
-from crossfeed.core.protocol.request import Logprobs
+from crossfeed.core.protocol.events import Logprobs
 from crossfeed.proto import inference_pb2 as pb
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class Body(CommonBody):
+class CompletionBody(CommonBody):
     NEUTRAL: ClassVar[dict[str, object]] = CommonBody.NEUTRAL | {"add_special_tokens": True, "suffix": ""}
 
     prompt: Any  # see `_prompts`
@@ -39,10 +40,10 @@ class Body(CommonBody):
 
     @property
     def only_echoes(self) -> bool:
-        """Evaluation tools ask for no tokens. One is computed all the same, and dropped."""
+        """Whether no tokens are asked for, as by evaluation tools. One is computed all the same, and dropped."""
         return self.echo and self.max_tokens == 0
 
-    def requests(self) -> list[pb.GenerateRequest]:
+    def inputs(self) -> list[pb.GenerateRequest]:
         prompts = _prompts(self.prompt)
         if len(prompts) * self.n > limits.CHOICES:
             raise RequestError(f"{len(prompts)} prompts times n={self.n} exceed {limits.CHOICES} choices")
@@ -58,16 +59,16 @@ class Body(CommonBody):
             for prompt in prompts
         ]
 
-    def shape(self, jobs: Sequence[ParentRequest]) -> ResponseBuilder:
-        return _Completion(self, jobs)
+    def response_builder(self, parent: ParentRequest) -> ResponseBuilder:
+        return _Completion(self, parent)
 
 
 class _Completion(ResponseBuilder):
     ID_PREFIX = "cmpl-"
     OBJECTS = ("text_completion", "text_completion")
 
-    def __init__(self, body: Body, jobs: Sequence[ParentRequest]) -> None:
-        super().__init__(jobs, body.stream, body.return_token_ids)
+    def __init__(self, body: CompletionBody, parent: ParentRequest) -> None:
+        super().__init__(parent, body.stream, body.return_token_ids)
         self._body = body
         self._prompt_logprobs: dict[int, Sequence[Logprobs]] = {}  # by the prompt's number
         self._echoed: dict[int, int] = {}  # characters, by choice
@@ -76,29 +77,29 @@ class _Completion(ResponseBuilder):
     def _echoes(self) -> bool:
         return self._body.echo
 
-    def _content(self, job: ParentRequest, chunk: OutputChunk, is_first: bool) -> Json:
+    def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:
         if self._body.only_echoes:
             chunk.text, chunk.token_ids, chunk.logprobs, chunk.text_offsets = "", [], [], []
             if chunk.summary:
                 chunk.summary.finish_reason = pb.FINISH_REASON_LENGTH
-        text, offsets = self._echo(job, chunk) if is_first and self._body.echo else ("", [])
+        text, offsets = self._echo(request, chunk) if is_first and self._body.echo else ("", [])
         if self._body.logprobs is None:
             return {"text": text + chunk.text, "logprobs": None}
         entries: list[Logprobs | None] = (
             [None, *self._prompt_logprobs[chunk.index // self._body.n]] if offsets else []
         )
-        token_ids = [*job.order.prompt, *chunk.token_ids] if offsets else chunk.token_ids
+        token_ids = [*request.prompt, *chunk.token_ids] if offsets else chunk.token_ids
         offsets += [self._echoed.get(chunk.index, 0) + offset for offset in chunk.text_offsets]
-        logprobs = _logprobs(job.tokenizer, token_ids, [*entries, *chunk.logprobs])
+        logprobs = _logprobs(self._parent.tokenizer, token_ids, [*entries, *chunk.logprobs])
         return {"text": text + chunk.text, "logprobs": {**logprobs, "text_offset": offsets}}
 
-    def _echo(self, job: ParentRequest, chunk: OutputChunk) -> tuple[str, list[int]]:
+    def _echo(self, request: ChildRequest, chunk: OutputChunk) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
         if chunk.prompt_logprobs is not None:
             self._prompt_logprobs[chunk.index // self._body.n] = chunk.prompt_logprobs
-        tokenizer = job.tokenizer
+        tokenizer = self._parent.tokenizer
         detokenizer = Detokenizer(tokenizer, [])
-        pieces = [detokenizer.push(t) if tokenizer.piece(t) else tokenizer.label(t) for t in job.order.prompt]
+        pieces = [detokenizer.push(t) if tokenizer.piece(t) else tokenizer.label(t) for t in request.prompt]
         text, given = "".join(pieces), _prompts(self._body.prompt)[chunk.index // self._body.n]
         # What the tokenizer put before a text is not the caller's.
         added = len(text) - len(given) if isinstance(given, str) and text.endswith(given) else 0
@@ -107,7 +108,7 @@ class _Completion(ResponseBuilder):
 
 
 def _logprobs(tokenizer: Tokenizer, token_ids: list[int], entries: list[Logprobs | None]) -> Json:
-    """A prompt's first token has none."""
+    """Formats logprobs. A prompt's first token has None."""
 
     def key(token_id: int) -> str:
         # Tokens without a text of their own would overwrite each other in `top_logprobs`.

@@ -1,11 +1,11 @@
 """What the two routes' responses have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from crossfeed.cluster.router.frontend.job import ParentRequest
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.proto import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -19,34 +19,34 @@ _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 class ResponseBuilder(ABC):
-    """Shapes the chunks of one request's choices."""
+    """Turns a call's output chunks into the choices and usage of a response."""
 
     ID_PREFIX: ClassVar[str]
-    OBJECTS: ClassVar[tuple[str, str]]  # whole, and streamed
+    OBJECTS: ClassVar[tuple[str, str]]  # not streamed, and streamed
 
-    def __init__(self, jobs: Sequence[ParentRequest], stream: bool, return_token_ids: bool) -> None:
-        self._jobs = jobs
+    def __init__(self, parent: ParentRequest, stream: bool, return_token_ids: bool) -> None:
+        self._parent = parent
         self._stream = stream
         self._return_token_ids = return_token_ids
-        self._begun: set[int] = set()
+        self._started: set[int] = set()
         self._completion_tokens = 0
         self._reasoning_tokens = 0
         self.header = {
-            "id": self.ID_PREFIX + jobs[0].origin.request_id,
+            "id": self.ID_PREFIX + parent.request_id,
             "object": self.OBJECTS[stream],
-            "created": jobs[0].origin.created,
-            "model": jobs[0].model_name,
+            "created": parent.origin.created,
+            "model": parent.model_name,
         }
 
     def choice(self, chunk: OutputChunk) -> Json:
-        job = self._jobs[chunk.index // len(self._jobs[0].choices)]
+        request = self._parent.children[chunk.index]
         is_first = self.is_first(chunk)
-        self._begun.add(chunk.index)
-        choice = self._content(job, chunk, is_first)
+        self._started.add(chunk.index)
+        choice = self._content(request, chunk, is_first)
         choice["index"], choice["finish_reason"] = chunk.index, None
         self._completion_tokens += len(chunk.token_ids)
         if self._return_token_ids:
-            choice["prompt_token_ids"] = list(job.order.prompt) if is_first else None
+            choice["prompt_token_ids"] = list(request.prompt) if is_first else None
             choice["token_ids"] = chunk.token_ids
         if chunk.summary is not None:
             choice["finish_reason"] = FINISH_REASONS[chunk.summary.finish_reason]
@@ -58,25 +58,27 @@ class ResponseBuilder(ABC):
         return []
 
     def is_first(self, chunk: OutputChunk) -> bool:
-        return chunk.index not in self._begun
+        return chunk.index not in self._started
 
     def usage(self) -> Json:
-        """So far. A prompt counts once, however many choices it has."""
-        prompt_tokens = sum(len(job.order.prompt) for job in self._jobs)
+        """The usage so far. A prompt counts once, however many choices it has."""
+        first_choices = self._parent.children[:: self._parent.n]
+        prompt_tokens = sum(len(request.prompt) for request in first_choices)
+        cached_tokens = sum(self._parent.cached_tokens(request.index) for request in first_choices)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(job.origin.cached_tokens for job in self._jobs)},
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
     def size(self, chunk: OutputChunk) -> int:
-        """About how many bytes its choice will have."""
-        job = self._jobs[chunk.index // len(self._jobs[0].choices)]
-        sampling, tokens = job.order.sampling, len(chunk.token_ids)
+        """About how many bytes a chunk's choice will have."""
+        request = self._parent.children[chunk.index]
+        sampling, tokens = request.sampling, len(chunk.token_ids)
         if self.is_first(chunk) and (self._return_token_ids or self._echoes):
-            tokens += len(job.order.prompt)
+            tokens += len(request.prompt)
         return tokens * (1 if sampling.logprobs is None else 16 * (1 + sampling.logprobs))
 
     @property
@@ -84,7 +86,7 @@ class ResponseBuilder(ABC):
         return False
 
     @abstractmethod
-    def _content(self, job: ParentRequest, chunk: OutputChunk, is_first: bool) -> Json:
+    def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:
         """A choice's own fields."""
 
 

@@ -46,7 +46,7 @@ async def _file(body: bytes, content_type: str, request: web.Request) -> web.Res
 
 async def _snapshot(backend: Backend, request: web.Request) -> web.Response:
     measured = {"router": _ROUTER, "time": time.monotonic(), **_totals()}
-    # A large fleet's status takes longer to write than streams should wait.
+    # A large cluster's status takes longer to write than streams should wait.
     text = await asyncio.to_thread(_as_json, backend.status(), request.query.get("experts"), measured)
     return web.Response(text=text, content_type="application/json", headers=_HEADERS)
 

@@ -1,0 +1,154 @@
+"""The public gRPC services: InferenceService and AdminService."""
+
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+
+from crossfeed.cluster.router.api.grpc_interceptor import PARENT
+from crossfeed.cluster.router.api.server_state import ServerState
+from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.frontend.input_processor import PromptInput
+from crossfeed.cluster.router.frontend.output_processor import OutputChunk
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
+from crossfeed.core.errors import RequestError
+from crossfeed.core.protocol.channels import token_metadata
+from crossfeed.core.protocol.events import Logprobs
+from crossfeed.proto import admin_pb2
+from crossfeed.proto import inference_pb2 as pb
+from crossfeed.proto.admin_pb2_grpc import AdminServiceServicer
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+_BYTES_PER_LOGPROB = 16  # as `run_in_thread_if_large` counts work
+
+
+class InferenceServicer:
+    """Its streams write instead of yielding: gRPC abandons a generator without closing it, and work would go on."""
+
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+
+    async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
+        return pb.GenerateResponse(**await self._unary(request))
+
+    async def Chat(self, request: pb.ChatRequest, context: _Context) -> pb.ChatResponse:
+        return pb.ChatResponse(**await self._unary(request))
+
+    async def GenerateStream(self, request: pb.GenerateStreamRequest, context: _Context) -> None:
+        await self._stream(request, context, pb.GenerateStreamResponse)
+
+    async def ChatStream(self, request: pb.ChatStreamRequest, context: _Context) -> None:
+        await self._stream(request, context, pb.ChatStreamResponse)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
+        if not (kind := request.WhichOneof("request")):
+            raise RequestError("give either generate or chat")
+        return pb.TokenizeResponse(token_ids=await self._state.llm.tokenize(getattr(request, kind)))
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=self._state.models())
+
+    async def _unary(self, prompt: PromptInput) -> dict[str, Any]:
+        parent = PARENT.get()
+        chunks = await self._state.llm.collect(parent, [prompt])
+        choices = [pb.Choice() for _ in chunks]
+        for choice, chunk in zip(choices, chunks, strict=True):
+            _fill(choice, chunk)
+            choice.logprobs.extend(await _logprobs(parent, chunk.token_ids, chunk.logprobs))
+        return {"choices": choices, **await _prompt_fields(parent, chunks[0].prompt_logprobs or ())}
+
+    async def _stream(
+        self,
+        request: pb.GenerateStreamRequest | pb.ChatStreamRequest,
+        context: _Context,
+        new_response: Callable[..., pb.GenerateStreamResponse | pb.ChatStreamResponse],
+    ) -> None:
+        parent = PARENT.get()
+        parent.resume = request.resume if request.HasField("resume") else None
+        async with aclosing(self._state.llm.generate(parent, [request.request])) as chunks:
+            async for chunk in chunks:
+                if chunk.prompt_logprobs is None:
+                    response = new_response()
+                else:
+                    response = new_response(**await _prompt_fields(parent, chunk.prompt_logprobs))
+                _fill(response.delta, chunk)
+                if chunk.logprobs:
+                    response.delta.logprobs.extend(await _logprobs(parent, chunk.token_ids, chunk.logprobs))
+                try:
+                    await context.write(response)
+                except grpc.aio.InternalError:
+                    raise ConnectionResetError from None
+
+
+class AdminServicer(AdminServiceServicer):
+    """Serves the status itself, and forwards the rest to `controller()`, which is None while that is unreachable."""
+
+    def __init__(self, backend: Backend, controller: Callable[[], Any] = lambda: None) -> None:
+        self._backend, self._controller = backend, controller
+
+    async def GetStatus(self, request: admin_pb2.GetStatusRequest, context: _Context) -> Any:
+        return self._backend.status()
+
+    async def GetProfile(self, request: admin_pb2.GetProfileRequest, context: _Context) -> Any:
+        return await self._forward("GetProfile", request, context)
+
+    async def Scale(self, request: admin_pb2.ScaleRequest, context: _Context) -> Any:
+        return await self._forward("Scale", request, context)
+
+    async def Drain(self, request: admin_pb2.DrainRequest, context: _Context) -> Any:
+        return await self._forward("Drain", request, context)
+
+    async def Switch(self, request: admin_pb2.SwitchRequest, context: _Context) -> Any:
+        return await self._forward("Switch", request, context)
+
+    async def Apply(self, request: admin_pb2.ApplyRequest, context: _Context) -> Any:
+        return await self._forward("Apply", request, context)
+
+    async def _forward(self, method: str, request: object, context: _Context) -> Any:
+        if (stub := self._controller()) is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this router cannot reach the controller")
+        try:
+            return await getattr(stub, method)(request, metadata=token_metadata())
+        except grpc.aio.AioRpcError as error:
+            await context.abort(error.code(), error.details() or "")
+
+
+def _fill(choice: pb.Choice, chunk: OutputChunk) -> None:
+    """Copies all but the logprobs."""
+    choice.text = chunk.text
+    choice.token_ids.extend(chunk.token_ids)
+    choice.position = chunk.position
+    if chunk.index:
+        choice.index = chunk.index
+    if chunk.reasoning or chunk.calls:
+        choice.reasoning = chunk.reasoning
+        choice.tool_calls.extend(chunk.calls)
+    if chunk.summary is not None:
+        choice.summary.CopyFrom(chunk.summary)
+
+
+async def _prompt_fields(parent: ParentRequest, logprobs: Sequence[Logprobs]) -> dict[str, Any]:
+    """The fields that a response has once for all its choices."""
+    origin = pb.Origin(cached_tokens=parent.cached_tokens(0))
+    origin.MergeFrom(parent.origin)
+    token_ids = parent.children[0].prompt[1 : len(logprobs) + 1]
+    return {"origin": origin, "prompt_logprobs": await _logprobs(parent, token_ids, logprobs)}
+
+
+async def _logprobs(
+    parent: ParentRequest, token_ids: Sequence[int], logprobs: Sequence[Logprobs]
+) -> list[pb.TokenLogprobs]:
+    def describe(token_id: int, entry: Logprobs) -> pb.TokenLogprobs:
+        chosen, *top = (
+            pb.Logprob(token_id=candidate, text=parent.tokenizer.label(candidate), logprob=logprob)
+            for candidate, logprob in ((token_id, entry.chosen), *entry.top)
+        )
+        return pb.TokenLogprobs(chosen=chosen, top=top)
+
+    count = len(logprobs) * (1 + len(logprobs[0].top)) if logprobs else 0
+    return await run_in_thread_if_large(
+        _BYTES_PER_LOGPROB * count, lambda: list(map(describe, token_ids, logprobs))
+    )

@@ -1,0 +1,96 @@
+"""The public HTTP server."""
+
+import logging
+import ssl
+import time
+from functools import partial
+from http import HTTPStatus
+
+import prometheus_client
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from crossfeed.cluster.router.api import status_page
+from crossfeed.cluster.router.api.cluster_metrics import ClusterCollector
+from crossfeed.cluster.router.api.http_middleware import request_middleware
+from crossfeed.cluster.router.api.openai import chat, completions
+from crossfeed.cluster.router.api.openai.serving import create_completion
+from crossfeed.cluster.router.api.server_state import ServerState
+from crossfeed.cluster.router.api.settings import ApiServerSettings
+from crossfeed.cluster.router.api.sockets import cannot_listen, check_port
+from crossfeed.cluster.router.metrics import REGISTRY
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.core.errors import ErrorCode, RequestError
+
+
+def build_app(state: ServerState, needs_certificate: bool) -> web.Application:
+    app = web.Application(
+        middlewares=[request_middleware(state, needs_certificate)], client_max_size=limits.REQUEST_BYTES
+    )
+    started = int(time.time())
+    app.router.add_get("/healthz", _health)
+    app.router.add_get("/readyz", partial(_readiness, state))
+    app.router.add_get("/metrics", partial(_metrics, ClusterCollector(state.backend)))
+    app.router.add_get("/v1/models", partial(_models, state, started))
+    app.router.add_get("/v1/models/{name:.+}", partial(_model, state, started))
+    app.router.add_post("/v1/completions", partial(create_completion, state, completions.CompletionBody))
+    app.router.add_post("/v1/chat/completions", partial(create_completion, state, chat.ChatBody))
+    app.add_routes(status_page.routes(state.backend))
+    return app
+
+
+async def start_http(
+    state: ServerState, settings: ApiServerSettings, tls: ssl.SSLContext | None
+) -> tuple[web.AppRunner, int]:
+    """Returns the running server and its port."""
+    check_port(settings.host, settings.http_port, "--http-port")
+    logging.getLogger("aiohttp.server").addFilter(_is_not_a_malformed_request)
+    app = build_app(state, needs_certificate=bool(settings.tls_client_ca))
+    # With handler_cancellation, a client that disconnects cancels its handler, and so its work.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, settings.host, settings.http_port, backlog=4096, ssl_context=tls).start()
+    except OSError as error:
+        await runner.cleanup()
+        raise cannot_listen(settings.host, settings.http_port, "--http-port", error) from None
+    return runner, runner.addresses[0][1]
+
+
+def _is_not_a_malformed_request(record: logging.LogRecord) -> bool:
+    """A log filter. The client has had its 400, and aiohttp would log the offending line, which may hold a key."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
+    )
+
+
+async def _health(request: web.Request) -> web.Response:
+    return web.Response(text="ok\n")
+
+
+async def _readiness(state: ServerState, request: web.Request) -> web.Response:
+    if state.ready:
+        return web.Response(text="ready\n")
+    return web.Response(text="not ready\n", status=HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+async def _metrics(cluster: ClusterCollector, request: web.Request) -> web.Response:
+    body = prometheus_client.generate_latest(REGISTRY) + prometheus_client.generate_latest(cluster)
+    return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
+async def _models(state: ServerState, started: int, request: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": _model_cards(state, started)})
+
+
+async def _model(state: ServerState, started: int, request: web.Request) -> web.Response:
+    name = request.match_info["name"]
+    for model in _model_cards(state, started):
+        if model["id"] == name:
+            return web.json_response(model)
+    raise RequestError(f"model {name!r} is not served here", ErrorCode.NOT_FOUND)
+
+
+def _model_cards(state: ServerState, started: int) -> list[dict[str, object]]:
+    shared = {"object": "model", "created": started, "owned_by": "crossfeed"}
+    return [{"id": model.name, **shared, "max_model_len": model.max_context} for model in state.models()]

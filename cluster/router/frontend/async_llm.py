@@ -1,0 +1,203 @@
+"""The request path that gRPC and HTTP share: prompts go in, and one async iterator of output chunks comes out."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from pathlib import Path
+
+from crossfeed.cluster.router import metrics
+from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.frontend.input_processor import InputProcessor, PromptInput, input_bytes
+from crossfeed.cluster.router.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
+from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
+from crossfeed.cluster.router.policy.replica_registry import ServedModel
+from crossfeed.cluster.router.policy.request import TokenDelta
+from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
+from crossfeed.proto import inference_pb2 as pb
+
+_CLIENT_ERRORS = (ErrorCode.INVALID_ARGUMENT, ErrorCode.NOT_FOUND, ErrorCode.FAILED_PRECONDITION)
+_BYTES_PER_TOKEN = 8  # as `run_in_thread_if_large` counts work
+
+
+class AsyncLLM:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._input_processors: dict[tuple[str, Path], InputProcessor] = {}  # several during a rollout
+        self._loading = asyncio.Lock()
+
+    async def generate(
+        self, parent: ParentRequest, inputs: Sequence[PromptInput]
+    ) -> AsyncGenerator[OutputChunk, None]:
+        """Yields the chunks of every choice, or raises RequestError. Closing it aborts the work, so use `aclosing`.
+
+        If the model is replaced before any choice has a token, the call starts again on the model served now.
+        """
+        replaced = None
+        while True:
+            await self._admit(parent, inputs)
+            if parent.origin.model_id == replaced:  # no other model has the name that was asked for
+                metrics.REQUESTS.labels("error").inc()
+                raise ModelReplaced
+            try:
+                async with aclosing(self._run(parent)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                return
+            except ModelReplaced:
+                replaced = parent.origin.model_id
+
+    async def collect(self, parent: ParentRequest, inputs: Sequence[PromptInput]) -> list[OutputChunk]:
+        """Returns each choice as one chunk, in the order of their indexes."""
+        by_index = defaultdict(list)
+        async for chunk in self.generate(parent, inputs):
+            by_index[chunk.index].append(chunk)
+        return await run_in_thread_if_large(
+            sum(map(len, by_index.values())), lambda: [join_chunks(by_index[i]) for i in sorted(by_index)]
+        )
+
+    async def tokenize(self, prompt: PromptInput) -> Sequence[int]:
+        model = self._backend.choose_model(prompt.model)
+        processor = await self.input_processor(model)
+        return await run_in_thread_if_large(
+            prompt.ByteSize(), lambda: processor.tokenize(prompt, model, time.time())[0]
+        )
+
+    async def input_processor(self, model: ServedModel) -> InputProcessor:
+        """Loads it at first use. Raises SetupError."""
+        key, loaded = (model.id, model.folder), self._input_processors
+        if key not in loaded:
+            async with self._loading:
+                if key not in loaded:
+                    # The newest stays, since a model is loaded before it is served.
+                    served = {(each.id, each.folder) for each in self._backend.models}
+                    for retired in set(list(loaded)[:-1]) - served:
+                        await loaded.pop(retired).grammar_checker.close()
+                    loaded[key] = await asyncio.to_thread(InputProcessor, model)
+        return loaded[key]
+
+    async def close(self) -> None:
+        for processor in list(self._input_processors.values()):
+            await processor.grammar_checker.close()
+
+    async def _admit(self, parent: ParentRequest, inputs: Sequence[PromptInput]) -> None:
+        try:
+            model_id = parent.resume.origin.model_id if parent.resume else ""
+            model = self._backend.choose_model(inputs[0].model, model_id)
+            processor = await self.input_processor(model)
+            await run_in_thread_if_large(
+                input_bytes(inputs, parent.resume), lambda: processor.process(parent, inputs, model)
+            )
+            if grammar := parent.children[0].sampling.grammar:
+                await processor.grammar_checker.check(grammar)
+        except RequestError as error:
+            metrics.REQUESTS.labels("invalid" if error.code in _CLIENT_ERRORS else "error").inc()
+            raise
+        parent.admitted_at = time.monotonic()
+
+    async def _run(self, parent: ParentRequest) -> AsyncGenerator[OutputChunk, None]:
+        unfinished = await _output_processors(parent)
+        requests = [processor.request for processor in unfinished.values()]
+        held: dict[int, list[TokenDelta]] = {
+            first: [] for first in range(0, len(parent.children), parent.n) if not parent.resume
+        }
+        outcome, opened = "cancelled", False
+        try:
+            with self._backend.open(requests) as deltas:
+                opened = True
+                metrics.PROMPT_TOKENS.inc(sum(len(request.prompt) for request in requests))
+                async for arrived in deltas:
+                    for delta in _first_choice_first(arrived, held, parent.n) if held else (arrived,):
+                        if (processor := unfinished.get(delta.child_index)) is None:
+                            continue  # a stop string in an earlier held delta has ended it
+                        chunk = _process(parent, processor, delta)
+                        if processor.finish_reason:
+                            # Before the yield, so that a stop string frees the replica however slow the client is.
+                            self._backend.abort(processor.request)
+                            chunk.summary = _finish(parent, unfinished.pop(delta.child_index))
+                        yield chunk
+            if unfinished:
+                raise RequestError("the output ended without a finish reason", ErrorCode.INTERNAL)
+        except ModelReplaced:
+            unfinished.clear()  # they start again, so they have not ended
+            raise
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            for processor in unfinished.values():
+                metrics.REQUESTS.labels(outcome).inc()
+                if opened:
+                    _summarize(parent, processor)
+
+
+async def _output_processors(parent: ParentRequest) -> dict[int, OutputProcessor]:
+    """Makes one for each unfinished choice, by index."""
+    progress = parent.resume.choices if parent.resume else ()
+
+    def make() -> dict[int, OutputProcessor]:
+        processors = {child.index: OutputProcessor(parent, child) for child in parent.children}
+        for index, choice in enumerate(progress):
+            if choice.finished:
+                del processors[index]
+            else:
+                processors[index].replay(choice)
+        return processors
+
+    return await run_in_thread_if_large(_BYTES_PER_TOKEN * sum(len(c.token_ids) for c in progress), make)
+
+
+def _first_choice_first(delta: TokenDelta, held: dict[int, list[TokenDelta]], n: int) -> list[TokenDelta]:
+    """Holds back a prompt's other choices until its first has a delta, whose chunk has what they all share.
+
+    `held` is by the index of each first choice that has had no delta yet.
+    """
+    if delta.child_index in held:
+        return [delta, *held.pop(delta.child_index)]
+    if (first := delta.child_index - delta.child_index % n) in held:
+        held[first].append(delta)
+        return []
+    return [delta]
+
+
+def _process(parent: ParentRequest, processor: OutputProcessor, delta: TokenDelta) -> OutputChunk:
+    request = processor.request
+    is_first = processor.num_tokens == request.num_resumed
+    chunk = processor.process(delta)
+    metrics.GENERATED_TOKENS.inc(len(chunk.token_ids))
+    if is_first and request.first_token_at is not None:
+        metrics.TIME_TO_FIRST_TOKEN.observe(request.first_token_at - parent.arrived_at)
+        metrics.CACHED_TOKENS.inc(request.cached_tokens or 0)
+    if is_first and not (request.index % parent.n or parent.resume):
+        chunk.prompt_logprobs = request.prompt_logprobs
+    return chunk
+
+
+def _finish(parent: ParentRequest, processor: OutputProcessor) -> pb.Summary:
+    summary = _summarize(parent, processor)
+    metrics.REQUESTS.labels("length" if summary.finish_reason == pb.FINISH_REASON_LENGTH else "stop").inc()
+    metrics.REQUEST_DURATION.observe(summary.total_seconds)
+    return summary
+
+
+def _summarize(parent: ParentRequest, processor: OutputProcessor) -> pb.Summary:
+    """Adds a choice's summary to the parent's, for the log, even if the choice is unfinished."""
+    request = processor.request
+    summary = pb.Summary(
+        request_id=parent.request_id,
+        finish_reason=processor.finish_reason,
+        usage=pb.Usage(
+            prompt_tokens=len(request.prompt),
+            completion_tokens=processor.num_tokens,
+            cached_tokens=parent.cached_tokens(request.index),
+            reasoning_tokens=processor.num_reasoning_tokens,
+        ),
+        route=request.route,
+        seed=request.sampling.seed,
+        first_token_seconds=(request.first_token_at or parent.arrived_at) - parent.arrived_at,
+        total_seconds=time.monotonic() - parent.arrived_at,
+    )
+    parent.summaries.append(summary)
+    return summary

@@ -1,0 +1,47 @@
+"""A client's call, from its arrival to its log line."""
+
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from crossfeed.cluster.router.policy.request import ChildRequest
+from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
+from crossfeed.proto import inference_pb2 as pb
+
+REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")  # harmless in a log line or a header
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class ParentRequest:
+    """One call of a client's, with a ChildRequest for each choice of each prompt. Times are time.monotonic's."""
+
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    deadline: float | None = None
+    resume: pb.Resume | None = None
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float | None = None
+    summaries: list[pb.Summary] = field(default_factory=list)  # of the choices that have ended
+
+    # Set by `InputProcessor.process`, so before the first output chunk.
+    model_name: str = field(init=False)
+    tokenizer: Tokenizer = field(init=False)
+    origin: pb.Origin = field(init=False)
+    output_format: OutputFormat = field(init=False)
+    stop: tuple[str, ...] = field(init=False)
+    n: int = field(init=False)  # choices for each prompt
+    children: list[ChildRequest] = field(init=False)  # by prompt, then by choice
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[str, str]) -> Self:
+        given = headers.get("x-request-id", "")
+        return cls(given) if REQUEST_ID.fullmatch(given) else cls()
+
+    def cached_tokens(self, index: int) -> int:
+        """The prefix cache hit of a child's prompt. It is the first choice's, since the others may reuse its work."""
+        first = self.children[index - index % self.n]
+        cached = self.origin.cached_tokens if self.resume else first.cached_tokens or 0
+        return min(max(cached, 0), len(first.prompt))
