@@ -1,4 +1,4 @@
-"""What the controller and the simulator talk to."""
+"""The autoscaler's interface to the controller and the simulator."""
 
 import logging
 import math
@@ -9,11 +9,11 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.costs import CostFit
-from crossfeed.cluster.autoscaler.demand import SILENCE
-from crossfeed.cluster.autoscaler.members import Need, ScalableGroup
-from crossfeed.cluster.autoscaler.needs import Needs
+from crossfeed.cluster.autoscaler.demand import STALE_SECONDS
+from crossfeed.cluster.autoscaler.estimator import NeedEstimator
+from crossfeed.cluster.autoscaler.members import RoleNeed, ScalableGroup
 from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
-from crossfeed.cluster.autoscaler.resize import Change, Resize, Steadiness
+from crossfeed.cluster.autoscaler.resize import Change, ResizePlan, ScalingHistory
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
@@ -23,31 +23,31 @@ from crossfeed.proto.admin_pb2 import AutoscalingStatus, ScalingDecision
 
 log = logging.getLogger(__name__)
 
-_STEPS_PER_PULSE = 4  # a sample, so that a thousand ranks do not swamp the controller
+_STEPS_PER_HEARTBEAT = 4  # steps are sampled, so that a thousand ranks do not swamp the controller
 _ASSESSMENTS_PER_WINDOW = 40
-_ASSUMED_START = 60.0  # seconds, until one has been measured
-_COSTLY_KEYS = attrgetter("model", "engine", "dtype", "cache.dtype", "fp8_products", "speculation")
+_DEFAULT_START_SECONDS = 60.0  # until a startup has been measured
+_STEP_COST_KEYS = attrgetter("model", "engine", "dtype", "cache.dtype", "fp8_products", "speculation")
 
 
 class Advice(NamedTuple):
-    """Under `fixed`, and in a dry run, it asks for no change."""
+    """The autoscaler's recommendation. Under `fixed`, and in a dry run, it asks for no change."""
 
     groups: Mapping[Role, int]  # once the switches are done
     switches: Sequence[tuple[str, Role]] = ()
-    drains: Sequence[str] = ()  # the groups to give up, where a role shrinks
+    drains: Sequence[str] = ()  # the groups to drain, where a role shrinks
     status: AutoscalingStatus | None = None
     changes: Sequence[Change] = ()
 
 
 class Autoscaler:
-    """Times are seconds since 1970, since minimums may depend on the time of day."""
+    """Decides each role's number of groups. Times are Unix times, since minimums may depend on the time of day."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._needs, self._past = Needs(), Steadiness()
+        self._estimator, self._history = NeedEstimator(), ScalingHistory()
         self._layouts: dict[str, Layout] = {}
-        self._starts: deque[float] = deque(maxlen=5)
-        self._assessed: Mapping[Role, Need] = {}
+        self._start_times: deque[float] = deque(maxlen=5)
+        self._assessed: Mapping[Role, RoleNeed] = {}
         self._assessed_at = self._began = math.inf
         self._advised: list[tuple[str, Role, int]] = []
         self._decisions: deque[ScalingDecision] = deque(maxlen=20)
@@ -55,67 +55,67 @@ class Autoscaler:
         self._warned: set[str] = set()
 
     def configure(self, deployment: Deployment) -> None:
-        """Takes a new policy. The fitted costs stay, unless the steps will be different ones."""
-        if _COSTLY_KEYS(deployment) != _COSTLY_KEYS(self._deployment):
-            self._needs.fits.clear()
+        """Takes a new deployment. The fitted step costs stay, unless a key that affects them has changed."""
+        if _STEP_COST_KEYS(deployment) != _STEP_COST_KEYS(self._deployment):
+            self._estimator.fits.clear()
         if deployment != self._deployment:
             self._deployment, self._assessed = deployment, {}
-            self._past.interrupt()
+            self._history.reset()
 
     def observe_traffic(self, now: float, traffic: TrafficReport, router: str = "") -> None:
-        self._needs.traffic.add(now, traffic, router)
+        self._estimator.traffic.add(now, traffic, router)
 
-    def observe_heartbeat(self, now: float, group: str, replica: int, pulse: Heartbeat) -> None:
-        """Takes the pulses of each replica's first rank."""
-        self._needs.gauges.add(now, group, replica, pulse)
-        if pulse.step_costs and (layout := self._layouts.get(group)):
-            if layout not in self._needs.fits:
-                self._needs.fits[layout] = CostFit()
-            stride = math.ceil(len(pulse.step_costs) / _STEPS_PER_PULSE)
-            self._needs.fits[layout].add(now, pulse.step_costs[::stride])
+    def observe_heartbeat(self, now: float, group: str, replica: int, heartbeat: Heartbeat) -> None:
+        """Records the heartbeat of a replica's driver rank."""
+        self._estimator.gauges.add(now, group, replica, heartbeat)
+        if heartbeat.step_costs and (layout := self._layouts.get(group)):
+            if layout not in self._estimator.fits:
+                self._estimator.fits[layout] = CostFit()
+            stride = math.ceil(len(heartbeat.step_costs) / _STEPS_PER_HEARTBEAT)
+            self._estimator.fits[layout].add(now, heartbeat.step_costs[::stride])
 
     def observe_start(self, seconds: float) -> None:
-        """From asking for a group to its being ready."""
-        self._starts.append(seconds)
+        """Records a group's startup time, from its creation until it was ready."""
+        self._start_times.append(seconds)
 
-    def advise(self, now: float, members: Sequence[ScalableGroup], wanted: Mapping[Role, int]) -> Advice:
-        """`members` are oldest first, and `wanted` is what the controller aims for now."""
-        policy, traffic = self._deployment.autoscaling, self._needs.traffic
-        self._layouts = {member.name: member.layout for member in members if member.size}
-        self._needs.sizes |= {member.layout: member.size for member in members if member.size}
+    def advise(self, now: float, groups: Sequence[ScalableGroup], wanted: Mapping[Role, int]) -> Advice:
+        """Returns the advice. `groups` are oldest first, and `wanted` are the desired counts."""
+        policy, traffic = self._deployment.autoscaling, self._estimator.traffic
+        self._layouts = {group.name: group.layout for group in groups if group.size}
+        self._estimator.sizes |= {group.layout: group.size for group in groups if group.size}
         self._began = min(self._began, now)
-        traffic.forget(self._window)
+        traffic.trim(self._window)
         if policy.policy == "fixed":
             return Advice(wanted)
 
-        unheard = self._needs.gauges.sample(now, members, self._window)
-        routers_heard = now - traffic.heard_at <= SILENCE
-        resize = Resize(now, self._deployment, members, wanted, self._start_seconds)
+        stale = self._estimator.gauges.sample(now, groups, self._window)
+        routers_report = now - traffic.reported_at <= STALE_SECONDS
+        plan = ResizePlan(now, self._deployment, groups, wanted, self._start_seconds)
         serving = list(Role) if self._deployment.router.remote_prefill == "always" else [Role.DECODE]
-        resize.keep_bounds(serving if routers_heard and traffic.held else ())
-        if unheard or not routers_heard:
-            self._past.interrupt()
+        plan.enforce_bounds(serving if routers_report and traffic.held else ())
+        if stale or not routers_report:
+            self._history.reset()
             self._assessed = {}
             reason = (
-                f"holding the size: no metrics from {', '.join(unheard) if routers_heard else 'any router'}"
+                f"holding the size: no metrics from {', '.join(stale) if routers_report else 'any router'}"
             )
-            warnings = [reason] if now - self._began > SILENCE else []
+            warnings = [reason] if now - self._began > STALE_SECONDS else []
         else:
-            needs = self._assess(now, members)
-            resize.follow(needs, self._past, self._window)
+            needs = self._assess(now, groups)
+            plan.follow(needs, self._history, self._window)
             reason = "; ".join(
                 f"{role} needs {need.groups:.1f} groups: {need.reason}"
                 for role, need in needs.items()
                 if role is Role.DECODE or policy.bounds(role, self._deployment.prefill.groups)[-1]
             )
-            warnings = [*dict.fromkeys(w for need in needs.values() for w in need.warnings), *resize.warnings]
+            warnings = [*dict.fromkeys(w for need in needs.values() for w in need.warnings), *plan.warnings]
 
-        self._record(now, resize.changes, warnings)
+        self._record(now, plan.changes, warnings)
         status = AutoscalingStatus(
             policy=policy.policy,
             dry_run=policy.dry_run,
-            prefill_groups=resize.groups[Role.PREFILL],
-            decode_groups=resize.groups[Role.DECODE],
+            prefill_groups=plan.groups[Role.PREFILL],
+            decode_groups=plan.groups[Role.DECODE],
             reason=reason,
             decisions=self._decisions,
             decision_counts=self._counts,
@@ -123,13 +123,13 @@ class Autoscaler:
         )
         if policy.dry_run:
             return Advice(wanted, status=status)
-        return Advice(resize.groups, resize.switches, resize.drains, status, resize.changes)
+        return Advice(plan.groups, plan.switches, plan.drains, status, plan.changes)
 
     def profile(self, kv_bytes_per_token: float, link_bytes_per_second: float | None) -> Profile:
-        """What has been measured, for the simulator. Raises SetupError if that is too little."""
-        fits = self._needs.fits
+        """Returns the measured costs, for the simulator. Raises SetupError if too few steps have been measured."""
+        fits = self._estimator.fits
         layouts = [
-            LayoutProfile.of(layout, self._needs.sizes[layout], costs, fit.saw_peers, fit)
+            LayoutProfile.of(layout, self._estimator.sizes[layout], costs, fit.saw_peers, fit)
             for layout, fit in fits.items()
             if (costs := fit.model(fresh=True))
         ]
@@ -137,7 +137,7 @@ class Autoscaler:
             raise SetupError("too few steps have been measured; send the cluster some requests first")
         return Profile(
             model=self._deployment.model,
-            start_seconds=statistics.median(self._starts) if self._starts else None,
+            start_seconds=statistics.median(self._start_times) if self._start_times else None,
             kv_bytes_per_token=kv_bytes_per_token,
             link_bytes_per_second=link_bytes_per_second or None,
             layouts=layouts,
@@ -145,7 +145,7 @@ class Autoscaler:
 
     @property
     def _start_seconds(self) -> float:
-        measured = statistics.median(self._starts) if self._starts else _ASSUMED_START
+        measured = statistics.median(self._start_times) if self._start_times else _DEFAULT_START_SECONDS
         return self._deployment.autoscaling.start_time or max(measured, 1.0)
 
     @property
@@ -153,24 +153,24 @@ class Autoscaler:
         policy = self._deployment.autoscaling
         return policy.window or (min(max(self._start_seconds, 60), 900) if policy.policy == "slo" else 60)
 
-    def _assess(self, now: float, members: Sequence[ScalableGroup]) -> Mapping[Role, Need]:
+    def _assess(self, now: float, groups: Sequence[ScalableGroup]) -> Mapping[Role, RoleNeed]:
         policy, elapsed = self._deployment.autoscaling, now - self._assessed_at if self._assessed else 0.0
         if not self._assessed or not 0 <= elapsed < self._window / _ASSESSMENTS_PER_WINDOW:
-            self._assessed = self._needs.assess(
-                self._deployment, members, self._window, self._start_seconds, elapsed
+            self._assessed = self._estimator.assess(
+                self._deployment, groups, self._window, self._start_seconds, elapsed
             )
             self._assessed_at = now
-            self._past.note(now, self._assessed, max(policy.grow.after, policy.shrink.after))
+            self._history.record_needs(now, self._assessed, max(policy.grow.after, policy.shrink.after))
         return self._assessed
 
     def _record(self, now: float, changes: Sequence[Change], warnings: Sequence[str]) -> None:
-        """Advice that is not followed comes again every round, but is one decision."""
+        """Logs new decisions and warnings. Advice that is not followed repeats every round, but is one decision."""
         prefix = "autoscaler (dry run)" if self._deployment.autoscaling.dry_run else "autoscaler"
-        for action, role, groups, reason in changes:
-            if (action, role, groups) not in self._advised:
-                log.info("%s: %s, to %d %s groups: %s", prefix, action, groups, role, reason)
+        for action, role, count, reason in changes:
+            if (action, role, count) not in self._advised:
+                log.info("%s: %s, to %d %s groups: %s", prefix, action, count, role, reason)
                 self._decisions.append(
-                    ScalingDecision(time=now, action=action, role=role, groups=groups, reason=reason)
+                    ScalingDecision(time=now, action=action, role=role, groups=count, reason=reason)
                 )
                 self._counts[action] += 1
         self._advised = [change[:3] for change in changes]

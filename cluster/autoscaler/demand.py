@@ -1,5 +1,6 @@
-"""The routers' recent reports, merged."""
+"""Demand: the routers' recent traffic, and its forecast by a linear trend over the last stationary windows."""
 
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -10,9 +11,15 @@ import numpy as np
 from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.core.protocol.heartbeat import TrafficReport
 
-SILENCE = 5.0  # seconds without a report, after which its sender counts as unheard
-MAX_WINDOWS = 6  # that are remembered
-_ENOUGH_ARRIVALS = 20_000  # windows older than these would add little but time
+STALE_SECONDS = 5.0  # without a report, after which a router's or a group's metrics are stale
+_MAX_WINDOWS = 6  # of history. A size that followed one window would shrink in a lull, and then be too small
+_ENOUGH_ARRIVALS = 20_000  # windows older than these would add little but CPU time
+_BINS = 10  # in a window
+_BLOCK_BINS = 5  # that are tested together for a change
+_Z_THRESHOLD = 3.5  # standard errors, beyond which the traffic has changed
+_TOLERANCE = 0.03  # a smaller relative change is ignored, however significant
+_MEDIAN_SQUARE = 0.91  # of the difference of two normal draws, in units of their variance
+_MAX_GROWTH = 1.5  # that a trend may predict, over the last window's rate
 
 
 class Demand(NamedTuple):
@@ -21,7 +28,7 @@ class Demand(NamedTuple):
     seconds: float
     arrivals: Floats  # seconds into the span, rising
     prompt_tokens: Floats  # of each arrival
-    hit_share: float  # of prompt tokens
+    cache_hit_rate: float  # of prompt tokens
     endings: Floats  # seconds into the span
     output_tokens: Floats  # of each ending
     active: int
@@ -33,8 +40,8 @@ class Demand(NamedTuple):
         return not (len(self.arrivals) or self.active or self.held)
 
 
-class _Series:
-    """Values, each with the time of its report."""
+class _TimeSeries:
+    """A time series: values, each with the time of its report."""
 
     def __init__(self) -> None:
         self.times, self._values = array("d"), array("d")
@@ -43,7 +50,7 @@ class _Series:
         self.times.extend([time] * len(values))
         self._values.extend(values)
 
-    def forget(self, until: float) -> None:
+    def trim(self, until: float) -> None:
         if old := bisect_right(self.times, until):
             del self.times[:old], self._values[:old]
 
@@ -52,26 +59,26 @@ class _Series:
 
 
 class TrafficLog:
-    """Its clock stops while no router reports, so that an outage does not read as a quiet spell."""
+    """Merges the routers' reports. Its clock stops while none reports, so that an outage does not look like no load."""
 
     def __init__(self) -> None:
-        self.heard_at = -np.inf
+        self.reported_at = -np.inf
         self._clock = 0.0
-        self._series = [_Series() for _ in range(8)]
+        self._series = [_TimeSeries() for _ in range(8)]
         self._starts, self._arrivals, self._prompts, self._cached = self._series[:4]
         self._endings, self._outputs, self._first_tokens, self._inter_tokens = self._series[4:]
         self._latest: dict[str, tuple[float, TrafficReport]] = {}
         self._random = np.random.default_rng(0)
 
     def add(self, now: float, traffic: TrafficReport, router: str) -> None:
-        gap = now - self.heard_at
-        clock = self._clock = self._clock + (gap if 0 <= gap < SILENCE else traffic.seconds)
-        self.heard_at = now
+        gap = now - self.reported_at
+        clock = self._clock = self._clock + (gap if 0 <= gap < STALE_SECONDS else traffic.seconds)
+        self.reported_at = now
         self._latest[router] = now, traffic
         self._starts.add(clock, [clock - traffic.seconds])
         # A report has no times of arrival, so they are spread over it at random.
-        spread = self._random.random(len(traffic.prompt_tokens))
-        self._arrivals.add(clock, (clock - traffic.seconds * spread).tolist())
+        offsets = self._random.random(len(traffic.prompt_tokens))
+        self._arrivals.add(clock, (clock - traffic.seconds * offsets).tolist())
         self._prompts.add(clock, traffic.prompt_tokens)
         self._cached.add(clock, traffic.cached_tokens)
         self._endings.add(clock, [clock] * len(traffic.output_tokens))
@@ -79,14 +86,14 @@ class TrafficLog:
         self._first_tokens.add(clock, traffic.first_token_seconds)
         self._inter_tokens.add(clock, traffic.inter_token_seconds)
 
-    def forget(self, window: float) -> None:
-        until, times = self._clock - MAX_WINDOWS * window, self._arrivals.times
+    def trim(self, window: float) -> None:
+        until, times = self._clock - _MAX_WINDOWS * window, self._arrivals.times
         if len(times) > _ENOUGH_ARRIVALS:
             until = max(until, min(times[-_ENOUGH_ARRIVALS], self._clock - window))
         for series in self._series:
-            series.forget(until)
+            series.trim(until)
         self._latest = {
-            name: last for name, last in self._latest.items() if last[0] > self.heard_at - SILENCE
+            name: last for name, last in self._latest.items() if last[0] > self.reported_at - STALE_SECONDS
         }
 
     @property
@@ -94,27 +101,108 @@ class TrafficLog:
         return sum(traffic.held for _, traffic in self._latest.values())
 
     def latencies(self, seconds: float) -> tuple[Floats, Floats]:
-        """Times to first tokens, and between tokens, of the last so many seconds."""
+        """Returns the TTFTs and ITLs of the last `seconds`."""
         since = self._clock - seconds
         return self._first_tokens.since(since), self._inter_tokens.since(since)
 
     def demand(self, seconds: float) -> Demand:
-        """Of the last so many seconds, or of as many as are remembered. Needs at least one report."""
+        """Returns the traffic of the last `seconds`, or of as many as are kept. Needs at least one report."""
         since = self._clock - seconds
         start = float(self._starts.since(since)[0])
         arrivals = np.maximum(self._arrivals.since(since) - start, 0)
-        order = arrivals.argsort()
+        by_time = arrivals.argsort()
         prompts, cached = self._prompts.since(since), self._cached.since(since)
-        hit_share = cached.mean() / max(prompts.mean(), 1) if len(cached) and len(prompts) else 0.0
+        cache_hit_rate = cached.mean() / max(prompts.mean(), 1) if len(cached) and len(prompts) else 0.0
         latest = [traffic for _, traffic in self._latest.values()]
         return Demand(
             seconds=max(self._clock - start, 1.0),
-            arrivals=arrivals[order],
-            prompt_tokens=prompts[order],
-            hit_share=min(hit_share, 0.99),
+            arrivals=arrivals[by_time],
+            prompt_tokens=prompts[by_time],
+            cache_hit_rate=min(cache_hit_rate, 0.99),
             endings=self._endings.since(since) - start,
             output_tokens=self._outputs.since(since),
             active=sum(traffic.active for traffic in latest),
             held=sum(traffic.held for traffic in latest),
             held_tokens=sum(traffic.held_tokens for traffic in latest),
         )
+
+
+class DemandForecast(NamedTuple):
+    demand: Demand  # the requests of a stationary span, with their bursts, rescaled to the rate to plan for
+    growth: float  # of that rate over the present one
+
+
+def forecast(log: TrafficLog, window: float, lead: float) -> DemandForecast:
+    """Forecasts the demand now or `lead` seconds ahead, whichever is higher. Needs an arrival in the last window."""
+    demand, counts = _stationary_span(log, window)
+    edges = np.linspace(0, demand.seconds, len(counts) + 1)
+    level, slope, std_error = _fit_line(counts)
+    # Shrinkage: a slope within two standard errors is dropped, and a much larger one is kept nearly whole.
+    slope = slope - (2 * std_error) ** 2 / slope if abs(slope) > 2 * std_error else 0.0
+    last = float(counts[-_BINS:].mean())
+    present, ahead = (
+        min(max(level + slope * bins, last / _MAX_GROWTH), max(last * _MAX_GROWTH, level))
+        for bins in (len(counts) / 2, len(counts) / 2 + lead / edges[1])
+    )
+    planned = max(present, ahead, level / len(counts))
+    expected = np.maximum(level + slope * _centred(len(counts)), level / 4)
+    stretched = np.append(0, expected.cumsum() / expected.mean()) * edges[1] * level / planned
+    arrivals = np.interp(demand.arrivals, edges, stretched)
+    growth = ahead / present if present else 1.0
+    return DemandForecast(demand._replace(seconds=float(stretched[-1]), arrivals=arrivals), growth)
+
+
+def _stationary_span(log: TrafficLog, window: float) -> tuple[Demand, Floats]:
+    """Returns the longest span with a linear rate and stable lengths, and its arrivals by bin."""
+    windows = _MAX_WINDOWS
+    while True:
+        demand = log.demand(windows * window)
+        windows = max(min(windows, round(demand.seconds / window)), 1)
+        counts = _histogram(demand.arrivals, demand.seconds, windows * _BINS)
+        blocks = len(counts) // _BLOCK_BINS
+        if windows == 1 or (
+            _is_linear(counts)
+            and _is_stable(demand.prompt_tokens, demand.arrivals, demand.seconds, blocks)
+            and _is_stable(demand.output_tokens, demand.endings, demand.seconds, blocks)
+        ):
+            return demand, counts
+        windows -= 1
+
+
+def _is_linear(counts: Floats) -> bool:
+    level, slope, _ = _fit_line(counts)
+    expected = (level + slope * _centred(len(counts))).reshape(-1, _BLOCK_BINS).sum(axis=1)
+    seen = counts.reshape(-1, _BLOCK_BINS).sum(axis=1)
+    # Bursty arrivals are overdispersed. The median difference of neighbours shows that, but not a step change.
+    dispersion = max(float(np.median(np.diff(counts) ** 2)) / (_MEDIAN_SQUARE * level), 1)
+    std = np.sqrt(dispersion * np.maximum(expected, 1))
+    return bool((np.abs(seen - expected) <= _Z_THRESHOLD * std + _TOLERANCE * expected).all())
+
+
+def _is_stable(lengths: Floats, times: Floats, seconds: float, blocks: int) -> bool:
+    if not len(lengths):
+        return True
+    counts, mean = _histogram(times, seconds, blocks), lengths.mean()
+    residual = _histogram(times, seconds, blocks, lengths) - counts * mean
+    return bool(
+        (
+            np.abs(residual) <= _Z_THRESHOLD * lengths.std() * np.sqrt(counts) + _TOLERANCE * mean * counts
+        ).all()
+    )
+
+
+def _fit_line(counts: Floats) -> tuple[float, float, float]:
+    """Fits a line: its level in the middle, its slope per bin, and the slope's standard error."""
+    bins, level = _centred(len(counts)), float(counts.mean())
+    slope = float(bins @ counts / (bins @ bins))
+    variance = max(((counts - level - slope * bins) ** 2).sum() / (len(counts) - 2), level)
+    return level, slope, math.sqrt(variance / (bins @ bins))
+
+
+def _histogram(times: Floats, seconds: float, bins: int, amounts: Floats | None = None) -> Floats:
+    indices = np.clip((times * (bins / seconds)).astype(int), 0, bins - 1)
+    return np.bincount(indices, amounts, bins).astype(float)
+
+
+def _centred(bins: int) -> Floats:
+    return np.arange(bins, dtype=float) - (bins - 1) / 2

@@ -1,4 +1,4 @@
-"""The groups as the autoscaler sees them, and what a policy says of them."""
+"""The autoscaler's input, a group, and a policy's output, a role's need."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class ReplicaSize(NamedTuple):
 
 
 class ScalableGroup(NamedTuple):
-    """A group on its way to another role has that role, and is starting. One that drains is leaving."""
+    """A group as the autoscaler sees it. While it switches, it has its new role and counts as starting."""
 
     name: str
     role: Role
@@ -30,13 +30,13 @@ class ScalableGroup(NamedTuple):
     can_switch: bool = True
 
 
-class Need(NamedTuple):
+class RoleNeed(NamedTuple):
     """A role's load, counted in groups of the layout that the deployment gives the role."""
 
     groups: float
     reason: str
-    worth: Mapping[Layout, float]  # a group of each layout, in the same unit
+    capacity: Mapping[Layout, float]  # of a group of each layout, in the same unit
     warnings: tuple[str, ...] = ()
-    floor: float = 0.0  # below this, work would pile up
-    hopeless: float = 0.0  # the share of requests that would miss their target even on an idle replica
-    growth: float = 1.0  # of the load within a start, by its trend
+    min_groups: float = 0.0  # the sustained load: below this, a backlog would grow
+    unavoidable_misses: float = 0.0  # the fraction of requests that would miss the SLO on an idle replica
+    growth: float = 1.0  # of the load within one startup time, by its trend

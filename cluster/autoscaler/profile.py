@@ -1,4 +1,4 @@
-"""What a model costs on some hardware. The fields are the keys of a profile file, and so are public."""
+"""The profile file: a model's step costs on some hardware. The fields are its keys, and so are public."""
 
 from typing import Annotated, Literal, Self
 
@@ -12,11 +12,11 @@ _Amount = Annotated[float, Field(ge=0)]
 _Positive = Annotated[float, Field(gt=0)]
 
 
-class _Record(BaseModel):
+class _ProfileSection(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class StepSeconds(_Record):
+class StepSeconds(_ProfileSection):
     per_step: _Amount = 0
     per_prompt_step: _Amount = 0
     per_prompt_token: _Amount = 0
@@ -33,7 +33,7 @@ class StepSeconds(_Record):
         return self
 
 
-class LayoutProfile(_Record):
+class LayoutProfile(_ProfileSection):
     ranks: PositiveInt
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
@@ -43,7 +43,7 @@ class LayoutProfile(_Record):
     max_context: PositiveInt
     page_size: PositiveInt
     pages: PositiveInt
-    steps_together: bool = False  # its replicas share experts, and so wait for each other
+    steps_together: bool = False  # its DP replicas share experts by EP, and so step in sync
     step_seconds: StepSeconds
     # What the costs were fitted to. The defaults are for costs that hold for any step.
     measured_prompts: bool = True
@@ -86,7 +86,7 @@ class LayoutProfile(_Record):
         return StepModel(**dict(self.step_seconds))
 
 
-class Profile(_Record):
+class Profile(_ProfileSection):
     version: Literal[1] = 1
     model: str
     start_seconds: _Positive | None = None

@@ -1,4 +1,4 @@
-"""The `slo` policy: replays recent arrivals against the fitted step costs, to find the size that copes."""
+"""The `slo` policy: replays recent arrivals against the fitted step costs, to find the size that meets the SLOs."""
 
 import math
 from collections.abc import Mapping
@@ -9,154 +9,161 @@ import numpy as np
 from crossfeed.cluster.autoscaler.costs import Floats, StepModel
 from crossfeed.cluster.autoscaler.demand import Demand
 from crossfeed.cluster.autoscaler.gauges import Occupancy
-from crossfeed.cluster.autoscaler.members import Need, ReplicaSize
+from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed
 from crossfeed.cluster.deployment.autoscaling import Targets
 from crossfeed.core.errors import format_seconds
 from crossfeed.core.layout import Layout
 
 ALLOWED_MISSES = 0.05  # the targets are 95th percentiles
 _PLANNED_MISSES = 0.03  # for each role
-_MAX_BUSY = 0.95
-_NEAR_BEST = 1.25  # a target that cannot be met is replaced by this much of the best that can be had
+_MAX_BUSY = 0.95  # utilisation
+_NEAR_BEST = 1.25  # a target that cannot be met is replaced by this factor of an idle replica's latency
+_MIN_CORRECTION, _MAX_CORRECTION = 0.75, 1.5
+_MAX_ERROR = 0.25  # so that one bad window does not inflate the size all day
+_LATE_WEIGHT = 0.3  # of misses while the role was already growing
+_MIN_TESTED_LOAD = 0.75  # of its groups: a role with less load shows nothing about its limit
 
 
-class Machine(NamedTuple):
-    """What is known of one layout's replicas."""
+class ReplicaModel(NamedTuple):
+    """The cost model and limits of one layout's replicas."""
 
     costs: StepModel
     size: ReplicaSize
     largest_batch: int  # that the costs were fitted to
 
 
-class Outlook(NamedTuple):
+class SloInputs(NamedTuple):
     demand: Demand  # as forecast
-    growth: float  # that the forecast has in it
+    growth: float  # of the forecast rate over the present rate
     targets: Targets
     start_seconds: float
-    spill_tokens: float  # the queue of a prefill replica at which routers give its prompts to decode
+    spill_tokens: float  # the backlog of a prefill replica at which routers have decode prefill locally
 
 
 def prefill_need(
-    outlook: Outlook, seen: Occupancy, layout: Layout, machines: Mapping[Layout, Machine]
-) -> Need:
-    demand, machine, target = outlook.demand, machines[layout], outlook.targets.ttft_p95
+    inputs: SloInputs, gauges: Occupancy, layout: Layout, models: Mapping[Layout, ReplicaModel]
+) -> RoleNeed:
+    demand, model, target = inputs.demand, models[layout], inputs.targets.ttft_p95
     speeds = {
-        other: other.dp_size / _prompt_seconds(demand, known)[0].mean() for other, known in machines.items()
+        other: other.dp_size / _prompt_seconds(demand, known)[0].mean() for other, known in models.items()
     }
-    work, alone = _prompt_seconds(demand, machine)
-    uncached = demand.prompt_tokens.sum() * (1 - demand.hit_share)
-    # Prompts that spill stall the answers on decode, so the queue must stay short of that too.
-    longest_wait = outlook.spill_tokens * work.sum() / max(uncached, 1)
-    replicas = _replicas_for_queue(demand, work, alone, target, longest_wait)
-    queued = (seen.waiting_tokens + demand.held_tokens) * work.sum() / max(uncached, 1)
+    work, alone = _prompt_seconds(demand, model)
+    uncached = demand.prompt_tokens.sum() * (1 - demand.cache_hit_rate)
+    # Prompts that spill to decode stall its batches, so the backlog must stay below that limit too.
+    max_wait = inputs.spill_tokens * work.sum() / max(uncached, 1)
+    replicas = _replicas_for_queue(demand, work, alone, target, max_wait)
+    queued = (gauges.waiting_tokens + demand.held_tokens) * work.sum() / max(uncached, 1)
     overdue = max(queued - replicas * (target or 0), 0)
-    catching_up = overdue / max(outlook.start_seconds, target or 0)
-    # A queue shows no misses until it overflows, so that their absence must not wear this headroom away.
-    floor = work.sum() / demand.seconds / _MAX_BUSY + catching_up
+    catching_up = overdue / max(inputs.start_seconds, target or 0)
+    # A queue shows no misses until it overflows, so the correction factor must not remove this headroom.
+    min_groups = (work.sum() / demand.seconds / _MAX_BUSY + catching_up) / layout.dp_size
 
-    reason = f"{uncached / demand.seconds:,.0f} uncached prompt tokens a second{_rising(outlook.growth)}"
+    reason = f"{uncached / demand.seconds:,.0f} uncached prompt tokens a second{_rising(inputs.growth)}"
     if overdue:
         reason += f", and {format_seconds(queued)} of work waiting"
-    hopeless, warnings = _beyond_reach(alone, target)
-    worth = {other: speed / speeds[layout] for other, speed in speeds.items()}
+    misses, warnings = _unavoidable_misses(alone, target)
+    capacity = {other: speed / speeds[layout] for other, speed in speeds.items()}
     groups = (replicas + catching_up) / layout.dp_size
-    return Need(groups, reason, worth, warnings, floor / layout.dp_size, hopeless, outlook.growth)
+    return RoleNeed(groups, reason, capacity, warnings, min_groups, misses, inputs.growth)
 
 
 def decode_need(
-    outlook: Outlook, seen: Occupancy, local_share: float, layout: Layout, machines: Mapping[Layout, Machine]
-) -> Need:
-    """`local_share` is the share of the prompt tokens that decode groups compute themselves."""
-    demand, target = outlook.demand, outlook.targets.itl_p95
+    inputs: SloInputs,
+    gauges: Occupancy,
+    local_fraction: float,
+    layout: Layout,
+    models: Mapping[Layout, ReplicaModel],
+) -> RoleNeed:
+    """Returns decode's need. `local_fraction` is the fraction of prompt tokens that decode prefills locally."""
+    demand, target = inputs.demand, inputs.targets.itl_p95
     outputs = demand.output_tokens if len(demand.output_tokens) else np.ones(1)
-    # A long answer stays in the batch for longer, so it weighs more in the batch's mean context.
+    # A long output stays in the batch for longer, so it weighs more in the batch's mean context.
     context = demand.prompt_tokens.mean() + (outputs**2).sum() / max(2 * outputs.sum(), 1)
 
-    def replicas_of(machine: Machine) -> tuple[float, float]:
-        """Those that meet the targets at the peaks, and those that merely keep up."""
-        batches, steps = _decode_steps(machine, context)
+    def replicas_of(model: ReplicaModel) -> tuple[float, float]:
+        """Returns the replicas that meet the SLOs at peak load, and the replicas that sustain the mean load."""
+        batches, steps = _decode_steps(model, context)
         limit = max(target or math.inf, _NEAR_BEST * steps[0])
         batches, steps = batches[steps < limit], steps[steps < limit]
-        life = max(outputs.mean() * steps[-1], 1.0)
-        work, alone = _prompt_seconds(demand, machine)
-        own = work + machine.costs.per_prompt_step
-        answer = outputs.mean() * steps / batches  # its share of a replica's time, in each size of batch
-        keeping_up = (own.sum() * local_share + len(own) * answer.min()) / demand.seconds
+        lifetime = max(outputs.mean() * steps[-1], 1.0)
+        work, alone = _prompt_seconds(demand, model)
+        own = work + model.costs.per_prompt_step
+        decode_time = outputs.mean() * steps / batches  # a request's replica time, at each batch size
+        sustained = (own.sum() * local_fraction + len(own) * decode_time.min()) / demand.seconds
 
-        # For each size of batch: replicas enough for the tokens, and enough that prompts leave steps their time.
-        prompts = _peak_rate(demand, own, life) * local_share
-        answers = _peak_rate(demand, np.ones_like(own), life) * answer
-        in_time = np.maximum(prompts + answers, prompts / (1 - steps / limit)).min() / _MAX_BUSY
-        if local_share > 0.5:
-            first_tokens = _replicas_for_queue(demand, own, alone, outlook.targets.ttft_p95)
-            in_time = max(in_time, first_tokens * local_share)
+        # For each batch size: enough replicas for the tokens, and enough that local prefills keep ITL in bounds.
+        prompts = _peak_rate(demand, own, lifetime) * local_fraction
+        decodes = _peak_rate(demand, np.ones_like(own), lifetime) * decode_time
+        in_time = np.maximum(prompts + decodes, prompts / (1 - steps / limit)).min() / _MAX_BUSY
+        if local_fraction > 0.5:
+            for_ttft = _replicas_for_queue(demand, own, alone, inputs.targets.ttft_p95)
+            in_time = max(in_time, for_ttft * local_fraction)
 
-        # Answers that outlast the window are not among its lengths, but they are in the batches.
-        running = seen.running / batches[-1]
-        waiting = (seen.waiting + demand.held) / batches[-1] * min(life / outlook.start_seconds, 1)
-        return float(max(in_time, running) + waiting), float(max(keeping_up, running) + waiting)
+        # Outputs that outlast the window are not among its lengths, but they are in the batches.
+        running = gauges.running / batches[-1]
+        waiting = (gauges.waiting + demand.held) / batches[-1] * min(lifetime / inputs.start_seconds, 1)
+        return float(max(in_time, running) + waiting), float(max(sustained, running) + waiting)
 
-    replicas = {other: replicas_of(machine) for other, machine in machines.items()}
+    replicas = {other: replicas_of(model) for other, model in models.items()}
     groups = {other: needed / other.dp_size for other, (needed, _) in replicas.items()}
     reason = (
-        f"{len(demand.arrivals) / demand.seconds:,.2f} requests a second{_rising(outlook.growth)}, "
-        f"with answers of {outputs.mean():,.0f} tokens, {seen.running:,.0f} running "
-        f"and {seen.waiting + demand.held:,.0f} waiting"
+        f"{len(demand.arrivals) / demand.seconds:,.2f} requests a second{_rising(inputs.growth)}, "
+        f"with outputs of {outputs.mean():,.0f} tokens, {gauges.running:,.0f} running "
+        f"and {gauges.waiting + demand.held:,.0f} waiting"
     )
-    first_target = outlook.targets.ttft_p95 if local_share > 0.5 else None
-    hopeless, warnings = _beyond_reach(_prompt_seconds(demand, machines[layout])[1], first_target)
-    if target and (best := machines[layout].costs.seconds(0, 0, 1, context)) > target:
+    ttft_target = inputs.targets.ttft_p95 if local_fraction > 0.5 else None
+    misses, warnings = _unavoidable_misses(_prompt_seconds(demand, models[layout])[1], ttft_target)
+    if target and (best := models[layout].costs.seconds(0, 0, 1, context)) > target:
         warnings += (_unreachable("itl_p95", target, best),)
-    worth = {other: groups[layout] / needed for other, needed in groups.items()}
-    floor = replicas[layout][1] / layout.dp_size
-    return Need(groups[layout], reason, worth, warnings, floor, hopeless, outlook.growth)
+    capacity = {other: groups[layout] / needed for other, needed in groups.items()}
+    min_groups = replicas[layout][1] / layout.dp_size
+    return RoleNeed(groups[layout], reason, capacity, warnings, min_groups, misses, inputs.growth)
 
 
-def _prompt_seconds(demand: Demand, machine: Machine) -> tuple[Floats, Floats]:
-    """Each prompt's share of a busy replica's time, and its time on an idle one."""
-    tokens = np.maximum(demand.prompt_tokens * (1 - demand.hit_share), 1)
-    own = machine.costs.prompt_work(tokens, tokens * (demand.prompt_tokens - tokens / 2))
-    steps = np.maximum(tokens / machine.size.max_step_tokens, 1 / machine.size.max_running)
-    overhead = max(machine.costs.prompt_overhead, 1e-6)  # a fit to decoding alone may have none
+def _prompt_seconds(demand: Demand, model: ReplicaModel) -> tuple[Floats, Floats]:
+    """Returns each prompt's prefill time, amortised on a busy replica and alone on an idle one."""
+    tokens = np.maximum(demand.prompt_tokens * (1 - demand.cache_hit_rate), 1)
+    own = model.costs.prompt_work(tokens, tokens * (demand.prompt_tokens - tokens / 2))
+    steps = np.maximum(tokens / model.size.max_step_tokens, 1 / model.size.max_running)
+    overhead = max(model.costs.prompt_overhead, 1e-6)  # a fit to decoding alone may have none
     return own + steps * overhead, own + np.ceil(steps) * overhead
 
 
 def _replicas_for_queue(
-    demand: Demand, work: Floats, alone: Floats, target: float | None, longest_wait: float = math.inf
+    demand: Demand, work: Floats, alone: Floats, target: float | None, max_wait: float = math.inf
 ) -> float:
-    """The fewest replicas with which the prompts would have begun in time."""
-    patience = np.maximum(target - alone, (_NEAR_BEST - 1) * alone) if target else 10 * alone
-    patience = np.minimum(patience, np.maximum(longest_wait, (_NEAR_BEST - 1) * alone))
+    """Returns the fewest replicas with which the prompts would have started in time, by bisection."""
+    slack = np.maximum(target - alone, (_NEAR_BEST - 1) * alone) if target else 10 * alone
+    slack = np.minimum(slack, np.maximum(max_wait, (_NEAR_BEST - 1) * alone))
     arrived = work.cumsum() - work
     in_progress = (work**2).sum() / (2 * work.sum())  # what a busy replica has left, on average
 
-    def copes(replicas: float) -> bool:
+    def suffices(replicas: float) -> bool:
         surplus = arrived - replicas * demand.arrivals
         backlog = surplus - np.minimum.accumulate(surplus)
-        late = backlog - max(replicas - 1, 0) * in_progress > replicas * patience
+        late = backlog - max(replicas - 1, 0) * in_progress > replicas * slack
         return bool(late.mean() <= _PLANNED_MISSES)
 
     low = high = float(work.sum() / demand.seconds / _MAX_BUSY)
-    while not copes(high):
+    while not suffices(high):
         low, high = high, 2 * high
     while high - low > 0.02 * high:
         middle = (low + high) / 2
-        low, high = (low, middle) if copes(middle) else (middle, high)
+        low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
 
 
-def _decode_steps(machine: Machine, context: float) -> tuple[Floats, Floats]:
-    """Sizes of batch that fit a replica, and their steps. The fit is not trusted far beyond what it has seen."""
-    size = machine.size
-    largest = max(min(size.max_running, size.pool_tokens / context, 2 * machine.largest_batch + 2), 1)
+def _decode_steps(model: ReplicaModel, context: float) -> tuple[Floats, Floats]:
+    """Returns batch sizes that fit a replica, and their step times. The fit is not extrapolated far."""
+    size = model.size
+    largest = max(min(size.max_running, size.pool_tokens / context, 2 * model.largest_batch + 2), 1)
     batches = np.geomspace(1, largest, 48)
-    return batches, np.array(
-        [machine.costs.seconds(0, 0, batch, batch * context) for batch in batches.tolist()]
-    )
+    steps = [model.costs.seconds(0, 0, batch, batch * context) for batch in batches.tolist()]
+    return batches, np.array(steps)
 
 
 def _peak_rate(demand: Demand, amounts: Floats, span: float) -> float:
-    """The rate over `span` seconds that all but a few of the arrivals saw, or less."""
+    """Returns the 95th percentile, over arrivals, of the rate in the preceding `span` seconds."""
     if span >= demand.seconds:
         return float(amounts.sum()) / demand.seconds
     totals = amounts.cumsum()
@@ -165,17 +172,17 @@ def _peak_rate(demand: Demand, amounts: Floats, span: float) -> float:
 
 
 def _rising(growth: float) -> str:
-    return f" (a start ahead, rising by {growth - 1:.0%})" if growth >= 1.01 else ""
+    return f" (one startup ahead, rising by {growth - 1:.0%})" if growth >= 1.01 else ""
 
 
-def _beyond_reach(alone: Floats, target: float | None) -> tuple[float, tuple[str, ...]]:
-    """The share of prompts that even an idle replica computes too slowly, and a warning if it is too large."""
+def _unavoidable_misses(alone: Floats, target: float | None) -> tuple[float, tuple[str, ...]]:
+    """Returns the fraction of prompts that miss the TTFT target on an idle replica, and a warning if it is large."""
     if not target:
         return 0.0, ()
-    if (share := float((alone > target).mean())) <= ALLOWED_MISSES:
-        return share, ()
+    if (fraction := float((alone > target).mean())) <= ALLOWED_MISSES:
+        return fraction, ()
     best = float(np.quantile(alone, 1 - ALLOWED_MISSES, method="higher"))
-    return share, (_unreachable("ttft_p95", target, best),)
+    return fraction, (_unreachable("ttft_p95", target, best),)
 
 
 def _unreachable(name: str, target: float, best: float) -> str:
@@ -183,3 +190,37 @@ def _unreachable(name: str, target: float, best: float) -> str:
         f"no size can meet {name} of {format_seconds(target)}: an idle replica takes {format_seconds(best)}, "
         "so the aim is to stay near that"
     )
+
+
+class CorrectionFactor:
+    """A factor on one role's need that corrects the model by integrating the observed miss rate's error."""
+
+    def __init__(self) -> None:
+        self._factor = 1.0
+
+    def apply(
+        self, need: RoleNeed, ready: float, misses: float | None, target: float, windows: float
+    ) -> RoleNeed:
+        """Updates and applies the factor. `ready` is in the need's unit; `misses` is None with too few samples."""
+        asked = max(need.groups * self._factor, need.min_groups)
+        if misses is None or need.warnings:
+            self._factor += (1 - self._factor) * min(windows, 1) * target
+        elif misses > target:
+            error = min(misses - target, _MAX_ERROR) * windows
+            if asked <= ready:
+                self._factor = max(self._factor, asked / need.groups) + error
+            else:  # the model asked for more, but the groups came too late
+                self._factor += _LATE_WEIGHT * error
+        elif self._factor > 1 or asked > _MIN_TESTED_LOAD * ready:
+            self._factor -= (target - misses) * windows
+        self._factor = min(max(self._factor, _MIN_CORRECTION), _MAX_CORRECTION)
+
+        if self._factor == _MAX_CORRECTION and misses and misses > ALLOWED_MISSES and asked <= ready:
+            warning = (
+                f"{misses:.0%} of requests miss their target, with more groups than the load should need"
+            )
+            need = need._replace(warnings=(*need.warnings, warning))
+        groups = max(need.groups * self._factor, need.min_groups)
+        if abs(change := groups / need.groups - 1) >= 0.01:
+            need = need._replace(reason=f"{need.reason}, and {change:+.0%} by the latencies seen")
+        return need._replace(groups=groups)

@@ -1,1 +1,4 @@
-"""The controller: it starts the groups on Ray, watches them, and tells the router who is there."""
+"""The controller: it starts the groups on Ray, health-checks them, and publishes the cluster view to routers.
+
+`server.py` serves its gRPC port, and `control_loop.py` reconciles. `cluster/launch/` has the entry points.
+"""

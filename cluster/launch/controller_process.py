@@ -1,4 +1,4 @@
-"""`crossfeed controller`: no router, and the groups outlive it."""
+"""The entry point of `crossfeed controller`: a controller without a router, whose groups outlive it."""
 
 import asyncio
 import gc
@@ -28,15 +28,15 @@ def control(
 
     async def run() -> None:
         # These import Ray, so they must come after its settings.
-        from crossfeed.cluster.controller.service import controlling
-        from crossfeed.cluster.planning.model_resolver import ModelResolver
+        from crossfeed.cluster.controller.model_resolver import ModelResolver
+        from crossfeed.cluster.controller.server import start_controller_server
 
-        async with controlling(
+        async with start_controller_server(
             cluster, deployment, ModelResolver(True, fetches), host, port, stop_groups=False
-        ) as service:
-            log.info("Routers can join at %s", service.address)
-            watching = [service.watch(watched, load)] if watched else []
-            await first_to_end(service.run(), StopSignals().asked.wait(), *watching)
+        ) as server:
+            log.info("Routers can join at %s", server.address)
+            watching = [server.watch_file(watched, load)] if watched else []
+            await first_to_end(server.controller.run(), StopSignals().asked.wait(), *watching)
             log.info("Stopping. The groups go on serving, and the next controller adopts them")
 
     with joined_ray(ray_address, cluster):

@@ -1,7 +1,7 @@
 """The one place that starts or joins Ray. Call it before anything imports `ray`, in tests too.
 
-Ray's defaults listen on every interface, and its dashboard process asks cloud metadata services
-who they are, even when the dashboard and usage statistics are turned off.
+Ray's defaults listen on every interface, and its dashboard process queries cloud metadata services,
+even when the dashboard and usage statistics are turned off.
 """
 
 import itertools
@@ -24,13 +24,13 @@ from crossfeed.core.protocol.channels import (
     require_token,
 )
 
-_SMALLEST_OBJECT_STORE = 80 * 2**20  # no tensor goes through it
+_MIN_OBJECT_STORE_BYTES = 80 * 2**20  # no tensor goes through it
 _CONNECT_SECONDS = 5
 
 
 @contextmanager
 def embedded_ray() -> Iterator[str]:
-    """A one-node Ray that stays on this machine. Yields its address. None of its processes outlives the block."""
+    """Starts a one-node Ray on loopback, and yields its address. None of its processes outlives the block."""
     _configure(on_loopback=True)
     _prepare_to_host()
     import ray
@@ -43,7 +43,7 @@ def embedded_ray() -> Iterator[str]:
             address="local",
             namespace="crossfeed",
             num_cpus=1,  # ranks share this one, and set their own threads
-            object_store_memory=_SMALLEST_OBJECT_STORE,
+            object_store_memory=_MIN_OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.ERROR,
             _node_ip_address=LOOPBACK,
@@ -52,12 +52,12 @@ def embedded_ray() -> Iterator[str]:
     finally:
         started = set(psutil.Process().children(recursive=True)) - others
         ray.shutdown()
-        _end(started)
+        _kill(started)
 
 
 @contextmanager
 def joined_ray(address: str, namespace: str | None = None) -> Iterator[str]:
-    """Ray ends this process's actors when it leaves, unless they are detached."""
+    """Joins a running Ray. On leaving, Ray kills this process's actors unless they are detached."""
     host, _, port = address.rpartition(":")
     if address != "auto":
         _check_reachable(address, host.strip("[]"), port)
@@ -79,7 +79,7 @@ def joined_ray(address: str, namespace: str | None = None) -> Iterator[str]:
 
 
 def run_node(arguments: Sequence[str]) -> None:
-    """`ray start --block`, with the settings of this module. SIGTERM marks the node as draining, and waits."""
+    """Runs `ray start --block` with this module's settings. SIGTERM marks the node as draining, and waits."""
     require_token()
     flags = " ".join(arguments).replace("=", " ").split()
     following = dict(itertools.pairwise(flags))
@@ -89,7 +89,7 @@ def run_node(arguments: Sequence[str]) -> None:
             "give --node-ip-address: 127.0.0.1 to stay on this machine, or the address that other nodes reach"
         )
     _configure(on_loopback=is_loopback(host))
-    # Ray's 30 s would cut short a group that waits for its successor. A drained node ends sooner by itself.
+    # Ray's 30 s would cut short a group that waits for its replacement. A drained node ends sooner by itself.
     os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "3600")
     _prepare_to_host()
     from ray._private import ray_constants, services
@@ -101,7 +101,7 @@ def run_node(arguments: Sequence[str]) -> None:
         services.get_node_ip_address = lambda address=None: own
     # Ray Client's server would unpickle what it is sent.
     scripts.get_ray_client_dependency_error = lambda: ImportError("not wanted")  # type: ignore[attr-defined]
-    defaults = {"--object-store-memory": str(_SMALLEST_OBJECT_STORE)} | (
+    defaults = {"--object-store-memory": str(_MIN_OBJECT_STORE_BYTES)} | (
         {"--include-dashboard": "false"} if "--head" in flags else {}
     )
     added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in flags]
@@ -109,7 +109,7 @@ def run_node(arguments: Sequence[str]) -> None:
 
 
 def _prepare_to_host() -> None:
-    # The pools are sized to fill memory on purpose, which Ray's monitor would answer by killing a rank.
+    # KV caches fill memory on purpose, and Ray's memory monitor would kill a rank for that.
     os.environ["RAY_memory_monitor_refresh_ms"] = "0"  # noqa: SIM112
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, any other process outranks a rank)
     for setting in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
@@ -131,7 +131,7 @@ def _configure(on_loopback: bool) -> None:
 
 
 def _check_reachable(address: str, host: str, port: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Fails fast on a bad address, where Ray would retry for minutes."""
     if not (port.isdigit() and int(port) < 2**16) or not host or "/" in host:
         raise SetupError(f"--ray-address must be HOST:PORT or auto, not {address!r}")
     try:
@@ -140,8 +140,8 @@ def _check_reachable(address: str, host: str, port: str) -> None:
         raise SetupError(f"cannot join Ray at {address}: {error.strerror or error}") from None
 
 
-def _end(processes: set[psutil.Process]) -> None:
-    """`ray.shutdown` leaves workers to notice by themselves, which one inside a collective may never do."""
+def _kill(processes: set[psutil.Process]) -> None:
+    """Kills Ray's processes. `ray.shutdown` lets workers exit by themselves, which one in a collective may never do."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -1,4 +1,4 @@
-"""`crossfeed serve`: a router and a controller, in the order in which their mistakes are cheapest to find."""
+"""The entry point of `crossfeed serve`: a router subprocess and a controller. The cheapest checks run first."""
 
 import asyncio
 import gc
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.launch.ray_runtime import embedded_ray, joined_ray
-from crossfeed.cluster.launch.router_process import RouterProcess
+from crossfeed.cluster.launch.router_subprocess import RouterProcess
 from crossfeed.cluster.planning.engine_spec import EngineSpec, resolve_spec
 from crossfeed.cluster.router.settings import RouterSettings
 from crossfeed.cluster.signals import StopSignals, first_to_end
@@ -21,7 +21,7 @@ from crossfeed.core.gc_tuning import freeze_gc_after
 from crossfeed.core.protocol.channels import LOOPBACK, TOKEN_VARIABLE, cluster_token, require_token
 
 if TYPE_CHECKING:
-    from crossfeed.cluster.controller.service import Service
+    from crossfeed.cluster.controller.server import ControllerServer
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def serve(
     cluster: str,
     controller_port: int | None,
 ) -> None:
-    """Returns after SIGINT or SIGTERM. Whether it returns or raises, every process that it started has ended."""
+    """Serves until SIGINT or SIGTERM. Whether it returns or raises, every process that it started has ended."""
     if ray_address or controller_port is not None:
         require_token()
     os.environ[TOKEN_VARIABLE] = cluster_token() or secrets.token_hex()
@@ -50,47 +50,49 @@ def serve(
         # An exception would have to wait for the download's threads to finish their files.
         _on_stop_signal(lambda: _exit_at_once(router))
         with freeze_gc_after():
-            blueprint = resolve_spec(deployment)
-        blueprint.fetch()
+            spec = resolve_spec(deployment)
+        spec.fetch()
         _on_stop_signal(_interrupt)
 
         cleanup.enter_context(joined_ray(ray_address, cluster) if ray_address else embedded_ray())
         _on_stop_signal(_interrupt)  # Ray has replaced the handler
         cleanup.callback(_on_stop_signal, lambda: None)  # a second Ctrl-C must not cut the clean-up short
         listen = (LOOPBACK, 0) if controller_port is None else (settings.door.host, controller_port)
-        asyncio.run(_control(deployment, blueprint, router, cluster, bool(ray_address), listen))
+        asyncio.run(_run_controller(deployment, spec, router, cluster, bool(ray_address), listen))
 
 
-async def _control(
+async def _run_controller(
     deployment: Deployment,
-    blueprint: EngineSpec,
+    spec: EngineSpec,
     router: RouterProcess,
     cluster: str,
     joined: bool,
     listen: tuple[str, int],
 ) -> None:
     # These import Ray, so they must come after its settings.
-    from crossfeed.cluster.controller.service import controlling
-    from crossfeed.cluster.planning.model_resolver import ModelResolver
+    from crossfeed.cluster.controller.model_resolver import ModelResolver
+    from crossfeed.cluster.controller.server import start_controller_server
 
-    signals, library = StopSignals(), ModelResolver(can_grow=joined, fetches=True)
-    async with controlling(
-        cluster, deployment, library, *listen, stop_groups=True, fetched=blueprint
-    ) as service:
-        log.info("Routers can join at %s", service.address)
+    signals, resolver = StopSignals(), ModelResolver(can_grow=joined, fetches=True)
+    async with start_controller_server(
+        cluster, deployment, resolver, *listen, stop_groups=True, fetched_spec=spec
+    ) as server:
+        log.info("Routers can join at %s", server.address)
         try:
-            await first_to_end(service.run(), _attend(service, router), _drain_on_signal(signals, router))
+            jobs = server.controller.run(), _supervise(server, router), _drain_on_signal(signals, router)
+            await first_to_end(*jobs)
         finally:
             router.stop()  # before its replicas go, so that it does not report them lost
 
 
-async def _attend(service: "Service", router: RouterProcess) -> NoReturn:
-    """A first start that fails is most likely a mistake, so it ends `serve`. Later failures are mended."""
-    controller = service.controller
-    router.follow(service.address)
+async def _supervise(server: "ControllerServer", router: RouterProcess) -> NoReturn:
+    """Waits until ready, then restarts the router if it crashes. A group's failed first start ends `serve`."""
+    controller = server.controller
+    router.follow(server.address)
     while not (controller.settled and router.has_become_ready()):
-        if failed := [group for group in controller.roster.groups.values() if group.never_served]:
-            raise SetupError(failed[0].record.detail)
+        for group in controller.manager.groups.values():
+            if group.has_failed and group.ready_at is None:
+                raise SetupError(group.record.detail)
         await asyncio.sleep(_POLL_SECONDS)
     log.info("%s", router.settings.ready_line(router.settings.door.port, router.settings.door.http_port))
     while True:
@@ -98,7 +100,7 @@ async def _attend(service: "Service", router: RouterProcess) -> NoReturn:
         if router.has_crashed:
             log.error("The router has exited; starting another")
             await asyncio.to_thread(router.restart)
-            router.follow(service.address)
+            router.follow(server.address)
 
 
 async def _drain_on_signal(signals: StopSignals, router: RouterProcess) -> None:

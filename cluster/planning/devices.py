@@ -1,4 +1,4 @@
-"""Which kind of device the ranks run on, and what each asks of Ray. Pure."""
+"""Chooses the ranks' device type, and the Ray resources that each rank requests."""
 
 import logging
 import math
@@ -12,39 +12,39 @@ from crossfeed.core.layout import Layout
 
 log = logging.getLogger(__name__)
 
-_CPU_SHARE = 0.01  # CPU ranks divide their host's cores by themselves, so Ray's count should not limit them
+_CPUS_PER_RANK = 0.01  # CPU ranks divide their host's cores by themselves, so Ray should not limit them
 
 
 class RankResources(NamedTuple):
     layout: Layout
     resource: str  # CPU or GPU
-    share: float  # for each rank
+    devices_per_rank: float
 
     @property
     def bundles(self) -> int:
-        """One for each set of tensor-parallel ranks, since only a bundle is sure to lie on one node."""
+        """One bundle for each TP group, since only a bundle is sure to lie on one node."""
         return self.layout.ranks // self.layout.tp_size
 
     @property
     def bundle_size(self) -> float:
-        size = self.share * self.layout.tp_size
+        size = self.devices_per_rank * self.layout.tp_size
         return math.ceil(size) if size > 1 else size  # Ray takes no fraction above one
 
 
 def order_by_node(nodes: Mapping[int, str]) -> list[int]:
-    """Ray's neighbouring bundles need not share a node, but the all-to-all expects neighbouring ranks to."""
+    """Orders bundles by node. Ray's order is arbitrary, but the all-to-all expects a node's ranks to be consecutive."""
     sizes = Counter(nodes.values())
     return sorted(nodes, key=lambda bundle: (-sizes[nodes[bundle]], nodes[bundle], bundle))
 
 
 def choose_devices(deployment: Deployment, gpus: int, can_grow: bool) -> tuple[str, float]:
-    """The kind, and each rank's share. A Ray that was joined `can_grow`: nodes may yet be brought for a group."""
+    """Returns cpu or cuda, and the devices per rank. A joined Ray `can_grow`: its autoscaler may add nodes."""
     kind = (
         deployment.device if deployment.device != "auto" else "cuda" if gpus and _torch_has_gpus() else "cpu"
     )
     asked = deployment.placement.devices_per_rank
     if kind == "cpu":
-        return kind, asked or _CPU_SHARE
+        return kind, asked or _CPUS_PER_RANK
     if not gpus and not can_grow:
         raise SetupError("device is cuda, but Ray has no GPU")
     if asked and asked > 1:
@@ -52,7 +52,9 @@ def choose_devices(deployment: Deployment, gpus: int, can_grow: bool) -> tuple[s
     ranks = sum(section.groups * section.ranks for section in (deployment.prefill, deployment.decode))
     if asked or can_grow or ranks <= gpus:
         return kind, asked or 1
-    log.warning("%d ranks share %d GPU(s): answers are unaffected, but the ranks take turns", ranks, gpus)
+    log.warning(
+        "%d ranks share %d GPU(s): outputs are unaffected, but the ranks are time-sliced", ranks, gpus
+    )
     return kind, math.floor(1000 / math.ceil(ranks / gpus)) / 1000
 
 

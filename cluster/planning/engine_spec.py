@@ -1,4 +1,4 @@
-"""Everything that can be settled about a deployment before a process is started for it, whatever its engine."""
+"""The engine spec: a deployment resolved against its model's config, before any rank starts."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from crossfeed.workers.worker import WorkerSettings
 
 
 class DraftFacts(BaseModel, frozen=True):
-    """Of a draft model that has a checkpoint of its own. It changes no token."""
+    """A draft model that has a checkpoint of its own. It changes no output token."""
 
     model: str
     commit: str | None
@@ -21,7 +21,7 @@ class DraftFacts(BaseModel, frozen=True):
 
 
 class ModelFacts(BaseModel, frozen=True):
-    """What routers must know. The first four say which tokens the model computes."""
+    """What routers must know about a model. The first four fields determine its outputs."""
 
     engine: str
     model: str  # a hub name, or an absolute folder
@@ -30,7 +30,7 @@ class ModelFacts(BaseModel, frozen=True):
     folder: Path
     vocab_size: int
     eos_token_ids: tuple[int, ...]
-    max_context: int  # a small pool may lower it
+    max_context: int  # a small KV cache may lower it
     capabilities: tuple[Capability, ...]
     draft: DraftFacts | None = None
 
@@ -41,34 +41,34 @@ class Sharing(NamedTuple):
     device: str
     kind: str  # cpu or cuda
     free_bytes: int  # before they load
-    weight_bytes: tuple[int, ...]  # of each
-    roles: tuple[Role, ...]  # whose layout each has
+    weight_bytes: tuple[int, ...]  # of each rank
+    roles: tuple[Role, ...]  # whose layout each rank has
 
 
 class EngineSpec(Protocol):
-    """Any method may raise SetupError."""
+    """What the controller needs to start an engine's ranks. Any method may raise SetupError."""
 
     @property
     def facts(self) -> ModelFacts: ...
 
     def fetch(self) -> None:
-        """Brings the weights to this machine, and checks them against the config."""
+        """Downloads the weights to this machine, and checks them against the config."""
 
     def host_settings(self, role: Role, kind: str) -> WorkerSettings:
-        """For a group with that role's layout, on cpu or cuda."""
+        """Returns the workers' settings for a group with that role's layout, on cpu or cuda."""
 
     def rank_weight_bytes(self, role: Role) -> int:
-        """Of the rank that has most. 0 if unknown."""
+        """Returns the largest rank's weight bytes, or 0 if unknown."""
 
     def check_fit(self, sharing: Sharing) -> None:
         """Refuses weights that cannot fit, before any is read."""
 
     def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int | None:
-        """Each rank's number of pages, or None if the engine sizes its own pool."""
+        """Returns each rank's number of KV pages, or None if the engine sizes its own cache."""
 
 
 def resolve_spec(deployment: Deployment) -> EngineSpec:
-    """From the config alone, so that what cannot work is refused before the weights are fetched."""
+    """Resolves a deployment from the config alone, so that a bad one is refused before the download."""
     # These import torch, which takes seconds.
     from crossfeed.cluster.planning import native_spec, vllm_spec
 
@@ -77,16 +77,6 @@ def resolve_spec(deployment: Deployment) -> EngineSpec:
         if deployment.engine == "vllm"
         else native_spec.resolve_spec(deployment)
     )
-
-
-def weights_revision(facts: ModelFacts | DraftFacts) -> str:
-    """A folder has no commit. Its files' sizes and times stand in, so that a change in place is noticed."""
-    if facts.commit:
-        return facts.commit
-    files = sorted(
-        file for pattern in ("*.safetensors", "*.json", "*.jinja") for file in facts.folder.glob(pattern)
-    )
-    return digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
 def digest(value: object) -> str:

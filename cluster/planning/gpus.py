@@ -4,30 +4,20 @@ from typing import NamedTuple
 
 from crossfeed.core.errors import SetupError
 
-# As nvidia-smi or rocm-smi reports them.
-TOTAL_MIB = {
-    "a100": 81920,
-    "a100-40gb": 40960,
-    "b200": 183359,
-    "h100": 81559,
-    "h200": 143771,
-    "l40s": 46068,
-    "mi300x": 196592,
-    "mi325x": 262128,
-    "mi355x": 294896,
+# The memory in MiB, as nvidia-smi or rocm-smi reports it, and the architecture.
+_GPUS = {
+    "a100": (81920, "sm80"),
+    "a100-40gb": (40960, "sm80"),
+    "b200": (183359, "sm100"),
+    "h100": (81559, "sm90"),
+    "h200": (143771, "sm90"),
+    "l40s": (46068, "sm89"),
+    "mi300x": (196592, "gfx942"),
+    "mi325x": (262128, "gfx942"),
+    "mi355x": (294896, "gfx950"),
 }
-_ARCHITECTURES = {
-    "a100": "sm80",
-    "a100-40gb": "sm80",
-    "b200": "sm100",
-    "h100": "sm90",
-    "h200": "sm90",
-    "l40s": "sm89",
-    "mi300x": "gfx942",
-    "mi325x": "gfx942",
-    "mi355x": "gfx950",
-}
-_RESERVED_MIB = 1280  # about what the driver and a process's context take before a rank looks
+TOTAL_MIB = {name: mib for name, (mib, _) in _GPUS.items()}
+_RESERVED_MIB = 1280  # about what the driver and the CUDA context take
 
 
 class Gpu(NamedTuple):
@@ -36,7 +26,7 @@ class Gpu(NamedTuple):
 
     @property
     def architecture(self) -> str:
-        return _ARCHITECTURES[self.name]
+        return _GPUS[self.name][1]
 
 
 def find_gpu(name: str) -> Gpu:

@@ -1,4 +1,4 @@
-"""How the ranks on one device split its memory."""
+"""Sizes the KV cache: how the ranks on one device split its memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,16 +7,16 @@ from crossfeed.core.errors import SetupError, format_bytes
 from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.scheduler.limits import SchedulerLimits
 
-_SMALLEST_USEFUL_POOL = 256  # tokens
+_MIN_KV_TOKENS = 256  # tokens
 
 
 class Buffers(NamedTuple):
-    """The bytes that a rank holds for its slots, whatever the size of its pool."""
+    """The bytes that a rank allocates whatever the size of its KV cache."""
 
     rings: int
     sampler: int
     page_table: int
-    host_tier: int = 0  # only on a CPU, where it comes out of the same memory
+    cpu_offload: int = 0  # CPU offload; counted only for a CPU rank, where it comes out of the same memory
 
 
 def rank_buffers(limits: SchedulerLimits, layout: StateLayout, vocab_size: int) -> Buffers:
@@ -28,7 +28,7 @@ def rank_buffers(limits: SchedulerLimits, layout: StateLayout, vocab_size: int) 
     )
 
 
-def check_host_tier_fits(byte_count: int, host: str, ranks: int, free_bytes: int) -> None:
+def check_cpu_offload_fits(byte_count: int, host: str, ranks: int, free_bytes: int) -> None:
     if byte_count * ranks > free_bytes:
         raise SetupError(
             f"cache.host_memory is {format_bytes(byte_count)} for each rank, and {ranks} rank(s) are starting "
@@ -55,16 +55,14 @@ class DeviceBudget:
     def pages_per_rank(
         self, free_when_loaded: int, page_bytes: int, page_size: int, context: int | None
     ) -> int:
-        """What loading and warming up have left, in equal shares. A share must hold the whole `context`."""
-        # These come with the pool. Host memory that has not been touched yet still shows as free.
-        later = self.buffers.rings + self.buffers.host_tier
+        """Splits what loading and warm-up have left into equal KV caches, each of which must hold `context` tokens."""
+        # These are allocated with the KV cache. Host memory that has not been touched yet still shows as free.
+        later = self.buffers.rings + self.buffers.cpu_offload
         measured = self.free_at_start - free_when_loaded + len(self.weight_bytes) * later
         used = max(measured, sum(weights + sum(self.buffers) for weights in self.weight_bytes))
         pages = (self.allowed - used) // len(self.weight_bytes) // page_bytes - 1  # one is scratch
-        if pages * page_size < (context or _SMALLEST_USEFUL_POOL):
-            tokens = (
-                f"limits.max_context ({context} tokens)" if context else f"{_SMALLEST_USEFUL_POOL} tokens"
-            )
+        if pages * page_size < (context or _MIN_KV_TOKENS):
+            tokens = f"limits.max_context ({context} tokens)" if context else f"{_MIN_KV_TOKENS} tokens"
             raise self._too_little(
                 f"weights, buffers and working memory take {format_bytes(used)}, which leaves each rank "
                 f"a KV cache of {max(pages, 0) * page_size} tokens, less than {tokens}"

@@ -1,4 +1,4 @@
-"""What `serve` would find on a GPU: its own arithmetic, with an estimate in place of its one measurement.
+"""Estimates a deployment's GPU memory by `serve`'s own arithmetic, with working memory estimated, not measured.
 
 The dataclasses' fields are the keys of `crossfeed check --json`, and so are public.
 """
@@ -26,14 +26,23 @@ from crossfeed.models.parallel.expert_group import dispatch_config
 from crossfeed.models.parallel.node_capabilities import NodeCapabilities
 from crossfeed.models.platform import CPU, CUDA
 
-_NODE = 8  # GPUs
+_GPUS_PER_NODE = 8
+_MIN_SUGGESTED_STEP_TOKENS = 512
+_SUGGESTED_DEGREES = (2, 4, 8)  # of TP and of PP
+
+# Working memory (activations), in rows as wide as the hidden state.
+_ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
+_ROWS_PER_EXPERT = 1.5  # a routed expert's output, and its intermediate activation of about half the width
+_ROWS_PER_ALL_TO_ALL = 4  # sent, received, unpacked and summed
+_ROWS_PER_CP_GATHER = 3  # of the CP ranks' outputs: sent, received and reordered
+_SAMPLING_BYTES_PER_LOGIT = 48  # copies in float32, and a sort's indices
 
 
-def expected_buffer_bytes(wanted: AllToAllBackend, traffic: DispatchConfig, ranks: int, gpu: Gpu) -> int:
-    """On full nodes that have RDMA and their vendor's library. Raises SetupError if they would refuse `wanted`."""
+def expected_buffer_bytes(wanted: AllToAllBackend, dispatch: DispatchConfig, ranks: int, gpu: Gpu) -> int:
+    """Returns DeepEP's or MoRI's buffer size on full nodes with RDMA. Raises SetupError if `wanted` cannot run."""
 
     def with_libraries(backend: AllToAllBackend, *libraries: str) -> int:
-        site = NodeCapabilities(
+        node = NodeCapabilities(
             host="",
             device="",
             vendor="amd" if gpu.architecture.startswith("gfx") else "nvidia",
@@ -43,28 +52,19 @@ def expected_buffer_bytes(wanted: AllToAllBackend, traffic: DispatchConfig, rank
             locks_memory=True,
             libraries=frozenset(libraries),
         )
-        sites = [site._replace(host=f"node {rank // _NODE}", device=str(rank)) for rank in range(ranks)]
-        return choose(backend, traffic, sites).buffer_bytes
+        nodes = [
+            node._replace(host=f"node {rank // _GPUS_PER_NODE}", device=str(rank)) for rank in range(ranks)
+        ]
+        return choose(backend, dispatch, nodes).buffer_bytes
 
     # Either version of DeepEP may be the one that is installed.
     newest = with_libraries(wanted, "deepep", "deepep 2", "mori")
     return newest and max(newest, with_libraries("auto", "deepep"))
 
 
-_SMALLEST_SUGGESTED_STEP = 512  # tokens
-_SUGGESTED_DEGREES = (2, 4, 8)  # of tensor and of pipeline parallelism; a node has 8 GPUs
-
-# Working memory, in rows as wide as the hidden state.
-_ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
-_ROWS_PER_CHOICE = 1.5  # an expert's output, and its inner activation of about half the width
-_ROWS_PER_EXCHANGE = 4  # sent, received, unpacked and summed
-_ROWS_PER_GATHER = 3  # of the strands' outputs: sent, received and put in order
-_SAMPLING_BYTES_PER_LOGIT = 48  # copies in float32, and a sort's order
-
-
 @dataclass(frozen=True)
 class RankMemory:
-    """One rank, alone on its device. Of a pipeline's stages, it is the one with the least room."""
+    """The memory of one rank, alone on its device. Under PP, it is the stage with the smallest KV cache."""
 
     weight_bytes: int
     ring_bytes: int
@@ -91,7 +91,7 @@ class RoleEstimate:
 
 
 @dataclass(frozen=True)
-class Suggestion:
+class SuggestedLayout:
     ranks: int
     tensor_parallel: int
     pipeline_parallel: int
@@ -112,14 +112,14 @@ class MemoryEstimate:
     gpu_usable_bytes: int | None
     roles: list[RoleEstimate]
     fits: bool | None  # None without a GPU
-    smallest_layout: Suggestion | None  # for the first role that does not fit, if another layout does
+    smallest_layout: SuggestedLayout | None  # for the first role that does not fit, if another layout does
 
 
-def estimate_memory(blueprint: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
-    deployment = blueprint.deployment
+def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
+    deployment = spec.deployment
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
-    limits = blueprint.scheduler_limits(CPU if deployment.device == "cpu" else CUDA)
+    limits = spec.scheduler_limits(CPU if deployment.device == "cpu" else CUDA)
     sections: dict[str, GroupLayout] = {role.value: getattr(deployment, role) for role in Role}
     roles = [
         RoleEstimate(
@@ -129,18 +129,18 @@ def estimate_memory(blueprint: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstim
             section.tensor_parallel,
             section.pipeline_parallel,
             section.context_parallel,
-            _Group(blueprint, section).fullest_rank(limits, gpu),
+            _GroupEstimator(spec, section).fullest_rank(limits, gpu),
         )
         for role, section in sections.items()
         if section.groups
     ]
     pools = [role.each_rank.kv_tokens for role in roles if role.each_rank.kv_tokens]
-    misfits = [sections[role.role] for role in roles if role.each_rank.problem]
-    whole = StateLayout(blueprint.checkpoint.whole_states(blueprint.dtype), limits.page_size)
+    too_large = [sections[role.role] for role in roles if role.each_rank.problem]
+    whole = StateLayout(spec.checkpoint.whole_states(spec.dtype), limits.page_size)
     return MemoryEstimate(
         model=deployment.model,
         engine="native",
-        dtype=blueprint.dtype,
+        dtype=spec.dtype,
         kv_bytes_per_token=whole.page_bytes // whole.page_size,
         max_context=min([limits.max_context, *pools]),
         max_running=limits.max_running,
@@ -148,30 +148,30 @@ def estimate_memory(blueprint: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstim
         gpu=gpu.name if gpu else None,
         gpu_usable_bytes=gpu.usable_bytes if gpu else None,
         roles=roles,
-        fits=not misfits if gpu else None,
-        smallest_layout=_smallest_layout(blueprint, misfits[0], limits, gpu) if gpu and misfits else None,
+        fits=not too_large if gpu else None,
+        smallest_layout=_smallest_layout(spec, too_large[0], limits, gpu) if gpu and too_large else None,
     )
 
 
-class _Group:
-    """Raises SetupError if the model cannot take the layout."""
+class _GroupEstimator:
+    """Estimates the memory of one group's ranks. Raises SetupError if the model cannot take the layout."""
 
-    def __init__(self, blueprint: NativeEngineSpec, section: GroupLayout) -> None:
-        self._blueprint, self.layout = blueprint, section.layout
-        self._experts = section.expert_settings(blueprint.deployment.experts)
-        self.stages = blueprint.checkpoint.outline_stages(blueprint.dtype, self.layout, self._experts)
+    def __init__(self, spec: NativeEngineSpec, section: GroupLayout) -> None:
+        self._spec, self.layout = spec, section.layout
+        self._experts = section.expert_settings(spec.deployment.experts)
+        self.stages = spec.checkpoint.outline_stages(spec.dtype, self.layout, self._experts)
 
     def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
         ranks = (self._rank(stage, limits, gpu) for stage in self.stages)
         fullest = min(ranks, key=lambda rank: (rank.kv_tokens or 0, -rank.weight_bytes))
-        host_bytes = self._blueprint.deployment.cache.host_memory
+        host_bytes = self._spec.deployment.cache.host_memory
         host = size_host_tier(
             host_bytes, [StateLayout(stage.states, limits.page_size) for stage in self.stages]
         )
         return replace(fullest, host_bytes=host_bytes, host_tokens=host.pages * limits.page_size)
 
     def _rank(self, stage: LoadedModel, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
-        deployment, state = self._blueprint.deployment, StateLayout(stage.states, limits.page_size)
+        deployment, state = self._spec.deployment, StateLayout(stage.states, limits.page_size)
         buffers, working = rank_buffers(limits, state, stage.vocab_size), self._working_bytes(stage, limits)
         memory = RankMemory(stage.weight_bytes, buffers.rings, buffers.sampler, buffers.page_table, working)
         if gpu is None:
@@ -194,63 +194,58 @@ class _Group:
         return replace(memory, kv_bytes=pages * state.page_bytes, kv_tokens=pages * state.page_size)
 
     def _all_to_all_bytes(self, limits: SchedulerLimits, gpu: Gpu) -> int:
-        config, layout = self._blueprint.checkpoint.config, self.layout
+        config, layout = self._spec.checkpoint.config, self.layout
         if not isinstance(config, ExpertsConfig) or layout.ep_size == 1:
             return 0
-        most = layout.dispatched(limits.max_step_tokens), layout.dispatched(limits.max_decode_tokens)
-        traffic = dispatch_config(self._experts, layout.ep_size, config, self._blueprint.dtype, *most)
-        return expected_buffer_bytes(self._experts.all_to_all, traffic, layout.ep_size, gpu)
+        max_tokens = layout.dispatched(limits.max_step_tokens), layout.dispatched(limits.max_decode_tokens)
+        dispatch = dispatch_config(self._experts, layout.ep_size, config, self._spec.dtype, *max_tokens)
+        return expected_buffer_bytes(self._experts.all_to_all, dispatch, layout.ep_size, gpu)
 
     def _working_bytes(self, stage: LoadedModel, limits: SchedulerLimits) -> int:
-        """The largest step's. It grows with the replicas, whose tokens the torch all-to-all brings to each rank."""
-        config, layout = self._blueprint.checkpoint.config, self.layout
-        rows = _ROWS_PER_TOKEN / layout.cp_size + _ROWS_PER_GATHER * (layout.cp_size > 1)
+        """Estimates the largest step's activations. They grow with DP, as the torch all-to-all gathers all tokens."""
+        config, layout = self._spec.checkpoint.config, self.layout
+        rows = _ROWS_PER_TOKEN / layout.cp_size + _ROWS_PER_CP_GATHER * (layout.cp_size > 1)
         if isinstance(config, ExpertsConfig) and stage.idle_moe_forwards:
-            exchange = _ROWS_PER_EXCHANGE * (layout.ep_size > 1)
-            rows += layout.dp_size * (_ROWS_PER_CHOICE * config.num_experts_per_tok + exchange)
-        forward = int(rows * limits.max_step_tokens * config.hidden_size * ITEM_BYTES[self._blueprint.dtype])
-        return (
-            forward
-            + stage.parallel.is_last
-            * limits.max_decode_tokens
-            * config.vocab_size
-            * _SAMPLING_BYTES_PER_LOGIT
-        )
+            exchange = _ROWS_PER_ALL_TO_ALL * (layout.ep_size > 1)
+            rows += layout.dp_size * (_ROWS_PER_EXPERT * config.num_experts_per_tok + exchange)
+        forward = int(rows * limits.max_step_tokens * config.hidden_size * ITEM_BYTES[self._spec.dtype])
+        logits = stage.parallel.is_last * limits.max_decode_tokens * config.vocab_size
+        return forward + logits * _SAMPLING_BYTES_PER_LOGIT
 
 
 def _smallest_layout(
-    blueprint: NativeEngineSpec, asked: GroupLayout, limits: SchedulerLimits, gpu: Gpu
-) -> Suggestion | None:
-    """The fewest ranks that fit. Only if no number does are steps shortened, and after that, replicas widened."""
-    for replica in _ever_wider(asked.layout):
-        groups, step = _groups_that_hold_the_weights(blueprint, asked, replica, gpu), limits.max_step_tokens
-        while groups and step >= min(limits.max_step_tokens, _SMALLEST_SUGGESTED_STEP):
+    spec: NativeEngineSpec, asked: GroupLayout, limits: SchedulerLimits, gpu: Gpu
+) -> SuggestedLayout | None:
+    """Returns the fewest ranks that fit. If no count does, it shortens steps, and after that raises TP and PP."""
+    for replica in _wider_replicas(asked.layout):
+        groups, step = _groups_whose_weights_fit(spec, asked, replica, gpu), limits.max_step_tokens
+        while groups and step >= min(limits.max_step_tokens, _MIN_SUGGESTED_STEP_TOKENS):
             for group in groups:
                 if tokens := group.fullest_rank(replace(limits, max_step_tokens=step), gpu).kv_tokens:
-                    return Suggestion(group.layout.ranks, replica.tp_size, replica.pp_size, step, tokens)
+                    return SuggestedLayout(group.layout.ranks, replica.tp_size, replica.pp_size, step, tokens)
             step //= 2
     return None
 
 
-def _ever_wider(asked: Layout) -> Iterator[Layout]:
-    for pipeline in (asked.pp_size, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.pp_size)):
-        for tensor in (asked.tp_size, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.tp_size)):
-            yield Layout(1, tensor, pipeline, asked.cp_size)
+def _wider_replicas(asked: Layout) -> Iterator[Layout]:
+    for pp_size in (asked.pp_size, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.pp_size)):
+        for tp_size in (asked.tp_size, *(degree for degree in _SUGGESTED_DEGREES if degree > asked.tp_size)):
+            yield Layout(1, tp_size, pp_size, asked.cp_size)
 
 
-def _groups_that_hold_the_weights(
-    blueprint: NativeEngineSpec, asked: GroupLayout, replica: Layout, gpu: Gpu
-) -> list[_Group]:
-    """Made of such replicas, the fewest first."""
-    config, groups = blueprint.checkpoint.config, []
+def _groups_whose_weights_fit(
+    spec: NativeEngineSpec, asked: GroupLayout, replica: Layout, gpu: Gpu
+) -> list[_GroupEstimator]:
+    """Returns the groups of such replicas whose weights fit, narrowest first."""
+    config, groups = spec.checkpoint.config, []
     copies = replica.ep_size
     if isinstance(config, ExpertsConfig):
-        copies = config.experts + blueprint.deployment.experts.redundant
+        copies = config.experts + spec.deployment.experts.redundant
     # Widest first: a narrow group's outline is slow to build, and is not needed once the weights overflow.
     for replicas in (count for count in range(copies, 0, -1) if copies % (count * replica.ep_size) == 0):
         keys = {"tensor_parallel": replica.tp_size, "pipeline_parallel": replica.pp_size}
         with suppress(SetupError):
-            group = _Group(blueprint, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))
+            group = _GroupEstimator(spec, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))
             if any(stage.weight_bytes > gpu.usable_bytes for stage in group.stages):
                 break
             groups.append(group)

@@ -1,4 +1,4 @@
-"""The native engine's blueprint."""
+"""The native engine's spec: its checkpoint, scheduler limits and KV cache size."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +31,7 @@ class NativeEngineSpec:
     checkpoint: Checkpoint
     dtype: str
     whole_state: StateLayout  # of a replica of one rank
-    max_context: int  # a small pool may lower it
+    max_context: int  # a small KV cache may lower it
     draft: Location | None  # of EAGLE-3's checkpoint
     _outlines: dict[Role, list[LoadedModel]] = field(default_factory=dict, compare=False)
 
@@ -70,7 +70,7 @@ class NativeEngineSpec:
             timeout,
             self.checkpoint.fp8,
             self.draft,
-            host_tier=self.host_tier(role),
+            host_tier=self.cpu_offload_size(role),
         )
 
     def rank_weight_bytes(self, role: Role) -> int:
@@ -80,7 +80,7 @@ class NativeEngineSpec:
         self._budget(sharing).check_weights_fit()
 
     def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int:
-        """Refuses a pool that is too small."""
+        """Returns each rank's number of KV pages. Raises SetupError if they are too few."""
         page_size, cap = self.whole_state.page_size, self.deployment.cache.max_tokens
         page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing))
         context = self.deployment.limits.max_context
@@ -99,13 +99,13 @@ class NativeEngineSpec:
             speculation=self.checkpoint.speculation,
         )
 
-    def host_tier(self, role: Role) -> HostSize:
-        """Refuses one that is too small."""
+    def cpu_offload_size(self, role: Role) -> HostSize:
+        """Sizes the CPU offload cache. Raises SetupError if it is too small."""
         layouts = [StateLayout(stage.states, self.whole_state.page_size) for stage in self.stages(role)]
         return size_host_tier(self.deployment.cache.host_memory, layouts)
 
     def stages(self, role: Role) -> list[LoadedModel]:
-        """The largest rank of each, without weights. Refuses a layout that the model cannot take."""
+        """Returns the largest rank of each PP stage, without weights. Refuses a layout that the model cannot take."""
         if role not in self._outlines:
             section, experts = getattr(self.deployment, role), self._experts(role)
             if not self.checkpoint.has_experts:
@@ -124,12 +124,12 @@ class NativeEngineSpec:
         limits, vocab_size = self.scheduler_limits(PLATFORMS[sharing.kind]), self.checkpoint.config.vocab_size
         buffers = max(rank_buffers(limits, layout, vocab_size) for layout in self._state_layouts(sharing))
         if not PLATFORMS[sharing.kind].asynchronous:
-            buffers = buffers._replace(host_tier=self.deployment.cache.host_memory)
+            buffers = buffers._replace(cpu_offload=self.deployment.cache.host_memory)
         fraction = self.deployment.limits.memory_fraction
         return DeviceBudget(sharing.device, sharing.free_bytes, fraction, sharing.weight_bytes, buffers)
 
     def _state_layouts(self, sharing: Sharing) -> list[StateLayout]:
-        """Of the ranks that may be on the device."""
+        """Returns the state layouts of the ranks that may be on the device."""
         return [
             StateLayout(stage.states, self.whole_state.page_size)
             for role in set(sharing.roles)
@@ -148,7 +148,7 @@ def complete_checkpoint(
 
 
 def find_draft(deployment: Deployment, recheck: bool = False) -> tuple[Location, Path] | tuple[None, None]:
-    """The draft model's own checkpoint, if it has one, without its weights."""
+    """Fetches the config of the draft model's own checkpoint, if it has one."""
     if not deployment.speculation.model:
         return None, None
     with draft_model_errors():
@@ -162,7 +162,6 @@ def complete_draft(location: Location, deployment: Deployment, recheck: bool = F
 
 
 def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
-    """From the config alone."""
     location, folder = fetch_config(deployment.model, deployment.revision)
     draft, draft_folder = find_draft(deployment)
     fp8 = Fp8Options(cache=deployment.cache.dtype == "fp8", products=deployment.fp8_products)
@@ -173,14 +172,14 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     states = checkpoint.whole_states(dtype)
     page_size = choose_page_size(states, deployment.cache.page_size)
     max_context = _max_context(deployment, checkpoint.config.max_position_embeddings, page_size)
-    blueprint = NativeEngineSpec(
+    spec = NativeEngineSpec(
         deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft
     )
     for role in Role:
-        if getattr(deployment, role).groups:  # one with none is checked if it is ever given one
-            blueprint.stages(role)
-            blueprint.host_tier(role)
-    return blueprint
+        if getattr(deployment, role).groups:  # a role without groups is checked when it gets one
+            spec.stages(role)
+            spec.cpu_offload_size(role)
+    return spec
 
 
 def _refuse_expert_settings(role: Role, settings: ExpertOptions) -> None:

@@ -1,4 +1,4 @@
-"""The blueprint of a deployment on vLLM. It needs neither vLLM nor a GPU: the ranks let vLLM check the rest."""
+"""The vLLM engine's spec. It needs neither vLLM nor a GPU: vLLM checks the rest in the ranks."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from crossfeed.models.checkpoint.hub import remember_revision
 from crossfeed.workers.vllm import arguments
 from crossfeed.workers.vllm.settings import VllmSettings, check_installed
 
-_FIT_THE_POOL = -1  # as max_model_len: the model's own context, or what the pool holds if that is less
+_AUTO_FIT = -1  # as max_model_len: the model's context, or what the KV cache holds if that is less
 _UNBOUNDED = 2**31 - 1
 
 
@@ -37,7 +37,7 @@ class VllmEngineSpec:
         limits, cache = deployment.limits, deployment.cache
         ours = {
             "dtype": self.facts.dtype,
-            "max_model_len": limits.max_context or _FIT_THE_POOL,
+            "max_model_len": limits.max_context or _AUTO_FIT,
             "max_num_seqs": limits.max_running,
             "max_num_batched_tokens": limits.max_step_tokens,
             "block_size": cache.page_size,
@@ -48,7 +48,7 @@ class VllmEngineSpec:
             kind,
             self.facts.eos_token_ids,
             arguments.base_arguments(group.layout, kind)
-            | (arguments.connector_arguments(kind) if self._hands_over() else {})
+            | (arguments.connector_arguments(kind) if self._needs_kv_connector() else {})
             | arguments.cache_arguments(cache.dtype, deployment.engine_args, kind)
             | {name: value for name, value in ours.items() if value is not None}
             | arguments.user_arguments(deployment.engine_args),
@@ -74,17 +74,17 @@ class VllmEngineSpec:
     def _group(self, role: Role) -> GroupLayout:
         return self.deployment.prefill if role is Role.PREFILL else self.deployment.decode
 
-    def _hands_over(self) -> bool:
-        """True even without a prefill group, since one may be added later."""
+    def _needs_kv_connector(self) -> bool:
+        """Whether to configure the KV connector. True even without a prefill group, since one may be added later."""
         if self.deployment.router.remote_prefill == "never":
             return False
-        staged = [role for role in Role if self._group(role).pipeline_parallel > 1]
-        if staged and self.deployment.prefill.groups:
+        pipelined = [role for role in Role if self._group(role).pipeline_parallel > 1]
+        if pipelined and self.deployment.prefill.groups:
             raise SetupError(
-                f"{staged[0]}.pipeline_parallel needs prefill.groups: 0 with engine vllm, "
+                f"{pipelined[0]}.pipeline_parallel needs prefill.groups: 0 with engine vllm, "
                 "whose connector cannot pull between pipelines"
             )
-        return not staged
+        return not pipelined
 
 
 def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
@@ -94,7 +94,7 @@ def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
         )
     location, folder = fetch_config(deployment.model, deployment.revision)
     config = read_json(folder / CONFIG)
-    config |= {key: value for key, value in _language_part(config).items() if value is not None}
+    config |= {key: value for key, value in _text_config(config).items() if value is not None}
     vocab_size = config.get("vocab_size") or config.get("padded_vocab_size")
     if not isinstance(vocab_size, int):
         raise SetupError(f"{folder / CONFIG} has no vocab_size")
@@ -110,21 +110,21 @@ def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
         max_context=deployment.limits.max_context or _UNBOUNDED,  # the ranks report what vLLM derives
         capabilities=_capabilities(deployment),
     )
-    blueprint = VllmEngineSpec(deployment, facts)
+    spec = VllmEngineSpec(deployment, facts)
     for role in Role:
-        blueprint.host_settings(role, "cpu" if deployment.device == "cpu" else "cuda")
-    return blueprint
+        spec.host_settings(role, "cpu" if deployment.device == "cpu" else "cuda")
+    return spec
 
 
 def _capabilities(deployment: Deployment) -> tuple[Capability, ...]:
-    """vLLM verifies drafts by rejection sampling. A seed's tokens then depend on where each step began."""
+    """Omits RESUME_SEED under vLLM's speculation, whose seeded tokens depend on where each step began."""
     given = arguments.user_arguments(deployment.engine_args)
     speculates = any(given.get(name) for name in ("speculative_config", "spec_method", "spec_model"))
     return tuple(each for each in Capability if not (speculates and each is Capability.RESUME_SEED))
 
 
-def _language_part(config: dict[str, Any]) -> dict[str, Any]:
-    """A model that also takes images nests these keys."""
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the language model's config, which a multimodal model nests."""
     parts = (config.get(key) for key in ("text_config", "language_config", "llm_config"))
     return next((part for part in parts if isinstance(part, dict)), {})
 

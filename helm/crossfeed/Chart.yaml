@@ -1,6 +1,6 @@
 apiVersion: v2
 name: crossfeed
-description: A serving cluster for mixture-of-experts models, with prefill split from decode
+description: A serving cluster for mixture-of-experts models, with prefill/decode disaggregation
 type: application
 version: 0.1.0
 appVersion: 0.1.0

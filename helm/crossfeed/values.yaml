@@ -77,7 +77,7 @@ head:
   affinity: {}
   priorityClassName: ""
 
-# Ray's head keeps its state in Redis, so that the groups outlive it.
+# GCS fault tolerance: Ray's head keeps its state in Redis, so that the groups outlive it.
 faultTolerance:
   enabled: true
   redis:

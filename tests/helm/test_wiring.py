@@ -22,7 +22,7 @@ from tests.support.tiny import random_prompt
 from tests.support.workload import Traffic, kinds_of_request, outcome_of, write_byte_checkpoint
 
 pytestmark = pytest.mark.timeout(600)
-PATIENCE = 240
+TIMEOUT = 240
 MODEL = "/var/cache/crossfeed/tiny"
 VALUES = {
     "deployment": {
@@ -56,7 +56,7 @@ class Installed(SimpleNamespace):
         request = urllib.request.Request(
             f"https://{router.address}:8000{path}", body and json.dumps(body).encode(), headers
         )
-        return direct(trust).open(request, timeout=PATIENCE)
+        return direct(trust).open(request, timeout=TIMEOUT)
 
     @contextmanager
     def http_stream(self, router):
@@ -68,7 +68,7 @@ class Installed(SimpleNamespace):
             *_, last, done = [line for line in stream if line.strip()]
         assert b'"length"' in last and b"[DONE]" in done
 
-    def wait_until_ready(self, component, count, seconds=PATIENCE):
+    def wait_until_ready(self, component, count, seconds=TIMEOUT):
         def ready():
             pods = self.operators.pods(component)
             return len(pods) == count and all(pod.passes("readinessProbe") for pod in pods) and pods
@@ -81,7 +81,7 @@ class Installed(SimpleNamespace):
             return status.controller.connected and status.controller.settled and condition(status) and status
 
         with self.client() as client:
-            return wait_for(settled, PATIENCE, "the cluster to settle")
+            return wait_for(settled, TIMEOUT, "the cluster to settle")
 
     def decode_worker(self):
         (host,) = [
@@ -136,12 +136,12 @@ def test_rays_autoscaler_brings_the_workers_and_every_probe_passes(cluster):
         )
 
 
-def test_helm_test_gets_an_answer_that_crossed_from_prefill_to_decode(cluster):
+def test_helm_test_is_served_through_prefill_and_decode(cluster):
     (template,) = of_kind(
         filter(None, yaml.safe_load_all(cluster.release.helm("get", "hooks", "chat"))), "Pod"
     )
     pod = cluster.operators.create(template)
-    wait_for(lambda: pod.ended, PATIENCE, "the test pod")
+    wait_for(lambda: pod.ended, TIMEOUT, "the test pod")
     assert pod.exit_code() == 0 and "decode-0" in pod.log
     with cluster.client() as client:
         assert client.generate(
@@ -149,7 +149,7 @@ def test_helm_test_gets_an_answer_that_crossed_from_prefill_to_decode(cluster):
         ).summary.route.kv_transfer_bytes
 
 
-def test_the_first_request_in_the_notes_gets_an_answer(cluster, tmp_path):
+def test_the_first_request_in_the_notes_succeeds(cluster, tmp_path):
     script = re.search(r"port-forward .*?\n(.*?)\n\n", cluster.notes, re.DOTALL)[1]
     script = script.replace("::127.0.0.1:", f"::{cluster.operators.pods('router')[0].address}:")
     output = subprocess.run(
@@ -212,18 +212,18 @@ def test_a_router_that_is_stopped_finishes_its_streams(cluster, traffic):
     assert router.exit_code() == 0
 
 
-def test_the_groups_outlive_the_head_and_its_successor_knows_them(cluster, traffic):
+def test_the_groups_outlive_the_head_and_its_replacement_knows_them(cluster, traffic):
     before, operators = cluster.wait_until_settled(), cluster.operators
     (controller,) = operators.pods("controller")
     restarts, finished = controller.restarts, traffic.finished
     operators.paused.add("head")
     operators.lose(*operators.pods("head"))
-    wait_for(lambda: traffic.finished > finished + 12, PATIENCE, "requests to be served without a head")
+    wait_for(lambda: traffic.finished > finished + 12, TIMEOUT, "requests to be served without a head")
     operators.paused.clear()
     # On a busy machine a raylet may give up on its agents. That head is then replaced in turn.
     wait_for(
         lambda: any("Listing pods" in head.log for head in operators.pods("head")),
-        2 * PATIENCE,
+        2 * TIMEOUT,
         "the autoscaler",
     )
     cluster.wait_until_ready("head", 1)
@@ -232,11 +232,11 @@ def test_the_groups_outlive_the_head_and_its_successor_knows_them(cluster, traff
     assert controller.restarts == restarts
 
 
-def test_a_worker_that_is_evicted_leaves_once_its_group_has_a_successor(cluster, traffic):
+def test_a_worker_that_is_evicted_leaves_once_its_group_has_a_replacement(cluster, traffic):
     """After the head's restart, this also shows that the new one places groups and scales."""
     worker = cluster.decode_worker()
     cluster.operators.evict(worker)
-    wait_for(lambda: worker.ended, PATIENCE, "the worker to exit by itself")
+    wait_for(lambda: worker.ended, TIMEOUT, "the worker to exit by itself")
     assert cluster.decode_worker() is not worker
     assert not cluster.wait_until_settled().controller.failed_groups
 
@@ -280,7 +280,7 @@ def test_a_new_image_takes_over_behind_the_service_and_cuts_no_stream(cluster):
     ):
         undisturbed = outcome_of(client.stream([5], **sampling))
         upgrade(**old_image)
-        cluster.wait_until_ready("router", 4, 2 * PATIENCE)
+        cluster.wait_until_ready("router", 4, 2 * TIMEOUT)
         assert not operators.orphans()
 
         upgrade(**old_image, oldRouters=False)
@@ -297,7 +297,7 @@ def test_a_new_image_takes_over_behind_the_service_and_cuts_no_stream(cluster):
             first = next(stream)
             operators.lose(too_slow)  # as at the end of its grace period
             assert outcome_of([first, *stream]) == undisturbed
-        wait_for(lambda: not operators.orphans(), PATIENCE, "the old routers to go")
+        wait_for(lambda: not operators.orphans(), TIMEOUT, "the old routers to go")
         wait_for(
             lambda: any(stream.request_id in router.log for router in operators.pods("router")),
             what="a new router to log the resumed stream",

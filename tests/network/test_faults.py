@@ -68,17 +68,17 @@ def test_a_group_spans_two_machines_and_kv_comes_from_a_third(cluster, oracle):
     assert len(set(hosts)) == 3
     before = [cluster.machines[host].received_bytes() for host in hosts[1:]]
 
-    answer = cluster.client.generate(LONG_PROMPT, max_tokens=2, temperature=0, logprobs=0)
+    output = cluster.client.generate(LONG_PROMPT, max_tokens=2, temperature=0, logprobs=0)
 
-    oracle("granite").check_answer(LONG_PROMPT, answer)
+    oracle("granite").check_answer(LONG_PROMPT, output)
     arrived = max(
         cluster.machines[host].received_bytes() - old for host, old in zip(hosts[1:], before, strict=True)
     )
-    assert answer.summary.route.kv_transfer_bytes > 0
-    assert cluster.transport != "tcp" or arrived > answer.summary.route.kv_transfer_bytes
+    assert output.summary.route.kv_transfer_bytes > 0
+    assert cluster.transport != "tcp" or arrived > output.summary.route.kv_transfer_bytes
 
 
-def test_the_link_is_timed_on_its_own_transport_and_warned_of_only_below_the_floor(cluster):
+def test_the_link_is_timed_on_its_own_transport_and_warned_of_only_below_slow_link(cluster):
     def link():
         status = cluster.client.status()
         pair = [link for link in status.links if (link.source, link.destination) == names]
@@ -89,8 +89,8 @@ def test_the_link_is_timed_on_its_own_transport_and_warned_of_only_below_the_flo
     speed = wait_for(link)[0].bytes_per_second
     received = [cluster.machines[rank.host].received_bytes() for rank in decode.ranks]
     assert cluster.transport != "tcp" or min(received) > PROBE_BYTES
-    for floor, slow in ((2 * speed, True), (speed / 2, False)):
-        cluster.client.wait_until_settled(cluster.apply(failures={"slow_link": f"{floor / 1e6:f} MB/s"}))
+    for threshold, slow in ((2 * speed, True), (speed / 2, False)):
+        cluster.client.wait_until_settled(cluster.apply(failures={"slow_link": f"{threshold / 1e6:f} MB/s"}))
         measured, warnings = link()
         assert (measured.bytes_per_second, measured.slow) == (speed, slow)
         assert ["UCX may be using TCP" in warning for warning in warnings] == [True] * slow

@@ -18,13 +18,13 @@ def main():
 
     def runs(layout):
         """Each reservation replaces the one before."""
-        need = RankResources(layout, "CPU", share=1)
+        need = RankResources(layout, "CPU", devices_per_rank=1)
         reservation = placement.reserve("group", need, ())
-        spots = wait_for(lambda: placement.spots(reservation, need))
-        return [len(list(run)) for _, run in groupby(spot.node for spot in spots)]
+        ranks = wait_for(lambda: placement.rank_placements(reservation, need))
+        return [len(list(run)) for _, run in groupby(rank.node for rank in ranks)]
 
     def shortage():
-        text = placement.explain_shortage(RankResources(Layout(tp_size=2), "CPU", share=1))
+        text = placement.explain_shortage(RankResources(Layout(tp_size=2), "CPU", devices_per_rank=1))
         return "1, 1" in text and text  # the nodes' reports lag
 
     return {

@@ -1,4 +1,4 @@
-"""Listens to a serving group's pulse. Ray does not notice a rank that is frozen or cut off."""
+"""Health checks: polls each serving rank's heartbeat, since Ray does not notice a frozen or partitioned rank."""
 
 import asyncio
 import time
@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from ray.exceptions import ActorUnavailableError, RayError
 
-from crossfeed.cluster.controller.groups.group import Group, complain
-from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom, first_cause
+from crossfeed.cluster.controller.groups.group import Group, rank_failure_from
+from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom, root_cause
 from crossfeed.cluster.deployment.operations import Failures
 from crossfeed.core.eplb import RecentLoad
-from crossfeed.core.protocol.heartbeat import Heartbeat
+from crossfeed.core.protocol.heartbeat import TICK_SECONDS, Heartbeat, HeartbeatTimer
 from crossfeed.core.protocol.roles import GroupState
 
 _INTERVAL_SECONDS = 0.5
@@ -20,73 +20,72 @@ _DRAINING_INTERVAL_SECONDS = 0.1
 _EXPERTS_SECONDS = 5.0
 
 
-async def wait_attentively(answer: "asyncio.Future[Any]", seconds: float) -> bool:
-    """Whether it came in time. Time in which this process did not run is not held against the other."""
-    while seconds > 0 and not answer.done():
-        await asyncio.wait([answer], timeout=min(seconds, _INTERVAL_SECONDS))
-        seconds -= _INTERVAL_SECONDS
-    return answer.done()
+async def wait_excluding_stalls(future: "asyncio.Future[Any]", seconds: float) -> bool:
+    """Returns whether `future` finished in time. The controller's own stalls do not count towards the timeout."""
+    timer = HeartbeatTimer()
+    while timer.seconds < seconds and not future.done():
+        before = time.monotonic()
+        await asyncio.wait([future], timeout=TICK_SECONDS)
+        timer.tick(time.monotonic() - before)
+    return future.done()
 
 
 async def supervise(
-    group: Group, limits: Callable[[], Failures], on_pulse: Callable[[int, Heartbeat], None]
+    group: Group, limits: Callable[[], Failures], on_heartbeat: Callable[[int, Heartbeat], None]
 ) -> NoReturn:
-    """Raises GroupFailure, naming the rank that failed first."""
-    listeners = [
-        asyncio.create_task(_listen(group, rank, limits, on_pulse)) for rank in range(len(group.actors))
+    """Polls the ranks until one fails. Raises GroupFailure, naming the root cause."""
+    polls = [
+        asyncio.create_task(_poll_heartbeats(group, rank, limits, on_heartbeat))
+        for rank in range(len(group.actors))
     ]
-    experts = asyncio.create_task(_follow_experts(group))
+    experts = asyncio.create_task(_poll_expert_load(group))
     try:
-        await asyncio.wait(listeners, return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait(
-            listeners, timeout=_INTERVAL_SECONDS * 1.2
-        )  # the culprit may not be the first to be heard
-        raise group.failure(first_cause(listener.result() for listener in listeners if listener.done()))
+        await asyncio.wait(polls, return_when=asyncio.FIRST_COMPLETED)
+        # The rank that caused the failure may not be the first to report.
+        await asyncio.wait(polls, timeout=_INTERVAL_SECONDS * 1.2)
+        raise group.failure(root_cause(poll.result() for poll in polls if poll.done()))
     finally:
-        for task in (*listeners, experts):
+        for task in (*polls, experts):
             task.cancel()
 
 
-async def _listen(
-    group: Group, rank: int, limits: Callable[[], Failures], on_pulse: Callable[[int, Heartbeat], None]
+async def _poll_heartbeats(
+    group: Group, rank: int, limits: Callable[[], Failures], on_heartbeat: Callable[[int, Heartbeat], None]
 ) -> RankFailure:
     while True:
         asked_at = time.monotonic()
-        answer = asyncio.ensure_future(_ask_for_pulse(group, rank))
+        future = asyncio.ensure_future(_get_heartbeat(group, rank))
         try:
-            if not await wait_attentively(answer, limits().timeout - _INTERVAL_SECONDS):
-                return RankFailure(
-                    Symptom.SILENT, 0, rank, f"it was silent for {limits().timeout:g} s: frozen, or cut off"
-                )
-            pulse = answer.result()
+            if not await wait_excluding_stalls(future, limits().timeout - _INTERVAL_SECONDS):
+                text = f"it was silent for {limits().timeout:g} s: frozen, or cut off"
+                return RankFailure(Symptom.SILENT, 0, rank, text)
+            heartbeat = future.result()
         except RayError as error:
-            return complain(rank, error)
+            return rank_failure_from(rank, error)
         finally:
-            answer.cancel()
-        if pulse.step_seconds > limits().step_timeout:
-            symptom = Symptom.WAITING if pulse.waits_for_peers else Symptom.STUCK
+            future.cancel()
+        if heartbeat.step_seconds > limits().step_timeout:
+            symptom = Symptom.WAITING if heartbeat.waits_for_peers else Symptom.STUCK
             text = f"a step has taken more than failures.step_timeout ({limits().step_timeout:g} s)"
-            return RankFailure(symptom, -pulse.step_seconds, rank, text)
-        group.pulses[rank], group.pulses_asked_at[rank] = pulse, asked_at
-        on_pulse(rank, pulse)
+            return RankFailure(symptom, -heartbeat.step_seconds, rank, text)
+        group.heartbeats[rank], group.heartbeat_polled_at[rank] = heartbeat, asked_at
+        on_heartbeat(rank, heartbeat)
         draining = group.record.state is GroupState.DRAINING
         await asyncio.sleep(_DRAINING_INTERVAL_SECONDS if draining else _INTERVAL_SECONDS)
 
 
-async def _ask_for_pulse(group: Group, rank: int) -> Heartbeat:
+async def _get_heartbeat(group: Group, rank: int) -> Heartbeat:
     while True:
         try:
-            pulse: Heartbeat = await group.ask(rank, "pulse", lane="progress")
-            return pulse
+            heartbeat: Heartbeat = await group.rpc(rank, "pulse", threads="progress")
+            return heartbeat
         except ActorUnavailableError:  # a broken connection: Ray does not know yet whether the rank died
             await asyncio.sleep(_DRAINING_INTERVAL_SECONDS)
 
 
-async def _follow_experts(group: Group) -> None:
+async def _poll_expert_load(group: Group) -> None:
     recent = RecentLoad()
     while True:
-        with suppress(GroupFailure):  # the pulse will tell
-            group.experts = recent.add(
-                await group.on_every_rank(lambda rank: group.ask(rank, "expert_tally", lane="progress"))
-            )
+        with suppress(GroupFailure):  # the heartbeat reports it
+            group.experts = recent.add(await group.collective_rpc("expert_tally", threads="progress"))
         await asyncio.sleep(_EXPERTS_SECONDS)

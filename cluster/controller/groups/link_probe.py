@@ -1,4 +1,4 @@
-"""Checks and times real transfers between groups."""
+"""Verifies and times NIXL transfers between groups."""
 
 import asyncio
 import logging
@@ -7,8 +7,9 @@ from collections.abc import Collection
 
 from ray.exceptions import RayError
 
-from crossfeed.cluster.controller.groups.group import Group, complain
+from crossfeed.cluster.controller.groups.group import Group
 from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.ray_utils import describe_actor_error
 from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.workers.worker import Probe
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 30.0
 LINKS_PER_GROUP = 8  # all pairs would swamp a large cluster, and its status
-_WITNESSES = 2  # a failed transfer may be the other end's fault
+_PEERS_TO_TRY = 2  # a failed transfer may be the other end's fault
 
 
 class LinkProber:
@@ -25,24 +26,24 @@ class LinkProber:
         self.faults: dict[tuple[str, str], str] = {}
 
     async def admit(self, group: Group, others: Collection[Group]) -> None:
-        """Raises GroupFailure unless bytes reach each of a new group's ranks unchanged."""
-        peers = [other for other in others if _listens(other) and _can_pair(group, other)]
+        """Probes a transfer to each rank of a new group. Raises GroupFailure unless the bytes arrive unchanged."""
+        peers = [other for other in others if _is_listening(other) and _can_pair(group, other)]
         peers.sort(key=lambda peer: peer.record.role is group.record.role)
         faults = []
-        for peer in peers[:_WITNESSES]:
+        for peer in peers[:_PEERS_TO_TRY]:
             try:
                 await self._measure(peer, group)
                 return
             except GroupFailure as failure:
                 faults.append((peer, failure))
         for peer, fault in faults:
-            if _listens(peer) and peer in others:
+            if _is_listening(peer) and peer in others:
                 raise fault
         await self._measure(group, group)
 
     async def measure_next(self, groups: Collection[Group]) -> bool:
-        """Times one link from prefill to decode that has no figure yet. False if there is none."""
-        names = {group.name for group in groups if group.record.state is not GroupState.FAILED}
+        """Times one unmeasured link from prefill to decode. Returns False if there is none."""
+        names = {group.name for group in groups if not group.has_failed}
         self.speeds = {pair: speed for pair, speed in self.speeds.items() if names.issuperset(pair)}
         self.faults = {pair: fault for pair, fault in self.faults.items() if names.issuperset(pair)}
         if not (pair := _next_pair(groups, {*self.speeds, *self.faults})):
@@ -54,19 +55,19 @@ class LinkProber:
         return True
 
     async def _measure(self, source: Group, destination: Group) -> None:
-        """One rank at a time, since ranks may share a network card."""
+        """Probes the ranks one at a time, since they may share a NIC."""
         sources, destinations = len(source.actors), len(destination.actors)
         speeds = []
-        for turn in range(max(sources, destinations)):
-            sender, receiver = (turn + 1) % sources, turn % destinations
+        for index in range(max(sources, destinations)):
+            sender, receiver = (index + 1) % sources, index % destinations
             try:
                 async with asyncio.timeout(2 * _PROBE_SECONDS):
-                    offer = await source.ask(sender, "offer_probe", lane="probes")
-                    probe: Probe = await destination.ask(
-                        receiver, "read_probe", offer, _PROBE_SECONDS, lane="probes"
+                    offer = await source.rpc(sender, "offer_probe", threads="probes")
+                    probe: Probe = await destination.rpc(
+                        receiver, "read_probe", offer, _PROBE_SECONDS, threads="probes"
                     )
             except (RayError, TimeoutError) as error:
-                cause = "no answer" if isinstance(error, TimeoutError) else complain(receiver, error).text
+                cause = "timed out" if isinstance(error, TimeoutError) else describe_actor_error(error)
                 raise GroupFailure(
                     f"a test transfer from rank {sender} of {source.name} "
                     f"to rank {receiver} of {destination.name} failed: {cause}"
@@ -76,11 +77,16 @@ class LinkProber:
 
 
 def check_pairing(group: Group, others: Collection[Group]) -> None:
-    """Groups of one deployment must be able to hand state to each other."""
-    own = group.record.started
+    """Raises GroupFailure if the group's transfer format differs from that of a group of the same release."""
+    own = group.record.engine_info
     for other in others:
-        theirs = other.record.started
-        if own and theirs and _listens(other) and other.record.release.builds == group.record.release.builds:
+        theirs = other.record.engine_info
+        if (
+            own
+            and theirs
+            and _is_listening(other)
+            and other.record.release.builds == group.record.release.builds
+        ):
             for field in sorted({*own.transfer_format, *theirs.transfer_format}):
                 values = own.transfer_format.get(field), theirs.transfer_format.get(field)
                 if values[0] != values[1]:
@@ -89,9 +95,9 @@ def check_pairing(group: Group, others: Collection[Group]) -> None:
                     )
 
 
-def _listens(group: Group) -> bool:
+def _is_listening(group: Group) -> bool:
     has_actors = len(group.actors) == len(group.record.ranks)  # an adopted group's are looked up first
-    return has_actors and group.record.started is not None and group.record.state is not GroupState.FAILED
+    return has_actors and group.record.engine_info is not None and not group.has_failed
 
 
 def _can_pair(one: Group, other: Group) -> bool:
@@ -99,7 +105,7 @@ def _can_pair(one: Group, other: Group) -> bool:
 
 
 def _next_pair(groups: Collection[Group], known: set[tuple[str, str]]) -> tuple[Group, Group] | None:
-    ready = [group for group in groups if group.record.state is GroupState.READY and _listens(group)]
+    ready = [group for group in groups if group.record.state is GroupState.READY and _is_listening(group)]
     outgoing, incoming = Counter(source for source, _ in known), Counter(end for _, end in known)
     decoders = sorted(
         (group for group in ready if group.record.role is Role.DECODE), key=lambda group: incoming[group.name]

@@ -1,23 +1,23 @@
-"""The groups that exist. Each has one task, which sees it from its start to its end."""
+"""Starts, supervises and stops the groups. Each group has one task for its whole life."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Coroutine, Iterable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
+from crossfeed.cluster.autoscaler import Autoscaler
 from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord
 from crossfeed.cluster.controller.groups.health_check import supervise
 from crossfeed.cluster.controller.groups.link_probe import LinkProber
-from crossfeed.cluster.controller.groups.startup import GroupStartup, confirm_role
-from crossfeed.cluster.controller.groups.startup_barrier import StartupBarrier
+from crossfeed.cluster.controller.groups.startup import GroupStartup, StartupBarrier, confirm_role
+from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.failures import FailureLog, GroupFailure
 from crossfeed.cluster.controller.state.release import Release
-from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.model_resolver import ModelResolver
+from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.roles import GroupState, Role
@@ -25,44 +25,37 @@ from crossfeed.core.protocol.roles import GroupState, Role
 log = logging.getLogger(__name__)
 
 
-class GroupEvents(Protocol):
-    @property
-    def deployment(self) -> Deployment: ...
-
-    async def save(self) -> None: ...
-
-    def on_change(self) -> None: ...
-
-    def on_ready(self, group: Group) -> None: ...
-
-    def on_pulse(self, group: Group, rank: int, pulse: Heartbeat) -> None: ...
-
-    def on_failure(self, group: Group, failure: GroupFailure) -> None: ...
-
-
 class GroupManager:
-    def __init__(self, cluster: str, library: ModelResolver, overseer: GroupEvents) -> None:
+    """The control loop calls it and is never called back: it waits on `changed` and `launched`, and takes failures."""
+
+    def __init__(
+        self, cluster: str, resolver: ModelResolver, deployment: Deployment, autoscaler: Autoscaler
+    ) -> None:
+        self.deployment = deployment  # the newest, for its timeouts
+        self.changed = asyncio.Event()
+        self.launched: asyncio.Queue[Group] = asyncio.Queue()  # each waits for `mark_ready`
         self.groups: dict[str, Group] = {}
         self.next_number = dict.fromkeys(Role, 0)  # a name is never used twice
         self.links = LinkProber()
         self.failures = FailureLog()
-        self._cluster, self._library, self._overseer = cluster, library, overseer
-        self._lives: dict[str, asyncio.Task[None]] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._cluster, self._resolver, self._autoscaler = cluster, resolver, autoscaler
+        self._failed: list[GroupRecord] = []
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._background: set[asyncio.Task[None]] = set()
 
     @property
-    def living(self) -> list[Group]:
-        return [group for group in self.groups.values() if group.record.state is not GroupState.FAILED]
+    def live(self) -> list[Group]:
+        return [group for group in self.groups.values() if not group.has_failed]
 
     async def adopt(self, records: Iterable[GroupRecord]) -> None:
-        """Takes on the groups that serve. One that was still starting is begun again."""
+        """Adopts an earlier controller's serving groups, and frees the resources of those that were still starting."""
         for record in records:
             if record.launched and record.state is GroupState.STARTING:
                 record.state, record.detail = GroupState.READY, ""
             if (group := Group(record, self._cluster)).serves:
                 log.info("Adopting %s", group.name)
-                self._add(group, self._rejoin(group))
-        adopted = {group.reservation_name for group in self.groups.values()}
+                self._add(group, self._reattach(group))
+        adopted = {group.pg_name for group in self.groups.values()}
         for name in await in_thread(lambda: placement.reserved_names(f"{self._cluster}/")):
             if name not in adopted:
                 await in_thread(partial(placement.release, name))
@@ -74,86 +67,87 @@ class GroupManager:
                 name=f"{role}-{self.next_number[role]}", release=release, built_for=role, role=role
             )
             self.next_number[role] += 1
-            log.info(
-                "Starting %s with %d rank(s), on %s in %s",
-                record.name,
-                record.layout.ranks,
-                release.kind,
-                release.facts.dtype,
-            )
+            ranks, dtype = record.layout.ranks, release.facts.dtype
+            log.info("Starting %s with %d rank(s), on %s in %s", record.name, ranks, release.kind, dtype)
             groups.append(Group(record, self._cluster))
-        cohort = StartupBarrier(groups)
+        barrier = StartupBarrier(groups)
         for group in groups:
-            self._add(group, self._launch(group, cohort))
+            self._add(group, self._launch(group, barrier))
+
+    def mark_ready(self, group: Group) -> None:
+        record = group.record
+        if record.state is GroupState.STARTING and group.name in self.groups:  # not failed or stopped since
+            record.state, record.detail, group.ready_at = GroupState.READY, "", time.monotonic()
+            log.info("%s is ready, after %.0f s", group.name, group.ready_at - group.created_at)
+            self._autoscaler.observe_start(group.ready_at - group.created_at)
+            self.changed.set()
+
+    def take_failed(self) -> list[GroupRecord]:
+        """Returns the groups that have failed since the last call."""
+        failed, self._failed = self._failed, []
+        return failed
 
     def stop(self, name: str) -> None:
         group = self.groups.pop(name)
-        self._lives.pop(name).cancel()
-        if group.record.state is not GroupState.FAILED:
-            self._do(in_thread(group.destroy))
+        self._tasks.pop(name).cancel()
+        if not group.has_failed:
+            self._spawn(in_thread(group.destroy))
 
     def switch(self, name: str) -> None:
         group = self.groups[name]
         if not group.switching:
             group.switching = True
-            self._do(self._switch(group))
+            self._spawn(self._switch(group))
 
     async def close(self, stop_groups: bool) -> None:
         for name in list(self.groups):
             if stop_groups:
                 self.stop(name)
             else:
-                self._lives[name].cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+                self._tasks[name].cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
 
-    def _add(self, group: Group, beginning: Coroutine[Any, Any, None]) -> None:
+    def _add(self, group: Group, startup: Coroutine[Any, Any, None]) -> None:
         self.groups[group.name] = group
-        self._lives[group.name] = asyncio.create_task(self._live(group, beginning))
+        self._tasks[group.name] = asyncio.create_task(self._run(group, startup))
 
-    async def _live(self, group: Group, beginning: Coroutine[Any, Any, None]) -> None:
-        overseer = self._overseer
+    async def _run(self, group: Group, startup: Coroutine[Any, Any, None]) -> None:
         try:
-            await beginning
-            await supervise(group, lambda: overseer.deployment.failures, partial(overseer.on_pulse, group))
+            await startup
+            await supervise(group, lambda: self.deployment.failures, partial(self._on_heartbeat, group))
         except GroupFailure as failure:
             self._fail(group, failure)
         except SetupError as error:
             self._fail(group, GroupFailure(f"{group.name} could not start: {error}"))
-        except Exception as error:  # one group's trouble must not end the supervision of the others
+        except Exception as error:  # one group's error must not end the supervision of the others
             log.exception("Unexpected error in %s", group.name)
             self._fail(group, GroupFailure(f"{group.name} failed: {type(error).__name__}: {error}"))
 
-    async def _launch(self, group: Group, cohort: StartupBarrier) -> None:
-        overseer, record = self._overseer, group.record
+    async def _launch(self, group: Group, barrier: StartupBarrier) -> None:
         try:
-            record.detail = "fetching the checkpoint"
-            blueprint = await self._library.blueprint(record.release)
-            suspects = self.failures.nodes_to_avoid(time.monotonic())
-            others = self.groups.values()
+            group.record.detail = "fetching the checkpoint"
+            spec = await self._resolver.engine_spec(group.record.release)
+            avoided, others = self.failures.nodes_to_avoid(time.monotonic()), self.groups.values()
             await GroupStartup(
-                group,
-                blueprint,
-                overseer.deployment,
-                cohort,
-                self.links,
-                others,
-                suspects,
-                overseer.on_change,
+                group, spec, self.deployment, barrier, self.links, others, avoided, self.changed
             ).run()
         finally:
-            cohort.leave(group)
-        record.launched = True
-        await overseer.save()
-        record.state, record.detail, group.ready_at = GroupState.READY, "", time.monotonic()
-        log.info("%s is ready, after %.0f s", group.name, group.ready_at - group.created_at)
-        overseer.on_ready(group)
+            barrier.leave(group)
+        group.record.launched = True
+        self.launched.put_nowait(group)
 
-    async def _rejoin(self, group: Group) -> None:
+    def _on_heartbeat(self, group: Group, rank: int, heartbeat: Heartbeat) -> None:
+        if (coords := group.record.layout.coords(rank)).is_driver:
+            self._autoscaler.observe_heartbeat(time.time(), group.name, coords.dp_rank, heartbeat)
+        if group.draining and not group.requests:
+            self.changed.set()
+
+    async def _reattach(self, group: Group) -> None:
         await in_thread(group.find_actors)
         group.ready_at = 0  # long ago
 
     async def _switch(self, group: Group) -> None:
-        record, started = group.record, time.monotonic()
+        record, began = group.record, time.monotonic()
         assert record.next_role
         try:
             await confirm_role(group, record.next_role)
@@ -161,27 +155,24 @@ class GroupManager:
             self._fail(group, failure)
         if record.state is GroupState.DRAINING:
             group.resume()
-            log.info(
-                "%s is now a %s group; the switch took %.0f ms",
-                group.name,
-                record.role,
-                1000 * (time.monotonic() - started),
-            )
+            took = 1000 * (time.monotonic() - began)
+            log.info("%s is now a %s group; the switch took %.0f ms", group.name, record.role, took)
         group.switching = False
-        self._overseer.on_change()
+        self.changed.set()
 
     def _fail(self, group: Group, failure: GroupFailure) -> None:
         record, now = group.record, time.monotonic()
-        if record.state is GroupState.FAILED or group.name not in self.groups:
+        if group.has_failed or group.name not in self.groups:
             return
         log.error("%s", failure)
         record.state, record.detail = GroupState.FAILED, str(failure)
-        self._lives[group.name].cancel()
+        self._tasks[group.name].cancel()
         self.failures.record(now, record.role, failure, 0 if group.ready_at is None else now - group.ready_at)
-        self._do(in_thread(group.destroy))
-        self._overseer.on_failure(group, failure)
+        self._spawn(in_thread(group.destroy))
+        self._failed.append(record)
+        self.changed.set()
 
-    def _do(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(job)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)

@@ -1,4 +1,4 @@
-"""A group's reservation on Ray's nodes. These calls block while Ray's head is away."""
+"""Ray placement groups, one for each group. These calls block while Ray's head is unreachable."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -12,46 +12,43 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from crossfeed.cluster.planning.devices import RankResources, order_by_node
 
 
-class Spot(NamedTuple):
+class RankPlacement(NamedTuple):
     node: str
-    options: dict[str, Any]  # that put an actor there
+    options: dict[str, Any]  # Ray actor options that schedule a rank there
 
 
-def reserve(name: str, need: RankResources, suspects: Collection[str]) -> PlacementGroup:
-    """Returns at once. A reservation that waits is what makes Ray's autoscaler bring nodes."""
+def reserve(name: str, need: RankResources, failing_nodes: Collection[str]) -> PlacementGroup:
+    """Creates the placement group without waiting. A pending one makes Ray's autoscaler add nodes."""
     release(name)  # an earlier controller may have died in the middle of this
     selectors = None
-    # Where the others have too little room, as many are avoided as can be.
+    # Avoids as many of the failing nodes as the other nodes have room for.
     avoided: list[str] = []
-    for node in sorted(suspects):
+    for node in sorted(failing_nodes):
         avoided += [node] * _fits_without(need, [*avoided, node])
     if avoided:
         selectors = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] * need.bundles
-    reservation: PlacementGroup = ray.util.placement_group(
+    pg: PlacementGroup = ray.util.placement_group(
         [{need.resource: need.bundle_size}] * need.bundles,
         strategy="PACK",
         name=name,
         lifetime="detached",
         bundle_label_selector=selectors,
     )
-    return reservation
+    return pg
 
 
-def spots(reservation: PlacementGroup, need: RankResources) -> list[Spot] | None:
-    """One for each rank, in order, or None while Ray has not found room."""
-    table = ray.util.placement_group_table(reservation)
+def rank_placements(pg: PlacementGroup, need: RankResources) -> list[RankPlacement] | None:
+    """Returns each rank's placement, in rank order, or None while the placement group is pending."""
+    table = ray.util.placement_group_table(pg)
     if table["state"] != "CREATED":
         return None
     nodes: dict[int, str] = table["bundles_to_node_id"]
-    amounts = {"num_cpus": 0, f"num_{need.resource.lower()}s": need.share}
-    return [
-        Spot(
-            nodes[bundle],
-            {**amounts, "scheduling_strategy": PlacementGroupSchedulingStrategy(reservation, bundle)},
-        )
-        for bundle in order_by_node(nodes)
-        for _ in range(need.layout.tp_size)
-    ]
+    amounts = {"num_cpus": 0, f"num_{need.resource.lower()}s": need.devices_per_rank}
+    placements = []
+    for bundle in order_by_node(nodes):
+        options = amounts | {"scheduling_strategy": PlacementGroupSchedulingStrategy(pg, bundle)}
+        placements += [RankPlacement(nodes[bundle], options)] * need.layout.tp_size
+    return placements
 
 
 def explain_shortage(need: RankResources) -> str:
@@ -63,7 +60,7 @@ def explain_shortage(need: RankResources) -> str:
 
 
 def release(name: str) -> None:
-    """Ray ends the actors in it."""
+    """Removes the placement group, which kills its actors."""
     with suppress(ValueError):
         ray.util.remove_placement_group(ray.util.get_placement_group(name))
 
@@ -81,11 +78,10 @@ def draining_nodes() -> set[str]:
 
 def _free_by_node(resource: str) -> dict[str, float]:
     available = state.available_resources_per_node()  # type: ignore[no-untyped-call]
-    return {node: resources.get(resource, 0) for node, resources in available.items()}
+    return {node: amounts.get(resource, 0) for node, amounts in available.items()}
 
 
 def _fits_without(need: RankResources, nodes: Collection[str]) -> bool:
     free = _free_by_node(need.resource)
-    return (
-        sum(int(free[node] / need.bundle_size + 1e-6) for node in free if node not in nodes) >= need.bundles
-    )
+    bundles = sum(int(free[node] / need.bundle_size + 1e-6) for node in free if node not in nodes)
+    return bundles >= need.bundles

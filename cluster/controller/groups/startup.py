@@ -1,10 +1,10 @@
-"""Takes a group from nothing to ready."""
+"""Group startup: placement, actors, weight loading, KV cache sizing and a test transfer."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,44 +12,103 @@ from ray.util.placement_group import PlacementGroup
 
 from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group
-from crossfeed.cluster.controller.groups.health_check import wait_attentively
+from crossfeed.cluster.controller.groups.health_check import wait_excluding_stalls
 from crossfeed.cluster.controller.groups.link_probe import LinkProber, check_pairing
-from crossfeed.cluster.controller.groups.startup_barrier import StartupBarrier
 from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom
-from crossfeed.cluster.controller.threads import in_thread
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.devices import RankResources
 from crossfeed.cluster.planning.engine_spec import EngineSpec, Sharing
-from crossfeed.cluster.planning.memory_budget import check_host_tier_fits
+from crossfeed.cluster.planning.memory_budget import check_cpu_offload_fits
+from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.protocol.roles import Role
 from crossfeed.workers.worker import RankConfig
 
 log = logging.getLogger(__name__)
 
-PROMPT_PLACEMENT_SECONDS = 5.0  # a group that has no place by then is waiting for nodes
-_LOADING_PATIENCE = 30  # times failures.timeout: a compiler may hold the GIL for long
+PLACEMENT_GRACE_SECONDS = 5.0  # a group that is not placed by then is waiting for nodes
+_LOADING_TIMEOUT_FACTOR = 30  # times failures.timeout: a compiler may hold the GIL for long
+
+
+class StartupBarrier:
+    """Synchronises groups that start together, so that ranks on one device split its memory before any takes it."""
+
+    def __init__(self, groups: Iterable[Group]) -> None:
+        self._expected = set(groups)
+        self._weight_bytes: dict[Group, int] = {}  # per rank, once the group's devices are known
+        self._free_when_loaded: dict[Group, list[int]] = {}
+        self._changed = asyncio.Event()
+
+    def leave(self, group: Group) -> None:
+        """Stops the other groups from waiting for `group`."""
+        self._expected.discard(group)
+        self._changed.set()
+
+    async def share_devices(self, group: Group, weight_bytes: int) -> list[Sharing]:
+        """Waits for every group's devices, and returns the ranks that start on each of this group's."""
+        self._expected.add(group)
+        self._weight_bytes[group] = weight_bytes
+        await self._until(lambda: self._expected <= self._weight_bytes.keys())
+        return [self._sharing(rank.info.device, group.record.release.kind) for rank in group.record.ranks]
+
+    def count_on_host(self, host: str) -> int:
+        """Counts the ranks that are starting on the host."""
+        return sum(rank.info.host == host for group in self._weight_bytes for rank in group.record.ranks)
+
+    async def free_when_loaded(self, group: Group) -> list[int]:
+        """Returns the free memory of each rank's device, once all ranks on that device have loaded."""
+        self._free_when_loaded[group] = await group.collective_rpc("free_bytes")
+        devices = [rank.info.device for rank in group.record.ranks]
+        neighbours = {other for device in devices for other, _ in self._ranks_on(device)}
+        await self._until(lambda: neighbours & self._expected <= self._free_when_loaded.keys())
+        loaded = self._free_when_loaded
+        return [
+            min(loaded[other][rank] for other, rank in self._ranks_on(device) if other in loaded)
+            for device in devices
+        ]
+
+    def _sharing(self, device: str, kind: str) -> Sharing:
+        ranks = self._ranks_on(device)
+        free_bytes = min(group.record.ranks[rank].info.free_bytes for group, rank in ranks)
+        weight_bytes = tuple(self._weight_bytes[group] for group, _ in ranks)
+        return Sharing(
+            device, kind, free_bytes, weight_bytes, tuple(group.record.built_for for group, _ in ranks)
+        )
+
+    def _ranks_on(self, device: str) -> list[tuple[Group, int]]:
+        return [
+            (group, index)
+            for group in self._weight_bytes
+            for index, rank in enumerate(group.record.ranks)
+            if rank.info.device == device
+        ]
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        self._changed.set()
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
 
 
 @dataclass
 class GroupStartup:
     group: Group
-    blueprint: EngineSpec
-    deployment: Deployment  # the newest, for its time limits
-    cohort: StartupBarrier
+    spec: EngineSpec
+    deployment: Deployment  # the newest, for its timeouts
+    barrier: StartupBarrier
     links: LinkProber
     others: Collection[Group]  # a live view of all groups
-    suspect_nodes: Collection[str]
-    on_progress: Callable[[], None]
+    nodes_to_avoid: Collection[str]
+    changed: asyncio.Event  # set on progress
 
     async def run(self) -> None:
-        """Raises GroupFailure or SetupError."""
-        spots = await self._place()
+        """Starts the group. Raises GroupFailure or SetupError."""
+        placements = await self._place()
         limit = self.deployment.failures.start_timeout
         try:
             async with asyncio.timeout(limit):
-                sharings = await self._survey(spots)
+                sharings = await self._create_ranks(placements)
                 await self._load(sharings)
-                await self._listen(sharings)
+                await self._start_engines(sharings)
                 self._report("checking a transfer")
                 check_pairing(self.group, self.others)
                 await self.links.admit(self.group, self.others)
@@ -58,23 +117,24 @@ class GroupStartup:
                 f"{self.group.name} was still {self.group.record.detail} after failures.start_timeout ({limit:g} s)"
             ) from None
 
-    async def _place(self) -> list[placement.Spot]:
+    async def _place(self) -> list[placement.RankPlacement]:
         group, release, limit = self.group, self.group.record.release, self.deployment.placement.timeout
-        need = RankResources(group.record.layout, "CPU" if release.kind == "cpu" else "GPU", release.share)
+        resource = "CPU" if release.kind == "cpu" else "GPU"
+        need = RankResources(group.record.layout, resource, release.devices_per_rank)
 
         async def reserve(avoided: Collection[str]) -> PlacementGroup:
-            claim = partial(placement.reserve, group.reservation_name, need, avoided)
+            claim = partial(placement.reserve, group.pg_name, need, avoided)
             return await in_thread(lambda: group.unless_destroyed(claim))
 
-        avoided = self.suspect_nodes
-        reservation = await reserve(avoided)
-        group.placing_since = started = time.monotonic()
-        while (spots := await in_thread(partial(placement.spots, reservation, need))) is None:
-            waited = time.monotonic() - started
-            if waited > min(limit, PROMPT_PLACEMENT_SECONDS):
-                self.cohort.leave(group)
-                if avoided:  # another group has taken the room that there was elsewhere
-                    reservation, avoided = await reserve(()), ()
+        avoided = self.nodes_to_avoid
+        pg = await reserve(avoided)
+        group.placing_since = began = time.monotonic()
+        while (placements := await in_thread(partial(placement.rank_placements, pg, need))) is None:
+            waited = time.monotonic() - began
+            if waited > min(limit, PLACEMENT_GRACE_SECONDS):
+                self.barrier.leave(group)
+                if avoided:  # another group has taken the room on the other nodes
+                    pg, avoided = await reserve(()), ()
                     continue
                 shortage = await in_thread(lambda: placement.explain_shortage(need))
                 if waited > limit:
@@ -84,48 +144,45 @@ class GroupStartup:
                 self._report(f"waiting for nodes: {shortage}")
             await asyncio.sleep(min(1, 0.05 + waited / 4))
         group.placing_since = None
-        return spots
+        return placements
 
-    async def _survey(self, spots: list[placement.Spot]) -> list[Sharing]:
+    async def _create_ranks(self, placements: list[placement.RankPlacement]) -> list[Sharing]:
         group, record = self.group, self.group.record
         self._report("starting its processes")
-        settings = await in_thread(
-            lambda: self.blueprint.host_settings(record.built_for, record.release.kind)
-        )
-        weight_bytes = await in_thread(lambda: self.blueprint.rank_weight_bytes(record.built_for))
-        await in_thread(lambda: group.unless_destroyed(lambda: group.create_actors(spots, settings)))
-        for rank, survey in zip(
-            record.ranks, await group.on_every_rank(lambda rank: group.ask(rank, "survey")), strict=True
-        ):
-            rank.survey = survey
+        settings = await in_thread(lambda: self.spec.host_settings(record.built_for, record.release.kind))
+        weight_bytes = await in_thread(lambda: self.spec.rank_weight_bytes(record.built_for))
+        await in_thread(lambda: group.unless_destroyed(lambda: group.create_actors(placements, settings)))
+        for rank, info in zip(record.ranks, await group.collective_rpc("survey"), strict=True):
+            rank.info = info
         self._weight_bytes = weight_bytes
-        sharings = await self.cohort.share_devices(group, weight_bytes)
+        sharings = await self.barrier.share_devices(group, weight_bytes)
         for sharing in set(sharings):
-            self.blueprint.check_fit(sharing)
+            self.spec.check_fit(sharing)
         host_memory = record.release.deployment.cache.host_memory
-        for host, free_bytes in {
-            rank.survey.host: rank.survey.free_host_bytes for rank in record.ranks
-        }.items():
-            check_host_tier_fits(host_memory, host, self.cohort.count_on_host(host), free_bytes)
+        free_by_host = {rank.info.host: rank.info.free_host_bytes for rank in record.ranks}
+        for host, free_bytes in free_by_host.items():
+            check_cpu_offload_fits(host_memory, host, self.barrier.count_on_host(host), free_bytes)
         return sharings
 
     async def _load(self, sharings: list[Sharing]) -> None:
-        group, surveys = self.group, [rank.survey for rank in self.group.record.ranks]
+        group, infos = self.group, [rank.info for rank in self.group.record.ranks]
         release, rendezvous = group.record.release, None
-        if len(surveys) > 1:
-            (rendezvous,) = await group.on_every_rank(lambda rank: group.ask(0, "open_rendezvous"), ranks=1)
-        living = [other for other in self.others if other.serves or other.record.started is None]
-        on_host = Counter(rank.survey.host for other in living for rank in other.record.ranks)
+        if len(infos) > 1:
+            (rendezvous,) = await group.gather([group.rpc(0, "open_rendezvous")])
+        live = [other for other in self.others if other.serves or other.record.engine_info is None]
+        on_host = Counter(rank.info.host for other in live for rank in other.record.ranks)
 
-        def seat(rank: int) -> RankConfig:
-            threads = max(1, surveys[rank].cores // on_host[surveys[rank].host])
-            if release.kind == "cpu" and release.share >= 1:  # in a container, the cores are the whole node's
-                threads = min(threads, int(release.share))
+        def rank_config(rank: int) -> RankConfig:
+            threads = max(1, infos[rank].cores // on_host[infos[rank].host])
+            # In a container, the cores are the whole node's.
+            if release.kind == "cpu" and release.devices_per_rank >= 1:
+                threads = min(threads, int(release.devices_per_rank))
             return RankConfig(
-                rank, group.record.layout, surveys, rendezvous, threads, len(sharings[rank].weight_bytes)
+                rank, group.record.layout, infos, rendezvous, threads, len(sharings[rank].weight_bytes)
             )
 
-        loading = asyncio.create_task(group.on_every_rank(lambda rank: group.ask(rank, "load", seat(rank))))
+        calls = [group.rpc(rank, "load", rank_config(rank)) for rank in range(len(infos))]
+        loading = asyncio.create_task(group.gather(calls))
         try:
             while not (await asyncio.wait([loading], timeout=1))[0]:
                 await self._report_loading()
@@ -134,14 +191,14 @@ class GroupStartup:
             loading.cancel()
 
     async def _report_loading(self) -> None:
-        group, patience = self.group, self.deployment.failures.timeout * _LOADING_PATIENCE
-        answers = [group.ask(rank, "loaded_bytes", lane="progress") for rank in range(len(group.actors))]
-        for rank, answer in enumerate(answers):
-            if not await wait_attentively(answer, patience):
+        group, timeout = self.group, self.deployment.failures.timeout * _LOADING_TIMEOUT_FACTOR
+        futures = [group.rpc(rank, "loaded_bytes", threads="progress") for rank in range(len(group.actors))]
+        for rank, future in enumerate(futures):
+            if not await wait_excluding_stalls(future, timeout):
                 raise group.failure(
-                    RankFailure(Symptom.SILENT, 0, rank, f"it was silent for {patience:g} s while loading")
+                    RankFailure(Symptom.SILENT, 0, rank, f"it was silent for {timeout:g} s while loading")
                 )
-        loaded = max((answer.result() for answer in answers if not answer.exception()), default=0)
+        loaded = max((future.result() for future in futures if not future.exception()), default=0)
         if not self._weight_bytes:
             self._report("loading weights")
         elif loaded < self._weight_bytes:
@@ -149,12 +206,12 @@ class GroupStartup:
         else:
             self._report("warming up")
 
-    async def _listen(self, sharings: list[Sharing]) -> None:
+    async def _start_engines(self, sharings: list[Sharing]) -> None:
         group, record = self.group, self.group.record
-        free = await self.cohort.free_when_loaded(group)
-        sizes = [self.blueprint.size_pool(*each) for each in zip(sharings, free, strict=True)]
+        free = await self.barrier.free_when_loaded(group)
+        sizes = [self.spec.size_pool(*each) for each in zip(sharings, free, strict=True)]
         # A replica's ranks share one page table. Host memory shows as free until it is touched,
-        # so a latecomer takes no more than its like did.
+        # so a later group takes no more pages than its siblings did.
         sizes += [
             other.record.pages
             for other in self.others
@@ -162,32 +219,27 @@ class GroupStartup:
         ]
         record.pages = min((size for size in sizes if size is not None), default=None)
 
-        answers = await group.on_every_rank(lambda rank: group.ask(rank, "listen", record.pages))
-        record.started = answers[0][0]._replace(
-            max_context=min(started.max_context for started, _ in answers)
-        )
-        for rank, (_, address) in zip(record.ranks, answers, strict=True):
+        infos, addresses = zip(*await group.collective_rpc("listen", record.pages), strict=True)
+        record.engine_info = info = infos[0]._replace(max_context=min(each.max_context for each in infos))
+        for rank, address in zip(record.ranks, addresses, strict=True):
             rank.address = address
         await confirm_role(group, record.role)
         for index in range(len(record.ranks)):
-            group.ask(index, "serve", [rank.address for rank in record.ranks if rank.address])
+            group.rpc(index, "serve", [address for address in addresses if address])
         if record.pages:
-            log.info(
-                "%s: each replica's KV cache holds %s tokens",
-                group.name,
-                f"{record.pages * record.started.page_size:,}",
-            )
-        if record.started.all_to_all:
-            log.info("%s: all-to-all over %s", group.name, record.started.all_to_all)
+            tokens = f"{record.pages * info.page_size:,}"
+            log.info("%s: each replica's KV cache holds %s tokens", group.name, tokens)
+        if info.all_to_all:
+            log.info("%s: all-to-all over %s", group.name, info.all_to_all)
 
     def _report(self, detail: str) -> None:
         if detail != self.group.record.detail:
             self.group.record.detail = detail
             log.info("%s: %s", self.group.name, detail)
-            self.on_progress()
+            self.changed.set()
 
 
 async def confirm_role(group: Group, role: Role) -> None:
-    confirmed = await group.on_every_rank(lambda rank: group.ask(rank, "take_role", role, lane="progress"))
+    confirmed = await group.collective_rpc("take_role", role, threads="progress")
     for rank, taken in zip(group.record.ranks, confirmed, strict=True):
         rank.role = taken

@@ -1,4 +1,4 @@
-"""What the cluster has been asked to be, and how each kind of change alters that. Pure."""
+"""The desired state of the cluster, and how scaling, rollouts and rollbacks change it. Pure."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,9 +13,11 @@ class DesiredState(BaseModel, frozen=True):
     release: Release
     groups: dict[Role, int]
     change: int = 1
-    fallback: "DesiredState | None" = None  # during a rollout, the last one that was reached
+    fallback: "DesiredState | None" = (
+        None  # during a rollout, the last state that was reached: the rollback target
+    )
     failures: int = 0  # of the rollout's new groups
-    reverted: str = ""
+    reverted: str = ""  # the cause of the last rollback
 
     @classmethod
     def first(cls, release: Release) -> Self:
@@ -26,32 +28,27 @@ class DesiredState(BaseModel, frozen=True):
 
     def applied(self, release: Release) -> Self:
         groups = self.groups if release.autoscales else DesiredState.first(release).groups
-        rolls = release.builds != self.release.builds
-        fallback = self.fallback or (self if rolls else None)
+        is_rollout = release.builds != self.release.builds
+        fallback = self.fallback or (self if is_rollout else None)
         return self._changed(release=release, groups=groups, fallback=fallback, failures=0)
 
     def reached(self) -> Self:
         return self.model_copy(update={"fallback": None, "failures": 0}) if self.fallback else self
 
     def after_failure(self, build: str, cause: str) -> "DesiredState":
-        """A rollout whose new groups keep failing is undone."""
+        """Counts a failure of the rollout's new groups, and rolls back at rollout.max_failures."""
         fallback = self.fallback
-        if (
-            not fallback
-            or build in fallback.release.builds.values()
-            or build not in self.release.builds.values()
-        ):
+        new_builds = {*self.release.builds.values()} - {*fallback.release.builds.values()} if fallback else ()
+        if build not in new_builds:
             return self
         if self.failures + 1 < self.release.deployment.rollout.max_failures:
             return self.model_copy(update={"failures": self.failures + 1})
-        return self.undone(cause)
+        return self.rolled_back(cause)
 
-    def undone(self, cause: str) -> "DesiredState":
-        return (
-            self.fallback.model_copy(update={"change": self.change, "reverted": cause})
-            if self.fallback
-            else self
-        )
+    def rolled_back(self, cause: str) -> "DesiredState":
+        if not self.fallback:
+            return self
+        return self.fallback.model_copy(update={"change": self.change, "reverted": cause})
 
     def _changed(self, **fields: Any) -> Self:
         return self.model_copy(update={**fields, "change": self.change + 1, "reverted": ""})

@@ -1,4 +1,4 @@
-"""Whom to blame when a group fails, and what earlier failures mean for the next start. Pure."""
+"""The root cause of a group's failure, restart backoff, and the nodes to avoid. Pure."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from crossfeed.core.protocol.roles import Role
 
-_MEMORY_SECONDS = 600
-_PROVEN_SECONDS = 60  # a group that served this long was no false start
-_STRIKES = 2
-_DOUBT_SECONDS = 60
+_HISTORY_SECONDS = 600
+_MIN_UPTIME_SECONDS = 60  # a group that fails sooner counts as a failed start
+_MAX_NODE_FAILURES = 2  # new groups avoid a node with this many recent failures
+_AVOID_SILENT_SECONDS = 60  # and, for this long, a node whose rank missed its heartbeats
 
 
 class Symptom(IntEnum):
-    """Likeliest cause first: one rank's death or silence makes its peers raise or wait."""
+    """How a rank failed, likeliest root cause first: a dead or silent rank makes its peers raise or wait."""
 
     DIED = 0
     SILENT = 1
@@ -30,22 +30,22 @@ class RankFailure(NamedTuple):
     text: str
 
 
-def first_cause(complaints: Iterable[RankFailure]) -> RankFailure:
-    return min(complaints)
+def root_cause(failures: Iterable[RankFailure]) -> RankFailure:
+    return min(failures)
 
 
 class GroupFailure(Exception):
     def __init__(self, message: str, node: str = "", silent: bool = False) -> None:
         super().__init__(message)
-        self.node = node  # Ray's id of the one to blame, if any
+        self.node = node  # Ray's id of the failed rank's node, if known
         self.silent = silent  # so the node may be cut off, which Ray takes longer to notice
 
 
-class _Entry(NamedTuple):
+class _FailureEntry(NamedTuple):
     time: float
     role: Role
     node: str
-    false_start: bool
+    failed_start: bool
     silent: bool
 
 
@@ -53,36 +53,36 @@ class FailureLog:
     def __init__(self) -> None:
         self.count = 0
         self.messages: deque[str] = deque(maxlen=10)
-        self._entries: list[_Entry] = []
+        self._entries: list[_FailureEntry] = []
 
     def record(self, now: float, role: Role, failure: GroupFailure, served_seconds: float) -> None:
         self.count += 1
         self.messages.append(str(failure))
         self._entries = [
             *self._recent(now),
-            _Entry(now, role, failure.node, served_seconds < _PROVEN_SECONDS, failure.silent),
+            _FailureEntry(now, role, failure.node, served_seconds < _MIN_UPTIME_SECONDS, failure.silent),
         ]
 
-    def forgive_starts(self) -> None:
-        """Another deployment's failures say nothing about the next one's."""
-        self._entries = [entry._replace(false_start=False) for entry in self._entries]
+    def reset_backoff(self) -> None:
+        """Resets the backoff, since one deployment's failed starts say nothing about the next."""
+        self._entries = [entry._replace(failed_start=False) for entry in self._entries]
 
-    def backoff_left(self, now: float, role: Role, longest: float) -> float:
-        """The first replacement starts at once. Each further false start doubles the wait."""
-        times = [entry.time for entry in self._recent(now) if entry.role is role and entry.false_start]
+    def backoff_left(self, now: float, role: Role, max_backoff: float) -> float:
+        """Exponential backoff: the first replacement starts at once, and each further failed start doubles the wait."""
+        times = [entry.time for entry in self._recent(now) if entry.role is role and entry.failed_start]
         if len(times) < 2:
             return 0
-        return max(0, times[-1] + min(float(2 ** min(len(times) - 1, 30)), longest) - now)
+        return max(0, times[-1] + min(float(2 ** min(len(times) - 1, 30)), max_backoff) - now)
 
     def nodes_to_avoid(self, now: float) -> set[str]:
-        doubted = {
-            entry.node for entry in self._entries if entry.silent and now - entry.time < _DOUBT_SECONDS
+        silent = {
+            entry.node for entry in self._entries if entry.silent and now - entry.time < _AVOID_SILENT_SECONDS
         }
-        return doubted | self.failing_nodes(now)
+        return silent | self.failing_nodes(now)
 
     def failing_nodes(self, now: float) -> set[str]:
-        strikes = Counter(entry.node for entry in self._recent(now) if entry.node)
-        return {node for node, count in strikes.items() if count >= _STRIKES}
+        counts = Counter(entry.node for entry in self._recent(now) if entry.node)
+        return {node for node, count in counts.items() if count >= _MAX_NODE_FAILURES}
 
-    def _recent(self, now: float) -> list[_Entry]:
-        return [entry for entry in self._entries if now - entry.time < _MEMORY_SECONDS]
+    def _recent(self, now: float) -> list[_FailureEntry]:
+        return [entry for entry in self._entries if now - entry.time < _HISTORY_SECONDS]

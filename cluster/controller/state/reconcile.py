@@ -1,4 +1,4 @@
-"""Which groups to start, drain and stop next, so that the cluster comes to be as it was asked. Pure."""
+"""Reconciliation: the groups to start, drain and stop next, for scaling and rolling updates. Pure."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum, StrEnum, auto
@@ -23,14 +23,14 @@ class Eviction(StrEnum):
 
 class ObservedGroup(NamedTuple):
     name: str
-    role: Role  # the one that it is switching to, if it is
-    status: GroupPhase
+    role: Role  # during a switch, the new role
+    phase: GroupPhase
     model: str
-    current: bool = True  # built as the deployment now asks
+    current: bool = True  # built from the current release
     eviction: Eviction | None = None
     keep_score: float = 0  # of surplus groups, the lowest goes first
-    emptied: bool = False  # its work has moved, or its time to move it is up
-    unplaced: bool = False  # Ray has not found room for it, and not for want of time
+    emptied: bool = False  # its requests have migrated, or its drain has timed out
+    unplaced: bool = False  # its placement group is waiting for resources
 
     @property
     def wanted(self) -> bool:
@@ -45,13 +45,13 @@ class Goal(NamedTuple):
     essential: Collection[Role] = (Role.DECODE,)  # no request is served without these
     backing_off: Collection[Role] = ()
     older_models_in_use: Collection[str] = ()  # their streams may not move to other weights
-    fetched: bool = True  # its weights are at hand
+    fetched: bool = True  # the model's weights are on disk
 
 
 class Verb(StrEnum):
     START = "start"
     DRAIN = "drain"
-    REVIVE = "revive"  # call off a drain
+    REVIVE = "revive"  # cancel a drain
     SWITCH = "switch"
     STOP = "stop"
 
@@ -63,141 +63,142 @@ class Action(NamedTuple):
     reason: str = ""
 
 
-def reconcile(members: Sequence[ObservedGroup], goal: Goal) -> list[Action]:
-    """The actions that are due now. Call it again whenever a member changes."""
+def reconcile(groups: Sequence[ObservedGroup], goal: Goal) -> list[Action]:
+    """Returns the actions that are due now. Call it again whenever a group changes."""
     actions: list[Action] = []
     for role in Role:
-        peers = [member for member in members if member.role is role]
+        peers = [group for group in groups if group.role is role]
         actions += _resize(role, peers, goal)
-        actions += _retire(role, peers, goal, _goal_is_served(members, goal))
-        actions += _rescue(role, peers, goal)
+        actions += _retire(role, peers, goal, _goal_is_served(groups, goal))
+        actions += _restore_older(role, peers, goal)
         revived = {action.subject for action in actions if action.verb is Verb.REVIVE}
-        actions += _finish([member for member in peers if member.name not in revived], goal)
+        actions += _finish_drains([group for group in peers if group.name not in revived], goal)
     return actions
 
 
-def is_settled(members: Sequence[ObservedGroup], goal: Goal) -> bool:
-    return all(member.wanted and member.status is GroupPhase.READY for member in members) and all(
-        sum(member.role is role for member in members) == goal.groups[role] for role in Role
+def is_settled(groups: Sequence[ObservedGroup], goal: Goal) -> bool:
+    return all(group.wanted and group.phase is GroupPhase.READY for group in groups) and all(
+        sum(group.role is role for group in groups) == goal.groups[role] for role in Role
     )
 
 
-def preview(members: Sequence[ObservedGroup], goal: Goal) -> list[str]:
-    """In words, what `reconcile` will do if nothing fails."""
+def preview(groups: Sequence[ObservedGroup], goal: Goal) -> list[str]:
+    """Describes the steps that `reconcile` will take if nothing fails."""
     goal = goal._replace(backing_off=(), older_models_in_use=(), fetched=True)
-    groups = {member.name: member._replace(emptied=False, unplaced=False) for member in members}
+    by_name = {group.name: group._replace(emptied=False, unplaced=False) for group in groups}
     steps: list[str] = []
     while True:
-        before = dict(groups)
-        actions = reconcile(list(groups.values()), goal)
+        before = dict(by_name)
+        actions = reconcile(list(by_name.values()), goal)
         for verb, role, subject, reason in actions:
             if verb is Verb.START:
                 steps.append(f"start a {role} group")
                 name = f"new {len(steps)}"
-                groups[name] = ObservedGroup(name, role, GroupPhase.STARTING, subject)
+                by_name[name] = ObservedGroup(name, role, GroupPhase.STARTING, subject)
             elif verb is Verb.STOP:
                 steps.append(f"stop {subject}")
-                del groups[subject]
+                del by_name[subject]
             elif verb is Verb.DRAIN:
                 steps.append(f"drain {subject}: {reason}")
-                groups[subject] = groups[subject]._replace(status=GroupPhase.DRAINING)
+                by_name[subject] = by_name[subject]._replace(phase=GroupPhase.DRAINING)
             else:
                 steps.append(
                     f"switch {subject} to {role} once its work has moved"
                     if verb is Verb.SWITCH
                     else f"keep {subject}"
                 )
-                groups[subject] = groups[subject]._replace(status=GroupPhase.READY, emptied=False)
+                by_name[subject] = by_name[subject]._replace(phase=GroupPhase.READY, emptied=False)
         if not actions:
-            groups = {name: _after_waiting(member) for name, member in groups.items()}
-        if groups == before:
+            by_name = {name: _after_waiting(group) for name, group in by_name.items()}
+        if by_name == before:
             return steps
 
 
-def _after_waiting(member: ObservedGroup) -> ObservedGroup:
-    if member.status is GroupPhase.STARTING:
-        return member._replace(status=GroupPhase.READY)
-    return member._replace(emptied=member.status is not GroupPhase.READY)
+def _after_waiting(group: ObservedGroup) -> ObservedGroup:
+    if group.phase is GroupPhase.STARTING:
+        return group._replace(phase=GroupPhase.READY)
+    return group._replace(emptied=group.phase is not GroupPhase.READY)
 
 
 def _resize(role: Role, peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[Action]:
-    staying = [member for member in peers if member.wanted and member.status is not GroupPhase.DRAINING]
+    staying = [group for group in peers if group.wanted and group.phase is not GroupPhase.DRAINING]
     missing = goal.groups[role] - len(staying)
-    surplus = sorted(
-        staying, key=lambda member: (member.status is not GroupPhase.STARTING, member.keep_score)
-    )
-    for member in surplus[: max(0, -missing)]:
-        verb = Verb.STOP if member.status is GroupPhase.STARTING else Verb.DRAIN
-        if member.status is not GroupPhase.SWITCHING:
-            yield Action(verb, role, member.name, f"{role} shrinks to {goal.groups[role]}")
+    surplus = sorted(staying, key=lambda group: (group.phase is not GroupPhase.STARTING, group.keep_score))
+    for group in surplus[: max(0, -missing)]:
+        verb = Verb.STOP if group.phase is GroupPhase.STARTING else Verb.DRAIN
+        if group.phase is not GroupPhase.SWITCHING:
+            yield Action(verb, role, group.name, f"{role} shrinks to {goal.groups[role]}")
 
-    revivable = [member for member in peers if member.wanted and member.status is GroupPhase.DRAINING]
-    for member in revivable[: max(0, missing)]:
-        yield Action(Verb.REVIVE, role, member.name)
-    room = goal.groups[role] + goal.max_surge - sum(member.eviction is None for member in peers)
+    revivable = [group for group in peers if group.wanted and group.phase is GroupPhase.DRAINING]
+    for group in revivable[: max(0, missing)]:
+        yield Action(Verb.REVIVE, role, group.name)
+    surge_left = goal.groups[role] + goal.max_surge - sum(group.eviction is None for group in peers)
     if role not in goal.backing_off:
-        yield from [Action(Verb.START, role, goal.model)] * min(missing - len(revivable), room)
+        yield from [Action(Verb.START, role, goal.model)] * min(missing - len(revivable), surge_left)
 
 
 def _retire(role: Role, peers: Sequence[ObservedGroup], goal: Goal, goal_is_served: bool) -> Iterator[Action]:
-    """Groups that are evicted or out of date leave as fast as the others can take over."""
-    ready = [member for member in peers if member.status is GroupPhase.READY]
-    leaving = [member for member in peers if not member.wanted]
-    for member in sorted(leaving, key=lambda member: (member.eviction is None, member.keep_score)):
-        reason = member.eviction or "the deployment has changed"
-        if member.status is GroupPhase.STARTING and (
-            member.eviction or not _is_last_hope(member, peers, goal)
+    """Drains evicted and outdated groups as fast as the other groups can take over."""
+    ready = [group for group in peers if group.phase is GroupPhase.READY]
+    leaving = [group for group in peers if not group.wanted]
+    for group in sorted(leaving, key=lambda group: (group.eviction is None, group.keep_score)):
+        reason = group.eviction or "the deployment has changed"
+        if group.phase is GroupPhase.STARTING and (
+            group.eviction or not _is_last_for_streams(group, peers, goal)
         ):
-            yield Action(Verb.STOP, role, member.name, reason)
-        if member.status is not GroupPhase.READY:
+            yield Action(Verb.STOP, role, group.name, reason)
+        if group.phase is not GroupPhase.READY:
             continue
-        is_last = all(other is member or other.eviction for other in ready) and goal.groups[role] > 0
-        if member.eviction:
-            # The last one waits for its successor, unless that needs its devices.
-            in_the_way = member.eviction is Eviction.ASKED and any(other.unplaced for other in peers)
-            may_go = not is_last or role not in goal.essential or in_the_way
+        is_last = all(other is group or other.eviction for other in ready) and goal.groups[role] > 0
+        if group.eviction:
+            # The last group waits for its replacement, unless that needs its devices.
+            blocks_placement = group.eviction is Eviction.ASKED and any(other.unplaced for other in peers)
+            may_go = not is_last or role not in goal.essential or blocks_placement
         else:
-            # Old and new groups may not pair, so each keeps a whole path until the new one has its own.
-            last_old = all(other is member or other.wanted for other in ready)
-            strands = last_old and not goal_is_served and not goal.max_unavailable
-            may_go = goal.fetched and len(ready) > goal.groups[role] - goal.max_unavailable and not strands
+            # Old and new groups may not pair, so an old prefill-decode path stays until a new one serves.
+            last_old = all(other is group or other.wanted for other in ready)
+            breaks_path = last_old and not goal_is_served and not goal.max_unavailable
+            may_go = (
+                goal.fetched and len(ready) > goal.groups[role] - goal.max_unavailable and not breaks_path
+            )
         if may_go:
-            ready.remove(member)
-            yield Action(Verb.DRAIN, role, member.name, reason)
+            ready.remove(group)
+            yield Action(Verb.DRAIN, role, group.name, reason)
 
 
-def _rescue(role: Role, peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[Action]:
+def _restore_older(role: Role, peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[Action]:
+    """Starts a group for each older model that has streams but no group."""
     if role in goal.essential and role not in goal.backing_off:
         for model in goal.older_models_in_use:
-            if all(member.model != model for member in peers):
+            if all(group.model != model for group in peers):
                 yield Action(Verb.START, role, model, "streams still need the older weights")
 
 
-def _finish(peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[Action]:
+def _finish_drains(peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[Action]:
     remaining = list(peers)
-    for member in peers:
-        if member.emptied and member.status is GroupPhase.SWITCHING:
-            yield Action(Verb.SWITCH, member.role, member.name)
+    for group in peers:
+        if group.emptied and group.phase is GroupPhase.SWITCHING:
+            yield Action(Verb.SWITCH, group.role, group.name)
         elif (
-            member.emptied
-            and member.status is GroupPhase.DRAINING
-            and not _is_last_hope(member, remaining, goal)
+            group.emptied
+            and group.phase is GroupPhase.DRAINING
+            and not _is_last_for_streams(group, remaining, goal)
         ):
-            remaining.remove(member)
-            yield Action(Verb.STOP, member.role, member.name, "it has drained")
+            remaining.remove(group)
+            yield Action(Verb.STOP, group.role, group.name, "it has drained")
 
 
-def _is_last_hope(member: ObservedGroup, peers: Sequence[ObservedGroup], goal: Goal) -> bool:
+def _is_last_for_streams(group: ObservedGroup, peers: Sequence[ObservedGroup], goal: Goal) -> bool:
     return (
-        member.model in goal.older_models_in_use
-        and member.role in goal.essential
+        group.model in goal.older_models_in_use
+        and group.role in goal.essential
         and all(
-            other is member or other.model != member.model or other.status is GroupPhase.STARTING
+            other is group or other.model != group.model or other.phase is GroupPhase.STARTING
             for other in peers
         )
     )
 
 
-def _goal_is_served(members: Sequence[ObservedGroup], goal: Goal) -> bool:
-    served = {member.role for member in members if member.wanted and member.status is GroupPhase.READY}
+def _goal_is_served(groups: Sequence[ObservedGroup], goal: Goal) -> bool:
+    served = {group.role for group in groups if group.wanted and group.phase is GroupPhase.READY}
     return all(role in served or not goal.groups[role] for role in Role)

@@ -1,40 +1,30 @@
-"""A deployment with everything resolved, so that a group started next week matches one started now."""
+"""Releases: deployments with their revision and device pinned, so that later groups match earlier ones. Pure."""
 
+from collections.abc import Collection, Iterable, Set
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from crossfeed.cluster.deployment import Deployment, GroupLayout
-from crossfeed.cluster.planning.engine_spec import ModelFacts, digest, weights_revision
-from crossfeed.core.errors import SetupError
+from crossfeed.cluster.planning.engine_spec import ModelFacts, digest
 from crossfeed.core.protocol.roles import Role
 
 # Changing these restarts no worker. The roles' sections, the model and the device are compared apart.
-_OUTSIDE_THE_WORKERS = {
+_NON_WORKER_KEYS = {
     *("version", "served_names", "router", "autoscaling", "rollout", "placement", "failures"),
     *("prefill", "decode", "model", "revision", "dtype", "device"),
 }
 
 
-class Release(BaseModel, frozen=True):
+class Release(BaseModel, frozen=True, populate_by_name=True):
     deployment: Deployment
     facts: ModelFacts
     revision: str
     kind: str  # cpu or cuda
-    share: float  # of that kind of device, for each rank
+    devices_per_rank: Annotated[float, Field(alias="share")]
     draft_revision: str | None = None
-
-    @classmethod
-    def resolve(cls, deployment: Deployment, facts: ModelFacts, kind: str, share: float) -> Self:
-        return cls(
-            deployment=deployment,
-            facts=facts,
-            revision=weights_revision(facts),
-            kind=kind,
-            share=share,
-            draft_revision=weights_revision(facts.draft) if facts.draft else None,
-        )
 
     @cached_property
     def model_id(self) -> str:
@@ -42,15 +32,10 @@ class Release(BaseModel, frozen=True):
 
     @cached_property
     def builds(self) -> dict[Role, str]:
-        """For each role's layout, a name that is equal between releases whose groups are interchangeable."""
-        shared = self.deployment.model_dump(mode="json", exclude=_OUTSIDE_THE_WORKERS)
-        fixed = [
-            self.model_id,
-            self.draft_revision,
-            self.kind,
-            self.deployment.failures.transfer_timeout,
-            shared,
-        ]
+        """A digest for each role's layout, equal between releases whose groups are interchangeable."""
+        shared = self.deployment.model_dump(mode="json", exclude=_NON_WORKER_KEYS)
+        timeout = self.deployment.failures.transfer_timeout
+        fixed = [self.model_id, self.draft_revision, self.kind, timeout, shared]
         return {
             role: digest([fixed, self.section(role).model_dump(mode="json", exclude={"groups"})])
             for role in Role
@@ -65,13 +50,6 @@ class Release(BaseModel, frozen=True):
             update={"model": self.facts.model, "revision": self.facts.commit, "speculation": speculation}
         )
 
-    def check_files_unchanged(self) -> None:
-        for facts, revision in ((self.facts, self.revision), (self.facts.draft, self.draft_revision)):
-            if facts and weights_revision(facts) != revision:
-                raise SetupError(
-                    f"the files in {facts.folder} have changed; `crossfeed apply` rolls over to them"
-                )
-
     @property
     def autoscales(self) -> bool:
         return self.deployment.autoscaling.acts
@@ -82,3 +60,39 @@ class Release(BaseModel, frozen=True):
 
     def section(self, role: Role) -> GroupLayout:
         return self.deployment.prefill if role is Role.PREFILL else self.deployment.decode
+
+
+@dataclass
+class _OlderModel:
+    release: Release
+    ready_at: float  # when it last had a ready group
+    version: int  # the first view in which it had none, from which routers send it no new request
+
+
+class OlderModels:
+    """The models that a rollout has replaced, kept while streams that began on them go on."""
+
+    def __init__(self, releases: Iterable[Release], now: float) -> None:
+        self._models = {release.model_id: _OlderModel(release, now, 0) for release in releases}
+
+    @property
+    def releases(self) -> list[Release]:
+        return [older.release for older in self._models.values()]
+
+    def supersede(self, old: Release, new: Release, now: float, next_version: int) -> None:
+        self._models[old.model_id] = _OlderModel(old, now, next_version)
+        self._models.pop(new.model_id, None)
+
+    def in_use(self, now: float, timeout: float, busy: Collection[str]) -> list[str]:
+        """Returns the `busy` models within their drain timeout, so that a stalled client cannot block a rollout."""
+        return [
+            model for model, older in self._models.items() if model in busy and now - older.ready_at < timeout
+        ]
+
+    def update(self, ready: Set[str], needed: Set[str], now: float, next_version: int, acked: float) -> None:
+        """Drops the models that are not `needed` by a group or a stream. `ready` are those with a ready group."""
+        for model, older in list(self._models.items()):
+            if model in ready:
+                older.ready_at, older.version = now, next_version
+            elif model not in needed and acked >= older.version:
+                del self._models[model]

@@ -11,5 +11,5 @@ workers:
   cpus: 16
   memory: 128Gi
   sharedMemory: 8Gi
-  drainSeconds: 120  # no successor can start while this pod lives
+  drainSeconds: 120  # no replacement can start while this pod lives
 weights: {size: 300Gi}

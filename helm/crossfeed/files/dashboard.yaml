@@ -21,17 +21,17 @@ panels:
     queries:
       "{{role}} {{state}}": max by (role, state) (crossfeed_groups{job="$job"}) > 0
       "{{role}} wanted": max by (role) (crossfeed_wanted_groups{job="$job"})
-  - title: Time to the first token
+  - title: Time to first token (TTFT)
     unit: s
     queries:
       p50: histogram_quantile(0.50, sum by (le) (rate(crossfeed_time_to_first_token_seconds_bucket{job="$job"}[5m])))
       p95: histogram_quantile(0.95, sum by (le) (rate(crossfeed_time_to_first_token_seconds_bucket{job="$job"}[5m])))
-  - title: Time between tokens
+  - title: Inter-token latency (ITL)
     unit: s
     queries:
       p50: histogram_quantile(0.50, sum by (le) (rate(crossfeed_inter_token_latency_seconds_bucket{job="$job"}[5m])))
       p95: histogram_quantile(0.95, sum by (le) (rate(crossfeed_inter_token_latency_seconds_bucket{job="$job"}[5m])))
-  - title: The first token's parts, p95
+  - title: TTFT breakdown, p95
     unit: s
     queries:
       queue: histogram_quantile(0.95, sum by (le) (rate(crossfeed_queue_seconds_bucket{job="$job"}[5m])))
@@ -46,7 +46,7 @@ panels:
     unit: short
     queries:
       "{{state}}": sum by (state) (max by (replica, state) (crossfeed_kv_pages{job="$job"}))
-  - title: Interruptions per second
+  - title: Failovers and preemptions per second
     unit: short
     queries:
       "failover, {{cause}}": sum by (cause) (rate(crossfeed_failovers_total{job="$job"}[5m]))
@@ -59,7 +59,7 @@ panels:
     unit: Bps
     queries:
       "{{source}} to {{destination}}": max by (source, destination) (crossfeed_kv_link_bytes_per_second{job="$job"})
-  - title: Busiest rank's expert work, over the mean
+  - title: Expert load imbalance (max rank over mean)
     unit: short
     queries:
       "{{group}}": max by (group) (crossfeed_expert_imbalance{job="$job"})

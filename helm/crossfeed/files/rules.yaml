@@ -22,7 +22,7 @@ groups:
         expr: min by (job) (crossfeed_controller_connected{job="$job"}) == 0
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "A router does not hear the controller, so it learns of no new group."}
+        annotations: {summary: "A router is disconnected from the controller, so it learns of no new group."}
       - alert: CrossfeedGroupsMissing
         expr: >-
           max by (job, role) (crossfeed_groups{job="$job", state="ready"})
@@ -37,7 +37,7 @@ groups:
       - alert: CrossfeedChangeReverted
         expr: max by (job) (crossfeed_change_reverted{job="$job"}) == 1
         labels: {severity: warning}
-        annotations: {summary: "The newest deployment's groups failed, so the one before it is serving."}
+        annotations: {summary: "The newest deployment's groups failed, so it was rolled back."}
       - alert: CrossfeedSlowLink
         expr: max by (job, source, destination) (crossfeed_kv_link_slow{job="$job"}) == 1
         for: 10m

@@ -1,4 +1,4 @@
-"""Holds the controller back, and so the claim on GPUs, until every node has fetched the weights."""
+"""An init container that delays the controller, and so the claim on GPUs, until every node has the weights."""
 
 import json
 import os

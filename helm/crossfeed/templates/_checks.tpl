@@ -49,17 +49,17 @@
 {{- end }}
 {{- $demand := include "crossfeed.demand" . | fromJson }}
 {{- range $role, $asks := $demand.roles }}
-{{- if gt $asks.bundle $demand.each }}
-{{- fail (printf "the layout cannot be placed: %s's tensor-parallel ranks need %v %s in one pod, but a worker has %v" $role $asks.bundle $demand.unit $demand.each) }}
+{{- if gt $asks.bundle $demand.perWorker }}
+{{- fail (printf "the layout cannot be placed: %s's tensor-parallel ranks need %v %s in one pod, but a worker has %v" $role $asks.bundle $demand.unit $demand.perWorker) }}
 {{- end }}
-{{- if and (has $asks.all_to_all (list "deepep" "mori")) (gt $asks.group $demand.each) }}
+{{- if and (has $asks.all_to_all (list "deepep" "mori")) (gt $asks.group $demand.perWorker) }}
 {{- if not (or $workers.rdma.resources $workers.rdma.networks $workers.hostNetwork) }}
 {{- fail (printf "the layout cannot be placed: a %s group spans workers, so %s needs RDMA. Set workers.rdma" $role $asks.all_to_all) }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- if gt $demand.most (mulf $demand.each $workers.max) }}
-{{- fail (printf "the layout cannot be placed: its groups need up to %v %s, but workers.max is %v and each worker has %v. Raise workers.max to %v, or ask for fewer groups" $demand.most $demand.unit $workers.max $demand.each (divf $demand.most $demand.each | ceil)) }}
+{{- if gt $demand.max (mulf $demand.perWorker $workers.max) }}
+{{- fail (printf "the layout cannot be placed: its groups need up to %v %s, but workers.max is %v and each worker has %v. Raise workers.max to %v, or ask for fewer groups" $demand.max $demand.unit $workers.max $demand.perWorker (divf $demand.max $demand.perWorker | ceil)) }}
 {{- end }}
 {{- end }}
 

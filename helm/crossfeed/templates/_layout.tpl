@@ -12,18 +12,18 @@
 {{- end }}
 
 {{/*
-What the deployment asks of the workers, as JSON, in GPUs or else cores: `each` worker's, the `fewest` and the
-`most` that all groups take, and for each of the `roles` that has groups, a `group`'s and a `bundle`'s. A bundle is
-a replica's tensor-parallel ranks, which must share a pod.
+What the deployment asks of the workers, as JSON, in GPUs or else cores: `perWorker`, the `min` and `max` that all
+groups take, and for each of the `roles` that has groups, the size of a `group` and of a `bundle`. A bundle is a TP
+group, whose ranks must share a pod.
 */}}
 {{- define "crossfeed.demand" -}}
 {{- $deployment := include "crossfeed.deployment" . | fromJson }}
 {{- $scaling := $deployment.autoscaling | default dict }}
 {{- $scales := and (ne ($scaling.policy | default "fixed") "fixed") (not $scaling.dry_run) }}
 {{- $share := ($deployment.placement | default dict).devices_per_rank | default 1 }}
-{{- $each := .Values.workers.gpus | default .Values.workers.cpus }}
-{{- $fewest := 0.0 }}
-{{- $most := 0.0 }}
+{{- $perWorker := .Values.workers.gpus | default .Values.workers.cpus }}
+{{- $min := 0.0 }}
+{{- $max := 0.0 }}
 {{- $roles := dict }}
 {{- range $role := list "prefill" "decode" }}
 {{- $layout := get $deployment $role | default dict }}
@@ -40,14 +40,14 @@ a replica's tensor-parallel ranks, which must share a pod.
 {{- if gt $bundle 1.0 }}{{ $bundle = ceil $bundle }}{{ end }}
 {{- $group := mulf $bundle (divf ($layout.ranks | default 1) $tensor) }}
 {{- /* What a pod has left after its last whole bundle is lost. */}}
-{{- $taken := divf (mulf (divf $group $bundle) $each) (divf $each $bundle | floor | maxf 1) }}
-{{- $fewest = addf $fewest (mulf $low $taken) }}
-{{- $most = addf $most (mulf $high $taken) }}
+{{- $taken := divf (mulf (divf $group $bundle) $perWorker) (divf $perWorker $bundle | floor | maxf 1) }}
+{{- $min = addf $min (mulf $low $taken) }}
+{{- $max = addf $max (mulf $high $taken) }}
 {{- if $high }}
 {{- $_ := set $roles $role (dict "group" $group "bundle" $bundle "all_to_all" $layout.all_to_all) }}
 {{- end }}
 {{- end }}
-{{- if and $scales $scaling.max_gpus }}{{ $most = minf $most (mulf $scaling.max_gpus $share) }}{{ end }}
+{{- if and $scales $scaling.max_gpus }}{{ $max = minf $max (mulf $scaling.max_gpus $share) }}{{ end }}
 {{- $unit := empty .Values.workers.gpus | ternary "cores" "GPUs" }}
-{{- dict "unit" $unit "each" $each "fewest" (round $fewest 3) "most" (round $most 3) "roles" $roles | toJson }}
+{{- dict "unit" $unit "perWorker" $perWorker "min" (round $min 3) "max" (round $max 3) "roles" $roles | toJson }}
 {{- end }}

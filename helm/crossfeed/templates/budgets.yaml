@@ -1,7 +1,7 @@
 {{- $demand := include "crossfeed.demand" . | fromJson }}
 {{- /* A RayCluster has no scale subresource, so its pods' budgets can only be a fixed minimum. */}}
 {{- $budgets := dict "router" (dict "maxUnavailable" 1) }}
-{{- with sub (divf $demand.fewest $demand.each | ceil | max .Values.workers.min 1) 1 }}
+{{- with sub (divf $demand.min $demand.perWorker | ceil | max .Values.workers.min 1) 1 }}
 {{- $_ := set $budgets "worker" (dict "minAvailable" .) }}
 {{- end }}
 {{- if not .Values.faultTolerance.enabled }}

@@ -28,7 +28,7 @@ metadata:
   labels: {{- include "crossfeed.labels" (list $ "controller" $stack) | nindent 4 }}
 spec:
   replicas: 1
-  # A second controller is refused while the first is at work. Routers serve without one.
+  # A second controller is refused while the first holds the lease. Routers serve without one.
   strategy: {type: Recreate}
   progressDeadlineSeconds: {{ int $.Values.startupSeconds }}
   selector:

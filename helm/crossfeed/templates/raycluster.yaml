@@ -24,7 +24,7 @@ metadata:
   name: {{ $stack.name }}
   labels: {{- include "crossfeed.labels" (list $ "ray" $stack) | nindent 4 }}
   annotations:
-    # A plain `ray start` would run Ray's dashboard, which asks cloud metadata services who it is.
+    # A plain `ray start` would run Ray's dashboard, which queries cloud metadata services.
     ray.io/overwrite-container-cmd: "true"
     crossfeed/workers-digest: {{ $digest | quote }}
 spec:

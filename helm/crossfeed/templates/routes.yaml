@@ -37,7 +37,7 @@ spec:
   rules:
     - matches: [{path: {type: PathPrefix, value: /v1}}]
       backendRefs: [{name: {{ $name }}, port: {{ $.Values.service.httpPort }}}]
-      # None: an answer may stream for many minutes.
+      # No timeout: a response may stream for many minutes.
       timeouts: {request: 0s}
 {{- end }}
 {{- with .Values.gateway.grpcHostnames }}

@@ -1,17 +1,18 @@
-"""What the controller makes of a group's pulses, and of a rollout's failures. Scripts answer for the ranks."""
+"""Health checks, rollbacks and the persisted state. Scripts respond for the ranks."""
 
 import asyncio
+import json
 import time
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
 from crossfeed.cluster.controller.groups import health_check
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRecord
+from crossfeed.cluster.controller.model_resolver import check_files_unchanged, make_release
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
-from crossfeed.cluster.controller.state.older_models import OlderModels
-from crossfeed.cluster.controller.state.release import Release
+from crossfeed.cluster.controller.state.release import OlderModels
 from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.operations import Failures
@@ -20,6 +21,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.roles import Role
 from crossfeed.workers.worker import EngineInfo
+from tests.compatibility.frozen import restricted_to
 
 
 def release(commit="a", draft=None, **settings):
@@ -35,7 +37,7 @@ def release(commit="a", draft=None, **settings):
         capabilities=[],
         draft=draft,
     )
-    return Release.resolve(Deployment(model="m", **settings), facts, "cpu", 1)
+    return make_release(Deployment(model="m", **settings), facts, "cpu", 1)
 
 
 def record(ranks):
@@ -44,35 +46,37 @@ def record(ranks):
 
 
 def failure_of(monkeypatch, *scripts):
-    """Each rank answers with its script's pulses, or what a function there returns, and then falls silent."""
+    """Each rank sends its script's heartbeats, or what a function there returns, and then falls silent."""
     monkeypatch.setattr(health_check, "_INTERVAL_SECONDS", 0.02)
-    group, heard = Group(record(len(scripts)), "test"), []
+    group, received = Group(record(len(scripts)), "test"), []
     group.actors = [iter(script) for script in scripts]
 
-    def ask(rank, method, lane):
-        answer = asyncio.Future()
-        if method == "pulse" and (pulse := next(group.actors[rank], None)):
+    def rpc(rank, method, threads):
+        future = asyncio.Future()
+        if method == "pulse" and (heartbeat := next(group.actors[rank], None)):
             asyncio.get_running_loop().call_soon(
-                lambda: answer.set_result(pulse() if callable(pulse) else pulse)
+                lambda: future.set_result(heartbeat() if callable(heartbeat) else heartbeat)
             )
-        return answer
+        return future
 
-    group.ask = ask
+    group.rpc = rpc
     limits = Failures(timeout=1.0, step_timeout=100.0)
     with pytest.raises(GroupFailure) as failure:
-        asyncio.run(health_check.supervise(group, lambda: limits, lambda rank, pulse: heard.append(pulse)))
-    return failure.value, heard
+        asyncio.run(
+            health_check.supervise(group, lambda: limits, lambda rank, heartbeat: received.append(heartbeat))
+        )
+    return failure.value, received
 
 
 def test_a_slow_step_is_no_failure_but_silence_is(monkeypatch):
     slow = [Heartbeat(step_seconds=seconds) for seconds in (10, 50, 99)]
-    failure, heard = failure_of(monkeypatch, slow)
-    assert heard == slow
+    failure, received = failure_of(monkeypatch, slow)
+    assert received == slow
     assert "silent for 1 s" in str(failure)
     assert (failure.node, failure.silent) == ("node-0", True)
 
 
-def test_a_hung_step_is_blamed_on_the_rank_that_the_others_wait_for(monkeypatch):
+def test_a_hung_step_is_attributed_to_the_rank_that_the_others_wait_for(monkeypatch):
     waiting, hung = Heartbeat(step_seconds=102, waits_for_peers=True), Heartbeat(step_seconds=101)
     failure, _ = failure_of(monkeypatch, [waiting], [hung], [waiting])
     assert str(failure).startswith("rank 1 of decode-0")
@@ -81,9 +85,9 @@ def test_a_hung_step_is_blamed_on_the_rank_that_the_others_wait_for(monkeypatch)
 
 def test_the_controllers_own_stall_is_not_held_against_a_rank():
     async def stall_then_hear():
-        answer, loop = asyncio.Future(), asyncio.get_running_loop()
-        loop.call_soon(lambda: (time.sleep(1.1), loop.call_later(0.01, answer.set_result, None)))
-        return await health_check.wait_attentively(answer, seconds=1)
+        future, loop = asyncio.Future(), asyncio.get_running_loop()
+        loop.call_soon(lambda: (time.sleep(1.1), loop.call_later(0.01, future.set_result, None)))
+        return await health_check.wait_excluding_stalls(future, seconds=1)
 
     assert asyncio.run(stall_then_hear())
 
@@ -102,17 +106,19 @@ def test_a_change_replaces_only_the_groups_that_it_concerns(settings, replaced):
     assert {role for role in Role if release(**settings).builds[role] != release().builds[role]} == replaced
 
 
-def test_a_rollout_is_undone_by_its_own_groups_failures_alone():
+def test_a_rollout_is_rolled_back_by_its_own_groups_failures_alone():
     before = DesiredState.first(release()).scaled({Role.DECODE: 3})
-    intent = before.applied(release(decode={"ranks": 2}))
-    new, old = intent.release.builds[Role.DECODE], before.release.builds[Role.DECODE]
-    for build in (old, old, intent.release.builds[Role.PREFILL], new):
-        intent = intent.after_failure(build, "first")
-    assert intent.release != before.release
-    assert intent.reached().after_failure(new, "later").after_failure(new, "later").release == intent.release
+    desired = before.applied(release(decode={"ranks": 2}))
+    new, old = desired.release.builds[Role.DECODE], before.release.builds[Role.DECODE]
+    for build in (old, old, desired.release.builds[Role.PREFILL], new):
+        desired = desired.after_failure(build, "first")
+    assert desired.release != before.release
+    assert (
+        desired.reached().after_failure(new, "later").after_failure(new, "later").release == desired.release
+    )
 
-    undone = intent.after_failure(new, "second")
-    assert (undone.release, undone.groups, undone.change, undone.reverted) == (
+    rolled_back = desired.after_failure(new, "second")
+    assert (rolled_back.release, rolled_back.groups, rolled_back.change, rolled_back.reverted) == (
         before.release,
         before.groups,
         3,
@@ -122,24 +128,32 @@ def test_a_rollout_is_undone_by_its_own_groups_failures_alone():
 
 def test_what_is_stored_reads_back_with_the_same_builds():
     group = record(2)
-    group.started = EngineInfo(9, 8, 4, {"dtype": "float32"})
-    intent = DesiredState.first(release()).applied(release(failures={"transfer_timeout": "1500ms"}))
-    memory = PersistedState(intent=intent, started_with="file", groups=[group])
-    restored = PersistedState.model_validate_json(memory.model_dump_json())
-    assert restored == memory
-    assert restored.intent.release.builds == intent.release.builds
+    group.engine_info = EngineInfo(9, 8, 4, {"dtype": "float32"})
+    desired = DesiredState.first(release()).applied(release(failures={"transfer_timeout": "1500ms"}))
+    state = PersistedState(desired=desired, started_with="file", groups=[group])
+    restored = PersistedState.model_validate_json(state.model_dump_json(by_alias=True))
+    assert restored == state
+    assert restored.desired.release.builds == desired.release.builds
+
+
+def test_the_persisted_state_keeps_its_keys():
+    stored = json.loads((Path(__file__).parent / "persisted_state_v1.json").read_text())
+    state = PersistedState.model_validate(stored)
+    (group,) = state.groups
+    assert (group.engine_info.page_size, group.ranks[0].info.host) == (8, "host")
+    assert restricted_to(stored, state.model_dump(mode="json", by_alias=True)) == stored
 
 
 def test_older_weights_are_kept_for_their_streams_but_not_for_good():
     old, new = release(), release(commit="b")
-    models = OlderModels(
-        [], SimpleNamespace(all_have_seen=lambda version: True, is_in_use=lambda model: True), now=0
-    )
-    models.succeed(old, new, now=0, next_version=1)
-    models.update([old.model_id], [old.model_id], now=50, patience=10, next_version=2)
-    models.update([], [], now=59, patience=10, next_version=3)
-    assert (models.in_use(59, patience=10), models.releases) == ([old.model_id], [old])
-    models.update([], [], now=61, patience=10, next_version=4)
+    models, busy = OlderModels([], now=0), [old.model_id]
+    models.supersede(old, new, now=0, next_version=1)
+    models.update(busy, busy, now=50, next_version=2, acked=1)
+    models.update([], models.in_use(59, 10, busy), now=59, next_version=3, acked=2)
+    assert (models.in_use(59, 10, busy), models.releases) == ([old.model_id], [old])
+    models.update([], models.in_use(61, 10, busy), now=61, next_version=4, acked=1)
+    assert models.releases == [old], "a router may still send it requests"
+    models.update([], models.in_use(61, 10, busy), now=61, next_version=4, acked=3)
     assert models.releases == []
 
 
@@ -151,7 +165,7 @@ def test_a_draft_model_is_pinned_and_a_change_to_it_replaces_the_groups_but_not_
     first, second, local = drafting("one"), drafting("two"), drafting(None)
     assert first.pinned.speculation.revision == "one"
     assert first.model_id == second.model_id and first.builds[Role.DECODE] != second.builds[Role.DECODE]
-    local.check_files_unchanged()
+    check_files_unchanged(local)
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(SetupError, match="have changed"):
-        local.check_files_unchanged()
+        check_files_unchanged(local)

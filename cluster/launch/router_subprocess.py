@@ -1,4 +1,4 @@
-"""The router, as a child of `serve`. It has its own process so that Ray and torch never share its core or GIL."""
+"""The router subprocess of `crossfeed serve`. Its own process keeps Ray and torch off its core and GIL."""
 
 import json
 import select
@@ -28,7 +28,7 @@ class RouterProcess:
         return not self.is_running and not self._is_ending
 
     def wait_for_ports(self) -> None:
-        """Afterwards `settings` has those that the system picked."""
+        """Waits until the router listens, and updates `settings` with the ports that it bound."""
         door = self.settings.door.model_copy(update=self._next_report())
         self.settings = self.settings.model_copy(update={"door": door})
 
@@ -38,7 +38,7 @@ class RouterProcess:
             self._process.stdin.write(f"{controller}\n".encode())
 
     def has_become_ready(self) -> bool:
-        """True once. It does not wait, and raises if the router has failed."""
+        """Polls for the router's ready message, which comes once. Raises SetupError if the router has failed."""
         assert self._process.stdout is not None
         readable, _, _ = select.select([self._process.stdout], [], [], 0)
         return bool(readable and self._next_report())
@@ -62,7 +62,7 @@ class RouterProcess:
             self._process.wait()
 
     def _spawn(self) -> None:
-        # In its own session, it is spared the terminal's Ctrl-C. It ends when its stdin does, even if we are killed.
+        # Its own session spares it the terminal's Ctrl-C. It exits when stdin closes, even if we are killed.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "crossfeed.cluster.router", self.settings.model_dump_json()],
             stdin=subprocess.PIPE,

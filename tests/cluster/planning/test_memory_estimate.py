@@ -41,7 +41,7 @@ def decode_only(ranks):
     return "--prefill=0", f"--decode=1x{ranks}"
 
 
-def test_host_memory_is_counted_in_tokens_and_comes_out_of_a_cpus_pool(cli, check, folder):
+def test_host_memory_is_counted_in_tokens_and_comes_out_of_a_cpu_ranks_kv_cache(cli, check, folder):
     _, result, _ = check(
         "granite-1b", "--set=cache.host_memory=48GiB", "--decode=1x2", "--set=decode.tensor_parallel=2"
     )
@@ -52,10 +52,8 @@ def test_host_memory_is_counted_in_tokens_and_comes_out_of_a_cpus_pool(cli, chec
     assert code == 1 and "leave out cache.host_memory" in err
 
     def pages(kind, host_memory):
-        blueprint = resolve_spec(
-            Deployment(model=str(folder("granite-1b")), cache={"host_memory": host_memory})
-        )
-        return blueprint.size_pool(Sharing("it", kind, 100 * GIB, (GIB,), (Role.DECODE,)), 99 * GIB)
+        spec = resolve_spec(Deployment(model=str(folder("granite-1b")), cache={"host_memory": host_memory}))
+        return spec.size_pool(Sharing("it", kind, 100 * GIB, (GIB,), (Role.DECODE,)), 99 * GIB)
 
     assert [pages(kind, 0) - pages(kind, 3 * GIB) for kind in ("cpu", "cuda")] == [2048, 0]
 
@@ -105,12 +103,12 @@ def test_a_mistake_is_named(cli, folder, arguments, expected):
 )
 def test_an_fp8_cache_takes_a_byte_for_all_but_the_index_keys(folder, name, kv_bytes):
     keys = {"cache": {"dtype": "fp8"}, "prefill": {"groups": 0}, "decode": {"ranks": 32}}
-    blueprint = resolve_spec(Deployment(model=str(folder(name)), **keys))
-    assert blueprint.whole_state.page_bytes == kv_bytes * blueprint.whole_state.page_size
-    assert blueprint.host_settings(Role.DECODE, "cuda").fp8.cache
+    spec = resolve_spec(Deployment(model=str(folder(name)), **keys))
+    assert spec.whole_state.page_bytes == kv_bytes * spec.whole_state.page_size
+    assert spec.host_settings(Role.DECODE, "cuda").fp8.cache
 
 
-def test_fp8_products_reach_the_ranks_unless_the_blocks_are_wrong(tmp_path):
+def test_fp8_gemms_reach_the_ranks_unless_the_blocks_are_wrong(tmp_path):
     def settings(block):
         stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
         model = str(write_config(tmp_path, CONFIGS["deepseek_v3"] | stated))
@@ -145,7 +143,7 @@ def test_the_parts_of_a_rank_fill_its_share_of_the_gpu(check):
         assert 0 < 0.9 * result["gpu_usable_bytes"] - sum(parts) <= 2 * 128 * 6880  # scratch, and rounding
 
 
-def test_the_pool_bounds_the_context_and_max_tokens_bounds_the_pool(check):
+def test_the_kv_cache_bounds_the_context_and_max_tokens_bounds_the_kv_cache(check):
     result = check("minimax-m3", "--gpu=b200", *decode_only(8))[1]
     assert result["max_context"] == result["roles"][0]["each_rank"]["kv_tokens"] < 524288
     result = check("granite-1b", "--gpu=l40s", "--set=cache.max_tokens=1000")[1]
@@ -167,7 +165,7 @@ def test_the_suggested_layout_fits_and_a_smaller_one_does_not(check, gpu, step_t
     assert check("deepseek-v3", *settings, *decode_only(ranks // 2))[0] == 1
 
 
-def test_shards_and_stages_divide_the_weights_and_the_cache(check, cli, folder):
+def test_tp_and_pp_divide_the_weights_and_the_cache(check, cli, folder):
     split = ("--decode=1x4", "--set=decode.tensor_parallel=2", "--set=decode.pipeline_parallel=2")
     code, result, _ = check("granite-1b", "--gpu=mi355x", *split)
     whole, quarter = (role["each_rank"] for role in result["roles"])
@@ -177,18 +175,18 @@ def test_shards_and_stages_divide_the_weights_and_the_cache(check, cli, folder):
     assert "tensor x pipeline 1 x 1 2 x 2" in " ".join(cli("check", folder("granite-1b"), *split)[1].split())
 
 
-def test_strands_divide_the_experts_and_the_working_memory_but_not_the_cache(check):
+def test_cp_divides_the_experts_and_the_working_memory_but_not_the_cache(check):
     code, result, _ = check(
         "deepseek-v2-lite", "--gpu=h200", "--prefill=1x4", "--decode=1x4", "--set=prefill.context_parallel=4"
     )
-    strand, replica = (role["each_rank"] for role in result["roles"])
+    cp_rank, replica = (role["each_rank"] for role in result["roles"])
     assert (code, [role["context_parallel"] for role in result["roles"]]) == (0, [4, 1])
-    assert strand["weight_bytes"] == replica["weight_bytes"]
-    assert strand["kv_bytes"] == strand["kv_tokens"] * result["kv_bytes_per_token"]
-    assert strand["estimated_working_bytes"] < 0.7 * replica["estimated_working_bytes"]
+    assert cp_rank["weight_bytes"] == replica["weight_bytes"]
+    assert cp_rank["kv_bytes"] == cp_rank["kv_tokens"] * result["kv_bytes_per_token"]
+    assert cp_rank["estimated_working_bytes"] < 0.7 * replica["estimated_working_bytes"]
 
 
-def test_a_dense_model_too_large_for_one_gpu_is_given_shards(cli, tmp_path):
+def test_a_dense_model_too_large_for_one_gpu_is_given_tp(cli, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "head_dim": 128}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
     arguments = ("check", write_config(tmp_path, CONFIGS["llama"] | sizes | heads), "--gpu=l40s")
@@ -203,8 +201,8 @@ def test_when_no_layout_fits_it_says_so(cli, folder):
 
 
 def test_buffers_are_what_a_rank_allocates(folder):
-    blueprint = resolve_spec(Deployment(model=str(folder("deepseek_v4")), limits={"max_running": 5}))
-    limits, model = blueprint.scheduler_limits(CPU), blueprint.checkpoint.outline("float32", Layout())
+    spec = resolve_spec(Deployment(model=str(folder("deepseek_v4")), limits={"max_running": 5}))
+    limits, model = spec.scheduler_limits(CPU), spec.checkpoint.outline("float32", Layout())
     pool = StatePool(StateLayout(model.states, limits.page_size), 0, CPU.device, limits.rings)
     runner = DriverRunner(model, pool, limits, CPU)
     sampler = sum(held.nbytes for held in vars(runner._sampler).values() if isinstance(held, torch.Tensor))

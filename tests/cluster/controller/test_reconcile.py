@@ -9,7 +9,7 @@ from crossfeed.cluster.controller.state.failures import (
     GroupFailure,
     RankFailure,
     Symptom,
-    first_cause,
+    root_cause,
 )
 from crossfeed.cluster.controller.state.reconcile import (
     Eviction,
@@ -50,23 +50,23 @@ def act(groups, target, names):
             groups[subject] = groups[subject]._replace(phase=phase, emptied=False)
 
 
-def advance_one(groups, chance):
-    if waiting := [member for member in groups.values() if member.phase is not GroupPhase.READY]:
-        member = chance.choice(waiting)
-        groups[member.name] = (
-            member._replace(phase=GroupPhase.READY)
-            if member.phase is GroupPhase.STARTING
-            else member._replace(emptied=True)
+def advance_one(groups, rng):
+    if waiting := [group for group in groups.values() if group.phase is not GroupPhase.READY]:
+        group = rng.choice(waiting)
+        groups[group.name] = (
+            group._replace(phase=GroupPhase.READY)
+            if group.phase is GroupPhase.STARTING
+            else group._replace(emptied=True)
         )
 
 
 @pytest.mark.parametrize(("surge", "unavailable"), [(1, 0), (0, 1), (2, 1), (3, 0), (0, 2)])
 def test_a_rollout_keeps_to_its_limits_in_any_order_of_events(surge, unavailable):
     for seed in range(200):
-        chance, names = random.Random(seed), iter(range(100, 999))
+        rng, names = random.Random(seed), iter(range(100, 999))
         target = goal(
-            chance.randint(0, 3),
-            chance.randint(1, 4),
+            rng.randint(0, 3),
+            rng.randint(1, 4),
             model="new",
             max_surge=surge,
             max_unavailable=unavailable,
@@ -78,39 +78,39 @@ def test_a_rollout_keeps_to_its_limits_in_any_order_of_events(surge, unavailable
         }
         for _ in range(200):
             act(groups, target, names)
-            serving = [member for member in groups.values() if member.phase is GroupPhase.READY]
+            serving = [group for group in groups.values() if group.phase is GroupPhase.READY]
             for role, size in target.groups.items():
-                assert sum(member.role is role for member in groups.values()) <= size + surge
-                assert sum(member.role is role for member in serving) >= size - unavailable
+                assert sum(group.role is role for group in groups.values()) <= size + surge
+                assert sum(group.role is role for group in serving) >= size - unavailable
             roles = {role for role in Role if target.groups[role]}
-            paths = [{member.role for member in serving if member.model == model} for model in ("old", "new")]
+            paths = [{group.role for group in serving if group.model == model} for model in ("old", "new")]
             assert unavailable or roles in paths
-            advance_one(groups, chance)
+            advance_one(groups, rng)
         assert is_settled(list(groups.values()), target)
 
 
 def test_it_settles_after_any_run_of_failures_and_changes():
     for seed in range(300):
-        chance, names, groups, target = random.Random(seed), iter(range(9999)), {}, goal(1, 2)
+        rng, names, groups, target = random.Random(seed), iter(range(9999)), {}, goal(1, 2)
         for turn in range(160):
-            if turn < 40 and groups and chance.random() < 0.4:
-                victim = chance.choice(list(groups.values()))
-                match chance.randrange(4):
+            if turn < 40 and groups and rng.random() < 0.4:
+                victim = rng.choice(list(groups.values()))
+                match rng.randrange(4):
                     case 0:
                         del groups[victim.name]
                     case 1:
-                        groups[victim.name] = victim._replace(eviction=chance.choice(list(Eviction)))
+                        groups[victim.name] = victim._replace(eviction=rng.choice(list(Eviction)))
                     case 2:
                         target = target._replace(
-                            groups={PREFILL: chance.randint(0, 3), DECODE: chance.randint(0, 3)}
+                            groups={PREFILL: rng.randint(0, 3), DECODE: rng.randint(0, 3)}
                         )
                     case 3:
-                        target = target._replace(model=chance.choice(["old", "new"]))
+                        target = target._replace(model=rng.choice(["old", "new"]))
                         groups = {
                             name: m._replace(current=m.model == target.model) for name, m in groups.items()
                         }
             act(groups, target, names)
-            advance_one(groups, chance)
+            advance_one(groups, rng)
         assert is_settled(list(groups.values()), target), seed
 
 
@@ -121,7 +121,7 @@ def test_shrinking_drains_the_least_busy_and_growing_again_calls_that_off():
     assert preview(groups, goal(0, 2)) == ["keep decode-1"]
 
 
-def test_the_last_decode_group_makes_way_only_if_its_successor_needs_its_devices():
+def test_the_last_decode_group_makes_way_only_if_its_replacement_needs_its_devices():
     last, successor = ready("decode-0", eviction=Eviction.ASKED), ready("decode-1", phase=GroupPhase.STARTING)
     assert reconcile([last, successor], goal(0, 1)) == []
     assert [action.verb for action in reconcile([last, successor._replace(unplaced=True)], goal(0, 1))] == [
@@ -146,14 +146,14 @@ def test_older_weights_stay_or_come_back_while_a_stream_needs_them():
     ]
 
 
-def test_false_starts_double_the_wait_and_hold_back_only_their_role():
+def test_failed_starts_double_the_wait_and_hold_back_only_their_role():
     log, waits = FailureLog(), []
     for now in range(8):
         log.record(now, DECODE, GroupFailure("broken"), served_seconds=0)
-        waits.append(log.backoff_left(now, DECODE, longest=60))
+        waits.append(log.backoff_left(now, DECODE, max_backoff=60))
     assert waits == [0, 2, 4, 8, 16, 32, 60, 60]
     assert [action.role for action in reconcile([], goal(1, 1, backing_off=[DECODE]))] == [PREFILL]
-    assert log.backoff_left(8, PREFILL, longest=60) == 0
+    assert log.backoff_left(8, PREFILL, max_backoff=60) == 0
 
 
 def test_a_node_is_avoided_after_two_failures_or_briefly_after_a_silence():
@@ -163,16 +163,16 @@ def test_a_node_is_avoided_after_two_failures_or_briefly_after_a_silence():
     assert [log.nodes_to_avoid(now) for now in (4, 100, 700)] == [{"a", "c"}, {"a"}, set()]
 
 
-def test_the_rank_that_died_is_blamed_before_those_that_then_raised():
+def test_the_rank_that_died_is_the_root_cause_before_those_that_then_raised():
     raised = [
         RankFailure(Symptom.RAISED, 10.2, 0, "peer gone"),
         RankFailure(Symptom.RAISED, 10.1, 1, "out of memory"),
     ]
-    assert first_cause(raised).rank == 1
-    assert first_cause([*raised, RankFailure(Symptom.DIED, 0, 2, "died")]).rank == 2
+    assert root_cause(raised).rank == 1
+    assert root_cause([*raised, RankFailure(Symptom.DIED, 0, 2, "died")]).rank == 2
 
 
-def test_ranks_are_numbered_by_node_and_tensor_shards_share_a_bundle():
+def test_ranks_are_numbered_by_node_and_tp_ranks_share_a_bundle():
     assert order_by_node(dict(enumerate("babcbab"))) == [0, 2, 4, 6, 1, 5, 3]
-    need = RankResources(Layout(dp_size=2, tp_size=4, pp_size=2), "GPU", share=1)
+    need = RankResources(Layout(dp_size=2, tp_size=4, pp_size=2), "GPU", devices_per_rank=1)
     assert (need.bundles, need.bundle_size) == (4, 4)

@@ -1,4 +1,4 @@
-"""What is settled about a deployment on vLLM, where vLLM is not installed."""
+"""The vLLM engine's spec, where vLLM is not installed."""
 
 import json
 
@@ -22,7 +22,7 @@ def model(tmp_path):
     return str(tmp_path)
 
 
-def blueprint(model, **keys):
+def vllm_spec(model, **keys):
     return resolve_spec(Deployment(model=model, engine="vllm", **keys))
 
 
@@ -32,7 +32,7 @@ def test_the_native_engine_points_to_vllm(model):
 
 
 def test_the_facts_need_only_the_config(model):
-    facts = blueprint(model).facts
+    facts = vllm_spec(model).facts
     assert (facts.engine, facts.dtype, facts.vocab_size, facts.eos_token_ids) == (
         "vllm",
         "float16",
@@ -43,38 +43,40 @@ def test_the_facts_need_only_the_config(model):
 
 def test_serving_without_vllm_names_the_extra(model):
     with pytest.raises(SetupError, match="its `vllm` extra"):
-        blueprint(model).fetch()
+        vllm_spec(model).fetch()
     with pytest.raises(SetupError, match="its `vllm` extra"):
-        blueprint(model).host_settings(Role.DECODE, "cpu").build("127.0.0.1")
+        vllm_spec(model).host_settings(Role.DECODE, "cpu").build("127.0.0.1")
 
 
 def test_engine_args_are_passed_on_and_override_defaults(model):
     given = {"--kv-cache-dtype": "fp8", "enforce_eager": False}
-    arguments = blueprint(model, engine_args=given).host_settings(Role.DECODE, "cpu").arguments
+    arguments = vllm_spec(model, engine_args=given).host_settings(Role.DECODE, "cpu").arguments
     assert (arguments["kv_cache_dtype"], arguments["enforce_eager"]) == ("fp8", False)
 
 
-def test_with_its_own_speculation_a_seeded_answer_is_not_resumed(model):
-    assert set(blueprint(model).facts.capabilities) == set(Capability)
-    speculating = blueprint(model, engine_args={"speculative-config": {"method": "ngram"}})
+def test_with_its_own_speculation_a_seeded_request_is_not_resumed(model):
+    assert set(vllm_spec(model).facts.capabilities) == set(Capability)
+    speculating = vllm_spec(model, engine_args={"speculative-config": {"method": "ngram"}})
     assert set(Capability) - set(speculating.facts.capabilities) == {Capability.RESUME_SEED}
 
 
 def test_to_the_routers_the_same_weights_on_another_engine_are_another_model(model):
     """They pair groups, and move streams, only within one model."""
-    vllm = blueprint(model)
-    release = Release(deployment=vllm.deployment, facts=vllm.facts, revision="same", kind="cpu", share=1)
+    vllm = vllm_spec(model)
+    release = Release(
+        deployment=vllm.deployment, facts=vllm.facts, revision="same", kind="cpu", devices_per_rank=1
+    )
     native = release.model_copy(update={"facts": vllm.facts.model_copy(update={"engine": "native"})})
     assert release.model_id != native.model_id
 
 
 def test_an_fp8_cache_is_vllms_too(model):
-    assert blueprint(model, cache=FP8).host_settings(Role.DECODE, "cuda").arguments["kv_cache_dtype"] == "fp8"
-    assert "kv_cache_dtype" not in blueprint(model).host_settings(Role.DECODE, "cuda").arguments
+    assert vllm_spec(model, cache=FP8).host_settings(Role.DECODE, "cuda").arguments["kv_cache_dtype"] == "fp8"
+    assert "kv_cache_dtype" not in vllm_spec(model).host_settings(Role.DECODE, "cuda").arguments
 
 
 def test_each_role_gets_its_own_all_to_all(model):
-    plan = blueprint(model, prefill=WIDE | {"all_to_all": "deepep"}, decode=WIDE | {"all_to_all": "deepep"})
+    plan = vllm_spec(model, prefill=WIDE | {"all_to_all": "deepep"}, decode=WIDE | {"all_to_all": "deepep"})
     backends = [plan.host_settings(role, "cuda").expert_arguments["all2all_backend"] for role in Role]
     assert backends == ["deepep_high_throughput", "deepep_low_latency"]
 
@@ -88,7 +90,7 @@ def test_each_role_gets_its_own_all_to_all(model):
     ],
 )
 def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, hands_over):
-    assert blueprint(model, **keys).host_settings(Role.DECODE, "cuda").hands_over is hands_over
+    assert vllm_spec(model, **keys).host_settings(Role.DECODE, "cuda").hands_over is hands_over
 
 
 @pytest.mark.parametrize(
@@ -108,4 +110,4 @@ def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, hands_ov
 )
 def test_what_vllm_would_not_honour_is_refused(model, keys, cause):
     with pytest.raises(SetupError, match=cause):
-        blueprint(model, **keys)
+        vllm_spec(model, **keys)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from crossfeed.cluster.doctor.findings import judge_contract, judge_link, judge_node
+from crossfeed.cluster.doctor.findings import judge_all_to_all, judge_link, judge_node
 from crossfeed.workers.worker import Probe
 from tests.models.experts.machines import H200
 
@@ -10,7 +10,7 @@ BARE = H200._replace(rdma_ports=(), locks_memory=False)
 
 
 @pytest.mark.parametrize(
-    ("site", "nodes", "expected"),
+    ("node", "nodes", "expected"),
     [
         (H200, 2, {}),
         (BARE, 1, {}),
@@ -21,8 +21,8 @@ BARE = H200._replace(rdma_ports=(), locks_memory=False)
         (H200._replace(import_error="no nvcc"), 1, {"device": "warning"}),
     ],
 )
-def test_a_node_is_faulted_only_for_what_it_needs(site, nodes, expected):
-    findings = judge_node("node", site, 8, nodes)
+def test_a_node_is_faulted_only_for_what_it_needs(node, nodes, expected):
+    findings = judge_node("node", node, 8, nodes)
     assert {finding.check: finding.verdict for finding in findings if finding.verdict != "ok"} == expected
 
 
@@ -33,5 +33,5 @@ def test_a_link_that_is_slow_for_a_gpu():
 
 
 def test_a_broken_contract_names_the_rank_and_the_case():
-    finding = judge_contract("", [("mori", []), ("mori", ["ids of -1"])])
+    finding = judge_all_to_all("", [("mori", []), ("mori", ["ids of -1"])])
     assert (finding.verdict, finding.detail) == ("failed", "mori returns wrong tokens. rank 1: ids of -1")

@@ -1,4 +1,4 @@
-"""A starting group is refused if it could not exchange state with its peers. No rank runs here."""
+"""A starting group is refused if it could not transfer KV with its peers. No rank runs here."""
 
 import asyncio
 from unittest.mock import AsyncMock
@@ -9,24 +9,29 @@ from crossfeed.cluster.controller.groups.group import Group, GroupRecord
 from crossfeed.cluster.controller.groups.startup import GroupStartup
 from crossfeed.cluster.controller.state.failures import GroupFailure
 from crossfeed.workers.worker import EngineInfo
-from tests.cluster.test_supervision import release
+from tests.cluster.controller.test_supervision import release
 
 FORMAT = {"revision": "a", "dtype": "bfloat16", "cache.dtype": "auto", "page_size": "16"}
 
 
 def listening(role, changes, commit="a", state="starting"):
-    started = EngineInfo(9, 16, 1, FORMAT | changes)
+    engine_info = EngineInfo(9, 16, 1, FORMAT | changes)
     record = GroupRecord(
-        name=f"{role}-0", release=release(commit), built_for=role, role=role, state=state, started=started
+        name=f"{role}-0",
+        release=release(commit),
+        built_for=role,
+        role=role,
+        state=state,
+        engine_info=engine_info,
     )
     return Group(record, "test")
 
 
 def finish_launch(group, peer, links):
     launch = GroupStartup(
-        group, None, group.record.release.deployment, None, links, [peer, group], (), lambda: None
+        group, None, group.record.release.deployment, None, links, [peer, group], (), asyncio.Event()
     )
-    launch._place = launch._survey = launch._load = launch._listen = AsyncMock()
+    launch._place = launch._create_ranks = launch._load = launch._start_engines = AsyncMock()
     asyncio.run(launch.run())
 
 

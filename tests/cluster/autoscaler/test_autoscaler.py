@@ -7,9 +7,9 @@ import pytest
 
 from crossfeed.cluster.autoscaler import Autoscaler, ReplicaSize, ScalableGroup
 from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
-from crossfeed.cluster.autoscaler.members import Need
-from crossfeed.cluster.autoscaler.needs import _aimed_misses
-from crossfeed.cluster.autoscaler.resize import Resize, Steadiness
+from crossfeed.cluster.autoscaler.estimator import _target_miss_rates
+from crossfeed.cluster.autoscaler.members import RoleNeed
+from crossfeed.cluster.autoscaler.resize import ResizePlan, ScalingHistory
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost, TrafficReport
@@ -30,12 +30,12 @@ def moves(outcome):
     return [(change.action, change.role) for _, change in outcome.decisions]
 
 
-class Bench:
+class ScriptedCluster:
     """Groups that report whatever a test says, and that change only when it says so."""
 
     def __init__(self, prefill=(1,), decode=(1,), **settings):
         self.autoscaler, self.now = Autoscaler(deployment(**TARGET | settings)), 0
-        self.members = [
+        self.groups = [
             ScalableGroup(f"{role}-{index}", role, GroupState.READY, Layout(replicas), ReplicaSize(**SIZE))
             for role, sizes in ((PREFILL, prefill), (DECODE, decode))
             for index, replicas in enumerate(sizes)
@@ -43,7 +43,7 @@ class Bench:
 
     def run(self, seconds, prefill=0, decode=0, routers=True, silent=(), held=0):
         """Each role's requests wait on its first replica. Stops at the first advice to change."""
-        wanted = {role: sum(member.role is role for member in self.members) for role in Role}
+        wanted = {role: sum(group.role is role for group in self.groups) for role in Role}
         for _ in range(seconds):
             self.now += 1
             if routers:
@@ -51,11 +51,11 @@ class Bench:
                     self.now, TrafficReport(1, active=prefill + decode + held, held=held)
                 )
             load = {PREFILL: prefill, DECODE: decode}
-            for member in self.members:
-                if member.name not in silent:
-                    pulse = Heartbeat(ReplicaLoad(running=load.pop(member.role, 0)))
-                    self.autoscaler.observe_heartbeat(self.now, member.name, 0, pulse)
-            advice = self.autoscaler.advise(self.now, self.members, wanted)
+            for group in self.groups:
+                if group.name not in silent:
+                    heartbeat = Heartbeat(ReplicaLoad(running=load.pop(group.role, 0)))
+                    self.autoscaler.observe_heartbeat(self.now, group.name, 0, heartbeat)
+            advice = self.autoscaler.advise(self.now, self.groups, wanted)
             if advice.changes:
                 break
         return advice
@@ -77,7 +77,7 @@ def test_two_groups_at_70_percent_stay_two_for_an_hour(policy):
 
 @pytest.mark.parametrize("policy", [SLO, TARGET], ids=["slo", "target"])
 def test_no_traffic_reaches_the_minimum(policy):
-    advice = Bench(prefill=[1] * 7, autoscaling__shrink="{after: 20s, step: 9}", **policy).run(30)
+    advice = ScriptedCluster(prefill=[1] * 7, autoscaling__shrink="{after: 20s, step: 9}", **policy).run(30)
     assert (advice.groups[PREFILL], len(advice.drains)) == (1, 6)
     assert "no requests" in advice.changes[0].reason
 
@@ -86,18 +86,18 @@ def test_no_traffic_reaches_the_minimum(policy):
     ("outage", "cause"), [({"routers": False}, "any router"), ({"silent": ["prefill-2"]}, "prefill-2")]
 )
 def test_lost_metrics_hold_the_size_and_say_so(outage, cause):
-    bench = Bench(prefill=[1] * 7, autoscaling__shrink__after="20s")
-    bench.run(10)
-    advice = bench.run(600, **outage)
+    cluster = ScriptedCluster(prefill=[1] * 7, autoscaling__shrink__after="20s")
+    cluster.run(10)
+    advice = cluster.run(600, **outage)
     assert advice.groups[PREFILL] == 7
     assert advice.status.warnings == [f"holding the size: no metrics from {cause}"]
-    assert bench.run(15).groups[PREFILL] == 7, "the outage does not count as a quiet spell"
-    assert bench.run(15).groups[PREFILL] == 6
+    assert cluster.run(15).groups[PREFILL] == 7, "the outage does not count as a time without load"
+    assert cluster.run(15).groups[PREFILL] == 6
 
 
 def test_the_bounds_hold_without_metrics():
-    bench = Bench(prefill=[1] * 3, autoscaling__prefill__max=2, autoscaling__decode__min=3)
-    assert bench.run(1, routers=False).groups == {PREFILL: 2, DECODE: 3}
+    cluster = ScriptedCluster(prefill=[1] * 3, autoscaling__prefill__max=2, autoscaling__decode__min=3)
+    assert cluster.run(1, routers=False).groups == {PREFILL: 2, DECODE: 3}
 
 
 def test_a_fivefold_burst_is_met_by_counting_the_work_that_waits():
@@ -129,26 +129,26 @@ def test_an_impossible_target_warns_and_does_not_run_away(target):
     assert outcome.peak_gpus <= 5
 
 
-def test_the_roles_share_the_misses_that_a_size_can_help_by_their_gpus():
-    needs = {PREFILL: Need(1, "", {}, hopeless=0.03), DECODE: Need(1, "", {})}
-    aims = _aimed_misses(needs, Bench(prefill=[3]).members)
+def test_the_error_budget_is_split_between_the_roles_by_gpu_count():
+    needs = {PREFILL: RoleNeed(1, "", {}, unavoidable_misses=0.03), DECODE: RoleNeed(1, "", {})}
+    aims = _target_miss_rates(needs, ScriptedCluster(prefill=[3]).groups)
     assert aims == pytest.approx({PREFILL: 0.03 + 0.012, DECODE: 0.004})
 
 
-@pytest.mark.parametrize(("most", "grown"), [(8, {PREFILL}), (1, {DECODE})])
-def test_prompts_that_spill_grow_decode_only_if_prefill_cannot(most, grown):
-    settings = SLO | {"autoscaling__prefill__max": most, "router__max_prefill_backlog": 3000}
+@pytest.mark.parametrize(("max_groups", "grown"), [(8, {PREFILL}), (1, {DECODE})])
+def test_prompts_that_spill_grow_decode_only_if_prefill_cannot(max_groups, grown):
+    settings = SLO | {"autoscaling__prefill__max": max_groups, "router__max_prefill_backlog": 3000}
     outcome = simulate(deployment(**settings), traffic((120, 0.3, 1000, 8), (150, 1.4, 1000, 8)))
     assert {role for _, role in moves(outcome)} == grown
 
 
-def test_long_answers_grow_decode_and_not_prefill():
+def test_long_outputs_grow_decode_and_not_prefill():
     outcome = simulate(deployment(**SLO), traffic((400, 2, 50, 300)))
     assert set(moves(outcome)) == {("grow", DECODE)}
     assert outcome.inter_token[outcome.arrivals > 300].max() < 0.06
 
 
-def test_a_shift_to_long_answers_switches_a_group():
+def test_a_shift_to_long_outputs_switches_a_group():
     trace = traffic((100, 1.5, 1000, 8), (70, 0.5, 50, 8), (200, 1.5, 50, 300))
     outcome = simulate(deployment("3x1", **SLO, autoscaling__prefill__max=3), trace)
     assert moves(outcome)[0] == ("switch", DECODE)
@@ -174,65 +174,65 @@ def test_it_scales_to_zero_and_holds_requests_while_a_group_starts():
 
 
 def test_a_spare_group_is_switched_before_one_is_started():
-    advice = Bench(prefill=[1, 1]).run(1, decode=30)
+    advice = ScriptedCluster(prefill=[1, 1]).run(1, decode=30)
     assert advice.switches == [("prefill-1", DECODE)]
     assert advice.groups == {PREFILL: 1, DECODE: 3}
-    assert not Bench(prefill=[1, 1]).run(1, prefill=15, decode=30).switches
-    assert not Bench(prefill=[1, 1], autoscaling__switch_roles="no").run(1, decode=30).switches
-    bench = Bench(prefill=[1, 1])
-    bench.members = [member._replace(can_switch=False) for member in bench.members]
-    assert not bench.run(1, decode=30).switches
+    assert not ScriptedCluster(prefill=[1, 1]).run(1, prefill=15, decode=30).switches
+    assert not ScriptedCluster(prefill=[1, 1], autoscaling__switch_roles="no").run(1, decode=30).switches
+    cluster = ScriptedCluster(prefill=[1, 1])
+    cluster.groups = [group._replace(can_switch=False) for group in cluster.groups]
+    assert not cluster.run(1, decode=30).switches
 
 
 def test_a_switched_group_counts_by_its_own_layout():
-    assert Bench(prefill=[4, 4]).run(1, decode=45).groups == {PREFILL: 1, DECODE: 2}
-    assert Bench(decode=[1, 4]).run(400, decode=45).groups[DECODE] == 2
+    assert ScriptedCluster(prefill=[4, 4]).run(1, decode=45).groups == {PREFILL: 1, DECODE: 2}
+    assert ScriptedCluster(decode=[1, 4]).run(400, decode=45).groups[DECODE] == 2
 
 
 def test_the_budget_counts_draining_groups_and_is_named():
-    bench = Bench(autoscaling__max_gpus=4)
-    bench.members.append(ScalableGroup("old", PREFILL, GroupState.DRAINING, Layout()))
+    cluster = ScriptedCluster(autoscaling__max_gpus=4)
+    cluster.groups.append(ScalableGroup("old", PREFILL, GroupState.DRAINING, Layout()))
 
-    bench.autoscaler.observe_traffic(1, TrafficReport(1, active=90))
-    bench.autoscaler.observe_heartbeat(1, "decode-0", 0, Heartbeat(ReplicaLoad(running=90)))
-    advice = bench.autoscaler.advise(1, bench.members, {PREFILL: 1, DECODE: 1})
+    cluster.autoscaler.observe_traffic(1, TrafficReport(1, active=90))
+    cluster.autoscaler.observe_heartbeat(1, "decode-0", 0, Heartbeat(ReplicaLoad(running=90)))
+    advice = cluster.autoscaler.advise(1, cluster.groups, {PREFILL: 1, DECODE: 1})
     assert advice.groups == {PREFILL: 1, DECODE: 2}
     assert "max_gpus is 4" in advice.status.warnings[0]
 
 
 def test_growth_waits_out_its_window_and_keeps_to_its_step():
-    bench = Bench(autoscaling__grow="{after: 10s, step: 2, every: 1m}")
-    assert (bench.run(99, decode=70).groups[DECODE], bench.now) == (3, 11)
-    assert (bench.run(99, decode=70).groups[DECODE], bench.now) == (3, 71)
+    cluster = ScriptedCluster(autoscaling__grow="{after: 10s, step: 2, every: 1m}")
+    assert (cluster.run(99, decode=70).groups[DECODE], cluster.now) == (3, 11)
+    assert (cluster.run(99, decode=70).groups[DECODE], cluster.now) == (3, 71)
 
 
 def test_a_role_that_has_grown_keeps_its_size_for_a_while():
-    bench = Bench(autoscaling__shrink="{after: 1s, cooldown: 100s}", autoscaling__window="1s")
-    assert bench.run(1, decode=15).groups[DECODE] == 2
-    bench.members.append(bench.members[-1]._replace(name="decode-1"))
-    assert (bench.run(999, decode=1).groups[DECODE], bench.now) == (1, 101)
+    cluster = ScriptedCluster(autoscaling__shrink="{after: 1s, cooldown: 100s}", autoscaling__window="1s")
+    assert cluster.run(1, decode=15).groups[DECODE] == 2
+    cluster.groups.append(cluster.groups[-1]._replace(name="decode-1"))
+    assert (cluster.run(999, decode=1).groups[DECODE], cluster.now) == (1, 101)
 
 
 @pytest.mark.parametrize(("growth", "left"), [(1, 2), (0.95, 1)])
 def test_groups_stay_with_room_to_spare_unless_the_load_is_falling(growth, left):
-    asked, past = deployment(**SLO, autoscaling__shrink__after="0s"), Steadiness()
-    needs = {PREFILL: Need(0.5, "", {}), DECODE: Need(0.98, "", {}, growth=growth)}
-    past.note(0, needs, keep=0)
-    resize = Resize(0, asked, Bench(decode=[1, 1]).members, {PREFILL: 1, DECODE: 2}, lead=60)
-    resize.follow(needs, past, window=60)
+    asked, history = deployment(**SLO, autoscaling__shrink__after="0s"), ScalingHistory()
+    needs = {PREFILL: RoleNeed(0.5, "", {}), DECODE: RoleNeed(0.98, "", {}, growth=growth)}
+    history.record_needs(0, needs, keep=0)
+    resize = ResizePlan(0, asked, ScriptedCluster(decode=[1, 1]).groups, {PREFILL: 1, DECODE: 2}, lead=60)
+    resize.follow(needs, history, window=60)
     assert resize.groups[DECODE] == left
 
 
 def test_a_scheduled_minimum_is_started_in_time():
-    bench = Bench(autoscaling__schedule="[{start: '00:05', end: '01:00', decode: 3}]")
-    bench.autoscaler.observe_start(100)
-    assert (bench.run(999).groups[DECODE], bench.now) == (3, 200)
+    cluster = ScriptedCluster(autoscaling__schedule="[{start: '00:05', end: '01:00', decode: 3}]")
+    cluster.autoscaler.observe_start(100)
+    assert (cluster.run(999).groups[DECODE], cluster.now) == (3, 200)
 
 
 def test_a_dry_run_only_advises_and_says_so_once(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("crossfeed"), "propagate", True)
     with caplog.at_level(logging.INFO, "crossfeed.cluster.autoscaler"):
-        advice = Bench(autoscaling__dry_run="yes").run(30, decode=30)
+        advice = ScriptedCluster(autoscaling__dry_run="yes").run(30, decode=30)
     assert (advice.groups[DECODE], advice.status.decode_groups) == (1, 3)
     assert dict(advice.status.decision_counts) == {"grow": 1}
     assert caplog.messages == [
@@ -241,20 +241,20 @@ def test_a_dry_run_only_advises_and_says_so_once(caplog, monkeypatch):
 
 
 def test_a_new_policy_applies_at_once_and_keeps_the_fit_unless_the_steps_change():
-    bench = Bench(autoscaling__policy="fixed")
-    assert bench.run(1, decode=30).status is None
+    cluster = ScriptedCluster(autoscaling__policy="fixed")
+    assert cluster.run(1, decode=30).status is None
     with pytest.raises(SetupError, match="too few steps"):
-        bench.autoscaler.profile(1, None)
+        cluster.autoscaler.profile(1, None)
     for _ in range(9):
-        bench.autoscaler.observe_heartbeat(
+        cluster.autoscaler.observe_heartbeat(
             1, "decode-0", 0, Heartbeat(step_costs=[StepCost(0.05, 0, 4, 400)])
         )
-    bench.autoscaler.configure(deployment(**TARGET))
-    assert bench.run(1, decode=30).groups[DECODE] == 3
-    assert bench.autoscaler.profile(1, None).layouts[0].costs.seconds(0, 0, 4, 400) == pytest.approx(0.05)
-    bench.autoscaler.configure(deployment(**TARGET, speculation__method="ngram"))
+    cluster.autoscaler.configure(deployment(**TARGET))
+    assert cluster.run(1, decode=30).groups[DECODE] == 3
+    assert cluster.autoscaler.profile(1, None).layouts[0].costs.seconds(0, 0, 4, 400) == pytest.approx(0.05)
+    cluster.autoscaler.configure(deployment(**TARGET, speculation__method="ngram"))
     with pytest.raises(SetupError, match="too few steps"):
-        bench.autoscaler.profile(1, None)
+        cluster.autoscaler.profile(1, None)
 
 
 def test_the_fit_recovers_costs_from_noisy_steps():

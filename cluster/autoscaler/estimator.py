@@ -1,0 +1,167 @@
+"""Estimates each role's need from the observed metrics, by the deployment's policy."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from crossfeed.cluster.autoscaler import slo
+from crossfeed.cluster.autoscaler.costs import CostFit
+from crossfeed.cluster.autoscaler.demand import Demand, DemandForecast, TrafficLog, forecast
+from crossfeed.cluster.autoscaler.gauges import Gauges
+from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed, ScalableGroup
+from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, CorrectionFactor, ReplicaModel, SloInputs
+from crossfeed.cluster.autoscaler.target import target_need
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.deployment.autoscaling import Hold
+from crossfeed.core.layout import Layout
+from crossfeed.core.protocol.roles import GroupState, Role
+
+_MIN_NEED = 1e-3  # of a group: any traffic at all needs one group
+_BUDGET_FRACTION = 0.8  # the fraction of the error budget to aim for
+_MIN_LATENCIES = 10
+
+
+class NeedEstimator:
+    def __init__(self) -> None:
+        self.traffic = TrafficLog()
+        self.gauges = Gauges()
+        self.fits: dict[Layout, CostFit] = {}
+        self.sizes: dict[Layout, ReplicaSize] = {}
+        self._corrections = {role: CorrectionFactor() for role in Role}
+
+    def assess(
+        self,
+        deployment: Deployment,
+        groups: Sequence[ScalableGroup],
+        window: float,
+        start_seconds: float,
+        elapsed: float,
+    ) -> dict[Role, RoleNeed]:
+        """Returns each role's need. `elapsed` is the time since the last assessment."""
+        demand = self.traffic.demand(window)
+        layouts = {*(getattr(deployment, role).layout for role in Role), *(group.layout for group in groups)}
+        by_slo = deployment.autoscaling.policy == "slo" and len(demand.arrivals) > 0
+        needs: dict[Role, RoleNeed] = {}
+        if by_slo:
+            inputs = _slo_inputs(deployment, forecast(self.traffic, window, start_seconds), start_seconds)
+            disaggregated = any(group.role is Role.PREFILL for group in _ready(groups))
+            needs = self._slo_needs(deployment, inputs, layouts, disaggregated, window)
+            targets = _target_miss_rates(needs, groups)
+            for role, need in needs.items():
+                ready = sum(need.capacity[group.layout] for group in _ready(groups) if group.role is role)
+                misses = self._miss_rate(role, inputs, disaggregated, demand.seconds / 5)
+                need = self._corrections[role].apply(need, ready, misses, targets[role], elapsed / window)
+                needs[role] = _damp_early(need, ready, demand, window)
+        for role in Role:
+            if role not in needs:
+                need = self._target_need(role, deployment, groups, layouts, demand.held, window)
+                unfitted = "too few steps have been measured to fit their cost; " * by_slo
+                needs[role] = need._replace(reason=unfitted + need.reason)
+        return {role: _clamp(role, needs[role], demand, deployment) for role in Role}
+
+    def _slo_needs(
+        self,
+        deployment: Deployment,
+        inputs: SloInputs,
+        layouts: set[Layout],
+        disaggregated: bool,
+        window: float,
+    ) -> dict[Role, RoleNeed]:
+        """Returns the needs by the `slo` policy, for the roles whose step costs have been fitted."""
+        needs, seen = {}, {role: self.gauges.mean(role, min(window / 10, 10)) for role in Role}
+        local_fraction = self.gauges.local_fraction(window, inputs.spill_tokens) if disaggregated else 1.0
+        max_groups = deployment.autoscaling.bounds(Role.PREFILL, deployment.prefill.groups)[-1]
+        if max_groups and (models := self._replica_models(Role.PREFILL, layouts)):
+            need = slo.prefill_need(inputs, seen[Role.PREFILL], deployment.prefill.layout, models)
+            needs[Role.PREFILL] = need
+            # Prompts that spill are a reason to grow prefill, and count for decode only beyond prefill's max.
+            if inputs.spill_tokens < math.inf:
+                local_fraction = max(local_fraction, 1 - max_groups / need.min_groups)
+        if models := self._replica_models(Role.DECODE, layouts):
+            layout = deployment.decode.layout
+            needs[Role.DECODE] = slo.decode_need(inputs, seen[Role.DECODE], local_fraction, layout, models)
+        return needs
+
+    def _target_need(
+        self,
+        role: Role,
+        deployment: Deployment,
+        groups: Sequence[ScalableGroup],
+        layouts: set[Layout],
+        held: int,
+        window: float,
+    ) -> RoleNeed:
+        """Returns a role's need by the `target` policy."""
+        policy = deployment.autoscaling
+        hold = getattr(policy, role).hold if policy.policy == "target" else Hold()
+        replicas = sum(group.layout.dp_size for group in _ready(groups) if group.role is role)
+        seen = self.gauges.mean(role, min(window, 60))
+        held *= role is Role.DECODE or deployment.router.remote_prefill == "always"
+        return target_need(role, hold, seen, held, replicas, getattr(deployment, role).layout, layouts)
+
+    def _replica_models(self, role: Role, layouts: set[Layout]) -> Mapping[Layout, ReplicaModel]:
+        """Returns each layout's cost model. A layout that has not run this role's steps uses another's model."""
+        known = {
+            layout: ReplicaModel(costs, self.sizes[layout], fit.largest_batch)
+            for layout, fit in self.fits.items()
+            if (fit.saw_prompts if role is Role.PREFILL else fit.largest_batch) and (costs := fit.model())
+        }
+        return (
+            {layout: known.get(layout) or next(iter(known.values())) for layout in layouts} if known else {}
+        )
+
+    def _miss_rate(self, role: Role, inputs: SloInputs, disaggregated: bool, seconds: float) -> float | None:
+        """Returns the fraction of recent requests that missed an SLO because of this role."""
+        ttfts, itls = self.traffic.latencies(seconds)
+        # TTFT is attributed to decode if it prefills locally, or has a queue.
+        decode_first = not disaggregated or self.gauges.mean(Role.DECODE, seconds).waiting >= 1
+        # ITL is attributed to prefill if its prompts spill to decode and stall the batches there.
+        spills = disaggregated and self.gauges.spilling(2 * seconds, inputs.spill_tokens)
+        watched = [
+            (ttfts, inputs.targets.ttft_p95, Role.DECODE if decode_first and not spills else Role.PREFILL),
+            (itls, inputs.targets.itl_p95, Role.PREFILL if spills else Role.DECODE),
+        ]
+        rates = [
+            (seen > target).mean()
+            for seen, target, cause in watched
+            if cause is role and target and len(seen) >= _MIN_LATENCIES
+        ]
+        return float(min(sum(rates), 1)) if rates else None
+
+
+def _ready(groups: Sequence[ScalableGroup]) -> list[ScalableGroup]:
+    return [group for group in groups if group.state is GroupState.READY]
+
+
+def _slo_inputs(deployment: Deployment, expected: DemandForecast, start_seconds: float) -> SloInputs:
+    router = deployment.router
+    spill_tokens = router.max_prefill_backlog if router.remote_prefill == "auto" else math.inf
+    return SloInputs(*expected, deployment.autoscaling.targets, start_seconds, spill_tokens)
+
+
+def _target_miss_rates(needs: Mapping[Role, RoleNeed], groups: Sequence[ScalableGroup]) -> dict[Role, float]:
+    """Returns each role's target miss rate: its unavoidable misses, and a part of the rest by its GPU count."""
+    unavoidable = max((need.unavoidable_misses for need in needs.values()), default=0)
+    rest = _BUDGET_FRACTION * max(ALLOWED_MISSES - unavoidable, 0)
+    ranks = {role: sum(group.layout.ranks for group in _ready(groups) if group.role is role) for role in Role}
+    return {
+        role: need.unavoidable_misses + rest * ranks[role] / max(sum(ranks.values()), 1)
+        for role, need in needs.items()
+    }
+
+
+def _damp_early(need: RoleNeed, ready: float, demand: Demand, window: float) -> RoleNeed:
+    """Damps the need until a full window has been seen: it grows only by the load's lower bound, and shrinks slowly."""
+    seen = min(demand.seconds / window, 1) ** 2
+    if need.groups < ready:
+        return need._replace(groups=ready + seen * (need.groups - ready))
+    lower_bound = need.min_groups * (1 - 2 / math.sqrt(len(demand.arrivals)))
+    damped = lower_bound + seen * (need.groups - lower_bound)
+    return need._replace(groups=min(need.groups, max(ready, damped)))
+
+
+def _clamp(role: Role, need: RoleNeed, demand: Demand, deployment: Deployment) -> RoleNeed:
+    if demand.idle:
+        return need._replace(groups=0.0, reason="no requests")
+    if role is Role.PREFILL and deployment.router.remote_prefill == "never":
+        return need._replace(groups=0.0, reason="router.remote_prefill is never")
+    return need._replace(groups=max(need.groups, _MIN_NEED))

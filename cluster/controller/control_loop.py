@@ -1,0 +1,270 @@
+"""The control loop: reconciles the groups with the desired state, and publishes the cluster view."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from crossfeed.cluster.controller.autoscaling import AutoscalerAdapter
+from crossfeed.cluster.controller.groups import placement
+from crossfeed.cluster.controller.groups.group import Drain, Group
+from crossfeed.cluster.controller.groups.manager import GroupManager
+from crossfeed.cluster.controller.groups.startup import PLACEMENT_GRACE_SECONDS
+from crossfeed.cluster.controller.model_resolver import ModelResolver
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.reconcile import (
+    Action,
+    Eviction,
+    Goal,
+    GroupPhase,
+    ObservedGroup,
+    Verb,
+    is_settled,
+    reconcile,
+)
+from crossfeed.cluster.controller.state.release import OlderModels
+from crossfeed.cluster.controller.store import PersistedState, StateStore
+from crossfeed.cluster.controller.view import ViewPublisher, build_view, describe_links
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.ray_utils import in_thread
+from crossfeed.cluster.signals import first_to_end
+from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.heartbeat import TrafficReport
+from crossfeed.core.protocol.roles import GroupState, Role
+from crossfeed.proto import admin_pb2
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1.0
+_MIN_TICK_SECONDS = 0.05  # a burst of changes is published as one view
+_ROUTER_RECONNECT_SECONDS = 5.0  # after a restart, routers may take this long to report again
+_FAILED_GROUPS_SHOWN = 4
+
+
+class Controller:
+    def __init__(
+        self, cluster: str, resolver: ModelResolver, store: StateStore, state: PersistedState
+    ) -> None:
+        self.desired = state.desired
+        self.started_with = state.started_with
+        self.warnings: dict[str, str] = {}  # by topic
+        self.settled = False
+        self.publisher = ViewPublisher(self._on_report)
+        self.scaler = AutoscalerAdapter(self.desired)
+        self.manager = GroupManager(cluster, resolver, self.deployment, self.scaler.autoscaler)
+        self.manager.next_number.update(state.next_number)
+        self._store = store
+        self._resolver = resolver
+        self._older = OlderModels(state.older_releases, time.monotonic())
+        self._changed = self.manager.changed  # wakes the loop
+        self._reconnect_deadline = time.monotonic() + _ROUTER_RECONNECT_SECONDS * bool(state.groups)
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.desired.release.deployment
+
+    async def run(self) -> None:
+        """Runs until a job raises, as `hold_lease` does when another controller takes over."""
+        await first_to_end(
+            self._reconcile_forever(),
+            self._store.hold_lease(),
+            self._save_changes(),
+            self._admit_launched_groups(),
+            self._prefetch_weights(),
+            self._watch_nodes(),
+            self._measure_links(),
+        )
+
+    def step(self) -> None:
+        for record in self.manager.take_failed():
+            self._set_after_failure(self.desired.after_failure(record.build, record.detail))
+        self.desired = self.scaler.autoscale(self.desired, self.manager.live)
+        self._execute(reconcile(self.observe(self.desired), self.goal(self.desired)))
+        self.settled = is_settled(self.observe(self.desired), self.goal(self.desired))
+        if self.settled:
+            self.desired = self.desired.reached()
+        self._collect_garbage()
+        groups = list(self.manager.groups.values())
+        self.publisher.publish(build_view(self.desired, self._older.releases, groups, self._status()))
+        for group in groups:
+            if group.record.state is GroupState.DRAINING and group.draining is None:
+                group.draining = Drain(time.monotonic(), self.publisher.view.version)
+
+    def set_desired(self, desired: DesiredState) -> None:
+        if desired.release.builds != self.desired.release.builds:
+            self.manager.failures.reset_backoff()
+        next_version = self.publisher.view.version + 1
+        self._older.supersede(self.desired.release, desired.release, time.monotonic(), next_version)
+        self.desired, self.settled = desired, False
+        self.manager.deployment = self.deployment
+        self.scaler.advise_soon()
+        self._changed.set()
+
+    async def save(self) -> None:
+        await self._store.save(
+            PersistedState(
+                desired=self.desired,
+                started_with=self.started_with,
+                groups=[group.record for group in self.manager.live],
+                older_releases=self._older.releases,
+                next_number=self.manager.next_number,
+            )
+        )
+
+    def observe(self, desired: DesiredState) -> list[ObservedGroup]:
+        return [self.observe_group(group, desired) for group in self.manager.live]
+
+    def goal(self, desired: DesiredState) -> Goal:
+        rollout, now = desired.release.deployment.rollout, time.monotonic()
+        max_backoff, failures = desired.release.deployment.failures.max_backoff, self.manager.failures
+        return Goal(
+            desired.groups,
+            desired.release.model_id,
+            rollout.max_surge,
+            rollout.max_unavailable,
+            desired.release.essential_roles,
+            backing_off=[role for role in Role if failures.backoff_left(now, role, max_backoff)],
+            older_models_in_use=self._older.in_use(now, rollout.drain_timeout, self.publisher.busy_models),
+            fetched=self._resolver.has(desired.release),
+        )
+
+    def _set_after_failure(self, desired: DesiredState) -> None:
+        if desired.release is not self.desired.release:
+            log.error("Rolling back to the previous deployment: %s", desired.reverted)
+        self.set_desired(desired)
+
+    def _on_report(self, router: str, traffic: TrafficReport | None) -> None:
+        if traffic:
+            self.scaler.autoscaler.observe_traffic(time.time(), traffic, router)
+            if traffic.held and not self.desired.groups[Role.DECODE]:
+                self.scaler.advise_soon()
+                self._changed.set()
+        if not self.settled:
+            self._changed.set()
+
+    def observe_group(self, group: Group, desired: DesiredState) -> ObservedGroup:
+        record, now = group.record, time.monotonic()
+        phase = GroupPhase.SWITCHING if record.next_role else GroupPhase[record.state.name]
+        return ObservedGroup(
+            record.name,
+            record.next_role or record.role,
+            phase,
+            record.release.model_id,
+            current=record.build == desired.release.builds[record.built_for],
+            eviction=record.eviction,
+            keep_score=-1 if record.name in self.scaler.advice.drains else group.requests,
+            emptied=self._has_drained(group, now),
+            unplaced=now - (group.placing_since or now) > PLACEMENT_GRACE_SECONDS,
+        )
+
+    def _has_drained(self, group: Group, now: float) -> bool:
+        """Whether a drain is over. Empty ranks count only once every router has acknowledged the drain."""
+        if not (drain := group.draining) or now < self._reconnect_deadline:
+            return False
+        if drain.acked_at is None and self.publisher.acked_version >= drain.version:
+            drain.acked_at = now
+        timed_out = now - drain.since > self.deployment.rollout.drain_timeout
+        return timed_out or (drain.acked_at is not None and group.was_empty_after(drain.acked_at))
+
+    def _execute(self, actions: list[Action]) -> None:
+        releases = {release.model_id: release for release in (*self._older.releases, self.desired.release)}
+        self.manager.start(
+            [(action.role, releases[action.subject]) for action in actions if action.verb is Verb.START]
+        )
+        for verb, _, name, reason in actions:
+            if verb is Verb.DRAIN:
+                self.manager.groups[name].drain(reason)
+            elif verb is Verb.REVIVE:
+                self.manager.groups[name].resume()
+            elif verb is Verb.SWITCH:
+                self.manager.switch(name)
+            elif verb is Verb.STOP:
+                log.info("Stopping %s: %s", name, reason)
+                self.manager.stop(name)
+
+    def _collect_garbage(self) -> None:
+        failed = [name for name, group in self.manager.groups.items() if group.has_failed]
+        for name in failed if self.settled else failed[:-_FAILED_GROUPS_SHOWN]:
+            self.manager.stop(name)
+        if (now := time.monotonic()) > self._reconnect_deadline:
+            records = [group.record for group in self.manager.live]
+            ready = {record.release.model_id for record in records if record.state is GroupState.READY}
+            publisher, timeout = self.publisher, self.deployment.rollout.drain_timeout
+            needed = {record.release.model_id for record in records}
+            needed.update(self._older.in_use(now, timeout, publisher.busy_models))
+            self._older.update(ready, needed, now, publisher.view.version + 1, publisher.acked_version)
+
+    def _status(self) -> admin_pb2.GetStatusResponse:
+        failures, desired = self.manager.failures, self.desired
+        status = admin_pb2.GetStatusResponse(
+            warnings=self.warnings.values(),
+            autoscaling=self.scaler.advice.status,
+            controller=admin_pb2.ControllerStatus(
+                connected=True,
+                change=desired.change,
+                settled=self.settled,
+                prefill_groups=desired.groups[Role.PREFILL],
+                decode_groups=desired.groups[Role.DECODE],
+                reverted=desired.reverted,
+                failures=failures.messages,
+                failed_groups=failures.count,
+            ),
+        )
+        serving = {group.name for group in self.manager.live if group.serves}
+        describe_links(self.manager.links, serving, self.deployment.failures.slow_link, status)
+        status.warnings.extend(
+            f"node {node[:8]} keeps failing, so new groups avoid it if they can"
+            for node in sorted(failures.failing_nodes(time.monotonic()))
+        )
+        return status
+
+    async def _reconcile_forever(self) -> None:
+        while True:
+            self._changed.clear()
+            self.step()
+            await asyncio.sleep(_MIN_TICK_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await self._changed.wait()
+
+    async def _save_changes(self) -> None:
+        saved = None
+        while True:
+            if saved != (version := self.publisher.view.version):
+                await self.save()
+                saved = version
+            await asyncio.sleep(_TICK_SECONDS / 4)
+
+    async def _admit_launched_groups(self) -> None:
+        """Persists each launched group before routers see it, so that the next controller would adopt it."""
+        while True:
+            group = await self.manager.launched.get()
+            await self.save()
+            self.manager.mark_ready(group)
+
+    async def _prefetch_weights(self) -> None:
+        """Downloads a rollout's weights. No old group drains before they are on disk."""
+        while True:
+            release = self.desired.release
+            if self.desired.fallback and not self._resolver.has(release):
+                try:
+                    await self._resolver.engine_spec(release)
+                except SetupError as error:
+                    if self.desired.release is release:
+                        self._set_after_failure(self.desired.rolled_back(str(error)))
+            await asyncio.sleep(_TICK_SECONDS / 4)
+
+    async def _watch_nodes(self) -> None:
+        while True:
+            draining = await in_thread(placement.draining_nodes)
+            for group in self.manager.live:
+                if not group.record.eviction and any(rank.node in draining for rank in group.record.ranks):
+                    log.info("%s must move: %s", group.name, Eviction.NODE)
+                    group.record.eviction = Eviction.NODE
+                    self._changed.set()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _measure_links(self) -> None:
+        while True:
+            if not await self.manager.links.measure_next(self.manager.live):
+                await asyncio.sleep(_TICK_SECONDS)

@@ -1,0 +1,60 @@
+"""What the control loop does with the group manager's launched and failed groups. No rank runs here."""
+
+import asyncio
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from crossfeed.cluster.controller.control_loop import Controller
+from crossfeed.cluster.controller.groups.group import Group, GroupRecord
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.store import PersistedState
+from crossfeed.core.protocol.roles import GroupState
+from tests.cluster.controller.test_supervision import release
+
+
+def starting(desired, store):
+    controller = Controller("test", Mock(), store, PersistedState(desired=desired, started_with=""))
+    record = GroupRecord(name="decode-0", release=desired.release, built_for="decode", role="decode")
+    group = Group(record, "test")
+    group.destroy, controller.manager.start = Mock(), Mock()
+    controller.manager.groups[group.name], controller.manager._tasks[group.name] = group, Mock()
+    return controller, group
+
+
+@pytest.mark.parametrize(("fails", "state"), [(False, GroupState.READY), (True, GroupState.FAILED)])
+def test_a_launched_group_is_ready_only_once_it_is_persisted(fails, state):
+    async def run():
+        saving, saved = asyncio.Event(), asyncio.Event()
+
+        async def save(state):
+            saving.set()
+            await saved.wait()
+
+        controller, group = starting(DesiredState.first(release()), Mock(save=save))
+        admitting = asyncio.create_task(controller._admit_launched_groups())
+        controller.manager.launched.put_nowait(group)
+        await saving.wait()
+        assert group.record.state is GroupState.STARTING
+        if fails:
+            controller.manager._fail(group, GroupFailure("broken"))
+        saved.set()
+        await asyncio.sleep(0)
+        assert group.record.state is state and not admitting.done()
+
+    asyncio.run(run())
+
+
+def test_a_rollouts_failed_group_rolls_it_back_at_the_next_step():
+    async def run():
+        old = DesiredState.first(release())
+        rollout = old.applied(release(commit="b", rollout={"max_failures": 1}))
+        controller, group = starting(rollout, AsyncMock())
+        controller.manager._fail(group, GroupFailure("broken"))
+        assert controller.manager.changed.is_set()
+        controller.step()
+        assert (controller.desired.release, controller.desired.reverted) == (old.release, "broken")
+        assert controller.manager.deployment == old.release.deployment
+
+    asyncio.run(run())
