@@ -1,1 +1,1 @@
-"""The shared vocabulary and the pure decisions: no torch, Ray, gRPC or clock. Internal."""
+"""The scheduler, the prefix cache, EPLB and the shared types: no torch, Ray, gRPC or clock. Internal."""

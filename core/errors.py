@@ -1,4 +1,4 @@
-"""The two kinds of error whose message is meant for a user."""
+"""The errors whose message is meant for a user, and the units in such messages."""
 
 from enum import StrEnum
 
@@ -8,7 +8,7 @@ class SetupError(Exception):
 
 
 class ErrorCode(StrEnum):
-    """Named as in gRPC."""
+    """gRPC's status codes."""
 
     INVALID_ARGUMENT = "INVALID_ARGUMENT"
     NOT_FOUND = "NOT_FOUND"

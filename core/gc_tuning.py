@@ -1,4 +1,4 @@
-"""Python's garbage collector, which large imports keep busy for nothing."""
+"""Keeps Python's garbage collector from scanning large imports."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def freeze_gc_after() -> Iterator[None]:
-    """What the block makes lives as long as the process, so it is not searched for garbage, now or later."""
+    """Disables the collector in the block, then freezes what the block made, which must live as long as the process."""
     gc.disable()
     try:
         yield

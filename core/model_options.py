@@ -1,4 +1,4 @@
-"""How a group's ranks share their experts."""
+"""The options that a model is built with: expert parallelism and FP8."""
 
 from typing import Literal, NamedTuple
 
@@ -15,7 +15,7 @@ class ExpertOptions(NamedTuple):
 
 class Fp8Options(NamedTuple):
     cache: bool = False  # keys, values and latents
-    products: bool = False  # the inputs of large products with FP8 weights
+    products: bool = False  # quantize the activations of large GEMMs with FP8 weights
 
 
 NO_FP8 = Fp8Options()

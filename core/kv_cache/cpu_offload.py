@@ -1,7 +1,7 @@
-"""Who owns each page and snapshot in host memory, and which copies to make there.
+"""CPU offload of the prefix cache: which pages and snapshots are in host memory, and which copies to make.
 
 No step waits for a copy. The pages that the device would evict next are saved ahead of time, and stay usable
-meanwhile. A save whose source is reused before it ends is thrown away.
+meanwhile. A save whose source is reused before it ends is discarded.
 """
 
 from collections import OrderedDict
@@ -17,11 +17,11 @@ from crossfeed.core.protocol.request import CacheTier, KVEvent
 
 _TOKENS_PER_SNAPSHOT = 2048  # half the interval, since each prompt also leaves one near its end
 
-Pairs = Sequence[tuple[int, int]]  # a number on the device, and one in host memory
+Pairs = Sequence[tuple[int, int]]  # an index on the device, and one in host memory
 
 
 class HostSize(NamedTuple):
-    """The same on every rank of a replica."""
+    """The capacity of CPU offload, which is the same on every rank of a replica."""
 
     pages: int = 0
     snapshots: int = 0
@@ -31,26 +31,26 @@ NO_HOST_TIER = HostSize()
 
 
 def size_host_tier(byte_count: int, ranks: Sequence[StateLayout]) -> HostSize:
-    """What fits in `byte_count` on each of a replica's `ranks`."""
+    """Splits `byte_count` between pages and snapshots, so that they fit on each of a replica's `ranks`."""
     if not byte_count:
         return NO_HOST_TIER
     pages_each = _TOKENS_PER_SNAPSHOT // ranks[0].page_size
     snapshots = 0
     if any(rank.ring_bytes for rank in ranks):
-        share = max(rank.ring_bytes + pages_each * rank.page_bytes for rank in ranks)
-        snapshots = max(byte_count // share, 1)
+        snapshot_bytes = max(rank.ring_bytes + pages_each * rank.page_bytes for rank in ranks)
+        snapshots = max(byte_count // snapshot_bytes, 1)
     pages = min((byte_count - snapshots * rank.ring_bytes) // rank.page_bytes for rank in ranks)
     if pages < 1:
-        least = max(rank.page_bytes + rank.ring_bytes for rank in ranks)
+        minimum = max(rank.page_bytes + rank.ring_bytes for rank in ranks)
         raise SetupError(
             f"cache.host_memory ({format_bytes(byte_count)}) is less than one page"
-            f"{' and one snapshot' * snapshots} ({least:,} bytes)"
+            f"{' and one snapshot' * snapshots} ({minimum:,} bytes)"
         )
     return HostSize(pages, snapshots)
 
 
 class Copy(NamedTuple):
-    """Every rank makes it, after the steps that were launched before it."""
+    """A copy between the device and host memory. Every rank makes it, after the steps launched before it."""
 
     to_host: bool
     pages: Pairs
@@ -58,8 +58,8 @@ class Copy(NamedTuple):
     on_end: Callable[[], None]
 
 
-class HostSlots(PagePool):
-    """For pages, or for snapshots. A slot is held while a copy writes or reads it."""
+class HostPool(PagePool):
+    """Host memory's slots for pages, or for snapshots. A slot is held while a copy writes or reads it."""
 
     def __init__(self, size: int, start_save: Callable[[Pairs, Callable[[], None]], None]) -> None:
         super().__init__(size)
@@ -69,8 +69,10 @@ class HostSlots(PagePool):
         self._start_save = start_save
 
     def save(self, sources: Sequence[tuple[int, bytes]]) -> None:
-        """At most `available` numbers on the device, with their hashes. The first will be evicted first."""
-        slots = {source: self._page_of[name] for source, name in sources if name in self._page_of}
+        """Offloads at most `available` device indices, given with their hashes. The first will be evicted first."""
+        slots = {
+            source: self._page_of[page_hash] for source, page_hash in sources if page_hash in self._page_of
+        }
         self.share(list(slots.values()))
         missing = sorted(source for source, _ in sources if source not in slots)
         pairs = list(zip(missing, self.allocate(len(missing)), strict=True))
@@ -93,28 +95,28 @@ class HostSlots(PagePool):
 
     def _end_save(self, sources: Sequence[tuple[int, bytes]], slots: dict[int, int]) -> None:
         self.saves -= 1
-        for source, name in sources:
+        for source, page_hash in sources:
             if self.saving.get(source) is sources:
                 del self.saving[source]
-                self.publish(slots[source], name)
+                self.publish(slots[source], page_hash)
         self.release([slots[source] for source, _ in reversed(sources)])
 
-    def _announce(self, page_hash: bytes, stored: bool) -> None:
+    def _emit_event(self, page_hash: bytes, stored: bool) -> None:
         self.on_change(page_hash, stored)
 
 
-class SpillingPool(PagePool):
-    """The device's pages. In the order of eviction, the cached ones are saved, being saved, or unsaved."""
+class OffloadingPool(PagePool):
+    """The device's page pool under CPU offload. In eviction order, cached pages are saved, being saved, or unsaved."""
 
-    def __init__(self, size: int, host: HostSlots) -> None:
+    def __init__(self, size: int, host: HostPool) -> None:
         super().__init__(size)
         self._host = host
         self._unsaved: OrderedDict[int, None] = OrderedDict()
-        host.on_change = self._announce_in_host
+        host.on_change = self._emit_host_event
 
     @property
     def ready(self) -> int:
-        """How many pages can be allocated without losing any."""
+        """How many pages can be allocated without evicting an unsaved page."""
         return self.available - len(self._unsaved) - len(self._host.saving)
 
     def save_until_ready(self, pages: int) -> None:
@@ -140,12 +142,12 @@ class SpillingPool(PagePool):
         self._unsaved.pop(page, None)
         self._host.abandon(page)
 
-    def _announce(self, page_hash: bytes, stored: bool) -> None:
+    def _emit_event(self, page_hash: bytes, stored: bool) -> None:
         if stored or self._host.find(page_hash) is None:
-            super()._announce(page_hash, stored)
+            super()._emit_event(page_hash, stored)
         else:
             self.changes.append(KVEvent(cache_key(page_hash), CacheTier.HOST))
 
-    def _announce_in_host(self, page_hash: bytes, stored: bool) -> None:
+    def _emit_host_event(self, page_hash: bytes, stored: bool) -> None:
         if page_hash not in self._page_of:
             self.changes.append(KVEvent(cache_key(page_hash), CacheTier.HOST if stored else CacheTier.NONE))

@@ -1,4 +1,4 @@
-"""Who owns each page of a pool, and the prefix cache."""
+"""The prefix cache on the device: reference-counted pages with LRU eviction, and state snapshots."""
 
 import heapq
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from crossfeed.core.protocol.request import CacheTier, KVEvent
 
 
 class PagePool:
-    """Every page is free, held by sequences, or cached: held by none, but still findable by its hash."""
+    """Allocates pages. A page is free, held by sequences, or cached: unreferenced, but still found by its hash."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -53,6 +53,7 @@ class PagePool:
         return new_pages + sum(page in self._cached for page in prefix)
 
     def share(self, pages: list[int]) -> None:
+        """Takes a reference to each page."""
         for page in pages:
             self._cached.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1
@@ -64,11 +65,11 @@ class PagePool:
         return pages
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Lets other sequences find a full page. Of two pages with equal contents, the first stays."""
+        """Adds a full page to the prefix cache. Of two pages with equal contents, the first stays."""
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
-            self._announce(page_hash, stored=True)
+            self._emit_event(page_hash, stored=True)
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a sequence's tail is evicted before the prefix that it needs
@@ -90,14 +91,16 @@ class PagePool:
         page, _ = self._cached.popitem(last=False)
         page_hash = self._hash_of.pop(page)
         del self._page_of[page_hash]
-        self._announce(page_hash, stored=False)
+        self._emit_event(page_hash, stored=False)
         return page
 
-    def _announce(self, page_hash: bytes, stored: bool) -> None:
+    def _emit_event(self, page_hash: bytes, stored: bool) -> None:
         self.changes.append(KVEvent(cache_key(page_hash), CacheTier.DEVICE if stored else CacheTier.NONE))
 
 
 class StateSnapshots:
+    """An LRU cache of ring buffer copies, each under the hash of the page at whose end it was taken."""
+
     def __init__(self, rings: Iterable[int]) -> None:
         self._free = list(rings)
         self._ring_of: OrderedDict[bytes, int] = OrderedDict()  # next to be evicted first
@@ -111,14 +114,14 @@ class StateSnapshots:
         return 0, None
 
     def reserve(self) -> int | None:
-        """A ring to copy into, which must then be published or given back."""
+        """A ring buffer to copy into, which must then be published or released."""
         if self._free:
             return self._free.pop()
         return self._ring_of.popitem(last=False)[1] if self._ring_of else None
 
     def publish(self, ring: int, page_hash: bytes) -> None:
         if self._ring_of.setdefault(page_hash, ring) != ring:
-            self.give_back(ring)
+            self.release(ring)
 
-    def give_back(self, ring: int) -> None:
+    def release(self, ring: int) -> None:
         self._free.append(ring)

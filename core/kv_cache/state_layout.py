@@ -1,4 +1,4 @@
-"""What a model remembers about a sequence, and where that lies in memory.
+"""The KV cache's memory layout: the paged state and the ring buffers that a model's layers declare.
 
 A page is contiguous across layers, so that one NIXL descriptor moves a whole run of pages. Likewise, all of a
 sequence's ring states are one block:
@@ -7,7 +7,7 @@ sequence's ring states are one block:
     segment = each paged state in turn, as [layers, entries, width]
     ring    = each ring state in turn, as [layers, length, width]
 
-A rank describes only what it holds: its stage's layers, and its shard's heads.
+A rank describes only what it holds: its PP stage's layers, and its TP rank's heads.
 """
 
 import json
@@ -22,7 +22,7 @@ from crossfeed.core.errors import SetupError
 FP8 = "float8_e4m3fn"  # on every device, so that state means the same on all
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, FP8: 1}
 _ALIGNMENT = 16  # bytes; the widest load that a GPU thread makes
-_USUAL_PAGE_SIZE = 32
+_DEFAULT_PAGE_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ State = PagedState | RingState
 
 
 def choose_page_size(states: Iterable[State], asked: int | None) -> int:
-    """A page holds whole entries of every state."""
+    """Checks or chooses a page size at which a page holds whole entries of every state."""
     multiple = math.lcm(*(state.tokens_per_entry for state in states if isinstance(state, PagedState)))
     if asked and asked % multiple:
         raise SetupError(f"cache.page_size is {asked}, but this model needs a multiple of {multiple}")
-    return asked or math.lcm(multiple, _USUAL_PAGE_SIZE)
+    return asked or math.lcm(multiple, _DEFAULT_PAGE_SIZE)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class StateLayout:
 
     @cached_property
     def page_bytes(self) -> int:
-        """Never zero, so that a stage whose layers have only rings can count pages like the others."""
+        """A page's size. Never zero, so that a PP stage with only ring buffers can count pages like the others."""
         return self.heads * self.head_bytes + self._bytes(self.states, "shared") or _ALIGNMENT
 
     @cached_property
@@ -108,7 +108,7 @@ class StateLayout:
         return before + (self.heads * self.head_bytes if segment == "shared" else 0)
 
     def layer_bytes(self, state: State) -> int:
-        """Of one head, if the state has heads."""
+        """The bytes of one layer in a page or a ring: of one head, if the state has heads."""
         return self.rows(state) * state.width * ITEM_BYTES[state.dtype]
 
     def padding(self, state: State) -> int:

@@ -1,22 +1,20 @@
-"""The prefix cache over the device and host memory.
+"""The tiered prefix cache: device memory, then CPU offload.
 
-A step reads only the device. So whatever is found elsewhere, in host memory or on a peer, first fills the device's
-cache, and is then hit there like anything else.
+A step reads only the device. So a prefix found in host memory or on a peer first fills the device's prefix cache,
+and is then an ordinary hit there.
 """
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
-from crossfeed.core.kv_cache.cpu_offload import Copy, HostSize, HostSlots, SpillingPool
+from crossfeed.core.kv_cache.cpu_offload import Copy, HostPool, HostSize, OffloadingPool
 from crossfeed.core.kv_cache.page_pool import PagePool, StateSnapshots
-from crossfeed.core.scheduler.sequence import Sequence
 
 
-class Hit(NamedTuple):
-    """The longest usable prefix. For a model with rings it ends at a snapshot."""
+class PrefixHit(NamedTuple):
+    """The longest usable cached prefix. For a model with ring buffers it ends at a snapshot."""
 
     hashes: list[bytes]
     pages: list[int]  # its beginning, on the device
@@ -33,7 +31,7 @@ class Hit(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """A prefix whose pages from `start` on, and whose snapshot, are being written. It holds them until it ends."""
+    """A prefix whose pages from `start` on, and whose snapshot, are being written. They are held until `end_fill`."""
 
     hashes: list[bytes]
     pages: list[int]
@@ -42,18 +40,18 @@ class Fill(NamedTuple):
 
 
 class Lent(NamedTuple):
-    """Held for a peer to read."""
+    """A prefix that is pinned for a peer to read."""
 
     pages: list[int]
     ring: int | None
 
 
 class TieredSnapshots(StateSnapshots):
-    """Each is saved as soon as it is made: there are few, and one step may evict many."""
+    """State snapshots, each offloaded as soon as it is made: there are few, and one step may evict many."""
 
-    def __init__(self, rings: Iterable[int], host: HostSlots) -> None:
+    def __init__(self, rings: Iterable[int], host: HostPool) -> None:
         super().__init__(rings)
-        self.lent: Counter[int] = Counter()
+        self.pinned: Counter[int] = Counter()
         self._host = host
 
     def find(self, page_hash: bytes) -> int | None:
@@ -65,7 +63,7 @@ class TieredSnapshots(StateSnapshots):
         if self._free:
             return self._free.pop()
         for page_hash, ring in self._ring_of.items():
-            if not self.lent[ring] and ring not in avoided:
+            if not self.pinned[ring] and ring not in avoided:
                 self._host.abandon(ring)
                 return self._ring_of.pop(page_hash)
         return None
@@ -76,41 +74,43 @@ class TieredSnapshots(StateSnapshots):
         super().publish(ring, page_hash)
 
 
-class TieredCache:
-    def __init__(self, pages: int, rings: Iterable[int], host: HostSize) -> None:
+class TieredPrefixCache:
+    def __init__(
+        self, pages: int, rings: Iterable[int], host: HostSize, unread_snapshots: Callable[[], Container[int]]
+    ) -> None:
+        """`unread_snapshots` returns the snapshots that a step in flight has yet to restore."""
         self.copies: list[Copy] = []  # for the caller to take
-        self.host_pages = HostSlots(host.pages, lambda pairs, end: self._copy(Copy(True, pairs, (), end)))
-        self.host_rings = HostSlots(host.snapshots, lambda pairs, end: self._copy(Copy(True, (), pairs, end)))
-        self._spilling = SpillingPool(pages, self.host_pages) if host.pages else None
-        self.pool = self._spilling or PagePool(pages)
+        self.host_pages = HostPool(host.pages, lambda pairs, end: self._copy(Copy(True, pairs, (), end)))
+        self.host_rings = HostPool(host.snapshots, lambda pairs, end: self._copy(Copy(True, (), pairs, end)))
+        self._offloading = OffloadingPool(pages, self.host_pages) if host.pages else None
+        self.pool = self._offloading or PagePool(pages)
         self.snapshots = TieredSnapshots(rings, self.host_rings)
         self.pages_from_host = 0
-        self._loading: set[bytes] = set()  # by `Hit.first_missing`
-        # The last to start from each snapshot.
-        self._restored_by: WeakValueDictionary[int, Sequence] = WeakValueDictionary()
+        self._loading: set[bytes] = set()  # by `PrefixHit.first_missing`
+        self._unread_snapshots = unread_snapshots
 
     @property
     def is_loading(self) -> bool:
         return bool(self._loading)
 
-    def find(self, hashes: list[bytes], with_ring: bool) -> Hit:
+    def find(self, hashes: list[bytes], with_ring: bool) -> PrefixHit:
         pages = self.pool.find_prefix(hashes)
         host_pages = self.host_pages.find_prefix(hashes[len(pages) :])
         count, host_ring = len(pages) + len(host_pages), None
         if with_ring:
             count, host_ring = self._find_snapshot(hashes[:count])
-        return Hit(hashes[:count], pages[:count], host_pages[: max(count - len(pages), 0)], host_ring)
+        return PrefixHit(hashes[:count], pages[:count], host_pages[: max(count - len(pages), 0)], host_ring)
 
     def save_ahead(self, pages: int) -> None:
-        """Keeps so many ready to allocate. It overshoots, so that copies are few and long."""
-        if self._spilling and not self.host_pages.saves and self._spilling.ready < pages:
-            self._spilling.save_until_ready(pages + pages // 8)
+        """Offloads until `pages` can be allocated without loss. It overshoots, so that copies are few and long."""
+        if self._offloading and not self.host_pages.saves and self._offloading.ready < pages:
+            self._offloading.save_until_ready(pages + pages // 8)
 
-    def make_room(self, hit: Hit, new_pages: int) -> bool:
-        """False if a copy must end first: of what the new pages would evict, or of this same hit."""
+    def make_room(self, hit: PrefixHit, new_pages: int) -> bool:
+        """Offloads what the new pages would evict. False if such a save, or a load of this same hit, must end first."""
         if not hit.on_device and hit.first_missing in self._loading:
             return False
-        if (pool := self._spilling) is None or pool.ready >= len(hit.pages) + new_pages:
+        if (pool := self._offloading) is None or pool.ready >= len(hit.pages) + new_pages:
             return True
         pool.share(hit.pages)
         self.host_pages.share(hit.host_pages)
@@ -120,32 +120,28 @@ class TieredCache:
         pool.release(hit.pages)
         return enough or not self.host_pages.saves
 
-    def note_restore(self, ring: int, sequence: Sequence) -> None:
-        self._restored_by[ring] = sequence
-
     def reserve_idle_ring(self) -> int | None:
-        """A fill is not in the order of the steps, so it must leave alone a snapshot that one has yet to read."""
-        unread = {ring for ring, s in self._restored_by.items() if s.pins and s.computed == s.start}
-        return self.snapshots.reserve(unread)
+        """Reserves a ring buffer for a fill. Fills are not ordered with steps, so an unread snapshot is spared."""
+        return self.snapshots.reserve(self._unread_snapshots())
 
-    def begin_fill(self, hit: Hit, hashes: list[bytes], ring: int | None) -> Fill:
-        """`hashes` go on from the hit's pages on the device."""
+    def begin_fill(self, hit: PrefixHit, hashes: list[bytes], ring: int | None) -> Fill:
+        """Allocates the pages of `hashes` that follow the hit's pages on the device."""
         self.pool.share(hit.pages)
         pages = hit.pages + self.pool.allocate(len(hashes) - len(hit.pages))
         return Fill(hashes, pages, len(hit.pages), ring)
 
     def end_fill(self, fill: Fill, end: int) -> None:
-        """The pages before `end` are right, and the ring follows them. 0 if nothing arrived."""
+        """Caches the pages before `end`, and the snapshot that follows them. `end` is 0 if nothing arrived."""
         for index in range(fill.start, end):
             self.pool.publish(fill.pages[index], fill.hashes[index])
         self.pool.release(fill.pages)
         if fill.ring is not None and end:
             self.snapshots.publish(fill.ring, fill.hashes[end - 1])
         elif fill.ring is not None:
-            self.snapshots.give_back(fill.ring)
+            self.snapshots.release(fill.ring)
 
-    def load(self, hit: Hit, on_end: Callable[[], None] = lambda: None) -> Fill | None:
-        """Brings a hit to the device. None if there is no ring to take its snapshot."""
+    def load(self, hit: PrefixHit, on_end: Callable[[], None] = lambda: None) -> Fill | None:
+        """Starts copying a hit from host memory to the device. None if no ring buffer is free for its snapshot."""
         ring, rings = None, []
         if hit.host_ring is not None:
             if (ring := self.reserve_idle_ring()) is None:
@@ -159,18 +155,18 @@ class TieredCache:
         self._copy(Copy(False, pages, rings, partial(self._end_load, hit, fill, on_end)))
         return fill
 
-    def lend(self, hit: Hit, with_ring: bool) -> Lent:
-        """The hit must be on the device."""
+    def lend(self, hit: PrefixHit, with_ring: bool) -> Lent:
+        """Pins a hit, which must be on the device, for a peer to read."""
         self.pool.share(hit.pages)
         ring = self.snapshots.find(hit.hashes[-1]) if with_ring and hit.hashes else None
         if ring is not None:
-            self.snapshots.lent[ring] += 1
+            self.snapshots.pinned[ring] += 1
         return Lent(hit.pages, ring)
 
-    def take_back(self, lent: Lent) -> None:
-        self.pool.release(lent.pages)
-        if lent.ring is not None:
-            self.snapshots.lent[lent.ring] -= 1
+    def take_back(self, pinned: Lent) -> None:
+        self.pool.release(pinned.pages)
+        if pinned.ring is not None:
+            self.snapshots.pinned[pinned.ring] -= 1
 
     def _find_snapshot(self, hashes: list[bytes]) -> tuple[int, int | None]:
         for count in range(len(hashes), 0, -1):
@@ -182,13 +178,12 @@ class TieredCache:
                 return count, host_ring
         return 0, None
 
-    def _end_load(self, hit: Hit, fill: Fill, on_end: Callable[[], None]) -> None:
+    def _end_load(self, hit: PrefixHit, fill: Fill, on_end: Callable[[], None]) -> None:
         self._loading.discard(hit.first_missing)
         self.pages_from_host += len(hit.host_pages)
         self.host_pages.release(hit.host_pages)
-        self.host_pages.evict_first(
-            hit.host_pages
-        )  # the device has them now, and saves them again if it must
+        # The device has these pages now, and saves them again if it must.
+        self.host_pages.evict_first(hit.host_pages)
         if hit.host_ring is not None:
             self.host_rings.release([hit.host_ring])
         self.end_fill(fill, len(fill.pages))

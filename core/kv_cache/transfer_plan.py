@@ -1,4 +1,4 @@
-"""Which bytes a transfer moves."""
+"""Plans a KV transfer: the byte ranges that each rank reads, resharded between any two TP and PP layouts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from crossfeed.core.kv_cache.state_layout import RingState, StateLayout
 
 
 class ByteRange(NamedTuple):
-    """Offsets are from the start of each pool."""
+    """A contiguous copy. Offsets are from the start of each pool."""
 
     source: int
     target: int
@@ -17,7 +17,7 @@ class ByteRange(NamedTuple):
 
 
 class Match(NamedTuple):
-    """What one rank reads from one other, for any page and any ring."""
+    """What one rank reads from one source rank, for any page and any ring buffer."""
 
     source: int  # among the ranks of its replica
     source_page_bytes: int
@@ -33,7 +33,7 @@ class Match(NamedTuple):
         )
 
     def ring(self, source_start: int, target_start: int) -> list[ByteRange]:
-        """Takes where the two rings begin in their pools."""
+        """The ranges of a ring buffer, given where it begins in each pool."""
         return [ByteRange(source_start + r.source, target_start + r.target, r.length) for r in self.in_ring]
 
 
@@ -54,18 +54,17 @@ class _Location(NamedTuple):
 
 
 def match_state(sources: Sequence[StateLayout], target: StateLayout, reader: int = 0) -> list[Match]:
-    """Where among a replica's ranks `target` finds each of its bytes, once.
+    """Finds each of `target`'s bytes, once, among the ranks of the source replica.
 
-    State that several ranks hold comes from one that is read anyway. Otherwise `reader`, the target's rank,
-    chooses, so that the readers spread over the holders.
+    Replicated state comes from a rank that is read anyway. Otherwise `reader`, the target's rank, selects the
+    source, so that the readers spread over the holders.
     """
     for source in sources:
         check_same_format({"page_size": str(source.page_size)}, {"page_size": str(target.page_size)})
     held = [dict(_cells(source)) for source in sources]
     chosen: dict[int, dict[bool, list[ByteRange]]] = defaultdict(lambda: {False: [], True: []})
-    for cell, here in sorted(
-        _cells(target), key=lambda item: item[0].head is None
-    ):  # the fewest holders first
+    # Cells with the fewest holders come first.
+    for cell, here in sorted(_cells(target), key=lambda item: item[0].head is None):
         holders = [rank for rank, cells in enumerate(held) if cell in cells]
         if not holders:
             raise RequestError(
@@ -99,7 +98,7 @@ def _cells(layout: StateLayout) -> Iterator[tuple[_Cell, _Location]]:
 
 
 def join_ranges(ranges: Iterable[ByteRange]) -> list[ByteRange]:
-    """Neighbours on both sides become one range: a range's cost hardly depends on its size."""
+    """Coalesces ranges that are adjacent on both sides, since a NIXL descriptor's cost hardly depends on its size."""
     joined: list[ByteRange] = []
     for new in ranges:
         last = joined[-1] if joined else None

@@ -1,4 +1,4 @@
-"""The sizes that a replica's scheduler keeps to, and from which its buffers follow."""
+"""A replica's scheduler limits, from which the sizes of its buffers follow."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,13 @@ class SchedulerLimits:
     max_running: int
     max_step_tokens: int
     prefix_caching: bool = True
-    snapshot_interval: int | None = None  # tokens; None for a model without rings
-    pp_size: int = 1  # of the pipeline
+    snapshot_interval: int | None = None  # tokens; None for a model without ring buffers
+    pp_size: int = 1
     speculation: SpeculativeConfig = NO_SPECULATION
 
     @property
     def max_decode_tokens(self) -> int:
-        """In a step's decodes, with their drafts."""
+        """The most decode tokens in a step, drafts included."""
         drafting = min(self.speculation.max_batch, self.max_running)
         return max(self.max_running, drafting * (1 + self.speculation.tokens))
 
@@ -28,5 +28,5 @@ class SchedulerLimits:
 
     @property
     def rings(self) -> int:
-        """One for padding, one for each slot, and then the snapshots."""
+        """The ring buffers to allocate: one for padding, one for each slot, and then the snapshots."""
         return self.max_running + 1 + self.snapshots if self.snapshot_interval else 0

@@ -1,9 +1,9 @@
-"""Continuous batching: which tokens each step computes, and which pages they go into.
+"""Continuous batching with chunked prefill: which tokens each step computes, and which KV pages they go into.
 
-`plan` may be called again before the last plan's `commit`, so that a step is prepared while the one
-before it runs. It then assumes that every sequence goes on, and `commit` drops the extra token of one
-that did not. It also assumes that every draft is accepted, and `commit` takes back the positions of the rest.
-In a pipeline the token must come round first, so the steps in flight take turns among the answers.
+Scheduling overlaps the forward pass: `plan` may be called again before the previous batch's `commit`. It then
+assumes that no sequence finishes, and `commit` drops the extra token of a sequence that did. It also assumes that
+every draft is accepted, and `commit` rolls back the positions of rejected drafts. Under PP a sampled token must
+first return from the last stage, so the decodes are split among the steps in flight.
 """
 
 from bisect import insort
@@ -38,7 +38,7 @@ from crossfeed.core.scheduler.sequence import (
     SnapshotCopy,
 )
 
-_TURN = attrgetter("turn")
+_SORT_KEY = attrgetter("sort_key")
 
 
 class Scheduler:
@@ -50,9 +50,9 @@ class Scheduler:
         )
         self._drafts = DraftScheduler(limits.speculation, self.pool, limits.page_size)
         self.events: list[Event] = []  # until `take_outputs`
-        self.quarantined_pages = 0  # held for reads that were given up, and which may not end for long
+        self.quarantined_pages = 0  # held by abandoned KV reads, which may take long to end
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[Sequence] = []  # in turn
+        self._waiting: list[Sequence] = []  # by `sort_key`
         self._arrivals = count()
         self._running: dict[Sequence, None] = {}  # oldest first
         self._free_slots = list(range(limits.max_running, PADDING_SLOT, -1))
@@ -73,17 +73,17 @@ class Scheduler:
         )
 
     def take_outputs(self) -> EngineOutputs:
-        """What has happened since the last call."""
-        news = EngineOutputs(self.events, self.load(), self.pool.changes)
+        """Returns the events and prefix cache changes since the last call, with the current load."""
+        outputs = EngineOutputs(self.events, self.load(), self.pool.changes)
         self.events, self.pool.changes = [], []
-        return news
+        return outputs
 
     def waiting_tokens(self) -> int:
-        """Of prompts that this replica has yet to compute. Safe on any thread."""
+        """The prompt tokens that this replica has yet to compute. Safe on any thread."""
         return sum(sequence.uncomputed for sequence in list(self._sequences.values()))
 
     def add(self, request: EngineRequest, prepared: bool = True) -> Sequence:
-        """A request that is not `prepared` waits for `enqueue`, and holds up no other."""
+        """Queues a request. Unless `prepared`, it waits for `enqueue`, and blocks no other request."""
         sequence = Sequence(request, next(self._arrivals), self.limits.speculation.lookahead)
         if request.id in self._sequences:
             raise RequestError(f"request {request.id} was already submitted")
@@ -100,20 +100,20 @@ class Scheduler:
 
     def enqueue(self, sequence: Sequence) -> None:
         sequence.status = SequenceStatus.WAITING
-        insort(self._waiting, sequence, key=_TURN)
+        insort(self._waiting, sequence, key=_SORT_KEY)
 
     def fail(self, request_id: int, error: RequestError) -> None:
         self.close(request_id)
         self.events.append(Failed(request_id, error.code, str(error)))
 
     def close(self, request_id: int) -> None:
-        """Ends a request, in any phase. Its pages go back once nothing in flight touches them."""
+        """Ends a request, in any status. Its pages are freed once no step or read in flight touches them."""
         if (sequence := self._sequences.pop(request_id, None)) is None:
             return
         if sequence.status is SequenceStatus.WAITING:
             self._waiting.remove(sequence)
         elif not sequence.pins:
-            self._vacate(sequence)
+            self._release(sequence)
         elif sequence.status is SequenceStatus.PULLING and not self.limits.rings:
             self._free_slot(sequence)  # its read may be stalled, and writes only to pages
         self._running.pop(sequence, None)
@@ -122,56 +122,56 @@ class Scheduler:
     def unpin(self, sequence: Sequence) -> None:
         sequence.pins -= 1
         if sequence.status is SequenceStatus.CLOSED and not sequence.pins:
-            self._vacate(sequence)
+            self._release(sequence)
 
     def resume(self, sequence: Sequence, first_token: int) -> None:
-        """Runs a sequence whose pulled state has been confirmed, from the token that prefill sampled."""
+        """Starts decoding a sequence whose KV handoff is confirmed, from the token that prefill sampled."""
         sequence.begin_at(len(sequence.tokens))
         sequence.tokens.append(first_token)
         self._publish(sequence)
         self._run(sequence)
 
     def plan(self) -> ScheduledBatch:
-        """Answers in progress come first, then prompts in progress, then new requests of the same priority."""
-        plan = ScheduledBatch()
-        if not self._reserve_next_pages() or not self._make_way():
-            return plan
-        budget, stages = self.limits.max_step_tokens, self.limits.pp_size
-        max_decodes = min(budget, -(-len(self._running) // stages))
+        """Schedules a step: decodes first, then prefills in progress, then new requests of the same priority."""
+        batch = ScheduledBatch()
+        if not self._reserve_next_pages() or not self._preempt_for_priority():
+            return batch
+        budget, pp_size = self.limits.max_step_tokens, self.limits.pp_size
+        max_decodes = min(budget, -(-len(self._running) // pp_size))
         prompts = []
         for sequence in list(self._running):
             known = len(sequence.tokens) - sequence.scheduled
             if known > 1:
                 prompts.append(sequence)
-            elif plan.tokens < max_decodes and (
-                known == 1 or (stages == 1 and sequence.scheduled + 1 < sequence.final_length)
+            elif batch.tokens < max_decodes and (
+                known == 1 or (pp_size == 1 and sequence.scheduled + 1 < sequence.final_length)
             ):
-                self._schedule(plan, sequence, 1)
+                self._schedule(batch, sequence, 1)
         for sequence in sorted(prompts, key=lambda prompt: -prompt.request.priority):
-            self._admit_waiting(plan, above=sequence.request.priority)
-            self._schedule_chunk(plan, sequence)
-        self._admit_waiting(plan)
+            self._admit_waiting(batch, above=sequence.request.priority)
+            self._schedule_chunk(batch, sequence)
+        self._admit_waiting(batch)
         if self.limits.speculation.tokens:
-            spare = min(budget - plan.tokens, self.limits.max_decode_tokens - len(plan.decodes))
-            self._drafts.add_to(plan, spare, len(self._running))
+            spare = min(budget - batch.tokens, self.limits.max_decode_tokens - len(batch.decodes))
+            self._drafts.add_to(batch, spare, len(self._running))
         if self.limits.snapshots:
-            self._plan_saves(plan)
-        return plan
+            self._plan_saves(batch)
+        return batch
 
     def commit(
         self,
-        plan: ScheduledBatch,
+        batch: ScheduledBatch,
         token_ids: list[int],
         logprobs: Mapping[int, Logprobs],
         prompt_logprobs: Iterable[Logprobs] = (),
     ) -> None:
-        """Takes a token for each of `plan.work` and each draft, logprobs by index, and those of `plan.scored`."""
+        """Applies a step's output: a token per sequence and draft, logprobs by row, and `batch.scored`'s logprobs."""
         scores = iter(prompt_logprobs)
-        for work in plan.scored:
-            assert work.sequence.prompt_logprobs is not None
-            work.sequence.prompt_logprobs[work.position :] = islice(scores, len(work.predicted))
-        row, decodes, page_size = 0, len(plan.decodes), self.limits.page_size
-        for index, (sequence, _, length, samples) in enumerate(plan.work):
+        for seq in batch.scored:
+            assert seq.sequence.prompt_logprobs is not None
+            seq.sequence.prompt_logprobs[seq.position :] = islice(scores, len(seq.predicted))
+        row, decodes, page_size = 0, len(batch.decodes), self.limits.page_size
+        for index, (sequence, _, length, samples) in enumerate(batch.work):
             drafts = length - 1 if index < decodes else 0
             if sequence.status is not SequenceStatus.CLOSED:
                 sequence.computed += length - drafts
@@ -183,16 +183,16 @@ class Scheduler:
                     self._publish(sequence)
             row += 1 + drafts
             self.unpin(sequence)
-        for sequence, position, ring in plan.saves:
+        for sequence, position, ring in batch.saves:
             if sequence.computed < position:
-                self._snapshots.give_back(ring)
+                self._snapshots.release(ring)
             else:
                 self._snapshots.publish(ring, sequence.page_hashes(position // page_size, page_size)[-1])
 
     def _accept_drafts(
         self, sequence: Sequence, rows: range, token_ids: list[int], logprobs: Mapping[int, Logprobs]
     ) -> None:
-        """An accepted draft is the token before it, so its row has the next."""
+        """Appends the tokens sampled after each accepted draft. The draft itself equals the token before."""
         before = sequence.computed
         for row in rows:
             if token_ids[row] == REJECTED or sequence.status is SequenceStatus.CLOSED:
@@ -215,68 +215,68 @@ class Scheduler:
             self.events.append(Finished(request_id, reason))
             self.close(request_id)
 
-    def _schedule_chunk(self, plan: ScheduledBatch, sequence: Sequence) -> None:
+    def _schedule_chunk(self, batch: ScheduledBatch, sequence: Sequence) -> None:
         end = min(len(sequence.tokens), self._next_snapshot(sequence, sequence.scheduled))
-        if length := min(end - sequence.scheduled, self.limits.max_step_tokens - plan.tokens):
-            self._schedule(plan, sequence, length)
+        if length := min(end - sequence.scheduled, self.limits.max_step_tokens - batch.tokens):
+            self._schedule(batch, sequence, length)
 
-    def _schedule(self, plan: ScheduledBatch, sequence: Sequence, length: int) -> None:
+    def _schedule(self, batch: ScheduledBatch, sequence: Sequence, length: int) -> None:
         position = sequence.scheduled
         sequence.scheduled += length
         sequence.pins += 1
         samples = sequence.scheduled >= len(sequence.tokens)
-        work = ScheduledSeq(sequence, position, length, samples)
-        (plan.decodes if length == 1 else plan.chunks).append(work)
-        if sequence.prompt_logprobs is not None and work.predicted:
-            plan.scored.append(work)
-        plan.tokens += length
+        seq = ScheduledSeq(sequence, position, length, samples)
+        (batch.decodes if length == 1 else batch.chunks).append(seq)
+        if sequence.prompt_logprobs is not None and seq.predicted:
+            batch.scored.append(seq)
+        batch.tokens += length
         if length > 1 or position < len(sequence.request.tokens):
             self._prefill_tokens += length
         if samples and sequence.request.disagg_mode is DisaggMode.PREFILL:
             del self._running[sequence]
             sequence.status = SequenceStatus.HOLDING
 
-    def _plan_saves(self, plan: ScheduledBatch) -> None:
-        """Work with drafts may or may not reach its snapshot. If it goes past, the ring's slack covers that."""
-        for sequence, position, length, _ in plan.work:
-            due = self._next_snapshot(sequence, position - plan.unverified_drafts.get(sequence, 0))
+    def _plan_saves(self, batch: ScheduledBatch) -> None:
+        """Schedules state snapshots. Drafts may stop short of a snapshot or pass it; `ring_slack` covers the excess."""
+        for sequence, position, length, _ in batch.work:
+            due = self._next_snapshot(sequence, position - batch.unverified_drafts.get(sequence, 0))
             if due <= position + length and (ring := self._snapshots.reserve()) is not None:
-                plan.saves.append(SnapshotCopy(sequence, due, ring))
+                batch.saves.append(SnapshotCopy(sequence, due, ring))
 
     def _next_snapshot(self, sequence: Sequence, after: int) -> int:
-        """At an interval, at the last page edge before the prompt's end, and where prompts are seen to fork."""
+        """The next snapshot's position: at an interval, at the prompt's last page boundary, or at its branch point."""
         interval, page_size = self.limits.snapshot_interval, self.limits.page_size
         if not interval or not self.limits.prefix_caching:
             return sequence.final_length
         regular = (after // interval + 1) * interval
         last_edge = (len(sequence.request.tokens) - 1) // page_size * page_size
-        return min(at for at in (regular, last_edge, sequence.fork) if at > after)
+        return min(at for at in (regular, last_edge, sequence.branch_point) if at > after)
 
     def _find_prefix(self, sequence: Sequence) -> tuple[list[int], int | None]:
-        """Cached pages to start from, and the ring that goes with them. A puller gets its ring from prefill."""
+        """Looks up the prefix cache: the pages, and their snapshot. After a handoff the ring comes from prefill."""
         if not self.limits.prefix_caching:
             return [], None
         hashes = sequence.page_hashes(sequence.reusable // self.limits.page_size, self.limits.page_size)
         prefix = self.pool.find_prefix(hashes)
         if sequence.pulls or not self.limits.snapshot_interval:
             return prefix, None
-        sequence.fork = len(prefix) * self.limits.page_size
+        sequence.branch_point = len(prefix) * self.limits.page_size
         pages, ring = self._snapshots.find_latest(hashes[: len(prefix)])
         return prefix[:pages], ring
 
-    def _admit_waiting(self, plan: ScheduledBatch, above: float = float("-inf")) -> None:
-        """In turn, but one that cannot fit beside the quarantined pages holds up no other."""
-        passed = 0
-        while passed < len(self._waiting) and plan.tokens < self.limits.max_step_tokens:
-            sequence = self._waiting[passed]
+    def _admit_waiting(self, batch: ScheduledBatch, above: float = float("-inf")) -> None:
+        """Admits requests in order. A request that cannot fit beside the quarantined pages is skipped."""
+        skipped = 0
+        while skipped < len(self._waiting) and batch.tokens < self.limits.max_step_tokens:
+            sequence = self._waiting[skipped]
             if sequence.request.priority <= above:
                 return
-            if self._admit(plan, sequence):
-                del self._waiting[passed]
+            if self._admit(batch, sequence):
+                del self._waiting[skipped]
                 if sequence.status is SequenceStatus.RUNNING:
-                    self._schedule_chunk(plan, sequence)
+                    self._schedule_chunk(batch, sequence)
             elif self._new_pages(sequence, []) > self.pool.size - self.quarantined_pages:
-                passed += 1
+                skipped += 1
             else:
                 return
 
@@ -284,15 +284,15 @@ class Scheduler:
         return len(sequence.tokens) // self.limits.page_size + 1 - len(prefix)  # with room for one more token
 
     def _shortfall(self, sequence: Sequence, prefix: list[int]) -> int:
-        """In pages. A spare page for each running sequence keeps a newcomer from being preempted at once."""
+        """The pages missing to admit a sequence. A spare page per running sequence prevents immediate preemption."""
         return (
             self.pool.cost(prefix, self._new_pages(sequence, prefix))
             + len(self._running)
             - self.pool.available
         )
 
-    def _admit(self, plan: ScheduledBatch, sequence: Sequence) -> bool:
-        """Reserves the whole prompt, so that a prompt that has begun can always finish."""
+    def _admit(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
+        """Reserves a slot and pages for the whole prompt, so that a chunked prefill can always finish."""
         if not self._free_slots:
             return False
         prefix, snapshot = self._find_prefix(sequence)
@@ -305,7 +305,7 @@ class Scheduler:
         sequence.published = len(prefix)
         sequence.begin_at(len(prefix) * self.limits.page_size)
         if snapshot is not None:
-            plan.restores.append(SnapshotCopy(sequence, sequence.start, snapshot))
+            batch.restores.append(SnapshotCopy(sequence, sequence.start, snapshot))
         if sequence.pulls:
             sequence.status = SequenceStatus.PULLING
         else:
@@ -315,26 +315,29 @@ class Scheduler:
         return True
 
     def _reserve_next_pages(self) -> bool:
-        """Gives a page to each sequence that has filled its last. False if the step in flight must end first."""
+        """Gives a page to each sequence that has filled its last, by preemption if need be.
+
+        False if the step in flight must end first.
+        """
         page_size = self.limits.page_size
         for sequence in [
             s for s in self._running if len(s.pages) * page_size == s.scheduled < s.final_length - 1
         ]:
             while not self.pool.available and sequence.status is SequenceStatus.RUNNING:
-                if not self._preempt(self._victims()[0]):
+                if not self._preempt(self._preemption_order()[0]):
                     return False
             if sequence.status is SequenceStatus.RUNNING:
                 sequence.pages += self.pool.allocate(1)
         return True
 
-    def _make_way(self) -> bool:
-        """Preempts lower priorities for the next request, if that lets it in. False as for `_reserve_next_pages`."""
+    def _preempt_for_priority(self) -> bool:
+        """Preempts lower priorities if that admits the next request. False if the step in flight must end first."""
         if not self._waiting:
             return True
-        newcomer = self._waiting[0]
-        victims = self._victims(below=newcomer.request.priority)
+        head = self._waiting[0]
+        victims = self._preemption_order(below=head.request.priority)
         for index, victim in enumerate(victims):
-            shortfall = self._shortfall(newcomer, self._find_prefix(newcomer)[0])
+            shortfall = self._shortfall(head, self._find_prefix(head)[0])
             fits = shortfall <= 0 and self._free_slots
             if fits or shortfall > sum(len(sequence.pages) + 1 for sequence in victims[index:]):
                 break
@@ -342,8 +345,8 @@ class Scheduler:
                 return False
         return True
 
-    def _victims(self, below: float = float("inf")) -> list[Sequence]:
-        """The lowest priority first, then the newest. Prefill has offered its pages to decode, so it keeps them."""
+    def _preemption_order(self, below: float = float("inf")) -> list[Sequence]:
+        """Lowest priority first, then newest. A disaggregated prefill is exempt: it has offered its pages to decode."""
         victims = [
             s
             for s in reversed(self._running)
@@ -352,11 +355,11 @@ class Scheduler:
         return sorted(victims, key=lambda sequence: sequence.request.priority)
 
     def _preempt(self, sequence: Sequence) -> bool:
-        """False if a step in flight touches it."""
+        """Frees a sequence's pages and queues it for recomputation. False if a step in flight touches it."""
         if sequence.pins:
             return False
         del self._running[sequence]
-        self._vacate(sequence)
+        self._release(sequence)
         sequence.preempted = True
         self.enqueue(sequence)
         self._preemptions += 1
@@ -367,6 +370,7 @@ class Scheduler:
         self._running[sequence] = None
 
     def _publish(self, sequence: Sequence) -> None:
+        """Adds the sequence's newly filled pages to the prefix cache."""
         full_pages = sequence.computed // self.limits.page_size
         if full_pages > sequence.published and self.limits.prefix_caching:
             hashes = sequence.page_hashes(full_pages, self.limits.page_size)
@@ -374,7 +378,7 @@ class Scheduler:
                 self.pool.publish(sequence.pages[index], hashes[index])
             sequence.published = full_pages
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
         sequence.pages = []
         self._free_slot(sequence)

@@ -1,10 +1,10 @@
-"""Speculative decoding's settings, and what a sequence keeps for it."""
+"""Speculative decoding's config, and a sequence's draft tokens and acceptance rate."""
 
 from typing import Literal, NamedTuple
 
 Method = Literal["none", "ngram", "mtp", "eagle3"]
 
-_FADING = 0.97  # at each step, so that a sequence that has stopped drafting tries again a dozen steps later
+_DECAY = 0.97  # at each step, so that a sequence that has stopped drafting tries again a dozen steps later
 
 
 class SpeculativeConfig(NamedTuple):
@@ -15,7 +15,7 @@ class SpeculativeConfig(NamedTuple):
 
     @property
     def has_model(self) -> bool:
-        """A draft model runs after each step, and has state of its own in the pages and rings."""
+        """Whether a draft model runs after each step. It has its own state in the pages and ring buffers."""
         return self.method in ("mtp", "eagle3")
 
     @property
@@ -25,7 +25,7 @@ class SpeculativeConfig(NamedTuple):
 
     @property
     def ring_slack(self) -> int:
-        """How far a ring may be written beyond a position from which its sequence, or a snapshot, goes on."""
+        """How far a ring buffer may be written past the position from which its sequence, or a snapshot, resumes."""
         return (3 if self.has_model else 2) * self.tokens
 
 
@@ -33,7 +33,7 @@ NO_SPECULATION = SpeculativeConfig()
 
 
 class DraftTokens(NamedTuple):
-    """Drafts, by position."""
+    """Draft tokens, the first of which is at position `start`."""
 
     start: int
     tokens: list[int]
@@ -43,22 +43,22 @@ class DraftTokens(NamedTuple):
         return self.tokens[first : first + count]
 
 
-class Acceptance:
-    """How often one sequence's recent drafts were accepted. It begins hopeful."""
+class AcceptanceRate:
+    """A moving average of one sequence's draft acceptance. It starts at 1."""
 
-    __slots__ = ("_hits", "_misses")
+    __slots__ = ("_accepted", "_rejected")
 
     def __init__(self) -> None:
-        self._hits = self._misses = 0.0
+        self._accepted = self._rejected = 0.0
 
     def record(self, drafts: int, accepted: int) -> None:
-        """Those after the first that was rejected were never tried."""
-        self._hits += accepted
-        self._misses += accepted < drafts
+        """Counts a step's drafts, up to the first rejection: the later drafts were never tried."""
+        self._accepted += accepted
+        self._rejected += accepted < drafts
 
-    def next_count(self, settings: SpeculativeConfig) -> int:
-        """How many drafts are worth a step's while, given that each needs all before it. Call it once a step."""
-        self._hits *= _FADING
-        self._misses *= _FADING
-        rate = (self._hits + 1) / (self._hits + self._misses + 1)
-        return sum(rate**count >= settings.min_acceptance for count in range(1, settings.tokens + 1))
+    def next_count(self, config: SpeculativeConfig) -> int:
+        """How many drafts are likely enough to be accepted, each needing all before it. Call it once a step."""
+        self._accepted *= _DECAY
+        self._rejected *= _DECAY
+        rate = (self._accepted + 1) / (self._accepted + self._rejected + 1)
+        return sum(rate**count >= config.min_acceptance for count in range(1, config.tokens + 1))

@@ -1,15 +1,16 @@
-"""The scheduler, with requests that fetch a prefix from host memory or from a peer before they begin.
+"""The scheduler with a tiered prefix cache: a request may first fetch its prefix from CPU offload or from a peer.
 
-Such a request reserves its slot and its pages, so that none overtakes it. When the fetch has ended, well or badly,
-it gives them back and is admitted in its old turn, with whatever the device's cache then has.
+Such a request reserves its slot and its pages, so that no other overtakes it. When the fetch ends or fails, it frees
+them and is admitted again at its old place in the queue, with whatever the device's prefix cache then has.
 """
 
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER, Copy, HostSize
 from crossfeed.core.kv_cache.page_pool import PagePool, StateSnapshots
-from crossfeed.core.kv_cache.tiered_cache import Fill, Hit, Lent, TieredCache
+from crossfeed.core.kv_cache.tiered_cache import Fill, Lent, PrefixHit, TieredPrefixCache
 from crossfeed.core.protocol.request import ReplicaLoad
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
@@ -17,7 +18,7 @@ from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, Sequence
 
 
 class Borrowing(NamedTuple):
-    """The caller must end its fill, and `retry` its sequence."""
+    """A peer prefix fetch for the caller to run. The caller must end the fill, and `retry` the sequence."""
 
     sequence: Sequence
     fill: Fill
@@ -28,8 +29,10 @@ class TieredScheduler(Scheduler):
         self._host = host
         super().__init__(limits, pages)
         self.borrowings: list[Borrowing] = []  # for the caller to take
-        self._fetched = False  # since the last plan
-        # Room for the longest prompt, unless that would keep too much in both tiers.
+        self._fetched = False  # since the last step was scheduled
+        # The last sequence to start from each snapshot.
+        self._restored_by: WeakValueDictionary[int, Sequence] = WeakValueDictionary()
+        # Offload ahead to make room for the longest prompt, unless that would keep too much in both tiers.
         self._kept_ready = min(
             limits.max_context // limits.page_size + limits.max_running, -(-host.pages // 4)
         )
@@ -46,26 +49,30 @@ class TieredScheduler(Scheduler):
         )
 
     def plan(self) -> ScheduledBatch:
-        plan = super().plan()
+        batch = super().plan()
         # A save slows a load on the bus, and delays the launch that follows it. It can wait if no request does.
         if self._waiting or not (self.cache.is_loading or self._fetched):
             self.cache.save_ahead(self._kept_ready)
         self._fetched = False
-        return plan
+        return batch
 
     def take_copies(self) -> list[Copy]:
-        """Each `on_end` must be called between plans."""
+        """Returns the CPU offload copies to start. Each `on_end` must be called between steps."""
         copies, self.cache.copies = self.cache.copies, []
         return copies
 
     def retry(self, sequence: Sequence) -> None:
+        """Queues a sequence again, once its fetch has ended."""
         if sequence.status is SequenceStatus.FETCHING:
-            self._vacate(sequence)
+            self._release(sequence)
             self.enqueue(sequence)
             self._fetched = True
 
     def lend(self, hashes: list[bytes]) -> Lent | None:
-        """As many of the pages as it has and can spare, which may be none. None: ask again when a copy has ended."""
+        """Pins as much of a prefix as is cached and can be spared, possibly nothing, for a peer to read.
+
+        None means that the caller should ask again when a copy has ended.
+        """
         with_ring = bool(self.limits.rings)
         hit, spare = self.cache.find(hashes, with_ring), max(self.pool.available - len(self._running), 0)
         if self.pool.cost(hit.pages, len(hit.host_pages)) > spare:
@@ -77,10 +84,10 @@ class TieredScheduler(Scheduler):
         return Lent([], None)
 
     def _build_cache(self, pages: int, rings: range) -> tuple[PagePool, StateSnapshots]:
-        self.cache = TieredCache(pages, rings, self._host)
+        self.cache = TieredPrefixCache(pages, rings, self._host, self._unread_snapshots)
         return self.cache.pool, self.cache.snapshots
 
-    def _admit(self, plan: ScheduledBatch, sequence: Sequence) -> bool:
+    def _admit(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
         if self._free_slots and (self._host.pages or sequence.borrow_below):
             hashes = sequence.page_hashes(sequence.reusable // self.limits.page_size, self.limits.page_size)
             hit = self.cache.find(hashes, with_ring=bool(self.limits.rings) and not sequence.pulls)
@@ -93,14 +100,18 @@ class TieredScheduler(Scheduler):
                 sequence.pages = fill.pages + self.pool.allocate(self._new_pages(sequence, fill.pages))
                 sequence.slot, sequence.status = self._free_slots.pop(), SequenceStatus.FETCHING
                 return True
-        if not super()._admit(plan, sequence):
+        if not super()._admit(batch, sequence):
             return False
-        sequence.borrow_below = 0  # after a preemption the router no longer stands by
-        if plan.restores and plan.restores[-1].sequence is sequence:
-            self.cache.note_restore(plan.restores[-1].ring, sequence)
+        sequence.borrow_below = 0  # after a preemption the router no longer relays a peer fetch
+        if batch.restores and batch.restores[-1].sequence is sequence:
+            self._restored_by[batch.restores[-1].ring] = sequence
         return True
 
-    def _fetch(self, sequence: Sequence, hit: Hit, hashes: list[bytes]) -> Fill | None:
+    def _unread_snapshots(self) -> set[int]:
+        """The snapshots that a step in flight has yet to restore."""
+        return {ring for ring, s in self._restored_by.items() if s.pins and s.computed == s.start}
+
+    def _fetch(self, sequence: Sequence, hit: PrefixHit, hashes: list[bytes]) -> Fill | None:
         if not hit.on_device:
             return self.cache.load(hit, partial(self.retry, sequence))
         if len(hit.pages) >= min(sequence.borrow_below / self.limits.page_size, len(hashes)):

@@ -1,4 +1,4 @@
-"""Drafts from a text, and when a step verifies how many."""
+"""N-gram drafts, and how many drafts a step verifies."""
 
 import pytest
 
@@ -28,8 +28,8 @@ def test_drafts_are_what_followed_the_best_match(text, expected):
     assert bytes(continuation(list(text.encode()), 3)).decode() == expected
 
 
-def answering(requests, step_tokens=64, pages=200, max_tokens=200, **changes):
-    """Every answer repeats one token, and so always has a match."""
+def decoding(requests, step_tokens=64, pages=200, max_tokens=200, **changes):
+    """Every output repeats one token, and so always has a match."""
     speculation = SpeculativeConfig("ngram", 3, max_batch=2, min_acceptance=0.3)._replace(**changes)
     scheduler = Scheduler(SchedulerLimits(4, 4 * pages, 4, step_tokens, speculation=speculation), pages)
     for number in range(requests):
@@ -40,15 +40,15 @@ def answering(requests, step_tokens=64, pages=200, max_tokens=200, **changes):
 
 def step(scheduler, accepts):
     """How many drafts each sequence had."""
-    plan = scheduler.plan()
-    rows = [7 if accepts or not row else REJECTED for work in plan.decodes for row in range(work.length)]
-    scheduler.commit(plan, rows, {})
-    return [work.length - 1 for work in plan.decodes]
+    batch = scheduler.plan()
+    rows = [7 if accepts or not row else REJECTED for seq in batch.decodes for row in range(seq.length)]
+    scheduler.commit(batch, rows, {})
+    return [seq.length - 1 for seq in batch.decodes]
 
 
 @pytest.mark.parametrize("method", ["ngram", "mtp"])
 def test_a_large_batch_verifies_no_drafts(method):
-    scheduler = answering(3, method=method)
+    scheduler = decoding(3, method=method)
     assert [step(scheduler, accepts=True) for _ in range(2)] == [[0, 0, 0]] * 2
     scheduler.close(0)
     step(scheduler, accepts=True)  # in which a draft model makes its first
@@ -56,14 +56,14 @@ def test_a_large_batch_verifies_no_drafts(method):
 
 
 def test_drafts_take_only_the_tokens_and_pages_that_are_spare():
-    assert step(answering(2, step_tokens=6), accepts=True) == [3, 1]
-    assert step(answering(2, pages=4, max_tokens=14), accepts=True) == [1, 1]
-    assert step(answering(1, max_tokens=3), accepts=True) == [1]
+    assert step(decoding(2, step_tokens=6), accepts=True) == [3, 1]
+    assert step(decoding(2, pages=4, max_tokens=14), accepts=True) == [1, 1]
+    assert step(decoding(1, max_tokens=3), accepts=True) == [1]
 
 
 @pytest.mark.parametrize("method", ["ngram", "mtp"])
 def test_a_sequence_backs_off_while_its_drafts_are_rejected_and_comes_back(method):
-    scheduler = answering(1, method=method)
+    scheduler = decoding(1, method=method)
     rejected = [step(scheduler, accepts=False)[0] for _ in range(60)]
     assert rejected[0] == 3
     assert 2 <= sum(rejected[10:]) <= 6

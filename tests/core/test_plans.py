@@ -1,4 +1,4 @@
-"""The small pure decisions: a step's shape, a transfer's ranges, a page's layout and a device's budget."""
+"""Step shapes across DP ranks, a transfer's ranges, a page's layout and a device's memory budget."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, graph_buc
 
 
 @pytest.mark.parametrize(
-    ("votes", "expected"),
+    ("metadata", "expected"),
     [
         ([DPMetadata(0, 0), DPMetadata(0, 0)], None),
         ([DPMetadata(3, 0), DPMetadata(0, 0)], StepShape((4, 4), 4)),
@@ -18,8 +18,8 @@ from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, graph_buc
         ([DPMetadata(3, 0), DPMetadata(9, 1)], StepShape((3, 9), None)),
     ],
 )
-def test_a_group_replays_one_graph_unless_a_rank_has_a_chunk(votes, expected):
-    assert shape_step(votes, graph_buckets(20)) == expected
+def test_a_group_replays_one_cuda_graph_unless_a_rank_has_a_chunk(metadata, expected):
+    assert shape_step(metadata, graph_buckets(20)) == expected
 
 
 def test_without_graphs_nothing_is_padded():

@@ -1,4 +1,4 @@
-"""The scheduler against a make-believe device, whose next token depends on everything in a sequence's pages."""
+"""The scheduler against a simulated device, whose next token depends on everything in a sequence's pages."""
 
 import random
 from collections import defaultdict, deque
@@ -46,11 +46,11 @@ def mostly_right(tokens, count):
     return [token + (hash((token, len(tokens))) % 4 == 0) for token in tokens[-count:]]
 
 
-def request(request_id, prompt, max_tokens, priority=0, scored=False, part=DisaggMode.WHOLE):
+def request(request_id, prompt, max_tokens, priority=0, scored=False, disagg_mode=DisaggMode.WHOLE):
     sampling = SamplingParams(
         max_tokens, stop_token_ids=frozenset([STOP]), prompt_logprobs=0 if scored else None
     )
-    return EngineRequest(request_id, prompt, len(prompt), sampling, part, priority)
+    return EngineRequest(request_id, prompt, len(prompt), sampling, disagg_mode, priority)
 
 
 def mirror(cache_changes):
@@ -71,36 +71,37 @@ class Device:
         self.rejected = {}
 
     def step(self):
-        plan = self.scheduler.plan()
-        assert plan.tokens == sum(work.length for work in plan.work) <= self.scheduler.limits.max_step_tokens
-        if plan.tokens:
+        batch = self.scheduler.plan()
+        assert batch.tokens == sum(seq.length for seq in batch.work) <= self.scheduler.limits.max_step_tokens
+        if batch.tokens:
             inputs = [
-                (s.slot, list(s.pages), at, s.tokens[at : at + 1], s.guesses) for s, at, _, _ in plan.decodes
+                (s.slot, list(s.pages), at, s.tokens[at : at + 1], s.draft_tokens)
+                for s, at, _, _ in batch.decodes
             ]
-            inputs += [(s.slot, list(s.pages), at, s.tokens[at : at + n]) for s, at, n, _ in plan.chunks]
-            self.queue.append((plan, inputs))
-        if len(self.queue) >= self.depth or (self.queue and not plan.tokens):
+            inputs += [(s.slot, list(s.pages), at, s.tokens[at : at + n]) for s, at, n, _ in batch.chunks]
+            self.queue.append((batch, inputs))
+        if len(self.queue) >= self.depth or (self.queue and not batch.tokens):
             ended, inputs = self.queue.popleft()
             self.rings.update({sequence.slot: self.rings[ring] for sequence, _, ring in ended.restores})
             tokens = [
                 token
-                for work, row in zip(ended.decodes, inputs, strict=False)
-                for token in self._verify(work.length - 1, work.sequence in ended.unverified_drafts, *row)
+                for seq, row in zip(ended.decodes, inputs, strict=False)
+                for token in self._verify(seq.length - 1, seq.sequence in ended.unverified_drafts, *row)
             ]
             tokens += [self._compute(*row) for row in inputs[len(ended.decodes) :]]
             self.rings.update({ring: self.rings[sequence.slot] for sequence, _, ring in ended.saves})
-            scores = [Logprobs(at, []) for work in ended.scored for at in work.predicted]
+            scores = [Logprobs(at, []) for seq in ended.scored for at in seq.predicted]
             self.scheduler.commit(ended, tokens, {}, scores)
         load = self.scheduler.load()
         assert load.pages_held + load.pages_cached + load.pages_free == self.scheduler.pool.size
         return load.running or load.waiting
 
-    def _verify(self, count, in_doubt, slot, pages, position, token, guesses):
-        position -= self.rejected[slot] if in_doubt else 0
-        guessed, size = guesses.after(position, count), self.scheduler.limits.page_size
-        assert len(guessed) == count
+    def _verify(self, count, unverified, slot, pages, position, token, draft_tokens):
+        position -= self.rejected[slot] if unverified else 0
+        proposed, size = draft_tokens.after(position, count), self.scheduler.limits.page_size
+        assert len(proposed) == count
         tokens = [self._compute(slot, pages, position, token)]
-        for at, draft in enumerate(guessed, position + 1):
+        for at, draft in enumerate(proposed, position + 1):
             self.memory[pages[at // size], at % size] = draft
             tokens.append(self._compute(slot, pages, at, [draft]) if draft == tokens[-1] else REJECTED)
         self.rejected[slot] = tokens.count(REJECTED)
@@ -124,7 +125,7 @@ class Device:
         return self.last_token[slot]
 
 
-def cached_tokens_when_served_in_turn(prompts, pages, snapshot_interval=None):
+def cached_tokens_when_served_serially(prompts, pages, snapshot_interval=None):
     scheduler = Scheduler(SchedulerLimits(4, 20, 4, 64, snapshot_interval=snapshot_interval), pages)
     device = Device(scheduler, depth=1)
     for index, prompt in enumerate(prompts):
@@ -135,9 +136,9 @@ def cached_tokens_when_served_in_turn(prompts, pages, snapshot_interval=None):
 
 
 @pytest.mark.parametrize("snapshot_interval", [None, 8])
-@pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (3, 3)])
-def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
-    depth, stages, snapshot_interval, monkeypatch
+@pytest.mark.parametrize(("depth", "pp_size"), [(1, 1), (2, 1), (3, 3)])
+def test_random_arrivals_and_cancels_change_no_output_and_leak_no_page(
+    depth, pp_size, snapshot_interval, monkeypatch
 ):
     monkeypatch.setattr(drafts, "continuation", mostly_right)
     preemptions = hits = accepted = 0
@@ -145,7 +146,14 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
         rng = random.Random(seed)
         speculation = NO_SPECULATION if seed < 150 else SpeculativeConfig("ngram", 1 + seed % 7, 4, 0.2)
         limits = SchedulerLimits(
-            4, 40, rng.randint(1, 6), rng.randint(1, 20), seed % 5 > 0, snapshot_interval, stages, speculation
+            4,
+            40,
+            rng.randint(1, 6),
+            rng.randint(1, 20),
+            seed % 5 > 0,
+            snapshot_interval,
+            pp_size,
+            speculation,
         )
         scheduler = Scheduler(limits, pages=rng.randint(10, 18))
         device, shared = Device(scheduler, depth), rng.choices(range(23), k=16)
@@ -166,21 +174,21 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
             if not device.step() and not arriving:
                 break
 
-        answers = defaultdict(list)
+        outputs = defaultdict(list)
         for event in scheduler.events:
             if isinstance(event, TokenOutput):
-                answers[event.request_id].append(event.token_id)
+                outputs[event.request_id].append(event.token_id)
         finished = [event.request_id for event in scheduler.events if isinstance(event, Finished)]
         scores = [event for event in scheduler.events if isinstance(event, PromptLogprobs)]
         assert sorted(scores) == [
             (each.id, [Logprobs(at, []) for at in range(1, each.prompt_length)])
             for each in requests[:3]
-            if answers[each.id]
+            if outputs[each.id]
         ], seed
         for each in requests:
-            whole, answer = reference(each), answers[each.id]
-            assert answer == (whole[: len(answer)] if each.id in cancelled else whole), seed
-            assert finished.count(each.id) == (answer == whole), seed
+            whole, output = reference(each), outputs[each.id]
+            assert output == (whole[: len(output)] if each.id in cancelled else whole), seed
+            assert finished.count(each.id) == (output == whole), seed
         assert scheduler.pool.held == 0
         preemptions += scheduler.load().preemptions
         accepted += scheduler.load().accepted_draft_tokens
@@ -192,22 +200,22 @@ def test_random_arrivals_and_cancels_change_no_answer_and_leak_no_page(
     assert accepted > 1000
 
 
-def test_answers_in_progress_are_not_held_up_by_a_long_prompt():
+def test_chunked_prefill_does_not_hold_up_decodes():
     scheduler = Scheduler(SchedulerLimits(4, 100, 4, max_step_tokens=8), pages=50)
     scheduler.add(request(1, [5, 6], 50))
     scheduler.commit(scheduler.plan(), [9], {})
     scheduler.add(request(2, [7] * 40, 50))
 
-    plan = scheduler.plan()
+    batch = scheduler.plan()
 
-    assert [(work.sequence.request.id, work.length, work.samples) for work in plan.work] == [
+    assert [(seq.sequence.request.id, seq.length, seq.samples) for seq in batch.work] == [
         (1, 1, True),
         (2, 7, False),
     ]
 
 
-def ids(plan):
-    return [work.sequence.request.id for work in plan.work]
+def ids(batch):
+    return [seq.sequence.request.id for seq in batch.work]
 
 
 def test_a_higher_priority_is_admitted_first_even_past_a_prompt_in_progress():
@@ -225,13 +233,13 @@ def test_only_a_higher_priority_preempts_for_a_slot_or_for_pages(slots, pages, p
     scheduler = Scheduler(SchedulerLimits(4, 32, slots, max_step_tokens=64), pages)
     for request_id in (1, 2):
         scheduler.add(request(request_id, [request_id] * 9, 5, priority=request_id - 1))
-        plan = scheduler.plan()
-        scheduler.commit(plan, [9] * len(plan.work), {})
+        batch = scheduler.plan()
+        scheduler.commit(batch, [9] * len(batch.work), {})
     scheduler.add(request(3, [3] * 9, 5, priority))
     assert ids(scheduler.plan()) == running
 
 
-def test_the_steps_in_a_pipeline_share_the_answers():
+def test_the_steps_in_flight_under_pp_split_the_decodes():
     scheduler = Scheduler(SchedulerLimits(4, 100, 4, 64, pp_size=2), pages=50)
     for request_id in range(4):
         scheduler.add(request(request_id, [5, 6], 50))
@@ -239,9 +247,9 @@ def test_the_steps_in_a_pipeline_share_the_answers():
     assert [ids(scheduler.plan()) for _ in range(3)] == [[0, 1], [2, 3], []]
 
 
-def test_pulled_pages_are_announced_once_they_are_confirmed():
+def test_pulled_pages_are_cached_once_they_are_confirmed():
     scheduler = Scheduler(SchedulerLimits(4, 100, 4, 64), pages=50)
-    sequence = scheduler.add(request(1, prompt := list(range(1, 10)), 5, part=DisaggMode.DECODE))
+    sequence = scheduler.add(request(1, prompt := list(range(1, 10)), 5, disagg_mode=DisaggMode.DECODE))
     scheduler.plan()
     assert not scheduler.take_outputs().cache_changes
     scheduler.resume(sequence, 7)
@@ -251,22 +259,22 @@ def test_pulled_pages_are_announced_once_they_are_confirmed():
 
 
 def test_the_least_recently_used_tail_is_evicted_first():
-    assert cached_tokens_when_served_in_turn([[1] * 13, [2] * 13, [1] * 13], pages=6) == [0, 0, 8]
+    assert cached_tokens_when_served_serially([[1] * 13, [2] * 13, [1] * 13], pages=6) == [0, 0, 8]
 
 
-def test_with_rings_a_hit_ends_at_the_interval_or_at_an_earlier_prompts_last_page_edge():
+def test_with_rings_a_hit_ends_at_the_interval_or_at_an_earlier_prompts_last_page_boundary():
     prompts = [[1] * 14, [1] * 18, [1] * 11, [1] * 7]
-    assert cached_tokens_when_served_in_turn(prompts, pages=20, snapshot_interval=8) == [0, 12, 8, 0]
+    assert cached_tokens_when_served_serially(prompts, pages=20, snapshot_interval=8) == [0, 12, 8, 0]
 
 
-def test_with_rings_a_shared_beginning_is_hit_from_its_third_use():
+def test_with_rings_a_shared_prefix_is_hit_from_its_third_use():
     prompts = [[1] * 9 + [question] * 8 for question in (2, 3, 4)]
-    assert cached_tokens_when_served_in_turn(prompts, pages=20, snapshot_interval=4096) == [0, 0, 8]
+    assert cached_tokens_when_served_serially(prompts, pages=20, snapshot_interval=4096) == [0, 0, 8]
 
 
 def test_equal_pages_after_different_prefixes_are_not_shared():
     prompts = [[1] * 4 + [3] * 5, [2] * 5, [2] * 4 + [3] * 5]
-    assert cached_tokens_when_served_in_turn(prompts, pages=20) == [0, 0, 4]
+    assert cached_tokens_when_served_serially(prompts, pages=20) == [0, 0, 4]
 
 
 @pytest.mark.parametrize(("prompt", "max_tokens"), [([], 1), ([1] * 20, 1), ([1], 20)])

@@ -32,20 +32,20 @@ def models(draw):
     return [state(name) for name in "abcd"[: draw(st.integers(1, 4))]]
 
 
-def replica(states, tensor, cuts):
-    """Each rank's layout. `cuts` are the layers at which a stage begins."""
+def replica(states, tp_size, cuts):
+    """Each rank's layout. `cuts` are the layers at which a PP stage begins."""
 
-    def held(state, layers, shard):
+    def held(state, layers, tp_rank):
         state = replace(state, layers=tuple(layer for layer in state.layers if layer in layers))
         if heads := getattr(state, "heads", None):
-            return replace(state, heads=max(1, heads // tensor), first_head=heads * shard // tensor)
+            return replace(state, heads=max(1, heads // tp_size), first_head=heads * tp_rank // tp_size)
         return state
 
     edges = [0, *sorted(cuts), LAYERS]
     ranks = (
-        [held(state, range(first, end), shard) for state in states]
+        [held(state, range(first, end), tp_rank) for state in states]
         for first, end in itertools.pairwise(edges)
-        for shard in range(tensor)
+        for tp_rank in range(tp_size)
     )
     return [StateLayout(tuple(state for state in rank if state.layers), PAGE_SIZE) for rank in ranks]
 
@@ -101,7 +101,7 @@ def test_each_byte_arrives_once_and_nothing_else_is_touched(states, prefill, dec
 
 @quick
 @given(models(), splits)
-def test_between_equal_layouts_a_rank_reads_a_run_of_pages_from_its_twin_in_one_range(states, split):
+def test_between_equal_layouts_a_rank_reads_a_run_of_pages_from_its_counterpart_in_one_range(states, split):
     ranks = replica(states, *split)
     for reader, target in enumerate(ranks):
         assert StateLayout.from_json(target.to_json()) == target
@@ -117,7 +117,7 @@ def test_between_equal_layouts_a_rank_reads_a_run_of_pages_from_its_twin_in_one_
 KV = PagedState("kv", (0, 1, 2, 3), 4, 8, "bfloat16")
 
 
-def test_a_shards_heads_are_one_range_of_each_page():
+def test_a_tp_ranks_heads_are_one_range_of_each_page():
     (match,) = match_state(replica([KV], 1, ()), replica([KV], 2, ())[1])
     assert match.pages([0, 1], [0, 1]) == [ByteRange(256, 0, 256), ByteRange(768, 256, 256)]
 

@@ -21,26 +21,26 @@ def generate_together(client, prompts, **sampling):
 
 
 @pytest.mark.parametrize("length", [1, PAGE_SIZE - 1, PAGE_SIZE, PAGE_SIZE + 1, 40, 41, 127])
-def test_greedy_answers_equal_transformers(cluster, length):
+def test_greedy_outputs_equal_transformers(cluster, length):
     server, prompt = cluster.server, random_prompt(length)
     computed_before = server.total("decode", "prefill_tokens")
 
-    answer = server.client.generate(prompt, max_tokens=10, **GREEDY)
+    output = server.client.generate(prompt, max_tokens=10, **GREEDY)
 
-    cluster.oracle.check_answer(prompt, answer)
-    assert answer.text.strip() == text_of(answer.token_ids)
-    assert (answer.summary.finish_reason, len(answer.token_ids)) == ("length", 10)
+    cluster.oracle.check_answer(prompt, output)
+    assert output.text.strip() == text_of(output.token_ids)
+    assert (output.summary.finish_reason, len(output.token_ids)) == ("length", 10)
     computed_by_decode = server.total("decode", "prefill_tokens") - computed_before
     assert computed_by_decode == (0 if cluster.split else length)
-    assert (answer.summary.route.kv_transfer_bytes > 0) == cluster.split
+    assert (output.summary.route.kv_transfer_bytes > 0) == cluster.split
 
 
 def test_concurrent_requests_do_not_affect_each_other(cluster):
     prompts = [random_prompt(3 + 5 * index, seed=1) for index in range(16)]
-    answers = generate_together(cluster.server.client, prompts, max_tokens=12, **GREEDY)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        cluster.oracle.check_answer(prompt, answer)
-    assert len({answer.summary.route.decode_replica for answer in answers}) == len(
+    outputs = generate_together(cluster.server.client, prompts, max_tokens=12, **GREEDY)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        cluster.oracle.check_answer(prompt, output)
+    assert len({output.summary.route.decode_replica for output in outputs}) == len(
         cluster.server.ranks("decode")
     )
 
@@ -56,26 +56,26 @@ def test_a_cached_prefix_is_neither_computed_nor_moved_again(cluster):
     cluster.oracle.check_answer(prompts[1], warm)
 
 
-def test_a_prompt_that_is_cached_whole_still_gets_its_answer(cluster):
+def test_a_prompt_that_is_cached_whole_still_gets_its_output(cluster):
     prompt = random_prompt(3 * PAGE_SIZE, seed=5)
     for _ in range(2):
-        answer = cluster.server.client.generate(prompt, max_tokens=4, **GREEDY)
-        cluster.oracle.check_answer(prompt, answer)
-    assert answer.summary.route.kv_transfer_bytes == 0
+        output = cluster.server.client.generate(prompt, max_tokens=4, **GREEDY)
+        cluster.oracle.check_answer(prompt, output)
+    assert output.summary.route.kv_transfer_bytes == 0
 
 
-def test_preempted_requests_get_the_same_answers(cluster):
+def test_preempted_requests_get_the_same_outputs(cluster):
     before = cluster.server.total("decode", "preemptions")
     prompts = [random_prompt(50, seed) for seed in range(10, 20)]
 
-    answers = generate_together(cluster.server.client, prompts, max_tokens=70, **GREEDY)
+    outputs = generate_together(cluster.server.client, prompts, max_tokens=70, **GREEDY)
 
     assert cluster.server.total("decode", "preemptions") > before
-    for prompt, answer in zip(prompts, answers, strict=True):
-        cluster.oracle.check_answer(prompt, answer)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        cluster.oracle.check_answer(prompt, output)
 
 
-def test_a_seed_gives_the_same_tokens_alone_and_in_a_crowd(cluster):
+def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(cluster):
     client, prompt = cluster.server.client, random_prompt(30, seed=6)
     sampling = {"max_tokens": 12, "top_p": 0.9, "frequency_penalty": 0.5, "ignore_eos": True}
 
@@ -87,57 +87,57 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_crowd(cluster):
 
 def test_penalties_count_the_token_that_prefill_sampled(cluster):
     prompt, bias = random_prompt(20, seed=7), {10: 14.0, 11: 13.0}
-    answer = cluster.server.client.generate(
+    output = cluster.server.client.generate(
         prompt, max_tokens=16, temperature=0, logit_bias=bias, frequency_penalty=2, logprobs=3
     )
 
-    for index, logprobs in enumerate(cluster.oracle.logprobs(prompt, answer.token_ids)):
-        reported = answer.logprobs[index].top
+    for index, logprobs in enumerate(cluster.oracle.logprobs(prompt, output.token_ids)):
+        reported = output.logprobs[index].top
         assert [entry.token_id for entry in reported] == logprobs.topk(3).indices.tolist()
         assert [entry.logprob for entry in reported] == pytest.approx(
             logprobs.topk(3).values.tolist(), abs=TOLERANCE
         )
         for token, amount in bias.items():
             logprobs[token] += amount
-        for token in answer.token_ids[:index]:
+        for token in output.token_ids[:index]:
             logprobs[token] -= 2
-        assert answer.token_ids[index] == logprobs.argmax()
-    assert answer.token_ids[0] in bias
+        assert output.token_ids[index] == logprobs.argmax()
+    assert output.token_ids[0] in bias
 
 
-def test_an_answer_whose_first_token_is_eos_stops_there(cluster):
+def test_an_output_whose_first_token_is_eos_stops_there(cluster):
     prompt = random_prompt(45, seed=8)  # several chunks, so decode has begun to pull
-    answer = cluster.server.client.generate(prompt, max_tokens=10, temperature=0, logit_bias={EOS: 100})
-    assert (answer.token_ids, answer.text, answer.summary.finish_reason) == ([EOS], "", "stop")
+    output = cluster.server.client.generate(prompt, max_tokens=10, temperature=0, logit_bias={EOS: 100})
+    assert (output.token_ids, output.text, output.summary.finish_reason) == ([EOS], "", "stop")
 
 
 @pytest.mark.parametrize("limit", [1, 2])
 def test_max_tokens_is_exact_across_the_handoff(cluster, limit):
     prompt = random_prompt(45, seed=20 + limit)
-    answer = cluster.server.client.generate(prompt, max_tokens=limit, **GREEDY)
-    cluster.oracle.check_answer(prompt, answer)
-    assert (answer.summary.usage.completion_tokens, answer.summary.finish_reason) == (limit, "length")
+    output = cluster.server.client.generate(prompt, max_tokens=limit, **GREEDY)
+    cluster.oracle.check_answer(prompt, output)
+    assert (output.summary.usage.completion_tokens, output.summary.finish_reason) == (limit, "length")
 
 
 def test_a_stop_string_may_begin_in_prefills_token_and_end_in_decodes(cluster):
     client, prompt = cluster.server.client, random_prompt(12, seed=9)
     first, second = client.generate(prompt, max_tokens=2, temperature=0).token_ids
 
-    answer = client.generate(prompt, max_tokens=200, temperature=0, stop=text_of([first, second])[1:])
+    output = client.generate(prompt, max_tokens=200, temperature=0, stop=text_of([first, second])[1:])
 
-    assert (answer.text.strip(), answer.token_ids, answer.summary.finish_reason) == (
+    assert (output.text.strip(), output.token_ids, output.summary.finish_reason) == (
         "t",
         [first, second],
         "stop",
     )
-    assert answer.summary.usage.completion_tokens == 2
+    assert output.summary.usage.completion_tokens == 2
 
 
-def test_a_stop_token_ends_the_answer(cluster):
+def test_a_stop_token_ends_the_output(cluster):
     client, prompt = cluster.server.client, random_prompt(12, seed=10)
     tokens = client.generate(prompt, max_tokens=6, temperature=0).token_ids
-    answer = client.generate(prompt, max_tokens=50, temperature=0, stop_token_ids=[tokens[4]])
-    assert (answer.token_ids, answer.summary.finish_reason) == (tokens[: tokens.index(tokens[4]) + 1], "stop")
+    output = client.generate(prompt, max_tokens=50, temperature=0, stop_token_ids=[tokens[4]])
+    assert (output.token_ids, output.summary.finish_reason) == (tokens[: tokens.index(tokens[4]) + 1], "stop")
 
 
 def test_closing_a_stream_stops_the_work(cluster):
@@ -172,11 +172,11 @@ def test_bad_requests_are_refused_and_harm_no_other(cluster):
     assert extreme.token_ids == client.generate([5], max_tokens=3, temperature=0).token_ids
 
 
-def test_an_answer_may_fill_the_whole_pool(cluster):
+def test_an_output_may_fill_the_whole_pool(cluster):
     prompt = random_prompt(375, seed=12)
-    answer = cluster.server.client.generate(prompt, **GREEDY)
-    cluster.oracle.check_answer(prompt, answer)
-    assert (len(answer.token_ids), answer.summary.finish_reason) == (9, "length")
+    output = cluster.server.client.generate(prompt, **GREEDY)
+    cluster.oracle.check_answer(prompt, output)
+    assert (len(output.token_ids), output.summary.finish_reason) == (9, "length")
 
 
 def test_http_serves_completions_and_counts_the_transfer(cluster):

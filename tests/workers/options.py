@@ -1,4 +1,4 @@
-"""Requests with a grammar or with prompt logprobs, and their answers as worked out by hand from the oracle."""
+"""Requests with a grammar or with prompt logprobs, and their outputs as worked out from the oracle."""
 
 import shutil
 
@@ -28,21 +28,21 @@ def spell(text):
     return [WORDS.index(character) for character in text]
 
 
-def best_code(judge, prompt):
-    answer = []
+def best_code(oracle, prompt):
+    output = []
     for allowed in [*[spell("0123456789")] * 3, spell("-"), *[spell("abcdef")] * 4, [EOS, STOP]]:
-        answer.append(allowed[judge.logits(prompt + answer)[-1, allowed].argmax()])
-    return answer
+        output.append(allowed[oracle.logits(prompt + output)[-1, allowed].argmax()])
+    return output
 
 
-async def check_code(rig, judge, prompt):
-    assert await rig.generate(prompt, 20, **CODE) == best_code(judge, prompt)
+async def check_code(rig, oracle, prompt):
+    assert await rig.generate(prompt, 20, **CODE) == best_code(oracle, prompt)
 
 
-async def check_prompt_logprobs(rig, judge, prompt, top, max_tokens=2):
+async def check_prompt_logprobs(rig, oracle, prompt, top, max_tokens=2):
     with rig.open(prompt, max_tokens, prompt_logprobs=top) as stream:
         await rig.read(stream)
-    expected = judge.logits(prompt)[:-1].log_softmax(-1)
+    expected = oracle.logits(prompt)[:-1].log_softmax(-1)
     for entry, token, row in zip(stream.prompt_logprobs, prompt[1:], expected, strict=True):
         assert entry.chosen == pytest.approx(row[token].item(), abs=TOLERANCE)
         assert [value for _, value in entry.top] == pytest.approx(

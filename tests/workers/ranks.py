@@ -21,7 +21,7 @@ from crossfeed.workers.worker import DeviceInfo, RankConfig, Rendezvous
 # Forked from a process that has imported torch, a rank starts in a fraction of a second.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload([__name__, "torch._dynamo", "pytest", "tests.workers.rig"])
-_PATIENCE = 240
+_TIMEOUT_SECONDS = 240
 
 
 class _Replays:
@@ -71,7 +71,7 @@ class _Rank(NativeWorker):
                 traceback.print_exc()
 
 
-def _obey(connection, settings, environment):
+def _rank_main(connection, settings, environment):
     gc.freeze()  # a collection would copy every page that the fork shares
     os.environ.update(environment)
     rank = _Rank(settings, LOOPBACK)
@@ -94,7 +94,7 @@ class Group:
         self.ranks, self.processes, self._connections = layout.ranks, [], []
         for _ in range(layout.ranks):
             ours, theirs = _PROCESSES.Pipe()
-            self.processes.append(_PROCESSES.Process(target=_obey, args=(theirs, settings, environment)))
+            self.processes.append(_PROCESSES.Process(target=_rank_main, args=(theirs, settings, environment)))
             self.processes[-1].start()
             theirs.close()
             self._connections.append(ours)
@@ -105,29 +105,29 @@ class Group:
     def load(self, imitate_gpu=False):
         if imitate_gpu:
             self.ask_all("imitate_gpu")
-        surveys = [DeviceInfo(host=LOOPBACK)] * self.ranks
+        devices = [DeviceInfo(host=LOOPBACK)] * self.ranks
         rendezvous = self.ask(0, "open_rendezvous") if self.ranks > 1 else None
         for rank, connection in enumerate(self._connections):
-            connection.send(("load", [RankConfig(rank, self.layout, surveys, rendezvous, 1, self.ranks)]))
+            connection.send(("load", [RankConfig(rank, self.layout, devices, rendezvous, 1, self.ranks)]))
         for rank in range(self.ranks):
-            self._answer(rank)
+            self._reply(rank)
         return self
 
     def listen(self, pages, port=0):
-        answers = self.ask_all("listen", pages, port)
-        self.pages, self.started = pages, answers[0][0]
-        self.addresses = [address for _, address in answers if address]
+        replies = self.ask_all("listen", pages, port)
+        self.pages, self.started = pages, replies[0][0]
+        self.addresses = [address for _, address in replies if address]
         self.ask_all("serve", self.addresses)
         return self
 
     def ask(self, rank, method, *arguments):
         self._connections[rank].send((method, arguments))
-        return self._answer(rank)
+        return self._reply(rank)
 
     def ask_all(self, method, *arguments):
         for connection in self._connections:
             connection.send((method, arguments))
-        return [self._answer(rank) for rank in range(self.ranks)]
+        return [self._reply(rank) for rank in range(self.ranks)]
 
     def stop(self):
         for process in self.processes:
@@ -136,8 +136,8 @@ class Group:
             process.join()
             connection.close()
 
-    def _answer(self, rank):
-        assert self._connections[rank].poll(_PATIENCE), f"rank {rank} of {self.name} does not answer"
-        if isinstance(answer := self._connections[rank].recv(), Exception):
-            raise answer
-        return answer
+    def _reply(self, rank):
+        assert self._connections[rank].poll(_TIMEOUT_SECONDS), f"rank {rank} of {self.name} does not answer"
+        if isinstance(reply := self._connections[rank].recv(), Exception):
+            raise reply
+        return reply

@@ -1,4 +1,4 @@
-"""On a GPU, a step with drafts neither waits nor compiles, and its graphs give the answers of plain steps."""
+"""On a GPU, a step with drafts neither waits nor compiles, and its graphs give the outputs of plain steps."""
 
 from collections import defaultdict
 
@@ -51,20 +51,20 @@ class Engine:
             scheduler.add(
                 EngineRequest(seed, prompt, len(prompt), SamplingParams(14 + seed, seed, **OPTIONS[seed % 3]))
             )
-        while (plan := scheduler.plan()).tokens or in_flight:
-            shape = shape_step([plan.dp_metadata], self.buckets)
+        while (batch := scheduler.plan()).tokens or in_flight:
+            shape = shape_step([batch.dp_metadata], self.buckets)
             torch.cuda.set_sync_debug_mode("error")
             try:
-                ending, in_flight = in_flight, shape and (plan, self.runner.launch(plan, shape))
+                ending, in_flight = in_flight, shape and (batch, self.runner.launch(batch, shape))
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             if ending:
                 scheduler.commit(ending[0], *ending[1].wait())
-        answers = defaultdict(list)
+        outputs = defaultdict(list)
         for event in scheduler.events:
             if isinstance(event, TokenOutput):
-                answers[event.request_id].append(event.token_id)
-        return {seed: prompt + answers[seed] for seed, prompt in enumerate(PROMPTS)}, scheduler.load()
+                outputs[event.request_id].append(event.token_id)
+        return {seed: prompt + outputs[seed] for seed, prompt in enumerate(PROMPTS)}, scheduler.load()
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ class Engine:
         ("minimax_m3", "mtp"),
     ],
 )
-def test_steps_with_drafts_neither_wait_nor_compile_nor_change_an_answer(
+def test_steps_with_drafts_neither_wait_nor_compile_nor_change_an_output(
     tiny, tmp_path, monkeypatch, family, method
 ):
     import triton

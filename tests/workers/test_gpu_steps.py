@@ -32,7 +32,7 @@ def test_steps_neither_wait_nor_compile(tiny):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
-def test_nor_do_those_of_two_strands(tiny, tmp_path, family):
+def test_steps_under_cp_neither_wait_nor_compile(tiny, tmp_path, family):
     peers = Peers(tmp_path, 2, "nccl")
     try:
         peers.run(check_steps, tiny(family), Layout(cp_size=2))
@@ -41,7 +41,7 @@ def test_nor_do_those_of_two_strands(tiny, tmp_path, family):
 
 
 def check_steps(folder, layout):
-    """Each strand has a scheduler of its own here, and all of the experts."""
+    """Each CP rank has a scheduler of its own here, and all of the experts."""
     import triton
 
     limits, pages = SchedulerLimits(16, 512, max_running=24, max_step_tokens=200), 400
@@ -62,15 +62,15 @@ def check_steps(folder, layout):
             scheduler.add(
                 EngineRequest(step, prompt := random_prompt(1 + step * 37 % 300), len(prompt), sampling)
             )
-        plan = scheduler.plan()
-        if shape := shape_step([DPMetadata(plan.tokens, len(plan.chunks))], buckets):
+        batch = scheduler.plan()
+        if shape := shape_step([DPMetadata(batch.tokens, len(batch.chunks))], buckets):
             torch.cuda.set_sync_debug_mode("error")
             try:
                 with patch.object(triton.knobs.runtime, "jit_post_compile_hook", note):
-                    sampled = runner.launch(plan, shape)
+                    sampled = runner.launch(batch, shape)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-            scheduler.commit(plan, *sampled.wait())
+            scheduler.commit(batch, *sampled.wait())
             replayed.add(shape.bucket)
 
     assert compiled == []

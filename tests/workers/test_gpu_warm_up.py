@@ -59,10 +59,10 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
             scheduler.add(
                 EngineRequest(step, prompt, len(prompt), SamplingParams(5 + step, **OPTIONS[step % 3]))
             )
-        plan = scheduler.plan()
-        if shape := shape_step([DPMetadata(plan.tokens, len(plan.chunks))], buckets):
-            scheduler.commit(plan, *runner.launch(plan, shape).wait())
-            sizes.add(plan.tokens.bit_length())
+        batch = scheduler.plan()
+        if shape := shape_step([DPMetadata(batch.tokens, len(batch.chunks))], buckets):
+            scheduler.commit(batch, *runner.launch(batch, shape).wait())
+            sizes.add(batch.tokens.bit_length())
 
     assert compiled == []
     assert len(sizes) >= 8

@@ -18,18 +18,18 @@ PROBABILITIES = torch.tensor([0.04, 0.4, 0.1, 0.25, 0.01, 0.2])
 
 @pytest.fixture(params=[CPU, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=lambda platform: platform.kind)
 def sample(request):
-    def sample(logits, sampling, prompt=(0,), answer=()):
+    def sample(logits, sampling, prompt=(0,), output=()):
         """One token for each of `sampling`, all in one batch."""
         rows = []
         for slot, params in enumerate(sampling):
-            sequence = Sequence(EngineRequest(slot, [*prompt, *answer], len(prompt), params))
+            sequence = Sequence(EngineRequest(slot, [*prompt, *output], len(prompt), params))
             sequence.slot = slot
             rows.append(ScheduledSeq(sequence, 0, len(sequence.tokens), samples=True))
         device = request.param.device
         sampler = Sampler(len(rows), len(logits), Copier(request.param))
-        outcomes = LastTokens(torch.zeros(2, len(rows), dtype=torch.int32, device=device))
-        tokens, logprobs, _ = sampler.sample(logits.repeat(len(rows), 1).to(device), rows, outcomes).wait()
-        assert tokens == outcomes.tokens.tolist()
+        last_tokens = LastTokens(torch.zeros(2, len(rows), dtype=torch.int32, device=device))
+        tokens, logprobs, _ = sampler.sample(logits.repeat(len(rows), 1).to(device), rows, last_tokens).wait()
+        assert tokens == last_tokens.tokens.tolist()
         return tokens, logprobs
 
     return sample
@@ -74,7 +74,7 @@ def test_draws_follow_the_truncated_distribution(sample, options, kept):
 )
 def test_penalties_and_bias_move_only_their_own_row(sample, logits, options, expected):
     rows = [SamplingParams(9, temperature=0, **options), SamplingParams(9, temperature=0)]
-    tokens, _ = sample(torch.tensor(logits), rows, prompt=[0], answer=[1, 1, 2])
+    tokens, _ = sample(torch.tensor(logits), rows, prompt=[0], output=[1, 1, 2])
     assert tokens == [expected, logits.index(max(logits))]
 
 

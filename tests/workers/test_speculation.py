@@ -1,4 +1,4 @@
-"""Whatever the drafts, the answers are those without any."""
+"""Whatever the drafts, the outputs are those without any."""
 
 import asyncio
 from dataclasses import replace
@@ -12,7 +12,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
 from crossfeed.core.scheduler.step_shape import shape_step
 from crossfeed.models.checkpoint import Location
-from crossfeed.workers.native.runner.step import describe
+from crossfeed.workers.native.runner.step import build_step
 from tests.support.cases import cases_for
 from tests.support.drafts import QUALITIES, DraftWatch, check_acceptance, eager, rig_drafts, speculating
 from tests.support.one_process import OneProcess
@@ -36,7 +36,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("method", ["ngram", "eagle3"])
-def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
+def test_every_sampling_option_gives_the_same_output_from_prefill_to_decode(
     tiny, tmp_path, monkeypatch, method
 ):
     folder = with_byte_tokenizer(tiny("granite"), tmp_path)
@@ -61,8 +61,8 @@ def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
             for quality in QUALITIES:
                 rig_drafts(texts, quality, monkeypatch.setattr)
                 before = rig.rank("decode")
-                answers = await asyncio.gather(*(answer(rig, seed) for seed in range(len(OPTIONS))))
-                for (tokens, logprobs), expected in zip(answers, plain, strict=True):
+                outputs = await asyncio.gather(*(answer(rig, seed) for seed in range(len(OPTIONS))))
+                for (tokens, logprobs), expected in zip(outputs, plain, strict=True):
                     assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=TOLERANCE))
                 await rig.until_no_page_is_held()
                 accepted = rig.rank("decode").accepted_draft_tokens - before.accepted_draft_tokens
@@ -84,7 +84,7 @@ def test_every_sampling_option_gives_the_same_answer_from_prefill_to_decode(
 def test_a_draft_models_state_crosses_to_decode_and_returns_from_host_memory(
     tiny, oracle, tmp_path, monkeypatch, family
 ):
-    """Damage to it would change no answer, only the drafts. One prompt ends at a page's edge."""
+    """Damage to it would change no output, only the drafts. One prompt ends at a page boundary."""
     medium, folder = cases_for(oracle(family)).medium, speculating(tiny(family), "mtp", tmp_path)[0]
     served = [medium, medium.advanced(6), medium.advanced(7)]
     watch = DraftWatch(served, monkeypatch)
@@ -118,7 +118,7 @@ def test_a_draft_models_state_crosses_to_decode_and_returns_from_host_memory(
 @pytest.mark.parametrize("family", ["deepseek_v4", "minimax_m3"])
 @pytest.mark.parametrize(("quality", "overlap"), [("right", False), ("wrong", True), ("mixed", True)])
 def test_rejected_drafts_leave_nothing_in_any_state(tiny, oracle, monkeypatch, family, quality, overlap):
-    """The answers cross a page edge, where V4 ends groups and takes a snapshot, from which a later prompt begins."""
+    """The outputs cross a page boundary, where V4 ends groups and takes a snapshot that a later prompt hits."""
     cases = cases_for(oracle(family))
     served = [cases.medium, cases.short]
     rig_drafts({n: case.prompt + case.answer for n, case in enumerate(served)}, quality, monkeypatch.setattr)
@@ -137,12 +137,12 @@ def test_drafts_that_span_pages_stay_within_their_own_in_a_full_pool(tiny, tmp_p
 
     def serve(**options):
         engine = OneProcess(tiny("granite"), page_size=4, cache_tokens=96, overlap=True, **options)
-        answers = [
+        outputs = [
             [e.token_id for e in events if isinstance(e, TokenOutput)]
             for events in engine.generate(*requests)
         ]
         return {
-            seed: requests[seed][0] + answer for seed, answer in enumerate(answers)
+            seed: requests[seed][0] + answer for seed, answer in enumerate(outputs)
         }, engine.scheduler.load()
 
     texts, _ = serve()
@@ -159,6 +159,6 @@ def test_the_device_learns_of_a_page_that_only_the_draft_model_reaches():
     scheduler = Scheduler(limits, pages=100)
     sequence = scheduler.add(EngineRequest(0, [5, 6], 2, SamplingParams(50)))
     scheduler.commit(scheduler.plan(), [7], {})
-    plan = scheduler.plan()  # of positions 2 to 6, after which the drafts' entries reach 9
-    step = describe(plan, shape_step([plan.dp_metadata], ()), limits)
+    batch = scheduler.plan()  # of positions 2 to 6, after which the drafts' entries reach 9
+    step = build_step(batch, shape_step([batch.dp_metadata], ()), limits)
     assert step.new_pages == [(sequence.slot, index, sequence.pages[index]) for index in (1, 2)]

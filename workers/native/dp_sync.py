@@ -1,4 +1,4 @@
-"""Keeps the replicas of a group on the same step, since each needs the others' experts."""
+"""DP synchronisation: keeps a group's DP ranks in lockstep, since each needs the others' experts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +14,10 @@ from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
 
 
 class DPSync:
-    """Before each step the replicas exchange votes, in numbered rounds.
+    """Exchanges `DPMetadata` among the DP ranks before each step, in numbered rounds.
 
-    After a round in which none had work, all sleep outside any collective. Whoever gets work next
-    calls the others to the following round.
+    After a round in which all were idle, they sleep outside any collective. The first to get a request wakes the
+    others for the next round, over gRPC.
     """
 
     def __init__(self, group: dist.ProcessGroup | None, buckets: Sequence[int]) -> None:
@@ -27,7 +27,7 @@ class DPSync:
         self._peers: list[ReplicaServiceStub] = []
         self._calls: list[Any] = []  # gRPC cancels a call whose future is dropped
         self._rounds_done = 0
-        self._called_to = 0
+        self._wake_round = 0
         self._asleep = True
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
@@ -35,29 +35,33 @@ class DPSync:
         self._peers = [ReplicaServiceStub(channel) for channel in channels]
 
     def call_to(self, round_number: int) -> None:
-        self._called_to = max(self._called_to, round_number)
+        """Notes that a peer is waiting in `round_number`."""
+        self._wake_round = max(self._wake_round, round_number)
 
-    def agree(self, vote: DPMetadata, unfinished: bool = False) -> StepShape | None:
-        """The group's next step, if it has one. It stays awake while a step is `unfinished`, which all say alike."""
+    def agree(self, metadata: DPMetadata, unfinished: bool = False) -> StepShape | None:
+        """Returns the group's next step shape, or None if all are idle.
+
+        The group stays awake while a step is `unfinished`, on which all DP ranks must agree.
+        """
         if self._group is None:
-            return shape_step([vote], self._buckets)
-        if self._asleep and self._called_to <= self._rounds_done:
-            if not vote.tokens:
+            return shape_step([metadata], self._buckets)
+        if self._asleep and self._wake_round <= self._rounds_done:
+            if not metadata.tokens:
                 return None
             request = WakeRequest(round=self._rounds_done + 1)
             self._calls = [
                 peer.Wake.future(request, wait_for_ready=True, metadata=token_metadata())
                 for peer in self._peers
             ]
-        shape = shape_step(self._exchange(self._group, vote), self._buckets)
+        shape = shape_step(self._exchange(self._group, metadata), self._buckets)
         self._rounds_done += 1
         self._asleep = shape is None and not unfinished
         return shape
 
     @staticmethod
-    def _exchange(group: dist.ProcessGroup, vote: DPMetadata) -> list[DPMetadata]:
+    def _exchange(group: dist.ProcessGroup, metadata: DPMetadata) -> list[DPMetadata]:
         # An all-to-all is one hop, where gloo's all-gather goes round a ring.
-        own = torch.tensor([vote] * group.size())
-        votes = torch.empty_like(own)
-        dist.all_to_all_single(votes, own, group=group)
-        return [DPMetadata(*row) for row in votes.tolist()]
+        own = torch.tensor([metadata] * group.size())
+        gathered = torch.empty_like(own)
+        dist.all_to_all_single(gathered, own, group=group)
+        return [DPMetadata(*row) for row in gathered.tolist()]

@@ -1,7 +1,7 @@
-"""Holds answers to their grammars.
+"""Structured output: llguidance's token bitmasks, which constrain each request to its grammar.
 
-A matcher is only ever fed from its sequence's committed tokens, and counts them. So a handoff, a preemption and a
-failover need no state of their own, and no token is fed twice. Drafts are fed for the length of one step's masks.
+A matcher is fed only its sequence's committed tokens, and counts them. So a handoff, a preemption and a failover
+need no state of their own, and no token is fed twice. Drafts are fed for one step's masks, and then rolled back.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,43 +22,42 @@ from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 from crossfeed.core.scheduler.speculation import DraftTokens
 from crossfeed.workers.native.runner.copies import Download
-from crossfeed.workers.native.runner.sampler import Masks
+from crossfeed.workers.native.runner.sampler import GrammarMasks
 
 _COMPILERS, _MASK_THREADS = 4, 4
 
 
 @dataclass
-class _Progress:
+class _MatcherState:
     sequence: Sequence
     matcher: LLMatcher
-    fed: int  # how many of the sequence's tokens lie behind the matcher, its prompt's included
+    fed: int  # the sequence's tokens that the matcher is past, the prompt included
     # An earlier copy, with its `fed`, to go back to if drafts break the matcher. Without one, none is fed.
-    spare: tuple[LLMatcher, int] | None = None
+    backup: tuple[LLMatcher, int] | None = None
 
     def catch_up(self, eos_tokens: list[int]) -> None:
         for token in self.sequence.tokens[self.fed :]:
-            if (
-                token not in eos_tokens or not self.matcher.is_stopped()
-            ):  # an answer that ignores them repeats them
+            # With ignore_eos, the output repeats EOS after the grammar has stopped.
+            if token not in eos_tokens or not self.matcher.is_stopped():
                 self.matcher.consume_token(token)
             self.fed += 1
 
-    def take_back(self, drafts: int) -> None:
-        """Not every grammar can: llguidance refuses one with `stop=` or `max_tokens=`."""
-        if self.spare and (self.matcher.is_error() or not self.matcher.rollback(drafts)):
-            (self.matcher, self.fed), self.spare = self.spare, None
+    def roll_back(self, drafts: int) -> None:
+        """Rolls back drafts, or restores `backup`: llguidance cannot roll back `stop=` or `max_tokens=`."""
+        if self.backup and (self.matcher.is_error() or not self.matcher.rollback(drafts)):
+            (self.matcher, self.fed), self.backup = self.backup, None
 
 
 class _Rows(NamedTuple):
     """A sequence's rows of a step's logits."""
 
-    progress: _Progress
+    state: _MatcherState
     first: int
     drafts: list[int]  # each has a row more
 
 
 class Grammars:
-    """`defer` runs a function on the engine's thread."""
+    """Compiles grammars in the background, and computes each step's masks."""
 
     def __init__(
         self,
@@ -68,50 +67,50 @@ class Grammars:
         defer: Callable[[Callable[[], None]], None],
         speculates: bool = False,
     ) -> None:
-        """In place of a tokenizer, why there is none."""
+        """`tokenizer` may be the reason why there is none. `defer` runs a function on the engine's thread."""
         self._on_ready = on_ready
         self._on_failure = on_failure
         self._tokenizer = tokenizer
         self._defer = defer
         self._speculates = speculates
         self._compilers = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
-        self._progress: dict[int, _Progress] = {}  # by request
+        self._states: dict[int, _MatcherState] = {}  # by request
 
     def check(self, request: EngineRequest) -> None:
         if request.sampling.grammar and isinstance(self._tokenizer, str):
             raise RequestError(self._tokenizer)
 
     def prepare(self, sequence: Sequence) -> None:
-        """Compiles its grammar, which the steps do not wait for."""
+        """Starts compiling the sequence's grammar. No step waits for it."""
         self._compilers.submit(self._compile, sequence)
 
-    def constrains(self, plan: ScheduledBatch) -> bool:
-        return bool(self._progress) and any(work.sequence.request.sampling.grammar for work in plan.work)
+    def constrains(self, batch: ScheduledBatch) -> bool:
+        return bool(self._states) and any(seq.sequence.request.sampling.grammar for seq in batch.work)
 
-    def masks(self, plan: ScheduledBatch) -> Masks | None:
-        """Every earlier step must have been committed. A grammar that fails here fails its request alone."""
-        if not self._progress:
+    def masks(self, batch: ScheduledBatch) -> GrammarMasks | None:
+        """The batch's masks, once every earlier step is committed. A grammar that fails here fails only its request."""
+        if not self._states:
             return None
-        self._progress = {
-            key: p for key, p in self._progress.items() if p.sequence.status is not SequenceStatus.CLOSED
+        self._states = {
+            key: s for key, s in self._states.items() if s.sequence.status is not SequenceStatus.CLOSED
         }
-        drafts = [work.length - 1 for work in plan.decodes] + [0] * len(plan.chunks)
+        drafts = [seq.length - 1 for seq in batch.decodes] + [0] * len(batch.chunks)
         first_rows = accumulate((1 + count for count in drafts), initial=0)
-        bound = [
-            _Rows(progress, row, work.sequence.guesses.after(work.sequence.computed, count))
-            for work, row, count in zip(plan.work, first_rows, drafts, strict=False)
-            if work.samples
-            and (progress := self._progress.get(work.sequence.request.id))
-            and progress.sequence is work.sequence
+        constrained = [
+            _Rows(state, row, seq.sequence.draft_tokens.after(seq.sequence.computed, count))
+            for seq, row, count in zip(batch.work, first_rows, drafts, strict=False)
+            if seq.samples
+            and (state := self._states.get(seq.sequence.request.id))
+            and state.sequence is seq.sequence
         ]
-        return self._masks(bound) if bound else None
+        return self._masks(constrained) if constrained else None
 
-    def note_drafts(self, plan: ScheduledBatch, by_slot: Download) -> None:
-        """A draft model's, once the plan is committed. The next step's masks depend on them."""
-        if self.constrains(plan):
+    def note_drafts(self, batch: ScheduledBatch, by_slot: Download) -> None:
+        """Reads a draft model's drafts, once the batch is committed. The next step's masks depend on them."""
+        if self.constrains(batch):
             (drafts,) = by_slot.wait()
-            for sequence in plan.drafting:
-                sequence.guesses = DraftTokens(len(sequence.tokens), drafts[sequence.slot])
+            for sequence in batch.drafting:
+                sequence.draft_tokens = DraftTokens(len(sequence.tokens), drafts[sequence.slot])
 
     def stop(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
@@ -121,80 +120,80 @@ class Grammars:
             return
         assert isinstance(self._tokenizer, LLTokenizer)
         matcher = LLMatcher(self._tokenizer, sequence.request.sampling.grammar, log_level=0, limits=LIMITS)
-        progress = _Progress(sequence, matcher, sequence.request.prompt_length)
-        progress.catch_up(self._tokenizer.eos_tokens)
+        state = _MatcherState(sequence, matcher, sequence.request.prompt_length)
+        state.catch_up(self._tokenizer.eos_tokens)
         matcher.compute_bitmask()  # the first costs most, and leaves the lexer's states for the rest
         if self._speculates:
-            progress.spare = progress.matcher.deep_copy(), progress.fed
-        self._defer(partial(self._on_compiled, progress))
+            state.backup = state.matcher.deep_copy(), state.fed
+        self._defer(partial(self._on_compiled, state))
 
-    def _on_compiled(self, progress: _Progress) -> None:
-        if progress.sequence.status is SequenceStatus.CLOSED:
+    def _on_compiled(self, state: _MatcherState) -> None:
+        if state.sequence.status is SequenceStatus.CLOSED:
             return
-        if progress.matcher.is_error():
-            return self._fail(progress)
-        self._progress[progress.sequence.request.id] = progress
-        self._on_ready(progress.sequence)
+        if state.matcher.is_error():
+            return self._fail(state)
+        self._states[state.sequence.request.id] = state
+        self._on_ready(state.sequence)
 
-    def _masks(self, bound: list[_Rows]) -> Masks:
+    def _masks(self, constrained: list[_Rows]) -> GrammarMasks:
         assert isinstance(self._tokenizer, LLTokenizer)
-        for each in bound:
-            each.progress.catch_up(self._tokenizer.eos_tokens)
-        allowed = self._allowed(bound)
-        for bits, each in zip(allowed, bound, strict=True):
-            if each.progress.matcher.is_error() or not bits.any():
-                self._fail(each.progress)
+        for rows in constrained:
+            rows.state.catch_up(self._tokenizer.eos_tokens)
+        allowed = self._allowed(constrained)
+        for bits, rows in zip(allowed, constrained, strict=True):
+            if rows.state.matcher.is_error() or not bits.any():
+                self._fail(rows.state)
                 bits[:] = 0xFF  # the row is still sampled, and its token dropped
-        if not any(each.drafts for each in bound):
-            return Masks([each.first for each in bound], allowed)
-        by_row = {each.first: bits for each, bits in zip(bound, allowed, strict=True)}
-        self._look_ahead(bound, by_row)
-        drafted = {each.first + 1 + depth for each in bound for depth in range(len(each.drafts))}
-        return Masks(list(by_row), np.stack(list(by_row.values())), drafted - by_row.keys())
+        if not any(rows.drafts for rows in constrained):
+            return GrammarMasks([rows.first for rows in constrained], allowed)
+        by_row = {rows.first: bits for rows, bits in zip(constrained, allowed, strict=True)}
+        self._look_ahead(constrained, by_row)
+        drafted = {rows.first + 1 + depth for rows in constrained for depth in range(len(rows.drafts))}
+        return GrammarMasks(list(by_row), np.stack(list(by_row.values())), drafted - by_row.keys())
 
-    def _look_ahead(self, bound: list[_Rows], by_row: dict[int, NDArray[np.uint8]]) -> None:
+    def _look_ahead(self, constrained: list[_Rows], by_row: dict[int, NDArray[np.uint8]]) -> None:
         """Adds the masks of the rows whose drafts the grammar allows."""
-        going, depth = [each for each in bound if each.progress.spare], 0
+        active, depth = [rows for rows in constrained if rows.state.backup], 0
         fed: dict[int, int] = {}  # by first row
-        while going := [each for each in going if self._may_feed(each, depth, by_row)]:
-            for each in going:
-                each.progress.matcher.consume_token(each.drafts[depth])
-                fed[each.first] = depth + 1
+        while active := [rows for rows in active if self._may_feed(rows, depth, by_row)]:
+            for rows in active:
+                rows.state.matcher.consume_token(rows.drafts[depth])
+                fed[rows.first] = depth + 1
             depth += 1
-            for bits, each in zip(self._allowed(going), going, strict=True):
-                if bits.any() and not each.progress.matcher.is_error():
-                    by_row[each.first + depth] = bits
-        for each in bound:
-            if each.first in fed:
-                each.progress.take_back(fed[each.first])
+            for bits, rows in zip(self._allowed(active), active, strict=True):
+                if bits.any() and not rows.state.matcher.is_error():
+                    by_row[rows.first + depth] = bits
+        for rows in constrained:
+            if rows.first in fed:
+                rows.state.roll_back(fed[rows.first])
 
     def _may_feed(self, rows: _Rows, depth: int, by_row: dict[int, NDArray[np.uint8]]) -> bool:
         assert isinstance(self._tokenizer, LLTokenizer)
         if depth == len(rows.drafts) or (bits := by_row.get(rows.first + depth)) is None:
             return False
-        token, sequence = rows.drafts[depth], rows.progress.sequence
+        token, sequence = rows.drafts[depth], rows.state.sequence
         ends = token in sequence.request.sampling.stop_token_ids or token in self._tokenizer.eos_tokens
         return not ends and bool(bits[token // 8] >> token % 8 & 1)
 
-    def _allowed(self, bound: list[_Rows]) -> NDArray[np.uint8]:
-        """After what each matcher has been fed."""
+    def _allowed(self, constrained: list[_Rows]) -> NDArray[np.uint8]:
+        """Each matcher's next-token bitmask: [len(constrained), a bit for each token]."""
         assert isinstance(self._tokenizer, LLTokenizer)
-        words = llguidance.numpy.allocate_token_bitmask(len(bound), self._tokenizer.vocab_size)
-        matchers = [(each.progress.matcher, row) for row, each in enumerate(bound)]
+        words = llguidance.numpy.allocate_token_bitmask(len(constrained), self._tokenizer.vocab_size)
+        matchers = [(rows.state.matcher, row) for row, rows in enumerate(constrained)]
         llguidance.numpy.fill_next_token_bitmask_par(self._executor, matchers, words)
         allowed = words.view(np.uint8)
-        for bits, (progress, _, _) in zip(allowed, bound, strict=True):
-            if progress.matcher.is_accepting():
-                _allow(bits, progress.sequence.request.sampling.stop_token_ids)
+        for bits, (state, _, _) in zip(allowed, constrained, strict=True):
+            if state.matcher.is_accepting():
+                _allow(bits, state.sequence.request.sampling.stop_token_ids)
         return allowed
 
     @cached_property
     def _executor(self) -> LLExecutor:
         return LLExecutor(_MASK_THREADS)
 
-    def _fail(self, progress: _Progress) -> None:
-        cause = progress.matcher.get_error() or "it allows no token"
-        self._on_failure(progress.sequence.request.id, RequestError(f"the grammar failed: {cause}"))
+    def _fail(self, state: _MatcherState) -> None:
+        cause = state.matcher.get_error() or "it allows no token"
+        self._on_failure(state.sequence.request.id, RequestError(f"the grammar failed: {cause}"))
 
 
 def _allow(bits: NDArray[np.uint8], tokens: Iterable[int]) -> None:

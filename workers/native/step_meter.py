@@ -1,4 +1,4 @@
-"""Times the steps, for the controller."""
+"""Times the steps, for the heartbeats that the controller's health check and autoscaler read."""
 
 import time
 from collections import deque
@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
 
-_MAX_COSTS = 512  # between two pulses; older ones are dropped
-_LONG_CHUNK = 256  # tokens; a shorter step's time says little of a long prompt's
+_MAX_COSTS = 512  # between two heartbeats; older ones are dropped
+_MIN_PREFILL_TOKENS = 256  # a shorter step's time says little of a long prompt's
 
 
 class StepMeter:
@@ -17,18 +17,18 @@ class StepMeter:
         self._busy: tuple[float, bool] | None = None  # since when, and whether it waits for peers
         self._costs: deque[StepCost] = deque(maxlen=_MAX_COSTS)
         self._period_start = 0.0
-        self._long_tokens = self._long_seconds = 0.0  # sums in which older steps count for less
+        self._prefill_tokens = self._prefill_seconds = 0.0  # exponentially decayed sums
         self._drafts = self._accepted = 0.0  # likewise
 
     @property
     def prefill_tokens_per_second(self) -> int:
-        return round(self._long_tokens / self._long_seconds) if self._long_seconds else 0
+        return round(self._prefill_tokens / self._prefill_seconds) if self._prefill_seconds else 0
 
     def wait_for_peers(self) -> None:
-        self._mark(waits=True)
+        self._mark(waits_for_peers=True)
 
     def begin(self) -> None:
-        self._mark(waits=False)
+        self._mark(waits_for_peers=False)
 
     def rest(self) -> None:
         self._busy = None
@@ -43,7 +43,7 @@ class StepMeter:
         drafts: int = 0,
         accepted: int = 0,
     ) -> None:
-        """A step has ended. It is charged from the end of the one before, or of a rest."""
+        """Records a step that has ended. Its time runs from the end of the previous step, or of an idle period."""
         start, self._period_start = self._period_start, time.monotonic()
         if prefill_tokens or decodes:
             seconds = self._period_start - start
@@ -52,9 +52,9 @@ class StepMeter:
             self._costs.append(
                 StepCost(seconds, prefill_tokens, decodes, context_tokens, prefill_pairs, busiest)
             )
-            if prefill_tokens >= _LONG_CHUNK:
-                self._long_tokens = 0.9 * self._long_tokens + prefill_tokens
-                self._long_seconds = 0.9 * self._long_seconds + seconds
+            if prefill_tokens >= _MIN_PREFILL_TOKENS:
+                self._prefill_tokens = 0.9 * self._prefill_tokens + prefill_tokens
+                self._prefill_seconds = 0.9 * self._prefill_seconds + seconds
 
     def pulse(self) -> Heartbeat:
         costs = []
@@ -66,13 +66,13 @@ class StepMeter:
         return Heartbeat(step_seconds=time.monotonic() - busy[0], waits_for_peers=busy[1], step_costs=costs)
 
     def _acceptance(self, drafts: int, accepted: int) -> float:
-        """Over recent steps. Dividing by each step's own luck would overstate the mean time of a token."""
+        """The recent draft acceptance rate. Dividing by each step's own rate would overstate the mean ITL."""
         self._drafts = 0.95 * self._drafts + drafts
         self._accepted = 0.95 * self._accepted + accepted
         return self._accepted / self._drafts
 
-    def _mark(self, waits: bool) -> None:
+    def _mark(self, waits_for_peers: bool) -> None:
         now = time.monotonic()
         if self._busy is None:
             self._period_start = now
-        self._busy = (now, waits)
+        self._busy = (now, waits_for_peers)

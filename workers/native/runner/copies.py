@@ -1,4 +1,4 @@
-"""Copies between host and device that never make the host wait."""
+"""Non-blocking copies between host and device."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ class Download:
         self._done = done
 
     def wait(self) -> list[Any]:
-        """Each tensor as nested lists, once everything queued before the download has run."""
+        """Returns each tensor as nested lists, once everything queued before the download has run."""
         if self._done is not None:
             self._done.synchronize()
         return [copy.tolist() for copy in self._copies]

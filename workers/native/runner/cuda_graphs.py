@@ -18,7 +18,7 @@ class DecodeGraphs:
         self._by_bucket: dict[int, _Captured] = {}
 
     def capture(self, forward: Callable[..., Tensor], examples: Iterable[Sequence[Tensor]]) -> None:
-        """Each example's first input is [3, bucket]. Every rank of a group captures the same buckets together."""
+        """Captures a graph per example, whose first input is [3, bucket]. A group's ranks capture together."""
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Largest first, so that the others fit into its memory.
         for inputs in sorted(examples, key=lambda example: -example[0].shape[1]):
@@ -34,9 +34,9 @@ class DecodeGraphs:
             self._by_bucket[inputs[0].shape[1]] = _Captured(graph, inputs, outputs)
 
     def replay(self, *inputs: Tensor) -> Tensor:
-        """The result is valid until the next replay."""
+        """Replays the graph of the inputs' batch size. The result is valid until the next replay."""
         captured = self._by_bucket[inputs[0].shape[1]]
-        for kept, new in zip(captured.inputs, inputs, strict=True):
-            kept.copy_(new)
+        for static, new in zip(captured.inputs, inputs, strict=True):
+            static.copy_(new)
         captured.graph.replay()
         return captured.outputs

@@ -1,7 +1,7 @@
-"""Runs a draft model after each step's sampling, and leaves its drafts on the device for the next step.
+"""Runs a draft model (MTP or EAGLE-3) after each step's sampling, and leaves its drafts on the device.
 
-The draft model's entry at a position is made from the target's state there and the token after it. So the first
-pass takes all of the step's rows, each with the next one's token. Each further pass adds a draft where one is wanted.
+The draft model's entry at a position is made from the target's hidden state there and the token after it. So the
+first pass takes all of the step's rows, each with the next row's token. Each later pass adds one draft per sequence.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from crossfeed.workers.native.runner.step import Step
 
 
 class DraftProposer:
-    """Every rank of a group runs as many passes, since a draft layer may have experts. None waits for the device."""
+    """Every rank of a group runs as many passes, since a draft layer may have experts. No pass blocks the host."""
 
     def __init__(self, drafter: Drafter, inputs: InputBuilder, copier: Copier, graphs: DecodeGraphs) -> None:
         self._drafter = drafter
@@ -32,7 +32,7 @@ class DraftProposer:
         self._target: tuple[Tensor, Tensor] | None = None
 
     def capture_graphs(self, paddings: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> None:
-        """paddings: a packed step for each bucket."""
+        """Captures the draft model's CUDA graphs. paddings: a packed step for each bucket."""
 
         def forward(packed: Tensor, states: Tensor) -> Tensor:
             return self._forward(packed, states, (), StepShape((packed.shape[1],) * ranks, None))
@@ -42,51 +42,51 @@ class DraftProposer:
             forward, ([packed, packed.new_zeros(packed.shape[1], *shape, dtype=dtype)] for packed in paddings)
         )
 
-    def keep(self, packed: Tensor, output: Tensor) -> None:
-        """The target's input and output, for a step in which this replica has rows."""
+    def set_target(self, packed: Tensor, output: Tensor) -> None:
+        """Keeps the target model's input and output, for a step in which this replica has rows."""
         self._target = packed, output
 
     def run(self, step: Step) -> None:
-        """Once the step's outcomes are known, and before the next step's forward pass."""
+        """Runs the draft passes, after the step's sampling and before the next step's forward pass."""
         target, self._target = self._target, None
         if target is None:
-            self._serve(step.shape)
+            self._idle_forward(step.shape)
             for _ in range(1, step.shape.drafts):
-                self._serve(step.shape.further)
+                self._idle_forward(step.shape.draft_shape)
             return
         (token_ids, positions, slots), output = target
-        outcomes, ends = self._inputs.outcomes, step.ends
-        rows, verifies, next_tokens = self._upload([ends["row"], ends["verifies"], ends["next_token"]])
-        rows = rows - outcomes.rejected[slots[rows]] * verifies  # each sequence's last that stands
+        last_tokens, inputs = self._inputs.last_tokens, step.draft_inputs
+        rows, verifies, next_tokens = self._upload([inputs["row"], inputs["verifies"], inputs["next_token"]])
+        rows = rows - last_tokens.rejected[slots[rows]] * verifies  # each sequence's last accepted row
         packed = torch.stack([token_ids.roll(-1), positions, slots])
         packed[0, rows] = next_tokens
         states = self._forward(packed, self._drafter.first_state(output), step.chunks, step.shape)
         if step.shape.drafts:
-            wanted = np.flatnonzero(ends["drafts"])
+            wanted = np.flatnonzero(inputs["drafts"])
             rows = rows[self._upload(wanted)]
-            self._draft(ends[wanted], states[rows], positions[rows], slots[rows], step.shape)
+            self._draft(inputs[wanted], states[rows], positions[rows], slots[rows], step.shape)
 
     def _draft(
-        self, ends: np.ndarray, states: Tensor, positions: Tensor, slots: Tensor, shape: StepShape
+        self, inputs: np.ndarray, states: Tensor, positions: Tensor, slots: Tensor, shape: StepShape
     ) -> None:
-        """With the target's own noise, so that a draft model that agrees with it also draws what it will."""
-        temperatures = self._upload(ends["temperature"].copy(), np.float32)
-        seeds, count = self._upload(ends["seed"].copy(), np.int64), len(ends)
-        padding, tokens = (shape.further.bucket or count) - count, slots
+        """Samples drafts with the target's own noise, so that equal distributions give equal tokens."""
+        temperatures = self._upload(inputs["temperature"].copy(), np.float32)
+        seeds, count = self._upload(inputs["seed"].copy(), np.int64), len(inputs)
+        padding, tokens = (shape.draft_shape.bucket or count) - count, slots
         for depth in range(shape.drafts):
             if depth and count + padding:
                 # A sequence that has all its drafts becomes padding, whose token, position and slot are 0.
                 packed = torch.stack([tokens, positions + depth, slots]) * self._upload(
-                    ends["drafts"] > depth
+                    inputs["drafts"] > depth
                 )
                 padded = F.pad(states, (0, 0) * (states.dim() - 1) + (0, padding))
-                states = self._forward(F.pad(packed, (0, padding)), padded, (), shape.further)[:count]
+                states = self._forward(F.pad(packed, (0, padding)), padded, (), shape.draft_shape)[:count]
             elif depth:
-                self._serve(shape.further)
+                self._idle_forward(shape.draft_shape)
             if count:
                 logits = self._drafter.network.logits(states)
                 tokens = sample_tokens(logits, temperatures, seeds, positions + (depth + 2))[0]
-                self._inputs.outcomes.drafts[depth, slots] = tokens
+                self._inputs.last_tokens.drafts[depth, slots] = tokens
 
     def _forward(self, packed: Tensor, states: Tensor, chunks: tuple[Span, ...], shape: StepShape) -> Tensor:
         if shape.bucket:
@@ -95,6 +95,7 @@ class DraftProposer:
             self._inputs.batch(packed, chunks, shape.num_tokens_across_dp), states
         )
 
-    def _serve(self, shape: StepShape) -> None:
-        for serve_experts in self._drafter.idle_moe_forwards:
-            serve_experts(shape.num_tokens_across_dp)
+    def _idle_forward(self, shape: StepShape) -> None:
+        """Runs only the MoE layers, for the other DP ranks' tokens."""
+        for moe_forward in self._drafter.idle_moe_forwards:
+            moe_forward(shape.num_tokens_across_dp)

@@ -1,4 +1,4 @@
-"""A replica's first rank, which also samples."""
+"""The model runner of a replica's driver rank, which also samples."""
 
 import torch
 
@@ -10,8 +10,8 @@ from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import NO_PROCESS_GROUPS, ProcessGroups
 from crossfeed.workers.native.runner.model_runner import ModelRunner, Predictions
-from crossfeed.workers.native.runner.rejection_sampler import Verification
-from crossfeed.workers.native.runner.sampler import Masks, Sampled, Sampler
+from crossfeed.workers.native.runner.rejection_sampler import RejectionSampler
+from crossfeed.workers.native.runner.sampler import GrammarMasks, Sampled, Sampler
 from crossfeed.workers.native.runner.step import Step
 
 
@@ -29,40 +29,45 @@ class DriverRunner(ModelRunner):
 
     @torch.inference_mode()
     def sample(
-        self, plan: ScheduledBatch, step: Step, predictions: Predictions | None, masks: Masks | None = None
+        self,
+        batch: ScheduledBatch,
+        step: Step,
+        predictions: Predictions | None,
+        masks: GrammarMasks | None = None,
     ) -> Sampled:
-        """Takes what `forward` returned. Steps must be sampled in the order in which they were launched."""
+        """Samples from what `forward` returned. Steps must be sampled in the order in which they were launched."""
         if not step.tokens:
-            self._follow_up(step)
+            self._after_sampling(step)
             return self._sampler.skip()
-        logits, scores, packed = predictions or self._receive_predictions(step)
-        verification = None
-        if plan.drafts or plan.unverified_drafts:
-            verification = Verification(plan, packed, masks.barred if masks else (), self._copier)
-        sampled = self._sampler.sample(logits, plan.work, self._inputs.outcomes, masks, verification)
-        self._follow_up(step)
-        if self._drafting:
-            sampled = sampled._replace(drafts=self._copier.download(self._inputs.outcomes.drafts.T.clone()))
-        if scores is None:
+        logits, prompt_logprobs, packed = predictions or self._receive_predictions(step)
+        verifier = None
+        if batch.drafts or batch.unverified_drafts:
+            verifier = RejectionSampler(batch, packed, masks.disallowed if masks else (), self._copier)
+        sampled = self._sampler.sample(logits, batch.work, self._inputs.last_tokens, masks, verifier)
+        self._after_sampling(step)
+        if self._proposer:
+            drafts = self._inputs.last_tokens.drafts.T.clone()
+            sampled = sampled._replace(drafts=self._copier.download(drafts))
+        if prompt_logprobs is None:
             return sampled
-        return sampled._replace(scores=self._copier.download(scores), scored=plan.scored)
+        return sampled._replace(prompt_logprobs=self._copier.download(prompt_logprobs), scored=batch.scored)
 
-    def launch(self, plan: ScheduledBatch, shape: StepShape) -> Sampled:
-        """A whole step, with no grammar."""
-        step = self.describe(plan, shape)
-        return self.sample(plan, step, self.forward(step))
+    def launch(self, batch: ScheduledBatch, shape: StepShape) -> Sampled:
+        """Runs a step's forward pass and sampling, with no grammar."""
+        step = self.describe(batch, shape)
+        return self.sample(batch, step, self.forward(step))
 
-    def dummy_run(self, plan: ScheduledBatch, shape: StepShape) -> None:
-        self.launch(plan, shape).download.wait()  # made-up state need not give finite logits
+    def dummy_run(self, batch: ScheduledBatch, shape: StepShape) -> None:
+        self.launch(batch, shape).download.wait()  # dummy inputs need not give finite logits
 
     def _receive_predictions(self, step: Step) -> Predictions:
-        assert self._back is not None
+        assert self._pp_logits is not None
         device, vocab_size = self._copier.device, self.model.vocab_size
         logits = torch.empty(step.predictions, vocab_size, dtype=self.model.dtype, device=device)
-        self._back.receive(logits, sender=1)
+        self._pp_logits.receive(logits, sender=1)
         packed = self._inputs.pack(step)
         if not step.scored:
             return Predictions(logits, None, packed)
         width = 1 + 2 * min(step.top_count, vocab_size)
-        scores = torch.empty(len(step.scored), width, dtype=torch.float32, device=device)
-        return Predictions(logits, self._back.receive(scores, sender=1), packed)
+        prompt_logprobs = torch.empty(len(step.scored), width, dtype=torch.float32, device=device)
+        return Predictions(logits, self._pp_logits.receive(prompt_logprobs, sender=1), packed)

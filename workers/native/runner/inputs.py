@@ -14,7 +14,7 @@ from crossfeed.workers.native.runner.step import ON_DEVICE, Step
 
 
 class LastTokens(NamedTuple):
-    """What each slot's last step left for its next, which is launched before the host has heard of it."""
+    """Each slot's last sampled token and drafts. The next step reads them on the device, before the host has them."""
 
     table: Tensor  # [rejected | token | a draft model's drafts, slots], int32
 
@@ -24,7 +24,7 @@ class LastTokens(NamedTuple):
 
     @property
     def rejected(self) -> Tensor:
-        """How many drafts, if the step had any."""
+        """How many of its drafts the last step rejected, if it had any."""
         return self.table[0]
 
     @property
@@ -33,7 +33,7 @@ class LastTokens(NamedTuple):
 
 
 class InputBuilder:
-    """Holds what stays on the device between steps: each slot's pages, and its last step's outcome."""
+    """Holds what stays on the device between steps: the page table, and each slot's last tokens."""
 
     def __init__(self, pool: StatePool, limits: SchedulerLimits, copier: Copier) -> None:
         self._pool = pool
@@ -43,8 +43,8 @@ class InputBuilder:
             (slots, pages), pool.scratch_page, dtype=torch.int32, device=copier.device
         )
         drafts = limits.speculation.tokens if limits.speculation.has_model else 0
-        self.outcomes = LastTokens(torch.zeros(2 + drafts, slots, dtype=torch.int32, device=copier.device))
-        self._last_tokens = self.outcomes.tokens
+        self.last_tokens = LastTokens(torch.zeros(2 + drafts, slots, dtype=torch.int32, device=copier.device))
+        self._last_token_ids = self.last_tokens.tokens
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
         if entries:
@@ -52,21 +52,23 @@ class InputBuilder:
             self._page_table[slots, indices] = pages
 
     def pack(self, step: Step) -> Tensor:
-        """`step.packed` on the device, with its doubts settled and its drafts filled in."""
-        packed = self._settle_doubts(step) if step.unverified_drafts else self._copier.upload(step.packed)
-        if not (len(step.ends) and step.ends["verifies"].any()):
+        """Uploads `step.packed`, corrected for the previous step's rejected drafts, with a draft model's filled in."""
+        packed = self._pack_unverified(step) if step.unverified_drafts else self._copier.upload(step.packed)
+        if not (len(step.draft_inputs) and step.draft_inputs["verifies"].any()):
             return packed
         token_ids, _, slots = packed = packed.clone()
-        left = self.outcomes.table[(-token_ids).clamp_(min=0), slots]  # a draft's id, negated, is its row
-        torch.where(token_ids < 0, left, token_ids, out=token_ids)
+        stored = self.last_tokens.table[
+            (-token_ids).clamp_(min=0), slots
+        ]  # a draft's id, negated, is its row
+        torch.where(token_ids < 0, stored, token_ids, out=token_ids)
         return packed
 
     def batch(self, packed: Tensor, chunks: tuple[Span, ...], num_tokens_across_dp: tuple[int, ...]) -> Batch:
-        """Without chunks, this copies nothing from the host, and so can be captured in a graph."""
+        """Builds the model's batch. Without chunks it copies nothing from the host, so a CUDA graph can capture it."""
         token_ids, positions, slots = packed
         return Batch(
             token_ids=torch.where(
-                token_ids == ON_DEVICE, self._last_tokens.index_select(0, slots), token_ids
+                token_ids == ON_DEVICE, self._last_token_ids.index_select(0, slots), token_ids
             ),
             positions=positions,
             slots=slots,
@@ -78,7 +80,7 @@ class InputBuilder:
             num_tokens_across_dp=num_tokens_across_dp,
         )
 
-    def _settle_doubts(self, step: Step) -> Tensor:
+    def _pack_unverified(self, step: Step) -> Tensor:
         """The host packs the step for each number of rejected drafts, and the device picks each row's case."""
         unverified_drafts = np.array(step.unverified_drafts).T
         rows, token_ids = unverified_drafts[0], unverified_drafts[1:]
@@ -86,5 +88,5 @@ class InputBuilder:
         cases[:, 0, rows] = token_ids
         cases[:, 1, rows] -= np.arange(len(cases), dtype=np.int32)[:, None]
         on_device = self._copier.upload(cases)
-        rejected = self.outcomes.rejected.index_select(0, on_device[0, 2])
+        rejected = self.last_tokens.rejected.index_select(0, on_device[0, 2])
         return on_device.gather(0, rejected.long().expand(1, 3, -1))[0]

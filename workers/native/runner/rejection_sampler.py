@@ -1,7 +1,7 @@
-"""Accepts drafts, without leaving the device.
+"""Verifies draft tokens on the device.
 
-Every row is sampled as if the drafts up to its own were the answer. Noise depends only on the seed, the position
-and the token, so a draft is right exactly when it is what the row before it drew.
+Every row is sampled as if the drafts up to its own had been accepted. The noise depends only on the seed, the
+position and the token, so a draft is accepted exactly when it equals what the row before it sampled.
 """
 
 from collections.abc import Collection
@@ -15,21 +15,23 @@ from crossfeed.workers.native.runner.copies import Copier
 from crossfeed.workers.native.runner.inputs import LastTokens
 
 
-class Verification:
-    """One step's. A row is a row of its logits: a decode has one for each of its tokens, and a chunk has one."""
+class RejectionSampler:
+    """Verifies one step's drafts. Of the logits' rows, a decode has one for each token, and a chunk has one."""
 
-    def __init__(self, plan: ScheduledBatch, packed: Tensor, barred: Collection[int], copier: Copier) -> None:
-        """packed: as `Inputs.pack` gave it. The drafts of the `barred` rows are rejected whatever they are."""
-        self._token_ids, self.positions, _ = packed[:, : len(plan.decodes) + plan.drafts]
+    def __init__(
+        self, batch: ScheduledBatch, packed: Tensor, disallowed: Collection[int], copier: Copier
+    ) -> None:
+        """packed: from `InputBuilder.pack`. The drafts of the `disallowed` rows are always rejected."""
+        self._token_ids, self.positions, _ = packed[:, : len(batch.decodes) + batch.drafts]
         self._upload = copier.upload
         self.rows: list[ScheduledSeq] = []
         self._depths: list[int] = []  # each row's, after its sequence's first
         self._sequences = []  # as `rejection_sample` takes them
-        for index, work in enumerate(plan.work):
-            first, drafts = len(self.rows), work.length - 1 if index < len(plan.decodes) else 0
-            allowed = next((count for count in range(drafts) if first + count + 1 in barred), drafts)
-            self._sequences.append((first, drafts, allowed, work.sequence.slot))
-            self.rows += [work] * (1 + drafts)
+        for index, seq in enumerate(batch.work):
+            first, drafts = len(self.rows), seq.length - 1 if index < len(batch.decodes) else 0
+            allowed = next((count for count in range(drafts) if first + count + 1 in disallowed), drafts)
+            self._sequences.append((first, drafts, allowed, seq.sequence.slot))
+            self.rows += [seq] * (1 + drafts)
             self._depths += range(1 + drafts)
 
     def count_drafts(self, counts: Tensor, rows: list[int]) -> None:
@@ -40,6 +42,6 @@ class Verification:
         sources, is_draft = self._upload([(np.array(rows)[:, None] - back) * exists, exists])
         counts.scatter_add_(1, (self._token_ids[sources] * is_draft).long(), is_draft)
 
-    def judge(self, drawn: Tensor, outcomes: LastTokens) -> Tensor:
-        """Returns `drawn`, [token | sound, rows], with REJECTED from each sequence's first wrong draft on."""
-        return rejection_sample(drawn, self._token_ids, self._upload(self._sequences), outcomes.table[:2])
+    def verify(self, drawn: Tensor, last_tokens: LastTokens) -> Tensor:
+        """Returns `drawn`, [token | finite, rows], with REJECTED from each sequence's first wrong draft on."""
+        return rejection_sample(drawn, self._token_ids, self._upload(self._sequences), last_tokens.table[:2])

@@ -1,4 +1,4 @@
-"""From logits to tokens, without leaving the device."""
+"""Samples tokens from logits, on the device."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -14,26 +14,26 @@ from crossfeed.core.scheduler.sequence import REJECTED, ScheduledBatch, Schedule
 from crossfeed.models.kernels.sampling import sample_tokens
 from crossfeed.workers.native.runner.copies import Copier, Download
 from crossfeed.workers.native.runner.inputs import LastTokens
-from crossfeed.workers.native.runner.rejection_sampler import Verification
+from crossfeed.workers.native.runner.rejection_sampler import RejectionSampler
 
 
-class Masks(NamedTuple):
+class GrammarMasks(NamedTuple):
     rows: list[int]
     allowed: NDArray[np.uint8]  # [len(rows), a bit for each token, the lowest first]
-    barred: Collection[int] = ()  # rows of drafts that have no mask, and so must be rejected
+    disallowed: Collection[int] = ()  # rows of drafts that have no mask, and so must be rejected
 
 
 class NotFiniteError(FloatingPointError):
-    def __init__(self, sound: list[int]) -> None:
+    def __init__(self, finite: list[int]) -> None:
         super().__init__(
-            f"{sound.count(0)} of a step's {len(sound)} rows of logits are not finite: "
+            f"{finite.count(0)} of a step's {len(finite)} rows of logits are not finite: "
             "the weights, the KV cache or the device are at fault"
         )
-        self._sound = sound
+        self._finite = finite
 
-    def request_ids(self, plan: ScheduledBatch) -> set[int]:
-        rows = [work for work in plan.decodes for _ in range(work.length)] + plan.chunks
-        return {work.sequence.request.id for work, sound in zip(rows, self._sound, strict=True) if not sound}
+    def request_ids(self, batch: ScheduledBatch) -> set[int]:
+        rows = [seq for seq in batch.decodes for _ in range(seq.length)] + batch.chunks
+        return {seq.sequence.request.id for seq, finite in zip(rows, self._finite, strict=True) if not finite}
 
 
 class Sampled(NamedTuple):
@@ -41,56 +41,59 @@ class Sampled(NamedTuple):
 
     download: Download
     top_counts: dict[int, int]  # by row, for the rows that want logprobs
-    scores: Download | None = None  # of the prompts' tokens that `scored` predicts
+    prompt_logprobs: Download | None = None  # of the sequences in `scored`
     scored: Iterable[ScheduledSeq] = ()
     # A draft model's, by slot. Until they have arrived, it may still be writing to the step's pages.
     drafts: Download | None = None
 
     def wait(self) -> tuple[list[int], dict[int, Logprobs], list[Logprobs]]:
-        """What `Scheduler.commit` takes."""
-        (token_ids, sound), *scores = self.download.wait()
+        """Waits for the tokens, logprobs and prompt logprobs that `Scheduler.commit` takes."""
+        (token_ids, finite), *packed_rows = self.download.wait()
         if self.drafts:
             self.drafts.wait()
-        if not all(sound):
-            raise NotFiniteError(sound)
+        if not all(finite):
+            raise NotFiniteError(finite)
         logprobs = {
-            row: _read_score(score, count)
-            for (row, count), score in zip(self.top_counts.items(), *scores, strict=True)
+            row: _to_logprobs(packed_row, count)
+            for (row, count), packed_row in zip(self.top_counts.items(), *packed_rows, strict=True)
         }
-        counts = (w.sequence.request.sampling.prompt_logprobs or 0 for w in self.scored for _ in w.predicted)
+        counts = (s.sequence.request.sampling.prompt_logprobs or 0 for s in self.scored for _ in s.predicted)
         return (
             token_ids,
             logprobs,
-            list(map(_read_score, self.scores.wait()[0], counts)) if self.scores else [],
+            list(map(_to_logprobs, self.prompt_logprobs.wait()[0], counts)) if self.prompt_logprobs else [],
         )
 
 
 class Sampler:
-    """Applies bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order. Only rows that ask pay."""
+    """Applies logit bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order.
+
+    Each runs only on the rows that ask for it.
+    """
 
     def __init__(self, slots: int, vocab_size: int, copier: Copier) -> None:
         self._copier = copier
         # [slots, vocabulary]. They are on the device because the host learns each token a step late.
         self._bias = torch.empty(slots, vocab_size, device=copier.device)
         self._in_prompt = torch.empty_like(self._bias, dtype=torch.bool)
-        self._answer_counts = torch.empty_like(self._bias, dtype=torch.int32)
+        self._output_counts = torch.empty_like(self._bias, dtype=torch.int32)
 
     def sample(
         self,
         logits: Tensor,
         rows: list[ScheduledSeq],
-        outcomes: LastTokens,
-        masks: Masks | None = None,
-        verification: Verification | None = None,
+        last_tokens: LastTokens,
+        masks: GrammarMasks | None = None,
+        verifier: RejectionSampler | None = None,
     ) -> Sampled:
-        """logits: [len(rows), vocabulary], and a row more for each draft. The slots' `outcomes` are updated."""
+        """Samples a step, and updates `last_tokens`. logits: [len(rows), vocabulary], and a row more per draft."""
         upload = self._copier.upload
-        if verification:
-            rows = verification.rows
-        params = [work.sequence.request.sampling for work in rows]
-        slots, positions = upload([[w.sequence.slot for w in rows], [w.position + w.length for w in rows]])
-        if verification:
-            positions[: len(verification.positions)] = verification.positions + 1
+        if verifier:
+            rows = verifier.rows
+        params = [seq.sequence.request.sampling for seq in rows]
+        slots, positions = upload([[s.sequence.slot for s in rows], [s.position + s.length for s in rows]])
+        if verifier:
+            positions[: len(verifier.positions)] = verifier.positions + 1
         temperatures = upload([0 if p.greedy else p.temperature for p in params], np.float32)
         seeds = upload([p.seed for p in params], np.int64)
 
@@ -99,11 +102,11 @@ class Sampler:
         scores = logits.to(torch.float32, copy=True) if adjusted or truncated or masks else logits
         if adjusted:
             adjusted_rows = upload(adjusted)
-            works = [rows[row] for row in adjusted]
-            counts = self._count_answers(slots[adjusted_rows], works)
-            if verification:
-                verification.count_drafts(counts, adjusted)
-            scores[adjusted_rows] = self._adjust(scores[adjusted_rows], slots[adjusted_rows], counts, works)
+            seqs = [rows[row] for row in adjusted]
+            counts = self._count_outputs(slots[adjusted_rows], seqs)
+            if verifier:
+                verifier.count_drafts(counts, adjusted)
+            scores[adjusted_rows] = self._penalise(scores[adjusted_rows], slots[adjusted_rows], counts, seqs)
         if masks:
             at = upload(masks.rows)
             bits = upload(masks.allowed, np.uint8)[:, :, None] & upload(1 << np.arange(8), np.uint8)
@@ -115,55 +118,55 @@ class Sampler:
 
         drawn = sample_tokens(scores, temperatures, seeds, positions)
         tokens = drawn[0]
-        if verification:
-            drawn = verification.judge(drawn, outcomes)
+        if verifier:
+            drawn = verifier.verify(drawn, last_tokens)
         else:
-            outcomes.tokens[slots] = tokens
+            last_tokens.tokens[slots] = tokens
         if adjusted:
-            kept = upload([work.samples for work in works])
-            if verification:
+            kept = upload([seq.samples for seq in seqs])
+            if verifier:
                 kept = kept * (drawn[0][adjusted_rows] != REJECTED)
             # Flat, since a sequence's rows may all add to one count.
             places = slots[adjusted_rows].long() * logits.shape[1] + tokens[adjusted_rows]
-            self._answer_counts.view(-1).scatter_add_(0, places, kept)
+            self._output_counts.view(-1).scatter_add_(0, places, kept)
 
         top_counts = {row: p.logprobs for row, p in enumerate(params) if p.logprobs is not None}
         if not top_counts:
             return Sampled(self._copier.download(drawn), {})
         at = upload(list(top_counts))
-        logprobs = score_tokens(logits[at], tokens[at], max(top_counts.values()))
+        logprobs = compute_logprobs(logits[at], tokens[at], max(top_counts.values()))
         return Sampled(self._copier.download(drawn, logprobs), top_counts)
 
     def skip(self) -> Sampled:
-        """For a step in which this rank had no tokens, and only served its experts."""
+        """An empty result, for a step in which this rank had no tokens and only ran its experts."""
         return Sampled(self._copier.download(torch.empty(2, 0)), {})
 
-    def _count_answers(self, slots: Tensor, rows: list[ScheduledSeq]) -> Tensor:
-        """[rows, vocabulary]: a copy of how often each token is in the answer so far."""
-        for sequence in {work.sequence for work in rows if work.position == work.sequence.start}:
+    def _count_outputs(self, slots: Tensor, rows: list[ScheduledSeq]) -> Tensor:
+        """[rows, vocabulary]: a copy of how often each token is in the output so far."""
+        for sequence in {seq.sequence for seq in rows if seq.position == seq.sequence.start}:
             self._rebuild_history(sequence)
-        return self._answer_counts[slots]
+        return self._output_counts[slots]
 
-    def _adjust(self, scores: Tensor, slots: Tensor, counts: Tensor, rows: list[ScheduledSeq]) -> Tensor:
-        params = [work.sequence.request.sampling for work in rows]
+    def _penalise(self, scores: Tensor, slots: Tensor, counts: Tensor, rows: list[ScheduledSeq]) -> Tensor:
+        params = [seq.sequence.request.sampling for seq in rows]
         penalties = [(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params]
         repetition, presence, frequency = self._copier.upload(penalties, np.float32)[:, :, None].unbind(1)
 
         scores = scores + self._bias[slots]
-        discouraged = torch.where(scores > 0, scores / repetition, scores * repetition)
-        scores = torch.where(self._in_prompt[slots] | (counts > 0), discouraged, scores)
+        penalised = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where(self._in_prompt[slots] | (counts > 0), penalised, scores)
         return scores - presence * (counts > 0) - frequency * counts
 
     def _rebuild_history(self, sequence: Sequence) -> None:
-        """From the tokens alone, so that a handoff, a preemption or a failover changes nothing."""
+        """Rebuilds a slot's penalty state from its tokens, so that handoff, preemption and failover change nothing."""
         upload, slot, vocab_size = self._copier.upload, sequence.slot, self._bias.shape[1]
-        prompt, answer = np.split(np.array(sequence.tokens), [sequence.request.prompt_length])
+        prompt, output = np.split(np.array(sequence.tokens), [sequence.request.prompt_length])
         bias = np.zeros(vocab_size, dtype=np.float32)
         for token, amount in sequence.request.sampling.logit_bias.items():
             bias[token] = amount
         self._bias[slot] = upload(bias, np.float32)
         self._in_prompt[slot] = upload(np.bincount(prompt, minlength=vocab_size), np.bool_)
-        self._answer_counts[slot] = upload(np.bincount(answer, minlength=vocab_size))
+        self._output_counts[slot] = upload(np.bincount(output, minlength=vocab_size))
 
 
 def _truncation(params: SamplingParams, vocab_size: int) -> tuple[float, float, float]:
@@ -176,7 +179,10 @@ def _truncation(params: SamplingParams, vocab_size: int) -> tuple[float, float, 
 
 
 def _truncate(scores: Tensor, temperatures: Tensor, limits: Tensor) -> Tensor:
-    """scores: [rows, vocabulary]; limits: [rows, top_k | top_p | min_p]. The best token always survives."""
+    """Applies top-k, top-p and min-p. The best token always survives.
+
+    scores: [rows, vocabulary]; limits: [rows, top_k | top_p | min_p].
+    """
     top_k, top_p, min_p = limits[:, :, None].unbind(1)
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
     rank = torch.arange(scores.shape[1], device=scores.device)
@@ -186,13 +192,13 @@ def _truncate(scores: Tensor, temperatures: Tensor, limits: Tensor) -> Tensor:
     return scores.scatter(1, order, ranked.masked_fill(dropped & (rank > 0), -torch.inf))
 
 
-def score_tokens(logits: Tensor, tokens: Tensor, top_count: int) -> Tensor:
+def compute_logprobs(logits: Tensor, tokens: Tensor, top_count: int) -> Tensor:
     """[rows, the token's logprob | the best ones' logprobs | their ids], in float32, which holds any id."""
     logprobs = logits.float().log_softmax(-1)
     top = logprobs.topk(min(top_count, logits.shape[1]))
     return torch.cat([logprobs.gather(1, tokens[:, None].long()), top.values, top.indices.float()], dim=1)
 
 
-def _read_score(score: list[float], count: int) -> Logprobs:
-    ids = score[1 + len(score) // 2 :][:count]
-    return Logprobs(score[0], list(zip(map(int, ids), score[1:], strict=False)))
+def _to_logprobs(packed_row: list[float], count: int) -> Logprobs:
+    ids = packed_row[1 + len(packed_row) // 2 :][:count]
+    return Logprobs(packed_row[0], list(zip(map(int, ids), packed_row[1:], strict=False)))

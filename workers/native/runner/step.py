@@ -1,4 +1,4 @@
-"""A step in plain numbers, which every rank of a replica can run. Only the first rank knows the requests."""
+"""A step's inputs as plain numbers, which the driver broadcasts. Only the driver knows the requests."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -17,15 +17,15 @@ from crossfeed.proto.follower_pb2 import StepCommand
 ON_DEVICE = -1  # in place of a token that the host has not seen yet. Draft n, from 1, is ON_DEVICE - n.
 
 # What a draft model must know of a sequence: its last row, whether it has drafts that may be rejected, the token that
-# follows it, how many drafts to make, and how to draw them.
-_END = np.dtype(
+# follows it, how many drafts to make, and how to sample them.
+_DRAFT_INPUT = np.dtype(
     [
         *((name, "i4") for name in ("row", "verifies", "next_token", "drafts")),
         ("temperature", "f4"),
         ("seed", "i8"),
     ]
 )
-_NO_ENDS = np.empty(0, _END)
+_NO_DRAFT_INPUTS = np.empty(0, _DRAFT_INPUT)
 
 
 class Step(NamedTuple):
@@ -38,10 +38,10 @@ class Step(NamedTuple):
     saves: list[tuple[int, int]]  # and after it
     scored: list[tuple[int, int]]  # a row of the batch, and the prompt's token that follows it
     top_count: int  # how many of the likeliest tokens each scored row names
-    # Rows whose position is too far by the drafts that the step before rejects, which only the device knows.
-    # Each is its index, and then its token id for each number of those, from 0.
+    # Rows whose position is too high by the drafts that the previous step rejects, which only the device knows.
+    # Each entry is a row's index, and then its token id for each number of rejected drafts, from 0.
     unverified_drafts: list[tuple[int, ...]]
-    ends: NDArray[np.void]  # an _END for each sequence, if there is a draft model
+    draft_inputs: NDArray[np.void]  # a _DRAFT_INPUT for each sequence, if there is a draft model
 
     @property
     def decodes(self) -> int:
@@ -53,26 +53,30 @@ class Step(NamedTuple):
         return self.decodes + len(self.chunks)
 
 
-def describe(plan: ScheduledBatch, shape: StepShape, limits: SchedulerLimits) -> Step:
-    offsets = accumulate((work.length for work in plan.chunks), initial=len(plan.decodes) + plan.drafts)
+def build_step(batch: ScheduledBatch, shape: StepShape, limits: SchedulerLimits) -> Step:
+    offsets = accumulate((seq.length for seq in batch.chunks), initial=len(batch.decodes) + batch.drafts)
     chunks = tuple(
-        Span(offset, work.length, work.sequence.slot, work.position)
-        for work, offset in zip(plan.chunks, offsets, strict=False)
+        Span(offset, seq.length, seq.sequence.slot, seq.position)
+        for seq, offset in zip(batch.chunks, offsets, strict=False)
     )
     return Step(
         shape,
-        plan.tokens,
-        _pack(plan, chunks, shape.bucket or plan.tokens, limits.speculation),
+        batch.tokens,
+        _pack(batch, chunks, shape.bucket or batch.tokens, limits.speculation),
         chunks,
-        _new_pages(plan, limits.page_size),
-        restores=[(ring, sequence.slot) for sequence, _, ring in plan.restores],
-        saves=[(sequence.slot, ring) for sequence, _, ring in plan.saves],
-        scored=list(_scored(plan)) if plan.scored else [],
+        _new_pages(batch, limits.page_size),
+        restores=[(ring, sequence.slot) for sequence, _, ring in batch.restores],
+        saves=[(sequence.slot, ring) for sequence, _, ring in batch.saves],
+        scored=list(_scored(batch)) if batch.scored else [],
         top_count=max(
-            (work.sequence.request.sampling.prompt_logprobs or 0 for work in plan.scored), default=0
+            (seq.sequence.request.sampling.prompt_logprobs or 0 for seq in batch.scored), default=0
         ),
-        unverified_drafts=list(_doubts(plan, limits.speculation)) if plan.unverified_drafts else [],
-        ends=np.array(list(_ends(plan)), _END) if limits.speculation.has_model else _NO_ENDS,
+        unverified_drafts=list(_unverified_rows(batch, limits.speculation))
+        if batch.unverified_drafts
+        else [],
+        draft_inputs=np.array(list(_draft_inputs(batch)), _DRAFT_INPUT)
+        if limits.speculation.has_model
+        else _NO_DRAFT_INPUTS,
     )
 
 
@@ -96,7 +100,7 @@ def encode_step(step: Step) -> StepCommand:
         top_count=step.top_count,
         unverified_drafts=table(step.unverified_drafts),
         unverified_width=len(step.unverified_drafts[0]) if step.unverified_drafts else 1,
-        draft_inputs=step.ends.tobytes(),
+        draft_inputs=step.draft_inputs.tobytes(),
     )
 
 
@@ -121,80 +125,83 @@ def decode_step(command: StepCommand) -> Step:
         rows(command.scored, 2),
         command.top_count,
         rows(command.unverified_drafts, command.unverified_width),
-        np.frombuffer(command.draft_inputs, _END),
+        np.frombuffer(command.draft_inputs, _DRAFT_INPUT),
     )
 
 
 def _pack(
-    plan: ScheduledBatch, chunks: tuple[Span, ...], tokens: int, speculation: SpeculativeConfig
+    batch: ScheduledBatch, chunks: tuple[Span, ...], tokens: int, speculation: SpeculativeConfig
 ) -> NDArray[np.int32]:
     packed = np.zeros((3, tokens), dtype=np.int32)
-    packed[2, plan.tokens :] = PADDING_SLOT
-    decodes = packed[:, : len(plan.decodes)]
-    decodes[0] = [s.tokens[at] if at < len(s.tokens) else ON_DEVICE for s, at, _, _ in plan.decodes]
-    decodes[1] = [work.position for work in plan.decodes]
-    decodes[2] = [work.sequence.slot for work in plan.decodes]
-    if plan.drafts:
-        decodes = decodes.repeat([work.length for work in plan.decodes], axis=1)
-        depths = np.array([depth for work in plan.decodes for depth in range(work.length)])
-        decodes[0, depths > 0] = [draft for work in plan.decodes for draft in _drafts(work, speculation)]
+    packed[2, batch.tokens :] = PADDING_SLOT
+    decodes = packed[:, : len(batch.decodes)]
+    decodes[0] = [s.tokens[at] if at < len(s.tokens) else ON_DEVICE for s, at, _, _ in batch.decodes]
+    decodes[1] = [seq.position for seq in batch.decodes]
+    decodes[2] = [seq.sequence.slot for seq in batch.decodes]
+    if batch.drafts:
+        decodes = decodes.repeat([seq.length for seq in batch.decodes], axis=1)
+        depths = np.array([depth for seq in batch.decodes for depth in range(seq.length)])
+        decodes[0, depths > 0] = [draft for seq in batch.decodes for draft in _drafts(seq, speculation)]
         decodes[1] += depths
         packed[:, : len(depths)] = decodes
-    for (offset, length, slot, position), work in zip(chunks, plan.chunks, strict=True):
+    for (offset, length, slot, position), seq in zip(chunks, batch.chunks, strict=True):
         columns = packed[:, offset : offset + length]
-        columns[0] = work.sequence.tokens[position : position + length]
+        columns[0] = seq.sequence.tokens[position : position + length]
         columns[1] = np.arange(position, position + length)
         columns[2] = slot
     return packed
 
 
-def _drafts(work: ScheduledSeq, speculation: SpeculativeConfig, rejected: int = 0) -> list[int]:
+def _drafts(seq: ScheduledSeq, speculation: SpeculativeConfig, rejected: int = 0) -> list[int]:
     if speculation.has_model:
-        return [ON_DEVICE - number for number in range(1, work.length)]
-    return work.sequence.guesses.after(work.position - rejected, work.length - 1)
+        return [ON_DEVICE - number for number in range(1, seq.length)]
+    return seq.sequence.draft_tokens.after(seq.position - rejected, seq.length - 1)
 
 
-def _doubts(plan: ScheduledBatch, speculation: SpeculativeConfig) -> Iterator[tuple[int, ...]]:
-    offsets = accumulate((work.length for work in plan.decodes), initial=0)
-    for work, offset in zip(plan.decodes, offsets, strict=False):
-        if doubt := plan.unverified_drafts.get(work.sequence):
+def _unverified_rows(batch: ScheduledBatch, speculation: SpeculativeConfig) -> Iterator[tuple[int, ...]]:
+    offsets = accumulate((seq.length for seq in batch.decodes), initial=0)
+    for seq, offset in zip(batch.decodes, offsets, strict=False):
+        if unverified := batch.unverified_drafts.get(seq.sequence):
             cases = (
-                [ON_DEVICE, *_drafts(work, speculation, min(rejected, doubt))]
+                [ON_DEVICE, *_drafts(seq, speculation, min(rejected, unverified))]
                 for rejected in range(speculation.tokens + 1)
             )
-            yield from zip(range(offset, offset + work.length), *cases, strict=True)
+            yield from zip(range(offset, offset + seq.length), *cases, strict=True)
 
 
-def _ends(plan: ScheduledBatch) -> Iterator[tuple[int, bool, int, int, float, int]]:
-    ends = accumulate(work.length for work in plan.work)
-    for index, ((sequence, position, length, samples), end) in enumerate(zip(plan.work, ends, strict=True)):
-        verifies, params = index < len(plan.decodes) and length > 1, sequence.request.sampling
+def _draft_inputs(batch: ScheduledBatch) -> Iterator[tuple[int, bool, int, int, float, int]]:
+    ends = accumulate(seq.length for seq in batch.work)
+    for index, ((sequence, position, length, samples), end) in enumerate(zip(batch.work, ends, strict=True)):
+        verifies, params = index < len(batch.decodes) and length > 1, sequence.request.sampling
         next_token = ON_DEVICE if samples else sequence.tokens[position + length]
         yield (
             end - 1,
             verifies,
             next_token,
-            sequence.drafted,
+            sequence.num_model_drafts,
             0 if params.greedy else params.temperature,
             params.seed,
         )
 
 
-def _new_pages(plan: ScheduledBatch, page_size: int) -> list[tuple[int, int, int]]:
-    """The pages that begin within each work, or among the positions after it that a draft model writes."""
+def _new_pages(batch: ScheduledBatch, page_size: int) -> list[tuple[int, int, int]]:
+    """New page table entries: pages that begin in the scheduled positions, or in those that a draft model writes."""
     entries = []
-    for sequence, position, length, _ in plan.work:
+    for sequence, position, length, _ in batch.work:
         if position == sequence.start:
             entries += [(sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
-        elif -position % page_size < length + sequence.drafted:
-            first, end = -(-position // page_size), -(-(position + length + sequence.drafted) // page_size)
+        elif -position % page_size < length + sequence.num_model_drafts:
+            first, end = (
+                -(-position // page_size),
+                -(-(position + length + sequence.num_model_drafts) // page_size),
+            )
             pages = enumerate(sequence.pages[first:end], first)
             entries += [(sequence.slot, index, page) for index, page in pages]
     return entries
 
 
-def _scored(plan: ScheduledBatch) -> Iterator[tuple[int, int]]:
-    offsets = accumulate((work.length for work in plan.work), initial=0)
-    first_row = dict(zip(plan.work, offsets, strict=False))
-    for work in plan.scored:
-        yield from enumerate((work.sequence.tokens[at] for at in work.predicted), first_row[work])
+def _scored(batch: ScheduledBatch) -> Iterator[tuple[int, int]]:
+    offsets = accumulate((seq.length for seq in batch.work), initial=0)
+    first_row = dict(zip(batch.work, offsets, strict=False))
+    for seq in batch.scored:
+        yield from enumerate((seq.sequence.tokens[at] for at in seq.predicted), first_row[seq])

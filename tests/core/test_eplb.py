@@ -66,7 +66,7 @@ def test_a_skewed_load_is_evened_out_and_then_left_alone():
     assert balance(balanced, load * np.random.default_rng(0).normal(1, 0.005, 32), [0] * 4) is balanced
 
 
-def test_an_expert_that_is_more_than_a_ranks_share_gets_copies():
+def test_an_expert_that_is_above_a_ranks_mean_load_gets_copies():
     load = np.array([300.0, *[10] * 11])
     balanced = balance(first_placement(12, 4, 4), load, [0] * 4)
     assert (balanced == 0).sum() == 4
@@ -108,14 +108,14 @@ def test_refusals_say_what_would_fit():
         slots_per_rank(32, 34, 2)
 
 
-def test_recent_load_adds_up_ranks_and_stages_and_fades_only_with_traffic():
-    def tally(layer, *tokens):
+def test_recent_load_adds_up_ranks_and_stages_and_decays_only_with_traffic():
+    def counts(layer, *tokens):
         return {layer: LayerLoad(np.array(tokens, float), np.array(tokens, float))}
 
     recent = RecentLoad()
     assert recent.add([None]) is None
-    report = recent.add([tally(5, 1, 1), tally(2, 3, 0), tally(2, 3, 2)])
+    report = recent.add([counts(5, 1, 1), counts(2, 3, 0), counts(2, 3, 2)])
     assert report.tokens == [[6, 2], [1, 1]]
     assert report.imbalance == pytest.approx(7 / 5, rel=1e-4)
-    assert recent.add([tally(2, 0, 0)]) == report
-    assert recent.add([tally(2, 0, 10**8)]).tokens[0] == [0, 10**8]
+    assert recent.add([counts(2, 0, 0)]) == report
+    assert recent.add([counts(2, 0, 10**8)]).tokens[0] == [0, 10**8]

@@ -1,4 +1,4 @@
-"""Host memory and loans between two make-believe replicas, whose copies and reads happen as late as they may."""
+"""CPU offload and peer prefix fetches between two simulated replicas, with copies and reads as late as may be."""
 
 import random
 from collections import Counter, defaultdict
@@ -35,11 +35,11 @@ class Replica:
         self.copies, self.reads, self.outbox = [], [], []
         self.sender = KVSender(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]))
         self.receiver = KVReceiver(self.scheduler, {}, self.reads.append, timeout=10, pages_per_read=2)
-        self.answers, self.cached, self.tiers = defaultdict(list), {}, {}
+        self.outputs, self.cached, self.tiers = defaultdict(list), {}, {}
 
     def step(self, now=0):
         """Whether anything is left to do."""
-        launched = [plan for plan, _ in self.device.queue]
+        launched = [batch for batch, _ in self.device.queue]
         self.receiver.expire(now)
         self.sender.offer_cached_prefixes()
         busy = self.device.step()
@@ -52,7 +52,7 @@ class Replica:
         self.tiers = {key: tier for key, tier in (self.tiers | dict(changes)).items() if tier}
         for event in events:
             if isinstance(event, TokenOutput):
-                self.answers[event.request_id].append(event.token_id)
+                self.outputs[event.request_id].append(event.token_id)
             elif isinstance(event, Admitted):
                 self.cached[event.request_id] = event.cached_tokens
             elif isinstance(event, KVTransferMessage):
@@ -66,7 +66,7 @@ class Replica:
     def end_copy(self, index=0):
         """Unless a step that was launched before it has yet to run."""
         copy, launched = self.copies[index]
-        if any(plan is queued for plan in launched for queued, _ in self.device.queue):
+        if any(batch is queued for batch in launched for queued, _ in self.device.queue):
             return
         del self.copies[index]
         device, host = (self.device.memory, self.device.rings), (self.host, self.host_rings)
@@ -112,14 +112,14 @@ class Replica:
         )
         self.scheduler.add(each)
         self.settle(peer)
-        assert self.answers[each.id] == reference(each)
+        assert self.outputs[each.id] == reference(each)
         return self.cached[each.id]
 
     def check_at_rest(self):
         cache = self.cache
         assert cache.pool.held == cache.host_pages.held == cache.host_rings.held == 0
         assert len(cache.snapshots._free) + len(cache.snapshots._ring_of) == self.scheduler.limits.snapshots
-        assert not +cache.snapshots.lent and not self.scheduler.quarantined_pages
+        assert not +cache.snapshots.pinned and not self.scheduler.quarantined_pages
         expected = dict.fromkeys(map(cache_key, cache.host_pages._page_of), CacheTier.HOST)
         assert self.tiers == expected | dict.fromkeys(map(cache_key, cache.pool._page_of), CacheTier.DEVICE)
 
@@ -131,9 +131,9 @@ def move(source, target, pages, rings):
         target[1][here] = source[1].get(there)
 
 
-def play(seed, depth, stages, snapshot_interval):
+def play(seed, depth, pp_size, snapshot_interval):
     rng = random.Random(seed)
-    limits = FewSnapshots(SIZE, 40, rng.randint(1, 4), rng.randint(2, 20), True, snapshot_interval, stages)
+    limits = FewSnapshots(SIZE, 40, rng.randint(1, 4), rng.randint(2, 20), True, snapshot_interval, pp_size)
     sizes = [
         HostSize(pages, rng.randint(1, 12) * bool(pages)) for pages in rng.choices([0, 3, 12, 60, 60], k=2)
     ]
@@ -153,12 +153,12 @@ def play(seed, depth, stages, snapshot_interval):
         if arriving and rng.random() < 0.1:
             each, replica = arriving.pop()
             replica.scheduler.add(each)
-        if rng.random() < 0.03:  # if the request is the other's, this is a lender that lets go too soon
+        if rng.random() < 0.03:  # if the request is the other's, this is a source that unpins too soon
             each, replica = rng.choice(requests)
             one.close(each.id)
             cancelled.update([each.id] * (replica is one))
             if replica is one:  # as the router does
-                one.outbox = [loan for loan in one.outbox if loan.request_id != each.id]
+                one.outbox = [message for message in one.outbox if message.request_id != each.id]
                 other.close(each.id)
         if one.copies and rng.random() < 0.6:
             one.end_copy(rng.randrange(len(one.copies)))
@@ -173,8 +173,8 @@ def play(seed, depth, stages, snapshot_interval):
 
     seen = Counter()
     for each, replica in requests:
-        whole, answer = reference(each), replica.answers[each.id]
-        assert answer == (whole[: len(answer)] if each.id in cancelled else whole)
+        whole, output = reference(each), replica.outputs[each.id]
+        assert output == (whole[: len(output)] if each.id in cancelled else whole)
     for replica in pair:
         replica.check_at_rest()
         seen.update(host=replica.cache.pages_from_host * SIZE, peer=replica.receiver.tokens_from_peers)
@@ -182,12 +182,12 @@ def play(seed, depth, stages, snapshot_interval):
 
 
 @pytest.mark.parametrize("snapshot_interval", [None, 8])
-@pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (3, 3)])
-def test_no_order_of_copies_reads_and_cancels_changes_an_answer_or_leaks(depth, stages, snapshot_interval):
+@pytest.mark.parametrize(("depth", "pp_size"), [(1, 1), (2, 1), (3, 3)])
+def test_no_order_of_copies_reads_and_cancels_changes_an_output_or_leaks(depth, pp_size, snapshot_interval):
     seen = Counter()
     for seed in range(40):
         try:
-            seen += play(seed, depth, stages, snapshot_interval)
+            seen += play(seed, depth, pp_size, snapshot_interval)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -218,7 +218,7 @@ def test_nothing_is_copied_while_the_device_has_room():
     assert not one.host
 
 
-def test_answers_go_on_while_a_prompt_waits_for_its_copies():
+def test_decodes_go_on_while_a_prompt_waits_for_its_copies():
     one = replica(pages=11)
     for token in (1, 2, 3, 4):
         one.serve([token] * 17)
@@ -226,7 +226,7 @@ def test_answers_go_on_while_a_prompt_waits_for_its_copies():
     one.scheduler.add(request(11, [1] * 17, 1))
     for _ in range(len(reference(running))):
         one.step()
-    assert one.answers[10] == reference(running)
+    assert one.outputs[10] == reference(running)
     assert 11 not in one.cached
     one.settle()
     assert one.cached[11] == 16
@@ -259,48 +259,50 @@ def test_prompts_that_arrive_together_load_their_prefix_once():
 
 @pytest.mark.parametrize("snapshot_interval", [None, 8])
 @pytest.mark.parametrize("later_prompts", [0, 3], ids=["device", "host"])
-def test_a_peer_lends_from_either_tier_and_only_under_the_same_salt(later_prompts, snapshot_interval):
-    lender, borrower = replica(6, 40, snapshot_interval), replica(6, 0, snapshot_interval, "b")
+def test_a_peer_serves_a_prefix_from_either_tier_and_only_under_the_same_salt(
+    later_prompts, snapshot_interval
+):
+    source, fetcher = replica(6, 40, snapshot_interval), replica(6, 0, snapshot_interval, "b")
     for token in range(1 + later_prompts):
-        lender.serve([token] * 17, cache_salt=b"ours")
-    assert borrower.serve([0] * 17, lender, cache_salt=b"theirs") == 0
-    assert borrower.serve([0] * 19, lender, cache_salt=b"ours") == 16
-    assert lender.scheduler.load().tokens_from_host == (16 if later_prompts else 0)
-    lender.check_at_rest()
+        source.serve([token] * 17, cache_salt=b"ours")
+    assert fetcher.serve([0] * 17, source, cache_salt=b"theirs") == 0
+    assert fetcher.serve([0] * 19, source, cache_salt=b"ours") == 16
+    assert source.scheduler.load().tokens_from_host == (16 if later_prompts else 0)
+    source.check_at_rest()
 
 
-def stalled_loan(pages):
-    lender, borrower = replica(), replica(pages, name="b")
-    lender.serve([1] * 17)
-    borrower.scheduler.add(each := replace(request(1, [1] * 17, 1), borrow_below=16))
-    for one, other in ((borrower, lender), (lender, borrower)):
+def stalled_fetch(pages):
+    source, fetcher = replica(), replica(pages, name="b")
+    source.serve([1] * 17)
+    fetcher.scheduler.add(each := replace(request(1, [1] * 17, 1), borrow_below=16))
+    for one, other in ((fetcher, source), (source, fetcher)):
         one.step()
         one.pass_on(other)
-    borrower.step(now=0)
-    assert borrower.reads and not borrower.answers
-    borrower.step(now=10)
-    return lender, borrower, each
+    fetcher.step(now=0)
+    assert fetcher.reads and not fetcher.outputs
+    fetcher.step(now=10)
+    return source, fetcher, each
 
 
 def test_a_prompt_that_does_not_fit_beside_a_stalled_read_holds_up_no_other():
-    lender, borrower, stalled = stalled_loan(pages=7)
-    borrower.scheduler.add(later := request(2, [2] * 5, 3))
+    source, fetcher, stalled = stalled_fetch(pages=7)
+    fetcher.scheduler.add(later := request(2, [2] * 5, 3))
     for _ in range(3):
-        borrower.step(now=10)
-    assert borrower.answers == {2: reference(later)}
-    borrower.settle(lender)
-    assert borrower.answers[1] == reference(stalled)
-    borrower.check_at_rest()
+        fetcher.step(now=10)
+    assert fetcher.outputs == {2: reference(later)}
+    fetcher.settle(source)
+    assert fetcher.outputs[1] == reference(stalled)
+    fetcher.check_at_rest()
 
 
 def test_a_stalled_read_keeps_its_pages_while_the_prompt_is_computed():
-    lender, borrower, each = stalled_loan(pages=12)
-    assert (borrower.answers[1], borrower.cached[1], borrower.cache.pool.held) == (reference(each), 0, 4)
-    while borrower.reads:
-        borrower.end_read(lender, fails=True)
-    borrower.settle(lender)
-    assert borrower.serve([1] * 17, id=2) == 16
-    for one in (lender, borrower):
+    source, fetcher, each = stalled_fetch(pages=12)
+    assert (fetcher.outputs[1], fetcher.cached[1], fetcher.cache.pool.held) == (reference(each), 0, 4)
+    while fetcher.reads:
+        fetcher.end_read(source, fails=True)
+    fetcher.settle(source)
+    assert fetcher.serve([1] * 17, id=2) == 16
+    for one in (source, fetcher):
         one.check_at_rest()
 
 
