@@ -1,6 +1,6 @@
 """Times each family's attention kernels at published widths in bfloat16: `python -m benchmarks.attention`
 
-Figures and floors are as in `benchmarks.kernels`. Projections are left out. Last, the dense kinds take whole prompts
+Figures and rooflines are as in `benchmarks.kernels`. Projections are left out. Last, the dense kinds take whole prompts
 beside cuDNN, which is given contiguous keys and values. *Plan* is what its first call for another length takes.
 """
 
@@ -32,8 +32,8 @@ CHUNK, PROMPT_TOKENS, LONGEST_CONTEXT = 2048, 8192, 2**20
 _UNCACHED_VALUES = 2**28  # far more than an L2 cache holds
 
 
-class Step:
-    """`decodes` one-token sequences, or without any, `count` chunks. Each ends at `context`, on scattered pages."""
+class AttentionStep:
+    """`decodes` decodes, or without any, `count` prefill chunks. Each ends at `context`, on scattered pages."""
 
     def __init__(
         self, decodes: int, context: int, page_size: int, chunk: int = CHUNK, count: int = 1
@@ -66,14 +66,14 @@ class Step:
         return lambda layer: pool[:, :, layer % layers]
 
     def work(
-        self, values: int, products: int, ratio: int = 1, most: int = LONGEST_CONTEXT
+        self, values: int, macs: int, ratio: int = 1, max_keys: int = LONGEST_CONTEXT
     ) -> tuple[int, int]:
-        """The step's values and products, from those for one key. A token reads up to `most` keys."""
-        pairs = sum(min(most, (position + 1) // ratio) for position in self._positions)
-        return values * min(pairs, self.sequences * (self.context // ratio)), products * pairs
+        """The step's values and MACs, from those for one key. A token reads up to `max_keys` keys."""
+        pairs = sum(min(max_keys, (position + 1) // ratio) for position in self._positions)
+        return values * min(pairs, self.sequences * (self.context // ratio)), macs * pairs
 
 
-def latent(step: Step, heads: int) -> Iterator[Case]:
+def mla(step: AttentionStep, heads: int) -> Iterator[Case]:
     batch, cache = step.batch, step.caches(576)
     if batch.decodes:
         queries, work = random(step.tokens, heads, 576), step.work(576, heads * (576 + 512))
@@ -92,7 +92,7 @@ def latent(step: Step, heads: int) -> Iterator[Case]:
         )
 
 
-def selection(step: Step, top_k: int, ratio: int) -> Case:
+def indexer(step: AttentionStep, top_k: int, ratio: int) -> Case:
     keys, queries, weights = (
         step.caches(128, ratio=ratio),
         random(step.tokens, 64, 128),
@@ -105,32 +105,32 @@ def selection(step: Step, top_k: int, ratio: int) -> Case:
     )
 
 
-def deepseek_v32(step: Step) -> Iterator[Case]:
-    yield (select := selection(step, top_k=2048, ratio=1))
+def deepseek_v32(step: AttentionStep) -> Iterator[Case]:
+    yield (select := indexer(step, top_k=2048, ratio=1))
     queries, cache, selected = random(step.tokens, 128, 576), step.caches(576), cast(Tensor, select.run(0))
     yield Case(
         "sparse_mla_attention",
         lambda n: sparse_mla_attention(queries, cache(n), step.batch, 0.04, 512, selected),
-        *step.work(576, 128 * (576 + 512), most=2048),
+        *step.work(576, 128 * (576 + 512), max_keys=2048),
     )
 
 
-def compression(step: Step, ratio: int) -> Case:
+def compression(step: AttentionStep, ratio: int) -> Case:
     groups, cache = 2 if ratio == 4 else 1, step.caches(512, ratio=ratio)
     rows, ring = random(step.tokens, groups * 1024), random(step.sequences, groups * ratio, groups * 1024)
     rotary = Rotary(torch.logspace(0, -5, 32, device=DEVICE), adjacent=True)
-    rule = Compression(ratio, groups == 2, random(ratio, groups * 512).float(), random(512), 1e-6, rotary)
+    config = Compression(ratio, groups == 2, random(ratio, groups * 512).float(), random(512), 1e-6, rotary)
     pooled_rows = groups * (step.batch.decodes * ratio or step.tokens)
     return Case(
-        f"compress, {ratio}", lambda n: compress(rows, ring, cache(n), step.batch, rule), pooled_rows * 1024
+        f"compress, {ratio}", lambda n: compress(rows, ring, cache(n), step.batch, config), pooled_rows * 1024
     )
 
 
-def window(step: Step, ratio: int, selected: Tensor | None = None) -> Case:
-    """With the past. The queries and the result count, since they are about as large as what a token reads."""
+def window(step: AttentionStep, ratio: int, selected: Tensor | None = None) -> Case:
+    """With compressed entries. The queries and output count, being about as large as what a token reads."""
     queries, rows, sinks = random(step.tokens, 64, 512), random(step.tokens, 512), random(64).float()
     rings, cache = random(24, step.sequences, 128, 512), step.caches(512, ratio=ratio)
-    values, products = step.work(
+    values, macs = step.work(
         512, 64 * 2 * 512, ratio, LONGEST_CONTEXT if selected is None else selected.shape[1]
     )
     return Case(
@@ -139,27 +139,27 @@ def window(step: Step, ratio: int, selected: Tensor | None = None) -> Case:
             queries, rows, rings[n], step.batch, 0.04, 128, sinks, LatentCache(cache(n), ratio, selected)
         ),
         values + 2 * queries.numel() + rings[0].numel(),
-        products + queries.numel() * 2 * 128,
+        macs + queries.numel() * 2 * 128,
     )
 
 
-def deepseek_v4_flash(step: Step) -> Iterator[Case]:
+def deepseek_v4_flash(step: AttentionStep) -> Iterator[Case]:
     yield from (compression(step, ratio) for ratio in (4, 128))
-    yield (select := selection(step, top_k=512, ratio=4))
+    yield (select := indexer(step, top_k=512, ratio=4))
     yield window(step, 4, cast(Tensor, select.run(0)))
     yield window(step, 128)
 
 
-def minimax_m3(step: Step) -> Iterator[Case]:
+def minimax_m3(step: AttentionStep) -> Iterator[Case]:
     batch, keys, cache = step.batch, step.caches(128), step.caches(256, heads=4)
-    index_queries, rule = random(step.tokens, 4, 128), BlockSparseConfig(128, 16, 0, 1, "max")
+    index_queries, config = random(step.tokens, 4, 128), BlockSparseConfig(128, 16, 0, 1, "max")
 
     def select(layer: int) -> Tensor:
-        return select_blocks(index_queries, keys(layer), batch, 0.09, rule)
+        return select_blocks(index_queries, keys(layer), batch, 0.09, config)
 
     yield Case("select_blocks", select, *step.work(128, 4 * 128))
     queries, blocks = random(step.tokens, 64, 128), select(0)
-    work = step.work(4 * 256, 64 * 256, most=16 * 128)
+    work = step.work(4 * 256, 64 * 256, max_keys=16 * 128)
     yield Case(
         "block_sparse_attention",
         lambda n: block_sparse_attention(queries, cache(n), batch, 0.09, blocks, 128),
@@ -167,22 +167,22 @@ def minimax_m3(step: Step) -> Iterator[Case]:
     )
 
 
-def grouped(step: Step, heads: int, kv_heads: int) -> Iterator[Case]:
+def gqa(step: AttentionStep, heads: int, kv_heads: int) -> Iterator[Case]:
     queries, cache = random(step.tokens, heads, 64), step.caches(128, heads=kv_heads)
     work = step.work(kv_heads * 128, heads * 128)
     yield Case("paged_attention", lambda n: paged_attention(queries, cache(n), step.batch, 0.125), *work)
 
 
 # With their page sizes.
-FAMILIES: dict[str, tuple[Callable[[Step], Iterator[Case]], int]] = {
-    "V2-Lite": (functools.partial(latent, heads=16), 32),
-    "Sarvam 105B": (functools.partial(latent, heads=64), 32),
-    "V3": (functools.partial(latent, heads=128), 32),
+FAMILIES: dict[str, tuple[Callable[[AttentionStep], Iterator[Case]], int]] = {
+    "V2-Lite": (functools.partial(mla, heads=16), 32),
+    "Sarvam 105B": (functools.partial(mla, heads=64), 32),
+    "V3": (functools.partial(mla, heads=128), 32),
     "V3.2": (deepseek_v32, 32),
     "V4-Flash": (deepseek_v4_flash, 128),
     "M3": (minimax_m3, 32),
-    "Sarvam 30B": (functools.partial(grouped, heads=64, kv_heads=4), 32),
-    "Granite": (functools.partial(grouped, heads=16, kv_heads=8), 32),
+    "Sarvam 30B": (functools.partial(gqa, heads=64, kv_heads=4), 32),
+    "Granite": (functools.partial(gqa, heads=16, kv_heads=8), 32),
 }
 # The heads and the width of the queries, the keys and the values.
 DENSE = {
@@ -194,12 +194,12 @@ DENSE = {
 
 
 def report(title: str, decodes: int, context: int, families: list[str]) -> None:
-    print(f"\n{f'{title}, context {context}':<40}{'µs':>9}{'floor':>9}")
+    print(f"\n{f'{title}, context {context}':<40}{'µs':>9}{'roofline':>9}")
     for family in families:
         cases, page_size = FAMILIES[family]
-        for case in cases(Step(decodes, context, page_size)):
+        for case in cases(AttentionStep(decodes, context, page_size)):
             seconds = seconds_per_layer(case.run, replays=5 if decodes else 1)
-            print(f"  {family:<14}{case.name:<24}{seconds * 1e6:9.1f}{case.floor * 1e6:9.1f}")
+            print(f"  {family:<14}{case.name:<24}{seconds * 1e6:9.1f}{case.roofline * 1e6:9.1f}")
 
 
 def cudnn(inputs: list[Tensor]) -> Tensor:
@@ -208,10 +208,10 @@ def cudnn(inputs: list[Tensor]) -> Tensor:
 
 
 def report_beside_cudnn(prompts: int, length: int) -> None:
-    print(f"\n{f'Prompts, {prompts} of {length}':<40}{'µs':>9}{'floor':>9}{'cuDNN':>9}{'plan':>9}")
+    print(f"\n{f'Prompts, {prompts} of {length}':<40}{'µs':>9}{'roofline':>9}{'cuDNN':>9}{'plan':>9}")
     for family, shapes in DENSE.items():
         cases, page_size = FAMILIES[family]
-        (case,) = cases(Step(0, length, page_size, length, prompts))
+        (case,) = cases(AttentionStep(0, length, page_size, length, prompts))
         inputs, shorter = (
             [random(prompts, heads, tokens, width) for heads, width in shapes]
             for tokens in (length, length - 256)
@@ -220,7 +220,7 @@ def report_beside_cudnn(prompts: int, length: int) -> None:
         theirs = seconds_per_layer(lambda _, inputs=inputs: cudnn(inputs), replays=5)
         start = time.perf_counter()
         cudnn(shorter)
-        figures = own, case.floor, theirs, time.perf_counter() - start
+        figures = own, case.roofline, theirs, time.perf_counter() - start
         print(f"  {family:<14}{case.name:<24}" + "".join(f"{seconds * 1e6:9.1f}" for seconds in figures))
 
 

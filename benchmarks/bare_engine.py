@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.floors import Survey, survey
+from benchmarks.roofline import StepProfile, profile_step
 from benchmarks.steps import Steps
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.channels import LOOPBACK
@@ -33,22 +33,22 @@ class BareEngine:
 
     @contextmanager
     def running(self, tokens_each: int) -> Iterator:
-        """Yields a function like `load.seconds_to_answer`. The pool holds a full batch of so many tokens."""
+        """Yields a function like `load.seconds_to_generate`. The pool holds a full batch of so many tokens."""
         limits = self._limits
         pages = max(limits.max_running * tokens_each, limits.max_context) // limits.page_size
         _, engine = self._worker.start(pages)
         reports, request_ids = queue.Queue(), itertools.count()
 
-        def report(news):
-            if finished := sum(isinstance(event, Finished) for event in news.events):
+        def report(outputs):
+            if finished := sum(isinstance(event, Finished) for event in outputs.events):
                 reports.put(finished)
 
-        def seconds_to_answer(prompts, answer_length):
+        def seconds_to_generate(prompts, output_len):
             start, left = time.perf_counter(), len(prompts)
             for prompt in prompts:
                 engine.submit(
                     EngineRequest(
-                        next(request_ids), prompt, len(prompt), SamplingParams(answer_length, temperature=0)
+                        next(request_ids), prompt, len(prompt), SamplingParams(output_len, temperature=0)
                     )
                 )
             while left:
@@ -58,16 +58,16 @@ class BareEngine:
         thread = threading.Thread(target=engine.run, args=[report])
         thread.start()
         try:
-            yield seconds_to_answer
+            yield seconds_to_generate
         finally:
             engine.stop()
             thread.join()
 
-    def survey(self, pieces: list[tuple[int, int]]) -> Survey:
-        """Of one step, whose pieces are all alike. What they have before them is computed first."""
-        position, length = pieces[0]
-        steps = Steps(self._model, self._platform.device, len(pieces), position + length)
-        chunk = self._limits.max_step_tokens // len(pieces)
+    def profile_step(self, spans: list[tuple[int, int]]) -> StepProfile:
+        """Profiles one step, whose (position, length) spans are all alike. Their contexts are computed first."""
+        position, length = spans[0]
+        steps = Steps(self._model, self._platform.device, len(spans), position + length)
+        chunk = self._limits.max_step_tokens // len(spans)
         for start in range(0, position, chunk):
-            steps.logits(steps.batch([(start, min(chunk, position - start))] * len(pieces)), slice(1))
-        return survey(lambda: steps.logits(steps.batch(pieces), slice(length - 1, None, length)))
+            steps.logits(steps.batch([(start, min(chunk, position - start))] * len(spans)), slice(1))
+        return profile_step(lambda: steps.logits(steps.batch(spans), slice(length - 1, None, length)))

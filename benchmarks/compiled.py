@@ -1,8 +1,8 @@
-"""Compiles for a GPU, without one, the kernels that a published shape's warm-up meets.
+"""Compiles for a GPU, without one, the kernels that a published shape's warm-up launches.
 
 python -m benchmarks.compiled [SHAPE]... [--card hopper] [--fp8] [--kernels REGEX] [--one-each]
 
-It fails if a kernel does not compile or fit, or if a request could meet one that the warm-up did not. *Code* is a
+It fails if a kernel does not compile or fit, or if a request could launch one that the warm-up did not. *Code* is a
 digest of the machine code: while that stays the same, so do the kernel's measured figures.
 """
 
@@ -41,11 +41,11 @@ def build(name: str, fp8: bool) -> DriverRunner:
 
 
 def served_steps(limits: SchedulerLimits) -> Iterator[ScheduledBatch]:
-    """Every size is as likely to be near 2 as near 2,000."""
+    """Random steps, in which every size is as likely to be near 2 as near 2,000."""
     draw = random.Random(0)
 
-    def up_to(most: int) -> int:
-        return int((most + 1) ** draw.random())
+    def up_to(limit: int) -> int:
+        return int((limit + 1) ** draw.random())
 
     def work(length: int, options: dict) -> ScheduledSeq:
         position = up_to(_CONTEXT - length) - 1
@@ -65,9 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--card", choices=absent_gpu.CARDS, default="hopper")
-    parser.add_argument(
-        "--fp8", action="store_true", help="with an FP8 cache, and FP8 products where possible"
-    )
+    parser.add_argument("--fp8", action="store_true", help="with an FP8 cache, and FP8 GEMMs where possible")
     parser.add_argument("--kernels", default="", help="compile only those whose name this matches")
     parser.add_argument(
         "--one-each", action="store_true", help="compile only the first variant of each kernel"
@@ -78,9 +76,7 @@ def main() -> None:
 
     card = absent_gpu.CARDS[arguments.card]
     variants, compiled, problems = absent_gpu.install(card), set(), []
-    print(
-        "| Shape | Kernel | Registers | Stack bytes | Shared bytes | Products | Code |\n" + "|---" * 7 + "|"
-    )
+    print("| Shape | Kernel | Registers | Stack bytes | Shared bytes | MMA | Code |\n" + "|---" * 7 + "|")
     for name in arguments.shapes or SHAPES:
         runner = build(name, arguments.fp8)
         variants.clear()
@@ -89,8 +85,8 @@ def main() -> None:
         warm_up(runner, ranks=1)
         warm = dict(variants)
         problems += [f"{name}: {warm[key]} would compile by itself" for key in warm if key not in early]
-        for plan in served_steps(runner.limits):
-            runner.dummy_run(plan, StepShape((plan.tokens,), None))
+        for scheduled in served_steps(runner.limits):
+            runner.dummy_run(scheduled, StepShape((scheduled.tokens,), None))
         problems += [f"{name}: the warm-up misses {variants[key]}" for key in variants if key not in warm]
 
         for key, variant in warm.items():

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from benchmarks import peer
-from benchmarks.load import random_prompts, seconds_to_answer
+from benchmarks.load import random_prompts, seconds_to_generate
 from tests.support.serving import serving
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-BATCH, PROMPT_LENGTH, ANSWER_LENGTH, ROUNDS = 8, 32, 64, 5
+BATCH, PROMPT_LENGTH, OUTPUT_LENGTH, ROUNDS = 8, 32, 64, 5
 
 Timer = Callable[[list[list[int]]], float]
 
@@ -23,14 +23,14 @@ Timer = Callable[[list[list[int]]], float]
 @contextmanager
 def crossfeed() -> Iterator[Timer]:
     with serving(MODEL, "--device", "cpu", "--dtype", "float32", "--prefill", "0") as server:
-        yield lambda prompts: seconds_to_answer(server.address, prompts, ANSWER_LENGTH)
+        yield lambda prompts: seconds_to_generate(server.address, prompts, OUTPUT_LENGTH)
 
 
 @contextmanager
 def vllm(python: str) -> Iterator[Timer]:
     limits = {"max_model_len": 1024, "max_num_seqs": BATCH} | peer.CPU_ARGUMENTS
     with peer.vllm(python, peer.CPU_ENVIRONMENT, model=MODEL, dtype="float32", **limits) as engine:
-        yield lambda prompts: engine.seconds_to_answer(prompts, ANSWER_LENGTH)
+        yield lambda prompts: engine.seconds_to_generate(prompts, OUTPUT_LENGTH)
 
 
 def main() -> None:
@@ -45,7 +45,7 @@ def main() -> None:
         rounds = [random_prompts(BATCH, PROMPT_LENGTH) for _ in range(1 + ROUNDS)]
         _warm_up, *seconds = [{name: timer(prompts) for name, timer in timers.items()} for prompts in rounds]
     for name in timers:
-        rates = [BATCH * ANSWER_LENGTH / each[name] for each in seconds]
+        rates = [BATCH * OUTPUT_LENGTH / each[name] for each in seconds]
         print(
             f"{name}: median {statistics.median(rates):.1f} output tokens/s, from {min(rates):.1f} to {max(rates):.1f}"
         )

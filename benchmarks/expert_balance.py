@@ -1,4 +1,4 @@
-"""The busiest rank's expert work over the mean, before and after balancing, on later traffic than it was balanced for.
+"""EPLB's effect: the busiest rank's expert load over the mean, before and after, on traffic that EPLB has not seen.
 
 python -m benchmarks.expert_balance
 
@@ -36,7 +36,7 @@ def granite() -> tuple[Tokenizer, OneProcess]:
 
 
 def routing(text: str) -> np.ndarray:
-    """[layers, experts] for a passage from the middle of the text, as the routing kernel counted it."""
+    """[layers, experts] for a passage from the middle of the text, as the MoE gate counted it."""
     recording = RECORDINGS / f"{zlib.crc32(text.encode()):08x}-{PASSAGE_TOKENS}.npy"
     if not recording.exists():
         tokenizer, engine = granite()
@@ -57,8 +57,8 @@ def earlier_and_later(texts: list[str]) -> np.ndarray:
 def skewed(layers: int, experts: int, tokens: int, top_k: int = 8) -> np.ndarray:
     """[2, layers, experts]: two draws. An expert's odds are 1 / its place, in an order of the layer's own."""
     random = np.random.default_rng(0)
-    merits = np.stack([-np.log(random.permutation(experts) + 1.0) for _ in range(layers)])
-    chosen = np.argsort(-(merits + random.gumbel(size=(2, tokens, layers, experts))))[..., :top_k]
+    logits = np.stack([-np.log(random.permutation(experts) + 1.0) for _ in range(layers)])
+    chosen = np.argsort(-(logits + random.gumbel(size=(2, tokens, layers, experts))))[..., :top_k]
     return np.array(
         [[np.bincount(draw[:, n].ravel(), minlength=experts) for n in range(layers)] for draw in chosen]
     )

@@ -1,4 +1,4 @@
-"""Decode and prefill beside their floors, for models that are too large for one GPU.
+"""Decode and prefill beside their rooflines, for models that are too large for one GPU.
 
 python -m benchmarks.families [SHAPE]... [--fp8-cache] [--fp8-products] [--tiny]
 
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.floors import survey
+from benchmarks.roofline import profile_step
 from benchmarks.steps import Steps
 from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.core.layout import Layout
@@ -37,28 +37,28 @@ SHAPES = {
     "sarvam-105b": "sarvam_mla",
     "sarvam-30b": "sarvam_moe",
 }
-_MEMORY_SHARE = 0.75  # for weights and state; loading and the steps need the rest
+_MEMORY_FRACTION = 0.75  # for weights and state; loading and the steps need the rest
 _RUNS = 5
 
 
-class Scale(NamedTuple):
+class RunSize(NamedTuple):
     platform: Platform
     contexts: tuple[int, ...]
     decodes: int
     chunk: int  # a prefill step has two, which end at the context
 
 
-FULL, TINY = Scale(CUDA, (4096, 65536), 64, 4096), Scale(CPU, (80, 260), 3, 80)
+FULL, TINY = RunSize(CUDA, (4096, 65536), 64, 4096), RunSize(CPU, (80, 260), 3, 80)
 
 
-def layers_that_fit(config: dict, fp8: Fp8Options, scale: Scale, free_bytes: int) -> int:
+def layers_that_fit(config: dict, fp8: Fp8Options, scale: RunSize, free_bytes: int) -> int:
     def needed(layers: int) -> float:
         model = RandomCheckpoint(last_layers(config, layers), fp8).outline("bfloat16", Layout())
         state = StateLayout(model.states, choose_page_size(model.states, None))
         sequence = state.page_bytes * max(scale.contexts) / state.page_size + state.ring_bytes
         return model.weight_bytes + scale.decodes * sequence
 
-    layers = bisect.bisect(range(1, layer_count(config) + 1), _MEMORY_SHARE * free_bytes, key=needed)
+    layers = bisect.bisect(range(1, layer_count(config) + 1), _MEMORY_FRACTION * free_bytes, key=needed)
     if not layers:
         raise SystemExit("not even one layer fits this device")
     return layers
@@ -71,10 +71,8 @@ def seconds(run: Callable[[], object], device: torch.device, as_graph: bool) -> 
         with torch.cuda.graph(graph):
             run()
         run = graph.replay
-    repeats, times = (
-        10 if as_graph and device.type == "cuda" else 1,
-        [],
-    )  # in a row, which hides their launches
+    repeats = 10 if as_graph and device.type == "cuda" else 1  # in a row, which hides their launches
+    times = []
     for _ in range(_RUNS):
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
@@ -85,27 +83,27 @@ def seconds(run: Callable[[], object], device: torch.device, as_graph: bool) -> 
     return statistics.median(times)
 
 
-def measure(steps: Steps, pieces: list[tuple[int, int]]) -> str:
-    batch, length = steps.batch(pieces), pieces[0][1]
+def measure(steps: Steps, spans: list[tuple[int, int]]) -> str:
+    batch, length = steps.batch(spans), spans[0][1]
     step = functools.partial(steps.logits, batch, slice(length - 1, None, length))
-    found = survey(step)
+    profile = profile_step(step)
     if not step().isfinite().all():
         raise SystemExit("the logits are not finite, so routing and selection would not be typical")
 
     def attend() -> None:
-        for call in found.attention_calls:
+        for call in profile.attention_calls:
             call()
 
-    def beside(floor: float, time: float) -> str:
-        return f"{time * 1e3:.2f} | {floor * 1e3:.2f} | {floor / time:.0%}"
+    def beside(roofline: float, time: float) -> str:
+        return f"{time * 1e3:.2f} | {roofline * 1e3:.2f} | {roofline / time:.0%}"
 
-    whole = beside(found.whole.floor, seconds(step, steps.device, as_graph=length == 1))
-    apart = beside(found.attention.floor, seconds(attend, steps.device, as_graph=True))
-    return f"{whole} | {apart} | {statistics.mean(found.experts_touched):.1f}"
+    whole = beside(profile.whole.roofline, seconds(step, steps.device, as_graph=length == 1))
+    apart = beside(profile.attention.roofline, seconds(attend, steps.device, as_graph=True))
+    return f"{whole} | {apart} | {statistics.mean(profile.experts_touched):.1f}"
 
 
 @torch.inference_mode()
-def report(name: str, config: dict, fp8: Fp8Options, scale: Scale) -> None:
+def report(name: str, config: dict, fp8: Fp8Options, scale: RunSize) -> None:
     layers, device = layers_that_fit(config, fp8, scale, scale.platform.free_memory()), scale.platform.device
     model = RandomCheckpoint(last_layers(config, layers), fp8).draw("bfloat16", device)
     torch.cuda.empty_cache()
@@ -118,8 +116,8 @@ def report(name: str, config: dict, fp8: Fp8Options, scale: Scale) -> None:
             f"decode, batch {scale.decodes}": [(context - 1 - slot, 1) for slot in range(scale.decodes)],
             f"prefill, 2 x {scale.chunk}": [(context - scale.chunk, scale.chunk)] * 2,
         }
-        for kind, pieces in kinds.items():
-            print(f"| {name} | {layers} | {kind} | {context} | {measure(steps, pieces)} |", flush=True)
+        for kind, spans in kinds.items():
+            print(f"| {name} | {layers} | {kind} | {context} | {measure(steps, spans)} |", flush=True)
 
 
 def main() -> None:
@@ -136,7 +134,8 @@ def main() -> None:
 
     print(f"{scale.platform.device_name()}, torch {torch.__version__}\n")
     print(
-        "| Shape | Layers | Step | Context | ms | Floor | Reached | Attention, ms | Floor | Reached | Experts touched |"
+        "| Shape | Layers | Step | Context | ms | Roofline | Reached "
+        "| Attention, ms | Roofline | Reached | Experts touched |"
     )
     print("|---" * 11 + "|")
     for name in arguments.shapes or SHAPES:

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.load import random_prompts, seconds_to_answer
+from benchmarks.load import random_prompts, seconds_to_generate
 from tests.support.serving import Server
 
 DEPLOYMENT = Path(__file__).parents[1] / "examples" / "quickstart.yaml"
 IDLE_SECONDS = 10
 
 
-def everyone(server: Server) -> list[psutil.Process]:
+def all_processes(server: Server) -> list[psutil.Process]:
     return list({psutil.Process(server.process.pid), *server.processes()})
 
 
 def summed_pss(server: Server) -> int:
     total = 0
-    for process in everyone(server):
+    for process in all_processes(server):
         with suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
     return total
@@ -32,7 +32,7 @@ def summed_pss(server: Server) -> int:
 
 def start_and_work(server: Server) -> None:
     server.wait_until_ready()
-    seconds_to_answer(server.address, random_prompts(8, 500), 16)
+    seconds_to_generate(server.address, random_prompts(8, 500), 16)
 
 
 def main() -> None:
@@ -47,7 +47,7 @@ def main() -> None:
             f"summed PSS: {peak / 1e9:.2f} GB at the peak, {summed_pss(server) / 1e9:.2f} GB after the load"
         )
 
-        processes = everyone(server)
+        processes = all_processes(server)
         for process in processes:
             process.cpu_percent()
         time.sleep(IDLE_SECONDS)

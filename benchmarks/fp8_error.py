@@ -24,7 +24,7 @@ SETTINGS = {
     "float32": ("float32", NO_FP8),
     "bfloat16": ("bfloat16", NO_FP8),
     "bfloat16, FP8 cache": ("bfloat16", Fp8Options(cache=True)),
-    "bfloat16, FP8 products": ("bfloat16", Fp8Options(products=True)),  # of a quantised checkpoint
+    "bfloat16, FP8 GEMMs": ("bfloat16", Fp8Options(products=True)),  # of a quantised checkpoint
 }
 
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from benchmarks import peer
 from benchmarks.bare_engine import BareEngine
-from benchmarks.load import random_prompts, seconds_to_answer
+from benchmarks.load import random_prompts, seconds_to_generate
 from benchmarks.shapes import SHAPES, write_shape
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.platform import CPU, CUDA, Platform
@@ -35,7 +35,7 @@ class Scale(NamedTuple):
     platform: Platform
     batches: tuple[int, ...]
     prompt: int  # tokens; a long one has four times as many
-    answer: int
+    output: int
     long_prompts: int
     vocab_size: int  # of the prompts
 
@@ -67,21 +67,21 @@ def decode_row(batch: int) -> str:
 
 
 def measure(time_burst: Callable[[list[list[int]], int], float], scale: Scale) -> Figures:
-    def run(requests: int, prompt_length: int, answer_length: int) -> float:
-        return time_burst(random_prompts(requests, prompt_length, scale.vocab_size), answer_length)
+    def run(requests: int, prompt_length: int, output_len: int) -> float:
+        return time_burst(random_prompts(requests, prompt_length, scale.vocab_size), output_len)
 
-    prompt, answer, figures = scale.prompt, scale.answer, {}
+    prompt, output, figures = scale.prompt, scale.output, {}
     run(scale.batches[-2], prompt, 16)
     for batch in scale.batches:
         # The difference leaves only decode steps.
-        times = (run(batch, prompt, answer // 4 + answer) - run(batch, prompt, answer // 4) for _ in range(3))
-        figures[decode_row(batch)] = f"{statistics.median(times) / answer * 1e3:.2f}"
+        times = (run(batch, prompt, output // 4 + output) - run(batch, prompt, output // 4) for _ in range(3))
+        figures[decode_row(batch)] = f"{statistics.median(times) / output * 1e3:.2f}"
     best = min(run(scale.long_prompts, 4 * prompt, 1) for _ in range(3))
     figures[scale.prefill_row] = f"{scale.long_prompts * 4 * prompt / best:,.0f}"
     requests = 2 * scale.batches[-1]
-    rate = requests * answer / run(requests, prompt, answer)
+    rate = requests * output / run(requests, prompt, output)
     return figures | {
-        f"{requests} requests of {prompt:,} in and {answer} out, output tokens/s": f"{rate:,.0f}"
+        f"{requests} requests of {prompt:,} in and {output} out, output tokens/s": f"{rate:,.0f}"
     }
 
 
@@ -91,7 +91,7 @@ def router(folder: Path, scale: Scale) -> dict[str, Figures]:
         folder, "--prefill", "0", limits__memory_fraction=_MEMORY_FRACTION, **scale.settings
     ) as server:
         started = {"Start, s": f"{time.perf_counter() - start:.1f}"}
-        return {"Routed": measure(partial(seconds_to_answer, server.address), scale) | started}
+        return {"Routed": measure(partial(seconds_to_generate, server.address), scale) | started}
 
 
 def transfer(folder: Path, scale: Scale) -> dict[str, Figures]:
@@ -125,21 +125,21 @@ def vllm(python: str, folder: Path, scale: Scale) -> dict[str, Figures]:
         ) as engine,
     ):
         started = {"Start, s": f"{engine.seconds_to_start:.1f}"}
-        return {"vLLM": measure(engine.seconds_to_answer, scale) | started}
+        return {"vLLM": measure(engine.seconds_to_generate, scale) | started}
 
 
 def bare(folder: Path, scale: Scale) -> dict[str, Figures]:
     engine = BareEngine(folder, scale.platform, scale.limits)
-    with engine.running(scale.prompt + 3 * scale.answer // 2) as time_burst:
+    with engine.running(scale.prompt + 3 * scale.output // 2) as time_burst:
         figures = measure(time_burst, scale)
-    floors, touched = {}, {}
+    rooflines, touched = {}, {}
     for batch in scale.batches:
-        step = engine.survey([(scale.prompt + 3 * scale.answer // 4 - 1, 1)] * batch)
-        floors[decode_row(batch)] = f"{step.whole.floor * 1e3:.2f}"
+        step = engine.profile_step([(scale.prompt + 3 * scale.output // 4 - 1, 1)] * batch)
+        rooflines[decode_row(batch)] = f"{step.whole.roofline * 1e3:.2f}"
         touched[decode_row(batch)] = f"{statistics.mean(step.experts_touched):.1f}"
-    full_step = engine.survey([(0, 4 * scale.prompt)] * 4)
-    floors[scale.prefill_row] = f"{16 * scale.prompt / full_step.whole.floor:,.0f}"
-    return {"Bare": figures, "Floor": floors, "Experts touched": touched}
+    full_step = engine.profile_step([(0, 4 * scale.prompt)] * 4)
+    rooflines[scale.prefill_row] = f"{16 * scale.prompt / full_step.whole.roofline:,.0f}"
+    return {"Bare": figures, "Roofline": rooflines, "Experts touched": touched}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The time to the first token of a long prompt: computed, from host memory, and cached on the device.
+"""The TTFT of a long prompt: computed, loaded from CPU offload (host memory), and cached on the device.
 
 python -m benchmarks.host_memory [--shape granite-1b] [--tokens 32768]
 python -m benchmarks.host_memory --model HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --tokens 1024
@@ -21,11 +21,11 @@ from tests.support.serving import Server, wait_for
 DEVICE_PROMPTS, HOST_PROMPTS = 3, 8  # how many each tier holds
 
 
-class FirstTokens:
+class TtftBenchmark:
     def __init__(self, model: str, device: str, tokens: int) -> None:
         """The caller must enter `server`, and wait until it is ready."""
-        blueprint = resolve_spec(Deployment(model=model))
-        state, self._vocabulary = blueprint.whole_state, range(10, blueprint.facts.vocab_size)
+        spec = resolve_spec(Deployment(model=model))
+        state, self._vocabulary = spec.whole_state, range(10, spec.facts.vocab_size)
         self._tokens, self._reusable = tokens, (tokens - 1) // state.page_size * state.page_size
         self._kv_bytes = self._reusable // state.page_size * state.page_bytes
         pages = tokens // state.page_size + 1
@@ -64,9 +64,9 @@ class FirstTokens:
         wait_for(lambda: not server.total("decode", "host_pages_held"), what="the copies to end")
         before = server.total("decode", "tokens_from_host")
         start = time.perf_counter()
-        answer = server.client.generate(prompt, max_tokens=1, temperature=0)
+        output = server.client.generate(prompt, max_tokens=1, temperature=0)
         seconds = time.perf_counter() - start
-        found = answer.summary.usage.cached_tokens, server.total("decode", "tokens_from_host") - before
+        found = output.summary.usage.cached_tokens, server.total("decode", "tokens_from_host") - before
         assert found == (cached, from_host), f"{found} tokens were cached and came from host memory"
         return seconds
 
@@ -84,11 +84,11 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         model = arguments.model or write_shape(SHAPES[arguments.shape], Path(folder), CUDA.device)
-        first_tokens = FirstTokens(str(model), arguments.device, arguments.tokens)
-        with first_tokens.server:
-            first_tokens.server.wait_until_ready()
-            first_tokens.measure()
-            first_tokens.report(arguments.rounds)
+        benchmark = TtftBenchmark(str(model), arguments.device, arguments.tokens)
+        with benchmark.server:
+            benchmark.server.wait_until_ready()
+            benchmark.measure()
+            benchmark.report(arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Times each GPU kernel on the Granite 1B-A400M shape in bfloat16: `python -m benchmarks.kernels`
 
-A figure is one layer's share of a CUDA graph that runs the kernel once for every layer, so weights and
+A figure is the time per layer of a CUDA graph that runs the kernel once for every layer, so weights and
 pages come from memory, not from a cache. DeepSeek's wider experts, in each number format, come last.
-A floor is bytes or operations over an H200's measured ceiling.
+A roofline is bytes or operations over an H200's measured ceiling.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.floors import Work
+from benchmarks.roofline import KernelCost
 from crossfeed.core.kv_cache.state_layout import PagedState, StateLayout
 from crossfeed.models.batch import Batch, Span, StateKey
 from crossfeed.models.kernels.attention import paged_attention
@@ -25,7 +25,7 @@ from crossfeed.models.kernels.rope import Rotary, rotate_and_store
 from crossfeed.models.kernels.sampling import sample_tokens
 from crossfeed.models.state_pool import StatePool
 from tests.models.kernels.formats import random_quantized
-from tests.models.kernels.twins import Twins
+from tests.models.kernels.harness import KernelHarness
 
 LAYERS, HIDDEN, VOCABULARY = 24, 1024, 49155
 HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 16, 8, 64, 32
@@ -38,11 +38,11 @@ class Case(NamedTuple):
     name: str
     run: Callable[[int], object]  # takes the layer
     values: float  # that must be read or written, at two bytes each
-    products: float = 0  # that must be computed, at two operations each
+    macs: float = 0  # multiply-accumulates, at two operations each
 
     @property
-    def floor(self) -> float:
-        return Work(2 * self.values, self.products).floor
+    def roofline(self) -> float:
+        return KernelCost(2 * self.values, self.macs).roofline
 
 
 def random(*shape: int) -> Tensor:
@@ -87,45 +87,47 @@ def attention_cases(batch: Batch) -> Iterator[Case]:
         "paged_attention",
         lambda n: paged_attention(qkv[:, :HEADS], caches[n], batch, 1 / HEAD_SIZE),
         values=sum(span.position + span.length for span in batch.spans()) * KV_HEADS * 2 * HEAD_SIZE,
-        products=int((batch.positions + 1).sum()) * HEADS * 2 * HEAD_SIZE,
+        macs=int((batch.positions + 1).sum()) * HEADS * 2 * HEAD_SIZE,
     )
 
 
 def expert_cases(tokens: int) -> Iterator[Case]:
     hidden, routers = random(tokens, HIDDEN), weights(EXPERTS, HIDDEN)
-    gate_up, down = weights(EXPERTS, 2 * EXPERT_WIDTH, HIDDEN), weights(EXPERTS, HIDDEN, EXPERT_WIDTH)
+    w13, w2 = weights(EXPERTS, 2 * EXPERT_WIDTH, HIDDEN), weights(EXPERTS, HIDDEN, EXPERT_WIDTH)
     yield Case(
-        "route", lambda n: select_experts(hidden, routers[n], GateConfig(TOP_K)), (tokens + EXPERTS) * HIDDEN
+        "select_experts",
+        lambda n: select_experts(hidden, routers[n], GateConfig(TOP_K)),
+        (tokens + EXPERTS) * HIDDEN,
     )
-    expert_ids, shares = select_experts(hidden, routers[0], GateConfig(TOP_K))
-    touched, expert_size = len(expert_ids.unique()), 3 * EXPERT_WIDTH * HIDDEN
+    topk_ids, topk_weights = select_experts(hidden, routers[0], GateConfig(TOP_K))
+    touched, expert_size = len(topk_ids.unique()), 3 * EXPERT_WIDTH * HIDDEN
     yield Case(
         f"fused_experts, {touched} experts",
-        lambda n: fused_experts(hidden, expert_ids, shares, gate_up[n], down[n]),
+        lambda n: fused_experts(hidden, topk_ids, topk_weights, w13[n], w2[n]),
         values=touched * expert_size,
-        products=tokens * TOP_K * expert_size,
+        macs=tokens * TOP_K * expert_size,
     )
 
 
 def wide_expert_cases(tokens: int) -> Iterator[Case]:
     """DeepSeek V2-Lite's. The layers share one stack, which is far larger than the cache, but choose anew."""
     experts, top_k, width, hidden = 64, 6, 1408, random(tokens, 2048)
-    shares, expert_ids = torch.rand(LAYERS, tokens, experts, device=DEVICE).topk(top_k)
-    expert_ids, expert_size = expert_ids.int(), 3 * width * hidden.shape[1]
-    touched = statistics.mean(len(ids.unique()) for ids in expert_ids)
+    topk_weights, topk_ids = torch.rand(LAYERS, tokens, experts, device=DEVICE).topk(top_k)
+    topk_ids, expert_size = topk_ids.int(), 3 * width * hidden.shape[1]
+    touched = statistics.mean(len(ids.unique()) for ids in topk_ids)
     shapes = (experts, 2 * width, hidden.shape[1]), (experts, hidden.shape[1], width)
-    twins = Twins(DEVICE.type, torch.bfloat16)
+    harness = KernelHarness(DEVICE.type, torch.bfloat16)
     for name, bits in {"bfloat16": 16, "fp8-joined": 8, "mxfp8": 8.25, "mxfp4": 4.25}.items():
-        stacks = [random(*s) * 0.02 if bits == 16 else random_quantized(twins, name, *s) for s in shapes]
+        stacks = [random(*s) * 0.02 if bits == 16 else random_quantized(harness, name, *s) for s in shapes]
         yield Case(
             f"wide experts, {name}",
-            lambda n, stacks=stacks: fused_experts(hidden, expert_ids[n], shares[n], *stacks),
+            lambda n, stacks=stacks: fused_experts(hidden, topk_ids[n], topk_weights[n], *stacks),
             values=touched * expert_size * bits / 16,
-            products=tokens * top_k * expert_size,
+            macs=tokens * top_k * expert_size,
         )
 
 
-def product_case(name: str, tokens: int, stored: list[Tensor]) -> Case:
+def gemm_case(name: str, tokens: int, stored: list[Tensor]) -> Case:
     x, matrices = random(tokens, HIDDEN), [prepare_matrix(matrix) for matrix in stored]
     size = stored[0].numel()
     return Case(name, lambda n: linear(x, matrices[n % len(matrices)]), size, tokens * size)
@@ -133,17 +135,17 @@ def product_case(name: str, tokens: int, stored: list[Tensor]) -> Case:
 
 def cases(batch: Batch) -> Iterator[Case]:
     tokens, sequences = len(batch.positions), batch.decodes + len(batch.chunks)
-    residual, update, gain = random(tokens, HIDDEN), random(tokens, HIDDEN), random(HIDDEN)
+    residual, update, norm_weight = random(tokens, HIDDEN), random(tokens, HIDDEN), random(HIDDEN)
     yield Case(
         "fused_add_rms_norm",
-        lambda _: fused_add_rms_norm(residual, update, 0.2, gain, 1e-6),
+        lambda _: fused_add_rms_norm(residual, update, 0.2, norm_weight, 1e-6),
         4 * tokens * HIDDEN,
     )
-    yield product_case("linear, qkv", tokens, weights((HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN))
+    yield gemm_case("linear, qkv", tokens, weights((HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN))
     yield from attention_cases(batch)
-    yield product_case("linear, output", tokens, weights(HIDDEN, HIDDEN))
+    yield gemm_case("linear, output", tokens, weights(HIDDEN, HIDDEN))
     yield from expert_cases(tokens)
-    yield product_case("linear, head", sequences, [random(VOCABULARY, HIDDEN)])
+    yield gemm_case("linear, head", sequences, [random(VOCABULARY, HIDDEN)])
     logits, seeds = random(sequences, VOCABULARY), torch.arange(sequences, device=DEVICE)
     settings = torch.ones(sequences, device=DEVICE), seeds, batch.positions[:sequences]
     yield Case("sample_tokens", lambda _: sample_tokens(logits, *settings), logits.numel())
@@ -169,9 +171,9 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     steps = {f"Decode, batch {n}, context {CONTEXT}": (n, 0) for n in (1, 16, 64, 256)}
     for title, sequences in (steps | {f"Prefill, 2 prompts of {PROMPT}": (0, 2)}).items():
-        print(f"\n{title:<34}{'µs':>8}{'floor':>8}")
+        print(f"\n{title:<34}{'µs':>8}{'roofline':>9}")
         for case in cases(make_batch(*sequences)):
-            print(f"  {case.name:<32}{seconds_per_layer(case.run) * 1e6:8.1f}{case.floor * 1e6:8.1f}")
+            print(f"  {case.name:<32}{seconds_per_layer(case.run) * 1e6:8.1f}{case.roofline * 1e6:9.1f}")
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ class Vllm:
         self._process, self._detokenize = process, detokenize
         self.seconds_to_start = self._next_time()  # without its imports
 
-    def seconds_to_answer(self, prompts: list[list[int]], answer_length: int) -> float:
-        options = {"max_tokens": answer_length, "detokenize": self._detokenize}
+    def seconds_to_generate(self, prompts: list[list[int]], output_len: int) -> float:
+        options = {"max_tokens": output_len, "detokenize": self._detokenize}
         print(json.dumps([prompts, options]), file=self._process.stdin, flush=True)
         return self._next_time()
 

@@ -49,8 +49,10 @@ def main() -> None:
     print("| ms | Live | Simulated | Error |\n|---|---|---|---|")
     for key, live_key in (("ttft", "ttft"), ("itl", "time_per_token")):
         for rank in ("p50", "p95"):
-            seen, foreseen = 1000 * live[live_key][rank], 1000 * simulated[key][rank]
-            print(f"| {key.upper()} {rank} | {seen:.1f} | {foreseen:.1f} | {foreseen / seen - 1:+.0%} |")
+            measured, predicted = 1000 * live[live_key][rank], 1000 * simulated[key][rank]
+            print(
+                f"| {key.upper()} {rank} | {measured:.1f} | {predicted:.1f} | {predicted / measured - 1:+.0%} |"
+            )
 
 
 if __name__ == "__main__":

@@ -40,8 +40,8 @@ class TimedTraffic(Traffic):
 
 
 class Events:
-    def __init__(self, cluster, chance):
-        self.cluster, self.client, self.chance = cluster, cluster.client, chance
+    def __init__(self, cluster, rng):
+        self.cluster, self.client, self.rng = cluster, cluster.client, rng
         self.noticed = defaultdict(list)
 
     def kill_decode(self):
@@ -57,10 +57,10 @@ class Events:
         self._signal_a_rank("prefill", signal.SIGSTOP)
 
     def drain(self):
-        self.client.wait_until_settled(self.client.drain(self.chance.choice(self.cluster.groups()).name))
+        self.client.wait_until_settled(self.client.drain(self.rng.choice(self.cluster.groups()).name))
 
     def switch_and_back(self):
-        name = self.chance.choice(self.cluster.groups("decode")).name
+        name = self.rng.choice(self.cluster.groups("decode")).name
         for role in ("prefill", "decode"):
             self.client.wait_until_settled(self.client.switch(name, role))
 
@@ -85,7 +85,7 @@ class Events:
 
     def _signal_a_rank(self, role, number):
         failed = self.client.status().controller.failed_groups
-        rank = self.chance.choice(self.chance.choice(self.cluster.groups(role)).ranks)
+        rank = self.rng.choice(self.rng.choice(self.cluster.groups(role)).ranks)
         start = time.monotonic()
         os.kill(rank.pid, number)
         wait_for(lambda: self.client.status().controller.failed_groups > failed)
@@ -102,13 +102,13 @@ def memory(cluster):
 
 
 def spread(seconds):
-    return f"median {statistics.median(seconds):.2f} s, most {max(seconds):.2f} s (n={len(seconds)})"
+    return f"median {statistics.median(seconds):.2f} s, max {max(seconds):.2f} s (n={len(seconds)})"
 
 
-def soak(cluster, folder, requests, count, chance):
-    events = Events(cluster, chance)
+def soak(cluster, folder, requests, count, rng):
+    events = Events(cluster, rng)
     kinds = [name for name in vars(Events) if not name.startswith("_")]
-    order = chance.sample(kinds * -(-count // len(kinds)), count)
+    order = rng.sample(kinds * -(-count // len(kinds)), count)
     pauses, switches = defaultdict(list), []
     with TimedTraffic(cluster.client, folder, streams=40, max_tokens=10, prompts=4, pause=0.3) as traffic:
         for number, kind in enumerate([*order, None]):

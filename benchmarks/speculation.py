@@ -119,7 +119,7 @@ def edit(folder: Path, model: LoadedModel, rounds: int) -> None:
     tokenizer, ends = AutoTokenizer.from_pretrained(folder), frozenset(Checkpoint(folder).eos_token_ids)
     steppers = [Stepper(model, NO_SPECULATION), Stepper(model, SpeculationSection(method="ngram").settings)]
     print(
-        "task | tokens | drafts accepted | decode steps, plain and ngram | tokens/s | speed-up | same answer"
+        "task | tokens | drafts accepted | decode steps, plain and ngram | tokens/s | speed-up | same output"
     )
     for name, task in TASKS.items():
         messages = [{"role": "user", "content": task}]
@@ -153,7 +153,7 @@ class StepCosts:
         prompts = [random.choices(self._vocabulary, k=CONTEXT) for _ in range(batch)]
         # The last prompt ends some steps after the first.
         sampling = SamplingParams(TIMED_STEPS + max(BATCHES), temperature=0)
-        with mock.patch.object(drafts, "continuation", self._search_and_guess):
+        with mock.patch.object(drafts, "continuation", self._random_drafts):
             runs = [[stepper.run(prompts, sampling) for stepper in self._steppers] for _ in range(rounds)]
         plain, verifying = (
             statistics.median(itertools.chain(*(run.step_seconds[:TIMED_STEPS] for run in same)))
@@ -168,7 +168,7 @@ class StepCosts:
             ratio = verifying / plain
             print(f"{batch} | {plain * 1e3:.2f} | {verifying * 1e3:.2f} | {ratio:.2f} | {_break_even(ratio)}")
 
-    def _search_and_guess(self, tokens: Sequence[int], count: int) -> list[int]:
+    def _random_drafts(self, tokens: Sequence[int], count: int) -> list[int]:
         continuation(tokens, count)  # for its cost
         return random.choices(self._vocabulary, k=count)
 

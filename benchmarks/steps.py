@@ -1,4 +1,4 @@
-"""Hand-made steps for a model, with no scheduler."""
+"""Builds and runs batches for a model, with no scheduler."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from crossfeed.models.state_pool import StatePool
 
 
 class Steps:
-    """Room for `sequences` of `context` tokens each, on scattered pages."""
+    """A KV cache for `sequences` of `context` tokens each, on scattered pages."""
 
     def __init__(self, model: LoadedModel, device: torch.device, sequences: int, context: int) -> None:
         self.model, self.device = model, device
@@ -22,16 +22,16 @@ class Steps:
         self._indices = functools.partial(torch.tensor, dtype=torch.int32, device=device)
         self._page_table = self._indices(torch.randperm(self.pool.pages).tolist()).view(sequences, -1)
 
-    def batch(self, pieces: Sequence[tuple[int, int]], token_ids: Sequence[int] | None = None) -> Batch:
-        """pieces: each sequence's (position, length), with those of one token first. Tokens default to random ones."""
-        spans, places = [], []
-        for slot, (position, length) in enumerate(pieces):
-            spans.append(Span(len(places), length, slot, position))
-            places += [(at, slot) for at in range(position, position + length)]
+    def batch(self, sequences: Sequence[tuple[int, int]], token_ids: Sequence[int] | None = None) -> Batch:
+        """sequences: each one's (position, length), decodes first. Tokens default to random ones."""
+        spans, rows = [], []
+        for slot, (position, length) in enumerate(sequences):
+            spans.append(Span(len(rows), length, slot, position))
+            rows += [(at, slot) for at in range(position, position + length)]
         chunks = tuple(span for span in spans if span.length > 1)
-        positions, slots = map(self._indices, zip(*places, strict=True))
+        positions, slots = map(self._indices, zip(*rows, strict=True))
         return Batch(
-            self._indices(token_ids or torch.randint(self.model.vocab_size, (len(places),)).tolist()),
+            self._indices(token_ids or torch.randint(self.model.vocab_size, (len(rows),)).tolist()),
             positions,
             slots,
             decodes=len(spans) - len(chunks),
@@ -39,7 +39,7 @@ class Steps:
             chunk_table=self._indices(chunks).view(-1, 4),
             page_table=self._page_table,
             state=self.pool.views,
-            num_tokens_across_dp=(len(places),),
+            num_tokens_across_dp=(len(rows),),
         )
 
     @torch.inference_mode()

@@ -1,5 +1,4 @@
-"""Every operation that has a fast version.
+"""Kernels: torch reference implementations here, and their Triton versions under the same names in `triton/`.
 
-The functions in this folder are plain torch. They are the CPU path, and the reference for the
-Triton kernels of the same names in `triton/`, which take over for GPU tensors.
+The reference implementations are the CPU path, and what the tests compare the Triton kernels with.
 """

@@ -1,4 +1,4 @@
-"""Activations in FP8, for the way to the experts or for a product: each run of 128 channels has a float32 scale."""
+"""Per-token-group FP8 activation quantization, for dispatch or a GEMM: a float32 scale for each 128 channels."""
 
 import torch
 import torch.nn.functional as F
@@ -7,31 +7,31 @@ from torch import Tensor
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 
 QUANT_GROUP = 128
-SMALLEST_PEAK = 1e-10  # keeps the scale of a run of zeros above zero
-MANTISSA = 2**23 - 1  # a float32's bits
+MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
+MANTISSA_MASK = 2**23 - 1  # of a float32
 
 
-def scales_for(peaks: Tensor, fp8: torch.dtype, powers_of_two: bool) -> Tensor:
-    """The smallest that bring each of the float32 `peaks` into FP8's range."""
-    scales = peaks.clamp(min=SMALLEST_PEAK) * (1 / torch.finfo(fp8).max)
-    if powers_of_two:  # any mantissa is carried into the exponent
-        scales = ((scales.view(torch.int32) + MANTISSA) & ~MANTISSA).view(torch.float32)
+def compute_scales(amax: Tensor, fp8: torch.dtype, pow2_scales: bool) -> Tensor:
+    """The smallest scales that bring each float32 `amax` into FP8's range."""
+    scales = amax.clamp(min=MIN_AMAX) * (1 / torch.finfo(fp8).max)
+    if pow2_scales:  # rounds up: a nonzero mantissa overflows into the exponent
+        scales = ((scales.view(torch.int32) + MANTISSA_MASK) & ~MANTISSA_MASK).view(torch.float32)
     return scales
 
 
 @triton_on_gpu
-def to_fp8(hidden: Tensor, fp8: torch.dtype, powers_of_two: bool = False) -> tuple[Tensor, Tensor]:
-    """[tokens, hidden] -> values [tokens, hidden] and scales [tokens, runs]"""
-    width, largest = hidden.shape[1], torch.finfo(fp8).max
-    runs = F.pad(hidden.float(), (0, -width % QUANT_GROUP)).view(
+def to_fp8(hidden: Tensor, fp8: torch.dtype, pow2_scales: bool = False) -> tuple[Tensor, Tensor]:
+    """Quantizes [tokens, hidden] to values [tokens, hidden] and scales [tokens, groups]."""
+    width, fp8_max = hidden.shape[1], torch.finfo(fp8).max
+    groups = F.pad(hidden.float(), (0, -width % QUANT_GROUP)).view(
         len(hidden), -(-width // QUANT_GROUP), QUANT_GROUP
     )
-    scales = scales_for(runs.abs().amax(2), fp8, powers_of_two)
-    values = (runs / scales[:, :, None]).clamp(-largest, largest).flatten(1)[:, :width]
+    scales = compute_scales(groups.abs().amax(2), fp8, pow2_scales)
+    values = (groups / scales[:, :, None]).clamp(-fp8_max, fp8_max).flatten(1)[:, :width]
     return values.to(fp8).contiguous(), scales
 
 
 @triton_on_gpu
 def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype, counts: Tensor | None = None) -> Tensor:
-    """values: [rows, hidden], or [experts, rows, hidden] of which each expert's first `counts` rows are needed."""
+    """Dequantizes [rows, hidden], or [experts, rows, hidden] where only each expert's first `counts` rows matter."""
     return (values.float() * scales.repeat_interleave(QUANT_GROUP, dim=-1)[..., : values.shape[-1]]).to(dtype)

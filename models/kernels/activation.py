@@ -21,10 +21,10 @@ SILU = GatedActivation()
 
 
 @triton_on_gpu
-def swiglu(gate_up: Tensor, gating: GatedActivation = SILU) -> Tensor:
+def swiglu(gate_up: Tensor, activation: GatedActivation = SILU) -> Tensor:
     """[tokens, gate | up] -> [tokens, width]"""
     gate, up = gate_up.chunk(2, dim=-1)
-    if gating == SILU:
+    if activation == SILU:
         return F.silu(gate) * up
-    gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
-    return gate * (gating.alpha * gate).sigmoid() * (up + gating.up_offset)
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return gate * (activation.alpha * gate).sigmoid() * (up + activation.up_offset)

@@ -1,4 +1,4 @@
-"""Causal attention over paged keys and values."""
+"""Causal GQA attention over a paged KV cache."""
 
 import torch
 import torch.nn.functional as F
@@ -16,20 +16,20 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) 
     queries and the result: [tokens, heads, head size]
     cache: [pages, kv heads, page_size, key | value], already holding the batch's own tokens
     """
-    # The heads that share a KV head become rows of one query matrix, so that its keys are read once.
+    # A GQA group's heads become rows of one query matrix, so that their keys are read once.
     tokens, kv_heads, head_size = len(queries), cache.shape[1], queries.shape[2]
-    group = queries.shape[1] // kv_heads
-    grouped = queries.reshape(tokens, kv_heads, group, head_size).transpose(0, 1)
-    rows = grouped.reshape(1, kv_heads, tokens * group, head_size)
-    row_positions = batch.positions.repeat_interleave(group)[:, None]
+    gqa_group = queries.shape[1] // kv_heads
+    grouped = queries.reshape(tokens, kv_heads, gqa_group, head_size).transpose(0, 1)
+    rows = grouped.reshape(1, kv_heads, tokens * gqa_group, head_size)
+    row_positions = batch.positions.repeat_interleave(gqa_group)[:, None]
 
-    attended = []
+    outputs = []
     for span in batch.spans():
-        own = slice(span.offset * group, (span.offset + span.length) * group)
+        span_rows = slice(span.offset * gqa_group, (span.offset + span.length) * gqa_group)
         entries = read_entries(cache, batch, span.slot, span.position + span.length)
         keys, values = entries[None].to(queries.dtype).chunk(2, dim=-1)
-        visible = None
+        mask = None
         if span.length > 1:
-            visible = torch.arange(keys.shape[2], device=keys.device) <= row_positions[own]
-        attended.append(F.scaled_dot_product_attention(rows[:, :, own], keys, values, visible, scale=scale))
-    return torch.cat(attended, dim=2).view(grouped.shape).transpose(0, 1).reshape(queries.shape)
+            mask = torch.arange(keys.shape[2], device=keys.device) <= row_positions[span_rows]
+        outputs.append(F.scaled_dot_product_attention(rows[:, :, span_rows], keys, values, mask, scale=scale))
+    return torch.cat(outputs, dim=2).view(grouped.shape).transpose(0, 1).reshape(queries.shape)

@@ -1,4 +1,4 @@
-"""Block-sparse attention: choosing blocks of the context, and attending within them."""
+"""Block-sparse attention: top-k selection of KV blocks, and attention within them."""
 
 from typing import Literal, NamedTuple
 
@@ -14,44 +14,44 @@ from crossfeed.models.kernels.partial_attention import attend, query_tiles
 
 class BlockSparseConfig(NamedTuple):
     size: int  # tokens; blocks are aligned to the start of the sequence
-    top_k: int  # which counts the next two
-    initial: int  # the first blocks are always chosen
-    local: int  # and so are the latest, from the token's own backwards
+    top_k: int  # including the initial and local blocks
+    initial: int  # this many first blocks are always selected
+    local: int  # and so are this many latest blocks, counting the token's own
     pooling: Literal["max", "lse"]  # of a block's visible scores
 
 
 @triton_on_gpu
 def select_blocks(
-    queries: Tensor, cache: Tensor, batch: Batch, scale: float, rule: BlockSparseConfig
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, config: BlockSparseConfig
 ) -> Tensor:
-    """Each index head's best blocks, in any order, padded with -1.
+    """Selects each indexer head's top-k blocks, in any order, padded with -1.
 
     queries: [tokens, index heads, width]; cache: [pages, 1, page_size, key | anything]
     Returns [tokens, index heads, top_k], int32.
     """
     tokens, heads, width = queries.shape
-    selected = torch.full((tokens, heads, rule.top_k), -1, dtype=torch.int32, device=queries.device)
+    selected = torch.full((tokens, heads, config.top_k), -1, dtype=torch.int32, device=queries.device)
     for span in batch.spans():
         keys = read_entries(cache, batch, span.slot, span.position + span.length)[0, :, :width].float()
-        keys = F.pad(keys, (0, 0, 0, -len(keys) % rule.size))
+        keys = F.pad(keys, (0, 0, 0, -len(keys) % config.size))
         key_positions = torch.arange(len(keys), device=keys.device)
-        blocks = key_positions[: len(keys) // rule.size]
+        blocks = key_positions[: len(keys) // config.size]
         for rows in query_tiles(span, heads * len(keys)):
             positions = batch.positions[rows, None, None]
             scores = (queries[rows].float() @ keys.T * scale).masked_fill(
                 key_positions > positions, -torch.inf
             )
-            scores = scores.view(*scores.shape[:2], -1, rule.size)
-            pooled = scores.amax(-1) if rule.pooling == "max" else scores.logsumexp(-1)
-            own = positions // rule.size
-            forced = (blocks <= own) & ((blocks < rule.initial) | (blocks > own - rule.local))
-            best = pooled.masked_fill(forced, torch.inf).topk(min(rule.top_k, len(blocks))).indices
-            selected[rows, :, : best.shape[2]] = best.masked_fill(best > own, -1)
+            scores = scores.view(*scores.shape[:2], -1, config.size)
+            pooled = scores.amax(-1) if config.pooling == "max" else scores.logsumexp(-1)
+            own_block = positions // config.size
+            forced = (blocks <= own_block) & ((blocks < config.initial) | (blocks > own_block - config.local))
+            topk = pooled.masked_fill(forced, torch.inf).topk(min(config.top_k, len(blocks))).indices
+            selected[rows, :, : topk.shape[2]] = topk.masked_fill(topk > own_block, -1)
     return selected
 
 
 def unite_blocks(selected: Tensor, kv_heads: int) -> Tensor:
-    """[tokens, index heads, top_k] -> [tokens, kv heads, count]: each block that any of a group's heads chose, once."""
+    """The union of each GQA group's blocks: [tokens, index heads, top_k] -> [tokens, kv heads, count]."""
     if selected.shape[1] == kv_heads:
         return selected
     blocks = selected.view(len(selected), kv_heads, -1).sort().values
@@ -62,9 +62,9 @@ def unite_blocks(selected: Tensor, kv_heads: int) -> Tensor:
 def block_sparse_attention(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, blocks: Tensor, block_size: int
 ) -> Tensor:
-    """As `paged_attention`, within each KV head's `blocks`: [tokens, kv heads, count], distinct or -1."""
-    (tokens, heads, size), kv_heads = queries.shape, cache.shape[1]
-    grouped = queries.reshape(tokens, kv_heads, heads // kv_heads, size).transpose(0, 1)
+    """`paged_attention` within each KV head's `blocks`: [tokens, kv heads, count], distinct or -1."""
+    (tokens, heads, head_size), kv_heads = queries.shape, cache.shape[1]
+    grouped = queries.reshape(tokens, kv_heads, heads // kv_heads, head_size).transpose(0, 1)
     output = queries.new_empty(grouped.shape)  # [kv heads, tokens, group, size]
     for span in batch.spans():
         keys, values = (
@@ -72,14 +72,14 @@ def block_sparse_attention(
         )
         key_positions = torch.arange(keys.shape[1], device=keys.device)
         for rows in query_tiles(span, heads * keys.shape[1]):
-            chosen = blocks[rows].transpose(0, 1).long()
+            topk = blocks[rows].transpose(0, 1).long()
             # The extra last column takes the -1s.
-            is_chosen = chosen.new_zeros(*chosen.shape[:2], keys.shape[1] // block_size + 2, dtype=torch.bool)
-            is_chosen.scatter_(2, chosen % is_chosen.shape[2], True)
-            visible = is_chosen[..., key_positions // block_size] & (
+            is_selected = topk.new_zeros(*topk.shape[:2], keys.shape[1] // block_size + 2, dtype=torch.bool)
+            is_selected.scatter_(2, topk % is_selected.shape[2], True)
+            mask = is_selected[..., key_positions // block_size] & (
                 key_positions <= batch.positions[rows, None]
             )
             scores = grouped[:, rows].flatten(1, 2).float() @ keys.transpose(1, 2) * scale
-            attended = attend(scores, visible.repeat_interleave(heads // kv_heads, dim=1), values)
-            output[:, rows] = attended.output.view(kv_heads, -1, heads // kv_heads, size)
+            partial = attend(scores, mask.repeat_interleave(heads // kv_heads, dim=1), values)
+            output[:, rows] = partial.output.view(kv_heads, -1, heads // kv_heads, head_size)
     return output.transpose(0, 1).reshape(queries.shape)

@@ -1,4 +1,4 @@
-"""Products in which each head has its own matrix."""
+"""Batched matmul (BMM) with a weight matrix for each head."""
 
 import torch
 from torch import Tensor
@@ -10,5 +10,5 @@ from crossfeed.models.kernels.dispatch import triton_on_gpu
 def bmm_per_head(x: Tensor, weights: Tensor) -> Tensor:
     """[tokens, heads, in | rest] and [heads, out, in] -> [tokens, heads, out | rest]. The rest is unchanged."""
     width = weights.shape[2]
-    product = torch.bmm(x[..., :width].transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)
-    return product if width == x.shape[2] else torch.cat([product, x[..., width:]], dim=-1)
+    output = torch.bmm(x[..., :width].transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)
+    return output if width == x.shape[2] else torch.cat([output, x[..., width:]], dim=-1)

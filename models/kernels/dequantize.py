@@ -1,4 +1,4 @@
-"""From quantised storage to numbers."""
+"""Weight dequantization, from FP8 or FP4 with block scales."""
 
 import torch
 from torch import Tensor
@@ -10,22 +10,20 @@ _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three b
 
 
 def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """[out, in]"""
-    return (
-        weight
-        if isinstance(weight, Tensor)
-        else dequantize(weight.values, weight.scales, weight.block, dtype)
-    )
+    """The weight as an unquantized [out, in] tensor."""
+    if isinstance(weight, Tensor):
+        return weight
+    return dequantize(weight.values, weight.scales, weight.block, dtype)
 
 
 @triton_on_gpu
 def dequantize(values: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    """Takes the fields of a two-dimensional `Quantized`."""
+    """Dequantizes the fields of a two-dimensional `Quantized`."""
     if values.dtype == torch.uint8:
         magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
         nibbles = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)  # the low one is the even column
         values = torch.cat([magnitudes, -magnitudes])[nibbles.int()]
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu).float()
-    spread = scales.repeat_interleave(block[0], dim=0).repeat_interleave(block[1], dim=1)
-    return (values.float() * spread[: values.shape[0], : values.shape[1]]).to(dtype)
+    expanded_scales = scales.repeat_interleave(block[0], dim=0).repeat_interleave(block[1], dim=1)
+    return (values.float() * expanded_scales[: values.shape[0], : values.shape[1]]).to(dtype)

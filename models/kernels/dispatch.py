@@ -1,4 +1,4 @@
-"""Chooses between a plain torch function and its Triton twin."""
+"""Dispatches to a kernel's torch reference implementation or to its Triton version."""
 
 import functools
 import importlib
@@ -11,17 +11,17 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def triton_on_gpu(plain: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+def triton_on_gpu(reference: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
     """Calls `triton.<module>.<name>` in place of `<module>.<name>` when the first argument is on a GPU."""
-    package, _, module = plain.__module__.rpartition(".")
+    package, _, module = reference.__module__.rpartition(".")
 
     @functools.cache
-    def fast() -> Callable[Concatenate[Tensor, P], R]:
-        twin = getattr(importlib.import_module(f"{package}.triton.{module}"), plain.__name__)
-        return cast(Callable[Concatenate[Tensor, P], R], twin)
+    def load_triton() -> Callable[Concatenate[Tensor, P], R]:
+        kernel = getattr(importlib.import_module(f"{package}.triton.{module}"), reference.__name__)
+        return cast(Callable[Concatenate[Tensor, P], R], kernel)
 
-    @functools.wraps(plain)
-    def choose(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return (fast() if first.is_cuda else plain)(first, *args, **kwargs)
+    @functools.wraps(reference)
+    def dispatch(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (load_triton() if first.is_cuda else reference)(first, *args, **kwargs)
 
-    return choose
+    return dispatch

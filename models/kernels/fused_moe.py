@@ -1,4 +1,4 @@
-"""The routed experts' MLPs."""
+"""Fused MoE: the routed experts' MLPs."""
 
 from collections.abc import Sequence
 
@@ -6,31 +6,30 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
-from crossfeed.models.kernels.cpu_bf16_gemm import SixteenBit
-from crossfeed.models.kernels.cpu_matrix import pack_together
+from crossfeed.models.kernels.cpu_gemm import PackedBf16Weights, pack_stack
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.fp8_gemm import rounded, rounds_for_experts
-from crossfeed.models.kernels.linear import Matrix, multiply, prepare_matrix
+from crossfeed.models.kernels.fp8_gemm import fake_quantize, use_fp8_moe
+from crossfeed.models.kernels.linear import LinearWeight, prepare_matrix, torch_gemm
 from crossfeed.models.quantization.quantized import Quantized, Weight
 
-ExpertMatrices = Weight | SixteenBit | Sequence[Matrix]  # [experts, out, in]
+ExpertWeights = Weight | PackedBf16Weights | Sequence[LinearWeight]  # [experts, out, in]
 
 
-def prepare_experts(weights: Weight, movable: bool = False) -> ExpertMatrices:
-    """Takes [experts, out, in] as stored. Returns it in the form that `fused_experts` reads fastest.
+def prepare_experts(weights: Weight, movable: bool = False) -> ExpertWeights:
+    """Converts [experts, out, in] as stored to the form that `fused_experts` reads fastest.
 
-    With `movable`, that is one which `stored_tensors` can take apart.
+    With `movable`, for EPLB, it is a form that `stored_tensors` can take apart.
     """
     if isinstance(weights, Tensor) and weights.is_cpu:
-        return pack_together(weights) or (weights if movable else [prepare_matrix(each) for each in weights])
+        return pack_stack(weights) or (weights if movable else [prepare_matrix(each) for each in weights])
     return weights
 
 
-def stored_tensors(matrices: ExpertMatrices) -> list[Tensor]:
-    """Each is [experts, ...]. Writing to them replaces an expert in place."""
-    if isinstance(matrices, Quantized):
-        return [matrices.values, matrices.scales]
-    stored = matrices.weights if isinstance(matrices, SixteenBit) else matrices
+def stored_tensors(weights: ExpertWeights) -> list[Tensor]:
+    """The weights' underlying tensors, each [experts, ...]. Writing to them replaces an expert in place."""
+    if isinstance(weights, Quantized):
+        return [weights.values, weights.scales]
+    stored = weights.weights if isinstance(weights, PackedBf16Weights) else weights
     assert isinstance(stored, Tensor), "these experts were not prepared to be moved"
     return [stored]
 
@@ -38,56 +37,52 @@ def stored_tensors(matrices: ExpertMatrices) -> list[Tensor]:
 @triton_on_gpu
 def fused_experts(
     hidden: Tensor,
-    expert_ids: Tensor,
-    weights: Tensor,
-    gate_up: ExpertMatrices,
-    down: ExpertMatrices,
-    gating: GatedActivation = SILU,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    w13: ExpertWeights,
+    w2: ExpertWeights,
+    activation: GatedActivation = SILU,
 ) -> Tensor:
-    """Each token's weighted sum of its experts' outputs. Its ids are distinct, or -1 to add nothing.
+    """Each token's weighted sum of its experts' outputs. A token's ids are distinct, or -1 to add nothing.
 
-    hidden and the result: [tokens, hidden]; expert_ids and weights: [tokens, top_k]
-    gate_up: [experts, gate | up, hidden]; down: [experts, hidden, width]
+    hidden and the result: [tokens, hidden]; topk_ids and topk_weights: [tokens, top_k]
+    w13: [experts, gate | up, hidden]; w2: [experts, hidden, intermediate]
     """
-    tokens, choices = torch.where(expert_ids >= 0)
+    tokens, ks = torch.where(topk_ids >= 0)
     if not len(tokens):
         return torch.zeros_like(hidden)
-    experts, order = expert_ids[tokens, choices].sort(stable=True)
-    tokens, choices, counts = tokens[order], choices[order], experts.bincount().tolist()
+    experts, order = topk_ids[tokens, ks].sort(stable=True)
+    tokens, ks, counts = tokens[order], ks[order], experts.bincount().tolist()
 
-    def product(rows: Tensor, matrices: ExpertMatrices) -> Tensor:
-        if rounds_for_experts(matrices, expert_ids):
-            return _grouped_linear(rounded(rows, matrices), matrices, counts).to(rows.dtype)
-        return _grouped_linear(rows, matrices, counts)
+    def gemm(rows: Tensor, weights: ExpertWeights) -> Tensor:
+        if use_fp8_moe(weights, topk_ids):
+            return _grouped_linear(fake_quantize(rows, weights), weights, counts).to(rows.dtype)
+        return _grouped_linear(rows, weights, counts)
 
-    activations = swiglu(product(hidden.index_select(0, tokens), gate_up), gating)
-    weighted = product(activations, down) * weights[tokens, choices, None]
+    intermediate = swiglu(gemm(hidden.index_select(0, tokens), w13), activation)
+    weighted = gemm(intermediate, w2) * topk_weights[tokens, ks, None]
     return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, weighted).to(hidden.dtype)
 
 
 @triton_on_gpu
 def batched_experts(
-    hidden: Tensor,
-    counts: Tensor,
-    gate_up: ExpertMatrices,
-    down: ExpertMatrices,
-    gating: GatedActivation = SILU,
+    hidden: Tensor, counts: Tensor, w13: ExpertWeights, w2: ExpertWeights, activation: GatedActivation = SILU
 ) -> Tensor:
-    """For rows that come sorted: each expert's output for its first `counts` rows. The rest is undefined.
+    """Each expert's output for its first `counts` rows, which come batched by expert. The rest is undefined.
 
     hidden and the result: [experts, capacity, hidden]; counts: [experts], int32
     """
     output = torch.empty_like(hidden)
     is_used = torch.arange(hidden.shape[1], device=hidden.device) < counts[:, None]
     if is_used.any():
-        activations = swiglu(_grouped_linear(hidden[is_used], gate_up, counts.tolist()), gating)
-        output[is_used] = _grouped_linear(activations, down, counts.tolist())
+        intermediate = swiglu(_grouped_linear(hidden[is_used], w13, counts.tolist()), activation)
+        output[is_used] = _grouped_linear(intermediate, w2, counts.tolist())
     return output
 
 
-def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, counts: list[int]) -> Tensor:
-    """The first `counts[0]` rows meet the first matrix, and so on."""
-    if isinstance(matrices, SixteenBit):
-        return matrices(rows, counts)
+def _grouped_linear(rows: Tensor, weights: ExpertWeights, counts: list[int]) -> Tensor:
+    """Grouped GEMM: the first `counts[0]` rows use the first matrix, and so on."""
+    if isinstance(weights, PackedBf16Weights):
+        return weights(rows, counts)
     groups = enumerate(torch.split(rows, counts))
-    return torch.cat([multiply(group, matrices[expert]) for expert, group in groups if counts[expert]])
+    return torch.cat([torch_gemm(group, weights[expert]) for expert, group in groups if counts[expert]])

@@ -1,4 +1,4 @@
-"""Hyper-connections: a residual of several streams, [tokens, streams, hidden], mixed by each token's own weights."""
+"""Hyper-connections (mHC): a residual of several streams, [tokens, streams, hidden], mixed by per-token weights."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.norm import normalise
+from crossfeed.models.kernels.norm import torch_rms_norm
 
 
 class HyperConnectionWeights(NamedTuple):
-    """All float32. Its rows are [read | write | carry], or only the first for the final collapse."""
+    """The projection to the mixing logits, in float32. Its rows are [pre | post | comb], or only pre for `hc_head`."""
 
     projection: Tensor  # [rows, streams * hidden]
     base: Tensor  # [rows]
@@ -20,46 +20,46 @@ class HyperConnectionWeights(NamedTuple):
     sinkhorn_iterations: int
 
 
-class Mix(NamedTuple):
+class ResidualMix(NamedTuple):
     """How a sublayer's output goes back into the streams. Both are float32."""
 
-    write: Tensor  # [tokens, streams]
-    carry: Tensor  # [tokens, from stream, to stream], doubly stochastic
+    post: Tensor  # [tokens, streams]
+    comb: Tensor  # [tokens, from stream, to stream], doubly stochastic
 
 
 @triton_on_gpu
-def hc_pre(streams: Tensor, mixer: HyperConnectionWeights, gain: Tensor) -> tuple[Tensor, Mix]:
+def hc_pre(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> tuple[Tensor, ResidualMix]:
     """A sublayer's normalised input, [tokens, hidden], and the mix for its output."""
-    count, logits = streams.shape[1], _project(streams, mixer)
-    write = logits[:, count : 2 * count] * mixer.scale[1] + mixer.base[count : 2 * count]
-    carry = (logits[:, 2 * count :] * mixer.scale[2] + mixer.base[2 * count :]).view(-1, count, count)
-    carry = carry.softmax(-1) + mixer.eps
-    carry = carry / (carry.sum(1, keepdim=True) + mixer.eps)
-    for _ in range(mixer.sinkhorn_iterations - 1):
-        carry = carry / (carry.sum(2, keepdim=True) + mixer.eps)
-        carry = carry / (carry.sum(1, keepdim=True) + mixer.eps)
-    return _read(streams, logits, mixer, gain), Mix(2 * write.sigmoid(), carry)
+    hc_mult, logits = streams.shape[1], _project(streams, hc)
+    post = logits[:, hc_mult : 2 * hc_mult] * hc.scale[1] + hc.base[hc_mult : 2 * hc_mult]
+    comb = (logits[:, 2 * hc_mult :] * hc.scale[2] + hc.base[2 * hc_mult :]).view(-1, hc_mult, hc_mult)
+    comb = comb.softmax(-1) + hc.eps
+    comb = comb / (comb.sum(1, keepdim=True) + hc.eps)
+    for _ in range(hc.sinkhorn_iterations - 1):
+        comb = comb / (comb.sum(2, keepdim=True) + hc.eps)
+        comb = comb / (comb.sum(1, keepdim=True) + hc.eps)
+    return _pre_mix(streams, logits, hc, norm_weight), ResidualMix(2 * post.sigmoid(), comb)
 
 
 @triton_on_gpu
-def hc_post(streams: Tensor, update: Tensor, mix: Mix) -> Tensor:
-    """update: [tokens, hidden]. `streams` may be overwritten."""
-    return (mix.write[:, :, None] * update[:, None] + mix.carry.transpose(1, 2) @ streams.float()).to(
+def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
+    """Mixes a sublayer's `update`, [tokens, hidden], into the streams, which may be overwritten."""
+    return (mix.post[:, :, None] * update[:, None] + mix.comb.transpose(1, 2) @ streams.float()).to(
         streams.dtype
     )
 
 
 @triton_on_gpu
-def hc_head(streams: Tensor, mixer: HyperConnectionWeights, gain: Tensor) -> Tensor:
+def hc_head(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> Tensor:
     """The head's normalised input, [tokens, hidden]."""
-    return _read(streams, _project(streams, mixer), mixer, gain)
+    return _pre_mix(streams, _project(streams, hc), hc, norm_weight)
 
 
-def _project(streams: Tensor, mixer: HyperConnectionWeights) -> Tensor:
-    return F.linear(normalise(streams.flatten(1).float(), None, mixer.norm_eps), mixer.projection)
+def _project(streams: Tensor, hc: HyperConnectionWeights) -> Tensor:
+    return F.linear(torch_rms_norm(streams.flatten(1).float(), None, hc.norm_eps), hc.projection)
 
 
-def _read(streams: Tensor, logits: Tensor, mixer: HyperConnectionWeights, gain: Tensor) -> Tensor:
-    count = streams.shape[1]
-    shares = (logits[:, :count] * mixer.scale[0] + mixer.base[:count]).sigmoid() + mixer.eps
-    return normalise((shares[:, :, None] * streams).sum(1), gain, mixer.norm_eps).to(streams.dtype)
+def _pre_mix(streams: Tensor, logits: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> Tensor:
+    hc_mult = streams.shape[1]
+    pre = (logits[:, :hc_mult] * hc.scale[0] + hc.base[:hc_mult]).sigmoid() + hc.eps
+    return torch_rms_norm((pre[:, :, None] * streams).sum(1), norm_weight, hc.norm_eps).to(streams.dtype)

@@ -1,6 +1,7 @@
-"""Attention over entries that all heads share, and the choice of the entries that matter.
+"""MLA decode (absorbed, MQA-style), sparse MLA, and the indexer's top-k.
 
-An entry stands for `tokens_per_entry` tokens. A token sees the entries that are complete at its position.
+A cache entry is shared by all heads and stands for `tokens_per_entry` tokens. A token sees the entries that are
+complete at its position.
 """
 
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class LatentCache(NamedTuple):
     selected: Tensor | None = None
 
     def attend(self, queries: Tensor, batch: Batch, scale: float) -> PartialAttention:
-        """A whole entry is the value."""
+        """Attends with each whole entry as both key and value."""
         if self.selected is None:
             return mla_absorbed_attention(
                 queries, self.cache, batch, scale, queries.shape[2], self.tokens_per_entry
@@ -32,14 +33,14 @@ class LatentCache(NamedTuple):
 
 @triton_on_gpu
 def mla_absorbed_attention(
-    queries: Tensor, cache: Tensor, batch: Batch, scale: float, value_width: int, tokens_per_entry: int = 1
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, v_head_dim: int, tokens_per_entry: int = 1
 ) -> PartialAttention:
-    """A whole entry is the key, and its first `value_width` channels are the value.
+    """MLA decode with absorbed weights. A whole entry is the key, and its first `v_head_dim` channels the value.
 
-    queries: [tokens, heads, width], for all of the batch or for its one-token sequences only
+    queries: [tokens, heads, width], for all of the batch or for its decodes only
     cache: [pages, 1, entries in a page, width]
     """
-    result = empty_partial(queries, value_width)
+    result = empty_partial(queries, v_head_dim)
     for span in batch.spans():
         if span.offset == len(queries):
             break
@@ -47,25 +48,23 @@ def mla_absorbed_attention(
         for rows in query_tiles(span, queries.shape[1] * len(entries)):
             visible = _visible(batch.positions[rows], len(entries), tokens_per_entry)[:, None]
             scores = queries[rows].float() @ entries.T * scale
-            result.output[rows], result.log_mass[rows] = attend(scores, visible, entries[:, :value_width])
+            result.output[rows], result.lse[rows] = attend(scores, visible, entries[:, :v_head_dim])
     return result
 
 
 @triton_on_gpu
 def sparse_mla_attention(
-    queries: Tensor, cache: Tensor, batch: Batch, scale: float, value_width: int, selected: Tensor
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, v_head_dim: int, selected: Tensor
 ) -> PartialAttention:
-    """As `mla_absorbed_attention`, but reads only `selected`: [tokens, top_k] indices of entries, or -1."""
-    result, per_page = empty_partial(queries, value_width), cache.shape[2]
+    """`mla_absorbed_attention` over only `selected`: [tokens, top_k] indices of entries, or -1."""
+    result, page_size = empty_partial(queries, v_head_dim), cache.shape[2]
     for span in batch.spans():
         for rows in query_tiles(span, selected.shape[1] * max(queries.shape[1:])):
-            chosen, indices = selected[rows] >= 0, selected[rows].clamp(min=0)
-            entries = cache[batch.page_table[span.slot, indices // per_page], 0, indices % per_page]
-            entries = entries.float().masked_fill(~chosen[:, :, None], 0)  # [rows, top_k, width]
+            valid, indices = selected[rows] >= 0, selected[rows].clamp(min=0)
+            entries = cache[batch.page_table[span.slot, indices // page_size], 0, indices % page_size]
+            entries = entries.float().masked_fill(~valid[:, :, None], 0)  # [rows, top_k, width]
             scores = queries[rows].float() @ entries.transpose(1, 2) * scale
-            result.output[rows], result.log_mass[rows] = attend(
-                scores, chosen[:, None], entries[..., :value_width]
-            )
+            result.output[rows], result.lse[rows] = attend(scores, valid[:, None], entries[..., :v_head_dim])
     return result
 
 
@@ -73,7 +72,7 @@ def sparse_mla_attention(
 def indexer_topk(
     queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, top_k: int, tokens_per_entry: int = 1
 ) -> Tensor:
-    """The best entries by sum over heads of weight * relu(query . key), in any order, padded with -1.
+    """Selects the top-k entries by sum over heads of weight * relu(query . key), in any order, padded with -1.
 
     queries: [tokens, index heads, width]; weights: [tokens, index heads]; cache: the index keys
     Returns [tokens, top_k], int32.
@@ -84,11 +83,11 @@ def indexer_topk(
         for rows in query_tiles(span, queries.shape[1] * len(keys)):
             scores = (weights[rows, None].float() @ (queries[rows].float() @ keys.T).relu_())[:, 0]
             visible = _visible(batch.positions[rows], len(keys), tokens_per_entry)
-            best = scores.masked_fill(~visible, -torch.inf).topk(min(top_k, len(keys))).indices
-            selected[rows, : best.shape[1]] = best.masked_fill(~visible.gather(1, best), -1)
+            topk = scores.masked_fill(~visible, -torch.inf).topk(min(top_k, len(keys))).indices
+            selected[rows, : topk.shape[1]] = topk.masked_fill(~visible.gather(1, topk), -1)
     return selected
 
 
 def _visible(positions: Tensor, entries: int, tokens_per_entry: int) -> Tensor:
-    """[tokens, entries]"""
+    """The causal mask, [tokens, entries]."""
     return torch.arange(entries, device=positions.device) < (positions[:, None] + 1) // tokens_per_entry

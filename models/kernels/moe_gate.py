@@ -1,4 +1,4 @@
-"""Choosing each token's experts."""
+"""The MoE gate: scoring, grouped top-k, and EPLB's load counts and logical-to-physical map."""
 
 from typing import NamedTuple
 
@@ -22,10 +22,10 @@ class GateConfig(NamedTuple):
 
 
 class ExpertMap(NamedTuple):
-    """Where the choices are counted, and by which id each expert's copies go. Padding is not counted."""
+    """EPLB state: each logical expert's load and physical ids. Padding is not counted."""
 
-    counts: Tensor  # [stripes, experts], int64. Their sum counts: tokens on one stripe contend for it.
-    copies: Tensor | None  # [experts, 1 + most copies], int32: their number, then their ids
+    counts: Tensor  # [stripes, experts], int64. The load is their sum: striping spreads the atomic adds.
+    physical_ids: Tensor | None  # [experts, 1 + max copies], int32: their number, then their ids
     slots: Tensor  # [tokens], as in the batch
     positions: Tensor  # [tokens]. With its slot, this picks a token's copy.
 
@@ -33,36 +33,35 @@ class ExpertMap(NamedTuple):
 @triton_on_gpu
 def select_experts(
     hidden: Tensor,
-    router: Tensor,
-    rule: GateConfig,
+    gate_weight: Tensor,
+    config: GateConfig,
     bias: Tensor | None = None,
     fixed_ids: Tensor | None = None,
-    ledger: ExpertMap | None = None,
+    expert_map: ExpertMap | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The bias steers the choice, but the weights come from the scores alone.
+    """Selects each token's top-k experts. The correction bias affects the selection, but not the weights.
 
-    hidden: [tokens, hidden]; router: [experts, hidden]; bias: [experts], float32
-    fixed_ids: [tokens, top_k], int32, if the choice is already made
-    Returns int32 expert ids and float32 weights, each [tokens, top_k].
+    hidden: [tokens, hidden]; gate_weight: [experts, hidden]; bias: [experts], float32
+    fixed_ids: [tokens, top_k], int32, if the selection is already made
+    Returns int32 topk_ids and float32 topk_weights, each [tokens, top_k].
     """
-    scores = _score(F.linear(hidden.float(), router.float()), rule.scoring)
-    expert_ids = (
-        _choose(scores if bias is None else scores + bias, rule) if fixed_ids is None else fixed_ids.long()
-    )
-    weights = scores.gather(1, expert_ids)
-    if rule.normalise:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    if ledger is not None:
-        expert_ids = _enter(expert_ids, ledger)
-    return expert_ids.to(torch.int32), weights * rule.scale
+    scores = _score(F.linear(hidden.float(), gate_weight.float()), config.scoring)
+    biased = scores if bias is None else scores + bias
+    topk_ids = _grouped_topk(biased, config) if fixed_ids is None else fixed_ids.long()
+    topk_weights = scores.gather(1, topk_ids)
+    if config.normalise:
+        topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+    if expert_map is not None:
+        topk_ids = _record_and_map(topk_ids, expert_map)
+    return topk_ids.to(torch.int32), topk_weights * config.scale
 
 
-def _enter(expert_ids: Tensor, ledger: ExpertMap) -> Tensor:
-    counts, copies, slots, positions = ledger
-    counts[0] += expert_ids[slots != PADDING_SLOT].flatten().bincount(minlength=counts.shape[1])
-    if copies is None:
-        return expert_ids
-    return copies[expert_ids, 1 + (slots + positions)[:, None] % copies[expert_ids, 0]]
+def _record_and_map(topk_ids: Tensor, expert_map: ExpertMap) -> Tensor:
+    counts, physical_ids, slots, positions = expert_map
+    counts[0] += topk_ids[slots != PADDING_SLOT].flatten().bincount(minlength=counts.shape[1])
+    if physical_ids is None:
+        return topk_ids
+    return physical_ids[topk_ids, 1 + (slots + positions)[:, None] % physical_ids[topk_ids, 0]]
 
 
 def _score(logits: Tensor, scoring: Scoring) -> Tensor:
@@ -71,14 +70,13 @@ def _score(logits: Tensor, scoring: Scoring) -> Tensor:
     return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
 
 
-def _choose(merits: Tensor, rule: GateConfig) -> Tensor:
-    if rule.kept_groups < rule.groups:
-        grouped = merits.view(len(merits), rule.groups, -1)
-        kept = grouped.topk(rule.group_top).values.sum(-1).topk(rule.kept_groups).indices
-        rejected = torch.ones(grouped.shape[:2], dtype=torch.bool, device=merits.device).scatter(
+def _grouped_topk(biased: Tensor, config: GateConfig) -> Tensor:
+    if config.kept_groups < config.groups:
+        grouped = biased.view(len(biased), config.groups, -1)
+        kept = grouped.topk(config.group_top).values.sum(-1).topk(config.kept_groups).indices
+        rejected = torch.ones(grouped.shape[:2], dtype=torch.bool, device=biased.device).scatter(
             1, kept, False
         )
-        merits = grouped.masked_fill(rejected[:, :, None], -torch.inf).flatten(
-            1
-        )  # biased merits can be negative
-    return merits.topk(rule.top_k).indices
+        # Not zero, since biased scores can be negative.
+        biased = grouped.masked_fill(rejected[:, :, None], -torch.inf).flatten(1)
+    return biased.topk(config.top_k).indices

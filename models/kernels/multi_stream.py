@@ -1,4 +1,4 @@
-"""Work that may run at the same time."""
+"""Overlaps two independent branches, such as shared and routed experts, on separate CUDA streams."""
 
 from collections.abc import Callable
 

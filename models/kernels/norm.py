@@ -1,4 +1,4 @@
-"""RMS normalisation."""
+"""RMSNorm."""
 
 import torch
 from torch import Tensor
@@ -6,20 +6,20 @@ from torch import Tensor
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 
 
-def normalise(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
-    """Over the last dimension, in float32. For the plain kernels."""
-    wide = x.float()
-    unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (unit if gain is None else unit * gain).to(x.dtype)
+def torch_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """RMSNorm over the last dimension in float32, in torch on any device."""
+    x32 = x.float()
+    normed = x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)
+    return (normed if weight is None else normed * weight).to(x.dtype)
 
 
 @triton_on_gpu
-def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
-    """x: [..., width], which may be a strided view; gain: [width]. The result is contiguous."""
-    return normalise(x, gain, eps).contiguous()
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """x: [..., width], which may be a strided view; weight: [width]. The result is contiguous."""
+    return torch_rms_norm(x, weight, eps).contiguous()
 
 
 @triton_on_gpu
-def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, gain: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
     """Adds `scale * update` to `residual` in place, and returns the sum normalised."""
-    return normalise(residual.add_(update, alpha=scale), gain, eps)
+    return torch_rms_norm(residual.add_(update, alpha=scale), weight, eps)

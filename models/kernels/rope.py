@@ -1,4 +1,4 @@
-"""Rotary position embedding, alone and fused with the write of keys and values into their pages."""
+"""RoPE (rotary position embedding), alone and fused with QK norm and the KV cache write."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.norm import normalise
+from crossfeed.models.kernels.norm import torch_rms_norm
 from crossfeed.models.kernels.paged_cache import write_entries
 
 
@@ -28,27 +28,27 @@ class HeadNorm(NamedTuple):
 
 @triton_on_gpu
 def rotate(x: Tensor, rotary: Rotary, positions: Tensor, backwards: bool = False) -> None:
-    """In place. x: [tokens, heads, rotary channels], which may be a view of some of a tensor's channels."""
+    """Applies RoPE in place. x: [tokens, heads, rotary dim], which may be a view of some of a tensor's channels."""
     angles = positions[:, None, None] * (-rotary.frequencies if backwards else rotary.frequencies)
     cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
-    first, second = (x[..., 0::2], x[..., 1::2]) if rotary.adjacent else x.chunk(2, dim=-1)
-    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+    x1, x2 = (x[..., 0::2], x[..., 1::2]) if rotary.adjacent else x.chunk(2, dim=-1)
+    x1[:], x2[:] = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
 
 @triton_on_gpu
 def rotate_and_store(
     qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch, norm: HeadNorm | None = None
 ) -> Tensor:
-    """Normalises queries and keys, rotates their first channels, stores keys and values, and returns the queries.
+    """Applies QK norm, and RoPE to the first channels. Caches the keys and values, and returns the queries.
 
     qkv: [tokens, query heads + 2 * kv heads, head size], which may be overwritten
     cache: [pages, kv heads, page_size, key | value]
     """
     kv_heads = cache.shape[1]
-    queries_and_keys, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
+    qk, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
     if norm is not None:
-        queries_and_keys = normalise(queries_and_keys, norm.weights, norm.eps)
-    rotate(queries_and_keys[..., : rotary.channels], rotary, batch.positions)
-    entries = torch.cat([queries_and_keys[:, -kv_heads:], values], dim=-1)
+        qk = torch_rms_norm(qk, norm.weights, norm.eps)
+    rotate(qk[..., : rotary.channels], rotary, batch.positions)
+    entries = torch.cat([qk[:, -kv_heads:], values], dim=-1)
     write_entries(entries, cache, batch, batch.slots, batch.positions)
-    return queries_and_keys[:, :-kv_heads]
+    return qk[:, :-kv_heads]

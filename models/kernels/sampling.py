@@ -1,6 +1,6 @@
-"""Drawing tokens, with noise that is a pure function of (seed, position, token id).
+"""Token sampling, with noise that is a pure function of (seed, position, token id).
 
-A request therefore draws the same tokens in any batch, on any replica, and after a restart.
+A request therefore samples the same tokens in any batch, on any replica, and after a restart.
 """
 
 import torch
@@ -8,38 +8,38 @@ from torch import Tensor
 
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 
-_WORD = 2**32 - 1
+_MASK32 = 2**32 - 1
 
 
 @triton_on_gpu
 def sample_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Samples softmax(logits / temperature) by the Gumbel-max rule. Temperature 0 takes the first maximum.
 
-    logits: [rows, vocabulary], where -inf is never drawn
+    logits: [rows, vocabulary], where -inf is never sampled
     temperatures: [rows], float32; seeds: [rows], int64; positions: [rows], int32
-    Returns [token | whether the row was sound, rows], int32. A row with NaN or +inf, or with only -inf, is not.
+    Returns [token | whether the row is valid, rows], int32. A row with NaN or +inf, or with only -inf, is not.
     """
     scores = logits.to(torch.float32, copy=True)
-    random = temperatures > 0
-    if random.any():
-        noise = gumbel_noise(seeds[random], positions[random], logits.shape[1])
-        scores[random] = scores[random] / temperatures[random, None] + noise
+    is_random = temperatures > 0
+    if is_random.any():
+        noise = gumbel_noise(seeds[is_random], positions[is_random], logits.shape[1])
+        scores[is_random] = scores[is_random] / temperatures[is_random, None] + noise
     best = scores.max(-1)  # NaN if there is one
     return torch.stack([best.indices, best.values.isfinite()]).to(torch.int32)
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     """[rows, vocab_size]. Two keys per row, so that no row's noise is another's, permuted."""
-    inner_key = _mix(_mix(seeds & _WORD) ^ positions)[:, None]
-    outer_key = _mix(_mix((seeds >> 32) & _WORD) ^ _mix(positions.long()) ^ (seeds & _WORD))[:, None]
-    bits = _mix(_mix(torch.arange(vocab_size, device=seeds.device) ^ inner_key) ^ outer_key)
+    inner_key = _hash(_hash(seeds & _MASK32) ^ positions)[:, None]
+    outer_key = _hash(_hash((seeds >> 32) & _MASK32) ^ _hash(positions.long()) ^ (seeds & _MASK32))[:, None]
+    bits = _hash(_hash(torch.arange(vocab_size, device=seeds.device) ^ inner_key) ^ outer_key)
     uniform = ((bits >> 9).float() + 0.5) * 2**-23  # exact in float32, and never 0 or 1
     return -torch.log(-torch.log(uniform))
 
 
-def _mix(word: Tensor) -> Tensor:
+def _hash(word: Tensor) -> Tensor:
     """A bijection on 32-bit words, held in int64, in which every input bit moves every output bit."""
-    word = (word + 0x9E3779B9) & _WORD
-    word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
-    word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
+    word = (word + 0x9E3779B9) & _MASK32
+    word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _MASK32
+    word = ((word ^ (word >> 15)) * 0x735A2D97) & _MASK32
     return word ^ (word >> 15)

@@ -1,4 +1,4 @@
-"""The kernels compile for a Hopper GPU at published widths, and a warm-up meets every one that a request can."""
+"""The kernels compile for a Hopper GPU at published widths, and a warm-up launches every variant that a request can."""
 
 import os
 import re
@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def compile_kernels(*arguments):
-    """Each kernel's matrix instructions. It needs its own process, since the other tests interpret kernels."""
+    """Each kernel's MMA instructions. Compiling needs its own process, since the other tests interpret kernels."""
     command = [sys.executable, "-m", "benchmarks.compiled", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -21,24 +21,24 @@ def compile_kernels(*arguments):
 
 def test_every_kernel_of_one_rank_compiles():
     shapes = "granite-1b", "deepseek-v2-lite", "deepseek-v3.2", "deepseek-v4-flash", "minimax-m3"
-    products = compile_kernels("--one-each", "--fp8", *shapes)
-    # An FP8 cache does not take this one.
-    products |= compile_kernels("--one-each", "--kernels", "hopper.entries", "sarvam-105b")
+    mma = compile_kernels("--one-each", "--fp8", *shapes)
+    # An FP8 cache does not take the Hopper MLA decode kernel.
+    mma |= compile_kernels("--one-each", "--kernels", "hopper.mla_decode", "sarvam-105b")
     sources = (file.read_text() for file in (ROOT / "models/kernels/triton").rglob("*.py"))
     launched = {
         name for source in sources for name in re.findall(r"^ +(_[a-z0-9_]+)\[", source, re.MULTILINE)
     }
     # These are for the all-to-all, for other GPUs, and for speculation.
-    others = {"_from_fp8", "_attend_piece", "_judge"}
-    assert launched - {name.rpartition(".")[2] for name in products} == others
+    others = {"_act_dequant_kernel", "_mla_prefill_kernel", "_rejection_sample_kernel"}
+    assert launched - {name.rpartition(".")[2] for name in mma} == others
     assert (
-        products["hopper.chunks._attend_chunks"]
-        == products["hopper.entries._attend_to_entries"]
+        mma["hopper.prefill._hopper_prefill_kernel"]
+        == mma["hopper.mla_decode._hopper_mla_decode_kernel"]
         == "wgmma.bf16"
     )
-    assert products["fp8_products._fp8_product"] == "wgmma.e4m3"
+    assert mma["fp8_gemm._fp8_gemm_kernel"] == "wgmma.e4m3"
 
 
 def test_the_largest_tiles_of_experts_fit_an_amd_gpu():
-    products = compile_kernels("--card", "gfx942", "--kernels", "^experts", "deepseek-v3.2")
-    assert "experts._grouped_product" in products
+    mma = compile_kernels("--card", "gfx942", "--kernels", "^fused_moe", "deepseek-v3.2")
+    assert "fused_moe._fused_moe_kernel" in mma

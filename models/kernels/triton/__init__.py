@@ -1,6 +1,6 @@
-"""The GPU versions of the kernels. Imported only when a GPU tensor arrives.
+"""The Triton kernels. Imported only when a GPU tensor arrives.
 
-Nothing here waits for the device or tunes itself. What gets compiled depends on the model's shape, and
-on a batch only through tiers of its token count that end at powers of two, so a warm-up can reach it all.
+Nothing here synchronises with the device or autotunes. What gets compiled depends on the model's shape, and on
+a batch only through power-of-two buckets of its token count, so a warm-up can reach every variant.
 That is why counts and a batch's index tensors, which are aligned to just 4 bytes, are `do_not_specialize`.
 """

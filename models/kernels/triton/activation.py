@@ -6,23 +6,23 @@ from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, GatedActivation
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import ceil_div
+from crossfeed.models.kernels.triton.tiles import cdiv
 
 _BLOCK = 1024
 
 
-def swiglu(gate_up: Tensor, gating: GatedActivation = SILU) -> Tensor:
+def swiglu(gate_up: Tensor, activation: GatedActivation = SILU) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     output = gate_up.new_empty(tokens, width)
-    _swiglu[tokens, ceil_div(width, _BLOCK)](gate_up.contiguous(), output, *gating, width, _BLOCK)
+    _swiglu_kernel[tokens, cdiv(width, _BLOCK)](gate_up.contiguous(), output, *activation, width, _BLOCK)
     return output
 
 
 @triton.jit
-def apply_gate(
+def gated_activation(
     gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr
 ) -> tl.tensor:
-    """float32. The constants are the fields of a `GatedActivation`."""
+    """SwiGLU in float32. The constants are the fields of a `GatedActivation`."""
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     if float("inf") > LIMIT:
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
@@ -33,7 +33,7 @@ def apply_gate(
 
 @pdl_kernel
 @triton.jit
-def _swiglu(
+def _swiglu_kernel(
     gate_up: tl.tensor,
     output: tl.tensor,
     LIMIT: tl.constexpr,
@@ -44,8 +44,8 @@ def _swiglu(
 ) -> None:
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = channels < WIDTH
-    gate = gate_up + token * 2 * WIDTH + channels
-    gated = apply_gate(tl.load(gate, inside), tl.load(gate + WIDTH, inside), LIMIT, ALPHA, UP_OFFSET)
-    tl.store(output + token * WIDTH + channels, gated, inside)
+    offs_d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = offs_d < WIDTH
+    gate = gate_up + token * 2 * WIDTH + offs_d
+    gated = gated_activation(tl.load(gate, mask), tl.load(gate + WIDTH, mask), LIMIT, ALPHA, UP_OFFSET)
+    tl.store(output + token * WIDTH + offs_d, gated, mask)

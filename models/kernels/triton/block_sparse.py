@@ -1,39 +1,39 @@
-"""Block-sparse attention: choosing blocks of the context, and attending within them."""
+"""Block-sparse attention: top-k block selection, and the choice of decode, query-major or KV-major kernel."""
 
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.block_sparse import BlockSparseConfig
-from crossfeed.models.kernels.triton.attention.block_sparse_prefill import attend_by_tile
-from crossfeed.models.kernels.triton.attention.block_sparse_prefill_kv_major import attend_by_block
-from crossfeed.models.kernels.triton.attention.sparse_decode import Keys, attend_by_token, with_dense_rows
-from crossfeed.models.kernels.triton.indexer import select
-from crossfeed.models.kernels.triton.indexer.scores import Scoring
+from crossfeed.models.kernels.triton.attention.block_sparse_prefill import q_major_attention
+from crossfeed.models.kernels.triton.attention.block_sparse_prefill_kv_major import kv_major_attention
+from crossfeed.models.kernels.triton.attention.sparse_decode import PagedKV, contiguous_rows, sparse_decode
+from crossfeed.models.kernels.triton.indexer import select_topk
+from crossfeed.models.kernels.triton.indexer.scores import IndexerScoring
 
-# While tokens choose at least one block in this many, neighbours have enough in common to share a tile.
-_SPARSEST_TILE = 4
-_LONGEST_TILED = 8192  # tokens of context; the warm-up has longer ones
-_FEW_TOKENS = 256  # too few to win back the time of sorting their visits
+# While tokens select at least one block in this many, neighbours have enough in common to share a tile.
+_MAX_Q_MAJOR_SPARSITY = 4
+_MAX_Q_MAJOR_CONTEXT = 8192  # tokens of context; the warm-up has longer ones
+_MAX_PER_TOKEN_BATCH = 256  # too few tokens to win back the KV-major kernel's sort
 
 
 def select_blocks(
-    queries: Tensor, cache: Tensor, batch: Batch, scale: float, rule: BlockSparseConfig
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, config: BlockSparseConfig
 ) -> Tensor:
-    return select(queries, cache, batch, Scoring(blocks=rule, scale=scale), rule.top_k)
+    return select_topk(queries, cache, batch, IndexerScoring(blocks=config, scale=scale), config.top_k)
 
 
 def block_sparse_attention(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, blocks: Tensor, block_size: int
 ) -> Tensor:
-    size = queries.shape[2]
-    keys = Keys(cache, value_start=size, value_width=size, chosen=blocks, block_size=block_size)
-    longest_tiled = min(_LONGEST_TILED, _SPARSEST_TILE * blocks.shape[2] * block_size)
-    is_sparse = any(batch.context(chunk) > longest_tiled for chunk in batch.chunks)
-    if not batch.chunks or (is_sparse and len(queries) <= _FEW_TOKENS):
-        return attend_by_token(queries, keys, batch, scale).output
-    queries, output = with_dense_rows(queries), queries.new_empty(queries.shape)
+    head_size = queries.shape[2]
+    kv = PagedKV(cache, head_size, head_size, topk_blocks=blocks, block_size=block_size)
+    max_q_major = min(_MAX_Q_MAJOR_CONTEXT, _MAX_Q_MAJOR_SPARSITY * blocks.shape[2] * block_size)
+    is_sparse = any(batch.context(chunk) > max_q_major for chunk in batch.chunks)
+    if not batch.chunks or (is_sparse and len(queries) <= _MAX_PER_TOKEN_BATCH):
+        return sparse_decode(queries, kv, batch, scale).output
+    queries, output = contiguous_rows(queries), queries.new_empty(queries.shape)
     if batch.decodes:
-        output[: batch.decodes] = attend_by_token(queries[: batch.decodes], keys, batch, scale).output
-    attend_chunks = attend_by_block if is_sparse else attend_by_tile
-    attend_chunks(queries, cache, batch, scale, blocks.contiguous(), block_size, output)
+        output[: batch.decodes] = sparse_decode(queries[: batch.decodes], kv, batch, scale).output
+    prefill = kv_major_attention if is_sparse else q_major_attention
+    prefill(queries, cache, batch, scale, blocks.contiguous(), block_size, output)
     return output

@@ -1,4 +1,4 @@
-"""Products of FP8 inputs and FP8 weights. The matrix units sum one block's width, and then the scales are applied."""
+"""Block-scaled W8A8 FP8 GEMM. The tensor cores accumulate one K block, and then its scales are applied."""
 
 import functools
 
@@ -9,63 +9,63 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP
 from crossfeed.models.kernels.triton.act_quant import to_fp8
-from crossfeed.models.kernels.triton.dequantize import as_factors, load_columns, shape_of, weight_rows
+from crossfeed.models.kernels.triton.dequantize import decode_scales, load_tile, row_ptrs, weight_shape
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv
 from crossfeed.models.quantization.quantized import Quantized
 
-# Measured on an H200. Two programs fit a processor, and one applies its scales while the other multiplies.
+# Measured on an H200. Two programs fit an SM, and one applies its scales while the other multiplies.
 FP8_TILE = Tile(64, QUANT_GROUP, QUANT_GROUP, warps=4, stages=4)
-_ROW_TILES_TOGETHER = 16  # programs that run at one time then share both inputs and weights in the L2 cache
-_CUBLAS_SCALES_TOGETHER = 4  # each row of scales must be a multiple of this long
-_CUBLAS_OUTPUTS_TOGETHER = 16
+_GROUP_SIZE_M = 16  # concurrent programs then share both activations and weights in the L2 cache
+_CUBLAS_SCALE_ALIGNMENT = 4  # each row of scales must be a multiple of this long
+_CUBLAS_N_ALIGNMENT = 16
 
 
-def round_inputs(x: Tensor, weight: Quantized, spare_rows: int = 0) -> tuple[Tensor, Tensor]:
-    return to_fp8(x, weight.values.dtype, weight.input_scales == "power of two", spare_rows)
+def quantize_activations(x: Tensor, weight: Quantized, pad_rows: int = 0) -> tuple[Tensor, Tensor]:
+    return to_fp8(x, weight.values.dtype, weight.input_scales == "power of two", pad_rows)
 
 
 def fp8_linear(x: Tensor, weight: Quantized) -> Tensor:
-    """cuBLAS is the faster, where it takes the shape."""
-    outputs, width = shape_of(weight)
-    fits = outputs % _CUBLAS_OUTPUTS_TOGETHER == 0 and width % (QUANT_GROUP * _CUBLAS_SCALES_TOGETHER) == 0
-    if fits and x.dtype == torch.bfloat16 and _cublas_scales_blocks(x.device):
-        return _by_cublas(x, weight)
-    return _by_triton(x, weight)
+    """Uses cuBLAS, which is faster, where it takes the shape, and otherwise the Triton kernel."""
+    n, k = weight_shape(weight)
+    fits = n % _CUBLAS_N_ALIGNMENT == 0 and k % (QUANT_GROUP * _CUBLAS_SCALE_ALIGNMENT) == 0
+    if fits and x.dtype == torch.bfloat16 and _cublas_has_block_scaling(x.device):
+        return _cublas_gemm(x, weight)
+    return _triton_gemm(x, weight)
 
 
 @functools.cache
-def _cublas_scales_blocks(device: torch.device) -> bool:
+def _cublas_has_block_scaling(device: torch.device) -> bool:
     if device.type != "cuda" or not torch.version.cuda:
         return False
     version = tuple(map(int, torch.version.cuda.split(".")))
     return version >= (12, 9) and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def _by_cublas(x: Tensor, weight: Quantized) -> Tensor:
-    values, scales = round_inputs(x, weight, spare_rows=-len(x) % _CUBLAS_SCALES_TOGETHER)
-    by_run, by_block = scales.T.contiguous(), weight.scales.contiguous()
-    if by_block.dtype == torch.uint8:
-        by_block = by_block.view(torch.float8_e8m0fnu).float()
-    product = torch._scaled_mm(values, weight.values.contiguous().T, by_run.T, by_block.T, out_dtype=x.dtype)
-    return product[: len(x)]
+def _cublas_gemm(x: Tensor, weight: Quantized) -> Tensor:
+    values, scales = quantize_activations(x, weight, pad_rows=-len(x) % _CUBLAS_SCALE_ALIGNMENT)
+    a_scales, b_scales = scales.T.contiguous(), weight.scales.contiguous()
+    if b_scales.dtype == torch.uint8:
+        b_scales = b_scales.view(torch.float8_e8m0fnu).float()
+    output = torch._scaled_mm(values, weight.values.contiguous().T, a_scales.T, b_scales.T, out_dtype=x.dtype)
+    return output[: len(x)]
 
 
-def _by_triton(x: Tensor, weight: Quantized) -> Tensor:
-    tokens, (outputs, width) = len(x), shape_of(weight)
-    tile, output = FP8_TILE, x.new_empty(tokens, outputs)
-    bands = ceil_div(tokens, tile.rows * _ROW_TILES_TOGETHER)
-    _fp8_product[_ROW_TILES_TOGETHER, ceil_div(outputs, tile.columns), bands](
-        *round_inputs(x, weight),
+def _triton_gemm(x: Tensor, weight: Quantized) -> Tensor:
+    tokens, (n, k) = len(x), weight_shape(weight)
+    tile, output = FP8_TILE, x.new_empty(tokens, n)
+    m_groups = cdiv(tokens, tile.block_m * _GROUP_SIZE_M)
+    _fp8_gemm_kernel[_GROUP_SIZE_M, cdiv(n, tile.block_n), m_groups](
+        *quantize_activations(x, weight),
         output,
         tokens,
         weight.values.contiguous(),
         weight.scales.contiguous(),
-        BLOCK=QUANT_GROUP,
-        OUT=outputs,
-        IN=width,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
+        BLOCK_K=QUANT_GROUP,
+        N=n,
+        K=k,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -74,71 +74,69 @@ def _by_triton(x: Tensor, weight: Quantized) -> Tensor:
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["tokens"])
-def _fp8_product(
-    inputs: tl.tensor,
-    input_scales: tl.tensor,
+def _fp8_gemm_kernel(
+    a: tl.tensor,
+    a_scales: tl.tensor,
     output: tl.tensor,
     tokens: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    BLOCK: tl.constexpr,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    b: tl.tensor,
+    b_scales: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     pdl_wait()
-    first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
-    if first_row >= tokens:
+    m_start = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * BLOCK_M
+    if m_start >= tokens:
         return
-    rows, first = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None], tl.program_id(1) * COLUMNS
-    read = tl.minimum(rows, tokens - 1)
-    sums = multiply_fp8(inputs, input_scales, read, values, scales, 0, first, BLOCK, OUT, IN, 1, COLUMNS)
-    columns = first + tl.arange(0, COLUMNS)[None, :]
-    tl.store(output + rows * OUT + columns, sums, (rows < tokens) & (columns < OUT))
+    offs_m, n_start = m_start.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None], tl.program_id(1) * BLOCK_N
+    load_rows = tl.minimum(offs_m, tokens - 1)
+    acc = fp8_gemm_mainloop(a, a_scales, load_rows, b, b_scales, 0, n_start, BLOCK_K, N, K, 1, BLOCK_N)
+    offs_n = n_start + tl.arange(0, BLOCK_N)[None, :]
+    tl.store(output + offs_m * N + offs_n, acc, (offs_m < tokens) & (offs_n < N))
 
 
 @triton.jit
-def multiply_fp8(
-    inputs: tl.tensor,
-    input_scales: tl.tensor,
-    rows: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+def fp8_gemm_mainloop(
+    a: tl.tensor,
+    a_scales: tl.tensor,
+    offs_m: tl.tensor,
+    b: tl.tensor,
+    b_scales: tl.tensor,
     matrix: tl.tensor,
-    first_column: tl.tensor,
-    BLOCK: tl.constexpr,  # the side of the weights' square blocks
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
+    first_n: tl.tensor,
+    BLOCK_K: tl.constexpr,  # also the side of the weights' square scale blocks
+    N: tl.constexpr,
+    K: tl.constexpr,
     HALVES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, COLUMNS], float32: the inputs' `rows`, [rows, 1], which must all exist, times one matrix of a stack.
+    """Multiplies the rows `offs_m` of `a`, [rows, 1], which must all exist, by one matrix of a stack.
 
-    With 2 HALVES, the columns take the rows of the matrix's upper and lower half in turn. Each half's lie in
-    one block, so that scaling takes one instruction for each sum. Columns past OUT repeat others.
+    Returns [rows, BLOCK_N], float32. With 2 HALVES, columns alternate between the gate and up halves of w13. Each
+    half's lie in one scale block, so scaling takes one instruction per accumulator. Columns past N repeat others.
     """
-    RUNS: tl.constexpr = (IN + BLOCK - 1) // BLOCK
-    HALF: tl.constexpr = OUT // HALVES
-    columns, first = tl.arange(0, COLUMNS), first_column // HALVES
-    outputs = tl.minimum(first + columns // HALVES, HALF - 1) + columns % HALVES * HALF
-    weights = values + (matrix * OUT + outputs[:, None].to(tl.int64)) * IN
-    upper = weight_rows(values, scales, matrix, first, BLOCK, BLOCK, OUT, IN)[1]
-    lower = weight_rows(values, scales, matrix, first + OUT - HALF, BLOCK, BLOCK, OUT, IN)[1]
-    inputs, input_scales = inputs + rows * IN, input_scales + rows * RUNS
+    K_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    HALF: tl.constexpr = N // HALVES
+    offs_n, n_start = tl.arange(0, BLOCK_N), first_n // HALVES
+    b_rows = tl.minimum(n_start + offs_n // HALVES, HALF - 1) + offs_n % HALVES * HALF
+    b_ptrs = b + (matrix * N + b_rows[:, None].to(tl.int64)) * K
+    gate_scales = row_ptrs(b, b_scales, matrix, n_start, BLOCK_K, BLOCK_K, N, K)[1]
+    up_scales = row_ptrs(b, b_scales, matrix, n_start + N - HALF, BLOCK_K, BLOCK_K, N, K)[1]
+    a, a_scales = a + offs_m * K, a_scales + offs_m * K_BLOCKS
 
-    sums = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
-    by_row, by_upper, by_lower = tl.load(input_scales), tl.load(upper), tl.load(lower)
-    for run in range(RUNS):
-        factors = by_row * as_factors(by_upper)
+    acc = tl.zeros((offs_m.shape[0], BLOCK_N), tl.float32)
+    a_s, gate_s, up_s = tl.load(a_scales), tl.load(gate_scales), tl.load(up_scales)
+    for k in range(K_BLOCKS):
+        scale = a_s * decode_scales(gate_s)
         if HALVES == 2:
-            factors = tl.where(columns[None, :] % 2 == 0, factors, by_row * as_factors(by_lower))
-        ahead = tl.minimum(run + 1, RUNS - 1)  # Triton does not load these early by itself
-        by_row, by_upper, by_lower = (
-            tl.load(input_scales + ahead),
-            tl.load(upper + ahead),
-            tl.load(lower + ahead),
-        )
-        x = load_columns(inputs, True, run * BLOCK, IN, BLOCK)
-        sums += tl.dot(x, tl.trans(load_columns(weights, True, run * BLOCK, IN, BLOCK))) * factors
-    return sums
+            scale = tl.where(offs_n[None, :] % 2 == 0, scale, a_s * decode_scales(up_s))
+        next_k = tl.minimum(k + 1, K_BLOCKS - 1)  # Triton does not prefetch the scales by itself
+        a_s = tl.load(a_scales + next_k)
+        gate_s = tl.load(gate_scales + next_k)
+        up_s = tl.load(up_scales + next_k)
+        a_tile = load_tile(a, True, k * BLOCK_K, K, BLOCK_K)
+        acc += tl.dot(a_tile, tl.trans(load_tile(b_ptrs, True, k * BLOCK_K, K, BLOCK_K))) * scale
+    return acc

@@ -1,7 +1,7 @@
-"""The grouped product for 16-bit experts that have hundreds of pairs each.
+"""The fused MoE's grouped GEMM for large M: 16-bit experts that have hundreds of tokens each.
 
-With narrow experts, much of a tile's time goes into finding its pairs and waiting for its first loads. So a program
-*spans* several tiles of columns, and loads for the next one while it stores the last.
+With narrow experts, much of a tile's time goes into finding its tokens and waiting for its first loads. So a
+program takes several N tiles, and loads the next while it stores the last.
 """
 
 import math
@@ -11,45 +11,45 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.activation import SILU, GatedActivation
-from crossfeed.models.kernels.triton.activation import apply_gate
-from crossfeed.models.kernels.triton.gemm import multiply_rows
-from crossfeed.models.kernels.triton.moe_align import listed_pairs
+from crossfeed.models.kernels.triton.activation import gated_activation
+from crossfeed.models.kernels.triton.gemm import dense_mainloop
+from crossfeed.models.kernels.triton.moe_align import load_token_tile
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv
 
 
-def multiply_for_busy_experts(
+def large_m_grouped_gemm(
     inputs: Tensor,
-    matrices: Tensor,
-    lists: Tensor,
-    counts: Tensor,
+    weights: Tensor,
+    sorted_token_ids: Tensor,
+    expert_counts: Tensor,
     top_k: int,
     tile: Tile,
-    longest_span: int,
-    gating: GatedActivation | None,
+    max_n_tiles: int,
+    activation: GatedActivation | None,
 ) -> Tensor:
-    """[pairs, out]. The gated product reads one row per token, and the other one row per pair."""
-    (experts, columns, width), tokens = matrices.shape, lists.shape[1]
-    output = inputs.new_empty(tokens * top_k, columns // 2 if gating else columns)
-    row_tiles, column_tiles = tokens * top_k // tile.rows + experts, ceil_div(columns, tile.columns)
-    span = math.gcd(longest_span, column_tiles)
-    _spanning_product[(row_tiles * column_tiles // span,)](
+    """Returns [tokens * top_k, out]. The w13 GEMM reads one row per token, and the w2 GEMM one per token id."""
+    (experts, n, k), tokens = weights.shape, sorted_token_ids.shape[1]
+    output = inputs.new_empty(tokens * top_k, n // 2 if activation else n)
+    m_tiles, total_n_tiles = tokens * top_k // tile.block_m + experts, cdiv(n, tile.block_n)
+    n_tiles = math.gcd(max_n_tiles, total_n_tiles)
+    _fused_moe_large_m_kernel[(m_tiles * total_n_tiles // n_tiles,)](
         inputs,
         output,
-        lists,
-        counts,
+        sorted_token_ids,
+        expert_counts,
         tokens,
-        matrices.contiguous(),
-        *(gating or SILU),
-        GATED=gating is not None,
-        IN=width,
-        OUT=columns,
+        weights.contiguous(),
+        *(activation or SILU),
+        GATED=activation is not None,
+        K=k,
+        N=n,
         TOP_K=top_k,
         EXPERTS=experts,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
-        SPAN=span,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
+        N_TILES=n_tiles,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -57,63 +57,69 @@ def multiply_for_busy_experts(
 
 
 @triton.jit
-def rows_to_read(pairs: tl.tensor, tokens: tl.tensor, PAIRS_PER_ROW: tl.constexpr) -> tl.tensor:
-    """[rows, 1]. To save a mask, missing pairs read other rows: not all the same one, or the loads would queue."""
-    return tl.where(pairs >= 0, pairs // PAIRS_PER_ROW, tl.arange(0, pairs.shape[0])[:, None] % tokens)
+def input_rows(token_ids: tl.tensor, tokens: tl.tensor, IDS_PER_ROW: tl.constexpr) -> tl.tensor:
+    """The input rows, [rows, 1]. To save a mask, padding reads real rows: not all the same, or loads would queue."""
+    return tl.where(
+        token_ids >= 0, token_ids // IDS_PER_ROW, tl.arange(0, token_ids.shape[0])[:, None] % tokens
+    )
 
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["tokens"])
-def _spanning_product(
-    inputs: tl.tensor,
+def _fused_moe_large_m_kernel(
+    a: tl.tensor,
     output: tl.tensor,
-    lists: tl.tensor,
-    counts: tl.tensor,
+    sorted_token_ids: tl.tensor,
+    expert_counts: tl.tensor,
     tokens: tl.tensor,
-    matrices: tl.tensor,
+    b: tl.tensor,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     UP_OFFSET: tl.constexpr,
     GATED: tl.constexpr,
-    IN: tl.constexpr,
-    OUT: tl.constexpr,
+    K: tl.constexpr,
+    N: tl.constexpr,
     TOP_K: tl.constexpr,
     EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    N_TILES: tl.constexpr,
 ) -> None:
     pdl_wait()
-    SPANS: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS // SPAN
-    HALF: tl.constexpr = COLUMNS // 2
-    WIDTH: tl.constexpr = OUT // 2 if GATED else OUT
-    expert, pairs = listed_pairs(lists, counts, tl.program_id(0) // SPANS, tokens, EXPERTS, ROWS)
+    N_PROGRAMS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N // N_TILES
+    HALF: tl.constexpr = BLOCK_N // 2
+    WIDTH: tl.constexpr = N // 2 if GATED else N
+    expert, token_ids = load_token_tile(
+        sorted_token_ids, expert_counts, tl.program_id(0) // N_PROGRAMS, tokens, EXPERTS, BLOCK_M
+    )
     if expert == EXPERTS:
         return
 
-    has_pair, pairs = pairs[:, None] >= 0, pairs[:, None].to(tl.int64)
-    inputs += rows_to_read(pairs, tokens, TOP_K if GATED else 1) * IN
-    output += pairs * WIDTH
-    matrices += expert.to(tl.int64) * (OUT * IN)
+    token_mask, token_ids = token_ids[:, None] >= 0, token_ids[:, None].to(tl.int64)
+    a += input_rows(token_ids, tokens, TOP_K if GATED else 1) * K
+    output += token_ids * WIDTH
+    b += expert.to(tl.int64) * (N * K)
     # A gated tile's left half is gate rows and its right half up rows, which one thread then holds together.
-    columns = tl.arange(0, COLUMNS)[None, :]
-    columns = columns % HALF + columns // HALF * (WIDTH if GATED else HALF)
-    for part in tl.range(0, SPAN, flatten=SPAN > 1):
-        first = (tl.program_id(0) % SPANS * SPAN + part) * (HALF if GATED else COLUMNS)
-        rows = first + columns if OUT % COLUMNS == 0 else tl.minimum(first + columns, OUT - 1)
-        sums = multiply_rows(inputs, True, matrices + rows * IN, True, IN, DEPTH)
-        left, right = tl.split(tl.permute(tl.reshape(sums, (ROWS, 2, HALF)), (0, 2, 1)))
+    offs_n = tl.arange(0, BLOCK_N)[None, :]
+    offs_n = offs_n % HALF + offs_n // HALF * (WIDTH if GATED else HALF)
+    for n_tile in tl.range(0, N_TILES, flatten=N_TILES > 1):
+        n_start = (tl.program_id(0) % N_PROGRAMS * N_TILES + n_tile) * (HALF if GATED else BLOCK_N)
+        b_rows = n_start + offs_n if N % BLOCK_N == 0 else tl.minimum(n_start + offs_n, N - 1)
+        acc = dense_mainloop(a, True, b + b_rows * K, True, K, BLOCK_K)
+        left, right = tl.split(tl.permute(tl.reshape(acc, (BLOCK_M, 2, HALF)), (0, 2, 1)))
         if GATED:
-            _store(output, apply_gate(left, right, LIMIT, ALPHA, UP_OFFSET), has_pair, first, WIDTH)
+            _store_tile(
+                output, gated_activation(left, right, LIMIT, ALPHA, UP_OFFSET), token_mask, n_start, WIDTH
+            )
         else:
-            _store(output, left, has_pair, first, WIDTH)
-            _store(output, right, has_pair, first + HALF, WIDTH)
+            _store_tile(output, left, token_mask, n_start, WIDTH)
+            _store_tile(output, right, token_mask, n_start + HALF, WIDTH)
 
 
 @triton.jit
-def _store(
-    rows: tl.tensor, tile: tl.tensor, has_row: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
+def _store_tile(
+    rows: tl.tensor, tile: tl.tensor, row_mask: tl.tensor, n_start: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    channels = first + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(rows + channels, tile, has_row & (channels < WIDTH))
+    offs_n = n_start + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(rows + offs_n, tile, row_mask & (offs_n < WIDTH))

@@ -1,102 +1,95 @@
-"""The inner loop of a matrix product."""
+"""GEMM main loops, for 16-bit and for weight-only quantized (W8A16, W4A16) matrices."""
 
 import triton
 import triton.language as tl
 
-from crossfeed.models.kernels.triton.dequantize import load_columns, load_scales, load_weights, weight_rows
-from crossfeed.models.kernels.triton.tiles import Tile, has_hoppers_shared_memory
+from crossfeed.models.kernels.triton.dequantize import load_scales, load_tile, load_weights, row_ptrs
+from crossfeed.models.kernels.triton.tiles import Tile, has_hopper_smem
 
 
-def quantized_tile(rows: int) -> Tile:
-    """For 16-bit inputs. `rows` is a power of two. Measured on an H200."""
-    if rows <= 64:
-        return Tile(max(16, rows), 64, 128, warps=4, stages=3)
-    if rows == 128 or not has_hoppers_shared_memory():
+def quantized_tile(block_m: int) -> Tile:
+    """The tile for quantized weights and 16-bit inputs, as measured on an H200. `block_m` is a power of two."""
+    if block_m <= 64:
+        return Tile(max(16, block_m), 64, 128, warps=4, stages=3)
+    if block_m == 128 or not has_hopper_smem():
         return Tile(128, 128, 64, warps=8, stages=3)
-    return Tile(rows, 128, 64, warps=8, stages=4)
+    return Tile(block_m, 128, 64, warps=8, stages=4)
 
 
 @triton.jit
-def multiply_weights(
-    inputs: tl.tensor,
-    has_input: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,  # or None
+def gemm_mainloop(
+    a: tl.tensor,
+    a_mask: tl.tensor,
+    b: tl.tensor,
+    b_scales: tl.tensor,  # or None
     matrix: tl.tensor,
-    outputs: tl.tensor,
-    has_output: tl.tensor,
-    first: tl.tensor,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    LENGTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    offs_n: tl.tensor,
+    n_mask: tl.tensor,
+    k_start: tl.tensor,
+    GROUP_N: tl.constexpr,
+    GROUP_K: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    K_PER_SPLIT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """As `multiply_rows`, with the rows `outputs`, [columns], of one [OUT, IN] matrix in a stack of any format.
+    """`dense_mainloop` with the rows `offs_n`, [BLOCK_N], of one [N, K] matrix in a stack of any format.
 
-    Sums LENGTH inputs from `first`. Unless that is all of them, both are multiples of DEPTH.
+    Sums K_PER_SPLIT inputs from `k_start`. With split-K, both are multiples of BLOCK_K.
     """
-    if scales is None:
-        weights = values + matrix * (OUT * IN) + first + outputs[None, :] * IN
-        sums = multiply_rows(inputs + first, has_input, weights, has_output[None, :], LENGTH, DEPTH)
+    if b_scales is None:
+        b_ptrs = b + matrix * (N * K) + k_start + offs_n[None, :] * K
+        acc = dense_mainloop(a + k_start, a_mask, b_ptrs, n_mask[None, :], K_PER_SPLIT, BLOCK_K)
     else:
-        rows, has_row = outputs[:, None], has_output[:, None]
-        values, scales = weight_rows(values, scales, matrix, rows, BLOCK_ROWS, BLOCK_COLUMNS, OUT, IN)
-        sums = _multiply_quantized(
-            inputs, has_input, values, scales, has_row, first, BLOCK_COLUMNS, IN, LENGTH, DEPTH
-        )
-    return sums
+        rows, row_mask = offs_n[:, None], n_mask[:, None]
+        b, b_scales = row_ptrs(b, b_scales, matrix, rows, GROUP_N, GROUP_K, N, K)
+        acc = _dequant_mainloop(a, a_mask, b, b_scales, row_mask, k_start, GROUP_K, K, K_PER_SPLIT, BLOCK_K)
+    return acc
 
 
 @triton.jit
-def _multiply_quantized(
-    inputs: tl.tensor,
-    has_input: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    has_row: tl.tensor,
-    first: tl.tensor,
-    BLOCK_COLUMNS: tl.constexpr,
-    IN: tl.constexpr,
-    LENGTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+def _dequant_mainloop(
+    a: tl.tensor,
+    a_mask: tl.tensor,
+    b: tl.tensor,
+    b_scales: tl.tensor,
+    row_mask: tl.tensor,
+    k_start: tl.tensor,
+    GROUP_K: tl.constexpr,
+    K: tl.constexpr,
+    K_PER_SPLIT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """The weights are the left operand, which the matrix units can take straight from registers."""
-    flipped = tl.zeros((values.shape[0], inputs.shape[0]), tl.float32)
-    factors = load_scales(scales, has_row, first, BLOCK_COLUMNS, IN, DEPTH)
-    for step in range(0, LENGTH, DEPTH):
-        x = load_columns(inputs, has_input, first + step, IN, DEPTH)
-        weights = load_weights(values, factors, has_row, first + step, IN, DEPTH)
-        flipped = tl.dot(weights.to(x.dtype), tl.trans(x), flipped, input_precision="ieee")
+    """Dequantizes and multiplies. The weights are the left operand, which wgmma can take straight from registers."""
+    acc_t = tl.zeros((b.shape[0], a.shape[0]), tl.float32)
+    block_scales = load_scales(b_scales, row_mask, k_start, GROUP_K, K, BLOCK_K)
+    for k in range(0, K_PER_SPLIT, BLOCK_K):
+        a_tile = load_tile(a, a_mask, k_start + k, K, BLOCK_K)
+        b_tile = load_weights(b, block_scales, row_mask, k_start + k, K, BLOCK_K)
+        acc_t = tl.dot(b_tile.to(a_tile.dtype), tl.trans(a_tile), acc_t, input_precision="ieee")
         # Scales are loaded a step ahead, which Triton does not do for single bytes.
-        factors = load_scales(scales, has_row, first + step + DEPTH, BLOCK_COLUMNS, IN, DEPTH)
-    return tl.trans(flipped)
+        block_scales = load_scales(b_scales, row_mask, k_start + k + BLOCK_K, GROUP_K, K, BLOCK_K)
+    return tl.trans(acc_t)
 
 
 @triton.jit
-def multiply_rows(
-    inputs: tl.tensor,
-    has_input: tl.tensor,
-    weights: tl.tensor,
-    has_weight: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+def dense_mainloop(
+    a: tl.tensor, a_mask: tl.tensor, b: tl.tensor, b_mask: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """[rows, columns], float32: each input row's dot product with each weight row.
+    """Multiplies rows of `a` by rows of `b`, into [BLOCK_M, BLOCK_N] float32.
 
-    inputs: [rows, 1] and weights: [1, columns] point to rows of WIDTH values. Masked ones count as zeros.
+    a: [BLOCK_M, 1] and b: [1, BLOCK_N] point to rows of K values. Masked rows count as zeros.
     """
-    steps = tl.arange(0, DEPTH)
-    inputs += steps[None, :]
-    weights += steps[:, None]
-    sums = tl.zeros((inputs.shape[0], weights.shape[1]), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        if WIDTH % DEPTH == 0:
-            left, right = tl.load(inputs + start, has_input, 0.0), tl.load(weights + start, has_weight, 0.0)
+    offs_k = tl.arange(0, BLOCK_K)
+    a += offs_k[None, :]
+    b += offs_k[:, None]
+    acc = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        if K % BLOCK_K == 0:
+            a_tile, b_tile = tl.load(a + k, a_mask, 0.0), tl.load(b + k, b_mask, 0.0)
         else:
-            inside = start + steps < WIDTH
-            left = tl.load(inputs + start, has_input & inside[None, :], 0.0)
-            right = tl.load(weights + start, has_weight & inside[:, None], 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
-    return sums
+            k_mask = k + offs_k < K
+            a_tile = tl.load(a + k, a_mask & k_mask[None, :], 0.0)
+            b_tile = tl.load(b + k, b_mask & k_mask[:, None], 0.0)
+        acc = tl.dot(a_tile, b_tile, acc, input_precision="ieee")
+    return acc

@@ -1,4 +1,4 @@
-"""Products with weights. cuBLAS is the faster, except for few tokens and a small or quantised matrix."""
+"""Linear layers' GEMMs and GEMV. cuBLAS is faster, except for few tokens and a small or quantized matrix."""
 
 import functools
 import math
@@ -11,91 +11,100 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.dequantize import dense
-from crossfeed.models.kernels.fp8_gemm import rounds_for_linear
-from crossfeed.models.kernels.triton import gemv
+from crossfeed.models.kernels.fp8_gemm import use_fp8_gemm
 from crossfeed.models.kernels.triton.bmm import bmm_per_head
-from crossfeed.models.kernels.triton.dequantize import dequantize, shape_of, weight_arguments
+from crossfeed.models.kernels.triton.dequantize import dequantize, weight_arguments, weight_shape
 from crossfeed.models.kernels.triton.fp8_gemm import fp8_linear
-from crossfeed.models.kernels.triton.gemm import multiply_weights, quantized_tile
-from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch_l2
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
 from crossfeed.models.quantization.quantized import Weight
 
 _TILE = Tile(16, 16, 256, warps=2, stages=5)
 _SMALL_MATRIX = 2**21  # values
-_WORTH_EXPANDING = 128  # above this many tokens, a quantised matrix is expanded for the length of the call
-_WIDEST_TILE = 128  # for a quantised matrix, in columns, which must all be of one group
+_MAX_FUSED_DEQUANT_M = 128  # above this many tokens, the matrix is dequantized for the call and cuBLAS runs
+_MAX_BLOCK_N = 128  # for a quantized matrix; a tile's columns must all be of one group
 _SUM_BLOCK = 512
+# A GEMV program's rows must fit its registers. The other two bounds gave the best steps on an H200.
+_GEMV_MAX_VALUES, _GEMV_MAX_K, _GEMV_MAX_PREFETCH = 2**24, 4096, 2**21
+_GEMV_BLOCK_N = 4
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     tokens = len(x)
     if isinstance(weight, Tensor):
-        if gemv.suits(x, weight):
-            return gemv.multiply(x, weight)
-        if tokens > _TILE.rows or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
+        if (
+            tokens == 1
+            and x.itemsize == 2
+            and x.shape[1] <= _GEMV_MAX_K
+            and weight.numel() <= _GEMV_MAX_VALUES
+        ):
+            return _gemv(x, weight)
+        if tokens > _TILE.block_m or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
             return F.linear(x, weight)
-        return partial_products(x, weight, _TILE, 1, x.dtype)[0]
-    if rounds_for_linear(weight, tokens):
+        return split_k_gemm(x, weight, _TILE, 1, x.dtype)[0]
+    if use_fp8_gemm(weight, tokens):
         return fp8_linear(x, weight)
-    if tokens > _WORTH_EXPANDING:
+    if tokens > _MAX_FUSED_DEQUANT_M:
         return F.linear(x, dequantize(weight.values, weight.scales, weight.block, x.dtype))
-    return _quantized_product(x, weight)
+    return _quantized_gemm(x, weight)
 
 
 def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
-    tokens, groups, width = x.shape
-    is_expanded = isinstance(weight, Tensor) or tokens > _WORTH_EXPANDING
-    if is_expanded or len(weight) // groups % _WIDEST_TILE:
-        return bmm_per_head(x, dense(weight, x.dtype).view(groups, -1, width)).flatten(1)
-    return _quantized_product(x, weight)
+    tokens, groups, k = x.shape
+    use_dense = isinstance(weight, Tensor) or tokens > _MAX_FUSED_DEQUANT_M
+    if use_dense or len(weight) // groups % _MAX_BLOCK_N:
+        return bmm_per_head(x, dense(weight, x.dtype).view(groups, -1, k)).flatten(1)
+    return _quantized_gemm(x, weight)
 
 
-def _quantized_product(x: Tensor, weight: Weight) -> Tensor:
+def _quantized_gemm(x: Tensor, weight: Weight) -> Tensor:
     tokens = len(x)
-    tile, max_parts = _quantized_plan(power_of_two(tokens), len(weight), x.itemsize)
-    parts = partial_products(x, weight, tile, max_parts, x.dtype if max_parts == 1 else torch.float32)
-    if max_parts == 1:
-        return parts[0]
-    output = x.new_empty(parts.shape[1:])
-    _sum_parts[tokens, ceil_div(len(weight), _SUM_BLOCK)](parts, output, len(parts), len(weight), _SUM_BLOCK)
+    tile, max_split_k = _quantized_config(next_power_of_2(tokens), len(weight), x.itemsize)
+    partials = split_k_gemm(x, weight, tile, max_split_k, x.dtype if max_split_k == 1 else torch.float32)
+    if max_split_k == 1:
+        return partials[0]
+    output = x.new_empty(partials.shape[1:])
+    _split_k_reduce_kernel[tokens, cdiv(len(weight), _SUM_BLOCK)](
+        partials, output, len(partials), len(weight), _SUM_BLOCK
+    )
     return output
 
 
 @functools.cache
-def _quantized_plan(tokens: int, outputs: int, itemsize: int) -> tuple[Tile, int]:
-    """A matrix with few outputs is also cut along its inputs, to fill the GPU."""
+def _quantized_config(tokens: int, n: int, itemsize: int) -> tuple[Tile, int]:
+    """The tile and the largest split-K. A matrix with few outputs needs split-K to fill the GPU."""
     if itemsize == 4:
         return Tile(16, 64, 32, 4, 2), 1
-    tile, enough = quantized_tile(tokens), 384  # programs
+    tile, min_programs = quantized_tile(tokens), 384
     if tokens == 64:  # each program reads all the inputs, so fewer and wider ones do better
-        enough = 256
-        if outputs >= enough * _WIDEST_TILE:
-            tile = replace(tile, columns=_WIDEST_TILE, warps=8)
-    programs = ceil_div(tokens, tile.rows) * ceil_div(outputs, tile.columns)
-    return tile, min(8, power_of_two(ceil_div(enough, programs)))
+        min_programs = 256
+        if n >= min_programs * _MAX_BLOCK_N:
+            tile = replace(tile, block_n=_MAX_BLOCK_N, warps=8)
+    programs = cdiv(tokens, tile.block_m) * cdiv(n, tile.block_n)
+    return tile, min(8, next_power_of_2(cdiv(min_programs, programs)))
 
 
-def partial_products(x: Tensor, weight: Weight, tile: Tile, max_parts: int, dtype: torch.dtype) -> Tensor:
-    """[parts, tokens, out]: each part is the product over an equal share of the inputs.
+def split_k_gemm(x: Tensor, weight: Weight, tile: Tile, max_split_k: int, dtype: torch.dtype) -> Tensor:
+    """Split-K GEMM. Returns [splits, tokens, out]: the partial sums over equal slices of K.
 
     x: [tokens, in], or as for `grouped_linear`
     """
-    tokens, (outputs, width) = len(x), shape_of(weight)
-    parts = 1 if width % tile.depth else math.gcd(max_parts, width // tile.depth)
-    output = x.new_empty(parts, tokens, outputs, dtype=dtype)
-    _product[ceil_div(tokens, tile.rows), ceil_div(outputs, tile.columns), parts](
+    tokens, (n, k) = len(x), weight_shape(weight)
+    split_k = 1 if k % tile.block_k else math.gcd(max_split_k, k // tile.block_k)
+    output = x.new_empty(split_k, tokens, n, dtype=dtype)
+    _gemm_kernel[cdiv(tokens, tile.block_m), cdiv(n, tile.block_n), split_k](
         x.contiguous(),
         output,
         tokens,
         *weight_arguments(weight),
         GROUPS=math.prod(x.shape[1:-1]),
-        OUT=outputs,
-        IN=width,
-        LENGTH=width // parts,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
+        N=n,
+        K=k,
+        K_PER_SPLIT=k // split_k,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -104,67 +113,97 @@ def partial_products(x: Tensor, weight: Weight, tile: Tile, max_parts: int, dtyp
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["tokens"])
-def _product(
+def _gemm_kernel(
     x: tl.tensor,
     output: tl.tensor,
     tokens: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,  # or None
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    GROUP_N: tl.constexpr,
+    GROUP_K: tl.constexpr,
     GROUPS: tl.constexpr,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    LENGTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    K_PER_SPLIT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns, part = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
-    if scales is None and ROWS == 16:
-        prefetch(values + tl.minimum(columns, OUT - 1)[:, None] * IN + part * LENGTH, LENGTH)
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
+    if scales is None and BLOCK_M == 16:
+        prefetch_l2(values + tl.minimum(offs_n, N - 1)[:, None] * K + split * K_PER_SPLIT, K_PER_SPLIT)
     pdl_wait()
     if GROUPS > 1:
-        x += tl.program_id(1) * COLUMNS // (OUT // GROUPS) * IN
-    sums = multiply_weights(
-        x + rows * (GROUPS * IN),
-        rows < tokens,
+        x += tl.program_id(1) * BLOCK_N // (N // GROUPS) * K
+    acc = gemm_mainloop(
+        x + offs_m * (GROUPS * K),
+        offs_m < tokens,
         values,
         scales,
         0,
-        columns,
-        columns < OUT,
-        part * LENGTH,
-        BLOCK_ROWS,
-        BLOCK_COLUMNS,
-        OUT,
-        IN,
-        LENGTH,
-        DEPTH,
+        offs_n,
+        offs_n < N,
+        split * K_PER_SPLIT,
+        GROUP_N,
+        GROUP_K,
+        N,
+        K,
+        K_PER_SPLIT,
+        BLOCK_K,
     )
-    inside = (rows < tokens) & (columns[None, :] < OUT)
-    tl.store(output + (part * tokens + rows) * OUT + columns[None, :], sums, inside)
+    mask = (offs_m < tokens) & (offs_n[None, :] < N)
+    tl.store(output + (split * tokens + offs_m) * N + offs_n[None, :], acc, mask)
 
 
 @triton.jit
-def load_product(
-    parts: tl.tensor, columns: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr, OUT: tl.constexpr
+def reduce_split_k(
+    partials: tl.tensor, offs_n: tl.tensor, mask: tl.tensor, SPLIT_K: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
-    """Adds up one token's `partial_products`. The grid's first axis must be the tokens."""
+    """Sums one token's `split_k_gemm` partial sums. The grid's first axis must be the tokens."""
     token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0)
-    sums = tl.zeros(columns.shape, tl.float32)
-    for part in tl.static_range(PARTS):
-        sums += tl.load(parts + (part * tokens + token) * OUT + columns, inside, 0.0)
-    return sums
+    acc = tl.zeros(offs_n.shape, tl.float32)
+    for split in tl.static_range(SPLIT_K):
+        acc += tl.load(partials + (split * tokens + token) * N + offs_n, mask, 0.0)
+    return acc
 
 
 @pdl_kernel
 @triton.jit
-def _sum_parts(
-    parts: tl.tensor, output: tl.tensor, PARTS: tl.constexpr, OUT: tl.constexpr, BLOCK: tl.constexpr
+def _split_k_reduce_kernel(
+    partials: tl.tensor, output: tl.tensor, SPLIT_K: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     pdl_wait()
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    sums = load_product(parts, columns, columns < OUT, PARTS, OUT)
-    tl.store(output + tl.program_id(0) * OUT + columns, sums, columns < OUT)
+    offs_n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    acc = reduce_split_k(partials, offs_n, offs_n < N, SPLIT_K, N)
+    tl.store(output + tl.program_id(0) * N + offs_n, acc, offs_n < N)
+
+
+def _gemv(x: Tensor, weight: Tensor) -> Tensor:
+    """GEMV, [1, in] and [out, in] -> [1, out]. A program loads a few whole rows, and uses no tensor cores."""
+    output, prefetch = x.new_empty(1, len(weight)), weight.numel() <= _GEMV_MAX_PREFETCH
+    _gemv_kernel[(cdiv(len(weight), _GEMV_BLOCK_N),)](
+        x.contiguous(), weight.contiguous(), output, *weight.shape, _GEMV_BLOCK_N, prefetch
+    )
+    return output
+
+
+@pdl_kernel
+@triton.jit
+def _gemv_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    output: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PREFETCH: tl.constexpr,
+) -> None:
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    weight += tl.minimum(offs_n, N - 1)[:, None] * K
+    if PREFETCH:
+        prefetch_l2(weight, K)
+    pdl_wait()
+    offs_k = tl.arange(0, triton.next_power_of_2(K))[None, :]
+    w, a = tl.load(weight + offs_k, offs_k < K, 0.0), tl.load(x + offs_k, offs_k < K, 0.0)
+    tl.store(output + offs_n, tl.sum(w.to(tl.float32) * a.to(tl.float32), 1), offs_n < N)

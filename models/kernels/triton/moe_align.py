@@ -1,4 +1,4 @@
-"""Which pairs of token and choice belong to which expert. -1 stands for no pair."""
+"""Sorts token ids (`token * top_k + k`) by expert, for the fused MoE's grouped GEMM. -1 is padding."""
 
 import triton
 import triton.language as tl
@@ -6,25 +6,27 @@ from torch import Tensor
 
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 
-_FEW_TOKENS, _MANY_TOKENS = 256, 2048
+_SMALL_BLOCK, _LARGE_BLOCK = 256, 2048
 
 
-def list_pairs(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Returns each expert's pairs, [experts, tokens], and how many of them there are, [experts]."""
-    tokens, top_k = expert_ids.shape
-    lists = expert_ids.new_empty(experts, tokens)
-    counts = expert_ids.new_empty(experts)
-    block = _FEW_TOKENS if tokens <= _FEW_TOKENS else _MANY_TOKENS
-    _list_pairs[(experts,)](expert_ids, lists, counts, tokens, top_k, block, num_warps=8)
-    return lists, counts
+def moe_align(topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns sorted_token_ids, [experts, tokens], and how many of them each expert has, [experts]."""
+    tokens, top_k = topk_ids.shape
+    sorted_token_ids = topk_ids.new_empty(experts, tokens)
+    expert_counts = topk_ids.new_empty(experts)
+    block = _SMALL_BLOCK if tokens <= _SMALL_BLOCK else _LARGE_BLOCK
+    _moe_align_kernel[(experts,)](
+        topk_ids, sorted_token_ids, expert_counts, tokens, top_k, block, num_warps=8
+    )
+    return sorted_token_ids, expert_counts
 
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["tokens"])
-def _list_pairs(
-    expert_ids: tl.tensor,
-    lists: tl.tensor,
-    counts: tl.tensor,
+def _moe_align_kernel(
+    topk_ids: tl.tensor,
+    sorted_token_ids: tl.tensor,
+    expert_counts: tl.tensor,
     tokens: tl.tensor,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -33,38 +35,38 @@ def _list_pairs(
     expert = tl.program_id(0)
     count = 0
     for start in range(0, tokens, BLOCK):
-        pairs = find_pairs(expert_ids, expert, start + tl.arange(0, BLOCK), tokens, TOP_K)
-        found = (pairs >= 0).to(tl.int32)
-        tl.store(lists + expert * tokens + count + tl.cumsum(found) - 1, pairs, pairs >= 0)
+        token_ids = find_token_ids(topk_ids, expert, start + tl.arange(0, BLOCK), tokens, TOP_K)
+        found = (token_ids >= 0).to(tl.int32)
+        tl.store(sorted_token_ids + expert * tokens + count + tl.cumsum(found) - 1, token_ids, token_ids >= 0)
         count += tl.sum(found)
-    tl.store(counts + expert, count)
+    tl.store(expert_counts + expert, count)
 
 
 @triton.jit
-def find_pairs(
-    expert_ids: tl.tensor, expert: tl.tensor, rows: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr
+def find_token_ids(
+    topk_ids: tl.tensor, expert: tl.tensor, rows: tl.tensor, tokens: tl.tensor, TOP_K: tl.constexpr
 ) -> tl.tensor:
-    """For each token in `rows`, the pair in which it chose `expert`."""
-    choices = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
-    pairs = rows[:, None] * TOP_K + choices
-    chosen = tl.load(expert_ids + pairs, (rows[:, None] < tokens) & (choices < TOP_K), -1)
-    return tl.max(tl.where(chosen == expert, pairs, -1), 1)
+    """For each token in `rows`, the token id with which it selected `expert`, or -1."""
+    offs_k = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    token_ids = rows[:, None] * TOP_K + offs_k
+    ids = tl.load(topk_ids + token_ids, (rows[:, None] < tokens) & (offs_k < TOP_K), -1)
+    return tl.max(tl.where(ids == expert, token_ids, -1), 1)
 
 
 @triton.jit
-def listed_pairs(
-    lists: tl.tensor,
-    counts: tl.tensor,
-    tile: tl.tensor,
+def load_token_tile(
+    sorted_token_ids: tl.tensor,
+    expert_counts: tl.tensor,
+    pid_m: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """Cuts each list into tiles, and returns one tile's expert and pairs. Past the end, that is EXPERTS."""
+    """One M tile's expert and token ids. Past the last tile, the expert is EXPERTS."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
-    is_earlier = (tl.cumsum(tiles) <= tile) & (experts < EXPERTS)
+    tiles = tl.cdiv(tl.load(expert_counts + experts, experts < EXPERTS, 0), BLOCK_M)
+    is_earlier = (tl.cumsum(tiles) <= pid_m) & (experts < EXPERTS)
     expert = tl.sum(is_earlier.to(tl.int32))
-    places = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    count = tl.load(counts + expert, expert < EXPERTS, 0)
-    return expert, tl.load(lists + expert * tokens + places, places < count, -1)
+    offs_m = (pid_m - tl.sum(tl.where(is_earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    count = tl.load(expert_counts + expert, expert < EXPERTS, 0)
+    return expert, tl.load(sorted_token_ids + expert * tokens + offs_m, offs_m < count, -1)

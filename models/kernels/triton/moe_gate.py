@@ -1,4 +1,4 @@
-"""Choosing experts: the router's product spread over many programs, then one program for each token's choice."""
+"""The MoE gate: a split-K GEMM for the logits, then one program for each token's grouped top-k."""
 
 import functools
 
@@ -9,87 +9,88 @@ from torch import Tensor
 
 from crossfeed.core.scheduler.sequence import PADDING_SLOT
 from crossfeed.models.kernels.moe_gate import ExpertMap, GateConfig
-from crossfeed.models.kernels.triton.linear import load_product, partial_products
+from crossfeed.models.kernels.triton.linear import reduce_split_k, split_k_gemm
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.ranking import UNRANKED, index_of, rank, score_of
-from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
+from crossfeed.models.kernels.triton.sort_key import MIN_KEY, key_index, key_score, pack_key
+from crossfeed.models.kernels.triton.tiles import Tile, next_power_of_2
 
 
 def select_experts(
     hidden: Tensor,
-    router: Tensor,
-    rule: GateConfig,
+    gate_weight: Tensor,
+    config: GateConfig,
     bias: Tensor | None = None,
     fixed_ids: Tensor | None = None,
-    ledger: ExpertMap | None = None,
+    expert_map: ExpertMap | None = None,
 ) -> tuple[Tensor, Tensor]:
-    tokens, experts = len(hidden), len(router)
-    tile, max_parts = _plan(power_of_two(tokens), experts, hidden.itemsize)
-    logits = partial_products(hidden, router, tile, max_parts, torch.float32)
-    weights = logits.new_empty(tokens, rule.top_k)
-    expert_ids = torch.empty_like(weights, dtype=torch.int32)
-    counts, copies, slots, positions = ledger or (None, None, None, None)
-    groups = rule.groups if rule.kept_groups < rule.groups else 1
-    _choose[(tokens,)](
+    tokens, experts = len(hidden), len(gate_weight)
+    tile, max_split_k = _gemm_config(next_power_of_2(tokens), experts, hidden.itemsize)
+    logits = split_k_gemm(hidden, gate_weight, tile, max_split_k, torch.float32)
+    topk_weights = logits.new_empty(tokens, config.top_k)
+    topk_ids = torch.empty_like(topk_weights, dtype=torch.int32)
+    counts, physical_ids, slots, positions = expert_map or (None, None, None, None)
+    groups = config.groups if config.kept_groups < config.groups else 1
+    _topk_gating_kernel[(tokens,)](
         logits,
         bias,
         None if fixed_ids is None else fixed_ids.contiguous(),
-        expert_ids,
-        weights,
+        topk_ids,
+        topk_weights,
         counts,
-        copies,
+        physical_ids,
         slots,
         positions,
         STRIPES=1 if counts is None else len(counts),
-        COPIES_WIDTH=0 if copies is None else copies.shape[1],
+        MAP_WIDTH=0 if physical_ids is None else physical_ids.shape[1],
         PADDING=PADDING_SLOT,
-        PARTS=len(logits),
-        TOP_K=rule.top_k,
-        SCORING=rule.scoring,
-        NORMALISE=rule.normalise,
-        SCALE=rule.scale,
+        SPLIT_K=len(logits),
+        TOP_K=config.top_k,
+        SCORING=config.scoring,
+        RENORMALIZE=config.normalise,
+        SCALE=config.scale,
         GROUPS=groups,
         GROUP_SIZE=experts // groups,
-        KEPT_GROUPS=rule.kept_groups,
-        GROUP_TOP=rule.group_top,
+        TOPK_GROUP=config.kept_groups,
+        GROUP_TOP=config.group_top,
         num_warps=1,
     )
-    return expert_ids, weights
+    return topk_ids, topk_weights
 
 
 @functools.cache
-def _plan(tokens: int, experts: int, itemsize: int) -> tuple[Tile, int]:
-    """The product's tile, and into how many parts it may be cut."""
+def _gemm_config(tokens: int, experts: int, itemsize: int) -> tuple[Tile, int]:
+    """The gate GEMM's tile and largest split-K."""
     if itemsize == 4:
         return Tile(16, 32, 32, warps=4, stages=2), 1
     if tokens <= 256:
         return Tile(16, 16, 256, warps=2, stages=4), 8
-    return Tile(64, min(128, max(16, power_of_two(experts))), 64, warps=4, stages=4), max(1, 4096 // tokens)
+    block_n = min(128, max(16, next_power_of_2(experts)))
+    return Tile(64, block_n, 64, warps=4, stages=4), max(1, 4096 // tokens)
 
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["fixed_ids", "slots", "positions"])
-def _choose(
+def _topk_gating_kernel(
     logits: tl.tensor,
     bias: tl.tensor,  # or None
     fixed_ids: tl.tensor,  # or None
-    expert_ids: tl.tensor,
-    weights: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     counts: tl.tensor,  # or None, with the next three
-    copies: tl.tensor,  # or None
+    physical_ids: tl.tensor,  # or None
     slots: tl.tensor,
     positions: tl.tensor,
     STRIPES: tl.constexpr,
-    COPIES_WIDTH: tl.constexpr,
+    MAP_WIDTH: tl.constexpr,
     PADDING: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     TOP_K: tl.constexpr,
     SCORING: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    KEPT_GROUPS: tl.constexpr,
+    TOPK_GROUP: tl.constexpr,
     GROUP_TOP: tl.constexpr,
 ) -> None:
     pdl_wait()
@@ -97,39 +98,39 @@ def _choose(
     if counts is not None:  # loaded first, so that nothing waits for it
         slot = tl.load(slots + token)
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
-    members = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
-    experts, is_expert = groups * GROUP_SIZE + members, (groups < GROUPS) & (members < GROUP_SIZE)
-    scores = _score(load_product(logits, experts, is_expert, PARTS, GROUPS * GROUP_SIZE), is_expert, SCORING)
-    merits = scores if bias is None else scores + tl.load(bias + experts, is_expert, 0.0)
+    offs_e = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
+    experts, mask = groups * GROUP_SIZE + offs_e, (groups < GROUPS) & (offs_e < GROUP_SIZE)
+    scores = _score(reduce_split_k(logits, experts, mask, SPLIT_K, GROUPS * GROUP_SIZE), mask, SCORING)
+    biased = scores if bias is None else scores + tl.load(bias + experts, mask, 0.0)
     if GROUPS > 1:
-        is_kept = _group_places(merits, experts, is_expert, GROUPS, GROUP_TOP) < KEPT_GROUPS
-        merits = tl.where(is_kept[:, None], merits, -float("inf"))
-    ranks = tl.where(is_expert, rank(merits, experts), UNRANKED)
+        is_kept = _group_ranks(biased, experts, mask, GROUPS, GROUP_TOP) < TOPK_GROUP
+        biased = tl.where(is_kept[:, None], biased, -float("inf"))
+    keys = tl.where(mask, pack_key(biased, experts), MIN_KEY)
 
-    first_pair, choices = token * TOP_K, tl.arange(0, triton.next_power_of_2(TOP_K))
-    chosen, shares = tl.zeros(choices.shape, tl.int32), tl.zeros(choices.shape, tl.float32)
-    for choice in tl.static_range(TOP_K):
-        expert = index_of(tl.max(ranks)) if fixed_ids is None else tl.load(fixed_ids + first_pair + choice)
-        chosen = tl.where(choices == choice, expert, chosen)
-        is_chosen = is_expert & (experts == expert)
-        ranks = tl.where(is_chosen, UNRANKED, ranks)
-        shares = tl.where(choices == choice, tl.sum(tl.where(is_chosen, scores, 0.0)), shares)
-    if NORMALISE:
-        shares /= tl.sum(shares) + 1e-20
-    tl.store(weights + first_pair + choices, shares * SCALE, choices < TOP_K)
+    first_id, offs_k = token * TOP_K, tl.arange(0, triton.next_power_of_2(TOP_K))
+    ids, weights = tl.zeros(offs_k.shape, tl.int32), tl.zeros(offs_k.shape, tl.float32)
+    for k in tl.static_range(TOP_K):
+        expert = key_index(tl.max(keys)) if fixed_ids is None else tl.load(fixed_ids + first_id + k)
+        ids = tl.where(offs_k == k, expert, ids)
+        is_selected = mask & (experts == expert)
+        keys = tl.where(is_selected, MIN_KEY, keys)
+        weights = tl.where(offs_k == k, tl.sum(tl.where(is_selected, scores, 0.0)), weights)
+    if RENORMALIZE:
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(topk_weights + first_id + offs_k, weights * SCALE, offs_k < TOP_K)
     if counts is not None:
         stripe = counts + token % STRIPES * (GROUPS * GROUP_SIZE)
-        tl.atomic_add(stripe + chosen, tl.where(slot == PADDING, 0, 1), choices < TOP_K, sem="relaxed")
-    if copies is not None:
-        listed = copies + chosen * COPIES_WIDTH
-        chosen = tl.load(listed + 1 + (slot + tl.load(positions + token)) % tl.load(listed))
-    tl.store(expert_ids + first_pair + choices, chosen, choices < TOP_K)
+        tl.atomic_add(stripe + ids, tl.where(slot == PADDING, 0, 1), offs_k < TOP_K, sem="relaxed")
+    if physical_ids is not None:
+        map_row = physical_ids + ids * MAP_WIDTH
+        ids = tl.load(map_row + 1 + (slot + tl.load(positions + token)) % tl.load(map_row))
+    tl.store(topk_ids + first_id + offs_k, ids, offs_k < TOP_K)
 
 
 @triton.jit
-def _score(logits: tl.tensor, is_expert: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+def _score(logits: tl.tensor, mask: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
     if SCORING == "softmax":
-        logits = tl.where(is_expert, logits, -float("inf"))
+        logits = tl.where(mask, logits, -float("inf"))
         scores = tl.exp(logits - tl.max(logits))
         scores /= tl.sum(scores)
     elif SCORING == "sigmoid":
@@ -142,15 +143,15 @@ def _score(logits: tl.tensor, is_expert: tl.tensor, SCORING: tl.constexpr) -> tl
 
 
 @triton.jit
-def _group_places(
-    merits: tl.tensor, experts: tl.tensor, is_expert: tl.tensor, GROUPS: tl.constexpr, GROUP_TOP: tl.constexpr
+def _group_ranks(
+    biased: tl.tensor, experts: tl.tensor, mask: tl.tensor, GROUPS: tl.constexpr, GROUP_TOP: tl.constexpr
 ) -> tl.tensor:
-    """[groups]: how many groups are better."""
-    groups, ranks = tl.arange(0, merits.shape[0]), tl.where(is_expert, rank(merits, experts), UNRANKED)
-    totals = tl.zeros(groups.shape, tl.float32)
+    """Each expert group's rank, [groups]: how many groups score higher."""
+    groups, keys = tl.arange(0, biased.shape[0]), tl.where(mask, pack_key(biased, experts), MIN_KEY)
+    group_scores = tl.zeros(groups.shape, tl.float32)
     for _ in tl.static_range(GROUP_TOP):
-        best = tl.max(ranks, 1)
-        totals += score_of(best)
-        ranks = tl.where(ranks == best[:, None], UNRANKED, ranks)
-    group_ranks = tl.where(groups < GROUPS, rank(totals, groups), UNRANKED)
-    return tl.sum((group_ranks[None, :] > group_ranks[:, None]).to(tl.int32), 1)
+        best = tl.max(keys, 1)
+        group_scores += key_score(best)
+        keys = tl.where(keys == best[:, None], MIN_KEY, keys)
+    group_keys = tl.where(groups < GROUPS, pack_key(group_scores, groups), MIN_KEY)
+    return tl.sum((group_keys[None, :] > group_keys[:, None]).to(tl.int32), 1)

@@ -1,4 +1,4 @@
-"""In a CUDA graph, a side branch runs on a stream of its own and fills the gaps between small kernels."""
+"""Multi-stream overlap: in a CUDA graph, a side branch has its own stream and fills gaps between small kernels."""
 
 import functools
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.multi_stream import Branch
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import ceil_div
+from crossfeed.models.kernels.triton.tiles import cdiv
 
 _BLOCK = 1024
 
@@ -28,23 +28,23 @@ def add_on_side_stream(x: Tensor, main: Branch, side: Branch) -> Tensor:
     return _add(from_main, from_side)
 
 
-def _add(first: Tensor, second: Tensor) -> Tensor:
-    """Unlike torch's, this keeps the chain of launches going. Steps outside a graph compile it for the capture."""
-    output = first.new_empty(first.shape)
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    """Adds with PDL, which torch's add would interrupt. Eager steps compile the kernel before the capture."""
+    output = a.new_empty(a.shape)
     tokens, width = output.shape
-    _add_rows[tokens, ceil_div(width, _BLOCK)](first.contiguous(), second.contiguous(), output, width, _BLOCK)
+    _add_kernel[tokens, cdiv(width, _BLOCK)](a.contiguous(), b.contiguous(), output, width, _BLOCK)
     return output
 
 
 @pdl_kernel
 @triton.jit
-def _add_rows(
-    first: tl.tensor, second: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _add_kernel(
+    a: tl.tensor, b: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     pdl_wait()
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + channels, channels < WIDTH
-    tl.store(output + places, tl.load(first + places, inside) + tl.load(second + places, inside), inside)
+    offs_d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offs, mask = tl.program_id(0).to(tl.int64) * WIDTH + offs_d, offs_d < WIDTH
+    tl.store(output + offs, tl.load(a + offs, mask) + tl.load(b + offs, mask), mask)
 
 
 @functools.cache

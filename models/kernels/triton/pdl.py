@@ -1,4 +1,4 @@
-"""From Hopper on, a kernel is launched while the one before it still runs, and waits for its inputs itself.
+"""Programmatic dependent launch (PDL): from Hopper on, a kernel launches while its predecessor still runs.
 
 A small decode step is hundreds of kernels of a few microseconds, so the gaps between them count.
 """
@@ -14,7 +14,7 @@ _LINE_BYTES = tl.constexpr(128)
 
 
 def pdl_kernel(kernel: triton.JITFunction) -> triton.JITFunction:
-    """The kernel may only `prefetch` until it has called `pdl_wait`."""
+    """Launches the kernel with PDL. It may only `prefetch_l2` until it has called `pdl_wait`."""
     if _SUPPORTED:
         kernel.run = functools.partial(kernel.run, launch_pdl=True)
     return kernel
@@ -22,14 +22,14 @@ def pdl_kernel(kernel: triton.JITFunction) -> triton.JITFunction:
 
 @triton.jit
 def pdl_wait() -> None:
-    """Returns once all earlier kernels have ended."""
+    """Waits until all earlier kernels have ended (griddepcontrol.wait), then lets the next kernel launch."""
     if _SUPPORTED:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()  # any sooner, and waiting kernels would crowd out the running one
 
 
 @triton.jit
-def prefetch(rows: tl.tensor, LENGTH: tl.constexpr) -> None:
+def prefetch_l2(rows: tl.tensor, LENGTH: tl.constexpr) -> None:
     """Starts to bring weights into the L2 cache. rows: [count, 1] pointers to LENGTH values each."""
     if _SUPPORTED:
         STEP: tl.constexpr = _LINE_BYTES * 8 // rows.dtype.element_ty.primitive_bitwidth

@@ -1,4 +1,4 @@
-"""Compiles kernels side by side. At its first launch, each would wait for all those before it."""
+"""Compiles kernels in parallel before the warm-up. JIT compilation at first launch would be serial."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ _MAX_THREADS = 8  # part of a compilation holds the GIL, and the node's other ra
 
 @contextmanager
 def compiling_only() -> Iterator[None]:
-    """Inside it, launching a kernel only starts to compile it. By the end, all are compiled.
+    """Turns kernel launches into asynchronous compilations, and waits for all of them on exit.
 
     What a kernel should have written is zero, so torch can still index with it. No other thread may launch one.
     Each is loaded at its first real launch: in Triton 3.6, threads that load kernels get each other's launchers.
@@ -29,14 +29,14 @@ def compiling_only() -> Iterator[None]:
 
     def start(kernel: triton.JITFunction, grid: object, /, *arguments: object, **keywords: object) -> None:
         # Asking Triton about a kernel that it is still compiling is slow, and every layer would ask again.
-        launch = id(kernel), _outline(arguments), _outline(tuple(keywords.items()))
+        launch = id(kernel), _launch_key(arguments), _launch_key(tuple(keywords.items()))
         if launch not in launches:
             launches.add(launch)
             kernel.run(*arguments, grid=grid, warmup=True, **keywords)
 
     with (
         ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as threads,
-        mock.patch.object(JITCallable, "parse", _one_at_a_time(JITCallable.parse)),
+        mock.patch.object(JITCallable, "parse", _with_lock(JITCallable.parse)),
         triton.AsyncCompileMode(threads),
         mock.patch.object(triton.JITFunction, "__getitem__", lambda *launch: partial(start, *launch)),
         _ZeroedMemory(),
@@ -44,8 +44,8 @@ def compiling_only() -> Iterator[None]:
         yield
 
 
-def _one_at_a_time(parse: Callable[[JITCallable], object]) -> Callable[[JITCallable], object]:
-    """In some releases of Python, two threads that parse at once can fail with a SystemError."""
+def _with_lock(parse: Callable[[JITCallable], object]) -> Callable[[JITCallable], object]:
+    """Serialises `parse`: in some releases of Python, two threads that parse at once can raise a SystemError."""
     lock = threading.Lock()
 
     def locked(function: JITCallable) -> object:
@@ -55,10 +55,10 @@ def _one_at_a_time(parse: Callable[[JITCallable], object]) -> Callable[[JITCalla
     return locked
 
 
-def _outline(argument: object) -> Hashable:
-    """Launches that this fails to tell apart are no harm: the second compiles when it really runs."""
+def _launch_key(argument: object) -> Hashable:
+    """A cheap key for a launch. A collision does no harm: the second variant compiles when it really runs."""
     if isinstance(argument, tuple):
-        return tuple(map(_outline, argument))
+        return tuple(map(_launch_key, argument))
     if isinstance(argument, Tensor):
         return argument.dtype
     return argument if isinstance(argument, Hashable) else type(argument)

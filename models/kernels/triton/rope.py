@@ -1,4 +1,4 @@
-"""Rotary position embedding and the write into pages. A program takes some of one token's heads."""
+"""RoPE, alone and fused with QK norm and the KV cache write. A program takes some of one token's heads."""
 
 import triton
 import triton.language as tl
@@ -6,29 +6,29 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.rope import HeadNorm, Rotary
-from crossfeed.models.kernels.triton.paged_cache import TOKEN_PLACES, entry_offset, token_places
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, entry_offset, paging_args
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
+from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
 
 _MAX_HEADS = 32
 _WARPS = 2  # few, since every warp repeats the sines
 
 
 def rotate(x: Tensor, rotary: Rotary, positions: Tensor, backwards: bool = False) -> None:
-    tokens, heads, channels = x.shape
+    tokens, heads, rotary_dim = x.shape
     if x.stride(2) != 1:
         raise ValueError("a head's rotary channels must lie side by side")
-    block = min(_MAX_HEADS, power_of_two(heads))
-    _rotate[tokens, ceil_div(heads, block)](
+    block = min(_MAX_HEADS, next_power_of_2(heads))
+    _rope_kernel[tokens, cdiv(heads, block)](
         x,
         rotary.frequencies,
         positions,
         x.stride(0),
         x.stride(1),
         DIRECTION=-1 if backwards else 1,
-        MAGNITUDE=rotary.magnitude,
-        ADJACENT=rotary.adjacent,
-        PAIRS=channels // 2,
+        MSCALE=rotary.magnitude,
+        INTERLEAVED=rotary.adjacent,
+        PAIRS=rotary_dim // 2,
         HEADS=heads,
         HEAD_BLOCK=block,
         num_warps=_WARPS,
@@ -41,21 +41,21 @@ def rotate_and_store(
     qkv = qkv.contiguous()
     tokens, all_heads, head_size = qkv.shape
     _, kv_heads, page_size, _ = cache.shape
-    query_heads, block = all_heads - 2 * kv_heads, min(_MAX_HEADS, power_of_two(all_heads))
-    _rotate_and_store[tokens, ceil_div(all_heads, block)](
+    query_heads, block = all_heads - 2 * kv_heads, min(_MAX_HEADS, next_power_of_2(all_heads))
+    _rope_and_cache_kernel[tokens, cdiv(all_heads, block)](
         qkv,
         rotary.frequencies,
         *(norm or (None, 0.0)),
         cache,
-        *token_places(batch),
+        *paging_args(batch),
         PAGE_STRIDE=cache.stride(0),
         HEAD_STRIDE=cache.stride(1),
         PAGE_SIZE=page_size,
         QUERY_HEADS=query_heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
-        MAGNITUDE=rotary.magnitude,
-        ADJACENT=rotary.adjacent,
+        MSCALE=rotary.magnitude,
+        INTERLEAVED=rotary.adjacent,
         PAIRS=rotary.channels // 2,
         HEAD_BLOCK=block,
         num_warps=_WARPS,
@@ -64,64 +64,66 @@ def rotate_and_store(
 
 
 @triton.jit
-def load_pairs(heads: tl.tensor, is_head: tl.tensor, PAIRS: tl.constexpr, ADJACENT: tl.constexpr) -> tl.tuple:
-    """Each pair's first and second channel, [heads, pairs] in float32. `heads` is [heads, 1] pointers."""
+def load_pairs(
+    heads: tl.tensor, valid: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tuple:
+    """Loads each RoPE pair's two channels, [heads, pairs] in float32. `heads` is [heads, 1] pointers."""
     BLOCK: tl.constexpr = triton.next_power_of_2(PAIRS)
-    if ADJACENT:
-        channels = tl.arange(0, 2 * BLOCK)[None, :]
-        both = tl.load(heads + channels, is_head & (channels < 2 * PAIRS), 0.0)
-        first, second = tl.split(tl.reshape(both, (heads.shape[0], BLOCK, 2)))
+    if INTERLEAVED:
+        offs_d = tl.arange(0, 2 * BLOCK)[None, :]
+        both = tl.load(heads + offs_d, valid & (offs_d < 2 * PAIRS), 0.0)
+        x1, x2 = tl.split(tl.reshape(both, (heads.shape[0], BLOCK, 2)))
     else:
         pairs = tl.arange(0, BLOCK)[None, :]
-        inside = is_head & (pairs < PAIRS)
-        first, second = tl.load(heads + pairs, inside, 0.0), tl.load(heads + PAIRS + pairs, inside, 0.0)
-    return first.to(tl.float32), second.to(tl.float32)
+        mask = valid & (pairs < PAIRS)
+        x1, x2 = tl.load(heads + pairs, mask, 0.0), tl.load(heads + PAIRS + pairs, mask, 0.0)
+    return x1.to(tl.float32), x2.to(tl.float32)
 
 
 @triton.jit
 def store_pairs(
     heads: tl.tensor,
-    is_head: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    valid: tl.tensor,
+    x1: tl.tensor,
+    x2: tl.tensor,
     PAIRS: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
-    if ADJACENT:
-        channels = tl.arange(0, 2 * first.shape[1])[None, :]
-        tl.store(heads + channels, tl.interleave(first, second), is_head & (channels < 2 * PAIRS))
+    if INTERLEAVED:
+        offs_d = tl.arange(0, 2 * x1.shape[1])[None, :]
+        tl.store(heads + offs_d, tl.interleave(x1, x2), valid & (offs_d < 2 * PAIRS))
     else:
-        pairs = tl.arange(0, first.shape[1])[None, :]
-        tl.store(heads + pairs, first, is_head & (pairs < PAIRS))
-        tl.store(heads + PAIRS + pairs, second, is_head & (pairs < PAIRS))
+        pairs = tl.arange(0, x1.shape[1])[None, :]
+        tl.store(heads + pairs, x1, valid & (pairs < PAIRS))
+        tl.store(heads + PAIRS + pairs, x2, valid & (pairs < PAIRS))
 
 
 @triton.jit
-def turn(
-    first: tl.tensor,
-    second: tl.tensor,
+def rotate_pairs(
+    x1: tl.tensor,
+    x2: tl.tensor,
     position: tl.tensor,
-    frequencies: tl.tensor,
-    MAGNITUDE: tl.constexpr,
+    inv_freq: tl.tensor,
+    MSCALE: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tl.tuple:
-    pairs = tl.arange(0, first.shape[1])[None, :]
-    angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
-    cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
-    return first * cos - second * sin, second * cos + first * sin
+    pairs = tl.arange(0, x1.shape[1])[None, :]
+    angles = position.to(tl.float32) * tl.load(inv_freq + pairs, pairs < PAIRS, 0.0)
+    cos, sin = tl.cos(angles) * MSCALE, tl.sin(angles) * MSCALE
+    return x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["positions"])
-def _rotate(
+def _rope_kernel(
     x: tl.tensor,
-    frequencies: tl.tensor,
+    inv_freq: tl.tensor,
     positions: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
     DIRECTION: tl.constexpr,
-    MAGNITUDE: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    MSCALE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
@@ -129,18 +131,18 @@ def _rotate(
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    own = x + token * token_stride + heads.to(tl.int64) * head_stride
-    first, second = load_pairs(own, heads < HEADS, PAIRS, ADJACENT)
-    first, second = turn(first, second, DIRECTION * tl.load(positions + token), frequencies, MAGNITUDE, PAIRS)
-    store_pairs(own, heads < HEADS, first, second, PAIRS, ADJACENT)
+    ptrs = x + token * token_stride + heads.to(tl.int64) * head_stride
+    x1, x2 = load_pairs(ptrs, heads < HEADS, PAIRS, INTERLEAVED)
+    x1, x2 = rotate_pairs(x1, x2, DIRECTION * tl.load(positions + token), inv_freq, MSCALE, PAIRS)
+    store_pairs(ptrs, heads < HEADS, x1, x2, PAIRS, INTERLEAVED)
 
 
 @pdl_kernel
-@triton.jit(do_not_specialize=TOKEN_PLACES)
-def _rotate_and_store(
+@triton.jit(do_not_specialize=PAGING_ARGS)
+def _rope_and_cache_kernel(
     qkv: tl.tensor,
-    frequencies: tl.tensor,
-    gains: tl.tensor,  # or None
+    inv_freq: tl.tensor,
+    norm_weights: tl.tensor,  # or None
     eps: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
@@ -153,8 +155,8 @@ def _rotate_and_store(
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    MAGNITUDE: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    MSCALE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
@@ -163,7 +165,7 @@ def _rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     position, pages = tl.load(positions + token), page_table + tl.load(slots + token) * table_stride
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    is_head, is_value = heads < ALL_HEADS, heads >= QUERY_HEADS + KV_HEADS
+    valid, is_value = heads < ALL_HEADS, heads >= QUERY_HEADS + KV_HEADS
 
     # Queries go back where they were. Keys and values go to their page, side by side.
     source = qkv + (token * ALL_HEADS + heads) * HEAD_SIZE
@@ -171,28 +173,28 @@ def _rotate_and_store(
     kv_head = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
     stored = entry + kv_head * HEAD_STRIDE + tl.where(is_value, HEAD_SIZE, 0)
     if cache.dtype == qkv.dtype:  # one store serves both
-        targets = ((tl.where(heads < QUERY_HEADS, source, stored), is_head),)
+        targets = ((tl.where(heads < QUERY_HEADS, source, stored), valid),)
     else:
-        targets = ((source, heads < QUERY_HEADS), (stored, is_head & (heads >= QUERY_HEADS)))  # type: ignore[assignment]
+        targets = ((source, heads < QUERY_HEADS), (stored, valid & (heads >= QUERY_HEADS)))  # type: ignore[assignment]
 
-    first, second = load_pairs(source, is_head, PAIRS, ADJACENT)
-    if gains is not None or HEAD_SIZE > 2 * PAIRS:
-        channels = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
-        inside = is_head & (channels < HEAD_SIZE)
-        whole = tl.load(source + channels, inside, 0.0).to(tl.float32)
-        if gains is not None:
-            own_gains = gains + heads * HEAD_SIZE
-            unit = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) / HEAD_SIZE + eps)
-            first_gains, second_gains = load_pairs(own_gains, ~is_value, PAIRS, ADJACENT)
-            first *= tl.where(is_value, 1.0, unit * first_gains)
-            second *= tl.where(is_value, 1.0, unit * second_gains)
-            whole *= tl.where(is_value, 1.0, unit * tl.load(own_gains + channels, inside & ~is_value))
+    x1, x2 = load_pairs(source, valid, PAIRS, INTERLEAVED)
+    if norm_weights is not None or HEAD_SIZE > 2 * PAIRS:
+        offs_d = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
+        mask = valid & (offs_d < HEAD_SIZE)
+        x = tl.load(source + offs_d, mask, 0.0).to(tl.float32)
+        if norm_weights is not None:
+            weight_ptrs = norm_weights + heads * HEAD_SIZE
+            inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_SIZE + eps)
+            w1, w2 = load_pairs(weight_ptrs, ~is_value, PAIRS, INTERLEAVED)
+            x1 *= tl.where(is_value, 1.0, inv_rms * w1)
+            x2 *= tl.where(is_value, 1.0, inv_rms * w2)
+            x *= tl.where(is_value, 1.0, inv_rms * tl.load(weight_ptrs + offs_d, mask & ~is_value))
             tl.debug_barrier()  # one warp may overwrite what another has to sum
         for n in tl.static_range(len(targets)):
-            target, is_its = targets[n]
-            tl.store(target + channels, whole, is_its & (channels < HEAD_SIZE) & (channels >= 2 * PAIRS))
-    new_first, new_second = turn(first, second, position, frequencies, MAGNITUDE, PAIRS)
-    first, second = tl.where(is_value, first, new_first), tl.where(is_value, second, new_second)
+            target, target_mask = targets[n]
+            tl.store(target + offs_d, x, target_mask & (offs_d < HEAD_SIZE) & (offs_d >= 2 * PAIRS))
+    o1, o2 = rotate_pairs(x1, x2, position, inv_freq, MSCALE, PAIRS)
+    x1, x2 = tl.where(is_value, x1, o1), tl.where(is_value, x2, o2)
     for n in tl.static_range(len(targets)):
-        target, is_its = targets[n]
-        store_pairs(target, is_its, first, second, PAIRS, ADJACENT)
+        target, target_mask = targets[n]
+        store_pairs(target, target_mask, x1, x2, PAIRS, INTERLEAVED)

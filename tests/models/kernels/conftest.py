@@ -6,29 +6,29 @@ import numpy as np
 import pytest
 import torch
 
-from tests.models.kernels.twins import Twins
+from tests.models.kernels.harness import KernelHarness
 
 ON_GPU = torch.cuda.is_available()
 
 _GPU = [
-    pytest.param(Twins("cuda", torch.float32), id="gpu-float32", marks=pytest.mark.gpu),
-    pytest.param(Twins("cuda", torch.bfloat16), id="gpu-bfloat16", marks=pytest.mark.gpu),
+    pytest.param(KernelHarness("cuda", torch.float32), id="gpu-float32", marks=pytest.mark.gpu),
+    pytest.param(KernelHarness("cuda", torch.bfloat16), id="gpu-bfloat16", marks=pytest.mark.gpu),
 ]
 # The interpreter cannot multiply bfloat16. float16 takes the same tiles.
 _INTERPRETED = [
-    pytest.param(Twins("cpu", torch.float32), id="interpreted-float32"),
-    pytest.param(Twins("cpu", torch.float16), id="interpreted-float16"),
+    pytest.param(KernelHarness("cpu", torch.float32), id="interpreted-float32"),
+    pytest.param(KernelHarness("cpu", torch.float16), id="interpreted-float16"),
 ]
 
 
 @pytest.fixture(params=_GPU if ON_GPU else _GPU + _INTERPRETED)
-def twins(request):
+def harness(request):
     torch.manual_seed(0)
     return request.param
 
 
 @pytest.fixture(params=_GPU)
-def gpu_twins(request):
+def gpu_harness(request):
     """For sizes that would take the interpreter too long."""
     torch.manual_seed(0)
     return request.param
@@ -51,7 +51,7 @@ def _loop_bounds_in_the_interpreter(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _fp8_in_the_interpreter(monkeypatch):
-    """It rounds wrongly, and knows no NaN. A GPU rounds to even, and saturates."""
+    """The interpreter rounds to FP8 wrongly, and knows no NaN. A GPU rounds to even, and saturates."""
     import triton.language as tl
     from triton.runtime import interpreter
 

@@ -8,44 +8,44 @@ from crossfeed.models.kernels.partial_attention import PartialAttention
 
 @pytest.fixture
 def few_programs(monkeypatch):
-    """The interpreter takes milliseconds for each, even if it has nothing to do."""
+    """Shrinks the grids: the interpreter takes milliseconds for each program, even an idle one."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("crossfeed.models.kernels.triton.indexer.scores.PROCESSORS", 1)
-        monkeypatch.setattr("crossfeed.models.kernels.triton.attention.sparse_decode.PROCESSORS", 4)
+        monkeypatch.setattr("crossfeed.models.kernels.triton.indexer.scores.NUM_SMS", 1)
+        monkeypatch.setattr("crossfeed.models.kernels.triton.attention.sparse_decode.NUM_SMS", 4)
 
 
 def paged_contexts(
-    twins, decodes, chunks, page_size, width, heads=1, tokens_per_entry=1, first_page=0, stride=1
+    harness, decodes, chunks, page_size, width, heads=1, tokens_per_entry=1, first_page=0, stride=1
 ):
     """A batch and its cache: the second of two layers, with NaN wherever no complete entry lies."""
-    batch, pages = twins.batch(decodes, chunks, page_size, first_page, stride)
+    batch, pages = harness.batch(decodes, chunks, page_size, first_page, stride)
     per_page = page_size // tokens_per_entry
     shape = (first_page + pages, heads, 2, per_page, width)
-    cache = torch.full(shape, torch.nan, dtype=twins.dtype, device=twins.device)[:, :, 1]
+    cache = torch.full(shape, torch.nan, dtype=harness.dtype, device=harness.device)[:, :, 1]
     for span in batch.spans():
-        entries = torch.arange(batch.context(span) // tokens_per_entry, device=twins.device)
+        entries = torch.arange(batch.context(span) // tokens_per_entry, device=harness.device)
         pages = batch.page_table[span.slot, entries // per_page]
-        cache[pages, :, entries % per_page] = twins.random(len(entries), heads, width)
+        cache[pages, :, entries % per_page] = harness.random(len(entries), heads, width)
     return batch, cache
 
 
-def strided(twins, *shape):
-    return twins.random(*shape[:-1], shape[-1] + 16)[..., 16:]
+def strided(harness, *shape):
+    return harness.random(*shape[:-1], shape[-1] + 16)[..., 16:]
 
 
-def assert_partials_agree(twins, kernel, *args):
-    expected, actual = twins.plain(kernel, *args), twins.fast(kernel)(*args)
+def assert_partials_agree(harness, kernel, *args):
+    expected, actual = harness.reference(kernel, *args), harness.triton(kernel)(*args)
     assert isinstance(actual, PartialAttention) and expected.output.isfinite().all()
-    twins.assert_close(actual.output, expected.output)
-    torch.testing.assert_close(actual.log_mass, expected.log_mass, atol=1e-4, rtol=1e-4)
+    harness.assert_close(actual.output, expected.output)
+    torch.testing.assert_close(actual.lse, expected.lse, atol=1e-4, rtol=1e-4)
 
 
-def assert_same_choice(actual, expected, may_differ=0.0):
-    """Rounding can swap two candidates at the bar, so a share `may_differ` of lists may differ in one."""
+def assert_same_topk(actual, expected, may_differ=0.0):
+    """Rounding can swap two candidates at the threshold, so a fraction `may_differ` of rows may differ in one."""
     assert actual.dtype == torch.int32 and actual.shape == expected.shape
     assert torch.equal((actual >= 0).sum(-1), (expected >= 0).sum(-1))
     actual, expected = actual.sort().values, expected.sort().values
     assert ((actual[..., 1:] > actual[..., :-1]) | (actual[..., 1:] == -1)).all()
-    places = torch.searchsorted(expected, actual).clamp(max=expected.shape[-1] - 1)
-    strays = (expected.gather(-1, places) != actual).sum(-1)
-    assert strays.max() <= 1 and strays.float().mean() <= may_differ
+    indices = torch.searchsorted(expected, actual).clamp(max=expected.shape[-1] - 1)
+    mismatches = (expected.gather(-1, indices) != actual).sum(-1)
+    assert mismatches.max() <= 1 and mismatches.float().mean() <= may_differ

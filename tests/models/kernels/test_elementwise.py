@@ -9,33 +9,33 @@ SHAPES = [(1, 80), (5, 1024), (3, 2501)]
 
 
 @pytest.mark.parametrize(("tokens", "width"), SHAPES)
-def test_rms_norm(twins, tokens, width):
-    twins.assert_agree(rms_norm, twins.random(tokens, width, scale=0.1), twins.random(width), 1e-2)
+def test_rms_norm(harness, tokens, width):
+    harness.assert_agree(rms_norm, harness.random(tokens, width, scale=0.1), harness.random(width), 1e-2)
 
 
 @pytest.mark.parametrize(("tokens", "width"), SHAPES)
-def test_add_rms_norm_also_updates_the_residual(twins, tokens, width):
-    residual, update = twins.random(tokens, width), twins.random(tokens, width)
+def test_add_rms_norm_also_updates_the_residual(harness, tokens, width):
+    residual, update = harness.random(tokens, width), harness.random(tokens, width)
     added = residual.float() + 0.22 * update.float()
-    twins.assert_agree(fused_add_rms_norm, residual, update, 0.22, twins.random(width), 1e-6)
-    twins.assert_close(residual, added)
+    harness.assert_agree(fused_add_rms_norm, residual, update, 0.22, harness.random(width), 1e-6)
+    harness.assert_close(residual, added)
 
 
-@pytest.mark.parametrize("has_gain", [False, True])
-def test_rms_norm_of_some_heads_channels(twins, has_gain):
-    gain = torch.randn(24, device=twins.device) if has_gain else None
-    twins.assert_agree(rms_norm, twins.random(3, 5, 40)[:, 1:4, 8:32], gain, 1e-2)
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_rms_norm_of_some_heads_channels(harness, has_weight):
+    norm_weight = torch.randn(24, device=harness.device) if has_weight else None
+    harness.assert_agree(rms_norm, harness.random(3, 5, 40)[:, 1:4, 8:32], norm_weight, 1e-2)
 
 
 @pytest.mark.parametrize(
-    "gating", [SILU, GatedActivation(limit=1.25), GatedActivation(2.0, 1.702, 1.0)], ids=str
+    "activation", [SILU, GatedActivation(limit=1.25), GatedActivation(2.0, 1.702, 1.0)], ids=str
 )
 @pytest.mark.parametrize(("tokens", "width"), SHAPES)
-def test_swiglu(twins, tokens, width, gating):
-    twins.assert_agree(swiglu, twins.random(tokens, 2 * width, scale=3), gating)
+def test_swiglu(harness, tokens, width, activation):
+    harness.assert_agree(swiglu, harness.random(tokens, 2 * width, scale=3), activation)
 
 
 @pytest.mark.parametrize(("tokens", "width"), SHAPES)
-def test_branches_are_added(gpu_twins, tokens, width):
-    x = gpu_twins.random(tokens, width + 8)
-    gpu_twins.assert_agree(add_on_side_stream, x, lambda x: x[:, 8:], lambda x: 2 * x[:, :width])
+def test_add_on_side_stream(gpu_harness, tokens, width):
+    x = gpu_harness.random(tokens, width + 8)
+    gpu_harness.assert_agree(add_on_side_stream, x, lambda x: x[:, 8:], lambda x: 2 * x[:, :width])

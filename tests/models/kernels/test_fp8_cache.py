@@ -15,19 +15,19 @@ pytestmark = pytest.mark.usefixtures(few_programs.__name__)
 FP8 = torch.float8_e4m3fn
 
 
-def fp8_contexts(twins, *shape, **options):
-    batch, cache = paged_contexts(twins, *shape, **options)
+def fp8_contexts(harness, *shape, **options):
+    batch, cache = paged_contexts(harness, *shape, **options)
     return batch, torch.stack([cache, cache], dim=2).to(FP8)[:, :, 1]
 
 
-def check_write(twins, kernel, cache, arguments):
-    """`arguments(cache, copy)` gives the kernel's. Returns what the kernel and its twin return."""
-    exact, plain = cache.float(), cache.clone()
+def check_write(harness, kernel, cache, arguments):
+    """`arguments(cache, copy)` gives the kernel's. Returns what the kernel and its reference return."""
+    exact, reference = cache.float(), cache.clone()
     expected = kernel.__wrapped__(*arguments(exact, lambda x: x.to(torch.float32, copy=True)))
-    kernel.__wrapped__(*arguments(plain, lambda x: x.to(torch.float32, copy=True)))
-    actual = twins.fast(kernel)(*arguments(cache, torch.clone))
+    kernel.__wrapped__(*arguments(reference, lambda x: x.to(torch.float32, copy=True)))
+    actual = harness.triton(kernel)(*arguments(cache, torch.clone))
     assert (exact.abs() > 500).any(), "nothing had to saturate"
-    for stored in (plain, cache):  # within half a step of three mantissa bits
+    for stored in (reference, cache):  # within half a step of three mantissa bits
         torch.testing.assert_close(
             stored.float(), exact.clamp(-448, 448), rtol=2**-4, atol=2**-9, equal_nan=True
         )
@@ -35,71 +35,76 @@ def check_write(twins, kernel, cache, arguments):
 
 
 @pytest.mark.parametrize(("pairs", "adjacent", "normed"), [(16, False, False), (6, True, True)])
-def test_keys_and_values_are_rounded_and_queries_are_not(twins, pairs, adjacent, normed):
-    batch, cache = fp8_contexts(twins, [0, 32], [(14, 3)], page_size=16, width=64, heads=2)
-    qkv, rotary = twins.random(5, 7, 32), Rotary(torch.rand(pairs, device=twins.device), adjacent)
+def test_keys_and_values_are_quantized_and_queries_are_not(harness, pairs, adjacent, normed):
+    batch, cache = fp8_contexts(harness, [0, 32], [(14, 3)], page_size=16, width=64, heads=2)
+    qkv, rotary = harness.random(5, 7, 32), Rotary(torch.rand(pairs, device=harness.device), adjacent)
     qkv[1, -1, 3] = -3000
-    norm = HeadNorm(torch.randn(5, 32, device=twins.device), 0.1) if normed else None
+    norm = HeadNorm(torch.randn(5, 32, device=harness.device), 0.1) if normed else None
     queries = check_write(
-        twins, rotate_and_store, cache, lambda into, copy: (copy(qkv), rotary, into, batch, norm)
+        harness, rotate_and_store, cache, lambda into, copy: (copy(qkv), rotary, into, batch, norm)
     )
-    twins.assert_close(*queries)
+    harness.assert_close(*queries)
 
 
-def test_latents_are_rounded(twins):
-    batch, cache = fp8_contexts(twins, [0, 32], [(14, 3)], page_size=16, width=64)
-    queries, compressed, gain = twins.random(5, 2, 32), twins.random(5, 64), twins.random(48)
-    gain[5], rotary = 3000, Rotary(torch.rand(8, device=twins.device), adjacent=True)
+def test_latents_are_quantized(harness):
+    batch, cache = fp8_contexts(harness, [0, 32], [(14, 3)], page_size=16, width=64)
+    queries, compressed, norm_weight = harness.random(5, 2, 32), harness.random(5, 64), harness.random(48)
+    norm_weight[5], rotary = 3000, Rotary(torch.rand(8, device=harness.device), adjacent=True)
     check_write(
-        twins,
+        harness,
         store_mla_kv,
         cache,
-        lambda into, copy: (copy(queries), copy(compressed), gain, 0.1, rotary, into, batch),
+        lambda into, copy: (copy(queries), copy(compressed), norm_weight, 0.1, rotary, into, batch),
     )
 
 
-def test_compressed_entries_are_rounded(twins):
-    batch, cache = fp8_contexts(twins, [], [(0, 9)], page_size=8, width=32, tokens_per_entry=4)
-    rows, ring, gain = twins.random(9, 64), twins.random(1, 4, 64), twins.random(32)
-    gain[:8], rotary = 3000, Rotary(torch.rand(4, device=twins.device), adjacent=True)
-    rule = Compression(4, False, torch.randn(4, 32, device=twins.device), gain, 1e-6, rotary)
-    check_write(twins, compress, cache, lambda into, copy: (copy(rows), copy(ring), into, batch, rule))
+def test_compressed_entries_are_quantized(harness):
+    batch, cache = fp8_contexts(harness, [], [(0, 9)], page_size=8, width=32, tokens_per_entry=4)
+    rows, ring, norm_weight = harness.random(9, 64), harness.random(1, 4, 64), harness.random(32)
+    norm_weight[:8], rotary = 3000, Rotary(torch.rand(4, device=harness.device), adjacent=True)
+    config = Compression(4, False, torch.randn(4, 32, device=harness.device), norm_weight, 1e-6, rotary)
+    check_write(harness, compress, cache, lambda into, copy: (copy(rows), copy(ring), into, batch, config))
 
 
-def check_grouped_query(twins, decodes, chunks, kv_heads, group, size):
-    batch, cache = fp8_contexts(twins, decodes, chunks, page_size=32, width=2 * size, heads=kv_heads)
-    queries = twins.random(len(batch.positions), kv_heads * group, size)
-    twins.assert_agree(paged_attention, queries, cache, batch, size**-0.5)
+def check_gqa(harness, decodes, chunks, kv_heads, group, size):
+    batch, cache = fp8_contexts(harness, decodes, chunks, page_size=32, width=2 * size, heads=kv_heads)
+    queries = harness.random(len(batch.positions), kv_heads * group, size)
+    harness.assert_agree(paged_attention, queries, cache, batch, size**-0.5)
     blocks = (batch.positions // 64)[:, None, None].repeat(1, kv_heads, 1)
-    twins.assert_agree(block_sparse_attention, queries, cache, batch, size**-0.5, blocks, 64)
+    harness.assert_agree(block_sparse_attention, queries, cache, batch, size**-0.5, blocks, 64)
 
 
-def check_latent(twins, decodes, chunks, heads, plain, rotary, latent):
-    batch, cache = fp8_contexts(twins, decodes, chunks, page_size=32, width=latent + rotary)
+def check_mla(harness, decodes, chunks, heads, nope_dim, rope_dim, latent):
+    batch, cache = fp8_contexts(harness, decodes, chunks, page_size=32, width=latent + rope_dim)
     tokens, scale = len(batch.positions), latent**-0.5
-    absorbed = strided(twins, tokens, heads, latent + rotary)
+    absorbed = strided(harness, tokens, heads, latent + rope_dim)
     assert_partials_agree(
-        twins, mla_absorbed_attention, absorbed[: batch.decodes], cache, batch, scale, latent
+        harness, mla_absorbed_attention, absorbed[: batch.decodes], cache, batch, scale, latent
     )
     selected = torch.stack([batch.positions, batch.positions // 2 - 1], dim=1)
-    assert_partials_agree(twins, sparse_mla_attention, absorbed, cache, batch, scale, latent, selected)
-    queries, up = twins.random(tokens, heads, plain + rotary), twins.random(heads, 2 * plain, latent)
-    twins.assert_agree(mla_prefill_attention, queries, up * scale, cache, batch, (plain + rotary) ** -0.5)
+    assert_partials_agree(harness, sparse_mla_attention, absorbed, cache, batch, scale, latent, selected)
+    queries, w_kv = (
+        harness.random(tokens, heads, nope_dim + rope_dim),
+        harness.random(heads, 2 * nope_dim, latent),
+    )
+    harness.assert_agree(
+        mla_prefill_attention, queries, w_kv * scale, cache, batch, (nope_dim + rope_dim) ** -0.5
+    )
 
 
-def test_grouped_query_attention(twins):
-    check_grouped_query(twins, [70], [(70, 2)], kv_heads=1, group=2, size=32)
+def test_gqa(harness):
+    check_gqa(harness, [70], [(70, 2)], kv_heads=1, group=2, size=32)
 
 
-def test_latent_attention(twins):
-    check_latent(twins, [70], [(40, 2)], heads=2, plain=16, rotary=16, latent=32)
+def test_mla(harness):
+    check_mla(harness, [70], [(40, 2)], heads=2, nope_dim=16, rope_dim=16, latent=32)
 
 
 @pytest.mark.parametrize(("kv_heads", "group", "size"), [(8, 2, 64), (4, 16, 128)])
-def test_grouped_query_attention_at_full_size(gpu_twins, kv_heads, group, size):
-    check_grouped_query(gpu_twins, [0, 3000, 70_000], [(0, 700), (5000, 333)], kv_heads, group, size)
+def test_gqa_at_full_size(gpu_harness, kv_heads, group, size):
+    check_gqa(gpu_harness, [0, 3000, 70_000], [(0, 700), (5000, 333)], kv_heads, group, size)
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-def test_latent_attention_at_full_size(gpu_twins, heads):
-    check_latent(gpu_twins, [0, 3000, 70_000], [(0, 700), (5000, 333)], heads, 128, 64, 512)
+def test_mla_at_full_size(gpu_harness, heads):
+    check_mla(gpu_harness, [0, 3000, 70_000], [(0, 700), (5000, 333)], heads, 128, 64, 512)

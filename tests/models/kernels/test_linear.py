@@ -13,68 +13,68 @@ from tests.models.kernels.formats import FORMATS, random_quantized
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"), [(1, 1024, 48), (1, 88, 7), (2, 1024, 48), (16, 80, 389), (17, 64, 32)]
 )
-def test_linear(twins, tokens, inputs, outputs):
-    twins.assert_agree(
-        linear, twins.random(tokens, inputs), twins.random(outputs, inputs, scale=inputs**-0.5)
+def test_linear(harness, tokens, inputs, outputs):
+    harness.assert_agree(
+        linear, harness.random(tokens, inputs), harness.random(outputs, inputs, scale=inputs**-0.5)
     )
 
 
 @pytest.mark.parametrize(("tokens", "passed"), [(1, 0), (5, 12), (17, 0), (17, 12)])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_per_head_linear_of_views(twins, tokens, passed, transposed):
-    weights = twins.random(3, 90, 72, scale=0.1)[:, :80]
+def test_bmm_per_head_of_views(harness, tokens, passed, transposed):
+    weights = harness.random(3, 90, 72, scale=0.1)[:, :80]
     weights = weights.transpose(1, 2) if transposed else weights
-    twins.assert_agree(bmm_per_head, twins.random(tokens, 4, weights.shape[2] + passed)[:, 1:], weights)
+    harness.assert_agree(bmm_per_head, harness.random(tokens, 4, weights.shape[2] + passed)[:, 1:], weights)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_dequantize_gives_the_same_bits(twins, name):
-    weight = random_quantized(twins, name, 1, 150, 200)[0]
-    fields = weight.values, weight.scales, weight.block, twins.dtype
-    assert torch.equal(twins.fast(dequantize)(*fields), dequantize.__wrapped__(*fields))
+def test_dequantize_gives_the_same_bits(harness, name):
+    weight = random_quantized(harness, name, 1, 150, 200)[0]
+    fields = weight.values, weight.scales, weight.block, harness.dtype
+    assert torch.equal(harness.triton(dequantize)(*fields), dequantize.__wrapped__(*fields))
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 512, 24), (17, 200, 70), (129, 64, 32)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_linear_with_a_quantized_matrix(twins, name, tokens, inputs, outputs):
-    weight = random_quantized(twins, name, 1, outputs, inputs)[0]
-    twins.assert_agree(linear, twins.random(tokens, inputs), weight)
+def test_linear_with_a_quantized_matrix(harness, name, tokens, inputs, outputs):
+    weight = random_quantized(harness, name, 1, outputs, inputs)[0]
+    harness.assert_agree(linear, harness.random(tokens, inputs), weight)
 
 
 @pytest.mark.parametrize(("tokens", "outputs"), [(1, 256), (17, 128), (3, 24), (129, 128)])
 @pytest.mark.parametrize("name", ["fp8-joined", None])
-def test_grouped_linear(twins, name, tokens, outputs):
+def test_grouped_linear(harness, name, tokens, outputs):
     shape = 3 * outputs, 256
-    weight = random_quantized(twins, name, 1, *shape)[0] if name else twins.random(*shape, scale=1 / 16)
-    twins.assert_agree(grouped_linear, twins.random(tokens, 3, 256), weight)
+    weight = random_quantized(harness, name, 1, *shape)[0] if name else harness.random(*shape, scale=1 / 16)
+    harness.assert_agree(grouped_linear, harness.random(tokens, 3, 256), weight)
 
 
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"), [(50, 7168, 2112), (128, 7168, 2112), (50, 1024, 32768)]
 )
-def test_a_quantized_matrix_at_full_size(gpu_twins, tokens, inputs, outputs):
-    weight = random_quantized(gpu_twins, "fp8-joined", 1, outputs, inputs)[0]
-    gpu_twins.assert_agree(linear, gpu_twins.random(tokens, inputs), weight)
+def test_a_quantized_matrix_at_full_size(gpu_harness, tokens, inputs, outputs):
+    weight = random_quantized(gpu_harness, "fp8-joined", 1, outputs, inputs)[0]
+    gpu_harness.assert_agree(linear, gpu_harness.random(tokens, inputs), weight)
 
 
 @pytest.mark.parametrize("tokens", [1, 50, 128])
-def test_grouped_linear_at_full_size(gpu_twins, tokens):
-    weight = random_quantized(gpu_twins, "fp8-joined", 1, 8192, 4096)[0]
-    gpu_twins.assert_agree(grouped_linear, gpu_twins.random(tokens, 8, 4096), weight)
+def test_grouped_linear_at_full_size(gpu_harness, tokens):
+    weight = random_quantized(gpu_harness, "fp8-joined", 1, 8192, 4096)[0]
+    gpu_harness.assert_agree(grouped_linear, gpu_harness.random(tokens, 8, 4096), weight)
 
 
-def test_one_token_at_full_size(gpu_twins):
-    gpu_twins.assert_agree(linear, gpu_twins.random(1, 2816), gpu_twins.random(2050, 2816, scale=0.02))
+def test_gemv_at_full_size(gpu_harness):
+    gpu_harness.assert_agree(linear, gpu_harness.random(1, 2816), gpu_harness.random(2050, 2816, scale=0.02))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("tokens", [0, 1, 31, 101])
-def test_packing_and_padding_do_not_show_in_the_product(device, dtype, tolerance, tokens):
+def test_packing_and_padding_do_not_show_in_the_output(device, dtype, tolerance, tokens):
     x, weight = torch.randn(tokens, 80).to(device, dtype), (torch.randn(389, 80) / 9).to(device, dtype)
-    product = Linear(weight)(x)
+    output = Linear(weight)(x)
     torch.testing.assert_close(
-        product.double(), x.double() @ weight.double().T, atol=tolerance, rtol=tolerance
+        output.double(), x.double() @ weight.double().T, atol=tolerance, rtol=tolerance
     )
 
 

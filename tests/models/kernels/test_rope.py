@@ -7,14 +7,14 @@ from tests.models.kernels.test_attention import empty_cache
 
 
 @pytest.mark.parametrize(("adjacent", "backwards", "heads"), [(False, False, 1), (True, True, 35)])
-def test_rotate_changes_only_its_view(twins, adjacent, backwards, heads):
-    batch, _ = twins.batch([0, 1000], [(253, 2)], page_size=16)
-    rotary = Rotary(torch.rand(12, device=twins.device), adjacent, 1.3)
-    whole = twins.random(4, heads + 1, 40)
+def test_rotate_changes_only_its_view(harness, adjacent, backwards, heads):
+    batch, _ = harness.batch([0, 1000], [(253, 2)], page_size=16)
+    rotary = Rotary(torch.rand(12, device=harness.device), adjacent, 1.3)
+    whole = harness.random(4, heads + 1, 40)
     expected = whole.to(torch.float32, copy=True)
     rotate.__wrapped__(expected[:, 1:, 8:32], rotary, batch.positions, backwards)
-    twins.fast(rotate)(whole[:, 1:, 8:32], rotary, batch.positions, backwards)
-    twins.assert_close(whole, expected)
+    harness.triton(rotate)(whole[:, 1:, 8:32], rotary, batch.positions, backwards)
+    harness.assert_close(whole, expected)
 
 
 @pytest.mark.parametrize(
@@ -27,26 +27,26 @@ def test_rotate_changes_only_its_view(twins, adjacent, backwards, heads):
     ],
 )
 def test_rotate_and_store_writes_only_the_batchs_entries(
-    twins, kv_heads, group, head_size, page_size, pairs, adjacent, normed
+    harness, kv_heads, group, head_size, page_size, pairs, adjacent, normed
 ):
-    batch, pages = twins.batch([0, 31, 32, 1000], [(254, 3)], page_size)
-    cache = empty_cache(twins, pages, kv_heads, page_size, head_size)
-    qkv = twins.random(len(batch.positions), kv_heads * (group + 2), head_size, scale=0.5)
-    rotary = Rotary(torch.rand(pairs, device=twins.device), adjacent, 1.2)
-    gains = torch.randn(kv_heads * (group + 1), head_size, device=twins.device)
-    norm = HeadNorm(gains, 0.1) if normed else None
+    batch, pages = harness.batch([0, 31, 32, 1000], [(254, 3)], page_size)
+    cache = empty_cache(harness, pages, kv_heads, page_size, head_size)
+    qkv = harness.random(len(batch.positions), kv_heads * (group + 2), head_size, scale=0.5)
+    rotary = Rotary(torch.rand(pairs, device=harness.device), adjacent, 1.2)
+    norm_weights = torch.randn(kv_heads * (group + 1), head_size, device=harness.device)
+    norm = HeadNorm(norm_weights, 0.1) if normed else None
     expected_cache = cache.to(torch.float32, copy=True)
     expected = rotate_and_store.__wrapped__(
         qkv.to(torch.float32, copy=True), rotary, expected_cache, batch, norm
     )
-    twins.assert_close(twins.fast(rotate_and_store)(qkv, rotary, cache, batch, norm), expected)
-    twins.assert_close(cache, expected_cache)
+    harness.assert_close(harness.triton(rotate_and_store)(qkv, rotary, cache, batch, norm), expected)
+    harness.assert_close(cache, expected_cache)
 
 
-def test_store_writes_only_the_batchs_entries(twins):
-    batch, pages = twins.batch([0, 100], [(14, 3)], page_size=16)
-    cache, entries = empty_cache(twins, pages, 1, 16, 20), twins.random(5, 50)[:, :40]
+def test_store_writes_only_the_batchs_entries(harness):
+    batch, pages = harness.batch([0, 100], [(14, 3)], page_size=16)
+    cache, entries = empty_cache(harness, pages, 1, 16, 20), harness.random(5, 50)[:, :40]
     expected = cache.to(torch.float32, copy=True)
     store.__wrapped__(entries.float(), expected, batch)
-    twins.fast(store)(entries, cache, batch)
-    twins.assert_close(cache, expected)
+    harness.triton(store)(entries, cache, batch)
+    harness.assert_close(cache, expected)

@@ -16,30 +16,32 @@ def settings(temperatures, device="cpu"):
 
 
 @pytest.mark.parametrize("vocab_size", [389, 4099])
-def test_both_twins_draw_the_same_tokens(twins, vocab_size):
-    logits = twins.random(12, vocab_size + 2)[:, 1:-1]
+def test_triton_and_the_reference_sample_the_same_tokens(harness, vocab_size):
+    logits = harness.random(12, vocab_size + 2)[:, 1:-1]
     logits[:, ::3] = -torch.inf
-    inputs = logits, *settings([0.0, 0.3, 1.0, 50.0] * 3, twins.device)
-    torch.testing.assert_close(twins.fast(sample_tokens)(*inputs), twins.plain(sample_tokens, *inputs))
+    inputs = logits, *settings([0.0, 0.3, 1.0, 50.0] * 3, harness.device)
+    torch.testing.assert_close(
+        harness.triton(sample_tokens)(*inputs), harness.reference(sample_tokens, *inputs)
+    )
 
 
-def test_temperature_zero_takes_the_first_maximum(twins):
-    logits = -1 - twins.random(2, 4099).abs()
+def test_temperature_zero_takes_the_first_maximum(harness):
+    logits = -1 - harness.random(2, 4099).abs()
     logits[0, [2050, 2051, 4098]] = 3.0
     logits[1, 7], logits[1, 9] = -0.0, 0.0
-    inputs = logits, *settings([0.0, 0.0], twins.device)
-    for drawn in (twins.fast(sample_tokens)(*inputs), twins.plain(sample_tokens, *inputs)):
-        assert drawn.tolist() == [[2050, 7], [True, True]]
+    inputs = logits, *settings([0.0, 0.0], harness.device)
+    for sampled in (harness.triton(sample_tokens)(*inputs), harness.reference(sample_tokens, *inputs)):
+        assert sampled.tolist() == [[2050, 7], [True, True]]
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_are_flagged_and_still_give_a_token_in_the_vocabulary(twins, value):
-    logits = twins.random(4, 4099)
+def test_broken_logits_are_flagged_and_still_give_a_token_in_the_vocabulary(harness, value):
+    logits = harness.random(4, 4099)
     logits[:2], logits[2:, 3000] = value, value
-    inputs = logits, *settings([0.0, 1.0] * 2, twins.device)
-    for tokens, sound in (twins.fast(sample_tokens)(*inputs), twins.plain(sample_tokens, *inputs)):
+    inputs = logits, *settings([0.0, 1.0] * 2, harness.device)
+    for tokens, valid in (harness.triton(sample_tokens)(*inputs), harness.reference(sample_tokens, *inputs)):
         assert all(0 <= token < 4099 for token in tokens.tolist())
-        assert sound.tolist() == [False, False, value == -torch.inf, value == -torch.inf]
+        assert valid.tolist() == [False, False, value == -torch.inf, value == -torch.inf]
 
 
 def counting(field):

@@ -38,10 +38,10 @@ class Sequences:
         self.page_table = torch.randperm(pages, dtype=torch.int32, device=device).view(slots, -1)
         self.indices = functools.partial(torch.tensor, dtype=torch.int32, device=device)
 
-    def batch(self, pieces):
-        """pieces: (position, length) for each slot, with those of one token first."""
+    def batch(self, sequences):
+        """sequences: (position, length) for each slot, decodes first."""
         spans, rows = [], []
-        for slot, (start, length) in enumerate(pieces):
+        for slot, (start, length) in enumerate(sequences):
             spans.append(Span(len(rows), length, slot, start))
             rows += [
                 ((at * at + 37 * slot + at // 7) % (VOCAB_SIZE - 4) + 4, at, slot)
@@ -71,20 +71,20 @@ def assert_same_logprobs(on_gpu, on_cpu):
 def test_float32_logprobs_match_the_cpus_also_in_a_graph(tmp_path, name):
     folder = write_model(name, tmp_path)
     gpu, cpu = (Sequences(folder, "float32", device, slots=3) for device in ("cuda", "cpu"))
-    for pieces in STEPS:
-        batch = gpu.batch(pieces)
-        assert_same_logprobs(gpu.logits(batch), cpu.logits(cpu.batch(pieces)))
+    for sequences in STEPS:
+        batch = gpu.batch(sequences)
+        assert_same_logprobs(gpu.logits(batch), cpu.logits(cpu.batch(sequences)))
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         logits = gpu.logits(batch)
     for _ in range(5):  # into new pages, and past the end of compressed groups
-        pieces = [(position + 1, 1) for position, _ in pieces]
-        step = gpu.batch(pieces)
+        sequences = [(position + 1, 1) for position, _ in sequences]
+        step = gpu.batch(sequences)
         batch.token_ids.copy_(step.token_ids)
         batch.positions.copy_(step.positions)
         graph.replay()
-        assert_same_logprobs(logits, cpu.logits(cpu.batch(pieces)))
+        assert_same_logprobs(logits, cpu.logits(cpu.batch(sequences)))
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, *FORMATS])
@@ -95,8 +95,8 @@ def test_bfloat16_strays_from_float32_about_as_far_as_on_the_cpu(tmp_path, name)
 
     def logprobs(dtype, device):
         model = Sequences(folder, dtype, device, slots=3)
-        steps = [*STEPS, *([(position, 1)] for position in range(3, 20))]  # a lone token has its own product
-        return [model.logits(model.batch(pieces)).float().log_softmax(-1).cpu() for pieces in steps]
+        steps = [*STEPS, *([(position, 1)] for position in range(3, 20))]  # a lone token takes the GEMV
+        return [model.logits(model.batch(sequences)).float().log_softmax(-1).cpu() for sequences in steps]
 
     exact = logprobs("float32", "cpu")
 

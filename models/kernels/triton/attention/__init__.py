@@ -1,4 +1,4 @@
-"""Causal attention over paged keys and values: one kernel for one-token sequences, another for chunks."""
+"""Causal GQA attention over a paged KV cache: one kernel for decodes, another for prefill chunks."""
 
 import math
 
@@ -6,8 +6,8 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.triton.attention.decode import attend_decodes
-from crossfeed.models.kernels.triton.attention.prefill import attend_chunks
+from crossfeed.models.kernels.triton.attention.decode import decode_attention
+from crossfeed.models.kernels.triton.attention.prefill import prefill_attention
 
 _HEAD_SIZES = (16, 32, 64, 128)
 
@@ -19,9 +19,9 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) 
     if queries.stride()[1:] != (head_size, 1):
         queries = queries.contiguous()
     output = queries.new_empty(queries.shape)
-    scale *= math.log2(math.e)  # the kernels take powers of two, which the hardware has
+    scale *= math.log2(math.e)  # the kernels use exp2, which the hardware has
     if batch.decodes:
-        attend_decodes(queries, cache, batch, scale, output)
+        decode_attention(queries, cache, batch, scale, output)
     if batch.chunks:
-        attend_chunks(queries, cache, batch, scale, output)
+        prefill_attention(queries, cache, batch, scale, output)
     return output

@@ -1,6 +1,6 @@
-"""Block-sparse attention for chunks. A program's rows are consecutive tokens times the heads that share a KV head.
+"""Query-major block-sparse prefill. A program's rows are consecutive tokens times a GQA group's heads.
 
-A program reads each block that any of its tokens chose, once, and hides it from the others.
+A program reads the union of its tokens' blocks once, and masks each block for the tokens that did not select it.
 """
 
 import functools
@@ -10,15 +10,20 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.triton.attention.online_softmax import LOG2_E, add_keys, for_cache, no_keys_yet
+from crossfeed.models.kernels.triton.attention.online_softmax import (
+    LOG2_E,
+    cast_q,
+    init_softmax,
+    update_softmax,
+)
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, power_of_two
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
 
-_MAX_TOKENS = 8
-_CHOOSERS = tl.constexpr(_MAX_TOKENS)  # the low bits of a listed block: one for each token
+_MAX_BLOCK_Q = 8
+_MASK_BITS = tl.constexpr(_MAX_BLOCK_Q)  # the low bits of a block in a union: one for each token
 
 
-def attend_by_tile(
+def q_major_attention(
     queries: Tensor,
     cache: Tensor,
     batch: Batch,
@@ -27,18 +32,18 @@ def attend_by_tile(
     block_size: int,
     output: Tensor,
 ) -> None:
-    """As `block_sparse_attention`. Fills the chunks' rows of `output`."""
+    """Fills the prefill chunks' rows of `output`, as `block_sparse_attention` defines them."""
     (_, heads, head_size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
-    group, chosen = heads // kv_heads, blocks.shape[2]
-    tile = _tile(head_size, queries.itemsize)
-    tokens = max(1, min(_MAX_TOKENS, tile.rows // power_of_two(group)))
-    lists = blocks.new_empty(len(queries), kv_heads, chosen)
-    longest = max(chunk.length for chunk in batch.chunks)
-    _attend_by_tile[ceil_div(longest, tokens), kv_heads, len(batch.chunks)](
+    gqa_group, topk = heads // kv_heads, blocks.shape[2]
+    tile = _tile_config(head_size, queries.itemsize)
+    block_q = max(1, min(_MAX_BLOCK_Q, tile.block_m // next_power_of_2(gqa_group)))
+    unions = blocks.new_empty(len(queries), kv_heads, topk)
+    max_q_len = max(chunk.length for chunk in batch.chunks)
+    _block_sparse_q_major_kernel[cdiv(max_q_len, block_q), kv_heads, len(batch.chunks)](
         queries,
         cache,
         blocks,
-        lists,
+        unions,
         output,
         batch.chunk_table,
         batch.page_table,
@@ -49,20 +54,20 @@ def attend_by_tile(
         HEAD_STRIDE=cache.stride(1),
         PAGE_SIZE=page_size,
         KV_HEADS=kv_heads,
-        GROUP=group,
+        GQA_GROUP=gqa_group,
         HEAD_SIZE=head_size,
-        CHOSEN=chosen,
+        TOPK=topk,
         BLOCK_SIZE=block_size,
-        TOKENS=tokens,
-        ROWS=max(16, tokens * power_of_two(group)),
-        KEYS=max(16, min(tile.columns, power_of_two(block_size))),
+        BLOCK_Q=block_q,
+        BLOCK_M=max(16, block_q * next_power_of_2(gqa_group)),
+        BLOCK_N=max(16, min(tile.block_n, next_power_of_2(block_size))),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
 @functools.cache
-def _tile(head_size: int, itemsize: int) -> Tile:
+def _tile_config(head_size: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(32, 32, head_size, warps=4, stages=2)
     return Tile(64, 64, head_size, warps=4, stages=3)
@@ -70,11 +75,11 @@ def _tile(head_size: int, itemsize: int) -> Tile:
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride"])
-def _attend_by_tile(
+def _block_sparse_q_major_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
     blocks: tl.tensor,
-    lists: tl.tensor,  # scratch, as large as `blocks`
+    unions: tl.tensor,  # scratch, as large as `blocks`
     output: tl.tensor,
     chunk_table: tl.tensor,
     page_table: tl.tensor,
@@ -86,79 +91,79 @@ def _attend_by_tile(
     HEAD_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOPK: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     pdl_wait()
     kv_head, span = tl.program_id(1), chunk_table + 4 * tl.program_id(2)
     offset, length, slot, position = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
-    first = (tl.cdiv(length, TOKENS) - 1 - tl.program_id(0)) * TOKENS
+    first = (tl.cdiv(length, BLOCK_Q) - 1 - tl.program_id(0)) * BLOCK_Q
     if first < 0:
         return
-    offset, position, length = offset + first, position + first, tl.minimum(length - first, TOKENS)
-    listed = lists + (offset * KV_HEADS + kv_head * length) * CHOSEN
-    choices = blocks + (offset * KV_HEADS + kv_head) * CHOSEN
-    count = _list_blocks(choices, listed, length, KV_HEADS * CHOSEN, CHOSEN, TOKENS)
+    offset, position, length = offset + first, position + first, tl.minimum(length - first, BLOCK_Q)
+    union = unions + (offset * KV_HEADS + kv_head * length) * TOPK
+    topk_blocks = blocks + (offset * KV_HEADS + kv_head) * TOPK
+    count = _union_blocks(topk_blocks, union, length, KV_HEADS * TOPK, TOPK, BLOCK_Q)
 
-    tokens, in_group = (
-        tl.arange(0, ROWS)[:, None] // (ROWS // TOKENS),
-        tl.arange(0, ROWS)[:, None] % (ROWS // TOKENS),
-    )
-    is_row, heads = (tokens < length) & (in_group < GROUP), (kv_head * GROUP + in_group).to(tl.int64)
-    in_batch, channels = (offset + tokens).to(tl.int64), tl.arange(0, HEAD_SIZE)[None, :]
-    own = for_cache(
-        tl.load(queries + in_batch * token_stride + heads * query_stride + channels, is_row, 0.0), cache
+    tokens = tl.arange(0, BLOCK_M)[:, None] // (BLOCK_M // BLOCK_Q)
+    group_head = tl.arange(0, BLOCK_M)[:, None] % (BLOCK_M // BLOCK_Q)
+    row_mask = (tokens < length) & (group_head < GQA_GROUP)
+    heads = (kv_head * GQA_GROUP + group_head).to(tl.int64)
+    token_idx, offs_d = (offset + tokens).to(tl.int64), tl.arange(0, HEAD_SIZE)[None, :]
+    q = cast_q(
+        tl.load(queries + token_idx * token_stride + heads * query_stride + offs_d, row_mask, 0.0), cache
     )
 
-    STEPS: tl.constexpr = (BLOCK_SIZE + KEYS - 1) // KEYS  # in a block
+    STEPS: tl.constexpr = (BLOCK_SIZE + BLOCK_N - 1) // BLOCK_N  # in a block
     head_cache, pages = cache + kv_head * HEAD_STRIDE, page_table + slot * table_stride
-    in_step, context = tl.arange(0, KEYS), position + length
+    offs_n, context = tl.arange(0, BLOCK_N), position + length
     # Pages are looked up one step ahead, and blocks two, so that loading keys waits for neither.
-    block, following = tl.load(listed, count > 0, 0), tl.load(listed + 1 // STEPS, count > 1 // STEPS, 0)
-    block_start, is_chosen = (block >> _CHOOSERS) * BLOCK_SIZE, (block >> tokens) & 1
-    ahead = block_start + in_step
-    page = tl.load(pages + ahead // PAGE_SIZE, ahead < context, 0)
-    sums = no_keys_yet(ROWS, HEAD_SIZE)
+    block, next_block = tl.load(union, count > 0, 0), tl.load(union + 1 // STEPS, count > 1 // STEPS, 0)
+    block_start, is_selected = (block >> _MASK_BITS) * BLOCK_SIZE, (block >> tokens) & 1
+    next_pos = block_start + offs_n
+    page = tl.load(pages + next_pos // PAGE_SIZE, next_pos < context, 0)
+    state = init_softmax(BLOCK_M, HEAD_SIZE)
     for step in range(count * STEPS):
-        start, stop = block_start + step % STEPS * KEYS, tl.minimum(block_start + BLOCK_SIZE, context)
-        last_visible = tl.where(is_chosen != 0, tl.minimum(position + tokens, stop - 1) - start, -1)
-        offsets = page.to(tl.int64) * PAGE_STRIDE + (start + in_step) % PAGE_SIZE * (2 * HEAD_SIZE)
-        block_start, is_chosen = (following >> _CHOOSERS) * BLOCK_SIZE, (following >> tokens) & 1
-        following = tl.load(listed + (step + 2) // STEPS, step + 2 < count * STEPS, 0)
-        ahead = block_start + (step + 1) % STEPS * KEYS + in_step
-        page = tl.load(pages + ahead // PAGE_SIZE, ahead < context, 0)
+        start, stop = block_start + step % STEPS * BLOCK_N, tl.minimum(block_start + BLOCK_SIZE, context)
+        last_visible = tl.where(is_selected != 0, tl.minimum(position + tokens, stop - 1) - start, -1)
+        offsets = page.to(tl.int64) * PAGE_STRIDE + (start + offs_n) % PAGE_SIZE * (2 * HEAD_SIZE)
+        block_start, is_selected = (next_block >> _MASK_BITS) * BLOCK_SIZE, (next_block >> tokens) & 1
+        next_block = tl.load(union + (step + 2) // STEPS, step + 2 < count * STEPS, 0)
+        next_pos = block_start + (step + 1) % STEPS * BLOCK_N + offs_n
+        page = tl.load(pages + next_pos // PAGE_SIZE, next_pos < context, 0)
 
         # What lies past a sequence's end may be NaN, which even a weight of 0 would spread.
-        entries, written = head_cache + offsets[:, None] + channels, in_step[:, None] < stop - start
-        keys, values = tl.load(entries, written, 0.0), tl.load(entries + HEAD_SIZE, written, 0.0)
-        scores = tl.dot(own, tl.trans(keys.to(own.dtype)), input_precision="ieee")
-        scores = tl.where(in_step[None, :] <= last_visible, scores, -float("inf"))
-        sums = add_keys(sums, scores, values.to(own.dtype), scale * LOG2_E)
-    _, total, weighted = sums
-    means = weighted * (1 / tl.where(total == 0, 1.0, total))[:, None]
-    tl.store(output + (in_batch * KV_HEADS * GROUP + heads) * HEAD_SIZE + channels, means, is_row)
+        entries, kv_mask = head_cache + offsets[:, None] + offs_d, offs_n[:, None] < stop - start
+        keys, values = tl.load(entries, kv_mask, 0.0), tl.load(entries + HEAD_SIZE, kv_mask, 0.0)
+        scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
+        scores = tl.where(offs_n[None, :] <= last_visible, scores, -float("inf"))
+        state = update_softmax(state, scores, values.to(q.dtype), scale * LOG2_E)
+    _, l_i, acc = state
+    out = acc * (1 / tl.where(l_i == 0, 1.0, l_i))[:, None]
+    tl.store(output + (token_idx * KV_HEADS * GQA_GROUP + heads) * HEAD_SIZE + offs_d, out, row_mask)
 
 
 @triton.jit
-def _list_blocks(
-    choices: tl.tensor,
-    listed: tl.tensor,
+def _union_blocks(
+    topk_blocks: tl.tensor,
+    union: tl.tensor,
     tokens: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TOPK: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
 ) -> tl.tensor:
-    """Lists each block among the tokens' choices once, with who chose it. Returns how many there are."""
-    PLACES: tl.constexpr = triton.next_power_of_2(CHOSEN)
-    token, place = tl.arange(0, TOKENS * PLACES) // PLACES, tl.arange(0, TOKENS * PLACES) % PLACES
-    blocks = tl.load(choices + token * TOKEN_STRIDE + place, (token < tokens) & (place < CHOSEN), -1)
-    choosers = tl.sum(tl.where(blocks[:, None] == blocks[None, :], 1 << token[None, :], 0), 1)
-    is_first = (blocks >= 0) & (choosers & ((1 << token) - 1) == 0)
-    tl.store(listed + tl.cumsum(is_first.to(tl.int32)) - 1, (blocks << _CHOOSERS) | choosers, is_first)
+    """Writes each selected block once, with a bit mask of the tokens that selected it. Returns their number."""
+    PADDED_TOPK: tl.constexpr = triton.next_power_of_2(TOPK)
+    token = tl.arange(0, BLOCK_Q * PADDED_TOPK) // PADDED_TOPK
+    k = tl.arange(0, BLOCK_Q * PADDED_TOPK) % PADDED_TOPK
+    blocks = tl.load(topk_blocks + token * TOKEN_STRIDE + k, (token < tokens) & (k < TOPK), -1)
+    token_masks = tl.sum(tl.where(blocks[:, None] == blocks[None, :], 1 << token[None, :], 0), 1)
+    is_first = (blocks >= 0) & (token_masks & ((1 << token) - 1) == 0)
+    tl.store(union + tl.cumsum(is_first.to(tl.int32)) - 1, (blocks << _MASK_BITS) | token_masks, is_first)
     tl.debug_barrier()
     return tl.sum(is_first.to(tl.int32))

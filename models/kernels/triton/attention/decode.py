@@ -1,11 +1,10 @@
-"""Attention for one-token sequences. Each context is cut into parts, whose results are then merged.
+"""GQA decode attention with split-KV (flash-decoding): each context is split, and the splits' outputs are merged.
 
 The grid depends only on the number of sequences, so a CUDA graph can replay it for any context. The
-programs work out the parts' length themselves, and those left without a part end at once.
+programs work out the split length themselves, and a program without a split ends at once.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
@@ -13,142 +12,139 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.triton.attention.online_softmax import attend, no_keys_yet
+from crossfeed.models.kernels.triton.attention.online_softmax import attend_paged, init_softmax
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, paging_args
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import Tile, power_of_two
+from crossfeed.models.kernels.triton.tiles import Tile, next_power_of_2
 
 
-class Plan(NamedTuple):
-    max_parts: int
-    shortest_part: int  # tokens
-    tile: Tile
-
-
-def attend_decodes(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
+def decode_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.shape
-    group = heads // kv_heads
-    parts, shortest, tile = _plan(power_of_two(batch.decodes), kv_heads, group, head_size, queries.itemsize)
-    means, log_totals = room_for_means(batch.decodes, output, parts)
-    _attend_part[kv_heads, batch.decodes, parts](
+    gqa_group = heads // kv_heads
+    num_splits, min_split_len, tile = _split_config(
+        next_power_of_2(batch.decodes), kv_heads, gqa_group, head_size, queries.itemsize
+    )
+    partial_out, partial_lse = alloc_splits(batch.decodes, output, num_splits)
+    _decode_attention_kernel[kv_heads, batch.decodes, num_splits](
         queries,
         cache,
-        means,
-        log_totals,
-        batch.positions,
-        batch.slots,
-        batch.page_table,
-        batch.page_table.stride(0),
-        shortest,
+        partial_out,
+        partial_lse,
+        *paging_args(batch),
+        min_split_len,
         scale,
         QUERY_STRIDE=queries.stride(0),
         PAGE_STRIDE=cache.stride(0),
         HEAD_STRIDE=cache.stride(1),
         PAGE_SIZE=page_size,
-        GROUP=group,
+        GQA_GROUP=gqa_group,
         HEAD_SIZE=head_size,
-        ROWS=tile.rows,
-        KEYS=tile.columns,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    merge_means(means, log_totals, output, parts)
+    merge_splits(partial_out, partial_lse, output, num_splits)
 
 
-def room_for_means(tokens: int, output: Tensor, parts: int) -> tuple[Tensor, Tensor]:
-    """For each token, head and part: the mean of its values, and log2 of the total of its weights."""
+def alloc_splits(tokens: int, output: Tensor, num_splits: int) -> tuple[Tensor, Tensor]:
+    """Allocates an output and a base-2 LSE for each token, head and split."""
     _, heads, head_size = output.shape
-    means = output.new_empty(tokens, heads, parts, head_size, dtype=torch.float32)
-    return means, means.new_empty(tokens, heads, parts)
+    partial_out = output.new_empty(tokens, heads, num_splits, head_size, dtype=torch.float32)
+    return partial_out, partial_out.new_empty(tokens, heads, num_splits)
 
 
-def merge_means(means: Tensor, log_totals: Tensor, output: Tensor, max_parts: int) -> None:
-    tokens, heads, parts, head_size = means.shape
-    _merge_parts[(tokens * heads,)](
-        means, log_totals, output, parts, max_parts, head_size, num_warps=4 if max_parts > 16 else 1
+def merge_splits(partial_out: Tensor, partial_lse: Tensor, output: Tensor, max_splits: int) -> None:
+    tokens, heads, num_splits, head_size = partial_out.shape
+    warps = 4 if max_splits > 16 else 1
+    _merge_splits_kernel[(tokens * heads,)](
+        partial_out, partial_lse, output, num_splits, max_splits, head_size, num_warps=warps
     )
 
 
 @functools.cache
-def _plan(sequences: int, kv_heads: int, group: int, head_size: int, itemsize: int) -> Plan:
-    """Few sequences need many short parts to fill the GPU. Many need parts only to share out a long one."""
-    contexts = sequences * power_of_two(kv_heads)
+def _split_config(
+    sequences: int, kv_heads: int, gqa_group: int, head_size: int, itemsize: int
+) -> tuple[int, int, Tile]:
+    """The maximum number of splits, their minimum length in tokens, and the tile.
+
+    Few sequences need many short splits to fill the GPU. Many need splits only to spread out a long context.
+    """
+    contexts = sequences * next_power_of_2(kv_heads)
     warps = 4 if itemsize == 4 else max(1, head_size // 64)
-    return Plan(
-        max_parts=min(64, max(8, 2048 // contexts)),
-        shortest_part=min(512, max(64, contexts)),
-        tile=Tile(max(16, power_of_two(group)), 32, head_size, warps, stages=3),
-    )
+    tile = Tile(max(16, next_power_of_2(gqa_group)), 32, head_size, warps, stages=3)
+    return min(64, max(8, 2048 // contexts)), min(512, max(64, contexts)), tile
 
 
 @pdl_kernel
-@triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_stride", "shortest_part"])
-def _attend_part(
+@triton.jit(do_not_specialize=[*PAGING_ARGS, "min_split_len"])
+def _decode_attention_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
-    means: tl.tensor,
-    log_totals: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
-    shortest_part: tl.tensor,
+    min_split_len: tl.tensor,
     scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    GROUP: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     pdl_wait()
-    kv_head, token, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    kv_heads, parts = tl.num_programs(0), tl.num_programs(2)
+    kv_head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    kv_heads, num_splits = tl.num_programs(0), tl.num_programs(2)
     position, slot = tl.load(positions + token), tl.load(slots + token)
-    part_length = tl.cdiv(tl.maximum(tl.cdiv(position + 1, parts), shortest_part), KEYS) * KEYS
-    start = part * part_length
+    split_len = tl.cdiv(tl.maximum(tl.cdiv(position + 1, num_splits), min_split_len), BLOCK_N) * BLOCK_N
+    start = split * split_len
 
-    rows, channels = tl.arange(0, ROWS), tl.arange(0, HEAD_SIZE)[None, :]
-    heads, is_head = kv_head * GROUP + rows, rows < GROUP
-    results = (token * kv_heads * GROUP + heads) * parts + part
+    rows, offs_d = tl.arange(0, BLOCK_M), tl.arange(0, HEAD_SIZE)[None, :]
+    heads, head_mask = kv_head * GQA_GROUP + rows, rows < GQA_GROUP
+    out_rows = (token * kv_heads * GQA_GROUP + heads) * num_splits + split
     if start > position:
-        tl.store(log_totals + results, -float("inf"), is_head)
+        tl.store(partial_lse + out_rows, -float("inf"), head_mask)
         return
 
-    own = tl.load(
-        queries + token * QUERY_STRIDE + heads[:, None] * HEAD_SIZE + channels, is_head[:, None], 0.0
-    )
+    q = tl.load(queries + token * QUERY_STRIDE + heads[:, None] * HEAD_SIZE + offs_d, head_mask[:, None], 0.0)
     head_cache, pages = cache + kv_head * HEAD_STRIDE, page_table + slot * table_stride
-    stop = tl.minimum(start + part_length, position + 1)
-    sums = no_keys_yet(ROWS, HEAD_SIZE)
-    peak, total, weighted = attend(
-        sums, own, head_cache, pages, start, stop, position, scale, PAGE_STRIDE, PAGE_SIZE, KEYS
+    stop = tl.minimum(start + split_len, position + 1)
+    state = init_softmax(BLOCK_M, HEAD_SIZE)
+    m_i, l_i, acc = attend_paged(
+        state, q, head_cache, pages, start, stop, position, scale, PAGE_STRIDE, PAGE_SIZE, BLOCK_N
     )
-    tl.store(means + results[:, None] * HEAD_SIZE + channels, weighted / total[:, None], is_head[:, None])
-    tl.store(log_totals + results, peak + tl.log2(total), is_head)
+    tl.store(partial_out + out_rows[:, None] * HEAD_SIZE + offs_d, acc / l_i[:, None], head_mask[:, None])
+    tl.store(partial_lse + out_rows, m_i + tl.log2(l_i), head_mask)
 
 
 @pdl_kernel
-@triton.jit(do_not_specialize=["count"])
-def _merge_parts(
-    means: tl.tensor,
-    log_totals: tl.tensor,
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_splits_kernel(
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     output: tl.tensor,
-    count: tl.tensor,
-    PARTS: tl.constexpr,
+    num_splits: tl.tensor,
+    MAX_SPLITS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
 ) -> None:
-    """One program per token and head. A part with a total of 0 has no mean."""
+    """Merges the splits of one token and head. A split with an LSE of -inf has no output."""
     pdl_wait()
-    head, channels = tl.program_id(0), tl.arange(0, HEAD_SIZE)
-    each = tl.arange(0, PARTS)[:, None]
-    parts = head * count + each
-    logs = tl.load(log_totals + parts, each < count, -float("inf"))
-    part_means = tl.where(
-        logs == -float("inf"), 0.0, tl.load(means + parts * HEAD_SIZE + channels[None, :], each < count)
+    head, offs_d = tl.program_id(0), tl.arange(0, HEAD_SIZE)
+    offs_s = tl.arange(0, MAX_SPLITS)[:, None]
+    rows = head * num_splits + offs_s
+    lses = tl.load(partial_lse + rows, offs_s < num_splits, -float("inf"))
+    outs = tl.where(
+        lses == -float("inf"),
+        0.0,
+        tl.load(partial_out + rows * HEAD_SIZE + offs_d[None, :], offs_s < num_splits),
     )
-    shares = tl.exp2(logs - tl.maximum(tl.max(logs), -1e38))  # the largest is 1, unless all are 0
-    mean = tl.sum(shares * part_means, 0) / tl.maximum(tl.sum(shares), 1.0)
-    tl.store(output + head * HEAD_SIZE + channels, mean)
+    weights = tl.exp2(lses - tl.maximum(tl.max(lses), -1e38))  # the largest is 1, unless all are 0
+    out = tl.sum(weights * outs, 0) / tl.maximum(tl.sum(weights), 1.0)
+    tl.store(output + head * HEAD_SIZE + offs_d, out)

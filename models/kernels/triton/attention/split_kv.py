@@ -1,7 +1,7 @@
-"""Shares out tokens' keys among a fixed number of programs, and adds their results up again.
+"""Load-balanced split-KV: divides the tokens' keys among a fixed number of programs, and merges their outputs.
 
-A token gets parts in proportion to its keys. That is worked out on the device, so a CUDA graph can replay
-it for any contexts. A token with several parts keeps their results in consecutive rows of a scratch Partial.
+A token gets splits in proportion to its keys. That is worked out on the device, so a CUDA graph can replay it
+for any contexts. A token with several splits keeps them in consecutive rows of a scratch `PartialAttention`.
 """
 
 import torch
@@ -11,90 +11,90 @@ from torch import Tensor
 
 from crossfeed.models.kernels.partial_attention import PartialAttention
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import power_of_two
+from crossfeed.models.kernels.triton.tiles import next_power_of_2
 
-MAX_TOKENS = 512  # that can be shared out at once
-PROCESSORS = 132  # of an H100 or H200
+MAX_SPLIT_TOKENS = 512  # a larger batch is not split
 
 
-def room_for_parts(result: PartialAttention, shares: int) -> tuple[PartialAttention, Tensor]:
-    """The scratch and the places that `merge_parts` takes."""
+def alloc_ragged_splits(result: PartialAttention, split_budget: int) -> tuple[PartialAttention, Tensor]:
+    """Allocates the scratch and the `split_info` that `merge_ragged_splits` takes."""
     tokens, heads, width = result.output.shape
-    outputs = result.log_mass.new_empty(shares + 1, heads, width)
-    return PartialAttention(outputs, outputs.new_empty(shares + 1, heads)), outputs.new_empty(
-        tokens, 2, dtype=torch.int32
-    )
+    outputs = result.lse.new_empty(split_budget + 1, heads, width)
+    scratch = PartialAttention(outputs, outputs.new_empty(split_budget + 1, heads))
+    return scratch, outputs.new_empty(tokens, 2, dtype=torch.int32)
 
 
 @triton.jit
-def find_part(
-    program: tl.tensor, each: tl.tensor, key_counts: tl.tensor, shares: tl.tensor, SHORTEST: tl.constexpr
+def find_split(
+    program: tl.tensor, offs_t: tl.tensor, kv_lens: tl.tensor, split_budget: tl.tensor, MIN_LEN: tl.constexpr
 ) -> tl.tuple:
-    """A program's token, its part, the token's number of parts, and the token's first scratch row.
+    """A program's token, its split, the token's number of splits, and the token's first scratch row.
 
-    each: 0, 1, 2 and so on; key_counts: each token's, and then zeros. There are at most `shares` more parts than
-    tokens, and at most `shares` need a scratch row. Programs that are left over get a token past the last.
+    offs_t: 0, 1, 2 and so on; kv_lens: each token's, and then zeros. There are at most `split_budget` more
+    splits than tokens, and at most as many need a scratch row. Spare programs get a token past the last.
     """
-    share = tl.maximum(tl.cdiv(tl.sum(key_counts), shares), SHORTEST)
-    parts = tl.maximum(key_counts // share, 1)
-    is_earlier = tl.cumsum(parts) <= program
+    split_len = tl.maximum(tl.cdiv(tl.sum(kv_lens), split_budget), MIN_LEN)
+    num_splits = tl.maximum(kv_lens // split_len, 1)
+    is_earlier = tl.cumsum(num_splits) <= program
     token = tl.sum(is_earlier.to(tl.int32))
-    first_program = tl.sum(tl.where(is_earlier, parts, 0))
-    first_row = tl.sum(tl.where(is_earlier & (parts > 1), parts, 0))
-    return token, program - first_program, tl.sum(tl.where(each == token, parts, 0)), first_row
+    first_program = tl.sum(tl.where(is_earlier, num_splits, 0))
+    first_row = tl.sum(tl.where(is_earlier & (num_splits > 1), num_splits, 0))
+    return token, program - first_program, tl.sum(tl.where(offs_t == token, num_splits, 0)), first_row
 
 
 @triton.jit
-def part_bounds(count: tl.tensor, part: tl.tensor, parts: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
-    """Where a part of `count` keys starts and stops. It starts at a multiple of STEP, and may be empty."""
+def split_bounds(count: tl.tensor, split: tl.tensor, num_splits: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+    """Where a split of `count` keys starts and stops. It starts at a multiple of STEP, and may be empty."""
     steps = tl.cdiv(count, STEP)
-    return steps * part // parts * STEP, tl.minimum(steps * (part + 1) // parts * STEP, count)
+    return steps * split // num_splits * STEP, tl.minimum(steps * (split + 1) // num_splits * STEP, count)
 
 
-def merge_parts(scratch: PartialAttention, places: Tensor, result: PartialAttention, shares: int) -> None:
-    """places: [tokens, first scratch row | parts]. A token with one part already has its result."""
+def merge_ragged_splits(
+    scratch: PartialAttention, split_info: Tensor, result: PartialAttention, split_budget: int
+) -> None:
+    """Merges into `result`. split_info: [tokens, first scratch row | splits]. An unsplit token is already there."""
     tokens, heads, width = result.output.shape
-    usual_parts = shares // power_of_two(tokens)
-    parts, channels, warps = (
-        (64, 32, 2) if usual_parts > 16 else (16, 128, 1) if usual_parts > 4 else (4, width, 1)
+    typical_splits = split_budget // next_power_of_2(tokens)
+    block_splits, block_d, warps = (
+        (64, 32, 2) if typical_splits > 16 else (16, 128, 1) if typical_splits > 4 else (4, width, 1)
     )
-    channels = min(channels, width)
-    _merge_parts[tokens, heads, width // channels](
-        *scratch, places, *result, heads, width, parts, channels, num_warps=warps
+    block_d = min(block_d, width)
+    _merge_ragged_splits_kernel[tokens, heads, width // block_d](
+        *scratch, split_info, *result, heads, width, block_splits, block_d, num_warps=warps
     )
 
 
 @pdl_kernel
 @triton.jit
-def _merge_parts(
-    part_outputs: tl.tensor,
-    part_log_masses: tl.tensor,
-    places: tl.tensor,
+def _merge_ragged_splits_kernel(
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    split_info: tl.tensor,
     output: tl.tensor,
-    log_mass: tl.tensor,
+    lse: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     pdl_wait()
     token, head = tl.program_id(0), tl.program_id(1)
-    first_row, parts = tl.load(places + 2 * token), tl.load(places + 2 * token + 1)
-    if parts == 1:
+    first_row, num_splits = tl.load(split_info + 2 * token), tl.load(split_info + 2 * token + 1)
+    if num_splits == 1:
         return
 
-    channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
-    peak, total, weighted = -1e38, 0.0, tl.zeros((CHANNELS,), tl.float32)
-    for start in range(0, parts, PARTS):
-        some = start + tl.arange(0, PARTS)[:, None]
-        rows = (first_row + some) * HEADS + head
-        logs = tl.load(part_log_masses + rows, some < parts, -float("inf"))
-        means = tl.load(part_outputs + rows * WIDTH + channels[None, :], some < parts, 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        masses, fade = tl.exp(logs - new_peak), tl.exp(peak - new_peak)
-        total = total * fade + tl.sum(masses)
-        weighted = weighted * fade + tl.sum(masses * means, 0)
-        peak = new_peak
-    row, divisor = token * HEADS + head, tl.where(total == 0, 1.0, total)
-    tl.store(output + row * WIDTH + channels, weighted / divisor)
-    tl.store(log_mass + row, tl.where(total == 0, -float("inf"), peak + tl.log(divisor)))
+    offs_d = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
+    m_i, l_i, acc = -1e38, 0.0, tl.zeros((BLOCK_D,), tl.float32)
+    for start in range(0, num_splits, BLOCK_SPLITS):
+        offs_s = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+        rows = (first_row + offs_s) * HEADS + head
+        lses = tl.load(partial_lse + rows, offs_s < num_splits, -float("inf"))
+        outs = tl.load(partial_out + rows * WIDTH + offs_d[None, :], offs_s < num_splits, 0.0)
+        m_new = tl.maximum(m_i, tl.max(lses))
+        weights, alpha = tl.exp(lses - m_new), tl.exp(m_i - m_new)
+        l_i = l_i * alpha + tl.sum(weights)
+        acc = acc * alpha + tl.sum(weights * outs, 0)
+        m_i = m_new
+    row, divisor = token * HEADS + head, tl.where(l_i == 0, 1.0, l_i)
+    tl.store(output + row * WIDTH + offs_d, acc / divisor)
+    tl.store(lse + row, tl.where(l_i == 0, -float("inf"), m_i + tl.log(divisor)))

@@ -1,8 +1,8 @@
-"""Attention for an H100 or H200 alone, in Triton's lower-level dialect, Gluon.
+"""Warp-specialized attention for Hopper (H100, H200), in Triton's lower-level dialect, Gluon.
 
 Attention with many rows is bound by the tensor cores, and Triton's compiler leaves those idle while a program
-loads keys or takes a softmax. Here a program's warps form *teams* with a job each, which run at the same time.
-Every other GPU, type and shape takes the portable kernels, and so does the interpreter.
+loads keys or computes a softmax. Here a program's warp groups each have one job, and run at the same time.
+Every other GPU, dtype and shape takes the portable kernels, and so does the interpreter.
 """
 
 import functools
@@ -11,8 +11,8 @@ import triton
 from torch import Tensor
 
 
-def can_multiply(queries: Tensor, *keys: Tensor) -> bool:
-    """Rows go from memory to the tensor cores as they are, in aligned pieces of 16 bytes."""
+def can_use_wgmma(queries: Tensor, *keys: Tensor) -> bool:
+    """Whether this is Hopper, and rows can go to wgmma unconverted, by aligned 16-byte cp.async copies."""
     return (
         queries.is_cuda
         and queries.itemsize == 2

@@ -1,7 +1,7 @@
-"""Attention of 64 heads of one token to keys that are also their values: a window of rows, and cached entries.
+"""Warp-specialized MLA decode: 64 heads of one token attend to a sliding window and to cached latents.
 
-Three teams work on different steps of the keys. One fetches them, one scores them, and one, which is twice as
-large, adds them up by weight. Shared memory has room for the queries and two steps.
+The keys are also the values. Three partitions work on different blocks of keys: a producer loads them, one warp
+group computes QK and the softmax, and two compute PV. Shared memory holds the queries and two stages of keys.
 """
 
 from typing import NamedTuple
@@ -22,39 +22,38 @@ from crossfeed.models.kernels.mla_decode import LatentCache
 from crossfeed.models.kernels.partial_attention import PartialAttention, empty_partial
 from crossfeed.models.kernels.triton.attention.online_softmax import LOG2_E
 from crossfeed.models.kernels.triton.attention.split_kv import (
-    MAX_TOKENS,
-    PROCESSORS,
-    find_part,
-    merge_parts,
-    part_bounds,
-    room_for_parts,
+    MAX_SPLIT_TOKENS,
+    alloc_ragged_splits,
+    find_split,
+    merge_ragged_splits,
+    split_bounds,
 )
-from crossfeed.models.kernels.triton.hopper import can_multiply
+from crossfeed.models.kernels.triton.hopper import can_use_wgmma
 from crossfeed.models.kernels.triton.hopper.shared_memory import (
-    ROWS,
-    at,
-    copy_split_rows,
-    product_layout,
-    row_layout,
-    signal,
-    signal_when_copied,
-    signals,
-    split_tiles,
-    start_scores,
-    tiles,
-    vectors,
+    WGMMA_M,
+    alloc_tile_pairs,
+    alloc_tiles,
+    alloc_vectors,
+    arrive,
+    arrive_after_copy,
+    copy_layout,
+    copy_pair_rows,
+    issue_qk,
+    mbarriers,
+    stage_of,
     wait,
+    wgmma_layout,
 )
-from crossfeed.models.kernels.triton.paged_cache import TOKEN_PLACES, token_places
-from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, paging_args
+from crossfeed.models.kernels.triton.tiles import NUM_SMS, cdiv, next_power_of_2
 
-_WIDTH, _KEYS, _STAGES = gl.constexpr(512), gl.constexpr(64), gl.constexpr(2)
-_FEWEST_HEADS = 32
+_V_HEAD_DIM, _BLOCK_N, _STAGES = gl.constexpr(512), gl.constexpr(64), gl.constexpr(2)
+_MIN_HEADS = 32
 _KEYS_PER_MERGE = 384  # that a program gets through in the time that a merge adds
 
 
-class Window(NamedTuple):
-    """As in `sliding_window_attention`."""
+class WindowKV(NamedTuple):
+    """The window's arguments of `sliding_window_attention`."""
 
     rows: Tensor
     ring: Tensor
@@ -62,24 +61,24 @@ class Window(NamedTuple):
     sinks: Tensor
 
 
-def suits(queries: Tensor, value_width: int, *keys: Tensor) -> bool:
+def is_supported(queries: Tensor, v_head_dim: int, *keys: Tensor) -> bool:
     _, heads, width = queries.shape
-    is_wide = heads >= _FEWEST_HEADS and value_width == _WIDTH.value and width - value_width in (0, 64)
-    return is_wide and queries.stride(1) % 16 == 0 and can_multiply(queries, *keys)
+    is_wide = heads >= _MIN_HEADS and v_head_dim == _V_HEAD_DIM.value and width - v_head_dim in (0, 64)
+    return is_wide and queries.stride(1) % 16 == 0 and can_use_wgmma(queries, *keys)
 
 
-def attend(
-    queries: Tensor, entries: LatentCache | None, batch: Batch, scale: float, window: Window | None = None
+def mla_decode(
+    queries: Tensor, latents: LatentCache | None, batch: Batch, scale: float, window: WindowKV | None = None
 ) -> PartialAttention:
-    """queries: [tokens, heads, 512 or 576], for the batch's first tokens"""
+    """Attends with split-KV. queries: [tokens, heads, 512 or 576], for the batch's first tokens."""
     tokens, heads, width = queries.shape
-    cache, tokens_per_entry, selected = entries or (None, 1, None)
+    cache, tokens_per_entry, selected = latents or (None, 1, None)
     rows, ring, size, sinks = window or (None, None, 0, None)
-    head_tiles = ceil_div(heads, ROWS.value)
-    shares = _shares(tokens, head_tiles, size, entries)
-    result = empty_partial(queries, _WIDTH.value)
-    scratch, places = room_for_parts(result, shares)
-    _attend_to_entries[((tokens + shares) * head_tiles,)](
+    head_tiles = cdiv(heads, WGMMA_M.value)
+    split_budget = _split_budget(tokens, head_tiles, size, latents)
+    result = empty_partial(queries, _V_HEAD_DIM.value)
+    scratch, split_info = alloc_ragged_splits(result, split_budget)
+    _hopper_mla_decode_kernel[((tokens + split_budget) * head_tiles,)](
         queries,
         cache,
         None if selected is None else selected.contiguous(),
@@ -88,43 +87,43 @@ def attend(
         sinks,
         *result,
         *scratch,
-        places,
-        *token_places(batch),
+        split_info,
+        *paging_args(batch),
         tokens,
-        shares,
+        split_budget,
         *queries.stride()[:2],
         0 if rows is None else rows.stride(0),
         scale,
         PAGE_STRIDE=0 if cache is None else cache.stride(0),
         PAGE_SIZE=0 if cache is None else cache.shape[2],
         TOKENS_PER_ENTRY=tokens_per_entry,
-        SELECTED=0 if selected is None else selected.shape[1],
+        TOPK=0 if selected is None else selected.shape[1],
         RING_STRIDE=0 if ring is None else ring.stride(0),
-        LENGTH=0 if ring is None else ring.shape[1],
+        RING_LEN=0 if ring is None else ring.shape[1],
         WINDOW=size,
-        TOKENS=MAX_TOKENS,
+        BLOCK_TOKENS=MAX_SPLIT_TOKENS,
         HEADS=heads,
         ENTRY_WIDTH=width,
         num_warps=8,
     )
-    if shares:
-        merge_parts(scratch, places, result, shares)
+    if split_budget:
+        merge_ragged_splits(scratch, split_info, result, split_budget)
     return result
 
 
-def _shares(tokens: int, head_tiles: int, window: int, entries: LatentCache | None) -> int:
-    """As for `find_part`, or 0 if merging parts would take longer than they save."""
-    if entries is None or tokens > MAX_TOKENS:
+def _split_budget(tokens: int, head_tiles: int, window: int, latents: LatentCache | None) -> int:
+    """The budget for `find_split`, or 0 if merging splits would take longer than they save."""
+    if latents is None or tokens > MAX_SPLIT_TOKENS:
         return 0
-    shares = max(1, PROCESSORS // head_tiles)
-    if entries.selected is None:
-        return shares
-    keys, parts = window + entries.selected.shape[1], max(1, shares // power_of_two(tokens))
-    return shares if keys - keys // parts >= _KEYS_PER_MERGE else 0
+    split_budget = max(1, NUM_SMS // head_tiles)
+    if latents.selected is None:
+        return split_budget
+    keys, num_splits = window + latents.selected.shape[1], max(1, split_budget // next_power_of_2(tokens))
+    return split_budget if keys - keys // num_splits >= _KEYS_PER_MERGE else 0
 
 
-@gluon.jit(do_not_specialize=[*TOKEN_PLACES, "tokens", "shares"])
-def _attend_to_entries(
+@gluon.jit(do_not_specialize=[*PAGING_ARGS, "tokens", "split_budget"])
+def _hopper_mla_decode_kernel(
     queries: gl.tensor,
     cache: gl.tensor,  # these five may be None
     selected: gl.tensor,
@@ -132,16 +131,16 @@ def _attend_to_entries(
     ring: gl.tensor,
     sinks: gl.tensor,
     output: gl.tensor,
-    log_mass: gl.tensor,
-    part_outputs: gl.tensor,
-    part_log_masses: gl.tensor,
-    places: gl.tensor,
+    lse: gl.tensor,
+    partial_out: gl.tensor,
+    partial_lse: gl.tensor,
+    split_info: gl.tensor,
     positions: gl.tensor,
     slots: gl.tensor,
     page_table: gl.tensor,
     table_stride: gl.tensor,
     tokens: gl.tensor,
-    shares: gl.tensor,
+    split_budget: gl.tensor,
     token_stride: gl.tensor,
     query_stride: gl.tensor,
     row_stride: gl.tensor,
@@ -149,72 +148,76 @@ def _attend_to_entries(
     PAGE_STRIDE: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     TOKENS_PER_ENTRY: gl.constexpr,
-    SELECTED: gl.constexpr,
+    TOPK: gl.constexpr,
     RING_STRIDE: gl.constexpr,
-    LENGTH: gl.constexpr,
+    RING_LEN: gl.constexpr,
     WINDOW: gl.constexpr,
-    TOKENS: gl.constexpr,  # at least `tokens`, if there are shares
+    BLOCK_TOKENS: gl.constexpr,  # at least `tokens`, with split-KV
     HEADS: gl.constexpr,
     ENTRY_WIDTH: gl.constexpr,
 ) -> None:
-    """A token's keys are numbered through its window, in whole steps, and then through its entries."""
-    RECENT: gl.constexpr = (WINDOW + _KEYS - 1) // _KEYS * _KEYS
-    TILES: gl.constexpr = (HEADS + ROWS - 1) // ROWS
+    """A token's keys are numbered through its window, in whole blocks, and then through its cache entries."""
+    WINDOW_KEYS: gl.constexpr = (WINDOW + _BLOCK_N - 1) // _BLOCK_N * _BLOCK_N
+    HEAD_TILES: gl.constexpr = (HEADS + WGMMA_M - 1) // WGMMA_M
     FLAT: gl.constexpr = gl.BlockedLayout([2], [32], [8], [0])
-    first_head, token = gl.program_id(0) % TILES * ROWS, gl.program_id(0) // TILES
-    part, parts, first_row = 0, 1, 0
-    if shares > 0:
-        each = gl.arange(0, TOKENS, FLAT)
-        counts = (gl.load(positions + each, each < tokens, -1) + 1) // TOKENS_PER_ENTRY
+    first_head, token = gl.program_id(0) % HEAD_TILES * WGMMA_M, gl.program_id(0) // HEAD_TILES
+    split, num_splits, first_row = 0, 1, 0
+    if split_budget > 0:
+        offs_t = gl.arange(0, BLOCK_TOKENS, FLAT)
+        counts = (gl.load(positions + offs_t, offs_t < tokens, -1) + 1) // TOKENS_PER_ENTRY
         if selected is not None:
-            counts = gl.minimum(counts, SELECTED)
-        counts = gl.where(each < tokens, RECENT + counts, 0)
-        token, part, parts, first_row = find_part(token, each, counts, shares, 2 * _KEYS)
+            counts = gl.minimum(counts, TOPK)
+        counts = gl.where(offs_t < tokens, WINDOW_KEYS + counts, 0)
+        token, split, num_splits, first_row = find_split(token, offs_t, counts, split_budget, 2 * _BLOCK_N)
     if token >= tokens:
         return
-    gl.store(places + 2 * token, first_row)
-    gl.store(places + 2 * token + 1, parts)
+    gl.store(split_info + 2 * token, first_row)
+    gl.store(split_info + 2 * token + 1, num_splits)
 
-    own = split_tiles(queries, 1, ROWS, _WIDTH, ENTRY_WIDTH - _WIDTH)
-    keys = split_tiles(queries, _STAGES, _KEYS, _WIDTH, ENTRY_WIDTH - _WIDTH)
-    # The keys, -inf for those that are missing, and when a step is fetched and when it is summed.
-    queue = keys, vectors(_STAGES, _KEYS), signals(_STAGES, 128 + 1), signals(_STAGES, 1)
-    # One step's weights, how much the earlier ones fade, and when those are there.
-    weighing = tiles(queries, 1, ROWS, _KEYS).index(0), vectors(1, ROWS).index(0), signals(1, 1)
-    own_fetched, masses = signals(1, 256), vectors(2, ROWS)
+    q = alloc_tile_pairs(queries, 1, WGMMA_M, _V_HEAD_DIM, ENTRY_WIDTH - _V_HEAD_DIM)
+    keys = alloc_tile_pairs(queries, _STAGES, _BLOCK_N, _V_HEAD_DIM, ENTRY_WIDTH - _V_HEAD_DIM)
+    # The keys, their mask as 0 or -inf, and each stage's full and empty mbarriers.
+    kv_pipe = keys, alloc_vectors(_STAGES, _BLOCK_N), mbarriers(_STAGES, 128 + 1), mbarriers(_STAGES, 1)
+    # One step's probabilities, the accumulator's rescale factor, and their full mbarrier.
+    p_pipe = (
+        alloc_tiles(queries, 1, WGMMA_M, _BLOCK_N).index(0),
+        alloc_vectors(1, WGMMA_M).index(0),
+        mbarriers(1, 1),
+    )
+    q_full, stats = mbarriers(1, 256), alloc_vectors(2, WGMMA_M)
     tl.debug_barrier()
 
-    heads = first_head + gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(8)))
-    own_rows = queries + token.to(gl.int64) * token_stride + heads.to(gl.int64) * query_stride
-    copy_split_rows(own, 0, own_rows, heads < HEADS)
-    signal_when_copied(own_fetched, 0)
+    heads = first_head + gl.arange(0, WGMMA_M, gl.SliceLayout(1, copy_layout(8)))
+    q_rows = queries + token.to(gl.int64) * token_stride + heads.to(gl.int64) * query_stride
+    copy_pair_rows(q, 0, q_rows, heads < HEADS)
+    arrive_after_copy(q_full, 0)
 
     position, slot = gl.load(positions + token), gl.load(slots + token)
     count = 0 if cache is None else (position + 1) // TOKENS_PER_ENTRY
     if selected is not None:
-        selected += token.to(gl.int64) * SELECTED
-        listed = gl.arange(0, triton.next_power_of_2(SELECTED), FLAT)
-        count = gl.max(gl.where(gl.load(selected + listed, listed < SELECTED, -1) >= 0, listed + 1, 0))
-    start, stop = part_bounds(RECENT + count, part, parts, _KEYS)
-    steps = gl.cdiv(stop - start, _KEYS)
+        selected += token.to(gl.int64) * TOPK
+        offs_topk = gl.arange(0, triton.next_power_of_2(TOPK), FLAT)
+        count = gl.max(gl.where(gl.load(selected + offs_topk, offs_topk < TOPK, -1) >= 0, offs_topk + 1, 0))
+    start, stop = split_bounds(WINDOW_KEYS + count, split, num_splits, _BLOCK_N)
+    steps = gl.cdiv(stop - start, _BLOCK_N)
 
-    recent = rows, row_stride, ring, slots, token, slot, position
-    past = cache, selected, page_table + slot * table_stride
-    (weighted,) = gl.warp_specialize(
+    window_args = rows, row_stride, ring, slots, token, slot, position
+    cache_args = cache, selected, page_table + slot * table_stride
+    (acc,) = gl.warp_specialize(
         [
-            (_sum, (queue, weighing, steps)),
-            (_score, (queue, weighing, steps, own, own_fetched, masses, scale * LOG2_E)),
+            (_pv_consumer, (kv_pipe, p_pipe, steps)),
+            (_softmax_consumer, (kv_pipe, p_pipe, steps, q, q_full, stats, scale * LOG2_E)),
             (
-                _fetch,
+                _producer,
                 (
-                    queue,
+                    kv_pipe,
                     start,
                     stop,
-                    recent,
-                    past,
+                    window_args,
+                    cache_args,
                     WINDOW,
                     RING_STRIDE,
-                    LENGTH,
+                    RING_LEN,
                     PAGE_STRIDE,
                     PAGE_SIZE,
                     ENTRY_WIDTH,
@@ -225,139 +228,140 @@ def _attend_to_entries(
         worker_num_regs=[104, 56],
     )
 
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
-    peak, total, fade = masses.index(0).load(BY_ROW), masses.index(1).load(BY_ROW), 1.0
-    heads = first_head + gl.arange(0, ROWS, BY_ROW)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    m_i, l_i, alpha = stats.index(0).load(BY_ROW), stats.index(1).load(BY_ROW), 1.0
+    heads = first_head + gl.arange(0, WGMMA_M, BY_ROW)
     if sinks is not None:
-        sink = gl.load(sinks + heads, (part == 0) & (heads < HEADS), -float("inf")) * LOG2_E
-        new_peak = gl.maximum(peak, sink)
-        fade = gl.exp2(peak - new_peak)
-        peak, total = new_peak, total * fade + gl.exp2(sink - new_peak)
-    means = weighted * gl.where(total == 0, 0.0, fade / total)[:, None]
-    logs = (peak + gl.log2(total)) / LOG2_E
-    if parts == 1:
-        gl.store(log_mass + token * HEADS + heads, logs, heads < HEADS)
-        narrow = gl.convert_layout(means.to(output.dtype.element_ty), row_layout(8))
-        _store(narrow, output, token, first_head, HEADS)
+        sink = gl.load(sinks + heads, (split == 0) & (heads < HEADS), -float("inf")) * LOG2_E
+        m_new = gl.maximum(m_i, sink)
+        alpha = gl.exp2(m_i - m_new)
+        m_i, l_i = m_new, l_i * alpha + gl.exp2(sink - m_new)
+    out = acc * gl.where(l_i == 0, 0.0, alpha / l_i)[:, None]
+    row_lse = (m_i + gl.log2(l_i)) / LOG2_E
+    if num_splits == 1:
+        gl.store(lse + token * HEADS + heads, row_lse, heads < HEADS)
+        out16 = gl.convert_layout(out.to(output.dtype.element_ty), copy_layout(8))
+        _store_output(out16, output, token, first_head, HEADS)
     else:
-        gl.store(part_log_masses + (first_row + part) * HEADS + heads, logs, heads < HEADS)
-        _store(means, part_outputs, first_row + part, first_head, HEADS)
+        gl.store(partial_lse + (first_row + split) * HEADS + heads, row_lse, heads < HEADS)
+        _store_output(out, partial_out, first_row + split, first_head, HEADS)
 
 
 @gluon.jit
-def _store(
-    means: gl.tensor, output: gl.tensor, row: gl.tensor, first_head: gl.tensor, HEADS: gl.constexpr
+def _store_output(
+    out: gl.tensor, output: gl.tensor, row: gl.tensor, first_head: gl.tensor, HEADS: gl.constexpr
 ) -> None:
-    heads = first_head + gl.arange(0, ROWS, gl.SliceLayout(1, means.type.layout))[:, None]
-    channels = gl.arange(0, _WIDTH, gl.SliceLayout(0, means.type.layout))[None, :]
-    gl.store(output + (row.to(gl.int64) * HEADS + heads) * _WIDTH + channels, means, heads < HEADS)
+    heads = first_head + gl.arange(0, WGMMA_M, gl.SliceLayout(1, out.type.layout))[:, None]
+    offs_d = gl.arange(0, _V_HEAD_DIM, gl.SliceLayout(0, out.type.layout))[None, :]
+    gl.store(output + (row.to(gl.int64) * HEADS + heads) * _V_HEAD_DIM + offs_d, out, heads < HEADS)
 
 
 @gluon.jit
-def _fetch(
-    queue: gl.tuple,
+def _producer(
+    kv_pipe: gl.tuple,
     start: gl.tensor,
     stop: gl.tensor,
-    recent: gl.tuple,
-    past: gl.tuple,
+    window_args: gl.tuple,
+    cache_args: gl.tuple,
     WINDOW: gl.constexpr,
     RING_STRIDE: gl.constexpr,
-    LENGTH: gl.constexpr,
+    RING_LEN: gl.constexpr,
     PAGE_STRIDE: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     ENTRY_WIDTH: gl.constexpr,
 ) -> None:
-    RECENT: gl.constexpr = (WINDOW + _KEYS - 1) // _KEYS * _KEYS
-    rows, row_stride, ring, slots, token, slot, position = recent
-    cache, selected, pages = past
-    in_step, step = gl.arange(0, _KEYS, gl.SliceLayout(1, row_layout(4))), 0
+    WINDOW_KEYS: gl.constexpr = (WINDOW + _BLOCK_N - 1) // _BLOCK_N * _BLOCK_N
+    rows, row_stride, ring, slots, token, slot, position = window_args
+    cache, selected, pages = cache_args
+    offs_n, step = gl.arange(0, _BLOCK_N, gl.SliceLayout(1, copy_layout(4))), 0
     if WINDOW:
-        for first in range(start, gl.minimum(stop, RECENT), _KEYS):
-            back = first + in_step
+        for first in range(start, gl.minimum(stop, WINDOW_KEYS), _BLOCK_N):
+            back = first + offs_n
             is_in_batch = gl.load(slots + token - back, back <= token, -1) == slot
-            in_ring = ring + slot.to(gl.int64) * RING_STRIDE + (position - back) % LENGTH * ENTRY_WIDTH
+            in_ring = ring + slot.to(gl.int64) * RING_STRIDE + (position - back) % RING_LEN * ENTRY_WIDTH
             sources = gl.where(is_in_batch, rows + (token - back).to(gl.int64) * row_stride, in_ring)
-            _enqueue(queue, step, gl.multiple_of(sources, 16), (back < WINDOW) & (back <= position))
+            _load_stage(kv_pipe, step, gl.multiple_of(sources, 16), (back < WINDOW) & (back <= position))
             step += 1
     if cache is not None:
-        start, stop = gl.maximum(start - RECENT, 0), stop - RECENT
+        start, stop = gl.maximum(start - WINDOW_KEYS, 0), stop - WINDOW_KEYS
         # Pages are looked up one step ahead, and entries two, so that copying waits for neither.
-        entries = _entries(selected, start + in_step, stop)
-        following = _entries(selected, start + _KEYS + in_step, stop)
+        entries = _entry_indices(selected, start + offs_n, stop)
+        next_entries = _entry_indices(selected, start + _BLOCK_N + offs_n, stop)
         page = gl.load(pages + entries // PAGE_SIZE, entries >= 0, 0)
-        for first in range(start, stop, _KEYS):
+        for first in range(start, stop, _BLOCK_N):
             sources = (
                 cache + page.to(gl.int64) * PAGE_STRIDE + gl.maximum(entries, 0) % PAGE_SIZE * ENTRY_WIDTH
             )
-            exists = entries >= 0
-            entries, following = following, _entries(selected, first + 2 * _KEYS + in_step, stop)
+            kv_mask = entries >= 0
+            entries = next_entries
+            next_entries = _entry_indices(selected, first + 2 * _BLOCK_N + offs_n, stop)
             page = gl.load(pages + entries // PAGE_SIZE, entries >= 0, 0)
-            _enqueue(queue, step, sources, exists)
+            _load_stage(kv_pipe, step, sources, kv_mask)
             step += 1
 
 
 @gluon.jit
-def _entries(selected: gl.tensor, numbers: gl.tensor, stop: gl.tensor) -> gl.tensor:
-    """Where in their sequence these are, or -1."""
-    if selected is None:
-        entries = gl.where(numbers < stop, numbers, -1)
+def _entry_indices(selected: gl.tensor, offs_n: gl.tensor, stop: gl.tensor) -> gl.tensor:
+    """The keys' indices in their sequence, or -1."""
+    if selected is None:  # noqa: SIM108 (this one is decided when compiling)
+        entries = gl.where(offs_n < stop, offs_n, -1)
     else:
-        entries = gl.load(selected + numbers, numbers < stop, -1)
+        entries = gl.load(selected + offs_n, offs_n < stop, -1)
     return entries
 
 
 @gluon.jit
-def _enqueue(queue: gl.tuple, step: gl.tensor, sources: gl.tensor, exists: gl.tensor) -> None:
-    keys, hidden, fetched, summed = queue
-    wait(summed, step - _STAGES)
-    copy_split_rows(keys, step, sources, exists)
-    signal_when_copied(fetched, step)
-    at(hidden, step).store(gl.where(exists, 0.0, -float("inf")))
-    signal(fetched, step)
+def _load_stage(kv_pipe: gl.tuple, step: gl.tensor, sources: gl.tensor, kv_mask: gl.tensor) -> None:
+    keys, mask_bias, kv_full, kv_empty = kv_pipe
+    wait(kv_empty, step - _STAGES)
+    copy_pair_rows(keys, step, sources, kv_mask)
+    arrive_after_copy(kv_full, step)
+    stage_of(mask_bias, step).store(gl.where(kv_mask, 0.0, -float("inf")))
+    arrive(kv_full, step)
 
 
 @gluon.jit
-def _score(
-    queue: gl.tuple,
-    weighing: gl.tuple,
+def _softmax_consumer(
+    kv_pipe: gl.tuple,
+    p_pipe: gl.tuple,
     steps: gl.tensor,
-    own: gl.tuple,
-    own_fetched: gl.tensor,
-    masses: gl.tensor,
+    q: gl.tuple,
+    q_full: gl.tensor,
+    stats: gl.tensor,
     scale: gl.tensor,
 ) -> None:
-    """Leaves in `masses` each row's highest score, and relative to it the sum of its weights."""
-    keys, hidden, fetched, summed = queue
-    shared_weights, shared_fade, weighed = weighing
-    LAYOUT: gl.constexpr = product_layout(_KEYS)
-    peak = gl.full([ROWS], -1e38, gl.float32, gl.SliceLayout(1, LAYOUT))
-    total = gl.zeros_like(peak)
-    wait(own_fetched, 0)
+    """Computes QK and the online softmax. Leaves each row's m_i and l_i in `stats`."""
+    keys, mask_bias, kv_full, kv_empty = kv_pipe
+    p_smem, alpha_smem, p_full = p_pipe
+    LAYOUT: gl.constexpr = wgmma_layout(_BLOCK_N)
+    m_i = gl.full([WGMMA_M], -1e38, gl.float32, gl.SliceLayout(1, LAYOUT))
+    l_i = gl.zeros_like(m_i)
+    wait(q_full, 0)
     for step in range(steps):
-        wait(fetched, step)
-        pending, bias = start_scores(own, 0, keys, step), at(hidden, step).load(gl.SliceLayout(0, LAYOUT))
+        wait(kv_full, step)
+        pending, bias = issue_qk(q, 0, keys, step), stage_of(mask_bias, step).load(gl.SliceLayout(0, LAYOUT))
         scores = warpgroup_mma_wait(0, deps=[pending]) * scale + bias[None, :]
-        new_peak = gl.maximum(peak, gl.max(scores, 1))
-        weights, fade = gl.exp2(scores - new_peak[:, None]), gl.exp2(peak - new_peak)
-        wait(summed, step - 1)
-        shared_weights.store(weights.to(shared_weights.dtype))
-        shared_fade.store(fade)
+        m_new = gl.maximum(m_i, gl.max(scores, 1))
+        p, alpha = gl.exp2(scores - m_new[:, None]), gl.exp2(m_i - m_new)
+        wait(kv_empty, step - 1)
+        p_smem.store(p.to(p_smem.dtype))
+        alpha_smem.store(alpha)
         fence_async_shared()
-        signal(weighed, step)
-        peak, total = new_peak, total * fade + gl.sum(weights, 1)
-    masses.index(0).store(peak)
-    masses.index(1).store(total)
+        arrive(p_full, step)
+        m_i, l_i = m_new, l_i * alpha + gl.sum(p, 1)
+    stats.index(0).store(m_i)
+    stats.index(1).store(l_i)
 
 
 @gluon.jit
-def _sum(queue: gl.tuple, weighing: gl.tuple, steps: gl.tensor) -> gl.tuple:
-    keys, _, _, summed = queue
-    weights, fade, weighed = weighing
-    LAYOUT: gl.constexpr = product_layout(_WIDTH, 8)
-    weighted = gl.zeros([ROWS, _WIDTH], gl.float32, LAYOUT)
+def _pv_consumer(kv_pipe: gl.tuple, p_pipe: gl.tuple, steps: gl.tensor) -> gl.tuple:
+    keys, _, _, kv_empty = kv_pipe
+    p, alpha, p_full = p_pipe
+    LAYOUT: gl.constexpr = wgmma_layout(_V_HEAD_DIM, 8)
+    acc = gl.zeros([WGMMA_M, _V_HEAD_DIM], gl.float32, LAYOUT)
     for step in range(steps):
-        wait(weighed, step)
-        weighted *= fade.load(gl.SliceLayout(1, LAYOUT))[:, None]
-        weighted = warpgroup_mma(weights, at(keys[0], step), weighted)
-        signal(summed, step)
-    return (weighted,)
+        wait(p_full, step)
+        acc *= alpha.load(gl.SliceLayout(1, LAYOUT))[:, None]
+        acc = warpgroup_mma(p, stage_of(keys[0], step), acc)
+        arrive(kv_empty, step)
+    return (acc,)

@@ -1,8 +1,8 @@
-"""Causal attention for chunks, whose keys are in pages or in a piece of expanded latents.
+"""Warp-specialized causal prefill attention, over paged KV or a segment of up-projected MLA latents.
 
-A *tile* is consecutive tokens times the heads that share their keys. Each processor has one program, which takes
-tile after tile. One team fetches, and each of two or three others has 64 of the tile's rows. A team takes one step's
-softmax while the tensor cores weigh the values of the step before.
+A tile is consecutive tokens times a GQA group's heads. The kernel is persistent: each SM has one program, which
+takes tile after tile. A producer warp group loads, and each of two or three consumers has 64 of the tile's rows.
+A consumer computes one step's softmax while the tensor cores run the PV wgmma of the step before.
 """
 
 import math
@@ -15,163 +15,168 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.triton.attention.split_kv import PROCESSORS
-from crossfeed.models.kernels.triton.hopper import can_multiply
+from crossfeed.models.kernels.triton.hopper import can_use_wgmma
 from crossfeed.models.kernels.triton.hopper.shared_memory import (
-    ROWS,
-    at,
+    WGMMA_M,
+    alloc_tile_pairs,
+    alloc_tiles,
+    arrive,
+    arrive_after_copy,
+    copy_layout,
+    copy_pair_rows,
     copy_rows,
-    copy_split_rows,
-    product_layout,
-    row_layout,
-    signal,
-    signal_when_copied,
-    signals,
-    split_tiles,
-    start_scores,
-    tiles,
+    issue_qk,
+    mbarriers,
+    stage_of,
     wait,
+    wgmma_layout,
 )
-from crossfeed.models.kernels.triton.tiles import ceil_div
+from crossfeed.models.kernels.triton.tiles import NUM_SMS, cdiv
 
-_KEYS, _STAGES = gl.constexpr(128), gl.constexpr(2)  # keys in a step; steps in shared memory
-_TEAMS = {128: 2, 64: 3}  # by width. Narrow heads have twice the softmax for each product.
-_NARROW_GROUP = 8  # with fewer heads to share narrow keys, the portable kernel is as fast
+_BLOCK_N, _STAGES = gl.constexpr(128), gl.constexpr(2)
+_CONSUMERS = {128: 2, 64: 3}  # by head_dim. Small heads have twice the softmax for each wgmma.
+_MIN_GQA_GROUP_64 = 8  # at head_dim 64 with a smaller GQA group, the portable kernel is as fast
 
 
-class Piece(NamedTuple):
-    """As in `mla_prefill_attention`."""
+class ContextSegment(NamedTuple):
+    """One segment of the contexts in `mla_prefill_attention`."""
 
     chunks: range
-    origin: int  # of the first of those
+    origin: int  # of the first chunk
     block: int
-    rotary_keys: Tensor  # [rows, rotary]
-    means: Tensor
-    log_totals: Tensor
+    k_pe: Tensor  # [rows, rope dim]
+    partial_out: Tensor
+    partial_lse: Tensor
 
 
-class _Shape(NamedTuple):
-    """What a kernel is compiled for."""
+class _PrefillSpec(NamedTuple):
+    """The kernel's compile-time constants."""
 
-    teams: int  # that attend
-    rows: int  # of a tile
-    width: int  # of a head's own keys, and of its values
+    consumers: int  # warp groups
+    block_m: int
+    head_dim: int  # of a head's own keys, and of its values
     heads: int
-    group: int  # heads that share their keys
-    together: int  # how many groups run at one time: few enough for their keys to stay cached
-    rotary: int  # further channels of a key, which all heads share
+    gqa_group: int  # query heads per KV head
+    l2_heads: int  # how many KV heads run at one time: few enough for their keys to stay in L2
+    rope_dim: int  # further channels of a key, which all heads share
     query_stride: int
     page_stride: int
     head_stride: int
     row_stride: int
-    rotary_stride: int
-    page_size: int  # 0 for a piece
-    run: int  # consecutive keys that one thread fetches, all from one page
+    k_pe_stride: int
+    page_size: int  # 0 for a segment
+    keys_per_thread: int  # consecutive, and all from one page
     block: int  # 0 for pages
     token_stride: int  # as in Batch
     query_stages: int
 
 
-def suits(queries: Tensor, keys: Tensor, key_width: int, value_width: int) -> bool:
-    widths = key_width, queries.shape[2] - key_width, value_width
-    is_wide = widths in ((128, 0, 128), (128, 64, 128))
-    is_narrow = widths == (64, 0, 64) and queries.shape[1] >= _NARROW_GROUP * keys.shape[1]
-    return (is_wide or is_narrow) and can_multiply(queries, keys)
+def is_supported(queries: Tensor, keys: Tensor, nope_dim: int, v_head_dim: int) -> bool:
+    widths = nope_dim, queries.shape[2] - nope_dim, v_head_dim
+    is_128 = widths in ((128, 0, 128), (128, 64, 128))
+    is_64 = widths == (64, 0, 64) and queries.shape[1] >= _MIN_GQA_GROUP_64 * keys.shape[1]
+    return (is_128 or is_64) and can_use_wgmma(queries, keys)
 
 
-def attend(
-    queries: Tensor, keys: Tensor, batch: Batch, scale: float, output: Tensor, piece: Piece | None = None
+def prefill_attention(
+    queries: Tensor,
+    keys: Tensor,
+    batch: Batch,
+    scale: float,
+    output: Tensor,
+    segment: ContextSegment | None = None,
 ) -> None:
-    """Weights are 2 ** (score * scale).
+    """Fills `output`. `scale` is for a base-2 softmax.
 
-    keys: [pages, kv heads, rows, key | value]. A piece is one page.
+    keys: [pages, kv heads, rows, key | value]. A segment is one page.
     output: [the batch's last tokens, heads, value]
     """
     heads, (_, kv_heads, page_size, _) = queries.shape[1], keys.shape
     width = output.shape[2]
-    shape = _Shape(
-        teams=_TEAMS[width],
-        rows=_TEAMS[width] * ROWS.value,
-        width=width,
+    spec = _PrefillSpec(
+        consumers=_CONSUMERS[width],
+        block_m=_CONSUMERS[width] * WGMMA_M.value,
+        head_dim=width,
         heads=heads,
-        group=heads // kv_heads,
-        together=math.gcd(kv_heads, 16),
-        rotary=piece.rotary_keys.shape[1] if piece else 0,
+        gqa_group=heads // kv_heads,
+        l2_heads=math.gcd(kv_heads, 16),
+        rope_dim=segment.k_pe.shape[1] if segment else 0,
         query_stride=queries.stride(0),
-        page_stride=0 if piece else keys.stride(0),
+        page_stride=0 if segment else keys.stride(0),
         head_stride=keys.stride(1),
         row_stride=keys.stride(2),
-        rotary_stride=piece.rotary_keys.stride(0) if piece else 0,
-        page_size=0 if piece else page_size,
-        run=8 if piece else math.gcd(page_size, 8),
-        block=piece.block if piece else 0,
+        k_pe_stride=segment.k_pe.stride(0) if segment else 0,
+        page_size=0 if segment else page_size,
+        keys_per_thread=8 if segment else math.gcd(page_size, 8),
+        block=segment.block if segment else 0,
         token_stride=batch.stride,
-        query_stages=1 if piece else 2,  # as shared memory allows
+        query_stages=1 if segment else 2,  # as shared memory allows
     )
-    chunks = piece.chunks if piece else range(len(batch.chunks))
+    chunks = segment.chunks if segment else range(len(batch.chunks))
     spans = batch.chunks[chunks.start : chunks.stop]
-    count = kv_heads * sum(ceil_div(span.length * shape.group, shape.rows) for span in spans)
-    _attend_chunks[(min(count, PROCESSORS),)](
+    count = kv_heads * sum(cdiv(span.length * spec.gqa_group, spec.block_m) for span in spans)
+    _hopper_prefill_kernel[(min(count, NUM_SMS),)](
         queries,
         keys,
         output,
-        *((piece.rotary_keys, piece.means, piece.log_totals) if piece else (None, None, None)),
+        *((segment.k_pe, segment.partial_out, segment.partial_lse) if segment else (None, None, None)),
         queries.new_zeros(1, dtype=torch.int32),
         batch.chunk_table,
         batch.page_table,
         batch.page_table.stride(0),
         count,
         chunks.start,
-        *((piece.origin, page_size) if piece else (0, 2**31 - 1)),
+        *((segment.origin, page_size) if segment else (0, 2**31 - 1)),
         len(queries) - len(output),
         scale,
-        shape,
+        spec,
         num_warps=4,
     )
 
 
-_COUNTS = ["table_stride", "count", "first_chunk", "first_origin", "piece_length", "first_output"]
+_COUNTS = ["table_stride", "count", "first_chunk", "first_origin", "segment_length", "first_output"]
 
 
 @gluon.jit(do_not_specialize=["chunk_table", "page_table", *_COUNTS])
-def _attend_chunks(
+def _hopper_prefill_kernel(
     queries: gl.tensor,
     keys: gl.tensor,
     output: gl.tensor,
-    rotary_keys: gl.tensor,  # these three are None for pages
-    means: gl.tensor,
-    log_totals: gl.tensor,
-    taken: gl.tensor,  # counts the tiles, after each program's first
+    k_pe: gl.tensor,  # these three are None for pages
+    partial_out: gl.tensor,
+    partial_lse: gl.tensor,
+    counter: gl.tensor,  # counts the tiles, after each program's first
     chunk_table: gl.tensor,
     page_table: gl.tensor,
     table_stride: gl.tensor,
     count: gl.tensor,  # of tiles
     first_chunk: gl.tensor,
     first_origin: gl.tensor,
-    piece_length: gl.tensor,
+    segment_length: gl.tensor,
     first_output: gl.tensor,
     scale: gl.tensor,
     S: gl.constexpr,
 ) -> None:
-    # A queue is a ring of tiles, and the signals that a place is filled and that it is used up.
-    own = split_tiles(queries, S.query_stages * S.teams, ROWS, S.width, S.rotary)
-    own_queue = own, signals(S.query_stages, 128 + 1), signals(S.query_stages, S.teams)
-    key_tiles = split_tiles(queries, _STAGES, _KEYS, S.width, S.rotary)
-    key_queue = key_tiles, signals(_STAGES, 128), signals(_STAGES, S.teams)
-    value_queue = tiles(queries, _STAGES, _KEYS, S.width), signals(_STAGES, 128), signals(_STAGES, S.teams)
-    # The tiles' numbers travel with their queries. One past the last ends a team.
-    numbers = gl.allocate_shared_memory(gl.int32, [S.query_stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    queues = own_queue, key_queue, value_queue, numbers, signals(S.teams, 1)
+    # A pipe is a ring of tiles, with each stage's full and empty mbarriers.
+    q_smem = alloc_tile_pairs(queries, S.query_stages * S.consumers, WGMMA_M, S.head_dim, S.rope_dim)
+    q_pipe = q_smem, mbarriers(S.query_stages, 128 + 1), mbarriers(S.query_stages, S.consumers)
+    k_smem = alloc_tile_pairs(queries, _STAGES, _BLOCK_N, S.head_dim, S.rope_dim)
+    k_pipe = k_smem, mbarriers(_STAGES, 128), mbarriers(_STAGES, S.consumers)
+    v_smem = alloc_tiles(queries, _STAGES, _BLOCK_N, S.head_dim)
+    v_pipe = v_smem, mbarriers(_STAGES, 128), mbarriers(_STAGES, S.consumers)
+    # Tile ids travel with their queries. An id past the last ends a consumer.
+    tile_ids = gl.allocate_shared_memory(gl.int32, [S.query_stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    pipes = q_pipe, k_pipe, v_pipe, tile_ids, mbarriers(S.consumers, 1)
 
-    work = (chunk_table + 4 * first_chunk, 0, first_origin), count, piece_length
-    sources = queries, keys, rotary_keys, page_table, table_stride
-    results = output, means, log_totals, first_output
-    if S.teams == 2:
+    work = (chunk_table + 4 * first_chunk, 0, first_origin), count, segment_length
+    sources = queries, keys, k_pe, page_table, table_stride
+    outputs = output, partial_out, partial_lse, first_output
+    if S.consumers == 2:
         gl.warp_specialize(
             [
-                (_fetch, (queues, work, sources, taken, S)),
-                (_attend, (queues, work, results, scale, 0, S)),
-                (_attend, (queues, work, results, scale, 1, S)),
+                (_producer, (pipes, work, sources, counter, S)),
+                (_consumer, (pipes, work, outputs, scale, 0, S)),
+                (_consumer, (pipes, work, outputs, scale, 1, S)),
             ],
             worker_num_warps=[4, 4],
             worker_num_regs=[224, 224],
@@ -179,10 +184,10 @@ def _attend_chunks(
     else:
         gl.warp_specialize(
             [
-                (_fetch, (queues, work, sources, taken, S)),
-                (_attend, (queues, work, results, scale, 0, S)),
-                (_attend, (queues, work, results, scale, 1, S)),
-                (_attend, (queues, work, results, scale, 2, S)),
+                (_producer, (pipes, work, sources, counter, S)),
+                (_consumer, (pipes, work, outputs, scale, 0, S)),
+                (_consumer, (pipes, work, outputs, scale, 1, S)),
+                (_consumer, (pipes, work, outputs, scale, 2, S)),
             ],
             worker_num_warps=[4, 4, 4],
             worker_num_regs=[160, 160, 160],
@@ -190,16 +195,16 @@ def _attend_chunks(
 
 
 @gluon.jit
-def _row_tiles(span: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(gl.load(span + 1) * S.group, S.rows)
+def _m_tiles(span: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(gl.load(span + 1) * S.gqa_group, S.block_m)
 
 
 @gluon.jit
-def _walk_to(number: gl.tensor, chunk: gl.tuple, S: gl.constexpr) -> gl.tuple:
-    """The chunk that has a tile: its span, its first tile's number, and its origin. Numbers only rise."""
+def _advance_to_chunk(tile_id: gl.tensor, chunk: gl.tuple, S: gl.constexpr) -> gl.tuple:
+    """Finds a tile's chunk: its span, its first tile's id, and its origin. Tile ids only rise."""
     span, first, origin = chunk
-    while number >= first + _row_tiles(span, S) * (S.heads // S.group):
-        first += _row_tiles(span, S) * (S.heads // S.group)
+    while tile_id >= first + _m_tiles(span, S) * (S.heads // S.gqa_group):
+        first += _m_tiles(span, S) * (S.heads // S.gqa_group)
         if S.block:
             context = gl.load(span + 3) + (gl.load(span + 1) - 1) * S.token_stride + 1
             origin += gl.cdiv(context, S.block) * S.block
@@ -208,45 +213,40 @@ def _walk_to(number: gl.tensor, chunk: gl.tuple, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _locate(number: gl.tensor, chunk: gl.tuple, piece_length: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    """A tile's KV head and first row, where its keys start and end, and its steps within the piece."""
+def _locate_tile(tile_id: gl.tensor, chunk: gl.tuple, segment_length: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """A tile's KV head and first row, where its keys start and end, and its steps within the segment."""
     span, first, origin = chunk
-    row_tiles, turn = _row_tiles(span, S), (number - first) // S.together
-    kv_head = turn // row_tiles * S.together + (number - first) % S.together
-    first_row = (row_tiles - 1 - turn % row_tiles) * S.rows  # those with the most keys come first
-    last_token = gl.minimum((first_row + S.rows - 1) // S.group, gl.load(span + 1) - 1)
+    m_tiles, order = _m_tiles(span, S), (tile_id - first) // S.l2_heads
+    kv_head = order // m_tiles * S.l2_heads + (tile_id - first) % S.l2_heads
+    m_start = (m_tiles - 1 - order % m_tiles) * S.block_m  # tiles with the most keys come first
+    last_token = gl.minimum((m_start + S.block_m - 1) // S.gqa_group, gl.load(span + 1) - 1)
     start, end = gl.maximum(origin, 0), origin + gl.load(span + 3) + last_token * S.token_stride + 1
-    return (
-        kv_head,
-        first_row,
-        start,
-        end,
-        gl.maximum(gl.cdiv(gl.minimum(end, piece_length) - start, _KEYS), 1),
-    )
+    steps = gl.maximum(gl.cdiv(gl.minimum(end, segment_length) - start, _BLOCK_N), 1)
+    return kv_head, m_start, start, end, steps
 
 
 @gluon.jit
-def _fetch(queues: gl.tuple, work: gl.tuple, sources: gl.tuple, taken: gl.tensor, S: gl.constexpr) -> None:
-    own_queue, key_queue, value_queue, numbers, _ = queues
-    own, own_filled, own_used = own_queue
-    key_tiles, keys_filled, keys_used = key_queue
-    value_tiles, values_filled, values_used = value_queue
-    chunk, count, piece_length = work
-    queries, keys, rotary_keys, page_table, table_stride = sources
-    in_step = gl.arange(0, _KEYS, gl.SliceLayout(1, row_layout(4, S.run)))
-    runs, in_run = in_step // S.run * S.run, in_step % S.run
+def _producer(
+    pipes: gl.tuple, work: gl.tuple, sources: gl.tuple, counter: gl.tensor, S: gl.constexpr
+) -> None:
+    q_pipe, k_pipe, v_pipe, tile_ids, _ = pipes
+    q_smem, q_full, q_empty = q_pipe
+    k_smem, k_full, k_empty = k_pipe
+    v_smem, v_full, v_empty = v_pipe
+    chunk, count, segment_length = work
+    queries, keys, k_pe, page_table, table_stride = sources
+    offs_n = gl.arange(0, _BLOCK_N, gl.SliceLayout(1, copy_layout(4, S.keys_per_thread)))
+    runs, in_run = offs_n // S.keys_per_thread * S.keys_per_thread, offs_n % S.keys_per_thread
 
-    number, lap, step = gl.program_id(0), 0, 0
-    while number < count:
-        chunk = _walk_to(number, chunk, S)
-        kv_head, first_row, start, end, steps = _locate(number, chunk, piece_length, S)
-        pages, head_keys = (
-            page_table + gl.load(chunk[0] + 2) * table_stride,
-            keys + kv_head.to(gl.int64) * S.head_stride,
-        )
-        for done in range(steps):  # from the last keys to the first
-            first = start + (steps - 1 - done) * _KEYS
-            exists = in_step < end - first
+    tile_id, tile_iter, step = gl.program_id(0), 0, 0
+    while tile_id < count:
+        chunk = _advance_to_chunk(tile_id, chunk, S)
+        kv_head, m_start, start, end, steps = _locate_tile(tile_id, chunk, segment_length, S)
+        pages = page_table + gl.load(chunk[0] + 2) * table_stride
+        head_keys = keys + kv_head.to(gl.int64) * S.head_stride
+        for n in range(steps):  # from the last keys to the first
+            first = start + (steps - 1 - n) * _BLOCK_N
+            kv_mask = offs_n < end - first
             if S.page_size:
                 page = gl.load(pages + (first + runs) // S.page_size, runs < end - first, 0)
                 rows = (
@@ -257,149 +257,154 @@ def _fetch(queues: gl.tuple, work: gl.tuple, sources: gl.tuple, taken: gl.tensor
             else:
                 rows = head_keys + (first + runs) * S.row_stride
             rows += in_run * S.row_stride
-            wait(keys_used, step - _STAGES)
-            copy_rows(at(key_tiles[0], step), rows, exists)
-            if S.rotary:
-                shared_rows = rotary_keys + (first + runs) * S.rotary_stride + in_run * S.rotary_stride
-                copy_rows(at(key_tiles[1], step), shared_rows, exists)
-            signal_when_copied(keys_filled, step)
-            if done == 0:
-                wait(own_used, lap - S.query_stages)
-                _fetch_queries(own, lap, queries, chunk[0], kv_head, first_row, S)
-                _announce(number, numbers, own_filled, lap)
-            wait(values_used, step - _STAGES)
-            copy_rows(at(value_tiles, step), rows + S.width, exists)
-            signal_when_copied(values_filled, step)
+            wait(k_empty, step - _STAGES)
+            copy_rows(stage_of(k_smem[0], step), rows, kv_mask)
+            if S.rope_dim:
+                k_pe_rows = k_pe + (first + runs) * S.k_pe_stride + in_run * S.k_pe_stride
+                copy_rows(stage_of(k_smem[1], step), k_pe_rows, kv_mask)
+            arrive_after_copy(k_full, step)
+            if n == 0:
+                wait(q_empty, tile_iter - S.query_stages)
+                _load_queries(q_smem, tile_iter, queries, chunk[0], kv_head, m_start, S)
+                _publish_tile(tile_id, tile_ids, q_full, tile_iter)
+            wait(v_empty, step - _STAGES)
+            copy_rows(stage_of(v_smem, step), rows + S.head_dim, kv_mask)
+            arrive_after_copy(v_full, step)
             step += 1
-        number, lap = gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed"), lap + 1
-    wait(own_used, lap - S.query_stages)
-    _announce(number, numbers, own_filled, lap)
-    wait(own_filled, lap)
+        tile_id, tile_iter = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"), tile_iter + 1
+    wait(q_empty, tile_iter - S.query_stages)
+    _publish_tile(tile_id, tile_ids, q_full, tile_iter)
+    wait(q_full, tile_iter)
 
 
 @gluon.jit
-def _fetch_queries(
-    own: gl.tuple,
-    lap: gl.tensor,
+def _load_queries(
+    q_smem: gl.tuple,
+    tile_iter: gl.tensor,
     queries: gl.tensor,
     span: gl.tensor,
     kv_head: gl.tensor,
-    first_row: gl.tensor,
+    m_start: gl.tensor,
     S: gl.constexpr,
 ) -> None:
     offset, length = gl.load(span), gl.load(span + 1)
-    for team in range(S.teams):
-        rows = first_row + team * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(4)))
-        tokens, heads = rows // S.group, kv_head * S.group + rows % S.group
-        sources = queries + (offset + tokens).to(gl.int64) * S.query_stride + heads * (S.width + S.rotary)
-        copy_split_rows(own, lap * S.teams + team, sources, tokens < length)
+    for consumer in range(S.consumers):
+        rows = m_start + consumer * WGMMA_M + gl.arange(0, WGMMA_M, gl.SliceLayout(1, copy_layout(4)))
+        tokens, heads = rows // S.gqa_group, kv_head * S.gqa_group + rows % S.gqa_group
+        sources = (
+            queries + (offset + tokens).to(gl.int64) * S.query_stride + heads * (S.head_dim + S.rope_dim)
+        )
+        copy_pair_rows(q_smem, tile_iter * S.consumers + consumer, sources, tokens < length)
 
 
 @gluon.constexpr_function
-def _one_number() -> gl.BlockedLayout:
+def _scalar_layout() -> gl.BlockedLayout:
     return gl.BlockedLayout([1], [32], [4], [0])
 
 
 @gluon.jit
-def _announce(number: gl.tensor, numbers: gl.tensor, filled: gl.tensor, lap: gl.tensor) -> None:
-    at(numbers, lap).store(gl.full([1], number, gl.int32, _one_number()))
-    signal_when_copied(filled, lap)
-    signal(filled, lap)
+def _publish_tile(tile_id: gl.tensor, tile_ids: gl.tensor, full: gl.tensor, tile_iter: gl.tensor) -> None:
+    stage_of(tile_ids, tile_iter).store(gl.full([1], tile_id, gl.int32, _scalar_layout()))
+    arrive_after_copy(full, tile_iter)
+    arrive(full, tile_iter)
 
 
 @gluon.jit
-def _next_number(queues: gl.tuple, lap: gl.tensor) -> gl.tensor:
-    wait(queues[0][1], lap)
-    return gl.max(at(queues[3], lap).load(_one_number()), 0)
+def _next_tile(pipes: gl.tuple, tile_iter: gl.tensor) -> gl.tensor:
+    wait(pipes[0][1], tile_iter)
+    return gl.max(stage_of(pipes[3], tile_iter).load(_scalar_layout()), 0)
 
 
 @gluon.jit
-def _attend(
-    queues: gl.tuple, work: gl.tuple, results: gl.tuple, scale: gl.tensor, TEAM: gl.constexpr, S: gl.constexpr
+def _consumer(
+    pipes: gl.tuple,
+    work: gl.tuple,
+    outputs: gl.tuple,
+    scale: gl.tensor,
+    CONSUMER: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
-    own_queue, key_queue, value_queue, _, turns = queues
-    own, _, own_used = own_queue
-    key_tiles, keys_filled, keys_used = key_queue
-    value_tiles, values_filled, values_used = value_queue
-    chunk, count, piece_length = work
-    LAYOUT: gl.constexpr = product_layout(_KEYS)  # of the scores
-    lap, step = 0, 0
-    number = _next_number(queues, lap)
-    while number < count:
-        chunk = _walk_to(number, chunk, S)
-        kv_head, first_row, start, end, steps = _locate(number, chunk, piece_length, S)
-        first_row += TEAM * ROWS
+    q_pipe, k_pipe, v_pipe, _, pingpong = pipes
+    q_smem, _, q_empty = q_pipe
+    k_smem, k_full, k_empty = k_pipe
+    v_smem, v_full, v_empty = v_pipe
+    chunk, count, segment_length = work
+    LAYOUT: gl.constexpr = wgmma_layout(_BLOCK_N)  # of the scores
+    tile_iter, step = 0, 0
+    tile_id = _next_tile(pipes, tile_iter)
+    while tile_id < count:
+        chunk = _advance_to_chunk(tile_id, chunk, S)
+        kv_head, m_start, start, end, steps = _locate_tile(tile_id, chunk, segment_length, S)
+        m_start += CONSUMER * WGMMA_M
         # These count from the first key of the last step, which is taken first.
-        position = chunk[2] + gl.load(chunk[0] + 3) - start - (steps - 1) * _KEYS
-        rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-        last_visible = position + rows // S.group * S.token_stride
-        # Only the first few steps have keys to hide.
-        hiding = gl.cdiv(_KEYS - 1 - position - first_row // S.group * S.token_stride, _KEYS)
+        position = chunk[2] + gl.load(chunk[0] + 3) - start - (steps - 1) * _BLOCK_N
+        rows = m_start + gl.arange(0, WGMMA_M, gl.SliceLayout(1, LAYOUT))
+        last_visible = position + rows // S.gqa_group * S.token_stride
+        # Only the first few steps need the causal mask.
+        masked_steps = gl.cdiv(_BLOCK_N - 1 - position - m_start // S.gqa_group * S.token_stride, _BLOCK_N)
 
-        peak = gl.full([ROWS], -1e38, gl.float32, gl.SliceLayout(1, LAYOUT))
-        weighted = gl.full([ROWS, S.width], 0.0, gl.float32, product_layout(S.width))
-        wait(keys_filled, step)
-        _take_turn(turns, step, TEAM)
-        pending = start_scores(own, lap * S.teams + TEAM, key_tiles, step)
-        signal(turns, TEAM + 1)
-        scores = warpgroup_mma_wait(0, deps=[pending])
-        signal(keys_used, step)
-        wide, peak, total, _fade = _softmax(_hide(scores, last_visible), peak, gl.zeros_like(peak), scale)
-        weights = _as_operand(wide, value_tiles)
-        for done in range(1, steps):
-            wait(keys_filled, step + 1)
-            wait(values_filled, step)
-            _take_turn(turns, step + 1, TEAM)
-            pending = start_scores(own, lap * S.teams + TEAM, key_tiles, step + 1)
-            summing = warpgroup_mma(weights, at(value_tiles, step), weighted, is_async=True)
-            signal(turns, TEAM + 1)
-            scores = warpgroup_mma_wait(1, deps=[pending])
-            signal(keys_used, step + 1)
-            if done < hiding:
-                scores = _hide(scores, last_visible + done * _KEYS)
-            wide, peak, total, fade = _softmax(scores, peak, total, scale)
-            wait(values_filled, step)  # long past, but it keeps the assembler from moving the next line up
-            weighted, weights = warpgroup_mma_wait(0, deps=[summing, weights])
-            signal(values_used, step)
-            weights = _as_operand(wide, value_tiles)
-            weighted *= _by_row(fade, weighted)[:, None]
+        m_i = gl.full([WGMMA_M], -1e38, gl.float32, gl.SliceLayout(1, LAYOUT))
+        acc = gl.full([WGMMA_M, S.head_dim], 0.0, gl.float32, wgmma_layout(S.head_dim))
+        wait(k_full, step)
+        _pingpong_wait(pingpong, step, CONSUMER)
+        pending_qk = issue_qk(q_smem, tile_iter * S.consumers + CONSUMER, k_smem, step)
+        arrive(pingpong, CONSUMER + 1)
+        scores = warpgroup_mma_wait(0, deps=[pending_qk])
+        arrive(k_empty, step)
+        p32, m_i, l_i, _alpha = _softmax(_causal_mask(scores, last_visible), m_i, gl.zeros_like(m_i), scale)
+        p = _as_operand(p32, v_smem)
+        for n in range(1, steps):
+            wait(k_full, step + 1)
+            wait(v_full, step)
+            _pingpong_wait(pingpong, step + 1, CONSUMER)
+            pending_qk = issue_qk(q_smem, tile_iter * S.consumers + CONSUMER, k_smem, step + 1)
+            pending_pv = warpgroup_mma(p, stage_of(v_smem, step), acc, is_async=True)
+            arrive(pingpong, CONSUMER + 1)
+            scores = warpgroup_mma_wait(1, deps=[pending_qk])
+            arrive(k_empty, step + 1)
+            if n < masked_steps:
+                scores = _causal_mask(scores, last_visible + n * _BLOCK_N)
+            p32, m_i, l_i, alpha = _softmax(scores, m_i, l_i, scale)
+            wait(v_full, step)  # long past, but it keeps the assembler from moving the next line up
+            acc, p = warpgroup_mma_wait(0, deps=[pending_pv, p])
+            arrive(v_empty, step)
+            p = _as_operand(p32, v_smem)
+            acc *= _by_row(alpha, acc)[:, None]
             step += 1
-        signal(own_used, lap)
-        wait(values_filled, step)
-        weighted = warpgroup_mma(weights, at(value_tiles, step), weighted)
-        signal(values_used, step)
+        arrive(q_empty, tile_iter)
+        wait(v_full, step)
+        acc = warpgroup_mma(p, stage_of(v_smem, step), acc)
+        arrive(v_empty, step)
 
-        if end > start:  # or an earlier piece finished these rows
-            _store(results, (peak, total, weighted), chunk, kv_head, first_row, end <= piece_length, S)
-        lap, step = lap + 1, step + 1
-        number = _next_number(queues, lap)
-
-
-@gluon.jit
-def _take_turn(turns: gl.tensor, step: gl.tensor, TEAM: gl.constexpr) -> None:
-    """The teams start their products in turn, so that one's run during another's softmax."""
-    mbarrier.wait(turns.index(TEAM), (step + (TEAM == 0)) & 1)
+        if end > start:  # or an earlier segment finished these rows
+            _epilogue(outputs, (m_i, l_i, acc), chunk, kv_head, m_start, end <= segment_length, S)
+        tile_iter, step = tile_iter + 1, step + 1
+        tile_id = _next_tile(pipes, tile_iter)
 
 
 @gluon.jit
-def _hide(scores: gl.tensor, last_visible: gl.tensor) -> gl.tensor:
+def _pingpong_wait(pingpong: gl.tensor, step: gl.tensor, CONSUMER: gl.constexpr) -> None:
+    """Ping-pong scheduling: consumers issue their wgmmas in turn, so that one's run during another's softmax."""
+    mbarrier.wait(pingpong.index(CONSUMER), (step + (CONSUMER == 0)) & 1)
+
+
+@gluon.jit
+def _causal_mask(scores: gl.tensor, last_visible: gl.tensor) -> gl.tensor:
     keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     return gl.where(keys[None, :] <= last_visible[:, None], scores, -float("inf"))
 
 
 @gluon.jit
-def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor) -> gl.tuple:
-    """The weights, the new peak and total, and how much the earlier weights fade."""
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-    weights, fade = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
-    return weights, new_peak, total * fade + gl.sum(weights, 1), fade
+def _softmax(scores: gl.tensor, m_i: gl.tensor, l_i: gl.tensor, scale: gl.tensor) -> gl.tuple:
+    """One online softmax step. Returns the probabilities, the new m_i and l_i, and the rescale factor."""
+    m_new = gl.maximum(m_i, gl.max(scores, 1) * scale)
+    p, alpha = gl.exp2(scores * scale - m_new[:, None]), gl.exp2(m_i - m_new)
+    return p, m_new, l_i * alpha + gl.sum(p, 1), alpha
 
 
 @gluon.jit
-def _as_operand(weights: gl.tensor, values: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(
-        weights.to(values.dtype), gl.DotOperandLayout(0, product_layout(values.shape[2]), 2)
-    )
+def _as_operand(p: gl.tensor, values: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(p.to(values.dtype), gl.DotOperandLayout(0, wgmma_layout(values.shape[2]), 2))
 
 
 @gluon.jit
@@ -408,40 +413,36 @@ def _by_row(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _store(
-    results: gl.tuple,
-    sums: gl.tuple,
+def _epilogue(
+    outputs: gl.tuple,
+    state: gl.tuple,
     chunk: gl.tuple,
     kv_head: gl.tensor,
-    first_row: gl.tensor,
+    m_start: gl.tensor,
     is_finished: gl.tensor,
     S: gl.constexpr,
 ) -> None:
-    output, means, log_totals, first_output = results
+    output, partial_out, partial_lse, first_output = outputs
     span, _, origin = chunk
-    peak, total, weighted = _by_row(sums[0], sums[2]), _by_row(sums[1], sums[2]), sums[2]
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
-    rows = first_row + gl.arange(0, ROWS, BY_ROW)
-    tokens, heads = rows // S.group, kv_head * S.group + rows % S.group
-    places, is_row = (
-        (gl.load(span) - first_output + tokens).to(gl.int64) * S.heads + heads,
-        tokens < gl.load(span + 1),
+    m_i, l_i, acc = _by_row(state[0], state[2]), _by_row(state[1], state[2]), state[2]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    rows = m_start + gl.arange(0, WGMMA_M, BY_ROW)
+    tokens, heads = rows // S.gqa_group, kv_head * S.gqa_group + rows % S.gqa_group
+    out_rows = (gl.load(span) - first_output + tokens).to(gl.int64) * S.heads + heads
+    row_mask = tokens < gl.load(span + 1)
+    offs_d = (
+        out_rows[:, None] * S.head_dim + gl.arange(0, S.head_dim, gl.SliceLayout(0, acc.type.layout))[None, :]
     )
-    channels = (
-        places[:, None] * S.width + gl.arange(0, S.width, gl.SliceLayout(0, weighted.type.layout))[None, :]
-    )
-    if means is not None:  # noqa: SIM102 (this one is decided when compiling)
+    if partial_out is not None:  # noqa: SIM102 (this one is decided when compiling)
         if origin < 0:
-            earlier = gl.load(log_totals + places, is_row, 0.0)
-            new_peak = gl.maximum(peak, earlier)
-            fade, mass = gl.exp2(peak - new_peak), gl.exp2(earlier - new_peak)
-            weighted = (
-                weighted * fade[:, None] + gl.load(means + channels, is_row[:, None], 0.0) * mass[:, None]
-            )
-            peak, total = new_peak, total * fade + mass
-    weighted *= (1 / total)[:, None]
+            prev_lse = gl.load(partial_lse + out_rows, row_mask, 0.0)
+            m_new = gl.maximum(m_i, prev_lse)
+            alpha, beta = gl.exp2(m_i - m_new), gl.exp2(prev_lse - m_new)
+            acc = acc * alpha[:, None] + gl.load(partial_out + offs_d, row_mask[:, None], 0.0) * beta[:, None]
+            m_i, l_i = m_new, l_i * alpha + beta
+    acc *= (1 / l_i)[:, None]
     if is_finished:
-        gl.store(output + channels, weighted, is_row[:, None])
-    elif means is not None:
-        gl.store(means + channels, weighted, is_row[:, None])
-        gl.store(log_totals + places, peak + gl.log2(total), is_row)
+        gl.store(output + offs_d, acc, row_mask[:, None])
+    elif partial_out is not None:
+        gl.store(partial_out + offs_d, acc, row_mask[:, None])
+        gl.store(partial_lse + out_rows, m_i + gl.log2(l_i), row_mask)

@@ -1,7 +1,7 @@
-"""Shared memory: the tiles that teams hand each other, and the signals that say when.
+"""Shared memory for warp specialization: multi-stage tile buffers, their mbarriers, cp.async copies and wgmma.
 
-Both come in rings, in which a loop's `step` takes the next place. A *split* tile is a tuple of one or two that
-lie side by side, since a tile's sides are powers of two: 576 channels are 512 and 64.
+Buffers and mbarriers are rings of pipeline stages, indexed by a loop's `step`. A tile pair is a tuple of one or
+two tiles side by side, since a tile's sides are powers of two: MLA's 576 channels are 512 and 64.
 """
 
 import triton.language as tl
@@ -9,95 +9,95 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, warpgroup_mma
 
-ROWS = gl.constexpr(64)  # of a team's products
+WGMMA_M = gl.constexpr(64)  # the rows of a warp group's wgmma
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # by version
 
 
 @gluon.constexpr_function
-def row_layout(warps: int, run: int = 1) -> gl.BlockedLayout:
-    """A thread has 16 bytes of each of `run` consecutive rows."""
-    return gl.BlockedLayout([run, 8], [4, 8], [warps, 1], [1, 0])
+def copy_layout(warps: int, rows_per_thread: int = 1) -> gl.BlockedLayout:
+    """The layout for cp.async: a thread has 16 bytes of each of `rows_per_thread` consecutive rows."""
+    return gl.BlockedLayout([rows_per_thread, 8], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, warps // 4], [16, min(128, columns * 4 // warps), 16])
+def wgmma_layout(n: int, warps: int = 4) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, warps // 4], [16, min(128, n * 4 // warps), 16])
 
 
 @gluon.jit
-def tiles(like: gl.tensor, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+def alloc_tiles(like: gl.tensor, STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    return gl.allocate_shared_memory(like.dtype.element_ty, [COUNT, HEIGHT, WIDTH], LAYOUT)
+    return gl.allocate_shared_memory(like.dtype.element_ty, [STAGES, ROWS, WIDTH], LAYOUT)
 
 
 @gluon.jit
-def split_tiles(
-    like: gl.tensor, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, EXTRA: gl.constexpr
+def alloc_tile_pairs(
+    like: gl.tensor, STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, ROPE_DIM: gl.constexpr
 ) -> gl.tuple:
-    split: gl.tuple = (tiles(like, COUNT, HEIGHT, WIDTH),)
-    if EXTRA:
-        split += (tiles(like, COUNT, HEIGHT, EXTRA),)
-    return split
+    pair: gl.tuple = (alloc_tiles(like, STAGES, ROWS, WIDTH),)
+    if ROPE_DIM:
+        pair += (alloc_tiles(like, STAGES, ROWS, ROPE_DIM),)
+    return pair
 
 
 @gluon.jit
-def vectors(COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.tensor:
-    return gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def alloc_vectors(STAGES: gl.constexpr, LENGTH: gl.constexpr) -> gl.tensor:
+    return gl.allocate_shared_memory(gl.float32, [STAGES, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def signals(COUNT: gl.constexpr, SENDERS: gl.constexpr) -> gl.tensor:
-    """A step is signalled once SENDERS have done so."""
-    ring = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for place in gl.static_range(COUNT):
-        mbarrier.init(ring.index(place), SENDERS)
+def mbarriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+    """Allocates a ring of mbarriers. A step completes after ARRIVALS arrivals."""
+    ring = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(ring.index(stage), ARRIVALS)
     return ring
 
 
 @gluon.jit
-def at(ring: gl.tensor, step: gl.tensor) -> gl.tensor:
+def stage_of(ring: gl.tensor, step: gl.tensor) -> gl.tensor:
     return ring.index((gl.to_tensor(step).to(gl.uint32) % ring.shape[0]).to(gl.int32))
 
 
 @gluon.jit
 def wait(ring: gl.tensor, step: gl.tensor) -> None:
-    """The steps of the lap before the first, which are negative, count as signalled."""
-    later = gl.to_tensor(step + ring.shape[0]).to(gl.uint32)
-    mbarrier.wait(at(ring, later), ((later // ring.shape[0] + 1) % 2).to(gl.int32))
+    """Waits for a step's mbarrier. Negative steps, of the phase before the first, count as complete."""
+    shifted = gl.to_tensor(step + ring.shape[0]).to(gl.uint32)
+    mbarrier.wait(stage_of(ring, shifted), ((shifted // ring.shape[0] + 1) % 2).to(gl.int32))
 
 
 @gluon.jit
-def signal(ring: gl.tensor, step: gl.tensor) -> None:
-    """The team is one sender."""
+def arrive(ring: gl.tensor, step: gl.tensor) -> None:
+    """Arrives once for the whole warp group."""
     tl.debug_barrier()
-    mbarrier.arrive(at(ring, step))
+    mbarrier.arrive(stage_of(ring, step))
 
 
 @gluon.jit
-def signal_when_copied(ring: gl.tensor, step: gl.tensor) -> None:
-    """Each thread is a sender."""
-    async_copy.mbarrier_arrive(at(ring, step), increment_count=False)
+def arrive_after_copy(ring: gl.tensor, step: gl.tensor) -> None:
+    """Arrives once for each thread, when its cp.async copies have landed."""
+    async_copy.mbarrier_arrive(stage_of(ring, step), increment_count=False)
 
 
 @gluon.jit
-def copy_rows(tile: gl.tensor, rows: gl.tensor, exists: gl.tensor) -> None:
-    """Starts the copy. Missing rows become zeros: memory that was never written may hold NaN."""
-    channels = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
-    _copy(tile, rows[:, None] + channels[None, :], None if exists is None else exists[:, None])
+def copy_rows(tile: gl.tensor, rows: gl.tensor, mask: gl.tensor) -> None:
+    """Starts a cp.async copy. Masked rows become zeros: memory that was never written may hold NaN."""
+    offs_d = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
+    _copy(tile, rows[:, None] + offs_d[None, :], None if mask is None else mask[:, None])
 
 
 @gluon.jit
-def copy_split_rows(split: gl.tuple, step: gl.tensor, rows: gl.tensor, exists: gl.tensor) -> None:
-    for side in gl.static_range(len(split)):
-        copy_rows(at(split[side], step), rows + side * split[0].shape[2], exists)
+def copy_pair_rows(pair: gl.tuple, step: gl.tensor, rows: gl.tensor, mask: gl.tensor) -> None:
+    for side in gl.static_range(len(pair)):
+        copy_rows(stage_of(pair[side], step), rows + side * pair[0].shape[2], mask)
 
 
 @gluon.jit
-def start_scores(queries: gl.tuple, place: gl.tensor, keys: gl.tuple, step: gl.tensor) -> gl.tensor:
-    """[ROWS, keys], once waited for. Both are rings of split tiles."""
-    KEYS: gl.constexpr = keys[0].shape[1]
-    scores = gl.zeros([ROWS, KEYS], gl.float32, product_layout(KEYS))
+def issue_qk(queries: gl.tuple, stage: gl.tensor, keys: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """Issues the asynchronous QK wgmma, [WGMMA_M, BLOCK_N]. Both operands are rings of tile pairs."""
+    BLOCK_N: gl.constexpr = keys[0].shape[1]
+    scores = gl.zeros([WGMMA_M, BLOCK_N], gl.float32, wgmma_layout(BLOCK_N))
     for side in gl.static_range(len(keys)):
-        own, columns = at(queries[side], place), at(keys[side], step).permute((1, 0))
-        scores = warpgroup_mma(own, columns, scores, use_acc=side > 0, is_async=True)
+        q, k_t = stage_of(queries[side], stage), stage_of(keys[side], step).permute((1, 0))
+        scores = warpgroup_mma(q, k_t, scores, use_acc=side > 0, is_async=True)
     return scores

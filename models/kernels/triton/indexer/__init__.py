@@ -1,4 +1,4 @@
-"""Chooses what each token attends to: one kernel scores the candidates, and another keeps the best."""
+"""The sparse attention indexer: one kernel scores each token's candidates, and another selects the top-k."""
 
 from collections.abc import Iterator
 
@@ -6,39 +6,40 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.triton.attention.split_kv import MAX_TOKENS
-from crossfeed.models.kernels.triton.indexer.scores import Scoring, write_scores
-from crossfeed.models.kernels.triton.indexer.top_k import keep_best
-from crossfeed.models.kernels.triton.tiles import ceil_div
+from crossfeed.models.kernels.triton.attention.split_kv import MAX_SPLIT_TOKENS
+from crossfeed.models.kernels.triton.indexer.scores import IndexerScoring, indexer_scores
+from crossfeed.models.kernels.triton.indexer.top_k import topk_per_row
+from crossfeed.models.kernels.triton.tiles import cdiv
 
-_SCORES_AT_ONCE = 2**26  # at 8 bytes each
+_MAX_SCORES = 2**26  # at 8 bytes each
 _ROW_ALIGNMENT = 16  # scores
 
 
-def select(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, top_k: int) -> Tensor:
-    """[tokens, lists, top_k], int32, in any order and then -1s."""
-    tokens, lists = len(queries), scoring.lists(queries.shape[1])
+def select_topk(queries: Tensor, cache: Tensor, batch: Batch, scoring: IndexerScoring, top_k: int) -> Tensor:
+    """Returns each token's top-k candidates: [tokens, selections, top_k], int32, in any order and then -1s."""
+    tokens, selections = len(queries), scoring.selections(queries.shape[1])
 
     def row_length(context: int) -> int:
-        return ceil_div(ceil_div(context, scoring.tokens_per_candidate), _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        return cdiv(cdiv(context, scoring.tokens_per_candidate), _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
     # The scratch does not depend on the contexts, so a warm-up meets its full size.
-    longest = row_length(batch.page_table.shape[1] * cache.shape[2] * scoring.tokens_per_entry)
-    room = max(lists * longest, min(tokens * lists * longest, _SCORES_AT_ONCE))
-    scores, indices = queries.new_empty(room, dtype=torch.float32), queries.new_empty(room, dtype=torch.int32)
-    selected = queries.new_empty(tokens, lists, top_k, dtype=torch.int32)
+    max_row_length = row_length(batch.page_table.shape[1] * cache.shape[2] * scoring.tokens_per_entry)
+    capacity = max(selections * max_row_length, min(tokens * selections * max_row_length, _MAX_SCORES))
+    scores = queries.new_empty(capacity, dtype=torch.float32)
+    indices = queries.new_empty(capacity, dtype=torch.int32)
+    selected = queries.new_empty(tokens, selections, top_k, dtype=torch.int32)
 
-    # Only the device knows the contexts of one-token sequences.
-    kinds = [(range(batch.decodes), longest, MAX_TOKENS)]
+    # Only the device knows the decodes' context lengths.
+    ranges = [(range(batch.decodes), max_row_length, MAX_SPLIT_TOKENS)]
     if batch.chunks:
         context = max(map(batch.context, batch.chunks))
-        kinds.append((range(batch.decodes, tokens), row_length(context), tokens))
-    for kind, length, most in kinds:
-        for some in _pieces(kind, min(most, room // (lists * length))):
-            write_scores(queries, cache, batch, scoring, top_k, some, scores, length)
-            keep_best(scores, indices, length, batch.positions, scoring, some, selected)
+        ranges.append((range(batch.decodes, tokens), row_length(context), tokens))
+    for token_range, length, max_tokens in ranges:
+        for token_batch in _token_batches(token_range, min(max_tokens, capacity // (selections * length))):
+            indexer_scores(queries, cache, batch, scoring, top_k, token_batch, scores, length)
+            topk_per_row(scores, indices, length, batch.positions, scoring, token_batch, selected)
     return selected
 
 
-def _pieces(tokens: range, size: int) -> Iterator[range]:
+def _token_batches(tokens: range, size: int) -> Iterator[range]:
     return (tokens[start : start + size] for start in range(0, len(tokens), size))

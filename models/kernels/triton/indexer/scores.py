@@ -1,4 +1,4 @@
-"""Scores a token's candidates, which are entries or blocks of entries, by their index keys."""
+"""Indexer logits: scores a token's candidates, which are cache entries or blocks of them, by their index keys."""
 
 import functools
 from typing import NamedTuple
@@ -10,16 +10,17 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.block_sparse import BlockSparseConfig
-from crossfeed.models.kernels.triton.attention.sparse_decode import require_width, with_dense_rows
-from crossfeed.models.kernels.triton.attention.split_kv import MAX_TOKENS, PROCESSORS, find_part, part_bounds
+from crossfeed.models.kernels.triton.attention.sparse_decode import contiguous_rows, require_width
+from crossfeed.models.kernels.triton.attention.split_kv import MAX_SPLIT_TOKENS, find_split, split_bounds
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, paging_args
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import Tile, ceil_div, has_hoppers_shared_memory, power_of_two
+from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv, has_hopper_smem, next_power_of_2
 
-_LARGEST_BLOCK = 128
+_MAX_BLOCK_SIZE = 128
 
 
-class Scoring(NamedTuple):
-    """With `weights`, as in `indexer_topk`. With `blocks` and `scale`, as in `select_blocks`."""
+class IndexerScoring(NamedTuple):
+    """How to score: with `weights` as in `indexer_topk`, or with `blocks` and `scale` as in `select_blocks`."""
 
     weights: Tensor | None = None
     tokens_per_entry: int = 1
@@ -30,41 +31,40 @@ class Scoring(NamedTuple):
     def tokens_per_candidate(self) -> int:
         return self.blocks.size if self.blocks else self.tokens_per_entry
 
-    def lists(self, heads: int) -> int:
-        """How many choices one token makes."""
+    def selections(self, heads: int) -> int:
+        """How many top-k selections one token makes."""
         return heads if self.blocks else 1
 
 
-def write_scores(
+def indexer_scores(
     queries: Tensor,
     cache: Tensor,
     batch: Batch,
-    scoring: Scoring,
+    scoring: IndexerScoring,
     top_k: int,
     tokens: range,
     scores: Tensor,
     row_length: int,
 ) -> None:
-    """Fills `scores` as [tokens, lists, row_length], as far as each token has candidates.
+    """Fills `scores` as [tokens, selections, row_length], as far as each token has candidates.
 
-    `tokens` are all in chunks, or up to MAX_TOKENS one-token sequences.
-    The rows of a token that has no more than `top_k` may be left out.
+    `tokens` are all in prefill chunks, or are up to MAX_SPLIT_TOKENS decodes.
+    The rows of a token that has no more than `top_k` candidates may be left out.
     """
     (_, heads, width), blocks = queries.shape, scoring.blocks
-    queries = with_dense_rows(queries)
+    queries = contiguous_rows(queries)
     decodes = tokens.start < batch.decodes
-    tile, at_once = _plan(heads, width, blocks and blocks.size, decodes, queries.itemsize)
-    together = 1 if decodes else tile.rows // power_of_two(heads)
-    groups, shares = ceil_div(len(tokens), together), at_once * PROCESSORS
-    _write_scores[(groups + shares,) if decodes else (groups, max(1, shares // groups))](
+    tile, programs_per_sm = _tile_config(heads, width, blocks and blocks.size, decodes, queries.itemsize)
+    block_q = 1 if decodes else tile.block_m // next_power_of_2(heads)
+    q_tiles, split_budget = cdiv(len(tokens), block_q), programs_per_sm * NUM_SMS
+    _indexer_scores_kernel[
+        (q_tiles + split_budget,) if decodes else (q_tiles, max(1, split_budget // q_tiles))
+    ](
         queries,
         scoring.weights,
         cache,
         scores,
-        batch.positions,
-        batch.slots,
-        batch.page_table,
-        batch.page_table.stride(0),
+        *paging_args(batch),
         tokens.start,
         tokens.stop,
         row_length,
@@ -75,46 +75,47 @@ def write_scores(
         PAGE_SIZE=cache.shape[2],
         ENTRY_WIDTH=cache.shape[3],
         TOKENS_PER_ENTRY=scoring.tokens_per_entry,
-        ALL_CHOSEN=top_k * (blocks.size if blocks else 1),
+        DENSE_LIMIT=top_k * (blocks.size if blocks else 1),
         INITIAL=blocks and blocks.initial,
         LOCAL=blocks and blocks.local,
         POOLING=blocks and blocks.pooling,
         HEADS=heads,
         WIDTH=width,
-        TOKENS=together,
-        SHARED_OUT=MAX_TOKENS if decodes else 0,
-        ROWS=tile.rows,
-        KEYS=tile.columns,
-        STEP=blocks.size if blocks else tile.columns,
+        BLOCK_Q=block_q,
+        SPLIT_TOKENS=MAX_SPLIT_TOKENS if decodes else 0,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        STEP=blocks.size if blocks else tile.block_n,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
 @functools.cache
-def _plan(heads: int, width: int, block_size: int | None, decodes: bool, itemsize: int) -> tuple[Tile, int]:
-    """The tile, and how many programs a processor gets.
+def _tile_config(
+    heads: int, width: int, block_size: int | None, decodes: bool, itemsize: int
+) -> tuple[Tile, int]:
+    """The tile, and how many programs an SM gets.
 
     Rows are tokens times heads. A chunk's tokens share their keys, so a tile takes several.
     """
     require_width("index keys", width)
-    if block_size and block_size > _LARGEST_BLOCK:
-        raise SetupError(f"attention on a GPU supports blocks of up to {_LARGEST_BLOCK}, not {block_size}")
-    rows, keys = max(16, power_of_two(heads)), max(16, power_of_two(block_size or (128 if decodes else 64)))
+    if block_size and block_size > _MAX_BLOCK_SIZE:
+        raise SetupError(f"attention on a GPU supports blocks of up to {_MAX_BLOCK_SIZE}, not {block_size}")
+    block_m = max(16, next_power_of_2(heads))
+    block_n = max(16, next_power_of_2(block_size or (128 if decodes else 64)))
     if itemsize == 4:
-        return Tile(rows, keys, width, warps=8, stages=1), 2 if decodes else 4
+        return Tile(block_m, block_n, width, warps=8, stages=1), 2 if decodes else 4
     if not decodes:
-        return Tile(max(256, rows), keys, width, warps=8 if block_size else 4, stages=3), 4
-    if not block_size and heads <= 64 and width == 128 and has_hoppers_shared_memory():
-        return Tile(rows, 256, width, warps=8, stages=3), 1  # which nearly fills the shared memory
-    return Tile(rows, keys, width, warps=4, stages=3), 2
+        return Tile(max(256, block_m), block_n, width, warps=8 if block_size else 4, stages=3), 4
+    if not block_size and heads <= 64 and width == 128 and has_hopper_smem():
+        return Tile(block_m, 256, width, warps=8, stages=3), 1  # which nearly fills the shared memory
+    return Tile(block_m, block_n, width, warps=4, stages=3), 2
 
 
 @pdl_kernel
-@triton.jit(
-    do_not_specialize=["positions", "slots", "page_table", "table_stride", "first_token", "end_token"]
-)
-def _write_scores(
+@triton.jit(do_not_specialize=[*PAGING_ARGS, "first_token", "end_token"])
+def _indexer_scores_kernel(
     queries: tl.tensor,
     weights: tl.tensor,  # or None
     cache: tl.tensor,
@@ -135,80 +136,81 @@ def _write_scores(
     PAGE_SIZE: tl.constexpr,
     ENTRY_WIDTH: tl.constexpr,
     TOKENS_PER_ENTRY: tl.constexpr,
-    ALL_CHOSEN: tl.constexpr,  # up to this many entries
+    DENSE_LIMIT: tl.constexpr,  # up to this many entries, all are selected
     INITIAL: tl.constexpr,
     LOCAL: tl.constexpr,
     POOLING: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOKENS: tl.constexpr,
-    SHARED_OUT: tl.constexpr,  # room for all the tokens, if their contexts decide their numbers of parts
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    SPLIT_TOKENS: tl.constexpr,  # at least the number of tokens, for load-balanced split-KV; otherwise 0
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """A program takes TOKENS tokens of the batch, and one part of their keys."""
+    """A program takes BLOCK_Q tokens of the batch, and one split of their keys."""
     pdl_wait()
-    base, part, parts = first_token + tl.program_id(0) * TOKENS, tl.program_id(1), tl.num_programs(1)
-    if SHARED_OUT:
-        each = tl.arange(0, SHARED_OUT)
-        contexts = tl.load(positions + first_token + each, first_token + each < end_token, -1) + 1
-        shares = tl.num_programs(0) - (end_token - first_token)
-        base, part, parts, _ = find_part(
-            tl.program_id(0), each, contexts // TOKENS_PER_ENTRY, shares, SHORTEST=32
+    base, split, num_splits = first_token + tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.num_programs(1)
+    if SPLIT_TOKENS:
+        offs_t = tl.arange(0, SPLIT_TOKENS)
+        contexts = tl.load(positions + first_token + offs_t, first_token + offs_t < end_token, -1) + 1
+        split_budget = tl.num_programs(0) - (end_token - first_token)
+        base, split, num_splits, _ = find_split(
+            tl.program_id(0), offs_t, contexts // TOKENS_PER_ENTRY, split_budget, MIN_LEN=32
         )
         base += first_token
-    end = tl.minimum(base + TOKENS, end_token)
-    tokens, heads = base + tl.arange(0, ROWS) // (ROWS // TOKENS), tl.arange(0, ROWS) % (ROWS // TOKENS)
-    is_row = (tokens < end) & (heads < HEADS)
-    channels, in_step = tl.arange(0, WIDTH)[None, :], tl.arange(0, KEYS)
-    own_rows = tokens.to(tl.int64) * token_stride + heads.to(tl.int64) * query_stride
-    own = tl.load(queries + own_rows[:, None] + channels, is_row[:, None], 0.0)
+    end = tl.minimum(base + BLOCK_Q, end_token)
+    tokens = base + tl.arange(0, BLOCK_M) // (BLOCK_M // BLOCK_Q)
+    heads = tl.arange(0, BLOCK_M) % (BLOCK_M // BLOCK_Q)
+    row_mask = (tokens < end) & (heads < HEADS)
+    offs_d, offs_n = tl.arange(0, WIDTH)[None, :], tl.arange(0, BLOCK_N)
+    q_offs = tokens.to(tl.int64) * token_stride + heads.to(tl.int64) * query_stride
+    q = tl.load(queries + q_offs[:, None] + offs_d, row_mask[:, None], 0.0)
     if weights is not None:
         head_weights = tl.load(
-            weights + tokens * weights_token_stride + heads * weights_head_stride, is_row, 0.0
+            weights + tokens * weights_token_stride + heads * weights_head_stride, row_mask, 0.0
         )
         head_weights = head_weights.to(tl.float32)
     else:
-        row_positions = tl.load(positions + tokens, is_row, 0)
+        row_positions = tl.load(positions + tokens, row_mask, 0)
 
-    group, first = base + tl.arange(0, TOKENS), base
+    tile_tokens, first = base + tl.arange(0, BLOCK_Q), base
     while first < end:  # once for each sequence among the tokens
         slot = tl.load(slots + first)
-        is_other = (group > first) & (tl.load(slots + group, group < end, -1) != slot)
-        after = tl.min(tl.where(is_other, group, end))
+        is_other = (tile_tokens > first) & (tl.load(slots + tile_tokens, tile_tokens < end, -1) != slot)
+        after = tl.min(tl.where(is_other, tile_tokens, end))
         visible = (tl.load(positions + after - 1) + 1) // TOKENS_PER_ENTRY
-        start, stop = part_bounds(tl.where(visible > ALL_CHOSEN, visible, 0), part, parts, STEP)
+        start, stop = split_bounds(tl.where(visible > DENSE_LIMIT, visible, 0), split, num_splits, STEP)
 
         pages = page_table + slot * table_stride
-        page = tl.load(pages + (start + in_step) // PAGE_SIZE, start + in_step < stop, 0)
+        page = tl.load(pages + (start + offs_n) // PAGE_SIZE, start + offs_n < stop, 0)
         for step in range(start, stop, STEP):
-            entries = tl.multiple_of(step, STEP) + in_step
+            entries = tl.multiple_of(step, STEP) + offs_n
             offsets = page.to(tl.int64) * PAGE_STRIDE + entries % PAGE_SIZE * ENTRY_WIDTH
             page = tl.load(pages + (entries + STEP) // PAGE_SIZE, entries + STEP < stop, 0)
-            keys = tl.load(cache + offsets[:, None] + channels, entries[:, None] < stop, 0.0)
+            keys = tl.load(cache + offsets[:, None] + offs_d, entries[:, None] < stop, 0.0)
             if weights is not None:
-                sums = _sum_over_heads(own, keys, head_weights, TOKENS)
-                is_own = (group >= first) & (group < after)
-                targets = scores + ((group - first_token) * row_length)[None, :] + entries[:, None]
-                tl.store(targets, sums, is_own[None, :] & (entries < stop)[:, None])
+                sums = _sum_over_heads(q, keys, head_weights, BLOCK_Q)
+                store_mask = (tile_tokens >= first) & (tile_tokens < after)
+                targets = scores + ((tile_tokens - first_token) * row_length)[None, :] + entries[:, None]
+                tl.store(targets, sums, store_mask[None, :] & (entries < stop)[:, None])
             else:
-                pooled = _pool_block(own, keys, row_positions - step, scale, STEP, POOLING)
+                pooled = _pool_block(q, keys, row_positions - step, scale, STEP, POOLING)
                 block = step // STEP
                 is_forced = (block < INITIAL) | (block > row_positions // STEP - LOCAL)
                 targets = scores + ((tokens - first_token) * HEADS + heads) * row_length + block
-                is_own = is_row & (tokens >= first) & (tokens < after)
-                tl.store(targets, tl.where(is_forced, float("inf"), pooled), is_own)
+                store_mask = row_mask & (tokens >= first) & (tokens < after)
+                tl.store(targets, tl.where(is_forced, float("inf"), pooled), store_mask)
         first = after
 
 
 @triton.jit
 def _sum_over_heads(
-    queries: tl.tensor, keys: tl.tensor, weights: tl.tensor, TOKENS: tl.constexpr
+    queries: tl.tensor, keys: tl.tensor, weights: tl.tensor, BLOCK_Q: tl.constexpr
 ) -> tl.tensor:
-    """[keys, tokens]. Heads are the product's columns, which a thread sums mostly by itself."""
-    products = tl.maximum(tl.dot(keys, tl.trans(queries), input_precision="ieee"), 0.0) * weights[None, :]
-    return tl.sum(tl.reshape(products, (keys.shape[0], TOKENS, queries.shape[0] // TOKENS)), 2)
+    """Weighted ReLU logits, [keys, tokens]. Heads are the GEMM's columns, which a thread sums mostly by itself."""
+    logits = tl.maximum(tl.dot(keys, tl.trans(queries), input_precision="ieee"), 0.0) * weights[None, :]
+    return tl.sum(tl.reshape(logits, (keys.shape[0], BLOCK_Q, queries.shape[0] // BLOCK_Q)), 2)
 
 
 @triton.jit
@@ -220,10 +222,10 @@ def _pool_block(
     SIZE: tl.constexpr,
     POOLING: tl.constexpr,
 ) -> tl.tensor:
-    """[rows]. A row that sees none of the block gets a score that nothing reads."""
+    """Pools a block's logits into [rows]. A row that sees none of the block gets a score that nothing reads."""
     is_visible = tl.arange(0, keys.shape[0])[None, :] <= tl.minimum(last_visible, SIZE - 1)[:, None]
-    products = tl.where(is_visible, tl.dot(queries, tl.trans(keys), input_precision="ieee"), -1e30)
-    pooled = tl.max(products, 1)
+    logits = tl.where(is_visible, tl.dot(queries, tl.trans(keys), input_precision="ieee"), -1e30)
+    pooled = tl.max(logits, 1)
     if POOLING == "lse":
-        pooled = pooled * scale + tl.log(tl.sum(tl.exp((products - pooled[:, None]) * scale), 1))
+        pooled = pooled * scale + tl.log(tl.sum(tl.exp((logits - pooled[:, None]) * scale), 1))
     return pooled

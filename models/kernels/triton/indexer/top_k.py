@@ -1,6 +1,6 @@
 """An exact top-k of rows whose lengths only the device knows: one program per row.
 
-The k-th best score is found bit by bit, which takes up to 32 counts. So a long row is first thinned out to
+A bitwise radix select finds the k-th score, which takes up to 32 passes. So a long row is first filtered down to
 about what registers hold.
 """
 
@@ -10,171 +10,169 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.kernels.triton.attention.split_kv import PROCESSORS
-from crossfeed.models.kernels.triton.indexer.scores import Scoring
+from crossfeed.models.kernels.triton.indexer.scores import IndexerScoring
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.ranking import rank, score_of
-from crossfeed.models.kernels.triton.tiles import ceil_div, power_of_two
+from crossfeed.models.kernels.triton.sort_key import key_score, pack_key
+from crossfeed.models.kernels.triton.tiles import NUM_SMS, cdiv, next_power_of_2
 
-_LARGEST_TOP_K = 4096
-_MARKS = tl.constexpr(31)  # the bits of an int32, less its sign
-_LOWEST = tl.constexpr(-(2**31))
+_MAX_TOP_K = 4096
+_MASK_BITS = tl.constexpr(31)  # the bits of an int32, less its sign
+_MIN_INT32 = tl.constexpr(-(2**31))
 
 
-def keep_best(
+def topk_per_row(
     scores: Tensor,
     indices: Tensor,
     row_length: int,
     positions: Tensor,
-    scoring: Scoring,
+    scoring: IndexerScoring,
     tokens: range,
     selected: Tensor,
 ) -> None:
     """Fills `selected[tokens]`. `indices` is scratch, as large as `scores`."""
-    _, lists, top_k = selected.shape
-    if top_k > _LARGEST_TOP_K:
-        raise SetupError(f"attention on a GPU supports a top-k of up to {_LARGEST_TOP_K}, not {top_k}")
-    tile = max(128, 2 * power_of_two(top_k))
-    rows = len(tokens) * lists
-    _keep_best[(rows,)](
+    _, selections, top_k = selected.shape
+    if top_k > _MAX_TOP_K:
+        raise SetupError(f"attention on a GPU supports a top-k of up to {_MAX_TOP_K}, not {top_k}")
+    block = max(128, 2 * next_power_of_2(top_k))
+    rows = len(tokens) * selections
+    _topk_per_row_kernel[(rows,)](
         scores,
         indices,
         selected,
         positions,
         tokens.start,
         row_length,
-        LISTS=lists,
+        SELECTIONS=selections,
         TOKENS_PER_CANDIDATE=scoring.tokens_per_candidate,
         TOKENS_NEEDED=1 if scoring.blocks else scoring.tokens_per_entry,
         TOP_K=top_k,
-        TILE=tile,
-        num_warps=min(16, tile // 128) if rows <= PROCESSORS else min(8, ceil_div(tile, 256)),
-        **({} if torch.version.hip else {"maxnreg": 128}),  # room on a processor for two rows of 8 warps
+        BLOCK=block,
+        num_warps=min(16, block // 128) if rows <= NUM_SMS else min(8, cdiv(block, 256)),
+        **({} if torch.version.hip else {"maxnreg": 128}),  # room on an SM for two rows of 8 warps
     )
 
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["positions", "first_token"])
-def _keep_best(
+def _topk_per_row_kernel(
     scores: tl.tensor,
     indices: tl.tensor,
     selected: tl.tensor,
     positions: tl.tensor,
     first_token: tl.tensor,
     row_length: tl.tensor,
-    LISTS: tl.constexpr,
+    SELECTIONS: tl.constexpr,
     TOKENS_PER_CANDIDATE: tl.constexpr,
     TOKENS_NEEDED: tl.constexpr,  # of a candidate's tokens, before it counts
     TOP_K: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row, lanes = tl.program_id(0), tl.arange(0, TILE)
+    row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     scores += row * row_length
     indices += row * row_length
-    selected += (first_token * LISTS + row) * TOP_K
-    context = tl.load(positions + first_token + row // LISTS) + 1
+    selected += (first_token * SELECTIONS + row) * TOP_K
+    context = tl.load(positions + first_token + row // SELECTIONS) + 1
     count = (context + TOKENS_PER_CANDIDATE - TOKENS_NEEDED) // TOKENS_PER_CANDIDATE
     if count <= TOP_K:
         tl.store(selected + lanes, tl.where(lanes < count, lanes, -1), lanes < TOP_K)
         return
 
-    is_thinned = count > TILE
-    if is_thinned:
-        count = _thin_out(scores, indices, count, TOP_K, TILE)
-    contest = scores, indices, is_thinned, count
-    _, first_tile = _remaining(contest, lanes)
-    bar, above = _find_bar(first_tile, contest, TOP_K)
+    is_filtered = count > BLOCK
+    if is_filtered:
+        count = _prefilter(scores, indices, count, TOP_K, BLOCK)
+    row_state = scores, indices, is_filtered, count
+    _, first_block = _load_candidates(row_state, lanes)
+    threshold, above = _find_threshold(first_block, row_state, TOP_K)
 
-    # Everything above the bar is kept, and of what is level with it, as much as still fits.
-    better_before, level_before = 0, 0
-    for start in range(0, count, TILE):
-        places = start + lanes
-        candidates, keys = _remaining(contest, places)
-        is_better, is_level = keys > bar, (keys == bar) & (places < count)
-        both = is_better.to(tl.int32) + (is_level.to(tl.int32) << 16)  # one scan counts the two
+    # Everything above the threshold is kept, and as many ties as still fit.
+    above_before, tied_before = 0, 0
+    for start in range(0, count, BLOCK):
+        offs = start + lanes
+        candidates, keys = _load_candidates(row_state, offs)
+        is_above, is_tied = keys > threshold, (keys == threshold) & (offs < count)
+        both = is_above.to(tl.int32) + (is_tied.to(tl.int32) << 16)  # one scan counts the two
         running, total = tl.cumsum(both), tl.sum(both)
-        better, level = better_before + (running & 0xFFFF), level_before + (running >> 16)
-        is_kept = is_better | (is_level & (level <= TOP_K - above))
-        tl.store(selected + better + tl.minimum(level, TOP_K - above) - 1, candidates, is_kept)
-        better_before += total & 0xFFFF
-        level_before += total >> 16
+        num_above, num_tied = above_before + (running & 0xFFFF), tied_before + (running >> 16)
+        is_kept = is_above | (is_tied & (num_tied <= TOP_K - above))
+        tl.store(selected + num_above + tl.minimum(num_tied, TOP_K - above) - 1, candidates, is_kept)
+        above_before += total & 0xFFFF
+        tied_before += total >> 16
 
 
 @triton.jit
-def _thin_out(
-    scores: tl.tensor, indices: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, TILE: tl.constexpr
+def _prefilter(
+    scores: tl.tensor, indices: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """Lists the candidates that may be among the best in `indices`, and counts them.
 
     Each lane's best is a different score, so the k-th best of those is no higher than the row's.
     """
-    lanes = tl.arange(0, TILE)
-    best = tl.full((TILE,), -float("inf"), tl.float32)
-    for start in tl.range(0, count, TILE, loop_unroll_factor=4):
-        some = _load_scores(scores, start + lanes, count)
-        best = tl.where(some > best, some, best)
-    key, _ = _find_bar(_as_key(best), None, TOP_K)
-    bar = score_of(key.to(tl.int64) << 32)
+    lanes = tl.arange(0, BLOCK)
+    best = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in tl.range(0, count, BLOCK, loop_unroll_factor=4):
+        block_scores = _load_scores(scores, start + lanes, count)
+        best = tl.where(block_scores > best, block_scores, best)
+    key, _ = _find_threshold(_as_key(best), None, TOP_K)
+    threshold = key_score(key.to(tl.int64) << 32)
 
-    listed = 0
-    for first in range(0, count, _MARKS * TILE):
+    num_kept = 0
+    for first in range(0, count, _MASK_BITS * BLOCK):
         # Few pass, so a lane notes them as bits, and then lists one of those at a time.
-        marks, found = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int32)
-        for tile in tl.range(tl.minimum(_MARKS, tl.cdiv(count - first, TILE)), loop_unroll_factor=4):
-            places = first + tile * TILE + lanes
-            passes = ~(_load_scores(scores, places, count) < bar) & (places < count)  # as a NaN does
-            marks, found = tl.where(passes, marks | (1 << tile), marks), found + passes.to(tl.int32)
-        targets = listed + tl.cumsum(found) - found
-        for turn in range(tl.max(found)):
-            lowest = marks & -marks
+        bits, found = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+        for tile in tl.range(tl.minimum(_MASK_BITS, tl.cdiv(count - first, BLOCK)), loop_unroll_factor=4):
+            offs = first + tile * BLOCK + lanes
+            passes = ~(_load_scores(scores, offs, count) < threshold) & (offs < count)  # as a NaN does
+            bits, found = tl.where(passes, bits | (1 << tile), bits), found + passes.to(tl.int32)
+        targets = num_kept + tl.cumsum(found) - found
+        for i in range(tl.max(found)):
+            lowest = bits & -bits
             tiles = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its exponent
-            tl.store(indices + targets + turn, first + tiles * TILE + lanes, marks != 0)
-            marks -= lowest
-        listed += tl.sum(found)
+            tl.store(indices + targets + i, first + tiles * BLOCK + lanes, bits != 0)
+            bits -= lowest
+        num_kept += tl.sum(found)
     tl.debug_barrier()
-    return listed
+    return num_kept
 
 
 @triton.jit
-def _find_bar(first_tile: tl.tensor, contest: tl.tuple, TOP_K: tl.constexpr) -> tl.tuple:
-    """A key that TOP_K keys reach, or, through ties, more. In that case, also how many exceed it.
+def _find_threshold(first_block: tl.tensor, row_state: tl.tuple, TOP_K: tl.constexpr) -> tl.tuple:
+    """Finds a key that TOP_K keys reach, or more through ties. With ties, also how many keys exceed it.
 
-    contest: as for `_remaining`, or None if there are no more keys
+    row_state: as for `_load_candidates`, or None if there are no more keys
     """
-    TILE: tl.constexpr = first_tile.shape[0]
-    bar, bit = tl.full((), _LOWEST, tl.int32), tl.full((), 31, tl.int32)
+    BLOCK: tl.constexpr = first_block.shape[0]
+    threshold, bit = tl.full((), _MIN_INT32, tl.int32), tl.full((), 31, tl.int32)
     reached, above = -1, 0
     while (bit >= 0) & (reached != TOP_K):
-        trial = bar ^ (1 << bit)
-        reached = tl.sum((first_tile >= trial).to(tl.int32))
-        if contest is not None:
-            for start in range(TILE, contest[3], TILE):
-                _, keys = _remaining(contest, start + tl.arange(0, TILE))
-                reached += tl.sum((keys >= trial).to(tl.int32))
-        bar, above = tl.where(reached >= TOP_K, trial, bar), tl.where(reached >= TOP_K, above, reached)
+        probe = threshold ^ (1 << bit)
+        reached = tl.sum((first_block >= probe).to(tl.int32))
+        if row_state is not None:
+            for start in range(BLOCK, row_state[3], BLOCK):
+                _, keys = _load_candidates(row_state, start + tl.arange(0, BLOCK))
+                reached += tl.sum((keys >= probe).to(tl.int32))
+        threshold = tl.where(reached >= TOP_K, probe, threshold)
+        above = tl.where(reached >= TOP_K, above, reached)
         bit -= 1
-    return bar, above
+    return threshold, above
 
 
 @triton.jit
-def _remaining(contest: tl.tuple, places: tl.tensor) -> tl.tuple:
-    """Some of the candidates that are still in the running, and their keys."""
-    scores, indices, is_thinned, count = contest
-    candidates = tl.load(indices + places, is_thinned & (places < count), places)
-    return candidates, tl.where(
-        places < count, _as_key(tl.load(scores + candidates, places < count)), _LOWEST
-    )
+def _load_candidates(row_state: tl.tuple, offs: tl.tensor) -> tl.tuple:
+    """Loads some of the candidates that passed the prefilter, and their keys."""
+    scores, indices, is_filtered, count = row_state
+    candidates = tl.load(indices + offs, is_filtered & (offs < count), offs)
+    return candidates, tl.where(offs < count, _as_key(tl.load(scores + candidates, offs < count)), _MIN_INT32)
 
 
 @triton.jit
-def _load_scores(scores: tl.tensor, places: tl.tensor, count: tl.tensor) -> tl.tensor:
+def _load_scores(scores: tl.tensor, offs: tl.tensor, count: tl.tensor) -> tl.tensor:
     # Rows are padded to a multiple of 16, and a mask that ends at one allows wide loads.
-    loaded = tl.load(scores + places, places < tl.cdiv(count, 16) * 16, 0.0)
-    return tl.where(places < count, loaded, -float("inf"))
+    loaded = tl.load(scores + offs, offs < tl.cdiv(count, 16) * 16, 0.0)
+    return tl.where(offs < count, loaded, -float("inf"))
 
 
 @triton.jit
 def _as_key(scores: tl.tensor) -> tl.tensor:
     """An int32 in the scores' order."""
-    return (rank(scores, tl.zeros(scores.shape, tl.int32)) >> 32).to(tl.int32)
+    return (pack_key(scores, tl.zeros(scores.shape, tl.int32)) >> 32).to(tl.int32)

@@ -1,4 +1,4 @@
-// float32 arithmetic on bfloat16 weights, for all of a layer's experts in one call.
+// Grouped GEMM with float32 arithmetic on bfloat16 weights, for all of a layer's experts in one call.
 //
 // A decode step is bound by reading the weights. The libraries take one matrix per call, and their threads
 // then spend much of each call starting up and waiting for each other.
@@ -17,7 +17,7 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t pairs __attribute__((vector_size(4 * LANES), aligned(2)));  // of bfloat16
 typedef float quad __attribute__((vector_size(16)));
 
-static inline float total(floats lanes) {
+static inline float reduce_add(floats lanes) {
     quad parts[LANES / 4], sum = {0};
     memcpy(parts, &lanes, sizeof lanes);
     for (int part = 0; part < LANES / 4; part++) sum += parts[part];
@@ -25,7 +25,7 @@ static inline float total(floats lanes) {
 }
 
 // `tokens` is a constant at each call, so that the loops unroll.
-static inline __attribute__((always_inline)) void multiply_tile(
+static inline __attribute__((always_inline)) void gemm_tile(
     const float *x, const uint16_t *weights, float *out, int tokens, int64_t outputs, int64_t width
 ) {
     floats sums[TOKENS][OUTPUTS] = {0};
@@ -42,12 +42,12 @@ static inline __attribute__((always_inline)) void multiply_tile(
         }
     }
     for (int t = 0; t < tokens; t++)
-        for (int n = 0; n < OUTPUTS; n++) out[t * outputs + n] = total(sums[t][n]);
+        for (int n = 0; n < OUTPUTS; n++) out[t * outputs + n] = reduce_add(sums[t][n]);
 }
 
 // x: [rows, even channels | odd channels]; weights: [matrices, outputs, width]; out: [rows, outputs].
-// Rows starts[m] to starts[m + 1] meet matrix m. `width` is a multiple of 32, and `outputs` of 16.
-void grouped_product(
+// Rows starts[m] to starts[m + 1] use matrix m. `width` is a multiple of 32, and `outputs` of 16.
+void grouped_gemm(
     const float *x, const uint16_t *weights, const int64_t *starts, float *out,
     int64_t matrices, int64_t outputs, int64_t width, int threads
 ) {
@@ -59,10 +59,10 @@ void grouped_product(
                     const uint16_t *tile = weights + (m * outputs + n) * width;
                     float *into = out + row * outputs + n;
                     switch (starts[m + 1] - row) {
-                        case 1: multiply_tile(x + row * width, tile, into, 1, outputs, width); break;
-                        case 2: multiply_tile(x + row * width, tile, into, 2, outputs, width); break;
-                        case 3: multiply_tile(x + row * width, tile, into, 3, outputs, width); break;
-                        default: multiply_tile(x + row * width, tile, into, TOKENS, outputs, width);
+                        case 1: gemm_tile(x + row * width, tile, into, 1, outputs, width); break;
+                        case 2: gemm_tile(x + row * width, tile, into, 2, outputs, width); break;
+                        case 3: gemm_tile(x + row * width, tile, into, 3, outputs, width); break;
+                        default: gemm_tile(x + row * width, tile, into, TOKENS, outputs, width);
                     }
                 }
 }

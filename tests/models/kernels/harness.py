@@ -1,4 +1,4 @@
-"""Runs a Triton kernel beside its plain twin."""
+"""Runs a Triton kernel beside its reference implementation."""
 
 import importlib
 from dataclasses import dataclass
@@ -11,20 +11,20 @@ _TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 @dataclass(frozen=True)
-class Twins:
+class KernelHarness:
     device: str
     dtype: torch.dtype
 
     def random(self, *shape, scale=1.0):
         return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
 
-    def fast(self, kernel):
+    def triton(self, kernel):
         module = kernel.__module__.replace(".kernels.", ".kernels.triton.")
         return getattr(importlib.import_module(module), kernel.__name__)
 
-    def plain(self, kernel, *args):
-        """Computes in float32, on copies."""
-        return kernel.__wrapped__(*(_wide_copy(arg) for arg in args))
+    def reference(self, kernel, *args):
+        """Runs the reference implementation in float32, on copies."""
+        return kernel.__wrapped__(*(_float32_copy(arg) for arg in args))
 
     def assert_close(self, actual, expected):
         tolerance = _TOLERANCES[self.dtype]
@@ -32,12 +32,12 @@ class Twins:
         torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
     def assert_agree(self, kernel, *args):
-        expected = self.plain(kernel, *args)
+        expected = self.reference(kernel, *args)
         assert expected.isfinite().all()
-        self.assert_close(self.fast(kernel)(*args), expected)
+        self.assert_close(self.triton(kernel)(*args), expected)
 
     def batch(self, decodes, chunks, page_size, first_page=0, stride=1):
-        """decodes: positions; chunks: (position, length). Returns it with the number of pages it uses."""
+        """decodes: positions; chunks: (position, length). Returns the batch and the number of pages it uses."""
         sequences = [(position, 1) for position in decodes] + list(chunks)
         needs = [(position + (length - 1) * stride) // page_size + 1 for position, length in sequences]
         page_table = torch.full((len(sequences), max(needs) + 1), 2**30)  # unused entries lead nowhere
@@ -70,7 +70,7 @@ class Twins:
         return torch.tensor([0, *values], dtype=torch.int32, device=self.device)[1:]
 
 
-def _wide_copy(arg):
+def _float32_copy(arg):
     if torch.is_tensor(arg) and arg.is_floating_point():
         return arg.to(torch.float32, copy=True)
     return arg

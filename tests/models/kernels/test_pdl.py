@@ -1,10 +1,10 @@
-"""A chained kernel that touched memory too soon would be wrong only now and then, so this reads the source."""
+"""A PDL kernel that touched memory too soon would be wrong only now and then, so this reads the source."""
 
 import ast
 from pathlib import Path
 
 KERNELS = Path(__file__).parents[3] / "models/kernels/triton"
-HARMLESS = {"prefetch", "tl.arange", "tl.minimum", "tl.program_id", "tl.program_id(0).to"}
+HARMLESS = {"prefetch_l2", "tl.arange", "tl.minimum", "tl.program_id", "tl.program_id(0).to"}
 
 
 def calls_before_waiting(kernel):
@@ -15,12 +15,12 @@ def calls_before_waiting(kernel):
     return {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
 
 
-def test_every_chained_kernel_waits_before_it_reads_writes_or_ends():
+def test_every_pdl_kernel_waits_before_it_reads_writes_or_ends():
     kernels = [
         node
         for file in KERNELS.rglob("*.py")
         for node in ast.parse(file.read_text()).body
-        if "chained" in map(ast.unparse, getattr(node, "decorator_list", ()))
+        if "pdl_kernel" in map(ast.unparse, getattr(node, "decorator_list", ()))
     ]
     assert kernels
     for kernel in kernels:

@@ -1,0 +1,338 @@
+"""MLA prefill (MHA-style, with the latents up-projected to each head's keys and values) and the MLA cache write.
+
+The chunks' contexts are concatenated, each padded to whole blocks, and taken a segment at a time: its entries are
+gathered into a workspace, up-projected by cuBLAS, and attended to. Tokens whose context continues in the next
+segment leave a partial output and LSE in float32. Memory thus depends on no context's length.
+"""
+
+import functools
+import math
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crossfeed.core.errors import SetupError
+from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.rope import Rotary
+from crossfeed.models.kernels.triton.attention.online_softmax import update_softmax
+from crossfeed.models.kernels.triton.hopper import prefill as hopper
+from crossfeed.models.kernels.triton.norm import rms_normalize
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, entry_offset, paging_args
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
+from crossfeed.models.kernels.triton.rope import load_pairs, rotate_pairs, store_pairs
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv
+
+_ALIGNMENT = 128  # a multiple of every tile's BLOCK_N
+_MAX_SEGMENT = 16384  # tokens
+_MAX_EXPANDED = 2**27  # values
+_GATHER_ROWS = 8
+_HEAD_DIMS = (16, 32, 64, 128)
+_HEAD_BLOCK = 16
+
+
+def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    (heads, kv_dim, kv_lora_rank), (_, _, page_size, width) = w_kv.shape, cache.shape
+    rope_dim = width - kv_lora_rank
+    nope_dim = queries.shape[2] - rope_dim
+    v_head_dim = kv_dim - nope_dim
+    dims = {"qk_nope_head_dim": nope_dim, "qk_rope_head_dim": rope_dim, "v_head_dim": v_head_dim}
+    for name, size in dims.items():
+        if size not in _HEAD_DIMS:
+            raise SetupError(f"MLA on a GPU supports a {name} in {_HEAD_DIMS}, not {size}")
+    if queries.stride()[1:] != (nope_dim + rope_dim, 1):
+        queries = queries.contiguous()
+
+    # The workspace has its full size even for short contexts, so that a warm-up meets the peak of memory.
+    segment = max(_ALIGNMENT, min(_MAX_SEGMENT, _MAX_EXPANDED // (heads * kv_dim)) // _ALIGNMENT * _ALIGNMENT)
+    entries, expanded = queries.new_empty(segment, width), queries.new_empty(segment, heads * kv_dim)
+    output = queries.new_empty(len(queries) - batch.decodes, heads, v_head_dim)
+    partial_out = torch.empty_like(output, dtype=torch.float32)
+    partial_lse = partial_out.new_empty(len(output), heads)
+
+    tile, l2_heads = _tile_config(nope_dim + rope_dim, queries.itemsize), math.gcd(heads, 16)
+    ends = list(accumulate(cdiv(batch.context(chunk), _ALIGNMENT) * _ALIGNMENT for chunk in batch.chunks))
+    starts = [0, *ends[:-1]]
+    for start in range(0, ends[-1], segment):
+        stop = min(start + segment, ends[-1])
+        active = [n for n in range(len(ends)) if starts[n] < stop and ends[n] > start]
+        segment_args = (batch.chunk_table, active[0], starts[active[0]] - start, stop - start)
+        max_rows = max(min(ends[n], stop) - max(starts[n], start) for n in active)
+        _gather_latents_kernel[max_rows // _GATHER_ROWS, len(active)](
+            cache,
+            entries,
+            *segment_args,
+            batch.page_table,
+            batch.page_table.stride(0),
+            PAGE_STRIDE=cache.stride(0),
+            PAGE_SIZE=page_size,
+            WIDTH=width,
+            ALIGNMENT=_ALIGNMENT,
+            STRIDE=batch.stride,
+            BLOCK_M=_GATHER_ROWS,
+        )
+        torch.mm(entries[: stop - start, :kv_lora_rank], w_kv.flatten(0, 1).T, out=expanded[: stop - start])
+        if hopper.is_supported(queries, expanded, nope_dim, v_head_dim):
+            keys = expanded[: stop - start].view(1, -1, heads, kv_dim).transpose(1, 2)
+            chunks = range(active[0], active[-1] + 1)
+            kv_segment = hopper.ContextSegment(
+                chunks, segment_args[2], _ALIGNMENT, entries[:, kv_lora_rank:], partial_out, partial_lse
+            )
+            hopper.prefill_attention(queries, keys, batch, scale * math.log2(math.e), output, kv_segment)
+            continue
+        m_tiles = cdiv(max(batch.chunks[n].length for n in active), tile.block_m)
+        _mla_prefill_kernel[m_tiles * l2_heads, heads // l2_heads, len(active)](
+            queries,
+            entries[:, kv_lora_rank:],
+            expanded,
+            partial_out,
+            partial_lse,
+            output,
+            *segment_args,
+            batch.decodes,
+            scale * math.log2(math.e),
+            QUERY_STRIDE=queries.stride(0),
+            WIDTH=width,
+            HEADS=heads,
+            L2_HEADS=l2_heads,
+            NOPE_DIM=nope_dim,
+            ROPE_DIM=rope_dim,
+            V_HEAD_DIM=v_head_dim,
+            ALIGNMENT=_ALIGNMENT,
+            STRIDE=batch.stride,
+            BLOCK_M=tile.block_m,
+            BLOCK_N=tile.block_n,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    return output
+
+
+@functools.cache
+def _tile_config(key_size: int, itemsize: int) -> Tile:
+    if itemsize == 4:
+        return Tile(32, 32, key_size, warps=4, stages=1)
+    return Tile(128, 64, key_size, warps=8, stages=3)
+
+
+_SEGMENT_ARGS = ["chunk_table", "first_chunk", "first_origin", "segment_length"]
+
+
+@triton.jit
+def _context_len(position: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return position + (length - 1) * STRIDE + 1
+
+
+@triton.jit
+def _find_chunk(
+    chunk_table: tl.tensor,
+    first_chunk: tl.tensor,
+    first_origin: tl.tensor,
+    index: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> tl.tuple:
+    """The span of the segment's chunk number `index`, and its origin: the segment row of its position 0."""
+    spans, origin = chunk_table + 4 * first_chunk, first_origin
+    for start in range(0, index, 128):
+        earlier = start + tl.arange(0, 128)
+        lengths = tl.load(spans + 4 * earlier + 1, earlier < index, 1)
+        positions = tl.load(spans + 4 * earlier + 3, earlier < index, -1)
+        origin += tl.sum(tl.cdiv(_context_len(positions, lengths, STRIDE), ALIGNMENT)) * ALIGNMENT
+    span = spans + 4 * index
+    return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3), origin
+
+
+@pdl_kernel
+@triton.jit(do_not_specialize=[*_SEGMENT_ARGS, "page_table", "table_stride"])
+def _gather_latents_kernel(
+    cache: tl.tensor,
+    entries: tl.tensor,
+    chunk_table: tl.tensor,
+    first_chunk: tl.tensor,
+    first_origin: tl.tensor,
+    segment_length: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    """Gathers a segment's cache entries. Padding becomes zeros: what lies past a sequence's end may be NaN."""
+    pdl_wait()
+    _, length, slot, position, origin = _find_chunk(
+        chunk_table, first_chunk, first_origin, tl.program_id(1), ALIGNMENT, STRIDE
+    )
+    rows = tl.maximum(origin, 0) + tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    positions, context = rows - origin, _context_len(position, length, STRIDE)
+    offs_d = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    mask = (rows < segment_length) & (positions < tl.cdiv(context, ALIGNMENT) * ALIGNMENT) & (offs_d < WIDTH)
+    pages = page_table + slot * table_stride
+    offsets = entry_offset(pages, tl.minimum(positions, context - 1), PAGE_STRIDE, PAGE_SIZE, WIDTH)
+    gathered = tl.load(cache + offsets + offs_d, mask & (positions < context), 0.0)
+    tl.store(entries + rows * WIDTH + offs_d, gathered, mask)
+
+
+@pdl_kernel
+@triton.jit(do_not_specialize=[*_SEGMENT_ARGS, "decodes"])
+def _mla_prefill_kernel(
+    queries: tl.tensor,
+    k_pe_ptr: tl.tensor,
+    expanded: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    output: tl.tensor,
+    chunk_table: tl.tensor,
+    first_chunk: tl.tensor,
+    first_origin: tl.tensor,
+    segment_length: tl.tensor,
+    decodes: tl.tensor,
+    scale: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    L2_HEADS: tl.constexpr,  # how many heads run at one time: few enough for their keys to stay in L2
+    NOPE_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    pdl_wait()
+    offset, length, _, position, origin = _find_chunk(
+        chunk_table, first_chunk, first_origin, tl.program_id(2), ALIGNMENT, STRIDE
+    )
+    head = tl.program_id(1) * L2_HEADS + tl.program_id(0) % L2_HEADS
+    # The last tokens have the most keys, so they start first.
+    first_token = (tl.cdiv(length, BLOCK_M) - 1 - tl.program_id(0) // L2_HEADS) * BLOCK_M
+    # These three are rows of the segment.
+    end = origin + _context_len(position, tl.minimum(first_token + BLOCK_M, length), STRIDE)
+    start, stop = tl.maximum(origin, 0), tl.minimum(end, segment_length)
+    if (first_token < 0) | (stop <= start):
+        return
+
+    tokens = first_token + tl.arange(0, BLOCK_M)
+    row_mask, token_idx = tokens < length, (offset + tokens).to(tl.int64)
+    q_ptrs = queries + token_idx[:, None] * QUERY_STRIDE + head * (NOPE_DIM + ROPE_DIM)
+    q_nope = tl.load(q_ptrs + tl.arange(0, NOPE_DIM)[None, :], row_mask[:, None], 0.0)
+    q_pe = tl.load(q_ptrs + NOPE_DIM + tl.arange(0, ROPE_DIM)[None, :], row_mask[:, None], 0.0)
+
+    out_rows = (token_idx - decodes) * HEADS + head
+    offs_d = out_rows[:, None] * V_HEAD_DIM + tl.arange(0, V_HEAD_DIM)[None, :]
+    resumes = row_mask & (origin < 0)
+    state = (
+        tl.load(partial_lse + out_rows, resumes, -float("inf")),
+        resumes.to(tl.float32),
+        tl.load(partial_out + offs_d, resumes[:, None], 0.0),
+    )
+    # Every token sees all the keys before the diagonal.
+    diagonal = tl.minimum(
+        tl.maximum(origin + (position + first_token * STRIDE) // BLOCK_N * BLOCK_N, start), stop
+    )
+    bounds, last_visible = (start, diagonal, stop), origin + position + tokens[:, None] * STRIDE
+    for causal in tl.static_range(2):
+        for n_start in range(bounds[causal], bounds[causal + 1], BLOCK_N):
+            rows = n_start + tl.arange(0, BLOCK_N)
+            kv_ptrs = expanded + (rows[:, None] * HEADS + head) * (NOPE_DIM + V_HEAD_DIM)
+            k_pe = tl.load(k_pe_ptr + rows[:, None] * WIDTH + tl.arange(0, ROPE_DIM)[None, :])
+            k_nope = tl.load(kv_ptrs + tl.arange(0, NOPE_DIM)[None, :])
+            scores = tl.dot(q_nope, tl.trans(k_nope), input_precision="ieee")
+            scores = tl.dot(q_pe, tl.trans(k_pe), scores, input_precision="ieee")
+            if causal:
+                scores = tl.where(rows[None, :] <= last_visible, scores, -float("inf"))
+            state = update_softmax(
+                state, scores, tl.load(kv_ptrs + NOPE_DIM + tl.arange(0, V_HEAD_DIM)[None, :]), scale
+            )
+
+    m_i, l_i, acc = state
+    if stop == end:
+        tl.store(output + offs_d, acc / l_i[:, None], row_mask[:, None])
+    else:
+        tl.store(partial_out + offs_d, acc / l_i[:, None], row_mask[:, None])
+        tl.store(partial_lse + out_rows, m_i + tl.log2(l_i), row_mask)
+
+
+def store_mla_kv(
+    queries: Tensor, kv: Tensor, norm_w: Tensor, eps: float, rotary: Rotary, cache: Tensor, batch: Batch
+) -> None:
+    tokens, heads, _ = queries.shape
+    if queries.stride(2) != 1 or kv.stride(1) != 1:
+        raise ValueError("a query's channels must lie side by side, and so must a latent's")
+    _store_mla_kv_kernel[tokens, 1 + cdiv(heads, _HEAD_BLOCK)](
+        queries[..., -rotary.channels :],
+        kv,
+        norm_w,
+        eps,
+        rotary.frequencies,
+        cache,
+        *paging_args(batch),
+        queries.stride(0),
+        queries.stride(1),
+        kv.stride(0),
+        PAGE_STRIDE=cache.stride(0),
+        PAGE_SIZE=cache.shape[2],
+        KV_LORA_RANK=len(norm_w),
+        MSCALE=rotary.magnitude,
+        INTERLEAVED=rotary.adjacent,
+        PAIRS=rotary.channels // 2,
+        HEADS=heads,
+        HEAD_BLOCK=_HEAD_BLOCK,
+        num_warps=1,
+    )
+
+
+@pdl_kernel
+@triton.jit(do_not_specialize=PAGING_ARGS)
+def _store_mla_kv_kernel(
+    q_pe: tl.tensor,
+    kv: tl.tensor,
+    norm_w: tl.tensor,
+    eps: tl.tensor,
+    inv_freq: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    query_stride: tl.tensor,
+    head_stride: tl.tensor,
+    compressed_stride: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KV_LORA_RANK: tl.constexpr,
+    MSCALE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+) -> None:
+    """A token's first program stores its cache entry, and the others apply RoPE to its queries."""
+    pdl_wait()
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token)
+    if tl.program_id(1) > 0:
+        heads = (tl.program_id(1) - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+        ptrs = q_pe + token * query_stride + heads * head_stride
+        x1, x2 = load_pairs(ptrs, heads < HEADS, PAIRS, INTERLEAVED)
+        x1, x2 = rotate_pairs(x1, x2, position, inv_freq, MSCALE, PAIRS)
+        store_pairs(ptrs, heads < HEADS, x1, x2, PAIRS, INTERLEAVED)
+        return
+
+    pages = page_table + tl.load(slots + token) * table_stride
+    entry = cache + entry_offset(pages, position, PAGE_STRIDE, PAGE_SIZE, KV_LORA_RANK + 2 * PAIRS)
+    source = kv + token * compressed_stride
+    offs_d = tl.arange(0, triton.next_power_of_2(KV_LORA_RANK))
+    only_head = tl.zeros((1, 1), tl.int32)
+    latent = tl.load(source + offs_d, offs_d < KV_LORA_RANK, 0.0)
+    w = tl.load(norm_w + offs_d, offs_d < KV_LORA_RANK)
+    k1, k2 = load_pairs(source + KV_LORA_RANK + only_head, only_head == 0, PAIRS, INTERLEAVED)
+    k1, k2 = rotate_pairs(k1, k2, position, inv_freq, MSCALE, PAIRS)
+    tl.store(entry + offs_d, rms_normalize(latent, eps, KV_LORA_RANK) * w, offs_d < KV_LORA_RANK)
+    store_pairs(entry + KV_LORA_RANK + only_head, only_head == 0, k1, k2, PAIRS, INTERLEAVED)
