@@ -1,21 +1,32 @@
-"""Turns a model's name into a local folder."""
+"""Resolves a model's name on the Hugging Face hub, or as a path, to a local folder."""
 
 import logging
+import re
 import uuid
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
+
+import huggingface_hub as hub
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers, http_backoff, validate_repo_id  # type: ignore[attr-defined]
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.checkpoint import remote
+from crossfeed.models.checkpoint.download import (
+    CachedCommit,
+    RemoteFile,
+    cache_folder,
+    hub_errors,
+    show_progress,
+)
 from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, SHARD_INDEX, indexed_shards
-from crossfeed.models.checkpoint.progress import show_progress
-from crossfeed.models.checkpoint.snapshot import Snapshot, cache_folder
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_REVISION = "main"
-_BESIDE_THE_CONFIG = (
+_SMALL_FILES = (
     GENERATION_CONFIG,
     SHARD_INDEX,
     "tokenizer.json",
@@ -33,7 +44,7 @@ class Location(NamedTuple):
 
 
 def fetch_config(model: str, revision: str | None, recheck: bool = False) -> tuple[Location, Path]:
-    """Everything but the weights, so that an unsupported model is refused before they are fetched.
+    """Fetches everything but the weights, so that an unsupported model is refused before they are fetched.
 
     With `recheck`, cached files are verified too, so the cache cannot stand in for an absent hub.
     """
@@ -48,7 +59,7 @@ def fetch_config(model: str, revision: str | None, recheck: bool = False) -> tup
     revision = revision or _DEFAULT_REVISION
     cached = _cached(model, revision)
     try:
-        snapshot = Snapshot(model, remote.resolve(model, revision))
+        snapshot = CachedCommit(model, _resolve(model, revision, wait=recheck or cached is None))
         _fetch_small_files(snapshot, recheck)
     except SetupError as error:
         if recheck or cached is None:
@@ -62,10 +73,10 @@ def fetch_config(model: str, revision: str | None, recheck: bool = False) -> tup
 
 
 def fetch_weights(location: Location, recheck: bool = False) -> Path:
-    """The whole checkpoint. Without `recheck`, the hub is not asked if the cache already holds it."""
+    """Fetches the whole checkpoint. Without `recheck`, the hub is not asked if the cache already holds it."""
     if location.commit is None:
         return Path(location.model)
-    snapshot = Snapshot(location.model, location.commit)
+    snapshot = CachedCommit(location.model, location.commit)
     if not recheck and all(map(snapshot.has, [CONFIG, *_shards(snapshot)])):
         return snapshot.folder
 
@@ -91,28 +102,65 @@ def remember_revision(location: Location, revision: str | None) -> None:
     ref = _ref(location.model, revision or _DEFAULT_REVISION)
     with suppress(OSError):  # a cache may be read-only
         ref.parent.mkdir(parents=True, exist_ok=True)
-        draft = ref.with_name(f".{uuid.uuid4().hex}")
-        draft.write_text(str(location.commit))
-        draft.replace(ref)
+        temporary = ref.with_name(f".{uuid.uuid4().hex}")
+        temporary.write_text(str(location.commit))
+        temporary.replace(ref)
 
 
-def _fetch_small_files(snapshot: Snapshot, recheck: bool) -> dict[str, remote.RemoteFile]:
-    """Returns all that the hub lists. The config comes last, so that it vouches for the others."""
-    listed = remote.list_files(snapshot.model, snapshot.commit)
+def _resolve(model: str, revision: str, wait: bool) -> str:
+    """The commit that a branch or a tag names now. With `wait`, a rate limit is waited out."""
+    with hub_errors(model, revision):
+        validate_repo_id(model)
+        # HfApi.model_info makes the same request, but gives up on the first 429.
+        response = http_backoff(
+            "GET",
+            f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision, safe='')}",
+            headers=build_hf_headers(),
+            timeout=constants.HF_HUB_ETAG_TIMEOUT,
+            retry_on_exceptions=(),
+            retry_on_status_codes=HTTPStatus.TOO_MANY_REQUESTS if wait else (),
+        )
+        hub.hf_raise_for_status(response)
+        return _checked_digest(response.json().get("sha"))
+
+
+def _list_files(model: str, commit: str) -> dict[str, RemoteFile]:
+    from huggingface_hub.hf_api import RepoFile  # slow to import, and a rank seldom asks the hub
+
+    with hub_errors(model, commit):
+        return {
+            entry.path: RemoteFile(
+                entry.path, entry.size, _checked_digest(entry.lfs.sha256 if entry.lfs else entry.blob_id)
+            )
+            for entry in hub.HfApi().list_repo_tree(model, revision=commit, recursive=True)
+            if isinstance(entry, RepoFile) and not {"", ".."} & set(entry.path.split("/"))
+        }
+
+
+def _checked_digest(digest: str | None) -> str:
+    """A digest becomes a file's name in the cache."""
+    if digest is None or not re.fullmatch("[0-9a-f]{40,64}", digest):
+        raise ValueError(f"{digest!r} is not a hash")
+    return digest
+
+
+def _fetch_small_files(snapshot: CachedCommit, recheck: bool) -> dict[str, RemoteFile]:
+    """Returns every file that the hub lists. The config comes last, so a cache that has it has the others."""
+    listed = _list_files(snapshot.model, snapshot.commit)
     if CONFIG not in listed:
         raise SetupError(f"{snapshot.model} has no {CONFIG} on the hub")
-    for names in (_BESIDE_THE_CONFIG, (CONFIG,)):
+    for names in (_SMALL_FILES, (CONFIG,)):
         if files := [
             listed[name] for name in names if name in listed and (recheck or not snapshot.has(name))
         ]:
             snapshot.check_space(files)
-            snapshot.fetch(files, report=lambda name, byte_count: None)
+            snapshot.fetch(files)
     return listed
 
 
-def _cached(model: str, revision: str) -> Snapshot | None:
+def _cached(model: str, revision: str) -> CachedCommit | None:
     ref = _ref(model, revision)
-    snapshot = Snapshot(model, ref.read_text().strip() if ref.is_file() else revision)
+    snapshot = CachedCommit(model, ref.read_text().strip() if ref.is_file() else revision)
     return snapshot if snapshot.has(CONFIG) else None
 
 
@@ -120,5 +168,5 @@ def _ref(model: str, revision: str) -> Path:
     return cache_folder(model) / "refs" / revision
 
 
-def _shards(snapshot: Snapshot) -> list[str]:
+def _shards(snapshot: CachedCommit) -> list[str]:
     return indexed_shards(snapshot.folder) or ["model.safetensors"]

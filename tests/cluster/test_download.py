@@ -1,25 +1,33 @@
+import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
+from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 from safetensors.torch import load_file, save
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
-from crossfeed.models.checkpoint import Location, fetch_weights, snapshot
+from crossfeed.models.checkpoint import Location, fetch_weights
+from crossfeed.models.checkpoint import download as downloader
 from tests.support.drafts import write_eagle3
 from tests.support.hub import MODEL, FakeHub
 
 FIRST, SECOND = "model-1.safetensors", "model-2.safetensors"
+CHUNK = 1024  # the client writes whole chunks, of 10 MiB by default
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +51,17 @@ def hub(published, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(snapshot, "_RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", CHUNK)
+    for module in (_http, file_download, downloader):
+        monkeypatch.setattr(module, "time", Mock(wraps=time, sleep=hub.sleep))
+    earlier = set(threading.enumerate())
     yield hub
     hub.stop()
+    for thread in (
+        set(threading.enumerate()) - earlier
+    ):  # they outlive a failure, and must not outlive the patches
+        if thread.name.endswith("(worker)"):
+            thread.join()
 
 
 @pytest.fixture
@@ -103,7 +119,7 @@ def test_a_draft_model_is_fetched_with_its_model(cli, hub, tiny, tmp_path):
 
 def test_a_download_fills_the_shared_cache_once(download, hub, tmp_path):
     folder, err = download()
-    assert "100% of" in err
+    assert "100% of" in err and err.count("% of") > 2  # within the files too
     assert huggingface_hub.try_to_load_from_cache(MODEL, FIRST) == str(folder / FIRST)
     hub.fetches.clear()
     (tmp_path / "deployment.yaml").write_text(f"model: {MODEL}")
@@ -111,32 +127,82 @@ def test_a_download_fills_the_shared_cache_once(download, hub, tmp_path):
     assert hub.fetches == []
 
 
-@pytest.mark.parametrize("then", [503, "whole"])
+def test_a_cache_that_is_already_filled_is_used(download, hub, published, tmp_path):
+    """In the layout that release 0.1.0 wrote, with a file that it had not finished."""
+    root = tmp_path / "hub" / "models--someone--tiny"
+    for folder in ("blobs", f"snapshots/{hub.commit}", "refs"):
+        (root / folder).mkdir(parents=True)
+    (root / "refs/main").write_text(hub.commit)
+    for name, content in published.items():
+        git_blob = b"blob %d\0" % len(content) + content
+        digest = (hashlib.sha256(content) if name in (FIRST, SECOND) else hashlib.sha1(git_blob)).hexdigest()
+        if name == SECOND:
+            (root / "blobs" / f"{digest}.incomplete").write_bytes(content[:1000])
+        else:
+            (root / "blobs" / digest).write_bytes(content)
+            (root / "snapshots" / hub.commit / name).symlink_to(f"../../blobs/{digest}")
+    download()
+    assert hub.fetches == [(SECOND, 0)]
+    assert not list(root.rglob("*.incomplete"))
+
+
+@pytest.mark.parametrize("kind", ["revision", "tree", "HEAD", "GET"])
+def test_a_rate_limit_is_waited_out(download, hub, kind):
+    hub.rate_limits[kind] = 300
+    assert "Rate limited. Waiting 301.0s" in download()[1]
+
+
+def test_a_rate_limit_that_never_ends_is_named(cli, hub, monkeypatch):
+    monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
+    for kind in ("GET", "HEAD", "tree", "revision"):
+        hub.rate_limits[kind] = 300
+        assert "429 Too Many Requests" in failure(cli)
+
+
+def test_xet_reports_each_byte_of_a_file_once():
+    reported = []
+    hook = downloader._tqdm_class(reported.append)
+    with XetDownloadProgressReporter(reconstruction_desc="", total=100, log_level=0, tqdm_class=hook) as xet:
+        for written, transferred in ((40, 30), (100, 70)):
+            counts = {"total_bytes_completed": written, "total_transfer_bytes_completed": transferred}
+            rates = {"total_bytes_completion_rate": 1, "total_transfer_bytes_completion_rate": 1}
+            xet.update_progress(SimpleNamespace(total_bytes=100, **counts, **rates))
+    assert reported == [40, 100]
+
+
+@pytest.mark.parametrize("then", [429, "whole"])
 def test_a_cut_connection_is_resumed(download, hub, then):
     hub.faults[FIRST] = ["cut", then]
     download()
-    assert set(hub.starts(FIRST)[1:]) == {len(hub.files[FIRST]) // 2}
+    assert set(hub.starts(FIRST)[1:]) == {len(hub.files[FIRST]) // 2 // CHUNK * CHUNK}
 
 
-def test_a_killed_download_is_resumed(download, hub, tmp_path):
-    hub.faults[FIRST] = hub.faults[SECOND] = ["stall", "stall"]
+def test_a_server_error_is_retried(download, hub):
+    hub.faults[FIRST] = ["cut", 503, 500]
+    download()
+    assert len(hub.starts(FIRST)) == 4
+
+
+def test_a_killed_download_keeps_its_whole_files_and_leaks_no_partial_one(download, hub, tmp_path):
+    hub.faults[FIRST] = ["stall"]
     settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
     command = [sys.executable, "-m", "crossfeed.cluster.cli", "download", MODEL]
     with subprocess.Popen(command, env=os.environ | settings | {"HF_HUB_OFFLINE": "0"}) as process:
-        while (
-            sum(path.stat().st_size > 0 for path in tmp_path.glob(f"hub/*/blobs/{'?' * 64}.incomplete")) < 2
-        ):
+        while not (hub.starts(FIRST) and any(tmp_path.glob(f"hub/*/snapshots/*/{SECOND}"))):
             assert process.poll() is None
             time.sleep(0.05)
         process.kill()
+    assert any(tmp_path.rglob("*.incomplete"))
     download()
-    assert hub.starts(FIRST)[1] > 0 and hub.starts(SECOND)[1] > 0
+    assert (hub.starts(FIRST), hub.starts(SECOND)) == ([0, 0], [0])
+    assert not any(tmp_path.rglob("*.incomplete"))
 
 
 def test_a_file_that_arrives_damaged_is_fetched_again_once(cli, download, hub):
     hub.faults["tokenizer.json"] = ["corrupt"]
     hub.faults[FIRST] = ["corrupt", "corrupt"]
     assert f"{FIRST} does not match the hub's size and hash" in failure(cli)
+    assert huggingface_hub.try_to_load_from_cache(MODEL, FIRST) is None  # where a rank would load it
     download()
     assert (hub.starts("tokenizer.json"), hub.starts(FIRST)) == ([0, 0], [0, 0, 0])
 
@@ -150,6 +216,9 @@ def test_files_damaged_in_the_cache_are_replaced(download, hub):
     assert hub.fetches == [("config.json", 0), (FIRST, 0)]
 
 
+@pytest.mark.filterwarnings(
+    "ignore:Not enough free disk space"
+)  # `leave_free` stays fixed as files are removed
 def test_the_disk_must_hold_only_what_is_missing(cli, download, hub, monkeypatch):
     size = len(hub.files[FIRST])
     folder, _ = download()
@@ -167,11 +236,14 @@ def test_the_disk_must_hold_only_what_is_missing(cli, download, hub, monkeypatch
     download()
 
 
-def test_a_disk_that_fills_up_meanwhile_is_named(cli, download):
-    blob = (download()[0] / FIRST).resolve()
-    blob.unlink()
-    blob.with_suffix(".incomplete").symlink_to("/dev/full")
-    assert f"cannot store {FIRST}" in (message := failure(cli)) and "No space left" in message
+def test_a_disk_that_fills_up_meanwhile_is_named(cli, download, monkeypatch):
+    (download()[0] / FIRST).resolve().unlink()
+    http_get = file_download.http_get
+    with Path("/dev/full").open("wb", buffering=0) as full:
+        monkeypatch.setattr(
+            file_download, "http_get", lambda url, _, **options: http_get(url, full, **options)
+        )
+        assert f"cannot store {FIRST}" in (message := failure(cli)) and "No space left" in message
 
 
 @pytest.mark.parametrize(
@@ -181,7 +253,7 @@ def test_a_disk_that_fills_up_meanwhile_is_named(cli, download):
         ([MODEL, "--revision", "v9"], [], "no revision 'v9'"),
         ([MODEL], [404], f"the hub lists {FIRST}, but does not have it"),
         ([MODEL], [403], "it is gated"),
-        ([MODEL], [503] * 3, "kept for the next attempt"),
+        ([MODEL], [503] * 5, f"the hub did not supply {FIRST} (Server error '503"),
     ],
 )
 def test_what_the_hub_refuses_is_explained(cli, hub, arguments, faults, expected):
@@ -205,20 +277,26 @@ def test_ranks_that_share_a_disk_fetch_each_file_once(hub):
     assert len(hub.fetches) == len(set(hub.fetches)) == 5
 
 
-@pytest.mark.parametrize("absence", ["offline", "unreachable"])
+@pytest.mark.parametrize("absence", ["offline", "unreachable", "rate-limited"])
 def test_serve_needs_no_hub_afterwards(cli, download, hub, monkeypatch, capsys, absence):
     folder, _ = download()
     if absence == "offline":
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    else:
+    elif absence == "unreachable":
         hub.stop()
+    else:
+        hub.rate_limits["revision"] = 300
     hub.requests = 0
-    blueprint = resolve_spec(Deployment(model=MODEL))
-    blueprint.fetch()
+    spec = resolve_spec(Deployment(model=MODEL))
+    spec.fetch()
     (line,) = capsys.readouterr().err.splitlines()
     assert "Using the cached commit" in line
-    assert (fetch_weights(blueprint.location), capsys.readouterr().err, hub.requests) == (folder, "", 0)
-    assert "cannot fetch model" in failure(cli)  # without the hub, nothing can be verified
+    assert (fetch_weights(spec.location), capsys.readouterr().err) == (folder, "")
+    if absence == "rate-limited":
+        assert (hub.requests, hub.rate_limits) == (1, {"revision": 300})  # it did not wait
+    else:
+        assert hub.requests == 0
+        assert "cannot fetch model" in failure(cli)  # without the hub, nothing can be verified
 
 
 def test_a_moved_branch_is_followed_offline_only_once_it_is_whole(cli, download, hub):

@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback, with one model, whose file transfers can be made to go wrong."""
+"""A Hugging Face hub on loopback, with one model, a rate limit, and file transfers that can be made to go wrong."""
 
 import hashlib
 import json
@@ -20,6 +20,8 @@ class FakeHub(ThreadingHTTPServer):
         self.faults = defaultdict(list)
         self.fetches = []  # (name, first byte)
         self.requests = 0
+        # By kind of request (revision, tree, HEAD or GET), the seconds for which it is answered with a 429.
+        self.rate_limits, self._limited = {}, None
         self.stopped = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -27,6 +29,16 @@ class FakeHub(ThreadingHTTPServer):
         self.stopped.set()
         self.shutdown()
         self.server_close()
+
+    def sleep(self, seconds):
+        """Stands in for the client's time.sleep: the time passes only for the rate limit that it last met."""
+        if self._limited:
+            self.rate_limits[self._limited] -= seconds
+
+    def seconds_limited(self, kind):
+        seconds = max(0, int(self.rate_limits.get(kind, 0)))
+        self._limited = kind if seconds else self._limited
+        return seconds
 
     def starts(self, name):
         return [start for fetched, start in self.fetches if fetched == name]
@@ -44,36 +56,50 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests += 1
-        if path in (f"/api/models/{MODEL}/revision/{revision}" for revision in ("main", hub.commit)):
+        kind = path.split("/")[-2] if path.startswith("/api/") else self.command
+        if seconds := hub.seconds_limited(kind):
+            self._send(429, headers={"RateLimit": f'"api";r=0;t={seconds}'})
+        elif path in (f"/api/models/{MODEL}/revision/{revision}" for revision in ("main", hub.commit)):
             self._send(200, json.dumps({"id": MODEL, "sha": hub.commit}).encode())
         elif path == f"/api/models/{MODEL}/tree/{hub.commit}":
             self._send(200, json.dumps([_entry(*file) for file in hub.files.items()]).encode())
         elif match := re.fullmatch(f"/{MODEL}/resolve/{hub.commit}/(.+)", path):
-            self._send_file(match[1])
+            (self._send_file if self.command == "GET" else self._send_metadata)(match[1])
         else:
-            self._send(404, code="RevisionNotFound" if MODEL in path else "RepoNotFound")
+            self._send_error(404, "RevisionNotFound" if MODEL in path else "RepoNotFound")
+
+    do_HEAD = do_GET
+
+    def _send_metadata(self, name):
+        entry = _entry(name, self.server.files[name])
+        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{entry.get("lfs", entry)["oid"]}"'}
+        self._send(200, length=entry["size"], headers=headers)
 
     def _send_file(self, name):
-        hub, start = self.server, int(re.fullmatch(r"bytes=(\d+)-", self.headers["Range"])[1])
+        hub, start = self.server, int(re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "bytes=0-"))[1])
         hub.fetches.append((name, start))
         fault, rest = hub.faults[name].pop(0) if hub.faults[name] else None, hub.files[name][start:]
+        status = 206 if start else 200
         if isinstance(fault, int):
-            self._send(fault, code="GatedRepo" if fault == 403 else "")
+            self._send_error(fault, {403: "GatedRepo", 404: "EntryNotFound"}.get(fault, ""))
         elif fault == "whole":
             self._send(200, hub.files[name])
         elif fault == "corrupt":
-            self._send(206, rest[:-1] + bytes([rest[-1] ^ 1]))
+            self._send(status, rest[:-1] + bytes([rest[-1] ^ 1]))
         elif fault in ("cut", "stall"):
-            self._send(206, rest[: len(rest) // 2], length=len(rest))
+            self._send(status, rest[: len(rest) // 2], length=len(rest))
             if fault == "stall":
                 hub.stopped.wait()
         else:
-            self._send(206, rest)
+            self._send(status, rest)
 
-    def _send(self, status, body=b"", length=None, code=""):
+    def _send_error(self, status, code):
+        self._send(status, headers={"X-Error-Code": code})
+
+    def _send(self, status, body=b"", length=None, headers=None):
         self.send_response(status)
-        self.send_header("Content-Length", str(length or len(body)))
-        self.send_header("X-Error-Code", code)
+        for name, value in {"Content-Length": length or len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body)
 
