@@ -1,1 +1,1 @@
-"""Model families, and the layers and kernels that they are written on. Internal."""
+"""Model families, with their layers, kernels and parallelism. Internal."""

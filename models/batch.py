@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class StateKey(NamedTuple):
-    """One layer's part of a declared state."""
+    """Names one layer's KV cache or ring buffer."""
 
     name: str
     layer: int  # among the rank's layers that have this state
@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences with one token come first, then the longer chunks. Index tensors are int32.
+    """A step's decode tokens, followed by its prefill chunks. Index tensors are int32.
 
     Drafts follow their sequence's one token, and each counts as a one-token sequence of the same slot.
     A CUDA graph replays a batch with other contents, so what differs between decode steps is only in
@@ -40,20 +40,20 @@ class Batch:
     chunks: tuple[Span, ...]
     chunk_table: Tensor  # [len(chunks), 4]: `chunks`, on the device
     page_table: Tensor  # [slots, pages of the longest context]
-    # Paged: [pages, heads, entries in a page, width]. Rings: [slots, length, width]. Only rows are dense.
+    # Paged: [pages, heads, entries in a page, width]. Ring buffers: [slots, length, width]. Only rows are dense.
     state: Mapping[StateKey, Tensor]
-    num_tokens_across_dp: tuple[int, ...]  # the number of tokens on each replica of the group
-    # Under context parallelism a rank has one in every `stride` of a chunk's tokens. A layer that has stored its
-    # entries in a cache then calls `exchange` on it, which fills in those of the tokens between.
+    num_tokens_across_dp: tuple[int, ...]  # the number of tokens on each DP rank of the group
+    # A CP rank has one in every `stride` of a chunk's tokens. A layer that has stored its entries in a cache
+    # then calls `exchange` on it, which all-gathers the other CP ranks' entries.
     stride: int = 1
     exchange: Callable[[Tensor], None] = lambda cache: None
 
     def context(self, span: Span) -> int:
-        """How many tokens the span's last one sees."""
+        """The context length of the span's last token."""
         return span.position + (span.length - 1) * self.stride + 1
 
     def spans(self) -> Iterator[Span]:
-        """Every sequence. This reads the device, so it is for the plain torch kernels only."""
+        """Yields every sequence. This synchronizes with the device, so it is only for reference implementations."""
         slots, positions = self.slots[: self.decodes].tolist(), self.positions[: self.decodes].tolist()
         first = 0
         for end in range(1, self.decodes + 1):
@@ -65,7 +65,7 @@ class Batch:
 
 
 def chunk_table(chunks: Sequence[Span], like: Tensor) -> Tensor:
-    """For a part of the batch whose table is `like`."""
+    """Builds the `chunk_table` of a part of a batch, on the device of the whole batch's table, `like`."""
     if not chunks:  # as in every graph, where nothing may be copied from the host
         return like[:0]
     return torch.tensor(chunks, dtype=like.dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)

@@ -1,7 +1,7 @@
 """The parts of `config.json` that families share.
 
 A family's config lists each key that changes its maths. A value that is not implemented is left
-out of the key's type, so that it is refused by name. Published files and transformers' re-saves spell
+out of the key's type, so that it is refused by name. Published files and transformers' re-saves name
 some keys differently, and both are read.
 """
 
@@ -26,7 +26,7 @@ Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 OneIfNull = Annotated[PositiveInt, BeforeValidator(lambda value: 1 if value is None else value)]
 
 
-def spelt(*names: str, **options: Any) -> Any:
+def aliased(*names: str, **options: Any) -> Any:
     """A field that may be given under any of these names."""
     return Field(validation_alias=AliasChoices(*names), **options)
 
@@ -55,7 +55,7 @@ class ConfigSection(BaseModel):
 
 
 class RopeConfig(ConfigSection):
-    rope_type: Literal["default", "llama3", "yarn", "deepseek_yarn"] = spelt(
+    rope_type: Literal["default", "llama3", "yarn", "deepseek_yarn"] = aliased(
         "rope_type", "type", default="default"
     )
     rope_theta: float = Field(10000.0, gt=1)
@@ -99,19 +99,19 @@ class ModelConfig(ConfigSection):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     eos_token_id: int | list[int] | None = None
-    dtype: str | None = spelt("dtype", "torch_dtype", default=None)
+    dtype: str | None = aliased("dtype", "torch_dtype", default=None)
     quantization_config: QuantizationConfig | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        keys = cls.respell(dict(keys))
+    def _normalize(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        keys = cls.normalize_keys(dict(keys))
         rope = {name: keys[name] for name in ("rope_theta", "partial_rotary_factor") if keys.get(name)}
         return keys | {"rope_parameters": rope | (keys.get("rope_parameters") or {}) | _scaling(keys)}
 
     @classmethod
-    def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        """For a family whose two spellings differ by more than a name."""
+    def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """A hook for a family whose published and re-saved configs differ by more than the keys' names."""
         return keys
 
     @staticmethod
@@ -153,10 +153,10 @@ class GroupedQueryConfig(ModelConfig):
 class ExpertsConfig(ModelConfig):
     """Routed and shared experts. The defaults are DeepSeek V3's rule, without groups."""
 
-    experts: PositiveInt = spelt("n_routed_experts", "num_experts", "num_local_experts")
+    experts: PositiveInt = aliased("n_routed_experts", "num_experts", "num_local_experts")
     num_experts_per_tok: PositiveInt
-    shared_experts: NonNegativeInt | None = spelt("n_shared_experts", "num_shared_experts", default=None)
-    scoring_func: Scoring = spelt("scoring_func", "score_function", default="sigmoid")
+    shared_experts: NonNegativeInt | None = aliased("n_shared_experts", "num_shared_experts", default=None)
+    scoring_func: Scoring = aliased("scoring_func", "score_function", default="sigmoid")
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
     n_group: OneIfNull = 1
@@ -174,7 +174,7 @@ class ExpertsConfig(ModelConfig):
 
 
 class DenseFirstConfig(ExpertsConfig):
-    """The first layers have a dense MLP, and the checkpoint may end in multi-token prediction layers."""
+    """The first layers have a dense MLP, and the checkpoint may end in MTP layers."""
 
     intermediate_size: PositiveInt
     moe_intermediate_size: PositiveInt
@@ -189,7 +189,7 @@ class DenseFirstConfig(ExpertsConfig):
         return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
 
     @property
-    def prediction_layers(self) -> list[str]:
+    def mtp_layers(self) -> list[str]:
         return [f"model.layers.{self.num_hidden_layers + n}" for n in range(self.num_nextn_predict_layers)]
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""EAGLE-3: a one-layer draft model with a checkpoint of its own, fed by a few of the target's layers."""
+"""EAGLE-3: a one-layer draft model with a checkpoint of its own, fed by the target's aux hidden states."""
 
 from typing import Any, Literal, Self
 
@@ -28,7 +28,7 @@ class Eagle3Config(GroupedQueryConfig):
     intermediate_size: PositiveInt
     draft_vocab_size: PositiveInt | None = None
     target_hidden_size: PositiveInt | None = None
-    taps: list[NonNegativeInt] | None = None  # the target's layers whose inputs it takes
+    aux_hidden_layers: list[NonNegativeInt] | None = None  # the target's layers whose inputs it takes
     norm_before_residual: bool = False
     use_aux_hidden_state: Literal[True] = True
     norm_before_fc: Literal[False] = False
@@ -37,11 +37,11 @@ class Eagle3Config(GroupedQueryConfig):
     use_sliding_window: Literal[False] = False
 
     @classmethod
-    def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
+    def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
         """The `speculators` format nests the layer's keys. SpecForge's `eagle_config` names layers by their outputs."""
         nested = keys.get("eagle_config") or {}
-        taps = keys.get(_LAYER_IDS) or [layer + 1 for layer in nested.get(_LAYER_IDS) or ()]
-        keys |= nested | (keys.get("transformer_layer_config") or {}) | {"taps": taps or None}
+        aux = keys.get(_LAYER_IDS) or [layer + 1 for layer in nested.get(_LAYER_IDS) or ()]
+        keys |= nested | (keys.get("transformer_layer_config") or {}) | {"aux_hidden_layers": aux or None}
         return {name: value for name, value in keys.items() if value is not None}
 
     @model_validator(mode="after")
@@ -52,12 +52,12 @@ class Eagle3Config(GroupedQueryConfig):
 
     @classmethod
     def for_target(cls, keys: dict[str, Any], target: ModelConfig) -> Self:
-        """With `taps` filled in."""
+        """Validates a draft's config against its target's, and fills in `aux_hidden_layers`."""
         try:
             config = cls.model_validate(keys)
         except ValidationError as error:
             raise SetupError(f"config.json is not EAGLE-3's: {describe_problems(error)}") from None
-        except (TypeError, AttributeError) as error:  # from respelling, which comes before validation
+        except (TypeError, AttributeError) as error:  # from `normalize_keys`, which comes before validation
             raise SetupError(f"config.json has a value of the wrong type: {error}") from None
         layers, hidden = target.num_hidden_layers, config.target_hidden_size or config.hidden_size
         if (config.vocab_size, hidden) != (target.vocab_size, target.hidden_size):
@@ -65,24 +65,24 @@ class Eagle3Config(GroupedQueryConfig):
                 f"it was made for a vocabulary of {config.vocab_size} and a hidden size of {hidden}, "
                 f"but the model's are {target.vocab_size} and {target.hidden_size}"
             )
-        taps = config.taps or [2, layers // 2, layers - 3]
-        if not 0 <= min(taps) <= max(taps) <= layers:
-            raise SetupError(f"it takes the inputs of layers {taps}, but the model has {layers} layers")
-        return config.model_copy(update={"taps": sorted(taps)})
+        aux = config.aux_hidden_layers or [2, layers // 2, layers - 3]
+        if not 0 <= min(aux) <= max(aux) <= layers:
+            raise SetupError(f"it takes the inputs of layers {aux}, but the model has {layers} layers")
+        return config.model_copy(update={"aux_hidden_layers": sorted(aux)})
 
 
 class Eagle3:
-    """A Llama layer that attends over norm(embed(next token)) | norm(state). Every tensor shard holds all of it."""
+    """A Llama layer that attends over norm(embed(next token)) | norm(state). Replicated across TP ranks."""
 
     def __init__(self, build: Builder, config: Eagle3Config) -> None:
         def norm(at: Builder) -> RMSNorm:
             return RMSNorm(at, hidden, config.rms_norm_eps)
 
-        assert config.taps is not None
+        assert config.aux_hidden_layers is not None
         self._config, hidden, layer = config, config.hidden_size, build / "midlayer"
-        self._tapped_width = len(config.taps) * (config.target_hidden_size or hidden)
-        self._fuse = Linear.load(build, self._tapped_width, fc=hidden)
-        self._embed = build.vocabulary.embed
+        self._aux_width = len(config.aux_hidden_layers) * (config.target_hidden_size or hidden)
+        self._fuse = Linear.load(build, self._aux_width, fc=hidden)
+        self._embed, _ = build.embed_and_head
         if build.stored_shape("embed_tokens.weight") or hidden != (config.target_hidden_size or hidden):
             table = build.tensor("embed_tokens.weight", config.vocab_size, hidden)
             self._embed = lambda token_ids: table.index_select(0, token_ids)
@@ -97,14 +97,14 @@ class Eagle3:
 
         self._mlp_norm, self._final_norm = norm(layer / "post_attention_layernorm"), norm(build / "norm")
         self._mlp = GatedMLP(layer / "mlp", hidden, config.intermediate_size)
-        words = config.draft_vocab_size or config.vocab_size
-        self._head, self._token_ids = Linear.load(build, hidden, lm_head=words), None
-        if words < config.vocab_size or build.stored_shape("d2t"):
-            self._token_ids = _token_ids(build.indices("d2t", words), config.vocab_size)
+        draft_vocab_size = config.draft_vocab_size or config.vocab_size
+        self._head, self._token_ids = Linear.load(build, hidden, lm_head=draft_vocab_size), None
+        if draft_vocab_size < config.vocab_size or build.stored_shape("d2t"):
+            self._token_ids = _token_ids(build.indices("d2t", draft_vocab_size), config.vocab_size)
         self.residual_shape = (hidden,)
 
     def first_state(self, output: Tensor) -> Tensor:
-        return self._fuse(output[:, -self._tapped_width :].contiguous()).contiguous()
+        return self._fuse(output[:, -self._aux_width :].contiguous()).contiguous()
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
         assert residual is not None
@@ -115,10 +115,10 @@ class Eagle3:
         queries = rotate_and_store(qkv.view(len(qkv), -1, config.head_size), self._rotary, cache, batch, None)
         attended = self._output(paged_attention(queries, cache, batch, config.head_size**-0.5).flatten(1))
         state = normed if config.norm_before_residual else residual
-        return state.add_(self._mlp(self._mlp_norm.after_adding(state, attended, 1), batch))
+        return state.add_(self._mlp(self._mlp_norm.fused_add(state, attended, 1), batch))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Over the target's vocabulary, with -inf for the tokens that the draft's lacks."""
+        """Logits over the target's vocabulary, with -inf for the tokens that the draft's lacks."""
         logits = self._head(self._final_norm(hidden))
         if self._token_ids is None:
             return logits
@@ -127,7 +127,7 @@ class Eagle3:
 
 
 def _token_ids(offsets: Tensor, vocab_size: int) -> Tensor:
-    """The target's id for each of the draft's, from their differences."""
+    """Maps each draft token id to the target's. `offsets` is the checkpoint's d2t."""
     token_ids = offsets + torch.arange(len(offsets), device=offsets.device)
     if not token_ids.is_meta and not 0 <= token_ids.min() <= token_ids.max() < vocab_size:
         raise SetupError("its tensor d2t leads outside the vocabulary")

@@ -1,4 +1,4 @@
-"""How a family describes itself."""
+"""How a model family registers its config, its builder and its MTP layer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +15,6 @@ class Family(NamedTuple):
     build: Callable[[Builder, Any], Network]
     # Regular expressions and their replacements, applied in turn, from other tensor names to the published ones.
     renames: tuple[tuple[str, str], ...] = ()
-    splits_context: bool = False  # every layer with state heeds a batch's `stride`, and calls its `exchange`
-    # Builds its multi-token prediction layer, after `build`.
-    predictor: Callable[[Builder, Any], DraftNetwork] | None = None
+    supports_cp: bool = False  # every layer with state honours `Batch.stride`, and calls `Batch.exchange`
+    # Builds the MTP layer, after `build`.
+    build_mtp: Callable[[Builder, Any], DraftNetwork] | None = None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crossfeed.core.kv_cache.state_layout import State
 from crossfeed.models.batch import Batch
-from crossfeed.models.parallel.expert_layer import ExpertLayer
+from crossfeed.models.parallel.expert_layer import ExpertLayer, IdleForward
 from crossfeed.models.parallel.parallel_state import ParallelState
 
 _TOKEN_ID_BYTES = 4
@@ -19,13 +19,13 @@ _TOKEN_ID_BYTES = 4
 class Network(Protocol):
     @property
     def residual_shape(self) -> tuple[int, ...]:
-        """What one token takes from a layer to the next."""
+        """The shape of one token's residual between layers."""
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        """[tokens, hidden]. Writes the batch's tokens into `batch.state`.
+        """Runs the layers, writes the batch's tokens into `batch.state`, and returns [tokens, hidden].
 
-        What a draft model needs follows in further columns, which `logits` ignores.
-        A stage that is not the last returns the residual instead, which the next one is given, and may overwrite.
+        Aux hidden states for a draft model follow in further columns, which `logits` ignores.
+        A PP rank that is not the last returns the residual instead, which the next is given and may overwrite.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -41,16 +41,16 @@ class DraftNetwork(Network, Protocol):
 
 @dataclass(frozen=True)
 class Drafter:
-    """A rank's share of a draft model. Its weights, state and expert layers count among the model's."""
+    """A draft model on one rank. Its weights, states and MoE layers are counted in the `LoadedModel`."""
 
     network: Network
     first_state: Callable[[Tensor], Tensor]
-    idle_moe_forwards: tuple[Callable[[tuple[int, ...]], None], ...]
+    idle_moe_forwards: tuple[IdleForward, ...]
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A rank's share of a network, with what the network declared while it was built."""
+    """A model on one rank, with what its layers declared while they were built."""
 
     network: Network
     parallel: ParallelState
@@ -58,35 +58,33 @@ class LoadedModel:
     vocab_size: int
     states: tuple[State, ...]
     weight_bytes: int
-    # One per expert layer, in order. Each takes `num_tokens_across_dp`, and computes for the other ranks only.
-    idle_moe_forwards: tuple[Callable[[tuple[int, ...]], None], ...]
+    idle_moe_forwards: tuple[IdleForward, ...]  # by MoE layer; each takes `num_tokens_across_dp`
     expert_layers: tuple[ExpertLayer, ...]
     drafter: Drafter | None = None
 
     @property
     def intermediate_bytes(self) -> int:
-        """What crosses between stages for each token: its residual, and its id, which some routers go by."""
+        """The bytes of a token between PP ranks: its residual, and its id, which hash routing needs."""
         return math.prod(self.network.residual_shape) * self.dtype.itemsize + _TOKEN_ID_BYTES
 
-    def forward(self, batch: Batch, carried: Tensor | None = None) -> Tensor:
-        """The last stage returns [tokens, hidden]. Any other returns the next one's `carried`.
+    def forward(self, batch: Batch, intermediate_tensors: Tensor | None = None) -> Tensor:
+        """Returns [tokens, hidden] on the last PP rank, and otherwise the next one's `intermediate_tensors`.
 
-        carried: [tokens, intermediate_bytes], uint8. Only the first stage reads `batch.token_ids`.
+        intermediate_tensors: [tokens, intermediate_bytes], uint8. Only the first PP rank reads `batch.token_ids`.
         """
         residual = None
         if not self.parallel.is_first:
-            assert carried is not None
-            residual = _unpack(carried[:, :-_TOKEN_ID_BYTES], self.dtype).view(
-                -1, *self.network.residual_shape
-            )
-            batch = replace(batch, token_ids=_unpack(carried[:, -_TOKEN_ID_BYTES:], torch.int32).flatten())
+            assert intermediate_tensors is not None
+            residual_bytes, id_bytes = intermediate_tensors.tensor_split([-_TOKEN_ID_BYTES], dim=1)
+            residual = _unpack(residual_bytes, self.dtype).view(-1, *self.network.residual_shape)
+            batch = replace(batch, token_ids=_unpack(id_bytes, torch.int32).flatten())
         output = self.network.hidden_states(batch, residual)
         if self.parallel.is_last:
             return output
         return torch.cat([_as_bytes(output), _as_bytes(batch.token_ids)], dim=1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, vocabulary]. The last stage's shards call it together, and get the same."""
+        """[rows, hidden] -> [rows, vocabulary]. A collective of the last PP rank's TP group."""
         return self.network.logits(hidden)
 
 

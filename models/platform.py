@@ -1,4 +1,4 @@
-"""The one module that knows how a CPU differs from a GPU. To torch, and so here, an AMD GPU is `cuda` too."""
+"""The CPU and CUDA platforms: devices, streams and memory. To torch, and so here, an AMD GPU is `cuda` too."""
 
 import ctypes
 import functools
@@ -23,18 +23,18 @@ class Platform:
     kind: str
     collective_backend: str
     nixl_memory: str
-    asynchronous: bool  # work is queued on a stream, so it can be captured in graphs and overlapped
+    asynchronous: bool  # work is queued on a stream, so it can be captured in CUDA graphs and overlapped
     default_max_running: int
     default_max_step_tokens: int
 
     @property
     def device(self) -> torch.device:
-        """Ray shows a rank its own GPU only."""
+        """The rank's device. Ray shows a rank its own GPU only."""
         return torch.device("cuda:0" if self is CUDA else "cpu")
 
     @property
     def process_environment(self) -> dict[str, str]:
-        """What a rank's process must start with. Huge pages speed up both loading and reading the weights."""
+        """Environment variables for a rank's process. Huge pages speed up both loading and reading the weights."""
         return {} if self is CUDA else {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
     @property
@@ -62,19 +62,19 @@ class Platform:
             )
 
     def attach_thread(self) -> None:
-        """UCX uses the GPU through the calling thread's context."""
+        """Gives this thread a CUDA context, through which UCX uses the GPU."""
         if self is CUDA:
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()
 
     def side_stream(self) -> AbstractContextManager[object]:
-        """Work that is queued inside it runs beside the steps. For one thread."""
+        """Puts this thread's work on a new CUDA stream, where it overlaps the steps."""
         if self is not CUDA:
             return nullcontext()
         return torch.cuda.stream(torch.cuda.Stream(self.device))  # type: ignore[no-untyped-call]
 
     def mark(self) -> torch.cuda.Event | None:
-        """The point that this thread's stream has been given work up to. None on a CPU, which has done it."""
+        """Records an event on this thread's stream. None on a CPU, where work is synchronous."""
         if self is not CUDA:
             return None
         # Whoever waits for a blocking event uses no core.
@@ -83,7 +83,7 @@ class Platform:
         return event
 
     def pinned_bytes(self, count: int) -> torch.Tensor:
-        """Host memory that the device copies by itself. torch's own would be rounded up to a power of two."""
+        """Allocates pinned host memory. torch's allocator would round the size up to a power of two."""
         memory = torch.empty(count, dtype=torch.uint8, device="cpu")
         if self is CUDA and count:
             runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
@@ -94,7 +94,7 @@ class Platform:
 
     @staticmethod
     def return_freed_host_memory() -> None:
-        """Loading leaves freed buffers between the weights, which glibc would keep for good."""
+        """Trims the heap: loading leaves freed buffers between the weights, which glibc would keep for good."""
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
@@ -121,7 +121,7 @@ def built_for_gpu() -> bool:
 
 
 def fp8_dtype(device: torch.device) -> torch.dtype:
-    """The FP8 format that the device converts by itself."""
+    """The device's native FP8 format."""
     return torch.float8_e4m3fnuz if _architecture(device) == "gfx942" else torch.float8_e4m3fn
 
 

@@ -1,4 +1,4 @@
-"""A dimension of a tensor, of which a rank holds only some."""
+"""A tensor dimension that is sharded across TP ranks."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Split:
-    """It stands wherever a size does: `heads * head_size` is the rows of the heads that this rank holds."""
+    """This rank's shard of a dimension. It stands wherever a size does: `heads * head_size` is its heads' rows."""
 
     total: int
     runs: tuple[range, ...]  # what is held, in order
@@ -36,17 +36,17 @@ class Split:
         return Split.of(self.total * width, (range(run.start * width, run.stop * width) for run in self.runs))
 
     def __add__(self, other: "Split") -> "Split":
-        """One after the other, as in a fused matrix."""
+        """Concatenates two dimensions, as in a fused matrix."""
         shifted = (range(self.total + run.start, self.total + run.stop) for run in other.runs)
         return Split.of(self.total + other.total, (*self.runs, *shifted))
 
     def within(self, group: int) -> "Split":
-        """What is held of each group of so many neighbours: all of it, or a part of one."""
+        """The shard of each `group` neighbouring items: all of them, or a part of one group."""
         first = self.first % group
         return Split.of(group, [range(first, first + min(len(self), group))])
 
     def in_blocks(self, block: int) -> tuple["Split", int]:
-        """The scales of what is held, and how many items each now covers.
+        """Returns the shard of the quantization scales, and how many items each scale now covers.
 
         Where an edge falls inside a block, the blocks are cut smaller and their scales repeated, which is exact.
         """
@@ -54,12 +54,11 @@ class Split:
         size, blocks = math.gcd(block, *edges), -(-self.total // block)
         if size == block:
             return Split.of(blocks, (range(r.start // block, -(-r.stop // block)) for r in self.runs)), size
-        return Split.of(
-            blocks, (range(i // block, i // block + 1) for r in self.runs for i in r[::size])
-        ), size
+        repeated = (range(i // block, i // block + 1) for r in self.runs for i in r[::size])
+        return Split.of(blocks, repeated), size
 
     def take(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """A view, if one run is held."""
+        """Selects the shard from a whole tensor. It is a view if the shard is one run."""
         pieces = [tensor.narrow(dim, run.start, len(run)) for run in self.runs]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 

@@ -1,4 +1,4 @@
-"""The memory behind a model's declared state."""
+"""The memory of the KV cache and the ring buffers."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from crossfeed.models.batch import StateKey
 
 
 class StatePool:
-    """One buffer, with a view for each layer: the pages, a scratch page for padding, and then the rings."""
+    """One buffer, with a view for each layer: the pages, a scratch page for padding, then the ring buffers."""
 
     def __init__(self, layout: StateLayout, pages: int, device: torch.device, rings: int = 0) -> None:
         self.layout = layout

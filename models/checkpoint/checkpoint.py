@@ -1,6 +1,5 @@
 """A checkpoint folder, and the model that it holds."""
 
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -14,20 +13,19 @@ from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.draft import DraftCheckpoint
-from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG
-from crossfeed.models.checkpoint.manifest import Manifest
-from crossfeed.models.checkpoint.shards import Shards
+from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, Manifest, ShardReader
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import FAMILIES, recognise
 from crossfeed.models.model import Drafter, DraftNetwork, LoadedModel
 from crossfeed.models.parallel import AllToAll, Unconnected
-from crossfeed.models.parallel.context_parallel import in_strands
-from crossfeed.models.parallel.parallel_state import WHOLE, ParallelState
+from crossfeed.models.parallel.context_parallel import with_cp
+from crossfeed.models.parallel.expert_layer import IdleForward
+from crossfeed.models.parallel.parallel_state import UNSHARDED, ParallelState
 from crossfeed.models.quantization.storage import TensorSource
 
 _META = torch.device("meta")
-_LEADER = RankCoords()
-_PLAIN_EXPERTS = ExpertOptions()
+_DRIVER = RankCoords()
+_DEFAULT_EXPERTS = ExpertOptions()
 
 
 class Checkpoint:
@@ -47,7 +45,7 @@ class Checkpoint:
 
     @property
     def natural_dtype(self) -> str:
-        """float16 overflows in these models' activations, so it is served as bfloat16."""
+        """The dtype for `dtype: auto`. float16 overflows in these models' activations, so it becomes bfloat16."""
         return "float32" if self.config.dtype in ("float32", None) else "bfloat16"
 
     @cached_property
@@ -68,34 +66,32 @@ class Checkpoint:
         self,
         dtype: str,
         layout: Layout,
-        place: RankCoords = _LEADER,
-        experts: ExpertOptions = _PLAIN_EXPERTS,
+        coords: RankCoords = _DRIVER,
+        experts: ExpertOptions = _DEFAULT_EXPERTS,
     ) -> LoadedModel:
-        """One rank's model without its weights, from the config alone. It has their size, and the state.
+        """Builds one rank's model on the meta device, from the config alone, for its weight bytes and states.
 
         If the model cannot take the layout, the error begins with the key of the group's section to change.
         """
-        peers = Unconnected(layout.ep_rank(place), layout.ep_size)
+        peers = Unconnected(layout.ep_rank(coords), layout.ep_size)
         return self._build(
-            Manifest(None), dtype, _META, peers, Declarations(), ParallelState.at(layout, place), experts
+            Manifest(None), dtype, _META, peers, Declarations(), ParallelState.at(layout, coords), experts
         )
 
     def outline_stages(
-        self, dtype: str, layout: Layout, experts: ExpertOptions = _PLAIN_EXPERTS
+        self, dtype: str, layout: Layout, experts: ExpertOptions = _DEFAULT_EXPERTS
     ) -> list[LoadedModel]:
-        """The first shard of each stage. No other is larger."""
-        return [
-            self.outline(dtype, layout, RankCoords(pp_rank=stage), experts) for stage in range(layout.pp_size)
-        ]
+        """Builds TP rank 0 of each PP rank on the meta device. No other TP rank is larger."""
+        return [self.outline(dtype, layout, RankCoords(pp_rank=n), experts) for n in range(layout.pp_size)]
 
     def whole_states(self, dtype: str) -> tuple[State, ...]:
-        """The state of a replica of one rank."""
+        """The states of a replica without TP, PP or CP."""
         experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
         return self.outline(dtype, Layout(dp_size=experts)).states  # the widest group is the quickest
 
     def verify(self) -> None:
         """Checks the shards' headers against the config. No weight is read."""
-        manifest, declared = Manifest(Shards(self.folder, self.family.renames)), Declarations()
+        manifest, declared = Manifest(ShardReader(self.folder, self.family.renames)), Declarations()
         self._build(manifest, "float32", _META, Unconnected(0, 1), declared)
         manifest.check(declared.skipped_prefixes)
 
@@ -111,18 +107,18 @@ class Checkpoint:
         device: torch.device,
         all_to_all: AllToAll,
         declared: Declarations | None = None,
-        part: ParallelState = WHOLE,
-        experts: ExpertOptions = _PLAIN_EXPERTS,
+        parallel: ParallelState = UNSHARDED,
+        experts: ExpertOptions = _DEFAULT_EXPERTS,
     ) -> LoadedModel:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
-        shards = Shards(self.folder, self.family.renames)
-        return self._build(shards, dtype, device, all_to_all, declared or Declarations(), part, experts)
+        shards = ShardReader(self.folder, self.family.renames)
+        return self._build(shards, dtype, device, all_to_all, declared or Declarations(), parallel, experts)
 
-    def _check_splits_context(self) -> None:
-        if not self.family.splits_context:
-            able = ", ".join(family.model_types[0] for family in FAMILIES if family.splits_context)
+    def _check_supports_cp(self) -> None:
+        if not self.family.supports_cp:
+            able = ", ".join(family.model_types[0] for family in FAMILIES if family.supports_cp)
             raise SetupError(
-                f"context_parallel: needs a model with latent attention ({able}), and this is "
+                f"context_parallel: needs a model with MLA ({able}), and this is "
                 f"{self.family.model_types[0]}. Use tensor_parallel to shorten its long prompts"
             )
 
@@ -133,8 +129,8 @@ class Checkpoint:
         device: torch.device,
         all_to_all: AllToAll,
         declared: Declarations,
-        part: ParallelState = WHOLE,
-        experts: ExpertOptions = _PLAIN_EXPERTS,
+        parallel: ParallelState = UNSHARDED,
+        experts: ExpertOptions = _DEFAULT_EXPERTS,
     ) -> LoadedModel:
         build = Builder(
             source,
@@ -143,34 +139,34 @@ class Checkpoint:
             device,
             all_to_all,
             declared,
-            part,
+            parallel,
             experts,
             self.fp8,
             self.speculation,
-            self._draft.taps if self._draft else (),
+            self._draft.aux_hidden_layers if self._draft else (),
         )
-        if part.cp.size > 1:
-            self._check_splits_context()
-        network = in_strands(self.family.build(build, self.config), part.cp)
+        if parallel.cp.size > 1:
+            self._check_supports_cp()
+        network = with_cp(self.family.build(build, self.config), parallel.cp)
 
-        def by_replica(serve: Callable[[tuple[int, ...]], None]) -> Callable[[tuple[int, ...]], None]:
-            return lambda num_tokens_across_dp: serve(part.spread(num_tokens_across_dp))
+        def per_ep_rank(forward: IdleForward) -> IdleForward:
+            return lambda num_tokens_across_dp: forward(parallel.token_counts(num_tokens_across_dp))
 
-        own_services, draft_network = len(declared.idle_moe_forwards), self._build_draft_network(build)
-        services = tuple(map(by_replica, declared.idle_moe_forwards))
+        target_layers, draft_network = len(declared.idle_moe_forwards), self._build_draft_network(build)
+        idle_forwards = tuple(map(per_ep_rank, declared.idle_moe_forwards))
         drafter = None
         if draft_network:
             drafter = Drafter(
-                in_strands(draft_network, part.cp), draft_network.first_state, services[own_services:]
+                with_cp(draft_network, parallel.cp), draft_network.first_state, idle_forwards[target_layers:]
             )
         return LoadedModel(
             network,
-            part,
+            parallel,
             build.dtype,
             self.config.vocab_size,
             tuple(declared.states.values()),
             declared.weight_bytes,
-            services[:own_services],
+            idle_forwards[:target_layers],
             tuple(declared.expert_layers),
             drafter,
         )
@@ -178,9 +174,9 @@ class Checkpoint:
     def _build_draft_network(self, build: Builder) -> DraftNetwork | None:
         if self.speculation.method != "mtp":
             return self._draft.build(build) if self._draft else None
-        if self.family.predictor is None:
+        if self.family.build_mtp is None:
             raise SetupError(
-                f"speculation.method: mtp needs a prediction layer, which no {self.family.model_types[0]} "
+                f"speculation.method: mtp needs an MTP layer, which no {self.family.model_types[0]} "
                 "checkpoint has. Use ngram or eagle3"
             )
-        return self.family.predictor(build, self.config)
+        return self.family.build_mtp(build, self.config)

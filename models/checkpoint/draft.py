@@ -1,4 +1,4 @@
-"""A draft model's own checkpoint."""
+"""An EAGLE-3 draft model's checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +8,10 @@ from pathlib import Path
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
 from crossfeed.models.builder import Builder
-from crossfeed.models.checkpoint.files import CONFIG
-from crossfeed.models.checkpoint.manifest import Manifest
-from crossfeed.models.checkpoint.shards import Shards
+from crossfeed.models.checkpoint.files import CONFIG, Manifest, ShardReader
 from crossfeed.models.config import ModelConfig
 from crossfeed.models.eagle3 import RENAMES, UNUSED, Eagle3, Eagle3Config
-from crossfeed.models.parallel.parallel_state import WHOLE
+from crossfeed.models.parallel.parallel_state import UNSHARDED
 
 
 @contextmanager
@@ -30,16 +28,16 @@ class DraftCheckpoint:
         self._folder, self._first_layer = folder, target.num_hidden_layers
         with draft_model_errors():
             self.config = Eagle3Config.for_target(read_json(folder / CONFIG), target)
-        self.taps = tuple(self.config.taps or ())
+        self.aux_hidden_layers = tuple(self.config.aux_hidden_layers or ())
 
     def build(self, target: Builder) -> Eagle3:
-        """Loads, checks or only outlines its weights, as `target` did the model's."""
+        """Loads the weights, checks their headers or only sizes them, as `target` did for the target model."""
         with draft_model_errors():
-            shards = None if target.source.shapes is None else Shards(self._folder, RENAMES)
+            shards = None if target.source.shapes is None else ShardReader(self._folder, RENAMES)
             source = shards if shards and not isinstance(target.source, Manifest) else Manifest(shards)
             quantization = self.config.quantization_config
             build = replace(
-                target, source=source, quantization=quantization, parallel=WHOLE, layer=self._first_layer
+                target, source=source, quantization=quantization, parallel=UNSHARDED, layer=self._first_layer
             )
             network = Eagle3(build, self.config)
             if shards and isinstance(source, Manifest):

@@ -1,9 +1,17 @@
-"""The JSON files of a checkpoint folder."""
+"""The files of a checkpoint folder: their names, and how the safetensors shards are read and checked."""
 
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
+from crossfeed.models.quantization.storage import Kind
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -20,3 +28,132 @@ def indexed_shards(folder: Path) -> list[str] | None:
     ):
         raise SetupError(f"{folder / SHARD_INDEX} has no weight_map from tensors to file names")
     return sorted(set(shard_of_tensor.values()))
+
+
+# A mapped file's pages count against the process until it is closed.
+_BYTES_PER_MAPPING = 256 * 2**20
+
+
+class StoredTensor(NamedTuple):
+    shard: Path
+    name: str  # in the shard
+    dtype: str  # as safetensors names it
+
+
+class ShardReader:
+    """Reads tensors by their published names. `renames` maps the names of other layouts to the published ones."""
+
+    def __init__(self, folder: Path, renames: Sequence[tuple[str, str]] = ()) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._renames = [(re.compile(pattern), replacement) for pattern, replacement in renames]
+        self._open: dict[Path, Any] = {}
+        self._mapped_bytes = 0
+        for shard in _find_shards(folder):
+            self._list_tensors(shard)
+
+    def read(self, name: str, shape: tuple[int, ...], kind: Kind, rows: range | None) -> Tensor:
+        """Returns a view of the mapped file. Only the rows that are asked for are read from disk."""
+        if self._mapped_bytes > _BYTES_PER_MAPPING:
+            self._open, self._mapped_bytes = {}, 0
+        stored = self.tensors[name]
+        if stored.shard not in self._open:
+            self._open[stored.shard] = _open_shard(stored.shard)
+        whole: Tensor = self._open[stored.shard].get_tensor(stored.name)
+        tensor = whole if rows is None else whole[rows.start : rows.stop]
+        self._mapped_bytes += tensor.nbytes
+        return tensor
+
+    def _list_tensors(self, shard: Path) -> None:
+        file = _open_shard(shard)
+        for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
+            name = stored_name
+            for pattern, replacement in self._renames:
+                name = pattern.sub(replacement, name)
+            if name in self.tensors:
+                raise SetupError(f"tensor {name} is in both {self.tensors[name].shard} and {shard}")
+            header = file.get_slice(stored_name)
+            self.tensors[name] = StoredTensor(shard, stored_name, header.get_dtype())
+            self.shapes[name] = tuple(header.get_shape())
+
+
+def _find_shards(folder: Path) -> list[Path]:
+    names = indexed_shards(folder)
+    if names is None:
+        if shards := sorted(folder.glob("*.safetensors")):
+            return shards
+        raise SetupError(f"{folder} has no .safetensors file; other weight formats are not read")
+    if missing := [name for name in names if not (folder / name).exists()]:
+        raise SetupError(f"shard {missing[0]} is missing from {folder}, but {SHARD_INDEX} lists it")
+    return [folder / name for name in names]
+
+
+def _open_shard(shard: Path) -> Any:
+    try:
+        return safe_open(shard, framework="pt")
+    except SafetensorError as error:
+        raise SetupError(
+            f"shard {shard} is cut off or damaged at {shard.stat().st_size:,} bytes: {error}"
+        ) from None
+    except OSError as error:
+        raise SetupError(f"cannot read shard {shard}: {error}") from None
+
+
+_DERIVED = ".rotary_emb.inv_freq"  # older checkpoints saved this table, which follows from the config
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+
+class Manifest:
+    """A tensor source that returns meta tensors, and records each request."""
+
+    def __init__(self, shards: ShardReader | None) -> None:
+        self.shapes = shards.shapes if shards else None
+        self._stored = shards.tensors if shards else {}
+        self.asked: dict[str, tuple[tuple[int, ...], Kind]] = {}
+
+    def read(self, name: str, shape: tuple[int, ...], kind: Kind, rows: range | None) -> Tensor:
+        self.asked[name] = (shape, kind)
+        shape = shape if rows is None else (len(rows), *shape[1:])
+        return torch.empty(shape, dtype=kind.value[0], device="meta")
+
+    def check(self, skipped_prefixes: Sequence[str]) -> None:
+        assert self.shapes is not None
+        if missing := [name for name in self.asked if name not in self._stored]:
+            raise SetupError(f"the checkpoint is missing {_some(missing)}")
+        for name, (shape, kind) in self.asked.items():
+            stored = self._stored[name]
+            if _DTYPES.get(stored.dtype) not in kind.value:
+                raise SetupError(
+                    f"tensor {stored.name} is stored as {stored.dtype}, which config.json does not call for"
+                )
+            if self.shapes[name] != shape:
+                found = list(self.shapes[name])
+                raise SetupError(
+                    f"tensor {stored.name} has shape {found}, but config.json implies {list(shape)}"
+                )
+        skipped = tuple(skipped_prefixes)
+        if extra := [
+            stored.name
+            for name, stored in self._stored.items()
+            if not (name in self.asked or name.startswith(skipped) or name.endswith(_DERIVED))
+        ]:
+            raise SetupError(
+                f"the checkpoint has unexpected {_some(extra)}, which config.json does not call for"
+            )
+
+
+def _some(names: Collection[str]) -> str:
+    shown = sorted(names)[:3]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return f"tensor{'s' if len(names) > 1 else ''} {', '.join(shown)}{more}"

@@ -1,4 +1,4 @@
-"""The model families. Each module in this folder is one, and names itself in `FAMILY`."""
+"""The model families. Each module in this folder defines a `FAMILY`."""
 
 import importlib
 import pkgutil
@@ -22,7 +22,7 @@ def recognise(keys: dict[str, Any]) -> tuple[Family, ModelConfig]:
     except ValidationError as error:
         problems = describe_problems(error)
         raise SetupError(f"config.json cannot be served as {family.model_types[0]}: {problems}") from None
-    except (TypeError, AttributeError) as error:  # from respelling, which comes before validation
+    except (TypeError, AttributeError) as error:  # from `normalize_keys`, which comes before validation
         raise SetupError(f"config.json has a value of the wrong type: {error}") from None
 
 

@@ -15,5 +15,5 @@ class DeepseekV2Config(DeepseekV3Config):
 
 
 FAMILY = Family(
-    ("deepseek_v2",), ("DeepseekV2ForCausalLM",), DeepseekV2Config, build_deepseek, splits_context=True
+    ("deepseek_v2",), ("DeepseekV2ForCausalLM",), DeepseekV2Config, build_deepseek, supports_cp=True
 )

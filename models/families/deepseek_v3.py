@@ -1,8 +1,8 @@
-"""DeepSeek V3 and R1: latent attention, a few dense layers, then shared and routed experts."""
+"""DeepSeek V3 and R1: MLA, a few dense layers, then shared and routed experts."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import DenseFirstConfig, OneIfNull
@@ -11,9 +11,10 @@ from crossfeed.models.layers.decoder import Block, Decoder, Sublayer
 from crossfeed.models.layers.mla import MLAConfig, MLAttention
 from crossfeed.models.layers.mlp import GatedMLP
 from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate, shared_experts
-from crossfeed.models.layers.mtp import MTPLayer, require_prediction_layer
+from crossfeed.models.layers.mtp import MTPLayer, require_mtp_layer
 
 TopKMethod = Literal["noaux_tc", "group_limited_greedy", "greedy"]
+BuildAttention = Callable[[Builder, Any], Sublayer]
 
 
 class DeepseekV3Config(MLAConfig, DenseFirstConfig):
@@ -30,46 +31,38 @@ class DeepseekV3Config(MLAConfig, DenseFirstConfig):
 def feed_forward(mlp: Builder, config: DeepseekV3Config, number: int) -> Sublayer:
     if not config.has_experts(number):
         return GatedMLP(mlp, config.hidden_size, config.intermediate_size)
-    return mixture(mlp, config)
+    return build_moe(mlp, config)
 
 
-def mixture(mlp: Builder, config: DeepseekV3Config) -> Sublayer:
-    router = MoEGate(
+def build_moe(mlp: Builder, config: DeepseekV3Config) -> Sublayer:
+    gate = MoEGate(
         config.model_copy(update={"n_group": 1, "topk_group": 1})
         if config.topk_method == "greedy"
         else config,
-        mlp.unrounded("gate.weight", config.experts, config.hidden_size),
+        mlp.tensor_or_float32("gate.weight", config.experts, config.hidden_size),
         bias=mlp.float32("gate.e_score_correction_bias", config.experts) if config.has_routing_bias else None,
         group_top=2 if config.topk_method == "noaux_tc" else 1,
     )
     width = config.moe_intermediate_size
     experts = LocalExperts.load(mlp / "experts", config, width)
-    return MixtureOfExperts(mlp, config, router, experts, shared_experts(mlp, config, width))
+    return MixtureOfExperts(mlp, config, gate, experts, shared_experts(mlp, config, width))
 
 
 def build_deepseek(
-    build: Builder, config: DeepseekV3Config, attention: Callable[[Builder], Sublayer] | None = None
+    build: Builder, config: DeepseekV3Config, attention: BuildAttention = MLAttention
 ) -> Decoder:
     def block(layer: Builder, number: int) -> Block:
-        return Block(
-            attention(layer / "self_attn") if attention else MLAttention(layer / "self_attn", config),
-            feed_forward(layer / "mlp", config, number),
-        )
+        return Block(attention(layer / "self_attn", config), feed_forward(layer / "mlp", config, number))
 
-    build.skip(*config.prediction_layers)
+    build.skip(*config.mtp_layers)
     return Decoder(build, config, block)
 
 
-def build_predictor(
-    build: Builder, config: DeepseekV3Config, attention: Callable[[Builder], Sublayer] | None = None
-) -> MTPLayer:
-    """It is stored as one more layer."""
+def build_mtp(build: Builder, config: DeepseekV3Config, attention: BuildAttention = MLAttention) -> MTPLayer:
+    """Builds the MTP layer, which is stored as one more decoder layer."""
     layer = replace(build / "model.layers" / config.num_hidden_layers, layer=config.num_hidden_layers)
-    require_prediction_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
-    block = Block(
-        attention(layer / "self_attn") if attention else MLAttention(layer / "self_attn", config),
-        mixture(layer / "mlp", config),
-    )
+    require_mtp_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
+    block = Block(attention(layer / "self_attn", config), build_moe(layer / "mlp", config))
     return MTPLayer(layer, config, layer, block, "shared_head.norm", feeds_on_normed=True)
 
 
@@ -78,6 +71,6 @@ FAMILY = Family(
     ("DeepseekV3ForCausalLM",),
     DeepseekV3Config,
     build_deepseek,
-    predictor=build_predictor,
-    splits_context=True,
+    build_mtp=build_mtp,
+    supports_cp=True,
 )

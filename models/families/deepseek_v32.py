@@ -1,5 +1,6 @@
-"""DeepSeek V3.2: V3, where a small indexer picks the positions that each token attends to."""
+"""DeepSeek V3.2: V3 with sparse MLA (DSA), where an indexer picks the positions that each token attends to."""
 
+from functools import partial
 from typing import Literal, Self
 
 import torch.nn.functional as F
@@ -8,15 +9,13 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
-from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek, build_predictor
+from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek, build_mtp
 from crossfeed.models.family import Family
 from crossfeed.models.kernels.mla_decode import indexer_topk
 from crossfeed.models.kernels.paged_cache import store
 from crossfeed.models.kernels.rope import Rotary, rotate
-from crossfeed.models.layers.decoder import Decoder
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.mla import MLAttention
-from crossfeed.models.layers.mtp import MTPLayer
 
 _KEY_NORM_EPS = 1e-6
 
@@ -38,8 +37,8 @@ class DeepseekV32Config(DeepseekV3Config):
         return self
 
 
-class Indexer:
-    """score(t, s) = sum over heads of weight(t) * relu(query(t) . key(s))"""
+class LightningIndexer:
+    """The lightning indexer: score(t, s) = sum over heads of weight(t) * relu(query(t) . key(s))"""
 
     def __init__(self, build: Builder, config: DeepseekV32Config, rotary: Rotary) -> None:
         heads, size, hidden = config.index_n_heads, config.index_head_dim, config.hidden_size
@@ -64,29 +63,21 @@ class Indexer:
         return indexer_topk(queries, projected[:, self._size :], cache, batch, self._top_k)
 
 
-class SparseLatentAttention:
+class SparseMLAttention:
     def __init__(self, build: Builder, config: DeepseekV32Config) -> None:
         self._attention = MLAttention(build, config)
-        self._indexer = Indexer(build / "indexer", config, self._attention.rotary)
+        self._indexer = LightningIndexer(build / "indexer", config, self._attention.rotary)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         queries, low_rank = self._attention.project_and_store(hidden, batch)
         return self._attention.attend_sparsely(queries, self._indexer(hidden, low_rank, batch), batch)
 
 
-def build_deepseek_v32(build: Builder, config: DeepseekV32Config) -> Decoder:
-    return build_deepseek(build, config, attention=lambda at: SparseLatentAttention(at, config))
-
-
-def build_sparse_predictor(build: Builder, config: DeepseekV32Config) -> MTPLayer:
-    return build_predictor(build, config, attention=lambda at: SparseLatentAttention(at, config))
-
-
 FAMILY = Family(
     ("deepseek_v32",),
     ("DeepseekV32ForCausalLM",),
     DeepseekV32Config,
-    build_deepseek_v32,
-    predictor=build_sparse_predictor,
-    splits_context=True,
+    partial(build_deepseek, attention=SparseMLAttention),
+    build_mtp=partial(build_mtp, attention=SparseMLAttention),
+    supports_cp=True,
 )

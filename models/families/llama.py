@@ -1,4 +1,4 @@
-"""Llama: grouped-query attention and a dense MLP."""
+"""Llama: GQA and a dense MLP."""
 
 from typing import Literal
 

@@ -15,6 +15,4 @@ class SarvamMLAConfig(DeepseekV3Config):
         return self.moe_router_enable_expert_bias
 
 
-FAMILY = Family(
-    ("sarvam_mla",), ("SarvamMLAForCausalLM",), SarvamMLAConfig, build_deepseek, splits_context=True
-)
+FAMILY = Family(("sarvam_mla",), ("SarvamMLAForCausalLM",), SarvamMLAConfig, build_deepseek, supports_cp=True)

@@ -1,4 +1,4 @@
-"""Sarvam 30B: grouped-query attention with normalised queries and keys, and DeepSeek V3's kind of experts."""
+"""Sarvam 30B: GQA with QK norm, and DeepSeek V3's MoE."""
 
 from typing import Literal
 
@@ -35,12 +35,12 @@ def attention(build: Builder, config: SarvamMoeConfig) -> Sublayer:
     return GroupedQueryAttention(build, config, qkv, output, norm=norm)
 
 
-def mixture(mlp: Builder, config: SarvamMoeConfig) -> Sublayer:
+def build_moe(mlp: Builder, config: SarvamMoeConfig) -> Sublayer:
     bias = mlp.float32("gate.expert_bias", config.experts) if config.moe_router_enable_expert_bias else None
     return MixtureOfExperts(
         mlp,
         config,
-        MoEGate(config, mlp.unrounded("gate.weight", config.experts, config.hidden_size), bias),
+        MoEGate(config, mlp.tensor_or_float32("gate.weight", config.experts, config.hidden_size), bias),
         LocalExperts.load(mlp / "experts", config, config.moe_intermediate_size),
         shared_experts(
             mlp, config, config.moe_shared_expert_intermediate_size or config.moe_intermediate_size
@@ -53,12 +53,12 @@ def build_sarvam_moe(build: Builder, config: SarvamMoeConfig) -> Decoder:
         mlp = layer / "mlp"
         return Block(
             attention(layer / "attention", config),
-            mixture(mlp, config)
+            build_moe(mlp, config)
             if config.has_experts(number)
             else GatedMLP(mlp, config.hidden_size, config.intermediate_size),
         )
 
-    build.skip(*config.prediction_layers)
+    build.skip(*config.mtp_layers)
     return Decoder(build, config, block, embedding="model.word_embeddings")
 
 

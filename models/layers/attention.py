@@ -1,4 +1,4 @@
-"""Grouped-query attention."""
+"""Grouped-query attention (GQA)."""
 
 from collections.abc import Callable
 
@@ -27,14 +27,14 @@ class GroupedQueryAttention:
         scale: float | None = None,
         norm: HeadNorm | None = None,
     ) -> None:
-        """`qkv` and `output` are for this shard's heads, and `norm` is for all."""
+        """`qkv` and `output` are for this TP rank's heads, and `norm` is for all heads."""
         heads, kv_heads = split_heads(build, config)
         self._qkv, self.output = qkv, output
         self._norm = norm and norm._replace(weights=(heads + kv_heads).take(norm.weights))
         self._head_size = config.head_size
         self.scale = config.head_size**-0.5 if scale is None else scale
         self.rotary = build_rotary(build, config.rope_parameters, config.rotary_channels)
-        self.cache = build.paged_state("kv", kv_heads, 2 * config.head_size, may_round=True)
+        self.cache = build.paged_state("kv", kv_heads, 2 * config.head_size, allow_fp8=True)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
@@ -48,15 +48,15 @@ class GroupedQueryAttention:
 
 
 def split_heads(build: Builder, config: GroupedQueryConfig) -> tuple[Split, Split]:
-    """This shard's query heads, and the KV heads that they read."""
+    """This TP rank's query heads, and the KV heads that they read."""
     return (
-        build.shards.heads(config.num_attention_heads, "num_attention_heads"),
-        build.shards.heads(config.kv_heads, "num_key_value_heads", repeat=True),
+        build.tp.heads(config.num_attention_heads, "num_attention_heads"),
+        build.tp.heads(config.kv_heads, "num_key_value_heads", repeat=True),
     )
 
 
 def llama_projections(build: Builder, config: GroupedQueryConfig) -> tuple[Linear, Linear]:
-    """The input and the output projection, under their usual names."""
+    """Loads the QKV and the output projection, under their usual names."""
     query_width, kv_width = (heads * config.head_size for heads in split_heads(build, config))
     return (
         Linear.load(build, config.hidden_size, q_proj=query_width, k_proj=kv_width, v_proj=kv_width),
@@ -64,9 +64,9 @@ def llama_projections(build: Builder, config: GroupedQueryConfig) -> tuple[Linea
     )
 
 
-def head_norm(config: GroupedQueryConfig, query_gain: Tensor, key_gain: Tensor) -> HeadNorm:
-    """Each gain is [head size], or [heads, head size]."""
+def head_norm(config: GroupedQueryConfig, query_weight: Tensor, key_weight: Tensor) -> HeadNorm:
+    """Builds the QK norm. Each weight is [head size], or [heads, head size]."""
     heads = config.num_attention_heads
-    gains = torch.empty(heads + config.kv_heads, config.head_size, device=query_gain.device)
-    gains[:heads], gains[heads:] = query_gain, key_gain
-    return HeadNorm(gains, config.rms_norm_eps)
+    weights = torch.empty(heads + config.kv_heads, config.head_size, device=query_weight.device)
+    weights[:heads], weights[heads:] = query_weight, key_weight
+    return HeadNorm(weights, config.rms_norm_eps)

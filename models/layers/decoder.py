@@ -1,4 +1,4 @@
-"""The pre-norm transformer that most families are."""
+"""The pre-norm decoder that most families use."""
 
 from collections.abc import Callable
 from itertools import zip_longest
@@ -10,10 +10,10 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
-from crossfeed.models.layers.embedding import Vocabulary
+from crossfeed.models.layers.embedding import VocabParallelEmbedAndHead
 from crossfeed.models.layers.norm import RMSNorm
 
-Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> this shard's summand of [tokens, hidden]
+Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> a TP partial sum of [tokens, hidden]
 
 
 class Block(NamedTuple):
@@ -40,14 +40,14 @@ class Decoder:
         block: Callable[[Builder, int], Block],
         scales: Scales = UNSCALED,
         embedding: str = "model.embed_tokens",
-        gains_minus_one: bool = False,
+        gemma_norm: bool = False,
     ) -> None:
-        """`block` builds one layer, given its place in the checkpoint and its number."""
+        """`block` builds one layer, given its prefix in the checkpoint and its number."""
 
         def norm(at: Builder) -> RMSNorm:
-            return RMSNorm(at, config.hidden_size, config.rms_norm_eps, gains_minus_one)
+            return RMSNorm(at, config.hidden_size, config.rms_norm_eps, gemma_norm)
 
-        self._vocabulary = Vocabulary(build, config, embedding, "lm_head")
+        self._embed_and_head = VocabParallelEmbedAndHead(build, config, embedding, "lm_head")
         self._sublayers: list[Sublayer] = []
         self._norms = []
         for layer in (build / "model.layers").layers(config.num_hidden_layers):
@@ -55,26 +55,26 @@ class Decoder:
             self._norms += [norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")]
         if build.parallel.is_last:
             self._norms.append(norm(build / "model.norm"))
-        self._scales, self._shards = scales, build.shards
-        self._taps = [2 * layer for layer in build.taps]  # by sublayer
+        self._scales, self._tp = scales, build.tp
+        self._aux_sublayers = [2 * layer for layer in build.aux_hidden_layers]
         self.residual_shape = (config.hidden_size,)
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
         if residual is None:
-            residual = self._vocabulary.embed(batch.token_ids) * self._scales.embedding
-        hidden, tapped = self._norms[0](residual), []
-        # Each addition is fused with the norm that follows it, unless that is in the next stage.
+            residual = self._embed_and_head.embed(batch.token_ids) * self._scales.embedding
+        hidden, aux_states = self._norms[0](residual), []
+        # Each addition is fused with the norm that follows it, unless that is on the next PP rank.
         for index, (sublayer, next_norm) in enumerate(zip_longest(self._sublayers, self._norms[1:])):
-            if index in self._taps:
-                tapped += [residual.clone()] * self._taps.count(index)
-            update = self._shards.sum(sublayer(hidden, batch))
+            if index in self._aux_sublayers:
+                aux_states += [residual.clone()] * self._aux_sublayers.count(index)
+            update = self._tp.all_reduce(sublayer(hidden, batch))
             if next_norm is None:
                 return residual.add_(update, alpha=self._scales.residual)
-            hidden = next_norm.after_adding(residual, update, self._scales.residual)
-        tapped += [residual] * self._taps.count(len(self._sublayers))
-        return torch.cat([hidden, *tapped], dim=1) if tapped else hidden
+            hidden = next_norm.fused_add(residual, update, self._scales.residual)
+        aux_states += [residual] * self._aux_sublayers.count(len(self._sublayers))
+        return torch.cat([hidden, *aux_states], dim=1) if aux_states else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self._taps:
+        if self._aux_sublayers:
             hidden = hidden[:, : self.residual_shape[0]]
-        return self._vocabulary.head(hidden * self._scales.logits)
+        return self._embed_and_head.head(hidden * self._scales.logits)

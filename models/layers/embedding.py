@@ -1,4 +1,4 @@
-"""The two ends of a model: from token ids, and to logits. Each shard holds a range of the vocabulary."""
+"""The embedding and the LM head. Each TP rank holds a range of the vocabulary."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,15 +8,15 @@ from crossfeed.models.config import ModelConfig
 from crossfeed.models.layers.linear import Linear
 
 
-class Vocabulary:
+class VocabParallelEmbedAndHead:
     def __init__(self, build: Builder, config: ModelConfig, embedding: str, head: str) -> None:
-        self._shards, self._tokens = build.shards, build.shards.channels(config.vocab_size)
+        self._tp, self._tokens = build.tp, build.tp.channels(config.vocab_size)
         tied = config.tie_word_embeddings and not build.stored_shape(f"{head}.weight")
 
         def table(name: str) -> Tensor:
             return build.tensor(f"{name}.weight", self._tokens, config.hidden_size)
 
-        build.declared.vocabulary = self
+        build.declared.embed_and_head = self.embed, self.head
         if build.parallel.is_first:
             self._table = table(embedding)
         if build.parallel.is_last:
@@ -24,11 +24,11 @@ class Vocabulary:
             self._head = Linear(self._table if shares_table else table(embedding if tied else head))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        if self._shards.size == 1:
+        if self._tp.size == 1:
             return self._table[token_ids]  # F.embedding copies up to 16 rows one after another
         rows = token_ids - self._tokens.first
         held = rows.clamp(0, len(self._table) - 1)
-        return self._shards.sum(F.embedding(held, self._table) * (held == rows)[:, None])
+        return self._tp.all_reduce(F.embedding(held, self._table) * (held == rows)[:, None])
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self._shards.join_channels(self._head(hidden), self._tokens.total)
+        return self._tp.all_gather(self._head(hidden), self._tokens.total)

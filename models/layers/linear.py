@@ -1,4 +1,4 @@
-"""Projections."""
+"""Linear layers."""
 
 from itertools import groupby
 
@@ -12,18 +12,18 @@ from crossfeed.models.split import Size
 
 
 class Linear:
-    """Projections of one input, with their outputs side by side. Those of one format are one product."""
+    """Projections of one input, with concatenated outputs. Neighbours of one format are fused into one GEMM."""
 
     def __init__(self, *weights: Weight) -> None:
-        """Each is [out, in]."""
+        """Each weight is [out, in]."""
         joined = [join_rows(list(alike)) for _, alike in groupby(weights, format_of)]
         self._matrices = [(prepare_matrix(weight), len(weight)) for weight in joined]
 
     @classmethod
     def load(cls, build: Builder, inputs: Size, **outputs: Size) -> "Linear":
-        """`outputs` gives each projection's name and width. With split inputs, the result is a summand."""
+        """`outputs` gives each projection's name and width. With split inputs, the result is a TP partial sum."""
         return cls(*(build.matrix(name, width, inputs) for name, width in outputs.items()))
 
     def __call__(self, x: Tensor) -> Tensor:
-        products = [linear(x, matrix)[:, :outputs] for matrix, outputs in self._matrices]
-        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+        results = [linear(x, matrix)[:, :outputs] for matrix, outputs in self._matrices]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)

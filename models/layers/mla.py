@@ -15,7 +15,7 @@ from crossfeed.models.kernels.mla_decode import mla_absorbed_attention, sparse_m
 from crossfeed.models.kernels.mla_prefill import mla_prefill_attention, store_mla_kv
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
-from crossfeed.models.layers.rotary import build_rotary, yarn_gain
+from crossfeed.models.layers.rotary import build_rotary, yarn_mscale
 
 
 class QueryScaling(ConfigSection):
@@ -39,7 +39,7 @@ class MLAConfig(ModelConfig):
 class MLAttention:
     def __init__(self, build: Builder, config: MLAConfig) -> None:
         self._config = config
-        heads = build.shards.heads(config.num_attention_heads, "num_attention_heads")
+        heads = build.tp.heads(config.num_attention_heads, "num_attention_heads")
         self._heads, hidden, eps = len(heads), config.hidden_size, config.rms_norm_eps
         query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
         self._entry_width = config.kv_lora_rank + config.qk_rope_head_dim
@@ -59,11 +59,11 @@ class MLAttention:
 
         rope = config.rope_parameters
         self.rotary = build_rotary(build, rope, config.qk_rope_head_dim, adjacent=config.rope_interleave)
-        self._scale = yarn_gain(rope, rope.mscale_all_dim) ** 2 * query_size**-0.5
-        self._cache = build.paged_state("latent", None, self._entry_width, may_round=True)
+        self._scale = yarn_mscale(rope, rope.mscale_all_dim) ** 2 * query_size**-0.5
+        self._cache = build.paged_state("latent", None, self._entry_width, allow_fp8=True)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """Decoding is bound by memory, so it reads the latents as they are. Prompts are cheaper expanded."""
+        """Decode is memory-bound, so it uses absorbed MLA. Prefill is cheaper with the latents expanded."""
         queries, _ = self.project_and_store(hidden, batch)
         up, parts = self._up_by_head(hidden.dtype), []
         if batch.decodes:
@@ -73,13 +73,13 @@ class MLAttention:
         return self._output((parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1))
 
     def attend_sparsely(self, queries: Tensor, selected: Tensor, batch: Batch) -> Tensor:
-        """selected: [tokens, top_k] positions, or -1. Returns [tokens, hidden]."""
+        """Sparse MLA. selected: [tokens, top_k] positions, or -1. Returns [tokens, hidden]."""
         return self._output(
             self._attend_absorbed(queries, self._up_by_head(queries.dtype), batch, selected).flatten(1)
         )
 
     def project_and_store(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The queries, [tokens, heads, plain | rotary], and the low-rank vector that they came from."""
+        """Returns the queries, [tokens, heads, nope | rope], and the low-rank vector that they came from."""
         config, projected = self._config, self._input(hidden)
         queries = low_rank = projected[:, : -self._entry_width]
         if config.q_lora_rank:
@@ -88,28 +88,25 @@ class MLAttention:
         queries = queries.view(len(hidden), self._heads, -1)
         norm, cache = self._latent_norm, batch.state[self._cache]
         store_mla_kv(
-            queries, projected[:, -self._entry_width :], norm.gain, norm.eps, self.rotary, cache, batch
+            queries, projected[:, -self._entry_width :], norm.weight, norm.eps, self.rotary, cache, batch
         )
         batch.exchange(cache)
         if scaling := config.llama_4_scaling:
-            laps = batch.positions // scaling.original_max_position_embeddings
-            queries *= (1 + scaling.beta * laps.float().log1p())[:, None, None]
+            periods = batch.positions // scaling.original_max_position_embeddings
+            queries *= (1 + scaling.beta * periods.float().log1p())[:, None, None]
         return queries, low_rank
 
     def _up_by_head(self, dtype: torch.dtype) -> Tensor:
-        """[heads, plain key | value, latent]"""
+        """[heads, nope key | value, latent]"""
         return dense(self._up, dtype).view(self._heads, -1, self._config.kv_lora_rank)
 
     def _attend_absorbed(self, queries: Tensor, up: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
-        """q . (U c) = (U^T q) . c, and likewise for the values, so the latents need not be expanded."""
-        plain, latent, cache = (
-            self._config.qk_nope_head_dim,
-            self._config.kv_lora_rank,
-            batch.state[self._cache],
-        )
-        absorbed = bmm_per_head(queries, up[:, :plain].transpose(1, 2))
+        """Absorbed MLA: q . (U c) = (U^T q) . c, and likewise for the values, so no latent is expanded."""
+        nope, latent = self._config.qk_nope_head_dim, self._config.kv_lora_rank
+        cache = batch.state[self._cache]
+        absorbed = bmm_per_head(queries, up[:, :nope].transpose(1, 2))
         if selected is None:
             attended = mla_absorbed_attention(absorbed, cache, batch, self._scale, latent)
         else:
             attended = sparse_mla_attention(absorbed, cache, batch, self._scale, latent, selected)
-        return bmm_per_head(attended.output, up[:, plain:])
+        return bmm_per_head(attended.output, up[:, nope:])

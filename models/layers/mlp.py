@@ -16,8 +16,8 @@ class MLPNames(NamedTuple):
     down: str
 
 
-SPELT_OUT = MLPNames("gate_proj", "up_proj", "down_proj")
-NUMBERED = MLPNames(gate="w1", up="w3", down="w2")
+PROJ_NAMES = MLPNames("gate_proj", "up_proj", "down_proj")
+W123_NAMES = MLPNames(gate="w1", up="w3", down="w2")
 
 
 class GatedMLP:
@@ -26,17 +26,17 @@ class GatedMLP:
         build: Builder,
         hidden_size: int,
         width: int,
-        gating: GatedActivation = SILU,
-        names: MLPNames = SPELT_OUT,
+        activation: GatedActivation = SILU,
+        names: MLPNames = PROJ_NAMES,
     ) -> None:
-        channels = build.shards.channels(width)
+        channels = build.tp.channels(width)
         joined = build.stored_shape("gate_up_proj.weight")  # as transformers saves some families
         inputs = (
             {"gate_up_proj": channels + channels} if joined else {names.gate: channels, names.up: channels}
         )
         self._gate_up = Linear.load(build, hidden_size, **inputs)
         self._down = Linear.load(build, channels, **{names.down: hidden_size})
-        self._gating = gating
+        self._activation = activation
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._down(swiglu(self._gate_up(hidden), self._gating))
+        return self._down(swiglu(self._gate_up(hidden), self._activation))

@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer, with its routed experts spread over the ranks of a group."""
+"""The MoE layer, with expert parallelism (EP) over the ranks of a group."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +15,8 @@ from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.kernels.activation import SILU, GatedActivation
 from crossfeed.models.kernels.moe_gate import ExpertMap, GateConfig, select_experts
 from crossfeed.models.kernels.multi_stream import add_on_side_stream
-from crossfeed.models.layers.mlp import SPELT_OUT, GatedMLP, MLPNames
-from crossfeed.models.parallel import Routed
+from crossfeed.models.layers.mlp import PROJ_NAMES, GatedMLP, MLPNames
+from crossfeed.models.parallel import RoutedTokens
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.quantization.quantized import Weight, format_of, join_rows, stack
 
@@ -32,7 +32,7 @@ class MoEGate:
     ) -> None:
         """weight: [experts, hidden]; bias: [experts]; by_token_id: [vocabulary, top_k], to fix the choice."""
         self._weight, self._bias, self._by_token_id = weight, bias, by_token_id
-        self.rule = GateConfig(
+        self.config = GateConfig(
             config.num_experts_per_tok,
             config.scoring_func,
             config.norm_topk_prob,
@@ -42,26 +42,28 @@ class MoEGate:
             min(group_top, config.experts // config.n_group),
         )
 
-    def __call__(self, hidden: Tensor, token_ids: Tensor, ledger: ExpertMap) -> Routed:
+    def __call__(self, hidden: Tensor, token_ids: Tensor, expert_map: ExpertMap) -> RoutedTokens:
         fixed = None if self._by_token_id is None else self._by_token_id.index_select(0, token_ids)
-        precise = hidden.to(self._weight.dtype)  # rounding a float32 router would change some choices
-        return Routed(hidden, *select_experts(precise, self._weight, self.rule, self._bias, fixed, ledger))
+        precise = hidden.to(self._weight.dtype)  # a float32 gate in lower precision would change some choices
+        return RoutedTokens(
+            hidden, *select_experts(precise, self._weight, self.config, self._bias, fixed, expert_map)
+        )
 
 
 class LocalExperts(NamedTuple):
-    """This rank's share of a layer's routed experts."""
+    """The weights of this EP rank's routed experts in one layer."""
 
     gate_up: Weight  # [local experts, gate | up, hidden]
     down: Weight  # [local experts, hidden, width]
 
     @classmethod
     def load(
-        cls, build: Builder, config: ExpertsConfig, width: int, names: MLPNames = SPELT_OUT
+        cls, build: Builder, config: ExpertsConfig, width: int, names: MLPNames = PROJ_NAMES
     ) -> "LocalExperts":
-        """From a tensor for each expert, as published, or from the stacks that transformers may save."""
+        """Loads a tensor for each expert, as published, or the stacks that transformers may save."""
         if build.stored_shape("gate_up_proj"):
             return cls.load_stacked(build, config, width, "gate_up_proj", "down_proj")
-        ids, hidden = _own_experts(build, config), config.hidden_size
+        ids, hidden = _local_expert_ids(build, config), config.hidden_size
 
         def stacked(name: str, outputs: int, inputs: int) -> Weight:
             matrices = {
@@ -81,7 +83,7 @@ class LocalExperts(NamedTuple):
     def load_stacked(
         cls, build: Builder, config: ExpertsConfig, width: int, gate_up: str, down: str
     ) -> "LocalExperts":
-        ids, hidden = _own_experts(build, config), config.hidden_size
+        ids, hidden = _local_expert_ids(build, config), config.hidden_size
         return cls(
             build.tensor(gate_up, config.experts, 2 * width, hidden, rows=ids),
             build.tensor(down, config.experts, hidden, width, rows=ids),
@@ -93,29 +95,29 @@ class MixtureOfExperts:
         self,
         build: Builder,
         config: ExpertsConfig,
-        router: MoEGate,
+        gate: MoEGate,
         experts: LocalExperts,
         shared: GatedMLP | None = None,
-        gating: GatedActivation = SILU,
+        activation: GatedActivation = SILU,
     ) -> None:
-        self._router, self._shared, self._shards = router, shared, build.shards
+        self._gate, self._shared, self._tp = gate, shared, build.tp
         self._is_alone = build.all_to_all.ranks == 1
         self._experts = ExpertLayer(
             build.layer,
             config.experts,
             experts,
-            gating,
+            activation,
             build.all_to_all,
-            build.expert_settings,
+            build.expert_options,
             build.device,
         )
-        self._no_tokens = Routed(
+        self._no_tokens = RoutedTokens(
             torch.empty(0, config.hidden_size, dtype=build.dtype, device=build.device),
-            torch.empty(0, router.rule.top_k, dtype=torch.int32, device=build.device),
-            torch.empty(0, router.rule.top_k, dtype=torch.float32, device=build.device),
+            torch.empty(0, gate.config.top_k, dtype=torch.int32, device=build.device),
+            torch.empty(0, gate.config.top_k, dtype=torch.float32, device=build.device),
         )
         build.declared.expert_layers.append(self._experts)
-        build.declared.idle_moe_forwards.append(self._serve_peers)
+        build.declared.idle_moe_forwards.append(self._idle_forward)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         if self._shared is None:
@@ -125,37 +127,37 @@ class MixtureOfExperts:
                 hidden, lambda x: self._send(x, batch)(), partial(self._shared, batch=batch)
             )
         routed = self._send(hidden, batch)
-        shared = self._shared(hidden, batch)  # while the tokens travel
+        shared = self._shared(hidden, batch)  # overlaps the dispatch
         return routed() + shared
 
     def _send(self, hidden: Tensor, batch: Batch) -> Callable[[], Tensor]:
-        """Each tensor shard takes some of the tokens, which may be none."""
-        rows = self._shards.own_rows(len(hidden))
+        """Routes and dispatches this TP rank's slice of the tokens, which may be empty. Returns the wait."""
+        rows = self._tp.local_rows(len(hidden))
         tokens = self._no_tokens
         if rows.start < rows.stop:
-            tokens = self._router(hidden[rows], batch.token_ids[rows], self._experts.ledger(batch, rows))
-        outputs = self._experts.send(tokens, self._shards.spread(batch.num_tokens_across_dp))
-        return lambda: self._shards.as_summand(outputs(), len(hidden))
+            tokens = self._gate(hidden[rows], batch.token_ids[rows], self._experts.expert_map(batch, rows))
+        outputs = self._experts.send(tokens, self._tp.token_counts(batch.num_tokens_across_dp))
+        return lambda: self._tp.as_partial_sum(outputs(), len(hidden))
 
-    def _serve_peers(self, num_tokens_across_dp: tuple[int, ...]) -> None:
-        self._experts.send(self._no_tokens, num_tokens_across_dp)()
+    def _idle_forward(self, tokens_per_rank: tuple[int, ...]) -> None:
+        self._experts.send(self._no_tokens, tokens_per_rank)()
 
 
-def _own_experts(build: Builder, config: ExpertsConfig) -> range:
+def _local_expert_ids(build: Builder, config: ExpertsConfig) -> range:
     peers = build.all_to_all
-    return first_experts(config.experts, build.expert_settings.redundant, peers.rank, peers.ranks)
+    return first_experts(config.experts, build.expert_options.redundant, peers.rank, peers.ranks)
 
 
 def shared_experts(
     build: Builder,
     config: ExpertsConfig,
     width: int,
-    gating: GatedActivation = SILU,
-    names: MLPNames = SPELT_OUT,
+    activation: GatedActivation = SILU,
+    names: MLPNames = PROJ_NAMES,
 ) -> GatedMLP | None:
-    """Several shared experts are one wider MLP."""
+    """Builds the shared experts, as one wider MLP."""
     if not config.shared_experts:
         return None
     return GatedMLP(
-        build / "shared_experts", config.hidden_size, config.shared_experts * width, gating, names
+        build / "shared_experts", config.hidden_size, config.shared_experts * width, activation, names
     )

@@ -1,4 +1,4 @@
-"""Multi-token prediction (MTP): a layer, stored with the model, that guesses the token after the next."""
+"""Multi-token prediction (MTP): a layer, stored with the model, that drafts the token after the next."""
 
 import torch
 from torch import Tensor
@@ -12,15 +12,15 @@ from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
 
 
-def require_prediction_layer(build: Builder, key: str, count: int) -> None:
-    """`build` is at the first such layer, and `key` gives their `count` in config.json."""
+def require_mtp_layer(build: Builder, key: str, count: int) -> None:
+    """Refuses a checkpoint without MTP. `build` is at the first MTP layer, and config.json has `key`: `count`."""
     if not count:
         cause = f"{key} is 0 or missing in its config.json"
     elif build.source.shapes is not None and not build.stored_shape("enorm.weight"):
         cause = f"its config.json has {key}: {count}, but the tensors {build.prefix}* were left out"
     else:
         return
-    raise SetupError(f"speculation.method: mtp needs the checkpoint's prediction layer, but {cause}")
+    raise SetupError(f"speculation.method: mtp needs the checkpoint's MTP layer, but {cause}")
 
 
 class MTPLayer:
@@ -34,14 +34,14 @@ class MTPLayer:
         block: Block,
         final_norm: str,
         feeds_on_normed: bool,
-        gains_minus_one: bool = False,
+        gemma_norm: bool = False,
     ) -> None:
-        """`block` was built at `layer`. The next draft takes this one's state, after the final norm or before."""
+        """`block` was built at `layer`. With `feeds_on_normed`, the next draft takes the state after the final norm."""
 
         def norm(at: Builder) -> RMSNorm:
-            return RMSNorm(at, config.hidden_size, config.rms_norm_eps, gains_minus_one)
+            return RMSNorm(at, config.hidden_size, config.rms_norm_eps, gemma_norm)
 
-        self._vocabulary, self._shards = build.vocabulary, build.shards
+        (self._embed, self._head), self._tp = build.embed_and_head, build.tp
         self._token_norm, self._state_norm = norm(build / "enorm"), norm(build / "hnorm")
         self._project = Linear.load(build, 2 * config.hidden_size, eh_proj=config.hidden_size)
         self._block, self._feeds_on_normed = block, feeds_on_normed
@@ -54,13 +54,13 @@ class MTPLayer:
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
         assert residual is not None
-        both = [self._token_norm(self._vocabulary.embed(batch.token_ids)), self._state_norm(residual)]
+        both = [self._token_norm(self._embed(batch.token_ids)), self._state_norm(residual)]
         state = self._project(torch.cat(both, dim=1)).contiguous()
-        attended = self._shards.sum(self._block.attention(self._norms[0](state), batch))
-        state += self._shards.sum(
-            self._block.feed_forward(self._norms[1].after_adding(state, attended, 1), batch)
+        attended = self._tp.all_reduce(self._block.attention(self._norms[0](state), batch))
+        state += self._tp.all_reduce(
+            self._block.feed_forward(self._norms[1].fused_add(state, attended, 1), batch)
         )
         return self._final_norm(state) if self._feeds_on_normed else state
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.head(hidden if self._feeds_on_normed else self._final_norm(hidden))
+        return self._head(hidden if self._feeds_on_normed else self._final_norm(hidden))

@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""RMSNorm."""
 
 from torch import Tensor
 
@@ -7,16 +7,14 @@ from crossfeed.models.kernels.norm import fused_add_rms_norm, rms_norm
 
 
 class RMSNorm:
-    def __init__(self, build: Builder, width: int, eps: float, stored_minus_one: bool = False) -> None:
-        # In float32, or adding the one would round the gain.
-        self.gain = (
-            build.float32("weight", width).add_(1) if stored_minus_one else build.tensor("weight", width)
-        )
+    def __init__(self, build: Builder, width: int, eps: float, gemma_norm: bool = False) -> None:
+        # A Gemma-style weight is stored minus one. Adding the one below float32 would lose precision.
+        self.weight = build.float32("weight", width).add_(1) if gemma_norm else build.tensor("weight", width)
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.gain, self.eps)
+        return rms_norm(x, self.weight, self.eps)
 
-    def after_adding(self, residual: Tensor, update: Tensor, scale: float) -> Tensor:
+    def fused_add(self, residual: Tensor, update: Tensor, scale: float) -> Tensor:
         """Adds `scale * update` to `residual` in place, and returns the sum normalised."""
-        return fused_add_rms_norm(residual, update, scale, self.gain, self.eps)
+        return fused_add_rms_norm(residual, update, scale, self.weight, self.eps)

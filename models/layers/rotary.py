@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embedding, and the ways of stretching them to a longer context."""
+"""RoPE frequencies, with YaRN and Llama 3 scaling."""
 
 import math
 
@@ -21,8 +21,8 @@ def build_rotary(build: Builder, rope: RopeConfig, channels: int, adjacent: bool
     return Rotary(frequencies.to(build.device), adjacent, _magnitude(rope))
 
 
-def yarn_gain(rope: RopeConfig, strength: float | None) -> float:
-    """How much sharper attention is made, to offset the longer context."""
+def yarn_mscale(rope: RopeConfig, strength: float | None) -> float:
+    """YaRN's attention scale, which sharpens the softmax to offset the longer context."""
     return (
         1 + 0.1 * strength * math.log(rope.factor) if rope.is_yarn and strength and rope.factor > 1 else 1.0
     )
@@ -32,8 +32,8 @@ def _magnitude(rope: RopeConfig) -> float:
     if rope.attention_factor is not None:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
-        return yarn_gain(rope, rope.mscale) / yarn_gain(rope, rope.mscale_all_dim)
-    return yarn_gain(rope, 1)
+        return yarn_mscale(rope, rope.mscale) / yarn_mscale(rope, rope.mscale_all_dim)
+    return yarn_mscale(rope, 1)
 
 
 def _yarn_ramp(rope: RopeConfig, channels: int, trained: int) -> Tensor:

@@ -1,21 +1,32 @@
-"""Moves experts between ranks while the group serves."""
+"""EPLB at run time: measures expert load, and moves experts between ranks. The policy is in core/eplb.py."""
 
+import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfeed.core.eplb import ExpertLoad, ExpertMove, balance, fading, moves_between
+from crossfeed.core.eplb import (
+    ExpertLoad,
+    ExpertMove,
+    ExpertTally,
+    LayerLoad,
+    balance,
+    fading,
+    moves_between,
+    rank_work,
+)
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 
-_LAYERS_PER_STEP = 2
+_LAYERS_PER_STEP = 2  # spreads a round's weight transfers over steps
 
 
 class EPLB:
-    """A round begins by adding up the ranks' counts, and then takes a few layers after each step.
+    """The expert-parallel load balancer. A round all-reduces the counts, then rebalances a few layers per step.
 
     Ranks step together and plan from the same sums, so they need no further agreement.
     """
@@ -61,7 +72,7 @@ class EPLB:
             layer.place(placement)
 
     def _move(self, stack: Tensor, moves: Sequence[ExpertMove]) -> None:
-        """stack: [slots, ...]. What leaves is copied first, since its slot may be another move's target."""
+        """Moves experts in `stack`, [slots, ...]. Outgoing ones are copied first: their slots may be targets."""
         rank, ranks = self._group.rank(), range(self._group.size())
         leaving = [move for move in moves if move.source.rank == rank]
         coming = sorted(
@@ -78,3 +89,24 @@ class EPLB:
         )
         for move, expert in zip(coming, received, strict=True):
             stack[move.target.number] = expert
+
+
+class ExpertLoadMeter:
+    """Reads the tokens routed to each expert since the last read, from any thread."""
+
+    def __init__(self, layers: Sequence[ExpertLayer]) -> None:
+        self._layers = layers
+        self._counted = np.zeros((len(layers), layers[0].counts.shape[1]))
+        self._lock = threading.Lock()
+        device = layers[0].counts.device
+        # The counts only grow, so it does no harm to read them in the middle of a step.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def read(self) -> ExpertTally:
+        with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            counted = np.stack([layer.counts.cpu().numpy().sum(0) for layer in self._layers]).astype(float)
+            added, self._counted = counted - self._counted, counted
+        return {
+            layer.number: LayerLoad(new, rank_work(layer.placement, new))
+            for layer, new in zip(self._layers, added, strict=True)
+        }

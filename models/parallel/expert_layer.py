@@ -1,4 +1,4 @@
-"""One layer's routed experts on one rank: their weights, where every copy is, and how often each was chosen."""
+"""One layer's routed experts on one rank: their weights, their EPLB placement, and how often each was chosen."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,85 +11,89 @@ from crossfeed.core.eplb import ExpertPlacement, first_placement
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.activation import GatedActivation
-from crossfeed.models.kernels.fused_moe import (
-    batched_experts,
-    fused_experts,
-    prepare_experts,
-    stored_tensors,
-)
+from crossfeed.models.kernels.fused_moe import batched_experts, fused_experts, prepare_experts, stored_tensors
 from crossfeed.models.kernels.moe_gate import ExpertMap
-from crossfeed.models.parallel.all_to_all import AllToAll, ByExpert, DispatchConfig, DummyAllToAll, Routed
+from crossfeed.models.parallel.all_to_all import (
+    AllToAll,
+    BatchedTokens,
+    DispatchConfig,
+    DummyAllToAll,
+    RoutedTokens,
+)
 from crossfeed.models.quantization.quantized import Weight
 
-_STRIPES = 16
+_STRIPES = 16  # copies of the counters, so that the gate's atomic adds seldom collide
 _FEW_ROWS = [2**power for power in range(9)]
+
+# A MoE layer's forward on a rank without tokens: it runs the local experts for the other ranks' token counts.
+IdleForward = Callable[[tuple[int, ...]], None]
 
 
 class ExpertLayer:
-    """Its tensors change only in place, so captured graphs stay valid when experts move."""
+    """Dispatch, the local experts and combine. Tensors change in place, so CUDA graphs stay valid under EPLB."""
 
     def __init__(
         self,
         number: int,
         experts: int,
         weights: tuple[Weight, Weight],
-        gating: GatedActivation,
+        activation: GatedActivation,
         all_to_all: AllToAll,
-        settings: ExpertOptions,
+        options: ExpertOptions,
         device: torch.device,
     ) -> None:
         """`weights` are the stacks of gate | up and of down, for the rank's `first_experts`."""
-        movable = settings.rebalance_every is not None
+        movable = options.rebalance_every is not None
         self.number = number
         self._gate_up, self._down = (prepare_experts(stack, movable) for stack in weights)
-        self._gating = gating
+        self._activation = activation
         self._all_to_all = all_to_all
         self.counts = torch.zeros(_STRIPES, experts, dtype=torch.int64, device=device)  # since the start
         self._copies = None
-        if movable or settings.redundant:
-            most = min(all_to_all.ranks, 1 + settings.redundant)
-            self._copies = torch.empty(experts, 1 + most, dtype=torch.int32, device=device)
-        self.place(first_placement(experts, settings.redundant, all_to_all.ranks))
+        if movable or options.redundant:
+            max_copies = min(all_to_all.ranks, 1 + options.redundant)
+            self._copies = torch.empty(experts, 1 + max_copies, dtype=torch.int32, device=device)
+        self.place(first_placement(experts, options.redundant, all_to_all.ranks))
 
-    def ledger(self, batch: Batch, rows: slice) -> ExpertMap:
+    def expert_map(self, batch: Batch, rows: slice) -> ExpertMap:
         return ExpertMap(self.counts, self._copies, batch.slots[rows], batch.positions[rows])
 
-    def send(self, tokens: Routed, num_tokens_across_dp: tuple[int, ...]) -> Callable[[], Tensor]:
-        """Starts the tokens on their way. Returns what computes for the group, and gives their outputs."""
-        arrival = self._all_to_all.dispatch(tokens, self.placement.shape[1], num_tokens_across_dp)
+    def send(self, tokens: RoutedTokens, tokens_per_rank: tuple[int, ...]) -> Callable[[], Tensor]:
+        """Starts the dispatch. Returns a function that runs the local experts, combines, and gives the outputs."""
+        arrival = self._all_to_all.dispatch(tokens, self.placement.shape[1], tokens_per_rank)
 
         def finish() -> Tensor:
             rows, handle = arrival()
-            if isinstance(rows, ByExpert):
-                outputs = batched_experts(*rows, self._gate_up, self._down, self._gating)
+            if isinstance(rows, BatchedTokens):
+                outputs = batched_experts(*rows, self._gate_up, self._down, self._activation)
             else:
-                outputs = fused_experts(*rows, self._gate_up, self._down, self._gating)
+                outputs = fused_experts(*rows, self._gate_up, self._down, self._activation)
             return self._all_to_all.combine(outputs, handle)()
 
         return finish
 
     @contextmanager
     def cut_off(self) -> Iterator[None]:
-        """Inside it tokens stay on this rank, so their made-up choices cannot overflow a peer's buffers."""
+        """Keeps tokens on this rank, so that a dummy run's routing cannot overflow a peer's buffers."""
         all_to_all, self._all_to_all = self._all_to_all, DummyAllToAll()
         try:
             yield
         finally:
             self._all_to_all = all_to_all
 
-    def dummy_run(self, traffic: DispatchConfig) -> None:
+    def dummy_run(self, dispatch: DispatchConfig) -> None:
         """Compiles the kernels for few rows. In a warm-up every rank sends some, but later only one may."""
         for rows in _FEW_ROWS:
-            hidden = self.counts.new_zeros(rows, traffic.hidden, dtype=traffic.dtype)
-            nowhere = self.counts.new_full((rows, traffic.top_k), -1, dtype=torch.int32)
-            fused_experts(hidden, nowhere, nowhere.float(), self._gate_up, self._down, self._gating)
+            hidden = self.counts.new_zeros(rows, dispatch.hidden, dtype=dispatch.dtype)
+            nowhere = self.counts.new_full((rows, dispatch.top_k), -1, dtype=torch.int32)
+            fused_experts(hidden, nowhere, nowhere.float(), self._gate_up, self._down, self._activation)
 
     def stored_tensors(self) -> list[Tensor]:
-        """Each is [slots, ...]."""
+        """The tensors that EPLB moves, each [slots, ...]."""
         return [*stored_tensors(self._gate_up), *stored_tensors(self._down)]
 
     def place(self, placement: ExpertPlacement) -> None:
-        """From now on tokens go by `placement`, which the weights must already match."""
+        """Routes tokens by `placement` from now on, which the weights must already match."""
         self.placement = placement
         if self._copies is not None and not self._copies.is_meta:
             table = np.zeros(self._copies.shape, np.int32)

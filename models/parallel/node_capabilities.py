@@ -1,4 +1,4 @@
-"""What a rank's machine offers for talking to the others."""
+"""What a rank's node offers for communication: its GPU, RDMA, shared memory and all-to-all libraries."""
 
 import importlib
 import resource
@@ -42,7 +42,7 @@ class NodeCapabilities(NamedTuple):
 
 
 def survey(platform: Platform, wanted: AllToAllBackend) -> NodeCapabilities:
-    """Imports the vendor's library, unless it is not `wanted`."""
+    """Probes this rank's node. Imports the GPU vendor's all-to-all library, unless torch is `wanted`."""
     libraries, import_error = (frozenset[str](), "") if wanted == "torch" else _libraries(platform.vendor)
     return NodeCapabilities(
         socket.gethostname(),
@@ -66,7 +66,7 @@ def gather_node_capabilities(
 
 
 def gather_bytes(own: bytes, group: dist.ProcessGroup, device: torch.device) -> list[bytes]:
-    """Every rank's. torch's own function for objects would unpickle what arrives."""
+    """All-gathers bytes. torch's all_gather_object would unpickle what arrives."""
     ranks = group.size()
     lengths = torch.empty(ranks, dtype=torch.int64, device=device)
     dist.all_to_all_single(lengths, torch.full_like(lengths, len(own)), group=group)
@@ -76,15 +76,15 @@ def gather_bytes(own: bytes, group: dist.ProcessGroup, device: torch.device) -> 
     return [bytes(part.tolist()) for part in torch.split(received, sizes)]
 
 
-def ranks_per_node(sites: Sequence[NodeCapabilities]) -> int | None:
+def ranks_per_node(nodes: Sequence[NodeCapabilities]) -> int | None:
     """None unless each node has the same number of ranks, and they are consecutive."""
-    runs = [len(list(run)) for _, run in groupby(site.host for site in sites)]
-    return runs[0] if len(set(runs)) == 1 and len(runs) == len({site.host for site in sites}) else None
+    runs = [len(list(run)) for _, run in groupby(node.host for node in nodes)]
+    return runs[0] if len(set(runs)) == 1 and len(runs) == len({node.host for node in nodes}) else None
 
 
-def node_numbers(sites: Sequence[NodeCapabilities]) -> list[int]:
-    hosts = list(dict.fromkeys(site.host for site in sites))
-    return [hosts.index(site.host) for site in sites]
+def node_numbers(nodes: Sequence[NodeCapabilities]) -> list[int]:
+    hosts = list(dict.fromkeys(node.host for node in nodes))
+    return [hosts.index(node.host) for node in nodes]
 
 
 def active_rdma_ports(devices: Path = _RDMA_DEVICES, files: Path = _RDMA_FILES) -> tuple[str, ...]:
@@ -112,7 +112,7 @@ def shared_memory_shortfall(free: int, ranks_on_node: int) -> str | None:
 
 
 def check_shared_memory(platform: Platform, ranks_on_node: int) -> None:
-    """Before a process group is formed. Out of room, NCCL fails in some later collective, or with a bus error."""
+    """Refuses a small /dev/shm early: NCCL would fail in some later collective, or with a bus error."""
     if platform.collective_backend == "nccl":
         shortfall = shared_memory_shortfall(free_shared_memory(), ranks_on_node)
         if shortfall:

@@ -1,4 +1,4 @@
-"""The part of a replica's model that one rank holds: a stage's layers, a shard of each, and a strand of the tokens."""
+"""A rank's TP, PP and CP state: its layers, its shard of each weight, and its part of the tokens."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,17 +15,17 @@ from crossfeed.models.split import Split
 
 @dataclass(frozen=True)
 class TPGroup:
-    """The ranks that split each layer. All have every token, and each sublayer's output is the sum of theirs.
+    """Tensor parallelism: ranks that shard each layer. All have every token, and all-reduce each sublayer's output.
 
-    No size depends on a tensor's contents, so a step can be captured in a graph. One shard alone does no work here.
+    No size depends on a tensor's contents, so a step can be captured in a CUDA graph. At size 1, nothing is sent.
     """
 
     rank: int = 0
     size: int = 1
-    group: dist.ProcessGroup | None = None  # None for one shard, or for a model that is only measured
+    group: dist.ProcessGroup | None = None  # None at size 1, or on the meta device
 
     def heads(self, heads: int, key: str, repeat: bool = False) -> Split:
-        """`key` names them in config.json. With `repeat`, neighbours hold the same one if there are too few."""
+        """This rank's heads. `key` names them in config.json. With `repeat`, too few heads are replicated."""
         if heads % self.size and not (repeat and self.size % heads == 0):
             rule = "neither divides nor is a multiple of" if repeat else "does not divide"
             raise SetupError(f"tensor_parallel: {self.size} {rule} the model's {key} ({heads})")
@@ -33,69 +33,68 @@ class TPGroup:
         return Split.of(heads, [range(first, first + max(1, heads // self.size))])
 
     def channels(self, width: int) -> Split:
-        """Any width will do: the last shard gets fewer."""
-        return Split.of(width, [self._share(width, self.rank)])
+        """This rank's channels. Any width will do: the last rank gets fewer."""
+        return Split.of(width, [self._slice(width, self.rank)])
 
-    def sum(self, summand: Tensor) -> Tensor:
-        """May overwrite `summand`."""
+    def all_reduce(self, partial_sum: Tensor) -> Tensor:
+        """Sums over the ranks. May overwrite `partial_sum`."""
         if self.size > 1:
-            summand = summand.contiguous()
-            dist.all_reduce(summand, group=_connected(self.group))
-        return summand
+            partial_sum = partial_sum.contiguous()
+            dist.all_reduce(partial_sum, group=_connected(self.group))
+        return partial_sum
 
-    def join_channels(self, own: Tensor, width: int) -> Tensor:
-        """[rows, this shard's channels] -> [rows, width]"""
+    def all_gather(self, own: Tensor, width: int) -> Tensor:
+        """[rows, this rank's channels] -> [rows, width]"""
         if self.size == 1:
             return own
-        padded = F.pad(own, (0, len(self._share(width, 0)) - own.shape[1]))
+        padded = F.pad(own, (0, len(self._slice(width, 0)) - own.shape[1]))
         return _gather(padded, self.group).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
-    def own_rows(self, tokens: int) -> slice:
-        """The tokens that this shard takes to the routed experts, which may be none."""
-        share = self._share(tokens, self.rank)
-        return slice(share.start, share.stop)
+    def local_rows(self, tokens: int) -> slice:
+        """The tokens that this rank dispatches, which may be none."""
+        rows = self._slice(tokens, self.rank)
+        return slice(rows.start, rows.stop)
 
-    def spread(self, num_tokens_across_dp: tuple[int, ...]) -> tuple[int, ...]:
-        """From the tokens of each strand to those that each of its shards dispatches."""
-        return tuple(
-            len(self._share(tokens, shard)) for tokens in num_tokens_across_dp for shard in range(self.size)
-        )
+    def token_counts(self, num_tokens_across_dp: tuple[int, ...]) -> tuple[int, ...]:
+        """Expands each TP group's token count to the counts that its ranks dispatch."""
+        ranks = range(self.size)
+        return tuple(len(self._slice(tokens, rank)) for tokens in num_tokens_across_dp for rank in ranks)
 
-    def as_summand(self, own: Tensor, tokens: int) -> Tensor:
-        """[own rows, hidden] -> [tokens, hidden], with zeros for the other shards' rows."""
-        rows = self.own_rows(tokens)
+    def as_partial_sum(self, own: Tensor, tokens: int) -> Tensor:
+        """[own rows, hidden] -> [tokens, hidden], with zeros for the other ranks' rows."""
+        rows = self.local_rows(tokens)
         return own if self.size == 1 else F.pad(own, (0, 0, rows.start, tokens - rows.stop))
 
-    def _share(self, total: int, shard: int) -> range:
+    def _slice(self, total: int, tp_rank: int) -> range:
         each = -(-total // self.size)
-        return range(min(each * shard, total), min(each * (shard + 1), total))
+        return range(min(each * tp_rank, total), min(each * (tp_rank + 1), total))
 
 
 @dataclass(frozen=True)
 class CPGroup:
-    """The ranks that split a step's tokens, under context parallelism. Each holds all of the state.
+    """Context parallelism: ranks that split a step's tokens. Each holds the whole KV cache.
 
-    Tokens are dealt out in turn, so every strand gets an even share of the early and the late ones of any chunk.
+    Tokens are split round-robin, so every rank gets as many early and late tokens of any chunk.
     """
 
     rank: int = 0
     size: int = 1
-    group: dist.ProcessGroup | None = None  # None for one strand, or for a model that is only measured
+    group: dist.ProcessGroup | None = None  # None at size 1, or on the meta device
 
-    def deal(self, rows: Tensor, padding: int = 0) -> Tensor:
-        """[tokens, ...] -> [strands, tokens of each, ...]"""
+    def round_robin(self, rows: Tensor, padding: int = 0) -> Tensor:
+        """[tokens, ...] -> [cp_size, tokens of each, ...]"""
         padded = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -len(rows) % self.size), value=padding)
         return padded.view(-1, self.size, *rows.shape[1:]).transpose(0, 1)
 
-    def own_rows(self, rows: Tensor, padding: int = 0) -> Tensor:
-        return self.deal(rows, padding)[self.rank].clone(memory_format=torch.contiguous_format)
+    def local_rows(self, rows: Tensor, padding: int = 0) -> Tensor:
+        return self.round_robin(rows, padding)[self.rank].clone(memory_format=torch.contiguous_format)
 
-    def gather(self, own: Tensor) -> Tensor:
-        """[tokens of each, ...] -> [strands, tokens of each, ...]"""
+    def all_gather(self, own: Tensor) -> Tensor:
+        """[tokens of each, ...] -> [cp_size, tokens of each, ...]"""
         return _gather(own, self.group)
 
-    def spread(self, num_tokens_across_dp: tuple[int, ...]) -> tuple[int, ...]:
-        """From the tokens of each replica to those of each of their strands, with padding."""
+    def token_counts(self, num_tokens_across_dp: tuple[int, ...]) -> tuple[int, ...]:
+        """Expands each DP rank's token count to its CP ranks' counts, with padding."""
         return tuple(-(-tokens // self.size) for tokens in num_tokens_across_dp for _ in range(self.size))
 
 
@@ -109,14 +108,12 @@ class ParallelState(NamedTuple):
     def at(
         cls,
         layout: Layout,
-        place: RankCoords,
-        tensor_group: dist.ProcessGroup | None = None,
-        context_group: dist.ProcessGroup | None = None,
+        coords: RankCoords,
+        tp_group: dist.ProcessGroup | None = None,
+        cp_group: dist.ProcessGroup | None = None,
     ) -> "ParallelState":
-        shards = TPGroup(place.tp_rank, layout.tp_size, tensor_group)
-        return cls(
-            place.pp_rank, layout.pp_size, shards, CPGroup(place.cp_rank, layout.cp_size, context_group)
-        )
+        tp = TPGroup(coords.tp_rank, layout.tp_size, tp_group)
+        return cls(coords.pp_rank, layout.pp_size, tp, CPGroup(coords.cp_rank, layout.cp_size, cp_group))
 
     @property
     def is_driver(self) -> bool:
@@ -130,12 +127,12 @@ class ParallelState(NamedTuple):
     def is_last(self) -> bool:
         return self.pp_rank == self.pp_size - 1
 
-    def spread(self, num_tokens_across_dp: tuple[int, ...]) -> tuple[int, ...]:
-        """From the tokens of each replica to those that each of the stage's ranks dispatches."""
-        return self.tp.spread(self.cp.spread(num_tokens_across_dp))
+    def token_counts(self, num_tokens_across_dp: tuple[int, ...]) -> tuple[int, ...]:
+        """Expands each DP rank's token count to the counts that its EP ranks dispatch."""
+        return self.tp.token_counts(self.cp.token_counts(num_tokens_across_dp))
 
     def layers(self, layers: int) -> range:
-        """Any spare layers go to the first stages, since the last also computes logits and samples."""
+        """This PP rank's layers. Any remainder goes to the first ranks, since the last also samples."""
         if self.pp_size > layers:
             raise SetupError(
                 f"pipeline_parallel: {self.pp_size} is more than the model's num_hidden_layers ({layers})"
@@ -145,7 +142,7 @@ class ParallelState(NamedTuple):
         return range(first, first + each + (self.pp_rank < spare))
 
 
-WHOLE = ParallelState()
+UNSHARDED = ParallelState()
 
 
 def _gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:

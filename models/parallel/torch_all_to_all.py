@@ -1,11 +1,11 @@
-"""The all-to-all that runs everywhere: torch.distributed, over gloo or NCCL."""
+"""The all-to-all backend that runs everywhere: torch.distributed, over gloo or NCCL."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import from_fp8, to_fp8
-from crossfeed.models.parallel.all_to_all import Arrival, Routed, Wait, local_ids
+from crossfeed.models.parallel.all_to_all import Arrival, RoutedTokens, Wait, local_ids
 from crossfeed.models.platform import fp8_dtype
 
 
@@ -14,7 +14,7 @@ class TorchAllToAll:
 
     Sending only the rows that a rank needs would make the sizes depend on the routing, which costs a
     second exchange and a wait for the device in every layer. Here they depend only on the token counts
-    that the group agreed before the step.
+    from the DP sync before the step.
     """
 
     def __init__(self, group: dist.ProcessGroup, fp8: bool = False) -> None:
@@ -23,14 +23,14 @@ class TorchAllToAll:
         self.rank = group.rank()
         self.ranks = group.size()
 
-    def dispatch(self, tokens: Routed, slots: int, num_tokens_across_dp: tuple[int, ...]) -> Wait[Arrival]:
+    def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
         hidden = tokens.hidden
         payload = to_fp8(hidden, fp8_dtype(hidden.device)) if self._fp8 else (hidden,)
         parts = (tokens.expert_ids, tokens.weights, *payload)
         # One call carries all the tensors: on gloo, calls cost far more than bytes.
         packed = torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
         received = self._exchange(
-            packed.repeat(self.ranks, 1), [len(packed)] * self.ranks, list(num_tokens_across_dp)
+            packed.repeat(self.ranks, 1), [len(packed)] * self.ranks, list(tokens_per_rank)
         )
 
         def arrive() -> Arrival:
@@ -40,7 +40,7 @@ class TorchAllToAll:
                 for piece, part in zip(pieces, parts, strict=True)
             )
             rows = from_fp8(rows, scales[0], hidden.dtype) if scales else rows
-            return Routed(rows, local_ids(expert_ids, self.rank, slots), weights), num_tokens_across_dp
+            return RoutedTokens(rows, local_ids(expert_ids, self.rank, slots), weights), tokens_per_rank
 
         return arrive
 

@@ -22,7 +22,7 @@ class Quantized:
     values: Tensor  # [..., out, in] FP8, or [..., out, in / 2] uint8 with two FP4 values each
     scales: Tensor  # [..., row blocks, column blocks]: float32, or uint8 for 2 ** (byte - 127)
     block: tuple[int, int]
-    input_scales: InputScales | None = None  # if a product may round its inputs to FP8 too
+    input_scales: InputScales | None = None  # set if a GEMM may quantize its activations to FP8 (W8A8)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -40,7 +40,7 @@ def format_of(weight: Weight) -> tuple[object, ...]:
 
 
 def join_rows(weights: Sequence[Weight]) -> Weight:
-    """[..., out, in] matrices with the same inputs, one below the other."""
+    """Concatenates [..., out, in] matrices along `out`."""
     if len(weights) == 1:
         return weights[0]
     plain, parts = _by_kind(weights)
@@ -65,7 +65,7 @@ def stack(weights: Sequence[Weight]) -> Weight:
 
 
 def in_fp8_format(weight: Quantized, fp8: torch.dtype) -> Quantized:
-    """The same numbers in a GPU's own FP8 format. May overwrite `weight`.
+    """Converts a weight, exactly, to the GPU's native FP8 format. May overwrite `weight`.
 
     In e4m3fnuz the same bits are worth half as much, and those of minus zero stand for NaN.
     """

@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
+from crossfeed.models.builder import copy_weight
 from crossfeed.models.checkpoint import Checkpoint, fetch_config
-from crossfeed.models.checkpoint.shards import Shards
+from crossfeed.models.checkpoint.files import ShardReader
 from crossfeed.models.parallel import Unconnected
 from tests.support.one_process import OneProcess
 
@@ -106,13 +107,13 @@ def test_an_unknown_model_is_named(model):
 
 
 def test_a_rank_reads_only_its_own_experts(folder, monkeypatch):
-    read, original = {}, Shards.read
+    read, original = {}, ShardReader.read
 
-    def record(shards, name, *arguments):
-        read[name] = original(shards, name, *arguments)
+    def record(reader, name, *arguments):
+        read[name] = original(reader, name, *arguments)
         return read[name]
 
-    monkeypatch.setattr(Shards, "read", record)
+    monkeypatch.setattr(ShardReader, "read", record)
     checkpoint, name = Checkpoint(folder), "model.layers.0.block_sparse_moe.input_linear.weight"
 
     model = checkpoint.load("float32", torch.device("cpu"), Unconnected(rank=2, ranks=4))
@@ -136,9 +137,18 @@ def test_rope_scaling_overrides_rope_parameters(folder):
     assert (rope.rope_type, rope.factor, rope.rope_theta) == ("yarn", 4, 700)
 
 
-def test_a_float32_router_is_not_rounded_in_a_bfloat16_model(tiny):
+def test_a_float32_gate_stays_float32_in_a_bfloat16_model(tiny):
     engine = OneProcess(tiny("sarvam_moe"), dtype="bfloat16")
     stored = load_file(tiny("sarvam_moe") / "model.safetensors").values()
-    router = engine.model.network._sublayers[-1]._router._weight
-    assert any(torch.equal(router, tensor) for tensor in stored)
+    gate = engine.model.network._sublayers[-1]._gate._weight
+    assert any(torch.equal(gate, tensor) for tensor in stored)
     assert len(engine.generate(([5, 6, 7], 3))[0]) == 5  # admitted, three tokens, finished
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(), (0, 3), (7,), (1000, 13), (3, 40, 50)], ids=str)
+def test_a_view_arrives_converted_and_in_pieces(shape, monkeypatch):
+    monkeypatch.setattr("crossfeed.models.builder._PIECE_BYTES", 1000)
+    stored = torch.randn(*shape, 2)[..., 1]
+    target = torch.empty(shape, dtype=torch.bfloat16, device="cuda")
+    assert torch.equal(copy_weight(target, stored).cpu(), stored.bfloat16())

@@ -1,4 +1,4 @@
-"""Strands give one process's answers, and share the attention evenly."""
+"""CP ranks give one process's outputs, and split the attention evenly."""
 
 import itertools
 from unittest.mock import patch
@@ -11,19 +11,25 @@ from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.kernels import mla_decode, mla_prefill
 from tests.models.experts.serving import Script, serve
-from tests.models.experts.test_answers import EVERYTHING, PLAIN, check_cases, logprobs_of, script_of
+from tests.models.experts.test_eplb_and_two_batch_overlap import (
+    EVERYTHING,
+    PLAIN,
+    check_cases,
+    logprobs_of,
+    script_of,
+)
 from tests.support.cases import cases_for
 from tests.support.sharded import Work, answering, check_answer
 from tests.support.tiny import CONFIGS, random_prompt, write_config
 
-LATENT = ["deepseek_v2", "deepseek_v2_lite", "deepseek_v3", "deepseek_v32", "sarvam_mla"]
+MLA_FAMILIES = ["deepseek_v2", "deepseek_v2_lite", "deepseek_v3", "deepseek_v32", "sarvam_mla"]
 TWO, FOUR = Layout(cp_size=2), Layout(cp_size=4)
 
 
 @pytest.mark.parametrize("layout", [TWO, FOUR], ids=["two", "four"])
-@pytest.mark.parametrize("family", LATENT)
-def test_several_requests_in_a_step_get_one_processs_answers(peers, tiny, oracle, family, layout):
-    """Steps mix chunks and single tokens, and some have fewer tokens than there are strands."""
+@pytest.mark.parametrize("family", MLA_FAMILIES)
+def test_several_requests_in_a_step_get_one_processs_outputs(peers, tiny, oracle, family, layout):
+    """Steps mix chunks and single tokens, and some have fewer tokens than there are CP ranks."""
     cases = cases_for(oracle(family))
     served = [cases.long, cases.medium, cases.short]
     scripts = [list(map(script_of, served, (131, 119, 1)))]
@@ -34,7 +40,7 @@ def test_several_requests_in_a_step_get_one_processs_answers(peers, tiny, oracle
         check_cases(rank._replace(logprobs=rank.logprobs[:2]), served[:2])
 
 
-def test_two_replicas_with_overlap_and_a_rebalance_at_every_step(peers, tiny, oracle):
+def test_two_replicas_with_two_batch_overlap_and_eplb_at_every_step(peers, tiny, oracle):
     """The second replica ends first, and then only serves its experts."""
     cases = cases_for(oracle("deepseek_v32"))
     scripts = [[script_of(cases.medium, 61)], [Script(cases.short.prompt, [0, 2])]]
@@ -43,8 +49,8 @@ def test_two_replicas_with_overlap_and_a_rebalance_at_every_step(peers, tiny, or
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
-def test_state_moves_between_strands_and_any_layout(ranks, tiny, oracle, family):
-    """Each reader takes all of the state from one strand, and not all take it from the same."""
+def test_state_moves_between_cp_ranks_and_any_layout(ranks, tiny, oracle, family):
+    """Each reader takes all of the state from one CP rank, and not all take it from the same."""
     case = cases_for(oracle(family)).long.advanced(5)
     route = [
         FOUR,
@@ -89,7 +95,7 @@ def attention_work(folder, layout, scripts):
 @pytest.mark.parametrize("layout", [TWO, FOUR], ids=["two", "four"])
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
 @pytest.mark.parametrize("edges", [[[0, 250]], [[0, 101, 203], [0, 9, 90]]], ids=["whole", "chunked"])
-def test_each_rank_has_an_even_share_of_the_attention(peers, tiny, family, layout, edges):
+def test_each_rank_does_an_equal_part_of_the_attention(peers, tiny, family, layout, edges):
     scripts = [[Script(random_prompt(250), each) for each in edges]]
     alone = attention_work(tiny(family), Layout(), scripts)
     assert alone["attention"] and bool(alone["indexer"]) == (family == "deepseek_v32")
@@ -98,9 +104,7 @@ def test_each_rank_has_an_even_share_of_the_attention(peers, tiny, family, layou
         assert pairs == pytest.approx(even, rel=0.02)
 
 
-@pytest.mark.parametrize("family", sorted(CONFIGS.keys() - LATENT))
+@pytest.mark.parametrize("family", sorted(CONFIGS.keys() - MLA_FAMILIES))
 def test_other_families_are_refused_from_the_config_alone(tmp_path, family):
-    with pytest.raises(
-        SetupError, match=r"^context_parallel: needs a model with latent attention \(deepseek_v2,"
-    ):
+    with pytest.raises(SetupError, match=r"^context_parallel: needs a model with MLA \(deepseek_v2,"):
         Checkpoint(write_config(tmp_path, CONFIGS[family])).outline_stages("float32", TWO)

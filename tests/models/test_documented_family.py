@@ -12,7 +12,7 @@ from tests.support.tiny import write_checkpoint
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
 
-def test_the_example_family_gives_transformers_answers(tmp_path, monkeypatch):
+def test_the_example_family_gives_transformers_outputs(tmp_path, monkeypatch):
     example = {}
     exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], example)
     monkeypatch.setattr(families, "FAMILIES", [example["FAMILY"]])

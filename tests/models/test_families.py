@@ -1,4 +1,4 @@
-"""Every family gives transformers' answers in one process, however the work is cut up."""
+"""Every family gives transformers' outputs in one process, however the work is cut up."""
 
 import pytest
 
@@ -26,7 +26,7 @@ def test_whole_prompts(tiny, family, cases):
 
 
 @pytest.mark.parametrize("step_tokens", [7, 83])  # 83 leaves a last chunk of one token
-def test_a_prompt_in_chunks(tiny, family, cases, step_tokens):
+def test_chunked_prefill(tiny, family, cases, step_tokens):
     OneProcess(tiny(family), max_step_tokens=step_tokens).check(cases.long)
 
 
@@ -37,7 +37,7 @@ def test_a_context_too_long_to_attend_to_at_once(tiny, family, cases, monkeypatc
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_steps_that_mix_answers_and_prompts(tiny, family, cases, overlap):
+def test_steps_that_mix_decode_and_prefill(tiny, family, cases, overlap):
     engine = OneProcess(tiny(family), max_step_tokens=97, max_running=3, overlap=overlap)
     engine.check(*cases)
     assert engine.mixed_steps > 3
@@ -66,7 +66,7 @@ def test_a_v4_prefix_hit_ends_at_a_snapshot(tiny, oracle):
 
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_a_preemption(tiny, family, cases, prefix_caching):
-    """Both answers need another page, and only one is left."""
+    """Both requests need another page, and only one is left."""
     engine = OneProcess(tiny(family), page_size=128, cache_tokens=512, prefix_caching=prefix_caching)
     engine.check(cases.medium, cases.long)
     assert engine.scheduler.load().preemptions == 1

@@ -54,7 +54,7 @@ def test_an_unknown_model_type_falls_back_to_the_architecture(tiny, oracle, tmp_
         ("minimax_m3", "num_mtp_modules", "language_model.model.mtp.layers.0"),
     ],
 )
-def test_draft_layers_are_skipped_but_no_other_tensor_is(tiny, oracle, tmp_path, family, key, prefix):
+def test_mtp_layers_are_skipped_but_no_other_tensor_is(tiny, oracle, tmp_path, family, key, prefix):
     config, tensors = read_checkpoint(tiny(family))
     config = changed(config, {key: 1})
     tensors |= {f"{prefix}.{name}.weight": torch.full([8], torch.nan) for name in ("enorm", "hnorm")}

@@ -1,4 +1,4 @@
-"""Whole models that round to FP8."""
+"""Whole models with an FP8 KV cache or FP8 GEMMs."""
 
 import pytest
 import torch
@@ -19,17 +19,17 @@ PLATFORMS = [pytest.param(CPU, id="cpu"), pytest.param(CUDA, id="cuda", marks=py
 
 
 def typical_error(engine, judge):
-    """Of a logprob. It is the median, since rounding also flips a few choices of experts and of keys."""
+    """The median error of a logprob, since quantization also flips a few choices of experts and of keys."""
     prompt = random_prompt(140)
     tokens = [event for event in engine.generate((prompt, 15))[0] if isinstance(event, TokenOutput)]
-    answer = [token.token_id for token in tokens]
-    expected = judge.logprobs(prompt, answer)[range(len(answer)), answer]
+    output = [token.token_id for token in tokens]
+    expected = judge.logprobs(prompt, output)[range(len(output)), output]
     return (torch.tensor([token.logprobs.chosen for token in tokens]) - expected).abs().median().item()
 
 
 @pytest.mark.parametrize("on", PLATFORMS)
 @pytest.mark.parametrize("family", CONFIGS)
-def test_an_fp8_cache_moves_an_answer_only_a_little(tiny, oracle, family, on):
+def test_an_fp8_cache_moves_the_logprobs_only_a_little(tiny, oracle, family, on):
     engine = OneProcess(tiny(family), platform=on, fp8=CACHE, max_step_tokens=100)
     assert (
         1e-4 < typical_error(engine, oracle(family)) < 0.8
@@ -38,17 +38,15 @@ def test_an_fp8_cache_moves_an_answer_only_a_little(tiny, oracle, family, on):
 
 @pytest.mark.parametrize("on", PLATFORMS)
 @pytest.mark.parametrize("name", ["v3-fp8", "v4-mxfp4", "m3-mxfp8"])
-def test_fp8_products_round_only_large_steps_and_only_a_little(tiny, tmp_path, name, on):
+def test_fp8_gemms_change_only_large_steps_and_only_a_little(tiny, tmp_path, name, on):
     folder = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path).quantised
-    exact, rounding = (
+    exact, w8a8 = (
         OneProcess(folder, platform=on, fp8=Fp8Options(products=each), prefix_caching=False)
         for each in (False, True)
     )
 
     def typical_change(length):
-        logprobs = [
-            prompt_logprobs(engine, random_prompt(length, seed=length)) for engine in (exact, rounding)
-        ]
+        logprobs = [prompt_logprobs(engine, random_prompt(length, seed=length)) for engine in (exact, w8a8)]
         return (logprobs[0] - logprobs[1]).abs().median()
 
     assert typical_change(128) < 1e-4

@@ -1,4 +1,4 @@
-"""Splitting a model changes no answer: each layout gives the one that one process and transformers give."""
+"""TP and PP change no output: each layout gives what one process and transformers give."""
 
 import itertools
 
@@ -40,7 +40,7 @@ def test_state_moves_between_any_two_layouts(ranks, tiny, oracle, family):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_two_replicas_of_two_shards(ranks, tiny, oracle, family):
+def test_two_replicas_of_two_tp_ranks(ranks, tiny, oracle, family):
     """The second replica ends first, and then only serves its experts."""
     cases = cases_for(oracle(family))
     ranks.check(tiny(family), Layout(2, tp_size=2), shortened(cases.medium, 3), shortened(cases.short, 2))
@@ -52,7 +52,7 @@ def test_two_replicas_of_two_shards(ranks, tiny, oracle, family):
         ("granite", Layout(tp_size=2, pp_size=2)),
         ("deepseek_v4", Layout(tp_size=2, pp_size=2)),
         ("deepseek_v32", Layout(2, pp_size=2)),
-        ("deepseek_v3", Layout(pp_size=3)),  # the first stage has no experts
+        ("deepseek_v3", Layout(pp_size=3)),  # the first PP rank has no experts
         ("deepseek_v3", Layout(tp_size=3)),
     ],
     ids=str,

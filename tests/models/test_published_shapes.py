@@ -32,7 +32,7 @@ def unquantised(name, folder):
 
 
 def parameters_in_transformers(folder):
-    """Of the language model, with the routers' biases and tables, and a tied matrix once."""
+    """Of the language model, with the gates' biases and tables, and a tied matrix once."""
     from transformers import AutoConfig
 
     with torch.device("meta"):

@@ -93,7 +93,7 @@ VARIANTS = {
     "m3-no-routing-bias": Variant("minimax_m3", {"use_routing_bias": False}, {".*correction_bias": None}),
 }
 # These have tensors that are split in a way of their own.
-ALSO_SHARDED = re.compile("m3-(index-values-(by|and)|more-index|per_layer|multi_head)")
+ALSO_UNDER_TP = re.compile("m3-(index-values-(by|and)|more-index|per_layer|multi_head)")
 
 
 def write_variant(variant, source, folder):
@@ -115,13 +115,13 @@ def test_the_reference_equals_transformers_at_the_published_settings(tiny, oracl
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_setting_gives_the_references_answer(ranks, tiny, tmp_path, name):
+def test_a_setting_gives_the_references_output(ranks, tiny, tmp_path, name):
     source = tiny(VARIANTS[name].family)
     folder = write_variant(VARIANTS[name], source, tmp_path)
     case = clear_case(Reference(folder), length=126, new_tokens=5)
 
     OneProcess(folder, max_step_tokens=53).check(case)
-    if ALSO_SHARDED.match(name):
+    if ALSO_UNDER_TP.match(name):
         ranks.check(folder, Layout(tp_size=2), case)
 
     without_setting = Reference(source).logprobs(case.prompt, case.answer).amax(-1)

@@ -1,4 +1,4 @@
-"""What a rank among Peers needs to step its part of a model without an engine."""
+"""What a rank among Peers needs to step its model without an engine."""
 
 import functools
 
@@ -14,7 +14,7 @@ def own_rank():
 
 
 def own_part(layout):
-    """With the group that shares its experts. Every peer calls this, and those beyond the layout get None."""
+    """The rank's ParallelState and EP group. Every peer calls this, and those beyond the layout get None."""
 
     def own_group(key):
         members = {}
@@ -23,12 +23,12 @@ def own_part(layout):
         groups = {rank: _group(*ranks) for ranks in members.values() for rank in ranks}
         return groups.get(own_rank())
 
-    shards = own_group(lambda place: place._replace(tp_rank=0))
-    strands = own_group(lambda place: place._replace(cp_rank=0))
-    experts = own_group(lambda place: place.pp_rank)
+    tp = own_group(lambda coords: coords._replace(tp_rank=0))
+    cp = own_group(lambda coords: coords._replace(cp_rank=0))
+    experts = own_group(lambda coords: coords.pp_rank)
     if own_rank() >= layout.ranks:
         return None, None
-    return ParallelState.at(layout, layout.coords(own_rank()), shards, strands), experts
+    return ParallelState.at(layout, layout.coords(own_rank()), tp, cp), experts
 
 
 def batch_of(pieces, page_table, pool, num_tokens_across_dp):
@@ -50,16 +50,16 @@ def batch_of(pieces, page_table, pool, num_tokens_across_dp):
     )
 
 
-def through_own_stage(model, batch, layout):
-    """Only the first stage is told the tokens."""
-    carried, stage_ranks = None, layout.replica_ranks // layout.pp_size
+def pp_forward(model, batch, layout):
+    """Runs the rank's layers, between its PP neighbours. Only the first PP rank is told the tokens."""
+    intermediate_tensors, pp_stride = None, layout.replica_ranks // layout.pp_size
     if not model.parallel.is_first:
-        carried = torch.empty(len(batch.positions), model.intermediate_bytes, dtype=torch.uint8)
-        dist.recv(carried, own_rank() - stage_ranks)
+        intermediate_tensors = torch.empty(len(batch.positions), model.intermediate_bytes, dtype=torch.uint8)
+        dist.recv(intermediate_tensors, own_rank() - pp_stride)
         batch.token_ids.zero_()
-    output = model.forward(batch, carried)
+    output = model.forward(batch, intermediate_tensors)
     if not model.parallel.is_last:
-        dist.send(output, own_rank() + stage_ranks)
+        dist.send(output, own_rank() + pp_stride)
     return output
 
 

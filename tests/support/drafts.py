@@ -1,4 +1,4 @@
-"""Tiny draft models, and drafts of a known quality, made from answers that were generated without any."""
+"""Tiny draft models, and drafts of a known quality, made from outputs that were generated without any."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from tests.support.oracle import TOLERANCE
 from tests.support.tiny import VOCAB_SIZE, changed, draw, read_checkpoint, write_config
 
 QUALITIES = ("right", "wrong", "mixed")
-TAPS = [1, 2, 3]  # the layers whose inputs the tiny EAGLE-3 takes
+AUX_HIDDEN_LAYERS = [1, 2, 3]  # the layers whose inputs the tiny EAGLE-3 takes
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -24,7 +24,7 @@ def eager(method, tokens=3):
 
 
 def rig_drafts(texts, quality, patch=setattr, seen=None):
-    """`texts` are whole prompts and answers, each under its request's seed. Returns draft(seed, position).
+    """`texts` are whole prompts and outputs, each under its request's seed. Returns draft(seed, position).
 
     A draft model still runs, and `seen` is given its logits.
     """
@@ -35,7 +35,7 @@ def rig_drafts(texts, quality, patch=setattr, seen=None):
 
     def continuation(tokens, count):
         fitting = (seed for seed, text in texts.items() if text[: len(tokens)] == list(tokens))
-        seed = next(fitting, 0)  # a wrong answer must fail its test, not its engine
+        seed = next(fitting, 0)  # a wrong output must fail its test, not its engine
         return [draft(seed, len(tokens) + ahead) for ahead in range(count)]
 
     def sample_tokens(logits, temperatures, seeds, positions):
@@ -95,7 +95,7 @@ def speculating(checkpoint, method, folder):
 
 
 def with_prediction_layer(checkpoint, folder):
-    """A copy that has one, under the published names. Its decoder layer has the shapes of the model's own."""
+    """Copies a checkpoint and adds an MTP layer, with the published names and the model's own layer shapes."""
     shutil.copytree(checkpoint, folder)
     config, tensors = read_checkpoint(folder)
     hidden = config.get("text_config", config)["hidden_size"]
@@ -129,9 +129,9 @@ def with_prediction_layer(checkpoint, folder):
 
 
 def write_eagle3(checkpoint, folder, speculators=False):
-    """As SpecForge saves one, or else as `speculators` does, here with an embedding and a width of its own."""
+    """Writes an EAGLE-3 checkpoint as SpecForge does, or as `speculators` does, with its own embedding and width."""
     target = json.loads((checkpoint / "config.json").read_text())
-    target_hidden, words = target.get("text_config", target)["hidden_size"], 300
+    target_hidden, draft_vocab = target.get("text_config", target)["hidden_size"], 300
     hidden, layer = (64, "layers.0") if speculators else (target_hidden, "midlayer")
     config = {
         "model_type": "llama",
@@ -145,7 +145,7 @@ def write_eagle3(checkpoint, folder, speculators=False):
         "max_position_embeddings": 2048,
         "rope_theta": 500.0,
     }
-    matrices = {"fc": (hidden, 3 * target_hidden), "lm_head": (words, hidden), "norm": (hidden,)}
+    matrices = {"fc": (hidden, 3 * target_hidden), "lm_head": (draft_vocab, hidden), "norm": (hidden,)}
     within = {
         **{
             f"self_attn.{name}_proj": (rows, 2 * hidden)
@@ -160,17 +160,21 @@ def write_eagle3(checkpoint, folder, speculators=False):
     matrices |= {f"{layer}.{name}": shape for name, shape in within.items()}
     if speculators:
         matrices["embed_tokens"] = (VOCAB_SIZE, hidden)
-        config = {"transformer_layer_config": config, "norm_before_residual": True, _LAYER_IDS: TAPS}
+        config = {
+            "transformer_layer_config": config,
+            "norm_before_residual": True,
+            _LAYER_IDS: AUX_HIDDEN_LAYERS,
+        }
         config |= {"speculators_model_type": "eagle3", "target_hidden_size": target_hidden}
     else:
         config |= {
             "architectures": ["LlamaForCausalLMEagle3"],
-            "eagle_config": {_LAYER_IDS: [t - 1 for t in TAPS]},
+            "eagle_config": {_LAYER_IDS: [t - 1 for t in AUX_HIDDEN_LAYERS]},
         }
-    kept = torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:words].sort().values
-    mapping = {"d2t": kept - torch.arange(words), "t2d": torch.isin(torch.arange(VOCAB_SIZE), kept)}
+    kept = torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:draft_vocab].sort().values
+    mapping = {"d2t": kept - torch.arange(draft_vocab), "t2d": torch.isin(torch.arange(VOCAB_SIZE), kept)}
     shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
-    return _write(folder, config | {"draft_vocab_size": words}, shapes, mapping)
+    return _write(folder, config | {"draft_vocab_size": draft_vocab}, shapes, mapping)
 
 
 def _write(folder, config, shapes, tensors):

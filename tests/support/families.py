@@ -1,7 +1,7 @@
 # ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
 """Stand-ins for each family's tokenizer and chat template, and how its models write the same two tool calls.
 
-A tokenizer has one token for each byte, so that an answer can be cut anywhere, and the family's added tokens.
+A tokenizer has one token for each byte, so that an output can be cut anywhere, and the family's added tokens.
 A template has the family's markup, and drops what the published one drops.
 """
 
@@ -86,7 +86,7 @@ class Family(NamedTuple):
     tokens: tuple[str, ...]
     template: str = ""
     model_type: str = ""
-    thought: str = ""  # how an answer begins if reasoning is asked for; {} is the reasoning
+    thought: str = ""  # how an output begins if reasoning is asked for; {} is the reasoning
 
 
 FAMILIES = {

@@ -22,7 +22,7 @@ _COMMON = {
     "torch_dtype": "bfloat16",
     "eos_token_id": 1,
 }
-_LATENT = _COMMON | {
+_MLA = _COMMON | {
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
@@ -30,7 +30,7 @@ _LATENT = _COMMON | {
     "first_k_dense_replace": 1,
     "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }
-_V2 = _LATENT | {
+_V2 = _MLA | {
     "model_type": "deepseek_v2",
     "architectures": ["DeepseekV2ForCausalLM"],
     "vocab_size": 102400,
@@ -55,7 +55,7 @@ _V2 = _LATENT | {
     "routed_scaling_factor": 16.0,
     "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }
-_V3 = _LATENT | {
+_V3 = _MLA | {
     "model_type": "deepseek_v3",
     "architectures": ["DeepseekV3ForCausalLM"],
     "vocab_size": 129280,
@@ -196,7 +196,7 @@ PUBLISHED = {
         "n_routed_experts": 384,
         "routed_scaling_factor": 2.5,
     },
-    "sarvam-105b": _LATENT
+    "sarvam-105b": _MLA
     | _SARVAM
     | {
         "model_type": "sarvam_mla",
@@ -207,7 +207,7 @@ PUBLISHED = {
         "intermediate_size": 16384,
         "moe_intermediate_size": 2048,
         "num_experts_per_tok": 8,
-        "rope_scaling": _LATENT["rope_scaling"] | {"type": "deepseek_yarn"},
+        "rope_scaling": _MLA["rope_scaling"] | {"type": "deepseek_yarn"},
     },
     "sarvam-30b": _COMMON
     | _SARVAM

@@ -1,4 +1,4 @@
-"""The tiny checkpoints in the published quantised formats, each with a float32 twin of equal weights."""
+"""The tiny checkpoints in the published quantized formats, each with a dequantized float32 copy."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tests.support.tiny import read_checkpoint, write_tensors
 
 E2M1_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-_NEVER_QUANTISED = re.compile(r"embed|head\.|\.gate\.|compressor|weights_proj|vision|projector|patch_merge")
+_NEVER_QUANTIZED = re.compile(r"embed|head\.|\.gate\.|compressor|weights_proj|vision|projector|patch_merge")
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _POWER_OF_TWO_FP8 = _FP8 | {"scale_fmt": "ue8m0"}
 _MXFP8 = {
@@ -48,7 +48,7 @@ FORMATS = {
 }
 
 
-class Twins(NamedTuple):
+class CheckpointPair(NamedTuple):
     quantised: Path
     plain: Path
 
@@ -60,7 +60,7 @@ def write_quantised(form, source, folder):
     stored, plain = dict(tensors), dict(tensors)
     for name, weight in sorted(tensors.items()):
         module = name.removesuffix(".weight")
-        if weight.ndim != 2 or module == name or _NEVER_QUANTISED.search(name):
+        if weight.ndim != 2 or module == name or _NEVER_QUANTIZED.search(name):
             continue
         if module in stated.get("ignored_layers", ()):
             continue
@@ -71,13 +71,13 @@ def write_quantised(form, source, folder):
             scales = 2 ** scales.log2().ceil()
         per_value = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
         per_value = per_value[: weight.shape[0], : weight.shape[1]]
-        stored[name], rounded = (_to_e2m1 if fp4 else _to_e4m3)(weight / per_value)
+        stored[name], dequantized = (_to_e2m1 if fp4 else _to_e4m3)(weight / per_value)
         stored[f"{module}.{form.scale_name}"] = _stored_scales(scales, form.scale_dtype)
-        plain[name] = rounded * per_value
+        plain[name] = dequantized * per_value
 
     keys = {"quantization_config": stated} | ({"expert_dtype": "fp4"} if form.fp4_experts else {})
-    return Twins(
-        write_tensors(folder / "quantised", config | keys, stored),
+    return CheckpointPair(
+        write_tensors(folder / "quantized", config | keys, stored),
         write_tensors(folder / "plain", config, plain),
     )
 

@@ -11,7 +11,7 @@ from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank, TorchAllToAll
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
-from tests.support.by_hand import batch_of, own_part, own_rank, through_own_stage
+from tests.support.by_hand import batch_of, own_part, own_rank, pp_forward
 
 _PAGE_SIZE = 128
 
@@ -27,9 +27,7 @@ class Work(NamedTuple):
 
 class Result(NamedTuple):
     work: Work
-    logprobs: list[
-        list[float]
-    ]  # [steps, vocabulary], after each step's last token. Empty before the last stage
+    logprobs: list  # [steps, vocabulary], after each step's last token. Empty before the last PP rank
     state_layout: str
     rings_offset: int
     memory: bytes
@@ -50,35 +48,35 @@ class Ranks:
             for case in cases
         ]
         for rank, result in enumerate(self.run(folder, layout, works)):
-            place = layout.coords(rank)
-            if place.pp_rank == layout.pp_size - 1:
-                check_answer(cases[place.dp_rank], result.logprobs[1:])
+            coords = layout.coords(rank)
+            if coords.pp_rank == layout.pp_size - 1:
+                check_answer(cases[coords.dp_rank], result.logprobs[1:])
 
 
 def answering(case):
-    """The edges after which each token of the answer is chosen."""
+    """The edges after which each output token is chosen."""
     return range(len(case.prompt), len(case.prompt) + len(case.answer))
 
 
 def check_answer(case, logprobs):
-    """The model was given the expected tokens, so if each is its best, they are its greedy answer."""
+    """The model was given the expected tokens, so if each is its best, they are its greedy output."""
     best = torch.tensor(logprobs).max(-1)
     case.check(best.indices.tolist(), best.values.tolist())
 
 
 @functools.lru_cache(maxsize=4)
-def _load(folder, part, expert_group):
+def _load(folder, parallel, expert_group):
     all_to_all = TorchAllToAll(expert_group) if expert_group else SingleRank()
-    return Checkpoint(folder).load("float32", CPU.device, all_to_all, part=part)
+    return Checkpoint(folder).load("float32", CPU.device, all_to_all, parallel=parallel)
 
 
 @torch.inference_mode()
 def _run(folder, layout, works, handed_over):
-    part, expert_group = own_part(layout)
-    if part is None:
+    parallel, expert_group = own_part(layout)
+    if parallel is None:
         return None
-    model, place = _load(folder, part, expert_group), layout.coords(own_rank())
-    work = works[place.dp_rank]
+    model, coords = _load(folder, parallel, expert_group), layout.coords(own_rank())
+    work = works[coords.dp_rank]
     pool = StatePool(StateLayout(model.states, _PAGE_SIZE), max(work.pages) + 1, CPU.device, rings=2)
     pool.memory[:] = 0xFF  # NaN, which spreads from any read of what was never written
     if handed_over:
@@ -89,14 +87,14 @@ def _run(folder, layout, works, handed_over):
     logprobs = []
     for step in range(max(len(each.edges) for each in works) - 1):
         spans = [range(*each.edges[step : step + 2]) if step + 1 < len(each.edges) else () for each in works]
-        num_tokens_across_dp, positions = tuple(map(len, spans)), spans[place.dp_rank]
+        num_tokens_across_dp, positions = tuple(map(len, spans)), spans[coords.dp_rank]
         if not positions:
-            for serve in model.idle_moe_forwards:
-                serve(num_tokens_across_dp)
+            for forward in model.idle_moe_forwards:
+                forward(num_tokens_across_dp)
             continue
         batch = batch_of([(work.tokens, positions, work.slot)], page_table, pool, num_tokens_across_dp)
-        output = through_own_stage(model, batch, layout)
-        if part.is_last:
+        output = pp_forward(model, batch, layout)
+        if parallel.is_last:
             logprobs += model.logits(output[-1:]).log_softmax(-1).tolist()
     return Result(work, logprobs, pool.layout.to_json(), pool.rings_offset, pool.memory.numpy().tobytes())
 

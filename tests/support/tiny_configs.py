@@ -29,7 +29,7 @@ _SMALL = _COMMON | {
     "tie_word_embeddings": False,
     "num_experts_per_tok": 3,
 }
-_LATENT = _SMALL | {
+_MLA = _SMALL | {
     "hidden_size": 144,
     "kv_lora_rank": 64,
     "qk_nope_head_dim": 32,
@@ -40,7 +40,7 @@ _LATENT = _SMALL | {
     "first_k_dense_replace": 1,
     "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }
-_DEEPSEEK = _LATENT | {
+_DEEPSEEK = _MLA | {
     "num_key_value_heads": 6,
     "q_lora_rank": 80,
     "n_routed_experts": 12,
@@ -79,7 +79,7 @@ _SARVAM = {
     "moe_router_enable_expert_bias": True,
     "use_qk_norm": True,
 }
-# An index score is exactly zero when no head's product is positive. With many heads, no two tie that way.
+# An index score is exactly zero when no head's dot product is positive. With many heads, no two tie that way.
 _INDEXER = {"index_n_heads": 24, "index_head_dim": 32}
 
 # Keys are spelled as in the published files. Sizes are deliberately not all powers of two.
@@ -168,7 +168,7 @@ CONFIGS = {
         "swiglu_limit": 1.25,
         "num_nextn_predict_layers": 0,
     },
-    "sarvam_mla": _LATENT
+    "sarvam_mla": _MLA
     | _SARVAM
     | {
         "model_type": "sarvam_mla",
@@ -176,7 +176,7 @@ CONFIGS = {
         "hidden_size": 120,
         "head_dim": 80,
         "q_head_dim": 48,
-        "rope_scaling": _LATENT["rope_scaling"] | {"type": "deepseek_yarn"},
+        "rope_scaling": _MLA["rope_scaling"] | {"type": "deepseek_yarn"},
     },
     "sarvam_moe": _SMALL
     | _SARVAM

@@ -1,4 +1,4 @@
-"""DeepSeek V4 (Flash and Pro): a residual of several streams, compressed attention, and experts in every layer."""
+"""DeepSeek V4 (Flash and Pro): hyper-connections (mHC), compressed attention, and MoE in every layer."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,41 +8,40 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
-from crossfeed.models.families.deepseek_v4.attention import Attention
+from crossfeed.models.families.deepseek_v4.attention import DeepseekV4Attention
 from crossfeed.models.families.deepseek_v4.config import DeepseekV4Config
 from crossfeed.models.family import Family
 from crossfeed.models.kernels.activation import GatedActivation
 from crossfeed.models.kernels.hyper_connections import HyperConnectionWeights, hc_head, hc_post, hc_pre
 from crossfeed.models.layers.decoder import Sublayer
-from crossfeed.models.layers.embedding import Vocabulary
+from crossfeed.models.layers.embedding import VocabParallelEmbedAndHead
 from crossfeed.models.layers.linear import Linear
-from crossfeed.models.layers.mlp import NUMBERED
+from crossfeed.models.layers.mlp import W123_NAMES
 from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate, shared_experts
-from crossfeed.models.layers.mtp import require_prediction_layer
+from crossfeed.models.layers.mtp import require_mtp_layer
 from crossfeed.models.layers.norm import RMSNorm
 from crossfeed.models.parallel.parallel_state import TPGroup
 from crossfeed.models.quantization.storage import SCALE
 
 
-def mixture(ffn: Builder, config: DeepseekV4Config, hashed: bool) -> Sublayer:
-    """In a hashed layer the token's id alone picks the experts. The router still weighs them."""
-    weight = ffn.unrounded("gate.weight", config.experts, config.hidden_size)
+def build_moe(ffn: Builder, config: DeepseekV4Config, hashed: bool) -> Sublayer:
+    """Builds a MoE layer. With `hashed`, the token's id picks the experts, and the gate only weights them."""
+    weight = ffn.tensor_or_float32("gate.weight", config.experts, config.hidden_size)
     if hashed:
-        router = MoEGate(
-            config,
-            weight,
-            by_token_id=ffn.indices("gate.tid2eid", config.vocab_size, config.num_experts_per_tok),
-        )
+        table = ffn.indices("gate.tid2eid", config.vocab_size, config.num_experts_per_tok)
+        gate = MoEGate(config, weight, by_token_id=table)
     else:
-        router = MoEGate(config, weight, bias=ffn.float32("gate.bias", config.experts))
-    width, gating = config.moe_intermediate_size, GatedActivation(limit=config.swiglu_limit)
-    experts = LocalExperts.load(ffn / "experts", config, width, NUMBERED)
+        gate = MoEGate(config, weight, bias=ffn.float32("gate.bias", config.experts))
+    width, activation = config.moe_intermediate_size, GatedActivation(limit=config.swiglu_limit)
+    experts = LocalExperts.load(ffn / "experts", config, width, W123_NAMES)
     return MixtureOfExperts(
-        ffn, config, router, experts, shared_experts(ffn, config, width, gating, NUMBERED), gating
+        ffn, config, gate, experts, shared_experts(ffn, config, width, activation, W123_NAMES), activation
     )
 
 
-def mixer(build: Builder, config: DeepseekV4Config, name: str, final: bool = False) -> HyperConnectionWeights:
+def load_hc(
+    build: Builder, config: DeepseekV4Config, name: str, final: bool = False
+) -> HyperConnectionWeights:
     streams = config.hc_mult
     rows, kinds = (streams, 1) if final else (2 * streams + streams**2, 3)
     return HyperConnectionWeights(
@@ -57,36 +56,36 @@ def mixer(build: Builder, config: DeepseekV4Config, name: str, final: bool = Fal
 
 class HyperConnected(NamedTuple):
     sublayer: Sublayer
-    mixer: HyperConnectionWeights
-    gain: Tensor
+    hc_weights: HyperConnectionWeights
+    norm_weight: Tensor
 
 
 def decoder_layer(layer: Builder, config: DeepseekV4Config, ratio: int, hashed: bool) -> list[HyperConnected]:
     sublayers: dict[str, Sublayer] = {
-        "attn": Attention(layer / "attn", config, ratio),
-        "ffn": mixture(layer / "ffn", config, hashed),
+        "attn": DeepseekV4Attention(layer / "attn", config, ratio),
+        "ffn": build_moe(layer / "ffn", config, hashed),
     }
+    hidden = config.hidden_size
     return [
-        HyperConnected(
-            sublayer, mixer(layer, config, name), layer.tensor(f"{name}_norm.weight", config.hidden_size)
-        )
+        HyperConnected(sublayer, load_hc(layer, config, name), layer.tensor(f"{name}_norm.weight", hidden))
         for name, sublayer in sublayers.items()
     ]
 
 
-def through(layer: list[HyperConnected], streams: Tensor, batch: Batch, shards: TPGroup) -> Tensor:
-    for sublayer, stream_mixer, gain in layer:
-        hidden, mix = hc_pre(streams, stream_mixer, gain)
-        streams = hc_post(streams, shards.sum(sublayer(hidden, batch)), mix)
+def run_layer(layer: list[HyperConnected], streams: Tensor, batch: Batch, tp: TPGroup) -> Tensor:
+    for sublayer, hc_weights, norm_weight in layer:
+        hidden, mix = hc_pre(streams, hc_weights, norm_weight)
+        streams = hc_post(streams, tp.all_reduce(sublayer(hidden, batch)), mix)
     return streams
 
 
 class DeepseekV4:
     def __init__(self, build: Builder, config: DeepseekV4Config) -> None:
         build.skip("mtp")
-        self._vocabulary = Vocabulary(build, config, "embed", "head")
+        self._embed_and_head = VocabParallelEmbedAndHead(build, config, "embed", "head")
         self.residual_shape = (config.hc_mult, config.hidden_size)
-        self._part, self._taps, self._predicts = build.parallel, build.taps, build.speculation.method == "mtp"
+        self._parallel, self._aux_layers = build.parallel, build.aux_hidden_layers
+        self._has_mtp = build.speculation.method == "mtp"
         self._layers = [
             decoder_layer(
                 layer,
@@ -97,42 +96,43 @@ class DeepseekV4:
             for layer in (build / "layers").layers(config.num_hidden_layers)
         ]
         if build.parallel.is_last:
-            self._final_mixer = mixer(build, config, "head", final=True)
-            self._final_gain = build.tensor("norm.weight", config.hidden_size)
+            self._head_hc_weights = load_hc(build, config, "head", final=True)
+            self._final_norm_weight = build.tensor("norm.weight", config.hidden_size)
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        """A tap is the mean of the streams. The prediction layer takes them all."""
+        """An aux hidden state is the mean of the residual streams. The MTP layer takes every stream."""
         streams = residual
         if streams is None:
-            streams = self._vocabulary.embed(batch.token_ids)[:, None].repeat(1, self.residual_shape[0], 1)
-        tapped = [streams.mean(1) for tap in self._taps if tap == 0]
+            embedded = self._embed_and_head.embed(batch.token_ids)
+            streams = embedded[:, None].repeat(1, self.residual_shape[0], 1)
+        aux_states = [streams.mean(1) for aux in self._aux_layers if aux == 0]
         for done, layer in enumerate(self._layers, 1):
-            streams = through(layer, streams, batch, self._part.tp)
-            tapped += [streams.mean(1) for tap in self._taps if tap == done]
-        if not self._part.is_last:
+            streams = run_layer(layer, streams, batch, self._parallel.tp)
+            aux_states += [streams.mean(1) for aux in self._aux_layers if aux == done]
+        if not self._parallel.is_last:
             return streams
-        hidden = hc_head(streams, self._final_mixer, self._final_gain)
-        tapped += [streams.flatten(1)] if self._predicts else []
-        return torch.cat([hidden, *tapped], dim=1) if tapped else hidden
+        hidden = hc_head(streams, self._head_hc_weights, self._final_norm_weight)
+        aux_states += [streams.flatten(1)] if self._has_mtp else []
+        return torch.cat([hidden, *aux_states], dim=1) if aux_states else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.head(hidden[:, : self.residual_shape[1]].contiguous())
+        return self._embed_and_head.head(hidden[:, : self.residual_shape[1]].contiguous())
 
 
-class Predictor:
+class DeepseekV4MTP:
     """Each stream is project(norm(stream)) + project(norm(embed(next token))). A window-only layer follows."""
 
     def __init__(self, build: Builder, config: DeepseekV4Config) -> None:
         layer, hidden = replace(build / "mtp.0", layer=config.num_hidden_layers), config.hidden_size
-        require_prediction_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
-        self._vocabulary, self._shards = build.vocabulary, build.shards
+        require_mtp_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
+        (self._embed, self._head), self._tp = build.embed_and_head, build.tp
         self._token_norm = RMSNorm(layer / "enorm", hidden, config.rms_norm_eps)
         self._stream_norm = RMSNorm(layer / "hnorm", hidden, config.rms_norm_eps)
         self._from_token = Linear.load(layer, hidden, e_proj=hidden)
         self._from_stream = Linear.load(layer, hidden, h_proj=hidden)
         self._layer = decoder_layer(layer, config, ratio=0, hashed=False)
-        self._final_mixer = mixer(layer, config, "head", final=True)
-        self._final_gain = layer.tensor("norm.weight", hidden)
+        self._head_hc_weights = load_hc(layer, config, "head", final=True)
+        self._final_norm_weight = layer.tensor("norm.weight", hidden)
         self.residual_shape = (config.hc_mult, hidden)
 
     def first_state(self, output: Tensor) -> Tensor:
@@ -140,12 +140,12 @@ class Predictor:
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
         assert residual is not None
-        token = self._from_token(self._token_norm(self._vocabulary.embed(batch.token_ids)))
+        token = self._from_token(self._token_norm(self._embed(batch.token_ids)))
         streams = self._from_stream(self._stream_norm(residual).flatten(0, 1)).reshape(residual.shape)
-        return through(self._layer, streams + token[:, None], batch, self._shards)
+        return run_layer(self._layer, streams + token[:, None], batch, self._tp)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.head(hc_head(hidden, self._final_mixer, self._final_gain))
+        return self._head(hc_head(hidden, self._head_hc_weights, self._final_norm_weight))
 
 
 FAMILY = Family(
@@ -153,7 +153,7 @@ FAMILY = Family(
     ("DeepseekV4ForCausalLM",),
     DeepseekV4Config,
     DeepseekV4,
-    predictor=Predictor,
+    build_mtp=DeepseekV4MTP,
     renames=(
         (r"\.scale$", f".{SCALE}"),
         # As transformers saves them.

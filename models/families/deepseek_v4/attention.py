@@ -16,7 +16,7 @@ from crossfeed.models.layers.rotary import build_rotary
 
 
 class Compressor:
-    """Pools each group of `ratio` tokens into one cached entry. The tokens of unfinished entries wait in a ring."""
+    """Pools each group of `ratio` tokens into one cached entry. Tokens of unfinished entries wait in a ring buffer."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Compressor:
         width: int,
         ratio: int,
         rotary: Rotary,
-        may_round: bool = False,
+        allow_fp8: bool = False,
     ) -> None:
         overlaps = ratio == SPARSE_RATIO
         groups = 2 if overlaps else 1
@@ -34,20 +34,20 @@ class Compressor:
         self._project = Linear(
             *(build.tensor(f"{part}.weight", row, config.hidden_size) for part in ("wkv", "wgate"))
         )
-        gate_bias, gain = build.float32("ape", ratio, row), build.tensor("norm.weight", width)
-        self._rule = Compression(ratio, overlaps, gate_bias, gain, config.rms_norm_eps, rotary)
+        gate_bias, norm_weight = build.float32("ape", ratio, row), build.tensor("norm.weight", width)
+        self._compression = Compression(ratio, overlaps, gate_bias, norm_weight, config.rms_norm_eps, rotary)
         self._tail = build.ring_state(f"{name}_tail", groups * ratio, 2 * row)
-        self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio, may_round=may_round)
+        self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio, allow_fp8=allow_fp8)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Returns the cache, with the entries that this step completes."""
         rows, tail, cache = self._project(hidden), batch.state[self._tail], batch.state[self._cache]
-        compress(rows, tail, cache, batch, self._rule)
+        compress(rows, tail, cache, batch, self._compression)
         push(rows, tail, batch)
         return cache
 
 
-class Indexer:
+class CompressedIndexer:
     """V3.2's indexer, over compressed keys of its own."""
 
     def __init__(self, build: Builder, config: DeepseekV4Config, rotary: Rotary) -> None:
@@ -65,14 +65,14 @@ class Indexer:
         return indexer_topk(queries, self._weights(hidden), keys, batch, self._top_k, SPARSE_RATIO)
 
 
-class Attention:
+class DeepseekV4Attention:
     """One vector per token, or per entry, is both the key and the value of every head."""
 
     def __init__(self, build: Builder, config: DeepseekV4Config, ratio: int) -> None:
         self._config, self._ratio = config, ratio
         size, rank, eps = config.head_dim, config.q_lora_rank, config.rms_norm_eps
-        heads = build.shards.heads(config.num_attention_heads, "num_attention_heads")
-        groups = build.shards.heads(config.o_groups, "o_groups", repeat=True)
+        heads = build.tp.heads(config.num_attention_heads, "num_attention_heads")
+        groups = build.tp.heads(config.o_groups, "o_groups", repeat=True)
         self._groups = len(groups)
         self._scale = size**-0.5
         self._input = Linear.load(build, config.hidden_size, wq_a=rank, wkv=size)
@@ -89,9 +89,11 @@ class Attention:
         self._window = build.ring_state("window", config.sliding_window, size)
         if ratio:
             self._compressor = Compressor(
-                build / "compressor", config, f"compressed_{ratio}", size, ratio, self._rotary, may_round=True
+                build / "compressor", config, f"compressed_{ratio}", size, ratio, self._rotary, allow_fp8=True
             )
-        self._indexer = Indexer(build / "indexer", config, self._rotary) if ratio == SPARSE_RATIO else None
+        self._indexer = (
+            CompressedIndexer(build / "indexer", config, self._rotary) if ratio == SPARSE_RATIO else None
+        )
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         config, tokens, rotary = self._config, len(hidden), self._rotary

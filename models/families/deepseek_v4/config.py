@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from crossfeed.models.config import ExpertsConfig, RopeConfig, Scoring, spelt
+from crossfeed.models.config import ExpertsConfig, RopeConfig, Scoring, aliased
 
 SPARSE_RATIO = 4  # compressed sparse attention (CSA): entries overlap, and an indexer picks among them
 
@@ -28,7 +28,7 @@ class DeepseekV4Config(ExpertsConfig):
     hc_eps: PositiveFloat = 1e-6
 
     moe_intermediate_size: PositiveInt
-    shared_experts: NonNegativeInt | None = spelt("n_shared_experts", default=1)
+    shared_experts: NonNegativeInt | None = aliased("n_shared_experts", default=1)
     scoring_func: Scoring = "sqrtsoftplus"
     routed_scaling_factor: float = 1.5
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -37,8 +37,8 @@ class DeepseekV4Config(ExpertsConfig):
     num_nextn_predict_layers: NonNegativeInt = 0
 
     @classmethod
-    def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        """Fills in, from either spelling, the per-layer lists and the two kinds of RoPE."""
+    def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """Fills in, from a published or a re-saved config, the per-layer lists and the two kinds of RoPE."""
         if "compress_ratios" not in keys and "layer_types" in keys:
             rates = {
                 "compressed_sparse_attention": 4,

@@ -1,4 +1,4 @@
-"""MiniMax M3's attention: grouped-query, and in most layers only within the blocks that index heads choose."""
+"""MiniMax M3's attention: GQA, and in most layers only within the blocks that index heads choose."""
 
 import torch
 from torch import Tensor
@@ -21,34 +21,34 @@ from crossfeed.models.layers.norm import RMSNorm
 from crossfeed.models.split import Size
 
 
-def attention_normalised_across_heads(build: Builder, config: MiniMaxM3Config) -> GroupedQueryAttention:
-    """One norm spans all the heads, so every shard projects them all. Its gain is stored as it is."""
+def gqa_with_layer_qk_norm(build: Builder, config: MiniMaxM3Config) -> GroupedQueryAttention:
+    """GQA with one QK norm over all heads, so every TP rank projects them all. The norm is not Gemma-style."""
     queries, keys = (heads * config.head_size for heads in split_heads(build, config))
     qkv = Linear.load(build, config.hidden_size, q_proj=queries.total, k_proj=keys.total, v_proj=keys.total)
     query_norm = RMSNorm(build / "q_norm", queries.total, config.rms_norm_eps)
     key_norm = RMSNorm(build / "k_norm", keys.total, config.rms_norm_eps)
 
-    def normalised_qkv(hidden: Tensor) -> Tensor:
+    def normed_qkv(hidden: Tensor) -> Tensor:
         q, k, v = torch.split(qkv(hidden), [queries.total, keys.total, keys.total], dim=1)
         return torch.cat([queries.take(query_norm(q), 1), keys.take(key_norm(k), 1), keys.take(v, 1)], dim=1)
 
     output = Linear.load(build, queries, o_proj=config.hidden_size)
-    return GroupedQueryAttention(build, config, normalised_qkv, output)
+    return GroupedQueryAttention(build, config, normed_qkv, output)
 
 
 def dense_attention(build: Builder, config: MiniMaxM3Config) -> GroupedQueryAttention:
     if config.qk_norm_type == "per_layer":
-        return attention_normalised_across_heads(build, config)
+        return gqa_with_layer_qk_norm(build, config)
     qkv, output = llama_projections(build, config)
     size, head_counts = config.head_size, {"q_norm": config.num_attention_heads, "k_norm": config.kv_heads}
 
-    def gain(name: str, heads: int) -> Tensor:
+    def norm_weight(name: str, heads: int) -> Tensor:
         flat = build.stored_shape(f"{name}.weight") == (heads * size,)
         shape = (size,) if config.qk_norm_type == "per_head" else (heads * size,) if flat else (heads, size)
         stored = build.float32(f"{name}.weight", *shape).view(-1, size)
         return stored.add_(1) if config.use_gemma_norm else stored
 
-    norm = head_norm(config, *(gain(name, heads) for name, heads in head_counts.items()))
+    norm = head_norm(config, *(norm_weight(name, heads) for name, heads in head_counts.items()))
     return GroupedQueryAttention(build, config, qkv, output, norm=norm)
 
 
@@ -60,10 +60,10 @@ class BlockSparseAttention:
     ) -> None:
         self._main = dense_attention(build, config)
         _, kv_heads = split_heads(build, config)
-        heads = kv_heads * (index.heads // config.kv_heads)  # those that choose for this shard's KV heads
+        heads = kv_heads * (index.heads // config.kv_heads)  # the index heads of this TP rank's KV heads
         self._heads, self._size, self._kv_heads = len(heads), index.size, len(kv_heads)
-        self._copies = build.shards.size * len(heads) // index.heads  # how many shards hold each
-        self._rule = BlockSparseConfig(
+        self._copies = build.tp.size * len(heads) // index.heads  # TP ranks that hold each index head
+        self._sparse_config = BlockSparseConfig(
             index.block_size,
             index.top_k,
             index.sparse_init_block,
@@ -86,15 +86,13 @@ class BlockSparseAttention:
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         main, index_cache, index_scale = self._main, batch.state[self._cache], self._size**-0.5
-        queries, index_queries = (
-            main.project_and_store(hidden, batch),
-            self._project_and_store_index(hidden, batch),
-        )
+        queries = main.project_and_store(hidden, batch)
+        index_queries = self._project_and_store_index(hidden, batch)
         blocks = unite_blocks(
-            select_blocks(index_queries, index_cache, batch, index_scale, self._rule), self._kv_heads
+            select_blocks(index_queries, index_cache, batch, index_scale, self._sparse_config), self._kv_heads
         )
         attended = block_sparse_attention(
-            queries, batch.state[main.cache], batch, main.scale, blocks, self._rule.size
+            queries, batch.state[main.cache], batch, main.scale, blocks, self._sparse_config.size
         )
         output = main.output(attended.flatten(1))
         if self._index_output is None:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from crossfeed.models.config import ConfigSection, ExpertsConfig, GroupedQueryConfig, spelt
+from crossfeed.models.config import ConfigSection, ExpertsConfig, GroupedQueryConfig, aliased
 from crossfeed.models.kernels.activation import SILU, GatedActivation
 
 
@@ -12,11 +12,11 @@ class SparseAttentionConfig(ConfigSection):
     use_sparse_attention: bool = True
     sparse_attention_freq: list[bool]  # by layer
     sparse_disable_index_value: list[bool] = []  # noqa: RUF012 (pydantic copies it)
-    heads: PositiveInt = spelt("sparse_num_index_heads", "index_n_heads")
-    size: PositiveInt = spelt("sparse_index_dim", "index_head_dim")
-    block_size: PositiveInt = spelt("sparse_block_size", "index_block_size")
-    top_k: PositiveInt = spelt("sparse_topk_blocks", "index_topk_blocks")
-    local_blocks: NonNegativeInt = spelt("sparse_local_block", "index_local_blocks", default=1)
+    heads: PositiveInt = aliased("sparse_num_index_heads", "index_n_heads")
+    size: PositiveInt = aliased("sparse_index_dim", "index_head_dim")
+    block_size: PositiveInt = aliased("sparse_block_size", "index_block_size")
+    top_k: PositiveInt = aliased("sparse_topk_blocks", "index_topk_blocks")
+    local_blocks: NonNegativeInt = aliased("sparse_local_block", "index_local_blocks", default=1)
     sparse_init_block: NonNegativeInt = 0
     sparse_score_type: Literal["max", "lse"] = "max"
 
@@ -39,7 +39,7 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
     intermediate_size: PositiveInt  # of a routed expert
     shared_intermediate_size: PositiveInt
     dense_intermediate_size: PositiveInt
-    shared_experts: Literal[0, 1] | None = spelt("n_shared_experts", default=1)
+    shared_experts: Literal[0, 1] | None = aliased("n_shared_experts", default=1)
     routed_scaling_factor: float = 2.0
     use_routing_bias: bool = True
     hidden_act: Literal["swigluoai", "silu"] = "swigluoai"  # type: ignore[assignment]
@@ -49,7 +49,7 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
     num_mtp_modules: NonNegativeInt = 0
 
     @property
-    def gating(self) -> GatedActivation:
+    def activation(self) -> GatedActivation:
         return (
             SILU
             if self.hidden_act == "silu"
@@ -61,7 +61,7 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
         return self.rotary_dim or super().rotary_channels
 
     @classmethod
-    def respell(cls, keys: dict[str, Any]) -> dict[str, Any]:
+    def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
         outer = {"rope_theta": 5e6} | {
             name: keys[name] for name in ("dtype", "torch_dtype", "quantization_config") if keys.get(name)
         }

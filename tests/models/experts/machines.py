@@ -18,29 +18,29 @@ MI300 = H200._replace(vendor="amd", architecture="gfx942", device_name="AMD Inst
 DEEPEP_1 = H200._replace(libraries=frozenset({"deepep"}))
 DEEPEP_2 = H200._replace(libraries=frozenset({"deepep", "deepep 2"}))
 MORI = MI300._replace(libraries=frozenset({"mori"}))
-# What a real site must claim, to get each mode of DeepEP 1. Ranks on one GPU never use the port.
+# What a real node must claim, to get each mode of DeepEP 1. Ranks on one GPU never use the port.
 DEEPEP_MODES = {
     "high-throughput": {"libraries": DEEPEP_1.libraries, "rdma_ports": ()},
     "low-latency": {"libraries": DEEPEP_1.libraries, "rdma_ports": ("any",), "locks_memory": True},
 }
 
 
-def sites(site, ranks, per_node):
-    return [site._replace(host=f"node-{rank // per_node}", device=f"GPU {rank}") for rank in range(ranks)]
+def cluster_of(node, ranks, per_node):
+    return [node._replace(host=f"node-{rank // per_node}", device=f"GPU {rank}") for rank in range(ranks)]
 
 
 class Machines(NamedTuple):
-    site: NodeCapabilities
+    node: NodeCapabilities
     per_node: int = 4
 
     @contextmanager
     def installed(self):
-        """Yields the ranks' sites, and the calls that the stand-in then counts."""
-        library = mori if self.site.vendor == "amd" else deep_ep
+        """Yields each rank's NodeCapabilities, and the calls that the stand-in then counts."""
+        library = mori if self.node.vendor == "amd" else deep_ep
         library.calls.clear()
         first_version = SimpleNamespace(Buffer=deep_ep.Buffer)  # 1.2.1 has no topk_idx_t either
         modules = {
-            "deep_ep": deep_ep if "deepep 2" in self.site.libraries else first_version,
+            "deep_ep": deep_ep if "deepep 2" in self.node.libraries else first_version,
             "mori.ops": mori,
             "mori.shmem": mori,
         }
@@ -51,7 +51,7 @@ class Machines(NamedTuple):
             stack.enter_context(patch.dict(os.environ))
             stack.enter_context(patch.object(deep_ep, "NODE", self.per_node))
             stack.enter_context(patch.object(deepep_v1, "_NODE", self.per_node))
-            yield sites(self.site, dist.get_world_size(), self.per_node), library.calls
+            yield cluster_of(self.node, dist.get_world_size(), self.per_node), library.calls
 
 
 # With the words that describe each, and the kinds of call that it should make.

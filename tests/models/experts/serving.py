@@ -13,7 +13,7 @@ from crossfeed.models.parallel import expert_group, two_batch_overlap
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
-from tests.support.by_hand import batch_of, own_part, own_rank, through_own_stage
+from tests.support.by_hand import batch_of, own_part, own_rank, pp_forward
 
 _PAGE_SIZE, _PAGES = 128, 3  # for each sequence
 
@@ -29,7 +29,7 @@ class Script(NamedTuple):
 
 
 class Served(NamedTuple):
-    logprobs: list  # for each script, [steps, vocabulary]. Empty before the last stage
+    logprobs: list  # for each script, [steps, vocabulary]. Empty before the last PP rank
     placements: list  # after each step, [layers, ranks, slots]
     tally: dict
     description: str
@@ -42,21 +42,21 @@ def serve(folder, settings, layout, scripts, dtype="float32", machines=None):
         stack.enter_context(torch.inference_mode())
         stack.enter_context(patch.object(two_batch_overlap, "FEWEST_TOKENS", 2))
         if machines:
-            sites, _ = stack.enter_context(machines.installed())
-            stack.enter_context(patch.object(expert_group, "survey", lambda *_: sites[own_rank()]))
+            nodes, _ = stack.enter_context(machines.installed())
+            stack.enter_context(patch.object(expert_group, "survey", lambda *_: nodes[own_rank()]))
         return _serve(Checkpoint(folder), settings, layout, scripts, dtype)
 
 
 def _serve(checkpoint, settings, layout, scripts, dtype):
-    place, (part, stage_group) = layout.coords(own_rank()), own_part(layout)
-    if part is None:
+    coords, (parallel, ep_group) = layout.coords(own_rank()), own_part(layout)
+    if parallel is None:
         return None
     experts = ExpertGroup.join(
-        settings, stage_group, CPU, config=checkpoint.config, dtype=dtype, max_tokens=300, max_decodes=4
+        settings, ep_group, CPU, config=checkpoint.config, dtype=dtype, max_tokens=300, max_decodes=4
     )
     watched = _Watched(experts.all_to_all)
-    model = experts.attach(checkpoint.load(dtype, CPU.device, watched, part=part, experts=settings))
-    own = scripts[place.dp_rank]
+    model = experts.attach(checkpoint.load(dtype, CPU.device, watched, parallel=parallel, experts=settings))
+    own = scripts[coords.dp_rank]
     pool = StatePool(StateLayout(model.states, _PAGE_SIZE), _PAGES * (len(own) + 1), CPU.device, len(own) + 1)
     pool.memory[:] = 0xFF  # NaN, which spreads from any read of what was never written
     addresses = _addresses(model, settings)
@@ -64,14 +64,14 @@ def _serve(checkpoint, settings, layout, scripts, dtype):
     logprobs, placements, first_calls = [[] for _ in own], [], None
     for step in range(max(len(script.edges) for each in scripts for script in each) - 1):
         num_tokens_across_dp = tuple(sum(len(script.at(step)) for script in each) for each in scripts)
-        if num_tokens_across_dp[place.dp_rank]:
+        if num_tokens_across_dp[coords.dp_rank]:
             batch, last_rows = _batch(own, step, pool, num_tokens_across_dp)
-            hidden = through_own_stage(model, batch, layout)
+            hidden = pp_forward(model, batch, layout)
             for number, row in last_rows.items() if model.parallel.is_last else ():
                 logprobs[number] += model.logits(hidden[row : row + 1]).float().log_softmax(-1).tolist()
         else:
-            for serve_peers in model.idle_moe_forwards:
-                serve_peers(num_tokens_across_dp)
+            for idle_forward in model.idle_moe_forwards:
+                idle_forward(num_tokens_across_dp)
         experts.after_step()
         placements.append([layer.placement.tolist() for layer in model.expert_layers])
         first_calls = first_calls or list(watched.calls)

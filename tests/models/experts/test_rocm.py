@@ -70,5 +70,5 @@ def test_activations_use_the_whole_range_of_either_format(fp8):
     assert (errors.norm(dim=1) <= 0.04 * hidden.norm(dim=1)).all()
 
 
-def test_kernels_do_not_load_ahead(rocm):
+def test_kernels_use_no_software_pipelining(rocm):
     assert Tile(128, 256, 64, warps=8, stages=3).stages == 1

@@ -1,4 +1,4 @@
-"""Draft models. An entry is a state and the token after it, and every draft computes all entries again."""
+"""MTP and EAGLE-3. An entry is a state and the token after it, and every draft computes all entries again."""
 
 import torch
 
@@ -19,13 +19,13 @@ class _Drafter:
         return self.layer(states, torch.tensor(following))[1][-1]
 
 
-class _Prediction(_Drafter):
+class _MTP(_Drafter):
     def __init__(self, folder):
         config, tensors = read_checkpoint(folder)
         self.config, self.weights = config.get("text_config", config), Weights(tensors)
 
 
-class DeepseekPrediction(_Prediction):
+class DeepseekMTP(_MTP):
     def first_states(self, tokens):
         return self.weights.norm("model.norm", deepseek.states(self.config, self.weights, tokens)[-1])
 
@@ -37,7 +37,7 @@ class DeepseekPrediction(_Prediction):
         return x, self.weights("lm_head", x)
 
 
-class V4Prediction(_Prediction):
+class V4MTP(_MTP):
     def first_states(self, tokens):
         return deepseek_v4.states(self.config, self.weights, tokens)[-1]
 
@@ -49,7 +49,7 @@ class V4Prediction(_Prediction):
         return streams, self.weights("head", deepseek_v4.collapse(self.config, own, streams))
 
 
-class M3Prediction(_Prediction):
+class M3MTP(_MTP):
     def first_states(self, tokens):
         x = minimax_m3.states(self.config, self.weights, tokens)[-1]
         return minimax_m3.norm(self.config, self.weights, "language_model.model.norm", x)
@@ -66,16 +66,16 @@ class M3Prediction(_Prediction):
 
 
 PREDICTIONS = {
-    "deepseek_v3": DeepseekPrediction,
-    "deepseek_v32": DeepseekPrediction,
-    "deepseek_v4": V4Prediction,
-    "minimax_m3": M3Prediction,
+    "deepseek_v3": DeepseekMTP,
+    "deepseek_v32": DeepseekMTP,
+    "deepseek_v4": V4MTP,
+    "minimax_m3": M3MTP,
 }
 
 
 class Eagle3(_Drafter):
     def __init__(self, folder, target_states, target_embedding):
-        """`target_states(tokens)` are the tapped ones, each [tokens, hidden]."""
+        """`target_states(tokens)` are the aux hidden states, each [tokens, hidden]."""
         self.outer, tensors = read_checkpoint(folder)
         self.config, self.weights = self.outer.get("transformer_layer_config", self.outer), Weights(tensors)
         self.embedding, self.target_states = (

@@ -58,7 +58,7 @@ def attention(config, weights, x, index):
         projected = weights(f"{name}_proj", x)
         if config["qk_norm_type"] == "per_layer":
             heads = split_heads(weights.norm(f"{name}_norm", projected), size)
-        else:  # the gain is [size] for `per_head`, and [heads, size] for `multi_head`
+        else:  # the weight is [size] for `per_head`, and [heads, size] for `multi_head`
             heads = norm(config, weights, f"{name}_norm", split_heads(projected, size))
         return rotate(heads, angles, adjacent=False)
 

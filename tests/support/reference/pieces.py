@@ -68,10 +68,10 @@ def attend(q, k, v, scale, visible, sinks=None):
     """`visible` is [queries, keys] or [heads, queries, keys]. Consecutive heads share a head of k and v."""
     k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
     scores = (torch.einsum("thd,shd->hts", q, k) * scale).masked_fill(~visible, -math.inf)
-    log_total = scores.logsumexp(-1, keepdim=True)
+    lse = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
-        log_total = torch.logaddexp(log_total, sinks[:, None, None])
-    return torch.einsum("hts,shd->thd", (scores - log_total).exp(), v)
+        lse = torch.logaddexp(lse, sinks[:, None, None])
+    return torch.einsum("hts,shd->thd", (scores - lse).exp(), v)
 
 
 def best(scores, count, allowed=None):
@@ -93,8 +93,8 @@ def mlp(weights, x, activation, names=("gate_proj", "up_proj", "down_proj")):
 
 def mix_experts(config, scores, chosen, expert):
     """`scores` and `chosen` are [tokens, experts]. `expert(e)` is that expert's output for every token."""
-    shares = scores * chosen
+    weights = scores * chosen
     if config.get("norm_topk_prob", True):
-        shares = shares / shares.sum(-1, keepdim=True)
-    shares = shares * config["routed_scaling_factor"]
-    return sum(shares[:, [e]] * expert(e) for e in range(shares.shape[1]))
+        weights = weights / weights.sum(-1, keepdim=True)
+    weights = weights * config["routed_scaling_factor"]
+    return sum(weights[:, [e]] * expert(e) for e in range(weights.shape[1]))

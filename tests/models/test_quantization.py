@@ -1,4 +1,4 @@
-"""Quantised weights stay small, and mean what their format says."""
+"""Quantized weights stay small, and mean what their format says."""
 
 import pytest
 import torch
@@ -56,27 +56,27 @@ def form(request):
 
 
 @pytest.fixture(scope="module")
-def twins(form, tiny, tmp_path_factory):
-    return write_quantised(form, tiny(form.family), tmp_path_factory.mktemp("twins"))
+def checkpoints(form, tiny, tmp_path_factory):
+    return write_quantised(form, tiny(form.family), tmp_path_factory.mktemp("checkpoints"))
 
 
 @pytest.fixture(scope="module")
-def case(twins):
-    return clear_case(Oracle(twins.plain), length=126, new_tokens=5)
+def case(checkpoints):
+    return clear_case(Oracle(checkpoints.plain), length=126, new_tokens=5)
 
 
-def test_a_format_answers_as_transformers_does_on_its_dequantised_twin(twins, case):
-    OneProcess(twins.quantised, max_step_tokens=70).check(case)
+def test_a_format_gives_transformers_output_on_its_dequantized_weights(checkpoints, case):
+    OneProcess(checkpoints.quantised, max_step_tokens=70).check(case)
 
 
 @pytest.mark.parametrize("layout", [Layout(2, tp_size=2), Layout(pp_size=2)], ids=str)
-def test_a_format_answers_the_same_when_split(ranks, twins, case, layout):
+def test_a_format_gives_the_same_output_under_tp_and_pp(ranks, checkpoints, case, layout):
     """Most of the shards' edges fall inside a block."""
-    ranks.check(twins.quantised, layout, *[case] * layout.dp_size)
+    ranks.check(checkpoints.quantised, layout, *[case] * layout.dp_size)
 
 
-def test_weights_stay_as_small_as_they_are_stored(twins):
-    engine, (_, stored) = OneProcess(twins.quantised), read_checkpoint(twins.quantised)
+def test_weights_stay_as_small_as_they_are_stored(checkpoints):
+    engine, (_, stored) = OneProcess(checkpoints.quantised), read_checkpoint(checkpoints.quantised)
     engine.generate((random_prompt(5), 2))
 
     held = tensors_held_by(engine.model.network, seen=set())
@@ -89,7 +89,7 @@ def test_weights_stay_as_small_as_they_are_stored(twins):
         <= engine.model.weight_bytes
         <= sum(t.nbytes for t in stored.values())
     )
-    outline = Checkpoint(twins.quantised).outline("float32", Layout(1))
+    outline = Checkpoint(checkpoints.quantised).outline("float32", Layout(1))
     assert outline.weight_bytes == pytest.approx(engine.model.weight_bytes, rel=0.001)
 
 
@@ -116,13 +116,13 @@ def tensors_held_by(thing, seen):
     ],
 )
 @pytest.mark.parametrize("family", ["deepseek_v4", "minimax_m3"])
-def test_another_quantisation_is_refused_by_name(tmp_path, family, stated, cause):
+def test_another_quantization_is_refused_by_name(tmp_path, family, stated, cause):
     with pytest.raises(SetupError, match=f"{cause} is not supported"):
         Checkpoint(write_config(tmp_path, CONFIGS[family] | {"quantization_config": stated}))
 
 
-def test_a_missing_or_misshapen_scale_is_refused_by_name(form, twins, tmp_path):
-    config, stored = read_checkpoint(twins.quantised)
+def test_a_missing_or_misshapen_scale_is_refused_by_name(form, checkpoints, tmp_path):
+    config, stored = read_checkpoint(checkpoints.quantised)
     scale = next(name for name in stored if "attn." in name and name.endswith(f".{form.scale_name}"))
     matrix = scale.removesuffix(form.scale_name)
 

@@ -1,4 +1,4 @@
-"""Draft models against naive ones, step by step through the real scheduler, and what is refused."""
+"""MTP and EAGLE-3 against reference implementations, step by step through the real scheduler, and what is refused."""
 
 import json
 
@@ -9,7 +9,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Checkpoint
 from tests.support.cases import cases_for
 from tests.support.drafts import (
-    TAPS,
+    AUX_HIDDEN_LAYERS,
     DraftWatch,
     check_acceptance,
     eager,
@@ -40,13 +40,13 @@ def check_drafts(reference, cases, monkeypatch, folder, **options):
 
 
 @pytest.mark.parametrize("family", PREDICTIONS)
-def test_a_prediction_layers_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family):
+def test_mtp_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family):
     folder = with_prediction_layer(tiny(family), tmp_path / "mtp")
     reference = PREDICTIONS[family](folder)
     check_drafts(reference, cases_for(oracle(family)), monkeypatch, folder, speculation=eager("mtp"))
 
 
-def test_the_reference_matches_transformers_prediction_layer(tiny, tmp_path):
+def test_the_reference_matches_transformers_mtp_layer(tiny, tmp_path):
     from transformers.modeling_layers import MtpModel
 
     folder, tokens = with_prediction_layer(tiny("deepseek_v3"), tmp_path / "mtp"), random_prompt(20)
@@ -68,18 +68,18 @@ def test_the_reference_matches_transformers_prediction_layer(tiny, tmp_path):
     ("family", "speculators"),
     [("granite", False), ("deepseek_v3", False), ("deepseek_v4", True), ("minimax_m3", True)],
 )
-def test_eagles_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family, speculators):
+def test_eagle3_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family, speculators):
     draft, model = write_eagle3(tiny(family), tmp_path, speculators), oracle(family).model
     config, tensors = read_checkpoint(tiny(family))
 
     @torch.no_grad()
-    def tapped(tokens):
+    def aux_hidden_states(tokens):
         if family == "minimax_m3":
             states = minimax_m3.states(config["text_config"], Weights(tensors), tokens)
-            return [states[tap] for tap in TAPS]
+            return [states[layer] for layer in AUX_HIDDEN_LAYERS]
         if family == "deepseek_v4":
             streams = deepseek_v4.states(config, Weights(tensors), tokens)
-            return [streams[tap].mean(1) for tap in TAPS]
+            return [streams[layer].mean(1) for layer in AUX_HIDDEN_LAYERS]
         states = []
         hooks = [
             layer.register_forward_hook(lambda *call: states.append(call[2][0]))
@@ -88,9 +88,9 @@ def test_eagles_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, 
         model(tokens[None])
         for hook in hooks:
             hook.remove()
-        return [states[tap - 1] for tap in TAPS]
+        return [states[layer - 1] for layer in AUX_HIDDEN_LAYERS]
 
-    reference = Eagle3(draft, tapped, tensors.get("model.embed_tokens.weight"))
+    reference = Eagle3(draft, aux_hidden_states, tensors.get("model.embed_tokens.weight"))
     options = {"speculation": eager("eagle3"), "draft": draft}
     check_drafts(reference, cases_for(oracle(family)), monkeypatch, tiny(family), **options)
 
@@ -115,7 +115,7 @@ def test_a_page_is_shared_only_if_the_token_after_it_is_the_same(tiny, tmp_path)
         ),
     ],
 )
-def test_a_checkpoint_without_a_prediction_layer_is_refused(tiny, tmp_path, family, changes, cause):
+def test_a_checkpoint_without_an_mtp_layer_is_refused(tiny, tmp_path, family, changes, cause):
     config, tensors = read_checkpoint(tiny(family))
     with pytest.raises(SetupError, match=f"^speculation.method: mtp needs .*{cause}"):
         Checkpoint(
@@ -133,7 +133,7 @@ def test_a_checkpoint_without_a_prediction_layer_is_refused(tiny, tmp_path, fami
         ({"intermediate_size": 8}, "tensor midlayer.mlp.gate_proj.weight has shape"),
     ],
 )
-def test_an_eagle_checkpoint_that_does_not_fit_is_refused(tiny, tmp_path, changes, cause):
+def test_an_eagle3_checkpoint_that_does_not_fit_is_refused(tiny, tmp_path, changes, cause):
     config = json.loads((write_eagle3(tiny("granite"), tmp_path) / "config.json").read_text())
     with pytest.raises(SetupError, match=f"^speculation.model: .*{cause}"):
         Checkpoint(

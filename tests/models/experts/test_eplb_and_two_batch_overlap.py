@@ -1,4 +1,4 @@
-"""Overlap, redundant copies, rebalancing and the back end change no answer."""
+"""Two-batch overlap, redundant experts, EPLB and the all-to-all backend change no output."""
 
 from itertools import pairwise
 from unittest.mock import patch
@@ -20,9 +20,9 @@ from tests.support.tiny import CONFIGS, random_prompt, read_checkpoint, write_ch
 
 FOUR = Layout(dp_size=4)
 PLAIN = ExpertOptions()
-REBALANCED = ExpertOptions(redundant=4, rebalance_every=1)
-EVERYTHING = REBALANCED._replace(two_batch_overlap=True)
-ANSWER = 4  # tokens
+WITH_EPLB = ExpertOptions(redundant=4, rebalance_every=1)
+EVERYTHING = WITH_EPLB._replace(two_batch_overlap=True)
+OUTPUT_LEN = 4  # tokens
 
 # Of prompts and of single tokens, with a replica that has one token and one that has none.
 SCRIPTS = [
@@ -34,14 +34,14 @@ SCRIPTS = [
 
 
 def script_of(case, first_chunk):
-    edges = range(len(case.prompt), len(case.prompt) + ANSWER)
+    edges = range(len(case.prompt), len(case.prompt) + OUTPUT_LEN)
     return Script(case.prompt + case.answer, [0, first_chunk, *edges])
 
 
 def check_cases(served, cases):
     for case, logprobs in zip(cases, served.logprobs, strict=True):
         best = torch.tensor(logprobs[1:]).max(-1)
-        shortened = case._replace(answer=case.answer[:ANSWER], logprobs=case.logprobs[:ANSWER])
+        shortened = case._replace(answer=case.answer[:OUTPUT_LEN], logprobs=case.logprobs[:OUTPUT_LEN])
         shortened.check(best.indices.tolist(), best.values.tolist())
 
 
@@ -58,7 +58,7 @@ def assert_experts_moved(served):
 
 
 @pytest.mark.parametrize("family", sorted(CONFIGS.keys() - {"llama"}))
-def test_overlap_and_a_rebalance_at_every_step(peers, tiny, oracle, family):
+def test_two_batch_overlap_and_eplb_at_every_step(peers, tiny, oracle, family):
     """The cut falls inside a chunk, and between single tokens. One replica has one token, and one none."""
     cases = cases_for(oracle(family))
     own_cases = [[cases.short, cases.medium], [cases.short], [], [cases.brief_fork]]
@@ -69,7 +69,7 @@ def test_overlap_and_a_rebalance_at_every_step(peers, tiny, oracle, family):
     assert_experts_moved(ranks[0])
 
 
-@pytest.mark.parametrize("layout", [Layout(2, tp_size=2), Layout(2, pp_size=2)], ids=["shards", "stages"])
+@pytest.mark.parametrize("layout", [Layout(2, tp_size=2), Layout(2, pp_size=2)], ids=["tp", "pp"])
 def test_the_same_in_replicas_of_several_ranks(peers, tiny, oracle, layout):
     cases = cases_for(oracle("deepseek_v4"))
     scripts = [[script_of(cases.medium, 41)], [script_of(cases.short, 1)]]
@@ -91,7 +91,7 @@ def test_experts_move_in_every_stored_form(peers, tiny, tmp_path, name):
     else:
         config, tensors = read_checkpoint(tiny("granite"))
         folder = write_tensors(tmp_path, config, {key: tensor.bfloat16() for key, tensor in tensors.items()})
-    ranks = peers.run(serve, folder, REBALANCED, FOUR, SCRIPTS)
+    ranks = peers.run(serve, folder, WITH_EPLB, FOUR, SCRIPTS)
     torch.testing.assert_close(logprobs_of(ranks), logprobs_of([in_one_process(folder)]), atol=2e-4, rtol=0)
     assert_experts_moved(ranks[0])
 
@@ -105,15 +105,15 @@ def test_the_ranks_count_what_one_process_does(peers, tiny):
     assert alone.imbalance == 1 < together.imbalance
 
 
-def test_rebalancing_waits_for_its_step_and_takes_a_few_layers_at_a_time(peers, tmp_path):
+def test_eplb_waits_for_its_step_and_takes_a_few_layers_at_a_time(peers, tmp_path):
     folder = write_checkpoint("granite", tmp_path, num_hidden_layers=4)
-    placements = peers.run(serve, folder, REBALANCED._replace(rebalance_every=3), FOUR, SCRIPTS)[0].placements
+    placements = peers.run(serve, folder, WITH_EPLB._replace(rebalance_every=3), FOUR, SCRIPTS)[0].placements
     moved = [[n for n in range(4) if before[n] != after[n]] for before, after in pairwise(placements)]
     assert moved == [[], [0, 1], [2, 3]]
 
 
-def test_one_half_computes_while_the_other_travels(peers, tiny):
-    """A half computes its experts between `arrived` and `combine`, and attention between `returned` and `dispatch`."""
+def test_one_microbatch_computes_during_the_others_all_to_all(peers, tiny):
+    """Experts run between `arrived` and `combine`, and attention between `returned` and `dispatch`."""
     for served in peers.run(serve, tiny("granite"), ExpertOptions(two_batch_overlap=True), FOUR, SCRIPTS):
         assert served.calls[:10] == [
             *("dispatch", "dispatch"),
@@ -144,7 +144,7 @@ def test_the_shared_expert_runs_during_dispatch(peers, tiny):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """Wide enough for every library. Each token takes nearly every expert, so rounding changes few choices."""
+    """Wide enough for every library. Each token takes nearly every expert, so quantization changes few choices."""
     changes = {
         "hidden_size": 2048,
         "num_attention_heads": 16,
@@ -157,7 +157,7 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["torch", "deepep-1-two-nodes", "deepep-2-one-node", "mori-two-nodes"])
-def test_a_whole_model_through_each_back_end_with_fp8(peers, wide, name):
+def test_a_whole_model_through_each_backend_with_fp8(peers, wide, name):
     (folder, expected), (machines, described, _) = wide, LIBRARIES.get(name, (None, "torch", None))
     ranks = peers.run(
         serve, folder, EVERYTHING._replace(fp8_dispatch=True), FOUR, SCRIPTS, "bfloat16", machines

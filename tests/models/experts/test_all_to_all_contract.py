@@ -1,0 +1,102 @@
+"""Every all-to-all backend against the one contract."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from crossfeed.models.parallel import RoutedTokens, SingleRank, TorchAllToAll
+from crossfeed.models.parallel.all_to_all import DispatchConfig
+from crossfeed.models.parallel.choice import choose
+from crossfeed.models.parallel.contract import check_contract
+from crossfeed.models.parallel.node_capabilities import gather_node_capabilities, survey
+from crossfeed.models.platform import CPU, CUDA
+from tests.models.experts.machines import DEEPEP_MODES, LIBRARIES
+
+CONFIG = DispatchConfig(hidden=2048, top_k=3, slots=3, dtype=torch.bfloat16, max_tokens=9, max_decodes=3)
+VARIANTS = pytest.mark.parametrize(
+    "config", [CONFIG, CONFIG._replace(fp8=True, at_once=2)], ids=["plain", "fp8-two-at-once"]
+)
+
+
+def over_gloo(config):
+    return check_contract(TorchAllToAll(dist.group.WORLD, config.fp8), config, CPU.device)
+
+
+def through_a_stand_in(machines, config):
+    with machines.installed() as (nodes, calls):
+        choice = choose("auto", config, nodes)
+        failed = check_contract(choice.open(dist.group.WORLD, config, nodes, CPU.device), config, CPU.device)
+        return choice.description, failed, set(calls)
+
+
+def on_a_gpu(backend, config, changes):
+    nodes = gather_node_capabilities(survey(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device)
+    choice = choose(backend, config, nodes)
+    all_to_all = choice.open(dist.group.WORLD, config, nodes, CUDA.device)
+    return choice.description, check_contract(all_to_all, config, CUDA.device, choice.allows_graphs)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        CONFIG,
+        CONFIG._replace(dtype=torch.float32, hidden=6, at_once=2),
+        CONFIG._replace(hidden=200, fp8=True),
+    ],
+    ids=["bfloat16", "float32-two-at-once", "fp8"],
+)
+def test_torch(peers, config):
+    assert peers.run(over_gloo, config) == [[]] * 4
+
+
+@VARIANTS
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_library_by_its_stand_in(peers, name, config):
+    machines, described, kinds_of_call = LIBRARIES[name]
+    for description, failed, calls in peers.run(through_a_stand_in, machines, config):
+        assert description.startswith(described)
+        assert failed == []
+        assert calls == kinds_of_call
+
+
+@pytest.mark.gpu
+@VARIANTS
+def test_nccl(gpu_peers, config):
+    assert gpu_peers.run(on_a_gpu, "torch", config, {}) == [("torch (as configured)", [])] * 2
+
+
+@pytest.mark.gpu
+@VARIANTS
+@pytest.mark.parametrize("mode", [*DEEPEP_MODES, "elastic"])
+def test_deepep(gpu_peers, config, mode):
+    deep_ep = pytest.importorskip("deep_ep")
+    if mode == "elastic" and not hasattr(deep_ep, "ElasticBuffer"):
+        pytest.skip("DeepEP 1 is installed")
+    for description, failed in gpu_peers.run(on_a_gpu, "deepep", config, DEEPEP_MODES.get(mode, {})):
+        assert description.startswith("deepep 2" if mode == "elastic" else f"deepep 1, {mode}")
+        assert failed == []
+
+
+class Faulty(SingleRank):
+    def __init__(self, spoil):
+        self._spoil = spoil
+
+    def dispatch(self, tokens, slots, tokens_per_rank):
+        return super().dispatch(RoutedTokens(*self._spoil(*tokens)), slots, tokens_per_rank)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "case"),
+    [
+        (lambda hidden, ids, weights: (hidden, ids, weights**2), "even routing"),
+        (lambda hidden, ids, weights: (hidden, ids, weights**0), "even routing"),
+        (lambda hidden, ids, weights: (hidden, ids.clamp(min=0), weights), "ids of -1"),
+        (lambda hidden, ids, weights: (hidden, ids.roll(1, 0), weights), "even routing"),
+        (lambda *parts: (part[:8] for part in parts), "the largest step"),
+    ],
+    ids=["weighs-twice", "never-weighs", "takes-minus-one-for-an-expert", "wrong-experts", "drops-tokens"],
+)
+def test_the_check_finds_a_fault_even_within_fp8s_tolerance(spoil, case):
+    config = CONFIG._replace(slots=8, fp8=True)
+    assert check_contract(SingleRank(), config, CPU.device) == []
+    assert case in check_contract(Faulty(spoil), config, CPU.device)
