@@ -5,7 +5,7 @@ therefore lists what a checkpoint must hold, and how much memory a rank needs, w
 A size may be a `Split` from `build.tp`, and then only this TP rank's shard of the tensor is read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
