@@ -1,4 +1,4 @@
-"""What a replica's gRPC server needs from an engine."""
+"""The interface between a replica's gRPC server and its engine, native or vLLM."""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Coroutine
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 import grpc
@@ -10,14 +11,13 @@ import uvloop
 
 from crossfeed.core.protocol import wire
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, TOKEN_VARIABLE, has_token, join_address
-from crossfeed.core.protocol.events import EngineOutputs, KVTransferMessage
+from crossfeed.core.protocol.events import EngineOutputs, KVTransferMessage, TokenOutput
 from crossfeed.core.protocol.heartbeat import TICK_SECONDS, HeartbeatTimer
 from crossfeed.core.protocol.request import Cancel, Command, EngineRequest, ResendCache
 from crossfeed.core.protocol.router_sessions import RouterSession, RouterSessions
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto import replica_pb2_grpc as rpc
 from crossfeed.workers.engine import Engine
-from crossfeed.workers.outbox import Outbox
 
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -26,9 +26,46 @@ _HEARTBEATS_PER_TIMEOUT = 5
 # Times the router's timeout for this replica. Dropping a router that only stalled would restart all its streams.
 _ROUTER_TIMEOUT_FACTOR = 3
 _SHUTDOWN_GRACE_SECONDS = 1.0
+_BATCH_SECONDS = 0.003  # the longest that a token waits for the next steps' tokens
 
 
-class _Stream:
+class OutputBatcher:
+    """Carries an engine's outputs from its thread to the server's.
+
+    Sending takes the GIL from the engine's thread, so the tokens of very short steps go out together. Changes of
+    load and KV events wait with them. Any other event goes at once, and so does the first output after a pause.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        send: Callable[[EngineOutputs], None],
+        batch_seconds: float = _BATCH_SECONDS,
+    ) -> None:
+        self._loop, self._send, self._batch_seconds = loop, send, batch_seconds
+        self._waiting: deque[EngineOutputs] = deque()
+        self._batching = False  # a timer will flush what waits
+
+    def put(self, outputs: EngineOutputs) -> None:
+        """Safe on any thread."""
+        self._waiting.append(outputs)
+        if not self._batching or not all(isinstance(event, TokenOutput) for event in outputs.events):
+            self._loop.call_soon_threadsafe(self.flush)
+
+    def flush(self) -> None:
+        """On the loop's thread."""
+        if self._waiting and not self._batching:
+            self._batching = True
+            self._loop.call_later(self._batch_seconds, self._end_batch)
+        while self._waiting:
+            self._send(self._waiting.popleft())
+
+    def _end_batch(self) -> None:
+        self._batching = False  # first, so that outputs too late for this flush wake the loop
+        self.flush()
+
+
+class _RouterStream:
     def __init__(self, session: RouterSession) -> None:
         self.session = session
         self.due = asyncio.Event()  # outputs that arrive during a write go out together in the next
@@ -38,15 +75,15 @@ class _Stream:
 
 
 class ReplicaServer(rpc.ReplicaServiceServicer):
-    """Has its own thread, so that the engine's thread only enqueues, and no step delays a heartbeat."""
+    """Serves on its own thread, so that the engine's thread only enqueues, and no step delays a heartbeat."""
 
     def __init__(self, engine: Engine, host: str, port: int = 0) -> None:
         self._engine = engine
         self._sessions = RouterSessions()
-        self._streams: set[_Stream] = set()
+        self._streams: set[_RouterStream] = set()
         self._shutting_down = False
         self._loop = uvloop.new_event_loop()
-        self._outbox = Outbox(self._loop, self._on_outputs)
+        self._batcher = OutputBatcher(self._loop, self._on_outputs)
         threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
         self._server, port = self._call(self._listen(host, port))
         self.address = join_address(host, port)
@@ -54,13 +91,13 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     def serve(self) -> None:
         """Runs the engine on this thread. If it fails, the routers get its last outputs before their streams end."""
         try:
-            self._engine.run(self._outbox.put)
+            self._engine.run(self._batcher.put)
         finally:
             self._call(self._shut_down())
 
     async def Serve(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:  # type: ignore[override]
         await _require_token(context)
-        stream = _Stream(self._sessions.join())
+        stream = _RouterStream(self._sessions.join())
         self._streams.add(stream)
         watch = asyncio.create_task(self._watch_heartbeats(stream))
         tasks = [
@@ -88,7 +125,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         self._engine.wake(request.round)
         return pb.WakeResponse()
 
-    async def _read(self, batches: AsyncIterator[pb.Commands], stream: _Stream) -> None:
+    async def _read(self, batches: AsyncIterator[pb.Commands], stream: _RouterStream) -> None:
         async for batch in batches:
             stream.heartbeat_timer.end()
             stream.failure_seconds = batch.failure_seconds or stream.failure_seconds
@@ -101,7 +138,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
                 for other in self._streams - {stream}:
                     other.due.set()
 
-    async def _write(self, context: Context, stream: _Stream) -> None:
+    async def _write(self, context: Context, stream: _RouterStream) -> None:
         while True:
             stream.due.clear()
             is_last = self._shutting_down
@@ -112,7 +149,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
                 return
             await stream.due.wait()
 
-    async def _watch_heartbeats(self, stream: _Stream) -> None:
+    async def _watch_heartbeats(self, stream: _RouterStream) -> None:
         """Schedules heartbeats, and returns when the router has been silent for too long."""
         while True:
             before = self._loop.time()
@@ -141,7 +178,7 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     async def _shut_down(self) -> None:
         """Sends the engine's last outputs, which tell the routers which request may have crashed it."""
         self._shutting_down = True
-        self._outbox.flush()
+        self._batcher.flush()
         self._update_all()
         await self._server.stop(_SHUTDOWN_GRACE_SECONDS)
 

@@ -1,1 +1,1 @@
-"""What routers, replicas and the controller say to each other."""
+"""The messages between routers, replicas and the controller."""

@@ -1,4 +1,4 @@
-"""Addresses."""
+"""Addresses, gRPC options and the cluster token, for the connections inside a cluster."""
 
 import hmac
 import ipaddress
@@ -28,21 +28,21 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-_SHORTEST_TOKEN = 16
+_MIN_TOKEN_LENGTH = 16
 TOKEN_VARIABLE = "CROSSFEED_CLUSTER_TOKEN"
 _HEADER = "crossfeed-cluster-token"
 
 
 def cluster_token() -> str:
-    """`serve` makes one up for the processes that it starts."""
+    """The secret that a cluster's processes share. `serve` generates it for the processes that it starts."""
     return os.environ.get(TOKEN_VARIABLE, "").strip()
 
 
 def require_token() -> None:
-    """For a process that is started apart from the rest of its cluster."""
-    if len(cluster_token()) < _SHORTEST_TOKEN:
+    """Refuses a missing or short token, in a process that is started apart from the rest of its cluster."""
+    if len(cluster_token()) < _MIN_TOKEN_LENGTH:
         raise SetupError(
-            f"set {TOKEN_VARIABLE} to a secret of at least {_SHORTEST_TOKEN} characters, "
+            f"set {TOKEN_VARIABLE} to a secret of at least {_MIN_TOKEN_LENGTH} characters, "
             "the same for every process of the cluster"
         )
 
@@ -52,7 +52,7 @@ def token_metadata() -> tuple[tuple[str, str], ...]:
 
 
 def has_token(metadata: Iterable[tuple[str, str | bytes]] | None) -> bool:
-    """A process that has no token itself admits nobody."""
+    """Whether a call carries this cluster's token. A process that has no token admits nobody."""
     expected = cluster_token().encode()
     given = next((value for key, value in metadata or () if key == _HEADER), "")
     return bool(expected) and hmac.compare_digest(str(given).encode(), expected)

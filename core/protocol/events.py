@@ -78,7 +78,7 @@ Event = TokenOutput | Notice
 
 
 class ReplicaLoad(NamedTuple):
-    """A replica's occupancy, and its totals since it started."""
+    """A replica's queue and KV cache usage, and its totals since it started."""
 
     running: int = 0
     waiting: int = 0
@@ -115,7 +115,7 @@ class KVEvent(NamedTuple):
 
 
 class EngineOutputs(NamedTuple):
-    """What an engine reports at once. Each sequence is in the order in which it happened."""
+    """One report from an engine to its server. Events and cache changes are each in the order in which they happened."""
 
     events: Sequence[Event] = ()
     load: ReplicaLoad | None = None  # None if it has not changed

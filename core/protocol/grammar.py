@@ -1,4 +1,4 @@
-"""What routers, which check a grammar, and replicas, which follow it, must agree on."""
+"""The llguidance settings shared by routers, which validate grammars, and replicas, which enforce them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +8,12 @@ from llguidance import LLParserLimits, LLTokenizer
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.files import read_text
 
-# llguidance's own limits bound the work of compiling, and of each mask. Its verbose errors quote the answer.
+# llguidance's own limits bound the work of compiling, and of each mask. Its verbose errors quote the output.
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
 def load_tokenizer(folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:
-    """Holds the GIL for about a second, so call it before serving."""
+    """Builds llguidance's tokenizer. Holds the GIL for about a second, so call it before serving."""
     try:
         text = read_text(folder / "tokenizer.json")
         return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None)

@@ -1,4 +1,4 @@
-"""What the controller hears from each rank, a few times a second."""
+"""The periodic reports of ranks and routers to the controller, and the timeout for missed heartbeats."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,28 +7,28 @@ from crossfeed.core.protocol.events import ReplicaLoad
 
 
 class StepCost(NamedTuple):
-    """One replica's share of one step."""
+    """The time and the work of one step on one replica."""
 
-    # With its planning and its vote, and without idle time. If it only decoded, this is for each token that an
-    # answer gains, which with speculation is less than the step took.
+    # Includes scheduling and DP sync, but no idle time. For a decode-only step this is the ITL, which with
+    # speculative decoding is less than the step took.
     seconds: float
     prefill_tokens: int
     decodes: int
     context_tokens: int  # that the decodes attended to, in all
     prefill_pairs: int = 0  # of a query and a key, that the prompts' chunks attended to
-    busiest: bool = True  # no replica of its group had more tokens, so the time is this one's
+    busiest: bool = True  # no DP peer had more tokens, so this replica set the step's time
 
 
 class Heartbeat(NamedTuple):
-    load: ReplicaLoad = ReplicaLoad()  # zero on all but a replica's first rank
+    load: ReplicaLoad = ReplicaLoad()  # zero on all but a replica's driver rank
     step_seconds: float = 0.0  # for how long the present step has run; 0 between steps
-    waits_for_peers: bool = False  # the step has not begun, since another rank has not come to it
+    waits_for_peers: bool = False  # the step has not begun, since it waits in DP sync
     waiting_tokens: int = 0  # of prompts, submitted and not yet computed
-    step_costs: Sequence[StepCost] = ()  # since the last pulse
+    step_costs: Sequence[StepCost] = ()  # since the last heartbeat
 
 
 class ExpertReport(NamedTuple):
-    """A group's recent routing."""
+    """A group's recent expert load."""
 
     tokens: Sequence[Sequence[int]]  # [layers, experts]
     imbalance: float  # the busiest rank's work over the mean
@@ -38,7 +38,7 @@ TICK_SECONDS = 0.1
 
 
 class HeartbeatTimer:
-    """Counts the time for which its owner's loop ran and heard nothing.
+    """Counts the time since a peer's last message, leaving out stalls of its owner's own loop.
 
     After a stall, the peer's messages may be waiting unread, so a late tick counts for little more than a
     punctual one.
@@ -48,6 +48,7 @@ class HeartbeatTimer:
         self.seconds = 0.0
 
     def end(self) -> None:
+        """Restarts the count, when a message arrives."""
         self.seconds = 0.0
 
     def tick(self, elapsed: float) -> float:
@@ -56,12 +57,16 @@ class HeartbeatTimer:
 
 
 class TrafficReport(NamedTuple):
+    """One router's recent traffic, for the autoscaler."""
+
     seconds: float  # the time that it covers
     prompt_tokens: Sequence[int] = ()  # of each request that arrived
     cached_tokens: Sequence[int] = ()  # of each request that got its first token
     output_tokens: Sequence[int] = ()  # of each request that ended
-    first_token_seconds: Sequence[float] = ()
-    inter_token_seconds: Sequence[float] = ()  # the mean of each request that ended with two tokens or more
+    first_token_seconds: Sequence[float] = ()  # TTFT
+    inter_token_seconds: Sequence[
+        float
+    ] = ()  # the mean ITL of each request that ended with two tokens or more
     rejected: int = 0  # for overload
     # These three are as they stood at the end.
     active: int = 0  # unfinished requests, held ones included

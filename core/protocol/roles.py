@@ -1,10 +1,10 @@
-"""What a group is for, and where it is in its life."""
+"""A group's role and state, and its engine's capabilities."""
 
 from enum import StrEnum
 
 
 class Role(StrEnum):
-    """A role decides only which parts of requests the routers send. Every group can do all of them."""
+    """A group's side of prefill/decode disaggregation. It affects only routing: every group can do both."""
 
     PREFILL = "prefill"
     DECODE = "decode"
@@ -24,8 +24,8 @@ def replica_name(group: str, index: int) -> str:
 class Capability(StrEnum):
     GRAMMAR = "grammar"
     PROMPT_LOGPROBS = "prompt_logprobs"
-    # A request whose tokens already hold part of the answer goes on as if it had never stopped:
+    # A request whose tokens already hold part of its output continues as if it had never stopped:
     RESUME_GRAMMAR = "resume_grammar"
-    RESUME_PENALTIES = "resume_penalties"  # presence and frequency, which count the answer alone
-    RESUME_SEED = "resume_seed"  # with the noise that it would have had
+    RESUME_PENALTIES = "resume_penalties"  # presence and frequency, which count only output tokens
+    RESUME_SEED = "resume_seed"  # with the same sampling noise
     SWITCH_ROLE = "switch_role"

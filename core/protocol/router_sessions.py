@@ -39,10 +39,10 @@ class RouterSessions:
     def leave(self, session: RouterSession) -> list[int]:
         """Removes a session, and returns its requests, which must be cancelled."""
         self._sessions.remove(session)
-        orphans = [request_id for request_id, owner in self._owners.items() if owner is session]
-        for request_id in orphans:
+        request_ids = [request_id for request_id, owner in self._owners.items() if owner is session]
+        for request_id in request_ids:
             del self._owners[request_id]
-        return orphans
+        return request_ids
 
     def own(self, request_id: int, session: RouterSession) -> None:
         self._owners[request_id] = session

@@ -1,4 +1,4 @@
-"""How a request's tokens are chosen, and when it ends."""
+"""Sampling parameters and stop conditions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ GREEDY_BELOW = 1e-5
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """Checked when built, so that no value can upset the batch that it joins."""
+    """A request's sampling parameters. They are validated when built, so that no value can break a batch."""
 
     max_tokens: int
     seed: int = 0
@@ -30,7 +30,7 @@ class SamplingParams:
     logprobs: int | None = None
     stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence tokens included
     prompt_logprobs: int | None = None  # like `logprobs`, for each prompt token after the first
-    # In llguidance's format. It binds the answer from its first token, and ends it with a stop token.
+    # In llguidance's format. It constrains the output from its first token, and ends it with a stop token.
     grammar: str = ""
 
     def __post_init__(self) -> None:

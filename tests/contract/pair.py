@@ -1,4 +1,4 @@
-"""A prefill and a decode replica, with a router's part played by hand."""
+"""A prefill and a decode replica, with the test standing in for the router."""
 
 import itertools
 import shutil
@@ -30,28 +30,28 @@ def token_ids(events):
 
 
 class Pair:
-    def __init__(self, blueprint, tokenizer):
-        self.facts, self.tokenizer = blueprint.facts, tokenizer
-        self.prefill, self.decode = Replica(blueprint, Role.PREFILL), Replica(blueprint, Role.DECODE)
+    def __init__(self, spec, tokenizer):
+        self.facts, self.tokenizer = spec.facts, tokenizer
+        self.prefill, self.decode = Replica(spec, Role.PREFILL), Replica(spec, Role.DECODE)
         self._ids = itertools.count(2**63)
 
-    def request(self, prompt, max_tokens=8, answer=(), part=DisaggMode.WHOLE, salt=b"", **sampling):
+    def request(self, prompt, max_tokens=8, output=(), mode=DisaggMode.WHOLE, salt=b"", **sampling):
         sampling = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
         return EngineRequest(
-            next(self._ids), [*prompt, *answer], len(prompt), sampling, part, cache_salt=salt
+            next(self._ids), [*prompt, *output], len(prompt), sampling, mode, cache_salt=salt
         )
 
     def relay(self, copies=1, to_prefill=True, to_decode=True):
         def pass_on(receiver, count):
-            return lambda handoff: [receiver.tell("deliver", handoff) for _ in range(count)]
+            return lambda message: [receiver.tell("deliver", message) for _ in range(count)]
 
-        self.prefill.on_handoff = pass_on(self.decode, copies * to_decode)
-        self.decode.on_handoff = pass_on(self.prefill, copies * to_prefill)
+        self.prefill.on_kv_message = pass_on(self.decode, copies * to_decode)
+        self.decode.on_kv_message = pass_on(self.prefill, copies * to_prefill)
 
     def submit(self, request):
-        """A prefill part is sent with its decode part."""
+        """Submits a request. A disaggregated request goes to both replicas."""
         if request.disagg_mode is DisaggMode.PREFILL:
-            self.decode.tell("submit", replace(request, part=DisaggMode.DECODE))
+            self.decode.tell("submit", replace(request, disagg_mode=DisaggMode.DECODE))
         (self.prefill if request.disagg_mode is DisaggMode.PREFILL else self.decode).tell("submit", request)
         return request
 

@@ -21,13 +21,13 @@ from crossfeed.workers.worker import DeviceInfo, RankConfig
 
 
 class Replica:
-    """Keeps what the engine has reported. `on_handoff` is called with each Handoff, on another thread."""
+    """Keeps what the engine has reported. `on_kv_message` is called with each KVTransferMessage, on another thread."""
 
-    def __init__(self, blueprint, role):
+    def __init__(self, spec, role):
         self.events = defaultdict(list)
         self.load = ReplicaLoad()
         self.cached_keys = set()
-        self.on_handoff = lambda handoff: None
+        self.on_kv_message = lambda message: None
         self._replies = queue.Queue()
         self._sending = threading.Lock()
         ours, theirs = socket.socketpair()
@@ -35,11 +35,11 @@ class Replica:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=os.environ | dict(blueprint.host_settings(role, "cpu").environment),
+                env=os.environ | dict(spec.host_settings(role, "cpu").environment),
                 cwd=Path(__file__).parents[2],
             )
         self._connection = Connection(ours.detach())
-        self._connection.send((blueprint.deployment, role))
+        self._connection.send((spec.deployment, role))
         threading.Thread(target=self._listen, daemon=True).start()
 
     def wait_until_started(self):
@@ -51,7 +51,7 @@ class Replica:
             self._connection.send((False, method, arguments))
 
     def ask(self, method, *arguments):
-        """Calls its host."""
+        """Calls the worker, and returns its result."""
         with self._sending:
             self._connection.send((True, method, arguments))
         return self._reply()
@@ -73,34 +73,34 @@ class Replica:
         with suppress(EOFError, ConnectionError):
             while True:
                 message = self._connection.recv()
-                self._note(message) if isinstance(message, EngineOutputs) else self._replies.put(message)
+                self._record(message) if isinstance(message, EngineOutputs) else self._replies.put(message)
         self._replies.put(RuntimeError("the replica's process has ended"))
 
-    def _note(self, news):
-        self.load = news.load or self.load
-        for key, stored in news.cache_changes:
+    def _record(self, outputs):
+        self.load = outputs.load or self.load
+        for key, stored in outputs.cache_changes:
             self.cached_keys.add(key) if stored else self.cached_keys.remove(key)
-        for event in news.events:
+        for event in outputs.events:
             self.events[event.request_id].append(event)
             if isinstance(event, KVTransferMessage):
-                self.on_handoff(event)
+                self.on_kv_message(event)
 
 
 def _start(deployment, role):
     with freeze_gc_after():
         from crossfeed.cluster.planning.engine_spec import Sharing, resolve_spec
 
-        blueprint = resolve_spec(deployment)
-        host = blueprint.host_settings(role, "cpu").build(LOOPBACK)
+        spec = resolve_spec(deployment)
+        worker = spec.host_settings(role, "cpu").build(LOOPBACK)
         from crossfeed.workers.transfer.probe import offer_probe, read_probe
-    survey = DeviceInfo(os.getpid(), LOOPBACK, 1, host.device_identity(), host.platform.free_memory())
-    host.load(RankConfig(0, Layout(), [survey], None, threads=1, sharers=1))
-    sharing = Sharing(survey.device, "cpu", survey.free_bytes, (blueprint.rank_weight_bytes(role),), (role,))
-    started, engine = host.start(blueprint.size_pool(sharing, host.platform.free_memory()))
-    host.connect([])
-    host.offer_probe = partial(offer_probe, host.reader)
-    host.read_probe = partial(read_probe, host.reader)
-    return host, started, engine
+    device = DeviceInfo(os.getpid(), LOOPBACK, 1, worker.device_identity(), worker.platform.free_memory())
+    worker.load(RankConfig(0, Layout(), [device], None, threads=1, sharers=1))
+    sharing = Sharing(device.device, "cpu", device.free_bytes, (spec.rank_weight_bytes(role),), (role,))
+    started, engine = worker.start(spec.size_pool(sharing, worker.platform.free_memory()))
+    worker.connect([])
+    worker.offer_probe = partial(offer_probe, worker.reader)
+    worker.read_probe = partial(read_probe, worker.reader)
+    return worker, started, engine
 
 
 def _skip_time(engine, seconds):
@@ -116,12 +116,12 @@ def _serve(connection):
         with sending:
             connection.send(message)
 
-    def obey():
+    def run_calls():
         try:
             while True:
-                to_host, method, arguments = connection.recv()
-                result = getattr(host if to_host else engine, method)(*arguments)
-                if to_host:
+                to_worker, method, arguments = connection.recv()
+                result = getattr(worker if to_worker else engine, method)(*arguments)
+                if to_worker:
                     send(result)
         except EOFError:
             pass
@@ -130,13 +130,13 @@ def _serve(connection):
         os._exit(1)
 
     try:
-        host, started, engine = _start(*connection.recv())
+        worker, started, engine = _start(*connection.recv())
     except Exception as error:
         send(error)
         raise
     engine.skip_time = partial(_skip_time, engine)
     send(started)
-    threading.Thread(target=obey, daemon=True).start()
+    threading.Thread(target=run_calls, daemon=True).start()
     engine.run(send)
 
 

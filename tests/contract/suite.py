@@ -36,10 +36,12 @@ TOKEN_BYTES = 3 * 2 * 2 * 32 * 4  # layers, K and V, heads, their width, float32
 PATTERN = r"[a-f]{6}-[0-9]{6}"
 GRAMMAR = {"grammar": LLMatcher.grammar_from_regex(PATTERN), "stop_token_ids": frozenset([EOS])}
 SEEDED = {"temperature": 1.5, "seed": -7}
-# Negative, so that tokens repeat, and a count that is off changes the answer.
+# Negative, so that tokens repeat, and a count that is off changes the output.
 PENALISED = {"presence_penalty": -1.5, "frequency_penalty": 0.4, "repetition_penalty": 1.1}
 
-either_way = pytest.mark.parametrize("part", [DisaggMode.WHOLE, DisaggMode.PREFILL], ids=["whole", "split"])
+both_modes = pytest.mark.parametrize(
+    "mode", [DisaggMode.WHOLE, DisaggMode.PREFILL], ids=["colocated", "disaggregated"]
+)
 
 
 def keys(tokens, salt=b""):
@@ -80,16 +82,16 @@ class EngineContract:
         assert pair.decode.started.transfer_format == pair.prefill.started.transfer_format
         assert pair.decode.ask("read_probe", pair.prefill.ask("offer_probe"), 60).byte_count > 0
 
-    @either_way
-    def test_more_requests_than_may_run_all_get_the_models_answer(self, pair, check, part):
-        prompts = [random_prompt(length, seed=len(part)) for length in (1, 5, 31, 32, 33, 64, 150)]
-        requests = [pair.submit(pair.request(prompt, part=part, logprobs=0)) for prompt in prompts]
+    @both_modes
+    def test_more_requests_than_may_run_all_get_the_models_output(self, pair, check, mode):
+        prompts = [random_prompt(length, seed=len(mode)) for length in (1, 5, 31, 32, 33, 64, 150)]
+        requests = [pair.submit(pair.request(prompt, mode=mode, logprobs=0)) for prompt in prompts]
         for prompt, request in zip(prompts, requests, strict=True):
             events = pair.finish(request)
             check(prompt, events)
             assert events[0] == Admitted(request.id, 0)
 
-    def test_answers_that_outgrow_the_pool_are_preempted_and_do_not_change(self, pair, check):
+    def test_outputs_that_outgrow_the_pool_are_preempted_and_do_not_change(self, pair, check):
         before = pair.decode.load.preemptions
         prompts = [random_prompt(150, seed) for seed in range(4)]
         requests = [pair.submit(pair.request(prompt, 80, logprobs=0)) for prompt in prompts]
@@ -99,7 +101,7 @@ class EngineContract:
 
     def test_decode_reads_the_prompt_and_does_not_compute_it(self, pair, check):
         prompt, prefill, decode = random_prompt(100), pair.prefill.load, pair.decode.load
-        events = pair.serve(prompt, part=DisaggMode.PREFILL, logprobs=0)
+        events = pair.serve(prompt, mode=DisaggMode.PREFILL, logprobs=0)
         check(prompt, events)
         pair.wait_until_idle()
 
@@ -109,24 +111,24 @@ class EngineContract:
         assert pair.decode.load.prefill_tokens == decode.prefill_tokens
         assert pair.prefill.load.prefill_tokens == prefill.prefill_tokens + 100
 
-    def test_prefill_finishes_an_answer_of_one_token_itself(self, pair, check):
+    def test_prefill_finishes_an_output_of_one_token_itself(self, pair, check):
         prompt = random_prompt(9)
-        check(prompt, pair.serve(prompt, 1, part=DisaggMode.PREFILL, logprobs=0), 1)
+        check(prompt, pair.serve(prompt, 1, mode=DisaggMode.PREFILL, logprobs=0), 1)
 
-    @either_way
+    @both_modes
     @pytest.mark.parametrize("position", [0, 3])
-    def test_a_stop_token_is_the_last(self, pair, oracle, part, position):
+    def test_a_stop_token_is_the_last(self, pair, oracle, mode, position):
         prompt = random_prompt(12)
-        answer, _ = oracle(MODEL).greedy(prompt, position + 1)
-        events = pair.serve(prompt, part=part, stop_token_ids=frozenset(answer[-1:]))
-        assert token_ids(events) == answer[: answer.index(answer[-1]) + 1]
+        output, _ = oracle(MODEL).greedy(prompt, position + 1)
+        events = pair.serve(prompt, mode=mode, stop_token_ids=frozenset(output[-1:]))
+        assert token_ids(events) == output[: output.index(output[-1]) + 1]
         assert [event.reason for event in of_type(Finished, events)] == [FinishReason.STOP]
 
-    @either_way
-    def test_logprobs_are_the_models(self, pair, oracle, part):
+    @both_modes
+    def test_logprobs_are_the_models(self, pair, oracle, mode):
         assert Capability.PROMPT_LOGPROBS in pair.facts.capabilities
         prompt = random_prompt(70)
-        events = pair.serve(prompt, 3, part=part, logprobs=2, prompt_logprobs=2)
+        events = pair.serve(prompt, 3, mode=mode, logprobs=2, prompt_logprobs=2)
         (scored,) = of_type(PromptLogprobs, events[: events.index(of_type(TokenOutput, events)[0])])
         rows = [*scored.logprobs, *(token.logprobs for token in of_type(TokenOutput, events))]
         following = [*prompt[1:], *token_ids(events)]
@@ -150,14 +152,14 @@ class EngineContract:
         )
         assert first == again != other
 
-    @either_way
-    def test_a_grammar_binds_the_answer_and_ends_it(self, pair, part):
+    @both_modes
+    def test_a_grammar_constrains_the_output_and_ends_it(self, pair, mode):
         assert Capability.GRAMMAR in pair.facts.capabilities
-        *answer, last = token_ids(pair.serve(random_prompt(40), 30, part=part, **GRAMMAR, **SEEDED))
-        assert re.fullmatch(PATTERN, pair.tokenizer.decode(answer))
+        *output, last = token_ids(pair.serve(random_prompt(40), 30, mode=mode, **GRAMMAR, **SEEDED))
+        assert re.fullmatch(PATTERN, pair.tokenizer.decode(output))
         assert last == EOS
 
-    @either_way
+    @both_modes
     @pytest.mark.parametrize(
         ("capability", "sampling"),
         [
@@ -168,12 +170,12 @@ class EngineContract:
         ],
         ids=["seed", "penalties", "grammar", "all"],
     )
-    def test_a_resumed_answer_does_not_change(self, pair, part, capability, sampling):
+    def test_a_resumed_output_does_not_change(self, pair, mode, capability, sampling):
         assert capability in pair.facts.capabilities
-        prompt = random_prompt(60, seed=len(sampling) + len(part))
+        prompt = random_prompt(60, seed=len(sampling) + len(mode))
         whole = token_ids(pair.serve(prompt, 24, salt=b"another", **sampling))
         for cut in (0, 9, len(whole) - 1):
-            assert token_ids(pair.serve(prompt, 24, whole[:cut], part, **sampling)) == whole[cut:]
+            assert token_ids(pair.serve(prompt, 24, whole[:cut], mode, **sampling)) == whole[cut:]
 
     def test_the_cache_is_reported_by_our_keys_and_kept_apart_by_salt(self, pair):
         def cached_tokens(salt):
@@ -190,7 +192,7 @@ class EngineContract:
         assert not ours & pair.decode.cached_keys
         assert len(pair.decode.cached_keys) == pair.decode.load.pages_cached
 
-    def test_a_cancel_ends_an_answer(self, pair):
+    def test_a_cancel_ends_an_output(self, pair):
         request = pair.submit(pair.request(random_prompt(5), MAX_CONTEXT - 5))
         pair.wait(lambda: token_ids(pair.events(request)), "a token")
         pair.cancel(request)
@@ -200,7 +202,7 @@ class EngineContract:
     @pytest.mark.parametrize("silenced", ["to_decode", "to_prefill"])
     def test_a_cancel_during_a_handoff_frees_both_sides(self, pair, silenced):
         pair.relay(**{silenced: False})
-        request = pair.submit(pair.request(random_prompt(40, seed=len(silenced)), part=DisaggMode.PREFILL))
+        request = pair.submit(pair.request(random_prompt(40, seed=len(silenced)), mode=DisaggMode.PREFILL))
         sender = pair.prefill if silenced == "to_decode" else pair.decode
         pair.wait(
             lambda: of_type(KVTransferMessage, sender.events[request.id]) and sender.load.pages_held,
@@ -213,12 +215,12 @@ class EngineContract:
     def test_pages_that_prefill_gave_up_are_neither_used_nor_cached(self, pair):
         pair.relay(to_prefill=False)
         prompt = random_prompt(41)
-        request = pair.submit(pair.request(prompt, part=DisaggMode.PREFILL))
+        request = pair.submit(pair.request(prompt, mode=DisaggMode.PREFILL))
         (release,) = pair.wait(
             lambda: of_type(KVTransferMessage, pair.decode.events[request.id]), "the read to end"
         )
         pair.prefill.tell("cancel", request.id)
-        pair.serve(random_prompt(3), 1, part=DisaggMode.PREFILL)  # once this has ended, so has the cancel
+        pair.serve(random_prompt(3), 1, mode=DisaggMode.PREFILL)  # once this has ended, so has the cancel
         pair.prefill.tell("deliver", release)
 
         assert pair.finish(request)[-1].code is ErrorCode.UNAVAILABLE
@@ -227,7 +229,7 @@ class EngineContract:
 
     def test_decode_gives_up_on_a_silent_prefill(self, pair):
         pair.relay(to_prefill=False)
-        request = pair.submit(pair.request(random_prompt(42), part=DisaggMode.PREFILL))
+        request = pair.submit(pair.request(random_prompt(42), mode=DisaggMode.PREFILL))
         pair.wait(lambda: of_type(KVTransferMessage, pair.decode.events[request.id]), "the read to end")
         pair.decode.skip_time(TRANSFER_TIMEOUT + 1)
         assert pair.finish(request)[-1].code is ErrorCode.UNAVAILABLE
@@ -235,7 +237,7 @@ class EngineContract:
     def test_repeated_handoffs_change_nothing(self, pair, check):
         pair.relay(copies=3)
         prompt = random_prompt(90)
-        check(prompt, pair.serve(prompt, part=DisaggMode.PREFILL, logprobs=0))
+        check(prompt, pair.serve(prompt, mode=DisaggMode.PREFILL, logprobs=0))
 
     @pytest.mark.parametrize(
         ("prompt", "sampling", "cause"),
@@ -255,7 +257,7 @@ class EngineContract:
         assert cause in failure.message
         check(good.tokens, pair.finish(good))
 
-    def test_the_pulse_has_the_cost_of_each_step_once(self, pair):
+    def test_the_heartbeat_has_the_cost_of_each_step_once(self, pair):
         pair.serve(random_prompt(20, seed=9), 4)
         costs = []
         pair.wait(lambda: costs.extend(pair.decode.ask("pulse").step_costs) or len(costs) >= 4, "four steps")

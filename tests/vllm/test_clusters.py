@@ -1,4 +1,4 @@
-"""Whole clusters on real vLLM, against the answers of vLLM alone."""
+"""Whole clusters on real vLLM, against the outputs of vLLM alone."""
 
 import os
 import signal
@@ -12,12 +12,12 @@ from crossfeed.core.protocol.channels import is_loopback
 from crossfeed.models.checkpoint import fetch_config, fetch_weights
 from tests.support.serving import Server, serving, wait_for
 from tests.support.tiny import random_prompt
-from tests.vllm.plain import ANSWER_TOKENS, plain_answers
+from tests.vllm.baseline import OUTPUT_TOKENS, baseline_outputs
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 TEXTS = ["The capital of France is", "Once upon a time there was a lighthouse keeper. " * 15 + "One night"]
-GREEDY = {"temperature": 0, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
+GREEDY = {"temperature": 0, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True}
 ON_VLLM = ("--engine", "vllm", "--device", "cpu", "--dtype", "float32")
 SMALL = {"cache__max_tokens": 2048, "router__remote_prefill": "always", "failures__transfer_timeout": "120s"}
 
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.timeout(900)
 
 @pytest.fixture(scope="module")
 def cases(tiny, tmp_path_factory):
-    """For each model, its prompts with their answers."""
+    """For each model, its prompts with their outputs."""
     folders = {model: str(fetch_weights(fetch_config(model, None)[0])) for model in (SMOLLM, GPT2)}
     prompts = {
         folder: [Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids for text in TEXTS]
@@ -34,23 +34,23 @@ def cases(tiny, tmp_path_factory):
     }
     folders["moe"] = str(tiny("granite"))
     prompts[folders["moe"]] = [random_prompt(length) for length in (1, 5, 127, 128, 129, 300)]
-    answers = plain_answers(prompts, tmp_path_factory.mktemp("plain"))
+    outputs = baseline_outputs(prompts, tmp_path_factory.mktemp("plain"))
     return {
-        model: list(zip(prompts[folder], answers[folder], strict=True)) for model, folder in folders.items()
+        model: list(zip(prompts[folder], outputs[folder], strict=True)) for model, folder in folders.items()
     }
 
 
-def check_answers(server, cases):
+def check_outputs(server, cases):
     with ThreadPoolExecutor(len(cases)) as pool:
-        answers = list(pool.map(lambda case: server.client.generate(case[0], **GREEDY), cases))
-    assert [answer.token_ids for answer in answers] == [expected for _, expected in cases]
+        outputs = list(pool.map(lambda case: server.client.generate(case[0], **GREEDY), cases))
+    assert [output.token_ids for output in outputs] == [expected for _, expected in cases]
     server.wait_until_idle()
-    return answers
+    return outputs
 
 
 def check_that_the_kv_moved(server, cases):
     """The bytes are from the telemetry of vLLM's connector, and the tokens from its scheduler."""
-    moved = [answer.summary.route.kv_transfer_bytes for answer in check_answers(server, cases)]
+    moved = [output.summary.route.kv_transfer_bytes for output in check_outputs(server, cases)]
     assert all(moved)
     assert server.total("decode", "kv_transfer_bytes") == pytest.approx(sum(moved), abs=len(moved))
     assert server.total("prefill", "prefill_tokens") == sum(len(prompt) for prompt, _ in cases)
@@ -100,7 +100,7 @@ class TestSmolLM2:
         assert rest[-1].summary.route.failovers == 1
 
 
-def test_a_model_with_experts_goes_from_tensor_shards_to_replicas(cases, tiny):
+def test_a_model_with_experts_goes_from_tp_prefill_to_dp_decode(cases, tiny):
     layout = ("--prefill", "1x2", "--decode", "1x2")
     with serving(tiny("granite"), *ON_VLLM, *layout, prefill__tensor_parallel=2, **SMALL) as server:
         check_that_the_kv_moved(server, cases["moe"])
@@ -108,10 +108,10 @@ def test_a_model_with_experts_goes_from_tensor_shards_to_replicas(cases, tiny):
         check_that_it_stays_local(server)
 
 
-def test_a_model_that_only_vllm_has_serves_in_two_stages(cases):
+def test_a_model_that_only_vllm_has_serves_with_pp(cases):
     layout = ("--prefill", "0", "--decode", "1x2")
     with serving(GPT2, *ON_VLLM, *layout, decode__pipeline_parallel=2, cache__max_tokens=2048) as server:
-        short, _ = check_answers(server, cases[GPT2])
+        short, _ = check_outputs(server, cases[GPT2])
         assert server.client.generate(TEXTS[0], **GREEDY).text == short.text
         assert server.client.status().max_context == 1024
 

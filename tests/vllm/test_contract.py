@@ -17,10 +17,10 @@ class TestVllm(EngineContract):
     engine = "vllm"
 
     def test_another_requests_pages_are_refused(self, pair):
-        """Given their transfer parameters, vLLM itself would answer from them."""
+        """Given their transfer parameters, vLLM itself would generate from them."""
         pair.relay(to_decode=False)
         own, other = (
-            pair.submit(pair.request(random_prompt(43, seed), part=DisaggMode.PREFILL)) for seed in (1, 2)
+            pair.submit(pair.request(random_prompt(43, seed), mode=DisaggMode.PREFILL)) for seed in (1, 2)
         )
         (offer,) = pair.wait(lambda: of_type(KVTransferMessage, pair.prefill.events[other.id]), "an offer")
         pair.decode.tell("deliver", offer._replace(request_id=own.id))

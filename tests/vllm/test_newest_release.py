@@ -135,7 +135,7 @@ def gpu_arguments(tmp_path_factory):
     return built, settings.environment
 
 
-def test_the_arguments_for_gpu_layouts_are_its_own(gpu_arguments):
+def test_vllm_has_the_arguments_for_gpu_layouts(gpu_arguments):
     built, _ = gpu_arguments
     for given in built:
         assert given.keys() <= fields("engine.arg_utils", "EngineArgs").keys()
@@ -152,7 +152,7 @@ def test_the_arguments_for_gpu_layouts_are_its_own(gpu_arguments):
     assert built[0]["scheduling_policy"] in choices("config.scheduler", "SchedulerPolicy")
 
 
-def test_so_are_the_connectors_settings_and_the_environment(gpu_arguments):
+def test_vllm_has_the_connectors_settings_and_the_environment(gpu_arguments):
     built, environment = gpu_arguments
     connector = built[0]["kv_transfer_config"]
     assert connector["kv_connector"] in constants(source("distributed.kv_transfer.kv_connector.factory"))
@@ -183,7 +183,7 @@ def test_all_that_we_import_is_there():
 
 
 @pytest.mark.parametrize("place", MEMBERS, ids=lambda place: place[1])
-def test_so_are_the_members_that_we_use(place):
+def test_vllm_has_the_members_that_we_use(place):
     (found,) = classes(*place)
     assert set(MEMBERS[place].split()) <= names_in(found)
 

@@ -136,7 +136,7 @@ def test_a_stream_moves_unchanged_from_a_group_that_drains_to_switch(server, fol
     decoders = [psutil.Process(rank.pid) for rank in server.ranks("decode")]
     stream = client.stream([5], **with_penalties)
     chunks = [next(stream)]
-    for process in decoders:  # so that the answer cannot end first
+    for process in decoders:  # so that the output cannot end first
         process.suspend()
     busy = wait_for(lambda: next((group for group in decode_groups(server) if group.ranks[0].running), None))
     plan = client.switch(busy.name, "prefill")

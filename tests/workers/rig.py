@@ -1,4 +1,4 @@
-"""Engines behind a real router, over real gRPC and NIXL. Those in this process let a test meddle between them."""
+"""Engines behind a real router, over real gRPC and NIXL. Those in this process let a test drop or repeat their messages."""
 
 import asyncio
 import json
@@ -49,9 +49,9 @@ class Side:
 
     def __init__(self, name, rig, settings, pages=PAGES):
         self.name, self.limits, self.pages = name, settings.limits, pages
-        self.host = settings.build(LOOPBACK)
-        self.host.load(RankConfig(0, self.layout, [], None, threads=1, sharers=1))
-        self.started, self.engine = self.host.start(pages)
+        self.worker = settings.build(LOOPBACK)
+        self.worker.load(RankConfig(0, self.layout, [], None, threads=1, sharers=1))
+        self.started, self.engine = self.worker.start(pages)
         self.engine._overlap = True  # as on a GPU; whole clusters cover the CPU's way
         self.deliver = self.engine.deliver
         self.engine.deliver = lambda message: rig.intercept(self, message)
@@ -123,22 +123,22 @@ class Rig:
     @staticmethod
     async def read(stream):
         """The tokens, and their logprobs."""
-        bursts = [burst async for burst in stream]
-        tokens = [token for burst in bursts for token in burst.token_ids]
-        return tokens, [entry.chosen for burst in bursts for entry in burst.logprobs]
+        deltas = [delta async for delta in stream]
+        tokens = [token for delta in deltas for token in delta.token_ids]
+        return tokens, [entry.chosen for delta in deltas for entry in delta.logprobs]
 
     async def generate(self, prompt, max_tokens=6, **options):
         with self.open(prompt, max_tokens, **options) as stream:
             return (await self.read(stream))[0]
 
-    async def check_answer(self, oracle, prompt, stream):
+    async def check_output(self, oracle, prompt, stream):
         tokens, logprobs = await self.read(stream)
         oracle.check_greedy(prompt, tokens, logprobs)
         assert len(tokens) == 6
 
     async def serve(self, oracle, prompt):
         with self.open(prompt) as stream:
-            await self.check_answer(oracle, prompt, stream)
+            await self.check_output(oracle, prompt, stream)
             return stream.route
 
     async def check_cases(self, *cases):
@@ -165,9 +165,9 @@ class Rig:
 
     async def until_no_page_is_held(self):
         def all_back(group):
-            leaders = self.ranks(group.name)[:: group.layout.replica_ranks]
+            drivers = self.ranks(group.name)[:: group.layout.replica_ranks]
             return all(
-                r.pages_free + r.pages_cached == group.pages and not r.running + r.waiting for r in leaders
+                r.pages_free + r.pages_cached == group.pages and not r.running + r.waiting for r in drivers
             )
 
         await self.until(lambda: all(map(all_back, self.groups)))

@@ -1,4 +1,4 @@
-"""Grammars, prompt logprobs, broken logits and the pulse, on a prefill and a decode engine."""
+"""Grammars, prompt logprobs, broken logits and the heartbeat, on a prefill and a decode engine."""
 
 import asyncio
 import threading
@@ -39,15 +39,15 @@ def run(tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def judge(oracle):
+def reference(oracle):
     return oracle("granite")
 
 
-def test_a_grammar_holds_across_the_handoff_and_from_any_token_of_its_answer(run, judge):
+def test_a_grammar_holds_across_the_handoff_and_from_any_token_of_its_output(run, reference):
     async def scenario(rig):
-        await asyncio.gather(check_code(rig, judge, PROMPT), rig.serve(judge, random_prompt(20)))
+        await asyncio.gather(check_code(rig, reference, PROMPT), rig.serve(reference, random_prompt(20)))
         assert rig.rank("decode").prefill_tokens == 0
-        whole = best_code(judge, PROMPT)
+        whole = best_code(reference, PROMPT)
         for sent in range(1, len(whole)):
             assert await rig.generate(PROMPT, 20, answer=whole[:sent], **CODE) == whole[sent:]
         options = {"temperature": 2, "top_k": 3, "frequency_penalty": 1, "seed": 5, **CODE}
@@ -65,13 +65,13 @@ def test_a_grammar_holds_through_a_preemption(run):
         alone = [await rig.generate(prompt, 80, **grammar) for prompt in prompts]
         await rig.show(rig.decode)
         assert await asyncio.gather(*(rig.generate(prompt, 80, **grammar) for prompt in prompts)) == alone
-        assert [len(answer) for answer in alone] == [71, 71]
+        assert [len(output) for output in alone] == [71, 71]
         assert rig.rank("decode").preemptions
 
     run(scenario)
 
 
-def test_a_grammar_that_fails_or_compiles_slowly_harms_no_other_request(run, judge, monkeypatch):
+def test_a_grammar_that_fails_or_compiles_slowly_harms_no_other_request(run, reference, monkeypatch):
     compiled, matcher = threading.Event(), grammars.LLMatcher
 
     def compile_slowly(tokenizer, grammar, **options):
@@ -87,55 +87,55 @@ def test_a_grammar_that_fails_or_compiles_slowly_harms_no_other_request(run, jud
         assert error.value.code is ErrorCode.INVALID_ARGUMENT
 
     async def scenario(rig):
-        slow = asyncio.create_task(check_code(rig, judge, PROMPT))
+        slow = asyncio.create_task(check_code(rig, reference, PROMPT))
         await asyncio.gather(
             refused(rig, grammar="start: ("),
             refused(rig, grammar='start: "ab"', answer=spell("b")),
             refused(rig, grammar='start: "ab"', answer=spell("abb")),
-            rig.serve(judge, PROMPT),
+            rig.serve(reference, PROMPT),
         )
         assert not slow.done()
         compiled.set()
         await slow
 
-        # Here the limit is met only in the middle of the answer.
+        # Here the limit is met only in the middle of the output.
         monkeypatch.setattr(grammars, "LIMITS", LLParserLimits(max_lexer_states=12))
         with rig.open(PROMPT, 60, grammar="start: /[a-f]{50}/") as stream:
-            bursts = aiter(stream)
-            assert (await anext(bursts)).token_ids
+            deltas = aiter(stream)
+            assert (await anext(deltas)).token_ids
             with pytest.raises(RequestError, match="the grammar failed"):
-                _ = [burst async for burst in bursts]
-        await rig.serve(judge, PROMPT)
+                _ = [delta async for delta in deltas]
+        await rig.serve(reference, PROMPT)
 
     run(scenario)
 
 
-def test_a_tokenizer_that_llguidance_cannot_read_refuses_grammars_alone(run, tiny, judge):
+def test_a_tokenizer_that_llguidance_cannot_read_refuses_grammars_alone(run, tiny, reference):
     async def scenario(rig):
         with pytest.raises(RequestError, match="cannot work with this model's tokenizer"):
             await rig.generate(PROMPT, **CODE)
-        await rig.serve(judge, PROMPT)
+        await rig.serve(reference, PROMPT)
 
     run(scenario, tiny("granite"))
 
 
-def test_a_prompts_logprobs_are_whole_even_if_it_is_cached(run, judge):
+def test_a_prompts_logprobs_are_whole_even_if_it_is_cached(run, reference):
     async def scenario(rig):
-        await rig.serve(judge, PROMPT)
+        await rig.serve(reference, PROMPT)
         cases = [(PROMPT, 3), (PROMPT[:17], 0), (PROMPT[:1], 1), (random_prompt(2), 20)]
         for groups in ([rig.prefill, rig.decode], [rig.decode]):
             await rig.show(*groups)
-            await asyncio.gather(*(check_prompt_logprobs(rig, judge, *case) for case in cases))
+            await asyncio.gather(*(check_prompt_logprobs(rig, reference, *case) for case in cases))
 
     run(scenario)
 
 
-def test_logits_that_are_not_finite_fail_the_rank_and_reach_no_client(run, judge):
+def test_logits_that_are_not_finite_fail_the_rank_and_reach_no_client(run, reference):
     async def scenario(rig):
         network = rig.prefill.engine._replica.runner.model.network
         logits = network.logits
         network.logits = lambda hidden: logits(hidden).index_fill_(1, torch.tensor(200), torch.nan)
-        await rig.serve(judge, PROMPT)
+        await rig.serve(reference, PROMPT)
         await rig.until(lambda: rig.prefill.failure)
         assert "not finite" in str(rig.prefill.failure)
         await rig.show(rig.decode)
@@ -143,7 +143,7 @@ def test_logits_that_are_not_finite_fail_the_rank_and_reach_no_client(run, judge
     run(scenario)
 
 
-def test_the_pulse_does_not_wait_for_a_step(run, judge, monkeypatch):
+def test_the_heartbeat_does_not_wait_for_a_step(run, reference, monkeypatch):
     entered, proceed, forward = threading.Event(), threading.Event(), DriverRunner.forward
 
     def hold(*arguments):
@@ -154,17 +154,17 @@ def test_the_pulse_does_not_wait_for_a_step(run, judge, monkeypatch):
     monkeypatch.setattr(DriverRunner, "forward", hold)
 
     async def scenario(rig):
-        serving = asyncio.create_task(rig.serve(judge, PROMPT))
+        serving = asyncio.create_task(rig.serve(reference, PROMPT))
         await rig.until(entered.is_set)
-        pulse = rig.prefill.host.pulse()
+        heartbeat = rig.prefill.worker.pulse()
         proceed.set()
-        assert pulse.step_seconds > 0
-        assert (pulse.waits_for_peers, pulse.waiting_tokens, pulse.load.running) == (False, 45, 1)
+        assert heartbeat.step_seconds > 0
+        assert (heartbeat.waits_for_peers, heartbeat.waiting_tokens, heartbeat.load.running) == (False, 45, 1)
         await serving
-        prefill, decode = rig.prefill.host.pulse(), rig.decode.host.pulse()
+        prefill, decode = rig.prefill.worker.pulse(), rig.decode.worker.pulse()
         assert [cost.prefill_tokens for cost in prefill.step_costs] == [16, 16, 13]
-        await rig.until(lambda: not rig.decode.host.pulse().step_seconds)
+        await rig.until(lambda: not rig.decode.worker.pulse().step_seconds)
         assert [cost.context_tokens for cost in decode.step_costs][:4] == [46, 47, 48, 49]
-        assert (decode.waiting_tokens, rig.prefill.host.pulse().step_costs) == (0, [])
+        assert (decode.waiting_tokens, rig.prefill.worker.pulse().step_costs) == (0, [])
 
     run(scenario)

@@ -136,7 +136,7 @@ def test_pages_that_prefill_reused_during_the_read_are_never_computed_from(run, 
             await rig.until(lambda: not rig.rank("prefill").pages_held)
             rig.prefill.engine._replica.runner.pool.memory.fill_(0x3F)
             proceed.set()
-            await rig.check_answer(reference, PROMPT, stream)
+            await rig.check_output(reference, PROMPT, stream)
         assert rig.rank("decode").prefill_tokens == len(PROMPT) + 1
 
     run(scenario)
@@ -159,7 +159,7 @@ def test_prefill_frees_a_hundred_requests_that_decode_refuses(run):
     async def refused(rig, seed):
         refusal = pytest.raises(RequestError, match="do not fit this replica's context")
         with rig.open(random_prompt(14, seed), max_tokens=50) as stream, refusal:
-            _ = [burst async for burst in stream]
+            _ = [delta async for delta in stream]
 
     async def scenario(rig):
         await asyncio.gather(*(refused(rig, seed) for seed in range(100)))
@@ -175,12 +175,12 @@ def test_an_fp8_cache_crosses_as_it_is(tiny):
                 tiny("granite"), replace(LIMITS, prefix_caching=False), fp8=Fp8Options(cache=True)
             )
             prefill, decode = (rig.own(Side(name, rig, settings)) for name in ("prefill", "decode"))
-            answers = []
+            outputs = []
             for groups in ([decode], [prefill, decode]):
                 await rig.show(*groups)
                 with rig.open(PROMPT) as stream:
-                    answers.append(await rig.read(stream))
-            assert answers[0] == answers[1]
+                    outputs.append(await rig.read(stream))
+            assert outputs[0] == outputs[1]
             config = CONFIGS["granite"]
             head_size = config["hidden_size"] // config["num_attention_heads"]
             values_per_token = config["num_hidden_layers"] * config["num_key_value_heads"] * 2 * head_size

@@ -6,34 +6,34 @@ import pytest
 import torch
 
 from crossfeed.core.kv_cache.transfer_plan import ByteRange
-from crossfeed.workers.transfer.staging import bundle_small_ranges, copy_ranges
+from crossfeed.workers.transfer.staging import coalesce_small_ranges, copy_ranges
 
 CAPACITY = 256 * 1024
 
 
 def read(source, target, ranges):
-    for there, here, length in ranges:
-        target[here : here + length] = source[there : there + length]
+    for remote, local, length in ranges:
+        target[local : local + length] = source[remote : remote + length]
 
 
 @pytest.mark.parametrize("word", [1, 2, 16])
-def test_bundles_move_the_same_bytes_with_fewer_descriptors(word):
-    rng, ranges, there, here = random.Random(word), [], 0, 0
+def test_staged_reads_move_the_same_bytes_with_fewer_descriptors(word):
+    rng, ranges, remote, local = random.Random(word), [], 0, 0
     for _ in range(300):
         length = rng.choice([3 * word, 500 * word, 501 * word] * 20 + [200_000])
-        there += rng.choice([0, word, 1000 * word] * 10 + [100_000])
-        ranges.append(ByteRange(there, here, length))
-        there, here = there + length, here + length + word
+        remote += rng.choice([0, word, 1000 * word] * 10 + [100_000])
+        ranges.append(ByteRange(remote, local, length))
+        remote, local = remote + length, local + length + word
     rng.shuffle(ranges)
-    source = torch.randint(1, 256, (there,), dtype=torch.uint8)
-    expected, staged = torch.zeros(2, here, dtype=torch.uint8)
+    source = torch.randint(1, 256, (remote,), dtype=torch.uint8)
+    expected, staged = torch.zeros(2, local, dtype=torch.uint8)
     read(source, expected, ranges)
 
-    direct, bundles = bundle_small_ranges(ranges, CAPACITY)
+    direct, staged_reads = coalesce_small_ranges(ranges, CAPACITY)
     read(source, staged, direct)
-    for bundle in bundles:
-        read(source, buffer := torch.zeros(CAPACITY, dtype=torch.uint8), bundle.reads)
-        copy_ranges(buffer, staged, bundle.copies)
+    for staged_read in staged_reads:
+        read(source, buffer := torch.zeros(CAPACITY, dtype=torch.uint8), staged_read.reads)
+        copy_ranges(buffer, staged, staged_read.copies)
 
     assert torch.equal(staged, expected)
-    assert len(direct) + sum(len(bundle.reads) for bundle in bundles) < len(ranges) / 4
+    assert len(direct) + sum(len(staged_read.reads) for staged_read in staged_reads) < len(ranges) / 4

@@ -1,1 +1,1 @@
-"""Moves KV pages from prefill to decode, over NIXL."""
+"""Reads KV from another replica's memory, over NIXL."""

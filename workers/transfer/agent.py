@@ -19,23 +19,23 @@ _IDLE_POLL_MICROSECONDS = 100_000
 PROBE_BYTES = 16 * 2**20
 
 
-def known_bytes(agent: str) -> NDArray[np.uint8]:
-    """What an agent offers to probes. They follow from its name, so no other agent's can pass for them."""
+def probe_pattern(agent: str) -> NDArray[np.uint8]:
+    """The bytes that an agent offers to probes. Its name seeds them, so no other agent's can pass for them."""
     return np.random.PCG64(int(agent, 16)).random_raw(PROBE_BYTES // 8).view(np.uint8)
 
 
-class Handle(NamedTuple):
+class XferHandle(NamedTuple):
     transfer: Any
     registration: Any  # of a target that was registered for this read alone, or None
 
 
 class Agent:
-    """Not thread-safe: once built, only the reader's thread calls it, but for `describe`."""
+    """Registers memory and issues NIXL reads. Once built, only the reader's thread may call it, except `describe`."""
 
     def __init__(self, platform: Platform, pool: Tensor | None = None) -> None:
-        """Peers can read `pool`, and the probes' bytes."""
+        """Registers `pool` and the probe pattern, for peers to read."""
         if platform.nixl_memory == "VRAM":
-            # Without this, UCX reads another process's GPU memory a hundred times more slowly, in silence.
+            # Without this, UCX reads another process's GPU memory a hundred times more slowly, with no warning.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         else:
             # These hooks serve a cache of registrations with RDMA cards, and installing them spins for 0.4 s.
@@ -45,10 +45,10 @@ class Agent:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         self.platform = platform
         self._name = uuid.uuid4().hex  # new for each start, so that a peer's stale state cannot match it
-        self._nixl = start_quiet_agent(self._name, platform=platform)
+        self._nixl = start_nixl_agent(self._name, platform=platform)
         self._registered: set[int] = set()
         self.peers: set[str] = set()
-        self.probe_bytes = torch.from_numpy(known_bytes(self._name)).to(platform.device)
+        self.probe_bytes = torch.from_numpy(probe_pattern(self._name)).to(platform.device)
         self.register(self.probe_bytes)
         if pool is not None:
             self.register(pool)
@@ -63,29 +63,31 @@ class Agent:
         )
 
     def register(self, memory: Tensor) -> None:
-        """For good: the caller keeps the memory."""
+        """Registers memory permanently, so the caller must keep it alive."""
         self._nixl.register_memory(memory)
         self._registered.add(memory.data_ptr())
 
-    def start_read(self, source: Source, ranges: list[ByteRange], target: Tensor) -> Handle:
-        """On one host, the whole copy may happen in this call. NIXL's exceptions share no base class."""
+    def start_read(self, source: Source, ranges: list[ByteRange], target: Tensor) -> XferHandle:
+        """Starts a read, which on one host may complete in this call. NIXL's exceptions share no base class."""
         if source.agent != self._name and source.agent not in self.peers:
             self._nixl.add_remote_agent(source.agent_metadata)
             self.peers.add(source.agent)
         address, device_index = target.data_ptr(), _device_index(target)
-        there = self._list([(source.address + r.source, r.length, source.device_index) for r in ranges])
-        here = self._list([(address + r.target, r.length, device_index) for r in ranges])
-        handle = Handle(None, None if address in self._registered else self._nixl.register_memory(target))
+        remote = self._descriptors(
+            [(source.address + r.source, r.length, source.device_index) for r in ranges]
+        )
+        local = self._descriptors([(address + r.target, r.length, device_index) for r in ranges])
+        handle = XferHandle(None, None if address in self._registered else self._nixl.register_memory(target))
         try:
-            handle = handle._replace(transfer=self._nixl.initialize_xfer("READ", here, there, source.agent))
+            handle = handle._replace(transfer=self._nixl.initialize_xfer("READ", local, remote, source.agent))
             self._nixl.transfer(handle.transfer)
         except Exception:
             self._release(handle)
             raise
         return handle
 
-    def has_ended(self, handle: Handle) -> bool:
-        """A failed read raises. Either way, a handle is spent once its read has ended."""
+    def has_ended(self, handle: XferHandle) -> bool:
+        """Polls a read, and raises if it failed. Either way, the handle is released once the read has ended."""
         state: str = "ERR"
         try:
             state = self._nixl.check_xfer_state(handle.transfer)
@@ -96,25 +98,28 @@ class Agent:
             raise ConnectionError("NIXL reported an error")
         return bool(state == "DONE")
 
-    def forget(self, peer: str) -> None:
-        """No read from the peer may be in flight: it would go on, and could no longer be polled."""
+    def remove_peer(self, peer: str) -> None:
+        """Disconnects a peer. A read still in flight from it would go on, and could no longer be polled."""
         if peer in self.peers:
             self.peers.remove(peer)
             with suppress(Exception):  # NIXL itself drops a peer that it finds disconnected
                 self._nixl.remove_remote_agent(peer)
 
-    def _release(self, handle: Handle) -> None:
+    def _release(self, handle: XferHandle) -> None:
         if handle.transfer is not None:
             handle.transfer.release()
         if handle.registration is not None:
             self._nixl.deregister_memory(handle.registration)
 
-    def _list(self, ranges: list[tuple[int, int, int]]) -> Any:
+    def _descriptors(self, ranges: list[tuple[int, int, int]]) -> Any:
         return self._nixl.get_xfer_descs(np.array(ranges, dtype=np.uint64), self.platform.nixl_memory)
 
 
-def start_quiet_agent(name: str, telemetry: bool = False, platform: Platform = CPU) -> Any:
-    """NIXL's wrapper fixes the progress thread's delay at 0, which burns a core. So its inner agent is replaced."""
+def start_nixl_agent(name: str, telemetry: bool = False, platform: Platform = CPU) -> Any:
+    """Builds a NIXL agent that sleeps when idle.
+
+    NIXL's wrapper fixes the progress thread's delay at 0, which burns a core, so its inner agent is replaced.
+    """
     nixl = importlib.import_module(platform.nixl_module)  # reads the environment as it is imported
     agent = nixl.nixl_agent(f"{name}-unused", nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
     config = nixl._bindings.nixlAgentConfig()

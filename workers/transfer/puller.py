@@ -1,4 +1,4 @@
-"""Fetches one rank's share of pages and rings, from whichever ranks of another replica hold it."""
+"""Reads one rank's slice of KV pages and ring buffers, from whichever ranks of another replica hold it."""
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -9,57 +9,59 @@ from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.transfer.agent import Agent
-from crossfeed.workers.transfer.reader import Reader, Transfer
+from crossfeed.workers.transfer.reader import RangeRead, Reader
 from crossfeed.workers.transfer.reads import Read, ReadResult, after_all
-from crossfeed.workers.transfer.staging import Bundle, Staging, bundle_small_ranges
+from crossfeed.workers.transfer.staging import StagedRead, StagingBuffers, coalesce_small_ranges
 
 
 class Puller:
     def __init__(self, pool: StatePool, platform: Platform, rank: int) -> None:
-        """`rank` spreads the readers of state that several ranks hold."""
+        """`rank` spreads the reads of KV that is replicated across ranks."""
         self._pool = pool
         self._rank = rank
         self.reader = Reader(Agent(platform, pool.memory))
-        self._staging = Staging(self.reader, pool.memory)
+        self._staging = StagingBuffers(self.reader, pool.memory)
         self.source = self.reader.agent.describe(pool.memory)
         self.source.layout, self.source.rings_offset = pool.layout.to_json(), pool.rings_offset
 
     def pull(self, read: Read) -> None:
-        """Returns at once. `on_end` is called on the reader's thread."""
+        """Starts a read, and returns at once. `on_end` is called on the reader's thread."""
         self.reader.call(partial(self._start, read))
 
     def _start(self, read: Read) -> None:
         try:
-            shares = list(self._plan(read))
+            parts = list(self._plan(read))
         except Exception as error:
             return read.on_end(ReadResult.failed(error))
-        on_end = after_all(sum(bool(direct) + len(bundles) for _, direct, bundles in shares), read.on_end)
-        for source, direct, bundles in shares:
+        on_end = after_all(
+            sum(bool(direct) + len(staged_reads) for _, direct, staged_reads in parts), read.on_end
+        )
+        for source, direct, staged_reads in parts:
             if direct:
-                self.reader.submit(Transfer(source, direct, self._pool.memory, on_end))
-            for bundle in bundles:
-                self._staging.read(source, bundle, on_end)
+                self.reader.submit(RangeRead(source, direct, self._pool.memory, on_end))
+            for staged in staged_reads:
+                self._staging.read(source, staged, on_end)
 
-    def _plan(self, read: Read) -> Iterator[tuple[Source, list[ByteRange], list[Bundle]]]:
+    def _plan(self, read: Read) -> Iterator[tuple[Source, list[ByteRange], list[StagedRead]]]:
         layouts = tuple(source.layout for source in read.origin.ranks)
         for match, ring_bytes in _matches(layouts, self.source.layout, self._rank):
             source = read.origin.ranks[match.source]
             ranges = match.pages(read.source_pages, read.target_pages)
             if read.rings:
-                there, here = read.rings
+                remote, local = read.rings
                 ranges += match.ring(
-                    source.rings_offset + there * ring_bytes,
-                    self._pool.rings_offset + here * self._pool.layout.ring_bytes,
+                    source.rings_offset + remote * ring_bytes,
+                    self._pool.rings_offset + local * self._pool.layout.ring_bytes,
                 )
             if source.layout == self.source.layout:
                 yield source, ranges, []
             else:
-                yield source, *bundle_small_ranges(ranges)
+                yield source, *coalesce_small_ranges(ranges)
 
 
 @lru_cache(maxsize=16)
 def _matches(sources: tuple[str, ...], target: str, rank: int) -> list[tuple[Match, int]]:
-    """Each with the size of its source's rings."""
+    """Maps the source's layout onto this rank's. Each match comes with the size of its source's ring buffers."""
     layouts = [StateLayout.from_json(source) for source in sources]
     matches = match_state(layouts, StateLayout.from_json(target), rank)
     return [(match, layouts[match.source].ring_bytes) for match in matches]

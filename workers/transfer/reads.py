@@ -1,4 +1,4 @@
-"""What the handoff asks of the transfer."""
+"""A read of KV pages, and its result. The engine core imports this, so it imports no torch."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,17 +20,17 @@ OnEnd = Callable[[ReadResult], None]
 
 
 class Read(NamedTuple):
-    """A read cannot be cancelled: until `on_end` is called, it may write to its targets at any time."""
+    """Pages to read from another replica. It cannot be cancelled: until `on_end` is called, it may write to its targets at any time."""
 
     origin: Origin
     source_pages: Sequence[int]
     target_pages: Sequence[int]
-    rings: tuple[int, int] | None  # the source's and the target's
+    rings: tuple[int, int] | None  # the source's ring buffer and the target's
     on_end: OnEnd
 
 
 def after_all(parts: int, on_end: OnEnd) -> OnEnd:
-    """For a read whose parts run side by side, and end on one thread. One that fails does not stop the others."""
+    """Returns a callback for each concurrent part, all on one thread. `on_end` waits for all, even if some fail."""
     results: list[ReadResult] = []
 
     def on_part_end(result: ReadResult) -> None:

@@ -1,4 +1,4 @@
-"""Our settings, as vLLM's `EngineArgs`."""
+"""Translates a deployment's settings into vLLM's `EngineArgs`."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from crossfeed.core.protocol.sampling import MAX_LOGPROBS
 Arguments = dict[str, object]
 
 _NEVER = 10**12  # steps
-_LONGEST_EXPERT_WINDOW = 1000  # steps, each of which keeps a count for every expert
+_MAX_EPLB_WINDOW = 1000  # steps, each of which keeps a count for every expert
 _ALL_TO_ALL = {
     "torch": dict.fromkeys(Role, "allgather_reducescatter"),
     "deepep": {Role.PREFILL: "deepep_high_throughput", Role.DECODE: "deepep_low_latency"},
@@ -19,7 +19,7 @@ _ALL_TO_ALL = {
 }
 
 # What `engine_args` may not set, and the deployment's key for it.
-_HAS_OUR_KEY = {
+_DEPLOYMENT_KEYS = {
     "model": "model",
     "tokenizer": "model",
     "revision": "revision",
@@ -39,8 +39,8 @@ _HAS_OUR_KEY = {
     "enable_eplb": "experts",
     "eplb_config": "experts",
 }
-# These choose processes, ports or parts of a request that Crossfeed looks after. Each is also a prefix.
-_TAKEN = (
+# These choose processes, ports or parts of a request that Crossfeed manages. Each is also a prefix.
+_RESERVED = (
     *("data_parallel", "nnodes", "node_rank", "master_addr", "master_port", "device_ids"),
     *("distributed_executor_backend", "prefill_context_parallel_size", "disable_custom_all_reduce"),
     *("enable_elastic_ep", "enable_fault_tolerance", "fault_tolerance_config"),
@@ -70,7 +70,7 @@ def base_arguments(layout: Layout, kind: str) -> Arguments:
 
 
 def cache_arguments(dtype: str, engine_args: Mapping[str, object], kind: str) -> Arguments:
-    """vLLM has more formats than `cache.dtype` names, so `engine_args` may choose one instead."""
+    """The KV cache's dtype. vLLM has more than `cache.dtype` names, so `engine_args` may choose one instead."""
     if dtype == "auto":
         return {}
     if "kv_cache_dtype" in user_arguments(engine_args):
@@ -117,27 +117,27 @@ def expert_arguments(experts: ExpertOptions, role: Role, kind: str) -> Arguments
         arguments["eplb_config"] = {
             "num_redundant_experts": experts.redundant,
             "step_interval": interval,
-            "window_size": min(interval, _LONGEST_EXPERT_WINDOW),
+            "window_size": min(interval, _MAX_EPLB_WINDOW),
         }
     return arguments
 
 
-def sharing_arguments(layout: Layout, replica: int, host: str) -> Arguments:
-    """For a replica that shares experts with the others of its group, or among its own shards."""
+def sharing_arguments(layout: Layout, dp_rank: int, host: str) -> Arguments:
+    """The arguments for EP, across the group's DP ranks or a replica's TP ranks."""
     arguments: Arguments = {"enable_expert_parallel": layout.ep_size > 1}
     if layout.dp_size > 1:
         arguments["data_parallel_size"] = layout.dp_size
-        arguments["data_parallel_rank"] = replica  # tells vLLM that requests are balanced outside it
+        arguments["data_parallel_rank"] = dp_rank  # tells vLLM that requests are balanced outside it
         arguments["data_parallel_address"] = host
     return arguments
 
 
 def user_arguments(engine_args: Mapping[str, object]) -> Arguments:
-    """Names may be spelt as vLLM's flags are. Whether vLLM knows them is checked where it is installed."""
+    """Normalises `engine_args`, which may be spelt as flags. Unknown names are found where vLLM is installed."""
     arguments = {name.removeprefix("--").replace("-", "_"): value for name, value in engine_args.items()}
     for name in arguments:
-        if name in _HAS_OUR_KEY:
-            raise SetupError(f"engine_args.{name} cannot be set; use the key `{_HAS_OUR_KEY[name]}`")
-        if any(name == taken or name.startswith(f"{taken}_") for taken in _TAKEN):
+        if name in _DEPLOYMENT_KEYS:
+            raise SetupError(f"engine_args.{name} cannot be set; use the key `{_DEPLOYMENT_KEYS[name]}`")
+        if any(name == reserved or name.startswith(f"{reserved}_") for reserved in _RESERVED):
             raise SetupError(f"engine_args.{name} cannot be set, since Crossfeed looks after that itself")
     return arguments

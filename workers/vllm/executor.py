@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from multiprocessing import Lock
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
@@ -21,24 +22,23 @@ from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from crossfeed.workers.native.step_meter import StepMeter
-from crossfeed.workers.vllm.noise import seed_by_position
 from crossfeed.workers.worker import RankConfig
 
-_DISMISSED = object()
+_STOP = object()
 _SHARED_MESSAGE_BYTES = 2**20  # a longer message goes by a socket
 
 
 class RankExecutor(Executor):
-    """Every rank has one, with its worker loaded. The first rank's is the engine's, and the others `follow` it."""
+    """Holds one rank's vLLM worker. The driver rank's executor is the engine's, and the others `follow` it."""
 
     supports_pp = True
 
-    def __init__(self, config: VllmConfig, seat: RankConfig, group_name: str) -> None:
+    def __init__(self, config: VllmConfig, rank_config: RankConfig, group_name: str) -> None:
         """torch.distributed must be ready. `group_name` is the same for all of its ranks, and for no others."""
-        self._seat, self._group_name = seat, group_name
-        self._index = seat.rank % seat.layout.replica_ranks
-        # The last stage's first shard samples.
-        self._sampler = seat.layout.replica_ranks - seat.layout.tp_size
+        self._rank_config, self._group_name = rank_config, group_name
+        self._index = rank_config.rank % rank_config.layout.replica_ranks
+        # TP rank 0 of the last PP stage samples.
+        self._output_rank = rank_config.layout.replica_ranks - rank_config.layout.tp_size
         self._pending: deque[FutureWrapper] = deque()
         self._calls: MessageQueue | None = None
         self._replies: list[MessageQueue] = []
@@ -56,15 +56,15 @@ class RankExecutor(Executor):
             "local_rank": 0,
             "rank": self._index,
             "distributed_init_method": f"file:///{self._group_name}",  # only names shared memory by now
-            "is_driver_worker": self._index % self._seat.layout.tp_size == 0,
+            "is_driver_worker": self._index % self._rank_config.layout.tp_size == 0,
             "shared_worker_lock": Lock(),
         }
         self.worker.init_worker([arguments])
         self.worker.init_device()
         self.worker.load_model()
         current_platform.update_block_size_for_backend(self.vllm_config)
-        seed_by_position(self.worker.model_runner)
-        if self._seat.layout.replica_ranks > 1:
+        _seed_by_position(self.worker.model_runner)
+        if self._rank_config.layout.replica_ranks > 1:
             self._open_queues()
 
     def collective_rpc(
@@ -76,13 +76,13 @@ class RankExecutor(Executor):
         non_block: bool = False,
         combine: Callable[[list[Any]], Any] = list,
     ) -> Any:
-        """There is no timeout: the controller ends a group whose step does not end."""
+        """Calls every rank's worker. There is no timeout: the controller ends a group whose step does not end."""
         if self._calls:
             self._calls.enqueue((method, args, kwargs or {}))
         own = run_method(self.worker, method, args, kwargs or {})
 
         def gather() -> list[Any]:
-            results = [_settled(own), *(replies.dequeue(indefinite=True) for replies in self._replies)]
+            results = [_resolve(own), *(replies.dequeue(indefinite=True) for replies in self._replies)]
             if failure := next((result for result in results if isinstance(result, Exception)), None):
                 raise failure
             return results
@@ -98,18 +98,18 @@ class RankExecutor(Executor):
         return self.collective_rpc("sample_tokens", None, (grammar_output,), None, non_block, self._merge)
 
     def take_draft_token_ids(self) -> Any:
-        return self.collective_rpc("take_draft_token_ids")[self._sampler]
+        return self.collective_rpc("take_draft_token_ids")[self._output_rank]
 
     def check_health(self) -> None:
-        """The controller hears from every rank itself."""
+        """Does nothing, since the controller gets every rank's heartbeat."""
 
-    def dismiss(self) -> None:
+    def stop_followers(self) -> None:
         """Makes the other ranks' `follow` return."""
         if self._calls:
             self._calls.enqueue(None)
 
     def follow(self, meter: StepMeter) -> None:
-        """Makes the first rank's calls, until it dismisses this one. Results are awaited on another thread."""
+        """Runs the driver's calls, until it calls `stop_followers`. Results are awaited on another thread."""
         assert self._calls is not None
         results: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._reply, args=(results,), name="replies", daemon=True).start()
@@ -117,29 +117,29 @@ class RankExecutor(Executor):
             meter.begin()
             results.put(run_method(self.worker, *call))
             meter.rest()
-        results.put(_DISMISSED)
+        results.put(_STOP)
 
     def _reply(self, results: queue.Queue[Any]) -> None:
         current_platform.set_device(self.worker.device)
-        while (result := results.get()) is not _DISMISSED:
+        while (result := results.get()) is not _STOP:
             try:
-                self._replies[0].enqueue(_settled(result))
-            except Exception as error:  # or the first rank would wait until its step timed out
-                self._replies[0].enqueue(RuntimeError(f"rank {self._seat.rank} failed: {error}"))
+                self._replies[0].enqueue(_resolve(result))
+            except Exception as error:  # or the driver would wait until its step timed out
+                self._replies[0].enqueue(RuntimeError(f"rank {self._rank_config.rank} failed: {error}"))
 
     def _merge(self, outputs: list[Any]) -> Any:
         """The sampled tokens, with the transfers that every rank has ended."""
         if self.kv_output_aggregator is None or len(outputs) == 1:
-            return outputs[self._sampler]
-        return self.kv_output_aggregator.aggregate(outputs, output_rank=self._sampler)
+            return outputs[self._output_rank]
+        return self.kv_output_aggregator.aggregate(outputs, output_rank=self._output_rank)
 
     def _open_queues(self) -> None:
         """Each rank writes one queue. Its readers use shared memory on the same node, and connect from others."""
-        seat, ranks = self._seat, self._seat.layout.replica_ranks
-        hosts = [survey.host for survey in seat.surveys[seat.rank - self._index :][:ranks]]
+        rank_config, ranks = self._rank_config, self._rank_config.layout.replica_ranks
+        hosts = [device.host for device in rank_config.surveys[rank_config.rank - self._index :][:ranks]]
         readers = [0] if self._index else range(1, ranks)
-        near = [reader for reader in readers if hosts[reader] == hosts[self._index]]
-        own = MessageQueue(len(readers), len(near), near, _SHARED_MESSAGE_BYTES)
+        local_readers = [reader for reader in readers if hosts[reader] == hosts[self._index]]
+        own = MessageQueue(len(readers), len(local_readers), local_readers, _SHARED_MESSAGE_BYTES)
 
         world = get_world_group()
         handles: list[Any] = [None] * world.world_size
@@ -151,5 +151,34 @@ class RankExecutor(Executor):
             channel.wait_until_ready()
 
 
-def _settled(result: Any) -> Any:
+def _resolve(result: Any) -> Any:
     return result.get_output() if isinstance(result, AsyncModelRunnerOutput) else result
+
+
+class _SingleUseGenerator(torch.Generator):
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> torch.Generator:
+        return self
+
+
+def _seed_by_position(runner: Any) -> None:
+    """Makes sampling noise a function of the seed and the position, so that a resumed output does not change.
+
+    vLLM's second model runner, the only one in 0.35, does that itself. The first keeps a running generator for
+    each request, and on a CPU it crashes as it tries to rewind the generator after a prefill chunk.
+    """
+    if not hasattr(getattr(runner, "input_batch", None), "generators"):
+        return
+    sample_tokens = runner.sample_tokens
+
+    def reseed_and_sample(grammar_output: object) -> object:
+        batch = runner.input_batch
+        for row in batch.generators:
+            seed = runner.requests[batch.req_ids[row]].sampling_params.seed
+            batch.generators[row] = _SingleUseGenerator(runner.device)
+            batch.generators[row].manual_seed(hash((seed, int(batch.num_tokens_no_spec[row]))))
+        return sample_tokens(grammar_output)
+
+    runner.sample_tokens = reseed_and_sample

@@ -48,13 +48,13 @@ class VllmSettings:
     transfer_timeout: float  # seconds
 
     @property
-    def hands_over(self) -> bool:
+    def has_connector(self) -> bool:
         return "kv_transfer_config" in self.arguments
 
     @property
     def environment(self) -> Mapping[str, str]:
         # The connector can move a Mamba layer's state in this order only.
-        return _REQUIRED | ({"VLLM_SSM_CONV_STATE_LAYOUT": "DS"} if self.hands_over else {})
+        return _REQUIRED | ({"VLLM_SSM_CONV_STATE_LAYOUT": "DS"} if self.has_connector else {})
 
     def build(self, host: str) -> Worker:
         check_installed()

@@ -25,14 +25,13 @@ from crossfeed.workers.collectives import keep_on_loopback_if_local, prepare_for
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.native.dp_sync import DPSync
 from crossfeed.workers.native.step_meter import StepMeter
-from crossfeed.workers.transfer.agent import Agent, start_quiet_agent
+from crossfeed.workers.transfer.agent import Agent, start_nixl_agent
 from crossfeed.workers.transfer.reader import Reader
-from crossfeed.workers.vllm.config import build_config, refusals_explained
+from crossfeed.workers.vllm.config import KVCacheBudget, as_setup_errors, build_config
 from crossfeed.workers.vllm.engine import VllmEngine
 from crossfeed.workers.vllm.executor import RankExecutor
-from crossfeed.workers.vllm.guide import Guides
-from crossfeed.workers.vllm.pool import PoolBudget
 from crossfeed.workers.vllm.settings import VllmSettings
+from crossfeed.workers.vllm.structured_output import ConstraintBackend
 from crossfeed.workers.worker import EngineInfo, RankConfig
 
 _TIMEOUT = timedelta(hours=2)  # a short one would turn a slow load or compilation into a dead group
@@ -44,10 +43,10 @@ class VllmWorker:
         self._host, self.platform = host, PLATFORMS[settings.platform]
         self._settings = settings
         self._weight_bytes = 0
-        self._lockstep = DPSync(None, ())
+        self._dp_sync = DPSync(None, ())
         self._follower_meter = StepMeter()
         self._engine: VllmEngine | None = None
-        base_worker.NixlWrapper = lambda name, config: start_quiet_agent(name, telemetry=True)
+        base_worker.NixlWrapper = lambda name, config: start_nixl_agent(name, telemetry=True)
 
     def device_identity(self) -> str:
         self.platform.check_available()
@@ -58,52 +57,57 @@ class VllmWorker:
             )
         return self.platform.device_identity()
 
-    def load(self, seat: RankConfig) -> None:
-        torch.set_num_threads(seat.threads)
-        self._seat = seat
+    def load(self, rank_config: RankConfig) -> None:
+        torch.set_num_threads(rank_config.threads)
+        self._rank_config = rank_config
         self._folder = fetch_weights(self._settings.location)
-        self._budget = PoolBudget(self._settings, seat)
-        self._config = config = build_config(self._settings, self._folder, seat, self._budget.arguments())
+        self._budget = KVCacheBudget(self._settings, rank_config)
+        self._config = config = build_config(
+            self._settings, self._folder, rank_config, self._budget.arguments()
+        )
         self.reader = Reader(Agent(self.platform))  # for probes; it also sets UCX up for vLLM
-        name = self._join_group(seat)
+        name = self._join_group(rank_config)
         if config.kv_transfer_config:
-            config.kv_transfer_config.engine_id = f"{name}-{seat.layout.coords(seat.rank).dp_rank}"
+            config.kv_transfer_config.engine_id = (
+                f"{name}-{rank_config.layout.coords(rank_config.rank).dp_rank}"
+            )
         before = self._budget.used_bytes()
-        with refusals_explained():
-            self._executor = RankExecutor(config, seat, name)
+        with as_setup_errors():
+            self._executor = RankExecutor(config, rank_config, name)
         self._weight_bytes = self._budget.used_bytes() - before
 
     def start(self, pages: int | None) -> tuple[EngineInfo, Engine | None]:
-        config, place = self._config, self._seat.layout.coords(self._seat.rank)
-        self._budget.settle(config.cache_config, self._weight_bytes)
-        with _keeping_affinity(), refusals_explained():
-            if not place.is_driver:
+        config, coords = self._config, self._rank_config.layout.coords(self._rank_config.rank)
+        self._budget.apply(config.cache_config, self._weight_bytes)
+        with _restoring_affinity(), as_setup_errors():
+            if not coords.is_driver:
                 self._executor.follow(self._follower_meter)
-                return self._started(config.cache_config.block_size), None
+                return self._engine_info(config.cache_config.block_size), None
             with self._side_channel_port():
                 core = EngineCore(config, lambda _: self._executor, True)  # True: with statistics
-        if self.platform is CPU and self._seat.layout.pp_size > 1:
-            # vLLM skips its warm-up here, and with it the allocation of the later stages' inputs.
+        if self.platform is CPU and self._rank_config.layout.pp_size > 1:
+            # vLLM skips its warm-up here, and with it the allocation of the later PP stages' inputs.
             core.execute_dummy_batch()
-        self._executor.dismiss()
+        self._executor.stop_followers()
 
-        pool = (
-            core.scheduler.kv_cache_config
-        )  # each of its tensors is a view of one allocation, and has that size
+        # Each of its tensors is a view of one allocation, and has that size.
+        pool = core.scheduler.kv_cache_config
         page_bytes = max((tensor.size for tensor in pool.kv_cache_tensors), default=0) / pool.num_blocks
-        started = self._started(core.scheduler.hash_block_size)._replace(
-            kv_bytes_per_token=page_bytes / config.cache_config.block_size * self._seat.layout.replica_ranks
+        info = self._engine_info(core.scheduler.hash_block_size)._replace(
+            kv_bytes_per_token=page_bytes
+            / config.cache_config.block_size
+            * self._rank_config.layout.replica_ranks
         )
         if config.parallel_config.data_parallel_size > 1:
-            self._lockstep = DPSync(get_dp_group().cpu_group, ())
-        guides = Guides(core, self._folder, self._settings.eos_token_ids)
+            self._dp_sync = DPSync(get_dp_group().cpu_group, ())
+        constraints = ConstraintBackend(core, self._folder, self._settings.eos_token_ids)
         self._engine = VllmEngine(
-            core, self._lockstep, guides, started.transfer_format, self._settings.transfer_timeout
+            core, self._dp_sync, constraints, info.transfer_format, self._settings.transfer_timeout
         )
-        return started, self._engine
+        return info, self._engine
 
     def connect(self, peer_addresses: Sequence[str]) -> None:
-        self._lockstep.connect(peer_addresses)
+        self._dp_sync.connect(peer_addresses)
 
     def follow(self) -> None:
         self._executor.follow(self._follower_meter)
@@ -117,22 +121,24 @@ class VllmWorker:
     def expert_tally(self) -> None:
         """vLLM does not say where it routes tokens."""
 
-    def _join_group(self, seat: RankConfig) -> str:
-        """vLLM would do this itself, but on every address. Returns a new name that the ranks joined share."""
+    def _join_group(self, rank_config: RankConfig) -> str:
+        """Starts torch.distributed, which vLLM would do on every address. Returns a new name that the ranks share."""
         ranks = self._config.parallel_config.world_size_across_dp  # one replica's, if it shares no experts
-        prepare_for_peers(seat, self.platform)
+        prepare_for_peers(rank_config, self.platform)
         store: Store = HashStore()
-        if seat.rendezvous:
-            store = PrefixStore(str(seat.rank // ranks), TCPStore(*seat.rendezvous, timeout=_TIMEOUT))
+        if rank_config.rendezvous:
+            store = PrefixStore(
+                str(rank_config.rank // ranks), TCPStore(*rank_config.rendezvous, timeout=_TIMEOUT)
+            )
         backend = self.platform.collective_backend
         dist.init_process_group(
-            backend, store=store, rank=seat.rank % ranks, world_size=ranks, timeout=_TIMEOUT
+            backend, store=store, rank=rank_config.rank % ranks, world_size=ranks, timeout=_TIMEOUT
         )
         return store.compare_set("name", "", uuid.uuid4().hex).decode()
 
     @contextmanager
     def _side_channel_port(self) -> Iterator[None]:
-        """The connector needs a port's number long before it listens. A socket that never listens reserves it."""
+        """Reserves a port with a socket that never listens. The connector needs its number long before it listens."""
         with socket.socket(socket.AF_INET6 if ":" in self._host else socket.AF_INET) as reservation:
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reservation.bind((self._host, 0))
@@ -140,7 +146,7 @@ class VllmWorker:
             os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(reservation.getsockname()[1] - added_by_vllm)
             yield
 
-    def _started(self, page_size: int) -> EngineInfo:
+    def _engine_info(self, page_size: int) -> EngineInfo:
         config, (model, commit) = self._config, self._settings.location
         asked = self._settings.arguments.get("block_size")
         if asked not in (None, config.cache_config.block_size):
@@ -154,7 +160,7 @@ class VllmWorker:
             "dtype": str(config.model_config.dtype),
             "kv_dtype": config.cache_config.cache_dtype,
             "quantization": str(config.model_config.quantization),
-            "connector": "nixl" if self._settings.hands_over else "none",
+            "connector": "nixl" if self._settings.has_connector else "none",
         }
         parallel = config.parallel_config
         return EngineInfo(
@@ -168,8 +174,8 @@ class VllmWorker:
 
 
 @contextmanager
-def _keeping_affinity() -> Iterator[None]:
-    """On a CPU the connector pins its caller to the last core, where all ranks of a machine would then take turns."""
+def _restoring_affinity() -> Iterator[None]:
+    """Restores CPU affinity. On a CPU the connector pins its caller, and so every rank, to the last core."""
     cores = os.sched_getaffinity(0)
     yield
     for thread in psutil.Process().threads():

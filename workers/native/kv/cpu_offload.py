@@ -1,4 +1,4 @@
-"""One rank's pages and snapshots in host memory, and the copies to and from its device."""
+"""CPU offload on one rank: pages and state snapshots in pinned host memory, and the copies to and from it."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,7 @@ class HostCopy(NamedTuple):
 
 
 class HostMemory:
-    """Each direction has a thread and, on a GPU, a stream, so that a hit never queues behind a save."""
+    """Runs copies. Each direction has a thread and a CUDA stream, so that a load never queues behind a save."""
 
     def __init__(self, pool: StatePool, size: HostSize, platform: Platform) -> None:
         self.size = size
@@ -35,7 +35,7 @@ class HostMemory:
         self._streams = [platform.side_stream() for _ in self._threads]
 
     def copy(self, copy: HostCopy) -> None:
-        """For the steps' thread, and returns at once. `on_end` is called on another."""
+        """Queues a copy after the steps launched so far, from the engine's thread. `on_end` is called on another."""
         self._threads[copy.to_host].submit(self._run, copy, self._platform.mark())
 
     def stop(self) -> None:
@@ -60,25 +60,25 @@ class HostMemory:
 
     def _pieces(self, copy: HostCopy) -> tuple[list[Tensor], list[Tensor]]:
         pool, page, ring = self._pool, self._pool.layout.page_bytes, self._pool.layout.ring_bytes
-        ranges = [(here * page, there * page, count * page) for here, there, count in _runs(copy.pages)]
+        ranges = [(device * page, host * page, count * page) for device, host, count in _runs(copy.pages)]
         ranges += [
-            (pool.rings_offset + here * ring, self._rings_offset + there * ring, count * ring)
-            for here, there, count in _runs(copy.rings)
+            (pool.rings_offset + device * ring, self._rings_offset + host * ring, count * ring)
+            for device, host, count in _runs(copy.rings)
         ]
         on_device: list[Tensor] = []
         in_host: list[Tensor] = []
-        for here, there, length in ranges:
-            on_device += torch.split(pool.memory[here : here + length], _PIECE_BYTES)
-            in_host += torch.split(self.memory[there : there + length], _PIECE_BYTES)
+        for device, host, length in ranges:
+            on_device += torch.split(pool.memory[device : device + length], _PIECE_BYTES)
+            in_host += torch.split(self.memory[host : host + length], _PIECE_BYTES)
         return on_device, in_host
 
 
 def _runs(pairs: Pairs) -> list[list[int]]:
-    """Neighbours on both sides are joined: the first on each side, and how many."""
+    """Joins indices that are consecutive on both sides, into [first on the device, first on the host, count]."""
     runs: list[list[int]] = []
-    for here, there in sorted(pairs):
-        if runs and here - runs[-1][0] == there - runs[-1][1] == runs[-1][2]:
+    for device, host in sorted(pairs):
+        if runs and device - runs[-1][0] == host - runs[-1][1] == runs[-1][2]:
             runs[-1][2] += 1
         else:
-            runs.append([here, there, 1])
+            runs.append([device, host, 1])
     return runs

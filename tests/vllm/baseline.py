@@ -1,4 +1,4 @@
-"""Greedy answers from vLLM alone. As a program it reads {model: [prompt]} and writes {model: [answer]}."""
+"""Greedy outputs from vLLM alone. As a program it reads {model: [prompt]} and writes {model: [output]}."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ANSWER_TOKENS = 40
+OUTPUT_TOKENS = 40
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # more would spin against each other on a busy machine
     "VLLM_LOGGING_LEVEL": "ERROR",
@@ -17,14 +17,14 @@ _ENVIRONMENT = {
 }
 
 
-def plain_answers(prompts, folder):
-    file = folder / "answers.json"
+def baseline_outputs(prompts, folder):
+    file = folder / "outputs.json"
     file.write_text(json.dumps(prompts))
     subprocess.run([sys.executable, __file__, file], env=os.environ | _ENVIRONMENT, check=True)
     return json.loads(file.read_text())
 
 
-def _answer(model, prompts):
+def _generate(model, prompts):
     from vllm import LLM, SamplingParams
 
     llm = LLM(
@@ -35,7 +35,7 @@ def _answer(model, prompts):
         max_model_len=512,
         kv_cache_memory_bytes=2**27,
     )
-    sampling = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True, detokenize=False)
+    sampling = SamplingParams(temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True, detokenize=False)
     outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
     return [list(output.outputs[0].token_ids) for output in outputs]
 
@@ -43,4 +43,4 @@ def _answer(model, prompts):
 if __name__ == "__main__":
     file = Path(sys.argv[1])
     asked = json.loads(file.read_text())
-    file.write_text(json.dumps({model: _answer(model, prompts) for model, prompts in asked.items()}))
+    file.write_text(json.dumps({model: _generate(model, prompts) for model, prompts in asked.items()}))

@@ -1,4 +1,4 @@
-"""Pages' trips through host memory and from a peer, on real engines in this process."""
+"""CPU offload and peer prefix fetches, on real engines in this process."""
 
 import asyncio
 import queue
@@ -147,7 +147,7 @@ def test_a_slow_link_is_used_only_until_prefill_has_timed_itself(run):
 
 
 @pytest.mark.parametrize("lost", ["fetch", "last offer", "held"])
-def test_a_loan_that_gets_no_further_is_computed_or_cancelled(run, oracle, lost):
+def test_a_peer_fetch_that_stalls_is_computed_or_cancelled(run, oracle, lost):
     async def scenario(rig):
         await cache_on_decode_alone(rig)
         rig.copies[lost] = 0

@@ -1,4 +1,4 @@
-"""Limits which tokens vLLM may sample: to a grammar, and to an earlier attempt's answer."""
+"""Constrains vLLM's sampling: to a grammar, and to replay an earlier attempt's output."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,32 +17,32 @@ from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
 
 
-class _Step(Enum):
+class _TokenState(Enum):
     UNMATCHED = auto()
     MATCHED = auto()
     ENDED = auto()
 
 
-class Guide(StructuredOutputGrammar):
-    """First forces the `replay` tokens. From there on the matcher, if there is one, binds the answer."""
+class TokenConstraint(StructuredOutputGrammar):
+    """First forces the `replay` tokens. From there on the matcher, if there is one, constrains the output."""
 
     def __init__(self, replay: Sequence[int], matcher: LLMatcher | None, eos: Sequence[int]) -> None:
         self._replay, self._matcher, self._eos = replay, matcher, eos
-        self._steps: list[_Step] = []
+        self._states: list[_TokenState] = []
 
     @property
-    def problem(self) -> str:
+    def error(self) -> str:
         return self._matcher.get_error() if self._matcher else ""
 
     def is_terminated(self) -> bool:
-        if len(self._steps) < len(self._replay):
+        if len(self._states) < len(self._replay):
             return False
-        return self._matcher is None or self._steps[-1:] == [_Step.ENDED]
+        return self._matcher is None or self._states[-1:] == [_TokenState.ENDED]
 
     def fill_bitmask(self, bitmask: Tensor, batch_index: int) -> None:
         """bitmask: [rows, vocabulary / 32], with a set bit for each token that is allowed."""
-        if len(self._steps) < len(self._replay):
-            word, bit = divmod(self._replay[len(self._steps)], 32)
+        if len(self._states) < len(self._replay):
+            word, bit = divmod(self._replay[len(self._states)], 32)
             bitmask[batch_index].zero_().numpy().view(np.uint32)[word] = 1 << bit
         elif self._matcher:
             fill_next_token_bitmask(self._matcher, bitmask, batch_index)
@@ -59,30 +59,30 @@ class Guide(StructuredOutputGrammar):
         return valid
 
     def rollback(self, num_tokens: int) -> None:
-        matched = sum(self._steps.pop() is _Step.MATCHED for _ in range(num_tokens))
+        matched = sum(self._states.pop() is _TokenState.MATCHED for _ in range(num_tokens))
         if matched and self._matcher:
             self._matcher.rollback(matched)
 
     def reset(self) -> None:
-        self.rollback(len(self._steps))
+        self.rollback(len(self._states))
 
     def _take(self, token: int) -> bool:
-        position = len(self._steps)
+        position = len(self._states)
         if position < len(self._replay):
-            step, allowed = _Step.UNMATCHED, token == self._replay[position]
+            state, allowed = _TokenState.UNMATCHED, token == self._replay[position]
         elif self._matcher is None or self.is_terminated():
-            step, allowed = _Step.ENDED, True
+            state, allowed = _TokenState.ENDED, True
         elif token in self._eos:
-            step, allowed = _Step.ENDED, self._matcher.is_accepting() and not self._matcher.is_error()
+            state, allowed = _TokenState.ENDED, self._matcher.is_accepting() and not self._matcher.is_error()
         else:
-            step, allowed = _Step.MATCHED, self._matcher.try_consume_tokens([token]) == 1
+            state, allowed = _TokenState.MATCHED, self._matcher.try_consume_tokens([token]) == 1
         if allowed:
-            self._steps.append(step)
+            self._states.append(state)
         return allowed
 
 
-class Guides:
-    """Takes the place of vLLM's grammar back ends. It compiles off the step thread, since that can take seconds."""
+class ConstraintBackend:
+    """Replaces vLLM's structured output backends. It compiles off the engine's thread, since that can take seconds."""
 
     def __init__(self, core: EngineCore, folder: Path, eos: Sequence[int]) -> None:
         self._vocab_size: int = core.vllm_config.model_config.get_vocab_size()
@@ -98,19 +98,19 @@ class Guides:
         """vLLM 0.32 asks its back end for this."""
         return allocate_token_bitmask(rows, self._vocab_size)
 
-    def start(self, grammar: str, answer: Sequence[int], replays: bool) -> Future[Guide]:
-        """`answer` is what earlier attempts generated."""
-        return self._threads.submit(self._build, grammar, answer, replays)
+    def start(self, grammar: str, prior_output: Sequence[int], replays: bool) -> Future[TokenConstraint]:
+        """Compiles in the background. `prior_output` is what earlier attempts generated."""
+        return self._threads.submit(self._build, grammar, prior_output, replays)
 
-    def _build(self, grammar: str, answer: Sequence[int], replays: bool) -> Guide:
-        replay = answer if replays else ()
+    def _build(self, grammar: str, prior_output: Sequence[int], replays: bool) -> TokenConstraint:
+        replay = prior_output if replays else ()
         if not grammar:
-            return Guide(replay, None, ())
+            return TokenConstraint(replay, None, ())
         if isinstance(self._tokenizer, str):
             raise RequestError(self._tokenizer)
         eos = self._tokenizer.eos_tokens
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
-        bound = list(takewhile(lambda token: token not in eos, answer))
-        if not matcher.consume_tokens(bound) or matcher.is_error():
+        before_eos = list(takewhile(lambda token: token not in eos, prior_output))
+        if not matcher.consume_tokens(before_eos) or matcher.is_error():
             raise RequestError(matcher.get_error())
-        return Guide(replay, matcher if len(bound) == len(answer) else None, eos)
+        return TokenConstraint(replay, matcher if len(before_eos) == len(prior_output) else None, eos)

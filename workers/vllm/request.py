@@ -1,4 +1,4 @@
-"""One request, in vLLM's terms: what it is asked, and what its outputs mean."""
+"""Translates a request for vLLM, and vLLM's outputs into events."""
 
 import math
 import time
@@ -20,7 +20,7 @@ from crossfeed.core.protocol.events import (
     TokenOutput,
 )
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest
-from crossfeed.workers.vllm.guide import Guide
+from crossfeed.workers.vllm.structured_output import TokenConstraint
 
 _REASONS = {
     vllm_engine.FinishReason.STOP: FinishReason.STOP,
@@ -29,29 +29,29 @@ _REASONS = {
 
 
 class VllmRequest:
-    """vLLM cannot be given the beginning of an answer, so that is made part of its prompt.
+    """One request in vLLM. vLLM cannot resume an output, so earlier attempts' tokens become part of its prompt.
 
-    Presence and frequency penalties count the answer alone. With those, vLLM is forced to generate it again.
+    Presence and frequency penalties count only output tokens. With those, vLLM is forced to generate them again.
     """
 
     def __init__(self, request: EngineRequest) -> None:
         sampling = request.sampling
         self.request = request
-        self.answer = list(request.tokens[request.prompt_length :])
-        self.replays = bool(self.answer and (sampling.presence_penalty or sampling.frequency_penalty))
+        self.prior_output = list(request.tokens[request.prompt_length :])
+        self.replays = bool(self.prior_output and (sampling.presence_penalty or sampling.frequency_penalty))
         self.prompt = request.tokens[: request.prompt_length] if self.replays else request.tokens
         self.final_length = request.prompt_length + sampling.max_tokens
         # With one token to go there is nothing to hand over.
-        self.exports = (
+        self.hands_off = (
             request.disagg_mode is DisaggMode.PREFILL and self.final_length - len(request.tokens) > 1
         )
-        self.guided = bool(sampling.grammar or self.replays) and not self.exports
-        self.guide: Future[Guide] | None = None
-        self._repeats = len(self.answer) if self.replays else 0  # tokens that the router already has
+        self.constrained = bool(sampling.grammar or self.replays) and not self.hands_off
+        self.constraint: Future[TokenConstraint] | None = None
+        self._repeats = len(self.prior_output) if self.replays else 0  # tokens that the router already has
 
-    def for_vllm(self, name: str, transfer: dict[str, Any] | None) -> vllm_engine.EngineCoreRequest:
+    def to_vllm(self, vllm_id: str, transfer: dict[str, Any] | None) -> vllm_engine.EngineCoreRequest:
         return vllm_engine.EngineCoreRequest(
-            request_id=name,
+            request_id=vllm_id,
             prompt_token_ids=list(self.prompt),  # the connector may shorten it
             mm_features=None,
             sampling_params=self._sampling(transfer),
@@ -71,7 +71,7 @@ class VllmRequest:
         if output.finished and output.finish_reason not in _REASONS:
             yield self._failure()
             return
-        if self.exports:
+        if self.hands_off:
             return  # its token is dropped: for some models vLLM has left the prompt's end to decode
         logprobs = None if sampling.logprobs is None else _logprobs(output.new_logprobs, sampling.logprobs)
         for index, token in enumerate(output.new_token_ids):
@@ -84,10 +84,10 @@ class VllmRequest:
 
     def _sampling(self, transfer: dict[str, Any] | None) -> vllm_sampling.SamplingParams:
         ours = self.request.sampling
-        # This only makes vLLM ask for masks, which then come from the Guide.
-        structured = vllm_sampling.StructuredOutputsParams(regex=".*") if self.guided else None
+        # This only makes vLLM ask for masks, which then come from the TokenConstraint.
+        structured = vllm_sampling.StructuredOutputsParams(regex=".*") if self.constrained else None
         return vllm_sampling.SamplingParams(
-            max_tokens=1 if self.exports else self.final_length - len(self.prompt),
+            max_tokens=1 if self.hands_off else self.final_length - len(self.prompt),
             seed=None if ours.greedy else ours.seed % 2**63,
             temperature=0 if ours.greedy else ours.temperature,
             top_k=max(ours.top_k, 0) if ours.top_p else 1,
@@ -106,10 +106,14 @@ class VllmRequest:
         )
 
     def _failure(self) -> Failed:
-        """vLLM's outputs do not say what went wrong."""
-        guide = self.guide
-        if guide and guide.done() and (problem := guide.exception() or guide.result().problem):
-            return Failed(self.request.id, ErrorCode.INVALID_ARGUMENT, f"the grammar failed: {problem}")
+        """Infers the cause of a failure, which vLLM's outputs do not give."""
+        constraint = self.constraint
+        if (
+            constraint
+            and constraint.done()
+            and (error := constraint.exception() or constraint.result().error)
+        ):
+            return Failed(self.request.id, ErrorCode.INVALID_ARGUMENT, f"the grammar failed: {error}")
         if self.request.disagg_mode is DisaggMode.DECODE:
             return Failed(
                 self.request.id, ErrorCode.UNAVAILABLE, "the KV transfer failed; vLLM's log says why"
@@ -118,7 +122,7 @@ class VllmRequest:
 
 
 def _logprobs(table: Any, count: int) -> list[Logprobs]:
-    """The table's columns are [tokens, 1 + the most that any request asked for], with the chosen token first."""
+    """Reads vLLM's logprobs: [tokens, 1 + the max that any request asked for], with the chosen token first."""
     rows = zip(table.logprob_token_ids.tolist(), table.logprobs.tolist(), strict=True)
     return [
         Logprobs(values[0], [(ids[i], values[i]) for i in range(1, count + 1) if values[i] > -math.inf])

@@ -1,4 +1,4 @@
-"""What the step loop takes from other threads, and when it stops taking."""
+"""The engine's inbox. The router's chaos tests drive the rest of the engine core."""
 
 import itertools
 from functools import partial
