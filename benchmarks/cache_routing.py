@@ -15,7 +15,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.deployment.operations import RouterSection
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.router_core import RouterCore

@@ -31,7 +31,7 @@ import huggingface_hub
 import uvloop
 
 from benchmarks.metronome import age_in_milliseconds, serve_completions, serve_replicas
-from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.deployment.operations import RouterSection
 from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.api.settings import ApiServerSettings

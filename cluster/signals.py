@@ -10,17 +10,17 @@ class StopSignals:
     """SIGTERM requests a graceful stop. Ctrl-C, or a second SIGTERM, forces an immediate one."""
 
     def __init__(self) -> None:
-        self.asked, self.urged = asyncio.Event(), asyncio.Event()
+        self.requested, self.forced = asyncio.Event(), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
 
     def _receive(self, number: int) -> None:
-        if number == signal.SIGINT or self.asked.is_set():
-            self.urged.set()
-        self.asked.set()
+        if number == signal.SIGINT or self.requested.is_set():
+            self.forced.set()
+        self.requested.set()
 
 
-async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
+async def run_until_first_completes(*jobs: Coroutine[Any, Any, object]) -> None:
     """Runs the jobs until one ends, cancels the rest, and raises that job's exception, if any."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:

@@ -11,7 +11,7 @@ from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed, Scalable
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, CorrectionFactor, ReplicaModel, SloInputs
 from crossfeed.cluster.autoscaler.target import target_need
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.deployment.autoscaling import Hold
+from crossfeed.cluster.deployment.autoscaling import Setpoints
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import GroupState, Role
 
@@ -92,7 +92,7 @@ class NeedEstimator:
     ) -> RoleNeed:
         """Returns a role's need by the `target` policy."""
         policy = deployment.autoscaling
-        hold = getattr(policy, role).hold if policy.policy == "target" else Hold()
+        hold = getattr(policy, role).hold if policy.policy == "target" else Setpoints()
         replicas = sum(group.layout.dp_size for group in _ready(groups) if group.role is role)
         seen = self.gauges.mean(role, min(window, 60))
         held *= role is Role.DECODE or deployment.router.remote_prefill == "always"

@@ -10,7 +10,7 @@ from crossfeed.cluster.autoscaler.costs import Floats, StepModel
 from crossfeed.cluster.autoscaler.demand import Demand
 from crossfeed.cluster.autoscaler.gauges import Occupancy
 from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed
-from crossfeed.cluster.deployment.autoscaling import Targets
+from crossfeed.cluster.deployment.autoscaling import SloTargets
 from crossfeed.core.errors import format_seconds
 from crossfeed.core.layout import Layout
 
@@ -35,7 +35,7 @@ class ReplicaModel(NamedTuple):
 class SloInputs(NamedTuple):
     demand: Demand  # as forecast
     growth: float  # of the forecast rate over the present rate
-    targets: Targets
+    targets: SloTargets
     start_seconds: float
     spill_tokens: float  # the backlog of a prefill replica at which routers have decode prefill locally
 

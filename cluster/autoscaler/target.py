@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from crossfeed.cluster.autoscaler.gauges import Occupancy
 from crossfeed.cluster.autoscaler.members import RoleNeed
-from crossfeed.cluster.deployment.autoscaling import Hold
+from crossfeed.cluster.deployment.autoscaling import Setpoints
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import Role
 
@@ -15,7 +15,7 @@ _MAX_UTILISATION = 0.9  # the utilisation above which a role does not shrink
 
 def target_need(
     role: Role,
-    hold: Hold,
+    hold: Setpoints,
     occupancy: Occupancy,
     held: int,
     replicas: int,
@@ -29,9 +29,9 @@ def target_need(
         ("KV use", occupancy.kv_use, hold.kv_use),
         ("concurrency", occupancy.running + waiting, hold.concurrency),
     ]
-    if hold == Hold() and role is Role.PREFILL:
+    if hold == Setpoints() and role is Role.PREFILL:
         gauges = [("concurrency", occupancy.running + waiting, _DEFAULT_PREFILL_CONCURRENCY)]
-    elif hold == Hold():
+    elif hold == Setpoints():
         gauges = [
             ("KV use", occupancy.kv_use, _DEFAULT_DECODE_USE),
             ("share of max_running", occupancy.full_batches, _DEFAULT_DECODE_USE),

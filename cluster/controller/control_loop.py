@@ -27,7 +27,7 @@ from crossfeed.cluster.controller.store import PersistedState, StateStore
 from crossfeed.cluster.controller.view import ViewPublisher, build_view, describe_links
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.ray_utils import in_thread
-from crossfeed.cluster.signals import first_to_end
+from crossfeed.cluster.signals import run_until_first_completes
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import TrafficReport
 from crossfeed.core.protocol.roles import GroupState, Role
@@ -65,7 +65,7 @@ class Controller:
 
     async def run(self) -> None:
         """Runs until a job raises, as `hold_lease` does when another controller takes over."""
-        await first_to_end(
+        await run_until_first_completes(
             self._reconcile_forever(),
             self._store.hold_lease(),
             self._save_changes(),

@@ -43,12 +43,12 @@ def _day(value: str) -> str:
 _TimeOfDay = Annotated[time, BeforeValidator(_time_of_day), WithJsonSchema({"type": "string"})]
 
 
-class Targets(Section):
+class SloTargets(Section):
     ttft_p95: PositiveDuration | None = Field(default=None, description="Target p95 TTFT.")
     itl_p95: PositiveDuration | None = Field(default=None, description="Target p95 of a request's mean ITL.")
 
 
-class Hold(Section):
+class Setpoints(Section):
     """The `target` policy's setpoints for each replica. The metric that needs the most groups decides."""
 
     queue_depth: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
@@ -65,7 +65,7 @@ class Hold(Section):
 class RoleScaling(Section):
     min: NonNegativeInt | None = Field(default=None, description="Minimum groups. 0 scales to zero.")
     max: NonNegativeInt | None = Field(default=None, description="Maximum groups.")
-    hold: Hold = Hold()
+    hold: Setpoints = Setpoints()
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -114,7 +114,7 @@ class SchedulePeriod(Section):
 class AutoscalingSection(Section):
     policy: Annotated[Literal["fixed", "target", "slo"], ANY_CASE] = "fixed"
     dry_run: bool = Field(default=False, description="Report decisions, and change nothing.")
-    targets: Targets = Targets()
+    targets: SloTargets = SloTargets()
     prefill: RoleScaling = RoleScaling()
     decode: RoleScaling = RoleScaling()
     max_gpus: PositiveInt | None = Field(
@@ -148,7 +148,7 @@ class AutoscalingSection(Section):
 
     @model_validator(mode="after")
     def _check_policy(self) -> Self:
-        if self.policy == "slo" and self.targets == Targets():
+        if self.policy == "slo" and self.targets == SloTargets():
             raise SectionConflict("policy", "slo needs targets, such as {ttft_p95: 2s, itl_p95: 50ms}")
         if self.decode.max == 0:
             raise SectionConflict("decode.max", "must be at least 1, or nothing could be served")

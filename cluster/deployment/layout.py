@@ -70,7 +70,7 @@ class GroupLayout(Section):
             context_parallel=layout.cp_size,
         )
 
-    def expert_settings(self, experts: ExpertsSection) -> ExpertOptions:
+    def expert_options(self, experts: ExpertsSection) -> ExpertOptions:
         """The group's EP and EPLB options. Without expert parallelism there is nothing to balance."""
         if self.layout.ep_size == 1:
             return ExpertOptions()

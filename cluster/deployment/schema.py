@@ -7,8 +7,12 @@ from pydantic import AfterValidator, Field, JsonValue, PositiveInt, field_valida
 from crossfeed.cluster.deployment.autoscaling import AutoscalingSection
 from crossfeed.cluster.deployment.fields import ANY_CASE, NonEmptyStr, Section, SectionConflict, Size
 from crossfeed.cluster.deployment.layout import ExpertsSection, GroupLayout, check_decode, check_eplb_has_ep
-from crossfeed.cluster.deployment.operations import Failures, PlacementSection, RolloutSection
-from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.deployment.operations import (
+    FailuresSection,
+    PlacementSection,
+    RolloutSection,
+    RouterSection,
+)
 from crossfeed.cluster.deployment.speculation import SpeculationSection
 
 VERSION = 1
@@ -58,7 +62,7 @@ class Deployment(Section):
     router: RouterSection = RouterSection()
     speculation: SpeculationSection = SpeculationSection()
     autoscaling: AutoscalingSection = AutoscalingSection()
-    failures: Failures = Failures()
+    failures: FailuresSection = FailuresSection()
     rollout: RolloutSection = RolloutSection()
     placement: PlacementSection = PlacementSection()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.launch.ray_runtime import joined_ray
-from crossfeed.cluster.signals import StopSignals, first_to_end
+from crossfeed.cluster.signals import StopSignals, run_until_first_completes
 from crossfeed.core.protocol.channels import require_token
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def control(
         ) as server:
             log.info("Routers can join at %s", server.address)
             watching = [server.watch_file(watched, load)] if watched else []
-            await first_to_end(server.controller.run(), StopSignals().asked.wait(), *watching)
+            await run_until_first_completes(server.controller.run(), StopSignals().requested.wait(), *watching)
             log.info("Stopping. The groups go on serving, and the next controller adopts them")
 
     with joined_ray(ray_address, cluster):

@@ -15,7 +15,7 @@ from crossfeed.cluster.launch.ray_runtime import embedded_ray, joined_ray
 from crossfeed.cluster.launch.router_subprocess import RouterProcess
 from crossfeed.cluster.planning.engine_spec import EngineSpec, resolve_spec
 from crossfeed.cluster.router.settings import RouterSettings
-from crossfeed.cluster.signals import StopSignals, first_to_end
+from crossfeed.cluster.signals import StopSignals, run_until_first_completes
 from crossfeed.core.errors import SetupError
 from crossfeed.core.gc_tuning import freeze_gc_after
 from crossfeed.core.protocol.channels import LOOPBACK, TOKEN_VARIABLE, cluster_token, require_token
@@ -80,7 +80,7 @@ async def _run_controller(
         log.info("Routers can join at %s", server.address)
         try:
             jobs = server.controller.run(), _supervise(server, router), _drain_on_signal(signals, router)
-            await first_to_end(*jobs)
+            await run_until_first_completes(*jobs)
         finally:
             router.stop()  # before its replicas go, so that it does not report them lost
 
@@ -104,10 +104,10 @@ async def _supervise(server: "ControllerServer", router: RouterProcess) -> NoRet
 
 
 async def _drain_on_signal(signals: StopSignals, router: RouterProcess) -> None:
-    await signals.asked.wait()
-    log.info("Stopping" if signals.urged.is_set() else "Stopping once the open streams have ended")
+    await signals.requested.wait()
+    log.info("Stopping" if signals.forced.is_set() else "Stopping once the open streams have ended")
     router.drain()
-    while router.is_running and not signals.urged.is_set():  # noqa: ASYNC110 (another process)
+    while router.is_running and not signals.forced.is_set():  # noqa: ASYNC110 (another process)
         await asyncio.sleep(_POLL_SECONDS)
 
 

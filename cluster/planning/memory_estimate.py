@@ -158,7 +158,7 @@ class _GroupEstimator:
 
     def __init__(self, spec: NativeEngineSpec, section: GroupLayout) -> None:
         self._spec, self.layout = spec, section.layout
-        self._experts = section.expert_settings(spec.deployment.experts)
+        self._experts = section.expert_options(spec.deployment.experts)
         self.stages = spec.checkpoint.outline_stages(spec.dtype, self.layout, self._experts)
 
     def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:

@@ -118,7 +118,7 @@ class NativeEngineSpec:
 
     def _experts(self, role: Role) -> ExpertOptions:
         section: GroupLayout = getattr(self.deployment, role)
-        return section.expert_settings(self.deployment.experts)
+        return section.expert_options(self.deployment.experts)
 
     def _budget(self, sharing: Sharing) -> DeviceBudget:
         limits, vocab_size = self.scheduler_limits(PLATFORMS[sharing.kind]), self.checkpoint.config.vocab_size

@@ -52,7 +52,7 @@ class VllmEngineSpec:
             | arguments.cache_arguments(cache.dtype, deployment.engine_args, kind)
             | {name: value for name, value in ours.items() if value is not None}
             | arguments.user_arguments(deployment.engine_args),
-            arguments.expert_arguments(group.expert_settings(deployment.experts), role, kind),
+            arguments.expert_arguments(group.expert_options(deployment.experts), role, kind),
             limits.memory_fraction,
             cache.max_tokens,
             deployment.failures.transfer_timeout,

@@ -13,7 +13,7 @@ from crossfeed.cluster.logs import log_progress
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.process import route
 from crossfeed.cluster.router.settings import RouterSettings
-from crossfeed.cluster.signals import first_to_end
+from crossfeed.cluster.signals import run_until_first_completes
 from crossfeed.core.errors import SetupError
 
 
@@ -31,7 +31,7 @@ async def _route_for_parent(settings: RouterSettings) -> None:
         _tell_parent(port=server.port, http_port=server.http_port)
         return await controller
 
-    await first_to_end(
+    await run_until_first_completes(
         route(settings, find_controller, lambda _: _tell_parent(ready=True), wait_until_settled=True),
         listen(),
     )

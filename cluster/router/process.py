@@ -10,7 +10,7 @@ from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.dispatch.controller_client import ControllerClient
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
 from crossfeed.cluster.router.settings import RouterSettings
-from crossfeed.cluster.signals import StopSignals, first_to_end
+from crossfeed.cluster.signals import StopSignals, run_until_first_completes
 from crossfeed.cluster.traces.recorder import TraceRecorder
 
 log = logging.getLogger(__name__)
@@ -54,11 +54,11 @@ async def route(
         await asyncio.Future()
 
     async def drain_on_signal() -> None:
-        await signals.asked.wait()
-        await first_to_end(server.drain(settings.drain_seconds), signals.urged.wait())
+        await signals.requested.wait()
+        await run_until_first_completes(server.drain(settings.drain_seconds), signals.forced.wait())
 
     try:
-        await first_to_end(follow(), announce(), drain_on_signal())
+        await run_until_first_completes(follow(), announce(), drain_on_signal())
     finally:
         await server.drain(0)
         await dispatcher.close()

@@ -5,7 +5,7 @@ from typing import Any
 
 from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.deployment.autoscaling import Targets
+from crossfeed.cluster.deployment.autoscaling import SloTargets
 from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.search import Cheapest, Search, with_policy
 from crossfeed.cluster.simulator.simulation import Outcome, Simulation, layouts_in_use, percentile
@@ -66,7 +66,7 @@ class Study:
 
 
 def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: bool, search: bool) -> Study:
-    has_targets = deployment.autoscaling.targets != Targets()
+    has_targets = deployment.autoscaling.targets != SloTargets()
     if (compare or search) and not has_targets:
         raise SetupError(
             "--compare and --search need autoscaling.targets, such as {ttft_p95: 2s, itl_p95: 50ms}"

@@ -10,7 +10,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from crossfeed.cluster.controller.groups.group import Group, rank_failure_from
 from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom, root_cause
-from crossfeed.cluster.deployment.operations import Failures
+from crossfeed.cluster.deployment.operations import FailuresSection
 from crossfeed.core.eplb import RecentLoad
 from crossfeed.core.protocol.heartbeat import TICK_SECONDS, Heartbeat, HeartbeatTimer
 from crossfeed.core.protocol.roles import GroupState
@@ -31,7 +31,7 @@ async def wait_excluding_stalls(future: "asyncio.Future[Any]", seconds: float) -
 
 
 async def supervise(
-    group: Group, limits: Callable[[], Failures], on_heartbeat: Callable[[int, Heartbeat], None]
+    group: Group, limits: Callable[[], FailuresSection], on_heartbeat: Callable[[int, Heartbeat], None]
 ) -> NoReturn:
     """Polls the ranks until one fails. Raises GroupFailure, naming the root cause."""
     polls = [
@@ -50,7 +50,7 @@ async def supervise(
 
 
 async def _poll_heartbeats(
-    group: Group, rank: int, limits: Callable[[], Failures], on_heartbeat: Callable[[int, Heartbeat], None]
+    group: Group, rank: int, limits: Callable[[], FailuresSection], on_heartbeat: Callable[[int, Heartbeat], None]
 ) -> RankFailure:
     while True:
         asked_at = time.monotonic()

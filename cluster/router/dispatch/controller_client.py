@@ -13,7 +13,7 @@ import grpc
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
 from crossfeed.cluster.router.dispatch.view import read_model
 from crossfeed.cluster.router.policy.replica_registry import ServedModel
-from crossfeed.cluster.signals import first_to_end
+from crossfeed.cluster.signals import run_until_first_completes
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, token_metadata
 from crossfeed.proto import control_pb2 as pb
@@ -79,7 +79,7 @@ class ControllerClient:
                 updated.set()
 
         try:
-            await first_to_end(listen(), self._report(call, updated))
+            await run_until_first_completes(listen(), self._report(call, updated))
         finally:
             call.cancel()
 

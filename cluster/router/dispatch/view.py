@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.deployment.operations import RouterSection
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel
 from crossfeed.core.protocol.roles import Capability, GroupState, Role
 from crossfeed.proto import control_pb2 as pb

@@ -14,7 +14,7 @@ from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.chat.conversation import read_conversation
-from crossfeed.cluster.tokenizer.chat.grammar import text_under, write_grammar
+from crossfeed.cluster.tokenizer.chat.grammar import text_constraint_of, build_grammar
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
 from crossfeed.cluster.tokenizer.detokenizer import check_stop_strings
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
@@ -109,13 +109,13 @@ class InputProcessor:
         self, request: PromptInput, model: ServedModel, now: float
     ) -> tuple[Sequence[int], OutputFormat]:
         """Returns the prompt's tokens, and the format of the output that follows them."""
-        tokenizer, text = self._tokenizer, text_under(request.constraint)
+        tokenizer, text = self._tokenizer, text_constraint_of(request.constraint)
         tokens: Sequence[int]
         if isinstance(request, pb.ChatRequest):
             conversation = read_conversation(request)
             rendered = tokenizer.chat.render(conversation, now)
             tokens = tokenizer.encode_rendered(rendered, model.max_context)
-            output_format = tokenizer.chat.reply_form(conversation, rendered, text)
+            output_format = tokenizer.chat.output_format(conversation, rendered, text)
         elif request.text:
             tokens, output_format = tokenizer.encode(request.text, model.max_context), OutputFormat(text=text)
         else:
@@ -147,7 +147,7 @@ class InputProcessor:
             **settings,
             logit_bias=dict(given.logit_bias),
             stop_token_ids=frozenset(given.stop_token_ids).union(eos_token_ids),
-            grammar=write_grammar(output_format, request.constraint),
+            grammar=build_grammar(output_format, request.constraint),
         )
         sampling.check_vocabulary(model.vocab_size)
         if sampling.grammar and given.ignore_eos:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.router.policy.request import ChildRequest, TokenDelta
-from crossfeed.cluster.tokenizer.chat.output_parser import OutputParser, ToolCallPiece
+from crossfeed.cluster.tokenizer.chat.output_parser import OutputParser, ToolCallDelta
 from crossfeed.cluster.tokenizer.detokenizer import Detokenizer, StopStrings
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.events import FinishReason, Logprobs
@@ -46,7 +46,7 @@ class OutputProcessor:
             if parent.output_format.calls or parent.output_format.reasoning
             else None
         )
-        self._stand_ins = parent.output_format.atoms.stand_ins
+        self._stand_ins = parent.output_format.special_tokens.stand_ins
         self._is_plain = not (parent.stop or self._parser) and request.sampling.logprobs is None
         self._position = 0
         self.num_tokens = 0
@@ -130,7 +130,7 @@ class OutputProcessor:
             self._position += sum(len(piece.arguments) + (piece.name is not None) for piece in parser.pieces)
             parser.pieces.clear()
 
-    def _call(self, piece: ToolCallPiece) -> pb.ToolCall:
+    def _call(self, piece: ToolCallDelta) -> pb.ToolCall:
         if piece.name is None:
             return pb.ToolCall(index=piece.number, arguments=piece.arguments)
         origin = self._origin

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.deployment.operations import RouterSection
 from crossfeed.cluster.router.policy.cache_index import CacheIndex
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.events import ReplicaLoad, RouterLoad

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.deployment.operations import RouterSection
 from crossfeed.cluster.router.policy.failover import Disconnect, Failover, FailoverHandler
 from crossfeed.cluster.router.policy.migration import Migrator
 from crossfeed.cluster.router.policy.poison_requests import PoisonDetector

@@ -100,11 +100,11 @@ class ChatFormat:
                 return f"{prompt}{block.start_tag}{block.end_tag}\n"
         return prompt
 
-    def reply_form(self, conversation: Conversation, prompt: str, text: TextConstraint) -> OutputFormat:
+    def output_format(self, conversation: Conversation, prompt: str, text: TextConstraint) -> OutputFormat:
         return OutputFormat(
-            atoms=self._special_tokens,
-            reasoning=self._reasoning_after(prompt),
-            calls=self._tool_parser if conversation.tools else None,
+            special_tokens=self._special_tokens,
+            reasoning_parser=self._reasoning_after(prompt),
+            tool_parser=self._tool_parser if conversation.tools else None,
             tools=conversation.required or conversation.tools,
             requires_call=bool(conversation.required),
             parallel_calls=conversation.parallel_calls,

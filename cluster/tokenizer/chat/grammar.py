@@ -12,29 +12,29 @@ from crossfeed.proto import inference_pb2 as pb
 _LINE_BREAKS = r"/\n{1,3}/?"  # that models write after reasoning, and before calls
 
 
-def text_under(constraint: pb.Constraint) -> TextConstraint:
+def text_constraint_of(constraint: pb.Constraint) -> TextConstraint:
     return {None: TextConstraint.FREE, "json_schema": TextConstraint.JSON}.get(
         constraint.WhichOneof("kind"), TextConstraint.EXACT
     )
 
 
-def write_grammar(output_format: OutputFormat, constraint: pb.Constraint) -> str:
+def build_grammar(output_format: OutputFormat, constraint: pb.Constraint) -> str:
     """Returns the grammar, or "" for unconstrained output. Raises RequestError; only compiling finds every error."""
     if not output_format.constrained:
         return ""
-    lark = LarkBuilder(output_format.atoms)
+    lark = LarkBuilder(output_format.special_tokens)
     try:
         content = _content_rule(lark, output_format, constraint)
     except RecursionError:
         raise RequestError("a tool's schema has too long a chain of references") from None
-    reasoning = output_format.reasoning
+    reasoning = output_format.reasoning_parser
     return lark.grammar(f"{reasoning.rule(lark)} {content}" if reasoning else content)
 
 
 def _content_rule(lark: LarkBuilder, output_format: OutputFormat, constraint: pb.Constraint) -> str:
     breaks = "" if output_format.text is TextConstraint.EXACT else _LINE_BREAKS
-    gap, call_gap = (breaks, "") if output_format.reasoning else ("", breaks)
-    if (parser := output_format.calls) is None:
+    gap, call_gap = (breaks, "") if output_format.reasoning_parser else ("", breaks)
+    if (parser := output_format.tool_parser) is None:
         return f"{gap} {_constraint_rule(lark, constraint)}"
     for tool in output_format.tools:
         check_references(f"the schema of tool {tool.name}", tool.parameters)

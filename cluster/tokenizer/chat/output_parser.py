@@ -26,9 +26,9 @@ class TextConstraint(Enum):
 class OutputFormat:
     """The parts that a request's output may have. Both the grammar and the parser are built from this."""
 
-    atoms: SpecialTokens = NO_SPECIAL_TOKENS
-    reasoning: ReasoningParser | None = None
-    calls: ToolParser | None = None
+    special_tokens: SpecialTokens = NO_SPECIAL_TOKENS
+    reasoning_parser: ReasoningParser | None = None
+    tool_parser: ToolParser | None = None
     tools: Sequence[ToolDefinition] = ()  # that the model may call
     requires_call: bool = False
     parallel_calls: bool = True
@@ -44,7 +44,7 @@ class OutputFormat:
         )
 
 
-class ToolCallPiece(NamedTuple):
+class ToolCallDelta(NamedTuple):
     number: int
     name: str | None  # in a call's first piece only
     arguments: str
@@ -55,7 +55,7 @@ class OutputParser:
 
     def __init__(self, output_format: OutputFormat) -> None:
         self._format = output_format
-        self._scanner = TagScanner(output_format.atoms)
+        self._scanner = TagScanner(output_format.special_tokens)
         self._text = ""
         self._incomplete_character = ""
         self._has_arguments = False
@@ -63,9 +63,9 @@ class OutputParser:
         self._steps = self._read()
         self.constrained = output_format.constrained
         self.reasoning = ""
-        self.pieces: list[ToolCallPiece] = []
+        self.pieces: list[ToolCallDelta] = []
         self.call_count = 0
-        self.thinking = bool(output_format.reasoning and output_format.reasoning.opened)
+        self.thinking = bool(output_format.reasoning_parser and output_format.reasoning_parser.opened)
         self.complete = False  # nothing may follow
 
     def push(self, text: str) -> str:
@@ -82,7 +82,7 @@ class OutputParser:
 
     def begin_call(self, name: str) -> ValueSchema:
         if not self.complete:
-            self.pieces.append(ToolCallPiece(self.call_count, name, ""))
+            self.pieces.append(ToolCallDelta(self.call_count, name, ""))
             self.call_count += 1
         self._has_arguments = False
         return ValueSchema.of(next((tool.parameters for tool in self._format.tools if tool.name == name), {}))
@@ -90,7 +90,7 @@ class OutputParser:
     def add_arguments(self, text: str) -> None:
         if text and not self.complete:
             self._has_arguments = True
-            self.pieces.append(ToolCallPiece(self.call_count - 1, None, self._scanner.plain(text)))
+            self.pieces.append(ToolCallDelta(self.call_count - 1, None, self._scanner.plain(text)))
 
     def end_call(self) -> None:
         if not self._has_arguments:
@@ -108,7 +108,7 @@ class OutputParser:
         self.reasoning += self._scanner.plain(text)
 
     def _read(self) -> ParseSteps[None]:
-        reasoning_parser, tool_parser, tag = self._format.reasoning, self._format.calls, None
+        reasoning_parser, tool_parser, tag = self._format.reasoning_parser, self._format.tool_parser, None
         with suppress(EOFError):
             if reasoning_parser:
                 # An unconstrained model sometimes starts its tool calls without closing its reasoning.
@@ -125,7 +125,7 @@ class OutputParser:
         return self._remainder_sink
 
     def _read_rest(self, tag: str | None) -> ParseSteps[None]:
-        scanner, tool_parser = self._scanner, self._format.calls
+        scanner, tool_parser = self._scanner, self._format.tool_parser
         start_tags = tool_parser.start_tags if tool_parser else ()
         while True:
             if tool_parser and tag in start_tags:

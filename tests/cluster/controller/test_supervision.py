@@ -15,7 +15,7 @@ from crossfeed.cluster.controller.state.failures import GroupFailure
 from crossfeed.cluster.controller.state.release import OlderModels
 from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.deployment.operations import Failures
+from crossfeed.cluster.deployment.operations import FailuresSection
 from crossfeed.cluster.planning.engine_spec import ModelFacts
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
@@ -60,7 +60,7 @@ def failure_of(monkeypatch, *scripts):
         return future
 
     group.rpc = rpc
-    limits = Failures(timeout=1.0, step_timeout=100.0)
+    limits = FailuresSection(timeout=1.0, step_timeout=100.0)
     with pytest.raises(GroupFailure) as failure:
         asyncio.run(
             health_check.supervise(group, lambda: limits, lambda rank, heartbeat: received.append(heartbeat))

@@ -11,8 +11,8 @@ def parse(text):
 
 def test_eplb_applies_only_to_the_role_with_expert_parallelism():
     deployment = parse("decode: {ranks: 2, all_to_all: DeepEP, fp8_dispatch: true}\nexperts: {redundant: 2}")
-    assert deployment.decode.expert_settings(deployment.experts) == ExpertOptions("deepep", True, redundant=2)
-    assert deployment.prefill.expert_settings(deployment.experts) == ExpertOptions()
+    assert deployment.decode.expert_options(deployment.experts) == ExpertOptions("deepep", True, redundant=2)
+    assert deployment.prefill.expert_options(deployment.experts) == ExpertOptions()
 
 
 @pytest.mark.parametrize(

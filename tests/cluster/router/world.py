@@ -5,7 +5,7 @@ from collections import deque
 from functools import partial
 from itertools import count
 
-from crossfeed.cluster.deployment.routing import RouterSection
+from crossfeed.cluster.deployment.operations import RouterSection
 from crossfeed.core.errors import RequestError
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel

@@ -36,7 +36,7 @@ REQUIRED = {"tools": TOOLS, "tool_mode": pb.TOOL_MODE_REQUIRED}
 
 
 def tool_parser(output_format: OutputFormat):
-    return output_format.calls
+    return output_format.tool_parser
 
 
 class ChatModel:
@@ -128,7 +128,7 @@ def test_reasoning_text_and_calls_are_told_apart(model):
 
 def test_every_two_way_split_of_the_text_gives_the_whole_parse(model):
     form = model.request(tools=TOOLS).output_format
-    text = form.atoms.spell(f"{model.thought}A <b.\n{model.family.calls}")
+    text = form.special_tokens.spell(f"{model.thought}A <b.\n{model.family.calls}")
     for cut in range(len(text)):
         parser = OutputParser(form)
         shown = parser.push(text[:cut]) + parser.push(text[cut:]) + parser.flush()
