@@ -23,7 +23,15 @@ from crossfeed.cluster.traces.files import read_trace
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.kv_cache.page_hash import page_hashes
 from crossfeed.core.kv_cache.page_pool import PagePool
-from crossfeed.core.protocol.events import Admitted, EngineOutputs, Event, Finished, FinishReason, ReplicaLoad, TokenOutput
+from crossfeed.core.protocol.events import (
+    Admitted,
+    EngineOutputs,
+    Event,
+    Finished,
+    FinishReason,
+    ReplicaLoad,
+    TokenOutput,
+)
 from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.core.protocol.router_sessions import RouterSessions

@@ -10,7 +10,7 @@ from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.devices import choose_devices
 from crossfeed.cluster.planning.engine_spec import DraftFacts, EngineSpec, ModelFacts, digest, resolve_spec
 from crossfeed.cluster.ray_utils import in_thread
-from crossfeed.cluster.router.frontend.input_processor import generation_defaults
+from crossfeed.cluster.tokenizer.generation_config import generation_defaults
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.roles import Role

@@ -36,7 +36,9 @@ def control(
         ) as server:
             log.info("Routers can join at %s", server.address)
             watching = [server.watch_file(watched, load)] if watched else []
-            await run_until_first_completes(server.controller.run(), StopSignals().requested.wait(), *watching)
+            await run_until_first_completes(
+                server.controller.run(), StopSignals().requested.wait(), *watching
+            )
             log.info("Stopping. The groups go on serving, and the next controller adopts them")
 
     with joined_ray(ray_address, cluster):

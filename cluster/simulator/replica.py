@@ -5,8 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
+from crossfeed.core.protocol.events import (
+    Event,
+    Finished,
+    KVEvents,
+    KVTransferMessage,
+    ReplicaUpdate,
+    TokenOutput,
+    Transferred,
+)
 from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
-from crossfeed.core.protocol.events import Event, Finished, KVEvents, KVTransferMessage, ReplicaUpdate, TokenOutput, Transferred
 from crossfeed.core.protocol.request import Cancel, Command, DisaggMode, EngineRequest
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 

@@ -115,7 +115,7 @@ class KVEvent(NamedTuple):
 
 
 class EngineOutputs(NamedTuple):
-    """One report from an engine to its server. Events and cache changes are each in the order in which they happened."""
+    """One report from an engine to its server. Events are in order, and so are cache changes."""
 
     events: Sequence[Event] = ()
     load: ReplicaLoad | None = None  # None if it has not changed

@@ -1,4 +1,4 @@
-"""Engines behind a real router, over real gRPC and NIXL. Those in this process let a test drop or repeat their messages."""
+"""Engines behind a real router, over real gRPC and NIXL. A test can drop or repeat in-process messages."""
 
 import asyncio
 import json

@@ -49,10 +49,10 @@ def test_a_grammar_holds_across_the_handoff_and_from_any_token_of_its_output(run
         assert rig.rank("decode").prefill_tokens == 0
         whole = best_code(reference, PROMPT)
         for sent in range(1, len(whole)):
-            assert await rig.generate(PROMPT, 20, answer=whole[:sent], **CODE) == whole[sent:]
+            assert await rig.generate(PROMPT, 20, output_ids=whole[:sent], **CODE) == whole[sent:]
         options = {"temperature": 2, "top_k": 3, "frequency_penalty": 1, "seed": 5, **CODE}
         drawn = await rig.generate(PROMPT, 20, **options)
-        assert await rig.generate(PROMPT, 20, answer=drawn[:5], **options) == drawn[5:]
+        assert await rig.generate(PROMPT, 20, output_ids=drawn[:5], **options) == drawn[5:]
         assert await rig.generate(PROMPT, 4, grammar='start: "ab"') == [*spell("ab"), EOS, EOS]
 
     run(scenario)
@@ -90,8 +90,8 @@ def test_a_grammar_that_fails_or_compiles_slowly_harms_no_other_request(run, ref
         slow = asyncio.create_task(check_code(rig, reference, PROMPT))
         await asyncio.gather(
             refused(rig, grammar="start: ("),
-            refused(rig, grammar='start: "ab"', answer=spell("b")),
-            refused(rig, grammar='start: "ab"', answer=spell("abb")),
+            refused(rig, grammar='start: "ab"', output_ids=spell("b")),
+            refused(rig, grammar='start: "ab"', output_ids=spell("abb")),
             rig.serve(reference, PROMPT),
         )
         assert not slow.done()

@@ -45,7 +45,7 @@ def check_steps(folder, layout):
     import triton
 
     limits, pages = SchedulerLimits(16, 512, max_running=24, max_step_tokens=200), 400
-    model = Checkpoint(folder).load("bfloat16", CUDA.device, SingleRank(), part=own_part(layout)[0])
+    model = Checkpoint(folder).load("bfloat16", CUDA.device, SingleRank(), parallel=own_part(layout)[0])
     runner = DriverRunner(model, StatePool(StateLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
     buckets = graph_buckets(limits.max_running)
     warm_up(runner, ranks=1)

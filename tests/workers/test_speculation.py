@@ -44,7 +44,7 @@ def test_every_sampling_option_gives_the_same_output_from_prefill_to_decode(
     prompts = [random_prompt(9 + 2 * seed, seed) for seed in range(len(OPTIONS))]
 
     async def answer(rig, seed, sent=()):
-        with rig.open(prompts[seed], 20, answer=sent, seed=seed, **OPTIONS[seed]) as stream:
+        with rig.open(prompts[seed], 20, output_ids=sent, seed=seed, **OPTIONS[seed]) as stream:
             return await rig.read(stream)
 
     async def scenario():

@@ -20,7 +20,7 @@ OnEnd = Callable[[ReadResult], None]
 
 
 class Read(NamedTuple):
-    """Pages to read from another replica. It cannot be cancelled: until `on_end` is called, it may write to its targets at any time."""
+    """Pages to read from another replica. It cannot be cancelled, and may write its targets until `on_end`."""
 
     origin: Origin
     source_pages: Sequence[int]

@@ -60,7 +60,7 @@ def coalesce_small_ranges(
 
 
 def copy_ranges(source: Tensor, target: Tensor, ranges: list[ByteRange]) -> None:
-    """Copies between flat uint8 tensors. All ranges of one length take one call, on windows that begin at every word."""
+    """Copies between flat uint8 tensors. Ranges of one length take one call, on windows at every word."""
     word = math.gcd(8, len(source), len(target), *(number for r in ranges for number in r))
     source, target = source.view(_WORDS[word]), target.view(_WORDS[word])
     by_length = defaultdict(list)

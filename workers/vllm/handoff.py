@@ -63,7 +63,7 @@ class VllmKVSender:
             self._freeing.add(vllm_id)
 
     def end_leases(self) -> None:
-        """Expires freed leases before each step, since a heartbeat from decode can renew a lease. vLLM has no API for it."""
+        """Expires freed leases before each step, since decode's heartbeat can renew one. vLLM has no API for it."""
         self._freeing = {vllm_id for vllm_id in self._freeing if vllm_id in self._scheduler.requests}
         for vllm_id in self._freeing:
             self._scheduler.connector.connector_scheduler._reqs_need_send[vllm_id] = time.perf_counter()

@@ -50,7 +50,10 @@ async def supervise(
 
 
 async def _poll_heartbeats(
-    group: Group, rank: int, limits: Callable[[], FailuresSection], on_heartbeat: Callable[[int, Heartbeat], None]
+    group: Group,
+    rank: int,
+    limits: Callable[[], FailuresSection],
+    on_heartbeat: Callable[[int, Heartbeat], None],
 ) -> RankFailure:
     while True:
         asked_at = time.monotonic()

@@ -14,8 +14,8 @@ from crossfeed.cluster.router.policy.failover import Disconnect
 from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry
 from crossfeed.core.protocol import wire
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, token_metadata
-from crossfeed.core.protocol.heartbeat import HeartbeatTimer
 from crossfeed.core.protocol.events import ReplicaUpdate, RouterLoad
+from crossfeed.core.protocol.heartbeat import HeartbeatTimer
 from crossfeed.core.protocol.request import Command
 from crossfeed.proto import replica_pb2 as pb
 from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
@@ -101,7 +101,9 @@ class ReplicaClient:
     def close(self) -> None:
         self._meter.remove()
 
-    async def _updates(self, call: AsyncIterable[pb.ReplicaUpdate]) -> AsyncIterator[tuple[ReplicaUpdate, float]]:
+    async def _updates(
+        self, call: AsyncIterable[pb.ReplicaUpdate]
+    ) -> AsyncIterator[tuple[ReplicaUpdate, float]]:
         async for message in call:
             self._heartbeat.end()
             self.error = ""

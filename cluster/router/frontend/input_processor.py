@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from crossfeed.cluster.router.frontend.grammar_checker import GrammarChecker
@@ -14,12 +13,12 @@ from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.chat.conversation import read_conversation
-from crossfeed.cluster.tokenizer.chat.grammar import text_constraint_of, build_grammar
+from crossfeed.cluster.tokenizer.chat.grammar import build_grammar, text_constraint_of
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
 from crossfeed.cluster.tokenizer.detokenizer import check_stop_strings
+from crossfeed.cluster.tokenizer.generation_config import generation_defaults
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
-from crossfeed.core.errors import RequestError, SetupError
-from crossfeed.core.files import read_json
+from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.request import contains, extremes, pack
 from crossfeed.core.protocol.sampling import (
     MAX_LOGIT_BIASES,
@@ -44,15 +43,6 @@ _PLAIN_FIELDS = (
     "logprobs",
     "prompt_logprobs",
 )
-# From the keys of generation_config.json to the fields of `SamplingParams`.
-_DEFAULTS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
 _MAX_TIMESTAMP = 2**35  # well within what a date can hold
 _COPIED_TOKENS_PER_BYTE = 32
 
@@ -168,23 +158,6 @@ def input_bytes(inputs: Sequence[PromptInput], resume: pb.Resume | None) -> int:
         else:
             size += each.ByteSize()
     return size
-
-
-def generation_defaults(folder: Path) -> dict[str, Any]:
-    """Reads a checkpoint's sampling defaults, named as in `SamplingParams`. Raises SetupError."""
-    path = folder / "generation_config.json"
-    config = read_json(path, optional=True)
-    defaults = {ours: config[theirs] for theirs, ours in _DEFAULTS.items() if config.get(theirs) is not None}
-    if config.get("do_sample") is False:
-        defaults["temperature"] = 0
-    for name, value in defaults.items():
-        if type(value) not in ((int,) if name in ("top_k", "max_tokens") else (int, float)):
-            raise SetupError(f"{path}: {value!r} is not a valid {name}")
-    try:
-        SamplingParams(**{"max_tokens": 1, **defaults})
-    except RequestError as error:
-        raise SetupError(f"{path}: {error}") from None
-    return defaults
 
 
 def _check_sizes(request: PromptInput, n: int) -> None:

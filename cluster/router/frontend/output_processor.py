@@ -43,7 +43,7 @@ class OutputProcessor:
         self._stops = StopStrings(parent.stop)
         self._parser = (
             OutputParser(parent.output_format)
-            if parent.output_format.calls or parent.output_format.reasoning
+            if parent.output_format.tool_parser or parent.output_format.reasoning_parser
             else None
         )
         self._stand_ins = parent.output_format.special_tokens.stand_ins

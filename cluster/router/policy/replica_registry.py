@@ -92,7 +92,9 @@ class ReplicaEntry:
         self.isolated += isolated
         own = self.own
         self.own = RouterLoad(
-            own.requests + requests, own.prompt_tokens + prompt_tokens, own.poison_candidates + poison_candidates
+            own.requests + requests,
+            own.prompt_tokens + prompt_tokens,
+            own.poison_candidates + poison_candidates,
         )
         if requests > 0:
             self._recent_tokens += prompt_tokens

@@ -78,7 +78,9 @@ class Attempt:
         return self.decode
 
     def uses(self, group: GroupEntry) -> bool:
-        return any(replica and replica.group is group for replica in (self.prefill, self.decode, self.prefix_peer))
+        return any(
+            replica and replica.group is group for replica in (self.prefill, self.decode, self.prefix_peer)
+        )
 
 
 @dataclass(slots=True, eq=False)

@@ -16,8 +16,20 @@ from crossfeed.cluster.router.policy.request import Attempt, ChildRequest
 from crossfeed.cluster.router.policy.request_table import RequestTable
 from crossfeed.cluster.router.policy.routing_policy import RoutingPolicy
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
+from crossfeed.core.protocol.events import (
+    Admitted,
+    Failed,
+    Finished,
+    FinishReason,
+    KVTransferMessage,
+    NonFiniteLogits,
+    Notice,
+    PromptLogprobs,
+    ReplicaUpdate,
+    TokenOutput,
+    Transferred,
+)
 from crossfeed.core.protocol.heartbeat import TrafficReport
-from crossfeed.core.protocol.events import Admitted, Failed, Finished, FinishReason, KVTransferMessage, NonFiniteLogits, Notice, PromptLogprobs, ReplicaUpdate, TokenOutput, Transferred
 from crossfeed.core.protocol.request import Command, ResendCache
 from crossfeed.core.protocol.roles import GroupState, Role
 
@@ -191,14 +203,21 @@ class RouterCore:
                 table.end(request, RequestError(message, code))
 
     def _on_kv_message(
-        self, request: ChildRequest, attempt: Attempt, sender: ReplicaEntry, message: KVTransferMessage, now: float
+        self,
+        request: ChildRequest,
+        attempt: Attempt,
+        sender: ReplicaEntry,
+        message: KVTransferMessage,
+        now: float,
     ) -> None:
         """Decode is chosen at prefill's first message for it, so that it reserves no pages for a queued prompt."""
         if sender is attempt.prefill and not attempt.prefix_peer:
             attempt.offered_at = now
             if attempt.decode is None:
                 if (decode := self._policy.route_decode(sender, attempt.prefix)) is None:
-                    return self._failover.fail_over(request, "replica", "no decode replica is left to take it", now)
+                    return self._failover.fail_over(
+                        request, "replica", "no decode replica is left to take it", now
+                    )
                 self._table.start_decode(request, attempt, decode.replica)
         self._table.relay(attempt, sender, message)
 

@@ -204,7 +204,9 @@ class Chaos:
             expected = undisturbed(request.prompt, request.sampling)
             assert request.output_ids == expected[: len(request.output_ids)]
             if request.sampling.logprobs is not None:
-                assert [-entry.chosen for entry in request.logprobs] == request.output_ids[request.num_resumed :]
+                assert [-entry.chosen for entry in request.logprobs] == request.output_ids[
+                    request.num_resumed :
+                ]
             if request in self.abandoned:
                 continue
             assert self.world.times_ended[request] == 1

@@ -120,7 +120,7 @@ def test_a_cluster_scaled_to_zero_is_ready_and_holds_what_its_queue_takes(start_
     async def scenario():
         async with routing(view) as dispatcher:
             rejections, timed = metric("rejected_requests_total"), metric("queue_seconds_count")
-            with dispatcher.open([request := new_request()]) as stream:
+            with dispatcher.open([new_request()]) as stream:
                 with pytest.raises(RequestError) as refusal, dispatcher.open([new_request()]):
                     pass
                 assert refusal.value.code is ErrorCode.RESOURCE_EXHAUSTED and refusal.value.retry_seconds

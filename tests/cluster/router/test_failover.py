@@ -174,7 +174,9 @@ def test_a_crash_that_names_no_request_costs_two_busy_groups(groups, replicas, o
     world = world_with(*groups, replicas=replicas, engine=engine)
     requests = [world.open([first, *PROMPT], max_tokens=90) for first in (*range(12), 49, *range(12, 29))]
     poison = requests.pop(12)
-    replace_lost_groups(world, lambda: all(f.outcome for f in [poison, *requests]), replicas=replicas, **engine)
+    replace_lost_groups(
+        world, lambda: all(f.outcome for f in [poison, *requests]), replicas=replicas, **engine
+    )
     assert (poison.outcome.code, world.crashes) == (ErrorCode.INTERNAL, 2)
     assert sum(request.failovers > 0 for request in requests) > 8
     finish(world, *requests)
@@ -206,7 +208,9 @@ def test_only_the_streams_of_a_replica_that_crashed_are_isolated(loss, num_isola
     there = [request for request in requests if request.decode_replica == lost.name]
     world.kill(world.node(lost.name))
     core.on_disconnect(lost, "gone", world.now, loss)
-    assert [request for request in requests if request.needs_isolation] == there[:num_isolated] and len(there) == 6
+    assert [request for request in requests if request.needs_isolation] == there[:num_isolated] and len(
+        there
+    ) == 6
     world.add_group("decode-0", **BUSY)
     finish(world, *requests)
 
@@ -310,9 +314,7 @@ def test_a_stream_with_non_finite_logits_on_two_groups_is_failed_whoever_ran_bes
     core = world.cores[0]
     for _ in range(2):
         world.run(until=lambda: poison.attempt and core._registry.replicas["decode-0/0"].connected)
-        core.on_update(
-            poison.attempt.decode, ReplicaUpdate([NonFiniteLogits(poison.attempt.id)]), world.now
-        )
+        core.on_update(poison.attempt.decode, ReplicaUpdate([NonFiniteLogits(poison.attempt.id)]), world.now)
         world.kill(world.node("decode-0/0"))
         world.run()
         assert not any(request.lost_groups for request in others)
@@ -340,7 +342,12 @@ def test_a_draining_groups_streams_move_a_few_at_a_time():
     world.run(until=lambda: not world.behind and world.cores[0]._registry.count("m", Role.DECODE) == 2)
     world.change("decode-0", state=GroupState.DRAINING)
     for moved in (4, 8, 10):
-        world.run(until=lambda: not world.behind and all(request.attempt.status is AttemptStatus.DECODING for request in requests))
+        world.run(
+            until=lambda: (
+                not world.behind
+                and all(request.attempt.status is AttemptStatus.DECODING for request in requests)
+            )
+        )
         assert sum(request.decode_replica == "decode-1/0" for request in requests) == moved
         world.pass_time(0.1)
     finish(world, *requests)

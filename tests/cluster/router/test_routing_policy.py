@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from crossfeed.cluster.router.policy.cache_index import Prefix
-from crossfeed.cluster.router.policy.scoring import COMPUTE_WEIGHT, pick
 from crossfeed.cluster.router.policy.replica_registry import GroupEntry, GroupSpec
+from crossfeed.cluster.router.policy.scoring import COMPUTE_WEIGHT, pick
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.events import ReplicaLoad, ReplicaUpdate, RouterLoad
 from crossfeed.core.protocol.roles import GroupState, Role
@@ -195,7 +195,11 @@ def test_with_no_groups_requests_are_held_and_reported():
 def test_the_time_to_the_first_token_is_split_into_its_parts():
     world = world_with("prefill-0", "decode-0")
     request = world.open(PROMPT)
-    for seconds, until in [(1, lambda: request.attempt.admitted_at), (2, lambda: request.output_ids), (4, None)]:
+    for seconds, until in [
+        (1, lambda: request.attempt.admitted_at),
+        (2, lambda: request.output_ids),
+        (4, None),
+    ]:
         world.pass_time(seconds)
         world.run(until)
     assert request.ttft == (1, 2, 4)

@@ -6,10 +6,10 @@ from functools import partial
 from itertools import count
 
 from crossfeed.cluster.deployment.operations import RouterSection
-from crossfeed.core.errors import RequestError
-from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.router_core import RouterCore
+from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol import wire
 from crossfeed.core.protocol.events import CacheTier, RouterLoad
 from crossfeed.core.protocol.roles import Capability, GroupState, Role
@@ -293,4 +293,6 @@ class World:
 def check_output(request):
     assert request.outcome in ("stop", "length"), request.outcome
     assert request.output_ids == undisturbed(request.prompt, request.sampling, request.model_id)
-    assert request.outcome == ("stop" if request.output_ids[-1] in request.sampling.stop_token_ids else "length")
+    assert request.outcome == (
+        "stop" if request.output_ids[-1] in request.sampling.stop_token_ids else "length"
+    )

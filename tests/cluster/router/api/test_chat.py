@@ -12,7 +12,7 @@ import psutil
 import pydantic
 import pytest
 
-from crossfeed.cluster.router.frontend.input_processor import generation_defaults
+from crossfeed.cluster.tokenizer.generation_config import generation_defaults
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
 from crossfeed.proto import inference_pb2 as pb
