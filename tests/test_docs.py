@@ -1,4 +1,4 @@
-"""Every relative link, anchor and source path in the README, the changelog and docs/ resolves."""
+"""Every relative link, anchor, source path and name in the README, the changelog and docs/ resolves."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FOLDERS = "benchmarks|client|cluster|core|docker|docs|examples|helm|models|proto|scripts|sdk|tests|workers"
+# An example, and programs.
+NOT_IN_THE_SOURCE = {"top_a", "chromium", "git", "iproute2", "micromamba", "strace", "venv"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -41,3 +43,14 @@ def test_source_paths_exist(page):
     paths += re.findall(r"(?<![\w./-])\w[\w/]*/\w+\.py\b", code)
     paths += [f"benchmarks/{name}.py" for name in re.findall(r"\bbenchmarks\.(\w+)", code)]
     assert sorted({path for path in paths if not (ROOT / path).exists()}) == []
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "development.md", "models.md"])
+def test_source_names_exist(name):
+    """The pages for contributors name classes and functions, which a rename must not leave behind."""
+    folders = ("cluster", "core", "models", "proto", "sdk", "tests/contract", "tests/support", "workers")
+    sources = [ROOT / "tests/test_layering.py", *(p for f in folders for p in (ROOT / f).rglob("*.py"))]
+    known = {word for path in sources for word in re.findall(r"\w+", path.read_text())}
+    names = re.findall(r"`([\w.]+)(?:=\w+)?`", prose(ROOT / "docs" / name))
+    words = {word for dotted in names for word in re.findall(r"\w+", dotted)}
+    assert sorted(words - known - NOT_IN_THE_SOURCE) == []
