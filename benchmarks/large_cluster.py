@@ -24,7 +24,7 @@ from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.controller.view import build_view, describe_links
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.planning.gpus import find_gpu
 from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.cluster.simulator.estimate import Estimated

@@ -195,7 +195,7 @@ class LayerLoad(NamedTuple):
     work: NDArray[np.float64]  # [ranks]: the same tokens, by where they went
 
 
-ExpertTally = Mapping[int, LayerLoad]  # by the layer's number: the tokens that one rank has routed
+ExpertLoadCounts = Mapping[int, LayerLoad]  # by the layer's number: the tokens that one rank has routed
 
 
 class RecentLoad:
@@ -204,7 +204,7 @@ class RecentLoad:
     def __init__(self) -> None:
         self._layers: dict[int, LayerLoad] = {}
 
-    def add(self, counts_by_rank: Iterable[ExpertTally | None]) -> ExpertReport | None:
+    def add(self, counts_by_rank: Iterable[ExpertLoadCounts | None]) -> ExpertReport | None:
         """Adds what each rank has counted since it was last asked. None if no rank has experts."""
         for counts in counts_by_rank:
             for number, new in (counts or {}).items():

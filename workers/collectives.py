@@ -86,9 +86,9 @@ def open_store(host: str) -> TCPStore:
 def prepare_for_peers(config: RankConfig, platform: Platform) -> None:
     """Checks shared memory and configures NCCL. Either engine calls it before it forms a process group."""
     check_shared_memory(
-        platform, sum(info.host == config.surveys[config.rank].host for info in config.surveys)
+        platform, sum(info.host == config.devices[config.rank].host for info in config.devices)
     )
-    if len({info.device for info in config.surveys}) < len(config.surveys):
+    if len({info.device for info in config.devices}) < len(config.devices):
         # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
 

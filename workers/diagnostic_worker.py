@@ -9,7 +9,11 @@ from crossfeed.core.model_options import AllToAllBackend
 from crossfeed.models.parallel.all_to_all import DispatchConfig
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.parallel.contract import check_contract
-from crossfeed.models.parallel.node_capabilities import NodeCapabilities, gather_node_capabilities, survey
+from crossfeed.models.parallel.node_capabilities import (
+    NodeCapabilities,
+    detect_node_capabilities,
+    gather_node_capabilities,
+)
 from crossfeed.models.platform import PLATFORMS
 from crossfeed.workers.collectives import join_group, keep_on_loopback_if_local, open_store
 from crossfeed.workers.transfer.agent import Agent
@@ -30,9 +34,9 @@ class DiagnosticWorker:
         keep_on_loopback_if_local(self._address)
         torch.set_num_threads(1)
 
-    def survey(self) -> tuple[DeviceInfo, NodeCapabilities]:
+    def device_info(self) -> tuple[DeviceInfo, NodeCapabilities]:
         self._platform.check_available()
-        self._capabilities = survey(self._platform, self._backend)
+        self._capabilities = detect_node_capabilities(self._platform, self._backend)
         return DeviceInfo(os.getpid(), self._address, device=self._capabilities.device), self._capabilities
 
     def offer_probe(self) -> bytes:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import psutil
 import ray
 
-from crossfeed.core.eplb import ExpertTally
+from crossfeed.core.eplb import ExpertLoadCounts
 from crossfeed.core.gc_tuning import freeze_gc_after
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.roles import Role
@@ -42,7 +42,7 @@ class Rank:
         self._server: ReplicaServer | None = None
         self._failure: RankError | None = None
 
-    def survey(self) -> DeviceInfo:
+    def device_info(self) -> DeviceInfo:
         from crossfeed.models.platform import CPU
 
         cores = len(os.sched_getaffinity(0))
@@ -107,13 +107,13 @@ class Rank:
         """Acknowledges a role. An engine serves prefill and decode alike, so nothing changes here."""
         return role
 
-    def pulse(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         if self._failure:
             raise self._failure
-        return self._worker.pulse()
+        return self._worker.heartbeat()
 
-    def expert_tally(self) -> ExpertTally | None:
-        return self._worker.expert_tally()
+    def take_expert_load(self) -> ExpertLoadCounts | None:
+        return self._worker.take_expert_load()
 
 
 def _set_gloo_interface(address: str) -> None:

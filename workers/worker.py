@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from crossfeed.core.eplb import ExpertTally
+from crossfeed.core.eplb import ExpertLoadCounts
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.workers.engine import Engine
@@ -32,7 +32,7 @@ class RankConfig(NamedTuple):
 
     rank: int
     layout: Layout
-    surveys: Sequence[DeviceInfo]  # of the group's ranks, in order
+    devices: Sequence[DeviceInfo]  # of the group's ranks, in order
     rendezvous: Rendezvous | None  # None in a group of one rank
     threads: int
     sharers: int  # the ranks, of any group, that are starting on this device
@@ -49,7 +49,7 @@ class EngineInfo(NamedTuple):
     max_step_tokens: int = 0
     kv_bytes_per_token: float = 0  # over all of a replica's ranks
     lookahead: int = 0  # tokens after a page that its hash covers too
-    lends_prefixes: bool = False  # whether it serves and makes peer prefix fetches
+    supports_peer_fetch: bool = False  # whether it serves and makes peer prefix fetches
 
 
 class Probe(NamedTuple):
@@ -88,9 +88,9 @@ class Worker(Protocol):
 
     def loaded_bytes(self) -> int: ...
 
-    def pulse(self) -> Heartbeat: ...
+    def heartbeat(self) -> Heartbeat: ...
 
-    def expert_tally(self) -> ExpertTally | None:
+    def take_expert_load(self) -> ExpertLoadCounts | None:
         """The tokens that this rank has routed to each expert since the last call."""
 
 

@@ -48,7 +48,7 @@ def check(
     if gpu_spec and deployment.engine != "native":
         raise SetupError("--gpu works only for engine: native; vLLM measures its memory as it starts")
 
-    from crossfeed.cluster.planning.engine_spec import resolve_spec
+    from crossfeed.cluster.planning.engines import resolve_spec
     from crossfeed.cluster.planning.memory_estimate import estimate_memory
     from crossfeed.cluster.planning.native_spec import NativeEngineSpec
 

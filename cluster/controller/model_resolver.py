@@ -8,7 +8,8 @@ import ray
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.devices import choose_devices
-from crossfeed.cluster.planning.engine_spec import DraftFacts, EngineSpec, ModelFacts, digest, resolve_spec
+from crossfeed.cluster.planning.engine_spec import DraftFacts, EngineSpec, ModelFacts, digest
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.cluster.tokenizer.generation_config import generation_defaults
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer

@@ -15,7 +15,8 @@ from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.store import LeaseLost, PersistedState, StateStore
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import EngineSpec, digest, resolve_spec
+from crossfeed.cluster.planning.engine_spec import EngineSpec, digest
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, TOKEN_VARIABLE, has_token, join_address

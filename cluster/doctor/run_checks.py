@@ -75,7 +75,7 @@ class _Checks:
 
     def findings(self) -> Iterator[Finding]:
         self._devices, self._capabilities = zip(
-            *self._wait([actor.survey.remote() for actor in self._actors]), strict=True
+            *self._wait([actor.device_info.remote() for actor in self._actors]), strict=True
         )
         for rank in self._first_ranks:
             ranks_there = self._nodes.count(self._nodes[rank])

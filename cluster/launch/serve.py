@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NoReturn
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.launch.ray_runtime import embedded_ray, joined_ray
 from crossfeed.cluster.launch.router_subprocess import RouterProcess
-from crossfeed.cluster.planning.engine_spec import EngineSpec, resolve_spec
+from crossfeed.cluster.planning.engine_spec import EngineSpec
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.router.settings import RouterSettings
 from crossfeed.cluster.signals import StopSignals, run_until_first_completes
 from crossfeed.core.errors import SetupError

@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 
 from pydantic import BaseModel
 
-from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.protocol.roles import Capability, Role
 from crossfeed.workers.worker import WorkerSettings
 
@@ -54,7 +53,7 @@ class EngineSpec(Protocol):
     def fetch(self) -> None:
         """Downloads the weights to this machine, and checks them against the config."""
 
-    def host_settings(self, role: Role, kind: str) -> WorkerSettings:
+    def worker_settings(self, role: Role, kind: str) -> WorkerSettings:
         """Returns the workers' settings for a group with that role's layout, on cpu or cuda."""
 
     def rank_weight_bytes(self, role: Role) -> int:
@@ -65,18 +64,6 @@ class EngineSpec(Protocol):
 
     def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int | None:
         """Returns each rank's number of KV pages, or None if the engine sizes its own cache."""
-
-
-def resolve_spec(deployment: Deployment) -> EngineSpec:
-    """Resolves a deployment from the config alone, so that a bad one is refused before the download."""
-    # These import torch, which takes seconds.
-    from crossfeed.cluster.planning import native_spec, vllm_spec
-
-    return (
-        vllm_spec.resolve_spec(deployment)
-        if deployment.engine == "vllm"
-        else native_spec.resolve_spec(deployment)
-    )
 
 
 def digest(value: object) -> str:

@@ -58,7 +58,7 @@ class NativeEngineSpec:
             complete_draft(self.draft, self.deployment)
         complete_checkpoint(self.checkpoint, self.location, self.deployment.revision)
 
-    def host_settings(self, role: Role, kind: str) -> NativeSettings:
+    def worker_settings(self, role: Role, kind: str) -> NativeSettings:
         limits = self.scheduler_limits(PLATFORMS[kind])
         timeout = self.deployment.failures.transfer_timeout
         return NativeSettings(

@@ -14,7 +14,7 @@ from crossfeed.models.checkpoint import Location, fetch_config, fetch_weights
 from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG
 from crossfeed.models.checkpoint.hub import remember_revision
 from crossfeed.workers.vllm import arguments
-from crossfeed.workers.vllm.settings import VllmSettings, check_installed
+from crossfeed.workers.vllm.factory import VllmWorkerFactory, check_installed
 
 _AUTO_FIT = -1  # as max_model_len: the model's context, or what the KV cache holds if that is less
 _UNBOUNDED = 2**31 - 1
@@ -32,7 +32,7 @@ class VllmEngineSpec:
         fetch_weights(self._location, recheck)
         remember_revision(self._location, self.deployment.revision)
 
-    def host_settings(self, role: Role, kind: str) -> VllmSettings:
+    def worker_settings(self, role: Role, kind: str) -> VllmWorkerFactory:
         deployment, group = self.deployment, self._group(role)
         limits, cache = deployment.limits, deployment.cache
         ours = {
@@ -43,7 +43,7 @@ class VllmEngineSpec:
             "block_size": cache.page_size,
             "enable_prefix_caching": None if cache.prefix_caching else False,  # on, if the model allows it
         }
-        return VllmSettings(
+        return VllmWorkerFactory(
             self._location,
             kind,
             self.facts.eos_token_ids,
@@ -112,7 +112,7 @@ def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
     )
     spec = VllmEngineSpec(deployment, facts)
     for role in Role:
-        spec.host_settings(role, "cpu" if deployment.device == "cpu" else "cuda")
+        spec.worker_settings(role, "cpu" if deployment.device == "cpu" else "cuda")
     return spec
 
 

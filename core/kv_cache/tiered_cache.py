@@ -39,7 +39,7 @@ class Fill(NamedTuple):
     ring: int | None
 
 
-class Lent(NamedTuple):
+class PinnedPrefix(NamedTuple):
     """A prefix that is pinned for a peer to read."""
 
     pages: list[int]
@@ -155,15 +155,15 @@ class TieredPrefixCache:
         self._copy(Copy(False, pages, rings, partial(self._end_load, hit, fill, on_end)))
         return fill
 
-    def lend(self, hit: PrefixHit, with_ring: bool) -> Lent:
+    def pin_prefix(self, hit: PrefixHit, with_ring: bool) -> PinnedPrefix:
         """Pins a hit, which must be on the device, for a peer to read."""
         self.pool.share(hit.pages)
         ring = self.snapshots.find(hit.hashes[-1]) if with_ring and hit.hashes else None
         if ring is not None:
             self.snapshots.pinned[ring] += 1
-        return Lent(hit.pages, ring)
+        return PinnedPrefix(hit.pages, ring)
 
-    def take_back(self, pinned: Lent) -> None:
+    def unpin_prefix(self, pinned: PinnedPrefix) -> None:
         self.pool.release(pinned.pages)
         if pinned.ring is not None:
             self.snapshots.pinned[pinned.ring] -= 1

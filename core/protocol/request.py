@@ -70,7 +70,7 @@ class EngineRequest:
     disagg_mode: DisaggMode = DisaggMode.WHOLE
     priority: int = 0  # higher goes first
     cache_salt: bytes = b""  # prefixes are shared only among requests with the same salt
-    borrow_below: int = 0  # if fewer tokens than this are cached here, the prefix is fetched from a peer
+    peer_fetch_below: int = 0  # if fewer tokens than this are cached here, the prefix is fetched from a peer
 
     def check_vocabulary(self, vocab_size: int) -> None:
         check_token_ids("the prompt", extremes(self.tokens), vocab_size)

@@ -111,7 +111,7 @@ def _encode_request(request: EngineRequest) -> pb.EngineRequest:
         disagg_mode=request.disagg_mode,
         priority=request.priority,
         cache_salt=request.cache_salt,
-        peer_fetch_below=request.borrow_below,
+        peer_fetch_below=request.peer_fetch_below,
     )
 
 

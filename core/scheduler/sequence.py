@@ -46,7 +46,7 @@ class Sequence:
         self.branch_point = 0  # where it diverges from the cached prefix: worth a snapshot
         self.pins = 0  # steps and reads in flight that touch its pages
         self.preempted = False
-        self.borrow_below = request.borrow_below  # 0 after its one peer prefix fetch
+        self.peer_fetch_below = request.peer_fetch_below  # 0 after its one peer prefix fetch
         # Collected until they are reported. A request that resumes after a failover has reported them already.
         self.prompt_logprobs: list[Logprobs] | None = None
         is_first_attempt = (

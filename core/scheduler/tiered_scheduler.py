@@ -10,14 +10,14 @@ from weakref import WeakValueDictionary
 
 from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER, Copy, HostSize
 from crossfeed.core.kv_cache.page_pool import PagePool, StateSnapshots
-from crossfeed.core.kv_cache.tiered_cache import Fill, Lent, PrefixHit, TieredPrefixCache
+from crossfeed.core.kv_cache.tiered_cache import Fill, PinnedPrefix, PrefixHit, TieredPrefixCache
 from crossfeed.core.protocol.request import ReplicaLoad
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 
 
-class Borrowing(NamedTuple):
+class PendingPeerFetch(NamedTuple):
     """A peer prefix fetch for the caller to run. The caller must end the fill, and `retry` the sequence."""
 
     sequence: Sequence
@@ -28,7 +28,7 @@ class TieredScheduler(Scheduler):
     def __init__(self, limits: SchedulerLimits, pages: int, host: HostSize = NO_HOST_TIER) -> None:
         self._host = host
         super().__init__(limits, pages)
-        self.borrowings: list[Borrowing] = []  # for the caller to take
+        self.pending_peer_fetches: list[PendingPeerFetch] = []  # for the caller to take
         self._fetched = False  # since the last step was scheduled
         # The last sequence to start from each snapshot.
         self._restored_by: WeakValueDictionary[int, Sequence] = WeakValueDictionary()
@@ -68,7 +68,7 @@ class TieredScheduler(Scheduler):
             self.enqueue(sequence)
             self._fetched = True
 
-    def lend(self, hashes: list[bytes]) -> Lent | None:
+    def pin_prefix(self, hashes: list[bytes]) -> PinnedPrefix | None:
         """Pins as much of a prefix as is cached and can be spared, possibly nothing, for a peer to read.
 
         None means that the caller should ask again when a copy has ended.
@@ -78,17 +78,17 @@ class TieredScheduler(Scheduler):
         if self.pool.cost(hit.pages, len(hit.host_pages)) > spare:
             hit = self.cache.find(hashes[:spare], with_ring)
         if hit.on_device:
-            return self.cache.lend(hit, with_ring)
+            return self.cache.pin_prefix(hit, with_ring)
         if not self.cache.make_room(hit, len(hit.host_pages)) or self.cache.load(hit):
             return None
-        return Lent([], None)
+        return PinnedPrefix([], None)
 
     def _build_cache(self, pages: int, rings: range) -> tuple[PagePool, StateSnapshots]:
         self.cache = TieredPrefixCache(pages, rings, self._host, self._unread_snapshots)
         return self.cache.pool, self.cache.snapshots
 
     def _admit(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
-        if self._free_slots and (self._host.pages or sequence.borrow_below):
+        if self._free_slots and (self._host.pages or sequence.peer_fetch_below):
             hashes = sequence.page_hashes(sequence.reusable // self.limits.page_size, self.limits.page_size)
             hit = self.cache.find(hashes, with_ring=bool(self.limits.rings) and not sequence.pulls)
             if self._shortfall(sequence, hit.pages) > 0:
@@ -102,7 +102,7 @@ class TieredScheduler(Scheduler):
                 return True
         if not super()._admit(batch, sequence):
             return False
-        sequence.borrow_below = 0  # after a preemption the router no longer relays a peer fetch
+        sequence.peer_fetch_below = 0  # after a preemption the router no longer relays a peer fetch
         if batch.restores and batch.restores[-1].sequence is sequence:
             self._restored_by[batch.restores[-1].ring] = sequence
         return True
@@ -114,12 +114,12 @@ class TieredScheduler(Scheduler):
     def _fetch(self, sequence: Sequence, hit: PrefixHit, hashes: list[bytes]) -> Fill | None:
         if not hit.on_device:
             return self.cache.load(hit, partial(self.retry, sequence))
-        if len(hit.pages) >= min(sequence.borrow_below / self.limits.page_size, len(hashes)):
+        if len(hit.pages) >= min(sequence.peer_fetch_below / self.limits.page_size, len(hashes)):
             return None
-        sequence.borrow_below = 0  # one try
+        sequence.peer_fetch_below = 0  # one try
         ring = self.cache.reserve_idle_ring() if self.limits.rings else None
         if self.limits.rings and ring is None:
             return None
         fill = self.cache.begin_fill(hit, hashes, ring)
-        self.borrowings.append(Borrowing(sequence, fill))
+        self.pending_peer_fetches.append(PendingPeerFetch(sequence, fill))
         return fill

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from crossfeed.core.eplb import (
     ExpertLoad,
+    ExpertLoadCounts,
     ExpertMove,
-    ExpertTally,
     LayerLoad,
     balance,
     fading,
@@ -102,7 +102,7 @@ class ExpertLoadMeter:
         # The counts only grow, so it does no harm to read them in the middle of a step.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
-    def read(self) -> ExpertTally:
+    def read(self) -> ExpertLoadCounts:
         with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
             counted = np.stack([layer.counts.cpu().numpy().sum(0) for layer in self._layers]).astype(float)
             added, self._counted = counted - self._counted, counted

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from crossfeed.core.eplb import ExpertTally, slots_per_rank
+from crossfeed.core.eplb import ExpertLoadCounts, slots_per_rank
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.config import ExpertsConfig, ModelConfig
 from crossfeed.models.model import LoadedModel
@@ -11,7 +11,11 @@ from crossfeed.models.parallel import two_batch_overlap
 from crossfeed.models.parallel.all_to_all import AllToAll, DispatchConfig, SingleRank
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.parallel.eplb import EPLB, ExpertLoadMeter
-from crossfeed.models.parallel.node_capabilities import gather_node_capabilities, node_numbers, survey
+from crossfeed.models.parallel.node_capabilities import (
+    detect_node_capabilities,
+    gather_node_capabilities,
+    node_numbers,
+)
 from crossfeed.models.platform import Platform
 
 
@@ -48,7 +52,9 @@ class ExpertGroup:
             return self
         assert isinstance(config, ExpertsConfig)
         dispatch = dispatch_config(options, group.size(), config, dtype, max_tokens, max_decodes)
-        nodes = gather_node_capabilities(survey(platform, options.all_to_all), group, platform.device)
+        nodes = gather_node_capabilities(
+            detect_node_capabilities(platform, options.all_to_all), group, platform.device
+        )
         choice = choose(options.all_to_all, dispatch, nodes)
         self.all_to_all = choice.open(group, dispatch, nodes, platform.device)
         if options.two_batch_overlap:
@@ -76,7 +82,7 @@ class ExpertGroup:
         if self._eplb:
             self._eplb.after_step()
 
-    def tally(self) -> ExpertTally | None:
+    def take_load(self) -> ExpertLoadCounts | None:
         """The tokens that this rank has routed since it was last asked. For any thread; waits for no step."""
         return self._meter.read() if self._meter else None
 

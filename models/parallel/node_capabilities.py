@@ -41,7 +41,7 @@ class NodeCapabilities(NamedTuple):
         return bool(self.rdma_ports) and self.locks_memory
 
 
-def survey(platform: Platform, wanted: AllToAllBackend) -> NodeCapabilities:
+def detect_node_capabilities(platform: Platform, wanted: AllToAllBackend) -> NodeCapabilities:
     """Probes this rank's node. Imports the GPU vendor's all-to-all library, unless torch is `wanted`."""
     libraries, import_error = (frozenset[str](), "") if wanted == "torch" else _libraries(platform.vendor)
     return NodeCapabilities(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.core.protocol.events import Failed, Finished, TokenOutput
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.core.protocol.roles import Role
@@ -79,7 +79,7 @@ class Pair:
 
     def wait_until_idle(self):
         def idle(replica):
-            load = replica.ask("pulse").load
+            load = replica.ask("heartbeat").load
             unheld = load.pages_cached + load.pages_free
             return (load.running, load.waiting, load.pages_held, unheld) == (0, 0, 0, PAGES)
 

@@ -35,7 +35,7 @@ class Replica:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=os.environ | dict(spec.host_settings(role, "cpu").environment),
+                env=os.environ | dict(spec.worker_settings(role, "cpu").environment),
                 cwd=Path(__file__).parents[2],
             )
         self._connection = Connection(ours.detach())
@@ -88,10 +88,11 @@ class Replica:
 
 def _start(deployment, role):
     with freeze_gc_after():
-        from crossfeed.cluster.planning.engine_spec import Sharing, resolve_spec
+        from crossfeed.cluster.planning.engine_spec import Sharing
+        from crossfeed.cluster.planning.engines import resolve_spec
 
         spec = resolve_spec(deployment)
-        worker = spec.host_settings(role, "cpu").build(LOOPBACK)
+        worker = spec.worker_settings(role, "cpu").build(LOOPBACK)
         from crossfeed.workers.transfer.probe import offer_probe, read_probe
     device = DeviceInfo(os.getpid(), LOOPBACK, 1, worker.device_identity(), worker.platform.free_memory())
     worker.load(RankConfig(0, Layout(), [device], None, threads=1, sharers=1))

@@ -260,6 +260,8 @@ class EngineContract:
     def test_the_heartbeat_has_the_cost_of_each_step_once(self, pair):
         pair.serve(random_prompt(20, seed=9), 4)
         costs = []
-        pair.wait(lambda: costs.extend(pair.decode.ask("pulse").step_costs) or len(costs) >= 4, "four steps")
+        pair.wait(
+            lambda: costs.extend(pair.decode.ask("heartbeat").step_costs) or len(costs) >= 4, "four steps"
+        )
         assert [cost[1:4] for cost in costs] == [(20, 0, 0), (0, 1, 21), (0, 1, 22), (0, 1, 23)]
         assert all(cost.seconds > 0 for cost in costs)

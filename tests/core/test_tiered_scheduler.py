@@ -108,7 +108,7 @@ class Replica:
     def serve(self, prompt, peer=None, **changes):
         """How many tokens were cached."""
         each = replace(
-            request(len(self.cached), prompt, 1), borrow_below=len(prompt) if peer else 0, **changes
+            request(len(self.cached), prompt, 1), peer_fetch_below=len(prompt) if peer else 0, **changes
         )
         self.scheduler.add(each)
         self.settle(peer)
@@ -146,7 +146,7 @@ def play(seed, depth, pp_size, snapshot_interval):
     for index in range(24):
         prompt = rng.choice(stems)[: rng.randint(6, 22)] + rng.choices(range(23), k=rng.randint(0, 2))
         each = request(index, prompt, rng.randint(1, 10), rng.randrange(1 + seed % 2), scored=index < 2)
-        requests.append((replace(each, borrow_below=rng.choice([0, 8, 40])), rng.choice(pair)))
+        requests.append((replace(each, peer_fetch_below=rng.choice([0, 8, 40])), rng.choice(pair)))
     arriving, cancelled, now = list(requests), set(), 0
     for _ in range(20_000):
         one, other = rng.sample(pair, 2)
@@ -274,7 +274,7 @@ def test_a_peer_serves_a_prefix_from_either_tier_and_only_under_the_same_salt(
 def stalled_fetch(pages):
     source, fetcher = replica(), replica(pages, name="b")
     source.serve([1] * 17)
-    fetcher.scheduler.add(each := replace(request(1, [1] * 17, 1), borrow_below=16))
+    fetcher.scheduler.add(each := replace(request(1, [1] * 17, 1), peer_fetch_below=16))
     for one, other in ((fetcher, source), (source, fetcher)):
         one.step()
         one.pass_on(other)

@@ -13,7 +13,7 @@ def own_rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def own_part(layout):
+def init_parallel_state(layout):
     """The rank's ParallelState and EP group. Every peer calls this, and those beyond the layout get None."""
 
     def own_group(key):

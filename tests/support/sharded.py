@@ -11,7 +11,7 @@ from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank, TorchAllToAll
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
-from tests.support.by_hand import batch_of, own_part, own_rank, pp_forward
+from tests.support.by_hand import batch_of, init_parallel_state, own_rank, pp_forward
 
 _PAGE_SIZE = 128
 
@@ -72,7 +72,7 @@ def _load(folder, parallel, expert_group):
 
 @torch.inference_mode()
 def _run(folder, layout, works, handed_over):
-    parallel, expert_group = own_part(layout)
+    parallel, expert_group = init_parallel_state(layout)
     if parallel is None:
         return None
     model, coords = _load(folder, parallel, expert_group), layout.coords(own_rank())

@@ -10,7 +10,7 @@ from tests.system.test_families import PAGE_SIZE, check
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_strands_prefill_for_decode_and_then_decode_themselves(tiny, oracle, device):
+def test_cp_ranks_prefill_for_decode_and_then_decode_themselves(tiny, oracle, device):
     cases = cases_for(oracle("deepseek_v32"))
     with serving(
         tiny("deepseek_v32"),

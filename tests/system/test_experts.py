@@ -30,10 +30,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_quantised_model_rebalances_at_every_step_and_overlaps(tiny, tmp_path, device):
     """On a GPU, the decode steps are graphs that were captured before any expert moved."""
-    twins = write_quantised(FORMATS["v3-fp8"], tiny("deepseek_v3"), tmp_path)
-    cases = cases_for(Oracle(twins.plain))
+    checkpoints = write_quantised(FORMATS["v3-fp8"], tiny("deepseek_v3"), tmp_path)
+    cases = cases_for(Oracle(checkpoints.plain))
     with serving(
-        twins.quantised,
+        checkpoints.quantised,
         *("--device", device, "--dtype", "float32", "--prefill", "0", "--decode", "1x2"),
         decode__two_batch_overlap=True,
         experts__redundant=4,

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import Role
 from tests.serving.conftest import GREEDY
@@ -71,7 +71,7 @@ def test_a_split_cluster_gives_transformers_answers(tiny, oracle, family, device
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ON_RAY])
 def test_split_engines_give_transformers_answers(tiny, oracle, family):
     cases, growing = cases_for(oracle(family)), growing_case(oracle(family))
-    blueprint = resolve_spec(
+    spec = resolve_spec(
         Deployment(
             model=str(tiny(family)),
             cache={"page_size": PAGE_SIZE, "max_tokens": PAGES * PAGE_SIZE},
@@ -87,7 +87,7 @@ def test_split_engines_give_transformers_answers(tiny, oracle, family):
                 await rig.until_no_page_is_held()
                 return sum(getattr(rank, counter) for rank in rig.ranks(role))
 
-            groups = [Group(role, blueprint.host_settings(role, "cpu"), Layout(2)) for role in Role]
+            groups = [Group(role, spec.worker_settings(role, "cpu"), Layout(2)) for role in Role]
             await rig.show(*[rig.own(group).start(PAGES) for group in groups], remote_prefill="always")
             (cold,) = await rig.check_cases(cases.long)
 

@@ -30,7 +30,9 @@ ANSWER = 8  # tokens
 def prepare(rank, site_changes):
     """Even the smallest graphs then hold two halves."""
     two_batch_overlap.FEWEST_TOKENS = 2
-    expert_group.survey = lambda *arguments: node_capabilities.survey(*arguments)._replace(**site_changes)
+    expert_group.detect_node_capabilities = lambda *arguments: node_capabilities.detect_node_capabilities(
+        *arguments
+    )._replace(**site_changes)
 
 
 def start(rig, name, layout, settings, site_changes=()):

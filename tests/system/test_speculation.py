@@ -130,7 +130,7 @@ def test_an_answer_outlives_a_replica_that_dies_while_it_verifies(tiny, tmp_path
                 await rig.show(prefill, spare, remote_prefill="always")
                 assert (await rig.read(stream))[0] == expected
             await rig.until_no_page_is_held()
-            assert stream.failovers and rig.rank("decode-1").accepted_draft_tokens
+            assert stream.request.failovers and rig.rank("decode-1").accepted_draft_tokens
 
     asyncio.run(main())
 

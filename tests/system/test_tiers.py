@@ -61,13 +61,13 @@ def test_a_prefix_returns_from_host_memory_and_is_lent_to_another_layout(
             await serve_others(rig)
             await rig.show(prefill, decode, remote_prefill="always", peer_pull="always")
             await rig.check_cases(cases.brief_fork)
-            borrower = rig.rank("prefill")
-            assert (borrower.tokens_from_peers, borrower.prefill_tokens) == (PAGE_SIZE, 5)
+            fetcher = rig.rank("prefill")
+            assert (fetcher.tokens_from_peers, fetcher.prefill_tokens) == (PAGE_SIZE, 5)
 
     asyncio.run(main())
 
 
-def test_a_prompt_is_computed_when_its_lender_dies(tiny, oracle):
+def test_a_prompt_is_computed_when_its_prefix_peer_dies(tiny, oracle):
     case, settings = cases_for(oracle("granite")).long, settings_for(tiny("granite"), limits_for("granite"))
 
     async def main():
@@ -75,27 +75,27 @@ def test_a_prompt_is_computed_when_its_lender_dies(tiny, oracle):
             groups = [
                 rig.own(Group(name, settings, Layout())) for name in ("decode-0", "prefill", "decode-1")
             ]
-            lender, prefill, spare = (group.start(PAGES) for group in groups)
-            await rig.show(lender)
+            peer, prefill, spare = (group.start(PAGES) for group in groups)
+            await rig.show(peer)
             await rig.check_cases(case)
-            lender.ask(0, "apply", die_on_lending)
-            await rig.show(lender, prefill, spare, remote_prefill="always", peer_pull="always")
+            peer.ask(0, "apply", die_before_confirming)
+            await rig.show(peer, prefill, spare, remote_prefill="always", peer_pull="always")
             with rig.open(case.prompt, len(case.answer)) as stream:
                 case.check(*await rig.read(stream))
-            assert stream.failovers == 1
+            assert stream.request.failovers == 1
             assert (rig.rank("prefill").tokens_from_peers, rig.rank("prefill").prefill_tokens) == (0, 250)
             await rig.show(prefill, spare)
 
     asyncio.run(main())
 
 
-def die_on_lending(rank):
+def die_before_confirming(rank):
     """Once the pages have been read, but before it has confirmed that it kept them."""
-    rank._loop._loans._lender.confirm_return = lambda request_id: os._exit(1)
+    rank._loop._sender.confirm_release = lambda request_id: os._exit(1)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_cluster_keeps_v4s_state_in_host_memory_and_lends_it(tiny, oracle, tmp_path, device):
+def test_a_cluster_keeps_v4s_state_in_host_memory_and_serves_it_to_a_peer(tiny, oracle, tmp_path, device):
     cases = cases_for(oracle("deepseek_v4"))
     deployment = {
         "model": str(tiny("deepseek_v4")),

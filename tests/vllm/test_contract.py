@@ -1,5 +1,5 @@
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.core.errors import ErrorCode
 from crossfeed.core.protocol.events import KVTransferMessage
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import Role
 from crossfeed.workers.vllm import arguments
@@ -129,7 +129,7 @@ def gpu_arguments(tmp_path_factory):
             limits={"max_context": 4096, "max_running": 64, "max_step_tokens": 2048},
             cache={"page_size": 64, "prefix_caching": False},
         )
-        settings = resolve_spec(deployment).host_settings(role, "cuda")
+        settings = resolve_spec(deployment).worker_settings(role, "cuda")
         sharing = arguments.sharing_arguments(Layout(8, 2), 3, "127.0.0.1")
         built.append({**settings.arguments, **settings.expert_arguments, **sharing})
     return built, settings.environment

@@ -43,7 +43,7 @@ async def check_prompt_logprobs(rig, oracle, prompt, top, max_tokens=2):
     with rig.open(prompt, max_tokens, prompt_logprobs=top) as stream:
         await rig.read(stream)
     expected = oracle.logits(prompt)[:-1].log_softmax(-1)
-    for entry, token, row in zip(stream.prompt_logprobs, prompt[1:], expected, strict=True):
+    for entry, token, row in zip(stream.request.prompt_logprobs, prompt[1:], expected, strict=True):
         assert entry.chosen == pytest.approx(row[token].item(), abs=TOLERANCE)
         assert [value for _, value in entry.top] == pytest.approx(
             row.topk(top).values.tolist(), abs=TOLERANCE

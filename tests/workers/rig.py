@@ -3,13 +3,13 @@
 import asyncio
 import json
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
 import torch
 
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
-from crossfeed.cluster.router.frontend.backend import ChildRequest
+from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.core.protocol.roles import Capability
@@ -72,6 +72,16 @@ class Side:
             self.failure = error
 
 
+class Stream:
+    """An open request. Iterating gives its deltas."""
+
+    def __init__(self, request, deltas):
+        self.request, self._deltas = request, deltas
+
+    def __aiter__(self):
+        return self._deltas
+
+
 class Rig:
     def __init__(self):
         self.dispatcher = Dispatcher()
@@ -116,9 +126,12 @@ class Rig:
         for _ in range(copies):
             side.deliver(message)
 
-    def open(self, prompt, max_tokens=6, answer=(), **options):
+    @contextmanager
+    def open(self, prompt, max_tokens=6, output_ids=(), **options):
         sampling = SamplingParams(max_tokens, **{"temperature": 0, "logprobs": 0} | options)
-        return self.dispatcher.open(ChildRequest("", prompt, sampling, answer=answer))
+        request = ChildRequest("", prompt, sampling, output_ids=list(output_ids))
+        with self.dispatcher.open([request]) as deltas:
+            yield Stream(request, deltas)
 
     @staticmethod
     async def read(stream):
@@ -139,7 +152,7 @@ class Rig:
     async def serve(self, oracle, prompt):
         with self.open(prompt) as stream:
             await self.check_output(oracle, prompt, stream)
-            return stream.route
+            return stream.request.route
 
     async def check_cases(self, *cases):
         """Serves them together, and returns their routes."""
@@ -147,8 +160,8 @@ class Rig:
         async def check(case):
             with self.open(case.prompt, len(case.answer)) as stream:
                 case.check(*await self.read(stream))
-                assert not stream.failovers
-                return stream.route
+                assert not stream.request.failovers
+                return stream.request.route
 
         return await asyncio.gather(*map(check, cases))
 

@@ -12,7 +12,7 @@ from crossfeed.core.kv_cache.cpu_offload import HostSize
 from crossfeed.core.kv_cache.state_layout import PagedState, RingState, StateLayout
 from crossfeed.models.platform import CPU, CUDA
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.native import step_meter
+from crossfeed.workers import step_meter
 from crossfeed.workers.native.kv import cpu_offload
 from crossfeed.workers.native.kv.cpu_offload import HostCopy, HostMemory
 from tests.support.tiny import random_prompt
@@ -78,7 +78,7 @@ def test_a_step_with_drafts_costs_less_by_the_tokens_that_they_add(monkeypatch):
     steps.begin()
     steps.record(0, 2, 100, drafts=6, accepted=3)
     steps.record(50, 2, 100, drafts=6, accepted=3)
-    assert [cost.seconds for cost in steps.pulse().step_costs] == [1 / 2.5, 1]
+    assert [cost.seconds for cost in steps.heartbeat().step_costs] == [1 / 2.5, 1]
 
 
 @pytest.fixture

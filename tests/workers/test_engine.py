@@ -156,15 +156,15 @@ def test_the_heartbeat_does_not_wait_for_a_step(run, reference, monkeypatch):
     async def scenario(rig):
         serving = asyncio.create_task(rig.serve(reference, PROMPT))
         await rig.until(entered.is_set)
-        heartbeat = rig.prefill.worker.pulse()
+        heartbeat = rig.prefill.worker.heartbeat()
         proceed.set()
         assert heartbeat.step_seconds > 0
         assert (heartbeat.waits_for_peers, heartbeat.waiting_tokens, heartbeat.load.running) == (False, 45, 1)
         await serving
-        prefill, decode = rig.prefill.worker.pulse(), rig.decode.worker.pulse()
+        prefill, decode = rig.prefill.worker.heartbeat(), rig.decode.worker.heartbeat()
         assert [cost.prefill_tokens for cost in prefill.step_costs] == [16, 16, 13]
-        await rig.until(lambda: not rig.decode.worker.pulse().step_seconds)
+        await rig.until(lambda: not rig.decode.worker.heartbeat().step_seconds)
         assert [cost.context_tokens for cost in decode.step_costs][:4] == [46, 47, 48, 49]
-        assert (decode.waiting_tokens, rig.prefill.worker.pulse().step_costs) == (0, [])
+        assert (decode.waiting_tokens, rig.prefill.worker.heartbeat().step_costs) == (0, [])
 
     run(scenario)

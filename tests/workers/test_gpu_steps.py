@@ -18,7 +18,7 @@ from crossfeed.models.platform import CUDA
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.runner.warm_up import warm_up
-from tests.support.by_hand import own_part
+from tests.support.by_hand import init_parallel_state
 from tests.support.peers import Peers
 from tests.support.tiny import random_prompt
 
@@ -45,7 +45,9 @@ def check_steps(folder, layout):
     import triton
 
     limits, pages = SchedulerLimits(16, 512, max_running=24, max_step_tokens=200), 400
-    model = Checkpoint(folder).load("bfloat16", CUDA.device, SingleRank(), parallel=own_part(layout)[0])
+    model = Checkpoint(folder).load(
+        "bfloat16", CUDA.device, SingleRank(), parallel=init_parallel_state(layout)[0]
+    )
     runner = DriverRunner(model, StatePool(StateLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
     buckets = graph_buckets(limits.max_running)
     warm_up(runner, ranks=1)

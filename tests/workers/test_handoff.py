@@ -132,7 +132,7 @@ def test_pages_that_prefill_reused_during_the_read_are_never_computed_from(run, 
     async def scenario(rig):
         with rig.open(PROMPT) as stream:
             await rig.until(lambda: started.is_set() and rig.rank("prefill").generated_tokens)
-            rig.prefill.engine.cancel(stream._flight.attempt.id)
+            rig.prefill.engine.cancel(stream.request.attempt.id)
             await rig.until(lambda: not rig.rank("prefill").pages_held)
             rig.prefill.engine._replica.runner.pool.memory.fill_(0x3F)
             proceed.set()
@@ -184,7 +184,7 @@ def test_an_fp8_cache_crosses_as_it_is(tiny):
             config = CONFIGS["granite"]
             head_size = config["hidden_size"] // config["num_attention_heads"]
             values_per_token = config["num_hidden_layers"] * config["num_key_value_heads"] * 2 * head_size
-            assert stream.route.kv_transfer_bytes == 48 * values_per_token
+            assert stream.request.route.kv_transfer_bytes == 48 * values_per_token
 
     asyncio.run(main())
 

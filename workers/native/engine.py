@@ -15,8 +15,8 @@ from crossfeed.core.scheduler.sequence import REJECTED, ScheduledBatch, Sequence
 from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.proto.handoff_pb2 import Origin
+from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import OutputCallback
-from crossfeed.workers.native.dp_sync import DPSync
 from crossfeed.workers.native.engine_core import EngineCore
 from crossfeed.workers.native.grammars import Grammars
 from crossfeed.workers.native.kv.cpu_offload import HostCopy, HostMemory
@@ -25,7 +25,7 @@ from crossfeed.workers.native.runner.model_runner import Predictions
 from crossfeed.workers.native.runner.sampler import NotFiniteError, Sampled
 from crossfeed.workers.native.runner.step import Step
 from crossfeed.workers.native.step_broadcast import FollowerChannels
-from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reads import OnEnd, Read
 
@@ -179,9 +179,9 @@ class NativeEngine(EngineCore[_LaunchedStep]):
     def wake(self, round_number: int) -> None:
         self.defer(partial(self._replica.dp_sync.call_to, round_number))
 
-    def pulse(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         load, waiting_tokens = self._reported_load, self._scheduler.waiting_tokens()
-        return self._replica.meter.pulse()._replace(load=load, waiting_tokens=waiting_tokens)
+        return self._replica.meter.heartbeat()._replace(load=load, waiting_tokens=waiting_tokens)
 
     def _sleep(self) -> None:
         self._replica.meter.rest()

@@ -21,7 +21,7 @@ from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.native.kv.cpu_offload import HostCopy, HostMemory
 from crossfeed.workers.native.runner.model_runner import ModelRunner
 from crossfeed.workers.native.runner.step import Step, decode_step, encode_step
-from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult
 
@@ -159,8 +159,8 @@ class Follower:
                 on_end = partial(self._report, read.number)
                 self.puller.pull(Read(read.origin, read.source_pages, read.target_pages, rings, on_end))
 
-    def pulse(self) -> Heartbeat:
-        return self._meter.pulse()
+    def heartbeat(self) -> Heartbeat:
+        return self._meter.heartbeat()
 
     def _report(self, number: int, result: ReadResult) -> None:
         ended = pb.CommandResult(

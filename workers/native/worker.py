@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 import torch
 from llguidance import LLTokenizer
 
-from crossfeed.core.eplb import ExpertTally
+from crossfeed.core.eplb import ExpertLoadCounts
 from crossfeed.core.errors import RequestError
 from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER, HostSize
 from crossfeed.core.kv_cache.state_layout import StateLayout
@@ -23,8 +23,8 @@ from crossfeed.models.parallel.parallel_state import ParallelState
 from crossfeed.models.platform import PLATFORMS
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import join_group, keep_on_loopback_if_local, listen
+from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
-from crossfeed.workers.native.dp_sync import DPSync
 from crossfeed.workers.native.engine import NativeEngine
 from crossfeed.workers.native.kv.cpu_offload import HostMemory
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
@@ -132,7 +132,7 @@ class NativeWorker:
             limits.max_step_tokens,
             whole.page_bytes / limits.page_size,
             lookahead=limits.speculation.lookahead,
-            lends_prefixes=True,
+            supports_peer_fetch=True,
         )
         runner = self._build_runner(limits, pages, limits.rings)
         has_graphs = self.platform.asynchronous and self._experts.allows_graphs
@@ -171,11 +171,11 @@ class NativeWorker:
     def loaded_bytes(self) -> int:
         return self._declared.weight_bytes
 
-    def pulse(self) -> Heartbeat:
-        return self._loop.pulse() if self._loop else Heartbeat()
+    def heartbeat(self) -> Heartbeat:
+        return self._loop.heartbeat() if self._loop else Heartbeat()
 
-    def expert_tally(self) -> ExpertTally | None:
-        return self._experts.tally()
+    def take_expert_load(self) -> ExpertLoadCounts | None:
+        return self._experts.take_load()
 
     @property
     def reader(self) -> Reader:
@@ -198,7 +198,7 @@ class NativeWorker:
             return accept_followers(listener, size - 1)
         driver = rank - rank % size
         port = self._groups.all_gather(0)[driver]
-        return [connect_to_driver(self._config.surveys[driver].host, port, rank % size - 1)]
+        return [connect_to_driver(self._config.devices[driver].host, port, rank % size - 1)]
 
     def _load_tokenizer(self) -> LLTokenizer | str:
         """Returns llguidance's tokenizer, or why there is none. The model then serves everything but grammars."""

@@ -33,7 +33,7 @@ class KVCacheBudget:
     def __init__(self, settings: VllmSettings, rank_config: RankConfig) -> None:
         self._tokens, self._on_cpu = settings.cache_tokens, settings.platform == "cpu"
         self._bytes = int(
-            rank_config.surveys[rank_config.rank].free_bytes * settings.memory_fraction / rank_config.sharers
+            rank_config.devices[rank_config.rank].free_bytes * settings.memory_fraction / rank_config.sharers
         )
         self._sets_bytes = (
             self._on_cpu or rank_config.sharers > 1
@@ -88,7 +88,7 @@ def build_config(
         _import_model(folder)
         # On a CPU vLLM has no all-to-all, and its kernel crashes on a rank that lacks some experts.
         if settings.platform != "cpu" and _engine_args(arguments).create_model_config().is_moe:
-            host = rank_config.surveys[0].host
+            host = rank_config.devices[0].host
             arguments |= sharing_arguments(
                 rank_config.layout, rank_config.layout.coords(rank_config.rank).dp_rank, host
             )

@@ -25,10 +25,10 @@ from crossfeed.core.protocol.events import (
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.core.scheduler.step_shape import DPMetadata
+from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import OutputCallback
-from crossfeed.workers.native.dp_sync import DPSync
-from crossfeed.workers.native.engine_core import Inbox
-from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.inbox import Inbox
+from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.vllm.handoff import REMOTE_DECODE, VllmKVReceiver, VllmKVSender
 from crossfeed.workers.vllm.kv_events import KVEventTranslator
 from crossfeed.workers.vllm.request import VllmRequest
@@ -109,8 +109,8 @@ class VllmEngine:
             case {"held": held}:
                 self._defer(request_id, self._on_confirmation, request_id, held)
 
-    def pulse(self) -> Heartbeat:
-        return self._meter.pulse()._replace(load=self._load, waiting_tokens=self._waiting_tokens)
+    def heartbeat(self) -> Heartbeat:
+        return self._meter.heartbeat()._replace(load=self._load, waiting_tokens=self._waiting_tokens)
 
     def _defer(self, request_id: int, action: Callable[..., None], *arguments: object) -> None:
         def run() -> None:

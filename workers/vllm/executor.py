@@ -21,7 +21,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.worker import RankConfig
 
 _STOP = object()
@@ -136,7 +136,7 @@ class RankExecutor(Executor):
     def _open_queues(self) -> None:
         """Each rank writes one queue. Its readers use shared memory on the same node, and connect from others."""
         rank_config, ranks = self._rank_config, self._rank_config.layout.replica_ranks
-        hosts = [device.host for device in rank_config.surveys[rank_config.rank - self._index :][:ranks]]
+        hosts = [device.host for device in rank_config.devices[rank_config.rank - self._index :][:ranks]]
         readers = [0] if self._index else range(1, ranks)
         local_readers = [reader for reader in readers if hosts[reader] == hosts[self._index]]
         own = MessageQueue(len(readers), len(local_readers), local_readers, _SHARED_MESSAGE_BYTES)

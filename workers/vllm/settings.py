@@ -1,14 +1,10 @@
 """What a group of vLLM ranks is started with."""
 
-import importlib.util
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.sampling import MAX_STOP_TOKENS
 from crossfeed.models.checkpoint import Location
-from crossfeed.workers.worker import Worker
 
 _REQUIRED = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -21,19 +17,6 @@ _REQUIRED = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
-_DEFAULTS = {
-    "VLLM_LOGGING_LEVEL": "ERROR",  # at WARNING each rank prints a screenful as it starts
-    "NIXL_LOG_LEVEL": "WARN",
-    "UCX_RCACHE_MAX_UNRELEASED": "1024",  # vLLM sets this too, but only if it is the first to import NIXL
-}
-
-
-def check_installed() -> None:
-    if importlib.util.find_spec("vllm") is None:
-        raise SetupError(
-            "--engine vllm needs vLLM, which is not installed: "
-            "install Crossfeed with its `vllm` extra (pip install '.[vllm]')"
-        )
 
 
 @dataclass(frozen=True)
@@ -55,10 +38,3 @@ class VllmSettings:
     def environment(self) -> Mapping[str, str]:
         # The connector can move a Mamba layer's state in this order only.
         return _REQUIRED | ({"VLLM_SSM_CONV_STATE_LAYOUT": "DS"} if self.has_connector else {})
-
-    def build(self, host: str) -> Worker:
-        check_installed()
-        os.environ.update(_DEFAULTS | os.environ, VLLM_HOST_IP=host, VLLM_NIXL_SIDE_CHANNEL_HOST=host)
-        from crossfeed.workers.vllm.worker import VllmWorker  # vLLM reads its settings as it is imported
-
-        return VllmWorker(self, host)

@@ -7,7 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import SchedulerStats
 
-from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.step_meter import StepMeter
 
 
 class _StepWork(NamedTuple):

@@ -22,9 +22,9 @@ from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.models.checkpoint import fetch_weights
 from crossfeed.models.platform import CPU, PLATFORMS
 from crossfeed.workers.collectives import keep_on_loopback_if_local, prepare_for_peers
+from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
-from crossfeed.workers.native.dp_sync import DPSync
-from crossfeed.workers.native.step_meter import StepMeter
+from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.transfer.agent import Agent, start_nixl_agent
 from crossfeed.workers.transfer.reader import Reader
 from crossfeed.workers.vllm.config import KVCacheBudget, as_setup_errors, build_config
@@ -115,10 +115,10 @@ class VllmWorker:
     def loaded_bytes(self) -> int:
         return self._weight_bytes
 
-    def pulse(self) -> Heartbeat:
-        return (self._engine or self._follower_meter).pulse()
+    def heartbeat(self) -> Heartbeat:
+        return (self._engine or self._follower_meter).heartbeat()
 
-    def expert_tally(self) -> None:
+    def take_expert_load(self) -> None:
         """vLLM does not say where it routes tokens."""
 
     def _join_group(self, rank_config: RankConfig) -> str:

@@ -80,7 +80,7 @@ async def _poll_heartbeats(
 async def _get_heartbeat(group: Group, rank: int) -> Heartbeat:
     while True:
         try:
-            heartbeat: Heartbeat = await group.rpc(rank, "pulse", threads="progress")
+            heartbeat: Heartbeat = await group.rpc(rank, "heartbeat", threads="progress")
             return heartbeat
         except ActorUnavailableError:  # a broken connection: Ray does not know yet whether the rank died
             await asyncio.sleep(_DRAINING_INTERVAL_SECONDS)
@@ -90,5 +90,5 @@ async def _poll_expert_load(group: Group) -> None:
     recent = RecentLoad()
     while True:
         with suppress(GroupFailure):  # the heartbeat reports it
-            group.experts = recent.add(await group.collective_rpc("expert_tally", threads="progress"))
+            group.experts = recent.add(await group.collective_rpc("take_expert_load", threads="progress"))
         await asyncio.sleep(_EXPERTS_SECONDS)

@@ -149,10 +149,10 @@ class GroupStartup:
     async def _create_ranks(self, placements: list[placement.RankPlacement]) -> list[Sharing]:
         group, record = self.group, self.group.record
         self._report("starting its processes")
-        settings = await in_thread(lambda: self.spec.host_settings(record.built_for, record.release.kind))
+        settings = await in_thread(lambda: self.spec.worker_settings(record.built_for, record.release.kind))
         weight_bytes = await in_thread(lambda: self.spec.rank_weight_bytes(record.built_for))
         await in_thread(lambda: group.unless_destroyed(lambda: group.create_actors(placements, settings)))
-        for rank, info in zip(record.ranks, await group.collective_rpc("survey"), strict=True):
+        for rank, info in zip(record.ranks, await group.collective_rpc("device_info"), strict=True):
             rank.info = info
         self._weight_bytes = weight_bytes
         sharings = await self.barrier.share_devices(group, weight_bytes)

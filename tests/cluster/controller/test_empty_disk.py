@@ -7,7 +7,7 @@ from crossfeed.cluster.controller.server import _fetch_missing_files
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.engines import resolve_spec
 from tests.cluster.test_download import hub, published  # noqa: F401
 from tests.support.hub import MODEL
 

@@ -53,7 +53,7 @@ def failure_of(monkeypatch, *scripts):
 
     def rpc(rank, method, threads):
         future = asyncio.Future()
-        if method == "pulse" and (heartbeat := next(group.actors[rank], None)):
+        if method == "heartbeat" and (heartbeat := next(group.actors[rank], None)):
             asyncio.get_running_loop().call_soon(
                 lambda: future.set_result(heartbeat() if callable(heartbeat) else heartbeat)
             )

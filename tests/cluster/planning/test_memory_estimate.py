@@ -105,14 +105,14 @@ def test_an_fp8_cache_takes_a_byte_for_all_but_the_index_keys(folder, name, kv_b
     keys = {"cache": {"dtype": "fp8"}, "prefill": {"groups": 0}, "decode": {"ranks": 32}}
     spec = resolve_spec(Deployment(model=str(folder(name)), **keys))
     assert spec.whole_state.page_bytes == kv_bytes * spec.whole_state.page_size
-    assert spec.host_settings(Role.DECODE, "cuda").fp8.cache
+    assert spec.worker_settings(Role.DECODE, "cuda").fp8.cache
 
 
 def test_fp8_gemms_reach_the_ranks_unless_the_blocks_are_wrong(tmp_path):
     def settings(block):
         stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
         model = str(write_config(tmp_path, CONFIGS["deepseek_v3"] | stated))
-        return resolve_spec(Deployment(model=model, fp8_products=True)).host_settings(Role.DECODE, "cuda")
+        return resolve_spec(Deployment(model=model, fp8_products=True)).worker_settings(Role.DECODE, "cuda")
 
     assert settings([128, 128]).fp8.products
     with pytest.raises(SetupError, match=r"weight_block_size of \(128, 128\), not \(64, 64\)"):

@@ -6,7 +6,7 @@ import pytest
 
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.engine_spec import resolve_spec
+from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.roles import Capability, Role
 
@@ -45,12 +45,12 @@ def test_serving_without_vllm_names_the_extra(model):
     with pytest.raises(SetupError, match="its `vllm` extra"):
         vllm_spec(model).fetch()
     with pytest.raises(SetupError, match="its `vllm` extra"):
-        vllm_spec(model).host_settings(Role.DECODE, "cpu").build("127.0.0.1")
+        vllm_spec(model).worker_settings(Role.DECODE, "cpu").build("127.0.0.1")
 
 
 def test_engine_args_are_passed_on_and_override_defaults(model):
     given = {"--kv-cache-dtype": "fp8", "enforce_eager": False}
-    arguments = vllm_spec(model, engine_args=given).host_settings(Role.DECODE, "cpu").arguments
+    arguments = vllm_spec(model, engine_args=given).worker_settings(Role.DECODE, "cpu").arguments
     assert (arguments["kv_cache_dtype"], arguments["enforce_eager"]) == ("fp8", False)
 
 
@@ -71,13 +71,15 @@ def test_to_the_routers_the_same_weights_on_another_engine_are_another_model(mod
 
 
 def test_an_fp8_cache_is_vllms_too(model):
-    assert vllm_spec(model, cache=FP8).host_settings(Role.DECODE, "cuda").arguments["kv_cache_dtype"] == "fp8"
-    assert "kv_cache_dtype" not in vllm_spec(model).host_settings(Role.DECODE, "cuda").arguments
+    assert (
+        vllm_spec(model, cache=FP8).worker_settings(Role.DECODE, "cuda").arguments["kv_cache_dtype"] == "fp8"
+    )
+    assert "kv_cache_dtype" not in vllm_spec(model).worker_settings(Role.DECODE, "cuda").arguments
 
 
 def test_each_role_gets_its_own_all_to_all(model):
     plan = vllm_spec(model, prefill=WIDE | {"all_to_all": "deepep"}, decode=WIDE | {"all_to_all": "deepep"})
-    backends = [plan.host_settings(role, "cuda").expert_arguments["all2all_backend"] for role in Role]
+    backends = [plan.worker_settings(role, "cuda").expert_arguments["all2all_backend"] for role in Role]
     assert backends == ["deepep_high_throughput", "deepep_low_latency"]
 
 
@@ -90,7 +92,7 @@ def test_each_role_gets_its_own_all_to_all(model):
     ],
 )
 def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, hands_over):
-    assert vllm_spec(model, **keys).host_settings(Role.DECODE, "cuda").hands_over is hands_over
+    assert vllm_spec(model, **keys).worker_settings(Role.DECODE, "cuda").hands_over is hands_over
 
 
 @pytest.mark.parametrize(

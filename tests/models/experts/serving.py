@@ -13,7 +13,7 @@ from crossfeed.models.parallel import expert_group, two_batch_overlap
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
-from tests.support.by_hand import batch_of, own_part, own_rank, pp_forward
+from tests.support.by_hand import batch_of, init_parallel_state, own_rank, pp_forward
 
 _PAGE_SIZE, _PAGES = 128, 3  # for each sequence
 
@@ -31,7 +31,7 @@ class Script(NamedTuple):
 class Served(NamedTuple):
     logprobs: list  # for each script, [steps, vocabulary]. Empty before the last PP rank
     placements: list  # after each step, [layers, ranks, slots]
-    tally: dict
+    expert_load: dict
     description: str
     calls: list  # of the all-to-all, in the first step
 
@@ -43,12 +43,14 @@ def serve(folder, settings, layout, scripts, dtype="float32", machines=None):
         stack.enter_context(patch.object(two_batch_overlap, "FEWEST_TOKENS", 2))
         if machines:
             nodes, _ = stack.enter_context(machines.installed())
-            stack.enter_context(patch.object(expert_group, "survey", lambda *_: nodes[own_rank()]))
+            stack.enter_context(
+                patch.object(expert_group, "detect_node_capabilities", lambda *_: nodes[own_rank()])
+            )
         return _serve(Checkpoint(folder), settings, layout, scripts, dtype)
 
 
 def _serve(checkpoint, settings, layout, scripts, dtype):
-    coords, (parallel, ep_group) = layout.coords(own_rank()), own_part(layout)
+    coords, (parallel, ep_group) = layout.coords(own_rank()), init_parallel_state(layout)
     if parallel is None:
         return None
     experts = ExpertGroup.join(
@@ -76,7 +78,7 @@ def _serve(checkpoint, settings, layout, scripts, dtype):
         placements.append([layer.placement.tolist() for layer in model.expert_layers])
         first_calls = first_calls or list(watched.calls)
     assert _addresses(model, settings) == addresses, "a captured graph would go on reading the old tensors"
-    return Served(logprobs, placements, experts.tally(), experts.description, first_calls)
+    return Served(logprobs, placements, experts.take_load(), experts.description, first_calls)
 
 
 def _batch(scripts, step, pool, num_tokens_across_dp):

@@ -21,7 +21,7 @@ RELEASE = H200._replace(libraries=frozenset({"deepep", "deepep 1.2.1"}))
 @pytest.mark.parametrize(
     ("config", "group", "description"),
     [
-        (V3, [node_capabilities.survey(CPU, "auto")] * 2, "torch (the only one for CPUs)"),
+        (V3, [node_capabilities.detect_node_capabilities(CPU, "auto")] * 2, "torch (the only one for CPUs)"),
         (V3, [DEEPEP_2] * 2, "torch (ranks share a GPU)"),
         (V3, cluster_of(H200, 8, 8), "torch (DeepEP cannot be used: it is not installed on node-0)"),
         (V3, cluster_of(MI300, 8, 8), "torch (MoRI cannot be used: it is not installed on node-0)"),
@@ -55,7 +55,7 @@ def test_auto_says_which_and_why(config, group, description):
         (
             "deepep",
             V3,
-            [node_capabilities.survey(CPU, "deepep")] * 2,
+            [node_capabilities.detect_node_capabilities(CPU, "deepep")] * 2,
             "it needs NVIDIA GPUs, and .* runs on CPU",
         ),
         ("mori", V3, cluster_of(DEEPEP_2, 8, 8), "it needs AMD GPUs, and node-0 runs on NVIDIA H200"),

@@ -8,7 +8,7 @@ from crossfeed.models.parallel import RoutedTokens, SingleRank, TorchAllToAll
 from crossfeed.models.parallel.all_to_all import DispatchConfig
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.parallel.contract import check_contract
-from crossfeed.models.parallel.node_capabilities import gather_node_capabilities, survey
+from crossfeed.models.parallel.node_capabilities import detect_node_capabilities, gather_node_capabilities
 from crossfeed.models.platform import CPU, CUDA
 from tests.models.experts.machines import DEEPEP_MODES, LIBRARIES
 
@@ -30,7 +30,9 @@ def through_a_stand_in(machines, config):
 
 
 def on_a_gpu(backend, config, changes):
-    nodes = gather_node_capabilities(survey(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device)
+    nodes = gather_node_capabilities(
+        detect_node_capabilities(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device
+    )
     choice = choose(backend, config, nodes)
     all_to_all = choice.open(dist.group.WORLD, config, nodes, CUDA.device)
     return choice.description, check_contract(all_to_all, config, CUDA.device, choice.allows_graphs)

@@ -76,7 +76,7 @@ def test_the_same_in_replicas_of_several_ranks(peers, tiny, oracle, layout):
     ranks = peers.run(serve, tiny("deepseek_v4"), EVERYTHING, layout, scripts)
     check_cases(ranks[1], [cases.medium])
     check_cases(ranks[3], [cases.short])
-    report = RecentLoad().add(served.tally for served in ranks)
+    report = RecentLoad().add(served.expert_load for served in ranks)
     tokens, config = sum(each[0].edges[-1] for each in scripts), CONFIGS["deepseek_v4"]
     assert (
         np.sum(report.tokens, 1).tolist()
@@ -98,8 +98,8 @@ def test_experts_move_in_every_stored_form(peers, tiny, tmp_path, name):
 
 def test_the_ranks_count_what_one_process_does(peers, tiny):
     ranks = peers.run(serve, tiny("granite"), ExpertOptions(redundant=8), FOUR, SCRIPTS)
-    alone = RecentLoad().add([in_one_process(tiny("granite")).tally])
-    together = RecentLoad().add(served.tally for served in ranks)
+    alone = RecentLoad().add([in_one_process(tiny("granite")).expert_load])
+    together = RecentLoad().add(served.expert_load for served in ranks)
     assert together.tokens == alone.tokens
     assert np.sum(alone.tokens, 1).tolist() == [55 * 3] * len(alone.tokens)
     assert alone.imbalance == 1 < together.imbalance

@@ -58,9 +58,9 @@ class KVSender:
     def offer_cached_prefixes(self) -> None:
         """Must come before scheduling, which could evict what has just come back from host memory."""
         for request_id, hashes in list(self._fetches.items()):
-            if (prefix := self._scheduler.lend(hashes)) is not None:
+            if (prefix := self._scheduler.pin_prefix(hashes)) is not None:
                 del self._fetches[request_id]
-                self._transfers[request_id] = _Outgoing(partial(self._scheduler.cache.take_back, prefix))
+                self._transfers[request_id] = _Outgoing(partial(self._scheduler.cache.unpin_prefix, prefix))
                 self._offer(request_id, prefix.pages, last=True, ring=prefix.ring)
 
     def offer_computed_pages(self, sequence: Sequence) -> None:
@@ -147,8 +147,8 @@ class KVReceiver:
 
     def advance(self, now: float) -> None:
         """After scheduling: asks for prefixes, and reads or releases for each transfer that has no read in flight."""
-        while self._scheduler.borrowings:
-            sequence, fill = self._scheduler.borrowings.pop()
+        while self._scheduler.pending_peer_fetches:
+            sequence, fill = self._scheduler.pending_peer_fetches.pop()
             transfer = self._transfers[sequence.request.id] = _Incoming(sequence, fill)
             self._deadlines[transfer] = now + self._timeout
             self._send(transfer, fetch=pb.PrefixFetch(page_hashes=fill.hashes[fill.start :]))

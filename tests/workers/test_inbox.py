@@ -1,4 +1,4 @@
-"""The engine's inbox. The router's chaos tests drive the rest of the engine core."""
+"""The engine's inbox."""
 
 import itertools
 from functools import partial
@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from crossfeed.workers.native import engine_core as module
-from crossfeed.workers.native.engine_core import Inbox
+from crossfeed.workers import inbox as module
+from crossfeed.workers.inbox import Inbox
 
 
 @pytest.fixture

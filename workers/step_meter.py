@@ -56,7 +56,7 @@ class StepMeter:
                 self._prefill_tokens = 0.9 * self._prefill_tokens + prefill_tokens
                 self._prefill_seconds = 0.9 * self._prefill_seconds + seconds
 
-    def pulse(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         costs = []
         with suppress(IndexError):
             while True:
