@@ -69,7 +69,7 @@ def simulate(deployment: Deployment, trace: Trace) -> float:
 def controller_round(deployment: Deployment) -> int:
     """Reconciles, and builds a view in which all the links that will be timed have been. Returns the view's size."""
     release = Release(
-        deployment=deployment, facts=resolve_spec(deployment).facts, revision="0", kind="cuda", share=1
+        deployment=deployment, facts=resolve_spec(deployment).facts, revision="0", kind="cuda", devices_per_rank=1
     )
     intent, links, groups = DesiredState.first(release), LinkProber(), []
     names = {role: [f"{role}-{n}" for n in range(intent.groups[role])] for role in Role}

@@ -73,7 +73,7 @@ class Cluster:
     async def ask_and_lose_decode(self, request, position):
         """The request goes to a new replica, which is lost once some choice has that many tokens."""
         victim, passed, received = self.start(f"decode-{position}"), Counter(), []
-        distribute = victim._server._outbox._send
+        distribute = victim._server._batcher._send
 
         def distribute_until_then(news):
             events = []
@@ -85,7 +85,7 @@ class Cluster:
                     events.append(event)
             distribute(news._replace(events=events))
 
-        victim._server._outbox._send = distribute_until_then
+        victim._server._batcher._send = distribute_until_then
         await self.show(victim)
         answer = asyncio.create_task(self.ask(request, received))
 

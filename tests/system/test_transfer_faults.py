@@ -35,11 +35,11 @@ def freeze_before_the_next_read(rank, pid):
 
 def forget_peers_now(rank):
     reader = rank._loop.puller.reader
-    reader.call(lambda: reader._forget_at.update(dict.fromkeys(reader._forget_at, 0)))
+    reader.call(lambda: reader._remove_at.update(dict.fromkeys(reader._remove_at, 0)))
 
 
 def give_up_after(rank, seconds):
-    rank._loop._pulls._timeout = seconds
+    rank._loop._receiver._timeout = seconds
 
 
 def known_peers(rank):
