@@ -69,12 +69,16 @@ def simulate(deployment: Deployment, trace: Trace) -> float:
 def controller_round(deployment: Deployment) -> int:
     """Reconciles, and builds a view in which all the links that will be timed have been. Returns the view's size."""
     release = Release(
-        deployment=deployment, facts=resolve_spec(deployment).facts, revision="0", kind="cuda", devices_per_rank=1
+        deployment=deployment,
+        facts=resolve_spec(deployment).facts,
+        revision="0",
+        kind="cuda",
+        devices_per_rank=1,
     )
     intent, links, groups = DesiredState.first(release), LinkProber(), []
     names = {role: [f"{role}-{n}" for n in range(intent.groups[role])] for role in Role}
     for role in Role:
-        ranks = [RankRecord(node="node", address="127.0.0.1:50000")] * release.section(role).ranks
+        ranks = [RankRecord(node="node", address="127.0.0.1:50000")] * release.deployment.section(role).ranks
         shared = {"release": release, "ranks": ranks, "started": EngineInfo(4096, 32, 256, {})}
         records = (
             GroupRecord(name=n, built_for=role, role=role, state=GroupState.READY, **shared)

@@ -12,7 +12,7 @@ class StatePool:
 
     def __init__(self, layout: StateLayout, pages: int, device: torch.device, rings: int = 0) -> None:
         self.layout = layout
-        self.pages = pages
+        self.pages = self.scratch_page = pages
         self.rings_offset = (pages + 1) * layout.page_bytes
         # Left uninitialised: host memory then costs nothing until it is first used.
         self.memory = torch.empty(
@@ -25,10 +25,6 @@ class StatePool:
             for state in layout.states
             for layer, view in enumerate(self._view(state))
         }
-
-    @property
-    def scratch_page(self) -> int:
-        return self.pages
 
     def _view(self, state: State) -> Tensor:
         """[layers, rings, length, width], or [layers, pages + 1, heads, entries, width]"""

@@ -35,10 +35,6 @@ class Demand(NamedTuple):
     held: int
     held_tokens: int
 
-    @property
-    def idle(self) -> bool:
-        return not (len(self.arrivals) or self.active or self.held)
-
 
 class _TimeSeries:
     """A time series: values, each with the time of its report."""

@@ -38,7 +38,7 @@ class NeedEstimator:
     ) -> dict[Role, RoleNeed]:
         """Returns each role's need. `elapsed` is the time since the last assessment."""
         demand = self.traffic.demand(window)
-        layouts = {*(getattr(deployment, role).layout for role in Role), *(group.layout for group in groups)}
+        layouts = {*(deployment.section(role).layout for role in Role), *(group.layout for group in groups)}
         by_slo = deployment.autoscaling.policy == "slo" and len(demand.arrivals) > 0
         needs: dict[Role, RoleNeed] = {}
         if by_slo:
@@ -96,7 +96,7 @@ class NeedEstimator:
         replicas = sum(group.layout.dp_size for group in _ready(groups) if group.role is role)
         seen = self.gauges.mean(role, min(window, 60))
         held *= role is Role.DECODE or deployment.router.remote_prefill == "always"
-        return target_need(role, hold, seen, held, replicas, getattr(deployment, role).layout, layouts)
+        return target_need(role, hold, seen, held, replicas, deployment.section(role).layout, layouts)
 
     def _replica_models(self, role: Role, layouts: set[Layout]) -> Mapping[Layout, ReplicaModel]:
         """Returns each layout's cost model. A layout that has not run this role's steps uses another's model."""
@@ -160,7 +160,7 @@ def _damp_early(need: RoleNeed, ready: float, demand: Demand, window: float) -> 
 
 
 def _clamp(role: Role, need: RoleNeed, demand: Demand, deployment: Deployment) -> RoleNeed:
-    if demand.idle:
+    if not (len(demand.arrivals) or demand.active or demand.held):
         return need._replace(groups=0.0, reason="no requests")
     if role is Role.PREFILL and deployment.router.remote_prefill == "never":
         return need._replace(groups=0.0, reason="router.remote_prefill is never")

@@ -81,7 +81,7 @@ class ResizePlan:
         self._now, self._policy = now, deployment.autoscaling
         cooldown = self._policy.shrink.cooldown
         self._cooldown = _COOLDOWN_STARTS * lead if cooldown is None else cooldown
-        self._layouts = {role: getattr(deployment, role).layout for role in Role}
+        self._layouts = {role: deployment.section(role).layout for role in Role}
         self._leaving = sum(group.layout.ranks for group in groups if group.state is GroupState.DRAINING)
         self._pools: dict[Role, list[ScalableGroup]] = {}  # the first to go is last
         self._min: dict[Role, int] = {}
@@ -96,7 +96,7 @@ class ResizePlan:
                 key=lambda group: (group.state is GroupState.STARTING, group.layout != self._layouts[role])
             )
             self._pools[role] = (pool + [self._new(role)] * (wanted[role] - len(pool)))[: wanted[role]]
-            bounds = self._policy.bounds(role, getattr(deployment, role).groups)
+            bounds = self._policy.bounds(role, deployment.section(role).groups)
             scheduled = [self._policy.scheduled_minimum(role, at) for at in (now, now + lead)]
             self._min[role], self._max[role] = max(bounds[0], *scheduled), bounds[-1]
 

@@ -14,6 +14,7 @@ from crossfeed.cluster.deployment.operations import (
     RouterSection,
 )
 from crossfeed.cluster.deployment.speculation import SpeculationSection
+from crossfeed.core.protocol.roles import Role
 
 VERSION = 1
 
@@ -65,6 +66,9 @@ class Deployment(Section):
     failures: FailuresSection = FailuresSection()
     rollout: RolloutSection = RolloutSection()
     placement: PlacementSection = PlacementSection()
+
+    def section(self, role: Role) -> GroupLayout:
+        return self.prefill if role == Role.PREFILL else self.decode
 
     @field_validator("version")
     @classmethod

@@ -16,16 +16,12 @@ _EXIT_SECONDS = 2
 class RouterProcess:
     def __init__(self, settings: RouterSettings) -> None:
         self.settings = settings
-        self._is_ending = False
+        self.is_ending = False
         self._spawn()
 
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
-
-    @property
-    def has_crashed(self) -> bool:
-        return not self.is_running and not self._is_ending
 
     def wait_for_ports(self) -> None:
         """Waits until the router listens, and updates `settings` with the ports that it bound."""
@@ -48,12 +44,12 @@ class RouterProcess:
         self.wait_for_ports()
 
     def drain(self) -> None:
-        self._is_ending = True
+        self.is_ending = True
         self._process.terminate()
 
     def stop(self) -> None:
         assert self._process.stdin is not None
-        self._is_ending = True
+        self.is_ending = True
         self._process.stdin.close()
         try:
             self._process.wait(_EXIT_SECONDS)

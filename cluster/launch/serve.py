@@ -98,7 +98,7 @@ async def _supervise(server: "ControllerServer", router: RouterProcess) -> NoRet
     log.info("%s", router.settings.ready_line(router.settings.door.port, router.settings.door.http_port))
     while True:
         await asyncio.sleep(1)
-        if router.has_crashed:
+        if not (router.is_running or router.is_ending):
             log.error("The router has exited; starting another")
             await asyncio.to_thread(router.restart)
             router.follow(server.address)

@@ -8,6 +8,5 @@ def resolve_spec(deployment: Deployment) -> EngineSpec:
     """Resolves a deployment from the config alone, so that a bad one is refused before the download."""
     from crossfeed.cluster.planning import native_spec, vllm_spec  # these import torch, which takes seconds
 
-    if deployment.engine == "vllm":
-        return vllm_spec.resolve_spec(deployment)
-    return native_spec.resolve_spec(deployment)
+    resolve = vllm_spec.resolve_spec if deployment.engine == "vllm" else native_spec.resolve_spec
+    return resolve(deployment)

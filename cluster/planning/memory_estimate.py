@@ -120,7 +120,7 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
     limits = spec.scheduler_limits(CPU if deployment.device == "cpu" else CUDA)
-    sections: dict[str, GroupLayout] = {role.value: getattr(deployment, role) for role in Role}
+    sections: dict[str, GroupLayout] = {role.value: deployment.section(role) for role in Role}
     roles = [
         RoleEstimate(
             role,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import DraftFacts, ModelFacts, Sharing
 from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
@@ -107,7 +107,7 @@ class NativeEngineSpec:
     def stages(self, role: Role) -> list[LoadedModel]:
         """Returns the largest rank of each PP stage, without weights. Refuses a layout that the model cannot take."""
         if role not in self._outlines:
-            section, experts = getattr(self.deployment, role), self._experts(role)
+            section, experts = self.deployment.section(role), self._experts(role)
             if not self.checkpoint.has_experts:
                 _refuse_expert_settings(role, experts)
             try:
@@ -117,7 +117,7 @@ class NativeEngineSpec:
         return self._outlines[role]
 
     def _experts(self, role: Role) -> ExpertOptions:
-        section: GroupLayout = getattr(self.deployment, role)
+        section = self.deployment.section(role)
         return section.expert_options(self.deployment.experts)
 
     def _budget(self, sharing: Sharing) -> DeviceBudget:
@@ -176,7 +176,7 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
         deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft
     )
     for role in Role:
-        if getattr(deployment, role).groups:  # a role without groups is checked when it gets one
+        if deployment.section(role).groups:  # a role without groups is checked when it gets one
             spec.stages(role)
             spec.cpu_offload_size(role)
     return spec

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import ModelFacts, Sharing
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
@@ -33,7 +33,7 @@ class VllmEngineSpec:
         remember_revision(self._location, self.deployment.revision)
 
     def worker_settings(self, role: Role, kind: str) -> VllmWorkerFactory:
-        deployment, group = self.deployment, self._group(role)
+        deployment, group = self.deployment, self.deployment.section(role)
         limits, cache = deployment.limits, deployment.cache
         ours = {
             "dtype": self.facts.dtype,
@@ -71,14 +71,11 @@ class VllmEngineSpec:
     def _location(self) -> Location:
         return Location(self.facts.model, self.facts.commit)
 
-    def _group(self, role: Role) -> GroupLayout:
-        return self.deployment.prefill if role is Role.PREFILL else self.deployment.decode
-
     def _needs_kv_connector(self) -> bool:
         """Whether to configure the KV connector. True even without a prefill group, since one may be added later."""
         if self.deployment.router.remote_prefill == "never":
             return False
-        pipelined = [role for role in Role if self._group(role).pipeline_parallel > 1]
+        pipelined = [role for role in Role if self.deployment.section(role).pipeline_parallel > 1]
         if pipelined and self.deployment.prefill.groups:
             raise SetupError(
                 f"{pipelined[0]}.pipeline_parallel needs prefill.groups: 0 with engine vllm, "

@@ -1,6 +1,7 @@
 """Every Prometheus metric. The names are public: add, but never rename."""
 
 from functools import partial
+from operator import attrgetter
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
@@ -113,7 +114,7 @@ class ReplicaMeter:
         self._counted = ReplicaLoad()  # outlasts a lost stream, as the replica's totals do
         PREFILL_TOKENS.labels(replica.group.spec.role)
         for gauge, state, field in self._GAUGES:
-            gauge.labels(replica.name, state).set_function(partial(self._latest, field))
+            gauge.labels(replica.name, state).set_function(partial(attrgetter(f"load.{field}"), replica))
 
     def record(self, load: ReplicaLoad) -> None:
         counted, self._counted = self._counted, load
@@ -137,6 +138,3 @@ class ReplicaMeter:
     def remove(self) -> None:
         for gauge, state, _ in self._GAUGES:
             gauge.remove(self._replica.name, state)
-
-    def _latest(self, field: str) -> int:
-        return int(getattr(self._replica.load, field))

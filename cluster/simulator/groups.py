@@ -59,7 +59,7 @@ class SimulatedGroups:
         report: Callable[[SimulatedReplica], None],
     ) -> None:
         self.start_seconds = deployment.autoscaling.start_time or hardware.start_seconds
-        self.wanted = {role: getattr(deployment, role).groups for role in Role}
+        self.wanted = {role: deployment.section(role).groups for role in Role}
         self.all: dict[str, SimulatedGroup] = {}
         self.members: list[ScalableGroup] = []
         self.by_name: dict[str, tuple[SimulatedReplica, StepLoop]] = {}

@@ -86,12 +86,8 @@ class TieredPrefixCache:
         self.pool = self._offloading or PagePool(pages)
         self.snapshots = TieredSnapshots(rings, self.host_rings)
         self.pages_from_host = 0
-        self._loading: set[bytes] = set()  # by `PrefixHit.first_missing`
+        self.loading: set[bytes] = set()  # by `PrefixHit.first_missing`
         self._unread_snapshots = unread_snapshots
-
-    @property
-    def is_loading(self) -> bool:
-        return bool(self._loading)
 
     def find(self, hashes: list[bytes], with_ring: bool) -> PrefixHit:
         pages = self.pool.find_prefix(hashes)
@@ -108,7 +104,7 @@ class TieredPrefixCache:
 
     def make_room(self, hit: PrefixHit, new_pages: int) -> bool:
         """Offloads what the new pages would evict. False if such a save, or a load of this same hit, must end first."""
-        if not hit.on_device and hit.first_missing in self._loading:
+        if not hit.on_device and hit.first_missing in self.loading:
             return False
         if (pool := self._offloading) is None or pool.ready >= len(hit.pages) + new_pages:
             return True
@@ -149,7 +145,7 @@ class TieredPrefixCache:
             rings = [(ring, hit.host_ring)]
             self.host_rings.share([hit.host_ring])
         self.host_pages.share(hit.host_pages)
-        self._loading.add(hit.first_missing)
+        self.loading.add(hit.first_missing)
         fill = self.begin_fill(hit, hit.hashes, ring)
         pages = list(zip(fill.pages[fill.start :], hit.host_pages, strict=True))
         self._copy(Copy(False, pages, rings, partial(self._end_load, hit, fill, on_end)))
@@ -179,7 +175,7 @@ class TieredPrefixCache:
         return 0, None
 
     def _end_load(self, hit: PrefixHit, fill: Fill, on_end: Callable[[], None]) -> None:
-        self._loading.discard(hit.first_missing)
+        self.loading.discard(hit.first_missing)
         self.pages_from_host += len(hit.host_pages)
         self.host_pages.release(hit.host_pages)
         # The device has these pages now, and saves them again if it must.

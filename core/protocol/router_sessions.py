@@ -1,7 +1,5 @@
 """A replica's side of its routers' streams: which router owns each request, and what each has yet to be sent."""
 
-from collections.abc import Iterable
-
 from crossfeed.core.protocol.events import (
     CacheTier,
     EngineOutputs,
@@ -66,7 +64,8 @@ class RouterSessions:
 
     def take_update(self, session: RouterSession) -> ReplicaUpdate:
         events, session.events = session.events, []
-        others = _total(other.load for other in self._sessions if other is not session)
+        loads = [other.load for other in self._sessions if other is not session]
+        others = RouterLoad(*map(sum, zip(*loads, strict=True)))
         return ReplicaUpdate(events, self._load, others, self._take_kv_events(session))
 
     def _record_cache(self, changes: dict[int, CacheTier]) -> None:
@@ -89,7 +88,3 @@ class RouterSessions:
         if changes is None:
             return KVEvents.of(session.sequence_number, self._cache, snapshot=True)
         return KVEvents.of(session.sequence_number, changes)
-
-
-def _total(loads: Iterable[RouterLoad]) -> RouterLoad:
-    return RouterLoad(*map(sum, zip(*loads, strict=True)))

@@ -51,7 +51,7 @@ class TieredScheduler(Scheduler):
     def plan(self) -> ScheduledBatch:
         batch = super().plan()
         # A save slows a load on the bus, and delays the launch that follows it. It can wait if no request does.
-        if self._waiting or not (self.cache.is_loading or self._fetched):
+        if self._waiting or not (self.cache.loading or self._fetched):
             self.cache.save_ahead(self._kept_ready)
         self._fetched = False
         return batch

@@ -88,12 +88,7 @@ class ExpertGroup:
 
 
 def dispatch_config(
-    options: ExpertOptions,
-    ranks: int,
-    config: ExpertsConfig,
-    dtype: str,
-    max_tokens: int,
-    max_decodes: int,
+    options: ExpertOptions, ranks: int, config: ExpertsConfig, dtype: str, max_tokens: int, max_decodes: int
 ) -> DispatchConfig:
     dispatch = DispatchConfig(
         config.hidden_size,

@@ -59,7 +59,7 @@ class GroupRecord(BaseModel, populate_by_name=True):
 
     @property
     def layout(self) -> Layout:
-        return self.release.section(self.built_for).layout
+        return self.release.deployment.section(self.built_for).layout
 
     @property
     def build(self) -> str:

@@ -21,7 +21,7 @@ class DesiredState(BaseModel, frozen=True):
 
     @classmethod
     def first(cls, release: Release) -> Self:
-        return cls(release=release, groups={role: release.section(role).groups for role in Role})
+        return cls(release=release, groups={role: release.deployment.section(role).groups for role in Role})
 
     def scaled(self, groups: Mapping[Role, int]) -> Self:
         return self._changed(groups={**self.groups, **groups})

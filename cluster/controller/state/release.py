@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import ModelFacts, digest
 from crossfeed.core.protocol.roles import Role
 
@@ -37,7 +37,7 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
         timeout = self.deployment.failures.transfer_timeout
         fixed = [self.model_id, self.draft_revision, self.kind, timeout, shared]
         return {
-            role: digest([fixed, self.section(role).model_dump(mode="json", exclude={"groups"})])
+            role: digest([fixed, self.deployment.section(role).model_dump(mode="json", exclude={"groups"})])
             for role in Role
         }
 
@@ -57,9 +57,6 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
     @property
     def essential_roles(self) -> tuple[Role, ...]:
         return tuple(Role) if self.deployment.router.remote_prefill == "always" else (Role.DECODE,)
-
-    def section(self, role: Role) -> GroupLayout:
-        return self.deployment.prefill if role is Role.PREFILL else self.deployment.decode
 
 
 @dataclass

@@ -53,10 +53,7 @@ class GrammarChecker:
 
 class _GrammarWorker:
     def __init__(
-        self,
-        process: subprocess.Popen[bytes],
-        stdin: asyncio.WriteTransport,
-        stdout: asyncio.StreamReader,
+        self, process: subprocess.Popen[bytes], stdin: asyncio.WriteTransport, stdout: asyncio.StreamReader
     ) -> None:
         self._process, self._stdin = process, stdin
         self._numbers = itertools.count()

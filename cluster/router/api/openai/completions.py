@@ -72,10 +72,7 @@ class _Completion(ResponseBuilder):
         self._body = body
         self._prompt_logprobs: dict[int, Sequence[Logprobs]] = {}  # by the prompt's number
         self._echoed: dict[int, int] = {}  # characters, by choice
-
-    @property
-    def _echoes(self) -> bool:
-        return self._body.echo
+        self._echoes = body.echo
 
     def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:
         if self._body.only_echoes:

@@ -27,6 +27,7 @@ class ResponseBuilder(ABC):
     def __init__(self, parent: ParentRequest, stream: bool, return_token_ids: bool) -> None:
         self._parent = parent
         self._stream = stream
+        self._echoes = False
         self._return_token_ids = return_token_ids
         self._started: set[int] = set()
         self._completion_tokens = 0
@@ -80,10 +81,6 @@ class ResponseBuilder(ABC):
         if self.is_first(chunk) and (self._return_token_ids or self._echoes):
             tokens += len(request.prompt)
         return tokens * (1 if sampling.logprobs is None else 16 * (1 + sampling.logprobs))
-
-    @property
-    def _echoes(self) -> bool:
-        return False
 
     @abstractmethod
     def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:

@@ -1,7 +1,5 @@
 """The sparse attention indexer: one kernel scores each token's candidates, and another selects the top-k."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -35,11 +33,8 @@ def select_topk(queries: Tensor, cache: Tensor, batch: Batch, scoring: IndexerSc
         context = max(map(batch.context, batch.chunks))
         ranges.append((range(batch.decodes, tokens), row_length(context), tokens))
     for token_range, length, max_tokens in ranges:
-        for token_batch in _token_batches(token_range, min(max_tokens, capacity // (selections * length))):
+        size = min(max_tokens, capacity // (selections * length))
+        for token_batch in (token_range[start : start + size] for start in range(0, len(token_range), size)):
             indexer_scores(queries, cache, batch, scoring, top_k, token_batch, scores, length)
             topk_per_row(scores, indices, length, batch.positions, scoring, token_batch, selected)
     return selected
-
-
-def _token_batches(tokens: range, size: int) -> Iterator[range]:
-    return (tokens[start : start + size] for start in range(0, len(tokens), size))
