@@ -14,9 +14,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
-
-    def put(self, call: Callable[[], None]) -> None:
-        self._calls.put(call)
+        self.put = self._calls.put
 
     def run_waiting(self) -> None:
         for _ in range(self._calls.qsize()):

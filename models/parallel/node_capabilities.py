@@ -66,7 +66,7 @@ def gather_node_capabilities(
 
 
 def gather_bytes(own: bytes, group: dist.ProcessGroup, device: torch.device) -> list[bytes]:
-    """All-gathers bytes. torch's all_gather_object would unpickle what arrives."""
+    """All-gathers bytes. torch's collective for objects would unpickle what arrives."""
     ranks = group.size()
     lengths = torch.empty(ranks, dtype=torch.int64, device=device)
     dist.all_to_all_single(lengths, torch.full_like(lengths, len(own)), group=group)

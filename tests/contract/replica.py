@@ -104,14 +104,15 @@ def _start(deployment, role):
     return worker, started, engine
 
 
-def _skip_time(engine, seconds):
-    monotonic = time.monotonic
-    time.monotonic = lambda: monotonic() + seconds
+def _skip_time(engine, skips, seconds):
+    skips.append(seconds)
     engine.cancel(0)  # wakes it
 
 
 def _serve(connection):
     sending = threading.Lock()
+    monotonic, skips = time.monotonic, []
+    time.monotonic = lambda: monotonic() + sum(skips)  # before the engine takes it as its clock
 
     def send(message):
         with sending:
@@ -135,7 +136,7 @@ def _serve(connection):
     except Exception as error:
         send(error)
         raise
-    engine.skip_time = partial(_skip_time, engine)
+    engine.skip_time = partial(_skip_time, engine, skips)
     send(started)
     threading.Thread(target=run_calls, daemon=True).start()
     engine.run(send)

@@ -84,7 +84,6 @@ class EngineCore(Generic[S]):
         self._clock = clock
         self._overlap = overlap and scheduler.limits.pp_size == 1
         self._inbox = Inbox()
-        self.defer = self._inbox.put
         self._sender = KVSender(scheduler, transport.origin)
         self._receiver = KVReceiver(
             scheduler, transport.origin.format, self._read, transfer_timeout, transport.pages_per_read
@@ -101,6 +100,9 @@ class EngineCore(Generic[S]):
     def deliver(self, message: KVTransferMessage) -> None:
         if reply := dispatch_message(message, self._sender, self._receiver, self.defer):
             self.report(EngineOutputs([reply]))
+
+    def defer(self, call: Callable[[], None]) -> None:
+        self._inbox.put(call)
 
     def step(self) -> bool:
         """Runs one iteration. False if there is nothing to do until a deferred call or a transfer's deadline."""

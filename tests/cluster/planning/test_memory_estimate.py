@@ -80,7 +80,7 @@ def test_without_a_gpu_a_file_is_validated_and_sized(cli, folder, tmp_path):
         (["--set=fp8_products=true"], "fp8_products needs a checkpoint with FP8 weights"),
         (
             ["--prefill=1x2", "--set=prefill.context_parallel=2"],
-            "prefill.context_parallel: needs a model with latent",
+            "prefill.context_parallel: needs a model with MLA",
         ),
         (["--gpu=t4"], "unknown GPU 't4'; the known ones are a100"),
         (["--gpu=h200", "--set=device=cpu"], "the deployment's device is cpu"),

@@ -84,15 +84,15 @@ def test_each_role_gets_its_own_all_to_all(model):
 
 
 @pytest.mark.parametrize(
-    ("keys", "hands_over"),
+    ("keys", "has_connector"),
     [
         ({"prefill": {"groups": 0}}, True),
         ({"router": {"remote_prefill": "never"}}, False),
         ({"prefill": {"groups": 0}, "decode": {"ranks": 2, "pipeline_parallel": 2}}, False),
     ],
 )
-def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, hands_over):
-    assert vllm_spec(model, **keys).worker_settings(Role.DECODE, "cuda").hands_over is hands_over
+def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, has_connector):
+    assert vllm_spec(model, **keys).worker_settings(Role.DECODE, "cuda").has_connector is has_connector
 
 
 @pytest.mark.parametrize(
