@@ -151,6 +151,8 @@ def test_a_peer_fetch_that_stalls_is_computed_or_cancelled(run, oracle, lost):
     async def scenario(rig):
         await cache_on_decode_alone(rig)
         rig.copies[lost] = 0
+        if lost != "fetch":  # the handoff that follows sends these to decode too, and must not lose them
+            rig.decode.engine.deliver = rig.decode.deliver
         with rig.open(PROMPT):
             await rig.until(lambda: rig.withheld)
         await rig.until_no_page_is_held()
