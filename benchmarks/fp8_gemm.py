@@ -1,65 +1,96 @@
-"""Times DeepSeek V3's GEMMs with FP8 weights, as W8A16 and as W8A8, to choose between them.
+"""Times DeepSeek V3's block-FP8 GEMMs and routed experts, with exact products (W8A16) and with FP8 products (W8A8).
 
-python -m benchmarks.fp8_gemm [--tiny]
+python -m benchmarks.fp8_gemm [--tokens N]... [--tiles]
 
-The middle column forces W8A8 at every size. It includes quantizing the activations.
+W8A8 includes quantizing the activations. `--tiles` also forces each tile of the Hopper kernel in turn, which gives
+the figures that it chooses by.
 """
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 from benchmarks.families import seconds
-from crossfeed.models.kernels import fp8_gemm
+from crossfeed.models.kernels.activation import SILU
 from crossfeed.models.kernels.fused_moe import fused_experts
 from crossfeed.models.kernels.linear import linear
-from crossfeed.models.quantization.quantized import Quantized
+from crossfeed.models.kernels.triton import fp8_gemm
+from crossfeed.models.kernels.triton.hopper import fp8_gemm as hopper
+from crossfeed.models.kernels.triton.precompile import compiling_only
+from crossfeed.models.quantization.quantized import ActQuant, Quantized
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.harness import KernelHarness
 
-_COPIES = 8  # of a dense matrix, which together overflow the L2 cache
+HIDDEN, WIDTH, EXPERTS, TOP_K = 7168, 2048, 256, 8
+DENSE = [(2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)]  # outputs, inputs
+W8A8 = ActQuant(torch.float8_e4m3fn, pow2_scales=False)
+_MIN_BYTES = 2**28  # of a case's copies of its weights, which must overflow the L2 cache
+_HARNESS = KernelHarness("cuda", torch.bfloat16)
 
 
-def report(
-    name: str, run: Callable[..., object], weights: list[list[Quantized]], device: torch.device
-) -> None:
-    def microseconds(input_scales: str | None, forced: bool = False) -> str:
-        copies = [[replace(weight, input_scales=input_scales) for weight in copy] for copy in weights]
+class GemmCase(NamedTuple):
+    name: str
+    run: Callable[..., object]  # takes one copy of the weights
+    copies: list[list[Quantized]]
+
+
+@functools.cache
+def weights(*shapes: tuple[int, int, int]) -> list[list[Quantized]]:
+    copies = -(-_MIN_BYTES // sum(matrices * n * k for matrices, n, k in shapes))
+    return [[random_quantized(_HARNESS, "fp8", *shape) for shape in shapes] for _ in range(copies)]
+
+
+def cases(tokens: int) -> Iterator[GemmCase]:
+    for n, k in DENSE:
+        run = functools.partial(linear, _HARNESS.random(tokens, k))
+        yield GemmCase(f"{tokens} x {n} x {k}", run, [[stack[0]] for [stack] in weights((1, n, k))])
+    for ranks in (8, 32, 128):  # this rank gets its share of the ids that all ranks send
+        local = EXPERTS // ranks
+        top_k = min(TOP_K, local // 2)
+        rows = tokens * TOP_K // top_k
+        topk_weights, ids = torch.rand(rows, local, device="cuda").topk(top_k)
+        arguments = _HARNESS.random(rows, HIDDEN), ids.int(), topk_weights
+        run = functools.partial(fused_experts, *arguments, activation=SILU, expected_ids=ids.numel())
+        stacks = weights((local, 2 * WIDTH, HIDDEN), (local, HIDDEN, WIDTH))
+        yield GemmCase(f"{tokens} tokens a rank, {local} experts", run, stacks)
+
+
+def variants(case: GemmCase, tiles: Sequence[hopper.Fp8Tile]) -> Iterator[Callable[[], object]]:
+    def run(quant: ActQuant | None, tile: hopper.Fp8Tile | None = None) -> None:
         with ExitStack() as patches:
-            if forced:
+            if tile:
+                patches.enter_context(mock.patch.object(hopper, "choose_tile", return_value=tile))
                 patches.enter_context(
-                    mock.patch.multiple(fp8_gemm, _MAX_W8A16_TOKENS=16, _MAX_W8A16_TOKENS_PER_EXPERT=0)
+                    mock.patch.object(fp8_gemm, "_cublas_has_block_scaling", lambda _: False)
                 )
-            each = seconds(lambda: [run(*copy) for copy in copies], device, as_graph=True) / len(copies)
-        return f"{each * 1e6:.0f}"
+            for copy in case.copies:
+                case.run(*(replace(weight, act_quant=quant) for weight in copy))
 
-    times = [microseconds(None), microseconds("float", forced=True), microseconds("float")]
-    print(f"| {name} | {' | '.join(times)} |", flush=True)
+    yield from (functools.partial(run, quant) for quant in (None, W8A8))
+    yield from (functools.partial(run, W8A8, tile) for tile in tiles)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="small sizes on the CPU, to try this program")
-    tiny = parser.parse_args().tiny
-    harness = KernelHarness("cpu" if tiny else "cuda", torch.bfloat16)
-    device, matrices = torch.device(harness.device), functools.partial(random_quantized, harness, "fp8")
-    hidden, width, experts = (256, 128, 8) if tiny else (7168, 2048, 64)
-
-    print("| µs | Dequantised | FP8 | With fp8_products |\n|---|---|---|---|")
-    for tokens in (130,) if tiny else (32, 64, 128, 256, 512, 2048, 8192):
-        for inputs, outputs in ((hidden, width), (8 * width, hidden)):
-            weights = [[matrices(1, outputs, inputs)[0]] for _ in range(_COPIES)]
-            run = functools.partial(linear, harness.random(tokens, inputs))
-            report(f"{tokens} tokens, {inputs} to {outputs}", run, weights, device)
-        topk_weights, ids = torch.rand(tokens, experts, device=device).topk(8)
-        run = functools.partial(fused_experts, harness.random(tokens, hidden), ids.int(), topk_weights)
-        stacks = [matrices(experts, 2 * width, hidden), matrices(experts, hidden, width)]
-        report(f"{tokens} tokens, 8 of {experts} experts", run, [stacks], device)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 256, 512, 2048, 8192])
+    parser.add_argument("--tiles", action="store_true")
+    arguments = parser.parse_args()
+    tiles = list(hopper.TILE_MICROSECONDS) if arguments.tiles else []
+    rows = [(case, list(variants(case, tiles))) for tokens in arguments.tokens for case in cases(tokens)]
+    with compiling_only():
+        for run in (run for _, runs in rows for run in runs):
+            run()
+    names = ["µs", "W8A16", "W8A8", *(f"{t.block_m}x{t.halves}x{t.width}x{t.k_blocks}" for t in tiles)]
+    print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|")
+    for case, runs in rows:
+        times = (seconds(run, torch.device("cuda"), as_graph=True) / len(case.copies) for run in runs)
+        print(f"| {case.name} | {' | '.join(f'{each * 1e6:.1f}' for each in times)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ class ExpertOptions(NamedTuple):
 
 class Fp8Options(NamedTuple):
     cache: bool = False  # keys, values and latents
-    products: bool = False  # quantize the activations of large GEMMs with FP8 weights
+    products: bool = False  # W8A8: quantize the activations of GEMMs with FP8 weights
 
 
 NO_FP8 = Fp8Options()

@@ -15,12 +15,13 @@ from crossfeed.core.kv_cache.state_layout import FP8, PagedState, RingState, Sta
 from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.scheduler.speculation import SpeculativeConfig
 from crossfeed.models.batch import StateKey
-from crossfeed.models.kernels.fp8_gemm import with_fp8_inputs
+from crossfeed.models.kernels.dequantize import dense
+from crossfeed.models.kernels.fp8_gemm import with_act_quant
 from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer, IdleForward
 from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup
 from crossfeed.models.platform import fp8_dtype, require_fp8
-from crossfeed.models.quantization.quantized import Weight, in_fp8_format
+from crossfeed.models.quantization.quantized import ActQuant, Weight, in_fp8_format
 from crossfeed.models.quantization.storage import Kind, QuantizationConfig, TensorSource
 from crossfeed.models.split import Size, Split, total
 
@@ -68,6 +69,13 @@ class Builder:
         return self.parallel.tp
 
     @property
+    def act_quant(self) -> ActQuant | None:
+        """How the activations of FP8 matrices are quantized. None if they are not."""
+        if not self.fp8.products or not self.quantization:
+            return None
+        return ActQuant(fp8_dtype(self.device), self.quantization.has_power_of_two_scales)
+
+    @property
     def embed_and_head(self) -> EmbedAndHead:
         """The target model's, which a draft model shares."""
         assert self.declared.embed_and_head is not None
@@ -107,11 +115,21 @@ class Builder:
             return self.tensor(f"{name}.weight", outputs, inputs)
         require_fp8(self.device, "a quantized checkpoint")
         weight = stored.load(name, outputs, inputs, self._read)
-        if self.fp8.products and self.quantization and stored.values is Kind.FP8:
+        if self.act_quant and stored.values is Kind.FP8:
             self.declared.weight_bytes -= weight.scales.nbytes
-            weight = with_fp8_inputs(weight, self.quantization.has_power_of_two_scales)
+            weight = with_act_quant(weight, self.act_quant)
             self.declared.weight_bytes += weight.scales.nbytes
         return in_fp8_format(weight, fp8_dtype(self.device))
+
+    def dense_matrix(self, name: str, outputs: Size, inputs: Size) -> Tensor:
+        """Loads a projection's weight in the model's dtype, however it is stored."""
+        weight = self.matrix(name, outputs, inputs)
+        if isinstance(weight, Tensor):
+            return weight
+        values = weight.values
+        matrix = torch.empty_like(values, dtype=self.dtype) if values.is_meta else dense(weight, self.dtype)
+        self.declared.weight_bytes += matrix.nbytes - values.nbytes - weight.scales.nbytes
+        return matrix
 
     def paged_state(
         self, name: str, heads: Split | None, width: int, tokens_per_entry: int = 1, allow_fp8: bool = False

@@ -52,8 +52,9 @@ class Deployment(Section):
     engine_args: dict[str, JsonValue] = Field(default={}, description="More arguments for vLLM's engine.")
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], ANY_CASE] = "auto"
-    fp8_products: bool = Field(
-        default=False, description="Quantize activations for FP8 GEMMs in large steps."
+    fp8_products: bool | Annotated[Literal["auto"], ANY_CASE] = Field(
+        default="auto",
+        description="Quantize activations, for FP8 GEMMs (W8A8). `auto`: for FP8 weights in bfloat16 on a GPU.",
     )
     limits: LimitsSection = LimitsSection()
     cache: CacheSection = CacheSection()

@@ -16,7 +16,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
 from crossfeed.models.checkpoint.draft import draft_model_errors
 from crossfeed.models.checkpoint.hub import remember_revision
-from crossfeed.models.kernels.fp8_gemm import require_fp8_weights
+from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import PLATFORMS, Platform
 from crossfeed.workers.native.worker import NativeSettings
@@ -68,10 +68,17 @@ class NativeEngineSpec:
             limits,
             self._experts(role),
             timeout,
-            self.checkpoint.fp8,
+            self._fp8_options(kind),
             self.draft,
             host_tier=self.cpu_offload_size(role),
         )
+
+    def _fp8_options(self, kind: str) -> Fp8Options:
+        """Resolves `fp8_products: auto`. Whoever asks for float32 wants exact products."""
+        if self.deployment.fp8_products != "auto":
+            return self.checkpoint.fp8
+        supported = not why_not_w8a8(self.checkpoint.config.quantization_config)
+        return self.checkpoint.fp8._replace(products=supported and kind == "cuda" and self.dtype != "float32")
 
     def rank_weight_bytes(self, role: Role) -> int:
         return max(stage.weight_bytes for stage in self.stages(role))
@@ -164,10 +171,10 @@ def complete_draft(location: Location, deployment: Deployment, recheck: bool = F
 def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     location, folder = fetch_config(deployment.model, deployment.revision)
     draft, draft_folder = find_draft(deployment)
-    fp8 = Fp8Options(cache=deployment.cache.dtype == "fp8", products=deployment.fp8_products)
+    fp8 = Fp8Options(cache=deployment.cache.dtype == "fp8", products=deployment.fp8_products is True)
     checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings, draft_folder)
-    if fp8.products:
-        require_fp8_weights(checkpoint.config.quantization_config)
+    if fp8.products and (obstacle := why_not_w8a8(checkpoint.config.quantization_config)):
+        raise SetupError(obstacle)
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
     states = checkpoint.whole_states(dtype)
     page_size = choose_page_size(states, deployment.cache.page_size)

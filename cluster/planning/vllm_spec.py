@@ -85,7 +85,7 @@ class VllmEngineSpec:
 
 
 def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
-    if deployment.fp8_products:
+    if deployment.fp8_products is True:
         raise SetupError(
             "fp8_products cannot be set with engine vllm, which follows the model's quantisation"
         )

@@ -87,10 +87,10 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
         "a pipeline is simulated with one step in flight": any(layout.pp_size > 1 for layout in layouts),
         "speculation is not simulated: each step yields one token": speculates and estimated,
         "fp8_products is not simulated: GEMMs are costed at the rate of bfloat16": (
-            deployment.fp8_products and estimated
+            deployment.fp8_products is True and estimated
         ),
         "speculation and fp8_products count only as they were when the profile was measured": (
-            (speculates or deployment.fp8_products) and not estimated
+            (speculates or deployment.fp8_products is True) and not estimated
         ),
         "the scheduler is that of the native engine": deployment.engine != "native",
         "the device is cpu, but the costs are a GPU's; measure yours with `crossfeed profile`": (

@@ -11,6 +11,7 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek, build_mtp
 from crossfeed.models.family import Family
+from crossfeed.models.kernels.act_quant import LinearInput
 from crossfeed.models.kernels.mla_decode import indexer_topk
 from crossfeed.models.kernels.paged_cache import store
 from crossfeed.models.kernels.rope import Rotary, rotate
@@ -51,7 +52,7 @@ class LightningIndexer:
         self._cache = build.paged_state("index_keys", None, size)
         self._size, self._top_k = size, config.index_topk
 
-    def __call__(self, hidden: Tensor, low_rank_queries: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, low_rank_queries: LinearInput, batch: Batch) -> Tensor:
         """[tokens, top_k] positions, or -1"""
         projected, cache = self._key_and_weights(hidden), batch.state[self._cache]
         keys = F.layer_norm(projected[:, : self._size], [self._size], *self._key_norm, _KEY_NORM_EPS)
@@ -68,7 +69,7 @@ class SparseMLAttention:
         self._attention = MLAttention(build, config)
         self._indexer = LightningIndexer(build / "indexer", config, self._attention.rotary)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         queries, low_rank = self._attention.project_and_store(hidden, batch)
         return self._attention.attend_sparsely(queries, self._indexer(hidden, low_rank, batch), batch)
 

@@ -1,14 +1,60 @@
 """Per-token-group FP8 activation quantization, for dispatch or a GEMM: a float32 scale for each 128 channels."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.quantization.quantized import ActQuant
 
 QUANT_GROUP = 128
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 MANTISSA_MASK = 2**23 - 1  # of a float32
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedInput:
+    """Activations that are ready for a W8A8 GEMM. Both tensors may end with undefined rows."""
+
+    values: Tensor  # [rows, width], FP8
+    scales: (
+        Tensor  # [rows, groups] with any strides, or [experts, capacity, groups] for rows batched by expert
+    )
+    tokens: int
+    dtype: torch.dtype  # the model's
+    original: Tensor | None = None  # [tokens, width], if it was kept for other layers
+
+    def __len__(self) -> int:
+        return self.tokens
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.values.is_cuda
+
+    def __getitem__(self, rows: slice) -> "QuantizedInput":
+        start, stop, _ = rows.indices(self.tokens)
+        original = None if self.original is None else self.original[rows]
+        return QuantizedInput(self.values[start:], self.scales[start:], stop - start, self.dtype, original)
+
+
+LinearInput = Tensor | QuantizedInput  # [tokens, width]
+
+
+class ExpertRows(NamedTuple):
+    """Says which rows are each local expert's, for a grouped GEMM."""
+
+    counts: Tensor  # [experts], int32
+    capacity: int  # an expert's rows start at a multiple of this, or with 0, where those before them end
+    expected: int  # the host's estimate of the sum of `counts`, by which tiles are chosen
+
+
+def unquantized(x: LinearInput) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    return from_fp8(x.values[: len(x)], x.scales[: len(x)], x.dtype) if x.original is None else x.original
 
 
 def compute_scales(amax: Tensor, fp8: torch.dtype, pow2_scales: bool) -> Tensor:
@@ -29,6 +75,12 @@ def to_fp8(hidden: Tensor, fp8: torch.dtype, pow2_scales: bool = False) -> tuple
     scales = compute_scales(groups.abs().amax(2), fp8, pow2_scales)
     values = (groups / scales[:, :, None]).clamp(-fp8_max, fp8_max).flatten(1)[:, :width]
     return values.to(fp8).contiguous(), scales
+
+
+@triton_on_gpu
+def quantize(x: Tensor, quant: ActQuant) -> QuantizedInput:
+    """As `to_fp8`, in the layout that the GEMMs read fastest."""
+    return QuantizedInput(*to_fp8(x, *quant), len(x), x.dtype, x)
 
 
 @triton_on_gpu

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import QuantizedInput, to_fp8
 from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.quantization.quantized import ActQuant
 
 
 class GatedActivation(NamedTuple):
@@ -28,3 +30,9 @@ def swiglu(gate_up: Tensor, activation: GatedActivation = SILU) -> Tensor:
         return F.silu(gate) * up
     gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     return gate * (activation.alpha * gate).sigmoid() * (up + activation.up_offset)
+
+
+@triton_on_gpu
+def swiglu_quantized(gate_up: Tensor, activation: GatedActivation, quant: ActQuant) -> QuantizedInput:
+    """`swiglu`, fused with the quantization for the W8A8 GEMM that follows."""
+    return QuantizedInput(*to_fp8(swiglu(gate_up, activation), *quant), len(gate_up), gate_up.dtype)

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import QuantizedInput, quantize
 from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.quantization.quantized import ActQuant
 
 
 @triton_on_gpu
@@ -12,3 +14,9 @@ def bmm_per_head(x: Tensor, weights: Tensor) -> Tensor:
     width = weights.shape[2]
     output = torch.bmm(x[..., :width].transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)
     return output if width == x.shape[2] else torch.cat([output, x[..., width:]], dim=-1)
+
+
+@triton_on_gpu
+def bmm_per_head_quantized(x: Tensor, weights: Tensor, quant: ActQuant) -> QuantizedInput:
+    """`bmm_per_head` as [tokens, heads * out], fused with the quantization for the W8A8 GEMM that follows."""
+    return quantize(bmm_per_head(x, weights).flatten(1), quant)

@@ -1,7 +1,4 @@
-"""Decides which GEMMs quantize their activations (W8A8), to use a GPU's FP8 tensor cores.
-
-With few tokens a GEMM is bound by reading its weights, so quantizing would only lose precision: it stays W8A16.
-"""
+"""Prepares FP8 weights for W8A8 GEMMs, which quantize their activations to use a GPU's FP8 tensor cores."""
 
 from dataclasses import replace
 from typing import TypeGuard
@@ -10,47 +7,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.core.errors import SetupError
-from crossfeed.models.kernels.act_quant import QUANT_GROUP, compute_scales, from_fp8, to_fp8
+from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, compute_scales, from_fp8, quantize
 from crossfeed.models.kernels.dequantize import dense
-from crossfeed.models.quantization.quantized import Quantized
+from crossfeed.models.quantization.quantized import ActQuant, Quantized
 from crossfeed.models.quantization.storage import QuantizationConfig
 
 BLOCK = (QUANT_GROUP, QUANT_GROUP)
-_MAX_W8A16_TOKENS = 128
-_MAX_W8A16_TOKENS_PER_EXPERT = 16
 
 
-def require_fp8_weights(config: QuantizationConfig | None) -> None:
+def why_not_w8a8(config: QuantizationConfig | None) -> str | None:
+    """What keeps a checkpoint from running W8A8, if anything does."""
     if config is None:
-        raise SetupError("fp8_products needs a checkpoint with FP8 weights, and this one is not quantised")
+        return "fp8_products needs a checkpoint with FP8 weights, and this one is not quantised"
     if config.block != BLOCK and not config.has_power_of_two_scales:
-        raise SetupError(f"fp8_products needs MXFP8 or a weight_block_size of {BLOCK}, not {config.block}")
+        return f"fp8_products needs MXFP8 or a weight_block_size of {BLOCK}, not {config.block}"
+    return None
 
 
-def with_fp8_inputs(weight: Quantized, pow2_scales: bool) -> Quantized:
+def with_act_quant(weight: Quantized, quant: ActQuant) -> Quantized:
     """Prepares an FP8 weight, [out, in] as stored, for W8A8 GEMMs."""
-    if pow2_scales and weight.block != BLOCK:
+    if quant.pow2_scales and weight.block != BLOCK:
         weight = _requantize_to_128x128(weight)
-    return replace(weight, input_scales="power of two" if pow2_scales else "float")
+    scales = (
+        weight.scales.view(torch.float8_e8m0fnu).float()
+        if weight.scales.dtype == torch.uint8
+        else weight.scales
+    )
+    return replace(weight, scales=scales, act_quant=quant)
 
 
-def use_fp8_gemm(weight: object, tokens: int) -> TypeGuard[Quantized]:
+def is_w8a8(weight: object) -> TypeGuard[Quantized]:
     """Whether to run W8A8. Never if TP sharding, or fusion with another matrix, has cut the scale blocks."""
-    supported = isinstance(weight, Quantized) and weight.input_scales is not None and weight.block == BLOCK
-    return supported and tokens > _MAX_W8A16_TOKENS
+    return isinstance(weight, Quantized) and weight.act_quant is not None and weight.block == BLOCK
 
 
-def use_fp8_moe(weights: object, topk_ids: Tensor) -> TypeGuard[Quantized]:
-    """Whether experts run W8A8. Like every kernel choice, it changes only past a power of two of tokens."""
-    tokens, top_k = topk_ids.shape
-    routed_tokens = top_k << (tokens - 1).bit_length()
-    return use_fp8_gemm(weights, tokens) and routed_tokens > _MAX_W8A16_TOKENS_PER_EXPERT * len(weights)
-
-
-def fake_quantize(x: Tensor, weight: Quantized) -> Tensor:
+def fake_quantize(x: LinearInput, weight: Quantized) -> Tensor:
     """Quantizes and dequantizes `x`, [tokens, in], to float32: the reference for a W8A8 GEMM's activations."""
-    return from_fp8(*to_fp8(x, weight.values.dtype, weight.input_scales == "power of two"), torch.float32)
+    assert weight.act_quant
+    x = quantize(x, weight.act_quant) if isinstance(x, Tensor) else x
+    return from_fp8(x.values[: len(x)], x.scales[: len(x)], torch.float32)
 
 
 def _requantize_to_128x128(weight: Quantized) -> Quantized:

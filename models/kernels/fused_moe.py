@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import LinearInput, from_fp8, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
 from crossfeed.models.kernels.cpu_gemm import PackedBf16Weights, pack_stack
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.fp8_gemm import fake_quantize, use_fp8_moe
+from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.kernels.linear import LinearWeight, prepare_matrix, torch_gemm
 from crossfeed.models.quantization.quantized import Quantized, Weight
 
@@ -36,48 +37,72 @@ def stored_tensors(weights: ExpertWeights) -> list[Tensor]:
 
 @triton_on_gpu
 def fused_experts(
-    hidden: Tensor,
+    hidden: LinearInput,
     topk_ids: Tensor,
     topk_weights: Tensor,
     w13: ExpertWeights,
     w2: ExpertWeights,
     activation: GatedActivation = SILU,
+    expected_ids: int | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs. A token's ids are distinct, or -1 to add nothing.
 
     hidden and the result: [tokens, hidden]; topk_ids and topk_weights: [tokens, top_k]
     w13: [experts, gate | up, hidden]; w2: [experts, hidden, intermediate]
+    expected_ids: for rows from an all-to-all, about how many ids are not -1. Tiles are then chosen for that many,
+        and the result of a token whose ids are all -1 is undefined.
     """
+    rows = fake_quantize(hidden, w13) if is_w8a8(w13) and is_w8a8(w2) else unquantized(hidden)
+    output = torch.zeros_like(rows, dtype=torch.float32)
     tokens, ks = torch.where(topk_ids >= 0)
-    if not len(tokens):
-        return torch.zeros_like(hidden)
-    experts, order = topk_ids[tokens, ks].sort(stable=True)
-    tokens, ks, counts = tokens[order], ks[order], experts.bincount().tolist()
-
-    def gemm(rows: Tensor, weights: ExpertWeights) -> Tensor:
-        if use_fp8_moe(weights, topk_ids):
-            return _grouped_linear(fake_quantize(rows, weights), weights, counts).to(rows.dtype)
-        return _grouped_linear(rows, weights, counts)
-
-    intermediate = swiglu(gemm(hidden.index_select(0, tokens), w13), activation)
-    weighted = gemm(intermediate, w2) * topk_weights[tokens, ks, None]
-    return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, tokens, weighted).to(hidden.dtype)
+    if len(tokens):
+        experts, order = topk_ids[tokens, ks].sort(stable=True)
+        tokens, ks, counts = tokens[order], ks[order], experts.bincount().tolist()
+        outputs = _expert_mlp(rows.index_select(0, tokens), counts, w13, w2, activation, hidden.dtype)
+        output.index_add_(0, tokens, outputs * topk_weights[tokens, ks, None])
+    return output.to(hidden.dtype)
 
 
 @triton_on_gpu
 def batched_experts(
-    hidden: Tensor, counts: Tensor, w13: ExpertWeights, w2: ExpertWeights, activation: GatedActivation = SILU
+    hidden: LinearInput,
+    counts: Tensor,
+    w13: ExpertWeights,
+    w2: ExpertWeights,
+    activation: GatedActivation,
+    expected_rows: int,
 ) -> Tensor:
     """Each expert's output for its first `counts` rows, which come batched by expert. The rest is undefined.
 
-    hidden and the result: [experts, capacity, hidden]; counts: [experts], int32
+    hidden: [experts, capacity, hidden], or quantized with its values' first two dimensions as one
+    counts: [experts], int32, whose sum is about `expected_rows`; the result: [experts, capacity, hidden]
     """
-    output = torch.empty_like(hidden)
-    is_used = torch.arange(hidden.shape[1], device=hidden.device) < counts[:, None]
+    w8a8 = is_w8a8(w13) and is_w8a8(w2)
+    if isinstance(hidden, Tensor):
+        rows = fake_quantize(hidden.flatten(0, 1), w13).view_as(hidden) if w8a8 and is_w8a8(w13) else hidden
+    else:
+        values = hidden.values.view(len(counts), -1, hidden.values.shape[1])
+        rows = from_fp8(values, hidden.scales, torch.float32 if w8a8 else hidden.dtype)
+    output = torch.empty_like(rows, dtype=hidden.dtype)
+    is_used = torch.arange(rows.shape[1], device=rows.device) < counts[:, None]
     if is_used.any():
-        intermediate = swiglu(_grouped_linear(hidden[is_used], w13, counts.tolist()), activation)
-        output[is_used] = _grouped_linear(intermediate, w2, counts.tolist())
+        output[is_used] = _expert_mlp(rows[is_used], counts.tolist(), w13, w2, activation, hidden.dtype)
     return output
+
+
+def _expert_mlp(
+    rows: Tensor,
+    counts: list[int],
+    w13: ExpertWeights,
+    w2: ExpertWeights,
+    activation: GatedActivation,
+    dtype: torch.dtype,
+) -> Tensor:
+    """For W8A8, `rows` are from `fake_quantize`."""
+    intermediate = swiglu(_grouped_linear(rows, w13, counts).to(dtype), activation)
+    if is_w8a8(w13) and is_w8a8(w2):
+        intermediate = fake_quantize(intermediate, w2)
+    return _grouped_linear(intermediate, w2, counts).to(dtype)
 
 
 def _grouped_linear(rows: Tensor, weights: ExpertWeights, counts: list[int]) -> Tensor:

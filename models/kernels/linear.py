@@ -1,14 +1,17 @@
 """Linear layers' GEMMs."""
 
+from typing import TypeGuard
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, unquantized
 from crossfeed.models.kernels.bmm import bmm_per_head
 from crossfeed.models.kernels.cpu_gemm import PackedLinear, pack_for_cpu
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.fp8_gemm import fake_quantize, use_fp8_gemm
+from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.quantization.quantized import Quantized, Weight
 
 LinearWeight = Weight | PackedLinear  # [out, in]
@@ -26,17 +29,30 @@ def prepare_matrix(weight: Weight) -> LinearWeight:
 
 
 @triton_on_gpu
-def linear(x: Tensor, weight: LinearWeight) -> Tensor:
+def linear(x: LinearInput, weight: LinearWeight) -> Tensor:
     """[tokens, in] -> [tokens, out]"""
-    if use_fp8_gemm(weight, len(x)):
+    if is_w8a8(weight):
         return F.linear(fake_quantize(x, weight), dense(weight, torch.float32)).to(x.dtype)
-    return torch_gemm(x, weight)
+    return torch_gemm(unquantized(x), weight)
 
 
 @triton_on_gpu
 def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
     """[tokens, groups, in] -> [tokens, out]. Each group uses its own equal slice of the weight's rows."""
-    return bmm_per_head(x, dense(weight, x.dtype).view(x.shape[1], -1, x.shape[2])).flatten(1)
+    inputs = fake_quantize(x.flatten(1), weight).view_as(x) if is_grouped_w8a8(weight, x.shape[1]) else x
+    return (
+        bmm_per_head(inputs, dense(weight, inputs.dtype).view(x.shape[1], -1, x.shape[2]))
+        .flatten(1)
+        .to(x.dtype)
+    )
+
+
+def is_grouped_w8a8(weight: Weight, groups: int) -> TypeGuard[Quantized]:
+    """Neither a scale block nor the widest tile may lie across two groups."""
+    return (
+        is_w8a8(weight)
+        and len(weight) % (groups * 2 * QUANT_GROUP) == weight.values.shape[1] % QUANT_GROUP == 0
+    )
 
 
 def torch_gemm(x: Tensor, weight: LinearWeight) -> Tensor:

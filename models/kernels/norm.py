@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import QuantizedInput, quantize
 from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.quantization.quantized import ActQuant
 
 
 def torch_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -23,3 +25,12 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
     """Adds `scale * update` to `residual` in place, and returns the sum normalised."""
     return torch_rms_norm(residual.add_(update, alpha=scale), weight, eps)
+
+
+@triton_on_gpu
+def rms_norm_quantized(
+    x: Tensor, update: Tensor | None, scale: float, weight: Tensor, eps: float, quant: ActQuant
+) -> QuantizedInput:
+    """Either norm above, of [tokens, width], fused with the quantization for the W8A8 GEMMs that follow."""
+    normed = rms_norm(x, weight, eps) if update is None else fused_add_rms_norm(x, update, scale, weight, eps)
+    return quantize(normed, quant)

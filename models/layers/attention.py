@@ -8,13 +8,14 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import GroupedQueryConfig
+from crossfeed.models.kernels.act_quant import LinearInput
 from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.rope import HeadNorm, rotate_and_store
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.rotary import build_rotary
 from crossfeed.models.split import Split
 
-Projection = Callable[[Tensor], Tensor]
+Projection = Callable[[LinearInput], Tensor]
 
 
 class GroupedQueryAttention:
@@ -36,12 +37,12 @@ class GroupedQueryAttention:
         self.rotary = build_rotary(build, config.rope_parameters, config.rotary_channels)
         self.cache = build.paged_state("kv", kv_heads, 2 * config.head_size, allow_fp8=True)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
         queries = self.project_and_store(hidden, batch)
         return self.output(paged_attention(queries, batch.state[self.cache], batch, self.scale).flatten(1))
 
-    def project_and_store(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def project_and_store(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """Returns the queries, [tokens, heads, head size]."""
         qkv = self._qkv(hidden).view(len(hidden), -1, self._head_size)
         return rotate_and_store(qkv, self.rotary, batch.state[self.cache], batch, self._norm)

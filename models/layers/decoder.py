@@ -10,10 +10,11 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
+from crossfeed.models.kernels.act_quant import LinearInput, unquantized
 from crossfeed.models.layers.embedding import VocabParallelEmbedAndHead
 from crossfeed.models.layers.norm import RMSNorm
 
-Sublayer = Callable[[Tensor, Batch], Tensor]  # [tokens, hidden] -> a TP partial sum of [tokens, hidden]
+Sublayer = Callable[[LinearInput, Batch], Tensor]  # [tokens, hidden] -> a TP partial sum of [tokens, hidden]
 
 
 class Block(NamedTuple):
@@ -62,7 +63,7 @@ class Decoder:
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
         if residual is None:
             residual = self._embed_and_head.embed(batch.token_ids) * self._scales.embedding
-        hidden, aux_states = self._norms[0](residual), []
+        hidden, aux_states = self._norms[0].before_linear(residual), []
         # Each addition is fused with the norm that follows it, unless that is on the next PP rank.
         for index, (sublayer, next_norm) in enumerate(zip_longest(self._sublayers, self._norms[1:])):
             if index in self._aux_sublayers:
@@ -72,7 +73,7 @@ class Decoder:
                 return residual.add_(update, alpha=self._scales.residual)
             hidden = next_norm.fused_add(residual, update, self._scales.residual)
         aux_states += [residual] * self._aux_sublayers.count(len(self._sublayers))
-        return torch.cat([hidden, *aux_states], dim=1) if aux_states else hidden
+        return torch.cat([unquantized(hidden), *aux_states], dim=1) if aux_states else unquantized(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._aux_sublayers:

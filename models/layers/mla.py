@@ -9,8 +9,8 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ConfigSection, ModelConfig
-from crossfeed.models.kernels.bmm import bmm_per_head
-from crossfeed.models.kernels.dequantize import dense
+from crossfeed.models.kernels.act_quant import LinearInput
+from crossfeed.models.kernels.bmm import bmm_per_head, bmm_per_head_quantized
 from crossfeed.models.kernels.mla_decode import mla_absorbed_attention, sparse_mla_attention
 from crossfeed.models.kernels.mla_prefill import mla_prefill_attention, store_mla_kv
 from crossfeed.models.layers.linear import Linear
@@ -52,9 +52,10 @@ class MLAttention:
                 build, hidden, q_proj=heads * query_size, kv_a_proj_with_mqa=self._entry_width
             )
         self._latent_norm = RMSNorm(build / "kv_a_layernorm", config.kv_lora_rank, eps)
-        self._up = build.matrix(
+        # [heads, nope key | value, latent]. Decode multiplies by its transpose too, so it is kept unquantized.
+        self._up = build.dense_matrix(
             "kv_b_proj", heads * (config.qk_nope_head_dim + config.v_head_dim), config.kv_lora_rank
-        )
+        ).view(self._heads, -1, config.kv_lora_rank)
         self._output = Linear.load(build, heads * config.v_head_dim, o_proj=hidden)
 
         rope = config.rope_parameters
@@ -62,28 +63,30 @@ class MLAttention:
         self._scale = yarn_mscale(rope, rope.mscale_all_dim) ** 2 * query_size**-0.5
         self._cache = build.paged_state("latent", None, self._entry_width, allow_fp8=True)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """Decode is memory-bound, so it uses absorbed MLA. Prefill is cheaper with the latents expanded."""
         queries, _ = self.project_and_store(hidden, batch)
-        up, parts = self._up_by_head(hidden.dtype), []
+        if not batch.chunks:
+            return self._absorbed_output(self._attend_absorbed(queries, batch, None))
+        attended = mla_prefill_attention(queries, self._up, batch.state[self._cache], batch, self._scale)
         if batch.decodes:
-            parts.append(self._attend_absorbed(queries[: batch.decodes], up, batch, None))
-        if batch.chunks:
-            parts.append(mla_prefill_attention(queries, up, batch.state[self._cache], batch, self._scale))
-        return self._output((parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1))
+            latents = self._attend_absorbed(queries[: batch.decodes], batch, None)
+            attended = torch.cat(
+                [bmm_per_head(latents, self._up[:, self._config.qk_nope_head_dim :]), attended]
+            )
+        return self._output(attended.flatten(1))
 
     def attend_sparsely(self, queries: Tensor, selected: Tensor, batch: Batch) -> Tensor:
         """Sparse MLA. selected: [tokens, top_k] positions, or -1. Returns [tokens, hidden]."""
-        return self._output(
-            self._attend_absorbed(queries, self._up_by_head(queries.dtype), batch, selected).flatten(1)
-        )
+        return self._absorbed_output(self._attend_absorbed(queries, batch, selected))
 
-    def project_and_store(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def project_and_store(self, hidden: LinearInput, batch: Batch) -> tuple[Tensor, LinearInput]:
         """Returns the queries, [tokens, heads, nope | rope], and the low-rank vector that they came from."""
         config, projected = self._config, self._input(hidden)
-        queries = low_rank = projected[:, : -self._entry_width]
+        queries = projected[:, : -self._entry_width]
+        low_rank: LinearInput = queries
         if config.q_lora_rank:
-            low_rank = self._query_norm(low_rank)
+            low_rank = self._query_norm.before_linear(queries)
             queries = self._query_up(low_rank)
         queries = queries.view(len(hidden), self._heads, -1)
         norm, cache = self._latent_norm, batch.state[self._cache]
@@ -96,17 +99,16 @@ class MLAttention:
             queries *= (1 + scaling.beta * periods.float().log1p())[:, None, None]
         return queries, low_rank
 
-    def _up_by_head(self, dtype: torch.dtype) -> Tensor:
-        """[heads, nope key | value, latent]"""
-        return dense(self._up, dtype).view(self._heads, -1, self._config.kv_lora_rank)
-
-    def _attend_absorbed(self, queries: Tensor, up: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
-        """Absorbed MLA: q . (U c) = (U^T q) . c, and likewise for the values, so no latent is expanded."""
-        nope, latent = self._config.qk_nope_head_dim, self._config.kv_lora_rank
-        cache = batch.state[self._cache]
-        absorbed = bmm_per_head(queries, up[:, :nope].transpose(1, 2))
+    def _attend_absorbed(self, queries: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
+        """Absorbed MLA: q . (U c) = (U^T q) . c, so no latent is expanded. Returns [tokens, heads, latent]."""
+        cache, latent = batch.state[self._cache], self._config.kv_lora_rank
+        absorbed = bmm_per_head(queries, self._up[:, : self._config.qk_nope_head_dim].transpose(1, 2))
         if selected is None:
-            attended = mla_absorbed_attention(absorbed, cache, batch, self._scale, latent)
-        else:
-            attended = sparse_mla_attention(absorbed, cache, batch, self._scale, latent, selected)
-        return bmm_per_head(attended.output, up[:, nope:])
+            return mla_absorbed_attention(absorbed, cache, batch, self._scale, latent).output
+        return sparse_mla_attention(absorbed, cache, batch, self._scale, latent, selected).output
+
+    def _absorbed_output(self, latents: Tensor) -> Tensor:
+        value_up, quant = self._up[:, self._config.qk_nope_head_dim :], self._output.act_quant
+        if quant:
+            return self._output(bmm_per_head_quantized(latents, value_up, quant))
+        return self._output(bmm_per_head(latents, value_up).flatten(1))

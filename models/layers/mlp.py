@@ -6,7 +6,8 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
-from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
+from crossfeed.models.kernels.act_quant import LinearInput
+from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu, swiglu_quantized
 from crossfeed.models.layers.linear import Linear
 
 
@@ -38,5 +39,8 @@ class GatedMLP:
         self._down = Linear.load(build, channels, **{names.down: hidden_size})
         self._activation = activation
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._down(swiglu(self._gate_up(hidden), self._activation))
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
+        gate_up, quant = self._gate_up(hidden), self._down.act_quant
+        if quant:
+            return self._down(swiglu_quantized(gate_up, self._activation, quant))
+        return self._down(swiglu(gate_up, self._activation))

@@ -1,7 +1,6 @@
 """The MoE layer, with expert parallelism (EP) over the ranks of a group."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ExpertsConfig
+from crossfeed.models.kernels.act_quant import LinearInput, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation
 from crossfeed.models.kernels.moe_gate import ExpertMap, GateConfig, select_experts
 from crossfeed.models.kernels.multi_stream import add_on_side_stream
@@ -119,16 +119,15 @@ class MixtureOfExperts:
         build.declared.expert_layers.append(self._experts)
         build.declared.idle_moe_forwards.append(self._idle_forward)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        if self._shared is None:
-            return self._send(hidden, batch)()
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
+        rows, shared = unquantized(hidden), self._shared
+        if shared is None:
+            return self._send(rows, batch)()
         if self._is_alone:
-            return add_on_side_stream(
-                hidden, lambda x: self._send(x, batch)(), partial(self._shared, batch=batch)
-            )
-        routed = self._send(hidden, batch)
-        shared = self._shared(hidden, batch)  # overlaps the dispatch
-        return routed() + shared
+            return add_on_side_stream(rows, lambda x: self._send(x, batch)(), lambda _: shared(hidden, batch))
+        routed = self._send(rows, batch)
+        from_shared = shared(hidden, batch)  # overlaps the dispatch
+        return routed() + from_shared
 
     def _send(self, hidden: Tensor, batch: Batch) -> Callable[[], Tensor]:
         """Routes and dispatches this TP rank's slice of the tokens, which may be empty. Returns the wait."""

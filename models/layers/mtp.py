@@ -56,7 +56,7 @@ class MTPLayer:
         assert residual is not None
         both = [self._token_norm(self._embed(batch.token_ids)), self._state_norm(residual)]
         state = self._project(torch.cat(both, dim=1)).contiguous()
-        attended = self._tp.all_reduce(self._block.attention(self._norms[0](state), batch))
+        attended = self._tp.all_reduce(self._block.attention(self._norms[0].before_linear(state), batch))
         state += self._tp.all_reduce(
             self._block.feed_forward(self._norms[1].fused_add(state, attended, 1), batch)
         )

@@ -61,6 +61,7 @@ class AllToAll(Protocol):
         """Returns the experts' outputs to their tokens' ranks. The wait gives [tokens, hidden].
 
         `outputs` is each row's weighted sum over local experts or, for `BatchedTokens`, its unweighted output.
+        With several ranks, a row that chose no local expert is undefined.
         """
 
 

@@ -1,4 +1,4 @@
-"""Checks an all-to-all backend afactorst its contract. The tests and `crossfeed doctor` run this same check."""
+"""Checks an all-to-all backend against its contract. The tests and `crossfeed doctor` run this same check."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -100,7 +100,8 @@ class _Trial(NamedTuple):
         # Real experts would compute an unused row that has an id, or read outside their weights.
         outputs, ids = _weighted_sum(rows, first), rows.expert_ids
         is_sound = outputs.isfinite().all() & (ids >= -1).all() & (ids < self.config.slots).all()
-        return torch.where(is_sound, outputs, torch.nan)
+        is_defined = (ids >= 0).any(1, keepdim=True) | (self.all_to_all.ranks == 1)
+        return torch.where(is_sound & is_defined, outputs, torch.nan)
 
 
 def _weighted_sum(tokens: RoutedTokens, first_expert: int) -> Tensor:

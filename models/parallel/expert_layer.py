@@ -23,7 +23,7 @@ from crossfeed.models.parallel.all_to_all import (
 from crossfeed.models.quantization.quantized import Weight
 
 _STRIPES = 16  # copies of the counters, so that the gate's atomic adds seldom collide
-_FEW_ROWS = [2**power for power in range(9)]
+_DUMMY_ROWS = (1, 512)  # `moe_align` has one kernel for few rows and one for many
 
 # A MoE layer's forward on a rank without tokens: it runs the local experts for the other ranks' token counts.
 IdleForward = Callable[[tuple[int, ...]], None]
@@ -62,15 +62,20 @@ class ExpertLayer:
         """Starts the dispatch. Returns a function that runs the local experts, combines, and gives the outputs."""
         arrival = self._all_to_all.dispatch(tokens, self.placement.shape[1], tokens_per_rank)
 
+        # With even routing, each rank gets its share of the group's ids.
+        ranks, top_k = len(tokens_per_rank), tokens.expert_ids.shape[1]
+        expected = max(1, sum(tokens_per_rank) // ranks) * top_k if ranks > 1 else None
+
         def finish() -> Tensor:
             rows, handle = arrival()
-            if isinstance(rows, BatchedTokens):
-                outputs = batched_experts(*rows, self._gate_up, self._down, self._activation)
-            else:
-                outputs = fused_experts(*rows, self._gate_up, self._down, self._activation)
-            return self._all_to_all.combine(outputs, handle)()
+            return self._all_to_all.combine(self._compute(rows, expected), handle)()
 
         return finish
+
+    def _compute(self, rows: RoutedTokens | BatchedTokens, expected_ids: int | None) -> Tensor:
+        if isinstance(rows, BatchedTokens):
+            return batched_experts(*rows, self._gate_up, self._down, self._activation, expected_ids or 1)
+        return fused_experts(*rows, self._gate_up, self._down, self._activation, expected_ids)
 
     @contextmanager
     def cut_off(self) -> Iterator[None]:
@@ -83,10 +88,10 @@ class ExpertLayer:
 
     def dummy_run(self, dispatch: DispatchConfig) -> None:
         """Compiles the kernels for few rows. In a warm-up every rank sends some, but later only one may."""
-        for rows in _FEW_ROWS:
+        for rows in _DUMMY_ROWS:
             hidden = self.counts.new_zeros(rows, dispatch.hidden, dtype=dispatch.dtype)
             nowhere = self.counts.new_full((rows, dispatch.top_k), -1, dtype=torch.int32)
-            fused_experts(hidden, nowhere, nowhere.float(), self._gate_up, self._down, self._activation)
+            self._compute(RoutedTokens(hidden, nowhere, nowhere.float()), dispatch.top_k)
 
     def stored_tensors(self) -> list[Tensor]:
         """The tensors that EPLB moves, each [slots, ...]."""

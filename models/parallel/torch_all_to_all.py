@@ -33,6 +33,8 @@ class TorchAllToAll:
             packed.repeat(self.ranks, 1), [len(packed)] * self.ranks, list(tokens_per_rank)
         )
 
+        handle = tokens_per_rank, tokens.expert_ids // slots
+
         def arrive() -> Arrival:
             pieces = torch.split(received(), [part.shape[1] * part.itemsize for part in parts], dim=1)
             expert_ids, weights, rows, *scales = (
@@ -40,14 +42,17 @@ class TorchAllToAll:
                 for piece, part in zip(pieces, parts, strict=True)
             )
             rows = from_fp8(rows, scales[0], hidden.dtype) if scales else rows
-            return RoutedTokens(rows, local_ids(expert_ids, self.rank, slots), weights), tokens_per_rank
+            return RoutedTokens(rows, local_ids(expert_ids, self.rank, slots), weights), handle
 
         return arrive
 
-    def combine(self, outputs: Tensor, handle: tuple[int, ...]) -> Wait[Tensor]:
-        own, width = handle[self.rank], outputs.shape[1]
-        partial_sums = self._exchange(outputs, list(handle), [own] * self.ranks)
-        return lambda: partial_sums().view(self.ranks, own, width).sum(0)
+    def combine(self, outputs: Tensor, handle: tuple[tuple[int, ...], Tensor]) -> Wait[Tensor]:
+        tokens_per_rank, expert_ranks = handle
+        own, width = tokens_per_rank[self.rank], outputs.shape[1]
+        partial_sums = self._exchange(outputs, list(tokens_per_rank), [own] * self.ranks)
+        ranks = torch.arange(self.ranks, device=outputs.device)
+        is_defined = (expert_ranks == ranks[:, None, None]).any(2, keepdim=True)  # [ranks, own, 1]
+        return lambda: partial_sums().view(self.ranks, own, width).where(is_defined, 0).sum(0)
 
     def _exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Wait[Tensor]:
         received = rows.new_empty(sum(receive), rows.shape[1])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,12 @@ from crossfeed.core.errors import SetupError
 
 _MINUS_ZERO = 0x80
 
-InputScales = Literal["float", "power of two"]
+
+class ActQuant(NamedTuple):
+    """How a W8A8 GEMM's activations are quantized: dynamically, with a scale for each 128 channels of a token."""
+
+    dtype: torch.dtype
+    pow2_scales: bool
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Quantized:
     values: Tensor  # [..., out, in] FP8, or [..., out, in / 2] uint8 with two FP4 values each
     scales: Tensor  # [..., row blocks, column blocks]: float32, or uint8 for 2 ** (byte - 127)
     block: tuple[int, int]
-    input_scales: InputScales | None = None  # set if a GEMM may quantize its activations to FP8 (W8A8)
+    act_quant: ActQuant | None = None  # set if its GEMMs run on the FP8 tensor cores (W8A8)
 
     def __len__(self) -> int:
         return len(self.values)

@@ -13,6 +13,11 @@ from tests.compatibility.frozen import HELM_EXAMPLES, V1, read_json, restricted_
 CHART = Path(__file__).parents[2] / "helm/crossfeed"
 
 
+def with_new_defaults(frozen):
+    """The defaults that the changelog says have changed. None of these files states them."""
+    return frozen | {"fp8_products": "auto"} if frozen.get("fp8_products") is False else frozen
+
+
 def merged(base, over):
     """As Helm merges values files."""
     if not (isinstance(base, dict) and isinstance(over, dict)):
@@ -22,7 +27,7 @@ def merged(base, over):
 
 @pytest.mark.parametrize("name", ["minimal", "native", "parallel", "vllm"])
 def test_a_deployment_file_loads_to_the_same_values(name):
-    expected = read_json(f"deployments/{name}.json")
+    expected = with_new_defaults(read_json(f"deployments/{name}.json"))
     assert restricted_to(expected, values_of(load_deployment(V1 / f"deployments/{name}.yaml"))) == expected
 
 

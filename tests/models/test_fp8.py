@@ -38,7 +38,7 @@ def test_an_fp8_cache_moves_the_logprobs_only_a_little(tiny, oracle, family, on)
 
 @pytest.mark.parametrize("on", PLATFORMS)
 @pytest.mark.parametrize("name", ["v3-fp8", "v4-mxfp4", "m3-mxfp8"])
-def test_fp8_gemms_change_only_large_steps_and_only_a_little(tiny, tmp_path, name, on):
+def test_fp8_gemms_change_steps_of_every_size_and_only_a_little(tiny, tmp_path, name, on):
     folder = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path).quantised
     exact, w8a8 = (
         OneProcess(folder, platform=on, fp8=Fp8Options(products=each), prefix_caching=False)
@@ -49,7 +49,7 @@ def test_fp8_gemms_change_only_large_steps_and_only_a_little(tiny, tmp_path, nam
         logprobs = [prompt_logprobs(engine, random_prompt(length, seed=length)) for engine in (exact, w8a8)]
         return (logprobs[0] - logprobs[1]).abs().median()
 
-    assert typical_change(128) < 1e-4
+    assert 1e-2 < typical_change(20) < 0.8
     assert 1e-2 < typical_change(129) < 0.8
 
 

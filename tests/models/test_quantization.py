@@ -80,14 +80,14 @@ def test_weights_stay_as_small_as_they_are_stored(checkpoints):
     engine.generate((random_prompt(5), 2))
 
     held = tensors_held_by(engine.model.network, seen=set())
-    stored_values = sum(
-        stored[name].nbytes for name in stored if stored[name].itemsize == 1 and "scale" not in name
-    )
+    quantized = {name: t for name, t in stored.items() if t.itemsize == 1 and "scale" not in name}
+    absorbed = sum(t.nbytes for name, t in quantized.items() if "kv_b_proj" in name)  # are held in float32
+    stored_values = sum(t.nbytes for t in quantized.values()) - absorbed
     assert sum(tensor.nbytes for tensor in held if tensor.itemsize == 1) >= stored_values > 0
     assert (
         sum(tensor.nbytes for tensor in held)
         <= engine.model.weight_bytes
-        <= sum(t.nbytes for t in stored.values())
+        <= sum(t.nbytes for t in stored.values()) + 3 * absorbed
     )
     outline = Checkpoint(checkpoints.quantised).outline("float32", Layout(1))
     assert outline.weight_bytes == pytest.approx(engine.model.weight_bytes, rel=0.001)

@@ -30,9 +30,11 @@ class Card(NamedTuple):
 
 CARDS = {
     "hopper": Card(GPUTarget("cuda", 90, 32), 227 * 1024),
+    "blackwell": Card(GPUTarget("cuda", 100, 32), 227 * 1024),
     "ampere": Card(GPUTarget("cuda", 80, 32), 163 * 1024),
     "ada": Card(GPUTarget("cuda", 89, 32), 99 * 1024),
     "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64 * 1024),
+    "gfx950": Card(GPUTarget("hip", "gfx950", 64), 160 * 1024),
 }
 
 

@@ -36,7 +36,7 @@ def test_every_kernel_of_one_rank_compiles():
         == mma["hopper.mla_decode._hopper_mla_decode_kernel"]
         == "wgmma.bf16"
     )
-    assert mma["fp8_gemm._fp8_gemm_kernel"] == "wgmma.e4m3"
+    assert mma["hopper.fp8_gemm._hopper_fp8_gemm_kernel"] == "wgmma.e4m3"
 
 
 def test_the_largest_tiles_of_experts_fit_an_amd_gpu():

@@ -5,6 +5,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
+from crossfeed.models.kernels.act_quant import LinearInput
 from crossfeed.models.kernels.linear import grouped_linear
 from crossfeed.models.kernels.mla_decode import LatentCache, indexer_topk
 from crossfeed.models.kernels.norm import rms_norm
@@ -39,7 +40,7 @@ class Compressor:
         self._tail = build.ring_state(f"{name}_tail", groups * ratio, 2 * row)
         self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio, allow_fp8=allow_fp8)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """Returns the cache, with the entries that this step completes."""
         rows, tail, cache = self._project(hidden), batch.state[self._tail], batch.state[self._cache]
         compress(rows, tail, cache, batch, self._compression)
@@ -57,7 +58,7 @@ class CompressedIndexer:
         self._keys = Compressor(build / "compressor", config, "index_keys", size, SPARSE_RATIO, rotary)
         self._rotary, self._size, self._top_k = rotary, size, config.index_topk
 
-    def __call__(self, hidden: Tensor, low_rank_queries: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, low_rank_queries: LinearInput, batch: Batch) -> Tensor:
         """[tokens, top_k] entries, or -1"""
         queries = self._queries(low_rank_queries).view(len(hidden), -1, self._size)
         rotate(queries[..., -self._rotary.channels :], self._rotary, batch.positions)
@@ -95,10 +96,10 @@ class DeepseekV4Attention:
             CompressedIndexer(build / "indexer", config, self._rotary) if ratio == SPARSE_RATIO else None
         )
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         config, tokens, rotary = self._config, len(hidden), self._rotary
         projected = self._input(hidden)
-        low_rank = self._query_norm(projected[:, : config.q_lora_rank])
+        low_rank = self._query_norm.before_linear(projected[:, : config.q_lora_rank])
         queries = rms_norm(
             self._query_up(low_rank).view(tokens, -1, config.head_dim), None, config.rms_norm_eps
         )
@@ -116,7 +117,7 @@ class DeepseekV4Attention:
         rotate(attended[..., -rotary.channels :], rotary, batch.positions, backwards=True)
         return self._output(grouped_linear(attended.reshape(tokens, self._groups, -1), self._group_down))
 
-    def _past(self, hidden: Tensor, low_rank: Tensor, batch: Batch) -> LatentCache:
+    def _past(self, hidden: LinearInput, low_rank: LinearInput, batch: Batch) -> LatentCache:
         cache = self._compressor(hidden, batch)
         return LatentCache(
             cache, self._ratio, self._indexer(hidden, low_rank, batch) if self._indexer else None

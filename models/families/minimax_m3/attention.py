@@ -6,6 +6,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.minimax_m3.config import MiniMaxM3Config, SparseAttentionConfig
+from crossfeed.models.kernels.act_quant import LinearInput
 from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.block_sparse import (
     BlockSparseConfig,
@@ -28,7 +29,7 @@ def gqa_with_layer_qk_norm(build: Builder, config: MiniMaxM3Config) -> GroupedQu
     query_norm = RMSNorm(build / "q_norm", queries.total, config.rms_norm_eps)
     key_norm = RMSNorm(build / "k_norm", keys.total, config.rms_norm_eps)
 
-    def normed_qkv(hidden: Tensor) -> Tensor:
+    def normed_qkv(hidden: LinearInput) -> Tensor:
         q, k, v = torch.split(qkv(hidden), [queries.total, keys.total, keys.total], dim=1)
         return torch.cat([queries.take(query_norm(q), 1), keys.take(key_norm(k), 1), keys.take(v, 1)], dim=1)
 
@@ -84,7 +85,7 @@ class BlockSparseAttention:
             self._cache = build.paged_state("index_keys", None, index.size)
         self._index_input = Linear.load(build, config.hidden_size, **widths)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         main, index_cache, index_scale = self._main, batch.state[self._cache], self._size**-0.5
         queries = main.project_and_store(hidden, batch)
         index_queries = self._project_and_store_index(hidden, batch)
@@ -100,7 +101,7 @@ class BlockSparseAttention:
         over_context = paged_attention(index_queries, index_cache, batch, index_scale)
         return output.add(self._index_output(over_context.flatten(1)), alpha=1 / self._copies)
 
-    def _project_and_store_index(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def _project_and_store_index(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """Returns the index queries, [tokens, index heads, size]."""
         projected, rotary = self._index_input(hidden).view(len(hidden), -1, self._size), self._main.rotary
         queries = self._query_norm(projected[:, : self._heads])

@@ -1,4 +1,4 @@
-"""Block-scaled W8A8 FP8 GEMM. The tensor cores accumulate one K block, and then its scales are applied."""
+"""Block-scaled W8A8 FP8 GEMMs, dense and grouped: the choice of kernel, and the portable one."""
 
 import functools
 
@@ -7,65 +7,80 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.act_quant import QUANT_GROUP
-from crossfeed.models.kernels.triton.act_quant import to_fp8
-from crossfeed.models.kernels.triton.dequantize import decode_scales, load_tile, row_ptrs, weight_shape
+from crossfeed.models.kernels.act_quant import QUANT_GROUP, ExpertRows, QuantizedInput
+from crossfeed.models.kernels.activation import GatedActivation
+from crossfeed.models.kernels.triton.activation import swiglu_quantized
+from crossfeed.models.kernels.triton.dequantize import load_tile
+from crossfeed.models.kernels.triton.hopper import fp8_gemm as hopper
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import Tile, cdiv
+from crossfeed.models.kernels.triton.tile_scheduler import count_tiles, locate_tile, scale_strides
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
 from crossfeed.models.quantization.quantized import Quantized
 
-# Measured on an H200. Two programs fit an SM, and one applies its scales while the other multiplies.
-FP8_TILE = Tile(64, QUANT_GROUP, QUANT_GROUP, warps=4, stages=4)
-_GROUP_SIZE_M = 16  # concurrent programs then share both activations and weights in the L2 cache
-_CUBLAS_SCALE_ALIGNMENT = 4  # each row of scales must be a multiple of this long
-_CUBLAS_N_ALIGNMENT = 16
+_MIN_CUBLAS_TOKENS = 2049  # from here on, cuBLAS is up to 13% faster on an H200
+_CUBLAS_K_ALIGNMENT, _CUBLAS_N_ALIGNMENT = 4 * QUANT_GROUP, 16
 
 
-def quantize_activations(x: Tensor, weight: Quantized, pad_rows: int = 0) -> tuple[Tensor, Tensor]:
-    return to_fp8(x, weight.values.dtype, weight.input_scales == "power of two", pad_rows)
+def fp8_linear(x: QuantizedInput, weight: Quantized, groups: int = 1) -> Tensor:
+    """[tokens, groups * in] -> [tokens, out]. Each group of inputs has its own equal slice of the weight's rows."""
+    n, k = weight.values.shape
+    if not hopper.is_supported(x, weight):
+        return _triton_gemm(x, weight, None, groups)
+    fits_cublas = groups == 1 and n % _CUBLAS_N_ALIGNMENT == 0 and k % _CUBLAS_K_ALIGNMENT == 0
+    if len(x) >= _MIN_CUBLAS_TOKENS and fits_cublas and _cublas_has_block_scaling(x.values.device):
+        return torch._scaled_mm(x.values, weight.values.T, x.scales, weight.scales.T, out_dtype=x.dtype)[
+            : len(x)
+        ]
+    return hopper.gemm(
+        x, weight, hopper.choose_tile(next_power_of_2(len(x)), None, n, k, False), None, groups
+    )
 
 
-def fp8_linear(x: Tensor, weight: Quantized) -> Tensor:
-    """Uses cuBLAS, which is faster, where it takes the shape, and otherwise the Triton kernel."""
-    n, k = weight_shape(weight)
-    fits = n % _CUBLAS_N_ALIGNMENT == 0 and k % (QUANT_GROUP * _CUBLAS_SCALE_ALIGNMENT) == 0
-    if fits and x.dtype == torch.bfloat16 and _cublas_has_block_scaling(x.device):
-        return _cublas_gemm(x, weight)
-    return _triton_gemm(x, weight)
+def fp8_expert_mlp(
+    x: QuantizedInput, rows: ExpertRows, w13: Quantized, w2: Quantized, activation: GatedActivation
+) -> Tensor:
+    """The experts' MLPs on rows that are grouped by expert. [rows, hidden] -> [rows, hidden]"""
+    assert w2.act_quant
+    if not hopper.is_supported(x, w13) or not hopper.is_supported(x, w2):
+        gated = swiglu_quantized(_triton_gemm(x, w13, rows), activation, w2.act_quant, rows)
+        return _triton_gemm(gated, w2, rows)
+    (experts, n, k), expected = w13.values.shape, next_power_of_2(rows.expected)
+    tile = hopper.choose_tile(expected, experts, n, k, True)
+    if hopper.fuses_activation(tile, n):
+        gated = hopper.gated_gemm(x, w13, tile, rows, activation)
+    else:
+        gated = swiglu_quantized(hopper.gemm(x, w13, tile, rows, 1), activation, w2.act_quant, rows)
+    return hopper.gemm(gated, w2, hopper.choose_tile(expected, experts, k, n // 2, False), rows, 1)
 
 
 @functools.cache
 def _cublas_has_block_scaling(device: torch.device) -> bool:
-    if device.type != "cuda" or not torch.version.cuda:
-        return False
-    version = tuple(map(int, torch.version.cuda.split(".")))
-    return version >= (12, 9) and torch.cuda.get_device_capability(device) == (9, 0)
+    return device.type == "cuda" and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9)
 
 
-def _cublas_gemm(x: Tensor, weight: Quantized) -> Tensor:
-    values, scales = quantize_activations(x, weight, pad_rows=-len(x) % _CUBLAS_SCALE_ALIGNMENT)
-    a_scales, b_scales = scales.T.contiguous(), weight.scales.contiguous()
-    if b_scales.dtype == torch.uint8:
-        b_scales = b_scales.view(torch.float8_e8m0fnu).float()
-    output = torch._scaled_mm(values, weight.values.contiguous().T, a_scales.T, b_scales.T, out_dtype=x.dtype)
-    return output[: len(x)]
-
-
-def _triton_gemm(x: Tensor, weight: Quantized) -> Tensor:
-    tokens, (n, k) = len(x), weight_shape(weight)
-    tile, output = FP8_TILE, x.new_empty(tokens, n)
-    m_groups = cdiv(tokens, tile.block_m * _GROUP_SIZE_M)
-    _fp8_gemm_kernel[_GROUP_SIZE_M, cdiv(n, tile.block_n), m_groups](
-        *quantize_activations(x, weight),
+def _triton_gemm(x: QuantizedInput, weight: Quantized, rows: ExpertRows | None, groups: int = 1) -> Tensor:
+    (n, k), experts = weight.values.shape[-2:], len(rows.counts) if rows else 1
+    few_rows = (rows.expected if rows else len(x)) <= 8 * experts
+    # Two programs fit an SM, and one applies its scales while the other multiplies.
+    tile = Tile(16, 64, QUANT_GROUP, 4, 4) if few_rows else Tile(64, QUANT_GROUP, QUANT_GROUP, 4, 4)
+    output = x.values.new_empty(len(x), n, dtype=x.dtype)
+    m_tiles = min(len(x), len(x) // tile.block_m + experts)
+    _fp8_gemm_kernel[(m_tiles * cdiv(n, tile.block_n),)](
+        x.values,
+        x.scales,
+        weight.values,
+        weight.scales,
         output,
-        tokens,
-        weight.values.contiguous(),
-        weight.scales.contiguous(),
-        BLOCK_K=QUANT_GROUP,
+        rows.counts if rows else None,
+        rows.capacity if rows else len(x),
+        *scale_strides(x, rows),
+        EXPERTS=experts,
+        GROUPS=groups,
         N=n,
         K=k,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -73,70 +88,53 @@ def _triton_gemm(x: Tensor, weight: Quantized) -> Tensor:
 
 
 @pdl_kernel
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["rows", "expert_stride", "row_stride", "group_stride"])
 def _fp8_gemm_kernel(
-    a: tl.tensor,
-    a_scales: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
     output: tl.tensor,
-    tokens: tl.tensor,
-    b: tl.tensor,
-    b_scales: tl.tensor,
-    BLOCK_K: tl.constexpr,
+    counts: tl.tensor,  # or None
+    rows: tl.tensor,  # with `counts`, an expert's capacity
+    expert_stride: tl.tensor,  # the three strides are those of `x_scales`
+    row_stride: tl.tensor,
+    group_stride: tl.tensor,
+    EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # also the side of the weights' square scale blocks
 ) -> None:
     pdl_wait()
-    m_start = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * BLOCK_M
-    if m_start >= tokens:
-        return
-    offs_m, n_start = m_start.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None], tl.program_id(1) * BLOCK_N
-    load_rows = tl.minimum(offs_m, tokens - 1)
-    acc = fp8_gemm_mainloop(a, a_scales, load_rows, b, b_scales, 0, n_start, BLOCK_K, N, K, 1, BLOCK_N)
-    offs_n = n_start + tl.arange(0, BLOCK_N)[None, :]
-    tl.store(output + offs_m * N + offs_n, acc, (offs_m < tokens) & (offs_n < N))
-
-
-@triton.jit
-def fp8_gemm_mainloop(
-    a: tl.tensor,
-    a_scales: tl.tensor,
-    offs_m: tl.tensor,
-    b: tl.tensor,
-    b_scales: tl.tensor,
-    matrix: tl.tensor,
-    first_n: tl.tensor,
-    BLOCK_K: tl.constexpr,  # also the side of the weights' square scale blocks
-    N: tl.constexpr,
-    K: tl.constexpr,
-    HALVES: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tl.tensor:
-    """Multiplies the rows `offs_m` of `a`, [rows, 1], which must all exist, by one matrix of a stack.
-
-    Returns [rows, BLOCK_N], float32. With 2 HALVES, columns alternate between the gate and up halves of w13. Each
-    half's lie in one scale block, so scaling takes one instruction per accumulator. Columns past N repeat others.
-    """
+    N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     K_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    HALF: tl.constexpr = N // HALVES
-    offs_n, n_start = tl.arange(0, BLOCK_N), first_n // HALVES
-    b_rows = tl.minimum(n_start + offs_n // HALVES, HALF - 1) + offs_n % HALVES * HALF
-    b_ptrs = b + (matrix * N + b_rows[:, None].to(tl.int64)) * K
-    gate_scales = row_ptrs(b, b_scales, matrix, n_start, BLOCK_K, BLOCK_K, N, K)[1]
-    up_scales = row_ptrs(b, b_scales, matrix, n_start + N - HALF, BLOCK_K, BLOCK_K, N, K)[1]
-    a, a_scales = a + offs_m * K, a_scales + offs_m * K_BLOCKS
+    tile, offs_e = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    if counts is None:
+        tiles = tl.cdiv(rows, BLOCK_M) * N_TILES
+    else:
+        counts = tl.load(counts + offs_e, offs_e < EXPERTS, 0)
+        tiles = count_tiles(counts, N_TILES, BLOCK_M)
+    if tile >= tiles:
+        return
+    expert, first_row, end_row, n_tile = locate_tile(tile, counts, offs_e, rows, N_TILES, BLOCK_M)
+    first_n, offs_m = n_tile * BLOCK_N, first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
+    offs_n, group = first_n + tl.arange(0, BLOCK_N), first_n // (N // GROUPS)
+    # To save masks, rows and columns past the end repeat the last.
+    x_rows = tl.minimum(offs_m, end_row - 1)
+    x += (x_rows * GROUPS + group) * K
+    x_scales += expert * expert_stride + x_rows * row_stride + group * K_BLOCKS * group_stride
+    w += (expert * N + tl.minimum(offs_n, N - 1).to(tl.int64))[:, None] * K
+    w_scales += (expert * ((N + BLOCK_K - 1) // BLOCK_K) + first_n // BLOCK_K) * K_BLOCKS
 
-    acc = tl.zeros((offs_m.shape[0], BLOCK_N), tl.float32)
-    a_s, gate_s, up_s = tl.load(a_scales), tl.load(gate_scales), tl.load(up_scales)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    x_scale, w_scale = tl.load(x_scales), tl.load(w_scales)
     for k in range(K_BLOCKS):
-        scale = a_s * decode_scales(gate_s)
-        if HALVES == 2:
-            scale = tl.where(offs_n[None, :] % 2 == 0, scale, a_s * decode_scales(up_s))
+        scale = x_scale * w_scale
         next_k = tl.minimum(k + 1, K_BLOCKS - 1)  # Triton does not prefetch the scales by itself
-        a_s = tl.load(a_scales + next_k)
-        gate_s = tl.load(gate_scales + next_k)
-        up_s = tl.load(up_scales + next_k)
-        a_tile = load_tile(a, True, k * BLOCK_K, K, BLOCK_K)
-        acc += tl.dot(a_tile, tl.trans(load_tile(b_ptrs, True, k * BLOCK_K, K, BLOCK_K))) * scale
-    return acc
+        x_scale, w_scale = tl.load(x_scales + next_k * group_stride), tl.load(w_scales + next_k)
+        x_tile = load_tile(x, True, k * BLOCK_K, K, BLOCK_K)
+        acc += tl.dot(x_tile, tl.trans(load_tile(w, True, k * BLOCK_K, K, BLOCK_K))) * scale
+    tl.store(output + offs_m * N + offs_n[None, :], acc, (offs_m < end_row) & (offs_n[None, :] < N))

@@ -1,7 +1,8 @@
 """Fused MoE: two grouped GEMMs (w13 with the activation, then w2) and a weighted sum.
 
-As in `sorted_token_ids`, a token id here is a token with one of its experts: `token * top_k + k`. Both GEMMs write
-one row per token id, so the sum runs in a fixed order and needs no atomics.
+W8A8 experts work on permuted rows. The others gather theirs by `sorted_token_ids`, where a token id is a token with
+one of its experts: `token * top_k + k`. Either way each has an output row of its own, so the sum runs in a fixed
+order and needs no atomics.
 """
 
 import functools
@@ -12,14 +13,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import ExpertRows, LinearInput, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation
-from crossfeed.models.kernels.fp8_gemm import use_fp8_moe
+from crossfeed.models.kernels.fp8_gemm import is_w8a8
+from crossfeed.models.kernels.triton.act_quant import from_fp8, quantize
 from crossfeed.models.kernels.triton.activation import gated_activation
 from crossfeed.models.kernels.triton.dequantize import weight_arguments, weight_shape
-from crossfeed.models.kernels.triton.fp8_gemm import FP8_TILE, fp8_gemm_mainloop, quantize_activations
-from crossfeed.models.kernels.triton.fused_moe_large_m import input_rows, large_m_grouped_gemm
+from crossfeed.models.kernels.triton.fp8_gemm import fp8_expert_mlp
+from crossfeed.models.kernels.triton.fused_moe_large_m import large_m_grouped_gemm
 from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
 from crossfeed.models.kernels.triton.moe_align import find_token_ids, load_token_tile, moe_align
+from crossfeed.models.kernels.triton.moe_permute import moe_permute, moe_sum
 from crossfeed.models.kernels.triton.mx_gemm import (
     mx_gemm_mainloop,
     mx_pack_factor,
@@ -41,58 +45,90 @@ class MoeKernelConfig(NamedTuple):
 
 _SMALL_EXPERT = 2**20  # values in its w2
 _MULTI_TILE_MIN_M = 2**17  # with fewer token ids, programs that take several N tiles would leave SMs idle
-_SUM_BLOCK = 512
-_CAPACITY_FACTOR = 32  # experts over top-k, as in DeepSeek V3
+_MAX_VALUES_AT_ONCE = 2**29  # of the experts' outputs. It bounds working memory, however many ranks send rows
 
 
 def fused_experts(
-    hidden: Tensor,
+    hidden: LinearInput,
     topk_ids: Tensor,
     topk_weights: Tensor,
     w13: Weight,
     w2: Weight,
     activation: GatedActivation = SILU,
+    expected_ids: int | None = None,
 ) -> Tensor:
     tokens, top_k = topk_ids.shape
     experts, (hidden_size, _) = len(w2), weight_shape(w2)
-    output = hidden.new_empty(tokens, hidden_size)
-    if not tokens:
-        return output
-    topk_ids = topk_ids.contiguous()
-    pack_factor = mx_pack_factor(w13, w2)
-    config = _choose_config(next_power_of_2(tokens), top_k, hidden, w2, pack_factor)
-    alignment = moe_align(topk_ids, experts) if config.sort_tokens else (None, None)
+    output = topk_ids.new_empty(tokens, hidden_size, dtype=hidden.dtype)
+    w8a8 = is_w8a8(w13) and is_w8a8(w2)
+    rows_per_token = min(top_k, experts) if w8a8 else top_k
+    chunk = next_power_of_2(_MAX_VALUES_AT_ONCE // (rows_per_token * hidden_size) + 1) // 2
+    topk_ids, hidden = topk_ids.contiguous(), hidden if w8a8 else unquantized(hidden)
+    if tokens <= chunk:
+        chunks = [(hidden, topk_ids, topk_weights, output)] if tokens else []
+    else:
+        slices = (slice(start, start + chunk) for start in range(0, tokens, chunk))
+        chunks = [(hidden[rows], topk_ids[rows], topk_weights[rows], output[rows]) for rows in slices]
+        expected_ids = expected_ids and cdiv(expected_ids * chunk, tokens)
+    for rows, ids, weights, sums in chunks:
+        if is_w8a8(w13) and is_w8a8(w2) and w13.act_quant:
+            permuted, by_expert, destinations = moe_permute(rows, ids, experts, w13.act_quant, expected_ids)
+            outputs = fp8_expert_mlp(permuted, by_expert, w13, w2, activation)
+        else:
+            destinations = None
+            outputs = _gathering_expert_mlp(unquantized(rows), ids, w13, w2, activation, expected_ids)
+        moe_sum(outputs, destinations, ids, weights, sums, expected_ids)
+    return output
+
+
+def _gathering_expert_mlp(
+    hidden: Tensor,
+    topk_ids: Tensor,
+    w13: Weight,
+    w2: Weight,
+    activation: GatedActivation,
+    expected_ids: int | None,
+) -> Tensor:
+    """Returns one row for each token id, [tokens * top_k, hidden]."""
+    (tokens, top_k), pack_factor = topk_ids.shape, mx_pack_factor(w13, w2)
+    routed_tokens = next_power_of_2(cdiv(expected_ids, top_k) if expected_ids else tokens)
+    config = _choose_config(routed_tokens, top_k, hidden, w2, pack_factor)
+    # Rows from an all-to-all are always sorted, since there may be more than a tile holds.
+    alignment = moe_align(topk_ids, len(w2)) if config.sort_tokens or expected_ids else (None, None)
 
     def gemm(inputs: Tensor, weights: Weight, tile: Tile, activation: GatedActivation | None) -> Tensor:
-        if use_fp8_moe(weights, topk_ids):
-            quantized = quantize_activations(inputs, weights)
-            return _grouped_gemm(inputs, weights, topk_ids, alignment, FP8_TILE, activation, 1, quantized)
         if config.n_tiles and isinstance(weights, Tensor) and alignment[0] is not None:
             return large_m_grouped_gemm(inputs, weights, *alignment, top_k, tile, config.n_tiles, activation)
         return _grouped_gemm(inputs, weights, topk_ids, alignment, tile, activation, pack_factor)
 
     hidden = to_unpacking_order(hidden.contiguous(), pack_factor)
-    outputs = gemm(gemm(hidden, w13, config.w13, activation), w2, config.w2, None)
-    _moe_sum_kernel[tokens, cdiv(hidden_size, _SUM_BLOCK)](
-        outputs, topk_ids, topk_weights.contiguous(), output, hidden_size, top_k, _SUM_BLOCK, num_warps=2
-    )
-    return output
+    return gemm(gemm(hidden, w13, config.w13, activation), w2, config.w2, None)
 
 
 def batched_experts(
-    hidden: Tensor, counts: Tensor, w13: Weight, w2: Weight, activation: GatedActivation = SILU
+    hidden: LinearInput,
+    counts: Tensor,
+    w13: Weight,
+    w2: Weight,
+    activation: GatedActivation,
+    expected_rows: int,
 ) -> Tensor:
-    """Treats each row as a token with top-1 routing, already sorted by expert."""
-    experts, capacity, hidden_size = hidden.shape
-    # The capacity is for the worst case. Tiles are for the usual one, which fills a small part of it.
-    typical_rows = next_power_of_2(cdiv(capacity, _CAPACITY_FACTOR))
+    experts, (hidden_size, _) = len(counts), weight_shape(w2)
+    capacity = hidden.shape[1] if isinstance(hidden, Tensor) else len(hidden) // experts
+    shape, by_expert = (experts, capacity, hidden_size), ExpertRows(counts, capacity, expected_rows)
+    if is_w8a8(w13) and is_w8a8(w2) and w13.act_quant:
+        x = quantize(hidden.flatten(0, 1), w13.act_quant, by_expert) if isinstance(hidden, Tensor) else hidden
+        return fp8_expert_mlp(x, by_expert, w13, w2, activation).view(shape)
+    if not isinstance(hidden, Tensor):
+        hidden = from_fp8(hidden.values.view(shape), hidden.scales, hidden.dtype, counts)
+    # Each row is a token with top-1 routing, already sorted by expert.
     pack_factor = mx_pack_factor(w13, w2)
-    config = _choose_config(max(32, typical_rows * experts), 1, hidden, w2, pack_factor)
+    config = _choose_config(max(32, next_power_of_2(expected_rows)), 1, hidden, w2, pack_factor)
     rows = _identity_token_ids(experts, capacity, hidden.device)
     topk_ids, alignment = rows.view(-1, 1), (rows, counts)
     inputs = to_unpacking_order(hidden, pack_factor, counts).view(-1, hidden_size)
     intermediate = _grouped_gemm(inputs, w13, topk_ids, alignment, config.w13, activation, pack_factor)
-    return _grouped_gemm(intermediate, w2, topk_ids, alignment, config.w2, None, pack_factor).view_as(hidden)
+    return _grouped_gemm(intermediate, w2, topk_ids, alignment, config.w2, None, pack_factor).view(shape)
 
 
 @functools.cache
@@ -151,12 +187,10 @@ def _grouped_gemm(
     tile: Tile,
     activation: GatedActivation | None,
     pack_factor: int,
-    quantized: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Returns [tokens * top_k, out]. The w13 GEMM reads one row per token, and the w2 GEMM one per token id.
 
     pack_factor: if above 1, the inputs are in unpacking order, and so is the w13 GEMM's output
-    quantized: the inputs in FP8 and their scales, to be multiplied in their place
     """
     tokens, top_k = topk_ids.shape
     experts, (n, k) = len(weights), weight_shape(weights)
@@ -166,7 +200,7 @@ def _grouped_gemm(
     if alignment[0] is not None:  # so far, that counts only each expert's last, partly empty tile
         m_tiles += tokens * top_k // tile.block_m
     _fused_moe_kernel[(m_tiles * cdiv(n, tile.block_n),)](
-        *(quantized or (inputs, None)),
+        inputs,
         output,
         topk_ids,
         *alignment,
@@ -193,7 +227,6 @@ def _grouped_gemm(
 @triton.jit(do_not_specialize=["tokens"])
 def _fused_moe_kernel(
     a: tl.tensor,
-    a_scales: tl.tensor,  # or None
     output: tl.tensor,
     topk_ids: tl.tensor,
     sorted_token_ids: tl.tensor,  # or None
@@ -244,7 +277,7 @@ def _fused_moe_kernel(
             b_rows = unpacking_order(b_rows // 2, PACK) + b_rows % 2 * (N // 2)
         a += (token_ids // TOP_K if GATED else token_ids) * K
         acc = mx_gemm_mainloop(a, token_mask, b, b_scales, expert.to(tl.int64) * N + b_rows, PACK, K, BLOCK_K)
-    elif a_scales is None:
+    else:
         acc = gemm_mainloop(
             a + (token_ids // TOP_K if GATED else token_ids) * K,
             token_mask,
@@ -261,13 +294,6 @@ def _fused_moe_kernel(
             K,
             BLOCK_K,
         )
-    else:
-        a_rows, n_start = input_rows(token_ids, tokens, TOP_K if GATED else 1), pid_n * BLOCK_N
-        HALVES: tl.constexpr = 2 if GATED else 1
-        matrix = expert.to(tl.int64)
-        acc = fp8_gemm_mainloop(
-            a, a_scales, a_rows, b, b_scales, matrix, n_start, BLOCK_K, N, K, HALVES, BLOCK_N
-        )
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N // 2, 2)))
         offs_out = pid_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
@@ -275,27 +301,3 @@ def _fused_moe_kernel(
         tl.store(output + token_ids * (N // 2) + offs_out, gated, token_mask & (offs_out < N // 2))
     else:
         tl.store(output + token_ids * N + offs_n[None, :], acc, token_mask & (offs_n[None, :] < N))
-
-
-@pdl_kernel
-@triton.jit
-def _moe_sum_kernel(
-    expert_out: tl.tensor,
-    topk_ids: tl.tensor,
-    topk_weights: tl.tensor,
-    output: tl.tensor,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    pdl_wait()
-    token = tl.program_id(0).to(tl.int64)
-    offs_d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = offs_d < WIDTH
-    acc = tl.zeros((BLOCK,), tl.float32)
-    for k in tl.static_range(TOP_K):
-        token_id = token * TOP_K + k
-        # A row with expert -1 was never written. Loading it anyway lets all the loads start at once.
-        weighted = tl.load(topk_weights + token_id) * tl.load(expert_out + token_id * WIDTH + offs_d, mask)
-        acc += tl.where(tl.load(topk_ids + token_id) >= 0, weighted, 0.0)
-    tl.store(output + token * WIDTH + offs_d, acc, mask)

@@ -57,7 +57,7 @@ def large_m_grouped_gemm(
 
 
 @triton.jit
-def input_rows(token_ids: tl.tensor, tokens: tl.tensor, IDS_PER_ROW: tl.constexpr) -> tl.tensor:
+def _input_rows(token_ids: tl.tensor, tokens: tl.tensor, IDS_PER_ROW: tl.constexpr) -> tl.tensor:
     """The input rows, [rows, 1]. To save a mask, padding reads real rows: not all the same, or loads would queue."""
     return tl.where(
         token_ids >= 0, token_ids // IDS_PER_ROW, tl.arange(0, token_ids.shape[0])[:, None] % tokens
@@ -97,7 +97,7 @@ def _fused_moe_large_m_kernel(
         return
 
     token_mask, token_ids = token_ids[:, None] >= 0, token_ids[:, None].to(tl.int64)
-    a += input_rows(token_ids, tokens, TOP_K if GATED else 1) * K
+    a += _input_rows(token_ids, tokens, TOP_K if GATED else 1) * K
     output += token_ids * WIDTH
     b += expert.to(tl.int64) * (N * K)
     # A gated tile's left half is gate rows and its right half up rows, which one thread then holds together.

@@ -10,8 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import LinearInput, unquantized
 from crossfeed.models.kernels.dequantize import dense
-from crossfeed.models.kernels.fp8_gemm import use_fp8_gemm
+from crossfeed.models.kernels.fp8_gemm import is_w8a8
+from crossfeed.models.kernels.linear import is_grouped_w8a8
+from crossfeed.models.kernels.triton.act_quant import quantize
 from crossfeed.models.kernels.triton.bmm import bmm_per_head
 from crossfeed.models.kernels.triton.dequantize import dequantize, weight_arguments, weight_shape
 from crossfeed.models.kernels.triton.fp8_gemm import fp8_linear
@@ -30,8 +33,10 @@ _GEMV_MAX_VALUES, _GEMV_MAX_K, _GEMV_MAX_PREFETCH = 2**24, 4096, 2**21
 _GEMV_BLOCK_N = 4
 
 
-def linear(x: Tensor, weight: Weight) -> Tensor:
-    tokens = len(x)
+def linear(x: LinearInput, weight: Weight) -> Tensor:
+    if is_w8a8(weight) and weight.act_quant:
+        return fp8_linear(quantize(x, weight.act_quant) if isinstance(x, Tensor) else x, weight)
+    x, tokens = unquantized(x), len(x)
     if isinstance(weight, Tensor):
         if (
             tokens == 1
@@ -43,8 +48,6 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
         if tokens > _TILE.block_m or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
             return F.linear(x, weight)
         return split_k_gemm(x, weight, _TILE, 1, x.dtype)[0]
-    if use_fp8_gemm(weight, tokens):
-        return fp8_linear(x, weight)
     if tokens > _MAX_FUSED_DEQUANT_M:
         return F.linear(x, dequantize(weight.values, weight.scales, weight.block, x.dtype))
     return _quantized_gemm(x, weight)
@@ -52,6 +55,8 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
 
 def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
     tokens, groups, k = x.shape
+    if is_grouped_w8a8(weight, groups) and weight.act_quant:
+        return fp8_linear(quantize(x.flatten(1), weight.act_quant), weight, groups)
     use_dense = isinstance(weight, Tensor) or tokens > _MAX_FUSED_DEQUANT_M
     if use_dense or len(weight) // groups % _MAX_BLOCK_N:
         return bmm_per_head(x, dense(weight, x.dtype).view(groups, -1, k)).flatten(1)

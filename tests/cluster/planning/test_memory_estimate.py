@@ -119,6 +119,23 @@ def test_fp8_gemms_reach_the_ranks_unless_the_blocks_are_wrong(tmp_path):
         settings([64, 64])
 
 
+@pytest.mark.parametrize(
+    ("block", "device", "keys", "expected"),
+    [
+        (128, "cuda", {"dtype": "bfloat16"}, True),
+        (128, "cuda", {"dtype": "bfloat16", "fp8_products": False}, False),
+        (128, "cuda", {"dtype": "float32"}, False),
+        (128, "cpu", {"dtype": "bfloat16"}, False),
+        (64, "cuda", {"dtype": "bfloat16"}, False),
+    ],
+)
+def test_fp8_gemms_are_the_default_on_a_gpu(tmp_path, block, device, keys, expected):
+    stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [block, block]}}
+    model = str(write_config(tmp_path, CONFIGS["deepseek_v3"] | stated))
+    settings = resolve_spec(Deployment(model=model, **keys)).worker_settings(Role.DECODE, device)
+    assert settings.fp8.products is expected
+
+
 def test_an_fp8_cache_holds_twice_the_tokens_here_and_in_the_simulator(check, folder):
     wide, narrow = (
         check("granite-1b", "--gpu=h200", f"--set=cache.dtype={name}")[1] for name in ("auto", "fp8")

@@ -120,6 +120,6 @@ def test_batched_experts(harness, counts, name):
     topk_ids = used.nonzero()[:, :1].int()
     topk_weights = torch.ones(topk_ids.shape, device=harness.device)
     expected = harness.reference(fused_experts, hidden[used], topk_ids, topk_weights, w13, w2)
-    inputs = hidden, counts, w13, w2
+    inputs = hidden, counts, w13, w2, GatedActivation(), 8
     harness.assert_close(harness.triton(batched_experts)(*inputs)[used], expected)
     torch.testing.assert_close(harness.reference(batched_experts, *inputs)[used], expected)

@@ -4,7 +4,15 @@ import ast
 from pathlib import Path
 
 KERNELS = Path(__file__).parents[3] / "models/kernels/triton"
-HARMLESS = {"prefetch_l2", "tl.arange", "tl.minimum", "tl.program_id", "tl.program_id(0).to"}
+HARMLESS = {
+    "prefetch_l2",
+    "prefetch_first_tile",
+    "_tile",
+    "tl.arange",
+    "tl.minimum",
+    "tl.program_id",
+    "tl.program_id(0).to",
+}
 
 
 def calls_before_waiting(kernel):

@@ -87,6 +87,12 @@ def copy_rows(tile: gl.tensor, rows: gl.tensor, mask: gl.tensor) -> None:
 
 
 @gluon.jit
+def copy_vector(vector: gl.tensor, sources: gl.tensor, mask: gl.tensor) -> None:
+    """Starts a cp.async copy of single values. Masked ones become zeros."""
+    _copy(vector, sources, mask)
+
+
+@gluon.jit
 def copy_pair_rows(pair: gl.tuple, step: gl.tensor, rows: gl.tensor, mask: gl.tensor) -> None:
     for side in gl.static_range(len(pair)):
         copy_rows(stage_of(pair[side], step), rows + side * pair[0].shape[2], mask)
