@@ -52,14 +52,14 @@ class ControllerServiceServicer:
     """
 
     def Watch(self, request_iterator, context):
-        """The cluster as it is now, and again after every change. A router reports after each view, and every second.
+        """Streams the cluster view: now, and after every change. A router reports after each view, and every second.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FetchFiles(self, request, context):
-        """A model's tokenizer and settings, for a router that does not share the controller's disk.
+        """Streams a model's tokenizer and config files, for a router that does not share the controller's disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
