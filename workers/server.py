@@ -10,7 +10,12 @@ import grpc
 import uvloop
 
 from crossfeed.core.protocol import wire
-from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, TOKEN_VARIABLE, has_token, join_address
+from crossfeed.core.protocol.channels import (
+    INTERNAL_GRPC_OPTIONS,
+    TOKEN_VARIABLE,
+    has_cluster_token,
+    join_address,
+)
 from crossfeed.core.protocol.events import EngineOutputs, KVTransferMessage, TokenOutput
 from crossfeed.core.protocol.heartbeat import TICK_SECONDS, HeartbeatTimer
 from crossfeed.core.protocol.request import Cancel, Command, EngineRequest, ResendCache
@@ -203,5 +208,5 @@ def apply_command(command: Command, session: RouterSession, sessions: RouterSess
 
 
 async def _require_token(context: Context) -> None:
-    if not has_token(context.invocation_metadata()):
+    if not has_cluster_token(context.invocation_metadata()):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{TOKEN_VARIABLE} is not this cluster's")

@@ -19,7 +19,12 @@ from crossfeed.cluster.planning.engine_spec import EngineSpec, digest
 from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.errors import RequestError, SetupError
-from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, TOKEN_VARIABLE, has_token, join_address
+from crossfeed.core.protocol.channels import (
+    INTERNAL_GRPC_OPTIONS,
+    TOKEN_VARIABLE,
+    has_cluster_token,
+    join_address,
+)
 from crossfeed.proto.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from crossfeed.proto.control_pb2_grpc import add_ControllerServiceServicer_to_server
 
@@ -130,7 +135,7 @@ class _ControllerInterceptor(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        if not has_token(handler_call_details.invocation_metadata):
+        if not has_cluster_token(handler_call_details.invocation_metadata):
             return grpc.stream_stream_rpc_method_handler(_unauthenticated)
         handler = await continuation(handler_call_details)
         if handler is None or handler.unary_unary is None:

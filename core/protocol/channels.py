@@ -51,7 +51,7 @@ def token_metadata() -> tuple[tuple[str, str], ...]:
     return ((_HEADER, cluster_token()),)
 
 
-def has_token(metadata: Iterable[tuple[str, str | bytes]] | None) -> bool:
+def has_cluster_token(metadata: Iterable[tuple[str, str | bytes]] | None) -> bool:
     """Whether a call carries this cluster's token. A process that has no token admits nobody."""
     expected = cluster_token().encode()
     given = next((value for key, value in metadata or () if key == _HEADER), "")

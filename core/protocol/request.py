@@ -47,13 +47,13 @@ def contains(tokens: Sequence[int], token: int) -> bool:
 class DisaggMode(StrEnum):
     """A replica's role in one request, under prefill/decode disaggregation."""
 
-    WHOLE = "whole"
+    WHOLE = "whole"  # colocated: prefill and decode on this replica
     PREFILL = "prefill"  # compute the prompt and one token, then hold the KV for decode to pull
     DECODE = "decode"  # pull the prompt's KV, then generate the rest
 
 
 def check_stop(sampling: SamplingParams, last_token: int, remaining_tokens: int) -> FinishReason | None:
-    """Decides whether an output is finished, for engines and routers alike."""
+    """Checks stop tokens and length, for the native engine and the router. `OutputProcessor` finds stop strings."""
     if last_token in sampling.stop_token_ids:
         return FinishReason.STOP
     return FinishReason.LENGTH if remaining_tokens <= 0 else None
@@ -61,7 +61,7 @@ def check_stop(sampling: SamplingParams, last_token: int, remaining_tokens: int)
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
-    """One attempt at a client's request. When disaggregated, prefill and decode get the same id."""
+    """One replica's part of an attempt: prefill, decode or both. The parts share the attempt's id."""
 
     id: int
     tokens: Sequence[int]  # the prompt, then what earlier attempts generated

@@ -22,6 +22,8 @@ def replica_name(group: str, index: int) -> str:
 
 
 class Capability(StrEnum):
+    """A feature that an engine may lack. The router and the controller refuse or avoid what needs it."""
+
     GRAMMAR = "grammar"
     PROMPT_LOGPROBS = "prompt_logprobs"
     # A request whose tokens already hold part of its output continues as if it had never stopped:

@@ -56,6 +56,7 @@ class SamplingParams:
 
     @property
     def truncates(self) -> bool:
+        """Whether a filter, such as top-k or top-p, drops tokens before the draw."""
         return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property

@@ -100,7 +100,7 @@ class ChildRequest:
     cache_salt: bytes = b""
     request_id: str = ""  # its parent's, for logs
     index: int = 0  # in its parent
-    seeded: bool = True  # false if the client left the seed to us, so that any noise will do
+    seeded: bool = True  # whether the client gave the seed, so a new attempt must sample the same tokens
     siblings: Sequence["ChildRequest"] = field(default=(), repr=False)  # its parent's children
 
     # Scheduling.
@@ -181,6 +181,7 @@ class ChildRequest:
 
     @property
     def needed_to_start(self) -> set[Capability]:
+        """What an engine must have, or the router refuses the request."""
         used = {
             Capability.GRAMMAR: bool(self.sampling.grammar),
             Capability.PROMPT_LOGPROBS: self.sampling.prompt_logprobs is not None,
