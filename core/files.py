@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from crossfeed import InvalidRequestError, _files
 from crossfeed.core.errors import SetupError
@@ -11,7 +11,7 @@ from crossfeed.core.errors import SetupError
 _KEY = re.compile(r"[!-~]+")  # what a header can carry
 
 
-def read_text(path: Path, errors: Literal["strict", "replace"] = "strict") -> str:
+def read_text(path: Path, errors: _files.DecodeErrors = "strict") -> str:
     try:
         return _files.read_text(path, errors)
     except InvalidRequestError as error:

@@ -7,11 +7,14 @@ from typing import Literal
 
 from crossfeed._errors import InvalidRequestError
 
+DecodeErrors = Literal["strict", "replace", "surrogateescape"]
 
-def read_text(path: str | os.PathLike[str], errors: Literal["strict", "replace"] = "strict") -> str:
+
+def read_text(path: str | os.PathLike[str], errors: DecodeErrors = "strict") -> str:
     """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
 
     `replace` is for formats whose values are ASCII, where other bytes can only be in a title or a comment.
+    `surrogateescape` is for formats in which one bad line leaves the others usable.
     """
     try:
         content = Path(path).read_bytes()

@@ -3,9 +3,9 @@
 import json
 import re
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 
@@ -14,6 +14,13 @@ from crossfeed import CrossfeedError, InvalidRequestError, UnavailableError
 _CONNECT_SECONDS = 30
 _MAX_EVENT_BYTES = 2**22
 _MAX_ERROR_CHARACTERS = 300
+_JSON = {"Content-Type": "application/json"}
+
+
+class HttpReply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
 
 
 class OpenAiClient:
@@ -67,19 +74,33 @@ class OpenAiClient:
                 if line.startswith(b"data:") and (data := line[len(b"data:") :].strip()) != b"[DONE]":
                     event = json.loads(data)
                     if event.get("error"):
-                        raise CrossfeedError(_error_message(data))
+                        raise CrossfeedError(error_message(data))
                     yield event
+
+    async def send(self, method: str, route: str, body: bytes | None = None) -> HttpReply:
+        """Returns the reply, whatever its status. Raises UnavailableError if there is none."""
+        async with self._connect(method, route, data=body, headers=_JSON) as response:
+            return HttpReply(response.status, response.headers, await response.read())
 
     @asynccontextmanager
     async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        async with self._connect(method, route, json=body) as response:
+            if not response.ok:
+                kind = InvalidRequestError if response.status in (400, 422) else CrossfeedError
+                raise kind(
+                    f"{response.url} answered {response.status}: {error_message(await response.read())}"
+                )
+            yield response
+
+    @asynccontextmanager
+    async def _connect(
+        self, method: str, route: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"{self.url}/v1/{route}"
         try:
             async with self._session.request(
-                method, url, json=body, server_hostname=self._server_name
+                method, url, server_hostname=self._server_name, **options
             ) as response:
-                if not response.ok:
-                    kind = InvalidRequestError if response.status in (400, 422) else CrossfeedError
-                    raise kind(f"{url} answered {response.status}: {_error_message(await response.read())}")
                 yield response
         except aiohttp.ClientError as error:
             raise UnavailableError(f"{url} is unavailable: {' '.join(str(error).split())}") from None
@@ -87,7 +108,7 @@ class OpenAiClient:
             raise CrossfeedError(f"{url} does not answer as OpenAI's API does: {error!r}") from None
 
 
-def _error_message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     try:
         text = str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

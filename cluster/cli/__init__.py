@@ -9,6 +9,7 @@ import typer
 
 import crossfeed
 from crossfeed.cluster.cli.admin import apply, drain, scale, switch
+from crossfeed.cluster.cli.batch import batch
 from crossfeed.cluster.cli.bench import bench
 from crossfeed.cluster.cli.check import check, download
 from crossfeed.cluster.cli.doctor import doctor
@@ -21,7 +22,8 @@ from crossfeed.core.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 _ADMIN = (status, scale, drain, switch, apply)
-for command in (serve, check, doctor, download, generate, chat, *_ADMIN, bench, verify, simulate, profile):
+_CLIENT = (generate, chat, batch)
+for command in (serve, check, doctor, download, *_CLIENT, *_ADMIN, bench, verify, simulate, profile):
     app.command()(command)
 for command in (controller, router):
     app.command(rich_help_panel="Cluster components")(command)

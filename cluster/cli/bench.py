@@ -2,8 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -12,6 +11,7 @@ from typer import BadParameter, Context, Exit, Option
 
 from crossfeed.cluster.cli import options
 from crossfeed.cluster.cli.connection import Connection, connected
+from crossfeed.cluster.cli.progress import progress_bar
 from crossfeed.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -166,31 +166,13 @@ async def _measure(
             )
         prompts = PromptGenerator(load, PromptKind(settings["send"]), vocab_size, settings["seed"])
         await endpoint.send(prompts.warm_up(), 2, lambda: None)  # a wrong key or model fails here, once
-        with _progress(len(load.requests), timings) as ended:
+        with progress_bar(len(load.requests)) as advance:
+            failed = 0
+
+            def ended(timing: "BenchTiming") -> None:
+                nonlocal failed
+                timings.append(timing)
+                failed += timing.error is not None
+                advance(failed)
+
             await run(endpoint, load, prompts, settings["concurrency"], ended)
-
-
-@contextmanager
-def _progress(total: int, timings: "list[BenchTiming]") -> Iterator["Callable[[BenchTiming], None]"]:
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "{task.description}",
-        progress.TimeRemainingColumn(),
-    )
-    console, failed = Console(stderr=True), 0
-    with progress.Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=total)
-
-        def ended(timing: "BenchTiming") -> None:
-            nonlocal failed
-            timings.append(timing)
-            failed += timing.error is not None
-            bar.update(task, advance=1, description=f"{failed} failed" if failed else "")
-
-        yield ended

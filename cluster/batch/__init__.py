@@ -1,0 +1,1 @@
+"""Offline batches in the format of OpenAI's Batch API, sent over HTTP."""
