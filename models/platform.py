@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -103,6 +103,15 @@ class Platform:
         if self is CUDA:
             return f"GPU {torch.cuda.get_device_properties(self.device).uuid}"
         return f"host {socket.gethostname()}"
+
+    def pci_device(self) -> Path | None:
+        """The GPU's folder in /sys, which is named by its PCI bus id."""
+        if self is not CUDA:
+            return None
+        gpu: Any = torch.cuda.get_device_properties(self.device)
+        return Path(
+            f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        )
 
     def free_memory(self) -> int:
         if self is CUDA:

@@ -7,7 +7,7 @@ import torch
 
 from crossfeed.core.model_options import AllToAllBackend
 from crossfeed.models.parallel.all_to_all import DispatchConfig
-from crossfeed.models.parallel.choice import choose
+from crossfeed.models.parallel.choice import open_all_to_all
 from crossfeed.models.parallel.contract import check_contract
 from crossfeed.models.parallel.node_capabilities import (
     NodeCapabilities,
@@ -56,7 +56,6 @@ class DiagnosticWorker:
         group = join_group(config, platform, has_experts=True).ep
         assert group is not None
         nodes = gather_node_capabilities(self._capabilities, group, platform.device)
-        choice = choose(self._backend, dispatch, nodes)
-        all_to_all = choice.open(group, dispatch, nodes, platform.device)
-        in_graph = platform.asynchronous and choice.allows_graphs
+        choice, all_to_all = open_all_to_all(self._backend, dispatch, nodes, group, platform.device)
+        in_graph = choice.max_graph_tokens if platform.asynchronous else 0
         return choice.description, check_contract(all_to_all, dispatch, platform.device, in_graph)

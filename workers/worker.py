@@ -50,6 +50,7 @@ class EngineInfo(NamedTuple):
     kv_bytes_per_token: float = 0  # over all of a replica's ranks
     lookahead: int = 0  # tokens after a page that its hash covers too
     supports_peer_fetch: bool = False  # whether it serves and makes peer prefix fetches
+    warning: str = ""  # about the group, for the log and the status
 
 
 class Probe(NamedTuple):

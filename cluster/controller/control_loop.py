@@ -213,6 +213,11 @@ class Controller:
         serving = {group.name for group in self.manager.live if group.serves}
         describe_links(self.manager.links, serving, self.deployment.failures.slow_link, status)
         status.warnings.extend(
+            f"{group.name}: {info.warning}"
+            for group in self.manager.live
+            if (info := group.record.engine_info) and info.warning
+        )
+        status.warnings.extend(
             f"node {node[:8]} keeps failing, so new groups avoid it if they can"
             for node in sorted(failures.failing_nodes(time.monotonic()))
         )

@@ -50,6 +50,7 @@ def expected_buffer_bytes(wanted: AllToAllBackend, dispatch: DispatchConfig, ran
             device_name=gpu.name,
             rdma_ports=("a port",),
             locks_memory=True,
+            has_ibgda=True,
             libraries=frozenset(libraries),
         )
         nodes = [
@@ -58,8 +59,8 @@ def expected_buffer_bytes(wanted: AllToAllBackend, dispatch: DispatchConfig, ran
         return choose(backend, dispatch, nodes).buffer_bytes
 
     # Either version of DeepEP may be the one that is installed.
-    newest = with_libraries(wanted, "deepep", "deepep 2", "mori")
-    return newest and max(newest, with_libraries("auto", "deepep"))
+    newest = with_libraries(wanted, "deepep", "deepep 1", "deepep 2", "mori")
+    return newest and max(newest, with_libraries("auto", "deepep", "deepep 1"))
 
 
 @dataclass(frozen=True)

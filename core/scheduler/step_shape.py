@@ -37,7 +37,7 @@ def shape_step(metadata: Sequence[DPMetadata], buckets: Sequence[int]) -> StepSh
     tokens, chunks, drafting, drafts = zip(*metadata, strict=True)
     if not any(tokens):
         return None
-    if any(chunks):
+    if any(chunks) or max(tokens) > max(buckets, default=0):
         buckets = ()  # for the draft model too: an idle replica has no rows to pad
     shape = _pad(tokens, buckets)
     return StepShape(*shape, max(drafts), *_pad(drafting, buckets)) if any(drafts) else StepShape(*shape)

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import LinearInput
+from crossfeed.models.platform import fp8_dtype
+from crossfeed.models.quantization.quantized import ActQuant
+
 T = TypeVar("T")
 Wait = Callable[[], T]  # ends an exchange that has begun; to be called once
 
@@ -19,14 +23,22 @@ class RoutedTokens(NamedTuple):
     weights: Tensor  # [tokens, top_k], float32
 
 
+class ReceivedTokens(NamedTuple):
+    """Rows that arrive with their top-k experts, as local ids. With FP8 dispatch, they stay quantized."""
+
+    hidden: LinearInput  # [rows, hidden]
+    expert_ids: Tensor  # [rows, top_k], int32
+    weights: Tensor  # [rows, top_k], float32
+
+
 class BatchedTokens(NamedTuple):
     """Rows that arrive batched by local expert. The backend applies the top-k weights in `combine`."""
 
-    hidden: Tensor  # [local experts, capacity, hidden]
+    hidden: LinearInput  # [local experts, capacity, hidden]; quantized values have the first two as one
     counts: Tensor  # [local experts], int32; later rows are undefined
 
 
-Arrival = tuple[RoutedTokens | BatchedTokens, Any]  # rows with local ids, and a handle for `combine`
+Arrival = tuple[ReceivedTokens | BatchedTokens, Any]  # the rows, and a handle for `combine`
 
 
 class DispatchConfig(NamedTuple):
@@ -40,6 +52,10 @@ class DispatchConfig(NamedTuple):
     max_decodes: int  # the same, in a step that may be captured in a graph
     fp8: bool = False  # FP8 dispatch; combine stays in `dtype`
     at_once: int = 1  # how many batches may be between `dispatch` and the end of `combine`
+    pow2_scales: bool = False  # for FP8 dispatch, as the experts' W8A8 GEMMs would quantize
+
+    def act_quant(self, device: torch.device) -> ActQuant | None:
+        return ActQuant(fp8_dtype(device), self.pow2_scales) if self.fp8 else None
 
 
 class AllToAll(Protocol):
@@ -72,7 +88,7 @@ class SingleRank:
     ranks = 1
 
     def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
-        return lambda: (tokens, None)
+        return lambda: (ReceivedTokens(*tokens), None)
 
     def combine(self, outputs: Tensor, handle: None) -> Wait[Tensor]:
         return lambda: outputs
@@ -82,7 +98,8 @@ class DummyAllToAll(SingleRank):
     """Computes only for the first rank's ids, whichever rank this is. For dummy runs."""
 
     def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
-        return lambda: (tokens._replace(expert_ids=local_ids(tokens.expert_ids, 0, slots)), None)
+        hidden, expert_ids, weights = tokens
+        return lambda: (ReceivedTokens(hidden, local_ids(expert_ids, 0, slots), weights), None)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the DeepEP and MoRI all-to-all backends share."""
+"""What the all-to-all backends share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.models.kernels.act_quant import from_fp8, to_fp8
-from crossfeed.models.parallel.all_to_all import DispatchConfig, RoutedTokens, T, Wait
-from crossfeed.models.platform import fp8_dtype
+from crossfeed.models.kernels.act_quant import LinearInput, QuantizedInput, to_fp8
+from crossfeed.models.parallel.all_to_all import RoutedTokens, T, Wait
+from crossfeed.models.quantization.quantized import ActQuant
 
 Payload = Tensor | tuple[Tensor, Tensor]  # rows, or their FP8 values and scales
 
@@ -53,12 +53,17 @@ def outgoing(tokens: RoutedTokens, id_dtype: torch.dtype) -> RoutedTokens:
     return RoutedTokens(hidden.contiguous(), expert_ids.to(id_dtype).contiguous(), weights.contiguous())
 
 
-def pack(hidden: Tensor, config: DispatchConfig) -> Payload:
-    return to_fp8(hidden, fp8_dtype(hidden.device)) if config.fp8 else hidden
+def pack(hidden: Tensor, quant: ActQuant | None) -> Payload:
+    return to_fp8(hidden, *quant) if quant else hidden
 
 
-def unpack(payload: Payload, config: DispatchConfig, counts: Tensor | None = None) -> Tensor:
-    return from_fp8(*payload, config.dtype, counts) if isinstance(payload, tuple) else payload
+def unpack(payload: Payload, dtype: torch.dtype, rows: int | None = None) -> LinearInput:
+    """A payload, or its first `rows`, as the experts' input. `dtype` is the model's."""
+    if isinstance(payload, Tensor):
+        return payload[:rows]
+    values, scales = (part[:rows] for part in payload)
+    values = values.flatten(0, -2)
+    return QuantizedInput(values, scales, len(values), dtype)
 
 
 def only_first_rows(expert_ids: Tensor, count: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from crossfeed.core.model_options import AllToAllBackend
 from crossfeed.models.kernels.act_quant import QUANT_GROUP
 from crossfeed.models.parallel import deepep_v1, deepep_v2, mori
 from crossfeed.models.parallel.all_to_all import AllToAll, DispatchConfig
-from crossfeed.models.parallel.node_capabilities import NodeCapabilities, ranks_per_node
-from crossfeed.models.parallel.torch_all_to_all import TorchAllToAll
+from crossfeed.models.parallel.node_capabilities import NodeCapabilities, spans_nodes
+from crossfeed.models.parallel.torch_all_to_all import TorchAllToAll, max_broadcast_tokens
 
 _NAMES = {"deepep": "DeepEP", "mori": "MoRI"}
 _VENDORS = {"deepep": "nvidia", "mori": "amd"}
@@ -22,8 +22,26 @@ _DEEPEP_ARCHITECTURES = ("sm9", "sm10")  # the data-centre GPUs from Hopper on
 class AllToAllChoice(NamedTuple):
     description: str  # which backend, and why
     open: Callable[[dist.ProcessGroup, DispatchConfig, Sequence[NodeCapabilities], torch.device], AllToAll]
-    allows_graphs: bool = True
+    max_graph_tokens: int  # from one rank; with more, the host waits for the device
     buffer_bytes: int = 0  # that the library keeps on each rank's device
+    warning: str = ""
+
+
+def open_all_to_all(
+    wanted: AllToAllBackend,
+    config: DispatchConfig,
+    nodes: Sequence[NodeCapabilities],
+    group: dist.ProcessGroup,
+    device: torch.device,
+) -> tuple[AllToAllChoice, AllToAll]:
+    """Chooses and opens a backend, on every rank of `group` together."""
+    choice = choose(wanted, config, nodes)
+    try:
+        return choice, choice.open(group, config, nodes, device)
+    except deepep_v2.GinUnavailableError:  # only a communicator can tell
+        return open_all_to_all(
+            wanted, config, [node._replace(has_gin=False) for node in nodes], group, device
+        )
 
 
 def choose(
@@ -31,23 +49,32 @@ def choose(
 ) -> AllToAllChoice:
     """Chooses a backend, or says why the `wanted` one cannot be used. `nodes` has an entry for each rank."""
     if wanted == "torch":
-        return _torch("as configured")
+        return _torch("as configured", config, nodes)
     if wanted != "auto":
         found = _library(wanted, config, nodes, "as configured")
         if isinstance(found, str):
             raise SetupError(f"all_to_all: {wanted} cannot be used: {found}. Use auto or torch")
         return found
     if nodes[0].vendor == "cpu":
-        return _torch("the only one for CPUs")
+        return _torch("the only one for CPUs", config, nodes)
     if len({node.device for node in nodes}) < len(nodes):
-        return _torch("ranks share a GPU")
+        return _torch("ranks share a GPU", config, nodes)
     library = "mori" if nodes[0].vendor == "amd" else "deepep"
     found = _library(library, config, nodes, "installed, and fits")
-    return _torch(f"{_NAMES[library]} cannot be used: {found}") if isinstance(found, str) else found
+    if not isinstance(found, str):
+        return found
+    reason = f"{_NAMES[library]} cannot be used: {found}"
+    warning = f"its all-to-all between nodes is torch's, which is slow, since {reason}"
+    return _torch(reason, config, nodes)._replace(warning=warning if spans_nodes(nodes) else "")
 
 
-def _torch(reason: str) -> AllToAllChoice:
-    return AllToAllChoice(f"torch ({reason})", lambda group, config, *_: TorchAllToAll(group, config.fp8))
+def _torch(reason: str, config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> AllToAllChoice:
+    limit = max_broadcast_tokens(config, nodes)
+    return AllToAllChoice(
+        f"torch ({reason})",
+        lambda group, config, _, device: TorchAllToAll(group, config.act_quant(device), limit),
+        limit,
+    )
 
 
 def _library(
@@ -57,31 +84,32 @@ def _library(
     if unsupported := _unsupported_reason(library, config, nodes):
         return unsupported
     if library == "mori":
-        mode = "intra-node" if ranks_per_node(nodes) == len(nodes) else "inter-node"
-        heap = mori.heap_bytes(config, len(nodes))
+        description = f"mori, {'inter-node' if spans_nodes(nodes) else 'intra-node'} ({reason})"
         return mori.unsupported_reason(config, nodes) or AllToAllChoice(
-            f"mori, {mode} ({reason})", mori.MoRIAllToAll, buffer_bytes=heap
+            description, mori.MoRIAllToAll, config.max_tokens, mori.heap_bytes(config, nodes)
         )
     not_v2 = deepep_v2.unsupported_reason(config, nodes)
     if not not_v2:
         buffer = deepep_v2.buffer_bytes(config, nodes)
-        return AllToAllChoice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2AllToAll, buffer_bytes=buffer)
+        return AllToAllChoice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2AllToAll, config.max_decodes, buffer)
     if not_v1 := deepep_v1.unsupported_reason(config, nodes):
         return f"{not_v1}; {not_v2}"
-    modes = (
-        "low-latency and high-throughput" if deepep_v1.has_low_latency(config, nodes) else "high-throughput"
-    )
-    graphs = deepep_v1.allows_graphs(config, nodes)
-    description = f"deepep 1, {modes}{'' if graphs else ', without CUDA graphs'} ({reason}; {not_v2})"
+    modes = "low-latency and " * bool(deepep_v1.low_latency_cap(config, nodes)) + "high-throughput"
+    in_graphs = deepep_v1.max_graph_tokens(config, nodes)
+    if in_graphs < config.max_decodes:
+        modes += ", without CUDA graphs" + f" above {in_graphs} tokens" * bool(in_graphs)
     return AllToAllChoice(
-        description, deepep_v1.DeepEPv1AllToAll, graphs, deepep_v1.buffer_bytes(config, nodes)
+        f"deepep 1, {modes} ({reason}; {not_v2})",
+        deepep_v1.DeepEPv1AllToAll,
+        in_graphs,
+        deepep_v1.buffer_bytes(config, nodes),
     )
 
 
 def _unsupported_reason(
     library: str, config: DispatchConfig, nodes: Sequence[NodeCapabilities]
 ) -> str | None:
-    spans_nodes = len({node.host for node in nodes}) > 1
+    needs_rdma = spans_nodes(nodes)
     for node in nodes:
         if node.vendor != _VENDORS[library]:
             return f"it needs {_VENDORS[library].upper()} GPUs, and {node.host} runs on {node.device_name}"
@@ -91,7 +119,7 @@ def _unsupported_reason(
             return f"it is not installed on {node.host}"
         if library == "deepep" and not _has_nvlink(node):
             return f"it needs Hopper or later GPUs that are joined by NVLink, not {node.device_name}"
-        if spans_nodes and not node.has_rdma:
+        if needs_rdma and not node.has_rdma:
             lack = "may not lock memory" if node.rdma_ports else "has no active RDMA port"
             return f"between nodes it needs RDMA, and {node.host} {lack}"
     if config.dtype != torch.bfloat16:

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crossfeed.models.parallel.all_to_all import AllToAll, BatchedTokens, DispatchConfig, RoutedTokens
+from crossfeed.models.kernels.act_quant import from_fp8, unquantized
+from crossfeed.models.parallel.all_to_all import (
+    AllToAll,
+    BatchedTokens,
+    DispatchConfig,
+    ReceivedTokens,
+    RoutedTokens,
+)
 
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.02}  # of a token's whole output
 _FP8_TOLERANCE = 0.06
@@ -20,7 +27,7 @@ class _Case(NamedTuple):
 
 
 def check_contract(
-    all_to_all: AllToAll, config: DispatchConfig, device: torch.device, in_graph: bool = False
+    all_to_all: AllToAll, config: DispatchConfig, device: torch.device, max_graph_tokens: int = 0
 ) -> list[str]:
     """Every rank calls this together. Returns the cases in which this rank's tokens came back wrong."""
     trial, failed = _Trial(all_to_all, config, device), []
@@ -29,7 +36,10 @@ def check_contract(
         batches = [trial.draw(case, seed * config.at_once + batch) for batch in range(config.at_once)]
         if not all(map(trial.is_right, batches, trial.exchange(batches, case))):
             failed.append(case.name)
-    if in_graph and not trial.is_right_in_graph(cases[0]):
+    captured = cases[0]._replace(
+        tokens_per_rank=(min(max_graph_tokens, config.max_decodes),) * all_to_all.ranks
+    )
+    if max_graph_tokens and not trial.is_right_in_graph(captured):
         failed.append("replayed in a graph")
     return failed
 
@@ -85,6 +95,7 @@ class _Trial(NamedTuple):
     def is_right_in_graph(self, case: _Case) -> bool:
         """Captures an exchange in a CUDA graph, and checks a replay with other tokens."""
         captured, replayed, graph = self.draw(case, 100), self.draw(case, 101), torch.cuda.CUDAGraph()
+        self.exchange([captured], case)  # compiles
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             [outputs] = self.exchange([captured], case)
         for target, source in zip(captured, replayed, strict=True):
@@ -92,13 +103,18 @@ class _Trial(NamedTuple):
         graph.replay()
         return self.is_right(replayed, outputs)
 
-    def _compute(self, rows: RoutedTokens | BatchedTokens) -> Tensor:
+    def _compute(self, rows: ReceivedTokens | BatchedTokens) -> Tensor:
         first = self.all_to_all.rank * self.config.slots
         if isinstance(rows, BatchedTokens):
             factors = _factor(first + torch.arange(len(rows.counts), device=self.device))
-            return rows.hidden * factors[:, None, None]
+            hidden = rows.hidden
+            if not isinstance(hidden, Tensor):
+                values = hidden.values.view(len(factors), -1, self.config.hidden)
+                hidden = from_fp8(values, hidden.scales, hidden.dtype, rows.counts)
+            return hidden * factors[:, None, None]
         # Real experts would compute an unused row that has an id, or read outside their weights.
-        outputs, ids = _weighted_sum(rows, first), rows.expert_ids
+        ids = rows.expert_ids
+        outputs = _weighted_sum(RoutedTokens(unquantized(rows.hidden), ids, rows.weights), first)
         is_sound = outputs.isfinite().all() & (ids >= -1).all() & (ids < self.config.slots).all()
         is_defined = (ids >= 0).any(1, keepdim=True) | (self.all_to_all.ranks == 1)
         return torch.where(is_sound & is_defined, outputs, torch.nan)

@@ -12,7 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfeed.models.parallel.all_to_all import Arrival, BatchedTokens, DispatchConfig, RoutedTokens, Wait
+from crossfeed.models.parallel.all_to_all import (
+    Arrival,
+    BatchedTokens,
+    DispatchConfig,
+    ReceivedTokens,
+    RoutedTokens,
+    Wait,
+)
 from crossfeed.models.parallel.backend_utils import CommStream, deepep_id_dtype, outgoing, pack, unpack
 from crossfeed.models.parallel.node_capabilities import NodeCapabilities, ranks_per_node
 
@@ -30,6 +37,8 @@ _QUEUED_METADATA = 2072  # bytes for a token
 
 def unsupported_reason(config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> str | None:
     ranks = len(nodes)
+    if not all("deepep 1" in node.libraries for node in nodes):
+        return "version 1 is not installed"
     if ranks not in _RANKS:
         return f"version 1 takes {', '.join(map(str, _RANKS))} ranks, not {ranks}"
     if ranks in _NEWER_RANKS and _is_old(nodes):
@@ -40,27 +49,29 @@ def unsupported_reason(config: DispatchConfig, nodes: Sequence[NodeCapabilities]
         return f"on one node, version 1 takes up to {_MAX_SLOTS} experts for a rank, not {config.slots}"
     if ranks <= _NODE and config.hidden > _WIDEST:
         return f"on one node, version 1 takes a hidden size of up to {_WIDEST}, not {config.hidden}"
-    if ranks > _NODE and has_low_latency(config, nodes):
-        fitting = _LARGEST_SHARED_BUFFER // _bytes_per_token(config, ranks) // 4 * 4
-        if _token_cap(config) > fitting:
-            return (
-                f"between nodes, version 1 has room for {fitting} decodes from each rank at once, "
-                f"not {config.max_decodes}: lower limits.max_running"
-            )
+    if ranks > _NODE and (without := [node.host for node in nodes if not node.has_ibgda]):
+        return (
+            f"between nodes, version 1 needs IBGDA, and {without[0]} has neither the driver option "
+            "PeerMappingOverride=1 nor GDRCopy"
+        )
     return None
 
 
-def has_low_latency(config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> bool:
-    """Whether the low-latency kernels are usable. DeepEP needs RDMA for them even within a node."""
-    if config.hidden == _NEWER_WIDTH and _is_old(nodes):
-        return False
+def low_latency_cap(config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> int:
+    """The most tokens from a rank for the low-latency kernels, or 0. DeepEP needs IBGDA for them even within a node."""
     fits = config.hidden in _LOW_LATENCY_WIDTHS and config.top_k <= _LOW_LATENCY_TOP_K
-    return fits and all(node.has_rdma for node in nodes)
+    if not fits or (config.hidden == _NEWER_WIDTH and _is_old(nodes)):
+        return 0
+    if not all(node.has_rdma and node.has_ibgda for node in nodes):
+        return 0
+    cap = -(-config.max_decodes // 4) * 4  # times the ranks, it must be a multiple of four
+    fitting = _LARGEST_SHARED_BUFFER // _bytes_per_token(config, len(nodes)) // 4 * 4
+    return min(cap, fitting) if len(nodes) > _NODE else cap
 
 
-def allows_graphs(config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> bool:
+def max_graph_tokens(config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> int:
     """Between nodes, the high-throughput kernels make the host wait for a count."""
-    return len(nodes) <= _NODE or has_low_latency(config, nodes)
+    return config.max_tokens if len(nodes) <= _NODE else low_latency_cap(config, nodes)
 
 
 def buffer_bytes(config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> int:
@@ -69,17 +80,12 @@ def buffer_bytes(config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> i
     channels = _CHANNELS * (2 * config.hidden + _QUEUED_METADATA)
     nvlink = channels * min(ranks, _NODE) * (_SHORT_QUEUE if ranks <= 64 else _LONG_QUEUE)
     rdma = channels * ranks // _NODE * 2 * _RDMA_QUEUE if ranks > _NODE else 0
-    low_latency = has_low_latency(config, nodes) * _token_cap(config) * _bytes_per_token(config, ranks)
+    low_latency = low_latency_cap(config, nodes) * _bytes_per_token(config, ranks)
     return nvlink + max(rdma, low_latency)
 
 
 def _is_old(nodes: Sequence[NodeCapabilities]) -> bool:
     return any("deepep 1.2.1" in node.libraries for node in nodes)
-
-
-def _token_cap(config: DispatchConfig) -> int:
-    """The low-latency mode's max tokens per rank. Times the ranks, it must be a multiple of four."""
-    return -(-config.max_decodes // 4) * 4
 
 
 def _bytes_per_token(config: DispatchConfig, ranks: int) -> int:
@@ -100,9 +106,9 @@ class DeepEPv1AllToAll:
     ) -> None:
         deep_ep = importlib.import_module("deep_ep")
         self.rank, self.ranks = group.rank(), group.size()
-        self._config = config
+        self._config, self._quant = config, config.act_quant(device)
         self._experts = self.ranks * config.slots
-        self._cap = _token_cap(config) if has_low_latency(config, nodes) else 0
+        self._cap = low_latency_cap(config, nodes)
         self._id_dtype = deepep_id_dtype(deep_ep)
         self._buffer = self._open(deep_ep.Buffer, group)
         self._comm_stream = CommStream(device)
@@ -165,7 +171,7 @@ class DeepEPv1AllToAll:
     def _dispatch_high_throughput(
         self, sent: RoutedTokens, count: int, tokens_per_rank: tuple[int, ...]
     ) -> Wait[Arrival]:
-        payload = pack(sent.hidden, self._config)
+        payload = pack(sent.hidden, self._quant)
         # Room for the worst case spares the host a wait, which a graph cannot have. Unused rows get ids of -1.
         # Large steps get it too: the host would take a count that an earlier, queued step writes for its own.
         worst = sum(max(1, tokens) for tokens in tokens_per_rank) if self.ranks <= _NODE else 0
@@ -190,7 +196,7 @@ class DeepEPv1AllToAll:
         def arrive() -> Arrival:
             rows, expert_ids, weights, _, deepep_handle, _ = received()
             handle = count, sent, deepep_handle
-            return RoutedTokens(unpack(rows, self._config), expert_ids.int(), weights), handle
+            return ReceivedTokens(unpack(rows, self._config.dtype), expert_ids.int(), weights), handle
 
         return arrive
 
@@ -202,11 +208,12 @@ class DeepEPv1AllToAll:
             self._cap,
             self._experts,
             use_fp8=self._config.fp8,
+            round_scale=self._config.pow2_scales,
             return_recv_hook=True,
         )
         received = self._receive_later(hook, rows, sent)
         return lambda: (
-            BatchedTokens(unpack(received(), self._config, counts), counts),
+            BatchedTokens(unpack(received(), self._config.dtype), counts),
             (count, sent, deepep_handle),
         )
 

@@ -1,5 +1,7 @@
 """The EP group, as the engine sees it: its all-to-all backend, two-batch overlap and EPLB."""
 
+import sys
+
 import torch
 import torch.distributed as dist
 
@@ -9,7 +11,7 @@ from crossfeed.models.config import ExpertsConfig, ModelConfig
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel import two_batch_overlap
 from crossfeed.models.parallel.all_to_all import AllToAll, DispatchConfig, SingleRank
-from crossfeed.models.parallel.choice import choose
+from crossfeed.models.parallel.choice import open_all_to_all
 from crossfeed.models.parallel.eplb import EPLB, ExpertLoadMeter
 from crossfeed.models.parallel.node_capabilities import (
     detect_node_capabilities,
@@ -25,8 +27,8 @@ class ExpertGroup:
     def __init__(self) -> None:
         """A group of one rank."""
         self.all_to_all: AllToAll = SingleRank()
-        self.description = ""
-        self.allows_graphs = True
+        self.description = self.warning = ""
+        self.max_graph_tokens = sys.maxsize  # that a rank may dispatch in a step that a CUDA graph captures
         self._options = ExpertOptions()
         self._group: dist.ProcessGroup | None = None
         self._dispatch_config: DispatchConfig | None = None
@@ -55,11 +57,12 @@ class ExpertGroup:
         nodes = gather_node_capabilities(
             detect_node_capabilities(platform, options.all_to_all), group, platform.device
         )
-        choice = choose(options.all_to_all, dispatch, nodes)
-        self.all_to_all = choice.open(group, dispatch, nodes, platform.device)
+        choice, self.all_to_all = open_all_to_all(options.all_to_all, dispatch, nodes, group, platform.device)
+        self.description, self.warning = choice.description, choice.warning
+        self.max_graph_tokens = choice.max_graph_tokens
         if options.two_batch_overlap:
             self.all_to_all = two_batch_overlap.TBOAllToAll(self.all_to_all)
-        self.description, self.allows_graphs = choice.description, choice.allows_graphs
+            self.max_graph_tokens = two_batch_overlap.max_step_tokens(choice.max_graph_tokens)
         self._options, self._group, self._dispatch_config = options, group, dispatch
         self._nodes, self._expert_groups = node_numbers(nodes), config.n_group
         return self
@@ -98,5 +101,6 @@ def dispatch_config(
         max(max_tokens, max_decodes),
         max_decodes,
         options.fp8_dispatch,
+        pow2_scales=bool(config.quantization_config and config.quantization_config.has_power_of_two_scales),
     )
     return two_batch_overlap.microbatch_config(dispatch) if options.two_batch_overlap else dispatch

@@ -18,8 +18,10 @@ from crossfeed.models.parallel.all_to_all import (
     BatchedTokens,
     DispatchConfig,
     DummyAllToAll,
+    ReceivedTokens,
     RoutedTokens,
 )
+from crossfeed.models.parallel.backend_utils import pack, unpack
 from crossfeed.models.quantization.quantized import Weight
 
 _STRIPES = 16  # copies of the counters, so that the gate's atomic adds seldom collide
@@ -72,7 +74,7 @@ class ExpertLayer:
 
         return finish
 
-    def _compute(self, rows: RoutedTokens | BatchedTokens, expected_ids: int | None) -> Tensor:
+    def _compute(self, rows: ReceivedTokens | BatchedTokens, expected_ids: int | None) -> Tensor:
         if isinstance(rows, BatchedTokens):
             return batched_experts(*rows, self._gate_up, self._down, self._activation, expected_ids or 1)
         return fused_experts(*rows, self._gate_up, self._down, self._activation, expected_ids)
@@ -91,7 +93,8 @@ class ExpertLayer:
         for rows in _DUMMY_ROWS:
             hidden = self.counts.new_zeros(rows, dispatch.hidden, dtype=dispatch.dtype)
             nowhere = self.counts.new_full((rows, dispatch.top_k), -1, dtype=torch.int32)
-            self._compute(RoutedTokens(hidden, nowhere, nowhere.float()), dispatch.top_k)
+            received = unpack(pack(hidden, dispatch.act_quant(hidden.device)), dispatch.dtype)
+            self._compute(ReceivedTokens(received, nowhere, nowhere.float()), dispatch.top_k)
 
     def stored_tensors(self) -> list[Tensor]:
         """The tensors that EPLB moves, each [slots, ...]."""

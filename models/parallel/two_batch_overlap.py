@@ -53,6 +53,11 @@ def microbatch_config(config: DispatchConfig) -> DispatchConfig:
     )
 
 
+def max_step_tokens(microbatch_tokens: int) -> int:
+    """The limit on a step's tokens that keeps each microbatch, and each step that stays whole, within theirs."""
+    return 2 * microbatch_tokens if microbatch_tokens >= FEWEST_TOKENS - 1 else microbatch_tokens
+
+
 def with_two_batch_overlap(model: LoadedModel) -> LoadedModel:
     """Wraps a model for two-batch overlap. It must have been built on a `TBOAllToAll`."""
     if model.drafter and model.drafter.idle_moe_forwards:

@@ -133,10 +133,10 @@ class NativeWorker:
             whole.page_bytes / limits.page_size,
             lookahead=limits.speculation.lookahead,
             supports_peer_fetch=True,
+            warning=self._experts.warning,
         )
         runner = self._build_runner(limits, pages, limits.rings)
-        has_graphs = self.platform.asynchronous and self._experts.allows_graphs
-        buckets = graph_buckets(limits.max_decode_tokens) if has_graphs else ()
+        buckets = self._capturable(graph_buckets(limits.max_decode_tokens))
         if self.platform.asynchronous:
             # Again, since a kernel may be specialised on the pool's size.
             warm_up(runner, groups.dp_size, groups.barrier)
@@ -181,6 +181,11 @@ class NativeWorker:
     def reader(self) -> Reader:
         assert self._loop is not None
         return self._loop.puller.reader
+
+    def _capturable(self, buckets: Sequence[int]) -> tuple[int, ...]:
+        """The batch sizes at which no all-to-all waits for the device."""
+        limit = self._experts.max_graph_tokens if self.platform.asynchronous else 0
+        return tuple(size for size in buckets if self._config.layout.dispatched(size) <= limit)
 
     def _build_runner(self, limits: SchedulerLimits, pages: int, rings: int) -> ModelRunner:
         pool = StatePool(StateLayout(self.model.states, limits.page_size), pages, self.platform.device, rings)

@@ -231,6 +231,8 @@ class GroupStartup:
             log.info("%s: each replica's KV cache holds %s tokens", group.name, tokens)
         if info.all_to_all:
             log.info("%s: all-to-all over %s", group.name, info.all_to_all)
+        if info.warning:
+            log.warning("%s: %s", group.name, info.warning)
 
     def _report(self, detail: str) -> None:
         if detail != self.group.record.detail:

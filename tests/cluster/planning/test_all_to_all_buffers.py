@@ -32,7 +32,7 @@ def rank(cli, tmp_path):
         ("h200", 8, 4 * 256 * 256 * (ROW + 224) + 80 * 256 * (ROW + 2056)),
         # DeepEP 2 on four nodes, whose combine has the larger layout.
         ("b200", 32, (8 * 4 * 8192 + 4 * 8192 + 4 * (8192 + 1280)) * (ROW + 64)),
-        ("mi300x", 8, 7 * GIB),
+        ("mi300x", 8, 3 * GIB),
         ("a100", 32, 0),
     ],
 )

@@ -6,16 +6,17 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.models.parallel import deepep_v1, node_capabilities, two_batch_overlap
+from crossfeed.models.parallel import deepep_v1, mori, node_capabilities, two_batch_overlap
 from crossfeed.models.parallel.all_to_all import DispatchConfig
 from crossfeed.models.parallel.choice import choose
 from crossfeed.models.platform import CPU, CUDA
-from tests.models.experts.machines import DEEPEP_1, DEEPEP_2, H200, MI300, MORI, cluster_of
+from tests.models.experts.machines import DEEPEP_1, DEEPEP_2, DEEPEP_2_5, H200, MI300, MORI, cluster_of
 from tests.models.experts.stand_ins.deep_ep import Buffer
+from tests.models.experts.stand_ins.mori import EpDispatchCombineConfig, symmetric_bytes
 
 V3 = DispatchConfig(hidden=7168, top_k=8, slots=16, dtype=torch.bfloat16, max_tokens=8192, max_decodes=128)
 GRANITE = V3._replace(hidden=1024, slots=2)
-RELEASE = H200._replace(libraries=frozenset({"deepep", "deepep 1.2.1"}))
+RELEASE = H200._replace(libraries=frozenset({"deepep", "deepep 1", "deepep 1.2.1"}))
 
 
 @pytest.mark.parametrize(
@@ -40,13 +41,31 @@ RELEASE = H200._replace(libraries=frozenset({"deepep", "deepep 1.2.1"}))
         ),
         (V3._replace(hidden=3072), cluster_of(DEEPEP_1, 8, 8), "deepep 1, low-latency"),
         (V3._replace(hidden=3072), cluster_of(RELEASE, 8, 8), "deepep 1, high-throughput"),
-        (GRANITE, cluster_of(DEEPEP_1, 16, 8), "deepep 1, high-throughput, without CUDA graphs"),
+        (GRANITE, cluster_of(DEEPEP_1, 16, 8), "deepep 1, high-throughput, without CUDA graphs ("),
+        (
+            V3._replace(max_decodes=256),
+            cluster_of(DEEPEP_1, 16, 8),
+            "deepep 1, low-latency and high-throughput, without CUDA graphs above 144 tokens",
+        ),
+        (V3, cluster_of(DEEPEP_1._replace(has_ibgda=False), 8, 8), "deepep 1, high-throughput ("),
     ],
 )
 def test_auto_says_which_and_why(config, group, description):
     choice = choose("auto", config, group)
     assert choice.description.startswith(description)
-    assert choice.allows_graphs == ("without CUDA graphs" not in description)
+    assert (choice.max_graph_tokens < config.max_decodes) == ("without CUDA graphs" in description)
+    assert not choice.warning
+
+
+def test_auto_warns_when_it_falls_to_torch_between_nodes():
+    group = cluster_of(H200, 16, 8)
+    assert "DeepEP cannot be used: it is not installed" in choose("auto", V3, group).warning
+    assert not choose("torch", V3, group).warning
+
+
+def test_torch_broadcasts_less_the_wider_the_group():
+    limits = [choose("torch", V3, cluster_of(H200, ranks, 8)).max_graph_tokens for ranks in (2, 8, 16, 64)]
+    assert limits[0] > V3.max_tokens > limits[1] > limits[2] == V3.max_decodes > limits[3] > 0
 
 
 @pytest.mark.parametrize(
@@ -97,12 +116,15 @@ def test_auto_says_which_and_why(config, group, description):
             "hidden size of up to 8064, not 8192",
         ),
         ("deepep", V3, cluster_of(DEEPEP_1, 8, 4), "on one node, or 8 on each"),
+        ("deepep", V3, cluster_of(DEEPEP_1._replace(has_ibgda=False), 16, 8), "needs IBGDA, and node-0 has"),
         (
             "deepep",
-            V3._replace(max_decodes=256),
-            cluster_of(DEEPEP_1, 16, 8),
-            "room for 144 .* lower limits.max_running",
+            V3,
+            cluster_of(DEEPEP_2_5._replace(has_gin=False), 16, 8),
+            "1 is not installed.* NCCL GIN",
         ),
+        ("deepep", V3, cluster_of(DEEPEP_2_5, 320, 8), "up to 32 equal nodes, not 40"),
+        ("deepep", V3._replace(slots=128), cluster_of(DEEPEP_2_5, 2, 1), "up to 127 experts for a rank"),
         ("mori", V3, cluster_of(MORI._replace(architecture="gfx90a"), 8, 8), "gfx942 or gfx950, not gfx90a"),
         ("mori", V3, cluster_of(MORI, 12, 8), "the same number of ranks on each node"),
     ],
@@ -117,7 +139,18 @@ def test_deepep_1_takes_the_max_decodes_whose_buffer_its_kernels_can_index(slots
     for decodes in range(4, 200, 4):
         fits = Buffer.get_low_latency_rdma_size_hint(decodes, 7168, 16, 16 * slots) < 2**31 - 1
         config = V3._replace(slots=slots, max_decodes=decodes)
-        assert (deepep_v1.unsupported_reason(config, cluster_of(DEEPEP_1, 16, 8)) is None) == fits
+        assert (deepep_v1.low_latency_cap(config, cluster_of(DEEPEP_1, 16, 8)) == decodes) == fits
+
+
+@pytest.mark.parametrize("ranks", [2, 8, 16, 64, 128])
+def test_moris_heap_holds_its_buffers_and_little_more(ranks):
+    config = V3._replace(slots=256 // ranks, fp8=True)
+    needed = symmetric_bytes(
+        EpDispatchCombineConfig(
+            config.dtype, 0, ranks, 7168, 56, 4, 2, 8192, config.slots, 8, gpu_per_node=min(ranks, 8)
+        )
+    )
+    assert needed < mori.heap_bytes(config, cluster_of(MORI, ranks, 8)) < 1.03 * needed + 1.25 * 2**30
 
 
 def test_two_batch_overlap_halves_the_buffers_but_not_below_a_step_that_stays_whole():
@@ -129,9 +162,10 @@ def test_two_batch_overlap_halves_the_buffers_but_not_below_a_step_that_stays_wh
     ("source", "libraries", "error"),
     [
         (None, set(), ""),
-        ("Buffer = 1", {"deepep", "deepep 1.2.1"}, ""),
-        ("Buffer = topk_idx_t = 1", {"deepep"}, ""),
-        ("Buffer = ElasticBuffer = 1", {"deepep", "deepep 2"}, ""),
+        ("Buffer = 1", RELEASE.libraries, ""),
+        ("Buffer = topk_idx_t = 1", DEEPEP_1.libraries, ""),
+        ("Buffer = ElasticBuffer = topk_idx_t = 1", DEEPEP_2.libraries, ""),
+        ("EPBuffer = topk_idx_t = 1", DEEPEP_2_5.libraries, ""),
         ("import deep_ep_cpp", set(), "ModuleNotFoundError: No module named 'deep_ep_cpp'"),
     ],
 )
@@ -151,6 +185,38 @@ def test_rdma_needs_an_active_port_and_its_device_file(tmp_path):
     assert node_capabilities.active_rdma_ports(tmp_path, tmp_path) == ()
     (tmp_path / "uverbs0").touch()
     assert node_capabilities.active_rdma_ports(tmp_path, tmp_path) == ("mlx5_0:1",)
+
+
+def test_gpus_behind_one_pcie_switch_get_different_nics(tmp_path):
+    nics = {"a0": ("a", 400), "a1": ("a", 400), "b0": ("b", 400), "storage": ("b", 100)}
+    for name, (switch, rate) in nics.items():
+        (tmp_path / switch / name / "ports/1").mkdir(parents=True)
+        (tmp_path / switch / name / "ports/1/rate").write_text(f"{rate} Gb/sec (4X NDR)\n")
+        (tmp_path / name).symlink_to(tmp_path / switch / name)
+    ports = [f"{name}:1" for name in nics]
+    nearest = [
+        node_capabilities.nearest_rdma_devices(tmp_path / switch / "gpu", ports, tmp_path)
+        for switch in "aabb"
+    ]
+    group = [
+        node._replace(nearest_rdma_devices=own)
+        for node, own in zip(cluster_of(MORI, 8, 4), nearest * 2, strict=True)
+    ]
+    assert [node_capabilities.own_rdma_device(group, rank) for rank in range(8)] == [
+        "a0",
+        "a1",
+        "b0",
+        "b0",
+    ] * 2
+
+
+def test_ibgda_needs_a_driver_option_or_gdrcopy(tmp_path):
+    options, gdrcopy = tmp_path / "params", tmp_path / "gdrdrv"
+    options.write_text('RegistryDwords: ""\n')
+    assert not node_capabilities.has_ibgda(options, gdrcopy)
+    assert node_capabilities.has_ibgda(options, gdrcopy=options)
+    options.write_text('RegistryDwords: "PeerMappingOverride=1;"\n')
+    assert node_capabilities.has_ibgda(options, gdrcopy)
 
 
 def test_a_containers_default_shared_memory_is_refused_for_nccl_alone(monkeypatch):

@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from crossfeed.models.kernels.act_quant import quantize
 from crossfeed.models.parallel import RoutedTokens, SingleRank, TorchAllToAll
 from crossfeed.models.parallel.all_to_all import DispatchConfig
-from crossfeed.models.parallel.choice import choose
+from crossfeed.models.parallel.choice import open_all_to_all
 from crossfeed.models.parallel.contract import check_contract
 from crossfeed.models.parallel.node_capabilities import detect_node_capabilities, gather_node_capabilities
 from crossfeed.models.platform import CPU, CUDA
@@ -18,14 +19,24 @@ VARIANTS = pytest.mark.parametrize(
 )
 
 
-def over_gloo(config):
-    return check_contract(TorchAllToAll(dist.group.WORLD, config.fp8), config, CPU.device)
+def over_gloo(config, max_broadcast_tokens):
+    all_to_all = TorchAllToAll(dist.group.WORLD, config.act_quant(CPU.device), max_broadcast_tokens)
+    return check_contract(all_to_all, config, CPU.device)
+
+
+def received_rows(max_broadcast_tokens):
+    """Each rank sends five tokens to the first two ranks' experts. Returns the rows here, and if they are as sent."""
+    hidden = torch.linspace(-3, 3, 5 * 256).view(5, 256).bfloat16()
+    tokens = RoutedTokens(hidden, torch.tensor([[0, 1, 3]] * 5, dtype=torch.int32), torch.ones(5, 3))
+    quant = CONFIG._replace(fp8=True, pow2_scales=True).act_quant(CPU.device)
+    rows, _ = TorchAllToAll(dist.group.WORLD, quant, max_broadcast_tokens).dispatch(tokens, 3, (5,) * 4)()
+    return len(rows.hidden), torch.equal(rows.hidden.scales[:5], quantize(hidden, quant).scales)
 
 
 def through_a_stand_in(machines, config):
     with machines.installed() as (nodes, calls):
-        choice = choose("auto", config, nodes)
-        failed = check_contract(choice.open(dist.group.WORLD, config, nodes, CPU.device), config, CPU.device)
+        choice, all_to_all = open_all_to_all("auto", config, nodes, dist.group.WORLD, CPU.device)
+        failed = check_contract(all_to_all, config, CPU.device)
         return choice.description, failed, set(calls)
 
 
@@ -33,9 +44,13 @@ def on_a_gpu(backend, config, changes):
     nodes = gather_node_capabilities(
         detect_node_capabilities(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device
     )
-    choice = choose(backend, config, nodes)
-    all_to_all = choice.open(dist.group.WORLD, config, nodes, CUDA.device)
-    return choice.description, check_contract(all_to_all, config, CUDA.device, choice.allows_graphs)
+    choice, all_to_all = open_all_to_all(backend, config, nodes, dist.group.WORLD, CUDA.device)
+    return choice.description, check_contract(all_to_all, config, CUDA.device, choice.max_graph_tokens)
+
+
+def counted_over_nccl(config):
+    all_to_all = TorchAllToAll(dist.group.WORLD, config.act_quant(CUDA.device), max_broadcast_tokens=0)
+    return check_contract(all_to_all, config, CUDA.device)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +62,14 @@ def on_a_gpu(backend, config, changes):
     ],
     ids=["bfloat16", "float32-two-at-once", "fp8"],
 )
-def test_torch(peers, config):
-    assert peers.run(over_gloo, config) == [[]] * 4
+@pytest.mark.parametrize("max_broadcast_tokens", [0, 9], ids=["counted", "broadcast"])
+def test_torch(peers, config, max_broadcast_tokens):
+    assert peers.run(over_gloo, config, max_broadcast_tokens) == [[]] * 4
+
+
+def test_torch_sends_a_large_step_only_to_its_experts_and_leaves_it_quantized(peers):
+    assert peers.run(received_rows, 5) == [(20, True)] * 4
+    assert peers.run(received_rows, 4) == [(20, True), (20, True), (0, False), (0, False)]
 
 
 @VARIANTS
@@ -65,6 +86,7 @@ def test_a_library_by_its_stand_in(peers, name, config):
 @VARIANTS
 def test_nccl(gpu_peers, config):
     assert gpu_peers.run(on_a_gpu, "torch", config, {}) == [("torch (as configured)", [])] * 2
+    assert gpu_peers.run(counted_over_nccl, config) == [[]] * 2
 
 
 @pytest.mark.gpu
@@ -72,7 +94,7 @@ def test_nccl(gpu_peers, config):
 @pytest.mark.parametrize("mode", [*DEEPEP_MODES, "elastic"])
 def test_deepep(gpu_peers, config, mode):
     deep_ep = pytest.importorskip("deep_ep")
-    if mode == "elastic" and not hasattr(deep_ep, "ElasticBuffer"):
+    if mode == "elastic" and not {"ElasticBuffer", "EPBuffer"} & set(dir(deep_ep)):
         pytest.skip("DeepEP 1 is installed")
     for description, failed in gpu_peers.run(on_a_gpu, "deepep", config, DEEPEP_MODES.get(mode, {})):
         assert description.startswith("deepep 2" if mode == "elastic" else f"deepep 1, {mode}")

@@ -9,6 +9,7 @@ import torch
 from tests.models.experts.stand_ins.wire import add_up, deliver, everyones, padded, same_everywhere
 
 NODE = 8  # tests lower it, to have two nodes in four processes
+HAS_GIN = True
 topk_idx_t = torch.int64
 calls = Counter()
 
@@ -136,6 +137,7 @@ class Buffer:
         num_experts,
         *,
         use_fp8=True,
+        round_scale=False,
         return_recv_hook=False,
     ):
         cap, ranks, hidden = num_max_dispatch_tokens_per_rank, self._group.size(), x.shape[1]
@@ -152,6 +154,7 @@ class Buffer:
         if use_fp8:  # the scales are column-major
             runs = arrived[0].float().unflatten(2, (-1, 128))
             scales = runs.abs().amax(3).clamp(min=1e-4) / 448
+            scales = 2 ** scales.log2().ceil() if round_scale else scales
             arrived = [
                 (runs / scales[..., None]).flatten(2).to(torch.float8_e4m3fn),
                 scales.mT.contiguous().mT,
@@ -221,7 +224,11 @@ class ElasticBuffer:
         use_fp8_dispatch=False,
         explicitly_destroy=False,
     ):
-        assert group.size() > NODE or os.environ.get("EP_DISABLE_GIN") == "1", "NCCL GIN is unavailable"
+        has_gin = HAS_GIN and group.size() > NODE  # a lone node may have no NIC
+        if not has_gin and os.environ.get("EP_DISABLE_GIN") != "1":
+            raise RuntimeError(
+                'Assertion exception (nccl.cu:87): props.railedGinType and "NCCL GIN is unavailable."'
+            )
         assert hidden % 256 == 0 and num_topk <= 32 and num_max_tokens_per_rank > 0
         self._group, self._largest_cap, self._shape = (
             group,
@@ -229,23 +236,43 @@ class ElasticBuffer:
             (hidden, num_topk, use_fp8_dispatch),
         )
 
-    def dispatch(self, x, *, topk_idx, topk_weights, num_experts, num_max_tokens_per_rank, do_cpu_sync=True):
-        same_everywhere(self._group, num_max_tokens_per_rank, num_experts)
+    def get_theoretical_num_sms(self, num_experts, num_topk, *, rdma_gbs=0, nvlink_gbs=0):
+        """Without ibstat, or a card named mlx5_0, it finds a speed of 0."""
+        if self._group.size() <= NODE:
+            return 64
+        return 2 * round(rdma_gbs / 8) if 1 / rdma_gbs > 1 / nvlink_gbs else 64
+
+    def dispatch(
+        self, x, *, topk_idx, topk_weights, num_experts, num_max_tokens_per_rank, num_sms=0, do_cpu_sync=True
+    ):
+        num_sms = num_sms or self.get_theoretical_num_sms(num_experts, topk_idx.shape[1])
+        same_everywhere(self._group, num_max_tokens_per_rank, num_experts, num_sms)
+        assert not do_cpu_sync, "this holds the GIL until the last rank arrives"
         assert len(topk_idx) <= num_max_tokens_per_rank <= self._largest_cap
         assert num_max_tokens_per_rank == self._largest_cap or num_max_tokens_per_rank.bit_count() == 1, (
             "compiles anew"
         )
         delivery, payload, ids, weights = _dispatch(self._group, num_experts, x, topk_idx, topk_weights)
         assert (payload[0].shape[1], ids.shape[1], len(payload) == 2) == self._shape
-        calls["counted" if do_cpu_sync else "captured"] += 1
-        rows = len(ids) if do_cpu_sync else num_max_tokens_per_rank * self._group.size()
+        rows = num_max_tokens_per_rank * self._group.size()
         senders = torch.tensor([rank for rank, _ in delivery.origins], dtype=torch.int64)
-        totals = senders.bincount(minlength=self._group.size()).cumsum(0).int()
-        handle = SimpleNamespace(psum_num_recv_tokens_per_scaleup_rank=totals, delivery=delivery, rows=rows)
+        handle = SimpleNamespace(
+            psum_num_recv_tokens_per_scaleup_rank=senders.bincount(minlength=self._group.size())
+            .cumsum(0)
+            .int(),
+            recv_src_metadata=torch.empty(rows, ids.shape[1] + 2),
+            delivery=delivery,
+            rows=rows,
+        )
         received = _payload([padded(part, rows) for part in payload])
         return received, padded(ids, rows, 10**6), padded(weights, rows), handle, None
 
     def combine(self, x, handle):
-        assert len(x) == handle.rows
+        """It takes the worst case's number of rows to mean the count on the device, and any other to be the count."""
+        assert len(x) == len(handle.recv_src_metadata) and len(x) in (
+            handle.rows,
+            len(handle.delivery.origins),
+        )
+        calls["captured" if len(x) == handle.rows else "counted"] += 1
         calls["combine"] += 1
         return add_up(self._group, handle.delivery, x), None, None

@@ -47,6 +47,17 @@ class EpDispatchCombineConfig:
     rdma_block_num: int = 0
 
 
+def symmetric_bytes(config):
+    """What an operator takes from the heap."""
+    tokens, nodes = config.max_num_inp_token_per_rank, config.world_size // config.gpu_per_node
+    row, ids = config.hidden_dim * config.max_token_type_size, 4 * config.num_experts_per_token
+    scales = config.scale_dim * config.scale_type_size
+    message = row + 2 * ids + 4 + scales
+    each_received = message + row + 5 * ids + 2 * scales + 4 * config.num_experts_per_rank
+    staged = (3 * nodes + 1) * message + 8 * nodes if nodes > 1 else 0
+    return tokens * (config.world_size * each_received + row + staged)
+
+
 class EpDispatchCombineOp:
     def __init__(self, config):
         assert config.gpu_per_node.bit_count() == 1 and config.world_size % config.gpu_per_node == 0
@@ -55,7 +66,7 @@ class EpDispatchCombineOp:
         else:
             assert 0 < config.rdma_block_num < config.block_num
         self._config, self._capacity = config, config.world_size * config.max_num_inp_token_per_rank
-        _heap["free"] -= 6 * self._capacity * config.hidden_dim * config.max_token_type_size
+        _heap["free"] -= symmetric_bytes(config)
         assert _heap["free"] > 0
         self._combined = torch.empty(
             config.max_num_inp_token_per_rank, config.hidden_dim, dtype=torch.bfloat16
