@@ -157,6 +157,7 @@ def _launch(
         K_BLOCKS=tile.k_blocks,
         STAGES=tile.stages,
         num_warps=4,
+        maxnreg=144 if tile.consumers == 1 else 168,  # each consumer then gets 232, and the producer the rest
     )
 
 
@@ -370,10 +371,11 @@ def _consumer(
     TILE: gl.constexpr,
 ) -> None:
     STEPS: gl.constexpr = SHAPE.k_blocks // TILE.k_blocks
-    first_step = 0
     for tile in range(gl.program_id(0), _total_tiles(counts, rows, SHAPE, TILE), gl.num_programs(0)):
         _, first_row, end_row, first_n = _locate(tile, counts, rows, SHAPE, TILE)
         first_row += CONSUMER * WGMMA_M
+        # Triton 3.6 drops a loop-carried value that only bounds an inner loop, so this is no running sum.
+        first_step = tile // gl.num_programs(0) * STEPS
         if CONSUMER > 0 and first_row >= end_row:  # it leaves the tensor cores to the other consumer
             for step in range(first_step, first_step + STEPS):
                 wait(pipe[4], step)
@@ -391,7 +393,6 @@ def _consumer(
                 _store(output, left.to(SHAPE.dtype), first_row, end_row, first_n, SHAPE.n)
                 if TILE.halves == 2:
                     _store(output, right.to(SHAPE.dtype), first_row, end_row, first_n + TILE.width, SHAPE.n)
-        first_step += STEPS
 
 
 @gluon.jit
