@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/replica.proto\x12\x12\x63rossfeed.internal\"\x87\x01\n\x08\x43ommands\x12-\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1b.crossfeed.internal.Command\x12\x33\n\x0brouter_load\x18\x02 \x01(\x0b\x32\x1e.crossfeed.internal.RouterLoad\x12\x17\n\x0f\x66\x61ilure_seconds\x18\x03 \x01(\x01\"P\n\nRouterLoad\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x19\n\x11poison_candidates\x18\x03 \x01(\x05\"\xeb\x01\n\x07\x43ommand\x12\x33\n\x06submit\x18\x01 \x01(\x0b\x32!.crossfeed.internal.EngineRequestH\x00\x12,\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x1a.crossfeed.internal.CancelH\x00\x12<\n\x0bkv_transfer\x18\x03 \x01(\x0b\x32%.crossfeed.internal.KVTransferMessageH\x00\x12\x37\n\x0cresend_cache\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.ResendCacheH\x00\x42\x06\n\x04kind\"\xcd\x01\n\rEngineRequest\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x34\n\x08sampling\x18\x04 \x01(\x0b\x32\".crossfeed.internal.SamplingParams\x12\x13\n\x0b\x64isagg_mode\x18\x05 \x01(\t\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x12\n\ncache_salt\x18\x07 \x01(\x0c\x12\x18\n\x10peer_fetch_below\x18\x08 \x01(\x05\"\xbd\x03\n\x0eSamplingParams\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x45\n\nlogit_bias\x18\t \x03(\x0b\x32\x31.crossfeed.internal.SamplingParams.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x03\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1c\n\x06\x43\x61ncel\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\"G\n\x11KVTransferMessage\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\r\n\x05opens\x18\x03 \x01(\x08\"\r\n\x0bResendCache\"\x9e\x03\n\rReplicaUpdate\x12\x13\n\x0brequest_ids\x18\x01 \x03(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x41\n\x08logprobs\x18\x03 \x03(\x0b\x32/.crossfeed.internal.ReplicaUpdate.LogprobsEntry\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.crossfeed.internal.Notice\x12-\n\x04load\x18\x05 \x01(\x0b\x32\x1f.crossfeed.internal.ReplicaLoad\x12\x35\n\rother_routers\x18\x06 \x01(\x0b\x32\x1e.crossfeed.internal.RouterLoad\x12/\n\tkv_events\x18\x07 \x01(\x0b\x32\x1c.crossfeed.internal.KVEvents\x12\x0f\n\x07sent_at\x18\x08 \x01(\x01\x1aM\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.crossfeed.internal.Logprobs:\x02\x38\x01\"i\n\x08KVEvents\x12\x17\n\x0fsequence_number\x18\x01 \x01(\x03\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07removed\x18\x03 \x03(\x06\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12\x11\n\toffloaded\x18\x05 \x03(\x06\"A\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x99\x03\n\x06Notice\x12\x30\n\x08\x61\x64mitted\x18\x01 \x01(\x0b\x32\x1c.crossfeed.internal.AdmittedH\x00\x12=\n\x0fprompt_logprobs\x18\x02 \x01(\x0b\x32\".crossfeed.internal.PromptLogprobsH\x00\x12<\n\x0bkv_transfer\x18\x03 \x01(\x0b\x32%.crossfeed.internal.KVTransferMessageH\x00\x12\x36\n\x0btransferred\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.TransferredH\x00\x12\x30\n\x08\x66inished\x18\x05 \x01(\x0b\x32\x1c.crossfeed.internal.FinishedH\x00\x12,\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x1a.crossfeed.internal.FailedH\x00\x12@\n\x11non_finite_logits\x18\x07 \x01(\x0b\x32#.crossfeed.internal.NonFiniteLogitsH\x00\x42\x06\n\x04kind\"5\n\x08\x41\x64mitted\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"T\n\x0ePromptLogprobs\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12.\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1c.crossfeed.internal.Logprobs\"F\n\x0bTransferred\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x12\n\nbyte_count\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\".\n\x08\x46inished\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\";\n\x06\x46\x61iled\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"%\n\x0fNonFiniteLogits\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\"\xa9\x03\n\x0bReplicaLoad\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x12\n\npages_held\x18\x03 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x04 \x01(\x03\x12\x12\n\npages_free\x18\x05 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\x06 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\t \x01(\x03\x12\x14\n\x0c\x64raft_tokens\x18\n \x01(\x03\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0b \x01(\x03\x12\x17\n\x0fhost_pages_held\x18\x0c \x01(\x03\x12\x19\n\x11host_pages_cached\x18\r \x01(\x03\x12\x17\n\x0fhost_pages_free\x18\x0e \x01(\x03\x12\x18\n\x10tokens_from_host\x18\x0f \x01(\x03\x12\x19\n\x11tokens_from_peers\x18\x10 \x01(\x03\x12!\n\x19prefill_tokens_per_second\x18\x11 \x01(\x03\"\x1c\n\x0bWakeRequest\x12\r\n\x05round\x18\x01 \x01(\x03\"\x0e\n\x0cWakeResponse2\xa9\x01\n\x0eReplicaService\x12L\n\x05Serve\x12\x1c.crossfeed.internal.Commands\x1a!.crossfeed.internal.ReplicaUpdate(\x01\x30\x01\x12I\n\x04Wake\x12\x1f.crossfeed.internal.WakeRequest\x1a .crossfeed.internal.WakeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/replica.proto\x12\x12\x63rossfeed.internal\"\x87\x01\n\x08\x43ommands\x12-\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1b.crossfeed.internal.Command\x12\x33\n\x0brouter_load\x18\x02 \x01(\x0b\x32\x1e.crossfeed.internal.RouterLoad\x12\x17\n\x0f\x66\x61ilure_seconds\x18\x03 \x01(\x01\"P\n\nRouterLoad\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x19\n\x11poison_candidates\x18\x03 \x01(\x05\"\xeb\x01\n\x07\x43ommand\x12\x33\n\x06submit\x18\x01 \x01(\x0b\x32!.crossfeed.internal.EngineRequestH\x00\x12,\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x1a.crossfeed.internal.CancelH\x00\x12<\n\x0bkv_transfer\x18\x03 \x01(\x0b\x32%.crossfeed.internal.KVTransferMessageH\x00\x12\x37\n\x0cresend_cache\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.ResendCacheH\x00\x42\x06\n\x04kind\"\xcd\x01\n\rEngineRequest\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x34\n\x08sampling\x18\x04 \x01(\x0b\x32\".crossfeed.internal.SamplingParams\x12\x13\n\x0b\x64isagg_mode\x18\x05 \x01(\t\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x12\n\ncache_salt\x18\x07 \x01(\x0c\x12\x18\n\x10peer_fetch_below\x18\x08 \x01(\x05\"\x9c\x04\n\x0eSamplingParams\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x45\n\nlogit_bias\x18\t \x03(\x0b\x32\x31.crossfeed.internal.SamplingParams.LogitBiasEntry\x12\x0c\n\x04seed\x18\n \x01(\x03\x12\x15\n\x08logprobs\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x12\x12\n\nmin_tokens\x18\x0f \x01(\x05\x12\x19\n\x11\x61llowed_token_ids\x18\x10 \x03(\x05\x12.\n\tbad_words\x18\x11 \x03(\x0b\x32\x1b.crossfeed.internal.BadWord\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1c\n\x07\x42\x61\x64Word\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x1c\n\x06\x43\x61ncel\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\"G\n\x11KVTransferMessage\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\r\n\x05opens\x18\x03 \x01(\x08\"\r\n\x0bResendCache\"\x9e\x03\n\rReplicaUpdate\x12\x13\n\x0brequest_ids\x18\x01 \x03(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x41\n\x08logprobs\x18\x03 \x03(\x0b\x32/.crossfeed.internal.ReplicaUpdate.LogprobsEntry\x12+\n\x07notices\x18\x04 \x03(\x0b\x32\x1a.crossfeed.internal.Notice\x12-\n\x04load\x18\x05 \x01(\x0b\x32\x1f.crossfeed.internal.ReplicaLoad\x12\x35\n\rother_routers\x18\x06 \x01(\x0b\x32\x1e.crossfeed.internal.RouterLoad\x12/\n\tkv_events\x18\x07 \x01(\x0b\x32\x1c.crossfeed.internal.KVEvents\x12\x0f\n\x07sent_at\x18\x08 \x01(\x01\x1aM\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.crossfeed.internal.Logprobs:\x02\x38\x01\"i\n\x08KVEvents\x12\x17\n\x0fsequence_number\x18\x01 \x01(\x03\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07removed\x18\x03 \x03(\x06\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12\x11\n\toffloaded\x18\x05 \x03(\x06\"A\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x99\x03\n\x06Notice\x12\x30\n\x08\x61\x64mitted\x18\x01 \x01(\x0b\x32\x1c.crossfeed.internal.AdmittedH\x00\x12=\n\x0fprompt_logprobs\x18\x02 \x01(\x0b\x32\".crossfeed.internal.PromptLogprobsH\x00\x12<\n\x0bkv_transfer\x18\x03 \x01(\x0b\x32%.crossfeed.internal.KVTransferMessageH\x00\x12\x36\n\x0btransferred\x18\x04 \x01(\x0b\x32\x1f.crossfeed.internal.TransferredH\x00\x12\x30\n\x08\x66inished\x18\x05 \x01(\x0b\x32\x1c.crossfeed.internal.FinishedH\x00\x12,\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x1a.crossfeed.internal.FailedH\x00\x12@\n\x11non_finite_logits\x18\x07 \x01(\x0b\x32#.crossfeed.internal.NonFiniteLogitsH\x00\x42\x06\n\x04kind\"5\n\x08\x41\x64mitted\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"T\n\x0ePromptLogprobs\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12.\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1c.crossfeed.internal.Logprobs\"F\n\x0bTransferred\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x12\n\nbyte_count\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\".\n\x08\x46inished\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\";\n\x06\x46\x61iled\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"%\n\x0fNonFiniteLogits\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\"\xa9\x03\n\x0bReplicaLoad\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x12\n\npages_held\x18\x03 \x01(\x03\x12\x14\n\x0cpages_cached\x18\x04 \x01(\x03\x12\x12\n\npages_free\x18\x05 \x01(\x03\x12\x16\n\x0eprefill_tokens\x18\x06 \x01(\x03\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x19\n\x11kv_transfer_bytes\x18\t \x01(\x03\x12\x14\n\x0c\x64raft_tokens\x18\n \x01(\x03\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0b \x01(\x03\x12\x17\n\x0fhost_pages_held\x18\x0c \x01(\x03\x12\x19\n\x11host_pages_cached\x18\r \x01(\x03\x12\x17\n\x0fhost_pages_free\x18\x0e \x01(\x03\x12\x18\n\x10tokens_from_host\x18\x0f \x01(\x03\x12\x19\n\x11tokens_from_peers\x18\x10 \x01(\x03\x12!\n\x19prefill_tokens_per_second\x18\x11 \x01(\x03\"\x1c\n\x0bWakeRequest\x12\r\n\x05round\x18\x01 \x01(\x03\"\x0e\n\x0cWakeResponse2\xa9\x01\n\x0eReplicaService\x12L\n\x05Serve\x12\x1c.crossfeed.internal.Commands\x1a!.crossfeed.internal.ReplicaUpdate(\x01\x30\x01\x12I\n\x04Wake\x12\x1f.crossfeed.internal.WakeRequest\x1a .crossfeed.internal.WakeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,43 +44,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENGINEREQUEST']._serialized_start=512
   _globals['_ENGINEREQUEST']._serialized_end=717
   _globals['_SAMPLINGPARAMS']._serialized_start=720
-  _globals['_SAMPLINGPARAMS']._serialized_end=1165
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1084
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1132
-  _globals['_CANCEL']._serialized_start=1167
-  _globals['_CANCEL']._serialized_end=1195
-  _globals['_KVTRANSFERMESSAGE']._serialized_start=1197
-  _globals['_KVTRANSFERMESSAGE']._serialized_end=1268
-  _globals['_RESENDCACHE']._serialized_start=1270
-  _globals['_RESENDCACHE']._serialized_end=1283
-  _globals['_REPLICAUPDATE']._serialized_start=1286
-  _globals['_REPLICAUPDATE']._serialized_end=1700
-  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._serialized_start=1623
-  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._serialized_end=1700
-  _globals['_KVEVENTS']._serialized_start=1702
-  _globals['_KVEVENTS']._serialized_end=1807
-  _globals['_LOGPROBS']._serialized_start=1809
-  _globals['_LOGPROBS']._serialized_end=1874
-  _globals['_NOTICE']._serialized_start=1877
-  _globals['_NOTICE']._serialized_end=2286
-  _globals['_ADMITTED']._serialized_start=2288
-  _globals['_ADMITTED']._serialized_end=2341
-  _globals['_PROMPTLOGPROBS']._serialized_start=2343
-  _globals['_PROMPTLOGPROBS']._serialized_end=2427
-  _globals['_TRANSFERRED']._serialized_start=2429
-  _globals['_TRANSFERRED']._serialized_end=2499
-  _globals['_FINISHED']._serialized_start=2501
-  _globals['_FINISHED']._serialized_end=2547
-  _globals['_FAILED']._serialized_start=2549
-  _globals['_FAILED']._serialized_end=2608
-  _globals['_NONFINITELOGITS']._serialized_start=2610
-  _globals['_NONFINITELOGITS']._serialized_end=2647
-  _globals['_REPLICALOAD']._serialized_start=2650
-  _globals['_REPLICALOAD']._serialized_end=3075
-  _globals['_WAKEREQUEST']._serialized_start=3077
-  _globals['_WAKEREQUEST']._serialized_end=3105
-  _globals['_WAKERESPONSE']._serialized_start=3107
-  _globals['_WAKERESPONSE']._serialized_end=3121
-  _globals['_REPLICASERVICE']._serialized_start=3124
-  _globals['_REPLICASERVICE']._serialized_end=3293
+  _globals['_SAMPLINGPARAMS']._serialized_end=1260
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1179
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1227
+  _globals['_BADWORD']._serialized_start=1262
+  _globals['_BADWORD']._serialized_end=1290
+  _globals['_CANCEL']._serialized_start=1292
+  _globals['_CANCEL']._serialized_end=1320
+  _globals['_KVTRANSFERMESSAGE']._serialized_start=1322
+  _globals['_KVTRANSFERMESSAGE']._serialized_end=1393
+  _globals['_RESENDCACHE']._serialized_start=1395
+  _globals['_RESENDCACHE']._serialized_end=1408
+  _globals['_REPLICAUPDATE']._serialized_start=1411
+  _globals['_REPLICAUPDATE']._serialized_end=1825
+  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._serialized_start=1748
+  _globals['_REPLICAUPDATE_LOGPROBSENTRY']._serialized_end=1825
+  _globals['_KVEVENTS']._serialized_start=1827
+  _globals['_KVEVENTS']._serialized_end=1932
+  _globals['_LOGPROBS']._serialized_start=1934
+  _globals['_LOGPROBS']._serialized_end=1999
+  _globals['_NOTICE']._serialized_start=2002
+  _globals['_NOTICE']._serialized_end=2411
+  _globals['_ADMITTED']._serialized_start=2413
+  _globals['_ADMITTED']._serialized_end=2466
+  _globals['_PROMPTLOGPROBS']._serialized_start=2468
+  _globals['_PROMPTLOGPROBS']._serialized_end=2552
+  _globals['_TRANSFERRED']._serialized_start=2554
+  _globals['_TRANSFERRED']._serialized_end=2624
+  _globals['_FINISHED']._serialized_start=2626
+  _globals['_FINISHED']._serialized_end=2672
+  _globals['_FAILED']._serialized_start=2674
+  _globals['_FAILED']._serialized_end=2733
+  _globals['_NONFINITELOGITS']._serialized_start=2735
+  _globals['_NONFINITELOGITS']._serialized_end=2772
+  _globals['_REPLICALOAD']._serialized_start=2775
+  _globals['_REPLICALOAD']._serialized_end=3200
+  _globals['_WAKEREQUEST']._serialized_start=3202
+  _globals['_WAKEREQUEST']._serialized_end=3230
+  _globals['_WAKERESPONSE']._serialized_start=3232
+  _globals['_WAKERESPONSE']._serialized_end=3246
+  _globals['_REPLICASERVICE']._serialized_start=3249
+  _globals['_REPLICASERVICE']._serialized_end=3418
 # @@protoc_insertion_point(module_scope)

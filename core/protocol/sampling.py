@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from crossfeed.core.errors import RequestError
 
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 1024
+MAX_ALLOWED_TOKENS = 1024
+MAX_BAD_WORD_TOKENS = 4096  # in all words
 
 # Below this, dividing by the temperature overflows, and sampling is greedy in all but name.
 GREEDY_BELOW = 1e-5
@@ -32,6 +35,9 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # like `logprobs`, for each prompt token after the first
     # In llguidance's format. It constrains the output from its first token, and ends it with a stop token.
     grammar: str = ""
+    min_tokens: int = 0  # that precede a stop token
+    allowed_token_ids: frozenset[int] = frozenset()  # empty: all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the output may not complete
 
     def __post_init__(self) -> None:
         _check_range("max_tokens", self.max_tokens, 1, 2**31 - 1)
@@ -47,6 +53,17 @@ class SamplingParams:
         _check_range("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)
         _check_range("the number of stop_token_ids", len(self.stop_token_ids), 0, MAX_STOP_TOKENS)
         _check_range("the number of logit_bias entries", len(self.logit_bias), 0, MAX_LOGIT_BIASES)
+        _check_range("min_tokens", self.min_tokens, 0, 2**31 - 1)
+        _check_range("the number of allowed_token_ids", len(self.allowed_token_ids), 0, MAX_ALLOWED_TOKENS)
+        _check_range(
+            "the number of tokens in bad_words", sum(map(len, self.bad_words)), 0, MAX_BAD_WORD_TOKENS
+        )
+        if not all(self.bad_words):
+            raise RequestError("an entry of bad_words has no tokens")
+        if self.allowed_token_ids and self.grammar:
+            raise RequestError(
+                "allowed_token_ids cannot be combined with structured output, constrained tools or a reasoning budget"
+            )
         for token, bias in self.logit_bias.items():
             _check_range(f"logit_bias[{token}]", bias, -100, 100)
 
@@ -63,9 +80,16 @@ class SamplingParams:
     def penalises(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
+    @property
+    def needs_bitmask(self) -> bool:
+        """Whether each token is sampled under a bitmask, which the host computes from the tokens before it."""
+        return bool(self.grammar or self.allowed_token_ids or self.bad_words)
+
     def check_vocabulary(self, vocab_size: int) -> None:
         check_token_ids("logit_bias", self.logit_bias, vocab_size)
         check_token_ids("stop_token_ids", self.stop_token_ids, vocab_size)
+        check_token_ids("allowed_token_ids", self.allowed_token_ids, vocab_size)
+        check_token_ids("bad_words", chain.from_iterable(self.bad_words), vocab_size)
 
 
 def check_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> None:

@@ -103,11 +103,13 @@ def decode_update(message: pb.ReplicaUpdate) -> ReplicaUpdate:
 
 
 def _encode_request(request: EngineRequest) -> pb.EngineRequest:
+    values = {name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}
+    values["bad_words"] = [pb.BadWord(token_ids=word) for word in request.sampling.bad_words]
     return pb.EngineRequest(
         id=request.id,
         tokens=array("i", request.tokens).tobytes(),
         prompt_length=request.prompt_length,
-        sampling=pb.SamplingParams(**{name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}),
+        sampling=pb.SamplingParams(**values),
         disagg_mode=request.disagg_mode,
         priority=request.priority,
         cache_salt=request.cache_salt,
@@ -120,6 +122,8 @@ def _decode_request(message: pb.EngineRequest) -> EngineRequest:
     values = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
     values["logit_bias"] = dict(sampling.logit_bias)
     values["stop_token_ids"] = frozenset(sampling.stop_token_ids)
+    values["allowed_token_ids"] = frozenset(sampling.allowed_token_ids)
+    values["bad_words"] = tuple(tuple(word.token_ids) for word in sampling.bad_words)
     for name in ("logprobs", "prompt_logprobs"):
         values[name] = getattr(sampling, name) if sampling.HasField(name) else None
     return EngineRequest(

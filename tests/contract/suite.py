@@ -161,6 +161,51 @@ class EngineContract:
 
     @both_modes
     @pytest.mark.parametrize(
+        "others",
+        [{}, {"bad_words": ((5,),)}, {"stop_token_ids": frozenset([EOS, *range(20, 220)])}],
+        ids=["alone", "masked", "many stops"],
+    )
+    def test_min_tokens_holds_a_stop_token_back_across_attempts(self, pair, mode, others):
+        sampling = {"stop_token_ids": frozenset([EOS]), "logit_bias": {EOS: 100, 17: 50}, **others}
+        for done in (0, 3, 5):
+            events = pair.serve(random_prompt(9), 8, [17] * done, mode, min_tokens=5, **sampling)
+            assert token_ids(events) == [17] * (5 - done) + [EOS]
+
+    def test_min_tokens_and_bad_words_hold_through_preemption(self, pair):
+        before = pair.decode.load.preemptions
+        sampling = {
+            "stop_token_ids": frozenset([EOS]),
+            "logit_bias": {EOS: 100, 17: 70, 19: 40},
+            "min_tokens": 78,
+        }
+        outputs = {(): [17] * 78, ((17, 17, 17),): [17, 17, 19] * 26}
+        requests = [
+            (pair.submit(pair.request(random_prompt(150, 10 + seed), 80, bad_words=words, **sampling)), words)
+            for seed, words in enumerate([*outputs] * 2)
+        ]
+        for request, words in requests:
+            assert token_ids(pair.finish(request)) == [*outputs[words], EOS]
+        assert pair.decode.load.preemptions > before
+
+    def test_a_grammar_ends_an_output_before_min_tokens(self, pair):
+        output = token_ids(pair.serve(random_prompt(9), 30, min_tokens=25, **GRAMMAR))
+        assert output.index(EOS) == len(output) - 1 < 25
+
+    @both_modes
+    def test_bad_words_and_allowed_tokens_hold_across_attempts(self, pair, mode):
+        """EOS is no stop token here, as with ignore_eos."""
+        sampling = {
+            "logit_bias": {16: 100, 17: 80, EOS: 60, 19: 40},
+            "allowed_token_ids": frozenset([17, EOS, 19]),
+            "bad_words": ((17, 17, 17), (EOS, 17), (EOS, EOS)),
+        }
+        expected = [17, 17, EOS, 19] * 2
+        for done in range(4):
+            events = pair.serve([*random_prompt(9), 17, 17], 8, expected[:done], mode, **sampling)
+            assert token_ids(events) == expected[done:]
+
+    @both_modes
+    @pytest.mark.parametrize(
         ("capability", "sampling"),
         [
             (Capability.RESUME_SEED, SEEDED),

@@ -32,6 +32,8 @@ OPTIONS = [
     {"temperature": 1, "frequency_penalty": 1, "grammar": "start: /([0-9]{2}[a-c]){9}/"},
     {"grammar": 'start: word "!"\nword[stop="q"]: /[a-p]{30}/'},  # which llguidance cannot roll back
     {"stop_token_ids": frozenset([EOS, 9]), "frequency_penalty": 2, "logit_bias": {7: 30, 9: 20}},
+    {"stop_token_ids": frozenset([EOS]), "min_tokens": 11, "logit_bias": {EOS: 60, 7: 30}},
+    {"temperature": 9, "allowed_token_ids": frozenset([7, 8, 9]), "bad_words": ((7, 7), (8, 9), (9, 7, 8))},
 ]
 
 
@@ -51,7 +53,7 @@ def test_every_sampling_option_gives_the_same_output_from_prefill_to_decode(
         async with empty_rig() as rig:
             await rig.show(rig.own(Side("decode-plain", rig, settings_for(folder))))
             plain = await asyncio.gather(*(answer(rig, seed) for seed in range(len(OPTIONS))))
-            assert 4 < len(plain[-1][0]) < 20
+            assert 4 < len(plain[7][0]) < 20 and plain[8][0] == [7] * 11 + [EOS]
 
             settings = settings_for(
                 folder, replace(LIMITS, speculation=eager(method)), draft=draft and Location(str(draft), None)

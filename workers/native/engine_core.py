@@ -147,11 +147,11 @@ class EngineCore(Generic[S]):
     def _add(self, request: EngineRequest) -> None:
         try:
             self._executor.validate(request)
-            sequence = self._scheduler.add(request, prepared=not request.sampling.grammar)
+            sequence = self._scheduler.add(request, prepared=not request.sampling.needs_bitmask)
         except RequestError as error:
             self._scheduler.events.append(Failed(request.id, error.code, str(error)))
             return
-        if request.sampling.grammar:
+        if request.sampling.needs_bitmask:
             self._executor.compile_grammar(sequence)
         if request.disagg_mode is DisaggMode.PREFILL:
             self._sender.add_handoff(sequence)

@@ -2,6 +2,7 @@
 
 A matcher is fed only its sequence's committed tokens, and counts them. So a handoff, a preemption and a failover
 need no state of their own, and no token is fed twice. Drafts are fed for one step's masks, and then rolled back.
+A request that has only a `TokenFilter` takes the same path, with a grammar that allows anything.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,26 +20,31 @@ from numpy.typing import NDArray
 from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.grammar import LIMITS
 from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.protocol.token_filter import TokenFilter
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 from crossfeed.core.scheduler.speculation import DraftTokens
 from crossfeed.workers.native.runner.copies import Download
 from crossfeed.workers.native.runner.sampler import GrammarMasks
 
 _COMPILERS, _MASK_THREADS = 4, 4
+_ANY_TOKENS = "start: <[*]>*"
 
 
 @dataclass
 class _MatcherState:
     sequence: Sequence
     matcher: LLMatcher
+    filter: TokenFilter
     fed: int  # the sequence's tokens that the matcher is past, the prompt included
     # An earlier copy, with its `fed`, to go back to if drafts break the matcher. Without one, none is fed.
     backup: tuple[LLMatcher, int] | None = None
 
     def catch_up(self, eos_tokens: list[int]) -> None:
         for token in self.sequence.tokens[self.fed :]:
-            # With ignore_eos, the output repeats EOS after the grammar has stopped.
-            if token not in eos_tokens or not self.matcher.is_stopped():
+            # With ignore_eos, the output goes on after EOS. It repeats EOS if it has a grammar.
+            if token not in eos_tokens or (
+                self.sequence.request.sampling.grammar and not self.matcher.is_stopped()
+            ):
                 self.matcher.consume_token(token)
             self.fed += 1
 
@@ -77,7 +83,7 @@ class Grammars:
         self._states: dict[int, _MatcherState] = {}  # by request
 
     def check(self, request: EngineRequest) -> None:
-        if request.sampling.grammar and isinstance(self._tokenizer, str):
+        if request.sampling.needs_bitmask and isinstance(self._tokenizer, str):
             raise RequestError(self._tokenizer)
 
     def prepare(self, sequence: Sequence) -> None:
@@ -85,7 +91,7 @@ class Grammars:
         self._compilers.submit(self._compile, sequence)
 
     def constrains(self, batch: ScheduledBatch) -> bool:
-        return bool(self._states) and any(seq.sequence.request.sampling.grammar for seq in batch.work)
+        return bool(self._states) and any(seq.sequence.request.sampling.needs_bitmask for seq in batch.work)
 
     def masks(self, batch: ScheduledBatch) -> GrammarMasks | None:
         """The batch's masks, once every earlier step is committed. A grammar that fails here fails only its request."""
@@ -119,8 +125,9 @@ class Grammars:
         if sequence.status is SequenceStatus.CLOSED:
             return
         assert isinstance(self._tokenizer, LLTokenizer)
-        matcher = LLMatcher(self._tokenizer, sequence.request.sampling.grammar, log_level=0, limits=LIMITS)
-        state = _MatcherState(sequence, matcher, sequence.request.prompt_length)
+        sampling = sequence.request.sampling
+        matcher = LLMatcher(self._tokenizer, sampling.grammar or _ANY_TOKENS, log_level=0, limits=LIMITS)
+        state = _MatcherState(sequence, matcher, TokenFilter(sampling), sequence.request.prompt_length)
         state.catch_up(self._tokenizer.eos_tokens)
         matcher.compute_bitmask()  # the first costs most, and leaves the lexer's states for the rest
         if self._speculates:
@@ -160,7 +167,7 @@ class Grammars:
                 rows.state.matcher.consume_token(rows.drafts[depth])
                 fed[rows.first] = depth + 1
             depth += 1
-            for bits, rows in zip(self._allowed(active), active, strict=True):
+            for bits, rows in zip(self._allowed(active, depth), active, strict=True):
                 if bits.any() and not rows.state.matcher.is_error():
                     by_row[rows.first + depth] = bits
         for rows in constrained:
@@ -175,16 +182,18 @@ class Grammars:
         ends = token in sequence.request.sampling.stop_token_ids or token in self._tokenizer.eos_tokens
         return not ends and bool(bits[token // 8] >> token % 8 & 1)
 
-    def _allowed(self, constrained: list[_Rows]) -> NDArray[np.uint8]:
-        """Each matcher's next-token bitmask: [len(constrained), a bit for each token]."""
+    def _allowed(self, constrained: list[_Rows], depth: int = 0) -> NDArray[np.uint8]:
+        """Each sequence's bitmask after `depth` drafts: [len(constrained), a bit for each token]."""
         assert isinstance(self._tokenizer, LLTokenizer)
         words = llguidance.numpy.allocate_token_bitmask(len(constrained), self._tokenizer.vocab_size)
         matchers = [(rows.state.matcher, row) for row, rows in enumerate(constrained)]
         llguidance.numpy.fill_next_token_bitmask_par(self._executor, matchers, words)
         allowed = words.view(np.uint8)
-        for bits, (state, _, _) in zip(allowed, constrained, strict=True):
+        for bits, (state, _, drafts) in zip(allowed, constrained, strict=True):
+            request = state.sequence.request
             if state.matcher.is_accepting():
-                _allow(bits, state.sequence.request.sampling.stop_token_ids)
+                _allow(bits, request.sampling.stop_token_ids)
+            state.filter.apply(bits, state.sequence.tokens, request.prompt_length, drafts[:depth])
         return allowed
 
     @cached_property

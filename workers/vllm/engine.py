@@ -154,8 +154,8 @@ class VllmEngine:
         except (ValueError, VLLMValidationError) as error:
             raise RequestError(f"vLLM refuses the request: {error}") from None
         if tracked.constrained:
-            grammar = tracked.request.sampling.grammar
-            tracked.constraint = self._constraints.start(grammar, tracked.prior_output, tracked.replays)
+            sampling = tracked.request.sampling
+            tracked.constraint = self._constraints.start(sampling, tracked.prior_output, tracked.replays)
             request.structured_output_request.grammar = tracked.constraint
         self._core.add_request(request)
 

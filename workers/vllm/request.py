@@ -22,6 +22,7 @@ from crossfeed.core.protocol.events import (
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.workers.vllm.structured_output import TokenConstraint
 
+_MAX_SUPPRESSED_STOPS = 128  # with more, `min_tokens` raises in vLLM's worker
 _REASONS = {
     vllm_engine.FinishReason.STOP: FinishReason.STOP,
     vllm_engine.FinishReason.LENGTH: FinishReason.LENGTH,
@@ -45,7 +46,8 @@ class VllmRequest:
         self.hands_off = (
             request.disagg_mode is DisaggMode.PREFILL and self.final_length - len(request.tokens) > 1
         )
-        self.constrained = bool(sampling.grammar or self.replays) and not self.hands_off
+        many_stops = sampling.min_tokens > 0 and len(sampling.stop_token_ids) > _MAX_SUPPRESSED_STOPS
+        self.constrained = (sampling.needs_bitmask or self.replays or many_stops) and not self.hands_off
         self.constraint: Future[TokenConstraint] | None = None
         self._repeats = len(self.prior_output) if self.replays else 0  # tokens that the router already has
 
@@ -86,8 +88,11 @@ class VllmRequest:
         ours = self.request.sampling
         # This only makes vLLM ask for masks, which then come from the TokenConstraint.
         structured = vllm_sampling.StructuredOutputsParams(regex=".*") if self.constrained else None
+        max_tokens = 1 if self.hands_off else self.final_length - len(self.prompt)
+        min_tokens = 0 if self.constrained or self.hands_off else ours.min_tokens - len(self.prior_output)
         return vllm_sampling.SamplingParams(
-            max_tokens=1 if self.hands_off else self.final_length - len(self.prompt),
+            max_tokens=max_tokens,
+            min_tokens=min(max(min_tokens, 0), max_tokens),
             seed=None if ours.greedy else ours.seed % 2**63,
             temperature=0 if ours.greedy else ours.temperature,
             top_k=max(ours.top_k, 0) if ours.top_p else 1,

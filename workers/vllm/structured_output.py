@@ -1,4 +1,4 @@
-"""Constrains vLLM's sampling: to a grammar, and to replay an earlier attempt's output."""
+"""Constrains vLLM's sampling: to a grammar and a `TokenFilter`, and to replay an earlier attempt's output."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +15,8 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.protocol.token_filter import TokenFilter
 
 
 class _TokenState(Enum):
@@ -24,11 +26,20 @@ class _TokenState(Enum):
 
 
 class TokenConstraint(StructuredOutputGrammar):
-    """First forces the `replay` tokens. From there on the matcher, if there is one, constrains the output."""
+    """First forces the `replay` tokens. From there on the matcher and the filter, if any, constrain the output."""
 
-    def __init__(self, replay: Sequence[int], matcher: LLMatcher | None, eos: Sequence[int]) -> None:
-        self._replay, self._matcher, self._eos = replay, matcher, eos
+    def __init__(
+        self,
+        replay: Sequence[int],
+        matcher: LLMatcher | None,
+        eos: Sequence[int],
+        token_filter: TokenFilter | None,
+        in_prompt: Sequence[int],
+    ) -> None:
+        """`in_prompt` is the start of the output, which vLLM takes for a part of the prompt."""
+        self._replay, self._matcher, self._eos, self._filter = replay, matcher, eos, token_filter
         self._states: list[_TokenState] = []
+        self._output = list(in_prompt)
 
     @property
     def error(self) -> str:
@@ -37,15 +48,22 @@ class TokenConstraint(StructuredOutputGrammar):
     def is_terminated(self) -> bool:
         if len(self._states) < len(self._replay):
             return False
-        return self._matcher is None or self._states[-1:] == [_TokenState.ENDED]
+        if self._matcher is None:
+            return self._filter is None
+        return self._states[-1:] == [_TokenState.ENDED]
 
     def fill_bitmask(self, bitmask: Tensor, batch_index: int) -> None:
         """bitmask: [rows, vocabulary / 32], with a set bit for each token that is allowed."""
         if len(self._states) < len(self._replay):
             word, bit = divmod(self._replay[len(self._states)], 32)
             bitmask[batch_index].zero_().numpy().view(np.uint32)[word] = 1 << bit
-        elif self._matcher:
+            return
+        if self._matcher:
             fill_next_token_bitmask(self._matcher, bitmask, batch_index)
+        else:
+            bitmask[batch_index].fill_(-1)
+        if self._filter:
+            self._filter.apply(bitmask[batch_index].numpy().view(np.uint8), self._output, 0)
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
         return all(map(self._take, tokens))
@@ -60,6 +78,7 @@ class TokenConstraint(StructuredOutputGrammar):
 
     def rollback(self, num_tokens: int) -> None:
         matched = sum(self._states.pop() is _TokenState.MATCHED for _ in range(num_tokens))
+        del self._output[len(self._output) - num_tokens :]
         if matched and self._matcher:
             self._matcher.rollback(matched)
 
@@ -78,6 +97,7 @@ class TokenConstraint(StructuredOutputGrammar):
             state, allowed = _TokenState.MATCHED, self._matcher.try_consume_tokens([token]) == 1
         if allowed:
             self._states.append(state)
+            self._output.append(token)
         return allowed
 
 
@@ -98,19 +118,24 @@ class ConstraintBackend:
         """vLLM 0.32 asks its back end for this."""
         return allocate_token_bitmask(rows, self._vocab_size)
 
-    def start(self, grammar: str, prior_output: Sequence[int], replays: bool) -> Future[TokenConstraint]:
+    def start(
+        self, sampling: SamplingParams, prior_output: Sequence[int], replays: bool
+    ) -> Future[TokenConstraint]:
         """Compiles in the background. `prior_output` is what earlier attempts generated."""
-        return self._threads.submit(self._build, grammar, prior_output, replays)
+        return self._threads.submit(self._build, sampling, prior_output, replays)
 
-    def _build(self, grammar: str, prior_output: Sequence[int], replays: bool) -> TokenConstraint:
-        replay = prior_output if replays else ()
-        if not grammar:
-            return TokenConstraint(replay, None, ())
+    def _build(self, sampling: SamplingParams, prior_output: Sequence[int], replays: bool) -> TokenConstraint:
+        replay, in_prompt = (prior_output, ()) if replays else ((), prior_output)
+        filters = sampling.allowed_token_ids or sampling.bad_words or sampling.min_tokens
+        token_filter = TokenFilter(sampling) if filters else None
+        if not sampling.grammar:
+            return TokenConstraint(replay, None, (), token_filter, in_prompt)
         if isinstance(self._tokenizer, str):
             raise RequestError(self._tokenizer)
         eos = self._tokenizer.eos_tokens
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher = LLMatcher(self._tokenizer, sampling.grammar, log_level=0, limits=LIMITS)
         before_eos = list(takewhile(lambda token: token not in eos, prior_output))
         if not matcher.consume_tokens(before_eos) or matcher.is_error():
             raise RequestError(matcher.get_error())
-        return TokenConstraint(replay, matcher if len(before_eos) == len(prior_output) else None, eos)
+        has_ended = len(before_eos) < len(prior_output)
+        return TokenConstraint(replay, None if has_ended else matcher, eos, token_filter, in_prompt)

@@ -16,6 +16,8 @@ from crossfeed.workers.native.runner.copies import Copier, Download
 from crossfeed.workers.native.runner.inputs import LastTokens
 from crossfeed.workers.native.runner.rejection_sampler import RejectionSampler
 
+_SUPPRESSED = -1e30  # finite, so that a stop token is still sampled if a grammar allows nothing else
+
 
 class GrammarMasks(NamedTuple):
     rows: list[int]
@@ -66,7 +68,7 @@ class Sampled(NamedTuple):
 
 
 class Sampler:
-    """Applies logit bias, penalties, grammar, temperature, top-k, top-p and min-p, in that order.
+    """Applies logit bias, penalties, min_tokens, grammar, temperature, top-k, top-p and min-p, in that order.
 
     Each runs only on the rows that ask for it.
     """
@@ -99,7 +101,8 @@ class Sampler:
 
         adjusted = [row for row, p in enumerate(params) if p.logit_bias or p.penalises]
         truncated = [row for row, p in enumerate(params) if p.truncates]
-        scores = logits.to(torch.float32, copy=True) if adjusted or truncated or masks else logits
+        stops = _early_stops(rows)
+        scores = logits.to(torch.float32, copy=True) if adjusted or truncated or masks or stops else logits
         if adjusted:
             adjusted_rows = upload(adjusted)
             seqs = [rows[row] for row in adjusted]
@@ -107,6 +110,10 @@ class Sampler:
             if verifier:
                 verifier.count_drafts(counts, adjusted)
             scores[adjusted_rows] = self._penalise(scores[adjusted_rows], slots[adjusted_rows], counts, seqs)
+        if stops:
+            at, stop_tokens, first_allowed = upload(stops).unbind(1)
+            too_early = positions[at] < first_allowed
+            scores[at, stop_tokens] = scores[at, stop_tokens].masked_fill(too_early, _SUPPRESSED)
         if masks:
             at = upload(masks.rows)
             bits = upload(masks.allowed, np.uint8)[:, :, None] & upload(1 << np.arange(8), np.uint8)
@@ -167,6 +174,17 @@ class Sampler:
         self._bias[slot] = upload(bias, np.float32)
         self._in_prompt[slot] = upload(np.bincount(prompt, minlength=vocab_size), np.bool_)
         self._output_counts[slot] = upload(np.bincount(output, minlength=vocab_size))
+
+
+def _early_stops(rows: list[ScheduledSeq]) -> list[tuple[int, int, int]]:
+    """The row, token and first allowed position of each stop token that `min_tokens` may still suppress."""
+    return [
+        (row, token, first_allowed)
+        for row, seq in enumerate(rows)
+        if (request := seq.sequence.request).sampling.min_tokens
+        and len(seq.sequence.tokens) < (first_allowed := request.prompt_length + request.sampling.min_tokens)
+        for token in request.sampling.stop_token_ids
+    ]
 
 
 def _truncation(params: SamplingParams, vocab_size: int) -> tuple[float, float, float]:
