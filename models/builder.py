@@ -21,8 +21,14 @@ from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer, IdleForward
 from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup
 from crossfeed.models.platform import fp8_dtype, require_fp8
-from crossfeed.models.quantization.quantized import ActQuant, Weight, in_fp8_format
-from crossfeed.models.quantization.storage import Kind, QuantizationConfig, TensorSource
+from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight, in_fp8_format, stack
+from crossfeed.models.quantization.storage import (
+    Kind,
+    QuantFormat,
+    QuantizationConfig,
+    ReadTensor,
+    TensorSource,
+)
 from crossfeed.models.split import Size, Split, total
 
 _PIECE_BYTES = 2**25  # bounds the pinned memory, which torch keeps for reuse
@@ -108,13 +114,33 @@ class Builder:
 
     def matrix(self, name: str, outputs: Size, inputs: Size, routed_expert: bool = False) -> Weight:
         """Loads a projection's weight, which stays quantized if it is stored so."""
-        stored = self.quantization and self.quantization.format_of(
-            self.prefix + name, self.source, routed_expert
-        )
+        stored = self._format_of(name, routed_expert)
         if not stored:
             return self.tensor(f"{name}.weight", outputs, inputs)
+        return self._quantized(stored, name, outputs, inputs, self._read)
+
+    def expert_stack(self, name: str, experts: int, ids: range, outputs: int, inputs: int) -> Weight:
+        """Loads the experts `ids` from one tensor that holds all of a layer's."""
+        layer = name.removesuffix(".weight")
+        stored = self._format_of(layer, routed_expert=True) if layer != name else None
+        if not stored:
+            return self.tensor(name, experts, outputs, inputs, rows=ids)
+
+        def reader(expert: int) -> ReadTensor:
+            rows = range(expert, expert + 1)
+            return lambda part, shape, kind, dtype: self._read(part, (experts, *shape), kind, dtype, rows)[0]
+
+        return stack([self._quantized(stored, layer, outputs, inputs, reader(expert)) for expert in ids])
+
+    def _format_of(self, name: str, routed_expert: bool) -> QuantFormat | None:
+        config = self.quantization
+        return config.format_of(self.prefix + name, self.source, routed_expert) if config else None
+
+    def _quantized(
+        self, stored: QuantFormat, name: str, outputs: Size, inputs: Size, read: ReadTensor
+    ) -> Quantized:
         require_fp8(self.device, "a quantized checkpoint")
-        weight = stored.load(name, outputs, inputs, self._read)
+        weight = stored.load(name, outputs, inputs, read)
         if self.act_quant and stored.values is Kind.FP8:
             self.declared.weight_bytes -= weight.scales.nbytes
             weight = with_act_quant(weight, self.act_quant)

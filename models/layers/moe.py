@@ -85,8 +85,8 @@ class LocalExperts(NamedTuple):
     ) -> "LocalExperts":
         ids, hidden = _local_expert_ids(build, config), config.hidden_size
         return cls(
-            build.tensor(gate_up, config.experts, 2 * width, hidden, rows=ids),
-            build.tensor(down, config.experts, hidden, width, rows=ids),
+            build.expert_stack(gate_up, config.experts, ids, 2 * width, hidden),
+            build.expert_stack(down, config.experts, ids, hidden, width),
         )
 
 

@@ -10,9 +10,10 @@ from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.models import platform
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.platform import CPU, CUDA
+from tests.support.library_fp8 import quantize_with_transformers
 from tests.support.one_process import OneProcess
 from tests.support.quantised import FORMATS, write_quantised
-from tests.support.tiny import CONFIGS, random_prompt
+from tests.support.tiny import CONFIGS, random_prompt, write_checkpoint
 
 CACHE = Fp8Options(cache=True)
 PLATFORMS = [pytest.param(CPU, id="cpu"), pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)]
@@ -64,3 +65,15 @@ def test_a_gpu_without_fp8_is_refused_by_name(tiny, monkeypatch):
     monkeypatch.setattr(platform, "_architecture", lambda device: "sm80")
     with pytest.raises(SetupError, match=r"cache\.dtype: fp8 needs a GPU of compute capability 8\.9"):
         Checkpoint(tiny("granite"), CACHE).whole_states("bfloat16")
+
+
+def test_stacked_experts_that_transformers_quantized(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    (plain := tmp_path / "plain").mkdir(), (fp8 := tmp_path / "fp8").mkdir()
+    quantize_with_transformers(write_checkpoint("granite", plain, num_hidden_layers=1, **sizes), fp8)
+    engines = OneProcess(plain), OneProcess(fp8), OneProcess(fp8, fp8=Fp8Options(products=True))
+    unquantized, exact, w8a8 = (prompt_logprobs(engine, random_prompt(60)) for engine in engines)
+
+    assert engines[1].model.weight_bytes < engines[0].model.weight_bytes / 2
+    assert 1e-3 < (exact - unquantized).abs().median() < 0.5
+    assert 1e-3 < (w8a8 - exact).abs().median() < 0.5

@@ -9,6 +9,7 @@ import torch
 from crossfeed.core.model_options import NO_FP8
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint
+from crossfeed.models.checkpoint.files import Manifest
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.quantization.storage import Kind
 
@@ -42,9 +43,18 @@ class RandomCheckpoint(Checkpoint):
             Path(folder, "config.json").write_text(json.dumps(config))
             super().__init__(Path(folder), fp8)
 
-    def draw(self, dtype, device):
+    def draw(self, dtype, device, all_to_all=None):
         torch.manual_seed(0)
-        return self._build(_RandomTensors(self.config, device), dtype, device, SingleRank(), Declarations())
+        source = _RandomTensors(self.config, device)
+        return self._build(source, dtype, device, all_to_all or SingleRank(), Declarations())
+
+    def tensors(self, device):
+        """Yields each tensor of a checkpoint, with its name."""
+        torch.manual_seed(0)
+        manifest, source = Manifest(None), _RandomTensors(self.config, device)
+        self._build(manifest, "float32", torch.device("meta"), SingleRank(), Declarations())
+        for name, (shape, kind) in manifest.asked.items():
+            yield name, source.read(name, shape, kind, None)
 
 
 class _RandomTensors:
