@@ -1,8 +1,8 @@
 """The benchmark's gRPC and HTTP endpoints. Both send greedy requests of a fixed length."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from crossfeed import AsyncClient, CrossfeedError, Options
@@ -50,12 +50,13 @@ class HttpEndpoint:
     served: EndpointModel
     chat: bool
     ignore_eos: bool
+    sampling: Mapping[str, float] = field(default_factory=dict)  # in place of greedy
 
     async def send(
         self, prompt: list[int] | str, output_tokens: int, on_tokens: Callable[[], None]
     ) -> TokenCounts:
         body: dict[str, Any] = {"model": self.served.model, "max_tokens": output_tokens, "temperature": 0}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"stream": True, "stream_options": {"include_usage": True}, **self.sampling}
         if self.ignore_eos:
             body["ignore_eos"] = True
         if self.chat:
