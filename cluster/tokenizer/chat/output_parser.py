@@ -127,10 +127,12 @@ class OutputParser:
     def _read_rest(self, tag: str | None) -> ParseSteps[None]:
         scanner, tool_parser = self._scanner, self._format.tool_parser
         start_tags = tool_parser.start_tags if tool_parser else ()
+        if tool_parser and not self.constrained:  # a grammar allows them only as text
+            start_tags += tool_parser.recovery_tags
         while True:
-            if tool_parser and tag in start_tags:
+            if tool_parser and tag and tag in start_tags:
                 self._remainder_sink = None  # half a tag must not end up in the arguments
-                yield from tool_parser.read(scanner, self)
+                yield from tool_parser.read(scanner, self, tag)
             if tag and self._format.text is not TextConstraint.EXACT:
                 self._remainder_sink = TrimmingSink(self._add_text)
                 yield from scanner.peek()

@@ -61,6 +61,7 @@ class TagScanner:
     def peek(self) -> ParseSteps[str]:
         """Consumes white space, and returns the character after it."""
         while not (ahead := self.unread.lstrip()):
+            self.unread = ""
             yield from self._wait()
         self.unread = ahead
         return ahead[0]

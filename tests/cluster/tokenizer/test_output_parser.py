@@ -252,6 +252,20 @@ def test_without_parallel_calls_the_output_ends_with_the_first(model):
             '<|tool_call|>{"name": "f", "arguments": "{\\"a\\": 1}"} Ok',
             ("", "Ok", [("f", {"a": 1})]),
         ),
+        (
+            "hermes",
+            {},
+            '<tool_call>{"name": "f", "arguments": {"a": 1}, "arguments": {}, "parameters": {}}</tool_call>'
+            '<tool_call>{"name": "g", "arguments": null}</tool_call>',
+            ("", "", [("f", {"a": 1}), ("g", {})]),
+        ),
+        ("deepseek_v4", {}, "a</think>Use <tool_calls>\n<b>.", ("a", "Use <tool_calls>\n<b>.", [])),
+        (
+            "deepseek_v4",
+            {},
+            "a</think><｜DSML｜ is a token, as in a=b\n",
+            ("a", "<｜DSML｜ is a token, as in a=b\n", []),
+        ),
         ("granite", {}, "<|tool_call|>I cannot.", ("", "I cannot.", [])),
         ("granite", {}, '<|tool_call|>[{"a": 1}]', ("", '{"a": 1}', [])),
         ("granite", {}, " a <tool_ \n", ("", " a <tool_ \n", [])),
@@ -283,6 +297,51 @@ def test_without_parallel_calls_the_output_ends_with_the_first(model):
 def test_unusual_outputs_are_parsed(tmp_path, name, fields, written, expected):
     model = ChatModel(tmp_path, name)
     assert parts(read(model.request(tools=TOOLS, **fields), model.tokens(written))[0]) == expected
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("tags", ["added", "spelt"])
+def test_a_dsml_call_is_read_though_its_outer_tag_is_missing_or_misspelt(tmp_path, name, tags):
+    model = ChatModel(tmp_path, name, tags)
+    parent, (right, *lines, _) = model.request(tools=TOOLS), model.family.calls.split("\n")
+    names = ("｜DSML｜tool_calls", "｜DSML｜function_calls", "｜DSML｜toolcalls", "｜DSML｜", "tool_calls")
+    for start in ("", right[:-1] + "\n", *(f"<{name}>\n" for name in names)):
+        for end in ("", *(f"\n</{name}>" for name in names)):
+            written = f"{model.thought}Let me look.\n\n{start}" + "\n".join(lines) + end
+            assert parts(read(parent, model.tokens(written))[0]) == (THOUGHT, "Let me look.", CALLS), written
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1", "deepseek_v31", "minimax_m3"])
+def test_a_call_that_starts_with_its_own_token_needs_no_outer_tag(tmp_path, name):
+    model = ChatModel(tmp_path, name)
+    parent = model.request(tools=TOOLS)
+    written = model.family.calls.removeprefix(tool_parser(parent.output_format).start_tags[0])
+    assert parts(read(parent, model.tokens(model.thought + written))[0]) == (THOUGHT, "", CALLS)
+
+
+@pytest.mark.parametrize("name", ["sarvam", "minimax_m2", "minimax_m3"])
+def test_a_string_stays_a_string_behind_any_combination_of_schemas(tmp_path, name):
+    model, text, number = ChatModel(tmp_path, name), {"$ref": "#/$defs/a~1text"}, {"type": "integer"}
+    definitions = {
+        "a/text": {"type": "string"},
+        "code": {"enum": ["411"]},
+        "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, text]},
+    }
+    for rule, expected in [
+        ({"allOf": [text], "description": "Where"}, "411"),
+        ({"allOf": [{"minLength": 1}, {"type": ["string", "integer"]}, text]}, "411"),
+        ({"anyOf": [text, {"$ref": "#/$defs/code"}, {"type": "null"}]}, "411"),
+        ({"oneOf": [{"const": "411"}, {"allOf": [text]}]}, "411"),
+        ({**text, "maxLength": 3}, "411"),
+        ({"$ref": "#/$defs/loop"}, "411"),
+        ({"allOf": [number]}, 411),
+        ({"anyOf": [text, number]}, 411),
+    ]:
+        members = {"properties": {"zip": rule}}
+        for schema in (members, {"allOf": [{"properties": {"days": number}}, members]}):
+            tool = {"name": "forecast", "parameters": json.dumps(schema | {"$defs": definitions})}
+            chunk, _ = read(model.request(tools=[tool]), model.tokens(model.thought + model.family.calls))
+            assert parts(chunk)[2][0][1]["zip"] == expected, schema
 
 
 def test_a_tag_that_is_a_token_cannot_be_spelt_out(tmp_path):

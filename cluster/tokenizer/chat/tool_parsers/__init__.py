@@ -30,11 +30,12 @@ class ToolCallSink(Protocol):
 
 class ToolParser(ABC):
     start_tags: tuple[str, ...]  # what starts a block of calls; a grammar requires the first
+    recovery_tags: tuple[str, ...] = ()  # what starts a block whose start tag is missing or misspelt
     tags: tuple[str, ...]  # all of the format's markup
 
     @abstractmethod
-    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
-        """Reads from just after a start tag to the end of its block."""
+    def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
+        """Reads from just after `tag`, a start tag or a recovery tag, to the end of its block."""
 
     @abstractmethod
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:

@@ -22,7 +22,7 @@ class GraniteToolParser(ToolParser):
 
     start_tags = tags = ("<|tool_call|>", "<tool_call>")
 
-    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+    def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
         listed = yield from scanner.accept("[")
         while (yield from scanner.accept("{")):
             yield from _read_named_object(scanner, out)
@@ -43,7 +43,7 @@ class HermesToolParser(ToolParser):
     start_tags = ("<tool_call>",)
     tags = ("<tool_call>", "</tool_call>")
 
-    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+    def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
         if (yield from scanner.accept("{")):
             yield from _read_named_object(scanner, out)
         yield from scanner.until(("</tool_call>",), TrimmingSink(out.add_stray_text))
@@ -63,22 +63,26 @@ class DeepSeekV3ToolParser(ToolParser):
     between_calls: str
 
     start_tags = (_CALLS_BEGIN,)
+    recovery_tags = (_CALL_BEGIN,)
     tags = (_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR)
 
-    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
-        while (
-            yield from scanner.until((_CALL_BEGIN, _CALLS_END), TrimmingSink(out.add_stray_text))
-        ) == _CALL_BEGIN:
-            name, tag = yield from scanner.collect(_SEPARATOR, _CALL_END)
-            if self.before_name and tag != _CALL_END:  # that was the tool's type
-                name, tag = yield from scanner.collect("\n", _CALL_END)
-                yield from scanner.accept("```json")
-            out.begin_call(name.strip())
-            if tag != _CALL_END:
-                if (yield from scanner.peek()) == "{":
-                    yield from scanner.json_value(out.add_arguments)
-                yield from scanner.until((_CALL_END, f"```{_CALL_END}"), TrimmingSink(out.add_stray_text))
-            out.end_call()
+    def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
+        while tag != _CALLS_END:
+            if tag == _CALL_BEGIN:
+                yield from self._read_call(scanner, out)
+            tag = yield from scanner.until((_CALL_BEGIN, _CALLS_END), TrimmingSink(out.add_stray_text))
+
+    def _read_call(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+        name, tag = yield from scanner.collect(_SEPARATOR, _CALL_END)
+        if self.before_name and tag != _CALL_END:  # that was the tool's type
+            name, tag = yield from scanner.collect("\n", _CALL_END)
+            yield from scanner.accept("```json")
+        out.begin_call(name.strip())
+        if tag != _CALL_END:
+            if (yield from scanner.peek()) == "{":
+                yield from scanner.json_value(out.add_arguments)
+            yield from scanner.until((_CALL_END, f"```{_CALL_END}"), TrimmingSink(out.add_stray_text))
+        out.end_call()
 
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         heads = lark.either(
@@ -130,11 +134,12 @@ def _named_object(lark: LarkBuilder, tools: Sequence[ToolDefinition]) -> str:
 
 def _read_named_object(scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
     """Reads a call from after its opening brace. Arguments that precede the name are buffered."""
-    named, members = False, {}
+    named, streamed, members = False, False, {}
     while (yield from scanner.peek()) == '"':
         key = _unquoted((yield from _collect_value(scanner)))
         yield from scanner.accept(":")
-        if named and key == "arguments" and (yield from scanner.peek()) == "{":
+        if named and not streamed and key == "arguments" and (yield from scanner.peek()) == "{":
+            streamed = True
             yield from scanner.json_value(out.add_arguments)
         else:
             members[key] = yield from _collect_value(scanner)
@@ -146,8 +151,9 @@ def _read_named_object(scanner: TagScanner, out: ToolCallSink) -> ParseSteps[Non
     if not named:
         out.add_stray_text("{" + ", ".join(f"{dump(key)}: {value}" for key, value in members.items()) + "}")
         return
-    # Models sometimes write the arguments as a string that holds the JSON.
-    out.add_arguments(_unquoted(members.get("arguments") or members.get("parameters", "")))
+    written = members.get("arguments") or members.get("parameters", "")
+    if not streamed and written.strip() != "null":
+        out.add_arguments(_unquoted(written))  # models sometimes write a string that holds the JSON
     out.end_call()
 
 

@@ -24,15 +24,18 @@ class MiniMaxM3ToolParser(ToolParser):
     """`<invoke name="f"><city>Pune</city><days><item>1</item></days></invoke>`, in a `<tool_call>` block."""
 
     start_tags = (f"{TAG_PREFIX}<tool_call>",)
+    recovery_tags = (_INVOKE,)
     tags = (*start_tags, _BLOCK_END)
 
-    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
-        while (yield from scanner.until((_INVOKE, _BLOCK_END), TrimmingSink(out.add_stray_text))) == _INVOKE:
-            name, _ = yield from scanner.collect('">')
-            schema = out.begin_call(name.strip())
-            _, tag = yield from _next_tag(scanner)
-            yield from _read_children(scanner, out, schema, tag, depth=0)
-            out.end_call()
+    def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
+        while tag != _BLOCK_END:
+            if tag == _INVOKE:
+                name, _ = yield from scanner.collect('">')
+                schema = out.begin_call(name.strip())
+                _, child = yield from _next_tag(scanner)
+                yield from _read_children(scanner, out, schema, child, depth=0)
+                out.end_call()
+            tag = yield from scanner.until((_INVOKE, _BLOCK_END), TrimmingSink(out.add_stray_text))
 
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         rules = _ElementRules(lark)

@@ -4,7 +4,10 @@ XML formats write a string without quotes, so only the schema tells "12" from 12
 """
 
 import json
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Self
+from urllib.parse import unquote
 
 from crossfeed.core.errors import RequestError
 
@@ -46,26 +49,26 @@ class ValueSchema:
         return cls(root, root)
 
     def member(self, key: str) -> "ValueSchema":
-        properties = self._rules.get("properties")
-        known = properties if isinstance(properties, dict) else {}
-        return ValueSchema(known.get(key, self._rules.get("additionalProperties")), self._root)
+        parts = list(self._parts())
+        properties = [part["properties"] for part in parts if isinstance(part.get("properties"), dict)]
+        return self._any_of(
+            [known[key] for known in properties if key in known]
+            or [part["additionalProperties"] for part in parts if "additionalProperties" in part]
+        )
 
     def item(self) -> "ValueSchema":
-        return ValueSchema(self._rules.get("items"), self._root)
+        return self._any_of([part["items"] for part in self._parts() if "items" in part])
 
-    @property
+    @cached_property
     def types(self) -> set[str]:
         """The allowed JSON types. Empty if the schema names none."""
-        branches = [self._rules, *_listed(self._rules.get("anyOf")), *_listed(self._rules.get("oneOf"))]
-        kinds = [branch.get("type") for branch in branches if isinstance(branch, dict)]
-        named = {name for kind in kinds for name in (*_listed(kind), kind) if isinstance(name, str)}
-        return named or {name for value in self._values() for name in _TYPES[type(value)]}
+        return self._types_of(self._rules, {}, _MAX_REF_DEPTH)
 
     @property
     def options(self) -> list[str]:
         """The allowed strings, if the schema lists them and has no other rule."""
         plain = self._rules.keys() - {"type"} in ({"enum"}, {"const"}) and self.types == {"string"}
-        return [value for value in self._values() if isinstance(value, str)] if plain else []
+        return [value for value in _values(self._rules) if isinstance(value, str)] if plain else []
 
     @property
     def members(self) -> dict[str, bool] | None:
@@ -101,7 +104,7 @@ class ValueSchema:
             return text
         types = self.types
         try:
-            value = json.loads(text.lower() if types == {"boolean"} else text)
+            value = json.loads(text.lower() if types - {"null"} == {"boolean"} else text)
             return dump(value if "string" not in types or _TYPES[type(value)] & types - {"string"} else text)
         except (ValueError, RecursionError):
             return dump(text)
@@ -112,21 +115,61 @@ class ValueSchema:
         definitions = {"$defs": {"root": _rebased(self._root)}} if rules != self._rules else {}
         return ({"anyOf": [rules, {"type": "null"}]} if self.nullable else rules) | definitions
 
-    def _values(self) -> list[Any]:
-        return [self._rules["const"]] if "const" in self._rules else _listed(self._rules.get("enum"))
+    def _any_of(self, nodes: list[object]) -> "ValueSchema":
+        return ValueSchema({"anyOf": nodes} if len(nodes) > 1 else next(iter(nodes), None), self._root)
 
     def _inner(self) -> object:
-        """The schema that this one only refers to, or only makes optional."""
+        """The schema that this one only refers to, only wraps, or only makes optional."""
         match self._rules:
-            case {"$ref": str(pointer), **rest} if not rest and pointer.startswith("#"):
-                node: object = self._root
-                for key in pointer.split("/")[1:]:
-                    node = node.get(key) if isinstance(node, dict) else None
-                return node
+            case {"$ref": _, **rest} if not rest:
+                return self._target(self._rules)
+            case {"allOf": [inner], **rest} if not rest:
+                return inner
             case {"anyOf": [inner, {"type": "null"}] | [{"type": "null"}, inner], **rest} if not rest:
                 self.nullable = True
                 return inner
         return None
+
+    def _target(self, rules: dict[str, Any]) -> object:
+        """The schema that `$ref` points to, if any."""
+        pointer = rules.get("$ref")
+        if not (isinstance(pointer, str) and pointer.startswith("#")):
+            return None
+        node: object = self._root
+        for key in unquote(pointer).split("/")[1:]:
+            children = node if isinstance(node, dict) else {str(n): v for n, v in enumerate(_listed(node))}
+            node = children.get(key.replace("~1", "/").replace("~0", "~"))
+        return node
+
+    def _parts(self) -> Iterator[dict[str, Any]]:
+        """This schema, and each schema that it combines or refers to, once."""
+        pending: list[object] = [self._rules]
+        seen = set()
+        while pending:
+            if isinstance(node := pending.pop(), dict) and id(node) not in seen:
+                seen.add(id(node))
+                yield node
+                pending += [self._target(node), *_listed(node.get("allOf")), *_branches(node)]
+
+    def _types_of(self, node: object, known: dict[int, set[str]], depth: int) -> set[str]:
+        """`known` holds the nodes that were visited, since references may repeat and form cycles."""
+        if not (isinstance(node, dict) and depth):
+            return set()
+        if id(node) not in known:
+            known[id(node)] = set()
+            kind = node.get("type")
+            named = {name for name in (*_listed(kind), kind) if isinstance(name, str)}
+            allowed = [
+                named | {"integer"} if "number" in named else named,
+                {name for value in _values(node) for name in _TYPES[type(value)]},
+                {name for branch in _branches(node) for name in self._types_of(branch, known, depth - 1)},
+                *(
+                    self._types_of(part, known, depth - 1)
+                    for part in (self._target(node), *_listed(node.get("allOf")))
+                ),
+            ]
+            known[id(node)] = set.intersection(*filter(None, allowed)) if any(allowed) else set()
+        return known[id(node)]
 
 
 def dump(value: object) -> str:
@@ -144,6 +187,14 @@ def check_references(what: str, node: object) -> None:
 
 def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _values(rules: dict[str, Any]) -> list[Any]:
+    return [rules["const"]] if "const" in rules else _listed(rules.get("enum"))
+
+
+def _branches(rules: dict[str, Any]) -> list[Any]:
+    return [*_listed(rules.get("anyOf")), *_listed(rules.get("oneOf"))]
 
 
 def _rebased(node: Any) -> Any:

@@ -1,5 +1,6 @@
 """Tool parsers for formats with an XML element for each argument: DeepSeek V3.2 and V4, MiniMax M2, and Sarvam."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,10 @@ from crossfeed.core.errors import RequestError
 DSML = "\uff5cDSML\uff5c"  # with full-width bars
 
 _AS_TEXT, _AS_JSON = ' string="true"', ' string="false"'
+_DSML_OPEN, _DSML_CLOSE = f"<{DSML}", f"</{DSML}"
+# The outer tag without its token: ordinary text, unless a DSML tag comes next.
+_BARE_BLOCKS = [prefix + name for prefix in ("", "|DSML|") for name in ("tool_calls", "function_calls")]
+_OUTER_TAG_NAME = re.compile(r"(?!invoke|parameter)[\w\s\uff5c|▁-]{0,32}")
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class XmlToolParser(ToolParser):
         object.__setattr__(self, "start_tags", self.block[:1])
         object.__setattr__(self, "tags", (*self.block, *self.call, *self.key, *self.value))
 
-    def read(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+    def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
         if not self.block[1]:
             yield from self._read_call(scanner, out)
             return
@@ -115,8 +120,32 @@ class XmlToolParser(ToolParser):
         return self.key[0] + key + self.key[1] + kind + self.value[0]
 
 
-def _invoke_parser(block: str, prefix: str, before_value: str | None) -> XmlToolParser:
-    return XmlToolParser(
+class DsmlToolParser(XmlToolParser):
+    """DeepSeek V3.2 and V4, which sometimes omit or misspell the outer tag. Any DSML tag starts a block."""
+
+    recovery_tags = (_DSML_OPEN, _DSML_CLOSE, *(f"<{name}>\n{_DSML_OPEN}" for name in _BARE_BLOCKS))
+
+    def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
+        dsml_tags, bare_ends = (_DSML_OPEN, _DSML_CLOSE), tuple(f"</{name}>" for name in _BARE_BLOCKS)
+        while tag not in bare_ends:
+            if tag.endswith(_DSML_OPEN) and (yield from scanner.accept('invoke name="')):
+                yield from self._read_call(scanner, out)
+            elif tag.endswith(dsml_tags):
+                name, end = yield from scanner.collect(">", "\n", *dsml_tags)
+                if not _OUTER_TAG_NAME.fullmatch(name):
+                    out.add_stray_text(tag + name + ("" if end in dsml_tags else end))
+                if end in dsml_tags:
+                    tag = end
+                    continue
+                if tag == _DSML_CLOSE:
+                    return
+            tag = yield from scanner.until(dsml_tags + bare_ends, TrimmingSink(out.add_stray_text))
+
+
+def _invoke_parser(
+    kind: type[XmlToolParser], block: str, prefix: str, before_value: str | None
+) -> XmlToolParser:
+    return kind(
         block=(f"<{block}>", f"</{block}>"),
         call=(f'<{prefix}invoke name="', f"</{prefix}invoke>"),
         name_end='">',
@@ -126,9 +155,9 @@ def _invoke_parser(block: str, prefix: str, before_value: str | None) -> XmlTool
     )
 
 
-DEEPSEEK_V32 = _invoke_parser(f"{DSML}function_calls", DSML, None)
-DEEPSEEK_V4 = _invoke_parser(f"{DSML}tool_calls", DSML, None)
-MINIMAX_M2 = _invoke_parser("minimax:tool_call", "", "")
+DEEPSEEK_V32 = _invoke_parser(DsmlToolParser, f"{DSML}function_calls", DSML, None)
+DEEPSEEK_V4 = _invoke_parser(DsmlToolParser, f"{DSML}tool_calls", DSML, None)
+MINIMAX_M2 = _invoke_parser(XmlToolParser, "minimax:tool_call", "", "")
 SARVAM = XmlToolParser(
     block=("<tool_call>", ""),
     call=("", "</tool_call>"),
