@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
+_MAX_CHARACTERS = 100  # the patterns take cubic time on a run of digits
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _TERM = re.compile(rf"\s*({_NUMBER})\s*([a-zµμ]+)")
 _MICROSECONDS = {
@@ -38,7 +39,7 @@ class SectionConflict(ValueError):
 
 def parse_duration(text: str) -> float:
     """Reads `2s`, `2000 ms` or `1h30m` as seconds. Only zero needs no unit."""
-    written = text.strip().lower()
+    written = _stripped(text).lower()
     if re.fullmatch(_NUMBER, written):
         if float(written) == 0:
             return 0.0
@@ -46,24 +47,24 @@ def parse_duration(text: str) -> float:
     terms = _TERM.findall(written)
     if not terms or _TERM.sub("", written) or any(unit not in _MICROSECONDS for _, unit in terms):
         raise ValueError(f"should be a duration, such as 50ms, 1.5s, 5m or 1h, not {text!r}")
-    return round(sum(float(number) * _MICROSECONDS[unit] for number, unit in terms), 3) / 10**6
+    return _finite(round(sum(float(number) * _MICROSECONDS[unit] for number, unit in terms), 3) / 10**6, text)
 
 
 def parse_bandwidth(text: str) -> float:
     """Reads `1 GB/s`, `500 MiB/s` or `100 Gbit/s` as bytes per second."""
-    written = text.strip()
+    written = _stripped(text)
     if re.fullmatch(_NUMBER, written):
         if float(written) == 0:
             return 0.0
         raise ValueError(f"{written} needs a unit, such as {written} GB/s")
     if not (match := _RATE.fullmatch(written)):
         raise ValueError(f"should be bytes or bits a second, such as 1 GB/s or 100 Gbit/s, not {text!r}")
-    return float(match[1]) * _scale(match[2]) / (1 if match[3].startswith("B") else 8)
+    return _finite(float(match[1]) * _scale(match[2]) / (1 if match[3].startswith("B") else 8), text)
 
 
 def parse_size(text: str) -> int:
     """Reads `64 GiB`, `500MB`, or `64Gi` as Kubernetes writes it, as bytes."""
-    written = text.strip()
+    written = _stripped(text)
     if re.fullmatch(_NUMBER, written):
         if float(written) == 0:
             return 0
@@ -72,6 +73,18 @@ def parse_size(text: str) -> int:
     if not match or (size := float(match[1]) * _scale(match[2])) >= 2**53:
         raise ValueError(f"should be a size, such as 500 MB or 64 GiB, not {text!r}")
     return math.ceil(round(size, 3))
+
+
+def _stripped(text: str) -> str:
+    if len(written := text.strip()) > _MAX_CHARACTERS:
+        raise ValueError(f"should be at most {_MAX_CHARACTERS} characters long, not {len(written)}")
+    return written
+
+
+def _finite(value: float, text: str) -> float:
+    if math.isinf(value):
+        raise ValueError(f"should be finite, not {text!r}")
+    return value
 
 
 def _scale(prefix: str | None) -> float:
