@@ -194,8 +194,8 @@ class ViewPublisher(ControllerServiceServicer):
 
 
 def _file_pieces(folder: Path) -> Iterator[pb.FilePiece]:
-    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja"), *folder.glob("*_templates/*.jinja")):
         if not path.name.endswith(".index.json"):
-            content = path.read_bytes()
+            name, content = str(path.relative_to(folder)), path.read_bytes()
             for start in range(0, len(content) or 1, _FILE_PIECE_BYTES):
-                yield pb.FilePiece(name=path.name, content=content[start : start + _FILE_PIECE_BYTES])
+                yield pb.FilePiece(name=name, content=content[start : start + _FILE_PIECE_BYTES])

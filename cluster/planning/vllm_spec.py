@@ -1,7 +1,6 @@
 """The vLLM engine's spec. It needs neither vLLM nor a GPU: vLLM checks the rest in the ranks."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from crossfeed.cluster.deployment import Deployment
@@ -10,8 +9,9 @@ from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
 from crossfeed.core.protocol.roles import Capability, Role
+from crossfeed.core.tokenizer_files import read_eos_token_ids
 from crossfeed.models.checkpoint import Location, fetch_config, fetch_weights
-from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG
+from crossfeed.models.checkpoint.files import CONFIG
 from crossfeed.models.checkpoint.hub import remember_revision
 from crossfeed.workers.vllm import arguments
 from crossfeed.workers.vllm.factory import VllmWorkerFactory, check_installed
@@ -103,7 +103,7 @@ def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
         dtype=stated_dtype if deployment.dtype == "auto" else deployment.dtype,
         folder=folder,
         vocab_size=vocab_size,
-        eos_token_ids=_eos_token_ids(folder, config, vocab_size),
+        eos_token_ids=tuple(read_eos_token_ids(folder, config.get("eos_token_id"), vocab_size)),
         max_context=deployment.limits.max_context or _UNBOUNDED,  # the ranks report what vLLM derives
         capabilities=_capabilities(deployment),
     )
@@ -124,13 +124,3 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the language model's config, which a multimodal model nests."""
     parts = (config.get(key) for key in ("text_config", "language_config", "llm_config"))
     return next((part for part in parts if isinstance(part, dict)), {})
-
-
-def _eos_token_ids(folder: Path, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
-    generation = folder / GENERATION_CONFIG
-    stated = read_json(generation, optional=True).get("eos_token_id")
-    stated = config.get("eos_token_id") if stated is None else stated
-    ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
-    if not all(isinstance(token, int) and 0 <= token < vocab_size for token in ids):
-        raise SetupError(f"the checkpoint's eos_token_id {stated!r} is not in its vocabulary")
-    return tuple(ids)

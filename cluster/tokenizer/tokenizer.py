@@ -9,10 +9,17 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from crossfeed.cluster.tokenizer.chat.format import ChatFormat, Renderer, built_in_template
+from crossfeed.cluster.tokenizer.chat.conversation import Conversation
+from crossfeed.cluster.tokenizer.chat.format import (
+    ChatFormat,
+    Renderer,
+    built_in_template,
+    with_tool_template,
+)
 from crossfeed.cluster.tokenizer.chat.template import ChatTemplate
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.files import read_json, read_text
+from crossfeed.core.tokenizer_files import drop_added_tokens_beyond, named_special_tokens
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
@@ -28,20 +35,25 @@ _OBEY_ADD_BOS = ("LlamaTokenizer", "GemmaTokenizer")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        """Raises SetupError if the files are missing or damaged."""
-        self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
+    def __init__(self, folder: Path, vocab_size: int = sys.maxsize) -> None:
+        """`vocab_size` is the model's. Raises SetupError if the files are missing or damaged."""
+        self._tokenizer = _load_tokenizer(folder / "tokenizer.json", vocab_size)
         settings = read_json(folder / "tokenizer_config.json", optional=True)
         model_config = read_json(folder / "config.json", optional=True)
-        self._bos_prefix = self._missing_bos(settings)
+        named = named_special_tokens(folder)
+        self._bos_prefix = self._missing_bos(settings, named.get("bos_token", ""))
         # The tokens that a vision model would replace with an "image" or a "video".
         self.placeholders = _placeholders(model_config)
         # The bytes that a token adds to a text that has already begun. Streaming needs nothing else.
         self.piece = functools.cache(self._piece)
-        template = _load_chat_template(folder, settings) or built_in_template(model_config)
+        template = _load_chat_template(folder, settings, named) or built_in_template(model_config)
         self._chat = template and ChatFormat(
             template, self._special_token_ids(), lambda token: self.piece(token).decode()
         )
+        if self._chat:
+            added = self._tokenizer.get_added_tokens_decoder().items()
+            by_text = {token.content: n for n, token in added if n not in self.placeholders}
+            self._turn_tokens = self._chat.turn_tokens(by_text, named.values())
 
     @property
     def chat(self) -> ChatFormat:
@@ -54,10 +66,20 @@ class Tokenizer:
         self._refuse_if_far_too_long(text, context)
         return self._bos_prefix + self._encode(text, add_special_tokens=True)
 
-    def encode_rendered(self, text: str, context: int = sys.maxsize) -> list[int]:
-        """Tokenizes a rendered chat prompt. The template has already written the special tokens."""
-        self._refuse_if_far_too_long(text, context)
-        return self._encode(text, add_special_tokens=False)
+    def encode_chat(
+        self, conversation: Conversation, now: float, context: int = sys.maxsize
+    ) -> tuple[list[int], str]:
+        """Returns a chat prompt's tokens and text. Only the template's own text becomes a turn token."""
+        render = functools.partial(self.chat.render, now=now)
+        prompt = render(conversation)
+        self._refuse_if_far_too_long(prompt, context)
+        (first, *rest), turn_tokens = self._turn_tokens.split(prompt, conversation, render)
+        tokens = self._encode(first, add_special_tokens=False)
+        for segment in rest:
+            tokens += self._encode_continuation(segment)
+        if self._tokenizer.normalizer and sum(map(self._turn_tokens.ids.__contains__, tokens)) > turn_tokens:
+            raise RequestError("a message has text that this model's tokenizer normalizes to a turn token")
+        return tokens, "".join([first, *rest])
 
     def first_piece(self, token_id: int) -> bytes:
         """The bytes that a token adds to an empty text. Empty for special tokens and unknown ids."""
@@ -82,12 +104,12 @@ class Tokenizer:
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
 
-    def _missing_bos(self, settings: dict[str, Any]) -> list[int]:
+    def _missing_bos(self, settings: dict[str, Any], bos_token: str) -> list[int]:
         """DeepSeek V3 asks for BOS in tokenizer_config.json, but tokenizer.json adds none."""
         obeyed = str(settings.get("tokenizer_class")).startswith(_OBEY_ADD_BOS)
         if not (obeyed and settings.get("add_bos_token")):
             return []
-        bos = self._tokenizer.token_to_id(_named_special_tokens(settings).get("bos_token", ""))
+        bos = self._tokenizer.token_to_id(bos_token)
         if bos is None:
             raise SetupError(
                 "tokenizer_config.json sets add_bos_token, but has no bos_token in the vocabulary"
@@ -109,6 +131,15 @@ class Tokenizer:
                 raise RequestError(f"the prompt has more tokens than the context of {context}")
             characters *= 2
 
+    def _encode_continuation(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so let a line break take that space."""
+        lead, tokens = (self._encode(each, add_special_tokens=False) for each in ("\n", "\n" + text))
+        return (
+            tokens[len(lead) :]
+            if tokens[: len(lead)] == lead
+            else self._encode(text, add_special_tokens=False)
+        )
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             # Unlike `encode`, the batch call releases the GIL.
@@ -119,10 +150,12 @@ class Tokenizer:
         return token_ids
 
 
-def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
+def _load_tokenizer(path: Path, vocab_size: int) -> tokenizers.Tokenizer:
     source = read_text(path)
     try:
         tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
+        if max(tokenizer.get_added_tokens_decoder(), default=0) >= vocab_size:
+            tokenizer = tokenizers.Tokenizer.from_str(drop_added_tokens_beyond(vocab_size, source))
     except Exception as error:
         raise SetupError(f"{path} is not a valid tokenizer: {error}") from None
     # Some checkpoints keep these from training, and they would change a prompt silently.
@@ -131,31 +164,28 @@ def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _load_chat_template(folder: Path, settings: dict[str, Any]) -> Renderer | None:
-    path = folder / "tokenizer_config.json"
-    source = settings.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        path = folder / "chat_template.jinja"
-        source = read_text(path)
-    if isinstance(source, list):
-        named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
-        source = named.get("default")
-    if source is None:
-        return None
-    if not isinstance(source, str):
-        raise SetupError(f"{path}: chat_template is not text")
-    try:
-        return Renderer(ChatTemplate(source, _named_special_tokens(settings)).render, source)
-    except jinja2.TemplateSyntaxError as error:
-        raise SetupError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
+def _load_chat_template(folder: Path, settings: dict[str, Any], named: dict[str, str]) -> Renderer | None:
+    listed = settings.get("chat_template")
+    if isinstance(listed, list):
+        listed = {entry.get("name"): entry.get("template") for entry in listed if isinstance(entry, dict)}
+    sources = listed if isinstance(listed, dict) else {"default": listed}
 
+    def load(name: str, file: str) -> Renderer | None:
+        path, source = folder / "tokenizer_config.json", sources.get(name)
+        if (folder / file).exists():
+            path, source = folder / file, read_text(folder / file)
+        if source is None:
+            return None
+        if not isinstance(source, str):
+            raise SetupError(f"{path}: chat_template is not text")
+        try:
+            return Renderer(ChatTemplate(source, named).render, source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
 
-def _named_special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """Tokens such as `bos_token`, which a config gives as text or as {"content": text}."""
-    texts = {
-        name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
-    }
-    return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+    default = load("default", "chat_template.jinja")
+    tool_use = load("tool_use", "additional_chat_templates/tool_use.jinja")
+    return with_tool_template(default, tool_use) if default and tool_use else default or tool_use
 
 
 def _placeholders(model_config: dict[str, Any]) -> dict[int, str]:

@@ -11,9 +11,10 @@ from crossfeed.core.kv_cache.state_layout import State
 from crossfeed.core.layout import Layout, RankCoords
 from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
+from crossfeed.core.tokenizer_files import read_eos_token_ids
 from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.draft import DraftCheckpoint
-from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, Manifest, ShardReader
+from crossfeed.models.checkpoint.files import CONFIG, Manifest, ShardReader
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import FAMILIES, recognise
 from crossfeed.models.model import Drafter, DraftNetwork, LoadedModel
@@ -50,13 +51,7 @@ class Checkpoint:
 
     @cached_property
     def eos_token_ids(self) -> list[int]:
-        generation = self.folder / GENERATION_CONFIG
-        stated = read_json(generation, optional=True).get("eos_token_id")
-        stated = self.config.eos_token_id if stated is None else stated
-        ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
-        if not all(isinstance(token, int) and 0 <= token < self.config.vocab_size for token in ids):
-            raise SetupError(f"the checkpoint's eos_token_id {stated!r} is not in its vocabulary")
-        return ids
+        return read_eos_token_ids(self.folder, self.config.eos_token_id, self.config.vocab_size)
 
     @property
     def has_experts(self) -> bool:

@@ -80,8 +80,10 @@ class ShardReader:
 def _find_shards(folder: Path) -> list[Path]:
     names = indexed_shards(folder)
     if names is None:
-        if shards := sorted(folder.glob("*.safetensors")):
-            return shards
+        # Other files, such as consolidated.safetensors or an adapter, may lie beside the standard ones.
+        for pattern in ("model.safetensors", "model-*-of-*.safetensors", "[!.]*.safetensors"):
+            if shards := sorted(folder.glob(pattern)):
+                return shards
         raise SetupError(f"{folder} has no .safetensors file; other weight formats are not read")
     if missing := [name for name in names if not (folder / name).exists()]:
         raise SetupError(f"shard {missing[0]} is missing from {folder}, but {SHARD_INDEX} lists it")

@@ -124,10 +124,32 @@ def test_a_rank_reads_only_its_own_experts(folder, monkeypatch):
 
 
 def test_generation_config_decides_the_end_of_sequence_tokens(folder):
+    (folder / "tokenizer_config.json").unlink()
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
     assert Checkpoint(folder).eos_token_ids == [7, 9]
     (folder / "generation_config.json").unlink()
     assert Checkpoint(folder).eos_token_ids == [1]
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize(
+    ("eos_token", "expected"), [("<turn>", [1, 9]), ({"content": "a"}, [1, 5]), ("<late>", [1])]
+)
+def test_an_end_of_turn_that_only_the_tokenizer_names_ends_a_sequence_too(folder, file, eos_token, expected):
+    added = [{"id": 9, "content": "<turn>"}, {"id": 10**6, "content": "<late>"}]
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added, "model": {"vocab": {"a": 5}}}))
+    (folder / "tokenizer_config.json").write_text("{}")
+    (folder / file).write_text(json.dumps({"eos_token": eos_token}))
+    assert Checkpoint(folder).eos_token_ids == expected
+
+
+@pytest.mark.parametrize("name", ["model", "model-00001-of-00001"])
+@pytest.mark.parametrize("stray", ["consolidated", "adapter_model", "._model"])
+def test_a_stray_safetensors_file_is_ignored(folder, name, stray):
+    (folder / "model.safetensors").rename(folder / f"{name}.safetensors")
+    save_file({"norm.weight": torch.ones(1)}, folder / f"{stray}.safetensors")
+    Checkpoint(folder).verify()
+    assert {tensor.shard.stem for tensor in ShardReader(folder).tensors.values()} == {name}
 
 
 def test_rope_scaling_overrides_rope_parameters(folder):

@@ -105,7 +105,7 @@ class ControllerClient:
         async for piece in controller.FetchFiles(
             pb.FetchFilesRequest(model=model.id), metadata=token_metadata()
         ):
-            await asyncio.to_thread(_append, folder / Path(piece.name).name, piece.content)
+            await asyncio.to_thread(_append, folder, piece)
         model.folder = str(folder)
         await self._prepare(read_model(model))
         return folder
@@ -128,6 +128,8 @@ class ControllerClient:
         await asyncio.Future()
 
 
-def _append(path: Path, content: bytes) -> None:
+def _append(folder: Path, piece: pb.FilePiece) -> None:
+    path = folder.joinpath(*(part for part in piece.name.split("/") if part != ".."))
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
-        file.write(content)
+        file.write(piece.content)

@@ -53,7 +53,7 @@ class InputProcessor:
     def __init__(self, model: ServedModel) -> None:
         """Raises SetupError."""
         self._defaults = generation_defaults(model.folder)
-        self._tokenizer = Tokenizer(model.folder)
+        self._tokenizer = Tokenizer(model.folder, model.vocab_size)
         self.grammar_checker = GrammarChecker(model)
 
     def process(self, parent: ParentRequest, inputs: Sequence[PromptInput], model: ServedModel) -> None:
@@ -103,8 +103,7 @@ class InputProcessor:
         tokens: Sequence[int]
         if isinstance(request, pb.ChatRequest):
             conversation = read_conversation(request)
-            rendered = tokenizer.chat.render(conversation, now)
-            tokens = tokenizer.encode_rendered(rendered, model.max_context)
+            tokens, rendered = tokenizer.encode_chat(conversation, now, model.max_context)
             output_format = tokenizer.chat.output_format(conversation, rendered, text)
         elif request.text:
             tokens, output_format = tokenizer.encode(request.text, model.max_context), OutputFormat(text=text)

@@ -78,14 +78,21 @@ def _message(message: pb.Message) -> ChatMessage:
     if message.tool_calls and message.role != "assistant":
         raise RequestError("only an assistant's message may have tool calls")
     calls = [
-        AssistantToolCall(
-            call.id, call.name, limits.parse_object("a tool call's arguments", call.arguments or "{}")
-        )
-        for call in message.tool_calls
+        AssistantToolCall(call.id, call.name, _call_arguments(call.arguments)) for call in message.tool_calls
     ]
     return ChatMessage(
         message.role, message.content, message.reasoning, calls, message.tool_call_id, message.name
     )
+
+
+def _call_arguments(text: str) -> dict[str, Any]:
+    """A model's call may be cut off or malformed, and clients send it back as it came. Templates need an object."""
+    if text.strip() in ("", "null"):
+        return {}
+    try:
+        return limits.parse_object("a tool call's arguments", text)
+    except RequestError:
+        return {"invalid_json": text}
 
 
 def _sort_tool_results(given: Iterable[ChatMessage]) -> list[ChatMessage]:

@@ -32,21 +32,27 @@ def deepseek_v32(conversation: Conversation, now: float) -> str:
     thinking, schemas = _is_thinking(conversation), _schemas(conversation.tools)
     messages = _prepare_messages(conversation, DEEPSEEK_V32, f"<functions>\n{schemas}\n</functions>\n")
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+    first_turn = next((index for index, message in enumerate(messages) if message.role != "system"), 0)
     prompt = _BEGIN
+    roles = ["", *(message.role for message in messages), ""]
     for index, message in enumerate(messages):
-        thinks = thinking and index >= last_user
+        thinks, before, after = thinking and index >= last_user, roles[index], roles[index + 2]
         if message.role == "system":
-            prompt += message.content
+            # It joins the turn before it, so the assistant's turn opens only afterwards.
+            prompt += {"user": "\n\n", "tool": _USER}.get(before, "") + message.content
+            if not after or (after == "assistant" and index > first_turn):
+                prompt += _ASSISTANT + _think_tag(thinks)
         elif message.role == "user":
-            prompt += _USER + message.content + _ASSISTANT + _think_tag(thinks)
+            prompt += _USER + message.content + ("" if after == "system" else _ASSISTANT + _think_tag(thinks))
         elif message.role == "assistant":
             prompt += _assistant_turn(message, DEEPSEEK_V32, thinks)
+            prompt += "" if after else _ASSISTANT + _think_tag(thinks)
         else:
-            if not index or messages[index - 1].role != "tool":
+            if before != "tool":
                 prompt += "\n\n<function_results>"
             prompt += f"\n<result>{message.content}</result>"
-            if index + 1 == len(messages) or messages[index + 1].role != "tool":
-                prompt += "\n</function_results>\n\n" + _think_tag(thinks)
+            if after != "tool":
+                prompt += "\n</function_results>\n\n" + ("" if after == "system" else _think_tag(thinks))
     return prompt
 
 
@@ -101,8 +107,6 @@ def _prepare_messages(conversation: Conversation, parser: XmlToolParser, listing
             raise RequestError(
                 f"role {message.role[:80]!r} is not supported for this model; use {', '.join(_ROLES)}"
             )
-    if conversation.messages[-1].role not in ("user", "tool"):
-        raise RequestError("for this model, a conversation must end with a user's message or a tool's")
     messages = list(conversation.messages)
     for before, message in pairwise([ChatMessage("", ""), *messages]):
         if message.role == "tool" and before.role != "tool" and not before.calls:

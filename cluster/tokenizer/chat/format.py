@@ -1,6 +1,6 @@
 """Renders chat prompts, and detects the tool parser and the reasoning parser from the chat template."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,11 +22,18 @@ from crossfeed.cluster.tokenizer.chat.tool_parsers import (
     minimax_m3_tool_parser,
     xml_tool_parsers,
 )
+from crossfeed.cluster.tokenizer.chat.turn_tokens import TurnTokens
 from crossfeed.core.errors import RequestError
 
 RenderFunction = Callable[[Conversation, float], str]
 
 _PROBE = "probe_of_the_template"  # a tool's name
+_USER = ChatMessage("user", "?")
+_CALL = ChatMessage("assistant", ".", calls=[AssistantToolCall("1", _PROBE, {})])
+_WITH_TOOLS = Conversation([_USER], [ToolDefinition(_PROBE, "", {})])
+_WITH_CALL = Conversation([_USER, _CALL, ChatMessage("tool", ".", call_id="1")])
+_WITH_HISTORY = Conversation([_USER, ChatMessage("assistant", "."), _USER])
+_WITH_SYSTEM = Conversation([ChatMessage("system", "."), _USER])
 
 # A template gets the first parser whose markers it all contains.
 _TOOL_PARSERS: tuple[tuple[tuple[str, ...], ToolParser | None], ...] = (
@@ -42,6 +49,7 @@ _TOOL_PARSERS: tuple[tuple[tuple[str, ...], ToolParser | None], ...] = (
     (("<tool_call>", "</tool_call>", "arguments"), json_tool_parsers.HermesToolParser()),
 )
 _REASONING_PARSERS = (ReasoningParser("<mm:think>", "</mm:think>"), ReasoningParser("<think>", "</think>"))
+_TOOL_CALL_MARKUP = " ".join(tag for _, parser in _TOOL_PARSERS if parser for tag in parser.tags)
 
 _BUILT_IN = (
     ("deepseek_v32", "DeepseekV32ForCausalLM", deepseek_template.deepseek_v32, xml_tool_parsers.DEEPSEEK_V32),
@@ -62,10 +70,21 @@ def built_in_template(config: Mapping[str, Any]) -> Renderer | None:
     return None
 
 
+def with_tool_template(default: Renderer, tool_use: Renderer) -> Renderer:
+    """Joins a checkpoint's two named templates. A conversation with tools or tool calls takes `tool_use`."""
+
+    def render(conversation: Conversation, now: float) -> str:
+        has_tools = conversation.tools or any(message.calls for message in conversation.messages)
+        return (tool_use if has_tools else default).render(conversation, now)
+
+    return Renderer(render, f"{default.source}\n{tool_use.source}")
+
+
 class ChatFormat:
     def __init__(self, template: Renderer, tokens: Mapping[str, int], decode: Callable[[int], str]) -> None:
         """`tokens` and `decode` are as `SpecialTokens` takes them."""
         self._render, source = template
+        self._source = source
         self._tool_parser = next(
             (p for markers, p in _TOOL_PARSERS if all(m in source for m in markers)), None
         )
@@ -78,10 +97,15 @@ class ChatFormat:
         # Sarvam 30B reasons in spite of this marker, unless the prompt closes the reasoning for it.
         self._needs_empty_reasoning = "<|nothink|>" in source
         # Many templates silently drop tools or tool calls.
-        user, result = ChatMessage("user", "?"), ChatMessage("tool", ".", call_id="1")
-        call = ChatMessage("assistant", ".", calls=[AssistantToolCall("1", _PROBE, {})])
-        self._renders_tools = self._renders_probe(Conversation([user], [ToolDefinition(_PROBE, "", {})]))
-        self._renders_calls = self._renders_probe(Conversation([user, call, result]))
+        self._renders_tools = _PROBE in self._render_probe(_WITH_TOOLS)
+        self._renders_calls = _PROBE in self._render_probe(_WITH_CALL)
+
+    def turn_tokens(self, added: Mapping[str, int], named: Iterable[str]) -> TurnTokens:
+        """Finds the `added` tokens that open or end a turn. `named` are BOS, EOS and the like."""
+        # The source does not show a token that the template puts together, as in '<|' + role + '|>'.
+        probes = map(self._render_probe, (_WITH_TOOLS, _WITH_CALL, _WITH_HISTORY, _WITH_SYSTEM))
+        written = "\n".join([self._source, *probes, *named])
+        return TurnTokens(added, written, lambda text: text in _TOOL_CALL_MARKUP or "think" in text)
 
     def render(self, conversation: Conversation, now: float) -> str:
         """Renders the prompt. Raises RequestError."""
@@ -132,7 +156,7 @@ class ChatFormat:
             return [ChatMessage("system", description), *messages]
         return [messages[0]._replace(content=f"{messages[0].content}\n\n{description}"), *messages[1:]]
 
-    def _renders_probe(self, conversation: Conversation) -> bool:
+    def _render_probe(self, conversation: Conversation) -> str:
         with suppress(RequestError):
-            return _PROBE in self._render(conversation, 0)
-        return False
+            return self._render(conversation, 0)
+        return ""

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from crossfeed.cluster.controller.view import _file_pieces
+from crossfeed.cluster.router.dispatch.controller_client import _append
 from crossfeed.cluster.router.frontend.input_processor import InputProcessor
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer.chat.conversation import (
@@ -65,7 +67,7 @@ def test_the_families_differ_where_turns_do_not_alternate():
     messages = conversation("system: S", "assistant: A", "user: B", "user: C", "system: T", "user: D")
     assert deepseek_v32(messages, 0) == (
         "<｜begin▁of▁sentence｜>SA<｜end▁of▁sentence｜><｜User｜>B<｜Assistant｜></think>"
-        "<｜User｜>C<｜Assistant｜></think>T<｜User｜>D<｜Assistant｜></think>"
+        "<｜User｜>C\n\nT<｜User｜>D<｜Assistant｜></think>"
     )
     assert deepseek_v4(messages, 0) == (
         "<｜begin▁of▁sentence｜>S<｜Assistant｜></think>A<｜end▁of▁sentence｜><｜User｜>B\n\nCT"
@@ -74,6 +76,67 @@ def test_the_families_differ_where_turns_do_not_alternate():
     assert deepseek_v4(conversation("assistant: A", "user: B"), 0) == (
         "<｜begin▁of▁sentence｜>A<｜end▁of▁sentence｜><｜User｜>B<｜Assistant｜></think>"
     )
+
+
+@pytest.mark.parametrize(("chat_format", "gap"), [(deepseek_v32, "\n\n"), (deepseek_v4, "")])
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["system: S"], "S[A]"),
+        (["user: Q", "system: S"], "[U]Q_S[A]"),
+        (["user: Q", "system: S", "system: T", "assistant: R", "user: P"], "[U]Q_ST[A]R[E][U]P[A]"),
+        (["user: Q", "assistant: R"], "[U]Q[A]R[E][A]"),
+        (["user: Q", "assistant: R", "system: S"], "[U]Q[A]R[E]S[A]"),
+    ],
+)
+def test_any_role_may_come_last_and_the_system_never_speaks_as_the_assistant(
+    chat_format, gap, lines, expected
+):
+    marks = {"_": gap, "[U]": "<｜User｜>", "[A]": "<｜Assistant｜></think>", "[E]": "<｜end▁of▁sentence｜>"}
+    for short, mark in marks.items():
+        expected = expected.replace(short, mark)
+    assert chat_format(conversation(*lines), 0) == "<｜begin▁of▁sentence｜>" + expected
+    assert chat_format(conversation(*lines, thinking=True), 0).endswith("<｜Assistant｜><think>")
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+def test_a_system_message_after_tool_results_is_in_a_user_turn(family, name):
+    prompt = render(family(name), [*ROUND, {"role": "system", "content": "Hurry."}], reasoning_effort="low")
+    assert prompt.endswith("Hurry.<｜Assistant｜><think>")
+    assert "<｜Assistant｜>" not in prompt[prompt.rindex("<｜User｜>") : prompt.index("Hurry.")]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "written", ['{"city": "Pun', "{'city': 'Pune'}", '["Pune"]', '{"Pune": NaN}', "[" * 999]
+)
+def test_a_call_that_was_cut_off_or_malformed_may_be_sent_back(family, name, written):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "name": "forecast", "arguments": written}]}
+    history = [QUESTION, call, {"role": "tool", "tool_call_id": "1", "content": "Try again."}]
+    (read,) = read_conversation(pb.ChatRequest(messages=history)).messages[1].calls
+    assert read.arguments == {"invalid_json": written}
+    assert "Try again." in render(family(name), history, tools=TOOLS)
+
+
+@pytest.mark.parametrize("saved_as", ["list", "mapping", "files"])
+def test_tools_and_calls_take_the_template_named_tool_use(family, saved_as):
+    folder = family("hermes")
+    named = {"default": "plain", "tool_use": "TOOLBOX" + FAMILIES["hermes"].template}
+    if saved_as == "files":
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(named["tool_use"])
+        (folder / "chat_template.jinja").write_text(named["default"])
+    else:
+        listed = [{"name": name, "template": template} for name, template in named.items()]
+        settings = {"chat_template": listed if saved_as == "list" else named}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        (folder / "chat_template.jinja").unlink()
+    for piece in list(_file_pieces(folder)):  # as a router gets them from the controller
+        _append(folder / "fetched", piece)
+    folder /= "fetched"
+    assert render(folder) == render(folder, tools=TOOLS, tool_mode=pb.TOOL_MODE_NONE) == "plain"
+    for prompt in (render(folder, tools=TOOLS), render(folder, ROUND)):
+        assert prompt.startswith("TOOLBOX") and "forecast" in prompt
 
 
 @pytest.mark.parametrize(
@@ -102,7 +165,6 @@ def test_a_round_of_calls_keeps_its_reasoning_and_orders_its_results(family, nam
     [
         (conversation("critic: No"), "role 'critic' is not supported"),
         (conversation("user: 2+2?", "tool: 4"), "must follow an assistant's message that has tool calls"),
-        (conversation("user: 2+2?", "assistant: It"), "must end with a user"),
         (conversation("user: 2+2?", documents=[]), "no argument 'documents'"),
     ],
 )

@@ -1,6 +1,7 @@
 import json
 import time
 
+import llguidance
 import pytest
 import tokenizers
 import transformers
@@ -12,6 +13,8 @@ from crossfeed.cluster.tokenizer.chat.conversation import ChatMessage, Conversat
 from crossfeed.cluster.tokenizer.detokenizer import Detokenizer, StopStrings
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError, SetupError
+from crossfeed.core.protocol.grammar import load_tokenizer
+from tests.support.families import END_ID, byte_tokenizer
 from tests.support.scripted import GRANITE, SMOLLM, tokenizer_folder
 
 TEXTS = [
@@ -31,7 +34,7 @@ SEEDED = settings(derandomize=True, deadline=None, database=None)
 
 def encode_chat(tokenizer, messages):
     conversation = Conversation([ChatMessage(**message) for message in messages])
-    return tokenizer.encode_rendered(tokenizer.chat.render(conversation, time.time()))
+    return tokenizer.encode_chat(conversation, time.time())[0]
 
 
 def oracle(folder):
@@ -257,3 +260,13 @@ def test_a_text_far_beyond_the_context_is_refused_from_its_beginning_and_a_spars
         tokenizer.encode("word " * 20_000 + "\ud800", context=100)  # its end could not be tokenized
     sparse = " international" * 4999
     assert len(tokenizer.encode(sparse, context=5000)) == 4999
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_an_added_token_beyond_the_models_vocabulary_is_ordinary_text(tmp_path, special):
+    save(tmp_path, byte_tokenizer(["[PAD]"], special))
+    spelt = byte_tokenizer().encode("[PAD]").ids
+    assert Tokenizer(tmp_path, vocab_size=END_ID + 1).encode("[PAD]") == spelt
+    guide = load_tokenizer(tmp_path, END_ID + 1, [END_ID])
+    assert guide.vocab_size == END_ID + 1
+    assert llguidance.LLMatcher(guide, 'start: "[PAD]"').consume_tokens([*spelt, END_ID])

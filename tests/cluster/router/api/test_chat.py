@@ -276,7 +276,6 @@ def chain(length):
         ({"messages": []}, "the prompt is empty"),
         ({"messages": [{"content": "x"}]}, "needs a role"),
         ({"messages": QUESTION * 4097}, "messages: 4097 exceed the limit of 4096"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"arguments": "[]"}]}]}, "must be a JSON object"),
         ({"tools": [{"name": f"t{n}"} for n in range(129)]}, "tools: 129 exceed the limit of 128"),
         ({"tools": [{"name": 'a"b'}]}, "a tool's name must be"),
         ({"tools": TOOLS * 2}, "the same name"),
