@@ -11,7 +11,7 @@ from typing import NamedTuple
 from crossfeed.cluster.autoscaler.costs import CostFit
 from crossfeed.cluster.autoscaler.demand import STALE_SECONDS
 from crossfeed.cluster.autoscaler.estimator import NeedEstimator
-from crossfeed.cluster.autoscaler.members import RoleNeed, ScalableGroup
+from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed, ScalableGroup
 from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
 from crossfeed.cluster.autoscaler.resize import Change, ResizePlan, ScalingHistory
 from crossfeed.cluster.deployment import Deployment
@@ -82,7 +82,7 @@ class Autoscaler:
         """Returns the advice. `groups` are oldest first, and `wanted` are the desired counts."""
         policy, traffic = self._deployment.autoscaling, self._estimator.traffic
         self._layouts = {group.name: group.layout for group in groups if group.size}
-        self._estimator.sizes |= {group.layout: group.size for group in groups if group.size}
+        self._estimator.observe_sizes(groups)
         self._began = min(self._began, now)
         traffic.trim(self._window)
         if policy.policy == "fixed":
@@ -125,11 +125,16 @@ class Autoscaler:
             return Advice(wanted, status=status)
         return Advice(plan.groups, plan.switches, plan.drains, status, plan.changes)
 
+    def _profiled_size(self, layout: Layout) -> ReplicaSize:
+        """A profile has one size for a layout: decode's, with prefill's token budget."""
+        budget = self._estimator.size(Role.PREFILL, layout).max_step_tokens
+        return self._estimator.size(Role.DECODE, layout)._replace(max_step_tokens=budget)
+
     def profile(self, kv_bytes_per_token: float, link_bytes_per_second: float | None) -> Profile:
         """Returns the measured costs, for the simulator. Raises SetupError if too few steps have been measured."""
         fits = self._estimator.fits
         layouts = [
-            LayoutProfile.of(layout, self._estimator.sizes[layout], costs, fit.saw_peers, fit)
+            LayoutProfile.of(layout, self._profiled_size(layout), costs, fit.saw_peers, fit)
             for layout, fit in fits.items()
             if (costs := fit.model(fresh=True))
         ]

@@ -25,8 +25,18 @@ class NeedEstimator:
         self.traffic = TrafficLog()
         self.gauges = Gauges()
         self.fits: dict[Layout, CostFit] = {}
-        self.sizes: dict[Layout, ReplicaSize] = {}
+        self._sizes: dict[tuple[Role, Layout], ReplicaSize] = {}
         self._corrections = {role: CorrectionFactor() for role in Role}
+
+    def observe_sizes(self, groups: Sequence[ScalableGroup]) -> None:
+        """Notes each role's limits. A switched group keeps those it was built with, so the lowest count."""
+        sized = [((group.role, group.layout), group.size) for group in groups if group.size]
+        for key, size in sorted(sized, key=lambda entry: -_binding_limit(entry[0][0], entry[1])):
+            self._sizes[key] = size
+
+    def size(self, role: Role, layout: Layout) -> ReplicaSize:
+        """The limits of that layout's groups in `role`, or else of those that could switch to it."""
+        return next(self._sizes[each, layout] for each in (role, *Role) if (each, layout) in self._sizes)
 
     def assess(
         self,
@@ -101,7 +111,7 @@ class NeedEstimator:
     def _replica_models(self, role: Role, layouts: set[Layout]) -> Mapping[Layout, ReplicaModel]:
         """Returns each layout's cost model. A layout that has not run this role's steps uses another's model."""
         known = {
-            layout: ReplicaModel(costs, self.sizes[layout], fit.largest_batch)
+            layout: ReplicaModel(costs, self.size(role, layout), fit.largest_batch)
             for layout, fit in self.fits.items()
             if (fit.saw_prompts if role is Role.PREFILL else fit.largest_batch) and (costs := fit.model())
         }
@@ -126,6 +136,10 @@ class NeedEstimator:
             if cause is role and target and len(seen) >= _MIN_LATENCIES
         ]
         return float(min(sum(rates), 1)) if rates else None
+
+
+def _binding_limit(role: Role, size: ReplicaSize) -> int:
+    return size.max_step_tokens if role is Role.PREFILL else size.max_running
 
 
 def _ready(groups: Sequence[ScalableGroup]) -> list[ScalableGroup]:

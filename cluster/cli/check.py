@@ -105,9 +105,7 @@ def _report_on_vllm(model: str, dtype: str, as_json: bool) -> None:
 
 def _print_report(result: "MemoryEstimate") -> None:
     print(f"{result.model} in {result.dtype}, with {result.kv_bytes_per_token:,} bytes of KV per token")
-    print(
-        f"A rank runs up to {result.max_running:,} requests, and {result.max_step_tokens:,} tokens a step.\n"
-    )
+    print()
     _print_row("each rank", [f"{role.role} {role.groups}x{role.ranks}" for role in result.roles])
     if any(role.tensor_parallel * role.pipeline_parallel > 1 for role in result.roles):
         _print_row(
@@ -116,6 +114,8 @@ def _print_report(result: "MemoryEstimate") -> None:
         )
     if any(role.context_parallel > 1 for role in result.roles):
         _print_row("context parallel", [str(role.context_parallel) for role in result.roles])
+    for key in ("max_running", "max_step_tokens"):
+        _print_row(key, [f"{getattr(role, key):,}" for role in result.roles])
     for label, field in _ROWS.items():
         values = [getattr(role.each_rank, field) for role in result.roles]
         show = format_bytes if field.endswith("bytes") else "{:,}".format
@@ -145,13 +145,9 @@ def _explain_no_fit(result: "MemoryEstimate") -> str:
         return "\n".join([*lines, f"No layout fits on {result.gpu} with these limits."])
     failing = next(role for role in result.roles if role.each_rank.problem)
     changes = [
-        f"{section}.{key}={getattr(layout, key)}"
-        for section, key, asked in (
-            (failing.role, "tensor_parallel", failing.tensor_parallel),
-            (failing.role, "pipeline_parallel", failing.pipeline_parallel),
-            ("limits", "max_step_tokens", result.max_step_tokens),
-        )
-        if getattr(layout, key) != asked
+        f"{failing.role}.{key}={getattr(layout, key)}"
+        for key in ("tensor_parallel", "pipeline_parallel", "max_step_tokens")
+        if getattr(layout, key) != getattr(failing, key)
     ]
     advice = f"the smallest layout that fits has {layout.ranks} rank(s) per group"
     advice = f"With {' and '.join(changes)}, {advice}" if changes else advice.capitalize()

@@ -33,6 +33,8 @@ class GroupLayout(Section):
     two_batch_overlap: bool = Field(
         default=False, description="Overlap one microbatch's compute with the other's all-to-all (TBO)."
     )
+    max_running: PositiveInt | None = Field(default=None, description="Overrides limits.max_running.")
+    max_step_tokens: PositiveInt | None = Field(default=None, description="Overrides limits.max_step_tokens.")
 
     @model_validator(mode="after")
     def _ranks_divide_into_replicas(self) -> "GroupLayout":
@@ -60,14 +62,16 @@ class GroupLayout(Section):
         replica = Layout(1, self.tensor_parallel, self.pipeline_parallel, self.context_parallel)
         return replica._replace(dp_size=self.ranks // replica.ranks)
 
-    @classmethod
-    def of(cls, layout: Layout, groups: int = 1) -> "GroupLayout":
-        return cls(
+    def with_layout(self, layout: Layout, groups: int = 1) -> "GroupLayout":
+        """A section of another layout, with this one's limits."""
+        return GroupLayout(
             groups=groups,
             ranks=layout.ranks,
             tensor_parallel=layout.tp_size,
             pipeline_parallel=layout.pp_size,
             context_parallel=layout.cp_size,
+            max_running=self.max_running,
+            max_step_tokens=self.max_step_tokens,
         )
 
     def expert_options(self, experts: ExpertsSection) -> ExpertOptions:

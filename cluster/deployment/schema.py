@@ -17,6 +17,8 @@ from crossfeed.cluster.deployment.speculation import SpeculationSection
 from crossfeed.core.protocol.roles import Role
 
 VERSION = 1
+# A decode group's default token budget: over all its replicas, and the least with which each still prefills well.
+_DECODE_GROUP_STEP_TOKENS, _MIN_DECODE_STEP_TOKENS = 65_536, 2048
 
 
 class LimitsSection(Section):
@@ -70,6 +72,31 @@ class Deployment(Section):
 
     def section(self, role: Role) -> GroupLayout:
         return self.prefill if role == Role.PREFILL else self.decode
+
+    @property
+    def is_colocated(self) -> bool:
+        """Whether decode groups compute all prompts, now and under any autoscaling."""
+        policy, groups = self.autoscaling, self.prefill.groups
+        has_prefill = groups or (policy.acts and policy.bounds(Role.PREFILL, groups)[-1])
+        return self.router.remote_prefill == "never" or not has_prefill
+
+    def limits_for(self, role: Role) -> LimitsSection:
+        """`limits`, with the role's own in their place. A colocated group falls back on prefill's token budget."""
+        own, colocated = self.section(role), self.prefill.max_step_tokens if self.is_colocated else None
+        return self.limits.model_copy(
+            update={
+                "max_running": own.max_running or self.limits.max_running,
+                "max_step_tokens": own.max_step_tokens or colocated or self.limits.max_step_tokens,
+            }
+        )
+
+    def step_tokens(self, role: Role, default: int, replicas_in_step: int) -> int:
+        """A replica's token budget. A wide decode group's default is lower, as buffers hold every replica's tokens."""
+        if role is Role.DECODE and not self.is_colocated:
+            default = min(
+                default, max(_DECODE_GROUP_STEP_TOKENS // replicas_in_step, _MIN_DECODE_STEP_TOKENS)
+            )
+        return self.limits_for(role).max_step_tokens or default
 
     @field_validator("version")
     @classmethod

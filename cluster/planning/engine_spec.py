@@ -50,6 +50,9 @@ class EngineSpec(Protocol):
     @property
     def facts(self) -> ModelFacts: ...
 
+    @property
+    def has_experts(self) -> bool: ...
+
     def fetch(self) -> None:
         """Downloads the weights to this machine, and checks them against the config."""
 

@@ -33,7 +33,8 @@ _SUGGESTED_DEGREES = (2, 4, 8)  # of TP and of PP
 # Working memory (activations), in rows as wide as the hidden state.
 _ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
 _ROWS_PER_EXPERT = 1.5  # a routed expert's output, and its intermediate activation of about half the width
-_ROWS_PER_ALL_TO_ALL = 4  # sent, received, unpacked and summed
+_EXPERT_OUTPUTS_AT_ONCE = 2**29  # values: the fused MoE kernels take more in chunks
+_ROWS_PER_ALL_TO_ALL = 2  # received, and summed over the local experts
 _ROWS_PER_CP_GATHER = 3  # of the CP ranks' outputs: sent, received and reordered
 _SAMPLING_BYTES_PER_LOGIT = 48  # copies in float32, and a sort's indices
 
@@ -89,6 +90,8 @@ class RoleEstimate:
     pipeline_parallel: int
     context_parallel: int
     each_rank: RankMemory
+    max_running: int
+    max_step_tokens: int
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class MemoryEstimate:
     dtype: str
     kv_bytes_per_token: int
     max_context: int
-    max_running: int
+    max_running: int  # these two are the larger of the roles'
     max_step_tokens: int
     gpu: str | None
     gpu_usable_bytes: int | None
@@ -120,37 +123,40 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
     deployment = spec.deployment
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
-    limits = spec.scheduler_limits(CPU if deployment.device == "cpu" else CUDA)
-    sections: dict[str, GroupLayout] = {role.value: deployment.section(role) for role in Role}
+    platform = CPU if deployment.device == "cpu" else CUDA
+    limits = {role: spec.scheduler_limits(role, platform) for role in Role}
     roles = [
         RoleEstimate(
-            role,
+            role.value,
             section.groups,
             section.ranks,
             section.tensor_parallel,
             section.pipeline_parallel,
             section.context_parallel,
-            _GroupEstimator(spec, section).fullest_rank(limits, gpu),
+            _GroupEstimator(spec, section).fullest_rank(limits[role], gpu),
+            limits[role].max_running,
+            limits[role].max_step_tokens,
         )
-        for role, section in sections.items()
-        if section.groups
+        for role in Role
+        if (section := deployment.section(role)).groups
     ]
+    in_use = [limits[Role(role.role)] for role in roles] or [limits[Role.DECODE]]  # scaled to zero
     pools = [role.each_rank.kv_tokens for role in roles if role.each_rank.kv_tokens]
-    too_large = [sections[role.role] for role in roles if role.each_rank.problem]
-    whole = StateLayout(spec.checkpoint.whole_states(spec.dtype), limits.page_size)
+    too_large = [Role(role.role) for role in roles if role.each_rank.problem]
+    whole = spec.whole_state
     return MemoryEstimate(
         model=deployment.model,
         engine="native",
         dtype=spec.dtype,
         kv_bytes_per_token=whole.page_bytes // whole.page_size,
-        max_context=min([limits.max_context, *pools]),
-        max_running=limits.max_running,
-        max_step_tokens=limits.max_step_tokens,
+        max_context=min([spec.max_context, *pools]),
+        max_running=max(each.max_running for each in in_use),
+        max_step_tokens=max(each.max_step_tokens for each in in_use),
         gpu=gpu.name if gpu else None,
         gpu_usable_bytes=gpu.usable_bytes if gpu else None,
         roles=roles,
         fits=not too_large if gpu else None,
-        smallest_layout=_smallest_layout(spec, too_large[0], limits, gpu) if gpu and too_large else None,
+        smallest_layout=_smallest_layout(spec, too_large[0], gpu) if gpu and too_large else None,
     )
 
 
@@ -203,28 +209,36 @@ class _GroupEstimator:
         return expected_buffer_bytes(self._experts.all_to_all, dispatch, layout.ep_size, gpu)
 
     def _working_bytes(self, stage: LoadedModel, limits: SchedulerLimits) -> int:
-        """Estimates the largest step's activations. They grow with DP, as the torch all-to-all gathers all tokens."""
+        """Estimates the largest step's activations. They grow with DP, as a rank may receive all tokens."""
         config, layout = self._spec.checkpoint.config, self.layout
         rows = _ROWS_PER_TOKEN / layout.cp_size + _ROWS_PER_CP_GATHER * (layout.cp_size > 1)
+        step = limits.max_step_tokens * config.hidden_size
+        values = rows * step
         if isinstance(config, ExpertsConfig) and stage.idle_moe_forwards:
-            exchange = _ROWS_PER_ALL_TO_ALL * (layout.ep_size > 1)
-            rows += layout.dp_size * (_ROWS_PER_EXPERT * config.num_experts_per_tok + exchange)
-        forward = int(rows * limits.max_step_tokens * config.hidden_size * ITEM_BYTES[self._spec.dtype])
+            received = layout.dp_size * step
+            values += _ROWS_PER_EXPERT * min(received * config.num_experts_per_tok, _EXPERT_OUTPUTS_AT_ONCE)
+            values += _ROWS_PER_ALL_TO_ALL * received * (layout.ep_size > 1)
+        forward = int(values * ITEM_BYTES[self._spec.dtype])
         logits = stage.parallel.is_last * limits.max_decode_tokens * config.vocab_size
         return forward + logits * _SAMPLING_BYTES_PER_LOGIT
 
 
-def _smallest_layout(
-    spec: NativeEngineSpec, asked: GroupLayout, limits: SchedulerLimits, gpu: Gpu
-) -> SuggestedLayout | None:
+def _smallest_layout(spec: NativeEngineSpec, role: Role, gpu: Gpu) -> SuggestedLayout | None:
     """Returns the fewest ranks that fit. If no count does, it shortens steps, and after that raises TP and PP."""
+    asked = spec.deployment.section(role)
     for replica in _wider_replicas(asked.layout):
-        groups, step = _groups_whose_weights_fit(spec, asked, replica, gpu), limits.max_step_tokens
-        while groups and step >= min(limits.max_step_tokens, _MIN_SUGGESTED_STEP_TOKENS):
-            for group in groups:
-                if tokens := group.fullest_rank(replace(limits, max_step_tokens=step), gpu).kv_tokens:
-                    return SuggestedLayout(group.layout.ranks, replica.tp_size, replica.pp_size, step, tokens)
-            step //= 2
+        groups = _groups_whose_weights_fit(spec, asked, replica, gpu)
+        candidates = [(group, spec.scheduler_limits(role, CUDA, group.layout)) for group in groups]
+        while candidates:
+            for group, limits in candidates:
+                if tokens := group.fullest_rank(limits, gpu).kv_tokens:
+                    sizes = group.layout.ranks, replica.tp_size, replica.pp_size
+                    return SuggestedLayout(*sizes, limits.max_step_tokens, tokens)
+            candidates = [
+                (group, replace(limits, max_step_tokens=limits.max_step_tokens // 2))
+                for group, limits in candidates
+                if limits.max_step_tokens // 2 >= _MIN_SUGGESTED_STEP_TOKENS
+            ]
     return None
 
 

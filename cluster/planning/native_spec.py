@@ -1,5 +1,6 @@
 """The native engine's spec: its checkpoint, scheduler limits and KV cache size."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
 from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
+from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.protocol.roles import Capability, Role
 from crossfeed.core.scheduler.limits import SchedulerLimits
@@ -53,13 +55,17 @@ class NativeEngineSpec:
             draft=draft,
         )
 
+    @property
+    def has_experts(self) -> bool:
+        return self.checkpoint.has_experts
+
     def fetch(self) -> None:
         if self.draft:
             complete_draft(self.draft, self.deployment)
         complete_checkpoint(self.checkpoint, self.location, self.deployment.revision)
 
     def worker_settings(self, role: Role, kind: str) -> NativeSettings:
-        limits = self.scheduler_limits(PLATFORMS[kind])
+        limits = self.scheduler_limits(role, PLATFORMS[kind])
         timeout = self.deployment.failures.transfer_timeout
         return NativeSettings(
             self.location,
@@ -89,18 +95,22 @@ class NativeEngineSpec:
     def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int:
         """Returns each rank's number of KV pages. Raises SetupError if they are too few."""
         page_size, cap = self.whole_state.page_size, self.deployment.cache.max_tokens
-        page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing))
+        page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing.roles))
         context = self.deployment.limits.max_context
         pages = self._budget(sharing).pages_per_rank(free_when_loaded, page_bytes, page_size, context)
         return min(pages, cap // page_size) if cap else pages
 
-    def scheduler_limits(self, platform: Platform) -> SchedulerLimits:
-        limits, cache = self.deployment.limits, self.deployment.cache
+    def scheduler_limits(
+        self, role: Role, platform: Platform, layout: Layout | None = None
+    ) -> SchedulerLimits:
+        """The limits of a group that is built for `role`, with that role's layout or another."""
+        deployment, cache = self.deployment, self.deployment.cache
+        replicas = (layout or deployment.section(role).layout).dp_size if self.has_experts else 1
         return SchedulerLimits(
             page_size=self.whole_state.page_size,
             max_context=self.max_context,
-            max_running=limits.max_running or platform.default_max_running,
-            max_step_tokens=limits.max_step_tokens or platform.default_max_step_tokens,
+            max_running=deployment.limits_for(role).max_running or platform.default_max_running,
+            max_step_tokens=deployment.step_tokens(role, platform.default_max_step_tokens, replicas),
             prefix_caching=cache.prefix_caching,
             snapshot_interval=_SNAPSHOT_INTERVAL if self.whole_state.ring_bytes else None,
             speculation=self.checkpoint.speculation,
@@ -128,18 +138,22 @@ class NativeEngineSpec:
         return section.expert_options(self.deployment.experts)
 
     def _budget(self, sharing: Sharing) -> DeviceBudget:
-        limits, vocab_size = self.scheduler_limits(PLATFORMS[sharing.kind]), self.checkpoint.config.vocab_size
-        buffers = max(rank_buffers(limits, layout, vocab_size) for layout in self._state_layouts(sharing))
-        if not PLATFORMS[sharing.kind].asynchronous:
+        platform, vocab_size = PLATFORMS[sharing.kind], self.checkpoint.config.vocab_size
+        buffers = max(
+            rank_buffers(self.scheduler_limits(role, platform), layout, vocab_size)
+            for role in set(sharing.roles)
+            for layout in self._state_layouts([role])
+        )
+        if not platform.asynchronous:
             buffers = buffers._replace(cpu_offload=self.deployment.cache.host_memory)
         fraction = self.deployment.limits.memory_fraction
         return DeviceBudget(sharing.device, sharing.free_bytes, fraction, sharing.weight_bytes, buffers)
 
-    def _state_layouts(self, sharing: Sharing) -> list[StateLayout]:
-        """Returns the state layouts of the ranks that may be on the device."""
+    def _state_layouts(self, roles: Iterable[Role]) -> list[StateLayout]:
+        """Returns the state layouts of those roles' ranks."""
         return [
             StateLayout(stage.states, self.whole_state.page_size)
-            for role in set(sharing.roles)
+            for role in set(roles)
             for stage in self.stages(role)
         ]
 

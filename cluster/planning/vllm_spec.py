@@ -24,6 +24,7 @@ _UNBOUNDED = 2**31 - 1
 class VllmEngineSpec:
     deployment: Deployment
     facts: ModelFacts
+    has_experts: bool
 
     def fetch(self, recheck: bool = False) -> None:
         if not recheck:  # `download` may run where nothing is served
@@ -34,7 +35,7 @@ class VllmEngineSpec:
 
     def worker_settings(self, role: Role, kind: str) -> VllmWorkerFactory:
         deployment, group = self.deployment, self.deployment.section(role)
-        limits, cache = deployment.limits, deployment.cache
+        limits, cache = deployment.limits_for(role), deployment.cache
         ours = {
             "dtype": self.facts.dtype,
             "max_model_len": limits.max_context or _AUTO_FIT,
@@ -107,7 +108,7 @@ def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
         max_context=deployment.limits.max_context or _UNBOUNDED,  # the ranks report what vLLM derives
         capabilities=_capabilities(deployment),
     )
-    spec = VllmEngineSpec(deployment, facts)
+    spec = VllmEngineSpec(deployment, facts, any("expert" in key and config[key] for key in config))
     for role in Role:
         spec.worker_settings(role, "cpu" if deployment.device == "cpu" else "cuda")
     return spec

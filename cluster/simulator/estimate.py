@@ -20,6 +20,7 @@ from crossfeed.cluster.simulator.hardware import (
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.state_layout import ITEM_BYTES, StateLayout
 from crossfeed.core.layout import Layout
+from crossfeed.core.protocol.roles import Role
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.platform import CUDA
 
@@ -57,9 +58,9 @@ class Estimated:
         )
         self._deployment = deployment.model_copy(update={"device": "auto", "engine": "native"})
         self._gpu, self._profiles = gpu, dict[Layout, LayoutProfile]()
-        spec = resolve_spec(self._deployment)
+        self._spec = spec = resolve_spec(self._deployment)
         self._checkpoint, self._dtype = spec.checkpoint, spec.dtype
-        self._page_size = spec.scheduler_limits(CUDA).page_size
+        self._page_size = spec.whole_state.page_size
         state = StateLayout(self._checkpoint.whole_states(self._dtype), self._page_size)
         self.kv_bytes_per_token = state.page_bytes / state.page_size
         self._has_rings, self._states = state.ring_bytes > 0, len(state.states)
@@ -80,8 +81,8 @@ class Estimated:
                 raise SetupError(f"a group of {describe(layout)} does not fit: {rank.problem}")
             pages = rank.kv_tokens // self._page_size
             size = ReplicaSize(
-                memory.max_running, memory.max_step_tokens, memory.max_context, self._page_size, pages
-            )
+                memory.max_running, CUDA.default_max_step_tokens, memory.max_context, self._page_size, pages
+            )  # a simulated group gets its role's limits
             costs = self._costs(layout, rank.weight_bytes, (rank.kv_bytes or 0) / rank.kv_tokens)
             self._profiles[layout] = LayoutProfile.of(layout, size, costs, steps_together=self._routed > 0)
         return self._profiles[layout]
@@ -106,8 +107,13 @@ class Estimated:
         return notes
 
     def _estimate_memory(self, layout: Layout) -> MemoryEstimate:
-        section = GroupLayout.of(layout)
-        alone = self._deployment.model_copy(update={"prefill": GroupLayout(groups=0), "decode": section})
+        """Sizes a layout as a decode group if that is decode's layout alone, and otherwise for prompts too."""
+        deployment = self._deployment
+        only_decodes = layout == deployment.decode.layout != deployment.prefill.layout
+        role = Role.DECODE if only_decodes or deployment.is_colocated else Role.PREFILL
+        limits = self._spec.scheduler_limits(role, CUDA, layout)
+        section = GroupLayout(max_step_tokens=limits.max_step_tokens).with_layout(layout)
+        alone = deployment.model_copy(update={"prefill": GroupLayout(groups=0), "decode": section})
         return estimate_memory(resolve_spec(alone), self._gpu)
 
     def _costs(self, layout: Layout, stage_bytes: int, stage_kv_bytes_per_token: float) -> StepModel:

@@ -119,7 +119,18 @@ class SimulatedGroups:
 
     def _start(self, role: Role, ready_at: float) -> None:
         name, layout = f"group-{next(self._numbers)}", getattr(self._deployment, role).layout
-        self.all[name] = SimulatedGroup(name, role, self._hardware.profile(layout), ready_at)
+        self.all[name] = SimulatedGroup(
+            name, role, self._limited(self._hardware.profile(layout), role), ready_at
+        )
+
+    def _limited(self, profile: LayoutProfile, role: Role) -> LayoutProfile:
+        """Applies the role's own limits."""
+        deployment, replicas = self._deployment, profile.layout.dp_size if profile.steps_together else 1
+        limits = {
+            "max_running": deployment.limits_for(role).max_running or profile.max_running,
+            "max_step_tokens": deployment.step_tokens(role, profile.max_step_tokens, replicas),
+        }
+        return profile.model_copy(update=limits)
 
     def _load(self, group: SimulatedGroup) -> None:
         profile, hardware = group.profile, self._hardware

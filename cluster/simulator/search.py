@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
-from crossfeed.cluster.deployment import Deployment, GroupLayout
+from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.simulator.hardware import Hardware
 from crossfeed.cluster.simulator.simulation import Outcome, Simulation, layouts_in_use
 from crossfeed.cluster.traces.trace import Trace
@@ -141,7 +141,11 @@ class Search:
             routing = "never" if not prefill.groups else "auto" if asked == "never" else asked
             router = fixed.router.model_copy(update={"remote_prefill": routing})
             fixed = fixed.model_copy(
-                update={"prefill": _section(prefill), "decode": _section(decode), "router": router}
+                update={
+                    "prefill": fixed.prefill.with_layout(prefill.layout, prefill.groups),
+                    "decode": fixed.decode.with_layout(decode.layout, decode.groups),
+                    "router": router,
+                }
             )
             max_misses = ALLOWED_MISSES * len(self._trace.requests)
             outcome = self._runs[prefill, decode] = Simulation(fixed, self._trace, self._hardware).run(
@@ -168,10 +172,6 @@ def flags(deployment: Deployment) -> str:
                 section.groups and getattr(section, key) > 1
             )
     return " ".join(words)
-
-
-def _section(pool: Pool) -> GroupLayout:
-    return GroupLayout.of(pool.layout, pool.groups)
 
 
 def _neighbours(pair: _Pair, change: int) -> list[_Pair]:

@@ -11,10 +11,10 @@ from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import ModelFacts, digest
 from crossfeed.core.protocol.roles import Role
 
-# Changing these restarts no worker. The roles' sections, the model and the device are compared apart.
+# Changing these restarts no worker. The roles' sections and limits, the model and the device are compared apart.
 _NON_WORKER_KEYS = {
     *("version", "served_names", "router", "autoscaling", "rollout", "placement", "failures"),
-    *("prefill", "decode", "model", "revision", "dtype", "device"),
+    *("prefill", "decode", "model", "revision", "dtype", "device", "limits"),
 }
 
 
@@ -36,10 +36,15 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
         shared = self.deployment.model_dump(mode="json", exclude=_NON_WORKER_KEYS)
         timeout = self.deployment.failures.transfer_timeout
         fixed = [self.model_id, self.draft_revision, self.kind, timeout, shared]
-        return {
-            role: digest([fixed, self.deployment.section(role).model_dump(mode="json", exclude={"groups"})])
-            for role in Role
-        }
+
+        def own(role: Role) -> list[object]:
+            limits = self.deployment.limits_for(role).model_dump(mode="json")
+            return [
+                limits,
+                self.deployment.section(role).model_dump(mode="json", exclude={"groups", *limits}),
+            ]
+
+        return {role: digest([fixed, own(role)]) for role in Role}
 
     @property
     def pinned(self) -> Deployment:

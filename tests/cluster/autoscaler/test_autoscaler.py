@@ -7,7 +7,7 @@ import pytest
 
 from crossfeed.cluster.autoscaler import Autoscaler, ReplicaSize, ScalableGroup
 from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
-from crossfeed.cluster.autoscaler.estimator import _target_miss_rates
+from crossfeed.cluster.autoscaler.estimator import NeedEstimator, _target_miss_rates
 from crossfeed.cluster.autoscaler.members import RoleNeed
 from crossfeed.cluster.autoscaler.resize import ResizePlan, ScalingHistory
 from crossfeed.core.errors import SetupError
@@ -271,3 +271,14 @@ def test_the_fit_recovers_costs_from_noisy_steps():
         fit.add(0, [StepCost(seconds, prompt, decodes, context, pairs)])
     for shape in [(0, 0, 1, 500), (0, 0, 200, 400_000), (100, 5000, 0, 0), (16000, 2e8, 8, 8000)]:
         assert fit.model().seconds(*shape) == pytest.approx(truth.seconds(*shape), rel=0.07)
+
+
+def test_a_switched_group_counts_with_the_token_budget_that_it_was_built_with():
+    def group(role, step_tokens):
+        return ScalableGroup("", role, GroupState.READY, Layout(), ReplicaSize(8, step_tokens, 99, 4, 99))
+
+    estimator, built = NeedEstimator(), [group(Role.PREFILL, 8192), group(Role.DECODE, 2048)]
+    estimator.observe_sizes(built)
+    assert [estimator.size(role, Layout()).max_step_tokens for role in Role] == [8192, 2048]
+    estimator.observe_sizes([group(Role.PREFILL, 2048), *built])
+    assert estimator.size(Role.PREFILL, Layout()).max_step_tokens == 2048

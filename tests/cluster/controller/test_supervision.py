@@ -141,7 +141,20 @@ def test_the_persisted_state_keeps_its_keys():
     state = PersistedState.model_validate(stored)
     (group,) = state.groups
     assert (group.engine_info.page_size, group.ranks[0].info.host) == (8, "host")
+    stored["groups"][0]["started"].append("")  # a tuple gains its later fields' defaults
     assert restricted_to(stored, state.model_dump(mode="json", by_alias=True)) == stored
+
+
+def test_a_roles_limits_replace_only_its_own_groups():
+    def replaced(old, new):
+        return [role for role in Role if release(**old).builds[role] != release(**new).builds[role]]
+
+    assert replaced({}, {"prefill": {"max_step_tokens": 9}}) == [Role.PREFILL]
+    assert replaced({}, {"limits": {"max_running": 9}}) == list(Role)
+    assert replaced({}, {"prefill": {"groups": 0}}) == []
+    assert replaced({"prefill": {"groups": 0}}, {"prefill": {"groups": 0, "max_step_tokens": 9}}) == list(
+        Role
+    )
 
 
 def test_older_weights_are_kept_for_their_streams_but_not_for_good():

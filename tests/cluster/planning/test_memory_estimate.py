@@ -167,19 +167,52 @@ def test_the_kv_cache_bounds_the_context_and_max_tokens_bounds_the_kv_cache(chec
     assert [role["each_rank"]["kv_tokens"] for role in result["roles"]] == [992, 992]
 
 
-@pytest.mark.parametrize(("gpu", "step_tokens_suffice"), [("h200", True), ("h100", False)])
-def test_the_suggested_layout_fits_and_a_smaller_one_does_not(check, gpu, step_tokens_suffice):
-    code, result, err = check("deepseek-v3", f"--gpu={gpu}", *decode_only(4))
+@pytest.mark.parametrize(
+    ("gpu", "asked_tokens", "step_tokens_suffice"), [("h200", 8192, True), ("h100", 32768, False)]
+)
+def test_the_suggested_layout_fits_and_a_smaller_one_does_not(check, gpu, asked_tokens, step_tokens_suffice):
+    asked = f"--gpu={gpu}", f"--set=limits.max_step_tokens={asked_tokens}"
+    code, result, err = check("deepseek-v3", *asked, *decode_only(4))
     ranks, tensor, pipeline, step_tokens, kv_tokens = result["smallest_layout"].values()
     assert (tensor, pipeline) == (1, 1)
-    assert (code, result["fits"], step_tokens == 8192) == (1, False, step_tokens_suffice)
+    assert (code, result["fits"], step_tokens == asked_tokens) == (1, False, step_tokens_suffice)
     assert "decode does not fit" in err and "the weights need" in err and f"has {ranks} rank(s)" in err
-    assert ("limits.max_step_tokens" in err) != step_tokens_suffice
+    assert ("decode.max_step_tokens" in err) != step_tokens_suffice
 
-    settings = (f"--gpu={gpu}", f"--set=limits.max_step_tokens={step_tokens}")
+    settings = (*asked, f"--set=decode.max_step_tokens={step_tokens}")
     code, result, _ = check("deepseek-v3", *settings, *decode_only(ranks))
     assert (code, result["roles"][0]["each_rank"]["kv_tokens"]) == (0, kv_tokens)
     assert check("deepseek-v3", *settings, *decode_only(ranks // 2))[0] == 1
+
+
+@pytest.mark.parametrize("ranks", [64, 128])
+def test_a_wide_decode_group_keeps_most_of_its_memory_for_kv(check, ranks):
+    code, result, _ = check("deepseek-v3", "--gpu=h200", "--prefill=1x32", f"--decode=1x{ranks}")
+    prefill, decode = result["roles"]
+    assert (code, prefill["max_step_tokens"], decode["max_step_tokens"]) == (0, 8192, 2048)
+    assert decode["each_rank"]["kv_bytes"] >= 75 * GIB
+
+
+@pytest.mark.parametrize(
+    ("keys", "prefill", "decode"),
+    [
+        ({}, (256, 8192), (256, 4096)),
+        ({"limits": {"max_running": 9, "max_step_tokens": 99}}, (9, 99), (9, 99)),
+        (
+            {"limits": {"max_running": 9}, "prefill": {"max_running": 3, "max_step_tokens": 33}},
+            (3, 33),
+            (9, 4096),
+        ),
+        ({"limits": {"max_step_tokens": 99}, "decode": {"max_step_tokens": 33}}, (256, 99), (256, 33)),
+        ({"prefill": {"groups": 0}}, (256, 8192), (256, 8192)),
+        ({"prefill": {"max_step_tokens": 33}, "router": {"remote_prefill": "never"}}, (256, 33), (256, 33)),
+    ],
+)
+def test_each_role_has_its_own_limits_and_a_colocated_group_prefills(folder, keys, prefill, decode):
+    keys = keys | {"decode": {"ranks": 16, **keys.get("decode", {})}}
+    spec = resolve_spec(Deployment(model=str(folder("granite-1b")), **keys))
+    limits = [spec.worker_settings(role, "cuda").limits for role in (Role.PREFILL, Role.DECODE)]
+    assert [(each.max_running, each.max_step_tokens) for each in limits] == [prefill, decode]
 
 
 def test_tp_and_pp_divide_the_weights_and_the_cache(check, cli, folder):
@@ -219,7 +252,7 @@ def test_when_no_layout_fits_it_says_so(cli, folder):
 
 def test_buffers_are_what_a_rank_allocates(folder):
     spec = resolve_spec(Deployment(model=str(folder("deepseek_v4")), limits={"max_running": 5}))
-    limits, model = spec.scheduler_limits(CPU), spec.checkpoint.outline("float32", Layout())
+    limits, model = spec.scheduler_limits(Role.DECODE, CPU), spec.checkpoint.outline("float32", Layout())
     pool = StatePool(StateLayout(model.states, limits.page_size), 0, CPU.device, limits.rings)
     runner = DriverRunner(model, pool, limits, CPU)
     sampler = sum(held.nbytes for held in vars(runner._sampler).values() if isinstance(held, torch.Tensor))
