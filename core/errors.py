@@ -21,15 +21,40 @@ class ErrorCode(StrEnum):
     INTERNAL = "INTERNAL"
 
 
+_CLIENT_ERRORS = (
+    ErrorCode.INVALID_ARGUMENT,
+    ErrorCode.NOT_FOUND,
+    ErrorCode.FAILED_PRECONDITION,
+    ErrorCode.UNAUTHENTICATED,
+    ErrorCode.PERMISSION_DENIED,
+)
+
+
 class RequestError(Exception):
     """One request cannot be served. Other requests are not affected."""
 
     def __init__(
-        self, message: str, code: ErrorCode = ErrorCode.INVALID_ARGUMENT, retry_seconds: float | None = None
+        self,
+        message: str,
+        code: ErrorCode = ErrorCode.INVALID_ARGUMENT,
+        retry_seconds: float | None = None,
+        param: str | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
         self.retry_seconds = retry_seconds  # after which the same request is likely to be taken
+        self.param = param  # the field at fault. Unlike the message, it is logged
+
+    @property
+    def is_client_error(self) -> bool:
+        return self.code in _CLIENT_ERRORS
+
+
+class ContextLengthError(RequestError):
+    """A request does not fit the context. Clients such as LiteLLM recognize the opening words, which are OpenAI's."""
+
+    def __init__(self, max_context: int, detail: str) -> None:
+        super().__init__(f"This model's maximum context length is {max_context} tokens, but {detail}")
 
 
 class ModelReplaced(RequestError):

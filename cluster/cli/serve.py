@@ -30,6 +30,12 @@ _TlsCert = Annotated[Path | None, Option(help="Serve both ports over TLS, with t
 _TlsKey = Annotated[Path | None, Option(help="The certificate's private key.")]
 _TlsClientCa = Annotated[Path | None, Option(help="Require client certificates from this CA.")]
 _NoAuth = Annotated[bool, Option("--allow-unauthenticated", help="Listen beyond loopback without keys.")]
+_Origins = Annotated[
+    list[str] | None, Option(metavar="ORIGIN", help="Let web pages at this origin call the API. Repeatable.")
+]
+_ShareCache = Annotated[
+    bool, Option("--share-prefix-cache", help="Let API keys hit each other's cached prefixes.")
+]
 _DrainTime = Annotated[
     str, Option(metavar="DURATION", help="After SIGTERM, how long open streams may go on.")
 ]
@@ -66,6 +72,8 @@ def serve(
     tls_key: _TlsKey = None,
     tls_client_ca: _TlsClientCa = None,
     allow_unauthenticated: _NoAuth = False,
+    allow_origin: _Origins = None,
+    share_prefix_cache: _ShareCache = False,
     drain_time: _DrainTime = "30s",
     record_trace: _RecordTrace = None,
     log_format: _LogFormat = LogFormat.TEXT,
@@ -126,6 +134,8 @@ def router(
     tls_key: _TlsKey = None,
     tls_client_ca: _TlsClientCa = None,
     allow_unauthenticated: _NoAuth = False,
+    allow_origin: _Origins = None,
+    share_prefix_cache: _ShareCache = False,
     drain_time: _DrainTime = "30s",
     record_trace: _RecordTrace = None,
     log_format: _LogFormat = LogFormat.TEXT,
@@ -161,6 +171,7 @@ def _router_settings(flags: dict[str, Any]) -> "RouterSettings":
     from crossfeed.cluster.router.api.settings import ApiServerSettings
     from crossfeed.cluster.router.settings import RouterSettings
 
+    flags = flags | {"allow_origin": flags["allow_origin"] or ()}
     door = ApiServerSettings(**{name: flags[name] for name in ApiServerSettings.model_fields})
     if door.port == door.http_port != 0:
         raise SetupError(f"--port and --http-port are both {door.port}")

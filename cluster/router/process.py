@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import sys
 from collections.abc import Awaitable, Callable
 
+from crossfeed.cluster.router.api.connections import raise_file_limit
 from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.dispatch.controller_client import ControllerClient
@@ -17,6 +19,13 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _YOUNG_OBJECTS = 10_000
+_GIL_SECONDS = 0.0005  # the loop waits this long for a working thread, after each of its system calls
+
+
+def prepare_process() -> None:
+    """Sets the process's limits. Call it before the servers start."""
+    raise_file_limit()
+    sys.setswitchinterval(_GIL_SECONDS)
 
 
 def tune_gc() -> None:
@@ -32,6 +41,7 @@ async def route(
     wait_until_settled: bool = False,
 ) -> None:
     """Runs a router until a stop signal. `find_controller` is called once the ports are open."""
+    prepare_process()
     recorder = TraceRecorder(settings.trace_file) if settings.trace_file else None
     signals, dispatcher = StopSignals(), Dispatcher(recorder=recorder)
     controller_client = ControllerClient(dispatcher)

@@ -7,6 +7,9 @@ from crossfeed.core.errors import RequestError
 
 REQUEST_BYTES = 32 * 2**20  # a million tokens fit, as text or as ids, in protobuf or in JSON
 JSON_VALUES = 2**21  # parsing holds the GIL, for a time that grows with the values more than with the bytes
+ITEMS = 2**18  # JSON's strings, keys, lists and objects, or protobuf's fields, which cost more than numbers
+TOKEN_IDS = 2**22  # in a gRPC request, resumed choices included
+ANSWER_BYTES = 16 * 2**20
 CHOICES = 128  # prompts times n
 MESSAGES = 4096
 TOOL_CALLS = 4096  # in all messages
@@ -20,24 +23,49 @@ JSON_DEPTH = 64
 GRAMMAR_BYTES = 2**20
 GRAMMAR_CPU_SECONDS = 2.0
 
+_SCAN_CHARACTERS = 2**18
+
+
+def prompt_characters(context: int) -> int:
+    """Bounds the tokenizer's work, which a count of tokens does not: one token can be a long run of spaces."""
+    return max(8 * context, 2**21)
+
 
 def check_count(what: str, count: int, limit: int) -> None:
     if count > limit:
         raise RequestError(f"{what}: {count} exceed the limit of {limit}")
 
 
-def check_json_values(what: str, text: str | bytes) -> None:
-    """Bounds the number of JSON values without parsing, so commas and brackets inside strings count too."""
-    marks = sum(map(text.count, ",[{")) if isinstance(text, str) else sum(map(text.count, b",[{"))
-    check_count(f"commas and brackets in {what}", marks, JSON_VALUES)
+def load_json(what: str, text: str) -> Any:
+    """Counts the values in JSON, and only then parses it. Raises RequestError, ValueError or RecursionError."""
+    if len(text) <= _SCAN_CHARACTERS:
+        return json.loads(text)
+    _check_json_values(what, text)
+    # The parser keeps the GIL, except while it calls Python functions.
+    return json.loads(text, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
+
+
+def _check_json_values(what: str, text: str) -> None:
+    values = items = quotes = start = 0
+    while start < len(text):
+        piece = text[start : start + _SCAN_CHARACTERS].replace("\\\\", "")
+        start += _SCAN_CHARACTERS + piece.endswith("\\")  # past the character that it escapes
+        parts = piece.replace('\\"', "").split('"')
+        outside_strings = "".join(parts[quotes % 2 :: 2])
+        containers = outside_strings.count("[") + outside_strings.count("{")
+        quotes, items = quotes + len(parts) - 1, items + containers
+        values += containers + outside_strings.count(",")
+        if items + quotes // 2 > ITEMS:
+            raise RequestError(f"{what} has more strings, keys, lists and objects than the limit of {ITEMS}")
+        if values > JSON_VALUES:
+            raise RequestError(f"{what} has more values than the limit of {JSON_VALUES}")
 
 
 def parse_object(what: str, text: str, max_bytes: int = REQUEST_BYTES) -> dict[str, Any]:
     """Parses a JSON object that is shallow enough to recurse over, and can be serialized again."""
     check_count(f"bytes in {what}", len(text.encode()), max_bytes)
-    check_json_values(what, text)
     try:
-        parsed = json.loads(text)
+        parsed = load_json(what, text)
         _check_depth(what, parsed)
         json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:

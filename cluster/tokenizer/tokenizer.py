@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
+from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.chat.conversation import Conversation
 from crossfeed.cluster.tokenizer.chat.format import (
     ChatFormat,
@@ -17,7 +18,7 @@ from crossfeed.cluster.tokenizer.chat.format import (
     with_tool_template,
 )
 from crossfeed.cluster.tokenizer.chat.template import ChatTemplate
-from crossfeed.core.errors import RequestError, SetupError
+from crossfeed.core.errors import ContextLengthError, RequestError, SetupError
 from crossfeed.core.files import read_json, read_text
 from crossfeed.core.tokenizer_files import drop_added_tokens_beyond, named_special_tokens
 
@@ -125,10 +126,12 @@ class Tokenizer:
 
     def _refuse_if_far_too_long(self, text: str, context: int) -> None:
         """Checks prefixes of doubling length: tokenizing megabytes takes seconds, and a gigabyte."""
+        if len(text) > (limit := limits.prompt_characters(context)):
+            raise ContextLengthError(context, f"the prompt has more characters than the limit of {limit}")
         characters = max(_LONG_TOKEN * context, _QUICK_CHARACTERS)
         while characters < len(text):
             if len(self._encode(text[:characters], add_special_tokens=False)) > context + _LONG_TOKEN:
-                raise RequestError(f"the prompt has more tokens than the context of {context}")
+                raise ContextLengthError(context, "the prompt has more tokens than that")
             characters *= 2
 
     def _encode_continuation(self, text: str) -> list[int]:

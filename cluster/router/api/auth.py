@@ -1,17 +1,24 @@
-"""Authentication by API key and admin key."""
+"""Authentication by API key, admin key and client certificate."""
 
+import asyncio
 import hashlib
 import hmac
 import logging
 import time
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
+from typing import NoReturn
 
 from crossfeed.cluster.router.api.settings import ApiServerSettings
+from crossfeed.cluster.router.frontend.parent_request import Caller
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
 from crossfeed.core.files import read_keys
+from crossfeed.core.protocol.channels import is_loopback
 
-_REREAD_SECONDS = 1.0
+_REREAD_SECONDS = 0.5
+_SETTLE_SECONDS = 1.0  # a file that changed more recently may be half written
+_GRACE_SECONDS = 5.0  # for the last good keys, so that deleting the file still revokes them
 
 _log = logging.getLogger(__name__)
 
@@ -28,24 +35,40 @@ class Authenticator:
         """Raises SetupError."""
         self._api = settings.api_key_file and _KeyFile(settings.api_key_file, "--api-key-file")
         self._admin = settings.admin_key_file and _KeyFile(settings.admin_key_file, "--admin-key-file")
-        self._authenticates = settings.authenticates
-        if self._api and self._admin and set(self._api.digests) & set(self._admin.digests):
+        self._anyone_administers = is_loopback(settings.host) and not (settings.authenticates or self._admin)
+        self._shares_cache = settings.share_prefix_cache
+        if self._api and self._admin and self._api.seen_at.keys() & self._admin.seen_at.keys():
             raise SetupError(
                 "a key is in both --api-key-file and --admin-key-file; the two kinds must differ"
             )
 
-    def check(self, permission: Permission, authorization: str) -> None:
-        """Raises RequestError unless the Authorization header's value gives the permission."""
-        if permission is Permission.NONE or (self._api is None and permission is not Permission.ADMINISTER):
-            return
-        if permission is Permission.ADMINISTER and self._admin is None and not self._authenticates:
-            return
+    async def watch(self) -> NoReturn:
+        """Rereads the key files for ever, so that keys change without a restart."""
+        while True:
+            await asyncio.sleep(_REREAD_SECONDS)
+            for keys in (self._api, self._admin):
+                if isinstance(keys, _KeyFile):
+                    await asyncio.to_thread(keys.refresh)
+
+    def authenticate(self, permission: Permission, authorization: str, certificate: bytes = b"") -> Caller:
+        """Identifies the caller, or raises RequestError unless the Authorization header gives the permission."""
         scheme, _, key = authorization.partition(" ")
         digest = _digest(key.strip() if scheme.lower() == "bearer" else "")
+        if self._needs_key(permission):
+            self._check_key(permission, digest, bool(authorization))
+        identity = digest if self._api else certificate and hashlib.sha256(certificate).digest()
+        return Caller(identity, self._shares_cache)
+
+    def _needs_key(self, permission: Permission) -> bool:
+        if permission is Permission.ADMINISTER:
+            return not self._anyone_administers
+        return permission is not Permission.NONE and self._api is not None
+
+    def _check_key(self, permission: Permission, digest: bytes, is_given: bool) -> None:
         is_api, is_admin = (bool(keys and keys.has(digest)) for keys in (self._api, self._admin))
         if not (is_api or is_admin) and (self._api or self._admin):
             problem = (
-                "the key is not valid" if authorization else "a key is needed, as 'Authorization: Bearer KEY'"
+                "the key is not valid" if is_given else "a key is needed, as 'Authorization: Bearer KEY'"
             )
             raise RequestError(problem, ErrorCode.UNAUTHENTICATED)
         if permission is Permission.INFER and not is_api:
@@ -58,31 +81,36 @@ class Authenticator:
 
 
 class _KeyFile:
-    """A file with one key on each line. It is read again as it is used, so keys can be changed without a restart."""
+    """A file with one key on each line. A key outlasts a bad or half-written file by a grace period."""
 
     def __init__(self, path: Path, flag: str) -> None:
         self._path, self._flag = path, flag
-        self.digests = self._read()
-        self._read_at = time.monotonic()
+        self.seen_at = self._read()  # by digest
+        self._listed = set(self.seen_at)  # by the last read
 
     def has(self, digest: bytes) -> bool:
         """Looks a key up. The time depends neither on which key matches, nor on how much of one does."""
-        if time.monotonic() - self._read_at > _REREAD_SECONDS:
-            self._refresh()
-        return sum(hmac.compare_digest(digest, known) for known in self.digests) > 0
+        since, listed = time.monotonic() - _GRACE_SECONDS, self._listed
+        valid = (known for known, seen_at in self.seen_at.items() if known in listed or seen_at > since)
+        return sum(hmac.compare_digest(digest, known) for known in valid) > 0
 
-    def _refresh(self) -> None:
-        self._read_at = time.monotonic()
+    def refresh(self) -> None:
         try:
-            self.digests = self._read()
+            found = self._read()
         except SetupError as error:
-            if self.digests:
-                _log.error("%s; until that changes, none of its keys is accepted", error)
-            self.digests = []
+            if self._listed:
+                _log.error("%s; if that lasts %g s, none of its keys is accepted", error, _GRACE_SECONDS)
+            self._listed = set()
+            return
+        is_settled = False
+        with suppress(OSError):
+            is_settled = abs(time.time() - self._path.stat().st_mtime) >= _SETTLE_SECONDS
+        self.seen_at, self._listed = found if is_settled else self.seen_at | found, set(found)
 
-    def _read(self) -> list[bytes]:
+    def _read(self) -> dict[bytes, float]:
+        began = time.monotonic()
         try:
-            return [_digest(key) for key in read_keys(self._path)]
+            return dict.fromkeys(map(_digest, read_keys(self._path)), began)
         except SetupError as error:
             raise SetupError(f"{self._flag}: {error}") from None
 

@@ -7,6 +7,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from crossfeed.cluster.router.api import connections, event_stream
 from crossfeed.cluster.router.api.grpc_interceptor import RequestInterceptor
 from crossfeed.cluster.router.api.grpc_services import InferenceServicer
 from crossfeed.cluster.router.api.server_state import ServerState
@@ -27,6 +28,10 @@ _OPTIONS = (
     # The SDK pings, to notice a frozen router.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # Our pings keep a waiting stream open through proxies. A client that is slow to answer keeps its stream.
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_timeout_ms", 600_000),
+    ("grpc.http2.ping_timeout_ms", 600_000),
 )
 
 _SERVICES = ("crossfeed.v1.InferenceService", "crossfeed.v1.AdminService")
@@ -74,7 +79,14 @@ async def start_grpc(
 ) -> tuple[grpc.aio.Server, int]:
     """Returns the running server and its port."""
     check_port(settings.host, settings.port, "--port")
-    server = grpc.aio.server(options=_OPTIONS, interceptors=[RequestInterceptor(state)])
+    options = (
+        *_OPTIONS,
+        ("grpc.max_allowed_incoming_connections", connections.file_limit() // 2),
+        ("grpc.max_connection_idle_ms", int(1000 * connections.IDLE_SECONDS)),
+        ("grpc.server_handshake_timeout_ms", int(1000 * connections.HANDSHAKE_SECONDS)),
+        ("grpc.keepalive_time_ms", int(1000 * event_stream.KEEP_ALIVE_SECONDS)),
+    )
+    server = grpc.aio.server(options=options, interceptors=[RequestInterceptor(state)])
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(state), server)  # type: ignore[arg-type]
     admin_pb2_grpc.add_AdminServiceServicer_to_server(admin, server)
     health_pb2_grpc.add_HealthServicer_to_server(_HealthService(state), server)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 
 from crossfeed.cluster.router.api.grpc_interceptor import PARENT
+from crossfeed.cluster.router.api.grpc_messages import write_large
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.backend import Backend
 from crossfeed.cluster.router.frontend.input_processor import PromptInput
@@ -78,7 +79,9 @@ class InferenceServicer:
                 if chunk.logprobs:
                     response.delta.logprobs.extend(await _logprobs(parent, chunk.token_ids, chunk.logprobs))
                 try:
-                    await context.write(response)
+                    await (
+                        write_large(context, response) if chunk.prompt_logprobs else context.write(response)
+                    )
                 except grpc.aio.InternalError:
                     raise ConnectionResetError from None
 

@@ -1,69 +1,22 @@
-"""What every HTTP request passes through: its key is checked, and its error becomes an OpenAI error response."""
+"""What every HTTP request passes through: access checks, budgets, and the logging and counting of refusals."""
 
-import math
+from contextlib import suppress
 from http import HTTPStatus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from crossfeed.cluster.router.api.auth import Permission
-from crossfeed.cluster.router.api.request_tracker import retry_milliseconds, to_request_error
+from crossfeed.cluster.router.api.http_body import write_deadline
+from crossfeed.cluster.router.api.http_errors import HttpError, error_response
+from crossfeed.cluster.router.api.request_tracker import to_request_error
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import ErrorCode, RequestError
 
-
-class HttpError(RequestError):
-    """An error whose HTTP status has no gRPC code."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(
-            message, ErrorCode.NOT_FOUND if status == HTTPStatus.NOT_FOUND else ErrorCode.INVALID_ARGUMENT
-        )
-        self.status = HTTPStatus(status)
-
-
-def error_body(failure: RequestError) -> dict[str, object]:
-    status = _status(failure)
-    kind = _TYPES.get(
-        status, "server_error" if status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
-    )
-    message = str(failure)[:_MAX_ERROR_CHARACTERS]
-    return {"error": {"message": message, "type": kind, "param": None, "code": failure.code.lower()}}
-
-
-def error_response(failure: RequestError) -> web.Response:
-    headers = {"WWW-Authenticate": "Bearer"} if failure.code is ErrorCode.UNAUTHENTICATED else {}
-    if (milliseconds := retry_milliseconds(failure)) is not None:
-        headers |= {"Retry-After": str(math.ceil(milliseconds / 1000)), "retry-after-ms": str(milliseconds)}
-    return web.json_response(error_body(failure), status=_status(failure), headers=headers)
-
-
-def _status(failure: RequestError) -> HTTPStatus:
-    return failure.status if isinstance(failure, HttpError) else _STATUSES[failure.code]
-
-
 # For kubelets and Prometheus, which have neither a key nor a certificate.
 _PROBES = ("/healthz", "/readyz", "/metrics")
 _PARENT = web.RequestKey("parent_request", ParentRequest)
-
-_STATUSES = {
-    ErrorCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
-    ErrorCode.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
-    ErrorCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
-    ErrorCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
-    ErrorCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
-    ErrorCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
-    ErrorCode.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
-    ErrorCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
-    ErrorCode.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
-}
-_TYPES = {
-    HTTPStatus.UNAUTHORIZED: "authentication_error",
-    HTTPStatus.FORBIDDEN: "permission_error",
-    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
-}
-_MAX_ERROR_CHARACTERS = 2048
 
 
 def parent_of(request: web.Request) -> ParentRequest:
@@ -71,41 +24,69 @@ def parent_of(request: web.Request) -> ParentRequest:
 
 
 def request_middleware(state: ServerState, needs_certificate: bool) -> Middleware:
+    async def respond(request: web.Request, handler: Handler, parent: ParentRequest) -> web.StreamResponse:
+        # The route that matched, never the path that the client wrote.
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "(no route)"
+        try:
+            if route not in (
+                "/healthz",
+                "/readyz",
+            ):  # which reveal nothing, and get any Host from load balancers
+                state.origins.check(request.headers)
+            if request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers:
+                return web.Response(status=HTTPStatus.NO_CONTENT)  # a preflight carries no key
+            if route not in _PROBES:
+                _authenticate(state, needs_certificate, request, route)
+                state.connections.check()
+            return await handler(request)
+        except web.HTTPError as error:  # aiohttp's own: no such route, or not with this method
+            message = f"{error.reason}: the API is POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+            route = f"{request.method}:{request.path}"
+            failure: RequestError = HttpError(message, error.status)
+        except Exception as error:
+            failure = to_request_error(error, parent)
+        state.tracker.record_refusal(route, parent, request.headers, failure)
+        response = error_response(failure)
+        del failure  # its traceback has this frame, and the cycle would keep the request's memory
+        if response.status == HTTPStatus.TOO_MANY_REQUESTS and not parent.admitted_at:
+            response.force_close()
+        return response
+
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         parent = request[_PARENT] = ParentRequest.from_headers(request.headers)
         try:
-            _check_access(state, needs_certificate, request, parent)
-            response = await handler(request)
-        except web.HTTPError as error:  # aiohttp's own: no such route, or not with this method
-            message = f"{error.reason}: the API is POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
-            response = error_response(HttpError(message, error.status))
-        except Exception as error:
-            response = error_response(to_request_error(error, parent))
-        if not response.prepared:
-            response.headers["x-request-id"] = parent.request_id
-        if state.draining:
-            response.force_close()  # so that the client's next request goes elsewhere
-        return response
+            with state.connections.busy(request):
+                response = await respond(request, handler, parent)
+                if state.draining:
+                    response.force_close()  # so that the client's next request goes elsewhere
+                if not response.prepared:  # here, so that the answer holds its budget until it has left
+                    with suppress(ConnectionError):
+                        async with write_deadline(request):
+                            await response.prepare(request)
+                            await response.write_eof()
+                return response
+        finally:
+            parent.release()
 
     return middleware
 
 
-def _check_access(
-    state: ServerState, needs_certificate: bool, request: web.Request, parent: ParentRequest
-) -> None:
-    # The route that matched, never the path that the client wrote.
-    resource = request.match_info.route.resource
-    route = resource.canonical if resource else "(no route)"
-    if route in _PROBES:
-        return
-    try:
-        if needs_certificate and not request.get_extra_info("peercert"):
-            raise RequestError("a client certificate is needed", ErrorCode.UNAUTHENTICATED)
-        state.auth.check(_permission(route), request.headers.get("Authorization", ""))
-    except RequestError as refusal:
-        state.tracker.record(route, parent, request.headers, refusal.code.lower())
-        raise
+async def add_headers(state: ServerState, request: web.Request, response: web.StreamResponse) -> None:
+    """Adds the request id and CORS headers to a response that is about to be sent."""
+    if parent := request.get(_PARENT):
+        response.headers["x-request-id"] = parent.request_id
+    response.headers.update(state.origins.cors_headers(request.headers))
+
+
+def _authenticate(state: ServerState, needs_certificate: bool, request: web.Request, route: str) -> None:
+    tls = request.get_extra_info("ssl_object") if needs_certificate else None
+    certificate = (tls and tls.getpeercert(binary_form=True)) or b""
+    if needs_certificate and not certificate:
+        raise RequestError("a client certificate is needed", ErrorCode.UNAUTHENTICATED)
+    authorization = request.headers.get("Authorization", "")
+    parent_of(request).caller = state.auth.authenticate(_permission(route), authorization, certificate)
 
 
 def _permission(route: str) -> Permission:

@@ -1,24 +1,26 @@
 """The public HTTP server."""
 
+import asyncio
 import logging
 import ssl
 import time
 from functools import partial
 from http import HTTPStatus
+from typing import NamedTuple
 
 import prometheus_client
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.http_exceptions import HttpProcessingError, PayloadEncodingError
 
-from crossfeed.cluster.router.api import status_page
+from crossfeed.cluster.router.api import connections, status_page
 from crossfeed.cluster.router.api.cluster_metrics import ClusterCollector
-from crossfeed.cluster.router.api.http_middleware import request_middleware
+from crossfeed.cluster.router.api.http_middleware import add_headers, request_middleware
 from crossfeed.cluster.router.api.openai import chat, completions
 from crossfeed.cluster.router.api.openai.serving import create_completion
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.api.sockets import cannot_listen, check_port
-from crossfeed.cluster.router.metrics import REGISTRY
+from crossfeed.cluster.router.metrics import REGISTRY, REQUESTS
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import ErrorCode, RequestError
 
@@ -39,29 +41,51 @@ def build_app(state: ServerState, needs_certificate: bool) -> web.Application:
     return app
 
 
+class HttpServer(NamedTuple):
+    listener: asyncio.Server
+    runner: web.AppRunner
+
+    @property
+    def port(self) -> int:
+        return int(self.listener.sockets[0].getsockname()[1])
+
+    async def close(self) -> None:
+        self.listener.close()
+        await self.runner.cleanup()
+
+
 async def start_http(
     state: ServerState, settings: ApiServerSettings, tls: ssl.SSLContext | None
-) -> tuple[web.AppRunner, int]:
-    """Returns the running server and its port."""
+) -> HttpServer:
     check_port(settings.host, settings.http_port, "--http-port")
     logging.getLogger("aiohttp.server").addFilter(_is_not_a_malformed_request)
     app = build_app(state, needs_certificate=bool(settings.tls_client_ca))
+    app.on_response_prepare.append(partial(add_headers, state))
     # With handler_cancellation, a client that disconnects cancels its handler, and so its work.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
+    assert runner.server
     try:
-        await web.TCPSite(runner, settings.host, settings.http_port, backlog=4096, ssl_context=tls).start()
+        listener = await asyncio.get_running_loop().create_server(
+            partial(state.connections.accept, runner.server),
+            settings.host,
+            settings.http_port,
+            backlog=4096,
+            ssl=tls,
+            ssl_handshake_timeout=connections.HANDSHAKE_SECONDS if tls else None,
+        )
     except OSError as error:
         await runner.cleanup()
         raise cannot_listen(settings.host, settings.http_port, "--http-port", error) from None
-    return runner, runner.addresses[0][1]
+    return HttpServer(listener, runner)
 
 
 def _is_not_a_malformed_request(record: logging.LogRecord) -> bool:
     """A log filter. The client has had its 400, and aiohttp would log the offending line, which may hold a key."""
-    return not (
-        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
-    )
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):  # a bad body has been counted by its handler
+        REQUESTS.labels("invalid").inc(not isinstance(error, PayloadEncodingError))
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 async def _health(request: web.Request) -> web.Response:
@@ -88,7 +112,7 @@ async def _model(state: ServerState, started: int, request: web.Request) -> web.
     for model in _model_cards(state, started):
         if model["id"] == name:
             return web.json_response(model)
-    raise RequestError(f"model {name!r} is not served here", ErrorCode.NOT_FOUND)
+    raise RequestError(f"model {name!r} is not served here", ErrorCode.NOT_FOUND, param="model")
 
 
 def _model_cards(state: ServerState, started: int) -> list[dict[str, object]]:

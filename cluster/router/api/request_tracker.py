@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import math
+import re
 import time
 import traceback
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
+from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.api.tracing import start_tracer
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.proto import inference_pb2 as pb
 
 _log = logging.getLogger("crossfeed.requests")
+_UNSAFE = re.compile(r"[^\w.,:/(){}-]", re.ASCII)  # in a log line
 
 
 def to_request_error(error: Exception, parent: ParentRequest) -> RequestError:
@@ -60,19 +63,39 @@ class RequestTracker:
         except Exception as error:
             shutdown = RequestError("this router is shutting down", ErrorCode.UNAVAILABLE)
             failure = shutdown if timeout.expired() else to_request_error(error, parent)
-            outcome = failure.code.lower()
-            raise failure from None
+            self.record_refusal(name, parent, headers, failure)
+            try:
+                raise failure from None
+            finally:
+                del failure  # its traceback has this frame, and the cycle would keep the request's memory
         finally:
             self._open.discard(timeout)
             if not self._open:
                 self._idle.set()
-            self.record(name, parent, headers, outcome)
+            if not parent.is_recorded:
+                self._record(name, parent, headers, {"outcome": outcome})
 
-    def record(self, name: str, parent: ParentRequest, headers: Mapping[str, str], outcome: str) -> None:
-        """Logs and traces a call. Only the outcome's name is kept, since an error's message may quote the request."""
+    def record_refusal(
+        self, name: str, parent: ParentRequest, headers: Mapping[str, str], failure: RequestError
+    ) -> None:
+        """Counts, logs and traces a failed call, once. The message is left out, since it may quote the request."""
+        if parent.is_recorded:
+            return
+        if not parent.is_counted and (failure.is_client_error or "AdminService" not in name):
+            metrics.REQUESTS.labels("invalid" if failure.is_client_error else "error").inc()
+        if failure.code is ErrorCode.RESOURCE_EXHAUSTED and not parent.is_counted:
+            metrics.REJECTIONS.inc()
+        param = {"param": _for_log(failure.param)} if failure.param else {}
+        self._record(name, parent, headers, {"outcome": failure.code.lower(), **param})
+
+    def _record(
+        self, name: str, parent: ParentRequest, headers: Mapping[str, str], outcome: dict[str, str]
+    ) -> None:
+        parent.is_recorded = True
         if not (self._tracer or _log.isEnabledFor(logging.INFO)):
             return
-        fields = {"request_id": parent.request_id, "call": name, "outcome": outcome, **_log_fields(parent)}
+        name = name if name == "(no route)" else _for_log(name)
+        fields = {"request_id": parent.request_id, "call": name, **outcome, **_log_fields(parent)}
         if self._tracer:
             fields["trace_id"] = self._tracer.record(name, parent, headers, fields)
         _log.info("request", extra={"fields": fields})
@@ -92,6 +115,11 @@ class RequestTracker:
     async def close(self) -> None:
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
+
+
+def _for_log(name: str) -> str:
+    """Makes a path or field name that a client chose harmless in a log line."""
+    return _UNSAFE.sub("_", name[:128])
 
 
 def _log_fields(parent: ParentRequest) -> dict[str, str | float]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import grpc
-from aiohttp import web
 
 from crossfeed.cluster.router.api.auth import Authenticator
 from crossfeed.cluster.router.api.grpc_server import start_grpc
-from crossfeed.cluster.router.api.http_server import start_http
+from crossfeed.cluster.router.api.http_server import HttpServer, start_http
+from crossfeed.cluster.router.api.origins import OriginPolicy
 from crossfeed.cluster.router.api.request_tracker import RequestTracker
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.api.settings import ApiServerSettings
@@ -30,7 +30,8 @@ class ApiServer:
     http_port: int
     _state: ServerState
     _grpc: grpc.aio.Server
-    _http: web.AppRunner
+    _http: HttpServer
+    _watching_keys: asyncio.Task[None]
     _grpc_stopping: asyncio.Task[None] | None = None
     _closing: asyncio.Task[None] | None = None
 
@@ -39,14 +40,18 @@ class ApiServer:
         """Starts both servers, or raises SetupError and leaves nothing listening."""
         settings.check()
         tls = load_tls(settings)
-        state = ServerState(backend, AsyncLLM(backend), Authenticator(settings), RequestTracker())
+        state = ServerState(
+            backend, AsyncLLM(backend), Authenticator(settings), OriginPolicy(settings), RequestTracker()
+        )
         grpc_server, port = await start_grpc(state, admin, settings, tls.grpc if tls else None)
         try:
-            runner, http_port = await start_http(state, settings, tls.http if tls else None)
+            http_server = await start_http(state, settings, tls.http if tls else None)
         except BaseException:
             await grpc_server.stop(None)
             raise
-        return cls(port, http_port, state, grpc_server, runner)
+        return cls(
+            port, http_server.port, state, grpc_server, http_server, asyncio.create_task(state.auth.watch())
+        )
 
     async def prepare(self, model: ServedModel) -> None:
         """Loads a model's tokenizer, which its first request would otherwise wait for. Raises SetupError."""
@@ -72,6 +77,7 @@ class ApiServer:
         await asyncio.wait([grpc_stopping], timeout=_ABORT_GRACE_SECONDS)
         await self._grpc.stop(None)
         await grpc_stopping
-        await self._http.cleanup()
+        await self._http.close()
+        self._watching_keys.cancel()
         await self._state.llm.close()
         await self._state.tracker.close()

@@ -1,8 +1,10 @@
 """The state that the gRPC and HTTP servers share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from crossfeed.cluster.router.api.auth import Authenticator
+from crossfeed.cluster.router.api.connections import ConnectionLimiter
+from crossfeed.cluster.router.api.origins import OriginPolicy
 from crossfeed.cluster.router.api.request_tracker import RequestTracker
 from crossfeed.cluster.router.frontend.async_llm import AsyncLLM
 from crossfeed.cluster.router.frontend.backend import Backend
@@ -15,7 +17,9 @@ class ServerState:
     backend: Backend
     llm: AsyncLLM
     auth: Authenticator
+    origins: OriginPolicy
     tracker: RequestTracker
+    connections: ConnectionLimiter = field(default_factory=ConnectionLimiter)
     draining: bool = False
 
     @property

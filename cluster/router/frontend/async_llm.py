@@ -8,7 +8,9 @@ from contextlib import aclosing
 from pathlib import Path
 
 from crossfeed.cluster.router import metrics
+from crossfeed.cluster.router.frontend.answer_size import AnswerSize
 from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.frontend.error_param import naming_param
 from crossfeed.cluster.router.frontend.input_processor import InputProcessor, PromptInput, input_bytes
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
@@ -18,7 +20,8 @@ from crossfeed.cluster.router.policy.request import TokenDelta
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
 from crossfeed.proto import inference_pb2 as pb
 
-_CLIENT_ERRORS = (ErrorCode.INVALID_ARGUMENT, ErrorCode.NOT_FOUND, ErrorCode.FAILED_PRECONDITION)
+_REQUEST_BYTES_PER_TOKEN = 64  # more than any honest encoding of a prompt reserves
+_JOINED_CHUNKS = 64  # a chunk takes ten times the memory of its token
 _BYTES_PER_TOKEN = 8  # as `run_in_thread_if_large` counts work
 
 
@@ -28,42 +31,35 @@ class AsyncLLM:
         self._input_processors: dict[tuple[str, Path], InputProcessor] = {}  # several during a rollout
         self._loading = asyncio.Lock()
 
-    async def generate(
+    def generate(
         self, parent: ParentRequest, inputs: Sequence[PromptInput]
     ) -> AsyncGenerator[OutputChunk, None]:
         """Yields the chunks of every choice, or raises RequestError. Closing it aborts the work, so use `aclosing`.
 
         If the model is replaced before any choice has a token, the call starts again on the model served now.
         """
-        replaced = None
-        while True:
-            await self._admit(parent, inputs)
-            if parent.origin.model_id == replaced:  # no other model has the name that was asked for
-                metrics.REQUESTS.labels("error").inc()
-                raise ModelReplaced
-            try:
-                async with aclosing(self._run(parent)) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-                return
-            except ModelReplaced:
-                replaced = parent.origin.model_id
+        return self._generate(parent, inputs, streamed=True)
 
     async def collect(self, parent: ParentRequest, inputs: Sequence[PromptInput]) -> list[OutputChunk]:
         """Returns each choice as one chunk, in the order of their indexes."""
-        by_index = defaultdict(list)
-        async for chunk in self.generate(parent, inputs):
-            by_index[chunk.index].append(chunk)
+        joined, latest = defaultdict(list), defaultdict(list)
+        async with aclosing(self._generate(parent, inputs, streamed=False)) as chunks:
+            async for chunk in chunks:
+                latest[chunk.index].append(chunk)
+                if chunk.summary is not None or len(latest[chunk.index]) == _JOINED_CHUNKS:
+                    joined[chunk.index].append(join_chunks(latest.pop(chunk.index)))
         return await run_in_thread_if_large(
-            sum(map(len, by_index.values())), lambda: [join_chunks(by_index[i]) for i in sorted(by_index)]
+            _JOINED_CHUNKS * sum(len(parts) - 1 for parts in joined.values()),
+            lambda: [join_chunks(joined[index]) for index in sorted(joined)],
         )
 
     async def tokenize(self, prompt: PromptInput) -> Sequence[int]:
-        model = self._backend.choose_model(prompt.model)
-        processor = await self.input_processor(model)
-        return await run_in_thread_if_large(
-            prompt.ByteSize(), lambda: processor.tokenize(prompt, model, time.time())[0]
-        )
+        with naming_param(prompt):
+            model = self._backend.choose_model(prompt.model)
+            processor = await self.input_processor(model)
+            return await run_in_thread_if_large(
+                prompt.ByteSize(), lambda: processor.tokenize(prompt, model, time.time())[0]
+            )
 
     async def input_processor(self, model: ServedModel) -> InputProcessor:
         """Loads it at first use. Raises SetupError."""
@@ -82,22 +78,39 @@ class AsyncLLM:
         for processor in list(self._input_processors.values()):
             await processor.grammar_checker.close()
 
+    async def _generate(
+        self, parent: ParentRequest, inputs: Sequence[PromptInput], streamed: bool
+    ) -> AsyncGenerator[OutputChunk, None]:
+        replaced = None
+        while True:
+            with naming_param(inputs[0]):
+                await self._admit(parent, inputs)
+            if parent.origin.model_id == replaced:  # no other model has the name that was asked for
+                raise ModelReplaced
+            size = AnswerSize(parent, streamed, inputs[0].sampling.ignore_eos)
+            try:
+                async with aclosing(self._run(parent, None if streamed else size)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                return
+            except ModelReplaced:
+                replaced = parent.origin.model_id
+
     async def _admit(self, parent: ParentRequest, inputs: Sequence[PromptInput]) -> None:
-        try:
-            model_id = parent.resume.origin.model_id if parent.resume else ""
-            model = self._backend.choose_model(inputs[0].model, model_id)
-            processor = await self.input_processor(model)
-            await run_in_thread_if_large(
-                input_bytes(inputs, parent.resume), lambda: processor.process(parent, inputs, model)
-            )
-            if grammar := parent.children[0].sampling.grammar:
-                await processor.grammar_checker.check(grammar)
-        except RequestError as error:
-            metrics.REQUESTS.labels("invalid" if error.code in _CLIENT_ERRORS else "error").inc()
-            raise
+        model_id = parent.resume.origin.model_id if parent.resume else ""
+        model = self._backend.choose_model(inputs[0].model, model_id)
+        processor = await self.input_processor(model)
+        await run_in_thread_if_large(
+            input_bytes(inputs, parent.resume), lambda: processor.process(parent, inputs, model)
+        )
+        if grammar := parent.children[0].sampling.grammar:
+            await processor.grammar_checker.check(grammar)
+        # From here the queue and the KV cache bound the prompts, so only the rest of the request stays reserved.
+        tokens = sum(len(child.prompt) + child.num_resumed for child in parent.children[:: parent.n])
+        parent.request_bytes.resize(max(parent.request_bytes.size - _REQUEST_BYTES_PER_TOKEN * tokens, 0))
         parent.admitted_at = time.monotonic()
 
-    async def _run(self, parent: ParentRequest) -> AsyncGenerator[OutputChunk, None]:
+    async def _run(self, parent: ParentRequest, kept: AnswerSize | None) -> AsyncGenerator[OutputChunk, None]:
         unfinished = await _output_processors(parent)
         requests = [processor.request for processor in unfinished.values()]
         held: dict[int, list[TokenDelta]] = {
@@ -113,6 +126,8 @@ class AsyncLLM:
                         if (processor := unfinished.get(delta.child_index)) is None:
                             continue  # a stop string in an earlier held delta has ended it
                         chunk = _process(parent, processor, delta)
+                        if kept:
+                            kept.add(chunk)
                         if processor.finish_reason:
                             # Before the yield, so that a stop string frees the replica however slow the client is.
                             self._backend.abort(processor.request)
@@ -123,10 +138,11 @@ class AsyncLLM:
         except ModelReplaced:
             unfinished.clear()  # they start again, so they have not ended
             raise
-        except Exception:
-            outcome = "error"
+        except Exception as error:
+            outcome = "invalid" if isinstance(error, RequestError) and error.is_client_error else "error"
             raise
         finally:
+            parent.is_counted = bool(unfinished or parent.summaries)
             for processor in unfinished.values():
                 metrics.REQUESTS.labels(outcome).inc()
                 if opened:

@@ -1,6 +1,5 @@
 """Validates and tokenizes a client's prompts, fills in the sampling defaults, and makes the child requests."""
 
-import hashlib
 import random
 import time
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
 from crossfeed.cluster.tokenizer.detokenizer import check_stop_strings
 from crossfeed.cluster.tokenizer.generation_config import generation_defaults
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
-from crossfeed.core.errors import RequestError
+from crossfeed.core.errors import ContextLengthError, RequestError
 from crossfeed.core.protocol.request import contains, extremes, pack
 from crossfeed.core.protocol.sampling import (
     MAX_LOGIT_BIASES,
@@ -63,7 +62,7 @@ class InputProcessor:
         _check_sizes(options, n)
         origin = _resumed_origin(resume, n) if resume else _new_origin(options.sampling, model, parent)
         seeded = options.sampling.HasField("seed")
-        salt = hashlib.sha256(options.cache_salt.encode()).digest() if options.cache_salt else b""
+        salt = parent.caller.cache_salt(options.cache_salt)
 
         children: list[ChildRequest] = []
         for each in inputs:
@@ -187,9 +186,8 @@ def _check_vocabulary(where: str, token_ids: Sequence[int], model: ServedModel) 
 
 def _room(prompt_length: int, max_context: int) -> int:
     if prompt_length >= max_context:
-        raise RequestError(
-            f"the prompt has {prompt_length} tokens, which leaves no room for output "
-            f"in the context of {max_context}"
+        raise ContextLengthError(
+            max_context, f"the prompt has {prompt_length} tokens, which leaves no room for output"
         )
     return max_context - prompt_length
 
@@ -201,8 +199,9 @@ def _max_tokens(given: pb.Sampling, defaults: dict[str, Any], prompt_length: int
     if given.max_tokens < 1:
         raise RequestError(f"max_tokens must be at least 1, not {given.max_tokens}")
     if given.max_tokens > room:
-        raise RequestError(
-            f"the prompt's {prompt_length} tokens and max_tokens of {given.max_tokens} exceed "
-            f"the context of {max_context}; max_tokens may be at most {room}"
+        raise ContextLengthError(
+            max_context,
+            f"the prompt has {prompt_length} tokens and max_tokens is {given.max_tokens}; "
+            f"max_tokens may be at most {room}",
         )
     return given.max_tokens

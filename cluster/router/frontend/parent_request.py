@@ -1,12 +1,15 @@
 """A client's call, from its arrival to its log line."""
 
+import hashlib
 import re
 import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
+from crossfeed.cluster.router.frontend import budgets
+from crossfeed.cluster.router.frontend.budgets import Reservation
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
@@ -15,16 +18,36 @@ from crossfeed.proto import inference_pb2 as pb
 REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")  # harmless in a log line or a header
 
 
+class Caller(NamedTuple):
+    """Who makes a call. Every router gives one client the same identity."""
+
+    id: bytes = b""  # the SHA-256 of its API key, or else of its client certificate. Empty without either
+    shares_cache: bool = False
+
+    def cache_salt(self, requested: str) -> bytes:
+        """The salt of its cached prefixes. No `cache_salt` that a client requests gives another caller's."""
+        scope = b"" if self.shares_cache else self.id
+        if not (scope or requested):
+            return b""
+        return hashlib.sha256(hashlib.sha256(scope).digest() + requested.encode()).digest()
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class ParentRequest:
     """One call of a client's, with a ChildRequest for each choice of each prompt. Times are time.monotonic's."""
 
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    caller: Caller = field(default_factory=Caller)
     deadline: float | None = None
     resume: pb.Resume | None = None
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float | None = None
     summaries: list[pb.Summary] = field(default_factory=list)  # of the choices that have ended
+    repeats_prompt: bool = False  # whether each choice of the answer has the prompt, as text or token ids
+    is_counted: bool = False  # in `requests_total`, choice by choice
+    is_recorded: bool = False  # in the log
+    request_bytes: Reservation = field(default_factory=lambda: Reservation(budgets.REQUESTS))
+    answer_bytes: Reservation = field(default_factory=lambda: Reservation(budgets.ANSWERS))
 
     # Set by `InputProcessor.process`, so before the first output chunk.
     model_name: str = field(init=False)
@@ -39,6 +62,11 @@ class ParentRequest:
     def from_headers(cls, headers: Mapping[str, str]) -> Self:
         given = headers.get("x-request-id", "")
         return cls(given) if REQUEST_ID.fullmatch(given) else cls()
+
+    def release(self) -> None:
+        """Returns its part of the router's budgets."""
+        self.request_bytes.resize(0)
+        self.answer_bytes.resize(0)
 
     def cached_tokens(self, index: int) -> int:
         """The prefix cache hit of a child's prompt. It is the first choice's, since the others may reuse its work."""

@@ -256,7 +256,7 @@ def test_a_bad_file_is_named(tmp_path, file, content, expected):
 
 def test_a_text_far_beyond_the_context_is_refused_from_its_beginning_and_a_sparse_one_is_not():
     tokenizer = Tokenizer(tokenizer_folder(SMOLLM))
-    with pytest.raises(RequestError, match="more tokens than the context of 100"):
+    with pytest.raises(RequestError, match="is 100 tokens, but the prompt has more tokens"):
         tokenizer.encode("word " * 20_000 + "\ud800", context=100)  # its end could not be tokenized
     sparse = " international" * 4999
     assert len(tokenizer.encode(sparse, context=5000)) == 4999

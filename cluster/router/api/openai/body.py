@@ -125,6 +125,11 @@ class CommonBody(_Sampling):
         """Adjusts or checks the fields before they are validated."""
         return fields
 
+    @property
+    def repeats_prompt(self) -> bool:
+        """Whether each choice of the answer has the prompt."""
+        return self.return_token_ids
+
     @abstractmethod
     def inputs(self) -> Sequence[PromptInput]:
         """Translates the body into an input for each prompt."""
@@ -193,9 +198,8 @@ def refuse_media_parts(content: object) -> None:
 
 
 def _load(body: bytes) -> JsonObject:
-    limits.check_json_values("the body", body)
     try:
-        fields = json.loads(body)
+        fields = limits.load_json("the body", body.decode(json.detect_encoding(body), "surrogatepass"))
     except (ValueError, RecursionError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):

@@ -39,6 +39,10 @@ class CompletionBody(CommonBody):
         return {"max_tokens": _DEFAULT_MAX_TOKENS, **fields}
 
     @property
+    def repeats_prompt(self) -> bool:
+        return self.echo or self.return_token_ids
+
+    @property
     def only_echoes(self) -> bool:
         """Whether no tokens are asked for, as by evaluation tools. One is computed all the same, and dropped."""
         return self.echo and self.max_tokens == 0

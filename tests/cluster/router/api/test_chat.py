@@ -360,4 +360,4 @@ def test_a_huge_prompt_holds_up_no_other_request(stub, backend, monkeypatch):
                 ).choices
         finally:
             released.set()
-    assert all("more tokens than the context" in future.result()[1] for future in huge)
+    assert all("maximum context length" in future.result()[1] for future in huge)

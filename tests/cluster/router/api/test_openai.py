@@ -207,7 +207,7 @@ def test_echo_gives_special_tokens_back(client):
         ),
         ({"messages": [{}] * 4097}, "messages: 4097 exceed the limit of 4096"),
         ({"stop": ["x"] * 33}, "stop: List should have at most 32 items"),
-        ({"metadata": {"a": [0] * 2**21}}, "commas and brackets in the body"),
+        ({"metadata": {"a": [0] * 2**21}}, "the body has more values"),
         ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
         ({"response_format": {"type": "json_schema"}}, "response_format has json_schema if"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "give only one of"),

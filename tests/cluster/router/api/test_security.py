@@ -24,7 +24,7 @@ from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.page_hash import page_hashes, root_hash
 from tests.support.certificates import write_certificates
-from tests.support.scripted import ScriptedBackend, api_server
+from tests.support.scripted import ScriptedBackend, api_server, wait_for
 
 API, ADMIN = "api-key-2", "admin-key"
 ASKERS = {"nobody": None, "stranger": "api-key", "application": API, "operator": ADMIN}
@@ -154,12 +154,13 @@ def test_with_one_kind_of_key_or_none(keys, given, inference, changes):
 
 
 def test_keys_change_without_a_restart_and_a_lost_file_lets_nobody_in(keys, monkeypatch):
-    monkeypatch.setattr(auth, "_REREAD_SECONDS", 0)
+    for name in ("_REREAD_SECONDS", "_SETTLE_SECONDS", "_GRACE_SECONDS"):
+        monkeypatch.setattr(auth, name, 0.02)
     with api_server(ScriptedBackend(), **keys) as front:
         keys["api_key_file"].write_text("new")
-        assert [http_verdict(front, "/v1/models", key) for key in (API, "new")] == [UNKNOWN, IN]
+        wait_for(lambda: [http_verdict(front, "/v1/models", key) for key in (API, "new")] == [UNKNOWN, IN])
         keys["api_key_file"].unlink()
-        assert [http_verdict(front, "/v1/models", key) for key in (None, "new")] == [UNKNOWN, UNKNOWN]
+        wait_for(lambda: [http_verdict(front, "/v1/models", key) for key in (None, "new")] == [UNKNOWN] * 2)
 
 
 @pytest.mark.parametrize(

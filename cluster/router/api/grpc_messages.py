@@ -1,0 +1,132 @@
+"""Reads and writes gRPC messages within the router's budgets."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import psutil
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.message import DecodeError
+
+from crossfeed.cluster.router.frontend import budgets
+from crossfeed.cluster.router.frontend.budgets import Reservation
+from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.core.errors import ErrorCode, RequestError
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+_POLL_SECONDS = 0.02
+_UNCOUNTED_BYTES = 2**14  # too few to hold many values
+_VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
+_CONTINUATION_BYTES = bytes(range(0x80, 0x100))
+
+
+class MessageReader:
+    """gRPC buffers a whole message before it tells the size, so arriving messages are bounded by memory growth."""
+
+    def __init__(self) -> None:
+        self._arriving: dict[asyncio.Timeout, int | None] = {}  # the least resident memory that each has seen
+        self._watching: asyncio.Task[None] | None = None
+        self._process = psutil.Process()
+
+    async def read(self, context: _Context, reservation: Reservation) -> bytes:
+        """Reads a call's request, and reserves its size. Raises RequestError."""
+        try:
+            async with asyncio.timeout(budgets.TRANSFER_SECONDS) as timeout:
+                self._arriving[timeout] = None
+                self._watching = self._watching or asyncio.create_task(self._watch())
+                body = await context.read()
+        except TimeoutError:
+            if timeout not in self._arriving:
+                message = "this router is receiving too many large requests"
+                raise RequestError(message, ErrorCode.RESOURCE_EXHAUSTED) from None
+            message = f"the request did not arrive within {budgets.TRANSFER_SECONDS:g} s"
+            raise RequestError(message, ErrorCode.DEADLINE_EXCEEDED) from None
+        finally:
+            self._arriving.pop(timeout, None)
+        if not isinstance(body, bytes):
+            raise RequestError("the call has no request, or one above the size limit")
+        try:
+            reservation.resize(len(body))
+            return body
+        finally:
+            del body  # an error's traceback would keep it
+
+    async def _watch(self) -> None:
+        while self._arriving:
+            resident = self._process.memory_info().rss
+            for timeout, least in list(self._arriving.items()):
+                if least is None or resident < least:
+                    self._arriving[timeout] = resident
+                elif resident - least > budgets.REQUESTS.limit // 2 and not timeout.expired():
+                    del self._arriving[timeout]
+                    timeout.reschedule(0)
+            await asyncio.sleep(_POLL_SECONDS)
+        self._watching = None
+
+
+async def parse_message(
+    body: bytes, descriptor: Descriptor, deserialize: Callable[[bytes], object], reservation: Reservation
+) -> object:
+    """Counts a request's values, and only then deserializes it: two bytes can become a hundred, under the GIL."""
+    try:
+        if len(body) > _UNCOUNTED_BYTES:
+            counts = _Counts()
+            await run_in_thread_if_large(len(body), lambda: counts.add(body, 0, len(body), descriptor))
+            reservation.resize(len(body) + budgets.BYTES_PER_VALUE * counts.fields + 8 * counts.token_ids)
+        return deserialize(body)
+    except (DecodeError, IndexError):  # gRPC itself would fail the call with UNKNOWN
+        raise RequestError("the request is not a valid message of its type") from None
+
+
+async def write_large(context: _Context, message: object) -> None:
+    """Writes a message that holds budget, unless the client does not read it in time."""
+    try:
+        async with asyncio.timeout(budgets.TRANSFER_SECONDS):
+            await context.write(message)
+    except (TimeoutError, grpc.aio.InternalError):
+        raise ConnectionResetError from None
+
+
+@dataclass
+class _Counts:
+    """Walks protobuf's wire format, and raises RequestError at a limit."""
+
+    fields: int = 0
+    token_ids: int = 0  # the only packed fields
+
+    def add(self, body: bytes, start: int, end: int, descriptor: Descriptor) -> None:
+        while start < end:
+            tag, start = _varint(body, start)
+            field = descriptor.fields_by_number.get(tag >> 3) if tag < 2**32 else None
+            self.fields += 1
+            if self.fields > limits.ITEMS:
+                message = f"the request has more fields and list items than the limit of {limits.ITEMS}"
+                raise RequestError(message, param=field.name if field else None)
+            if tag & 7 == _VARINT:
+                _, start = _varint(body, start)
+            elif tag & 7 in (_FIXED32, _FIXED64):
+                start += 4 if tag & 7 == _FIXED32 else 8
+            elif tag & 7 == _LENGTH_DELIMITED:
+                length, start = _varint(body, start)
+                if field and field.message_type:
+                    self.add(body, start, start + length, field.message_type)
+                elif field and field.type not in (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES):
+                    self.token_ids += len(body[start : start + length].translate(None, _CONTINUATION_BYTES))
+                    limits.check_count("token ids in the request", self.token_ids, limits.TOKEN_IDS)
+                start += length
+            else:
+                raise DecodeError
+
+
+def _varint(body: bytes, start: int) -> tuple[int, int]:
+    """Returns the value, and where it ends."""
+    value = 0
+    for index in range(10):
+        value |= (body[start + index] & 0x7F) << 7 * index
+        if body[start + index] < 0x80:
+            return value, start + index + 1
+    raise DecodeError

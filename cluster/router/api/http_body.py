@@ -1,0 +1,84 @@
+"""Reads request bodies and writes JSON answers, within the router's budgets and without stalling the event loop."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+from aiohttp import web
+
+from crossfeed.cluster.router.api.http_errors import HttpError
+from crossfeed.cluster.router.frontend import budgets
+from crossfeed.cluster.router.frontend.budgets import Reservation
+from crossfeed.cluster.tokenizer import limits
+from crossfeed.core.errors import RequestError
+
+_ENCODER = json.JSONEncoder(check_circular=False, separators=(",", ":"))
+_SLICE = 128  # items of a list that are encoded at once
+
+
+async def read_body(request: web.Request, reservation: Reservation) -> bytes:
+    """Reads a JSON body, and reserves its size as it arrives. aiohttp decompresses no further than is read."""
+    pieces, size, values = [], 0, 0
+    _check_size(request.content_length or 0)
+    try:
+        async with asyncio.timeout(budgets.TRANSFER_SECONDS):
+            async for piece in request.content.iter_any():
+                size += len(piece)
+                values = min(values + sum(map(piece.count, b",[{")), limits.JSON_VALUES)
+                _check_size(size)
+                reservation.resize(size + budgets.BYTES_PER_VALUE * values)
+                pieces.append(piece)
+                if len(pieces) > 1:
+                    await asyncio.sleep(0)  # a compressed body never has to wait for its next piece
+        return b"".join(pieces)
+    except web.RequestPayloadError:
+        raise RequestError("the body is not encoded as its headers say") from None
+    except TimeoutError:
+        message = f"the body did not arrive within {budgets.TRANSFER_SECONDS:g} s"
+        raise HttpError(message, HTTPStatus.REQUEST_TIMEOUT) from None
+    finally:
+        pieces.clear()  # an error's traceback would keep them
+
+
+def _check_size(size: int) -> None:
+    if size > limits.REQUEST_BYTES:
+        message = f"the body is larger than the limit of {limits.REQUEST_BYTES // 2**20} MiB"
+        raise HttpError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+
+@asynccontextmanager
+async def write_deadline(request: web.Request) -> AsyncIterator[None]:
+    """Drops the connection of a client that does not read a large write in time. Raises ConnectionError."""
+    try:
+        async with asyncio.timeout(budgets.TRANSFER_SECONDS):
+            yield
+    except TimeoutError:
+        if request.transport:
+            request.transport.abort()
+        raise ConnectionResetError from None
+
+
+def encode_json(value: object, size: int = 0) -> str:
+    """Encodes JSON of about `size` bytes. A large value goes in slices, since the encoder holds the GIL."""
+    return _ENCODER.encode(value) if size < budgets.SMALL_BYTES // 4 else "".join(_slices(value))
+
+
+def _slices(value: object) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_ENCODER.encode(str(key))}:"
+            yield from _slices(item)
+        yield "}"
+    elif isinstance(value, list) and len(value) > _SLICE:
+        for start in range(0, len(value), _SLICE):
+            yield ("," if start else "[") + _ENCODER.encode(value[start : start + _SLICE])[1:-1]
+        yield "]"
+    elif isinstance(value, list) and value:
+        for index, item in enumerate(value):
+            yield "," if index else "["
+            yield from _slices(item)
+        yield "]"
+    else:
+        yield _ENCODER.encode(value)
