@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,9 @@ _COLUMNS = {
 }
 _MOONCAKE_BLOCK_TOKENS = 512
 _COMMENT = re.compile(r"\s*#(?!([A-Z/0]+[!?]?|#+)[,;\t|])")  # but not a spreadsheet's #N/A or #### in a row
+_CUT_OFF = re.compile(r"\{[^{}]*+(?!\})")  # a record that ends where the next begins, or with the file
+_DAY_SECONDS = 86400
+_MAX_GAP_DAYS = 20  # less than a mistyped month
 
 
 class _LineError(Exception):
@@ -59,7 +63,7 @@ def _trace(rows: list[_Row], path: Path) -> Trace:
     if day_first is None:
         written = rows[0][1][names["time"]]
         raise _LineError(rows[0][0], f"in {written!r} the day or the month may come first; write YYYY-MM-DD")
-    requests = sorted(
+    requests = [
         TraceRequest(
             _cell(
                 row, names["time"], "the time", lambda value: read_time(value, unit, day_first, decimal_comma)
@@ -69,10 +73,27 @@ def _trace(rows: list[_Row], path: Path) -> Trace:
             _cell(row, "hashids", "hash_ids", _read_hashes) if row[1].get("hashids") else (),
         )
         for row in rows
-    )
+    ]
+    _check_gaps([request.time for request in requests], rows, recorded=bool(headers))
+    requests.sort()
     first = requests[0].time
     shifted = [request._replace(time=round(request.time - first, 6)) for request in requests]
     return Trace(shifted, block_tokens, first)
+
+
+def _check_gaps(times: list[float], rows: list[_Row], recorded: bool) -> None:
+    """A replay goes through every idle second, so a mistyped year would keep it running for hours."""
+    timeline = sorted(zip(times, (number for number, _ in rows), strict=True))
+    for count, ((before, earlier), (after, later)) in enumerate(pairwise(timeline), 1):
+        if (days := (after - before) / _DAY_SECONDS) > 1:
+            # Blame the side that has fewer requests.
+            number, side, other = (
+                (earlier, "before", later) if 2 * count < len(rows) else (later, "after", earlier)
+            )
+            cause = f"the time is {days:,.1f} days {side} that of line {other}, with no request in between"
+            if days > _MAX_GAP_DAYS and not recorded:
+                raise _LineError(number, f"{cause}; correct the date, or split the trace there")
+            log.warning("line %d: %s. A replay goes through all of that time", number, cause)
 
 
 def _block_tokens(headers: list[_Row]) -> int:
@@ -136,9 +157,12 @@ def _json_rows(text: str, lines: list[tuple[int, str]]) -> Iterator[_Row]:
         try:
             values, position = decoder.raw_decode(text, gap.end())
         except json.JSONDecodeError as error:
-            if FORMAT in lines[0][1] and "\n" not in text[gap.end() :]:
-                log.warning("line %d, the last, was cut off as the router wrote it, and is left out", number)
-                return
+            if FORMAT in lines[0][1] and (cut_off := _CUT_OFF.match(text, gap.end())):
+                log.warning(
+                    "line %d has a record that was cut off as the router wrote it, which is left out", number
+                )
+                position = cut_off.end()
+                continue
             raise _LineError(number, f"not valid JSON: {error.msg}") from None
         except (ValueError, RecursionError) as error:
             raise _LineError(number, str(error)) from None

@@ -75,7 +75,15 @@ class TraceRecorder:
         return hashes
 
     def _write(self, values: dict[str, object]) -> None:
-        self._file.write(json.dumps(values).encode() + b"\n")
+        """Appends a whole line, or nothing."""
+        line, written = json.dumps(values).encode() + b"\n", 0
+        try:
+            while written < len(line):  # a full disk first cuts a write short, and fails only the next
+                written += self._file.write(line[written:])
+        except OSError:
+            if written:
+                self._file.truncate(self._file.tell() - written)
+            raise
 
     def _drop(self, cause: str) -> None:
         if not self._dropped:

@@ -37,7 +37,7 @@ def traces(data):
     assert times[0] == 0 and times == sorted(times) and math.isfinite(times[-1] + trace.started)
     assert trace.block_tokens >= 1
     assert all(1 <= count < 2**31 for request in trace.requests for count in request[1:3])
-    if times[-1] < 10**9:
+    if times[-1] < 10**6:
         names = ("timestamp_s", "prompt_tokens", "output_tokens", "hash_ids")
         lines = [json.dumps(dict(zip(names, request, strict=True))) for request in trace.requests]
         assert sorted(read("\n".join(lines).encode()).requests) == sorted(trace.requests)

@@ -1,5 +1,7 @@
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -92,6 +94,9 @@ def test_mooncake_reads_the_same_however_it_was_saved(read, content):
         (f"{AZURE}#N/A,5,5", "line 4: the time should be a date and time"),
         (dated("1,250", 2).replace("STAMP", "STAMP_S"), "line 2: the time should be a number"),
         (dated(1700179198500, 2).replace("STAMP", "STAMP_S"), "line 2: the time 1700179198500 is too large"),
+        (AZURE + ROWS[0].replace("2023", "2032"), "line 4: the time is 3,288.0 days after that of line 3"),
+        (AZURE + ROWS[0].replace("2023", "2022"), "line 4: the time is 365.0 days before that of line 2"),
+        (AZURE + ROWS[0].replace("-11-", "-12-"), "line 4: the time is 30.0 days after that of line 3"),
         (dated(0, 2500), "line 2: the time 0 has no unit"),
         (MOONCAKE.replace("700,", "700"), "line 2: not valid JSON"),
         (MOONCAKE.replace("[0, 3]", '["x"]'), "line 2: hash_ids should be a list of whole numbers"),
@@ -143,3 +148,44 @@ def test_a_recording_keeps_lengths_times_and_sharing_but_no_tokens(tmp_path):
 def test_a_trace_that_cannot_be_written_is_refused_at_once(tmp_path):
     with pytest.raises(SetupError, match="cannot write a trace"):
         TraceRecorder(tmp_path / "absent" / "trace")
+
+
+FILLS_THE_DISK = """
+import pathlib, resource, sys, time
+from crossfeed.cluster.traces.recorder import TraceRecorder
+
+recorder, (_, hard) = TraceRecorder(pathlib.Path(sys.argv[1])), resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (180, hard))  # cuts a write short, as a full disk does
+for arrived in (1, 2, 3):
+    recorder.record(arrived, [0], 1)
+while recorder._dropped < 2:
+    time.sleep(0.01)
+resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
+recorder.record(4, [0], 1)
+recorder.close()
+"""
+
+
+def test_a_full_disk_costs_only_the_requests_that_did_not_fit(tmp_path):
+    command = [sys.executable, "-c", FILLS_THE_DISK, path := tmp_path / "trace"]
+    assert "lacks 2 requests" in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+    assert [json.loads(line).get("time") for line in path.read_text().splitlines()] == [None, 1, 4]
+
+
+RECORDED = '{"format": "crossfeed-trace", "version": 1, "block_tokens": 64}\n'
+RECORD = '{"time": 100, "prompt_tokens": 70, "output_tokens": 1, "hash_ids": [12]}\n'
+
+
+def test_a_recording_opens_wherever_a_record_was_cut_off(read, caplog):
+    for cut in range(1, len(RECORD) - 1):
+        for following in (RECORD, RECORDED + RECORD):  # from the same router, or from the next
+            caplog.clear()
+            assert len(read(RECORDED + RECORD + RECORD[:cut] + following).requests) == 2
+            assert "line 3 has a record that was cut off" in caplog.text
+    with pytest.raises(SetupError, match="line 2: not valid JSON"):
+        read(RECORDED + RECORD.replace(",", ""))
+
+
+def test_a_recording_with_a_long_gap_opens_with_a_warning(read, caplog):
+    assert len(read(RECORDED + RECORD + RECORD.replace("100", str(100 + 365 * 86400))).requests) == 2
+    assert "line 3: the time is 365.0 days after that of line 2" in caplog.text
