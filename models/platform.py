@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 import torch
 
 from crossfeed.core.errors import SetupError, format_bytes
+from crossfeed.models.host_memory import free_host_bytes
 
 Vendor = Literal["cpu", "nvidia", "amd"]
 
@@ -114,10 +114,7 @@ class Platform:
         )
 
     def free_memory(self) -> int:
-        if self is CUDA:
-            return torch.cuda.mem_get_info(self.device)[0]
-        available: int = psutil.virtual_memory().available
-        return min(available, _free_in_container() or available)
+        return torch.cuda.mem_get_info(self.device)[0] if self is CUDA else free_host_bytes()
 
 
 CPU = Platform("cpu", "gloo", "DRAM", False, default_max_running=32, default_max_step_tokens=512)
@@ -148,13 +145,3 @@ def _architecture(device: torch.device) -> str:
     if torch.version.hip:
         return str(properties.gcnArchName).partition(":")[0]  # features follow, as in gfx942:sramecc+:xnack-
     return f"sm{properties.major}{properties.minor}"
-
-
-def _free_in_container(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The host's figures ignore a container's limit. Only anonymous memory cannot be reclaimed."""
-    try:
-        limit = int((cgroup / "memory.max").read_text())
-        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no cgroup v2, or a limit of "max"
-        return None
-    return max(1, limit - int(usage["anon"]))

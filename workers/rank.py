@@ -17,6 +17,7 @@ from crossfeed.core.eplb import ExpertLoadCounts
 from crossfeed.core.gc_tuning import freeze_gc_after
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.roles import Role
+from crossfeed.models import host_memory
 from crossfeed.workers.server import ReplicaServer
 from crossfeed.workers.worker import DeviceInfo, EngineInfo, Probe, RankConfig, Rendezvous, WorkerSettings
 
@@ -61,6 +62,9 @@ class Rank:
 
     def free_bytes(self) -> int:
         return self._worker.platform.free_memory()
+
+    def free_under_ulimit(self) -> int | None:
+        return host_memory.free_under_ulimit()
 
     def listen(self, pages: int | None) -> tuple[EngineInfo, str]:
         """Allocates the KV cache. A driver also starts its gRPC server, and returns the address."""

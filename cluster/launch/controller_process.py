@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.launch.ray_runtime import joined_ray
+from crossfeed.cluster.launch.ray_runtime import joined_ray, watch_ray
 from crossfeed.cluster.signals import StopSignals, run_until_first_completes
 from crossfeed.core.protocol.channels import require_token
 
@@ -37,7 +37,7 @@ def control(
             log.info("Routers can join at %s", server.address)
             watching = [server.watch_file(watched, load)] if watched else []
             await run_until_first_completes(
-                server.controller.run(), StopSignals().requested.wait(), *watching
+                server.controller.run(), StopSignals().requested.wait(), watch_ray(), *watching
             )
             log.info("Stopping. The groups go on serving, and the next controller adopts them")
 

@@ -4,14 +4,19 @@ Ray's defaults listen on every interface, and its dashboard process queries clou
 even when the dashboard and usage statistics are turned off.
 """
 
+import asyncio
+import atexit
 import itertools
 import logging
 import os
 import secrets
+import shutil
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 import psutil
 
@@ -26,6 +31,7 @@ from crossfeed.core.protocol.channels import (
 
 _MIN_OBJECT_STORE_BYTES = 80 * 2**20  # no tensor goes through it
 _CONNECT_SECONDS = 5
+_MAX_SOCKET_FOLDER_BYTES = 90  # a Unix socket's path has at most 107, and Ray appends "/plasma_store.N"
 
 
 @contextmanager
@@ -78,6 +84,29 @@ def joined_ray(address: str, namespace: str | None = None) -> Iterator[str]:
         ray.shutdown()
 
 
+async def watch_ray() -> NoReturn:
+    """Raises SetupError once this process's raylet, or a GCS that it started, has died.
+
+    Ray restarts neither, and tells its driver nothing, but no group could start again.
+    """
+    from ray._private import worker
+
+    node: Any = worker.global_worker.node
+    flag = f"--raylet_socket_name={node.raylet_socket_name}"
+    watched = {
+        process: process.info["name"]
+        for process in psutil.process_iter(["name", "cmdline", "ppid"])
+        if flag in (process.info["cmdline"] or ())
+        or (process.info["name"], process.info["ppid"]) == ("gcs_server", os.getpid())
+    }
+    while True:
+        for process, name in watched.items():
+            if not _is_alive(process):
+                logs = node.get_logs_dir_path()
+                raise SetupError(f"Ray's {name} (pid {process.pid}) has died; its logs are in {logs}")
+        await asyncio.sleep(0.5)
+
+
 def run_node(arguments: Sequence[str]) -> None:
     """Runs `ray start --block` with this module's settings. SIGTERM marks the node as draining, and waits."""
     require_token()
@@ -117,6 +146,16 @@ def _prepare_to_host() -> None:
     from ray._private.node import Node
 
     Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    prepare_socket_file = Node._prepare_socket_file
+
+    def with_short_path(node: Node, *args: Any, **kwargs: Any) -> Any:
+        """Under a long TMPDIR, the sockets go to /tmp. The logs stay."""
+        if len(os.fsencode(node._sockets_dir)) > _MAX_SOCKET_FOLDER_BYTES:
+            node._sockets_dir = tempfile.mkdtemp(prefix="crossfeed-sockets-", dir="/tmp")
+            atexit.register(shutil.rmtree, node._sockets_dir, ignore_errors=True)
+        return prepare_socket_file(node, *args, **kwargs)
+
+    Node._prepare_socket_file = with_short_path  # type: ignore[method-assign,assignment]
 
 
 def _configure(on_loopback: bool) -> None:
@@ -138,6 +177,12 @@ def _check_reachable(address: str, host: str, port: str) -> None:
         socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
     except OSError as error:
         raise SetupError(f"cannot join Ray at {address}: {error.strerror or error}") from None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _kill(processes: set[psutil.Process]) -> None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.launch.ray_runtime import embedded_ray, joined_ray
+from crossfeed.cluster.launch.ray_runtime import embedded_ray, joined_ray, watch_ray
 from crossfeed.cluster.launch.router_subprocess import RouterProcess
 from crossfeed.cluster.planning.engine_spec import EngineSpec
 from crossfeed.cluster.planning.engines import resolve_spec
@@ -81,7 +81,7 @@ async def _run_controller(
         log.info("Routers can join at %s", server.address)
         try:
             jobs = server.controller.run(), _supervise(server, router), _drain_on_signal(signals, router)
-            await run_until_first_completes(*jobs)
+            await run_until_first_completes(*jobs, _watch_ray_until_signal(signals))
         finally:
             router.stop()  # before its replicas go, so that it does not report them lost
 
@@ -102,6 +102,12 @@ async def _supervise(server: "ControllerServer", router: RouterProcess) -> NoRet
             log.error("The router has exited; starting another")
             await asyncio.to_thread(router.restart)
             router.follow(server.address)
+
+
+async def _watch_ray_until_signal(signals: StopSignals) -> None:
+    """A SIGTERM to the whole process group ends Ray's GCS too, which must not cut the drain short."""
+    await run_until_first_completes(watch_ray(), signals.requested.wait())
+    await asyncio.Future()
 
 
 async def _drain_on_signal(signals: StopSignals, router: RouterProcess) -> None:

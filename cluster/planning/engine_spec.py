@@ -65,7 +65,9 @@ class EngineSpec(Protocol):
     def check_fit(self, sharing: Sharing) -> None:
         """Refuses weights that cannot fit, before any is read."""
 
-    def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int | None:
+    def size_pool(
+        self, sharing: Sharing, free_when_loaded: int, free_under_ulimit: int | None = None
+    ) -> int | None:
         """Returns each rank's number of KV pages, or None if the engine sizes its own cache."""
 
 

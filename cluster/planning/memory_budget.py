@@ -69,6 +69,19 @@ class DeviceBudget:
             )
         return pages
 
+    def pages_under_ulimit(self, free: int, page_bytes: int, page_size: int, context: int | None) -> int:
+        """A ulimit holds for each process, and counts what is only mapped, such as thread stacks and malloc arenas.
+
+        These and the activations get half of what is `free`.
+        """
+        pages = (free - sum(self.buffers)) // 2 // page_bytes
+        if pages * page_size < (needed := context or _MIN_KV_TOKENS):
+            raise SetupError(
+                f"too little memory on {self.name}: ulimit -v or -d leaves a rank {format_bytes(max(free, 0))} after "
+                f"loading, for a KV cache of {max(pages, 0) * page_size} tokens, less than {needed}"
+            )
+        return pages
+
     def _too_little(self, need: str) -> SetupError:
         return SetupError(
             f"too little memory on {self.name}: {need}; its {len(self.weight_bytes)} rank(s) may use "

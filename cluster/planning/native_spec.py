@@ -92,12 +92,15 @@ class NativeEngineSpec:
     def check_fit(self, sharing: Sharing) -> None:
         self._budget(sharing).check_weights_fit()
 
-    def size_pool(self, sharing: Sharing, free_when_loaded: int) -> int:
+    def size_pool(self, sharing: Sharing, free_when_loaded: int, free_under_ulimit: int | None = None) -> int:
         """Returns each rank's number of KV pages. Raises SetupError if they are too few."""
         page_size, cap = self.whole_state.page_size, self.deployment.cache.max_tokens
         page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing.roles))
         context = self.deployment.limits.max_context
-        pages = self._budget(sharing).pages_per_rank(free_when_loaded, page_bytes, page_size, context)
+        budget = self._budget(sharing)
+        pages = budget.pages_per_rank(free_when_loaded, page_bytes, page_size, context)
+        if sharing.kind == "cpu" and free_under_ulimit is not None:
+            pages = min(pages, budget.pages_under_ulimit(free_under_ulimit, page_bytes, page_size, context))
         return min(pages, cap // page_size) if cap else pages
 
     def scheduler_limits(

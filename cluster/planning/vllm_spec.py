@@ -65,7 +65,9 @@ class VllmEngineSpec:
     def check_fit(self, sharing: Sharing) -> None:
         """Only vLLM knows how it will divide the weights."""
 
-    def size_pool(self, sharing: Sharing, free_when_loaded: int) -> None:
+    def size_pool(
+        self, sharing: Sharing, free_when_loaded: int, free_under_ulimit: int | None = None
+    ) -> None:
         return None
 
     @property

@@ -10,7 +10,7 @@ import pytest
 
 from tests.serving.conftest import GREEDY
 from tests.support.parts import Head
-from tests.support.serving import Server, serving, wait_for
+from tests.support.serving import CROSSFEED, Server, serving, wait_for
 from tests.support.tiny import random_prompt
 
 ALONE = ["--device", "cpu", "--prefill", "0"]
@@ -106,3 +106,13 @@ def test_serve_joins_a_running_ray_and_takes_only_its_own_ranks_when_it_leaves(t
             assert set(ranks) <= set(head.processes())
         wait_for(lambda: not any(rank.is_running() for rank in ranks), what="the ranks to end")
         assert head.process.poll() is None
+
+
+@pytest.mark.parametrize(("name", "ulimit"), [("raylet", "-d 2500000"), ("gcs_server", "-v 9000000")])
+def test_serve_works_under_a_batch_jobs_limits_and_exits_when_ray_dies(tiny, tmp_path, name, ulimit):
+    (scratch := tmp_path / ("job" * 40)).mkdir()
+    limited = ["sh", "-c", f'ulimit {ulimit}; exec "$@"', "sh", *CROSSFEED]
+    with serving(tiny("granite"), *ALONE, command=limited, env={"TMPDIR": str(scratch)}) as server:
+        assert len(server.client.generate([5], max_tokens=3, ignore_eos=True).token_ids) == 3
+        next(process for process in server.processes() if process.name() == name).kill()
+        assert_refused(server, f"Ray's {name}", "has died", f"its logs are in {scratch}")

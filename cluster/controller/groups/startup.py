@@ -209,7 +209,8 @@ class GroupStartup:
     async def _start_engines(self, sharings: list[Sharing]) -> None:
         group, record = self.group, self.group.record
         free = await self.barrier.free_when_loaded(group)
-        sizes = [self.spec.size_pool(*each) for each in zip(sharings, free, strict=True)]
+        ulimits = await group.collective_rpc("free_under_ulimit")
+        sizes = [self.spec.size_pool(*each) for each in zip(sharings, free, ulimits, strict=True)]
         # A replica's ranks share one page table. Host memory shows as free until it is touched,
         # so a later group takes no more pages than its siblings did.
         sizes += [
