@@ -12,20 +12,38 @@ _MASK32 = 2**32 - 1
 
 
 @triton_on_gpu
-def sample_tokens(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def sample_tokens(
+    logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, limits: Tensor | None = None
+) -> Tensor:
     """Samples softmax(logits / temperature) by the Gumbel-max rule. Temperature 0 takes the first maximum.
 
     logits: [rows, vocabulary], where -inf is never sampled
     temperatures: [rows], float32; seeds: [rows], int64; positions: [rows], int32
+    limits: [top_k | top_p | min_p, rows], float32. A top_k of the vocabulary's size, or a top_p above 1, keeps all.
     Returns [token | whether the row is valid, rows], int32. A row with NaN or +inf, or with only -inf, is not.
     """
     scores = logits.to(torch.float32, copy=True)
     is_random = temperatures > 0
+    if limits is not None:
+        top_k, top_p, min_p = limits
+        at = is_random & ((top_k < logits.shape[1]) | (top_p <= 1) | (min_p > 0))
+        scores[at] = _truncate(scores[at], temperatures[at], limits[:, at])
     if is_random.any():
         noise = gumbel_noise(seeds[is_random], positions[is_random], logits.shape[1])
         scores[is_random] = scores[is_random] / temperatures[is_random, None] + noise
     best = scores.max(-1)  # NaN if there is one
     return torch.stack([best.indices, best.values.isfinite()]).to(torch.int32)
+
+
+def _truncate(scores: Tensor, temperatures: Tensor, limits: Tensor) -> Tensor:
+    """Applies top-k, top-p and min-p to scores, [rows, vocabulary]. The best token always survives."""
+    top_k, top_p, min_p = limits[:, :, None]
+    ranked, order = scores.sort(dim=-1, descending=True, stable=True)
+    rank = torch.arange(scores.shape[1], device=scores.device)
+    probabilities = (ranked / temperatures[:, None]).masked_fill(rank >= top_k, -torch.inf).softmax(-1)
+    mass_before = probabilities.cumsum(-1) - probabilities
+    dropped = (rank >= top_k) | (mass_before >= top_p) | (probabilities < min_p * probabilities[:, :1])
+    return scores.scatter(1, order, ranked.masked_fill(dropped & (rank > 0), -torch.inf))
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:

@@ -25,6 +25,36 @@ def test_triton_and_the_reference_sample_the_same_tokens(harness, vocab_size):
     )
 
 
+def check_truncation(harness, vocab_size, repeats):
+    """Coarse logits tie at every threshold. Most first draws are outside what the limits keep."""
+    limits = [
+        (1, 2, 0),
+        (5, 2, 0),
+        (vocab_size, 0, 0),
+        (vocab_size, 0.3, 0),
+        (vocab_size, 2, 0.5),
+        (9, 0.47, 0),
+    ]
+    limits = ([*limits, (vocab_size - 1, 0.2, 0.01), (vocab_size, 2, 0)]) * repeats
+    logits = (harness.random(len(limits), vocab_size + 2) * 8).round()[:, 1:-1] / 8 - 3
+    logits[:, ::3] = -torch.inf
+    inputs = logits, *settings([0.7, 1.0, 1.3] * len(limits), harness.device)
+    inputs = *(each[: len(limits)] for each in inputs), torch.tensor(limits, device=harness.device).T
+    expected = harness.reference(sample_tokens, *inputs)
+    torch.testing.assert_close(harness.triton(sample_tokens)(*inputs), expected)
+    assert (expected[0] != harness.reference(sample_tokens, *inputs[:-1])[0]).sum() > len(limits) // 2
+
+
+def test_redrawing_gives_the_token_that_sorting_and_truncating_would(harness, monkeypatch):
+    monkeypatch.setattr("crossfeed.models.kernels.triton.sampling._ROW_BLOCK", 256)
+    check_truncation(harness, 389, repeats=2)
+
+
+@pytest.mark.parametrize("vocab_size", [49155, 129280])
+def test_truncation_at_published_sizes(gpu_harness, vocab_size):
+    check_truncation(gpu_harness, vocab_size, repeats=16)
+
+
 def test_temperature_zero_takes_the_first_maximum(harness):
     logits = -1 - harness.random(2, 4099).abs()
     logits[0, [2050, 2051, 4098]] = 3.0

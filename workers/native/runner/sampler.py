@@ -100,9 +100,8 @@ class Sampler:
         seeds = upload([p.seed for p in params], np.int64)
 
         adjusted = [row for row, p in enumerate(params) if p.logit_bias or p.penalises]
-        truncated = [row for row, p in enumerate(params) if p.truncates]
         stops = _early_stops(rows)
-        scores = logits.to(torch.float32, copy=True) if adjusted or truncated or masks or stops else logits
+        scores = logits.to(torch.float32, copy=True) if adjusted or masks or stops else logits
         if adjusted:
             adjusted_rows = upload(adjusted)
             seqs = [rows[row] for row in adjusted]
@@ -118,12 +117,13 @@ class Sampler:
             at = upload(masks.rows)
             bits = upload(masks.allowed, np.uint8)[:, :, None] & upload(1 << np.arange(8), np.uint8)
             scores[at] = scores[at].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
-        if truncated:
-            at = upload(truncated)
-            limits = upload([_truncation(params[row], logits.shape[1]) for row in truncated], np.float32)
-            scores[at] = _truncate(scores[at], temperatures[at], limits)
+        limits = None
+        if any(p.truncates for p in params):
+            limits = upload(
+                list(zip(*(_truncation(p, logits.shape[1]) for p in params), strict=True)), np.float32
+            )
 
-        drawn = sample_tokens(scores, temperatures, seeds, positions)
+        drawn = sample_tokens(scores, temperatures, seeds, positions, limits)
         tokens = drawn[0]
         if verifier:
             drawn = verifier.verify(drawn, last_tokens)
@@ -194,20 +194,6 @@ def _truncation(params: SamplingParams, vocab_size: int) -> tuple[float, float, 
         params.top_p if params.top_p < 1 else 2,
         params.min_p,
     )
-
-
-def _truncate(scores: Tensor, temperatures: Tensor, limits: Tensor) -> Tensor:
-    """Applies top-k, top-p and min-p. The best token always survives.
-
-    scores: [rows, vocabulary]; limits: [rows, top_k | top_p | min_p].
-    """
-    top_k, top_p, min_p = limits[:, :, None].unbind(1)
-    ranked, order = scores.sort(dim=-1, descending=True, stable=True)
-    rank = torch.arange(scores.shape[1], device=scores.device)
-    probabilities = (ranked / temperatures[:, None]).masked_fill(rank >= top_k, -torch.inf).softmax(-1)
-    mass_before = probabilities.cumsum(-1) - probabilities
-    dropped = (rank >= top_k) | (mass_before >= top_p) | (probabilities < min_p * probabilities[:, :1])
-    return scores.scatter(1, order, ranked.masked_fill(dropped & (rank > 0), -torch.inf))
 
 
 def compute_logprobs(logits: Tensor, tokens: Tensor, top_count: int) -> Tensor:
