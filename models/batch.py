@@ -1,6 +1,6 @@
 """One step's tokens, as the model sees them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,8 +29,11 @@ class Batch:
     """A step's decode tokens, followed by its prefill chunks. Index tensors are int32.
 
     Drafts follow their sequence's one token, and each counts as a one-token sequence of the same slot.
-    A CUDA graph replays a batch with other contents, so what differs between decode steps is only in
-    tensors. Padding is a one-token sequence at position 0, in a slot that maps to a scratch page.
+
+    A CUDA graph replays a `padded` batch with other contents, so what differs between steps is only in tensors:
+    - `decodes` is fixed. The prompts' first tokens fill it up, as one-token sequences like drafts.
+    - `chunks` is one span, an upper bound for grids and scratch. Only `chunk_table` has the real chunks.
+    - Padding is at position 0, in a slot that maps to a scratch page. Past `decodes`, it forms the last chunk.
     """
 
     token_ids: Tensor  # [tokens]
@@ -38,7 +41,7 @@ class Batch:
     slots: Tensor  # [tokens]: each token's row in `page_table`
     decodes: int  # how many one-token sequences there are
     chunks: tuple[Span, ...]
-    chunk_table: Tensor  # [len(chunks), 4]: `chunks`, on the device
+    chunk_table: Tensor  # [chunks, 4]: the spans, on the device. If `padded`, some have a length of 0
     page_table: Tensor  # [slots, pages of the longest context]
     # Paged: [pages, heads, entries in a page, width]. Ring buffers: [slots, length, width]. Only rows are dense.
     state: Mapping[StateKey, Tensor]
@@ -47,25 +50,43 @@ class Batch:
     # then calls `exchange` on it, which all-gathers the other CP ranks' entries.
     stride: int = 1
     exchange: Callable[[Tensor], None] = lambda cache: None
+    padded: bool = False
 
     def context(self, span: Span) -> int:
         """The context length of the span's last token."""
         return span.position + (span.length - 1) * self.stride + 1
 
-    def spans(self) -> Iterator[Span]:
-        """Yields every sequence. This synchronizes with the device, so it is only for reference implementations."""
-        slots, positions = self.slots[: self.decodes].tolist(), self.positions[: self.decodes].tolist()
-        first = 0
-        for end in range(1, self.decodes + 1):
-            following = slots[end - 1], positions[end - 1] + self.stride
-            if end == self.decodes or (slots[end], positions[end]) != following:
-                yield Span(first, end - first, slots[first], positions[first])
-                first = end
-        yield from self.chunks
+    def chunk_spans(self) -> list[Span]:
+        """The real chunks. This synchronizes with the device, so it is only for reference implementations."""
+        return [span for span in map(Span._make, self.chunk_table.tolist()) if span.length]
+
+    def spans(self, decodes_only: bool = False) -> list[Span]:
+        """Every sequence's tokens. Like `chunk_spans`, it is only for reference implementations."""
+        rows = zip(self.slots[: self.decodes].tolist(), self.positions[: self.decodes].tolist(), strict=True)
+        pieces = [Span(offset, 1, slot, position) for offset, (slot, position) in enumerate(rows)]
+        spans: list[Span] = []
+        for piece in pieces if decodes_only else pieces + self.chunk_spans():
+            last = spans[-1] if spans else None
+            if last and (piece.slot, piece.position) == (
+                last.slot,
+                last.position + last.length * self.stride,
+            ):
+                spans[-1] = last._replace(length=last.length + piece.length)
+            else:
+                spans.append(piece)
+        return spans
+
+
+def clip_spans(spans: Iterable[Span], start: int, stop: int) -> Iterator[Span]:
+    """The parts of the spans that lie in the batch's rows `start` to `stop`."""
+    for offset, length, slot, position in spans:
+        first, end = max(offset, start), min(offset + length, stop)
+        if first < end:
+            yield Span(first, end - first, slot, position + first - offset)
 
 
 def chunk_table(chunks: Sequence[Span], like: Tensor) -> Tensor:
     """Builds the `chunk_table` of a part of a batch, on the device of the whole batch's table, `like`."""
-    if not chunks:  # as in every graph, where nothing may be copied from the host
+    if not chunks:
         return like[:0]
     return torch.tensor(chunks, dtype=like.dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)

@@ -404,6 +404,7 @@ class GroupStatus(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     EXPERT_LOAD_FIELD_NUMBER: _builtins.int
     EXPERT_IMBALANCE_FIELD_NUMBER: _builtins.int
+    MAX_GRAPH_TOKENS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
@@ -422,6 +423,8 @@ class GroupStatus(_message.Message):
     """The checkpoint's commit, or a folder's fingerprint."""
     expert_imbalance: _builtins.float
     """Recent expert work of the busiest rank, over the mean. 0 if unknown."""
+    max_graph_tokens: _builtins.int
+    """The largest step of a replica that replays a CUDA graph. Set for the native engine on GPUs."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]: ...
     @_builtins.property
@@ -444,12 +447,15 @@ class GroupStatus(_message.Message):
         revision: _builtins.str = ...,
         expert_load: _abc.Iterable[Global___ExpertLoad] | None = ...,
         expert_imbalance: _builtins.float = ...,
+        max_graph_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "max_graph_tokens", b"max_graph_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "max_graph_tokens", b"max_graph_tokens", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_graph_tokens: _TypeAlias = _typing.Literal["max_graph_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_graph_tokens: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_graph_tokens) -> _WhichOneofReturnType__max_graph_tokens | None: ...
 
 Global___GroupStatus: _TypeAlias = GroupStatus  # noqa: Y015
 
@@ -500,6 +506,8 @@ class RankStatus(_message.Message):
     PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    GRAPH_STEPS_FIELD_NUMBER: _builtins.int
+    EAGER_STEPS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     host: _builtins.str
     device: _builtins.str
@@ -530,6 +538,9 @@ class RankStatus(_message.Message):
     draft_tokens: _builtins.int
     """Totals of speculative decoding: the drafts that steps verified, and those of them that they accepted."""
     accepted_draft_tokens: _builtins.int
+    graph_steps: _builtins.int
+    """Totals of the native engine's steps with tokens: those that replayed a CUDA graph, and the others."""
+    eager_steps: _builtins.int
     def __init__(
         self,
         *,
@@ -554,10 +565,12 @@ class RankStatus(_message.Message):
         prefill_tokens_per_second: _builtins.int = ...,
         draft_tokens: _builtins.int = ...,
         accepted_draft_tokens: _builtins.int = ...,
+        graph_steps: _builtins.int = ...,
+        eager_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "host", b"host", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "role", b"role", "running", b"running", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "draft_tokens", b"draft_tokens", "eager_steps", b"eager_steps", "generated_tokens", b"generated_tokens", "graph_steps", b"graph_steps", "host", b"host", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "role", b"role", "running", b"running", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

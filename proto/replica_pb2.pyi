@@ -671,6 +671,8 @@ class ReplicaLoad(_message.Message):
     TOKENS_FROM_HOST_FIELD_NUMBER: _builtins.int
     TOKENS_FROM_PEERS_FIELD_NUMBER: _builtins.int
     PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    GRAPH_STEPS_FIELD_NUMBER: _builtins.int
+    EAGER_STEPS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     pages_held: _builtins.int
@@ -688,6 +690,8 @@ class ReplicaLoad(_message.Message):
     tokens_from_host: _builtins.int
     tokens_from_peers: _builtins.int
     prefill_tokens_per_second: _builtins.int
+    graph_steps: _builtins.int
+    eager_steps: _builtins.int
     def __init__(
         self,
         *,
@@ -708,10 +712,12 @@ class ReplicaLoad(_message.Message):
         tokens_from_host: _builtins.int = ...,
         tokens_from_peers: _builtins.int = ...,
         prefill_tokens_per_second: _builtins.int = ...,
+        graph_steps: _builtins.int = ...,
+        eager_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "draft_tokens", b"draft_tokens", "generated_tokens", b"generated_tokens", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "running", b"running", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "draft_tokens", b"draft_tokens", "eager_steps", b"eager_steps", "generated_tokens", b"generated_tokens", "graph_steps", b"graph_steps", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "running", b"running", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -198,6 +198,8 @@ class RankStatus:
     tokens_from_host: int = 0
     tokens_from_peers: int = 0
     prefill_tokens_per_second: int = 0
+    graph_steps: int = 0
+    eager_steps: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +222,7 @@ class GroupStatus:
     expert_imbalance: float
     expert_load: list[ExpertLoad]
     context_parallel: int
+    max_graph_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,7 @@ class EngineInfo(NamedTuple):
     lookahead: int = 0  # tokens after a page that its hash covers too
     supports_peer_fetch: bool = False  # whether it serves and makes peer prefix fetches
     warning: str = ""  # about the group, for the log and the status
+    max_graph_tokens: int | None = None  # the largest CUDA graph's; None where graphs do not apply
 
 
 class Probe(NamedTuple):

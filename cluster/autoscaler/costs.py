@@ -22,7 +22,7 @@ class StepModel(NamedTuple):
     """A step's seconds, as a sum of terms. Where DP replicas step together, it is the busiest replica's step."""
 
     per_step: float = 0.0
-    per_prompt_step: float = 0.0  # extra for a step with a prefill chunk, which no CUDA graph replays
+    per_prompt_step: float = 0.0  # extra for a step with a prefill chunk, which may run outside a CUDA graph
     per_prompt_token: float = 0.0
     per_prompt_pair: float = 0.0  # of a query and a key
     per_decode: float = 0.0

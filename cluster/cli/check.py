@@ -20,6 +20,7 @@ _ROWS = {
     "sampler tables": "sampler_bytes",
     "page table": "page_table_bytes",
     "working memory (estimate)": "estimated_working_bytes",
+    "CUDA graphs (estimate)": "estimated_graph_bytes",
     "all-to-all buffers": "all_to_all_bytes",
     "KV cache": "kv_bytes",
     "KV cache, in tokens": "kv_tokens",

@@ -82,6 +82,9 @@ def _facts(group: crossfeed.GroupStatus) -> Iterator[str]:
             yield f"{kind} parallel {size}"
     if group.all_to_all:
         yield f"all-to-all: {group.all_to_all}"
+    if (tokens := group.max_graph_tokens) is not None:
+        graphs = f"CUDA graphs up to {tokens:,} tokens" if tokens else "no CUDA graphs"
+        yield graphs + ", and prompts that do not fit go to prefill" * (group.role == "decode")
     if group.expert_imbalance:
         yield f"the busiest rank has {group.expert_imbalance:.2f}x the mean expert load"
 

@@ -109,6 +109,8 @@ def _group_view(group: Group, with_heat_map: bool, link_speed: float) -> pb.Grou
     view = pb.GroupView(model=release.model_id)
     if group.serves and (engine_info := record.engine_info):
         status.all_to_all = engine_info.all_to_all
+        if engine_info.max_graph_tokens is not None:
+            status.max_graph_tokens = engine_info.max_graph_tokens
         view.addresses.extend(rank.address for rank in record.ranks if rank.address)
         view.page_size, view.max_running = engine_info.page_size, engine_info.max_running
         view.transfer_format, view.lookahead = group.transfer_format, engine_info.lookahead

@@ -17,6 +17,7 @@ class Buffers(NamedTuple):
     sampler: int
     page_table: int
     cpu_offload: int = 0  # CPU offload; counted only for a CPU rank, where it comes out of the same memory
+    graphs: int = 0  # an estimate, since CUDA graphs are captured after the KV cache is allocated
 
 
 def rank_buffers(limits: SchedulerLimits, layout: StateLayout, vocab_size: int) -> Buffers:
@@ -57,7 +58,7 @@ class DeviceBudget:
     ) -> int:
         """Splits what loading and warm-up have left into equal KV caches, each of which must hold `context` tokens."""
         # These are allocated with the KV cache. Host memory that has not been touched yet still shows as free.
-        later = self.buffers.rings + self.buffers.cpu_offload
+        later = self.buffers.rings + self.buffers.cpu_offload + self.buffers.graphs
         measured = self.free_at_start - free_when_loaded + len(self.weight_bytes) * later
         used = max(measured, sum(weights + sum(self.buffers) for weights in self.weight_bytes))
         pages = (self.allowed - used) // len(self.weight_bytes) // page_bytes - 1  # one is scratch

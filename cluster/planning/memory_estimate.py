@@ -11,13 +11,15 @@ from crossfeed.cluster.deployment import GroupLayout
 from crossfeed.cluster.planning.gpus import Gpu
 from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
 from crossfeed.cluster.planning.native_spec import NativeEngineSpec
+from crossfeed.cluster.planning.working_memory import activation_bytes, graph_bytes
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import size_host_tier
-from crossfeed.core.kv_cache.state_layout import ITEM_BYTES, StateLayout
+from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import AllToAllBackend
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.step_shape import max_bucket
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel.all_to_all import DispatchConfig
@@ -29,14 +31,7 @@ from crossfeed.models.platform import CPU, CUDA
 _GPUS_PER_NODE = 8
 _MIN_SUGGESTED_STEP_TOKENS = 512
 _SUGGESTED_DEGREES = (2, 4, 8)  # of TP and of PP
-
-# Working memory (activations), in rows as wide as the hidden state.
-_ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
-_ROWS_PER_EXPERT = 1.5  # a routed expert's output, and its intermediate activation of about half the width
-_EXPERT_OUTPUTS_AT_ONCE = 2**29  # values: the fused MoE kernels take more in chunks
-_ROWS_PER_ALL_TO_ALL = 2  # received, and summed over the local experts
-_ROWS_PER_CP_GATHER = 3  # of the CP ranks' outputs: sent, received and reordered
-_SAMPLING_BYTES_PER_LOGIT = 48  # copies in float32, and a sort's indices
+_SAMPLING_BYTES_PER_LOGIT = 32  # copies in float32, for penalties and logprobs
 
 
 def expected_buffer_bytes(wanted: AllToAllBackend, dispatch: DispatchConfig, ranks: int, gpu: Gpu) -> int:
@@ -74,6 +69,7 @@ class RankMemory:
     page_table_bytes: int
     estimated_working_bytes: int
     all_to_all_bytes: int | None = None  # DeepEP's or MoRI's buffers. None without a GPU
+    estimated_graph_bytes: int | None = None  # None without a GPU
     kv_bytes: int | None = None  # None without a GPU, or if the rank does not fit it
     kv_tokens: int | None = None
     problem: str | None = None
@@ -183,6 +179,10 @@ class _GroupEstimator:
         memory = RankMemory(stage.weight_bytes, buffers.rings, buffers.sampler, buffers.page_table, working)
         if gpu is None:
             return memory
+        buffers = buffers._replace(
+            graphs=graph_bytes(self._spec.checkpoint.config, stage, self.layout, limits)
+        )
+        memory = replace(memory, estimated_graph_bytes=buffers.graphs)
         budget = DeviceBudget(
             gpu.name, gpu.usable_bytes, deployment.limits.memory_fraction, (stage.weight_bytes,), buffers
         )
@@ -204,21 +204,19 @@ class _GroupEstimator:
         config, layout = self._spec.checkpoint.config, self.layout
         if not isinstance(config, ExpertsConfig) or layout.ep_size == 1:
             return 0
-        max_tokens = layout.dispatched(limits.max_step_tokens), layout.dispatched(limits.max_decode_tokens)
-        dispatch = dispatch_config(self._experts, layout.ep_size, config, self._spec.dtype, *max_tokens)
+        steps = (
+            limits.max_step_tokens,
+            limits.max_decode_tokens,
+            max_bucket(limits, config.hidden_size, layout),
+        )
+        dispatch = dispatch_config(
+            self._experts, layout.ep_size, config, self._spec.dtype, *map(layout.dispatched, steps)
+        )
         return expected_buffer_bytes(self._experts.all_to_all, dispatch, layout.ep_size, gpu)
 
     def _working_bytes(self, stage: LoadedModel, limits: SchedulerLimits) -> int:
-        """Estimates the largest step's activations. They grow with DP, as a rank may receive all tokens."""
-        config, layout = self._spec.checkpoint.config, self.layout
-        rows = _ROWS_PER_TOKEN / layout.cp_size + _ROWS_PER_CP_GATHER * (layout.cp_size > 1)
-        step = limits.max_step_tokens * config.hidden_size
-        values = rows * step
-        if isinstance(config, ExpertsConfig) and stage.idle_moe_forwards:
-            received = layout.dp_size * step
-            values += _ROWS_PER_EXPERT * min(received * config.num_experts_per_tok, _EXPERT_OUTPUTS_AT_ONCE)
-            values += _ROWS_PER_ALL_TO_ALL * received * (layout.ep_size > 1)
-        forward = int(values * ITEM_BYTES[self._spec.dtype])
+        config = self._spec.checkpoint.config
+        forward = activation_bytes(config, stage, self.layout, limits.max_step_tokens)
         logits = stage.parallel.is_last * limits.max_decode_tokens * config.vocab_size
         return forward + logits * _SAMPLING_BYTES_PER_LOGIT
 

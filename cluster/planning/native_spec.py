@@ -7,6 +7,7 @@ from pathlib import Path
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import DraftFacts, ModelFacts, Sharing
 from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
+from crossfeed.cluster.planning.working_memory import graph_bytes
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
@@ -147,7 +148,19 @@ class NativeEngineSpec:
             for role in set(sharing.roles)
             for layout in self._state_layouts([role])
         )
-        if not platform.asynchronous:
+        if platform.asynchronous:
+            graphs = (
+                graph_bytes(
+                    self.checkpoint.config,
+                    stage,
+                    self.deployment.section(role).layout,
+                    self.scheduler_limits(role, platform),
+                )
+                for role in set(sharing.roles)
+                for stage in self.stages(role)
+            )
+            buffers = buffers._replace(graphs=max(graphs))
+        else:
             buffers = buffers._replace(cpu_offload=self.deployment.cache.host_memory)
         fraction = self.deployment.limits.memory_fraction
         return DeviceBudget(sharing.device, sharing.free_bytes, fraction, sharing.weight_bytes, buffers)

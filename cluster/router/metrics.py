@@ -75,6 +75,7 @@ for _cause in ("replica", "transfer"):
 # Reported by the replicas.
 KV_TRANSFER_BYTES = _counter("kv_transfer_bytes_total", "Bytes that NIXL moved between replicas")
 PREFILL_TOKENS = _counter("prefill_tokens_total", "Prompt tokens that replicas computed", "role")
+STEPS = _counter("steps_total", "Steps that replicas ran: in a CUDA graph, or eager", "role", "mode")
 PREEMPTIONS = _counter("preemptions_total", "Requests that gave up their pages, to be computed again")
 DRAFT_TOKENS = _counter("draft_tokens_total", "Draft tokens that steps verified")
 ACCEPTED_DRAFT_TOKENS = _counter("accepted_draft_tokens_total", "Draft tokens that became part of an output")
@@ -113,6 +114,8 @@ class ReplicaMeter:
         self._replica = replica
         self._counted = ReplicaLoad()  # outlasts a lost stream, as the replica's totals do
         PREFILL_TOKENS.labels(replica.group.spec.role)
+        for mode in ("graph", "eager"):
+            STEPS.labels(replica.group.spec.role, mode)
         for gauge, state, field in self._GAUGES:
             gauge.labels(replica.name, state).set_function(partial(attrgetter(f"load.{field}"), replica))
 
@@ -124,6 +127,10 @@ class ReplicaMeter:
             PREFILL_TOKENS.labels(self._replica.group.spec.role).inc(
                 load.prefill_tokens - counted.prefill_tokens
             )
+        if load.graph_steps > counted.graph_steps:
+            STEPS.labels(self._replica.group.spec.role, "graph").inc(load.graph_steps - counted.graph_steps)
+        if load.eager_steps > counted.eager_steps:
+            STEPS.labels(self._replica.group.spec.role, "eager").inc(load.eager_steps - counted.eager_steps)
         if load.preemptions > counted.preemptions:
             PREEMPTIONS.inc(load.preemptions - counted.preemptions)
         if load.tokens_from_host > counted.tokens_from_host:

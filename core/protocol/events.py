@@ -97,6 +97,8 @@ class ReplicaLoad(NamedTuple):
     tokens_from_host: int = 0
     tokens_from_peers: int = 0
     prefill_tokens_per_second: int = 0  # over recent long chunks; 0 if there were none
+    graph_steps: int = 0  # that replayed a CUDA graph
+    eager_steps: int = 0
 
 
 class CacheTier(IntEnum):

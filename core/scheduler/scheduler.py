@@ -37,6 +37,7 @@ from crossfeed.core.scheduler.sequence import (
     SequenceStatus,
     SnapshotCopy,
 )
+from crossfeed.core.scheduler.step_shape import chunks_fit_graph
 
 _SORT_KEY = attrgetter("sort_key")
 
@@ -57,6 +58,7 @@ class Scheduler:
         self._running: dict[Sequence, None] = {}  # oldest first
         self._free_slots = list(range(limits.max_running, PADDING_SLOT, -1))
         self._prefill_tokens = self._generated_tokens = self._preemptions = 0
+        self._graph_steps = self._eager_steps = 0
 
     def load(self) -> ReplicaLoad:
         return ReplicaLoad(
@@ -70,6 +72,8 @@ class Scheduler:
             preemptions=self._preemptions,
             draft_tokens=self._drafts.verified,
             accepted_draft_tokens=self._drafts.accepted,
+            graph_steps=self._graph_steps,
+            eager_steps=self._eager_steps,
         )
 
     def take_outputs(self) -> EngineOutputs:
@@ -156,6 +160,11 @@ class Scheduler:
             self._drafts.add_to(batch, spare, len(self._running))
         if self.limits.snapshots:
             self._plan_saves(batch)
+        if batch.chunks:
+            spare = self.limits.max_decode_tokens - len(batch.decodes) - batch.drafts
+            batch.needs_eager = not chunks_fit_graph(
+                ((seq.position, seq.length) for seq in batch.chunks), spare
+            )
         return batch
 
     def commit(
@@ -166,6 +175,9 @@ class Scheduler:
         prompt_logprobs: Iterable[Logprobs] = (),
     ) -> None:
         """Applies a step's output: a token per sequence and draft, logprobs by row, and `batch.scored`'s logprobs."""
+        if batch.tokens:
+            self._graph_steps += batch.in_graph
+            self._eager_steps += not batch.in_graph
         scores = iter(prompt_logprobs)
         for seq in batch.scored:
             assert seq.sequence.prompt_logprobs is not None

@@ -1,22 +1,35 @@
 """The pure half of DP synchronisation: the token counts and CUDA graph size that all DP ranks derive for a step."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from crossfeed.core.layout import Layout
+from crossfeed.core.scheduler.limits import SchedulerLimits
+
+# A graph runs its first rows through the decode kernels, prompt tokens too, and the rest through the prefill kernels.
+MAX_GRAPH_CHUNKS = 64  # for the prefill kernels, the padding's included
+MAX_GRAPH_PREFIX = 12288  # the sum of those chunks' positions, each with CONTEXT_ALIGNMENT added
+CONTEXT_ALIGNMENT = 128  # MLA prefill rounds each context up to this
+_MAX_DECODE_KERNEL_PAIRS = (
+    2**21
+)  # of a prompt token and a key. More would take longer than an eager step's launches
+# Tokens times the hidden size, on one DP rank and on all. They bound the graphs' memory.
+_MAX_RANK_VALUES, _MAX_GROUP_VALUES = 2**24, 2**26
 
 
 class DPMetadata(NamedTuple):
     """What one DP rank has scheduled, as it tells the others."""
 
     tokens: int
-    chunks: int
+    needs_eager: bool = False  # its chunks fit no CUDA graph
     drafting: int = 0  # sequences that want drafts from a draft model
     drafts: int = 0  # the most for one sequence
 
 
 class StepShape(NamedTuple):
     num_tokens_across_dp: tuple[int, ...]  # on each rank, with padding
-    bucket: int | None  # the batch size of the CUDA graph that every rank replays, if any
+    bucket: int | None  # the token count of the CUDA graph that every rank replays, if any
     drafts: int = 0  # a draft model's passes: the first in this shape, and the rest in `draft_shape`
     drafting_tokens: tuple[int, ...] = ()
     drafting_bucket: int | None = None
@@ -26,18 +39,45 @@ class StepShape(NamedTuple):
         return StepShape(self.drafting_tokens, self.drafting_bucket)
 
 
-def graph_buckets(max_tokens: int) -> tuple[int, ...]:
-    """The batch sizes to capture as CUDA graphs. Padding costs little, since decode is bound by reading weights."""
-    sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_tokens, 64))
-    return (*(size for size in sizes if size < max_tokens), max_tokens)
+def max_bucket(limits: SchedulerLimits, hidden_size: int, layout: Layout) -> int:
+    """The largest bucket that is worth a CUDA graph's memory."""
+    if layout.cp_size > 1:  # the host deals the chunks out to the CP ranks
+        return limits.max_decode_tokens
+    by_memory = min(_MAX_RANK_VALUES, _MAX_GROUP_VALUES // layout.dp_size) // hidden_size
+    largest = min(by_memory, limits.max_step_tokens, limits.max_context)
+    return graph_buckets(limits.max_decode_tokens, largest)[-1]
+
+
+def graph_buckets(max_decodes: int, max_tokens: int = 0) -> tuple[int, ...]:
+    """The token counts to capture as CUDA graphs. Those above `max_decodes` are a quarter of an octave apart."""
+    small = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_decodes, 64))
+    large = (size for size in range(64, max_tokens + 1, 64) if size % 2 ** (size.bit_length() - 3) == 0)
+    return (
+        *(size for size in small if size < max_decodes),
+        max_decodes,
+        *(size for size in large if size > max_decodes),
+    )
+
+
+def chunks_fit_graph(chunks: Iterable[tuple[int, int]], spare_decode_rows: int) -> bool:
+    """Whether chunks, each a (position, length), fit a graph whose decodes leave `spare_decode_rows`."""
+    pairs, count, prefix = 0, 1, CONTEXT_ALIGNMENT  # the padding is a chunk too
+    for position, length in chunks:
+        head = min(length, spare_decode_rows)
+        spare_decode_rows -= head
+        pairs += head * (position + head // 2)
+        if head < length:
+            count += 1
+            prefix += position + head + CONTEXT_ALIGNMENT
+    return pairs <= _MAX_DECODE_KERNEL_PAIRS and count <= MAX_GRAPH_CHUNKS and prefix <= MAX_GRAPH_PREFIX
 
 
 def shape_step(metadata: Sequence[DPMetadata], buckets: Sequence[int]) -> StepShape | None:
-    """Combines the DP ranks' metadata, and pads to a CUDA graph if none prefills. None if all are idle."""
-    tokens, chunks, drafting, drafts = zip(*metadata, strict=True)
+    """Combines the DP ranks' metadata, and pads to a CUDA graph if all fit one. None if all are idle."""
+    tokens, needs_eager, drafting, drafts = zip(*metadata, strict=True)
     if not any(tokens):
         return None
-    if any(chunks) or max(tokens) > max(buckets, default=0):
+    if any(needs_eager) or max(tokens) > max(buckets, default=0):
         buckets = ()  # for the draft model too: an idle replica has no rows to pad
     shape = _pad(tokens, buckets)
     return StepShape(*shape, max(drafts), *_pad(drafting, buckets)) if any(drafts) else StepShape(*shape)

@@ -41,9 +41,7 @@ def mla_absorbed_attention(
     cache: [pages, 1, entries in a page, width]
     """
     result = empty_partial(queries, v_head_dim)
-    for span in batch.spans():
-        if span.offset == len(queries):
-            break
+    for span in batch.spans(decodes_only=len(queries) == batch.decodes):
         entries = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0].float()
         for rows in query_tiles(span, queries.shape[1] * len(entries)):
             visible = _visible(batch.positions[rows], len(entries), tokens_per_entry)[:, None]

@@ -34,7 +34,7 @@ def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: B
     queries: [all tokens, heads, nope | rope]; w_kv: [heads, nope key | value, latent]
     Returns [tokens of the chunks, heads, value].
     """
-    return torch.cat([_attend_span(queries, w_kv, cache, batch, scale, span) for span in batch.chunks])
+    return torch.cat([_attend_span(queries, w_kv, cache, batch, scale, span) for span in batch.chunk_spans()])
 
 
 def _attend_span(

@@ -28,6 +28,7 @@ class ExpertMap(NamedTuple):
     physical_ids: Tensor | None  # [experts, 1 + max copies], int32: their number, then their ids
     slots: Tensor  # [tokens], as in the batch
     positions: Tensor  # [tokens]. With its slot, this picks a token's copy.
+    skips_padding: bool = False  # gives it ids of -1. Not so in a warm-up, whose every token is padding
 
 
 @triton_on_gpu
@@ -57,11 +58,12 @@ def select_experts(
 
 
 def _record_and_map(topk_ids: Tensor, expert_map: ExpertMap) -> Tensor:
-    counts, physical_ids, slots, positions = expert_map
-    counts[0] += topk_ids[slots != PADDING_SLOT].flatten().bincount(minlength=counts.shape[1])
-    if physical_ids is None:
-        return topk_ids
-    return physical_ids[topk_ids, 1 + (slots + positions)[:, None] % physical_ids[topk_ids, 0]]
+    counts, physical_ids, slots, positions, skips_padding = expert_map
+    is_real = slots != PADDING_SLOT
+    counts[0] += topk_ids[is_real].flatten().bincount(minlength=counts.shape[1])
+    if physical_ids is not None:
+        topk_ids = physical_ids[topk_ids, 1 + (slots + positions)[:, None] % physical_ids[topk_ids, 0]]
+    return topk_ids.where(is_real[:, None], -1) if skips_padding else topk_ids
 
 
 def _score(logits: Tensor, scoring: Scoring) -> Tensor:

@@ -49,10 +49,15 @@ class DispatchConfig(NamedTuple):
     slots: int  # experts on each rank; ids number them rank by rank
     dtype: torch.dtype
     max_tokens: int  # from one rank at once
-    max_decodes: int  # the same, in a step that may be captured in a graph
+    max_decodes: int  # the same, in a step of decodes
     fp8: bool = False  # FP8 dispatch; combine stays in `dtype`
     at_once: int = 1  # how many batches may be between `dispatch` and the end of `combine`
     pow2_scales: bool = False  # for FP8 dispatch, as the experts' W8A8 GEMMs would quantize
+    max_bucket: int = 0  # like `max_tokens`, in the largest CUDA graph that the engine would like
+
+    @property
+    def max_in_graph(self) -> int:
+        return max(self.max_decodes, self.max_bucket)
 
     def act_quant(self, device: torch.device) -> ActQuant | None:
         return ActQuant(fp8_dtype(device), self.pow2_scales) if self.fp8 else None

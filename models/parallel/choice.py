@@ -91,7 +91,7 @@ def _library(
     not_v2 = deepep_v2.unsupported_reason(config, nodes)
     if not not_v2:
         buffer = deepep_v2.buffer_bytes(config, nodes)
-        return AllToAllChoice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2AllToAll, config.max_decodes, buffer)
+        return AllToAllChoice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2AllToAll, config.max_in_graph, buffer)
     if not_v1 := deepep_v1.unsupported_reason(config, nodes):
         return f"{not_v1}; {not_v2}"
     modes = "low-latency and " * bool(deepep_v1.low_latency_cap(config, nodes)) + "high-throughput"

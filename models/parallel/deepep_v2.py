@@ -89,7 +89,7 @@ class DeepEPv2AllToAll:
     def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
         """Receives into worst-case room. A small step keeps all of it, so that a CUDA graph can capture the step."""
         sent, max_tokens = outgoing(tokens, self._id_dtype), max(tokens_per_rank)
-        payload, is_large = pack(sent.hidden, self._quant), max_tokens > self._config.max_decodes
+        payload, is_large = pack(sent.hidden, self._quant), max_tokens > self._config.max_in_graph
         received = self._comm_stream.run(
             lambda: self._buffer.dispatch(
                 payload,
@@ -139,7 +139,7 @@ class DeepEPv2AllToAll:
 
 
 def _largest_cap(config: DispatchConfig) -> int:
-    return max(config.max_tokens, _cap(config.max_decodes))
+    return max(config.max_tokens, _cap(config.max_in_graph))
 
 
 def _cap(tokens: int) -> int:

@@ -47,13 +47,14 @@ class ExpertGroup:
         dtype: str,
         max_tokens: int,
         max_decodes: int,
+        max_bucket: int = 0,
     ) -> "ExpertGroup":
         """Every rank of `group` calls this together. The limits are on what one rank dispatches in a step."""
         self = cls()
         if group is None:
             return self
         assert isinstance(config, ExpertsConfig)
-        dispatch = dispatch_config(options, group.size(), config, dtype, max_tokens, max_decodes)
+        dispatch = dispatch_config(options, group.size(), config, dtype, max_tokens, max_decodes, max_bucket)
         nodes = gather_node_capabilities(
             detect_node_capabilities(platform, options.all_to_all), group, platform.device
         )
@@ -91,7 +92,13 @@ class ExpertGroup:
 
 
 def dispatch_config(
-    options: ExpertOptions, ranks: int, config: ExpertsConfig, dtype: str, max_tokens: int, max_decodes: int
+    options: ExpertOptions,
+    ranks: int,
+    config: ExpertsConfig,
+    dtype: str,
+    max_tokens: int,
+    max_decodes: int,
+    max_bucket: int = 0,
 ) -> DispatchConfig:
     dispatch = DispatchConfig(
         config.hidden_size,
@@ -102,5 +109,6 @@ def dispatch_config(
         max_decodes,
         options.fp8_dispatch,
         pow2_scales=bool(config.quantization_config and config.quantization_config.has_power_of_two_scales),
+        max_bucket=max_bucket,
     )
     return two_batch_overlap.microbatch_config(dispatch) if options.two_batch_overlap else dispatch

@@ -58,7 +58,7 @@ class ExpertLayer:
         self.place(first_placement(experts, options.redundant, all_to_all.ranks))
 
     def expert_map(self, batch: Batch, rows: slice) -> ExpertMap:
-        return ExpertMap(self.counts, self._copies, batch.slots[rows], batch.positions[rows])
+        return ExpertMap(self.counts, self._copies, batch.slots[rows], batch.positions[rows], batch.padded)
 
     def send(self, tokens: RoutedTokens, tokens_per_rank: tuple[int, ...]) -> Callable[[], Tensor]:
         """Starts the dispatch. Returns a function that runs the local experts, combines, and gives the outputs."""

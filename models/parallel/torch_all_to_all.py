@@ -36,7 +36,7 @@ def max_broadcast_tokens(config: DispatchConfig, nodes: Sequence[NodeCapabilitie
     unchosen_ranks = ranks * (1 - 1 / ranks) ** config.top_k  # for each token, with even routing
     round_trip = config.hidden * (config.dtype.itemsize + (1 if config.fp8 else config.dtype.itemsize))
     wasted_seconds = unchosen_ranks * round_trip / speed
-    in_graphs = min(config.max_decodes, _EAGER_SECONDS / wasted_seconds) if on_gpus else 0
+    in_graphs = min(config.max_in_graph, _EAGER_SECONDS / wasted_seconds) if on_gpus else 0
     return int(max(_COUNT_SECONDS / wasted_seconds, in_graphs))
 
 

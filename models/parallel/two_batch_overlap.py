@@ -13,7 +13,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
-from crossfeed.models.batch import Batch, Span, chunk_table
+from crossfeed.models.batch import Batch, clip_spans
 from crossfeed.models.model import Drafter, LoadedModel
 from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, DispatchConfig, RoutedTokens, Wait
 
@@ -49,7 +49,10 @@ def microbatch_config(config: DispatchConfig) -> DispatchConfig:
         return max(-(-tokens // 2), min(tokens, FEWEST_TOKENS - 1))
 
     return config._replace(
-        max_tokens=limit(config.max_tokens), max_decodes=limit(config.max_decodes), at_once=2
+        max_tokens=limit(config.max_tokens),
+        max_decodes=limit(config.max_decodes),
+        max_bucket=limit(config.max_bucket),
+        at_once=2,
     )
 
 
@@ -110,20 +113,25 @@ def _split_counts(num_tokens_across_dp: tuple[int, ...]) -> tuple[tuple[int, ...
 
 def _cut(batch: Batch, rows: slice) -> Batch:
     """Slices a batch, perhaps inside a chunk. The first microbatch runs ahead, so the second finds its KV."""
-    chunks = []
-    for offset, length, slot, position in batch.chunks:
-        first, end = max(offset, rows.start), min(offset + length, rows.stop)
-        if first < end:
-            chunks.append(Span(first - rows.start, end - first, slot, position + first - offset))
+    clipped = clip_spans(batch.chunks, rows.start, rows.stop)
+    chunks = tuple(span._replace(offset=span.offset - rows.start) for span in clipped)
     return replace(
         batch,
         token_ids=batch.token_ids[rows],
         positions=batch.positions[rows],
         slots=batch.slots[rows],
         decodes=max(0, min(batch.decodes, rows.stop) - rows.start),
-        chunks=tuple(chunks),
-        chunk_table=chunk_table(chunks, batch.chunk_table),
+        chunks=chunks,
+        chunk_table=_clip_table(batch.chunk_table, rows) if chunks else batch.chunk_table[:0],
     )
+
+
+def _clip_table(table: Tensor, rows: slice) -> Tensor:
+    """`clip_spans` on the device, for a CUDA graph. A chunk outside `rows` gets a length and a position of 0."""
+    offsets, lengths, slots, positions = table.unbind(1)
+    firsts, ends = (row.clamp(rows.start, rows.stop) for row in (offsets, offsets + lengths))
+    positions = (positions + firsts - offsets) * (firsts < ends)
+    return torch.stack([firsts - rows.start, ends - firsts, slots, positions], dim=1)
 
 
 def _interleave(calls: Sequence[Callable[[], T]]) -> list[T]:

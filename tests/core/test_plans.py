@@ -6,20 +6,45 @@ from crossfeed.cluster.planning.memory_budget import DeviceBudget
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.state_layout import PagedState, StateLayout
 from crossfeed.core.kv_cache.transfer_plan import ByteRange, Match
-from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, graph_buckets, shape_step
+from crossfeed.core.scheduler.step_shape import (
+    DPMetadata,
+    StepShape,
+    chunks_fit_graph,
+    graph_buckets,
+    shape_step,
+)
 
 
 @pytest.mark.parametrize(
     ("metadata", "expected"),
     [
-        ([DPMetadata(0, 0), DPMetadata(0, 0)], None),
-        ([DPMetadata(3, 0), DPMetadata(0, 0)], StepShape((4, 4), 4)),
-        ([DPMetadata(16, 0), DPMetadata(17, 0)], StepShape((20, 20), 20)),
-        ([DPMetadata(3, 0), DPMetadata(9, 1)], StepShape((3, 9), None)),
+        ([DPMetadata(0), DPMetadata(0)], None),
+        ([DPMetadata(3), DPMetadata(0)], StepShape((4, 4), 4)),
+        ([DPMetadata(16), DPMetadata(17)], StepShape((20, 20), 20)),
+        ([DPMetadata(3), DPMetadata(21)], StepShape((64, 64), 64)),
+        ([DPMetadata(3), DPMetadata(129)], StepShape((3, 129), None)),
+        ([DPMetadata(3), DPMetadata(9, needs_eager=True)], StepShape((3, 9), None)),
     ],
 )
-def test_a_group_replays_one_cuda_graph_unless_a_rank_has_a_chunk(metadata, expected):
-    assert shape_step(metadata, graph_buckets(20)) == expected
+def test_a_group_replays_one_cuda_graph_if_every_rank_fits_it(metadata, expected):
+    assert shape_step(metadata, graph_buckets(20, 150)) == expected
+
+
+@pytest.mark.parametrize(
+    ("chunks", "spare_decode_rows", "fits"),
+    [
+        ([(100_000, 20)], 20, True),  # all through the decode kernels, which take any context
+        ([(100_000, 20)], 19, False),
+        ([(100_000, 200)], 200, False),  # too slow there
+        ([(12_000, 200)], 0, True),
+        ([(6_000, 200)] * 2, 0, False),
+        ([(0, 2)] * 63, 0, True),
+        ([(0, 2)] * 64, 1, False),
+        ([(0, 2)] * 64, 2, True),
+    ],
+)
+def test_which_chunks_fit_a_graph(chunks, spare_decode_rows, fits):
+    assert chunks_fit_graph(chunks, spare_decode_rows) == fits
 
 
 def test_without_graphs_nothing_is_padded():

@@ -43,6 +43,17 @@ def test_steps_that_mix_decode_and_prefill(tiny, family, cases, overlap):
     assert engine.mixed_steps > 3
 
 
+def test_steps_padded_as_for_cuda_graphs(tiny, family, cases):
+    """The first five rows take the decode kernels, prompt tokens too. Chunks and padding share the rest."""
+    engine = OneProcess(
+        tiny(family), max_step_tokens=97, max_running=5, overlap=True, buckets=(2, 5, 64, 128)
+    )
+    engine.check(cases.short)
+    engine.check(cases.short, cases.long, cases.medium)
+    assert engine.check(cases.brief_fork, cases.long_fork) == [128, 128]
+    assert engine.mixed_steps > 3 and engine.buckets_used == {2, 5, 64, 128}
+
+
 def test_a_prefix_hit(tiny, family, cases):
     engine = OneProcess(tiny(family))
     assert engine.check(cases.long) == [0]

@@ -36,8 +36,12 @@ class OneProcess:
         poison=True,
         speculation=NO_SPECULATION,
         draft=None,
+        buckets=(),
     ):
-        """With `overlap`, a step is planned before the one ahead of it is committed, as on a GPU."""
+        """With `overlap`, a step is planned before the one ahead of it is committed, as on a GPU.
+
+        Steps are padded to `buckets` as for CUDA graphs, but run eagerly.
+        """
         checkpoint = Checkpoint(folder, fp8, speculation, draft)
         checkpoint.verify()
         self.model = checkpoint.load(dtype, platform.device, SingleRank())
@@ -58,7 +62,7 @@ class OneProcess:
         self.scheduler = Scheduler(limits, pool.pages)
         self.mixed_steps = 0  # those that had both single tokens and chunks
         self._runner = DriverRunner(self.model, pool, limits, platform)
-        self._overlap = overlap
+        self._overlap, self._buckets, self.buckets_used = overlap, buckets, set()
         self._ids = itertools.count()
 
     def check(self, *cases):
@@ -85,7 +89,8 @@ class OneProcess:
         in_flight = None
         while (plan := self.scheduler.plan()).tokens or in_flight:
             self.mixed_steps += bool(plan.decodes and plan.chunks)
-            shape = shape_step([plan.dp_metadata], buckets=())
+            shape = shape_step([plan.dp_metadata], self._buckets)
+            self.buckets_used.update([shape.bucket] if shape else [])
             launched = (plan, self._runner.launch(plan, shape)) if plan.tokens else None
             ending, in_flight = (in_flight, launched) if self._overlap else (launched, None)
             if ending:

@@ -7,8 +7,6 @@ import threading
 import traceback
 from dataclasses import replace
 
-import torch
-
 from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.models.platform import CPU
 from crossfeed.workers.collectives import open_store
@@ -25,15 +23,10 @@ _TIMEOUT_SECONDS = 240
 
 
 class _Replays:
-    """Stands in for CUDA graphs: each size has one set of inputs, and one output that every replay overwrites."""
+    """Stands in for CUDA graphs: a replay calls the captured function, which has only its static tensors."""
 
-    def capture(self, forward, examples):
-        self._forward = forward
-        self._kept = {inputs[0].shape[1]: (inputs, forward(*inputs)) for inputs in examples}
-
-    def replay(self, *inputs):
-        kept, output = self._kept[inputs[0].shape[1]]
-        return output.copy_(self._forward(*map(torch.Tensor.copy_, kept, inputs)))
+    def capture(self, run):
+        return run
 
 
 class _Rank(NativeWorker):
@@ -42,7 +35,7 @@ class _Rank(NativeWorker):
     def imitate_gpu(self):
         """Warms up, pads steps to buckets and overlaps them, all on the CPU."""
         self.platform = replace(CPU, asynchronous=True)
-        model_runner.Copier, model_runner.DecodeGraphs = lambda platform: Copier(CPU), _Replays
+        model_runner.Copier, model_runner.GraphPool = lambda platform: Copier(CPU), _Replays
 
     def open_rendezvous(self):
         self._store = open_store(LOOPBACK)

@@ -94,13 +94,24 @@ class Rig:
         self.started.append(group)
         return group
 
-    async def show(self, *groups, remote_prefill="auto", peer_pull=None, pull_tokens_per_second=1e6):
+    async def show(
+        self,
+        *groups,
+        remote_prefill="auto",
+        peer_pull=None,
+        pull_tokens_per_second=1e6,
+        local_prefill_tokens=0,
+    ):
         """Tells the router of these groups alone. Whether they can be paired is left for the engines to find."""
         self.groups = groups
         views = [
             pb.GroupView(
                 status=admin_pb2.GroupStatus(
-                    name=group.name, role=group.name.split("-")[0], state="ready", ranks=[{}] * group.ranks
+                    name=group.name,
+                    role=group.name.split("-")[0],
+                    state="ready",
+                    ranks=[{}] * group.ranks,
+                    max_graph_tokens=group.started.max_graph_tokens,
                 ),
                 addresses=group.addresses,
                 page_size=group.limits.page_size,
@@ -112,7 +123,11 @@ class Rig:
         ]
         model = pb.ServedModel(max_context=1024, capabilities=list(Capability))
         routing = json.dumps(
-            {"remote_prefill": remote_prefill, "local_prefill_tokens": 0, "peer_pull": peer_pull}
+            {
+                "remote_prefill": remote_prefill,
+                "local_prefill_tokens": local_prefill_tokens,
+                "peer_pull": peer_pull,
+            }
         )
         view = pb.ClusterView(models=[model], groups=views, router_settings=routing, failure_seconds=300)
         self.dispatcher.update(view)

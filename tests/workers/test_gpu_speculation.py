@@ -40,7 +40,7 @@ class Engine:
         self.runner = DriverRunner(
             model, StatePool(layout, PAGES, CUDA.device, self.limits.rings), self.limits, CUDA
         )
-        self.buckets = graph_buckets(self.limits.max_decode_tokens)
+        self.buckets = graph_buckets(self.limits.max_decode_tokens, 64)
         warm_up(self.runner, ranks=1)
         self.runner.capture_graphs(self.buckets, ranks=1)
 

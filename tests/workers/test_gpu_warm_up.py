@@ -8,7 +8,7 @@ from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
-from crossfeed.core.scheduler.step_shape import DPMetadata, graph_buckets, shape_step
+from crossfeed.core.scheduler.step_shape import graph_buckets, shape_step
 from crossfeed.models.platform import CUDA
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
@@ -41,7 +41,7 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
         layout.page_size, MAX_CONTEXT, 40, 600, snapshot_interval=256 if layout.ring_bytes else None
     )
     runner = DriverRunner(model, StatePool(layout, PAGES, CUDA.device, limits.rings), limits, CUDA)
-    buckets = graph_buckets(limits.max_running)
+    buckets = graph_buckets(limits.max_running, limits.max_step_tokens - 100)
     runner.pool.memory.zero_()
     precompile_kernels(runner, ranks=1)
     assert not runner.pool.memory.any()  # no kernel has run
@@ -60,7 +60,7 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
                 EngineRequest(step, prompt, len(prompt), SamplingParams(5 + step, **OPTIONS[step % 3]))
             )
         batch = scheduler.plan()
-        if shape := shape_step([DPMetadata(batch.tokens, len(batch.chunks))], buckets):
+        if shape := shape_step([batch.dp_metadata], buckets):
             scheduler.commit(batch, *runner.launch(batch, shape).wait())
             sizes.add(batch.tokens.bit_length())
 

@@ -75,6 +75,7 @@ class _ReplicaExecutor:
         self.meter.begin()
         if shape is None:
             return None
+        batch.in_graph = shape.bucket is not None
         step = self.runner.describe(batch, shape)
         self.followers.send_step(step)
         return _LaunchedStep(batch, step, self.runner.forward(step))
@@ -100,10 +101,16 @@ class _ReplicaExecutor:
             decodes=len(batch.decodes),
             context_tokens=sum(decode.position + 1 for decode in batch.decodes),
             prefill_pairs=sum(chunk.length * (chunk.position + chunk.length // 2) for chunk in batch.chunks),
-            busiest=step.packed.shape[1] == max(step.shape.num_tokens_across_dp),
+            busiest=self._is_busiest(step),
             drafts=batch.drafts,
             accepted=batch.drafts and batch.drafts - token_ids.count(REJECTED),
         )
+
+    def _is_busiest(self, step: Step) -> bool:
+        """Whether the step's time says what this replica's own tokens cost."""
+        if (bucket := step.shape.bucket) is None:
+            return step.tokens == max(step.shape.num_tokens_across_dp)
+        return bucket <= self.runner.limits.max_decode_tokens or 2 * step.tokens > bucket
 
     def after_step(self) -> None:
         self.experts.after_step()
@@ -185,8 +192,4 @@ class NativeEngine(EngineCore[_LaunchedStep]):
 
     def _sleep(self) -> None:
         self._replica.meter.rest()
-        waiting_tokens, limits = self._scheduler.waiting_tokens, self._scheduler.limits
-        before = waiting_tokens()
         self._inbox.run_next(self._receiver.deadline())
-        # Launching a step takes as long for one prompt as for many, so a burst's first request waits for the rest.
-        self._inbox.run_burst(lambda: 0 < waiting_tokens() - before < limits.max_step_tokens)

@@ -15,7 +15,7 @@ from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
 from crossfeed.core.protocol.grammar import load_tokenizer
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.scheduler.limits import SchedulerLimits
-from crossfeed.core.scheduler.step_shape import graph_buckets
+from crossfeed.core.scheduler.step_shape import graph_buckets, max_bucket
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
 from crossfeed.models.parallel.expert_group import ExpertGroup
@@ -98,6 +98,7 @@ class NativeWorker:
             dtype=settings.dtype,
             max_tokens=layout.dispatched(settings.limits.max_step_tokens),
             max_decodes=layout.dispatched(settings.limits.max_decode_tokens),
+            max_bucket=layout.dispatched(self._max_bucket(settings.limits)),
         )
         model = self._checkpoint.load(
             settings.dtype,
@@ -123,6 +124,7 @@ class NativeWorker:
         limits = replace(limits, max_context=min(limits.max_context, pages * limits.page_size))
         whole = StateLayout(self._checkpoint.whole_states(self._settings.dtype), limits.page_size)
         transfer_format = self._transfer_format(whole)
+        buckets = self._capturable(graph_buckets(limits.max_decode_tokens, self._max_bucket(limits)))
         info = EngineInfo(
             limits.max_context,
             limits.page_size,
@@ -134,9 +136,9 @@ class NativeWorker:
             lookahead=limits.speculation.lookahead,
             supports_peer_fetch=True,
             warning=self._experts.warning,
+            max_graph_tokens=max(buckets, default=0) if self.platform.asynchronous else None,
         )
         runner = self._build_runner(limits, pages, limits.rings)
-        buckets = self._capturable(graph_buckets(limits.max_decode_tokens))
         if self.platform.asynchronous:
             # Again, since a kernel may be specialised on the pool's size.
             warm_up(runner, groups.dp_size, groups.barrier)
@@ -181,6 +183,9 @@ class NativeWorker:
     def reader(self) -> Reader:
         assert self._loop is not None
         return self._loop.puller.reader
+
+    def _max_bucket(self, limits: SchedulerLimits) -> int:
+        return max_bucket(limits, self._checkpoint.config.hidden_size, self._config.layout)
 
     def _capturable(self, buckets: Sequence[int]) -> tuple[int, ...]:
         """The batch sizes at which no all-to-all waits for the device."""

@@ -192,7 +192,7 @@ class VllmEngine:
         """DP sync: whether the group steps. vLLM has not scheduled yet, so each rank sends its last step's tokens."""
         self._meter.wait_for_peers()
         tokens = max(self._stats.last_step_tokens, 1) if self._scheduler.has_unfinished_requests() else 0
-        shape = self._dp_sync.agree(DPMetadata(tokens, 0))
+        shape = self._dp_sync.agree(DPMetadata(tokens))
         self._meter.begin()
         self._stats.record_ended(
             len(self._core.batch_queue or ()), max(shape.num_tokens_across_dp) if shape else 0

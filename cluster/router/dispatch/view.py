@@ -38,6 +38,9 @@ def read_groups(view: pb.ClusterView) -> list[GroupSpec]:
             group.transfer_format,
             lookahead=group.lookahead,
             pull_tokens_per_second=group.pull_tokens_per_second,
+            max_graph_tokens=group.status.max_graph_tokens
+            if group.status.HasField("max_graph_tokens")
+            else None,
         )
         for group in view.groups
     ]

@@ -57,6 +57,7 @@ class GroupSpec(NamedTuple):
     transfer_format: str = ""
     lookahead: int = 0  # tokens after a page that its hash covers too
     pull_tokens_per_second: float = 0.0  # from a peer's cache. 0: its engine cannot fetch a peer's prefix
+    max_graph_tokens: int | None = None  # a larger step runs eagerly on all its replicas. None: no such limit
 
 
 class ReplicaEntry:
@@ -107,6 +108,11 @@ class ReplicaEntry:
     @property
     def backlog(self) -> int:
         return self.own.prompt_tokens + self.others.prompt_tokens
+
+    def stays_in_graph(self, prompt_tokens: int) -> bool:
+        """Whether a step with its requests and these further tokens would fit a CUDA graph."""
+        limit = self.group.spec.max_graph_tokens
+        return limit is None or self.requests + self.backlog + prompt_tokens <= limit
 
     def _update_totals(self) -> None:
         backlog = self.backlog

@@ -119,7 +119,8 @@ class RoutingPolicy:
 
     def _is_better_locally(self, local: Pick, remote: Pick, length: int) -> bool:
         uncached = length - local.cached_tokens
-        if local.cached_tokens and uncached <= self._registry.settings.local_prefill_tokens:
+        is_short = uncached <= self._registry.settings.local_prefill_tokens
+        if local.cached_tokens and is_short and local.replica.stays_in_graph(uncached):
             return True
         backlog = remote.replica.backlog
         return (

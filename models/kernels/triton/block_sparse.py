@@ -28,7 +28,8 @@ def block_sparse_attention(
     head_size = queries.shape[2]
     kv = PagedKV(cache, head_size, head_size, topk_blocks=blocks, block_size=block_size)
     max_q_major = min(_MAX_Q_MAJOR_CONTEXT, _MAX_Q_MAJOR_SPARSITY * blocks.shape[2] * block_size)
-    is_sparse = any(batch.context(chunk) > max_q_major for chunk in batch.chunks)
+    # A graph's contexts are mostly far below its bound.
+    is_sparse = not batch.padded and any(batch.context(chunk) > max_q_major for chunk in batch.chunks)
     if not batch.chunks or (is_sparse and len(queries) <= _MAX_PER_TOKEN_BATCH):
         return sparse_decode(queries, kv, batch, scale).output
     queries, output = contiguous_rows(queries), queries.new_empty(queries.shape)

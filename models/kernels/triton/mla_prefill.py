@@ -1,13 +1,13 @@
 """MLA prefill (MHA-style, with the latents up-projected to each head's keys and values) and the MLA cache write.
 
 The chunks' contexts are concatenated, each padded to whole blocks, and taken a segment at a time: its entries are
-gathered into a workspace, up-projected by cuBLAS, and attended to. Tokens whose context continues in the next
-segment leave a partial output and LSE in float32. Memory thus depends on no context's length.
+gathered into a workspace, up-projected, and attended to. Tokens whose context continues in the next
+segment leave a partial output and LSE in float32. Memory thus depends on no context's length. In a CUDA graph,
+the segments past the last context do nothing.
 """
 
 import functools
 import math
-from itertools import accumulate
 
 import torch
 import triton
@@ -15,17 +15,26 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.scheduler.step_shape import CONTEXT_ALIGNMENT
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.rope import Rotary
+from crossfeed.models.kernels.triton.attention.chunk_tiles import (
+    CHUNK_ARGS,
+    find_chunk_tile,
+    find_context,
+    load_span,
+    max_chunk_tiles,
+    sum_contexts,
+)
 from crossfeed.models.kernels.triton.attention.online_softmax import update_softmax
 from crossfeed.models.kernels.triton.hopper import prefill as hopper
 from crossfeed.models.kernels.triton.norm import rms_normalize
 from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, entry_offset, paging_args
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.rope import load_pairs, rotate_pairs, store_pairs
-from crossfeed.models.kernels.triton.tiles import Tile, cdiv
+from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv, has_hopper_smem
 
-_ALIGNMENT = 128  # a multiple of every tile's BLOCK_N
+_ALIGNMENT = CONTEXT_ALIGNMENT  # a multiple of every tile's BLOCK_N
 _MAX_SEGMENT = 16384  # tokens
 _MAX_EXPANDED = 2**27  # values
 _GATHER_ROWS = 8
@@ -53,14 +62,11 @@ def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: B
     partial_lse = partial_out.new_empty(len(output), heads)
 
     tile, l2_heads = _tile_config(nope_dim + rope_dim, queries.itemsize), math.gcd(heads, 16)
-    ends = list(accumulate(cdiv(batch.context(chunk), _ALIGNMENT) * _ALIGNMENT for chunk in batch.chunks))
-    starts = [0, *ends[:-1]]
-    for start in range(0, ends[-1], segment):
-        stop = min(start + segment, ends[-1])
-        active = [n for n in range(len(ends)) if starts[n] < stop and ends[n] > start]
-        segment_args = (batch.chunk_table, active[0], starts[active[0]] - start, stop - start)
-        max_rows = max(min(ends[n], stop) - max(starts[n], start) for n in active)
-        _gather_latents_kernel[max_rows // _GATHER_ROWS, len(active)](
+    rows = sum(cdiv(batch.context(chunk), _ALIGNMENT) * _ALIGNMENT for chunk in batch.chunks)
+    for start in range(0, rows, segment):
+        stop = min(start + segment, rows)
+        segment_args = (batch.chunk_table, len(batch.chunk_table), start, stop - start)
+        _gather_latents_kernel[((stop - start) // _GATHER_ROWS,)](
             cache,
             entries,
             *segment_args,
@@ -73,17 +79,15 @@ def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: B
             STRIDE=batch.stride,
             BLOCK_M=_GATHER_ROWS,
         )
-        torch.mm(entries[: stop - start, :kv_lora_rank], w_kv.flatten(0, 1).T, out=expanded[: stop - start])
+        _up_project(entries[: stop - start], w_kv.flatten(0, 1), expanded[: stop - start], batch, start)
         if hopper.is_supported(queries, expanded, nope_dim, v_head_dim):
             keys = expanded[: stop - start].view(1, -1, heads, kv_dim).transpose(1, 2)
-            chunks = range(active[0], active[-1] + 1)
             kv_segment = hopper.ContextSegment(
-                chunks, segment_args[2], _ALIGNMENT, entries[:, kv_lora_rank:], partial_out, partial_lse
+                start, _ALIGNMENT, entries[:, kv_lora_rank:], partial_out, partial_lse
             )
             hopper.prefill_attention(queries, keys, batch, scale * math.log2(math.e), output, kv_segment)
             continue
-        m_tiles = cdiv(max(batch.chunks[n].length for n in active), tile.block_m)
-        _mla_prefill_kernel[m_tiles * l2_heads, heads // l2_heads, len(active)](
+        _mla_prefill_kernel[max_chunk_tiles(batch, 1, tile.block_m) * l2_heads, heads // l2_heads](
             queries,
             entries[:, kv_lora_rank:],
             expanded,
@@ -110,6 +114,35 @@ def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: B
     return output
 
 
+def _up_project(entries: Tensor, weight: Tensor, expanded: Tensor, batch: Batch, start: int) -> None:
+    """Multiplies a segment's latents by `weight`, [heads * (nope key | value), latent]."""
+    n, k = weight.shape
+    if not batch.padded:
+        torch.mm(entries[:, :k], weight.T, out=expanded)
+        return
+    is_fast = entries.itemsize == 2 and has_hopper_smem()
+    tile = Tile(_ALIGNMENT, 256, 64, warps=8, stages=3) if is_fast else Tile(64, 64, 32, warps=4, stages=2)
+    _up_project_kernel[(min(len(entries) // tile.block_m * cdiv(n, tile.block_n), NUM_SMS),)](
+        entries,
+        weight.contiguous(),
+        expanded,
+        batch.chunk_table,
+        len(batch.chunk_table),
+        start,
+        len(entries),
+        WIDTH=entries.shape[1],
+        N=n,
+        K=k,
+        ALIGNMENT=_ALIGNMENT,
+        STRIDE=batch.stride,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
 @functools.cache
 def _tile_config(key_size: int, itemsize: int) -> Tile:
     if itemsize == 4:
@@ -117,32 +150,12 @@ def _tile_config(key_size: int, itemsize: int) -> Tile:
     return Tile(128, 64, key_size, warps=8, stages=3)
 
 
-_SEGMENT_ARGS = ["chunk_table", "first_chunk", "first_origin", "segment_length"]
+_SEGMENT_ARGS = [*CHUNK_ARGS, "segment_start", "segment_length"]
 
 
 @triton.jit
 def _context_len(position: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     return position + (length - 1) * STRIDE + 1
-
-
-@triton.jit
-def _find_chunk(
-    chunk_table: tl.tensor,
-    first_chunk: tl.tensor,
-    first_origin: tl.tensor,
-    index: tl.tensor,
-    ALIGNMENT: tl.constexpr,
-    STRIDE: tl.constexpr,
-) -> tl.tuple:
-    """The span of the segment's chunk number `index`, and its origin: the segment row of its position 0."""
-    spans, origin = chunk_table + 4 * first_chunk, first_origin
-    for start in range(0, index, 128):
-        earlier = start + tl.arange(0, 128)
-        lengths = tl.load(spans + 4 * earlier + 1, earlier < index, 1)
-        positions = tl.load(spans + 4 * earlier + 3, earlier < index, -1)
-        origin += tl.sum(tl.cdiv(_context_len(positions, lengths, STRIDE), ALIGNMENT)) * ALIGNMENT
-    span = spans + 4 * index
-    return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3), origin
 
 
 @pdl_kernel
@@ -151,8 +164,8 @@ def _gather_latents_kernel(
     cache: tl.tensor,
     entries: tl.tensor,
     chunk_table: tl.tensor,
-    first_chunk: tl.tensor,
-    first_origin: tl.tensor,
+    chunks: tl.tensor,
+    segment_start: tl.tensor,
     segment_length: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
@@ -165,17 +178,53 @@ def _gather_latents_kernel(
 ) -> None:
     """Gathers a segment's cache entries. Padding becomes zeros: what lies past a sequence's end may be NaN."""
     pdl_wait()
-    _, length, slot, position, origin = _find_chunk(
-        chunk_table, first_chunk, first_origin, tl.program_id(1), ALIGNMENT, STRIDE
-    )
-    rows = tl.maximum(origin, 0) + tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    positions, context = rows - origin, _context_len(position, length, STRIDE)
+    first_row = tl.program_id(0) * BLOCK_M
+    chunk, origin = find_context(chunk_table, chunks, segment_start + first_row, ALIGNMENT, STRIDE)
+    if chunk == chunks:
+        return
+    _, length, slot, position = load_span(chunk_table, chunk)
+    rows = first_row + tl.arange(0, BLOCK_M)[:, None]
+    positions, context = segment_start + rows - origin, _context_len(position, length, STRIDE)
     offs_d = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    mask = (rows < segment_length) & (positions < tl.cdiv(context, ALIGNMENT) * ALIGNMENT) & (offs_d < WIDTH)
+    mask = offs_d < WIDTH
     pages = page_table + slot * table_stride
     offsets = entry_offset(pages, tl.minimum(positions, context - 1), PAGE_STRIDE, PAGE_SIZE, WIDTH)
     gathered = tl.load(cache + offsets + offs_d, mask & (positions < context), 0.0)
     tl.store(entries + rows * WIDTH + offs_d, gathered, mask)
+
+
+@pdl_kernel
+@triton.jit(do_not_specialize=_SEGMENT_ARGS)
+def _up_project_kernel(
+    entries: tl.tensor,
+    weight: tl.tensor,
+    expanded: tl.tensor,
+    chunk_table: tl.tensor,
+    chunks: tl.tensor,
+    segment_start: tl.tensor,
+    segment_length: tl.tensor,
+    WIDTH: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """A persistent GEMM whose number of rows only the device knows."""
+    pdl_wait()
+    rows = tl.minimum(sum_contexts(chunk_table, chunks, ALIGNMENT, STRIDE) - segment_start, segment_length)
+    m_tiles, offs_k = tl.maximum(rows, 0) // BLOCK_M, tl.arange(0, BLOCK_K)[None, :]
+    for tile in tl.range(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), tl.num_programs(0), flatten=True):
+        offs_m = tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        offs_n = tile // m_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(0, K, BLOCK_K):
+            a = tl.load(entries + offs_m * WIDTH + k + offs_k, k + offs_k < K, 0.0)
+            b = tl.load(weight + offs_n[:, None] % N * K + k + offs_k, k + offs_k < K, 0.0)
+            acc = tl.dot(a, tl.trans(b), acc, input_precision="ieee")
+        tl.store(expanded + offs_m * N + offs_n[None, :], acc, offs_n[None, :] < N)
 
 
 @pdl_kernel
@@ -188,8 +237,8 @@ def _mla_prefill_kernel(
     partial_lse: tl.tensor,
     output: tl.tensor,
     chunk_table: tl.tensor,
-    first_chunk: tl.tensor,
-    first_origin: tl.tensor,
+    chunks: tl.tensor,
+    segment_start: tl.tensor,
     segment_length: tl.tensor,
     decodes: tl.tensor,
     scale: tl.tensor,
@@ -206,12 +255,10 @@ def _mla_prefill_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     pdl_wait()
-    offset, length, _, position, origin = _find_chunk(
-        chunk_table, first_chunk, first_origin, tl.program_id(2), ALIGNMENT, STRIDE
-    )
+    chunk, first_token = find_chunk_tile(chunk_table, chunks, tl.program_id(0) // L2_HEADS, 1, BLOCK_M)
+    offset, length, _, position = load_span(chunk_table, chunk)
+    origin = sum_contexts(chunk_table, chunk, ALIGNMENT, STRIDE) - segment_start  # the row of its position 0
     head = tl.program_id(1) * L2_HEADS + tl.program_id(0) % L2_HEADS
-    # The last tokens have the most keys, so they start first.
-    first_token = (tl.cdiv(length, BLOCK_M) - 1 - tl.program_id(0) // L2_HEADS) * BLOCK_M
     # These three are rows of the segment.
     end = origin + _context_len(position, tl.minimum(first_token + BLOCK_M, length), STRIDE)
     start, stop = tl.maximum(origin, 0), tl.minimum(end, segment_length)

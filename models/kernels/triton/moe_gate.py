@@ -28,7 +28,7 @@ def select_experts(
     logits = split_k_gemm(hidden, gate_weight, tile, max_split_k, torch.float32)
     topk_weights = logits.new_empty(tokens, config.top_k)
     topk_ids = torch.empty_like(topk_weights, dtype=torch.int32)
-    counts, physical_ids, slots, positions = expert_map or (None, None, None, None)
+    counts, physical_ids, slots, positions, skips_padding = expert_map or (None, None, None, None, False)
     groups = config.groups if config.kept_groups < config.groups else 1
     _topk_gating_kernel[(tokens,)](
         logits,
@@ -40,6 +40,7 @@ def select_experts(
         physical_ids,
         slots,
         positions,
+        int(skips_padding),
         STRIPES=1 if counts is None else len(counts),
         MAP_WIDTH=0 if physical_ids is None else physical_ids.shape[1],
         PADDING=PADDING_SLOT,
@@ -69,7 +70,7 @@ def _gemm_config(tokens: int, experts: int, itemsize: int) -> tuple[Tile, int]:
 
 
 @pdl_kernel
-@triton.jit(do_not_specialize=["fixed_ids", "slots", "positions"])
+@triton.jit(do_not_specialize=["fixed_ids", "slots", "positions", "skips_padding"])
 def _topk_gating_kernel(
     logits: tl.tensor,
     bias: tl.tensor,  # or None
@@ -80,6 +81,7 @@ def _topk_gating_kernel(
     physical_ids: tl.tensor,  # or None
     slots: tl.tensor,
     positions: tl.tensor,
+    skips_padding: tl.tensor,
     STRIPES: tl.constexpr,
     MAP_WIDTH: tl.constexpr,
     PADDING: tl.constexpr,
@@ -124,6 +126,8 @@ def _topk_gating_kernel(
     if physical_ids is not None:
         map_row = physical_ids + ids * MAP_WIDTH
         ids = tl.load(map_row + 1 + (slot + tl.load(positions + token)) % tl.load(map_row))
+    if counts is not None:
+        ids = tl.where((slot == PADDING) & (skips_padding != 0), -1, ids)
     tl.store(topk_ids + first_id + offs_k, ids, offs_k < TOP_K)
 
 

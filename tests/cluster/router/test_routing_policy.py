@@ -120,6 +120,16 @@ def test_a_short_follow_up_moves_no_kv_and_a_long_one_does(policy, moves):
     assert short.decode_replica == cold.decode_replica and short.cached_tokens >= 20
 
 
+@pytest.mark.parametrize(("max_graph_tokens", "moves"), [(0, True), (2, True), (16, False)])
+def test_a_follow_up_that_would_take_decode_out_of_its_graphs_goes_to_prefill(max_graph_tokens, moves):
+    world = world_with("prefill-0", local_prefill_tokens=8)
+    world.add_group("decode-0")
+    world.change("decode-0", max_graph_tokens=max_graph_tokens)
+    world.run()
+    cold = world.serve(PROMPT)
+    assert (world.serve([*PROMPT, *cold.output_ids, 1, 2]).prefill_replica == "prefill-0/0") == moves
+
+
 def test_decode_helps_out_when_prefill_is_backed_up():
     world = world_with("prefill-0", "decode-0", engine={"max_running": 32}, max_prefill_backlog=100)
     requests = [world.open([first, *PROMPT[:19]]) for first in range(12)]

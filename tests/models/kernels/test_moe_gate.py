@@ -86,3 +86,5 @@ def test_choices_are_counted_without_padding_and_go_to_each_copy_in_turn(harness
             kernel(*inputs, expert_map), (expected, topk_weights), atol=1e-5, rtol=1e-4
         )
         assert torch.equal(counts.sum(0), 2 + 4 * chosen[0].bincount(minlength=6))
+        skipping, _ = kernel(*inputs, expert_map._replace(skips_padding=True))
+        assert skipping.tolist() == [*expected[:4].tolist(), [-1] * 3]

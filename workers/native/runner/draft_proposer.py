@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.core.scheduler.step_shape import StepShape
-from crossfeed.models.batch import Span
 from crossfeed.models.kernels.sampling import sample_tokens
 from crossfeed.models.model import Drafter
 from crossfeed.workers.native.runner.copies import Copier
-from crossfeed.workers.native.runner.cuda_graphs import DecodeGraphs
+from crossfeed.workers.native.runner.cuda_graphs import GraphedForward, GraphPool
 from crossfeed.workers.native.runner.inputs import InputBuilder
 from crossfeed.workers.native.runner.step import Step
 
@@ -24,23 +23,19 @@ from crossfeed.workers.native.runner.step import Step
 class DraftProposer:
     """Every rank of a group runs as many passes, since a draft layer may have experts. No pass blocks the host."""
 
-    def __init__(self, drafter: Drafter, inputs: InputBuilder, copier: Copier, graphs: DecodeGraphs) -> None:
+    def __init__(self, drafter: Drafter, inputs: InputBuilder, copier: Copier, pool: GraphPool) -> None:
         self._drafter = drafter
         self._inputs = inputs
         self._upload = copier.upload
-        self._graphs = graphs
+        self._device = copier.device
+        self._forward = GraphedForward(drafter.network.hidden_states, inputs, pool)
         self._target: tuple[Tensor, Tensor] | None = None
 
-    def capture_graphs(self, paddings: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> None:
-        """Captures the draft model's CUDA graphs. paddings: a packed step for each bucket."""
-
-        def forward(packed: Tensor, states: Tensor) -> Tensor:
-            return self._forward(packed, states, (), StepShape((packed.shape[1],) * ranks, None))
-
-        shape = self._drafter.network.residual_shape
-        self._graphs.capture(
-            forward, ([packed, packed.new_zeros(packed.shape[1], *shape, dtype=dtype)] for packed in paddings)
+    def capture_graphs(self, buckets: Sequence[int], ranks: int, dtype: torch.dtype) -> None:
+        states = torch.zeros(
+            max(buckets), *self._drafter.network.residual_shape, dtype=dtype, device=self._device
         )
+        self._forward.capture(buckets, ranks, self._device, states)
 
     def set_target(self, packed: Tensor, output: Tensor) -> None:
         """Keeps the target model's input and output, for a step in which this replica has rows."""
@@ -60,7 +55,7 @@ class DraftProposer:
         rows = rows - last_tokens.rejected[slots[rows]] * verifies  # each sequence's last accepted row
         packed = torch.stack([token_ids.roll(-1), positions, slots])
         packed[0, rows] = next_tokens
-        states = self._forward(packed, self._drafter.first_state(output), step.chunks, step.shape)
+        states = self._forward(packed, step.chunks, step.shape, self._drafter.first_state(output))
         if step.shape.drafts:
             wanted = np.flatnonzero(inputs["drafts"])
             rows = rows[self._upload(wanted)]
@@ -80,20 +75,13 @@ class DraftProposer:
                     inputs["drafts"] > depth
                 )
                 padded = F.pad(states, (0, 0) * (states.dim() - 1) + (0, padding))
-                states = self._forward(F.pad(packed, (0, padding)), padded, (), shape.draft_shape)[:count]
+                states = self._forward(F.pad(packed, (0, padding)), (), shape.draft_shape, padded)[:count]
             elif depth:
                 self._idle_forward(shape.draft_shape)
             if count:
                 logits = self._drafter.network.logits(states)
                 tokens = sample_tokens(logits, temperatures, seeds, positions + (depth + 2))[0]
                 self._inputs.last_tokens.drafts[depth, slots] = tokens
-
-    def _forward(self, packed: Tensor, states: Tensor, chunks: tuple[Span, ...], shape: StepShape) -> Tensor:
-        if shape.bucket:
-            return self._graphs.replay(packed, states)
-        return self._drafter.network.hidden_states(
-            self._inputs.batch(packed, chunks, shape.num_tokens_across_dp), states
-        )
 
     def _idle_forward(self, shape: StepShape) -> None:
         """Runs only the MoE layers, for the other DP ranks' tokens."""

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from crossfeed.core.scheduler.limits import SchedulerLimits
-from crossfeed.models.batch import Batch, Span
+from crossfeed.core.scheduler.sequence import PADDING_SLOT
+from crossfeed.core.scheduler.step_shape import MAX_GRAPH_CHUNKS, MAX_GRAPH_PREFIX, StepShape
+from crossfeed.models.batch import Batch, Span, clip_spans
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner.copies import Copier
 from crossfeed.workers.native.runner.step import ON_DEVICE, Step
@@ -45,6 +47,8 @@ class InputBuilder:
         drafts = limits.speculation.tokens if limits.speculation.has_model else 0
         self.last_tokens = LastTokens(torch.zeros(2 + drafts, slots, dtype=torch.int32, device=copier.device))
         self._last_token_ids = self.last_tokens.tokens
+        self._max_decodes = limits.max_decode_tokens
+        self._no_chunks = self._page_table.new_empty(0, 4)
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
         if entries:
@@ -63,9 +67,24 @@ class InputBuilder:
         torch.where(token_ids < 0, stored, token_ids, out=token_ids)
         return packed
 
-    def batch(self, packed: Tensor, chunks: tuple[Span, ...], num_tokens_across_dp: tuple[int, ...]) -> Batch:
-        """Builds the model's batch. Without chunks it copies nothing from the host, so a CUDA graph can capture it."""
+    def chunk_table(self, chunks: tuple[Span, ...], bucket: int | None) -> Tensor:
+        """Uploads a step's chunks, or with a `bucket`, their parts past the decode rows and then the padding."""
+        if bucket and bucket > self._max_decodes:
+            spans = list(clip_spans(chunks, self._max_decodes, bucket))
+            end = spans[-1].offset + spans[-1].length if spans else self._max_decodes
+            spans.append(Span(end, bucket - end, PADDING_SLOT, 0))
+            assert len(spans) <= MAX_GRAPH_CHUNKS
+            table = np.tile(Span(bucket, 0, PADDING_SLOT, 0), (MAX_GRAPH_CHUNKS, 1))
+            table[: len(spans)] = spans
+            return self._copier.upload(table)
+        return self._copier.upload(chunks) if chunks and not bucket else self._no_chunks
+
+    def batch(self, packed: Tensor, chunk_table: Tensor, chunks: tuple[Span, ...], shape: StepShape) -> Batch:
+        """Builds the model's batch. With a bucket it ignores `chunks`, so a CUDA graph can capture it."""
         token_ids, positions, slots = packed
+        if shape.bucket:
+            rows = shape.bucket - self._max_decodes
+            chunks = (Span(self._max_decodes, rows, PADDING_SLOT, MAX_GRAPH_PREFIX),) if rows > 0 else ()
         return Batch(
             token_ids=torch.where(
                 token_ids == ON_DEVICE, self._last_token_ids.index_select(0, slots), token_ids
@@ -74,10 +93,11 @@ class InputBuilder:
             slots=slots,
             decodes=chunks[0].offset if chunks else len(token_ids),
             chunks=chunks,
-            chunk_table=self._copier.upload(chunks) if chunks else packed.new_empty(0, 4),
+            chunk_table=chunk_table,
             page_table=self._page_table,
             state=self._pool.views,
-            num_tokens_across_dp=num_tokens_across_dp,
+            num_tokens_across_dp=shape.num_tokens_across_dp,
+            padded=shape.bucket is not None,
         )
 
     def _pack_unverified(self, step: Step) -> Tensor:

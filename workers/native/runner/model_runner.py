@@ -16,7 +16,7 @@ from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import NO_PROCESS_GROUPS, ProcessGroups
 from crossfeed.workers.native.runner.copies import Copier
-from crossfeed.workers.native.runner.cuda_graphs import DecodeGraphs
+from crossfeed.workers.native.runner.cuda_graphs import GraphedForward, GraphPool
 from crossfeed.workers.native.runner.draft_proposer import DraftProposer
 from crossfeed.workers.native.runner.inputs import InputBuilder
 from crossfeed.workers.native.runner.sampler import compute_logprobs
@@ -71,9 +71,10 @@ class ModelRunner:
         self.limits = limits
         self._copier = Copier(platform)
         self._inputs = InputBuilder(pool, limits, self._copier)
-        self._graphs = DecodeGraphs()
+        graph_pool = GraphPool()
+        self._forward = GraphedForward(model.forward, self._inputs, graph_pool)
         self._proposer = model.drafter and DraftProposer(
-            model.drafter, self._inputs, self._copier, DecodeGraphs()
+            model.drafter, self._inputs, self._copier, graph_pool
         )
         self._pp = PPChannel(groups.pp, model.parallel.pp_size) if groups.pp else None
         self._pp_logits = (
@@ -82,17 +83,12 @@ class ModelRunner:
 
     @torch.inference_mode()
     def capture_graphs(self, buckets: Sequence[int], ranks: int) -> None:
-        def forward(packed: Tensor, *intermediate: Tensor) -> Tensor:
-            num_tokens_across_dp = (packed.shape[1],) * ranks
-            return self.model.forward(self._inputs.batch(packed, (), num_tokens_across_dp), *intermediate)
-
-        def example(bucket: int) -> list[Tensor]:
-            packed = self._copier.upload(self.describe(ScheduledBatch(), StepShape((), bucket)).packed)
-            return [packed] if self.model.parallel.is_first else [packed, self._pp_buffer(bucket).zero_()]
-
-        self._graphs.capture(forward, map(example, buckets))
+        if not buckets:
+            return
+        intermediate = [] if self.model.parallel.is_first else [self._pp_buffer(max(buckets)).zero_()]
+        self._forward.capture(buckets, ranks, self._copier.device, *intermediate)
         if self._proposer:
-            self._proposer.capture_graphs([example(bucket)[0] for bucket in buckets], ranks, self.model.dtype)
+            self._proposer.capture_graphs(buckets, ranks, self.model.dtype)
 
     def describe(self, batch: ScheduledBatch, shape: StepShape) -> Step:
         return build_step(batch, shape, self.limits)
@@ -139,15 +135,11 @@ class ModelRunner:
         if not self.model.parallel.is_first:
             assert self._pp is not None
             intermediate.append(self._pp.receive(self._pp_buffer(rows), self.model.parallel.pp_rank - 1))
-        if step.shape.bucket:
-            return self._graphs.replay(packed, *intermediate)
-        return self.model.forward(
-            self._inputs.batch(packed, step.chunks, step.shape.num_tokens_across_dp), *intermediate
-        )
+        return self._forward(packed, step.chunks, step.shape, *intermediate)
 
     def _predict(self, step: Step, packed: Tensor, hidden: Tensor) -> Predictions:
         logprobs = self._prompt_logprobs(step, hidden) if step.scored else None
-        if step.shape.bucket:
+        if not step.chunks:
             return Predictions(self.model.logits(hidden[: step.tokens]), logprobs, packed)
         last_rows = [*range(step.decodes), *(span.offset + span.length - 1 for span in step.chunks)]
         logits = self.model.logits(hidden.index_select(0, self._copier.upload(last_rows)))

@@ -46,6 +46,7 @@ function group(group) {
     group.pipeline_parallel > 1 && `pipeline parallel ${group.pipeline_parallel}`,
     group.context_parallel > 1 && `context parallel ${group.context_parallel}`,
     group.all_to_all && `all-to-all: ${group.all_to_all}`,
+    group.max_graph_tokens && `CUDA graphs up to ${group.max_graph_tokens} tokens`,
     group.expert_imbalance && `expert imbalance ${group.expert_imbalance.toFixed(2)}×`,
   ];
   const heading = element(

@@ -10,6 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.triton.attention.chunk_tiles import (
+    CHUNK_ARGS,
+    find_chunk_tile,
+    load_span,
+    max_chunk_tiles,
+)
 from crossfeed.models.kernels.triton.attention.online_softmax import (
     LOG2_E,
     cast_q,
@@ -17,7 +23,7 @@ from crossfeed.models.kernels.triton.attention.online_softmax import (
     update_softmax,
 )
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
+from crossfeed.models.kernels.triton.tiles import Tile, next_power_of_2
 
 _MAX_BLOCK_Q = 8
 _MASK_BITS = tl.constexpr(_MAX_BLOCK_Q)  # the low bits of a block in a union: one for each token
@@ -38,14 +44,14 @@ def q_major_attention(
     tile = _tile_config(head_size, queries.itemsize)
     block_q = max(1, min(_MAX_BLOCK_Q, tile.block_m // next_power_of_2(gqa_group)))
     unions = blocks.new_empty(len(queries), kv_heads, topk)
-    max_q_len = max(chunk.length for chunk in batch.chunks)
-    _block_sparse_q_major_kernel[cdiv(max_q_len, block_q), kv_heads, len(batch.chunks)](
+    _block_sparse_q_major_kernel[max_chunk_tiles(batch, 1, block_q), kv_heads](
         queries,
         cache,
         blocks,
         unions,
         output,
         batch.chunk_table,
+        len(batch.chunk_table),
         batch.page_table,
         batch.page_table.stride(0),
         *queries.stride()[:2],
@@ -74,7 +80,7 @@ def _tile_config(head_size: int, itemsize: int) -> Tile:
 
 
 @pdl_kernel
-@triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride"])
+@triton.jit(do_not_specialize=[*CHUNK_ARGS, "page_table", "table_stride"])
 def _block_sparse_q_major_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -82,6 +88,7 @@ def _block_sparse_q_major_kernel(
     unions: tl.tensor,  # scratch, as large as `blocks`
     output: tl.tensor,
     chunk_table: tl.tensor,
+    chunks: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     token_stride: tl.tensor,
@@ -100,11 +107,11 @@ def _block_sparse_q_major_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     pdl_wait()
-    kv_head, span = tl.program_id(1), chunk_table + 4 * tl.program_id(2)
-    offset, length, slot, position = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
-    first = (tl.cdiv(length, BLOCK_Q) - 1 - tl.program_id(0)) * BLOCK_Q
+    kv_head = tl.program_id(1)
+    chunk, first = find_chunk_tile(chunk_table, chunks, tl.program_id(0), 1, BLOCK_Q)
     if first < 0:
         return
+    offset, length, slot, position = load_span(chunk_table, chunk)
     offset, position, length = offset + first, position + first, tl.minimum(length - first, BLOCK_Q)
     union = unions + (offset * KV_HEADS + kv_head * length) * TOPK
     topk_blocks = blocks + (offset * KV_HEADS + kv_head) * TOPK

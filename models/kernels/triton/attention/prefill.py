@@ -10,6 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.triton.attention.chunk_tiles import (
+    CHUNK_ARGS,
+    find_chunk_tile,
+    load_span,
+    max_chunk_tiles,
+)
 from crossfeed.models.kernels.triton.attention.decode import alloc_splits, merge_splits
 from crossfeed.models.kernels.triton.attention.online_softmax import attend_paged, init_softmax
 from crossfeed.models.kernels.triton.attention.split_kv import split_bounds
@@ -35,17 +41,18 @@ def prefill_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float
         hopper.prefill_attention(queries, cache, batch, scale, output)
         return
 
-    m_tiles = [cdiv(chunk.length * gqa_group, tile.block_m) for chunk in batch.chunks]
-    programs, max_prefix = kv_heads * sum(m_tiles), max(chunk.position for chunk in batch.chunks)
+    m_tiles = sum(cdiv(chunk.length * gqa_group, tile.block_m) for chunk in batch.chunks)
+    programs, max_prefix = kv_heads * m_tiles, max(chunk.position for chunk in batch.chunks)
     num_splits = max(1, min(_MAX_SPLITS, 2 * NUM_SMS // programs, max_prefix // _MIN_SPLIT_LEN))
     partial_out, partial_lse = alloc_splits(tokens if num_splits > 1 else 1, output, num_splits)
-    _prefill_attention_kernel[kv_heads * num_splits, len(batch.chunks), max(m_tiles)](
+    _prefill_attention_kernel[kv_heads * num_splits, max_chunk_tiles(batch, gqa_group, tile.block_m)](
         queries,
         cache,
         output,
         partial_out,
         partial_lse,
         batch.chunk_table,
+        len(batch.chunk_table),
         batch.page_table,
         batch.page_table.stride(0),
         batch.decodes,
@@ -75,7 +82,7 @@ def _tile_config(head_size: int, itemsize: int, is_short: bool) -> Tile:
 
 
 @pdl_kernel
-@triton.jit(do_not_specialize=["chunk_table", "page_table", "table_stride", "decodes", "num_splits"])
+@triton.jit(do_not_specialize=[*CHUNK_ARGS, "page_table", "table_stride", "decodes", "num_splits"])
 def _prefill_attention_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -83,6 +90,7 @@ def _prefill_attention_kernel(
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
     chunk_table: tl.tensor,
+    chunks: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
     decodes: tl.tensor,
@@ -100,12 +108,10 @@ def _prefill_attention_kernel(
 ) -> None:
     pdl_wait()
     kv_head, split = tl.program_id(0) // num_splits, tl.program_id(0) % num_splits
-    span = chunk_table + 4 * tl.program_id(1)
-    offset, length, slot, position = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
-    # The last rows have the most keys, so they start first.
-    m_start = (tl.cdiv(length * GQA_GROUP, BLOCK_M) - 1 - tl.program_id(2)) * BLOCK_M
+    chunk, m_start = find_chunk_tile(chunk_table, chunks, tl.program_id(1), GQA_GROUP, BLOCK_M)
     if m_start < 0:
         return
+    offset, length, slot, position = load_span(chunk_table, chunk)
 
     rows = m_start + tl.arange(0, BLOCK_M)[:, None]
     tokens = rows // GQA_GROUP

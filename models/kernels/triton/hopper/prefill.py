@@ -9,12 +9,21 @@ import math
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.triton.attention.chunk_tiles import (
+    CHUNK_ARGS,
+    CHUNK_BLOCK,
+    aligned_contexts,
+    find_context,
+    max_chunk_tiles,
+)
 from crossfeed.models.kernels.triton.hopper import can_use_wgmma
 from crossfeed.models.kernels.triton.hopper.shared_memory import (
     WGMMA_M,
@@ -31,7 +40,8 @@ from crossfeed.models.kernels.triton.hopper.shared_memory import (
     wait,
     wgmma_layout,
 )
-from crossfeed.models.kernels.triton.tiles import NUM_SMS, cdiv
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
+from crossfeed.models.kernels.triton.tiles import NUM_SMS
 
 _BLOCK_N, _STAGES = gl.constexpr(128), gl.constexpr(2)
 _CONSUMERS = {128: 2, 64: 3}  # by head_dim. Small heads have twice the softmax for each wgmma.
@@ -41,8 +51,7 @@ _MIN_GQA_GROUP_64 = 8  # at head_dim 64 with a smaller GQA group, the portable k
 class ContextSegment(NamedTuple):
     """One segment of the contexts in `mla_prefill_attention`."""
 
-    chunks: range
-    origin: int  # of the first chunk
+    start: int  # among the rows of all the contexts
     block: int
     k_pe: Tensor  # [rows, rope dim]
     partial_out: Tensor
@@ -112,21 +121,31 @@ def prefill_attention(
         token_stride=batch.stride,
         query_stages=1 if segment else 2,  # as shared memory allows
     )
-    chunks = segment.chunks if segment else range(len(batch.chunks))
-    spans = batch.chunks[chunks.start : chunks.stop]
-    count = kv_heads * sum(cdiv(span.length * spec.gqa_group, spec.block_m) for span in spans)
-    _hopper_prefill_kernel[(min(count, NUM_SMS),)](
+    schedule, table = queries.new_empty(4, dtype=torch.int32), batch.chunk_table
+    start, length = (segment.start, page_size) if segment else (0, 2**31 - 1)
+    _schedule_tiles_kernel[(1,)](
+        table,
+        len(table),
+        start,
+        length,
+        schedule,
+        kv_heads,
+        spec.gqa_group,
+        spec.block_m,
+        spec.block,
+        batch.stride,
+        num_warps=1,
+    )
+    _hopper_prefill_kernel[(min(kv_heads * max_chunk_tiles(batch, spec.gqa_group, spec.block_m), NUM_SMS),)](
         queries,
         keys,
         output,
         *((segment.k_pe, segment.partial_out, segment.partial_lse) if segment else (None, None, None)),
-        queries.new_zeros(1, dtype=torch.int32),
-        batch.chunk_table,
+        schedule,
+        table,
         batch.page_table,
         batch.page_table.stride(0),
-        count,
-        chunks.start,
-        *((segment.origin, page_size) if segment else (0, 2**31 - 1)),
+        length,
         len(queries) - len(output),
         scale,
         spec,
@@ -134,10 +153,42 @@ def prefill_attention(
     )
 
 
-_COUNTS = ["table_stride", "count", "first_chunk", "first_origin", "segment_length", "first_output"]
+@pdl_kernel
+@triton.jit(do_not_specialize=[*CHUNK_ARGS, "segment_start", "segment_length"])
+def _schedule_tiles_kernel(
+    chunk_table: tl.tensor,
+    chunks: tl.tensor,
+    segment_start: tl.tensor,
+    segment_length: tl.tensor,
+    schedule: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    ALIGNMENT: tl.constexpr,  # 0 for pages
+    STRIDE: tl.constexpr,
+) -> None:
+    """Writes a tile counter of 0, the number of tiles, the segment's first chunk, and that chunk's origin."""
+    pdl_wait()
+    first_chunk, first_origin, m_tiles = 0, 0, 0
+    if ALIGNMENT:
+        first_chunk, first_origin = find_context(chunk_table, chunks, segment_start, ALIGNMENT, STRIDE)
+        first_origin -= segment_start
+    origin = first_origin
+    for start in range(first_chunk, chunks, CHUNK_BLOCK):
+        offs = start + tl.arange(0, CHUNK_BLOCK)
+        lengths = tl.load(chunk_table + 4 * offs + 1, offs < chunks, 0)
+        if ALIGNMENT:
+            contexts = aligned_contexts(chunk_table, offs, chunks, ALIGNMENT, STRIDE)
+            lengths = tl.where(origin + tl.cumsum(contexts) - contexts < segment_length, lengths, 0)
+            origin += tl.sum(contexts)
+        m_tiles += tl.sum(tl.cdiv(lengths * GQA_GROUP, BLOCK_M))
+    tl.store(schedule, 0)
+    tl.store(schedule + 1, m_tiles * KV_HEADS)
+    tl.store(schedule + 2, first_chunk)
+    tl.store(schedule + 3, first_origin)
 
 
-@gluon.jit(do_not_specialize=["chunk_table", "page_table", *_COUNTS])
+@gluon.jit(do_not_specialize=["chunk_table", "page_table", "table_stride", "segment_length", "first_output"])
 def _hopper_prefill_kernel(
     queries: gl.tensor,
     keys: gl.tensor,
@@ -145,13 +196,10 @@ def _hopper_prefill_kernel(
     k_pe: gl.tensor,  # these three are None for pages
     partial_out: gl.tensor,
     partial_lse: gl.tensor,
-    counter: gl.tensor,  # counts the tiles, after each program's first
+    schedule: gl.tensor,  # from `_schedule_tiles_kernel`. Its counter counts the tiles after each program's first
     chunk_table: gl.tensor,
     page_table: gl.tensor,
     table_stride: gl.tensor,
-    count: gl.tensor,  # of tiles
-    first_chunk: gl.tensor,
-    first_origin: gl.tensor,
     segment_length: gl.tensor,
     first_output: gl.tensor,
     scale: gl.tensor,
@@ -168,13 +216,14 @@ def _hopper_prefill_kernel(
     tile_ids = gl.allocate_shared_memory(gl.int32, [S.query_stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     pipes = q_pipe, k_pipe, v_pipe, tile_ids, mbarriers(S.consumers, 1)
 
+    count, first_chunk, first_origin = gl.load(schedule + 1), gl.load(schedule + 2), gl.load(schedule + 3)
     work = (chunk_table + 4 * first_chunk, 0, first_origin), count, segment_length
     sources = queries, keys, k_pe, page_table, table_stride
     outputs = output, partial_out, partial_lse, first_output
     if S.consumers == 2:
         gl.warp_specialize(
             [
-                (_producer, (pipes, work, sources, counter, S)),
+                (_producer, (pipes, work, sources, schedule, S)),
                 (_consumer, (pipes, work, outputs, scale, 0, S)),
                 (_consumer, (pipes, work, outputs, scale, 1, S)),
             ],
@@ -184,7 +233,7 @@ def _hopper_prefill_kernel(
     else:
         gl.warp_specialize(
             [
-                (_producer, (pipes, work, sources, counter, S)),
+                (_producer, (pipes, work, sources, schedule, S)),
                 (_consumer, (pipes, work, outputs, scale, 0, S)),
                 (_consumer, (pipes, work, outputs, scale, 1, S)),
                 (_consumer, (pipes, work, outputs, scale, 2, S)),

@@ -31,7 +31,7 @@ def select_topk(queries: Tensor, cache: Tensor, batch: Batch, scoring: IndexerSc
     ranges = [(range(batch.decodes), max_row_length, MAX_SPLIT_TOKENS)]
     if batch.chunks:
         context = max(map(batch.context, batch.chunks))
-        ranges.append((range(batch.decodes, tokens), row_length(context), tokens))
+        ranges.append((range(batch.decodes, tokens), min(row_length(context), max_row_length), tokens))
     for token_range, length, max_tokens in ranges:
         size = min(max_tokens, capacity // (selections * length))
         for token_batch in (token_range[start : start + size] for start in range(0, len(token_range), size)):

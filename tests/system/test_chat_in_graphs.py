@@ -1,0 +1,42 @@
+"""Multi-turn chat through prefill and a two-rank decode group, whose steps stay in CUDA graphs."""
+
+import asyncio
+
+import pytest
+
+from crossfeed.core.layout import Layout
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from tests.support.tiny import random_prompt
+from tests.workers.ranks import Group
+from tests.workers.rig import empty_rig, settings_for
+
+LIMITS = SchedulerLimits(page_size=16, max_context=512, max_running=8, max_step_tokens=128)
+CHATS, TURNS = 4, 4
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_follow_up_turns_run_on_decode_in_graphs(tiny, oracle, device):
+    """On the CPU, graphs are imitated."""
+    settings, judge = settings_for(tiny("granite"), LIMITS, platform=device), oracle("granite")
+
+    async def chat(rig, seed):
+        history = random_prompt(60, seed)
+        for turn in range(TURNS):
+            history += random_prompt(5 + 11 * (seed + turn) % 40, seed)
+            with rig.open(history) as stream:
+                tokens, logprobs = await rig.read(stream)
+            judge.check_greedy(history, tokens, logprobs)
+            history += tokens
+
+    async def main():
+        async with empty_rig() as rig:
+            groups = [Group("prefill", settings, Layout()), Group("decode", settings, Layout(dp_size=2))]
+            starts = [asyncio.to_thread(rig.own(group).start, 128, device == "cpu") for group in groups]
+            await rig.show(*await asyncio.gather(*starts), local_prefill_tokens=64)
+            await asyncio.gather(*(chat(rig, seed) for seed in range(CHATS)))
+            await rig.until_no_page_is_held()
+            return rig.ranks("decode")
+
+    ranks = asyncio.run(main())
+    assert all(rank.kv_transfer_bytes and rank.prefill_tokens for rank in ranks)
+    assert all(rank.graph_steps > TURNS and rank.eager_steps == 0 for rank in ranks)
