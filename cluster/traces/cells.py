@@ -47,7 +47,7 @@ def read_time(value: object, unit: float | None, day_first: bool, decimal_comma:
             moment = parser.parse(
                 text, default=datetime.min, dayfirst=day_first and bool(_DAY_AND_MONTH.match(text))
             )
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):  # dateutil lets overflows and decimal's errors through
             moment = datetime.min
         if moment.year == 1 or ":" not in text:
             example = (

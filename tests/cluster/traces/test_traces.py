@@ -97,6 +97,7 @@ def test_mooncake_reads_the_same_however_it_was_saved(read, content):
         (AZURE + ROWS[0].replace("2023", "2032"), "line 4: the time is 3,288.0 days after that of line 3"),
         (AZURE + ROWS[0].replace("2023", "2022"), "line 4: the time is 365.0 days before that of line 2"),
         (AZURE + ROWS[0].replace("-11-", "-12-"), "line 4: the time is 30.0 days after that of line 3"),
+        (dated(f"2023-11-16 23:{'1' * 99}", 0), "line 2: the time should be a date and time"),
         (dated(0, 2500), "line 2: the time 0 has no unit"),
         (MOONCAKE.replace("700,", "700"), "line 2: not valid JSON"),
         (MOONCAKE.replace("[0, 3]", '["x"]'), "line 2: hash_ids should be a list of whole numbers"),
