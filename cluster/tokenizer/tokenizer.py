@@ -77,6 +77,8 @@ class Tokenizer:
         (first, *rest), turn_tokens = self._turn_tokens.split(prompt, conversation, render)
         tokens = self._encode(first, add_special_tokens=False)
         for segment in rest:
+            if len(tokens) > context:
+                raise ContextLengthError(context, "the prompt has more tokens than that")
             tokens += self._encode_continuation(segment)
         if self._tokenizer.normalizer and sum(map(self._turn_tokens.ids.__contains__, tokens)) > turn_tokens:
             raise RequestError("a message has text that this model's tokenizer normalizes to a turn token")

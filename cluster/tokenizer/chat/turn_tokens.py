@@ -6,6 +6,7 @@ template's. Any other is split, and its halves are tokenized separately.
 """
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, pairwise
@@ -75,7 +76,7 @@ class TurnTokens:
         """Each turn token and its position. They may overlap, as in MiniMax's `]~b]~b]`."""
         match = self._search(text)
         while match:
-            yield match.start(), match[0]
+            yield match.start(), sys.intern(match[0])
             match = self._search(text, match.start() + 1)
 
     def _mask(self, conversation: Conversation, masks: dict[str, str]) -> Conversation:

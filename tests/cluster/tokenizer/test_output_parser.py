@@ -334,6 +334,7 @@ def test_a_string_stays_a_string_behind_any_combination_of_schemas(tmp_path, nam
         ({"oneOf": [{"const": "411"}, {"allOf": [text]}]}, "411"),
         ({**text, "maxLength": 3}, "411"),
         ({"$ref": "#/$defs/loop"}, "411"),
+        ({"$ref": "#/$defs/loop/anyOf/1"}, "411"),
         ({"allOf": [number]}, 411),
         ({"anyOf": [text, number]}, 411),
     ]:

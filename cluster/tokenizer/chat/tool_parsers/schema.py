@@ -4,6 +4,7 @@ XML formats write a string without quotes, so only the schema tells "12" from 12
 """
 
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self
@@ -25,6 +26,7 @@ _TYPES: dict[type, set[str]] = {
     dict: {"object"},
 }
 _MAX_REF_DEPTH = 32
+_INDEX = re.compile("[0-9]{1,9}")
 
 
 class ValueSchema:
@@ -137,8 +139,10 @@ class ValueSchema:
             return None
         node: object = self._root
         for key in unquote(pointer).split("/")[1:]:
-            children = node if isinstance(node, dict) else {str(n): v for n, v in enumerate(_listed(node))}
-            node = children.get(key.replace("~1", "/").replace("~0", "~"))
+            if isinstance(node, list) and _INDEX.fullmatch(key) and int(key) < len(node):
+                node = node[int(key)]
+            else:
+                node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
         return node
 
     def _parts(self) -> Iterator[dict[str, Any]]:
