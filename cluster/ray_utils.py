@@ -12,6 +12,9 @@ from crossfeed.core.errors import SetupError
 
 T = TypeVar("T")
 
+# An actor uses its first visible GPU, and some images tell Ray to leave all of them visible.
+ONE_VISIBLE_GPU = {f"RAY_EXPERIMENTAL_NOSET_{api}_VISIBLE_DEVICES": "0" for api in ("CUDA", "HIP")}
+
 
 async def in_thread(function: Callable[[], T]) -> T:
     """Runs `function` on a daemon thread, so that a download or a call to a lost Ray head cannot block exit."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore  # torch.distributed has it too, but untyped
@@ -20,7 +21,6 @@ from crossfeed.workers.worker import RankConfig
 # A short timeout would turn a slow load or compilation into a dead group.
 _TIMEOUT = timedelta(hours=2)
 _INTERFACE_SETTINGS = (
-    "UCX_NET_DEVICES",
     "GLOO_SOCKET_IFNAME",
     "NCCL_SOCKET_IFNAME",
     "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME",  # under DeepEP 1
@@ -59,10 +59,18 @@ class ProcessGroups(NamedTuple):
 NO_PROCESS_GROUPS = ProcessGroups()
 
 
-def keep_on_loopback_if_local(host: str) -> None:
-    """Binds UCX, gloo, NCCL, NVSHMEM and MoRI to loopback if `host` is. By default they listen everywhere."""
-    if is_loopback(host):
-        os.environ.update(dict.fromkeys(_INTERFACE_SETTINGS, "lo"))
+def select_interface(address: str) -> None:
+    """Has gloo, NCCL, NVSHMEM and MoRI meet on the interface of `address`. Each would guess, and often wrongly.
+
+    Beyond loopback the user's settings win, and UCX keeps its own choice, which includes the RDMA devices.
+    """
+    if is_loopback(address):
+        os.environ.update(dict.fromkeys((*_INTERFACE_SETTINGS, "UCX_NET_DEVICES"), "lo"))
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # otherwise it is a prefix
+            for setting in _INTERFACE_SETTINGS:
+                os.environ.setdefault(setting, interface)
 
 
 def listen(host: str) -> socket.socket:

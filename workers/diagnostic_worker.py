@@ -15,7 +15,7 @@ from crossfeed.models.parallel.node_capabilities import (
     gather_node_capabilities,
 )
 from crossfeed.models.platform import PLATFORMS
-from crossfeed.workers.collectives import join_group, keep_on_loopback_if_local, open_store
+from crossfeed.workers.collectives import join_group, open_store, select_interface
 from crossfeed.workers.transfer.agent import Agent
 from crossfeed.workers.transfer.probe import offer_probe, read_probe
 from crossfeed.workers.transfer.reader import Reader
@@ -31,7 +31,7 @@ class DiagnosticWorker:
     def __init__(self, platform: str, backend: AllToAllBackend) -> None:
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self._platform, self._backend = PLATFORMS[platform], backend
-        keep_on_loopback_if_local(self._address)
+        select_interface(self._address)
         torch.set_num_threads(1)
 
     def device_info(self) -> tuple[DeviceInfo, NodeCapabilities]:

@@ -10,7 +10,6 @@ import time
 import traceback
 from collections.abc import Sequence
 
-import psutil
 import ray
 
 from crossfeed.core.eplb import ExpertLoadCounts
@@ -18,8 +17,12 @@ from crossfeed.core.gc_tuning import freeze_gc_after
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.roles import Role
 from crossfeed.models import host_memory
+from crossfeed.workers.cpu_affinity import bind_to_cores, local_cores
 from crossfeed.workers.server import ReplicaServer
 from crossfeed.workers.worker import DeviceInfo, EngineInfo, Probe, RankConfig, Rendezvous, WorkerSettings
+
+# Raise it when ranks can no longer talk to the last release's controller, routers or ranks. Those are then replaced.
+RANK_PROTOCOL = 2
 
 
 class RankError(Exception):
@@ -36,7 +39,6 @@ class Rank:
 
     def __init__(self, pickled_settings: bytes) -> None:
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        _set_gloo_interface(self._address)
         with freeze_gc_after():  # unpickling the settings imports their engine
             settings: WorkerSettings = pickle.loads(pickled_settings)
             self._worker = settings.build(self._address)
@@ -44,11 +46,14 @@ class Rank:
         self._failure: RankError | None = None
 
     def device_info(self) -> DeviceInfo:
+        """Checks the device, and binds this process to the cores next to it."""
         from crossfeed.models.platform import CPU
 
-        cores = len(os.sched_getaffinity(0))
-        device = self._worker.device_identity()
-        return DeviceInfo(os.getpid(), self._address, cores, device, self.free_bytes(), CPU.free_memory())
+        cores, device = os.sched_getaffinity(0), self._worker.device_identity()
+        if gpu := self._worker.platform.pci_device():
+            bind_to_cores(local_cores(gpu, cores))
+        free = self.free_bytes(), CPU.free_memory()
+        return DeviceInfo(os.getpid(), self._address, len(cores), device, *free, gpu.name if gpu else "")
 
     def open_rendezvous(self) -> Rendezvous:
         """Opens the torch.distributed store, on rank 0 of a group that has several."""
@@ -118,10 +123,3 @@ class Rank:
 
     def take_expert_load(self) -> ExpertLoadCounts | None:
         return self._worker.take_expert_load()
-
-
-def _set_gloo_interface(address: str) -> None:
-    """Binds gloo to the interface of `address`. By default it resolves the host's name, often to loopback."""
-    for interface, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

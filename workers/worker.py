@@ -20,6 +20,7 @@ class DeviceInfo(NamedTuple):
     device: str = ""  # equal for ranks that draw on the same memory
     free_bytes: int = 0
     free_host_bytes: int = 0
+    bus_id: str = ""  # of its GPU, on PCI
 
 
 class Rendezvous(NamedTuple):

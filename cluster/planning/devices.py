@@ -1,40 +1,14 @@
-"""Chooses the ranks' device type, and the Ray resources that each rank requests."""
+"""Chooses the ranks' device type, and how much of a device each rank requests."""
 
 import logging
 import math
-from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
-from crossfeed.core.layout import Layout
 
 log = logging.getLogger(__name__)
 
 _CPUS_PER_RANK = 0.01  # CPU ranks divide their host's cores by themselves, so Ray should not limit them
-
-
-class RankResources(NamedTuple):
-    layout: Layout
-    resource: str  # CPU or GPU
-    devices_per_rank: float
-
-    @property
-    def bundles(self) -> int:
-        """One bundle for each TP group, since only a bundle is sure to lie on one node."""
-        return self.layout.ranks // self.layout.tp_size
-
-    @property
-    def bundle_size(self) -> float:
-        size = self.devices_per_rank * self.layout.tp_size
-        return math.ceil(size) if size > 1 else size  # Ray takes no fraction above one
-
-
-def order_by_node(nodes: Mapping[int, str]) -> list[int]:
-    """Orders bundles by node. Ray's order is arbitrary, but the all-to-all expects a node's ranks to be consecutive."""
-    sizes = Counter(nodes.values())
-    return sorted(nodes, key=lambda bundle: (-sizes[nodes[bundle]], nodes[bundle], bundle))
 
 
 def choose_devices(deployment: Deployment, gpus: int, can_grow: bool) -> tuple[str, float]:

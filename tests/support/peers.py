@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from crossfeed.core.protocol.channels import LOOPBACK
-from crossfeed.workers.collectives import keep_on_loopback_if_local
+from crossfeed.workers.collectives import select_interface
 
 
 class Peers:
@@ -55,7 +55,7 @@ class Peers:
 
 def _serve(store, backend, rank, ranks, pipe):
     gc.freeze()  # a collection would copy every page that the fork shares
-    keep_on_loopback_if_local(LOOPBACK)
+    select_interface(LOOPBACK)
     os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # so that each rank may use the same GPU
     torch.set_num_threads(1)
     dist.init_process_group(

@@ -8,7 +8,7 @@ import sys
 from itertools import groupby
 
 from crossfeed.cluster.launch.ray_runtime import joined_ray
-from crossfeed.cluster.planning.devices import RankResources
+from crossfeed.cluster.planning.rank_placement import RankResources
 from crossfeed.core.layout import Layout
 from tests.support.serving import wait_for
 
@@ -18,7 +18,7 @@ def main():
 
     def runs(layout):
         """Each reservation replaces the one before."""
-        need = RankResources(layout, "CPU", devices_per_rank=1)
+        need = RankResources(layout, "CPU", devices_per_rank=1).filling_nodes(placement.node_sizes("CPU"))
         reservation = placement.reserve("group", need, ())
         ranks = wait_for(lambda: placement.rank_placements(reservation, need))
         return [len(list(run)) for _, run in groupby(rank.node for rank in ranks)]
@@ -29,6 +29,7 @@ def main():
 
     return {
         "data 3": runs(Layout(3)),
+        "data 4": runs(Layout(4)),
         "data 5": runs(Layout(5)),
         "tensor 2 x data 2": runs(Layout(2, tp_size=2)),
         "then tensor 2": wait_for(shortage),

@@ -110,6 +110,7 @@ def test_groups_are_packed_onto_fragmented_nodes(two_nodes):
     assert run.returncode == 0, run.stdout + run.stderr
     assert json.loads(run.stdout.splitlines()[-1]) == {
         "data 3": [3],
+        "data 4": [2, 2],
         "data 5": [3, 2],
         "tensor 2 x data 2": [2, 2],
         "then tensor 2": "it needs 1 x 2 CPU, each on one node, and Ray's nodes have 1, 1 free",

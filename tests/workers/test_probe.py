@@ -7,7 +7,7 @@ import pytest
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.models.platform import CPU
-from crossfeed.workers.collectives import keep_on_loopback_if_local
+from crossfeed.workers.collectives import select_interface
 from crossfeed.workers.transfer.agent import PROBE_BYTES, Agent
 from crossfeed.workers.transfer.probe import offer_probe, read_probe
 from crossfeed.workers.transfer.reader import Reader
@@ -15,7 +15,7 @@ from crossfeed.workers.transfer.reader import Reader
 
 @pytest.fixture
 def readers():
-    keep_on_loopback_if_local(LOOPBACK)
+    select_interface(LOOPBACK)
     readers = [Reader(Agent(CPU)) for _ in range(2)]
     yield readers
     for reader in readers:

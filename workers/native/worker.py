@@ -22,7 +22,7 @@ from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.parallel.parallel_state import ParallelState
 from crossfeed.models.platform import PLATFORMS
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.collectives import join_group, keep_on_loopback_if_local, listen
+from crossfeed.workers.collectives import join_group, listen, select_interface
 from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.native.engine import NativeEngine
@@ -65,7 +65,7 @@ class NativeSettings:
 
 class NativeWorker:
     def __init__(self, settings: NativeSettings, host: str) -> None:
-        keep_on_loopback_if_local(host)
+        select_interface(host)
         self._host, self.platform = host, PLATFORMS[settings.platform]
         self._settings = settings
         self._declared = Declarations()

@@ -4,10 +4,9 @@ import os
 import socket
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 
-import psutil
 import torch
 import torch.distributed as dist
 import vllm
@@ -21,7 +20,8 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.models.checkpoint import fetch_weights
 from crossfeed.models.platform import CPU, PLATFORMS
-from crossfeed.workers.collectives import keep_on_loopback_if_local, prepare_for_peers
+from crossfeed.workers.collectives import prepare_for_peers, select_interface
+from crossfeed.workers.cpu_affinity import bind_to_cores
 from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.step_meter import StepMeter
@@ -39,7 +39,7 @@ _TIMEOUT = timedelta(hours=2)  # a short one would turn a slow load or compilati
 
 class VllmWorker:
     def __init__(self, settings: VllmSettings, host: str) -> None:
-        keep_on_loopback_if_local(host)
+        select_interface(host)
         self._host, self.platform = host, PLATFORMS[settings.platform]
         self._settings = settings
         self._weight_bytes = 0
@@ -178,6 +178,4 @@ def _restoring_affinity() -> Iterator[None]:
     """Restores CPU affinity. On a CPU the connector pins its caller, and so every rank, to the last core."""
     cores = os.sched_getaffinity(0)
     yield
-    for thread in psutil.Process().threads():
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(thread.id, cores)
+    bind_to_cores(cores)

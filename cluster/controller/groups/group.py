@@ -17,11 +17,11 @@ from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailur
 from crossfeed.cluster.controller.state.reconcile import Eviction
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.planning.engine_spec import digest
-from crossfeed.cluster.ray_utils import describe_actor_error, raised_in_actor
+from crossfeed.cluster.ray_utils import ONE_VISIBLE_GPU, describe_actor_error, raised_in_actor
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.heartbeat import ExpertReport, Heartbeat
 from crossfeed.core.protocol.roles import GroupState, Role
-from crossfeed.workers.rank import Rank, RankError
+from crossfeed.workers.rank import RANK_PROTOCOL, Rank, RankError
 from crossfeed.workers.worker import DeviceInfo, EngineInfo, WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class RankRecord(BaseModel, populate_by_name=True):
     info: Annotated[DeviceInfo, Field(alias="survey")] = DeviceInfo()
     address: str = ""  # of its gRPC server; only a driver rank has one
     role: Role | None = None  # as the rank confirmed it
+    actor: str = ""  # its name in Ray
 
 
 class GroupRecord(BaseModel, populate_by_name=True):
@@ -56,6 +57,7 @@ class GroupRecord(BaseModel, populate_by_name=True):
     engine_info: Annotated[EngineInfo | None, Field(alias="started")] = None
     pages: int | None = None
     launched: bool = False  # persisted before the group serves; `state` is persisted only afterwards
+    rank_protocol: int = 1  # of the release that started it
 
     @property
     def layout(self) -> Layout:
@@ -138,20 +140,29 @@ class Group:
 
     def create_actors(self, placements: list[placement.RankPlacement], settings: WorkerSettings) -> None:
         """Creates the ranks as named, detached actors, which outlive this controller. Blocks."""
-        self.record.ranks = [RankRecord(node=place.node) for place in placements]
-        runtime = {"env_vars": dict(settings.environment)}
+        self.record.ranks = [
+            RankRecord(node=place.node, actor=f"{self.name}/{index}")
+            for index, place in enumerate(placements)
+        ]
+        self.record.rank_protocol = RANK_PROTOCOL
+        runtime = {"env_vars": ONE_VISIBLE_GPU | dict(settings.environment)}
         self.actors = [
             _RankActor.options(
-                name=f"{self.name}/{rank}", lifetime="detached", runtime_env=runtime, **place.options
+                name=rank.actor, lifetime="detached", runtime_env=runtime, **place.options
             ).remote(pickle.dumps(settings))
-            for rank, place in enumerate(placements)
+            for rank, place in zip(self.record.ranks, placements, strict=True)
         ]
+
+    def renumber(self, order: Sequence[int]) -> None:
+        """Makes the actor at `order[rank]` that rank. Ray does not say beforehand which GPU an actor gets."""
+        self.record.ranks = [self.record.ranks[index] for index in order]
+        self.actors = [self.actors[index] for index in order]
 
     def find_actors(self) -> None:
         """Looks up the actors that an earlier controller created. Blocks."""
-        for rank in range(len(self.record.ranks)):
+        for rank, record in enumerate(self.record.ranks):
             try:
-                self.actors.append(ray.get_actor(f"{self.name}/{rank}"))
+                self.actors.append(ray.get_actor(record.actor))
             except ValueError:
                 raise self.failure(RankFailure(Symptom.DIED, 0, rank, "its process died")) from None
 

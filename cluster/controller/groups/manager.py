@@ -21,6 +21,7 @@ from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.roles import GroupState, Role
+from crossfeed.workers.rank import RANK_PROTOCOL
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,11 @@ class GroupManager:
         return [group for group in self.groups.values() if not group.has_failed]
 
     async def adopt(self, records: Iterable[GroupRecord]) -> None:
-        """Adopts an earlier controller's serving groups, and frees the resources of those that were still starting."""
+        """Adopts an earlier controller's serving groups, and frees the resources of all others."""
         for record in records:
+            if record.launched and record.rank_protocol != RANK_PROTOCOL:
+                log.warning("Replacing %s, which another release of Crossfeed started", record.name)
+                continue
             if record.launched and record.state is GroupState.STARTING:
                 record.state, record.detail = GroupState.READY, ""
             if (group := Group(record, self._cluster)).serves:

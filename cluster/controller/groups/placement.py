@@ -9,7 +9,7 @@ from ray._private import state
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from crossfeed.cluster.planning.devices import RankResources, order_by_node
+from crossfeed.cluster.planning.rank_placement import RankResources, order_by_node
 
 
 class RankPlacement(NamedTuple):
@@ -24,7 +24,7 @@ def reserve(name: str, need: RankResources, failing_nodes: Collection[str]) -> P
     # Avoids as many of the failing nodes as the other nodes have room for.
     avoided: list[str] = []
     for node in sorted(failing_nodes):
-        avoided += [node] * _fits_without(need, [*avoided, node])
+        avoided += [node] * need.fits(free_devices(need.resource, [*avoided, node]))
     if avoided:
         selectors = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] * need.bundles
     pg: PlacementGroup = ray.util.placement_group(
@@ -38,7 +38,7 @@ def reserve(name: str, need: RankResources, failing_nodes: Collection[str]) -> P
 
 
 def rank_placements(pg: PlacementGroup, need: RankResources) -> list[RankPlacement] | None:
-    """Returns each rank's placement, in rank order, or None while the placement group is pending."""
+    """Returns a placement for each rank, by node, or None while the placement group is pending."""
     table = ray.util.placement_group_table(pg)
     if table["state"] != "CREATED":
         return None
@@ -47,16 +47,26 @@ def rank_placements(pg: PlacementGroup, need: RankResources) -> list[RankPlaceme
     placements = []
     for bundle in order_by_node(nodes):
         options = amounts | {"scheduling_strategy": PlacementGroupSchedulingStrategy(pg, bundle)}
-        placements += [RankPlacement(nodes[bundle], options)] * need.layout.tp_size
+        placements += [RankPlacement(nodes[bundle], options)] * need.bundle_ranks
     return placements
 
 
 def explain_shortage(need: RankResources) -> str:
-    free = sorted(_free_by_node(need.resource).values(), reverse=True)
+    free, need = sorted(free_devices(need.resource), reverse=True), need._replace(tp_groups=1)
     return (
         f"it needs {need.bundles} x {need.bundle_size:g} {need.resource}, each on one node, and Ray's nodes "
         f"have {', '.join(f'{amount:g}' for amount in free[:16] if amount) or 'none'} free"
     )
+
+
+def node_sizes(resource: str) -> list[float]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return [node["Resources"].get(resource, 0) for node in nodes if node["Alive"]]
+
+
+def free_devices(resource: str, excluded: Collection[str] = ()) -> list[float]:
+    available = state.available_resources_per_node()  # type: ignore[no-untyped-call]
+    return [amounts.get(resource, 0) for node, amounts in available.items() if node not in excluded]
 
 
 def release(name: str) -> None:
@@ -74,14 +84,3 @@ def reserved_names(prefix: str) -> list[str]:
 
 def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
-
-
-def _free_by_node(resource: str) -> dict[str, float]:
-    available = state.available_resources_per_node()  # type: ignore[no-untyped-call]
-    return {node: amounts.get(resource, 0) for node, amounts in available.items()}
-
-
-def _fits_without(need: RankResources, nodes: Collection[str]) -> bool:
-    free = _free_by_node(need.resource)
-    bundles = sum(int(free[node] / need.bundle_size + 1e-6) for node in free if node not in nodes)
-    return bundles >= need.bundles

@@ -16,9 +16,9 @@ from crossfeed.cluster.controller.groups.health_check import wait_excluding_stal
 from crossfeed.cluster.controller.groups.link_probe import LinkProber, check_pairing
 from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.devices import RankResources
 from crossfeed.cluster.planning.engine_spec import EngineSpec, Sharing
 from crossfeed.cluster.planning.memory_budget import check_cpu_offload_fits
+from crossfeed.cluster.planning.rank_placement import RankResources, number_ranks
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.protocol.roles import Role
 from crossfeed.workers.worker import RankConfig
@@ -26,6 +26,7 @@ from crossfeed.workers.worker import RankConfig
 log = logging.getLogger(__name__)
 
 PLACEMENT_GRACE_SECONDS = 5.0  # a group that is not placed by then is waiting for nodes
+_PLACEMENT_SECONDS = 0.5  # for Ray to place a group that fits
 _LOADING_TIMEOUT_FACTOR = 30  # times failures.timeout: a compiler may hold the GIL for long
 
 
@@ -118,25 +119,35 @@ class GroupStartup:
             ) from None
 
     async def _place(self) -> list[placement.RankPlacement]:
+        """Reserves whole nodes. If those do not come soon, it takes the largest equal parts of nodes that are free."""
         group, release, limit = self.group, self.group.record.release, self.deployment.placement.timeout
         resource = "CPU" if release.kind == "cpu" else "GPU"
         need = RankResources(group.record.layout, resource, release.devices_per_rank)
+        need = need.filling_nodes(await in_thread(lambda: placement.node_sizes(resource)))
 
-        async def reserve(avoided: Collection[str]) -> PlacementGroup:
+        async def reserve(need: RankResources, avoided: Collection[str]) -> PlacementGroup:
             claim = partial(placement.reserve, group.pg_name, need, avoided)
             return await in_thread(lambda: group.unless_destroyed(claim))
 
         avoided = self.nodes_to_avoid
-        pg = await reserve(avoided)
+        pg = await reserve(need, avoided)
         group.placing_since = began = time.monotonic()
         while (placements := await in_thread(partial(placement.rank_placements, pg, need))) is None:
             waited = time.monotonic() - began
             if waited > min(limit, PLACEMENT_GRACE_SECONDS):
-                self.barrier.leave(group)
-                if avoided:  # another group has taken the room on the other nodes
-                    pg, avoided = await reserve(()), ()
+                fitting = need.in_largest_bundles(await in_thread(lambda: placement.free_devices(resource)))
+                if waited > limit / 2:  # Ray's autoscaler may have only smaller nodes to add
+                    fitting = fitting or need._replace(tp_groups=1)
+                # Another group may have taken the room on the nodes that are not avoided.
+                if avoided or (fitting and fitting.bundles > need.bundles):
+                    if placements := await in_thread(partial(placement.rank_placements, pg, need)):
+                        break  # what is free no longer includes its own devices
+                    need, avoided = fitting or need, ()
+                    pg = await reserve(need, avoided)
+                    await asyncio.sleep(_PLACEMENT_SECONDS)
                     continue
-                shortage = await in_thread(lambda: placement.explain_shortage(need))
+                self.barrier.leave(group)
+                shortage = await in_thread(partial(placement.explain_shortage, need))
                 if waited > limit:
                     raise GroupFailure(
                         f"Ray could not place {group.name} within placement.timeout ({limit:g} s): {shortage}"
@@ -154,10 +165,16 @@ class GroupStartup:
         await in_thread(lambda: group.unless_destroyed(lambda: group.create_actors(placements, settings)))
         for rank, info in zip(record.ranks, await group.collective_rpc("device_info"), strict=True):
             rank.info = info
+        devices = [(rank.node, rank.info.bus_id) for rank in record.ranks]
+        group.renumber(number_ranks(record.layout, devices, self.spec.has_experts))
         self._weight_bytes = weight_bytes
         sharings = await self.barrier.share_devices(group, weight_bytes)
         for sharing in set(sharings):
             self.spec.check_fit(sharing)
+            if sharing.kind == "cuda" and record.release.devices_per_rank == 1 and len(sharing.roles) > 1:
+                log.warning(
+                    "%s: Ray gave %d ranks the same %s", group.name, len(sharing.roles), sharing.device
+                )
         host_memory = record.release.deployment.cache.host_memory
         free_by_host = {rank.info.host: rank.info.free_host_bytes for rank in record.ranks}
         for host, free_bytes in free_by_host.items():

@@ -6,11 +6,13 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from crossfeed.cluster.controller.control_loop import Controller
+from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
 from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.core.protocol.roles import GroupState
+from crossfeed.workers.rank import RANK_PROTOCOL
 from tests.cluster.controller.test_supervision import release
 
 
@@ -56,5 +58,32 @@ def test_a_rollouts_failed_group_rolls_it_back_at_the_next_step():
         controller.step()
         assert (controller.desired.release, controller.desired.reverted) == (old.release, "broken")
         assert controller.manager.deployment == old.release.deployment
+
+    asyncio.run(run())
+
+
+def test_groups_of_an_older_release_are_replaced_and_not_counted_as_failed(monkeypatch):
+    monkeypatch.setattr(placement, "reserved_names", lambda prefix: ["test/old", "test/new"])
+    monkeypatch.setattr(placement, "release", Mock())
+    serving = {
+        "release": release(),
+        "built_for": "decode",
+        "role": "decode",
+        "state": "ready",
+        "launched": True,
+    }
+
+    async def run():
+        state = PersistedState(desired=DesiredState.first(release()), started_with="")
+        manager = Controller("test", Mock(), Mock(), state).manager
+        manager._add = lambda group, startup: (manager.groups.update({group.name: group}), startup.close())
+        await manager.adopt(
+            [
+                GroupRecord(name="old", **serving),
+                GroupRecord(name="new", rank_protocol=RANK_PROTOCOL, **serving),
+            ]
+        )
+        assert (list(manager.groups), manager.failures.count) == (["new"], 0)
+        placement.release.assert_called_once_with("test/old")
 
     asyncio.run(run())

@@ -21,8 +21,6 @@ from crossfeed.cluster.controller.state.reconcile import (
     preview,
     reconcile,
 )
-from crossfeed.cluster.planning.devices import RankResources, order_by_node
-from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import Role
 
 PREFILL, DECODE = Role
@@ -170,9 +168,3 @@ def test_the_rank_that_died_is_the_root_cause_before_those_that_then_raised():
     ]
     assert root_cause(raised).rank == 1
     assert root_cause([*raised, RankFailure(Symptom.DIED, 0, 2, "died")]).rank == 2
-
-
-def test_ranks_are_numbered_by_node_and_tp_ranks_share_a_bundle():
-    assert order_by_node(dict(enumerate("babcbab"))) == [0, 2, 4, 6, 1, 5, 3]
-    need = RankResources(Layout(dp_size=2, tp_size=4, pp_size=2), "GPU", devices_per_rank=1)
-    assert (need.bundles, need.bundle_size) == (4, 4)
