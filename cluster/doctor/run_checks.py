@@ -2,21 +2,30 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray._private import state
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from crossfeed.cluster.doctor.findings import Finding, judge_all_to_all, judge_link, judge_node
-from crossfeed.cluster.ray_utils import describe_actor_error
+from crossfeed.cluster.doctor.findings import (
+    Check,
+    Finding,
+    describe_times,
+    judge_all_to_all,
+    judge_gpus,
+    judge_links,
+    judge_node,
+)
+from crossfeed.cluster.planning.rank_placement import number_ranks
+from crossfeed.cluster.ray_utils import ONE_VISIBLE_GPU, describe_actor_error
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import AllToAllBackend
 from crossfeed.models.platform import built_for_gpu
 from crossfeed.workers.diagnostic_worker import DiagnosticWorker
-from crossfeed.workers.worker import RankConfig
+from crossfeed.workers.worker import Probe, RankConfig
 
 
 class DoctorOptions(NamedTuple):
@@ -27,7 +36,8 @@ class DoctorOptions(NamedTuple):
     seconds: float  # for each check
 
 
-def examine(options: DoctorOptions) -> Iterator[Finding]:
+def examine(options: DoctorOptions, topology: list[dict[str, object]]) -> Iterator[Finding]:
+    """Yields the findings as they come. It first adds each rank's hardware and software to `topology`."""
     free = state.available_resources_per_node()  # type: ignore[no-untyped-call]
     has_gpus = built_for_gpu() and "GPU" in ray.cluster_resources()
     kind = options.device if options.device != "auto" else "cuda" if has_gpus else "cpu"
@@ -37,13 +47,16 @@ def examine(options: DoctorOptions) -> Iterator[Finding]:
         .options(
             num_cpus=0,
             num_gpus=gpus_per_rank,
+            runtime_env={"env_vars": ONE_VISIBLE_GPU},
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         )
         .remote(kind, options.all_to_all)
         for node in nodes
     ]
     try:
-        yield from _Checks(actors, nodes, options).findings()
+        checks = _Checks(actors, nodes, options)
+        topology += checks.topology()
+        yield from checks.findings()
     finally:
         for actor in actors:
             ray.kill(actor)
@@ -70,55 +83,101 @@ def choose_nodes(
 
 class _Checks:
     def __init__(self, actors: Sequence[Any], nodes: Sequence[str], options: DoctorOptions) -> None:
-        self._actors, self._nodes, self._options = actors, nodes, options
-        self._first_ranks = [nodes.index(node) for node in dict.fromkeys(nodes)]  # a rank of each node
+        self._options, self._layout = options, Layout(dp_size=len(actors))
+        found = self._wait([actor.device_info.remote() for actor in actors])
+        gpus = [(node, info.bus_id) for node, (info, _) in zip(nodes, found, strict=True)]
+        order = number_ranks(self._layout, gpus, has_experts=True)
+        self._actors = [actors[index] for index in order]
+        self._devices, self._capabilities = zip(*(found[index] for index in order), strict=True)
+        self._by_node = [
+            [rank for rank, index in enumerate(order) if nodes[index] == node]
+            for node in dict.fromkeys(nodes)
+        ]
+        self._on_gpus = self._capabilities[0].vendor != "cpu"
+
+    def topology(self) -> list[dict[str, object]]:
+        software = self._wait([actor.software.remote() for actor in self._actors])
+        return [
+            {
+                "address": info.host,
+                "bus_id": info.bus_id,
+                **node._asdict(),
+                "libraries": sorted(node.libraries),
+                **own,
+            }
+            for info, node, own in zip(self._devices, self._capabilities, software, strict=True)
+        ]
 
     def findings(self) -> Iterator[Finding]:
-        self._devices, self._capabilities = zip(
-            *self._wait([actor.device_info.remote() for actor in self._actors]), strict=True
-        )
-        for rank in self._first_ranks:
-            ranks_there = self._nodes.count(self._nodes[rank])
+        for ranks in self._by_node:
             yield from judge_node(
-                self._devices[rank].host, self._capabilities[rank], ranks_there, len(self._first_ranks)
+                self._host(ranks), self._capabilities[ranks[0]], len(ranks), len(self._by_node)
             )
-        yield from self._links()
-        yield self._all_to_all()
+        for check, findings in (("gpu", self._gpus), ("nixl", self._links), ("all_to_all", self._all_to_all)):
+            try:
+                yield from findings()
+            except SetupError as error:
+                yield Finding(cast(Check, check), f"{len(self._actors)} ranks", "failed", str(error))
+
+    def _gpus(self) -> Iterator[Finding]:
+        if not self._on_gpus:
+            return
+        ranks = list(
+            {info.device: rank for rank, info in enumerate(self._devices)}.values()
+        )  # one on each GPU
+        results = dict(
+            zip(ranks, self._wait([self._actors[rank].check_gemm.remote() for rank in ranks]), strict=True)
+        )
+        for node in self._by_node:
+            model = self._capabilities[node[0]].device_name
+            peers = [
+                result for rank, result in results.items() if self._capabilities[rank].device_name == model
+            ]
+            if own := {self._name(rank): results[rank] for rank in node if rank in results}:
+                yield judge_gpus(self._host(node), own, peers)
 
     def _links(self) -> Iterator[Finding]:
-        """Probes NIXL in a ring: each node reads from the one before. On one node, two ranks read from each other."""
-        ring = self._first_ranks if len(self._first_ranks) > 1 else [0, 1]
-        try:
-            offers = self._wait([self._actors[rank].offer_probe.remote() for rank in ring])
-        except SetupError as error:
-            yield Finding("nixl", "every node", "failed", str(error))
-            return
-        for index, reader in enumerate(ring):
-            where = " to ".join(self._devices[rank].host for rank in (ring[index - 1], reader))
-            try:
-                [probe] = self._wait(
-                    [self._actors[reader].read_probe.remote(offers[index - 1], self._options.seconds / 2)]
-                )
-            except SetupError as error:
-                yield Finding("nixl", where, "failed", str(error))
-            else:
-                yield judge_link(where, probe, on_gpus=self._capabilities[reader].vendor != "cpu")
+        """Probes NIXL in rings: a rank reads from its neighbour on the node, and from its rail on the node before."""
+        offers = self._wait([actor.offer_probe.remote() for actor in self._actors])
+        for index, node in enumerate(self._by_node):
+            if len(node) > 1:
+                pairs = zip([node[-1], *node[:-1]], node, strict=True)
+                yield self._probe(f"within {self._host(node)}", list(pairs), offers)
+            if (before := self._by_node[index - 1]) is not node:
+                rails = range(max(len(before), len(node)))
+                across = [(before[rail % len(before)], node[rail % len(node)]) for rail in rails]
+                yield self._probe(f"{self._host(before)} to {self._host(node)}", across, offers)
 
-    def _all_to_all(self) -> Finding:
-        layout, where = Layout(dp_size=len(self._actors)), f"{len(self._actors)} ranks"
-        try:
-            [rendezvous] = self._wait([self._actors[0].open_rendezvous.remote()])
-            configs = [
-                RankConfig(rank, layout, self._devices, rendezvous, threads=1, sharers=1)
-                for rank in range(layout.ranks)
+    def _probe(self, where: str, links: Sequence[tuple[int, int]], offers: Sequence[bytes]) -> Finding:
+        seconds, probes = self._options.seconds / 2, dict[str, Probe | str]()
+        calls = [self._actors[reader].read_probe.remote(offers[source], seconds) for source, reader in links]
+        for link, call in zip(links, calls, strict=True):
+            name = " to ".join(map(self._name, link))
+            try:
+                [probes[name]] = self._wait([call])
+            except SetupError as error:
+                probes[name] = str(error)
+        return judge_links(where, probes, self._on_gpus)
+
+    def _all_to_all(self) -> Iterator[Finding]:
+        where, fp8 = f"{len(self._actors)} ranks", self._options.fp8_dispatch
+        [rendezvous] = self._wait([self._actors[0].open_rendezvous.remote()])
+        config = RankConfig(0, self._layout, self._devices, rendezvous, threads=1, sharers=1)
+        results = self._wait(
+            [
+                actor.check_all_to_all.remote(config._replace(rank=rank), fp8)
+                for rank, actor in enumerate(self._actors)
             ]
-            calls = [
-                actor.check_all_to_all.remote(config, self._options.fp8_dispatch)
-                for actor, config in zip(self._actors, configs, strict=True)
-            ]
-            return judge_all_to_all(where, self._wait(calls))
-        except SetupError as error:
-            return Finding("all_to_all", where, "failed", str(error))
+        )
+        yield judge_all_to_all(where, results)
+        times = self._wait([actor.time_all_to_all.remote() for actor in self._actors])
+        yield describe_times(where, results[0].backend, times, len(self._by_node))
+
+    def _host(self, ranks: Sequence[int]) -> str:
+        return str(self._devices[ranks[0]].host)
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank}" + (f" ({bus_id})" if (bus_id := self._devices[rank].bus_id) else "")
 
     def _wait(self, calls: list[Any]) -> list[Any]:
         """Returns the calls' results. Raises at the first error, since the other ranks may block forever."""

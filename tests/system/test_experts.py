@@ -74,15 +74,30 @@ def test_a_back_end_that_does_not_fit_ends_the_start(tiny):
         pytest.param(["--all-to-all=deepep", "--fp8-dispatch"], "deepep", id="deepep", marks=pytest.mark.gpu),
     ],
 )
-def test_the_doctor_examines_this_machine(flags, backend):
+def test_the_doctor_examines_this_machine(flags, backend, tmp_path):
     if backend == "deepep":
         pytest.importorskip("deep_ep")
-    command = [*CROSSFEED, "doctor", *flags, "--json"]
+    command = [*CROSSFEED, "doctor", *flags, "--json", "--report", tmp_path / "report.json"]
     talkative = os.environ | {"UCX_LOG_LEVEL": "info", "NCCL_DEBUG": "VERSION"}  # on the ranks' stdout
     run = subprocess.run(command, capture_output=True, text=True, timeout=300, env=talkative)
     assert run.returncode == 0 and run.stdout.startswith("{"), run.stdout + run.stderr
     findings = {finding["check"]: finding for finding in json.loads(run.stdout)["findings"]}
-    assert list(findings) == ["device", "rdma", "memory_locking", "shared_memory", "nixl", "all_to_all"]
+    checks = [
+        "device",
+        "rdma",
+        "memory_locking",
+        "shared_memory",
+        "gpu",
+        "nixl",
+        "all_to_all",
+        "all_to_all_time",
+    ]
+    assert list(findings) == [check for check in checks if check != "gpu" or "--device=cpu" not in flags]
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["findings"] == list(findings.values()) and report["error"] is None
+    assert [rank["environment"]["UCX_LOG_LEVEL"] for rank in report["ranks"]] == ["info"] * 2
+    assert {"torch", "python"} <= report["ranks"][0]["versions"].keys()
+    assert os.environ["CROSSFEED_CLUSTER_TOKEN"] not in json.dumps(report)
     assert "GB/s" in findings["nixl"]["detail"]
     assert re.fullmatch(f"{backend} .* keeps the contract", findings["all_to_all"]["detail"])
 
@@ -100,7 +115,7 @@ def test_the_doctor_examines_a_cluster_of_two_nodes(two_nodes):
     run = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert run.returncode == 1 and run.stderr.endswith("error: failed: all_to_all\n"), run.stdout + run.stderr
     assert "2 rank(s) on CPU" in run.stdout and "1 rank(s) on CPU" in run.stdout
-    assert run.stdout.count("every byte right") == 2
+    assert run.stdout.count("2 link(s), every byte right") == 3
     assert "deepep cannot be used: it needs NVIDIA GPUs" in run.stdout
 
 

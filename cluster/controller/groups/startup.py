@@ -106,7 +106,7 @@ class GroupStartup:
         placements = await self._place()
         limit = self.deployment.failures.start_timeout
         try:
-            async with asyncio.timeout(limit):
+            async with asyncio.timeout(limit) as self._timeout:
                 sharings = await self._create_ranks(placements)
                 await self._load(sharings)
                 await self._start_engines(sharings)
@@ -199,6 +199,7 @@ class GroupStartup:
             )
 
         calls = [group.rpc(rank, "load", rank_config(rank)) for rank in range(len(infos))]
+        self._loaded_bytes = 0
         loading = asyncio.create_task(group.gather(calls))
         try:
             while not (await asyncio.wait([loading], timeout=1))[0]:
@@ -215,7 +216,13 @@ class GroupStartup:
                 raise group.failure(
                     RankFailure(Symptom.SILENT, 0, rank, f"it was silent for {timeout:g} s while loading")
                 )
-        loaded = max((future.result() for future in futures if not future.exception()), default=0)
+        by_rank = [future.result() for future in futures if not future.exception()]
+        if sum(by_rank) > self._loaded_bytes:  # slow storage is no failure
+            self._loaded_bytes = sum(by_rank)
+            self._timeout.reschedule(
+                asyncio.get_running_loop().time() + self.deployment.failures.start_timeout
+            )
+        loaded = max(by_rank, default=0)
         if not self._weight_bytes:
             self._report("loading weights")
         elif loaded < self._weight_bytes:

@@ -1,6 +1,7 @@
 """What the control loop does with the group manager's launched and failed groups. No rank runs here."""
 
 import asyncio
+from itertools import count
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -8,9 +9,11 @@ import pytest
 from crossfeed.cluster.controller.control_loop import Controller
 from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord
+from crossfeed.cluster.controller.groups.startup import GroupStartup
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
 from crossfeed.cluster.controller.store import PersistedState
+from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.roles import GroupState
 from crossfeed.workers.rank import RANK_PROTOCOL
 from tests.cluster.controller.test_supervision import release
@@ -87,3 +90,31 @@ def test_groups_of_an_older_release_are_replaced_and_not_counted_as_failed(monke
         placement.release.assert_called_once_with("test/old")
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("progress", [1, 0])
+def test_a_start_times_out_only_while_no_weights_arrive(progress):
+    async def run():
+        desired, loaded = (
+            DesiredState.first(release(failures={"start_timeout": "1500ms"})),
+            count(1, progress),
+        )
+        _, group = starting(desired, Mock())
+        group.actors, group.rpc = (
+            [Mock()],
+            lambda *_, **__: asyncio.ensure_future(asyncio.sleep(0, next(loaded))),
+        )
+        startup = GroupStartup(group, Mock(), desired.release.deployment, Mock(), AsyncMock(), [], [], Mock())
+        startup._weight_bytes, startup._loaded_bytes = 100, 0
+
+        async def load(sharings):
+            for _ in range(20):
+                await startup._report_loading()
+                await asyncio.sleep(0.1)
+            raise SetupError("loaded")
+
+        startup._place, startup._create_ranks, startup._load = AsyncMock(), AsyncMock(), load
+        await startup.run()
+
+    with pytest.raises((SetupError, GroupFailure), match="loaded" if progress else "start_timeout"):
+        asyncio.run(run())
