@@ -101,6 +101,8 @@ startupSeconds: 14400
 auth:
   apiKeys: true                # false lets anyone who reaches the Service use the model
   existingSecret: ""           # with api-keys, admin-keys, auth_token and redis-password; empty generates them
+  allowOrigins: []             # web pages that may call the API, such as https://chat.example
+  sharePrefixCache: false      # true lets API keys hit each other's cached prefixes
 
 tls:
   enabled: false

@@ -119,6 +119,32 @@ def test_generated_certificates_and_edited_keys_outlast_an_upgrade(server):
     assert (release.secret(), release.secret(f"{release.name}-tls")) == before
 
 
+@pytest.mark.parametrize("in_a_revision", [False, True], ids=["installed", "upgraded from 0.1.0"])
+def test_a_rollback_brings_back_no_revoked_key(server, tmp_path, in_a_revision):
+    release, values = Release(server, "cpu"), {"tls": {"enabled": True}}
+    if in_a_revision:
+        release.chart = shutil.copytree(CHART, tmp_path / "chart")
+        template = release.chart / "templates/secrets.yaml"
+        plain = template.read_text().replace("helm.sh/", "example.com/").replace("if $onCluster", "if false")
+        template.write_text(plain)
+        release.install(**values)
+        before, release.chart = release.secret(), CHART
+        release.upgrade(**values)
+        assert release.secret() == before
+    else:
+        release.install(**values)
+    release.upgrade(**values)
+    release.call(
+        "PATCH", f"secrets/{release.name}", {"stringData": {"api-keys": "new", "admin-keys": "newer"}}
+    )
+    release.call("PATCH", f"secrets/{release.name}-tls", {"stringData": {"tls.key": "renewed"}})
+    current = release.secret(), release.secret(f"{release.name}-tls")
+    release.helm("rollback", "chat", "2" if in_a_revision else "1")
+    assert (release.secret(), release.secret(f"{release.name}-tls")) == current
+    release.helm("uninstall", "chat")
+    assert not release.all("secrets")
+
+
 def test_secrets_redis_and_weights_can_be_the_users_own(server):
     release = Release(server, "sarvam-30b")
     release.install(

@@ -62,6 +62,12 @@ spec:
             {{- else if not $.Values.tls.clientCaSecret }}
             - --allow-unauthenticated
             {{- end }}
+            {{- range $.Values.auth.allowOrigins }}
+            - {{ print "--allow-origin=" . | quote }}
+            {{- end }}
+            {{- if $.Values.auth.sharePrefixCache }}
+            - --share-prefix-cache
+            {{- end }}
             {{- if $.Values.tls.enabled }}
             - --tls-cert=/run/crossfeed/tls/tls.crt
             - --tls-key=/run/crossfeed/tls/tls.key
