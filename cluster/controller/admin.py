@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from crossfeed.cluster.controller.control_loop import Controller
 from crossfeed.cluster.controller.groups.group import Group
 from crossfeed.cluster.controller.model_resolver import ModelResolver
+from crossfeed.cluster.controller.remote_code import check_remote_code
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.reconcile import Eviction, GroupPhase, ObservedGroup, preview
 from crossfeed.cluster.deployment import Deployment, parse_deployment
@@ -87,15 +88,19 @@ class ControllerAdmin(AdminServiceServicer):
     async def Apply(self, request: pb.ApplyRequest, context: object) -> pb.ApplyResponse:
         try:
             deployment = parse_deployment(request.deployment, request.file_name or "the deployment")
-            return pb.ApplyResponse(plan=await self.apply(deployment, request.dry_run))
+            return pb.ApplyResponse(plan=await self.apply(deployment, request.dry_run, by_call=True))
         except SetupError as error:
             raise RequestError(str(error)) from None
 
-    async def apply(self, deployment: Deployment, dry_run: bool = False) -> pb.Plan:
-        """Applies a new deployment. If it raises SetupError, nothing has changed."""
+    async def apply(self, deployment: Deployment, dry_run: bool = False, by_call: bool = False) -> pb.Plan:
+        """Applies a new deployment. If it raises, nothing has changed."""
         async with self._applying:
-            kind = self._controller.desired.release.kind
-            release = await self._resolver.resolve(deployment, current_kind=kind)
+            current = self._controller.desired.release
+            if by_call:
+                check_remote_code(self._controller.deployment, deployment)
+            release = await self._resolver.resolve(deployment, current_kind=current.kind)
+            if by_call:  # the same branch may now name another commit
+                check_remote_code(current.pinned, release.pinned)
             before = self._controller.deployment
             plan = await self._commit(self._controller.desired.applied(release), dry_run)
         if changed := [key for key, value in deployment if value != getattr(before, key)]:
