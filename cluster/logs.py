@@ -1,7 +1,14 @@
 """Logging setup: text or JSON lines."""
 
+import atexit
 import json
 import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 
@@ -25,6 +32,53 @@ def log_progress(log_format: str = LogFormat.TEXT) -> None:
         logger.propagate = False
 
 
+def capture_output(log_format: str) -> None:
+    """With JSON logs, wraps in JSON every other line that this process or its children write, such as Ray's.
+
+    The filter is a process, so it also gets what native code writes, and the last words of a crash.
+    """
+    if LogFormat(log_format) is not LogFormat.JSON:
+        return
+    command = [sys.executable, "-I", "-S", __file__]
+    log_filter = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
+    assert log_filter.stdin
+    for descriptor in (1, 2):
+        os.dup2(log_filter.stdin.fileno(), descriptor)
+    log_filter.stdin.close()
+    atexit.register(_wait_for_filter, log_filter)
+
+
+def _wait_for_filter(log_filter: subprocess.Popen[bytes]) -> None:
+    """A container ends with its main process, which would cut off the filter's last lines."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    with suppress(subprocess.TimeoutExpired):
+        log_filter.wait(1)
+
+
+def _filter_lines() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when its last writer does
+    for raw in sys.stdin.buffer:
+        line = _COLOR.sub("", raw.decode(errors="replace")).strip()
+        if line and not _is_json_object(line):
+            level = "ERROR" if line.startswith("error:") else "WARNING"
+            line = _JsonLines().format(
+                logging.makeLogRecord({"name": "output", "levelname": level, "msg": line})
+            )
+        if line:
+            with suppress(OSError):  # a full disk must not break the writers' pipe
+                os.write(1, f"{line}\n".encode())
+
+
+def _is_json_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+_COLOR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Their warnings would otherwise appear bare, among the JSON lines.
 _LIBRARIES = ("aiohttp", "asyncio", "grpc", "opentelemetry")
 
@@ -50,3 +104,7 @@ class _JsonLines(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)
+
+
+if __name__ == "__main__":
+    _filter_lines()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Option
 
 from crossfeed.cluster.cli import options
-from crossfeed.cluster.logs import LogFormat, log_progress
+from crossfeed.cluster.logs import LogFormat, capture_output, log_progress
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.channels import LOOPBACK
 
@@ -81,6 +81,7 @@ def serve(
     """Start a cluster, and serve until interrupted."""
     from crossfeed.cluster.deployment import load_deployment
 
+    capture_output(log_format)
     flags = {"prefill": prefill, "decode": decode, "device": device, "dtype": dtype, "engine": engine}
     deployment = load_deployment(file, assignments or (), model=model, **flags)
     settings = _router_settings(context.params)
@@ -113,6 +114,7 @@ def controller(
     from crossfeed.cluster.deployment import load_deployment
     from crossfeed.cluster.launch.controller_process import control
 
+    capture_output(log_format)
     if watch and not file:
         raise SetupError("--watch needs a file (-f)")
     log_progress(log_format)
@@ -146,6 +148,7 @@ def router(
     from crossfeed.cluster.router.process import route
     from crossfeed.core.protocol.channels import require_token
 
+    capture_output(log_format)
     settings = _router_settings(context.params)
     require_token()
 
