@@ -1,10 +1,14 @@
 """The router's connection to the controller. While that is away, the router goes on with what it knows."""
 
 import asyncio
+import copy
 import logging
+import secrets
+import shutil
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
+_MAX_FETCH_BACKOFF_SECONDS = 10.0
 _OPTIONS = (
     *INTERNAL_GRPC_OPTIONS,
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -42,7 +47,7 @@ class ControllerClient:
         self._dispatcher = dispatcher
         self._files = tempfile.TemporaryDirectory(prefix="crossfeed-router-")
         self._folders: dict[str, Path] = {}  # of the models that are prepared
-        self._unusable: dict[str, str] = {}
+        self._unusable: dict[str, str] = {}  # the warning for each model that could not be prepared
 
     async def follow(self, address: str, prepare: Callable[[ServedModel], Awaitable[None]]) -> NoReturn:
         """Applies the controller's views for ever, reconnecting as needed. `prepare` is called for each new model."""
@@ -70,28 +75,36 @@ class ControllerClient:
     async def _watch(self, channel: grpc.aio.Channel) -> None:
         controller = ControllerServiceStub(channel)
         call = controller.Watch(metadata=token_metadata())
-        updated = asyncio.Event()
+        updated, latest = asyncio.Event(), pb.ClusterView()
 
         async def listen() -> None:
             async for view in call:
-                await self._apply(view, controller)
+                for model in view.models:
+                    if model.id not in self._folders and model.id not in self._unusable:
+                        await self._fetch(model, controller)
+                latest.CopyFrom(view)
+                self._apply(view)
                 self.admin = AdminServiceStub(channel)
                 updated.set()
 
+        async def fetch_again() -> None:
+            seconds = _RETRY_SECONDS
+            while True:
+                await asyncio.sleep(seconds)
+                failed = [copy.copy(model) for model in latest.models if model.id in self._unusable]
+                seconds = min(2 * seconds, _MAX_FETCH_BACKOFF_SECONDS) if failed else _RETRY_SECONDS
+                for model in failed:
+                    await self._fetch(model, controller)
+                    self._apply(copy.copy(latest))
+
         try:
-            await run_until_first_completes(listen(), self._report(call, updated))
+            await run_until_first_completes(listen(), fetch_again(), self._report(call, updated))
         finally:
             call.cancel()
 
-    async def _apply(self, view: pb.ClusterView, controller: Any) -> None:
+    def _apply(self, view: pb.ClusterView) -> None:
         """Applies a view, without any model whose files this router cannot use, so that the others are served."""
         for model in list(view.models):
-            if model.id not in self._folders and model.id not in self._unusable:
-                try:
-                    self._folders[model.id] = await self._fetch(model, controller)
-                except SetupError as error:
-                    self._unusable[model.id] = f"this router cannot serve {model.names[0]}: {error}"
-                    log.error("%s", self._unusable[model.id])
             if model.id in self._unusable:
                 view.status.warnings.append(self._unusable[model.id])
                 view.models.remove(model)
@@ -100,15 +113,24 @@ class ControllerClient:
         self.view = view
         self._dispatcher.update(view)
 
-    async def _fetch(self, model: pb.ServedModel, controller: Any) -> Path:
-        folder = Path(tempfile.mkdtemp(dir=self._files.name))
-        async for piece in controller.FetchFiles(
-            pb.FetchFilesRequest(model=model.id), metadata=token_metadata()
-        ):
-            await asyncio.to_thread(_append, folder, piece)
-        model.folder = str(folder)
-        await self._prepare(read_model(model))
-        return folder
+    async def _fetch(self, model: pb.ServedModel, controller: Any) -> None:
+        """Fetches and loads a model's tokenizer, or marks the model as unusable for now."""
+        folder = Path(self._files.name, secrets.token_hex(8))
+        try:
+            await asyncio.to_thread(folder.mkdir, parents=True)
+            async for piece in controller.FetchFiles(
+                pb.FetchFilesRequest(model=model.id), metadata=token_metadata()
+            ):
+                await asyncio.to_thread(_append, folder, piece)
+            await self._prepare(replace(read_model(model), folder=folder))
+        except (SetupError, OSError, grpc.aio.AioRpcError) as error:
+            cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+            self._unusable[model.id] = f"this router cannot serve {model.names[0]}: {cause}"
+            log.error("%s; it will try again", self._unusable[model.id])
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            self._folders[model.id] = folder
+            self._unusable.pop(model.id, None)
 
     async def _report(self, call: Any, updated: asyncio.Event) -> None:
         loop, dispatcher = asyncio.get_running_loop(), self._dispatcher
