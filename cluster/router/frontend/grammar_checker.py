@@ -9,12 +9,29 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.core.errors import ErrorCode, RequestError
 
-_MAX_CONCURRENT = 4
+_ENDED = "the process that checks grammars ended"
 _CACHE_SIZE = 4096
+_SMALL_CHARACTERS = 2**13
+_CONCURRENT = 2  # in each queue
+MAX_WAITING_SMALL, MAX_WAITING_LARGE = 256, 32
+
+
+@dataclass
+class _Queue:
+    limit: int
+    size: int = 0
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONCURRENT))
+
+
+@dataclass
+class _Compilation:
+    task: asyncio.Task[str]
+    waiters: int = 0
 
 
 class GrammarChecker:
@@ -23,32 +40,61 @@ class GrammarChecker:
     def __init__(self, model: ServedModel) -> None:
         self._arguments = [str(part) for part in (model.folder, model.vocab_size, *model.eos_token_ids)]
         self._process: _GrammarWorker | None = None
-        self._starting = asyncio.Lock()
-        self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
-        self._errors: dict[bytes, asyncio.Task[str]] = {}  # least recently used first
+        self._starting: asyncio.Task[None] | None = None
+        # So that a small grammar never waits for large ones.
+        self._small, self._large = _Queue(MAX_WAITING_SMALL), _Queue(MAX_WAITING_LARGE)
+        self._compiling: dict[bytes, _Compilation] = {}
+        self._errors: dict[bytes, str] = {}  # least recently used first
 
     async def check(self, grammar: str) -> None:
-        """Raises RequestError if the grammar does not compile."""
+        """Raises RequestError if the grammar does not compile, or if too many wait."""
         key = hashlib.sha256(grammar.encode()).digest()
-        task = self._errors.pop(key, None)
-        if task is None or (task.done() and task.exception()):
-            task = asyncio.create_task(self._compile(grammar))
-        self._errors[key] = task
+        if (error := self._errors.pop(key, None)) is None:
+            error = await self._wait_for(key, grammar)
+        self._errors[key] = error
         if len(self._errors) > _CACHE_SIZE:
             del self._errors[next(iter(self._errors))]
-        if error := await asyncio.shield(task):
+        if error:
             raise RequestError(f"the output cannot be constrained to this schema, regex or choice: {error}")
 
     async def close(self) -> None:
+        if self._starting:
+            await asyncio.wait([self._starting])
         if self._process:
             await self._process.close()
 
-    async def _compile(self, grammar: str) -> str:
-        async with self._slots:
-            async with self._starting:
-                if self._process is None or self._process.ended:
-                    self._process = await _GrammarWorker.start(self._arguments)
+    async def _wait_for(self, key: bytes, grammar: str) -> str:
+        """Calls share one compilation of a grammar, and the last to leave cancels it."""
+        queue = self._small if len(grammar) <= _SMALL_CHARACTERS else self._large
+        if key not in self._compiling:
+            if queue.size >= queue.limit:
+                message = f"{queue.limit} new grammars already wait to be compiled"
+                raise RequestError(message, ErrorCode.RESOURCE_EXHAUSTED)
+            queue.size += 1
+            self._compiling[key] = _Compilation(asyncio.create_task(self._compile(grammar, queue)))
+        compilation = self._compiling[key]
+        compilation.waiters += 1
+        try:
+            return await asyncio.shield(compilation.task)
+        finally:
+            compilation.waiters -= 1
+            if not compilation.waiters:
+                queue.size -= 1
+                self._compiling.pop(key).task.cancel()
+
+    async def _compile(self, grammar: str, queue: _Queue) -> str:
+        async with queue.slots:
+            if self._process is None or self._process.ended:
+                self._starting = self._starting or asyncio.create_task(self._start())
+                await asyncio.shield(self._starting)
+            assert self._process
             return await self._process.compile(grammar)
+
+    async def _start(self) -> None:
+        try:
+            self._process = await _GrammarWorker.start(self._arguments)
+        finally:
+            self._starting = None
 
 
 class _GrammarWorker:
@@ -80,11 +126,21 @@ class _GrammarWorker:
     def ended(self) -> bool:
         return self._listening.done() or self._stdin.is_closing()
 
-    def compile(self, grammar: str) -> asyncio.Future[str]:
+    async def compile(self, grammar: str) -> str:
+        """Returns the grammar's error, if any. Cancelling it kills the compiler."""
+        if self.ended:
+            raise RequestError(_ENDED, ErrorCode.UNAVAILABLE)
         number = next(self._numbers)
-        self._stdin.write(json.dumps([number, grammar]).encode() + b"\n")
+        self._send(number, grammar)
         future = self._pending[number] = asyncio.get_running_loop().create_future()
-        return future
+        try:
+            return await future
+        finally:
+            if self._pending.pop(number, None) and not self.ended:
+                self._send(number, None)
+
+    def _send(self, number: int, grammar: str | None) -> None:
+        self._stdin.write(json.dumps([number, grammar]).encode() + b"\n")
 
     async def close(self) -> None:
         if self._process.returncode is None:
@@ -95,11 +151,10 @@ class _GrammarWorker:
     async def _listen(self, stdout: asyncio.StreamReader) -> None:
         async for line in stdout:
             number, error = json.loads(line)
-            if future := self._pending.pop(number, None):
+            if (future := self._pending.pop(number, None)) and not future.done():
                 future.set_result(error)
         self._stdin.close()
         for future in self._pending.values():
-            future.set_exception(
-                RequestError("the process that checks grammars ended", ErrorCode.UNAVAILABLE)
-            )
+            if not future.done():
+                future.set_exception(RequestError(_ENDED, ErrorCode.UNAVAILABLE))
         await asyncio.to_thread(self._process.wait)

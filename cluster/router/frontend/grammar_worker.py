@@ -2,6 +2,7 @@
 
 A schema can keep llguidance busy for minutes, or overflow its stack, and a thread can survive neither. So each
 grammar gets a fork of this process, with limits. Lines of `[number, grammar]` come in, and `[number, error]` go out.
+`[number, null]` cancels a grammar.
 """
 
 import json
@@ -21,30 +22,40 @@ from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
 
 _STACK_BYTES = 2**20  # less than an engine's threads have
+_AWAITED = {signal.SIGCHLD, signal.SIGUSR1}
 _MEMORY_BYTES = 2**30
 _MAX_ERROR_CHARACTERS = 300  # escaped, a line still fits in one atomic write to a pipe
 
 
 def main(folder: str, vocab_size: str, *eos_token_ids: str) -> None:
     os.nice(10)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps them
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)  # before a fork, so that it misses none
     tokenizer: llguidance.LLTokenizer | RequestError
     try:
         tokenizer = load_tokenizer(Path(folder), int(vocab_size), list(map(int, eos_token_ids)))
     except RequestError as error:
         tokenizer = error
+    supervisors: dict[int, int] = {}  # pids, which no other process can have until they are reaped
     for line in sys.stdin.buffer:
         number, grammar = json.loads(line)
-        if isinstance(tokenizer, RequestError):
+        supervisors = {each: pid for each, pid in supervisors.items() if not os.waitpid(pid, os.WNOHANG)[0]}
+        if grammar is None:
+            if number in supervisors:
+                os.kill(supervisors[number], signal.SIGUSR1)
+        elif isinstance(tokenizer, RequestError):
             _report(number, str(tokenizer))
         else:
-            _fork(_supervise, number, grammar, tokenizer)
+            supervisors[number] = _fork(_supervise, number, grammar, tokenizer)
 
 
 def _supervise(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
-    """Compiles in a fork, and reports the error if that fork is killed."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _, status = os.waitpid(_fork(_compile_with_limits, number, grammar, tokenizer), 0)
+    """Compiles in a fork, and reports the error if that fork is killed. SIGUSR1 cancels it."""
+    compiler = _fork(_compile_with_limits, number, grammar, tokenizer)
+    ended = status = 0
+    while not ended:
+        if signal.sigwait(_AWAITED) == signal.SIGUSR1:
+            os.kill(compiler, signal.SIGKILL)
+        ended, status = os.waitpid(compiler, os.WNOHANG)
     if os.waitstatus_to_exitcode(status) == -signal.SIGPROF:
         _report(number, f"compiling it takes longer than the limit of {limits.GRAMMAR_CPU_SECONDS:g} s")
     elif status:
