@@ -8,6 +8,7 @@ from crossfeed.core.errors import RequestError
 REQUEST_BYTES = 32 * 2**20  # a million tokens fit, as text or as ids, in protobuf or in JSON
 JSON_VALUES = 2**21  # parsing holds the GIL, for a time that grows with the values more than with the bytes
 ITEMS = 2**18  # JSON's strings, keys, lists and objects, or protobuf's fields, which cost more than numbers
+OBJECT_KEYS = 128  # in the body, or in a message or another object whose fields we name
 TOKEN_IDS = 2**22  # in a gRPC request, resumed choices included
 ANSWER_BYTES = 16 * 2**20
 CHOICES = 128  # prompts times n
@@ -31,9 +32,9 @@ def prompt_characters(context: int) -> int:
     return max(8 * context, 2**21)
 
 
-def check_count(what: str, count: int, limit: int) -> None:
+def check_count(what: str, count: int, limit: int, param: str | None = None) -> None:
     if count > limit:
-        raise RequestError(f"{what}: {count} exceed the limit of {limit}")
+        raise RequestError(f"{what}: {count} exceed the limit of {limit}", param=param)
 
 
 def load_json(what: str, text: str) -> Any:

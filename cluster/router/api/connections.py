@@ -5,9 +5,11 @@ import os
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 
 from aiohttp import web
 
+from crossfeed.cluster.router import metrics
 from crossfeed.core.errors import ErrorCode, RequestError
 
 IDLE_SECONDS = 75.0  # more than the 60 s of most load balancers, so that they close first
@@ -77,6 +79,17 @@ class _Connection(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._idle[self] = None
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if status == HTTPStatus.BAD_REQUEST:  # malformed HTTP, which reaches no middleware
+            metrics.REQUESTS.labels("invalid").inc()
+        return super().handle_error(request, status, exc, message)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._idle.pop(self, None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import prometheus_client
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError, PayloadEncodingError
+from aiohttp.http_exceptions import HttpProcessingError
 
 from crossfeed.cluster.router.api import connections, status_page
 from crossfeed.cluster.router.api.cluster_metrics import ClusterCollector
@@ -20,7 +20,7 @@ from crossfeed.cluster.router.api.openai.serving import create_completion
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.api.sockets import cannot_listen, check_port
-from crossfeed.cluster.router.metrics import REGISTRY, REQUESTS
+from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import ErrorCode, RequestError
 
@@ -83,8 +83,6 @@ async def start_http(
 def _is_not_a_malformed_request(record: logging.LogRecord) -> bool:
     """A log filter. The client has had its 400, and aiohttp would log the offending line, which may hold a key."""
     error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, HttpProcessingError):  # a bad body has been counted by its handler
-        REQUESTS.labels("invalid").inc(not isinstance(error, PayloadEncodingError))
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 

@@ -132,7 +132,8 @@ class _GrammarWorker:
             raise RequestError(_ENDED, ErrorCode.UNAVAILABLE)
         number = next(self._numbers)
         self._send(number, grammar)
-        future = self._pending[number] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._pending[number] = future
         try:
             return await future
         finally:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from crossfeed.cluster.router.api.field_errors import describe_fields, refuse_fields
 from crossfeed.cluster.router.api.openai.response_builder import ResponseBuilder
 from crossfeed.cluster.router.frontend.input_processor import PromptInput
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
@@ -25,19 +26,33 @@ _TokenKey = Annotated[int, Field(strict=False, ge=-(2**63), lt=2**63)]  # JSON's
 JsonObject = dict[str, Any]
 
 
+def check_keys(fields: JsonObject) -> None:
+    """Bounds an object's keys before they are validated, since each bad one costs an error."""
+    limits.check_count("keys in an object", len(fields), limits.OBJECT_KEYS)
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, fields: object) -> object:
-        return {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else fields
+        if not isinstance(fields, dict):
+            return fields
+        check_keys(fields)
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Lenient(Strict):
+    """A part of a message, on which clients put keys of their own."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 class _StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # a hint
 
 
 class _NamedSchema(Strict):
@@ -92,6 +107,23 @@ class CommonBody(_Sampling):
         "use_beam_search": False,
     }
 
+    # Fields that cannot change what an answer means. They have no effect.
+    HINTS: ClassVar[frozenset[str]] = frozenset(
+        {
+            "cache_control",
+            "cache_prompt",
+            "keep_alive",
+            "metadata",
+            "prediction",
+            "prompt_cache_key",
+            "prompt_cache_retention",
+            "safety_identifier",
+            "service_tier",
+            "store",
+            "verbosity",
+        }
+    )
+
     model: str = ""
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -106,17 +138,25 @@ class CommonBody(_Sampling):
     def parse(cls, body: bytes) -> tuple[Self, Sequence[PromptInput]]:
         """Validates a JSON body, or raises RequestError."""
         fields = _load(body)
+        check_keys(fields)
+        fields = {name: value for name, value in fields.items() if name not in cls.HINTS}
         refuse_media(name for name, value in fields.items() if value is not None)
-        for name, neutral in cls.NEUTRAL.items():
-            if fields.pop(name, None) not in (None, neutral):
-                raise RequestError(f"{name} is not supported, except as {json.dumps(neutral)}")
+        refused = [
+            (name, f", except as {json.dumps(neutral)}")
+            for name, neutral in cls.NEUTRAL.items()
+            if fields.pop(name, None) not in (None, neutral)
+        ]
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
+        if isinstance(biases := fields.get("logit_bias"), dict):
+            limits.check_count("logit_bias entries", len(biases), MAX_LOGIT_BIASES, "logit_bias")
         try:
             parsed = cls.model_validate(cls.prepare(fields))
+            if refused:
+                raise refuse_fields(refused)
             return parsed, parsed.inputs()
         except ValidationError as error:
-            raise _first_problem(error) from None
+            raise describe_fields(error, cls.model_fields, refused) from None
         except UnicodeEncodeError:  # JSON can spell one, but no tokenizer or protobuf accepts it
             raise RequestError("a text in the request has a lone surrogate") from None
 
@@ -154,7 +194,9 @@ class CommonBody(_Sampling):
     def _constraint(self) -> pb.Constraint | None:
         response_format, outputs, given = self.response_format, self.structured_outputs, []
         if (response_format.type == "json_schema") != (response_format.json_schema is not None):
-            raise RequestError("response_format has json_schema if, and only if, that is its type")
+            raise RequestError(
+                "response_format has json_schema if, and only if, that is its type", param="response_format"
+            )
         if response_format.type != "text":
             schema = (
                 response_format.json_schema.definition if response_format.json_schema else {"type": "object"}
@@ -168,7 +210,8 @@ class CommonBody(_Sampling):
             given.append(pb.Constraint(choice=pb.Alternatives(texts=map(as_text, outputs.choice))))
         if len(given) > 1:
             raise RequestError(
-                "give only one of response_format, and json, regex and choice in structured_outputs"
+                "give only one of response_format, and json, regex and choice in structured_outputs",
+                param="structured_outputs",
             )
         return given[0] if given else None
 
@@ -188,12 +231,13 @@ def as_text(value: str | Mapping[str, object]) -> str:
 def refuse_media(names: Iterable[object]) -> None:
     for name in names:
         if isinstance(name, str) and _MEDIA.search(name):
-            raise RequestError(f"only text is served, but the request has {name[:80]!r}")
+            raise RequestError(f"only text is served, but the request has {name[:80]!r}", param=name[:64])
 
 
 def refuse_media_parts(content: object) -> None:
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict):
+            check_keys(part)
             refuse_media((*part, part.get("type")))
 
 
@@ -205,14 +249,3 @@ def _load(body: bytes) -> JsonObject:
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     return fields
-
-
-def _first_problem(error: ValidationError) -> RequestError:
-    """Describes the first invalid field. Of a union's errors, the deepest says most."""
-    problems = error.errors(include_url=False, include_input=False)
-    problem = max(
-        (p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"])
-    )
-    name = ".".join(str(step) for step in problem["loc"] if "[" not in str(step)) or "the body"
-    unknown = problem["type"] == "extra_forbidden"
-    return RequestError(f"{name} is not supported" if unknown else f"{name}: {problem['msg']}")

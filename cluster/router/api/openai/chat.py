@@ -1,15 +1,18 @@
 """POST /v1/chat/completions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from crossfeed.cluster.router.api.field_errors import refuse_fields
 from crossfeed.cluster.router.api.openai.body import (
     CommonBody,
     Int32,
     JsonObject,
+    Lenient,
     Strict,
     as_text,
+    check_keys,
     refuse_media,
     refuse_media_parts,
 )
@@ -24,23 +27,27 @@ from crossfeed.core.protocol.sampling import MAX_LOGPROBS
 from crossfeed.proto import inference_pb2 as pb
 
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+# Keys of other APIs' messages that change what a conversation means, so they cannot be ignored as the rest are.
+_MEANINGFUL_KEYS = {
+    "function_call": ": use tool_calls",
+    "tools": ": use the request's tools",
+    "partial": "",
+    "prefix": "",
+}
 
 
-class _Part(Strict):
+class _Part(Lenient):
     type: Literal["text"]
     text: str
-    cache_control: JsonObject | None = None  # every prefix is cached anyway
 
 
-class _Invocation(Strict):
+class _Invocation(Lenient):
     name: str
     arguments: str | JsonObject = ""
-    parsed_arguments: Any = None  # the openai package adds this, and `parsed`, to what it was sent
 
 
-class _ToolCall(Strict):
+class _ToolCall(Lenient):
     id: str = ""
-    index: int = 0
     type: Literal["function"] = "function"
     function: _Invocation
 
@@ -49,7 +56,7 @@ class _ToolCall(Strict):
         return pb.ToolCall(id=as_text(self.id), name=as_text(call.name), arguments=as_text(call.arguments))
 
 
-class _Message(Strict):
+class _Message(Lenient):
     role: str
     content: str | Annotated[list[_Part], Field(fail_fast=True)] = ""
     name: str = ""
@@ -57,8 +64,6 @@ class _Message(Strict):
     reasoning_content: str = ""
     tool_calls: list[_ToolCall] = Field([], max_length=limits.TOOL_CALLS, fail_fast=True)
     tool_call_id: str = ""
-    annotations: list[Any] = Field([], max_length=0)
-    parsed: Any = None
 
     def message(self) -> pb.Message:
         texts = {
@@ -84,6 +89,7 @@ class _Function(Strict):
 class _Tool(Strict):
     type: Literal["function"] = "function"
     function: _Function
+    cache_control: JsonObject | None = None  # every prefix is cached anyway
 
     def message(self) -> pb.Tool:
         name, description, parameters = (
@@ -107,8 +113,6 @@ class ChatBody(CommonBody):
         "echo": False,
         "include_reasoning": True,
         "modalities": ["text"],
-        "service_tier": "auto",
-        "store": False,
     }
 
     messages: list[_Message] = Field(max_length=limits.MESSAGES, fail_fast=True)
@@ -121,24 +125,23 @@ class ChatBody(CommonBody):
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
     chat_template_kwargs: JsonObject | None = None
-    # Like `user`, these only label the request.
-    metadata: JsonObject | None = None
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
 
     @classmethod
     def prepare(cls, fields: JsonObject) -> JsonObject:
         if isinstance(messages := fields.get("messages"), list):
-            limits.check_count("messages", len(messages), limits.MESSAGES)
+            limits.check_count("messages", len(messages), limits.MESSAGES, "messages")
             for message in messages:
                 if isinstance(message, dict):
-                    refuse_media(name for name, value in message.items() if value is not None)
+                    check_keys(message)
+                    refuse_media(name for name, value in message.items() if value)
+                    if given := [name for name in _MEANINGFUL_KEYS if message.get(name)]:
+                        raise refuse_fields([(f"messages.{name}", _MEANINGFUL_KEYS[name]) for name in given])
                     refuse_media_parts(message.get("content"))
         return fields
 
     def inputs(self) -> list[pb.ChatRequest]:
         if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true")
+            raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         request = pb.ChatRequest(
             **self._shared_fields(
                 max_tokens=self.max_tokens

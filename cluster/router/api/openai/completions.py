@@ -50,7 +50,9 @@ class CompletionBody(CommonBody):
     def inputs(self) -> list[pb.GenerateRequest]:
         prompts = _prompts(self.prompt)
         if len(prompts) * self.n > limits.CHOICES:
-            raise RequestError(f"{len(prompts)} prompts times n={self.n} exceed {limits.CHOICES} choices")
+            raise RequestError(
+                f"{len(prompts)} prompts times n={self.n} exceed {limits.CHOICES} choices", param="n"
+            )
         shared = self._shared_fields(
             max_tokens=1 if self.only_echoes else self.max_tokens,
             logprobs=self.logprobs,
@@ -136,13 +138,13 @@ def _prompts(prompt: object) -> list[str | list[Any]]:
         if set(map(type, prompt)) <= {str, list}:
             return prompt
     refuse_media_parts(prompt)
-    raise RequestError("prompt must be text, a list of token ids, or a list of either")
+    raise RequestError("prompt must be text, a list of token ids, or a list of either", param="prompt")
 
 
 def _token_ids(prompt: list[Any]) -> pb.TokenIds:
     if not set(map(type, prompt)) <= {int}:
-        raise RequestError("a token id in prompt is not an integer")
+        raise RequestError("a token id in prompt is not an integer", param="prompt")
     try:
         return pb.TokenIds(ids=prompt)
     except ValueError:
-        raise RequestError("a token id in prompt is outside the vocabulary") from None
+        raise RequestError("a token id in prompt is outside the vocabulary", param="prompt") from None

@@ -1,0 +1,63 @@
+"""Describes the invalid fields of a JSON body in one error."""
+
+import difflib
+from collections.abc import Collection, Sequence
+
+from pydantic import ValidationError
+
+from crossfeed.core.errors import RequestError
+
+# Other APIs' names for what we have.
+_OUR_NAMES = {
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_completion_tokens"), "max_tokens"),
+    **dict.fromkeys(("n_predict", "num_predict", "max_tokens_to_sample", "max_gen_len"), "max_tokens"),
+    **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words"), "stop"),
+    **dict.fromkeys(("guided_json", "json_schema"), "structured_outputs.json"),
+    **dict.fromkeys(("guided_regex", "regex"), "structured_outputs.regex"),
+    **dict.fromkeys(("enable_thinking", "thinking", "think", "reasoning"), "reasoning_effort"),
+    **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),
+    "guided_choice": "structured_outputs.choice",
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "format": "response_format",
+    "repeat_penalty": "repetition_penalty",
+    "num_return_sequences": "n",
+    "do_sample": "temperature",
+    "input_ids": "prompt",
+}
+
+
+def describe_fields(
+    error: ValidationError, known: Collection[str], refused: Sequence[tuple[str, str]] = ()
+) -> RequestError:
+    """Names every unknown field, or else the first invalid one. `known` has the body's own fields."""
+    problems = error.errors(include_url=False, include_input=False)
+    unknown = [_path(each["loc"]) for each in problems if each["type"] == "extra_forbidden"]
+    if unknown or refused:
+        return refuse_fields([*refused, *((name, _advice(name, known)) for name in unknown)])
+    # Of a union's errors, the deepest says most.
+    problem = max(
+        (p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"])
+    )
+    path = _path(problem["loc"])
+    return RequestError(f"{path or 'the body'}: {problem['msg']}", param=path or None)
+
+
+def refuse_fields(fields: Sequence[tuple[str, str]]) -> RequestError:
+    """`fields` has each name, and the advice that follows it."""
+    message = "; ".join(f"{name} is not supported{advice}" for name, advice in fields)
+    return RequestError(message, param=",".join(name for name, _ in fields))
+
+
+def _advice(name: str, known: Collection[str]) -> str:
+    ours = _OUR_NAMES.get(name, "")
+    if ours.partition(".")[0] in known:
+        return f": use {ours}"
+    similar = "." not in name and difflib.get_close_matches(name.lower(), known, 1, 0.8)
+    return f": did you mean {similar[0]}?" if similar else ""
+
+
+def _path(location: Sequence[int | str]) -> str:
+    """Leaves out the steps that pydantic adds for a union's members."""
+    first, rest = location[:1], (step for step in location[1:] if "[" not in str(step))
+    return ".".join(str(step)[:64] for step in (*first, *rest)).encode(errors="replace").decode()
