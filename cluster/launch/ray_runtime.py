@@ -92,7 +92,7 @@ async def watch_ray() -> NoReturn:
     from ray._private import worker
 
     node: Any = worker.global_worker.node
-    flag = f"--raylet_socket_name={node.raylet_socket_name}"
+    flag = f"--node_id={node.node_id}"
     watched = {
         process: process.info["name"]
         for process in psutil.process_iter(["name", "cmdline", "ppid"])
