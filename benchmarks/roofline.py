@@ -52,6 +52,7 @@ class KernelCost:
 class StepProfile:
     whole: KernelCost = KernelCost()
     attention: KernelCost = KernelCost()  # without the projections
+    kernel_rooflines: float = 0  # their sum, without experts that got their rows from an all-to-all
     attention_calls: list[Callable[[], object]] = field(default_factory=list)
     experts_touched: list[int] = field(default_factory=list)  # by layer
 
@@ -63,6 +64,7 @@ def profile_step(step: Callable[[], object]) -> StepProfile:
     def record(kernel: Callable, *arguments: object) -> object:
         cost = (_ATTENTION | _GEMMS)[kernel](*arguments)
         profile.whole += cost
+        profile.kernel_rooflines += cost.roofline
         if kernel in _ATTENTION:
             profile.attention += cost
             profile.attention_calls.append(functools.partial(kernel, *arguments))
@@ -91,11 +93,18 @@ def _gemm(weight: Weight, rows: float, fraction_read: float = 1) -> KernelCost:
     return KernelCost((weight.values.nbytes + weight.scales.nbytes) * fraction_read, fp8_macs=rows * values)
 
 
-def _experts(_: Tensor, ids: Tensor, __: Tensor, w13: Weight, w2: Weight, *___: object) -> KernelCost:
-    if not isinstance(w2, Tensor | Quantized):
-        return KernelCost()
-    rows, fraction_read = ids.numel() / len(w2), len(ids.unique()) / len(w2)
+def experts_cost(counts: Tensor, w13: Weight, w2: Weight) -> KernelCost:
+    """counts: each expert's rows."""
+    rows, fraction_read = counts.float().mean().item(), (counts > 0).float().mean().item()
     return _gemm(w13, rows, fraction_read) + _gemm(w2, rows, fraction_read)
+
+
+def _experts(
+    _: Tensor, ids: Tensor, __: Tensor, w13: Weight, w2: Weight, ___: object, expected: int | None
+) -> KernelCost:
+    if expected or not isinstance(w2, Tensor | Quantized):
+        return KernelCost()
+    return experts_cost(ids[ids >= 0].bincount(minlength=len(w2)), w13, w2)
 
 
 def _attention(
@@ -152,6 +161,7 @@ _GEMMS: dict[Callable, Callable[..., KernelCost]] = {
     linear.linear: lambda x, weight: _gemm(weight, len(x)),
     linear.grouped_linear: lambda x, weight: _gemm(weight, len(x)),
     bmm.bmm_per_head: lambda x, weights: _gemm(weights, len(x)),
+    bmm.bmm_per_head_quantized: lambda x, weights, _: _gemm(weights, len(x)),
     moe_gate.select_experts: lambda x, router, *_: _gemm(router, len(x)),
     fused_moe.fused_experts: _experts,
 }

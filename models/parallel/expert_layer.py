@@ -11,7 +11,13 @@ from crossfeed.core.eplb import ExpertPlacement, first_placement
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.activation import GatedActivation
-from crossfeed.models.kernels.fused_moe import batched_experts, fused_experts, prepare_experts, stored_tensors
+from crossfeed.models.kernels.fused_moe import (
+    ExpertWeights,
+    batched_experts,
+    fused_experts,
+    prepare_experts,
+    stored_tensors,
+)
 from crossfeed.models.kernels.moe_gate import ExpertMap
 from crossfeed.models.parallel.all_to_all import (
     AllToAll,
@@ -95,6 +101,10 @@ class ExpertLayer:
             nowhere = self.counts.new_full((rows, dispatch.top_k), -1, dtype=torch.int32)
             received = unpack(pack(hidden, dispatch.act_quant(hidden.device)), dispatch.dtype)
             self._compute(ReceivedTokens(received, nowhere, nowhere.float()), dispatch.top_k)
+
+    @property
+    def weights(self) -> tuple[ExpertWeights, ExpertWeights]:
+        return self._gate_up, self._down
 
     def stored_tensors(self) -> list[Tensor]:
         """The tensors that EPLB moves, each [slots, ...]."""

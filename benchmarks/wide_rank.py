@@ -1,0 +1,228 @@
+"""A decode layer's time on one rank of a wide EP group, with the real step loop and CUDA graphs.
+
+python -m benchmarks.wide_rank [SHAPE] [--ranks 8 32 128] [--batches 128] [--context 4096] [--kernels]
+    [--layouts batched] [--routing even skewed] [--fp8-dispatch] [--fp8-cache] [--tiny]
+
+The rank is rank 0, and every peer has the same batch. What it receives is made up, in the layout of each all-to-all
+back end, and nothing is sent: communication is not in these times. Weights and the KV cache are random.
+A layer is the step, less the head and sampling, over the layers that were built.
+"""
+
+import argparse
+import dataclasses
+import gc
+import itertools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from benchmarks.families import seconds
+from benchmarks.made_up_peers import MadeUpPeers, PeerTraffic, Routing, RowLayout
+from benchmarks.roofline import experts_cost, profile_step
+from benchmarks.steps import Steps
+from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
+from crossfeed.core.model_options import Fp8Options
+from crossfeed.core.protocol.events import EngineOutputs
+from crossfeed.core.protocol.request import EngineRequest, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, shape_step
+from crossfeed.models.batch import Batch
+from crossfeed.models.model import LoadedModel
+from crossfeed.models.parallel.expert_group import ExpertGroup
+from crossfeed.models.platform import CPU, CUDA, Platform
+from crossfeed.models.state_pool import StatePool
+from crossfeed.workers.dp_sync import DPSync
+from crossfeed.workers.native.engine import NativeEngine
+from crossfeed.workers.native.kv.cpu_offload import HostMemory
+from crossfeed.workers.native.runner.driver_runner import DriverRunner
+from crossfeed.workers.native.step_broadcast import FollowerChannels
+from crossfeed.workers.transfer.puller import Puller
+from tests.support.published import PUBLISHED
+from tests.support.random_model import RandomCheckpoint, last_layers
+from tests.support.tiny_configs import CONFIGS
+
+_LAYERS, _TIMED_STEPS, _MAX_OUTPUT = 4, 40, 512
+
+
+class MirroredSync(DPSync):
+    """Every peer schedules what this rank does."""
+
+    def __init__(self, ranks: int, buckets: tuple[int, ...]) -> None:
+        super().__init__(None, buckets)
+        self._ranks = ranks
+
+    def agree(self, metadata: DPMetadata, unfinished: bool = False) -> StepShape | None:
+        return shape_step([metadata] * self._ranks, self._buckets)
+
+
+class SkipsPrefill:
+    """A network that leaves the prompts' pages as they are, which saves most of the benchmark's time."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self.logits = model, model.network.logits
+        self.residual_shape = model.network.residual_shape
+
+    def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        if batch.chunks:
+            return batch.positions.new_zeros(
+                len(batch.positions), self.residual_shape[-1], dtype=self._model.dtype
+            )
+        return self._model.network.hidden_states(batch, residual)
+
+
+class WideRank(NamedTuple):
+    model: LoadedModel
+    peers: MadeUpPeers
+    platform: Platform
+    batch: int
+    context: int
+
+    def step_seconds(self) -> float:
+        """The engine's time for a step in which the whole batch decodes."""
+        layout = StateLayout(self.model.states, choose_page_size(self.model.states, None))
+        pages = -(-(self.context + _MAX_OUTPUT) // layout.page_size)
+        interval = 4096 if layout.ring_bytes else None
+        limits = SchedulerLimits(
+            layout.page_size, pages * layout.page_size, self.batch, 16384, False, interval
+        )
+        pool = randomized(StatePool(layout, self.batch * pages, self.platform.device, limits.rings))
+        model = dataclasses.replace(self.model, network=SkipsPrefill(self.model))
+        runner, buckets = DriverRunner(model, pool, limits, self.platform), ()
+        if self.platform.asynchronous:
+            runner.capture_graphs(buckets := (self.batch,), self.peers.ranks)
+        engine = NativeEngine(
+            runner,
+            ExpertGroup(),
+            MirroredSync(self.peers.ranks, buckets),
+            FollowerChannels([]),
+            Puller(pool, self.platform, 0),
+            HostMemory(pool, NO_HOST_TIER, self.platform),
+            transfer_format={},
+            transfer_timeout=10,
+            tokenizer="none",
+            overlap=self.platform.asynchronous,
+        )
+        ends: list[float] = []
+
+        def report(outputs: EngineOutputs) -> None:
+            if sum(isinstance(event, TokenOutput) for event in outputs.events) == self.batch:
+                ends.append(time.perf_counter())
+            if len(ends) > _TIMED_STEPS:
+                engine.stop()
+
+        for number in range(self.batch):
+            prompt = torch.randint(model.vocab_size, (self.context,)).tolist()
+            engine.submit(
+                EngineRequest(number, prompt, self.context, SamplingParams(_MAX_OUTPUT, temperature=0))
+            )
+        engine.run(report)
+        return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
+
+    def forward(self) -> Callable[[], Tensor]:
+        steps = Steps(self.model, self.platform.device, self.batch, self.context + 1)
+        randomized(steps.pool)
+        batch = steps.batch([(self.context, 1)] * self.batch)
+        batch = dataclasses.replace(batch, num_tokens_across_dp=(self.batch,) * self.peers.ranks)
+        return lambda: self.model.forward(batch)
+
+    def head_seconds(self) -> float:
+        hidden = torch.randn(self.batch, self.model.network.residual_shape[-1], device=self.platform.device)
+        hidden = hidden.to(self.model.dtype)
+        return seconds(lambda: self.model.logits(hidden).argmax(1), self.platform.device, as_graph=True)
+
+    def experts_seconds(self) -> float:
+        """From the rows' arrival to the outputs that are handed back."""
+        tokens, layers = self.peers.no_tokens, self.model.expert_layers
+        counts = (self.batch,) * self.peers.ranks
+        return seconds(
+            lambda: [layer.send(tokens, counts)() for layer in layers], self.platform.device, True
+        ) / len(layers)
+
+    def rooflines(self) -> tuple[float, float]:
+        """Of a layer, and of its routed experts. They are the sums of their kernels'."""
+        counts = self.peers.counts(self.batch * self.peers.ranks)
+        experts = experts_cost(counts, *self.model.expert_layers[0].weights).roofline
+        return profile_step(self.forward()).kernel_rooflines / _LAYERS + experts, experts
+
+
+def randomized(pool: StatePool) -> StatePool:
+    for view in pool.views.values():
+        for pages in view.split(4096):
+            pages.copy_(torch.randn(pages.shape, device=view.device))
+    return pool
+
+
+def kernel_microseconds(forward: Callable[[], Tensor]) -> dict[str, float]:
+    """Each kernel's share of a layer: from the end of the kernel before it, since with PDL they overlap."""
+    forward()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        forward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    ends = sorted((e.time_range.end, e.name) for e in profile.events() if e.device_type.name == "CUDA")
+    shares: dict[str, float] = defaultdict(float)
+    for (before, _), (end, name) in itertools.pairwise(ends):
+        shares[name.strip("_").removesuffix("_kernel")[:30]] += (end - before) / _LAYERS
+    return shares
+
+
+@torch.inference_mode()
+def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Namespace) -> None:
+    traffics = [
+        PeerTraffic(layout, routing, arguments.fp8_dispatch)
+        for routing in arguments.routing
+        for layout in arguments.layouts
+    ]
+    fp8 = Fp8Options(arguments.fp8_cache, products="quantization_config" in config)
+    checkpoint = RandomCheckpoint(last_layers(config, _LAYERS), fp8)
+    peers = MadeUpPeers(ranks, checkpoint.config, platform.device, traffics[0])
+    model = checkpoint.draw("bfloat16", platform.device, peers)
+    for batch, peers.traffic in itertools.product(arguments.batches, traffics):
+        rank = WideRank(model, peers, platform, batch, arguments.context)
+        layer = (rank.step_seconds() - rank.head_seconds()) / _LAYERS
+        layer_roofline, experts_roofline = rank.rooflines()
+        times = layer, layer_roofline, rank.experts_seconds(), experts_roofline
+        names = ranks, batch, peers.traffic.layout, peers.traffic.routing
+        print(
+            f"| {' | '.join(map(str, names))} | {' | '.join(f'{t * 1e6:.0f}' for t in times)} |", flush=True
+        )
+        if arguments.kernels and peers.traffic == traffics[0]:
+            shares = kernel_microseconds(rank.forward())
+            print(f"| | {', '.join(f'{name} {share:.1f}' for name, share in shares.items())} |", flush=True)
+        gc.collect()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shape", nargs="?", choices=PUBLISHED, default="deepseek-v3")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 32, 128])
+    parser.add_argument("--batches", type=int, nargs="+", default=[128])
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--layouts", choices=get_args(RowLayout), nargs="+", default=get_args(RowLayout))
+    parser.add_argument("--routing", choices=get_args(Routing), nargs="+", default=get_args(Routing))
+    for flag in ("--fp8-dispatch", "--fp8-cache", "--kernels"):
+        parser.add_argument(flag, action="store_true")
+    parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try this program")
+    arguments = parser.parse_args()
+    config = (
+        CONFIGS["deepseek_v3"] | {"num_hidden_layers": 8} if arguments.tiny else PUBLISHED[arguments.shape]
+    )
+    print(
+        "| Ranks | Batch | Layout | Routing | Layer, µs | Roofline | Experts | Roofline |\n"
+        + "|---" * 8
+        + "|"
+    )
+    for ranks in arguments.ranks:
+        report(config, ranks, CPU if arguments.tiny else CUDA, arguments)
+
+
+if __name__ == "__main__":
+    main()
