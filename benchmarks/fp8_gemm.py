@@ -10,7 +10,7 @@ import argparse
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -86,7 +86,12 @@ def main() -> None:
     with compiling_only():
         for run in (run for _, runs in rows for run in runs):
             run()
-    names = ["µs", "W8A16", "W8A8", *(f"{t.block_m}x{t.halves}x{t.width}x{t.k_blocks}" for t in tiles)]
+    names = [
+        "µs",
+        "W8A16",
+        "W8A8",
+        *(",".join(f"{size:d}" for size in astuple(tile)) for tile in tiles),
+    ]
     print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|")
     for case, runs in rows:
         times = (seconds(run, torch.device("cuda"), as_graph=True) / len(case.copies) for run in runs)

@@ -1,7 +1,7 @@
 """A decode layer's time on one rank of a wide EP group, with the real step loop and CUDA graphs.
 
 python -m benchmarks.wide_rank [SHAPE] [--ranks 8 32 128] [--batches 128] [--context 4096] [--kernels]
-    [--layouts batched] [--routing even skewed] [--fp8-dispatch] [--fp8-cache] [--tiny]
+    [--layouts batched] [--routing even skewed] [--fp8-dispatch] [--fp8-cache] [--moe-backend deepgemm] [--tiny]
 
 The rank is rank 0, and every peer has the same batch. What it receives is made up, in the layout of each all-to-all
 back end, and nothing is sent: communication is not in these times. Weights and the KV cache are random.
@@ -181,7 +181,7 @@ def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Nam
         for routing in arguments.routing
         for layout in arguments.layouts
     ]
-    fp8 = Fp8Options(arguments.fp8_cache, products="quantization_config" in config)
+    fp8 = Fp8Options(arguments.fp8_cache, "quantization_config" in config, arguments.moe_backend)
     checkpoint = RandomCheckpoint(last_layers(config, _LAYERS), fp8)
     peers = MadeUpPeers(ranks, checkpoint.config, platform.device, traffics[0])
     model = checkpoint.draw("bfloat16", platform.device, peers)
@@ -208,6 +208,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--layouts", choices=get_args(RowLayout), nargs="+", default=get_args(RowLayout))
     parser.add_argument("--routing", choices=get_args(Routing), nargs="+", default=get_args(Routing))
+    parser.add_argument("--moe-backend", choices=("crossfeed", "deepgemm"), default="crossfeed")
     for flag in ("--fp8-dispatch", "--fp8-cache", "--kernels"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try this program")

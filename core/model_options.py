@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 AllToAllBackend = Literal["auto", "torch", "deepep", "mori"]
+MoeBackendName = Literal["auto", "crossfeed", "deepgemm"]
 
 
 class ExpertOptions(NamedTuple):
@@ -16,6 +17,9 @@ class ExpertOptions(NamedTuple):
 class Fp8Options(NamedTuple):
     cache: bool = False  # keys, values and latents
     products: bool = False  # W8A8: quantize the activations of GEMMs with FP8 weights
+    moe_backend: MoeBackendName = (
+        "auto"  # for W8A8 experts. A rank resolves `auto`, which elsewhere means ours
+    )
 
 
 NO_FP8 = Fp8Options()

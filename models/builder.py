@@ -144,6 +144,8 @@ class Builder:
         if self.act_quant and stored.values is Kind.FP8:
             self.declared.weight_bytes -= weight.scales.nbytes
             weight = with_act_quant(weight, self.act_quant)
+            if self.fp8.moe_backend != "auto":
+                weight = replace(weight, moe_backend=self.fp8.moe_backend)
             self.declared.weight_bytes += weight.scales.nbytes
         return in_fp8_format(weight, fp8_dtype(self.device))
 

@@ -400,6 +400,7 @@ class GroupStatus(_message.Message):
     PIPELINE_PARALLEL_FIELD_NUMBER: _builtins.int
     CONTEXT_PARALLEL_FIELD_NUMBER: _builtins.int
     ALL_TO_ALL_FIELD_NUMBER: _builtins.int
+    MOE_BACKEND_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     EXPERT_LOAD_FIELD_NUMBER: _builtins.int
@@ -417,6 +418,8 @@ class GroupStatus(_message.Message):
     context_parallel: _builtins.int
     all_to_all: _builtins.str
     """The back end in use, and why. Empty if the ranks share no experts."""
+    moe_backend: _builtins.str
+    """The kernels that run FP8 experts, and why. Empty if there is no choice."""
     engine: _builtins.str
     """"native" or "vllm"."""
     revision: _builtins.str
@@ -443,6 +446,7 @@ class GroupStatus(_message.Message):
         pipeline_parallel: _builtins.int = ...,
         context_parallel: _builtins.int = ...,
         all_to_all: _builtins.str = ...,
+        moe_backend: _builtins.str = ...,
         engine: _builtins.str = ...,
         revision: _builtins.str = ...,
         expert_load: _abc.Iterable[Global___ExpertLoad] | None = ...,
@@ -451,7 +455,7 @@ class GroupStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "max_graph_tokens", b"max_graph_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "max_graph_tokens", b"max_graph_tokens", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "max_graph_tokens", b"max_graph_tokens", "moe_backend", b"moe_backend", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_graph_tokens: _TypeAlias = _typing.Literal["max_graph_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_graph_tokens: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens"]  # noqa: Y015

@@ -223,6 +223,7 @@ class GroupStatus:
     expert_load: list[ExpertLoad]
     context_parallel: int
     max_graph_tokens: int | None = None
+    moe_backend: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,7 @@ class EngineInfo(NamedTuple):
     kv_bytes_per_token: float = 0  # over all of a replica's ranks
     lookahead: int = 0  # tokens after a page that its hash covers too
     supports_peer_fetch: bool = False  # whether it serves and makes peer prefix fetches
+    moe_backend: str = ""  # for W8A8 experts, and why
     warning: str = ""  # about the group, for the log and the status
     max_graph_tokens: int | None = None  # the largest CUDA graph's; None where graphs do not apply
 

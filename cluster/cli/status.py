@@ -80,6 +80,8 @@ def _facts(group: crossfeed.GroupStatus) -> Iterator[str]:
     for kind in ("tensor", "pipeline", "context"):
         if (size := getattr(group, f"{kind}_parallel")) > 1:
             yield f"{kind} parallel {size}"
+    if group.moe_backend:
+        yield f"MoE backend: {group.moe_backend}"
     if group.all_to_all:
         yield f"all-to-all: {group.all_to_all}"
     if (tokens := group.max_graph_tokens) is not None:

@@ -108,9 +108,9 @@ def _group_view(group: Group, with_heat_map: bool, link_speed: float) -> pb.Grou
         status.ranks.add(pid=rank.info.pid, host=rank.info.host, device=release.kind, role=rank.role or "")
     view = pb.GroupView(model=release.model_id)
     if group.serves and (engine_info := record.engine_info):
-        status.all_to_all = engine_info.all_to_all
         if engine_info.max_graph_tokens is not None:
             status.max_graph_tokens = engine_info.max_graph_tokens
+        status.all_to_all, status.moe_backend = engine_info.all_to_all, engine_info.moe_backend
         view.addresses.extend(rank.address for rank in record.ranks if rank.address)
         view.page_size, view.max_running = engine_info.page_size, engine_info.max_running
         view.transfer_format, view.lookahead = group.transfer_format, engine_info.lookahead

@@ -14,6 +14,7 @@ from crossfeed.cluster.deployment.operations import (
     RouterSection,
 )
 from crossfeed.cluster.deployment.speculation import SpeculationSection
+from crossfeed.core.model_options import MoeBackendName
 from crossfeed.core.protocol.roles import Role
 
 VERSION = 1
@@ -57,6 +58,9 @@ class Deployment(Section):
     fp8_products: bool | Annotated[Literal["auto"], ANY_CASE] = Field(
         default="auto",
         description="Quantize activations, for FP8 GEMMs (W8A8). `auto`: for FP8 weights in bfloat16 on a GPU.",
+    )
+    moe_backend: Annotated[MoeBackendName, ANY_CASE] = Field(
+        default="auto", description="The kernels for block-FP8 experts. `auto`: DeepGEMM where it is faster."
     )
     limits: LimitsSection = LimitsSection()
     cache: CacheSection = CacheSection()

@@ -201,7 +201,7 @@ def complete_draft(location: Location, deployment: Deployment, recheck: bool = F
 def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     location, folder = fetch_config(deployment.model, deployment.revision)
     draft, draft_folder = find_draft(deployment)
-    fp8 = Fp8Options(cache=deployment.cache.dtype == "fp8", products=deployment.fp8_products is True)
+    fp8 = Fp8Options(deployment.cache.dtype == "fp8", deployment.fp8_products is True, deployment.moe_backend)
     checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings, draft_folder)
     if fp8.products and (obstacle := why_not_w8a8(checkpoint.config.quantization_config)):
         raise SetupError(obstacle)

@@ -92,6 +92,8 @@ def resolve_spec(deployment: Deployment) -> VllmEngineSpec:
         raise SetupError(
             "fp8_products cannot be set with engine vllm, which follows the model's quantisation"
         )
+    if deployment.moe_backend != "auto":
+        raise SetupError("moe_backend cannot be set with engine vllm: use engine_args.moe_backend")
     location, folder = fetch_config(deployment.model, deployment.revision)
     config = read_json(folder / CONFIG)
     config |= {key: value for key, value in _text_config(config).items() if value is not None}

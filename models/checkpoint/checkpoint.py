@@ -57,6 +57,11 @@ class Checkpoint:
     def has_experts(self) -> bool:
         return isinstance(self.config, ExpertsConfig)
 
+    @property
+    def has_w8a8_experts(self) -> bool:
+        stored = self.config.quantization_config
+        return self.has_experts and self.fp8.products and stored is not None and stored.expert_dtype != "fp4"
+
     def outline(
         self,
         dtype: str,

@@ -82,7 +82,7 @@ def batched_experts(
         rows = fake_quantize(hidden.flatten(0, 1), w13).view_as(hidden) if w8a8 and is_w8a8(w13) else hidden
     else:
         values = hidden.values.view(len(counts), -1, hidden.values.shape[1])
-        rows = from_fp8(values, hidden.scales, torch.float32 if w8a8 else hidden.dtype)
+        rows = from_fp8(values, hidden.scales, torch.float32 if w8a8 else hidden.dtype, counts)
     output = torch.empty_like(rows, dtype=hidden.dtype)
     is_used = torch.arange(rows.shape[1], device=rows.device) < counts[:, None]
     if is_used.any():

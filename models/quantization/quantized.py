@@ -28,6 +28,7 @@ class Quantized:
     scales: Tensor  # [..., row blocks, column blocks]: float32, or uint8 for 2 ** (byte - 127)
     block: tuple[int, int]
     act_quant: ActQuant | None = None  # set if its GEMMs run on the FP8 tensor cores (W8A8)
+    moe_backend: str = "crossfeed"  # that runs it, if it is a stack of W8A8 experts
 
     def __len__(self) -> int:
         return len(self.values)

@@ -18,6 +18,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.step_shape import graph_buckets, max_bucket
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
+from crossfeed.models.kernels.moe_backend import choose_moe_backend
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.parallel.parallel_state import ParallelState
 from crossfeed.models.platform import PLATFORMS
@@ -86,6 +87,10 @@ class NativeWorker:
             settings.limits.speculation,
             settings.draft and fetch_weights(settings.draft),
         )
+        self._moe_backend = choose_moe_backend(
+            settings.fp8.moe_backend, self.platform.device, settings.dtype, self._checkpoint.has_w8a8_experts
+        )
+        self._checkpoint.fp8 = settings.fp8._replace(moe_backend=self._moe_backend.name)
         if config.rank == 0:
             self._checkpoint.verify()  # the controller may have no weights on its own disk
         self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
@@ -135,6 +140,7 @@ class NativeWorker:
             whole.page_bytes / limits.page_size,
             lookahead=limits.speculation.lookahead,
             supports_peer_fetch=True,
+            moe_backend=self._moe_backend.description,
             warning=self._experts.warning,
             max_graph_tokens=max(buckets, default=0) if self.platform.asynchronous else None,
         )

@@ -1,4 +1,7 @@
-"""Block-scaled W8A8 FP8 GEMMs, dense and grouped: the choice of kernel, and the portable one."""
+"""Block-scaled W8A8 FP8 GEMMs, dense and grouped: the choice of kernel, and the portable one.
+
+This module is also the `MoeBackend` named crossfeed.
+"""
 
 import functools
 
@@ -36,10 +39,13 @@ def fp8_linear(x: QuantizedInput, weight: Quantized, groups: int = 1) -> Tensor:
     )
 
 
+def row_alignment(w13: Quantized, expected: int) -> int:
+    return 1
+
+
 def fp8_expert_mlp(
     x: QuantizedInput, rows: ExpertRows, w13: Quantized, w2: Quantized, activation: GatedActivation
 ) -> Tensor:
-    """The experts' MLPs on rows that are grouped by expert. [rows, hidden] -> [rows, hidden]"""
     assert w2.act_quant
     if not hopper.is_supported(x, w13) or not hopper.is_supported(x, w2):
         gated = swiglu_quantized(_triton_gemm(x, w13, rows), activation, w2.act_quant, rows)

@@ -16,10 +16,10 @@ from torch import Tensor
 from crossfeed.models.kernels.act_quant import ExpertRows, LinearInput, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation
 from crossfeed.models.kernels.fp8_gemm import is_w8a8
+from crossfeed.models.kernels.moe_backend import moe_backend
 from crossfeed.models.kernels.triton.act_quant import from_fp8, quantize
 from crossfeed.models.kernels.triton.activation import gated_activation
 from crossfeed.models.kernels.triton.dequantize import weight_arguments, weight_shape
-from crossfeed.models.kernels.triton.fp8_gemm import fp8_expert_mlp
 from crossfeed.models.kernels.triton.fused_moe_large_m import large_m_grouped_gemm
 from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
 from crossfeed.models.kernels.triton.moe_align import find_token_ids, load_token_tile, moe_align
@@ -72,13 +72,20 @@ def fused_experts(
         expected_ids = expected_ids and cdiv(expected_ids * chunk, tokens)
     for rows, ids, weights, sums in chunks:
         if is_w8a8(w13) and is_w8a8(w2) and w13.act_quant:
-            permuted, by_expert, destinations = moe_permute(rows, ids, experts, w13.act_quant, expected_ids)
-            outputs = fp8_expert_mlp(permuted, by_expert, w13, w2, activation)
+            alignment = _row_alignment(w13, expected_ids or ids.numel())
+            permuted, by_expert, destinations = moe_permute(
+                rows, ids, experts, w13.act_quant, expected_ids, alignment
+            )
+            outputs = moe_backend(w13.moe_backend).fp8_expert_mlp(permuted, by_expert, w13, w2, activation)
         else:
             destinations = None
             outputs = _gathering_expert_mlp(unquantized(rows), ids, w13, w2, activation, expected_ids)
         moe_sum(outputs, destinations, ids, weights, sums, expected_ids)
     return output
+
+
+def _row_alignment(w13: object, expected: int) -> int:
+    return moe_backend(w13.moe_backend).row_alignment(w13, expected) if isinstance(w13, Quantized) else 1
 
 
 def _gathering_expert_mlp(
@@ -118,7 +125,7 @@ def batched_experts(
     shape, by_expert = (experts, capacity, hidden_size), ExpertRows(counts, capacity, expected_rows)
     if is_w8a8(w13) and is_w8a8(w2) and w13.act_quant:
         x = quantize(hidden.flatten(0, 1), w13.act_quant, by_expert) if isinstance(hidden, Tensor) else hidden
-        return fp8_expert_mlp(x, by_expert, w13, w2, activation).view(shape)
+        return moe_backend(w13.moe_backend).fp8_expert_mlp(x, by_expert, w13, w2, activation).view(shape)
     if not isinstance(hidden, Tensor):
         hidden = from_fp8(hidden.values.view(shape), hidden.scales, hidden.dtype, counts)
     # Each row is a token with top-1 routing, already sorted by expert.

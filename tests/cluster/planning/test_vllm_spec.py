@@ -104,6 +104,7 @@ def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, has_conn
         ({"decode": WIDE | {"fp8_dispatch": True}}, "decode.fp8_dispatch cannot be set"),
         ({"decode": WIDE | {"pipeline_parallel": 2}}, "decode.pipeline_parallel needs prefill.groups: 0"),
         ({"device": "cpu", "decode": WIDE | {"all_to_all": "mori"}}, "decode.all_to_all: mori needs GPUs"),
+        ({"moe_backend": "deepgemm"}, "moe_backend cannot be set"),
         ({"fp8_products": True}, "fp8_products cannot be set"),
         ({"device": "cpu", "cache": FP8}, "cache.dtype: fp8 needs GPUs"),
         ({"cache": FP8, "engine_args": {"kv-cache-dtype": "auto"}}, "cannot both be set"),

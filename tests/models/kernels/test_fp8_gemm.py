@@ -161,8 +161,7 @@ def test_quantization_fused_into_the_kernel_before(harness, quant):
         assert actual.dtype == harness.dtype and values.float().abs().amax(1).min() >= 224
         assert (scales.log2() % 1 == 0).all() == quant.pow2_scales
         numbers = (
-            from_fp8(values, scales, torch.float32),
-            from_fp8(expected.values, expected.scales, torch.float32),
+            from_fp8(x.values[: len(x)], x.scales[: len(x)], torch.float32) for x in (actual, expected)
         )
         assert error(*numbers) < 0.04
         return actual, expected

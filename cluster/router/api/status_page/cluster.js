@@ -45,6 +45,7 @@ function group(group) {
     group.tensor_parallel > 1 && `tensor parallel ${group.tensor_parallel}`,
     group.pipeline_parallel > 1 && `pipeline parallel ${group.pipeline_parallel}`,
     group.context_parallel > 1 && `context parallel ${group.context_parallel}`,
+    group.moe_backend && `MoE backend: ${group.moe_backend}`,
     group.all_to_all && `all-to-all: ${group.all_to_all}`,
     group.max_graph_tokens && `CUDA graphs up to ${group.max_graph_tokens} tokens`,
     group.expert_imbalance && `expert imbalance ${group.expert_imbalance.toFixed(2)}×`,

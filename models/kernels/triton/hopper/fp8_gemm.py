@@ -1,7 +1,7 @@
 """Warp-specialized block-FP8 GEMM (W8A8), dense or grouped by expert, as a persistent kernel.
 
-A producer warp loads tiles by TMA and their scales by cp.async. Each consumer warp group multiplies 64 rows: a
-wgmma sums one K block, whose scales are then applied in float32. There is no split-K, so a row's result depends
+One producer warp loads tiles by TMA, and another their scales by cp.async. Each consumer warp group multiplies 64
+rows: a wgmma sums one K block, whose scales are then applied in float32. There is no split-K, so a row's result depends
 neither on the tile nor on the other rows.
 """
 
@@ -63,16 +63,18 @@ class Fp8Tile:
 
 # The µs that a tile takes for one K block, measured on an H200 with every SM busy.
 TILE_MICROSECONDS = {
-    Fp8Tile(1, 32, 1, 4, stages=4): 0.135,
-    Fp8Tile(1, 64, 1, 4, stages=3): 0.155,
-    Fp8Tile(1, 64, 1, 2, stages=6): 0.17,
-    Fp8Tile(2, 64, 1, 2, stages=4): 0.235,
-    Fp8Tile(1, 128, 1, 2, stages=4): 0.27,
-    Fp8Tile(2, 128, 1, 1, stages=6): 0.39,
-    Fp8Tile(1, 128, 2, 1, stages=5): 0.48,
-    Fp8Tile(2, 128, 2, 1, stages=4): 0.68,
+    Fp8Tile(1, 32, 1, 4, stages=4): 0.18,
+    Fp8Tile(1, 64, 1, 4, stages=3): 0.22,
+    Fp8Tile(1, 128, 1, 2, stages=4): 0.3,
+    Fp8Tile(2, 64, 1, 2, stages=4): 0.315,
+    Fp8Tile(2, 128, 1, 1, stages=6): 0.455,
+    Fp8Tile(1, 128, 2, 1, stages=5): 0.565,
+    Fp8Tile(2, 128, 2, 1, stages=4): 0.83,
 }
-_TILE_OVERHEAD_MICROSECONDS = 0.5
+_TILE_OVERHEAD_MICROSECONDS = 0.3
+_PIPELINE_K_BLOCKS = 4  # the time to fill and drain it
+_BYTES_PER_MICROSECOND = 4.2e6
+_UNHIDDEN_SHARE = 0.15  # of the shorter of loading and multiplying
 _ACTIVATION_MICROSECONDS = 3.0  # of a separate kernel, which the widest tiles save
 
 
@@ -83,7 +85,7 @@ def is_supported(x: QuantizedInput, weight: Quantized) -> bool:
 
 @functools.cache
 def choose_tile(rows: int, experts: int | None, n: int, k: int, gated: bool) -> Fp8Tile:
-    """The tile whose waves end soonest. With `experts`, `rows` is only what an expert gets on average."""
+    """The tile that should end soonest. With `experts`, `rows` is the number expected over them all."""
     k_blocks = cdiv(k, QUANT_GROUP)
 
     def microseconds(tile: Fp8Tile) -> float:
@@ -93,7 +95,9 @@ def choose_tile(rows: int, experts: int | None, n: int, k: int, gated: bool) -> 
             m_tiles = min(rows, max(experts, round(rows / tile.block_m + experts / 2)))
         waves = cdiv(m_tiles * cdiv(n, tile.block_n), NUM_SMS)
         activation = _ACTIVATION_MICROSECONDS if gated and not fuses_activation(tile, n) else 0
-        return waves * (TILE_MICROSECONDS[tile] * k_blocks + _TILE_OVERHEAD_MICROSECONDS) + activation
+        multiplying = waves * (TILE_MICROSECONDS[tile] * k_blocks + _TILE_OVERHEAD_MICROSECONDS)
+        shorter, longer = sorted((multiplying, min(rows, experts or 1) * n * k / _BYTES_PER_MICROSECOND))
+        return longer + _UNHIDDEN_SHARE * shorter + _PIPELINE_K_BLOCKS * TILE_MICROSECONDS[tile] + activation
 
     return min((tile for tile in TILE_MICROSECONDS if k_blocks % tile.k_blocks == 0), key=microseconds)
 
@@ -223,27 +227,29 @@ def _hopper_fp8_gemm_kernel(
     tl.debug_barrier()
     GATED: gl.constexpr = output_scales is not None
     SHAPE: gl.constexpr = _shape(EXPERTS, GROUPS, N, K, GATED, LIMIT, ALPHA, UP_OFFSET, ROUND_UP, DTYPE)
-    sources = x, w, x_scales, w_scales, expert_stride, row_stride, group_stride
+    scales = x_scales, w_scales, expert_stride, row_stride, group_stride
     FIRST: gl.constexpr = 0
     SECOND: gl.constexpr = 1
     if TILE.consumers == 1:
         gl.warp_specialize(
             [
                 (_consumer, (pipe, counts, rows, output, output_scales, output_rows, FIRST, SHAPE, TILE)),
-                (_producer, (pipe, counts, rows, sources, SHAPE, TILE)),
+                (_tile_producer, (pipe, counts, rows, x, w, SHAPE, TILE)),
+                (_scale_producer, (pipe, counts, rows, scales, SHAPE, TILE)),
             ],
-            worker_num_warps=[1],
-            worker_num_regs=[56],
+            worker_num_warps=[1, 1],
+            worker_num_regs=[56, 56],
         )
     else:
         gl.warp_specialize(
             [
                 (_consumer, (pipe, counts, rows, output, output_scales, output_rows, FIRST, SHAPE, TILE)),
                 (_consumer, (pipe, counts, rows, output, output_scales, output_rows, SECOND, SHAPE, TILE)),
-                (_producer, (pipe, counts, rows, sources, SHAPE, TILE)),
+                (_tile_producer, (pipe, counts, rows, x, w, SHAPE, TILE)),
+                (_scale_producer, (pipe, counts, rows, scales, SHAPE, TILE)),
             ],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[232, 40],
+            worker_num_warps=[4, 1, 1],
+            worker_num_regs=[232, 40, 40],
         )
 
 
@@ -317,43 +323,74 @@ def _slot(step: gl.tensor, block: gl.constexpr, TILE: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def _producer(
+def _first_x_block(first_n: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
+    """Where in a row of `x` the inputs of these outputs' group begin."""
+    return first_n // (SHAPE.n // SHAPE.groups) * SHAPE.k_blocks if SHAPE.groups > 1 else 0
+
+
+@gluon.jit
+def _tile_producer(
     pipe: gl.tuple,
     counts: gl.tensor,
     rows: gl.tensor,
-    sources: gl.tuple,
+    x: gl.tensor,
+    w: gl.tensor,
     SHAPE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    x_tiles, w_tiles, x_scale_ring, w_scale_ring, full, empty = pipe
-    x, w, x_scales, w_scales, expert_stride, row_stride, group_stride = sources
+    x_tiles, w_tiles, _, _, full, empty = pipe
+    HALF_STRIDE: gl.constexpr = SHAPE.n // 2 if SHAPE.gated else TILE.width
+    step = 0
+    for tile in range(gl.program_id(0), _total_tiles(counts, rows, SHAPE, TILE), gl.num_programs(0)):
+        expert, first_row, _end_row, first_n = _locate(tile, counts, rows, SHAPE, TILE)
+        w_row, x_column = expert * SHAPE.n + first_n, _first_x_block(first_n, SHAPE) * _BLOCK
+        for k_start in range(0, SHAPE.k_blocks * _BLOCK, TILE.k_blocks * _BLOCK):
+            wait(empty, step - TILE.stages)
+            barrier = stage_of(full, step)
+            mbarrier.expect(barrier, TILE.k_blocks * (TILE.block_m + TILE.block_n) * _BLOCK)
+            for block in gl.static_range(TILE.k_blocks):
+                slot, k = _slot(step, block, TILE), k_start + block * _BLOCK
+                for half in gl.static_range(TILE.halves):
+                    _tma_load(
+                        w, [w_row + half * HALF_STRIDE, k], barrier, w_tiles.index(slot * TILE.halves + half)
+                    )
+                for consumer in gl.static_range(TILE.consumers):
+                    x_tile = x_tiles.index(slot * TILE.consumers + consumer)
+                    _tma_load(x, [first_row + consumer * WGMMA_M, x_column + k], barrier, x_tile)
+            step += 1
+
+
+@gluon.jit
+def _scale_producer(
+    pipe: gl.tuple,
+    counts: gl.tensor,
+    rows: gl.tensor,
+    scales: gl.tuple,
+    SHAPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    _, _, x_ring, w_ring, full, empty = pipe
+    x_scales, w_scales, expert_stride, row_stride, group_stride = scales
     N_BLOCKS: gl.constexpr = (SHAPE.n + _BLOCK - 1) // _BLOCK
     HALF_STRIDE: gl.constexpr = SHAPE.n // 2 if SHAPE.gated else TILE.width
     offs_m, step = gl.arange(0, WGMMA_M, gl.BlockedLayout([1], [32], [1], [0])), 0
     for tile in range(gl.program_id(0), _total_tiles(counts, rows, SHAPE, TILE), gl.num_programs(0)):
         expert, first_row, end_row, first_n = _locate(tile, counts, rows, SHAPE, TILE)
-        first_block = first_n // (SHAPE.n // SHAPE.groups) * SHAPE.k_blocks if SHAPE.groups > 1 else 0
+        first_scales = x_scales + expert * expert_stride + _first_x_block(first_n, SHAPE) * group_stride
         for k_start in range(0, SHAPE.k_blocks, TILE.k_blocks):
             wait(empty, step - TILE.stages)
-            barrier = stage_of(full, step)
-            mbarrier.expect(barrier, TILE.k_blocks * (TILE.block_m + TILE.block_n) * _BLOCK)
             for block in gl.static_range(TILE.k_blocks):
                 slot, k = _slot(step, block, TILE), k_start + block
                 for half in gl.static_range(TILE.halves):
-                    n, place = first_n + half * HALF_STRIDE, slot * TILE.halves + half
-                    _tma_load(w, [expert * SHAPE.n + n, k * _BLOCK], barrier, w_tiles.index(place))
-                    scale_row = expert * N_BLOCKS + gl.minimum(n // _BLOCK, N_BLOCKS - 1)
-                    scale = w_scales + scale_row * SHAPE.k_blocks + k + gl.zeros_like(offs_m)
-                    copy_vector(w_scale_ring.index(place), scale, None)
-                for consumer in gl.static_range(TILE.consumers):
-                    row, place = first_row + consumer * WGMMA_M, slot * TILE.consumers + consumer
-                    _tma_load(x, [row, (first_block + k) * _BLOCK], barrier, x_tiles.index(place))
-                    offs = (
-                        expert * expert_stride
-                        + (first_block + k) * group_stride
-                        + (row + offs_m) * row_stride
+                    w_row = expert * N_BLOCKS + gl.minimum(
+                        (first_n + half * HALF_STRIDE) // _BLOCK, N_BLOCKS - 1
                     )
-                    copy_vector(x_scale_ring.index(place), x_scales + offs, row + offs_m < end_row)
+                    w_scale = w_scales + w_row * SHAPE.k_blocks + k + gl.zeros_like(offs_m)
+                    copy_vector(w_ring.index(slot * TILE.halves + half), w_scale, None)
+                for consumer in gl.static_range(TILE.consumers):
+                    x_rows = first_row + consumer * WGMMA_M + offs_m
+                    x_scale = first_scales + k * group_stride + x_rows * row_stride
+                    copy_vector(x_ring.index(slot * TILE.consumers + consumer), x_scale, x_rows < end_row)
             arrive_after_copy(full, step)
             step += 1
 
@@ -416,9 +453,8 @@ def _mainloop(
                 arrive(empty, step)
             left = _fma(partial, scale, left)
         if TILE.halves == 2:
-            wait(
-                full, step
-            )  # returns at once, but keeps ptxas from overlapping the halves, which would spill
+            # This returns at once, but keeps ptxas from overlapping the halves, which would spill.
+            wait(full, step)
             second = _issue(pipe, _slot(step, 0, TILE), 1, LAYOUT, CONSUMER, TILE)
             scale = _scale(pipe, _slot(step, 0, TILE), 1, LAYOUT, CONSUMER, TILE)
             partial = warpgroup_mma_wait(0, deps=[second])
