@@ -14,14 +14,16 @@ import uvloop
 from aiohttp import web
 
 from crossfeed.core.protocol.channels import LOOPBACK
-from crossfeed.core.protocol.request import (
+from crossfeed.core.protocol.events import (
     EngineOutputs,
-    EngineRequest,
     Event,
     Finished,
     FinishReason,
+    Logprobs,
+    PromptLogprobs,
     TokenOutput,
 )
+from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.workers.engine import OutputCallback
 from crossfeed.workers.server import ReplicaServer
 
@@ -41,28 +43,41 @@ def _until_next_beat(rate: float) -> float:
     return -time.monotonic() % (1 / rate)
 
 
+def _logprobs(count: int | None) -> Logprobs | None:
+    return None if count is None else Logprobs(-1 / 3, [(_FIRST_TOKEN + n, -n / 7) for n in range(count)])
+
+
 class Metronome:
     def __init__(self, rate: float, streams: int, arrived: list[int]) -> None:
         self._rate, self._streams, self._arrived = rate, streams, arrived
         self._new: queue.Queue[EngineRequest] = queue.Queue()
+        self._cancelled: queue.Queue[int] = queue.Queue()
 
     def submit(self, request: EngineRequest) -> None:
         self._new.put(request)
         self._arrived.append(request.id)
 
     def cancel(self, request_id: int) -> None:
-        """Every answer is read to its end."""
+        self._cancelled.put(request_id)
 
     def run(self, report: OutputCallback) -> None:
         left: dict[int, int] = {}
+        logprobs: dict[int, Logprobs | None] = {}
         while True:
             time.sleep(_until_next_beat(self._rate))
             if len(self._arrived) % self._streams:
                 continue
+            events: list[Event] = []
+            cancelled = [self._cancelled.get() for _ in range(self._cancelled.qsize())]
             for request in [self._new.get() for _ in range(self._new.qsize())]:
                 left[request.id] = request.sampling.max_tokens
+                logprobs[request.id] = _logprobs(request.sampling.logprobs)
+                if entry := _logprobs(request.sampling.prompt_logprobs):
+                    events.append(PromptLogprobs(request.id, [entry] * (len(request.tokens) - 1)))
+            for request_id in cancelled:
+                left.pop(request_id, None)
             token = token_for_now()
-            events: list[Event] = [TokenOutput(request_id, token) for request_id in left]
+            events += [TokenOutput(request_id, token, logprobs[request_id]) for request_id in left]
             events += [
                 Finished(request_id, FinishReason.LENGTH) for request_id in left if left[request_id] == 1
             ]

@@ -73,6 +73,7 @@ class _Connection(web.RequestHandler):
             access_log=None,  # type: ignore[arg-type]
             keepalive_timeout=IDLE_SECONDS,
             read_bufsize=2**15,
+            auto_decompress=False,
         )
         self._idle = idle
 

@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pool
 
 from crossfeed.cluster.router.api.auth import Permission
 from crossfeed.cluster.router.api.grpc_messages import MessageReader, parse_message, write_large
-from crossfeed.cluster.router.api.request_tracker import retry_milliseconds
+from crossfeed.cluster.router.api.request_tracker import drop_frames, retry_milliseconds
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import ErrorCode, RequestError
@@ -102,6 +102,7 @@ class RequestInterceptor(grpc.aio.ServerInterceptor):
         except ConnectionError:
             await context.abort(grpc.StatusCode.CANCELLED, "the client is not reading")
         except RequestError as failure:
+            drop_frames(failure)
             await _abort(context, failure, parent)
         finally:
             parent.release()

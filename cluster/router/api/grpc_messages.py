@@ -18,24 +18,33 @@ from crossfeed.core.errors import ErrorCode, RequestError
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
-_POLL_SECONDS = 0.02
+_CONCURRENT_READS = 4
+_POLL_SECONDS = 0.01
+_SLOW_BYTES = 2**16  # in a poll
 _UNCOUNTED_BYTES = 2**14  # too few to hold many values
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 
 
 class MessageReader:
-    """gRPC buffers a whole message before it tells the size, so arriving messages are bounded by memory growth."""
+    """Bounds arriving messages by the growth of memory, since gRPC tells a message's size only once it has it all.
+
+    Flow control holds back a large message until it is read. A few reads go at a time, but a slow one yields its slot.
+    """
 
     def __init__(self) -> None:
+        self._slots = asyncio.Semaphore(_CONCURRENT_READS)
+        self._with_slot: set[asyncio.Timeout] = set()
         self._arriving: dict[asyncio.Timeout, int | None] = {}  # the least resident memory that each has seen
         self._watching: asyncio.Task[None] | None = None
         self._process = psutil.Process()
 
     async def read(self, context: _Context, reservation: Reservation) -> bytes:
         """Reads a call's request, and reserves its size. Raises RequestError."""
+        await self._slots.acquire()
         try:
             async with asyncio.timeout(budgets.TRANSFER_SECONDS) as timeout:
+                self._with_slot.add(timeout)
                 self._arriving[timeout] = None
                 self._watching = self._watching or asyncio.create_task(self._watch())
                 body = await context.read()
@@ -47,23 +56,28 @@ class MessageReader:
             raise RequestError(message, ErrorCode.DEADLINE_EXCEEDED) from None
         finally:
             self._arriving.pop(timeout, None)
+            self._yield_slot(timeout)
         if not isinstance(body, bytes):
-            raise RequestError("the call has no request, or one above the size limit")
-        try:
-            reservation.resize(len(body))
-            return body
-        finally:
-            del body  # an error's traceback would keep it
+            raise RequestError("the call has no request, or one that is compressed or above the size limit")
+        reservation.resize(len(body))
+        return body
+
+    def _yield_slot(self, read: asyncio.Timeout) -> None:
+        if read in self._with_slot:
+            self._with_slot.remove(read)
+            self._slots.release()
 
     async def _watch(self) -> None:
+        resident = 0
         while self._arriving:
-            resident = self._process.memory_info().rss
-            for timeout, least in list(self._arriving.items()):
-                if least is None or resident < least:
-                    self._arriving[timeout] = resident
-                elif resident - least > budgets.REQUESTS.limit // 2 and not timeout.expired():
-                    del self._arriving[timeout]
-                    timeout.reschedule(0)
+            before, resident = resident, self._process.memory_info().rss
+            for read, least in list(self._arriving.items()):
+                self._arriving[read] = min(least or resident, resident)
+                if least and resident - least > budgets.REQUESTS.limit // 2 and not read.expired():
+                    del self._arriving[read]
+                    read.reschedule(0)
+                elif least and resident - before < _SLOW_BYTES:
+                    self._yield_slot(read)
             await asyncio.sleep(_POLL_SECONDS)
         self._watching = None
 
@@ -77,6 +91,7 @@ async def parse_message(
             counts = _Counts()
             await run_in_thread_if_large(len(body), lambda: counts.add(body, 0, len(body), descriptor))
             reservation.resize(len(body) + budgets.BYTES_PER_VALUE * counts.fields + 8 * counts.token_ids)
+            return await run_in_thread_if_large(len(body), lambda: deserialize(body))
         return deserialize(body)
     except (DecodeError, IndexError):  # gRPC itself would fail the call with UNKNOWN
         raise RequestError("the request is not a valid message of its type") from None

@@ -21,6 +21,10 @@ _OPTIONS = (
     # By default a second server shares a busy port silently, and takes half of its calls.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
+    # gRPC would decompress a request on the event loop, before any budget could refuse it.
+    ("grpc.compression_enabled_algorithms_bitset", 1),
+    # Or windows would grow until whole requests arrive unread. A request that is being read gets what it needs.
+    ("grpc.http2.bdp_probe", 0),
     # By default gRPC starts cancelling calls when 1,000 arrive faster than the loop takes them.
     ("grpc.server.max_pending_requests", 65536),
     ("grpc.server.max_pending_requests_hard_limit", 65536),

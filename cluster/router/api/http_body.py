@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
 from aiohttp import web
 
+from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
 from crossfeed.cluster.router.api.http_errors import HttpError
 from crossfeed.cluster.router.frontend import budgets
 from crossfeed.cluster.router.frontend.budgets import Reservation
@@ -15,31 +17,50 @@ from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
 
 _ENCODER = json.JSONEncoder(check_circular=False, separators=(",", ":"))
+_PIECE_BYTES = 2**16
+_JOINED_PER_BYTE = 256  # as `run_in_thread_if_large` counts work
 _SLICE = 128  # items of a list that are encoded at once
 
 
 async def read_body(request: web.Request, reservation: Reservation) -> bytes:
-    """Reads a JSON body, and reserves its size as it arrives. aiohttp decompresses no further than is read."""
+    """Reads a JSON body, and reserves its size as it arrives."""
     pieces, size, values = [], 0, 0
     _check_size(request.content_length or 0)
     try:
         async with asyncio.timeout(budgets.TRANSFER_SECONDS):
-            async for piece in request.content.iter_any():
+            async for piece in _decompressed(request):
                 size += len(piece)
                 values = min(values + sum(map(piece.count, b",[{")), limits.JSON_VALUES)
                 _check_size(size)
                 reservation.resize(size + budgets.BYTES_PER_VALUE * values)
                 pieces.append(piece)
-                if len(pieces) > 1:
-                    await asyncio.sleep(0)  # a compressed body never has to wait for its next piece
-        return b"".join(pieces)
-    except web.RequestPayloadError:
+    except (web.RequestPayloadError, zlib.error):
         raise RequestError("the body is not encoded as its headers say") from None
     except TimeoutError:
         message = f"the body did not arrive within {budgets.TRANSFER_SECONDS:g} s"
         raise HttpError(message, HTTPStatus.REQUEST_TIMEOUT) from None
-    finally:
-        pieces.clear()  # an error's traceback would keep them
+    return await run_in_thread_if_large(size // _JOINED_PER_BYTE, lambda: b"".join(pieces))
+
+
+async def _decompressed(request: web.Request) -> AsyncIterator[bytes]:
+    """Not by aiohttp, which would also decompress all of a refused body, without a pause."""
+    encoding = request.headers.get("Content-Encoding", "identity").lower()
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise RequestError("a body may be compressed only with gzip or deflate", param="Content-Encoding")
+    inflater = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)  # either header
+    async for received in request.content.iter_any():
+        if inflater is None:
+            yield received
+            continue
+        piece = inflater.decompress(received, _PIECE_BYTES)
+        while piece:
+            yield piece
+            await asyncio.sleep(0)
+            piece = inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES)
+        if inflater.unused_data:
+            raise zlib.error
+    if inflater and not inflater.eof:
+        raise zlib.error
 
 
 def _check_size(size: int) -> None:

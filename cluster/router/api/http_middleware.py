@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler, Middleware
 from crossfeed.cluster.router.api.auth import Permission
 from crossfeed.cluster.router.api.http_body import write_deadline
 from crossfeed.cluster.router.api.http_errors import HttpError, error_response
-from crossfeed.cluster.router.api.request_tracker import to_request_error
+from crossfeed.cluster.router.api.request_tracker import drop_frames, to_request_error
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import ErrorCode, RequestError
@@ -48,7 +48,7 @@ def request_middleware(state: ServerState, needs_certificate: bool) -> Middlewar
             failure = to_request_error(error, parent)
         state.tracker.record_refusal(route, parent, request.headers, failure)
         response = error_response(failure)
-        del failure  # its traceback has this frame, and the cycle would keep the request's memory
+        drop_frames(failure)
         if response.status == HTTPStatus.TOO_MANY_REQUESTS and not parent.admitted_at:
             response.force_close()
         return response

@@ -31,6 +31,11 @@ def to_request_error(error: Exception, parent: ParentRequest) -> RequestError:
     )
 
 
+def drop_frames(failure: RequestError) -> None:
+    """Frees the refused request now. The error's frames hold it, in cycles that only a collection would find."""
+    failure.__traceback__ = failure.__context__ = failure.__cause__ = None
+
+
 def retry_milliseconds(failure: RequestError) -> int | None:
     """The retry hint. An overload always has one, since that tells a client that it will pass."""
     if failure.retry_seconds is None:
@@ -64,10 +69,7 @@ class RequestTracker:
             shutdown = RequestError("this router is shutting down", ErrorCode.UNAVAILABLE)
             failure = shutdown if timeout.expired() else to_request_error(error, parent)
             self.record_refusal(name, parent, headers, failure)
-            try:
-                raise failure from None
-            finally:
-                del failure  # its traceback has this frame, and the cycle would keep the request's memory
+            raise failure from None
         finally:
             self._open.discard(timeout)
             if not self._open:

@@ -21,6 +21,7 @@ from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
 from crossfeed.proto import inference_pb2 as pb
 
 _REQUEST_BYTES_PER_TOKEN = 64  # more than any honest encoding of a prompt reserves
+_HUGE_BYTES = 2**23  # even measuring such a request would stall the loop
 _JOINED_CHUNKS = 64  # a chunk takes ten times the memory of its token
 _BYTES_PER_TOKEN = 8  # as `run_in_thread_if_large` counts work
 
@@ -100,8 +101,10 @@ class AsyncLLM:
         model_id = parent.resume.origin.model_id if parent.resume else ""
         model = self._backend.choose_model(inputs[0].model, model_id)
         processor = await self.input_processor(model)
+        reserved = parent.request_bytes.size
+        size = reserved if reserved > _HUGE_BYTES else input_bytes(inputs, parent.resume)
         await run_in_thread_if_large(
-            input_bytes(inputs, parent.resume), lambda: processor.process(parent, inputs, model)
+            size, lambda: processor.process(parent, inputs, model)
         )
         if grammar := parent.children[0].sampling.grammar:
             await processor.grammar_checker.check(grammar)

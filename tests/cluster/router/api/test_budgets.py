@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import zlib
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
 from tests.cluster.router.api.test_chat import checkers
+from tests.cluster.router.api.test_isolation import ask
 from tests.cluster.router.api.test_openai import send
 from tests.cluster.router.api.test_security import GENERATE, channel_to, fetch
 from tests.support.scripted import HANG, ScriptedBackend, api_server, wait_for
@@ -98,10 +100,22 @@ def test_large_requests_beyond_the_budget_get_429_and_small_ones_still_pass(
             response = connection.getresponse()
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
         large = pb.GenerateRequest(text=" " * 3 * MIB)
-        assert stub.Generate.future(large, compression=grpc.Compression.Gzip).code() == EXHAUSTED
+        assert stub.Generate.future(large).code() == EXHAUSTED
+        assert stub.Generate.future(large, compression=grpc.Compression.Gzip).code().name == "UNIMPLEMENTED"
         assert post(front, prompt="x")[0] == 200 and stub.Generate(pb.GenerateRequest(text="x")).choices
     wait_for(lambda: not backend.active)
     assert post(front, **padded)[0] == 200
+
+
+def test_a_compressed_body_is_read_whole_or_refused(front, backend):
+    def status(body, encoding="gzip"):
+        return ask(front, "POST", "/v1/completions", body, Content_Encoding=encoding).status
+
+    text = json.dumps({"prompt": "x", "user": " " * 200_000}).encode()
+    whole = gzip.compress(text)
+    assert [status(whole), status(zlib.compress(text), "deflate")] == [200, 200]
+    assert {status(whole[:-4]), status(whole + b"x"), status(text), status(text, "br")} == {400}
+    assert status(gzip.compress(b" " * 33 * MIB, 1)) == 413
 
 
 def test_an_admitted_prompt_holds_no_budget(front, backend):
