@@ -27,7 +27,7 @@ def busy_status():
         served_names=["smol"],
         max_context=256,
         groups=[
-            decode | experts | {"tensor_parallel": 2, "all_to_all": "torch"},
+            decode | experts | {"tensor_parallel": 2, "all_to_all": "torch", "max_graph_tokens": 144},
             {"name": "prefill-1", "role": "prefill", "state": "starting", "detail": "[loading]"},
         ],
         links=[{"source": "prefill-0", "destination": "decode-0", "bytes_per_second": 2.5e8, "slow": True}],

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.core.layout import Layout
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from tests.support.tiny import random_prompt
@@ -37,6 +38,11 @@ def test_follow_up_turns_run_on_decode_in_graphs(tiny, oracle, device):
             await rig.until_no_page_is_held()
             return rig.ranks("decode")
 
-    ranks = asyncio.run(main())
+    def counted():
+        labels = {"role": "decode", "mode": "graph"}
+        return REGISTRY.get_sample_value("crossfeed_steps_total", labels) or 0
+
+    before, ranks = counted(), asyncio.run(main())
+    assert counted() - before == sum(rank.graph_steps for rank in ranks)
     assert all(rank.kv_transfer_bytes and rank.prefill_tokens for rank in ranks)
     assert all(rank.graph_steps > TURNS and rank.eager_steps == 0 for rank in ranks)

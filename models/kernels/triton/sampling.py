@@ -109,7 +109,9 @@ def _redraw_truncated_kernel(
     while is_open:
         score = tl.load(logits + token).to(tl.float32)
         rank, mass_before, mass, largest = _rank_token(logits, token, score, temperature, VOCAB_SIZE, BLOCK)
-        if (rank > 0) & (rank < top_k) & (top_k < VOCAB_SIZE) & (top_p <= 1):
+        # Top-p is of the top-k's mass. That lies between these two bounds, which mostly decide.
+        is_undecided = (mass_before >= top_p * (mass_before + 1)) & (mass_before < top_p * mass)
+        if is_undecided & (rank < top_k) & (top_k < VOCAB_SIZE):
             mass = _top_k_mass(logits, top_k.to(tl.int32), score, temperature, VOCAB_SIZE, BLOCK)
         is_open = (rank > 0) & ((rank >= top_k) | (mass_before >= top_p * mass) | (min_p * largest > 1))
         if is_open:

@@ -93,11 +93,9 @@ class Sampler:
         if verifier:
             rows = verifier.rows
         params = [seq.sequence.request.sampling for seq in rows]
-        slots, positions = upload([[s.sequence.slot for s in rows], [s.position + s.length for s in rows]])
+        slots, positions, temperatures, seeds, limits = self._upload_rows(rows, params, logits.shape[1])
         if verifier:
             positions[: len(verifier.positions)] = verifier.positions + 1
-        temperatures = upload([0 if p.greedy else p.temperature for p in params], np.float32)
-        seeds = upload([p.seed for p in params], np.int64)
 
         adjusted = [row for row, p in enumerate(params) if p.logit_bias or p.penalises]
         stops = _early_stops(rows)
@@ -117,11 +115,6 @@ class Sampler:
             at = upload(masks.rows)
             bits = upload(masks.allowed, np.uint8)[:, :, None] & upload(1 << np.arange(8), np.uint8)
             scores[at] = scores[at].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
-        limits = None
-        if any(p.truncates for p in params):
-            limits = upload(
-                list(zip(*(_truncation(p, logits.shape[1]) for p in params), strict=True)), np.float32
-            )
 
         drawn = sample_tokens(scores, temperatures, seeds, positions, limits)
         tokens = drawn[0]
@@ -147,6 +140,24 @@ class Sampler:
     def skip(self) -> Sampled:
         """An empty result, for a step in which this rank had no tokens and only ran its experts."""
         return Sampled(self._copier.download(torch.empty(2, 0)), {})
+
+    def _upload_rows(
+        self, rows: list[ScheduledSeq], params: list[SamplingParams], vocab_size: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        """Slots, and what `sample_tokens` takes. They share one copy, since a small step is bound by the host."""
+        truncates = any(p.truncates for p in params)
+        table = np.empty((8 if truncates else 5, len(rows)), np.int32)
+        table[:2].reshape(-1).view(np.int64)[:] = [p.seed for p in params]
+        table[2] = [seq.sequence.slot for seq in rows]
+        table[3] = [seq.position + seq.length for seq in rows]
+        floats = table[4:].view(np.float32)
+        floats[0] = [0 if p.greedy else p.temperature for p in params]
+        if truncates:
+            floats[1:].T[:] = [_truncation(p, vocab_size) for p in params]
+        on_device = self._copier.upload(table)
+        limits = on_device[5:].view(torch.float32) if truncates else None
+        seeds = on_device[:2].view(-1).view(torch.int64)
+        return on_device[2], on_device[3], on_device[4].view(torch.float32), seeds, limits
 
     def _count_outputs(self, slots: Tensor, rows: list[ScheduledSeq]) -> Tensor:
         """[rows, vocabulary]: a copy of how often each token is in the output so far."""
