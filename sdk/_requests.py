@@ -83,7 +83,7 @@ def _with_options(message: Any, options: Mapping[str, Any], known: frozenset[str
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
-    if len(constraints := sorted(given.keys() & {"json_schema", "regex", "choice"})) > 1:
+    if len(constraints := sorted(given.keys() & {"json_schema", "regex", "choice", "grammar"})) > 1:
         raise InvalidRequestError(f"{' and '.join(constraints)} cannot be given together")
     body = message.request
     for name, value in given.items():
@@ -97,8 +97,10 @@ def _with_options(message: Any, options: Mapping[str, Any], known: frozenset[str
 
 
 def _fields(option: str, value: Any) -> dict[str, Any]:
+    if option in ("stop", "bad_words", "allowed_tools") and isinstance(value, str):
+        value = [value]
     if option in Sampling.__optional_keys__:
-        return {"sampling": {option: [value] if option == "stop" and isinstance(value, str) else value}}
+        return {"sampling": {option: value}}
     return _SPECIAL[option](value) if option in _SPECIAL else {option: value}
 
 
@@ -159,6 +161,7 @@ _SPECIAL: dict[str, Callable[[Any], dict[str, Any]]] = {
     "json_schema": lambda schema: {"constraint": {"json_schema": _json(schema)}},
     "regex": lambda regex: {"constraint": {"regex": regex}},
     "choice": lambda texts: {"constraint": {"choice": {"texts": _require_list(texts)}}},
+    "grammar": lambda grammar: {"constraint": {"grammar": grammar}},
     "tools": lambda tools: {"tools": [_tool(tool) for tool in _require_list(tools)]},
     "tool_choice": _tool_choice,
     "template_arguments": lambda arguments: {"template_arguments": _json(arguments)},

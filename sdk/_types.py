@@ -67,6 +67,8 @@ class Summary:
     seed: int
     first_token_seconds: float
     total_seconds: float
+    stop_string: str = ""
+    system_fingerprint: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,16 +147,25 @@ class Sampling(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     n: int | None
+    min_tokens: int | None
+    bad_words: Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
+    clamp_max_tokens: bool | None
 
 
 class Options(Sampling, total=False):
     """The keyword arguments of every generating call. None is the same as leaving an argument out."""
 
-    # Structured output: at most one of these three.
+    # Structured output: at most one of these four.
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
     choice: Sequence[str] | None
+    grammar: str | None
 
+    truncate_prompt_tokens: int | None
+    add_special_tokens: bool | None
     priority: int | None
     cache_salt: str | None
     request_id: str | None
@@ -167,6 +178,10 @@ class ChatOptions(Options, total=False):
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
     template_arguments: Mapping[str, Any] | None
+    allowed_tools: Sequence[str] | None
+    thinking_token_budget: int | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,9 @@ _LONG_PROMPT = 1024  # tokens; a longer prompt is assumed to contain text
 class Detokenizer:
     """Returns the text that each token adds to the prompt. An incomplete UTF-8 character is held back."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool = True) -> None:
         self._tokenizer = tokenizer
+        self._piece = tokenizer.piece if skip_special_tokens else tokenizer.raw_piece
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._has_text = len(prompt) > _LONG_PROMPT or any(map(tokenizer.piece, prompt))
         # A prompt of token ids may end up to three bytes into a character.
@@ -23,10 +24,10 @@ class Detokenizer:
         self.length = 0  # characters given so far
 
     def push(self, token_id: int) -> str:
-        piece = self._tokenizer.piece(token_id)
+        piece = self._piece(token_id)
         if piece and not self._has_text:
             self._has_text = True
-            piece = self._tokenizer.first_piece(token_id)
+            piece = self._tokenizer.first_piece(token_id) if self._tokenizer.piece(token_id) else piece
         text = self._utf8.decode(piece)
         self.length += len(text)
         return text
@@ -34,7 +35,7 @@ class Detokenizer:
     def push_all(self, token_ids: Sequence[int]) -> str:
         if not self._has_text:
             return "".join(map(self.push, token_ids))
-        text = self._utf8.decode(b"".join(map(self._tokenizer.piece, token_ids)))
+        text = self._utf8.decode(b"".join(map(self._piece, token_ids)))
         self.length += len(text)
         return text
 
@@ -46,19 +47,19 @@ class Detokenizer:
 class StopStrings:
     """Passes text on until a stop string, and holds back whatever may be the start of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], includes_stop: bool = False) -> None:
+        self._stops, self._includes_stop = stops, includes_stop
         self._prefixes = _stop_prefixes(tuple(stops))
         self._held = ""
-        self.found = False
+        self.found = ""  # the stop string
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, may_stop: bool = True) -> str:
         if not self._stops:
             return text
         text, self._held = self._held + text, ""
-        if positions := [text.index(stop) for stop in self._stops if stop in text]:
-            self.found = True
-            return text[: min(positions)]
+        if may_stop and (matches := [(text.index(stop), stop) for stop in self._stops if stop in text]):
+            position, self.found = min(matches)
+            return text[:position] + (self.found if self._includes_stop else "")
         for position in range(len(text)):
             if text[position:] in self._prefixes:
                 text, self._held = text[:position], text[position:]

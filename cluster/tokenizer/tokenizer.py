@@ -47,6 +47,7 @@ class Tokenizer:
         self.placeholders = _placeholders(model_config)
         # The bytes that a token adds to a text that has already begun. Streaming needs nothing else.
         self.piece = functools.cache(self._piece)
+        self.raw_piece = functools.cache(self._raw_piece)
         template = _load_chat_template(folder, settings, named) or built_in_template(model_config)
         self._chat = template and ChatFormat(
             template, self._special_token_ids(), lambda token: self.piece(token).decode()
@@ -62,10 +63,20 @@ class Tokenizer:
             raise RequestError("this model has no chat template: send text or token ids instead")
         return self._chat
 
-    def encode(self, text: str, context: int = sys.maxsize) -> list[int]:
+    def encode(self, text: str, context: int = sys.maxsize, add_special_tokens: bool = True) -> list[int]:
         """Tokenizes a text prompt, with the special tokens, such as BOS, that the checkpoint puts around it."""
         self._refuse_if_far_too_long(text, context)
-        return self._bos_prefix + self._encode(text, add_special_tokens=True)
+        return self._bos_prefix * add_special_tokens + self._encode(text, add_special_tokens)
+
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Puts the special tokens of a text prompt around tokens that lack them."""
+        wrapped, bare = self.encode("a"), self._encode("a", add_special_tokens=False)
+        start = wrapped.index(bare[0])
+        return wrapped[:start] + token_ids + wrapped[start + len(bare) :]
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        (text,) = self._tokenizer.decode_batch([token_ids], skip_special_tokens)  # it releases the GIL
+        return str(text)
 
     def encode_chat(
         self, conversation: Conversation, now: float, context: int = sys.maxsize
@@ -97,7 +108,15 @@ class Tokenizer:
 
     def label(self, token_id: int) -> str:
         """Names a token beside its log-probability. Special tokens are spelt out."""
-        return self.piece(token_id).decode(errors="replace") or self._tokenizer.id_to_token(token_id) or ""
+        return self.piece(token_id).decode(errors="replace") or self.spelling(token_id)
+
+    def spelling(self, token_id: int) -> str:
+        """A token as the vocabulary has it. Empty for an unknown id."""
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def _raw_piece(self, token_id: int) -> bytes:
+        """As `piece`, but special tokens are spelt out."""
+        return self.piece(token_id) or self.spelling(token_id).encode()
 
     def _special_token_ids(self) -> dict[str, int]:
         """The added tokens that llguidance lets no text match."""

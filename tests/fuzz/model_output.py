@@ -122,7 +122,9 @@ def tool_calls(data):
             assert isinstance(json.loads(arguments, parse_constant=int), dict)
     if schema:
         with suppress(RequestError):
-            build_grammar(OutputFormat(tokens, None, tool_parser, tools, requires_call=True), pb.Constraint())
+            build_grammar(
+                OutputFormat(tokens, None, tool_parser, tools, requires_call=True), pb.Constraint(), ()
+            )
     else:
         check_string_argument(name, OutputFormat(tokens, None, tool_parser, tools), text)
 

@@ -15,6 +15,20 @@ from tests.sdk.routers import WHOLE, piece
 
 USER = {"role": "user", "content": "Hi"}
 TOOL = {"name": "add", "parameters": {"type": "object"}, "strict": True}
+VLLM_SAMPLING = {
+    "min_tokens": 2,
+    "allowed_token_ids": [1],
+    "skip_special_tokens": False,
+    "include_stop_str_in_output": True,
+    "clamp_max_tokens": True,
+}
+VLLM_PROMPT = {
+    "truncate_prompt_tokens": 9,
+    "add_special_tokens": True,
+    "continue_final_message": True,
+    "add_generation_prompt": False,
+    "thinking_token_budget": 0,
+}
 
 
 @pytest.fixture
@@ -38,6 +52,12 @@ def fake(router):
         ({"tool_choice": "required"}, {"tool_mode": pb.TOOL_MODE_REQUIRED}),
         ({"template_arguments": {"a": 1}}, {"template_arguments": '{"a": 1}'}),
         ({"reasoning_effort": "low"}, {"reasoning_effort": "low"}),
+        ({"grammar": 'root ::= "a"'}, {"constraint": {"grammar": 'root ::= "a"'}}),
+        (
+            {"bad_words": "ab", "allowed_tools": "add"},
+            {"sampling": {"bad_words": ["ab"]}, "allowed_tools": ["add"]},
+        ),
+        (VLLM_SAMPLING | VLLM_PROMPT, {"sampling": VLLM_SAMPLING, **VLLM_PROMPT}),
     ],
 )
 def test_each_option_reaches_its_field(fake, options, expected):

@@ -11,6 +11,7 @@ import pytest
 from crossfeed.cluster.router.frontend.async_llm import AsyncLLM
 from crossfeed.cluster.router.frontend.output_processor import join_chunks
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.protocol.request import TokenOutput
 from crossfeed.proto import inference_pb2 as pb
 from tests.support.families import END_ID, write_family
@@ -39,7 +40,7 @@ def model(tmp_path_factory):
     served, _ = write_family(folder, "sarvam")
     (folder / "config.json").write_text(config)
     (folder / "chat_template.jinja").write_text(
-        "{# <tool_call><arg_key> #}{{ tools[0].function.name if tools }}{{ messages[0].content }}"
+        "{# <tool_call><arg_key></think> #}{{ tools[0].function.name if tools }}{{ messages[0].content }}"
     )
     return served
 
@@ -161,6 +162,26 @@ def test_required_calls_and_every_script_cross_the_handoff_and_a_failover(model)
             assert [choice.token_ids for choice in await cluster.ask(request)] == [
                 undisturbed[0].token_ids[:1]
             ] * 2
+
+    asyncio.run(scenario())
+
+
+def test_the_reasoning_budget_and_token_filters_cross_the_handoff_and_a_failover(model):
+    think, end_think, a, b = (
+        Tokenizer(model.folder).encode(text)[0] for text in ("<think>", "</think>", "a", "b")
+    )
+    sampling = {"temperature": 0, "min_tokens": 12, "bad_words": ["aaa"]}
+    sampling["logit_bias"] = {END_ID: 100, think: 80, a: 60, b: 40}
+    sampling["bad_words"] += ["</think><think>", "a<think>", "b<think>"]
+    request = pb.ChatRequest(messages=QUESTION, sampling=sampling, thinking_token_budget=5)
+
+    async def scenario():
+        async with running(model) as cluster:
+            (undisturbed,) = await cluster.ask(request)
+            assert undisturbed.token_ids == [think, a, a, b, a, a, end_think, a, a, b, a, a, END_ID]
+            assert (undisturbed.reasoning, undisturbed.text) == ("aabaa", "aabaa")
+            for position in (1, 3, 6, 9):
+                assert given(await cluster.ask_and_lose_decode(request, position)) == given([undisturbed])
 
     asyncio.run(scenario())
 

@@ -34,6 +34,7 @@ OPTIONS = [
     {"stop_token_ids": frozenset([EOS, 9]), "frequency_penalty": 2, "logit_bias": {7: 30, 9: 20}},
     {"stop_token_ids": frozenset([EOS]), "min_tokens": 11, "logit_bias": {EOS: 60, 7: 30}},
     {"temperature": 9, "allowed_token_ids": frozenset([7, 8, 9]), "bad_words": ((7, 7), (8, 9), (9, 7, 8))},
+    {"grammar": f"start: <[^0,{EOS}]>{{0,6}} <[0]> <[*]>*", "logit_bias": {7: 30}},  # a budget, closed by a special token
 ]
 
 
@@ -54,6 +55,7 @@ def test_every_sampling_option_gives_the_same_output_from_prefill_to_decode(
             await rig.show(rig.own(Side("decode-plain", rig, settings_for(folder))))
             plain = await asyncio.gather(*(answer(rig, seed) for seed in range(len(OPTIONS))))
             assert 4 < len(plain[7][0]) < 20 and plain[8][0] == [7] * 11 + [EOS]
+            assert plain[10][0] == [7] * 6 + [0] + [7] * 13
 
             settings = settings_for(
                 folder, replace(LIMITS, speculation=eager(method)), draft=draft and Location(str(draft), None)

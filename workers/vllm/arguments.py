@@ -46,7 +46,7 @@ _RESERVED = (
     *("enable_elastic_ep", "enable_fault_tolerance", "fault_tolerance_config"),
     *("kv_transfer_config", "kv_events_config", "kv_offloading", "ec_transfer_config"),
     *("structured_outputs_config", "reasoning_parser", "skip_tokenizer_init", "scheduling_policy"),
-    *("max_logprobs", "generation_config", "override_generation_config", "enable_lora", "runner", "convert"),
+    *("max_logprobs", "generation_config", "override_generation_config", "runner", "convert"),
 )
 
 
@@ -138,6 +138,11 @@ def user_arguments(engine_args: Mapping[str, object]) -> Arguments:
     for name in arguments:
         if name in _DEPLOYMENT_KEYS:
             raise SetupError(f"engine_args.{name} cannot be set; use the key `{_DEPLOYMENT_KEYS[name]}`")
+        if "lora" in name.split("_") or name == "max_loras":
+            raise SetupError(
+                f"engine_args.{name} cannot be set: Crossfeed does not serve LoRA adapters. "
+                "Merge the adapter into the checkpoint"
+            )
         if any(name == reserved or name.startswith(f"{reserved}_") for reserved in _RESERVED):
             raise SetupError(f"engine_args.{name} cannot be set, since Crossfeed looks after that itself")
     return arguments

@@ -12,11 +12,8 @@ _OUR_NAMES = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_completion_tokens"), "max_tokens"),
     **dict.fromkeys(("n_predict", "num_predict", "max_tokens_to_sample", "max_gen_len"), "max_tokens"),
     **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words"), "stop"),
-    **dict.fromkeys(("guided_json", "json_schema"), "structured_outputs.json"),
-    **dict.fromkeys(("guided_regex", "regex"), "structured_outputs.regex"),
     **dict.fromkeys(("enable_thinking", "thinking", "think", "reasoning"), "reasoning_effort"),
     **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),
-    "guided_choice": "structured_outputs.choice",
     "functions": "tools",
     "function_call": "tool_choice",
     "format": "response_format",
@@ -51,7 +48,7 @@ def refuse_fields(fields: Sequence[tuple[str, str]]) -> RequestError:
 
 def _advice(name: str, known: Collection[str]) -> str:
     ours = _OUR_NAMES.get(name, "")
-    if ours.partition(".")[0] in known:
+    if ours in known:
         return f": use {ours}"
     similar = "." not in name and difflib.get_close_matches(name.lower(), known, 1, 0.8)
     return f": did you mean {similar[0]}?" if similar else ""

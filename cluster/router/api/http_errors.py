@@ -1,4 +1,4 @@
-"""Turns a RequestError into an HTTP status and an OpenAI error body."""
+"""Turns a RequestError into an HTTP status and an error body, OpenAI's or Anthropic's."""
 
 import math
 from http import HTTPStatus
@@ -29,11 +29,19 @@ def error_body(failure: RequestError) -> dict[str, object]:
     return {"error": {"message": message, "type": kind, "param": failure.param, "code": code}}
 
 
-def error_response(failure: RequestError) -> web.Response:
+def anthropic_error_body(failure: RequestError, request_id: str) -> dict[str, object]:
+    kind = _ANTHROPIC_TYPES.get(_status(failure), "invalid_request_error")
+    # Anthropic's clients compact the conversation when they see these words.
+    message = f"prompt is too long. {failure}" if isinstance(failure, ContextLengthError) else str(failure)
+    error = {"type": kind, "message": message[:_MAX_ERROR_CHARACTERS]}
+    return {"type": "error", "error": error, "request_id": request_id}
+
+
+def error_response(failure: RequestError, body: dict[str, object]) -> web.Response:
     headers = {"WWW-Authenticate": "Bearer"} if failure.code is ErrorCode.UNAUTHENTICATED else {}
     if (milliseconds := retry_milliseconds(failure)) is not None:
         headers |= {"Retry-After": str(math.ceil(milliseconds / 1000)), "retry-after-ms": str(milliseconds)}
-    return web.json_response(error_body(failure), status=_status(failure), headers=headers)
+    return web.json_response(body, status=_status(failure), headers=headers)
 
 
 def _status(failure: RequestError) -> HTTPStatus:
@@ -55,5 +63,11 @@ _TYPES = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
     HTTPStatus.FORBIDDEN: "permission_error",
     HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+}
+_ANTHROPIC_TYPES = _TYPES | {
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+    HTTPStatus.GATEWAY_TIMEOUT: "timeout_error",
 }
 _MAX_ERROR_CHARACTERS = 2048

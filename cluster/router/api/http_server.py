@@ -6,16 +6,19 @@ import ssl
 import time
 from functools import partial
 from http import HTTPStatus
+from importlib import metadata
 from typing import NamedTuple
 
 import prometheus_client
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from crossfeed.cluster.router.api import connections, status_page
+from crossfeed.cluster.router.api import connections, status_page, tokenize
+from crossfeed.cluster.router.api.anthropic import messages
+from crossfeed.cluster.router.api.block_serving import create_blocks
 from crossfeed.cluster.router.api.cluster_metrics import ClusterCollector
 from crossfeed.cluster.router.api.http_middleware import add_headers, request_middleware
-from crossfeed.cluster.router.api.openai import chat, completions
+from crossfeed.cluster.router.api.openai import chat, completions, responses
 from crossfeed.cluster.router.api.openai.serving import create_completion
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.api.settings import ApiServerSettings
@@ -32,11 +35,19 @@ def build_app(state: ServerState, needs_certificate: bool) -> web.Application:
     started = int(time.time())
     app.router.add_get("/healthz", _health)
     app.router.add_get("/readyz", partial(_readiness, state))
+    app.router.add_get("/health", partial(_readiness, state))
+    app.router.add_get("/version", _version)
     app.router.add_get("/metrics", partial(_metrics, ClusterCollector(state.backend)))
     app.router.add_get("/v1/models", partial(_models, state, started))
     app.router.add_get("/v1/models/{name:.+}", partial(_model, state, started))
     app.router.add_post("/v1/completions", partial(create_completion, state, completions.CompletionBody))
     app.router.add_post("/v1/chat/completions", partial(create_completion, state, chat.ChatBody))
+    app.router.add_post("/v1/responses", partial(create_blocks, state, responses.ResponsesBody))
+    app.router.add_post("/v1/messages", partial(create_blocks, state, messages.MessagesBody))
+    app.router.add_post("/v1/messages/count_tokens", partial(messages.count_tokens, state))
+    for prefix in ("", "/v1"):  # SGLang has both
+        app.router.add_post(f"{prefix}/tokenize", partial(tokenize.tokenize, state))
+        app.router.add_post(f"{prefix}/detokenize", partial(tokenize.detokenize, state))
     app.add_routes(status_page.routes(state.backend))
     return app
 
@@ -94,6 +105,10 @@ async def _readiness(state: ServerState, request: web.Request) -> web.Response:
     if state.ready:
         return web.Response(text="ready\n")
     return web.Response(text="not ready\n", status=HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+async def _version(request: web.Request) -> web.Response:
+    return web.json_response({"version": metadata.version("crossfeed")})
 
 
 async def _metrics(cluster: ClusterCollector, request: web.Request) -> web.Response:

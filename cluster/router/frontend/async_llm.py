@@ -59,7 +59,8 @@ class AsyncLLM:
             model = self._backend.choose_model(prompt.model)
             processor = await self.input_processor(model)
             return await run_in_thread_if_large(
-                prompt.ByteSize(), lambda: processor.tokenize(prompt, model, time.time())[0]
+                prompt.ByteSize(),
+                lambda: processor.tokenize(prompt, model, time.time(), may_overflow=True)[0],
             )
 
     async def input_processor(self, model: ServedModel) -> InputProcessor:
@@ -217,6 +218,8 @@ def _summarize(parent: ParentRequest, processor: OutputProcessor) -> pb.Summary:
         seed=request.sampling.seed,
         first_token_seconds=(request.first_token_at or parent.arrived_at) - parent.arrived_at,
         total_seconds=time.monotonic() - parent.arrived_at,
+        stop_string=processor.stop_string,
+        system_fingerprint=parent.system_fingerprint,
     )
     parent.summaries.append(summary)
     return summary

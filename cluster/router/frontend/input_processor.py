@@ -20,6 +20,7 @@ from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import ContextLengthError, RequestError
 from crossfeed.core.protocol.request import contains, extremes, pack
 from crossfeed.core.protocol.sampling import (
+    MAX_ALLOWED_TOKENS,
     MAX_LOGIT_BIASES,
     MAX_STOP_TOKENS,
     SamplingParams,
@@ -41,6 +42,7 @@ _PLAIN_FIELDS = (
     "frequency_penalty",
     "logprobs",
     "prompt_logprobs",
+    "min_tokens",
 )
 _MAX_TIMESTAMP = 2**35  # well within what a date can hold
 _COPIED_TOKENS_PER_BYTE = 32
@@ -52,7 +54,7 @@ class InputProcessor:
     def __init__(self, model: ServedModel) -> None:
         """Raises SetupError."""
         self._defaults = generation_defaults(model.folder)
-        self._tokenizer = Tokenizer(model.folder, model.vocab_size)
+        self.tokenizer = Tokenizer(model.folder, model.vocab_size)
         self.grammar_checker = GrammarChecker(model)
 
     def process(self, parent: ParentRequest, inputs: Sequence[PromptInput], model: ServedModel) -> None:
@@ -63,12 +65,13 @@ class InputProcessor:
         origin = _resumed_origin(resume, n) if resume else _new_origin(options.sampling, model, parent)
         seeded = options.sampling.HasField("seed")
         salt = parent.caller.cache_salt(options.cache_salt)
+        bad_words = self._bad_words(options.sampling.bad_words)
 
         children: list[ChildRequest] = []
         for each in inputs:
             prompt, parent.output_format = self.tokenize(each, model, origin.created)
             self._check_prompt(prompt)
-            sampling = self._sampling_params(each, parent.output_format, len(prompt), model)
+            sampling = self._sampling_params(each, parent.output_format, len(prompt), bad_words, model)
             for choice in range(n):
                 output_ids = resume.choices[choice].token_ids if resume else ()
                 limits.check_count("tokens of a resumed choice", len(output_ids), sampling.max_tokens)
@@ -91,56 +94,104 @@ class InputProcessor:
                 )
                 children.append(child)
         parent.request_id, parent.origin = origin.request_id, origin
-        parent.model_name, parent.tokenizer = options.model or model.names[0], self._tokenizer
+        parent.model_name, parent.tokenizer = options.model or model.names[0], self.tokenizer
         parent.stop, parent.n, parent.children = tuple(options.sampling.stop), n, children
+        parent.includes_stop = options.sampling.include_stop_str_in_output
+        parent.skips_special_tokens = _true_unless_given(options.sampling, "skip_special_tokens")
 
     def tokenize(
-        self, request: PromptInput, model: ServedModel, now: float
+        self, request: PromptInput, model: ServedModel, now: float, may_overflow: bool = False
     ) -> tuple[Sequence[int], OutputFormat]:
         """Returns the prompt's tokens, and the format of the output that follows them."""
-        tokenizer, text = self._tokenizer, text_constraint_of(request.constraint)
-        tokens: Sequence[int]
+        kept = _tokens_to_keep(request, model.max_context)
+        limit = (
+            max(model.max_context, limits.OVERLONG_PROMPT_TOKENS)
+            if kept or may_overflow
+            else model.max_context
+        )
+        try:
+            tokens, output_format = self._encode(request, now, limit)
+        except ContextLengthError:
+            if limit == model.max_context:
+                raise
+            raise ContextLengthError(
+                model.max_context,
+                f"the prompt is too long even to count or truncate: the limit is {limit} tokens",
+            ) from None
+        _check_vocabulary("the prompt", tokens, model)  # first, since packing cuts an id to 32 bits
+        return pack(tokens)[-kept:], output_format
+
+    def _encode(self, request: PromptInput, now: float, limit: int) -> tuple[Sequence[int], OutputFormat]:
+        tokenizer, text = self.tokenizer, text_constraint_of(request.constraint)
         if isinstance(request, pb.ChatRequest):
             conversation = read_conversation(request)
-            tokens, rendered = tokenizer.encode_chat(conversation, now, model.max_context)
-            output_format = tokenizer.chat.output_format(conversation, rendered, text)
-        elif request.text:
-            tokens, output_format = tokenizer.encode(request.text, model.max_context), OutputFormat(text=text)
-        else:
-            _room(len(request.tokens.ids), model.max_context)  # before millions of them are copied
-            tokens, output_format = request.tokens.ids, OutputFormat(text=text)
-        _check_vocabulary("the prompt", tokens, model)  # first, since packing cuts an id to 32 bits
-        return pack(tokens), output_format
+            tokens, rendered = tokenizer.encode_chat(conversation, now, limit)
+            if request.add_special_tokens:
+                tokens = tokenizer.with_special_tokens(tokens)
+            return tokens, tokenizer.chat.output_format(conversation, rendered, text)
+        if request.text:
+            adds_special_tokens = _true_unless_given(request, "add_special_tokens")
+            return tokenizer.encode(request.text, limit, adds_special_tokens), OutputFormat(text=text)
+        _room(len(request.tokens.ids), limit)  # before millions of them are copied
+        return request.tokens.ids, OutputFormat(text=text)
+
+    def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word's tokens, at the start of a text and after a space."""
+        limits.check_count("bad_words", len(words), limits.BAD_WORDS)
+        if not all(word.strip() and len(word) <= limits.STOP_CHARACTERS for word in words):
+            raise RequestError(
+                f"each of bad_words must have 1 to {limits.STOP_CHARACTERS} characters, not all spaces"
+            )
+        spellings = (space + word.lstrip() for word in words for space in ("", " "))
+        return tuple({tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings})
 
     def _check_prompt(self, prompt: Sequence[int]) -> None:
         if not prompt:
             raise RequestError("the prompt is empty")
-        for token_id, modality in self._tokenizer.placeholders.items():
+        for token_id, modality in self.tokenizer.placeholders.items():
             if contains(prompt, token_id):
                 raise RequestError(
                     f"only text is served, but the prompt has the model's {modality} placeholder "
-                    f"{self._tokenizer.label(token_id)!r} (token {token_id})"
+                    f"{self.tokenizer.label(token_id)!r} (token {token_id})"
                 )
 
     def _sampling_params(
-        self, request: PromptInput, output_format: OutputFormat, prompt_length: int, model: ServedModel
+        self,
+        request: PromptInput,
+        output_format: OutputFormat,
+        prompt_length: int,
+        bad_words: tuple[tuple[int, ...], ...],
+        model: ServedModel,
     ) -> SamplingParams:
         given = request.sampling
         settings = self._defaults | {
             field.name: value for field, value in given.ListFields() if field.name in _PLAIN_FIELDS
         }
         settings["max_tokens"] = _max_tokens(given, self._defaults, prompt_length, model.max_context)
+        if given.min_tokens > settings["max_tokens"]:
+            raise RequestError(
+                f"min_tokens of {given.min_tokens} exceeds max_tokens of {settings['max_tokens']}"
+            )
+        if (
+            output_format.reasoning_budget is not None
+            and output_format.reasoning_budget >= settings["max_tokens"]
+        ):
+            output_format = replace(
+                output_format, reasoning_budget=None
+            )  # it cannot bind, so it needs no grammar
         eos_token_ids = () if given.ignore_eos else model.eos_token_ids
         sampling = SamplingParams(
             **settings,
             logit_bias=dict(given.logit_bias),
             stop_token_ids=frozenset(given.stop_token_ids).union(eos_token_ids),
-            grammar=build_grammar(output_format, request.constraint),
+            grammar=build_grammar(output_format, request.constraint, model.eos_token_ids),
+            allowed_token_ids=frozenset(given.allowed_token_ids),
+            bad_words=bad_words,
         )
         sampling.check_vocabulary(model.vocab_size)
         if sampling.grammar and given.ignore_eos:
             raise RequestError(
-                "ignore_eos cannot be combined with structured output, or with required or strict tools"
+                "ignore_eos cannot be combined with structured output, constrained tools or a reasoning budget"
             )
         return sampling
 
@@ -163,8 +214,23 @@ def _check_sizes(request: PromptInput, n: int) -> None:
         raise RequestError(f"n must be between 1 and {limits.CHOICES}, not {n}")
     check_stop_strings(request.sampling.stop)
     limits.check_count("stop_token_ids", len(request.sampling.stop_token_ids), MAX_STOP_TOKENS)
+    limits.check_count("allowed_token_ids", len(request.sampling.allowed_token_ids), MAX_ALLOWED_TOKENS)
     limits.check_count("logit_bias entries", len(request.sampling.logit_bias), MAX_LOGIT_BIASES)
     limits.check_count("characters in cache_salt", len(request.cache_salt), limits.SALT_CHARACTERS)
+
+
+def _true_unless_given(message: Any, name: str) -> bool:
+    return bool(getattr(message, name) or not message.HasField(name))
+
+
+def _tokens_to_keep(request: PromptInput, max_context: int) -> int:
+    """How many of the prompt's last tokens to keep, or 0 for all."""
+    kept = request.truncate_prompt_tokens
+    if kept == -1:
+        return max(max_context - max(request.sampling.max_tokens, 1), 1)
+    if kept < 1 and request.HasField("truncate_prompt_tokens"):
+        raise RequestError(f"truncate_prompt_tokens must be -1, or at least 1, not {kept}")
+    return kept
 
 
 def _new_origin(given: pb.Sampling, model: ServedModel, parent: ParentRequest) -> pb.Origin:
@@ -198,10 +264,10 @@ def _max_tokens(given: pb.Sampling, defaults: dict[str, Any], prompt_length: int
         return min(room, int(defaults.get("max_tokens", room)))
     if given.max_tokens < 1:
         raise RequestError(f"max_tokens must be at least 1, not {given.max_tokens}")
-    if given.max_tokens > room:
+    if given.max_tokens > room and not given.clamp_max_tokens:
         raise ContextLengthError(
             max_context,
             f"the prompt has {prompt_length} tokens and max_tokens is {given.max_tokens}; "
             f"max_tokens may be at most {room}",
         )
-    return given.max_tokens
+    return min(given.max_tokens, room)

@@ -38,9 +38,10 @@ class OutputChunk:
 class OutputProcessor:
     def __init__(self, parent: ParentRequest, request: ChildRequest) -> None:
         self.request, self._origin = request, parent.origin
-        self._stop_tokens = request.sampling.stop_token_ids
-        self._detokenizer = Detokenizer(parent.tokenizer, request.prompt)
-        self._stops = StopStrings(parent.stop)
+        self._silent_tokens = frozenset() if parent.includes_stop else request.sampling.stop_token_ids
+        self._min_tokens = request.sampling.min_tokens
+        self._detokenizer = Detokenizer(parent.tokenizer, request.prompt, parent.skips_special_tokens)
+        self._stops = StopStrings(parent.stop, parent.includes_stop)
         self._parser = (
             OutputParser(parent.output_format)
             if parent.output_format.tool_parser or parent.output_format.reasoning_parser
@@ -67,7 +68,7 @@ class OutputProcessor:
         token_ids, logprobs, finish, _ = delta
         parser = self._parser
         offsets: list[int]
-        if self._is_plain and self._stop_tokens.isdisjoint(token_ids):
+        if self._is_plain and self._silent_tokens.isdisjoint(token_ids):
             text, offsets = self._detokenizer.push_all(token_ids), []
         else:
             text, offsets = self._read_one_by_one(token_ids)
@@ -86,8 +87,12 @@ class OutputProcessor:
         return chunk
 
     @property
+    def stop_string(self) -> str:
+        return self._stops.found
+
+    @property
     def _stopped(self) -> bool:
-        return self._stops.found or (self._parser is not None and self._parser.complete)
+        return bool(self._stops.found) or (self._parser is not None and self._parser.complete)
 
     def _read_one_by_one(self, token_ids: list[int]) -> tuple[str, list[int]]:
         """Reads up to the token that ends the output. Returns the text, and where each token starts."""
@@ -95,9 +100,10 @@ class OutputProcessor:
         text, offsets = "", []
         for token_id in token_ids:
             offsets.append(detokenizer.length)
-            if token_id in self._stop_tokens:
+            if token_id in self._silent_tokens:
                 continue
-            text += stops.push(self._parse(parser, token_id) if parser else detokenizer.push(token_id))
+            piece = self._parse(parser, token_id) if parser else detokenizer.push(token_id)
+            text += stops.push(piece, may_stop=self.num_tokens + len(offsets) > self._min_tokens)
             if self._stopped:
                 break
         return text, offsets

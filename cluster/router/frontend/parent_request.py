@@ -55,6 +55,8 @@ class ParentRequest:
     origin: pb.Origin = field(init=False)
     output_format: OutputFormat = field(init=False)
     stop: tuple[str, ...] = field(init=False)
+    includes_stop: bool = field(init=False)
+    skips_special_tokens: bool = field(init=False)
     n: int = field(init=False)  # choices for each prompt
     children: list[ChildRequest] = field(init=False)  # by prompt, then by choice
 
@@ -62,6 +64,10 @@ class ParentRequest:
     def from_headers(cls, headers: Mapping[str, str]) -> Self:
         given = headers.get("x-request-id", "")
         return cls(given) if REQUEST_ID.fullmatch(given) else cls()
+
+    @property
+    def system_fingerprint(self) -> str:
+        return f"fp_{self.origin.model_id[:12]}"
 
     def release(self) -> None:
         """Returns its part of the router's budgets."""

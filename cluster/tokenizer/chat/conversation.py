@@ -11,7 +11,8 @@ from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
-THINKING_SWITCHES = ("thinking", "enable_thinking", "thinking_mode")  # the templates' names
+THINKING_ON = {"thinking": True, "enable_thinking": True, "thinking_mode": "enabled"}  # the templates' names
+THINKING_SWITCHES = tuple(THINKING_ON)
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
@@ -45,10 +46,14 @@ class ChatMessage(NamedTuple):
 class Conversation:
     messages: Sequence[ChatMessage]
     tools: Sequence[ToolDefinition] = ()  # rendered in the prompt
-    required: Sequence[ToolDefinition] = ()  # if any, the output must call one of these
+    allowed: Sequence[ToolDefinition] = ()  # if any, the output may call only these
+    requires_call: bool = False
     parallel_calls: bool = True
     thinking: bool | None = None  # None: as the model does by default
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    thinking_budget: int | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 def read_conversation(request: pb.ChatRequest) -> Conversation:
@@ -65,10 +70,14 @@ def read_conversation(request: pb.ChatRequest) -> Conversation:
     return Conversation(
         messages=_sort_tool_results(map(_message, request.messages)),
         tools=() if request.tool_mode == pb.TOOL_MODE_NONE else tools,
-        required=_required(request, tools),
+        allowed=_allowed(request, tools),
+        requires_call=request.tool_mode == pb.TOOL_MODE_REQUIRED or request.HasField("tool_name"),
         parallel_calls=parallel and not request.HasField("tool_name"),
         thinking=request.reasoning_effort != "none" if request.reasoning_effort else None,
         variables=_effort_variables(request.reasoning_effort) | _template_arguments(request),
+        thinking_budget=_thinking_budget(request),
+        add_generation_prompt=_adds_generation_prompt(request),
+        continue_final_message=request.continue_final_message,
     )
 
 
@@ -115,16 +124,35 @@ def _tool(tool: pb.Tool) -> ToolDefinition:
     return ToolDefinition(tool.name, tool.description, parameters, tool.strict)
 
 
-def _required(request: pb.ChatRequest, tools: list[ToolDefinition]) -> list[ToolDefinition]:
+def _allowed(request: pb.ChatRequest, tools: list[ToolDefinition]) -> list[ToolDefinition]:
     if request.tool_mode not in pb.ToolMode.values():
         raise RequestError(f"tool_mode {request.tool_mode} is not known")
-    if request.HasField("tool_name"):
-        if named := [tool for tool in tools if tool.name == request.tool_name]:
-            return named
-        raise RequestError(f"the chosen tool {request.tool_name[:80]!r} is not among the tools")
     if request.tool_mode == pb.TOOL_MODE_REQUIRED and not tools:
         raise RequestError("a tool call is required, but there are no tools")
-    return tools if request.tool_mode == pb.TOOL_MODE_REQUIRED else []
+    limits.check_count("allowed_tools", len(request.allowed_tools), limits.TOOLS)
+    if request.allowed_tools and (request.HasField("tool_name") or request.tool_mode == pb.TOOL_MODE_NONE):
+        raise RequestError("allowed_tools needs a tool choice of auto or required")
+    names = {request.tool_name} if request.HasField("tool_name") else set(request.allowed_tools)
+    if unknown := names - {tool.name for tool in tools}:
+        raise RequestError(f"the chosen tool {min(unknown)[:80]!r} is not among the tools")
+    return [tool for tool in tools if tool.name in names]
+
+
+def _thinking_budget(request: pb.ChatRequest) -> int | None:
+    budget = request.thinking_token_budget if request.HasField("thinking_token_budget") else -1
+    if budget < -1:
+        raise RequestError(f"thinking_token_budget must be -1 or more, not {budget}")
+    return None if budget == -1 else budget
+
+
+def _adds_generation_prompt(request: pb.ChatRequest) -> bool:
+    if not request.continue_final_message:
+        return request.add_generation_prompt or not request.HasField("add_generation_prompt")
+    if request.add_generation_prompt:
+        raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+    if request.messages[-1].tool_calls:
+        raise RequestError("the last message cannot be continued, since it has tool calls")
+    return False
 
 
 def _effort_variables(effort: str) -> dict[str, Any]:
@@ -134,7 +162,7 @@ def _effort_variables(effort: str) -> dict[str, Any]:
         raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}, not {effort[:80]!r}")
     if effort == "none":
         return {"thinking": False, "enable_thinking": False, "thinking_mode": "disabled"}
-    return {"thinking": True, "enable_thinking": True, "thinking_mode": "enabled", "reasoning_effort": effort}
+    return THINKING_ON | {"reasoning_effort": effort}
 
 
 def _template_arguments(request: pb.ChatRequest) -> dict[str, Any]:

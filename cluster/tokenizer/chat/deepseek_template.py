@@ -53,7 +53,7 @@ def deepseek_v32(conversation: Conversation, now: float) -> str:
             prompt += f"\n<result>{message.content}</result>"
             if after != "tool":
                 prompt += "\n</function_results>\n\n" + ("" if after == "system" else _think_tag(thinks))
-    return prompt
+    return prompt if conversation.add_generation_prompt else _without_generation_prompt(prompt)
 
 
 def deepseek_v4(conversation: Conversation, now: float) -> str:
@@ -74,7 +74,11 @@ def deepseek_v4(conversation: Conversation, now: float) -> str:
         else:
             prompt += _ASSISTANT + _think_tag(keeps_reasoning) if index else ""
             prompt += "".join(_assistant_turn(message, DEEPSEEK_V4, keeps_reasoning) for message in run)
-    return prompt + _ASSISTANT + _think_tag(thinking)
+    return prompt + _ASSISTANT + _think_tag(thinking) if conversation.add_generation_prompt else prompt
+
+
+def _without_generation_prompt(prompt: str) -> str:
+    return prompt.removesuffix(_think_tag(prompt.endswith("<think>"))).removesuffix(_ASSISTANT)
 
 
 def _think_tag(thinks: bool) -> str:

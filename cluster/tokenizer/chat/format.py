@@ -28,6 +28,7 @@ from crossfeed.core.errors import RequestError
 RenderFunction = Callable[[Conversation, float], str]
 
 _PROBE = "probe_of_the_template"  # a tool's name
+_END_OF_TEXT = "end_of_the_text_to_continue"
 _USER = ChatMessage("user", "?")
 _CALL = ChatMessage("assistant", ".", calls=[AssistantToolCall("1", _PROBE, {})])
 _WITH_TOOLS = Conversation([_USER], [ToolDefinition(_PROBE, "", {})])
@@ -114,8 +115,14 @@ class ChatFormat:
         messages = [self._adapt(message) for message in conversation.messages]
         if conversation.tools:
             messages = self._declare_tools(conversation, messages)
+        if conversation.continue_final_message:
+            return self._render_open(replace(conversation, messages=messages), now)
         prompt = self._render(replace(conversation, messages=messages), now)
-        if conversation.thinking is False and (block := self._reasoning_after(prompt)):
+        if (
+            conversation.thinking is False
+            and conversation.add_generation_prompt
+            and (block := self._reasoning_after(prompt))
+        ):
             if block.opened:
                 return f"{prompt}{block.end_tag}\n\n"
             if not self._has_thinking_switch:  # DeepSeek R1-0528 would open it itself
@@ -129,11 +136,24 @@ class ChatFormat:
             special_tokens=self._special_tokens,
             reasoning_parser=self._reasoning_after(prompt),
             tool_parser=self._tool_parser if conversation.tools else None,
-            tools=conversation.required or conversation.tools,
-            requires_call=bool(conversation.required),
+            tools=conversation.allowed or conversation.tools,
+            requires_call=conversation.requires_call,
+            restricts_calls=0 < len(conversation.allowed) < len(conversation.tools),
+            reasoning_budget=conversation.thinking_budget,
             parallel_calls=conversation.parallel_calls,
             text=text,
         )
+
+    def _render_open(self, conversation: Conversation, now: float) -> str:
+        """Renders up to the end of the last message's text, without what would close its turn."""
+        *earlier, last = conversation.messages
+        marked = last._replace(content=last.content + _END_OF_TEXT)
+        prompt, found, _ = self._render(replace(conversation, messages=[*earlier, marked]), now).rpartition(
+            _END_OF_TEXT
+        )
+        if not found:
+            raise RequestError("the last message cannot be continued, since the chat template drops its text")
+        return prompt
 
     def _reasoning_after(self, prompt: str) -> ReasoningParser | None:
         return self._reasoning_parser and self._reasoning_parser.for_prompt(prompt)

@@ -1,15 +1,20 @@
-"""Structured output: builds the llguidance grammar for a request's constraint and tools."""
+"""Structured output: builds the llguidance grammar for a request's constraint, tools and reasoning budget."""
+
+import re
+from collections.abc import Collection
 
 import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from crossfeed.cluster.tokenizer import limits
-from crossfeed.cluster.tokenizer.chat.lark import ANY_TEXT, LarkBuilder, quote
+from crossfeed.cluster.tokenizer.chat.lark import ANY_TEXT, ANY_TOKENS, LarkBuilder, any_token_except, quote
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, TextConstraint
 from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import check_references
 from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
 
 _LINE_BREAKS = r"/\n{1,3}/?"  # that models write after reasoning, and before calls
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
 def text_constraint_of(constraint: pb.Constraint) -> TextConstraint:
@@ -18,17 +23,41 @@ def text_constraint_of(constraint: pb.Constraint) -> TextConstraint:
     )
 
 
-def build_grammar(output_format: OutputFormat, constraint: pb.Constraint) -> str:
+def build_grammar(
+    output_format: OutputFormat, constraint: pb.Constraint, eos_token_ids: Collection[int]
+) -> str:
     """Returns the grammar, or "" for unconstrained output. Raises RequestError; only compiling finds every error."""
+    lark, reasoning = LarkBuilder(output_format.special_tokens), output_format.reasoning_parser
+    block = _block_within_budget(output_format, eos_token_ids)
     if not output_format.constrained:
-        return ""
-    lark = LarkBuilder(output_format.special_tokens)
+        if not (reasoning and block):
+            return ""
+        if reasoning.opened:
+            return lark.grammar(f"{block} {ANY_TOKENS}")
+        start = _single_token(output_format, reasoning.start_tag)
+        return lark.grammar(f"{any_token_except([start])}* (<[{start}]> {block} {ANY_TOKENS})?")
     try:
         content = _content_rule(lark, output_format, constraint)
     except RecursionError:
         raise RequestError("a tool's schema has too long a chain of references") from None
-    reasoning = output_format.reasoning_parser
-    return lark.grammar(f"{reasoning.rule(lark)} {content}" if reasoning else content)
+    return lark.grammar(f"{reasoning.rule(lark, block)} {content}" if reasoning else content)
+
+
+def _block_within_budget(output_format: OutputFormat, eos_token_ids: Collection[int]) -> str:
+    """The reasoning and its end tag, or "" without a budget. Unlike `max_tokens=`, this can roll drafts back."""
+    reasoning, budget = output_format.reasoning_parser, output_format.reasoning_budget
+    if reasoning is None or budget is None:
+        return ""
+    end = f"<[{_single_token(output_format, reasoning.end_tag)}]>"
+    thought = any_token_except([*output_format.special_tokens.stand_ins, *eos_token_ids])
+    return f"{thought}{{0,{budget}}} {end}" if budget else end
+
+
+def _single_token(output_format: OutputFormat, tag: str) -> int:
+    match output_format.special_tokens.split(tag):
+        case [int(token_id)]:
+            return token_id
+    raise RequestError(f"thinking_token_budget needs a tokenizer that has {tag} as one token")
 
 
 def _content_rule(lark: LarkBuilder, output_format: OutputFormat, constraint: pb.Constraint) -> str:
@@ -57,8 +86,24 @@ def _constraint_rule(lark: LarkBuilder, constraint: pb.Constraint) -> str:
         if not constraint.regex:
             raise RequestError("the regex is empty")
         return lark.terminal(f"/{llguidance.regex_to_lark(constraint.regex, '')}/")
+    if constraint.HasField("grammar"):
+        return lark.nested(_as_lark(constraint.grammar))
     texts = constraint.choice.texts
     limits.check_count("texts to choose from", len(texts), limits.ALTERNATIVES)
     if not texts or not all(texts):
         raise RequestError("a choice needs at least one text, and none may be empty")
     return lark.terminal(" | ".join(map(quote, texts)))
+
+
+def _as_lark(grammar: str) -> str:
+    limits.check_count("bytes in the grammar", len(grammar.encode()), limits.CFG_BYTES)
+    if not _GBNF_RULE.search(grammar):
+        return grammar
+    limits.check_count(
+        "rules in the grammar", grammar.count("::="), limits.GBNF_RULES
+    )  # converting is quadratic
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # the converter has no error class of its own
+        cause = str(error).partition("\n")[0][:200]
+        raise RequestError(f"the grammar is not valid GBNF: {cause}") from None

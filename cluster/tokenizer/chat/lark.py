@@ -12,6 +12,7 @@ from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.chat.special_tokens import SpecialTokens
 
 ANY_TEXT = "/(?s:.*)/"
+ANY_TOKENS = "<[*]>*"  # special tokens too
 
 # With free white space, a model can write nothing else until it runs out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -65,9 +66,17 @@ class LarkBuilder:
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.define(self.name(), f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}")
 
+    def nested(self, grammar: str) -> str:
+        """A whole Lark grammar, whose names stay its own."""
+        return self.define(self.name(), f"%lark {{\n{grammar}\n}}")
+
     def _join(self, parts: list[str | int]) -> str:
         return " ".join(quote(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
 
 
 def quote(text: str) -> str:
     return json.dumps(text)
+
+
+def any_token_except(token_ids: Iterable[int]) -> str:
+    return f"<[^{','.join(map(str, sorted(set(token_ids))))}]>"

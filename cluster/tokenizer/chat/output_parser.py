@@ -31,14 +31,17 @@ class OutputFormat:
     tool_parser: ToolParser | None = None
     tools: Sequence[ToolDefinition] = ()  # that the model may call
     requires_call: bool = False
+    restricts_calls: bool = False  # to fewer tools than the prompt shows
     parallel_calls: bool = True
+    reasoning_budget: int | None = None  # in tokens
     text: TextConstraint = TextConstraint.FREE
 
     @property
     def constrained(self) -> bool:
-        """Whether there is a grammar."""
+        """Whether a grammar constrains what follows the reasoning."""
         return (
             self.requires_call
+            or self.restricts_calls
             or self.text is not TextConstraint.FREE
             or any(tool.strict for tool in self.tools)
         )

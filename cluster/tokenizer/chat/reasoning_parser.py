@@ -26,9 +26,9 @@ class ReasoningParser(NamedTuple):
             return tag
         return (yield from scanner.until((self.end_tag, *other_end_tags), begin()))
 
-    def rule(self, lark: LarkBuilder) -> str:
-        """The block's grammar, which leaves the reasoning unconstrained."""
-        block = lark.text_until(self.end_tag)
+    def rule(self, lark: LarkBuilder, block: str = "") -> str:
+        """The grammar up to the end tag. `block` follows the start tag, and by default is any text and the end tag."""
+        block = block or lark.text_until(self.end_tag)
         if self.opened:
             return block
         return f"({lark.literal(self.start_tag)} {block} | {lark.literal(self.end_tag)})?"

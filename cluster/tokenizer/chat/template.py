@@ -34,7 +34,7 @@ class ChatTemplate:
             **conversation.variables,
             "messages": [_fields(message) for message in conversation.messages],
             "tools": tools or None,
-            "add_generation_prompt": True,
+            "add_generation_prompt": conversation.add_generation_prompt,
             "strftime_now": lambda pattern: datetime.fromtimestamp(now).strftime(pattern),
         }
         try:

@@ -100,6 +100,10 @@ def test_the_connector_is_there_unless_it_cannot_be_needed(model, keys, has_conn
     [
         ({"engine_args": {"max-model-len": 9}}, "engine_args.max_model_len .* `limits.max_context`"),
         ({"engine_args": {"data_parallel_size": 2}}, "engine_args.data_parallel_size cannot be set"),
+        (
+            {"engine_args": {"--enable-lora": True}},
+            "enable_lora cannot be set: .* does not serve LoRA adapters",
+        ),
         ({"engine_args": {"kv_transfer_config": {}}}, "engine_args.kv_transfer_config cannot be set"),
         ({"decode": WIDE | {"fp8_dispatch": True}}, "decode.fp8_dispatch cannot be set"),
         ({"decode": WIDE | {"pipeline_parallel": 2}}, "decode.pipeline_parallel needs prefill.groups: 0"),

@@ -154,7 +154,7 @@ def test_stop_strings_leak_nothing_and_hold_no_more_than_needed(pieces, stops):
     for piece in pieces:
         seen += piece
         shown += matcher.push(piece)
-        assert matcher.found == any(stop in seen for stop in stops)
+        assert bool(matcher.found) == any(stop in seen for stop in stops)
         if matcher.found:
             assert shown == seen[: min(seen.index(stop) for stop in stops if stop in seen)]
             return

@@ -1,12 +1,14 @@
 """POST /v1/chat/completions."""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from crossfeed.cluster.router.api.field_errors import refuse_fields
-from crossfeed.cluster.router.api.openai.body import (
-    CommonBody,
+from crossfeed.cluster.router.api.openai.body import CommonBody
+from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
+from crossfeed.cluster.router.api.request_body import (
     Int32,
     JsonObject,
     Lenient,
@@ -16,7 +18,7 @@ from crossfeed.cluster.router.api.openai.body import (
     refuse_media,
     refuse_media_parts,
 )
-from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
+from crossfeed.cluster.router.frontend.input_processor import PromptInput
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.router.policy.request import ChildRequest
@@ -26,13 +28,13 @@ from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.sampling import MAX_LOGPROBS
 from crossfeed.proto import inference_pb2 as pb
 
-_TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 # Keys of other APIs' messages that change what a conversation means, so they cannot be ignored as the rest are.
 _MEANINGFUL_KEYS = {
     "function_call": ": use tool_calls",
     "tools": ": use the request's tools",
-    "partial": "",
-    "prefix": "",
+    "partial": ": use continue_final_message",
+    "prefix": ": use continue_final_message",
 }
 
 
@@ -105,14 +107,38 @@ class _Tool(Strict):
         )
 
 
+class _AllowedTools(Strict):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Tool] = Field(min_length=1, max_length=limits.TOOLS, fail_fast=True)
+
+
+class _AllowedToolsChoice(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
+def _choice_kind(choice: object) -> str:
+    """Picks the member of the union, so that an error is of that member alone. Paths leave out names in brackets."""
+    if not isinstance(choice, dict):
+        return "[mode]"
+    return "[allowed]" if choice.get("type") == "allowed_tools" else "[named]"
+
+
+_ChatToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("[mode]")]
+    | Annotated[_Tool, Tag("[named]")]
+    | Annotated[_AllowedToolsChoice, Tag("[allowed]")],
+    Discriminator(_choice_kind),
+]
+
+
 class ChatBody(CommonBody):
     NEUTRAL: ClassVar[dict[str, object]] = CommonBody.NEUTRAL | {
-        "add_generation_prompt": True,
-        "add_special_tokens": False,
-        "continue_final_message": False,
         "echo": False,
         "include_reasoning": True,
         "modalities": ["text"],
+        "separate_reasoning": True,
+        "stream_reasoning": True,
     }
 
     messages: list[_Message] = Field(max_length=limits.MESSAGES, fail_fast=True)
@@ -121,10 +147,13 @@ class ChatBody(CommonBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: list[_Tool] = Field([], max_length=limits.TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tool_choice: _ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
+    thinking_token_budget: Int32 | None = None
     chat_template_kwargs: JsonObject | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     @classmethod
     def prepare(cls, fields: JsonObject) -> JsonObject:
@@ -139,11 +168,11 @@ class ChatBody(CommonBody):
                     refuse_media_parts(message.get("content"))
         return fields
 
-    def inputs(self) -> list[pb.ChatRequest]:
+    def inputs(self) -> Sequence[PromptInput]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         request = pb.ChatRequest(
-            **self._shared_fields(
+            **self.request_fields(
                 max_tokens=self.max_tokens
                 if self.max_completion_tokens is None
                 else self.max_completion_tokens,
@@ -154,9 +183,16 @@ class ChatBody(CommonBody):
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=as_text(self.reasoning_effort),
             template_arguments=as_text(self.chat_template_kwargs or ""),
+            thinking_token_budget=self.thinking_token_budget,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
         )
         if isinstance(self.tool_choice, str):
-            request.tool_mode = _TOOL_MODES[self.tool_choice]
+            request.tool_mode = TOOL_MODES[self.tool_choice]
+        elif isinstance(self.tool_choice, _AllowedToolsChoice):
+            allowed = self.tool_choice.allowed_tools
+            request.tool_mode = TOOL_MODES[allowed.mode]
+            request.allowed_tools.extend(as_text(tool.function.name) for tool in allowed.tools)
         else:
             request.tool_name = as_text(self.tool_choice.function.name)
         return [request]
@@ -173,6 +209,14 @@ class _ChatCompletion(ResponseBuilder):
         """Announces every choice, in order, as the openai package's helper needs before any has logprobs."""
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [{"index": index, **opening} for index in range(self._parent.n)]
+
+    def completion(self, chunks: list[OutputChunk]) -> Json:
+        completion, prompt = super().completion(chunks), self._parent.children[0]
+        if prompt.sampling.prompt_logprobs is not None:
+            completion["prompt_logprobs"] = self._format_prompt_logprobs(
+                prompt, chunks[0].prompt_logprobs or ()
+            )
+        return completion
 
     def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:
         message: Json = {} if self._stream else {"role": "assistant", "content": ""}

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, ClassVar
 
-from crossfeed.cluster.router.api.openai.body import (
-    CommonBody,
+from crossfeed.cluster.router.api.openai.body import CommonBody
+from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
+from crossfeed.cluster.router.api.request_body import (
     Int32,
     JsonObject,
     as_text,
     refuse_media_parts,
 )
-from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.router.policy.request import ChildRequest
@@ -26,7 +26,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(CommonBody):
-    NEUTRAL: ClassVar[dict[str, object]] = CommonBody.NEUTRAL | {"add_special_tokens": True, "suffix": ""}
+    NEUTRAL: ClassVar[dict[str, object]] = CommonBody.NEUTRAL | {"suffix": ""}
 
     prompt: Any  # see `_prompts`
     max_tokens: Int32 | None = None
@@ -40,7 +40,7 @@ class CompletionBody(CommonBody):
 
     @property
     def repeats_prompt(self) -> bool:
-        return self.echo or self.return_token_ids
+        return self.echo or self.return_token_ids or self.prompt_logprobs is not None
 
     @property
     def only_echoes(self) -> bool:
@@ -53,10 +53,13 @@ class CompletionBody(CommonBody):
             raise RequestError(
                 f"{len(prompts)} prompts times n={self.n} exceed {limits.CHOICES} choices", param="n"
             )
-        shared = self._shared_fields(
+        echoed = self.logprobs if self.echo else None
+        if len({echoed, self.prompt_logprobs} - {None}) > 1:
+            raise RequestError("with echo, prompt_logprobs must equal logprobs", param="prompt_logprobs")
+        shared = self.request_fields(
             max_tokens=1 if self.only_echoes else self.max_tokens,
             logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            prompt_logprobs=self.prompt_logprobs if echoed is None else echoed,
         )
         return [
             pb.GenerateRequest(**shared, text=as_text(prompt))
@@ -80,6 +83,16 @@ class _Completion(ResponseBuilder):
         self._echoed: dict[int, int] = {}  # characters, by choice
         self._echoes = body.echo
 
+    def choice(self, chunk: OutputChunk) -> Json:
+        number = chunk.index // self._body.n
+        if chunk.prompt_logprobs is not None:
+            self._prompt_logprobs[number] = chunk.prompt_logprobs
+        choice = super().choice(chunk)
+        if self._body.prompt_logprobs is not None:
+            request = self._parent.children[chunk.index]
+            choice["prompt_logprobs"] = self._format_prompt_logprobs(request, self._prompt_logprobs[number])
+        return choice
+
     def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:
         if self._body.only_echoes:
             chunk.text, chunk.token_ids, chunk.logprobs, chunk.text_offsets = "", [], [], []
@@ -98,8 +111,6 @@ class _Completion(ResponseBuilder):
 
     def _echo(self, request: ChildRequest, chunk: OutputChunk) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
-        if chunk.prompt_logprobs is not None:
-            self._prompt_logprobs[chunk.index // self._body.n] = chunk.prompt_logprobs
         tokenizer = self._parent.tokenizer
         detokenizer = Detokenizer(tokenizer, [])
         pieces = [detokenizer.push(t) if tokenizer.piece(t) else tokenizer.label(t) for t in request.prompt]

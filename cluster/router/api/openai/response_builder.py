@@ -1,11 +1,13 @@
 """What the two routes' responses have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.router.policy.request import ChildRequest
+from crossfeed.core.protocol.events import Logprobs
 from crossfeed.proto import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -37,7 +39,13 @@ class ResponseBuilder(ABC):
             "object": self.OBJECTS[stream],
             "created": parent.origin.created,
             "model": parent.model_name,
+            "system_fingerprint": parent.system_fingerprint,
         }
+
+    def completion(self, chunks: list[OutputChunk]) -> Json:
+        """The response that is not streamed. Each chunk is a whole choice."""
+        choices = [self.choice(chunk) for chunk in chunks]
+        return {**self.header, "choices": choices, "usage": self.usage()}
 
     def choice(self, chunk: OutputChunk) -> Json:
         request = self._parent.children[chunk.index]
@@ -80,7 +88,24 @@ class ResponseBuilder(ABC):
         sampling, tokens = request.sampling, len(chunk.token_ids)
         if self.is_first(chunk) and (self._return_token_ids or self._echoes):
             tokens += len(request.prompt)
-        return tokens * (1 if sampling.logprobs is None else 16 * (1 + sampling.logprobs))
+        top = self._parent.children[0].sampling.prompt_logprobs
+        scored = 0 if top is None or self._stream else len(request.prompt) * 16 * (1 + top)
+        return scored + tokens * (1 if sampling.logprobs is None else 16 * (1 + sampling.logprobs))
+
+    def _format_prompt_logprobs(
+        self, request: ChildRequest, entries: Sequence[Logprobs]
+    ) -> list[Json | None]:
+        """vLLM's format. The first token has none, and the rank of a token outside the top ones is not known."""
+        label = self._parent.tokenizer.label
+
+        def candidates(token_id: int, entry: Logprobs) -> Json:
+            ranked = ((token, logprob, rank) for rank, (token, logprob) in enumerate(entry.top, 1))
+            return {
+                str(token): {"logprob": finite(logprob), "rank": rank, "decoded_token": label(token)}
+                for token, logprob, rank in ((token_id, entry.chosen, None), *ranked)
+            }
+
+        return [None, *map(candidates, request.prompt[1:], entries)]
 
     @abstractmethod
     def _content(self, request: ChildRequest, chunk: OutputChunk, is_first: bool) -> Json:

@@ -1,19 +1,17 @@
 """Serves a completion or a chat completion, as one JSON body or as server-sent events."""
 
 import json
-from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
 from aiohttp import web
 
 from crossfeed.cluster.router.api.event_stream import EventStream
-from crossfeed.cluster.router.api.http_body import encode_json, read_body
+from crossfeed.cluster.router.api.http_body import encode_json
 from crossfeed.cluster.router.api.http_errors import error_body
 from crossfeed.cluster.router.api.http_middleware import parent_of
 from crossfeed.cluster.router.api.openai.body import CommonBody
 from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder
 from crossfeed.cluster.router.api.server_state import ServerState
-from crossfeed.cluster.router.frontend.input_processor import PromptInput
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
 from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
 from crossfeed.core.errors import RequestError
@@ -28,7 +26,7 @@ async def create_completion(
     with suppress(ConnectionError):  # the client left
         try:
             async with state.tracker.track(request.path, parent, request.headers):
-                body, inputs = await _parse(body_type, request)
+                body, inputs = await body_type.read(request)
                 parent.repeats_prompt = body.repeats_prompt
                 if not body.stream:
                     choices = await state.llm.collect(parent, inputs)
@@ -52,19 +50,11 @@ async def create_completion(
     return events.response
 
 
-async def _parse(
-    body_type: type[CommonBody], request: web.Request
-) -> tuple[CommonBody, Sequence[PromptInput]]:
-    raw = await read_body(request, parent_of(request).request_bytes)
-    return await run_in_thread_if_large(len(raw), lambda: body_type.parse(raw))
-
-
 async def _json_response(builder: ResponseBuilder, chunks: list[OutputChunk]) -> web.Response:
     size = sum(map(builder.size, chunks))
 
     def write() -> bytes:
-        choices = [builder.choice(chunk) for chunk in chunks]
-        return encode_json({**builder.header, "choices": choices, "usage": builder.usage()}, size).encode()
+        return encode_json(builder.completion(chunks), size).encode()
 
     return web.Response(body=await run_in_thread_if_large(size, write), content_type="application/json")
 

@@ -342,11 +342,11 @@ def test_a_hard_schema_is_refused_while_others_are_served_and_the_checker_is_rep
 def test_a_huge_prompt_holds_up_no_other_request(stub, backend, monkeypatch):
     entered, released, encode = threading.Event(), threading.Event(), Tokenizer.encode
 
-    def slow_if_huge(self, text, context):
+    def slow_if_huge(self, text, *options):
         if len(text) > 2**20:
             entered.set()
             released.wait(60)
-        return encode(self, text, context)
+        return encode(self, text, *options)
 
     monkeypatch.setattr(Tokenizer, "encode", slow_if_huge)
     backend.model = replace(backend.model, max_context=2**14)

@@ -11,7 +11,9 @@ from google.protobuf.message_factory import GetMessageClass
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from crossfeed.cluster.router.api.openai import chat, completions
+from crossfeed.cluster.router.api import tokenize
+from crossfeed.cluster.router.api.anthropic import messages
+from crossfeed.cluster.router.api.openai import chat, completions, responses
 from crossfeed.proto import inference_pb2 as pb
 from tests.cluster.router.api.test_security import channel_to, fetch
 from tests.support.families import END_ID, FAMILIES, FORECAST, TOOLS, write_family
@@ -64,12 +66,68 @@ BODIES = {
         },
     ),
 }
-VARIATIONS = [
+TEXT = {"type": "text", "text": "x"}
+TURNS = {
+    "system": [TEXT],
+    "messages": [
+        {"role": "user", "content": [TEXT]},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "x"},
+                {"type": "tool_use", "id": "1", "name": "clock", "input": {}},
+            ],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}]},
+    ],
+    "tools": [{"name": "forecast", "input_schema": FORECAST}],
+    "thinking": {"type": "enabled", "budget_tokens": 5},
+}
+BODIES |= {
+    "/v1/responses": (
+        responses.ResponsesBody,
+        {
+            "input": [
+                {"role": "user", "content": [{"type": "input_text", "text": "x"}]},
+                {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "x"}]},
+                {"type": "function_call", "call_id": "1", "name": "clock", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "1", "output": "x"},
+            ],
+            "tools": [{"type": "function", "name": "forecast", "parameters": FORECAST}],
+            "reasoning": {"effort": "low"},
+        },
+    ),
+    "/v1/messages": (messages.MessagesBody, {**TURNS, "max_tokens": 999}),
+    "/v1/messages/count_tokens": (messages.MessagesBody, TURNS),
+    "/tokenize": (tokenize._TokenizeBody, {"prompt": "x", "return_token_strs": True}),
+    "/detokenize": (tokenize._DetokenizeBody, {"tokens": [5, 287]}),
+}
+COMPLETION_VARIATIONS = [
     {},
     {"stream": True, "stream_options": {"include_usage": True}},
     {"structured_outputs": {"regex": "a"}},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object"}}}},
+    {"guided_grammar": 'root ::= "a"', "prompt_logprobs": 1, "bad_words": ["a"], "truncate_prompt_tokens": 1},
 ]
+SCHEMA_FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
+ALLOWED = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "forecast"}}]}
+VARIATIONS = {
+    "/v1/completions": COMPLETION_VARIATIONS,
+    "/v1/chat/completions": [
+        *COMPLETION_VARIATIONS,
+        {"tool_choice": "required"},
+        {"tool_choice": {"type": "allowed_tools", "allowed_tools": ALLOWED}, "continue_final_message": True},
+    ],
+    "/v1/responses": [
+        {"stream": True, "metadata": {"a": "b"}},
+        {"text": {"format": SCHEMA_FORMAT}},
+        {"tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "forecast"}]}},
+    ],
+    "/v1/messages": [
+        {"stream": True, "stop_sequences": ["a"]},
+        {"output_config": {"format": SCHEMA_FORMAT}, "tool_choice": {"type": "tool", "name": "forecast"}},
+    ],
+}
 CHAT = {"messages": [{"role": "user", "content": "x"}], "tools": TOOLS}
 RESUME = {"origin": {"request_id": "a", "created": 1}, "choices": [{}]}
 MESSAGES = {
@@ -96,7 +154,9 @@ def calling(backend, checkpoint):
 
 def field_names(body):
     schema = body.model_json_schema()
-    return sorted({name for part in (schema, *schema["$defs"].values()) for name in part["properties"]})
+    return sorted(
+        {name for part in (schema, *schema.get("$defs", {}).values()) for name in part["properties"]}
+    )
 
 
 def places(value):
@@ -112,17 +172,16 @@ def test_no_body_is_a_server_error(front, path):
     kind, valid = BODIES[path]
     names, statuses = [*field_names(kind), *kind.NEUTRAL, "$ref", "enum", "anyOf", "\ud800"], set()
 
-    @settings(SEEDED, max_examples=150)
+    @settings(SEEDED, max_examples=150 if path in VARIATIONS else 50)
     @given(data=st.data())
     def attempt(data):
-        calls = [{"tool_choice": "required"}] if "tools" in valid else []
-        body = copy.deepcopy({**valid, **data.draw(st.sampled_from(VARIATIONS + calls))})
+        body = copy.deepcopy({**valid, **data.draw(st.sampled_from(VARIATIONS.get(path, [{}])))})
         container, key = data.draw(st.sampled_from(list(places(body))))
         if isinstance(container, dict):
             key = data.draw(st.just(key) | st.sampled_from(names))
         container[key] = data.draw(JSON)
         status, text = fetch(front, path, body=json.dumps(body).encode())
-        assert status in (200, 400, 404) and '"server_error"' not in text, text
+        assert status in (200, 400, 404) and '"server_error"' not in text and '"api_error"' not in text, text
         statuses.add(status)
 
     attempt()

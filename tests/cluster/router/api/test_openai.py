@@ -158,7 +158,7 @@ def test_without_a_seed_no_two_choices_share_one(client, backend):
         ({"prompt": "x", "max_tokens": 2**40}, "max_tokens: "),
         ({"prompt": "x", "logit_bias": {"a": 1}}, "logit_bias.a"),
         ({"prompt": "x", "best_of": 2}, "best_of is not supported"),
-        ({"prompt": "x", "guided_json": {}}, "guided_json is not supported"),
+        ({"prompt": "x", "lora_path": "a"}, "lora_path is not supported"),
         ({"prompt": "x", "stream_options": {"other": 1}}, "stream_options.other is not supported"),
         ({"prompt": "x", "image_data": "data:,"}, "only text is served, but the request has 'image_data'"),
         ({"prompt": [{"type": "text", "text": "x"}, {"type": "image"}]}, "only text is served"),

@@ -96,6 +96,7 @@ def grpc_verdict(*arguments):
 def test_every_route_is_tried_with_no_key_and_each_kind(keys):
     backend = ScriptedBackend()
     expected = {"/healthz": ANYONE, "/readyz": ANYONE, "/metrics": ANYONE, "/": ANYONE, "/status": EITHER_KEY}
+    expected |= {"/health": ANYONE, "/version": EITHER_KEY}
     routes = [
         (r.method, r.resource.canonical)
         for r in build_app(SimpleNamespace(backend=backend), False).router.routes()

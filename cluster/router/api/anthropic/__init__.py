@@ -1,0 +1,1 @@
+"""Anthropic's Messages API, translated to and from the requests that gRPC takes."""
