@@ -74,13 +74,13 @@ def quantities(data):
         assert 0 <= value < math.inf
         assert parse(f" {text}\n") == value
         assert math.isclose(parse(adapter.dump_python(value)), value, rel_tol=1e-12, abs_tol=1e-300)
-        if term := re.fullmatch(r"([\d.]+(?:[eE][-+]?\d+)?)(\D+)", text.strip()):
+        if term := re.fullmatch(r"([\d.]+(?:[eE][-+]?\d+)?)([^\d.]+)", text.strip()):
             unit, rounding = parse("1" + term[2]), 1 if isinstance(value, int) else 1e-9
             assert math.isclose(value, float(term[1]) * unit, abs_tol=rounding)
 
 
 def quantity_seeds():
     yield from (
-        text.encode() for text in ("0", "1h 30m", "2.5e3 µs", ".5 Seconds", "1e999d", "9" * 400 + "s")
+        text.encode() for text in ("0.", "1h 30m", "2.5e3 µs", ".5 Seconds", "1e999d", "9" * 400 + "s")
     )
     yield from (b"64 GiB", b"500MB", b"64Gi", b"1e-3 B", b"1 GB/s", b"1e999 Gbit/s", b"9 kbps")
