@@ -1,6 +1,7 @@
 """A step's roofline time on an H200, worked out from the kernels that it calls."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from crossfeed.models.kernels import (
     moe_gate,
     sliding_window,
 )
+from crossfeed.models.kernels.mxfp4 import PackedMxfp4
 from crossfeed.models.quantization.quantized import Quantized, Weight
 
 # Measured.
@@ -85,6 +87,9 @@ def profile_step(step: Callable[[], object]) -> StepProfile:
 
 def _gemm(weight: Weight, rows: float, fraction_read: float = 1) -> KernelCost:
     """The cost of multiplying `rows` by all of `weight`. Quantized weights could all use the FP8 tensor cores."""
+    if isinstance(weight, PackedMxfp4):
+        stored = sum(tensor.nbytes for tensor in fused_moe.stored_tensors(weight))
+        return KernelCost(stored * fraction_read, fp8_macs=rows * math.prod(weight.shape))
     if not isinstance(weight, Tensor | Quantized):  # packed for the CPU, which has no roofline here
         return KernelCost()
     if isinstance(weight, Tensor):
@@ -102,7 +107,7 @@ def experts_cost(counts: Tensor, w13: Weight, w2: Weight) -> KernelCost:
 def _experts(
     _: Tensor, ids: Tensor, __: Tensor, w13: Weight, w2: Weight, ___: object, expected: int | None
 ) -> KernelCost:
-    if expected or not isinstance(w2, Tensor | Quantized):
+    if expected or not isinstance(w2, Tensor | Quantized | PackedMxfp4):
         return KernelCost()
     return experts_cost(ids[ids >= 0].bincount(minlength=len(w2)), w13, w2)
 
@@ -159,7 +164,7 @@ def _window(
 
 _GEMMS: dict[Callable, Callable[..., KernelCost]] = {
     linear.linear: lambda x, weight: _gemm(weight, len(x)),
-    linear.grouped_linear: lambda x, weight: _gemm(weight, len(x)),
+    linear.grouped_linear: lambda x, weight, _: _gemm(weight, len(x)),
     bmm.bmm_per_head: lambda x, weights: _gemm(weights, len(x)),
     bmm.bmm_per_head_quantized: lambda x, weights, _: _gemm(weights, len(x)),
     moe_gate.select_experts: lambda x, router, *_: _gemm(router, len(x)),

@@ -147,6 +147,8 @@ class Builder:
             if self.fp8.moe_backend != "auto":
                 weight = replace(weight, moe_backend=self.fp8.moe_backend)
             self.declared.weight_bytes += weight.scales.nbytes
+        elif stored.values is Kind.FP4_PAIRS:
+            weight = replace(weight, act_quant=self.act_quant)
         return in_fp8_format(weight, fp8_dtype(self.device))
 
     def dense_matrix(self, name: str, outputs: Size, inputs: Size) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.quantization.quantized import Weight
 
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the fourth is the sign
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the fourth is the sign
 
 
 def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -20,7 +20,7 @@ def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
 def dequantize(values: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """Dequantizes the fields of a two-dimensional `Quantized`."""
     if values.dtype == torch.uint8:
-        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
+        magnitudes = torch.tensor(FP4_MAGNITUDES, device=values.device)
         nibbles = torch.stack([values & 15, values >> 4], dim=-1).flatten(1)  # the low one is the even column
         values = torch.cat([magnitudes, -magnitudes])[nibbles.int()]
     if scales.dtype == torch.uint8:

@@ -41,10 +41,9 @@ def is_w8a8(weight: object) -> TypeGuard[Quantized]:
     return isinstance(weight, Quantized) and weight.act_quant is not None and weight.block == BLOCK
 
 
-def fake_quantize(x: LinearInput, weight: Quantized) -> Tensor:
+def fake_quantize(x: LinearInput, quant: ActQuant) -> Tensor:
     """Quantizes and dequantizes `x`, [tokens, in], to float32: the reference for a W8A8 GEMM's activations."""
-    assert weight.act_quant
-    x = quantize(x, weight.act_quant) if isinstance(x, Tensor) else x
+    x = quantize(x, quant) if isinstance(x, Tensor) else x
     return from_fp8(x.values[: len(x)], x.scales[: len(x)], torch.float32)
 
 

@@ -11,9 +11,10 @@ from crossfeed.models.kernels.cpu_gemm import PackedBf16Weights, pack_stack
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.kernels.linear import LinearWeight, prepare_matrix, torch_gemm
-from crossfeed.models.quantization.quantized import Quantized, Weight
+from crossfeed.models.kernels.mxfp4 import PackedMxfp4
+from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight
 
-ExpertWeights = Weight | PackedBf16Weights | Sequence[LinearWeight]  # [experts, out, in]
+ExpertWeights = Weight | PackedMxfp4 | PackedBf16Weights | Sequence[LinearWeight]  # [experts, out, in]
 
 
 def prepare_experts(weights: Weight, movable: bool = False) -> ExpertWeights:
@@ -30,9 +31,16 @@ def stored_tensors(weights: ExpertWeights) -> list[Tensor]:
     """The weights' underlying tensors, each [experts, ...]. Writing to them replaces an expert in place."""
     if isinstance(weights, Quantized):
         return [weights.values, weights.scales]
+    if isinstance(weights, PackedMxfp4):
+        return [weights.words, weights.offsets, weights.base_exponents]
     stored = weights.weights if isinstance(weights, PackedBf16Weights) else weights
     assert isinstance(stored, Tensor), "these experts were not prepared to be moved"
     return [stored]
+
+
+def experts_act_quant(w13: ExpertWeights, w2: ExpertWeights) -> ActQuant | None:
+    """How the activations of both GEMMs are quantized, for W8A8 or W4A8. None if they are not."""
+    return w13.act_quant if isinstance(w13, PackedMxfp4) or (is_w8a8(w13) and is_w8a8(w2)) else None
 
 
 @triton_on_gpu
@@ -52,7 +60,8 @@ def fused_experts(
     expected_ids: for rows from an all-to-all, about how many ids are not -1. Tiles are then chosen for that many,
         and the result of a token whose ids are all -1 is undefined.
     """
-    rows = fake_quantize(hidden, w13) if is_w8a8(w13) and is_w8a8(w2) else unquantized(hidden)
+    quant = experts_act_quant(w13, w2)
+    rows = fake_quantize(hidden, quant) if quant else unquantized(hidden)
     output = torch.zeros_like(rows, dtype=torch.float32)
     tokens, ks = torch.where(topk_ids >= 0)
     if len(tokens):
@@ -77,12 +86,12 @@ def batched_experts(
     hidden: [experts, capacity, hidden], or quantized with its values' first two dimensions as one
     counts: [experts], int32, whose sum is about `expected_rows`; the result: [experts, capacity, hidden]
     """
-    w8a8 = is_w8a8(w13) and is_w8a8(w2)
+    quant = experts_act_quant(w13, w2)
     if isinstance(hidden, Tensor):
-        rows = fake_quantize(hidden.flatten(0, 1), w13).view_as(hidden) if w8a8 and is_w8a8(w13) else hidden
+        rows = fake_quantize(hidden.flatten(0, 1), quant).view_as(hidden) if quant else hidden
     else:
         values = hidden.values.view(len(counts), -1, hidden.values.shape[1])
-        rows = from_fp8(values, hidden.scales, torch.float32 if w8a8 else hidden.dtype, counts)
+        rows = from_fp8(values, hidden.scales, torch.float32 if quant else hidden.dtype, counts)
     output = torch.empty_like(rows, dtype=hidden.dtype)
     is_used = torch.arange(rows.shape[1], device=rows.device) < counts[:, None]
     if is_used.any():
@@ -98,10 +107,10 @@ def _expert_mlp(
     activation: GatedActivation,
     dtype: torch.dtype,
 ) -> Tensor:
-    """For W8A8, `rows` are from `fake_quantize`."""
+    """For FP8 products, `rows` are from `fake_quantize`."""
     intermediate = swiglu(_grouped_linear(rows, w13, counts).to(dtype), activation)
-    if is_w8a8(w13) and is_w8a8(w2):
-        intermediate = fake_quantize(intermediate, w2)
+    if quant := experts_act_quant(w13, w2):
+        intermediate = fake_quantize(intermediate, quant)
     return _grouped_linear(intermediate, w2, counts).to(dtype)
 
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.models.kernels.act_quant import LinearInput, quantize
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.kernels.norm import torch_rms_norm
+from crossfeed.models.quantization.quantized import ActQuant
 
 
 class HyperConnectionWeights(NamedTuple):
@@ -28,8 +30,10 @@ class ResidualMix(NamedTuple):
 
 
 @triton_on_gpu
-def hc_pre(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> tuple[Tensor, ResidualMix]:
-    """A sublayer's normalised input, [tokens, hidden], and the mix for its output."""
+def hc_pre(
+    streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor, quant: ActQuant | None
+) -> tuple[LinearInput, ResidualMix]:
+    """A sublayer's normalised input, [tokens, hidden], also quantized with `quant`, and the mix for its output."""
     hc_mult, logits = streams.shape[1], _project(streams, hc)
     post = logits[:, hc_mult : 2 * hc_mult] * hc.scale[1] + hc.base[hc_mult : 2 * hc_mult]
     comb = (logits[:, 2 * hc_mult :] * hc.scale[2] + hc.base[2 * hc_mult :]).view(-1, hc_mult, hc_mult)
@@ -38,7 +42,8 @@ def hc_pre(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> 
     for _ in range(hc.sinkhorn_iterations - 1):
         comb = comb / (comb.sum(2, keepdim=True) + hc.eps)
         comb = comb / (comb.sum(1, keepdim=True) + hc.eps)
-    return _pre_mix(streams, logits, hc, norm_weight), ResidualMix(2 * post.sigmoid(), comb)
+    hidden = _pre_mix(streams, logits, hc, norm_weight)
+    return quantize(hidden, quant) if quant else hidden, ResidualMix(2 * post.sigmoid(), comb)
 
 
 @triton_on_gpu
@@ -47,6 +52,20 @@ def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
     return (mix.post[:, :, None] * update[:, None] + mix.comb.transpose(1, 2) @ streams.float()).to(
         streams.dtype
     )
+
+
+@triton_on_gpu
+def hc_post_pre(
+    streams: Tensor,
+    update: Tensor,
+    mix: ResidualMix,
+    hc: HyperConnectionWeights,
+    norm_weight: Tensor,
+    quant: ActQuant | None,
+) -> tuple[Tensor, LinearInput, ResidualMix]:
+    """One sublayer's `hc_post`, fused with the next one's `hc_pre`. Returns the results of both."""
+    streams = hc_post(streams, update, mix)
+    return streams, *hc_pre(streams, hc, norm_weight, quant)
 
 
 @triton_on_gpu

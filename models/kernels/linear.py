@@ -1,7 +1,5 @@
 """Linear layers' GEMMs."""
 
-from typing import TypeGuard
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +10,7 @@ from crossfeed.models.kernels.cpu_gemm import PackedLinear, pack_for_cpu
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
-from crossfeed.models.quantization.quantized import Quantized, Weight
+from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight
 
 LinearWeight = Weight | PackedLinear  # [out, in]
 
@@ -31,28 +29,28 @@ def prepare_matrix(weight: Weight) -> LinearWeight:
 @triton_on_gpu
 def linear(x: LinearInput, weight: LinearWeight) -> Tensor:
     """[tokens, in] -> [tokens, out]"""
-    if is_w8a8(weight):
-        return F.linear(fake_quantize(x, weight), dense(weight, torch.float32)).to(x.dtype)
+    if is_w8a8(weight) and weight.act_quant:
+        return F.linear(fake_quantize(x, weight.act_quant), dense(weight, torch.float32)).to(x.dtype)
     return torch_gemm(unquantized(x), weight)
 
 
 @triton_on_gpu
-def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
-    """[tokens, groups, in] -> [tokens, out]. Each group uses its own equal slice of the weight's rows."""
-    inputs = fake_quantize(x.flatten(1), weight).view_as(x) if is_grouped_w8a8(weight, x.shape[1]) else x
-    return (
-        bmm_per_head(inputs, dense(weight, inputs.dtype).view(x.shape[1], -1, x.shape[2]))
-        .flatten(1)
-        .to(x.dtype)
-    )
+def grouped_linear(x: LinearInput, weight: Weight, groups: int) -> Tensor:
+    """[tokens, groups * in] -> [tokens, out]. Each group uses its own equal slice of the weight's rows."""
+    quant = grouped_act_quant(weight, groups)
+    inputs = (fake_quantize(x, quant) if quant else unquantized(x)).reshape(len(x), groups, -1)
+    matrices = dense(weight, inputs.dtype).view(groups, -1, inputs.shape[2])
+    return bmm_per_head(inputs, matrices).flatten(1).to(x.dtype)
 
 
-def is_grouped_w8a8(weight: Weight, groups: int) -> TypeGuard[Quantized]:
-    """Neither a scale block nor the widest tile may lie across two groups."""
-    return (
+def grouped_act_quant(weight: Weight, groups: int) -> ActQuant | None:
+    """Set if `grouped_linear` runs W8A8: neither a scale block nor the widest tile may lie across two groups."""
+    if (
         is_w8a8(weight)
         and len(weight) % (groups * 2 * QUANT_GROUP) == weight.values.shape[1] % QUANT_GROUP == 0
-    )
+    ):
+        return weight.act_quant
+    return None
 
 
 def torch_gemm(x: Tensor, weight: LinearWeight) -> Tensor:

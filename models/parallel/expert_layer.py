@@ -19,6 +19,7 @@ from crossfeed.models.kernels.fused_moe import (
     stored_tensors,
 )
 from crossfeed.models.kernels.moe_gate import ExpertMap
+from crossfeed.models.kernels.mxfp4 import pack_for_w4a8
 from crossfeed.models.parallel.all_to_all import (
     AllToAll,
     BatchedTokens,
@@ -53,7 +54,8 @@ class ExpertLayer:
         """`weights` are the stacks of gate | up and of down, for the rank's `first_experts`."""
         movable = options.rebalance_every is not None
         self.number = number
-        self._gate_up, self._down = (prepare_experts(stack, movable) for stack in weights)
+        prepared = pack_for_w4a8(*weights) or [prepare_experts(stack, movable) for stack in weights]
+        self._gate_up, self._down = prepared[0], prepared[1]
         self._activation = activation
         self._all_to_all = all_to_all
         self.counts = torch.zeros(_STRIPES, experts, dtype=torch.int64, device=device)  # since the start

@@ -27,7 +27,7 @@ class Quantized:
     values: Tensor  # [..., out, in] FP8, or [..., out, in / 2] uint8 with two FP4 values each
     scales: Tensor  # [..., row blocks, column blocks]: float32, or uint8 for 2 ** (byte - 127)
     block: tuple[int, int]
-    act_quant: ActQuant | None = None  # set if its GEMMs run on the FP8 tensor cores (W8A8)
+    act_quant: ActQuant | None = None  # set if its GEMMs may run on the FP8 tensor cores (W8A8, W4A8)
     moe_backend: str = "crossfeed"  # that runs it, if it is a stack of W8A8 experts
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
 """DeepSeek V4 (Flash and Pro): hyper-connections (mHC), compressed attention, and MoE in every layer."""
 
 from dataclasses import replace
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,13 @@ from crossfeed.models.families.deepseek_v4.attention import DeepseekV4Attention
 from crossfeed.models.families.deepseek_v4.config import DeepseekV4Config
 from crossfeed.models.family import Family
 from crossfeed.models.kernels.activation import GatedActivation
-from crossfeed.models.kernels.hyper_connections import HyperConnectionWeights, hc_head, hc_post, hc_pre
+from crossfeed.models.kernels.hyper_connections import (
+    HyperConnectionWeights,
+    hc_head,
+    hc_post,
+    hc_post_pre,
+    hc_pre,
+)
 from crossfeed.models.layers.decoder import Sublayer
 from crossfeed.models.layers.embedding import VocabParallelEmbedAndHead
 from crossfeed.models.layers.linear import Linear
@@ -21,6 +28,7 @@ from crossfeed.models.layers.moe import LocalExperts, MixtureOfExperts, MoEGate,
 from crossfeed.models.layers.mtp import require_mtp_layer
 from crossfeed.models.layers.norm import RMSNorm
 from crossfeed.models.parallel.parallel_state import TPGroup
+from crossfeed.models.quantization.quantized import ActQuant
 from crossfeed.models.quantization.storage import SCALE
 
 
@@ -58,6 +66,7 @@ class HyperConnected(NamedTuple):
     sublayer: Sublayer
     hc_weights: HyperConnectionWeights
     norm_weight: Tensor
+    act_quant: ActQuant | None
 
 
 def decoder_layer(layer: Builder, config: DeepseekV4Config, ratio: int, hashed: bool) -> list[HyperConnected]:
@@ -67,16 +76,24 @@ def decoder_layer(layer: Builder, config: DeepseekV4Config, ratio: int, hashed: 
     }
     hidden = config.hidden_size
     return [
-        HyperConnected(sublayer, load_hc(layer, config, name), layer.tensor(f"{name}_norm.weight", hidden))
+        HyperConnected(
+            sublayer,
+            load_hc(layer, config, name),
+            layer.tensor(f"{name}_norm.weight", hidden),
+            layer.act_quant,
+        )
         for name, sublayer in sublayers.items()
     ]
 
 
-def run_layer(layer: list[HyperConnected], streams: Tensor, batch: Batch, tp: TPGroup) -> Tensor:
-    for sublayer, hc_weights, norm_weight in layer:
-        hidden, mix = hc_pre(streams, hc_weights, norm_weight)
-        streams = hc_post(streams, tp.all_reduce(sublayer(hidden, batch)), mix)
-    return streams
+def run_sublayers(sublayers: list[HyperConnected], streams: Tensor, batch: Batch, tp: TPGroup) -> Tensor:
+    first, *rest = sublayers
+    hidden, mix = hc_pre(streams, first.hc_weights, first.norm_weight, first.act_quant)
+    update = tp.all_reduce(first.sublayer(hidden, batch))
+    for sublayer, hc_weights, norm_weight, act_quant in rest:
+        streams, hidden, mix = hc_post_pre(streams, update, mix, hc_weights, norm_weight, act_quant)
+        update = tp.all_reduce(sublayer(hidden, batch))
+    return hc_post(streams, update, mix)
 
 
 class DeepseekV4:
@@ -106,8 +123,9 @@ class DeepseekV4:
             embedded = self._embed_and_head.embed(batch.token_ids)
             streams = embedded[:, None].repeat(1, self.residual_shape[0], 1)
         aux_states = [streams.mean(1) for aux in self._aux_layers if aux == 0]
-        for done, layer in enumerate(self._layers, 1):
-            streams = run_layer(layer, streams, batch, self._parallel.tp)
+        stops = {0, len(self._layers), *(aux for aux in self._aux_layers if aux < len(self._layers))}
+        for start, done in pairwise(sorted(stops)):
+            streams = run_sublayers([*chain(*self._layers[start:done])], streams, batch, self._parallel.tp)
             aux_states += [streams.mean(1) for aux in self._aux_layers if aux == done]
         if not self._parallel.is_last:
             return streams
@@ -142,7 +160,7 @@ class DeepseekV4MTP:
         assert residual is not None
         token = self._from_token(self._token_norm(self._embed(batch.token_ids)))
         streams = self._from_stream(self._stream_norm(residual).flatten(0, 1)).reshape(residual.shape)
-        return run_layer(self._layer, streams + token[:, None], batch, self._tp)
+        return run_sublayers(self._layer, streams + token[:, None], batch, self._tp)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hc_head(hidden, self._head_hc_weights, self._final_norm_weight))

@@ -1,19 +1,25 @@
 """DeepSeek V4's attention: one softmax over a sliding window, the compressed past, and a sink."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
 from crossfeed.models.kernels.act_quant import LinearInput
-from crossfeed.models.kernels.linear import grouped_linear
+from crossfeed.models.kernels.linear import grouped_act_quant, grouped_linear
 from crossfeed.models.kernels.mla_decode import LatentCache, indexer_topk
-from crossfeed.models.kernels.norm import rms_norm
+from crossfeed.models.kernels.multi_stream import start_on_side_stream
 from crossfeed.models.kernels.rope import Rotary, rotate
 from crossfeed.models.kernels.sliding_window import Compression, compress, push, sliding_window_attention
+from crossfeed.models.kernels.tail_rope import norm_and_rotate, rotate_back
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
 from crossfeed.models.layers.rotary import build_rotary
+
+_COMPRESSOR_STREAM, _QUERY_STREAM = 0, 1
 
 
 class Compressor:
@@ -32,45 +38,72 @@ class Compressor:
         overlaps = ratio == SPARSE_RATIO
         groups = 2 if overlaps else 1
         row = groups * width
-        self._project = Linear(
-            *(build.tensor(f"{part}.weight", row, config.hidden_size) for part in ("wkv", "wgate"))
-        )
+        self.row_width = 2 * row
         gate_bias, norm_weight = build.float32("ape", ratio, row), build.tensor("norm.weight", width)
         self._compression = Compression(ratio, overlaps, gate_bias, norm_weight, config.rms_norm_eps, rotary)
         self._tail = build.ring_state(f"{name}_tail", groups * ratio, 2 * row)
         self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio, allow_fp8=allow_fp8)
 
-    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
+    def load_projections(self, build: Builder, hidden_size: int) -> list[Tensor]:
+        """The matrices whose outputs, side by side, are the compressor's rows."""
+        return [build.tensor(f"{part}.weight", self.row_width // 2, hidden_size) for part in ("wkv", "wgate")]
+
+    def __call__(self, rows: Tensor, batch: Batch) -> Tensor:
         """Returns the cache, with the entries that this step completes."""
-        rows, tail, cache = self._project(hidden), batch.state[self._tail], batch.state[self._cache]
+        tail, cache = batch.state[self._tail], batch.state[self._cache]
         compress(rows, tail, cache, batch, self._compression)
         push(rows, tail, batch)
         return cache
 
 
-class CompressedIndexer:
-    """V3.2's indexer, over compressed keys of its own."""
+class CompressedPast:
+    """A layer's compressed entries. At the sparse ratio, V3.2's indexer picks among them by its own keys."""
 
-    def __init__(self, build: Builder, config: DeepseekV4Config, rotary: Rotary) -> None:
-        heads, size = config.index_n_heads, config.index_head_dim
-        self._queries = Linear.load(build, config.q_lora_rank, wq_b=heads * size)
-        self._weights = Linear(build.tensor("weights_proj.weight", heads, config.hidden_size))
-        self._keys = Compressor(build / "compressor", config, "index_keys", size, SPARSE_RATIO, rotary)
-        self._rotary, self._size, self._top_k = rotary, size, config.index_topk
+    def __init__(self, build: Builder, config: DeepseekV4Config, ratio: int, rotary: Rotary) -> None:
+        self._config, self._ratio, self._rotary = config, ratio, rotary
+        own, indexer, hidden_size = build / "compressor", build / "indexer", config.hidden_size
+        self._entries = Compressor(
+            own, config, f"compressed_{ratio}", config.head_dim, ratio, rotary, allow_fp8=True
+        )
+        projections = self._entries.load_projections(own, hidden_size)
+        if ratio == SPARSE_RATIO:
+            heads, size = config.index_n_heads, config.index_head_dim
+            self._index_queries = Linear.load(indexer, config.q_lora_rank, wq_b=heads * size)
+            self._index_keys = Compressor(indexer / "compressor", config, "index_keys", size, ratio, rotary)
+            projections += self._index_keys.load_projections(indexer / "compressor", hidden_size)
+            projections.append(indexer.tensor("weights_proj.weight", heads, hidden_size))
+        self._project = Linear(*projections)
 
-    def __call__(self, hidden: LinearInput, low_rank_queries: LinearInput, batch: Batch) -> Tensor:
-        """[tokens, top_k] entries, or -1"""
-        queries = self._queries(low_rank_queries).view(len(hidden), -1, self._size)
-        rotate(queries[..., -self._rotary.channels :], self._rotary, batch.positions)
-        keys = self._keys(hidden, batch)
-        return indexer_topk(queries, self._weights(hidden), keys, batch, self._top_k, SPARSE_RATIO)
+    def start(self, hidden: LinearInput, batch: Batch) -> Callable[[LinearInput], LatentCache]:
+        """Starts to compress the step's tokens. Returns a function from the low-rank queries to what they attend to."""
+        compressed = start_on_side_stream(hidden, _COMPRESSOR_STREAM, lambda: self._compress(hidden, batch))
+
+        def select(low_rank: LinearInput) -> LatentCache:
+            if self._ratio != SPARSE_RATIO:
+                return LatentCache(compressed()[0], self._ratio, None)
+            queries = self._index_queries(low_rank).view(len(hidden), -1, self._config.index_head_dim)
+            rotate(queries[..., -self._rotary.channels :], self._rotary, batch.positions)
+            cache, keys, head_weights = compressed()
+            selected = indexer_topk(queries, head_weights, keys, batch, self._config.index_topk, SPARSE_RATIO)
+            return LatentCache(cache, self._ratio, selected)
+
+        return select
+
+    def _compress(self, hidden: LinearInput, batch: Batch) -> tuple[Tensor, ...]:
+        """Returns the cache, followed at the sparse ratio by the indexer's keys and its heads' weights."""
+        projected = self._project(hidden)
+        if self._ratio != SPARSE_RATIO:
+            return (self._entries(projected, batch),)
+        widths = self._entries.row_width, self._index_keys.row_width, self._config.index_n_heads
+        rows, key_rows, head_weights = torch.split(projected, list(widths), dim=1)
+        return self._entries(rows, batch), self._index_keys(key_rows, batch), head_weights
 
 
 class DeepseekV4Attention:
     """One vector per token, or per entry, is both the key and the value of every head."""
 
     def __init__(self, build: Builder, config: DeepseekV4Config, ratio: int) -> None:
-        self._config, self._ratio = config, ratio
+        self._config = config
         size, rank, eps = config.head_dim, config.q_lora_rank, config.rms_norm_eps
         heads = build.tp.heads(config.num_attention_heads, "num_attention_heads")
         groups = build.tp.heads(config.o_groups, "o_groups", repeat=True)
@@ -79,7 +112,7 @@ class DeepseekV4Attention:
         self._input = Linear.load(build, config.hidden_size, wq_a=rank, wkv=size)
         self._query_norm = RMSNorm(build / "q_norm", rank, eps)
         self._query_up = Linear.load(build, rank, wq_b=heads * size)
-        self._kv_norm = RMSNorm(build / "kv_norm", size, eps)
+        self._kv_norm_weight = build.tensor("kv_norm.weight", size)
         self._sinks = build.float32("attn_sink", heads)
         group_heads = heads.within(config.num_attention_heads // config.o_groups)
         self._group_down = build.matrix("wo_a", groups * config.o_lora_rank, group_heads * size)
@@ -88,37 +121,33 @@ class DeepseekV4Attention:
         rope = config.compress_rope if ratio else config.rope_parameters
         self._rotary = build_rotary(build, rope, config.qk_rope_head_dim, adjacent=True)
         self._window = build.ring_state("window", config.sliding_window, size)
-        if ratio:
-            self._compressor = Compressor(
-                build / "compressor", config, f"compressed_{ratio}", size, ratio, self._rotary, allow_fp8=True
-            )
-        self._indexer = (
-            CompressedIndexer(build / "indexer", config, self._rotary) if ratio == SPARSE_RATIO else None
-        )
+        self._past = CompressedPast(build, config, ratio, self._rotary) if ratio else None
 
     def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
-        config, tokens, rotary = self._config, len(hidden), self._rotary
+        config, rotary, window = self._config, self._rotary, batch.state[self._window]
+        select = self._past.start(hidden, batch) if self._past else None
         projected = self._input(hidden)
         low_rank = self._query_norm.before_linear(projected[:, : config.q_lora_rank])
-        queries = rms_norm(
-            self._query_up(low_rank).view(tokens, -1, config.head_dim), None, config.rms_norm_eps
-        )
-        kv = self._kv_norm(projected[:, config.q_lora_rank :])
-        for vectors in (queries, kv[:, None]):
-            rotate(vectors[..., -rotary.channels :], rotary, batch.positions)
 
-        window, past = batch.state[self._window], self._past(hidden, low_rank, batch) if self._ratio else None
+        def queries_and_kv() -> tuple[Tensor, Tensor]:
+            queries = self._query_up(low_rank).view(len(hidden), -1, config.head_dim)
+            kv = projected[:, config.q_lora_rank :]
+            return norm_and_rotate(
+                queries, kv, self._kv_norm_weight, config.rms_norm_eps, rotary, batch.positions
+            )
+
+        rotated = start_on_side_stream(hidden, _QUERY_STREAM, queries_and_kv)
+        past = select(low_rank) if select else None
+        queries, kv = rotated()
         attended = sliding_window_attention(
             queries, kv, window, batch, self._scale, config.sliding_window, self._sinks, past
         )
-        push(kv, window, batch)
+        pushed = start_on_side_stream(hidden, _QUERY_STREAM, lambda: push(kv, window, batch))
 
         # The values are the rotated keys, so this leaves each turned by its distance from the token.
-        rotate(attended[..., -rotary.channels :], rotary, batch.positions, backwards=True)
-        return self._output(grouped_linear(attended.reshape(tokens, self._groups, -1), self._group_down))
-
-    def _past(self, hidden: LinearInput, low_rank: LinearInput, batch: Batch) -> LatentCache:
-        cache = self._compressor(hidden, batch)
-        return LatentCache(
-            cache, self._ratio, self._indexer(hidden, low_rank, batch) if self._indexer else None
+        heads = rotate_back(
+            attended, rotary, batch.positions, grouped_act_quant(self._group_down, self._groups)
         )
+        output = self._output(grouped_linear(heads, self._group_down, self._groups))
+        pushed()
+        return output

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.mxfp4 import PackedMxfp4
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import cdiv
 from crossfeed.models.quantization.quantized import Quantized, Weight
@@ -22,8 +23,10 @@ def dequantize(values: Tensor, scales: Tensor, block: tuple[int, int], dtype: to
     return output
 
 
-def weight_shape(weight: Weight) -> tuple[int, int]:
+def weight_shape(weight: Weight | PackedMxfp4) -> tuple[int, int]:
     """(N, K): the numbers of outputs and inputs."""
+    if isinstance(weight, PackedMxfp4):
+        return weight.shape[1:]
     stored = weight if isinstance(weight, Tensor) else weight.values
     return stored.shape[-2], stored.shape[-1] * (2 if stored.dtype == torch.uint8 else 1)
 

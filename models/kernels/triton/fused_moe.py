@@ -1,8 +1,8 @@
 """Fused MoE: two grouped GEMMs (w13 with the activation, then w2) and a weighted sum.
 
-W8A8 experts work on permuted rows. The others gather theirs by `sorted_token_ids`, where a token id is a token with
-one of its experts: `token * top_k + k`. Either way each has an output row of its own, so the sum runs in a fixed
-order and needs no atomics.
+W8A8 and W4A8 experts work on permuted rows. The others gather theirs by `sorted_token_ids`, where a token id is a
+token with one of its experts: `token * top_k + k`. Either way each has an output row of its own, so the sum runs in a
+fixed order and needs no atomics.
 """
 
 import functools
@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from crossfeed.models.kernels.act_quant import ExpertRows, LinearInput, unquantized
+from crossfeed.models.kernels.act_quant import ExpertRows, LinearInput, QuantizedInput, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation
-from crossfeed.models.kernels.fp8_gemm import is_w8a8
+from crossfeed.models.kernels.fused_moe import experts_act_quant
 from crossfeed.models.kernels.moe_backend import moe_backend
+from crossfeed.models.kernels.mxfp4 import PackedMxfp4
 from crossfeed.models.kernels.triton.act_quant import from_fp8, quantize
 from crossfeed.models.kernels.triton.activation import gated_activation
 from crossfeed.models.kernels.triton.dequantize import weight_arguments, weight_shape
@@ -31,6 +32,7 @@ from crossfeed.models.kernels.triton.mx_gemm import (
     to_unpacking_order,
     unpacking_order,
 )
+from crossfeed.models.kernels.triton.mxfp4 import mxfp4_expert_mlp
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import Tile, cdiv, has_hopper_smem, next_power_of_2
 from crossfeed.models.quantization.quantized import Quantized, Weight
@@ -52,18 +54,18 @@ def fused_experts(
     hidden: LinearInput,
     topk_ids: Tensor,
     topk_weights: Tensor,
-    w13: Weight,
-    w2: Weight,
+    w13: Weight | PackedMxfp4,
+    w2: Weight | PackedMxfp4,
     activation: GatedActivation = SILU,
     expected_ids: int | None = None,
 ) -> Tensor:
     tokens, top_k = topk_ids.shape
     experts, (hidden_size, _) = len(w2), weight_shape(w2)
     output = topk_ids.new_empty(tokens, hidden_size, dtype=hidden.dtype)
-    w8a8 = is_w8a8(w13) and is_w8a8(w2)
-    rows_per_token = min(top_k, experts) if w8a8 else top_k
+    quant = experts_act_quant(w13, w2)
+    rows_per_token = min(top_k, experts) if quant else top_k
     chunk = next_power_of_2(_MAX_VALUES_AT_ONCE // (rows_per_token * hidden_size) + 1) // 2
-    topk_ids, hidden = topk_ids.contiguous(), hidden if w8a8 else unquantized(hidden)
+    topk_ids, hidden = topk_ids.contiguous(), hidden if quant else unquantized(hidden)
     if tokens <= chunk:
         chunks = [(hidden, topk_ids, topk_weights, output)] if tokens else []
     else:
@@ -71,13 +73,14 @@ def fused_experts(
         chunks = [(hidden[rows], topk_ids[rows], topk_weights[rows], output[rows]) for rows in slices]
         expected_ids = expected_ids and cdiv(expected_ids * chunk, tokens)
     for rows, ids, weights, sums in chunks:
-        if is_w8a8(w13) and is_w8a8(w2) and w13.act_quant:
+        if quant:
             alignment = _row_alignment(w13, expected_ids or ids.numel())
             permuted, by_expert, destinations = moe_permute(
-                rows, ids, experts, w13.act_quant, expected_ids, alignment
+                rows, ids, experts, quant, expected_ids, alignment
             )
-            outputs = moe_backend(w13.moe_backend).fp8_expert_mlp(permuted, by_expert, w13, w2, activation)
+            outputs = _permuted_expert_mlp(permuted, by_expert, w13, w2, activation)
         else:
+            assert isinstance(w13, Weight) and isinstance(w2, Weight)
             destinations = None
             outputs = _gathering_expert_mlp(unquantized(rows), ids, w13, w2, activation, expected_ids)
         moe_sum(outputs, destinations, ids, weights, sums, expected_ids)
@@ -86,6 +89,19 @@ def fused_experts(
 
 def _row_alignment(w13: object, expected: int) -> int:
     return moe_backend(w13.moe_backend).row_alignment(w13, expected) if isinstance(w13, Quantized) else 1
+
+
+def _permuted_expert_mlp(
+    x: QuantizedInput,
+    rows: ExpertRows,
+    w13: Weight | PackedMxfp4,
+    w2: Weight | PackedMxfp4,
+    activation: GatedActivation,
+) -> Tensor:
+    if isinstance(w13, PackedMxfp4) and isinstance(w2, PackedMxfp4):
+        return mxfp4_expert_mlp(x, rows, w13, w2, activation)
+    assert isinstance(w13, Quantized) and isinstance(w2, Quantized)
+    return moe_backend(w13.moe_backend).fp8_expert_mlp(x, rows, w13, w2, activation)
 
 
 def _gathering_expert_mlp(
@@ -115,17 +131,18 @@ def _gathering_expert_mlp(
 def batched_experts(
     hidden: LinearInput,
     counts: Tensor,
-    w13: Weight,
-    w2: Weight,
+    w13: Weight | PackedMxfp4,
+    w2: Weight | PackedMxfp4,
     activation: GatedActivation,
     expected_rows: int,
 ) -> Tensor:
     experts, (hidden_size, _) = len(counts), weight_shape(w2)
     capacity = hidden.shape[1] if isinstance(hidden, Tensor) else len(hidden) // experts
     shape, by_expert = (experts, capacity, hidden_size), ExpertRows(counts, capacity, expected_rows)
-    if is_w8a8(w13) and is_w8a8(w2) and w13.act_quant:
-        x = quantize(hidden.flatten(0, 1), w13.act_quant, by_expert) if isinstance(hidden, Tensor) else hidden
-        return moe_backend(w13.moe_backend).fp8_expert_mlp(x, by_expert, w13, w2, activation).view(shape)
+    if quant := experts_act_quant(w13, w2):
+        x = quantize(hidden.flatten(0, 1), quant, by_expert) if isinstance(hidden, Tensor) else hidden
+        return _permuted_expert_mlp(x, by_expert, w13, w2, activation).view(shape)
+    assert isinstance(w13, Weight) and isinstance(w2, Weight)
     if not isinstance(hidden, Tensor):
         hidden = from_fp8(hidden.values.view(shape), hidden.scales, hidden.dtype, counts)
     # Each row is a token with top-1 routing, already sorted by expert.

@@ -1,28 +1,49 @@
-"""Hyper-connections (mHC). `hc_pre` is two kernels, a split-K projection and the rest. `hc_post` is one."""
+"""Hyper-connections (mHC). `hc_pre` is two kernels: a split-K projection, which can also do `hc_post`, and the rest."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
+from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, QuantizedInput
 from crossfeed.models.kernels.hyper_connections import HyperConnectionWeights, ResidualMix
-from crossfeed.models.kernels.triton.dequantize import load_tile
+from crossfeed.models.kernels.triton.act_quant import empty_quantized, store_quantized
 from crossfeed.models.kernels.triton.norm import rms_normalize
-from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
+from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch_l2
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
+from crossfeed.models.quantization.quantized import ActQuant
 
-_SMALL_M = 256
+_SMALL_M, _MEDIUM_M = 256, 1024
 _POST_BLOCK = 1024
+_QUANT_GROUP = tl.constexpr(QUANT_GROUP)
+_HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret and cuda_capability_geq(8))
 
 
-def hc_pre(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> tuple[Tensor, ResidualMix]:
-    tokens, hc_mult, _ = streams.shape
-    mix = ResidualMix(hc.base.new_empty(tokens, hc_mult), hc.base.new_empty(tokens, hc_mult, hc_mult))
-    return _launch_pre(streams, hc, norm_weight, mix), mix
+def hc_pre(
+    streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor, quant: ActQuant | None
+) -> tuple[LinearInput, ResidualMix]:
+    streams = streams.contiguous()
+    return _pre_from_partials(streams, _project(streams, hc), hc, norm_weight, quant)
+
+
+def hc_post_pre(
+    streams: Tensor,
+    update: Tensor,
+    mix: ResidualMix,
+    hc: HyperConnectionWeights,
+    norm_weight: Tensor,
+    quant: ActQuant | None,
+) -> tuple[Tensor, LinearInput, ResidualMix]:
+    streams = streams.contiguous()
+    partials = _project(streams, hc, update.contiguous(), mix.post.contiguous(), mix.comb.contiguous())
+    return streams, *_pre_from_partials(streams, partials, hc, norm_weight, quant)
 
 
 def hc_head(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> Tensor:
-    return _launch_pre(streams, hc, norm_weight, None)
+    streams, output = streams.contiguous(), streams.new_empty(len(streams), streams.shape[2])
+    _launch_pre(streams, _project(streams, hc), hc, norm_weight, output, None, None, False)
+    return output
 
 
 def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
@@ -40,28 +61,70 @@ def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
     return streams
 
 
-def _launch_pre(
-    streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor, mix: ResidualMix | None
+def _project_config(tokens: int, logits: int, itemsize: int) -> tuple[Tile, int]:
+    """The projection's tile, and how many channels of each stream a program takes. Measured on an H200."""
+    block_n, block_k = max(16, next_power_of_2(logits)), 64 if itemsize == 2 else 32
+    if tokens <= _SMALL_M:
+        return Tile(16, block_n, block_k, warps=4, stages=1), 64
+    if tokens <= _MEDIUM_M:
+        return Tile(16, block_n, block_k, warps=4, stages=2), 512
+    return Tile(64, block_n, 32, warps=4, stages=2), 512
+
+
+def _project(
+    streams: Tensor,
+    hc: HyperConnectionWeights,
+    update: Tensor | None = None,
+    post: Tensor | None = None,
+    comb: Tensor | None = None,
 ) -> Tensor:
-    streams = streams.contiguous()
-    tokens, hc_mult, hidden = streams.shape
-    logits, width = hc.projection.shape
-    block_m, k_per_split = (16, 256) if tokens <= _SMALL_M else (64, 2048)
-    split_k = cdiv(width, k_per_split)
-    partials = streams.new_empty(tokens, split_k, logits + 1, dtype=torch.float32)  # the last: sum of squares
-    _hc_project_kernel[cdiv(tokens, block_m), split_k](
+    """Returns partial sums, [tokens, splits, logits | sum of squares]. An `update` is first mixed in, in place."""
+    (tokens, hc_mult, hidden), logits = streams.shape, len(hc.projection)
+    tile, channels = _project_config(tokens, logits, streams.itemsize)
+    partials = streams.new_empty(tokens, cdiv(hidden, channels), logits + 1, dtype=torch.float32)
+    _hc_project_kernel[cdiv(tokens, tile.block_m), partials.shape[1]](
         streams,
+        update,
+        post,
+        comb,
         hc.projection,
         partials,
         tokens,
         LOGITS=logits,
-        WIDTH=width,
-        K_PER_SPLIT=k_per_split,
-        BLOCK_M=block_m,
-        BLOCK_N=max(16, next_power_of_2(logits)),
-        BLOCK_K=32 if streams.itemsize == 4 else 128 if block_m == 16 else 64,
+        HC_MULT=hc_mult,
+        HIDDEN=hidden,
+        K_PER_SPLIT=channels,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
+        STAGES=tile.stages,
+        num_warps=tile.warps,
     )
+    return partials
+
+
+def _pre_from_partials(
+    streams: Tensor, partials: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor, quant: ActQuant | None
+) -> tuple[LinearInput, ResidualMix]:
+    tokens, hc_mult, hidden = streams.shape
+    mix = ResidualMix(hc.base.new_empty(tokens, hc_mult), hc.base.new_empty(tokens, hc_mult, hc_mult))
     output = streams.new_empty(tokens, hidden)
+    quantized = empty_quantized(tokens, hidden, output.dtype, quant, output.device, output) if quant else None
+    _launch_pre(streams, partials, hc, norm_weight, output, mix, quantized, bool(quant and quant.pow2_scales))
+    return output if quantized is None else quantized, mix
+
+
+def _launch_pre(
+    streams: Tensor,
+    partials: Tensor,
+    hc: HyperConnectionWeights,
+    norm_weight: Tensor,
+    output: Tensor,
+    mix: ResidualMix | None,
+    quantized: QuantizedInput | None,
+    pow2_scales: bool,
+) -> None:
+    tokens, hc_mult, hidden = streams.shape
     _hc_pre_kernel[tokens, 2 if mix else 1](
         streams,
         partials,
@@ -69,56 +132,101 @@ def _launch_pre(
         hc.scale,
         norm_weight,
         output,
+        *(
+            (None, None, 0)
+            if quantized is None
+            else (quantized.values, quantized.scales, len(quantized.values))
+        ),
         *(mix or (None, None)),
         hc.norm_eps,
         hc.eps,
+        ROUND_UP=pow2_scales,
         ITERATIONS=hc.sinkhorn_iterations,
-        SPLIT_K=split_k,
-        LOGITS=logits,
+        SPLIT_K=partials.shape[1],
+        LOGITS=len(hc.projection),
         HC_MULT=hc_mult,
         HIDDEN=hidden,
         num_warps=4 if hidden <= 4096 else 8,
     )
-    return output
 
 
 @pdl_kernel
 @triton.jit(do_not_specialize=["tokens"])
 def _hc_project_kernel(
     streams: tl.tensor,
+    update: tl.tensor,  # or None, with the next two
+    post: tl.tensor,
+    comb: tl.tensor,
     projection: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
     LOGITS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HC_MULT: tl.constexpr,
+    HIDDEN: tl.constexpr,
     K_PER_SPLIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Computes partial logits and sums of squares. The norm is one factor per token, so it is applied later."""
+    split, logits = tl.program_id(1), tl.arange(0, BLOCK_N)
+    if K_PER_SPLIT == BLOCK_K and HIDDEN % K_PER_SPLIT == 0:
+        pieces = tl.minimum(tl.arange(0, triton.next_power_of_2(LOGITS * HC_MULT)), LOGITS * HC_MULT - 1)
+        prefetch_l2(projection + pieces[:, None] * HIDDEN + split * K_PER_SPLIT, K_PER_SPLIT)
     pdl_wait()
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    split, logits = tl.program_id(1), tl.arange(0, BLOCK_N)
+    is_token, is_logit = offs_m < tokens, logits[:, None] < LOGITS
+    streams += offs_m * HC_MULT * HIDDEN
+    projection += logits[:, None] * HC_MULT * HIDDEN
+    if update is not None:
+        post_weights = _load_each(post + offs_m * HC_MULT, is_token, HC_MULT, 1)
+        comb_weights = _load_each(comb + offs_m * HC_MULT * HC_MULT, is_token, HC_MULT * HC_MULT, 1)
     acc, squares = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    for start in range(split * K_PER_SPLIT, tl.minimum((split + 1) * K_PER_SPLIT, WIDTH), BLOCK_K):
-        x = load_tile(streams + offs_m * WIDTH, offs_m < tokens, start, WIDTH, BLOCK_K)
-        weights = load_tile(
-            projection + logits[:, None] * WIDTH, logits[:, None] < LOGITS, start, WIDTH, BLOCK_K
-        )
-        squares += x.to(tl.float32) * x.to(tl.float32)
-        # Three bfloat16 terms add up to a float32 weight, and the tensor cores can multiply those.
-        for _ in tl.static_range(1 if x.dtype == tl.float32 else 3):
-            term = weights.to(x.dtype)
-            acc = tl.dot(x, tl.trans(term), acc, input_precision="ieee")
-            weights -= term.to(tl.float32)
+    for offset in tl.range(0, K_PER_SPLIT, BLOCK_K, num_stages=STAGES):
+        offs_k = tl.multiple_of(split * K_PER_SPLIT + offset, BLOCK_K) + tl.arange(0, BLOCK_K)[None, :]
+        old = _load_each(streams + offs_k, is_token & (offs_k < HIDDEN), HC_MULT, HIDDEN)
+        weights = _load_each(projection + offs_k, is_logit & (offs_k < HIDDEN), HC_MULT, HIDDEN)
+        if update is not None:
+            added = tl.load(update + offs_m * HIDDEN + offs_k, is_token & (offs_k < HIDDEN), 0.0)
+        for stream in tl.static_range(HC_MULT):
+            x, rest = old[stream], weights[stream]
+            if update is not None:
+                mixed = post_weights[stream] * added
+                for source in tl.static_range(HC_MULT):
+                    mixed += comb_weights[source * HC_MULT + stream] * old[source]
+                x = _keep_layout(mixed.to(x.dtype))
+                tl.store(streams + stream * HIDDEN + offs_k, x, is_token & (offs_k < HIDDEN))
+            squares += x.to(tl.float32) * x.to(tl.float32)
+            # Two bfloat16 terms hold 16 bits of a float32 weight, and the tensor cores can multiply those.
+            for _ in tl.static_range(1 if x.dtype == tl.float32 else 2):
+                term = rest.to(x.dtype)
+                acc = tl.dot(x, tl.trans(term), acc, input_precision="ieee")
+                rest -= term.to(tl.float32)
     out_ptrs = partials + (offs_m * tl.num_programs(1) + split) * (LOGITS + 1)
-    tl.store(out_ptrs + logits[None, :], acc, (offs_m < tokens) & (logits[None, :] < LOGITS))
-    tl.store(out_ptrs + LOGITS, tl.sum(squares, 1, keep_dims=True), offs_m < tokens)
+    tl.store(out_ptrs + logits[None, :], acc, is_token & (logits[None, :] < LOGITS))
+    tl.store(out_ptrs + LOGITS, tl.sum(squares, 1, keep_dims=True), is_token)
+
+
+@triton.jit
+def _keep_layout(x: tl.tensor) -> tl.tensor:
+    """Returns `x`, opaquely. Triton would compute a dot's operand again in the dot's layout, and spill registers."""
+    if _HAS_PTX and x.dtype.primitive_bitwidth == 16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2)
+    return x
+
+
+@triton.jit
+def _load_each(first: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
+    """Loads COUNT tiles that lie STRIDE apart."""
+    tiles = ()
+    for index in tl.static_range(COUNT):
+        tiles += (tl.load(first + index * STRIDE, mask, 0.0),)  # type: ignore[assignment]
+    return tiles
 
 
 @pdl_kernel
-@triton.jit
+@triton.jit(do_not_specialize=["group_stride"])
 def _hc_pre_kernel(
     streams: tl.tensor,
     partials: tl.tensor,
@@ -126,10 +234,14 @@ def _hc_pre_kernel(
     scale: tl.tensor,
     norm_weight: tl.tensor,
     output: tl.tensor,
+    fp8_output: tl.tensor,  # or None, with its scales
+    fp8_scales: tl.tensor,
+    group_stride: tl.tensor,
     post: tl.tensor,  # or None
     comb: tl.tensor,  # or None
     norm_eps: tl.tensor,
     eps: tl.tensor,
+    ROUND_UP: tl.constexpr,
     ITERATIONS: tl.constexpr,
     SPLIT_K: tl.constexpr,
     LOGITS: tl.constexpr,
@@ -137,64 +249,70 @@ def _hc_pre_kernel(
     HIDDEN: tl.constexpr,
 ) -> None:
     """A token's first program makes the sublayer's input. Meanwhile its second makes the mix."""
-    pdl_wait()
     BLOCK: tl.constexpr = triton.next_power_of_2(HC_MULT)
-    token, offs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    GROUPS: tl.constexpr = triton.next_power_of_2((HIDDEN + _QUANT_GROUP - 1) // _QUANT_GROUP)
+    token, offs, one_row = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.zeros((1, 1), tl.int32)
+    if token == 0:
+        prefetch_l2(norm_weight + one_row, HIDDEN)
+        prefetch_l2(base + one_row, LOGITS)
+        prefetch_l2(scale + one_row, 1)
+    pdl_wait()
     partials += token * SPLIT_K * (LOGITS + 1)
-    squares = tl.sum(_reduce_splits(partials, LOGITS, 1, SPLIT_K, LOGITS))
-    inv_rms = tl.rsqrt(squares / (HC_MULT * HIDDEN) + norm_eps)
 
     if tl.program_id(1) == 0:
-        pre = tl.sigmoid(_logits(partials, inv_rms * tl.load(scale), base, 0, HC_MULT, SPLIT_K, LOGITS)) + eps
-        offs_d = tl.arange(0, triton.next_power_of_2(HIDDEN))
+        group = tl.arange(0, GROUPS)
+        offs_d = group[:, None] * _QUANT_GROUP + tl.arange(0, _QUANT_GROUP)[None, :]
+        weight = tl.load(norm_weight + offs_d, offs_d < HIDDEN, 0.0)
+        old = _load_each(streams + token * HC_MULT * HIDDEN + offs_d, offs_d < HIDDEN, HC_MULT, HIDDEN)
+        logits = _logits(partials, base, scale, norm_eps, SPLIT_K, LOGITS, HC_MULT, HIDDEN)
         mixed = tl.zeros(offs_d.shape, tl.float32)
         for stream in tl.static_range(HC_MULT):
-            x = tl.load(streams + (token * HC_MULT + stream) * HIDDEN + offs_d, offs_d < HIDDEN, 0.0)
-            mixed += tl.sum(tl.where(offs == stream, pre, 0.0)) * x
-        result = rms_normalize(mixed, norm_eps, HIDDEN) * tl.load(norm_weight + offs_d, offs_d < HIDDEN)
+            mixed += (tl.sigmoid(_pick(logits, stream)) + eps) * old[stream]
+        result = (rms_normalize(mixed, norm_eps, HIDDEN) * weight).to(output.dtype.element_ty)
         tl.store(output + token * HIDDEN + offs_d, result, offs_d < HIDDEN)
+        if fp8_output is not None:
+            store_quantized(
+                result, fp8_output + token * HIDDEN, fp8_scales + token, group, group_stride, ROUND_UP, HIDDEN
+            )
     elif post is not None:
-        post_weights = 2 * tl.sigmoid(
-            _logits(partials, inv_rms * tl.load(scale + 1), base, HC_MULT, HC_MULT, SPLIT_K, LOGITS)
-        )
-        tl.store(post + token * HC_MULT + offs, post_weights, offs < HC_MULT)
+        logits = _logits(partials, base, scale, norm_eps, SPLIT_K, LOGITS, HC_MULT, HIDDEN)
+        place = tl.arange(0, logits.shape[0])
+        is_post = (place >= HC_MULT) & (place < 2 * HC_MULT)
+        tl.store(post + token * HC_MULT + place - HC_MULT, 2 * tl.sigmoid(logits), is_post)
 
-        flat = _logits(
-            partials, inv_rms * tl.load(scale + 2), base, 2 * HC_MULT, HC_MULT * HC_MULT, SPLIT_K, LOGITS
-        )
         cells = offs[:, None] * HC_MULT + offs[None, :]
         mask = (offs[:, None] < HC_MULT) & (offs[None, :] < HC_MULT)
-        is_cell = cells[:, :, None] == tl.arange(0, flat.shape[0])[None, None, :]
-        comb_matrix = _sinkhorn(tl.sum(tl.where(is_cell, flat[None, None, :], 0.0), 2), mask, eps, ITERATIONS)
+        is_cell = 2 * HC_MULT + cells[:, :, None] == place[None, None, :]
+        comb_matrix = _sinkhorn(
+            tl.sum(tl.where(is_cell, logits[None, None, :], 0.0), 2), mask, eps, ITERATIONS
+        )
         tl.store(comb + token * HC_MULT * HC_MULT + cells, comb_matrix, mask)
-
-
-@triton.jit
-def _reduce_splits(
-    partials: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, SPLIT_K: tl.constexpr, LOGITS: tl.constexpr
-) -> tl.tensor:
-    split_k = tl.arange(0, triton.next_power_of_2(SPLIT_K))[:, None]
-    offs = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
-    return tl.sum(
-        tl.load(partials + split_k * (LOGITS + 1) + FIRST + offs, (split_k < SPLIT_K) & (offs < COUNT), 0.0),
-        0,
-    )
 
 
 @triton.jit
 def _logits(
     partials: tl.tensor,
-    factor: tl.tensor,
     base: tl.tensor,
-    FIRST: tl.constexpr,
-    COUNT: tl.constexpr,
+    scale: tl.tensor,
+    norm_eps: tl.tensor,
     SPLIT_K: tl.constexpr,
     LOGITS: tl.constexpr,
+    HC_MULT: tl.constexpr,
+    HIDDEN: tl.constexpr,
 ) -> tl.tensor:
-    offs = tl.arange(0, triton.next_power_of_2(COUNT))
-    return _reduce_splits(partials, FIRST, COUNT, SPLIT_K, LOGITS) * factor + tl.load(
-        base + FIRST + offs, offs < COUNT, 0.0
-    )
+    """All of a token's logits, from their partial sums."""
+    split_k = tl.arange(0, triton.next_power_of_2(SPLIT_K))[:, None]
+    offs = tl.arange(0, triton.next_power_of_2(LOGITS + 1))
+    factors = tl.load(scale + tl.minimum(offs // HC_MULT, 2), offs < LOGITS, 0.0)
+    biases = tl.load(base + offs, offs < LOGITS, 0.0)
+    mask = (split_k < SPLIT_K) & (offs[None, :] <= LOGITS)
+    sums = tl.sum(tl.load(partials + split_k * (LOGITS + 1) + offs[None, :], mask, 0.0), 0)
+    return sums * tl.rsqrt(_pick(sums, LOGITS) / (HC_MULT * HIDDEN) + norm_eps) * factors + biases
+
+
+@triton.jit
+def _pick(vector: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == INDEX, vector, 0.0))
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from torch import Tensor
 from crossfeed.models.kernels.act_quant import LinearInput, unquantized
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.fp8_gemm import is_w8a8
-from crossfeed.models.kernels.linear import is_grouped_w8a8
+from crossfeed.models.kernels.linear import grouped_act_quant
 from crossfeed.models.kernels.triton.act_quant import quantize
 from crossfeed.models.kernels.triton.bmm import bmm_per_head
 from crossfeed.models.kernels.triton.dequantize import dequantize, weight_arguments, weight_shape
@@ -53,10 +53,11 @@ def linear(x: LinearInput, weight: Weight) -> Tensor:
     return _quantized_gemm(x, weight)
 
 
-def grouped_linear(x: Tensor, weight: Weight) -> Tensor:
-    tokens, groups, k = x.shape
-    if is_grouped_w8a8(weight, groups) and weight.act_quant:
-        return fp8_linear(quantize(x.flatten(1), weight.act_quant), weight, groups)
+def grouped_linear(x: LinearInput, weight: Weight, groups: int) -> Tensor:
+    if is_w8a8(weight) and (quant := grouped_act_quant(weight, groups)):
+        return fp8_linear(quantize(x, quant) if isinstance(x, Tensor) else x, weight, groups)
+    x = unquantized(x).reshape(len(x), groups, -1)
+    tokens, _, k = x.shape
     use_dense = isinstance(weight, Tensor) or tokens > _MAX_FUSED_DEQUANT_M
     if use_dense or len(weight) // groups % _MAX_BLOCK_N:
         return bmm_per_head(x, dense(weight, x.dtype).view(groups, -1, k)).flatten(1)
@@ -93,7 +94,7 @@ def _quantized_config(tokens: int, n: int, itemsize: int) -> tuple[Tile, int]:
 def split_k_gemm(x: Tensor, weight: Weight, tile: Tile, max_split_k: int, dtype: torch.dtype) -> Tensor:
     """Split-K GEMM. Returns [splits, tokens, out]: the partial sums over equal slices of K.
 
-    x: [tokens, in], or as for `grouped_linear`
+    x: [tokens, in], or [tokens, groups, in] for `grouped_linear`
     """
     tokens, (n, k) = len(x), weight_shape(weight)
     split_k = 1 if k % tile.block_k else math.gcd(max_split_k, k // tile.block_k)

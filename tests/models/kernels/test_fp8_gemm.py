@@ -73,10 +73,10 @@ def test_linear(harness, kind, shape):
 
 
 def test_grouped_linear(harness):
-    x, weight = uneven(harness, 5, 2 * 256).view(5, 2, 256), stack(harness, "pow2", 1, 2 * 256, 256)[0]
-    actual = harness.triton(grouped_linear)(x, weight)
-    assert error(actual, harness.reference(grouped_linear, x, weight)) < 0.008
-    assert error(actual, harness.reference(grouped_linear, x, replace(weight, act_quant=None))) > 0.015
+    x, weight = uneven(harness, 5, 2 * 256), stack(harness, "pow2", 1, 2 * 256, 256)[0]
+    actual = harness.triton(grouped_linear)(x, weight, 2)
+    assert error(actual, harness.reference(grouped_linear, x, weight, 2)) < 0.008
+    assert error(actual, harness.reference(grouped_linear, x, replace(weight, act_quant=None), 2)) > 0.015
 
 
 @pytest.mark.parametrize(("kind", "tokens", "experts"), [("float", 70, 2), ("pow2", 9, 5)], ids=str)
@@ -187,9 +187,8 @@ def test_each_group_of_128_inputs_has_its_own_scale():
     """With an amax of 500, the scale is 500 / 448 or else 2. FP8 has 88, 96 and 104, and 48, 52, 240 and 256."""
     x = torch.zeros(1, 130)
     x[0, :2], x[0, 128:] = torch.tensor([500, -103]), torch.tensor([448, 103]) * 2**-20
-    weight = Quantized(torch.zeros(1, 130).to(FP8), torch.ones(1, 2), (128, 128))
     for pow2_scales, first in ((False, [500, -96 * 500 / 448]), (True, [512, -104])):
-        numbers = fake_quantize(x, with_act_quant(weight, ActQuant(FP8, pow2_scales)))[0]
+        numbers = fake_quantize(x, ActQuant(FP8, pow2_scales))[0]
         assert numbers[:2].tolist() == pytest.approx(first)
         assert (numbers[128:] * 2**20).tolist() == pytest.approx([448, 104])
 

@@ -46,7 +46,7 @@ def test_linear_with_a_quantized_matrix(harness, name, tokens, inputs, outputs):
 def test_grouped_linear(harness, name, tokens, outputs):
     shape = 3 * outputs, 256
     weight = random_quantized(harness, name, 1, *shape)[0] if name else harness.random(*shape, scale=1 / 16)
-    harness.assert_agree(grouped_linear, harness.random(tokens, 3, 256), weight)
+    harness.assert_agree(grouped_linear, harness.random(tokens, 3 * 256), weight, 3)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_quantized_matrix_at_full_size(gpu_harness, tokens, inputs, outputs):
 @pytest.mark.parametrize("tokens", [1, 50, 128])
 def test_grouped_linear_at_full_size(gpu_harness, tokens):
     weight = random_quantized(gpu_harness, "fp8-joined", 1, 8192, 4096)[0]
-    gpu_harness.assert_agree(grouped_linear, gpu_harness.random(tokens, 8, 4096), weight)
+    gpu_harness.assert_agree(grouped_linear, gpu_harness.random(tokens, 8 * 4096), weight, 8)
 
 
 def test_gemv_at_full_size(gpu_harness):

@@ -8,6 +8,8 @@ HARMLESS = {
     "prefetch_l2",
     "prefetch_first_tile",
     "_tile",
+    "triton.next_power_of_2",
+    "tl.zeros",
     "tl.arange",
     "tl.minimum",
     "tl.program_id",

@@ -41,7 +41,7 @@ from crossfeed.models.quantization.quantized import Quantized
 _BLOCK = gl.constexpr(QUANT_GROUP)
 _TILE_LAYOUT = gl.NVMMASharedLayout(128, 8)
 _PREFETCH_BYTES = gl.constexpr(64 * 1024)  # for each program: what arrives while a small kernel runs
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # by version
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # by version
 
 
 @dataclass(frozen=True)
@@ -284,7 +284,7 @@ def _tile(*sizes: int) -> Fp8Tile:
 
 
 @gluon.jit
-def _load_counts(counts: gl.tensor, EXPERTS: gl.constexpr) -> gl.tuple:
+def load_counts(counts: gl.tensor, EXPERTS: gl.constexpr) -> gl.tuple:
     """Every warp holds all the counts. They are loaded again for each tile, since the registers are all in use."""
     SIZE: gl.constexpr = triton.next_power_of_2(EXPERTS)
     LAYOUT: gl.constexpr = gl.BlockedLayout([(SIZE + 31) // 32], [32], [gl.num_warps()], [0])
@@ -298,7 +298,7 @@ def _total_tiles(counts: gl.tensor, rows: gl.tensor, SHAPE: gl.constexpr, TILE: 
     if counts is None:
         tiles = gl.cdiv(rows, TILE.block_m) * N_TILES
     else:
-        tiles = count_tiles(_load_counts(counts, SHAPE.experts)[0], N_TILES, TILE.block_m)
+        tiles = count_tiles(load_counts(counts, SHAPE.experts)[0], N_TILES, TILE.block_m)
     return tiles
 
 
@@ -311,7 +311,7 @@ def _locate(
     if counts is None:
         expert, first_row, end_row, n_tile = locate_tile(tile, None, None, rows, N_TILES, TILE.block_m)
     else:
-        loaded, offs_e = _load_counts(counts, SHAPE.experts)
+        loaded, offs_e = load_counts(counts, SHAPE.experts)
         expert, first_row, end_row, n_tile = locate_tile(tile, loaded, offs_e, rows, N_TILES, TILE.block_m)
     return expert, first_row, end_row, n_tile * (TILE.width if SHAPE.gated else TILE.block_n)
 
@@ -351,12 +351,12 @@ def _tile_producer(
             for block in gl.static_range(TILE.k_blocks):
                 slot, k = _slot(step, block, TILE), k_start + block * _BLOCK
                 for half in gl.static_range(TILE.halves):
-                    _tma_load(
+                    tma_load(
                         w, [w_row + half * HALF_STRIDE, k], barrier, w_tiles.index(slot * TILE.halves + half)
                     )
                 for consumer in gl.static_range(TILE.consumers):
                     x_tile = x_tiles.index(slot * TILE.consumers + consumer)
-                    _tma_load(x, [first_row + consumer * WGMMA_M, x_column + k], barrier, x_tile)
+                    tma_load(x, [first_row + consumer * WGMMA_M, x_column + k], barrier, x_tile)
             step += 1
 
 
@@ -451,7 +451,7 @@ def _mainloop(
             partial = warpgroup_mma_wait(TILE.k_blocks - 1 - block, deps=[pending[block]])
             if TILE.halves == 1 and block == TILE.k_blocks - 1:
                 arrive(empty, step)
-            left = _fma(partial, scale, left)
+            left = ordered_fma(partial, scale, left)
         if TILE.halves == 2:
             # This returns at once, but keeps ptxas from overlapping the halves, which would spill.
             wait(full, step)
@@ -459,12 +459,12 @@ def _mainloop(
             scale = _scale(pipe, _slot(step, 0, TILE), 1, LAYOUT, CONSUMER, TILE)
             partial = warpgroup_mma_wait(0, deps=[second])
             arrive(empty, step)
-            right = _fma(partial, scale, right)
+            right = ordered_fma(partial, scale, right)
     return left, right
 
 
 @gluon.jit
-def _fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+def ordered_fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
     """a * b + c. It is marked impure, or LLVM would move it past the next wgmma, whose registers it frees."""
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], gl.float32, False, 1
