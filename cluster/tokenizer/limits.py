@@ -26,6 +26,7 @@ BAD_WORDS = 256  # each as long as a stop string
 OVERLONG_PROMPT_TOKENS = 2**18  # to be counted or truncated, unless the context is longer
 JSON_DEPTH = 64
 GRAMMAR_BYTES = 2**20
+SMALL_GRAMMAR_CHARACTERS = 2**13  # such a grammar neither waits for larger ones, nor yields the CPU to them
 GRAMMAR_CPU_SECONDS = 2.0
 
 _SCAN_CHARACTERS = 2**18

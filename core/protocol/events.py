@@ -27,7 +27,7 @@ class PromptLogprobs(NamedTuple):
     """The logprobs of every prompt token after the first. Precedes the first token."""
 
     request_id: int
-    logprobs: list[Logprobs]
+    logprobs: Sequence[Logprobs]
 
 
 class Admitted(NamedTuple):

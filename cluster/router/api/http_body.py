@@ -9,10 +9,10 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
 from crossfeed.cluster.router.api.http_errors import HttpError
 from crossfeed.cluster.router.frontend import budgets
 from crossfeed.cluster.router.frontend.budgets import Reservation
+from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
 

@@ -61,7 +61,7 @@ def request_middleware(state: ServerState, needs_certificate: bool) -> Middlewar
         response = error_response(failure, body)
         drop_frames(failure)
         if response.status == HTTPStatus.TOO_MANY_REQUESTS and not parent.admitted_at:
-            response.force_close()
+            response.force_close()  # it may be connections that are short
         return response
 
     @web.middleware

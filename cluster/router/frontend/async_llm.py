@@ -104,9 +104,7 @@ class AsyncLLM:
         processor = await self.input_processor(model)
         reserved = parent.request_bytes.size
         size = reserved if reserved > _HUGE_BYTES else input_bytes(inputs, parent.resume)
-        await run_in_thread_if_large(
-            size, lambda: processor.process(parent, inputs, model)
-        )
+        await run_in_thread_if_large(size, lambda: processor.process(parent, inputs, model))
         if grammar := parent.children[0].sampling.grammar:
             await processor.grammar_checker.check(grammar)
         # From here the queue and the KV cache bound the prompts, so only the rest of the request stays reserved.

@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from crossfeed.cluster.router.policy.replica_registry import ServedModel
+from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import ErrorCode, RequestError
 
 _ENDED = "the process that checks grammars ended"
 _CACHE_SIZE = 4096
-_SMALL_CHARACTERS = 2**13
 _CONCURRENT = 2  # in each queue
 MAX_WAITING_SMALL, MAX_WAITING_LARGE = 256, 32
 
@@ -65,7 +65,7 @@ class GrammarChecker:
 
     async def _wait_for(self, key: bytes, grammar: str) -> str:
         """Calls share one compilation of a grammar, and the last to leave cancels it."""
-        queue = self._small if len(grammar) <= _SMALL_CHARACTERS else self._large
+        queue = self._small if len(grammar) <= limits.SMALL_GRAMMAR_CHARACTERS else self._large
         if key not in self._compiling:
             if queue.size >= queue.limit:
                 message = f"{queue.limit} new grammars already wait to be compiled"

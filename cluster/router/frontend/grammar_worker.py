@@ -28,7 +28,6 @@ _MAX_ERROR_CHARACTERS = 300  # escaped, a line still fits in one atomic write to
 
 
 def main(folder: str, vocab_size: str, *eos_token_ids: str) -> None:
-    os.nice(10)
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)  # before a fork, so that it misses none
     tokenizer: llguidance.LLTokenizer | RequestError
     try:
@@ -63,6 +62,8 @@ def _supervise(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> 
 
 
 def _compile_with_limits(number: int, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
+    if len(grammar) > limits.SMALL_GRAMMAR_CHARACTERS:
+        os.nice(10)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a panic would quote the schema
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     _lower_limit(resource.RLIMIT_AS, mapped + _MEMORY_BYTES)
