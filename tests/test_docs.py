@@ -54,3 +54,14 @@ def test_source_names_exist(name):
     names = re.findall(r"`([\w.]+)(?:=\w+)?`", prose(ROOT / "docs" / name))
     words = {word for dotted in names for word in re.findall(r"\w+", dotted)}
     assert sorted(words - known - NOT_IN_THE_SOURCE) == []
+
+
+@pytest.mark.parametrize(
+    ("section", "reference"), [("Flags", "deployment.schema.json"), ("Metrics", "observability.md")]
+)
+def test_the_migration_page_maps_to_keys_and_metrics_that_exist(section, reference):
+    table = (ROOT / "docs/migrating.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
+    ours = " ".join(row.split("|")[3] for row in table.splitlines() if row.startswith("| `"))
+    names = set(re.findall(r"`(?:\w+\.)?(\w+)(?:`|:|\{)", ours)) - {"jinja"}
+    known = set(re.findall(r'["`](\w+)["`]', (ROOT / "docs" / reference).read_text()))
+    assert len(names) > 10 and names <= known

@@ -187,6 +187,17 @@ class EngineContract:
             assert token_ids(pair.finish(request)) == [*outputs[words], EOS]
         assert pair.decode.load.preemptions > before
 
+    @both_modes
+    def test_a_grammar_that_counts_tokens_holds_across_attempts(self, pair, mode):
+        """As a reasoning budget's does. Token 0 is special, and stands for the closing tag."""
+        sampling = {"grammar": f"start: <[^0,{EOS}]>{{0,3}} <[0]> <[*]>*", "logit_bias": {17: 100}}
+        expected = [17, 17, 17, 0, 17, 17]
+        for done in (0, 2, 4):
+            assert (
+                token_ids(pair.serve(random_prompt(9), 6, expected[:done], mode, **sampling))
+                == expected[done:]
+            )
+
     def test_a_grammar_ends_an_output_before_min_tokens(self, pair):
         output = token_ids(pair.serve(random_prompt(9), 30, min_tokens=25, **GRAMMAR))
         assert output.index(EOS) == len(output) - 1 < 25

@@ -34,7 +34,10 @@ OPTIONS = [
     {"stop_token_ids": frozenset([EOS, 9]), "frequency_penalty": 2, "logit_bias": {7: 30, 9: 20}},
     {"stop_token_ids": frozenset([EOS]), "min_tokens": 11, "logit_bias": {EOS: 60, 7: 30}},
     {"temperature": 9, "allowed_token_ids": frozenset([7, 8, 9]), "bad_words": ((7, 7), (8, 9), (9, 7, 8))},
-    {"grammar": f"start: <[^0,{EOS}]>{{0,6}} <[0]> <[*]>*", "logit_bias": {7: 30}},  # a budget, closed by a special token
+    {
+        "grammar": f"start: <[^0,{EOS}]>{{0,6}} <[0]> <[*]>*",
+        "logit_bias": {7: 30},
+    },  # a budget, closed by a special token
 ]
 
 

@@ -137,3 +137,14 @@ def test_a_terminal_shows_a_progress_bar(batch, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert "2/2" in batch(line("a"), line("b"))[1]
+
+
+def test_responses_and_messages_can_be_batched(batch, out):
+    question = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2.0}  # as pandas writes it
+    lines = line("a", url="/v1/responses", body={"input": "Hi"}), line("b", url="/v1/messages", body=question)
+    assert batch(*lines, flags=["--concurrency=1"])[0] == 0
+    response, message = (result["response"]["body"] for result in results(out))
+    assert (response["output"][0]["content"][0]["text"], message["content"][0]["text"]) == (
+        " one two three",
+        " one two",
+    )

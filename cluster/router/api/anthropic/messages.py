@@ -172,6 +172,8 @@ class MessagesBody(BlockBody):
                     THINKING_ON | {"reasoning_effort": effort or "high"} | variables
                 )
             }
+        if "thinking" not in self.model_fields_set and variables.keys() & THINKING_ON.keys():
+            return {"template_arguments": as_text(variables)}
         return {
             "reasoning_effort": "none" if thinking.type == "disabled" else effort or "high",
             "thinking_token_budget": thinking.budget_tokens,

@@ -122,6 +122,8 @@ def test_thinking_is_off_unless_asked_for_and_has_its_budget(messages, model, ba
     ]:
         messages.create(**PLAIN, thinking=thinking)
         assert model.prompt.endswith(ending) and ("{0,77}" in backend.opened[-1].sampling.grammar) == budget
+    messages.create(**PLAIN, extra_body={"chat_template_kwargs": {"thinking": True}})
+    assert model.prompt.endswith("<think>")
 
 
 def test_tool_choice_and_output_format_constrain_the_output(messages, model, backend):

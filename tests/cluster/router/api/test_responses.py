@@ -133,3 +133,16 @@ def test_an_error_in_a_stream_fails_the_response(front, client, model):
     assert (error["type"], error["message"]) == ("error", "gone")
     with pytest.raises(openai.APIError, match="gone"):
         list(client.responses.create(input="?", stream=True))
+
+
+def test_a_strict_tool_may_have_the_annotations_that_frameworks_write(client, model, backend):
+    """The Agents SDK's tools are strict by default, and a tag-based format builds its grammar by hand."""
+    annotations = {
+        "title": "forecast_args",
+        "description": "Where",
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+    }
+    client.responses.create(
+        input="?", tools=[TOOLS[0] | {"parameters": FORECAST | annotations, "strict": True}]
+    )
+    assert "forecast" in backend.opened[0].sampling.grammar
