@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from functools import partial
 from http import HTTPStatus
 
 from aiohttp import web
@@ -17,7 +18,7 @@ from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
 
 _ENCODER = json.JSONEncoder(check_circular=False, separators=(",", ":"))
-_PIECE_BYTES = 2**16
+_PIECE_BYTES = 2**18
 _JOINED_PER_BYTE = 256  # as `run_in_thread_if_large` counts work
 _SLICE = 128  # items of a list that are encoded at once
 
@@ -52,11 +53,11 @@ async def _decompressed(request: web.Request) -> AsyncIterator[bytes]:
         if inflater is None:
             yield received
             continue
-        piece = inflater.decompress(received, _PIECE_BYTES)
-        while piece:
+        while piece := await run_in_thread_if_large(
+            _PIECE_BYTES, partial(inflater.decompress, inflater.unconsumed_tail + received, _PIECE_BYTES)
+        ):
+            received = b""
             yield piece
-            await asyncio.sleep(0)
-            piece = inflater.decompress(inflater.unconsumed_tail, _PIECE_BYTES)
         if inflater.unused_data:
             raise zlib.error
     if inflater and not inflater.eof:

@@ -10,6 +10,7 @@ _LATE_SECONDS = 0.025
 _MAX_WAIT_SECONDS = 0.25
 _MAX_JOINED = 32  # on average, however late the updates are
 _POLL_SECONDS = 0.002
+_MAX_SILENCE_SECONDS = 0.05  # few streams earn few turns, and are not what makes the router late
 
 
 class OutputCoalescer:
@@ -24,6 +25,7 @@ class OutputCoalescer:
         self._arrivals = 0  # that have not yet earned a wake-up
         self._late: set[object] = set()
         self._late_until = 0.0  # a late update may be a replica's last
+        self._silent_since = 0.0
 
     def note_delay(self, sender: object, seconds: float) -> None:
         """Notes how long an update waited to be read."""
@@ -36,6 +38,7 @@ class OutputCoalescer:
 
     def wake_soon(self, wakers: Sequence[Callable[[], None]]) -> None:
         if wakers and not self._due:
+            self._silent_since = asyncio.get_running_loop().time()
             asyncio.get_running_loop().call_soon(self._take_turn)
         self._due.update(dict.fromkeys(wakers))
         self._arrivals += len(wakers)
@@ -45,7 +48,9 @@ class OutputCoalescer:
         if loop.time() >= self._late_until:
             self._late.clear()
         earned, self._arrivals = divmod(self._arrivals, _MAX_JOINED)
-        for wake in list(islice(self._due, earned if self._late else max(earned, _STREAMS_PER_TURN))):
+        holds_back = self._late and loop.time() - self._silent_since < _MAX_SILENCE_SECONDS
+        for wake in list(islice(self._due, earned if holds_back else max(earned, _STREAMS_PER_TURN))):
+            self._silent_since = loop.time()
             del self._due[wake]
             wake()
         if self._due:

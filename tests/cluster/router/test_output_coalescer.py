@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from crossfeed.cluster.router.dispatch import output_coalescer
 from crossfeed.cluster.router.dispatch.output_coalescer import OutputCoalescer
 
@@ -13,6 +15,7 @@ async def woken_after_a_few_turns(streams):
 def test_streams_wait_only_while_updates_are_read_late(monkeypatch):
     monkeypatch.setattr(output_coalescer, "_MAX_WAIT_SECONDS", 600)
     monkeypatch.setattr(output_coalescer, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(output_coalescer, "_MAX_SILENCE_SECONDS", 600)
 
     async def scenario():
         coalescer, streams = OutputCoalescer(), [asyncio.Event() for _ in range(160)]
@@ -25,7 +28,10 @@ def test_streams_wait_only_while_updates_are_read_late(monkeypatch):
     asyncio.run(scenario())
 
 
-def test_a_late_update_that_is_the_last_holds_no_stream_for_good():
+@pytest.mark.parametrize("lifted", ["_MAX_WAIT_SECONDS", "_MAX_SILENCE_SECONDS"])
+def test_neither_a_last_late_update_nor_lasting_lateness_holds_a_stream_for_good(monkeypatch, lifted):
+    monkeypatch.setattr(output_coalescer, lifted, 600)
+
     async def scenario():
         coalescer, stream = OutputCoalescer(), asyncio.Event()
         coalescer.note_delay("replica", 600)
