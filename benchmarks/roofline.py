@@ -24,6 +24,7 @@ from crossfeed.models.kernels import (
     sliding_window,
 )
 from crossfeed.models.kernels.mxfp4 import PackedMxfp4
+from crossfeed.models.kernels.paged_cache import rope_dim_of
 from crossfeed.models.quantization.quantized import Quantized, Weight
 
 # Measured.
@@ -125,7 +126,7 @@ def _attention(
 
 def _mla_prefill(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: Batch, _: float) -> KernelCost:
     (heads, key_and_value, latent), chunks = w_kv.shape, slice(batch.decodes, None)
-    per_key = heads * (key_and_value + cache.shape[3] - latent)
+    per_key = heads * (key_and_value + rope_dim_of(cache, latent))
     return _attention(cache, batch, per_key, chunks) + _gemm(w_kv, len(queries[chunks]))
 
 

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from crossfeed.core.kv_cache.state_layout import FP8, PagedState, RingState, State
+from crossfeed.core.kv_cache.state_layout import PACKED, PagedState, RingState, State
 from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.scheduler.speculation import SpeculativeConfig
 from crossfeed.models.batch import StateKey
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.fp8_gemm import with_act_quant
+from crossfeed.models.kernels.paged_cache import packed_width
 from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer, IdleForward
 from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup
@@ -162,13 +163,22 @@ class Builder:
         return matrix
 
     def paged_state(
-        self, name: str, heads: Split | None, width: int, tokens_per_entry: int = 1, allow_fp8: bool = False
+        self,
+        name: str,
+        heads: Split | None,
+        width: int,
+        tokens_per_entry: int = 1,
+        fp8: bool = False,
+        rope_dim: int = 0,
     ) -> StateKey:
-        """Declares a paged cache: replicated across TP ranks without `heads`, and FP8 only with `allow_fp8`."""
+        """Declares a paged cache, which is replicated across TP ranks without `heads`.
+
+        With `fp8` its entries are packed with their scales, and their last `rope_dim` channels keep 16 bits.
+        """
         count, first = (None, 0) if heads is None else (len(heads), heads.first)
-        dtype = FP8 if allow_fp8 and self.fp8.cache else self._dtype_name
-        if dtype == FP8:
-            require_fp8(self.device, "cache.dtype: fp8")
+        if fp8:
+            require_fp8(self.device, "cache.dtype: fp8" if self.fp8.cache else "fp8_products")
+        width, dtype = (packed_width(width, rope_dim), PACKED) if fp8 else (width, self._dtype_name)
         return self._add_layer(PagedState(name, (), count, width, dtype, tokens_per_entry, first))
 
     def ring_state(self, name: str, length: int, width: int) -> StateKey:

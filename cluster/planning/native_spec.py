@@ -31,12 +31,12 @@ _SNAPSHOT_INTERVAL = 4096  # tokens; a multiple of every page size
 class NativeEngineSpec:
     deployment: Deployment
     location: Location
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # with the FP8 options for a GPU, unless the device is `cpu`
     dtype: str
     whole_state: StateLayout  # of a replica of one rank
     max_context: int  # a small KV cache may lower it
     draft: Location | None  # of EAGLE-3's checkpoint
-    _outlines: dict[Role, list[LoadedModel]] = field(default_factory=dict, compare=False)
+    _outlines: dict[tuple[Role, Fp8Options], list[LoadedModel]] = field(default_factory=dict, compare=False)
 
     @property
     def facts(self) -> ModelFacts:
@@ -77,15 +77,13 @@ class NativeEngineSpec:
             timeout,
             self._fp8_options(kind),
             self.draft,
-            host_tier=self.cpu_offload_size(role),
+            host_tier=self.cpu_offload_size(role, kind),
         )
 
     def _fp8_options(self, kind: str) -> Fp8Options:
-        """Resolves `fp8_products: auto`. Whoever asks for float32 wants exact products."""
-        if self.deployment.fp8_products != "auto":
-            return self.checkpoint.fp8
-        supported = not why_not_w8a8(self.checkpoint.config.quantization_config)
-        return self.checkpoint.fp8._replace(products=supported and kind == "cuda" and self.dtype != "float32")
+        """With `device: auto`, the ranks may turn out to be on the CPU, where `fp8_products: auto` is off."""
+        is_off = kind == "cpu" and self.deployment.fp8_products == "auto"
+        return self.checkpoint.fp8._replace(products=False) if is_off else self.checkpoint.fp8
 
     def rank_weight_bytes(self, role: Role) -> int:
         return max(stage.weight_bytes for stage in self.stages(role))
@@ -96,7 +94,7 @@ class NativeEngineSpec:
     def size_pool(self, sharing: Sharing, free_when_loaded: int, free_under_ulimit: int | None = None) -> int:
         """Returns each rank's number of KV pages. Raises SetupError if they are too few."""
         page_size, cap = self.whole_state.page_size, self.deployment.cache.max_tokens
-        page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing.roles))
+        page_bytes = max(layout.page_bytes for layout in self._state_layouts(sharing.roles, sharing.kind))
         context = self.deployment.limits.max_context
         budget = self._budget(sharing)
         pages = budget.pages_per_rank(free_when_loaded, page_bytes, page_size, context)
@@ -120,22 +118,24 @@ class NativeEngineSpec:
             speculation=self.checkpoint.speculation,
         )
 
-    def cpu_offload_size(self, role: Role) -> HostSize:
+    def cpu_offload_size(self, role: Role, kind: str = "cuda") -> HostSize:
         """Sizes the CPU offload cache. Raises SetupError if it is too small."""
-        layouts = [StateLayout(stage.states, self.whole_state.page_size) for stage in self.stages(role)]
+        layouts = [StateLayout(stage.states, self.whole_state.page_size) for stage in self.stages(role, kind)]
         return size_host_tier(self.deployment.cache.host_memory, layouts)
 
-    def stages(self, role: Role) -> list[LoadedModel]:
+    def stages(self, role: Role, kind: str = "cuda") -> list[LoadedModel]:
         """Returns the largest rank of each PP stage, without weights. Refuses a layout that the model cannot take."""
-        if role not in self._outlines:
+        fp8 = self._fp8_options(kind)
+        if (role, fp8) not in self._outlines:
             section, experts = self.deployment.section(role), self._experts(role)
             if not self.checkpoint.has_experts:
                 _refuse_expert_settings(role, experts)
             try:
-                self._outlines[role] = self.checkpoint.outline_stages(self.dtype, section.layout, experts)
+                checkpoint = self.checkpoint.with_fp8(fp8)
+                self._outlines[role, fp8] = checkpoint.outline_stages(self.dtype, section.layout, experts)
             except SetupError as error:
                 raise SetupError(f"{role}.{error}") from None
-        return self._outlines[role]
+        return self._outlines[role, fp8]
 
     def _experts(self, role: Role) -> ExpertOptions:
         section = self.deployment.section(role)
@@ -146,7 +146,7 @@ class NativeEngineSpec:
         buffers = max(
             rank_buffers(self.scheduler_limits(role, platform), layout, vocab_size)
             for role in set(sharing.roles)
-            for layout in self._state_layouts([role])
+            for layout in self._state_layouts([role], sharing.kind)
         )
         if platform.asynchronous:
             graphs = (
@@ -165,12 +165,12 @@ class NativeEngineSpec:
         fraction = self.deployment.limits.memory_fraction
         return DeviceBudget(sharing.device, sharing.free_bytes, fraction, sharing.weight_bytes, buffers)
 
-    def _state_layouts(self, roles: Iterable[Role]) -> list[StateLayout]:
+    def _state_layouts(self, roles: Iterable[Role], kind: str) -> list[StateLayout]:
         """Returns the state layouts of those roles' ranks."""
         return [
             StateLayout(stage.states, self.whole_state.page_size)
             for role in set(roles)
-            for stage in self.stages(role)
+            for stage in self.stages(role, kind)
         ]
 
 
@@ -203,9 +203,18 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     draft, draft_folder = find_draft(deployment)
     fp8 = Fp8Options(deployment.cache.dtype == "fp8", deployment.fp8_products is True, deployment.moe_backend)
     checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings, draft_folder)
-    if fp8.products and (obstacle := why_not_w8a8(checkpoint.config.quantization_config)):
+    obstacle = why_not_w8a8(checkpoint.config.quantization_config)
+    if fp8.products and obstacle:
         raise SetupError(obstacle)
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
+    # Whoever asks for float32 wants exact products.
+    if (
+        deployment.fp8_products == "auto"
+        and not obstacle
+        and deployment.device != "cpu"
+        and dtype != "float32"
+    ):
+        checkpoint = checkpoint.with_fp8(fp8._replace(products=True))
     states = checkpoint.whole_states(dtype)
     page_size = choose_page_size(states, deployment.cache.page_size)
     max_context = _max_context(deployment, checkpoint.config.max_position_embeddings, page_size)

@@ -19,8 +19,8 @@ from typing import Any
 
 from crossfeed.core.errors import SetupError
 
-FP8 = "float8_e4m3fn"  # on every device, so that state means the same on all
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, FP8: 1}
+PACKED = "uint8"  # the bytes of FP8 entries and their scales: see `models.kernels.paged_cache`
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, PACKED: 1}
 _ALIGNMENT = 16  # bytes; the widest load that a GPU thread makes
 _DEFAULT_PAGE_SIZE = 32
 

@@ -44,6 +44,9 @@ class Checkpoint:
         self.draft_folder = draft
         self._draft = DraftCheckpoint(draft, self.config) if draft else None
 
+    def with_fp8(self, fp8: Fp8Options) -> "Checkpoint":
+        return self if fp8 == self.fp8 else Checkpoint(self.folder, fp8, self.speculation, self.draft_folder)
+
     @property
     def natural_dtype(self) -> str:
         """The dtype for `dtype: auto`. float16 overflows in these models' activations, so it becomes bfloat16."""

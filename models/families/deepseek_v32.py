@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Literal, Self
 
-import torch.nn.functional as F
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
@@ -12,9 +11,9 @@ from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v3 import DeepseekV3Config, build_deepseek, build_mtp
 from crossfeed.models.family import Family
 from crossfeed.models.kernels.act_quant import LinearInput
+from crossfeed.models.kernels.indexer_inputs import IndexKeys, prepare_indexer_inputs
 from crossfeed.models.kernels.mla_decode import indexer_topk
-from crossfeed.models.kernels.paged_cache import store
-from crossfeed.models.kernels.rope import Rotary, rotate
+from crossfeed.models.kernels.rope import Rotary
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.mla import MLAttention
 
@@ -42,36 +41,42 @@ class LightningIndexer:
     """The lightning indexer: score(t, s) = sum over heads of weight(t) * relu(query(t) . key(s))"""
 
     def __init__(self, build: Builder, config: DeepseekV32Config, rotary: Rotary) -> None:
-        heads, size, hidden = config.index_n_heads, config.index_head_dim, config.hidden_size
-        self._queries = Linear.load(build, config.q_lora_rank, wq_b=heads * size)
-        self._key_and_weights = Linear(
-            build.matrix("wk", size, hidden), build.tensor("weights_proj.weight", heads, hidden)
+        size = config.index_head_dim
+        self._weights = Linear(build.tensor("weights_proj.weight", config.index_n_heads, config.hidden_size))
+        self._key_norm = (
+            build.tensor("k_norm.weight", size),
+            build.tensor("k_norm.bias", size),
+            _KEY_NORM_EPS,
         )
-        self._key_norm = (build.tensor("k_norm.weight", size), build.tensor("k_norm.bias", size))
         self._rotary = rotary._replace(adjacent=config.indexer_rope_interleave)
-        self._cache = build.paged_state("index_keys", None, size)
-        self._size, self._top_k = size, config.index_topk
+        self._cache = build.paged_state("index_keys", None, size, fp8=bool(build.act_quant))
+        self._top_k = config.index_topk
 
-    def __call__(self, hidden: LinearInput, low_rank_queries: LinearInput, batch: Batch) -> Tensor:
-        """[tokens, top_k] positions, or -1"""
-        projected, cache = self._key_and_weights(hidden), batch.state[self._cache]
-        keys = F.layer_norm(projected[:, : self._size], [self._size], *self._key_norm, _KEY_NORM_EPS)
-        queries = self._queries(low_rank_queries).view(len(hidden), -1, self._size)
-        for vectors in (queries, keys[:, None]):
-            rotate(vectors[..., : self._rotary.channels], self._rotary, batch.positions)
-        store(keys, cache, batch)
+    def __call__(self, hidden: LinearInput, keys: Tensor, queries: Tensor, batch: Batch) -> Tensor:
+        """Returns [tokens, top_k] positions, or -1. keys: [tokens, size]; queries: [tokens, heads * size]"""
+        cache, queries = batch.state[self._cache], queries.view(len(keys), -1, keys.shape[1])
+        inputs = prepare_indexer_inputs(
+            queries, self._weights(hidden), cache, batch, self._rotary, 0, IndexKeys(keys, *self._key_norm)
+        )
         batch.exchange(cache)
-        return indexer_topk(queries, projected[:, self._size :], cache, batch, self._top_k)
+        return indexer_topk(*inputs, cache, batch, self._top_k)
 
 
 class SparseMLAttention:
     def __init__(self, build: Builder, config: DeepseekV32Config) -> None:
-        self._attention = MLAttention(build, config)
-        self._indexer = LightningIndexer(build / "indexer", config, self._attention.rotary)
+        indexer, size = build / "indexer", config.index_head_dim
+        self._attention = MLAttention(
+            build,
+            config,
+            fused_with_input=[indexer.matrix("wk", size, config.hidden_size)],
+            fused_with_queries=[indexer.matrix("wq_b", config.index_n_heads * size, config.q_lora_rank)],
+        )
+        self._indexer = LightningIndexer(indexer, config, self._attention.rotary)
 
     def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
-        queries, low_rank = self._attention.project_and_store(hidden, batch)
-        return self._attention.attend_sparsely(queries, self._indexer(hidden, low_rank, batch), batch)
+        queries, index_keys, index_queries = self._attention.project_and_store(hidden, batch)
+        selected = self._indexer(hidden, index_keys, index_queries, batch)
+        return self._attention.attend_sparsely(queries, selected, batch)
 
 
 FAMILY = Family(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.paged_cache import read_entries
+from crossfeed.models.kernels.paged_cache import read_kv
 
 
 @triton_on_gpu
@@ -26,7 +26,7 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) 
     outputs = []
     for span in batch.spans():
         span_rows = slice(span.offset * gqa_group, (span.offset + span.length) * gqa_group)
-        entries = read_entries(cache, batch, span.slot, span.position + span.length)
+        entries = read_kv(cache, batch, span.slot, span.position + span.length, head_size)
         keys, values = entries[None].to(queries.dtype).chunk(2, dim=-1)
         mask = None
         if span.length > 1:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.paged_cache import read_entries
+from crossfeed.models.kernels.paged_cache import read_entries, read_kv
 from crossfeed.models.kernels.partial_attention import attend, query_tiles
 
 
@@ -68,7 +68,7 @@ def block_sparse_attention(
     output = queries.new_empty(grouped.shape)  # [kv heads, tokens, group, size]
     for span in batch.spans():
         keys, values = (
-            read_entries(cache, batch, span.slot, span.position + span.length).float().chunk(2, dim=-1)
+            read_kv(cache, batch, span.slot, span.position + span.length, head_size).float().chunk(2, dim=-1)
         )
         key_positions = torch.arange(keys.shape[1], device=keys.device)
         for rows in query_tiles(span, heads * keys.shape[1]):

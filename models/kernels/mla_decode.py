@@ -11,7 +11,7 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.dispatch import triton_on_gpu
-from crossfeed.models.kernels.paged_cache import read_entries
+from crossfeed.models.kernels.paged_cache import read_entries, unpack
 from crossfeed.models.kernels.partial_attention import PartialAttention, attend, empty_partial, query_tiles
 
 
@@ -42,7 +42,8 @@ def mla_absorbed_attention(
     """
     result = empty_partial(queries, v_head_dim)
     for span in batch.spans(decodes_only=len(queries) == batch.decodes):
-        entries = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0].float()
+        stored = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0]
+        entries = unpack(stored, queries.shape[2]).float()
         for rows in query_tiles(span, queries.shape[1] * len(entries)):
             visible = _visible(batch.positions[rows], len(entries), tokens_per_entry)[:, None]
             scores = queries[rows].float() @ entries.T * scale
@@ -60,7 +61,8 @@ def sparse_mla_attention(
         for rows in query_tiles(span, selected.shape[1] * max(queries.shape[1:])):
             valid, indices = selected[rows] >= 0, selected[rows].clamp(min=0)
             entries = cache[batch.page_table[span.slot, indices // page_size], 0, indices % page_size]
-            entries = entries.float().masked_fill(~valid[:, :, None], 0)  # [rows, top_k, width]
+            entries = unpack(entries, queries.shape[2]).float()  # [rows, top_k, width]
+            entries = entries.masked_fill(~valid[:, :, None], 0)
             scores = queries[rows].float() @ entries.transpose(1, 2) * scale
             result.output[rows], result.lse[rows] = attend(scores, valid[:, None], entries[..., :v_head_dim])
     return result
@@ -72,12 +74,14 @@ def indexer_topk(
 ) -> Tensor:
     """Selects the top-k entries by sum over heads of weight * relu(query . key), in any order, padded with -1.
 
-    queries: [tokens, index heads, width]; weights: [tokens, index heads]; cache: the index keys
+    queries: [tokens, index heads, width], E4M3 if the cache is packed; weights: [tokens, index heads]
+    cache: the index keys
     Returns [tokens, top_k], int32.
     """
     selected = torch.full((len(queries), top_k), -1, dtype=torch.int32, device=queries.device)
     for span in batch.spans():
-        keys = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0].float()
+        stored = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0]
+        keys = unpack(stored, queries.shape[2]).float()
         for rows in query_tiles(span, queries.shape[1] * len(keys)):
             scores = (weights[rows, None].float() @ (queries[rows].float() @ keys.T).relu_())[:, 0]
             visible = _visible(batch.positions[rows], len(keys), tokens_per_entry)

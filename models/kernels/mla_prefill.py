@@ -6,7 +6,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch, Span
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.kernels.norm import torch_rms_norm
-from crossfeed.models.kernels.paged_cache import read_entries, store
+from crossfeed.models.kernels.paged_cache import read_entries, rope_dim_of, unpack, write_entries
 from crossfeed.models.kernels.partial_attention import attend, query_tiles
 from crossfeed.models.kernels.rope import Rotary, rotate
 
@@ -24,7 +24,7 @@ def store_mla_kv(
     entries = torch.cat([torch_rms_norm(kv[:, : len(norm_w)], norm_w, eps), kv[:, len(norm_w) :]], dim=-1)
     rotate(queries[..., -rotary.channels :], rotary, batch.positions)
     rotate(entries[:, None, len(norm_w) :], rotary, batch.positions)
-    store(entries, cache, batch)
+    write_entries(entries[:, None], cache, batch, batch.slots, batch.positions)
 
 
 @triton_on_gpu
@@ -42,14 +42,14 @@ def _attend_span(
 ) -> Tensor:
     """Up-projects the context a segment at a time, and merges the segments' outputs by their LSEs."""
     heads, kv_lora_rank = len(w_kv), w_kv.shape[2]
-    nope_dim = queries.shape[2] - (cache.shape[3] - kv_lora_rank)
+    rope_dim = rope_dim_of(cache, kv_lora_rank)
+    nope_dim = queries.shape[2] - rope_dim
     output = torch.zeros(heads, span.length, w_kv.shape[1] - nope_dim, device=queries.device)
     lse = torch.full((heads, span.length), -torch.inf, device=queries.device)
     context = batch.context(span)
     for start in range(0, context, _EXPANDED_AT_ONCE):
-        entries = read_entries(cache, batch, span.slot, min(context, start + _EXPANDED_AT_ONCE), start).to(
-            w_kv.dtype
-        )
+        stored = read_entries(cache, batch, span.slot, min(context, start + _EXPANDED_AT_ONCE), start)
+        entries = unpack(stored, kv_lora_rank + rope_dim).to(w_kv.dtype)
         expanded = entries[0, :, :kv_lora_rank] @ w_kv.transpose(1, 2)  # [heads, segment, nope key | value]
         keys = torch.cat(
             [expanded[..., :nope_dim], entries[..., kv_lora_rank:].expand(heads, -1, -1)], dim=-1

@@ -50,5 +50,5 @@ def rotate_and_store(
         qk = torch_rms_norm(qk, norm.weights, norm.eps)
     rotate(qk[..., : rotary.channels], rotary, batch.positions)
     entries = torch.cat([qk[:, -kv_heads:], values], dim=-1)
-    write_entries(entries, cache, batch, batch.slots, batch.positions)
+    write_entries(entries, cache, batch, batch.slots, batch.positions, groups=2)
     return qk[:, :-kv_heads]

@@ -35,7 +35,7 @@ class GroupedQueryAttention:
         self._head_size = config.head_size
         self.scale = config.head_size**-0.5 if scale is None else scale
         self.rotary = build_rotary(build, config.rope_parameters, config.rotary_channels)
-        self.cache = build.paged_state("kv", kv_heads, 2 * config.head_size, allow_fp8=True)
+        self.cache = build.paged_state("kv", kv_heads, 2 * config.head_size, fp8=build.fp8.cache)
 
     def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""

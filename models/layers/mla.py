@@ -1,5 +1,6 @@
 """Multi-head latent attention (MLA): all heads' keys and values are linear in one cached vector per token."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -16,6 +17,7 @@ from crossfeed.models.kernels.mla_prefill import mla_prefill_attention, store_ml
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
 from crossfeed.models.layers.rotary import build_rotary, yarn_mscale
+from crossfeed.models.quantization.quantized import Weight
 
 
 class QueryScaling(ConfigSection):
@@ -37,20 +39,31 @@ class MLAConfig(ModelConfig):
 
 
 class MLAttention:
-    def __init__(self, build: Builder, config: MLAConfig) -> None:
+    def __init__(
+        self,
+        build: Builder,
+        config: MLAConfig,
+        fused_with_input: Sequence[Weight] = (),
+        fused_with_queries: Sequence[Weight] = (),
+    ) -> None:
+        """An indexer's projections of the input, and of the low-rank queries, may share this layer's GEMMs."""
         self._config = config
         heads = build.tp.heads(config.num_attention_heads, "num_attention_heads")
         self._heads, hidden, eps = len(heads), config.hidden_size, config.rms_norm_eps
         query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
         self._entry_width = config.kv_lora_rank + config.qk_rope_head_dim
+        self._query_width = self._heads * query_size
         if rank := config.q_lora_rank:
-            self._input = Linear.load(build, hidden, q_a_proj=rank, kv_a_proj_with_mqa=self._entry_width)
             self._query_norm = RMSNorm(build / "q_a_layernorm", rank, eps)
-            self._query_up = Linear.load(build, rank, q_b_proj=heads * query_size)
-        else:
-            self._input = Linear.load(
-                build, hidden, q_proj=heads * query_size, kv_a_proj_with_mqa=self._entry_width
-            )
+            self._query_up = Linear(*fused_with_queries, build.matrix("q_b_proj", heads * query_size, rank))
+        self._input = Linear(
+            *fused_with_input,
+            build.matrix("q_a_proj", rank, hidden)
+            if rank
+            else build.matrix("q_proj", heads * query_size, hidden),
+            build.matrix("kv_a_proj_with_mqa", self._entry_width, hidden),
+        )
+        self._input_widths = [sum(map(len, fused_with_input)), rank or self._query_width, self._entry_width]
         self._latent_norm = RMSNorm(build / "kv_a_layernorm", config.kv_lora_rank, eps)
         # [heads, nope key | value, latent]. Decode multiplies by its transpose too, so it is kept unquantized.
         self._up = build.dense_matrix(
@@ -61,11 +74,13 @@ class MLAttention:
         rope = config.rope_parameters
         self.rotary = build_rotary(build, rope, config.qk_rope_head_dim, adjacent=config.rope_interleave)
         self._scale = yarn_mscale(rope, rope.mscale_all_dim) ** 2 * query_size**-0.5
-        self._cache = build.paged_state("latent", None, self._entry_width, allow_fp8=True)
+        self._cache = build.paged_state(
+            "latent", None, self._entry_width, fp8=build.fp8.cache, rope_dim=config.qk_rope_head_dim
+        )
 
     def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """Decode is memory-bound, so it uses absorbed MLA. Prefill is cheaper with the latents expanded."""
-        queries, _ = self.project_and_store(hidden, batch)
+        queries, _, _ = self.project_and_store(hidden, batch)
         if not batch.chunks:
             return self._absorbed_output(self._attend_absorbed(queries, batch, None))
         attended = mla_prefill_attention(queries, self._up, batch.state[self._cache], batch, self._scale)
@@ -80,24 +95,20 @@ class MLAttention:
         """Sparse MLA. selected: [tokens, top_k] positions, or -1. Returns [tokens, hidden]."""
         return self._absorbed_output(self._attend_absorbed(queries, batch, selected))
 
-    def project_and_store(self, hidden: LinearInput, batch: Batch) -> tuple[Tensor, LinearInput]:
-        """Returns the queries, [tokens, heads, nope | rope], and the low-rank vector that they came from."""
-        config, projected = self._config, self._input(hidden)
-        queries = projected[:, : -self._entry_width]
-        low_rank: LinearInput = queries
+    def project_and_store(self, hidden: LinearInput, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the queries, [tokens, heads, nope | rope], and the outputs of the two fused projections."""
+        config, norm, cache = self._config, self._latent_norm, batch.state[self._cache]
+        from_input, queries, kv = self._input(hidden).split_with_sizes(self._input_widths, dim=1)
         if config.q_lora_rank:
-            low_rank = self._query_norm.before_linear(queries)
-            queries = self._query_up(low_rank)
+            queries = self._query_up(self._query_norm.before_linear(queries))
+        from_queries, queries = queries.tensor_split([-self._query_width], dim=1)
         queries = queries.view(len(hidden), self._heads, -1)
-        norm, cache = self._latent_norm, batch.state[self._cache]
-        store_mla_kv(
-            queries, projected[:, -self._entry_width :], norm.weight, norm.eps, self.rotary, cache, batch
-        )
+        store_mla_kv(queries, kv, norm.weight, norm.eps, self.rotary, cache, batch)
         batch.exchange(cache)
         if scaling := config.llama_4_scaling:
             periods = batch.positions // scaling.original_max_position_embeddings
             queries *= (1 + scaling.beta * periods.float().log1p())[:, None, None]
-        return queries, low_rank
+        return queries, from_input, from_queries
 
     def _attend_absorbed(self, queries: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
         """Absorbed MLA: q . (U c) = (U^T q) . c, so no latent is expanded. Returns [tokens, heads, latent]."""

@@ -38,7 +38,7 @@ def test_an_fp8_cache_moves_the_logprobs_only_a_little(tiny, oracle, family, on)
 
 
 @pytest.mark.parametrize("on", PLATFORMS)
-@pytest.mark.parametrize("name", ["v3-fp8", "v4-mxfp4", "m3-mxfp8"])
+@pytest.mark.parametrize("name", ["v3-fp8", "v32-fp8-e8m0", "v4-mxfp4", "m3-mxfp8"])
 def test_fp8_gemms_change_steps_of_every_size_and_only_a_little(tiny, tmp_path, name, on):
     folder = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path).quantised
     exact, w8a8 = (

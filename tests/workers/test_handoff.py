@@ -168,11 +168,12 @@ def test_prefill_frees_a_hundred_requests_that_decode_refuses(run):
     run(scenario, limits=replace(LIMITS, max_context=32))
 
 
-def test_an_fp8_cache_crosses_as_it_is(tiny):
+@pytest.mark.parametrize("family", ["granite", "deepseek_v3"])
+def test_an_fp8_cache_crosses_with_its_scales(tiny, family):
     async def main():
         async with empty_rig() as rig:
             settings = settings_for(
-                tiny("granite"), replace(LIMITS, prefix_caching=False), fp8=Fp8Options(cache=True)
+                tiny(family), replace(LIMITS, prefix_caching=False), fp8=Fp8Options(cache=True)
             )
             prefill, decode = (rig.own(Side(name, rig, settings)) for name in ("prefill", "decode"))
             outputs = []
@@ -181,10 +182,13 @@ def test_an_fp8_cache_crosses_as_it_is(tiny):
                 with rig.open(PROMPT) as stream:
                     outputs.append(await rig.read(stream))
             assert outputs[0] == outputs[1]
-            config = CONFIGS["granite"]
-            head_size = config["hidden_size"] // config["num_attention_heads"]
-            values_per_token = config["num_hidden_layers"] * config["num_key_value_heads"] * 2 * head_size
-            assert stream.request.route.kv_transfer_bytes == 48 * values_per_token
+            config = CONFIGS[family]
+            if family == "granite":
+                head_size = config["hidden_size"] // config["num_attention_heads"]
+                layer_bytes = config["num_key_value_heads"] * (2 * head_size + 16)
+            else:
+                layer_bytes = config["kv_lora_rank"] + 2 * config["qk_rope_head_dim"] + 16
+            assert stream.request.route.kv_transfer_bytes == 48 * config["num_hidden_layers"] * layer_bytes
 
     asyncio.run(main())
 

@@ -9,10 +9,11 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.config import SPARSE_RATIO, DeepseekV4Config
 from crossfeed.models.kernels.act_quant import LinearInput
+from crossfeed.models.kernels.indexer_inputs import prepare_indexer_inputs
 from crossfeed.models.kernels.linear import grouped_act_quant, grouped_linear
 from crossfeed.models.kernels.mla_decode import LatentCache, indexer_topk
 from crossfeed.models.kernels.multi_stream import start_on_side_stream
-from crossfeed.models.kernels.rope import Rotary, rotate
+from crossfeed.models.kernels.rope import Rotary
 from crossfeed.models.kernels.sliding_window import Compression, compress, push, sliding_window_attention
 from crossfeed.models.kernels.tail_rope import norm_and_rotate, rotate_back
 from crossfeed.models.layers.linear import Linear
@@ -33,7 +34,7 @@ class Compressor:
         width: int,
         ratio: int,
         rotary: Rotary,
-        allow_fp8: bool = False,
+        fp8: bool,
     ) -> None:
         overlaps = ratio == SPARSE_RATIO
         groups = 2 if overlaps else 1
@@ -42,7 +43,7 @@ class Compressor:
         gate_bias, norm_weight = build.float32("ape", ratio, row), build.tensor("norm.weight", width)
         self._compression = Compression(ratio, overlaps, gate_bias, norm_weight, config.rms_norm_eps, rotary)
         self._tail = build.ring_state(f"{name}_tail", groups * ratio, 2 * row)
-        self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio, allow_fp8=allow_fp8)
+        self._cache = build.paged_state(name, None, width, tokens_per_entry=ratio, fp8=fp8)
 
     def load_projections(self, build: Builder, hidden_size: int) -> list[Tensor]:
         """The matrices whose outputs, side by side, are the compressor's rows."""
@@ -62,14 +63,15 @@ class CompressedPast:
     def __init__(self, build: Builder, config: DeepseekV4Config, ratio: int, rotary: Rotary) -> None:
         self._config, self._ratio, self._rotary = config, ratio, rotary
         own, indexer, hidden_size = build / "compressor", build / "indexer", config.hidden_size
-        self._entries = Compressor(
-            own, config, f"compressed_{ratio}", config.head_dim, ratio, rotary, allow_fp8=True
-        )
+        fp8 = build.fp8.cache and ratio == SPARSE_RATIO  # the other layers have too few entries to matter
+        self._entries = Compressor(own, config, f"compressed_{ratio}", config.head_dim, ratio, rotary, fp8)
         projections = self._entries.load_projections(own, hidden_size)
         if ratio == SPARSE_RATIO:
             heads, size = config.index_n_heads, config.index_head_dim
             self._index_queries = Linear.load(indexer, config.q_lora_rank, wq_b=heads * size)
-            self._index_keys = Compressor(indexer / "compressor", config, "index_keys", size, ratio, rotary)
+            self._index_keys = Compressor(
+                indexer / "compressor", config, "index_keys", size, ratio, rotary, fp8=bool(build.act_quant)
+            )
             projections += self._index_keys.load_projections(indexer / "compressor", hidden_size)
             projections.append(indexer.tensor("weights_proj.weight", heads, hidden_size))
         self._project = Linear(*projections)
@@ -82,9 +84,10 @@ class CompressedPast:
             if self._ratio != SPARSE_RATIO:
                 return LatentCache(compressed()[0], self._ratio, None)
             queries = self._index_queries(low_rank).view(len(hidden), -1, self._config.index_head_dim)
-            rotate(queries[..., -self._rotary.channels :], self._rotary, batch.positions)
             cache, keys, head_weights = compressed()
-            selected = indexer_topk(queries, head_weights, keys, batch, self._config.index_topk, SPARSE_RATIO)
+            rope_start = queries.shape[2] - self._rotary.channels
+            inputs = prepare_indexer_inputs(queries, head_weights, keys, batch, self._rotary, rope_start)
+            selected = indexer_topk(*inputs, keys, batch, self._config.index_topk, SPARSE_RATIO)
             return LatentCache(cache, self._ratio, selected)
 
         return select

@@ -38,14 +38,13 @@ def linear(x: LinearInput, weight: Weight) -> Tensor:
         return fp8_linear(quantize(x, weight.act_quant) if isinstance(x, Tensor) else x, weight)
     x, tokens = unquantized(x), len(x)
     if isinstance(weight, Tensor):
-        if (
-            tokens == 1
-            and x.itemsize == 2
-            and x.shape[1] <= _GEMV_MAX_K
-            and weight.numel() <= _GEMV_MAX_VALUES
-        ):
-            return _gemv(x, weight)
-        if tokens > _TILE.block_m or weight.numel() > _SMALL_MATRIX or x.itemsize == 4:
+        is_small, is_deep = weight.numel() <= _SMALL_MATRIX, x.shape[1] > _GEMV_MAX_K
+        fits_gemv = (
+            is_small and x.shape[1] <= 2 * _GEMV_MAX_K if is_deep else weight.numel() <= _GEMV_MAX_VALUES
+        )
+        if tokens == 1 and x.itemsize == 2 and fits_gemv:
+            return _gemv(x, weight, 1 if is_deep else _GEMV_BLOCK_N)
+        if tokens > _TILE.block_m or not is_small or is_deep or x.itemsize == 4:
             return F.linear(x, weight)
         return split_k_gemm(x, weight, _TILE, 1, x.dtype)[0]
     if tokens > _MAX_FUSED_DEQUANT_M:
@@ -185,11 +184,11 @@ def _split_k_reduce_kernel(
     tl.store(output + tl.program_id(0) * N + offs_n, acc, offs_n < N)
 
 
-def _gemv(x: Tensor, weight: Tensor) -> Tensor:
+def _gemv(x: Tensor, weight: Tensor, block_n: int) -> Tensor:
     """GEMV, [1, in] and [out, in] -> [1, out]. A program loads a few whole rows, and uses no tensor cores."""
     output, prefetch = x.new_empty(1, len(weight)), weight.numel() <= _GEMV_MAX_PREFETCH
-    _gemv_kernel[(cdiv(len(weight), _GEMV_BLOCK_N),)](
-        x.contiguous(), weight.contiguous(), output, *weight.shape, _GEMV_BLOCK_N, prefetch
+    _gemv_kernel[(cdiv(len(weight), block_n),)](
+        x.contiguous(), weight.contiguous(), output, *weight.shape, block_n, prefetch
     )
     return output
 

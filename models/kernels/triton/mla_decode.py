@@ -27,7 +27,7 @@ def _mla_decode(
     queries: Tensor, latents: LatentCache, batch: Batch, scale: float, v_head_dim: int
 ) -> PartialAttention:
     queries, (cache, tokens_per_entry, selected) = contiguous_rows(queries), latents
-    if hopper.is_supported(queries, v_head_dim, cache):
+    if hopper.is_supported(queries, v_head_dim, latents):
         return hopper.mla_decode(queries, latents, batch, scale)
     topk_blocks = None if selected is None else selected[:, None]
     return sparse_decode(queries, PagedKV(cache, 0, v_head_dim, tokens_per_entry, topk_blocks), batch, scale)

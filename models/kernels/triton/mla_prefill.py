@@ -17,6 +17,7 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.core.scheduler.step_shape import CONTEXT_ALIGNMENT
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.paged_cache import rope_dim_of
 from crossfeed.models.kernels.rope import Rotary
 from crossfeed.models.kernels.triton.attention.chunk_tiles import (
     CHUNK_ARGS,
@@ -29,7 +30,14 @@ from crossfeed.models.kernels.triton.attention.chunk_tiles import (
 from crossfeed.models.kernels.triton.attention.online_softmax import update_softmax
 from crossfeed.models.kernels.triton.hopper import prefill as hopper
 from crossfeed.models.kernels.triton.norm import rms_normalize
-from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, entry_offset, paging_args
+from crossfeed.models.kernels.triton.paged_cache import (
+    PAGING_ARGS,
+    entry_offset,
+    load_values,
+    paging_args,
+    rope_pointers,
+    store_values,
+)
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.rope import load_pairs, rotate_pairs, store_pairs
 from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv, has_hopper_smem
@@ -43,9 +51,9 @@ _HEAD_BLOCK = 16
 
 
 def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-    (heads, kv_dim, kv_lora_rank), (_, _, page_size, width) = w_kv.shape, cache.shape
-    rope_dim = width - kv_lora_rank
-    nope_dim = queries.shape[2] - rope_dim
+    (heads, kv_dim, kv_lora_rank), page_size = w_kv.shape, cache.shape[2]
+    rope_dim = rope_dim_of(cache, kv_lora_rank)
+    width, nope_dim = kv_lora_rank + rope_dim, queries.shape[2] - rope_dim
     v_head_dim = kv_dim - nope_dim
     dims = {"qk_nope_head_dim": nope_dim, "qk_rope_head_dim": rope_dim, "v_head_dim": v_head_dim}
     for name, size in dims.items():
@@ -74,7 +82,9 @@ def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: B
             batch.page_table.stride(0),
             PAGE_STRIDE=cache.stride(0),
             PAGE_SIZE=page_size,
-            WIDTH=width,
+            ENTRY_WIDTH=cache.shape[3],
+            KV_LORA_RANK=kv_lora_rank,
+            ROPE_DIM=rope_dim,
             ALIGNMENT=_ALIGNMENT,
             STRIDE=batch.stride,
             BLOCK_M=_GATHER_ROWS,
@@ -171,7 +181,9 @@ def _gather_latents_kernel(
     table_stride: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    ENTRY_WIDTH: tl.constexpr,
+    KV_LORA_RANK: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -185,12 +197,14 @@ def _gather_latents_kernel(
     _, length, slot, position = load_span(chunk_table, chunk)
     rows = first_row + tl.arange(0, BLOCK_M)[:, None]
     positions, context = segment_start + rows - origin, _context_len(position, length, STRIDE)
-    offs_d = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    mask = offs_d < WIDTH
-    pages = page_table + slot * table_stride
-    offsets = entry_offset(pages, tl.minimum(positions, context - 1), PAGE_STRIDE, PAGE_SIZE, WIDTH)
-    gathered = tl.load(cache + offsets + offs_d, mask & (positions < context), 0.0)
-    tl.store(entries + rows * WIDTH + offs_d, gathered, mask)
+    pages, is_written = page_table + slot * table_stride, positions < context
+    offsets = entry_offset(pages, tl.minimum(positions, context - 1), PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH)
+    offs_d = tl.arange(0, triton.next_power_of_2(KV_LORA_RANK))[None, :]
+    offs_pe, targets = tl.arange(0, ROPE_DIM)[None, :], entries + rows * (KV_LORA_RANK + ROPE_DIM)
+    latents = load_values(cache + offsets, offs_d % KV_LORA_RANK, is_written, tl.float32, ENTRY_WIDTH)
+    k_pe = tl.load(rope_pointers(cache + offsets, KV_LORA_RANK) + offs_pe, is_written, 0.0)
+    tl.store(targets + offs_d, latents, offs_d < KV_LORA_RANK)
+    tl.store(targets + KV_LORA_RANK + offs_pe, k_pe.to(tl.float32))
 
 
 @pdl_kernel
@@ -325,6 +339,7 @@ def store_mla_kv(
         kv.stride(0),
         PAGE_STRIDE=cache.stride(0),
         PAGE_SIZE=cache.shape[2],
+        ENTRY_WIDTH=cache.shape[3],
         KV_LORA_RANK=len(norm_w),
         MSCALE=rotary.magnitude,
         INTERLEAVED=rotary.adjacent,
@@ -353,6 +368,7 @@ def _store_mla_kv_kernel(
     compressed_stride: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    ENTRY_WIDTH: tl.constexpr,
     KV_LORA_RANK: tl.constexpr,
     MSCALE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -373,7 +389,7 @@ def _store_mla_kv_kernel(
         return
 
     pages = page_table + tl.load(slots + token) * table_stride
-    entry = cache + entry_offset(pages, position, PAGE_STRIDE, PAGE_SIZE, KV_LORA_RANK + 2 * PAIRS)
+    entry = cache + entry_offset(pages, position, PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH)
     source = kv + token * compressed_stride
     offs_d = tl.arange(0, triton.next_power_of_2(KV_LORA_RANK))
     only_head = tl.zeros((1, 1), tl.int32)
@@ -381,5 +397,7 @@ def _store_mla_kv_kernel(
     w = tl.load(norm_w + offs_d, offs_d < KV_LORA_RANK)
     k1, k2 = load_pairs(source + KV_LORA_RANK + only_head, only_head == 0, PAIRS, INTERLEAVED)
     k1, k2 = rotate_pairs(k1, k2, position, inv_freq, MSCALE, PAIRS)
-    tl.store(entry + offs_d, rms_normalize(latent, eps, KV_LORA_RANK) * w, offs_d < KV_LORA_RANK)
-    store_pairs(entry + KV_LORA_RANK + only_head, only_head == 0, k1, k2, PAIRS, INTERLEAVED)
+    store_values(
+        entry, rms_normalize(latent, eps, KV_LORA_RANK) * w, offs_d, offs_d < KV_LORA_RANK, ENTRY_WIDTH
+    )
+    store_pairs(rope_pointers(entry, KV_LORA_RANK) + only_head, only_head == 0, k1, k2, PAIRS, INTERLEAVED)

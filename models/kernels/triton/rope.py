@@ -5,8 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.paged_cache import is_packed
 from crossfeed.models.kernels.rope import HeadNorm, Rotary
-from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, entry_offset, paging_args
+from crossfeed.models.kernels.triton.paged_cache import (
+    PAGING_ARGS,
+    as_values,
+    e4m3_scales,
+    entry_offset,
+    kv_width,
+    paging_args,
+    scale_pointers,
+)
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
 
@@ -41,7 +50,10 @@ def rotate_and_store(
     qkv = qkv.contiguous()
     tokens, all_heads, head_size = qkv.shape
     _, kv_heads, page_size, _ = cache.shape
-    query_heads, block = all_heads - 2 * kv_heads, min(_MAX_HEADS, next_power_of_2(all_heads))
+    max_heads = (
+        _MAX_HEADS // 4 if is_packed(cache) else _MAX_HEADS
+    )  # quantizing keeps whole rows in registers
+    query_heads, block = all_heads - 2 * kv_heads, min(max_heads, next_power_of_2(all_heads))
     _rope_and_cache_kernel[tokens, cdiv(all_heads, block)](
         qkv,
         rotary.frequencies,
@@ -169,17 +181,20 @@ def _rope_and_cache_kernel(
 
     # Queries go back where they were. Keys and values go to their page, side by side.
     source = qkv + (token * ALL_HEADS + heads) * HEAD_SIZE
-    entry = cache + entry_offset(pages, position, PAGE_STRIDE, PAGE_SIZE, 2 * HEAD_SIZE)
-    kv_head = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0)
-    stored = entry + kv_head * HEAD_STRIDE + tl.where(is_value, HEAD_SIZE, 0)
+    ENTRY_WIDTH: tl.constexpr = kv_width(cache.dtype, HEAD_SIZE)
+    kv_head, is_query = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0), heads < QUERY_HEADS
+    entry = cache + entry_offset(pages, position, PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH) + kv_head * HEAD_STRIDE
+    stored = as_values(entry) + tl.where(is_value, HEAD_SIZE, 0)
     if cache.dtype == qkv.dtype:  # one store serves both
-        targets = ((tl.where(heads < QUERY_HEADS, source, stored), valid),)
+        targets = ((tl.where(is_query, source, stored), valid),)
     else:
-        targets = ((source, heads < QUERY_HEADS), (stored, valid & (heads >= QUERY_HEADS)))  # type: ignore[assignment]
+        targets = ((source, is_query), (stored, valid & ~is_query))  # type: ignore[assignment]
 
     x1, x2 = load_pairs(source, valid, PAIRS, INTERLEAVED)
+    offs_d = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
+    is_plain = (offs_d < HEAD_SIZE) & (offs_d >= 2 * PAIRS)
+    x = tl.zeros((HEAD_BLOCK, offs_d.shape[1]), tl.float32)
     if norm_weights is not None or HEAD_SIZE > 2 * PAIRS:
-        offs_d = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
         mask = valid & (offs_d < HEAD_SIZE)
         x = tl.load(source + offs_d, mask, 0.0).to(tl.float32)
         if norm_weights is not None:
@@ -190,11 +205,18 @@ def _rope_and_cache_kernel(
             x2 *= tl.where(is_value, 1.0, inv_rms * w2)
             x *= tl.where(is_value, 1.0, inv_rms * tl.load(weight_ptrs + offs_d, mask & ~is_value))
             tl.debug_barrier()  # one warp may overwrite what another has to sum
-        for n in tl.static_range(len(targets)):
-            target, target_mask = targets[n]
-            tl.store(target + offs_d, x, target_mask & (offs_d < HEAD_SIZE) & (offs_d >= 2 * PAIRS))
     o1, o2 = rotate_pairs(x1, x2, position, inv_freq, MSCALE, PAIRS)
     x1, x2 = tl.where(is_value, x1, o1), tl.where(is_value, x2, o2)
+    if stored.dtype.element_ty.is_fp8():
+        amax = tl.maximum(
+            tl.max(tl.where(is_plain, tl.abs(x), 0.0), 1), tl.max(tl.maximum(tl.abs(x1), tl.abs(x2)), 1)
+        )
+        scales, inverse = e4m3_scales(amax[:, None])
+        tl.store(scale_pointers(entry, ENTRY_WIDTH) + is_value.to(tl.int32), scales, valid & ~is_query)
+        inverse = tl.where(is_query, 1.0, inverse)
+        x, x1, x2 = x * inverse, x1 * inverse, x2 * inverse
     for n in tl.static_range(len(targets)):
         target, target_mask = targets[n]
+        if HEAD_SIZE > 2 * PAIRS:
+            tl.store(target + offs_d, x, target_mask & is_plain)
         store_pairs(target, target_mask, x1, x2, PAIRS, INTERLEAVED)

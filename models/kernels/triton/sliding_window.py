@@ -17,7 +17,7 @@ from crossfeed.models.kernels.sliding_window import Compression
 from crossfeed.models.kernels.triton.attention.online_softmax import LOG2_E, mask_scores, update_softmax
 from crossfeed.models.kernels.triton.attention.sparse_decode import contiguous_rows, decode_config
 from crossfeed.models.kernels.triton.hopper import mla_decode as hopper
-from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, paging_args
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, entry_offset, paging_args, store_values
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
 
@@ -35,8 +35,8 @@ def sliding_window_attention(
     latents: LatentCache | None,
 ) -> Tensor:
     queries, rows, (tokens, heads, width) = contiguous_rows(queries), contiguous_rows(rows), queries.shape
-    if hopper.is_supported(queries, width, rows, ring, *(latents[:1] if latents else ())):
-        window_kv = hopper.WindowKV(rows, ring, window, sinks)
+    window_kv = hopper.WindowKV(rows, ring, window, sinks)
+    if hopper.is_supported(queries, width, latents, window_kv):
         return hopper.mla_decode(queries, latents, batch, scale, window_kv).output
 
     tile, _ = decode_config(heads, width, queries.itemsize)
@@ -146,6 +146,7 @@ def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, config: Co
         RING_LEN=ring.shape[1],
         PAGE_STRIDE=cache.stride(0),
         PAGE_SIZE=cache.shape[2],
+        ENTRY_WIDTH=cache.shape[3],
         RATIO=config.ratio,
         GROUPS=groups,
         WIDTH=width,
@@ -179,6 +180,7 @@ def _compress_kernel(
     RING_LEN: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    ENTRY_WIDTH: tl.constexpr,
     RATIO: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -221,8 +223,10 @@ def _compress_kernel(
         entry = tl.load(pooled + token * WIDTH + offs_d, offs_d < WIDTH, 0.0, cache_modifier=".cg")
     entry *= tl.rsqrt(tl.sum(entry * entry) / WIDTH + eps) * tl.load(norm_w + offs_d, offs_d < WIDTH, 0.0)
     entry = _rope_tail(entry, index * RATIO, inv_freq, mscale, WIDTH, PAIRS, INTERLEAVED)
-    page = tl.load(page_table + slot * table_stride + index // PAGE_SIZE).to(tl.int64)
-    tl.store(cache + page * PAGE_STRIDE + index % PAGE_SIZE * WIDTH + offs_d, entry, offs_d < WIDTH)
+    target = cache + entry_offset(
+        page_table + slot * table_stride, index, PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH
+    )
+    store_values(target, entry, offs_d, offs_d < WIDTH, ENTRY_WIDTH)
 
 
 @triton.jit

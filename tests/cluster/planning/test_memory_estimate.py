@@ -94,18 +94,28 @@ def test_a_mistake_is_named(cli, folder, arguments, expected):
 @pytest.mark.parametrize(
     ("name", "kv_bytes"),
     [
-        ("granite-1b", 24 * 8 * 128),
-        ("deepseek-v2-lite", 27 * 576),
-        ("deepseek-v3.2", 61 * (576 + 2 * 128)),
-        ("deepseek-v4-flash", 21 * (512 + 2 * 128) // 4 + 20 * 512 // 128),
-        ("minimax-m3", 60 * 4 * 256 + 57 * 2 * 128),
+        ("granite-1b", 24 * 8 * (128 + 16)),
+        ("deepseek-v2-lite", 27 * (512 + 2 * 64 + 16)),
+        ("deepseek-v3.2", 61 * (512 + 2 * 64 + 16 + 128 + 16)),
+        ("deepseek-v4-flash", 21 * (512 + 16 + 128 + 16) // 4 + 20 * 2 * 512 // 128),
+        ("minimax-m3", 60 * 4 * (256 + 16) + 57 * 2 * 128),
     ],
 )
-def test_an_fp8_cache_takes_a_byte_for_all_but_the_index_keys(folder, name, kv_bytes):
+def test_an_fp8_cache_takes_a_byte_for_a_value_and_16_for_an_entrys_scales(folder, name, kv_bytes):
     keys = {"cache": {"dtype": "fp8"}, "prefill": {"groups": 0}, "decode": {"ranks": 32}}
     spec = resolve_spec(Deployment(model=str(folder(name)), **keys))
     assert spec.whole_state.page_bytes == kv_bytes * spec.whole_state.page_size
     assert spec.worker_settings(Role.DECODE, "cuda").fp8.cache
+
+
+@pytest.mark.parametrize(
+    ("keys", "index_key_bytes"), [({}, 128 + 16), ({"fp8_products": False}, 256), ({"device": "cpu"}, 256)]
+)
+def test_index_keys_are_fp8_with_fp8_products(folder, keys, index_key_bytes):
+    sizes = {"prefill": {"groups": 0}, "decode": {"ranks": 32}}
+    spec = resolve_spec(Deployment(model=str(folder("deepseek-v3.2")), **sizes, **keys))
+    assert spec.whole_state.page_bytes == 61 * (2 * 576 + index_key_bytes) * spec.whole_state.page_size
+    assert spec.stages(Role.DECODE, "cpu")[0].states[1].width == 128  # where `device: auto` finds no GPU
 
 
 def test_fp8_gemms_reach_the_ranks_unless_the_blocks_are_wrong(tmp_path):
@@ -136,28 +146,28 @@ def test_fp8_gemms_are_the_default_on_a_gpu(tmp_path, block, device, keys, expec
     assert settings.fp8.products is expected
 
 
-def test_an_fp8_cache_holds_twice_the_tokens_here_and_in_the_simulator(check, folder):
+def test_an_fp8_cache_holds_more_tokens_here_and_in_the_simulator(check, folder):
     wide, narrow = (
         check("granite-1b", "--gpu=h200", f"--set=cache.dtype={name}")[1] for name in ("auto", "fp8")
     )
-    assert (wide["kv_bytes_per_token"], narrow["kv_bytes_per_token"]) == (49_152, 24_576)
+    assert (wide["kv_bytes_per_token"], narrow["kv_bytes_per_token"]) == (49_152, 27_648)
     tokens = narrow["roles"][-1]["each_rank"]["kv_tokens"]
-    assert tokens == pytest.approx(2 * wide["roles"][-1]["each_rank"]["kv_tokens"], rel=1e-3)
+    assert tokens == pytest.approx(49_152 / 27_648 * wide["roles"][-1]["each_rank"]["kv_tokens"], rel=1e-3)
     estimated = Estimated(
         Deployment(model=str(folder("granite-1b")), cache={"dtype": "fp8"}), find_gpu("h200")
     )
-    assert (estimated.kv_bytes_per_token, estimated.profile(Layout()).size.pool_tokens) == (24_576, tokens)
+    assert (estimated.kv_bytes_per_token, estimated.profile(Layout()).size.pool_tokens) == (27_648, tokens)
 
 
 def test_the_parts_of_a_rank_fill_its_share_of_the_gpu(check):
     code, result, _ = check("deepseek-v4-flash", "--gpu=H200", "--prefill=2x4", "--decode=1x8")
-    assert (code, result["fits"], result["kv_bytes_per_token"]) == (0, True, 6880)
+    assert (code, result["fits"], result["kv_bytes_per_token"]) == (0, True, 6292)
     assert 138 * GIB < result["gpu_usable_bytes"] < 140 * GIB
     for rank in (role["each_rank"] for role in result["roles"]):
         assert rank.pop("host_bytes") == 0
         parts = [value for name, value in rank.items() if name.endswith("_bytes")]
-        assert min(parts) > 0 and rank["kv_bytes"] == rank["kv_tokens"] * 6880
-        assert 0 < 0.9 * result["gpu_usable_bytes"] - sum(parts) <= 2 * 128 * 6880  # scratch, and rounding
+        assert min(parts) > 0 and rank["kv_bytes"] == rank["kv_tokens"] * 6292
+        assert 0 < 0.9 * result["gpu_usable_bytes"] - sum(parts) <= 2 * 128 * 6292  # scratch, and rounding
 
 
 def test_the_kv_cache_bounds_the_context_and_max_tokens_bounds_the_kv_cache(check):

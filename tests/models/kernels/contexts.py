@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from crossfeed.models.kernels.paged_cache import pack, packed_width, unpack
 from crossfeed.models.kernels.partial_attention import PartialAttention
 
 
@@ -29,15 +30,34 @@ def paged_contexts(
     return batch, cache
 
 
+def packed_contexts(harness, *shape, rope_dim=0, groups=1, **options):
+    """As `paged_contexts`, with a packed cache whose entries have different scales."""
+    batch, cache = paged_contexts(harness, *shape, **options)
+    magnitudes = 2.0 ** torch.randint(-3, 1, (*cache.shape[:3], groups, 1), device=cache.device)
+    stored = pack((cache.unflatten(3, (groups, -1)) * magnitudes).flatten(3), rope_dim, groups)
+    stored.masked_fill_(cache[..., :1].isnan(), 255)
+    return batch, torch.stack([stored, stored], dim=2)[:, :, 1]
+
+
+def assert_unpacks_to(stored, exact, groups=1):
+    """FP8 values are within half a step of three mantissa bits, or of the subnormals', and RoPE channels of eight."""
+    width = exact.shape[-1]
+    values = width - (stored.shape[-1] - packed_width(width))
+    allowed = exact.abs() * 2**-8 + 1e-5 * exact.abs().amax(-1, keepdim=True)
+    allowed[..., :values] += exact[..., :values].abs() * 2**-4
+    actual = unpack(stored, width, groups)
+    assert torch.equal(actual.isnan(), exact.isnan()) and not ((actual - exact).abs() > allowed).any()
+
+
 def strided(harness, *shape):
     return harness.random(*shape[:-1], shape[-1] + 16)[..., 16:]
 
 
-def assert_partials_agree(harness, kernel, *args):
+def assert_partials_agree(harness, kernel, *args, lse_tolerance=1e-4):
     expected, actual = harness.reference(kernel, *args), harness.triton(kernel)(*args)
     assert isinstance(actual, PartialAttention) and expected.output.isfinite().all()
     harness.assert_close(actual.output, expected.output)
-    torch.testing.assert_close(actual.lse, expected.lse, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(actual.lse, expected.lse, atol=lse_tolerance, rtol=1e-4)
 
 
 def assert_same_topk(actual, expected, may_differ=0.0):

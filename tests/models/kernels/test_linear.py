@@ -11,7 +11,8 @@ from tests.models.kernels.formats import FORMATS, random_quantized
 
 
 @pytest.mark.parametrize(
-    ("tokens", "inputs", "outputs"), [(1, 1024, 48), (1, 88, 7), (2, 1024, 48), (16, 80, 389), (17, 64, 32)]
+    ("tokens", "inputs", "outputs"),
+    [(1, 1024, 48), (1, 88, 7), (1, 4200, 3), (2, 1024, 48), (16, 80, 389), (17, 64, 32)],
 )
 def test_linear(harness, tokens, inputs, outputs):
     harness.assert_agree(

@@ -22,6 +22,7 @@ from crossfeed.models.kernels.triton.attention.online_softmax import (
     init_softmax,
     update_softmax,
 )
+from crossfeed.models.kernels.triton.paged_cache import kv_width, load_kv
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import Tile, next_power_of_2
 
@@ -138,18 +139,21 @@ def _block_sparse_q_major_kernel(
     for step in range(count * STEPS):
         start, stop = block_start + step % STEPS * BLOCK_N, tl.minimum(block_start + BLOCK_SIZE, context)
         last_visible = tl.where(is_selected != 0, tl.minimum(position + tokens, stop - 1) - start, -1)
-        offsets = page.to(tl.int64) * PAGE_STRIDE + (start + offs_n) % PAGE_SIZE * (2 * HEAD_SIZE)
+        offsets = page.to(tl.int64) * PAGE_STRIDE + (start + offs_n) % PAGE_SIZE * kv_width(
+            cache.dtype, HEAD_SIZE
+        )
         block_start, is_selected = (next_block >> _MASK_BITS) * BLOCK_SIZE, (next_block >> tokens) & 1
         next_block = tl.load(union + (step + 2) // STEPS, step + 2 < count * STEPS, 0)
         next_pos = block_start + (step + 1) % STEPS * BLOCK_N + offs_n
         page = tl.load(pages + next_pos // PAGE_SIZE, next_pos < context, 0)
 
         # What lies past a sequence's end may be NaN, which even a weight of 0 would spread.
-        entries, kv_mask = head_cache + offsets[:, None] + offs_d, offs_n[:, None] < stop - start
-        keys, values = tl.load(entries, kv_mask, 0.0), tl.load(entries + HEAD_SIZE, kv_mask, 0.0)
-        scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
+        keys, values = load_kv(
+            head_cache + offsets[:, None], offs_n[:, None] < stop - start, q.dtype, HEAD_SIZE
+        )
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
         scores = tl.where(offs_n[None, :] <= last_visible, scores, -float("inf"))
-        state = update_softmax(state, scores, values.to(q.dtype), scale * LOG2_E)
+        state = update_softmax(state, scores, values, scale * LOG2_E)
     _, l_i, acc = state
     out = acc * (1 / tl.where(l_i == 0, 1.0, l_i))[:, None]
     tl.store(output + (token_idx * KV_HEADS * GQA_GROUP + heads) * HEAD_SIZE + offs_d, out, row_mask)

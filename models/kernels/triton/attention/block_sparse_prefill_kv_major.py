@@ -13,8 +13,14 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.triton.attention.decode import merge_splits
-from crossfeed.models.kernels.triton.attention.online_softmax import LOG2_E, cast_q
-from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, entry_offset, paging_args
+from crossfeed.models.kernels.triton.attention.online_softmax import LOG2_E, cast_q, qk_dtype
+from crossfeed.models.kernels.triton.paged_cache import (
+    PAGING_ARGS,
+    entry_offset,
+    kv_width,
+    load_kv,
+    paging_args,
+)
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv, has_hopper_smem, next_power_of_2
 
@@ -147,11 +153,13 @@ def _block_sparse_kv_major_kernel(
             # What lies past a sequence's end may be NaN, which even a weight of 0 would spread.
             last = tl.minimum(tl.max(tl.where(same_block, pair_positions, 0)), (block + 1) * BLOCK_SIZE - 1)
             offs_n = block * BLOCK_SIZE + n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-            offsets = entry_offset(pages, tl.minimum(offs_n, last), PAGE_STRIDE, PAGE_SIZE, 2 * HEAD_SIZE)
+            offsets = entry_offset(
+                pages, tl.minimum(offs_n, last), PAGE_STRIDE, PAGE_SIZE, kv_width(cache.dtype, HEAD_SIZE)
+            )
             last_key, earliest = tl.max(offs_n), tl.min(tl.where(same_block, pair_positions, last))
             is_unmasked = last_key <= tl.minimum(earliest, last)
-            entries = cache + kv_head * HEAD_STRIDE + offsets[:, None] + offs_d
-            keys, values = tl.load(entries), tl.load(entries + HEAD_SIZE)
+            entries = cache + kv_head * HEAD_STRIDE + offsets[:, None]
+            keys, values = load_kv(entries, True, qk_dtype(queries.dtype.element_ty, cache.dtype), HEAD_SIZE)
             for step in range(start, stop, BLOCK_M // PAIR_ROWS):
                 row_mask = (step + rows // PAIR_ROWS < stop) & (rows % PAIR_ROWS < GQA_GROUP)
                 pair = tl.load(pairs + step + rows // PAIR_ROWS, row_mask, 0).to(tl.int32)
@@ -159,14 +167,14 @@ def _block_sparse_kv_major_kernel(
                 q_offs = (first_token + tokens).to(tl.int64) * token_stride
                 q_offs += heads.to(tl.int64) * query_stride
                 q = cast_q(tl.load(queries + q_offs[:, None] + offs_d, row_mask[:, None], 0.0), cache)
-                scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
+                scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
                 if not is_unmasked:
                     last_visible = tl.minimum(tl.load(positions + first_token + tokens), last)
                     scores = tl.where(offs_n[None, :] <= last_visible[:, None], scores, -float("inf"))
                 m_i = tl.maximum(tl.max(scores, 1) * (scale * LOG2_E), -1e38)
                 p = tl.exp2(scores * (scale * LOG2_E) - m_i[:, None])
                 l_i = tl.sum(p, 1)
-                acc = tl.dot(p.to(q.dtype), values.to(q.dtype), input_precision="ieee")
+                acc = tl.dot(p.to(q.dtype), values, input_precision="ieee")
 
                 out_rows = ((tokens * (KV_HEADS * GQA_GROUP) + heads) * TOPK + pair % TOPK) * N_TILES + n_tile
                 row_mask &= l_i != 0

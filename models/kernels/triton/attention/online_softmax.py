@@ -5,6 +5,8 @@ import math
 import triton
 import triton.language as tl
 
+from crossfeed.models.kernels.triton.paged_cache import kv_width, load_kv
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -15,10 +17,15 @@ def init_softmax(BLOCK_M: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tl.tuple:
     return m_i, tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M, HEAD_SIZE), tl.float32)
 
 
+@triton.constexpr_function
+def qk_dtype(dtype: tl.dtype, cache_type: tl.pointer_type) -> tl.dtype:
+    """The dtype of the QK GEMM, given the queries'. One instruction widens two FP8 values, but only to float16."""
+    return tl.float16 if cache_type.element_ty == tl.uint8 and dtype == tl.bfloat16 else dtype
+
+
 @triton.jit
 def cast_q(queries: tl.tensor, cache: tl.tensor) -> tl.tensor:
-    """Casts queries to the dtype of the QK GEMM. One instruction widens two FP8 values, but only to float16."""
-    if cache.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
+    if qk_dtype(queries.dtype, cache.dtype) != queries.dtype:
         queries = queries.to(tl.float32).to(tl.float16)
     return queries
 
@@ -80,23 +87,19 @@ def attend_paged(
     last_visible: [rows, 1] or a scalar. None promises whole blocks of BLOCK_N that every row may see.
     """
     HEAD_SIZE: tl.constexpr = queries.shape[1]
-    queries, offs_d = cast_q(queries, head_cache), tl.arange(0, HEAD_SIZE)[None, :]
+    queries = cast_q(queries, head_cache)
     # Pages are looked up one block ahead, so that loading keys never waits for the table.
     next_pos = start + tl.arange(0, BLOCK_N)
     page = tl.load(pages + next_pos // PAGE_SIZE, next_pos < stop, 0)
     for n_start in range(start, stop, BLOCK_N):
         offs_n = tl.multiple_of(n_start, BLOCK_N) + tl.arange(0, BLOCK_N)
-        offsets = page.to(tl.int64) * PAGE_STRIDE + offs_n % PAGE_SIZE * (2 * HEAD_SIZE)
+        offsets = page.to(tl.int64) * PAGE_STRIDE + offs_n % PAGE_SIZE * kv_width(head_cache.dtype, HEAD_SIZE)
         page = tl.load(pages + (offs_n + BLOCK_N) // PAGE_SIZE, offs_n + BLOCK_N < stop, 0)
-        entries = head_cache + offsets[:, None] + offs_d
-        if last_visible is None:
-            keys, values = tl.load(entries), tl.load(entries + HEAD_SIZE)
-        else:  # what lies past a sequence's end may be NaN, which even a weight of 0 would spread
-            kv_mask = offs_n[:, None] < stop
-            keys, values = tl.load(entries, kv_mask, 0.0), tl.load(entries + HEAD_SIZE, kv_mask, 0.0)
-
-        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee")
+        # What lies past a sequence's end may be NaN, which even a weight of 0 would spread.
+        kv_mask = True if last_visible is None else offs_n[:, None] < stop
+        keys, values = load_kv(head_cache + offsets[:, None], kv_mask, queries.dtype, HEAD_SIZE)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(offs_n[None, :] <= last_visible, scores, -float("inf"))
-        state = update_softmax(state, scores, values.to(queries.dtype), scale)
+        state = update_softmax(state, scores, values, scale)
     return state

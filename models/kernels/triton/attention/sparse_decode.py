@@ -28,7 +28,7 @@ from crossfeed.models.kernels.triton.attention.split_kv import (
     merge_ragged_splits,
     split_bounds,
 )
-from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, paging_args
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, load_values, paging_args, rope_pointers
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv
 
@@ -184,8 +184,8 @@ def _sparse_decode_kernel(
     offs_d = tl.arange(0, V_HEAD_DIM)[None, :]
     q = cast_q(tl.load(q_ptrs + offs_d, head_mask[:, None], 0.0), cache)
     if ROPE_DIM:  # a tile's sides are powers of two, so 576 channels are 512 and 64
-        offs_pe = V_HEAD_DIM + tl.arange(0, ROPE_DIM)[None, :]
-        q_pe = cast_q(tl.load(q_ptrs + offs_pe, head_mask[:, None], 0.0), cache)
+        offs_pe = tl.arange(0, ROPE_DIM)[None, :]
+        q_pe = cast_q(tl.load(q_ptrs + V_HEAD_DIM + offs_pe, head_mask[:, None], 0.0), cache)
 
     # A contiguous block of keys needs one page lookup. Otherwise each key needs its own.
     CONTIGUOUS: tl.constexpr = PAGE_SIZE % BLOCK_N == 0 and (topk_blocks is None or BLOCK_SIZE % BLOCK_N == 0)
@@ -212,12 +212,16 @@ def _sparse_decode_kernel(
         page = tl.load(pages + tl.maximum(entries, 0) // PAGE_SIZE)
         blocks = _load_blocks(topk_blocks, n_start + 2 * BLOCK_N + lookup, stop, BLOCK_SIZE)
 
-        keys = tl.load(rows + offs_d, load_mask, 0.0).to(q.dtype)
-        values = tl.load(rows + VALUE_START + offs_d, load_mask, 0.0).to(keys.dtype) if VALUE_START else keys
+        keys = load_values(rows, offs_d, load_mask, q.dtype, ENTRY_WIDTH)
+        values = (
+            load_values(rows, VALUE_START + offs_d, load_mask, q.dtype, ENTRY_WIDTH, 1)
+            if VALUE_START
+            else keys
+        )
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
         if ROPE_DIM:
-            k_pe = tl.load(rows + offs_pe, load_mask, 0.0).to(keys.dtype)
-            scores += tl.dot(q_pe, tl.trans(k_pe), input_precision="ieee") * scale
+            k_pe = tl.load(rope_pointers(rows, V_HEAD_DIM) + offs_pe, load_mask, 0.0)
+            scores += tl.dot(q_pe, tl.trans(k_pe.to(keys.dtype)), input_precision="ieee") * scale
         state = update_softmax(state, mask_scores(scores, kv_mask, n_start < stop), values, LOG2_E)
 
     if num_splits == 1:

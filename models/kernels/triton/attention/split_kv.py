@@ -11,16 +11,18 @@ from torch import Tensor
 
 from crossfeed.models.kernels.partial_attention import PartialAttention
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import next_power_of_2
+from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
 
 MAX_SPLIT_TOKENS = 512  # a larger batch is not split
 
 
-def alloc_ragged_splits(result: PartialAttention, split_budget: int) -> tuple[PartialAttention, Tensor]:
+def alloc_ragged_splits(
+    result: PartialAttention, split_budget: int, dtype: torch.dtype = torch.float32
+) -> tuple[PartialAttention, Tensor]:
     """Allocates the scratch and the `split_info` that `merge_ragged_splits` takes."""
     tokens, heads, width = result.output.shape
-    outputs = result.lse.new_empty(split_budget + 1, heads, width)
-    scratch = PartialAttention(outputs, outputs.new_empty(split_budget + 1, heads))
+    outputs = result.lse.new_empty(split_budget + 1, heads, width, dtype=dtype)
+    scratch = PartialAttention(outputs, result.lse.new_empty(split_budget + 1, heads))
     return scratch, outputs.new_empty(tokens, 2, dtype=torch.int32)
 
 
@@ -54,14 +56,25 @@ def merge_ragged_splits(
 ) -> None:
     """Merges into `result`. split_info: [tokens, first scratch row | splits]. An unsplit token is already there."""
     tokens, heads, width = result.output.shape
-    typical_splits = split_budget // next_power_of_2(tokens)
-    block_splits, block_d, warps = (
-        (64, 32, 2) if typical_splits > 16 else (16, 128, 1) if typical_splits > 4 else (4, width, 1)
+    block_heads, block_splits, block_d, warps = _merge_config(
+        split_budget // next_power_of_2(tokens), heads, width, scratch.output.itemsize
     )
     block_d = min(block_d, width)
-    _merge_ragged_splits_kernel[tokens, heads, width // block_d](
-        *scratch, split_info, *result, heads, width, block_splits, block_d, num_warps=warps
+    _merge_ragged_splits_kernel[tokens, cdiv(heads, block_heads), width // block_d](
+        *scratch, split_info, *result, heads, width, block_heads, block_splits, block_d, num_warps=warps
     )
+
+
+def _merge_config(typical_splits: int, heads: int, width: int, itemsize: int) -> tuple[int, int, int, int]:
+    """A program's heads, splits at a time, channels and warps."""
+    if typical_splits > 16:
+        return (1, 32, 64, 1) if itemsize == 2 else (1, 64, 32, 2)
+    if typical_splits > 4:
+        return 1, 16, 128, 1
+    if typical_splits > 1:
+        return 1, 4, width, 1
+    # Few tokens are split, and a program for each head would take long just to end.
+    return min(16, next_power_of_2(heads)), 2, width, 4
 
 
 @pdl_kernel
@@ -74,27 +87,31 @@ def _merge_ragged_splits_kernel(
     lse: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     pdl_wait()
-    token, head = tl.program_id(0), tl.program_id(1)
+    token = tl.program_id(0)
     first_row, num_splits = tl.load(split_info + 2 * token), tl.load(split_info + 2 * token + 1)
     if num_splits == 1:
         return
 
-    offs_d = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
-    m_i, l_i, acc = -1e38, 0.0, tl.zeros((BLOCK_D,), tl.float32)
+    # Tiles are [splits, heads, channels]. The last head stands in for those past it.
+    heads = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), HEADS - 1)[:, None]
+    offs_d = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    m_i, l_i = tl.full((BLOCK_HEADS, 1), -1e38, tl.float32), tl.zeros((BLOCK_HEADS, 1), tl.float32)
+    acc = tl.zeros((BLOCK_HEADS, BLOCK_D), tl.float32)
     for start in range(0, num_splits, BLOCK_SPLITS):
-        offs_s = start + tl.arange(0, BLOCK_SPLITS)[:, None]
-        rows = (first_row + offs_s) * HEADS + head
+        offs_s = start + tl.arange(0, BLOCK_SPLITS)[:, None, None]
+        rows = (first_row + offs_s) * HEADS + heads[None, :, :]
         lses = tl.load(partial_lse + rows, offs_s < num_splits, -float("inf"))
-        outs = tl.load(partial_out + rows * WIDTH + offs_d[None, :], offs_s < num_splits, 0.0)
-        m_new = tl.maximum(m_i, tl.max(lses))
-        weights, alpha = tl.exp(lses - m_new), tl.exp(m_i - m_new)
-        l_i = l_i * alpha + tl.sum(weights)
+        outs = tl.load(partial_out + rows * WIDTH + offs_d[None, :, :], offs_s < num_splits, 0.0)
+        m_new = tl.maximum(m_i, tl.max(lses, 0))
+        weights, alpha = tl.exp(lses - m_new[None, :, :]), tl.exp(m_i - m_new)
+        l_i = l_i * alpha + tl.sum(weights, 0)
         acc = acc * alpha + tl.sum(weights * outs, 0)
         m_i = m_new
-    row, divisor = token * HEADS + head, tl.where(l_i == 0, 1.0, l_i)
-    tl.store(output + row * WIDTH + offs_d, acc / divisor)
-    tl.store(lse + row, tl.where(l_i == 0, -float("inf"), m_i + tl.log(divisor)))
+    out_rows, divisor = token * HEADS + heads, tl.where(l_i == 0, 1.0, l_i)
+    tl.store(output + out_rows * WIDTH + offs_d, acc / divisor)
+    tl.store(lse + out_rows, tl.where(l_i == 0, -float("inf"), m_i + tl.log(divisor)))

@@ -11,6 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 WGMMA_M = gl.constexpr(64)  # the rows of a warp group's wgmma
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # by version
+reinterpret = (
+    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+)
 
 
 @gluon.constexpr_function

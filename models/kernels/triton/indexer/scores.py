@@ -12,7 +12,8 @@ from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.block_sparse import BlockSparseConfig
 from crossfeed.models.kernels.triton.attention.sparse_decode import contiguous_rows, require_width
 from crossfeed.models.kernels.triton.attention.split_kv import MAX_SPLIT_TOKENS, find_split, split_bounds
-from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, paging_args
+from crossfeed.models.kernels.triton.hopper import indexer as hopper
+from crossfeed.models.kernels.triton.paged_cache import PAGING_ARGS, as_values, paging_args, scale_pointers
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv, has_hopper_smem, next_power_of_2
 
@@ -54,6 +55,10 @@ def indexer_scores(
     (_, heads, width), blocks = queries.shape, scoring.blocks
     queries = contiguous_rows(queries)
     decodes = tokens.start < batch.decodes
+    if not decodes and scoring.weights is not None and hopper.is_supported(queries):
+        dense_limit = (top_k + 1) * scoring.tokens_per_entry - 1
+        args = queries, scoring.weights, cache, batch, tokens, scores, row_length
+        return hopper.indexer_scores(*args, scoring.tokens_per_entry, dense_limit)
     tile, programs_per_sm = _tile_config(heads, width, blocks and blocks.size, decodes, queries.itemsize)
     block_q = 1 if decodes else tile.block_m // next_power_of_2(heads)
     q_tiles, split_budget = cdiv(len(tokens), block_q), programs_per_sm * NUM_SMS
@@ -108,6 +113,8 @@ def _tile_config(
         return Tile(block_m, block_n, width, warps=8, stages=1), 2 if decodes else 4
     if not decodes:
         return Tile(max(256, block_m), block_n, width, warps=8 if block_size else 4, stages=3), 4
+    if itemsize == 1:
+        return Tile(block_m, 64, width, warps=4, stages=3), 6
     if not block_size and heads <= 64 and width == 128 and has_hopper_smem():
         return Tile(block_m, 256, width, warps=8, stages=3), 1  # which nearly fills the shared memory
     return Tile(block_m, block_n, width, warps=4, stages=3), 2
@@ -188,9 +195,13 @@ def _indexer_scores_kernel(
             entries = tl.multiple_of(step, STEP) + offs_n
             offsets = page.to(tl.int64) * PAGE_STRIDE + entries % PAGE_SIZE * ENTRY_WIDTH
             page = tl.load(pages + (entries + STEP) // PAGE_SIZE, entries + STEP < stop, 0)
-            keys = tl.load(cache + offsets[:, None] + offs_d, entries[:, None] < stop, 0.0)
+            keys = tl.load(as_values(cache) + offsets[:, None] + offs_d, entries[:, None] < stop, 0.0)
             if weights is not None:
+                if keys.dtype.is_fp8():
+                    key_scales = tl.load(scale_pointers(cache + offsets, ENTRY_WIDTH), entries < stop, 0.0)
                 sums = _sum_over_heads(q, keys, head_weights, BLOCK_Q)
+                if keys.dtype.is_fp8():
+                    sums *= key_scales[:, None]
                 store_mask = (tile_tokens >= first) & (tile_tokens < after)
                 targets = scores + ((tile_tokens - first_token) * row_length)[None, :] + entries[:, None]
                 tl.store(targets, sums, store_mask[None, :] & (entries < stop)[:, None])

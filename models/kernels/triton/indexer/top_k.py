@@ -83,7 +83,7 @@ def _topk_per_row_kernel(
         count = _prefilter(scores, indices, count, TOP_K, BLOCK)
     row_state = scores, indices, is_filtered, count
     _, first_block = _load_candidates(row_state, lanes)
-    threshold, above = _find_threshold(first_block, row_state, TOP_K)
+    threshold, above = _find_threshold(first_block, row_state, TOP_K, SLACK=0)
 
     # Everything above the threshold is kept, and as many ties as still fit.
     above_before, tied_before = 0, 0
@@ -113,7 +113,7 @@ def _prefilter(
     for start in tl.range(0, count, BLOCK, loop_unroll_factor=4):
         block_scores = _load_scores(scores, start + lanes, count)
         best = tl.where(block_scores > best, block_scores, best)
-    key, _ = _find_threshold(_as_key(best), None, TOP_K)
+    key, _ = _find_threshold(_as_key(best), None, TOP_K, SLACK=TOP_K // 8)
     threshold = key_score(key.to(tl.int64) << 32)
 
     num_kept = 0
@@ -136,15 +136,17 @@ def _prefilter(
 
 
 @triton.jit
-def _find_threshold(first_block: tl.tensor, row_state: tl.tuple, TOP_K: tl.constexpr) -> tl.tuple:
-    """Finds a key that TOP_K keys reach, or more through ties. With ties, also how many keys exceed it.
+def _find_threshold(
+    first_block: tl.tensor, row_state: tl.tuple, TOP_K: tl.constexpr, SLACK: tl.constexpr
+) -> tl.tuple:
+    """Finds a key that TOP_K to TOP_K + SLACK keys reach, or more through ties. With ties, also how many exceed it.
 
     row_state: as for `_load_candidates`, or None if there are no more keys
     """
     BLOCK: tl.constexpr = first_block.shape[0]
     threshold, bit = tl.full((), _MIN_INT32, tl.int32), tl.full((), 31, tl.int32)
     reached, above = -1, 0
-    while (bit >= 0) & (reached != TOP_K):
+    while (bit >= 0) & ((reached < TOP_K) | (reached > TOP_K + SLACK)):
         probe = threshold ^ (1 << bit)
         reached = tl.sum((first_block >= probe).to(tl.int32))
         if row_state is not None:
