@@ -6,18 +6,23 @@ python -m benchmarks.wide_rank [SHAPE] [--ranks 8 32 128] [--batches 128] [--con
 The rank is rank 0, and every peer has the same batch. What it receives is made up, in the layout of each all-to-all
 back end, and nothing is sent: communication is not in these times. Weights and the KV cache are random.
 A layer is the step, less the head and sampling, over the layers that were built.
+
+With several batches, it also derives the output tokens/s of a GPU at 20 and 50 tokens/s per user: every layer of the
+model takes the measured time, and then DeepEP's published dispatch and combine, scaled by the bytes, with no overlap.
 """
 
 import argparse
 import dataclasses
 import gc
 import itertools
+import math
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,10 +50,14 @@ from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.step_broadcast import FollowerChannels
 from crossfeed.workers.transfer.puller import Puller
 from tests.support.published import PUBLISHED
-from tests.support.random_model import RandomCheckpoint, last_layers
+from tests.support.random_model import RandomCheckpoint, last_layers, layer_count
 from tests.support.tiny_configs import CONFIGS
 
 _LAYERS, _TIMED_STEPS, _MAX_OUTPUT = 4, 40, 512
+# By ranks, from DeepEP's docs/legacy.md: low-latency mode on H800s with 400 Gb/s each, for so many values a rank.
+_ALL_TO_ALL_MICROSECONDS = {8: 77 + 114, 16: 118 + 195, 32: 155 + 273, 64: 173 + 314, 128: 192 + 369}
+_ALL_TO_ALL_VALUES = 128 * 8 * 7168
+_TOKENS_PER_USER = (20, 50)
 
 
 class MirroredSync(DPSync):
@@ -185,9 +194,14 @@ def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Nam
     checkpoint = RandomCheckpoint(last_layers(config, _LAYERS), fp8)
     peers = MadeUpPeers(ranks, checkpoint.config, platform.device, traffics[0])
     model = checkpoint.draw("bfloat16", platform.device, peers)
+    steps: dict[int, float] = {}  # the whole model's seconds, by batch
     for batch, peers.traffic in itertools.product(arguments.batches, traffics):
         rank = WideRank(model, peers, platform, batch, arguments.context)
-        layer = (rank.step_seconds() - rank.head_seconds()) / _LAYERS
+        head = rank.head_seconds()
+        layer = (rank.step_seconds() - head) / _LAYERS
+        share = batch * config["num_experts_per_tok"] * checkpoint.config.hidden_size / _ALL_TO_ALL_VALUES
+        all_to_all = _ALL_TO_ALL_MICROSECONDS.get(ranks, math.nan) * 1e-6 * share
+        steps.setdefault(batch, head + layer_count(config) * (layer + all_to_all))
         layer_roofline, experts_roofline = rank.rooflines()
         times = layer, layer_roofline, rank.experts_seconds(), experts_roofline
         names = ranks, batch, peers.traffic.layout, peers.traffic.routing
@@ -198,6 +212,11 @@ def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Nam
             shares = kernel_microseconds(rank.forward())
             print(f"| | {', '.join(f'{name} {share:.1f}' for name, share in shares.items())} |", flush=True)
         gc.collect()
+    if len(steps) > 1:
+        batches, times = zip(*sorted(steps.items()), strict=True)
+        for speed in _TOKENS_PER_USER:
+            batch = np.interp(1 / speed, times, batches, left=math.nan, right=math.nan)
+            print(f"| {ranks} | {batch:.0f} | derived: {batch * speed:,.0f} tokens/s at {speed} per user |")
 
 
 def main() -> None:
