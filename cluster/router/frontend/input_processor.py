@@ -1,4 +1,4 @@
-"""Validates and tokenizes a client's prompts, fills in the sampling defaults, and makes the child requests."""
+"""Validates and tokenizes a client's prompts, and makes the child requests."""
 
 import random
 import time
@@ -8,11 +8,16 @@ from typing import Any
 
 from crossfeed.cluster.router.frontend.grammar_checker import GrammarChecker
 from crossfeed.cluster.router.frontend.parent_request import REQUEST_ID, ParentRequest
+from crossfeed.cluster.router.frontend.sampling_params import (
+    bad_word_tokens,
+    build_sampling_params,
+    room_for_output,
+)
 from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.chat.conversation import read_conversation
-from crossfeed.cluster.tokenizer.chat.grammar import build_grammar, text_constraint_of
+from crossfeed.cluster.tokenizer.chat.grammar import text_constraint_of
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
 from crossfeed.cluster.tokenizer.detokenizer import check_stop_strings
 from crossfeed.cluster.tokenizer.generation_config import generation_defaults
@@ -23,7 +28,6 @@ from crossfeed.core.protocol.sampling import (
     MAX_ALLOWED_TOKENS,
     MAX_LOGIT_BIASES,
     MAX_STOP_TOKENS,
-    SamplingParams,
     check_token_ids,
 )
 from crossfeed.proto import inference_pb2 as pb
@@ -31,21 +35,9 @@ from crossfeed.proto import inference_pb2 as pb
 # A prompt with its options, as every API gives it. The inputs of one call differ only in the prompt.
 PromptInput = pb.GenerateRequest | pb.ChatRequest
 
-# Fields that mean the same in `pb.Sampling` and `SamplingParams`, which has their defaults.
-_PLAIN_FIELDS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "logprobs",
-    "prompt_logprobs",
-    "min_tokens",
-)
 _MAX_TIMESTAMP = 2**35  # well within what a date can hold
 _COPIED_TOKENS_PER_BYTE = 32
+_BYTES_PER_BAD_WORD = 256  # each is tokenized twice
 
 
 class InputProcessor:
@@ -65,13 +57,15 @@ class InputProcessor:
         origin = _resumed_origin(resume, n) if resume else _new_origin(options.sampling, model, parent)
         seeded = options.sampling.HasField("seed")
         salt = parent.caller.cache_salt(options.cache_salt)
-        bad_words = self._bad_words(options.sampling.bad_words)
+        bad_words = bad_word_tokens(self.tokenizer, options.sampling.bad_words)
 
         children: list[ChildRequest] = []
         for each in inputs:
             prompt, parent.output_format = self.tokenize(each, model, origin.created)
             self._check_prompt(prompt)
-            sampling = self._sampling_params(each, parent.output_format, len(prompt), bad_words, model)
+            sampling = build_sampling_params(
+                each, self._defaults, parent.output_format, len(prompt), bad_words, model
+            )
             for choice in range(n):
                 output_ids = resume.choices[choice].token_ids if resume else ()
                 limits.check_count("tokens of a resumed choice", len(output_ids), sampling.max_tokens)
@@ -132,18 +126,8 @@ class InputProcessor:
         if request.text:
             adds_special_tokens = _true_unless_given(request, "add_special_tokens")
             return tokenizer.encode(request.text, limit, adds_special_tokens), OutputFormat(text=text)
-        _room(len(request.tokens.ids), limit)  # before millions of them are copied
+        room_for_output(len(request.tokens.ids), limit)  # before millions of them are copied
         return request.tokens.ids, OutputFormat(text=text)
-
-    def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """Each word's tokens, at the start of a text and after a space."""
-        limits.check_count("bad_words", len(words), limits.BAD_WORDS)
-        if not all(word.strip() and len(word) <= limits.STOP_CHARACTERS for word in words):
-            raise RequestError(
-                f"each of bad_words must have 1 to {limits.STOP_CHARACTERS} characters, not all spaces"
-            )
-        spellings = (space + word.lstrip() for word in words for space in ("", " "))
-        return tuple({tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in spellings})
 
     def _check_prompt(self, prompt: Sequence[int]) -> None:
         if not prompt:
@@ -155,50 +139,11 @@ class InputProcessor:
                     f"{self.tokenizer.label(token_id)!r} (token {token_id})"
                 )
 
-    def _sampling_params(
-        self,
-        request: PromptInput,
-        output_format: OutputFormat,
-        prompt_length: int,
-        bad_words: tuple[tuple[int, ...], ...],
-        model: ServedModel,
-    ) -> SamplingParams:
-        given = request.sampling
-        settings = self._defaults | {
-            field.name: value for field, value in given.ListFields() if field.name in _PLAIN_FIELDS
-        }
-        settings["max_tokens"] = _max_tokens(given, self._defaults, prompt_length, model.max_context)
-        if given.min_tokens > settings["max_tokens"]:
-            raise RequestError(
-                f"min_tokens of {given.min_tokens} exceeds max_tokens of {settings['max_tokens']}"
-            )
-        if (
-            output_format.reasoning_budget is not None
-            and output_format.reasoning_budget >= settings["max_tokens"]
-        ):
-            output_format = replace(
-                output_format, reasoning_budget=None
-            )  # it cannot bind, so it needs no grammar
-        eos_token_ids = () if given.ignore_eos else model.eos_token_ids
-        sampling = SamplingParams(
-            **settings,
-            logit_bias=dict(given.logit_bias),
-            stop_token_ids=frozenset(given.stop_token_ids).union(eos_token_ids),
-            grammar=build_grammar(output_format, request.constraint, model.eos_token_ids),
-            allowed_token_ids=frozenset(given.allowed_token_ids),
-            bad_words=bad_words,
-        )
-        sampling.check_vocabulary(model.vocab_size)
-        if sampling.grammar and given.ignore_eos:
-            raise RequestError(
-                "ignore_eos cannot be combined with structured output, constrained tools or a reasoning budget"
-            )
-        return sampling
-
 
 def input_bytes(inputs: Sequence[PromptInput], resume: pb.Resume | None) -> int:
     """The work of `InputProcessor.process`, as `run_in_thread_if_large` counts it. Token ids are only copied."""
     size = resume.ByteSize() if resume else 0
+    size += _BYTES_PER_BAD_WORD * len(inputs[0].sampling.bad_words)
     for each in inputs:
         size += each.sampling.ByteSize() * max(each.sampling.n, 0)  # every choice's copy is validated
         if isinstance(each, pb.GenerateRequest) and each.HasField("tokens"):
@@ -248,26 +193,3 @@ def _resumed_origin(resume: pb.Resume, n: int) -> pb.Origin:
 
 def _check_vocabulary(where: str, token_ids: Sequence[int], model: ServedModel) -> None:
     check_token_ids(where, extremes(token_ids), model.vocab_size)
-
-
-def _room(prompt_length: int, max_context: int) -> int:
-    if prompt_length >= max_context:
-        raise ContextLengthError(
-            max_context, f"the prompt has {prompt_length} tokens, which leaves no room for output"
-        )
-    return max_context - prompt_length
-
-
-def _max_tokens(given: pb.Sampling, defaults: dict[str, Any], prompt_length: int, max_context: int) -> int:
-    room = _room(prompt_length, max_context)
-    if not given.HasField("max_tokens"):
-        return min(room, int(defaults.get("max_tokens", room)))
-    if given.max_tokens < 1:
-        raise RequestError(f"max_tokens must be at least 1, not {given.max_tokens}")
-    if given.max_tokens > room and not given.clamp_max_tokens:
-        raise ContextLengthError(
-            max_context,
-            f"the prompt has {prompt_length} tokens and max_tokens is {given.max_tokens}; "
-            f"max_tokens may be at most {room}",
-        )
-    return min(given.max_tokens, room)

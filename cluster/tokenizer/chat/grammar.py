@@ -1,5 +1,6 @@
 """Structured output: builds the llguidance grammar for a request's constraint, tools and reasoning budget."""
 
+import functools
 import re
 from collections.abc import Collection
 
@@ -95,6 +96,7 @@ def _constraint_rule(lark: LarkBuilder, constraint: pb.Constraint) -> str:
     return lark.terminal(" | ".join(map(quote, texts)))
 
 
+@functools.lru_cache(16)  # a request's prompts share it
 def _as_lark(grammar: str) -> str:
     limits.check_count("bytes in the grammar", len(grammar.encode()), limits.CFG_BYTES)
     if not _GBNF_RULE.search(grammar):
