@@ -101,7 +101,7 @@ class GenerateRequest(_message.Message):
     """One of the served names, or empty for the model that is served."""
     text: _builtins.str
     priority: _builtins.int
-    """Higher goes first."""
+    """Higher goes first, among the requests of the key's tenant."""
     cache_salt: _builtins.str
     """Cached prefixes are shared only among requests with the same salt."""
     truncate_prompt_tokens: _builtins.int
@@ -261,7 +261,7 @@ class ChatRequest(_message.Message):
     model: _builtins.str
     """One of the served names, or empty for the model that is served."""
     priority: _builtins.int
-    """Higher goes first."""
+    """Higher goes first, among the requests of the key's tenant."""
     cache_salt: _builtins.str
     """Cached prefixes are shared only among requests with the same salt."""
     tool_mode: Global___ToolMode.ValueType

@@ -12,6 +12,7 @@ from typer import Option
 
 import crossfeed
 from crossfeed._types import DEFAULT_ADDRESS
+from crossfeed.cluster.key_file import is_tenant_line, split_line
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_text
 
@@ -109,7 +110,8 @@ def read_key(file: Path | None) -> str | None:
     """The file's first key, so that a router's key file will do. Later lines may hold anything."""
     if file is None:
         return None
-    for line in map(str.strip, read_text(file, "replace").splitlines()):
-        if line and not line.startswith("#"):
-            return line
+    for line in read_text(file, "replace").splitlines():
+        first, words = split_line(line)
+        if first and not is_tenant_line(first, words):
+            return " ".join([first, *(word for word in words if not word.startswith("tenant="))])
     raise SetupError(f"{file} has no key")

@@ -24,7 +24,7 @@ _NAME = "crossfeed"
 _Host = Annotated[str, Option(help="The address to listen on.")]
 _Port = Annotated[int, Option(min=0, max=65535, help="For gRPC. 0 picks a free one.")]
 _HttpPort = Annotated[int, Option(min=0, max=65535, help="For HTTP. 0 picks a free one.")]
-_ApiKeys = Annotated[Path | None, Option(help="Keys that may use the model, one a line.")]
+_ApiKeys = Annotated[Path | None, Option(help="Keys that may use the model, one a line, and their tenants.")]
 _AdminKeys = Annotated[Path | None, Option(help="Keys that may change the cluster, one a line.")]
 _TlsCert = Annotated[Path | None, Option(help="Serve both ports over TLS, with this certificate chain.")]
 _TlsKey = Annotated[Path | None, Option(help="The certificate's private key.")]

@@ -66,6 +66,10 @@ PAUSES = _counter("paused_requests_total", "Requests that gave up their place be
 FAILOVERS = _counter(
     "failovers_total", "Requests started again after a failure: replica or transfer", "cause"
 )
+TENANT_TOKENS = _counter(
+    "tenant_tokens_total", "Tokens of ended requests: prompt, cached or completion", "tenant", "model", "kind"
+)
+RATE_LIMITED = _counter("tenant_rate_limited_total", "Calls refused by a tenant's limit", "tenant", "limit")
 # A series that begins with its first event hides that event from rate().
 for _outcome in ("stop", "length", "cancelled", "invalid", "error"):
     REQUESTS.labels(_outcome)

@@ -14,13 +14,16 @@ class SkippingScheduler(Scheduler):
 
     def admit_pulls(self) -> None:
         """What `plan` would do first for requests that need no computing to begin."""
-        while self._waiting and self._waiting[0].pulls and self._admit(ScheduledBatch(), self._waiting[0]):
-            del self._waiting[0]
+        for sequence in self._waiting.in_order():
+            if not (sequence.pulls and self._admit(ScheduledBatch(), sequence)):
+                return
+            self._waiting.remove(sequence)
 
     def steady_steps(self, most: int) -> tuple[int, int, int]:
         """How many steps would only decode, until an answer ends; with their decodes and the first one's context."""
-        if self._waiting and self._free_slots:
-            newcomer = self._waiting[0]
+        if self._waiting and self._first_with_victims():
+            return 0, 0, 0
+        for newcomer in self._waiting.heads() if self._free_slots else ():
             if self._shortfall(newcomer, self._find_prefix(newcomer)[0]) <= 0:
                 return 0, 0, 0
         decodes, context, steps = len(self._running), 0, most
@@ -43,9 +46,11 @@ class SkippingScheduler(Scheduler):
         """As so many rounds of `plan` and `commit`, but with no Token events. At most `steady_steps`."""
         sampled, page_size = array("i", [TOKEN]) * steps, self.limits.page_size
         self._generated_tokens += steps * len(self._running)
+        self._eager_steps += steps if self._running else 0
         ended = []
         for sequence in self._running:
             sequence.tokens += sampled
+            sequence.account.charge(steps)
             computed = sequence.computed = sequence.scheduled = sequence.scheduled + steps
             if computed % page_size <= steps:
                 if (missing := -(-computed // page_size) - len(sequence.pages)) > 0:

@@ -27,6 +27,7 @@ from crossfeed.core.protocol.events import RouterLoad as RouterLoad
 from crossfeed.core.protocol.events import TokenOutput as TokenOutput
 from crossfeed.core.protocol.events import Transferred as Transferred
 from crossfeed.core.protocol.sampling import SamplingParams, check_token_ids
+from crossfeed.core.protocol.tenant import DEFAULT_TENANT, Tenant
 
 
 def pack(tokens: Sequence[int]) -> "array[int]":
@@ -71,6 +72,7 @@ class EngineRequest:
     priority: int = 0  # higher goes first
     cache_salt: bytes = b""  # prefixes are shared only among requests with the same salt
     peer_fetch_below: int = 0  # if fewer tokens than this are cached here, the prefix is fetched from a peer
+    tenant: Tenant = DEFAULT_TENANT
 
     def check_vocabulary(self, vocab_size: int) -> None:
         check_token_ids("the prompt", extremes(self.tokens), vocab_size)

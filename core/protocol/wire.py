@@ -26,6 +26,7 @@ from crossfeed.core.protocol.events import (
 )
 from crossfeed.core.protocol.request import Command, DisaggMode, EngineRequest
 from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.protocol.tenant import Tenant
 from crossfeed.proto import replica_pb2 as pb
 
 _CLASS_BY_NAME = {cls.__name__: cls for cls in get_args(Command | Notice)}
@@ -115,6 +116,7 @@ def _encode_request(request: EngineRequest) -> pb.EngineRequest:
         priority=request.priority,
         cache_salt=request.cache_salt,
         peer_fetch_below=request.peer_fetch_below,
+        tenant=pb.Tenant(**request.tenant._asdict()),
     )
 
 
@@ -136,6 +138,7 @@ def _decode_request(message: pb.EngineRequest) -> EngineRequest:
         message.priority,
         message.cache_salt,
         message.peer_fetch_below,
+        Tenant(message.tenant.name, message.tenant.weight, message.tenant.max_priority),
     )
 
 

@@ -6,10 +6,8 @@ every draft is accepted, and `commit` rolls back the positions of rejected draft
 first return from the last stage, so the decodes are split among the steps in flight.
 """
 
-from bisect import insort
 from collections.abc import Iterable, Mapping
 from itertools import count, islice
-from operator import attrgetter
 
 from crossfeed.core.errors import RequestError
 from crossfeed.core.kv_cache.page_pool import PagePool, StateSnapshots
@@ -27,6 +25,7 @@ from crossfeed.core.protocol.request import (
     TokenOutput,
 )
 from crossfeed.core.scheduler.drafts import DraftScheduler
+from crossfeed.core.scheduler.fair_queue import FairQueue, TenantAccount, precedence
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.sequence import (
     PADDING_SLOT,
@@ -38,8 +37,6 @@ from crossfeed.core.scheduler.sequence import (
     SnapshotCopy,
 )
 from crossfeed.core.scheduler.step_shape import chunks_fit_graph
-
-_SORT_KEY = attrgetter("sort_key")
 
 
 class Scheduler:
@@ -53,7 +50,7 @@ class Scheduler:
         self.events: list[Event] = []  # until `take_outputs`
         self.quarantined_pages = 0  # held by abandoned KV reads, which may take long to end
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[Sequence] = []  # by `sort_key`
+        self._waiting: FairQueue[Sequence] = FairQueue()
         self._arrivals = count()
         self._running: dict[Sequence, None] = {}  # oldest first
         self._free_slots = list(range(limits.max_running, PADDING_SLOT, -1))
@@ -97,6 +94,7 @@ class Scheduler:
                 f"do not fit this replica's context of {self.limits.max_context}"
             )
         self._sequences[request.id] = sequence
+        sequence.account = self._waiting.open(request.tenant)
         sequence.status = SequenceStatus.PREPARING
         if prepared:
             self.enqueue(sequence)
@@ -104,7 +102,7 @@ class Scheduler:
 
     def enqueue(self, sequence: Sequence) -> None:
         sequence.status = SequenceStatus.WAITING
-        insort(self._waiting, sequence, key=_SORT_KEY)
+        self._waiting.add(sequence)
 
     def fail(self, request_id: int, error: RequestError) -> None:
         self.close(request_id)
@@ -121,6 +119,7 @@ class Scheduler:
         elif sequence.status is SequenceStatus.PULLING and not self.limits.rings:
             self._free_slot(sequence)  # its read may be stalled, and writes only to pages
         self._running.pop(sequence, None)
+        self._waiting.close(sequence.request.tenant)
         sequence.status = SequenceStatus.CLOSED
 
     def unpin(self, sequence: Sequence) -> None:
@@ -136,7 +135,7 @@ class Scheduler:
         self._run(sequence)
 
     def plan(self) -> ScheduledBatch:
-        """Schedules a step: decodes first, then prefills in progress, then new requests of the same priority."""
+        """Schedules a step: decodes first, then prompts by `precedence`. Among equals, a prompt in progress leads."""
         batch = ScheduledBatch()
         if not self._reserve_next_pages() or not self._preempt_for_priority():
             return batch
@@ -151,8 +150,8 @@ class Scheduler:
                 known == 1 or (pp_size == 1 and sequence.scheduled + 1 < sequence.final_length)
             ):
                 self._schedule(batch, sequence, 1)
-        for sequence in sorted(prompts, key=lambda prompt: -prompt.request.priority):
-            self._admit_waiting(batch, above=sequence.request.priority)
+        for sequence in sorted(prompts, key=precedence):
+            self._admit_waiting(batch, ahead_of=sequence)
             self._schedule_chunk(batch, sequence)
         self._admit_waiting(batch)
         if self.limits.speculation.tokens:
@@ -242,6 +241,7 @@ class Scheduler:
         if sequence.prompt_logprobs is not None and seq.predicted:
             batch.scored.append(seq)
         batch.tokens += length
+        sequence.account.charge(length)
         if length > 1 or position < len(sequence.request.tokens):
             self._prefill_tokens += length
         if samples and sequence.request.disagg_mode is DisaggMode.PREFILL:
@@ -276,20 +276,18 @@ class Scheduler:
         pages, ring = self._snapshots.find_latest(hashes[: len(prefix)])
         return prefix[:pages], ring
 
-    def _admit_waiting(self, batch: ScheduledBatch, above: float = float("-inf")) -> None:
+    def _admit_waiting(self, batch: ScheduledBatch, ahead_of: Sequence | None = None) -> None:
         """Admits requests in order. A request that cannot fit beside the quarantined pages is skipped."""
-        skipped = 0
-        while skipped < len(self._waiting) and batch.tokens < self.limits.max_step_tokens:
-            sequence = self._waiting[skipped]
-            if sequence.request.priority <= above:
+        for sequence in self._waiting.in_order() if self._waiting else ():
+            if batch.tokens >= self.limits.max_step_tokens:
+                return
+            if ahead_of and precedence(sequence) >= precedence(ahead_of):
                 return
             if self._admit(batch, sequence):
-                del self._waiting[skipped]
+                self._waiting.remove(sequence)
                 if sequence.status is SequenceStatus.RUNNING:
                     self._schedule_chunk(batch, sequence)
-            elif self._new_pages(sequence, []) > self.pool.size - self.quarantined_pages:
-                skipped += 1
-            else:
+            elif self._new_pages(sequence, []) <= self.pool.size - self.quarantined_pages:
                 return
 
     def _new_pages(self, sequence: Sequence, prefix: list[int]) -> int:
@@ -320,6 +318,7 @@ class Scheduler:
             batch.restores.append(SnapshotCopy(sequence, sequence.start, snapshot))
         if sequence.pulls:
             sequence.status = SequenceStatus.PULLING
+            sequence.account.charge(len(sequence.tokens) - sequence.start)  # as its router does
         else:
             self._run(sequence)
             if not sequence.preempted:
@@ -343,11 +342,10 @@ class Scheduler:
         return True
 
     def _preempt_for_priority(self) -> bool:
-        """Preempts lower priorities if that admits the next request. False if the step in flight must end first."""
-        if not self._waiting:
+        """Preempts lower priorities if that makes room for a request. False if the step in flight must end first."""
+        if not self._waiting or (head := self._first_with_victims()) is None:
             return True
-        head = self._waiting[0]
-        victims = self._preemption_order(below=head.request.priority)
+        victims = [victim for victim in self._preemption_order() if _outranks(head, victim)]
         for index, victim in enumerate(victims):
             shortfall = self._shortfall(head, self._find_prefix(head)[0])
             fits = shortfall <= 0 and self._free_slots
@@ -357,14 +355,24 @@ class Scheduler:
                 return False
         return True
 
-    def _preemption_order(self, below: float = float("inf")) -> list[Sequence]:
-        """Lowest priority first, then newest. A disaggregated prefill is exempt: it has offered its pages to decode."""
-        victims = [
-            s
-            for s in reversed(self._running)
-            if s.request.priority < below and s.request.disagg_mode is not DisaggMode.PREFILL
-        ]
-        return sorted(victims, key=lambda sequence: sequence.request.priority)
+    def _first_with_victims(self) -> Sequence | None:
+        """The first waiting request that outranks a running request."""
+        lowest: dict[TenantAccount, Sequence] = {}
+        for sequence in self._running:
+            if sequence.sort_key >= lowest.get(sequence.account, sequence).sort_key:
+                lowest[sequence.account] = sequence
+        if not lowest:
+            return None
+        lowest_of_all = min(lowest.values(), key=lambda sequence: sequence.level)
+        for head in self._waiting.heads():
+            if _outranks(head, lowest_of_all) or _outranks(head, lowest.get(head.account, head)):
+                return head
+        return None
+
+    def _preemption_order(self) -> list[Sequence]:
+        """The reverse of admission's order. A disaggregated prefill is exempt: it has offered its pages to decode."""
+        victims = [s for s in reversed(self._running) if s.request.disagg_mode is not DisaggMode.PREFILL]
+        return sorted(victims, key=precedence, reverse=True)
 
     def _preempt(self, sequence: Sequence) -> bool:
         """Frees a sequence's pages and queues it for recomputation. False if a step in flight touches it."""
@@ -399,3 +407,9 @@ class Scheduler:
         if sequence.slot != PADDING_SLOT:
             self._free_slots.append(sequence.slot)
             sequence.slot = PADDING_SLOT
+
+
+def _outranks(sequence: Sequence, other: Sequence) -> bool:
+    if sequence.account is other.account:
+        return sequence.request.priority > other.request.priority
+    return sequence.level > other.level

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from crossfeed.core.kv_cache.page_hash import page_hashes
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishReason, Logprobs, check_stop
+from crossfeed.core.scheduler.fair_queue import TenantAccount
 from crossfeed.core.scheduler.speculation import AcceptanceRate, DraftTokens
 from crossfeed.core.scheduler.step_shape import DPMetadata
 
@@ -29,7 +30,9 @@ class Sequence:
 
     def __init__(self, request: EngineRequest, arrival: int = 0, lookahead: int = 0) -> None:
         self.request = request
-        self.sort_key = (-request.priority, arrival)  # the lowest is admitted first
+        self.sort_key = (-request.priority, arrival)
+        self.level = request.tenant.level(request.priority)
+        self.account = TenantAccount()  # the scheduler replaces it with the tenant's
         self.tokens = array("i", request.tokens)  # committed tokens only
         self.final_length = request.prompt_length + request.sampling.max_tokens
         self.status = SequenceStatus.WAITING

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict, deque
+from dataclasses import replace
 
 import pytest
 
@@ -17,6 +18,7 @@ from crossfeed.core.protocol.request import (
     TokenOutput,
 )
 from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.protocol.tenant import Tenant
 from crossfeed.core.scheduler import drafts
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
@@ -237,6 +239,27 @@ def test_only_a_higher_priority_preempts_for_a_slot_or_for_pages(slots, pages, p
         scheduler.commit(batch, [9] * len(batch.work), {})
     scheduler.add(request(3, [3] * 9, 5, priority))
     assert ids(scheduler.plan()) == running
+
+
+def test_tenants_share_the_token_budget_by_weight():
+    scheduler = Scheduler(SchedulerLimits(4, 200, 4, max_step_tokens=8), pages=200)
+    first = scheduler.add(replace(request(1, [5] * 150, 5, priority=9), tenant=Tenant("a")))
+    for _ in range(5):  # alone, which costs it nothing later
+        scheduler.commit(scheduler.plan(), [9], {})
+    second = scheduler.add(replace(request(2, [6] * 150, 5), tenant=Tenant("b", weight=3)))
+    for _ in range(12):
+        scheduler.commit(scheduler.plan(), [9], {})
+    assert (first.computed, second.computed) == (40 + 24, 72)
+
+
+def test_a_free_slot_goes_to_the_tenant_that_has_had_fewest_tokens():
+    scheduler, order = Scheduler(SchedulerLimits(4, 100, 1, max_step_tokens=64), pages=200), []
+    for request_id, (tenant, length) in enumerate([("a", 25)] * 3 + [("b", 10)] * 5):
+        scheduler.add(replace(request(request_id, [request_id] * length, 1), tenant=Tenant(tenant)))
+    for _ in range(8):
+        order += ids(batch := scheduler.plan())
+        scheduler.commit(batch, [9], {})
+    assert order == [0, 3, 4, 5, 1, 6, 7, 2]
 
 
 def test_the_steps_in_flight_under_pp_split_the_decodes():

@@ -52,6 +52,7 @@ class VllmRequest:
         self._repeats = len(self.prior_output) if self.replays else 0  # tokens that the router already has
 
     def to_vllm(self, vllm_id: str, transfer: dict[str, Any] | None) -> vllm_engine.EngineCoreRequest:
+        tenant, priority = self.request.tenant, self.request.priority
         return vllm_engine.EngineCoreRequest(
             request_id=vllm_id,
             prompt_token_ids=list(self.prompt),  # the connector may shorten it
@@ -62,7 +63,7 @@ class VllmRequest:
             lora_request=None,
             cache_salt=self.request.cache_salt.hex() or None,
             data_parallel_rank=None,
-            priority=-self.request.priority,
+            priority=-(tenant.level(priority) if tenant.name else priority),  # vLLM's applies across tenants
         )
 
     def events(self, output: vllm_engine.EngineCoreOutput) -> Iterator[Event]:

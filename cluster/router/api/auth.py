@@ -10,15 +10,17 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NoReturn
 
+from crossfeed.cluster.key_file import TenantConfig, read_keys
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.frontend.parent_request import Caller
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError
-from crossfeed.core.files import read_keys
-from crossfeed.core.protocol.channels import is_loopback
+from crossfeed.core.protocol.channels import cluster_token, is_loopback
+from crossfeed.core.protocol.tenant import Tenant
 
 _REREAD_SECONDS = 0.5
 _SETTLE_SECONDS = 1.0  # a file that changed more recently may be half written
 _GRACE_SECONDS = 5.0  # for the last good keys, so that deleting the file still revokes them
+_NAME_DIGITS = 12
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +43,8 @@ class Authenticator:
             raise SetupError(
                 "a key is in both --api-key-file and --admin-key-file; the two kinds must differ"
             )
+        if self._admin and any(self._admin.tenants.values()):
+            raise SetupError("--admin-key-file gives a key a tenant, but only API keys have tenants")
 
     async def watch(self) -> NoReturn:
         """Rereads the key files for ever, so that keys change without a restart."""
@@ -56,8 +60,17 @@ class Authenticator:
         digest = _digest(key.strip() if scheme.lower() == "bearer" else "")
         if self._needs_key(permission):
             self._check_key(permission, digest, bool(authorization))
-        identity = digest if self._api else certificate and hashlib.sha256(certificate).digest()
-        return Caller(identity, self._shares_cache)
+        if self._api and (config := self._api.tenants.get(digest)):
+            # No key has a space, so this is no key's digest.
+            return Caller(_digest(f"tenant {config.tenant.name}"), self._shares_cache, *config)
+        if self._api:
+            # Keyed, or the name in the open metrics would let anyone test guesses at a key offline.
+            name = hmac.digest(cluster_token().encode(), digest, "sha256").hex()
+            return Caller(digest, self._shares_cache, Tenant(f"key-{name[:_NAME_DIGITS]}"))
+        if certificate:
+            digest = hashlib.sha256(certificate).digest()
+            return Caller(digest, self._shares_cache, Tenant(f"cert-{digest.hex()[:_NAME_DIGITS]}"))
+        return Caller(shares_cache=self._shares_cache)
 
     def _needs_key(self, permission: Permission) -> bool:
         if permission is Permission.ADMINISTER:
@@ -81,11 +94,13 @@ class Authenticator:
 
 
 class _KeyFile:
-    """A file with one key on each line. A key outlasts a bad or half-written file by a grace period."""
+    """A key file's current keys. A key outlasts a bad or half-written file by a grace period."""
 
     def __init__(self, path: Path, flag: str) -> None:
         self._path, self._flag = path, flag
-        self.seen_at = self._read()  # by digest
+        began = time.monotonic()
+        self.tenants = self._read()  # by digest
+        self.seen_at = dict.fromkeys(self.tenants, began)
         self._listed = set(self.seen_at)  # by the last read
 
     def has(self, digest: bytes) -> bool:
@@ -95,8 +110,9 @@ class _KeyFile:
         return sum(hmac.compare_digest(digest, known) for known in valid) > 0
 
     def refresh(self) -> None:
+        began = time.monotonic()
         try:
-            found = self._read()
+            tenants = self._read()
         except SetupError as error:
             if self._listed:
                 _log.error("%s; if that lasts %g s, none of its keys is accepted", error, _GRACE_SECONDS)
@@ -105,12 +121,13 @@ class _KeyFile:
         is_settled = False
         with suppress(OSError):
             is_settled = abs(time.time() - self._path.stat().st_mtime) >= _SETTLE_SECONDS
+        found = dict.fromkeys(tenants, began)
+        self.tenants = tenants if is_settled else tenants | self.tenants
         self.seen_at, self._listed = found if is_settled else self.seen_at | found, set(found)
 
-    def _read(self) -> dict[bytes, float]:
-        began = time.monotonic()
+    def _read(self) -> dict[bytes, TenantConfig | None]:
         try:
-            return dict.fromkeys(map(_digest, read_keys(self._path)), began)
+            return {_digest(key): tenant for key, tenant in read_keys(self._path).items()}
         except SetupError as error:
             raise SetupError(f"{self._flag}: {error}") from None
 

@@ -127,6 +127,10 @@ def _for_log(name: str) -> str:
 def _log_fields(parent: ParentRequest) -> dict[str, str | float]:
     """A call's timings and token counts. Of several choices, the route is the slowest choice's."""
     fields: dict[str, str | float] = {"seconds": round(time.monotonic() - parent.arrived_at, 4)}
+    if parent.caller.tenant.name:
+        fields["tenant"] = parent.caller.tenant.name
+    if parent.model:
+        fields["model"] = parent.model.names[0]
     if parent.resume:
         fields["resumed"] = True
     if not parent.summaries:

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 from crossfeed.cluster.router import metrics
@@ -15,8 +15,9 @@ from crossfeed.cluster.router.frontend.input_processor import InputProcessor, Pr
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
+from crossfeed.cluster.router.policy.rate_limiter import RateLimitError, TenantUsage
 from crossfeed.cluster.router.policy.replica_registry import ServedModel
-from crossfeed.cluster.router.policy.request import TokenDelta
+from crossfeed.cluster.router.policy.request import ChildRequest, TokenDelta
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
 from crossfeed.proto import inference_pb2 as pb
 
@@ -31,6 +32,7 @@ class AsyncLLM:
         self._backend = backend
         self._input_processors: dict[tuple[str, Path], InputProcessor] = {}  # several during a rollout
         self._loading = asyncio.Lock()
+        self._usage: dict[str, TenantUsage] = defaultdict(TenantUsage)  # by tenant
 
     def generate(
         self, parent: ParentRequest, inputs: Sequence[PromptInput]
@@ -84,23 +86,54 @@ class AsyncLLM:
         self, parent: ParentRequest, inputs: Sequence[PromptInput], streamed: bool
     ) -> AsyncGenerator[OutputChunk, None]:
         replaced = None
-        while True:
-            with naming_param(inputs[0]):
-                await self._admit(parent, inputs)
-            if parent.origin.model_id == replaced:  # no other model has the name that was asked for
-                raise ModelReplaced
-            size = AnswerSize(parent, streamed, inputs[0].sampling.ignore_eos)
+        with self._within_limits(parent):
+            while True:
+                with naming_param(inputs[0]):
+                    await self._admit(parent, inputs)
+                if parent.origin.model_id == replaced:  # no other model has the name that was asked for
+                    raise ModelReplaced
+                if replaced is None:
+                    self._charge_prompts(parent)
+                size = AnswerSize(parent, streamed, inputs[0].sampling.ignore_eos)
+                try:
+                    async with aclosing(self._run(parent, None if streamed else size)) as chunks:
+                        async for chunk in chunks:
+                            yield chunk
+                    return
+                except ModelReplaced:
+                    replaced = parent.origin.model_id
+
+    @contextmanager
+    def _within_limits(self, parent: ParentRequest) -> Iterator[None]:
+        """Counts a call against its tenant's limits, or raises RateLimitError before it is tokenized."""
+        name = parent.caller.tenant.name
+        usage = self._usage[name]
+        try:
+            usage.check(name, parent.caller.limits, time.monotonic())
+            usage.requests.used += 1
+            usage.concurrency += 1
             try:
-                async with aclosing(self._run(parent, None if streamed else size)) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-                return
-            except ModelReplaced:
-                replaced = parent.origin.model_id
+                yield
+            finally:
+                usage.concurrency -= 1
+        except RateLimitError as refusal:
+            metrics.RATE_LIMITED.labels(name, refusal.limit).inc()
+            metrics.REQUESTS.labels("invalid").inc()  # not an overload, which more groups would cure
+            parent.is_counted = True
+            raise
+
+    def _charge_prompts(self, parent: ParentRequest) -> None:
+        """Checks the token limit again, since other calls may have used it while this call was tokenized."""
+        name, limits, now = parent.caller.tenant.name, parent.caller.limits, time.monotonic()
+        if limits.tokens_per_minute:
+            usage = self._usage[name]
+            usage.check_tokens(name, limits, now)
+            tokens = sum(len(child.prompt) for child in parent.children[:: parent.n])
+            usage.add_tokens(tokens + sum(child.num_resumed for child in parent.children), limits, now)
 
     async def _admit(self, parent: ParentRequest, inputs: Sequence[PromptInput]) -> None:
         model_id = parent.resume.origin.model_id if parent.resume else ""
-        model = self._backend.choose_model(inputs[0].model, model_id)
+        model = parent.model = self._backend.choose_model(inputs[0].model, model_id)
         processor = await self.input_processor(model)
         reserved = parent.request_bytes.size
         size = reserved if reserved > _HUGE_BYTES else input_bytes(inputs, parent.resume)
@@ -119,6 +152,7 @@ class AsyncLLM:
             first: [] for first in range(0, len(parent.children), parent.n) if not parent.resume
         }
         outcome, opened = "cancelled", False
+        usage, limits = self._usage[parent.caller.tenant.name], parent.caller.limits
         try:
             with self._backend.open(requests) as deltas:
                 opened = True
@@ -128,6 +162,8 @@ class AsyncLLM:
                         if (processor := unfinished.get(delta.child_index)) is None:
                             continue  # a stop string in an earlier held delta has ended it
                         chunk = _process(parent, processor, delta)
+                        if limits.tokens_per_minute:
+                            usage.add_tokens(len(chunk.token_ids), limits, time.monotonic())
                         if kept:
                             kept.add(chunk)
                         if processor.finish_reason:
@@ -220,4 +256,17 @@ def _summarize(parent: ParentRequest, processor: OutputProcessor) -> pb.Summary:
         system_fingerprint=parent.system_fingerprint,
     )
     parent.summaries.append(summary)
+    _count_usage(parent, request, summary.usage)
     return summary
+
+
+def _count_usage(parent: ParentRequest, request: ChildRequest, usage: pb.Usage) -> None:
+    """Counts what a choice cost its tenant. A prompt counts once for all its choices, and only if it was computed."""
+    assert parent.model
+    tokens = {"completion": usage.completion_tokens - request.num_resumed}
+    if request.first_token_at is not None and not request.index % parent.n:
+        tokens |= {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens}
+    for kind, count in tokens.items():
+        metrics.TENANT_TOKENS.labels(parent.caller.tenant.name or "default", parent.model.names[0], kind).inc(
+            count
+        )

@@ -85,6 +85,7 @@ class InputProcessor:
                     index=len(children),
                     seeded=seeded,
                     siblings=children,
+                    tenant=parent.caller.tenant,
                 )
                 children.append(child)
         parent.request_id, parent.origin = origin.request_id, origin

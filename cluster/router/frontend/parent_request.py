@@ -8,11 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from crossfeed.cluster.key_file import RateLimits
 from crossfeed.cluster.router.frontend import budgets
 from crossfeed.cluster.router.frontend.budgets import Reservation
+from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
+from crossfeed.core.protocol.tenant import DEFAULT_TENANT, Tenant
 from crossfeed.proto import inference_pb2 as pb
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")  # harmless in a log line or a header
@@ -21,8 +24,10 @@ REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")  # harmless in a log line or a
 class Caller(NamedTuple):
     """Who makes a call. Every router gives one client the same identity."""
 
-    id: bytes = b""  # the SHA-256 of its API key, or else of its client certificate. Empty without either
+    id: bytes = b""  # a SHA-256 of its tenant's name, API key or client certificate. Empty without any
     shares_cache: bool = False
+    tenant: Tenant = DEFAULT_TENANT
+    limits: RateLimits = RateLimits()
 
     def cache_salt(self, requested: str) -> bytes:
         """The salt of its cached prefixes. No `cache_salt` that a client requests gives another caller's."""
@@ -41,6 +46,7 @@ class ParentRequest:
     deadline: float | None = None
     resume: pb.Resume | None = None
     arrived_at: float = field(default_factory=time.monotonic)
+    model: ServedModel | None = None  # once it is chosen
     admitted_at: float | None = None
     summaries: list[pb.Summary] = field(default_factory=list)  # of the choices that have ended
     repeats_prompt: bool = False  # whether each choice of the answer has the prompt, as text or token ids

@@ -70,6 +70,7 @@ class ReplicaEntry:
         running = group.spec.max_running
         # A few wait there, so that a slot is refilled at once. The rest wait where any replica can take them.
         self.limit = running + max(2, running // 4) if running else 2**31
+        self.overfill_limit = self.limit + running  # for requests that will pass or preempt those
         self.connected = False
         self.cache = CacheIndex()
         self.load = ReplicaLoad()
@@ -108,6 +109,10 @@ class ReplicaEntry:
     @property
     def backlog(self) -> int:
         return self.own.prompt_tokens + self.others.prompt_tokens
+
+    def room(self, overfill: bool) -> int:
+        """How many more requests it takes."""
+        return max((self.overfill_limit if overfill else self.limit) - self.requests, 0)
 
     def stays_in_graph(self, prompt_tokens: int) -> bool:
         """Whether a step with its requests and these further tokens would fit a CUDA graph."""

@@ -12,6 +12,8 @@ from crossfeed.core.protocol.events import FinishReason, Logprobs
 from crossfeed.core.protocol.request import check_stop, pack
 from crossfeed.core.protocol.roles import Capability
 from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.protocol.tenant import DEFAULT_TENANT, Tenant
+from crossfeed.core.scheduler.fair_queue import TenantAccount
 from crossfeed.proto.inference_pb2 import Route
 
 
@@ -102,10 +104,14 @@ class ChildRequest:
     index: int = 0  # in its parent
     seeded: bool = True  # whether the client gave the seed, so a new attempt must sample the same tokens
     siblings: Sequence["ChildRequest"] = field(default=(), repr=False)  # its parent's children
+    tenant: Tenant = DEFAULT_TENANT
 
     # Scheduling.
     id: int = 0  # of its current or next attempt
-    sort_key: tuple[int, int] = (0, 0)  # the lowest leaves the queue first
+    sort_key: tuple[int, int] = (0, 0)  # within its tenant, the lowest leaves the queue first
+    level: int = field(init=False)  # its priority against other tenants
+    account: TenantAccount = field(default_factory=TenantAccount, repr=False)
+    num_charged: int = field(init=False)  # of `output_ids`
     missing_to_resume: Set[Capability] = frozenset()  # what its engine lacks
     attempt: Attempt | None = None
     num_attempts: int = 0
@@ -144,7 +150,8 @@ class ChildRequest:
 
     def __post_init__(self) -> None:
         self.max_tokens = self.sampling.max_tokens
-        self.num_resumed = self.num_read = len(self.output_ids)
+        self.num_resumed = self.num_read = self.num_charged = len(self.output_ids)
+        self.level = self.tenant.level(self.priority)
 
     @property
     def has_token(self) -> bool:
@@ -216,6 +223,11 @@ class ChildRequest:
         if not self.has_token:
             return None
         return check_stop(self.sampling, self.output_ids[-1], self.max_tokens - len(self.output_ids))
+
+    def charge_output(self) -> None:
+        """Charges its tenant for the tokens since the last call, which keeps that off the path of each token."""
+        self.account.charge(len(self.output_ids) - self.num_charged)
+        self.num_charged = len(self.output_ids)
 
     def fit_context(self, max_context: int) -> None:
         self.max_tokens = min(self.sampling.max_tokens, max(max_context - len(self.prompt), 1))

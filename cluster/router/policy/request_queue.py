@@ -1,64 +1,91 @@
 """The order in which requests that wait in the router are started."""
 
-from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from operator import attrgetter
+from enum import Enum, auto
 
 from crossfeed.cluster.router.policy.request import ChildRequest
+from crossfeed.core.scheduler.fair_queue import FairQueue, TenantAccount
 
-_sort_key = attrgetter("sort_key")
+
+class StartResult(Enum):
+    STARTED = auto()
+    TENANT_MUST_WAIT = auto()  # a tenant that has had no more tokens may still overfill a replica
+    ALL_MUST_WAIT = auto()
 
 
 class RequestQueue:
-    """Sorted by priority and then by arrival, so a request that lost its replica is ahead of later ones."""
+    """Fair among tenants. Within a tenant it is by priority and arrival, so a failed-over request keeps its place."""
 
     def __init__(self) -> None:
-        self._by_model: dict[str, list[ChildRequest]] = {}  # so that a model without groups blocks no other
+        # So that a model without groups blocks no other.
+        self._by_model: dict[str, FairQueue[ChildRequest]] = defaultdict(FairQueue)
 
     def __len__(self) -> int:
         return sum(map(len, self._by_model.values()))
 
     def __iter__(self) -> Iterator[ChildRequest]:
-        return (request for waiting in self._by_model.values() for request in waiting)
+        return (request for queue in self._by_model.values() for request in queue)
+
+    def open_account(self, request: ChildRequest) -> None:
+        request.account = self._by_model[request.model_id].open(request.tenant)
+
+    def close_account(self, request: ChildRequest) -> None:
+        queue = self._by_model[request.model_id]
+        queue.close(request.tenant)
+        if not queue.accounts:
+            del self._by_model[request.model_id]
 
     def add(self, request: ChildRequest, now: float) -> None:
         request.queued_at = now
-        insort(self._by_model.setdefault(request.model_id, []), request, key=_sort_key)
+        self._by_model[request.model_id].add(request)
 
     def remove(self, request: ChildRequest) -> None:
         if request.queued_at is not None:
             request.queued_at = None
-            waiting = self._by_model[request.model_id]
-            del waiting[bisect_left(waiting, request.sort_key, key=_sort_key)]
-            if not waiting:
-                del self._by_model[request.model_id]
+            self._by_model[request.model_id].remove(request)
 
-    def schedule(self, try_start: Callable[[ChildRequest, int], bool]) -> None:
-        """Offers each model's requests in order, until one cannot start. `try_start` removes those that do.
+    def schedule(self, try_start: Callable[[ChildRequest, int], StartResult]) -> None:
+        """Offers each model's requests in order, until none can start. `try_start` removes those that do.
 
         A poison candidate that must wait is skipped, and `try_start` is told how many to leave room for.
         """
-        for waiting in list(self._by_model.values()):
-            skipped, blocked = 0, set()
-            while skipped < len(waiting):
-                request = waiting[skipped]
+        for queue in filter(None, self._by_model.values()):
+            skipped, blocked_needs = 0, set()
+            blocked_tenants: set[TenantAccount] = set()
+            first_blocked = None
+            for request in queue.in_order(blocked_tenants):
+                turn = -request.level, request.account.virtual_tokens
+                if first_blocked and turn > first_blocked:
+                    break
                 needs = request.needs_isolation, request.needs_colocation  # hundreds may wait for the same
                 if not request.lost_groups:
-                    if not try_start(request, skipped):
+                    if (result := try_start(request, skipped)) is StartResult.ALL_MUST_WAIT:
                         break
-                elif needs in blocked or not try_start(request, 0):
-                    blocked.add(needs)
+                    if result is StartResult.TENANT_MUST_WAIT:
+                        blocked_tenants.add(request.account)
+                        first_blocked = turn
+                elif needs in blocked_needs or try_start(request, 0) is not StartResult.STARTED:
+                    blocked_needs.add(needs)
                     skipped += 1
 
-    def last_unstarted(self) -> ChildRequest | None:
-        """The request to drop under overload. One that has had an attempt is never dropped."""
+    def to_drop(self) -> ChildRequest | None:
+        """The request to drop under overload: the last of the tenant that has most waiting, for its weight.
+
+        A lower level is dropped first. A request that has had an attempt is never dropped.
+        """
         lasts = (
-            next((request for request in reversed(waiting) if not request.num_attempts), None)
-            for waiting in self._by_model.values()
+            next((request for request in reversed(account.waiting) if not request.num_attempts), None)
+            for queue in self._by_model.values()
+            for account in queue.backlogged
         )
-        return max(filter(None, lasts), key=_sort_key, default=None)
+        return max(
+            filter(None, lasts),
+            key=lambda last: (-last.level, len(last.account.waiting) / last.account.weight, last.sort_key[1]),
+            default=None,
+        )
 
     def longest_wait(self, now: float) -> float:
-        """The longest wait so far among the requests that are next for their model."""
-        starts = (waiting[0].queued_at for waiting in self._by_model.values())
+        """The longest wait so far among the requests that are next for their model and tenant."""
+        starts = (head.queued_at for queue in self._by_model.values() for head in queue.heads())
         return now - min((start for start in starts if start is not None), default=now)

@@ -13,6 +13,7 @@ from crossfeed.cluster.router.policy.traffic_counter import TrafficCounter
 from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.events import FinishReason, KVTransferMessage, TokenOutput, Transferred
 from crossfeed.core.protocol.request import Cancel, Command, DisaggMode, EngineRequest
+from crossfeed.core.scheduler.fair_queue import TenantAccount
 
 
 class RequestTable:
@@ -26,6 +27,8 @@ class RequestTable:
         self.queue = RequestQueue()
         self.traffic = TrafficCounter(now)
         self.awaiting_decode: Counter[str] = Counter()  # attempts without a decode replica yet, by model
+        # The attempts that do not decode yet, by tenant and priority.
+        self._starting: dict[TenantAccount, Counter[int]] = {}
         self._commands: list[tuple[ReplicaEntry, Command]] = []
         self._changed: dict[ChildRequest, None] = {}
         self._freed_room = False
@@ -53,12 +56,18 @@ class RequestTable:
         freed, self._freed_room = self._freed_room, False
         return freed
 
+    def starting_ahead_of(self, request: ChildRequest) -> int:
+        """Counts its tenant's attempts that do not decode yet, and that a replica would admit before it."""
+        counts = self._starting.get(request.account)
+        return sum(n for priority, n in counts.items() if priority >= request.priority) if counts else 0
+
     # A request's life.
 
     def add(self, request: ChildRequest) -> None:
         request.id = next(self._ids)
         request.sort_key = (-request.priority, request.id)
         self._requests[request.id] = request
+        self.queue.open_account(request)
         self.traffic.on_arrival(request)
 
     def enqueue(self, request: ChildRequest, now: float) -> None:
@@ -81,6 +90,8 @@ class RequestTable:
             attempt.decode, request.decode_replica = replica, replica.name
         attempt.prefix_peer, peer_fetch_below = peer or (None, 0)
         attempt.pending_tokens = len(attempt.prefix.tokens) - cached_tokens
+        request.account.charge(attempt.pending_tokens)
+        self._starting.setdefault(request.account, Counter())[request.priority] += 1
         attempt.poison_candidate, attempt.isolated = request.lost_groups > 0, request.needs_isolation
         replica.add_load(1, attempt.pending_tokens, attempt.poison_candidate, attempt.isolated)
         self._submit(request, attempt, replica, mode, peer_fetch_below)
@@ -97,6 +108,9 @@ class RequestTable:
             return
         if attempt.decode is None:
             self.awaiting_decode[request.model_id] -= 1
+        if attempt.status < AttemptStatus.DECODING:
+            self._end_start(request)
+        request.charge_output()
         self._release_peer(attempt)
         self._set_pending_tokens(attempt, 0)
         self._clear_poison_candidate(attempt)
@@ -110,7 +124,8 @@ class RequestTable:
         """Also ends a request that is refused before it is added."""
         self.withdraw(request)
         self.queue.remove(request)
-        self._requests.pop(request.id, None)
+        if self._requests.pop(request.id, None):
+            self.queue.close_account(request)
         request.outcome, request.siblings = outcome, ()  # the siblings were a reference cycle
         self._changed[request] = None
         self.traffic.on_end(request)
@@ -135,6 +150,7 @@ class RequestTable:
             return
         if attempt.status is AttemptStatus.PREFILLED:
             attempt.status = AttemptStatus.DECODING
+            self._end_start(request)
             self._clear_poison_candidate(attempt)
             request.retries, request.failed_prefill, request.lost_groups = 0, "", 0
             request.needs_isolation = request.needs_colocation = False
@@ -193,8 +209,18 @@ class RequestTable:
             request.priority,
             request.cache_salt,
             peer_fetch_below,
+            request.tenant,
         )
         self.send(replica, engine_request)
+
+    def _end_start(self, request: ChildRequest) -> None:
+        counts = self._starting[request.account]
+        counts[request.priority] -= 1
+        if not counts[request.priority]:
+            del counts[request.priority]
+        if not counts:
+            del self._starting[request.account]
+        self._freed_room |= bool(request.account.waiting)  # its tenant's next request may overfill
 
     def _release(self, attempt: Attempt, replica: ReplicaEntry, cancel: bool = True) -> None:
         replica.add_load(-1)

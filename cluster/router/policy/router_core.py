@@ -13,6 +13,7 @@ from crossfeed.cluster.router.policy.replica_registry import (
     ServedModel,
 )
 from crossfeed.cluster.router.policy.request import Attempt, ChildRequest
+from crossfeed.cluster.router.policy.request_queue import StartResult
 from crossfeed.cluster.router.policy.request_table import RequestTable
 from crossfeed.cluster.router.policy.routing_policy import RoutingPolicy
 from crossfeed.core.errors import ErrorCode, ModelReplaced, RequestError
@@ -99,6 +100,7 @@ class RouterCore:
             if self._end_if_late(request, now):
                 continue
             if request.attempt:
+                request.charge_output()
                 self._failover.check_handoff(request, request.attempt, now)
             elif request.queued_at is not None:
                 self._limit_wait(request, now - request.queued_at, now)
@@ -129,7 +131,7 @@ class RouterCore:
             self._table.enqueue(request, now)
         self._schedule()
         if request.queued_at is not None and self.num_queued > self._registry.settings.max_queued:
-            self._reject(self._table.queue.last_unstarted() or request, "the router's queue is full", now)
+            self._reject(self._table.queue.to_drop() or request, "the router's queue is full", now)
 
     def abort(self, request: ChildRequest) -> None:
         if request.outcome is None:
@@ -259,11 +261,24 @@ class RouterCore:
         self._table.take_freed_room()
         self._table.queue.schedule(self._try_start)
 
-    def _try_start(self, request: ChildRequest, num_skipped: int) -> bool:
-        reserved = self._table.awaiting_decode[request.model_id] + num_skipped
-        if decision := self._policy.route(request, reserved):
-            self._table.start(request, decision)
-        return decision is not None
+    def _try_start(self, request: ChildRequest, num_skipped: int) -> StartResult:
+        """Starts a request where there is room, or else on a full replica, whose queue it may then pass.
+
+        A tenant keeps about one such request for each replica, however much other tenants or routers have sent.
+        Only a replica sees all routers' requests, so it decides whose turn it is and whom to preempt.
+        """
+        table = self._table
+        reserved = table.awaiting_decode[request.model_id] + num_skipped
+        if (decision := self._policy.route(request, reserved)) is None:
+            replicas = self._registry.count(request.model_id, Role.DECODE)
+            if not replicas or request.lost_groups:
+                return StartResult.ALL_MUST_WAIT
+            if table.starting_ahead_of(request) >= replicas:
+                return StartResult.TENANT_MUST_WAIT
+            if (decision := self._policy.route(request, reserved, overfill=True)) is None:
+                return StartResult.ALL_MUST_WAIT
+        table.start(request, decision)
+        return StartResult.STARTED
 
 
 def _model_gone(request: ChildRequest) -> RequestError:

@@ -27,7 +27,9 @@ class RoutingPolicy:
     def __init__(self, registry: ReplicaRegistry, poison: PoisonDetector) -> None:
         self._registry, self._poison = registry, poison
 
-    def route(self, request: ChildRequest, reserved: int, ready_only: bool = False) -> RoutingDecision | None:
+    def route(
+        self, request: ChildRequest, reserved: int, ready_only: bool = False, overfill: bool = False
+    ) -> RoutingDecision | None:
         """Chooses where an attempt starts, or None if it must wait. It leaves decode room for `reserved` others."""
         # A new request waits for a draining group's successor. An old model, or a partial output, may get none.
         allow_draining = not ready_only and (
@@ -35,18 +37,18 @@ class RoutingPolicy:
         )
         decode_pool = self._pool(request, Role.DECODE, allow_draining)
         decodes = list(chain.from_iterable(decode_pool.values()))
-        if not _has_room(decodes, reserved + 1):
+        if not _has_room(decodes, reserved + 1, overfill):
             return None
 
         prefix, always = request.prefix(), Role.PREFILL in self._registry.settings.required_roles
         prefills = self._prefill_replicas(request, decode_pool, allow_draining and always)
-        remote, local = pick(self._allowed(request, prefills), prefix, COMPUTE_WEIGHT), None
+        remote, local = self._pick(request, prefills, overfill), None
         is_new = not (request.num_attempts or request.has_token)
         must_disaggregate = always and self._may_disaggregate(request) and (prefills or is_new)
         if not must_disaggregate and (
             remote is None or self._might_be_better_locally(decodes, remote, prefix)
         ):
-            local = pick(self._allowed(request, decodes), prefix, COMPUTE_WEIGHT)
+            local = self._pick(request, decodes, overfill)
         if local and (remote is None or self._is_better_locally(local, remote, len(prefix.tokens))):
             return RoutingDecision(local, DisaggMode.WHOLE, self._peer(request, local))
         return remote and RoutingDecision(remote, DisaggMode.PREFILL, self._peer(request, remote))
@@ -69,6 +71,11 @@ class RoutingPolicy:
         if request.retries:
             return None
         return find_prefix_peer(self._registry, chosen, request.prefix(), self._registry.settings.peer_pull)
+
+    def _pick(self, request: ChildRequest, replicas: list[ReplicaEntry], overfill: bool) -> Pick | None:
+        if overfill:
+            replicas = [replica for replica in replicas if replica.room(overfill)]
+        return pick(self._allowed(request, replicas), request.prefix(), COMPUTE_WEIGHT, overfill)
 
     def _allowed(self, request: ChildRequest, replicas: list[ReplicaEntry]) -> list[ReplicaEntry]:
         if not request.lost_groups:
@@ -130,9 +137,9 @@ class RoutingPolicy:
         )
 
 
-def _has_room(replicas: list[ReplicaEntry], requests: int) -> bool:
+def _has_room(replicas: list[ReplicaEntry], requests: int, overfill: bool) -> bool:
     for replica in replicas:
-        requests -= max(replica.limit - replica.requests, 0)
+        requests -= replica.room(overfill)
         if requests <= 0:
             return True
     return False

@@ -7,9 +7,12 @@ from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.events import KVEvents, KVTransferMessage, ReplicaUpdate
 from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.protocol.tenant import Tenant
 from crossfeed.core.scheduler.sequence import SequenceStatus
 from tests.cluster.router.toy import VOCABULARY, undisturbed
 from tests.cluster.router.world import World, check_output
+
+TENANTS = [Tenant("a"), Tenant("a"), Tenant("b", weight=3), Tenant("c", max_priority=1)]
 
 
 class Chaos:
@@ -67,7 +70,7 @@ class Chaos:
             logprobs=rng.choice([None, 0]),
             prompt_logprobs=rng.choice([None, None, None, 0]),
         )
-        self._open(prompt, sampling, priority=rng.choice([0, 0, 1]))
+        self._open(prompt, sampling, priority=rng.choice([0, 0, 1]), tenant=rng.choice(TENANTS))
 
     def _open(self, prompt, sampling, **fields):
         router = self.random.randrange(len(self.world.cores))

@@ -171,6 +171,7 @@ def test_overload_is_refused_at_once_with_a_hint():
 
 def test_a_higher_priority_goes_first_and_displaces_the_lowest():
     world = full_world(max_queued=2)
+    assert world.open(PROMPT, priority=1).attempt, "the first goes to the full replica"
     normal, low, high = (world.open(PROMPT, priority=priority) for priority in (0, -1, 1))
     assert low.outcome.code is ErrorCode.RESOURCE_EXHAUSTED
     world.run(until=lambda: high.num_attempts or normal.num_attempts)

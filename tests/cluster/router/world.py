@@ -206,11 +206,12 @@ class World:
                 assert (load.running, load.waiting, load.pages_held, load.host_pages_held) == (0, 0, 0, 0), (
                     node.engine.name
                 )
-                assert not node.routers._owners
+                assert not node.routers._owners and not node.engine.scheduler._waiting.accounts
                 assert load.pages_free + load.pages_cached == node.engine.scheduler.pool.size
         for core in self.cores:
             assert not core.requests and not core.num_queued
             assert not any(core._table.awaiting_decode.values())
+            assert not core._table._starting and not core._table.queue._by_model
             for replica in core._registry.replicas.values():
                 assert (replica.own, replica.others, replica.isolated) == (RouterLoad(), RouterLoad(), 0)
                 if replica.connected:
