@@ -11,6 +11,7 @@ from crossfeed.core.scheduler.step_shape import shape_step
 from crossfeed.workers.native.runner.model_runner import ModelRunner
 
 _PLAIN = SamplingParams(max_tokens=1, temperature=0)
+_TOP_P = SamplingParams(max_tokens=1, top_p=0.9)  # without penalties, the logits stay in the model's dtype
 _EVERY_OPTION = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=5)
 _LONG_CONTEXT = 2**14  # after which a chunk takes other attention kernels than at the start
 
@@ -43,6 +44,7 @@ def precompile_kernels(runner: ModelRunner, ranks: int, barrier: Callable[[], No
 def _plans(runner: ModelRunner) -> Iterator[ScheduledBatch]:
     limits = runner.limits
     yield _batch(runner, limits.max_running, 0, _EVERY_OPTION)
+    yield _batch(runner, 1, 0, _TOP_P)
     if limits.speculation.tokens:
         yield _verifying_batch(runner)
     for decodes in _doublings(limits.max_decode_tokens):
