@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.roofline import profile_step
-from benchmarks.steps import Steps
+from benchmarks.steps import Steps, fill_randomly
 from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import Fp8Options
@@ -108,9 +108,7 @@ def report(name: str, config: dict, fp8: Fp8Options, scale: RunSize) -> None:
     model = RandomCheckpoint(last_layers(config, layers), fp8).draw("bfloat16", device)
     torch.cuda.empty_cache()
     steps = Steps(model, device, scale.decodes, max(scale.contexts))
-    for view in steps.pool.views.values():
-        for pages in view.split(4096):
-            pages.copy_(torch.randn(pages.shape, device=device))
+    fill_randomly(steps.pool)
     for context in scale.contexts:
         kinds = {
             f"decode, batch {scale.decodes}": [(context - 1 - slot, 1) for slot in range(scale.decodes)],

@@ -17,6 +17,7 @@ from crossfeed.models.kernels import (
     block_sparse,
     bmm,
     fused_moe,
+    indexer_inputs,
     linear,
     mla_decode,
     mla_prefill,
@@ -24,7 +25,7 @@ from crossfeed.models.kernels import (
     sliding_window,
 )
 from crossfeed.models.kernels.mxfp4 import PackedMxfp4
-from crossfeed.models.kernels.paged_cache import rope_dim_of
+from crossfeed.models.kernels.paged_cache import is_packed, rope_dim_of
 from crossfeed.models.quantization.quantized import Quantized, Weight
 
 # Measured.
@@ -144,6 +145,11 @@ def _mla_decode(
     return _attention(cache, batch, queries[0].numel() + queries.shape[1] * value, slice(len(queries)), ratio)
 
 
+def _indexer(queries: Tensor, _: Tensor, cache: Tensor, batch: Batch, __: int, ratio: int = 1) -> KernelCost:
+    cost = _attention(cache, batch, queries[0].numel(), ratio=ratio)
+    return KernelCost(cost.bytes, fp8_macs=cost.macs) if is_packed(cache) else cost
+
+
 def _window(
     queries: Tensor,
     _: Tensor,
@@ -175,9 +181,8 @@ _ATTENTION: dict[Callable, Callable[..., KernelCost]] = {
     attention.paged_attention: lambda q, cache, batch, _: _attention(cache, batch, 2 * q[0].numel()),
     mla_prefill.mla_prefill_attention: _mla_prefill,
     mla_decode.mla_absorbed_attention: _mla_decode,
-    mla_decode.indexer_topk: lambda q, _, cache, batch, __, ratio=1: _attention(
-        cache, batch, q[0].numel(), ratio=ratio
-    ),
+    indexer_inputs.prepare_indexer_inputs: lambda *_: KernelCost(),
+    mla_decode.indexer_topk: _indexer,
     mla_decode.sparse_mla_attention: _sparse_mla,
     block_sparse.select_blocks: lambda q, cache, batch, *_: _attention(cache, batch, q[0].numel()),
     block_sparse.block_sparse_attention: lambda q, cache, batch, _, blocks, size: _attention(

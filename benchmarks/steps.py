@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.models.batch import Batch, Span
+from crossfeed.models.kernels.paged_cache import E4M3, SCALE_BYTES, is_packed
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.state_pool import StatePool
 
@@ -45,3 +46,15 @@ class Steps:
     @torch.inference_mode()
     def logits(self, batch: Batch, rows: slice = slice(None)) -> Tensor:
         return self.model.logits(self.model.forward(batch)[rows])
+
+
+def fill_randomly(pool: StatePool) -> None:
+    """Fills every state with finite values."""
+    for view in pool.views.values():
+        for pages in view.split(4096):
+            values = torch.randn(pages.shape, device=view.device)
+            if is_packed(view):  # the bytes of small E4M3 values are small as bfloat16 too
+                pages.copy_(values.clamp(-1.75, 1.75).to(E4M3).view(torch.uint8))
+                pages[..., -SCALE_BYTES:] = torch.ones(SCALE_BYTES // 4, device=view.device).view(torch.uint8)
+            else:
+                pages.copy_(values)

@@ -29,7 +29,7 @@ from torch import Tensor
 from benchmarks.families import seconds
 from benchmarks.made_up_peers import MadeUpPeers, PeerTraffic, Routing, RowLayout
 from benchmarks.roofline import experts_cost, profile_step
-from benchmarks.steps import Steps
+from benchmarks.steps import Steps, fill_randomly
 from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER
 from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.core.model_options import Fp8Options
@@ -162,9 +162,7 @@ class WideRank(NamedTuple):
 
 
 def randomized(pool: StatePool) -> StatePool:
-    for view in pool.views.values():
-        for pages in view.split(4096):
-            pages.copy_(torch.randn(pages.shape, device=view.device))
+    fill_randomly(pool)
     return pool
 
 
