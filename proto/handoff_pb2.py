@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/handoff.proto\x12\x12\x63rossfeed.internal\"\x9a\x01\n\x0fTransferPayload\x12\x30\n\x05\x66\x65tch\x18\x01 \x01(\x0b\x32\x1f.crossfeed.internal.PrefixFetchH\x00\x12*\n\x05offer\x18\x02 \x01(\x0b\x32\x19.crossfeed.internal.OfferH\x00\x12\x11\n\x07release\x18\x03 \x01(\x08H\x00\x12\x0e\n\x04held\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"\"\n\x0bPrefixFetch\x12\x13\n\x0bpage_hashes\x18\x01 \x03(\x0c\"\x88\x01\n\x05Offer\x12*\n\x06origin\x18\x01 \x01(\x0b\x32\x1a.crossfeed.internal.Origin\x12\r\n\x05pages\x18\x02 \x03(\x05\x12\x13\n\x0b\x66irst_index\x18\x03 \x01(\x05\x12\x0c\n\x04last\x18\x04 \x01(\x08\x12\x0c\n\x04ring\x18\x05 \x01(\x05\x12\x13\n\x0b\x66irst_token\x18\x06 \x01(\x05\"\x9a\x01\n\x06Origin\x12)\n\x05ranks\x18\x01 \x03(\x0b\x32\x1a.crossfeed.internal.Source\x12\x36\n\x06\x66ormat\x18\x02 \x03(\x0b\x32&.crossfeed.internal.Origin.FormatEntry\x1a-\n\x0b\x46ormatEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\x06Source\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x14\n\x0c\x64\x65vice_index\x18\x04 \x01(\x05\x12\x0e\n\x06layout\x18\x05 \x01(\t\x12\x14\n\x0crings_offset\x18\x06 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/handoff.proto\x12\x12\x63rossfeed.internal\"\x8a\x01\n\x0fTransferPayload\x12\x30\n\x05\x66\x65tch\x18\x01 \x01(\x0b\x32\x1f.crossfeed.internal.PrefixFetchH\x00\x12*\n\x05offer\x18\x02 \x01(\x0b\x32\x19.crossfeed.internal.OfferH\x00\x12\x11\n\x07release\x18\x03 \x01(\x08H\x00\x42\x06\n\x04kind\"\"\n\x0bPrefixFetch\x12\x13\n\x0bpage_hashes\x18\x01 \x03(\x0c\"\x97\x01\n\x05Offer\x12*\n\x06origin\x18\x01 \x01(\x0b\x32\x1a.crossfeed.internal.Origin\x12\r\n\x05pages\x18\x02 \x03(\x05\x12\x13\n\x0b\x66irst_index\x18\x03 \x01(\x05\x12\x0c\n\x04last\x18\x04 \x01(\x08\x12\x0c\n\x04ring\x18\x05 \x01(\x05\x12\x13\n\x0b\x66irst_token\x18\x06 \x01(\x05\x12\r\n\x05guard\x18\x07 \x01(\x03\"\xc6\x01\n\x06Origin\x12)\n\x05ranks\x18\x01 \x03(\x0b\x32\x1a.crossfeed.internal.Source\x12\x36\n\x06\x66ormat\x18\x02 \x03(\x0b\x32&.crossfeed.internal.Origin.FormatEntry\x12*\n\x06guards\x18\x03 \x01(\x0b\x32\x1a.crossfeed.internal.Source\x1a-\n\x0b\x46ormatEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\x06Source\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x14\n\x0c\x64\x65vice_index\x18\x04 \x01(\x05\x12\x0e\n\x06layout\x18\x05 \x01(\t\x12\x14\n\x0crings_offset\x18\x06 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,15 +34,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ORIGIN_FORMATENTRY']._loaded_options = None
   _globals['_ORIGIN_FORMATENTRY']._serialized_options = b'8\001'
   _globals['_TRANSFERPAYLOAD']._serialized_start=54
-  _globals['_TRANSFERPAYLOAD']._serialized_end=208
-  _globals['_PREFIXFETCH']._serialized_start=210
-  _globals['_PREFIXFETCH']._serialized_end=244
-  _globals['_OFFER']._serialized_start=247
-  _globals['_OFFER']._serialized_end=383
-  _globals['_ORIGIN']._serialized_start=386
-  _globals['_ORIGIN']._serialized_end=540
-  _globals['_ORIGIN_FORMATENTRY']._serialized_start=495
-  _globals['_ORIGIN_FORMATENTRY']._serialized_end=540
-  _globals['_SOURCE']._serialized_start=542
-  _globals['_SOURCE']._serialized_end=666
+  _globals['_TRANSFERPAYLOAD']._serialized_end=192
+  _globals['_PREFIXFETCH']._serialized_start=194
+  _globals['_PREFIXFETCH']._serialized_end=228
+  _globals['_OFFER']._serialized_start=231
+  _globals['_OFFER']._serialized_end=382
+  _globals['_ORIGIN']._serialized_start=385
+  _globals['_ORIGIN']._serialized_end=583
+  _globals['_ORIGIN_FORMATENTRY']._serialized_start=538
+  _globals['_ORIGIN_FORMATENTRY']._serialized_end=583
+  _globals['_SOURCE']._serialized_start=585
+  _globals['_SOURCE']._serialized_end=709
 # @@protoc_insertion_point(module_scope)

@@ -27,11 +27,8 @@ class TransferPayload(_message.Message):
     FETCH_FIELD_NUMBER: _builtins.int
     OFFER_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
-    HELD_FIELD_NUMBER: _builtins.int
     release: _builtins.bool
-    """Receiver to sender: it will start no more reads."""
-    held: _builtins.bool
-    """Sender to receiver: whether the pages were held until the release."""
+    """Receiver to sender: it needs the pages no longer."""
     @_builtins.property
     def fetch(self) -> Global___PrefixFetch:
         """Receiver to sender, for a peer's prefix only. A handoff begins with prefill's offer."""
@@ -46,13 +43,12 @@ class TransferPayload(_message.Message):
         fetch: Global___PrefixFetch | None = ...,
         offer: Global___Offer | None = ...,
         release: _builtins.bool = ...,
-        held: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "held", b"held", "kind", b"kind", "offer", b"offer", "release", b"release"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "kind", b"kind", "offer", b"offer", "release", b"release"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "held", b"held", "kind", b"kind", "offer", b"offer", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "kind", b"kind", "offer", b"offer", "release", b"release"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["fetch", "offer", "release", "held"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["fetch", "offer", "release"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -88,11 +84,14 @@ class Offer(_message.Message):
     LAST_FIELD_NUMBER: _builtins.int
     RING_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    GUARD_FIELD_NUMBER: _builtins.int
     first_index: _builtins.int
     last: _builtins.bool
     ring: _builtins.int
     """In the last offer only: the ring buffer that follows the pages, and in a handoff the token that prefill sampled."""
     first_token: _builtins.int
+    guard: _builtins.int
+    """The value that the transfer's guard word has until the sender frees the pages."""
     @_builtins.property
     def origin(self) -> Global___Origin:
         """In the first offer only."""
@@ -110,10 +109,11 @@ class Offer(_message.Message):
         last: _builtins.bool = ...,
         ring: _builtins.int = ...,
         first_token: _builtins.int = ...,
+        guard: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_index", b"first_index", "first_token", b"first_token", "last", b"last", "origin", b"origin", "pages", b"pages", "ring", b"ring"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_index", b"first_index", "first_token", b"first_token", "guard", b"guard", "last", b"last", "origin", b"origin", "pages", b"pages", "ring", b"ring"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,21 +147,27 @@ class Origin(_message.Message):
 
     RANKS_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    GUARDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]: ...
     @_builtins.property
     def format(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Must equal the receiver's, field by field."""
 
+    @_builtins.property
+    def guards(self) -> Global___Source:
+        """The driver rank's guard words."""
+
     def __init__(
         self,
         *,
         ranks: _abc.Iterable[Global___Source] | None = ...,
         format: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        guards: Global___Source | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guards", b"guards"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "guards", b"guards", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

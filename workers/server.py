@@ -38,7 +38,7 @@ class OutputBatcher:
     """Carries an engine's outputs from its thread to the server's.
 
     Sending takes the GIL from the engine's thread, so the tokens of very short steps go out together. Changes of
-    load and KV events wait with them. Any other event goes at once, and so does the first output after a pause.
+    load and KV events wait with them. Any other event goes at once, and so do the first tokens after a pause.
     """
 
     def __init__(
@@ -59,11 +59,12 @@ class OutputBatcher:
 
     def flush(self) -> None:
         """On the loop's thread."""
-        if self._waiting and not self._batching:
-            self._batching = True
-            self._loop.call_later(self._batch_seconds, self._end_batch)
         while self._waiting:
-            self._send(self._waiting.popleft())
+            outputs = self._waiting.popleft()
+            if not self._batching and any(isinstance(event, TokenOutput) for event in outputs.events):
+                self._batching = True
+                self._loop.call_later(self._batch_seconds, self._end_batch)
+            self._send(outputs)
 
     def _end_batch(self) -> None:
         self._batching = False  # first, so that outputs too late for this flush wake the loop

@@ -18,8 +18,6 @@ from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
 from crossfeed.core.protocol.request import Cancel, Command, DisaggMode, EngineRequest
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
 
-_HANDSHAKE_SECONDS = 0.002  # release and confirmation, through the router
-
 
 class SimulatedLink(NamedTuple):
     bytes_per_token: float
@@ -49,7 +47,7 @@ class SimulatedReplica:
         self._pulls: dict[int, _Pull] = {}
         self._cache_number = 0
 
-    def prepare(self, now: float, step_seconds: float) -> float:
+    def prepare(self, now: float) -> float:
         """Does what the engine does between steps, and returns when the next pull will be ready."""
         for command in self.inbox:
             self._apply(command)
@@ -57,7 +55,7 @@ class SimulatedReplica:
         if not self._pulls:
             return math.inf
         self.scheduler.admit_pulls()
-        return min(self._advance(pull, now, step_seconds) for pull in list(self._pulls.values()))
+        return min(self._advance(pull, now) for pull in list(self._pulls.values()))
 
     def commit(self, plan: ScheduledBatch) -> None:
         work = plan.work
@@ -128,7 +126,7 @@ class SimulatedReplica:
         for table in (self._sequences, self._reported, self._starting, self._pulls):
             table.pop(request_id, None)
 
-    def _advance(self, pull: _Pull, now: float, step_seconds: float) -> float:
+    def _advance(self, pull: _Pull, now: float) -> float:
         sequence, link = pull.sequence, self._link
         if pull.ready_at <= now:
             del self._pulls[sequence.request.id]
@@ -141,6 +139,5 @@ class SimulatedReplica:
             self._link_free_at = max(self._link_free_at, now) + size / link.bytes_per_second
             pull.read = pull.offered
             if pull.read == len(sequence.tokens):
-                # The engine sees the read's end after one step, and prefill's confirmation after another.
-                pull.ready_at = self._link_free_at + step_seconds + _HANDSHAKE_SECONDS
+                pull.ready_at = self._link_free_at
         return pull.ready_at

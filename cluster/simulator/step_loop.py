@@ -67,11 +67,10 @@ class StepLoop:
         elif self._steps:
             for replica in self.replicas:
                 replica.scheduler.skip_steps(self._steps)
-        busy_seconds = self._step_seconds if self._steps else 0.0
         self._batches, self._steps = [], 0
         for replica in self.replicas:
             self._report(replica)
-        next_pull = min([replica.prepare(at, busy_seconds) for replica in self.replicas])
+        next_pull = min([replica.prepare(at) for replica in self.replicas])
         self._begin(at)
         for replica in self.replicas:
             if replica.scheduler.events:

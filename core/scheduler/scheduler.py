@@ -128,7 +128,7 @@ class Scheduler:
             self._release(sequence)
 
     def resume(self, sequence: Sequence, first_token: int) -> None:
-        """Starts decoding a sequence whose KV handoff is confirmed, from the token that prefill sampled."""
+        """Starts decoding a sequence whose KV handoff has ended, from the token that prefill sampled."""
         sequence.begin_at(len(sequence.tokens))
         sequence.tokens.append(first_token)
         self._publish(sequence)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engines import resolve_spec
-from crossfeed.core.protocol.events import Failed, Finished, TokenOutput
+from crossfeed.core.protocol.events import Failed, Finished, KVTransferMessage, TokenOutput
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
@@ -47,6 +47,22 @@ class Pair:
 
         self.prefill.on_kv_message = pass_on(self.decode, copies * to_decode)
         self.decode.on_kv_message = pass_on(self.prefill, copies * to_prefill)
+
+    def submit_unconfirmed(self, request):
+        """Returns once decode has read the pages. It cannot learn whether prefill held them until `confirm`."""
+        self.relay(to_prefill=False)
+        self.decode.tell("hold_guard_reads", True)
+        self.submit(request)
+        self.wait(lambda: self._releases(request) or self.decode.ask("held_guard_reads"), "the read to end")
+        return request
+
+    def confirm(self, request):
+        for release in self._releases(request):
+            self.prefill.tell("deliver", release)
+        self.decode.tell("hold_guard_reads", False)
+
+    def _releases(self, request):
+        return of_type(KVTransferMessage, self.decode.events[request.id])
 
     def submit(self, request):
         """Submits a request. A disaggregated request goes to both replicas."""

@@ -109,6 +109,15 @@ def _skip_time(engine, skips, seconds):
     engine.cancel(0)  # wakes it
 
 
+def _hold_guard_reads(engine, held, holds):
+    """The vLLM engine has no guard word."""
+    if (puller := getattr(engine, "puller", None)) is None:
+        return
+    puller.read_guard = held.append if holds else partial(type(puller).read_guard, puller)
+    while held and not holds:
+        puller.read_guard(held.pop())
+
+
 def _serve(connection):
     sending = threading.Lock()
     monotonic, skips = time.monotonic, []
@@ -137,6 +146,9 @@ def _serve(connection):
         send(error)
         raise
     engine.skip_time = partial(_skip_time, engine, skips)
+    guard_reads = []
+    engine.hold_guard_reads = partial(_hold_guard_reads, engine, guard_reads)
+    worker.held_guard_reads = guard_reads.__len__
     send(started)
     threading.Thread(target=run_calls, daemon=True).start()
     engine.run(send)

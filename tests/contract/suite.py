@@ -255,40 +255,43 @@ class EngineContract:
         pair.wait_until_idle()
         assert not of_type((Finished, Failed), pair.events(request))
 
-    @pytest.mark.parametrize("silenced", ["to_decode", "to_prefill"])
-    def test_a_cancel_during_a_handoff_frees_both_sides(self, pair, silenced):
-        pair.relay(**{silenced: False})
-        request = pair.submit(pair.request(random_prompt(40, seed=len(silenced)), mode=DisaggMode.PREFILL))
-        sender = pair.prefill if silenced == "to_decode" else pair.decode
+    def test_a_cancel_before_decode_has_an_offer_frees_both_sides(self, pair):
+        pair.relay(to_decode=False)
+        request = pair.submit(pair.request(random_prompt(40, seed=9), mode=DisaggMode.PREFILL))
         pair.wait(
-            lambda: of_type(KVTransferMessage, sender.events[request.id]) and sender.load.pages_held,
+            lambda: (
+                of_type(KVTransferMessage, pair.prefill.events[request.id]) and pair.prefill.load.pages_held
+            ),
             "a handoff",
         )
         pair.cancel(request)
         pair.wait_until_idle()
         assert not token_ids(pair.decode.events[request.id])
 
+    def test_a_cancel_after_the_read_frees_both_sides(self, pair):
+        request = pair.submit_unconfirmed(pair.request(random_prompt(40, seed=10), mode=DisaggMode.PREFILL))
+        pair.wait(lambda: pair.decode.load.pages_held, "decode to report its pages")
+        pair.cancel(request)
+        pair.decode.tell("hold_guard_reads", False)
+        pair.wait_until_idle()
+        assert not token_ids(pair.decode.events[request.id])
+
     def test_pages_that_prefill_gave_up_are_neither_used_nor_cached(self, pair):
-        pair.relay(to_prefill=False)
         prompt = random_prompt(41)
-        request = pair.submit(pair.request(prompt, mode=DisaggMode.PREFILL))
-        (release,) = pair.wait(
-            lambda: of_type(KVTransferMessage, pair.decode.events[request.id]), "the read to end"
-        )
+        request = pair.submit_unconfirmed(pair.request(prompt, mode=DisaggMode.PREFILL))
         pair.prefill.tell("cancel", request.id)
         pair.serve(random_prompt(3), 1, mode=DisaggMode.PREFILL)  # once this has ended, so has the cancel
-        pair.prefill.tell("deliver", release)
+        pair.confirm(request)
 
         assert pair.finish(request)[-1].code is ErrorCode.UNAVAILABLE
         assert not token_ids(pair.decode.events[request.id])
         assert pair.serve(prompt)[0].cached_tokens == 0
 
     def test_decode_gives_up_on_a_silent_prefill(self, pair):
-        pair.relay(to_prefill=False)
-        request = pair.submit(pair.request(random_prompt(42), mode=DisaggMode.PREFILL))
-        pair.wait(lambda: of_type(KVTransferMessage, pair.decode.events[request.id]), "the read to end")
+        request = pair.submit_unconfirmed(pair.request(random_prompt(42), mode=DisaggMode.PREFILL))
         pair.decode.skip_time(TRANSFER_TIMEOUT + 1)
         assert pair.finish(request)[-1].code is ErrorCode.UNAVAILABLE
+        pair.decode.tell("hold_guard_reads", False)
 
     def test_repeated_handoffs_change_nothing(self, pair, check):
         pair.relay(copies=3)

@@ -15,6 +15,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.native.kv.transfer_protocol import KVReceiver, KVSender, dispatch_message
+from crossfeed.workers.transfer.guards import GuardRead, GuardTable
 from crossfeed.workers.transfer.reads import ReadResult
 from tests.core.test_scheduler import Device, reference, request
 
@@ -33,7 +34,8 @@ class Replica:
         self.device = Device(self.scheduler, depth)
         self.host, self.host_rings = {}, {}
         self.copies, self.reads, self.outbox = [], [], []
-        self.sender = KVSender(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]))
+        self.guards = GuardTable()
+        self.sender = KVSender(self.scheduler, pb.Origin(ranks=[pb.Source(agent=name)]), self.guards)
         self.receiver = KVReceiver(self.scheduler, {}, self.reads.append, timeout=10, pages_per_read=2)
         self.outputs, self.cached, self.tiers = defaultdict(list), {}, {}
 
@@ -81,11 +83,11 @@ class Replica:
         pages = zip(read.source_pages, read.target_pages, strict=True)
         there = ({}, {}) if fails else (source.device.memory, source.device.rings)
         move(there, (self.device.memory, self.device.rings), pages, [read.rings] if read.rings else [])
-        read.on_end(ReadResult(1, 0, "it died" if fails else None))
+        check = GuardRead(read.origin.guards, read.guard, ReadResult(1, 0), read.on_end)
+        check.end(source.guards.words[check.word_index], "it died" if fails else None)
 
     def pass_on(self, peer):
-        if reply := dispatch_message(self.outbox.pop(0), peer.sender, peer.receiver, lambda call: call()):
-            peer.outbox.append(reply)
+        dispatch_message(self.outbox.pop(0), peer.sender, peer.receiver)
 
     def close(self, request_id):
         self.receiver.free(request_id)

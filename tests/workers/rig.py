@@ -5,6 +5,7 @@ import json
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -55,6 +56,8 @@ class Side:
         self.engine._overlap = True  # as on a GPU; whole clusters cover the CPU's way
         self.deliver = self.engine.deliver
         self.engine.deliver = lambda message: rig.intercept(self, message)
+        read_guard = self.engine.puller.read_guard
+        self.engine.puller.read_guard = lambda read: rig.intercept_guard_read(partial(read_guard, read))
         self._server = ReplicaServer(self.engine, LOOPBACK)
         self.addresses = [self._server.address]
         self._thread = threading.Thread(target=self._serve)
@@ -89,6 +92,8 @@ class Rig:
         self.started = []
         self.copies = {}  # how often to deliver each kind of message; once by default
         self.withheld = []
+        self.stalls_guard_reads = False
+        self.stalled = []
 
     def own(self, group):
         self.started.append(group)
@@ -140,6 +145,14 @@ class Rig:
             self.withheld.append(lambda: side.deliver(message))
         for _ in range(copies):
             side.deliver(message)
+
+    def intercept_guard_read(self, start):
+        self.stalled.append(start) if self.stalls_guard_reads else start()
+
+    def resume_guard_reads(self):
+        self.stalls_guard_reads = False
+        while self.stalled:
+            self.stalled.pop()()
 
     @contextmanager
     def open(self, prompt, max_tokens=6, output_ids=(), **options):

@@ -146,7 +146,7 @@ def test_a_slow_link_is_used_only_until_prefill_has_timed_itself(run):
     run(scenario, pages=200, limits=replace(LIMITS, max_context=512, max_step_tokens=512))
 
 
-@pytest.mark.parametrize("lost", ["fetch", "last offer", "held"])
+@pytest.mark.parametrize("lost", ["fetch", "last offer"])
 def test_a_peer_fetch_that_stalls_is_computed_or_cancelled(run, oracle, lost):
     async def scenario(rig):
         await cache_on_decode_alone(rig)
@@ -158,6 +158,21 @@ def test_a_peer_fetch_that_stalls_is_computed_or_cancelled(run, oracle, lost):
         await rig.until_no_page_is_held()
         rig.prefill.engine._receiver._timeout = 0.05
         await rig.serve(oracle("granite"), PROMPT)
+        assert (rig.rank("prefill").tokens_from_peers, rig.rank("prefill").prefill_tokens) == (0, 45)
+
+    run(scenario)
+
+
+def test_a_prefix_that_the_peer_freed_during_the_read_is_computed(run, oracle):
+    async def scenario(rig):
+        await cache_on_decode_alone(rig)
+        rig.stalls_guard_reads = True
+        with rig.open(PROMPT) as stream:
+            await rig.until(lambda: rig.stalled and rig.rank("decode").pages_held)
+            rig.decode.engine.cancel(stream.request.attempt.id)
+            await rig.until(lambda: not rig.rank("decode").pages_held)
+            rig.resume_guard_reads()
+            await rig.check_output(oracle("granite"), PROMPT, stream)
         assert (rig.rank("prefill").tokens_from_peers, rig.rank("prefill").prefill_tokens) == (0, 45)
 
     run(scenario)

@@ -14,7 +14,7 @@ from crossfeed.workers.transfer.agent import Agent
 from tests.support.tiny import CONFIGS, random_prompt
 from tests.workers.rig import LIMITS, Side, empty_rig, running_rig, settings_for
 
-MESSAGES = ["first offer", "offer", "last offer", "release", "held"]
+MESSAGES = ["first offer", "offer", "last offer", "release"]
 PROMPT = random_prompt(45)  # three chunks
 OTHER_PROMPT = random_prompt(60, seed=1)
 
@@ -62,7 +62,7 @@ def stalled_read(monkeypatch):
 
 
 @pytest.mark.parametrize("fate", ["lost", "late"])
-@pytest.mark.parametrize("message", MESSAGES)
+@pytest.mark.parametrize("message", MESSAGES[:-1])
 def test_a_cancel_at_any_step_frees_both_sides(run, reference, message, fate):
     async def scenario(rig):
         rig.copies = dict.fromkeys(MESSAGES[MESSAGES.index(message) :], 0)
@@ -74,6 +74,33 @@ def test_a_cancel_at_any_step_frees_both_sides(run, reference, message, fate):
             for deliver in rig.withheld:
                 deliver()
         await rig.serve(reference, PROMPT)
+
+    run(scenario)
+
+
+def test_a_cancel_during_the_read_of_the_guard_word_frees_both_sides(run, reference):
+    async def scenario(rig):
+        rig.stalls_guard_reads = True
+        with rig.open(PROMPT):
+            await rig.until(lambda: rig.stalled)
+        await rig.until(lambda: not rig.rank("prefill").pages_held)
+        rig.resume_guard_reads()
+        await rig.until_no_page_is_held()
+        assert not rig.rank("decode").pages_cached
+        await rig.serve(reference, PROMPT)
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("fate", ["lost", "late"])
+def test_nothing_waits_for_the_release(run, reference, fate):
+    async def scenario(rig):
+        rig.copies = {"release": 0}
+        assert (await rig.serve(reference, PROMPT)).prefill_replica == "prefill/0"
+        await rig.until_no_page_is_held()
+        if fate == "late":
+            rig.withheld[0]()
+        assert (await rig.serve(reference, OTHER_PROMPT)).prefill_replica == "prefill/0"
 
     run(scenario)
 
@@ -231,10 +258,11 @@ def test_a_stalled_read_is_given_up_and_its_pages_are_quarantined(run, reference
     run(scenario, transfer_timeout=0.2)
 
 
-def test_a_confirmation_that_never_comes_is_given_up(run, reference):
+def test_a_guard_word_that_never_comes_is_given_up(run, reference):
     async def scenario(rig):
-        rig.copies = {"held": 0}
+        rig.stalls_guard_reads = True
         assert (await rig.serve(reference, PROMPT)).prefill_replica == "decode/0"
+        rig.resume_guard_reads()
 
     run(scenario, transfer_timeout=0.2)
 
@@ -256,9 +284,9 @@ def test_a_prompt_at_a_page_edge_crosses_between_pools_of_different_sizes(tiny, 
 
 def test_what_a_router_holds_is_freed_when_its_stream_ends(run):
     async def scenario(rig):
-        rig.copies = {"release": 0}
+        rig.copies = {"last offer": 0}
         with rig.open(PROMPT):
-            await rig.until(lambda: rig.withheld)
+            await rig.until(lambda: rig.withheld and rig.rank("decode").pages_held)
             assert rig.rank("prefill").pages_held == rig.rank("decode").pages_held == 6
             await rig.show()  # a group that leaves the view is sent no cancel
         await rig.show(rig.prefill, rig.decode)

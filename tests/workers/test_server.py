@@ -13,9 +13,10 @@ def test_a_token_that_follows_another_waits_until_another_event_flushes_it():
         sent, notice = [], EngineOutputs([NonFiniteLogits(0)])
         batcher = OutputBatcher(asyncio.get_running_loop(), sent.append, batch_seconds=3600)
         for outputs, expected in [
-            (token(1), [token(1)]),
-            (token(2), [token(1)]),
-            (notice, [token(1), token(2), notice]),
+            (notice, [notice]),
+            (token(1), [notice, token(1)]),
+            (token(2), [notice, token(1)]),
+            (notice, [notice, token(1), token(2), notice]),
         ]:
             await asyncio.to_thread(batcher.put, outputs)
             assert sent == expected

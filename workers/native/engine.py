@@ -26,6 +26,7 @@ from crossfeed.workers.native.runner.sampler import NotFiniteError, Sampled
 from crossfeed.workers.native.runner.step import Step
 from crossfeed.workers.native.step_broadcast import FollowerChannels
 from crossfeed.workers.step_meter import StepMeter
+from crossfeed.workers.transfer.guards import GuardRead, GuardTable
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reads import OnEnd, Read
 
@@ -119,6 +120,13 @@ class _ReplicaExecutor:
         self.followers.pull(read)
         self.puller.pull(read)
 
+    @property
+    def guards(self) -> GuardTable:
+        return self.puller.guards
+
+    def read_guard(self, read: GuardRead) -> None:
+        self.puller.read_guard(read)
+
     def copy(self, copy: Copy, on_end: OnEnd) -> None:
         host_copy = HostCopy(copy.to_host, copy.pages, copy.rings, on_end)
         self.followers.copy(host_copy)
@@ -153,7 +161,9 @@ class NativeEngine(EngineCore[_LaunchedStep]):
             host_memory,
             Grammars(tokenizer, scheduler.enqueue, self._fail, self.defer, speculates),
             StepMeter(),
-            Origin(ranks=[puller.source, *followers.sources], format=transfer_format),
+            Origin(
+                ranks=[puller.source, *followers.sources], format=transfer_format, guards=puller.guard_source
+            ),
             pages_per_read=max(_READ_BYTES // runner.pool.layout.page_bytes, 1),
         )
         super().__init__(

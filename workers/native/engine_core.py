@@ -18,6 +18,7 @@ from crossfeed.proto.handoff_pb2 import Origin
 from crossfeed.workers.engine import OutputCallback
 from crossfeed.workers.inbox import Inbox
 from crossfeed.workers.native.kv.transfer_protocol import KVReceiver, KVSender, dispatch_message
+from crossfeed.workers.transfer.guards import GuardRead, GuardTable
 from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult, after_all
 
 S = TypeVar("S")  # an executor's handle for a step in flight
@@ -58,7 +59,13 @@ class KVTransport(Protocol):
     origin: Origin
     pages_per_read: int
 
+    @property
+    def guards(self) -> GuardTable: ...
+
     def read(self, read: Read) -> None: ...
+
+    def read_guard(self, read: GuardRead) -> None:
+        """Runs on the driver alone. Safe on any thread."""
 
     def copy(self, copy: Copy, on_end: OnEnd) -> None: ...
 
@@ -84,7 +91,7 @@ class EngineCore(Generic[S]):
         self._clock = clock
         self._overlap = overlap and scheduler.limits.pp_size == 1
         self._inbox = Inbox()
-        self._sender = KVSender(scheduler, transport.origin)
+        self._sender = KVSender(scheduler, transport.origin, transport.guards)
         self._receiver = KVReceiver(
             scheduler, transport.origin.format, self._read, transfer_timeout, transport.pages_per_read
         )
@@ -98,8 +105,7 @@ class EngineCore(Generic[S]):
         self.defer(partial(self._close, request_id))
 
     def deliver(self, message: KVTransferMessage) -> None:
-        if reply := dispatch_message(message, self._sender, self._receiver, self.defer):
-            self.report(EngineOutputs([reply]))
+        self.defer(partial(dispatch_message, message, self._sender, self._receiver))
 
     def defer(self, call: Callable[[], None]) -> None:
         self._inbox.put(call)
@@ -168,7 +174,15 @@ class EngineCore(Generic[S]):
         self._scheduler.fail(request_id, error)
 
     def _read(self, read: Read) -> None:
-        self._transport.read(read._replace(on_end=self._after_every_rank(read.on_end)))
+        """Reads the pages on every rank, and then their guard word, without waiting for a step in between."""
+        on_end = self._between_steps(read.on_end)
+
+        def check_guard(result: ReadResult) -> None:
+            if result.error:
+                return on_end(result)
+            self._transport.read_guard(GuardRead(read.origin.guards, read.guard, result, on_end))
+
+        self._transport.read(read._replace(on_end=self._after_every_rank(check_guard)))
 
     def _copy(self, copy: Copy) -> None:
         def on_end(result: ReadResult) -> None:
@@ -176,12 +190,13 @@ class EngineCore(Generic[S]):
                 raise RuntimeError(f"a copy between the device and host memory failed: {result.error}")
             copy.on_end()
 
-        self._transport.copy(copy, self._after_every_rank(on_end))
+        self._transport.copy(copy, self._after_every_rank(self._between_steps(on_end)))
 
     def _after_every_rank(self, on_end: OnEnd) -> OnEnd:
-        """Returns a callback for each rank to call, on any thread. `on_end` then runs between steps."""
-        on_rank_end = after_all(len(self._transport.origin.ranks), on_end)
-        return lambda result: self.defer(partial(on_rank_end, result))
+        return after_all(len(self._transport.origin.ranks), on_end)
+
+    def _between_steps(self, on_end: OnEnd) -> OnEnd:
+        return lambda result: self.defer(partial(on_end, result))
 
     def _flush(self) -> None:
         events, load, kv_events = self._scheduler.take_outputs()

@@ -32,8 +32,8 @@ class XferHandle(NamedTuple):
 class Agent:
     """Registers memory and issues NIXL reads. Once built, only the reader's thread may call it, except `describe`."""
 
-    def __init__(self, platform: Platform, pool: Tensor | None = None) -> None:
-        """Registers `pool` and the probe pattern, for peers to read."""
+    def __init__(self, platform: Platform, *memories: Tensor) -> None:
+        """Registers `memories` and the probe pattern, for peers to read."""
         if platform.nixl_memory == "VRAM":
             # Without this, UCX reads another process's GPU memory a hundred times more slowly, with no warning.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
@@ -49,9 +49,8 @@ class Agent:
         self._registered: set[int] = set()
         self.peers: set[str] = set()
         self.probe_bytes = torch.from_numpy(probe_pattern(self._name)).to(platform.device)
-        self.register(self.probe_bytes)
-        if pool is not None:
-            self.register(pool)
+        for memory in (self.probe_bytes, *memories):
+            self.register(memory)
         self._metadata = self._nixl.get_agent_metadata()
 
     def describe(self, memory: Tensor) -> Source:
@@ -68,15 +67,18 @@ class Agent:
         self._registered.add(memory.data_ptr())
 
     def start_read(self, source: Source, ranges: list[ByteRange], target: Tensor) -> XferHandle:
-        """Starts a read, which on one host may complete in this call. NIXL's exceptions share no base class."""
+        """Starts a read between memories of one kind, which on one host may complete in this call.
+
+        NIXL's exceptions share no base class.
+        """
         if source.agent != self._name and source.agent not in self.peers:
             self._nixl.add_remote_agent(source.agent_metadata)
             self.peers.add(source.agent)
         address, device_index = target.data_ptr(), _device_index(target)
         remote = self._descriptors(
-            [(source.address + r.source, r.length, source.device_index) for r in ranges]
+            [(source.address + r.source, r.length, source.device_index) for r in ranges], target
         )
-        local = self._descriptors([(address + r.target, r.length, device_index) for r in ranges])
+        local = self._descriptors([(address + r.target, r.length, device_index) for r in ranges], target)
         handle = XferHandle(None, None if address in self._registered else self._nixl.register_memory(target))
         try:
             handle = handle._replace(transfer=self._nixl.initialize_xfer("READ", local, remote, source.agent))
@@ -111,8 +113,9 @@ class Agent:
         if handle.registration is not None:
             self._nixl.deregister_memory(handle.registration)
 
-    def _descriptors(self, ranges: list[tuple[int, int, int]]) -> Any:
-        return self._nixl.get_xfer_descs(np.array(ranges, dtype=np.uint64), self.platform.nixl_memory)
+    def _descriptors(self, ranges: list[tuple[int, int, int]], like: Tensor) -> Any:
+        kind = (CPU if like.is_cpu else self.platform).nixl_memory
+        return self._nixl.get_xfer_descs(np.array(ranges, dtype=np.uint64), kind)
 
 
 def start_nixl_agent(name: str, telemetry: bool = False, platform: Platform = CPU) -> Any:

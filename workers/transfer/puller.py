@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from itertools import count
+
+import torch
 
 from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.kv_cache.transfer_plan import ByteRange, Match, match_state
@@ -9,6 +12,7 @@ from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.transfer.agent import Agent
+from crossfeed.workers.transfer.guards import GUARD_WORDS, GuardRead, GuardTable
 from crossfeed.workers.transfer.reader import RangeRead, Reader
 from crossfeed.workers.transfer.reads import Read, ReadResult, after_all
 from crossfeed.workers.transfer.staging import StagedRead, StagingBuffers, coalesce_small_ranges
@@ -19,7 +23,12 @@ class Puller:
         """`rank` spreads the reads of KV that is replicated across ranks."""
         self._pool = pool
         self._rank = rank
-        self.reader = Reader(Agent(platform, pool.memory))
+        self.guards = GuardTable()
+        self._guard_words = torch.frombuffer(self.guards.words, dtype=torch.int64)
+        self._words_read = torch.zeros(GUARD_WORDS, dtype=torch.int64, device="cpu")  # used in rotation
+        self._guard_reads = count()
+        self.reader = Reader(Agent(platform, pool.memory, self._guard_words, self._words_read))
+        self.guard_source = self.reader.agent.describe(self._guard_words)
         self._staging = StagingBuffers(self.reader, pool.memory)
         self.source = self.reader.agent.describe(pool.memory)
         self.source.layout, self.source.rings_offset = pool.layout.to_json(), pool.rings_offset
@@ -27,6 +36,17 @@ class Puller:
     def pull(self, read: Read) -> None:
         """Starts a read, and returns at once. `on_end` is called on the reader's thread."""
         self.reader.call(partial(self._start, read))
+
+    def read_guard(self, read: GuardRead) -> None:
+        """Like `pull`, and safe on any thread."""
+        words, index = self._words_read.numpy(), next(self._guard_reads) % GUARD_WORDS
+        words[index], size = 0, words.itemsize
+        ranges = [ByteRange(source=read.word_index * size, target=index * size, length=size)]
+
+        def on_end(result: ReadResult) -> None:
+            read.end(int(words[index]), result.error)
+
+        self.reader.submit(RangeRead(read.source, ranges, self._words_read, on_end))
 
     def _start(self, read: Read) -> None:
         try:

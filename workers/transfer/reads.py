@@ -1,6 +1,7 @@
 """A read of KV pages, and its result. The engine core imports this, so it imports no torch."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from crossfeed.proto.handoff_pb2 import Origin
@@ -27,15 +28,17 @@ class Read(NamedTuple):
     target_pages: Sequence[int]
     rings: tuple[int, int] | None  # the source's ring buffer and the target's
     on_end: OnEnd
+    guard: int = 0  # which the driver checks, once every rank has read its part
 
 
 def after_all(parts: int, on_end: OnEnd) -> OnEnd:
-    """Returns a callback for each concurrent part, all on one thread. `on_end` waits for all, even if some fail."""
+    """Returns a callback for each concurrent part, on any thread. `on_end` waits for all, even if some fail."""
     results: list[ReadResult] = []
+    ended = count(1)  # `next` is atomic
 
     def on_part_end(result: ReadResult) -> None:
         results.append(result)
-        if len(results) == parts:
+        if next(ended) == parts:
             byte_counts, seconds, errors = zip(*results, strict=True)
             on_end(ReadResult(sum(byte_counts), max(seconds), next(filter(None, errors), None)))
 

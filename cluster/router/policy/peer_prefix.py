@@ -10,7 +10,7 @@ from crossfeed.cluster.router.policy.scoring import Pick
 from crossfeed.core.protocol.roles import Role
 
 _MIN_TOKENS = 256
-_HANDSHAKE_SECONDS = 0.02  # two round trips through the router, each of which may wait for a step
+_HANDSHAKE_SECONDS = 0.02  # the fetch, the offer and the read's end, each of which may wait for a step
 
 
 class PrefixPeer(NamedTuple):

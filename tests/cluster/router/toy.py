@@ -13,6 +13,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
 from crossfeed.workers.native.engine_core import EngineCore, Executor
+from crossfeed.workers.transfer.guards import GuardTable
 from crossfeed.workers.transfer.reads import ReadResult
 
 PAGE_SIZE = 4
@@ -75,10 +76,14 @@ class ToyTransport:
 
     def __init__(self, memory, origin):
         self.memory, self.host_memory, self.origin = memory, {}, origin
-        self.reads, self.copies = [], []
+        self.guards = GuardTable()
+        self.reads, self.guard_reads, self.copies = [], [], []
 
     def read(self, read):
         self.reads.append(read)
+
+    def read_guard(self, read):
+        self.guard_reads.append(read)
 
     def copy(self, copy, on_end):
         self.copies.append(copy._replace(on_end=on_end))
@@ -91,6 +96,11 @@ class ToyTransport:
             self.memory[to_page] = list(source.transport.memory[from_page]) if held else [-2] * PAGE_SIZE
         byte_count = len(read.target_pages) * PAGE_SIZE
         read.on_end(ReadResult(byte_count, 0.001) if source else ReadResult(0, 0.0, "disconnected"))
+
+    def end_guard_read(self, read, source):
+        self.guard_reads.remove(read)
+        word = source.transport.guards.words[read.word_index] if source else 0
+        read.end(word, None if source else "disconnected")
 
     def end_copy(self, copy):
         self.copies.remove(copy)
@@ -120,7 +130,8 @@ class ToyEngine(EngineCore):
         limits = SchedulerLimits(PAGE_SIZE, pages * PAGE_SIZE, max_running, step_tokens)
         self.scheduler = TieredScheduler(limits, pages, HostSize(host_pages))
         memory = [[-1] * PAGE_SIZE for _ in range(pages)]
-        origin = pb.Origin(ranks=[pb.Source(agent=name)], format={"model": model, "form": form})
+        source = pb.Source(agent=name)
+        origin = pb.Origin(ranks=[source], guards=source, format={"model": model, "form": form})
         self.transport, executor = ToyTransport(memory, origin), ToyExecutor(memory, model, rule)
         super().__init__(
             self.scheduler, executor, self.transport, clock, transfer_timeout=10, overlap=overlap

@@ -153,6 +153,9 @@ class World:
         for node in self.nodes.values():
             if not node.engine.dead:
                 actions += [partial(self.end_read, node, read) for read in node.engine.transport.reads]
+                actions += [
+                    partial(self._end_guard_read, node, read) for read in node.engine.transport.guard_reads
+                ]
                 actions += [partial(self._end_copy, node, copy) for copy in node.engine.transport.copies]
                 if node.can_step:
                     actions.append(partial(self._step, node))
@@ -218,6 +221,11 @@ class World:
                     tiers = self.nodes[replica.address].routers._cache
                     assert replica.cache.keys == tiers.keys()
                     assert replica.cache.in_host == {key for key in tiers if tiers[key] is CacheTier.HOST}
+
+    def _end_guard_read(self, node, read):
+        source = self.nodes[read.source.agent].engine
+        node.engine.transport.end_guard_read(read, None if source.dead else source)
+        self._stir(node)
 
     def _end_copy(self, node, copy):
         node.engine.transport.end_copy(copy)

@@ -56,7 +56,7 @@ def test_skipping_steps_equals_planning_them(seed):
     assert skipped > 100
 
 
-@pytest.mark.parametrize(("prefill", "handoff"), [("0", 0), ("1x1", 0.001 + 0.002)])
+@pytest.mark.parametrize(("prefill", "handoff"), [("0", 0), ("1x1", 0.001)])
 def test_a_lone_request_takes_what_its_steps_cost(prefill, handoff):
     outcome = simulate(deployment(prefill), Trace([TraceRequest(0, 1000, 101)]))
     assert outcome.first_token[0] == pytest.approx(0.02 + 1000 * 0.001)

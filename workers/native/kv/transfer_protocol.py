@@ -3,11 +3,11 @@
     sender                                     receiver
                              <-- fetch --      for a peer's prefix only, when the request's turn comes
     holds the pages          -- offer -->      reads them over NIXL; prefill offers more after each chunk
-                             <-- release --    once the last read has ended
-    frees the pages          -- held -->       only now computes from them, or caches them
+    frees the pages          <-- release --    once the last read has ended, it computes from them, or caches them
 
-The last exchange replaces a lease: it proves that the sender did not reuse the pages, after a cancel, while they were
-being read. The router relays the messages. Any of them may be repeated, and a cancel ends either side at any point.
+There is no lease. A read succeeds only if the sender's guard word, read after the pages, shows that a cancel has not
+freed them (`transfer/guards.py`). The router relays the messages. Any of them may be repeated, and a cancel ends
+either side at any point.
 
 A failed handoff fails the request, which the router retries. After a failed fetch the receiver computes the prompt.
 Nothing here has a thread, a clock or a tensor.
@@ -26,6 +26,7 @@ from crossfeed.core.protocol.events import KVTransferMessage, Transferred
 from crossfeed.core.scheduler.sequence import Sequence, SequenceStatus
 from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
+from crossfeed.workers.transfer.guards import GuardTable
 from crossfeed.workers.transfer.reads import Read, ReadResult
 
 log = logging.getLogger(__name__)
@@ -34,15 +35,17 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Outgoing:
     free: Callable[[], None]
+    guard: int = 0  # set at the first offer
     offered: int = 0  # pages
 
 
 class KVSender:
     """Holds pages for another replica to read, until a release or a cancel."""
 
-    def __init__(self, scheduler: TieredScheduler, origin: pb.Origin) -> None:
+    def __init__(self, scheduler: TieredScheduler, origin: pb.Origin, guards: GuardTable) -> None:
         self._scheduler = scheduler
         self._origin = origin
+        self._guards = guards
         self._transfers: dict[int, _Outgoing] = {}
         self._fetches: dict[int, list[bytes]] = {}  # page hashes, while the pages come back from host memory
 
@@ -76,21 +79,20 @@ class KVSender:
         elif sequence.computed // page_size > transfer.offered:
             self._offer(request_id, sequence.pages[: sequence.computed // page_size])
 
-    def confirm_release(self, request_id: int) -> KVTransferMessage:
-        """Safe on any thread, so that the receiver need not wait for this replica's step to end."""
-        return _message(request_id, held=request_id in self._transfers)
-
     def free(self, request_id: int) -> None:
-        """Ends a transfer. Nothing else may free its pages, or `confirm_release` would lie."""
+        """Ends a transfer. Nothing else may free its pages, or its guard word would lie."""
         self._fetches.pop(request_id, None)
         if (transfer := self._transfers.pop(request_id, None)) is not None:
+            self._guards.clear(transfer.guard)
             transfer.free()
 
     def _offer(self, request_id: int, pages: list[int], **last_offer: Any) -> None:
         transfer = self._transfers[request_id]
         start, transfer.offered = transfer.offered, len(pages)
+        transfer.guard = transfer.guard or self._guards.set()
+        origin = None if start else self._origin
         offer = pb.Offer(
-            origin=None if start else self._origin, pages=pages[start:], first_index=start, **last_offer
+            origin=origin, guard=transfer.guard, pages=pages[start:], first_index=start, **last_offer
         )
         self._scheduler.events.append(_message(request_id, offer=offer))
 
@@ -100,12 +102,12 @@ class _Incoming:
     sequence: Sequence
     fill: Fill | None = None  # where a peer's prefix goes. A handoff goes to the sequence's own pages
     origin: pb.Origin = field(default_factory=pb.Origin)
+    guard: int = 0
     source_pages: list[int] = field(default_factory=list)
     last_offer: pb.Offer | None = None
-    source_ring: int | None = None  # from the last offer, until a read covers it
     next_page: int = 0  # the first of `source_pages` that no read has covered
     reads: int = 0  # in flight
-    released: bool = False
+    is_last_read: bool = False  # those reads cover the last offer
     byte_count: int = 0
     seconds: float = 0.0
 
@@ -117,8 +119,8 @@ class _Incoming:
 class KVReceiver:
     """Reads offered pages, and gives up on a transfer that makes no progress for `timeout` seconds.
 
-    `read` starts a read, whose `on_end` must be called later, on the same thread. A read cannot be cancelled, so the
-    pages of an abandoned transfer are quarantined until its reads end.
+    `read` starts a read, whose `on_end` must be called later, on the same thread, with an error unless its guard
+    word held. A read cannot be cancelled, so an abandoned transfer's pages are quarantined until its reads end.
     """
 
     def __init__(
@@ -146,7 +148,7 @@ class KVReceiver:
         self._transfers[sequence.request.id] = _Incoming(sequence)
 
     def advance(self, now: float) -> None:
-        """After scheduling: asks for prefixes, and reads or releases for each transfer that has no read in flight."""
+        """After scheduling: asks for prefixes, and reads for each transfer that has no read in flight."""
         while self._scheduler.pending_peer_fetches:
             sequence, fill = self._scheduler.pending_peer_fetches.pop()
             transfer = self._transfers[sequence.request.id] = _Incoming(sequence, fill)
@@ -154,14 +156,10 @@ class KVReceiver:
             self._send(transfer, fetch=pb.PrefixFetch(page_hashes=fill.hashes[fill.start :]))
         for transfer in self._transfers.values():
             has_pages = transfer.fill or transfer.sequence.status is SequenceStatus.PULLING
-            if not has_pages or transfer.reads or transfer.released:
-                continue
-            self._read_offered(transfer)
-            if not transfer.reads and transfer.last_offer:
-                transfer.released = True
-                self._send(transfer, release=True)
-            if transfer.reads or transfer.released:
-                self._deadlines[transfer] = now + self._timeout
+            if has_pages and not transfer.reads:
+                self._read_offered(transfer)
+                if transfer.reads:
+                    self._deadlines[transfer] = now + self._timeout
 
     def on_offer(self, request_id: int, offer: pb.Offer) -> None:
         transfer = self._transfers.get(request_id)
@@ -176,28 +174,12 @@ class KVReceiver:
                 check_same_format(offer.origin.format, self._format)
             except RequestError as error:
                 return self._fail(transfer, str(error), error.code)
-            transfer.origin = offer.origin
+            transfer.origin, transfer.guard = offer.origin, offer.guard
             if transfer.peer in self._stalled:  # or quarantined pages could come to fill the pool
                 return self._fail(transfer, "an earlier read from this replica is still stalled")
         transfer.source_pages += offer.pages
         if offer.last:
             transfer.last_offer = offer
-            transfer.source_ring = offer.ring if self._scheduler.limits.rings else None
-
-    def on_confirmation(self, request_id: int, held: bool) -> None:
-        transfer = self._transfers.get(request_id)
-        if transfer is None or transfer.last_offer is None or not transfer.released:
-            return
-        if not held:
-            self._fail(transfer, "the sender freed the pages before they were read")
-        elif transfer.fill:
-            self.tokens_from_peers += len(transfer.source_pages) * self._scheduler.limits.page_size
-            self.free(request_id, cache_pages=transfer.fill.start + len(transfer.source_pages))
-            self._scheduler.retry(transfer.sequence)
-        else:
-            self.free(request_id)
-            self._scheduler.resume(transfer.sequence, transfer.last_offer.first_token)
-            self._scheduler.events.append(Transferred(request_id, transfer.byte_count, transfer.seconds))
 
     def free(self, request_id: int, cache_pages: int = 0) -> None:
         """Ends a transfer, before its request is closed. A prefix's first `cache_pages` join the prefix cache."""
@@ -239,10 +221,12 @@ class KVReceiver:
             pages, ring = sequence.pages, sequence.slot
             start = max(start, sequence.start // self._scheduler.limits.page_size)
         sources, targets = transfer.source_pages[start:], pages[start : len(transfer.source_pages)]
-        rings = None if transfer.source_ring is None or ring is None else (transfer.source_ring, ring)
-        transfer.next_page, transfer.source_ring = len(transfer.source_pages), None
+        last, rings = transfer.last_offer, None
+        if last and ring is not None and self._scheduler.limits.rings:
+            rings = last.ring, ring
+        transfer.next_page, transfer.is_last_read = len(transfer.source_pages), last is not None
         on_end, size = partial(self._on_read_end, transfer, transfer.seconds), self._pages_per_read
-        starts = range(0, max(len(sources), bool(rings)), size)
+        starts = range(0, max(len(sources), transfer.is_last_read), size)  # the last read may be empty
         transfer.reads = len(starts)
         for at in starts:
             piece = slice(at, at + size)
@@ -253,6 +237,7 @@ class KVReceiver:
                     targets[piece],
                     rings if at == starts[-1] else None,
                     on_end,
+                    transfer.guard,
                 )
             )
 
@@ -273,6 +258,21 @@ class KVReceiver:
             self._fail(transfer, result.error)
         elif not transfer.reads:
             del self._deadlines[transfer]
+            if transfer.is_last_read:
+                self._finish(transfer)
+
+    def _finish(self, transfer: _Incoming) -> None:
+        sequence, request_id = transfer.sequence, transfer.sequence.request.id
+        self._send(transfer, release=True)
+        if transfer.fill:
+            self.tokens_from_peers += len(transfer.source_pages) * self._scheduler.limits.page_size
+            self.free(request_id, cache_pages=transfer.fill.start + len(transfer.source_pages))
+            self._scheduler.retry(sequence)
+        else:
+            assert transfer.last_offer
+            self.free(request_id)
+            self._scheduler.resume(sequence, transfer.last_offer.first_token)
+            self._scheduler.events.append(Transferred(request_id, transfer.byte_count, transfer.seconds))
 
     def _fail(self, transfer: _Incoming, cause: str, code: ErrorCode = ErrorCode.UNAVAILABLE) -> None:
         if transfer.fill:
@@ -291,26 +291,15 @@ class KVReceiver:
         self._scheduler.events.append(_message(transfer.sequence.request.id, **payload))
 
 
-def dispatch_message(
-    message: KVTransferMessage,
-    sender: KVSender,
-    receiver: KVReceiver,
-    defer: Callable[[Callable[[], None]], None],
-) -> KVTransferMessage | None:
-    """Gives a message to its side, and returns any immediate reply. `defer` runs a call on the scheduler's thread."""
+def dispatch_message(message: KVTransferMessage, sender: KVSender, receiver: KVReceiver) -> None:
     request_id, payload = message.request_id, pb.TransferPayload.FromString(message.payload)
     match payload.WhichOneof("kind"):
         case "fetch":
-            defer(partial(sender.on_fetch, request_id, payload.fetch))
+            sender.on_fetch(request_id, payload.fetch)
         case "offer":
-            defer(partial(receiver.on_offer, request_id, payload.offer))
+            receiver.on_offer(request_id, payload.offer)
         case "release":
-            reply = sender.confirm_release(request_id)
-            defer(partial(sender.free, request_id))
-            return reply
-        case "held":
-            defer(partial(receiver.on_confirmation, request_id, payload.held))
-    return None
+            sender.free(request_id)
 
 
 def _message(request_id: int, **payload: Any) -> KVTransferMessage:
