@@ -142,21 +142,13 @@ class Abuser:
                     return await call()
             return "left"
 
-        async def choose() -> str:
-            await asyncio.sleep(1.5)
-            began = time.monotonic()
-            status = await self._http(
-                prompt="x", max_tokens=1, structured_outputs={"choice": ["yes", "no"]}
-            )()
-            return f"choice {status} in {time.monotonic() - began:.2f} s"
-
         fields = {"properties": {f"{n:x}": {} for n in range(2500)}}
         schemas = [{"properties": {f"p{k}-{n}": fields for n in range(4)}} for k in range(*self._scaled(40))]
         calls = [self._http(prompt="x", structured_outputs={"json": schema}) for schema in schemas[::2]]
         calls += [
             self._grpc(text="x", constraint={"json_schema": json.dumps(schema)}) for schema in schemas[1::2]
         ]
-        return [*(partial(leave, call) for call in calls), choose]
+        return [partial(leave, call) for call in calls]
 
     def idle_connections(self) -> list[Call]:
         async def hold() -> str:
@@ -221,21 +213,36 @@ def abuse(kind: str, ports: tuple[int, int], context: int, scale: float, parent:
     uvloop.run(main())
 
 
-async def longest_pause(http_port: int, during: Callable[[], Any]) -> tuple[float, Any]:
-    """Reads a stream while `during` runs on a thread. Returns the stream's longest pause, and the result."""
-    body = {"prompt": "Once upon a time", "max_tokens": 50_000, "stream": True}
-    async with (
-        aiohttp.ClientSession() as session,
-        session.post(
-            f"http://{LOOPBACK}:{http_port}/v1/completions", json=body, raise_for_status=True
-        ) as stream,
-    ):
-        work, longest = asyncio.create_task(asyncio.to_thread(during)), 0.0
+async def bystander(http_port: int, during: Callable[[], Any]) -> tuple[float, float, Any]:
+    """Another client, while `during` runs on a thread. It reads a stream, and sends a new `choice` every second.
+
+    Returns the stream's longest pause, the slowest `choice`, and the result of `during`.
+    """
+
+    async def choose() -> float:
+        began, outputs = time.monotonic(), {"choice": ["yes", secrets.token_hex(4)]}
+        async with post(json={"prompt": "x", "max_tokens": 1, "structured_outputs": outputs}) as response:
+            await response.read()
+        return time.monotonic() - began
+
+    async def keep_choosing() -> float:
+        slowest = 0.0
         while not work.done():
-            before = time.monotonic()
-            assert await stream.content.readany(), "the stream ended"
-            longest = max(longest, time.monotonic() - before)
-    return longest, work.result()
+            await asyncio.sleep(1)
+            slowest = max(slowest, await choose())
+        return slowest
+
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        post = partial(session.post, f"http://{LOOPBACK}:{http_port}/v1/completions")
+        await choose()  # starts the grammar worker
+        async with post(json={"prompt": "Once upon a time", "max_tokens": 50_000, "stream": True}) as stream:
+            work, longest = asyncio.create_task(asyncio.to_thread(during)), 0.0
+            choosing = asyncio.create_task(keep_choosing())
+            while not work.done():
+                before = time.monotonic()
+                assert await stream.content.readany(), "the stream ended"
+                longest = max(longest, time.monotonic() - before)
+        return longest, await choosing, work.result()
 
 
 def measure(kind: str, scale: float, context: int, folder: str, addresses: list[str]) -> None:
@@ -251,7 +258,7 @@ def measure(kind: str, scale: float, context: int, folder: str, addresses: list[
     theirs.close()
     try:
         ports = ours.recv()
-        pause, (seconds, statuses) = uvloop.run(longest_pause(ports[1], run_abuse))
+        pause, choice, (seconds, statuses) = uvloop.run(bystander(ports[1], run_abuse))
         ours.send(None)
         peak, cpu = ours.recv()
         router.join(5)
@@ -262,7 +269,7 @@ def measure(kind: str, scale: float, context: int, folder: str, addresses: list[
     )
     print(
         f"{kind:20} {scale:5g} {peak / 1e6:5.0f} MB",
-        f"{1000 * pause:5.0f} ms {1000 * cpu:5.0f} ms {seconds:6.1f} s  {answers}",
+        f"{1000 * pause:5.0f} ms {1000 * cpu:5.0f} ms {choice:6.2f} s {seconds:6.1f} s  {answers}",
         flush=True,
     )
 
@@ -277,7 +284,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update({TOKEN_VARIABLE: secrets.token_hex(), "GRPC_VERBOSITY": "NONE"})
     folder = huggingface_hub.snapshot_download(TOKENIZER, allow_patterns=["tokenizer*", "config.json"])
-    print("abuse                scale     peak    pause  its CPU     took  answers")
+    print("abuse                scale     peak    pause  its CPU   choice     took  answers")
     with child(serve_replicas, 1, TOKENS_PER_SECOND, 1) as (_, addresses):
         for kind in options.kinds:
             for scale in options.scales:
