@@ -185,7 +185,8 @@ def _rope_and_cache_kernel(
     kv_head, is_query = heads - QUERY_HEADS - tl.where(is_value, KV_HEADS, 0), heads < QUERY_HEADS
     entry = cache + entry_offset(pages, position, PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH) + kv_head * HEAD_STRIDE
     stored = as_values(entry) + tl.where(is_value, HEAD_SIZE, 0)
-    if cache.dtype == qkv.dtype:  # one store serves both
+    PACKED: tl.constexpr = cache.dtype.element_ty == tl.uint8
+    if not PACKED:  # one store serves both
         targets = ((tl.where(is_query, source, stored), valid),)
     else:
         targets = ((source, is_query), (stored, valid & ~is_query))  # type: ignore[assignment]
@@ -205,9 +206,11 @@ def _rope_and_cache_kernel(
             x2 *= tl.where(is_value, 1.0, inv_rms * w2)
             x *= tl.where(is_value, 1.0, inv_rms * tl.load(weight_ptrs + offs_d, mask & ~is_value))
             tl.debug_barrier()  # one warp may overwrite what another has to sum
+        if not PACKED:  # at once, which frees the registers
+            tl.store(targets[0][0] + offs_d, x, valid & is_plain)
     o1, o2 = rotate_pairs(x1, x2, position, inv_freq, MSCALE, PAIRS)
     x1, x2 = tl.where(is_value, x1, o1), tl.where(is_value, x2, o2)
-    if stored.dtype.element_ty.is_fp8():
+    if PACKED:
         amax = tl.maximum(
             tl.max(tl.where(is_plain, tl.abs(x), 0.0), 1), tl.max(tl.maximum(tl.abs(x1), tl.abs(x2)), 1)
         )
@@ -217,6 +220,6 @@ def _rope_and_cache_kernel(
         x, x1, x2 = x * inverse, x1 * inverse, x2 * inverse
     for n in tl.static_range(len(targets)):
         target, target_mask = targets[n]
-        if HEAD_SIZE > 2 * PAIRS:
+        if PACKED and HEAD_SIZE > 2 * PAIRS:
             tl.store(target + offs_d, x, target_mask & is_plain)
         store_pairs(target, target_mask, x1, x2, PAIRS, INTERLEAVED)
