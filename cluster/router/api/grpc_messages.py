@@ -73,7 +73,7 @@ class MessageReader:
             before, resident = resident, self._process.memory_info().rss
             for read, least in list(self._arriving.items()):
                 self._arriving[read] = min(least or resident, resident)
-                if least and resident - least > budgets.REQUESTS.limit // 2 and not read.expired():
+                if least and resident - least > budgets.REQUESTS.limit // 4 and not read.expired():
                     del self._arriving[read]
                     read.reschedule(0)
                 elif least and resident - before < _SLOW_BYTES:

@@ -261,3 +261,8 @@ def test_idle_connections_are_closed(monkeypatch):
             while (frames := http2.recv(4096)) and b"max_idle" not in frames:
                 pass
         assert (silent.recv(1), halfway.recv(1)) == (b"", b"")
+
+
+def test_a_grpc_request_at_the_size_limit_is_read_when_it_is_alone(stub):
+    call = stub.Generate.future(pb.GenerateRequest(text="x" * (limits.REQUEST_BYTES - 100)))
+    assert "more characters than the limit" in call.details()
