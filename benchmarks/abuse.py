@@ -35,6 +35,7 @@ from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
+from crossfeed.cluster.router.frontend.deployments import Deployments, RoutedDeployment
 from crossfeed.cluster.router.process import prepare_process, tune_gc
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.protocol.channels import LOOPBACK, TOKEN_VARIABLE
@@ -63,7 +64,8 @@ def serve_router(folder: str, addresses: list[str], context: int, parent: Connec
         view.groups.add(status={"name": "g", "role": "decode", "state": "ready"}, addresses=addresses)
         dispatcher.update(view)
         settings = ApiServerSettings(port=0, http_port=0)
-        server = await ApiServer.open(settings, dispatcher, AdminServicer(dispatcher))
+        deployments = Deployments([RoutedDeployment(dispatcher)])
+        server = await ApiServer.open(settings, deployments, AdminServicer(deployments))
         await server.prepare(dispatcher.models[0])
         await dispatcher.wait_for_cluster()
         tune_gc()

@@ -36,6 +36,7 @@ from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.dispatch.dispatcher import Dispatcher
+from crossfeed.cluster.router.frontend.deployments import Deployments, RoutedDeployment
 from crossfeed.cluster.router.policy.cache_index import Prefix
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec, ReplicaRegistry, ServedModel
 from crossfeed.cluster.router.policy.request import ChildRequest
@@ -86,8 +87,9 @@ def serve_router(folder: str, addresses: list[str], parent: Connection) -> None:
         view.models.add(names=["m"], folder=folder, vocab_size=49152, max_context=100_000)
         view.groups.add(status={"name": "g", "role": "decode", "state": "ready"}, addresses=addresses)
         dispatcher.update(view)
+        deployments = Deployments([RoutedDeployment(dispatcher)])
         server = await ApiServer.open(
-            ApiServerSettings(port=0, http_port=0), dispatcher, AdminServicer(dispatcher)
+            ApiServerSettings(port=0, http_port=0), deployments, AdminServicer(deployments)
         )
         await server.prepare(dispatcher.models[0])
         await dispatcher.wait_for_cluster()

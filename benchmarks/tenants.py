@@ -16,12 +16,12 @@ LENGTHS = [(200, 200), (2000, 100), (100, 1000)]  # mean prompt and output token
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=1800, help="of simulated time")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--requests", type=int, default=300, help="of the quiet tenant, in each case")
+    requests = parser.parse_args().requests
     print("prefill decode  prompt output   full  flooded  ratio  quiet: sent refused  noisy: refused")
     for prefill, decode in LAYOUTS:
         for prompt, output in LENGTHS:
-            found = compare(prefill, decode, prompt, output, seconds)
+            found = compare(prefill, decode, prompt, output, requests)
             print(
                 f"{prefill:7} {decode:6} {prompt:7} {output:6} {found.full:5.2f}s {found.flooded:7.2f}s"
                 f" {found.flooded / found.full:6.2f} {found.quiet_requests:12} {found.quiet_refused:7}"

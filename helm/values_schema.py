@@ -11,6 +11,11 @@ from crossfeed.cluster.deployment.json_schema import json_schema
 CHART = Path(__file__).parent / "crossfeed"
 _POSITIVE = {"type": "integer", "minimum": 1}
 _SIZE = {"type": "string", "pattern": "^[0-9]+(Mi|Gi|Ti)$"}
+_RELEASES = {
+    "type": "array",
+    "uniqueItems": True,
+    "items": {"type": "string", "pattern": "^[a-z][-a-z0-9]*$"},
+}
 _TEXT_MAP = {"type": "object", "additionalProperties": {"type": "string"}}
 
 # By the end of a key's path. Kubernetes itself checks what is passed on to it whole.
@@ -28,6 +33,8 @@ _RULES: dict[str, dict[str, Any]] = {
     ".sharedMemory": {"type": "string", "pattern": "^[1-9][0-9]*(Mi|Gi)$"},
     ".storage": {"enum": ["shared", "node"]},
     ".service.type": {"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
+    ".otherReleases": _RELEASES,
+    ".routersOf": _RELEASES,
     ".logFormat": {"enum": ["text", "json"]},
     ".resources": {"type": "object"},
     ".podSecurityContext": {"type": "object"},

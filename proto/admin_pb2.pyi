@@ -22,12 +22,16 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class GetProfileRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -60,20 +64,23 @@ class ScaleRequest(_message.Message):
     PREFILL_GROUPS_FIELD_NUMBER: _builtins.int
     DECODE_GROUPS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     prefill_groups: _builtins.int
     """Unset: as it is."""
     decode_groups: _builtins.int
     dry_run: _builtins.bool
+    model: _builtins.str
     def __init__(
         self,
         *,
         prefill_groups: _builtins.int | None = ...,
         decode_groups: _builtins.int | None = ...,
         dry_run: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_groups", b"_decode_groups", "_prefill_groups", b"_prefill_groups", "decode_groups", b"decode_groups", "prefill_groups", b"prefill_groups"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_groups", b"_decode_groups", "_prefill_groups", b"_prefill_groups", "decode_groups", b"decode_groups", "dry_run", b"dry_run", "prefill_groups", b"prefill_groups"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_groups", b"_decode_groups", "_prefill_groups", b"_prefill_groups", "decode_groups", b"decode_groups", "dry_run", b"dry_run", "model", b"model", "prefill_groups", b"prefill_groups"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decode_groups: _TypeAlias = _typing.Literal["decode_groups"]  # noqa: Y015
     _WhichOneofArgType__decode_groups: _TypeAlias = _typing.Literal["_decode_groups", b"_decode_groups"]  # noqa: Y015
@@ -113,20 +120,23 @@ class DrainRequest(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     SHRINK_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     shrink: _builtins.bool
     """Leave the role one group smaller. By default a new group takes its place."""
     dry_run: _builtins.bool
+    model: _builtins.str
     def __init__(
         self,
         *,
         group: _builtins.str = ...,
         shrink: _builtins.bool = ...,
         dry_run: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "group", b"group", "shrink", b"shrink"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "group", b"group", "model", b"model", "shrink", b"shrink"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -159,20 +169,23 @@ class SwitchRequest(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
     dry_run: _builtins.bool
+    model: _builtins.str
     def __init__(
         self,
         *,
         group: _builtins.str = ...,
         role: _builtins.str = ...,
         dry_run: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "group", b"group", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "group", b"group", "model", b"model", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -205,21 +218,24 @@ class ApplyRequest(_message.Message):
     DEPLOYMENT_FIELD_NUMBER: _builtins.int
     FILE_NAME_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     deployment: _builtins.str
     """The text of a deployment file."""
     file_name: _builtins.str
     """What to call it in an error."""
     dry_run: _builtins.bool
+    model: _builtins.str
     def __init__(
         self,
         *,
         deployment: _builtins.str = ...,
         file_name: _builtins.str = ...,
         dry_run: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "dry_run", b"dry_run", "file_name", b"file_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "dry_run", b"dry_run", "file_name", b"file_name", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,12 +293,17 @@ Global___Plan: _TypeAlias = Plan  # noqa: Y015
 class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Empty: the first deployment."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -300,10 +321,14 @@ class GetStatusResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     CONTROLLER_FIELD_NUMBER: _builtins.int
     AUTOSCALING_FIELD_NUMBER: _builtins.int
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    DEPLOYMENTS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """Whether a request would be served now."""
     max_context: _builtins.int
     """The most tokens that a prompt and its answer may have together. 0 until ready."""
+    deployment: _builtins.str
+    """On a router with several deployments: the name of this one, and of all."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -318,6 +343,8 @@ class GetStatusResponse(_message.Message):
     def autoscaling(self) -> Global___AutoscalingStatus:
         """Unset under the `fixed` policy."""
 
+    @_builtins.property
+    def deployments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -329,10 +356,12 @@ class GetStatusResponse(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         controller: Global___ControllerStatus | None = ...,
         autoscaling: Global___AutoscalingStatus | None = ...,
+        deployment: _builtins.str = ...,
+        deployments: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "controller", b"controller", "groups", b"groups", "links", b"links", "max_context", b"max_context", "ready", b"ready", "served_names", b"served_names", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "controller", b"controller", "deployment", b"deployment", "deployments", b"deployments", "groups", b"groups", "links", b"links", "max_context", b"max_context", "ready", b"ready", "served_names", b"served_names", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

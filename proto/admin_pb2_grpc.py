@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class AdminServiceStub:
     """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`.
+    On a router with several deployments, a request's `model` picks one: by a served name, or its controller's address.
     """
 
     def __init__(self, channel):
@@ -69,6 +70,7 @@ class AdminServiceStub:
 
 class AdminServiceServicer:
     """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`.
+    On a router with several deployments, a request's `model` picks one: by a served name, or its controller's address.
     """
 
     def GetStatus(self, request, context):
@@ -156,6 +158,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class AdminService:
     """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`.
+    On a router with several deployments, a request's `model` picks one: by a served name, or its controller's address.
     """
 
     @staticmethod

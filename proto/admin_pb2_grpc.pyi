@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminServiceStub:
-    """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`."""
+    """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`.
+    On a router with several deployments, a request's `model` picks one: by a served name, or its controller's address.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -48,7 +50,9 @@ class AdminServiceStub:
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
-    """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`."""
+    """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`.
+    On a router with several deployments, a request's `model` picks one: by a served name, or its controller's address.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]  # type: ignore[assignment]
@@ -65,7 +69,9 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Rolls the cluster over to another deployment."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
-    """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`."""
+    """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`.
+    On a router with several deployments, a request's `model` picks one: by a served name, or its controller's address.
+    """
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -96,7 +96,7 @@ class AsyncClient:
     ) -> None:
         self._channel_factory = ChannelFactory(address, tls)
         self._model = model
-        self._session = ClientSession(self._channel_factory.addresses, api_key, admin_key, retries)
+        self._session = ClientSession(self._channel_factory.addresses, api_key, admin_key, retries, model)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._channels: list[grpc.aio.Channel] = []
         self._rpcs: dict[str, dict[str, Any]] = {}

@@ -85,11 +85,11 @@ class Client:
         """`address` is one router's HOST:PORT, or several of one cluster.
 
         The address and the keys default to CROSSFEED_ADDRESS, CROSSFEED_API_KEY and CROSSFEED_ADMIN_KEY.
-        If `model` is given, a cluster that serves another refuses the requests.
+        `model` picks among a router's deployments. A router that does not serve it refuses the requests.
         """
         channel_factory = ChannelFactory(address, tls)
         self._model = model
-        self._session = ClientSession(channel_factory.addresses, api_key, admin_key, retries)
+        self._session = ClientSession(channel_factory.addresses, api_key, admin_key, retries, model)
         self._channels = {address: channel_factory.open(address) for address in channel_factory.addresses}
         self._rpcs = {address: rpcs_of(channel) for address, channel in self._channels.items()}
 

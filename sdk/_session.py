@@ -45,13 +45,13 @@ Operation = Generator[RpcCall | float, Any, Result]
 
 class ClientSession:
     def __init__(
-        self, addresses: Sequence[str], api_key: str | None, admin_key: str | None, retries: int
+        self, addresses: Sequence[str], api_key: str | None, admin_key: str | None, retries: int, model: str
     ) -> None:
         if retries < 0:
             raise errors.InvalidRequestError(f"retries must be 0 or more, not {retries}")
         self._name = ", ".join(addresses)
         self._rotation = AddressRotation(addresses)
-        self._retries = retries
+        self._retries, self._model = retries, model
         api, admin = _bearer(api_key, "CROSSFEED_API_KEY"), _bearer(admin_key, "CROSSFEED_ADMIN_KEY")
         # With only the other kind of key, the router's refusal says which one is needed.
         self._api_key, self._admin_key = api or admin, admin or api
@@ -87,7 +87,7 @@ class ClientSession:
 
     def profile(self, timeout: float | None) -> Operation[str]:
         response = yield from self._unary(
-            "GetProfile", admin_pb2.GetProfileRequest(), self.retry_state(timeout)
+            "GetProfile", admin_pb2.GetProfileRequest(model=self._model), self.retry_state(timeout)
         )
         return str(response.profile)
 
@@ -121,13 +121,15 @@ class ClientSession:
             raise errors.InvalidRequestError("the plan is of a dry run, so there is nothing to wait for")
         return self._poll(lambda status: has_settled(status, plan), "has not settled", timeout)
 
-    def _change(self, method: str, request: object, timeout: float | None) -> Operation[Plan]:
+    def _change(self, method: str, request: Any, timeout: float | None) -> Operation[Plan]:
         """Sends an admin change. It names the desired state, so a retry is idempotent."""
+        request.model = self._model
         response = yield from self._unary(method, request, self.retry_state(timeout))
         return read(Plan, response.plan)
 
     def _status(self, retry_state: RetryState) -> Operation[Status]:
-        return read(Status, (yield from self._unary("GetStatus", admin_pb2.GetStatusRequest(), retry_state)))
+        request = admin_pb2.GetStatusRequest(model=self._model)
+        return read(Status, (yield from self._unary("GetStatus", request, retry_state)))
 
     def _unary(self, method: str, request: object, retry_state: RetryState) -> Operation[Any]:
         while isinstance(outcome := (yield self.call(method, request, retry_state)), grpc.RpcError):

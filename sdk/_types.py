@@ -292,3 +292,5 @@ class Status:
     warnings: list[str]
     controller: ControllerStatus
     autoscaling: AutoscalingStatus | None
+    deployment: str  # on a router with several, this one's name
+    deployments: list[str]  # and the names of all

@@ -26,6 +26,7 @@ def scale(
     connection: Connection,
     prefill: Annotated[int | None, Option(min=0, metavar="GROUPS", show_default="as it is")] = None,
     decode: Annotated[int | None, Option(min=0, metavar="GROUPS", show_default="as it is")] = None,
+    model: options.DeploymentName = "",
     dry_run: DryRun = False,
     wait: Wait = True,
     timeout: Timeout = None,
@@ -33,7 +34,9 @@ def scale(
     """Set the number of groups in each role."""
     if prefill is None and decode is None:
         raise BadParameter("give --prefill, --decode or both")
-    _change(connection, lambda c: c.scale(prefill=prefill, decode=decode, dry_run=dry_run), wait, timeout)
+    _change(
+        connection, model, lambda c: c.scale(prefill=prefill, decode=decode, dry_run=dry_run), wait, timeout
+    )
 
 
 @connected
@@ -41,12 +44,13 @@ def drain(
     connection: Connection,
     group: Group,
     shrink: Annotated[bool, Option("--shrink", help="Start no group in its place.")] = False,
+    model: options.DeploymentName = "",
     dry_run: DryRun = False,
     wait: Wait = True,
     timeout: Timeout = None,
 ) -> None:
     """Migrate a group's requests, and replace the group."""
-    _change(connection, lambda c: c.drain(group, shrink=shrink, dry_run=dry_run), wait, timeout)
+    _change(connection, model, lambda c: c.drain(group, shrink=shrink, dry_run=dry_run), wait, timeout)
 
 
 @connected
@@ -54,33 +58,39 @@ def switch(
     connection: Connection,
     group: Group,
     role: Annotated[str, Argument(help="prefill or decode.")],
+    model: options.DeploymentName = "",
     dry_run: DryRun = False,
     wait: Wait = True,
     timeout: Timeout = None,
 ) -> None:
     """Give a group the other role, without reloading its weights."""
-    _change(connection, lambda c: c.switch(group, role, dry_run=dry_run), wait, timeout)
+    _change(connection, model, lambda c: c.switch(group, role, dry_run=dry_run), wait, timeout)
 
 
 @connected
 def apply(
     connection: Connection,
     file: Annotated[Path, Option("-f", "--file", help="A deployment file.")],
+    model: options.DeploymentName = "",
     dry_run: DryRun = False,
     wait: Wait = True,
     timeout: Timeout = None,
 ) -> None:
     """Start a rolling update to another deployment."""
-    _change(connection, lambda c: c.apply(file, dry_run=dry_run), wait, timeout)
+    _change(connection, model, lambda c: c.apply(file, dry_run=dry_run), wait, timeout)
 
 
 def _change(
     connection: Connection,
+    model: str,
     send: Callable[["crossfeed.Client"], crossfeed.Plan],
     wait: bool,
     timeout: float | None,
 ) -> None:
-    with connection.client() as client:
+    with connection.client(model) as client:
+        # A router with one deployment would change that, whatever the name.
+        if model and not (status := client.status()).deployments and model not in status.served_names:
+            raise crossfeed.NotFoundError(f"this router does not serve {model!r}")
         plan = send(client)
         for number, step in enumerate(plan.steps, 1):
             print(f"{number}. {step}", flush=True)

@@ -47,9 +47,9 @@ class Connection:
         str | None, _option(metavar="NAME", help="The name in the router's certificate.")
     ] = None
 
-    def client(self) -> "crossfeed.Client":
+    def client(self, model: str = "") -> "crossfeed.Client":
         """A client with few retries, so that an absent cluster is reported within a second."""
-        return crossfeed.Client(**self._settings(), retries=2)
+        return crossfeed.Client(**self._settings(), retries=2, model=model)
 
     def async_client(self, **settings: Any) -> "crossfeed.AsyncClient":
         return crossfeed.AsyncClient(**self._settings() | settings)

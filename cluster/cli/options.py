@@ -57,3 +57,9 @@ def write_output(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+DeploymentName = Annotated[
+    str,
+    Option("--model", metavar="NAME", help="The deployment, by a served name, if the router has several."),
+]

@@ -125,8 +125,13 @@ def controller(
 def router(
     context: Context,
     controller: Annotated[
-        str, Option(metavar="HOST:PORT", help="The controller's address.")
-    ] = f"{LOOPBACK}:{_CONTROLLER_PORT}",
+        list[str] | None,
+        Option(
+            metavar="HOST:PORT",
+            help="A controller's address. Repeat it to serve several models.",
+            show_default=f"{LOOPBACK}:{_CONTROLLER_PORT}",
+        ),
+    ] = None,
     host: _Host = LOOPBACK,
     port: _Port = 50051,
     http_port: _HttpPort = 8000,
@@ -142,7 +147,7 @@ def router(
     record_trace: _RecordTrace = None,
     log_format: _LogFormat = LogFormat.TEXT,
 ) -> None:
-    """Serve clients from a running cluster. Start as many as you need."""
+    """Serve clients from running controllers' groups. Start as many as you need."""
     import uvloop
 
     from crossfeed.cluster.router.process import route
@@ -151,15 +156,17 @@ def router(
     capture_output(log_format)
     settings = _router_settings(context.params)
     require_token()
-
-    async def find_controller(door: "ApiServer") -> str:
-        return controller
+    controllers = controller or [f"{LOOPBACK}:{_CONTROLLER_PORT}"]
+    if len(set(controllers)) < len(controllers):
+        raise SetupError("--controller has the same address twice")
+    if not all(address and "," not in address for address in controllers):
+        raise SetupError("give each controller's address its own --controller")
 
     def announce(door: "ApiServer") -> None:
         log.info("%s", settings.ready_line(door.port, door.http_port))
 
     log_progress(log_format)
-    uvloop.run(route(settings, find_controller, announce))
+    uvloop.run(route(settings, controllers, announce))
 
 
 def node(context: Context) -> None:

@@ -69,9 +69,10 @@ def profile(
     output: Annotated[
         Path | None, Option("-o", "--output", help="Where to write it.", show_default="stdout")
     ] = None,
+    model: options.DeploymentName = "",
 ) -> None:
     """Save the step costs that a running cluster has measured, for `simulate --profile`."""
-    with connection.client() as client:
+    with connection.client(model) as client:
         text = client.profile()
     if output:
         options.write_output(output, text + "\n")

@@ -20,13 +20,23 @@ _MAX_DECISIONS = 5
 
 
 @connected
-def status(connection: Connection, as_json: options.AsJson = False) -> None:
-    """Show the cluster's groups, ranks and links, and what the controller is doing."""
-    with connection.client() as client:
-        cluster = client.status()
+def status(
+    connection: Connection, model: options.DeploymentName = "", as_json: options.AsJson = False
+) -> None:
+    """Show each deployment's groups, ranks and links, and what its controller is doing."""
+
+    def read(name: str) -> crossfeed.Status:
+        with connection.client(name) as client:
+            return client.status()
+
+    clusters = [read(model)]
+    clusters += [read(name) for name in clusters[0].deployments[1:] if not model]
     if as_json:
-        print(json.dumps(dataclasses.asdict(cluster), indent=2))
-    else:
+        documents = [dataclasses.asdict(cluster) for cluster in clusters]
+        print(json.dumps(documents if len(documents) > 1 else documents[0], indent=2))
+        return
+    for index, cluster in enumerate(clusters):
+        print(end="\n\n" if index else "")
         _print_report(cluster)
 
 
@@ -36,7 +46,9 @@ def _print_report(cluster: crossfeed.Status) -> None:
 
     console = Console(markup=False, emoji=False, highlight=False)
     state = f"ready, with a context of {cluster.max_context} tokens" if cluster.ready else "not ready"
-    console.print(f"{', '.join(cluster.served_names) or 'the cluster'}: {state}", soft_wrap=True)
+    console.print(
+        f"{', '.join(cluster.served_names) or cluster.deployment or 'the cluster'}: {state}", soft_wrap=True
+    )
     console.print(_controller(cluster.controller), soft_wrap=True)
     for group in cluster.groups:
         heading = Text.assemble(

@@ -7,6 +7,6 @@ A request has four names. Each contains one or more of the next:
     Attempt         one try, until it ends, fails over or is moved  policy/request.py
     EngineRequest   what one replica runs: prefill, decode or both  core/protocol/request.py
 
-Imports run api -> frontend -> policy, and dispatch -> policy. `process.py` gives the frontend its `Backend`,
-which is dispatch's `Dispatcher`.
+Imports run api -> frontend -> policy, and dispatch -> policy. `process.py` gives the frontend a `Backend`
+for each deployment, which is dispatch's `Dispatcher`.
 """

@@ -44,6 +44,7 @@ workers:
 
 router:
   replicas: 2
+  otherReleases: []            # in this namespace, whose models these routers serve too
   drainSeconds: 300            # for a stopping router's streams to end
   resources:
     requests: {cpu: 2, memory: 2Gi}
@@ -130,6 +131,7 @@ gateway:                       # an HTTPRoute and a GRPCRoute, each if it has ho
 networkPolicy:
   enabled: true
   clients: []                  # peers that may reach the routers, Prometheus among them; empty admits all
+  routersOf: []                # releases that have this one in router.otherReleases
   trusted: []                  # peers that may reach every pod
 
 monitoring:

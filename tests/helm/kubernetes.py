@@ -44,8 +44,8 @@ def helm(*arguments, example, values):
     return run("helm", *arguments, *files, stdin=json.dumps(IMAGE | values))
 
 
-def render(example="cpu", **values):
-    text = helm("template", "chat", CHART, f"--api-versions={APIS}", example=example, values=values)
+def render(example="cpu", release="chat", **values):
+    text = helm("template", release, CHART, f"--api-versions={APIS}", example=example, values=values)
     return [document for document in yaml.load_all(text, yaml.CSafeLoader) if document]
 
 

@@ -204,3 +204,43 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
 def test_values_that_cannot_work_are_refused_with_the_cause(example, values, message):
     with pytest.raises(Refused, match=message):
         render(example, **values)
+
+
+def test_one_releases_routers_reach_other_releases_of_the_same_image():
+    shared = {"auth": {"existingSecret": "keys"}, "blueGreen": {"oldImage": {"tag": "old"}}}
+    front = render(**shared, router={"otherReleases": ["code", "crossfeed-ocr"]})
+    others = [
+        render(release=name, **shared, networkPolicy={"routersOf": ["chat"]})
+        for name in ("code", "crossfeed-ocr")
+    ]
+
+    def pods(documents, component):
+        templates = {
+            each["metadata"]["name"]: each["spec"]["template"] for each in of_kind(documents, "Deployment")
+        }
+        return {name: pod for name, pod in templates.items() if name.endswith(component)}
+
+    images = {
+        name: pod["spec"]["containers"][0]["image"]
+        for documents in (front, *others)
+        for name, pod in pods(documents, "controller").items()
+    }
+    services = {
+        each["metadata"]["name"] for documents in (front, *others) for each in of_kind(documents, "Service")
+    }
+    routers = pods(front, "router").values()
+    assert len(routers) == 2
+    for router in routers:
+        (container,) = router["spec"]["containers"]
+        followed = [flag.split("=")[1].split(".")[0] for flag in container["args"] if "--controller" in flag]
+        assert followed[0].startswith("chat-") and len(set(followed) & services) == 3
+        assert {images[name] for name in followed} == {container["image"]}
+        for documents in others:
+            peers = of_kind(documents, "NetworkPolicy")[0]["spec"]["ingress"][0]["from"]
+            labels = router["metadata"]["labels"].items()
+            assert any(peer["podSelector"]["matchLabels"].items() <= labels for peer in peers)
+
+    with pytest.raises(Refused, match="same cluster token"):
+        render(router={"otherReleases": ["code"]})
+    with pytest.raises(Refused, match="this release itself"):
+        render(**shared, router={"otherReleases": ["chat"]})

@@ -83,13 +83,14 @@ class Comparison(NamedTuple):
     noisy_refused: int
 
 
-def compare(prefill, decode, prompt_tokens, output_tokens, seconds, **settings):
+def compare(prefill, decode, prompt_tokens, output_tokens, quiet_requests, **settings):
     """First the noisy tenant keeps a request open for each slot. Then it offers ten times that throughput."""
     cluster = deployment(f"{prefill}x1", f"{decode}x1", **settings)
     lengths = prompt_tokens, output_tokens
     probe = Contention(cluster)
     probe.keep_open(decode * SIZE["max_running"], NOISY, *lengths)
-    capacity = len(probe.run_for(seconds).ttfts[NOISY]) / seconds
+    capacity = len(probe.run_for(output_tokens).ttfts[NOISY]) / output_tokens  # many requests' lifetimes
+    seconds = quiet_requests / (capacity / 10)
 
     full, flooded = Contention(cluster), Contention(cluster)
     full.keep_open(decode * SIZE["max_running"], NOISY, *lengths)

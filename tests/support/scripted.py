@@ -17,6 +17,7 @@ import uvloop
 from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
 from crossfeed.cluster.router.api.settings import ApiServerSettings
+from crossfeed.cluster.router.frontend.deployments import Deployments, RoutedDeployment
 from crossfeed.cluster.router.policy.replica_registry import ServedModel, matching_models
 from crossfeed.cluster.router.policy.request import TokenDelta, TTFTBreakdown
 from crossfeed.core.protocol.events import FinishReason, Logprobs
@@ -199,7 +200,10 @@ def api_server(backend, admin=None, **settings):
 
     settings = ApiServerSettings(**{"port": 0, "http_port": 0, **settings})
     try:
-        server = start(ApiServer.open(settings, backend, admin or AdminServicer(backend))).result()
+        deployments = (
+            backend if isinstance(backend, Deployments) else Deployments([RoutedDeployment(backend)])
+        )
+        server = start(ApiServer.open(settings, deployments, admin or AdminServicer(deployments))).result()
         url = f"{'https' if settings.tls_cert else 'http'}://127.0.0.1:{server.http_port}"
         try:
             yield SimpleNamespace(

@@ -1,12 +1,14 @@
 """The status page in Chromium, which must be on PATH. The backend is scripted, but for the last test."""
 
 import shutil
+from dataclasses import replace
 from urllib.request import urlopen
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from crossfeed import Client, Tls
+from crossfeed.cluster.router.frontend.deployments import Deployments, RoutedDeployment
 from crossfeed.core.errors import ErrorCode, RequestError
 from tests.sdk.controller import busy_status
 from tests.support.certificates import write_certificates
@@ -53,6 +55,21 @@ def url(front):  # noqa: F811
 def ask(page, prompt):
     page.get_by_label("Prompt").fill(prompt)
     page.get_by_role("button", name="Send").click()
+
+
+def test_it_shows_and_asks_each_of_several_models(page):
+    first, second = ScriptedBackend(), ScriptedBackend()
+    second.model = replace(second.model, names=(MARKUP,))
+    second.status = busy_status
+    second.say(" from the second")
+    with serving(Deployments([RoutedDeployment(first, "a:1"), RoutedDeployment(second, "b:1")])) as (_, url):
+        page.goto(url)
+        expect(page.get_by_label("Model").locator("option")).to_have_text(["smol", MARKUP])
+        expect(page.locator("#groups")).not_to_contain_text("node-a")
+        page.get_by_label("Model").select_option(MARKUP)
+        expect(page.locator("#groups")).to_contain_text("node-a")
+        ask(page, "Who?")
+        expect(page.locator("#answer")).to_have_text("from the second")
 
 
 def test_it_shows_the_cluster_and_follows_it(page, url, script, monkeypatch):

@@ -1,4 +1,4 @@
-"""The metrics that describe the whole cluster. Every router reports the same, from its status."""
+"""What `/metrics` shows: each deployment's metrics, with those that follow from its status."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -6,25 +6,45 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.frontend.deployments import Deployments, RoutedDeployment
+from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.proto.admin_pb2 import AutoscalingStatus, ControllerStatus, GetStatusResponse
 
 # A series that exists at 0 can be compared and alerted on. One that is absent cannot.
 _ROLES = ("prefill", "decode")
 _STATES = ("starting", "ready", "draining", "failed")
 _ACTIONS = ("grow", "shrink", "switch")
+_ROUTER_WIDE = ("crossfeed_requests", "crossfeed_rejected_requests", "crossfeed_tenant_")
 
 
-class ClusterCollector(Collector):
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+class RouterCollector(Collector):
+    """With several deployments, it adds the label `model` to each one's series."""
+
+    def __init__(self, deployments: Deployments) -> None:
+        self._deployments = deployments
 
     def collect(self) -> Iterator[Metric]:
-        status = self._backend.status()
-        yield _flag("ready", "Whether this router would serve a request now", status.ready)
-        yield from _controller(status.controller)
-        yield from _groups(status)
-        yield from _autoscaling(status.autoscaling)
+        if len(self._deployments) == 1:
+            yield from _collect(*self._deployments)
+            return
+        merged = {
+            family.name: family for family in REGISTRY.collect() if family.name.startswith(_ROUTER_WIDE)
+        }
+        for name, deployment in self._deployments.by_name().items():
+            for family in _collect(deployment):
+                samples = [each._replace(labels={"model": name, **each.labels}) for each in family.samples]
+                family.samples = []
+                merged.setdefault(family.name, family).samples += samples
+        yield from merged.values()
+
+
+def _collect(deployment: RoutedDeployment) -> Iterator[Metric]:
+    yield from deployment.metrics.registry.collect()
+    status = deployment.backend.status()
+    yield _flag("ready", "Whether this router would serve a request now", status.ready)
+    yield from _controller(status.controller)
+    yield from _groups(status)
+    yield from _autoscaling(status.autoscaling)
 
 
 def _controller(controller: ControllerStatus) -> Iterator[Metric]:

@@ -89,7 +89,7 @@ class _Connection(web.RequestHandler):
         message: str | None = None,
     ) -> web.StreamResponse:
         if status == HTTPStatus.BAD_REQUEST:  # malformed HTTP, which reaches no middleware
-            metrics.REQUESTS.labels("invalid").inc()
+            metrics.DEFAULT.requests.labels("invalid").inc()
         return super().handle_error(request, status, exc, message)
 
     def connection_lost(self, exc: BaseException | None) -> None:

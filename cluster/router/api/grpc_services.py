@@ -9,7 +9,7 @@ import grpc
 from crossfeed.cluster.router.api.grpc_interceptor import PARENT
 from crossfeed.cluster.router.api.grpc_messages import write_large
 from crossfeed.cluster.router.api.server_state import ServerState
-from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.frontend.deployments import Deployments
 from crossfeed.cluster.router.frontend.input_processor import PromptInput
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
@@ -87,13 +87,13 @@ class InferenceServicer:
 
 
 class AdminServicer(AdminServiceServicer):
-    """Serves the status itself, and forwards the rest to `controller()`, which is None while that is unreachable."""
+    """Serves the status itself, and forwards the rest to the controller of the model that is named."""
 
-    def __init__(self, backend: Backend, controller: Callable[[], Any] = lambda: None) -> None:
-        self._backend, self._controller = backend, controller
+    def __init__(self, deployments: Deployments) -> None:
+        self._deployments = deployments
 
     async def GetStatus(self, request: admin_pb2.GetStatusRequest, context: _Context) -> Any:
-        return self._backend.status()
+        return self._deployments.status(request.model)
 
     async def GetProfile(self, request: admin_pb2.GetProfileRequest, context: _Context) -> Any:
         return await self._forward("GetProfile", request, context)
@@ -110,8 +110,9 @@ class AdminServicer(AdminServiceServicer):
     async def Apply(self, request: admin_pb2.ApplyRequest, context: _Context) -> Any:
         return await self._forward("Apply", request, context)
 
-    async def _forward(self, method: str, request: object, context: _Context) -> Any:
-        if (stub := self._controller()) is None:
+    async def _forward(self, method: str, request: Any, context: _Context) -> Any:
+        _, deployment = self._deployments.administered(request.model)
+        if (stub := deployment.admin()) is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this router cannot reach the controller")
         try:
             return await getattr(stub, method)(request, metadata=token_metadata())

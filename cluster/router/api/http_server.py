@@ -16,14 +16,13 @@ from aiohttp.http_exceptions import HttpProcessingError
 from crossfeed.cluster.router.api import connections, status_page, tokenize
 from crossfeed.cluster.router.api.anthropic import messages
 from crossfeed.cluster.router.api.block_serving import create_blocks
-from crossfeed.cluster.router.api.cluster_metrics import ClusterCollector
+from crossfeed.cluster.router.api.cluster_metrics import RouterCollector
 from crossfeed.cluster.router.api.http_middleware import add_headers, request_middleware
 from crossfeed.cluster.router.api.openai import chat, completions, responses
 from crossfeed.cluster.router.api.openai.serving import create_completion
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.api.sockets import cannot_listen, check_port
-from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import ErrorCode, RequestError
 
@@ -37,7 +36,7 @@ def build_app(state: ServerState, needs_certificate: bool) -> web.Application:
     app.router.add_get("/readyz", partial(_readiness, state))
     app.router.add_get("/health", partial(_readiness, state))
     app.router.add_get("/version", _version)
-    app.router.add_get("/metrics", partial(_metrics, ClusterCollector(state.backend)))
+    app.router.add_get("/metrics", partial(_metrics, RouterCollector(state.deployments)))
     app.router.add_get("/v1/models", partial(_models, state, started))
     app.router.add_get("/v1/models/{name:.+}", partial(_model, state, started))
     app.router.add_post("/v1/completions", partial(create_completion, state, completions.CompletionBody))
@@ -48,7 +47,7 @@ def build_app(state: ServerState, needs_certificate: bool) -> web.Application:
     for prefix in ("", "/v1"):  # SGLang has both
         app.router.add_post(f"{prefix}/tokenize", partial(tokenize.tokenize, state))
         app.router.add_post(f"{prefix}/detokenize", partial(tokenize.detokenize, state))
-    app.add_routes(status_page.routes(state.backend))
+    app.add_routes(status_page.routes(state.deployments))
     return app
 
 
@@ -111,8 +110,8 @@ async def _version(request: web.Request) -> web.Response:
     return web.json_response({"version": metadata.version("crossfeed")})
 
 
-async def _metrics(cluster: ClusterCollector, request: web.Request) -> web.Response:
-    body = prometheus_client.generate_latest(REGISTRY) + prometheus_client.generate_latest(cluster)
+async def _metrics(collector: RouterCollector, request: web.Request) -> web.Response:
+    body = prometheus_client.generate_latest(collector)
     return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 

@@ -9,7 +9,6 @@ import traceback
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.api.tracing import start_tracer
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import ErrorCode, RequestError
@@ -84,9 +83,9 @@ class RequestTracker:
         if parent.is_recorded:
             return
         if not parent.is_counted and (failure.is_client_error or "AdminService" not in name):
-            metrics.REQUESTS.labels("invalid" if failure.is_client_error else "error").inc()
+            parent.metrics.requests.labels("invalid" if failure.is_client_error else "error").inc()
         if failure.code is ErrorCode.RESOURCE_EXHAUSTED and not parent.is_counted:
-            metrics.REJECTIONS.inc()
+            parent.metrics.rejections.inc()
         param = {"param": _for_log(failure.param)} if failure.param else {}
         self._record(name, parent, headers, {"outcome": failure.code.lower(), **param})
 

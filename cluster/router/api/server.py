@@ -16,7 +16,7 @@ from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.api.settings import ApiServerSettings
 from crossfeed.cluster.router.api.sockets import load_tls
 from crossfeed.cluster.router.frontend.async_llm import AsyncLLM
-from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.frontend.deployments import Deployments
 from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.proto.admin_pb2_grpc import AdminServiceServicer
 
@@ -36,12 +36,18 @@ class ApiServer:
     _closing: asyncio.Task[None] | None = None
 
     @classmethod
-    async def open(cls, settings: ApiServerSettings, backend: Backend, admin: AdminServiceServicer) -> Self:
+    async def open(
+        cls, settings: ApiServerSettings, deployments: Deployments, admin: AdminServiceServicer
+    ) -> Self:
         """Starts both servers, or raises SetupError and leaves nothing listening."""
         settings.check()
         tls = load_tls(settings)
         state = ServerState(
-            backend, AsyncLLM(backend), Authenticator(settings), OriginPolicy(settings), RequestTracker()
+            deployments,
+            AsyncLLM(deployments),
+            Authenticator(settings),
+            OriginPolicy(settings),
+            RequestTracker(),
         )
         grpc_server, port = await start_grpc(state, admin, settings, tls.grpc if tls else None)
         try:

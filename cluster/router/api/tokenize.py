@@ -55,7 +55,7 @@ async def tokenize(state: ServerState, request: web.Request) -> web.Response:
     parent = parent_of(request)
     async with state.tracker.track(request.path, parent, request.headers):
         body, (prompt,) = await _TokenizeBody.read(request)
-        model = state.backend.choose_model(body.model)
+        model = state.llm.choose_model(body.model)
         tokenizer = (await state.llm.input_processor(model)).tokenizer
         tokens = await state.llm.tokenize(prompt)
         size = _BYTES_PER_TOKEN * len(tokens) * (1 + body.return_token_strs)
@@ -73,7 +73,7 @@ async def detokenize(state: ServerState, request: web.Request) -> web.Response:
     parent = parent_of(request)
     async with state.tracker.track(request.path, parent, request.headers):
         body, _ = await _DetokenizeBody.read(request)
-        model = state.backend.choose_model(body.model)
+        model = state.llm.choose_model(body.model)
         tokenizer = (await state.llm.input_processor(model)).tokenizer
 
         def decode() -> str:

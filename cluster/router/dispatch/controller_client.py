@@ -1,4 +1,4 @@
-"""The router's connection to the controller. While that is away, the router goes on with what it knows."""
+"""The router's connection to one controller. While that is away, the router goes on with what it knows."""
 
 import asyncio
 import copy
@@ -41,7 +41,10 @@ _OPTIONS = (
 
 
 class ControllerClient:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, is_only: bool = True) -> None:
+        """If the router's only controller refuses it, the router exits. Otherwise it goes on with the others."""
+        self._is_only = is_only
+        self.has_tried = False  # whether it has had a view, or failed to get one
         self.admin: Any = None  # the controller's AdminService, while it is connected
         self.view = pb.ClusterView()
         self._dispatcher = dispatcher
@@ -59,7 +62,7 @@ class ControllerClient:
                     try:
                         await self._watch(channel)
                     except grpc.aio.AioRpcError as error:
-                        if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                        if error.code() is grpc.StatusCode.UNAUTHENTICATED and self._is_only:
                             raise SetupError(
                                 f"the controller at {address} refuses this router: {error.details()}"
                             ) from None
@@ -67,7 +70,7 @@ class ControllerClient:
                             log.warning(
                                 "No controller at %s: %s", address, last_error := str(error.details())
                             )
-                    self.admin = None
+                    self.admin, self.has_tried = None, True
                     self.view.status.controller.connected = False
                     self._dispatcher.update(self.view)
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -84,7 +87,7 @@ class ControllerClient:
                         await self._fetch(model, controller)
                 latest.CopyFrom(view)
                 self._apply(view)
-                self.admin = AdminServiceStub(channel)
+                self.admin, self.has_tried = AdminServiceStub(channel), True
                 updated.set()
 
         async def fetch_again() -> None:

@@ -1,4 +1,4 @@
-"""The frontend's Backend in a real cluster: a RouterCore, with gRPC streams to the replicas and a clock."""
+"""A deployment's Backend in a real cluster: a RouterCore, with gRPC streams to the replicas and a clock."""
 
 import asyncio
 import logging
@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.dispatch.output_coalescer import OutputCoalescer
 from crossfeed.cluster.router.dispatch.replica_client import ReplicaClient, ReplicaLostError
 from crossfeed.cluster.router.dispatch.view import group_statuses, read_groups, read_model, read_settings
+from crossfeed.cluster.router.metrics import DEFAULT, DeploymentMetrics
 from crossfeed.cluster.router.policy.replica_registry import (
     ReplicaEntry,
     ReplicaRegistry,
@@ -36,8 +36,8 @@ MAX_UNREAD_TOKENS = 2048
 
 
 class Dispatcher:
-    def __init__(self, recorder: TraceRecorder | None = None) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: TraceRecorder | None = None, metrics: DeploymentMetrics = DEFAULT) -> None:
+        self._recorder, self._metrics = recorder, metrics
         self._failure_seconds = 5.0
         self._view = ClusterView()
         self._registry = ReplicaRegistry()
@@ -47,7 +47,7 @@ class Dispatcher:
         self._coalescer = OutputCoalescer()
         self._ticker: asyncio.Task[None] | None = None
         self._replicas_changed = asyncio.Event()
-        metrics.QUEUED.set_function(lambda: self._core.num_queued)
+        self._metrics.queued.set_function(lambda: self._core.num_queued)
 
     # The cluster.
 
@@ -62,7 +62,7 @@ class Dispatcher:
             self._clients.pop(departed).close()
         for replica in replicas:
             if replica not in self._clients:
-                client = self._clients[replica] = ReplicaClient(replica, self._failure_seconds)
+                client = self._clients[replica] = ReplicaClient(replica, self._failure_seconds, self._metrics)
                 self._readers[replica] = asyncio.create_task(self._read_replica(replica, client))
         self._ticker = self._ticker or asyncio.create_task(self._tick())
         self._replicas_changed.set()
@@ -160,9 +160,9 @@ class Dispatcher:
         self._flush()
         outcome = request.outcome
         if rejected := isinstance(outcome, RequestError) and outcome.code is ErrorCode.RESOURCE_EXHAUSTED:
-            metrics.REJECTIONS.inc()
+            self._metrics.rejections.inc()
         if request.first_token_at is not None:
-            metrics.observe_ttft(request.ttft)
+            self._metrics.observe_ttft(request.ttft)
         if self._recorder:
             arrived = time.time() - (time.monotonic() - request.added_at)
             output_tokens = request.sampling.max_tokens if rejected else request.num_generated
@@ -185,7 +185,9 @@ class Dispatcher:
                 outcome, delta = request.outcome, request.take_delta()
                 if delta.token_ids:
                     if (previous := last_token_at.get(request)) is not None:
-                        metrics.INTER_TOKEN.observe((request.last_token_at - previous) / len(delta.token_ids))
+                        self._metrics.inter_token.observe(
+                            (request.last_token_at - previous) / len(delta.token_ids)
+                        )
                     last_token_at[request] = request.last_token_at
                 if delta.finish:
                     self.abort(request)
@@ -210,13 +212,13 @@ class Dispatcher:
             else:
                 coalesced.append(wake)
             if request.num_unread > MAX_UNREAD_TOKENS and core.pause(request):
-                metrics.PAUSES.inc()
+                self._metrics.pauses.inc()
         self._coalescer.wake_soon(coalesced)
         for replica, command in core.take_commands():
             if replica.connected:
                 self._clients[replica].send(command)
         for request_id, kind, cause in core.take_failovers():
-            metrics.FAILOVERS.labels(kind).inc()
+            self._metrics.failovers.labels(kind).inc()
             # A lost replica has had one line for all its requests.
             level = logging.WARNING if kind == "transfer" else logging.INFO
             log.log(level, "request %s starts again from its tokens so far: %s", request_id, cause)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from crossfeed.cluster.router.metrics import ReplicaMeter
+from crossfeed.cluster.router.metrics import DeploymentMetrics, ReplicaMeter
 from crossfeed.cluster.router.policy.failover import Disconnect
 from crossfeed.cluster.router.policy.replica_registry import ReplicaEntry
 from crossfeed.core.protocol import wire
@@ -43,10 +43,10 @@ class _Outbox:
 
 
 class ReplicaClient:
-    def __init__(self, replica: ReplicaEntry, failure_seconds: float) -> None:
+    def __init__(self, replica: ReplicaEntry, failure_seconds: float, metrics: DeploymentMetrics) -> None:
         self._replica, self._failure_seconds = replica, failure_seconds
         self.error = ""  # why it is not connected
-        self._meter = ReplicaMeter(replica)
+        self._meter = ReplicaMeter(replica, metrics)
         self._outbox = _Outbox()
         self._heartbeat = HeartbeatTimer()
         self._min_transit = math.inf  # of any update, with the difference between the clocks

@@ -10,6 +10,7 @@ from pathlib import Path
 from crossfeed.cluster.router import metrics
 from crossfeed.cluster.router.frontend.answer_size import AnswerSize
 from crossfeed.cluster.router.frontend.backend import Backend
+from crossfeed.cluster.router.frontend.deployments import Deployments
 from crossfeed.cluster.router.frontend.error_param import naming_param
 from crossfeed.cluster.router.frontend.input_processor import InputProcessor, PromptInput, input_bytes
 from crossfeed.cluster.router.frontend.output_processor import OutputChunk, OutputProcessor, join_chunks
@@ -28,8 +29,8 @@ _BYTES_PER_TOKEN = 8  # as `run_in_thread_if_large` counts work
 
 
 class AsyncLLM:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, deployments: Deployments) -> None:
+        self._deployments = deployments
         self._input_processors: dict[tuple[str, Path], InputProcessor] = {}  # several during a rollout
         self._loading = asyncio.Lock()
         self._usage: dict[str, TenantUsage] = defaultdict(TenantUsage)  # by tenant
@@ -56,9 +57,13 @@ class AsyncLLM:
             lambda: [join_chunks(joined[index]) for index in sorted(joined)],
         )
 
+    def choose_model(self, name: str) -> ServedModel:
+        """Raises RequestError."""
+        return self._deployments.serving(name).backend.choose_model(name)
+
     async def tokenize(self, prompt: PromptInput) -> Sequence[int]:
         with naming_param(prompt):
-            model = self._backend.choose_model(prompt.model)
+            model = self.choose_model(prompt.model)
             processor = await self.input_processor(model)
             return await run_in_thread_if_large(
                 prompt.ByteSize(),
@@ -71,9 +76,9 @@ class AsyncLLM:
         if key not in loaded:
             async with self._loading:
                 if key not in loaded:
-                    # The newest stays, since a model is loaded before it is served.
-                    served = {(each.id, each.folder) for each in self._backend.models}
-                    for retired in set(list(loaded)[:-1]) - served:
+                    # The newest stay, since a model is loaded before it is served.
+                    served = {(each.id, each.folder) for each in self._deployments.models}
+                    for retired in set(list(loaded)[: -len(self._deployments)]) - served:
                         await loaded.pop(retired).grammar_checker.close()
                     loaded[key] = await asyncio.to_thread(InputProcessor, model)
         return loaded[key]
@@ -89,14 +94,14 @@ class AsyncLLM:
         with self._within_limits(parent):
             while True:
                 with naming_param(inputs[0]):
-                    await self._admit(parent, inputs)
+                    backend = await self._admit(parent, inputs)
                 if parent.origin.model_id == replaced:  # no other model has the name that was asked for
                     raise ModelReplaced
                 if replaced is None:
                     self._charge_prompts(parent)
                 size = AnswerSize(parent, streamed, inputs[0].sampling.ignore_eos)
                 try:
-                    async with aclosing(self._run(parent, None if streamed else size)) as chunks:
+                    async with aclosing(self._run(backend, parent, None if streamed else size)) as chunks:
                         async for chunk in chunks:
                             yield chunk
                     return
@@ -118,7 +123,7 @@ class AsyncLLM:
                 usage.concurrency -= 1
         except RateLimitError as refusal:
             metrics.RATE_LIMITED.labels(name, refusal.limit).inc()
-            metrics.REQUESTS.labels("invalid").inc()  # not an overload, which more groups would cure
+            parent.metrics.requests.labels("invalid").inc()  # not an overload, which more groups would cure
             parent.is_counted = True
             raise
 
@@ -131,9 +136,11 @@ class AsyncLLM:
             tokens = sum(len(child.prompt) for child in parent.children[:: parent.n])
             usage.add_tokens(tokens + sum(child.num_resumed for child in parent.children), limits, now)
 
-    async def _admit(self, parent: ParentRequest, inputs: Sequence[PromptInput]) -> None:
+    async def _admit(self, parent: ParentRequest, inputs: Sequence[PromptInput]) -> Backend:
+        deployment = self._deployments.serving(inputs[0].model)
+        parent.metrics = deployment.metrics
         model_id = parent.resume.origin.model_id if parent.resume else ""
-        model = parent.model = self._backend.choose_model(inputs[0].model, model_id)
+        model = parent.model = deployment.backend.choose_model(inputs[0].model, model_id)
         processor = await self.input_processor(model)
         reserved = parent.request_bytes.size
         size = reserved if reserved > _HUGE_BYTES else input_bytes(inputs, parent.resume)
@@ -144,8 +151,11 @@ class AsyncLLM:
         tokens = sum(len(child.prompt) + child.num_resumed for child in parent.children[:: parent.n])
         parent.request_bytes.resize(max(parent.request_bytes.size - _REQUEST_BYTES_PER_TOKEN * tokens, 0))
         parent.admitted_at = time.monotonic()
+        return deployment.backend
 
-    async def _run(self, parent: ParentRequest, kept: AnswerSize | None) -> AsyncGenerator[OutputChunk, None]:
+    async def _run(
+        self, backend: Backend, parent: ParentRequest, kept: AnswerSize | None
+    ) -> AsyncGenerator[OutputChunk, None]:
         unfinished = await _output_processors(parent)
         requests = [processor.request for processor in unfinished.values()]
         held: dict[int, list[TokenDelta]] = {
@@ -154,9 +164,9 @@ class AsyncLLM:
         outcome, opened = "cancelled", False
         usage, limits = self._usage[parent.caller.tenant.name], parent.caller.limits
         try:
-            with self._backend.open(requests) as deltas:
+            with backend.open(requests) as deltas:
                 opened = True
-                metrics.PROMPT_TOKENS.inc(sum(len(request.prompt) for request in requests))
+                parent.metrics.prompt_tokens.inc(sum(len(request.prompt) for request in requests))
                 async for arrived in deltas:
                     for delta in _first_choice_first(arrived, held, parent.n) if held else (arrived,):
                         if (processor := unfinished.get(delta.child_index)) is None:
@@ -168,7 +178,7 @@ class AsyncLLM:
                             kept.add(chunk)
                         if processor.finish_reason:
                             # Before the yield, so that a stop string frees the replica however slow the client is.
-                            self._backend.abort(processor.request)
+                            backend.abort(processor.request)
                             chunk.summary = _finish(parent, unfinished.pop(delta.child_index))
                         yield chunk
             if unfinished:
@@ -182,7 +192,7 @@ class AsyncLLM:
         finally:
             parent.is_counted = bool(unfinished or parent.summaries)
             for processor in unfinished.values():
-                metrics.REQUESTS.labels(outcome).inc()
+                parent.metrics.requests.labels(outcome).inc()
                 if opened:
                     _summarize(parent, processor)
 
@@ -220,10 +230,10 @@ def _process(parent: ParentRequest, processor: OutputProcessor, delta: TokenDelt
     request = processor.request
     is_first = processor.num_tokens == request.num_resumed
     chunk = processor.process(delta)
-    metrics.GENERATED_TOKENS.inc(len(chunk.token_ids))
+    parent.metrics.generated_tokens.inc(len(chunk.token_ids))
     if is_first and request.first_token_at is not None:
-        metrics.TIME_TO_FIRST_TOKEN.observe(request.first_token_at - parent.arrived_at)
-        metrics.CACHED_TOKENS.inc(request.cached_tokens or 0)
+        parent.metrics.time_to_first_token.observe(request.first_token_at - parent.arrived_at)
+        parent.metrics.cached_tokens.inc(request.cached_tokens or 0)
     if is_first and not (request.index % parent.n or parent.resume):
         chunk.prompt_logprobs = request.prompt_logprobs
     return chunk
@@ -231,8 +241,10 @@ def _process(parent: ParentRequest, processor: OutputProcessor, delta: TokenDelt
 
 def _finish(parent: ParentRequest, processor: OutputProcessor) -> pb.Summary:
     summary = _summarize(parent, processor)
-    metrics.REQUESTS.labels("length" if summary.finish_reason == pb.FINISH_REASON_LENGTH else "stop").inc()
-    metrics.REQUEST_DURATION.observe(summary.total_seconds)
+    parent.metrics.requests.labels(
+        "length" if summary.finish_reason == pb.FINISH_REASON_LENGTH else "stop"
+    ).inc()
+    parent.metrics.request_duration.observe(summary.total_seconds)
     return summary
 
 

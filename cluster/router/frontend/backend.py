@@ -1,4 +1,4 @@
-"""What the frontend needs from the cluster behind it: tokens in, tokens out."""
+"""What the frontend needs from each deployment behind it: tokens in, tokens out."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager

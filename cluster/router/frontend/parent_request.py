@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from crossfeed.cluster.key_file import RateLimits
 from crossfeed.cluster.router.frontend import budgets
 from crossfeed.cluster.router.frontend.budgets import Reservation
+from crossfeed.cluster.router.metrics import DEFAULT, DeploymentMetrics
 from crossfeed.cluster.router.policy.replica_registry import ServedModel
 from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat
@@ -47,6 +48,7 @@ class ParentRequest:
     resume: pb.Resume | None = None
     arrived_at: float = field(default_factory=time.monotonic)
     model: ServedModel | None = None  # once it is chosen
+    metrics: DeploymentMetrics = DEFAULT  # its deployment's, once that is known
     admitted_at: float | None = None
     summaries: list[pb.Summary] = field(default_factory=list)  # of the choices that have ended
     repeats_prompt: bool = False  # whether each choice of the answer has the prompt, as text or token ids

@@ -19,8 +19,8 @@ panels:
   - title: Groups
     unit: short
     queries:
-      "{{role}} {{state}}": max by (role, state) (crossfeed_groups{job="$job"}) > 0
-      "{{role}} wanted": max by (role) (crossfeed_wanted_groups{job="$job"})
+      "{{model}} {{role}} {{state}}": max by (model, role, state) (crossfeed_groups{job="$job"}) > 0
+      "{{model}} {{role}} wanted": max by (model, role) (crossfeed_wanted_groups{job="$job"})
   - title: Time to first token (TTFT)
     unit: s
     queries:
@@ -41,25 +41,25 @@ panels:
     unit: short
     queries:
       in routers' queues: sum(crossfeed_queued_requests{job="$job"})
-      "{{state}}": sum by (state) (max by (replica, state) (crossfeed_replica_requests{job="$job"}))
+      "{{state}}": sum by (state) (max by (model, replica, state) (crossfeed_replica_requests{job="$job"}))
   - title: KV pages
     unit: short
     queries:
-      "{{state}}": sum by (state) (max by (replica, state) (crossfeed_kv_pages{job="$job"}))
+      "{{state}}": sum by (state) (max by (model, replica, state) (crossfeed_kv_pages{job="$job"}))
   - title: Failovers and preemptions per second
     unit: short
     queries:
       "failover, {{cause}}": sum by (cause) (rate(crossfeed_failovers_total{job="$job"}[5m]))
-      preemption: max(rate(crossfeed_preemptions_total{job="$job"}[5m]))
+      preemption: sum(max by (model) (rate(crossfeed_preemptions_total{job="$job"}[5m])))
   - title: KV transferred
     unit: Bps
     queries:
-      all links: max(rate(crossfeed_kv_transfer_bytes_total{job="$job"}[5m]))
+      all links: sum(max by (model) (rate(crossfeed_kv_transfer_bytes_total{job="$job"}[5m])))
   - title: KV link speed
     unit: Bps
     queries:
-      "{{source}} to {{destination}}": max by (source, destination) (crossfeed_kv_link_bytes_per_second{job="$job"})
+      "{{model}} {{source}} to {{destination}}": max by (model, source, destination) (crossfeed_kv_link_bytes_per_second{job="$job"})
   - title: Expert load imbalance (max rank over mean)
     unit: short
     queries:
-      "{{group}}": max by (group) (crossfeed_expert_imbalance{job="$job"})
+      "{{model}} {{group}}": max by (model, group) (crossfeed_expert_imbalance{job="$job"})

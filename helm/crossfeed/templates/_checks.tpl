@@ -24,6 +24,12 @@
 {{- fail "faultTolerance.redis.address needs faultTolerance.enabled, and its password as redis-password in auth.existingSecret" }}
 {{- end }}
 {{- end }}
+{{- if and (or .Values.router.otherReleases .Values.networkPolicy.routersOf) (not .Values.auth.existingSecret) }}
+{{- fail "releases behind one endpoint need the same cluster token: set auth.existingSecret to one Secret in all of them" }}
+{{- end }}
+{{- if has .Release.Name .Values.router.otherReleases }}
+{{- fail "router.otherReleases has this release itself" }}
+{{- end }}
 {{- with .Values.gateway }}
 {{- if ne (empty .parentRefs) (empty (concat .httpHostnames .grpcHostnames)) }}
 {{- fail "gateway needs both parentRefs, and httpHostnames or grpcHostnames" }}

@@ -1,5 +1,14 @@
 {{- define "crossfeed.name" -}}
-{{ contains "crossfeed" .Release.Name | ternary .Release.Name (print .Release.Name "-crossfeed") }}
+{{ include "crossfeed.nameOf" .Release.Name }}
+{{- end }}
+
+{{- define "crossfeed.nameOf" -}}
+{{ contains "crossfeed" . | ternary . (print . "-crossfeed") }}
+{{- end }}
+
+{{/* Takes (list RELEASE_NAME IMAGE). */}}
+{{- define "crossfeed.stackName" -}}
+{{ include "crossfeed.nameOf" (first .) }}-{{ sha256sum (last .) | trunc 6 }}
 {{- end }}
 
 {{- define "crossfeed.secret" -}}
@@ -31,7 +40,7 @@ image, so that two can stand side by side. Returns JSON: {"stacks": [the current
 {{- end }}
 {{- end }}
 {{- range $stacks }}
-{{- $_ := set . "name" (printf "%s-%s" (include "crossfeed.name" $) (sha256sum .image | trunc 6)) }}
+{{- $_ := set . "name" (include "crossfeed.stackName" (list $.Release.Name .image)) }}
 {{- end }}
 {{- dict "stacks" $stacks | toJson }}
 {{- end }}

@@ -13,6 +13,10 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "crossfeed.selector" (list $) | nindent 14 }}
+        {{- range .Values.networkPolicy.routersOf }}
+        - podSelector:
+            matchLabels: {{- include "crossfeed.selector" (list (dict "Release" (dict "Name" .)) "router") | nindent 14 }}
+        {{- end }}
         {{- range .Values.networkPolicy.trusted }}
         - {{ toJson . }}
         {{- end }}

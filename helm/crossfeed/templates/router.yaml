@@ -51,6 +51,9 @@ spec:
           command: [crossfeed, router]
           args:
             - --controller={{ $stack.name }}-controller.{{ $.Release.Namespace }}.svc:50052
+            {{- range $.Values.router.otherReleases }}
+            - --controller={{ include "crossfeed.stackName" (list . $stack.image) }}-controller.{{ $.Release.Namespace }}.svc:50052
+            {{- end }}
             - --host=0.0.0.0
             - --port=50051
             - --http-port=8000

@@ -91,3 +91,8 @@ def test_status_shows_every_part(run):
     whole = json.loads(run("status", "--json")[1])
     assert whole["groups"][0]["expert_load"] == [{"tokens": [1, 9]}, {"tokens": [5, 5]}]
     assert whole["autoscaling"]["decision_counts"] == {"grow": 5}
+
+
+def test_a_model_that_the_only_deployment_does_not_serve_changes_nothing(run):
+    code, _, err = run("scale", "--decode=1", "--model=other")
+    assert (code, run.admin.changes) == (1, []) and "does not serve 'other'" in err

@@ -14,7 +14,7 @@ A, B, VIP = Tenant("a"), Tenant("b"), Tenant("vip", max_priority=1)
 
 @pytest.mark.parametrize(("prefill", "decode"), [(0, 1), (1, 2)])
 def test_a_flood_neither_delays_nor_displaces_another_tenant(prefill, decode):
-    found = compare(prefill, decode, 200, 100, seconds=120, router__max_queued=64)
+    found = compare(prefill, decode, 200, 100, quiet_requests=40, router__max_queued=64)
     assert found.flooded < 2 * found.full
     assert found.quiet_refused == 0 and found.quiet_requests > 10 and found.noisy_refused > 1000
 

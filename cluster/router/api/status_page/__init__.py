@@ -10,11 +10,11 @@ from pathlib import PurePath
 from typing import Any
 
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from crossfeed import Status
 from crossfeed._results import read
-from crossfeed.cluster.router.frontend.backend import Backend
-from crossfeed.cluster.router.metrics import REGISTRY
+from crossfeed.cluster.router.frontend.deployments import Deployments
 from crossfeed.proto.admin_pb2 import GetStatusResponse
 
 _ROUTER = secrets.token_hex(8)  # tells this process's counters from another's
@@ -30,9 +30,9 @@ _HEADERS = {
 }
 
 
-def routes(backend: Backend) -> list[web.RouteDef]:
+def routes(deployments: Deployments) -> list[web.RouteDef]:
     """Only `/status` says anything about the cluster, so only it needs a key."""
-    found = [web.get("/status", partial(_snapshot, backend))]
+    found = [web.get("/status", partial(_snapshot, deployments))]
     for file in resources.files(__name__).iterdir():
         if content_type := _CONTENT_TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "index.html" else f"/static/{file.name}"
@@ -44,18 +44,26 @@ async def _file(body: bytes, content_type: str, request: web.Request) -> web.Res
     return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
 
 
-async def _snapshot(backend: Backend, request: web.Request) -> web.Response:
-    measured = {"router": _ROUTER, "time": time.monotonic(), **_totals()}
+async def _snapshot(deployments: Deployments, request: web.Request) -> web.Response:
+    named = deployments.by_name()
+    deployment = named.get(request.query.get("model", "")) or next(iter(deployments))
+    status = deployments.status(deployment.address)
+    measured = {
+        "router": _ROUTER + deployment.address,
+        "time": time.monotonic(),
+        "ready": [each.backend.ready for each in deployments],
+        **_totals(deployment.metrics.registry),
+    }
     # A large cluster's status takes longer to write than streams should wait.
-    text = await asyncio.to_thread(_as_json, backend.status(), request.query.get("experts"), measured)
+    text = await asyncio.to_thread(_as_json, status, request.query.get("experts"), measured)
     return web.Response(text=text, content_type="application/json", headers=_HEADERS)
 
 
-def _totals() -> dict[str, Any]:
-    """This router's counters and histograms, summed over their labels. The page takes the differences."""
+def _totals(registry: CollectorRegistry) -> dict[str, Any]:
+    """A deployment's counters and histograms, summed over their labels. The page takes the differences."""
     totals: dict[str, float] = {}
     buckets: dict[str, dict[str, float]] = {}
-    for family in REGISTRY.collect():
+    for family in registry.collect():
         for sample in family.samples if family.type in ("counter", "histogram") else ():
             name = sample.name.removeprefix("crossfeed_")
             sums, key = (

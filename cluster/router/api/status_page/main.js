@@ -14,6 +14,18 @@ function showState(text, className) {
   Object.assign(byId("state"), { textContent: text, className: `badge ${className}` });
 }
 
+function showDeployments({ status: { deployment, deployments }, ready }) {
+  const select = byId("deployment");
+  const labels = deployments.map((name, index) => (ready[index] ? name : `${name} (not ready)`));
+  // Replacing the options would close the open list.
+  if (labels.join() !== [...select.options].map((option) => option.text).join()) {
+    show(select, ...labels.map((label, index) => new Option(label, deployments[index])));
+  }
+  select.value = deployment;
+  select.hidden = !deployments.length;
+  byId("model").hidden = !select.hidden;
+}
+
 function askForKey(refusal) {
   forgetKey();
   showState("locked", "");
@@ -32,9 +44,10 @@ async function poll() {
 }
 
 async function refresh() {
+  const model = byId("deployment").value;
   let snapshot;
   try {
-    const query = new URLSearchParams({ experts: byId("expert-group").value });
+    const query = new URLSearchParams({ model, experts: byId("expert-group").value });
     snapshot = await (await call(`status?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) })).json();
   } catch (error) {
     if (error.needsKey) return askForKey(hasKey() ? error.message : "");
@@ -43,11 +56,12 @@ async function refresh() {
     main.classList.add("stale");
     return;
   }
-  if (!byId("login").hidden) return;
+  if (!byId("login").hidden || model !== byId("deployment").value) return;
   main.hidden = false;
   main.classList.remove("stale");
   byId("change-key").hidden = !hasKey();
   showState(...(snapshot.status.ready ? ["ready", "ready"] : ["not ready", ""]));
+  showDeployments(snapshot);
   showCluster(snapshot.status);
   showTraffic(snapshot);
   showExperts(snapshot.experts);
@@ -61,5 +75,6 @@ byId("login").addEventListener("submit", (event) => {
   poll();
 });
 byId("change-key").addEventListener("click", () => askForKey(""));
+byId("deployment").addEventListener("change", poll);
 byId("expert-group").addEventListener("change", poll);
 poll();

@@ -15,6 +15,7 @@ async function answer(signal) {
     ? ["v1/chat/completions", { messages: [{ role: "user", content: prompt }] }]
     : ["v1/completions", { prompt }];
   const settings = { max_tokens: byId("max-tokens").valueAsNumber, stream: true, stream_options: { include_usage: true } };
+  if (byId("deployment").value) settings.model = byId("deployment").value;
   const start = performance.now() / 1000;
   let first, usage, finish;
   const response = await call(path, { method: "POST", body: JSON.stringify({ ...input, ...settings }), signal });

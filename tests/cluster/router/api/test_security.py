@@ -99,7 +99,7 @@ def test_every_route_is_tried_with_no_key_and_each_kind(keys):
     expected |= {"/health": ANYONE, "/version": EITHER_KEY}
     routes = [
         (r.method, r.resource.canonical)
-        for r in build_app(SimpleNamespace(backend=backend), False).router.routes()
+        for r in build_app(SimpleNamespace(deployments=None), False).router.routes()
     ]
     assert {("POST", "/v1/chat/completions"), ("GET", "/status")} < set(routes)
     with api_server(backend, **keys) as front:
