@@ -7,7 +7,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import LinearInput, from_fp8, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
-from crossfeed.models.kernels.cpu_gemm import PackedBf16Weights, pack_stack
+from crossfeed.models.kernels.cpu.gemm import PackedBf16Weights, pack_stack
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.kernels.linear import LinearWeight, prepare_matrix, torch_gemm
@@ -116,7 +116,5 @@ def _expert_mlp(
 
 def _grouped_linear(rows: Tensor, weights: ExpertWeights, counts: list[int]) -> Tensor:
     """Grouped GEMM: the first `counts[0]` rows use the first matrix, and so on."""
-    if isinstance(weights, PackedBf16Weights):
-        return weights(rows, counts)
     groups = enumerate(torch.split(rows, counts))
     return torch.cat([torch_gemm(group, weights[expert]) for expert, group in groups if counts[expert]])

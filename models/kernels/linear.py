@@ -6,7 +6,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, unquantized
 from crossfeed.models.kernels.bmm import bmm_per_head
-from crossfeed.models.kernels.cpu_gemm import PackedLinear, pack_for_cpu
+from crossfeed.models.kernels.cpu.gemm import PackedLinear, pack_for_cpu
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.dispatch import triton_on_gpu
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8

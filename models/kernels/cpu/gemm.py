@@ -1,0 +1,79 @@
+"""CPU GEMM on packed weights (our C kernel or oneDNN): for a few tokens, several times faster than `F.linear`."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from crossfeed.models.kernels.cpu.library import call, load_library, takes
+
+PackedLinear = Callable[[Tensor], Tensor]  # [tokens, in] -> [tokens, out]
+
+_ONEDNN_TOKENS = 8  # oneDNN picks a layout for one number of tokens, and takes any
+
+
+@dataclass(frozen=True)
+class PackedBf16Weights:
+    """Weights for the C kernel, stored in bfloat16 for either dtype, which halves what a float32 step reads."""
+
+    weights: Tensor  # [matrices, out rounded up to 16, in]
+    outputs: int
+
+    @classmethod
+    def pack_lossless(cls, weights: Tensor) -> "PackedBf16Weights | None":
+        """Packs the weights. Returns None if that would lose a bit, or if the kernel cannot take them."""
+        if load_library() is None or weights.shape[2] % 32 or not takes(weights):
+            return None
+        bf16 = weights.to(torch.bfloat16).contiguous()
+        if weights.dtype != bf16.dtype and not all(map(torch.equal, map(Tensor.float, bf16), weights)):
+            return None
+        padding = -weights.shape[1] % 16
+        return cls(F.pad(bf16, (0, 0, 0, padding)) if padding else bf16, weights.shape[1])
+
+    def __getitem__(self, index: int) -> "PackedBf16Weights":
+        return PackedBf16Weights(self.weights[index : index + 1], self.outputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[rows, in] -> [rows, out], with the first matrix."""
+        rows, (_, padded_outputs, width) = x.shape[0], self.weights.shape
+        assert x.shape == (rows, width) and takes(x)
+        out = x.new_empty(rows, self.outputs)
+        scratch = x.new_empty(rows, width + padded_outputs, dtype=torch.float32)
+        call("linear", x.contiguous(), self.weights, out, scratch, rows, self.outputs, padded_outputs, width)
+        return out
+
+
+def pack_for_cpu(weight: Tensor) -> PackedLinear | None:
+    """Packs `weight`, [out, in]. Returns None if this CPU has nothing better than `F.linear`."""
+    if packed := pack_stack(weight[None]):
+        return packed
+    has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    has_dtype = weight.dtype == torch.float32 or _has_native_bf16(weight)
+    return _pack_onednn(weight) if has_onednn and has_dtype else None
+
+
+def pack_stack(weights: Tensor) -> PackedBf16Weights | None:
+    """Packs [matrices, out, in] for the C kernel, unless oneDNN can prefill on AMX or Arm's bfloat16 instructions."""
+    has_matrix_unit = torch.cpu._is_amx_tile_supported() or platform.machine() != "x86_64"
+    return None if has_matrix_unit and _has_native_bf16(weights) else PackedBf16Weights.pack_lossless(weights)
+
+
+def _has_native_bf16(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _pack_onednn(weight: Tensor) -> PackedLinear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ONEDNN_TOKENS)
+
+    def gemm(x: Tensor) -> Tensor:
+        # oneDNN keeps half a megabyte of code for each shape, so token counts are rounded up to four bits.
+        tokens = x.shape[0]
+        padding = -tokens % (1 << max(0, tokens.bit_length() - 4))
+        padded = F.pad(x, (0, 0, 0, padding)) if padding else x
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(padded, packed, None, "none", [], "")
+        return result[:tokens] if padding else result
+
+    return gemm
