@@ -41,7 +41,8 @@ def _describe(problem: Any) -> str:
         return str(problem["msg"]).removeprefix("Value error, ")
     if problem["type"] == "missing":
         return f"{key} is missing"
-    return f"{key} = {problem['input']!r} is not supported ({problem['msg'].lower()})"
+    detail = "" if problem["type"] == "none_required" else f" ({problem['msg'].lower()})"
+    return f"{key} = {problem['input']!r} is not supported{detail}"
 
 
 def _scaling(keys: dict[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def check(
     gpu: Annotated[str | None, Option(help=f"Each rank's GPU: {', '.join(TOTAL_MIB)}.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Validate a deployment, and say whether it fits a GPU. Needs only the model's config."""
+    """Validate a deployment, and say whether it fits a GPU. Fetches no weights."""
     from crossfeed.cluster.deployment import load_deployment
 
     deployment = load_deployment(
@@ -58,6 +58,7 @@ def check(
     if not isinstance(spec, NativeEngineSpec):
         _report_on_vllm(deployment.model, spec.facts.dtype, as_json)
         return
+    spec.verify_headers()
     result = estimate_memory(spec, gpu_spec)
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))

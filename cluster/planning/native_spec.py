@@ -1,5 +1,6 @@
 """The native engine's spec: its checkpoint, scheduler limits and KV cache size."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,12 +18,15 @@ from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.protocol.roles import Capability, Role
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
+from crossfeed.models.checkpoint.download import HubUnavailableError
 from crossfeed.models.checkpoint.draft import draft_model_errors
-from crossfeed.models.checkpoint.hub import remember_revision
+from crossfeed.models.checkpoint.hub import fetch_headers, has_weights, remember_revision
 from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import PLATFORMS, Platform
 from crossfeed.workers.native.worker import NativeSettings
+
+log = logging.getLogger(__name__)
 
 _SNAPSHOT_INTERVAL = 4096  # tokens; a multiple of every page size
 
@@ -59,6 +63,17 @@ class NativeEngineSpec:
     @property
     def has_experts(self) -> bool:
         return self.checkpoint.has_experts
+
+    def verify_headers(self) -> None:
+        """Checks the model's tensors without fetching them. A folder that has only the config passes."""
+        target = Checkpoint(self.checkpoint.folder, speculation=self.checkpoint.speculation)
+        if has_weights(self.location):
+            target.verify()
+        elif self.location.commit:
+            try:
+                target.verify(fetch_headers(self.location))
+            except HubUnavailableError as error:
+                log.warning("The tensors were not checked (%s)", error)
 
     def fetch(self) -> None:
         if self.draft:
@@ -177,8 +192,10 @@ class NativeEngineSpec:
 def complete_checkpoint(
     checkpoint: Checkpoint, location: Location, revision: str | None, recheck: bool = False
 ) -> None:
-    """Fetches the weights, unless the tokenizer is unusable. With `recheck`, cached ones are hashed too."""
+    """Checks the tokenizer and the headers, then fetches the weights. With `recheck`, cached ones are hashed too."""
     Tokenizer(checkpoint.folder)
+    if not has_weights(location):
+        checkpoint.verify(fetch_headers(location))
     fetch_weights(location, recheck)
     checkpoint.verify()
     remember_revision(location, revision)

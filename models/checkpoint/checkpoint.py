@@ -14,7 +14,14 @@ from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConf
 from crossfeed.core.tokenizer_files import read_eos_token_ids
 from crossfeed.models.builder import Builder, Declarations
 from crossfeed.models.checkpoint.draft import DraftCheckpoint
-from crossfeed.models.checkpoint.files import CONFIG, Manifest, ShardReader
+from crossfeed.models.checkpoint.files import (
+    CONFIG,
+    Manifest,
+    ShardHeader,
+    ShardReader,
+    TensorIndex,
+    read_headers,
+)
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import FAMILIES, recognise
 from crossfeed.models.model import Drafter, DraftNetwork, LoadedModel
@@ -23,6 +30,7 @@ from crossfeed.models.parallel.context_parallel import with_cp
 from crossfeed.models.parallel.expert_layer import IdleForward
 from crossfeed.models.parallel.parallel_state import UNSHARDED, ParallelState
 from crossfeed.models.quantization.storage import TensorSource
+from crossfeed.models.quantization.unsupported import refuse_unsupported_quantization
 
 _META = torch.device("meta")
 _DRIVER = RankCoords()
@@ -40,7 +48,9 @@ class Checkpoint:
         """Reads only the config, so the weights need not be there yet. The settings hold for every model built here."""
         self.folder, self.fp8 = folder, fp8
         self.speculation = speculation
-        self.family, self.config = recognise(read_json(folder / CONFIG))
+        keys = read_json(folder / CONFIG)
+        refuse_unsupported_quantization(folder, keys)
+        self.family, self.config = recognise(keys)
         self.draft_folder = draft
         self._draft = DraftCheckpoint(draft, self.config) if draft else None
 
@@ -92,9 +102,10 @@ class Checkpoint:
         experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
         return self.outline(dtype, Layout(dp_size=experts)).states  # the widest group is the quickest
 
-    def verify(self) -> None:
-        """Checks the shards' headers against the config. No weight is read."""
-        manifest, declared = Manifest(ShardReader(self.folder, self.family.renames)), Declarations()
+    def verify(self, headers: dict[Path, ShardHeader] | None = None) -> None:
+        """Checks the shards' headers, by default the folder's, against the config. No weight is read."""
+        index = TensorIndex(headers or read_headers(self.folder), self.family.renames)
+        manifest, declared = Manifest(index), Declarations()
         self._build(manifest, "float32", _META, Unconnected(0, 1), declared)
         manifest.check(declared.skipped_prefixes)
 

@@ -54,6 +54,10 @@ hub.logging.get_logger().handlers = [_HubLogHandler()]
 hub.logging.disable_propagation()
 
 
+class HubUnavailableError(SetupError):
+    """The hub gave no answer, as opposed to a refusal."""
+
+
 class RemoteFile(NamedTuple):
     name: str
     size: int
@@ -203,14 +207,14 @@ def hub_errors(model: str, revision: str, name: str = "its files") -> Iterator[N
             f"unknown model: {model} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
         ) from None
     except errors.OfflineModeIsEnabled:
-        raise SetupError(f"{failure}: HF_HUB_OFFLINE is set") from None
+        raise HubUnavailableError(f"{failure}: HF_HUB_OFFLINE is set") from None
     except Exception as error:  # the HTTP library and Xet raise their own, which differ between releases
         if isinstance(error, OSError) and error.errno:
             raise SetupError(f"cannot store {name} in {cache_folder(model)}: {error}") from None
         # For a failed HEAD request, huggingface_hub's own message only says to check the connection.
         cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
         reason = str(cause or error).strip().partition("\n")[0] or type(error).__name__
-        raise SetupError(f"{failure}: the hub did not supply {name} ({reason})") from None
+        raise HubUnavailableError(f"{failure}: the hub did not supply {name} ({reason})") from None
 
 
 @contextmanager

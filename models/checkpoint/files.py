@@ -1,7 +1,7 @@
 """The files of a checkpoint folder: their names, and how the safetensors shards are read and checked."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,17 +40,34 @@ class StoredTensor(NamedTuple):
     dtype: str  # as safetensors names it
 
 
-class ShardReader:
-    """Reads tensors by their published names. `renames` maps the names of other layouts to the published ones."""
+ShardHeader = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape, by its name
+Renames = Sequence[tuple[str, str]]  # regular expressions and their replacements
 
-    def __init__(self, folder: Path, renames: Sequence[tuple[str, str]] = ()) -> None:
+
+class TensorIndex:
+    """Lists the shards' tensors by their published names. `renames` maps other layouts' names to those."""
+
+    def __init__(self, headers: Mapping[Path, ShardHeader], renames: Renames = ()) -> None:
         self.tensors: dict[str, StoredTensor] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._renames = [(re.compile(pattern), replacement) for pattern, replacement in renames]
+        patterns = [(re.compile(pattern), replacement) for pattern, replacement in renames]
+        for shard, header in headers.items():
+            for stored_name, (dtype, shape) in header.items():
+                name = stored_name
+                for pattern, replacement in patterns:
+                    name = pattern.sub(replacement, name)
+                if name in self.tensors:
+                    raise SetupError(f"tensor {name} is in both {self.tensors[name].shard} and {shard}")
+                self.tensors[name], self.shapes[name] = StoredTensor(shard, stored_name, dtype), shape
+
+
+class ShardReader(TensorIndex):
+    """Reads tensors by their published names."""
+
+    def __init__(self, folder: Path, renames: Renames = ()) -> None:
+        super().__init__(read_headers(folder), renames)
         self._open: dict[Path, Any] = {}
         self._mapped_bytes = 0
-        for shard in _find_shards(folder):
-            self._list_tensors(shard)
 
     def read(self, name: str, shape: tuple[int, ...], kind: Kind, rows: range | None) -> Tensor:
         """Returns a view of the mapped file. Only the rows that are asked for are read from disk."""
@@ -64,17 +81,15 @@ class ShardReader:
         self._mapped_bytes += tensor.nbytes
         return tensor
 
-    def _list_tensors(self, shard: Path) -> None:
-        file = _open_shard(shard)
-        for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
-            name = stored_name
-            for pattern, replacement in self._renames:
-                name = pattern.sub(replacement, name)
-            if name in self.tensors:
-                raise SetupError(f"tensor {name} is in both {self.tensors[name].shard} and {shard}")
-            header = file.get_slice(stored_name)
-            self.tensors[name] = StoredTensor(shard, stored_name, header.get_dtype())
-            self.shapes[name] = tuple(header.get_shape())
+
+def read_headers(folder: Path) -> dict[Path, ShardHeader]:
+    return {shard: _read_header(shard) for shard in _find_shards(folder)}
+
+
+def _read_header(shard: Path) -> ShardHeader:
+    file = _open_shard(shard)
+    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
+    return {name: (tensor.get_dtype(), tuple(tensor.get_shape())) for name, tensor in slices.items()}
 
 
 def _find_shards(folder: Path) -> list[Path]:
@@ -119,7 +134,7 @@ _DTYPES = {
 class Manifest:
     """A tensor source that returns meta tensors, and records each request."""
 
-    def __init__(self, shards: ShardReader | None) -> None:
+    def __init__(self, shards: TensorIndex | None) -> None:
         self.shapes = shards.shapes if shards else None
         self._stored = shards.tensors if shards else {}
         self.asked: dict[str, tuple[tuple[int, ...], Kind]] = {}
@@ -137,7 +152,8 @@ class Manifest:
             stored = self._stored[name]
             if _DTYPES.get(stored.dtype) not in kind.value:
                 raise SetupError(
-                    f"tensor {stored.name} is stored as {stored.dtype}, which config.json does not call for"
+                    f"tensor {stored.name} is stored as {stored.dtype}, which config.json does not call for; "
+                    "for another quantization, use --engine vllm"
                 )
             if self.shapes[name] != shape:
                 found = list(self.shapes[name])
@@ -148,7 +164,7 @@ class Manifest:
         if extra := [
             stored.name
             for name, stored in self._stored.items()
-            if not (name in self.asked or name.startswith(skipped) or name.endswith(_DERIVED))
+            if not (name in self.asked or f"{name}.".startswith(skipped) or name.endswith(_DERIVED))
         ]:
             raise SetupError(
                 f"the checkpoint has unexpected {_some(extra)}, which config.json does not call for"

@@ -1,10 +1,12 @@
 """Resolves a model's name on the Hugging Face hub, or as a path, to a local folder."""
 
+import json
 import logging
 import re
 import uuid
 from contextlib import suppress
 from http import HTTPStatus
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -21,14 +23,26 @@ from crossfeed.models.checkpoint.download import (
     hub_errors,
     show_progress,
 )
-from crossfeed.models.checkpoint.files import CONFIG, GENERATION_CONFIG, SHARD_INDEX, indexed_shards
+from crossfeed.models.checkpoint.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    SHARD_INDEX,
+    ShardHeader,
+    indexed_shards,
+    read_headers,
+)
+from crossfeed.models.quantization.unsupported import QUANTIZATION_FILES
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_REVISION = "main"
+_PARALLEL_HEADERS = 8
+_LENGTH_BYTES = 8  # a shard begins with the length of its header
+_MAX_HEADER_BYTES = 10**8  # as in safetensors
 _SMALL_FILES = (
     GENERATION_CONFIG,
     SHARD_INDEX,
+    *QUANTIZATION_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -73,19 +87,34 @@ def fetch_config(model: str, revision: str | None, recheck: bool = False) -> tup
     return location, snapshot.folder
 
 
+def has_weights(location: Location) -> bool:
+    """Whether a folder has any shard, or the cache has all of a hub model's."""
+    if location.commit is None:
+        return any(Path(location.model).glob("*.safetensors"))
+    snapshot = CachedCommit(location.model, location.commit)
+    return all(map(snapshot.has, [CONFIG, *_shards(snapshot)]))
+
+
+def fetch_headers(location: Location) -> dict[Path, ShardHeader]:
+    """Reads the shards' headers. From the hub, range requests fetch them without any weight."""
+    if location.commit is None:
+        return read_headers(Path(location.model))
+    snapshot = CachedCommit(location.model, location.commit)
+    names = [file.name for file in _list_shards(snapshot)]
+    with ThreadPool(_PARALLEL_HEADERS) as pool:
+        headers = pool.imap(lambda name: _fetch_header(snapshot, name), names)
+        return dict(zip(map(Path, names), headers, strict=True))
+
+
 def fetch_weights(location: Location, recheck: bool = False) -> Path:
     """Fetches the whole checkpoint. Without `recheck`, the hub is not asked if the cache already holds it."""
     if location.commit is None:
         return Path(location.model)
     snapshot = CachedCommit(location.model, location.commit)
-    if not recheck and all(map(snapshot.has, [CONFIG, *_shards(snapshot)])):
+    if not recheck and has_weights(location):
         return snapshot.folder
 
-    listed = _fetch_small_files(snapshot, recheck=False)
-    shards = _shards(snapshot)
-    if absent := [name for name in shards if name not in listed]:
-        raise SetupError(f"{location.model} has no {absent[0]} on the hub; only safetensors weights are read")
-    files = [listed[name] for name in shards if recheck or not snapshot.has(name)]
+    files = [file for file in _list_shards(snapshot) if recheck or not snapshot.has(file.name)]
     snapshot.check_space(files)
     log.info("Fetching and verifying the weights of %s at %s", location.model, location.commit[:12])
     with show_progress(sum(file.size for file in files)) as report:
@@ -157,6 +186,36 @@ def _fetch_small_files(snapshot: CachedCommit, recheck: bool) -> dict[str, Remot
             snapshot.check_space(files)
             snapshot.fetch(files)
     return listed
+
+
+def _list_shards(snapshot: CachedCommit) -> list[RemoteFile]:
+    listed = _fetch_small_files(snapshot, recheck=False)
+    shards = _shards(snapshot)
+    if absent := [name for name in shards if name not in listed]:
+        raise SetupError(f"{snapshot.model} has no {absent[0]} on the hub; only safetensors weights are read")
+    return [listed[name] for name in shards]
+
+
+def _fetch_header(snapshot: CachedCommit, name: str) -> ShardHeader:
+    def fetch_range(start: int, length: int) -> bytes:
+        response = http_backoff(
+            "GET",
+            hub.hf_hub_url(snapshot.model, name, revision=snapshot.commit),
+            headers=build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"},
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            follow_redirects=True,
+        )
+        hub.hf_raise_for_status(response)
+        return response.content
+
+    # HfApi.parse_safetensors_file_metadata makes these requests, but gives up on the first 429.
+    with hub_errors(snapshot.model, snapshot.commit, f"the header of {name}"):
+        length = int.from_bytes(fetch_range(0, _LENGTH_BYTES), "little")
+        if not 0 < length <= _MAX_HEADER_BYTES:
+            raise ValueError("it is not a safetensors file")
+        entries = json.loads(fetch_range(_LENGTH_BYTES, length))
+        entries.pop("__metadata__", None)
+        return {tensor: (entry["dtype"], tuple(entry["shape"])) for tensor, entry in entries.items()}
 
 
 def _cached(model: str, revision: str) -> CachedCommit | None:

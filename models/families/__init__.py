@@ -21,7 +21,10 @@ def recognise(keys: dict[str, Any]) -> tuple[Family, ModelConfig]:
         return family, family.config.model_validate(keys)
     except ValidationError as error:
         problems = describe_problems(error)
-        raise SetupError(f"config.json cannot be served as {family.model_types[0]}: {problems}") from None
+        raise SetupError(
+            f"config.json cannot be served as {family.model_types[0]}: {problems}. "
+            "For what the native engine lacks, use --engine vllm"
+        ) from None
     except (TypeError, AttributeError) as error:  # from `normalize_keys`, which comes before validation
         raise SetupError(f"config.json has a value of the wrong type: {error}") from None
 

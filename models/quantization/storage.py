@@ -63,7 +63,7 @@ class QuantFormat(NamedTuple):
 
 class QuantizationConfig(BaseModel, frozen=True):
     quant_method: Literal["fp8", "mxfp8"]
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     scale_fmt: Literal["ue8m0", "float"] | None = None  # a weight's scales are read as their own type says
     activation_scheme: Literal["dynamic"] = "dynamic"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None

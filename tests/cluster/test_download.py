@@ -16,9 +16,9 @@ import pytest
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
-from safetensors.torch import load_file, save
+from safetensors.torch import load, load_file, save
 
-from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.deployment import Deployment, load_deployment
 from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Location, fetch_weights
@@ -89,11 +89,55 @@ def leave_free(monkeypatch, byte_count):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
 
 
-def test_check_needs_only_a_hub_models_config(cli, hub):
-    hub.files = {name: hub.files[name] for name in ("config.json", FIRST, SECOND)}
+def test_check_fetches_a_hub_models_headers_but_no_weights(cli, hub):
+    del hub.files["tokenizer.json"]
     code, out, err = cli("check", MODEL, "--gpu=mi325x")
     assert code == 0 and "It fits" in out, err
-    assert hub.fetches == [("config.json", 0)]
+    assert hub.fetches == [("model.safetensors.index.json", 0), ("config.json", 0)]
+    assert hub.range_bytes == sum(8 + int.from_bytes(hub.files[n][:8], "little") for n in (FIRST, SECOND))
+    hub.stop()
+    code, _, err = cli("check", MODEL)
+    assert code == 0 and "The tensors were not checked" in err
+
+
+def refusals(cli, hub, *settings):
+    """What `check`, `download` and the start of `serve` say. None of them may fetch a shard."""
+    messages = []
+    for command in ("check", "download"):
+        code, _, err = cli(command, MODEL, *(f"--set={setting}" for setting in settings))
+        assert code == 1
+        messages.append(err)
+    with pytest.raises(SetupError) as refusal:
+        resolve_spec(load_deployment(None, settings, model=MODEL)).fetch()
+    assert not [name for name, _ in hub.fetches if name.endswith(".safetensors")]
+    return [*messages, str(refusal.value)]
+
+
+@pytest.mark.parametrize(
+    ("file", "stated", "cause"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt, quant_algo = 'NVFP4'"),
+        ("quantize_config.json", {"bits": 4}, "GPTQ"),
+        ("config.json", {"compression_config": {"format": "int-quantized"}}, "format = 'int-quantized'"),
+        ("config.json", {"quantization_config": {"quant_algo": "FP8"}}, "ModelOpt, quant_algo = 'FP8'"),
+        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "quant_method = 'awq'"),
+    ],
+)
+def test_another_quantization_is_refused_before_its_weights_are_fetched(cli, hub, file, stated, cause):
+    hub.files[file] = json.dumps(json.loads(hub.files.get(file, "{}")) | stated).encode()
+    assert all(cause in message and "--engine vllm" in message for message in refusals(cli, hub))
+
+
+def test_a_quantization_that_only_the_headers_show_is_refused_as_early(cli, hub):
+    hub.files[SECOND] = save({name: tensor.byte() for name, tensor in load(hub.files[SECOND]).items()})
+    assert all("stored as U8" in message and "--engine vllm" in message for message in refusals(cli, hub))
+
+
+def test_mtp_without_its_layer_is_refused_as_early(cli, hub, tiny):
+    hub.files = {path.name: path.read_bytes() for path in tiny("deepseek_v3").iterdir()}
+    config = json.loads(hub.files["config.json"]) | {"num_nextn_predict_layers": 1}
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert all("were left out" in message for message in refusals(cli, hub, "speculation.method=mtp"))
 
 
 def test_a_model_that_only_vllm_serves_is_checked_and_fetched(cli, hub):

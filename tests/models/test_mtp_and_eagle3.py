@@ -107,6 +107,7 @@ def test_a_page_is_shared_only_if_the_token_after_it_is_the_same(tiny, tmp_path)
     [
         ("granite", {}, "which no granitemoe checkpoint has"),
         ("deepseek_v3", {}, "num_nextn_predict_layers is 0 or missing"),
+        ("deepseek_v4", {"num_nextn_predict_layers": 1, "dspark_block_size": 5}, "a DSpark drafter instead"),
         ("deepseek_v4", {"num_nextn_predict_layers": 1}, r"the tensors mtp\.0\.\* were left out"),
         (
             "minimax_m3",

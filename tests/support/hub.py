@@ -20,6 +20,7 @@ class FakeHub(ThreadingHTTPServer):
         self.faults = defaultdict(list)
         self.fetches = []  # (name, first byte)
         self.requests = 0
+        self.range_bytes = 0  # sent for ranges that have an end, which are not among the fetches
         # By kind of request (revision, tree, HEAD or GET), the seconds for which it is answered with a 429.
         self.rate_limits, self._limited = {}, None
         self.stopped = threading.Event()
@@ -64,6 +65,10 @@ class _Handler(BaseHTTPRequestHandler):
         elif path == f"/api/models/{MODEL}/tree/{hub.commit}":
             self._send(200, json.dumps([_entry(*file) for file in hub.files.items()]).encode())
         elif match := re.fullmatch(f"/{MODEL}/resolve/{hub.commit}/(.+)", path):
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                hub.range_bytes += len(content := hub.files[match[1]][int(span[1]) : int(span[2]) + 1])
+                self._send(206, content)
+                return
             (self._send_file if self.command == "GET" else self._send_metadata)(match[1])
         else:
             self._send_error(404, "RevisionNotFound" if MODEL in path else "RepoNotFound")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.deepseek_v4.attention import DeepseekV4Attention
@@ -142,6 +143,11 @@ class DeepseekV4MTP:
 
     def __init__(self, build: Builder, config: DeepseekV4Config) -> None:
         layer, hidden = replace(build / "mtp.0", layer=config.num_hidden_layers), config.hidden_size
+        if config.dspark_block_size:
+            raise SetupError(
+                "speculation.method: mtp needs an MTP layer, but this checkpoint has a DSpark drafter instead. "
+                "Use ngram or eagle3, or --engine vllm"
+            )
         require_mtp_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)
         (self._embed, self._head), self._tp = build.embed_and_head, build.tp
         self._token_norm = RMSNorm(layer / "enorm", hidden, config.rms_norm_eps)

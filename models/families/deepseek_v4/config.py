@@ -35,6 +35,7 @@ class DeepseekV4Config(ExpertsConfig):
     swiglu_limit: PositiveFloat = 10.0
     mlp_layer_types: list[Literal["hash_moe", "moe"]]
     num_nextn_predict_layers: NonNegativeInt = 0
+    dspark_block_size: int | None = None  # a DSpark drafter replaces the MTP layer
 
     @classmethod
     def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
