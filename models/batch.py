@@ -1,7 +1,7 @@
 """One step's tokens, as the model sees them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -51,6 +51,8 @@ class Batch:
     stride: int = 1
     exchange: Callable[[Tensor], None] = lambda cache: None
     padded: bool = False
+    # An indexer's top-k, while later layers reuse it. `replace` gives a microbatch a list of its own.
+    shared_topk: list[Tensor] = field(default_factory=list, init=False)
 
     def context(self, span: Span) -> int:
         """The context length of the span's last token."""

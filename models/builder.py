@@ -5,7 +5,7 @@ therefore lists what a checkpoint must hold, and how much memory a rank needs, w
 A size may be a `Split` from `build.tp`, and then only this TP rank's shard of the tensor is read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -88,16 +88,16 @@ class Builder:
         assert self.declared.embed_and_head is not None
         return self.declared.embed_and_head
 
-    def layers(self, count: int) -> Iterator["Builder"]:
+    def layers(self, count: int, pp_starts: Sequence[int] = ()) -> Iterator["Builder"]:
         """Yields a builder for each layer of this PP rank."""
-        return (replace(self / number, layer=number) for number in self.parallel.layers(count))
+        return (replace(self / number, layer=number) for number in self.parallel.layers(count, pp_starts))
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """A tensor's shape in the checkpoint. None if the tensor is absent, or only the config was read."""
         return (self.source.shapes or {}).get(self.prefix + name)
 
     def skip(self, *names: str) -> None:
-        """Marks prefixes whose tensors text serving does not need. Any other unused tensor is an error."""
+        """Marks tensors, or their prefixes, that text serving does not need. Any other unused tensor is an error."""
         self.declared.skipped_prefixes += [f"{self.prefix}{name}." for name in names]
 
     def tensor(self, name: str, *shape: Size, rows: range | None = None) -> Tensor:

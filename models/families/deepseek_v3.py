@@ -1,6 +1,6 @@
 """DeepSeek V3 and R1: MLA, a few dense layers, then shared and routed experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -17,7 +17,9 @@ TopKMethod = Literal["noaux_tc", "group_limited_greedy", "greedy"]
 BuildAttention = Callable[[Builder, Any], Sublayer]
 
 
-class DeepseekV3Config(MLAConfig, DenseFirstConfig):
+class DeepseekMoEConfig(DenseFirstConfig):
+    """V3's network, with any kind of attention."""
+
     topk_method: TopKMethod = "noaux_tc"
     routed_scaling_factor: float = 2.5
     n_group: OneIfNull = 8
@@ -28,13 +30,17 @@ class DeepseekV3Config(MLAConfig, DenseFirstConfig):
         return self.topk_method == "noaux_tc"
 
 
-def feed_forward(mlp: Builder, config: DeepseekV3Config, number: int) -> Sublayer:
+class DeepseekV3Config(MLAConfig, DeepseekMoEConfig):
+    pass
+
+
+def feed_forward(mlp: Builder, config: DeepseekMoEConfig, number: int) -> Sublayer:
     if not config.has_experts(number):
         return GatedMLP(mlp, config.hidden_size, config.intermediate_size)
     return build_moe(mlp, config)
 
 
-def build_moe(mlp: Builder, config: DeepseekV3Config) -> Sublayer:
+def build_moe(mlp: Builder, config: DeepseekMoEConfig) -> Sublayer:
     gate = MoEGate(
         config.model_copy(update={"n_group": 1, "topk_group": 1})
         if config.topk_method == "greedy"
@@ -49,16 +55,19 @@ def build_moe(mlp: Builder, config: DeepseekV3Config) -> Sublayer:
 
 
 def build_deepseek(
-    build: Builder, config: DeepseekV3Config, attention: BuildAttention = MLAttention
+    build: Builder,
+    config: DeepseekMoEConfig,
+    attention: BuildAttention = MLAttention,
+    pp_starts: Sequence[int] = (),
 ) -> Decoder:
     def block(layer: Builder, number: int) -> Block:
         return Block(attention(layer / "self_attn", config), feed_forward(layer / "mlp", config, number))
 
     build.skip(*config.mtp_layers)
-    return Decoder(build, config, block)
+    return Decoder(build, config, block, pp_starts=pp_starts)
 
 
-def build_mtp(build: Builder, config: DeepseekV3Config, attention: BuildAttention = MLAttention) -> MTPLayer:
+def build_mtp(build: Builder, config: DeepseekMoEConfig, attention: BuildAttention = MLAttention) -> MTPLayer:
     """Builds the MTP layer, which is stored as one more decoder layer."""
     layer = replace(build / "model.layers" / config.num_hidden_layers, layer=config.num_hidden_layers)
     require_mtp_layer(layer, "num_nextn_predict_layers", config.num_nextn_predict_layers)

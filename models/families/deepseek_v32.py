@@ -75,8 +75,11 @@ class SparseMLAttention:
 
     def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         queries, index_keys, index_queries = self._attention.project_and_store(hidden, batch)
-        selected = self._indexer(hidden, index_keys, index_queries, batch)
+        selected = self.select(hidden, index_keys, index_queries, batch)
         return self._attention.attend_sparsely(queries, selected, batch)
+
+    def select(self, hidden: LinearInput, keys: Tensor, queries: Tensor, batch: Batch) -> Tensor:
+        return self._indexer(hidden, keys, queries, batch)
 
 
 FAMILY = Family(

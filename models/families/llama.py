@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import GroupedQueryConfig
 from crossfeed.models.family import Family
-from crossfeed.models.layers.attention import GroupedQueryAttention, llama_projections
+from crossfeed.models.layers.attention import llama_attention
 from crossfeed.models.layers.decoder import Block, Decoder
 from crossfeed.models.layers.mlp import GatedMLP
 
@@ -20,7 +20,7 @@ class LlamaConfig(GroupedQueryConfig):
 def build_llama(build: Builder, config: LlamaConfig) -> Decoder:
     def block(layer: Builder, number: int) -> Block:
         return Block(
-            GroupedQueryAttention(layer, config, *llama_projections(layer / "self_attn", config)),
+            llama_attention(layer / "self_attn", config),
             GatedMLP(layer / "mlp", config.hidden_size, config.intermediate_size),
         )
 

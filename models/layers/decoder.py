@@ -1,6 +1,6 @@
 """The pre-norm decoder that most families use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Decoder:
         scales: Scales = UNSCALED,
         embedding: str = "model.embed_tokens",
         gemma_norm: bool = False,
+        pp_starts: Sequence[int] = (),
     ) -> None:
         """`block` builds one layer, given its prefix in the checkpoint and its number."""
 
@@ -51,7 +52,7 @@ class Decoder:
         self._embed_and_head = VocabParallelEmbedAndHead(build, config, embedding, "lm_head")
         self._sublayers: list[Sublayer] = []
         self._norms = []
-        for layer in (build / "model.layers").layers(config.num_hidden_layers):
+        for layer in (build / "model.layers").layers(config.num_hidden_layers, pp_starts):
             self._sublayers += block(layer, layer.layer)
             self._norms += [norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")]
         if build.parallel.is_last:

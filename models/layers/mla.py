@@ -123,3 +123,11 @@ class MLAttention:
         if quant:
             return self._output(bmm_per_head_quantized(latents, value_up, quant))
         return self._output(bmm_per_head(latents, value_up).flatten(1))
+
+
+class AbsorbedMLAttention(MLAttention):
+    """MLA that is absorbed in prefill too, for heads wider than the GPU's prefill kernels take."""
+
+    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
+        queries, _, _ = self.project_and_store(hidden, batch)
+        return self._absorbed_output(self._attend_absorbed(queries, batch, None))

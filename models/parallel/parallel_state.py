@@ -1,5 +1,6 @@
 """A rank's TP, PP and CP state: its layers, its shard of each weight, and its part of the tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -131,15 +132,24 @@ class ParallelState(NamedTuple):
         """Expands each DP rank's token count to the counts that its EP ranks dispatch."""
         return self.tp.token_counts(self.cp.token_counts(num_tokens_across_dp))
 
-    def layers(self, layers: int) -> range:
-        """This PP rank's layers. Any remainder goes to the first ranks, since the last also samples."""
+    def layers(self, layers: int, starts: Sequence[int] = ()) -> range:
+        """This PP rank's layers. Any remainder goes to the first ranks, since the last also samples.
+
+        If only some layers may begin a PP rank, `starts` lists them, and each boundary moves to the nearest.
+        """
         if self.pp_size > layers:
             raise SetupError(
                 f"pipeline_parallel: {self.pp_size} is more than the model's num_hidden_layers ({layers})"
             )
         each, spare = divmod(layers, self.pp_size)
-        first = each * self.pp_rank + min(self.pp_rank, spare)
-        return range(first, first + each + (self.pp_rank < spare))
+        bounds = [each * rank + min(rank, spare) for rank in range(self.pp_size + 1)]
+        if starts:
+            bounds = [min((abs(start - bound), start) for start in (*starts, layers))[1] for bound in bounds]
+        if len(set(bounds)) < len(bounds):
+            raise SetupError(
+                f"pipeline_parallel: {self.pp_size} would split layers that share an indexer. Use fewer stages"
+            )
+        return range(bounds[self.pp_rank], bounds[self.pp_rank + 1])
 
 
 UNSHARDED = ParallelState()

@@ -5,7 +5,7 @@ import pytest
 from tests.support.cases import cases_for, clear_case
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
-from tests.support.tiny import CONFIGS, write_checkpoint
+from tests.support.tiny import CONFIGS, RELATIVES, write_checkpoint
 
 
 @pytest.fixture(params=CONFIGS)
@@ -83,6 +83,16 @@ def test_a_preemption(tiny, family, cases, prefix_caching):
     assert engine.scheduler.load().preemptions == 1
 
 
+@pytest.mark.parametrize("family", RELATIVES)
+def test_a_relative_chunked_preempted_and_from_a_prefix_hit(tiny, oracle, family):
+    """Both requests need a second page, and only one is left."""
+    first, second = (clear_case(oracle(family), length, 6) for length in (30, 29))
+    engine = OneProcess(tiny(family), page_size=32, cache_tokens=96, max_step_tokens=23)
+    engine.check(first, second)
+    assert engine.mixed_steps and engine.scheduler.load().preemptions == 1
+    assert engine.check(second.advanced(4)) == [32]
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "page_size"),
     [
@@ -91,6 +101,11 @@ def test_a_preemption(tiny, family, cases, prefix_caching):
         ("deepseek_v4", {"hc_mult": 2, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "rms_norm_eps": 0.01}, 128),
         ("minimax_m3", {"sparse_block_size": 128, "sparse_topk_blocks": 2}, None),
         ("minimax_m3", {"sparse_local_block": 2, "sparse_index_dim": 16, "rms_norm_eps": 0.01}, 64),
+        (
+            "minimax_m3",
+            {"sparse_attention_freq": [1, 1, 1], "sparse_disable_index_value": [1, 1, 1]},
+            16,
+        ),  # M3.1
         ("sarvam_mla", {"n_group": 3, "topk_group": 1}, 8),
         ("sarvam_moe", {"n_group": 3, "topk_group": 2, "partial_rotary_factor": 0.5}, 8),
         ("sarvam_moe", {"use_qk_norm": False, "norm_topk_prob": False}, 8),

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.support.oracle import auto_class
-from tests.support.tiny_configs import CONFIGS, EOS, MAX_CONTEXT, SPECIAL_TOKENS, VOCAB_SIZE
+from tests.support.tiny_configs import CONFIGS, EOS, MAX_CONTEXT, RELATIVES, SPECIAL_TOKENS, VOCAB_SIZE
 
-__all__ = ["CONFIGS", "EOS", "MAX_CONTEXT", "SPECIAL_TOKENS", "VOCAB_SIZE"]
+__all__ = ["CONFIGS", "EOS", "MAX_CONTEXT", "RELATIVES", "SPECIAL_TOKENS", "VOCAB_SIZE"]
 
 
 def text_of(token_ids):
@@ -37,7 +37,7 @@ def write_checkpoint(name, folder, **changes):
     """transformers decides the tensors' names and shapes; the values are drawn here."""
     from transformers import AutoConfig
 
-    config = changed(CONFIGS[name], changes)
+    config = changed((CONFIGS | RELATIVES)[name], changes)
     write_config(folder, config)
     auto_class(folder).from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
 

@@ -255,3 +255,67 @@ CONFIGS = {
         },
     },
 }
+
+_GQA = _SMALL | {
+    "num_hidden_layers": 2,
+    "hidden_size": 96,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "intermediate_size": 48,
+}
+_GLM = {"n_group": 1, "topk_group": 1, "rope_scaling": None, "qk_nope_head_dim": 48, "v_head_dim": 64}
+
+# Families that recombine the layers of those above, so that fewer tests need them.
+RELATIVES = {
+    "qwen2": _GQA | {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
+    "qwen3": _GQA | {"model_type": "qwen3", "rope_scaling": _YARN, "tie_word_embeddings": True},
+    "qwen3_moe": _GQA
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 12,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+    },
+    "mixtral": _GQA | {"model_type": "mixtral", "num_local_experts": 8},
+    "minimax_m2": _GQA | {"model_type": "minimax_m2", "num_local_experts": 12, "rotary_dim": 16},
+    "glm4_moe": _GQA
+    | {
+        "model_type": "glm4_moe",
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 12,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
+    "glm4_moe_lite": _V3
+    | _GLM
+    | {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"], "num_hidden_layers": 2},
+    "glm_moe_dsa": _V3
+    | _GLM
+    | _INDEXER
+    | {
+        "model_type": "glm_moe_dsa",
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "num_hidden_layers": 5,  # 0 and 3 have an indexer
+        "first_k_dense_replace": 2,
+        "index_topk": 24,
+        "index_topk_freq": 3,
+        "index_skip_topk_offset": 1,
+    },
+    "kimi_k25": {
+        "model_type": "kimi_k25",
+        "tie_word_embeddings": False,
+        "projection_hidden_size": 32,
+        "vision_config": {
+            "hidden_size": 32,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "pos_emb_height": 2,
+            "pos_emb_width": 2,
+        },
+        "text_config": _V3 | {"model_type": "kimi_k2", "num_hidden_layers": 2, "n_group": 1, "topk_group": 1},
+    },
+}

@@ -36,7 +36,9 @@ from crossfeed.models.quantization.storage import SCALE
 def build_moe(ffn: Builder, config: DeepseekV4Config, hashed: bool) -> Sublayer:
     """Builds a MoE layer. With `hashed`, the token's id picks the experts, and the gate only weights them."""
     weight = ffn.tensor_or_float32("gate.weight", config.experts, config.hidden_size)
+    ffn.skip("gate.bias_vl")  # routes a vision model's image tokens
     if hashed:
+        ffn.skip("gate.bias")
         table = ffn.indices("gate.tid2eid", config.vocab_size, config.num_experts_per_tok)
         gate = MoEGate(config, weight, by_token_id=table)
     else:
@@ -99,7 +101,7 @@ def run_sublayers(sublayers: list[HyperConnected], streams: Tensor, batch: Batch
 
 class DeepseekV4:
     def __init__(self, build: Builder, config: DeepseekV4Config) -> None:
-        build.skip("mtp")
+        build.skip("mtp", "vision", "aligner", "image_start", "image_end", "image_newline", "image_pad")
         self._embed_and_head = VocabParallelEmbedAndHead(build, config, "embed", "head")
         self.residual_shape = (config.hc_mult, config.hidden_size)
         self._parallel, self._aux_layers = build.parallel, build.aux_hidden_layers

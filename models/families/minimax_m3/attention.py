@@ -16,25 +16,16 @@ from crossfeed.models.kernels.block_sparse import (
 )
 from crossfeed.models.kernels.paged_cache import store
 from crossfeed.models.kernels.rope import rotate
-from crossfeed.models.layers.attention import GroupedQueryAttention, head_norm, llama_projections, split_heads
+from crossfeed.models.layers.attention import (
+    GroupedQueryAttention,
+    gqa_with_layer_qk_norm,
+    head_norm,
+    llama_projections,
+    split_heads,
+)
 from crossfeed.models.layers.linear import Linear
 from crossfeed.models.layers.norm import RMSNorm
 from crossfeed.models.split import Size
-
-
-def gqa_with_layer_qk_norm(build: Builder, config: MiniMaxM3Config) -> GroupedQueryAttention:
-    """GQA with one QK norm over all heads, so every TP rank projects them all. The norm is not Gemma-style."""
-    queries, keys = (heads * config.head_size for heads in split_heads(build, config))
-    qkv = Linear.load(build, config.hidden_size, q_proj=queries.total, k_proj=keys.total, v_proj=keys.total)
-    query_norm = RMSNorm(build / "q_norm", queries.total, config.rms_norm_eps)
-    key_norm = RMSNorm(build / "k_norm", keys.total, config.rms_norm_eps)
-
-    def normed_qkv(hidden: LinearInput) -> Tensor:
-        q, k, v = torch.split(qkv(hidden), [queries.total, keys.total, keys.total], dim=1)
-        return torch.cat([queries.take(query_norm(q), 1), keys.take(key_norm(k), 1), keys.take(v, 1)], dim=1)
-
-    output = Linear.load(build, queries, o_proj=config.hidden_size)
-    return GroupedQueryAttention(build, config, normed_qkv, output)
 
 
 def dense_attention(build: Builder, config: MiniMaxM3Config) -> GroupedQueryAttention:
