@@ -5,7 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.files import read_json
+from crossfeed.core.files import read_json, read_text
+from crossfeed.core.tiktoken_vocabulary import TIKTOKEN_FILE, convert_tiktoken
+
+
+def read_tokenizer(folder: Path) -> str:
+    """The text of tokenizer.json, or its equivalent for a checkpoint that has only a tiktoken vocabulary."""
+    return convert_tiktoken(folder) if _has_only_tiktoken(folder) else read_text(folder / "tokenizer.json")
+
+
+def _has_only_tiktoken(folder: Path) -> bool:
+    return (folder / TIKTOKEN_FILE).exists() and not (folder / "tokenizer.json").exists()
 
 
 def named_special_tokens(folder: Path) -> dict[str, str]:
@@ -31,7 +41,7 @@ def read_eos_token_ids(folder: Path, in_config: object, vocab_size: int) -> list
         raise SetupError(f"the checkpoint's eos_token_id {stated!r} is not in its vocabulary")
     named = named_special_tokens(folder)
     texts = [named[name] for name in ("eos_token", "eot_token") if name in named]
-    known = _token_ids(folder / "tokenizer.json") if texts else {}
+    known = _token_ids(folder) if texts else {}
     return list(
         dict.fromkeys([*ids, *(known[text] for text in texts if known.get(text, vocab_size) < vocab_size)])
     )
@@ -51,8 +61,11 @@ def drop_added_tokens_beyond(vocab_size: int, source: str) -> str:
     return json.dumps(tokenizer)
 
 
-def _token_ids(path: Path) -> dict[str, int]:
-    tokenizer = read_json(path, optional=True)
+def _token_ids(folder: Path) -> dict[str, int]:
+    path = folder / "tokenizer.json"
+    tokenizer = (
+        json.loads(convert_tiktoken(folder)) if _has_only_tiktoken(folder) else read_json(path, optional=True)
+    )
     try:
         vocabulary = tokenizer.get("model", {}).get("vocab", {})
         if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score

@@ -18,6 +18,7 @@ from crossfeed.cluster.controller.state.release import Release
 from crossfeed.core.errors import format_bytes
 from crossfeed.core.protocol.heartbeat import TrafficReport
 from crossfeed.core.protocol.roles import Role
+from crossfeed.core.tiktoken_vocabulary import TIKTOKEN_FILE
 from crossfeed.proto import admin_pb2
 from crossfeed.proto import control_pb2 as pb
 from crossfeed.proto.control_pb2_grpc import ControllerServiceServicer
@@ -196,7 +197,8 @@ class ViewPublisher(ControllerServiceServicer):
 
 
 def _file_pieces(folder: Path) -> Iterator[pb.FilePiece]:
-    for path in (*folder.glob("*.json"), *folder.glob("*.jinja"), *folder.glob("*_templates/*.jinja")):
+    patterns = ("*.json", "*.jinja", "*_templates/*.jinja", TIKTOKEN_FILE)
+    for path in (path for pattern in patterns for path in folder.glob(pattern)):
         if not path.name.endswith(".index.json"):
             name, content = str(path.relative_to(folder)), path.read_bytes()
             for start in range(0, len(content) or 1, _FILE_PIECE_BYTES):

@@ -20,13 +20,10 @@ from crossfeed.cluster.tokenizer.chat.format import (
 from crossfeed.cluster.tokenizer.chat.template import ChatTemplate
 from crossfeed.core.errors import ContextLengthError, RequestError, SetupError
 from crossfeed.core.files import read_json, read_text
-from crossfeed.core.tokenizer_files import drop_added_tokens_beyond, named_special_tokens
+from crossfeed.core.tiktoken_vocabulary import LETTER_OF_BYTE
+from crossfeed.core.tokenizer_files import drop_added_tokens_beyond, named_special_tokens, read_tokenizer
 
-# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
-_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - _PRINTABLE))
-}
+_BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 _LONG_TOKEN = 8  # characters, which few texts reach on average
 _QUICK_CHARACTERS = 2**16
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -38,7 +35,7 @@ _OBEY_ADD_BOS = ("LlamaTokenizer", "GemmaTokenizer")
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int = sys.maxsize) -> None:
         """`vocab_size` is the model's. Raises SetupError if the files are missing or damaged."""
-        self._tokenizer = _load_tokenizer(folder / "tokenizer.json", vocab_size)
+        self._tokenizer = _load_tokenizer(folder, vocab_size)
         settings = read_json(folder / "tokenizer_config.json", optional=True)
         model_config = read_json(folder / "config.json", optional=True)
         named = named_special_tokens(folder)
@@ -174,8 +171,8 @@ class Tokenizer:
         return token_ids
 
 
-def _load_tokenizer(path: Path, vocab_size: int) -> tokenizers.Tokenizer:
-    source = read_text(path)
+def _load_tokenizer(folder: Path, vocab_size: int) -> tokenizers.Tokenizer:
+    path, source = folder / "tokenizer.json", read_tokenizer(folder)
     try:
         tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
         if max(tokenizer.get_added_tokens_decoder(), default=0) >= vocab_size:
@@ -213,9 +210,8 @@ def _load_chat_template(folder: Path, settings: dict[str, Any], named: dict[str,
 
 
 def _placeholders(model_config: dict[str, Any]) -> dict[int, str]:
+    keys = {f"{medium}_token_{suffix}": medium for medium in ("image", "video") for suffix in ("index", "id")}
+    keys["media_placeholder_token_id"] = "image"  # Kimi's
     return {
-        token_id: medium
-        for medium in ("image", "video")
-        for key in (f"{medium}_token_index", f"{medium}_token_id")
-        if isinstance(token_id := model_config.get(key), int)
+        model_config[key]: medium for key, medium in keys.items() if isinstance(model_config.get(key), int)
     }

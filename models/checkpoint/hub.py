@@ -16,6 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, http_backoff, validate_repo_id  # type: ignore[attr-defined]
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.tiktoken_vocabulary import TIKTOKEN_FILE
 from crossfeed.models.checkpoint.download import (
     CachedCommit,
     RemoteFile,
@@ -44,6 +45,7 @@ _SMALL_FILES = (
     SHARD_INDEX,
     *QUANTIZATION_FILES,
     "tokenizer.json",
+    TIKTOKEN_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

@@ -14,6 +14,8 @@ from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, OutputP
 from crossfeed.cluster.tokenizer.chat.reasoning_parser import ReasoningParser
 from crossfeed.cluster.tokenizer.chat.special_tokens import NO_SPECIAL_TOKENS, SpecialTokens
 from crossfeed.cluster.tokenizer.chat.tool_parsers import json_tool_parsers, xml_tool_parsers
+from crossfeed.cluster.tokenizer.chat.tool_parsers.kimi_k2_tool_parser import KimiK2ToolParser
+from crossfeed.cluster.tokenizer.chat.tool_parsers.llama_tool_parser import UNTAGGED_CALL, LlamaToolParser
 from crossfeed.cluster.tokenizer.chat.tool_parsers.minimax_m3_tool_parser import MiniMaxM3ToolParser
 from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
@@ -24,11 +26,15 @@ JSON_PARSERS = {
     "hermes": json_tool_parsers.HermesToolParser(),
     "deepseek_r1": json_tool_parsers.DEEPSEEK_V3,
     "deepseek_v31": json_tool_parsers.DEEPSEEK_V31,
+    "kimi_k2": KimiK2ToolParser(),
+    "llama": LlamaToolParser(),
 }
 PARSERS = JSON_PARSERS | {
     "deepseek_v32": xml_tool_parsers.DEEPSEEK_V32,
     "deepseek_v4": xml_tool_parsers.DEEPSEEK_V4,
     "sarvam": xml_tool_parsers.SARVAM,
+    "glm_47": xml_tool_parsers.GLM_47,
+    "qwen3_coder": xml_tool_parsers.QWEN3_CODER,
     "minimax_m2": xml_tool_parsers.MINIMAX_M2,
     "minimax_m3": MiniMaxM3ToolParser(),
 }
@@ -115,7 +121,10 @@ def tool_calls(data):
 
     _, shown, calls, ended = whole = parse(form, text)
     assert parse(form, text, 1 + length % 8) == whole, "streamed differs from whole"
-    if not any(tag in text for tag in tool_parser.start_tags + tool_parser.recovery_tags):
+    is_untagged_call = name == "llama" and UNTAGGED_CALL.match(text)
+    if not is_untagged_call and not any(
+        tag in text for tag in tool_parser.start_tags + tool_parser.recovery_tags
+    ):
         assert (shown, calls) == (text, []), "text without a call was changed"
     if name not in JSON_PARSERS:  # which pass on the model's own JSON
         for _, arguments in calls[:ended]:
@@ -148,6 +157,7 @@ def tool_call_seeds():
         for code, markup in MARKUP[name].items():
             short = short.replace(markup, chr(code))
         yield bytes([family, 1, 0]) + FAMILIES[name].calls.encode()
+        yield bytes([family, 1, 1]) + FAMILIES[name].calls.removeprefix(PARSERS[name].start_tags[0]).encode()
         yield bytes([family, 0, 2]) + f"Text. {short} More.".encode()
         yield bytes([family, 3, 4]) + short.encode() + b"\0\x48\x03\x0f\x51\x03\x10\x0e\x5c\x0c\x07\x12"
 

@@ -53,6 +53,10 @@ _SHOWS_TOOLS = "{{ tools | tojson if tools }}"
 _DEEPSEEK_TAGS = tuple(
     f"<｜tool▁{n}｜>" for n in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
 )
+_KIMI_TAGS = tuple(
+    f"<|tool_{n}|>"
+    for n in ("calls_section_begin", "calls_section_end", "call_begin", "call_argument_begin", "call_end")
+)
 _THINK = ("<think>", "</think>")
 
 
@@ -136,6 +140,41 @@ FAMILIES = {
             _SHOWS_TOOLS + "{{ '<|nothink|>' if enable_thinking is false }}",
         ),
         thought="<think>{}</think>\n",
+    ),
+    "glm_47": Family(
+        f"<tool_call>forecast{_flat('<arg_key>{}</arg_key><arg_value>{}</arg_value>')}</tool_call>"
+        "<tool_call>clock</tool_call>",
+        ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", *_THINK),
+        _template(
+            "<tool_call>{{ f.name }}{% for k in f.arguments %}<arg_key>{{ k }}</arg_key><arg_value>{% endfor %}",
+            _SHOWS_TOOLS,
+            "{{ '</think>' if enable_thinking is false else '<think>' }}",
+        ),
+        thought="{}</think>",
+    ),
+    "qwen3_coder": Family(
+        "<tool_call>\n<function=forecast>\n"
+        + _flat("<parameter={}>\n{}\n</parameter>\n")
+        + "</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+        ("<tool_call>", "</tool_call>"),
+        _template("<tool_call><function={{ f.name }}>{{ f.arguments }}</tool_call>", _SHOWS_TOOLS),
+    ),
+    "kimi_k2": Family(
+        f"<|tool_calls_section_begin|><|tool_call_begin|>functions.forecast:0<|tool_call_argument_begin|>{_JSON}"
+        "<|tool_call_end|><|tool_call_begin|>functions.clock:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
+        "<|tool_calls_section_end|>",
+        _KIMI_TAGS + _THINK,
+        _template("<think></think><|tool_calls_section_begin|>{{ c.id }}{{ f.arguments }}", _SHOWS_TOOLS),
+        thought="<think>{}</think>",
+    ),
+    "llama": Family(
+        f'<|python_tag|>{{"name": "forecast", "parameters": {_JSON}}}; {{"name": "clock", "parameters": {{}}}}',
+        ("<|python_tag|>",),
+        _template(
+            "{{ raise_exception('one call at once') if loop.index > 1 }}"
+            '{"name": "{{ f.name }}", "parameters": {{ f.arguments }}}',
+            "<|start_header_id|>" + _SHOWS_TOOLS,
+        ),
     ),
     "minimax_m2": Family(
         '<minimax:tool_call>\n<invoke name="forecast">\n'

@@ -1,6 +1,6 @@
 """Renders chat prompts, and detects the tool parser and the reasoning parser from the chat template."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from crossfeed.cluster.tokenizer.chat.special_tokens import SpecialTokens
 from crossfeed.cluster.tokenizer.chat.tool_parsers import (
     ToolParser,
     json_tool_parsers,
+    kimi_k2_tool_parser,
+    llama_tool_parser,
     minimax_m3_tool_parser,
     xml_tool_parsers,
 )
@@ -37,20 +39,23 @@ _WITH_HISTORY = Conversation([_USER, ChatMessage("assistant", "."), _USER])
 _WITH_SYSTEM = Conversation([ChatMessage("system", "."), _USER])
 
 # A template gets the first parser whose markers it all contains.
-_TOOL_PARSERS: tuple[tuple[tuple[str, ...], ToolParser | None], ...] = (
+_TOOL_PARSERS: tuple[tuple[tuple[str, ...], ToolParser], ...] = (
     ((minimax_m3_tool_parser.TAG_PREFIX,), minimax_m3_tool_parser.MiniMaxM3ToolParser()),
     (("<minimax:tool_call>",), xml_tool_parsers.MINIMAX_M2),
     ((xml_tool_parsers.DSML, "function_calls"), xml_tool_parsers.DEEPSEEK_V32),
     ((xml_tool_parsers.DSML, "tool_calls"), xml_tool_parsers.DEEPSEEK_V4),
     ((json_tool_parsers.DEEPSEEK_V3.start_tags[0], "```json"), json_tool_parsers.DEEPSEEK_V3),
     ((json_tool_parsers.DEEPSEEK_V31.start_tags[0],), json_tool_parsers.DEEPSEEK_V31),
+    (("<|tool_calls_section_begin|>",), kimi_k2_tool_parser.KimiK2ToolParser()),
+    (("<tool_call>", "</arg_key><arg_value>"), xml_tool_parsers.GLM_47),
     (("<tool_call>", "<arg_key>"), xml_tool_parsers.SARVAM),
     (("<|tool_call|>", "<|start_of_role|>"), json_tool_parsers.GraniteToolParser()),
-    (("<tool_call>", "<function="), None),  # unsupported, and would be taken for Hermes
+    (("<tool_call>", "<function="), xml_tool_parsers.QWEN3_CODER),
     (("<tool_call>", "</tool_call>", "arguments"), json_tool_parsers.HermesToolParser()),
+    (("<|start_header_id|>", '"parameters": '), llama_tool_parser.LlamaToolParser()),
 )
 _REASONING_PARSERS = (ReasoningParser("<mm:think>", "</mm:think>"), ReasoningParser("<think>", "</think>"))
-_TOOL_CALL_MARKUP = " ".join(tag for _, parser in _TOOL_PARSERS if parser for tag in parser.tags)
+_TOOL_CALL_MARKUP = " ".join(tag for _, parser in _TOOL_PARSERS for tag in parser.tags)
 
 _BUILT_IN = (
     ("deepseek_v32", "DeepseekV32ForCausalLM", deepseek_template.deepseek_v32, xml_tool_parsers.DEEPSEEK_V32),
@@ -112,7 +117,7 @@ class ChatFormat:
         """Renders the prompt. Raises RequestError."""
         if conversation.thinking and not self._reasoning_parser:
             raise RequestError("this model does not reason, so reasoning_effort can only be 'none'")
-        messages = [self._adapt(message) for message in conversation.messages]
+        messages = [self._adapt(message) for message in self._history(conversation)]
         if conversation.tools:
             messages = self._declare_tools(conversation, messages)
         if conversation.continue_final_message:
@@ -158,6 +163,13 @@ class ChatFormat:
     def _reasoning_after(self, prompt: str) -> ReasoningParser | None:
         return self._reasoning_parser and self._reasoning_parser.for_prompt(prompt)
 
+    def _history(self, conversation: Conversation) -> Sequence[ChatMessage]:
+        return (
+            self._tool_parser.adapt_history(conversation.messages)
+            if self._tool_parser
+            else conversation.messages
+        )
+
     def _adapt(self, message: ChatMessage) -> ChatMessage:
         if message.role == "developer" and not self._has_developer_role:
             return message._replace(role="system")
@@ -178,5 +190,5 @@ class ChatFormat:
 
     def _render_probe(self, conversation: Conversation) -> str:
         with suppress(RequestError):
-            return self._render(conversation, 0)
+            return self._render(replace(conversation, messages=self._history(conversation)), 0)
         return ""

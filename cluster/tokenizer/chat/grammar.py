@@ -8,7 +8,7 @@ import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from crossfeed.cluster.tokenizer import limits
-from crossfeed.cluster.tokenizer.chat.lark import ANY_TEXT, ANY_TOKENS, LarkBuilder, any_token_except, quote
+from crossfeed.cluster.tokenizer.chat.lark import ANY_TOKENS, LarkBuilder, any_token_except, quote
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, TextConstraint
 from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import check_references
 from crossfeed.core.errors import RequestError
@@ -73,7 +73,7 @@ def _content_rule(lark: LarkBuilder, output_format: OutputFormat, constraint: pb
     if output_format.requires_call:
         return f"{gap} {only_calls}"
     if output_format.text is TextConstraint.FREE:
-        return lark.either([ANY_TEXT, *(f"{lark.text_until(tag)} {calls}" for tag in parser.start_tags)])
+        return parser.text_or_calls_rule(lark, calls)
     return f"{gap} {lark.either([only_calls, _constraint_rule(lark, constraint)])}"
 
 

@@ -132,6 +132,9 @@ class OutputParser:
         start_tags = tool_parser.start_tags if tool_parser else ()
         if tool_parser and not self.constrained:  # a grammar allows them only as text
             start_tags += tool_parser.recovery_tags
+        is_free = self._format.text is TextConstraint.FREE
+        if tool_parser and is_free and not tag and (yield from tool_parser.begins_untagged(scanner)):
+            tag = start_tags[0]
         while True:
             if tool_parser and tag and tag in start_tags:
                 self._remainder_sink = None  # half a tag must not end up in the arguments
@@ -140,7 +143,7 @@ class OutputParser:
                 self._remainder_sink = TrimmingSink(self._add_text)
                 yield from scanner.peek()
             self._remainder_sink = self._add_text
-            if tool_parser and self._format.text is TextConstraint.FREE:
+            if tool_parser and is_free:
                 tag = yield from self._read_text_before(start_tags)
             elif not (tag := (yield from scanner.accept(*start_tags))):
                 yield from scanner.until((), self._add_text)

@@ -66,6 +66,12 @@ class TagScanner:
         self.unread = ahead
         return ahead[0]
 
+    def skip_line_break(self) -> ParseSteps[None]:
+        """Consumes the next character if it is a line break."""
+        while not self.unread:
+            yield from self._wait()
+        self.unread = self.unread.removeprefix("\n")
+
     def json_value(self, sink: Sink) -> ParseSteps[None]:
         """Passes on one value, which it finds by brackets and quotes alone. A tag also ends it."""
         yield from self.peek()

@@ -185,6 +185,21 @@ def test_tools_and_calls_reach_the_prompt_also_where_the_template_drops_them(fam
         assert FAMILIES[name].calls in prompt
 
 
+def test_kimis_calls_and_results_get_the_ids_that_it_writes(family):
+    template = family("kimi_k2") / "chat_template.jinja"
+    template.write_text(
+        template.read_text().replace("{{ m.content }}", "{{ m.tool_call_id }} {{ m.content }}")
+    )
+    prompt = render(template.parent, ROUND * 2)
+    assert prompt.count("functions.forecast:0") == prompt.count("functions.clock:3") == 2
+    assert "functions.forecast:2 rain" in prompt
+
+
+def test_llamas_calls_each_come_just_before_their_result(family):
+    prompt = render(family("llama"), ROUND)
+    assert prompt.index("forecast") < prompt.index("rain") < prompt.index("clock") < prompt.index("noon")
+
+
 def test_granites_own_template_gets_tools_arguments_and_the_requests_date():
     arguments = json.dumps({"documents": [{"text": "A fact"}]})
     prompt = render(

@@ -189,7 +189,7 @@ def test_a_grammar_allows_what_the_family_writes_and_little_else(model):
     assert model.allows(strict, f"{model.thought}Hello\n{model.family.calls}")
     for parent in (required, strict):
         assert not model.allows(parent, calls.replace("clock", "watch"))
-        assert not model.allows(parent, calls.replace(">3", ">0").replace(": 3", ": 0"))
+        assert not model.allows(parent, calls.replace(">3", ">0").replace(": 3", ": 0").replace("\n3", "\n0"))
 
 
 def test_whatever_a_grammar_allows_is_read_as_valid(model):
@@ -270,6 +270,21 @@ def test_without_parallel_calls_the_output_ends_with_the_first(model):
         ("granite", {}, '<|tool_call|>[{"a": 1}]', ("", '{"a": 1}', [])),
         ("granite", {}, " a <tool_ \n", ("", " a <tool_ \n", [])),
         ("granite", {"tool_mode": pb.TOOL_MODE_NONE}, "<tool_call>[]", ("", "<tool_call>[]", [])),
+        (
+            "llama",
+            {},
+            '{"type": "function", "name": "f", "parameters": {"a": 1}}',
+            ("", "", [("f", {"a": 1})]),
+        ),
+        ("llama", {}, ' {"name": "Asha", "age": 3} ', ("", ' {"name": "Asha", "age": 3} ', [])),
+        ("llama", {}, 'Use {"name": "f", "parameters": {}}', ("", 'Use {"name": "f", "parameters": {}}', [])),
+        (
+            "qwen3_coder",
+            {},
+            "<tool_call><function=forecast><parameter=days>3</parameter><parameter=city>\n</parameter></function>",
+            ("", "", [("forecast", {"days": 3, "city": ""})]),
+        ),
+        ("kimi_k2", {}, "<|tool_call_begin|> functions.a.b:12 <|tool_call_end|>", ("", "", [("a.b", {})])),
         ("sarvam", {}, "No need.", ("", "No need.", [])),
         ("sarvam", {}, "<think>a<tool_call>clock</tool_call>", ("a", "", [("clock", {})])),
         ("sarvam", {}, "<think>never closed", ("never closed", "", [])),
@@ -343,6 +358,14 @@ def test_a_string_stays_a_string_behind_any_combination_of_schemas(tmp_path, nam
             tool = {"name": "forecast", "parameters": json.dumps(schema | {"$defs": definitions})}
             chunk, _ = read(model.request(tools=[tool]), model.tokens(model.thought + model.family.calls))
             assert parts(chunk)[2][0][1]["zip"] == expected, schema
+
+
+def test_llamas_untagged_call_obeys_a_strict_schema(tmp_path):
+    model = ChatModel(tmp_path, "llama")
+    parent = model.request(tools=[{**tool, "strict": True} for tool in TOOLS])
+    calls = model.family.calls.removeprefix("<|python_tag|>")
+    assert model.allows(parent, calls) and not model.allows(parent, calls.replace(": 3", ": 0"))
+    assert parts(read(parent, *([token] for token in model.tokens(calls)))[0]) == ("", "", CALLS)
 
 
 def test_a_tag_that_is_a_token_cannot_be_spelt_out(tmp_path):

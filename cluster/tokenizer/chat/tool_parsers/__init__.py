@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
-from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ToolDefinition
-from crossfeed.cluster.tokenizer.chat.lark import LarkBuilder
+from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ChatMessage, ToolDefinition
+from crossfeed.cluster.tokenizer.chat.lark import ANY_TEXT, LarkBuilder
 from crossfeed.cluster.tokenizer.chat.scanner import ParseSteps, TagScanner
 from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import ValueSchema
 
@@ -40,6 +40,19 @@ class ToolParser(ABC):
     @abstractmethod
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         """The grammar of everything that may follow a start tag."""
+
+    def begins_untagged(self, scanner: TagScanner) -> ParseSteps[bool]:
+        """Whether the output begins with a call that needs no start tag. Consumes nothing."""
+        yield from ()
+        return False
+
+    def text_or_calls_rule(self, lark: LarkBuilder, calls: str) -> str:
+        """The grammar of free text, which calls may follow. `calls` is from `rule`."""
+        return lark.either([ANY_TEXT, *(f"{lark.text_until(tag)} {calls}" for tag in self.start_tags)])
+
+    def adapt_history(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+        """Rewrites earlier calls and their results as the format's templates need them."""
+        return list(messages)
 
     def describe(self, tools: Sequence[ToolDefinition]) -> str | None:
         """An addition to the system message, for a template that does not show tools."""

@@ -25,13 +25,13 @@ class GraniteToolParser(ToolParser):
     def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
         listed = yield from scanner.accept("[")
         while (yield from scanner.accept("{")):
-            yield from _read_named_object(scanner, out)
+            yield from read_named_object(scanner, out)
             yield from scanner.accept(",")
         if listed:
             yield from scanner.accept("]")
 
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
-        return '"[" ' + repeated(_named_object(lark, tools), parallel, '", "') + ' "]"'
+        return '"[" ' + repeated(named_object_rule(lark, tools), parallel, '", "') + ' "]"'
 
     def write(self, calls: Sequence[AssistantToolCall]) -> str:
         return self.start_tags[0] + dump([{"name": call.name, "arguments": call.arguments} for call in calls])
@@ -45,11 +45,11 @@ class HermesToolParser(ToolParser):
 
     def read(self, scanner: TagScanner, out: ToolCallSink, tag: str) -> ParseSteps[None]:
         if (yield from scanner.accept("{")):
-            yield from _read_named_object(scanner, out)
+            yield from read_named_object(scanner, out)
         yield from scanner.until(("</tool_call>",), TrimmingSink(out.add_stray_text))
 
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
-        call = " ".join([lark.literal("\n"), _named_object(lark, tools), lark.literal("\n</tool_call>")])
+        call = " ".join([lark.literal("\n"), named_object_rule(lark, tools), lark.literal("\n</tool_call>")])
         return repeated(call, parallel, lark.literal("\n<tool_call>"))
 
 
@@ -86,7 +86,7 @@ class DeepSeekV3ToolParser(ToolParser):
 
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         heads = lark.either(
-            f"{lark.literal(self._head(tool.name))} {_arguments(lark, tool)}" for tool in tools
+            f"{lark.literal(self._head(tool.name))} {arguments_rule(lark, tool)}" for tool in tools
         )
         call = f"{heads} {lark.literal(self.after_arguments + _CALL_END)}"
         return f"{repeated(call, parallel, lark.literal(self.between_calls))} {lark.literal(_CALLS_END)}"
@@ -118,7 +118,7 @@ DEEPSEEK_V3 = DeepSeekV3ToolParser(f"function{_SEPARATOR}", "\n```json\n", "\n``
 DEEPSEEK_V31 = DeepSeekV3ToolParser("", _SEPARATOR, "", "")
 
 
-def _arguments(lark: LarkBuilder, tool: ToolDefinition) -> str:
+def arguments_rule(lark: LarkBuilder, tool: ToolDefinition) -> str:
     """The arguments' grammar. As in the XML formats, it allows no extra key unless the schema asks for one."""
     members, known = ValueSchema.of(tool.parameters).members, tool.parameters.get("properties")
     closed = members is not None and isinstance(known, dict) and members.keys() <= known.keys()
@@ -127,18 +127,23 @@ def _arguments(lark: LarkBuilder, tool: ToolDefinition) -> str:
     )
 
 
-def _named_object(lark: LarkBuilder, tools: Sequence[ToolDefinition]) -> str:
-    heads = ((lark.literal(f'{{"name": "{tool.name}", "arguments": '), tool) for tool in tools)
-    return lark.either(f'{head} {_arguments(lark, tool)} "}}"' for head, tool in heads)
+def named_object_rule(lark: LarkBuilder, tools: Sequence[ToolDefinition], key: str = "arguments") -> str:
+    heads = ((lark.literal(f'{{"name": "{tool.name}", "{key}": '), tool) for tool in tools)
+    return lark.either(f'{head} {arguments_rule(lark, tool)} "}}"' for head, tool in heads)
 
 
-def _read_named_object(scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
+def read_named_object(scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
     """Reads a call from after its opening brace. Arguments that precede the name are buffered."""
     named, streamed, members = False, False, {}
     while (yield from scanner.peek()) == '"':
         key = _unquoted((yield from _collect_value(scanner)))
         yield from scanner.accept(":")
-        if named and not streamed and key == "arguments" and (yield from scanner.peek()) == "{":
+        if (
+            named
+            and not streamed
+            and key in ("arguments", "parameters")
+            and (yield from scanner.peek()) == "{"
+        ):
             streamed = True
             yield from scanner.json_value(out.add_arguments)
         else:

@@ -1,8 +1,8 @@
-"""Tool parsers for formats with an XML element for each argument: DeepSeek V3.2 and V4, MiniMax M2, and Sarvam."""
+"""Tool parsers for an XML element for each argument: DeepSeek V3.2 and V4, GLM, MiniMax M2, Qwen3-Coder, Sarvam."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ToolDefinition
 from crossfeed.cluster.tokenizer.chat.lark import LarkBuilder
@@ -30,6 +30,7 @@ class XmlToolParser(ToolParser):
     key: tuple[str, str]
     value: tuple[str, str]
     before_value: str | None = ""  # None where it says whether the value is a string
+    line_end: str = "\n"  # after a name, an argument and a call
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "start_tags", self.block[:1])
@@ -54,8 +55,7 @@ class XmlToolParser(ToolParser):
             tag = yield from scanner.until(next_tags, TrimmingSink(out.add_stray_text))
         separator = "{"
         while tag == self.key[0]:
-            key, _ = yield from scanner.collect(self.key[1])
-            kind, _ = yield from scanner.collect(self.value[0])
+            key, kind = yield from self._read_key(scanner)
             out.add_arguments(f"{separator}{dump(key)}: ")
             yield from self._read_value(scanner, out, schema.member(key), kind)
             separator = ", "
@@ -63,21 +63,31 @@ class XmlToolParser(ToolParser):
         out.add_arguments("{}" if separator == "{" else "}")
         out.end_call()
 
+    def _read_key(self, scanner: TagScanner) -> ParseSteps[tuple[str, str]]:
+        """Reads up to a value. Returns its key, and the text between the two."""
+        key, _ = yield from scanner.collect(self.key[1])
+        kind, _ = yield from scanner.collect(self.value[0])
+        return key, kind
+
+    def _value_ends(self, constrained: bool) -> tuple[str, ...]:
+        return self.value[1:]
+
     def _read_value(
         self, scanner: TagScanner, out: ToolCallSink, schema: ValueSchema, kind: str
     ) -> ParseSteps[None]:
+        ends = self._value_ends(out.constrained)
         if kind == _AS_JSON:
             schema = ValueSchema.of({})
         if kind == _AS_TEXT or (schema.is_raw_string(out.constrained) and not schema.nullable):
-            yield from stream_string(scanner, out, self.value[1])
+            yield from stream_string(scanner, out, *ends)
         else:
-            text, _ = yield from scanner.collect(self.value[1])
+            text, _ = yield from scanner.collect(*ends)
             out.add_arguments(schema.to_json(text, out.constrained))
 
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         call = lark.either(self._call_rule(lark, tool) for tool in tools)
         if not self.block[1]:
-            return repeated(call, parallel, lark.literal("\n" + self.block[0]))
+            return repeated(call, parallel, lark.literal(self.line_end + self.block[0]))
         newline = lark.literal("\n")
         return f"{newline} {repeated(f'{call} {newline}', parallel)} {lark.literal(self.block[1])}"
 
@@ -87,12 +97,12 @@ class XmlToolParser(ToolParser):
             self._argument_rule(lark, key, schema.member(key)) + ("" if required else "?")
             for key, required in members.items()
         ]
-        if not any(members.values()):  # DeepSeek writes an empty line for no arguments
+        if self.line_end and not any(members.values()):  # DeepSeek writes an empty line for no arguments
             arguments.insert(0, lark.literal("\n") + "?")
         return " ".join([lark.literal(self._head(tool.name)), *arguments, lark.literal(self.call[1])])
 
     def _argument_rule(self, lark: LarkBuilder, key: str, schema: ValueSchema) -> str:
-        raw, newline = schema.is_raw_string(constrained=True), lark.literal("\n")
+        raw, newline = schema.is_raw_string(constrained=True), lark.literal(self.line_end)
         choices = [f"{lark.literal(self._key(key, raw))} {value_rule(lark, schema, self.value[1])} {newline}"]
         if raw and schema.nullable:
             null = lark.literal("null" + self.value[1])
@@ -102,7 +112,7 @@ class XmlToolParser(ToolParser):
     def write(self, calls: Sequence[AssistantToolCall]) -> str:
         texts = [self._head(call.name) + self._arguments(call) + self.call[1] for call in calls]
         if not self.block[1]:
-            return "\n".join(self.block[0] + text for text in texts)
+            return self.line_end.join(self.block[0] + text for text in texts)
         return "\n".join([self.block[0], *texts, self.block[1]])
 
     def _arguments(self, call: AssistantToolCall) -> str:
@@ -110,10 +120,10 @@ class XmlToolParser(ToolParser):
             self._key(key, isinstance(value, str)) + (value if isinstance(value, str) else dump(value))
             for key, value in call.arguments.items()
         )
-        return "\n".join(line + self.value[1] for line in lines) + "\n"
+        return self.line_end.join(line + self.value[1] for line in lines) + self.line_end
 
     def _head(self, name: str) -> str:
-        return self.call[0] + name + self.name_end.rstrip("\n") + "\n"
+        return self.call[0] + name + self.name_end.rstrip("\n") + self.line_end
 
     def _key(self, key: str, raw: bool) -> str:
         kind = (_AS_TEXT if raw else _AS_JSON) if self.before_value is None else self.before_value
@@ -142,6 +152,23 @@ class DsmlToolParser(XmlToolParser):
             tag = yield from scanner.until(dsml_tags + bare_ends, TrimmingSink(out.add_stray_text))
 
 
+class Qwen3CoderToolParser(XmlToolParser):
+    """Each call has a block of its own. A value has a line break on each side, which models sometimes omit."""
+
+    def _read_key(self, scanner: TagScanner) -> ParseSteps[tuple[str, str]]:
+        key, _ = yield from scanner.collect(self.key[1])
+        yield from scanner.skip_line_break()
+        return key, ""
+
+    def _value_ends(self, constrained: bool) -> tuple[str, ...]:
+        return self.value[1:] if constrained else (self.value[1], self.value[1].lstrip())
+
+    def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
+        return repeated(
+            super().rule(lark, tools, parallel=False), parallel, lark.literal("\n" + self.block[0])
+        )
+
+
 def _invoke_parser(
     kind: type[XmlToolParser], block: str, prefix: str, before_value: str | None
 ) -> XmlToolParser:
@@ -165,13 +192,21 @@ SARVAM = XmlToolParser(
     key=("<arg_key>", "</arg_key>"),
     value=("<arg_value>", "</arg_value>"),
     before_value="\n",
+)  # also GLM-4.5 and 4.6
+GLM_47 = replace(SARVAM, before_value="", line_end="")  # also GLM-5
+QWEN3_CODER = Qwen3CoderToolParser(
+    block=("<tool_call>", "</tool_call>"),
+    call=("<function=", "</function>"),
+    name_end=">",
+    key=("<parameter=", ">"),
+    value=("\n", "\n</parameter>"),
 )
 
 
-def stream_string(scanner: TagScanner, out: ToolCallSink, end: str) -> ParseSteps[None]:
+def stream_string(scanner: TagScanner, out: ToolCallSink, *ends: str) -> ParseSteps[None]:
     """Turns a raw string into JSON as it arrives."""
     out.add_arguments('"')
-    yield from scanner.until((end,), lambda text: out.add_arguments(dump(scanner.plain(text))[1:-1]))
+    yield from scanner.until(ends, lambda text: out.add_arguments(dump(scanner.plain(text))[1:-1]))
     out.add_arguments('"')
 
 
