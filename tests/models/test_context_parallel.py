@@ -18,7 +18,7 @@ from tests.models.experts.test_eplb_and_two_batch_overlap import (
     logprobs_of,
     script_of,
 )
-from tests.support.cases import cases_for
+from tests.support.cases import cases_for, clear_case
 from tests.support.sharded import Work, answering, check_answer
 from tests.support.tiny import CONFIGS, random_prompt, write_config
 
@@ -38,6 +38,12 @@ def test_several_requests_in_a_step_get_one_processs_outputs(peers, tiny, oracle
     for rank in peers.run(serve, tiny(family), PLAIN, layout, scripts)[: layout.ranks]:
         torch.testing.assert_close(logprobs_of([rank]), logprobs_of([alone]), atol=2e-4, rtol=0)
         check_cases(rank._replace(logprobs=rank.logprobs[:2]), served[:2])
+
+
+def test_each_microbatch_and_cp_rank_keeps_its_own_shared_top_k(peers, tiny, oracle):
+    case = clear_case(oracle("glm_moe_dsa"), 80, 4)
+    scripts = [[script_of(case, 71)], [Script(case.prompt, [0, 2])]]
+    check_cases(peers.run(serve, tiny("glm_moe_dsa"), EVERYTHING, Layout(2, cp_size=2), scripts)[0], [case])
 
 
 def test_two_replicas_with_two_batch_overlap_and_eplb_at_every_step(peers, tiny, oracle):

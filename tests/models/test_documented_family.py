@@ -16,7 +16,6 @@ def test_the_example_family_gives_transformers_outputs(tmp_path, monkeypatch):
     example = {}
     exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], example)
     monkeypatch.setattr(families, "FAMILIES", [example["FAMILY"]])
-    identity = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "rope_scaling": None}
-    folder = write_checkpoint("llama", tmp_path / "qwen3", **identity)
+    folder = write_checkpoint("qwen3", tmp_path)
 
     OneProcess(folder).check(cases_for(Oracle(folder)).medium)

@@ -65,6 +65,14 @@ def test_mtp_layers_are_skipped_but_no_other_tensor_is(tiny, oracle, tmp_path, f
         Checkpoint(write_tensors(tmp_path / "stray", config, tensors | {stray: torch.ones(1)})).verify()
 
 
+def test_v4s_vision_variant_serves_text(tiny, oracle, tmp_path):
+    config, tensors = read_checkpoint(tiny("deepseek_v4"))
+    for_images = ["vision.norm.weight", "aligner.w1.bias", "image_start", "layers.0.ffn.gate.bias"]
+    for_images += [f"layers.{layer}.ffn.gate.bias_vl" for layer in range(5)]
+    tensors |= {name: torch.full([12], torch.nan) for name in for_images}
+    OneProcess(write_tensors(tmp_path, config, tensors)).check(cases_for(oracle("deepseek_v4")).short)
+
+
 def test_vision_tensors_are_skipped(tiny):
     checkpoint, (_, tensors) = Checkpoint(tiny("minimax_m3")), read_checkpoint(tiny("minimax_m3"))
     checkpoint.verify()

@@ -12,7 +12,7 @@ from crossfeed.core.protocol.roles import Role
 from tests.serving.conftest import GREEDY
 from tests.support.cases import cases_for, clear_case
 from tests.support.serving import serving
-from tests.support.tiny import CONFIGS
+from tests.support.tiny import CONFIGS, RELATIVES
 from tests.workers.ranks import Group
 from tests.workers.rig import empty_rig
 
@@ -68,7 +68,7 @@ def test_a_split_cluster_gives_transformers_answers(tiny, oracle, family, device
         assert server.total("decode", "preemptions") > 0
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ON_RAY])
+@pytest.mark.parametrize("family", [family for family in (*FAMILIES, *RELATIVES) if family not in ON_RAY])
 def test_split_engines_give_transformers_answers(tiny, oracle, family):
     cases, growing = cases_for(oracle(family)), growing_case(oracle(family))
     spec = resolve_spec(
