@@ -197,7 +197,7 @@ class ViewPublisher(ControllerServiceServicer):
 
 
 def _file_pieces(folder: Path) -> Iterator[pb.FilePiece]:
-    patterns = ("*.json", "*.jinja", "*_templates/*.jinja", TIKTOKEN_FILE)
+    patterns = ("*.json", "*.jinja", "*_templates/*.jinja", "encoding/encoding_*.py", TIKTOKEN_FILE)
     for path in (path for pattern in patterns for path in folder.glob(pattern)):
         if not path.name.endswith(".index.json"):
             name, content = str(path.relative_to(folder)), path.read_bytes()

@@ -45,7 +45,7 @@ class Tokenizer:
         # The bytes that a token adds to a text that has already begun. Streaming needs nothing else.
         self.piece = functools.cache(self._piece)
         self.raw_piece = functools.cache(self._raw_piece)
-        template = _load_chat_template(folder, settings, named) or built_in_template(model_config)
+        template = _load_chat_template(folder, settings, named) or built_in_template(folder, model_config)
         self._chat = template and ChatFormat(
             template, self._special_token_ids(), lambda token: self.piece(token).decode()
         )

@@ -50,6 +50,8 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "encoding/encoding_dsv32.py",  # DeepSeek's prompt encoders, which are parsed but never run
+    "encoding/encoding_dsv4.py",
 )
 
 

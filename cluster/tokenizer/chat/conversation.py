@@ -54,6 +54,7 @@ class Conversation:
     thinking_budget: int | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    response_schema: dict[str, Any] | None = None  # that constrains the answer
 
 
 def read_conversation(request: pb.ChatRequest) -> Conversation:
@@ -67,6 +68,7 @@ def read_conversation(request: pb.ChatRequest) -> Conversation:
     if len({tool.name for tool in tools}) < len(tools):
         raise RequestError("two tools have the same name")
     parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    schema = request.constraint.json_schema
     return Conversation(
         messages=_sort_tool_results(map(_message, request.messages)),
         tools=() if request.tool_mode == pb.TOOL_MODE_NONE else tools,
@@ -78,6 +80,9 @@ def read_conversation(request: pb.ChatRequest) -> Conversation:
         thinking_budget=_thinking_budget(request),
         add_generation_prompt=_adds_generation_prompt(request),
         continue_final_message=request.continue_final_message,
+        response_schema=limits.parse_object("the JSON schema", schema, limits.SCHEMA_BYTES)
+        if schema
+        else None,
     )
 
 

@@ -1,6 +1,5 @@
 """Built-in chat templates for DeepSeek V3.2 and V4, whose checkpoints ship Python (never run here), not Jinja."""
 
-from collections.abc import Sequence
 from itertools import groupby, pairwise
 
 from crossfeed.cluster.tokenizer.chat.conversation import (
@@ -8,8 +7,8 @@ from crossfeed.cluster.tokenizer.chat.conversation import (
     AssistantToolCall,
     ChatMessage,
     Conversation,
-    ToolDefinition,
 )
+from crossfeed.cluster.tokenizer.chat.deepseek_encoder import Wording
 from crossfeed.cluster.tokenizer.chat.tool_parsers.schema import dump
 from crossfeed.cluster.tokenizer.chat.tool_parsers.xml_tool_parsers import (
     DEEPSEEK_V4,
@@ -19,6 +18,8 @@ from crossfeed.cluster.tokenizer.chat.tool_parsers.xml_tool_parsers import (
 from crossfeed.core.errors import RequestError
 
 _ROLES = ("system", "user", "assistant", "tool")
+_NO_WORDING = Wording()
+_V4_EFFORTS = {"minimal": "low", "medium": "low", "xhigh": "high"}  # V4 has low, high and max
 
 # DeepSeek spells its tokens with full-width bars.
 _BEGIN = "<\uff5cbegin▁of▁sentence\uff5c>"
@@ -27,10 +28,11 @@ _USER = "<\uff5cUser\uff5c>"
 _ASSISTANT = "<\uff5cAssistant\uff5c>"
 
 
-def deepseek_v32(conversation: Conversation, now: float) -> str:
+def deepseek_v32(conversation: Conversation, now: float, wording: Wording = _NO_WORDING) -> str:
     """Each user message or run of tool results opens a turn. Reasoning before the last user message is dropped."""
-    thinking, schemas = _is_thinking(conversation), _schemas(conversation.tools)
-    messages = _prepare_messages(conversation, DEEPSEEK_V32, f"<functions>\n{schemas}\n</functions>\n")
+    thinking = _is_thinking(conversation)
+    tools = wording.tools or (_instructions(DEEPSEEK_V32) + "<functions>\n", "\n</functions>\n")
+    messages = _prepare_messages(conversation, tools, wording.response_format)
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
     first_turn = next((index for index, message in enumerate(messages) if message.role != "system"), 0)
     prompt = _BEGIN
@@ -56,12 +58,15 @@ def deepseek_v32(conversation: Conversation, now: float) -> str:
     return prompt if conversation.add_generation_prompt else _without_generation_prompt(prompt)
 
 
-def deepseek_v4(conversation: Conversation, now: float) -> str:
-    """A run of user messages and tool results is one turn. Earlier reasoning is kept only if there are tools."""
-    thinking, schemas = _is_thinking(conversation), _schemas(conversation.tools)
-    messages = _prepare_messages(conversation, DEEPSEEK_V4, f"### Available Tool Schemas\n\n{schemas}\n")
-    keeps_reasoning = thinking and bool(conversation.tools)
-    prompt = _BEGIN
+def deepseek_v4(conversation: Conversation, now: float, wording: Wording = _NO_WORDING) -> str:
+    """A run of user messages and tool results is one turn. By default, only tools keep earlier reasoning."""
+    thinking = _is_thinking(conversation)
+    tools = wording.tools or (_instructions(DEEPSEEK_V4) + "### Available Tool Schemas\n\n", "\n")
+    messages = _prepare_messages(conversation, tools, wording.response_format)
+    keeps_reasoning = thinking and (
+        bool(conversation.tools) or not conversation.variables.get("drop_thinking", True)
+    )
+    prompt = _BEGIN + (_effort_text(conversation, wording) if thinking else "")
     turns = groupby(messages, key=lambda message: "user" if message.role == "tool" else message.role)
     for index, (role, run) in enumerate(turns):
         if role == "system":
@@ -95,17 +100,23 @@ def _assistant_turn(message: ChatMessage, parser: XmlToolParser, thinks: bool) -
 
 def _is_thinking(conversation: Conversation) -> bool:
     variables = conversation.variables
-    if unknown := variables.keys() - {*THINKING_SWITCHES, "reasoning_effort"}:
+    if unknown := variables.keys() - {*THINKING_SWITCHES, "reasoning_effort", "drop_thinking"}:
         raise RequestError(f"this model's format has no argument {min(unknown)[:80]!r}; it has thinking")
     return any(variables.get(name) in (True, "thinking", "enabled") for name in THINKING_SWITCHES)
 
 
-def _schemas(tools: Sequence[ToolDefinition]) -> str:
-    return "\n".join(dump(tool.declaration()) for tool in tools)
+def _effort_text(conversation: Conversation, wording: Wording) -> str:
+    asked = str(conversation.variables.get("reasoning_effort") or "low")
+    effort = _V4_EFFORTS.get(asked, asked)
+    if effort not in _V4_EFFORTS.values() and effort != "max":
+        raise RequestError(f"this model's reasoning_effort is low, high or max, not {asked[:80]!r}")
+    return wording.efforts.get(effort, "")
 
 
-def _prepare_messages(conversation: Conversation, parser: XmlToolParser, listing: str) -> list[ChatMessage]:
-    """Validates the messages, and declares the tools in the system message."""
+def _prepare_messages(
+    conversation: Conversation, around_tools: tuple[str, str], around_schema: tuple[str, str] | None
+) -> list[ChatMessage]:
+    """Validates the messages, and declares the tools and the answer's schema in the system message."""
     for message in conversation.messages:
         if message.role not in _ROLES:
             raise RequestError(
@@ -115,13 +126,19 @@ def _prepare_messages(conversation: Conversation, parser: XmlToolParser, listing
     for before, message in pairwise([ChatMessage("", ""), *messages]):
         if message.role == "tool" and before.role != "tool" and not before.calls:
             raise RequestError("a tool's message must follow an assistant's message that has tool calls")
+    sections = []
     if conversation.tools:
+        sections.append("\n".join(dump(tool.declaration()) for tool in conversation.tools).join(around_tools))
+    if conversation.response_schema and around_schema:
+        sections.append(dump(conversation.response_schema).join(around_schema))
+    if sections:
         system = messages.pop(0).content if messages[0].role == "system" else ""
-        messages.insert(0, ChatMessage("system", f"{system}\n\n{_instructions(parser)}{listing}"))
+        messages.insert(0, ChatMessage("system", "\n\n".join([system, *sections])))
     return messages
 
 
 def _instructions(parser: XmlToolParser) -> str:
+    """For a checkpoint without DeepSeek's encoder."""
     example = parser.write(
         [AssistantToolCall("", "$TOOL_NAME", {"$TEXT_PARAMETER": "some text", "$OTHER_PARAMETER": [1, 2]})]
     )

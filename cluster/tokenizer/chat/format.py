@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from crossfeed.cluster.tokenizer.chat import deepseek_template
 from crossfeed.cluster.tokenizer.chat.conversation import (
     THINKING_SWITCHES,
     AssistantToolCall,
@@ -13,6 +14,8 @@ from crossfeed.cluster.tokenizer.chat.conversation import (
     Conversation,
     ToolDefinition,
 )
+from crossfeed.cluster.tokenizer.chat.deepseek_encoder import V4_ENCODER, V32_ENCODER
+from crossfeed.cluster.tokenizer.chat.deepseek_template import deepseek_v4, deepseek_v32
 from crossfeed.cluster.tokenizer.chat.output_parser import OutputFormat, TextConstraint
 from crossfeed.cluster.tokenizer.chat.reasoning_parser import ReasoningParser
 from crossfeed.cluster.tokenizer.chat.special_tokens import SpecialTokens
@@ -58,8 +61,8 @@ _REASONING_PARSERS = (ReasoningParser("<mm:think>", "</mm:think>"), ReasoningPar
 _TOOL_CALL_MARKUP = " ".join(tag for _, parser in _TOOL_PARSERS for tag in parser.tags)
 
 _BUILT_IN = (
-    ("deepseek_v32", "DeepseekV32ForCausalLM", deepseek_template.deepseek_v32, xml_tool_parsers.DEEPSEEK_V32),
-    ("deepseek_v4", "DeepseekV4ForCausalLM", deepseek_template.deepseek_v4, xml_tool_parsers.DEEPSEEK_V4),
+    ("deepseek_v32", "DeepseekV32ForCausalLM", deepseek_v32, V32_ENCODER, xml_tool_parsers.DEEPSEEK_V32),
+    ("deepseek_v4", "DeepseekV4ForCausalLM", deepseek_v4, V4_ENCODER, xml_tool_parsers.DEEPSEEK_V4),
 )
 
 
@@ -68,11 +71,13 @@ class Renderer(NamedTuple):
     source: str  # searched for the parsers' markers
 
 
-def built_in_template(config: Mapping[str, Any]) -> Renderer | None:
+def built_in_template(folder: Path, config: Mapping[str, Any]) -> Renderer | None:
     """The template for a checkpoint that has none, chosen by its config.json."""
-    for model_type, architecture, render, parser in _BUILT_IN:
+    for model_type, architecture, render, encoder, parser in _BUILT_IN:
         if config.get("model_type") == model_type or architecture in (config.get("architectures") or ()):
-            return Renderer(render, " ".join([*parser.tags, "</think>"]))
+            return Renderer(
+                partial(render, wording=encoder.read(folder)), " ".join([*parser.tags, "</think>"])
+            )
     return None
 
 
