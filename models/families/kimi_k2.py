@@ -28,6 +28,11 @@ FAMILY = Family(
     KimiK2Config,
     build_kimi_k2,
     build_mtp=build_mtp,
-    renames=((r"^language_model\.", ""),),
+    renames=(
+        (r"^language_model\.", ""),
+        # As transformers saves them.
+        (r"^model\.blocks\.", "model.layers."),
+        (r"^model\.mm_projector\.", "mm_projector."),
+    ),
     supports_cp=True,
 )

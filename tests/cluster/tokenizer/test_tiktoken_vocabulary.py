@@ -3,7 +3,6 @@
 import base64
 import json
 import random
-from pathlib import Path
 
 import pytest
 import tiktoken
@@ -18,27 +17,12 @@ from crossfeed.core.tiktoken_vocabulary import KIMI_PATTERN, LETTER_OF_BYTE
 from crossfeed.core.tokenizer_files import read_eos_token_ids
 
 SIZE = 900
-PIECES = [
-    "北京",
-    "人々",
-    "。",
-    "かな",
-    "नमस्ते",
-    "HTTPServer",
-    "I'LL",
-    "it's",
-    "12345",
-    " ",
-    "   ",
-    "\r\n",
-    "🙂",
-    "é",
-]
-PIECES += Path(__file__).read_text().split()
+PIECES = ["北京", "人々", "。", "かな", "नमस्ते", "HTTPServer", "I'LL", "it's", "12345", "🙂", "é"]
+PIECES += [" ", "   ", "\r\n", "ab", "ba", "aab", "=>", "_"]
 
 
 def text(seed):
-    return "".join(random.Random(seed).choices(PIECES, [30] * 14 + [1] * (len(PIECES) - 14), k=200))
+    return "".join(random.Random(seed).choices(PIECES, k=200))
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ STYLES = {
     "granite": (("<|user|>", "<|tool|>", "<|end|>"), "{{ '<|' + m.role + '|>' }}" + EVERY_FIELD + "<|end|>"),
     "hermes": (CHATML, "<|im_start|>{{ m.role }}{{ m.content.replace('/think', '') }}<|im_end|>"),
     "sarvam": (("<s>", "</s>"), "<s>{{ m.content.split('</think>')[-1] }}{{ m }}</s>"),
-    "glm": (("<|user|>", "<|tool|>", "<|observation|>"), "<|user|>" + EVERY_FIELD + "<|observation|>"),
+    "glm": (("<|user|>", "<|system|>", "<|observation|>"), "<|user|>" + EVERY_FIELD + "<|observation|>"),
     "qwen3": (CHATML, "<|im_start|>{{ m.role }}" + EVERY_FIELD + "<|im_end|>"),
     "kimi": (("<|im_user|>", "<|im_end|>"), "<|im_user|>" + EVERY_FIELD + "<|im_end|>"),
     "llama": (("<|start_header_id|>", "<|eot_id|>"), "<|start_header_id|>" + EVERY_FIELD + "<|eot_id|>"),
