@@ -31,4 +31,5 @@ class ReasoningParser(NamedTuple):
         block = block or lark.text_until(self.end_tag)
         if self.opened:
             return block
-        return f"({lark.literal(self.start_tag)} {block} | {lark.literal(self.end_tag)})?"
+        line_break = lark.literal("\n")  # GLM-4.5 writes one before its start tag
+        return f"({line_break}? {lark.literal(self.start_tag)} {block} | {lark.literal(self.end_tag)})?"

@@ -360,6 +360,14 @@ def test_a_string_stays_a_string_behind_any_combination_of_schemas(tmp_path, nam
             assert parts(chunk)[2][0][1]["zip"] == expected, schema
 
 
+@pytest.mark.parametrize("tags", ["added", "spelt"])
+def test_a_line_break_may_come_before_the_reasoning(tmp_path, tags):
+    model = ChatModel(tmp_path, "sarvam", tags)
+    parent = model.request(constraint={"json_schema": "{}"})
+    assert model.allows(parent, "\n{}") and model.allows(parent, written := f"\n{model.thought}{{}}")
+    assert parts(read(parent, model.tokens(written))[0]) == (THOUGHT, "{}", [])
+
+
 def test_llamas_untagged_call_obeys_a_strict_schema(tmp_path):
     model = ChatModel(tmp_path, "llama")
     parent = model.request(tools=[{**tool, "strict": True} for tool in TOOLS])
