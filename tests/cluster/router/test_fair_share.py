@@ -72,3 +72,20 @@ def test_a_higher_priority_can_take_every_slot():
     highs = [world.open(PROMPT, max_tokens=40, priority=1) for _ in range(4)]
     world.run(until=lambda: all(request.has_token for request in highs))
     assert not any(request.outcome for request in lows + highs)
+
+
+@pytest.mark.parametrize(("spread", "ratio"), [(True, 3), (False, 1)])
+def test_each_router_applies_the_weights_and_none_starves_another(spread, ratio):
+    world = world_with("decode-0", engine={"max_running": 8, "pages": 200}, routers=2)
+    light, heavy = (
+        [
+            world.open([number, home], max_tokens=12, tenant=tenant, router=number % 2 if spread else home)
+            for number in range(160)
+        ]
+        for home, tenant in enumerate([A, Tenant("heavy", ratio)])
+    )
+    world.run(until=lambda: any(request.has_token for request in light[16:]))
+    before = [sum(request.num_generated for request in requests) for requests in (light, heavy)]
+    world.run(until=lambda: any(request.has_token for request in heavy[-2:]))
+    after = [sum(request.num_generated for request in requests) for requests in (light, heavy)]
+    assert (after[1] - before[1]) / (after[0] - before[0]) == pytest.approx(ratio, rel=0.3)
