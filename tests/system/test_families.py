@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -27,9 +28,9 @@ def check(server, case):
     return answer.summary
 
 
-def growing_case(judge):
+def growing_case(judge, page_size=PAGE_SIZE):
     """Two of these start on a page each, and cannot both grow to three."""
-    return clear_case(judge, length=PAGE_SIZE - 1, new_tokens=PAGE_SIZE + 5)
+    return clear_case(judge, length=page_size - 1, new_tokens=page_size + 5)
 
 
 @pytest.mark.parametrize(
@@ -68,27 +69,34 @@ def test_a_split_cluster_gives_transformers_answers(tiny, oracle, family, device
         assert server.total("decode", "preemptions") > 0
 
 
-@pytest.mark.parametrize("family", [family for family in (*FAMILIES, *RELATIVES) if family not in ON_RAY])
-def test_split_engines_give_transformers_answers(tiny, oracle, family):
-    cases, growing = cases_for(oracle(family)), growing_case(oracle(family))
+@asynccontextmanager
+async def split_engines(folder, page_size, step_tokens):
+    """Yields the rig, and a function that sums a counter over a role's ranks once they are idle."""
     spec = resolve_spec(
         Deployment(
-            model=str(tiny(family)),
-            cache={"page_size": PAGE_SIZE, "max_tokens": PAGES * PAGE_SIZE},
-            limits={"max_step_tokens": 45, "max_running": 4},
+            model=str(folder),
+            cache={"page_size": page_size, "max_tokens": PAGES * page_size},
+            limits={"max_step_tokens": step_tokens, "max_running": 4},
             failures={"transfer_timeout": "120s"},
         )
     )
+    async with empty_rig() as rig:
+
+        async def total(role, counter):
+            await rig.until_no_page_is_held()
+            return sum(getattr(rank, counter) for rank in rig.ranks(role))
+
+        groups = [Group(role, spec.worker_settings(role, "cpu"), Layout(2)) for role in Role]
+        await rig.show(*[rig.own(group).start(PAGES) for group in groups], remote_prefill="always")
+        yield rig, total
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ON_RAY])
+def test_split_engines_give_transformers_answers(tiny, oracle, family):
+    cases, growing = cases_for(oracle(family)), growing_case(oracle(family))
 
     async def main():
-        async with empty_rig() as rig:
-
-            async def total(role, counter):
-                await rig.until_no_page_is_held()
-                return sum(getattr(rank, counter) for rank in rig.ranks(role))
-
-            groups = [Group(role, spec.worker_settings(role, "cpu"), Layout(2)) for role in Role]
-            await rig.show(*[rig.own(group).start(PAGES) for group in groups], remote_prefill="always")
+        async with split_engines(tiny(family), PAGE_SIZE, step_tokens=45) as (rig, total):
             (cold,) = await rig.check_cases(cases.long)
 
             for fork in (cases.brief_fork, cases.long_fork):
@@ -98,6 +106,25 @@ def test_split_engines_give_transformers_answers(tiny, oracle, family):
 
             for case in (cases.long.advanced(6), cases.short):  # one ends at a page's edge
                 await rig.check_cases(case)
+            assert await total("decode", "prefill_tokens") == 0
+
+            await rig.check_cases(*[growing] * 4)
+            assert await total("decode", "preemptions") > 0
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("family", RELATIVES)
+def test_split_engines_give_a_relatives_answers(tiny, oracle, family):
+    page_size = 16
+    first, growing = clear_case(oracle(family), 45, 5), growing_case(oracle(family), page_size)
+    fork = clear_case(oracle(family), 40, 5, prefix=first.prompt[:35])
+
+    async def main():
+        async with split_engines(tiny(family), page_size, step_tokens=19) as (rig, total):
+            (cold,), (warm,) = await rig.check_cases(first), await rig.check_cases(fork)
+            assert 0 < warm.kv_transfer_bytes < cold.kv_transfer_bytes
+            assert await total("prefill", "prefill_tokens") == 45 + (40 - 2 * page_size)
             assert await total("decode", "prefill_tokens") == 0
 
             await rig.check_cases(*[growing] * 4)
