@@ -52,6 +52,8 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "encoding/encoding_dsv32.py",  # DeepSeek's prompt encoders, which are parsed but never run
     "encoding/encoding_dsv4.py",
+    # vLLM reads these for a multimodal checkpoint.
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 
 

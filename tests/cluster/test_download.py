@@ -354,3 +354,10 @@ def test_a_moved_branch_is_followed_offline_only_once_it_is_whole(cli, download,
     assert offline_commit() == "a" * 40
     resolve_spec(Deployment(model=MODEL)).fetch()
     assert offline_commit() == "b" * 40
+
+
+def test_a_quantization_config_beside_the_models_is_fetched(hub, cli):
+    hub.files["hf_quant_config.json"] = b"{}"
+    code, out, err = cli("download", MODEL)
+    assert code == 0, err
+    assert Path(out.strip(), "hf_quant_config.json").read_text() == "{}"

@@ -1,3 +1,6 @@
+import sys
+from unittest.mock import Mock
+
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.core.errors import ErrorCode
@@ -49,3 +52,16 @@ def test_logits_that_are_not_finite_end_the_rank_and_give_no_token(tmp_path, cap
         assert "NaN" in capfd.readouterr().err
     finally:
         replica.stop()
+
+
+def test_on_an_amd_gpu_the_connector_gets_nixls_rocm_build_with_locking(monkeypatch):
+    from crossfeed.workers.vllm import worker
+
+    rocm = Mock()
+    monkeypatch.setitem(sys.modules, "nixl_rocm", rocm)
+    monkeypatch.setattr("torch.version.hip", "7.0")
+    monkeypatch.setattr(worker, "select_interface", Mock())
+    monkeypatch.setattr(worker.base_worker, "NixlWrapper", None)
+    worker.VllmWorker(Mock(platform="cuda"), "127.0.0.1")
+    assert worker.base_worker.NixlWrapper("name", None) is rocm.nixl_agent.return_value
+    assert rocm._bindings.nixlAgentConfig().syncMode is rocm._bindings.NIXL_THREAD_SYNC_RW

@@ -43,7 +43,9 @@ MEMBERS = {
     (
         "v1.engine",
         "EngineCoreOutput",
-    ): "new_token_ids new_logprobs new_prompt_logprobs_tensors kv_transfer_params",
+    ): "new_token_ids new_prompt_logprobs_tensors kv_transfer_params",
+    ("v1.engine", "EngineCoreOutputs"): "outputs packed_logprobs",
+    ("v1.outputs", "LogprobsLists"): "slice_request logprob_token_ids logprobs",
     ("v1.kv_cache_interface", "KVCacheConfig"): "num_blocks kv_cache_tensors",
     (
         "v1.executor.abstract",

@@ -45,7 +45,7 @@ class Agent:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         self.platform = platform
         self._name = uuid.uuid4().hex  # new for each start, so that a peer's stale state cannot match it
-        self._nixl = start_nixl_agent(self._name, platform=platform)
+        self._nixl = start_nixl_agent(self._name, platform)
         self._registered: set[int] = set()
         self.peers: set[str] = set()
         self.probe_bytes = torch.from_numpy(probe_pattern(self._name)).to(platform.device)
@@ -118,7 +118,9 @@ class Agent:
         return self._nixl.get_xfer_descs(np.array(ranges, dtype=np.uint64), kind)
 
 
-def start_nixl_agent(name: str, telemetry: bool = False, platform: Platform = CPU) -> Any:
+def start_nixl_agent(
+    name: str, platform: Platform, telemetry: bool = False, thread_safe: bool = False
+) -> Any:
     """Builds a NIXL agent that sleeps when idle.
 
     NIXL's wrapper fixes the progress thread's delay at 0, which burns a core, so its inner agent is replaced.
@@ -129,6 +131,8 @@ def start_nixl_agent(name: str, telemetry: bool = False, platform: Platform = CP
     config.useProgThread = True
     config.pthrDelay = _IDLE_POLL_MICROSECONDS
     config.captureTelemetry = telemetry
+    if thread_safe:
+        config.syncMode = nixl._bindings.NIXL_THREAD_SYNC_RW
     agent.name, agent.agent = name, nixl._bindings.nixlAgent(name, config)
     agent.create_backend("UCX", {})
     return agent

@@ -47,6 +47,7 @@ _RESERVED = (
     *("kv_transfer_config", "kv_events_config", "kv_offloading", "ec_transfer_config"),
     *("structured_outputs_config", "reasoning_parser", "skip_tokenizer_init", "scheduling_policy"),
     *("max_logprobs", "generation_config", "override_generation_config", "runner", "convert"),
+    "enable_sleep_mode",
 )
 
 

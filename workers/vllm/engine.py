@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.outputs import LogprobsLists
 
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.events import (
@@ -31,7 +32,7 @@ from crossfeed.workers.inbox import Inbox
 from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.vllm.handoff import REMOTE_DECODE, VllmKVReceiver, VllmKVSender
 from crossfeed.workers.vllm.kv_events import KVEventTranslator
-from crossfeed.workers.vllm.request import VllmRequest
+from crossfeed.workers.vllm.request import VllmRequest, sample_logprobs
 from crossfeed.workers.vllm.step_stats import StepStats
 from crossfeed.workers.vllm.structured_output import ConstraintBackend
 
@@ -211,8 +212,8 @@ class VllmEngine:
             stats = outputs.scheduler_stats
             self._stats.count_drafts(stats)
             self._events += self._receiver.hold_ended_reads(stats and stats.kv_connector_stats)
-            for output in outputs.outputs:
-                self._on_output(output)
+            for index, output in enumerate(outputs.outputs):
+                self._on_output(output, sample_logprobs(outputs, index))
             while self._closed:
                 self._kv_events.forget(self._closed.pop())
         self._flush()
@@ -225,13 +226,13 @@ class VllmEngine:
                 self._events.append(Admitted(tracked.request.id, new.num_computed_tokens))
         self._stats.record_launch(batch)
 
-    def _on_output(self, output: EngineCoreOutput) -> None:
+    def _on_output(self, output: EngineCoreOutput, logprobs: LogprobsLists | None) -> None:
         if (tracked := self._requests.get(output.request_id)) is None:
             return
         request = tracked.request
         if output.new_token_ids:
             self._end_read(request.id)
-        events = list(tracked.events(output))
+        events = list(tracked.events(output, logprobs))
         self._events += events
         self._stats.generated_tokens += sum(isinstance(event, TokenOutput) for event in events)
         if tracked.hands_off and output.kv_transfer_params:

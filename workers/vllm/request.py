@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm import sampling_params as vllm_sampling
 from vllm.v1 import engine as vllm_engine
+from vllm.v1.outputs import LogprobsLists
 
 from crossfeed.core.errors import ErrorCode
 from crossfeed.core.protocol.events import (
@@ -66,7 +67,7 @@ class VllmRequest:
             priority=-(tenant.level(priority) if tenant.name else priority),  # vLLM's applies across tenants
         )
 
-    def events(self, output: vllm_engine.EngineCoreOutput) -> Iterator[Event]:
+    def events(self, output: vllm_engine.EngineCoreOutput, sampled: LogprobsLists | None) -> Iterator[Event]:
         request, sampling = self.request, self.request.sampling
         if (scores := output.new_prompt_logprobs_tensors) is not None:
             rows = _logprobs(scores, sampling.prompt_logprobs or 0)
@@ -76,7 +77,7 @@ class VllmRequest:
             return
         if self.hands_off:
             return  # its token is dropped: for some models vLLM has left the prompt's end to decode
-        logprobs = None if sampling.logprobs is None else _logprobs(output.new_logprobs, sampling.logprobs)
+        logprobs = None if sampling.logprobs is None else _logprobs(sampled, sampling.logprobs)
         for index, token in enumerate(output.new_token_ids):
             if self._repeats:
                 self._repeats -= 1
@@ -125,6 +126,12 @@ class VllmRequest:
                 self.request.id, ErrorCode.UNAVAILABLE, "the KV transfer failed; vLLM's log says why"
             )
         return Failed(self.request.id, ErrorCode.INTERNAL, "vLLM ended the request; its log says why")
+
+
+def sample_logprobs(outputs: vllm_engine.EngineCoreOutputs, index: int) -> LogprobsLists | None:
+    """The logprobs of one output's new tokens. From 0.36, vLLM packs those of a step into one batch."""
+    packed = getattr(outputs, "packed_logprobs", None)
+    return packed.slice_request(index) if packed else getattr(outputs.outputs[index], "new_logprobs", None)
 
 
 def _logprobs(table: Any, count: int) -> list[Logprobs]:

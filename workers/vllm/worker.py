@@ -46,7 +46,10 @@ class VllmWorker:
         self._dp_sync = DPSync(None, ())
         self._follower_meter = StepMeter()
         self._engine: VllmEngine | None = None
-        base_worker.NixlWrapper = lambda name, config: start_nixl_agent(name, telemetry=True)
+        # The connector's handshake threads load peers while the engine's thread posts reads.
+        base_worker.NixlWrapper = lambda name, config: start_nixl_agent(
+            name, self.platform, telemetry=True, thread_safe=True
+        )
 
     def device_identity(self) -> str:
         self.platform.check_available()
