@@ -9,12 +9,15 @@ import atexit
 import itertools
 import logging
 import os
+import resource
 import secrets
 import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -31,6 +34,8 @@ from crossfeed.core.protocol.channels import (
 
 _MIN_OBJECT_STORE_BYTES = 80 * 2**20  # no tensor goes through it
 _CONNECT_SECONDS = 5
+_OPEN_FILES = 65536  # what `ray.init` asks for, and `ray start` does not
+_HEADLESS_DRAIN_SECONDS = 60
 _MAX_SOCKET_FOLDER_BYTES = 90  # a Unix socket's path has at most 107, and Ray appends "/plasma_store.N"
 
 
@@ -121,9 +126,15 @@ def run_node(arguments: Sequence[str]) -> None:
     # Ray's 30 s would cut short a group that waits for its replacement. A drained node ends sooner by itself.
     os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "3600")
     _prepare_to_host()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     from ray._private import ray_constants, services
+    from ray._private.node import Node
     from ray.scripts import scripts
 
+    if head := following.get("--address"):
+        drain: Callable[[Node], None] = Node._drain_node_before_shutdown
+        Node._drain_node_before_shutdown = lambda self: drain_while_reachable(lambda: drain(self), head)  # type: ignore[method-assign]
     # The setting that keeps Ray on loopback also forbids a second node.
     ray_constants.ENABLE_RAY_CLUSTER = True
     if own := following.get("--node-ip-address"):  # or Ray would still look up its route to a public address
@@ -135,6 +146,24 @@ def run_node(arguments: Sequence[str]) -> None:
     )
     added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in flags]
     scripts.start.main([*arguments, *added, "--block", "--disable-usage-stats"], "crossfeed node")
+
+
+def drain_while_reachable(
+    drain: Callable[[], None], head: str, seconds: float = _HEADLESS_DRAIN_SECONDS
+) -> None:
+    """Runs `drain`, but stops waiting for it once `head` has been unreachable for `seconds`.
+
+    Without a head no group is replaced, so a removed cluster's nodes would hold their GPUs for the whole drain timeout.
+    """
+    host, _, port = head.rpartition(":")
+    draining = threading.Thread(target=drain, daemon=True)
+    draining.start()
+    reached = time.monotonic()
+    while draining.is_alive() and time.monotonic() - reached < seconds:
+        with suppress(SetupError):
+            _check_reachable(head, host.strip("[]"), port)
+            reached = time.monotonic()
+        draining.join(seconds / 10)
 
 
 def _prepare_to_host() -> None:
