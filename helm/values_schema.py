@@ -32,6 +32,8 @@ _RULES: dict[str, dict[str, Any]] = {
     ".size": _SIZE,
     ".sharedMemory": {"type": "string", "pattern": "^[1-9][0-9]*(Mi|Gi)$"},
     ".storage": {"enum": ["shared", "node"]},
+    ".accessMode": {"enum": ["ReadWriteMany", "ReadWriteOnce"]},
+    ".reconnectSeconds": {"type": "integer", "minimum": 60},
     ".service.type": {"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
     ".otherReleases": _RELEASES,
     ".routersOf": _RELEASES,

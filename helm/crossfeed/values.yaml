@@ -4,6 +4,7 @@
 image:
   repository: ""
   tag: ""
+  routerRepository: ""  # of a small image from docker/router.Dockerfile, with the same tag; empty: repository
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -16,6 +17,7 @@ blueGreen:
   oldImage:
     repository: ""   # empty: image.repository
     tag: ""
+    routerRepository: ""  # empty: image.routerRepository
   oldRouters: true   # false drains the old image's routers
 
 # The pods that hold the ranks. Ray's autoscaler adds and removes them as groups come and go.
@@ -81,15 +83,22 @@ head:
 # GCS fault tolerance: Ray's head keeps its state in Redis, so that the groups outlive it.
 faultTolerance:
   enabled: true
+  reconnectSeconds: 14400      # for which the groups serve without a head
   redis:
     address: ""                # HOST:PORT of your own; empty runs one
     image: redis:7.4
     size: 2Gi
     storageClass: ""
 
+# Kubernetes leaves a lost node's pods Terminating, and neither KubeRay nor a StatefulSet replaces those.
+nodeLoss:
+  tolerationSeconds: 30        # until pods other than workers are evicted from an unreachable node
+  podReaper: true              # a pod that force-deletes them; its Role may delete any pod in the namespace
+
 # Checkpoints and compiled kernels, mounted at /var/cache/crossfeed.
 weights:
-  storage: shared              # shared: one ReadWriteMany volume. node: a folder on each worker's node
+  storage: shared              # shared: one volume. node: a folder on each worker's node
+  accessMode: ReadWriteMany    # ReadWriteOnce keeps the controller and all workers on one node
   size: 1Ti
   storageClass: ""
   existingClaim: ""
@@ -121,7 +130,7 @@ ingress:                       # to the HTTP port
   className: ""
   host: ""
   tlsSecret: ""
-  annotations: {}
+  annotations: {}              # over the chart's own, which lift ingress-nginx's timeouts, buffering and body limit
 
 gateway:                       # an HTTPRoute and a GRPCRoute, each if it has host names
   parentRefs: []
@@ -141,6 +150,8 @@ monitoring:
   labels: {}                   # by which your Prometheus selects them
 
 env: []                        # for every Crossfeed container
+volumes: []                    # for the workers, the controller and the downloads, such as a proxy's CA bundle
+volumeMounts: []
 logFormat: json
 podSecurityContext:
   runAsNonRoot: true

@@ -1,12 +1,13 @@
-"""A real kube-apiserver and etcd, and Helm releases on them. Nothing here runs a pod."""
+"""A real Kubernetes control plane, and Helm releases on it. Nothing here runs a pod."""
 
 import base64
+import functools
 import json
 import os
 import ssl
 import subprocess
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import yaml
@@ -20,6 +21,10 @@ EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
 IMAGE = {"image": {"repository": "example.com/crossfeed", "tag": "one"}}
 APIS = "ray.io/v1,monitoring.coreos.com/v1,gateway.networking.k8s.io/v1"
 PORT = 6443
+_CONTROLLERS = (
+    "deployment,replicaset,statefulset,garbagecollector,nodelifecycle,taint-eviction-controller,podgc,"
+    "persistentvolume-binder,pvc-protection,root-ca-cert-publisher"
+)
 _PATHS = {
     "deployments": "apis/apps/v1",
     "daemonsets": "apis/apps/v1",
@@ -68,7 +73,7 @@ class ApiServer(ExitStack):
         run("openssl", "genrsa", "-out", key, "2048")
         tokens.write_text("test,admin,admin,system:masters\n")
         self.certificate = folder / "apiserver.crt"
-        self._start("etcd", f"--data-dir={folder}/etcd")
+        self._start("etcd", f"--data-dir={folder}/etcd", "--unsafe-no-fsync")
         server = self._start(
             "kube-apiserver",
             "--etcd-servers=http://127.0.0.1:2379",
@@ -97,10 +102,40 @@ class ApiServer(ExitStack):
         wait_for(ready, 120, "the API server")
         return self
 
+    @contextmanager
+    def controllers(self, namespace, node_grace_seconds=12):
+        """Runs kube-controller-manager and kube-scheduler. Outside the block, a test may write statuses itself."""
+        # Earlier tests' releases would fill the nodes.
+        earlier = (
+            "deployments,replicasets,statefulsets,pods",
+            f"--field-selector=metadata.namespace!={namespace}",
+        )
+        run("kubectl", "delete", *earlier, "--all-namespaces", "--force", "--wait=false")
+        common = f"--kubeconfig={os.environ['KUBECONFIG']}", "--leader-elect=false", "--secure-port=0"
+        with (
+            Command(*common, command=["kube-scheduler"]) as scheduler,
+            Command(
+                *common,
+                *(f"--controllers={_CONTROLLERS}", f"--root-ca-file={self.certificate}"),
+                *(f"--node-monitor-grace-period={node_grace_seconds}s", "--node-monitor-period=1s"),
+                "--controller-start-interval=0",
+                command=["kube-controller-manager"],
+            ) as manager,
+        ):
+            try:
+                yield
+            finally:
+                scheduler.process.kill()
+                manager.process.kill()
+
     def _start(self, program, *arguments):
         command = self.enter_context(Command(*arguments, command=[program]))
         self.callback(command.process.kill)  # a graceful end takes many seconds
         return command
+
+    @functools.cached_property
+    def _opener(self):
+        return direct(ssl.create_default_context(cafile=self.certificate))
 
     def call(self, method, path, body=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -110,9 +145,8 @@ class ApiServer(ExitStack):
             {"Authorization": "Bearer test", "Content-Type": kind},
             method=method,
         )
-        trust = ssl.create_default_context(cafile=self.certificate)
         try:
-            with direct(trust).open(request, timeout=60) as response:
+            with self._opener.open(request, timeout=60) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             raise OSError(f"{error}: {error.read().decode()}") from None

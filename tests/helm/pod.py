@@ -1,7 +1,8 @@
 """Stands in for the kubelet: runs a pod's spec as local processes, in namespaces of their own.
 
 Commands, variables, mount paths, ports and probes are used as they are written. The image is this machine's
-files, read-only and without capabilities. The user and the limits on resources are not applied.
+files, read-only and without capabilities, and a router image lacks the packages that docker/router.Dockerfile leaves
+out. The user and the limits on resources are not applied.
 """
 
 import os
@@ -13,7 +14,6 @@ import ssl
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,16 +35,17 @@ def expand(text, env):
 
 
 class Pod:
-    def __init__(self, name, spec, number, release, disk):
+    def __init__(self, manifest, number, release, disk):
         """`disk` holds the hosts file, and a folder for each claim and pod."""
-        self.name, self.spec, self.restarts = name, spec, 0
-        self._release, self._disk, self.folder = release, disk, disk / name
+        self.name = name = manifest["metadata"]["name"]
+        self.labels, self.spec, self.restarts = manifest["metadata"]["labels"], manifest["spec"], 0
+        self._release, self._disk, self.folder = release, disk, disk / f"pod-{number}"
         self.folder.mkdir()
-        self._machine = Machine(number)
-        self.address = self._machine.address
+        self.machine = Machine(number)
+        self.address = self.machine.address
         namespaces = ["--pid", "--fork", "--kill-child", "--mount-proc", "--ipc", "--uts"]
         self._sandbox = subprocess.Popen(
-            [*self._machine.enter, "unshare", *namespaces, "sh", "-c", f"hostname {name}; echo; cat; :"],
+            [*self.machine.enter, "unshare", *namespaces, "sh", "-c", f"hostname {name}; echo; cat; :"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -61,6 +62,12 @@ class Pod:
     @property
     def ended(self):
         return not self._life.is_alive()
+
+    @property
+    def phase(self):
+        if self.spec["containers"][0]["name"] not in self._running:
+            return "Pending"
+        return "Running" if not self.ended else "Failed" if self.exit_code() else "Succeeded"
 
     @property
     def log(self):
@@ -90,14 +97,19 @@ class Pod:
             return True
         return False
 
-    def pre_stop(self):
-        time.sleep(self.spec["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"])
+    @property
+    def pre_stop_seconds(self):
+        lifecycle = self.spec["containers"][0].get("lifecycle")
+        return lifecycle["preStop"]["sleep"]["seconds"] if lifecycle else 0
 
     def terminate(self):
+        if self._stopping.is_set():
+            return
         self._stopping.set()
         for container in self.spec["containers"]:
-            for process in psutil.Process(self._running[container["name"]].pid).children():
-                process.send_signal(signal.SIGTERM)
+            with suppress(KeyError, psutil.NoSuchProcess):
+                for process in psutil.Process(self._running[container["name"]].pid).children():
+                    process.send_signal(signal.SIGTERM)
 
     def remove(self):
         """Whatever still runs is killed."""
@@ -107,7 +119,7 @@ class Pod:
             for process in self._running.values():
                 process.wait()
             self._sandbox.communicate()
-            self._machine.__exit__()
+            self.machine.__exit__()
 
     def project_files(self):
         for volume in self.spec.get("volumes", ()):
@@ -160,6 +172,8 @@ class Pod:
 
     def _launch(self, container):
         env = dict(_IMAGE_ENV)
+        if "router" in container["image"]:
+            env["PYTHONPATH"] = self._hide_packages()
         for variable in container.get("env", ()):
             env[variable["name"]] = self._value(variable, env)
         command = [expand(word, env) for word in (*container["command"], *container.get("args", ()))]
@@ -167,7 +181,8 @@ class Pod:
         assert security["readOnlyRootFilesystem"] and security["capabilities"] == {"drop": ["ALL"]}
         script = " && ".join(map(shlex.join, self._mounts(container))) + ' && exec "$@"'
         enter = ["nsenter", f"--target={self._pause.pid}", "--net", "--mount", "--pid", "--ipc", "--uts"]
-        confine = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"]
+        confine = ["prlimit", "--nofile=1024:"]  # containerd's soft limit
+        confine += ["setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"]
         with (self.folder / f"{container['name']}.log").open("a") as log:
             self._running[container["name"]] = subprocess.Popen(
                 [*enter, "unshare", "--mount", "sh", "-c", script, "sh", *confine, *command],
@@ -176,6 +191,17 @@ class Pod:
                 stdout=log,
                 stderr=log,
             )
+
+    def _hide_packages(self):
+        packages = re.search(
+            r"install-packages /source (.*)", (ROOT / "docker/router.Dockerfile").read_text()
+        )
+        folder = self.folder / "image"
+        folder.mkdir(exist_ok=True)
+        (folder / "sitecustomize.py").write_text(
+            f"import sys\nsys.modules.update(dict.fromkeys({packages[1].split()}))"
+        )
+        return "/run/image"
 
     def _value(self, variable, env):
         source = variable.get("valueFrom", {})
@@ -190,6 +216,8 @@ class Pod:
             yield ["mount", "--bind", f"{self._disk / name}", f"/etc/{name}"]
         for path in ("/run", "/var/cache"):  # so that no mount point is made on this machine
             yield ["mount", "-t", "tmpfs", "none", path]
+        if (self.folder / "image").exists():
+            yield ["cp", "-r", str(self.folder / "image"), "/run/image"]
         yield ["mount", "-t", "tmpfs", "-o", "size=64m", "none", "/dev/shm"]
         for mount in sorted(container.get("volumeMounts", ()), key=lambda each: each["mountPath"] == "/tmp"):
             source, target = self.volume(mount["name"]), mount["mountPath"]

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def service_address(operators, service, port):
+def service_address(nodes, service, port):
     turns = itertools.count()
 
     def forward(client, *_):
-        if pods := operators.behind(service):
+        if pods := nodes.behind(service):
             with (
                 suppress(OSError),
                 socket.create_connection((pods[next(turns) % len(pods)].address, port)) as pod,

@@ -146,6 +146,30 @@ def test_a_drain_takes_one_router_and_one_worker_at_a_time_and_no_head_that_is_n
     } == {"router": (None, 1), "worker": (3, None), "head": (1, None)}
 
 
+def test_the_ingress_lifts_nginxs_limits_unless_told_otherwise():
+    prefix = "nginx.ingress.kubernetes.io/"
+    own = {"annotations": {f"{prefix}proxy-body-size": "8m"}}
+    (ingress,) = of_kind(render("deepseek-v4-h200", ingress=own, tls={"enabled": True}), "Ingress")
+    annotations = {
+        key.removeprefix(prefix): value for key, value in ingress["metadata"]["annotations"].items()
+    }
+    assert int(annotations["proxy-read-timeout"]) >= 3600 and annotations["proxy-buffering"] == "off"
+    assert (annotations["proxy-body-size"], annotations["backend-protocol"]) == ("8m", "HTTPS")
+
+
+def test_extra_volumes_reach_every_container_that_downloads():
+    volume, mount = {"name": "ca", "configMap": {"name": "ca"}}, {"name": "ca", "mountPath": "/etc/ca"}
+    documents = render("deepseek-v3-h200", volumes=[volume], volumeMounts=[mount])
+    workloads = of_kind(documents, "Deployment") + of_kind(documents, "DaemonSet")
+    pods = [worker_of(documents)["spec"], *(each["spec"]["template"]["spec"] for each in workloads)]
+    assert {
+        container["name"]
+        for pod in pods
+        for container in pod["containers"] + pod.get("initContainers", [])
+        if volume in pod["volumes"] and mount in container.get("volumeMounts", ())
+    } == {"ray", "controller", "download"}
+
+
 def test_gateway_routes_lead_to_the_services_ports():
     gateway = {
         "parentRefs": [{"name": "edge"}],
@@ -190,7 +214,8 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
         ("cpu", {"deployment": {"decode": {"ranks": 2, "context_parallel": 2}}}, "decode/context_parallel"),
         ("cpu", {"workers": {"cpus": 3, "max": 1}}, "workers.max to 2"),
         ("cpu", {"workers": {"hostNetwork": True}}, "networkPolicy.trusted"),
-        ("cpu", {"weights": {"storage": "node"}}, "every node would fetch"),
+        ("deepseek-v3-h200", {"weights": {"accessMode": "ReadWriteOnce"}}, "ReadWriteOnce needs"),
+        ("sarvam-30b", {"weights": {"storage": "node"}}, "every node would fetch"),
         ("cpu", {"faultTolerance": {"redis": {"address": "redis:6379"}}}, "redis-password"),
         ("cpu", {"tls": {"clientCaSecret": "ours"}}, "need tls.enabled"),
         ("cpu", {"blueGreen": {"oldImage": {"tag": "one"}}}, "the same as image"),

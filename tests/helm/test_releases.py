@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
+from tests.helm.kuberay import make_head_account, pod_templates, reconcile
 from tests.helm.kubernetes import CHART, EXAMPLES, PORT, Refused, Release
-from tests.helm.operators import make_head_account, pod_templates
+from tests.helm.nodes import add_node, add_volume
 from tests.network.machines import HUB
-from tests.support.serving import Command
+from tests.support.serving import Command, wait_for
 
 KINDS = (
     "rayclusters,deployments,statefulsets,daemonsets,services,configmaps,secrets,serviceaccounts,roles,rolebindings,"
@@ -93,6 +94,41 @@ def test_a_wrong_field_in_the_chart_is_caught(server, tmp_path, right, wrong, er
     with pytest.raises((Refused, OSError), match=error):
         release.install()
         check_pods(release)
+
+
+def test_an_install_is_refused_while_kuberay_still_holds_the_last_raycluster(server):
+    release = Release(server, "cpu")
+    release.install()
+    path = f"rayclusters/{release.all('rayclusters')[0]['metadata']['name']}"
+    release.call("PATCH", path, {"metadata": {"finalizers": ["ray.io/gcs-ft-redis-cleanup-finalizer"]}})
+    release.helm("uninstall", "chat")
+    with pytest.raises(Refused, match=r"is still being deleted.*wait --for=delete"):
+        release.install()
+    release.call("PATCH", path, {"metadata": {"finalizers": None}})
+    release.install()
+    assert "deletionTimestamp" not in release.get(path)["metadata"]
+
+
+def test_the_cpu_example_is_scheduled_on_read_write_once_storage_with_its_mounts_on_one_node(server):
+    release = Release(server, "cpu")
+    release.install(workers={"min": 3})
+    for claim in (f"{release.name}-weights", f"data-{release.name}-redis-0"):
+        add_volume(release, claim, "ReadWriteOnce")
+    nodes = [f"{release.namespace}-{number}" for number in range(3)]
+    for node in nodes:
+        add_node(server, node, "any")
+    reconcile(release)
+
+    def placed():
+        pods = release.all("pods", "worker") + release.all("pods", "controller")
+        names = [pod["spec"].get("nodeName") for pod in pods]
+        return len(names) == 4 and all(names) and names
+
+    try:
+        with server.controllers(release.namespace, node_grace_seconds=600):
+            assert len(set(wait_for(placed, what="the pods to be scheduled"))) == 1
+    finally:
+        release.kubectl("delete", "nodes", *nodes)
 
 
 def test_an_upgrade_keeps_what_rays_autoscaler_wrote(server):
@@ -206,15 +242,18 @@ def test_with_weights_on_nodes_the_controller_waits_for_them_unless_gpus_are_cla
     release.install()
     (tmp_path / "token").write_text(release.token(release.name))
     shutil.copy(server.certificate, tmp_path / "ca.crt")
-    (tmp_path / "wait.py").write_text(
-        release.get(f"configmaps/{release.name}")["data"]["wait_for_weights.py"]
-    )
+    for name, text in release.get(f"configmaps/{release.name}")["data"].items():
+        (tmp_path / name).write_text(text)
     container = release.all("deployments", "controller")[0]["spec"]["template"]["spec"]["initContainers"][0]
     env = {"KUBERNETES_SERVICE_HOST": HUB, "KUBERNETES_SERVICE_PORT": str(PORT)}
 
     def waiter():
         return Command(
-            tmp_path / "wait.py", tmp_path, *container["args"][1:], command=[sys.executable], env=env
+            tmp_path / "wait_for_weights.py",
+            tmp_path,
+            *container["args"][1:],
+            command=[sys.executable],
+            env=env,
         )
 
     def fetched(nodes):

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from crossfeed import Client, Tls
 from tests.helm.kubernetes import IMAGE, Refused, Release, direct, of_kind
-from tests.helm.operators import Operators
+from tests.helm.nodes import Nodes, add_volume
 from tests.helm.service import service_address
 from tests.support.serving import wait_for
 from tests.support.tiny import random_prompt
@@ -30,7 +30,13 @@ VALUES = {
         "failures": {"timeout": "20s", "max_backoff": "0s"},  # other tests may starve a rank
         "placement": {"devices_per_rank": 1},  # all the pods share this machine's cores
     },
-    "workers": {"cpus": 1},
+    "image": IMAGE["image"] | {"routerRepository": "example.com/router"},
+    "workers": {"cpus": 1, "nodeSelector": {"pool": "workers"}},
+    "head": {"nodeSelector": {"pool": "head"}},
+    "controller": {"nodeSelector": {"pool": "front"}},
+    "router": {"nodeSelector": {"pool": "front"}},
+    "nodeLoss": {"tolerationSeconds": 1},
+    "weights": {"accessMode": "ReadWriteMany"},
     "tls": {"enabled": True},
     "monitoring": {"podMonitor": True, "rules": True, "dashboard": True},
 }
@@ -40,7 +46,7 @@ class Installed(SimpleNamespace):
     def client(self, *addresses):
         keys = self.release.secret()
         return Client(
-            addresses or [f"{pod.address}:50051" for pod in self.operators.pods("router")],
+            addresses or [f"{pod.address}:50051" for pod in self.nodes.pods("router")],
             api_key=keys["api-keys"],
             admin_key=keys["admin-keys"],
             tls=Tls(ca=self.authority, server_name=f"{self.release.name}.{self.release.namespace}.svc"),
@@ -70,7 +76,7 @@ class Installed(SimpleNamespace):
 
     def wait_until_ready(self, component, count, seconds=TIMEOUT):
         def ready():
-            pods = self.operators.pods(component)
+            pods = self.nodes.pods(component)
             return len(pods) == count and all(pod.passes("readinessProbe") for pod in pods) and pods
 
         return wait_for(ready, seconds, f"{count} ready {component} pods")
@@ -83,11 +89,14 @@ class Installed(SimpleNamespace):
         with self.client() as client:
             return wait_for(settled, TIMEOUT, "the cluster to settle")
 
+    def failed_groups(self):
+        return self.wait_until_settled().controller.failed_groups
+
     def decode_worker(self):
         (host,) = [
             group.ranks[0].host for group in self.wait_until_settled().groups if group.role == "decode"
         ]
-        (pod,) = [pod for pod in self.operators.pods("worker") if pod.address == host]
+        (pod,) = [pod for pod in self.nodes.pods("worker") if pod.address == host]
         return pod
 
 
@@ -101,15 +110,22 @@ def installed(server, tmp_path_factory):
     notes = release.install(**VALUES)
     folder = write_byte_checkpoint(disk / f"{release.name}-weights/tiny", max_position_embeddings=2048)
     (disk / "ca.crt").write_text(release.secret(f"{release.name}-tls")["ca.crt"])
-    with Operators(release, disk) as operators:
-        yield Installed(
-            release=release, operators=operators, folder=folder, authority=disk / "ca.crt", notes=notes
-        )
+    add_volume(release, f"{release.name}-weights", "ReadWriteMany")
+    add_volume(release, f"data-{release.name}-redis-0", "ReadWriteOnce")
+    with Nodes(release, disk) as nodes:
+        for pool in ("head", "front"):
+            nodes.add(pool, pool)
+        for number in range(6):
+            nodes.add(f"worker-{number}", "workers", memory="16Gi")  # room for one worker
+        with server.controllers(release.namespace):
+            yield Installed(
+                release=release, nodes=nodes, folder=folder, authority=disk / "ca.crt", notes=notes
+            )
 
 
 @pytest.fixture
 def cluster(installed, request):
-    request.addfinalizer(installed.operators.print_logs)
+    request.addfinalizer(installed.nodes.print_logs)
     installed.wait_until_ready("router", 2)
     installed.wait_until_settled()
     return installed
@@ -129,8 +145,10 @@ def test_rays_autoscaler_brings_the_workers_and_every_probe_passes(cluster):
     (workers,) = ray_cluster["spec"]["workerGroupSpecs"]
     assert workers["minReplicas"] == 0 and workers["replicas"] >= 2
     assert len({host for _, host, _ in ranks(cluster.wait_until_settled())}) == 2
+    (raylet,) = [each for each in cluster.decode_worker().processes() if each.name() == "raylet"]
+    assert raylet.rlimit(psutil.RLIMIT_NOFILE)[0] > 1024
     for component in ("redis", "head", "controller", "worker", "router"):
-        pod = cluster.operators.pods(component)[0]
+        pod = cluster.nodes.pods(component)[0]
         assert all(pod.passes(probe) for probe in ("startupProbe", "livenessProbe", "readinessProbe")), (
             component
         )
@@ -140,7 +158,8 @@ def test_helm_test_is_served_through_prefill_and_decode(cluster):
     (template,) = of_kind(
         filter(None, yaml.safe_load_all(cluster.release.helm("get", "hooks", "chat"))), "Pod"
     )
-    pod = cluster.operators.create(template)
+    cluster.release.call("POST", "pods", template)
+    (pod,) = wait_for(lambda: cluster.nodes.pods("test"), what="the test pod to start")
     wait_for(lambda: pod.ended, TIMEOUT, "the test pod")
     assert pod.exit_code() == 0 and "decode-0" in pod.log
     with cluster.client() as client:
@@ -151,7 +170,7 @@ def test_helm_test_is_served_through_prefill_and_decode(cluster):
 
 def test_the_first_request_in_the_notes_succeeds(cluster, tmp_path):
     script = re.search(r"port-forward .*?\n(.*?)\n\n", cluster.notes, re.DOTALL)[1]
-    script = script.replace("::127.0.0.1:", f"::{cluster.operators.pods('router')[0].address}:")
+    script = script.replace("::127.0.0.1:", f"::{cluster.nodes.pods('router')[0].address}:")
     output = subprocess.run(
         ["bash", "-ec", f"export no_proxy='*'\n{script}"], cwd=tmp_path, capture_output=True, check=True
     )
@@ -164,7 +183,7 @@ def test_every_metric_and_label_of_the_rules_and_the_dashboard_is_in_a_scrape(cl
         client.generate(random_prompt(20), max_tokens=4)
     cluster.wait_until_settled(lambda status: any(group.expert_imbalance for group in status.groups))
     monitor = json.loads(release.kubectl("get", "podmonitor", release.name, "-o", "json"))["spec"]
-    with cluster.http(cluster.operators.pods("router")[0], monitor["podMetricsEndpoints"][0]["path"]) as page:
+    with cluster.http(cluster.nodes.pods("router")[0], monitor["podMetricsEndpoints"][0]["path"]) as page:
         families = text_string_to_metric_families(page.read().decode())
         samples = [sample for family in families for sample in family.samples]
     rules = json.loads(release.kubectl("get", "prometheusrule", release.name, "-o", "json"))["spec"]
@@ -195,7 +214,7 @@ def test_a_new_policy_reaches_the_controller_and_restarts_no_rank(cluster):
     before = cluster.wait_until_settled()
     policy = {"policy": "slo", "dry_run": True, "targets": {"ttft_p95": "2s"}}
     cluster.release.upgrade(**VALUES | {"deployment": VALUES["deployment"] | {"autoscaling": policy}})
-    cluster.operators.pods("controller")[0].project_files()
+    cluster.nodes.pods("controller")[0].project_files()
     after = cluster.wait_until_settled(
         lambda status: status.autoscaling and status.autoscaling.policy == "slo"
     )
@@ -203,52 +222,68 @@ def test_a_new_policy_reaches_the_controller_and_restarts_no_rank(cluster):
 
 
 def test_a_router_that_is_stopped_finishes_its_streams(cluster, traffic):
-    router = cluster.operators.pods("router")[0]
-    router.pre_stop()
+    router = cluster.nodes.pods("router")[0]
+    cluster.nodes.held.add(router)
+    cluster.release.call("DELETE", f"pods/{router.name}")
     with cluster.http_stream(router):
-        cluster.operators.evict(router)
+        router.terminate()
         wait_for(lambda: not router.passes("readinessProbe"), what="the router to stop being ready")
     wait_for(lambda: router.ended, router.spec["terminationGracePeriodSeconds"], "the router to exit")
     assert router.exit_code() == 0
 
 
-def test_the_groups_outlive_the_head_and_its_replacement_knows_them(cluster, traffic):
-    before, operators = cluster.wait_until_settled(), cluster.operators
-    (controller,) = operators.pods("controller")
+def test_the_groups_outlive_the_heads_node_and_the_next_head_knows_them(cluster, traffic):
+    before, nodes = cluster.wait_until_settled(), cluster.nodes
+    (controller,) = nodes.pods("controller")
     restarts, finished = controller.restarts, traffic.finished
-    operators.paused.add("head")
-    operators.lose(*operators.pods("head"))
+    lost = nodes.lose("head")
+    assert {pod.labels["app.kubernetes.io/component"] for pod in lost} == {"head", "redis", "pod-reaper"}
+    wait_for(lambda: nodes.terminating() == {pod.name for pod in lost}, TIMEOUT, "the pods' eviction")
     wait_for(lambda: traffic.finished > finished + 12, TIMEOUT, "requests to be served without a head")
-    operators.paused.clear()
+    nodes.add("spare", "head")
     # On a busy machine a raylet may give up on its agents. That head is then replaced in turn.
     wait_for(
-        lambda: any("Listing pods" in head.log for head in operators.pods("head")),
+        lambda: any("Listing pods" in head.log for head in nodes.pods("head")),
         2 * TIMEOUT,
         "the autoscaler",
     )
     cluster.wait_until_ready("head", 1)
     after = cluster.wait_until_settled()
     assert ranks(after) == ranks(before) and not after.controller.failed_groups
-    assert controller.restarts == restarts
+    assert controller.restarts == restarts and not nodes.terminating()
+
+
+def test_a_worker_whose_node_is_lost_is_replaced_though_its_pod_stays_terminating(cluster, traffic):
+    """This also shows that the new head places groups, and that an autoscaler that exits starts again."""
+    worker, failed = cluster.decode_worker(), cluster.failed_groups()
+    assert len(cluster.nodes.pods("worker")) == 2, "an idle worker would hide a missing replacement"
+    (head,) = cluster.nodes.pods("head")
+    for process in head.processes():
+        if "kuberay-autoscaler" in process.cmdline():
+            process.kill()
+    cluster.nodes.lose(worker.spec["nodeName"])
+    cluster.wait_until_settled(lambda status: status.controller.failed_groups == failed + 1)
+    assert cluster.decode_worker() is not worker
+    assert f"Force-deleted {worker.name}" in cluster.nodes.pods("pod-reaper")[0].log
+    assert head.log.count("Starting the autoscaler") == 2
 
 
 def test_a_worker_that_is_evicted_leaves_once_its_group_has_a_replacement(cluster, traffic):
-    """After the head's restart, this also shows that the new one places groups and scales."""
-    worker = cluster.decode_worker()
-    cluster.operators.evict(worker)
+    worker, failed = cluster.decode_worker(), cluster.failed_groups()
+    cluster.release.call("DELETE", f"pods/{worker.name}")
     wait_for(lambda: worker.ended, TIMEOUT, "the worker to exit by itself")
-    assert cluster.decode_worker() is not worker
-    assert not cluster.wait_until_settled().controller.failed_groups
+    assert cluster.decode_worker() is not worker and cluster.failed_groups() == failed
+    assert worker.name not in cluster.nodes.pods("pod-reaper")[0].log
 
 
 def test_ranks_that_keep_crashing_leave_nothing_in_shared_memory(cluster):
     def segments():
         return [
-            path for pod in cluster.operators.pods("worker") for path in pod.volume("shared-memory").iterdir()
+            path for pod in cluster.nodes.pods("worker") for path in pod.volume("shared-memory").iterdir()
         ]
 
-    before = len(segments())
-    for crashes in (1, 2):
+    before, failed = len(segments()), cluster.failed_groups()
+    for crashes in (failed + 1, failed + 2):
         (rank,) = [
             process for process in cluster.decode_worker().processes() if "ray::Rank" in process.name()
         ]
@@ -260,19 +295,19 @@ def test_ranks_that_keep_crashing_leave_nothing_in_shared_memory(cluster):
 
 @pytest.mark.timeout(900)
 def test_a_new_image_takes_over_behind_the_service_and_cuts_no_stream(cluster):
-    release, operators = cluster.release, cluster.operators
-    old_routers, old_image = operators.pods("router"), {"oldImage": {"tag": IMAGE["image"]["tag"]}}
+    release, nodes = cluster.release, cluster.nodes
+    old_routers, old_image = nodes.pods("router"), {"oldImage": {"tag": IMAGE["image"]["tag"]}}
     sampling = kinds_of_request(cluster.folder, max_tokens=400)[3]
 
     def upgrade(**blue_green):
-        for routers in release.all("deployments", "router"):  # as the Deployment controller would have
-            status = {"status": {"replicas": 2, "readyReplicas": 2}}
-            release.call("PATCH", f"deployments/{routers['metadata']['name']}/status", status)
-        image = IMAGE["image"] | {"tag": "two"}
-        release.upgrade("--force-conflicts", **VALUES, image=image, blueGreen=blue_green)
+        image = VALUES["image"] | {"tag": "two"}
+        release.upgrade("--force-conflicts", **VALUES | {"image": image}, blueGreen=blue_green)
+
+    def ready_routers():
+        return [each["status"].get("readyReplicas") for each in release.all("deployments", "router")]
 
     with (
-        service_address(operators, release.name, 50051) as service,
+        service_address(nodes, release.name, 50051) as service,
         cluster.client(service) as client,
         Traffic(
             client, cluster.folder, streams=1, max_tokens=8, prompts=1, pause=1
@@ -280,13 +315,12 @@ def test_a_new_image_takes_over_behind_the_service_and_cuts_no_stream(cluster):
     ):
         undisturbed = outcome_of(client.stream([5], **sampling))
         upgrade(**old_image)
-        cluster.wait_until_ready("router", 4, 2 * TIMEOUT)
-        assert not operators.orphans()
+        wait_for(lambda: ready_routers() == [2, 2], 2 * TIMEOUT, "the new routers")
+        assert not nodes.terminating()
 
+        nodes.held.update(old_routers)
         upgrade(**old_image, oldRouters=False)
-        assert operators.orphans() == old_routers
-        for router in old_routers:
-            release.call("DELETE", f"pods/{router.name}")
+        wait_for(lambda: nodes.terminating() == {pod.name for pod in old_routers}, what="their deletion")
         with pytest.raises(Refused, match="is still ending its streams"):
             upgrade()
         in_time, too_slow = old_routers
@@ -295,17 +329,21 @@ def test_a_new_image_takes_over_behind_the_service_and_cuts_no_stream(cluster):
         with cluster.client(f"{too_slow.address}:50051", service) as pinned:
             stream = pinned.stream([5], **sampling)
             first = next(stream)
-            operators.lose(too_slow)  # as at the end of its grace period
+            too_slow.remove()  # as at the end of its grace period
             assert outcome_of([first, *stream]) == undisturbed
-        wait_for(lambda: not operators.orphans(), TIMEOUT, "the old routers to go")
+        wait_for(lambda: not nodes.terminating(), TIMEOUT, "the old routers to go")
         wait_for(
-            lambda: any(stream.request_id in router.log for router in operators.pods("router")),
+            lambda: any(stream.request_id in router.log for router in nodes.pods("router")),
             what="a new router to log the resumed stream",
         )
 
+        old_stack = old_routers[0].labels["crossfeed/stack"]
         upgrade()
-        old_stack = operators.orphans()
-        assert {pod.name.partition("-")[0] for pod in old_stack} == {"head", "controller", "worker"}
-        for pod in old_stack:
-            operators.lose(pod)
-    assert not cluster.wait_until_settled().controller.failed_groups
+        wait_for(
+            lambda: all(
+                "deletionTimestamp" in pod["metadata"]
+                for pod in release.get(f"pods?labelSelector=crossfeed/stack={old_stack}")["items"]
+            ),
+            what="the old image's pods to be deleted",
+        )
+    assert not cluster.failed_groups()

@@ -15,4 +15,4 @@ workers:
   sharedMemory: 1Gi
 router:
   resources: {requests: {cpu: 250m, memory: 512Mi}}
-weights: {size: 20Gi}
+weights: {size: 20Gi, accessMode: ReadWriteOnce}  # which kind, k3s and block storage offer

@@ -9,7 +9,7 @@ deployment:
     targets: {ttft_p95: 2s, itl_p95: 50ms}
     prefill: {min: 1, max: 2}
     decode: {min: 1, max: 3}
-  placement: {timeout: 30m}  # for new nodes to boot
+  placement: {timeout: 30m}  # for a new node to boot and pull the image
   failures: {slow_link: 10 GB/s}
 workers:
   max: 12

@@ -4,6 +4,7 @@ deployment:
   limits: {max_context: 131072}
   prefill: {groups: 1, ranks: 8, all_to_all: deepep}
   decode: {groups: 2, ranks: 8, all_to_all: deepep}
+  placement: {timeout: 30m}  # for a new node to boot and pull the image
   failures: {slow_link: 10 GB/s}
 workers:
   max: 5

@@ -4,6 +4,7 @@ deployment:
   dtype: bfloat16
   prefill: {groups: 1, ranks: 1}
   decode: {groups: 1, ranks: 1}
+  placement: {timeout: 30m}  # for a new node to boot and pull the image
   rollout: {max_surge: 0, max_unavailable: 1}  # there is no spare GPU
 workers:
   max: 1

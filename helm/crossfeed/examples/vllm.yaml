@@ -3,6 +3,7 @@ deployment:
   model: ibm-granite/granite-3.1-1b-a400m-instruct
   engine: vllm
   engine_args: {kv_cache_dtype: fp8}
+  placement: {timeout: 30m}  # for a new node to boot and pull the image
   autoscaling:
     policy: target
     prefill: {min: 1, max: 2, hold: {queue_depth: 4}}

@@ -16,6 +16,9 @@
 {{- if and .Values.weights.existingClaim (eq .Values.weights.storage "node") }}
 {{- fail "weights.existingClaim needs weights.storage: shared" }}
 {{- end }}
+{{- if and (eq .Values.weights.accessMode "ReadWriteOnce") (eq .Values.weights.storage "node") }}
+{{- fail "weights.accessMode: ReadWriteOnce needs weights.storage: shared" }}
+{{- end }}
 {{- if and (or .Values.tls.existingSecret .Values.tls.clientCaSecret) (not .Values.tls.enabled) }}
 {{- fail "tls.existingSecret and tls.clientCaSecret need tls.enabled" }}
 {{- end }}

@@ -27,16 +27,23 @@
 {{ .Values.image.repository }}:{{ .Values.image.tag }}
 {{- end }}
 
+{{/* For pods that need neither Ray nor torch. */}}
+{{- define "crossfeed.routerImage" -}}
+{{ .Values.image.routerRepository | default .Values.image.repository }}:{{ .Values.image.tag }}
+{{- end }}
+
 {{/*
 A stack is all that must run one image: a RayCluster, its controller and its routers. It is named after the
 image, so that two can stand side by side. Returns JSON: {"stacks": [the current one, perhaps the old one]}.
 */}}
 {{- define "crossfeed.stacks" -}}
-{{- $stacks := list (dict "image" (include "crossfeed.image" .) "routers" true) }}
+{{- $stacks := list (dict "image" (include "crossfeed.image" .) "routerImage" (include "crossfeed.routerImage" .) "routers" true) }}
 {{- with .Values.blueGreen }}
 {{- if .oldImage.tag }}
 {{- $image := printf "%s:%s" (.oldImage.repository | default $.Values.image.repository) (toString .oldImage.tag) }}
-{{- $stacks = append $stacks (dict "image" $image "routers" .oldRouters) }}
+{{- $small := .oldImage.routerRepository | default $.Values.image.routerRepository }}
+{{- $routerImage := empty $small | ternary $image (printf "%s:%s" $small (toString .oldImage.tag)) }}
+{{- $stacks = append $stacks (dict "image" $image "routerImage" $routerImage "routers" .oldRouters) }}
 {{- end }}
 {{- end }}
 {{- range $stacks }}

@@ -15,6 +15,46 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 
+{{/*
+SETTINGS as JSON, with an early eviction from an unreachable node. Takes (list ROOT SETTINGS).
+Workers keep Kubernetes' five minutes, since Ray's autoscaler deletes a worker that has really died.
+*/}}
+{{- define "crossfeed.evictedEarly" -}}
+{{- $settings := deepCopy (last .) }}
+{{- $key := "node.kubernetes.io/unreachable" }}
+{{- if not (contains $key (toJson $settings.tolerations)) }}
+{{- $toleration := dict "key" $key "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" (first .).Values.nodeLoss.tolerationSeconds }}
+{{- $_ := set $settings "tolerations" (append $settings.tolerations $toleration) }}
+{{- end }}
+{{- toJson $settings }}
+{{- end }}
+
+{{/* crossfeed.pod, for a pod without ranks. */}}
+{{- define "crossfeed.controlPod" -}}
+{{ include "crossfeed.pod" (list (first .) (include "crossfeed.evictedEarly" . | fromJson)) }}
+{{- end }}
+
+{{/* SETTINGS as JSON, for a pod that mounts the weights: a ReadWriteOnce volume attaches to one node. Takes (list ROOT SETTINGS). */}}
+{{- define "crossfeed.besideWeights" -}}
+{{- $ := first . }}
+{{- $settings := deepCopy (last .) }}
+{{- if eq $.Values.weights.accessMode "ReadWriteOnce" }}
+{{- $mounting := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "controller" "worker") }}
+{{- $selector := dict "matchLabels" (include "crossfeed.selector" (list $) | fromYaml) "matchExpressions" (list $mounting) }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $terms := append (dig "podAffinity" $required list $settings.affinity) (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $selector) }}
+{{- $_ := mergeOverwrite $settings.affinity (dict "podAffinity" (dict $required $terms)) }}
+{{- end }}
+{{- toJson $settings }}
+{{- end }}
+
+{{/* The items of a list, to follow the chart's own. */}}
+{{- define "crossfeed.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
 {{- define "crossfeed.noApiAccess" -}}
 serviceAccountName: {{ include "crossfeed.name" . }}
 automountServiceAccountToken: false
@@ -52,9 +92,7 @@ securityContext: {{ include "crossfeed.confined" . }}
 
 {{/* Takes (list ROOT SETTINGS). */}}
 {{- define "crossfeed.userEnv" -}}
-{{- range concat (first .).Values.env (last .).env }}
-- {{ toJson . }}
-{{- end }}
+{{ include "crossfeed.items" (concat (first .).Values.env (last .).env) }}
 {{- end }}
 
 {{- define "crossfeed.weightsVolume" -}}

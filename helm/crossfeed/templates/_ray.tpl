@@ -18,6 +18,9 @@
 - {name: RAY_enable_worker_prestart, value: "0"}
 - {name: RAY_prestart_worker_first_driver, value: "0"}
 - {name: RAY_ROTATION_MAX_BYTES, value: "20000000"}
+# A head whose machine is lost closes no connection, and Ray would take up to seven minutes to notice.
+- {name: RAY_grpc_client_keepalive_time_ms, value: "10000"}
+- {name: RAY_grpc_client_keepalive_timeout_ms, value: "20000"}
 {{- end }}
 
 {{/* For a node that holds no ranks. */}}
@@ -36,7 +39,7 @@ template:
     annotations: {{ toJson . }}
     {{- end }}
   spec:
-    {{- include "crossfeed.pod" (list $ $.Values.head) | nindent 4 }}
+    {{- include "crossfeed.controlPod" (list $ $.Values.head) | nindent 4 }}
     containers:
       - name: ray
         {{- include "crossfeed.container" (list $ (last .).image) | nindent 8 }}
@@ -84,7 +87,8 @@ template:
     annotations: {{ toJson . }}
     {{- end }}
   spec:
-    {{- include "crossfeed.pod" (list $ (include "crossfeed.onWorkerNodes" $ | fromJson)) | nindent 4 }}
+    {{- $scheduling := include "crossfeed.besideWeights" (list $ (include "crossfeed.onWorkerNodes" $ | fromJson)) | fromJson }}
+    {{- include "crossfeed.pod" (list $ $scheduling) | nindent 4 }}
     {{- include "crossfeed.noApiAccess" $ | nindent 4 }}
     terminationGracePeriodSeconds: {{ add $workers.drainSeconds 30 }}
     {{- if $workers.hostNetwork }}
@@ -115,6 +119,7 @@ template:
           - --num-gpus={{ $workers.gpus }}
         env:
           {{- include "crossfeed.nodeEnv" $ | nindent 10 }}
+          {{- include "crossfeed.reconnectEnv" $ | nindent 10 }}
           {{- include "crossfeed.hubEnv" $ | nindent 10 }}
           - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "{{ int $workers.drainSeconds }}"}
           # Triton, CUDA and vLLM keep their compiled kernels under the home folder.
@@ -131,7 +136,9 @@ template:
           - {name: tmp, mountPath: /tmp}
           - {name: shared-memory, mountPath: /dev/shm}
           - {name: weights, mountPath: /var/cache/crossfeed}
+          {{- include "crossfeed.items" $.Values.volumeMounts | nindent 10 }}
     volumes:
+      {{- include "crossfeed.items" $.Values.volumes | nindent 6 }}
       - {name: tmp, emptyDir: {}}
       - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $workers.sharedMemory }}}}
       - name: weights
@@ -141,8 +148,11 @@ template:
 {{- define "crossfeed.controllerEnv" -}}
 {{ include "crossfeed.nodeEnv" . }}
 {{ include "crossfeed.noGpuEnv" . }}
+{{ include "crossfeed.reconnectEnv" . }}
+{{- end }}
+
+{{- define "crossfeed.reconnectEnv" -}}
 {{- if .Values.faultTolerance.enabled }}
-# As long as KubeRay lets the workers wait for a new head.
-- {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
+- {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "{{ int .Values.faultTolerance.reconnectSeconds }}"}
 {{- end }}
 {{- end }}

@@ -7,9 +7,7 @@ metadata:
 data:
   # The controller watches this file, so a change to it restarts no pod.
   deployment.yaml: | {{- include "crossfeed.deployment" . | fromJson | toYaml | nindent 4 }}
-  {{- if $onNodes }}
-  wait_for_weights.py: | {{- .Files.Get "files/wait_for_weights.py" | nindent 4 }}
-  {{- end }}
+  {{- (.Files.Glob "files/*.py").AsConfig | nindent 2 }}
 {{- range $stack := (include "crossfeed.stacks" . | fromJson).stacks }}
 ---
 apiVersion: v1
@@ -38,7 +36,7 @@ spec:
       labels: {{- include "crossfeed.selector" (list $ "controller" $stack) | nindent 8 }}
       annotations: {{- toYaml (merge (dict "kubectl.kubernetes.io/default-container" "controller") $.Values.controller.podAnnotations) | nindent 8 }}
     spec:
-      {{- include "crossfeed.pod" (list $ $.Values.controller) | nindent 6 }}
+      {{- include "crossfeed.controlPod" (list $ (include "crossfeed.besideWeights" (list $ $.Values.controller) | fromJson)) | nindent 6 }}
       {{- include "crossfeed.noApiAccess" $ | nindent 6 }}
       initContainers:
         {{- if $onNodes }}
@@ -97,7 +95,9 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: config, mountPath: /run/crossfeed/config, readOnly: true}
             - {name: weights, mountPath: /var/cache/crossfeed}
+            {{- include "crossfeed.items" $.Values.volumeMounts | nindent 12 }}
       volumes:
+        {{- include "crossfeed.items" $.Values.volumes | nindent 8 }}
         - {name: tmp, emptyDir: {}}
         - {name: config, configMap: {name: {{ include "crossfeed.name" $ }}}}
         {{- if $onNodes }}

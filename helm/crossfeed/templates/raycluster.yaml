@@ -8,6 +8,9 @@ conflicts with nobody. When it must change, it at least keeps the autoscaler's f
 */}}
 {{- if $.Capabilities.APIVersions.Has "ray.io/v1" }}
 {{- with lookup "ray.io/v1" "RayCluster" $.Release.Namespace $stack.name }}
+{{- if .metadata.deletionTimestamp }}
+{{- fail (printf "the RayCluster %s is still being deleted, and would take this release's with it. Try again after: kubectl -n %s wait --for=delete --timeout=10m raycluster/%s" $stack.name $.Release.Namespace $stack.name) }}
+{{- end }}
 {{- $live := first .spec.workerGroupSpecs }}
 {{- if eq $digest (dig "metadata" "annotations" "crossfeed/workers-digest" "" .) }}
 {{- $workers = $live }}
@@ -26,6 +29,10 @@ metadata:
   annotations:
     # A plain `ray start` would run Ray's dashboard, which queries cloud metadata services.
     ray.io/overwrite-container-cmd: "true"
+    {{- if not $.Values.faultTolerance.redis.address }}
+    # After an uninstall, KubeRay would try for five minutes to clear a Redis that has gone too.
+    ray.io/gcs-ft-deletion-timeout: "60"
+    {{- end }}
     crossfeed/workers-digest: {{ $digest | quote }}
 spec:
   rayVersion: {{ $.Chart.Annotations.rayVersion | quote }}
@@ -35,6 +42,9 @@ spec:
   autoscalerOptions:
     version: v2
     idleTimeoutSeconds: {{ int $.Values.workers.idleSeconds }}
+    # KubeRay restarts no container of the head's pod, and replaces the pod only when Ray itself exits.
+    args: ["while true; do $(KUBERAY_GEN_AUTOSCALER_START_CMD); sleep 5; done"]
+    resources: {requests: {cpu: 500m, memory: 512Mi}, limits: {memory: 2Gi}}
     imagePullPolicy: {{ $.Values.image.pullPolicy }}
     securityContext: {{ include "crossfeed.confined" $ }}
     env: {{- include "crossfeed.noGpuEnv" $ | nindent 6 }}

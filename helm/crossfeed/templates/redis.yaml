@@ -25,7 +25,7 @@ spec:
     metadata:
       labels: {{- include "crossfeed.selector" (list $ "redis") | nindent 8 }}
     spec:
-      {{- include "crossfeed.pod" (list $ .Values.head) | nindent 6 }}
+      {{- include "crossfeed.controlPod" (list $ .Values.head) | nindent 6 }}
       {{- include "crossfeed.noApiAccess" . | nindent 6 }}
       containers:
         - name: redis

@@ -34,7 +34,7 @@ spec:
       annotations: {{ toJson . }}
       {{- end }}
     spec:
-      {{- include "crossfeed.pod" (list $ $.Values.router) | nindent 6 }}
+      {{- include "crossfeed.controlPod" (list $ $.Values.router) | nindent 6 }}
       {{- include "crossfeed.noApiAccess" $ | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $.Values.router.drainSeconds 15 }}
       topologySpreadConstraints:
@@ -47,7 +47,7 @@ spec:
         {{- end }}
       containers:
         - name: router
-          {{- include "crossfeed.container" (list $ $stack.image) | nindent 10 }}
+          {{- include "crossfeed.container" (list $ $stack.routerImage) | nindent 10 }}
           command: [crossfeed, router]
           args:
             - --controller={{ $stack.name }}-controller.{{ $.Release.Namespace }}.svc:50052

@@ -6,9 +6,12 @@ kind: Ingress
 metadata:
   name: {{ $name }}
   labels: {{- include "crossfeed.labels" (list $ "router") | nindent 4 }}
-  {{- with .annotations }}
-  annotations: {{ toJson . }}
-  {{- end }}
+  {{- /* By default NGINX cuts an answer that takes 60 s and refuses a body of 1 MB. The router has its own limits. */}}
+  {{- $nginx := dict "proxy-read-timeout" "86400" "proxy-buffering" "off" "proxy-body-size" "0" "proxy-request-buffering" "off" }}
+  {{- if $.Values.tls.enabled }}{{ $_ := set $nginx "backend-protocol" "HTTPS" }}{{ end }}
+  {{- $annotations := dict }}
+  {{- range $key, $value := $nginx }}{{ $_ := set $annotations (print "nginx.ingress.kubernetes.io/" $key) $value }}{{ end }}
+  annotations: {{ mergeOverwrite $annotations .annotations | toJson }}
 spec:
   {{- with .className }}
   ingressClassName: {{ . }}

@@ -47,6 +47,7 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: weights, mountPath: /var/cache/crossfeed}
+            {{- include "crossfeed.items" .Values.volumeMounts | nindent 12 }}
       containers:
         - name: done
           {{- include "crossfeed.container" (list $ (include "crossfeed.image" .)) | nindent 10 }}
@@ -54,6 +55,7 @@ spec:
           env: {{- include "crossfeed.noGpuEnv" . | nindent 12 }}
           resources: {requests: {cpu: 1m, memory: 16Mi}, limits: {memory: 32Mi}}
       volumes:
+        {{- include "crossfeed.items" .Values.volumes | nindent 8 }}
         - {name: tmp, emptyDir: {}}
         - name: weights
           {{- include "crossfeed.weightsVolume" . | nindent 10 }}
@@ -65,7 +67,7 @@ metadata:
   labels: {{- include "crossfeed.labels" (list $ "weights") | nindent 4 }}
   annotations: {helm.sh/resource-policy: keep}
 spec:
-  accessModes: [ReadWriteMany]
+  accessModes: [{{ .Values.weights.accessMode }}]
   resources: {requests: {storage: {{ .Values.weights.size }}}}
   {{- with .Values.weights.storageClass }}
   storageClassName: {{ . }}

@@ -11,7 +11,7 @@ spec:
   restartPolicy: Never
   containers:
     - name: test
-      {{- include "crossfeed.container" (list $ (include "crossfeed.image" .)) | nindent 6 }}
+      {{- include "crossfeed.container" (list $ (include "crossfeed.routerImage" .)) | nindent 6 }}
       {{- if $mutual }}
       # The chart has no client certificate, so it can only ask whether a request would succeed.
       command: [python3, -c, "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1], timeout=30).read())"]
