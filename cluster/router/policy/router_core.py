@@ -100,13 +100,14 @@ class RouterCore:
             if self._end_if_late(request, now):
                 continue
             if request.attempt:
-                request.charge_output()
                 self._failover.check_handoff(request, request.attempt, now)
             elif request.queued_at is not None:
                 self._limit_wait(request, now - request.queued_at, now)
         if now - self._aged_at >= 1:
             for replica in self._registry.replicas.values():
                 replica.age(now - self._aged_at)
+            for request in self._table:
+                request.charge_output()
             self._aged_at = now
         self._poison.tick()
         self._schedule()
