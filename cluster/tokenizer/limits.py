@@ -1,6 +1,7 @@
 """Size limits on one request, which docs/security.md states. Sampling's are in `core.protocol.sampling`."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from crossfeed.core.errors import RequestError
@@ -8,9 +9,11 @@ from crossfeed.core.errors import RequestError
 REQUEST_BYTES = 32 * 2**20  # a million tokens fit, as text or as ids, in protobuf or in JSON
 JSON_VALUES = 2**21  # parsing holds the GIL, for a time that grows with the values more than with the bytes
 ITEMS = 2**18  # JSON's strings, keys, lists and objects, or protobuf's fields, which cost more than numbers
+OBJECT_VALUES = 2**17  # in a schema or arguments, which are encoded again under the GIL
 OBJECT_KEYS = 128  # in the body, or in a message or another object whose fields we name
 TOKEN_IDS = 2**22  # in a gRPC request, resumed choices included
 ANSWER_BYTES = 16 * 2**20
+COPIED_BYTES = 16 * 2**20  # of options for each further prompt, or of fields that an answer repeats
 CHOICES = 128  # prompts times n
 MESSAGES = 4096
 TOOL_CALLS = 4096  # in all messages
@@ -24,6 +27,7 @@ CFG_BYTES = 32 * 2**10  # of a client's GBNF or Lark
 GBNF_RULES = 256
 BAD_WORDS = 256  # each as long as a stop string
 OVERLONG_PROMPT_TOKENS = 2**18  # to be counted or truncated, unless the context is longer
+UNBROKEN_TEXT_BYTES = 2**21  # of a prompt without a word's end, which must be tokenized at once
 JSON_DEPTH = 64
 GRAMMAR_BYTES = 2**20
 SMALL_GRAMMAR_CHARACTERS = 2**13  # such a grammar neither waits for larger ones, nor yields the CPU to them
@@ -72,7 +76,9 @@ def parse_object(what: str, text: str, max_bytes: int = REQUEST_BYTES) -> dict[s
     check_count(f"bytes in {what}", len(text.encode()), max_bytes)
     try:
         parsed = load_json(what, text)
-        _check_depth(what, parsed)
+        check_values(what, parsed)
+        if sum(1 for _ in _levels(parsed)) > JSON_DEPTH:
+            raise _too_deep(what)
         json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:
         raise _too_deep(what) from None
@@ -83,16 +89,17 @@ def parse_object(what: str, text: str, max_bytes: int = REQUEST_BYTES) -> dict[s
     return parsed
 
 
-def _check_depth(what: str, value: object) -> None:
+def check_values(what: str, value: object) -> None:
+    check_count(f"values in {what}", sum(map(len, _levels(value))), OBJECT_VALUES)
+
+
+def _levels(value: object) -> Iterator[list[object]]:
+    """The contents of all lists and objects at each depth."""
     level = [value]
-    for _ in range(JSON_DEPTH + 1):
-        containers = [
-            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
-        ]
-        if not containers:
-            return
-        level = [inner for container in containers for inner in container]
-    raise _too_deep(what)
+    while containers := [
+        one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+    ]:
+        yield (level := [inner for container in containers for inner in container])
 
 
 def _too_deep(what: str) -> RequestError:

@@ -26,6 +26,9 @@ from crossfeed.core.tokenizer_files import drop_added_tokens_beyond, named_speci
 _BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 _LONG_TOKEN = 8  # characters, which few texts reach on average
 _QUICK_CHARACTERS = 2**16
+_CHUNK_CHARACTERS = 2**17
+_OVERLAP_CHARACTERS = 256  # longer than any added token
+_WORD_END = re.compile(r"[^\W_](?=[\s,.\uff0c\u3002])")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # The tokenizer classes for which `add_bos_token` has a meaning. Other classes' configs carry it unused.
@@ -63,7 +66,10 @@ class Tokenizer:
     def encode(self, text: str, context: int = sys.maxsize, add_special_tokens: bool = True) -> list[int]:
         """Tokenizes a text prompt, with the special tokens, such as BOS, that the checkpoint puts around it."""
         self._refuse_if_far_too_long(text, context)
-        return self._bos_prefix * add_special_tokens + self._encode(text, add_special_tokens)
+        if len(text) <= _CHUNK_CHARACTERS:
+            return self._bos_prefix * add_special_tokens + self._encode(text, add_special_tokens)
+        tokens = self._encode_in_chunks(text, context)
+        return self.with_special_tokens(tokens) if add_special_tokens else tokens
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Puts the special tokens of a text prompt around tokens that lack them."""
@@ -83,11 +89,11 @@ class Tokenizer:
         prompt = render(conversation)
         self._refuse_if_far_too_long(prompt, context)
         (first, *rest), turn_tokens = self._turn_tokens.split(prompt, conversation, render)
-        tokens = self._encode(first, add_special_tokens=False)
+        tokens = self._encode_in_chunks(first, context)
         for segment in rest:
             if len(tokens) > context:
                 raise ContextLengthError(context, "the prompt has more tokens than that")
-            tokens += self._encode_continuation(segment)
+            tokens += self._encode_continuation(segment, context)
         if self._tokenizer.normalizer and sum(map(self._turn_tokens.ids.__contains__, tokens)) > turn_tokens:
             raise RequestError("a message has text that this model's tokenizer normalizes to a turn token")
         return tokens, "".join([first, *rest])
@@ -143,23 +149,48 @@ class Tokenizer:
         return twice[len(once) :].encode() if first == once.encode() else first
 
     def _refuse_if_far_too_long(self, text: str, context: int) -> None:
-        """Checks prefixes of doubling length: tokenizing megabytes takes seconds, and a gigabyte."""
+        """Checks prefixes of doubling length: tokenizing megabytes takes seconds."""
         if len(text) > (limit := limits.prompt_characters(context)):
             raise ContextLengthError(context, f"the prompt has more characters than the limit of {limit}")
         characters = max(_LONG_TOKEN * context, _QUICK_CHARACTERS)
         while characters < len(text):
-            if len(self._encode(text[:characters], add_special_tokens=False)) > context + _LONG_TOKEN:
+            if len(self._encode_in_chunks(text[:characters], context)) > context + _LONG_TOKEN:
                 raise ContextLengthError(context, "the prompt has more tokens than that")
             characters *= 2
 
-    def _encode_continuation(self, text: str) -> list[int]:
+    def _encode_continuation(self, text: str, context: int) -> list[int]:
         """SentencePiece puts a space before a text, so let a line break take that space."""
-        lead, tokens = (self._encode(each, add_special_tokens=False) for each in ("\n", "\n" + text))
-        return (
-            tokens[len(lead) :]
-            if tokens[: len(lead)] == lead
-            else self._encode(text, add_special_tokens=False)
-        )
+        lead, tokens = (self._encode_in_chunks(each, context) for each in ("\n", "\n" + text))
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._encode_in_chunks(text, context)
+
+    def _encode_in_chunks(self, text: str, context: int) -> list[int]:
+        """Gives the tokens of the whole text, for which the library would take over 100 bytes per byte."""
+        tokens: list[int] = []
+        start = end = overlap_tokens = 0
+        while end < len(text):
+            if len(tokens) > 2 * context:  # a smaller excess is counted, for the error
+                raise ContextLengthError(context, "the prompt has more tokens than that")
+            end, next_overlap_tokens = self._chunk_end(text, end)
+            chunk = text[start:end]
+            if len(chunk.encode(errors="replace")) > limits.UNBROKEN_TEXT_BYTES:
+                size = limits.UNBROKEN_TEXT_BYTES // 2**20
+                raise ContextLengthError(
+                    context, f"the prompt has about {size} MiB or more without a word's end"
+                )
+            tokens += self._encode(chunk, add_special_tokens=False)[overlap_tokens:]
+            start, overlap_tokens = max(end - _OVERLAP_CHARACTERS, 0), next_overlap_tokens
+        return tokens
+
+    def _chunk_end(self, text: str, start: int) -> tuple[int, int]:
+        """Finds a word's end that no token spans. Returns it, and the token count of the overlap before it."""
+        position, last = start + _CHUNK_CHARACTERS, start + limits.UNBROKEN_TEXT_BYTES + 1
+        while match := _WORD_END.search(text, position, last):
+            end, position = match.end(), match.end() + _OVERLAP_CHARACTERS
+            around = text[max(end - _OVERLAP_CHARACTERS, 0) : position]
+            overlap = self._encode(text[max(end - _OVERLAP_CHARACTERS, 0) : end], add_special_tokens=False)
+            if self._encode(around, add_special_tokens=False)[: len(overlap)] == overlap:
+                return end, len(overlap)
+        return min(last, len(text)), 0
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

@@ -1,4 +1,5 @@
 import json
+import random
 import time
 
 import llguidance
@@ -7,8 +8,9 @@ import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from crossfeed.cluster.tokenizer import limits
 from crossfeed.cluster.tokenizer.chat.conversation import ChatMessage, Conversation
 from crossfeed.cluster.tokenizer.detokenizer import Detokenizer, StopStrings
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
@@ -260,6 +262,44 @@ def test_a_text_far_beyond_the_context_is_refused_from_its_beginning_and_a_spars
         tokenizer.encode("word " * 20_000 + "\ud800", context=100)  # its end could not be tokenized
     sparse = " international" * 4999
     assert len(tokenizer.encode(sparse, context=5000)) == 4999
+
+
+def mixed_text(seed):
+    words = [*" ".join(TEXTS).split(" "), "<s>", "1234567", "。", "\r\n", " " * 300, "e\u0301", "a" * 300]
+    rng = random.Random(seed)
+    return "".join(rng.choice(words) + rng.choice(["", " ", "  ", ",", ".\n"]) for _ in range(200))
+
+
+def test_a_long_text_is_tokenized_in_chunks_to_the_same_tokens(pair, monkeypatch):
+    ours, theirs = pair
+    monkeypatch.setattr("crossfeed.cluster.tokenizer.tokenizer._CHUNK_CHARACTERS", 20)
+    for text in map(mixed_text, range(3)):
+        assert ours.encode(text) == theirs.encode(text)
+
+
+def test_chunks_add_no_space_or_bos_and_cut_no_token_that_spans_words(tmp_path, monkeypatch):
+    library = tokenizers.Tokenizer(models.BPE())
+    library.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    library.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=130, special_tokens=["<s>"]))
+    library.add_tokens(["world! Don't stop"])
+    library.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    ours = Tokenizer(save(tmp_path, library))
+    monkeypatch.setattr("crossfeed.cluster.tokenizer.tokenizer._CHUNK_CHARACTERS", 20)
+    text = " ".join(TEXTS * 20)
+    assert ours.encode(text) == library.encode(text).ids
+
+
+@pytest.mark.parametrize("letter", [" ", "🙂"])
+def test_only_text_without_a_words_end_is_limited_in_bytes(pair, monkeypatch, letter):
+    ours, theirs = pair
+    monkeypatch.setattr("crossfeed.cluster.tokenizer.tokenizer._CHUNK_CHARACTERS", 20)
+    monkeypatch.setattr(limits, "UNBROKEN_TEXT_BYTES", 2000)
+    run = letter * (500 // len(letter.encode()))
+    assert ours.encode(f"{run}a " * 5) == theirs.encode(f"{run}a " * 5)
+    with pytest.raises(RequestError, match="without a word's end"):
+        ours.encode(run * 5)
+    with pytest.raises(RequestError, match="without a word's end"):
+        encode_chat(ours, [{"role": "user", "content": f"a{run * 5}a"}])
 
 
 @pytest.mark.parametrize("special", [True, False])
