@@ -1,7 +1,9 @@
 """Reads and writes gRPC messages within the router's budgets."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,7 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 _CONCURRENT_READS = 4
 _POLL_SECONDS = 0.01
 _SLOW_BYTES = 2**16  # in a poll
+_REST_SECONDS_PER_BYTE = 1e-9  # about as long as copying takes
 _UNCOUNTED_BYTES = 2**14  # too few to hold many values
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
@@ -38,6 +41,7 @@ class MessageReader:
         self._arriving: dict[asyncio.Timeout, int | None] = {}  # the least resident memory that each has seen
         self._watching: asyncio.Task[None] | None = None
         self._process = psutil.Process()
+        self._next_copy_at = 0.0
 
     async def read(self, context: _Context, reservation: Reservation) -> bytes:
         """Reads a call's request, and reserves its size. Raises RequestError."""
@@ -47,7 +51,7 @@ class MessageReader:
                 self._with_slot.add(timeout)
                 self._arriving[timeout] = None
                 self._watching = self._watching or asyncio.create_task(self._watch())
-                body = await context.read()
+                body = await self._receive(context, timeout)
         except TimeoutError:
             if timeout not in self._arriving:
                 message = "this router is receiving too many large requests"
@@ -59,8 +63,28 @@ class MessageReader:
             self._yield_slot(timeout)
         if not isinstance(body, bytes):
             raise RequestError("the call has no request, or one that is compressed or above the size limit")
+        if len(body) > budgets.SMALL_BYTES:
+            self._next_copy_at = time.monotonic() + _REST_SECONDS_PER_BYTE * len(body)
         reservation.resize(len(body))
         return body
+
+    async def _receive(self, context: _Context, read: asyncio.Timeout) -> object:
+        """`await context.read()`, but other streams run between two large messages.
+
+        gRPC copies a message twice on the event loop, when the read resumes. So the read is resumed by hand.
+        """
+        steps = context.read().__await__()
+        try:
+            while True:
+                arrival = next(steps)
+                arrival._asyncio_future_blocking = False  # as a task does with a yielded future
+                with suppress(Exception):  # the read gets it when it resumes
+                    await arrival
+                    self._arriving.pop(read, None)
+                    while (seconds := self._next_copy_at - time.monotonic()) > 0:  # noqa: ASYNC110
+                        await asyncio.sleep(seconds)
+        except StopIteration as end:
+            return end.value
 
     def _yield_slot(self, read: asyncio.Timeout) -> None:
         if read in self._with_slot:

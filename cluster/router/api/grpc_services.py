@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from crossfeed.cluster.router.api.grpc_interceptor import PARENT
 from crossfeed.cluster.router.api.grpc_messages import write_large
@@ -22,6 +23,8 @@ from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto.admin_pb2_grpc import AdminServiceServicer
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+_Unary = TypeVar("_Unary", pb.GenerateResponse, pb.ChatResponse)
+_Response = pb.GenerateResponse | pb.ChatResponse | pb.GenerateStreamResponse | pb.ChatStreamResponse
 
 _BYTES_PER_LOGPROB = 16  # as `run_in_thread_if_large` counts work
 
@@ -33,10 +36,10 @@ class InferenceServicer:
         self._state = state
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
-        return pb.GenerateResponse(**await self._unary(request))
+        return await self._unary(request, pb.GenerateResponse())
 
     async def Chat(self, request: pb.ChatRequest, context: _Context) -> pb.ChatResponse:
-        return pb.ChatResponse(**await self._unary(request))
+        return await self._unary(request, pb.ChatResponse())
 
     async def GenerateStream(self, request: pb.GenerateStreamRequest, context: _Context) -> None:
         await self._stream(request, context, pb.GenerateStreamResponse)
@@ -52,14 +55,14 @@ class InferenceServicer:
     async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=self._state.models())
 
-    async def _unary(self, prompt: PromptInput) -> dict[str, Any]:
+    async def _unary(self, prompt: PromptInput, response: _Unary) -> _Unary:
         parent = PARENT.get()
         chunks = await self._state.llm.collect(parent, [prompt])
-        choices = [pb.Choice() for _ in chunks]
-        for choice, chunk in zip(choices, chunks, strict=True):
-            _fill(choice, chunk)
-            choice.logprobs.extend(await _logprobs(parent, chunk.token_ids, chunk.logprobs))
-        return {"choices": choices, **await _prompt_fields(parent, chunks[0].prompt_logprobs or ())}
+        for chunk in chunks:
+            _fill(choice := response.choices.add(), chunk)
+            await _add_logprobs(choice.logprobs, parent, chunk.token_ids, chunk.logprobs)
+        await _add_prompt_fields(response, parent, chunks[0].prompt_logprobs or ())
+        return response
 
     async def _stream(
         self,
@@ -71,13 +74,12 @@ class InferenceServicer:
         parent.resume = request.resume if request.HasField("resume") else None
         async with aclosing(self._state.llm.generate(parent, [request.request])) as chunks:
             async for chunk in chunks:
-                if chunk.prompt_logprobs is None:
-                    response = new_response()
-                else:
-                    response = new_response(**await _prompt_fields(parent, chunk.prompt_logprobs))
+                response = new_response()
+                if chunk.prompt_logprobs is not None:
+                    await _add_prompt_fields(response, parent, chunk.prompt_logprobs)
                 _fill(response.delta, chunk)
                 if chunk.logprobs:
-                    response.delta.logprobs.extend(await _logprobs(parent, chunk.token_ids, chunk.logprobs))
+                    await _add_logprobs(response.delta.logprobs, parent, chunk.token_ids, chunk.logprobs)
                 try:
                     await (
                         write_large(context, response) if chunk.prompt_logprobs else context.write(response)
@@ -134,25 +136,32 @@ def _fill(choice: pb.Choice, chunk: OutputChunk) -> None:
         choice.summary.CopyFrom(chunk.summary)
 
 
-async def _prompt_fields(parent: ParentRequest, logprobs: Sequence[Logprobs]) -> dict[str, Any]:
-    """The fields that a response has once for all its choices."""
-    origin = pb.Origin(cached_tokens=parent.cached_tokens(0))
-    origin.MergeFrom(parent.origin)
+async def _add_prompt_fields(
+    response: _Response, parent: ParentRequest, logprobs: Sequence[Logprobs]
+) -> None:
+    """Adds the fields that a response has once for all its choices."""
+    response.origin.cached_tokens = parent.cached_tokens(0)
+    response.origin.MergeFrom(parent.origin)
     token_ids = parent.children[0].prompt[1 : len(logprobs) + 1]
-    return {"origin": origin, "prompt_logprobs": await _logprobs(parent, token_ids, logprobs)}
+    await _add_logprobs(response.prompt_logprobs, parent, token_ids, logprobs)
 
 
-async def _logprobs(
-    parent: ParentRequest, token_ids: Sequence[int], logprobs: Sequence[Logprobs]
-) -> list[pb.TokenLogprobs]:
-    def describe(token_id: int, entry: Logprobs) -> pb.TokenLogprobs:
-        chosen, *top = (
-            pb.Logprob(token_id=candidate, text=parent.tokenizer.label(candidate), logprob=logprob)
-            for candidate, logprob in ((token_id, entry.chosen), *entry.top)
-        )
-        return pb.TokenLogprobs(chosen=chosen, top=top)
+async def _add_logprobs(
+    field: "RepeatedCompositeFieldContainer[pb.TokenLogprobs]",
+    parent: ParentRequest,
+    token_ids: Sequence[int],
+    logprobs: Sequence[Logprobs],
+) -> None:
+    """Fills the field in place, since copying a finished list would hold the GIL throughout."""
+
+    def add() -> None:
+        label = parent.tokenizer.label
+        for token_id, entry in zip(token_ids, logprobs, strict=False):
+            added = field.add(
+                chosen=pb.Logprob(token_id=token_id, text=label(token_id), logprob=entry.chosen)
+            )
+            for candidate, logprob in entry.top:
+                added.top.add(token_id=candidate, text=label(candidate), logprob=logprob)
 
     count = len(logprobs) * (1 + len(logprobs[0].top)) if logprobs else 0
-    return await run_in_thread_if_large(
-        _BYTES_PER_LOGPROB * count, lambda: list(map(describe, token_ids, logprobs))
-    )
+    await run_in_thread_if_large(_BYTES_PER_LOGPROB * count, add)
