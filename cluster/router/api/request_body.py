@@ -4,6 +4,7 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
 from aiohttp import web
@@ -76,13 +77,23 @@ class RequestBody(Strict):
         }
     )
 
+    COPIES: ClassVar[str] = ""  # what `copied_bytes` counts, for an error
+
     model: str = ""
+
+    @cached_property
+    def copied_bytes(self) -> int:
+        """The size of the copies that serving makes of the body's fields."""
+        return 0
 
     @classmethod
     async def read(cls, request: web.Request) -> tuple[Self, Sequence[PromptInput]]:
         """Reads and validates the body within the router's budgets, or raises RequestError."""
-        raw = await read_body(request, parent_of(request).request_bytes)
-        return await run_in_thread_if_large(len(raw), lambda: cls.parse(raw))
+        reservation = parent_of(request).request_bytes
+        raw = await read_body(request, reservation)
+        body, inputs = await run_in_thread_if_large(len(raw), lambda: cls.parse(raw))
+        reservation.resize(reservation.size + body.copied_bytes)
+        return body, inputs
 
     @classmethod
     def parse(cls, body: bytes) -> tuple[Self, Sequence[PromptInput]]:
@@ -104,6 +115,7 @@ class RequestBody(Strict):
             parsed = cls.model_validate(cls.prepare(fields))
             if refused:
                 raise refuse_fields(refused)
+            limits.check_count(f"bytes in {cls.COPIES}", parsed.copied_bytes, limits.COPIED_BYTES)
             return parsed, parsed.inputs()
         except ValidationError as error:
             raise describe_fields(error, cls.model_fields, refused) from None
@@ -165,6 +177,8 @@ class SamplingBody(RequestBody, _Sampling):
 
 def as_text(value: str | Mapping[str, object]) -> str:
     """Gives a string as it is and an object as JSON. Raises UnicodeEncodeError."""
+    if not isinstance(value, str):
+        limits.check_values("an object in the request", value)
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     except RecursionError:

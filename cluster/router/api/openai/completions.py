@@ -1,6 +1,7 @@
 """POST /v1/completions."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -27,6 +28,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 class CompletionBody(CommonBody):
     NEUTRAL: ClassVar[dict[str, object]] = CommonBody.NEUTRAL | {"suffix": ""}
+    COPIES: ClassVar[str] = "the options times the prompts"
 
     prompt: Any  # see `_prompts`
     max_tokens: Int32 | None = None
@@ -46,6 +48,11 @@ class CompletionBody(CommonBody):
     def only_echoes(self) -> bool:
         """Whether no tokens are asked for, as by evaluation tools. One is computed all the same, and dropped."""
         return self.echo and self.max_tokens == 0
+
+    @cached_property
+    def copied_bytes(self) -> int:
+        copies = min(len(_prompts(self.prompt)), limits.CHOICES) - 1
+        return copies and copies * pb.GenerateRequest(**self.request_fields()).ByteSize()
 
     def inputs(self) -> list[pb.GenerateRequest]:
         prompts = _prompts(self.prompt)

@@ -1,12 +1,14 @@
 """POST /v1/responses. It is stateless: each request has the whole conversation."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from crossfeed.cluster.router.api.block_serving import BlockBody
+from crossfeed.cluster.router.api.http_body import encode_json
 from crossfeed.cluster.router.api.openai.chat import TOOL_MODES
 from crossfeed.cluster.router.api.openai.responses_builder import ResponsesBuilder
 from crossfeed.cluster.router.api.request_body import (
@@ -113,6 +115,7 @@ class ResponsesBody(BlockBody):
         "prompt_cache_options",
         "stream_options",
     }
+    COPIES: ClassVar[str] = "the instructions, tools and metadata that a response repeats"
 
     input: list[_Item] = Field(fail_fast=True)
     instructions: str | None = None
@@ -178,6 +181,21 @@ class ResponsesBody(BlockBody):
         return [request]
 
     def builder(self, parent: ParentRequest) -> ResponsesBuilder:
+        return ResponsesBuilder(parent, self._settings())
+
+    @cached_property
+    def copied_bytes(self) -> int:
+        """A stream's first write has the settings twice."""
+        settings = self._settings()
+        limits.check_values("the tools and the text format", settings)
+        try:
+            return 2 * len(encode_json(settings))
+        except RecursionError:
+            raise RequestError(f"a schema is nested deeper than the limit of {limits.JSON_DEPTH}") from None
+
+    def _settings(self) -> JsonObject:
+        """The fields that a response repeats."""
+
         def plain(value: Any) -> Any:
             return value.model_dump(by_alias=True) if isinstance(value, Strict) else value
 
@@ -192,10 +210,11 @@ class ResponsesBody(BlockBody):
         settings = {name: plain(getattr(self, name)) for name in repeated}
         settings["tools"] = [dict(tool) for tool in self.tools]
         text_format = self.text.format
+        described = text_format.model_dump(exclude={"definition"}) | {"schema": text_format.definition}
         settings["text"] = {
-            "format": plain(text_format) if text_format.definition is not None else {"type": text_format.type}
+            "format": {"type": text_format.type} if text_format.definition is None else described
         }
-        return ResponsesBuilder(parent, settings)
+        return settings
 
 
 def _item_type(item: JsonObject) -> object:

@@ -266,3 +266,56 @@ def test_idle_connections_are_closed(monkeypatch):
 def test_a_grpc_request_at_the_size_limit_is_read_when_it_is_alone(stub):
     call = stub.Generate.future(pb.GenerateRequest(text="x" * (limits.REQUEST_BYTES - 100)))
     assert "more characters than the limit" in call.details()
+
+
+def test_other_tasks_run_between_the_copies_of_large_grpc_messages():
+    async def main():
+        arrived, order, reader = asyncio.Event(), [], grpc_messages.MessageReader()
+
+        async def read():
+            await arrived.wait()
+            order.append("copy")
+            asyncio.get_running_loop().call_soon(order.append, "other")
+            return message
+
+        context, budget = SimpleNamespace(read=read), budgets.ByteBudget("it", 2**30)
+        reads = asyncio.gather(*(reader.read(context, budgets.Reservation(budget)) for _ in range(3)))
+        await asyncio.sleep(0)
+        arrived.set()
+        assert await reads == [message] * 3
+        return order
+
+    message = bytes(limits.REQUEST_BYTES)
+    assert asyncio.run(main()) == ["copy", "other"] * 3
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "copies"),
+    [
+        ("/v1/completions", lambda text: {"prompt": ["x"] * 128, "regex": text}, 127),
+        ("/v1/responses", lambda text: {"input": "x", "metadata": {"note": text}}, 2),
+    ],
+)
+def test_copies_of_a_requests_fields_are_limited_and_take_budget(
+    front, backend, monkeypatch, path, fields, copies
+):
+    status, text = post(front, path, **fields("a" * (limits.COPIED_BYTES // copies + 1)))
+    assert status == 400 and f"exceed the limit of {limits.COPIED_BYTES}" in text
+    monkeypatch.setattr(budgets.REQUESTS, "limit", budgets.REQUESTS.used + MIB // 2)
+    assert post(front, path, **fields("a" * (MIB // 2 // copies)))[0] == 429
+    assert not backend.opened
+
+
+def test_values_in_an_object_are_counted_before_it_is_encoded_again(front, backend, stub, monkeypatch):
+    monkeypatch.setattr(limits, "OBJECT_VALUES", 100)
+    many, messages = {"enum": [0.5] * 100}, [{"role": "user", "content": "x"}]
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": many}]}
+    for path, fields in {
+        "/v1/chat/completions": {"messages": messages, "chat_template_kwargs": many},
+        "/v1/messages": {"messages": [call, *messages], "max_tokens": 1},
+        "/v1/responses": {"input": "x", "tools": [{"type": "function", "name": "f", "parameters": many}]},
+    }.items():
+        status, text = post(front, path, **fields)
+        assert status == 400 and "exceed the limit of 100" in text
+    request = pb.ChatRequest(messages=messages, template_arguments=json.dumps(many))
+    assert "exceed the limit of 100" in stub.Chat.future(request).details()
