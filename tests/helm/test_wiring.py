@@ -205,7 +205,8 @@ def test_every_metric_and_label_of_the_rules_and_the_dashboard_is_in_a_scrape(cl
             assert any(
                 sample.name == name
                 and wanted.items() <= sample.labels.items()
-                and grouped <= {"job", *sample.labels}
+                and grouped
+                <= {"job", "model", *sample.labels}  # only a router of several models adds `model`
                 for sample in samples
             ), user["expr"]
 
