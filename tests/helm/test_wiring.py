@@ -265,7 +265,8 @@ def test_a_worker_whose_node_is_lost_is_replaced_though_its_pod_stays_terminatin
     cluster.nodes.lose(worker.spec["nodeName"])
     cluster.wait_until_settled(lambda status: status.controller.failed_groups == failed + 1)
     assert cluster.decode_worker() is not worker
-    assert f"Force-deleted {worker.name}" in cluster.nodes.pods("pod-reaper")[0].log
+    (reaper,) = cluster.nodes.pods("pod-reaper")
+    wait_for(lambda: f"Force-deleted {worker.name}" in reaper.log, TIMEOUT, "the lost pod to be reaped")
     assert head.log.count("Starting the autoscaler") == 2
 
 
