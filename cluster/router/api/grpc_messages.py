@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 _CONCURRENT_READS = 4
 _POLL_SECONDS = 0.01
 _SLOW_BYTES = 2**16  # in a poll
+_QUICK_SECONDS = 0.02  # what arrives sooner is also quick to copy
+_COPIER = ThreadPoolExecutor(1, "grpc-copy")
 _REST_SECONDS_PER_BYTE = 1e-9  # about as long as copying takes
 _UNCOUNTED_BYTES = 2**14  # too few to hold many values
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -63,28 +66,31 @@ class MessageReader:
             self._yield_slot(timeout)
         if not isinstance(body, bytes):
             raise RequestError("the call has no request, or one that is compressed or above the size limit")
-        if len(body) > budgets.SMALL_BYTES:
-            self._next_copy_at = time.monotonic() + _REST_SECONDS_PER_BYTE * len(body)
         reservation.resize(len(body))
         return body
 
     async def _receive(self, context: _Context, read: asyncio.Timeout) -> object:
-        """`await context.read()`, but other streams run between two large messages.
+        """`await context.read()`, but a message that may be large is copied on a thread.
 
-        gRPC copies a message twice on the event loop, when the read resumes. So the read is resumed by hand.
+        gRPC copies a message twice when the read resumes after its only wait, so the read is resumed by hand.
         """
-        steps = context.read().__await__()
-        try:
-            while True:
-                arrival = next(steps)
-                arrival._asyncio_future_blocking = False  # as a task does with a yielded future
-                with suppress(Exception):  # the read gets it when it resumes
-                    await arrival
-                    self._arriving.pop(read, None)
-                    while (seconds := self._next_copy_at - time.monotonic()) > 0:  # noqa: ASYNC110
-                        await asyncio.sleep(seconds)
-        except StopIteration as end:
-            return end.value
+        steps, began = context.read().__await__(), time.monotonic()
+        arrival = next(steps)
+        arrival._asyncio_future_blocking = False  # as a task does with a yielded future
+        with suppress(Exception):  # the read gets it when it resumes
+            await arrival
+        if arrival.exception() or time.monotonic() - began < _QUICK_SECONDS:
+            return _finish(steps)
+        self._arriving.pop(read, None)
+        # Shielded, since gRPC frees its buffer only when the read resumes.
+        return await asyncio.shield(asyncio.wrap_future(_COPIER.submit(self._copy, steps)))
+
+    def _copy(self, steps: Iterator[object]) -> object:
+        """Leaves the GIL to the event loop between two large messages."""
+        time.sleep(max(self._next_copy_at - time.monotonic(), 0))
+        if isinstance(body := _finish(steps), bytes):
+            self._next_copy_at = time.monotonic() + _REST_SECONDS_PER_BYTE * len(body)
+        return body
 
     def _yield_slot(self, read: asyncio.Timeout) -> None:
         if read in self._with_slot:
@@ -104,6 +110,15 @@ class MessageReader:
                     self._yield_slot(read)
             await asyncio.sleep(_POLL_SECONDS)
         self._watching = None
+
+
+def _finish(steps: Iterator[object]) -> object:
+    """Runs a coroutine whose last wait is over, and returns its result."""
+    try:
+        next(steps)
+    except StopIteration as end:
+        return end.value
+    raise RuntimeError("gRPC's read waited a second time")
 
 
 async def parse_message(

@@ -22,6 +22,7 @@ import pytest
 from crossfeed.cluster.router.api import connections, grpc_messages
 from crossfeed.cluster.router.api.http_body import encode_json
 from crossfeed.cluster.router.frontend import budgets, grammar_checker
+from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
 from crossfeed.proto import inference_pb2 as pb
@@ -268,25 +269,21 @@ def test_a_grpc_request_at_the_size_limit_is_read_when_it_is_alone(stub):
     assert "more characters than the limit" in call.details()
 
 
-def test_other_tasks_run_between_the_copies_of_large_grpc_messages():
-    async def main():
-        arrived, order, reader = asyncio.Event(), [], grpc_messages.MessageReader()
+def test_a_grpc_message_that_arrives_slowly_is_copied_off_the_event_loop(stub, backend, monkeypatch):
+    def finish(steps, real=grpc_messages._finish):
+        threads.append(threading.current_thread().name)
+        return real(steps)
 
-        async def read():
-            await arrived.wait()
-            order.append("copy")
-            asyncio.get_running_loop().call_soon(order.append, "other")
-            return message
+    def invalid():
+        return REGISTRY.get_sample_value("crossfeed_requests_total", {"outcome": "invalid"})
 
-        context, budget = SimpleNamespace(read=read), budgets.ByteBudget("it", 2**30)
-        reads = asyncio.gather(*(reader.read(context, budgets.Reservation(budget)) for _ in range(3)))
-        await asyncio.sleep(0)
-        arrived.set()
-        assert await reads == [message] * 3
-        return order
-
-    message = bytes(limits.REQUEST_BYTES)
-    assert asyncio.run(main()) == ["copy", "other"] * 3
+    threads, before = [], invalid()
+    monkeypatch.setattr(grpc_messages, "_finish", finish)
+    monkeypatch.setattr(grpc_messages, "_QUICK_SECONDS", 0)
+    assert stub.Generate(pb.GenerateRequest(text="x")).choices
+    assert threads == ["grpc-copy_0"]
+    assert stub.Generate.future(pb.GenerateRequest(text=" " * limits.REQUEST_BYTES)).code() == EXHAUSTED
+    wait_for(lambda: invalid() == before + 1)
 
 
 @pytest.mark.parametrize(
