@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.quantization.quantized import ActQuant
 
 QUANT_GROUP = 128
@@ -65,7 +65,7 @@ def compute_scales(amax: Tensor, fp8: torch.dtype, pow2_scales: bool) -> Tensor:
     return scales
 
 
-@triton_on_gpu
+@dispatch_by_device
 def to_fp8(hidden: Tensor, fp8: torch.dtype, pow2_scales: bool = False) -> tuple[Tensor, Tensor]:
     """Quantizes [tokens, hidden] to values [tokens, hidden] and scales [tokens, groups]."""
     width, fp8_max = hidden.shape[1], torch.finfo(fp8).max
@@ -77,13 +77,13 @@ def to_fp8(hidden: Tensor, fp8: torch.dtype, pow2_scales: bool = False) -> tuple
     return values.to(fp8).contiguous(), scales
 
 
-@triton_on_gpu
+@dispatch_by_device
 def quantize(x: Tensor, quant: ActQuant) -> QuantizedInput:
     """As `to_fp8`, in the layout that the GEMMs read fastest."""
     return QuantizedInput(*to_fp8(x, *quant), len(x), x.dtype, x)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def from_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype, counts: Tensor | None = None) -> Tensor:
     """Dequantizes [rows, hidden], or [experts, rows, hidden] where only each expert's first `counts` rows matter."""
     return (values.float() * scales.repeat_interleave(QUANT_GROUP, dim=-1)[..., : values.shape[-1]]).to(dtype)

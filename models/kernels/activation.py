@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QuantizedInput, to_fp8
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.quantization.quantized import ActQuant
 
 
@@ -22,7 +22,7 @@ class GatedActivation(NamedTuple):
 SILU = GatedActivation()
 
 
-@triton_on_gpu
+@dispatch_by_device
 def swiglu(gate_up: Tensor, activation: GatedActivation = SILU) -> Tensor:
     """[tokens, gate | up] -> [tokens, width]"""
     gate, up = gate_up.chunk(2, dim=-1)
@@ -32,7 +32,7 @@ def swiglu(gate_up: Tensor, activation: GatedActivation = SILU) -> Tensor:
     return gate * (activation.alpha * gate).sigmoid() * (up + activation.up_offset)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def swiglu_quantized(gate_up: Tensor, activation: GatedActivation, quant: ActQuant) -> QuantizedInput:
     """`swiglu`, fused with the quantization for the W8A8 GEMM that follows."""
     return QuantizedInput(*to_fp8(swiglu(gate_up, activation), *quant), len(gate_up), gate_up.dtype)

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.paged_cache import read_kv
 
 
-@triton_on_gpu
+@dispatch_by_device
 def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     """Each token attends to its sequence so far, itself included.
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.paged_cache import read_entries, read_kv
 from crossfeed.models.kernels.partial_attention import attend, query_tiles
 
@@ -20,7 +20,7 @@ class BlockSparseConfig(NamedTuple):
     pooling: Literal["max", "lse"]  # of a block's visible scores
 
 
-@triton_on_gpu
+@dispatch_by_device
 def select_blocks(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, config: BlockSparseConfig
 ) -> Tensor:
@@ -58,7 +58,7 @@ def unite_blocks(selected: Tensor, kv_heads: int) -> Tensor:
     return blocks.masked_fill(blocks == F.pad(blocks[..., :-1], (1, 0), value=-1), -1)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def block_sparse_attention(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, blocks: Tensor, block_size: int
 ) -> Tensor:

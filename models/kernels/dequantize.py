@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.quantization.quantized import Weight
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the fourth is the sign
@@ -16,7 +16,7 @@ def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
     return dequantize(weight.values, weight.scales, weight.block, dtype)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def dequantize(values: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """Dequantizes the fields of a two-dimensional `Quantized`."""
     if values.dtype == torch.uint8:

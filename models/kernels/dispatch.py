@@ -21,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def triton_on_gpu(reference: Callable[Concatenate[X, P], R]) -> Callable[Concatenate[X, P], R]:
+def dispatch_by_device(reference: Callable[Concatenate[X, P], R]) -> Callable[Concatenate[X, P], R]:
     """Calls `triton.<module>.<name>` in place of `<module>.<name>` when the first argument is on a GPU.
 
     On a CPU it first tries `cpu.<module>.<name>`, if there is one.

@@ -8,7 +8,7 @@ from torch import Tensor
 from crossfeed.models.kernels.act_quant import LinearInput, from_fp8, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
 from crossfeed.models.kernels.cpu.gemm import PackedBf16Weights, pack_stack
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.kernels.linear import LinearWeight, prepare_matrix, torch_gemm
 from crossfeed.models.kernels.mxfp4 import PackedMxfp4
@@ -43,7 +43,7 @@ def experts_act_quant(w13: ExpertWeights, w2: ExpertWeights) -> ActQuant | None:
     return w13.act_quant if isinstance(w13, PackedMxfp4) or (is_w8a8(w13) and is_w8a8(w2)) else None
 
 
-@triton_on_gpu
+@dispatch_by_device
 def fused_experts(
     hidden: LinearInput,
     topk_ids: Tensor,
@@ -72,7 +72,7 @@ def fused_experts(
     return output.to(hidden.dtype)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def batched_experts(
     hidden: LinearInput,
     counts: Tensor,

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import LinearInput, quantize
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.norm import torch_rms_norm
 from crossfeed.models.quantization.quantized import ActQuant
 
@@ -29,7 +29,7 @@ class ResidualMix(NamedTuple):
     comb: Tensor  # [tokens, from stream, to stream], doubly stochastic
 
 
-@triton_on_gpu
+@dispatch_by_device
 def hc_pre(
     streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor, quant: ActQuant | None
 ) -> tuple[LinearInput, ResidualMix]:
@@ -46,7 +46,7 @@ def hc_pre(
     return quantize(hidden, quant) if quant else hidden, ResidualMix(2 * post.sigmoid(), comb)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
     """Mixes a sublayer's `update`, [tokens, hidden], into the streams, which may be overwritten."""
     return (mix.post[:, :, None] * update[:, None] + mix.comb.transpose(1, 2) @ streams.float()).to(
@@ -54,7 +54,7 @@ def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
     )
 
 
-@triton_on_gpu
+@dispatch_by_device
 def hc_post_pre(
     streams: Tensor,
     update: Tensor,
@@ -68,7 +68,7 @@ def hc_post_pre(
     return streams, *hc_pre(streams, hc, norm_weight, quant)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def hc_head(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> Tensor:
     """The head's normalised input, [tokens, hidden]."""
     return _pre_mix(streams, _project(streams, hc), hc, norm_weight)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.paged_cache import is_packed, quantize_rows, write_entries
 from crossfeed.models.kernels.rope import Rotary, rotate
 
@@ -21,7 +21,7 @@ class IndexKeys(NamedTuple):
     eps: float
 
 
-@triton_on_gpu
+@dispatch_by_device
 def prepare_indexer_inputs(
     queries: Tensor,
     weights: Tensor,

@@ -8,7 +8,7 @@ from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, unquant
 from crossfeed.models.kernels.bmm import bmm_per_head
 from crossfeed.models.kernels.cpu.gemm import PackedLinear, pack_for_cpu
 from crossfeed.models.kernels.dequantize import dense
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight
 
@@ -26,7 +26,7 @@ def prepare_matrix(weight: Weight) -> LinearWeight:
     return (pack_for_cpu(weight) or weight) if weight.is_cpu else weight
 
 
-@triton_on_gpu
+@dispatch_by_device
 def linear(x: LinearInput, weight: LinearWeight) -> Tensor:
     """[tokens, in] -> [tokens, out]"""
     if is_w8a8(weight) and weight.act_quant:
@@ -34,7 +34,7 @@ def linear(x: LinearInput, weight: LinearWeight) -> Tensor:
     return torch_gemm(unquantized(x), weight)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def grouped_linear(x: LinearInput, weight: Weight, groups: int) -> Tensor:
     """[tokens, groups * in] -> [tokens, out]. Each group uses its own equal slice of the weight's rows."""
     quant = grouped_act_quant(weight, groups)

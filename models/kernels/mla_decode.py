@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.paged_cache import read_entries, unpack
 from crossfeed.models.kernels.partial_attention import PartialAttention, attend, empty_partial, query_tiles
 
@@ -31,7 +31,7 @@ class LatentCache(NamedTuple):
         return sparse_mla_attention(queries, self.cache, batch, scale, queries.shape[2], self.selected)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def mla_absorbed_attention(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, v_head_dim: int, tokens_per_entry: int = 1
 ) -> PartialAttention:
@@ -51,7 +51,7 @@ def mla_absorbed_attention(
     return result
 
 
-@triton_on_gpu
+@dispatch_by_device
 def sparse_mla_attention(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, v_head_dim: int, selected: Tensor
 ) -> PartialAttention:
@@ -68,7 +68,7 @@ def sparse_mla_attention(
     return result
 
 
-@triton_on_gpu
+@dispatch_by_device
 def indexer_topk(
     queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, top_k: int, tokens_per_entry: int = 1
 ) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch, Span
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.norm import torch_rms_norm
 from crossfeed.models.kernels.paged_cache import read_entries, rope_dim_of, unpack, write_entries
 from crossfeed.models.kernels.partial_attention import attend, query_tiles
@@ -13,7 +13,7 @@ from crossfeed.models.kernels.rope import Rotary, rotate
 _EXPANDED_AT_ONCE = 1024  # tokens of context
 
 
-@triton_on_gpu
+@dispatch_by_device
 def store_mla_kv(
     queries: Tensor, kv: Tensor, norm_w: Tensor, eps: float, rotary: Rotary, cache: Tensor, batch: Batch
 ) -> None:
@@ -27,7 +27,7 @@ def store_mla_kv(
     write_entries(entries[:, None], cache, batch, batch.slots, batch.positions)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     """Causal attention for the prefill chunks, with the latents up-projected to each head's keys and values.
 

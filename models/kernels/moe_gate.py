@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossfeed.core.scheduler.sequence import PADDING_SLOT
 from crossfeed.models.config import Scoring
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 
 
 class GateConfig(NamedTuple):
@@ -31,7 +31,7 @@ class ExpertMap(NamedTuple):
     skips_padding: bool = False  # gives it ids of -1. Not so in a warm-up, whose every token is padding
 
 
-@triton_on_gpu
+@dispatch_by_device
 def select_experts(
     hidden: Tensor,
     gate_weight: Tensor,

@@ -5,19 +5,19 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from crossfeed.models.kernels.dispatch import OnDevice, triton_on_gpu
+from crossfeed.models.kernels.dispatch import OnDevice, dispatch_by_device
 
 Branch = Callable[[Tensor], Tensor]
 R = TypeVar("R")
 
 
-@triton_on_gpu
+@dispatch_by_device
 def add_on_side_stream(x: Tensor, main: Branch, side: Branch) -> Tensor:
     """main(x) + side(x). Neither may change `x`, and only `main` may talk to other ranks."""
     return main(x) + side(x)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def start_on_side_stream(x: OnDevice, stream: int, branch: Callable[[], R]) -> Callable[[], R]:
     """Starts `branch` on a numbered side stream of `x`'s device, after the work so far. Returns a wait for its result.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP
 from crossfeed.models.kernels.dequantize import FP4_MAGNITUDES
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight
 
 MAX_OFFSET = 11
@@ -66,7 +66,7 @@ def pack_for_w4a8(w13: Weight, w2: Weight) -> tuple[PackedMxfp4, PackedMxfp4] | 
     return pack_mxfp4(stacks[0]), pack_mxfp4(stacks[1])
 
 
-@triton_on_gpu
+@dispatch_by_device
 def has_w4a8_kernel(values: Tensor) -> bool:
     return False
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QuantizedInput, quantize
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.quantization.quantized import ActQuant
 
 
@@ -15,19 +15,19 @@ def torch_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return (normed if weight is None else normed * weight).to(x.dtype)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """x: [..., width], which may be a strided view; weight: [width]. The result is contiguous."""
     return torch_rms_norm(x, weight, eps).contiguous()
 
 
-@triton_on_gpu
+@dispatch_by_device
 def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
     """Adds `scale * update` to `residual` in place, and returns the sum normalised."""
     return torch_rms_norm(residual.add_(update, alpha=scale), weight, eps)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def rms_norm_quantized(
     x: Tensor, update: Tensor | None, scale: float, weight: Tensor, eps: float, quant: ActQuant
 ) -> QuantizedInput:

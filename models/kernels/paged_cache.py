@@ -14,13 +14,13 @@ from torch import Tensor
 
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.act_quant import compute_scales
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 
 E4M3 = torch.float8_e4m3fn  # on every device, so that a cache means the same on all
 SCALE_BYTES = 16  # with the padding, which aligns entries for 16-byte loads
 
 
-@triton_on_gpu
+@dispatch_by_device
 def store(entries: Tensor, cache: Tensor, batch: Batch) -> None:
     """Writes one entry for each token, [tokens, width], into a cache that all heads share."""
     write_entries(entries[:, None], cache, batch, batch.slots, batch.positions)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.norm import torch_rms_norm
 from crossfeed.models.kernels.paged_cache import write_entries
 
@@ -26,7 +26,7 @@ class HeadNorm(NamedTuple):
     eps: float
 
 
-@triton_on_gpu
+@dispatch_by_device
 def rotate(x: Tensor, rotary: Rotary, positions: Tensor, backwards: bool = False) -> None:
     """Applies RoPE in place. x: [tokens, heads, rotary dim], which may be a view of some of a tensor's channels."""
     angles = positions[:, None, None] * (-rotary.frequencies if backwards else rotary.frequencies)
@@ -35,7 +35,7 @@ def rotate(x: Tensor, rotary: Rotary, positions: Tensor, backwards: bool = False
     x1[:], x2[:] = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
 
-@triton_on_gpu
+@dispatch_by_device
 def rotate_and_store(
     qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch, norm: HeadNorm | None = None
 ) -> Tensor:

@@ -6,12 +6,12 @@ A request therefore samples the same tokens in any batch, on any replica, and af
 import torch
 from torch import Tensor
 
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 
 _MASK32 = 2**32 - 1
 
 
-@triton_on_gpu
+@dispatch_by_device
 def sample_tokens(
     logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, limits: Tensor | None = None
 ) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch, Span
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.mla_decode import LatentCache
 from crossfeed.models.kernels.norm import torch_rms_norm
 from crossfeed.models.kernels.paged_cache import write_entries
@@ -27,7 +27,7 @@ class Compression(NamedTuple):
     rotary: Rotary
 
 
-@triton_on_gpu
+@dispatch_by_device
 def push(rows: Tensor, ring: Tensor, batch: Batch) -> None:
     """Writes `rows`, [tokens, width], into their sequences' ring buffers."""
     for span in batch.spans():
@@ -36,7 +36,7 @@ def push(rows: Tensor, ring: Tensor, batch: Batch) -> None:
         ring[span.slot, batch.positions[last] % ring.shape[1]] = rows[last]
 
 
-@triton_on_gpu
+@dispatch_by_device
 def sliding_window_attention(
     queries: Tensor,
     rows: Tensor,
@@ -65,7 +65,7 @@ def sliding_window_attention(
     return merge_attn_states(sinks, *partials)
 
 
-@triton_on_gpu
+@dispatch_by_device
 def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, config: Compression) -> None:
     """Stores an entry for each group that a token completes: per channel, a softmax-weighted mean of the group.
 

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import LinearInput, quantize
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.norm import rms_norm
 from crossfeed.models.kernels.rope import Rotary, rotate
 from crossfeed.models.quantization.quantized import ActQuant
 
 
-@triton_on_gpu
+@dispatch_by_device
 def norm_and_rotate(
     queries: Tensor, kv: Tensor, kv_weight: Tensor, eps: float, rotary: Rotary, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -23,7 +23,7 @@ def norm_and_rotate(
     return queries, kv
 
 
-@triton_on_gpu
+@dispatch_by_device
 def rotate_back(heads: Tensor, rotary: Rotary, positions: Tensor, quant: ActQuant | None) -> LinearInput:
     """Inverse RoPE, quantized with `quant`. [tokens, heads, width], overwritten -> [tokens, heads * width]"""
     rotate(heads[..., -rotary.channels :], rotary, positions, backwards=True)

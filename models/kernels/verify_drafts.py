@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from crossfeed.core.scheduler.sequence import REJECTED
-from crossfeed.models.kernels.dispatch import triton_on_gpu
+from crossfeed.models.kernels.dispatch import dispatch_by_device
 
 
-@triton_on_gpu
+@dispatch_by_device
 def rejection_sample(sampled: Tensor, token_ids: Tensor, sequences: Tensor, outcomes: Tensor) -> Tensor:
     """Accepts each draft that the row before it sampled. A sequence's rows are its latest token, then its drafts.
 
