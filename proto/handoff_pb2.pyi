@@ -185,6 +185,8 @@ class Source(_message.Message):
     DEVICE_INDEX_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     RINGS_OFFSET_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    IPC_HANDLE_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     agent_metadata: _builtins.bytes
     address: _builtins.int
@@ -192,6 +194,10 @@ class Source(_message.Message):
     layout: _builtins.str
     """A StateLayout, as JSON."""
     rings_offset: _builtins.int
+    ipc_handle: _builtins.bytes
+    """CUDA IPC handle of the allocation. Empty for other memory."""
+    @_builtins.property
+    def process(self) -> Global___Process: ...
     def __init__(
         self,
         *,
@@ -201,11 +207,40 @@ class Source(_message.Message):
         device_index: _builtins.int = ...,
         layout: _builtins.str = ...,
         rings_offset: _builtins.int = ...,
+        process: Global___Process | None = ...,
+        ipc_handle: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["process", b"process"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "agent_metadata", b"agent_metadata", "device_index", b"device_index", "layout", b"layout", "rings_offset", b"rings_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "agent_metadata", b"agent_metadata", "device_index", b"device_index", "ipc_handle", b"ipc_handle", "layout", b"layout", "process", b"process", "rings_offset", b"rings_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Source: _TypeAlias = Source  # noqa: Y015
+
+@_typing.final
+class Process(_message.Message):
+    """Lets a reader on the same node notice the process's exit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    PID_NAMESPACE_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    boot_id: _builtins.str
+    pid_namespace: _builtins.int
+    pid: _builtins.int
+    def __init__(
+        self,
+        *,
+        boot_id: _builtins.str = ...,
+        pid_namespace: _builtins.int = ...,
+        pid: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "pid", b"pid", "pid_namespace", b"pid_namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Process: _TypeAlias = Process  # noqa: Y015

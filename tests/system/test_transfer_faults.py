@@ -35,7 +35,7 @@ def freeze_before_the_next_read(rank, pid):
 
 def forget_peers_now(rank):
     reader = rank._loop.puller.reader
-    reader.call(lambda: reader._remove_at.update(dict.fromkeys(reader._remove_at, 0)))
+    reader.call(lambda: [peer.note_read(failed=True) for peer in reader.agent.peers.values()])
 
 
 def give_up_after(rank, seconds):

@@ -1,5 +1,6 @@
 """Test transfers, over real NIXL."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,10 +8,13 @@ import pytest
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.models.platform import CPU
+from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.collectives import select_interface
+from crossfeed.workers.transfer import cuda_ipc, peer
 from crossfeed.workers.transfer.agent import PROBE_BYTES, Agent
 from crossfeed.workers.transfer.probe import offer_probe, read_probe
 from crossfeed.workers.transfer.reader import Reader
+from tests.support.serving import wait_for
 
 
 @pytest.fixture
@@ -39,3 +43,41 @@ def test_a_probe_that_stalls_ends_at_its_deadline(readers, monkeypatch):
     monkeypatch.setattr(Agent, "has_ended", lambda agent, handle: False)
     with pytest.raises(SetupError, match=r"did not end within 0\.1 s"):
         read_probe(readers[1], offer_probe(readers[0]), 0.1)
+
+
+@pytest.fixture
+def mappings(monkeypatch):
+    """The addresses that a stand-in for the CUDA driver has mapped."""
+    mapped = []
+    monkeypatch.setattr(cuda_ipc, "open_handle", lambda handle: mapped.append(4096) or 4096)
+    monkeypatch.setattr(cuda_ipc, "close_handle", mapped.remove)
+    return mapped
+
+
+def offer_from_a_gpu(reader, **process):
+    source = Source.FromString(offer_probe(reader))
+    source.ipc_handle = b"handle"
+    source.process.MergeFrom(type(source.process)(**process))
+    return source.SerializeToString()
+
+
+def test_a_peers_memory_is_mapped_once_and_until_it_exits(readers, mappings):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as owner:
+        for _ in range(2):
+            read_probe(readers[1], offer_from_a_gpu(readers[0], pid=owner.pid), 60)
+        assert len(mappings) == 1
+        owner.kill()  # and not reaped yet
+        wait_for(lambda: not mappings, 10, "the memory to be unmapped")
+    assert not readers[1].agent.peers
+
+
+def test_a_peer_in_another_container_is_unmapped_when_idle(readers, mappings, monkeypatch):
+    read_probe(readers[1], offer_from_a_gpu(readers[0], pid_namespace=1), 60)
+    assert len(mappings) == 1
+    monkeypatch.setattr(peer, "_UNSEEN_IDLE_SECONDS", 0)
+    wait_for(lambda: not mappings, 10, "the memory to be unmapped")
+
+
+def test_a_peer_on_another_node_is_not_mapped(readers, mappings):
+    read_probe(readers[1], offer_from_a_gpu(readers[0], boot_id="another"), 60)
+    assert not mappings and readers[1].agent.peers

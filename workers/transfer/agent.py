@@ -14,6 +14,8 @@ from torch import Tensor
 from crossfeed.core.kv_cache.transfer_plan import ByteRange
 from crossfeed.models.platform import CPU, Platform
 from crossfeed.proto.handoff_pb2 import Source
+from crossfeed.workers.transfer.cuda_ipc import export_handle
+from crossfeed.workers.transfer.peer import Peer, this_process
 
 _IDLE_POLL_MICROSECONDS = 100_000
 PROBE_BYTES = 16 * 2**20
@@ -37,6 +39,7 @@ class Agent:
         if platform.nixl_memory == "VRAM":
             # Without this, UCX reads another process's GPU memory a hundred times more slowly, with no warning.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+            os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")  # see cuda_ipc.py
         else:
             # These hooks serve a cache of registrations with RDMA cards, and installing them spins for 0.4 s.
             os.environ.setdefault("UCX_MEM_MMAP_HOOK_MODE", "none")
@@ -46,8 +49,8 @@ class Agent:
         self.platform = platform
         self._name = uuid.uuid4().hex  # new for each start, so that a peer's stale state cannot match it
         self._nixl = start_nixl_agent(self._name, platform)
-        self._registered: set[int] = set()
-        self.peers: set[str] = set()
+        self._ipc_handles: dict[int, bytes] = {}  # by the address of each registered memory
+        self.peers: dict[str, Peer] = {}
         self.probe_bytes = torch.from_numpy(probe_pattern(self._name)).to(platform.device)
         for memory in (self.probe_bytes, *memories):
             self.register(memory)
@@ -59,27 +62,35 @@ class Agent:
             agent_metadata=self._metadata,
             address=memory.data_ptr(),
             device_index=_device_index(memory),
+            process=this_process(),
+            ipc_handle=self._ipc_handles[memory.data_ptr()],
         )
 
     def register(self, memory: Tensor) -> None:
         """Registers memory permanently, so the caller must keep it alive."""
         self._nixl.register_memory(memory)
-        self._registered.add(memory.data_ptr())
+        self._ipc_handles[memory.data_ptr()] = (
+            export_handle(memory) if memory.is_cuda and self.platform.vendor == "nvidia" else b""
+        )
 
     def start_read(self, source: Source, ranges: list[ByteRange], target: Tensor) -> XferHandle:
         """Starts a read between memories of one kind, which on one host may complete in this call.
 
         NIXL's exceptions share no base class.
         """
-        if source.agent != self._name and source.agent not in self.peers:
-            self._nixl.add_remote_agent(source.agent_metadata)
-            self.peers.add(source.agent)
+        if source.agent != self._name:
+            if source.agent not in self.peers:
+                self._nixl.add_remote_agent(source.agent_metadata)
+                self.peers[source.agent] = Peer(source.process)
+            self.peers[source.agent].map(source)
         address, device_index = target.data_ptr(), _device_index(target)
         remote = self._descriptors(
             [(source.address + r.source, r.length, source.device_index) for r in ranges], target
         )
         local = self._descriptors([(address + r.target, r.length, device_index) for r in ranges], target)
-        handle = XferHandle(None, None if address in self._registered else self._nixl.register_memory(target))
+        handle = XferHandle(
+            None, None if address in self._ipc_handles else self._nixl.register_memory(target)
+        )
         try:
             handle = handle._replace(transfer=self._nixl.initialize_xfer("READ", local, remote, source.agent))
             self._nixl.transfer(handle.transfer)
@@ -102,10 +113,9 @@ class Agent:
 
     def remove_peer(self, peer: str) -> None:
         """Disconnects a peer. A read still in flight from it would go on, and could no longer be polled."""
-        if peer in self.peers:
-            self.peers.remove(peer)
-            with suppress(Exception):  # NIXL itself drops a peer that it finds disconnected
-                self._nixl.remove_remote_agent(peer)
+        with suppress(Exception):  # NIXL itself drops a peer that it finds disconnected
+            self._nixl.remove_remote_agent(peer)
+        self.peers.pop(peer).unmap()
 
     def _release(self, handle: XferHandle) -> None:
         if handle.transfer is not None:

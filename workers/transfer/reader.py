@@ -14,8 +14,7 @@ from crossfeed.workers.transfer.agent import Agent, XferHandle
 from crossfeed.workers.transfer.reads import OnEnd, ReadResult
 
 _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 50e-6, 5e-3
-# Nothing tells of a peer's death between reads, and its GPU memory stays mapped for as long as it is known.
-_IDLE_PEER_SECONDS = 60.0
+_SWEEP_SECONDS = 0.5
 
 
 class RangeRead(NamedTuple):
@@ -38,7 +37,7 @@ class Reader:
         self.agent = agent
         self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._in_flight: list[_PendingRead] = []
-        self._remove_at: dict[str, float] = {}  # by peer
+        self._sweep_at = 0.0
         self._thread = threading.Thread(target=self._run, name="kv-reader", daemon=True)
         self._thread.start()
 
@@ -65,14 +64,14 @@ class Reader:
                     return
                 function()
             self._in_flight = [pending for pending in self._in_flight if not self._finish(pending)]
-            self._remove_idle_peers()
+            self._remove_expired_peers()
 
     def _poll_interval(self) -> float | None:
         """Backs off with the newest read's age, so that polling adds little latency, and little CPU during a stall."""
         if self._in_flight:
             age = time.perf_counter() - self._in_flight[-1].started
             return min(max(age / 16, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
-        return max(min(self._remove_at.values()) - time.perf_counter(), 0) if self._remove_at else None
+        return _SWEEP_SECONDS if self.agent.peers else None
 
     def _start(self, read: RangeRead) -> None:
         started = time.perf_counter()
@@ -95,12 +94,17 @@ class Reader:
         return True
 
     def _end(self, read: RangeRead, result: ReadResult) -> None:
-        self._remove_at[read.source.agent] = time.perf_counter() + (0 if result.error else _IDLE_PEER_SECONDS)
+        if peer := self.agent.peers.get(read.source.agent):
+            peer.note_read(failed=bool(result.error))
+        if result.error:
+            self._sweep_at = 0.0  # so that the next read connects anew
         read.on_end(result)
 
-    def _remove_idle_peers(self) -> None:
-        now = time.perf_counter()
-        for peer in [peer for peer, due in self._remove_at.items() if due <= now]:
-            if all(pending.read.source.agent != peer for pending in self._in_flight):
-                del self._remove_at[peer]
-                self.agent.remove_peer(peer)
+    def _remove_expired_peers(self) -> None:
+        if time.perf_counter() < self._sweep_at:
+            return
+        self._sweep_at = time.perf_counter() + _SWEEP_SECONDS
+        busy = {pending.read.source.agent for pending in self._in_flight}
+        for name, peer in list(self.agent.peers.items()):
+            if name not in busy and peer.is_expired:
+                self.agent.remove_peer(name)
