@@ -21,7 +21,10 @@ class VocabParallelEmbedAndHead:
             self._table = table(embedding)
         if build.parallel.is_last:
             shares_table = tied and build.parallel.is_first
-            self._head = Linear(self._table if shares_table else table(embedding if tied else head))
+            # In bfloat16, logits near 16 are 0.125 apart, so the best two often tie.
+            self._head = Linear(
+                self._table if shares_table else table(embedding if tied else head)
+            ).keep_float32()
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._tp.size == 1:

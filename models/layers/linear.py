@@ -1,5 +1,6 @@
 """Linear layers."""
 
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from crossfeed.models.builder import Builder
 from crossfeed.models.kernels.act_quant import LinearInput
+from crossfeed.models.kernels.cpu.gemm import PackedBf16Weights
 from crossfeed.models.kernels.fp8_gemm import is_w8a8
 from crossfeed.models.kernels.linear import linear, prepare_matrix
 from crossfeed.models.quantization.quantized import Weight, format_of, join_rows
@@ -27,6 +29,17 @@ class Linear:
     def load(cls, build: Builder, inputs: Size, **outputs: Size) -> "Linear":
         """`outputs` gives each projection's name and width. With split inputs, the result is a TP partial sum."""
         return cls(*(build.matrix(name, width, inputs) for name, width in outputs.items()))
+
+    def keep_float32(self) -> "Linear":
+        """Leaves the outputs unrounded where that is free, which is in the CPU's C kernel."""
+        self._matrices = [
+            (
+                replace(matrix, out_dtype=torch.float32) if isinstance(matrix, PackedBf16Weights) else matrix,
+                outputs,
+            )
+            for matrix, outputs in self._matrices
+        ]
+        return self
 
     def __call__(self, x: LinearInput) -> Tensor:
         results = [linear(x, matrix)[:, :outputs] for matrix, outputs in self._matrices]

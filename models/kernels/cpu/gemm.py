@@ -21,6 +21,7 @@ class PackedBf16Weights:
 
     weights: Tensor  # [matrices, out rounded up to 16, in]
     outputs: int
+    out_dtype: torch.dtype | None = None  # or the input's
 
     @classmethod
     def pack_lossless(cls, weights: Tensor) -> "PackedBf16Weights | None":
@@ -40,7 +41,7 @@ class PackedBf16Weights:
         """[rows, in] -> [rows, out], with the first matrix."""
         rows, (_, padded_outputs, width) = x.shape[0], self.weights.shape
         assert x.shape == (rows, width) and takes(x)
-        out = x.new_empty(rows, self.outputs)
+        out = x.new_empty(rows, self.outputs, dtype=self.out_dtype)
         scratch = x.new_empty(rows, width + padded_outputs, dtype=torch.float32)
         call("linear", x.contiguous(), self.weights, out, scratch, rows, self.outputs, padded_outputs, width)
         return out

@@ -157,3 +157,10 @@ def test_the_library_is_built_once_and_needs_no_writable_home(compiled_with, mon
     monkeypatch.delattr(library, "_build")
     compiled_with(quick)
     assert library.load_library()
+
+
+def test_the_heads_logits_are_not_rounded_to_bfloat16(harness):
+    x, weight = harness.random(3, 64).bfloat16(), harness.random(40, 64).bfloat16()
+    head = Linear(weight)
+    head._matrices = [(PackedBf16Weights.pack_lossless(weight[None]), 40)]  # with AMX too
+    torch.testing.assert_close(head.keep_float32()(x), x.float() @ weight.float().T)
