@@ -78,7 +78,7 @@ def test_a_client_command_sends_a_key_files_first_key(cli, server, tmp_path, con
 
 
 def test_a_trace_keeps_its_times_and_its_shared_prefixes(cli, server, tmp_path):
-    rows = [(0, [1, 2]), (1000, [1, 3]), (2000, [4, 5]), (9e9, [6, 7])]
+    rows = [(0, [1, 2]), (1000, [1, 3]), (2000, [4, 5]), (9e8, [6, 7])]
     lines = [
         {"timestamp": time, "input_length": 1024, "output_length": 32, "hash_ids": ids} for time, ids in rows
     ]

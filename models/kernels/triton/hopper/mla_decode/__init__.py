@@ -161,7 +161,7 @@ def _hopper_mla_decode_kernel(
     ROPE_DIM: gl.constexpr,
     PACKED: gl.constexpr,
 ) -> None:
-    """The batch's positions and slots are older than the preceding kernel, so they are read before `pdl_wait`."""
+    pdl_wait()
     KEYS: gl.constexpr = key_layout(
         WINDOW, RING_STRIDE, RING_LEN, PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH, ROPE_DIM, PACKED
     )
@@ -179,7 +179,6 @@ def _hopper_mla_decode_kernel(
     if token >= tokens:
         return
     position, slot = gl.load(positions + token), gl.load(slots + token)
-    pdl_wait()
     gl.store(split_info + 2 * token, first_row)
     gl.store(split_info + 2 * token + 1, num_splits)
 
