@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 
 from crossfeed.cluster.router.frontend.async_llm import AsyncLLM
+from crossfeed.cluster.router.frontend.deployments import Deployments, RoutedDeployment
 from crossfeed.cluster.router.frontend.output_processor import join_chunks
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
@@ -47,7 +48,8 @@ def model(tmp_path_factory):
 
 class Cluster:
     def __init__(self, rig, model):
-        self.rig, self.model, self.llm = rig, model, AsyncLLM(rig.dispatcher)
+        self.rig, self.model = rig, model
+        self.llm = AsyncLLM(Deployments([RoutedDeployment(rig.dispatcher)]))
         update = rig.dispatcher.update
 
         def update_with_the_model(view):

@@ -24,12 +24,16 @@ def test_every_kernel_of_one_rank_compiles():
     mma = compile_kernels("--one-each", "--fp8", *shapes)
     # An FP8 cache does not take the Hopper MLA decode kernel.
     mma |= compile_kernels("--one-each", "--kernels", "hopper.mla_decode", "sarvam-105b")
+    # Without FP8 GEMMs, quantized weights take other kernels.
+    weight_only = "dequantize|mx_reorder|split_k_reduce"
+    mma |= compile_kernels("--one-each", "--kernels", weight_only, "deepseek-v4-flash")
     sources = (file.read_text() for file in (ROOT / "models/kernels/triton").rglob("*.py"))
     launched = {
         name for source in sources for name in re.findall(r"^ +(_[a-z0-9_]+)\[", source, re.MULTILINE)
     }
-    # These are for the all-to-all, for other GPUs, and for speculation.
-    others = {"_act_dequant_kernel", "_mla_prefill_kernel", "_rejection_sample_kernel"}
+    # These are for the all-to-all, for speculation, for prompts in CUDA graphs, and for other GPUs.
+    others = {"_act_dequant_kernel", "_rejection_sample_kernel", "_up_project_kernel"}
+    others |= {"_mla_prefill_kernel", "_fp8_gemm_kernel", "_sliding_window_kernel"}
     assert launched - {name.rpartition(".")[2] for name in mma} == others
     assert (
         mma["hopper.prefill._hopper_prefill_kernel"]

@@ -78,7 +78,7 @@ def test_a_prompt_is_computed_when_its_prefix_peer_dies(tiny, oracle):
             peer, prefill, spare = (group.start(PAGES) for group in groups)
             await rig.show(peer)
             await rig.check_cases(case)
-            peer.ask(0, "apply", die_before_confirming)
+            peer.ask(0, "apply", die_before_offering)
             await rig.show(peer, prefill, spare, remote_prefill="always", peer_pull="always")
             with rig.open(case.prompt, len(case.answer)) as stream:
                 case.check(*await rig.read(stream))
@@ -89,9 +89,10 @@ def test_a_prompt_is_computed_when_its_prefix_peer_dies(tiny, oracle):
     asyncio.run(main())
 
 
-def die_before_confirming(rank):
-    """Once the pages have been read, but before it has confirmed that it kept them."""
-    rank._loop._sender.confirm_release = lambda request_id: os._exit(1)
+def die_before_offering(rank):
+    """Once it has been asked for the prefix, and the fetcher has set pages aside."""
+    assert rank._loop._sender._offer
+    rank._loop._sender._offer = lambda *_, **__: os._exit(1)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
