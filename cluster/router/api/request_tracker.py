@@ -139,9 +139,10 @@ def _log_fields(parent: ParentRequest) -> dict[str, str | float]:
         fields["finish_reason"] = (
             pb.FinishReason.Name(last.finish_reason).removeprefix("FINISH_REASON_").lower()
         )
+    prompts = [parent.prompt_usage(prompt) for prompt in range(len(parent.children) // parent.n)]
     return fields | {
-        "prompt_tokens": last.usage.prompt_tokens,
-        "cached_tokens": last.usage.cached_tokens,
+        "prompt_tokens": sum(tokens for tokens, _ in prompts),
+        "cached_tokens": sum(cached for _, cached in prompts),
         "completion_tokens": sum(summary.usage.completion_tokens for summary in parent.summaries),
         "first_token_seconds": round(last.first_token_seconds, 4),
         "queue_seconds": round(last.route.queue_seconds, 4),

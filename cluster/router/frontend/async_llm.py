@@ -276,8 +276,10 @@ def _count_usage(parent: ParentRequest, request: ChildRequest, usage: pb.Usage) 
     """Counts what a choice cost its tenant. A prompt counts once for all its choices, and only if it was computed."""
     assert parent.model
     tokens = {"completion": usage.completion_tokens - request.num_resumed}
-    if request.first_token_at is not None and not request.index % parent.n:
-        tokens |= {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens}
+    prompt = request.index // parent.n
+    if request.first_token_at is not None and prompt not in parent.counted_prompts:
+        parent.counted_prompts.add(prompt)
+        tokens["prompt"], tokens["cached"] = parent.prompt_usage(prompt)
     for kind, count in tokens.items():
         metrics.TENANT_TOKENS.labels(parent.caller.tenant.name or "default", parent.model.names[0], kind).inc(
             count

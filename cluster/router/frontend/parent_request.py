@@ -54,6 +54,7 @@ class ParentRequest:
     repeats_prompt: bool = False  # whether each choice of the answer has the prompt, as text or token ids
     is_counted: bool = False  # in `requests_total`, choice by choice
     is_recorded: bool = False  # in the log
+    counted_prompts: set[int] = field(default_factory=set)  # in `tenant_tokens_total`
     request_bytes: Reservation = field(default_factory=lambda: Reservation(budgets.REQUESTS))
     answer_bytes: Reservation = field(default_factory=lambda: Reservation(budgets.ANSWERS))
 
@@ -87,3 +88,9 @@ class ParentRequest:
         first = self.children[index - index % self.n]
         cached = self.origin.cached_tokens if self.resume else first.cached_tokens or 0
         return min(max(cached, 0), len(first.prompt))
+
+    def prompt_usage(self, prompt: int) -> tuple[int, int]:
+        """A prompt's tokens, and its cached ones as replicas reported them. A `resume` has only the client's word."""
+        choices = self.children[prompt * self.n : (prompt + 1) * self.n]
+        cached = next((choice.cached_tokens for choice in choices if choice.cached_tokens is not None), 0)
+        return len(choices[0].prompt), min(cached, len(choices[0].prompt))

@@ -16,6 +16,7 @@ from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.cluster.router.policy.rate_limiter import RateLimitError, TenantUsage
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.tenant import Tenant
+from crossfeed.proto import inference_pb2 as pb
 from tests.cluster.router.api.test_security import fetch
 from tests.support.scripted import HANG, ScriptedBackend, api_server, ids, wait_for
 
@@ -78,6 +79,30 @@ def test_usage_is_logged_and_counted_by_tenant_and_model_without_any_key(front, 
     shown = fetch(front, "/metrics")[1] + str([record.fields for record in caplog.records])
     assert 'tenant="key-' in shown
     assert "secret" not in shown and hashlib.sha256(b"secret-3").hexdigest()[:8] not in shown
+
+
+def test_the_log_counts_every_prompt_of_a_call(front, backend, caplog):
+    caplog.set_level(logging.INFO, "crossfeed.requests")
+    complete(front, "secret-1", prompt=[[7] * 100, [8] * 3], n=2)
+    wait_for(lambda: caplog.records)
+    assert caplog.records[-1].fields.items() >= {"prompt_tokens": 103, "cached_tokens": 2}.items()
+
+
+def test_a_resumed_stream_counts_its_prompt_and_only_the_cache_hit_that_a_replica_reports(stub):
+    def usage():
+        kinds = ("prompt", "cached")
+        return [sample("tenant_tokens_total", tenant="search", model="smol", kind=kind) for kind in kinds]
+
+    def stream(**fields):
+        request = pb.GenerateRequest(tokens={"ids": [7] * 200}, sampling={"n": 2})
+        key = [("authorization", "Bearer secret-1")]
+        return list(stub.GenerateStream(pb.GenerateStreamRequest(request=request, **fields), metadata=key))
+
+    origin = stream()[0].origin
+    origin.cached_tokens = 200
+    before = usage()
+    stream(resume=pb.Resume(origin=origin, choices=[pb.Progress(finished=True), pb.Progress()]))
+    assert [after - then for after, then in zip(usage(), before, strict=True)] == [200, 1]
 
 
 def test_a_cancelled_stream_is_counted_and_frees_its_concurrency(front, backend):
