@@ -76,4 +76,5 @@ def _check(fields: dict[str, Any]) -> None:
 
 
 def _id(*identity: object) -> str:
-    return ID_PREFIX + hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+    # Keys are not sorted, since the order of a schema's properties changes the answer.
+    return ID_PREFIX + hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]

@@ -7,6 +7,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from crossfeed.cluster.batch import runner
+from crossfeed.cluster.batch.input_file import read_batch
 from crossfeed.core.errors import ErrorCode, RequestError
 from tests.support.scripted import EOS, ScriptedBackend, ids, reference_tokenizer, serving
 
@@ -88,6 +89,17 @@ def test_a_second_run_sends_only_what_has_not_succeeded(batch, backend, out):
     assert sorted(result["custom_id"] for result in results(out)) == list("abcd")
     assert out.read_bytes().splitlines()[:2] == before.splitlines()[:3:2]
     assert batch(*lines)[0] == 0 and not backend.opened and len(results(out)) == 4
+
+
+def test_a_line_whose_schema_is_reordered_is_a_new_line(tmp_path):
+    def line_id(*names):
+        body = {"prompt": "a", "guided_json": {"properties": {name: {} for name in names}}}
+        (path := tmp_path / "in.jsonl").write_text(line("a", body=body))
+        (read,) = read_batch(path)
+        assert not read.error
+        return read.id
+
+    assert line_id("x", "y") == line_id("x", "y") != line_id("y", "x")
 
 
 def test_no_other_file_or_result_is_overwritten(batch, out):
