@@ -117,7 +117,7 @@ class Stepper:
 
 def edit(folder: Path, model: LoadedModel, rounds: int) -> None:
     tokenizer, ends = AutoTokenizer.from_pretrained(folder), frozenset(Checkpoint(folder).eos_token_ids)
-    steppers = [Stepper(model, NO_SPECULATION), Stepper(model, SpeculationSection(method="ngram").settings)]
+    steppers = [Stepper(model, NO_SPECULATION), Stepper(model, SpeculationSection(method="ngram").resolve())]
     print(
         "task | tokens | drafts accepted | decode steps, plain and ngram | tokens/s | speed-up | same output"
     )

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.quantization.storage import QuantizationConfig
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
@@ -115,6 +116,11 @@ class ModelConfig(ConfigSection):
         """A hook for a family whose published and re-saved configs differ by more than the keys' names."""
         return keys
 
+    @property
+    def own_drafter(self) -> Method:
+        """The drafter that the config says is stored with the model. Its tensors may have been left out."""
+        return "none"
+
     @staticmethod
     def check_rotary_width(channels: int, *head_sizes: int) -> None:
         if channels % 2 or channels > min(head_sizes):
@@ -188,6 +194,10 @@ class DenseFirstConfig(ExpertsConfig):
         if self.mlp_layer_types:
             return self.mlp_layer_types[layer] == "sparse"
         return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
+
+    @property
+    def own_drafter(self) -> Method:
+        return "mtp" if self.num_nextn_predict_layers else "none"
 
     @property
     def mtp_layers(self) -> list[str]:

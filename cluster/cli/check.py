@@ -82,6 +82,7 @@ def download(
 
     from crossfeed.cluster.planning import vllm_spec
     from crossfeed.cluster.planning.native_spec import complete_checkpoint, complete_draft, find_draft
+    from crossfeed.cluster.planning.speculation import resolve_speculation
     from crossfeed.models.checkpoint import Checkpoint, fetch_config
 
     log_progress()
@@ -90,9 +91,10 @@ def download(
         vllm_spec.resolve_spec(deployment).fetch(recheck=True)
     else:
         draft, draft_folder = find_draft(deployment, recheck=True)
+        speculation = resolve_speculation(deployment.speculation, location, folder, draft_folder)
+        checkpoint = Checkpoint(folder, speculation=speculation, draft=draft_folder)
         if draft:
             complete_draft(draft, deployment, recheck=True)
-        checkpoint = Checkpoint(folder, speculation=deployment.speculation.settings, draft=draft_folder)
         complete_checkpoint(checkpoint, location, deployment.revision, recheck=True)
     print(folder)
 

@@ -1,6 +1,6 @@
 """The `speculation` section."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -10,8 +10,9 @@ from crossfeed.core.scheduler.speculation import NO_SPECULATION, Method, Specula
 
 
 class SpeculationSection(Section):
-    method: Annotated[Method, ANY_CASE] = Field(
-        default="none", description="The speculative decoding method."
+    method: Annotated[Literal[Method, "auto"], ANY_CASE] = Field(
+        default="none",
+        description="The speculative decoding method. auto takes speculation.model, or the checkpoint's own drafter.",
     )
     model: NonEmptyStr | None = Field(
         default=None, description="EAGLE-3's checkpoint: a Hugging Face name, or a folder."
@@ -35,27 +36,30 @@ class SpeculationSection(Section):
         if self.method == "eagle3" and not self.model:
             raise SectionConflict("method", "eagle3 needs speculation.model, the draft's checkpoint")
         for key in ("model", "revision"):
-            if getattr(self, key) and self.method != "eagle3":
-                raise SectionConflict(key, "needs speculation.method: eagle3")
+            if getattr(self, key) and self.method not in ("eagle3", "auto"):
+                raise SectionConflict(key, "needs speculation.method: eagle3 or auto")
+        if self.revision and not self.model:
+            raise SectionConflict("revision", "needs speculation.model")
         return self
 
     def check_fits(self, role: str, group: GroupLayout) -> None:
         """Checks a role's layout, even if it has no group yet, since one may be started later."""
-        if self.settings.has_model and group.pipeline_parallel > 1:
+        if self.method not in ("none", "ngram") and group.pipeline_parallel > 1:
             raise SectionConflict(
                 f"{role}.pipeline_parallel",
                 f"cannot be used with speculation.method: {self.method}, whose draft model needs the embedding "
                 "and the LM head. Use ngram",
             )
-        if self.method == "eagle3" and group.context_parallel > 1:
+        if self.model and group.context_parallel > 1:
             raise SectionConflict(
                 f"{role}.context_parallel",
-                "cannot be used with speculation.method: eagle3, whose draft model has no MLA. "
+                f"cannot be used with speculation.method: {self.method}, since speculation.model has no MLA. "
                 "Use mtp or ngram",
             )
 
-    @property
-    def settings(self) -> SpeculativeConfig:
-        if self.method == "none":
+    def resolve(self, found: Method = "none") -> SpeculativeConfig:
+        """The engine's settings. `found` is what `auto` stands for."""
+        method = found if self.method == "auto" else self.method
+        if method == "none":
             return NO_SPECULATION
-        return SpeculativeConfig(self.method, self.tokens, self.max_batch, self.min_acceptance)
+        return SpeculativeConfig(method, self.tokens, self.max_batch, self.min_acceptance)

@@ -8,6 +8,7 @@ from pathlib import Path
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import DraftFacts, ModelFacts, Sharing
 from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
+from crossfeed.cluster.planning.speculation import resolve_speculation
 from crossfeed.cluster.planning.working_memory import graph_bytes
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
@@ -219,7 +220,8 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     location, folder = fetch_config(deployment.model, deployment.revision)
     draft, draft_folder = find_draft(deployment)
     fp8 = Fp8Options(deployment.cache.dtype == "fp8", deployment.fp8_products is True, deployment.moe_backend)
-    checkpoint = Checkpoint(folder, fp8, deployment.speculation.settings, draft_folder)
+    speculation = resolve_speculation(deployment.speculation, location, folder, draft_folder)
+    checkpoint = Checkpoint(folder, fp8, speculation, draft_folder)
     obstacle = why_not_w8a8(checkpoint.config.quantization_config)
     if fp8.products and obstacle:
         raise SetupError(obstacle)

@@ -16,6 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, http_backoff, validate_repo_id  # type: ignore[attr-defined]
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_json
 from crossfeed.core.tiktoken_vocabulary import TIKTOKEN_FILE
 from crossfeed.models.checkpoint.download import (
     CachedCommit,
@@ -110,6 +111,19 @@ def fetch_headers(location: Location) -> dict[Path, ShardHeader]:
     with ThreadPool(_PARALLEL_HEADERS) as pool:
         headers = pool.imap(lambda name: _fetch_header(snapshot, name), names)
         return dict(zip(map(Path, names), headers, strict=True))
+
+
+def fetch_tensor_names(location: Location, folder: Path) -> list[str] | None:
+    """Lists a checkpoint's tensors, from the index in `folder` if it has one. None for a config without weights."""
+    if indexed_shards(folder):
+        return list(read_json(folder / SHARD_INDEX)["weight_map"])
+    if has_weights(location):
+        headers = read_headers(folder)
+    elif location.commit:
+        headers = fetch_headers(location)
+    else:
+        return None
+    return [name for header in headers.values() for name in header]
 
 
 def fetch_weights(location: Location, recheck: bool = False) -> Path:

@@ -23,7 +23,7 @@ from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
 from crossfeed.models.checkpoint import Location, fetch_weights
 from crossfeed.models.checkpoint import download as downloader
-from tests.support.drafts import write_eagle3
+from tests.support.drafts import with_prediction_layer, write_eagle3
 from tests.support.hub import MODEL, FakeHub
 
 FIRST, SECOND = "model-1.safetensors", "model-2.safetensors"
@@ -138,6 +138,14 @@ def test_mtp_without_its_layer_is_refused_as_early(cli, hub, tiny):
     config = json.loads(hub.files["config.json"]) | {"num_nextn_predict_layers": 1}
     hub.files["config.json"] = json.dumps(config).encode()
     assert all("were left out" in message for message in refusals(cli, hub, "speculation.method=mtp"))
+
+
+def test_auto_reads_a_single_shards_header_to_find_the_drafter(hub, tiny, tmp_path):
+    folder = with_prediction_layer(tiny("deepseek_v3"), tmp_path / "mtp")
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    spec = resolve_spec(Deployment(model=MODEL, speculation={"method": "auto"}))
+    assert spec.checkpoint.speculation.method == "mtp"
+    assert not [name for name, _ in hub.fetches if name.endswith(".safetensors")]
 
 
 def test_a_model_that_only_vllm_serves_is_checked_and_fetched(cli, hub):

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.config import ExpertsConfig, RopeConfig, Scoring, aliased
 
 SPARSE_RATIO = 4  # compressed sparse attention (CSA): entries overlap, and an indexer picks among them
@@ -36,6 +37,10 @@ class DeepseekV4Config(ExpertsConfig):
     mlp_layer_types: list[Literal["hash_moe", "moe"]]
     num_nextn_predict_layers: NonNegativeInt = 0
     dspark_block_size: int | None = None  # a DSpark drafter replaces the MTP layer
+
+    @property
+    def own_drafter(self) -> Method:
+        return "mtp" if self.num_nextn_predict_layers and not self.dspark_block_size else "none"
 
     @classmethod
     def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:

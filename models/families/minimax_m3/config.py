@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.config import ConfigSection, ExpertsConfig, GroupedQueryConfig, aliased
 from crossfeed.models.kernels.activation import SILU, GatedActivation
 
@@ -47,6 +48,10 @@ class MiniMaxM3Config(GroupedQueryConfig, ExpertsConfig):
     swiglu_beta: float = 1.0
     swiglu_limit: PositiveFloat = 7.0
     num_mtp_modules: NonNegativeInt = 0
+
+    @property
+    def own_drafter(self) -> Method:
+        return "mtp" if self.num_mtp_modules else "none"
 
     @property
     def activation(self) -> GatedActivation:

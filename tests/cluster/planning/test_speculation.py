@@ -1,0 +1,61 @@
+"""What `speculation.method: auto` stands for."""
+
+import json
+
+import pytest
+
+from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.native_spec import resolve_spec
+from crossfeed.core.protocol.roles import Role
+from crossfeed.core.scheduler.speculation import NO_SPECULATION
+from tests.support.drafts import speculating
+from tests.support.tiny import changed, read_checkpoint, write_config, write_tensors
+
+
+def resolved(folder, draft=None, **keys):
+    """The settings that a rank is given."""
+    speculation = {"method": "auto", "model": draft and str(draft)} | keys
+    spec = resolve_spec(Deployment(model=str(folder), speculation=speculation))
+    return spec.worker_settings(Role.DECODE, "cpu").limits.speculation
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "tokens"),
+    [
+        ("deepseek_v3", "mtp", 3),
+        ("deepseek_v4", "mtp", 3),
+        ("minimax_m3", "mtp", 3),
+        ("granite", "eagle3", 3),
+    ],
+)
+def test_auto_takes_the_drafter_that_is_there(tiny, tmp_path, family, method, tokens):
+    folders = speculating(tiny(family), method, tmp_path)
+    assert resolved(*folders) == resolved(*folders, method=method) == (method, tokens, 32, 0.3)
+    assert resolved(*folders, tokens=2).tokens == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("granite", {}),
+        ("deepseek_v3", {}),
+        ("deepseek_v3", {"num_nextn_predict_layers": 1}),
+        ("minimax_m3", {"num_mtp_modules": 7}),  # as published
+    ],
+)
+def test_auto_warns_and_does_not_speculate_without_a_drafters_tensors(
+    tiny, tmp_path, caplog, family, changes
+):
+    config, tensors = read_checkpoint(tiny(family))
+    assert resolved(write_tensors(tmp_path, changed(config, changes), tensors)) == NO_SPECULATION
+    assert "auto found no drafter" in caplog.text
+
+
+def test_auto_needs_no_weights(tiny, tmp_path):
+    config, tensors = read_checkpoint(tiny("deepseek_v3"))
+    folder = write_config(tmp_path, config | {"num_nextn_predict_layers": 1})
+    assert resolved(folder).method == "mtp"
+    for names, method in ((tensors, "none"), ([*tensors, "model.layers.3.enorm.weight"], "mtp")):
+        index = {"weight_map": dict.fromkeys(names, "absent.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        assert resolved(folder).method == method
