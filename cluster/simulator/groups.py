@@ -1,6 +1,6 @@
 """The simulated controller: groups take time to start, drain and switch, as the real `reconcile` directs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -10,7 +10,8 @@ from crossfeed.cluster.controller.state import reconcile
 from crossfeed.cluster.controller.state.reconcile import GroupPhase, Verb
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec
-from crossfeed.cluster.simulator.hardware import Hardware
+from crossfeed.cluster.simulator.hardware import Hardware, StepWork
+from crossfeed.cluster.simulator.paging import Paging
 from crossfeed.cluster.simulator.replica import SimulatedLink, SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import SkippingScheduler
 from crossfeed.cluster.simulator.step_loop import Clock, StepLoop
@@ -28,6 +29,7 @@ class SimulatedGroup:
     name: str
     role: Role  # the one that it is switching to, if it is
     profile: LayoutProfile
+    page_size: int  # as simulated
     ready_at: float
     phase: GroupPhase = GroupPhase.STARTING
     keep_score: float = 0
@@ -38,7 +40,7 @@ class SimulatedGroup:
         role = next(role for role in Role if (role is self.role) != (self.phase is GroupPhase.SWITCHING))
         state, profile = _AS_ROUTED.get(self.phase, GroupState.DRAINING), self.profile
         return GroupSpec(
-            self.name, role, state, MODEL, tuple(self.replicas), profile.page_size, profile.max_running
+            self.name, role, state, MODEL, tuple(self.replicas), self.page_size, profile.max_running
         )
 
     @property
@@ -56,6 +58,7 @@ class SimulatedGroups:
         clock: Clock,
         deployment: Deployment,
         hardware: Hardware,
+        paging: Paging,
         report: Callable[[SimulatedReplica], None],
     ) -> None:
         self.start_seconds = deployment.autoscaling.start_time or hardware.start_seconds
@@ -64,7 +67,7 @@ class SimulatedGroups:
         self.members: list[ScalableGroup] = []
         self.by_name: dict[str, tuple[SimulatedReplica, StepLoop]] = {}
         self._clock, self._deployment, self._hardware, self._report = clock, deployment, hardware, report
-        self._numbers = count()
+        self._paging, self._numbers = paging, count()
         self._settled = False
         for role, groups in self.wanted.items():
             for _ in range(groups):
@@ -119,9 +122,9 @@ class SimulatedGroups:
 
     def _start(self, role: Role, ready_at: float) -> None:
         name, layout = f"group-{next(self._numbers)}", getattr(self._deployment, role).layout
-        self.all[name] = SimulatedGroup(
-            name, role, self._limited(self._hardware.profile(layout), role), ready_at
-        )
+        profile = self._limited(self._hardware.profile(layout), role)
+        page_size = self._paging.enlarged(profile.size).page_size
+        self.all[name] = SimulatedGroup(name, role, profile, page_size, ready_at)
 
     def _limited(self, profile: LayoutProfile, role: Role) -> LayoutProfile:
         """Applies the role's own limits."""
@@ -134,8 +137,9 @@ class SimulatedGroups:
 
     def _load(self, group: SimulatedGroup) -> None:
         profile, hardware = group.profile, self._hardware
+        size, costs = self._paging.enlarged(profile.size), profile.costs
         limits = SchedulerLimits(
-            profile.page_size,
+            size.page_size,
             profile.max_context,
             profile.max_running,
             profile.max_step_tokens,
@@ -144,11 +148,20 @@ class SimulatedGroups:
         link = SimulatedLink(hardware.kv_bytes_per_token, hardware.link_bytes_per_second)
         names = [replica_name(group.name, index) for index in range(profile.layout.dp_size)]
         group.replicas = {
-            name: SimulatedReplica(name, SkippingScheduler(limits, profile.pages), link) for name in names
+            name: SimulatedReplica(name, SkippingScheduler(limits, size.pages), link) for name in names
         }
+        for replica in group.replicas.values():
+            replica.scheduler.spare_pages = profile.page_size / size.page_size
         group.phase = GroupPhase.READY
+
+        def step_seconds(work: Sequence[StepWork]) -> float:
+            return max([costs.seconds(*each) for each in work])
+
         for names_in_step in [names] if profile.steps_together else [[name] for name in names]:
             step_loop = StepLoop(
-                self._clock, [group.replicas[name] for name in names_in_step], profile.costs, self._report
+                self._clock,
+                [group.replicas[name] for name in names_in_step],
+                step_seconds,
+                self._report,
             )
             self.by_name |= {name: (group.replicas[name], step_loop) for name in names_in_step}

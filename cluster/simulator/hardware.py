@@ -1,7 +1,7 @@
 """Where a simulation's sizes and step costs come from."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,13 @@ from crossfeed.core.layout import Layout
 
 ASSUMED_START_SECONDS = 300.0
 ASSUMED_LINK_BYTES_PER_SECOND = 40e9  # one 400 Gbit/s port
+
+# A replica's part of a step: prompt tokens, their query-key pairs, decodes, and the decodes' context tokens.
+# It is a plain tuple, since a simulation makes millions.
+StepWork = tuple[int, int, int, int]
+StepTimer = Callable[
+    [Sequence[StepWork]], float
+]  # a step's seconds, from the work of each replica that has any
 
 
 class Hardware(Protocol):

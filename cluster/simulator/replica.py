@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from crossfeed.cluster.simulator.hardware import StepWork
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
 from crossfeed.core.protocol.events import (
     Event,
@@ -17,6 +18,8 @@ from crossfeed.core.protocol.events import (
 from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
 from crossfeed.core.protocol.request import Cancel, Command, DisaggMode, EngineRequest
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
+
+_MAX_STEADY_STEPS = 256  # bounds the age of the load that routers and the autoscaler see
 
 
 class SimulatedLink(NamedTuple):
@@ -39,6 +42,11 @@ class SimulatedReplica:
         self.inbox: list[Command] = []
         self.step_costs: list[StepCost] = []
         self.draining = False
+        self.work: StepWork | None = None  # of the first step that was planned
+        self.steps_left = math.inf  # until it must plan again. The step loop counts them down
+        self.wakes_at = math.inf  # when a transfer ends
+        self._steps_planned = 0
+        self._batch: ScheduledBatch | None = None  # unless the planned steps only decode
         self._link = link
         self._link_free_at = 0.0
         self._sequences: dict[int, Sequence] = {}
@@ -47,17 +55,43 @@ class SimulatedReplica:
         self._pulls: dict[int, _Pull] = {}
         self._cache_number = 0
 
-    def prepare(self, now: float) -> float:
-        """Does what the engine does between steps, and returns when the next pull will be ready."""
+    def plan(self, now: float) -> None:
+        """Does what the engine does between steps, and plans one step, or all the next that only decode."""
+        self.catch_up()
         for command in self.inbox:
             self._apply(command)
         self.inbox.clear()
-        if not self._pulls:
-            return math.inf
-        self.scheduler.admit_pulls()
-        return min(self._advance(pull, now) for pull in list(self._pulls.values()))
+        self.wakes_at = math.inf
+        if self._pulls:
+            self.scheduler.admit_pulls()
+            self.wakes_at = min([self._advance(pull, now) for pull in list(self._pulls.values())])
+        is_awaited = self.draining or any(
+            self._sequences[request_id].status is SequenceStatus.RUNNING for request_id in self._starting
+        )
+        steps, decodes, context = self.scheduler.steady_steps(1 if is_awaited else _MAX_STEADY_STEPS)
+        work = 0, 0, decodes, context
+        if not steps:
+            self._batch = self.scheduler.plan()
+            steps, work = 1, _work_of(self._batch)
+        if work[0] or work[2]:
+            self.work, self.steps_left, self._steps_planned = work, steps, steps
 
-    def commit(self, plan: ScheduledBatch) -> None:
+    def work_over(self, steps: int) -> StepWork:
+        """The mean work of the next steps."""
+        assert self.work
+        prompt_tokens, pairs, decodes, context = self.work
+        grown = self._steps_planned - int(self.steps_left) + steps // 2
+        return prompt_tokens, pairs, decodes, context + decodes * grown
+
+    def catch_up(self) -> None:
+        """Applies the steps that have ended, and drops the rest of the plan."""
+        if self.work and self._batch:
+            self._commit(self._batch)
+        elif self.work and (steps := self._steps_planned - int(self.steps_left)):
+            self.scheduler.skip_steps(steps)
+        self.work, self._batch, self.steps_left = None, None, math.inf
+
+    def _commit(self, plan: ScheduledBatch) -> None:
         work = plan.work
         self.scheduler.commit(plan, [TOKEN] * len(work), {})
         for sequence, *_ in work:
@@ -141,3 +175,9 @@ class SimulatedReplica:
             if pull.read == len(sequence.tokens):
                 pull.ready_at = self._link_free_at
         return pull.ready_at
+
+
+def _work_of(batch: ScheduledBatch) -> StepWork:
+    pairs = sum([work.length * (work.position + work.length // 2) for work in batch.chunks])
+    decodes = len(batch.decodes)
+    return batch.tokens - decodes, pairs, decodes, sum([work.position for work in batch.decodes]) + decodes

@@ -4,13 +4,18 @@ from array import array
 
 from crossfeed.core.protocol.events import Finished, FinishReason
 from crossfeed.core.scheduler.scheduler import Scheduler
-from crossfeed.core.scheduler.sequence import ScheduledBatch
+from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence
 
 TOKEN = 0  # what every simulated step samples
 
 
 class SkippingScheduler(Scheduler):
     """Its own methods may be called only while no step is in flight."""
+
+    spare_pages = 1.0  # that admission leaves for each running sequence: less where pages are enlarged
+
+    def _shortfall(self, sequence: Sequence, prefix: list[int]) -> int:
+        return super()._shortfall(sequence, prefix) - int(len(self._running) * (1 - self.spare_pages))
 
     def admit_pulls(self) -> None:
         """What `plan` would do first for requests that need no computing to begin."""

@@ -17,6 +17,7 @@ from crossfeed.cluster.router.policy.request import ChildRequest
 from crossfeed.cluster.router.policy.router_core import RouterCore
 from crossfeed.cluster.simulator.groups import MODEL, SimulatedGroup, SimulatedGroups
 from crossfeed.cluster.simulator.hardware import Hardware
+from crossfeed.cluster.simulator.paging import Paging
 from crossfeed.cluster.simulator.replica import SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import TOKEN
 from crossfeed.cluster.simulator.step_loop import Clock
@@ -94,7 +95,7 @@ class Simulation:
         self._clock = Clock()
         self._registry = ReplicaRegistry()
         self._router = RouterCore(self._registry)
-        self._groups = SimulatedGroups(self._clock, deployment, hardware, self._report)
+        self._groups = SimulatedGroups(self._clock, deployment, hardware, Paging.of(trace), self._report)
         self._autoscaler = Autoscaler(deployment)
         self._autoscaler.observe_start(self._groups.start_seconds)
         self._arrived = self._ended = 0

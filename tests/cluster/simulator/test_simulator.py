@@ -13,6 +13,7 @@ from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
 from crossfeed.cluster.simulator.search import Search
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from crossfeed.core.errors import SetupError
+from crossfeed.core.kv_cache.page_pool import PagePool
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.events import TokenOutput
 from crossfeed.core.protocol.request import EngineRequest
@@ -75,6 +76,35 @@ def test_shared_prefixes_are_found_through_the_router():
     outcome = simulate(deployment("3x1"), trace)
     assert outcome.cached_tokens == 6 * 1024
     assert outcome.first_token[3:].max() < 0.1
+
+
+def long_context(pages):
+    layout = profile(per_prompt_token=1e-5).layouts[0]
+    sizes = {"max_context": 40_000, "max_step_tokens": 40_000, "page_size": 16, "pages": pages}
+    return profile().model_copy(update={"layouts": [layout.model_copy(update=sizes)]})
+
+
+def test_a_longer_prompt_takes_no_more_simulated_pages(monkeypatch):
+    taken, take = [], PagePool._take
+    monkeypatch.setattr(PagePool, "_take", lambda pool: taken.append(1) or take(pool))
+    counts = []
+    for tokens in (1000, 32_000):
+        simulate(deployment("0"), Trace([TraceRequest(0, tokens, 2)]), long_context(10_000))
+        counts.append(len(taken) - sum(counts))
+    assert 0 < counts[1] <= counts[0]
+
+
+def test_enlarged_pages_give_the_latencies_of_real_ones_in_a_full_pool(monkeypatch):
+    draws = random.Random(0)
+    trace = Trace([TraceRequest(0, draws.randrange(500, 8000), 100) for _ in range(80)])
+    enlarged = simulate(deployment("0"), trace, long_context(2600))
+    monkeypatch.setattr("crossfeed.cluster.simulator.paging._MAX_PAGE_SIZE", 1)
+    real = simulate(deployment("0"), trace, long_context(2600))
+    assert enlarged.first_token.mean() == pytest.approx(real.first_token.mean(), rel=0.06)
+    assert (
+        real.first_token.mean()
+        > 1.2 * simulate(deployment("0"), trace, long_context(9000)).first_token.mean()
+    )
 
 
 def test_requests_that_fail_count_as_misses():
