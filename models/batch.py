@@ -1,7 +1,7 @@
 """One step's tokens, as the model sees them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -57,6 +57,22 @@ class Batch:
     def context(self, span: Span) -> int:
         """The context length of the span's last token."""
         return span.position + (span.length - 1) * self.stride + 1
+
+    def block_ends(self, block_size: int, repeats: int = 1) -> "Batch":
+        """A batch of each block's last token, `repeats` times. Causal attention from there sees the whole block."""
+        token_ids, positions, slots = (
+            rows[block_size - 1 :: block_size].repeat_interleave(repeats)
+            for rows in (self.token_ids, self.positions, self.slots)
+        )
+        return replace(
+            self,
+            token_ids=token_ids,
+            positions=positions,
+            slots=slots,
+            decodes=len(slots),
+            chunks=(),
+            chunk_table=self.chunk_table[:0],
+        )
 
     def chunk_spans(self) -> list[Span]:
         """The real chunks. This synchronizes with the device, so it is only for reference implementations."""

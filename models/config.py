@@ -121,6 +121,11 @@ class ModelConfig(ConfigSection):
         """The drafter that the config says is stored with the model. Its tensors may have been left out."""
         return "none"
 
+    @property
+    def trained_drafts(self) -> int | None:
+        """How many tokens a block drafter was trained to predict in a pass, if the config describes one."""
+        return None
+
     @staticmethod
     def check_rotary_width(channels: int, *head_sizes: int) -> None:
         if channels % 2 or channels > min(head_sizes):

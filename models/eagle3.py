@@ -74,6 +74,8 @@ class Eagle3Config(GroupedQueryConfig):
 class Eagle3:
     """A Llama layer that attends over norm(embed(next token)) | norm(state). Replicated across TP ranks."""
 
+    block = None
+
     def __init__(self, build: Builder, config: Eagle3Config) -> None:
         def norm(at: Builder) -> RMSNorm:
             return RMSNorm(at, hidden, config.rms_norm_eps)

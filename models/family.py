@@ -1,8 +1,9 @@
-"""How a model family registers its config, its builder and its MTP layer."""
+"""How a model family registers its config, its builder and the drafters that its checkpoints ship."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
 from crossfeed.models.model import DraftNetwork, Network
@@ -18,3 +19,7 @@ class Family(NamedTuple):
     supports_cp: bool = False  # every layer with state honours `Batch.stride`, and calls `Batch.exchange`
     # Builds the MTP layer, after `build`.
     build_mtp: Callable[[Builder, Any], DraftNetwork] | None = None
+    build_dspark: Callable[[Builder, Any], DraftNetwork] | None = None  # and the DSpark drafter
+
+    def drafter_builder(self, method: Method) -> Callable[[Builder, Any], DraftNetwork] | None:
+        return {"mtp": self.build_mtp, "dspark": self.build_dspark}.get(method)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -32,11 +32,28 @@ class Network(Protocol):
         """[rows, hidden] -> [rows, vocabulary]"""
 
 
+class BlockDrafting(NamedTuple):
+    """What a drafter that predicts a block of tokens in one pass has besides its layers."""
+
+    mask_token_id: int
+    context_width: int  # of `first_state`'s rows
+    store_context: Callable[[Batch, Tensor], None]  # writes every layer's KV for those rows
+    markov_bias: Callable[
+        [Tensor], Tensor
+    ]  # the previous tokens, [rows] -> [rows, vocabulary], for the logits
+
+
 class DraftNetwork(Network, Protocol):
-    """Its `hidden_states` takes a state and the token after it, and returns the next state, which `logits` takes."""
+    """Its `hidden_states` takes a state and the token after it, and returns the next state, which `logits` takes.
+
+    With `block`, it takes no state, and a batch of whole blocks, whose rows all attend to each other.
+    """
+
+    @property
+    def block(self) -> BlockDrafting | None: ...
 
     def first_state(self, output: Tensor) -> Tensor:
-        """[tokens, *residual_shape], from what the target's `hidden_states` returned."""
+        """A state for each token, from what the target's `hidden_states` returned."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,7 @@ class Drafter:
     network: Network
     first_state: Callable[[Tensor], Tensor]
     idle_moe_forwards: tuple[IdleForward, ...]
+    block: BlockDrafting | None = None
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from crossfeed.cluster.deployment.fields import ANY_CASE, NonEmptyStr, Section, SectionConflict
 from crossfeed.cluster.deployment.layout import GroupLayout
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, Method, SpeculativeConfig
+
+_DEFAULT_TOKENS, _MAX_TOKENS = 3, 16
 
 
 class SpeculationSection(Section):
@@ -20,7 +22,13 @@ class SpeculationSection(Section):
     revision: NonEmptyStr | None = Field(
         default=None, description="A branch, tag or commit of that checkpoint."
     )
-    tokens: int = Field(default=3, ge=1, le=16, description="Maximum draft tokens for a request in a step.")
+    tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=_MAX_TOKENS,
+        validate_default=True,
+        description="Maximum draft tokens for a request in a step. By default 3, or a block drafter's trained number.",
+    )
     max_batch: PositiveInt = Field(
         default=32, description="A replica that runs more requests than this verifies no drafts."
     )
@@ -30,6 +38,12 @@ class SpeculationSection(Section):
         le=1,
         description="A draft token is skipped if the request's recent acceptance rates put its chance below this.",
     )
+
+    @field_validator("tokens")
+    @classmethod
+    def _default_tokens(cls, tokens: int | None, info: ValidationInfo) -> int | None:
+        """Leaves it open where the drafter's checkpoint may decide."""
+        return tokens if info.data.get("method") in ("auto", "dspark") else tokens or _DEFAULT_TOKENS
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
@@ -57,9 +71,10 @@ class SpeculationSection(Section):
                 "Use mtp or ngram",
             )
 
-    def resolve(self, found: Method = "none") -> SpeculativeConfig:
-        """The engine's settings. `found` is what `auto` stands for."""
+    def resolve(self, found: Method = "none", trained_drafts: int | None = None) -> SpeculativeConfig:
+        """The engine's settings. `found` is what `auto` stands for, and `trained_drafts` is a block drafter's."""
         method = found if self.method == "auto" else self.method
         if method == "none":
             return NO_SPECULATION
-        return SpeculativeConfig(method, self.tokens, self.max_batch, self.min_acceptance)
+        tokens = self.tokens or min(trained_drafts or _DEFAULT_TOKENS, _MAX_TOKENS)
+        return SpeculativeConfig(method, tokens, self.max_batch, self.min_acceptance)

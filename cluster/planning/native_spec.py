@@ -244,6 +244,12 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
         if deployment.section(role).groups:  # a role without groups is checked when it gets one
             spec.stages(role)
             spec.cpu_offload_size(role)
+        step_tokens = deployment.limits_for(role).max_step_tokens
+        if role is Role.DECODE and step_tokens and step_tokens < (rows := speculation.draft_rows(1)):
+            raise SetupError(
+                f"max_step_tokens ({step_tokens}) is less than {speculation.method}'s smallest pass ({rows}). "
+                "Raise it, or lower speculation.tokens"
+            )
     return spec
 
 

@@ -10,16 +10,20 @@ from crossfeed.models.checkpoint.hub import fetch_tensor_names
 
 log = logging.getLogger(__name__)
 
-_MARKERS = {"mtp": ".enorm.weight"}  # how the name of a tensor ends that only this drafter has
+_MARKERS = {"mtp": ".enorm.weight", "dspark": ".main_norm.weight"}  # a tensor that only this drafter has
 
 
 def resolve_speculation(
     section: SpeculationSection, location: Location, folder: Path, draft_folder: Path | None
 ) -> SpeculativeConfig:
-    """Settles `method: auto`. The folders need only the small files."""
-    if section.method != "auto":
+    """Settles `method: auto` and the default of `tokens`. The folders need only the small files."""
+    if section.method != "auto" and section.tokens:
         return section.resolve()
-    method = "eagle3" if draft_folder else _shipped_drafter(Checkpoint(folder), location)
+    checkpoint = Checkpoint(folder)
+    trained_drafts = None if draft_folder else checkpoint.config.trained_drafts
+    if section.method != "auto":
+        return section.resolve(trained_drafts=trained_drafts)
+    method = "eagle3" if draft_folder else _shipped_drafter(checkpoint, location)
     if method == "none":
         log.warning(
             "speculation.method: auto found no drafter in %s, so speculation is off. ngram needs none",
@@ -27,13 +31,13 @@ def resolve_speculation(
         )
     else:
         log.info("speculation.method: auto is %s", method)
-    return section.resolve(method)
+    return section.resolve(method, trained_drafts)
 
 
 def _shipped_drafter(checkpoint: Checkpoint, location: Location) -> Method:
     """Asks the tensor names too, since a config often announces a layer that was left out."""
     method = checkpoint.config.own_drafter
-    if method == "none" or checkpoint.family.build_mtp is None:
+    if checkpoint.family.drafter_builder(method) is None:
         return "none"
     names = fetch_tensor_names(location, checkpoint.folder)
     return method if names is None or any(name.endswith(_MARKERS[method]) for name in names) else "none"

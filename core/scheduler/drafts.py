@@ -9,8 +9,9 @@ import numpy as np
 
 from crossfeed.core.kv_cache.page_pool import PagePool
 from crossfeed.core.protocol.request import DisaggMode
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence
-from crossfeed.core.scheduler.speculation import DraftTokens, SpeculativeConfig
+from crossfeed.core.scheduler.speculation import DraftTokens
 
 MIN_NGRAM, MAX_NGRAM = 2, 8  # tokens
 
@@ -35,10 +36,11 @@ def continuation(tokens: abc.Sequence[int], count: int) -> list[int]:
 
 
 class DraftScheduler:
-    def __init__(self, config: SpeculativeConfig, pool: PagePool, page_size: int) -> None:
-        self._config = config
+    def __init__(self, limits: SchedulerLimits, pool: PagePool) -> None:
+        self._limits = limits
+        self._config = limits.speculation
         self._pool = pool
-        self._page_size = page_size
+        self._page_size = limits.page_size
         self.verified = self.accepted = 0  # since the start
 
     def add_to(self, batch: ScheduledBatch, spare_tokens: int, running: int) -> None:
@@ -88,15 +90,24 @@ class DraftScheduler:
         return count if sequence.draft_tokens.tokens else 0
 
     def _request_model_drafts(self, batch: ScheduledBatch, running: int) -> None:
-        """Sets how many drafts the draft model proposes. Each but the last needs an entry in its KV cache."""
+        """Sets how many drafts the draft model proposes."""
         for sequence, _, _, samples in batch.work:
             sequence.num_model_drafts, left = 0, sequence.final_length - 2 - sequence.scheduled
             continues = samples and left > 0 and sequence.request.disagg_mode is not DisaggMode.PREFILL
             if not continues or running > self._config.max_batch:
                 continue
             if wanted := min(sequence.acceptance.next_count(self._config), left):
-                sequence.num_model_drafts = 1 + self._reserve(sequence, wanted - 1, running)
+                sequence.num_model_drafts = self._reserve_draft_kv(batch, sequence, wanted, running)
+            if sequence.num_model_drafts:
                 batch.drafting.append(sequence)
+        batch.draft_rows = self._config.draft_rows(len(batch.drafting))
+
+    def _reserve_draft_kv(self, batch: ScheduledBatch, sequence: Sequence, wanted: int, running: int) -> int:
+        """Returns for how many drafts the draft model's KV has room. A block is whole, however few are wanted."""
+        if not (size := self._config.block_size):
+            return 1 + self._reserve(sequence, wanted - 1, running)  # the last draft needs no entry
+        fits = self._limits.fits_block(sequence.scheduled, len(batch.drafting))
+        return wanted if fits and self._reserve(sequence, size, running) == size else 0
 
     def _reserve(self, sequence: Sequence, count: int, running: int) -> int:
         """Returns for how many of `count` more positions it has pages. One is left for each running sequence."""

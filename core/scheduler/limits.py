@@ -20,7 +20,15 @@ class SchedulerLimits:
     def max_decode_tokens(self) -> int:
         """The most decode tokens in a step, drafts included."""
         drafting = min(self.speculation.max_batch, self.max_running)
-        return max(self.max_running, drafting * (1 + self.speculation.tokens))
+        return max(
+            self.max_running, drafting * (1 + self.speculation.tokens), self.speculation.draft_rows(drafting)
+        )
+
+    def fits_block(self, position: int, blocks_before: int) -> bool:
+        """Whether a block drafter's pass has room for one more block, which begins at `position`."""
+        rows = self.speculation.draft_rows(blocks_before + 1)
+        fits_context = position + self.speculation.block_size <= self.max_context
+        return fits_context and rows <= min(self.max_decode_tokens, self.max_step_tokens)
 
     @property
     def snapshots(self) -> int:

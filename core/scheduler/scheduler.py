@@ -46,7 +46,7 @@ class Scheduler:
         self.pool, self._snapshots = self._build_cache(
             pages, range(limits.rings - limits.snapshots, limits.rings)
         )
-        self._drafts = DraftScheduler(limits.speculation, self.pool, limits.page_size)
+        self._drafts = DraftScheduler(limits, self.pool)
         self.events: list[Event] = []  # until `take_outputs`
         self.quarantined_pages = 0  # held by abandoned KV reads, which may take long to end
         self._sequences: dict[int, Sequence] = {}

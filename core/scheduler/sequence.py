@@ -135,6 +135,7 @@ class ScheduledBatch:
     # Each decode's drafts in the previous step. Its position is too high by as many as that step rejects.
     unverified_drafts: dict[Sequence, int] = field(default_factory=dict)
     drafting: list[Sequence] = field(default_factory=list)  # for which the draft model proposes
+    draft_rows: int = 0  # in a pass that does so
     needs_eager: bool = False  # its chunks fit no CUDA graph
     in_graph: bool = False  # set by the executor, once the DP ranks have agreed
 
@@ -145,4 +146,4 @@ class ScheduledBatch:
     @property
     def dp_metadata(self) -> DPMetadata:
         max_drafts = max(sequence.num_model_drafts for sequence in self.drafting) if self.drafting else 0
-        return DPMetadata(self.tokens, self.needs_eager, len(self.drafting), max_drafts)
+        return DPMetadata(self.tokens, self.needs_eager, self.draft_rows, max_drafts)

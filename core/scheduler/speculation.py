@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Method = Literal["none", "ngram", "mtp", "eagle3"]
+Method = Literal["none", "ngram", "mtp", "eagle3", "dspark"]
 
 _DECAY = 0.97  # at each step, so that a sequence that has stopped drafting tries again a dozen steps later
 
@@ -16,17 +16,30 @@ class SpeculativeConfig(NamedTuple):
     @property
     def has_model(self) -> bool:
         """Whether a draft model runs after each step. It has its own state in the pages and ring buffers."""
-        return self.method in ("mtp", "eagle3")
+        return self.method not in ("none", "ngram")
+
+    @property
+    def block_size(self) -> int:
+        """A block drafter's rows for one sequence: its last token, then mask tokens. 0 for any other method."""
+        return self.tokens if self.method == "dspark" else 0
 
     @property
     def lookahead(self) -> int:
-        """How many tokens after its own a page depends on: a draft model's entry is made from the next one."""
-        return int(self.has_model)
+        """How many tokens after its own a page depends on: an MTP or EAGLE-3 entry is made from the next one."""
+        return int(self.has_model and not self.block_size)
 
     @property
     def ring_slack(self) -> int:
         """How far a ring buffer may be written past the position from which its sequence, or a snapshot, resumes."""
         return (3 if self.has_model else 2) * self.tokens
+
+    def draft_rows(self, sequences: int) -> int:
+        """The rows of a pass that drafts for so many. Blocks come in pairs, so that two-batch overlap splits none."""
+        return (sequences + sequences % 2) * self.block_size or sequences
+
+    def draft_positions(self, drafts: int) -> int:
+        """At most how many positions past a sequence's step the draft model writes, to make these drafts."""
+        return self.block_size or drafts
 
 
 NO_SPECULATION = SpeculativeConfig()

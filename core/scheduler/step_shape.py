@@ -23,14 +23,16 @@ class DPMetadata(NamedTuple):
 
     tokens: int
     needs_eager: bool = False  # its chunks fit no CUDA graph
-    drafting: int = 0  # sequences that want drafts from a draft model
+    drafting: int = 0  # the rows of a draft model's pass for the sequences that want drafts
     drafts: int = 0  # the most for one sequence
 
 
 class StepShape(NamedTuple):
     num_tokens_across_dp: tuple[int, ...]  # on each rank, with padding
     bucket: int | None  # the token count of the CUDA graph that every rank replays, if any
-    drafts: int = 0  # a draft model's passes: the first in this shape, and the rest in `draft_shape`
+    drafts: int = (
+        0  # the most for one sequence. A draft model's first pass has this shape, and the rest `draft_shape`
+    )
     drafting_tokens: tuple[int, ...] = ()
     drafting_bucket: int | None = None
 
@@ -80,6 +82,8 @@ def shape_step(metadata: Sequence[DPMetadata], buckets: Sequence[int]) -> StepSh
     if any(needs_eager) or max(tokens) > max(buckets, default=0):
         buckets = ()  # for the draft model too: an idle replica has no rows to pad
     shape = _pad(tokens, buckets)
+    if max(drafting) > max(buckets, default=0):
+        buckets = ()  # a block drafter may have more rows than the model
     return StepShape(*shape, max(drafts), *_pad(drafting, buckets)) if any(drafts) else StepShape(*shape)
 
 

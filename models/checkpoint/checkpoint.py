@@ -35,6 +35,7 @@ from crossfeed.models.quantization.unsupported import refuse_unsupported_quantiz
 _META = torch.device("meta")
 _DRIVER = RankCoords()
 _DEFAULT_EXPERTS = ExpertOptions()
+_OWN_DRAFTERS = {"mtp": "an MTP layer", "dspark": "a DSpark drafter"}
 
 
 class Checkpoint:
@@ -171,7 +172,10 @@ class Checkpoint:
         drafter = None
         if draft_network:
             drafter = Drafter(
-                with_cp(draft_network, parallel.cp), draft_network.first_state, idle_forwards[target_layers:]
+                with_cp(draft_network, parallel.cp),
+                draft_network.first_state,
+                idle_forwards[target_layers:],
+                draft_network.block,
             )
         return LoadedModel(
             network,
@@ -186,11 +190,12 @@ class Checkpoint:
         )
 
     def _build_draft_network(self, build: Builder) -> DraftNetwork | None:
-        if self.speculation.method != "mtp":
+        method = self.speculation.method
+        if method not in _OWN_DRAFTERS:
             return self._draft.build(build) if self._draft else None
-        if self.family.build_mtp is None:
+        if (build_drafter := self.family.drafter_builder(method)) is None:
             raise SetupError(
-                f"speculation.method: mtp needs an MTP layer, which no {self.family.model_types[0]} "
-                "checkpoint has. Use ngram or eagle3"
+                f"speculation.method: {method} needs {_OWN_DRAFTERS[method]}, which no "
+                f"{self.family.model_types[0]} checkpoint has. Use auto, ngram or eagle3"
             )
-        return self.family.build_mtp(build, self.config)
+        return build_drafter(build, self.config)

@@ -26,6 +26,8 @@ def require_mtp_layer(build: Builder, key: str, count: int) -> None:
 class MTPLayer:
     """x = project(norm(embed(next token)) | norm(hidden state)); then a decoder layer, a norm and the model's head."""
 
+    block = None
+
     def __init__(
         self,
         build: Builder,

@@ -46,7 +46,7 @@ def step(scheduler, accepts):
     return [seq.length - 1 for seq in batch.decodes]
 
 
-@pytest.mark.parametrize("method", ["ngram", "mtp"])
+@pytest.mark.parametrize("method", ["ngram", "mtp", "dspark"])
 def test_a_large_batch_verifies_no_drafts(method):
     scheduler = decoding(3, method=method)
     assert [step(scheduler, accepts=True) for _ in range(2)] == [[0, 0, 0]] * 2
@@ -61,7 +61,7 @@ def test_drafts_take_only_the_tokens_and_pages_that_are_spare():
     assert step(decoding(1, max_tokens=3), accepts=True) == [1]
 
 
-@pytest.mark.parametrize("method", ["ngram", "mtp"])
+@pytest.mark.parametrize("method", ["ngram", "mtp", "dspark"])
 def test_a_sequence_backs_off_while_its_drafts_are_rejected_and_comes_back(method):
     scheduler = decoding(1, method=method)
     rejected = [step(scheduler, accepts=False)[0] for _ in range(60)]
@@ -70,3 +70,22 @@ def test_a_sequence_backs_off_while_its_drafts_are_rejected_and_comes_back(metho
     assert [step(scheduler, accepts=True)[0] for _ in range(20)][-1] == 3
     load = scheduler.load()
     assert load.draft_tokens - load.accepted_draft_tokens == sum(rejected)
+
+
+def test_a_block_is_drafted_whole_or_not_at_all():
+    """Each sequence has two tokens, and a page of four."""
+
+    def drafting(requests, **options):
+        scheduler = decoding(requests, method="dspark", tokens=5, max_batch=4, **options)
+        return [drafts > 0 for drafts in step(scheduler, accepts=True)]
+
+    assert drafting(3) == [True] * 3
+    assert drafting(3, step_tokens=19) == [True, True, False]  # a third block would make two pairs
+    assert drafting(2, pages=5, max_tokens=14) == [True, False]
+
+    scheduler = decoding(1, pages=3, max_tokens=10, method="dspark", tokens=16)
+    assert step(scheduler, accepts=True) == [0]  # it would pass the longest context
+
+
+def test_a_block_drafters_page_does_not_depend_on_the_next_token():
+    assert [SpeculativeConfig(method, 3).lookahead for method in ("mtp", "dspark")] == [1, 0]

@@ -23,6 +23,7 @@ from crossfeed.core.scheduler.step_shape import (
         ([DPMetadata(16), DPMetadata(17)], StepShape((20, 20), 20)),
         ([DPMetadata(3), DPMetadata(21)], StepShape((64, 64), 64)),
         ([DPMetadata(3), DPMetadata(129)], StepShape((3, 129), None)),
+        ([DPMetadata(3), DPMetadata(1, drafting=130, drafts=5)], StepShape((4, 4), 4, 5, (0, 130), None)),
         ([DPMetadata(3), DPMetadata(9, needs_eager=True)], StepShape((3, 9), None)),
     ],
 )

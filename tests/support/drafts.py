@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import torch
 from safetensors.torch import save_file
@@ -91,6 +92,8 @@ def speculating(checkpoint, method, folder):
     """The model's folder, and the draft's if it has its own."""
     if method == "mtp":
         return with_prediction_layer(checkpoint, folder / "mtp"), None
+    if method == "dspark":
+        return with_dspark(checkpoint, folder / "dspark"), None
     return checkpoint, write_eagle3(checkpoint, folder / "eagle3") if method == "eagle3" else None
 
 
@@ -100,12 +103,7 @@ def with_prediction_layer(checkpoint, folder):
     config, tensors = read_checkpoint(folder)
     hidden = config.get("text_config", config)["hidden_size"]
 
-    def like(source, target):
-        return {
-            target + name[len(source) :]: each.shape
-            for name, each in tensors.items()
-            if name.startswith(source)
-        }
+    like = partial(_shapes_like, tensors)
 
     if config["model_type"] == "deepseek_v4":
         own, count = "mtp.0.", "num_nextn_predict_layers"
@@ -126,6 +124,30 @@ def with_prediction_layer(checkpoint, folder):
     extras |= {"enorm": (hidden,), "hnorm": (hidden,)}
     shapes |= {f"{own}{name}.weight": shape for name, shape in extras.items()}
     return _write(folder, changed(config, {count: 1}), shapes, tensors)
+
+
+def with_dspark(checkpoint, folder):
+    """Copies a DeepSeek V4 checkpoint and adds a DSpark drafter of two layers, with the published names."""
+    shutil.copytree(checkpoint, folder)
+    config, tensors = read_checkpoint(folder)
+    hidden, rank, like = config["hidden_size"], 24, partial(_shapes_like, tensors)
+    shapes = like("hc_head", "mtp.1.hc_head")
+    for own in ("mtp.0.", "mtp.1."):
+        shapes |= like("layers.0.", own) | like("layers.2.ffn.", f"{own}ffn.")
+        del shapes[f"{own}ffn.gate.tid2eid"]
+    extras = {"0.main_proj": (hidden, 3 * hidden), "0.main_norm": (hidden,), "1.norm": (hidden,)}
+    extras |= {f"1.markov_head.markov_w{number}": (VOCAB_SIZE, rank) for number in (1, 2)}
+    extras |= {"1.confidence_head.proj": (1, hidden + rank)}
+    shapes |= {f"mtp.{name}.weight": shape for name, shape in extras.items()}
+    config |= {"num_nextn_predict_layers": 1, "n_mtp_layers": 2, "dspark_block_size": 5}
+    config |= {"dspark_target_layer_ids": [1, 3, 4], "dspark_noise_token_id": 77, "dspark_markov_rank": rank}
+    return _write(folder, config, shapes, tensors)
+
+
+def _shapes_like(tensors, source, target):
+    return {
+        target + name[len(source) :]: each.shape for name, each in tensors.items() if name.startswith(source)
+    }
 
 
 def write_eagle3(checkpoint, folder, speculators=False):

@@ -44,6 +44,7 @@ def drafts(rig):
         ("deepseek_v3", "mtp", Layout(cp_size=2), Layout(cp_size=2), True),
         ("deepseek_v32", "mtp", Layout(tp_size=2), TWO, True),
         ("deepseek_v4", "mtp", TWO, TWO, True),
+        ("deepseek_v4", "dspark", TWO, TWO, True),
         ("minimax_m3", "mtp", TWO, Layout(tp_size=2), True),
         ("granite", "eagle3", TWO, Layout(2, tp_size=2), True),
         ("granite", "ngram", Layout(), Layout(2, pp_size=2), False),

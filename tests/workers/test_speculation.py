@@ -17,7 +17,7 @@ from tests.support.cases import cases_for
 from tests.support.drafts import QUALITIES, DraftWatch, check_acceptance, eager, rig_drafts, speculating
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE
-from tests.support.reference.drafters import PREDICTIONS
+from tests.support.reference.drafters import PREDICTIONS, DSpark
 from tests.support.tiny import EOS, random_prompt
 from tests.workers.options import CODE, with_byte_tokenizer
 from tests.workers.rig import LIMITS, Side, empty_rig, settings_for
@@ -87,16 +87,18 @@ def test_every_sampling_option_gives_the_same_output_from_prefill_to_decode(
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize(
+    ("family", "method"), [("deepseek_v32", "mtp"), ("deepseek_v4", "mtp"), ("deepseek_v4", "dspark")]
+)
 def test_a_draft_models_state_crosses_to_decode_and_returns_from_host_memory(
-    tiny, oracle, tmp_path, monkeypatch, family
+    tiny, oracle, tmp_path, monkeypatch, family, method
 ):
     """Damage to it would change no output, only the drafts. One prompt ends at a page boundary."""
-    medium, folder = cases_for(oracle(family)).medium, speculating(tiny(family), "mtp", tmp_path)[0]
+    medium, folder = cases_for(oracle(family)).medium, speculating(tiny(family), method, tmp_path)[0]
     served = [medium, medium.advanced(6), medium.advanced(7)]
     watch = DraftWatch(served, monkeypatch)
     interval = 128 if family == "deepseek_v4" else None
-    limits = SchedulerLimits(128, 256, 4, 50, snapshot_interval=interval, speculation=eager("mtp"))
+    limits = SchedulerLimits(128, 256, 4, 50, snapshot_interval=interval, speculation=eager(method))
     settings = settings_for(folder, limits, host_tier=HostSize(16, 16))
 
     async def serve(rig, seed):
@@ -119,7 +121,7 @@ def test_a_draft_models_state_crosses_to_decode_and_returns_from_host_memory(
 
     asyncio.run(scenario())
     assert {seed for seed, *_ in watch.seen} == {0, 1, 2}
-    watch.check(PREDICTIONS[family](folder))
+    watch.check(PREDICTIONS[family](folder) if method == "mtp" else DSpark(folder, block_size=3))
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "minimax_m3"])

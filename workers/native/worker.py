@@ -226,7 +226,7 @@ class NativeWorker:
 
     def _transfer_format(self, whole: StateLayout) -> dict[str, str]:
         """What must be equal on both sides of a KV transfer. The parallel layout is not: the transfer reshards."""
-        settings = self._settings
+        settings, speculation = self._settings, self._settings.limits.speculation
         return {
             "engine": "native",
             "model": settings.location.model,
@@ -234,6 +234,6 @@ class NativeWorker:
             "dtype": settings.dtype,
             "cache.dtype": "fp8" if settings.fp8.cache else "auto",
             "page_size": str(settings.limits.page_size),
-            "draft model": str(settings.draft or (settings.limits.speculation.has_model and "mtp") or "none"),
+            "draft model": str(settings.draft or (speculation.method if speculation.has_model else "none")),
             "state": str(whole.states),
         }

@@ -127,30 +127,33 @@ class DeepseekV4Attention:
         self._past = CompressedPast(build, config, ratio, self._rotary) if ratio else None
 
     def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
-        config, rotary, window = self._config, self._rotary, batch.state[self._window]
+        window = batch.state[self._window]
         select = self._past.start(hidden, batch) if self._past else None
-        projected = self._input(hidden)
-        low_rank = self._query_norm.before_linear(projected[:, : config.q_lora_rank])
-
-        def queries_and_kv() -> tuple[Tensor, Tensor]:
-            queries = self._query_up(low_rank).view(len(hidden), -1, config.head_dim)
-            kv = projected[:, config.q_lora_rank :]
-            return norm_and_rotate(
-                queries, kv, self._kv_norm_weight, config.rms_norm_eps, rotary, batch.positions
-            )
-
-        rotated = start_on_side_stream(hidden, _QUERY_STREAM, queries_and_kv)
+        low_rank, kv = self._project_down(hidden)
+        rotated = start_on_side_stream(
+            hidden, _QUERY_STREAM, lambda: self._queries_and_kv(low_rank, kv, batch)
+        )
         past = select(low_rank) if select else None
-        queries, kv = rotated()
+        queries, rows = rotated()
         attended = sliding_window_attention(
-            queries, kv, window, batch, self._scale, config.sliding_window, self._sinks, past
+            queries, rows, window, batch, self._scale, self._config.sliding_window, self._sinks, past
         )
-        pushed = start_on_side_stream(hidden, _QUERY_STREAM, lambda: push(kv, window, batch))
-
-        # The values are the rotated keys, so this leaves each turned by its distance from the token.
-        heads = rotate_back(
-            attended, rotary, batch.positions, grouped_act_quant(self._group_down, self._groups)
-        )
-        output = self._output(grouped_linear(heads, self._group_down, self._groups))
+        pushed = start_on_side_stream(hidden, _QUERY_STREAM, lambda: push(rows, window, batch))
+        output = self._project_output(attended, batch)
         pushed()
         return output
+
+    def _project_down(self, hidden: LinearInput) -> tuple[LinearInput, Tensor]:
+        """The low-rank queries, and the KV before its norm."""
+        projected, rank = self._input(hidden), self._config.q_lora_rank
+        return self._query_norm.before_linear(projected[:, :rank]), projected[:, rank:]
+
+    def _queries_and_kv(self, low_rank: LinearInput, kv: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        queries, eps = self._query_up(low_rank).view(len(kv), -1, kv.shape[1]), self._config.rms_norm_eps
+        return norm_and_rotate(queries, kv, self._kv_norm_weight, eps, self._rotary, batch.positions)
+
+    def _project_output(self, attended: Tensor, batch: Batch) -> Tensor:
+        # The values are the rotated keys, so this leaves each turned by its distance from the token.
+        quant = grouped_act_quant(self._group_down, self._groups)
+        heads = rotate_back(attended, self._rotary, batch.positions, quant)
+        return self._output(grouped_linear(heads, self._group_down, self._groups))

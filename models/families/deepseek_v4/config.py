@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.config import ExpertsConfig, RopeConfig, Scoring, aliased
@@ -36,11 +36,22 @@ class DeepseekV4Config(ExpertsConfig):
     swiglu_limit: PositiveFloat = 10.0
     mlp_layer_types: list[Literal["hash_moe", "moe"]]
     num_nextn_predict_layers: NonNegativeInt = 0
-    dspark_block_size: int | None = None  # a DSpark drafter replaces the MTP layer
+
+    dspark_block_size: NonNegativeInt | None = None  # a DSpark drafter replaces the MTP layer
+    dspark_layers: PositiveInt = aliased("n_mtp_layers", default=3)  # whatever num_nextn_predict_layers says
+    dspark_target_layer_ids: list[int] = Field(default_factory=list)  # it takes these layers' outputs
+    dspark_noise_token_id: int | None = None
+    dspark_markov_rank: int | None = None
 
     @property
     def own_drafter(self) -> Method:
-        return "mtp" if self.num_nextn_predict_layers and not self.dspark_block_size else "none"
+        if self.dspark_block_size:
+            return "dspark"
+        return "mtp" if self.num_nextn_predict_layers else "none"
+
+    @property
+    def trained_drafts(self) -> int | None:
+        return self.dspark_block_size
 
     @classmethod
     def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:

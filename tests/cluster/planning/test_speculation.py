@@ -1,4 +1,4 @@
-"""What `speculation.method: auto` stands for."""
+"""What `speculation.method: auto` stands for, and how many tokens are drafted by default."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.native_spec import resolve_spec
+from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.scheduler.speculation import NO_SPECULATION
 from tests.support.drafts import speculating
@@ -26,6 +27,7 @@ def resolved(folder, draft=None, **keys):
         ("deepseek_v4", "mtp", 3),
         ("minimax_m3", "mtp", 3),
         ("granite", "eagle3", 3),
+        ("deepseek_v4", "dspark", 5),
     ],
 )
 def test_auto_takes_the_drafter_that_is_there(tiny, tmp_path, family, method, tokens):
@@ -59,3 +61,10 @@ def test_auto_needs_no_weights(tiny, tmp_path):
         index = {"weight_map": dict.fromkeys(names, "absent.safetensors")}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         assert resolved(folder).method == method
+
+
+def test_a_step_that_is_too_small_for_a_block_drafter_is_refused(tiny, tmp_path):
+    folder, _ = speculating(tiny("deepseek_v4"), "dspark", tmp_path)
+    limits = {"max_step_tokens": 9, "max_running": 2}
+    with pytest.raises(SetupError, match=r"max_step_tokens \(9\) is less than dspark's smallest pass \(10\)"):
+        resolve_spec(Deployment(model=str(folder), speculation={"method": "dspark"}, limits=limits))

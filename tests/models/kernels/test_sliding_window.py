@@ -83,6 +83,11 @@ def test_windows_at_full_size(gpu_harness, ratio, top_k):
         check_window(gpu_harness, [0, 127, 128, 70_000], chunks, 64, 512, 128, ratio=ratio, top_k=top_k)
 
 
+def test_a_dspark_block_at_full_size(gpu_harness):
+    """Its five rows are heads of one token, whose window includes the block."""
+    check_window(gpu_harness, [5, 131, 132, 133, 70_000], [], 5 * 64, 512, 128 + 5)
+
+
 @pytest.mark.parametrize(("width", "ratio"), [(512, 4), (128, 4), (512, 128)])
 def test_compression_at_full_size(gpu_harness, width, ratio):
     check_compression(gpu_harness, [0, 127, 128, 65_535], [(0, 300), (1001, 777)], width, ratio, ratio == 4)

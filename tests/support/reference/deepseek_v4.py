@@ -59,7 +59,7 @@ def hyper_connection(config, layer, name, streams, sublayer, argument):
     return torch.einsum("tj,td->tjd", 2 * post.sigmoid(), y) + torch.einsum("tij,tid->tjd", carry, streams)
 
 
-def attention(config, weights, x, ratio):
+def attention(config, weights, x, ratio, visible=None):
     size, rotary, positions = config["head_dim"], config["qk_rope_head_dim"], torch.arange(len(x))
     rope = (config["compress_rope_theta"], config["rope_scaling"]) if ratio else (config["rope_theta"],)
 
@@ -69,7 +69,8 @@ def attention(config, weights, x, ratio):
     query_latent = weights.norm("q_norm", weights("wq_a", x))
     q = turn(rms(split_heads(weights("wq_b", query_latent), size)), positions)
     kv = turn(weights.norm("kv_norm", weights("wkv", x))[:, None], positions)
-    visible = causal(len(x)).triu(1 - config["sliding_window"])
+    if visible is None:
+        visible = causal(len(x)).triu(1 - config["sliding_window"])
 
     if ratio and len(x) >= ratio:
         starts = torch.arange(len(x) // ratio) * ratio

@@ -1,4 +1,4 @@
-"""MTP and EAGLE-3. An entry is a state and the token after it, and every draft computes all entries again."""
+"""The drafters, without a cache: every draft computes its whole context again."""
 
 import torch
 
@@ -8,7 +8,10 @@ from tests.support.tiny import read_checkpoint
 
 
 class _Drafter:
-    """A subclass has `first_states(tokens)`, and `layer(states, next_tokens)`, which gives states and logits."""
+    """An entry is a state and the next token.
+
+    A subclass has `first_states(tokens)`, and `layer(states, next_tokens)`, which gives states and logits.
+    """
 
     def logits(self, first_states, tokens, drafts):
         """For the draft that follows `drafts`, when the target has computed all `tokens` but the last."""
@@ -100,3 +103,33 @@ class Eagle3(_Drafter):
         for word, scores in enumerate(self.weights("lm_head", self.weights.norm("norm", x)).T):
             logits[:, word + self.weights["d2t"][word]] = scores
         return x, logits
+
+
+class DSpark:
+    def __init__(self, folder, block_size):
+        self.config, tensors = read_checkpoint(folder)
+        self.weights, self.block_size = Weights(tensors), block_size
+
+    def first_states(self, tokens):
+        streams, own = deepseek_v4.states(self.config, self.weights, tokens), self.weights / "mtp.0"
+        outputs = [streams[layer + 1].mean(1) for layer in self.config["dspark_target_layer_ids"]]
+        return own.norm("main_norm", own("main_proj", torch.cat(outputs, -1)))
+
+    def logits(self, first_states, tokens, drafts):
+        config, context = self.config, first_states[: len(tokens) - 1]
+        positions = torch.arange(len(context) + self.block_size)
+        visible = (positions >= len(context) - config["sliding_window"]).expand(len(positions), -1)
+
+        def attention(config, weights, x, ratio):
+            both = torch.cat([context, x])
+            return deepseek_v4.attention(config, weights, both, ratio, visible)[len(context) :]
+
+        block = [tokens[-1]] + [config["dspark_noise_token_id"]] * (self.block_size - 1)
+        streams = self.weights["embed.weight"][block][:, None].expand(-1, config["hc_mult"], -1)
+        for number in range(config["n_mtp_layers"]):
+            own = self.weights / f"mtp.{number}"
+            streams = deepseek_v4.hyper_connection(config, own, "attn", streams, attention, 0)
+            streams = deepseek_v4.hyper_connection(config, own, "ffn", streams, deepseek_v4.experts, None)
+        base = self.weights("head", deepseek_v4.collapse(config, own, streams))[len(drafts)]
+        previous = own["markov_head.markov_w1.weight"][[*tokens, *drafts][-1]]
+        return base + own("markov_head.markov_w2", previous)

@@ -17,7 +17,7 @@ from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import NO_PROCESS_GROUPS, ProcessGroups
 from crossfeed.workers.native.runner.copies import Copier
 from crossfeed.workers.native.runner.cuda_graphs import GraphedForward, GraphPool
-from crossfeed.workers.native.runner.draft_proposer import DraftProposer
+from crossfeed.workers.native.runner.draft_proposer import build_proposer
 from crossfeed.workers.native.runner.inputs import InputBuilder
 from crossfeed.workers.native.runner.sampler import compute_logprobs
 from crossfeed.workers.native.runner.step import Step, build_step
@@ -73,8 +73,8 @@ class ModelRunner:
         self._inputs = InputBuilder(pool, limits, self._copier)
         graph_pool = GraphPool()
         self._forward = GraphedForward(model.forward, self._inputs, graph_pool)
-        self._proposer = model.drafter and DraftProposer(
-            model.drafter, self._inputs, self._copier, graph_pool
+        self._proposer = model.drafter and build_proposer(
+            model.drafter, limits, self._inputs, self._copier, graph_pool
         )
         self._pp = PPChannel(groups.pp, model.parallel.pp_size) if groups.pp else None
         self._pp_logits = (

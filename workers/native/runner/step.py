@@ -64,7 +64,7 @@ def build_step(batch: ScheduledBatch, shape: StepShape, limits: SchedulerLimits)
         batch.tokens,
         _pack(batch, chunks, shape.bucket or batch.tokens, limits.speculation),
         chunks,
-        _new_pages(batch, limits.page_size),
+        _new_pages(batch, limits),
         restores=[(ring, sequence.slot) for sequence, _, ring in batch.restores],
         saves=[(sequence.slot, ring) for sequence, _, ring in batch.saves],
         scored=list(_scored(batch)) if batch.scored else [],
@@ -184,17 +184,16 @@ def _draft_inputs(batch: ScheduledBatch) -> Iterator[tuple[int, bool, int, int, 
         )
 
 
-def _new_pages(batch: ScheduledBatch, page_size: int) -> list[tuple[int, int, int]]:
+def _new_pages(batch: ScheduledBatch, limits: SchedulerLimits) -> list[tuple[int, int, int]]:
     """New page table entries: pages that begin in the scheduled positions, or in those that a draft model writes."""
-    entries = []
+    entries, page_size = [], limits.page_size
     for sequence, position, length, _ in batch.work:
+        if sequence.num_model_drafts:
+            length += limits.speculation.draft_positions(sequence.num_model_drafts)
         if position == sequence.start:
             entries += [(sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
-        elif -position % page_size < length + sequence.num_model_drafts:
-            first, end = (
-                -(-position // page_size),
-                -(-(position + length + sequence.num_model_drafts) // page_size),
-            )
+        elif -position % page_size < length:
+            first, end = -(-position // page_size), -(-(position + length) // page_size)
             pages = enumerate(sequence.pages[first:end], first)
             entries += [(sequence.slot, index, page) for index, page in pages]
     return entries

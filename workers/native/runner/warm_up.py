@@ -101,6 +101,9 @@ def _verifying_batch(runner: ModelRunner) -> ScheduledBatch:
 def _ask_for_drafts(batch: ScheduledBatch, runner: ModelRunner) -> None:
     """Asks the draft model for two drafts, since every later pass is like the second."""
     limits = runner.limits
-    for sequence, _, length, _ in batch.work:
+    for sequence, position, length, _ in batch.work:
+        if limits.speculation.block_size and not limits.fits_block(position + length, len(batch.drafting)):
+            continue
         sequence.num_model_drafts = min(limits.speculation.tokens, 2 if length < limits.max_context else 1)
         batch.drafting.append(sequence)
+    batch.draft_rows = limits.speculation.draft_rows(len(batch.drafting))

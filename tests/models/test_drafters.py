@@ -1,6 +1,7 @@
-"""MTP and EAGLE-3 against reference implementations, step by step through the real scheduler, and what is refused."""
+"""The drafters against reference implementations, step by step through the real scheduler, and what is refused."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -13,13 +14,15 @@ from tests.support.drafts import (
     DraftWatch,
     check_acceptance,
     eager,
+    with_dspark,
     with_prediction_layer,
     write_eagle3,
 )
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE, Oracle
+from tests.support.published import PUBLISHED
 from tests.support.reference import deepseek_v4, minimax_m3
-from tests.support.reference.drafters import PREDICTIONS, Eagle3
+from tests.support.reference.drafters import PREDICTIONS, DSpark, Eagle3
 from tests.support.reference.pieces import Weights
 from tests.support.tiny import changed, random_prompt, read_checkpoint, write_config, write_tensors
 
@@ -95,6 +98,28 @@ def test_eagle3_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, 
     check_drafts(reference, cases_for(oracle(family)), monkeypatch, tiny(family), **options)
 
 
+@pytest.mark.parametrize("buckets", [(), (4, 8, 16, 24, 64)], ids=["eager", "padded"])
+def test_dspark_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, buckets):
+    folder, cases = with_dspark(tiny("deepseek_v4"), tmp_path / "dspark"), cases_for(oracle("deepseek_v4"))
+    options = {"speculation": eager("dspark", 5), "buckets": buckets}
+    check_drafts(DSpark(folder, block_size=5), cases, monkeypatch, folder, **options)
+
+
+def test_the_published_dspark_drafter_has_its_tensors_and_parameters(tmp_path):
+    """DeepSeek V4-Flash-0731's shards have 4,705 tensors under `mtp`. One is the confidence head, which is not read."""
+    config = PUBLISHED["deepseek-v4-flash"] | {"dspark_block_size": 5, "dspark_noise_token_id": 128799}
+    config |= {"dspark_target_layer_ids": [40, 41, 42], "dspark_markov_rank": 256}
+    shapes = Checkpoint(write_config(tmp_path, config), speculation=eager("dspark", 5)).tensor_shapes()
+    own = {name: math.prod(shape) for name, shape in shapes.items() if name.startswith("mtp.")}
+    assert len(own) + 1 == 4705
+    assert shapes["mtp.0.main_proj.weight"] == (4096, 12288)
+    assert shapes["mtp.2.markov_head.markov_w2.weight"] == (129280, 256)
+    values = (
+        size * (2 if ".experts." in name else 1) for name, size in own.items() if "scale_inv" not in name
+    )
+    assert sum(values) + 4096 + 256 == 19_845_850_983  # a routed expert's byte is two FP4 values
+
+
 def test_a_page_is_shared_only_if_the_token_after_it_is_the_same(tiny, tmp_path):
     draft, page = write_eagle3(tiny("granite"), tmp_path), random_prompt(8)
     engine = OneProcess(tiny("granite"), page_size=8, speculation=eager("eagle3"), draft=draft)
@@ -122,6 +147,26 @@ def test_a_checkpoint_without_an_mtp_layer_is_refused(tiny, tmp_path, family, ch
         Checkpoint(
             write_tensors(tmp_path, changed(config, changes), tensors), speculation=eager("mtp")
         ).verify()
+
+
+_DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 7, "dspark_markov_rank": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("deepseek_v3", {}, "which no deepseek_v3 checkpoint has"),
+        ("deepseek_v4", {}, "dspark_block_size is 0 or missing"),
+        ("deepseek_v4", _DSPARK | {"dspark_noise_token_id": 389}, "389, is not in the vocabulary"),
+        ("deepseek_v4", _DSPARK | {"dspark_markov_rank": None}, "dspark_markov_rank is None"),
+        ("deepseek_v4", _DSPARK | {"dspark_target_layer_ids": [4, 5]}, "not layers of the model"),
+        ("deepseek_v4", _DSPARK | {"dspark_target_layer_ids": [4]}, r"the tensors mtp\.0\.\* were left out"),
+    ],
+)
+def test_a_checkpoint_without_a_dspark_drafter_is_refused(tiny, tmp_path, family, changes, cause):
+    config, tensors = read_checkpoint(tiny(family))
+    with pytest.raises(SetupError, match=f"^speculation.method: dspark needs .*{cause}"):
+        Checkpoint(write_tensors(tmp_path, config | changes, tensors), speculation=eager("dspark")).verify()
 
 
 @pytest.mark.parametrize(
