@@ -20,6 +20,7 @@ from crossfeed.core.protocol.events import (
     Finished,
     FinishReason,
     Logprobs,
+    PackedLogprobs,
     PromptLogprobs,
     TokenOutput,
 )
@@ -73,7 +74,8 @@ class Metronome:
                 left[request.id] = request.sampling.max_tokens
                 logprobs[request.id] = _logprobs(request.sampling.logprobs)
                 if entry := _logprobs(request.sampling.prompt_logprobs):
-                    events.append(PromptLogprobs(request.id, [entry] * (len(request.tokens) - 1)))
+                    rows = [entry.pack()] * (len(request.tokens) - 1)
+                    events.append(PromptLogprobs(request.id, PackedLogprobs(rows)))
             for request_id in cancelled:
                 left.pop(request_id, None)
             token = token_for_now()

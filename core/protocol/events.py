@@ -1,8 +1,10 @@
 """What a replica reports to its routers."""
 
+from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crossfeed.core.errors import ErrorCode
 
@@ -16,6 +18,36 @@ class Logprobs(NamedTuple):
     chosen: float
     top: list[tuple[int, float]]  # (token id, logprob), likeliest first
 
+    def pack(self) -> bytes:
+        """[chosen | top logprobs | top ids] in float32, which holds any id."""
+        values, ids = [value for _, value in self.top], [token for token, _ in self.top]
+        return array("f", [self.chosen, *values, *ids]).tobytes()
+
+    @classmethod
+    def unpack(cls, row: Sequence[float], count: int) -> "Logprobs":
+        """Reads a row laid out as by `pack`, and keeps its `count` likeliest tokens."""
+        ids = row[1 + len(row) // 2 :][:count]
+        return cls(row[0], list(zip(map(int, ids), row[1:], strict=False)))
+
+
+@dataclass
+class PackedLogprobs(Sequence[Logprobs]):
+    """Logprobs that are unpacked only when read.
+
+    A prompt may have half a million. To make objects of them would pause every stream of a replica or a router.
+    """
+
+    rows: Sequence[bytes]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return PackedLogprobs(self.rows[index])
+        row = array("f", self.rows[index])
+        return Logprobs.unpack(row, len(row))
+
 
 class TokenOutput(NamedTuple):
     request_id: int
@@ -27,7 +59,7 @@ class PromptLogprobs(NamedTuple):
     """The logprobs of every prompt token after the first. Precedes the first token."""
 
     request_id: int
-    logprobs: Sequence[Logprobs]
+    logprobs: PackedLogprobs
 
 
 class Admitted(NamedTuple):

@@ -5,7 +5,6 @@ field names, so a new notice or command needs only its class and a message of th
 """
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
 from operator import attrgetter
@@ -18,6 +17,7 @@ from crossfeed.core.protocol.events import (
     KVEvents,
     Logprobs,
     Notice,
+    PackedLogprobs,
     PromptLogprobs,
     ReplicaLoad,
     ReplicaUpdate,
@@ -151,36 +151,18 @@ def _decode_logprobs(entry: pb.Logprobs) -> Logprobs:
     return Logprobs(entry.chosen, list(zip(entry.top_ids, entry.top_logprobs, strict=True)))
 
 
-class _LazyLogprobs(Sequence[Logprobs]):
-    """Decodes entries when they are read, off the router's event loop: a prompt may have half a million logprobs."""
-
-    def __init__(self, entries: Sequence[pb.Logprobs]) -> None:
-        self._entries = entries
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __getitem__(self, index: Any) -> Any:
-        found = self._entries[index]
-        return _LazyLogprobs(found) if isinstance(index, slice) else _decode_logprobs(found)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
-
-    __hash__ = None  # type: ignore[assignment]
-
-
 def _encode_notice(notice: Notice) -> pb.Notice:
     if isinstance(notice, PromptLogprobs):
-        logprobs = map(_encode_logprobs, notice.logprobs)
-        return pb.Notice(prompt_logprobs=pb.PromptLogprobs(request_id=notice.request_id, logprobs=logprobs))
+        return pb.Notice(
+            prompt_logprobs=pb.PromptLogprobs(request_id=notice.request_id, rows=notice.logprobs.rows)
+        )
     return pb.Notice(**_encode_oneof(notice))
 
 
 def _decode_notice(message: pb.Notice) -> Notice:
     if message.HasField("prompt_logprobs"):
         prompt = message.prompt_logprobs
-        return PromptLogprobs(prompt.request_id, _LazyLogprobs(prompt.logprobs))
+        return PromptLogprobs(prompt.request_id, PackedLogprobs(prompt.rows))
     notice: Notice = _decode_oneof(message)
     return notice
 

@@ -11,6 +11,7 @@ from itertools import count, islice
 
 from crossfeed.core.errors import RequestError
 from crossfeed.core.kv_cache.page_pool import PagePool, StateSnapshots
+from crossfeed.core.protocol.events import PackedLogprobs
 from crossfeed.core.protocol.request import (
     Admitted,
     DisaggMode,
@@ -171,9 +172,9 @@ class Scheduler:
         batch: ScheduledBatch,
         token_ids: list[int],
         logprobs: Mapping[int, Logprobs],
-        prompt_logprobs: Iterable[Logprobs] = (),
+        prompt_logprobs: Iterable[bytes] = (),
     ) -> None:
-        """Applies a step's output: a token per sequence and draft, logprobs by row, and `batch.scored`'s logprobs."""
+        """Applies a step's output: a token per sequence and draft, logprobs by row, and `batch.scored`'s, packed."""
         if batch.tokens:
             self._graph_steps += batch.in_graph
             self._eager_steps += not batch.in_graph
@@ -219,7 +220,7 @@ class Scheduler:
         request_id = sequence.request.id
         self._generated_tokens += 1
         if sequence.prompt_logprobs is not None:
-            self.events.append(PromptLogprobs(request_id, sequence.prompt_logprobs))
+            self.events.append(PromptLogprobs(request_id, PackedLogprobs(sequence.prompt_logprobs)))
             sequence.prompt_logprobs = None
         self.events.append(TokenOutput(request_id, token, logprobs))
         if reason := sequence.append(token):

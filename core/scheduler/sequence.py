@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from crossfeed.core.kv_cache.page_hash import page_hashes
-from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishReason, Logprobs, check_stop
+from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishReason, check_stop
 from crossfeed.core.scheduler.fair_queue import TenantAccount
 from crossfeed.core.scheduler.speculation import AcceptanceRate, DraftTokens
 from crossfeed.core.scheduler.step_shape import DPMetadata
@@ -51,7 +51,7 @@ class Sequence:
         self.preempted = False
         self.peer_fetch_below = request.peer_fetch_below  # 0 after its one peer prefix fetch
         # Collected until they are reported. A request that resumes after a failover has reported them already.
-        self.prompt_logprobs: list[Logprobs] | None = None
+        self.prompt_logprobs: list[bytes] | None = None  # packed
         is_first_attempt = (
             request.disagg_mode is not DisaggMode.DECODE and len(request.tokens) == request.prompt_length
         )

@@ -92,7 +92,7 @@ class Device:
             ]
             tokens += [self._compute(*row) for row in inputs[len(ended.decodes) :]]
             self.rings.update({ring: self.rings[sequence.slot] for sequence, _, ring in ended.saves})
-            scores = [Logprobs(at, []) for seq in ended.scored for at in seq.predicted]
+            scores = [Logprobs(at, []).pack() for seq in ended.scored for at in seq.predicted]
             self.scheduler.commit(ended, tokens, {}, scores)
         load = self.scheduler.load()
         assert load.pages_held + load.pages_cached + load.pages_free == self.scheduler.pool.size
@@ -182,7 +182,7 @@ def test_random_arrivals_and_cancels_change_no_output_and_leak_no_page(
                 outputs[event.request_id].append(event.token_id)
         finished = [event.request_id for event in scheduler.events if isinstance(event, Finished)]
         scores = [event for event in scheduler.events if isinstance(event, PromptLogprobs)]
-        assert sorted(scores) == [
+        assert sorted((each.request_id, list(each.logprobs)) for each in scores) == [
             (each.id, [Logprobs(at, []) for at in range(1, each.prompt_length)])
             for each in requests[:3]
             if outputs[each.id]

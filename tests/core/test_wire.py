@@ -32,7 +32,7 @@ def test_every_event_survives_and_notices_keep_their_order():
         events.KVTransferMessage(ID, b"to the prefix peer"),
         events.Admitted(ID, 0),
         events.KVTransferMessage(ID, b"to decode"),
-        events.PromptLogprobs(ID, [LOGPROBS]),
+        events.PromptLogprobs(ID, events.PackedLogprobs([LOGPROBS.pack()])),
         events.Transferred(2, 4096, 0.5),
         events.NonFiniteLogits(3),
         events.TokenOutput(2, 7),
@@ -49,3 +49,9 @@ def test_every_event_survives_and_notices_keep_their_order():
     assert list(map(type, decoded.events)) == list(map(type, sent))
     assert set(map(type, sent)) == set(get_args(events.Event))
     assert decoded.events[-1].code is ErrorCode.UNAVAILABLE
+
+
+def test_packed_logprobs_read_as_they_were():
+    entries = [LOGPROBS, events.Logprobs(-2.0, []), events.Logprobs(-1.0, [(2**24 - 1, -1.0), (0, -8.5)])]
+    packed = events.PackedLogprobs([entry.pack() for entry in entries])
+    assert (list(packed), list(packed[1:])) == (entries, entries[1:])

@@ -88,7 +88,7 @@ class _ReplicaExecutor:
                 batch, launched.step, predictions, self.grammars.masks(batch)
             )
 
-    def wait(self, launched: _LaunchedStep) -> tuple[list[int], dict[int, Logprobs], list[Logprobs]]:
+    def wait(self, launched: _LaunchedStep) -> tuple[list[int], dict[int, Logprobs], list[bytes]]:
         self.sample(launched)
         assert launched.sampled is not None
         return launched.sampled.wait()

@@ -44,7 +44,7 @@ class Executor(Protocol[S]):
     def sample(self, step: S) -> None:
         """Launches the step's sampling, unless that was done already."""
 
-    def wait(self, step: S) -> tuple[list[int], dict[int, Logprobs], list[Logprobs]]:
+    def wait(self, step: S) -> tuple[list[int], dict[int, Logprobs], list[bytes]]:
         """Samples if need be, and returns what `Scheduler.commit` takes."""
 
     def after_commit(self, step: S, token_ids: list[int]) -> None: ...

@@ -17,6 +17,7 @@ from crossfeed.core.protocol.events import (
     Finished,
     FinishReason,
     Logprobs,
+    PackedLogprobs,
     PromptLogprobs,
     TokenOutput,
 )
@@ -70,8 +71,8 @@ class VllmRequest:
     def events(self, output: vllm_engine.EngineCoreOutput, sampled: LogprobsLists | None) -> Iterator[Event]:
         request, sampling = self.request, self.request.sampling
         if (scores := output.new_prompt_logprobs_tensors) is not None:
-            rows = _logprobs(scores, sampling.prompt_logprobs or 0)
-            yield PromptLogprobs(request.id, rows[: request.prompt_length - 1])
+            rows = _logprobs(scores, sampling.prompt_logprobs or 0)[: request.prompt_length - 1]
+            yield PromptLogprobs(request.id, PackedLogprobs([row.pack() for row in rows]))
         if output.finished and output.finish_reason not in _REASONS:
             yield self._failure()
             return

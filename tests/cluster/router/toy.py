@@ -55,7 +55,7 @@ class ToyExecutor(Executor):
             for index, (token, work) in enumerate(zip(tokens, batch.work, strict=True))
             if work.sequence.request.sampling.logprobs is not None
         }
-        return tokens, logprobs, [Logprobs(-at, []) for work in batch.scored for at in work.predicted]
+        return tokens, logprobs, [Logprobs(-at, []).pack() for work in batch.scored for at in work.predicted]
 
     def compute(self, work, pages):
         end = work.position + work.length

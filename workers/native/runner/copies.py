@@ -34,8 +34,12 @@ class Download:
         self._copies = copies
         self._done = done
 
-    def wait(self) -> list[Any]:
-        """Returns each tensor as nested lists, once everything queued before the download has run."""
+    def tensors(self) -> list[Tensor]:
+        """Returns the host's copies, once everything queued before the download has run."""
         if self._done is not None:
             self._done.synchronize()
-        return [copy.tolist() for copy in self._copies]
+        return self._copies
+
+    def wait(self) -> list[Any]:
+        """Returns `tensors` as nested lists."""
+        return [copy.tolist() for copy in self.tensors()]

@@ -48,7 +48,7 @@ class Sampled(NamedTuple):
     # A draft model's, by slot. Until they have arrived, it may still be writing to the step's pages.
     drafts: Download | None = None
 
-    def wait(self) -> tuple[list[int], dict[int, Logprobs], list[Logprobs]]:
+    def wait(self) -> tuple[list[int], dict[int, Logprobs], list[bytes]]:
         """Waits for the tokens, logprobs and prompt logprobs that `Scheduler.commit` takes."""
         (token_ids, finite), *packed_rows = self.download.wait()
         if self.drafts:
@@ -56,15 +56,22 @@ class Sampled(NamedTuple):
         if not all(finite):
             raise NotFiniteError(finite)
         logprobs = {
-            row: _to_logprobs(packed_row, count)
+            row: Logprobs.unpack(packed_row, count)
             for (row, count), packed_row in zip(self.top_counts.items(), *packed_rows, strict=True)
         }
-        counts = (s.sequence.request.sampling.prompt_logprobs or 0 for s in self.scored for _ in s.predicted)
-        return (
-            token_ids,
-            logprobs,
-            list(map(_to_logprobs, self.prompt_logprobs.wait()[0], counts)) if self.prompt_logprobs else [],
-        )
+        return token_ids, logprobs, self._packed_prompt_logprobs()
+
+    def _packed_prompt_logprobs(self) -> list[bytes]:
+        if self.prompt_logprobs is None:
+            return []
+        table = self.prompt_logprobs.tensors()[0].numpy()  # [scored rows, chosen | top logprobs | top ids]
+        widest = table.shape[1] // 2
+        rows: list[bytes] = []
+        for seq in self.scored:
+            count = min(seq.sequence.request.sampling.prompt_logprobs or 0, widest)
+            columns = np.r_[: 1 + count, 1 + widest : 1 + widest + count]
+            rows += map(np.ndarray.tobytes, table[len(rows) : len(rows) + len(seq.predicted), columns])
+        return rows
 
 
 class Sampler:
@@ -212,8 +219,3 @@ def compute_logprobs(logits: Tensor, tokens: Tensor, top_count: int) -> Tensor:
     logprobs = logits.float().log_softmax(-1)
     top = logprobs.topk(min(top_count, logits.shape[1]))
     return torch.cat([logprobs.gather(1, tokens[:, None].long()), top.values, top.indices.float()], dim=1)
-
-
-def _to_logprobs(packed_row: list[float], count: int) -> Logprobs:
-    ids = packed_row[1 + len(packed_row) // 2 :][:count]
-    return Logprobs(packed_row[0], list(zip(map(int, ids), packed_row[1:], strict=False)))
