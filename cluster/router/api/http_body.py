@@ -21,6 +21,10 @@ _ENCODER = json.JSONEncoder(check_circular=False, separators=(",", ":"))
 _PIECE_BYTES = 2**18
 _JOINED_PER_BYTE = 256  # as `run_in_thread_if_large` counts work
 _SLICE = 128  # items of a list that are encoded at once
+_SMALL_PIECE_BYTES = 2**14
+
+# Admits one large piece of a body in each iteration of the loop, or a hundred uploads would delay every token.
+LARGE_PIECE_LOCK = web.AppKey("large_piece_lock", asyncio.Lock)
 
 
 async def read_body(request: web.Request, reservation: Reservation) -> bytes:
@@ -30,6 +34,9 @@ async def read_body(request: web.Request, reservation: Reservation) -> bytes:
     try:
         async with asyncio.timeout(budgets.TRANSFER_SECONDS):
             async for piece in _decompressed(request):
+                if len(piece) > _SMALL_PIECE_BYTES:
+                    async with request.app[LARGE_PIECE_LOCK]:
+                        await asyncio.sleep(0)
                 size += len(piece)
                 values = min(values + sum(map(piece.count, b",[{")), limits.JSON_VALUES)
                 _check_size(size)

@@ -17,6 +17,7 @@ from crossfeed.cluster.router.api import connections, status_page, tokenize
 from crossfeed.cluster.router.api.anthropic import messages
 from crossfeed.cluster.router.api.block_serving import create_blocks
 from crossfeed.cluster.router.api.cluster_metrics import RouterCollector
+from crossfeed.cluster.router.api.http_body import LARGE_PIECE_LOCK
 from crossfeed.cluster.router.api.http_middleware import add_headers, request_middleware
 from crossfeed.cluster.router.api.openai import chat, completions, responses
 from crossfeed.cluster.router.api.openai.serving import create_completion
@@ -31,6 +32,7 @@ def build_app(state: ServerState, needs_certificate: bool) -> web.Application:
     app = web.Application(
         middlewares=[request_middleware(state, needs_certificate)], client_max_size=limits.REQUEST_BYTES
     )
+    app[LARGE_PIECE_LOCK] = asyncio.Lock()
     started = int(time.time())
     app.router.add_get("/healthz", _health)
     app.router.add_get("/readyz", partial(_readiness, state))

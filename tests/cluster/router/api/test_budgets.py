@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from crossfeed.cluster.router.api import connections, grpc_messages
-from crossfeed.cluster.router.api.http_body import encode_json
+from crossfeed.cluster.router.api.http_body import LARGE_PIECE_LOCK, encode_json, read_body
 from crossfeed.cluster.router.frontend import budgets, grammar_checker
 from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.cluster.tokenizer import limits
@@ -316,3 +316,24 @@ def test_values_in_an_object_are_counted_before_it_is_encoded_again(front, backe
         assert status == 400 and "exceed the limit of 100" in text
     request = pb.ChatRequest(messages=messages, template_arguments=json.dumps(many))
     assert "exceed the limit of 100" in stub.Chat.future(request).details()
+
+
+def test_the_event_loop_takes_in_one_large_piece_of_a_body_in_each_iteration():
+    async def main():
+        async def pieces():
+            for _ in range(3):
+                yield bytes(2**16)
+
+        app, taken = {LARGE_PIECE_LOCK: asyncio.Lock()}, []
+        request = SimpleNamespace(
+            app=app, headers={}, content_length=0, content=SimpleNamespace(iter_any=pieces)
+        )
+        reads = asyncio.gather(*(read_body(request, SimpleNamespace(resize=taken.append)) for _ in range(20)))
+        most = 0
+        while not reads.done():
+            before = len(taken)
+            await asyncio.sleep(0)
+            most = max(most, len(taken) - before)
+        return most, await reads
+
+    assert asyncio.run(main()) == (1, [bytes(3 * 2**16)] * 20)
