@@ -1,4 +1,4 @@
-"""Logging setup: text or JSON lines."""
+"""Logging setup, as text or JSON lines, and the reading of log files."""
 
 import atexit
 import json
@@ -8,9 +8,11 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
+from pathlib import Path
 
 
 class LogFormat(StrEnum):
@@ -48,6 +50,27 @@ def capture_output(log_format: str) -> None:
     atexit.register(_wait_for_filter, log_filter)
 
 
+def read_log_files(
+    starts: Sequence[tuple[str, int]], limit: int, has_ended: bool
+) -> list[tuple[list[str], int, bool]]:
+    """Reads up to `limit` bytes from each (path, offset). Returns its lines, the next offset, and whether more wait."""
+    pages = []
+    for path, offset in starts:
+        with Path(path).open("rb") as file:
+            offset = file.seek(
+                offset if offset <= os.fstat(file.fileno()).st_size else 0
+            )  # 0: it was rotated
+            content = file.read(limit)
+        more, whole_lines = len(content) == limit, content[: content.rfind(b"\n") + 1]
+        if more:
+            content = whole_lines or content
+        elif not has_ended:  # the last line may be half written
+            content = whole_lines
+        lines = [line for line in content.decode(errors="replace").splitlines() if not _RAY_MARK.match(line)]
+        pages.append((lines, offset + len(content), more))
+    return pages
+
+
 def _wait_for_filter(log_filter: subprocess.Popen[bytes]) -> None:
     """A container ends with its main process, which would cut off the filter's last lines."""
     for stream in (sys.stdout, sys.stderr):
@@ -78,6 +101,7 @@ def _is_json_object(line: str) -> bool:
         return False
 
 
+_RAY_MARK = re.compile(r":(job_id|actor_name|task_name|task_attempt_\w+):")  # for its own log monitor
 _COLOR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Their warnings would otherwise appear bare, among the JSON lines.
 _LIBRARIES = ("aiohttp", "asyncio", "grpc", "opentelemetry")

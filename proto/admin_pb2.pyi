@@ -19,6 +19,265 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class GetDeploymentRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetDeploymentRequest: _TypeAlias = GetDeploymentRequest  # noqa: Y015
+
+@_typing.final
+class GetDeploymentResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    deployment: _builtins.str
+    """The text of a deployment file, with every key."""
+    def __init__(
+        self,
+        *,
+        deployment: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetDeploymentResponse: _TypeAlias = GetDeploymentResponse  # noqa: Y015
+
+@_typing.final
+class GetLogsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CursorEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    """A group in the status, or one that ended lately."""
+    rank: _builtins.int
+    """Unset: every rank."""
+    wait: _builtins.bool
+    """Wait up to 10 seconds for a line."""
+    model: _builtins.str
+    @_builtins.property
+    def cursor(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The last response's. Empty: from the start."""
+
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
+        cursor: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        wait: _builtins.bool = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "cursor", b"cursor", "group", b"group", "model", b"model", "rank", b"rank", "wait", b"wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___GetLogsRequest: _TypeAlias = GetLogsRequest  # noqa: Y015
+
+@_typing.final
+class GetLogsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CursorEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LINES_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    UNREADABLE_RANKS_FIELD_NUMBER: _builtins.int
+    more: _builtins.bool
+    """Whether more lines can be read now."""
+    ended: _builtins.bool
+    """Whether the group has ended, and these are its last lines."""
+    @_builtins.property
+    def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogLine]:
+        """In order within each rank's stdout, and within its stderr."""
+
+    @_builtins.property
+    def cursor(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def unreadable_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those whose node or log file is gone."""
+
+    def __init__(
+        self,
+        *,
+        lines: _abc.Iterable[Global___LogLine] | None = ...,
+        cursor: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        more: _builtins.bool = ...,
+        ended: _builtins.bool = ...,
+        unreadable_ranks: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "ended", b"ended", "lines", b"lines", "more", b"more", "unreadable_ranks", b"unreadable_ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLogsResponse: _TypeAlias = GetLogsResponse  # noqa: Y015
+
+@_typing.final
+class LogLine(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank", b"rank", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LogLine: _TypeAlias = LogLine  # noqa: Y015
+
+@_typing.final
+class TraceRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    rank: _builtins.int
+    """Unset: every rank."""
+    steps: _builtins.int
+    """From 1 to 50."""
+    wait_seconds: _builtins.float
+    """How long to wait for them, up to 600."""
+    model: _builtins.str
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
+        steps: _builtins.int = ...,
+        wait_seconds: _builtins.float = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "group", b"group", "model", b"model", "rank", b"rank", "steps", b"steps", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___TraceRequest: _TypeAlias = TraceRequest  # noqa: Y015
+
+@_typing.final
+class TraceResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankTrace]: ...
+    def __init__(
+        self,
+        *,
+        ranks: _abc.Iterable[Global___RankTrace] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TraceResponse: _TypeAlias = TraceResponse  # noqa: Y015
+
+@_typing.final
+class RankTrace(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    GZIPPED_JSON_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    gzipped_json: _builtins.bytes
+    """In Chrome's trace event format."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        gzipped_json: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gzipped_json", b"gzipped_json", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankTrace: _TypeAlias = RankTrace  # noqa: Y015
+
+@_typing.final
 class GetProfileRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -379,6 +638,7 @@ class ControllerStatus(_message.Message):
     REVERTED_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     FAILED_GROUPS_FIELD_NUMBER: _builtins.int
+    BLOCKED_FIELD_NUMBER: _builtins.int
     connected: _builtins.bool
     """Whether this router hears from the controller. If not, the rest is as it was last heard."""
     change: _builtins.int
@@ -392,9 +652,11 @@ class ControllerStatus(_message.Message):
     """Why the newest change was undone, if it was."""
     failed_groups: _builtins.int
     """How many groups have failed since the cluster started."""
+    blocked: _builtins.str
+    """The permanent error for which no group is being started, if any."""
     @_builtins.property
     def failures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The latest failures, oldest first. Each names the rank that failed first."""
+        """The latest failures, oldest first. Each has its time, and names the rank that failed first. Repeats are merged."""
 
     def __init__(
         self,
@@ -407,10 +669,11 @@ class ControllerStatus(_message.Message):
         reverted: _builtins.str = ...,
         failures: _abc.Iterable[_builtins.str] | None = ...,
         failed_groups: _builtins.int = ...,
+        blocked: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "connected", b"connected", "decode_groups", b"decode_groups", "failed_groups", b"failed_groups", "failures", b"failures", "prefill_groups", b"prefill_groups", "reverted", b"reverted", "settled", b"settled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "change", b"change", "connected", b"connected", "decode_groups", b"decode_groups", "failed_groups", b"failed_groups", "failures", b"failures", "prefill_groups", b"prefill_groups", "reverted", b"reverted", "settled", b"settled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -435,6 +698,7 @@ class GroupStatus(_message.Message):
     EXPERT_LOAD_FIELD_NUMBER: _builtins.int
     EXPERT_IMBALANCE_FIELD_NUMBER: _builtins.int
     MAX_GRAPH_TOKENS_FIELD_NUMBER: _builtins.int
+    SLOWDOWN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
@@ -457,6 +721,8 @@ class GroupStatus(_message.Message):
     """Recent expert work of the busiest rank, over the mean. 0 if unknown."""
     max_graph_tokens: _builtins.int
     """The largest step of a replica that replays a CUDA graph. Set for the native engine on GPUs."""
+    slowdown: _builtins.float
+    """How many times slower its worst straggler is than its load explains, at least. 0 if it has none."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]: ...
     @_builtins.property
@@ -481,10 +747,11 @@ class GroupStatus(_message.Message):
         expert_load: _abc.Iterable[Global___ExpertLoad] | None = ...,
         expert_imbalance: _builtins.float = ...,
         max_graph_tokens: _builtins.int | None = ...,
+        slowdown: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "max_graph_tokens", b"max_graph_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "max_graph_tokens", b"max_graph_tokens", "moe_backend", b"moe_backend", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "max_graph_tokens", b"max_graph_tokens", "moe_backend", b"moe_backend", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "slowdown", b"slowdown", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_graph_tokens: _TypeAlias = _typing.Literal["max_graph_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_graph_tokens: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens"]  # noqa: Y015
@@ -541,6 +808,9 @@ class RankStatus(_message.Message):
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     GRAPH_STEPS_FIELD_NUMBER: _builtins.int
     EAGER_STEPS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    PEER_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    SLOWDOWN_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     host: _builtins.str
     device: _builtins.str
@@ -574,6 +844,11 @@ class RankStatus(_message.Message):
     graph_steps: _builtins.int
     """Totals of the native engine's steps with tokens: those that replayed a CUDA graph, and the others."""
     eager_steps: _builtins.int
+    step_seconds: _builtins.float
+    """Each rank's own means over its latest steps: a step's time, and the part for which it was blocked on its peers."""
+    peer_wait_seconds: _builtins.float
+    slowdown: _builtins.float
+    """As in GroupStatus. 0 unless this rank is a straggler."""
     def __init__(
         self,
         *,
@@ -600,10 +875,13 @@ class RankStatus(_message.Message):
         accepted_draft_tokens: _builtins.int = ...,
         graph_steps: _builtins.int = ...,
         eager_steps: _builtins.int = ...,
+        step_seconds: _builtins.float = ...,
+        peer_wait_seconds: _builtins.float = ...,
+        slowdown: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "draft_tokens", b"draft_tokens", "eager_steps", b"eager_steps", "generated_tokens", b"generated_tokens", "graph_steps", b"graph_steps", "host", b"host", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "role", b"role", "running", b"running", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "draft_tokens", b"draft_tokens", "eager_steps", b"eager_steps", "generated_tokens", b"generated_tokens", "graph_steps", b"graph_steps", "host", b"host", "host_pages_cached", b"host_pages_cached", "host_pages_free", b"host_pages_free", "host_pages_held", b"host_pages_held", "kv_transfer_bytes", b"kv_transfer_bytes", "pages_cached", b"pages_cached", "pages_free", b"pages_free", "pages_held", b"pages_held", "peer_wait_seconds", b"peer_wait_seconds", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "prefill_tokens_per_second", b"prefill_tokens_per_second", "role", b"role", "running", b"running", "slowdown", b"slowdown", "step_seconds", b"step_seconds", "tokens_from_host", b"tokens_from_host", "tokens_from_peers", b"tokens_from_peers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -66,6 +66,21 @@ class AdminServiceStub:
                 request_serializer=crossfeed_dot_proto_dot_admin__pb2.ApplyRequest.SerializeToString,
                 response_deserializer=crossfeed_dot_proto_dot_admin__pb2.ApplyResponse.FromString,
                 _registered_method=True)
+        self.GetDeployment = channel.unary_unary(
+                '/crossfeed.v1.AdminService/GetDeployment',
+                request_serializer=crossfeed_dot_proto_dot_admin__pb2.GetDeploymentRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetDeploymentResponse.FromString,
+                _registered_method=True)
+        self.GetLogs = channel.unary_unary(
+                '/crossfeed.v1.AdminService/GetLogs',
+                request_serializer=crossfeed_dot_proto_dot_admin__pb2.GetLogsRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetLogsResponse.FromString,
+                _registered_method=True)
+        self.Trace = channel.unary_unary(
+                '/crossfeed.v1.AdminService/Trace',
+                request_serializer=crossfeed_dot_proto_dot_admin__pb2.TraceRequest.SerializeToString,
+                response_deserializer=crossfeed_dot_proto_dot_admin__pb2.TraceResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -115,6 +130,27 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDeployment(self, request, context):
+        """The deployment in force. Like logs and traces, it may hold secrets, and needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLogs(self, request, context):
+        """A page of what a group's ranks wrote to stdout and stderr.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Trace(self, request, context):
+        """Records the profiler's trace of a group's next steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -147,6 +183,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Apply,
                     request_deserializer=crossfeed_dot_proto_dot_admin__pb2.ApplyRequest.FromString,
                     response_serializer=crossfeed_dot_proto_dot_admin__pb2.ApplyResponse.SerializeToString,
+            ),
+            'GetDeployment': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDeployment,
+                    request_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetDeploymentRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_admin__pb2.GetDeploymentResponse.SerializeToString,
+            ),
+            'GetLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLogs,
+                    request_deserializer=crossfeed_dot_proto_dot_admin__pb2.GetLogsRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_admin__pb2.GetLogsResponse.SerializeToString,
+            ),
+            'Trace': grpc.unary_unary_rpc_method_handler(
+                    servicer.Trace,
+                    request_deserializer=crossfeed_dot_proto_dot_admin__pb2.TraceRequest.FromString,
+                    response_serializer=crossfeed_dot_proto_dot_admin__pb2.TraceResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -313,6 +364,87 @@ class AdminService:
             '/crossfeed.v1.AdminService/Apply',
             crossfeed_dot_proto_dot_admin__pb2.ApplyRequest.SerializeToString,
             crossfeed_dot_proto_dot_admin__pb2.ApplyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDeployment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossfeed.v1.AdminService/GetDeployment',
+            crossfeed_dot_proto_dot_admin__pb2.GetDeploymentRequest.SerializeToString,
+            crossfeed_dot_proto_dot_admin__pb2.GetDeploymentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossfeed.v1.AdminService/GetLogs',
+            crossfeed_dot_proto_dot_admin__pb2.GetLogsRequest.SerializeToString,
+            crossfeed_dot_proto_dot_admin__pb2.GetLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Trace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossfeed.v1.AdminService/Trace',
+            crossfeed_dot_proto_dot_admin__pb2.TraceRequest.SerializeToString,
+            crossfeed_dot_proto_dot_admin__pb2.TraceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,12 @@ class AdminServiceStub:
     """Moves a group's work elsewhere, and gives it the other role. It keeps its weights and its layout."""
     Apply: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ApplyRequest, _admin_pb2.ApplyResponse]
     """Rolls the cluster over to another deployment."""
+    GetDeployment: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetDeploymentRequest, _admin_pb2.GetDeploymentResponse]
+    """The deployment in force. Like logs and traces, it may hold secrets, and needs the admin key."""
+    GetLogs: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetLogsRequest, _admin_pb2.GetLogsResponse]
+    """A page of what a group's ranks wrote to stdout and stderr."""
+    Trace: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TraceRequest, _admin_pb2.TraceResponse]
+    """Records the profiler's trace of a group's next steps."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -67,6 +73,12 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Moves a group's work elsewhere, and gives it the other role. It keeps its weights and its layout."""
     Apply: _aio.UnaryUnaryMultiCallable[_admin_pb2.ApplyRequest, _admin_pb2.ApplyResponse]  # type: ignore[assignment]
     """Rolls the cluster over to another deployment."""
+    GetDeployment: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetDeploymentRequest, _admin_pb2.GetDeploymentResponse]  # type: ignore[assignment]
+    """The deployment in force. Like logs and traces, it may hold secrets, and needs the admin key."""
+    GetLogs: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetLogsRequest, _admin_pb2.GetLogsResponse]  # type: ignore[assignment]
+    """A page of what a group's ranks wrote to stdout and stderr."""
+    Trace: _aio.UnaryUnaryMultiCallable[_admin_pb2.TraceRequest, _admin_pb2.TraceResponse]  # type: ignore[assignment]
+    """Records the profiler's trace of a group's next steps."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """A change returns once the controller has stored it. It is done when the status is `settled` at its `change`.
@@ -120,5 +132,29 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ApplyResponse, _abc.Awaitable[_admin_pb2.ApplyResponse]]:
         """Rolls the cluster over to another deployment."""
+
+    @_abc_1.abstractmethod
+    def GetDeployment(
+        self,
+        request: _admin_pb2.GetDeploymentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.GetDeploymentResponse, _abc.Awaitable[_admin_pb2.GetDeploymentResponse]]:
+        """The deployment in force. Like logs and traces, it may hold secrets, and needs the admin key."""
+
+    @_abc_1.abstractmethod
+    def GetLogs(
+        self,
+        request: _admin_pb2.GetLogsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.GetLogsResponse, _abc.Awaitable[_admin_pb2.GetLogsResponse]]:
+        """A page of what a group's ranks wrote to stdout and stderr."""
+
+    @_abc_1.abstractmethod
+    def Trace(
+        self,
+        request: _admin_pb2.TraceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.TraceResponse, _abc.Awaitable[_admin_pb2.TraceResponse]]:
+        """Records the profiler's trace of a group's next steps."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

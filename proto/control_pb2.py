@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from crossfeed.proto import admin_pb2 as crossfeed_dot_proto_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/control.proto\x12\x12\x63rossfeed.internal\x1a\x1b\x63rossfeed/proto/admin.proto\"\xc0\x01\n\x0cRouterReport\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12,\n\x07traffic\x18\x02 \x01(\x0b\x32\x1b.crossfeed.internal.Traffic\x12@\n\x08requests\x18\x03 \x03(\x0b\x32..crossfeed.internal.RouterReport.RequestsEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\xde\x01\n\x07Traffic\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x02 \x03(\x05\x12\x15\n\rcached_tokens\x18\x03 \x03(\x05\x12\x15\n\routput_tokens\x18\x04 \x03(\x05\x12\x1b\n\x13\x66irst_token_seconds\x18\x05 \x03(\x02\x12\x1b\n\x13inter_token_seconds\x18\x06 \x03(\x02\x12\x10\n\x08rejected\x18\x07 \x01(\x05\x12\x0e\n\x06\x61\x63tive\x18\x08 \x01(\x05\x12\x0c\n\x04held\x18\t \x01(\x05\x12\x13\n\x0bheld_tokens\x18\n \x01(\x03\"\xe1\x01\n\x0b\x43lusterView\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12/\n\x06models\x18\x02 \x03(\x0b\x32\x1f.crossfeed.internal.ServedModel\x12-\n\x06groups\x18\x03 \x03(\x0b\x32\x1d.crossfeed.internal.GroupView\x12\x17\n\x0frouter_settings\x18\x04 \x01(\t\x12\x17\n\x0f\x66\x61ilure_seconds\x18\x05 \x01(\x01\x12/\n\x06status\x18\x06 \x01(\x0b\x32\x1f.crossfeed.v1.GetStatusResponse\"\x8e\x01\n\x0bServedModel\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x13\n\x0bmax_context\x18\x06 \x01(\x05\x12\x14\n\x0c\x63\x61pabilities\x18\x07 \x03(\t\"\xcc\x01\n\tGroupView\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.crossfeed.v1.GroupStatus\x12\r\n\x05model\x18\x02 \x01(\t\x12\x17\n\x0ftransfer_format\x18\x03 \x01(\t\x12\x11\n\taddresses\x18\x04 \x03(\t\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x13\n\x0bmax_running\x18\x06 \x01(\x05\x12\x11\n\tlookahead\x18\x0f \x01(\x05\x12\x1e\n\x16pull_tokens_per_second\x18\x14 \x01(\x01\"\"\n\x11\x46\x65tchFilesRequest\x12\r\n\x05model\x18\x01 \x01(\t\"*\n\tFilePiece\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x32\xb9\x01\n\x11\x43ontrollerService\x12N\n\x05Watch\x12 .crossfeed.internal.RouterReport\x1a\x1f.crossfeed.internal.ClusterView(\x01\x30\x01\x12T\n\nFetchFiles\x12%.crossfeed.internal.FetchFilesRequest\x1a\x1d.crossfeed.internal.FilePiece0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63rossfeed/proto/control.proto\x12\x12\x63rossfeed.internal\x1a\x1b\x63rossfeed/proto/admin.proto\"\xc0\x01\n\x0cRouterReport\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12,\n\x07traffic\x18\x02 \x01(\x0b\x32\x1b.crossfeed.internal.Traffic\x12@\n\x08requests\x18\x03 \x03(\x0b\x32..crossfeed.internal.RouterReport.RequestsEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\xde\x01\n\x07Traffic\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x02 \x03(\x05\x12\x15\n\rcached_tokens\x18\x03 \x03(\x05\x12\x15\n\routput_tokens\x18\x04 \x03(\x05\x12\x1b\n\x13\x66irst_token_seconds\x18\x05 \x03(\x02\x12\x1b\n\x13inter_token_seconds\x18\x06 \x03(\x02\x12\x10\n\x08rejected\x18\x07 \x01(\x05\x12\x0e\n\x06\x61\x63tive\x18\x08 \x01(\x05\x12\x0c\n\x04held\x18\t \x01(\x05\x12\x13\n\x0bheld_tokens\x18\n \x01(\x03\"\xe1\x01\n\x0b\x43lusterView\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12/\n\x06models\x18\x02 \x03(\x0b\x32\x1f.crossfeed.internal.ServedModel\x12-\n\x06groups\x18\x03 \x03(\x0b\x32\x1d.crossfeed.internal.GroupView\x12\x17\n\x0frouter_settings\x18\x04 \x01(\t\x12\x17\n\x0f\x66\x61ilure_seconds\x18\x05 \x01(\x01\x12/\n\x06status\x18\x06 \x01(\x0b\x32\x1f.crossfeed.v1.GetStatusResponse\"\x8e\x01\n\x0bServedModel\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x13\n\x0bmax_context\x18\x06 \x01(\x05\x12\x14\n\x0c\x63\x61pabilities\x18\x07 \x03(\t\"\xbf\x02\n\tGroupView\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.crossfeed.v1.GroupStatus\x12\r\n\x05model\x18\x02 \x01(\t\x12\x17\n\x0ftransfer_format\x18\x03 \x01(\t\x12\x11\n\taddresses\x18\x04 \x03(\t\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x13\n\x0bmax_running\x18\x06 \x01(\x05\x12\x11\n\tlookahead\x18\x0f \x01(\x05\x12\x1e\n\x16pull_tokens_per_second\x18\x14 \x01(\x01\x12?\n\tslowdowns\x18\x15 \x03(\x0b\x32,.crossfeed.internal.GroupView.SlowdownsEntry\x1a\x30\n\x0eSlowdownsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\"\n\x11\x46\x65tchFilesRequest\x12\r\n\x05model\x18\x01 \x01(\t\"*\n\tFilePiece\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x32\xb9\x01\n\x11\x43ontrollerService\x12N\n\x05Watch\x12 .crossfeed.internal.RouterReport\x1a\x1f.crossfeed.internal.ClusterView(\x01\x30\x01\x12T\n\nFetchFiles\x12%.crossfeed.internal.FetchFilesRequest\x1a\x1d.crossfeed.internal.FilePiece0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ROUTERREPORT_REQUESTSENTRY']._loaded_options = None
   _globals['_ROUTERREPORT_REQUESTSENTRY']._serialized_options = b'8\001'
+  _globals['_GROUPVIEW_SLOWDOWNSENTRY']._loaded_options = None
+  _globals['_GROUPVIEW_SLOWDOWNSENTRY']._serialized_options = b'8\001'
   _globals['_ROUTERREPORT']._serialized_start=83
   _globals['_ROUTERREPORT']._serialized_end=275
   _globals['_ROUTERREPORT_REQUESTSENTRY']._serialized_start=228
@@ -45,11 +47,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SERVEDMODEL']._serialized_start=731
   _globals['_SERVEDMODEL']._serialized_end=873
   _globals['_GROUPVIEW']._serialized_start=876
-  _globals['_GROUPVIEW']._serialized_end=1080
-  _globals['_FETCHFILESREQUEST']._serialized_start=1082
-  _globals['_FETCHFILESREQUEST']._serialized_end=1116
-  _globals['_FILEPIECE']._serialized_start=1118
-  _globals['_FILEPIECE']._serialized_end=1160
-  _globals['_CONTROLLERSERVICE']._serialized_start=1163
-  _globals['_CONTROLLERSERVICE']._serialized_end=1348
+  _globals['_GROUPVIEW']._serialized_end=1195
+  _globals['_GROUPVIEW_SLOWDOWNSENTRY']._serialized_start=1147
+  _globals['_GROUPVIEW_SLOWDOWNSENTRY']._serialized_end=1195
+  _globals['_FETCHFILESREQUEST']._serialized_start=1197
+  _globals['_FETCHFILESREQUEST']._serialized_end=1231
+  _globals['_FILEPIECE']._serialized_start=1233
+  _globals['_FILEPIECE']._serialized_end=1275
+  _globals['_CONTROLLERSERVICE']._serialized_start=1278
+  _globals['_CONTROLLERSERVICE']._serialized_end=1463
 # @@protoc_insertion_point(module_scope)

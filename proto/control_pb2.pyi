@@ -216,6 +216,26 @@ Global___ServedModel: _TypeAlias = ServedModel  # noqa: Y015
 class GroupView(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class SlowdownsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATUS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     TRANSFER_FORMAT_FIELD_NUMBER: _builtins.int
@@ -224,6 +244,7 @@ class GroupView(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     PULL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    SLOWDOWNS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A ServedModel's id."""
     transfer_format: _builtins.str
@@ -243,6 +264,10 @@ class GroupView(_message.Message):
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each replica's gRPC address, once it listens. A replica's ranks are consecutive in `status`."""
 
+    @_builtins.property
+    def slowdowns(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """By replica index, for those that a straggler holds back."""
+
     def __init__(
         self,
         *,
@@ -254,10 +279,11 @@ class GroupView(_message.Message):
         max_running: _builtins.int = ...,
         lookahead: _builtins.int = ...,
         pull_tokens_per_second: _builtins.float = ...,
+        slowdowns: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "pull_tokens_per_second", b"pull_tokens_per_second", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "pull_tokens_per_second", b"pull_tokens_per_second", "slowdowns", b"slowdowns", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

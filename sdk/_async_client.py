@@ -5,7 +5,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
@@ -17,7 +17,18 @@ from crossfeed._errors import CrossfeedError
 from crossfeed._requests import PreparedRequest, chat_request, text_request
 from crossfeed._session import ClientSession, Operation, Result, RpcCall, rpcs_of
 from crossfeed._stream_state import ClientStreamState
-from crossfeed._types import Answer, ChatOptions, Chunk, Message, Model, Options, Plan, Prompt, Status
+from crossfeed._types import (
+    Answer,
+    ChatOptions,
+    Chunk,
+    LogPage,
+    Message,
+    Model,
+    Options,
+    Plan,
+    Prompt,
+    Status,
+)
 
 
 class AsyncStream:
@@ -162,6 +173,31 @@ class AsyncClient:
 
     async def profile(self, *, timeout: float | None = 10) -> str:
         return await self._run(self._session.profile(timeout))
+
+    async def deployment(self, *, timeout: float | None = 10) -> str:
+        return await self._run(self._session.deployment(timeout))
+
+    async def logs(
+        self,
+        group: str,
+        *,
+        rank: int | None = None,
+        cursor: Mapping[str, int] | None = None,
+        wait: bool = False,
+        timeout: float | None = 60,
+    ) -> LogPage:
+        return await self._run(self._session.logs(group, rank, cursor, wait, timeout))
+
+    async def trace(
+        self,
+        group: str,
+        *,
+        steps: int = 5,
+        rank: int | None = None,
+        wait_seconds: float = 60,
+        timeout: float | None = None,
+    ) -> str:
+        return await self._run(self._session.trace(group, steps, rank, wait_seconds, timeout))
 
     async def wait_until_ready(self, timeout: float | None = None) -> Status:
         return await self._run(self._session.wait_until_ready(timeout))

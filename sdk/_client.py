@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, Unpack
 
@@ -15,7 +15,18 @@ from crossfeed._errors import CrossfeedError
 from crossfeed._requests import PreparedRequest, chat_request, text_request
 from crossfeed._session import ClientSession, Operation, Result, RpcCall, rpcs_of
 from crossfeed._stream_state import ClientStreamState
-from crossfeed._types import Answer, ChatOptions, Chunk, Message, Model, Options, Plan, Prompt, Status
+from crossfeed._types import (
+    Answer,
+    ChatOptions,
+    Chunk,
+    LogPage,
+    Message,
+    Model,
+    Options,
+    Plan,
+    Prompt,
+    Status,
+)
 
 
 class Stream:
@@ -152,6 +163,34 @@ class Client:
     def profile(self, *, timeout: float | None = 10) -> str:
         """The cluster's measured step costs, as the JSON that `crossfeed simulate` reads."""
         return self._run(self._session.profile(timeout))
+
+    def deployment(self, *, timeout: float | None = 10) -> str:
+        """The deployment in force, as the text of a file with every key."""
+        return self._run(self._session.deployment(timeout))
+
+    def logs(
+        self,
+        group: str,
+        *,
+        rank: int | None = None,
+        cursor: Mapping[str, int] | None = None,
+        wait: bool = False,
+        timeout: float | None = 60,
+    ) -> LogPage:
+        """The lines that a group's ranks wrote after an earlier page's `cursor`. `wait` waits up to 10 s for one."""
+        return self._run(self._session.logs(group, rank, cursor, wait, timeout))
+
+    def trace(
+        self,
+        group: str,
+        *,
+        steps: int = 5,
+        rank: int | None = None,
+        wait_seconds: float = 60,
+        timeout: float | None = None,
+    ) -> str:
+        """The profiler's trace of a group's next steps, which must run within `wait_seconds`, as JSON for Perfetto."""
+        return self._run(self._session.trace(group, steps, rank, wait_seconds, timeout))
 
     def wait_until_ready(self, timeout: float | None = None) -> Status:
         """Waits until the cluster can serve, even if nothing listens at the address yet."""

@@ -5,7 +5,7 @@ response or failure. Each client has one small loop that carries these out.
 """
 
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -14,7 +14,8 @@ from crossfeed import _errors as errors
 from crossfeed._requests import Metadata, PreparedRequest, apply_request, argument_errors, header_value
 from crossfeed._results import read
 from crossfeed._retries import AddressRotation, Deadline, RetryState
-from crossfeed._types import Model, Plan, Status
+from crossfeed._trace import merge_traces
+from crossfeed._types import LogPage, Model, Plan, Status
 from crossfeed.proto import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 _ADMIN_METHODS = frozenset(admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name)
@@ -90,6 +91,33 @@ class ClientSession:
             "GetProfile", admin_pb2.GetProfileRequest(model=self._model), self.retry_state(timeout)
         )
         return str(response.profile)
+
+    def deployment(self, timeout: float | None) -> Operation[str]:
+        request = admin_pb2.GetDeploymentRequest(model=self._model)
+        return str((yield from self._unary("GetDeployment", request, self.retry_state(timeout))).deployment)
+
+    def logs(
+        self,
+        group: str,
+        rank: int | None,
+        cursor: Mapping[str, int] | None,
+        wait: bool,
+        timeout: float | None,
+    ) -> Operation[LogPage]:
+        with argument_errors("the rank or the cursor"):
+            request = admin_pb2.GetLogsRequest(
+                group=group, rank=rank, cursor=cursor, wait=wait, model=self._model
+            )
+        return read(LogPage, (yield from self._unary("GetLogs", request, self.retry_state(timeout))))
+
+    def trace(
+        self, group: str, steps: int, rank: int | None, wait_seconds: float, timeout: float | None
+    ) -> Operation[str]:
+        with argument_errors("the steps or the rank"):
+            request = admin_pb2.TraceRequest(
+                group=group, rank=rank, steps=steps, wait_seconds=wait_seconds, model=self._model
+            )
+        return merge_traces((yield from self._unary("Trace", request, self.retry_state(timeout))).ranks)
 
     def scale(
         self, prefill: int | None, decode: int | None, dry_run: bool, timeout: float | None

@@ -191,6 +191,21 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
+class LogLine:
+    rank: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class LogPage:
+    lines: list[LogLine]
+    cursor: dict[str, int]
+    more: bool
+    ended: bool
+    unreadable_ranks: list[int]
+
+
+@dataclass(frozen=True, slots=True)
 class RankStatus:
     pid: int
     host: str
@@ -215,6 +230,9 @@ class RankStatus:
     prefill_tokens_per_second: int = 0
     graph_steps: int = 0
     eager_steps: int = 0
+    step_seconds: float = 0
+    peer_wait_seconds: float = 0
+    slowdown: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +257,7 @@ class GroupStatus:
     context_parallel: int
     max_graph_tokens: int | None = None
     moe_backend: str = ""
+    slowdown: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -259,6 +278,7 @@ class ControllerStatus:
     reverted: str
     failures: list[str]
     failed_groups: int
+    blocked: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from crossfeed.core.protocol.channels import INTERNAL_GRPC_OPTIONS, token_metadata
 from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, shape_step
+from crossfeed.models.parallel.peer_wait import PEER_WAIT
 from crossfeed.proto.replica_pb2 import WakeRequest
 from crossfeed.proto.replica_pb2_grpc import ReplicaServiceStub
 
@@ -63,5 +64,6 @@ class DPSync:
         # An all-to-all is one hop, where gloo's all-gather goes round a ring.
         own = torch.tensor([metadata] * group.size())
         gathered = torch.empty_like(own)
-        dist.all_to_all_single(gathered, own, group=group)
+        with PEER_WAIT:
+            dist.all_to_all_single(gathered, own, group=group)
         return [DPMetadata(*row) for row in gathered.tolist()]

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 
 import ray
+from ray._private.worker import global_worker
 
 from crossfeed.core.eplb import ExpertLoadCounts
 from crossfeed.core.gc_tuning import freeze_gc_after
@@ -53,7 +54,9 @@ class Rank:
         if gpu := self._worker.platform.pci_device():
             bind_to_cores(local_cores(gpu, cores))
         free = self.free_bytes(), CPU.free_memory()
-        return DeviceInfo(os.getpid(), self._address, len(cores), device, *free, gpu.name if gpu else "")
+        logs = global_worker.get_out_file_path(), global_worker.get_err_file_path()
+        bus_id = gpu.name if gpu else ""
+        return DeviceInfo(os.getpid(), self._address, len(cores), device, *free, bus_id, logs)
 
     def open_rendezvous(self) -> Rendezvous:
         """Opens the torch.distributed store, on rank 0 of a group that has several."""
@@ -111,6 +114,10 @@ class Rank:
         from crossfeed.workers.transfer.probe import read_probe
 
         return read_probe(self._worker.reader, offer, seconds)
+
+    def trace(self, steps: int, seconds: float) -> bytes:
+        """Returns the profiler's trace of the next steps. Raises SetupError unless they run within `seconds`."""
+        return self._worker.meter.profiler.trace(steps, seconds, self._worker.platform.asynchronous)
 
     def take_role(self, role: Role) -> Role:
         """Acknowledges a role. An engine serves prefill and decode alike, so nothing changes here."""

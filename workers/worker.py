@@ -10,6 +10,7 @@ from crossfeed.workers.engine import Engine
 
 if TYPE_CHECKING:  # these import torch, which the controller may not need yet
     from crossfeed.models.platform import Platform
+    from crossfeed.workers.step_meter import StepMeter
     from crossfeed.workers.transfer.reader import Reader
 
 
@@ -21,6 +22,7 @@ class DeviceInfo(NamedTuple):
     free_bytes: int = 0
     free_host_bytes: int = 0
     bus_id: str = ""  # of its GPU, on PCI
+    log_files: tuple[str, ...] = ()  # on its node, where Ray writes its stdout and stderr
 
 
 class Rendezvous(NamedTuple):
@@ -89,6 +91,10 @@ class Worker(Protocol):
     @property
     def reader(self) -> "Reader":
         """The NIXL reader that link probes use, after `start`."""
+
+    @property
+    def meter(self) -> "StepMeter":
+        """The step loop's, after `start`."""
 
     def loaded_bytes(self) -> int: ...
 

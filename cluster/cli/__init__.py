@@ -12,6 +12,7 @@ from crossfeed.cluster.cli.admin import apply, drain, scale, switch
 from crossfeed.cluster.cli.batch import batch
 from crossfeed.cluster.cli.bench import bench
 from crossfeed.cluster.cli.check import check, download
+from crossfeed.cluster.cli.debug import logs, trace
 from crossfeed.cluster.cli.doctor import doctor
 from crossfeed.cluster.cli.generate import chat, generate
 from crossfeed.cluster.cli.serve import controller, node, router, serve
@@ -21,7 +22,7 @@ from crossfeed.cluster.cli.verify import verify
 from crossfeed.core.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-_ADMIN = (status, scale, drain, switch, apply)
+_ADMIN = (status, scale, drain, switch, apply, logs, trace)
 _CLIENT = (generate, chat, batch)
 for command in (serve, check, doctor, download, *_CLIENT, *_ADMIN, bench, verify, simulate, profile):
     app.command()(command)

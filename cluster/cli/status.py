@@ -4,11 +4,14 @@ import dataclasses
 import json
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import BadParameter, Option
 
 import crossfeed
 from crossfeed.cluster.cli import options
 from crossfeed.cluster.cli.connection import Connection, connected
+from crossfeed.core.errors import format_seconds
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -21,9 +24,20 @@ _MAX_DECISIONS = 5
 
 @connected
 def status(
-    connection: Connection, model: options.DeploymentName = "", as_json: options.AsJson = False
+    connection: Connection,
+    model: options.DeploymentName = "",
+    as_json: options.AsJson = False,
+    deployment: Annotated[
+        bool, Option("--deployment", help="Print the deployment in force, as a file. Needs the admin key.")
+    ] = False,
 ) -> None:
     """Show each deployment's groups, ranks and links, and what its controller is doing."""
+    if deployment:
+        if as_json:
+            raise BadParameter("--deployment prints YAML, so it does not go with --json")
+        with connection.client(model) as client:
+            print(client.deployment(), end="")
+        return
 
     def read(name: str) -> crossfeed.Status:
         with connection.client(name) as client:
@@ -56,6 +70,7 @@ def _print_report(cluster: crossfeed.Status) -> None:
             f" ({group.role}): ",
             (group.state, _STATE_COLOURS.get(group.state, "yellow")),
             group.detail and f": {group.detail}",
+            (", with a straggler" if group.slowdown else "", "yellow"),
         )
         console.print(heading, soft_wrap=True)
         if facts := "; ".join(_facts(group)):
@@ -81,6 +96,7 @@ def _controller(controller: crossfeed.ControllerStatus) -> str:
         return "The router does not hear from the controller. The groups are as it last heard."
     desired = f"{controller.prefill_groups} prefill and {controller.decode_groups} decode group(s)"
     line = f"Settled at {desired}." if controller.settled else f"Working towards {desired}."
+    line += controller.blocked and f" No group is being started: {controller.blocked}"
     return line + (controller.reverted and f" Change {controller.change} was reverted: {controller.reverted}")
 
 
@@ -110,10 +126,17 @@ def _rank_table(group: crossfeed.GroupStatus) -> "Table":
     names = list(_RANK_COLUMNS)
     if any(rank.host_pages_held + rank.host_pages_cached + rank.host_pages_free for rank in group.ranks):
         names += ["host_pages_cached", "host_pages_free"]
-    columns = (Column(name.replace("_", "\n"), justify="right", overflow="fold") for name in ("rank", *names))
+    times = ["step", "peer_wait"] * any(rank.step_seconds for rank in group.ranks)
+    columns = (
+        Column(name.replace("_", "\n"), justify="right", overflow="fold") for name in ("rank", *names, *times)
+    )
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for index, rank in enumerate(group.ranks):
-        table.add_row(str(index), *(str(getattr(rank, name)) for name in names))
+        cells = [str(getattr(rank, name)) for name in names]
+        cells += [
+            format_seconds(round(getattr(rank, f"{name}_seconds"), 4)).replace(" ", "") for name in times
+        ]
+        table.add_row(str(index), *cells, style="yellow" if rank.slowdown else None)
     return table
 
 

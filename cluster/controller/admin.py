@@ -1,17 +1,23 @@
-"""The admin API: scale, drain, switch and apply. A change is validated and persisted before the RPC returns."""
+"""The admin API: changes, each validated and persisted before its RPC returns, and a group's logs and traces."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import yaml
 
 from crossfeed.cluster.controller.control_loop import Controller
-from crossfeed.cluster.controller.groups.group import Group
+from crossfeed.cluster.controller.groups.group import Group, GroupRecord
+from crossfeed.cluster.controller.groups.rank_logs import read_logs
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.remote_code import check_remote_code
 from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.state.plan import describe_changes, describe_steps
 from crossfeed.cluster.controller.state.reconcile import Eviction, GroupPhase, ObservedGroup, preview
 from crossfeed.cluster.deployment import Deployment, parse_deployment
-from crossfeed.core.errors import ErrorCode, RequestError, SetupError
+from crossfeed.core.errors import ErrorCode, RequestError, SetupError, format_bytes
 from crossfeed.core.protocol.roles import Capability, GroupState, Role
 from crossfeed.proto import admin_pb2 as pb
 from crossfeed.proto.admin_pb2_grpc import AdminServiceServicer
@@ -19,6 +25,8 @@ from crossfeed.proto.admin_pb2_grpc import AdminServiceServicer
 log = logging.getLogger(__name__)
 
 _MAX_GROUPS = 4096
+_LOG_WAIT_SECONDS, _LOG_POLL_SECONDS = 10.0, 0.5
+_MAX_TRACE_STEPS, _MAX_TRACE_SECONDS, _MAX_TRACE_BYTES = 50, 600, 2**27
 
 
 class ControllerAdmin(AdminServiceServicer):
@@ -39,6 +47,56 @@ class ControllerAdmin(AdminServiceServicer):
             raise _failed_precondition(str(error)) from None
         return pb.GetProfileResponse(profile=profile)
 
+    async def GetDeployment(
+        self, request: pb.GetDeploymentRequest, context: object
+    ) -> pb.GetDeploymentResponse:
+        desired = self._controller.desired
+        keys = desired.in_force.model_dump(mode="json") | {"revision": desired.release.facts.commit}
+        return pb.GetDeploymentResponse(deployment=yaml.safe_dump(keys, sort_keys=False, allow_unicode=True))
+
+    async def GetLogs(self, request: pb.GetLogsRequest, context: object) -> pb.GetLogsResponse:
+        manager, deadline = self._controller.manager, time.monotonic() + _LOG_WAIT_SECONDS * request.wait
+        records = {
+            each.name: each for each in (*manager.stopped, *(g.record for g in manager.groups.values()))
+        }
+        if not (record := records.get(request.group)):
+            raise _no_such_group(request.group, list(records))
+        wanted = _ranks(record, request)
+        while True:
+            has_ended = all(group.record is not record for group in manager.live)
+            placed = [rank for rank in wanted if rank < len(record.ranks)]
+            page = await read_logs(record, placed, request.cursor, has_ended)
+            if page.lines or page.more or page.ended or time.monotonic() >= deadline:
+                return page
+            await asyncio.sleep(_LOG_POLL_SECONDS)
+
+    async def Trace(self, request: pb.TraceRequest, context: object) -> pb.TraceResponse:
+        group = self._find(request.group)
+        ranks = _ranks(group.record, request)
+        if not 1 <= request.steps <= _MAX_TRACE_STEPS:
+            raise RequestError(f"the steps must be between 1 and {_MAX_TRACE_STEPS}, not {request.steps}")
+        if not 0 < request.wait_seconds <= _MAX_TRACE_SECONDS:
+            raise RequestError(f"the wait must be above 0 and at most {_MAX_TRACE_SECONDS} s")
+        if not group.serves or group.tracing:
+            raise _failed_precondition(
+                f"{group.name} is {'being traced' if group.serves else 'still starting'}"
+            )
+        try:
+            # The ranks go on if the caller leaves, and so must their longer heartbeat timeout.
+            traces = await asyncio.shield(group.trace(ranks, request.steps, request.wait_seconds))
+        except GroupFailure as failure:
+            raise _failed_precondition(str(failure)) from None
+        if (size := sum(map(len, traces))) > _MAX_TRACE_BYTES:
+            raise _failed_precondition(
+                f"the trace has {format_bytes(size)}, above the limit of {format_bytes(_MAX_TRACE_BYTES)}; "
+                "record fewer steps, or one rank"
+            )
+        return pb.TraceResponse(
+            ranks=[
+                pb.RankTrace(rank=rank, gzipped_json=trace) for rank, trace in zip(ranks, traces, strict=True)
+            ]
+        )
+
     async def Scale(self, request: pb.ScaleRequest, context: object) -> pb.ScaleResponse:
         sizes = {Role.PREFILL: request.prefill_groups} if request.HasField("prefill_groups") else {}
         sizes |= {Role.DECODE: request.decode_groups} if request.HasField("decode_groups") else {}
@@ -50,7 +108,7 @@ class ControllerAdmin(AdminServiceServicer):
         group, desired = self._find(request.group), self._controller.desired
         record = group.record
         role = record.next_role or record.role
-        is_leaving = record.eviction or (record.state is GroupState.DRAINING and not record.next_role)
+        is_leaving = record.must_leave or (record.state is GroupState.DRAINING and not record.next_role)
         desired = (
             self._resized({role: desired.groups[role] - 1})
             if request.shrink and not is_leaving
@@ -58,7 +116,7 @@ class ControllerAdmin(AdminServiceServicer):
         )
 
         def evict() -> None:
-            record.eviction = record.eviction or Eviction.ASKED
+            record.eviction = record.eviction if record.must_leave else Eviction.ASKED
 
         altered = self._observe(group)._replace(eviction=Eviction.ASKED)
         return pb.DrainResponse(plan=await self._commit(desired, request.dry_run, altered, evict))
@@ -101,10 +159,10 @@ class ControllerAdmin(AdminServiceServicer):
             release = await self._resolver.resolve(deployment, current_kind=current.kind)
             if by_call:  # the same branch may now name another commit
                 check_remote_code(current.pinned, release.pinned)
-            before = self._controller.deployment
-            plan = await self._commit(self._controller.desired.applied(release), dry_run)
-        if changed := [key for key, value in deployment if value != getattr(before, key)]:
-            plan.steps.insert(0, f"change {', '.join(changed)}")
+            desired = self._controller.desired.applied(release)
+            changes = describe_changes(self._controller.desired, desired)
+            plan = await self._commit(desired, dry_run)
+        plan.steps[:0] = changes
         return plan
 
     async def _commit(
@@ -120,7 +178,7 @@ class ControllerAdmin(AdminServiceServicer):
             altered if altered and altered.name == group.name else group
             for group in controller.observe(desired)
         ]
-        steps = preview(observed, controller.goal(desired))
+        steps = describe_steps(preview(observed, controller.goal(desired)))
         if dry_run:
             return pb.Plan(steps=steps)
         log.info("Change %d: %s", desired.change, "; ".join(steps) or "no group is affected")
@@ -147,13 +205,26 @@ class ControllerAdmin(AdminServiceServicer):
     def _find(self, name: str) -> Group:
         groups = {group.name: group for group in self._controller.manager.live}
         if name not in groups:
-            raise RequestError(
-                f"there is no group {name!r}; there are {', '.join(groups) or 'none'}", ErrorCode.NOT_FOUND
-            )
+            raise _no_such_group(name, list(groups))
         return groups[name]
 
     def _observe(self, group: Group) -> ObservedGroup:
         return self._controller.observe_group(group, self._controller.desired)
+
+
+def _ranks(record: GroupRecord, request: pb.GetLogsRequest | pb.TraceRequest) -> Sequence[int]:
+    ranks = range(record.layout.ranks)
+    if not request.HasField("rank"):
+        return ranks
+    if request.rank not in ranks:
+        raise RequestError(f"{record.name} has no rank {request.rank}; its last is {ranks[-1]}")
+    return [request.rank]
+
+
+def _no_such_group(name: str, names: Sequence[str]) -> RequestError:
+    return RequestError(
+        f"there is no group {name!r}; there are {', '.join(names) or 'none'}", ErrorCode.NOT_FOUND
+    )
 
 
 def _failed_precondition(message: str) -> RequestError:

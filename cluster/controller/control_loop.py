@@ -23,7 +23,9 @@ from crossfeed.cluster.controller.state.reconcile import (
     reconcile,
 )
 from crossfeed.cluster.controller.state.release import OlderModels
+from crossfeed.cluster.controller.state.stragglers import WINDOW_SECONDS
 from crossfeed.cluster.controller.store import PersistedState, StateStore
+from crossfeed.cluster.controller.straggler_monitor import StragglerMonitor
 from crossfeed.cluster.controller.view import ViewPublisher, build_view, describe_links
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.ray_utils import in_thread
@@ -53,6 +55,7 @@ class Controller:
         self.scaler = AutoscalerAdapter(self.desired)
         self.manager = GroupManager(cluster, resolver, self.deployment, self.scaler.autoscaler)
         self.manager.next_number.update(state.next_number)
+        self._stragglers = StragglerMonitor(self.manager, resolver.can_grow)
         self._store = store
         self._resolver = resolver
         self._older = OlderModels(state.older_releases, time.monotonic())
@@ -73,11 +76,13 @@ class Controller:
             self._prefetch_weights(),
             self._watch_nodes(),
             self._measure_links(),
+            self._watch_stragglers(),
         )
 
     def step(self) -> None:
         for record in self.manager.take_failed():
             self._set_after_failure(self.desired.after_failure(record.build, record.detail))
+        self._stragglers.cancel_needless_replacements()
         self.desired = self.scaler.autoscale(self.desired, self.manager.live)
         self._execute(reconcile(self.observe(self.desired), self.goal(self.desired)))
         self.settled = is_settled(self.observe(self.desired), self.goal(self.desired))
@@ -197,7 +202,7 @@ class Controller:
     def _status(self) -> admin_pb2.GetStatusResponse:
         failures, desired = self.manager.failures, self.desired
         status = admin_pb2.GetStatusResponse(
-            warnings=self.warnings.values(),
+            warnings=[*self.warnings.values(), *self._stragglers.warnings()],
             autoscaling=self.scaler.advice.status,
             controller=admin_pb2.ControllerStatus(
                 connected=True,
@@ -263,7 +268,7 @@ class Controller:
         while True:
             draining = await in_thread(placement.draining_nodes)
             for group in self.manager.live:
-                if not group.record.eviction and any(rank.node in draining for rank in group.record.ranks):
+                if not group.record.must_leave and any(rank.node in draining for rank in group.record.ranks):
                     log.info("%s must move: %s", group.name, Eviction.NODE)
                     group.record.eviction = Eviction.NODE
                     self._changed.set()
@@ -273,3 +278,10 @@ class Controller:
         while True:
             if not await self.manager.links.measure_next(self.manager.live):
                 await asyncio.sleep(_TICK_SECONDS)
+
+    async def _watch_stragglers(self) -> None:
+        while True:
+            self._stragglers.update()
+            if self.settled:
+                await self._stragglers.replace_overdue()
+            await asyncio.sleep(WINDOW_SECONDS)

@@ -20,7 +20,7 @@ from crossfeed.core.protocol.roles import Role
 class ModelResolver:
     def __init__(self, can_grow: bool, fetches: bool) -> None:
         """Without `fetches`, each node downloads the weights itself."""
-        self._can_grow, self._fetches = can_grow, fetches
+        self.can_grow, self._fetches = can_grow, fetches
         self._specs: dict[tuple[str, ...], EngineSpec] = {}
         # Groups that start together share one download.
         self._locks: dict[tuple[str, ...], asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -39,7 +39,7 @@ class ModelResolver:
             # GPU nodes that have been scaled away must not turn `auto` to the CPU.
             keeps_cuda = deployment.device == "auto" and current_kind == "cuda"
             asked = deployment.model_copy(update={"device": "cuda"}) if keeps_cuda else deployment
-            return make_release(deployment, facts, *choose_devices(asked, gpus, self._can_grow))
+            return make_release(deployment, facts, *choose_devices(asked, gpus, self.can_grow))
 
         release = await in_thread(resolve)
         if fetched:

@@ -108,6 +108,8 @@ def _group_view(group: Group, with_heat_map: bool, link_speed: float) -> pb.Grou
     for rank in record.ranks:
         status.ranks.add(pid=rank.info.pid, host=rank.info.host, device=release.kind, role=rank.role or "")
     view = pb.GroupView(model=release.model_id)
+    if group.serves:
+        _add_step_times(group, status, view)
     if group.serves and (engine_info := record.engine_info):
         if engine_info.max_graph_tokens is not None:
             status.max_graph_tokens = engine_info.max_graph_tokens
@@ -124,6 +126,17 @@ def _group_view(group: Group, with_heat_map: bool, link_speed: float) -> pb.Grou
             )
     view.status.CopyFrom(status)
     return view
+
+
+def _add_step_times(group: Group, status: admin_pb2.GroupStatus, view: pb.GroupView) -> None:
+    for rank, step_time in group.step_times.items():
+        status.ranks[rank].step_seconds, status.ranks[rank].peer_wait_seconds = step_time
+    for straggler in sorted(group.stragglers, key=lambda each: each.slowdown):
+        status.slowdown = straggler.slowdown
+        if straggler.rank is not None:
+            status.ranks[straggler.rank].slowdown = straggler.slowdown
+        if not straggler.probing:
+            view.slowdowns.update(dict.fromkeys(straggler.replicas, straggler.slowdown))
 
 
 class _RouterConnection:

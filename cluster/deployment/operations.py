@@ -32,6 +32,13 @@ class FailuresSection(Section):
         default=60.0, description="Maximum backoff before a failing group is restarted."
     )
     slow_link: Bandwidth = Field(default=1e9, description="`status` warns of a KV link that is slower.")
+    straggler_slowdown: Annotated[float, Field(ge=1.5, allow_inf_nan=False)] | None = Field(
+        default=3.0,
+        description="A rank this many times slower than its load explains is a straggler. Null: no detection.",
+    )
+    straggler_timeout: PositiveDuration | None = Field(
+        default=300.0, description="A straggler's group is replaced after this long. Null: never."
+    )
 
 
 class RolloutSection(Section):

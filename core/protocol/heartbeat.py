@@ -19,12 +19,40 @@ class StepCost(NamedTuple):
     busiest: bool = True  # no DP peer had more tokens, so this replica set the step's time
 
 
+class StepTotals(NamedTuple):
+    """Sums over some steps of one rank. Only a replica's driver rank counts the work."""
+
+    steps: int = 0
+    seconds: float = 0.0  # without idle time
+    peer_wait_seconds: float = 0.0  # blocked in DP sync or a collective
+    device_wait_seconds: float = 0.0  # blocked on the GPU, whose kernels may be waiting for peers too
+    sampling_seconds: float = 0.0  # on the host, grammars included. It depends on the requests' options
+    run_queue_seconds: float = 0.0  # runnable, but without a core
+    steps_with_tokens: int = 0
+    prefill_steps: int = 0
+    prefill_tokens: int = 0
+    prefill_pairs: int = 0
+    decode_tokens: int = 0
+    context_tokens: int = 0
+    longest_seconds: float = 0.0  # a maximum, not a sum: of one step's own time
+
+    @property
+    def own_seconds(self) -> float:
+        return self.seconds - self.peer_wait_seconds - self.device_wait_seconds
+
+    @classmethod
+    def of(cls, parts: Sequence["StepTotals"]) -> "StepTotals":
+        *summed, longest = zip(cls(), *parts, strict=True)
+        return cls._make([*map(sum, summed), max(longest)])
+
+
 class Heartbeat(NamedTuple):
     load: ReplicaLoad = ReplicaLoad()  # zero on all but a replica's driver rank
     step_seconds: float = 0.0  # for how long the present step has run; 0 between steps
     waits_for_peers: bool = False  # the step has not begun, since it waits in DP sync
     waiting_tokens: int = 0  # of prompts, submitted and not yet computed
     step_costs: Sequence[StepCost] = ()  # since the last heartbeat
+    step_totals: StepTotals = StepTotals()  # likewise
 
 
 class ExpertReport(NamedTuple):

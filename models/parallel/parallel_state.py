@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout, RankCoords
+from crossfeed.models.parallel.peer_wait import PEER_WAIT
 from crossfeed.models.split import Split
 
 
@@ -41,7 +42,8 @@ class TPGroup:
         """Sums over the ranks. May overwrite `partial_sum`."""
         if self.size > 1:
             partial_sum = partial_sum.contiguous()
-            dist.all_reduce(partial_sum, group=_connected(self.group))
+            with PEER_WAIT:
+                dist.all_reduce(partial_sum, group=_connected(self.group))
         return partial_sum
 
     def all_gather(self, own: Tensor, width: int) -> Tensor:
@@ -160,7 +162,8 @@ def _gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     # As an all-to-all: gloo's all-gather goes round a ring, and cannot write to inference tensors.
     sent = own.expand(_connected(group).size(), *own.shape).contiguous()
     received = sent.new_empty(sent.shape)
-    dist.all_to_all_single(received, sent, group=group)
+    with PEER_WAIT:
+        dist.all_to_all_single(received, sent, group=group)
     return received
 
 

@@ -19,6 +19,7 @@ from crossfeed.models.parallel.all_to_all import (
 )
 from crossfeed.models.parallel.backend_utils import pack, unpack
 from crossfeed.models.parallel.node_capabilities import NodeCapabilities, spans_nodes
+from crossfeed.models.parallel.peer_wait import PEER_WAIT
 from crossfeed.models.quantization.quantized import ActQuant
 
 # Rough figures, which place the break-even between the two modes.
@@ -103,7 +104,8 @@ class TorchAllToAll:
     def _to_chosen_ranks(self, packed: Tensor, is_for_rank: Tensor) -> tuple[Tensor, _Exchange]:
         counts, one_each = is_for_rank.sum(1), [1] * self.ranks
         peer_counts = self._all_to_all(counts[:, None], one_each, one_each)()
-        send, receive = torch.stack([counts, peer_counts[:, 0]]).tolist()
+        with PEER_WAIT:
+            send, receive = torch.stack([counts, peer_counts[:, 0]]).tolist()
         row_tokens = is_for_rank.nonzero()[:, 1]
         by_token, copies = row_tokens.argsort(stable=True), is_for_rank.sum(0)
 
@@ -120,7 +122,8 @@ class TorchAllToAll:
         work = dist.all_to_all_single(received, rows, receive, send, group=self._group, async_op=True)
 
         def finish() -> Tensor:
-            work.wait()  # on a GPU it is the stream that waits, not the host
+            with PEER_WAIT:
+                work.wait()  # on a GPU it is the stream that waits, not the host
             return received
 
         return finish

@@ -20,14 +20,22 @@ def status(*, starting=False, **controller):
 def busy_status():
     """Has something in every part."""
     rank = {"pid": 41, "host": "node-a", "device": "cuda:0", "role": "decode", "running": 3, "pages_free": 7}
+    rank |= {"step_seconds": 0.25, "peer_wait_seconds": 0.002, "slowdown": 8.5}
     decode = {"name": "decode-0", "role": "decode", "state": "ready", "ranks": [rank], "engine": "native"}
+    decode |= {"revision": "0123456789abcdef", "slowdown": 8.5}
     experts = {"expert_load": [{"tokens": [1, 9]}, {"tokens": [5, 5]}], "expert_imbalance": 1.4}
     return pb.GetStatusResponse(
         ready=True,
         served_names=["smol"],
         max_context=256,
         groups=[
-            decode | experts | {"tensor_parallel": 2, "all_to_all": "torch", "max_graph_tokens": 144},
+            decode
+            | experts
+            | {
+                "tensor_parallel": 2,
+                "all_to_all": "torch",
+                "max_graph_tokens": 144,
+            },
             {"name": "prefill-1", "role": "prefill", "state": "starting", "detail": "[loading]"},
         ],
         links=[{"source": "prefill-0", "destination": "decode-0", "bytes_per_second": 2.5e8, "slow": True}],

@@ -83,6 +83,8 @@ def test_it_shows_the_cluster_and_follows_it(page, url, script, monkeypatch):
         ("#notices", MARKUP),
         ("#groups", "node-a"),
         ("#groups", "[loading]"),
+        ("#groups", "revision 0123456789ab"),
+        ("#groups tr.warning", "slower)node-acuda:041250 ms2 ms"),
         ("#links", "250 MB/s (slow)"),
         ("#autoscaling", "grow, to 3 decode: pages ran out"),
         ("#failures", "rank 1 died"),

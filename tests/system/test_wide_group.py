@@ -1,12 +1,17 @@
 """Four ranks that share experts: those without work must still join every step, and sleep when all are idle."""
 
+import json
 import os
 import signal
+import subprocess
 
 import pytest
 
+import crossfeed
+from crossfeed.cluster.deployment import parse_deployment
 from tests.serving.conftest import GREEDY
-from tests.support.serving import serving, wait_for
+from tests.support.serving import CROSSFEED, serving, wait_for
+from tests.support.throttle import busy, throttled
 from tests.support.tiny import random_prompt
 
 
@@ -52,6 +57,32 @@ def test_a_rank_that_only_waits_for_kv_does_not_hold_up_the_others(server, oracl
     server.wait_until_idle()
 
 
+def test_an_operator_finds_a_slow_rank_and_traces_it(server, tmp_path):
+    def run(*arguments):
+        return subprocess.check_output([*CROSSFEED, *arguments, f"--address={server.address}"], text=True)
+
+    def stragglers():
+        return [index for index, rank in enumerate(server.ranks("decode")) if rank.slowdown]
+
+    client, slow, file = server.client, server.ranks("decode")[2], tmp_path / "trace.json"
+    with pytest.raises(crossfeed.FailedPreconditionError, match="ran 0 of 5 steps"):
+        client.trace("decode-0", wait_seconds=0.1)
+    with throttled(slow.pid), busy(client, streams=8):
+        assert wait_for(stragglers, 120, "a straggler") == [2]
+        assert f"rank 2 of decode-0 (pid {slow.pid} " in run("status")
+        run("trace", "decode-0", "--steps=2", "-o", file)
+    ranks = server.ranks("decode")
+    assert min(ranks, key=lambda rank: rank.peer_wait_seconds).pid == slow.pid
+    events = json.loads(file.read_text())["traceEvents"]
+    names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
+    for name in ("step 1", "gloo:all_to_all"):
+        assert {names[e["pid"]] for e in events if e["name"] == name} == {f"rank {n}: CPU" for n in range(4)}
+    printed = run("status", "--deployment")
+    assert parse_deployment(printed, "it").decode.ranks == 4
+    assert client.apply(printed, dry_run=True).steps == []
+    server.wait_until_idle()
+
+
 def test_a_dead_prefill_rank_is_replaced_and_its_request_waits_for_that(server, oracle):
     prompt, (prefill,) = random_prompt(200, seed=1), server.ranks("prefill")
     stream = server.client.stream(prompt, max_tokens=3, **GREEDY)
@@ -79,3 +110,8 @@ def test_a_stream_outlives_a_rank_of_the_only_decode_group(server, oracle):
     status = server.client.status()
     assert f"rank 2 of decode-0 (pid {victim.pid}" in status.controller.failures[-1]
     assert [group.name for group in status.groups if group.state == "ready"] == ["prefill-1", "decode-1"]
+    assert "Traceback" in "".join(line.text for line in server.client.logs("decode-0").lines)
+    last = server.client.logs("decode-0", rank=2)
+    assert last.ended and not server.client.logs("decode-0", rank=2, cursor=last.cursor).lines
+    with pytest.raises(crossfeed.NotFoundError, match="there is no group"):
+        server.client.logs("../decode-0")

@@ -84,14 +84,16 @@ class _ReplicaExecutor:
     def sample(self, launched: _LaunchedStep) -> None:
         if launched.sampled is None:
             batch, predictions, launched.predictions = launched.batch, launched.predictions, None
-            launched.sampled = self.runner.sample(
-                batch, launched.step, predictions, self.grammars.masks(batch)
-            )
+            with self.meter.sampling:
+                launched.sampled = self.runner.sample(
+                    batch, launched.step, predictions, self.grammars.masks(batch)
+                )
 
     def wait(self, launched: _LaunchedStep) -> tuple[list[int], dict[int, Logprobs], list[bytes]]:
         self.sample(launched)
         assert launched.sampled is not None
-        return launched.sampled.wait()
+        with self.meter.device_wait:
+            return launched.sampled.wait()
 
     def after_commit(self, launched: _LaunchedStep, token_ids: list[int]) -> None:
         batch, step = launched.batch, launched.step
@@ -169,7 +171,7 @@ class NativeEngine(EngineCore[_LaunchedStep]):
         super().__init__(
             scheduler, replica, replica, time.monotonic, transfer_timeout=transfer_timeout, overlap=overlap
         )
-        self.puller = puller
+        self.puller, self.meter = puller, replica.meter
         self.connect = dp_sync.connect
         self._stopping = False
 
@@ -198,8 +200,8 @@ class NativeEngine(EngineCore[_LaunchedStep]):
 
     def heartbeat(self) -> Heartbeat:
         load, waiting_tokens = self._reported_load, self._scheduler.waiting_tokens()
-        return self._replica.meter.heartbeat()._replace(load=load, waiting_tokens=waiting_tokens)
+        return self.meter.heartbeat()._replace(load=load, waiting_tokens=waiting_tokens)
 
     def _sleep(self) -> None:
-        self._replica.meter.rest()
+        self.meter.rest()
         self._inbox.run_next(self._receiver.deadline())

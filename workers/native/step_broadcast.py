@@ -135,7 +135,7 @@ class Follower:
         self._host_memory = host_memory
         self._driver = driver
         self._sending = threading.Lock()
-        self._meter = StepMeter()
+        self.meter = StepMeter()
         driver.send_bytes(puller.source.SerializeToString())
 
     def run(self) -> NoReturn:
@@ -145,10 +145,11 @@ class Follower:
             except (EOFError, OSError):
                 _raise_lost("this replica's driver rank")
             if command.HasField("step"):
-                self._meter.begin()
+                self.meter.begin()
                 self._runner.follow(decode_step(command.step))
                 self._experts.after_step()
-                self._meter.rest()
+                self.meter.record()
+                self.meter.rest()
             elif command.HasField("copy"):
                 copy = command.copy
                 on_end = partial(self._report, copy.number)
@@ -160,7 +161,7 @@ class Follower:
                 self.puller.pull(Read(read.origin, read.source_pages, read.target_pages, rings, on_end))
 
     def heartbeat(self) -> Heartbeat:
-        return self._meter.heartbeat()
+        return self.meter.heartbeat()
 
     def _report(self, number: int, result: ReadResult) -> None:
         ended = pb.CommandResult(

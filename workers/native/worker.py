@@ -37,6 +37,7 @@ from crossfeed.workers.native.step_broadcast import (
     accept_followers,
     connect_to_driver,
 )
+from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reader import Reader
 from crossfeed.workers.worker import EngineInfo, RankConfig
@@ -184,6 +185,11 @@ class NativeWorker:
 
     def take_expert_load(self) -> ExpertLoadCounts | None:
         return self._experts.take_load()
+
+    @property
+    def meter(self) -> StepMeter:
+        assert self._loop is not None
+        return self._loop.meter
 
     @property
     def reader(self) -> Reader:

@@ -52,8 +52,8 @@ class VllmEngine:
     ) -> None:
         self._core, self._scheduler, self._config = core, core.scheduler, core.vllm_config
         self._dp_sync, self._constraints = dp_sync, constraints
-        self._meter = StepMeter()
-        self._stats = StepStats(core.scheduler, self._meter)
+        self.meter = StepMeter()
+        self._stats = StepStats(core.scheduler, self.meter)
         self._kv_events = KVEventTranslator(core)
         self._sender = VllmKVSender(core.scheduler, transfer_format)
         self._receiver = VllmKVReceiver(core.scheduler, transfer_format, transfer_timeout)
@@ -73,7 +73,7 @@ class VllmEngine:
     def run(self, report: OutputCallback) -> None:
         self._report = report
         while not self._stopping:
-            self._meter.begin()
+            self.meter.begin()
             self._inbox.run_waiting()
             for failure in self._receiver.expire():
                 self._fail(failure)
@@ -82,8 +82,9 @@ class VllmEngine:
             computed = self._has_work() and self._step()
             if group_steps and not computed and self._config.parallel_config.data_parallel_size > 1:
                 self._core.execute_dummy_batch()  # the others need this replica's experts
+                self.meter.record()
             elif not computed:
-                self._meter.rest()
+                self.meter.rest()
                 self._inbox.run_next(time.monotonic() + _POLL_SECONDS if self._has_work() else None)
 
     def stop(self) -> None:
@@ -111,7 +112,7 @@ class VllmEngine:
                 self._defer(request_id, self._on_confirmation, request_id, held)
 
     def heartbeat(self) -> Heartbeat:
-        return self._meter.heartbeat()._replace(load=self._load, waiting_tokens=self._waiting_tokens)
+        return self.meter.heartbeat()._replace(load=self._load, waiting_tokens=self._waiting_tokens)
 
     def _defer(self, request_id: int, action: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
@@ -191,10 +192,10 @@ class VllmEngine:
 
     def _sync_dp(self) -> bool:
         """DP sync: whether the group steps. vLLM has not scheduled yet, so each rank sends its last step's tokens."""
-        self._meter.wait_for_peers()
+        self.meter.wait_for_peers()
         tokens = max(self._stats.last_step_tokens, 1) if self._scheduler.has_unfinished_requests() else 0
         shape = self._dp_sync.agree(DPMetadata(tokens))
-        self._meter.begin()
+        self.meter.begin()
         self._stats.record_ended(
             len(self._core.batch_queue or ()), max(shape.num_tokens_across_dp) if shape else 0
         )

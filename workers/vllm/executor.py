@@ -116,6 +116,7 @@ class RankExecutor(Executor):
         while call := self._calls.dequeue(indefinite=True):
             meter.begin()
             results.put(run_method(self.worker, *call))
+            meter.record()
             meter.rest()
         results.put(_STOP)
 

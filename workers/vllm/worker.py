@@ -115,6 +115,10 @@ class VllmWorker:
     def follow(self) -> None:
         self._executor.follow(self._follower_meter)
 
+    @property
+    def meter(self) -> StepMeter:
+        return self._engine.meter if self._engine else self._follower_meter
+
     def loaded_bytes(self) -> int:
         return self._weight_bytes
 

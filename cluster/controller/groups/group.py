@@ -5,7 +5,7 @@ import logging
 import pickle
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -16,7 +16,9 @@ from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom, root_cause
 from crossfeed.cluster.controller.state.reconcile import Eviction
 from crossfeed.cluster.controller.state.release import Release
+from crossfeed.cluster.controller.state.stragglers import StepTime, Straggler
 from crossfeed.cluster.planning.engine_spec import digest
+from crossfeed.cluster.planning.rank_placement import RankResources
 from crossfeed.cluster.ray_utils import ONE_VISIBLE_GPU, describe_actor_error, raised_in_actor
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.heartbeat import ExpertReport, Heartbeat
@@ -40,6 +42,7 @@ class RankRecord(BaseModel, populate_by_name=True):
     address: str = ""  # of its gRPC server; only a driver rank has one
     role: Role | None = None  # as the rank confirmed it
     actor: str = ""  # its name in Ray
+    threads: int = 0
 
 
 class GroupRecord(BaseModel, populate_by_name=True):
@@ -58,10 +61,16 @@ class GroupRecord(BaseModel, populate_by_name=True):
     pages: int | None = None
     launched: bool = False  # persisted before the group serves; `state` is persisted only afterwards
     rank_protocol: int = 1  # of the release that started it
+    straggler_replaced: bool = False  # on a straggler and on its replacement, since that is tried only once
 
     @property
     def layout(self) -> Layout:
         return self.release.deployment.section(self.built_for).layout
+
+    @property
+    def must_leave(self) -> bool:
+        """Whether it is evicted for good. A straggler stays if its replacement fails."""
+        return self.eviction not in (None, Eviction.STRAGGLER)
 
     @property
     def build(self) -> str:
@@ -89,6 +98,11 @@ class Group:
         self.experts: ExpertReport | None = None
         self.draining: Drain | None = None  # set once the drain has been published
         self.switching = False
+        self.tracing = False
+        self.step_times: dict[int, StepTime] = {}  # by rank
+        self.stragglers: list[Straggler] = []
+        self.replaces: Group | None = None  # a straggler's group
+        self.excluded_nodes: Collection[str] = ()  # that straggler's
         # A call to Ray goes on in its thread after its task is cancelled, and must not undo `destroy`.
         self._ray_lock = threading.Lock()
         self._destroyed = False
@@ -100,6 +114,13 @@ class Group:
     @property
     def requests(self) -> int:
         return sum(heartbeat.load.running + heartbeat.load.waiting for heartbeat in self.heartbeats.values())
+
+    @property
+    def resources(self) -> RankResources:
+        release = self.record.release
+        return RankResources(
+            self.record.layout, "CPU" if release.kind == "cpu" else "GPU", release.devices_per_rank
+        )
 
     @property
     def has_failed(self) -> bool:
@@ -199,11 +220,27 @@ class Group:
             raise self.failure(root_cause(rank_failure_from(rank, error) for rank, error in errors.items()))
         return [future.result() for future in futures]
 
-    def failure(self, cause: RankFailure) -> GroupFailure:
-        rank = self.record.ranks[cause.rank]
+    async def trace(self, ranks: Sequence[int], steps: int, seconds: float) -> list[bytes]:
+        """Returns each rank's profiler trace of its next steps. Raises GroupFailure, though the group goes on."""
+        self.tracing = True
+        try:
+            calls = [self.rpc(rank, "trace", steps, seconds, threads="probes") for rank in ranks]
+            await asyncio.wait(calls)
+        finally:
+            self.tracing = False
+        for rank, call in zip(ranks, calls, strict=True):
+            if error := call.exception():
+                raise GroupFailure(f"cannot trace rank {rank} of {self.name}: {describe_actor_error(error)}")
+        return [call.result() for call in calls]
+
+    def describe_rank(self, index: int) -> str:
+        rank = self.record.ranks[index]
         place = f"pid {rank.info.pid} on {rank.info.host}, {rank.info.device}, " if rank.info.pid else ""
-        who = f"rank {cause.rank} of {self.name} ({place}node {rank.node[:8]})"
-        return GroupFailure(f"{who} failed: {cause.text}", rank.node, cause.symptom is Symptom.SILENT)
+        return f"rank {index} of {self.name} ({place}node {rank.node[:8]})"
+
+    def failure(self, cause: RankFailure) -> GroupFailure:
+        message = f"{self.describe_rank(cause.rank)} failed: {cause.text}"
+        return GroupFailure(message, self.record.ranks[cause.rank].node, cause.symptom is Symptom.SILENT)
 
 
 def rank_failure_from(rank: int, error: BaseException) -> RankFailure:

@@ -18,6 +18,7 @@ from crossfeed.core.protocol.roles import GroupState
 _INTERVAL_SECONDS = 0.5
 _DRAINING_INTERVAL_SECONDS = 0.1
 _EXPERTS_SECONDS = 5.0
+_TRACING_TIMEOUT_FACTOR = 30  # the profiler holds the GIL while it collects its events
 
 
 async def wait_excluding_stalls(future: "asyncio.Future[Any]", seconds: float) -> bool:
@@ -59,8 +60,13 @@ async def _poll_heartbeats(
         asked_at = time.monotonic()
         future = asyncio.ensure_future(_get_heartbeat(group, rank))
         try:
-            if not await wait_excluding_stalls(future, limits().timeout - _INTERVAL_SECONDS):
-                text = f"it was silent for {limits().timeout:g} s: frozen, or cut off"
+            timeout = limits().timeout
+            answered = await wait_excluding_stalls(future, timeout - _INTERVAL_SECONDS)
+            if not answered and group.tracing:
+                timeout *= _TRACING_TIMEOUT_FACTOR
+                answered = await wait_excluding_stalls(future, timeout - limits().timeout)
+            if not answered:
+                text = f"it was silent for {timeout:g} s: frozen, or cut off"
                 return RankFailure(Symptom.SILENT, 0, rank, text)
             heartbeat = future.result()
         except RayError as error:

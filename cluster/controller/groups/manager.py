@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,9 @@ from crossfeed.cluster.controller.groups.link_probe import LinkProber
 from crossfeed.cluster.controller.groups.startup import GroupStartup, StartupBarrier, confirm_role
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.failures import FailureLog, GroupFailure
+from crossfeed.cluster.controller.state.reconcile import Eviction
 from crossfeed.cluster.controller.state.release import Release
+from crossfeed.cluster.controller.state.stragglers import StragglerDetector
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.errors import SetupError
@@ -24,6 +27,8 @@ from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.workers.rank import RANK_PROTOCOL
 
 log = logging.getLogger(__name__)
+
+_STOPPED_GROUPS_KEPT = 64
 
 
 class GroupManager:
@@ -39,6 +44,8 @@ class GroupManager:
         self.next_number = dict.fromkeys(Role, 0)  # a name is never used twice
         self.links = LinkProber()
         self.failures = FailureLog()
+        self.straggler_detector = StragglerDetector()
+        self.stopped: deque[GroupRecord] = deque(maxlen=_STOPPED_GROUPS_KEPT)  # for their logs
         self._cluster, self._resolver, self._autoscaler = cluster, resolver, autoscaler
         self._failed: list[GroupRecord] = []
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -64,7 +71,7 @@ class GroupManager:
             if name not in adopted:
                 await in_thread(partial(placement.release, name))
 
-    def start(self, wanted: Sequence[tuple[Role, Release]]) -> None:
+    def start(self, wanted: Sequence[tuple[Role, Release]]) -> list[Group]:
         groups = []
         for role, release in wanted:
             record = GroupRecord(
@@ -77,6 +84,15 @@ class GroupManager:
         barrier = StartupBarrier(groups)
         for group in groups:
             self._add(group, self._launch(group, barrier))
+        return groups
+
+    def replace_straggler(self, group: Group, nodes: Collection[str]) -> None:
+        """Starts a group on other nodes than these. Reconciliation drains the straggler once that is ready."""
+        (new,) = self.start([(group.record.role, group.record.release)])
+        new.replaces, new.excluded_nodes = group, nodes
+        group.record.eviction = Eviction.STRAGGLER
+        group.record.straggler_replaced = new.record.straggler_replaced = True
+        self.changed.set()
 
     def mark_ready(self, group: Group) -> None:
         record = group.record
@@ -93,6 +109,7 @@ class GroupManager:
 
     def stop(self, name: str) -> None:
         group = self.groups.pop(name)
+        self.stopped.append(group.record)
         self._tasks.pop(name).cancel()
         if not group.has_failed:
             self._spawn(in_thread(group.destroy))
@@ -143,6 +160,8 @@ class GroupManager:
     def _on_heartbeat(self, group: Group, rank: int, heartbeat: Heartbeat) -> None:
         if (coords := group.record.layout.coords(rank)).is_driver:
             self._autoscaler.observe_heartbeat(time.time(), group.name, coords.dp_rank, heartbeat)
+        if not group.tracing:
+            self.straggler_detector.observe(group.name, rank, heartbeat.step_totals)
         if group.draining and not group.requests:
             self.changed.set()
 
@@ -171,7 +190,8 @@ class GroupManager:
         log.error("%s", failure)
         record.state, record.detail = GroupState.FAILED, str(failure)
         self._tasks[group.name].cancel()
-        self.failures.record(now, record.role, failure, 0 if group.ready_at is None else now - group.ready_at)
+        served_seconds = 0 if group.ready_at is None else now - group.ready_at
+        self.failures.record(now, record.role, failure, served_seconds, time.time())
         self._spawn(in_thread(group.destroy))
         self._failed.append(record)
         self.changed.set()

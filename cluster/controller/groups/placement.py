@@ -17,14 +17,16 @@ class RankPlacement(NamedTuple):
     options: dict[str, Any]  # Ray actor options that schedule a rank there
 
 
-def reserve(name: str, need: RankResources, failing_nodes: Collection[str]) -> PlacementGroup:
+def reserve(
+    name: str, need: RankResources, failing_nodes: Collection[str], excluded: Collection[str] = ()
+) -> PlacementGroup:
     """Creates the placement group without waiting. A pending one makes Ray's autoscaler add nodes."""
     release(name)  # an earlier controller may have died in the middle of this
     selectors = None
     # Avoids as many of the failing nodes as the other nodes have room for.
-    avoided: list[str] = []
+    avoided = sorted(excluded)
     for node in sorted(failing_nodes):
-        avoided += [node] * need.fits(free_devices(need.resource, [*avoided, node]))
+        avoided += [node] * has_room(need, [*avoided, node])
     if avoided:
         selectors = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] * need.bundles
     pg: PlacementGroup = ray.util.placement_group(
@@ -51,11 +53,16 @@ def rank_placements(pg: PlacementGroup, need: RankResources) -> list[RankPlaceme
     return placements
 
 
-def explain_shortage(need: RankResources) -> str:
-    free, need = sorted(free_devices(need.resource), reverse=True), need._replace(tp_groups=1)
+def has_room(need: RankResources, excluded: Collection[str]) -> bool:
+    return need.fits(free_devices(need.resource, excluded))
+
+
+def explain_shortage(need: RankResources, excluded: Collection[str] = ()) -> str:
+    free, need = sorted(free_devices(need.resource, excluded), reverse=True), need._replace(tp_groups=1)
+    amounts = ", ".join(f"{amount:g}" for amount in free[:16] if amount) or "none"
     return (
-        f"it needs {need.bundles} x {need.bundle_size:g} {need.resource}, each on one node, and Ray's nodes "
-        f"have {', '.join(f'{amount:g}' for amount in free[:16] if amount) or 'none'} free"
+        f"it needs {need.bundles} x {need.bundle_size:g} {need.resource}, each on one node, "
+        f"and Ray's {'other nodes' if excluded else 'nodes'} have {amounts} free"
     )
 
 

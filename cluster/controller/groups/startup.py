@@ -120,13 +120,12 @@ class GroupStartup:
 
     async def _place(self) -> list[placement.RankPlacement]:
         """Reserves whole nodes. If those do not come soon, it takes the largest equal parts of nodes that are free."""
-        group, release, limit = self.group, self.group.record.release, self.deployment.placement.timeout
-        resource = "CPU" if release.kind == "cpu" else "GPU"
-        need = RankResources(group.record.layout, resource, release.devices_per_rank)
+        group, need, limit = self.group, self.group.resources, self.deployment.placement.timeout
+        resource, excluded = need.resource, group.excluded_nodes
         need = need.filling_nodes(await in_thread(lambda: placement.node_sizes(resource)))
 
         async def reserve(need: RankResources, avoided: Collection[str]) -> PlacementGroup:
-            claim = partial(placement.reserve, group.pg_name, need, avoided)
+            claim = partial(placement.reserve, group.pg_name, need, avoided, excluded)
             return await in_thread(lambda: group.unless_destroyed(claim))
 
         avoided = self.nodes_to_avoid
@@ -135,7 +134,9 @@ class GroupStartup:
         while (placements := await in_thread(partial(placement.rank_placements, pg, need))) is None:
             waited = time.monotonic() - began
             if waited > min(limit, PLACEMENT_GRACE_SECONDS):
-                fitting = need.in_largest_bundles(await in_thread(lambda: placement.free_devices(resource)))
+                fitting = need.in_largest_bundles(
+                    await in_thread(lambda: placement.free_devices(resource, excluded))
+                )
                 if waited > limit / 2:  # Ray's autoscaler may have only smaller nodes to add
                     fitting = fitting or need._replace(tp_groups=1)
                 # Another group may have taken the room on the nodes that are not avoided.
@@ -147,7 +148,7 @@ class GroupStartup:
                     await asyncio.sleep(_PLACEMENT_SECONDS)
                     continue
                 self.barrier.leave(group)
-                shortage = await in_thread(partial(placement.explain_shortage, need))
+                shortage = await in_thread(partial(placement.explain_shortage, need, excluded))
                 if waited > limit:
                     raise GroupFailure(
                         f"Ray could not place {group.name} within placement.timeout ({limit:g} s): {shortage}"
@@ -194,6 +195,7 @@ class GroupStartup:
             # In a container, the cores are the whole node's.
             if release.kind == "cpu" and release.devices_per_rank >= 1:
                 threads = min(threads, int(release.devices_per_rank))
+            group.record.ranks[rank].threads = threads
             return RankConfig(
                 rank, group.record.layout, infos, rendezvous, threads, len(sharings[rank].weight_bytes)
             )

@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from crossfeed.cluster.controller.state.release import Release
+from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.protocol.roles import Role
 
 
@@ -22,6 +23,16 @@ class DesiredState(BaseModel, frozen=True):
     @classmethod
     def first(cls, release: Release) -> Self:
         return cls(release=release, groups={role: release.deployment.section(role).groups for role in Role})
+
+    @property
+    def in_force(self) -> Deployment:
+        """The deployment, with the numbers of groups that `scale` has set since."""
+        deployment = self.release.deployment
+        sections = {
+            role.value: deployment.section(role).model_copy(update={"groups": self.groups[role]})
+            for role in Role
+        }
+        return deployment if self.release.autoscales else deployment.model_copy(update=sections)
 
     def scaled(self, groups: Mapping[Role, int]) -> Self:
         return self._changed(groups={**self.groups, **groups})

@@ -1,7 +1,9 @@
 """The root cause of a group's failure, restart backoff, and the nodes to avoid. Pure."""
 
-from collections import Counter, deque
+import re
+from collections import Counter
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ _HISTORY_SECONDS = 600
 _MIN_UPTIME_SECONDS = 60  # a group that fails sooner counts as a failed start
 _MAX_NODE_FAILURES = 2  # new groups avoid a node with this many recent failures
 _AVOID_SILENT_SECONDS = 60  # and, for this long, a node whose rank missed its heartbeats
+_MAX_CAUSES = 10
+_INSTANCE = re.compile(r"(?<=prefill-)\d+|(?<=decode-)\d+|(?<=pid )\d+")  # what differs between repeats
 
 
 class Symptom(IntEnum):
@@ -49,15 +53,35 @@ class _FailureEntry(NamedTuple):
     silent: bool
 
 
+class _Repeats(NamedTuple):
+    message: str  # the latest
+    times: int
+    first: float  # in seconds since 1970
+    last: float
+
+    def __str__(self) -> str:
+        first, last = (f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC" for at in self[2:])
+        return f"{last}: {self.message}" + f" ({self.times} times since {first})" * (self.times > 1)
+
+
 class FailureLog:
     def __init__(self) -> None:
         self.count = 0
-        self.messages: deque[str] = deque(maxlen=10)
+        self._causes: dict[str, _Repeats] = {}  # the latest last
         self._entries: list[_FailureEntry] = []
 
-    def record(self, now: float, role: Role, failure: GroupFailure, served_seconds: float) -> None:
+    @property
+    def messages(self) -> list[str]:
+        return [str(repeats) for repeats in self._causes.values()]
+
+    def record(
+        self, now: float, role: Role, failure: GroupFailure, served_seconds: float, wall_time: float = 0
+    ) -> None:
         self.count += 1
-        self.messages.append(str(failure))
+        cause = _INSTANCE.sub("", str(failure))
+        _, times, first, _ = self._causes.pop(cause, ("", 0, wall_time, 0))
+        self._causes[cause] = _Repeats(str(failure), times + 1, first, wall_time)
+        self._causes = dict(list(self._causes.items())[-_MAX_CAUSES:])
         self._entries = [
             *self._recent(now),
             _FailureEntry(now, role, failure.node, served_seconds < _MIN_UPTIME_SECONDS, failure.silent),

@@ -19,6 +19,7 @@ class Eviction(StrEnum):
 
     ASKED = "it was asked to drain"
     NODE = "its node is draining"
+    STRAGGLER = "it has stayed slow"
 
 
 class ObservedGroup(NamedTuple):
@@ -82,36 +83,28 @@ def is_settled(groups: Sequence[ObservedGroup], goal: Goal) -> bool:
     )
 
 
-def preview(groups: Sequence[ObservedGroup], goal: Goal) -> list[str]:
-    """Describes the steps that `reconcile` will take if nothing fails."""
+def preview(groups: Sequence[ObservedGroup], goal: Goal) -> list[list[Action]]:
+    """Returns the rounds of actions that `reconcile` will take if nothing fails."""
     goal = goal._replace(backing_off=(), older_models_in_use=(), fetched=True)
     by_name = {group.name: group._replace(emptied=False, unplaced=False) for group in groups}
-    steps: list[str] = []
+    rounds: list[list[Action]] = []
     while True:
         before = dict(by_name)
-        actions = reconcile(list(by_name.values()), goal)
-        for verb, role, subject, reason in actions:
+        rounds.append(actions := reconcile(list(by_name.values()), goal))
+        for index, (verb, role, subject, _) in enumerate(actions):
             if verb is Verb.START:
-                steps.append(f"start a {role} group")
-                name = f"new {len(steps)}"
+                name = f"new {len(rounds)}.{index}"
                 by_name[name] = ObservedGroup(name, role, GroupPhase.STARTING, subject)
             elif verb is Verb.STOP:
-                steps.append(f"stop {subject}")
                 del by_name[subject]
             elif verb is Verb.DRAIN:
-                steps.append(f"drain {subject}: {reason}")
                 by_name[subject] = by_name[subject]._replace(phase=GroupPhase.DRAINING)
             else:
-                steps.append(
-                    f"switch {subject} to {role} once its work has moved"
-                    if verb is Verb.SWITCH
-                    else f"keep {subject}"
-                )
                 by_name[subject] = by_name[subject]._replace(phase=GroupPhase.READY, emptied=False)
         if not actions:
             by_name = {name: _after_waiting(group) for name, group in by_name.items()}
         if by_name == before:
-            return steps
+            return rounds
 
 
 def _after_waiting(group: ObservedGroup) -> ObservedGroup:
@@ -150,7 +143,9 @@ def _retire(role: Role, peers: Sequence[ObservedGroup], goal: Goal, goal_is_serv
         if group.phase is not GroupPhase.READY:
             continue
         is_last = all(other is group or other.eviction for other in ready) and goal.groups[role] > 0
-        if group.eviction:
+        if group.eviction is Eviction.STRAGGLER:  # a slow group is better than none
+            may_go = len(ready) > goal.groups[role]
+        elif group.eviction:
             # The last group waits for its replacement, unless that needs its devices.
             blocks_placement = group.eviction is Eviction.ASKED and any(other.unplaced for other in peers)
             may_go = not is_last or role not in goal.essential or blocks_placement

@@ -88,7 +88,9 @@ class Authenticator:
             raise RequestError("this needs an API key, not the admin key", ErrorCode.PERMISSION_DENIED)
         if permission is Permission.ADMINISTER and (is_api or not is_admin):
             problem = (
-                "this needs the admin key" if self._admin else "changes need a router with --admin-key-file"
+                "this needs the admin key"
+                if self._admin
+                else "admin calls need a router with --admin-key-file"
             )
             raise RequestError(problem, ErrorCode.PERMISSION_DENIED)
 

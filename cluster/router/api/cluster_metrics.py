@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -22,8 +23,10 @@ class RouterCollector(Collector):
 
     def __init__(self, deployments: Deployments) -> None:
         self._deployments = deployments
+        self._process = ProcessCollector(registry=None)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._process.collect()
         if len(self._deployments) == 1:
             yield from _collect(*self._deployments)
             return
@@ -44,6 +47,7 @@ def _collect(deployment: RoutedDeployment) -> Iterator[Metric]:
     yield _flag("ready", "Whether this router would serve a request now", status.ready)
     yield from _controller(status.controller)
     yield from _groups(status)
+    yield from _ranks(status)
     yield from _autoscaling(status.autoscaling)
 
 
@@ -79,6 +83,27 @@ def _groups(status: GetStatusResponse) -> Iterator[Metric]:
         ["source", "destination"],
         {(link.source, link.destination): link.slow for link in status.links},
     )
+
+
+def _ranks(status: GetStatusResponse) -> Iterator[Metric]:
+    labels = ["group", "rank"]
+    ranks = {
+        (group.name, str(index)): rank for group in status.groups for index, rank in enumerate(group.ranks)
+    }
+    timed = {key: rank for key, rank in ranks.items() if rank.step_seconds}
+    for field, meaning in (
+        ("step_seconds", "A rank's recent mean step time"),
+        ("peer_wait_seconds", "The part of a step for which it was blocked on its peers"),
+    ):
+        yield _gauge(
+            f"rank_{field}", meaning, labels, {key: getattr(rank, field) for key, rank in timed.items()}
+        )
+    slowdowns: dict[tuple[str, ...], float] = {
+        key: rank.slowdown for key, rank in ranks.items() if rank.slowdown
+    }
+    named = {group for group, _ in slowdowns}
+    slowdowns |= {(g.name, "all"): g.slowdown for g in status.groups if g.slowdown and g.name not in named}
+    yield _gauge("straggler_slowdown", "How many times slower than its load explains", labels, slowdowns)
 
 
 def _autoscaling(scaling: AutoscalingStatus) -> Iterator[Metric]:

@@ -112,6 +112,15 @@ class AdminServicer(AdminServiceServicer):
     async def Apply(self, request: admin_pb2.ApplyRequest, context: _Context) -> Any:
         return await self._forward("Apply", request, context)
 
+    async def GetDeployment(self, request: admin_pb2.GetDeploymentRequest, context: _Context) -> Any:
+        return await self._forward("GetDeployment", request, context)
+
+    async def GetLogs(self, request: admin_pb2.GetLogsRequest, context: _Context) -> Any:
+        return await self._forward("GetLogs", request, context)
+
+    async def Trace(self, request: admin_pb2.TraceRequest, context: _Context) -> Any:
+        return await self._forward("Trace", request, context)
+
     async def _forward(self, method: str, request: Any, context: _Context) -> Any:
         _, deployment = self._deployments.administered(request.model)
         if (stub := deployment.admin()) is None:

@@ -41,6 +41,7 @@ def read_groups(view: pb.ClusterView) -> list[GroupSpec]:
             max_graph_tokens=group.status.max_graph_tokens
             if group.status.HasField("max_graph_tokens")
             else None,
+            slowdowns=dict(group.slowdowns),
         )
         for group in view.groups
     ]

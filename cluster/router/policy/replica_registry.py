@@ -1,6 +1,6 @@
 """A router's copy of the controller's view: settings, models, groups and replicas, with each replica's load."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +58,7 @@ class GroupSpec(NamedTuple):
     lookahead: int = 0  # tokens after a page that its hash covers too
     pull_tokens_per_second: float = 0.0  # from a peer's cache. 0: its engine cannot fetch a peer's prefix
     max_graph_tokens: int | None = None  # a larger step runs eagerly on all its replicas. None: no such limit
+    slowdowns: Mapping[int, float] = {}  # by index, of the replicas that a straggler holds back
 
 
 class ReplicaEntry:
@@ -72,6 +73,7 @@ class ReplicaEntry:
         self.limit = running + max(2, running // 4) if running else 2**31
         self.overfill_limit = self.limit + running  # for requests that will pass or preempt those
         self.connected = False
+        self.slowdown = 1.0
         self.cache = CacheIndex()
         self.load = ReplicaLoad()
         self.own = RouterLoad()
@@ -136,10 +138,18 @@ class GroupEntry:
         """Whether all its replicas are. A group cannot step without one, though the others still respond."""
         return all(replica.connected for replica in self.replicas)
 
+    def set_spec(self, spec: GroupSpec) -> None:
+        self.spec = spec
+        for index, replica in enumerate(self.replicas):
+            replica.slowdown = spec.slowdowns.get(index, 1.0)
+
     def is_same_group(self, spec: GroupSpec) -> bool:
         own = self.spec
         return own == spec._replace(
-            role=own.role, state=own.state, pull_tokens_per_second=own.pull_tokens_per_second
+            role=own.role,
+            state=own.state,
+            pull_tokens_per_second=own.pull_tokens_per_second,
+            slowdowns=own.slowdowns,
         )
 
 
@@ -166,7 +176,7 @@ class ReplicaRegistry:
             if spec.state in (GroupState.READY, GroupState.DRAINING) and spec.addresses:
                 known = spec.name in before and before[spec.name].is_same_group(spec)
                 self.groups[spec.name] = before.pop(spec.name) if known else GroupEntry(spec)
-                self.groups[spec.name].spec = spec
+                self.groups[spec.name].set_spec(spec)
         self.replicas = {
             replica.name: replica for group in self.groups.values() for replica in group.replicas
         }

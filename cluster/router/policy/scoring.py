@@ -31,6 +31,7 @@ def pick(
         replicas = [replica for replica in replicas if replica.requests < replica.limit]
     if not replicas:
         return None
+    replicas = _without_busy_stragglers(replicas)
     max_requests = (
         _MAX_OVER_MEAN * sum([replica.requests for replica in replicas]) / len(replicas) + _SLACK_REQUESTS
     )
@@ -53,3 +54,14 @@ def pick(
         if score < best_score:
             best, best_cached, best_score = replica, pages * replica.page_size, score
     return Pick(best, best_cached)
+
+
+def _without_busy_stragglers(replicas: Sequence[ReplicaEntry]) -> Sequence[ReplicaEntry]:
+    """Weighted least requests: whatever it has cached, a straggler takes only its speed's share of the others' mean."""
+    requests = [replica.requests for replica in replicas if replica.slowdown == 1]
+    if len(requests) in (0, len(replicas)):
+        return replicas
+    mean = sum(requests) / len(requests)
+    return [
+        each for each in replicas if each.slowdown == 1 or (each.requests + 1) * each.slowdown <= mean + 1
+    ]

@@ -43,3 +43,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "KV moves slowly from {{ $labels.source }} to {{ $labels.destination }}."}
+      - alert: CrossfeedStraggler
+        expr: max by (job, model, group, rank) (crossfeed_straggler_slowdown{job="$job"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.group }} has a straggler (rank: {{ $labels.rank }}). `crossfeed status` names its node."}

@@ -81,6 +81,8 @@ def test_status_shows_every_part(run):
         "prefill-1 (prefill): starting: [loading]",
         "tensor parallel 2; all-to-all: torch; CUDA graphs up to 144 tokens, and prompts that do not fit go",
         "the busiest rank has 1.40x",
+        "decode-0 (decode): ready, with a straggler",
+        "250ms",
         "prefill-0 -> decode-0: 250.0 MB/s (slow)",
         "slo policy wants 2 prefill and 3 decode group(s): the queue grows",
         "grow, to 3 decode group(s): pages ran out",

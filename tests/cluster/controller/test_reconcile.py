@@ -11,6 +11,7 @@ from crossfeed.cluster.controller.state.failures import (
     Symptom,
     root_cause,
 )
+from crossfeed.cluster.controller.state.plan import describe_steps
 from crossfeed.cluster.controller.state.reconcile import (
     Eviction,
     Goal,
@@ -114,9 +115,42 @@ def test_it_settles_after_any_run_of_failures_and_changes():
 
 def test_shrinking_drains_the_least_busy_and_growing_again_calls_that_off():
     groups = [ready("decode-0", keep_score=5), ready("decode-1", keep_score=1)]
-    assert preview(groups, goal(0, 1)) == ["drain decode-1: decode shrinks to 1", "stop decode-1"]
+    assert describe_steps(preview(groups, goal(0, 1))) == [
+        "drain decode-1: decode shrinks to 1",
+        "stop decode-1",
+    ]
     groups[1] = groups[1]._replace(phase=GroupPhase.DRAINING)
-    assert preview(groups, goal(0, 2)) == ["keep decode-1"]
+    assert describe_steps(preview(groups, goal(0, 2))) == ["keep decode-1"]
+
+
+def test_a_plan_sums_up_repeated_steps():
+    assert describe_steps(preview([], goal(1, 30))) == ["start a prefill group", "start 30 decode groups"]
+    outdated = [ready(f"decode-{n}", current=False) for n in range(6)]
+    names = "decode-0, decode-1, decode-2, decode-3 and 2 more"
+    assert describe_steps(preview(outdated, goal(0, 6, max_surge=2))) == [
+        "start 6 decode groups, 2 at a time",
+        f"drain {names}, 2 at a time: the deployment has changed",
+        f"stop {names}, 2 at a time",
+    ]
+
+
+def test_a_straggler_drains_only_once_its_replacement_is_ready():
+    groups = [ready("decode-0", eviction=Eviction.STRAGGLER), ready("decode-1")]
+    assert reconcile([*groups, ready("decode-2", phase=GroupPhase.STARTING, unplaced=True)], goal(0, 2)) == []
+    assert [action[:3] for action in reconcile([*groups, ready("decode-2")], goal(0, 2))] == [
+        (Verb.DRAIN, DECODE, "decode-0")
+    ]
+
+
+def test_failures_have_times_and_repeats_are_merged():
+    log = FailureLog()
+    for number, cause in enumerate(("died", "froze", "died", "died")):
+        failure = GroupFailure(f"rank 1 of decode-{number} (pid {70 + number}) {cause}")
+        log.record(0, DECODE, failure, 0, wall_time=60 * number)
+    assert log.messages == [
+        "1970-01-01 00:01:00 UTC: rank 1 of decode-1 (pid 71) froze",
+        "1970-01-01 00:03:00 UTC: rank 1 of decode-3 (pid 73) died (3 times since 1970-01-01 00:00:00 UTC)",
+    ]
 
 
 def test_the_last_decode_group_makes_way_only_if_its_replacement_needs_its_devices():

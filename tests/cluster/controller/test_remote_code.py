@@ -17,6 +17,11 @@ def trusting(**arguments):
     return PLAIN | {"engine_args": {"trust_remote_code": True, **arguments}}
 
 
+@pytest.fixture(autouse=True)
+def plain_plan(monkeypatch):
+    monkeypatch.setattr("crossfeed.cluster.controller.admin.describe_changes", lambda old, new: ["change"])
+
+
 def admin_of(running, newest_commit="1"):
     def release(deployment, commit):
         return Mock(deployment=deployment, pinned=deployment.model_copy(update={"revision": commit}))

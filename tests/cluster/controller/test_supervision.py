@@ -12,6 +12,7 @@ from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRe
 from crossfeed.cluster.controller.model_resolver import check_files_unchanged, make_release
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.state.plan import describe_changes
 from crossfeed.cluster.controller.state.release import OlderModels
 from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.cluster.deployment import Deployment
@@ -126,6 +127,16 @@ def test_a_rollout_is_rolled_back_by_its_own_groups_failures_alone():
     )
 
 
+def test_a_plan_gives_old_and_new_values_and_says_when_the_weights_change():
+    old = DesiredState.first(release()).scaled({Role.DECODE: 3})
+    assert describe_changes(old, old.applied(release(commit="b", failures={"timeout": "9s"}))) == [
+        "change decode.groups: 3 -> 1",
+        "change failures.timeout: 4s -> 9s",
+        "change the weights: revision a -> b",
+    ]
+    assert describe_changes(old, old.applied(release(decode={"groups": 3}))) == []
+
+
 def test_what_is_stored_reads_back_with_the_same_builds():
     group = record(2)
     group.engine_info = EngineInfo(9, 8, 4, {"dtype": "float32"})
@@ -142,7 +153,7 @@ def test_the_persisted_state_keeps_its_keys():
     (group,) = state.groups
     assert (group.engine_info.page_size, group.ranks[0].info.host) == (8, "host")
     stored["groups"][0]["started"] += ["", "", None]  # a tuple gains its later fields' defaults
-    stored["groups"][0]["ranks"][0]["survey"].append("")
+    stored["groups"][0]["ranks"][0]["survey"] += ["", []]
     assert restricted_to(stored, state.model_dump(mode="json", by_alias=True)) == stored
 
 

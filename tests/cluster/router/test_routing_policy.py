@@ -50,6 +50,25 @@ def test_a_shared_prefix_overloads_no_replica():
     assert counts["decode-0/3"] <= 1.2 * 120 / 8 + 5
 
 
+def test_a_straggler_gets_its_speeds_share_whatever_it_has_cached_and_the_rest_once_it_has_recovered():
+    world = world_with("decode-0", replicas=2, engine={"max_running": 500, "pages": 4000})
+    assert world.serve(PROMPT).decode_replica == "decode-0/0"
+    world.change("decode-0", slowdowns={0: 10})
+    world.run()
+    counts = Counter(world.open(PROMPT).decode_replica for _ in range(44))
+    assert counts == {"decode-0/0": 4, "decode-0/1": 40}
+    world.change("decode-0", slowdowns={})
+    world.run()
+    assert {world.open(PROMPT).decode_replica for _ in range(2)} == {"decode-0/0", "decode-0/1"}
+
+
+def test_a_straggler_serves_when_no_other_replica_has_room():
+    world = world_with("decode-0", replicas=2)
+    world.change("decode-0", slowdowns={0: 10})
+    world.run()
+    assert Counter(world.open(PROMPT).decode_replica for _ in range(12)) == {"decode-0/0": 6, "decode-0/1": 6}
+
+
 def test_pick_finds_the_lowest_score_without_looking_at_every_cache():
     rng = random.Random(0)
     for _ in range(200):

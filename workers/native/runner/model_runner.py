@@ -12,6 +12,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.sequence import ScheduledBatch
 from crossfeed.core.scheduler.step_shape import StepShape
 from crossfeed.models.model import LoadedModel
+from crossfeed.models.parallel.peer_wait import PEER_WAIT
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import NO_PROCESS_GROUPS, ProcessGroups
@@ -44,11 +45,13 @@ class PPChannel:
         assert work is not None
         self._unsent.append((work, tensor))
         if len(self._unsent) > self._max_unsent:
-            self._unsent.popleft()[0].wait()
+            with PEER_WAIT:
+                self._unsent.popleft()[0].wait()
 
     def receive(self, into: Tensor, sender: int) -> Tensor:
         """Receives into a tensor. On a GPU the stream waits, not the host."""
-        dist.recv(into, group=self._group, group_src=sender)
+        with PEER_WAIT:
+            dist.recv(into, group=self._group, group_src=sender)
         return into
 
 
@@ -168,7 +171,8 @@ class ModelRunner:
         parallel = self.model.parallel
         for group in (parallel.cp.group, parallel.tp.group):
             if group and parallel.pp_size == 1:
-                dist.broadcast(self._inputs.last_tokens.table, group=group, group_src=0)
+                with PEER_WAIT:
+                    dist.broadcast(self._inputs.last_tokens.table, group=group, group_src=0)
 
     def _copy_rings(self, pairs: list[tuple[int, int]]) -> None:
         for source, target in pairs:

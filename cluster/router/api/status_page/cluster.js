@@ -1,6 +1,6 @@
 // Groups, ranks, links and what the controller is doing.
 
-import { bar, byId, count, element, row, show, speed, table } from "./dom.js";
+import { bar, byId, count, duration, element, row, show, speed, table } from "./dom.js";
 
 const MOST_LINKS = 12;
 const MOST_DECISIONS = 5;
@@ -31,6 +31,7 @@ function notices({ controller, warnings, autoscaling }) {
   const errors = [
     !controller.connected && "This router does not hear from the controller. The groups are as it last heard.",
     controller.reverted && `Change ${controller.change} was reverted: ${controller.reverted}`,
+    controller.blocked && `No group is being started: ${controller.blocked}`,
   ];
   return [
     ...errors.filter(Boolean).map((text) => element("li", "error", text)),
@@ -42,6 +43,7 @@ function group(group) {
   const facts = [
     group.role,
     group.engine && `${group.engine} engine`,
+    group.revision && `revision ${group.revision.slice(0, 12)}`,
     group.tensor_parallel > 1 && `tensor parallel ${group.tensor_parallel}`,
     group.pipeline_parallel > 1 && `pipeline parallel ${group.pipeline_parallel}`,
     group.context_parallel > 1 && `context parallel ${group.context_parallel}`,
@@ -55,9 +57,10 @@ function group(group) {
     "row",
     element("h3", "", group.name),
     element("span", `badge ${group.state}`, group.state),
+    group.slowdown ? element("span", "badge", "straggler") : "",
     element("span", "quiet", facts.filter(Boolean).join(" · ")),
   );
-  const columns = ["Rank", "Host", "Device", "Process", "Running", "Waiting", "KV pages: held, cached"];
+  const columns = ["Rank", "Host", "Device", "Process", "Step", "Peer wait", "Running", "Waiting", "KV pages: held, cached"];
   const hasHostTier = group.ranks.some((rank) => pages(rank, "host_pages"));
   if (hasHostTier) columns.push("In host memory");
   const ranks = group.ranks.length ? table(columns, group.ranks.map((each, index) => rank(each, index, hasHostTier))) : "";
@@ -68,7 +71,9 @@ function rank(rank, index, hasHostTier) {
   const { host, device, pid, running, waiting } = rank;
   const load = [running, waiting, pages(rank, "pages"), ...(hasHostTier ? [pages(rank, "host_pages")] : [])];
   const leads = pages(rank, "pages"); // only a replica's first rank has the counts
-  return row("", index, host, device, pid, ...load.map((cell) => (leads ? cell : "")));
+  const times = [rank.step_seconds, rank.peer_wait_seconds].map((seconds) => (rank.step_seconds ? duration(seconds) : ""));
+  const name = rank.slowdown ? `${index} (${rank.slowdown.toFixed(1)}× slower)` : index;
+  return row(rank.slowdown ? "warning" : "", name, host, device, pid, ...times, ...load.map((cell) => (leads ? cell : "")));
 }
 
 function pages(rank, tier) {

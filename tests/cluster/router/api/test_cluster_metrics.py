@@ -43,11 +43,15 @@ def test_the_cluster_s_metrics_follow_its_status(scrape, backend, monkeypatch):
         ("kv_link_bytes_per_second", "decode-0", "prefill-0"): 2.5e8,
         ("kv_link_slow", "decode-0", "prefill-0"): 1,
         ("expert_imbalance", "decode-0"): 1.4,
+        ("rank_step_seconds", "0", "decode-0"): 0.25,
+        ("rank_peer_wait_seconds", "0", "decode-0"): 0.002,
+        ("straggler_slowdown", "0", "decode-0"): 8.5,
         ("autoscaling_wanted_groups", "prefill"): 2,
         ("autoscaling_decisions_total", "grow"): 5,
         ("autoscaling_decisions_total", "shrink"): 0,
     }
     assert values(scrape()).items() >= expected.items()
+    assert values(scrape())["process_resident_memory_bytes",] > 0
 
 
 def test_the_manual_lists_exactly_what_is_scraped(scrape, backend, monkeypatch):
@@ -59,7 +63,7 @@ def test_the_manual_lists_exactly_what_is_scraped(scrape, backend, monkeypatch):
         declared = REGISTRY._names_to_collectors.get(family.name)  # it may have no series yet
         return set(declared._labelnames if declared else family.samples[0].labels)
 
-    families = [family for family in scrape() if not family.name.endswith("_created")]
+    families = [family for family in scrape() if not re.search("^process_|_created$", family.name)]
     assert listed == {
         each.name + "_total" * (each.type == "counter"): (each.type, labels(each)) for each in families
     }
