@@ -31,7 +31,7 @@ _ROWS = {
 
 def check(
     model: options.Model = None,
-    file: options.File = None,
+    file: options.FileOrValues = None,
     assignments: options.Assignments = None,
     prefill: options.Prefill = None,
     decode: options.Decode = None,
@@ -40,12 +40,10 @@ def check(
     as_json: options.AsJson = False,
 ) -> None:
     """Validate a deployment, and say whether it fits a GPU. Fetches no weights."""
-    from crossfeed.cluster.deployment import load_deployment
+    from crossfeed.cluster.deployment.helm_values import load_values
 
-    deployment = load_deployment(
-        file, assignments or (), model=model, prefill=prefill, decode=decode, engine=engine
-    )
-    gpu_spec = None if gpu is None else find_gpu(gpu)
+    values = load_values(file, assignments or (), model=model, prefill=prefill, decode=decode, engine=engine)
+    deployment, gpu_spec = values.deployment, None if gpu is None else find_gpu(gpu, values.gpus_per_node)
     if gpu_spec and deployment.engine != "native":
         raise SetupError("--gpu works only for engine: native; vLLM measures its memory as it starts")
 

@@ -11,6 +11,7 @@ _LAYOUT = "GROUPSxRANKS"
 
 Model = Annotated[str | None, Argument(help="A Hugging Face name, or a folder.")]
 File = Annotated[Path | None, Option("-f", "--file", help="A deployment file.")]
+FileOrValues = Annotated[Path | None, Option("-f", "--file", help="A deployment file, or Helm values.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a deployment key. Repeatable.")
 ]
@@ -50,6 +51,12 @@ def _seconds(value: str | float) -> float:
         return parse_duration(value) if isinstance(value, str) else value
     except ValueError as error:
         raise BadParameter(str(error)) from None
+
+
+def check_output(path: Path | None) -> None:
+    """Refuses a path before the long work whose result goes there."""
+    if path and not path.parent.is_dir():
+        raise SetupError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def write_output(path: Path, text: str) -> None:

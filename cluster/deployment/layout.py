@@ -63,15 +63,20 @@ class GroupLayout(Section):
         return replica._replace(dp_size=self.ranks // replica.ranks)
 
     def with_layout(self, layout: Layout, groups: int = 1) -> "GroupLayout":
-        """A section of another layout, with this one's limits."""
-        return GroupLayout(
-            groups=groups,
-            ranks=layout.ranks,
-            tensor_parallel=layout.tp_size,
-            pipeline_parallel=layout.pp_size,
-            context_parallel=layout.cp_size,
-            max_running=self.max_running,
-            max_step_tokens=self.max_step_tokens,
+        """A section of another layout, with this one's limits, and its EP options if that layout has EP."""
+        kept = (
+            self
+            if layout.ep_size > 1
+            else GroupLayout(max_running=self.max_running, max_step_tokens=self.max_step_tokens)
+        )
+        return kept.model_copy(
+            update={
+                "groups": groups,
+                "ranks": layout.ranks,
+                "tensor_parallel": layout.tp_size,
+                "pipeline_parallel": layout.pp_size,
+                "context_parallel": layout.cp_size,
+            }
         )
 
     def expert_options(self, experts: ExpertsSection) -> ExpertOptions:

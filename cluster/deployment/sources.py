@@ -27,7 +27,9 @@ class Setting(NamedTuple):
     origin: str  # a file and line, or a flag
 
 
-def read_document(content: str, name: str) -> list[Setting]:
+def read_document(content: str, name: str, section: str | None = None) -> list[Setting]:
+    """Reads a deployment. If the document has the key `section`, as Helm values do, the deployment is its value."""
+
     def at(line: int) -> str:
         return f"{name}, line {line + 1}"
 
@@ -52,8 +54,11 @@ def read_document(content: str, name: str) -> list[Setting]:
     def locate(node: yaml.Node) -> str:
         return at(node.start_mark.line)
 
-    _check_version(documents[0], locate)
-    return list(_settings((), documents[0], locate(documents[0]), locate))
+    root = documents[0]
+    if section and isinstance(root, yaml.MappingNode):
+        root = _entries((), root, locate, str).get(section, ("", root))[1]
+    _check_version(root, locate)
+    return list(_settings((), root, locate(root), locate))
 
 
 def read_assignment(assignment: str) -> list[Setting]:

@@ -23,13 +23,14 @@ _RESERVED_MIB = 1280  # about what the driver and the CUDA context take
 class Gpu(NamedTuple):
     name: str
     usable_bytes: int
+    per_node: int
 
     @property
     def architecture(self) -> str:
         return _GPUS[self.name][1]
 
 
-def find_gpu(name: str) -> Gpu:
+def find_gpu(name: str, per_node: int = 8) -> Gpu:
     if name.lower() not in TOTAL_MIB:
         raise SetupError(f"unknown GPU {name!r}; the known ones are {', '.join(TOTAL_MIB)}")
-    return Gpu(name.lower(), (TOTAL_MIB[name.lower()] - _RESERVED_MIB) * 2**20)
+    return Gpu(name.lower(), (TOTAL_MIB[name.lower()] - _RESERVED_MIB) * 2**20, per_node)

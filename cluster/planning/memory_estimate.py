@@ -28,7 +28,6 @@ from crossfeed.models.parallel.expert_group import dispatch_config
 from crossfeed.models.parallel.node_capabilities import NodeCapabilities
 from crossfeed.models.platform import CPU, CUDA
 
-_GPUS_PER_NODE = 8
 _MIN_SUGGESTED_STEP_TOKENS = 512
 _SUGGESTED_DEGREES = (2, 4, 8)  # of TP and of PP
 _SAMPLING_BYTES_PER_LOGIT = 32  # copies in float32, for penalties and logprobs
@@ -50,7 +49,7 @@ def expected_buffer_bytes(wanted: AllToAllBackend, dispatch: DispatchConfig, ran
             libraries=frozenset(libraries),
         )
         nodes = [
-            node._replace(host=f"node {rank // _GPUS_PER_NODE}", device=str(rank)) for rank in range(ranks)
+            node._replace(host=f"node {rank // gpu.per_node}", device=str(rank)) for rank in range(ranks)
         ]
         return choose(backend, dispatch, nodes).buffer_bytes
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
@@ -79,7 +80,7 @@ class Search:
             estimates = Search(self._deployment, excerpts, self._hardware)._cheapest_pairs()
             return [estimate and self._settle(estimate) for estimate in estimates]
         none = Pool(0, self._layouts[0])
-        colocated = self._smallest(self._decode_layouts, partial(self._meets, none), 1)
+        colocated = self._smallest(self._decode_layouts, partial(self._meets, none), 1, self._max_gpus)
         return [colocated and (none, colocated), self._cheapest_split(colocated)]
 
     def _settle(self, pair: _Pair) -> _Pair | None:
@@ -94,19 +95,42 @@ class Search:
 
     def _cheapest_split(self, colocated: Pool | None) -> _Pair | None:
         """Sizes decode beside an ample prefill. Then adds decode groups for as long as that saves GPUs in all."""
-        meets = partial(self._meets, capped=False)
-        ample = colocated if colocated and meets(colocated, colocated) else None
-        ample = ample or self._smallest(self._layouts, lambda pool: meets(pool, self._to_decode(pool)), 1)
-        if ample is None:
+        if (best := self._ample_split(colocated)) is None:
             return None
-        best, prefill = (ample, self._to_decode(ample)), ample
-        decode = self._smallest(self._decode_layouts, partial(meets, ample), ample.groups // 2) or best[1]
+        prefill, decode = best
+        beside_ample = partial(self._meets, prefill)
+        decode = (
+            self._smallest(self._decode_layouts, beside_ample, decode.groups // 2, decode.ranks) or decode
+        )
         while True:
-            prefill = self._smallest(self._layouts, partial(meets, decode=decode), prefill.groups) or ample
-            if prefill.ranks + decode.ranks >= best[0].ranks + best[1].ranks:
-                return best if self._meets(*best) else None
-            best = prefill, decode
+            room = best[0].ranks + best[1].ranks - decode.ranks - 1
+            smaller = self._smallest(self._layouts, partial(self._meets, decode=decode), prefill.groups, room)
+            if smaller is None:
+                return best
+            best, prefill = (smaller, decode), smaller
             decode = decode._replace(groups=decode.groups + 1)
+
+    def _ample_split(self, colocated: Pool | None) -> _Pair | None:
+        """Any split that meets the targets: in equal halves, or else in some division of all the GPUs."""
+        if colocated and self._meets(colocated, colocated):
+            return colocated, colocated
+        half = self._smallest(
+            self._layouts, lambda pool: self._meets(pool, self._to_decode(pool)), 1, self._max_gpus // 2
+        )
+        if half:
+            return half, self._to_decode(half)
+        for prefill, decode in product(self._layouts, self._decode_layouts):
+            most = (self._max_gpus - prefill.ranks) // decode.ranks
+            for groups in (
+                sorted({-(-most * eighths // 8) for eighths in range(1, 9)} | {1}) if most > 0 else ()
+            ):
+                pair = (
+                    Pool((self._max_gpus - groups * decode.ranks) // prefill.ranks, prefill),
+                    Pool(groups, decode),
+                )
+                if self._meets(*pair):
+                    return pair
+        return None
 
     def _to_decode(self, pool: Pool) -> Pool:
         """As many ranks, in a layout that decode can have."""
@@ -114,11 +138,11 @@ class Search:
         return Pool(-(-pool.ranks // layout.ranks), layout)
 
     def _smallest(
-        self, layouts: list[Layout], suffices: Callable[[Pool], bool], estimate: int
+        self, layouts: list[Layout], suffices: Callable[[Pool], bool], estimate: int, max_ranks: int
     ) -> Pool | None:
         best: Pool | None = None
         for layout in layouts:
-            max_groups = (best.ranks - 1 if best else self._max_gpus) // layout.ranks
+            max_groups = (best.ranks - 1 if best else max(max_ranks, 0)) // layout.ranks
             low, high = 0, max_groups if best else min(max(estimate, 1), max_groups)
             while low < max_groups and not suffices(Pool(high, layout)):
                 low, high = high, min(2 * high, max_groups)
@@ -130,9 +154,8 @@ class Search:
             best = Pool(high, layout)
         return best
 
-    def _meets(self, prefill: Pool, decode: Pool, capped: bool = True) -> bool:
-        within = not capped or prefill.ranks + decode.ranks <= self._max_gpus
-        return within and self._run(prefill, decode).meets_targets
+    def _meets(self, prefill: Pool, decode: Pool) -> bool:
+        return prefill.ranks + decode.ranks <= self._max_gpus and self._run(prefill, decode).meets_targets
 
     def _run(self, prefill: Pool, decode: Pool) -> Outcome:
         if (prefill, decode) not in self._runs:

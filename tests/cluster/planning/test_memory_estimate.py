@@ -159,6 +159,20 @@ def test_an_fp8_cache_holds_more_tokens_here_and_in_the_simulator(check, folder)
     assert (estimated.kv_bytes_per_token, estimated.profile(Layout()).size.pool_tokens) == (27_648, tokens)
 
 
+def test_helm_values_give_the_deployment_and_its_nodes(cli, folder, tmp_path):
+    def buffers(gpus):
+        file = tmp_path / "values.yaml"
+        file.write_text(
+            f"workers: {{gpus: {gpus}}}\ndeployment: {{prefill: {{groups: 0}}, decode: {{ranks: 8}}}}"
+        )
+        code, out, error = cli("check", folder("deepseek-v2-lite"), "--json", "--gpu=h200", "-f", file)
+        return error if code else json.loads(out)["roles"][0]["each_rank"]["all_to_all_bytes"]
+
+    assert 0 < buffers(8) != buffers(4)
+    assert "device is cpu" in buffers(0)
+    assert "workers.gpus: should be a whole number" in buffers("eight")
+
+
 def test_the_parts_of_a_rank_fill_its_share_of_the_gpu(check):
     code, result, _ = check("deepseek-v4-flash", "--gpu=H200", "--prefill=2x4", "--decode=1x8")
     assert (code, result["fits"], result["kv_bytes_per_token"]) == (0, True, 6292)

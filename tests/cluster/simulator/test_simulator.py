@@ -11,6 +11,7 @@ from crossfeed.cluster.simulator.estimate import CEILINGS, Estimated
 from crossfeed.cluster.simulator.hardware import Measured, read_profile
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
 from crossfeed.cluster.simulator.search import Search
+from crossfeed.cluster.simulator.simulation import Simulation
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.page_pool import PagePool
@@ -143,6 +144,16 @@ def test_the_search_says_whether_splitting_pays(targets, load, verdict):
     assert found.best is None or found.best.slo_attainment >= 0.95
 
 
+@pytest.mark.parametrize(("max_gpus", "split"), [(3, 3), (2, None)])
+def test_the_search_tries_nothing_above_max_gpus(monkeypatch, max_gpus, split):
+    tried, run = [], Simulation.run
+    monkeypatch.setattr(Simulation, "run", lambda *given: tried.append(run(*given)) or tried[-1])
+    asked = deployment(autoscaling__targets="{ttft_p95: 9s, itl_p95: 30ms}", autoscaling__max_gpus=max_gpus)
+    found = Search(asked, traffic((100, 1.5, 1000, 40)), Measured(profile(), "test", asked)).cheapest()
+    assert (found.split and found.split.peak_gpus) == split
+    assert max(outcome.peak_gpus for outcome in tried) == max_gpus
+
+
 def test_a_search_in_excerpts_is_checked_on_the_whole_trace(monkeypatch):
     monkeypatch.setattr("crossfeed.cluster.simulator.search._EXCERPT_REQUESTS", 60)
     asked = deployment(autoscaling__targets="{ttft_p95: 5s}")
@@ -177,9 +188,21 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "p.json").write_text(profile().model_dump_json())
     app = typer.Typer()
     app.command()(simulate_command)
-    return lambda *flags: (
-        CliRunner().invoke(app, ["-f", "d.yaml", "--trace", "t.csv", *flags], catch_exceptions=False).stdout
+    return lambda *flags, traffic=("--trace", "t.csv"): (
+        CliRunner().invoke(app, ["-f", "d.yaml", *traffic, *flags], catch_exceptions=False).stdout
     )
+
+
+def test_the_command_takes_helm_values_and_a_rate(run, tmp_path):
+    (tmp_path / "d.yaml").write_text("workers: {max: 2}\ndeployment:\n  model: m\n  prefill: {groups: 3}")
+    rate = ["--rate=0.5", "--prompt-tokens=100", "--output-tokens=5", "--duration=1m"]
+    result = json.loads(run("--profile=p.json", "--json", traffic=rate))
+    assert (result["requests"], result["peak_gpus"], result["ttft"]["p50"]) == (30, 4, pytest.approx(0.12))
+    with pytest.raises(SetupError, match="all of --rate, --prompt-tokens and --output-tokens"):
+        run("--profile=p.json", traffic=rate[:2])
+    (tmp_path / "d.yaml").write_text("workers: {max: 2}\ndeployment:\n  model: m\n  prefil: {groups: 3}")
+    with pytest.raises(SetupError, match=r"d\.yaml, line 4: prefil: unknown key"):
+        run("--profile=p.json")
 
 
 def test_the_command_reports_as_json_text_and_html(run, tmp_path):
@@ -221,6 +244,7 @@ def test_the_command_says_what_becomes_of_speculation_and_fp8_products(run, tmp_
     [
         (["--decode", "1x2"], "no costs for groups of 2 ranks, only for: 1 rank"),
         (["--gpu", "h200"], "not both"),
+        (["--rate", "2"], "give --trace, or --rate"),
         (["--speed", "0"], "--speed must be above 0"),
         (
             ["--search", "--set", "autoscaling={policy: fixed, targets: {ttft_p95: null}}"],
