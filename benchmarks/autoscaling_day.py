@@ -17,7 +17,7 @@ from pathlib import Path
 
 from crossfeed.cluster.deployment import Deployment, load_deployment
 from crossfeed.cluster.planning.gpus import find_gpu
-from crossfeed.cluster.simulator.estimate import Estimated
+from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.cluster.simulator.search import Search, flags, with_policy
 from crossfeed.cluster.simulator.simulation import Outcome, Simulation
 from crossfeed.cluster.traces.files import read_trace

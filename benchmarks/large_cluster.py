@@ -27,7 +27,7 @@ from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.planning.gpus import find_gpu
 from crossfeed.cluster.router.policy.router_core import RouterCore
-from crossfeed.cluster.simulator.estimate import Estimated
+from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.cluster.simulator.simulation import Simulation
 from crossfeed.cluster.traces.files import read_trace
 from crossfeed.cluster.traces.trace import Trace

@@ -2,6 +2,7 @@
 
 python -m benchmarks.wide_rank [SHAPE] [--ranks 8 32 128] [--batches 128] [--context 4096] [--kernels]
     [--layouts batched] [--routing even skewed] [--fp8-dispatch] [--fp8-cache] [--moe-backend deepgemm] [--tiny]
+    [--table cluster/simulator/cost_model/tables/GPU.csv]
 
 The rank is rank 0, and every peer has the same batch. What it receives is made up, in the layout of each all-to-all
 back end, and nothing is sent: communication is not in these times. Weights and the KV cache are random.
@@ -9,9 +10,12 @@ A layer is the step, less the head and sampling, over the layers that were built
 
 With several batches, it also derives the output tokens/s of a GPU at 20 and 50 tokens/s per user: every layer of the
 model takes the measured time, and then DeepEP's published dispatch and combine, scaled by the bytes, with no overlap.
+
+`--table` appends the routed experts' and the attention kernels' times to a kernel table of the cost model.
 """
 
 import argparse
+import csv
 import dataclasses
 import gc
 import itertools
@@ -20,6 +24,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -30,6 +35,9 @@ from benchmarks.families import seconds
 from benchmarks.made_up_peers import MadeUpPeers, PeerTraffic, Routing, RowLayout
 from benchmarks.roofline import experts_cost, profile_step
 from benchmarks.steps import Steps, fill_randomly
+from crossfeed.cluster.planning.gpus import find_gpu
+from crossfeed.cluster.simulator.cost_model.attention import attention_kernels
+from crossfeed.cluster.simulator.cost_model.kernel_times import KernelRow, KernelTimes
 from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER
 from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.core.model_options import Fp8Options
@@ -39,6 +47,7 @@ from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, shape_step
 from crossfeed.models.batch import Batch
+from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU, CUDA, Platform
@@ -161,6 +170,27 @@ class WideRank(NamedTuple):
         return profile_step(self.forward()).kernel_rooflines / _LAYERS + experts, experts
 
 
+def table_rows(rank: WideRank, config: ExpertsConfig, gpu: str, label: str) -> list[KernelRow]:
+    """The routed experts, and attention if the model has one kind of it. Rooflines are by that GPU's peaks."""
+    times = KernelTimes(find_gpu(gpu), is_float32=False)
+    counts = rank.peers.counts(rank.batch * rank.peers.ranks)
+    cost = experts_cost(counts, *rank.model.expert_layers[0].weights)
+    compute = cost.macs * times.mac_seconds() + cost.fp8_macs * times.mac_seconds(1)
+    rows = [("experts", cost.bytes * times.byte_seconds, compute, rank.experts_seconds())]
+    if len(kernels := attention_kernels(config, rank.model.states, tp_size=1)) == 1:
+        kernel, calls = kernels[0], profile_step(rank.forward()).attention_calls
+        pairs = rank.batch * kernel.keys(rank.context)
+        measured = seconds(lambda: [call() for call in calls], rank.platform.device, True) / kernel.layers
+        memory, compute = kernel.key_bytes * times.byte_seconds, kernel.decode_macs * times.mac_seconds()
+        rows.append((kernel.decode, pairs * memory, pairs * compute, measured))
+    return [KernelRow(name, *(float(f"{each * 1e6:.4g}") for each in row), label) for name, *row in rows]
+
+
+def append_rows(table: Path, rows: list[KernelRow]) -> None:
+    with table.open("a", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows if file.tell() else [KernelRow._fields, *rows])
+
+
 def randomized(pool: StatePool) -> StatePool:
     fill_randomly(pool)
     return pool
@@ -209,6 +239,9 @@ def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Nam
         if arguments.kernels and peers.traffic == traffics[0]:
             shares = kernel_microseconds(rank.forward())
             print(f"| | {', '.join(f'{name} {share:.1f}' for name, share in shares.items())} |", flush=True)
+        if table := arguments.table:
+            label = f"{arguments.shape}: ranks, batch, layout, routing {names}; context {arguments.context}"
+            append_rows(table, table_rows(rank, checkpoint.config, table.stem, label))
         gc.collect()
     if len(steps) > 1:
         batches, times = zip(*sorted(steps.items()), strict=True)
@@ -228,6 +261,7 @@ def main() -> None:
     parser.add_argument("--moe-backend", choices=("crossfeed", "deepgemm"), default="crossfeed")
     for flag in ("--fp8-dispatch", "--fp8-cache", "--kernels"):
         parser.add_argument(flag, action="store_true")
+    parser.add_argument("--table", type=Path, help="a kernel table, named after its GPU, such as h200.csv")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try this program")
     arguments = parser.parse_args()
     config = (

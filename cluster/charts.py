@@ -16,6 +16,7 @@ h1 { font-size: 1.4rem; }
 table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem .9rem; text-align: right; border-bottom: 1px solid #8884; }
 th:first-child, td:first-child { text-align: left; padding-left: 0; }
+.text { text-align: left; }
 figure { display: inline-block; vertical-align: top; width: 560px; max-width: 100%; margin: 1rem 1rem 0 0; }
 figcaption span { margin-left: .8rem; font-size: .8rem; white-space: nowrap; }
 svg text { font-size: 11px; fill: currentColor; opacity: .75; }
@@ -59,9 +60,13 @@ def chart(
     )
 
 
-def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(heading: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    """The first `text_columns` are aligned to the left."""
+
     def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+        tags = (tag + ' class="text"' * (0 < index < text_columns) for index in range(len(cells)))
+        html = (f"<{start}>{escape(str(cell))}</{tag}>" for start, cell in zip(tags, cells, strict=True))
+        return f"<tr>{''.join(html)}</tr>"
 
     return f"<table>{row('th', heading)}{''.join(row('td', cells) for cells in rows)}</table>"
 

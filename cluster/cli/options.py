@@ -23,6 +23,12 @@ Decode = Annotated[
     str | None,
     Option(metavar=_LAYOUT, help="Decode groups. A group's ranks are expert parallel.", show_default="1x1"),
 ]
+DoctorReport = Annotated[
+    Path | None, Option(metavar="FILE", help="Take link speeds from `crossfeed doctor --report`.")
+]
+Acceptance = Annotated[
+    float | None, Option(min=0, max=1, help="The share of draft tokens that your traffic accepts.")
+]
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Stats = Annotated[bool, Option("--stats", help="Report on stderr where the request ran, and how fast.")]

@@ -29,6 +29,8 @@ def simulate(
         Option(help=f"Estimate step costs for one of: {', '.join(TOTAL_MIB)}.", show_default="h200"),
     ] = None,
     profile: Annotated[Path | None, Option(help="Use step costs that `crossfeed profile` measured.")] = None,
+    doctor: options.DoctorReport = None,
+    acceptance: options.Acceptance = None,
     trace: traffic.TraceFile = None,
     speed: traffic.Speed = 1.0,
     rate: traffic.Rate = None,
@@ -50,14 +52,10 @@ def simulate(
     options.check_output(report)
     values = load_values(file, assignments or (), model=model, prefill=prefill, decode=decode)
     deployment = values.deployment
-    if keys := deployment.cache_tiers:
-        raise SetupError(
-            f"the simulator has no CPU offload or peer prefix fetch: leave out {' and '.join(keys)}"
-        )
     log_progress()
     logging.getLogger("crossfeed.cluster.autoscaler").setLevel(logging.ERROR)  # the result has its decisions
     requests = traffic.load_traffic(trace, speed, rate, prompt_tokens, output_tokens, duration)
-    result = study(deployment, requests, _hardware(values, gpu, profile), compare, search)
+    result = study(deployment, requests, _hardware(values, gpu, profile, doctor, acceptance), compare, search)
     print(json.dumps(result.as_json(), indent=2) if as_json else as_text(result))
     if report:
         options.write_output(report, as_html(result))
@@ -80,15 +78,24 @@ def profile(
         print(text)
 
 
-def _hardware(values: "HelmValues", gpu: str | None, profile: Path | None) -> "Hardware":
+def _hardware(
+    values: "HelmValues", gpu: str | None, profile: Path | None, doctor: Path | None, acceptance: float | None
+) -> "Hardware":
     from crossfeed.cluster.simulator.hardware import Measured, read_profile
 
-    if profile and gpu:
-        raise SetupError("give --gpu or --profile, not both: a profile already describes its hardware")
     if profile:
-        return Measured(read_profile(profile), str(profile), values.deployment)
+        for flag, value in (("--gpu", gpu), ("--doctor", doctor), ("--acceptance", acceptance)):
+            if value is not None:
+                raise SetupError(f"give {flag} or --profile, not both: a profile has its own measurements")
+        return Measured(read_profile(profile), str(profile))
+    if acceptance is not None and values.deployment.speculation.method == "none":
+        raise SetupError("--acceptance needs a speculation.method")
     gpu_spec = find_gpu(gpu or "h200", values.gpus_per_node)
 
-    from crossfeed.cluster.simulator.estimate import Estimated  # imports torch, which takes seconds
+    from crossfeed.cluster.simulator.cost_model.estimated import (
+        Estimated,  # imports torch, which takes seconds
+    )
+    from crossfeed.cluster.simulator.cost_model.links import DoctorFigures, read_doctor_report
 
-    return Estimated(values.deployment, gpu_spec)
+    figures = read_doctor_report(doctor) if doctor else DoctorFigures()
+    return Estimated(values.deployment, gpu_spec, figures, acceptance or 0.0)

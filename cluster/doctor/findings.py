@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from crossfeed.cluster.doctor.published import PUBLISHED_SPEEDS
+from crossfeed.cluster.planning.published_speeds import PUBLISHED_SPEEDS
 from crossfeed.core.errors import format_bytes
 from crossfeed.models.parallel.node_capabilities import NodeCapabilities, shared_memory_shortfall
 from crossfeed.workers.diagnostic_worker import AllToAllResult, AllToAllTimes, GemmResult
@@ -23,6 +23,7 @@ class Finding(NamedTuple):
     where: str
     verdict: Literal["ok", "warning", "failed"]
     detail: str
+    measured: Mapping[str, float | str] | None = None  # the timings that `simulate` and `plan` read
 
 
 def judge_node(where: str, node: NodeCapabilities, ranks: int, nodes: int) -> Iterator[Finding]:
@@ -85,10 +86,11 @@ def judge_links(where: str, probes: Mapping[str, Probe | str], on_gpus: bool) ->
     }
     slowest = min(speeds, key=speeds.__getitem__)
     detail = f"{len(speeds)} link(s), every byte right; the slowest, {slowest}, has {speeds[slowest] / 1e9:.2f} GB/s"
+    measured = {"bytes_per_second": speeds[slowest]}
     if on_gpus and speeds[slowest] < _MIN_GPU_LINK_SPEED:
         advice = "That is too slow for RDMA or NVLink: check UCX_TLS and UCX_NET_DEVICES"
-        return Finding("nixl", where, "warning", f"{detail}. {advice}")
-    return Finding("nixl", where, "ok", detail)
+        return Finding("nixl", where, "warning", f"{detail}. {advice}", measured)
+    return Finding("nixl", where, "ok", detail, measured)
 
 
 def judge_all_to_all(where: str, results: Sequence[AllToAllResult]) -> Finding:
@@ -111,9 +113,8 @@ def describe_times(where: str, backend: str, times: Sequence[AllToAllTimes], nod
     decode, prefill = max(each.decode_seconds for each in times), max(each.prefill_seconds for each in times)
     places = nodes if nodes > 1 else ranks
     copies = config.max_tokens * places * (1 - (1 - 1 / places) ** config.top_k)
-    round_trip_bytes = (
-        copies * config.hidden * (config.dtype.itemsize + (1 if config.fp8 else config.dtype.itemsize))
-    )
+    row_bytes = config.hidden * (config.dtype.itemsize + (1 if config.fp8 else config.dtype.itemsize))
+    round_trip_bytes = copies * row_bytes
     detail = (
         f"dispatch and combine take {decode * 1e6:,.0f} µs for {config.max_decodes} tokens a rank, and "
         f"{prefill * 1e3:,.1f} ms for {config.max_tokens:,}, which is {round_trip_bytes / prefill / 1e9:.1f} GB/s"
@@ -126,4 +127,12 @@ def describe_times(where: str, backend: str, times: Sequence[AllToAllTimes], nod
         ]
         if backend.startswith(library) and figures:
             detail += f". Published, on {hardware} with FP8 dispatch: {' and '.join(figures)}"
-    return Finding("all_to_all_time", where, "ok", detail)
+    measured: dict[str, float | str] = {
+        "backend": backend,
+        "ranks": ranks,
+        "nodes": nodes,
+        "decode_bytes": config.max_decodes * config.top_k * row_bytes,
+        "decode_seconds": decode,
+        "prefill_bytes_per_second": round_trip_bytes / prefill,
+    }
+    return Finding("all_to_all_time", where, "ok", detail, measured)

@@ -3,7 +3,7 @@
 The dataclasses' fields are the keys of `crossfeed check --json`, and so are public.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -23,7 +23,7 @@ from crossfeed.core.scheduler.step_shape import max_bucket
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel.all_to_all import DispatchConfig
-from crossfeed.models.parallel.choice import choose
+from crossfeed.models.parallel.choice import AllToAllChoice, choose
 from crossfeed.models.parallel.expert_group import dispatch_config
 from crossfeed.models.parallel.node_capabilities import NodeCapabilities
 from crossfeed.models.platform import CPU, CUDA
@@ -33,29 +33,29 @@ _SUGGESTED_DEGREES = (2, 4, 8)  # of TP and of PP
 _SAMPLING_BYTES_PER_LOGIT = 32  # copies in float32, for penalties and logprobs
 
 
+def expected_choice(
+    wanted: AllToAllBackend, dispatch: DispatchConfig, ranks: int, gpu: Gpu, installed: Iterable[str]
+) -> AllToAllChoice:
+    """The backend on full nodes with RDMA and libraries such as "deepep 1". Refuses a `wanted` that cannot run."""
+    node = NodeCapabilities(
+        host="",
+        device="",
+        vendor="amd" if gpu.architecture.startswith("gfx") else "nvidia",
+        architecture=gpu.architecture,
+        device_name=gpu.name,
+        rdma_ports=("a port",),
+        locks_memory=True,
+        has_ibgda=True,
+        libraries=frozenset(name for library in installed for name in (library, library.split()[0])),
+    )
+    nodes = [node._replace(host=f"node {rank // gpu.per_node}", device=str(rank)) for rank in range(ranks)]
+    return choose(wanted, dispatch, nodes)
+
+
 def expected_buffer_bytes(wanted: AllToAllBackend, dispatch: DispatchConfig, ranks: int, gpu: Gpu) -> int:
-    """Returns DeepEP's or MoRI's buffer size on full nodes with RDMA. Raises SetupError if `wanted` cannot run."""
-
-    def with_libraries(backend: AllToAllBackend, *libraries: str) -> int:
-        node = NodeCapabilities(
-            host="",
-            device="",
-            vendor="amd" if gpu.architecture.startswith("gfx") else "nvidia",
-            architecture=gpu.architecture,
-            device_name=gpu.name,
-            rdma_ports=("a port",),
-            locks_memory=True,
-            has_ibgda=True,
-            libraries=frozenset(libraries),
-        )
-        nodes = [
-            node._replace(host=f"node {rank // gpu.per_node}", device=str(rank)) for rank in range(ranks)
-        ]
-        return choose(backend, dispatch, nodes).buffer_bytes
-
-    # Either version of DeepEP may be the one that is installed.
-    newest = with_libraries(wanted, "deepep", "deepep 1", "deepep 2", "mori")
-    return newest and max(newest, with_libraries("auto", "deepep", "deepep 1"))
+    """Returns DeepEP's or MoRI's buffer size. Either version of DeepEP may be the one that is installed."""
+    newest = expected_choice(wanted, dispatch, ranks, gpu, ("deepep 1", "deepep 2", "mori")).buffer_bytes
+    return newest and max(newest, expected_choice("auto", dispatch, ranks, gpu, ["deepep 1"]).buffer_bytes)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
             section.tensor_parallel,
             section.pipeline_parallel,
             section.context_parallel,
-            _GroupEstimator(spec, section).fullest_rank(limits[role], gpu),
+            GroupEstimator(spec, section).fullest_rank(limits[role], gpu),
             limits[role].max_running,
             limits[role].max_step_tokens,
         )
@@ -155,13 +155,15 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
     )
 
 
-class _GroupEstimator:
+class GroupEstimator:
     """Estimates the memory of one group's ranks. Raises SetupError if the model cannot take the layout."""
 
-    def __init__(self, spec: NativeEngineSpec, section: GroupLayout) -> None:
+    def __init__(
+        self, spec: NativeEngineSpec, section: GroupLayout, stages: list[LoadedModel] | None = None
+    ) -> None:
         self._spec, self.layout = spec, section.layout
         self._experts = section.expert_options(spec.deployment.experts)
-        self.stages = spec.checkpoint.outline_stages(spec.dtype, self.layout, self._experts)
+        self.stages = stages or spec.checkpoint.outline_stages(spec.dtype, self.layout, self._experts)
 
     def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:
         ranks = (self._rank(stage, limits, gpu) for stage in self.stages)
@@ -200,18 +202,26 @@ class _GroupEstimator:
         return replace(memory, kv_bytes=pages * state.page_bytes, kv_tokens=pages * state.page_size)
 
     def _all_to_all_bytes(self, limits: SchedulerLimits, gpu: Gpu) -> int:
+        dispatch = self.dispatch(limits)
+        return (
+            expected_buffer_bytes(self._experts.all_to_all, dispatch, self.layout.ep_size, gpu)
+            if dispatch
+            else 0
+        )
+
+    def dispatch(self, limits: SchedulerLimits) -> DispatchConfig | None:
+        """What the all-to-all must carry, if there is one."""
         config, layout = self._spec.checkpoint.config, self.layout
         if not isinstance(config, ExpertsConfig) or layout.ep_size == 1:
-            return 0
+            return None
         steps = (
             limits.max_step_tokens,
             limits.max_decode_tokens,
             max_bucket(limits, config.hidden_size, layout),
         )
-        dispatch = dispatch_config(
+        return dispatch_config(
             self._experts, layout.ep_size, config, self._spec.dtype, *map(layout.dispatched, steps)
         )
-        return expected_buffer_bytes(self._experts.all_to_all, dispatch, layout.ep_size, gpu)
 
     def _working_bytes(self, stage: LoadedModel, limits: SchedulerLimits) -> int:
         config = self._spec.checkpoint.config
@@ -247,7 +257,7 @@ def _wider_replicas(asked: Layout) -> Iterator[Layout]:
 
 def _groups_whose_weights_fit(
     spec: NativeEngineSpec, asked: GroupLayout, replica: Layout, gpu: Gpu
-) -> list[_GroupEstimator]:
+) -> list[GroupEstimator]:
     """Returns the groups of such replicas whose weights fit, narrowest first."""
     config, groups = spec.checkpoint.config, []
     copies = replica.ep_size
@@ -257,7 +267,7 @@ def _groups_whose_weights_fit(
     for replicas in (count for count in range(copies, 0, -1) if copies % (count * replica.ep_size) == 0):
         keys = {"tensor_parallel": replica.tp_size, "pipeline_parallel": replica.pp_size}
         with suppress(SetupError):
-            group = _GroupEstimator(spec, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))
+            group = GroupEstimator(spec, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))
             if any(stage.weight_bytes > gpu.usable_bytes for stage in group.stages):
                 break
             groups.append(group)

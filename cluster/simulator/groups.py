@@ -1,16 +1,15 @@
 """The simulated controller: groups take time to start, drain and switch, as the real `reconcile` directs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
 from crossfeed.cluster.autoscaler import Advice, ScalableGroup
-from crossfeed.cluster.autoscaler.profile import LayoutProfile
 from crossfeed.cluster.controller.state import reconcile
 from crossfeed.cluster.controller.state.reconcile import GroupPhase, Verb
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.router.policy.replica_registry import GroupSpec
-from crossfeed.cluster.simulator.hardware import Hardware, StepWork
+from crossfeed.cluster.simulator.hardware import HOST_BYTES_PER_SECOND, GroupModel, Hardware, roles_in_use
 from crossfeed.cluster.simulator.paging import Paging
 from crossfeed.cluster.simulator.replica import SimulatedLink, SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import SkippingScheduler
@@ -28,7 +27,7 @@ _AS_SCALED = {**_AS_ROUTED, GroupPhase.SWITCHING: GroupState.STARTING}
 class SimulatedGroup:
     name: str
     role: Role  # the one that it is switching to, if it is
-    profile: LayoutProfile
+    model: GroupModel
     page_size: int  # as simulated
     ready_at: float
     phase: GroupPhase = GroupPhase.STARTING
@@ -38,16 +37,22 @@ class SimulatedGroup:
     @property
     def spec(self) -> GroupSpec:
         role = next(role for role in Role if (role is self.role) != (self.phase is GroupPhase.SWITCHING))
-        state, profile = _AS_ROUTED.get(self.phase, GroupState.DRAINING), self.profile
         return GroupSpec(
-            self.name, role, state, MODEL, tuple(self.replicas), self.page_size, profile.max_running
+            self.name,
+            role,
+            _AS_ROUTED.get(self.phase, GroupState.DRAINING),
+            MODEL,
+            tuple(self.replicas),
+            self.page_size,
+            self.model.size.max_running,
+            max_graph_tokens=self.model.max_graph_tokens,
         )
 
     @property
     def member(self) -> ScalableGroup:
-        size = None if self.phase is GroupPhase.STARTING else self.profile.size
+        size = None if self.phase is GroupPhase.STARTING else self.model.size
         state = _AS_SCALED.get(self.phase, GroupState.DRAINING)
-        return ScalableGroup(self.name, self.role, state, self.profile.layout, size)
+        return ScalableGroup(self.name, self.role, state, self.model.layout, size)
 
 
 class SimulatedGroups:
@@ -69,6 +74,7 @@ class SimulatedGroups:
         self._clock, self._deployment, self._hardware, self._report = clock, deployment, hardware, report
         self._paging, self._numbers = paging, count()
         self._settled = False
+        self.models = {role: hardware.group(deployment, role) for role in roles_in_use(deployment)}
         for role, groups in self.wanted.items():
             for _ in range(groups):
                 self._start(role, ready_at=0)
@@ -121,47 +127,39 @@ class SimulatedGroups:
         return True
 
     def _start(self, role: Role, ready_at: float) -> None:
-        name, layout = f"group-{next(self._numbers)}", getattr(self._deployment, role).layout
-        profile = self._limited(self._hardware.profile(layout), role)
-        page_size = self._paging.enlarged(profile.size).page_size
-        self.all[name] = SimulatedGroup(name, role, profile, page_size, ready_at)
-
-    def _limited(self, profile: LayoutProfile, role: Role) -> LayoutProfile:
-        """Applies the role's own limits."""
-        deployment, replicas = self._deployment, profile.layout.dp_size if profile.steps_together else 1
-        limits = {
-            "max_running": deployment.limits_for(role).max_running or profile.max_running,
-            "max_step_tokens": deployment.step_tokens(role, profile.max_step_tokens, replicas),
-        }
-        return profile.model_copy(update=limits)
+        name, model = f"group-{next(self._numbers)}", self.models[role]
+        self.all[name] = SimulatedGroup(
+            name, role, model, self._paging.enlarged(model.size).page_size, ready_at
+        )
 
     def _load(self, group: SimulatedGroup) -> None:
-        profile, hardware = group.profile, self._hardware
-        size, costs = self._paging.enlarged(profile.size), profile.costs
+        model, hardware = group.model, self._hardware
+        size = self._paging.enlarged(model.size)
         limits = SchedulerLimits(
             size.page_size,
-            profile.max_context,
-            profile.max_running,
-            profile.max_step_tokens,
+            size.max_context,
+            size.max_running,
+            size.max_step_tokens,
             self._deployment.cache.prefix_caching,
+            model.snapshot_interval,
         )
+        shrink = model.size.page_size / size.page_size
+        host = model.host._replace(pages=int(model.host.pages * shrink))
         link = SimulatedLink(hardware.kv_bytes_per_token, hardware.link_bytes_per_second)
-        names = [replica_name(group.name, index) for index in range(profile.layout.dp_size)]
+        page_seconds = size.page_size * model.rank_bytes_per_token / HOST_BYTES_PER_SECOND
+        names = [replica_name(group.name, index) for index in range(model.layout.dp_size)]
         group.replicas = {
-            name: SimulatedReplica(name, SkippingScheduler(limits, size.pages), link) for name in names
+            name: SimulatedReplica(
+                name, SkippingScheduler(limits, size.pages, host, shrink), link, page_seconds
+            )
+            for name in names
         }
-        for replica in group.replicas.values():
-            replica.scheduler.spare_pages = profile.page_size / size.page_size
         group.phase = GroupPhase.READY
-
-        def step_seconds(work: Sequence[StepWork]) -> float:
-            return max([costs.seconds(*each) for each in work])
-
-        for names_in_step in [names] if profile.steps_together else [[name] for name in names]:
+        for names_in_step in [names] if model.steps_together else [[name] for name in names]:
             step_loop = StepLoop(
                 self._clock,
                 [group.replicas[name] for name in names_in_step],
-                step_seconds,
+                model.step_seconds,
                 self._report,
             )
             self.by_name |= {name: (group.replicas[name], step_loop) for name in names_in_step}

@@ -2,19 +2,36 @@
 
 import json
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import ValidationError
 
-from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
+from crossfeed.cluster.autoscaler.members import ReplicaSize
+from crossfeed.cluster.autoscaler.profile import Profile
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_text
+from crossfeed.core.kv_cache.cpu_offload import HostSize
 from crossfeed.core.layout import Layout
+from crossfeed.core.protocol.roles import Role
 
 ASSUMED_START_SECONDS = 300.0
 ASSUMED_LINK_BYTES_PER_SECOND = 40e9  # one 400 Gbit/s port
+HOST_BYTES_PER_SECOND = 47e9  # from pinned memory to one H200, measured
+_PROFILED_KEYS = (
+    *(
+        "dtype",
+        "fp8_products",
+        "moe_backend",
+        "cache.dtype",
+        "limits.memory_fraction",
+        "experts",
+        "speculation",
+    ),
+    *(f"{role}.{key}" for role in Role for key in ("all_to_all", "fp8_dispatch", "two_batch_overlap")),
+)
 
 # A replica's part of a step: prompt tokens, their query-key pairs, decodes, and the decodes' context tokens.
 # It is a plain tuple, since a simulation makes millions.
@@ -24,6 +41,33 @@ StepTimer = Callable[
 ]  # a step's seconds, from the work of each replica that has any
 
 
+Basis = Literal["measured", "published", "scaled", "assumed", "ignored"]
+
+
+class CostSource(NamedTuple):
+    """Where a part of the costs comes from. The fields are keys of the JSON, and so are public."""
+
+    part: str
+    basis: Basis
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.part} ({self.basis}): {self.detail}"
+
+
+class GroupModel(NamedTuple):
+    """A role's group on some hardware."""
+
+    layout: Layout
+    size: ReplicaSize
+    steps_together: bool  # its DP replicas share experts by EP, and so step in sync
+    step_seconds: StepTimer
+    host: HostSize
+    rank_bytes_per_token: float  # of KV
+    snapshot_interval: int | None = None
+    max_graph_tokens: int | None = None
+
+
 class Hardware(Protocol):
     source: str  # "measured" or "estimated"
     description: str
@@ -31,13 +75,13 @@ class Hardware(Protocol):
     kv_bytes_per_token: float
     link_bytes_per_second: float
 
-    def profile(self, layout: Layout) -> LayoutProfile:
+    def group(self, deployment: Deployment, role: Role) -> GroupModel:
         """Raises SetupError for a layout that does not fit, or is not known."""
 
-    def alternatives(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """The layouts that a search should try, beside these."""
+    def alternatives(self, layouts: list[Layout]) -> list[Layout]:
+        """The layouts that a search should try, beside these. They need not fit."""
 
-    def caveats(self, layouts: Sequence[Layout]) -> list[str]: ...
+    def sources(self, deployment: Deployment) -> list[CostSource]: ...
 
 
 class Measured:
@@ -45,51 +89,85 @@ class Measured:
 
     source = "measured"
 
-    def __init__(self, profile: Profile, name: str, deployment: Deployment) -> None:
+    def __init__(self, profile: Profile, name: str) -> None:
         self.description = f"measured on {profile.model} ({name})"
         self.start_seconds = profile.start_seconds or ASSUMED_START_SECONDS
         self.kv_bytes_per_token = profile.kv_bytes_per_token
         self.link_bytes_per_second = profile.link_bytes_per_second or ASSUMED_LINK_BYTES_PER_SECOND
-        self._model, self._name, self._deployment = profile.model, name, deployment
+        self._profile, self._name = profile, name
         self._layouts = {each.layout: each for each in profile.layouts}
 
-    def profile(self, layout: Layout) -> LayoutProfile:
+    def group(self, deployment: Deployment, role: Role) -> GroupModel:
+        layout, cache = deployment.section(role).layout, deployment.cache
         if (measured := self._layouts.get(layout)) is None:
             known = "; ".join(map(describe, self._layouts))
             raise SetupError(f"{self._name} has no costs for groups of {describe(layout)}, only for: {known}")
-        limits, cache = self._deployment.limits, self._deployment.cache
-        page_size = cache.page_size or measured.page_size
+        page_size, costs = cache.page_size or measured.page_size, measured.costs
         pages = max(min(measured.size.pool_tokens, cache.max_tokens or 2**62) // page_size, 1)
-        return measured.model_copy(
-            update={
-                "max_running": limits.max_running or measured.max_running,
-                "max_step_tokens": limits.max_step_tokens or measured.max_step_tokens,
-                "max_context": min(limits.max_context or measured.max_context, pages * page_size),
-                "page_size": page_size,
-                "pages": pages,
-            }
+        size = ReplicaSize(
+            deployment.limits_for(role).max_running or measured.max_running,
+            deployment.step_tokens(
+                role, measured.max_step_tokens, layout.dp_size if measured.steps_together else 1
+            ),
+            min(deployment.limits.max_context or measured.max_context, pages * page_size),
+            page_size,
+            pages,
+        )
+        token_bytes = max(
+            self.kv_bytes_per_token / layout.pp_size, 1
+        )  # as if TP replicated the KV, as MLA does
+        return GroupModel(
+            layout,
+            size,
+            measured.steps_together,
+            lambda work: max([costs.seconds(*each) for each in work]),
+            HostSize(int(cache.host_memory / token_bytes / page_size)),
+            token_bytes,
         )
 
-    def alternatives(self, layouts: Sequence[Layout]) -> list[Layout]:
+    def alternatives(self, layouts: list[Layout]) -> list[Layout]:
         complete = [
             each for each in self._layouts.values() if each.measured_prompts and each.largest_batch != 0
         ]
         return [each.layout for each in complete if each.layout not in layouts]
 
-    def caveats(self, layouts: Sequence[Layout]) -> list[str]:
-        notes = []
-        if self._model != self._deployment.model:
-            notes.append(
-                f"the profile is of {self._model}, and the deployment names {self._deployment.model}"
+    def sources(self, deployment: Deployment) -> list[CostSource]:
+        roles, model = roles_in_use(deployment), self._profile.model
+        sources = [CostSource("steps", "measured", f"by {self._name}")]
+        if model != deployment.model:
+            sources.append(
+                CostSource("model", "ignored", f"the profile is of {model}, not {deployment.model}")
             )
-        for layout in layouts:
-            measured = self.profile(layout)
+        for layout in dict.fromkeys(deployment.section(role).layout for role in roles):
+            measured = self._layouts[layout]
             if not measured.measured_prompts or measured.largest_batch == 0:
                 work = "decoding" if measured.measured_prompts else "computing prompts"
-                notes.append(
-                    f"groups of {describe(layout)} were never measured {work}, so that cost is assumed"
-                )
-        return notes
+                detail = f"groups of {describe(layout)} were never measured {work}"
+                sources.append(CostSource("steps", "assumed", detail))
+        if len(roles) > 1:
+            sources.append(link_source(self._profile.link_bytes_per_second, f"by {self._name}"))
+        defaults = Deployment(model=model)
+        if keys := [
+            key for key in _PROFILED_KEYS if attrgetter(key)(deployment) != attrgetter(key)(defaults)
+        ]:
+            detail = "each counts only as it was when the profile was measured"
+            sources.append(CostSource(", ".join(keys), "ignored", detail))
+        return sources
+
+
+def roles_in_use(deployment: Deployment) -> list[Role]:
+    policy = deployment.autoscaling
+    has_prefill = deployment.prefill.groups or (policy.acts and policy.bounds(Role.PREFILL, 0)[-1])
+    return [Role.DECODE, *[Role.PREFILL] * bool(has_prefill)]
+
+
+def link_source(measured: float | None, by: str) -> CostSource:
+    speed = f"{(measured or ASSUMED_LINK_BYTES_PER_SECOND) / 1e9:.3g} GB/s into each replica"
+    return (
+        CostSource("KV transfer", "measured", f"{speed}, {by}")
+        if measured
+        else CostSource("KV transfer", "assumed", speed)
+    )
 
 
 def describe(layout: Layout) -> str:

@@ -1,12 +1,15 @@
 """A replica without a model: the real scheduler, a handoff that takes time, and updates for the router."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossfeed.cluster.simulator.hardware import StepWork
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
+from crossfeed.core.kv_cache.cpu_offload import Copy
 from crossfeed.core.protocol.events import (
+    CacheTier,
     Event,
     Finished,
     KVEvents,
@@ -36,7 +39,10 @@ class _Pull:
 
 
 class SimulatedReplica:
-    def __init__(self, name: str, scheduler: SkippingScheduler, link: SimulatedLink) -> None:
+    def __init__(
+        self, name: str, scheduler: SkippingScheduler, link: SimulatedLink, page_seconds: float
+    ) -> None:
+        """`page_seconds` is the time to copy a page to or from host memory."""
         self.name = name
         self.scheduler = scheduler
         self.inbox: list[Command] = []
@@ -49,6 +55,11 @@ class SimulatedReplica:
         self._batch: ScheduledBatch | None = None  # unless the planned steps only decode
         self._link = link
         self._link_free_at = 0.0
+        self._page_seconds = page_seconds
+        self._copies: tuple[deque[tuple[float, Copy]], ...] = (
+            deque(),
+            deque(),
+        )  # loads and saves, with their ends
         self._sequences: dict[int, Sequence] = {}
         self._reported: dict[int, int] = {}  # how many of a sequence's tokens the router knows
         self._starting: dict[int, None] = {}  # those that have yet to yield two tokens
@@ -62,6 +73,9 @@ class SimulatedReplica:
             self._apply(command)
         self.inbox.clear()
         self.wakes_at = math.inf
+        for copies in self._copies:
+            while copies and copies[0][0] <= now:
+                copies.popleft()[1].on_end()
         if self._pulls:
             self.scheduler.admit_pulls()
             self.wakes_at = min([self._advance(pull, now) for pull in list(self._pulls.values())])
@@ -75,6 +89,10 @@ class SimulatedReplica:
             steps, work = 1, _work_of(self._batch)
         if work[0] or work[2]:
             self.work, self.steps_left, self._steps_planned = work, steps, steps
+        for copy in self.scheduler.take_copies():
+            copies = self._copies[copy.to_host]
+            copies.append(((copies[-1][0] if copies else now) + len(copy.pages) * self._page_seconds, copy))
+        self.wakes_at = min([self.wakes_at, *(copies[0][0] for copies in self._copies if copies)])
 
     def work_over(self, steps: int) -> StepWork:
         """The mean work of the next steps."""
@@ -133,8 +151,15 @@ class SimulatedReplica:
         cache = None
         if changes := dict(outputs.cache_changes):
             self._cache_number += 1
-            stored = [key for key, is_stored in changes.items() if is_stored]
-            cache = KVEvents(self._cache_number, stored, [key for key in changes if not changes[key]])
+            keys: dict[CacheTier, list[int]] = {tier: [] for tier in CacheTier}
+            for key, tier in changes.items():
+                keys[tier].append(key)
+            cache = KVEvents(
+                self._cache_number,
+                keys[CacheTier.DEVICE],
+                keys[CacheTier.NONE],
+                offloaded=keys[CacheTier.HOST],
+            )
         assert outputs.load
         return ReplicaUpdate(events + last, outputs.load, kv_events=cache), skipped
 

@@ -1,11 +1,13 @@
 """A study's results as text, and as one HTML file."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 import numpy as np
 
 from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.cluster.charts import Series, chart, page, paragraph, table
+from crossfeed.cluster.simulator.hardware import Basis, CostSource
 from crossfeed.cluster.simulator.search import flags
 from crossfeed.cluster.simulator.simulation import Outcome, percentile
 from crossfeed.cluster.simulator.study import Study
@@ -29,7 +31,9 @@ def as_text(study: Study) -> str:
     rows = [_HEADING, *(_row(name, outcome) for name, outcome in _runs(study).items())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    return "\n".join([*_setting(study), "", *lines, "", *_findings(study)]).rstrip()
+    return "\n".join(
+        [*_setting(study), "", *lines, "", *describe_sources(study.sources), *_findings(study)]
+    ).rstrip()
 
 
 def as_html(study: Study) -> str:
@@ -86,8 +90,23 @@ def as_html(study: Study) -> str:
             y_label="ms",
             target=targets.itl_p95 and targets.itl_p95 * 1000,
         ),
+        sources_table(study.sources),
         *decisions,
     )
+
+
+def describe_sources(sources: list[CostSource]) -> list[str]:
+    """A line for each basis. Ignored settings are among the warnings."""
+    parts = {basis: [source.part for source in sources if source.basis == basis] for basis in get_args(Basis)}
+    return [
+        f"{basis.capitalize()}: {'; '.join(dict.fromkeys(names))}."
+        for basis, names in parts.items()
+        if names and basis != "ignored"
+    ]
+
+
+def sources_table(sources: list[CostSource]) -> str:
+    return table(("Cost", "Basis", "Detail"), sources, text_columns=3)
 
 
 def _runs(study: Study) -> dict[str, Outcome]:
@@ -132,5 +151,5 @@ def _findings(study: Study) -> Iterator[str]:
         yield found.verdict
         if found.best:
             yield f"The cheapest fixed layout is {flags(found.best.deployment)}"
-    yield from (f"Note: {caveat}." for caveat in study.caveats)
+    yield from (f"Note: {caveat}." for caveat in study.warnings)
     yield from (f"Warning ({name}): {text}." for name, run in _runs(study).items() for text in run.warnings)

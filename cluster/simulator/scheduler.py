@@ -2,20 +2,27 @@
 
 from array import array
 
+from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER, HostSize
 from crossfeed.core.protocol.events import Finished, FinishReason
-from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence
+from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 
 TOKEN = 0  # what every simulated step samples
 
 
-class SkippingScheduler(Scheduler):
+class SkippingScheduler(TieredScheduler):
     """Its own methods may be called only while no step is in flight."""
 
-    spare_pages = 1.0  # that admission leaves for each running sequence: less where pages are enlarged
+    def __init__(
+        self, limits: SchedulerLimits, pages: int, host: HostSize = NO_HOST_TIER, spare_pages: float = 1.0
+    ) -> None:
+        """Admission leaves `spare_pages` for each running sequence: less than one where pages are enlarged."""
+        super().__init__(limits, pages, host)
+        self._spare_pages = spare_pages
 
     def _shortfall(self, sequence: Sequence, prefix: list[int]) -> int:
-        return super()._shortfall(sequence, prefix) - int(len(self._running) * (1 - self.spare_pages))
+        return super()._shortfall(sequence, prefix) - int(len(self._running) * (1 - self._spare_pages))
 
     def admit_pulls(self) -> None:
         """What `plan` would do first for requests that need no computing to begin."""
@@ -26,6 +33,7 @@ class SkippingScheduler(Scheduler):
 
     def steady_steps(self, most: int) -> tuple[int, int, int]:
         """How many steps would only decode, until an answer ends; with their decodes and the first one's context."""
+        self.cache.save_ahead(self._kept_ready)
         if self._waiting and self._first_with_victims():
             return 0, 0, 0
         for newcomer in self._waiting.heads() if self._free_slots else ():

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.simulator.hardware import Hardware
-from crossfeed.cluster.simulator.simulation import Outcome, Simulation, layouts_in_use
+from crossfeed.cluster.simulator.hardware import Hardware, roles_in_use
+from crossfeed.cluster.simulator.simulation import Outcome, Simulation
 from crossfeed.cluster.traces.trace import Trace
+from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Search:
     def __init__(self, deployment: Deployment, trace: Trace, hardware: Hardware) -> None:
         self._deployment, self._trace, self._hardware = deployment, trace, hardware
         self._max_gpus = deployment.autoscaling.max_gpus or _MAX_GPUS
-        own = layouts_in_use(deployment)
+        own = list(dict.fromkeys(deployment.section(role).layout for role in roles_in_use(deployment)))
         self._layouts = [*own, *hardware.alternatives(own)]
         self._decode_layouts = [layout for layout in self._layouts if layout.cp_size == 1]
         self._runs: dict[_Pair, Outcome] = {}
@@ -155,25 +156,30 @@ class Search:
         return best
 
     def _meets(self, prefill: Pool, decode: Pool) -> bool:
-        return prefill.ranks + decode.ranks <= self._max_gpus and self._run(prefill, decode).meets_targets
+        within = prefill.ranks + decode.ranks <= self._max_gpus
+        return within and (outcome := self._run(prefill, decode)) is not None and outcome.meets_targets
 
-    def _run(self, prefill: Pool, decode: Pool) -> Outcome:
+    def _fixed(self, prefill: Pool, decode: Pool) -> Deployment:
+        fixed = with_policy(self._deployment, "fixed")
+        asked = fixed.router.remote_prefill
+        routing = "never" if not prefill.groups else "auto" if asked == "never" else asked
+        return fixed.model_copy(
+            update={
+                "prefill": fixed.prefill.with_layout(prefill.layout, prefill.groups),
+                "decode": fixed.decode.with_layout(decode.layout, decode.groups),
+                "router": fixed.router.model_copy(update={"remote_prefill": routing}),
+            }
+        )
+
+    def _run(self, prefill: Pool, decode: Pool) -> Outcome | None:
+        """None if a layout does not fit its role."""
         if (prefill, decode) not in self._runs:
-            fixed = with_policy(self._deployment, "fixed")
-            asked = fixed.router.remote_prefill
-            routing = "never" if not prefill.groups else "auto" if asked == "never" else asked
-            router = fixed.router.model_copy(update={"remote_prefill": routing})
-            fixed = fixed.model_copy(
-                update={
-                    "prefill": fixed.prefill.with_layout(prefill.layout, prefill.groups),
-                    "decode": fixed.decode.with_layout(decode.layout, decode.groups),
-                    "router": router,
-                }
-            )
-            max_misses = ALLOWED_MISSES * len(self._trace.requests)
-            outcome = self._runs[prefill, decode] = Simulation(fixed, self._trace, self._hardware).run(
-                max_misses
-            )
+            fixed = self._fixed(prefill, decode)
+            try:
+                simulation = Simulation(fixed, self._trace, self._hardware)
+            except SetupError:
+                return None
+            outcome = self._runs[prefill, decode] = simulation.run(ALLOWED_MISSES * len(self._trace.requests))
             verdict = "meets" if outcome.meets_targets else "misses"
             log.info("%s %s the targets on %d requests", flags(fixed), verdict, len(outcome.arrivals))
         return self._runs[prefill, decode]

@@ -23,7 +23,6 @@ from crossfeed.cluster.simulator.scheduler import TOKEN
 from crossfeed.cluster.simulator.step_loop import Clock
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import RequestError
-from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
 
@@ -79,23 +78,17 @@ def percentile(values: Floats, fraction: float) -> float | None:
     return float(np.quantile(known, fraction)) if len(known) else None
 
 
-def layouts_in_use(deployment: Deployment) -> list[Layout]:
-    policy, prefill = deployment.autoscaling, deployment.prefill
-    has_prefill = prefill.groups or (policy.acts and policy.bounds(Role.PREFILL, 0)[-1])
-    return list(dict.fromkeys([deployment.decode.layout, *[prefill.layout] * bool(has_prefill)]))
-
-
 class Simulation:
     def __init__(self, deployment: Deployment, trace: Trace, hardware: Hardware) -> None:
         # A dry run is how a live cluster tries a policy. Here, trying it means following it.
         policy = deployment.autoscaling.model_copy(update={"dry_run": False})
         self._deployment = deployment = deployment.model_copy(update={"autoscaling": policy})
         self._trace = trace
-        self._max_context = min(hardware.profile(layout).max_context for layout in layouts_in_use(deployment))
         self._clock = Clock()
         self._registry = ReplicaRegistry()
         self._router = RouterCore(self._registry)
         self._groups = SimulatedGroups(self._clock, deployment, hardware, Paging.of(trace), self._report)
+        self._max_context = min(model.size.max_context for model in self._groups.models.values())
         self._autoscaler = Autoscaler(deployment)
         self._autoscaler.observe_start(self._groups.start_seconds)
         self._arrived = self._ended = 0
@@ -195,6 +188,8 @@ class Simulation:
         for name, known in self._registry.replicas.items():
             if not known.connected:
                 self._report(self._groups.by_name[name][0])
-        ranks = [sum(group.profile.ranks for group in self._groups if group.role is role) for role in Role]
+        ranks = [
+            sum(group.model.layout.ranks for group in self._groups if group.role is role) for role in Role
+        ]
         if not self._outcome.sizes or list(self._outcome.sizes[-1][1:]) != ranks:
             self._outcome.sizes.append(ClusterSize(now, *ranks))

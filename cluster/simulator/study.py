@@ -6,9 +6,15 @@ from typing import Any
 from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import SloTargets
-from crossfeed.cluster.simulator.hardware import Hardware
+from crossfeed.cluster.simulator.hardware import (
+    ASSUMED_START_SECONDS,
+    HOST_BYTES_PER_SECOND,
+    CostSource,
+    Hardware,
+    roles_in_use,
+)
 from crossfeed.cluster.simulator.search import Cheapest, Search, with_policy
-from crossfeed.cluster.simulator.simulation import Outcome, Simulation, layouts_in_use, percentile
+from crossfeed.cluster.simulator.simulation import Outcome, Simulation, percentile
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import SetupError
 
@@ -20,16 +26,28 @@ class Study:
     outcome: Outcome  # of the deployment as written
     policies: dict[str, Outcome]  # empty unless they were compared
     cheapest: Cheapest | None
-    caveats: list[str]
+    sources: list[CostSource]
 
     @property
     def start_seconds(self) -> float:
         return self.outcome.deployment.autoscaling.start_time or self.hardware.start_seconds
 
+    @property
+    def warnings(self) -> list[str]:
+        no_targets = self.outcome.deployment.autoscaling.targets == SloTargets()
+        notes = [
+            "no targets are set, so slo_attainment is the share of requests that were served"
+        ] * no_targets
+        return notes + [str(source) for source in self.sources if source.basis == "ignored"]
+
     def as_json(self) -> dict[str, Any]:
         result = {"version": 1, **self._summary(self.outcome)}
-        result["warnings"] = self.caveats + self.outcome.warnings
-        result["costs"] = {"source": self.hardware.source, "description": self.hardware.description}
+        result["warnings"] = self.warnings + self.outcome.warnings
+        result["costs"] = {
+            "source": self.hardware.source,
+            "description": self.hardware.description,
+            "parts": [source._asdict() for source in self.sources],
+        }
         result["start_seconds"] = self.start_seconds
         if self.policies:
             result["policies"] = {name: self._summary(outcome) for name, outcome in self.policies.items()}
@@ -79,26 +97,30 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
         elif name != "fixed" or deployment.decode.groups:
             policies[name] = Simulation(with_policy(deployment, name), trace, hardware).run()
     cheapest = Search(deployment, trace, hardware).cheapest() if search else None
+    return Study(trace, hardware, outcome, policies, cheapest, cost_sources(outcome.deployment, hardware))
 
-    layouts = layouts_in_use(outcome.deployment)
-    speculates, estimated = deployment.speculation.method != "none", hardware.source == "estimated"
-    left_out = {
-        "no targets are set, so slo_attainment is the share of requests that were served": not has_targets,
-        "a pipeline is simulated with one step in flight": any(layout.pp_size > 1 for layout in layouts),
-        "speculation is not simulated: each step yields one token": speculates and estimated,
-        "fp8_products is not simulated: GEMMs are costed at the rate of bfloat16": (
-            deployment.fp8_products is True and estimated
-        ),
-        "speculation and fp8_products count only as they were when the profile was measured": (
-            (speculates or deployment.fp8_products is True) and not estimated
-        ),
-        "the scheduler is that of the native engine": deployment.engine != "native",
-        "the device is cpu, but the costs are a GPU's; measure yours with `crossfeed profile`": (
-            deployment.device == "cpu" and estimated
-        ),
-    }
-    caveats = hardware.caveats(layouts) + [note for note, applies in left_out.items() if applies]
-    return Study(trace, hardware, outcome, policies, cheapest, caveats)
+
+def cost_sources(deployment: Deployment, hardware: Hardware) -> list[CostSource]:
+    """The hardware's sources, and what the simulator itself assumes or leaves out."""
+    policy, peer_pull, offloads = (
+        deployment.autoscaling,
+        deployment.router.peer_pull,
+        deployment.cache.host_memory,
+    )
+    sources = hardware.sources(deployment)
+    if offloads:
+        sources.append(
+            CostSource("CPU offload", "measured", f"{HOST_BYTES_PER_SECOND / 1e9:.0f} GB/s, on one H200")
+        )
+    if policy.policy != "fixed" and not policy.start_time and hardware.start_seconds == ASSUMED_START_SECONDS:
+        sources.append(CostSource("a group's start", "assumed", "5 minutes; set autoscaling.start_time"))
+    if any(deployment.section(role).pipeline_parallel > 1 for role in roles_in_use(deployment)):
+        sources.append(CostSource("pipeline_parallel's overlap", "ignored", "one step is in flight"))
+    if peer_pull in ("auto", "always") or (offloads and not peer_pull):
+        sources.append(CostSource("router.peer_pull", "ignored", "a prefix that only a peer has is computed"))
+    if deployment.engine != "native":
+        sources.append(CostSource("engine, engine_args", "ignored", "the native engine stands in for vLLM"))
+    return sources
 
 
 def _percentiles(values: Floats) -> dict[str, float | None]:

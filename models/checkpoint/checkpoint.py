@@ -1,5 +1,6 @@
 """A checkpoint folder, and the model that it holds."""
 
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 
@@ -115,6 +116,14 @@ class Checkpoint:
         manifest = Manifest(None)
         self._build(manifest, "float32", _META, Unconnected(0, 1), Declarations())
         return {name: shape for name, (shape, _) in manifest.asked.items()}
+
+    def matrix_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The matrices' shapes before any quantization, with one routed expert of each layer, or their stack."""
+        unquantized, manifest = copy(self), Manifest(None)
+        unquantized.config = self.config.model_copy(update={"quantization_config": None})
+        experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
+        unquantized._build(manifest, "float32", _META, Unconnected(0, experts), Declarations())
+        return {name: shape for name, (shape, _) in manifest.asked.items() if len(shape) > 1}
 
     def load(
         self,

@@ -25,7 +25,7 @@ class Contention(Simulation):
     """A request's lengths are uniform within half of the means that are given."""
 
     def __init__(self, deployment):
-        super().__init__(deployment, Trace([]), Measured(profile(), "test", deployment))
+        super().__init__(deployment, Trace([]), Measured(profile(), "test"))
         self.ttfts, self.refused, self.tokens = defaultdict(list), Counter(), Counter()
         self._draws, self._numbers = random.Random(0), count(1)
         self._open = {}  # each request's successor

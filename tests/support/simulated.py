@@ -38,4 +38,4 @@ def traffic(*spells):
 
 
 def simulate(deployment, trace, measured=None):
-    return Simulation(deployment, trace, Measured(measured or profile((1, 2)), "test", deployment)).run()
+    return Simulation(deployment, trace, Measured(measured or profile((1, 2)), "test")).run()

@@ -8,7 +8,7 @@ from crossfeed.cluster.planning.engine_spec import Sharing
 from crossfeed.cluster.planning.gpus import find_gpu
 from crossfeed.cluster.planning.memory_budget import Buffers, DeviceBudget, rank_buffers
 from crossfeed.cluster.planning.native_spec import resolve_spec
-from crossfeed.cluster.simulator.estimate import Estimated
+from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.layout import Layout
@@ -48,8 +48,6 @@ def test_host_memory_is_counted_in_tokens_and_comes_out_of_a_cpu_ranks_kv_cache(
     assert [role["each_rank"]["host_tokens"] for role in result["roles"]] == [2**20, 2**21]
     code, _, err = cli("check", folder("granite-1b"), "--set=cache.host_memory=1MB")
     assert code == 1 and "is less than one page" in err
-    code, _, err = cli("simulate", folder("granite-1b"), "--trace=any.csv", "--set=cache.host_memory=1GB")
-    assert code == 1 and "leave out cache.host_memory" in err
 
     def pages(kind, host_memory):
         spec = resolve_spec(Deployment(model=str(folder("granite-1b")), cache={"host_memory": host_memory}))
@@ -153,10 +151,12 @@ def test_an_fp8_cache_holds_more_tokens_here_and_in_the_simulator(check, folder)
     assert (wide["kv_bytes_per_token"], narrow["kv_bytes_per_token"]) == (49_152, 27_648)
     tokens = narrow["roles"][-1]["each_rank"]["kv_tokens"]
     assert tokens == pytest.approx(49_152 / 27_648 * wide["roles"][-1]["each_rank"]["kv_tokens"], rel=1e-3)
-    estimated = Estimated(
-        Deployment(model=str(folder("granite-1b")), cache={"dtype": "fp8"}), find_gpu("h200")
+    asked = Deployment(model=str(folder("granite-1b")), cache={"dtype": "fp8"})
+    estimated = Estimated(asked, find_gpu("h200"))
+    assert (estimated.kv_bytes_per_token, estimated.group(asked, Role.DECODE).size.pool_tokens) == (
+        27_648,
+        tokens,
     )
-    assert (estimated.kv_bytes_per_token, estimated.profile(Layout()).size.pool_tokens) == (27_648, tokens)
 
 
 def test_helm_values_give_the_deployment_and_its_nodes(cli, folder, tmp_path):

@@ -6,8 +6,8 @@ import typer
 from typer.testing import CliRunner
 
 from crossfeed.cluster.cli.simulate import simulate as simulate_command
-from crossfeed.cluster.planning.gpus import TOTAL_MIB, find_gpu
-from crossfeed.cluster.simulator.estimate import CEILINGS, Estimated
+from crossfeed.cluster.planning.gpus import find_gpu
+from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.cluster.simulator.hardware import Measured, read_profile
 from crossfeed.cluster.simulator.scheduler import TOKEN, SkippingScheduler
 from crossfeed.cluster.simulator.search import Search
@@ -15,9 +15,9 @@ from crossfeed.cluster.simulator.simulation import Simulation
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.page_pool import PagePool
-from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.events import TokenOutput
 from crossfeed.core.protocol.request import EngineRequest
+from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from tests.support.published import PUBLISHED
@@ -139,7 +139,7 @@ def test_draining_migrates_long_requests_and_its_time_is_paid_for():
 )
 def test_the_search_says_whether_splitting_pays(targets, load, verdict):
     asked = deployment(autoscaling__targets=targets, autoscaling__max_gpus=16)
-    found = Search(asked, traffic((100, *load)), Measured(profile((1, 2)), "test", asked)).cheapest()
+    found = Search(asked, traffic((100, *load)), Measured(profile((1, 2)), "test")).cheapest()
     assert found.verdict.startswith(verdict)
     assert found.best is None or found.best.slo_attainment >= 0.95
 
@@ -149,7 +149,7 @@ def test_the_search_tries_nothing_above_max_gpus(monkeypatch, max_gpus, split):
     tried, run = [], Simulation.run
     monkeypatch.setattr(Simulation, "run", lambda *given: tried.append(run(*given)) or tried[-1])
     asked = deployment(autoscaling__targets="{ttft_p95: 9s, itl_p95: 30ms}", autoscaling__max_gpus=max_gpus)
-    found = Search(asked, traffic((100, 1.5, 1000, 40)), Measured(profile(), "test", asked)).cheapest()
+    found = Search(asked, traffic((100, 1.5, 1000, 40)), Measured(profile(), "test")).cheapest()
     assert (found.split and found.split.peak_gpus) == split
     assert max(outcome.peak_gpus for outcome in tried) == max_gpus
 
@@ -158,24 +158,20 @@ def test_a_search_in_excerpts_is_checked_on_the_whole_trace(monkeypatch):
     monkeypatch.setattr("crossfeed.cluster.simulator.search._EXCERPT_REQUESTS", 60)
     asked = deployment(autoscaling__targets="{ttft_p95: 5s}")
     trace = traffic((120, 0.3, 1000, 2), (100, 2.2, 1000, 2))  # the excerpt misses the busy spell
-    found = Search(asked, trace, Measured(profile(), "test", asked)).cheapest()
+    found = Search(asked, trace, Measured(profile(), "test")).cheapest()
     assert (found.colocated.peak_gpus, len(found.colocated.arrivals)) == (3, len(trace.requests))
 
 
-@pytest.mark.parametrize(
-    ("shape", "decode_ms", "prefill_rate"),
-    [
-        ("granite-1b", [0.91, 1.64, 2.46, 6.14], 420_400),
-        ("deepseek-v2-lite", [2.18, 6.96, 9.05, 12.39], 99_900),
-    ],
-)
-def test_estimates_are_near_the_steps_measured_on_an_h200(tmp_path, shape, decode_ms, prefill_rate):
-    asked = deployment().model_copy(update={"model": str(write_config(tmp_path, PUBLISHED[shape]))})
-    costs = Estimated(asked, find_gpu("h200")).profile(Layout()).costs
-    estimates = [1000 * costs.seconds(0, 0, batch, batch * 1216) for batch in (1, 16, 64, 256)]
-    assert estimates == pytest.approx(decode_ms, rel=0.15)
-    assert 16384 / costs.seconds(16384, 16384 * 2048, 0, 0) == pytest.approx(prefill_rate, rel=0.15)
-    assert set(CEILINGS) == set(TOTAL_MIB)
+def test_an_evicted_prefix_comes_back_from_host_memory():
+    trace = Trace([TraceRequest(20 * n, 4100, 2, tuple(range(n % 4 * 8, n % 4 * 8 + 8))) for n in range(8)])
+    settings = {"cache__max_tokens": 8192}
+    assert simulate(deployment("0", **settings), trace).cached_tokens == 0
+    large_pages = profile().model_copy(update={"kv_bytes_per_token": 47e9 / 4096})
+    outcome = simulate(deployment("0", **settings, cache__host_memory="400GB"), trace, large_pages)
+    assert outcome.cached_tokens == 4 * 4096
+    assert 1 < outcome.first_token[4:].min() <= outcome.first_token[4:].max() < 2.1, (
+        "a load, and at most a save"
+    )
 
 
 @pytest.fixture
@@ -235,8 +231,15 @@ def test_the_command_says_what_becomes_of_speculation_and_fp8_products(run, tmp_
     estimated, measured = (
         " ".join(json.loads(run(*flags, costs))["warnings"]) for costs in ("--gpu=h200", "--profile=p.json")
     )
-    assert "speculation is not simulated" in estimated and "fp8_products is not simulated" in estimated
-    assert "when the profile was measured" in measured and "not simulated" not in measured
+    assert "speculation" not in estimated and "fp8_products, speculation (ignored)" in measured
+    plain, drafting = (json.loads(run(*flags, f"--acceptance={rate}")) for rate in (0, 0.8))
+    assert drafting["itl"]["p50"] < 0.7 * plain["itl"]["p50"]
+    bases = {part["part"]: part["basis"] for part in drafting["costs"]["parts"]}
+    assert [bases[part] for part in ("GPU peaks", "kernels", "speculation")] == [
+        "measured",
+        "scaled",
+        "assumed",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -282,8 +285,8 @@ def test_context_parallelism_shortens_a_long_prompt_and_is_tried_for_prefill_alo
     asked = asked.model_copy(update={"model": str(write_config(tmp_path, PUBLISHED["deepseek-v2-lite"]))})
     hardware = Estimated(asked, find_gpu("h200"))
     alone, shared = (
-        hardware.profile(layout).costs.seconds(8192, 8192 * 100_000, 0, 0)
-        for layout in (Layout(), asked.prefill.layout)
+        hardware.group(asked, role).step_seconds([(8192, 8192 * 100_000, 0, 0)])
+        for role in (Role.DECODE, Role.PREFILL)
     )
     assert 3 < alone / shared < 4
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+PUBLISHED_DECODE_BYTES = 128 * 8 * 7168 * 3  # tokens x top-k x hidden, out in FP8 and back in bfloat16
+
 
 class PublishedSpeeds(NamedTuple):
     hardware: str

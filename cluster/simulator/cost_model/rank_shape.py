@@ -1,0 +1,76 @@
+"""The sizes that set a rank's step time, over all layers of the model."""
+
+import math
+import re
+from typing import NamedTuple
+
+from crossfeed.cluster.planning.outlines import Outlines
+from crossfeed.cluster.simulator.cost_model.attention import AttentionKernel, attention_kernels
+from crossfeed.core.layout import Layout
+from crossfeed.models.config import ExpertsConfig
+
+
+class Matrices(NamedTuple):
+    weight_bytes: float
+    macs: float  # for each row
+    fp8_share: float = 0  # of those
+
+
+class RankShape(NamedTuple):
+    """One TP rank of the target model, without a drafter."""
+
+    layers: int
+    matrices: int  # in all layers, with one expert each. It stands for the number of kernels
+    hidden: int
+    item_bytes: int
+    dense: Matrices  # of a mean layer: all but the routed experts
+    head: Matrices
+    attention: list[AttentionKernel]
+    moe_layers: int = 0
+    expert: Matrices = Matrices(0, 0)  # one, in one layer
+    experts: int = 0
+    top_k: int = 0
+
+
+def rank_shape(outlines: Outlines, tp_size: int) -> RankShape:
+    checkpoint, config = outlines.checkpoint, outlines.checkpoint.config
+    dense_macs = routed_macs = matrices = 0
+    for name, size in checkpoint.matrix_shapes().items():
+        if size[0] != config.vocab_size:
+            matrices += 1
+            if len(size) == 3 or re.search(r"experts\.\d+\.", name):
+                routed_macs += math.prod(size[-2:])
+            else:
+                dense_macs += math.prod(size)
+
+    (whole,), (rank,) = (outlines.without_experts(Layout(tp_size=size)) for size in (1, tp_size))
+    layers, item = config.num_hidden_layers, rank.model.dtype.itemsize
+    table = config.vocab_size * config.hidden_size
+    tables_bytes = table * item * (1 if config.tie_word_embeddings else 2)
+    whole_bytes, dense_bytes = (
+        whole.model.weight_bytes - tables_bytes,
+        rank.model.weight_bytes - tables_bytes / tp_size,
+    )
+
+    def fp8_share(weight_bytes: float, weights: float) -> float:
+        """Matrices that stay 16-bit show in the bytes per weight."""
+        return min(max(2 - weight_bytes / weights, 0), 1) if checkpoint.fp8.products else 0
+
+    rank_macs = dense_macs * dense_bytes / whole_bytes  # some matrices are replicated under TP
+    shape = RankShape(
+        layers,
+        matrices,
+        config.hidden_size,
+        item,
+        Matrices(dense_bytes / layers, rank_macs / layers, fp8_share(whole_bytes, dense_macs)),
+        Matrices(table * item / tp_size, table / tp_size),
+        attention_kernels(config, rank.model.states, tp_size),
+    )
+    if not (isinstance(config, ExpertsConfig) and (moe_layers := len(rank.model.expert_layers))):
+        return shape
+    expert = Matrices(
+        rank.slot_bytes / moe_layers, routed_macs / moe_layers, fp8_share(rank.slot_bytes, routed_macs)
+    )
+    return shape._replace(
+        moe_layers=moe_layers, expert=expert, experts=config.experts, top_k=config.num_experts_per_tok
+    )
