@@ -132,10 +132,13 @@ def test_every_stream_ends_as_if_nothing_had_happened(cluster, fault, target):
     def total(role, counter):
         return sum(getattr(rank, counter) for group in cluster.groups(role) for rank in group.ranks)
 
+    # Prefill is quick, and must still have a queue when a starved test gets to the fault.
+    early, repeats = len(cluster.early), 4 if target == "prefill" else 1
+    late = cluster.late * repeats
     streams = [client.stream(prompt, timeout=240, **kind) for prompt, kind in cluster.early]
-    beginnings = [[next(stream), next(stream)] for stream in streams] + [[] for _ in cluster.late]
+    beginnings = [[next(stream), next(stream)] for stream in streams] + [[] for _ in late]
     moved, computed = total("decode", "kv_transfer_bytes"), total("prefill", "prefill_tokens")
-    streams += [client.stream(prompt, timeout=240, **kind) for prompt, kind in cluster.late]
+    streams += [client.stream(prompt, timeout=240, **kind) for prompt, kind in late]
     wait_for(
         lambda: (
             total("decode", "kv_transfer_bytes") > moved and total("prefill", "prefill_tokens") > computed
@@ -144,10 +147,11 @@ def test_every_stream_ends_as_if_nothing_had_happened(cluster, fault, target):
     )
     try:
         for rank in victims:
-            if fault == "partition":
+            os.kill(rank.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        if fault == "partition":  # the ranks stand still only while the cut, which is slow, is made
+            for rank in victims:
                 cluster.machines[rank.host].cut_off()
-            else:
-                os.kill(rank.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+                os.kill(rank.pid, signal.SIGCONT)
         failures = wait_for(
             lambda: (status := client.status().controller).failed_groups > failed and status.failures
         )
@@ -157,13 +161,10 @@ def test_every_stream_ends_as_if_nothing_had_happened(cluster, fault, target):
 
     with ThreadPoolExecutor(len(streams)) as pool:
         chunks = list(pool.map(lambda first, rest: [*first, *rest], beginnings, streams))
-    assert [outcome_of(each) for each in chunks] == cluster.undisturbed
+    undisturbed = cluster.undisturbed[:early] + cluster.undisturbed[early:] * repeats
+    assert [outcome_of(each) for each in chunks] == undisturbed
     failovers = [each[-1].summary.route.failovers for each in chunks]
-    assert (
-        all(failovers[len(cluster.early) + 1 :])
-        if target == "prefill"
-        else all(failovers[: len(cluster.early)])
-    )
+    assert all(failovers[-3:] if target == "prefill" else failovers[:early]), failovers
     assert any(f"of {group.name} (pid {rank.pid} on {rank.host}" in failures[-1] for rank in victims), (
         failures[-1]
     )

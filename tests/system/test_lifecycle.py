@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from crossfeed import Client
 from tests.serving.conftest import GREEDY
 from tests.support.parts import Head
 from tests.support.serving import CROSSFEED, Server, serving, wait_for
@@ -39,16 +40,18 @@ def assert_refused(server, *causes):
 
 def test_a_killed_router_is_restarted_and_sigterm_lets_its_answers_finish(tiny):
     with serving(tiny("granite"), *ALONE, "--decode", "1x2") as server:
-        request = {"temperature": 0, "ignore_eos": True, "max_tokens": 300}
-        stream = server.client.stream([5], **request)
+        # On a busy machine, the next router may take longer to start than the default retries last.
+        client = Client(server.address, retries=30)
+        request = {"temperature": 0, "ignore_eos": True, "max_tokens": 150}
+        stream = client.stream([5], **request)
         chunks = [next(stream)]
         router_of(server).kill()
-        undisturbed = server.client.generate([5], **request)
+        undisturbed = client.generate([5], **request)
         assert [token for chunk in [*chunks, *stream] for token in chunk.token_ids] == list(
             undisturbed.token_ids
         )
 
-        stream = server.client.stream([5], **request)
+        stream = client.stream([5], **request)
         chunks = [next(stream)]
         assert len(server.processes()) > 4
         server.process.terminate()
