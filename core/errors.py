@@ -6,6 +6,8 @@ from enum import StrEnum
 class SetupError(Exception):
     """The cluster cannot start as asked: a bad setting, checkpoint, port or machine."""
 
+    is_transient = False  # the same start may work a moment later
+
 
 class ErrorCode(StrEnum):
     """gRPC's status codes."""

@@ -187,10 +187,12 @@ class ClientSession:
 
 
 def has_settled(status: Status, plan: Plan) -> bool:
-    """Whether the plan, or a later change that replaced it, is done. Raises if the plan was reverted."""
+    """Whether the plan, or a later change that replaced it, is done. Raises if it was reverted or is blocked."""
     controller = status.controller
     if plan.steps and controller.change == plan.change and controller.reverted:
         raise errors.ChangeRevertedError(f"the change was reverted: {controller.reverted}")
+    if controller.connected and controller.blocked and controller.change >= plan.change:
+        raise errors.FailedPreconditionError(f"no group is being started: {controller.blocked}")
     return controller.connected and controller.settled and controller.change >= plan.change
 
 

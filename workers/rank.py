@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Sequence
 
+import psutil
 import ray
 from ray._private.worker import global_worker
 
@@ -20,7 +21,15 @@ from crossfeed.core.protocol.roles import Role
 from crossfeed.models import host_memory
 from crossfeed.workers.cpu_affinity import bind_to_cores, local_cores
 from crossfeed.workers.server import ReplicaServer
-from crossfeed.workers.worker import DeviceInfo, EngineInfo, Probe, RankConfig, Rendezvous, WorkerSettings
+from crossfeed.workers.worker import (
+    DeviceInfo,
+    EngineInfo,
+    Probe,
+    RankConfig,
+    Rendezvous,
+    StartProgress,
+    WorkerSettings,
+)
 
 # Raise it when ranks can no longer talk to the last release's controller, routers or ranks. Those are then replaced.
 RANK_PROTOCOL = 2
@@ -100,8 +109,15 @@ class Rank:
 
     # The rest run on other threads.
 
-    def loaded_bytes(self) -> int:
-        return self._worker.loaded_bytes()
+    def start_progress(self) -> StartProgress:
+        process, times = psutil.Process(), os.times()
+        io_bytes = process.memory_info().rss
+        if hasattr(process, "io_counters"):  # a kernel may be built without them
+            io = process.io_counters()
+            io_bytes += io.read_chars + io.write_chars + io.read_bytes
+        return StartProgress(
+            self._worker.loaded_bytes(), io_bytes, times.children_user + times.children_system
+        )
 
     def offer_probe(self) -> bytes:
         """Describes known bytes in device memory, for any rank with the same transfer format to read."""

@@ -13,6 +13,8 @@ if TYPE_CHECKING:  # these import torch, which the controller may not need yet
     from crossfeed.workers.step_meter import StepMeter
     from crossfeed.workers.transfer.reader import Reader
 
+_IDLE_IO_BYTES = 2**18  # more than an idle rank's logs and metrics take between two polls
+
 
 class DeviceInfo(NamedTuple):
     pid: int = 0
@@ -56,6 +58,21 @@ class EngineInfo(NamedTuple):
     moe_backend: str = ""  # for W8A8 experts, and why
     warning: str = ""  # about the group, for the log and the status
     max_graph_tokens: int | None = None  # the largest CUDA graph's; None where graphs do not apply
+
+
+class StartProgress(NamedTuple):
+    """Totals that grow while a rank's start advances. Its own CPU time is none: a hung collective spins."""
+
+    loaded_bytes: int = 0  # of weights
+    io_bytes: int = 0  # read, written or resident, which shows downloads and engines that count no weights
+    compiler_seconds: float = 0  # the CPU time of child processes that have ended
+
+    def is_beyond(self, earlier: "StartProgress") -> bool:
+        return (
+            self.loaded_bytes > earlier.loaded_bytes
+            or self.io_bytes > earlier.io_bytes + _IDLE_IO_BYTES
+            or self.compiler_seconds > earlier.compiler_seconds
+        )
 
 
 class Probe(NamedTuple):

@@ -156,7 +156,7 @@ class ControllerAdmin(AdminServiceServicer):
             current = self._controller.desired.release
             if by_call:
                 check_remote_code(self._controller.deployment, deployment)
-            release = await self._resolver.resolve(deployment, current_kind=current.kind)
+            release = await self._resolver.resolve(deployment, current=current)
             if by_call:  # the same branch may now name another commit
                 check_remote_code(current.pinned, release.pinned)
             desired = self._controller.desired.applied(release)
@@ -183,6 +183,7 @@ class ControllerAdmin(AdminServiceServicer):
             return pb.Plan(steps=steps)
         log.info("Change %d: %s", desired.change, "; ".join(steps) or "no group is affected")
         alter()
+        controller.blocked.clear()  # a change gets its own try
         controller.set_desired(desired)
         await controller.save()
         return pb.Plan(steps=steps, change=desired.change)

@@ -7,11 +7,12 @@ from contextlib import suppress
 
 from crossfeed.cluster.controller.autoscaling import AutoscalerAdapter
 from crossfeed.cluster.controller.groups import placement
-from crossfeed.cluster.controller.groups.group import Drain, Group
+from crossfeed.cluster.controller.groups.group import Drain, Group, GroupRecord
 from crossfeed.cluster.controller.groups.manager import GroupManager
 from crossfeed.cluster.controller.groups.startup import PLACEMENT_GRACE_SECONDS
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
 from crossfeed.cluster.controller.state.reconcile import (
     Action,
     Eviction,
@@ -41,6 +42,7 @@ _TICK_SECONDS = 1.0
 _MIN_TICK_SECONDS = 0.05  # a burst of changes is published as one view
 _ROUTER_RECONNECT_SECONDS = 5.0  # after a restart, routers may take this long to report again
 _FAILED_GROUPS_SHOWN = 4
+_CHECKPOINT_SECONDS = 10.0  # between checks of a checkpoint that was refused
 
 
 class Controller:
@@ -51,6 +53,7 @@ class Controller:
         self.started_with = state.started_with
         self.warnings: dict[str, str] = {}  # by topic
         self.settled = False
+        self.blocked: dict[Role, str] = {}  # the permanent error for which a role starts no group
         self.publisher = ViewPublisher(self._on_report)
         self.scaler = AutoscalerAdapter(self.desired)
         self.manager = GroupManager(cluster, resolver, self.deployment, self.scaler.autoscaler)
@@ -77,17 +80,19 @@ class Controller:
             self._watch_nodes(),
             self._measure_links(),
             self._watch_stragglers(),
+            self._unblock_when_repaired(),
+            self._hash_model_files(),
         )
 
     def step(self) -> None:
-        for record in self.manager.take_failed():
-            self._set_after_failure(self.desired.after_failure(record.build, record.detail))
+        for record, failure in self.manager.take_failed():
+            self._on_failure(record, failure)
         self._stragglers.cancel_needless_replacements()
         self.desired = self.scaler.autoscale(self.desired, self.manager.live)
         self._execute(reconcile(self.observe(self.desired), self.goal(self.desired)))
         self.settled = is_settled(self.observe(self.desired), self.goal(self.desired))
         if self.settled:
-            self.desired = self.desired.reached()
+            self.desired, self.blocked = self.desired.reached(), {}
         self._collect_garbage()
         groups = list(self.manager.groups.values())
         self.publisher.publish(build_view(self.desired, self._older.releases, groups, self._status()))
@@ -98,6 +103,7 @@ class Controller:
     def set_desired(self, desired: DesiredState) -> None:
         if desired.release.builds != self.desired.release.builds:
             self.manager.failures.reset_backoff()
+            self.blocked.clear()
         next_version = self.publisher.view.version + 1
         self._older.supersede(self.desired.release, desired.release, time.monotonic(), next_version)
         self.desired, self.settled = desired, False
@@ -106,6 +112,7 @@ class Controller:
         self._changed.set()
 
     async def save(self) -> None:
+        releases = [each.release for each in (self.desired, self.desired.fallback) if each]
         await self._store.save(
             PersistedState(
                 desired=self.desired,
@@ -113,6 +120,7 @@ class Controller:
                 groups=[group.record for group in self.manager.live],
                 older_releases=self._older.releases,
                 next_number=self.manager.next_number,
+                model_files=self._resolver.files_of([*releases, *self._older.releases]),
             )
         )
 
@@ -128,10 +136,25 @@ class Controller:
             rollout.max_surge,
             rollout.max_unavailable,
             desired.release.essential_roles,
-            backing_off=[role for role in Role if failures.backoff_left(now, role, max_backoff)],
+            backing_off=[
+                role for role in Role if role in self.blocked or failures.backoff_left(now, role, max_backoff)
+            ],
             older_models_in_use=self._older.in_use(now, rollout.drain_timeout, self.publisher.busy_models),
             fetched=self._resolver.has(desired.release),
         )
+
+    def _on_failure(self, record: GroupRecord, failure: GroupFailure) -> None:
+        """Rolls back, stops a scale-up or blocks the role, if the failure calls for that."""
+        role, cause, outlook = record.role, str(failure), failure.outlook
+        self._set_after_failure(self.desired.after_failure(record.build, cause, outlook))
+        if record.build == self.desired.release.builds[record.built_for]:
+            staying = sum(
+                group.role is role and group.wanted and group.phase is not GroupPhase.DRAINING
+                for group in self.observe(self.desired)
+            )
+            self.desired = self.desired.after_refusal(role, staying, cause, outlook)
+            if outlook is Outlook.CERTAIN:
+                self.blocked[role] = cause
 
     def _set_after_failure(self, desired: DesiredState) -> None:
         if desired.release is not self.desired.release:
@@ -211,6 +234,7 @@ class Controller:
                 prefill_groups=desired.groups[Role.PREFILL],
                 decode_groups=desired.groups[Role.DECODE],
                 reverted=desired.reverted,
+                blocked=next(iter(self.blocked.values()), ""),
                 failures=failures.messages,
                 failed_groups=failures.count,
             ),
@@ -263,6 +287,23 @@ class Controller:
                     if self.desired.release is release:
                         self._set_after_failure(self.desired.rolled_back(str(error)))
             await asyncio.sleep(_TICK_SECONDS / 4)
+
+    async def _unblock_when_repaired(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECKPOINT_SECONDS)
+            if self.blocked:
+                with suppress(SetupError, OSError):
+                    await self._resolver.engine_spec(self.desired.release)
+                    log.info("The checkpoint can be loaded again")
+                    self.blocked.clear()
+
+    async def _hash_model_files(self) -> None:
+        """Hashes a model folder's files one at a time, while groups start and serve."""
+        while True:
+            if await self._resolver.hash_next_file(self.desired.release):
+                await self.save()
+            else:
+                await asyncio.sleep(_TICK_SECONDS)
 
     async def _watch_nodes(self) -> None:
         while True:

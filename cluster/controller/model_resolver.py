@@ -2,13 +2,17 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 import ray
 
+from crossfeed.cluster.controller.folder_revisions import FolderRevisions, Manifest, manifest_key
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.devices import choose_devices
-from crossfeed.cluster.planning.engine_spec import DraftFacts, EngineSpec, ModelFacts, digest
+from crossfeed.cluster.planning.engine_spec import DraftFacts, EngineSpec, ModelFacts
 from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.cluster.tokenizer.generation_config import generation_defaults
@@ -21,12 +25,13 @@ class ModelResolver:
     def __init__(self, can_grow: bool, fetches: bool) -> None:
         """Without `fetches`, each node downloads the weights itself."""
         self.can_grow, self._fetches = can_grow, fetches
+        self.revisions = FolderRevisions()
         self._specs: dict[tuple[str, ...], EngineSpec] = {}
         # Groups that start together share one download.
         self._locks: dict[tuple[str, ...], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def resolve(
-        self, deployment: Deployment, fetched: EngineSpec | None = None, current_kind: str = ""
+        self, deployment: Deployment, fetched: EngineSpec | None = None, current: Release | None = None
     ) -> Release:
         """Pins a deployment as a release, without fetching weights. Raises SetupError for a bad config or tokenizer."""
 
@@ -37,9 +42,10 @@ class ModelResolver:
             generation_defaults(facts.folder)
             gpus = int(ray.cluster_resources().get("GPU", 0))
             # GPU nodes that have been scaled away must not turn `auto` to the CPU.
-            keeps_cuda = deployment.device == "auto" and current_kind == "cuda"
+            keeps_cuda = deployment.device == "auto" and current and current.kind == "cuda"
             asked = deployment.model_copy(update={"device": "cuda"}) if keeps_cuda else deployment
-            return make_release(deployment, facts, *choose_devices(asked, gpus, self.can_grow))
+            devices = choose_devices(asked, gpus, self.can_grow)
+            return make_release(deployment, facts, *devices, self.revisions, current)
 
         release = await in_thread(resolve)
         if fetched:
@@ -53,8 +59,28 @@ class ModelResolver:
         async with self._locks[_key(release)]:
             if _key(release) not in self._specs:
                 self._specs[_key(release)] = await in_thread(lambda: self._fetch(release))
-        await in_thread(lambda: check_files_unchanged(release))
+        await in_thread(lambda: self.check_files_unchanged(release))
         return self._specs[_key(release)]
+
+    def check_files_unchanged(self, release: Release) -> None:
+        """Raises SetupError if a model folder no longer has the release's bytes. Blocks."""
+        for folder, revision in _folders(release):
+            if self.revisions.revision(folder, revision) != revision:
+                raise SetupError(f"the files in {folder} have changed; `crossfeed apply` rolls over to them")
+
+    async def hash_next_file(self, release: Release) -> bool:
+        """Returns False if none of its folders' files can be hashed now."""
+        folders = _folders(release)
+        with suppress(OSError):  # the next start reports it
+            return bool(folders) and await in_thread(
+                lambda: any(self.revisions.hash_next(*each) for each in folders)
+            )
+        return False
+
+    def files_of(self, releases: Iterable[Release]) -> dict[str, Manifest]:
+        """The manifests that the next controller needs."""
+        keys = {manifest_key(*each) for release in releases for each in _folders(release)}
+        return {key: self.revisions.manifests[key] for key in keys if key in self.revisions.manifests}
 
     def _fetch(self, release: Release) -> EngineSpec:
         spec = resolve_spec(release.pinned)
@@ -63,33 +89,36 @@ class ModelResolver:
         return spec
 
 
-def make_release(deployment: Deployment, facts: ModelFacts, kind: str, devices_per_rank: float) -> Release:
+def make_release(
+    deployment: Deployment,
+    facts: ModelFacts,
+    kind: str,
+    devices_per_rank: float,
+    revisions: FolderRevisions | None = None,
+    current: Release | None = None,
+) -> Release:
+    """A folder keeps the revision that it has in `current`, if its bytes are the same."""
+    folders, known = revisions or FolderRevisions(), dict(_folders(current)) if current else {}
+
+    def revision(weights: ModelFacts | DraftFacts) -> str:
+        return weights.commit or folders.revision(weights.folder, known.get(weights.folder))
+
     return Release(
         deployment=deployment,
         facts=facts,
-        revision=_weights_revision(facts),
+        revision=revision(facts),
         kind=kind,
         devices_per_rank=devices_per_rank,
-        draft_revision=_weights_revision(facts.draft) if facts.draft else None,
+        draft_revision=revision(facts.draft) if facts.draft else None,
     )
 
 
-def check_files_unchanged(release: Release) -> None:
-    for facts, revision in ((release.facts, release.revision), (release.facts.draft, release.draft_revision)):
-        if facts and _weights_revision(facts) != revision:
-            raise SetupError(
-                f"the files in {facts.folder} have changed; `crossfeed apply` rolls over to them"
-            )
-
-
-def _weights_revision(facts: ModelFacts | DraftFacts) -> str:
-    """Returns the hub commit or, for a local folder, a digest of its files' sizes and modification times."""
-    if facts.commit:
-        return facts.commit
-    files = sorted(
-        file for pattern in ("*.safetensors", "*.json", "*.jinja") for file in facts.folder.glob(pattern)
-    )
-    return digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+def _folders(release: Release) -> list[tuple[Path, str]]:
+    """Its checkpoints that are not from the hub, each with its revision."""
+    checkpoints = (release.facts, release.revision), (release.facts.draft, release.draft_revision)
+    return [
+        (facts.folder, revision) for facts, revision in checkpoints if facts and revision and not facts.commit
+    ]
 
 
 def _key(release: Release) -> tuple[str, ...]:

@@ -93,6 +93,7 @@ async def start_controller_server(
         desired = DesiredState.first(await resolver.resolve(deployment, fetched_spec))
         state = PersistedState(desired=desired, started_with=_digest_of(deployment))
     await in_thread(lambda: _fetch_missing_files(state))
+    resolver.revisions.manifests.update(state.model_files)
     controller = Controller(cluster, resolver, store, state)
     controller_server = ControllerServer(controller, ControllerAdmin(controller, resolver), address)
     lease_lost = False

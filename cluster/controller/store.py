@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 from pydantic import BaseModel, Field, ValidationError
 from ray.experimental import internal_kv
 
+from crossfeed.cluster.controller.folder_revisions import Manifest
 from crossfeed.cluster.controller.groups.group import GroupRecord
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.release import Release
@@ -26,6 +27,7 @@ class PersistedState(BaseModel, populate_by_name=True):
     groups: list[GroupRecord] = []
     older_releases: list[Release] = []
     next_number: dict[Role, int] = {}
+    model_files: dict[str, Manifest] = {}  # of the releases' folders
 
 
 class LeaseLost(SetupError):

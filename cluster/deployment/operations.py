@@ -26,7 +26,7 @@ class FailuresSection(Section):
         default=10.0, description="A KV transfer that stalls this long is aborted."
     )
     start_timeout: PositiveDuration = Field(
-        default=3600.0, description="How long a placed group may take to become ready."
+        default=3600.0, description="A placed group fails if its start makes no progress this long."
     )
     max_backoff: Duration = Field(
         default=60.0, description="Maximum backoff before a failing group is restarted."

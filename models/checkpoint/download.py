@@ -57,6 +57,8 @@ hub.logging.disable_propagation()
 class HubUnavailableError(SetupError):
     """The hub gave no answer, as opposed to a refusal."""
 
+    is_transient = True
+
 
 class RemoteFile(NamedTuple):
     name: str

@@ -198,6 +198,24 @@ def test_a_rollout_to_another_page_size_does_what_its_dry_run_said(cluster):
     wait_for(lambda: not any(psutil.pid_exists(pid) for group in before.values() for pid in group))
 
 
+def test_changed_files_stop_a_scale_and_the_same_bytes_are_the_same_model(cluster, folder):
+    file, before = folder / "model.safetensors", cluster.client.status().controller
+    weights = file.read_bytes()
+
+    def replace(content):
+        (folder / "new").write_bytes(content)
+        (folder / "new").replace(file)
+
+    replace(weights[:-1] + bytes([weights[-1] ^ 1]))
+    try:
+        with pytest.raises(crossfeed.ChangeRevertedError, match="have changed"):
+            cluster.client.wait_until_settled(cluster.client.scale(decode=2))
+        assert cluster.wait_until_settled().controller.failed_groups == before.failed_groups + 1
+    finally:
+        replace(weights)  # the next test starts a group on it
+    assert cluster.apply(dry_run=True).steps == []
+
+
 def test_the_only_decode_group_drains_once_its_successor_is_ready(cluster):
     (old,) = cluster.groups("decode")
     with cluster.traffic:

@@ -13,13 +13,20 @@ import ray
 from pydantic import BaseModel, Field
 
 from crossfeed.cluster.controller.groups import placement
-from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom, root_cause
+from crossfeed.cluster.controller.state.failures import (
+    GroupFailure,
+    Outlook,
+    RankFailure,
+    Symptom,
+    root_cause,
+)
 from crossfeed.cluster.controller.state.reconcile import Eviction
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.controller.state.stragglers import StepTime, Straggler
 from crossfeed.cluster.planning.engine_spec import digest
 from crossfeed.cluster.planning.rank_placement import RankResources
 from crossfeed.cluster.ray_utils import ONE_VISIBLE_GPU, describe_actor_error, raised_in_actor
+from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.heartbeat import ExpertReport, Heartbeat
 from crossfeed.core.protocol.roles import GroupState, Role
@@ -240,7 +247,10 @@ class Group:
 
     def failure(self, cause: RankFailure) -> GroupFailure:
         message = f"{self.describe_rank(cause.rank)} failed: {cause.text}"
-        return GroupFailure(message, self.record.ranks[cause.rank].node, cause.symptom is Symptom.SILENT)
+        outlook = Outlook.LIKELY if cause.is_refusal else Outlook.UNKNOWN
+        return GroupFailure(
+            message, self.record.ranks[cause.rank].node, cause.symptom is Symptom.SILENT, outlook
+        )
 
 
 def rank_failure_from(rank: int, error: BaseException) -> RankFailure:
@@ -250,4 +260,7 @@ def rank_failure_from(rank: int, error: BaseException) -> RankFailure:
         return RankFailure(Symptom.RAISED, cause.raised_at, rank, cause.text)
     symptom = Symptom.DIED if cause is None else Symptom.RAISED
     # When one rank fails to start, its peers' collectives raise RuntimeError, so those sort last.
-    return RankFailure(symptom, isinstance(cause, RuntimeError), rank, describe_actor_error(error))
+    is_refusal = isinstance(cause, SetupError) and not cause.is_transient
+    return RankFailure(
+        symptom, isinstance(cause, RuntimeError), rank, describe_actor_error(error), is_refusal
+    )

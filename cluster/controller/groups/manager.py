@@ -15,7 +15,7 @@ from crossfeed.cluster.controller.groups.health_check import supervise
 from crossfeed.cluster.controller.groups.link_probe import LinkProber
 from crossfeed.cluster.controller.groups.startup import GroupStartup, StartupBarrier, confirm_role
 from crossfeed.cluster.controller.model_resolver import ModelResolver
-from crossfeed.cluster.controller.state.failures import FailureLog, GroupFailure
+from crossfeed.cluster.controller.state.failures import FailureLog, GroupFailure, Outlook
 from crossfeed.cluster.controller.state.reconcile import Eviction
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.controller.state.stragglers import StragglerDetector
@@ -47,7 +47,7 @@ class GroupManager:
         self.straggler_detector = StragglerDetector()
         self.stopped: deque[GroupRecord] = deque(maxlen=_STOPPED_GROUPS_KEPT)  # for their logs
         self._cluster, self._resolver, self._autoscaler = cluster, resolver, autoscaler
-        self._failed: list[GroupRecord] = []
+        self._failed: list[tuple[GroupRecord, GroupFailure]] = []
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._background: set[asyncio.Task[None]] = set()
 
@@ -102,7 +102,7 @@ class GroupManager:
             self._autoscaler.observe_start(group.ready_at - group.created_at)
             self.changed.set()
 
-    def take_failed(self) -> list[GroupRecord]:
+    def take_failed(self) -> list[tuple[GroupRecord, GroupFailure]]:
         """Returns the groups that have failed since the last call."""
         failed, self._failed = self._failed, []
         return failed
@@ -139,7 +139,7 @@ class GroupManager:
         except GroupFailure as failure:
             self._fail(group, failure)
         except SetupError as error:
-            self._fail(group, GroupFailure(f"{group.name} could not start: {error}"))
+            self._fail(group, _refusal(group, error, Outlook.LIKELY))
         except Exception as error:  # one group's error must not end the supervision of the others
             log.exception("Unexpected error in %s", group.name)
             self._fail(group, GroupFailure(f"{group.name} failed: {type(error).__name__}: {error}"))
@@ -147,7 +147,10 @@ class GroupManager:
     async def _launch(self, group: Group, barrier: StartupBarrier) -> None:
         try:
             group.record.detail = "fetching the checkpoint"
-            spec = await self._resolver.engine_spec(group.record.release)
+            try:
+                spec = await self._resolver.engine_spec(group.record.release)
+            except SetupError as error:
+                raise _refusal(group, error, Outlook.CERTAIN) from None
             avoided, others = self.failures.nodes_to_avoid(time.monotonic()), self.groups.values()
             await GroupStartup(
                 group, spec, self.deployment, barrier, self.links, others, avoided, self.changed
@@ -193,10 +196,16 @@ class GroupManager:
         served_seconds = 0 if group.ready_at is None else now - group.ready_at
         self.failures.record(now, record.role, failure, served_seconds, time.time())
         self._spawn(in_thread(group.destroy))
-        self._failed.append(record)
+        self._failed.append((record, failure))
         self.changed.set()
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
+
+
+def _refusal(group: Group, error: SetupError, outlook: Outlook) -> GroupFailure:
+    return GroupFailure(
+        f"{group.name} could not start: {error}", outlook=Outlook.UNKNOWN if error.is_transient else outlook
+    )

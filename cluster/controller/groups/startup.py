@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 from ray.util.placement_group import PlacementGroup
 
@@ -21,12 +22,15 @@ from crossfeed.cluster.planning.memory_budget import check_cpu_offload_fits
 from crossfeed.cluster.planning.rank_placement import RankResources, number_ranks
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.protocol.roles import Role
-from crossfeed.workers.worker import RankConfig
+from crossfeed.workers.worker import RankConfig, StartProgress
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 PLACEMENT_GRACE_SECONDS = 5.0  # a group that is not placed by then is waiting for nodes
 _PLACEMENT_SECONDS = 0.5  # for Ray to place a group that fits
+_PROGRESS_SECONDS = 1.0
 _LOADING_TIMEOUT_FACTOR = 30  # times failures.timeout: a compiler may hold the GIL for long
 
 
@@ -55,9 +59,9 @@ class StartupBarrier:
         """Counts the ranks that are starting on the host."""
         return sum(rank.info.host == host for group in self._weight_bytes for rank in group.record.ranks)
 
-    async def free_when_loaded(self, group: Group) -> list[int]:
+    async def free_when_loaded(self, group: Group, free_now: list[int]) -> list[int]:
         """Returns the free memory of each rank's device, once all ranks on that device have loaded."""
-        self._free_when_loaded[group] = await group.collective_rpc("free_bytes")
+        self._free_when_loaded[group] = free_now
         devices = [rank.info.device for rank in group.record.ranks]
         neighbours = {other for device in devices for other, _ in self._ranks_on(device)}
         await self._until(lambda: neighbours & self._expected <= self._free_when_loaded.keys())
@@ -100,6 +104,7 @@ class GroupStartup:
     others: Collection[Group]  # a live view of all groups
     nodes_to_avoid: Collection[str]
     changed: asyncio.Event  # set on progress
+    _progress: dict[int, StartProgress] = field(default_factory=dict, init=False)  # each rank's furthest
 
     async def run(self) -> None:
         """Starts the group. Raises GroupFailure or SetupError."""
@@ -115,7 +120,8 @@ class GroupStartup:
                 await self.links.admit(self.group, self.others)
         except TimeoutError:
             raise GroupFailure(
-                f"{self.group.name} was still {self.group.record.detail} after failures.start_timeout ({limit:g} s)"
+                f"{self.group.name} was still {self.group.record.detail} "
+                f"after failures.start_timeout ({limit:g} s) without progress"
             ) from None
 
     async def _place(self) -> list[placement.RankPlacement]:
@@ -169,7 +175,7 @@ class GroupStartup:
         devices = [(rank.node, rank.info.bus_id) for rank in record.ranks]
         group.renumber(number_ranks(record.layout, devices, self.spec.has_experts))
         self._weight_bytes = weight_bytes
-        sharings = await self.barrier.share_devices(group, weight_bytes)
+        sharings = await self._untimed(self.barrier.share_devices(group, weight_bytes))
         for sharing in set(sharings):
             self.spec.check_fit(sharing)
             if sharing.kind == "cuda" and record.release.devices_per_rank == 1 and len(sharing.roles) > 1:
@@ -201,40 +207,62 @@ class GroupStartup:
             )
 
         calls = [group.rpc(rank, "load", rank_config(rank)) for rank in range(len(infos))]
-        self._loaded_bytes = 0
-        loading = asyncio.create_task(group.gather(calls))
-        try:
-            while not (await asyncio.wait([loading], timeout=1))[0]:
-                await self._report_loading()
-            loading.result()
-        finally:
-            loading.cancel()
+        await self._watched(group.gather(calls), self._loading_detail)
 
-    async def _report_loading(self) -> None:
+    def _loading_detail(self) -> str:
+        loaded = max((each.loaded_bytes for each in self._progress.values()), default=0)
+        if not self._weight_bytes:
+            return "loading weights"
+        return (
+            f"loading weights, {loaded * 10 // self._weight_bytes * 10}%"
+            if loaded < self._weight_bytes
+            else "warming up"
+        )
+
+    async def _watched(self, job: Awaitable[T], detail: Callable[[], str]) -> T:
+        """Awaits a long call to the ranks. Any rank's progress restarts the timeout, since the others wait for it."""
+        task = asyncio.ensure_future(job)
+        try:
+            while not (await asyncio.wait([task], timeout=_PROGRESS_SECONDS))[0]:
+                await self._poll_progress()
+                self._report(detail())
+            self._restart_timeout()
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _poll_progress(self) -> None:
         group, timeout = self.group, self.deployment.failures.timeout * _LOADING_TIMEOUT_FACTOR
-        futures = [group.rpc(rank, "loaded_bytes", threads="progress") for rank in range(len(group.actors))]
+        futures = [group.rpc(rank, "start_progress", threads="progress") for rank in range(len(group.actors))]
         for rank, future in enumerate(futures):
             if not await wait_excluding_stalls(future, timeout):
                 raise group.failure(
                     RankFailure(Symptom.SILENT, 0, rank, f"it was silent for {timeout:g} s while loading")
                 )
-        by_rank = [future.result() for future in futures if not future.exception()]
-        if sum(by_rank) > self._loaded_bytes:  # slow storage is no failure
-            self._loaded_bytes = sum(by_rank)
+            if not future.exception():
+                furthest = self._progress.get(rank, StartProgress())
+                if future.result().is_beyond(furthest):
+                    self._restart_timeout()
+                self._progress[rank] = StartProgress._make(map(max, furthest, future.result()))
+
+    async def _untimed(self, other_groups: Awaitable[T]) -> T:
+        """Waits for groups that start together with this one. Each has its own timeout."""
+        self._timeout.reschedule(None)
+        result = await other_groups
+        self._restart_timeout()
+        return result
+
+    def _restart_timeout(self) -> None:
+        if not self._timeout.expired():
             self._timeout.reschedule(
                 asyncio.get_running_loop().time() + self.deployment.failures.start_timeout
             )
-        loaded = max(by_rank, default=0)
-        if not self._weight_bytes:
-            self._report("loading weights")
-        elif loaded < self._weight_bytes:
-            self._report(f"loading weights, {loaded * 10 // self._weight_bytes * 10}%")
-        else:
-            self._report("warming up")
 
     async def _start_engines(self, sharings: list[Sharing]) -> None:
         group, record = self.group, self.group.record
-        free = await self.barrier.free_when_loaded(group)
+        free = await self._untimed(
+            self.barrier.free_when_loaded(group, await group.collective_rpc("free_bytes"))
+        )
         ulimits = await group.collective_rpc("free_under_ulimit")
         sizes = [self.spec.size_pool(*each) for each in zip(sharings, free, ulimits, strict=True)]
         # A replica's ranks share one page table. Host memory shows as free until it is touched,
@@ -246,7 +274,8 @@ class GroupStartup:
         ]
         record.pages = min((size for size in sizes if size is not None), default=None)
 
-        infos, addresses = zip(*await group.collective_rpc("listen", record.pages), strict=True)
+        listening = await self._watched(group.collective_rpc("listen", record.pages), lambda: "warming up")
+        infos, addresses = zip(*listening, strict=True)
         record.engine_info = info = infos[0]._replace(max_context=min(each.max_context for each in infos))
         for rank, address in zip(record.ranks, addresses, strict=True):
             rank.address = address

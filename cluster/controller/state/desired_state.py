@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from crossfeed.cluster.controller.state.failures import Outlook
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.protocol.roles import Role
@@ -19,6 +20,8 @@ class DesiredState(BaseModel, frozen=True):
     )
     failures: int = 0  # of the rollout's new groups
     reverted: str = ""  # the cause of the last rollback
+    scaled_from: dict[Role, int] = {}  # during a change, the numbers of groups before it
+    refusals: int = 0  # of that change's groups
 
     @classmethod
     def first(cls, release: Release) -> Self:
@@ -44,15 +47,34 @@ class DesiredState(BaseModel, frozen=True):
         return self._changed(release=release, groups=groups, fallback=fallback, failures=0)
 
     def reached(self) -> Self:
-        return self.model_copy(update={"fallback": None, "failures": 0}) if self.fallback else self
+        if not (self.fallback or self.scaled_from):
+            return self
+        return self.model_copy(update={"fallback": None, "failures": 0, "scaled_from": {}, "refusals": 0})
 
-    def after_failure(self, build: str, cause: str) -> "DesiredState":
-        """Counts a failure of the rollout's new groups, and rolls back at rollout.max_failures."""
+    def after_refusal(self, role: Role, staying: int, cause: str, outlook: Outlook) -> Self:
+        """Stops a scale-up at the `staying` groups, if another start is certain to fail, or two were refused."""
+        floor = max(self.scaled_from.get(role, self.groups[role]), staying)
+        if (
+            outlook is Outlook.UNKNOWN
+            or self.fallback
+            or self.release.autoscales
+            or self.groups[role] <= floor
+        ):
+            return self
+        if outlook is Outlook.LIKELY and not self.refusals:
+            return self.model_copy(update={"refusals": 1})
+        return self.model_copy(update={"groups": {**self.groups, role: floor}, "reverted": cause})
+
+    def after_failure(self, build: str, cause: str, outlook: Outlook = Outlook.UNKNOWN) -> "DesiredState":
+        """Counts a failure of the rollout's new groups, and rolls back at rollout.max_failures, or if all would fail."""
         fallback = self.fallback
         new_builds = {*self.release.builds.values()} - {*fallback.release.builds.values()} if fallback else ()
         if build not in new_builds:
             return self
-        if self.failures + 1 < self.release.deployment.rollout.max_failures:
+        if (
+            outlook is not Outlook.CERTAIN
+            and self.failures + 1 < self.release.deployment.rollout.max_failures
+        ):
             return self.model_copy(update={"failures": self.failures + 1})
         return self.rolled_back(cause)
 
@@ -62,4 +84,5 @@ class DesiredState(BaseModel, frozen=True):
         return self.fallback.model_copy(update={"change": self.change, "reverted": cause})
 
     def _changed(self, **fields: Any) -> Self:
+        fields |= {"scaled_from": self.scaled_from or self.groups, "refusals": 0}
         return self.model_copy(update={**fields, "change": self.change + 1, "reverted": ""})

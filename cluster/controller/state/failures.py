@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from crossfeed.core.protocol.roles import Role
@@ -32,15 +32,27 @@ class RankFailure(NamedTuple):
     since: float  # on the rank's own clock; orders equal symptoms
     rank: int
     text: str
+    is_refusal: bool = False  # a SetupError
 
 
 def root_cause(failures: Iterable[RankFailure]) -> RankFailure:
     return min(failures)
 
 
+class Outlook(Enum):
+    """Whether another start would fail too."""
+
+    UNKNOWN = auto()
+    LIKELY = auto()  # a machine refused it, as for lack of memory. Another may not, or the same one later
+    CERTAIN = auto()  # the checkpoint was refused, before any rank started
+
+
 class GroupFailure(Exception):
-    def __init__(self, message: str, node: str = "", silent: bool = False) -> None:
+    def __init__(
+        self, message: str, node: str = "", silent: bool = False, outlook: Outlook = Outlook.UNKNOWN
+    ) -> None:
         super().__init__(message)
+        self.outlook = outlook
         self.node = node  # Ray's id of the failed rank's node, if known
         self.silent = silent  # so the node may be cut off, which Ray takes longer to notice
 

@@ -49,6 +49,8 @@ def test_a_change_that_does_not_end_well(run):
     assert code == 1 and "still going on: decode-1 is starting" in err
     run.admin.statuses = [status(reverted="no such weights")]
     assert run("drain", "g") == (1, STEPS, "error: the change was reverted: no such weights\n")
+    run.admin.statuses = [status(settled=False, blocked="no shard")]
+    assert run("drain", "g") == (1, STEPS, "error: no group is being started: no shard\n")
     run.admin.plan = pb.Plan()
     assert run("drain", "g") == (0, "Nothing to do.\n", "")
 

@@ -6,21 +6,26 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from crossfeed.cluster.controller import control_loop
 from crossfeed.cluster.controller.control_loop import Controller
-from crossfeed.cluster.controller.groups import placement
+from crossfeed.cluster.controller.groups import placement, startup
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord
 from crossfeed.cluster.controller.groups.startup import GroupStartup
 from crossfeed.cluster.controller.state.desired_state import DesiredState
-from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
 from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.core.errors import SetupError
-from crossfeed.core.protocol.roles import GroupState
+from crossfeed.core.protocol.roles import GroupState, Role
+from crossfeed.models.checkpoint.download import HubUnavailableError
 from crossfeed.workers.rank import RANK_PROTOCOL
+from crossfeed.workers.worker import StartProgress
 from tests.cluster.controller.test_supervision import release
 
 
 def starting(desired, store):
-    controller = Controller("test", Mock(), store, PersistedState(desired=desired, started_with=""))
+    controller = Controller(
+        "test", Mock(files_of=lambda releases: {}), store, PersistedState(desired=desired, started_with="")
+    )
     record = GroupRecord(name="decode-0", release=desired.release, built_for="decode", role="decode")
     group = Group(record, "test")
     group.destroy, controller.manager.start = Mock(), Mock()
@@ -92,29 +97,93 @@ def test_groups_of_an_older_release_are_replaced_and_not_counted_as_failed(monke
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("progress", [1, 0])
-def test_a_start_times_out_only_while_no_weights_arrive(progress):
+@pytest.mark.parametrize(
+    ("each_poll", "advances"),
+    [((1, 0, 0), True), ((0, 2**20, 0), True), ((0, 0, 0.1), True), ((0, 4096, 0), False), (None, True)],
+    ids=["weights", "download", "compiler", "hung", "waits-for-another-group"],
+)
+def test_a_start_times_out_only_without_progress(each_poll, advances, monkeypatch):
+    monkeypatch.setattr(startup, "_PROGRESS_SECONDS", 0.01)
+
     async def run():
-        desired, loaded = (
-            DesiredState.first(release(failures={"start_timeout": "1500ms"})),
-            count(1, progress),
-        )
+        desired, polls = DesiredState.first(release(failures={"start_timeout": "500ms"})), count(1)
         _, group = starting(desired, Mock())
-        group.actors, group.rpc = (
-            [Mock()],
-            lambda *_, **__: asyncio.ensure_future(asyncio.sleep(0, next(loaded))),
-        )
-        startup = GroupStartup(group, Mock(), desired.release.deployment, Mock(), AsyncMock(), [], [], Mock())
-        startup._weight_bytes, startup._loaded_bytes = 100, 0
+
+        async def progress():
+            poll = next(polls)
+            return StartProgress(*(poll * amount for amount in each_poll))
+
+        group.actors, group.rpc = [Mock()], lambda *_, **__: asyncio.ensure_future(progress())
+        start = GroupStartup(group, Mock(), desired.release.deployment, Mock(), AsyncMock(), [], [], Mock())
 
         async def load(sharings):
-            for _ in range(20):
-                await startup._report_loading()
-                await asyncio.sleep(0.1)
+            await (start._watched(asyncio.sleep(1), str) if each_poll else start._untimed(asyncio.sleep(1)))
             raise SetupError("loaded")
 
-        startup._place, startup._create_ranks, startup._load = AsyncMock(), AsyncMock(), load
-        await startup.run()
+        start._place, start._create_ranks, start._load = AsyncMock(), AsyncMock(), load
+        await start.run()
 
-    with pytest.raises((SetupError, GroupFailure), match="loaded" if progress else "start_timeout"):
+    with pytest.raises((SetupError, GroupFailure), match="loaded" if advances else "start_timeout"):
         asyncio.run(run())
+
+
+async def refusing(desired, error, monkeypatch):
+    """A controller whose checkpoint raises `error`, after twenty rounds."""
+    monkeypatch.setattr(placement, "release", Mock())
+    resolver = Mock(engine_spec=AsyncMock(side_effect=error))
+    controller = Controller("test", resolver, Mock(), PersistedState(desired=desired, started_with=""))
+    for _ in range(20):
+        controller.step()
+        await asyncio.sleep(0)
+    return controller, resolver
+
+
+@pytest.mark.parametrize("error", [SetupError("a shard is missing"), HubUnavailableError("no answer")])
+def test_a_permanent_error_stops_a_replacement_until_the_checkpoint_is_repaired(error, monkeypatch):
+    monkeypatch.setattr(control_loop, "_CHECKPOINT_SECONDS", 0)
+
+    async def run():
+        desired = DesiredState.first(release(prefill={"groups": 0}, failures={"max_backoff": "0s"}))
+        controller, resolver = await refusing(desired, error, monkeypatch)
+        status = controller.publisher.view.status.controller
+        if error.is_transient:
+            assert status.failed_groups > 8 and not status.blocked
+            return
+        assert (status.failed_groups, status.blocked) == (1, "decode-0 could not start: a shard is missing")
+        checking = asyncio.create_task(controller._unblock_when_repaired())
+        await asyncio.sleep(0.01)
+        assert controller.blocked
+        resolver.engine_spec.side_effect = None
+        await asyncio.sleep(0.01)
+        controller.step()
+        assert [group.name for group in controller.manager.live] == ["decode-1"] and not checking.done()
+
+    asyncio.run(run())
+
+
+def test_a_permanent_error_stops_a_scale_with_its_cause(monkeypatch):
+    async def run():
+        desired = DesiredState.first(release()).model_copy(update={"groups": dict.fromkeys(Role, 0)})
+        controller, _ = await refusing(desired.scaled({Role.DECODE: 3}), SetupError("no shard"), monkeypatch)
+        status = controller.publisher.view.status.controller
+        assert (status.failed_groups, status.decode_groups, status.settled, status.blocked) == (
+            3,
+            0,
+            True,
+            "",
+        )
+        assert "no shard" in status.reverted
+
+    asyncio.run(run())
+
+
+def test_a_scale_stops_at_the_groups_that_fit_when_machines_have_refused_two():
+    def after(*outlooks, staying=3):
+        desired = DesiredState.first(release(decode={"groups": 2})).scaled({Role.DECODE: 5})
+        for outlook in outlooks:
+            desired = desired.after_refusal(Role.DECODE, staying, "too little memory", outlook)
+        return desired.groups[Role.DECODE], desired.reverted
+
+    assert after(Outlook.LIKELY, *[Outlook.UNKNOWN] * 8) == (5, "")
+    assert after(Outlook.LIKELY, Outlook.LIKELY) == (3, "too little memory")
+    assert after(Outlook.LIKELY, Outlook.LIKELY, staying=0) == (2, "too little memory")

@@ -27,7 +27,7 @@ def admin_of(running, newest_commit="1"):
         return Mock(deployment=deployment, pinned=deployment.model_copy(update={"revision": commit}))
 
     current = release(Deployment(**running), "1")
-    resolver = Mock(resolve=AsyncMock(side_effect=lambda new, current_kind: release(new, newest_commit)))
+    resolver = Mock(resolve=AsyncMock(side_effect=lambda new, current: release(new, newest_commit)))
     admin = ControllerAdmin(Mock(deployment=current.deployment, desired=Mock(release=current)), resolver)
     admin._commit = AsyncMock(return_value=pb.Plan())
     return admin

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 from crossfeed.cluster.controller.groups import health_check
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRecord
-from crossfeed.cluster.controller.model_resolver import check_files_unchanged, make_release
+from crossfeed.cluster.controller.model_resolver import ModelResolver, make_release
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
 from crossfeed.cluster.controller.state.plan import describe_changes
@@ -190,7 +191,42 @@ def test_a_draft_model_is_pinned_and_a_change_to_it_replaces_the_groups_but_not_
     first, second, local = drafting("one"), drafting("two"), drafting(None)
     assert first.pinned.speculation.revision == "one"
     assert first.model_id == second.model_id and first.builds[Role.DECODE] != second.builds[Role.DECODE]
+    check_files_unchanged = ModelResolver(False, False).check_files_unchanged
     check_files_unchanged(local)
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(SetupError, match="have changed"):
         check_files_unchanged(local)
+
+
+def test_identical_bytes_are_the_same_model_also_for_the_next_controller(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_text(content)
+        os.utime(tmp_path / name, (0, next(times)))
+
+    def resolved(resolver, current=None):
+        facts = release().facts.model_copy(update={"commit": None, "folder": tmp_path})
+        return make_release(Deployment(model="m"), facts, "cpu", 1, resolver.revisions, current)
+
+    times, first, second = iter(range(99)), ModelResolver(False, False), ModelResolver(False, False)
+    write("config.json", "{}"), write("model.safetensors", "weights")
+    old = resolved(first)
+    assert [asyncio.run(first.hash_next_file(old)) for _ in range(3)] == [True, True, False]
+    state = PersistedState(
+        desired=DesiredState.first(old), started_with="", model_files=first.files_of([old])
+    )
+    second.revisions.manifests = PersistedState.model_validate_json(state.model_dump_json()).model_files
+    for resolver in (first, second):
+        write("model.safetensors", "weights")
+        resolver.check_files_unchanged(old)
+        assert resolved(resolver, old) == old
+        write("model.safetensors", "Weights")
+        new = resolved(resolver, old)
+        assert new.model_id != old.model_id
+        with pytest.raises(SetupError, match="have changed"):
+            resolver.check_files_unchanged(old)
+
+    write("model.safetensors", "WEIGHTS")  # before it was hashed, so its hash must not become the revision's
+    while asyncio.run(second.hash_next_file(new)):
+        pass
+    with pytest.raises(SetupError, match="have changed"):
+        second.check_files_unchanged(new)

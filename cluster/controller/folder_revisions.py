@@ -1,0 +1,84 @@
+"""The revision of a model folder, which stays while its files' bytes do."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from crossfeed.cluster.planning.engine_spec import digest
+
+_PATTERNS = ("*.safetensors", "*.json", "*.jinja")
+
+
+class FileVersion(NamedTuple):
+    size: int
+    mtime_ns: int
+    sha256: str = ""  # empty until it has been hashed
+
+
+Manifest = dict[str, FileVersion]  # by file name
+
+
+class FolderRevisions:
+    """A revision is named by its files' sizes and times, since hashing them first would delay a start by minutes.
+
+    They are hashed afterwards. A file whose time has changed is then hashed again, and compared. The methods block.
+    """
+
+    def __init__(self) -> None:
+        self.manifests: dict[str, Manifest] = {}  # by `manifest_key`
+        self._hashes: dict[tuple[Path, int, int], str] = {}
+
+    def revision(self, folder: Path, current: str | None = None) -> str:
+        """Returns `current` if the folder still has that revision's bytes, and otherwise a new revision."""
+        files = _stat_files(folder)
+        if current and self._has_same_bytes(folder, files, self.manifests.get(manifest_key(folder, current))):
+            return current
+        revision = digest([(name, file.size, file.mtime_ns) for name, file in files.items()])
+        self.manifests.setdefault(manifest_key(folder, revision), files)
+        return revision
+
+    def hash_next(self, folder: Path, revision: str) -> bool:
+        """Hashes one of the revision's files that is unchanged and has no hash yet. Returns False if there is none."""
+        manifest = self.manifests.get(manifest_key(folder, revision), {})
+        for name, file in manifest.items():
+            if not file.sha256 and (sha256 := self._hash(folder / name, file)):
+                manifest[name] = file._replace(sha256=sha256)
+                return True
+        return False
+
+    def _has_same_bytes(self, folder: Path, files: Manifest, known: Manifest | None) -> bool:
+        if known is None or known.keys() != files.keys():
+            return False
+        touched = [name for name, file in files.items() if file[:2] != known[name][:2]]
+        if any(files[name].size != known[name].size or not known[name].sha256 for name in touched):
+            return False
+        for name in touched:
+            if self._hash(folder / name, files[name]) != known[name].sha256:
+                return False
+            known[name] = known[name]._replace(mtime_ns=files[name].mtime_ns)
+        return True
+
+    def _hash(self, path: Path, version: FileVersion) -> str:
+        """The file's SHA-256. Empty unless it is that version, both before and after it is read."""
+        key = (path, version.size, version.mtime_ns)
+        if key not in self._hashes and _stat(path)[:2] == version[:2]:
+            with path.open("rb") as file:
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            if _stat(path)[:2] == version[:2]:
+                self._hashes[key] = sha256
+        return self._hashes.get(key, "")
+
+
+def manifest_key(folder: Path, revision: str) -> str:
+    return f"{folder}@{revision}"
+
+
+def _stat_files(folder: Path) -> Manifest:
+    return {
+        path.name: _stat(path) for path in sorted(path for each in _PATTERNS for path in folder.glob(each))
+    }
+
+
+def _stat(path: Path) -> FileVersion:
+    status = path.stat()
+    return FileVersion(status.st_size, status.st_mtime_ns)
