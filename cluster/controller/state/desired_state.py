@@ -66,7 +66,7 @@ class DesiredState(BaseModel, frozen=True):
         return self.model_copy(update={"groups": {**self.groups, role: floor}, "reverted": cause})
 
     def after_failure(self, build: str, cause: str, outlook: Outlook = Outlook.UNKNOWN) -> "DesiredState":
-        """Counts a failure of the rollout's new groups, and rolls back at rollout.max_failures, or if all would fail."""
+        """Counts a failure of the rollout's new groups. Rolls back at rollout.max_failures, or a permanent error."""
         fallback = self.fallback
         new_builds = {*self.release.builds.values()} - {*fallback.release.builds.values()} if fallback else ()
         if build not in new_builds:
