@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from unittest import mock
 
-import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
@@ -96,8 +95,7 @@ def _gemm(weight: Weight, rows: float, fraction_read: float = 1) -> KernelCost:
         return KernelCost()
     if isinstance(weight, Tensor):
         return KernelCost(weight.nbytes * fraction_read, rows * weight.numel())
-    values = weight.values.numel() * (2 if weight.values.dtype == torch.uint8 else 1)
-    return KernelCost((weight.values.nbytes + weight.scales.nbytes) * fraction_read, fp8_macs=rows * values)
+    return KernelCost(weight.nbytes * fraction_read, fp8_macs=rows * math.prod(weight.shape))
 
 
 def experts_cost(counts: Tensor, w13: Weight, w2: Weight) -> KernelCost:

@@ -22,17 +22,19 @@ from crossfeed.models.parallel import AllToAll
 from crossfeed.models.parallel.expert_layer import ExpertLayer, IdleForward
 from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup
 from crossfeed.models.platform import fp8_dtype, require_fp8
-from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight, in_fp8_format, stack
-from crossfeed.models.quantization.storage import (
-    Kind,
-    QuantFormat,
-    QuantizationConfig,
-    ReadTensor,
-    TensorSource,
+from crossfeed.models.quantization.config import QuantizationConfig, same_but_for_ones
+from crossfeed.models.quantization.formats import VALUE_NAMES, WeightFormat
+from crossfeed.models.quantization.quantized import (
+    ActQuant,
+    Encoding,
+    Quantized,
+    Weight,
+    in_fp8_format,
+    stack,
 )
+from crossfeed.models.quantization.storage import Kind, Shape, TensorSource
 from crossfeed.models.split import Size, Split, total
-
-_PIECE_BYTES = 2**25  # bounds the pinned memory, which torch keeps for reuse
+from crossfeed.models.weight_copy import copy_shard
 
 EmbedAndHead = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]  # the embedding and the LM head
 
@@ -96,11 +98,17 @@ class Builder:
         """A tensor's shape in the checkpoint. None if the tensor is absent, or only the config was read."""
         return (self.source.shapes or {}).get(self.prefix + name)
 
+    def has_matrix(self, name: str) -> bool:
+        """Whether the checkpoint has a projection's weight, in any format."""
+        return any(self.stored_shape(f"{name}.{values}") for values in VALUE_NAMES)
+
     def skip(self, *names: str) -> None:
         """Marks tensors, or their prefixes, that text serving does not need. Any other unused tensor is an error."""
         self.declared.skipped_prefixes += [f"{self.prefix}{name}." for name in names]
 
     def tensor(self, name: str, *shape: Size, rows: range | None = None) -> Tensor:
+        if self._is_quantized(name, shape):
+            return self.dense_matrix(name.removesuffix(".weight"), *shape)
         return self._read(name, shape, Kind.FLOAT, self.dtype, rows)
 
     def float32(self, name: str, *shape: Size) -> Tensor:
@@ -108,6 +116,8 @@ class Builder:
 
     def tensor_or_float32(self, name: str, *shape: int) -> Tensor:
         """Loads a tensor in the model's dtype, or in float32 if it is stored so."""
+        if self._is_quantized(name, shape):
+            return self.tensor(name, *shape)
         return self._read(name, shape, Kind.FLOAT, None)
 
     def indices(self, name: str, *shape: int) -> Tensor:
@@ -115,52 +125,74 @@ class Builder:
 
     def matrix(self, name: str, outputs: Size, inputs: Size, routed_expert: bool = False) -> Weight:
         """Loads a projection's weight, which stays quantized if it is stored so."""
-        stored = self._format_of(name, routed_expert)
+        stored = self._format_of(name, outputs, inputs, routed_expert)
         if not stored:
-            return self.tensor(f"{name}.weight", outputs, inputs)
-        return self._quantized(stored, name, outputs, inputs, self._read)
+            return self._read(f"{name}.weight", (outputs, inputs), Kind.FLOAT, self.dtype)
+        return self._quantized(stored, name, outputs, inputs)
 
     def expert_stack(self, name: str, experts: int, ids: range, outputs: int, inputs: int) -> Weight:
         """Loads the experts `ids` from one tensor that holds all of a layer's."""
         layer = name.removesuffix(".weight")
-        stored = self._format_of(layer, routed_expert=True) if layer != name else None
+        stored = self._format_of(layer, outputs, inputs, True, (experts,)) if layer != name else None
         if not stored:
             return self.tensor(name, experts, outputs, inputs, rows=ids)
-
-        def reader(expert: int) -> ReadTensor:
-            rows = range(expert, expert + 1)
-            return lambda part, shape, kind, dtype: self._read(part, (experts, *shape), kind, dtype, rows)[0]
-
-        return stack([self._quantized(stored, layer, outputs, inputs, reader(expert)) for expert in ids])
-
-    def _format_of(self, name: str, routed_expert: bool) -> QuantFormat | None:
-        config = self.quantization
-        return config.format_of(self.prefix + name, self.source, routed_expert) if config else None
-
-    def _quantized(
-        self, stored: QuantFormat, name: str, outputs: Size, inputs: Size, read: ReadTensor
-    ) -> Quantized:
-        require_fp8(self.device, "a quantized checkpoint")
-        weight = stored.load(name, outputs, inputs, read)
-        if self.act_quant and stored.values is Kind.FP8:
-            self.declared.weight_bytes -= weight.scales.nbytes
-            weight = with_act_quant(weight, self.act_quant)
-            if self.fp8.moe_backend != "auto":
-                weight = replace(weight, moe_backend=self.fp8.moe_backend)
-            self.declared.weight_bytes += weight.scales.nbytes
-        elif stored.values is Kind.FP4_PAIRS:
-            weight = replace(weight, act_quant=self.act_quant)
-        return in_fp8_format(weight, fp8_dtype(self.device))
+        return stack([self._quantized(stored, layer, outputs, inputs, (experts,), expert) for expert in ids])
 
     def dense_matrix(self, name: str, outputs: Size, inputs: Size) -> Tensor:
         """Loads a projection's weight in the model's dtype, however it is stored."""
         weight = self.matrix(name, outputs, inputs)
         if isinstance(weight, Tensor):
             return weight
-        values = weight.values
-        matrix = torch.empty_like(values, dtype=self.dtype) if values.is_meta else dense(weight, self.dtype)
-        self.declared.weight_bytes += matrix.nbytes - values.nbytes - weight.scales.nbytes
+        if weight.values.is_meta:
+            matrix = torch.empty(weight.shape, dtype=self.dtype, device=self.device)
+        else:
+            matrix = dense(weight, self.dtype)
+        self.declared.weight_bytes += matrix.nbytes - weight.nbytes
         return matrix
+
+    def _is_quantized(self, name: str, shape: Sequence[Size]) -> bool:
+        """Some checkpoints quantize the embedding, the LM head or a MoE gate, whose kernels need it dequantized."""
+        if not self.source.shapes or len(shape) != 2 or not name.endswith(".weight"):
+            return False
+        return self._format_of(name.removesuffix(".weight"), shape[0], shape[1]) is not None
+
+    def _format_of(
+        self, name: str, outputs: Size, inputs: Size, routed_expert: bool = False, stacked: Shape = ()
+    ) -> WeightFormat | None:
+        if not self.quantization:
+            return None
+        shape = *stacked, total(outputs), total(inputs)
+        return self.quantization.format_of(self.prefix + name, shape, routed_expert, self.source.shapes)
+
+    def _quantized(
+        self,
+        stored: WeightFormat,
+        name: str,
+        outputs: Size,
+        inputs: Size,
+        stacked: Shape = (),
+        expert: int = 0,
+    ) -> Quantized:
+        """With `stacked`, each tensor has that first dimension, of which `expert` is read."""
+        assert self.quantization
+        if stored.encoding in (Encoding.FP8, Encoding.FP4):
+            require_fp8(self.device, f"a checkpoint with {stored.encoding.name} weights")
+        tensors, rows = {}, range(expert, expert + 1) if stacked else None
+        for part, (shape, kind) in stored.tensors(total(outputs), total(inputs)).items():
+            shape, found = (*stacked, *shape), self.stored_shape(f"{name}.{part}")
+            if "scale" in part and found is not None and same_but_for_ones(found, shape):
+                shape = found
+            tensor = self.source.read(f"{self.prefix}{name}.{part}", shape, kind, rows)
+            tensors[part] = tensor[0] if stacked else tensor
+        weight = stored.load(tensors, outputs, inputs, self.dtype, self.device)
+        if self.act_quant and self.quantization.can_run_w8a8(stored):
+            weight = with_act_quant(weight, self.act_quant)
+            if self.fp8.moe_backend != "auto":
+                weight = replace(weight, moe_backend=self.fp8.moe_backend)
+        elif stored.encoding is Encoding.FP4:
+            weight = replace(weight, act_quant=self.act_quant)
+        self.declared.weight_bytes += weight.nbytes
+        return in_fp8_format(weight, fp8_dtype(self.device))
 
     def paged_state(
         self,
@@ -205,31 +237,8 @@ class Builder:
         dtype: torch.dtype | None,
         rows: range | None = None,
     ) -> Tensor:
-        splits = {dim: size for dim, size in enumerate(shape) if isinstance(size, Split)}
         stored = self.source.read(self.prefix + name, tuple(map(total, shape)), kind, rows)
         dtype = dtype or (torch.float32 if stored.dtype == torch.float32 else self.dtype)
-        if kind.is_raw_bytes(stored.dtype):
-            stored, dtype = stored.view(torch.uint8), torch.uint8
-        held = [len(splits[dim]) if dim in splits else size for dim, size in enumerate(stored.shape)]
-        tensor = torch.empty(held, dtype=dtype, device=self.device)
+        tensor = copy_shard(stored, shape if rows is None else (len(rows), *shape[1:]), dtype, self.device)
         self.declared.weight_bytes += tensor.nbytes
-        if tensor.is_meta:
-            return tensor
-        for dim, split in splits.items():
-            stored = split.take(stored, dim)
-        return copy_weight(tensor, stored)  # a copy, so that no file stays mapped
-
-
-def copy_weight(target: Tensor, stored: Tensor) -> Tensor:
-    """Copies a weight from a mapped file into a contiguous `target`.
-
-    The GPU driver would read the file on one thread. All the rank's threads copy a piece into pinned memory,
-    overlapped with the previous piece's host-to-device copy.
-    """
-    if target.is_cpu or not stored.is_cpu or not target.dim() or not target.numel():
-        return target.copy_(stored)
-    rows = max(1, _PIECE_BYTES // target[0].nbytes)
-    for rows_of_target, piece in zip(torch.split(target, rows), torch.split(stored, rows), strict=True):
-        pinned = torch.empty(piece.shape, dtype=target.dtype, pin_memory=True)
-        rows_of_target.copy_(pinned.copy_(piece), non_blocking=True)
-    return target
+        return tensor

@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -21,7 +22,8 @@ from pydantic import (
 )
 
 from crossfeed.core.scheduler.speculation import Method
-from crossfeed.models.quantization.storage import QuantizationConfig
+from crossfeed.models.quantization.config import QuantizationConfig
+from crossfeed.models.quantization.methods import parse_quantization
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 OneIfNull = Annotated[PositiveInt, BeforeValidator(lambda value: 1 if value is None else value)]
@@ -40,6 +42,8 @@ def _describe(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if not key:
         return str(problem["msg"]).removeprefix("Value error, ")
+    if problem["type"] == "value_error" and key.startswith("quantization_config"):  # too long to show
+        return f"{key}: {problem['ctx']['error']}"
     if problem["type"] == "missing":
         return f"{key} is missing"
     detail = "" if problem["type"] == "none_required" else f" ({problem['msg'].lower()})"
@@ -102,7 +106,7 @@ class ModelConfig(ConfigSection):
     mlp_bias: Literal[False] = False
     eos_token_id: int | list[int] | None = None
     dtype: str | None = aliased("dtype", "torch_dtype", default=None)
-    quantization_config: QuantizationConfig | None = None
+    quantization_config: Annotated[QuantizationConfig | None, PlainValidator(parse_quantization)] = None
 
     @model_validator(mode="before")
     @classmethod

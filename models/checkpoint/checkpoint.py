@@ -30,8 +30,8 @@ from crossfeed.models.parallel import AllToAll, Unconnected
 from crossfeed.models.parallel.context_parallel import with_cp
 from crossfeed.models.parallel.expert_layer import IdleForward
 from crossfeed.models.parallel.parallel_state import UNSHARDED, ParallelState
+from crossfeed.models.quantization.config_files import with_quantization_config
 from crossfeed.models.quantization.storage import TensorSource
-from crossfeed.models.quantization.unsupported import refuse_unsupported_quantization
 
 _META = torch.device("meta")
 _DRIVER = RankCoords()
@@ -50,8 +50,7 @@ class Checkpoint:
         """Reads only the config, so the weights need not be there yet. The settings hold for every model built here."""
         self.folder, self.fp8 = folder, fp8
         self.speculation = speculation
-        keys = read_json(folder / CONFIG)
-        refuse_unsupported_quantization(folder, keys)
+        keys = with_quantization_config(folder, read_json(folder / CONFIG))
         self.family, self.config = recognise(keys)
         self.draft_folder = draft
         self._draft = DraftCheckpoint(draft, self.config) if draft else None
@@ -75,7 +74,11 @@ class Checkpoint:
     @property
     def has_w8a8_experts(self) -> bool:
         stored = self.config.quantization_config
-        return self.has_experts and self.fp8.products and stored is not None and stored.expert_dtype != "fp4"
+        if not (self.has_experts and self.fp8.products and stored):
+            return False
+        return all(
+            map(stored.can_run_w8a8, stored.formats)
+        )  # where formats are mixed, experts get the smaller
 
     def outline(
         self,
@@ -109,7 +112,7 @@ class Checkpoint:
         index = TensorIndex(headers or read_headers(self.folder), self.family.renames)
         manifest, declared = Manifest(index), Declarations()
         self._build(manifest, "float32", _META, Unconnected(0, 1), declared)
-        manifest.check(declared.skipped_prefixes)
+        manifest.check(declared.skipped_prefixes, self.config.quantization_config)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the config calls for."""

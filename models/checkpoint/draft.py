@@ -41,5 +41,5 @@ class DraftCheckpoint:
             )
             network = Eagle3(build, self.config)
             if shards and isinstance(source, Manifest):
-                source.check(UNUSED)
+                source.check(UNUSED, quantization)
         return network

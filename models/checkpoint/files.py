@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
+from crossfeed.models.quantization.config import QuantizationConfig
 from crossfeed.models.quantization.storage import Kind
 
 CONFIG = "config.json"
@@ -144,7 +145,7 @@ class Manifest:
         shape = shape if rows is None else (len(rows), *shape[1:])
         return torch.empty(shape, dtype=kind.value[0], device="meta")
 
-    def check(self, skipped_prefixes: Sequence[str]) -> None:
+    def check(self, skipped_prefixes: Sequence[str], quantization: QuantizationConfig | None = None) -> None:
         assert self.shapes is not None
         if missing := [name for name in self.asked if name not in self._stored]:
             raise SetupError(f"the checkpoint is missing {_some(missing)}")
@@ -161,10 +162,11 @@ class Manifest:
                     f"tensor {stored.name} has shape {found}, but config.json implies {list(shape)}"
                 )
         skipped = tuple(skipped_prefixes)
+        unused = (_DERIVED, *(quantization.unused_suffixes if quantization else ()))
         if extra := [
             stored.name
             for name, stored in self._stored.items()
-            if not (name in self.asked or f"{name}.".startswith(skipped) or name.endswith(_DERIVED))
+            if not (name in self.asked or f"{name}.".startswith(skipped) or name.endswith(unused))
         ]:
             raise SetupError(
                 f"the checkpoint has unexpected {_some(extra)}, which config.json does not call for"

@@ -33,7 +33,7 @@ from crossfeed.models.checkpoint.files import (
     indexed_shards,
     read_headers,
 )
-from crossfeed.models.quantization.unsupported import QUANTIZATION_FILES
+from crossfeed.models.quantization.config_files import QUANTIZATION_FILES
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ FAMILIES: list[Family] = [
 def recognise(keys: dict[str, Any]) -> tuple[Family, ModelConfig]:
     try:
         family = _find_family(keys.get("model_type"), keys.get("architectures") or [])
-        return family, family.config.model_validate(keys)
+        return family, family.config.model_validate(keys, context=family.renames)
     except ValidationError as error:
         problems = describe_problems(error)
         raise SetupError(

@@ -26,9 +26,12 @@ def build_granite_moe(build: Builder, config: GraniteMoeConfig) -> Decoder:
     def block(layer: Builder, number: int) -> Block:
         projections, moe = llama_projections(layer / "self_attn", config), layer / "block_sparse_moe"
         gate = MoEGate(config, moe.tensor("router.layer.weight", config.experts, config.hidden_size))
-        experts = LocalExperts.load_stacked(
-            moe, config, config.intermediate_size, "input_linear.weight", "output_linear.weight"
-        )
+        if moe.has_matrix("experts.0.down_proj"):  # as quantization libraries save them
+            experts = LocalExperts.load(moe / "experts", config, config.intermediate_size)
+        else:
+            experts = LocalExperts.load_stacked(
+                moe, config, config.intermediate_size, "input_linear.weight", "output_linear.weight"
+            )
         return Block(
             GroupedQueryAttention(layer, config, *projections, scale=config.attention_multiplier),
             MixtureOfExperts(moe, config, gate, experts),

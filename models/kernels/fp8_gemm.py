@@ -9,8 +9,9 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, compute_scales, from_fp8, quantize
 from crossfeed.models.kernels.dequantize import dense
-from crossfeed.models.quantization.quantized import ActQuant, Quantized
-from crossfeed.models.quantization.storage import QuantizationConfig
+from crossfeed.models.quantization.config import QuantizationConfig
+from crossfeed.models.quantization.formats import PER_CHANNEL
+from crossfeed.models.quantization.quantized import ActQuant, Encoding, Quantized
 
 BLOCK = (QUANT_GROUP, QUANT_GROUP)
 
@@ -19,9 +20,13 @@ def why_not_w8a8(config: QuantizationConfig | None) -> str | None:
     """What keeps a checkpoint from running W8A8, if anything does."""
     if config is None:
         return "fp8_products needs a checkpoint with FP8 weights, and this one is not quantised"
-    if config.block != BLOCK and not config.has_power_of_two_scales:
-        return f"fp8_products needs MXFP8 or a weight_block_size of {BLOCK}, not {config.block}"
-    return None
+    if any(map(config.can_run_w8a8, config.formats)):
+        return None
+    blocks = [each.block for each in config.formats if each.encoding is Encoding.FP8]
+    if not blocks:
+        return "fp8_products needs a checkpoint with FP8 weights, and this one has none"
+    found = "a scale per channel" if blocks[0] == PER_CHANNEL else blocks[0]
+    return f"fp8_products needs MXFP8, a scale per tensor or a weight_block_size of {BLOCK}, not {found}"
 
 
 def with_act_quant(weight: Quantized, quant: ActQuant) -> Quantized:
@@ -56,9 +61,9 @@ def _requantize_to_128x128(weight: Quantized) -> Quantized:
     fp8, (outputs, width) = weight.values.dtype, weight.values.shape
     rows, columns = -(-outputs // QUANT_GROUP), -(-width // QUANT_GROUP)
     if weight.values.is_meta:
-        return Quantized(weight.values, torch.empty(rows, columns, device="meta"), BLOCK)
+        return Quantized(weight.values, torch.empty(rows, columns, device="meta"), BLOCK, Encoding.FP8)
     padded = F.pad(dense(weight, torch.float32), (0, -width % QUANT_GROUP, 0, -outputs % QUANT_GROUP))
     blocks = padded.view(rows, QUANT_GROUP, columns, QUANT_GROUP)
     scales = compute_scales(blocks.abs().amax((1, 3)), fp8, pow2_scales=True)
     blocks /= scales[:, None, :, None]
-    return Quantized(padded[:outputs, :width].to(fp8).contiguous(), scales, BLOCK)
+    return Quantized(padded[:outputs, :width].to(fp8).contiguous(), scales, BLOCK, Encoding.FP8)

@@ -30,7 +30,7 @@ def prepare_experts(weights: Weight, movable: bool = False) -> ExpertWeights:
 def stored_tensors(weights: ExpertWeights) -> list[Tensor]:
     """The weights' underlying tensors, each [experts, ...]. Writing to them replaces an expert in place."""
     if isinstance(weights, Quantized):
-        return [weights.values, weights.scales]
+        return list(weights.tensors.values())
     if isinstance(weights, PackedMxfp4):
         return [weights.words, weights.offsets, weights.base_exponents]
     stored = weights.weights if isinstance(weights, PackedBf16Weights) else weights

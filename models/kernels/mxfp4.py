@@ -12,12 +12,12 @@ from torch import Tensor
 from crossfeed.models.kernels.act_quant import QUANT_GROUP
 from crossfeed.models.kernels.dequantize import FP4_MAGNITUDES
 from crossfeed.models.kernels.dispatch import dispatch_by_device
-from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight
+from crossfeed.models.quantization.formats import MX_BLOCK
+from crossfeed.models.quantization.quantized import ActQuant, Encoding, Quantized, Weight
 
 MAX_OFFSET = 11
 BLOCK_ROWS = 64  # of a packed block, whose columns are one quantization group of the activations
 _SIZE_ALIGNMENT = 512  # of both sides of a matrix: the deepest pipeline stage
-_MX_BLOCK = (1, 32)
 _MAGNITUDE_BITS = 0x77777777
 _EXPERTS_AT_ONCE = 8  # bounds the working memory of packing
 
@@ -55,7 +55,7 @@ class PackedMxfp4:
         nibbles = self.offsets[expert, ..., None] >> _nibble_shifts(words.device) & 15
         offsets = nibbles.view(len(words), -1, 4, 8, 4, 2).permute(0, 2, 5, 3, 1, 4).reshape(outputs, -1)
         scales = self.base_exponents[expert, :, None] + offsets.to(torch.uint8)
-        return Quantized(values.view(torch.uint8), scales, _MX_BLOCK)
+        return Quantized(values.view(torch.uint8), scales, MX_BLOCK, Encoding.FP4)
 
 
 def pack_for_w4a8(w13: Weight, w2: Weight) -> tuple[PackedMxfp4, PackedMxfp4] | None:
@@ -73,7 +73,7 @@ def has_w4a8_kernel(values: Tensor) -> bool:
 
 def _is_packable(stack: Quantized) -> bool:
     _, outputs, pairs = stack.values.shape
-    is_mxfp4 = stack.values.dtype == stack.scales.dtype == torch.uint8 and stack.block == _MX_BLOCK
+    is_mxfp4 = (stack.encoding, stack.scales.dtype, stack.block) == (Encoding.FP4, torch.uint8, MX_BLOCK)
     is_aligned = outputs % _SIZE_ALIGNMENT == 2 * pairs % _SIZE_ALIGNMENT == 0
     return is_mxfp4 and is_aligned and stack.act_quant is not None
 

@@ -11,7 +11,7 @@ from crossfeed.models.layers.linear import Linear
 class VocabParallelEmbedAndHead:
     def __init__(self, build: Builder, config: ModelConfig, embedding: str, head: str) -> None:
         self._tp, self._tokens = build.tp, build.tp.channels(config.vocab_size)
-        tied = config.tie_word_embeddings and not build.stored_shape(f"{head}.weight")
+        tied = config.tie_word_embeddings and not build.has_matrix(head)
 
         def table(name: str) -> Tensor:
             return build.tensor(f"{name}.weight", self._tokens, config.hidden_size)

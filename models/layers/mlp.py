@@ -31,7 +31,7 @@ class GatedMLP:
         names: MLPNames = PROJ_NAMES,
     ) -> None:
         channels = build.tp.channels(width)
-        joined = build.stored_shape("gate_up_proj.weight")  # as transformers saves some families
+        joined = build.has_matrix("gate_up_proj")  # as transformers saves some families
         inputs = (
             {"gate_up_proj": channels + channels} if joined else {names.gate: channels, names.up: channels}
         )

@@ -116,11 +116,11 @@ def refusals(cli, hub, *settings):
 @pytest.mark.parametrize(
     ("file", "stated", "cause"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt, quant_algo = 'NVFP4'"),
-        ("quantize_config.json", {"bits": 4}, "GPTQ"),
-        ("config.json", {"compression_config": {"format": "int-quantized"}}, "format = 'int-quantized'"),
-        ("config.json", {"quantization_config": {"quant_algo": "FP8"}}, "ModelOpt, quant_algo = 'FP8'"),
-        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "quant_method = 'awq'"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "quant_algo = 'W4A8_AWQ'"),
+        ("quantize_config.json", {"bits": 3}, "bits = 3"),
+        ("config.json", {"compression_config": {"format": "marlin-24"}}, "format = 'marlin-24'"),
+        ("config.json", {"quantization_config": {"quant_algo": "NVFP4_AWQ"}}, "quant_algo = 'NVFP4_AWQ'"),
+        ("config.json", {"quantization": {"bits": 4}}, "quant_method = 'mlx'"),
     ],
 )
 def test_another_quantization_is_refused_before_its_weights_are_fetched(cli, hub, file, stated, cause):

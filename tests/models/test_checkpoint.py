@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
-from crossfeed.models.builder import copy_weight
 from crossfeed.models.checkpoint import Checkpoint, fetch_config
 from crossfeed.models.checkpoint.files import ShardReader
 from crossfeed.models.parallel import Unconnected
+from crossfeed.models.weight_copy import copy_weight
 from tests.support.one_process import OneProcess
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -53,7 +53,7 @@ def split_in_two(folder):
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"attention_bias": True}, "attention_bias = True is not supported"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq.* is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq.* is not supported"),
         ({"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 8}}, "yarn needs factor"),
         ({"rope_scaling": 3}, "a value of the wrong type"),
         ({"partial_rotary_factor": 0.1}, "rotary width, 3, must be even"),
@@ -170,7 +170,7 @@ def test_a_float32_gate_stays_float32_in_a_bfloat16_model(tiny):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(), (0, 3), (7,), (1000, 13), (3, 40, 50)], ids=str)
 def test_a_view_arrives_converted_and_in_pieces(shape, monkeypatch):
-    monkeypatch.setattr("crossfeed.models.builder._PIECE_BYTES", 1000)
+    monkeypatch.setattr("crossfeed.models.weight_copy._PIECE_BYTES", 1000)
     stored = torch.randn(*shape, 2)[..., 1]
     target = torch.empty(shape, dtype=torch.bfloat16, device="cuda")
     assert torch.equal(copy_weight(target, stored).cpu(), stored.bfloat16())

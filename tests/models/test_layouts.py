@@ -9,6 +9,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout, RankCoords
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.kernels.dequantize import dequantize
+from crossfeed.models.quantization.quantized import Encoding, Quantized
 from crossfeed.models.split import Split
 from tests.support.cases import cases_for, clear_case
 from tests.support.oracle import Oracle
@@ -81,8 +82,12 @@ def test_a_cut_through_a_block_keeps_each_values_scale(runs):
     split = Split.of(300, itertools.starmap(range, runs))
     values, scales = torch.randn(300, 300).to(torch.float8_e4m3fn), torch.rand(3, 3)
     blocks, size = split.in_blocks(128)
-    cut = dequantize(split.take(values), blocks.take(scales), (size, 128), torch.float32)
-    assert torch.equal(cut, split.take(dequantize(values, scales, (128, 128), torch.float32)))
+    cut = dequantize(
+        Quantized(split.take(values), blocks.take(scales), (size, 128), Encoding.FP8), torch.float32
+    )
+    assert torch.equal(
+        cut, split.take(dequantize(Quantized(values, scales, (128, 128), Encoding.FP8), torch.float32))
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.kernels.dequantize import dequantize
+from crossfeed.models.quantization.quantized import Encoding, Quantized
 from tests.support.cases import clear_case
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
@@ -19,7 +20,8 @@ def as_bytes(*rows):
 
 
 def numbers(values, scales, block):
-    return dequantize(values, scales, block, torch.float32).tolist()
+    encoding = Encoding.FP4 if values.dtype == torch.uint8 else Encoding.FP8
+    return dequantize(Quantized(values, scales, block, encoding), torch.float32).tolist()
 
 
 def test_e4m3_bytes():
@@ -106,13 +108,10 @@ def tensors_held_by(thing, seen):
 @pytest.mark.parametrize(
     ("stated", "cause"),
     [
-        ({"quant_method": "awq", "bits": 4}, "quant_method = 'awq'"),
-        ({"quant_method": "compressed-tensors"}, "quant_method = 'compressed-tensors'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_method = 'modelopt'"),
+        ({"quant_method": "bitsandbytes"}, "quant_method = 'bitsandbytes'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt = 'e5m2'"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme = 'static'"),
         ({"quant_method": "fp8", "expert_dtype": "int4"}, "expert_dtype = 'int4'"),
-        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo = 'NVFP4'"),
+        ({"quant_method": "mxfp8", "moe_quant_algo": "INT4"}, "moe_quant_algo = 'INT4'"),
     ],
 )
 @pytest.mark.parametrize("family", ["deepseek_v4", "minimax_m3"])

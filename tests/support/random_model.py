@@ -11,6 +11,7 @@ from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.checkpoint.files import Manifest
 from crossfeed.models.parallel import SingleRank
+from crossfeed.models.quantization.quantized import pack_nibbles
 from crossfeed.models.quantization.storage import Kind
 
 _BY_LAYER = ("compress_ratios", "moe_layer_freq", "sparse_attention_freq", "sparse_disable_index_value")
@@ -72,15 +73,21 @@ class _RandomTensors:
             return torch.empty(shape, dtype=kind.value[0], device=device)
         if kind is Kind.INDEX:
             return torch.rand(shape[0], self._config.experts, device=device).topk(shape[1]).indices
-        if kind is Kind.FP4_PAIRS:
+        if kind is Kind.NIBBLE_PAIRS:
             self._inputs = 2 * shape[1]
             return torch.randint(256, shape, dtype=torch.uint8, device=device)
+        if kind is Kind.NIBBLE_WORDS:  # symmetric around INT4's zero point
+            self._inputs = 8 * shape[1]
+            nibbles = torch.randint(1, 16, (shape[0], self._inputs), dtype=torch.uint8, device=device)
+            return pack_nibbles(nibbles).view(torch.int32)
+        if kind is Kind.FP8 and name.endswith("scale"):  # NVFP4's, whose global scale is read next
+            return torch.ones(shape, device=device).to(torch.float8_e4m3fn)
         if kind is Kind.FP8:
             self._inputs = shape[1]
             return (3 * torch.randn(shape, device=device)).to(torch.float8_e4m3fn)
         if kind is not Kind.FLOAT:
             exponents = torch.full(shape, 0.1 * self._inputs**-0.5, device=device).log2().round()
-            return 2**exponents if kind is Kind.BLOCK_SCALE else (exponents + 127).to(torch.uint8)
+            return (exponents + 127).to(torch.uint8) if kind is Kind.MX_SCALE else 2**exponents
         if len(shape) == 1:
             return torch.full(shape, float(name.endswith("weight")), dtype=torch.bfloat16, device=device)
         spread = 1 if "embed" in name else 0.3 * shape[-1] ** -0.5

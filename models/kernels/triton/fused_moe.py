@@ -20,7 +20,7 @@ from crossfeed.models.kernels.moe_backend import moe_backend
 from crossfeed.models.kernels.mxfp4 import PackedMxfp4
 from crossfeed.models.kernels.triton.act_quant import from_fp8, quantize
 from crossfeed.models.kernels.triton.activation import gated_activation
-from crossfeed.models.kernels.triton.dequantize import weight_arguments, weight_shape
+from crossfeed.models.kernels.triton.dequantize import weight_arguments, weight_keywords, weight_shape
 from crossfeed.models.kernels.triton.fused_moe_large_m import large_m_grouped_gemm
 from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
 from crossfeed.models.kernels.triton.moe_align import find_token_ids, load_token_tile, moe_align
@@ -35,6 +35,7 @@ from crossfeed.models.kernels.triton.mx_gemm import (
 from crossfeed.models.kernels.triton.mxfp4 import mxfp4_expert_mlp
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import Tile, cdiv, has_hopper_smem, next_power_of_2
+from crossfeed.models.kernels.triton.w4a16_gemm import int4_gemm_mainloop, nvfp4_gemm_mainloop
 from crossfeed.models.quantization.quantized import Quantized, Weight
 
 
@@ -243,6 +244,7 @@ def _grouped_gemm(
         BLOCK_K=tile.block_k,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **weight_keywords(weights),
     )
     return output
 
@@ -273,6 +275,9 @@ def _fused_moe_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    zero_points: tl.tensor = None,
+    row_scales: tl.tensor = None,
+    INT4: tl.constexpr = False,
 ) -> None:
     pdl_wait()
     N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -300,7 +305,13 @@ def _fused_moe_kernel(
         if GATED:  # the w2 GEMM also reads in unpacking order
             b_rows = unpacking_order(b_rows // 2, PACK) + b_rows % 2 * (N // 2)
         a += (token_ids // TOP_K if GATED else token_ids) * K
-        acc = mx_gemm_mainloop(a, token_mask, b, b_scales, expert.to(tl.int64) * N + b_rows, PACK, K, BLOCK_K)
+        b_rows = expert.to(tl.int64) * N + b_rows
+        if INT4:
+            acc = int4_gemm_mainloop(a, token_mask, b, b_scales, zero_points, b_rows, GROUP_K, K, BLOCK_K)
+        elif row_scales is not None:
+            acc = nvfp4_gemm_mainloop(a, token_mask, b, b_scales, row_scales, b_rows, K, BLOCK_K)
+        else:
+            acc = mx_gemm_mainloop(a, token_mask, b, b_scales, b_rows, PACK, K, BLOCK_K)
     else:
         acc = gemm_mainloop(
             a + (token_ids // TOP_K if GATED else token_ids) * K,
@@ -317,6 +328,9 @@ def _fused_moe_kernel(
             K,
             K,
             BLOCK_K,
+            zero_points,
+            row_scales,
+            INT4,
         )
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N // 2, 2)))

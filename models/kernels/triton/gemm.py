@@ -32,6 +32,9 @@ def gemm_mainloop(
     K: tl.constexpr,
     K_PER_SPLIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    zero_points: tl.tensor,  # or None
+    row_scales: tl.tensor,  # or None
+    INT4: tl.constexpr,
 ) -> tl.tensor:
     """`dense_mainloop` with the rows `offs_n`, [BLOCK_N], of one [N, K] matrix in a stack of any format.
 
@@ -43,7 +46,13 @@ def gemm_mainloop(
     else:
         rows, row_mask = offs_n[:, None], n_mask[:, None]
         b, b_scales = row_ptrs(b, b_scales, matrix, rows, GROUP_N, GROUP_K, N, K)
-        acc = _dequant_mainloop(a, a_mask, b, b_scales, row_mask, k_start, GROUP_K, K, K_PER_SPLIT, BLOCK_K)
+        if zero_points is not None:
+            zero_points += (matrix * N + rows) * ((K + GROUP_K - 1) // GROUP_K)
+        acc = _dequant_mainloop(
+            a, a_mask, b, b_scales, row_mask, k_start, GROUP_K, K, K_PER_SPLIT, BLOCK_K, zero_points, INT4
+        )
+        if row_scales is not None:
+            acc *= tl.load(row_scales + matrix * N + offs_n, n_mask, 0.0)[None, :]
     return acc
 
 
@@ -59,13 +68,18 @@ def _dequant_mainloop(
     K: tl.constexpr,
     K_PER_SPLIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    zero_points: tl.tensor,  # or None
+    INT4: tl.constexpr,
 ) -> tl.tensor:
     """Dequantizes and multiplies. The weights are the left operand, which wgmma can take straight from registers."""
     acc_t = tl.zeros((b.shape[0], a.shape[0]), tl.float32)
     block_scales = load_scales(b_scales, row_mask, k_start, GROUP_K, K, BLOCK_K)
     for k in range(0, K_PER_SPLIT, BLOCK_K):
         a_tile = load_tile(a, a_mask, k_start + k, K, BLOCK_K)
-        b_tile = load_weights(b, block_scales, row_mask, k_start + k, K, BLOCK_K)
+        block_zeros = None
+        if zero_points is not None:
+            block_zeros = load_scales(zero_points, row_mask, k_start + k, GROUP_K, K, BLOCK_K)
+        b_tile = load_weights(b, block_scales, row_mask, k_start + k, K, BLOCK_K, block_zeros, INT4)
         acc_t = tl.dot(b_tile.to(a_tile.dtype), tl.trans(a_tile), acc_t, input_precision="ieee")
         # Scales are loaded a step ahead, which Triton does not do for single bytes.
         block_scales = load_scales(b_scales, row_mask, k_start + k + BLOCK_K, GROUP_K, K, BLOCK_K)

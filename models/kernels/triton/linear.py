@@ -16,7 +16,12 @@ from crossfeed.models.kernels.fp8_gemm import is_w8a8
 from crossfeed.models.kernels.linear import grouped_act_quant
 from crossfeed.models.kernels.triton.act_quant import quantize
 from crossfeed.models.kernels.triton.bmm import bmm_per_head
-from crossfeed.models.kernels.triton.dequantize import dequantize, weight_arguments, weight_shape
+from crossfeed.models.kernels.triton.dequantize import (
+    dequantize,
+    weight_arguments,
+    weight_keywords,
+    weight_shape,
+)
 from crossfeed.models.kernels.triton.fp8_gemm import fp8_linear
 from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch_l2
@@ -48,7 +53,7 @@ def linear(x: LinearInput, weight: Weight) -> Tensor:
             return F.linear(x, weight)
         return split_k_gemm(x, weight, _TILE, 1, x.dtype)[0]
     if tokens > _MAX_FUSED_DEQUANT_M:
-        return F.linear(x, dequantize(weight.values, weight.scales, weight.block, x.dtype))
+        return F.linear(x, dequantize(weight, x.dtype))
     return _quantized_gemm(x, weight)
 
 
@@ -112,6 +117,7 @@ def split_k_gemm(x: Tensor, weight: Weight, tile: Tile, max_split_k: int, dtype:
         BLOCK_K=tile.block_k,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **weight_keywords(weight),
     )
     return output
 
@@ -133,6 +139,9 @@ def _gemm_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    zero_points: tl.tensor = None,
+    row_scales: tl.tensor = None,
+    INT4: tl.constexpr = False,
 ) -> None:
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     offs_n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
@@ -156,6 +165,9 @@ def _gemm_kernel(
         K,
         K_PER_SPLIT,
         BLOCK_K,
+        zero_points,
+        row_scales,
+        INT4,
     )
     mask = (offs_m < tokens) & (offs_n[None, :] < N)
     tl.store(output + (split * tokens + offs_m) * N + offs_n[None, :], acc, mask)

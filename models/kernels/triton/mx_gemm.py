@@ -13,7 +13,8 @@ from triton.language.target_info import cuda_capability_geq
 from crossfeed.models.kernels.triton.dequantize import decode_fp4, load_tile, weight_shape
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import Tile, cdiv, has_hopper_smem
-from crossfeed.models.quantization.quantized import Quantized, Weight
+from crossfeed.models.quantization.formats import NVFP4_BLOCK
+from crossfeed.models.quantization.quantized import Encoding, Quantized, Weight
 
 _MX_BLOCK = tl.constexpr(32)  # values that share a scale
 _SCALES_IN_WORD = tl.constexpr(4)
@@ -22,11 +23,11 @@ _PROGRAMS_PER_EXPERT = 16  # each takes every 16th row, so that unused rows cost
 
 # With its bits moved into a bfloat16, a value is 2 ** 126 (FP4) or 2 ** 120 (FP8) too small. One multiplication applies
 # its scale and all but 2 ** 64 of that, which the accumulator makes up for. It is exact for scales within 2 ** ±53.
-_ACC_EXPONENT = tl.constexpr(64)
+ACC_EXPONENT = tl.constexpr(64)
 
 # Each takes two words and their two scales. A bfloat16's sign is 6 bits further from its exponent's end than a code's.
 # `lop3` takes the signs from its first operand and the rest from its second, which spreads two codes at once.
-_FP4_TO_BFLOAT16 = tl.constexpr("""{
+FP4_TO_BFLOAT16 = tl.constexpr("""{
 .reg .b32 signs, low, high, a, b, c, d;
 shl.b32 signs, $4, 8; shl.b32 low, $4, 2; lop3.b32 low, signs, low, 0x88008800, 0xe4;
 shr.u32 high, $4, 6; lop3.b32 high, $4, high, 0x88008800, 0xe4;
@@ -61,17 +62,21 @@ def mx_tile(typical_m: int, pack_factor: int) -> Tile:
 
 
 def mx_pack_factor(*weights: Weight) -> int:
-    """How many values `mx_gemm_mainloop` unpacks from 16 bits, or 1 unless it can take all these weights alike."""
+    """How many values a main loop here or in `w4a16_gemm` unpacks from 16 bits, or 1 unless all are taken alike."""
     counts = set(map(_pack_factor, weights))
     return counts.pop() if len(counts) == 1 else 1
 
 
 def _pack_factor(weight: Weight) -> int:
-    if not isinstance(weight, Quantized) or weight.scales.dtype != torch.uint8 or weight.block != (1, 32):
+    if not isinstance(weight, Quantized) or weight_shape(weight)[1] % (
+        _MX_BLOCK.value * _SCALES_IN_WORD.value
+    ):
         return 1
-    if weight_shape(weight)[1] % (_MX_BLOCK.value * _SCALES_IN_WORD.value):
-        return 1
-    return 4 if weight.values.dtype == torch.uint8 else 2
+    if weight.encoding is Encoding.INT4:
+        return 1 if weight.block[1] % _MX_BLOCK.value else 4
+    is_nvfp4 = weight.row_scales is not None and weight.block == NVFP4_BLOCK
+    is_mx = weight.scales.dtype == torch.uint8 and weight.block == (1, 32)
+    return 2 * weight.encoding.per_byte if is_nvfp4 or is_mx else 1
 
 
 def to_unpacking_order(x: Tensor, pack_factor: int, counts: Tensor | None = None) -> Tensor:
@@ -142,17 +147,17 @@ def mx_gemm_mainloop(
         else:
             unpacked = _unpack(packed, exponents, b.dtype.element_ty)
         acc_t = tl.dot(
-            _join_unpacked(unpacked).to(a_tile.dtype), tl.trans(a_tile), acc_t, input_precision="ieee"
+            join_unpacked(unpacked).to(a_tile.dtype), tl.trans(a_tile), acc_t, input_precision="ieee"
         )
-    return tl.trans(acc_t) * (2.0**_ACC_EXPONENT if BY_BITS else 1.0)
+    return tl.trans(acc_t) * (2.0**ACC_EXPONENT if BY_BITS else 1.0)
 
 
 @triton.jit
 def _unpack_by_bits(words: tl.tensor, exponents: tl.tensor, PACK: tl.constexpr) -> tl.tuple:
-    factors = _expand_scales(exponents, (126 if PACK == 4 else 120) - _ACC_EXPONENT, words.shape[1])
+    factors = _expand_scales(exponents, (126 if PACK == 4 else 120) - ACC_EXPONENT, words.shape[1])
     if PACK == 4:
         unpacked = tl.inline_asm_elementwise(
-            _FP4_TO_BFLOAT16, "=r,=r,=r,=r,r,r", [words, factors], [tl.bfloat16] * 4, is_pure=True, pack=2
+            FP4_TO_BFLOAT16, "=r,=r,=r,=r,r,r", [words, factors], [tl.bfloat16] * 4, is_pure=True, pack=2
         )
     else:
         unpacked = tl.inline_asm_elementwise(
@@ -187,7 +192,7 @@ def _expand_scales(exponents: tl.tensor, RAISED_BY: tl.constexpr, WORDS: tl.cons
 
 
 @triton.jit
-def _join_unpacked(unpacked: tl.tuple) -> tl.tensor:
+def join_unpacked(unpacked: tl.tuple) -> tl.tensor:
     """Joins into [rows, values] in unpacking order. This only renames registers."""
     BLOCK_N: tl.constexpr = unpacked[0].shape[0]
     WORDS: tl.constexpr = unpacked[0].shape[1]

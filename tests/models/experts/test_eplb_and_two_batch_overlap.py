@@ -15,6 +15,7 @@ from crossfeed.models.parallel import TorchAllToAll
 from tests.models.experts.machines import LIBRARIES
 from tests.models.experts.serving import Script, serve
 from tests.support.cases import cases_for
+from tests.support.library_compressed import quantize_with_compressed_tensors, scheme
 from tests.support.quantised import FORMATS, write_quantised
 from tests.support.tiny import CONFIGS, random_prompt, read_checkpoint, write_checkpoint, write_tensors
 
@@ -84,10 +85,14 @@ def test_the_same_in_replicas_of_several_ranks(peers, tiny, oracle, layout):
     )
 
 
-@pytest.mark.parametrize("name", ["v3-fp8", "v4-mxfp4", "m3-mxfp8", "sixteen-bit"])
+@pytest.mark.parametrize("name", ["v3-fp8", "v4-mxfp4", "m3-mxfp8", "NVFP4", "W4A16_ASYM", "sixteen-bit"])
 def test_experts_move_in_every_stored_form(peers, tiny, tmp_path, name):
     if name in FORMATS:
         folder = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path).quantised
+    elif name != "sixteen-bit":
+        folder = quantize_with_compressed_tensors(
+            tiny("granite"), tmp_path, scheme(name, group_size=16)
+        ).quantised
     else:
         config, tensors = read_checkpoint(tiny("granite"))
         folder = write_tensors(tmp_path, config, {key: tensor.bfloat16() for key, tensor in tensors.items()})

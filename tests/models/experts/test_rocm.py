@@ -11,7 +11,7 @@ from crossfeed.models.kernels.act_quant import from_fp8, to_fp8
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.triton.tiles import Tile
 from crossfeed.models.platform import CPU, CUDA, built_for_gpu, fp8_dtype
-from crossfeed.models.quantization.quantized import Quantized, in_fp8_format
+from crossfeed.models.quantization.quantized import Encoding, Quantized, in_fp8_format
 
 FNUZ = torch.float8_e4m3fnuz
 
@@ -47,7 +47,7 @@ def test_only_gfx942_has_its_own_fp8(rocm):
 def test_every_weight_keeps_its_value_in_e4m3fnuz(scale):
     every_number = [bits for bits in range(256) if bits & 0x7F != 0x7F]  # with minus zero, and not NaN
     values = torch.tensor([every_number], dtype=torch.uint8).view(torch.float8_e4m3fn)
-    weight = Quantized(values, scale, (1, 256))
+    weight = Quantized(values, scale, (1, 256), Encoding.FP8)
     expected = dense(weight, torch.float32)
     converted = in_fp8_format(weight, FNUZ)
     assert converted.values.dtype == FNUZ
@@ -55,7 +55,7 @@ def test_every_weight_keeps_its_value_in_e4m3fnuz(scale):
 
 
 def test_fp4_is_left_alone():
-    weight = Quantized(torch.full((1, 16), 0x80, dtype=torch.uint8), torch.ones(1, 1), (1, 32))
+    weight = Quantized(torch.full((1, 16), 0x80, dtype=torch.uint8), torch.ones(1, 1), (1, 32), Encoding.FP4)
     assert in_fp8_format(weight, FNUZ) is weight
 
 

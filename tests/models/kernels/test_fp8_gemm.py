@@ -12,7 +12,7 @@ from crossfeed.models.kernels.fp8_gemm import fake_quantize, with_act_quant
 from crossfeed.models.kernels.fused_moe import batched_experts, fused_experts
 from crossfeed.models.kernels.linear import grouped_linear, linear
 from crossfeed.models.kernels.norm import rms_norm_quantized
-from crossfeed.models.quantization.quantized import ActQuant, Quantized, join_rows
+from crossfeed.models.quantization.quantized import ActQuant, Encoding, Quantized, join_rows
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.test_fused_moe import expert_inputs
 
@@ -198,7 +198,7 @@ def test_mxfp8_in_square_blocks_keeps_all_but_its_tiniest_values(device):
     generator = torch.Generator().manual_seed(0)
     values = (100 * torch.randn(150, 200, generator=generator)).clamp(-448, 448).to(FP8)
     scales = torch.randint(110, 120, (150, 7), generator=generator, dtype=torch.uint8)
-    stored = Quantized(values.to(device), scales.to(device), (1, 32))
+    stored = Quantized(values.to(device), scales.to(device), (1, 32), Encoding.FP8)
     square = with_act_quant(stored, POW2)
     before, after = dense(stored, torch.float32), dense(square, torch.float32)
     amax = before.abs().max()

@@ -61,8 +61,8 @@ def test_quantized_experts(harness, name):
     check_quantized(harness, name, tokens=3, experts=2, top_k=2, hidden=160, width=96)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
-def test_mx_experts_of_whole_words_of_scales(harness, name):
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "int4", "int4-zero-points"])
+def test_experts_of_whole_words_of_scales(harness, name):
     check_quantized(harness, name, tokens=3, experts=2, top_k=2, hidden=384, width=128)
 
 
@@ -87,8 +87,27 @@ def test_every_mx_code_is_unpacked_exactly(harness, name):
     assert torch.equal(output, dense(weight[0], harness.dtype).T[chosen])
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "int4", "int4-zero-points"])
+def test_every_4_bit_code_is_unpacked_exactly(harness, name):
+    """One-hot inputs read the matrix back. NVFP4's scales take every E4M3 value but NaN."""
+    from crossfeed.models.kernels.triton import fused_moe, mx_gemm
+
+    weight = random_quantized(harness, name, 1, 16, 384)
+    if name == "nvfp4":
+        codes = torch.randperm(weight.scales.numel(), device=harness.device) % 256
+        weight.scales.view(torch.uint8).view(-1).copy_(codes * (codes & 127 != 127))
+    assert mx_gemm.mx_pack_factor(weight) == 4
+
+    chosen = torch.arange(0, 384, 13, device=harness.device)
+    x = mx_gemm.to_unpacking_order(torch.eye(384).to(harness.device, harness.dtype)[chosen], 4)
+    ids = torch.zeros(len(x), 1, dtype=torch.int32, device=harness.device)
+    tile = fused_moe.Tile(16, 64, 256, 4, 2)
+    output = fused_moe._grouped_gemm(x, weight, ids, fused_moe.moe_align(ids, 1), tile, None, 4)
+    assert torch.equal(output, dense(weight[0], harness.dtype).T[chosen])
+
+
 @pytest.mark.parametrize("tokens", [1, 40, 100, 150, 500, 1000])
-@pytest.mark.parametrize("name", ["fp8-joined", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("name", ["fp8-joined", "mxfp8", "mxfp4", "nvfp4", "int4", "int4-zero-points"])
 def test_quantized_experts_in_every_bucket(gpu_harness, name, tokens):
     check_quantized(gpu_harness, name, tokens, experts=16, top_k=3, hidden=1024, width=640)
 
@@ -108,7 +127,9 @@ def test_every_bucket_at_full_size_gives_the_same_bits_twice(gpu_harness, tokens
 
 
 @pytest.mark.parametrize(
-    ("counts", "name"), [((70, 0, 3), None), ((0, 0, 0), None), ((18, 0, 3), "mxfp4")], ids=str
+    ("counts", "name"),
+    [((70, 0, 3), None), ((0, 0, 0), None), ((18, 0, 3), "mxfp4"), ((2, 0, 3), "int4")],
+    ids=str,
 )
 def test_batched_experts(harness, counts, name):
     *_, w13, w2 = expert_inputs(harness, 0, 3, 1, hidden=80, width=48)

@@ -31,7 +31,7 @@ def test_bmm_per_head_of_views(harness, tokens, passed, transposed):
 @pytest.mark.parametrize("name", FORMATS)
 def test_dequantize_gives_the_same_bits(harness, name):
     weight = random_quantized(harness, name, 1, 150, 200)[0]
-    fields = weight.values, weight.scales, weight.block, harness.dtype
+    fields = weight, harness.dtype
     assert torch.equal(harness.triton(dequantize)(*fields), dequantize.__wrapped__(*fields))
 
 
@@ -53,8 +53,9 @@ def test_grouped_linear(harness, name, tokens, outputs):
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"), [(50, 7168, 2112), (128, 7168, 2112), (50, 1024, 32768)]
 )
-def test_a_quantized_matrix_at_full_size(gpu_harness, tokens, inputs, outputs):
-    weight = random_quantized(gpu_harness, "fp8-joined", 1, outputs, inputs)[0]
+@pytest.mark.parametrize("name", ["fp8-joined", "nvfp4", "int4", "int4-zero-points", "int8-per-channel"])
+def test_a_quantized_matrix_at_full_size(gpu_harness, name, tokens, inputs, outputs):
+    weight = random_quantized(gpu_harness, name, 1, outputs, inputs)[0]
     gpu_harness.assert_agree(linear, gpu_harness.random(tokens, inputs), weight)
 
 

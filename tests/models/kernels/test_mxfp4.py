@@ -8,7 +8,7 @@ from crossfeed.models.kernels.act_quant import QuantizedInput, to_fp8
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.fused_moe import batched_experts, fused_experts, stored_tensors
 from crossfeed.models.kernels.mxfp4 import MAX_OFFSET, pack_for_w4a8, pack_mxfp4
-from crossfeed.models.quantization.quantized import Quantized
+from crossfeed.models.quantization.quantized import Encoding, Quantized
 from tests.models.kernels.formats import random_quantized
 from tests.models.kernels.harness import KernelHarness
 from tests.models.kernels.test_fp8_gemm import CLAMPED, FP8, POW2, error, uneven
@@ -46,7 +46,9 @@ def test_tiny_groups_are_rounded_and_zero_groups_set_no_scale():
     values = torch.full((1, 64, 64), 0xF5, dtype=torch.uint8)  # 3 and -6
     values[..., 48:] = 0x80
     scales = torch.tensor([120, 107, 3, 200], dtype=torch.uint8).repeat(1, 64, 1)
-    row = dense(pack_mxfp4(Quantized(values, scales, (1, 32), POW2))[0], torch.float32)[5].view(4, 32)
+    row = dense(
+        pack_mxfp4(Quantized(values, scales, (1, 32), Encoding.FP4, act_quant=POW2))[0], torch.float32
+    )[5].view(4, 32)
     # At a quarter of the smallest scale that folds, 0.75 lies halfway between two codes.
     assert row[:, :2].tolist() == [[3 * 2**-7, -6 * 2**-7], [0.5 * 2**-18, -1.5 * 2**-18], [0, 0], [0, 0]]
 
