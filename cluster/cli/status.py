@@ -130,7 +130,7 @@ def _rank_table(group: crossfeed.GroupStatus) -> "Table":
     columns = (
         Column(name.replace("_", "\n"), justify="right", overflow="fold") for name in ("rank", *names, *times)
     )
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for index, rank in enumerate(group.ranks):
         cells = [str(getattr(rank, name)) for name in names]
         cells += [

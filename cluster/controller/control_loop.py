@@ -183,6 +183,7 @@ class Controller:
             keep_score=-1 if record.name in self.scaler.advice.drains else group.requests,
             emptied=self._has_drained(group, now),
             unplaced=now - (group.placing_since or now) > PLACEMENT_GRACE_SECONDS,
+            replaces_straggler=group.replaces is not None,
         )
 
     def _has_drained(self, group: Group, now: float) -> bool:

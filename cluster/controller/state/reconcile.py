@@ -32,6 +32,7 @@ class ObservedGroup(NamedTuple):
     keep_score: float = 0  # of surplus groups, the lowest goes first
     emptied: bool = False  # its requests have migrated, or its drain has timed out
     unplaced: bool = False  # its placement group is waiting for resources
+    replaces_straggler: bool = False
 
     @property
     def wanted(self) -> bool:
@@ -78,6 +79,12 @@ def reconcile(groups: Sequence[ObservedGroup], goal: Goal) -> list[Action]:
 
 
 def is_settled(groups: Sequence[ObservedGroup], goal: Goal) -> bool:
+    """A straggler counts until its replacement is ready, so that no change waits for nodes that may never come."""
+    groups = [
+        group._replace(eviction=None) if group.eviction is Eviction.STRAGGLER else group
+        for group in groups
+        if not (group.replaces_straggler and group.phase is GroupPhase.STARTING)
+    ]
     return all(group.wanted and group.phase is GroupPhase.READY for group in groups) and all(
         sum(group.role is role for group in groups) == goal.groups[role] for role in Role
     )

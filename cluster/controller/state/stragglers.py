@@ -6,8 +6,9 @@ there is no verdict.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import median_low
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from crossfeed.core.protocol.heartbeat import StepTotals
 WINDOW_SECONDS = 3.0
 _MIN_STEPS = 4  # a window stays open until it has these
 _WARM_UP_WINDOWS = 2
-_SLOW_WINDOWS, _HEALTHY_WINDOWS = 4, 2  # in a row, to name a straggler and to clear it
+_STREAK_WINDOWS = 4  # in a row, to name a straggler and to clear it
 _STREAK_SECONDS = 60.0  # without a slow window, after which a count starts again
 _PROBE_SECONDS = 30.0  # without a verdict, after which a straggler gets its full load until the next
 _FORGET_SECONDS = 600.0
@@ -86,12 +87,12 @@ class _Series:
                 return
             self.streak = max(self.streak, 0) + 1 if now - self.slow_at < _STREAK_SECONDS else 1
             self.slowdown, self.slow_at = slowdown, now
-            if self.streak >= _SLOW_WINDOWS and self.named_at is None:
+            if self.streak >= _STREAK_WINDOWS and self.named_at is None:
                 self.named_at = now
             return
         if slowdown is not None:
             self.streak = min(self.streak, 0) - 1
-            if self.streak <= -_HEALTHY_WINDOWS:
+            if self.streak <= -_STREAK_WINDOWS:
                 self.named_at = None
         if self.named_at is None:
             self.baseline.append(self.samples[-1])
@@ -239,30 +240,23 @@ def _work(totals: StepTotals) -> tuple[float, ...]:
 
 
 def _slowdown(series: _Series, cohort: Sequence[_Series], use_baseline: bool, limit: float) -> float | None:
-    """The median of the peers' verdicts on the last sample or, if they have none, that of its own past."""
-    verdicts = []
-    for peer in cohort[: 4 * _MAX_PEERS]:
-        if peer is not series and (verdict := _compare(series, peer.samples, limit)):
-            verdicts.append(verdict)
-            if len(verdicts) == _MAX_PEERS:
-                break
-    if verdicts:
-        return median_low(verdicts)
-    return _compare(series, series.baseline, limit) if use_baseline else None
+    """The median of the peers' latest verdicts on the last sample or, if they have none, of its own past's."""
+    peers = (peer for peer in cohort[: 4 * _MAX_PEERS] if peer is not series)
+    latest = (next(_verdicts(series, reversed(peer.samples), limit), None) for peer in peers)
+    verdicts = list(islice(filter(None, latest), _MAX_PEERS))
+    if not verdicts and use_baseline:
+        verdicts = list(_verdicts(series, series.baseline, limit))
+    return median_low(verdicts) if verdicts else None
 
 
-def _compare(series: _Series, references: deque[_Sample], limit: float) -> float | None:
-    """By the latest reference that settles it: a lower bound of the slowdown if that reaches `limit`, or else 1."""
+def _verdicts(series: _Series, references: Iterable[_Sample], limit: float) -> Iterator[float]:
+    """For each reference that settles it: a lower bound of the slowdown if that reaches `limit`, or 1 if healthy."""
     sample = series.samples[-1]
-    # Hysteresis: a straggler is cleared only well below the limit, and with nothing left out.
-    seconds, healthy = (
-        (sample.min_seconds, limit) if series.named_at is None else (sample.seconds, (1 + limit) / 2)
-    )
-    for reference in reversed(references):
+    healthy = limit if series.named_at is None else (1 + limit) / 2  # hysteresis
+    for reference in references:
         if reference.seconds > 0:
             ratios = [own / other for own, other in zip(sample.work, reference.work, strict=True)]
             if (at_least := sample.min_seconds / (reference.seconds * max(1, *ratios))) >= limit:
-                return at_least
-            if seconds / (reference.seconds * min(1, *ratios)) < healthy:
-                return 1.0
-    return None
+                yield at_least
+            elif sample.seconds / (reference.seconds * min(1, *ratios)) < healthy:
+                yield 1.0

@@ -77,13 +77,14 @@ def test_a_slow_replica_is_named_probed_and_cleared():
     assert fleet.run(60, [step()], None) == [("g1", 0)] and fleet.detector.stragglers[0].probing
     assert fleet.run(3, [step()], [step(slowdown=10)]) and not fleet.detector.stragglers[0].probing
     assert fleet.detector.stragglers[0].slow_seconds > 60
-    assert fleet.run(9, [step()], [step(slowdown=2.8)]), "it must not flap at the threshold"
-    assert fleet.run(6, [step()], [step()]) == []
+    assert fleet.run(30, [step()], [step(slowdown=2.8)]), "it must not flap at the threshold"
+    assert fleet.run(12, [step()], [step()]) == []
 
 
 def test_a_replica_whose_neighbour_never_worked_is_compared_with_its_own_past():
     fleet = Fleet(2)
     fleet.run(9, None, [step()])
+    fleet.run(3, None, [step(stall=30)])  # gets no verdict, and must not become the norm
     assert (
         fleet.run(15, None, [step(slowdown=10)]) == fleet.run(200, None, [step(slowdown=10)]) == [("g1", 0)]
     )
@@ -181,7 +182,7 @@ def test_a_group_that_stays_slow_is_replaced_once_and_only_on_other_nodes(outcom
             return
         assert await slow_for(300) == {"decode-0": GroupState.READY, "decode-1": GroupState.STARTING}
         new = manager.groups["decode-1"]
-        assert new.excluded_nodes == {"a"}
+        assert new.excluded_nodes == {"a"} and controller.settled
         if outcome == "ready":
             become_ready(new, "b")
             assert (await slow_for(300))["decode-0"] is GroupState.DRAINING
