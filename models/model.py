@@ -38,9 +38,8 @@ class BlockDrafting(NamedTuple):
     mask_token_id: int
     context_width: int  # of `first_state`'s rows
     store_context: Callable[[Batch, Tensor], None]  # writes every layer's KV for those rows
-    markov_bias: Callable[
-        [Tensor], Tensor
-    ]  # the previous tokens, [rows] -> [rows, vocabulary], for the logits
+    # The previous tokens, [rows] -> [rows, vocabulary], added to the logits. Without it the drafts are independent.
+    markov_bias: Callable[[Tensor], Tensor] | None = None
 
 
 class DraftNetwork(Network, Protocol):

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = {
     "": "proto sdk core models workers cluster",
     "core": "protocol kv_cache scheduler",
-    "models": "quantization kernels parallel layers families checkpoint",
+    "models": "quantization kernels parallel layers drafters families checkpoint",
     "workers": "transfer native vllm",
     "workers/native": "kv runner",
     "cluster": "deployment traces tokenizer router planning autoscaler controller simulator bench batch "

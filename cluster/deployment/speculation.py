@@ -17,7 +17,7 @@ class SpeculationSection(Section):
         description="The speculative decoding method. auto takes speculation.model, or the checkpoint's own drafter.",
     )
     model: NonEmptyStr | None = Field(
-        default=None, description="EAGLE-3's checkpoint: a Hugging Face name, or a folder."
+        default=None, description="The EAGLE-3 or DFlash checkpoint: a Hugging Face name, or a folder."
     )
     revision: NonEmptyStr | None = Field(
         default=None, description="A branch, tag or commit of that checkpoint."
@@ -43,15 +43,17 @@ class SpeculationSection(Section):
     @classmethod
     def _default_tokens(cls, tokens: int | None, info: ValidationInfo) -> int | None:
         """Leaves it open where the drafter's checkpoint may decide."""
-        return tokens if info.data.get("method") in ("auto", "dspark") else tokens or _DEFAULT_TOKENS
+        return (
+            tokens if info.data.get("method") in ("auto", "dspark", "dflash") else tokens or _DEFAULT_TOKENS
+        )
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
-        if self.method == "eagle3" and not self.model:
-            raise SectionConflict("method", "eagle3 needs speculation.model, the draft's checkpoint")
+        if self.method in ("eagle3", "dflash") and not self.model:
+            raise SectionConflict("method", f"{self.method} needs speculation.model, the draft's checkpoint")
         for key in ("model", "revision"):
-            if getattr(self, key) and self.method not in ("eagle3", "auto"):
-                raise SectionConflict(key, "needs speculation.method: eagle3 or auto")
+            if getattr(self, key) and self.method not in ("eagle3", "dflash", "auto"):
+                raise SectionConflict(key, "needs speculation.method: eagle3, dflash or auto")
         if self.revision and not self.model:
             raise SectionConflict("revision", "needs speculation.model")
         return self

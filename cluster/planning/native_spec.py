@@ -40,7 +40,7 @@ class NativeEngineSpec:
     dtype: str
     whole_state: StateLayout  # of a replica of one rank
     max_context: int  # a small KV cache may lower it
-    draft: Location | None  # of EAGLE-3's checkpoint
+    draft: Location | None  # of `speculation.model`
     _outlines: dict[tuple[Role, Fp8Options], list[LoadedModel]] = field(default_factory=dict, compare=False)
 
     @property

@@ -6,6 +6,7 @@ from pathlib import Path
 from crossfeed.cluster.deployment.speculation import SpeculationSection
 from crossfeed.core.scheduler.speculation import Method, SpeculativeConfig
 from crossfeed.models.checkpoint import Checkpoint, Location
+from crossfeed.models.checkpoint.draft import DraftCheckpoint, draft_model_method
 from crossfeed.models.checkpoint.hub import fetch_tensor_names
 
 log = logging.getLogger(__name__)
@@ -20,18 +21,23 @@ def resolve_speculation(
     if section.method != "auto" and section.tokens:
         return section.resolve()
     checkpoint = Checkpoint(folder)
-    trained_drafts = None if draft_folder else checkpoint.config.trained_drafts
-    if section.method != "auto":
-        return section.resolve(trained_drafts=trained_drafts)
-    method = "eagle3" if draft_folder else _shipped_drafter(checkpoint, location)
+    method = _find_method(checkpoint, location, draft_folder) if section.method == "auto" else section.method
+    config = (
+        DraftCheckpoint(draft_folder, checkpoint.config, method).config if draft_folder else checkpoint.config
+    )
+    return section.resolve(method, config.trained_drafts)
+
+
+def _find_method(checkpoint: Checkpoint, location: Location, draft_folder: Path | None) -> Method:
+    method = draft_model_method(draft_folder) if draft_folder else _shipped_drafter(checkpoint, location)
     if method == "none":
         log.warning(
-            "speculation.method: auto found no drafter in %s, so speculation is off. ngram needs none",
+            "speculation.method: auto found no drafter in %s, so speculation is off. ngram works with any model",
             location.model,
         )
     else:
         log.info("speculation.method: auto is %s", method)
-    return section.resolve(method, trained_drafts)
+    return method
 
 
 def _shipped_drafter(checkpoint: Checkpoint, location: Location) -> Method:

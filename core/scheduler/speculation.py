@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Method = Literal["none", "ngram", "mtp", "eagle3", "dspark"]
+Method = Literal["none", "ngram", "mtp", "eagle3", "dspark", "dflash"]
 
 _DECAY = 0.97  # at each step, so that a sequence that has stopped drafting tries again a dozen steps later
 
@@ -21,6 +21,8 @@ class SpeculativeConfig(NamedTuple):
     @property
     def block_size(self) -> int:
         """A block drafter's rows for one sequence: its last token, then mask tokens. 0 for any other method."""
+        if self.method == "dflash":
+            return 1 + self.tokens  # its first row predicts nothing
         return self.tokens if self.method == "dspark" else 0
 
     @property

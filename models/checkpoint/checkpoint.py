@@ -53,7 +53,7 @@ class Checkpoint:
         keys = with_quantization_config(folder, read_json(folder / CONFIG))
         self.family, self.config = recognise(keys)
         self.draft_folder = draft
-        self._draft = DraftCheckpoint(draft, self.config) if draft else None
+        self._draft = DraftCheckpoint(draft, self.config, speculation.method) if draft else None
 
     def with_fp8(self, fp8: Fp8Options) -> "Checkpoint":
         return self if fp8 == self.fp8 else Checkpoint(self.folder, fp8, self.speculation, self.draft_folder)
@@ -208,6 +208,6 @@ class Checkpoint:
         if (build_drafter := self.family.drafter_builder(method)) is None:
             raise SetupError(
                 f"speculation.method: {method} needs {_OWN_DRAFTERS[method]}, which no "
-                f"{self.family.model_types[0]} checkpoint has. Use auto, ngram or eagle3"
+                f"{self.family.model_types[0]} checkpoint has. Use auto, ngram, eagle3 or dflash"
             )
         return build_drafter(build, self.config)

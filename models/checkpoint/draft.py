@@ -1,4 +1,4 @@
-"""An EAGLE-3 draft model's checkpoint."""
+"""The checkpoint of an EAGLE-3 or DFlash draft model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,16 @@ from pathlib import Path
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
+from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.builder import Builder
 from crossfeed.models.checkpoint.files import CONFIG, Manifest, ShardReader
 from crossfeed.models.config import ModelConfig
-from crossfeed.models.eagle3 import RENAMES, UNUSED, Eagle3, Eagle3Config
+from crossfeed.models.drafters.dflash import DFlash, DFlashConfig
+from crossfeed.models.drafters.eagle3 import Eagle3, Eagle3Config
+from crossfeed.models.model import DraftNetwork
 from crossfeed.models.parallel.parallel_state import UNSHARDED
+
+_UNUSED = ("t2d",)  # the inverse of d2t
 
 
 @contextmanager
@@ -22,24 +27,32 @@ def draft_model_errors() -> Iterator[None]:
         raise SetupError(f"speculation.model: {error}") from None
 
 
+def draft_model_method(folder: Path) -> Method:
+    """Tells a draft model's kind from its config. Only a block drafter has a block size."""
+    with draft_model_errors():
+        return "dflash" if read_json(folder / CONFIG).keys() & {"block_size", "dflash_config"} else "eagle3"
+
+
 class DraftCheckpoint:
-    def __init__(self, folder: Path, target: ModelConfig) -> None:
+    def __init__(self, folder: Path, target: ModelConfig, method: Method) -> None:
         """Reads only the config."""
         self._folder, self._first_layer = folder, target.num_hidden_layers
+        kind = DFlashConfig if method == "dflash" else Eagle3Config
         with draft_model_errors():
-            self.config = Eagle3Config.for_target(read_json(folder / CONFIG), target)
+            self.config: DFlashConfig | Eagle3Config = kind.for_target(read_json(folder / CONFIG), target)
         self.aux_hidden_layers = tuple(self.config.aux_hidden_layers or ())
 
-    def build(self, target: Builder) -> Eagle3:
+    def build(self, target: Builder) -> DraftNetwork:
         """Loads the weights, checks their headers or only sizes them, as `target` did for the target model."""
         with draft_model_errors():
-            shards = None if target.source.shapes is None else ShardReader(self._folder, RENAMES)
+            shards = None if target.source.shapes is None else ShardReader(self._folder, self.config.renames)
             source = shards if shards and not isinstance(target.source, Manifest) else Manifest(shards)
             quantization = self.config.quantization_config
             build = replace(
                 target, source=source, quantization=quantization, parallel=UNSHARDED, layer=self._first_layer
             )
-            network = Eagle3(build, self.config)
+            config = self.config
+            network = DFlash(build, config) if isinstance(config, DFlashConfig) else Eagle3(build, config)
             if shards and isinstance(source, Manifest):
-                source.check(UNUSED, quantization)
+                source.check(_UNUSED, quantization)
         return network

@@ -7,22 +7,26 @@ import pytest
 import torch
 
 from crossfeed.core.errors import SetupError
+from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
-from tests.support.cases import cases_for
+from crossfeed.models.parallel import two_batch_overlap
+from tests.support.cases import cases_for, clear_case
 from tests.support.drafts import (
     AUX_HIDDEN_LAYERS,
     DraftWatch,
     check_acceptance,
     eager,
+    speculating,
     with_dspark,
     with_prediction_layer,
+    write_dflash,
     write_eagle3,
 )
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE, Oracle
 from tests.support.published import PUBLISHED
 from tests.support.reference import deepseek_v4, minimax_m3
-from tests.support.reference.drafters import PREDICTIONS, DSpark, Eagle3
+from tests.support.reference.drafters import PREDICTIONS, DFlash, DSpark, Eagle3
 from tests.support.reference.pieces import Weights
 from tests.support.tiny import changed, random_prompt, read_checkpoint, write_config, write_tensors
 
@@ -67,13 +71,9 @@ def test_the_reference_matches_transformers_mtp_layer(tiny, tmp_path):
     torch.testing.assert_close(logits[0, 0], expected, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("family", "speculators"),
-    [("granite", False), ("deepseek_v3", False), ("deepseek_v4", True), ("minimax_m3", True)],
-)
-def test_eagle3_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family, speculators):
-    draft, model = write_eagle3(tiny(family), tmp_path, speculators), oracle(family).model
-    config, tensors = read_checkpoint(tiny(family))
+def aux_states_of(tiny, oracle, family):
+    """A function from tokens to the aux hidden states."""
+    (config, tensors), model = read_checkpoint(tiny(family)), oracle(family).model
 
     @torch.no_grad()
     def aux_hidden_states(tokens):
@@ -93,13 +93,28 @@ def test_eagle3_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, 
             hook.remove()
         return [states[layer - 1] for layer in AUX_HIDDEN_LAYERS]
 
-    reference = Eagle3(draft, aux_hidden_states, tensors.get("model.embed_tokens.weight"))
+    return aux_hidden_states
+
+
+@pytest.mark.parametrize(
+    ("family", "speculators"),
+    [("granite", False), ("deepseek_v3", False), ("deepseek_v4", True), ("minimax_m3", True)],
+)
+def test_eagle3_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, family, speculators):
+    draft, (_, tensors) = write_eagle3(tiny(family), tmp_path, speculators), read_checkpoint(tiny(family))
+    reference = Eagle3(draft, aux_states_of(tiny, oracle, family), tensors.get("model.embed_tokens.weight"))
     options = {"speculation": eager("eagle3"), "draft": draft}
     check_drafts(reference, cases_for(oracle(family)), monkeypatch, tiny(family), **options)
 
 
 @pytest.mark.parametrize("buckets", [(), (4, 8, 16, 24, 64)], ids=["eager", "padded"])
 def test_dspark_logits_match_the_reference(tiny, oracle, tmp_path, monkeypatch, buckets):
+    """Every pass is split for two-batch overlap, which must cut no block."""
+    load = Checkpoint.load
+    monkeypatch.setattr(two_batch_overlap, "FEWEST_TOKENS", 2)
+    monkeypatch.setattr(
+        Checkpoint, "load", lambda *call: two_batch_overlap.with_two_batch_overlap(load(*call))
+    )
     folder, cases = with_dspark(tiny("deepseek_v4"), tmp_path / "dspark"), cases_for(oracle("deepseek_v4"))
     options = {"speculation": eager("dspark", 5), "buckets": buckets}
     check_drafts(DSpark(folder, block_size=5), cases, monkeypatch, folder, **options)
@@ -118,6 +133,63 @@ def test_the_published_dspark_drafter_has_its_tensors_and_parameters(tmp_path):
         size * (2 if ".experts." in name else 1) for name, size in own.items() if "scale_inv" not in name
     )
     assert sum(values) + 4096 + 256 == 19_845_850_983  # a routed expert's byte is two FP4 values
+
+
+@pytest.mark.parametrize(
+    ("family", "speculators", "tokens", "buckets"),
+    [("deepseek_v3", False, 7, (4, 16, 32, 64)), ("granite", True, 4, ())],
+)
+def test_dflash_logits_match_the_reference(
+    tiny, oracle, tmp_path, monkeypatch, family, speculators, tokens, buckets
+):
+    """A block of 8 runs as 4 tokens of 2 rows, and a block of 5 as 5 tokens."""
+    draft, (_, tensors) = write_dflash(tiny(family), tmp_path, speculators), read_checkpoint(tiny(family))
+    shared = tensors["model.embed_tokens.weight"], tensors.get("lm_head.weight")
+    reference = DFlash(draft, 1 + tokens, aux_states_of(tiny, oracle, family), *shared)
+    options = {"speculation": eager("dflash", tokens), "draft": draft, "buckets": buckets}
+    check_drafts(reference, cases_for(oracle(family)), monkeypatch, tiny(family), **options)
+
+
+@pytest.mark.parametrize("method", ["dspark", "dflash"])
+def test_a_block_drafters_logits_survive_preemption(tiny, oracle, tmp_path, monkeypatch, method):
+    """DFlash's block of 6 spans pages of 4."""
+    family = "deepseek_v4" if method == "dspark" else "granite"
+    (folder, draft), cases = speculating(tiny(family), method, tmp_path), cases_for(oracle(family))
+    if method == "dspark":
+        reference, served, pool = DSpark(folder, 5), [cases.medium.advanced(2)] * 2, (128, 384)
+    else:
+        table = read_checkpoint(folder)[1]["model.embed_tokens.weight"]
+        reference = DFlash(draft, 6, aux_states_of(tiny, oracle, family), table, table)
+        served, pool = [clear_case(oracle(family), length, 24) for length in (3, 4)], (4, 40)
+    watch = DraftWatch(served, monkeypatch)
+    options = {"speculation": eager(method, 5), "draft": draft, "overlap": True, "prefix_caching": False}
+    engine = OneProcess(folder, page_size=pool[0], cache_tokens=pool[1], **options)
+    seen_before, enqueue = [], engine.scheduler.enqueue
+
+    def note_preemption(sequence):
+        seen_before.extend([len(watch.seen)] * sequence.preempted)
+        enqueue(sequence)
+
+    monkeypatch.setattr(engine.scheduler, "enqueue", note_preemption)
+    engine.check(*served)
+    assert 1 in {
+        seed for seed, *_ in watch.seen[seen_before[0] :]
+    }  # the newer is preempted, and drafts again
+    watch.check(reference)
+
+
+def test_the_published_dflash_drafter_has_its_parameters(tmp_path):
+    """z-lab/Qwen3-8B-DFlash-b16, which has neither an embedding nor a head."""
+    qwen3 = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288}
+    qwen3 |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40960}
+    own = {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]}
+    folder = write_config(tmp_path / "model", qwen3 | {"num_hidden_layers": 36})
+    draft = write_config(tmp_path, qwen3 | {"num_hidden_layers": 5, "block_size": 16, "dflash_config": own})
+    plain, both = (
+        checkpoint.outline("bfloat16", Layout()).weight_bytes
+        for checkpoint in (Checkpoint(folder), Checkpoint(folder, speculation=eager("dflash"), draft=draft))
+    )
+    assert both - plain == 2 * 1_048_626_432
 
 
 def test_a_page_is_shared_only_if_the_token_after_it_is_the_same(tiny, tmp_path):
@@ -184,4 +256,24 @@ def test_an_eagle3_checkpoint_that_does_not_fit_is_refused(tiny, tmp_path, chang
     with pytest.raises(SetupError, match=f"^speculation.model: .*{cause}"):
         Checkpoint(
             tiny("granite"), speculation=eager("eagle3"), draft=write_config(tmp_path, config | changes)
+        ).verify()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"dflash_config": None}, "mask_token_id is missing; target_layer_ids is missing"),
+        ({"dflash_config": {"mask_token_id": 389, "target_layer_ids": [0]}}, "389, is not in the vocabulary"),
+        ({"dflash_config": {"mask_token_id": 7, "target_layer_ids": [2, 1, 0]}}, "not in rising order"),
+        ({"dflash_config": {"mask_token_id": 7, "target_layer_ids": [0, 1, 3]}}, "the model has 3 layers"),
+        ({"layer_types": ["sliding_attention"] * 2}, "'sliding_attention' is not supported"),
+        ({"markov_rank": 256}, "markov_rank = 256 is not supported"),
+        ({"num_hidden_layers": 1}, "unexpected tensors layers.1."),
+    ],
+)
+def test_a_dflash_checkpoint_that_does_not_fit_is_refused(tiny, tmp_path, changes, cause):
+    config = json.loads((write_dflash(tiny("granite"), tmp_path) / "config.json").read_text())
+    with pytest.raises(SetupError, match=f"^speculation.model: .*{cause}"):
+        Checkpoint(
+            tiny("granite"), speculation=eager("dflash"), draft=write_config(tmp_path, config | changes)
         ).verify()

@@ -15,7 +15,7 @@ from tests.support.oracle import TOLERANCE
 from tests.support.tiny import VOCAB_SIZE, changed, draw, read_checkpoint, write_config
 
 QUALITIES = ("right", "wrong", "mixed")
-AUX_HIDDEN_LAYERS = [1, 2, 3]  # the layers whose inputs the tiny EAGLE-3 takes
+AUX_HIDDEN_LAYERS = [1, 2, 3]  # the layers whose inputs the tiny EAGLE-3 and DFlash take
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -55,14 +55,11 @@ class DraftWatch:
 
     def __init__(self, cases, monkeypatch):
         self.seen = []  # seed, position, depth, logits
-        self._texts, self._depth, run = (
-            [case.prompt + case.answer for case in cases],
-            0,
-            draft_proposer.DraftProposer.run,
-        )
+        self._texts, self._first = [case.prompt + case.answer for case in cases], {}
+        run = draft_proposer.DraftProposer.run
 
         def run_from_the_first(*arguments):
-            self._depth = 0
+            self._first = {}  # by seed: the position of this step's first draft
             run(*arguments)
 
         monkeypatch.setattr(draft_proposer.DraftProposer, "run", run_from_the_first)
@@ -79,8 +76,8 @@ class DraftWatch:
             torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
 
     def _note(self, places, logits):
-        self.seen += [(*place, self._depth, row) for place, row in zip(places, logits, strict=True)]
-        self._depth += 1
+        for (seed, position), row in zip(places, logits, strict=True):
+            self.seen.append((seed, position, position - self._first.setdefault(seed, position), row))
 
 
 def check_acceptance(quality, verified, accepted):
@@ -94,7 +91,8 @@ def speculating(checkpoint, method, folder):
         return with_prediction_layer(checkpoint, folder / "mtp"), None
     if method == "dspark":
         return with_dspark(checkpoint, folder / "dspark"), None
-    return checkpoint, write_eagle3(checkpoint, folder / "eagle3") if method == "eagle3" else None
+    write = {"eagle3": write_eagle3, "dflash": write_dflash}.get(method)
+    return checkpoint, write and write(checkpoint, folder / method)
 
 
 def with_prediction_layer(checkpoint, folder):
@@ -193,10 +191,40 @@ def write_eagle3(checkpoint, folder, speculators=False):
             "architectures": ["LlamaForCausalLMEagle3"],
             "eagle_config": {_LAYER_IDS: [t - 1 for t in AUX_HIDDEN_LAYERS]},
         }
-    kept = torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:draft_vocab].sort().values
-    mapping = {"d2t": kept - torch.arange(draft_vocab), "t2d": torch.isin(torch.arange(VOCAB_SIZE), kept)}
     shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
-    return _write(folder, config | {"draft_vocab_size": draft_vocab}, shapes, mapping)
+    return _write(
+        folder, config | {"draft_vocab_size": draft_vocab}, shapes, _reduced_vocabulary(draft_vocab)
+    )
+
+
+def write_dflash(checkpoint, folder, speculators=False):
+    """Writes a DFlash checkpoint as its authors do, or as `speculators` does, with its own embedding and head."""
+    target = json.loads((checkpoint / "config.json").read_text())
+    hidden, draft_vocab = target.get("text_config", target)["hidden_size"], 300
+    config = {"model_type": "qwen3", "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE, "hidden_size": hidden}
+    config |= {"intermediate_size": 72, "num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 16}
+    config |= {"max_position_embeddings": 2048, "rope_theta": 500.0, "layer_types": ["full_attention"] * 2}
+    within = {f"self_attn.{x}_proj": (rows, hidden) for x, rows in zip("qkv", (384, 32, 32), strict=True)}
+    within |= {"self_attn.o_proj": (hidden, 384), "self_attn.q_norm": (16,), "self_attn.k_norm": (16,)}
+    within |= {"mlp.gate_proj": (72, hidden), "mlp.up_proj": (72, hidden), "mlp.down_proj": (hidden, 72)}
+    within |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (hidden,))
+    matrices = {"fc": (hidden, 3 * hidden), "hidden_norm": (hidden,), "norm": (hidden,)}
+    matrices |= {f"layers.{number}.{name}": shape for number in (0, 1) for name, shape in within.items()}
+    if speculators:
+        matrices |= {"embed_tokens": (VOCAB_SIZE, hidden), "lm_head": (draft_vocab, hidden)}
+        config = {"speculators_model_type": "dflash", "transformer_layer_config": config, "mask_token_id": 77}
+        config |= {"aux_hidden_state_layer_ids": AUX_HIDDEN_LAYERS, "draft_vocab_size": draft_vocab}
+    else:
+        outputs = [layer - 1 for layer in AUX_HIDDEN_LAYERS]
+        config |= {"dflash_config": {"mask_token_id": 77, "target_layer_ids": outputs}}
+    config |= {"architectures": ["DFlashDraftModel"], "block_size": 8}
+    shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
+    return _write(folder, config, shapes, _reduced_vocabulary(draft_vocab) if speculators else {})
+
+
+def _reduced_vocabulary(size):
+    kept = torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:size].sort().values
+    return {"d2t": kept - torch.arange(size), "t2d": torch.isin(torch.arange(VOCAB_SIZE), kept)}
 
 
 def _write(folder, config, shapes, tensors):

@@ -47,6 +47,7 @@ def drafts(rig):
         ("deepseek_v4", "dspark", TWO, TWO, True),
         ("minimax_m3", "mtp", TWO, Layout(tp_size=2), True),
         ("granite", "eagle3", TWO, Layout(2, tp_size=2), True),
+        ("granite", "dflash", Layout(), Layout(tp_size=2), True),
         ("granite", "ngram", Layout(), Layout(2, pp_size=2), False),
     ],
 )

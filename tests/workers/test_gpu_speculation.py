@@ -78,6 +78,7 @@ class Engine:
         ("deepseek_v4", "mtp"),
         ("minimax_m3", "mtp"),
         ("deepseek_v4", "dspark"),
+        ("granite", "dflash"),
     ],
 )
 def test_steps_with_drafts_neither_wait_nor_compile_nor_change_an_output(

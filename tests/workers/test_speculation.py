@@ -41,7 +41,7 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("method", ["ngram", "eagle3"])
+@pytest.mark.parametrize("method", ["ngram", "eagle3", "dflash"])
 def test_every_sampling_option_gives_the_same_output_from_prefill_to_decode(
     tiny, tmp_path, monkeypatch, method
 ):
@@ -140,7 +140,7 @@ def test_rejected_drafts_leave_nothing_in_any_state(tiny, oracle, monkeypatch, f
     assert engine.check(cases.medium.advanced(7)) == [128]
 
 
-@pytest.mark.parametrize("method", ["ngram", "eagle3"])
+@pytest.mark.parametrize("method", ["ngram", "eagle3", "dflash"])
 def test_drafts_that_span_pages_stay_within_their_own_in_a_full_pool(tiny, tmp_path, monkeypatch, method):
     requests = [(random_prompt(3 + seed, seed), 36) for seed in range(5)]
 

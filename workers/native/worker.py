@@ -54,7 +54,7 @@ class NativeSettings:
     experts: ExpertOptions = field(default_factory=ExpertOptions)
     transfer_timeout: float = 10.0  # seconds without progress
     fp8: Fp8Options = NO_FP8
-    draft: Location | None = None  # of EAGLE-3's checkpoint
+    draft: Location | None = None  # of `speculation.model`
     host_tier: HostSize = NO_HOST_TIER
 
     @property

@@ -199,6 +199,7 @@ def test_a_mistake_in_a_file_is_located_and_explained(write, rest, expected):
             "speculation.method: needs engine: native",
         ),
         ({"assignments": ["speculation.method=eagle3"]}, "eagle3 needs speculation.model"),
+        ({"assignments": ["speculation.method=dflash"]}, "dflash needs speculation.model"),
         ({"assignments": ["speculation.model=d"]}, "speculation.model: needs speculation.method: eagle3"),
         (
             {"assignments": ["speculation.method=mtp", "decode.pipeline_parallel=2"], "decode": "1x2"},

@@ -28,6 +28,7 @@ def resolved(folder, draft=None, **keys):
         ("minimax_m3", "mtp", 3),
         ("granite", "eagle3", 3),
         ("deepseek_v4", "dspark", 5),
+        ("granite", "dflash", 7),
     ],
 )
 def test_auto_takes_the_drafter_that_is_there(tiny, tmp_path, family, method, tokens):

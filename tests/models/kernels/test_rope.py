@@ -24,6 +24,7 @@ def test_rotate_changes_only_its_view(harness, adjacent, backwards, heads):
         (2, 2, 64, 32, 32, False, True),
         (1, 3, 32, 256, 6, True, False),
         (2, 16, 128, 16, 32, False, True),
+        (2, 0, 32, 16, 16, False, True),  # DFlash's context has no queries
     ],
 )
 def test_rotate_and_store_writes_only_the_batchs_entries(

@@ -99,10 +99,48 @@ class Eagle3(_Drafter):
         x = normed if self.outer.get("norm_before_residual") else states
         x = x + own("self_attn.o_proj", attend(q, k, v, size**-0.5, causal(len(both))).flatten(1))
         x = x + mlp(own / "mlp", own.norm("post_attention_layernorm", x), deepseek.swiglu)
-        logits = torch.full((len(x), self.config["vocab_size"]), -torch.inf)
-        for word, scores in enumerate(self.weights("lm_head", self.weights.norm("norm", x)).T):
-            logits[:, word + self.weights["d2t"][word]] = scores
-        return x, logits
+        return x, _in_the_targets_vocabulary(self.config, self.weights, self.weights.norm("norm", x))
+
+
+def _in_the_targets_vocabulary(config, weights, x):
+    logits = torch.full((len(x), config["vocab_size"]), -torch.inf)
+    for word, scores in enumerate(weights("lm_head", x).T):
+        logits[:, word + weights["d2t"][word]] = scores
+    return logits
+
+
+class DFlash:
+    def __init__(self, folder, block_size, target_states, target_embedding, target_head):
+        """`target_states(tokens)` are the aux hidden states, each [tokens, hidden]."""
+        outer, tensors = read_checkpoint(folder)
+        self.config, self.weights = outer.get("transformer_layer_config", outer), Weights(tensors)
+        self.masks = [outer.get("dflash_config", outer)["mask_token_id"]] * (block_size - 1)
+        self.embedding, self.target_states = (
+            tensors.get("embed_tokens.weight", target_embedding),
+            target_states,
+        )
+        self.target_head = None if "lm_head.weight" in tensors else target_head
+
+    def first_states(self, tokens):
+        return self.weights.norm("hidden_norm", self.weights("fc", torch.cat(self.target_states(tokens), -1)))
+
+    def logits(self, first_states, tokens, drafts):
+        context, x = first_states[: len(tokens) - 1], self.embedding[[tokens[-1], *self.masks]]
+        size, length = self.config["head_dim"], len(context) + len(x)
+        angles = rope_angles(torch.arange(length), size, self.config["rope_theta"])
+        for number in range(self.config["num_hidden_layers"]):
+            own = self.weights / f"layers.{number}"
+            attention, both = own / "self_attn", torch.cat([context, own.norm("input_layernorm", x)])
+            q, k, v = (split_heads(attention(f"{name}_proj", both), size) for name in "qkv")
+            q = rotate(attention.norm("q_norm", q), angles, adjacent=False)[len(context) :]
+            k = rotate(attention.norm("k_norm", k), angles, adjacent=False)
+            everything = torch.ones(len(x), length, dtype=torch.bool)
+            x = x + attention("o_proj", attend(q, k, v, size**-0.5, everything).flatten(1))
+            x = x + mlp(own / "mlp", own.norm("post_attention_layernorm", x), deepseek.swiglu)
+        x = self.weights.norm("norm", x)[[1 + len(drafts)]]
+        if self.target_head is None:
+            return _in_the_targets_vocabulary(self.config, self.weights, x)[0]
+        return self.target_head @ x[0]
 
 
 class DSpark:

@@ -117,7 +117,7 @@ class AutoregressiveProposer(DraftProposer):
 
 
 class BlockProposer(DraftProposer):
-    """DSpark, whose context KV is made from the target's hidden states alone.
+    """DSpark and DFlash, whose context KV is made from the target's hidden states alone.
 
     The first pass only stores that, for all of the step's rows. The second runs a block for each sequence: the token
     that was just sampled, then mask tokens. The block's own KV lies past the context, until later steps replace it.
@@ -173,6 +173,11 @@ class BlockProposer(DraftProposer):
         depths, last_tokens = int(inputs["drafts"].max()), self._inputs.last_tokens
         rows = hidden[:, :depths].transpose(0, 1).contiguous().flatten(0, 1)
         logits = self._drafter.network.logits(rows)
+        if self._block.markov_bias is None:
+            positions = (positions + self._offsets[:depths, None]).flatten()
+            tokens = sample_tokens(logits, *self._sampling_params(np.tile(inputs, depths)), positions)[0]
+            last_tokens.drafts[:depths, slots] = tokens.view(depths, -1)
+            return
         (temperatures, seeds), tokens = self._sampling_params(inputs), last_tokens.tokens[slots]
         for depth, base in enumerate(logits.chunk(depths)):
             biased = base + self._block.markov_bias(tokens)

@@ -1,0 +1,1 @@
+"""Draft models that have a checkpoint of their own: `speculation.model`."""
