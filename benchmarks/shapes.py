@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.quantization.storage import SCALE
-from tests.support.published import PUBLISHED
+from tests.support.published import PUBLISHED, VARIANTS
 from tests.support.random_model import RandomCheckpoint
 from tests.support.tiny import write_tokenizer
 
@@ -21,6 +21,8 @@ _V3_RANK = _EP8 | {"num_hidden_layers": 15, "first_k_dense_replace": 0, "num_nex
 # One rank's work in a group of eight.
 RANK_SHAPES = {
     "v3-rank": PUBLISHED["deepseek-v3"] | _V3_RANK,
+    "v3-nvfp4-rank": VARIANTS["deepseek-v3-nvfp4"] | _V3_RANK,
+    "v3-int4-rank": VARIANTS["deepseek-v3-int4"] | _V3_RANK,
     "v32-rank": PUBLISHED["deepseek-v3.2"] | _V3_RANK,
     "v4-flash-rank": PUBLISHED["deepseek-v4-flash"] | _EP8,
 }

@@ -80,7 +80,7 @@ class Builder:
     @property
     def act_quant(self) -> ActQuant | None:
         """How the activations of FP8 matrices are quantized. None if they are not."""
-        if not self.fp8.products or not self.quantization:
+        if not (self.fp8.products and self.quantization and self.quantization.has_w8a8_weights):
             return None
         return ActQuant(fp8_dtype(self.device), self.quantization.has_power_of_two_scales)
 

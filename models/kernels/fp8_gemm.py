@@ -20,7 +20,7 @@ def why_not_w8a8(config: QuantizationConfig | None) -> str | None:
     """What keeps a checkpoint from running W8A8, if anything does."""
     if config is None:
         return "fp8_products needs a checkpoint with FP8 weights, and this one is not quantised"
-    if any(map(config.can_run_w8a8, config.formats)):
+    if config.has_w8a8_weights:
         return None
     blocks = [each.block for each in config.formats if each.encoding is Encoding.FP8]
     if not blocks:

@@ -60,8 +60,10 @@ class ModuleNames:
 
     def renamed(self, renames: Sequence[tuple[str, str]]) -> "ModuleNames":
         def rename(pattern: str) -> str:
-            name = f"{pattern}."
-            for old, new in () if pattern.startswith("re:") else renames:
+            if pattern.startswith("re:"):
+                return pattern
+            name = pattern.removesuffix(".") + "."
+            for old, new in renames:
                 name = re.sub(old, new, name)
             return name.removesuffix(".")
 
@@ -98,6 +100,10 @@ class QuantizationConfig:
         """Whether all FP8 weights have such scales, and so their activations get them too."""
         kinds = {each.scale_kind for each in self.formats if each.encoding is Encoding.FP8}
         return self.states_power_of_two_scales or kinds == {Kind.MX_SCALE}
+
+    @cached_property
+    def has_w8a8_weights(self) -> bool:
+        return any(map(self.can_run_w8a8, self.formats))
 
     def can_run_w8a8(self, stored: WeightFormat) -> bool:
         fits = stored.block in (W8A8_BLOCK, PER_TENSOR) or self.has_power_of_two_scales

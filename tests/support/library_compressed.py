@@ -34,7 +34,7 @@ def quantize_with_compressed_tensors(source, folder, *schemes, ignore=(NEVER_QUA
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)))
     for name, module in model.named_modules():
         if hasattr(module, "quantization_scheme"):
-            _place(tensors, name, _calibrate(module))
+            replace_matrix(tensors, name, _calibrate(module))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
 
@@ -107,7 +107,7 @@ def _granite_experts_apart(tensors):
     return apart
 
 
-def _place(tensors, module, weight):
+def replace_matrix(tensors, module, weight):
     if f"{module}.weight" in tensors:
         tensors[f"{module}.weight"] = weight
         return

@@ -7,6 +7,14 @@ _BLOCK_FP8 = {
     "weight_block_size": [128, 128],
 }
 _POWER_OF_TWO_FP8 = _BLOCK_FP8 | {"scale_fmt": "ue8m0"}
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*.self_attn*"]}
+_INT4_WEIGHTS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+_INT4 = {  # as Kimi K2.5 has it
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4_WEIGHTS}},
+    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"],
+}
 _YARN = {
     "type": "yarn",
     "factor": 40,
@@ -291,5 +299,7 @@ VARIANTS = {
             "weight_block_size": [1, 32],
             "ignored_layers": ["lm_head"],
         }
-    }
+    },
+    "deepseek-v3-nvfp4": _V3 | {"quantization_config": _NVFP4},
+    "deepseek-v3-int4": _V3 | {"quantization_config": _INT4},
 }

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -46,3 +48,9 @@ def test_every_kernel_of_one_rank_compiles():
 def test_the_largest_tiles_of_experts_fit_an_amd_gpu():
     mma = compile_kernels("--card", "gfx942", "--kernels", "^fused_moe", "deepseek-v3.2")
     assert "fused_moe._fused_moe_kernel" in mma
+
+
+@pytest.mark.parametrize("shape", ["deepseek-v3-nvfp4", "deepseek-v3-int4"])
+def test_4_bit_experts_compile(shape):
+    mma = compile_kernels("--one-each", "--kernels", "^fused_moe", shape)
+    assert mma == {"fused_moe._fused_moe_kernel": "wgmma.bf16"}

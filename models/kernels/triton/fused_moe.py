@@ -309,7 +309,7 @@ def _fused_moe_kernel(
         if INT4:
             acc = int4_gemm_mainloop(a, token_mask, b, b_scales, zero_points, b_rows, GROUP_K, K, BLOCK_K)
         elif row_scales is not None:
-            acc = nvfp4_gemm_mainloop(a, token_mask, b, b_scales, row_scales, b_rows, K, BLOCK_K)
+            acc = nvfp4_gemm_mainloop(a, token_mask, b, b_scales, row_scales, b_rows, GROUP_K, K, BLOCK_K)
         else:
             acc = mx_gemm_mainloop(a, token_mask, b, b_scales, b_rows, PACK, K, BLOCK_K)
     else:

@@ -9,7 +9,6 @@ from crossfeed.models.kernels.triton.dequantize import decode_fp4, load_tile, re
 from crossfeed.models.kernels.triton.mx_gemm import ACC_EXPONENT, FP4_TO_BFLOAT16, join_unpacked
 
 _PACK = tl.constexpr(4)  # values in a 16-bit word
-_NVFP4_GROUP = tl.constexpr(16)
 
 # Takes two words, their scales, and 128 + their zero points. Under the bits 0x4300, a code is the bfloat16 128 + code.
 _INT4_TO_BFLOAT16 = tl.constexpr("""{
@@ -31,21 +30,18 @@ def nvfp4_gemm_mainloop(
     b_scales: tl.tensor,
     row_scales: tl.tensor,
     b_rows: tl.tensor,
+    GROUP_K: tl.constexpr,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """As `mx_gemm_mainloop`. An FP4 value times an E4M3 scale is exact in 16 bits, and the row's scale comes last."""
-    SCALED: tl.constexpr = 4 * _NVFP4_GROUP  # values whose scales fill 32 bits
     words = b.to(tl.pointer_type(tl.uint16)) + b_rows[:, None] * (K // _PACK)
-    b_scales = b_scales.to(tl.pointer_type(tl.uint32)) + b_rows[:, None] * (K // SCALED)
     BY_BITS: tl.constexpr = a.dtype.element_ty == tl.bfloat16 and cuda_capability_geq(9)
     acc_t = tl.zeros((b_rows.shape[0], a.shape[0]), tl.float32)
     for k in range((K + BLOCK_K - 1) // BLOCK_K):
         a_tile = load_tile(a, a_mask, k * BLOCK_K, K, BLOCK_K)
         packed = load_tile(words, True, k * (BLOCK_K // _PACK), K // _PACK, BLOCK_K // _PACK)
-        scales = _decode_e4m3(
-            load_tile(b_scales, True, k * (BLOCK_K // SCALED), K // SCALED, BLOCK_K // SCALED)
-        )
+        scales = _load_groups(b_scales, b_rows, k, GROUP_K, K, BLOCK_K).to(tl.float32)
         if BY_BITS:
             factors = repeat_columns((scales * 2.0 ** (126 - ACC_EXPONENT)).to(tl.bfloat16), BLOCK_K // _PACK)
             unpacked = tl.inline_asm_elementwise(
@@ -62,14 +58,6 @@ def nvfp4_gemm_mainloop(
 
 
 @triton.jit
-def _decode_e4m3(words: tl.tensor) -> tl.tensor:
-    """[rows, words] of four E4M3 values each -> [rows, values], float32"""
-    each = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
-    values = each.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    return tl.reshape(values, (words.shape[0], 4 * words.shape[1]))
-
-
-@triton.jit
 def int4_gemm_mainloop(
     a: tl.tensor,
     a_mask: tl.tensor,
@@ -83,20 +71,18 @@ def int4_gemm_mainloop(
 ) -> tl.tensor:
     """As `mx_gemm_mainloop`. GROUP_K is a multiple of 32."""
     words = b.to(tl.pointer_type(tl.uint16)) + b_rows[:, None] * (K // _PACK)
-    first_groups = b_rows[:, None] * ((K + GROUP_K - 1) // GROUP_K)
-    SPAN: tl.constexpr = min(BLOCK_K // 2, GROUP_K & -GROUP_K)  # as in `load_scales`
-    spans = tl.arange(0, BLOCK_K // SPAN)[None, :] * SPAN
     BY_BITS: tl.constexpr = a.dtype.element_ty == tl.bfloat16 and cuda_capability_geq(9)
     acc_t = tl.zeros((b_rows.shape[0], a.shape[0]), tl.float32)
     for k in range((K + BLOCK_K - 1) // BLOCK_K):
         a_tile = load_tile(a, a_mask, k * BLOCK_K, K, BLOCK_K)
         packed = load_tile(words, True, k * (BLOCK_K // _PACK), K // _PACK, BLOCK_K // _PACK)
-        groups = first_groups + tl.minimum(k * BLOCK_K + spans, K - 1) // GROUP_K
-        scales = repeat_columns(_load_by_words(b_scales, groups).to(a_tile.dtype), BLOCK_K // _PACK)
+        scales = _load_groups(b_scales, b_rows, k, GROUP_K, K, BLOCK_K)
+        scales = repeat_columns(scales.to(a_tile.dtype), BLOCK_K // _PACK)
         if zero_points is None:
             zeros = tl.full(packed.shape, 8, tl.uint16)
         else:
-            zeros = repeat_columns(_load_by_words(zero_points, groups).to(tl.uint16), BLOCK_K // _PACK)
+            zeros = _load_groups(zero_points, b_rows, k, GROUP_K, K, BLOCK_K)
+            zeros = repeat_columns(zeros.to(tl.uint16), BLOCK_K // _PACK)
         if BY_BITS:
             unpacked = tl.inline_asm_elementwise(
                 _INT4_TO_BFLOAT16,
@@ -117,14 +103,33 @@ def int4_gemm_mainloop(
 
 
 @triton.jit
-def _load_by_words(start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """`tl.load(start + offsets)` by way of each item's 32 bits, since Triton loads nothing smaller ahead of its use."""
+def _load_groups(
+    start: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    GROUP_K: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Loads [rows, spans] scales or zero points for the `k`th BLOCK_K columns, where a span lies within one group.
+
+    They are read as 32-bit words, since Triton loads nothing smaller ahead of its use.
+    """
     ITEM: tl.constexpr = start.dtype.element_ty
-    if ITEM.primitive_bitwidth == 32:
-        items = tl.load(start + offsets)
+    BITS: tl.constexpr = ITEM.primitive_bitwidth
+    COVERED: tl.constexpr = 32 // BITS * GROUP_K  # columns, by one word
+    words = start.to(tl.pointer_type(tl.uint32))
+    if BITS < 32 and K % COVERED == 0 and BLOCK_K % COVERED == 0:
+        words += rows[:, None] * (K // COVERED)
+        items = load_tile(words, True, k * (BLOCK_K // COVERED), K // COVERED, BLOCK_K // COVERED)
+        if BITS == 16:
+            items = tl.join(items, items >> 16)
+        else:
+            items = tl.join(tl.join(items, items >> 16), tl.join(items >> 8, items >> 24))
+        items = tl.reshape(items, (rows.shape[0], BLOCK_K // GROUP_K))
     else:
-        IN_WORD: tl.constexpr = 32 // ITEM.primitive_bitwidth
-        words = tl.load(start.to(tl.pointer_type(tl.uint32)) + offsets // IN_WORD)
-        shifted = words >> (offsets.to(tl.uint32) % IN_WORD * ITEM.primitive_bitwidth)
-        items = shifted.to(tl.uint16 if IN_WORD == 2 else tl.uint8).to(ITEM, bitcast=True)
-    return items
+        SPAN: tl.constexpr = min(BLOCK_K // 2, GROUP_K & -GROUP_K)  # as in `load_scales`
+        columns = tl.minimum(k * BLOCK_K + tl.arange(0, BLOCK_K // SPAN)[None, :] * SPAN, K - 1)
+        offsets = rows[:, None] * ((K + GROUP_K - 1) // GROUP_K) + columns // GROUP_K
+        items = tl.load(words + offsets // (32 // BITS)) >> (offsets.to(tl.uint32) % (32 // BITS) * BITS)
+    return items.to(tl.uint32 if BITS == 32 else tl.uint16 if BITS == 16 else tl.uint8).to(ITEM, bitcast=True)

@@ -1,0 +1,53 @@
+"""Published checkpoints' tensors pass the header check, and are as large as the config implies.
+
+The lists were retyped from third parties' dumps of the shards' headers. The first five lines of M3's MXFP8 list are
+inferred. A line has a name, a shape and a type, and then those of its scale. `{a,b}`, `{0-9}` and `{2-42/2}` expand.
+"""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from crossfeed.core.layout import Layout
+from crossfeed.models.checkpoint import Checkpoint
+from tests.support.published import PUBLISHED, VARIANTS
+from tests.support.tiny import write_config
+
+LISTS = Path(__file__).with_name("published_tensors")
+BYTES = {"F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "BF16": 2, "F32": 4, "I64": 8}
+NOT_LOADED = re.compile(r"mtp\.|model\.layers\.61\.|vision_tower|multi_modal_projector|patch_merge_mlp")
+
+
+def expand(pattern):
+    braces = re.search(r"\{(.*?)\}", pattern)
+    if not braces:
+        return [pattern]
+    span = re.fullmatch(r"(\d+)-(\d+)(?:/(\d+))?", braces[1])
+    choices = range(int(span[1]), int(span[2]) + 1, int(span[3] or 1)) if span else braces[1].split(",")
+    endings = expand(pattern[braces.end() :])
+    return [f"{pattern[: braces.start()]}{choice}{ending}" for choice in choices for ending in endings]
+
+
+def read_list(name):
+    header = {}
+    for line in (LISTS / f"{name}.txt").read_text().splitlines():
+        pattern, shape, dtype, *scale = line.split()
+        for tensor in expand(pattern):
+            header[tensor] = dtype, tuple(map(int, shape.split("x")))
+            if scale:
+                header[tensor.removesuffix("weight") + scale[0]] = (
+                    scale[2],
+                    tuple(map(int, scale[1].split("x"))),
+                )
+    return header
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in LISTS.iterdir()))
+def test_a_published_list_is_accepted_and_sized(tmp_path, name):
+    checkpoint, header = Checkpoint(write_config(tmp_path, (PUBLISHED | VARIANTS)[name])), read_list(name)
+    checkpoint.verify({tmp_path: header})
+    loaded = (entry for tensor, entry in header.items() if not NOT_LOADED.match(tensor))
+    stored = sum(BYTES[dtype] * math.prod(shape) for dtype, shape in loaded)
+    assert checkpoint.outline("bfloat16", Layout(1)).weight_bytes == pytest.approx(stored, rel=0.002)
