@@ -1,22 +1,26 @@
 """Charts, tables and the one-file HTML page that holds them. No script, and nothing fetched."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
 _WIDTH, _HEIGHT = 560, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 544, 10, 208  # the plot's edges
+_BAR_LEFT, _BAR_WIDTH, _BAR_PITCH = 140, 340, 26
 _COLOURS = ("#2f6fde", "#e07b1a", "#1a9a6c", "#b04fc4", "#7b8794", "#a88a00")
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
 body { max-width: 1180px; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.4rem; }
+h2 { font-size: 1.15rem; margin-top: 2rem; }
+pre { padding: .8rem; background: #8881; overflow-x: auto; font-size: .8rem; }
 table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem .9rem; text-align: right; border-bottom: 1px solid #8884; }
 th:first-child, td:first-child { text-align: left; padding-left: 0; }
-.text { text-align: left; }
+td { white-space: nowrap; }
+.text, td:first-child { text-align: left; white-space: normal; }
 figure { display: inline-block; vertical-align: top; width: 560px; max-width: 100%; margin: 1rem 1rem 0 0; }
 figcaption span { margin-left: .8rem; font-size: .8rem; white-space: nowrap; }
 svg text { font-size: 11px; fill: currentColor; opacity: .75; }
@@ -71,12 +75,37 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]], text_columns
     return f"<table>{row('th', heading)}{''.join(row('td', cells) for cells in rows)}</table>"
 
 
+def bars(title: str, values: Mapping[str, float], unit: str) -> str:
+    """A labelled horizontal bar for each value."""
+    scale, parts = _BAR_WIDTH / (max(values.values(), default=0) or 1), []
+    for index, (name, value) in enumerate(values.items()):
+        top, end = index * _BAR_PITCH + 8, round(_BAR_LEFT + value * scale, 1)
+        parts += [
+            f'<text x="{_BAR_LEFT - 8}" y="{top + 14}" text-anchor="end">{escape(name)}</text>',
+            f'<path d="M{_BAR_LEFT} {top + 10}H{end}" stroke="{_COLOURS[0]}" stroke-width="18"/>',
+            f'<text x="{end + 6}" y="{top + 14}">{value:,.{int(value < 10)}f} {escape(unit)}</text>',
+        ]
+    return (
+        f"<figure><figcaption><b>{escape(title)}</b></figcaption>"
+        f'<svg viewBox="0 0 {_WIDTH} {len(values) * _BAR_PITCH + 16}" role="img" aria-label="{escape(title)}">'
+        f"{''.join(parts)}</svg></figure>"
+    )
+
+
+def subheading(text: str) -> str:
+    return f"<h2>{escape(text)}</h2>"
+
+
+def code(text: str) -> str:
+    return f"<pre>{escape(text)}</pre>"
+
+
 def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
 def page(title: str, *blocks: str) -> str:
-    """`blocks` come from `chart`, `table` and `paragraph`. Write the result as UTF-8."""
+    """`blocks` come from the functions above. Write the result as UTF-8."""
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

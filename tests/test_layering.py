@@ -18,8 +18,8 @@ ORDER = {
     "models": "quantization kernels parallel layers drafters families checkpoint",
     "workers": "transfer native vllm",
     "workers/native": "kv runner",
-    "cluster": "deployment traces tokenizer router planning autoscaler controller simulator bench batch "
-    "doctor launch cli",
+    "cluster": "deployment traces tokenizer router planning autoscaler controller simulator capacity bench "
+    "batch doctor launch cli",
     "cluster/controller": "state groups",
     "cluster/router": "policy dispatch frontend api",
 }

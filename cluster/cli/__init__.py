@@ -15,6 +15,7 @@ from crossfeed.cluster.cli.check import check, download
 from crossfeed.cluster.cli.debug import logs, trace
 from crossfeed.cluster.cli.doctor import doctor
 from crossfeed.cluster.cli.generate import chat, generate
+from crossfeed.cluster.cli.plan import plan
 from crossfeed.cluster.cli.serve import controller, node, router, serve
 from crossfeed.cluster.cli.simulate import profile, simulate
 from crossfeed.cluster.cli.status import status
@@ -24,7 +25,7 @@ from crossfeed.core.errors import SetupError
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 _ADMIN = (status, scale, drain, switch, apply, logs, trace)
 _CLIENT = (generate, chat, batch)
-for command in (serve, check, doctor, download, *_CLIENT, *_ADMIN, bench, verify, simulate, profile):
+for command in (serve, plan, check, doctor, download, *_CLIENT, *_ADMIN, bench, verify, simulate, profile):
     app.command()(command)
 for command in (controller, router):
     app.command(rich_help_panel="Cluster components")(command)

@@ -43,16 +43,28 @@ class Outcome:
     arrivals: Floats
     first_token: Floats
     inter_token: Floats  # the mean of its gaps; NaN too for an output of one token
+    queued: Floats  # the part of `first_token` before a replica admitted it
     seconds: float = 0.0
+    ended: int = 0  # fewer than all, if the run stopped early
+    refused: int = 0
     misses: int = 0  # requests that failed, or missed a target
     cached_tokens: int = 0
     sizes: list[ClusterSize] = field(default_factory=list)
+    kv_use: list[dict[Role, float]] = field(default_factory=list)  # each second, the share that requests hold
     decisions: list[tuple[float, Change]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
     def slo_attainment(self) -> float:
         return 1 - self.misses / len(self.arrivals)
+
+    @property
+    def miss_rate(self) -> float:
+        """Among the requests that ended."""
+        return self.misses / max(self.ended, 1)
+
+    def peak_kv_use(self, role: Role) -> float:
+        return max(use[role] for use in self.kv_use)
 
     @property
     def meets_targets(self) -> bool:
@@ -95,7 +107,9 @@ class Simulation:
         self._errors: Counter[str] = Counter()
         self._warnings: dict[str, str] = {}
         arrivals = np.array([request.time for request in trace.requests], float)
-        self._outcome = Outcome(deployment, arrivals, arrivals * math.nan, arrivals * math.nan)
+        self._outcome = Outcome(
+            deployment, arrivals, arrivals * math.nan, arrivals * math.nan, arrivals * math.nan
+        )
 
     def run(self, max_misses: float = math.inf) -> Outcome:
         """Replays the trace. Stops early, with a partial outcome, once more than `max_misses` requests have missed."""
@@ -104,7 +118,7 @@ class Simulation:
         clock.call_at(requests[0].time, self._arrive)
         while self._ended < len(requests) and outcome.misses <= max_misses:
             clock.advance()
-        outcome.seconds = clock.now
+        outcome.seconds, outcome.ended, outcome.refused = clock.now, self._ended, self._errors.total()
         outcome.warnings = [f"{count:,} failed: {cause}" for cause, count in self._errors.items()]
         outcome.warnings += self._warnings.values()
         return outcome
@@ -147,6 +161,7 @@ class Simulation:
         ttft = outcome.first_token[request.index] = request.first_token_at - request.added_at
         itl = (request.last_token_at - request.first_token_at) / gaps if gaps else math.nan
         outcome.inter_token[request.index] = itl
+        outcome.queued[request.index] = request.ttft.queue
         outcome.cached_tokens += request.cached_tokens or 0
         outcome.misses += ttft > (targets.ttft_p95 or math.inf) or itl > (targets.itl_p95 or math.inf)
         self._ended += 1
@@ -163,7 +178,17 @@ class Simulation:
         if self._groups.settle(self._is_empty):
             self._publish(now)
         self._router.tick(now)
+        self._outcome.kv_use.append({role: self._kv_use(role) for role in Role})
         self._flush()
+
+    def _kv_use(self, role: Role) -> float:
+        pools = [
+            each.scheduler.pool
+            for group in self._groups
+            if group.role is role
+            for each in group.replicas.values()
+        ]
+        return sum([pool.held / pool.size for pool in pools]) / len(pools) if pools else 0.0
 
     def _scale(self, now: float) -> None:
         traffic, date = self._router.take_traffic(now), self._trace.started + now

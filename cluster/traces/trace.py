@@ -33,6 +33,21 @@ class Trace(NamedTuple):
                 requests.append(request._replace(time=span * seconds + request.time % seconds))
         return self._replace(requests=requests)
 
+    def busiest(self, requests: int, seconds: float) -> "Trace":
+        """The span with the most tokens, among those that last `seconds` and on average hold as many `requests`."""
+        times = np.array([request.time for request in self.requests])
+        span = max(seconds, times[-1] * requests / len(times))
+        if span >= times[-1]:
+            return self
+        tokens = np.cumsum([0, *(request.prompt_tokens + request.output_tokens for request in self.requests)])
+        ends = np.searchsorted(times, times + span, side="right")
+        first = int((tokens[ends] - tokens[:-1]).argmax())
+        start = self.requests[first].time
+        chosen = [
+            request._replace(time=request.time - start) for request in self.requests[first : ends[first]]
+        ]
+        return Trace(chosen, self.block_tokens, self.started + start)
+
     def plain_prompt(self, index: int) -> "array[int]":
         """A cheaper `prompt`, for a caller that only compares prefixes: each block is one token, repeated."""
         request, tokens = self.requests[index], array("i")

@@ -27,6 +27,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import size_host_tier
 from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.layout import Layout
+from crossfeed.core.model_options import ExpertOptions
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.scheduler.step_shape import max_bucket
 from crossfeed.models.checkpoint import Checkpoint
@@ -51,10 +52,14 @@ class Estimated:
         self.kv_bytes_per_token = spec.whole_state.page_bytes / spec.whole_state.page_size
         self._outlines = Outlines(spec.checkpoint, spec.dtype)
         target = Outlines(Checkpoint(spec.checkpoint.folder, spec.checkpoint.fp8), spec.dtype)
-        self._shape = cache(
-            partial(rank_shape, target if spec.checkpoint.speculation.tokens else self._outlines)
-        )
+        outlines = target if spec.checkpoint.speculation.tokens else self._outlines
+        self._shape = cache(partial(rank_shape, outlines, gpu.architecture == "sm90"))
         self._times = KernelTimes(gpu, is_float32=spec.dtype == "float32")
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the whole model."""
+        return self._outlines.stages(Layout(), ExpertOptions())[0].weight_bytes
 
     def group(self, deployment: Deployment, role: Role) -> GroupModel:
         spec, layout = replace(self.spec, deployment=deployment), deployment.section(role).layout
@@ -129,6 +134,9 @@ class Estimated:
                 "GEMMs run at bfloat16's rate, though dequantizing may make them up to three times slower"
             )
             yield CostSource("quantized weights without fp8_products", "assumed", detail)
+        if self.gpu.architecture != "sm90":
+            detail = f"they come as near their rooflines on the {self.gpu.name} as on Hopper, which they are tuned for"
+            yield CostSource("the kernels' tuning", "assumed", detail)
         if deployment.moe_backend != "auto":
             yield CostSource("moe_backend", "ignored", "experts take the time of Crossfeed's own kernels")
         if deployment.experts.rebalance_every:

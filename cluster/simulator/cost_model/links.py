@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
@@ -64,6 +64,7 @@ def read_doctor_report(path: Path) -> DoctorFigures:
 class AllToAllCost(NamedTuple):
     """Dispatch and combine together. Small steps take low-latency kernels, and the others high-throughput kernels."""
 
+    backend: AllToAllBackend
     max_small_tokens: int
     small_token_seconds: float
     large_seconds: float
@@ -92,6 +93,7 @@ def all_to_all_cost(
             wanted, dispatch, ranks, gpu, installed if wanted == "auto" else PUBLISHED_SPEEDS
         )
     backend = next((name for name in PUBLISHED_SPEEDS if choice.description.startswith(name)), "torch")
+    library = cast(AllToAllBackend, backend.split()[0])
 
     nodes, item = -(-ranks // gpu.per_node), dispatch.dtype.itemsize
     row_bytes = dispatch.hidden * (item + (1 if dispatch.fp8 else item))
@@ -105,6 +107,7 @@ def all_to_all_cost(
     ) -> AllToAllCost:
         byte_seconds = max(decode_seconds - 2 * COLLECTIVE_SECONDS, 0) / decode_bytes
         return AllToAllCost(
+            library,
             min(dispatch.max_decodes, choice.max_graph_tokens),
             dispatch.top_k * row_bytes * byte_seconds,
             2 * COLLECTIVE_SECONDS,
@@ -139,6 +142,7 @@ def all_to_all_cost(
         return from_timings(PUBLISHED_DECODE_BYTES, seconds, speed, "published", detail)
     speed = ASSUMED_LINK_BYTES_PER_SECOND if nodes > 1 else node_bytes_per_second(gpu)
     return AllToAllCost(
+        library,
         choice.max_graph_tokens,
         (ranks - 1) * row_bytes / speed,
         _COUNT_SECONDS,

@@ -32,7 +32,8 @@ class RankShape(NamedTuple):
     top_k: int = 0
 
 
-def rank_shape(outlines: Outlines, tp_size: int) -> RankShape:
+def rank_shape(outlines: Outlines, has_w4a8: bool, tp_size: int) -> RankShape:
+    """Without `has_w4a8`, 4-bit experts are multiplied in 16 bits."""
     checkpoint, config = outlines.checkpoint, outlines.checkpoint.config
     dense_macs = routed_macs = matrices = 0
     for name, size in checkpoint.matrix_shapes().items():
@@ -54,7 +55,8 @@ def rank_shape(outlines: Outlines, tp_size: int) -> RankShape:
 
     def fp8_share(weight_bytes: float, weights: float) -> float:
         """Matrices that stay 16-bit show in the bytes per weight."""
-        return min(max(2 - weight_bytes / weights, 0), 1) if checkpoint.fp8.products else 0
+        is_fp8 = checkpoint.fp8.products and (has_w4a8 or weight_bytes >= weights)
+        return min(max(2 - weight_bytes / weights, 0), 1) if is_fp8 else 0
 
     rank_macs = dense_macs * dense_bytes / whole_bytes  # some matrices are replicated under TP
     shape = RankShape(

@@ -1,6 +1,7 @@
 """A group's step time, from what each of its replicas computes."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,10 +65,10 @@ class StepEstimator:
         shape, layout = self.shape, self.layout
         tokens = total = sampled = 0
         attention, longest, is_eager = 0.0, (0, 0, 0), False
-        for prompt_tokens, pairs, decodes, context in work:
+        for (prompt_tokens, pairs, decodes, context), replicas in Counter(work).items():
             rows = decodes * (1 + self._drafts) if decodes <= self.speculation.max_batch else decodes
             tokens, sampled = max(tokens, prompt_tokens + rows), max(sampled, rows, 1)
-            total += prompt_tokens + rows
+            total += replicas * (prompt_tokens + rows)
             if prompt_tokens:
                 mean = max(pairs / prompt_tokens, 1)
                 is_eager |= mean - prompt_tokens / 2 > MAX_GRAPH_PREFIX or layout.cp_size > 1

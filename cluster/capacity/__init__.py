@@ -1,0 +1,1 @@
+"""Capacity planning: from a model, its traffic and latency targets to Helm values."""

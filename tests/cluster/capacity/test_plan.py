@@ -1,0 +1,89 @@
+import json
+import re
+
+import pytest
+import yaml
+
+from crossfeed.cluster.traces.trace import Trace, TraceRequest
+from tests.support.published import PUBLISHED
+from tests.support.tiny import write_config
+
+TRAFFIC = "--rate=15", "--prompt-tokens=4000", "--output-tokens=20", "--duration=10s"
+NODES = "--gpu=l40s", "--gpus-per-node=2"
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_config(tmp_path / "model", PUBLISHED["deepseek-v2-lite"] | {"num_hidden_layers": 14})
+
+
+def test_the_planned_values_meet_the_targets_and_a_group_fewer_does_not(cli, model, tmp_path):
+    (tmp_path / "given.yaml").write_text(
+        "deployment: {served_names: ['<b>'], decode: {groups: 9}}\nworkers: {max: 99, cpus: 7}\ntls: {enabled: true}"
+    )
+    files = "-f", "given.yaml", "-o", "values.yaml", "--report", "plan.html", "--json"
+    code, out, err = cli(
+        "plan", model, *NODES, *TRAFFIC, "--ttft=300ms", "--itl=40ms", "--max-gpus=4", *files
+    )
+    assert code == 0, err
+    plan, values = json.loads(out), yaml.safe_load((tmp_path / "values.yaml").read_text())
+    assert plan["values"] == values and values["deployment"]["autoscaling"]["policy"] == "slo"
+    assert (values["tls"], values["workers"]["cpus"], values["workers"]["gpus"]) == ({"enabled": True}, 7, 2)
+    assert values["deployment"]["served_names"] == ["<b>"] and values["workers"]["max"] <= 3
+    assert (
+        1 < plan["result"]["gpus"] == min(trial["gpus"] for trial in plan["trials"] if trial["meets_targets"])
+    )
+    assert max(trial["gpus"] for trial in plan["trials"]) <= 4
+
+    def attainment(*changes):
+        simulated = cli("simulate", "-f", "values.yaml", "--gpu=l40s", *TRAFFIC, "--json", *changes)[1]
+        return json.loads(simulated)["slo_attainment"]
+
+    assert attainment() == plan["result"]["slo_attainment"] >= 0.95
+    role = max(("prefill", "decode"), key=lambda role: values["deployment"][role]["groups"])
+    fewer = values["deployment"][role]["groups"] - 1
+    assert attainment("--set=autoscaling.policy=fixed", f"--set={role}.groups={fewer}") < 0.95
+
+    html = (tmp_path / "plan.html").read_text()
+    assert html.count("<svg") == 6 and "&lt;b&gt;" in html and re.search(r"\d+% miss (TTFT|ITL)", html)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--ttft=50s", "--itl=1ms"], r"^error: --itl 1 ms cannot be met at any size: .* ITL of \d"),
+        (
+            ["--ttft=300ms", "--itl=1s"],
+            r"^error: On 1 GPUs --ttft cannot be met, but may be on about \d.* TTFT of \d",
+        ),
+    ],
+)
+def test_a_target_that_cannot_be_met_is_named_with_what_can(cli, model, tmp_path, flags, cause):
+    code, _, err = cli("plan", model, *NODES, *TRAFFIC, *flags, "--max-gpus=1", "-o", "values.yaml")
+    assert code == 1 and re.search(cause, err, re.MULTILINE), err
+    assert not (tmp_path / "values.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "give a target"),
+        (["--ttft=0"], "must be above 0"),
+        (["--ttft=1s", "--set=decode.ranks=2"], "`plan` chooses this key"),
+        (["--ttft=1s", "--set=engine=vllm"], "only for the native engine"),
+        (["--ttft=1s", "--acceptance=0.8"], "needs an MTP layer"),
+        (["--ttft=1s", "-o", "absent/values.yaml"], "there is no folder"),
+        (["--ttft=1s", "--max-gpus=1", "--set=limits.memory_fraction=0.1"], "no layout .* the weights need"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(cli, model, flags, cause):
+    code, _, err = cli("plan", model, *NODES, *TRAFFIC, *flags)
+    assert code == 1 and re.search(cause, err), err
+
+
+def test_the_busiest_span_has_the_most_tokens():
+    trace = Trace([TraceRequest(second, 900 if 50 <= second <= 60 else 10, 1) for second in range(101)])
+    span = trace.busiest(requests=2, seconds=10)
+    assert (span.started, [request.prompt_tokens for request in span.requests]) == (50, [900] * 11)
+    assert trace.busiest(requests=200, seconds=10) == trace
