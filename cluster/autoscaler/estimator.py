@@ -111,7 +111,7 @@ class NeedEstimator:
     def _replica_models(self, role: Role, layouts: set[Layout]) -> Mapping[Layout, ReplicaModel]:
         """Returns each layout's cost model. A layout that has not run this role's steps uses another's model."""
         known = {
-            layout: ReplicaModel(costs, self.size(role, layout), fit.largest_batch)
+            layout: ReplicaModel(costs, self.size(role, layout), fit.largest_batch, fit.saw_peers)
             for layout, fit in self.fits.items()
             if (fit.saw_prompts if role is Role.PREFILL else fit.largest_batch) and (costs := fit.model())
         }
@@ -155,7 +155,11 @@ def _slo_inputs(deployment: Deployment, expected: DemandForecast, start_seconds:
 def _target_miss_rates(needs: Mapping[Role, RoleNeed], groups: Sequence[ScalableGroup]) -> dict[Role, float]:
     """Returns each role's target miss rate: its unavoidable misses, and a part of the rest by its GPU count."""
     unavoidable = max((need.unavoidable_misses for need in needs.values()), default=0)
-    rest = _BUDGET_FRACTION * max(ALLOWED_MISSES - unavoidable, 0)
+    # Once the SLO is out of reach, the other requests get a whole error budget of their own.
+    is_lost = unavoidable > ALLOWED_MISSES
+    rest = _BUDGET_FRACTION * (
+        ALLOWED_MISSES * (1 - unavoidable) if is_lost else ALLOWED_MISSES - unavoidable
+    )
     ranks = {role: sum(group.layout.ranks for group in _ready(groups) if group.role is role) for role in Role}
     return {
         role: need.unavoidable_misses + rest * ranks[role] / max(sum(ranks.values()), 1)

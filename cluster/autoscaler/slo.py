@@ -22,6 +22,9 @@ _MIN_CORRECTION, _MAX_CORRECTION = 0.75, 1.5
 _MAX_ERROR = 0.25  # so that one bad window does not inflate the size all day
 _LATE_WEIGHT = 0.3  # of misses while the role was already growing
 _MIN_TESTED_LOAD = 0.75  # of its groups: a role with less load shows nothing about its limit
+_HARMLESS_STALL = 0.25  # of the time that the ITL target gives an output
+_QUANTILES = 64  # that stand for all the prompts
+_MAX_LOCKSTEP_FACTOR = 4  # over the groups that independent replicas would need
 
 
 class ReplicaModel(NamedTuple):
@@ -30,6 +33,7 @@ class ReplicaModel(NamedTuple):
     costs: StepModel
     size: ReplicaSize
     largest_batch: int  # that the costs were fitted to
+    steps_together: bool = False  # a group's replicas share experts, and so wait for each other
 
 
 class SloInputs(NamedTuple):
@@ -49,9 +53,15 @@ def prefill_need(
     }
     work, alone = _prompt_seconds(demand, model)
     uncached = demand.prompt_tokens.sum() * (1 - demand.cache_hit_rate)
-    # Prompts that spill to decode stall its batches, so the backlog must stay below that limit too.
-    max_wait = inputs.spill_tokens * work.sum() / max(uncached, 1)
+    # Prompts that spill to decode stall its batches. If ITL cannot take that, the backlog must stay below the limit.
+    max_wait = (
+        inputs.spill_tokens * work.sum() / max(uncached, 1) if _stalls_matter(inputs, alone) else math.inf
+    )
     replicas = _replicas_for_queue(demand, work, alone, target, max_wait)
+    if target and model.steps_together and layout.dp_size > 1:
+        replicas = layout.dp_size * _groups_in_lockstep(
+            demand, model, alone, target, replicas / layout.dp_size
+        )
     queued = (gauges.waiting_tokens + demand.held_tokens) * work.sum() / max(uncached, 1)
     overdue = max(queued - replicas * (target or 0), 0)
     catching_up = overdue / max(inputs.start_seconds, target or 0)
@@ -114,7 +124,7 @@ def decode_need(
     ttft_target = inputs.targets.ttft_p95 if local_fraction > 0.5 else None
     misses, warnings = _unavoidable_misses(_prompt_seconds(demand, models[layout])[1], ttft_target)
     if target and (best := models[layout].costs.seconds(0, 0, 1, context)) > target:
-        warnings += (_unreachable("itl_p95", target, best),)
+        misses, warnings = 1.0, (*warnings, _unreachable("itl_p95", target, best))
     capacity = {other: groups[layout] / needed for other, needed in groups.items()}
     min_groups = replicas[layout][1] / layout.dp_size
     return RoleNeed(groups[layout], reason, capacity, warnings, min_groups, misses, inputs.growth)
@@ -149,6 +159,55 @@ def _replicas_for_queue(
         low, high = high, 2 * high
     while high - low > 0.02 * high:
         middle = (low + high) / 2
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high
+
+
+def _stalls_matter(inputs: SloInputs, alone: Floats) -> bool:
+    """Whether a long prompt on decode would take much of the time that the ITL target gives a typical output."""
+    outputs, target = inputs.demand.output_tokens, inputs.targets.itl_p95
+    if not target:
+        return False
+    allowed = _HARMLESS_STALL * target * float(np.median(outputs)) if len(outputs) else 0.0
+    return float(np.quantile(alone, 1 - ALLOWED_MISSES)) > allowed
+
+
+def _groups_in_lockstep(
+    demand: Demand, model: ReplicaModel, alone: Floats, target: float, least: float
+) -> float:
+    """Returns the fewest groups, from `least` on, that serve in time the prompts that an idle replica could.
+
+    Even on an idle replica, a prompt waits for its group's step, and then for the longest chunk of each of its own.
+    """
+    steps = np.ceil(
+        np.maximum(demand.prompt_tokens * (1 - demand.cache_hit_rate), 1) / model.size.max_step_tokens
+    )
+    chunks = np.repeat(alone / steps, steps.astype(int))  # the seconds of each
+    rate, edges = len(chunks) / demand.seconds, np.linspace(0, 1, _QUANTILES + 1)
+    middles = (edges[:-1] + edges[1:]) / 2
+    chunks = np.quantile(chunks, middles, method="nearest")
+    sample = alone.argsort()[(middles * len(alone)).astype(int)]
+    alone, steps = alone[sample], steps[sample]
+    limit = np.maximum(target, _NEAR_BEST * alone)
+
+    def suffices(groups: float) -> bool:
+        count = 1.0  # the chunks in a step that has any. Longer steps gather more, up to a fixed point
+        for _ in range(6):
+            weighted = (
+                np.diff(edges**count) * chunks
+            )  # each chunk's seconds, times its chance of being the longest
+            due = rate / groups * (mean := float(weighted.sum()))
+            count = due / -math.expm1(-due)
+        slack = limit - np.maximum(alone, steps * mean)
+        # An arrival meets a step in proportion to its length, and at any point of it.
+        late = min(due / count, 1) * np.clip(1 - slack[:, None] / chunks, 0, 1) @ weighted / mean
+        return bool((late * (alone <= target)).mean() <= _PLANNED_MISSES)
+
+    low, high = least, _MAX_LOCKSTEP_FACTOR * max(least, 1)
+    if suffices(low):
+        return low
+    while high - low > 0.02 * high:
+        middle = math.sqrt(low * high)
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
 
@@ -188,7 +247,7 @@ def _unavoidable_misses(alone: Floats, target: float | None) -> tuple[float, tup
 def _unreachable(name: str, target: float, best: float) -> str:
     return (
         f"no size can meet {name} of {format_seconds(target)}: an idle replica takes {format_seconds(best)}, "
-        "so the aim is to stay near that"
+        "so the aim is to stay near that, and to serve the other requests in time"
     )
 
 
@@ -203,8 +262,8 @@ class CorrectionFactor:
     ) -> RoleNeed:
         """Updates and applies the factor. `ready` is in the need's unit; `misses` is None with too few samples."""
         asked = max(need.groups * self._factor, need.min_groups)
-        if misses is None or need.warnings:
-            self._factor += (1 - self._factor) * min(windows, 1) * target
+        if misses is None or target >= 1:
+            self._factor += (1 - self._factor) * min(windows, 1) * min(target, ALLOWED_MISSES)
         elif misses > target:
             error = min(misses - target, _MAX_ERROR) * windows
             if asked <= ready:
@@ -215,7 +274,12 @@ class CorrectionFactor:
             self._factor -= (target - misses) * windows
         self._factor = min(max(self._factor, _MIN_CORRECTION), _MAX_CORRECTION)
 
-        if self._factor == _MAX_CORRECTION and misses and misses > ALLOWED_MISSES and asked <= ready:
+        if (
+            self._factor == _MAX_CORRECTION
+            and misses
+            and misses > max(ALLOWED_MISSES, target)
+            and asked <= ready
+        ):
             warning = (
                 f"{misses:.0%} of requests miss their target, with more groups than the load should need"
             )

@@ -87,3 +87,8 @@ class StepLoop:
         busiest = tokens.index(max(tokens))
         prompt_tokens, pairs, decodes, context = work[busiest]
         busy[busiest].step_costs.append(StepCost(self._step_seconds, prompt_tokens, decodes, context, pairs))
+        for peer in self.replicas[
+            :2
+        ]:  # from such a step the autoscaler learns that replicas wait for each other
+            if not peer.step_costs:
+                peer.step_costs.append(StepCost(self._step_seconds, 0, 0, 0, busiest=False))

@@ -10,12 +10,13 @@ from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
 from crossfeed.cluster.autoscaler.estimator import NeedEstimator, _target_miss_rates
 from crossfeed.cluster.autoscaler.members import RoleNeed
 from crossfeed.cluster.autoscaler.resize import ResizePlan, ScalingHistory
+from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost, TrafficReport
 from crossfeed.core.protocol.request import ReplicaLoad
 from crossfeed.core.protocol.roles import GroupState, Role
-from tests.support.simulated import SIZE, deployment, simulate, traffic
+from tests.support.simulated import SIZE, deployment, profile, simulate, traffic
 
 PREFILL, DECODE = Role
 SLO = {"autoscaling__policy": "slo", "autoscaling__targets": "{ttft_p95: 3s, itl_p95: 60ms}"}
@@ -127,6 +128,29 @@ def test_an_impossible_target_warns_and_does_not_run_away(target):
     outcome = simulate(deployment(**settings), traffic((900, 0.5, 500, 40)))
     assert any(f"no size can meet {target.split(':')[0]}" in warning for warning in outcome.warnings)
     assert outcome.peak_gpus <= 5
+
+
+def test_prompts_that_miss_anyway_do_not_stop_prefill_from_growing_for_the_rest():
+    """The eight replicas are mostly idle, but each prompt waits for the steps of a long one."""
+    requests = traffic((400, 0.6, 200, 2)).requests
+    trace = Trace([r._replace(prompt_tokens=3000) if n % 8 == 7 else r for n, r in enumerate(requests)])
+    settings = {"autoscaling__targets": "{ttft_p95: 1s}", "autoscaling__prefill__max": 4}
+    fixed, scaled = (
+        simulate(deployment("1x8", **settings, autoscaling__policy=policy), trace, profile((1, 8)))
+        for policy in ("fixed", "slo")
+    )
+    assert any("no size can meet ttft_p95" in warning for warning in scaled.warnings)
+    assert set(moves(scaled)) == {("grow", PREFILL)}
+    assert scaled.slo_attainment > fixed.slo_attainment + 0.05
+
+
+def test_a_backlog_whose_spill_would_cost_no_target_adds_no_group():
+    settings = SLO | {
+        "autoscaling__targets": "{ttft_p95: 20s, itl_p95: 200ms}",
+        "router__max_prefill_backlog": 1000,
+    }
+    outcome = simulate(deployment(**settings), traffic((400, 0.5, 1000, 100)))
+    assert (moves(outcome), outcome.slo_attainment) == ([], 1)
 
 
 def test_the_error_budget_is_split_between_the_roles_by_gpu_count():
