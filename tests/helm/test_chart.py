@@ -1,6 +1,7 @@
 """What the chart renders, and what it refuses."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -44,6 +45,21 @@ def test_each_example_passes_check(example, rendered, cli, tmp_path):
     code, out, err = cli("check", folder, "-f", file, "--json", *([f"--gpu={gpu}"] if gpu else []))
     assert code == 0, err
     assert json.loads(out)["fits"] is (True if gpu else None)
+
+
+@pytest.mark.parametrize("example", [example for example in EXAMPLES if TARGETS[example][1]])
+def test_each_gpu_example_meets_its_targets_on_the_traffic_that_it_was_planned_for(example, cli, tmp_path):
+    file, (config, gpu) = CHART / f"examples/{example}.yaml", TARGETS[example]
+    flags = re.search(rf"^# From `crossfeed plan (--gpu {gpu} --rate .*)`", file.read_text(), re.MULTILINE)[1]
+    folder = write_config(tmp_path / "model", PUBLISHED[config])
+    code, out, err = cli("simulate", folder, "-f", file, "--json", *flags.split())
+    assert code == 0, err
+    targets, result = (
+        yaml.safe_load(file.read_text())["deployment"]["autoscaling"]["targets"],
+        json.loads(out),
+    )
+    assert set(targets) == {"ttft_p95", "itl_p95"}
+    assert (result["policy"], result["failed"]) == ("slo", 0) and result["slo_attainment"] >= 0.95
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
@@ -220,9 +236,9 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
         ("cpu", {"tls": {"clientCaSecret": "ours"}}, "need tls.enabled"),
         ("cpu", {"blueGreen": {"oldImage": {"tag": "one"}}}, "the same as image"),
         ("sarvam-30b", {"workers": {"sharedMemory": "64Mi"}}, "sharedMemory is 64Mi.*1Gi or more"),
-        ("sarvam-30b", {"deployment": {"autoscaling": {"policy": "slo"}}}, "need up to 16 GPUs"),
+        ("cpu", {"deployment": {"autoscaling": {"policy": "slo"}}}, "need up to 32 cores"),
         ("minimax-m3", {"workers": {"gpus": 2, "max": 99}}, "need 4 GPUs in one pod, but a worker has 2"),
-        ("deepseek-v3-h200", {"workers": {"max": 9}}, "need up to 80 GPUs.*workers.max to 10"),
+        ("deepseek-v3-h200", {"workers": {"max": 3}}, "need up to 32 GPUs.*workers.max to 4"),
         ("sarvam-30b", {"deployment": {"decode": {"ranks": 4, "all_to_all": "deepep"}}}, "deepep needs RDMA"),
     ],
 )

@@ -1,19 +1,31 @@
-# DeepSeek V4 Flash on nodes of eight MI300Xs, with MoRI. Build the image from docker/rocm.Dockerfile.
+# DeepSeek V4 Flash on nodes of eight MI300Xs. Build the image from docker/rocm.Dockerfile.
+# supplementalGroups are those that own /dev/kfd and /dev/dri on your nodes: video and render.
+# From `crossfeed plan --gpu mi300x --rate 8 --prompt-tokens 8000 --output-tokens 300`.
+# 4 x mi300x: prefill 3x1, decode 1x1. Simulated with autoscaling, 100.0% of requests meet the targets, with a p95
+# TTFT of 1.1 s and ITL of 36.2 ms.
 deployment:
   model: deepseek-ai/DeepSeek-V4-Flash
   limits: {max_context: 131072}
-  prefill: {groups: 1, ranks: 8, all_to_all: mori}
-  decode: {groups: 1, ranks: 8, all_to_all: mori}
-  placement: {timeout: 30m}  # for a new node to boot and pull the image
-  failures: {slow_link: 10 GB/s}
+  prefill: {groups: 3, ranks: 1}
+  decode: {groups: 1, ranks: 1}
+  router: {max_prefill_backlog: 86016}
+  autoscaling:
+    policy: slo
+    targets: {ttft_p95: 3s, itl_p95: 0.05s}
+    prefill: {min: 3, max: 6}
+    decode: {min: 1, max: 2}
+  failures: {slow_link: 10000 MB/s}
+  placement: {timeout: 1800s}
 workers:
-  max: 4
+  max: 2
   gpus: 8
   gpuResource: amd.com/gpu
   cpus: 96
   memory: 1Ti
   sharedMemory: 32Gi
   lockMemory: true
-  rdma: {resources: {rdma/roce: 1}, networks: [roce]}
+  rdma:
+    resources: {rdma/roce: 1}
+    networks: [roce]
 podSecurityContext:
-  supplementalGroups: [44, 109]  # the groups that own /dev/kfd and /dev/dri on your nodes: video and render
+  supplementalGroups: [44, 109]
