@@ -1,9 +1,9 @@
-"""The policies against the cheapest fixed layout, over a simulated day with a fourfold peak.
+"""The policies against the cheapest fixed layout, over a simulated day.
 
-python -m benchmarks.autoscaling_day TRACE -f DEPLOYMENT --gpu NAME --peak REQUESTS_A_SECOND [--hours 24]
+python -m benchmarks.autoscaling_day TRACE -f DEPLOYMENT --gpu NAME --peak REQUESTS_A_SECOND [--hours 24] [--swing 4]
 
-The trace's requests come as often as needed, at random times. Their rate is a cosine that begins and ends at a
-quarter of the peak. They keep their order if they share prefixes. Otherwise they are shuffled, since the drift of
+The trace's requests come as often as needed, at random times. Their rate is a cosine that begins and ends at the
+peak over `--swing`. They keep their order if they share prefixes. Otherwise they are shuffled, since the drift of
 their lengths would lay a second cycle over the day.
 """
 
@@ -41,7 +41,7 @@ SHAPES = PUBLISHED | {
 }
 
 
-def shape_day(trace: Trace, peak: float, seconds: float, seed: int) -> Trace:
+def shape_day(trace: Trace, peak: float, seconds: float, seed: int, swing: float = 4) -> Trace:
     draws, time = random.Random(seed), 0.0
     requests: list[TraceRequest] = []
     if not any(request.blocks for request in trace.requests):
@@ -49,7 +49,7 @@ def shape_day(trace: Trace, peak: float, seconds: float, seed: int) -> Trace:
     for number in count():
         while True:
             time += draws.expovariate(peak)
-            if draws.random() < (2.5 - 1.5 * math.cos(2 * math.pi * time / seconds)) / 4:
+            if draws.random() < 1 - (1 - 1 / swing) * math.cos(math.pi * time / seconds) ** 2:
                 break
         if time > seconds:
             break
@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--peak", type=float, required=True)
     parser.add_argument("--hours", type=float, default=24)
+    parser.add_argument("--swing", type=float, default=4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shape", choices=SHAPES, default="llama-70b")
     parser.add_argument("--gpu", required=True)
@@ -86,7 +87,9 @@ def main() -> None:
     logging.basicConfig(level=logging.ERROR, format="%(message)s")
     logging.getLogger(Search.__module__).setLevel(logging.INFO)
 
-    day = shape_day(read_trace(arguments.trace), arguments.peak, 3600 * arguments.hours, arguments.seed)
+    day = shape_day(
+        read_trace(arguments.trace), arguments.peak, 3600 * arguments.hours, arguments.seed, arguments.swing
+    )
     with tempfile.TemporaryDirectory() as folder:
         deployment = published(arguments.shape, Path(folder), arguments.set, arguments.file)
         hardware = Estimated(deployment, find_gpu(arguments.gpu))

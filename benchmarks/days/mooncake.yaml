@@ -1,9 +1,12 @@
-limits: {max_step_tokens: 4096}
-cache: {page_size: 256}
-prefill: {groups: 4, ranks: 4, tensor_parallel: 4}
-decode: {groups: 2, ranks: 4, tensor_parallel: 4}
-router: {max_prefill_backlog: 131072}  # about the target's 30 s of work
+# For DeepSeek V3 or V4 on H200s. An hour with these delays stands for six hours with the default five minutes.
+limits: {max_context: 131072}
+prefill: {groups: 2, ranks: 8, fp8_dispatch: true, context_parallel: 8}
+decode: {groups: 1, ranks: 8, fp8_dispatch: true}
+experts: {rebalance_every: 1000}
+router: {max_prefill_backlog: 393216}  # about the TTFT target's work
 autoscaling:
-  targets: {ttft_p95: 30s, itl_p95: 100ms}
-  start_time: 5m
+  targets: {ttft_p95: 10s, itl_p95: 100ms}
+  start_time: 50s
+  shrink: {after: 50s}
+  switch_roles: false
   max_gpus: 256
