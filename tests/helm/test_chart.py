@@ -159,7 +159,7 @@ def test_a_drain_takes_one_router_and_one_worker_at_a_time_and_no_head_that_is_n
             each["spec"].get("maxUnavailable"),
         )
         for each in budgets
-    } == {"router": (None, 1), "worker": (3, None), "head": (1, None)}
+    } == {"router": (None, 1), "worker": (2, None), "head": (1, None)}
 
 
 def test_the_ingress_lifts_nginxs_limits_unless_told_otherwise():
