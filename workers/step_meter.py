@@ -30,7 +30,7 @@ class StepMeter:
         self._prefill_tokens = self._prefill_seconds = 0.0  # exponentially decayed sums
         self._drafts = self._accepted = 0.0  # likewise
         self._thread = 0
-        self._run_queue_seconds: float | None = None  # at the last heartbeat
+        self._schedstat: tuple[int, int] | None = None  # at the last heartbeat
 
     @property
     def prefill_tokens_per_second(self) -> int:
@@ -88,7 +88,8 @@ class StepMeter:
             self._start_period(time.monotonic())  # starting and stopping it is no step's cost
 
     def heartbeat(self) -> Heartbeat:
-        totals = StepTotals.of(_take_all(self._steps))._replace(run_queue_seconds=self._take_run_queue_wait())
+        cpu, run_queue = self._take_schedstat()
+        totals = StepTotals.of(_take_all(self._steps))._replace(cpu_seconds=cpu, run_queue_seconds=run_queue)
         heartbeat = Heartbeat(step_costs=_take_all(self._costs), step_totals=totals)
         if (busy := self._busy) is None:
             return heartbeat
@@ -111,14 +112,16 @@ class StepMeter:
         self._period_start, self._peer_wait_at_start = now, PEER_WAIT.seconds
         self.device_wait.seconds = self.sampling.seconds = 0.0
 
-    def _take_run_queue_wait(self) -> float:
-        """How long the step thread was runnable without a core, since the last call. 0 if the kernel does not say."""
+    def _take_schedstat(self) -> tuple[float, float]:
+        """The step thread's seconds on a core and in the run queue, since the last call. 0 if the kernel has none."""
         try:
-            total = int(Path(f"/proc/self/task/{self._thread}/schedstat").read_text().split()[1]) / 1e9
+            cpu, run_queue = map(
+                int, Path(f"/proc/self/task/{self._thread}/schedstat").read_text().split()[:2]
+            )
         except OSError:
-            return 0.0
-        before, self._run_queue_seconds = self._run_queue_seconds, total
-        return 0.0 if before is None else total - before
+            return 0.0, 0.0
+        before, self._schedstat = self._schedstat or (cpu, run_queue), (cpu, run_queue)
+        return (cpu - before[0]) / 1e9, (run_queue - before[1]) / 1e9
 
 
 def _take_all(queue: deque[T]) -> list[T]:

@@ -27,6 +27,7 @@ class StepTotals(NamedTuple):
     peer_wait_seconds: float = 0.0  # blocked in DP sync or a collective
     device_wait_seconds: float = 0.0  # blocked on the GPU, whose kernels may be waiting for peers too
     sampling_seconds: float = 0.0  # on the host, grammars included. It depends on the requests' options
+    cpu_seconds: float = 0.0  # of the step thread
     run_queue_seconds: float = 0.0  # runnable, but without a core
     steps_with_tokens: int = 0
     prefill_steps: int = 0

@@ -133,9 +133,9 @@ class _Lockstep:
             steps = own.steps if self.group.times_collectives else drivers[0].steps
             excused = own.sampling_seconds + own.run_queue_seconds + own.longest_seconds
             work = works[rank // size - self.replicas.start] + summed
-            self.ranks[rank].samples.append(
-                _Sample(work, own.own_seconds / steps, (own.own_seconds - excused) / steps)
-            )
+            # Its own time as if it had a core to itself. Some of the run queue's time fell into its waits.
+            alone = min(own.own_seconds, max(own.own_seconds - own.run_queue_seconds, own.cpu_seconds))
+            self.ranks[rank].samples.append(_Sample(work, alone / steps, (own.own_seconds - excused) / steps))
             self.step_times[rank] = StepTime(own.seconds / steps, own.peer_wait_seconds / steps)
         first, worst = drivers[0], StepTotals._make(map(max, zip(*totals.values(), strict=True)))
         excused = worst.sampling_seconds + worst.run_queue_seconds + worst.longest_seconds
@@ -154,9 +154,15 @@ class _Lockstep:
             group.has_own_devices
             and self._windows > _WARM_UP_WINDOWS
             and (self.busy >= _MIN_BUSY or bool(self.stragglers(now)))
-            and all(each.run_queue_seconds <= _MAX_RUN_QUEUE * each.seconds for each in totals.values())
         )
-        self.whole.judge(now, _slowdown(self.whole, cohorts[self.whole.cohort], True, threshold), may_be_slow)
+        has_cores = {
+            rank: each.run_queue_seconds <= _MAX_RUN_QUEUE * each.seconds for rank, each in totals.items()
+        }
+        self.whole.judge(
+            now,
+            _slowdown(self.whole, cohorts[self.whole.cohort], True, threshold),
+            may_be_slow and all(has_cores.values()),
+        )
         if len(self.ranks) == 1:
             return
         min_own = _MIN_OWN if group.times_collectives or self.whole.streak > 0 else _MIN_OWN_ON_HOST
@@ -168,7 +174,7 @@ class _Lockstep:
                 limit = threshold * max(group.expert_imbalance, 1)
                 # Where collectives are not timed, a rank's own time may have grown by its wait for a slow peer.
                 slowdown = _slowdown(series, cohorts[series.cohort], group.times_collectives, limit)
-                series.judge(now, slowdown, may_be_slow)
+                series.judge(now, slowdown, may_be_slow and has_cores[rank])
 
     def stragglers(self, now: float) -> list[Straggler]:
         named: dict[int | None, _Series] = {

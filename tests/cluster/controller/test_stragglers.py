@@ -30,6 +30,7 @@ def step(decodes=8, context=500, prompt=0, slowdown=1, stall=0, run_queue=0, sam
     return stall, StepTotals(
         steps=1,
         seconds=cost * (slowdown + run_queue + sampling),
+        cpu_seconds=cost,
         run_queue_seconds=cost * run_queue,
         sampling_seconds=cost * sampling,
         steps_with_tokens=bool(decodes + prompt),
@@ -98,6 +99,10 @@ def test_in_a_wide_group_the_rank_is_named_and_not_its_peers(groups):
     assert fleet.ever_named == {("g0", 5)} and fleet.detector.stragglers[0].replicas == range(16)
     times = fleet.detector.step_times("g0")
     assert times[5].peer_wait_seconds == 0 and times[4].peer_wait_seconds > 0.8 * times[5].seconds
+
+
+def test_peers_that_wait_for_cores_do_not_hide_a_slow_rank():
+    assert Fleet(1, ranks=4).run(30, [step(slowdown=10), *[step(run_queue=4)] * 3]) == [("g0", 0)]
 
 
 def test_a_slow_gpu_among_peers_names_its_group():
