@@ -42,8 +42,8 @@ def test_a_wide_group_lies_on_its_nodes_as_the_libraries_assume(tiny, oracle, tm
 
     with ExitStack() as stack:
         stack.enter_context(bridge())
-        head = stack.enter_context(Head(**four_gpus(HUB)))
-        for number in range(2, 6):
+        head = stack.enter_context(Head(HUB, cpus=0))  # UCX does not use a bridge
+        for number in range(2, 7):
             machine = stack.enter_context(Machine(number))
             node = Node(f"--address={head.address}", enter=machine.enter, **four_gpus(machine.address))
             stack.enter_context(node).wait_until_started()
