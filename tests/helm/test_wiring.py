@@ -295,6 +295,7 @@ def test_ranks_that_keep_crashing_leave_nothing_in_shared_memory(cluster):
     assert len(segments()) <= before, segments()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_a_new_image_takes_over_behind_the_service_and_cuts_no_stream(cluster):
     release, nodes = cluster.release, cluster.nodes

@@ -11,6 +11,7 @@ import pytest
 
 from crossfeed.workers.transfer.agent import PROBE_BYTES
 from tests.network.machines import HUB, Machine, bridge
+from tests.support.marks import exhaustive
 from tests.support.parts import Cluster, Head, Node
 from tests.support.serving import wait_for
 from tests.support.tiny import random_prompt
@@ -122,8 +123,20 @@ def test_a_group_that_shares_experts_switches_role_and_back_in_the_middle_of_its
     assert pids() == before
 
 
-@pytest.mark.parametrize("target", ["prefill", "decode", "one decode rank"])
-@pytest.mark.parametrize("fault", ["kill", "freeze", "partition"])
+@pytest.mark.parametrize(
+    ("fault", "target"),
+    [
+        ("kill", "prefill"),
+        exhaustive("kill", "decode"),
+        ("kill", "one decode rank"),
+        exhaustive("freeze", "prefill"),
+        exhaustive("freeze", "decode"),
+        ("freeze", "one decode rank"),
+        ("partition", "prefill"),
+        exhaustive("partition", "decode"),
+        exhaustive("partition", "one decode rank"),
+    ],
+)
 def test_every_stream_ends_as_if_nothing_had_happened(cluster, fault, target):
     client, failed = cluster.client, cluster.wait_until_settled().controller.failed_groups
     (group,) = cluster.groups("prefill" if target == "prefill" else "decode")

@@ -5,6 +5,8 @@ import random
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from crossfeed.core.layout import Layout
 from tests.network.machines import HUB, Machine, bridge
 from tests.support.parts import Cluster, Head, Node
@@ -14,6 +16,8 @@ LAYOUT = Layout(dp_size=8, pp_size=2)
 BUS_IDS = ["0000:19:00.0", "0000:3b:00.0", "0000:9b:00.0", "0000:db:00.0"]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
 def test_a_wide_group_lies_on_its_nodes_as_the_libraries_assume(tiny, oracle, tmp_path):
     deployment = {
         "model": str(tiny("granite")),

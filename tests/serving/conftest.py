@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.marks import exhaustive
 from tests.support.oracle import Oracle
 from tests.support.serving import Server, serving
 
@@ -25,7 +26,7 @@ class Cluster(NamedTuple):
 
 LAYOUTS = [
     ("granite", "cpu", "0", "1x1"),
-    ("granite", "cpu", "1x1", "1x2"),
+    exhaustive(("granite", "cpu", "1x1", "1x2")),
     ("granite", "cpu", "1x2", "1x2"),
     pytest.param(("granite", "cuda", "1x2", "1x2"), marks=pytest.mark.gpu),
     pytest.param(("llama", "cuda", "1x1", "1x1"), marks=pytest.mark.gpu),

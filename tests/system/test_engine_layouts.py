@@ -16,6 +16,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.workers.native.runner import warm_up
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from tests.support.cases import cases_for
+from tests.support.marks import exhaustive
 from tests.support.tiny import CONFIGS
 from tests.workers.options import check_code, check_prompt_logprobs, with_byte_tokenizer
 from tests.workers.ranks import Group
@@ -60,12 +61,14 @@ async def check_both_ways(rig, cases, first, second):
 
 # The engine knows a family only by its kinds of state. tests/models has every family in every layout.
 KINDS_OF_STATE = ["granite", "deepseek_v32", "deepseek_v4", "minimax_m3"]
+LIKE_ANOTHER = ["deepseek_v2", "deepseek_v2_lite", "sarvam_mla", "sarvam_moe"]  # in their state
 
 
 @pytest.mark.parametrize(
     ("family", "pair"),
     [
-        *product(CONFIGS, [("tensor 2", "data 2")]),
+        *product([name for name in CONFIGS if name not in LIKE_ANOTHER], [("tensor 2", "data 2")]),
+        *(exhaustive(family, ("tensor 2", "data 2")) for family in LIKE_ANOTHER),
         *product(KINDS_OF_STATE, [("pipeline 2", "tensor 2 x data 2"), ("data 4", "pipeline 2")]),
         ("llama", ("data 4", "pipeline 2")),  # tests/models tries data 4 only on families with experts
     ],

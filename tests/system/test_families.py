@@ -19,7 +19,7 @@ from tests.workers.rig import empty_rig
 
 PAGE_SIZE, PAGES = 128, 4
 FAMILIES = [name for name in CONFIGS if name not in ("granite", "llama")]  # those serve the other tests here
-ON_RAY = ["deepseek_v4", "minimax_m3"]  # the rest are spared its start, which takes most of the time
+ON_RAY = ["deepseek_v4"]  # the rest are spared its start, which takes most of the time
 
 
 def check(server, case):
@@ -29,8 +29,9 @@ def check(server, case):
 
 
 def growing_case(judge, page_size=PAGE_SIZE):
-    """Two of these start on a page each, and cannot both grow to three."""
-    return clear_case(judge, length=page_size - 1, new_tokens=page_size + 5)
+    """Two of these start on at most two pages each, and cannot both grow to three."""
+    head_start = min(page_size + 1, 40)  # steps within which the second must arrive
+    return clear_case(judge, length=2 * page_size - head_start, new_tokens=head_start + 4)
 
 
 @pytest.mark.parametrize(

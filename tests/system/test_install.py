@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import exhaustive
 from tests.support.serving import serving
 from tests.support.tiny import random_prompt
 
@@ -31,7 +32,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize("how", ["wheel", exhaustive("git")])
 def test_an_installed_copy_serves(how, source, tmp_path, tiny, oracle):
     requirement = f"git+file://{source}"
     if how == "wheel":

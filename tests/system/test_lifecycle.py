@@ -10,6 +10,7 @@ import pytest
 
 from crossfeed import Client
 from tests.serving.conftest import GREEDY
+from tests.support.marks import exhaustive
 from tests.support.parts import Head
 from tests.support.serving import CROSSFEED, Server, serving, wait_for
 from tests.support.tiny import random_prompt
@@ -111,7 +112,9 @@ def test_serve_joins_a_running_ray_and_takes_only_its_own_ranks_when_it_leaves(t
         assert head.process.poll() is None
 
 
-@pytest.mark.parametrize(("name", "ulimit"), [("raylet", "-d 2500000"), ("gcs_server", "-v 9000000")])
+@pytest.mark.parametrize(
+    ("name", "ulimit"), [("raylet", "-d 2500000"), exhaustive("gcs_server", "-v 9000000")]
+)
 def test_serve_works_under_a_batch_jobs_limits_and_exits_when_ray_dies(tiny, tmp_path, name, ulimit):
     (scratch := tmp_path / ("job" * 40)).mkdir()
     limited = ["sh", "-c", f'ulimit {ulimit}; exec "$@"', "sh", *CROSSFEED]

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from tests.serving.conftest import GREEDY
 from tests.support.cases import Case
+from tests.support.marks import exhaustive
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
 from tests.support.serving import serving
@@ -37,7 +38,7 @@ def cases_of(folder):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("prefill", "decode"), [("0", "1x1"), ("1x1", "1x2"), ("1x2", "1x2")])
+@pytest.mark.parametrize(("prefill", "decode"), [("0", "1x1"), exhaustive("1x1", "1x2"), ("1x2", "1x2")])
 def test_granites_greedy_answers_equal_transformers(prefill, decode):
     cases = cases_of(download(GRANITE))
     gc.collect()  # the model may be in a cycle

@@ -13,6 +13,7 @@ from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.checkpoint import Location
 from tests.support.cases import cases_for
 from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts, speculating
+from tests.support.marks import exhaustive
 from tests.support.oracle import TOLERANCE
 from tests.support.serving import serving
 from tests.support.tiny import random_prompt, text_of
@@ -39,13 +40,13 @@ def drafts(rig):
 @pytest.mark.parametrize(
     ("family", "method", "prefill", "decode", "imitate_gpu"),
     [
-        ("deepseek_v4", "ngram", TWO, TWO, True),
+        exhaustive("deepseek_v4", "ngram", TWO, TWO, True),
         ("deepseek_v3", "mtp", TWO, TWO, False),
         ("deepseek_v3", "mtp", Layout(cp_size=2), Layout(cp_size=2), True),
         ("deepseek_v32", "mtp", Layout(tp_size=2), TWO, True),
         ("deepseek_v4", "mtp", TWO, TWO, True),
         ("deepseek_v4", "dspark", TWO, TWO, True),
-        ("minimax_m3", "mtp", TWO, Layout(tp_size=2), True),
+        exhaustive("minimax_m3", "mtp", TWO, Layout(tp_size=2), True),
         ("granite", "eagle3", TWO, Layout(2, tp_size=2), True),
         ("granite", "dflash", Layout(), Layout(tp_size=2), True),
         ("granite", "ngram", Layout(), Layout(2, pp_size=2), False),

@@ -13,6 +13,7 @@ from crossfeed.core.kv_cache.cpu_offload import HostSize
 from crossfeed.core.layout import Layout
 from tests.support.cases import cases_for
 from tests.support.drafts import eager, speculating
+from tests.support.marks import exhaustive
 from tests.support.serving import Server, serving, wait_for
 from tests.support.tiny import random_prompt
 from tests.system.test_engine_layouts import PAGE_SIZE, limits_for
@@ -31,7 +32,7 @@ OTHERS = [random_prompt(PAGE_SIZE + 1, seed) for seed in range(1000, 1017)]
         ("granite", None, Layout(tp_size=2), Layout(pp_size=2)),
         ("deepseek_v32", None, Layout(), Layout(cp_size=2)),
         ("minimax_m3", None, Layout(pp_size=2), Layout()),
-        ("deepseek_v4", None, Layout(tp_size=2, pp_size=2), Layout(pp_size=2)),
+        exhaustive("deepseek_v4", None, Layout(tp_size=2, pp_size=2), Layout(pp_size=2)),
         ("deepseek_v4", "mtp", Layout(), Layout()),
     ],
 )

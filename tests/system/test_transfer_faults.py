@@ -12,6 +12,7 @@ from crossfeed.cluster.router.dispatch import replica_client
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.channels import LOOPBACK
 from crossfeed.workers.transfer.agent import Agent
+from tests.support.marks import exhaustive
 from tests.support.parts import free_port
 from tests.support.tiny import random_prompt
 from tests.workers.ranks import Group
@@ -79,7 +80,7 @@ def test_a_frozen_source_keeps_only_its_own_pages_from_use(tiny, oracle, connect
 
 
 @pytest.mark.parametrize("environment, turns", [({}, 4), (TCP, 20)], ids=["shared memory", "tcp"])
-@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize("role", ["prefill", exhaustive("decode")])
 def test_a_role_is_killed_under_load_and_restarted_on_the_same_address(
     tiny, oracle, monkeypatch, role, environment, turns
 ):

@@ -57,27 +57,34 @@ def test_a_rank_that_only_waits_for_kv_does_not_hold_up_the_others(server, oracl
     server.wait_until_idle()
 
 
-def test_an_operator_finds_a_slow_rank_and_traces_it(server, tmp_path):
-    def run(*arguments):
-        return subprocess.check_output([*CROSSFEED, *arguments, f"--address={server.address}"], text=True)
+def run(server, *arguments):
+    return subprocess.check_output([*CROSSFEED, *arguments, f"--address={server.address}"], text=True)
 
+
+@pytest.mark.exhaustive
+def test_status_names_a_slow_rank(server):
     def stragglers():
         return [index for index, rank in enumerate(server.ranks("decode")) if rank.slowdown]
 
-    client, slow, file = server.client, server.ranks("decode")[2], tmp_path / "trace.json"
+    slow = server.ranks("decode")[2]
+    with throttled(slow.pid), busy(server.client, streams=8):
+        assert wait_for(stragglers, 120, "a straggler") == [2]
+        assert f"rank 2 of decode-0 (pid {slow.pid} " in run(server, "status")
+    assert min(server.ranks("decode"), key=lambda rank: rank.peer_wait_seconds).pid == slow.pid
+    server.wait_until_idle()
+
+
+def test_an_operator_traces_a_group_and_reads_its_deployment(server, tmp_path):
+    client, file = server.client, tmp_path / "trace.json"
     with pytest.raises(crossfeed.FailedPreconditionError, match="ran 0 of 5 steps"):
         client.trace("decode-0", wait_seconds=0.1)
-    with throttled(slow.pid), busy(client, streams=8):
-        assert wait_for(stragglers, 120, "a straggler") == [2]
-        assert f"rank 2 of decode-0 (pid {slow.pid} " in run("status")
-        run("trace", "decode-0", "--steps=2", "-o", file)
-    ranks = server.ranks("decode")
-    assert min(ranks, key=lambda rank: rank.peer_wait_seconds).pid == slow.pid
+    with busy(client, streams=1):
+        run(server, "trace", "decode-0", "--steps=2", "-o", file)
     events = json.loads(file.read_text())["traceEvents"]
     names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
     for name in ("step 1", "gloo:all_to_all"):
         assert {names[e["pid"]] for e in events if e["name"] == name} == {f"rank {n}: CPU" for n in range(4)}
-    printed = run("status", "--deployment")
+    printed = run(server, "status", "--deployment")
     assert parse_deployment(printed, "it").decode.ranks == 4
     assert client.apply(printed, dry_run=True).steps == []
     server.wait_until_idle()

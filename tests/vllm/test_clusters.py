@@ -108,6 +108,7 @@ def test_a_model_with_experts_goes_from_tp_prefill_to_dp_decode(cases, tiny):
         check_that_it_stays_local(server)
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_only_vllm_has_serves_with_pp(cases):
     layout = ("--prefill", "0", "--decode", "1x2")
     with serving(GPT2, *ON_VLLM, *layout, decode__pipeline_parallel=2, cache__max_tokens=2048) as server:
