@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -37,11 +37,10 @@ _VLLM_NAMES = {
 class ModuleNames:
     """Matches a module by whole dotted parts of its name, by a glob, or by `re:` and a regular expression."""
 
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self.patterns = tuple(patterns)
-        expressions = [pattern for pattern in self.patterns if pattern.startswith("re:")]
+    def __init__(self, patterns: Collection[str]) -> None:
+        expressions = [pattern for pattern in patterns if pattern.startswith("re:")]
         self._expressions = [_compile(pattern.removeprefix("re:")) for pattern in expressions]
-        self._names = set(self.patterns) - set(expressions)
+        self._names = set(patterns) - set(expressions)
         self._last_parts = {name.rpartition(".")[2] for name in self._names}
         globs = [fnmatch.translate(name) for name in self._names if "*" in name]
         self._globs = re.compile("|".join(globs)) if globs else None
@@ -59,15 +58,20 @@ class ModuleNames:
         return any(".".join(parts[i:j]) in self._names for i, j in runs if parts[j - 1] in self._last_parts)
 
     def renamed(self, renames: Sequence[tuple[str, str]]) -> "ModuleNames":
-        def rename(pattern: str) -> str:
-            if pattern.startswith("re:"):
-                return pattern
-            name = pattern.removesuffix(".") + "."
+        def rename(name: str) -> str:
+            name = name.removesuffix(".") + "."
             for old, new in renames:
                 name = re.sub(old, new, name)
             return name.removesuffix(".")
 
-        return ModuleNames(map(rename, self.patterns))
+        patterns = list(map(rename, self._names))
+        for expression in self._expressions:
+            # compressed-tensors writes a list of names as an expression, whose literal parts can be renamed.
+            unescaped = expression.pattern.removeprefix("^").replace(r"\.", ".").removesuffix(".")
+            patterns.append(f"re:{expression.pattern}")
+            if rename(unescaped) != unescaped:
+                patterns.append(f"re:{rename(unescaped)}")
+        return ModuleNames(patterns)
 
 
 def _compile(expression: str) -> re.Pattern[str]:

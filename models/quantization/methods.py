@@ -173,7 +173,7 @@ class GptqMethod(QuantMethod):
     def rules(self) -> list[FormatRule]:
         block, offset = _group(self.group_size), int(self.checkpoint_format == "gptq")
         stored = GptqInt4(Encoding.INT4, block, Kind.FLOAT_SCALE, "qweight", "scales", not self.sym, offset)
-        left_out = ModuleNames(f"re:{key[2:]}" for key in self.dynamic or () if key.startswith("-:"))
+        left_out = ModuleNames([f"re:{key[2:]}" for key in self.dynamic or () if key.startswith("-:")])
         return [FormatRule((), left_out), FormatRule((stored,))]
 
     def resolve(self) -> QuantizationConfig:

@@ -82,6 +82,14 @@ def test_tp_may_not_cut_a_byte(tmp_path):
         Checkpoint(write_config(tmp_path, config)).outline("float32", Layout(1, tp_size=2))
 
 
+def test_targets_name_modules_as_they_are_stored(tiny, tmp_path):
+    """Kimi K2.5's names have a prefix, which the library puts into the expressions that it writes."""
+    pair = quantize_with_compressed_tensors(
+        tiny("kimi_k25"), tmp_path, scheme("FP8"), scheme("NVFP4", EXPERTS)
+    )
+    check_output_and_size(pair.quantised, clear_case(Oracle(pair.plain), length=20, new_tokens=3))
+
+
 def test_granites_experts_and_a_quantized_embedding_and_gate(tmp_path):
     source = write_checkpoint("granite", tmp_path / "source", num_hidden_layers=1, num_local_experts=4)
     pair = quantize_with_compressed_tensors(source, tmp_path, scheme("NVFP4"), ignore=())
