@@ -1,12 +1,12 @@
-# For DeepSeek V3 or V4 on H200s. Three hours with these delays stand for six hours with the default five minutes.
+# For DeepSeek V3 on H200s. An hour with these delays stands for six hours with the default five minutes.
 limits: {max_context: 131072}
 prefill: {groups: 2, ranks: 8, fp8_dispatch: true, context_parallel: 8}
 decode: {groups: 1, ranks: 8, fp8_dispatch: true}
 experts: {rebalance_every: 1000}
-router: {max_prefill_backlog: 393216}  # about the TTFT target's work
+router: {remote_prefill: always}  # prompts that spill would stall decode, and so fill its KV cache
 autoscaling:
   targets: {ttft_p95: 10s, itl_p95: 100ms}
-  start_time: 150s
-  shrink: {after: 150s}
+  start_time: 50s
+  shrink: {after: 50s}
   switch_roles: false
   max_gpus: 256
