@@ -28,10 +28,9 @@ def check(server, case):
     return answer.summary
 
 
-def growing_case(judge, page_size=PAGE_SIZE):
-    """Two of these start on at most two pages each, and cannot both grow to three."""
-    head_start = min(page_size + 1, 40)  # steps within which the second must arrive
-    return clear_case(judge, length=2 * page_size - head_start, new_tokens=head_start + 4)
+def growing_case(judge):
+    """Two of these start on two pages each, and cannot both grow to three, even if they share the first."""
+    return clear_case(judge, length=2 * PAGE_SIZE - 10, new_tokens=50)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +117,10 @@ def test_split_engines_give_transformers_answers(tiny, oracle, family):
 @pytest.mark.parametrize("family", RELATIVES)
 def test_split_engines_give_a_relatives_answers(tiny, oracle, family):
     page_size = 16
-    first, growing = clear_case(oracle(family), 45, 5), growing_case(oracle(family), page_size)
+    first, growing = (
+        clear_case(oracle(family), 45, 5),
+        clear_case(oracle(family), page_size - 1, page_size + 5),
+    )
     fork = clear_case(oracle(family), 40, 5, prefix=first.prompt[:35])
 
     async def main():
