@@ -14,6 +14,8 @@ from crossfeed.core.protocol.roles import GroupState, Role
 
 # A prompt on decode slows every stream there, so decode helps out only if it would be this much quicker.
 _LOCAL_ADVANTAGE = 4
+# About one step's worth. More would slow decode until it fills, which holds prefill's pages and so its backlog.
+_MAX_LOCAL_BACKLOG = 8192
 _MAX_FAILED_TRANSFERS = 2
 
 
@@ -129,11 +131,11 @@ class RoutingPolicy:
         is_short = uncached <= self._registry.settings.local_prefill_tokens
         if local.cached_tokens and is_short and local.replica.stays_in_graph(uncached):
             return True
-        backlog = remote.replica.backlog
+        backlog, local_backlog = remote.replica.backlog, local.replica.backlog + uncached
         return (
             backlog > self._registry.settings.max_prefill_backlog
-            and _LOCAL_ADVANTAGE * (local.replica.backlog + uncached)
-            < backlog + length - remote.cached_tokens
+            and local_backlog <= _MAX_LOCAL_BACKLOG
+            and _LOCAL_ADVANTAGE * local_backlog < backlog + length - remote.cached_tokens
         )
 
 

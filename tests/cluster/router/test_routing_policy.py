@@ -155,6 +155,12 @@ def test_decode_helps_out_when_prefill_is_backed_up():
     assert [index for index, f in enumerate(requests) if f.prefill_replica == "decode-0/0"] == [6, 9]
 
 
+def test_decode_takes_about_a_step_of_prefills_backlog_however_long_that_is():
+    world = world_with("prefill-0", "decode-0", engine={"max_running": 64, "pages": 2**16})
+    requests = [world.open([first] * 3000) for first in range(40)]
+    assert [request.prefill_replica for request in requests].count("decode-0/0") == 2
+
+
 def test_only_groups_with_the_same_format_are_paired():
     world = World()
     for name, form in [("prefill-0", "a"), ("prefill-1", "b"), ("decode-0", "b"), ("decode-1", "c")]:
