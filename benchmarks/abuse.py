@@ -25,11 +25,10 @@ from typing import Any
 
 import aiohttp
 import grpc
-import huggingface_hub
 import uvloop
 
 from benchmarks.metronome import serve_replicas
-from benchmarks.relay import TOKENIZER, child
+from benchmarks.relay import child, fetch_tokenizer
 from crossfeed.cluster.router.api.connections import raise_file_limit
 from crossfeed.cluster.router.api.grpc_services import AdminServicer
 from crossfeed.cluster.router.api.server import ApiServer
@@ -285,7 +284,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=163_840)
     options = parser.parse_args()
     os.environ.update({TOKEN_VARIABLE: secrets.token_hex(), "GRPC_VERBOSITY": "NONE"})
-    folder = huggingface_hub.snapshot_download(TOKENIZER, allow_patterns=["tokenizer*", "config.json"])
+    folder = fetch_tokenizer()
     print("abuse                scale     peak    pause  its CPU   choice     took  answers")
     with child(serve_replicas, 1, TOKENS_PER_SECOND, 1) as (_, addresses):
         for kind in options.kinds:

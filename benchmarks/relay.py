@@ -201,6 +201,11 @@ def measure(
     )
 
 
+def fetch_tokenizer() -> str:
+    files = ("tokenizer.json", "tokenizer_config.json", "config.json")
+    return os.path.commonpath([huggingface_hub.hf_hub_download(TOKENIZER, name) for name in files])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -214,7 +219,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ[TOKEN_VARIABLE] = secrets.token_hex()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    folder = huggingface_hub.snapshot_download(TOKENIZER, allow_patterns=["tokenizer*", "config.json"])
+    folder = fetch_tokenizer()
 
     for prompt_tokens in (1000, 4000):
         few, many = (time_choices(replicas, prompt_tokens) * 1000 for replicas in (8, 1000))

@@ -5,15 +5,15 @@ import logging
 import re
 import uuid
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 import huggingface_hub as hub
-from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, http_backoff, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore[attr-defined]
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
@@ -158,20 +158,22 @@ def remember_revision(location: Location, revision: str | None) -> None:
 
 
 def _resolve(model: str, revision: str, wait: bool) -> str:
-    """The commit that a branch or a tag names now. With `wait`, a rate limit is waited out."""
+    """The commit that a branch or a tag names now. With `wait`, a rate limit is waited out.
+
+    It is the commit of the config, as in transformers: a mirror's model info may name one whose files it lacks.
+    """
     with hub_errors(model, revision):
-        validate_repo_id(model)
-        # HfApi.model_info makes the same request, but gives up on the first 429.
-        response = http_backoff(
-            "GET",
-            f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision, safe='')}",
-            headers=build_hf_headers(),
-            timeout=constants.HF_HUB_ETAG_TIMEOUT,
-            retry_on_exceptions=(),
-            retry_on_status_codes=HTTPStatus.TOO_MANY_REQUESTS if wait else (),
-        )
-        hub.hf_raise_for_status(response)
-        return _checked_digest(response.json().get("sha"))
+        url = hub.hf_hub_url(model, CONFIG, revision=revision)
+        ask = partial(hub.get_hf_file_metadata, url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        try:
+            metadata = ask()
+        except errors.RemoteEntryNotFoundError:
+            raise SetupError(f"{model} has no {CONFIG} on the hub") from None
+        except errors.HfHubHTTPError as error:
+            if not (wait and error.response.status_code == HTTPStatus.TOO_MANY_REQUESTS):
+                raise
+            metadata = ask(retry_on_errors=True)  # not at first, since it also waits for an unreachable hub
+        return _checked_digest(metadata.commit_hash)
 
 
 def _list_files(model: str, commit: str) -> dict[str, RemoteFile]:

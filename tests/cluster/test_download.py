@@ -369,3 +369,8 @@ def test_a_quantization_config_beside_the_models_is_fetched(hub, cli):
     code, out, err = cli("download", MODEL)
     assert code == 0, err
     assert Path(out.strip(), "hf_quant_config.json").read_text() == "{}"
+
+
+def test_a_model_without_a_config_is_named(cli, hub):
+    del hub.files["config.json"]
+    assert f"{MODEL} has no config.json on the hub" in failure(cli)

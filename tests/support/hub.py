@@ -1,4 +1,7 @@
-"""A Hugging Face hub on loopback, with one model, a rate limit, and file transfers that can be made to go wrong."""
+"""A Hugging Face hub on loopback, with one model, a rate limit, and file transfers that can be made to go wrong.
+
+It serves no model info, which on a mirror need not agree with the files.
+"""
 
 import hashlib
 import json
@@ -57,14 +60,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests += 1
-        kind = path.split("/")[-2] if path.startswith("/api/") else self.command
+        kind = "tree" if path.startswith("/api/") else "revision" if "/main/" in path else self.command
         if seconds := hub.seconds_limited(kind):
             self._send(429, headers={"RateLimit": f'"api";r=0;t={seconds}'})
-        elif path in (f"/api/models/{MODEL}/revision/{revision}" for revision in ("main", hub.commit)):
-            self._send(200, json.dumps({"id": MODEL, "sha": hub.commit}).encode())
         elif path == f"/api/models/{MODEL}/tree/{hub.commit}":
             self._send(200, json.dumps([_entry(*file) for file in hub.files.items()]).encode())
-        elif match := re.fullmatch(f"/{MODEL}/resolve/{hub.commit}/(.+)", path):
+        elif match := re.fullmatch(f"/{MODEL}/resolve/(?:main|{hub.commit})/(.+)", path):
+            if match[1] not in hub.files:
+                self._send_error(404, "EntryNotFound")
+                return
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 hub.range_bytes += len(content := hub.files[match[1]][int(span[1]) : int(span[2]) + 1])
                 self._send(206, content)

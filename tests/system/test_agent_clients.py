@@ -13,9 +13,9 @@ import openai
 import psutil
 import pydantic
 import pytest
-from huggingface_hub import snapshot_download
 
 from crossfeed import Client
+from crossfeed.models.checkpoint import fetch_config, fetch_weights
 from tests.support.events import MESSAGES_EVENT, RESPONSES_EVENT, valid_events
 from tests.support.scripted import SMOLLM
 from tests.support.serving import serving
@@ -78,7 +78,7 @@ def frameworks():
 @pytest.fixture(scope="module")
 def server(frameworks, tmp_path_factory):
     folder, keys = tmp_path_factory.mktemp("model"), tmp_path_factory.mktemp("keys") / "api"
-    for file in Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"])).iterdir():
+    for file in fetch_weights(fetch_config(SMOLLM, None)[0]).iterdir():
         if file.name not in ("generation_config.json", "chat_template.jinja"):
             (folder / file.name).symlink_to(file)
     (folder / "chat_template.jinja").write_text(TEMPLATE)

@@ -2,12 +2,11 @@
 
 import functools
 import gc
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from crossfeed.models.checkpoint import fetch_config, fetch_weights
 from tests.serving.conftest import GREEDY
 from tests.support.cases import Case
 from tests.support.marks import exhaustive
@@ -26,7 +25,7 @@ PROMPTS = [
 
 
 def download(model):
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    return fetch_weights(fetch_config(model, None)[0])
 
 
 @functools.cache
