@@ -162,7 +162,9 @@ class GroupManager:
 
     def _on_heartbeat(self, group: Group, rank: int, heartbeat: Heartbeat) -> None:
         if (coords := group.record.layout.coords(rank)).is_driver:
-            self._autoscaler.observe_heartbeat(time.time(), group.name, coords.dp_rank, heartbeat)
+            # Slowed steps would spoil the cost model of every group with this layout.
+            usual = heartbeat._replace(step_costs=()) if group.stragglers or group.tracing else heartbeat
+            self._autoscaler.observe_heartbeat(time.time(), group.name, coords.dp_rank, usual)
         if not group.tracing:
             self.straggler_detector.observe(group.name, rank, heartbeat.step_totals)
         if group.draining and not group.requests:

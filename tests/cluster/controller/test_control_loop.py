@@ -15,6 +15,7 @@ from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
 from crossfeed.cluster.controller.store import PersistedState
 from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
 from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.models.checkpoint.download import HubUnavailableError
 from crossfeed.workers.rank import RANK_PROTOCOL
@@ -187,3 +188,16 @@ def test_a_scale_stops_at_the_groups_that_fit_when_machines_have_refused_two():
     assert after(Outlook.LIKELY, *[Outlook.UNKNOWN] * 8) == (5, "")
     assert after(Outlook.LIKELY, Outlook.LIKELY) == (3, "too little memory")
     assert after(Outlook.LIKELY, Outlook.LIKELY, staying=0) == (2, "too little memory")
+
+
+@pytest.mark.parametrize("slowed_by", [{}, {"stragglers": [Mock()]}, {"tracing": True}])
+def test_the_autoscaler_gets_a_slowed_groups_load_but_not_its_step_costs(slowed_by):
+    controller, group = starting(
+        DesiredState(release=release(), groups={Role.PREFILL: 0, Role.DECODE: 1}), Mock()
+    )
+    vars(group).update(slowed_by)
+    observe = controller.scaler.autoscaler.observe_heartbeat = Mock()
+    heartbeat = Heartbeat(waiting_tokens=7, step_costs=[StepCost(0.5, 0, 4, 400)])
+    controller.manager._on_heartbeat(group, 0, heartbeat)
+    observed = observe.call_args.args[-1]
+    assert (observed.waiting_tokens, len(observed.step_costs)) == (7, 0 if slowed_by else 1)
