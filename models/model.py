@@ -33,8 +33,9 @@ class Network(Protocol):
 
 
 class BlockDrafting(NamedTuple):
-    """What a drafter that predicts a block of tokens in one pass has besides its layers."""
+    """What a drafter that predicts a block of tokens in one pass has besides `hidden_states`."""
 
+    layers: int
     mask_token_id: int
     context_width: int  # of `first_state`'s rows
     store_context: Callable[[Batch, Tensor], None]  # writes every layer's KV for those rows

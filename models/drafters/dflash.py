@@ -128,7 +128,9 @@ class DFlash:
             self._norms += [norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")]
         self._norms.append(norm(build / "norm"))
         self.residual_shape = (hidden,)
-        self.block = BlockDrafting(config.mask_token_id, hidden, self._store_context)
+        self.block = BlockDrafting(
+            config.num_hidden_layers, config.mask_token_id, hidden, self._store_context
+        )
 
     def first_state(self, output: Tensor) -> Tensor:
         return self._context_norm(self._fuse(output[:, -self._aux_width :].contiguous()))

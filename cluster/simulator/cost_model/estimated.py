@@ -98,6 +98,7 @@ class Estimated:
             in_graph = min(
                 in_graph, all_to_all.max_graph_tokens * layout.tp_size * layout.cp_size * dispatch.at_once
             )
+        drafter = self._outlines.without_experts(layout)[-1].model.drafter
         in_node = layout.tp_size * layout.cp_size <= self.gpu.per_node
         return StepEstimator(
             shape,
@@ -109,6 +110,7 @@ class Estimated:
             node_bytes_per_second(self.gpu) if in_node else ASSUMED_LINK_BYTES_PER_SECOND,
             limits.speculation,
             self._acceptance,
+            drafter.block.layers if drafter and drafter.block else 1,
         )
 
     def alternatives(self, layouts: list[Layout]) -> list[Layout]:

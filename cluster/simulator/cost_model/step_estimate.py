@@ -53,6 +53,7 @@ class StepEstimator:
     node_bytes_per_second: float
     speculation: SpeculativeConfig
     acceptance: float  # of a draft token, if those before it were accepted
+    drafter_layers: int
 
     def __call__(self, work: Sequence[StepWork]) -> float:
         """A step that only decodes is divided by the tokens that it yields, as in a measured profile."""
@@ -97,9 +98,12 @@ class StepEstimator:
                 exchange = max(exchange - compute, min(exchange, takes_sms * _LOST_TO_OVERLAP * compute))
         communication = exchange + self._collectives(tokens)
 
-        # A drafter's pass counts as one more layer and the head. Its first runs even while it proposes nothing.
+        # A drafter's layer counts as one of the target's. Its first pass runs even while it proposes nothing.
         passes = self.speculation.has_model * max(self._drafts * (sampled > 1), 1)
-        more, head = 1 + passes / shape.layers, (1 + passes) * self._gemm(shape.head, sampled)
+        if self.speculation.block_size:
+            passes = 1
+        more = 1 + passes * self.drafter_layers / shape.layers
+        head = (1 + passes) * self._gemm(shape.head, sampled)
         parts = [more * attention, more * dense + head, more * experts, more * communication, more * overhead]
         if is_eager or tokens > self.max_graph_tokens:
             parts[-1] += max(more * batches * shape.matrices * _LAUNCH_SECONDS - sum(parts), 0)

@@ -80,7 +80,9 @@ class DSpark:
         self._markov_table = last.tensor("markov_head.markov_w1.weight", vocab_size, markov_rank)
         self._markov_head = Linear(last.tensor("markov_head.markov_w2.weight", vocab_size, markov_rank))
         self.residual_shape = (config.hc_mult, hidden)
-        self.block = BlockDrafting(noise_token_id, hidden, self._store_context, self._markov_bias)
+        self.block = BlockDrafting(
+            config.dspark_layers, noise_token_id, hidden, self._store_context, self._markov_bias
+        )
 
     def first_state(self, output: Tensor) -> Tensor:
         return self._context_norm(self._project(output[:, self.residual_shape[1] :].contiguous()))

@@ -17,6 +17,7 @@ from crossfeed.core.protocol.roles import Role
 from crossfeed.models.parallel.all_to_all import DispatchConfig
 from crossfeed.workers.diagnostic_worker import AllToAllTimes
 from crossfeed.workers.worker import Probe
+from tests.support.drafts import speculating
 from tests.support.published import PUBLISHED
 from tests.support.tiny import CONFIGS, write_config
 
@@ -196,3 +197,17 @@ def test_a_gpus_own_table_replaces_the_h200s_kernel_by_kernel():
     )
     assert 3e-4 < own.seconds("experts", 1e-4, 1e-4) < 5e-4
     assert own.seconds("dense", 1e-4, 1e-5) == scaled.seconds("dense", 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(("method", "layers_run"), [("mtp", 5), ("dspark", 2)])
+def test_a_block_drafter_runs_its_layers_once_for_all_drafts(tiny, tmp_path, method, layers_run):
+    folder, _ = speculating(tiny("deepseek_v4"), method, tmp_path)
+
+    def experts_seconds(method):
+        settings = [f"speculation={{method: {method}, tokens: 5}}"]
+        asked = load_deployment(None, settings, model=str(folder), prefill="0")
+        estimator = steps(asked, Estimated(asked, find_gpu("h200"), acceptance=0.9))
+        return estimator.parts([(0, 0, 4, 400)]).experts, estimator.shape.layers
+
+    (drafting, layers), (verifying, _) = experts_seconds(method), experts_seconds("ngram")
+    assert drafting / verifying == pytest.approx(1 + layers_run / layers)
