@@ -6,6 +6,7 @@ even when the dashboard and usage statistics are turned off.
 
 import asyncio
 import atexit
+import ctypes
 import itertools
 import logging
 import os
@@ -36,6 +37,7 @@ _MIN_OBJECT_STORE_BYTES = 80 * 2**20  # no tensor goes through it
 _CONNECT_SECONDS = 5
 _OPEN_FILES = 65536  # what `ray.init` asks for, and `ray start` does not
 _HEADLESS_DRAIN_SECONDS = 60
+_PR_SET_CHILD_SUBREAPER = 36
 _MAX_SOCKET_FOLDER_BYTES = 90  # a Unix socket's path has at most 107, and Ray appends "/plasma_store.N"
 
 
@@ -48,6 +50,8 @@ def embedded_ray() -> Iterator[str]:
     from ray._private.node import Node
 
     Node.start_monitor = lambda self: None  # type: ignore[method-assign]  # Ray's autoscaler has no nodes to add
+    # If the raylet dies, its ranks become this process's children, and so are still found below.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     others = set(psutil.Process().children(recursive=True))
     try:
         ray.init(

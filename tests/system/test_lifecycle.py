@@ -120,5 +120,9 @@ def test_serve_works_under_a_batch_jobs_limits_and_exits_when_ray_dies(tiny, tmp
     limited = ["sh", "-c", f'ulimit {ulimit}; exec "$@"', "sh", *CROSSFEED]
     with serving(tiny("granite"), *ALONE, command=limited, env={"TMPDIR": str(scratch)}) as server:
         assert len(server.client.generate([5], max_tokens=3, ignore_eos=True).token_ids) == 3
-        next(process for process in server.processes() if process.name() == name).kill()
+        named = {process.name(): process for process in server.processes()}
+        named[name].kill()
+        psutil.wait_procs([named[name]], timeout=0.2)
+        with suppress(psutil.NoSuchProcess):
+            named["ray::Rank"].suspend()  # like one in a collective, it will not exit by itself
         assert_refused(server, f"Ray's {name}", "has died", f"its logs are in {scratch}")
