@@ -102,7 +102,7 @@ def _ranks(status: GetStatusResponse) -> Iterator[Metric]:
         key: rank.slowdown for key, rank in ranks.items() if rank.slowdown
     }
     named = {group for group, _ in slowdowns}
-    slowdowns |= {(g.name, "all"): g.slowdown for g in status.groups if g.slowdown and g.name not in named}
+    slowdowns |= {(g.name, "all"): 0 if g.name in named else g.slowdown for g in status.groups}
     yield _gauge("straggler_slowdown", "How many times slower than its load explains", labels, slowdowns)
 
 

@@ -46,6 +46,7 @@ def test_the_cluster_s_metrics_follow_its_status(scrape, backend, monkeypatch):
         ("rank_step_seconds", "0", "decode-0"): 0.25,
         ("rank_peer_wait_seconds", "0", "decode-0"): 0.002,
         ("straggler_slowdown", "0", "decode-0"): 8.5,
+        ("straggler_slowdown", "all", "decode-0"): 0,
         ("autoscaling_wanted_groups", "prefill"): 2,
         ("autoscaling_decisions_total", "grow"): 5,
         ("autoscaling_decisions_total", "shrink"): 0,
