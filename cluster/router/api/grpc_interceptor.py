@@ -15,6 +15,7 @@ from crossfeed.cluster.router.api.grpc_messages import MessageReader, parse_mess
 from crossfeed.cluster.router.api.request_tracker import drop_frames, retry_milliseconds
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.frontend.threadpool import CURRENT_TENANT
 from crossfeed.core.errors import ErrorCode, RequestError
 
 PARENT: ContextVar[ParentRequest] = ContextVar("parent")
@@ -90,6 +91,7 @@ class RequestInterceptor(grpc.aio.ServerInterceptor):
             parent.caller = self._state.auth.authenticate(
                 permission, headers.get("authorization", ""), _certificate(context)
             )
+            CURRENT_TENANT.set(parent.caller.tenant.name)
             if permission is Permission.OBSERVE or name in _UNLOGGED:
                 return await self._call(name, handler, context, parent)
             async with self._state.tracker.track(name, parent, headers):

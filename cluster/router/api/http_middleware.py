@@ -17,6 +17,7 @@ from crossfeed.cluster.router.api.http_errors import (
 from crossfeed.cluster.router.api.request_tracker import drop_frames, to_request_error
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
+from crossfeed.cluster.router.frontend.threadpool import CURRENT_TENANT
 from crossfeed.core.errors import ErrorCode, RequestError
 
 # For kubelets and Prometheus, which have neither a key nor a certificate.
@@ -44,6 +45,7 @@ def request_middleware(state: ServerState, needs_certificate: bool) -> Middlewar
                 return web.Response(status=HTTPStatus.NO_CONTENT)  # a preflight carries no key
             if route not in _PROBES:
                 _authenticate(state, needs_certificate, request, route)
+                CURRENT_TENANT.set(parent.caller.tenant.name)
                 state.connections.check()
             return await handler(request)
         except web.HTTPError as error:  # aiohttp's own: no such route, or not with this method

@@ -1,9 +1,12 @@
 """Tenants in the key file: their identity, limits and usage."""
 
+import asyncio
 import hashlib
 import json
 import logging
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,6 +15,8 @@ from crossfeed.cluster.cli.connection import read_key
 from crossfeed.cluster.key_file import RateLimits, TenantConfig, read_keys
 from crossfeed.cluster.router.api.auth import Authenticator, Permission
 from crossfeed.cluster.router.api.settings import ApiServerSettings
+from crossfeed.cluster.router.frontend import threadpool
+from crossfeed.cluster.router.frontend.input_processor import InputProcessor
 from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.cluster.router.policy.rate_limiter import RateLimitError, TenantUsage
 from crossfeed.core.errors import SetupError
@@ -127,6 +132,55 @@ def test_a_tenant_over_its_limit_gets_429_and_no_other_does(front, backend, tena
     assert complete(front, "secret-3")[0] == 200
     assert sample("tenant_rate_limited_total", tenant=tenant, limit=limit) == 3 - served
     assert sample("rejected_requests_total") == overloads
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_tenants_take_turns_at_the_tokenizer(front, backend, stub, monkeypatch, protocol):
+    def tokenize(processor, request, *arguments, **options):
+        order.append(request.text[0])
+        assert released.wait(60)
+        return [5], None
+
+    def send(key, text):
+        if protocol == "http":
+            return fetch(front, "/tokenize", key, json.dumps({"prompt": text}).encode())[0] == 200
+        request = pb.TokenizeRequest(generate={"text": text})
+        return bool(stub.Tokenize(request, metadata=[("authorization", f"Bearer {key}")]).token_ids)
+
+    def on_one_thread(size, work):  # only tokenizing waits, so the order of arrival is known
+        arrived.append(size)
+        return threadpool.run_in_thread_if_large(2**30, work)
+
+    order, arrived, released = [], [], threading.Event()
+    monkeypatch.setattr(InputProcessor, "tokenize", tokenize)
+    monkeypatch.setattr("crossfeed.cluster.router.frontend.async_llm.run_in_thread_if_large", on_one_thread)
+    with ThreadPoolExecutor(7) as clients:
+        try:
+            answers = [clients.submit(send, "secret-3", "noisy") for _ in range(6)]
+            wait_for(lambda: order and len(arrived) == 6)
+            answers.append(clients.submit(send, "secret-4", "quiet"))
+            wait_for(lambda: len(arrived) == 7)
+            front.start(asyncio.sleep(0)).result()  # the loop has queued it
+        finally:
+            released.set()
+    assert all(answer.result() for answer in answers) and "".join(order) == "nnqnnnn"
+
+
+def test_work_whose_client_has_left_never_starts():
+    async def leave_while_waiting():
+        first, second, third = (
+            asyncio.create_task(threadpool.run_in_thread_if_large(2**30, work))
+            for work in (lambda: released.wait(60), lambda: ran.append("left"), lambda: ran.append("stayed"))
+        )
+        await asyncio.sleep(0)
+        second.cancel()
+        await asyncio.wait([second])
+        released.set()
+        await asyncio.gather(first, third)
+
+    ran, released = [], threading.Event()
+    asyncio.run(leave_while_waiting())
+    assert ran == ["stayed"]
 
 
 def test_an_overdrawn_token_limit_recovers_at_its_rate_and_the_hint_says_when():
