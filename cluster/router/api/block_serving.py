@@ -7,6 +7,7 @@ from aiohttp import web
 
 from crossfeed.cluster.router.api.content_blocks import BlockBuilder
 from crossfeed.cluster.router.api.event_stream import EventStream
+from crossfeed.cluster.router.api.field_errors import renaming_fields
 from crossfeed.cluster.router.api.http_body import encode_json
 from crossfeed.cluster.router.api.http_middleware import parent_of
 from crossfeed.cluster.router.api.request_body import JsonObject, SamplingBody
@@ -36,10 +37,11 @@ async def create_blocks(
                 body, inputs = await body_type.read(request)
                 builder = body.builder(parent)
                 if not body.stream:
-                    (whole,) = await state.llm.collect(parent, inputs)
+                    with renaming_fields(body.renamed):
+                        (whole,) = await state.llm.collect(parent, inputs)
                     answer = await run_in_thread_if_large(whole.position, lambda: _answer(builder, whole))
                     return web.Response(body=answer, content_type="application/json")
-                with events:
+                with events, renaming_fields(body.renamed):
                     async with aclosing(state.llm.generate(parent, inputs)) as chunks:
                         async for chunk in chunks:
                             if new_events := builder.add(chunk):

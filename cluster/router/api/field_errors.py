@@ -1,13 +1,15 @@
-"""Describes the invalid fields of a JSON body in one error."""
+"""Describes the invalid fields of a JSON body in one error, under the names that its API has for them."""
 
 import difflib
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from pydantic import ValidationError
 
 from crossfeed.core.errors import RequestError
 
-# Other APIs' names for what we have.
+# Other APIs' names for a chat completion's fields.
 _OUR_NAMES = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_completion_tokens"), "max_tokens"),
     **dict.fromkeys(("n_predict", "num_predict", "max_tokens_to_sample", "max_gen_len"), "max_tokens"),
@@ -25,13 +27,16 @@ _OUR_NAMES = {
 
 
 def describe_fields(
-    error: ValidationError, known: Collection[str], refused: Sequence[tuple[str, str]] = ()
+    error: ValidationError,
+    known: Collection[str],
+    renamed: Mapping[str, str],
+    refused: Sequence[tuple[str, str]],
 ) -> RequestError:
     """Names every unknown field, or else the first invalid one. `known` has the body's own fields."""
     problems = error.errors(include_url=False, include_input=False)
     unknown = [_path(each["loc"]) for each in problems if each["type"] == "extra_forbidden"]
     if unknown or refused:
-        return refuse_fields([*refused, *((name, _advice(name, known)) for name in unknown)])
+        return refuse_fields([*refused, *((name, _advice(name, known, renamed)) for name in unknown)])
     # Of a union's errors, the deepest says most.
     problem = max(
         (p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"])
@@ -46,9 +51,23 @@ def refuse_fields(fields: Sequence[tuple[str, str]]) -> RequestError:
     return RequestError(message, param=",".join(name for name, _ in fields))
 
 
-def _advice(name: str, known: Collection[str]) -> str:
-    ours = _OUR_NAMES.get(name, "")
-    if ours in known:
+@contextmanager
+def renaming_fields(renamed: Mapping[str, str]) -> Iterator[None]:
+    """The shared request path knows fields by a chat completion's names. This gives its errors the client's."""
+    try:
+        yield
+    except RequestError as error:
+        if error.is_client_error:
+            error.param = error.param and renamed.get(error.param, error.param)
+            # Without an underscore, a field's name is also an ordinary word.
+            error.args = (re.sub(r"\b[a-z]+_\w+", lambda name: renamed.get(name[0], name[0]), str(error)),)
+        raise
+
+
+def _advice(name: str, known: Collection[str], renamed: Mapping[str, str]) -> str:
+    ours = _OUR_NAMES.get(name, name)
+    ours = renamed.get(ours, ours)
+    if ours != name and ours.partition(".")[0] in known:
         return f": use {ours}"
     similar = "." not in name and difflib.get_close_matches(name.lower(), known, 1, 0.8)
     return f": did you mean {similar[0]}?" if similar else ""

@@ -50,7 +50,8 @@ class InferenceServicer:
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         if not (kind := request.WhichOneof("request")):
             raise RequestError("give either generate or chat")
-        return pb.TokenizeResponse(token_ids=await self._state.llm.tokenize(getattr(request, kind)))
+        token_ids = await self._state.llm.tokenize(PARENT.get(), getattr(request, kind))
+        return pb.TokenizeResponse(token_ids=token_ids)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=self._state.models())

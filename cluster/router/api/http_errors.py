@@ -2,6 +2,7 @@
 
 import math
 from http import HTTPStatus
+from typing import Any
 
 from aiohttp import web
 
@@ -19,7 +20,7 @@ class HttpError(RequestError):
         self.status = HTTPStatus(status)
 
 
-def error_body(failure: RequestError) -> dict[str, object]:
+def error_body(failure: RequestError) -> dict[str, Any]:
     status = _status(failure)
     kind = _TYPES.get(
         status, "server_error" if status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"

@@ -78,8 +78,14 @@ class RequestBody(Strict):
     )
 
     COPIES: ClassVar[str] = ""  # what `copied_bytes` counts, for an error
+    RENAMED: ClassVar[dict[str, str]] = {}  # this API's name for each of a chat completion's fields
 
     model: str = ""
+
+    @property
+    def renamed(self) -> Mapping[str, str]:
+        """`RENAMED`, and the synonyms that this request uses."""
+        return self.RENAMED
 
     @cached_property
     def copied_bytes(self) -> int:
@@ -118,7 +124,7 @@ class RequestBody(Strict):
             limits.check_count(f"bytes in {cls.COPIES}", parsed.copied_bytes, limits.COPIED_BYTES)
             return parsed, parsed.inputs()
         except ValidationError as error:
-            raise describe_fields(error, cls.model_fields, refused) from None
+            raise describe_fields(error, cls.model_fields, cls.RENAMED, refused) from None
         except UnicodeEncodeError:  # JSON can spell one, but no tokenizer or protobuf accepts it
             raise RequestError("a text in the request has a lone surrogate") from None
 

@@ -55,9 +55,9 @@ async def tokenize(state: ServerState, request: web.Request) -> web.Response:
     parent = parent_of(request)
     async with state.tracker.track(request.path, parent, request.headers):
         body, (prompt,) = await _TokenizeBody.read(request)
-        model = state.llm.choose_model(body.model)
+        model = state.llm.choose_model(parent, body.model)
         tokenizer = (await state.llm.input_processor(model)).tokenizer
-        tokens = await state.llm.tokenize(prompt)
+        tokens = await state.llm.tokenize(parent, prompt)
         size = _BYTES_PER_TOKEN * len(tokens) * (1 + body.return_token_strs)
         parent.answer_bytes.resize(size)
 
@@ -73,7 +73,7 @@ async def detokenize(state: ServerState, request: web.Request) -> web.Response:
     parent = parent_of(request)
     async with state.tracker.track(request.path, parent, request.headers):
         body, _ = await _DetokenizeBody.read(request)
-        model = state.llm.choose_model(body.model)
+        model = state.llm.choose_model(parent, body.model)
         tokenizer = (await state.llm.input_processor(model)).tokenizer
 
         def decode() -> str:
@@ -82,7 +82,11 @@ async def detokenize(state: ServerState, request: web.Request) -> web.Response:
             limits.check_count("bytes in the text", size, limits.ANSWER_BYTES // 4)
             return tokenizer.decode(body.tokens, body.skip_special_tokens)
 
-        text = await run_in_thread_if_large(_BYTES_PER_TOKEN * len(body.tokens), decode)
+        try:
+            text = await run_in_thread_if_large(_BYTES_PER_TOKEN * len(body.tokens), decode)
+        except RequestError as error:
+            error.param = "tokens"
+            raise
         answer = encode_json({"prompt": text, "text": text})  # vLLM's name, and SGLang's
         parent.answer_bytes.resize(len(answer))
         return web.json_response(text=answer)

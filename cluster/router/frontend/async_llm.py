@@ -57,13 +57,18 @@ class AsyncLLM:
             lambda: [join_chunks(joined[index]) for index in sorted(joined)],
         )
 
-    def choose_model(self, name: str) -> ServedModel:
-        """Raises RequestError."""
-        return self._deployments.serving(name).backend.choose_model(name)
+    def choose_model(self, parent: ParentRequest, name: str) -> ServedModel:
+        """Chooses the model of a call that only tokenizes, once. Raises RequestError."""
+        if parent.model is None:
+            with naming_param(pb.GenerateRequest()):
+                deployment = self._deployments.serving(name)
+                parent.metrics = deployment.metrics
+                parent.model = deployment.backend.choose_model(name)
+        return parent.model
 
-    async def tokenize(self, prompt: PromptInput) -> Sequence[int]:
+    async def tokenize(self, parent: ParentRequest, prompt: PromptInput) -> Sequence[int]:
+        model = self.choose_model(parent, prompt.model)
         with naming_param(prompt):
-            model = self.choose_model(prompt.model)
             processor = await self.input_processor(model)
             return await run_in_thread_if_large(
                 prompt.ByteSize(),

@@ -12,6 +12,8 @@ from crossfeed.proto import inference_pb2 as pb
 _FIELDS = {
     **{name: name for name in pb.Sampling.DESCRIPTOR.fields_by_name},
     **{name: name for name in ("cache_salt", "reasoning_effort", "resume", "tools")},
+    **{name: name for name in ("continue_final_message", "thinking_token_budget", "truncate_prompt_tokens")},
+    "allowed_tools": "tool_choice",
     "resumed": "resume",
     "tool call": "messages",
     "chosen tool": "tool_choice",

@@ -121,7 +121,7 @@ class ChatFormat:
     def render(self, conversation: Conversation, now: float) -> str:
         """Renders the prompt. Raises RequestError."""
         if conversation.thinking and not self._reasoning_parser:
-            raise RequestError("this model does not reason, so reasoning_effort can only be 'none'")
+            raise RequestError("this model does not reason, but reasoning_effort asks it to")
         messages = [self._adapt(message) for message in self._history(conversation)]
         if conversation.tools:
             messages = self._declare_tools(conversation, messages)

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from crossfeed.cluster.router.api.anthropic.message_builder import MessageBuilder
 from crossfeed.cluster.router.api.block_serving import BlockBody
+from crossfeed.cluster.router.api.field_errors import renaming_fields
 from crossfeed.cluster.router.api.http_middleware import parent_of
 from crossfeed.cluster.router.api.request_body import Int32, JsonObject, Lenient, Strict, as_text, check_types
 from crossfeed.cluster.router.api.server_state import ServerState
@@ -99,6 +100,12 @@ class _OutputConfig(Strict):
 
 class MessagesBody(BlockBody):
     HINTS: ClassVar[frozenset[str]] = BlockBody.HINTS | {"context_management", "inference_geo", "speed"}
+    RENAMED: ClassVar[dict[str, str]] = {
+        "stop": "stop_sequences",
+        "reasoning_effort": "thinking",
+        "thinking_token_budget": "thinking.budget_tokens",
+        "response_format": "output_config.format",
+    }
 
     messages: list[_Turn] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     max_tokens: Int32
@@ -186,9 +193,11 @@ class _CountTokensBody(MessagesBody):
 
 
 async def count_tokens(state: ServerState, request: web.Request) -> web.Response:
-    async with state.tracker.track(request.path, parent_of(request), request.headers):
-        _, (prompt,) = await _CountTokensBody.read(request)
-        return web.json_response({"input_tokens": len(await state.llm.tokenize(prompt))})
+    parent = parent_of(request)
+    async with state.tracker.track(request.path, parent, request.headers):
+        body, (prompt,) = await _CountTokensBody.read(request)
+        with renaming_fields(body.renamed):
+            return web.json_response({"input_tokens": len(await state.llm.tokenize(parent, prompt))})
 
 
 def _messages(turns: Sequence[_Turn]) -> Iterator[pb.Message]:

@@ -82,6 +82,10 @@ class CommonBody(SamplingBody):
         """Whether each choice of the answer has the prompt."""
         return self.return_token_ids
 
+    @property
+    def renamed(self) -> dict[str, str]:
+        return {"response_format": name for name in self._constraint_fields()}
+
     @abstractmethod
     def response_builder(self, parent: ParentRequest) -> ResponseBuilder: ...
 
@@ -97,20 +101,12 @@ class CommonBody(SamplingBody):
         return super().request_fields(**own | sampling) | {"constraint": self._constraint()}
 
     def _constraint(self) -> pb.Constraint | None:
-        response_format, outputs = self.response_format, self.structured_outputs
-        if (response_format.type == "json_schema") != (response_format.json_schema is not None):
+        if (self.response_format.type == "json_schema") != (self.response_format.json_schema is not None):
             raise RequestError(
                 "response_format has json_schema if, and only if, that is its type", param="response_format"
             )
-        fields = {name: (kind, getattr(self, name)) for name, kind in _CONSTRAINT_FIELDS.items()}
-        for kind in ("json_schema", "regex", "choice", "grammar"):
-            fields[f"structured_outputs.{kind.removesuffix('_schema')}"] = kind, getattr(outputs, kind)
-        if outputs.json_object:
-            fields["structured_outputs.json_object"] = "json_schema", _ANY_OBJECT
-        if response_format.type != "text":
-            named = response_format.json_schema
-            fields["response_format"] = "json_schema", named.definition if named else _ANY_OBJECT
-        given = sorted(name for name, (_, value) in fields.items() if value is not None)
+        fields = self._constraint_fields()
+        given = sorted(fields)
         if len(given) > 1:
             raise RequestError(f"give only one of {' and '.join(given)}", param=",".join(given))
         if not given:
@@ -120,3 +116,16 @@ class CommonBody(SamplingBody):
             kind: {"texts": map(as_text, value)} if kind == "choice" else as_text(value)
         }
         return pb.Constraint(**constraint)
+
+    def _constraint_fields(self) -> dict[str, tuple[str, Any]]:
+        """The kind and the value of each constraint that is given, by its field."""
+        response_format, outputs = self.response_format, self.structured_outputs
+        fields = {name: (kind, getattr(self, name)) for name, kind in _CONSTRAINT_FIELDS.items()}
+        for kind in ("json_schema", "regex", "choice", "grammar"):
+            fields[f"structured_outputs.{kind.removesuffix('_schema')}"] = kind, getattr(outputs, kind)
+        if outputs.json_object:
+            fields["structured_outputs.json_object"] = "json_schema", _ANY_OBJECT
+        if response_format.type != "text":
+            named = response_format.json_schema
+            fields["response_format"] = "json_schema", named.definition if named else _ANY_OBJECT
+        return {name: (kind, value) for name, (kind, value) in fields.items() if value is not None}

@@ -155,6 +155,11 @@ class ChatBody(CommonBody):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
+    @property
+    def renamed(self) -> dict[str, str]:
+        limit = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+        return super().renamed | limit
+
     @classmethod
     def prepare(cls, fields: JsonObject) -> JsonObject:
         if isinstance(messages := fields.get("messages"), list):

@@ -116,6 +116,12 @@ class ResponsesBody(BlockBody):
         "stream_options",
     }
     COPIES: ClassVar[str] = "the instructions, tools and metadata that a response repeats"
+    RENAMED: ClassVar[dict[str, str]] = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+        "response_format": "text.format",
+    }
 
     input: list[_Item] = Field(fail_fast=True)
     instructions: str | None = None
@@ -143,6 +149,7 @@ class ResponsesBody(BlockBody):
         if isinstance(metadata := fields.get("metadata"), dict):
             check_keys(metadata)
         check_types("tools", fields.get("tools"), ("function",))
+        check_types("tool_choice", [fields.get("tool_choice")], ("function", "allowed_tools"))
         if isinstance(items := fields.get("input"), str):
             items = [{"role": "user", "content": items}]
         if not isinstance(items, list):

@@ -5,6 +5,7 @@ import uuid
 from typing import Any
 
 from crossfeed.cluster.router.api.content_blocks import BlockBuilder, BlockKind, ContentBlock
+from crossfeed.cluster.router.api.http_errors import error_body
 from crossfeed.cluster.router.api.openai.response_builder import Json
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.core.errors import ErrorCode, RequestError
@@ -79,11 +80,12 @@ class ResponsesBuilder(BlockBuilder):
     def _on_failure(self, failure: RequestError) -> None:
         code = "invalid_prompt" if failure.is_client_error else "server_error"
         code = "rate_limit_exceeded" if failure.code is ErrorCode.RESOURCE_EXHAUSTED else code
-        error = {"code": code, "message": str(failure)}
-        if self._started:
-            self._emit("response.failed", response=self._response("failed", error=error))
+        error = error_body(failure)["error"]
+        if self._started:  # a response's error has fewer codes
+            cause = {"code": code, "message": error["message"]}
+            self._emit("response.failed", response=self._response("failed", error=cause))
         # The openai package raises only for an event that has `error`.
-        self._emit("error", **error, param=failure.param, error=error)
+        self._emit("error", **{name: error[name] for name in ("code", "message", "param")}, error=error)
 
     def _emit(self, event_type: str, **fields: Any) -> None:
         super()._emit(event_type, sequence_number=next(self._sequence_numbers), **fields)

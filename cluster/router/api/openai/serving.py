@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from aiohttp import web
 
 from crossfeed.cluster.router.api.event_stream import EventStream
+from crossfeed.cluster.router.api.field_errors import renaming_fields
 from crossfeed.cluster.router.api.http_body import encode_json
 from crossfeed.cluster.router.api.http_errors import error_body
 from crossfeed.cluster.router.api.http_middleware import parent_of
@@ -29,9 +30,10 @@ async def create_completion(
                 body, inputs = await body_type.read(request)
                 parent.repeats_prompt = body.repeats_prompt
                 if not body.stream:
-                    choices = await state.llm.collect(parent, inputs)
+                    with renaming_fields(body.renamed):
+                        choices = await state.llm.collect(parent, inputs)
                     return await _json_response(body.response_builder(parent), choices)
-                with events:
+                with events, renaming_fields(body.renamed):
                     async with aclosing(state.llm.generate(parent, inputs)) as chunks:
                         first = await anext(chunks)
                         encoder = _EventEncoder(
