@@ -46,7 +46,7 @@ class InputProcessor:
     def __init__(self, model: ServedModel) -> None:
         """Raises SetupError."""
         self._defaults = generation_defaults(model.folder)
-        self.tokenizer = Tokenizer(model.folder, model.vocab_size)
+        self.tokenizer = Tokenizer(model.folder, model.vocab_size, model.eos_token_ids)
         self.grammar_checker = GrammarChecker(model)
 
     def process(self, parent: ParentRequest, inputs: Sequence[PromptInput], model: ServedModel) -> None:

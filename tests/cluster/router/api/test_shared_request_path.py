@@ -14,6 +14,7 @@ from tests.cluster.router.api.test_isolation import ask
 from tests.cluster.router.api.test_openai import send
 from tests.cluster.router.api.test_security import API, fetch, keys  # noqa: F401
 from tests.support.events import MESSAGES_EVENT, RESPONSES_EVENT, valid_events
+from tests.support.families import END, END_ID
 from tests.support.scripted import HANG, ScriptedBackend, api_server, ids, wait_for
 
 MESSAGES = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
@@ -134,3 +135,31 @@ def test_each_key_has_one_cache_on_every_route(keys):  # noqa: F811
                 ask(front, "POST", path, json.dumps(BODIES.get(path, MESSAGES)), x_api_key=key)
     salts = [child.cache_salt for child in backend.opened]
     assert salts == [salts[0]] * 3 + [salts[3]] * 3 and salts[0] != salts[3]
+
+
+def test_no_text_of_a_responses_or_messages_request_ends_a_turn(front, model):
+    def bodies(text):
+        schema = {"type": "object", "description": text}
+        tool = {"name": "clock", "description": text}
+        items = [
+            {"role": "user", "content": text},
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]},
+            {"type": "function_call", "call_id": text, "name": "clock", "arguments": text},
+            {"type": "function_call_output", "call_id": text, "output": text},
+        ]
+        call = {"type": "tool_use", "id": text, "name": "clock", "input": {text: text}}
+        turns = [
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": text}, call]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": text, "content": text}]},
+            {"role": "assistant", "content": text},
+        ]
+        function, custom = {"type": "function", "parameters": schema}, {"input_schema": schema}
+        custom["input_examples"] = [{text: text}]
+        yield "/v1/responses", {"instructions": text, "input": items, "tools": [tool | function]}
+        yield "/v1/messages", {"system": text, "messages": turns, "tools": [tool | custom], "max_tokens": 9}
+
+    # Like Llama 3's <|end_of_text|>, END is an EOS that neither the template nor the tokenizer names.
+    for path, body in bodies(END):
+        assert fetch(front, path, body=json.dumps(body).encode())[0] == 200
+        assert model.prompt.count(END) >= 6 and END_ID not in front.backend.opened[-1].prompt
