@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -47,6 +48,7 @@ def open_output(path: Path, lines: Sequence[BatchLine]) -> Iterator[BatchOutput]
                 file.writelines(text for number, text in enumerate(old, 1) if number not in stale)
                 file.flush()
                 copy.replace(target)
+            _end_last_line(file)
             yield BatchOutput(file, [line for line in lines if line.id not in succeeded])
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
@@ -60,14 +62,20 @@ def _lock(file: BinaryIO, path: Path) -> BinaryIO:
     return file
 
 
+def _end_last_line(file: BinaryIO) -> None:
+    if file.seek(0, os.SEEK_END):
+        file.seek(-1, os.SEEK_END)
+        if file.read() != b"\n":
+            file.write(b"\n")
+
+
 def _earlier_results(file: BinaryIO, path: Path, lines: Sequence[BatchLine]) -> tuple[set[str], set[int]]:
     """The ids that succeeded, and the numbers of the lines that hold no success."""
     ids = {line.custom_id: line.id for line in lines if not line.error}
     succeeded, stale = set(), set()
     file.seek(0)
     for number, text in enumerate(file, 1):
-        is_cut_off = not text.endswith(b"\n") and _START.startswith(text[: len(_START)])
-        if is_cut_off or not text.strip():
+        if not text.strip():
             stale.add(number)
             continue
         try:
@@ -75,6 +83,9 @@ def _earlier_results(file: BinaryIO, path: Path, lines: Sequence[BatchLine]) -> 
             expected, response = ids.get(result["custom_id"], result["id"]), result["response"]
             is_success = response is not None and response["status_code"] == HTTPStatus.OK
         except (ValueError, LookupError, TypeError):
+            if not text.endswith(b"\n") and _START.startswith(text[: len(_START)]):  # cut off
+                stale.add(number)
+                continue
             raise SetupError(f"{path} exists, and its line {number} is not a batch's result") from None
         if not is_success:
             stale.add(number)
@@ -83,8 +94,6 @@ def _earlier_results(file: BinaryIO, path: Path, lines: Sequence[BatchLine]) -> 
                 f"{path}, line {number}: custom_id {result['custom_id']!r} has the result of a different request. "
                 "Delete that line, or choose another output file"
             )
-        elif text.endswith(b"\n"):
-            succeeded.add(expected)
         else:
-            stale.add(number)
+            succeeded.add(expected)
     return succeeded, stale

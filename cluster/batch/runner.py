@@ -11,9 +11,11 @@ from crossfeed import CrossfeedError, UnavailableError
 from crossfeed.cluster.batch.input_file import BatchLine
 from crossfeed.cluster.batch.output_file import BatchOutput
 from crossfeed.cluster.bench.openai_client import HttpReply, OpenAiClient, error_message
+from crossfeed.cluster.router.api.connections import file_limit, raise_file_limit
 
 _OUTAGE_SECONDS = 120.0
 _MAX_BACKOFF_SECONDS = 10.0
+_SPARE_FILES = 64
 _UNAVAILABLE = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
 
@@ -24,14 +26,19 @@ class BatchRunner:
 
     async def run(self, concurrency: int) -> None:
         """Raises CrossfeedError for what would fail every line: a wrong key, or a server that stays away."""
-        lines = iter(self._output.pending)
+        lines, concurrency = iter(self._output.pending), min(concurrency, len(self._output.pending))
+        raise_file_limit()
+        if concurrency > (most := file_limit() - _SPARE_FILES):  # the lines beyond would look like an outage
+            raise CrossfeedError(
+                f"the limit of {file_limit()} open files allows a --concurrency of at most {most}"
+            )
         async with self._client:
             self._check_key(
                 await self._client.send("GET", "models")
             )  # a wrong URL fails here, without retries
             try:
                 async with asyncio.TaskGroup() as workers:
-                    for _ in range(min(concurrency, len(self._output.pending))):
+                    for _ in range(concurrency):
                         workers.create_task(self._work(lines))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -12,6 +13,7 @@ import aiohttp
 from crossfeed import CrossfeedError, InvalidRequestError, UnavailableError
 
 _CONNECT_SECONDS = 30
+_KEEPALIVE_SECONDS = 30
 _MAX_EVENT_BYTES = 2**22
 _MAX_ERROR_CHARACTERS = 300
 _JSON = {"Content-Type": "application/json"}
@@ -37,7 +39,7 @@ class OpenAiClient:
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, socket_factory=_keepalive_socket),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             read_bufsize=_MAX_EVENT_BYTES,
@@ -106,6 +108,16 @@ class OpenAiClient:
             raise UnavailableError(f"{url} is unavailable: {' '.join(str(error).split())}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise CrossfeedError(f"{url} does not answer as OpenAI's API does: {error!r}") from None
+
+
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """An unstreamed answer is silent for minutes. A NAT would drop the flow, and a lost host would go unnoticed."""
+    link = socket.socket(*address[:3])
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):  # macOS lacks it
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            link.setsockopt(socket.IPPROTO_TCP, option, _KEEPALIVE_SECONDS)
+    return link
 
 
 def error_message(body: bytes) -> str:

@@ -1,15 +1,19 @@
 """`crossfeed batch`, against the real HTTP server."""
 
+import asyncio
 import fcntl
 import json
+import resource
+import socket
 
 import pytest
 from openai.types.chat import ChatCompletion
 
 from crossfeed.cluster.batch import runner
 from crossfeed.cluster.batch.input_file import read_batch
+from crossfeed.cluster.bench.openai_client import OpenAiClient
 from crossfeed.core.errors import ErrorCode, RequestError
-from tests.support.scripted import EOS, ScriptedBackend, ids, reference_tokenizer, serving
+from tests.support.scripted import EOS, HANG, ScriptedBackend, ids, reference_tokenizer, serving
 
 SAID = [ids(" one two three"), [EOS]]
 
@@ -160,3 +164,40 @@ def test_responses_and_messages_can_be_batched(batch, out):
         " one two three",
         " one two",
     )
+
+
+def test_the_limit_on_open_files_is_raised_or_else_named(batch, backend, monkeypatch):
+    def set_limits(kind, values):
+        limits[:] = values
+
+    limits, lines = [8, 70], [line(str(number)) for number in range(10)]
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: tuple(limits))
+    monkeypatch.setattr(resource, "setrlimit", set_limits)
+    code, said = batch(*lines)
+    assert code == 1 and "70 open files allows a --concurrency of at most 6" in said and not backend.opened
+    assert batch(*lines, flags=["--concurrency=6"])[0] == 0
+
+
+def test_a_connection_that_waits_for_an_answer_has_tcp_keepalive(front, backend):
+    async def options():
+        body = {"prompt": "a", "stream": True}
+        async with (
+            OpenAiClient(front.url, None) as client,
+            client._request("POST", "completions", body) as reply,
+        ):
+            link = reply.connection.transport.get_extra_info("socket")
+            return (
+                link.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE),
+                link.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE),
+            )
+
+    backend.script = [ids(" one"), HANG]
+    assert asyncio.run(options()) == (1, 30)
+
+
+def test_a_last_result_without_its_line_break_is_kept(batch, backend, out):
+    batch(line("a"))
+    content = out.read_bytes()
+    out.write_bytes(content.rstrip())  # as some editors save it
+    assert batch(line("a"), line("b"))[0] == 0 and prompts(backend) == ["b"]
+    assert out.read_bytes().startswith(content) and len(results(out)) == 2
