@@ -37,7 +37,9 @@ _OBEY_ADD_BOS = ("LlamaTokenizer", "GemmaTokenizer")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int = sys.maxsize, eos_token_ids: Iterable[int] = ()) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int = sys.maxsize, eos_token_ids: Iterable[int] = ()
+    ) -> None:
         """`vocab_size` and the ids are the model's. Raises SetupError if the files are missing or damaged."""
         self._tokenizer = _load_tokenizer(folder, vocab_size)
         settings = read_json(folder / "tokenizer_config.json", optional=True)
@@ -56,7 +58,9 @@ class Tokenizer:
         if self._chat:
             added = self._tokenizer.get_added_tokens_decoder().items()
             by_text = {token.content: n for n, token in added if n not in self.placeholders}
-            self._turn_tokens = self._chat.turn_tokens(by_text, [*named.values(), *map(self.spelling, eos_token_ids)])
+            self._turn_tokens = self._chat.turn_tokens(
+                by_text, [*named.values(), *map(self.spelling, eos_token_ids)]
+            )
 
     @property
     def chat(self) -> ChatFormat:

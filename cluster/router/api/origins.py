@@ -9,7 +9,7 @@ from crossfeed.cluster.router.api.settings import ApiServerSettings, parse_origi
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.channels import is_loopback
 
-_EXPOSED = "x-request-id, retry-after, retry-after-ms"
+_EXPOSED = "x-request-id, request-id, retry-after, retry-after-ms"
 
 
 class OriginPolicy:

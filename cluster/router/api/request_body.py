@@ -14,6 +14,7 @@ from crossfeed.cluster.router.api.field_errors import describe_fields, refuse_fi
 from crossfeed.cluster.router.api.http_body import read_body
 from crossfeed.cluster.router.api.http_middleware import parent_of
 from crossfeed.cluster.router.frontend.input_processor import PromptInput
+from crossfeed.cluster.router.frontend.parent_request import REQUEST_ID
 from crossfeed.cluster.router.frontend.threadpool import run_in_thread_if_large
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
@@ -71,7 +72,9 @@ class RequestBody(Strict):
             "prompt_cache_retention",
             "safety_identifier",
             "service_tier",
+            "session_id",
             "store",
+            "stream_interval",
             "user",
             "verbosity",
         }
@@ -171,6 +174,17 @@ class SamplingBody(RequestBody, _Sampling):
     cache_salt: str = ""
     truncate_prompt_tokens: Int32 | None = None
     add_special_tokens: bool | None = None
+    request_id: str = ""
+    rid: str = ""  # SGLang's name
+
+    @classmethod
+    async def read(cls, request: web.Request) -> tuple[Self, Sequence[PromptInput]]:
+        body, inputs = await super().read(request)
+        if "x-request-id" not in request.headers and REQUEST_ID.fullmatch(
+            given := body.request_id or body.rid
+        ):
+            parent_of(request).request_id = given
+        return body, inputs
 
     def request_fields(self, **sampling: Any) -> dict[str, Any]:
         """The fields that GenerateRequest and ChatRequest share. `sampling` adds to the body's, or overrides."""
@@ -199,6 +213,14 @@ def refuse_media(names: Iterable[object]) -> None:
     for name in names:
         if isinstance(name, str) and _MEDIA.search(name):
             raise RequestError(f"only text is served, but the request has {name[:80]!r}", param=name[:64])
+
+
+def check_message(field: str, message: JsonObject, meaningful_keys: Mapping[str, str]) -> None:
+    """Refuses the extra keys that cannot be ignored: media, and `meaningful_keys`, which has advice for each."""
+    check_keys(message)
+    refuse_media(name for name, value in message.items() if value)
+    if given := [name for name in meaningful_keys if message.get(name)]:
+        raise refuse_fields([(f"{field}.{name}", meaningful_keys[name]) for name in given])
 
 
 def refuse_media_parts(content: object) -> None:

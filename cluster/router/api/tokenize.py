@@ -32,6 +32,8 @@ class _TokenizeBody(ChatBody):
     def prepare(cls, fields: JsonObject) -> JsonObject:
         if (fields.get("prompt") is None) == (fields.get("messages") is None):
             raise RequestError("give either prompt or messages", param="prompt")
+        if fields.get("prompt") is not None and fields.get("tools"):
+            raise RequestError("tools need messages, not a prompt", param="tools")
         return super().prepare(fields | {"messages": fields.get("messages") or []})
 
     def inputs(self) -> Sequence[PromptInput]:

@@ -11,7 +11,15 @@ from crossfeed.cluster.router.api.anthropic.message_builder import MessageBuilde
 from crossfeed.cluster.router.api.block_serving import BlockBody
 from crossfeed.cluster.router.api.field_errors import renaming_fields
 from crossfeed.cluster.router.api.http_middleware import parent_of
-from crossfeed.cluster.router.api.request_body import Int32, JsonObject, Lenient, Strict, as_text, check_types
+from crossfeed.cluster.router.api.request_body import (
+    Int32,
+    JsonObject,
+    Lenient,
+    Strict,
+    as_text,
+    check_message,
+    check_types,
+)
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer import limits
@@ -23,6 +31,10 @@ _BLOCK_TYPES = {
     "system": ("text",),
     "user": ("text", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
+}
+_MEANINGFUL_KEYS = {
+    **dict.fromkeys(("tool_calls", "function_call"), ": use tool_use blocks"),
+    "tools": ": use the request's tools",
 }
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "any": pb.TOOL_MODE_REQUIRED}
 
@@ -124,7 +136,10 @@ class MessagesBody(BlockBody):
         if isinstance(turns := fields.get("messages"), list):
             limits.check_count("messages", len(turns), limits.MESSAGES, "messages")
             for turn in turns:
-                if isinstance(turn, dict) and isinstance(blocks := turn.get("content"), list):
+                if not isinstance(turn, dict):
+                    continue
+                check_message("messages", turn, _MEANINGFUL_KEYS)
+                if isinstance(blocks := turn.get("content"), list):
                     check_types("messages", blocks, _BLOCK_TYPES.get(str(turn.get("role")), ("text",)))
                     for block in blocks:
                         check_types("messages", isinstance(block, dict) and block.get("content"), ("text",))
@@ -190,6 +205,14 @@ class MessagesBody(BlockBody):
 
 class _CountTokensBody(MessagesBody):
     max_tokens: Int32 = 1
+
+    def inputs(self) -> list[pb.ChatRequest]:
+        (request,) = super().inputs()
+        if (
+            request.messages and request.messages[-1].tool_calls
+        ):  # it cannot be continued, but it can be counted
+            request.continue_final_message = request.add_generation_prompt = False
+        return [request]
 
 
 async def count_tokens(state: ServerState, request: web.Request) -> web.Response:

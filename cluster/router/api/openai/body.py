@@ -84,7 +84,7 @@ class CommonBody(SamplingBody):
 
     @property
     def renamed(self) -> dict[str, str]:
-        return {"response_format": name for name in self._constraint_fields()}
+        return {"response_format": next(iter(self._constraint_fields()), "response_format")}
 
     @abstractmethod
     def response_builder(self, parent: ParentRequest) -> ResponseBuilder: ...

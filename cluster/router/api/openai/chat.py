@@ -5,7 +5,6 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from crossfeed.cluster.router.api.field_errors import refuse_fields
 from crossfeed.cluster.router.api.openai.body import CommonBody
 from crossfeed.cluster.router.api.openai.response_builder import Json, ResponseBuilder, finite
 from crossfeed.cluster.router.api.request_body import (
@@ -14,8 +13,7 @@ from crossfeed.cluster.router.api.request_body import (
     Lenient,
     Strict,
     as_text,
-    check_keys,
-    refuse_media,
+    check_message,
     refuse_media_parts,
 )
 from crossfeed.cluster.router.frontend.input_processor import PromptInput
@@ -166,10 +164,7 @@ class ChatBody(CommonBody):
             limits.check_count("messages", len(messages), limits.MESSAGES, "messages")
             for message in messages:
                 if isinstance(message, dict):
-                    check_keys(message)
-                    refuse_media(name for name, value in message.items() if value)
-                    if given := [name for name in _MEANINGFUL_KEYS if message.get(name)]:
-                        raise refuse_fields([(f"messages.{name}", _MEANINGFUL_KEYS[name]) for name in given])
+                    check_message("messages", message, _MEANINGFUL_KEYS)
                     refuse_media_parts(message.get("content"))
         return fields
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from crossfeed.cluster.router.api.block_serving import BlockBody
 from crossfeed.cluster.router.api.http_body import encode_json
@@ -18,6 +18,7 @@ from crossfeed.cluster.router.api.request_body import (
     Strict,
     as_text,
     check_keys,
+    check_message,
     check_types,
 )
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
@@ -27,7 +28,13 @@ from crossfeed.proto import inference_pb2 as pb
 
 _PART_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
+_TOOL_HINTS = ("allowed_callers", "async", "cache_control", "defer_loading", "output_schema")
 _STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt")
+_MEANINGFUL_KEYS = {
+    **dict.fromkeys(("tool_calls", "function_call"), ": use function_call items"),
+    **dict.fromkeys(("partial", "prefix"), ": use a chat completion's continue_final_message"),
+    "tools": ": use the request's tools",
+}
 
 
 class _TextPart(Lenient):
@@ -59,7 +66,7 @@ class _FunctionCallItem(Lenient):
 class _FunctionOutputItem(Lenient):
     type: Literal["function_call_output"]
     call_id: str = ""
-    output: str | _Parts = ""
+    output: str | _Parts
 
 
 _Item = Annotated[
@@ -67,12 +74,19 @@ _Item = Annotated[
 ]
 
 
-class _FunctionTool(Lenient):
+class _FunctionTool(Strict):
     type: Literal["function"]
     name: str
     description: str = ""
     parameters: JsonObject | None = None
     strict: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_hints(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if name not in _TOOL_HINTS}
 
 
 class _NamedFunction(Lenient):
@@ -159,6 +173,7 @@ class ResponsesBody(BlockBody):
         check_types("input", items, _ITEM_TYPES)
         for item in items:
             if isinstance(item, dict):
+                check_message("input", item, _MEANINGFUL_KEYS)
                 check_types("input", item.get("content") or item.get("output"), _PART_TYPES)
         return fields | {"input": items}
 

@@ -114,6 +114,15 @@ def test_a_last_assistant_message_is_continued(messages, model):
     assert model.prompt == opening
 
 
+def test_a_history_that_ends_with_a_call_can_be_counted(messages, model):
+    def count(*content):
+        history = [*PLAIN["messages"], {"role": "assistant", "content": list(content)}]
+        return messages.count_tokens(model="", messages=history).input_tokens
+
+    text, call = {"type": "text", "text": "So"}, {"type": "tool_use", "id": "1", "name": "clock", "input": {}}
+    assert count(text, call) > count(text)
+
+
 def test_thinking_is_off_unless_asked_for_and_has_its_budget(messages, model, backend):
     for thinking, ending, budget in [
         (anthropic.omit, "</think>", False),

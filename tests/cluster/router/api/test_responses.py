@@ -119,11 +119,18 @@ def test_settings_reach_the_engine_and_are_repeated(front, model, backend):
         ({"truncation": "auto"}, "truncation"),
         ({"include": ["message.output_text.logprobs"]}, "logprobs"),
         ({"n": 2}, "n "),
+        ({"tools": [{"type": "function", "name": "a", "input_schema": FORECAST}]}, "input_schema"),
+        ({"input": [{"type": "function_call_output", "call_id": "1", "content": "Rain"}]}, "output: Field"),
     ],
 )
 def test_what_is_not_served_is_refused_by_name(client, model, fields, name):
     with pytest.raises(openai.BadRequestError, match=name):
         client.responses.create(input="?", extra_body=fields)
+
+
+def test_a_tool_may_have_every_key_that_the_openai_package_knows(client, model):
+    hints = {"async": False, "allowed_callers": ["direct"], "defer_loading": True, "output_schema": {}}
+    assert client.responses.create(input="?", tools=[TOOLS[0] | hints]).tools[0].name == "forecast"
 
 
 def test_an_error_in_a_stream_fails_the_response(front, client, model):

@@ -81,7 +81,12 @@ CHAT = "/v1/chat/completions"
         ("/v1/responses", {"max_output_tokens": 0}, "max_output_tokens", "max_output_tokens must be"),
         ("/v1/responses", {"reasoning": {"effort": "low"}}, "reasoning.effort", "but reasoning.effort asks"),
         ("/v1/responses", {"text": {"format": UNENFORCEABLE}}, "text.format", "uniqueItems"),
-        ("/v1/responses", {"max_tokens": 5}, "max_tokens", "max_tokens is not supported: use max_output_tokens"),
+        (
+            "/v1/responses",
+            {"max_tokens": 5},
+            "max_tokens",
+            "max_tokens is not supported: use max_output_tokens",
+        ),
         ("/v1/responses", {"response_format": {}}, "response_format", "use text.format"),
         ("/v1/responses", {"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ("/v1/messages", THINKING, "thinking", "but thinking asks"),
@@ -163,3 +168,15 @@ def test_no_text_of_a_responses_or_messages_request_ends_a_turn(front, model):
     for path, body in bodies(END):
         assert fetch(front, path, body=json.dumps(body).encode())[0] == 200
         assert model.prompt.count(END) >= 6 and END_ID not in front.backend.opened[-1].prompt
+
+
+@pytest.mark.parametrize(("path", "field"), [("/v1/responses", "input"), ("/v1/messages", "messages")])
+def test_a_key_that_changes_a_messages_meaning_is_refused(front, backend, path, field):
+    def post(**extra):
+        history = [{"role": "assistant", "content": "So", **extra}, *MESSAGES["messages"]]
+        return fetch(front, path, body=json.dumps(BODIES[path] | {field: history}).encode())
+
+    assert post(sender="Painter", images=[], tool_calls=None)[0] == 200
+    for key in ("images", "tool_calls", "function_call", "tools"):
+        status, text = post(**{key: [{"id": "1"}]})
+        assert status == 400 and key in text

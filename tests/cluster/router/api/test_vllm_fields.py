@@ -89,6 +89,18 @@ def test_tokenize_and_detokenize(front, backend, chat):
     assert post(front, "/detokenize", tokens=[], model="other")[0] == 404
 
 
+def test_a_raw_prompt_is_not_counted_without_its_tools(front, backend):
+    assert post(front, "/tokenize", prompt="Hi", tools=TOOLS) == (400, "tools need messages, not a prompt")
+
+
+def test_the_body_may_give_the_requests_id(client, backend, chat):
+    assert (chat(request_id="job-1").id, chat(rid="job-2").id) == ("chatcmpl-job-1", "chatcmpl-job-2")
+    assert "\n" not in chat(request_id="two\nlines", session_id="a", stream_interval=2).id
+    assert client.responses.create(input="Hi", extra_body={"request_id": "job-3"}).id == "resp_job-3"
+    header = {"extra_headers": {"x-request-id": "job-4"}, "extra_body": {"request_id": "job-5"}}
+    assert client.completions.create(model="", prompt="Hi", **header).id == "cmpl-job-4"
+
+
 def test_the_fingerprint_names_the_weights_in_every_api(front, client, backend, complete, chat):
     def fingerprints():
         with crossfeed.Client(front.address) as sdk:
