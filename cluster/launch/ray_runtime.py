@@ -54,15 +54,18 @@ def embedded_ray() -> Iterator[str]:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     others = set(psutil.Process().children(recursive=True))
     try:
-        ray.init(
-            address="local",
-            namespace="crossfeed",
-            num_cpus=1,  # ranks share this one, and set their own threads
-            object_store_memory=_MIN_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            _node_ip_address=LOOPBACK,
-        )
+        try:
+            ray.init(
+                address="local",
+                namespace="crossfeed",
+                num_cpus=1,  # ranks share this one, and set their own threads
+                object_store_memory=_MIN_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _node_ip_address=LOOPBACK,
+            )
+        except Exception as error:  # its timeout on an overloaded machine has no class of its own
+            raise SetupError(f"cannot start Ray: {error}") from None
         yield ray.get_runtime_context().gcs_address
     finally:
         started = set(psutil.Process().children(recursive=True)) - others
