@@ -61,16 +61,21 @@ async def litellm_on(provider):
     return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
 
 
+async def litellm_overflow(provider):
+    try:
+        await litellm.acompletion(f"{provider}/{MODEL}", [{"role": "user", "content": "word " * 2000}])
+    except litellm.BadRequestError as error:
+        return type(error).__name__
+
+
 async def main():
     runs = {"agents": agents_sdk(), "agents streamed": agents_sdk_streamed()}
     runs |= {f"pydantic-ai {name}": pydantic_ai_on(name) for name in ("openai", "anthropic")}
     runs |= {f"litellm {name}": litellm_on(name) for name in ("hosted_vllm", "openai/responses", "anthropic")}
     answers = await asyncio.gather(*runs.values())
-    print(
-        json.dumps(
-            {"answers": dict(zip(runs, answers, strict=True)), "cities": cities, "other_hosts": other_hosts}
-        )
-    )
+    overflows = [await litellm_overflow(name) for name in ("hosted_vllm", "openai/responses", "anthropic")]
+    result = {"answers": dict(zip(runs, answers, strict=True)), "overflows": overflows}
+    print(json.dumps(result | {"cities": cities, "other_hosts": other_hosts}))
 
 
 url = input()

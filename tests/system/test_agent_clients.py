@@ -99,6 +99,7 @@ def test_agent_frameworks_run_a_tool_loop_with_their_defaults(frameworks, server
     result = json.loads(output.splitlines()[-1])
     assert result["cities"] == ["Paris"] * 7 and not result["other_hosts"]
     assert result["answers"] == dict.fromkeys(result["answers"], "It is sunny in Paris.")
+    assert result["overflows"] == ["ContextWindowExceededError"] * 3
 
 
 def test_the_openai_package_streams_a_tool_loop_and_parses(server):
