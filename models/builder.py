@@ -67,6 +67,7 @@ class Builder:
     speculation: SpeculativeConfig
     # The layers whose inputs a draft model takes, in order. One past the last layer means its output.
     aux_hidden_layers: tuple[int, ...]
+    deterministic: bool  # a layer must then compute a token in one way, in prefill and in decode
     prefix: str = ""
     layer: int = 0
 

@@ -78,6 +78,7 @@ class LoadedModel:
     idle_moe_forwards: tuple[IdleForward, ...]  # by MoE layer; each takes `num_tokens_across_dp`
     expert_layers: tuple[ExpertLayer, ...]
     drafter: Drafter | None = None
+    deterministic: bool = False  # it was built in batch-invariant mode, and must run in it
 
     @property
     def intermediate_bytes(self) -> int:

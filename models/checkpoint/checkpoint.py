@@ -25,8 +25,10 @@ from crossfeed.models.checkpoint.files import (
 )
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import FAMILIES, recognise
+from crossfeed.models.kernels.batch_invariance import batch_invariant_mode, require_invariant_kernels
 from crossfeed.models.model import Drafter, DraftNetwork, LoadedModel
 from crossfeed.models.parallel import AllToAll, Unconnected
+from crossfeed.models.parallel.batch_invariant import with_batch_invariance
 from crossfeed.models.parallel.context_parallel import with_cp
 from crossfeed.models.parallel.expert_layer import IdleForward
 from crossfeed.models.parallel.parallel_state import UNSHARDED, ParallelState
@@ -46,17 +48,20 @@ class Checkpoint:
         fp8: Fp8Options = NO_FP8,
         speculation: SpeculativeConfig = NO_SPECULATION,
         draft: Path | None = None,
+        deterministic: bool = False,
     ) -> None:
         """Reads only the config, so the weights need not be there yet. The settings hold for every model built here."""
         self.folder, self.fp8 = folder, fp8
-        self.speculation = speculation
+        self.speculation, self.deterministic = speculation, deterministic
         keys = with_quantization_config(folder, read_json(folder / CONFIG))
         self.family, self.config = recognise(keys)
         self.draft_folder = draft
         self._draft = DraftCheckpoint(draft, self.config, speculation.method) if draft else None
 
     def with_fp8(self, fp8: Fp8Options) -> "Checkpoint":
-        return self if fp8 == self.fp8 else Checkpoint(self.folder, fp8, self.speculation, self.draft_folder)
+        if fp8 == self.fp8:
+            return self
+        return Checkpoint(self.folder, fp8, self.speculation, self.draft_folder, self.deterministic)
 
     @property
     def natural_dtype(self) -> str:
@@ -159,6 +164,9 @@ class Checkpoint:
         parallel: ParallelState = UNSHARDED,
         experts: ExpertOptions = _DEFAULT_EXPERTS,
     ) -> LoadedModel:
+        if self.deterministic:
+            require_invariant_kernels(device)
+            all_to_all, parallel = with_batch_invariance(all_to_all, parallel)
         build = Builder(
             source,
             self.config.quantization_config,
@@ -171,15 +179,17 @@ class Checkpoint:
             self.fp8,
             self.speculation,
             self._draft.aux_hidden_layers if self._draft else (),
+            self.deterministic,
         )
         if parallel.cp.size > 1:
             self._check_supports_cp()
-        network = with_cp(self.family.build(build, self.config), parallel.cp)
+        with batch_invariant_mode(self.deterministic):
+            network = with_cp(self.family.build(build, self.config), parallel.cp)
+            target_layers, draft_network = len(declared.idle_moe_forwards), self._build_draft_network(build)
 
         def per_ep_rank(forward: IdleForward) -> IdleForward:
             return lambda num_tokens_across_dp: forward(parallel.token_counts(num_tokens_across_dp))
 
-        target_layers, draft_network = len(declared.idle_moe_forwards), self._build_draft_network(build)
         idle_forwards = tuple(map(per_ep_rank, declared.idle_moe_forwards))
         drafter = None
         if draft_network:
@@ -199,6 +209,7 @@ class Checkpoint:
             idle_forwards[:target_layers],
             tuple(declared.expert_layers),
             drafter,
+            self.deterministic,
         )
 
     def _build_draft_network(self, build: Builder) -> DraftNetwork | None:

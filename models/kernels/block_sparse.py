@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels import ops
+from crossfeed.models.kernels.attention import masked_attention
 from crossfeed.models.kernels.dispatch import dispatch_by_device
-from crossfeed.models.kernels.paged_cache import read_entries, read_kv
-from crossfeed.models.kernels.partial_attention import attend, query_tiles
+from crossfeed.models.kernels.paged_cache import read_entries
+from crossfeed.models.kernels.partial_attention import query_tiles
 
 
 class BlockSparseConfig(NamedTuple):
@@ -38,14 +40,14 @@ def select_blocks(
         blocks = key_positions[: len(keys) // config.size]
         for rows in query_tiles(span, heads * len(keys)):
             positions = batch.positions[rows, None, None]
-            scores = (queries[rows].float() @ keys.T * scale).masked_fill(
+            scores = (ops.linear(queries[rows].float(), keys) * scale).masked_fill(
                 key_positions > positions, -torch.inf
             )
             scores = scores.view(*scores.shape[:2], -1, config.size)
-            pooled = scores.amax(-1) if config.pooling == "max" else scores.logsumexp(-1)
+            pooled = scores.amax(-1) if config.pooling == "max" else ops.logsumexp(scores)
             own_block = positions // config.size
             forced = (blocks <= own_block) & ((blocks < config.initial) | (blocks > own_block - config.local))
-            topk = pooled.masked_fill(forced, torch.inf).topk(min(config.top_k, len(blocks))).indices
+            _, topk = ops.topk(pooled.masked_fill(forced, torch.inf), min(config.top_k, len(blocks)))
             selected[rows, :, : topk.shape[2]] = topk.masked_fill(topk > own_block, -1)
     return selected
 
@@ -63,23 +65,11 @@ def block_sparse_attention(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, blocks: Tensor, block_size: int
 ) -> Tensor:
     """`paged_attention` within each KV head's `blocks`: [tokens, kv heads, count], distinct or -1."""
-    (tokens, heads, head_size), kv_heads = queries.shape, cache.shape[1]
-    grouped = queries.reshape(tokens, kv_heads, heads // kv_heads, head_size).transpose(0, 1)
-    output = queries.new_empty(grouped.shape)  # [kv heads, tokens, group, size]
-    for span in batch.spans():
-        keys, values = (
-            read_kv(cache, batch, span.slot, span.position + span.length, head_size).float().chunk(2, dim=-1)
-        )
-        key_positions = torch.arange(keys.shape[1], device=keys.device)
-        for rows in query_tiles(span, heads * keys.shape[1]):
-            topk = blocks[rows].transpose(0, 1).long()
-            # The extra last column takes the -1s.
-            is_selected = topk.new_zeros(*topk.shape[:2], keys.shape[1] // block_size + 2, dtype=torch.bool)
-            is_selected.scatter_(2, topk % is_selected.shape[2], True)
-            mask = is_selected[..., key_positions // block_size] & (
-                key_positions <= batch.positions[rows, None]
-            )
-            scores = grouped[:, rows].flatten(1, 2).float() @ keys.transpose(1, 2) * scale
-            partial = attend(scores, mask.repeat_interleave(heads // kv_heads, dim=1), values)
-            output[:, rows] = partial.output.view(kv_heads, -1, heads // kv_heads, head_size)
-    return output.transpose(0, 1).reshape(queries.shape)
+
+    def is_selected(rows: slice, key_positions: Tensor) -> Tensor:
+        topk = blocks[rows].transpose(0, 1).long()
+        # The extra last column takes the -1s.
+        by_block = topk.new_zeros(*topk.shape[:2], len(key_positions) // block_size + 2, dtype=torch.bool)
+        return by_block.scatter_(2, topk % by_block.shape[2], True)[..., key_positions // block_size]
+
+    return masked_attention(queries, cache, batch, scale, is_selected)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import QuantizedInput, quantize
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.quantization.quantized import ActQuant
@@ -12,7 +13,8 @@ from crossfeed.models.quantization.quantized import ActQuant
 def bmm_per_head(x: Tensor, weights: Tensor) -> Tensor:
     """[tokens, heads, in | rest] and [heads, out, in] -> [tokens, heads, out | rest]. The rest is unchanged."""
     width = weights.shape[2]
-    output = torch.bmm(x[..., :width].transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1)
+    rows, is_transposed = x[..., :width].transpose(0, 1), weights.stride(2) != 1
+    output = (ops.matmul(rows, weights.mT) if is_transposed else ops.linear(rows, weights)).transpose(0, 1)
     return output if width == x.shape[2] else torch.cat([output, x[..., width:]], dim=-1)
 
 

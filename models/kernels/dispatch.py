@@ -1,4 +1,4 @@
-"""Dispatches to a kernel's torch reference implementation, or to its Triton or C version."""
+"""Dispatches to a kernel's torch reference implementation, or to its Triton, C or batch-invariant version."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from torch import Tensor
 
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.cpu.library import load_library
 
 
@@ -24,7 +25,7 @@ R = TypeVar("R")
 def dispatch_by_device(reference: Callable[Concatenate[X, P], R]) -> Callable[Concatenate[X, P], R]:
     """Calls `triton.<module>.<name>` in place of `<module>.<name>` when the first argument is on a GPU.
 
-    On a CPU it first tries `cpu.<module>.<name>`, if there is one.
+    On a CPU it first tries `cpu.<module>.<name>`, and in batch-invariant mode, `invariant.<module>.<name>` before that.
     """
     package, _, module = reference.__module__.rpartition(".")
 
@@ -33,18 +34,42 @@ def dispatch_by_device(reference: Callable[Concatenate[X, P], R]) -> Callable[Co
         kernel = getattr(importlib.import_module(f"{package}.triton.{module}"), reference.__name__)
         return cast(Callable[Concatenate[X, P], R], kernel)
 
-    @functools.cache
-    def load_c() -> Callable[Concatenate[X, P], R | None] | None:
-        if importlib.util.find_spec(path := f"{package}.cpu.{module}") is None:
-            return None
-        return getattr(importlib.import_module(path), reference.__name__, None)
+    load_c, load_invariant = _loader("cpu", reference), _loader("invariant", reference)
 
     @functools.wraps(reference)
     def dispatch(first: X, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if first.is_cuda:
             return load_triton()(first, *args, **kwargs)
+        if MODE.is_on and (invariant := load_invariant()):
+            return invariant(first, *args, **kwargs)
         kernel = load_c() if isinstance(first, Tensor) and first.is_cpu else None
         result = kernel(first, *args, **kwargs) if kernel and load_library() else None
         return reference(first, *args, **kwargs) if result is None else result
 
     return dispatch
+
+
+def dispatch_by_mode(default: Callable[P, R]) -> Callable[P, R]:
+    """Calls `invariant.<module>.<name>` in place of `<module>.<name>` in batch-invariant mode."""
+    load_invariant = _loader("invariant", default)
+
+    @functools.wraps(default)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+        chosen = load_invariant() if MODE.is_on else default
+        assert chosen, f"{default.__name__} has no batch-invariant version"
+        return chosen(*args, **kwargs)
+
+    return dispatch
+
+
+def _loader(folder: str, function: Callable[P, R]) -> Callable[[], Callable[P, R] | None]:
+    """Returns a cached look-up of the function's version in `folder`, if it has one."""
+    package, _, module = function.__module__.rpartition(".")
+
+    @functools.cache
+    def load() -> Callable[P, R] | None:
+        if importlib.util.find_spec(path := f"{package}.{folder}.{module}") is None:
+            return None
+        return getattr(importlib.import_module(path), function.__name__, None)
+
+    return load

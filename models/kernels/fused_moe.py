@@ -8,7 +8,7 @@ from torch import Tensor
 from crossfeed.models.kernels.act_quant import LinearInput, from_fp8, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
 from crossfeed.models.kernels.cpu.gemm import PackedBf16Weights, pack_stack
-from crossfeed.models.kernels.dispatch import dispatch_by_device
+from crossfeed.models.kernels.dispatch import dispatch_by_device, dispatch_by_mode
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.kernels.linear import LinearWeight, prepare_matrix, torch_gemm
 from crossfeed.models.kernels.mxfp4 import PackedMxfp4
@@ -17,6 +17,7 @@ from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight
 ExpertWeights = Weight | PackedMxfp4 | PackedBf16Weights | Sequence[LinearWeight]  # [experts, out, in]
 
 
+@dispatch_by_mode
 def prepare_experts(weights: Weight, movable: bool = False) -> ExpertWeights:
     """Converts [experts, out, in] as stored to the form that `fused_experts` reads fastest.
 

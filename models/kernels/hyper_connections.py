@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import LinearInput, quantize
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.norm import torch_rms_norm
@@ -37,21 +37,20 @@ def hc_pre(
     hc_mult, logits = streams.shape[1], _project(streams, hc)
     post = logits[:, hc_mult : 2 * hc_mult] * hc.scale[1] + hc.base[hc_mult : 2 * hc_mult]
     comb = (logits[:, 2 * hc_mult :] * hc.scale[2] + hc.base[2 * hc_mult :]).view(-1, hc_mult, hc_mult)
-    comb = comb.softmax(-1) + hc.eps
-    comb = comb / (comb.sum(1, keepdim=True) + hc.eps)
+    comb = ops.softmax(comb, -1) + hc.eps
+    comb = comb / (ops.sum(comb, 1, keepdim=True) + hc.eps)
     for _ in range(hc.sinkhorn_iterations - 1):
-        comb = comb / (comb.sum(2, keepdim=True) + hc.eps)
-        comb = comb / (comb.sum(1, keepdim=True) + hc.eps)
+        comb = comb / (ops.sum(comb, 2, keepdim=True) + hc.eps)
+        comb = comb / (ops.sum(comb, 1, keepdim=True) + hc.eps)
     hidden = _pre_mix(streams, logits, hc, norm_weight)
-    return quantize(hidden, quant) if quant else hidden, ResidualMix(2 * post.sigmoid(), comb)
+    return quantize(hidden, quant) if quant else hidden, ResidualMix(2 * ops.sigmoid(post), comb)
 
 
 @dispatch_by_device
 def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
     """Mixes a sublayer's `update`, [tokens, hidden], into the streams, which may be overwritten."""
-    return (mix.post[:, :, None] * update[:, None] + mix.comb.transpose(1, 2) @ streams.float()).to(
-        streams.dtype
-    )
+    mixed = ops.matmul(mix.comb.transpose(1, 2), streams.float())
+    return (mix.post[:, :, None] * update[:, None] + mixed).to(streams.dtype)
 
 
 @dispatch_by_device
@@ -75,10 +74,10 @@ def hc_head(streams: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) ->
 
 
 def _project(streams: Tensor, hc: HyperConnectionWeights) -> Tensor:
-    return F.linear(torch_rms_norm(streams.flatten(1).float(), None, hc.norm_eps), hc.projection)
+    return ops.linear(torch_rms_norm(streams.flatten(1).float(), None, hc.norm_eps), hc.projection)
 
 
 def _pre_mix(streams: Tensor, logits: Tensor, hc: HyperConnectionWeights, norm_weight: Tensor) -> Tensor:
     hc_mult = streams.shape[1]
-    pre = (logits[:, :hc_mult] * hc.scale[0] + hc.base[:hc_mult]).sigmoid() + hc.eps
-    return torch_rms_norm((pre[:, :, None] * streams).sum(1), norm_weight, hc.norm_eps).to(streams.dtype)
+    pre = ops.sigmoid(logits[:, :hc_mult] * hc.scale[0] + hc.base[:hc_mult]) + hc.eps
+    return torch_rms_norm(ops.sum(pre[:, :, None] * streams, 1), norm_weight, hc.norm_eps).to(streams.dtype)

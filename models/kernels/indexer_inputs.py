@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.paged_cache import is_packed, quantize_rows, write_entries
 from crossfeed.models.kernels.rope import Rotary, rotate
@@ -44,7 +44,7 @@ def prepare_indexer_inputs(
 
     if keys:
         norm = keys.norm_weight.float(), keys.norm_bias.float(), keys.eps
-        normed = F.layer_norm(keys.projected.float(), keys.norm_weight.shape, *norm)
+        normed = ops.layer_norm(keys.projected.float(), *norm)
         write_entries(rotated(normed[:, None]), cache, batch, batch.slots, batch.positions)
     if not is_packed(cache):
         return rotated(queries).to(queries.dtype), weights

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, unquantized
 from crossfeed.models.kernels.bmm import bmm_per_head
 from crossfeed.models.kernels.cpu.gemm import PackedLinear, pack_for_cpu
 from crossfeed.models.kernels.dequantize import dense
-from crossfeed.models.kernels.dispatch import dispatch_by_device
+from crossfeed.models.kernels.dispatch import dispatch_by_device, dispatch_by_mode
 from crossfeed.models.kernels.fp8_gemm import fake_quantize, is_w8a8
 from crossfeed.models.quantization.quantized import ActQuant, Quantized, Weight
 
@@ -17,6 +18,7 @@ LinearWeight = Weight | PackedLinear  # [out, in]
 _CUBLAS_N_ALIGNMENT = 8  # cuBLAS is up to six times slower for any other number of outputs
 
 
+@dispatch_by_mode
 def prepare_matrix(weight: Weight) -> LinearWeight:
     """Converts [out, in] as stored to the form that `linear` reads fastest, which may add rows."""
     if isinstance(weight, Quantized):
@@ -30,7 +32,7 @@ def prepare_matrix(weight: Weight) -> LinearWeight:
 def linear(x: LinearInput, weight: LinearWeight) -> Tensor:
     """[tokens, in] -> [tokens, out]"""
     if is_w8a8(weight) and weight.act_quant:
-        return F.linear(fake_quantize(x, weight.act_quant), dense(weight, torch.float32)).to(x.dtype)
+        return ops.linear(fake_quantize(x, weight.act_quant), dense(weight, torch.float32)).to(x.dtype)
     return torch_gemm(unquantized(x), weight)
 
 
@@ -55,4 +57,4 @@ def grouped_act_quant(weight: Weight, groups: int) -> ActQuant | None:
 
 def torch_gemm(x: Tensor, weight: LinearWeight) -> Tensor:
     """A GEMM in torch, with no activation quantization."""
-    return weight(x) if callable(weight) else F.linear(x, dense(weight, x.dtype))
+    return weight(x) if callable(weight) else ops.linear(x, dense(weight, x.dtype))

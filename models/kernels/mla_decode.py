@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.paged_cache import read_entries, unpack
 from crossfeed.models.kernels.partial_attention import PartialAttention, attend, empty_partial, query_tiles
@@ -46,7 +47,7 @@ def mla_absorbed_attention(
         entries = unpack(stored, queries.shape[2]).float()
         for rows in query_tiles(span, queries.shape[1] * len(entries)):
             visible = _visible(batch.positions[rows], len(entries), tokens_per_entry)[:, None]
-            scores = queries[rows].float() @ entries.T * scale
+            scores = ops.linear(queries[rows].float(), entries) * scale
             result.output[rows], result.lse[rows] = attend(scores, visible, entries[:, :v_head_dim])
     return result
 
@@ -63,7 +64,7 @@ def sparse_mla_attention(
             entries = cache[batch.page_table[span.slot, indices // page_size], 0, indices % page_size]
             entries = unpack(entries, queries.shape[2]).float()  # [rows, top_k, width]
             entries = entries.masked_fill(~valid[:, :, None], 0)
-            scores = queries[rows].float() @ entries.transpose(1, 2) * scale
+            scores = ops.linear(queries[rows].float(), entries) * scale
             result.output[rows], result.lse[rows] = attend(scores, valid[:, None], entries[..., :v_head_dim])
     return result
 
@@ -83,9 +84,10 @@ def indexer_topk(
         stored = read_entries(cache, batch, span.slot, batch.context(span) // tokens_per_entry)[0]
         keys = unpack(stored, queries.shape[2]).float()
         for rows in query_tiles(span, queries.shape[1] * len(keys)):
-            scores = (weights[rows, None].float() @ (queries[rows].float() @ keys.T).relu_())[:, 0]
+            by_head = ops.linear(queries[rows].float(), keys).relu_()
+            scores = ops.matmul(weights[rows, None].float(), by_head)[:, 0]
             visible = _visible(batch.positions[rows], len(keys), tokens_per_entry)
-            topk = scores.masked_fill(~visible, -torch.inf).topk(min(top_k, len(keys))).indices
+            _, topk = ops.topk(scores.masked_fill(~visible, -torch.inf), min(top_k, len(keys)))
             selected[rows, : topk.shape[1]] = topk.masked_fill(~visible.gather(1, topk), -1)
     return selected
 

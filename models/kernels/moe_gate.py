@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.core.scheduler.sequence import PADDING_SLOT
 from crossfeed.models.config import Scoring
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 
 
@@ -46,39 +46,40 @@ def select_experts(
     fixed_ids: [tokens, top_k], int32, if the selection is already made
     Returns int32 topk_ids and float32 topk_weights, each [tokens, top_k].
     """
-    scores = _score(F.linear(hidden.float(), gate_weight.float()), config.scoring)
+    scores = _score(ops.linear(hidden.float(), gate_weight.float()), config.scoring)
     biased = scores if bias is None else scores + bias
     topk_ids = _grouped_topk(biased, config) if fixed_ids is None else fixed_ids.long()
     topk_weights = scores.gather(1, topk_ids)
     if config.normalise:
-        topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+        topk_weights = topk_weights / (ops.sum(topk_weights, -1, keepdim=True) + 1e-20)
     if expert_map is not None:
-        topk_ids = _record_and_map(topk_ids, expert_map)
+        chosen = topk_ids[expert_map.slots != PADDING_SLOT].flatten()
+        expert_map.counts[0] += chosen.bincount(minlength=expert_map.counts.shape[1])
+        topk_ids = physical_experts(topk_ids, expert_map)
     return topk_ids.to(torch.int32), topk_weights * config.scale
 
 
-def _record_and_map(topk_ids: Tensor, expert_map: ExpertMap) -> Tensor:
-    counts, physical_ids, slots, positions, skips_padding = expert_map
-    is_real = slots != PADDING_SLOT
-    counts[0] += topk_ids[is_real].flatten().bincount(minlength=counts.shape[1])
+def physical_experts(topk_ids: Tensor, expert_map: ExpertMap) -> Tensor:
+    """Maps logical ids, [tokens, top_k], to those of the copies that the tokens go to."""
+    _, physical_ids, slots, positions, skips_padding = expert_map
     if physical_ids is not None:
         topk_ids = physical_ids[topk_ids, 1 + (slots + positions)[:, None] % physical_ids[topk_ids, 0]]
-    return topk_ids.where(is_real[:, None], -1) if skips_padding else topk_ids
+    return topk_ids.where(slots[:, None] != PADDING_SLOT, -1) if skips_padding else topk_ids
 
 
 def _score(logits: Tensor, scoring: Scoring) -> Tensor:
     if scoring == "softmax":
-        return logits.softmax(-1)
-    return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
+        return ops.softmax(logits, -1)
+    return ops.sigmoid(logits) if scoring == "sigmoid" else ops.sqrt(ops.softplus(logits))
 
 
 def _grouped_topk(biased: Tensor, config: GateConfig) -> Tensor:
     if config.kept_groups < config.groups:
         grouped = biased.view(len(biased), config.groups, -1)
-        kept = grouped.topk(config.group_top).values.sum(-1).topk(config.kept_groups).indices
+        _, kept = ops.topk(ops.sum(ops.topk(grouped, config.group_top)[0], -1), config.kept_groups)
         rejected = torch.ones(grouped.shape[:2], dtype=torch.bool, device=biased.device).scatter(
             1, kept, False
         )
         # Not zero, since biased scores can be negative.
         biased = grouped.masked_fill(rejected[:, :, None], -torch.inf).flatten(1)
-    return biased.topk(config.top_k).indices
+    return ops.topk(biased, config.top_k)[1]

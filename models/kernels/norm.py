@@ -1,8 +1,8 @@
 """RMSNorm."""
 
-import torch
 from torch import Tensor
 
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import QuantizedInput, quantize
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.quantization.quantized import ActQuant
@@ -11,7 +11,7 @@ from crossfeed.models.quantization.quantized import ActQuant
 def torch_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """RMSNorm over the last dimension in float32, in torch on any device."""
     x32 = x.float()
-    normed = x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)
+    normed = x32 * ops.rsqrt(ops.mean(x32 * x32) + eps)
     return (normed if weight is None else normed * weight).to(x.dtype)
 
 
@@ -24,7 +24,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 @dispatch_by_device
 def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
     """Adds `scale * update` to `residual` in place, and returns the sum normalised."""
-    return torch_rms_norm(residual.add_(update, alpha=scale), weight, eps)
+    return torch_rms_norm(ops.add_scaled_(residual, update, scale), weight, eps)
 
 
 @dispatch_by_device

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Span
+from crossfeed.models.kernels import ops
 
 _SCORES_AT_ONCE = 2**22
 
@@ -26,18 +27,17 @@ def empty_partial(queries: Tensor, v_head_dim: int) -> PartialAttention:
 def merge_attn_states(sinks: Tensor, *partials: PartialAttention) -> Tensor:
     """Merges one or two partial results into one softmax. exp(sinks), [heads], joins the denominator only."""
     lses = torch.stack([*(partial.lse for partial in partials), sinks.expand_as(partials[0].lse)])
-    weights = lses.softmax(0)[:-1, :, :, None]
-    return (
-        (weights * torch.stack([partial.output for partial in partials])).sum(0).to(partials[0].output.dtype)
-    )
+    weights = ops.softmax(lses, 0)[:-1, :, :, None]
+    outputs = torch.stack([partial.output for partial in partials])
+    return ops.sum(weights * outputs, 0).to(outputs.dtype)
 
 
 def attend(scores: Tensor, mask: Tensor, values: Tensor) -> PartialAttention:
     """Masked softmax attention in torch. scores: [..., keys], float32; values: [..., keys, width]."""
     scores = scores.masked_fill(~mask, -torch.inf)
-    lse = scores.logsumexp(-1)
-    weights = (scores - lse.clamp(min=torch.finfo(torch.float32).min)[..., None]).exp()
-    return PartialAttention(weights @ values.float(), lse)
+    lse = ops.logsumexp(scores)
+    weights = ops.exp(scores - lse.clamp(min=torch.finfo(torch.float32).min)[..., None])
+    return PartialAttention(ops.matmul(weights, values.float()), lse)
 
 
 def query_tiles(span: Span, scores_per_token: int) -> Iterator[slice]:

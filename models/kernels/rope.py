@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.norm import torch_rms_norm
 from crossfeed.models.kernels.paged_cache import write_entries
@@ -30,7 +31,7 @@ class HeadNorm(NamedTuple):
 def rotate(x: Tensor, rotary: Rotary, positions: Tensor, backwards: bool = False) -> None:
     """Applies RoPE in place. x: [tokens, heads, rotary dim], which may be a view of some of a tensor's channels."""
     angles = positions[:, None, None] * (-rotary.frequencies if backwards else rotary.frequencies)
-    cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
+    cos, sin = ops.cos(angles) * rotary.magnitude, ops.sin(angles) * rotary.magnitude
     x1, x2 = (x[..., 0::2], x[..., 1::2]) if rotary.adjacent else x.chunk(2, dim=-1)
     x1[:], x2[:] = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 

@@ -6,6 +6,7 @@ A request therefore samples the same tokens in any batch, on any replica, and af
 import torch
 from torch import Tensor
 
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 
 _MASK32 = 2**32 - 1
@@ -40,7 +41,7 @@ def _truncate(scores: Tensor, temperatures: Tensor, limits: Tensor) -> Tensor:
     top_k, top_p, min_p = limits[:, :, None]
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
     rank = torch.arange(scores.shape[1], device=scores.device)
-    probabilities = (ranked / temperatures[:, None]).masked_fill(rank >= top_k, -torch.inf).softmax(-1)
+    probabilities = ops.softmax((ranked / temperatures[:, None]).masked_fill(rank >= top_k, -torch.inf), -1)
     mass_before = probabilities.cumsum(-1) - probabilities
     dropped = (rank >= top_k) | (mass_before >= top_p) | (probabilities < min_p * probabilities[:, :1])
     return scores.scatter(1, order, ranked.masked_fill(dropped & (rank > 0), -torch.inf))
@@ -52,7 +53,7 @@ def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     outer_key = _hash(_hash((seeds >> 32) & _MASK32) ^ _hash(positions.long()) ^ (seeds & _MASK32))[:, None]
     bits = _hash(_hash(torch.arange(vocab_size, device=seeds.device) ^ inner_key) ^ outer_key)
     uniform = ((bits >> 9).float() + 0.5) * 2**-23  # exact in float32, and never 0 or 1
-    return -torch.log(-torch.log(uniform))
+    return -ops.log(-ops.log(uniform))
 
 
 def _hash(word: Tensor) -> Tensor:

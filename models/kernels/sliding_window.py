@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from crossfeed.models.batch import Batch, Span
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.dispatch import dispatch_by_device
 from crossfeed.models.kernels.mla_decode import LatentCache
 from crossfeed.models.kernels.norm import torch_rms_norm
@@ -55,12 +56,12 @@ def sliding_window_attention(
     result = empty_partial(queries, queries.shape[2])
     for span in batch.spans():
         history = _with_history(rows, ring, span, window - 1).float()
-        windows = history.unfold(0, window, 1)  # [span, width, window]
+        windows = history.unfold(0, window, 1).mT  # [span, window, width]
         for tile in query_tiles(span, window * max(queries.shape[1:])):
             keys = windows[tile.start - span.offset : tile.stop - span.offset]
             mask = torch.arange(1 - window, 1, device=rows.device) >= -batch.positions[tile, None, None]
-            scores = queries[tile].float() @ keys * scale
-            result.output[tile], result.lse[tile] = attend(scores, mask, keys.transpose(1, 2))
+            scores = ops.linear(queries[tile].float(), keys) * scale
+            result.output[tile], result.lse[tile] = attend(scores, mask, keys)
     partials = [result, latents.attend(queries, batch, scale)] if latents else [result]
     return merge_attn_states(sinks, *partials)
 
@@ -88,7 +89,8 @@ def compress(rows: Tensor, ring: Tensor, cache: Tensor, batch: Batch, config: Co
             content, gate = (
                 torch.cat([x[:, :ratio, :width], x[:, ratio:, width:]], dim=1) for x in (content, gate)
             )
-        entries = torch_rms_norm((gate.softmax(1) * content).sum(1, keepdim=True), config.weight, config.eps)
+        pooled = ops.sum(ops.softmax(gate, 1) * content, 1, keepdim=True)
+        entries = torch_rms_norm(pooled, config.weight, config.eps)
         rotate(entries[..., -config.rotary.channels :], config.rotary, (groups * ratio).int())
         write_entries(entries, cache, batch, torch.full_like(groups, span.slot), groups)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import LinearInput, unquantized
 from crossfeed.models.layers.embedding import VocabParallelEmbedAndHead
 from crossfeed.models.layers.norm import RMSNorm
@@ -71,7 +72,7 @@ class Decoder:
                 aux_states += [residual.clone()] * self._aux_sublayers.count(index)
             update = self._tp.all_reduce(sublayer(hidden, batch))
             if next_norm is None:
-                return residual.add_(update, alpha=self._scales.residual)
+                return ops.add_scaled_(residual, update, self._scales.residual)
             hidden = next_norm.fused_add(residual, update, self._scales.residual)
         aux_states += [residual] * self._aux_sublayers.count(len(self._sublayers))
         return torch.cat([unquantized(hidden), *aux_states], dim=1) if aux_states else unquantized(hidden)

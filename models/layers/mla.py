@@ -10,6 +10,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ConfigSection, ModelConfig
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import LinearInput
 from crossfeed.models.kernels.bmm import bmm_per_head, bmm_per_head_quantized
 from crossfeed.models.kernels.mla_decode import mla_absorbed_attention, sparse_mla_attention
@@ -45,9 +46,12 @@ class MLAttention:
         config: MLAConfig,
         fused_with_input: Sequence[Weight] = (),
         fused_with_queries: Sequence[Weight] = (),
+        absorbs_prefill: bool = False,
     ) -> None:
         """An indexer's projections of the input, and of the low-rank queries, may share this layer's GEMMs."""
         self._config = config
+        # Absorbed and expanded MLA round differently, and any token may be computed in a chunk or as a decode.
+        self._absorbs_prefill = absorbs_prefill or build.deterministic
         heads = build.tp.heads(config.num_attention_heads, "num_attention_heads")
         self._heads, hidden, eps = len(heads), config.hidden_size, config.rms_norm_eps
         query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
@@ -81,7 +85,7 @@ class MLAttention:
     def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """Decode is memory-bound, so it uses absorbed MLA. Prefill is cheaper with the latents expanded."""
         queries, _, _ = self.project_and_store(hidden, batch)
-        if not batch.chunks:
+        if self._absorbs_prefill or not batch.chunks:
             return self._absorbed_output(self._attend_absorbed(queries, batch, None))
         attended = mla_prefill_attention(queries, self._up, batch.state[self._cache], batch, self._scale)
         if batch.decodes:
@@ -107,7 +111,7 @@ class MLAttention:
         batch.exchange(cache)
         if scaling := config.llama_4_scaling:
             periods = batch.positions // scaling.original_max_position_embeddings
-            queries *= (1 + scaling.beta * periods.float().log1p())[:, None, None]
+            queries *= (1 + scaling.beta * ops.log1p(periods.float()))[:, None, None]
         return queries, from_input, from_queries
 
     def _attend_absorbed(self, queries: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
@@ -123,11 +127,3 @@ class MLAttention:
         if quant:
             return self._output(bmm_per_head_quantized(latents, value_up, quant))
         return self._output(bmm_per_head(latents, value_up).flatten(1))
-
-
-class AbsorbedMLAttention(MLAttention):
-    """MLA that is absorbed in prefill too, for heads wider than the GPU's prefill kernels take."""
-
-    def __call__(self, hidden: LinearInput, batch: Batch) -> Tensor:
-        queries, _, _ = self.project_and_store(hidden, batch)
-        return self._absorbed_output(self._attend_absorbed(queries, batch, None))

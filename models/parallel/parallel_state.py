@@ -51,7 +51,7 @@ class TPGroup:
         if self.size == 1:
             return own
         padded = F.pad(own, (0, len(self._slice(width, 0)) - own.shape[1]))
-        return _gather(padded, self.group).transpose(0, 1).flatten(1)[:, :width].contiguous()
+        return gather(padded, self.group).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
     def local_rows(self, tokens: int) -> slice:
         """The tokens that this rank dispatches, which may be none."""
@@ -94,7 +94,7 @@ class CPGroup:
 
     def all_gather(self, own: Tensor) -> Tensor:
         """[tokens of each, ...] -> [cp_size, tokens of each, ...]"""
-        return _gather(own, self.group)
+        return gather(own, self.group)
 
     def token_counts(self, num_tokens_across_dp: tuple[int, ...]) -> tuple[int, ...]:
         """Expands each DP rank's token count to its CP ranks' counts, with padding."""
@@ -157,7 +157,7 @@ class ParallelState(NamedTuple):
 UNSHARDED = ParallelState()
 
 
-def _gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+def gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """[...] -> [ranks, ...]"""
     # As an all-to-all: gloo's all-gather goes round a ring, and cannot write to inference tensors.
     sent = own.expand(_connected(group).size(), *own.shape).contiguous()

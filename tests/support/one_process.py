@@ -37,12 +37,13 @@ class OneProcess:
         speculation=NO_SPECULATION,
         draft=None,
         buckets=(),
+        deterministic=False,
     ):
         """With `overlap`, a step is planned before the one ahead of it is committed, as on a GPU.
 
         Steps are padded to `buckets` as for CUDA graphs, but run eagerly.
         """
-        checkpoint = Checkpoint(folder, fp8, speculation, draft)
+        checkpoint = Checkpoint(folder, fp8, speculation, draft, deterministic)
         checkpoint.verify()
         self.model = checkpoint.load(dtype, platform.device, SingleRank())
         layout = StateLayout(self.model.states, choose_page_size(self.model.states, page_size))
@@ -75,15 +76,21 @@ class OneProcess:
 
     def generate(self, *prompts_and_counts):
         """The events of each greedy request."""
-        ids = [next(self._ids) for _ in prompts_and_counts]
-        for request_id, (prompt, count) in zip(ids, prompts_and_counts, strict=True):
-            sampling = SamplingParams(count, seed=request_id, temperature=0, logprobs=0)
-            self.scheduler.add(EngineRequest(request_id, prompt, len(prompt), sampling))
+        requests = []
+        for prompt, count in prompts_and_counts:
+            sampling = SamplingParams(count, seed=(request_id := next(self._ids)), temperature=0, logprobs=0)
+            requests.append(EngineRequest(request_id, prompt, len(prompt), sampling))
+        return self.serve(*requests)
+
+    def serve(self, *requests):
+        """The events of each request. Their ids must be new."""
+        for request in requests:
+            self.scheduler.add(request)
         self._run_until_idle()
         events = defaultdict(list)
         for event in self.scheduler.events:
             events[event.request_id].append(event)
-        return [events[request_id] for request_id in ids]
+        return [events[request.id] for request in requests]
 
     def _run_until_idle(self):
         in_flight = None

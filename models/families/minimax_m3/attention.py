@@ -6,6 +6,7 @@ from torch import Tensor
 from crossfeed.models.batch import Batch
 from crossfeed.models.builder import Builder
 from crossfeed.models.families.minimax_m3.config import MiniMaxM3Config, SparseAttentionConfig
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import LinearInput
 from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.block_sparse import (
@@ -90,7 +91,7 @@ class BlockSparseAttention:
         if self._index_output is None:
             return output
         over_context = paged_attention(index_queries, index_cache, batch, index_scale)
-        return output.add(self._index_output(over_context.flatten(1)), alpha=1 / self._copies)
+        return ops.add_scaled_(output, self._index_output(over_context.flatten(1)), 1 / self._copies)
 
     def _project_and_store_index(self, hidden: LinearInput, batch: Batch) -> Tensor:
         """Returns the index queries, [tokens, index heads, size]."""

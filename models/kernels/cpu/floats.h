@@ -1,9 +1,7 @@
 // What the kernels share. They compute in float32, on rows that they load from and store to either dtype.
 #pragma once
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "vectors.h"
 
 // A loop on the caller's `threads`, unless its rows take less time than waking them.
 #define PRAGMA(text) _Pragma(#text)
@@ -38,19 +36,12 @@ static inline void store(const float *restrict row, Floats to, int64_t at, int64
     else for (int64_t i = 0; i < count; i++) halves[i] = round_to_bf16(row[i]);
 }
 
-static inline float dot(const float *a, const float *b, int64_t count) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = 0; i < count; i++) sum += a[i] * b[i];
-    return sum;
-}
-
 // `expf`, for loops that must vectorize: 2^n times a Taylor series in the remainder. It saturates, and keeps NaN.
 static inline float vector_exp(float x) {
     x = x < -87 ? -87 : x > 88 ? 88 : x;
-    Word shifted = {.value = x * 1.44269504f + 0x1.8p23f};  // its low bits are n
-    float n = shifted.value - 0x1.8p23f, r = x - n * 0.693359375f + n * 2.12194440e-4f, series = 1;
-    for (int term = 7; term > 0; term--) series = 1 + series * r * (1.0f / term);
+    Word shifted = {.value = madd(x, 1.44269504f, 0x1.8p23f)};  // its low bits are n
+    float n = shifted.value - 0x1.8p23f, r = madd(n, 2.12194440e-4f, madd(n, -0.693359375f, x)), series = 1;
+    for (int term = 7; term > 0; term--) series = madd(series, r * (1.0f / term), 1);
     return series * (Word){.bits = (shifted.bits + 127) << 23}.value;
 }
 

@@ -3,25 +3,17 @@
 // A decode step is bound by reading the weights. The libraries take one matrix per call, and their threads
 // then spend much of each call starting up and waiting for each other.
 
-#include "floats.h"
+#include "activation.h"
+#include "amx.h"
 
-#ifdef __AVX512F__
-#include <immintrin.h>
-enum { LANES = 16, OUTPUTS = 4 };  // OUTPUTS x TOKENS sums must stay in registers
-#else
-enum { LANES = 8, OUTPUTS = 2 };
-#endif
 #ifdef __AVX512BF16__
 enum { HAS_BF16_DOT = 1 };
 #else
 enum { HAS_BF16_DOT = 0 };
 #endif
-enum { TOKENS = 4, OUTPUTS_PER_TASK = 16 };
+enum { OUTPUTS_PER_TASK = 16 };
 
-#define INLINE static inline __attribute__((always_inline))
-typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));  // of bfloat16
-typedef float quad __attribute__((vector_size(16)));
 
 // Rows of activations, in the form that the GEMM reads: bfloat16 for the dot instruction, or else float32 with a
 // row's even channels before its odd ones.
@@ -43,34 +35,12 @@ static void stage(const float *restrict values, Staged x, int64_t row) {
     else for (int64_t i = 0; i < x.width / 2; i++) to[i] = values[2 * i], to[x.width / 2 + i] = values[2 * i + 1];
 }
 
-INLINE quad add_quads(lanes all) {
-    quad parts[LANES / 4], sum = {0};
-    memcpy(parts, &all, sizeof all);
-    for (int part = 0; part < LANES / 4; part++) sum += parts[part];
-    return sum;
-}
-
-// Adds up the lanes of each output.
-INLINE void reduce(const lanes sums[OUTPUTS], float *out) {
-#ifdef __AVX512F__
-    lanes a = _mm512_unpacklo_ps(sums[0], sums[1]) + _mm512_unpackhi_ps(sums[0], sums[1]);
-    lanes b = _mm512_unpacklo_ps(sums[2], sums[3]) + _mm512_unpackhi_ps(sums[2], sums[3]);
-    quad totals = add_quads(_mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xEE));
-    memcpy(out, &totals, sizeof totals);
-#else
-    for (int n = 0; n < OUTPUTS; n++) {
-        quad sum = add_quads(sums[n]);
-        out[n] = (sum[0] + sum[2]) + (sum[1] + sum[3]);
-    }
-#endif
-}
-
 INLINE lanes multiply_add(lanes sum, pairs weights, const float *x, int64_t width, int is_bf16) {
 #ifdef __AVX512BF16__
     if (is_bf16) return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)*(const lanes *)x);
 #endif
-    sum += (lanes)(weights << 16) * *(const lanes *)x;
-    return sum + (lanes)(weights & 0xFFFF0000) * *(const lanes *)(x + width / 2);
+    sum = madd_lanes((lanes)(weights << 16), *(const lanes *)x, sum);
+    return madd_lanes((lanes)(weights & 0xFFFF0000), *(const lanes *)(x + width / 2), sum);
 }
 
 // `tokens` and `is_bf16` are constants at each call, so that the loops unroll.
@@ -101,11 +71,15 @@ INLINE void gemm_rows(
 }
 
 // weights: [matrices, outputs, width]; out: [rows, outputs], where `outputs` is a multiple of 16.
-// Rows starts[m] to starts[m + 1] use matrix m.
+// Rows starts[m] to starts[m + 1] use matrix m. With `for_amx`, the weights are in its layout, and `x` is bfloat16.
 static void grouped_gemm(
     Staged x, const uint16_t *weights, const int64_t *starts, float *out,
-    int64_t matrices, int64_t outputs, int64_t threads
+    int64_t matrices, int64_t outputs, int64_t for_amx, int64_t threads
 ) {
+    if (for_amx) {
+        amx_grouped_gemm((const uint16_t *)x.data, weights, starts, out, matrices, outputs, x.width, threads);
+        return;
+    }
 #pragma omp parallel for collapse(2) schedule(dynamic, 8) num_threads(threads)
     for (int64_t m = 0; m < matrices; m++)
         for (int64_t task = 0; task < outputs; task += OUTPUTS_PER_TASK)
@@ -120,10 +94,10 @@ static void grouped_gemm(
 }
 
 // x: [rows, width]; weights: [padded_outputs, width]; out: [rows, outputs]
-// scratch: [rows * (width + padded_outputs)], float32
+// scratch: [rows + 16, width + padded_outputs], float32
 void linear(
     Floats x, Floats weights, Floats out, Floats scratch,
-    int64_t rows, int64_t outputs, int64_t padded_outputs, int64_t width, int64_t threads
+    int64_t rows, int64_t outputs, int64_t padded_outputs, int64_t width, int64_t for_amx, int64_t threads
 ) {
     Staged staged = staged_in(scratch, width, x);
     float *sums = staged.data + rows * width;
@@ -132,17 +106,17 @@ void linear(
         load(values, x, row * width, width);
         stage(values, staged, row);
     }
-    grouped_gemm(staged, weights.data, (int64_t[]){0, rows}, sums, 1, padded_outputs, threads);
+    grouped_gemm(staged, weights.data, (int64_t[]){0, rows}, sums, 1, padded_outputs, for_amx, threads);
     FOR_EACH_ROW(row, rows) store(sums + row * padded_outputs, out, row * outputs, outputs);
 }
 
 // hidden and out: [tokens, width]; ids and weights: [tokens, top_k]; w13: [experts, 2 * inner, width]
 // w2: [experts, width, inner]; rows: [tokens, top_k], scratch for each choice's row
-// scratch: [2, tokens * top_k, max(width, 2 * inner)], float32
+// scratch: [2, tokens * top_k + 16, max(width, 2 * inner)], float32
 void fused_experts(
     Floats hidden, const int32_t *ids, Floats weights, Floats w13, Floats w2, Floats out, int32_t *rows, Floats scratch,
     int64_t tokens, int64_t top_k, int64_t experts, int64_t width, int64_t inner,
-    double limit, double alpha, double up_offset, int64_t threads
+    double limit, double alpha, double up_offset, int64_t for_amx, int64_t threads
 ) {
     int64_t choices = tokens * top_k, starts[experts + 1], next[experts];
     memset(starts, 0, sizeof starts);
@@ -158,25 +132,24 @@ void fused_experts(
         for (int64_t at = token * top_k; at < (token + 1) * top_k; at++)
             if (rows[at] >= 0) stage(values, inputs, rows[at]);
     }
-    grouped_gemm(inputs, w13.data, starts, sums, experts, 2 * inner, threads);
+    grouped_gemm(inputs, w13.data, starts, sums, experts, 2 * inner, for_amx, threads);
     FOR_EACH_ROW(row, starts[experts]) {
-        float values[inner], cap = limit;
-        for (int64_t i = 0; i < inner; i++) {
-            float gate = sums[2 * row * inner + i], up = sums[(2 * row + 1) * inner + i];
-            gate = gate > cap ? cap : gate, up = up > cap ? cap : up < -cap ? -cap : up;
-            values[i] = gate / (1 + vector_exp((float)-alpha * gate)) * (up + (float)up_offset);
-        }
+        float values[inner];
+        activate(sums + 2 * row * inner, values, inner, limit, alpha, up_offset);
         stage(values, activations, row);
     }
-    grouped_gemm(activations, w2.data, starts, sums, experts, width, threads);
+    grouped_gemm(activations, w2.data, starts, sums, experts, width, for_amx, threads);
     FOR_EACH_ROW(token, tokens) {
         float values[width], factors[top_k];
         load(factors, weights, token * top_k, top_k);
         memset(values, 0, sizeof values);
         for (int64_t k = 0; k < top_k; k++) {
             int64_t row = rows[token * top_k + k];
-            for (int64_t i = 0; i < (row < 0 ? 0 : width); i++) values[i] += factors[k] * sums[row * width + i];
+            for (int64_t i = 0; i < (row < 0 ? 0 : width); i++)
+                values[i] = madd(factors[k], sums[row * width + i], values[i]);
         }
         store(values, out, token * width, width);
     }
 }
+
+int built_for_amx(void) { return HAS_AMX; }

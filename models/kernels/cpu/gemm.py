@@ -8,19 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crossfeed.models.kernels.cpu.library import call, load_library, takes
+from crossfeed.models.kernels.cpu.library import call, can_use_amx, load_library, takes
 
 PackedLinear = Callable[[Tensor], Tensor]  # [tokens, in] -> [tokens, out]
 
 _ONEDNN_TOKENS = 8  # oneDNN picks a layout for one number of tokens, and takes any
+SPARE_ROWS = 16  # of float32 scratch: AMX reads up to 32 rows of bfloat16 past the last
 
 
 @dataclass(frozen=True)
 class PackedBf16Weights:
     """Weights for the C kernel, stored in bfloat16 for either dtype, which halves what a float32 step reads."""
 
-    weights: Tensor  # [matrices, out rounded up to 16, in]
+    weights: Tensor  # [matrices, out rounded up to 32, in]
     outputs: int
+    for_amx: bool  # each 16 rows are stored as [in / 2, 16, 2], and the input must be bfloat16
     out_dtype: torch.dtype | None = None  # or the input's
 
     @classmethod
@@ -31,25 +33,30 @@ class PackedBf16Weights:
         bf16 = weights.to(torch.bfloat16).contiguous()
         if weights.dtype != bf16.dtype and not all(map(torch.equal, map(Tensor.float, bf16), weights)):
             return None
-        padding = -weights.shape[1] % 16
-        return cls(F.pad(bf16, (0, 0, 0, padding)) if padding else bf16, weights.shape[1])
+        padding = -weights.shape[1] % 32
+        padded = F.pad(bf16, (0, 0, 0, padding)) if padding else bf16
+        if for_amx := weights.dtype == torch.bfloat16 and can_use_amx():
+            pairs = padded.view(torch.int32).view(-1, 16, padded.shape[2] // 2)
+            padded = pairs.mT.contiguous().view(torch.bfloat16).view(padded.shape)
+        return cls(padded, weights.shape[1], for_amx)
 
     def __getitem__(self, index: int) -> "PackedBf16Weights":
-        return PackedBf16Weights(self.weights[index : index + 1], self.outputs)
+        return PackedBf16Weights(self.weights[index : index + 1], self.outputs, self.for_amx)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, in] -> [rows, out], with the first matrix."""
         rows, (_, padded_outputs, width) = x.shape[0], self.weights.shape
-        assert x.shape == (rows, width) and takes(x)
+        assert x.shape == (rows, width) and takes(x) and (x.dtype == torch.bfloat16 or not self.for_amx)
         out = x.new_empty(rows, self.outputs, dtype=self.out_dtype)
-        scratch = x.new_empty(rows, width + padded_outputs, dtype=torch.float32)
-        call("linear", x.contiguous(), self.weights, out, scratch, rows, self.outputs, padded_outputs, width)
+        scratch = x.new_empty(rows + SPARE_ROWS, width + padded_outputs, dtype=torch.float32)
+        sizes = rows, self.outputs, padded_outputs, width
+        call("linear", x.contiguous(), self.weights, out, scratch, *sizes, self.for_amx)
         return out
 
 
 def pack_for_cpu(weight: Tensor) -> PackedLinear | None:
     """Packs `weight`, [out, in]. Returns None if this CPU has nothing better than `F.linear`."""
-    if packed := pack_stack(weight[None]):
+    if not _onednn_has_matrix_unit(weight) and (packed := PackedBf16Weights.pack_lossless(weight[None])):
         return packed
     has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
     has_dtype = weight.dtype == torch.float32 or _has_native_bf16(weight)
@@ -57,9 +64,14 @@ def pack_for_cpu(weight: Tensor) -> PackedLinear | None:
 
 
 def pack_stack(weights: Tensor) -> PackedBf16Weights | None:
-    """Packs [matrices, out, in] for the C kernel, unless oneDNN can prefill on AMX or Arm's bfloat16 instructions."""
-    has_matrix_unit = torch.cpu._is_amx_tile_supported() or platform.machine() != "x86_64"
-    return None if has_matrix_unit and _has_native_bf16(weights) else PackedBf16Weights.pack_lossless(weights)
+    """Packs experts, [matrices, out, in], for the C kernel, unless only oneDNN could use the matrix unit."""
+    is_slower = _onednn_has_matrix_unit(weights) and not can_use_amx()
+    return None if is_slower else PackedBf16Weights.pack_lossless(weights)
+
+
+def _onednn_has_matrix_unit(weight: Tensor) -> bool:
+    """On AMX or Arm's bfloat16 instructions, oneDNN prefills one matrix faster than the C kernel."""
+    return (torch.cpu._is_amx_tile_supported() or platform.machine() != "x86_64") and _has_native_bf16(weight)
 
 
 def _has_native_bf16(weight: Tensor) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-_COMPILE = ["cc", "-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-fPIC"]
+_COMPILE = ["cc", "-O3", "-march=native", "-ffp-contract=off", "-fno-trapping-math", "-fopenmp", "-fPIC"]
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _IS_BF16 = {torch.float32: 0, torch.bfloat16: 1}
 
@@ -35,6 +35,20 @@ def call(name: str, *arguments: Tensor | int | float | None) -> None:
     The number of threads follows as the last argument.
     """
     getattr(load_library(), name)(*map(_to_c, arguments), ctypes.c_int64(torch.get_num_threads()))
+
+
+def can_use_amx() -> bool:
+    """Whether the kernels have AMX code, and Linux lets this process run it."""
+    library = load_library()
+    return bool(library and library.built_for_amx() and torch.cpu._init_amx())
+
+
+def instruction_set() -> str:
+    """Names the instructions that decide how the kernels round."""
+    library = load_library()
+    assert library
+    library.instruction_set.restype = ctypes.c_char_p
+    return str(library.instruction_set().decode()) + " and AMX" * can_use_amx()
 
 
 def _to_c(value: Tensor | int | float | None) -> object:
@@ -71,7 +85,9 @@ def load_library() -> ctypes.CDLL | None:
 
 def _build(folder: str) -> Path:
     built = Path(folder, "cpu_kernels.so")
-    _run_compiler("-shared", *(path for path in _SOURCES if path.suffix == ".c"), "-lm", "-o", built)
+    # As one translation unit, since the intrinsics' header takes longer to parse than a kernel to compile.
+    includes = (word for path in _SOURCES if path.suffix == ".c" for word in ("-include", path))
+    _run_compiler("-shared", *includes, "-xc", os.devnull, "-lm", "-o", built)
     return built
 
 

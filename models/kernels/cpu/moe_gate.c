@@ -1,21 +1,19 @@
-#include "floats.h"
+#include "matmul.h"
 
-// Top-k without groups. hidden: [tokens, width]; gate: [experts, width]; ids and weights: [tokens, top_k]
+// Top-k without groups. hidden: [tokens, width], float32; gate: [experts, width]; ids and weights: [tokens, top_k]
+// logits: [tokens, experts], float32, scratch
 // `bias` may be None. The tokens whose slot is not `padding_slot` are counted in `counts`.
 void select_experts(
-    Floats hidden, Floats gate, Floats bias, int32_t *ids, Floats weights,
+    Floats hidden, Floats gate, Floats bias, int32_t *ids, Floats weights, Floats logits,
     int64_t tokens, int64_t experts, int64_t width, int64_t top_k, int64_t is_softmax, int64_t normalise,
     double scale, int64_t *counts, const int32_t *slots, int64_t padding_slot, int64_t threads
 ) {
+    matmul_nt(hidden, gate, logits, 1, tokens, experts, width, 0, width, threads);
     FOR_EACH_ROW(token, tokens) {
-        float x[width], row[width], scores[experts], biased[experts], chosen[top_k];
+        float *scores = (float *)logits.data + token * experts, biased[experts], chosen[top_k];
         float maximum = -INFINITY, total = 0, chosen_total = 0;
         char is_taken[experts];
-        load(x, hidden, token * width, width);
-        for (int64_t e = 0; e < experts; e++) {
-            load(row, gate, e * width, width);
-            scores[e] = dot(x, row, width), maximum = scores[e] > maximum ? scores[e] : maximum;
-        }
+        for (int64_t e = 0; e < experts; e++) maximum = scores[e] > maximum ? scores[e] : maximum;
         for (int64_t e = 0; e < experts; e++)
             total += scores[e] = is_softmax ? expf(scores[e] - maximum) : 1 / (1 + expf(-scores[e]));
         if (bias.data) load(biased, bias, 0, experts);

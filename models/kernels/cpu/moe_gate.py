@@ -1,11 +1,11 @@
-"""The MoE gate, without groups or redundant experts."""
+"""The MoE gate, without groups."""
 
 import torch
 from torch import Tensor
 
 from crossfeed.core.scheduler.sequence import PADDING_SLOT
 from crossfeed.models.kernels.cpu.library import call, takes
-from crossfeed.models.kernels.moe_gate import ExpertMap, GateConfig
+from crossfeed.models.kernels.moe_gate import ExpertMap, GateConfig, physical_experts
 
 
 def select_experts(
@@ -16,12 +16,10 @@ def select_experts(
     fixed_ids: Tensor | None = None,
     expert_map: ExpertMap | None = None,
 ) -> tuple[Tensor, Tensor] | None:
-    if expert_map is None or expert_map.physical_ids is not None or expert_map.skips_padding:
-        return None
     is_plain = (
         fixed_ids is None and config.kept_groups >= config.groups and config.scoring in ("softmax", "sigmoid")
     )
-    if not is_plain or not takes(hidden, gate_weight):
+    if expert_map is None or not is_plain or not takes(hidden, gate_weight):
         return None
     tokens = hidden.shape[0]
     ids, weights = (
@@ -30,13 +28,14 @@ def select_experts(
     call(
         "select_experts",
         *(
-            hidden.contiguous(),
+            hidden.float().contiguous(),
             gate_weight.contiguous(),
             None if bias is None else bias.contiguous(),
             ids,
             weights,
+            weights.new_empty(tokens, gate_weight.shape[0]),
         ),
         *(tokens, *gate_weight.shape, config.top_k, config.scoring == "softmax", config.normalise),
         *(float(config.scale), expert_map.counts, expert_map.slots.contiguous(), PADDING_SLOT),
     )
-    return ids, weights
+    return physical_experts(ids, expert_map), weights

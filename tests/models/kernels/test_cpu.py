@@ -2,13 +2,16 @@
 
 import importlib
 import platform
+from dataclasses import replace
 
 import pytest
 import torch
 
 from crossfeed.core.scheduler.sequence import PADDING_SLOT
-from crossfeed.models.kernels.activation import SILU, GatedActivation
+from crossfeed.models.kernels import ops
+from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
 from crossfeed.models.kernels.attention import paged_attention
+from crossfeed.models.kernels.batch_invariance import batch_invariant_mode
 from crossfeed.models.kernels.cpu import library
 from crossfeed.models.kernels.cpu.gemm import PackedBf16Weights
 from crossfeed.models.kernels.fused_moe import fused_experts
@@ -55,10 +58,10 @@ def exact_weights(*shape):
     return (torch.randn(shape) / shape[-1] ** 0.5).bfloat16().float()
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 9])
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 9, 50])
 def test_linear(harness, rows):
     weights, x = exact_weights(3, 37, 96), harness.random(rows, 100)[:, :96]
-    output = PackedBf16Weights.pack_lossless(weights)[2](x)
+    output = PackedBf16Weights.pack_lossless(weights.to(harness.dtype))[2](x)
     harness.assert_close(output, (x.double() @ weights[2].double().T).float())
 
 
@@ -69,7 +72,8 @@ def test_fused_experts(harness, tokens, width, inner, activation):
     ids = torch.rand(tokens, 8).argsort()[:, :3].int() - 1
     ids[1:2] = -1
     inputs = harness.random(tokens, width), ids, torch.rand(tokens, 3)
-    output = in_c(fused_experts)(*inputs, *map(PackedBf16Weights.pack_lossless, weights), activation)
+    packed = (PackedBf16Weights.pack_lossless(stack.to(harness.dtype)) for stack in weights)
+    output = in_c(fused_experts)(*inputs, *packed, activation)
     harness.assert_close(output, harness.reference(fused_experts, *inputs, *weights, activation))
 
 
@@ -79,6 +83,12 @@ def test_the_activation_holds_for_huge_and_nan_inputs(harness):
     inputs = x, torch.zeros(8, 1, dtype=torch.int32), torch.ones(8, 1)
     output = in_c(fused_experts)(*inputs, *map(PackedBf16Weights.pack_lossless, weights))
     harness.assert_close(output, harness.reference(fused_experts, *inputs, *weights))
+
+
+@pytest.mark.parametrize("activation", [SILU, GatedActivation(0.7, 1.702, 1.0)])
+def test_swiglu(harness, activation):
+    gate_up = harness.random(20, 80)[:, :74]
+    harness.assert_close(in_c(swiglu)(gate_up, activation), harness.reference(swiglu, gate_up, activation))
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -164,3 +174,68 @@ def test_the_heads_logits_are_not_rounded_to_bfloat16(harness):
     head = Linear(weight)
     head._matrices = [(PackedBf16Weights.pack_lossless(weight[None]), 40)]  # with AMX too
     torch.testing.assert_close(head.keep_float32()(x), x.float() @ weight.float().T)
+
+
+def assert_rows_are_independent(function, x):
+    """Each row alone on one thread gives the bits that it has among the others, on two."""
+    together = function(x)
+    torch.set_num_threads(1)
+    assert torch.equal(torch.cat([function(row[None]) for row in x]), together)
+
+
+# Each takes [rows, 100] and a matrix, [150, 100], so that every kind of tile is partial somewhere.
+INVARIANT_OPS = {
+    "linear": ops.linear,
+    "strided linear": lambda x, weight: ops.linear(x[:, :64], weight[:37, 3:67]),
+    "matmul": lambda x, weight: ops.matmul(x, weight[:100, :75]),
+    "batched": lambda x, weight: ops.matmul(
+        ops.linear(x.view(-1, 5, 20), x.view(-1, 5, 20)), x.view(-1, 5, 20)
+    ),
+    "sum": lambda x, _: ops.sum(ops.sum(x.view(-1, 4, 25), 1), -1, keepdim=True),
+    "softmax": lambda x, _: ops.softmax(ops.softmax(x, -1).view(-1, 4, 25), 1),
+    "log_softmax": lambda x, _: ops.log_softmax(x.float()).to(x.dtype),
+    "logsumexp": lambda x, _: ops.logsumexp(x),
+    "layer_norm": lambda x, weight: ops.layer_norm(x.float(), *weight[:2].float(), 0.1).to(x.dtype),
+    "add_scaled_": lambda x, _: ops.add_scaled_(x.clone(), x.flip(1), 0.22),
+    "topk": lambda x, _: ops.topk(x, 7)[0],
+    "gates": lambda x, _: ops.sigmoid(x) + ops.sqrt(ops.softplus(30 * x.float())).to(x.dtype),
+    "angles": lambda x, _: ops.cos(100 * x) + 2 * ops.sin(100 * x),
+    "logs": lambda x, _: (
+        ops.log(x.abs() + 1) + ops.log1p(x.abs()) + ops.rsqrt(x.abs() + 1) + ops.exp(-x.abs())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", INVARIANT_OPS)
+def test_a_batch_invariant_op(harness, name):
+    x, weight, function = harness.random(70, 100), harness.random(150, 100, scale=0.1), INVARIANT_OPS[name]
+    expected = function(x, weight).float()
+    with batch_invariant_mode():
+        harness.assert_close(function(x, weight), expected)
+        assert_rows_are_independent(lambda rows: function(rows, weight), x)
+
+
+def test_the_packed_gemm_is_batch_invariant(harness):
+    """It is wide enough for AMX to take its rows in two passes."""
+    packed = PackedBf16Weights.pack_lossless(exact_weights(1, 70, 8192).to(harness.dtype))
+    assert_rows_are_independent(replace(packed, out_dtype=torch.float32), harness.random(119, 8192))
+
+
+def test_a_chunks_tokens_attend_as_decodes_do(harness):
+    batch, pages = harness.batch([3], [(20, 37), (0, 5)], PAGE_SIZE)
+    queries, cache = harness.random(43, 6, 20), harness.random(pages, 2, PAGE_SIZE, 40)
+
+    def attend(rows):
+        some = replace(batch, positions=batch.positions[rows], slots=batch.slots[rows])
+        return paged_attention(queries[rows], cache, some, 0.9)
+
+    expected = harness.reference(paged_attention, queries, cache, batch, 0.9)
+    with batch_invariant_mode():
+        harness.assert_close(attend(slice(None)), expected)
+        assert_rows_are_independent(attend, torch.arange(43))
+
+
+def test_top_k_breaks_ties_by_index():
+    scores = torch.tensor([-torch.inf, -0.0, 0.0, -1, 2, -0.0, 2, -torch.inf, -1]).repeat(5)
+    with batch_invariant_mode():
+        assert ops.topk(scores, 45)[1].tolist() == scores.sort(descending=True, stable=True).indices.tolist()

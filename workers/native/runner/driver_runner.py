@@ -9,7 +9,7 @@ from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import Platform
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.collectives import NO_PROCESS_GROUPS, ProcessGroups
-from crossfeed.workers.native.runner.model_runner import ModelRunner, Predictions
+from crossfeed.workers.native.runner.model_runner import ModelRunner, Predictions, runs_kernels
 from crossfeed.workers.native.runner.rejection_sampler import RejectionSampler
 from crossfeed.workers.native.runner.sampler import GrammarMasks, Sampled, Sampler
 from crossfeed.workers.native.runner.step import Step
@@ -27,7 +27,7 @@ class DriverRunner(ModelRunner):
         super().__init__(model, pool, limits, platform, groups)
         self._sampler = Sampler(limits.max_running + 1, model.vocab_size, self._copier)
 
-    @torch.inference_mode()
+    @runs_kernels
     def sample(
         self,
         batch: ScheduledBatch,
@@ -63,7 +63,7 @@ class DriverRunner(ModelRunner):
     def _receive_predictions(self, step: Step) -> Predictions:
         assert self._pp_logits is not None
         device, vocab_size = self._copier.device, self.model.vocab_size
-        logits = torch.empty(step.predictions, vocab_size, dtype=self.model.dtype, device=device)
+        logits = torch.empty(step.predictions, vocab_size, dtype=self._pp_logits_dtype, device=device)
         self._pp_logits.receive(logits, sender=1)
         packed = self._inputs.pack(step)
         if not step.scored:

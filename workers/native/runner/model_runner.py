@@ -1,8 +1,9 @@
 """Runs one rank's forward pass of a step, and passes intermediate tensors between PP stages."""
 
+import functools
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch import Tensor
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.sequence import ScheduledBatch
 from crossfeed.core.scheduler.step_shape import StepShape
+from crossfeed.models.kernels.batch_invariance import batch_invariant_mode
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel.peer_wait import PEER_WAIT
 from crossfeed.models.platform import Platform
@@ -22,6 +24,21 @@ from crossfeed.workers.native.runner.draft_proposer import build_proposer
 from crossfeed.workers.native.runner.inputs import InputBuilder
 from crossfeed.workers.native.runner.sampler import compute_logprobs
 from crossfeed.workers.native.runner.step import Step, build_step
+
+Runner = TypeVar("Runner", bound="ModelRunner")
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def runs_kernels(method: Callable[Concatenate[Runner, P], R]) -> Callable[Concatenate[Runner, P], R]:
+    """Runs a runner's method in inference mode, and for a deterministic model, in batch-invariant mode."""
+
+    @functools.wraps(method)
+    def in_modes(runner: Runner, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with torch.inference_mode(), batch_invariant_mode(runner.model.deterministic):
+            return method(runner, *args, **kwargs)
+
+    return in_modes
 
 
 class Predictions(NamedTuple):
@@ -79,12 +96,14 @@ class ModelRunner:
         self._proposer = model.drafter and build_proposer(
             model.drafter, limits, self._inputs, self._copier, graph_pool
         )
+        # The head's logits may be float32. Rounding them only under PP would make the output depend on the layout.
+        self._pp_logits_dtype = torch.float32 if model.deterministic else model.dtype
         self._pp = PPChannel(groups.pp, model.parallel.pp_size) if groups.pp else None
         self._pp_logits = (
             PPChannel(groups.pp_logits, 2 * model.parallel.pp_size) if groups.pp_logits else None
         )
 
-    @torch.inference_mode()
+    @runs_kernels
     def capture_graphs(self, buckets: Sequence[int], ranks: int) -> None:
         if not buckets:
             return
@@ -96,7 +115,7 @@ class ModelRunner:
     def describe(self, batch: ScheduledBatch, shape: StepShape) -> Step:
         return build_step(batch, shape, self.limits)
 
-    @torch.inference_mode()
+    @runs_kernels
     def forward(self, step: Step) -> Predictions | None:
         """Runs the rank's layers. Returns logits only on the last PP stage, and only if its replica has tokens."""
         self._inputs.map_pages(step.new_pages)
@@ -118,12 +137,12 @@ class ModelRunner:
             return None
         return self._predict(step, packed, output) if step.tokens else None
 
-    @torch.inference_mode()
+    @runs_kernels
     def follow(self, step: Step) -> None:
         """Runs a step on a follower. The driver does all the sampling, so that no other rank has to know a request."""
         predictions = self.forward(step)
         if predictions and self._pp_logits:
-            self._pp_logits.send(predictions.logits.to(self.model.dtype), to=0)
+            self._pp_logits.send(predictions.logits.to(self._pp_logits_dtype), to=0)
             if predictions.prompt_logprobs is not None:
                 self._pp_logits.send(predictions.prompt_logprobs, to=0)
         self._after_sampling(step)

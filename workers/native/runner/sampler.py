@@ -11,6 +11,7 @@ from torch import Tensor
 from crossfeed.core.protocol.request import Logprobs
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.sequence import REJECTED, ScheduledBatch, ScheduledSeq, Sequence
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.sampling import sample_tokens
 from crossfeed.workers.native.runner.copies import Copier, Download
 from crossfeed.workers.native.runner.inputs import LastTokens
@@ -216,6 +217,6 @@ def _truncation(params: SamplingParams, vocab_size: int) -> tuple[float, float, 
 
 def compute_logprobs(logits: Tensor, tokens: Tensor, top_count: int) -> Tensor:
     """[rows, the token's logprob | the best ones' logprobs | their ids], in float32, which holds any id."""
-    logprobs = logits.float().log_softmax(-1)
-    top = logprobs.topk(min(top_count, logits.shape[1]))
-    return torch.cat([logprobs.gather(1, tokens[:, None].long()), top.values, top.indices.float()], dim=1)
+    logprobs = ops.log_softmax(logits.float())
+    best, best_ids = ops.topk(logprobs, min(top_count, logits.shape[1]))
+    return torch.cat([logprobs.gather(1, tokens[:, None].long()), best, best_ids.float()], dim=1)

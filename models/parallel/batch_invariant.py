@@ -1,0 +1,68 @@
+"""TP and EP whose sums have one order, wherever a token lies in its batch and wherever its experts are."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from crossfeed.models.kernels import ops
+from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, RoutedTokens, Wait
+from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup, gather
+
+
+class _Choices(NamedTuple):
+    tokens: RoutedTokens
+    handle: Any  # the backend's
+
+
+class BatchInvariantAllToAll:
+    """Sends a row for each of a token's experts, and adds what returns in the order of the token's choices.
+
+    A backend would add a rank's experts first, and so round by the group's width and the experts' placement.
+    """
+
+    def __init__(self, inner: AllToAll) -> None:
+        self._inner = inner
+        self.rank, self.ranks = inner.rank, inner.ranks
+
+    def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
+        top_k, ids = tokens.expert_ids.shape[1], tokens.expert_ids.reshape(-1, 1)
+        rows = RoutedTokens(
+            tokens.hidden.repeat_interleave(top_k, 0), ids, tokens.weights.new_ones(ids.shape)
+        )
+        arrival = self._inner.dispatch(rows, slots, tuple(count * top_k for count in tokens_per_rank))
+
+        def arrive() -> Arrival:
+            received, handle = arrival()
+            return received, _Choices(tokens, handle)
+
+        return arrive
+
+    def combine(self, outputs: Tensor, handle: _Choices) -> Wait[Tensor]:
+        (hidden, ids, weights), returned = handle.tokens, self._inner.combine(outputs, handle.handle)
+
+        def add_up() -> Tensor:
+            rows = returned().view(*ids.shape, hidden.shape[1])
+            return ops.matmul(weights.where(ids >= 0, 0)[:, None], rows)[:, 0].to(hidden.dtype)
+
+        return add_up
+
+
+class BatchInvariantTPGroup(TPGroup):
+    def all_reduce(self, partial_sum: Tensor) -> Tensor:
+        """Adds in rank order. A ring all-reduce would start each part of the buffer at another rank."""
+        return partial_sum if self.size == 1 else ops.sum(gather(partial_sum, self.group), 0)
+
+    def as_partial_sum(self, own: Tensor, tokens: int) -> Tensor:
+        """Gives every row to the first rank, since each rounds it together with its part of the shared experts."""
+        if self.size == 1:
+            return own
+        padded = F.pad(own, (0, 0, 0, len(self._slice(tokens, 0)) - len(own)))
+        rows = gather(padded, self.group).flatten(0, 1)[:tokens]
+        return torch.zeros_like(rows) if self.rank else rows
+
+
+def with_batch_invariance(all_to_all: AllToAll, parallel: ParallelState) -> tuple[AllToAll, ParallelState]:
+    tp = BatchInvariantTPGroup(parallel.tp.rank, parallel.tp.size, parallel.tp.group)
+    return BatchInvariantAllToAll(all_to_all), parallel._replace(tp=tp)
