@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # these import torch, which the controller may not need yet
 
 _IDLE_IO_BYTES = 2**18  # more than an idle rank's logs and metrics take between two polls
 
+NUMERICS = "kind of device"  # in a deterministic group's transfer format
+
 
 class DeviceInfo(NamedTuple):
     pid: int = 0

@@ -62,6 +62,10 @@ class Deployment(Section):
     moe_backend: Annotated[MoeBackendName, ANY_CASE] = Field(
         default="auto", description="The kernels for block-FP8 experts. `auto`: DeepGEMM where it is faster."
     )
+    deterministic: bool = Field(
+        default=False,
+        description="Batch invariance: a request's tokens and logprobs are the same bit for bit.",
+    )
     limits: LimitsSection = LimitsSection()
     cache: CacheSection = CacheSection()
     prefill: GroupLayout = GroupLayout()
@@ -78,11 +82,15 @@ class Deployment(Section):
         return self.prefill if role == Role.PREFILL else self.decode
 
     @property
+    def has_prefill(self) -> bool:
+        """Whether there is a prefill group, now or under any autoscaling."""
+        policy, groups = self.autoscaling, self.prefill.groups
+        return bool(groups or (policy.acts and policy.bounds(Role.PREFILL, groups)[-1]))
+
+    @property
     def is_colocated(self) -> bool:
         """Whether decode groups compute all prompts, now and under any autoscaling."""
-        policy, groups = self.autoscaling, self.prefill.groups
-        has_prefill = groups or (policy.acts and policy.bounds(Role.PREFILL, groups)[-1])
-        return self.router.remote_prefill == "never" or not has_prefill
+        return self.router.remote_prefill == "never" or not self.has_prefill
 
     def limits_for(self, role: Role) -> LimitsSection:
         """`limits`, with the role's own in their place. A colocated group falls back on prefill's token budget."""
@@ -141,6 +149,36 @@ class Deployment(Section):
         self.speculation.check_fits("prefill", self.prefill)
         self.speculation.check_fits("decode", self.decode)
         return self
+
+    @model_validator(mode="after")
+    def _can_be_deterministic(self) -> "Deployment":
+        if not self.deterministic:
+            return self
+        if self.engine != "native":
+            raise SectionConflict("deterministic", "needs engine: native")
+        if self.device == "cuda":
+            raise SectionConflict(
+                "deterministic", "needs device: cpu, as the GPU's kernels are not batch-invariant"
+            )
+        for role in Role if self.has_prefill else [Role.DECODE]:
+            if obstacle := self.why_not_deterministic(role):
+                raise SectionConflict(*obstacle)
+        return self
+
+    def why_not_deterministic(self, role: Role) -> tuple[str, str] | None:
+        """The key, if any, with which the role's groups would not agree bit for bit with all others, and why."""
+        group, tp_size = self.section(role), self.decode.tensor_parallel
+        if group.tensor_parallel != tp_size:
+            why = f"must equal decode.tensor_parallel ({tp_size}) with deterministic: each TP size rounds its own way"
+            return f"{role}.tensor_parallel", why
+        if group.all_to_all not in ("auto", "torch"):
+            return f"{role}.all_to_all", f"must be auto or torch with deterministic, not {group.all_to_all}"
+        if group.fp8_dispatch:
+            return (
+                f"{role}.fp8_dispatch",
+                "cannot be set with deterministic: a group of one rank does not quantize",
+            )
+        return None
 
     @model_validator(mode="after")
     def _can_serve(self) -> "Deployment":

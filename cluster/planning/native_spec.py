@@ -94,6 +94,7 @@ class NativeEngineSpec:
             self._fp8_options(kind),
             self.draft,
             host_tier=self.cpu_offload_size(role, kind),
+            deterministic=self.deployment.deterministic,
         )
 
     def _fp8_options(self, kind: str) -> Fp8Options:
@@ -146,6 +147,8 @@ class NativeEngineSpec:
             section, experts = self.deployment.section(role), self._experts(role)
             if not self.checkpoint.has_experts:
                 _refuse_expert_settings(role, experts)
+            if self.deployment.deterministic and (obstacle := self.deployment.why_not_deterministic(role)):
+                raise SetupError(": ".join(obstacle))  # for a role to which `scale` gives its first group
             try:
                 checkpoint = self.checkpoint.with_fp8(fp8)
                 self._outlines[role, fp8] = checkpoint.outline_stages(self.dtype, section.layout, experts)

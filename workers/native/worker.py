@@ -28,6 +28,7 @@ from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.native.engine import NativeEngine
 from crossfeed.workers.native.kv.cpu_offload import HostMemory
+from crossfeed.workers.native.numerics import agree_on_numerics
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.runner.model_runner import ModelRunner
 from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
@@ -56,6 +57,7 @@ class NativeSettings:
     fp8: Fp8Options = NO_FP8
     draft: Location | None = None  # of `speculation.model`
     host_tier: HostSize = NO_HOST_TIER
+    deterministic: bool = False
 
     @property
     def environment(self) -> Mapping[str, str]:
@@ -87,6 +89,7 @@ class NativeWorker:
             settings.fp8,
             settings.limits.speculation,
             settings.draft and fetch_weights(settings.draft),
+            settings.deterministic,
         )
         self._moe_backend = choose_moe_backend(
             settings.fp8.moe_backend, self.platform.device, settings.dtype, self._checkpoint.has_w8a8_experts
@@ -95,6 +98,9 @@ class NativeWorker:
         if config.rank == 0:
             self._checkpoint.verify()  # the controller may have no weights on its own disk
         self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
+        self._numerics = (
+            agree_on_numerics(groups, self.platform, layout, settings.fp8) if settings.deterministic else {}
+        )
         self._connections = self._connect_replica_ranks()
         self._experts = ExpertGroup.join(
             settings.experts,
@@ -231,7 +237,7 @@ class NativeWorker:
             return str(error)
 
     def _transfer_format(self, whole: StateLayout) -> dict[str, str]:
-        """What must be equal on both sides of a KV transfer. The parallel layout is not: the transfer reshards."""
+        """What must be equal on both sides of a KV transfer. The transfer reshards for any parallel layout."""
         settings, speculation = self._settings, self._settings.limits.speculation
         return {
             "engine": "native",
@@ -242,4 +248,5 @@ class NativeWorker:
             "page_size": str(settings.limits.page_size),
             "draft model": str(settings.draft or (speculation.method if speculation.has_model else "none")),
             "state": str(whole.states),
+            **self._numerics,
         }

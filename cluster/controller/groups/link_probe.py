@@ -11,7 +11,7 @@ from crossfeed.cluster.controller.groups.group import Group
 from crossfeed.cluster.controller.state.failures import GroupFailure
 from crossfeed.cluster.ray_utils import describe_actor_error
 from crossfeed.core.protocol.roles import GroupState, Role
-from crossfeed.workers.worker import Probe
+from crossfeed.workers.worker import NUMERICS, Probe
 
 log = logging.getLogger(__name__)
 
@@ -77,17 +77,18 @@ class LinkProber:
 
 
 def check_pairing(group: Group, others: Collection[Group]) -> None:
-    """Raises GroupFailure if the group's transfer format differs from that of a group of the same release."""
-    own = group.record.engine_info
+    """Raises GroupFailure if the group's transfer format differs from that of a group of the same release.
+
+    Streams also move to another release of the same model, so there the hosts' numerics must still be equal.
+    """
+    own, release = group.record.engine_info, group.record.release
     for other in others:
         theirs = other.record.engine_info
-        if (
-            own
-            and theirs
-            and _is_listening(other)
-            and other.record.release.builds == group.record.release.builds
-        ):
-            for field in sorted({*own.transfer_format, *theirs.transfer_format}):
+        if own and theirs and _is_listening(other) and other.record.release.model_id == release.model_id:
+            is_same_release = other.record.release.builds == release.builds
+            for field in (
+                sorted({*own.transfer_format, *theirs.transfer_format}) if is_same_release else [NUMERICS]
+            ):
                 values = own.transfer_format.get(field), theirs.transfer_format.get(field)
                 if values[0] != values[1]:
                     raise GroupFailure(

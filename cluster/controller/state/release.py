@@ -28,7 +28,12 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
 
     @cached_property
     def model_id(self) -> str:
-        return digest([self.facts.engine, self.facts.model, self.revision, self.facts.dtype])
+        """A stream moves only between groups with the same id. With `deterministic`, they agree bit for bit."""
+        identity: list[object] = [self.facts.engine, self.facts.model, self.revision, self.facts.dtype]
+        if (deployment := self.deployment).deterministic:
+            fp8 = deployment.cache.dtype, deployment.fp8_products is True
+            identity += [self.kind, deployment.decode.tensor_parallel, *fp8]
+        return digest(identity)
 
     @cached_property
     def builds(self) -> dict[Role, str]:

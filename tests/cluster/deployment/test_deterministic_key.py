@@ -1,0 +1,51 @@
+"""What `deterministic` refuses before any rank starts."""
+
+import json
+
+import pytest
+
+from crossfeed.cluster.deployment import parse_deployment
+from crossfeed.cluster.planning import devices
+from crossfeed.cluster.planning.native_spec import resolve_spec
+from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.roles import Role
+
+TP_2 = {"ranks": 2, "tensor_parallel": 2}
+
+
+def deployment(**keys):
+    return parse_deployment(json.dumps({"model": "m", "deterministic": True} | keys), "test")
+
+
+@pytest.mark.parametrize(
+    ("keys", "error"),
+    [
+        ({"engine": "vllm"}, "deterministic: needs engine: native"),
+        ({"device": "cuda"}, "deterministic: needs device: cpu"),
+        ({"decode": TP_2}, r"prefill.tensor_parallel: must equal decode.tensor_parallel \(2\)"),
+        ({"prefill": TP_2, "router": {"remote_prefill": "never"}}, "prefill.tensor_parallel: must equal"),
+        ({"decode": {"ranks": 2, "all_to_all": "deepep"}}, "decode.all_to_all: must be auto or torch"),
+        ({"prefill": {"ranks": 2, "all_to_all": "mori"}}, "prefill.all_to_all: must be auto or torch"),
+        ({"decode": {"ranks": 2, "fp8_dispatch": True}}, "decode.fp8_dispatch: cannot be set"),
+    ],
+    ids=str,
+)
+def test_a_key_that_would_break_determinism_is_refused_by_name(keys, error):
+    deployment(deterministic=False, **keys)
+    with pytest.raises(SetupError, match=error):
+        deployment(**keys)
+
+
+def test_device_auto_is_refused_where_it_means_the_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "_torch_has_gpus", lambda: True)
+    assert devices.choose_devices(deployment(), 0, False)[0] == "cpu"
+    assert devices.choose_devices(deployment(device="cpu"), 8, False)[0] == "cpu"
+    with pytest.raises(SetupError, match="deterministic needs device: cpu"):
+        devices.choose_devices(deployment(), 8, False)
+
+
+def test_a_role_without_groups_is_checked_when_it_gets_one(tiny):
+    spec = resolve_spec(deployment(model=str(tiny("granite")), prefill={"groups": 0}, decode=TP_2))
+    assert spec.worker_settings(Role.DECODE, "cpu").deterministic
+    with pytest.raises(SetupError, match=r"prefill\.tensor_parallel: must equal"):
+        spec.worker_settings(Role.PREFILL, "cpu")
