@@ -1,4 +1,4 @@
-"""Published checkpoints in float32, against transformers."""
+"""Published checkpoints: in float32 against transformers, and in bfloat16 against themselves."""
 
 import functools
 import gc
@@ -13,6 +13,7 @@ from tests.support.marks import exhaustive
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
 from tests.support.serving import serving
+from tests.system.test_determinism import alone_and_with_a_killed_rank, verify_self
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,3 +59,15 @@ def test_granites_greedy_answers_equal_transformers(prefill, decode):
 def test_a_dense_models_greedy_answers_equal_transformers():
     folder = download(SMOLLM)
     OneProcess(folder).check(*cases_of(folder))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_granite_in_bfloat16_repeats_itself_only_if_deterministic(deterministic):
+    flags = ["--device", "cpu", "--dtype", "bfloat16", "--prefill", "1x1", "--decode", "1x2"]
+    settings = {"experts__rebalance_every": 1, "limits__max_context": 256, "cache__max_tokens": 4096}
+    with serving(GRANITE, *flags, deterministic=deterministic, **settings) as server:
+        assert verify_self(server, "--max-tokens=8") == deterministic
+        alone, disturbed = alone_and_with_a_killed_rank(server, 2 * PROMPTS, 32)
+        assert (alone == disturbed) == deterministic
