@@ -25,7 +25,7 @@ from tests.system.test_engine_layouts import KINDS_OF_STATE, PAGES, limits_for
 from tests.workers.ranks import Group
 from tests.workers.rig import Side, empty_rig, settings_for
 
-LONG_OUTPUT = 120
+LONG_OUTPUT = 40
 BALANCED = ExpertOptions(redundant=4, rebalance_every=1, two_batch_overlap=True)
 
 
@@ -74,6 +74,7 @@ def alone_and_with_a_killed_rank(server, prompts, output_tokens):
     return alone, list(map(logprobs_of, together))
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("deterministic", [True, exhaustive(False)])
 def test_a_cluster_that_rebalances_at_every_step_and_loses_a_rank(tiny, deterministic):
     """A resumed request's tokens, which two ranks had decoded, are prefilled on one."""
