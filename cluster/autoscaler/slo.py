@@ -20,6 +20,7 @@ _MAX_BUSY = 0.95  # utilisation
 _NEAR_BEST = 1.25  # a target that cannot be met is replaced by this factor of an idle replica's latency
 _MIN_CORRECTION, _MAX_CORRECTION = 0.75, 1.5
 _MAX_ERROR = 0.25  # so that one bad window does not inflate the size all day
+_BUDGET_WINDOWS = 30  # over which the error budget is kept
 _LATE_WEIGHT = 0.3  # of misses while the role was already growing
 _MIN_TESTED_LOAD = 0.75  # of its groups: a role with less load shows nothing about its limit
 _HARMLESS_STALL = 0.25  # of the time that the ITL target gives an output
@@ -256,12 +257,16 @@ class CorrectionFactor:
 
     def __init__(self) -> None:
         self._factor = 1.0
+        self._overspent = 0.0  # of the error budget, as a miss rate times windows
 
     def apply(
         self, need: RoleNeed, ready: float, misses: float | None, target: float, windows: float
     ) -> RoleNeed:
         """Updates and applies the factor. `ready` is in the need's unit; `misses` is None with too few samples."""
         asked = max(need.groups * self._factor, need.min_groups)
+        self._overspent *= math.exp(-windows / _BUDGET_WINDOWS)
+        if misses is not None:
+            self._overspent += (misses - target) * windows
         if misses is None or target >= 1:
             self._factor += (1 - self._factor) * min(windows, 1) * min(target, ALLOWED_MISSES)
         elif misses > target:
@@ -270,7 +275,8 @@ class CorrectionFactor:
                 self._factor = max(self._factor, asked / need.groups) + error
             else:  # the model asked for more, but the groups came too late
                 self._factor += _LATE_WEIGHT * error
-        elif self._factor > 1 or asked > _MIN_TESTED_LOAD * ready:
+        # Overloads are rare and miss nearly every request, so the calm after one is no reason to relax.
+        elif self._overspent <= 0 and (self._factor > 1 or asked > _MIN_TESTED_LOAD * ready):
             self._factor -= (target - misses) * windows
         self._factor = min(max(self._factor, _MIN_CORRECTION), _MAX_CORRECTION)
 

@@ -10,6 +10,7 @@ from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
 from crossfeed.cluster.autoscaler.estimator import NeedEstimator, _target_miss_rates
 from crossfeed.cluster.autoscaler.members import RoleNeed
 from crossfeed.cluster.autoscaler.resize import ResizePlan, ScalingHistory
+from crossfeed.cluster.autoscaler.slo import CorrectionFactor
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
@@ -306,3 +307,10 @@ def test_a_switched_group_counts_with_the_token_budget_that_it_was_built_with():
     assert [estimator.size(role, Layout()).max_step_tokens for role in Role] == [8192, 2048]
     estimator.observe_sizes([group(Role.PREFILL, 2048), *built])
     assert estimator.size(Role.PREFILL, Layout()).max_step_tokens == 2048
+
+
+def test_the_headroom_from_an_overload_stays_until_the_error_budget_is_made_up():
+    correction, need = CorrectionFactor(), RoleNeed(4, "", {})
+    raised = correction.apply(need, ready=4, misses=0.8, target=0.04, windows=1).groups
+    calm = [correction.apply(need, ready=5, misses=0, target=0.04, windows=1).groups for _ in range(30)]
+    assert raised > 4.5 and calm[:10] == [raised] * 10 and calm[-1] < 4
