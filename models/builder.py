@@ -7,6 +7,7 @@ A size may be a `Split` from `build.tp`, and then only this TP rank's shard of t
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +37,7 @@ from crossfeed.models.quantization.storage import Kind, Shape, TensorSource
 from crossfeed.models.split import Size, Split, total
 from crossfeed.models.weight_copy import copy_shard
 
+T = TypeVar("T")
 EmbedAndHead = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]  # the embedding and the LM head
 
 
@@ -49,6 +51,7 @@ class Declarations:
     expert_layers: list[ExpertLayer] = field(default_factory=list)
     skipped_prefixes: list[str] = field(default_factory=list)
     embed_and_head: EmbedAndHead | None = None
+    on_layer: Callable[[Sequence[Any]], list[Any]] = list  # see `Builder.finish_layer`
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,10 @@ class Builder:
     def layers(self, count: int, pp_starts: Sequence[int] = ()) -> Iterator["Builder"]:
         """Yields a builder for each layer of this PP rank."""
         return (replace(self / number, layer=number) for number in self.parallel.layers(count, pp_starts))
+
+    def finish_layer(self, sublayers: Sequence[T]) -> list[T]:
+        """Returns the sublayers to keep: none during an update in place, which has copied their weights by then."""
+        return self.declared.on_layer(sublayers)
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """A tensor's shape in the checkpoint. None if the tensor is absent, or only the config was read."""

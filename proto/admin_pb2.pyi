@@ -478,12 +478,15 @@ class ApplyRequest(_message.Message):
     FILE_NAME_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    IN_PLACE_FIELD_NUMBER: _builtins.int
     deployment: _builtins.str
     """The text of a deployment file."""
     file_name: _builtins.str
     """What to call it in an error."""
     dry_run: _builtins.bool
     model: _builtins.str
+    in_place: _builtins.bool
+    """Loads the new weights into the running groups. Refused if more than the weights would change."""
     def __init__(
         self,
         *,
@@ -491,10 +494,11 @@ class ApplyRequest(_message.Message):
         file_name: _builtins.str = ...,
         dry_run: _builtins.bool = ...,
         model: _builtins.str = ...,
+        in_place: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "dry_run", b"dry_run", "file_name", b"file_name", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "dry_run", b"dry_run", "file_name", b"file_name", "in_place", b"in_place", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -223,9 +223,14 @@ class AsyncClient:
         return await self._run(self._session.switch(group, role, dry_run, timeout))
 
     async def apply(
-        self, deployment: str | os.PathLike[str], *, dry_run: bool = False, timeout: float | None = 300
+        self,
+        deployment: str | os.PathLike[str],
+        *,
+        in_place: bool = False,
+        dry_run: bool = False,
+        timeout: float | None = 300,
     ) -> Plan:
-        return await self._run(self._session.apply(deployment, dry_run, timeout))
+        return await self._run(self._session.apply(deployment, in_place, dry_run, timeout))
 
     async def wait_until_settled(self, plan: Plan, timeout: float | None = None) -> Status:
         return await self._run(self._session.wait_until_settled(plan, timeout))

@@ -218,10 +218,18 @@ class Client:
         return self._run(self._session.switch(group, role, dry_run, timeout))
 
     def apply(
-        self, deployment: str | os.PathLike[str], *, dry_run: bool = False, timeout: float | None = 300
+        self,
+        deployment: str | os.PathLike[str],
+        *,
+        in_place: bool = False,
+        dry_run: bool = False,
+        timeout: float | None = 300,
     ) -> Plan:
-        """Rolls the cluster over to a deployment file: its text as a `str`, or its `Path`."""
-        return self._run(self._session.apply(deployment, dry_run, timeout))
+        """Rolls the cluster over to a deployment file: its text as a `str`, or its `Path`.
+
+        With `in_place`, the running groups load its weights, and nothing else may differ.
+        """
+        return self._run(self._session.apply(deployment, in_place, dry_run, timeout))
 
     def wait_until_settled(self, plan: Plan, timeout: float | None = None) -> Status:
         """Waits until the groups are as the plan asks. Raises `ChangeRevertedError` if it was undone."""

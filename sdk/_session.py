@@ -137,9 +137,11 @@ class ClientSession:
         )
 
     def apply(
-        self, deployment: str | os.PathLike[str], dry_run: bool, timeout: float | None
+        self, deployment: str | os.PathLike[str], in_place: bool, dry_run: bool, timeout: float | None
     ) -> Operation[Plan]:
-        return self._change("Apply", apply_request(deployment, dry_run), timeout)
+        request = apply_request(deployment, dry_run)
+        request.in_place = in_place
+        return self._change("Apply", request, timeout)
 
     def wait_until_ready(self, timeout: float | None) -> Operation[Status]:
         return self._poll(lambda status: status.ready, "is not ready", timeout)

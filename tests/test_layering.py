@@ -17,7 +17,7 @@ ORDER = {
     "core": "protocol kv_cache scheduler",
     "models": "quantization kernels parallel layers drafters families checkpoint",
     "workers": "transfer native vllm",
-    "workers/native": "kv runner",
+    "workers/native": "kv runner weights",
     "cluster": "deployment traces tokenizer router planning autoscaler controller simulator capacity bench "
     "batch doctor launch cli",
     "cluster/controller": "state groups",

@@ -9,6 +9,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Sequence
+from typing import cast
 
 import psutil
 import ray
@@ -27,12 +28,13 @@ from crossfeed.workers.worker import (
     Probe,
     RankConfig,
     Rendezvous,
+    RestartableWorker,
     StartProgress,
     WorkerSettings,
 )
 
 # Raise it when ranks can no longer talk to the last release's controller, routers or ranks. Those are then replaced.
-RANK_PROTOCOL = 2
+RANK_PROTOCOL = 3
 
 
 class RankError(Exception):
@@ -54,6 +56,8 @@ class Rank:
             self._worker = settings.build(self._address)
         self._server: ReplicaServer | None = None
         self._failure: RankError | None = None
+        self._has_served = False
+        self._is_stopping = False  # at the controller's request
 
     def device_info(self) -> DeviceInfo:
         """Checks the device, and binds this process to the cores next to it."""
@@ -86,13 +90,18 @@ class Rank:
     def listen(self, pages: int | None) -> tuple[EngineInfo, str]:
         """Allocates the KV cache. A driver also starts its gRPC server, and returns the address."""
         info, engine = self._worker.start(pages)
+        self._failure, self._is_stopping = None, False
         if engine is None:
             return info, ""
-        self._server = ReplicaServer(engine, self._address)
+        self._server = ReplicaServer(engine, self._address, previous=self._server)
         return info, self._server.address
 
     def serve(self, group_addresses: Sequence[str]) -> None:
         """Runs the engine or the follower until it fails. Heartbeats then raise the cause, to any controller."""
+        if self._has_served:  # the last engine's objects are garbage now
+            gc.unfreeze()
+            gc.collect()
+        self._has_served = True
         gc.freeze()  # a full collection would otherwise walk all of torch's objects in the middle of a step
         try:
             if self._server is None:
@@ -105,9 +114,32 @@ class Rank:
             raise RuntimeError("its engine stopped")
         except Exception as error:
             self._failure = RankError(f"{type(error).__name__}: {error}", time.time())
-            traceback.print_exc()
+            if not self._is_stopping:
+                traceback.print_exc()
+
+    def update_weights(self, pickled_settings: bytes) -> None:
+        """Runs after `stop_engine`, when `serve` has returned. `listen` and `serve` follow."""
+        self._restartable.update_weights(pickle.loads(pickled_settings))
+
+    @property
+    def _restartable(self) -> RestartableWorker:
+        """The controller asks this only of the native engine."""
+        return cast(RestartableWorker, self._worker)
 
     # The rest run on other threads.
+
+    def quiesce(self, seconds: float) -> None:
+        """Drops the routers and their requests, and waits until the engine sleeps."""
+        if self._failure:
+            raise self._failure
+        self._is_stopping = True
+        if self._server:
+            self._server.end_streams()
+            self._restartable.wait_until_idle(seconds)
+
+    def stop_engine(self) -> None:
+        """Has `serve` return. Every rank of the group must be quiescent."""
+        self._restartable.stop_engine()
 
     def start_progress(self) -> StartProgress:
         process, times = psutil.Process(), os.times()

@@ -83,14 +83,18 @@ class _RouterStream:
 class ReplicaServer(rpc.ReplicaServiceServicer):
     """Serves on its own thread, so that the engine's thread only enqueues, and no step delays a heartbeat."""
 
-    def __init__(self, engine: Engine, host: str, port: int = 0) -> None:
+    def __init__(
+        self, engine: Engine, host: str, port: int = 0, previous: "ReplicaServer | None" = None
+    ) -> None:
+        """It takes over the thread of a `previous` server, since gRPC copes badly with two event loops."""
         self._engine = engine
         self._sessions = RouterSessions()
         self._streams: set[_RouterStream] = set()
         self._shutting_down = False
-        self._loop = uvloop.new_event_loop()
+        self._loop: asyncio.AbstractEventLoop = previous._loop if previous else uvloop.new_event_loop()
         self._batcher = OutputBatcher(self._loop, self._on_outputs)
-        threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
+        if not previous:
+            threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
         self._server, port = self._call(self._listen(host, port))
         self.address = join_address(host, port)
 
@@ -101,8 +105,14 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         finally:
             self._call(self._shut_down())
 
+    def end_streams(self) -> None:
+        """Ends the routers' streams, which cancels their requests, and takes no more. DP peers can still call."""
+        self._call(self._end_streams())
+
     async def Serve(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:  # type: ignore[override]
         await _require_token(context)
+        if self._shutting_down:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "its engine is stopping")
         stream = _RouterStream(self._sessions.join())
         self._streams.add(stream)
         watch = asyncio.create_task(self._watch_heartbeats(stream))
@@ -180,6 +190,16 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
         port = server.add_insecure_port(join_address(host, port))
         await server.start()
         return server, port
+
+    async def _end_streams(self) -> None:
+        # Routers leave by themselves once the controller's view reaches them, and then report no loss.
+        grace = self._loop.time() + _SHUTDOWN_GRACE_SECONDS
+        while self._streams:
+            if self._loop.time() > grace:
+                self._shutting_down = True
+                self._update_all()
+            await asyncio.sleep(TICK_SECONDS / 10)
+        self._shutting_down = True
 
     async def _shut_down(self) -> None:
         """Sends the engine's last outputs, which tell the routers which request may have crashed it."""

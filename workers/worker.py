@@ -121,6 +121,19 @@ class Worker(Protocol):
         """The tokens that this rank has routed to each expert since the last call."""
 
 
+class RestartableWorker(Worker, Protocol):
+    """A worker whose engine can stop, and `start` again in the same process with an empty cache."""
+
+    def wait_until_idle(self, seconds: float) -> None:
+        """Waits, on another thread, until a driver that gets no more requests has gone to sleep."""
+
+    def stop_engine(self) -> None:
+        """Has the engine raise, from another thread. The process groups stay usable if the whole group is idle."""
+
+    def update_weights(self, settings: "WorkerSettings") -> None:
+        """Loads other weights into the same tensors, once the engine has stopped."""
+
+
 class WorkerSettings(Protocol):
     """Builds the worker of each rank of a group. The controller holds it, so its module should import quickly."""
 

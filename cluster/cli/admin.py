@@ -71,13 +71,16 @@ def switch(
 def apply(
     connection: Connection,
     file: Annotated[Path, Option("-f", "--file", help="A deployment file.")],
+    in_place: Annotated[
+        bool, Option("--in-place", help="Load new weights into the running groups. Nothing else may change.")
+    ] = False,
     model: options.DeploymentName = "",
     dry_run: DryRun = False,
     wait: Wait = True,
     timeout: Timeout = None,
 ) -> None:
     """Start a rolling update to another deployment."""
-    _change(connection, model, lambda c: c.apply(file, dry_run=dry_run), wait, timeout)
+    _change(connection, model, lambda c: c.apply(file, in_place=in_place, dry_run=dry_run), wait, timeout)
 
 
 def _change(

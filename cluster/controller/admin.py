@@ -14,8 +14,10 @@ from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.remote_code import check_remote_code
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.state.in_place import check_only_weights_differ
 from crossfeed.cluster.controller.state.plan import describe_changes, describe_steps
 from crossfeed.cluster.controller.state.reconcile import Eviction, GroupPhase, ObservedGroup, preview
+from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment, parse_deployment
 from crossfeed.core.errors import ErrorCode, RequestError, SetupError, format_bytes
 from crossfeed.core.protocol.roles import Capability, GroupState, Role
@@ -108,7 +110,7 @@ class ControllerAdmin(AdminServiceServicer):
         group, desired = self._find(request.group), self._controller.desired
         record = group.record
         role = record.next_role or record.role
-        is_leaving = record.must_leave or (record.state is GroupState.DRAINING and not record.next_role)
+        is_leaving = record.must_leave or self._observe(group).phase is GroupPhase.DRAINING
         desired = (
             self._resized({role: desired.groups[role] - 1})
             if request.shrink and not is_leaving
@@ -118,7 +120,7 @@ class ControllerAdmin(AdminServiceServicer):
         def evict() -> None:
             record.eviction = record.eviction if record.must_leave else Eviction.ASKED
 
-        altered = self._observe(group)._replace(eviction=Eviction.ASKED)
+        altered = self._observe(group)._replace(eviction=Eviction.ASKED, needs_update=False)
         return pb.DrainResponse(plan=await self._commit(desired, request.dry_run, altered, evict))
 
     async def Switch(self, request: pb.SwitchRequest, context: object) -> pb.SwitchResponse:
@@ -146,11 +148,14 @@ class ControllerAdmin(AdminServiceServicer):
     async def Apply(self, request: pb.ApplyRequest, context: object) -> pb.ApplyResponse:
         try:
             deployment = parse_deployment(request.deployment, request.file_name or "the deployment")
-            return pb.ApplyResponse(plan=await self.apply(deployment, request.dry_run, by_call=True))
+            plan = await self.apply(deployment, request.dry_run, by_call=True, in_place=request.in_place)
+            return pb.ApplyResponse(plan=plan)
         except SetupError as error:
             raise RequestError(str(error)) from None
 
-    async def apply(self, deployment: Deployment, dry_run: bool = False, by_call: bool = False) -> pb.Plan:
+    async def apply(
+        self, deployment: Deployment, dry_run: bool = False, by_call: bool = False, in_place: bool = False
+    ) -> pb.Plan:
         """Applies a new deployment. If it raises, nothing has changed."""
         async with self._applying:
             current = self._controller.desired.release
@@ -159,11 +164,25 @@ class ControllerAdmin(AdminServiceServicer):
             release = await self._resolver.resolve(deployment, current=current)
             if by_call:  # the same branch may now name another commit
                 check_remote_code(current.pinned, release.pinned)
-            desired = self._controller.desired.applied(release)
+            desired = await self._in_place(release) if in_place else self._controller.desired.applied(release)
             changes = describe_changes(self._controller.desired, desired)
             plan = await self._commit(desired, dry_run)
         plan.steps[:0] = changes
         return plan
+
+    async def _in_place(self, release: Release) -> DesiredState:
+        controller = self._controller
+        check_only_weights_differ(controller.desired, release)
+        await self._resolver.check_tensors(release)
+        desired = controller.desired
+        check_only_weights_differ(desired, release)  # a rollback may have come in between
+        # A group that an unfinished rollout has yet to replace differs in more, and is still replaced.
+        names = [
+            group.name
+            for group in controller.manager.live
+            if controller.observe_group(group, desired).current or group.name in desired.in_place
+        ]
+        return desired.applied_in_place(release, names)
 
     async def _commit(
         self,

@@ -49,6 +49,6 @@ def _scalable_group(group: Group) -> ScalableGroup:
         size = ReplicaSize(info.max_running, info.max_step_tokens, info.max_context, info.page_size, pages)
     # A ready group without a heartbeat yet would look like a metrics outage to the autoscaler.
     no_heartbeat = record.state is GroupState.READY and not size
-    state = GroupState.STARTING if record.next_role or no_heartbeat else record.state
+    state = GroupState.STARTING if record.next_role or record.updating or no_heartbeat else record.state
     can_switch = Capability.SWITCH_ROLE in record.release.facts.capabilities and not record.eviction
     return ScalableGroup(group.name, record.next_role or record.role, state, record.layout, size, can_switch)

@@ -172,18 +172,24 @@ class Controller:
 
     def observe_group(self, group: Group, desired: DesiredState) -> ObservedGroup:
         record, now = group.record, time.monotonic()
+        is_current = record.build == desired.release.builds[record.built_for]
+        needs_update = not is_current and record.name in desired.in_place and not record.eviction
         phase = GroupPhase.SWITCHING if record.next_role else GroupPhase[record.state.name]
+        # An update that is called off leaves an ordinary drain or start.
+        if record.updating and (needs_update or (is_current and phase is GroupPhase.STARTING)):
+            phase = GroupPhase.UPDATING
         return ObservedGroup(
             record.name,
             record.next_role or record.role,
             phase,
             record.release.model_id,
-            current=record.build == desired.release.builds[record.built_for],
+            current=is_current or needs_update,
             eviction=record.eviction,
             keep_score=-1 if record.name in self.scaler.advice.drains else group.requests,
             emptied=self._has_drained(group, now),
             unplaced=now - (group.placing_since or now) > PLACEMENT_GRACE_SECONDS,
             replaces_straggler=group.replaces is not None,
+            needs_update=needs_update,
         )
 
     def _has_drained(self, group: Group, now: float) -> bool:
@@ -207,6 +213,10 @@ class Controller:
                 self.manager.groups[name].resume()
             elif verb is Verb.SWITCH:
                 self.manager.switch(name)
+            elif verb is Verb.DRAIN_TO_UPDATE:
+                self.manager.groups[name].begin_update()
+            elif verb is Verb.UPDATE:
+                self.manager.update(name, self.desired.release)
             elif verb is Verb.STOP:
                 log.info("Stopping %s: %s", name, reason)
                 self.manager.stop(name)
@@ -222,6 +232,10 @@ class Controller:
             needed = {record.release.model_id for record in records}
             needed.update(self._older.in_use(now, timeout, publisher.busy_models))
             self._older.update(ready, needed, now, publisher.view.version + 1, publisher.acked_version)
+            if self.settled:
+                self._resolver.retain(
+                    [self.desired.release, *self._older.releases, *(r.release for r in records)]
+                )
 
     def _status(self) -> admin_pb2.GetStatusResponse:
         failures, desired = self.manager.failures, self.desired

@@ -1,6 +1,7 @@
 """Resolves deployments into releases, and releases into engine specs whose weights are on disk."""
 
 import asyncio
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,13 +13,17 @@ from crossfeed.cluster.controller.folder_revisions import FolderRevisions, Manif
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.devices import choose_devices
-from crossfeed.cluster.planning.engine_spec import DraftFacts, EngineSpec, ModelFacts
+from crossfeed.cluster.planning.engine_spec import DraftFacts, EngineSpec, ModelFacts, digest
 from crossfeed.cluster.planning.engines import resolve_spec
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.cluster.tokenizer.generation_config import generation_defaults
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
+from crossfeed.core.files import read_json
 from crossfeed.core.protocol.roles import Role
+
+_CONFIGS = ("config.json", "generation_config.json")
+_PROVENANCE = ("_name_or_path", "_from_model_config", "transformers_version")  # keys that saving rewrites
 
 
 class ModelResolver:
@@ -57,10 +62,30 @@ class ModelResolver:
 
     async def engine_spec(self, release: Release) -> EngineSpec:
         async with self._locks[_key(release)]:
-            if _key(release) not in self._specs:
-                self._specs[_key(release)] = await in_thread(lambda: self._fetch(release))
+            if (spec := self._specs.get(_key(release))) is None:
+                spec = self._specs[_key(release)] = await in_thread(lambda: self._fetch(release))
         await in_thread(lambda: self.check_files_unchanged(release))
-        return self._specs[_key(release)]
+        return spec
+
+    async def check_tensors(self, release: Release) -> None:
+        """Checks a native release's shards against its config, without a download. Raises SetupError."""
+
+        def check() -> None:
+            from crossfeed.cluster.planning import native_spec  # imports torch
+
+            spec = native_spec.resolve_spec(release.pinned)
+            if release.facts.commit:
+                spec.verify_headers()
+            else:
+                spec.checkpoint.verify()
+
+        await in_thread(check)
+
+    def retain(self, releases: Iterable[Release]) -> None:
+        """Forgets the specs of all others. Reinforcement learning makes a release at every step."""
+        for key in self._specs.keys() - set(map(_key, releases)):
+            del self._specs[key]
+            self._locks.pop(key, None)
 
     def check_files_unchanged(self, release: Release) -> None:
         """Raises SetupError if a model folder no longer has the release's bytes. Blocks."""
@@ -110,7 +135,24 @@ def make_release(
         kind=kind,
         devices_per_rank=devices_per_rank,
         draft_revision=revision(facts.draft) if facts.draft else None,
+        small_files=_digest_small_files(facts.folder, "")
+        | (_digest_small_files(facts.draft.folder, "the draft model's ") if facts.draft else {}),
     )
+
+
+def _digest_small_files(folder: Path, owner: str) -> dict[str, str]:
+    from crossfeed.models.checkpoint.hub import read_small_files  # imports torch
+
+    digests = {}
+    for name, content in read_small_files(folder).items():
+        if name in _CONFIGS:
+            keys = read_json(folder / name).items()
+            digests |= {
+                f"{key} in {owner}{name}": digest(value) for key, value in keys if key not in _PROVENANCE
+            }
+        else:
+            digests[f"{owner}{name}"] = hashlib.sha256(content).hexdigest()[:16]
+    return digests
 
 
 def _folders(release: Release) -> list[tuple[Path, str]]:

@@ -94,6 +94,15 @@ def fetch_config(model: str, revision: str | None, recheck: bool = False) -> tup
     return location, snapshot.folder
 
 
+def read_small_files(folder: Path) -> dict[str, bytes]:
+    """A checkpoint's config and tokenizer: every file that is read, but for the shards and their index."""
+    paths = {name: folder / name for name in (CONFIG, *_SMALL_FILES) if name != SHARD_INDEX}
+    try:
+        return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
 def has_weights(location: Location) -> bool:
     """Whether a folder has any shard, or the cache has all of a hub model's."""
     if location.commit is None:

@@ -53,7 +53,7 @@ class Decoder:
         self._sublayers: list[Sublayer] = []
         self._norms = []
         for layer in (build / "model.layers").layers(config.num_hidden_layers, pp_starts):
-            self._sublayers += block(layer, layer.layer)
+            self._sublayers += layer.finish_layer(block(layer, layer.layer))
             self._norms += [norm(layer / "input_layernorm"), norm(layer / "post_attention_layernorm")]
         if build.parallel.is_last:
             self._norms.append(norm(build / "model.norm"))

@@ -1,11 +1,12 @@
 """The EP group, as the engine sees it: its all-to-all backend, two-batch overlap and EPLB."""
 
 import sys
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from crossfeed.core.eplb import ExpertLoadCounts, slots_per_rank
+from crossfeed.core.eplb import ExpertLoadCounts, first_placement, slots_per_rank
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.config import ExpertsConfig, ModelConfig
 from crossfeed.models.model import LoadedModel
@@ -13,6 +14,7 @@ from crossfeed.models.parallel import two_batch_overlap
 from crossfeed.models.parallel.all_to_all import AllToAll, DispatchConfig, SingleRank
 from crossfeed.models.parallel.choice import open_all_to_all
 from crossfeed.models.parallel.eplb import EPLB, ExpertLoadMeter
+from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.node_capabilities import (
     detect_node_capabilities,
     gather_node_capabilities,
@@ -70,16 +72,26 @@ class ExpertGroup:
 
     def attach(self, model: LoadedModel) -> LoadedModel:
         """Starts EPLB and warms up the MoE kernels. Returns the model to run."""
-        layers, every = model.expert_layers, self._options.rebalance_every
-        if not layers:  # a dense model, or a PP rank with only dense layers
+        if not (layers := model.expert_layers):  # a dense model, or a PP rank with only dense layers
             return model
-        self._meter = ExpertLoadMeter(layers)
+        self._start_counting(layers)
         if self._dispatch_config and layers[0].counts.is_cuda:
             for layer in layers:
                 layer.dummy_run(self._dispatch_config)
-        if self._group is not None and every is not None:
-            self._eplb = EPLB(layers, self._group, self._nodes, self._expert_groups, every)
         return two_batch_overlap.with_two_batch_overlap(model) if self._options.two_batch_overlap else model
+
+    def restart(self, model: LoadedModel) -> None:
+        """Starts EPLB anew, after an update in place has put every expert in its first slot and zeroed the counts."""
+        if layers := model.expert_layers:
+            experts, ranks = layers[0].counts.shape[1], self.all_to_all.ranks
+            for layer in layers if self._eplb else ():
+                layer.place(first_placement(experts, self._options.redundant, ranks))
+            self._start_counting(layers)
+
+    def _start_counting(self, layers: Sequence[ExpertLayer]) -> None:
+        self._meter = ExpertLoadMeter(layers)
+        if self._group is not None and (every := self._options.rebalance_every) is not None:
+            self._eplb = EPLB(layers, self._group, self._nodes, self._expert_groups, every)
 
     def after_step(self) -> None:
         """Every rank calls this after launching each of the group's steps."""

@@ -122,12 +122,12 @@ class Cluster(ExitStack):
 
         wait_for(idle, what="every page to be given back")
 
-    def apply(self, dry_run=False, **changes):
+    def apply(self, dry_run=False, in_place=False, **changes):
         """Changes the sections that are given, key by key."""
         deployment = dict(self.deployment)
         for key, value in changes.items():
             deployment[key] = {**deployment.get(key, {}), **value} if isinstance(value, dict) else value
-        plan = self.client.apply(json.dumps(deployment), dry_run=dry_run)
+        plan = self.client.apply(json.dumps(deployment), dry_run=dry_run, in_place=in_place)
         if not dry_run:
             self.previous, self.deployment = self.deployment, deployment
         return plan

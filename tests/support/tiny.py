@@ -1,6 +1,7 @@
 """Tiny random checkpoints in which every feature affects the output."""
 
 import json
+import shutil
 import zlib
 
 import torch
@@ -107,3 +108,19 @@ def write_tokenizer(folder, vocab_size):
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": "<eos>", "chat_template": template})
     )
+
+
+def with_other_weights(checkpoint, folder, shift=1):
+    """A copy in which every tensor's values have moved along by `shift`, as if after a step of training."""
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = {
+        name: tensor.flatten()
+        .view(torch.uint8)
+        .roll(shift * tensor.itemsize)
+        .view(tensor.dtype)
+        .view_as(tensor)
+        for name, tensor in load_file(checkpoint / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "next", metadata={"format": "pt"})
+    (folder / "next").replace(folder / "model.safetensors")
+    return folder

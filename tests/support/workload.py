@@ -80,8 +80,14 @@ class Traffic:
             for seed in range(prompts)
             for kind in kinds_of_request(folder, max_tokens)[:kinds]
         ]
-        self._expected = [self._ask(index) for index in range(len(self._requests))]
+        self._expected = [[] for _ in self._requests]
         self._turns = itertools.count()
+        self.expect_current_weights()
+
+    def expect_current_weights(self):
+        """From now on, each stream may equal an undisturbed run on these weights too."""
+        for index, expected in enumerate(self._expected):
+            expected.append(self._ask(index))
 
     def __enter__(self):
         self._stop = threading.Event()
@@ -119,7 +125,7 @@ class Traffic:
             turn = next(self._turns)
             index = turn % len(self._requests)
             try:
-                if (outcome := self._ask(index)) != self._expected[index]:
+                if (outcome := self._ask(index)) not in self._expected[index]:
                     self.wrong.append((outcome, self._expected[index]))
             except Exception as error:
                 self.errors.append(error)

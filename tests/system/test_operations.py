@@ -10,9 +10,11 @@ import psutil
 import pytest
 
 import crossfeed
+from tests.serving.conftest import GREEDY
+from tests.support.oracle import Oracle
 from tests.support.parts import Cluster, Head, Node, free_port
 from tests.support.serving import Command, wait_for
-from tests.support.tiny import random_prompt
+from tests.support.tiny import random_prompt, with_other_weights
 from tests.support.workload import Traffic, kinds_of_request, outcome_of, write_byte_checkpoint
 
 
@@ -126,6 +128,45 @@ def test_weights_that_cannot_be_had_undo_their_rollout_before_any_group_makes_wa
     (copy / "generation_config.json").write_text('{"top_k": "many"}')
     with pytest.raises(crossfeed.InvalidRequestError, match="generation_config"):
         cluster.apply(model=str(copy))
+
+
+def test_new_weights_load_in_place_and_no_stream_or_page_mixes_the_two(cluster, folder, tmp_path):
+    before, client, prompt = pids(cluster), cluster.client, random_prompt(40, seed=7)
+    other = with_other_weights(folder, tmp_path / "other")
+    for _ in range(4):
+        old = client.generate(prompt, max_tokens=4, **GREEDY)
+    assert old.summary.usage.cached_tokens
+    traffic = Traffic(client, folder, kinds=2, pause=0)
+
+    plan = cluster.apply(model=str(other), in_place=True)
+    client.wait_until_settled(plan)
+
+    assert "load the new weights into prefill-0 in place" in plan.steps
+    new = client.generate(prompt, max_tokens=4, **GREEDY)
+    assert new.token_ids != old.token_ids and not new.summary.usage.cached_tokens
+    Oracle(other).check_answer(prompt, new)
+    traffic.expect_current_weights()
+    with traffic:
+        client.wait_until_settled(cluster.apply(model=str(folder), in_place=True))
+    assert client.generate(prompt, max_tokens=4, **GREEDY).token_ids == old.token_ids
+    assert pids(cluster) == before
+
+
+def test_more_than_the_weights_is_refused_in_place_by_name(cluster, folder, tmp_path):
+    def refused(cause, **changes):
+        with pytest.raises(crossfeed.InvalidRequestError, match=cause):
+            cluster.apply(in_place=True, model=str(other), **changes)
+
+    before, other = cluster.client.status().controller.change, with_other_weights(folder, tmp_path)
+    refused(r"would change: cache\.page_size, decode\.ranks;", cache={"page_size": 16}, decode={"ranks": 2})
+    weights = other / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    refused("cut off or damaged")
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"rope_theta": 77, "transformers_version": "9"}))
+    (other / "chat_template.jinja").write_text("{{ messages }}")
+    refused(r"would change: rope_theta in config\.json, chat_template\.jinja;")
+    assert cluster.client.status().controller.change == before
 
 
 def test_a_restarted_controller_adopts_a_group_just_ready_and_remembers_a_scale(cluster):

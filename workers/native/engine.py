@@ -1,5 +1,6 @@
 """Runs `EngineCore` on a thread, with a replica's real devices."""
 
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -174,6 +175,7 @@ class NativeEngine(EngineCore[_LaunchedStep]):
         self.puller, self.meter = puller, replica.meter
         self.connect = dp_sync.connect
         self._stopping = False
+        self._idle: threading.Event | None = None  # that another thread waits for
 
     def run(self, report: OutputCallback) -> None:
         self.report = report
@@ -187,13 +189,28 @@ class NativeEngine(EngineCore[_LaunchedStep]):
             self._scheduler.events += map(NonFiniteLogits, error.request_ids(batch))
             self._flush()
             raise
-        self._replica.grammars.stop()
+        finally:
+            self._replica.grammars.stop()
         self.puller.reader.stop()
         self._replica.host_memory.stop()
 
     def stop(self) -> None:
         self._stopping = True
         self.defer(lambda: None)
+
+    def interrupt(self) -> None:
+        """Has `run` raise between two steps. Unlike `stop`, it leaves the reader and the host tier running."""
+
+        def raise_interrupted() -> None:
+            raise InterruptedError("the controller stopped its engine")
+
+        self.defer(raise_interrupted)
+
+    def wait_until_idle(self, seconds: float) -> bool:
+        """Returns whether the engine ran the calls made so far, and went to sleep with its group, in time."""
+        idle = threading.Event()
+        self.defer(partial(setattr, self, "_idle", idle))
+        return idle.wait(seconds)
 
     def wake(self, round_number: int) -> None:
         self.defer(partial(self._replica.dp_sync.call_to, round_number))
@@ -204,4 +221,6 @@ class NativeEngine(EngineCore[_LaunchedStep]):
 
     def _sleep(self) -> None:
         self.meter.rest()
+        if self._idle:
+            self._idle.set()
         self._inbox.run_next(self._receiver.deadline())

@@ -5,6 +5,7 @@ They go over sockets rather than a collective, so that an idle follower can slee
 
 import hmac
 import itertools
+import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -54,6 +55,13 @@ def connect_to_driver(host: str, port: int, index: int) -> Connection:
     with socket.create_connection((host, port)) as driver:
         driver.sendall(_handshake(port, index))
         return _frame(driver)
+
+
+def hang_up(connections: Sequence[Connection], how: int) -> None:
+    """Shuts the sockets down, which unlike closing them is safe while other threads wait on them."""
+    for connection in connections:
+        with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as same:
+            same.shutdown(how)
 
 
 class FollowerChannels:

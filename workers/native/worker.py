@@ -1,24 +1,20 @@
 """The native engine's worker: loads the model, warms up, allocates the KV cache and builds the engine."""
 
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 
 import torch
-from llguidance import LLTokenizer
 
 from crossfeed.core.eplb import ExpertLoadCounts
-from crossfeed.core.errors import RequestError
 from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER, HostSize
 from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
-from crossfeed.core.protocol.grammar import load_tokenizer
 from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.step_shape import graph_buckets, max_bucket
-from crossfeed.models.builder import Declarations
-from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
-from crossfeed.models.kernels.moe_backend import choose_moe_backend
+from crossfeed.models.checkpoint import Checkpoint, Location
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.parallel.parallel_state import ParallelState
 from crossfeed.models.platform import PLATFORMS
@@ -36,11 +32,14 @@ from crossfeed.workers.native.step_broadcast import (
     FollowerChannels,
     accept_followers,
     connect_to_driver,
+    hang_up,
 )
+from crossfeed.workers.native.weights.flat_model import Communicators
+from crossfeed.workers.native.weights.rank_weights import RankWeights, WeightOptions
 from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reader import Reader
-from crossfeed.workers.worker import EngineInfo, RankConfig
+from crossfeed.workers.worker import EngineInfo, RankConfig, WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,12 @@ class NativeWorker:
         select_interface(host)
         self._host, self.platform = host, PLATFORMS[settings.platform]
         self._settings = settings
-        self._declared = Declarations()
+        self._weights = RankWeights(
+            WeightOptions(settings.dtype, settings.fp8, settings.limits.speculation, settings.experts),
+            self.platform,
+        )
         self._experts = ExpertGroup()
+        self._runner: ModelRunner | None = None
         self._loop: NativeEngine | Follower | None = None
 
     def device_identity(self) -> str:
@@ -82,18 +85,7 @@ class NativeWorker:
         torch.set_num_threads(config.threads)
         settings, layout, coords = self._settings, config.layout, config.layout.coords(config.rank)
         self._config = config
-        self._checkpoint = Checkpoint(
-            fetch_weights(settings.location),
-            settings.fp8,
-            settings.limits.speculation,
-            settings.draft and fetch_weights(settings.draft),
-        )
-        self._moe_backend = choose_moe_backend(
-            settings.fp8.moe_backend, self.platform.device, settings.dtype, self._checkpoint.has_w8a8_experts
-        )
-        self._checkpoint.fp8 = settings.fp8._replace(moe_backend=self._moe_backend.name)
-        if config.rank == 0:
-            self._checkpoint.verify()  # the controller may have no weights on its own disk
+        self._open_checkpoint()
         self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
         self._connections = self._connect_replica_ranks()
         self._experts = ExpertGroup.join(
@@ -106,21 +98,15 @@ class NativeWorker:
             max_decodes=layout.dispatched(settings.limits.max_decode_tokens),
             max_bucket=layout.dispatched(self._max_bucket(settings.limits)),
         )
-        model = self._checkpoint.load(
-            settings.dtype,
-            self.platform.device,
-            self._experts.all_to_all,
-            self._declared,
-            ParallelState.at(layout, coords, groups.tp, groups.cp),
-            settings.experts,
+        parallel = ParallelState.at(layout, coords, groups.tp, groups.cp)
+        self.model = self._experts.attach(
+            self._weights.build_model(Communicators(self._experts.all_to_all, parallel))
         )
-        self.model = self._experts.attach(model)
-        self._tokenizer = self._load_tokenizer() if coords.is_driver else ""
         self.platform.return_freed_host_memory()
         self._limits = replace(settings.limits, pp_size=layout.pp_size)
         if self.platform.asynchronous:
             # The profile run: the allocator keeps the largest step's memory, so it is not counted as free.
-            runner = self._build_runner(self._limits, pages=0, rings=1)
+            runner = self._build_runner(self._limits, self._allocate_pool(pages=0, rings=1))
             precompile_kernels(runner, groups.dp_size, groups.barrier)
             warm_up(runner, groups.dp_size, groups.barrier)
 
@@ -141,17 +127,20 @@ class NativeWorker:
             whole.page_bytes / limits.page_size,
             lookahead=limits.speculation.lookahead,
             supports_peer_fetch=True,
-            moe_backend=self._moe_backend.description,
+            moe_backend=self._weights.moe_backend.description,
             warning=self._experts.warning,
             max_graph_tokens=max(buckets, default=0) if self.platform.asynchronous else None,
         )
-        runner = self._build_runner(limits, pages, limits.rings)
-        if self.platform.asynchronous:
-            # Again, since a kernel may be specialised on the pool's size.
-            warm_up(runner, groups.dp_size, groups.barrier)
-            runner.capture_graphs(buckets, groups.dp_size)
-        puller = Puller(runner.pool, self.platform, self._config.rank)
-        host_memory = HostMemory(runner.pool, self._settings.host_tier, self.platform)
+        if (runner := self._runner) is None:
+            runner = self._runner = self._build_runner(limits, self._allocate_pool(pages, limits.rings))
+            if self.platform.asynchronous:
+                # Again, since a kernel may be specialised on the pool's size.
+                warm_up(runner, groups.dp_size, groups.barrier)
+                runner.capture_graphs(buckets, groups.dp_size)
+        if self._loop is None:
+            self._puller = Puller(runner.pool, self.platform, self._config.rank)
+            self._host_memory = HostMemory(runner.pool, self._settings.host_tier, self.platform)
+        puller, host_memory = self._puller, self._host_memory
         if not isinstance(runner, DriverRunner):
             self._loop = Follower(runner, self._experts, puller, host_memory, self._connections[0])
             return info, None
@@ -164,7 +153,7 @@ class NativeWorker:
             host_memory,
             transfer_format=transfer_format,
             transfer_timeout=self._settings.transfer_timeout,
-            tokenizer=self._tokenizer,
+            tokenizer=self._weights.tokenizer,
             overlap=self.platform.asynchronous,
         )
         return info, self._loop
@@ -177,8 +166,27 @@ class NativeWorker:
         assert isinstance(self._loop, Follower)
         self._loop.run()
 
+    def wait_until_idle(self, seconds: float) -> None:
+        assert isinstance(self._loop, NativeEngine)
+        if not self._loop.wait_until_idle(seconds):
+            raise TimeoutError(f"its engine was still busy after {seconds:g} s")
+
+    def stop_engine(self) -> None:
+        if isinstance(self._loop, NativeEngine):  # a follower stops when its driver hangs up
+            self._loop.interrupt()
+
+    def update_weights(self, settings: WorkerSettings) -> None:
+        assert isinstance(settings, NativeSettings)
+        self._release_engine()
+        self._settings = settings
+        self._open_checkpoint()
+        self._weights.overwrite(Communicators(self._experts.all_to_all, self.model.parallel))
+        self._experts.restart(self.model)
+        self._connections = self._connect_replica_ranks()
+        self.platform.return_freed_host_memory()
+
     def loaded_bytes(self) -> int:
-        return self._declared.weight_bytes
+        return self._weights.loaded_bytes
 
     def heartbeat(self) -> Heartbeat:
         return self._loop.heartbeat() if self._loop else Heartbeat()
@@ -196,6 +204,24 @@ class NativeWorker:
         assert self._loop is not None
         return self._loop.puller.reader
 
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        return self._weights.checkpoint
+
+    def _open_checkpoint(self) -> None:
+        settings, config = self._settings, self._config
+        self._weights.open(settings.location, settings.draft, config.layout.coords(config.rank).is_driver)
+        if config.rank == 0:
+            self._checkpoint.verify()  # the controller may have no weights on its own disk
+
+    def _release_engine(self) -> None:
+        """Ends all that a stopped engine has under way, since the next one takes every page to be free."""
+        hang_up(self._connections, socket.SHUT_WR)
+        self._puller.guards.clear_all()
+        self._host_memory.wait_until_idle()
+        if not self._puller.reader.wait_until_idle(seconds := self._settings.transfer_timeout):
+            raise TimeoutError(f"a KV read was still writing to its cache after {seconds:g} s")
+
     def _max_bucket(self, limits: SchedulerLimits) -> int:
         return max_bucket(limits, self._checkpoint.config.hidden_size, self._config.layout)
 
@@ -204,8 +230,11 @@ class NativeWorker:
         limit = self._experts.max_graph_tokens if self.platform.asynchronous else 0
         return tuple(size for size in buckets if self._config.layout.dispatched(size) <= limit)
 
-    def _build_runner(self, limits: SchedulerLimits, pages: int, rings: int) -> ModelRunner:
-        pool = StatePool(StateLayout(self.model.states, limits.page_size), pages, self.platform.device, rings)
+    def _allocate_pool(self, pages: int, rings: int) -> StatePool:
+        layout = StateLayout(self.model.states, self._limits.page_size)
+        return StatePool(layout, pages, self.platform.device, rings)
+
+    def _build_runner(self, limits: SchedulerLimits, pool: StatePool) -> ModelRunner:
         kind = DriverRunner if self.model.parallel.is_driver else ModelRunner
         return kind(self.model, pool, limits, self.platform, self._groups)
 
@@ -221,14 +250,6 @@ class NativeWorker:
         driver = rank - rank % size
         port = self._groups.all_gather(0)[driver]
         return [connect_to_driver(self._config.devices[driver].host, port, rank % size - 1)]
-
-    def _load_tokenizer(self) -> LLTokenizer | str:
-        """Returns llguidance's tokenizer, or why there is none. The model then serves everything but grammars."""
-        checkpoint = self._checkpoint
-        try:
-            return load_tokenizer(checkpoint.folder, checkpoint.config.vocab_size, checkpoint.eos_token_ids)
-        except RequestError as error:
-            return str(error)
 
     def _transfer_format(self, whole: StateLayout) -> dict[str, str]:
         """What must be equal on both sides of a KV transfer. The parallel layout is not: the transfer reshards."""

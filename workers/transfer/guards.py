@@ -33,6 +33,9 @@ class GuardTable:
         if self.words[guard % GUARD_WORDS] == guard:
             self.words[guard % GUARD_WORDS] = 0
 
+    def clear_all(self) -> None:
+        self.words[:] = array("q", [0]) * GUARD_WORDS
+
 
 class GuardRead(NamedTuple):
     """A read of a guard word, which starts only when every rank has read the pages."""

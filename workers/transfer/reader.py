@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor
@@ -47,6 +48,18 @@ class Reader:
     def call(self, function: Callable[[], None]) -> None:
         """Runs a function, which must not raise, on the reader's thread."""
         self._calls.put(function)
+
+    def wait_until_idle(self, seconds: float) -> bool:
+        """Returns whether every read ended in time, with the reads that it started in turn."""
+        deadline = time.monotonic() + seconds
+        answers: queue.Queue[bool] = queue.Queue()
+        with suppress(queue.Empty):
+            while (left := deadline - time.monotonic()) > 0:
+                self.call(lambda: answers.put(not self._in_flight and self._calls.empty()))
+                if answers.get(timeout=left):
+                    return True
+                time.sleep(_MAX_POLL_SECONDS)
+        return False
 
     def stop(self) -> None:
         self._calls.put(None)

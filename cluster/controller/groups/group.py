@@ -69,6 +69,7 @@ class GroupRecord(BaseModel, populate_by_name=True):
     launched: bool = False  # persisted before the group serves; `state` is persisted only afterwards
     rank_protocol: int = 1  # of the release that started it
     straggler_replaced: bool = False  # on a straggler and on its replacement, since that is tried only once
+    updating: bool = False  # it drains for an update of its weights in place, or loads them
 
     @property
     def layout(self) -> Layout:
@@ -97,14 +98,14 @@ class Group:
         self.name = record.name
         self.pg_name = f"{cluster}/{record.name}"
         self.actors: list[Any] = []
-        self.created_at = time.monotonic()
+        self.starting_since = time.monotonic()
         self.placing_since: float | None = None
         self.ready_at: float | None = None
         self.heartbeats: dict[int, Heartbeat] = {}  # the latest of each rank
         self.heartbeat_polled_at: dict[int, float] = {}
         self.experts: ExpertReport | None = None
         self.draining: Drain | None = None  # set once the drain has been published
-        self.switching = False
+        self.switching = False  # its drain is over, and it is about to take its next role or weights
         self.tracing = False
         self.step_times: dict[int, StepTime] = {}  # by rank
         self.stragglers: list[Straggler] = []
@@ -147,11 +148,25 @@ class Group:
         self.record.next_role = role
         self.drain(f"it is switching to {role}")
 
+    def begin_update(self) -> None:
+        self.record.updating = True
+        self.drain("it is to load new weights in place")
+
+    def begin_restart(self, detail: str) -> None:
+        """Takes the group from the routers until its engines have started again. No other controller would adopt it."""
+        record = self.record
+        log.info("%s: %s", self.name, detail)
+        record.state, record.detail = GroupState.STARTING, detail
+        record.launched, record.engine_info = False, None
+        self.draining, self.heartbeats, self.experts = None, {}, None
+        self.starting_since = time.monotonic()
+
     def resume(self) -> None:
         """Ends a drain, and completes the role switch if there was one."""
         record = self.record
         record.role, record.next_role = record.next_role or record.role, None
         record.state, record.detail, self.draining = GroupState.READY, "", None
+        record.updating = False
 
     def was_empty_after(self, moment: float) -> bool:
         """Whether every rank has sent a heartbeat since `moment`, with no requests and no held pages."""

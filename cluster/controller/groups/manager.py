@@ -6,13 +6,14 @@ import time
 from collections import deque
 from collections.abc import Collection, Coroutine, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from crossfeed.cluster.autoscaler import Autoscaler
 from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord
 from crossfeed.cluster.controller.groups.health_check import supervise
 from crossfeed.cluster.controller.groups.link_probe import LinkProber
+from crossfeed.cluster.controller.groups.restart import GroupRestart
 from crossfeed.cluster.controller.groups.startup import GroupStartup, StartupBarrier, confirm_role
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.failures import FailureLog, GroupFailure, Outlook
@@ -20,6 +21,7 @@ from crossfeed.cluster.controller.state.reconcile import Eviction
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.controller.state.stragglers import StragglerDetector
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import EngineSpec
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
@@ -27,6 +29,8 @@ from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.workers.rank import RANK_PROTOCOL
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=GroupStartup)
 
 _STOPPED_GROUPS_KEPT = 64
 
@@ -63,6 +67,7 @@ class GroupManager:
                 continue
             if record.launched and record.state is GroupState.STARTING:
                 record.state, record.detail = GroupState.READY, ""
+                record.updating = False
             if (group := Group(record, self._cluster)).serves:
                 log.info("Adopting %s", group.name)
                 self._add(group, self._reattach(group))
@@ -97,9 +102,14 @@ class GroupManager:
     def mark_ready(self, group: Group) -> None:
         record = group.record
         if record.state is GroupState.STARTING and group.name in self.groups:  # not failed or stopped since
-            record.state, record.detail, group.ready_at = GroupState.READY, "", time.monotonic()
-            log.info("%s is ready, after %.0f s", group.name, group.ready_at - group.created_at)
-            self._autoscaler.observe_start(group.ready_at - group.created_at)
+            took, is_first = time.monotonic() - group.starting_since, group.ready_at is None
+            record.state, record.detail, record.updating = GroupState.READY, "", False
+            group.ready_at = time.monotonic()
+            if is_first:
+                log.info("%s is ready, after %.0f s", group.name, took)
+                self._autoscaler.observe_start(took)
+            else:
+                log.info("%s is ready again, after %.1f s", group.name, took)
             self.changed.set()
 
     def take_failed(self) -> list[tuple[GroupRecord, GroupFailure]]:
@@ -119,6 +129,13 @@ class GroupManager:
         if not group.switching:
             group.switching = True
             self._spawn(self._switch(group))
+
+    def update(self, name: str, release: Release) -> None:
+        """Has a drained group load the release's weights in place."""
+        group = self.groups[name]
+        if not group.switching:
+            group.switching = True
+            self._spawn(self._begin_update(group, release))
 
     async def close(self, stop_groups: bool) -> None:
         for name in list(self.groups):
@@ -147,16 +164,50 @@ class GroupManager:
     async def _launch(self, group: Group, barrier: StartupBarrier) -> None:
         try:
             group.record.detail = "fetching the checkpoint"
-            try:
-                spec = await self._resolver.engine_spec(group.record.release)
-            except SetupError as error:
-                raise _refusal(group, error, Outlook.CERTAIN) from None
-            avoided, others = self.failures.nodes_to_avoid(time.monotonic()), self.groups.values()
-            await GroupStartup(
-                group, spec, self.deployment, barrier, self.links, others, avoided, self.changed
-            ).run()
+            spec = await self._checked_spec(group, group.record.release)
+            await self._startup(GroupStartup, group, spec, barrier).run()
         finally:
             barrier.leave(group)
+        self._hand_over(group)
+
+    async def _begin_update(self, group: Group, release: Release) -> None:
+        """Checks the files while the group is whole, so that it can go back to serving its old weights."""
+        record = group.record
+        try:
+            spec = await self._checked_spec(group, release)
+        except GroupFailure as failure:
+            log.error("%s", failure)
+            self._failed.append((record.model_copy(update={"release": release}), failure))
+        else:
+            if record.state is GroupState.DRAINING and record.updating and group.name in self.groups:
+                self._tasks[group.name].cancel()
+                record.release = release
+                group.begin_restart("loading new weights in place")
+                self._add(group, self._update(group, spec))
+        finally:
+            group.switching = False
+            self.changed.set()
+
+    async def _update(self, group: Group, spec: EngineSpec) -> None:
+        await self._startup(GroupRestart, group, spec, StartupBarrier([])).update_weights()
+        self._hand_over(group)
+
+    async def _checked_spec(self, group: Group, release: Release) -> EngineSpec:
+        try:
+            return await self._resolver.engine_spec(release)
+        except SetupError as error:
+            raise _refusal(group, error, Outlook.CERTAIN) from None
+
+    def _startup(self, kind: type[S], group: Group, spec: EngineSpec, barrier: StartupBarrier) -> S:
+        async def check_files() -> None:
+            await self._checked_spec(group, group.record.release)
+
+        avoided, others = self.failures.nodes_to_avoid(time.monotonic()), self.groups.values()
+        return kind(
+            group, spec, self.deployment, barrier, self.links, others, avoided, self.changed, check_files
+        )
+
+    def _hand_over(self, group: Group) -> None:
         group.record.launched = True
         self.launched.put_nowait(group)
 

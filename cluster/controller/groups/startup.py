@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -104,20 +105,31 @@ class GroupStartup:
     others: Collection[Group]  # a live view of all groups
     nodes_to_avoid: Collection[str]
     changed: asyncio.Event  # set on progress
+    check_files: Callable[[], Awaitable[None]]  # raises GroupFailure unless storage has the release's bytes
+    _weight_bytes: int = field(default=0, init=False)  # of the largest rank
     _progress: dict[int, StartProgress] = field(default_factory=dict, init=False)  # each rank's furthest
 
     async def run(self) -> None:
         """Starts the group. Raises GroupFailure or SetupError."""
         placements = await self._place()
+        async with self._timed():
+            sharings = await self._create_ranks(placements)
+            await self._load(sharings)
+            await self._size_pool(sharings)
+            await self._listen()
+            await self._check_transfer()
+
+    async def _check_transfer(self) -> None:
+        self._report("checking a transfer")
+        check_pairing(self.group, self.others)
+        await self.links.admit(self.group, self.others)
+
+    @asynccontextmanager
+    async def _timed(self) -> AsyncIterator[None]:
         limit = self.deployment.failures.start_timeout
         try:
             async with asyncio.timeout(limit) as self._timeout:
-                sharings = await self._create_ranks(placements)
-                await self._load(sharings)
-                await self._start_engines(sharings)
-                self._report("checking a transfer")
-                check_pairing(self.group, self.others)
-                await self.links.admit(self.group, self.others)
+                yield
         except TimeoutError:
             raise GroupFailure(
                 f"{self.group.name} was still {self.group.record.detail} "
@@ -258,7 +270,7 @@ class GroupStartup:
                 asyncio.get_running_loop().time() + self.deployment.failures.start_timeout
             )
 
-    async def _start_engines(self, sharings: list[Sharing]) -> None:
+    async def _size_pool(self, sharings: list[Sharing]) -> None:
         group, record = self.group, self.group.record
         free = await self._untimed(
             self.barrier.free_when_loaded(group, await group.collective_rpc("free_bytes"))
@@ -274,6 +286,8 @@ class GroupStartup:
         ]
         record.pages = min((size for size in sizes if size is not None), default=None)
 
+    async def _listen(self) -> None:
+        group, record = self.group, self.group.record
         listening = await self._watched(group.collective_rpc("listen", record.pages), lambda: "warming up")
         infos, addresses = zip(*listening, strict=True)
         record.engine_info = info = infos[0]._replace(max_context=min(each.max_context for each in infos))

@@ -1,6 +1,6 @@
 """The desired state of the cluster, and how scaling, rollouts and rollbacks change it. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -22,6 +22,7 @@ class DesiredState(BaseModel, frozen=True):
     reverted: str = ""  # the cause of the last rollback
     scaled_from: dict[Role, int] = {}  # during a change, the numbers of groups before it
     refusals: int = 0  # of that change's groups
+    in_place: tuple[str, ...] = ()  # the groups that take the rollout's weights without being replaced
 
     @classmethod
     def first(cls, release: Release) -> Self:
@@ -44,12 +45,18 @@ class DesiredState(BaseModel, frozen=True):
         groups = self.groups if release.autoscales else DesiredState.first(release).groups
         is_rollout = release.builds != self.release.builds
         fallback = self.fallback or (self if is_rollout else None)
-        return self._changed(release=release, groups=groups, fallback=fallback, failures=0)
+        return self._changed(release=release, groups=groups, fallback=fallback, failures=0, in_place=())
+
+    def applied_in_place(self, release: Release, groups: Iterable[str]) -> Self:
+        """`groups` differ from `release` in their weights at most."""
+        return self.applied(release).model_copy(update={"groups": self.groups, "in_place": tuple(groups)})
 
     def reached(self) -> Self:
         if not (self.fallback or self.scaled_from):
             return self
-        return self.model_copy(update={"fallback": None, "failures": 0, "scaled_from": {}, "refusals": 0})
+        return self.model_copy(
+            update={"fallback": None, "failures": 0, "scaled_from": {}, "refusals": 0, "in_place": ()}
+        )
 
     def after_refusal(self, role: Role, staying: int, cause: str, outlook: Outlook) -> Self:
         """Stops a scale-up at the `staying` groups, if another start is certain to fail, or two were refused."""

@@ -13,7 +13,7 @@ _MAX_NAMES = 4
 
 
 def describe_changes(old: DesiredState, new: DesiredState) -> list[str]:
-    before, after = (dict(_leaves(each.in_force.model_dump(mode="json"))) for each in (old, new))
+    before, after = (dict(leaves(each.in_force.model_dump(mode="json"))) for each in (old, new))
     lines = [
         f"change {key}: {_value(before.get(key))} -> {_value(after.get(key))}"
         for key in before | after
@@ -46,6 +46,8 @@ def describe_steps(rounds: Sequence[Sequence[Action]]) -> list[str]:
         line = {
             Verb.START: f"start a {role} group" if len(names) == 1 else f"start {len(names)} {role} groups",
             Verb.DRAIN: f"drain {who}",
+            Verb.DRAIN_TO_UPDATE: f"drain {who}",
+            Verb.UPDATE: f"load the new weights into {who} in place",
             Verb.STOP: f"stop {who}",
             Verb.REVIVE: f"keep {who}",
             Verb.SWITCH: f"switch {who} to {role} once its work has moved",
@@ -56,10 +58,10 @@ def describe_steps(rounds: Sequence[Sequence[Action]]) -> list[str]:
     return lines
 
 
-def _leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

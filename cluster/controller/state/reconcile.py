@@ -1,5 +1,6 @@
 """Reconciliation: the groups to start, drain and stop next, for scaling and rolling updates. Pure."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
@@ -12,6 +13,7 @@ class GroupPhase(Enum):
     READY = auto()
     DRAINING = auto()
     SWITCHING = auto()  # draining, to come back in its other role
+    UPDATING = auto()  # draining and then loading, to come back with the goal's weights
 
 
 class Eviction(StrEnum):
@@ -33,6 +35,7 @@ class ObservedGroup(NamedTuple):
     emptied: bool = False  # its requests have migrated, or its drain has timed out
     unplaced: bool = False  # its placement group is waiting for resources
     replaces_straggler: bool = False
+    needs_update: bool = False  # it is current once it has loaded the goal's weights in place
 
     @property
     def wanted(self) -> bool:
@@ -55,6 +58,8 @@ class Verb(StrEnum):
     DRAIN = "drain"
     REVIVE = "revive"  # cancel a drain
     SWITCH = "switch"
+    DRAIN_TO_UPDATE = "drain to update"
+    UPDATE = "update"  # load the goal's weights in place
     STOP = "stop"
 
 
@@ -75,7 +80,7 @@ def reconcile(groups: Sequence[ObservedGroup], goal: Goal) -> list[Action]:
         actions += _restore_older(role, peers, goal)
         revived = {action.subject for action in actions if action.verb is Verb.REVIVE}
         actions += _finish_drains([group for group in peers if group.name not in revived], goal)
-    return actions
+    return [*actions, *_begin_updates(groups, goal, {action.subject for action in actions})]
 
 
 def is_settled(groups: Sequence[ObservedGroup], goal: Goal) -> bool:
@@ -85,9 +90,9 @@ def is_settled(groups: Sequence[ObservedGroup], goal: Goal) -> bool:
         for group in groups
         if not (group.replaces_straggler and group.phase is GroupPhase.STARTING)
     ]
-    return all(group.wanted and group.phase is GroupPhase.READY for group in groups) and all(
-        sum(group.role is role for group in groups) == goal.groups[role] for role in Role
-    )
+    return all(
+        group.wanted and group.phase is GroupPhase.READY and not group.needs_update for group in groups
+    ) and all(sum(group.role is role for group in groups) == goal.groups[role] for role in Role)
 
 
 def preview(groups: Sequence[ObservedGroup], goal: Goal) -> list[list[Action]]:
@@ -106,6 +111,10 @@ def preview(groups: Sequence[ObservedGroup], goal: Goal) -> list[list[Action]]:
                 del by_name[subject]
             elif verb is Verb.DRAIN:
                 by_name[subject] = by_name[subject]._replace(phase=GroupPhase.DRAINING)
+            elif verb is Verb.DRAIN_TO_UPDATE:
+                by_name[subject] = by_name[subject]._replace(phase=GroupPhase.UPDATING)
+            elif verb is Verb.UPDATE:
+                by_name[subject] = ObservedGroup(subject, role, GroupPhase.READY, goal.model)
             else:
                 by_name[subject] = by_name[subject]._replace(phase=GroupPhase.READY, emptied=False)
         if not actions:
@@ -115,7 +124,7 @@ def preview(groups: Sequence[ObservedGroup], goal: Goal) -> list[list[Action]]:
 
 
 def _after_waiting(group: ObservedGroup) -> ObservedGroup:
-    if group.phase is GroupPhase.STARTING:
+    if group.phase is GroupPhase.STARTING or (group.phase is GroupPhase.UPDATING and not group.needs_update):
         return group._replace(phase=GroupPhase.READY)
     return group._replace(emptied=group.phase is not GroupPhase.READY)
 
@@ -126,7 +135,7 @@ def _resize(role: Role, peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[
     surplus = sorted(staying, key=lambda group: (group.phase is not GroupPhase.STARTING, group.keep_score))
     for group in surplus[: max(0, -missing)]:
         verb = Verb.STOP if group.phase is GroupPhase.STARTING else Verb.DRAIN
-        if group.phase is not GroupPhase.SWITCHING:
+        if group.phase not in (GroupPhase.SWITCHING, GroupPhase.UPDATING):
             yield Action(verb, role, group.name, f"{role} shrinks to {goal.groups[role]}")
 
     revivable = [group for group in peers if group.wanted and group.phase is GroupPhase.DRAINING]
@@ -183,11 +192,33 @@ def _finish_drains(peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[Actio
             yield Action(Verb.SWITCH, group.role, group.name)
         elif (
             group.emptied
-            and group.phase is GroupPhase.DRAINING
+            and group.phase in (GroupPhase.DRAINING, GroupPhase.UPDATING)
             and not _is_last_for_streams(group, remaining, goal)
         ):
             remaining.remove(group)
-            yield Action(Verb.STOP, group.role, group.name, "it has drained")
+            if group.phase is GroupPhase.UPDATING:
+                yield Action(Verb.UPDATE, group.role, group.name)
+            else:
+                yield Action(Verb.STOP, group.role, group.name, "it has drained")
+
+
+def _begin_updates(groups: Sequence[ObservedGroup], goal: Goal, taken: Collection[str]) -> Iterator[Action]:
+    """A role's last old group goes late, so that the new weights can serve by the time that the old ones cannot."""
+    waiting = [
+        group
+        for group in groups
+        if group.needs_update and group.phase is GroupPhase.READY and group.name not in taken
+    ]
+    left = Counter(group.role for group in waiting)
+
+    def order(group: ObservedGroup) -> tuple[bool, bool, float]:
+        return left[group.role] == 1, group.role in goal.essential, group.keep_score
+
+    room = max(1, goal.max_unavailable) - sum(group.phase is GroupPhase.UPDATING for group in groups)
+    for _ in range(min(room, len(waiting)) if goal.fetched else 0):
+        waiting.remove(group := min(waiting, key=order))
+        left[group.role] -= 1
+        yield Action(Verb.DRAIN_TO_UPDATE, group.role, group.name)
 
 
 def _is_last_for_streams(group: ObservedGroup, peers: Sequence[ObservedGroup], goal: Goal) -> bool:

@@ -25,6 +25,7 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
     kind: str  # cpu or cuda
     devices_per_rank: Annotated[float, Field(alias="share")]
     draft_revision: str | None = None
+    small_files: dict[str, str] = {}  # a digest of each file but the weights, and of each key of a config
 
     @cached_property
     def model_id(self) -> str:

@@ -34,11 +34,13 @@ class DeepseekV4:
             self._aux_layers = tuple(layer + 1 for layer in config.dspark_target_layer_ids)
         self._has_mtp = build.speculation.method == "mtp"
         self._layers = [
-            decoder_layer(
-                layer,
-                config,
-                DeepseekV4Attention(layer / "attn", config, config.compress_ratios[layer.layer]),
-                hashed=config.mlp_layer_types[layer.layer] == "hash_moe",
+            layer.finish_layer(
+                decoder_layer(
+                    layer,
+                    config,
+                    DeepseekV4Attention(layer / "attn", config, config.compress_ratios[layer.layer]),
+                    hashed=config.mlp_layer_types[layer.layer] == "hash_moe",
+                )
             )
             for layer in (build / "layers").layers(config.num_hidden_layers)
         ]

@@ -24,6 +24,10 @@ def run(cli, admin, monkeypatch):  # noqa: F811
         ("drain decode-0 --shrink", pb.DrainRequest(group="decode-0", shrink=True)),
         ("switch decode-0 prefill", pb.SwitchRequest(group="decode-0", role="prefill")),
         ("apply -f new.yaml", pb.ApplyRequest(deployment="model: m\n", file_name="new.yaml")),
+        (
+            "apply -f new.yaml --in-place",
+            pb.ApplyRequest(deployment="model: m\n", file_name="new.yaml", in_place=True),
+        ),
     ],
 )
 def test_a_change_prints_its_plan_and_follows_it(run, arguments, sent, tmp_path, monkeypatch):

@@ -114,7 +114,8 @@ def test_a_start_times_out_only_without_progress(each_poll, advances, monkeypatc
             return StartProgress(*(poll * amount for amount in each_poll))
 
         group.actors, group.rpc = [Mock()], lambda *_, **__: asyncio.ensure_future(progress())
-        start = GroupStartup(group, Mock(), desired.release.deployment, Mock(), AsyncMock(), [], [], Mock())
+        deployment = desired.release.deployment
+        start = GroupStartup(group, Mock(), deployment, Mock(), AsyncMock(), [], [], Mock(), AsyncMock())
 
         async def load(sharings):
             await (start._watched(asyncio.sleep(1), str) if each_poll else start._untimed(asyncio.sleep(1)))

@@ -113,6 +113,26 @@ def test_it_settles_after_any_run_of_failures_and_changes():
         assert is_settled(list(groups.values()), target), seed
 
 
+def test_an_update_in_place_starts_no_group_and_leaves_each_roles_last_old_group_for_the_end():
+    names = ("prefill-0", "prefill-1", "decode-0", "decode-1")
+    groups, target = [ready(name, needs_update=True) for name in names], goal(2, 2, model="new")
+    assert not is_settled(groups, target)
+    assert [[action[::2] for action in actions] for actions in preview(groups, target) if actions] == [
+        [(verb, name)]
+        for name in ("prefill-0", "decode-0", "prefill-1", "decode-1")
+        for verb in (Verb.DRAIN_TO_UPDATE, Verb.UPDATE)
+    ]
+    assert len(reconcile(groups, target._replace(max_unavailable=3))) == 3
+    assert reconcile(groups, target._replace(fetched=False)) == []
+
+
+def test_the_last_old_group_takes_new_weights_only_when_no_stream_needs_the_old():
+    last = ready("decode-0", phase=GroupPhase.UPDATING, needs_update=True, emptied=True)
+    target = goal(0, 1, model="new")
+    assert reconcile([last], target._replace(older_models_in_use=["old"])) == []
+    assert [action.verb for action in reconcile([last], target)] == [Verb.UPDATE]
+
+
 def test_shrinking_drains_the_least_busy_and_growing_again_calls_that_off():
     groups = [ready("decode-0", keep_score=5), ready("decode-1", keep_score=1)]
     assert describe_steps(preview(groups, goal(0, 1))) == [

@@ -13,6 +13,7 @@ from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRe
 from crossfeed.cluster.controller.model_resolver import ModelResolver, make_release
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.state.in_place import check_only_weights_differ
 from crossfeed.cluster.controller.state.plan import describe_changes
 from crossfeed.cluster.controller.state.release import OlderModels
 from crossfeed.cluster.controller.store import PersistedState
@@ -136,6 +137,21 @@ def test_a_plan_gives_old_and_new_values_and_says_when_the_weights_change():
         "change the weights: revision a -> b",
     ]
     assert describe_changes(old, old.applied(release(decode={"groups": 3}))) == []
+
+
+def test_in_place_keeps_what_scale_has_set_and_is_refused_for_the_vllm_engine():
+    def with_files(plain):
+        return plain.model_copy(update={"small_files": {"tokenizer.json": "same"}})
+
+    desired, new = DesiredState.first(with_files(release())).scaled({Role.DECODE: 3}), release(commit="b")
+    for groups in (1, 3):
+        check_only_weights_differ(desired, with_files(release(commit="b", decode={"groups": groups})))
+    assert desired.applied_in_place(new, ["decode-0"]).groups == desired.groups
+    with pytest.raises(SetupError, match=r"would change: decode\.groups;"):
+        check_only_weights_differ(desired, with_files(release(commit="b", decode={"groups": 2})))
+    vllm = new.model_copy(update={"facts": new.facts.model_copy(update={"engine": "vllm"})})
+    with pytest.raises(SetupError, match="the vllm engine cannot load weights in place"):
+        check_only_weights_differ(DesiredState.first(vllm), vllm)
 
 
 def test_what_is_stored_reads_back_with_the_same_builds():

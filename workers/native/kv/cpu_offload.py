@@ -38,6 +38,10 @@ class HostMemory:
         """Queues a copy after the steps launched so far, from the engine's thread. `on_end` is called on another."""
         self._threads[copy.to_host].submit(self._run, copy, self._platform.mark())
 
+    def wait_until_idle(self) -> None:
+        for thread in self._threads:
+            thread.submit(lambda: None).result()
+
     def stop(self) -> None:
         for thread in self._threads:
             thread.shutdown()
