@@ -78,6 +78,9 @@ class Rank:
         self._store = open_store(self._address)
         return Rendezvous(self._address, self._store.port)
 
+    def pull_weights(self, config: RankConfig, offer: bytes) -> None:
+        self._restartable.pull_weights(config, offer)
+
     def load(self, config: RankConfig) -> None:
         self._worker.load(config)
 
@@ -127,6 +130,9 @@ class Rank:
         return cast(RestartableWorker, self._worker)
 
     # The rest run on other threads.
+
+    def offer_weights(self) -> bytes:
+        return self._restartable.offer_weights()
 
     def quiesce(self, seconds: float) -> None:
         """Drops the routers and their requests, and waits until the engine sleeps."""

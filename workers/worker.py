@@ -122,7 +122,13 @@ class Worker(Protocol):
 
 
 class RestartableWorker(Worker, Protocol):
-    """A worker whose engine can stop, and `start` again in the same process with an empty cache."""
+    """A worker whose weights can come from a peer, and whose engine can `start` again with an empty cache."""
+
+    def offer_weights(self) -> bytes:
+        """Describes its weights for a peer's `pull_weights`, on another thread."""
+
+    def pull_weights(self, config: RankConfig, offer: bytes) -> None:
+        """Unless this raises, `load` needs no storage."""
 
     def wait_until_idle(self, seconds: float) -> None:
         """Waits, on another thread, until a driver that gets no more requests has gone to sleep."""

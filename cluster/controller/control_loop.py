@@ -10,6 +10,7 @@ from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Drain, Group, GroupRecord
 from crossfeed.cluster.controller.groups.manager import GroupManager
 from crossfeed.cluster.controller.groups.startup import PLACEMENT_GRACE_SECONDS
+from crossfeed.cluster.controller.groups.weight_pull import find_lenders
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
@@ -308,7 +309,9 @@ class Controller:
             await asyncio.sleep(_CHECKPOINT_SECONDS)
             if self.blocked:
                 with suppress(SetupError, OSError):
-                    await self._resolver.engine_spec(self.desired.release)
+                    release = self.desired.release
+                    has_lenders = all(find_lenders(release, role, self.manager.live) for role in self.blocked)
+                    await self._resolver.engine_spec(release, check_files=not has_lenders)
                     log.info("The checkpoint can be loaded again")
                     self.blocked.clear()
 

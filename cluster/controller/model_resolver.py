@@ -60,11 +60,12 @@ class ModelResolver:
     def has(self, release: Release) -> bool:
         return _key(release) in self._specs
 
-    async def engine_spec(self, release: Release) -> EngineSpec:
+    async def engine_spec(self, release: Release, check_files: bool = True) -> EngineSpec:
         async with self._locks[_key(release)]:
             if (spec := self._specs.get(_key(release))) is None:
                 spec = self._specs[_key(release)] = await in_thread(lambda: self._fetch(release))
-        await in_thread(lambda: self.check_files_unchanged(release))
+        if check_files:
+            await in_thread(lambda: self.check_files_unchanged(release))
         return spec
 
     async def check_tensors(self, release: Release) -> None:
@@ -91,6 +92,8 @@ class ModelResolver:
         """Raises SetupError if a model folder no longer has the release's bytes. Blocks."""
         for folder, revision in _folders(release):
             if self.revisions.revision(folder, revision) != revision:
+                if not folder.is_dir():
+                    raise SetupError(f"the folder {folder} is gone")
                 raise SetupError(f"the files in {folder} have changed; `crossfeed apply` rolls over to them")
 
     async def hash_next_file(self, release: Release) -> bool:

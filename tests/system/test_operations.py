@@ -239,7 +239,9 @@ def test_a_rollout_to_another_page_size_does_what_its_dry_run_said(cluster):
     wait_for(lambda: not any(psutil.pid_exists(pid) for group in before.values() for pid in group))
 
 
-def test_changed_files_stop_a_scale_and_the_same_bytes_are_the_same_model(cluster, folder):
+def test_a_new_group_pulls_its_weights_whatever_the_files_say_and_the_same_bytes_are_the_same_model(
+    cluster, folder
+):
     file, before = folder / "model.safetensors", cluster.client.status().controller
     weights = file.read_bytes()
 
@@ -247,24 +249,19 @@ def test_changed_files_stop_a_scale_and_the_same_bytes_are_the_same_model(cluste
         (folder / "new").write_bytes(content)
         (folder / "new").replace(file)
 
-    replace(weights[:-1] + bytes([weights[-1] ^ 1]))
-    try:
-        with pytest.raises(crossfeed.ChangeRevertedError, match="have changed"):
-            cluster.client.wait_until_settled(cluster.client.scale(decode=2))
-        assert cluster.wait_until_settled().controller.failed_groups == before.failed_groups + 1
-    finally:
-        replace(weights)  # the next test starts a group on it
-    assert cluster.apply(dry_run=True).steps == []
-
-
-def test_the_only_decode_group_drains_once_its_successor_is_ready(cluster):
     (old,) = cluster.groups("decode")
-    with cluster.traffic:
-        cluster.client.wait_until_settled(cluster.client.drain(old.name))
-    (new,) = cluster.groups("decode")
-    assert cluster.controller.log.index(f"{new.name} is ready") < cluster.controller.log.index(
-        f"Draining {old.name}"
-    )
+    replace(weights[: len(weights) // 2].ljust(len(weights), b"\0"))
+    try:
+        with cluster.traffic:
+            cluster.client.wait_until_settled(cluster.client.drain(old.name))
+    finally:
+        replace(weights)
+    (new,), log = cluster.groups("decode"), cluster.controller.log
+    assert f"{new.name}: rank 0 pulled its weights from" in log
+    # The only decode group drains once its successor is ready.
+    assert log.index(f"{new.name} is ready") < log.rindex(f"Draining {old.name}")
+    assert cluster.client.status().controller.failed_groups == before.failed_groups
+    assert cluster.apply(dry_run=True).steps == []
 
 
 def test_sigterm_to_a_node_moves_its_group_first(cluster):

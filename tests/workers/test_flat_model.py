@@ -1,5 +1,6 @@
-"""Whatever a family makes of its tensors, other weights load into the same memory."""
+"""Whatever a family makes of its tensors, other weights load into the same memory, and a peer can pull them."""
 
+import pickle
 import weakref
 
 import pytest
@@ -14,7 +15,9 @@ from crossfeed.models.parallel import SingleRank
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.models.parallel.parallel_state import UNSHARDED
 from crossfeed.models.platform import CPU
+from crossfeed.workers.native.weights.digest import buffer_digest
 from crossfeed.workers.native.weights.flat_model import Communicators, load_flat
+from crossfeed.workers.native.weights.peer_transfer import Lender, pull_model
 from crossfeed.workers.native.weights.pickling import address_of
 from tests.support.drafts import eager, speculating
 from tests.support.marks import exhaustive
@@ -61,7 +64,10 @@ def check(tmp_path, monkeypatch):
         _, fresh = load_flat(new, Declarations(), ALONE)
         for own, expected in zip(flat.buffers, fresh.buffers, strict=True):
             assert torch.equal(own.to_dense(), expected.to_dense())
-        assert output(model) == output()
+        lender = Lender(flat, CPU)
+        offer = pickle.loads(pickle.dumps(lender.offer()))
+        assert output(model) == (expected := output())  # steps write nothing that a digest covers
+        assert output(pull_model(offer, CPU, 120, lambda count: None).build(ALONE)) == expected
 
     return check
 
@@ -95,6 +101,17 @@ def test_a_draft_model(check, tiny, tmp_path, family, method):
 def test_a_quantized_checkpoint(check, tiny, tmp_path, name, products):
     pair = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path / name)
     check(pair.quantised, fp8=Fp8Options(products=products))
+
+
+def test_a_digest_notices_a_flipped_bit_swapped_words_and_two_flipped_signs():
+    buffer = torch.randint(256, (2**20 + 13,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    variants = [buffer.clone() for _ in range(5)]
+    variants[1][-1] ^= 1
+    variants[2][:16] = buffer[:16].roll(8)
+    variants[3][[7, 15]] ^= 0x80
+    variants[4][: 2**16] = buffer[: 2**16].roll(2**15)
+    assert buffer_digest(variants[0]) == buffer_digest(buffer)
+    assert len(set(map(buffer_digest, variants))) == len(variants)
 
 
 def test_an_update_holds_one_new_layer_at_a_time(tiny, monkeypatch):

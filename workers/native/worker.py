@@ -69,10 +69,7 @@ class NativeWorker:
         select_interface(host)
         self._host, self.platform = host, PLATFORMS[settings.platform]
         self._settings = settings
-        self._weights = RankWeights(
-            WeightOptions(settings.dtype, settings.fp8, settings.limits.speculation, settings.experts),
-            self.platform,
-        )
+        self._own_weights: RankWeights | None = None
         self._experts = ExpertGroup()
         self._runner: ModelRunner | None = None
         self._loop: NativeEngine | Follower | None = None
@@ -81,11 +78,15 @@ class NativeWorker:
         self.platform.check_available()
         return self.platform.device_identity()
 
+    def pull_weights(self, config: RankConfig, offer: bytes) -> None:
+        self._configure(config)
+        self._weights.pull(offer, self._settings.transfer_timeout)
+
     def load(self, config: RankConfig) -> None:
-        torch.set_num_threads(config.threads)
         settings, layout, coords = self._settings, config.layout, config.layout.coords(config.rank)
-        self._config = config
-        self._open_checkpoint()
+        self._configure(config)
+        if not self._weights.are_in_memory:
+            self._open_checkpoint()
         self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
         self._connections = self._connect_replica_ranks()
         self._experts = ExpertGroup.join(
@@ -186,7 +187,10 @@ class NativeWorker:
         self.platform.return_freed_host_memory()
 
     def loaded_bytes(self) -> int:
-        return self._weights.loaded_bytes
+        return self._own_weights.loaded_bytes if self._own_weights else 0
+
+    def offer_weights(self) -> bytes:
+        return self._weights.offer()
 
     def heartbeat(self) -> Heartbeat:
         return self._loop.heartbeat() if self._loop else Heartbeat()
@@ -205,13 +209,26 @@ class NativeWorker:
         return self._loop.puller.reader
 
     @property
+    def _weights(self) -> RankWeights:
+        assert self._own_weights is not None
+        return self._own_weights
+
+    @property
     def _checkpoint(self) -> Checkpoint:
         return self._weights.checkpoint
 
+    def _configure(self, config: RankConfig) -> None:
+        torch.set_num_threads(config.threads)
+        self._config, settings = config, self._settings
+        place = config.layout, config.layout.coords(config.rank)
+        options = WeightOptions(
+            settings.dtype, settings.fp8, settings.limits.speculation, settings.experts, *place
+        )
+        self._own_weights = self._own_weights or RankWeights(options, self.platform)
+
     def _open_checkpoint(self) -> None:
-        settings, config = self._settings, self._config
-        self._weights.open(settings.location, settings.draft, config.layout.coords(config.rank).is_driver)
-        if config.rank == 0:
+        self._weights.open(self._settings.location, self._settings.draft)
+        if self._config.rank == 0:
             self._checkpoint.verify()  # the controller may have no weights on its own disk
 
     def _release_engine(self) -> None:

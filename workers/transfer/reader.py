@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -39,6 +40,7 @@ class Reader:
         self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._in_flight: list[_PendingRead] = []
         self._sweep_at = 0.0
+        self._is_disconnecting = False
         self._thread = threading.Thread(target=self._run, name="kv-reader", daemon=True)
         self._thread.start()
 
@@ -65,9 +67,13 @@ class Reader:
         self._calls.put(None)
         self._thread.join()
 
+    def disconnect(self) -> None:
+        """Returns at once. The thread drops its peers and ends as soon as no read is in flight."""
+        self.call(partial(setattr, self, "_is_disconnecting", True))
+
     def _run(self) -> None:
         self.agent.platform.attach_thread()
-        while True:
+        while self._in_flight or not self._is_disconnecting:
             try:
                 function = self._calls.get(timeout=self._poll_interval())
             except queue.Empty:
@@ -78,6 +84,8 @@ class Reader:
                 function()
             self._in_flight = [pending for pending in self._in_flight if not self._finish(pending)]
             self._remove_expired_peers()
+        for name in list(self.agent.peers):
+            self.agent.remove_peer(name)
 
     def _poll_interval(self) -> float | None:
         """Backs off with the newest read's age, so that polling adds little latency, and little CPU during a stall."""

@@ -84,6 +84,10 @@ class GroupRecord(BaseModel, populate_by_name=True):
     def build(self) -> str:
         return self.release.builds[self.built_for]
 
+    @property
+    def rank_weights(self) -> str:
+        return self.release.rank_weights[self.built_for]
+
 
 @dataclass
 class Drain:
@@ -106,6 +110,8 @@ class Group:
         self.experts: ExpertReport | None = None
         self.draining: Drain | None = None  # set once the drain has been published
         self.switching = False  # its drain is over, and it is about to take its next role or weights
+        self.may_pull = True  # its weights from a peer
+        self.has_pulled = False  # or tried to, in the start that is under way
         self.tracing = False
         self.step_times: dict[int, StepTime] = {}  # by rank
         self.stragglers: list[Straggler] = []

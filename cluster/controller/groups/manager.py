@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Collection, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from crossfeed.cluster.controller.groups.health_check import supervise
 from crossfeed.cluster.controller.groups.link_probe import LinkProber
 from crossfeed.cluster.controller.groups.restart import GroupRestart
 from crossfeed.cluster.controller.groups.startup import GroupStartup, StartupBarrier, confirm_role
+from crossfeed.cluster.controller.groups.weight_pull import find_lenders
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.failures import FailureLog, GroupFailure, Outlook
 from crossfeed.cluster.controller.state.reconcile import Eviction
@@ -52,6 +54,7 @@ class GroupManager:
         self.stopped: deque[GroupRecord] = deque(maxlen=_STOPPED_GROUPS_KEPT)  # for their logs
         self._cluster, self._resolver, self._autoscaler = cluster, resolver, autoscaler
         self._failed: list[tuple[GroupRecord, GroupFailure]] = []
+        self._failed_pulls: set[str] = set()  # builds
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._background: set[asyncio.Task[None]] = set()
 
@@ -164,7 +167,7 @@ class GroupManager:
     async def _launch(self, group: Group, barrier: StartupBarrier) -> None:
         try:
             group.record.detail = "fetching the checkpoint"
-            spec = await self._checked_spec(group, group.record.release)
+            spec = await self._spec_to_start(group)
             await self._startup(GroupStartup, group, spec, barrier).run()
         finally:
             barrier.leave(group)
@@ -192,11 +195,24 @@ class GroupManager:
         await self._startup(GroupRestart, group, spec, StartupBarrier([])).update_weights()
         self._hand_over(group)
 
-    async def _checked_spec(self, group: Group, release: Release) -> EngineSpec:
+    async def _spec_to_start(self, group: Group) -> EngineSpec:
+        """The files are not needed while peers hold the weights, but are tried first after a pull that ended badly."""
+        record = group.record
+        if record.build in self._failed_pulls:
+            self._failed_pulls.remove(record.build)
+            with suppress(GroupFailure):
+                spec, group.may_pull = await self._checked_spec(group, record.release), False
+                log.info("%s reads storage, since the last start that pulled its weights failed", group.name)
+                return spec
+        has_lenders = bool(find_lenders(record.release, record.built_for, self.live))
+        return await self._checked_spec(group, record.release, check_files=not has_lenders)
+
+    async def _checked_spec(self, group: Group, release: Release, check_files: bool = True) -> EngineSpec:
         try:
-            return await self._resolver.engine_spec(release)
+            return await self._resolver.engine_spec(release, check_files)
         except SetupError as error:
-            raise _refusal(group, error, Outlook.CERTAIN) from None
+            has_lenders = bool(find_lenders(release, group.record.built_for, self.live))
+            raise _refusal(group, error, Outlook.LIKELY if has_lenders else Outlook.CERTAIN) from None
 
     def _startup(self, kind: type[S], group: Group, spec: EngineSpec, barrier: StartupBarrier) -> S:
         async def check_files() -> None:
@@ -208,7 +224,7 @@ class GroupManager:
         )
 
     def _hand_over(self, group: Group) -> None:
-        group.record.launched = True
+        group.record.launched, group.may_pull, group.has_pulled = True, True, False
         self.launched.put_nowait(group)
 
     def _on_heartbeat(self, group: Group, rank: int, heartbeat: Heartbeat) -> None:
@@ -244,6 +260,8 @@ class GroupManager:
         log.error("%s", failure)
         record.state, record.detail = GroupState.FAILED, str(failure)
         self._tasks[group.name].cancel()
+        if group.has_pulled:
+            self._failed_pulls.add(record.build)
         served_seconds = 0 if group.ready_at is None else now - group.ready_at
         self.failures.record(now, record.role, failure, served_seconds, time.time())
         self._spawn(in_thread(group.destroy))

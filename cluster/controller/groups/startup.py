@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +16,7 @@ from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group
 from crossfeed.cluster.controller.groups.health_check import wait_excluding_stalls
 from crossfeed.cluster.controller.groups.link_probe import LinkProber, check_pairing
+from crossfeed.cluster.controller.groups.weight_pull import pull_weights
 from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import EngineSpec, Sharing
@@ -114,7 +115,7 @@ class GroupStartup:
         placements = await self._place()
         async with self._timed():
             sharings = await self._create_ranks(placements)
-            await self._load(sharings)
+            await self._load([len(sharing.weight_bytes) for sharing in sharings], range(len(sharings)))
             await self._size_pool(sharings)
             await self._listen()
             await self._check_transfer()
@@ -200,7 +201,8 @@ class GroupStartup:
             check_cpu_offload_fits(host_memory, host, self.barrier.count_on_host(host), free_bytes)
         return sharings
 
-    async def _load(self, sharings: list[Sharing]) -> None:
+    async def _load(self, sharers: Sequence[int], new_ranks: Iterable[int]) -> None:
+        """Forms the process groups. `new_ranks` have no weights yet. `sharers` is by rank, as in `RankConfig`."""
         group, infos = self.group, [rank.info for rank in self.group.record.ranks]
         release, rendezvous = group.record.release, None
         if len(infos) > 1:
@@ -214,12 +216,24 @@ class GroupStartup:
             if release.kind == "cpu" and release.devices_per_rank >= 1:
                 threads = min(threads, int(release.devices_per_rank))
             group.record.ranks[rank].threads = threads
-            return RankConfig(
-                rank, group.record.layout, infos, rendezvous, threads, len(sharings[rank].weight_bytes)
-            )
+            return RankConfig(rank, group.record.layout, infos, rendezvous, threads, sharers[rank])
 
-        calls = [group.rpc(rank, "load", rank_config(rank)) for rank in range(len(infos))]
+        configs = [rank_config(rank) for rank in range(len(infos))]
+        if not await self._pull_weights([configs[rank] for rank in new_ranks]):
+            await self._untimed(self.check_files())
+        calls = [group.rpc(config.rank, "load", config) for config in configs]
         await self._watched(group.gather(calls), self._loading_detail)
+
+    async def _pull_weights(self, configs: Sequence[RankConfig]) -> bool:
+        """Returns whether all of these ranks got them from peers."""
+        if not self.group.may_pull:
+            return False
+        pulls = [asyncio.create_task(pull_weights(self.group, config, self.others)) for config in configs]
+        try:
+            return all(await self._watched(asyncio.gather(*pulls), self._loading_detail))
+        finally:
+            for pull in pulls:
+                pull.cancel()
 
     def _loading_detail(self) -> str:
         loaded = max((each.loaded_bytes for each in self._progress.values()), default=0)
@@ -257,10 +271,10 @@ class GroupStartup:
                     self._restart_timeout()
                 self._progress[rank] = StartProgress._make(map(max, furthest, future.result()))
 
-    async def _untimed(self, other_groups: Awaitable[T]) -> T:
-        """Waits for groups that start together with this one. Each has its own timeout."""
+    async def _untimed(self, job: Awaitable[T]) -> T:
+        """Waits for what is not this group's work, such as other groups, which have their own timeouts."""
         self._timeout.reschedule(None)
-        result = await other_groups
+        result = await job
         self._restart_timeout()
         return result
 

@@ -47,6 +47,24 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
 
         return {role: digest([fixed, own(role)]) for role in Role}
 
+    @cached_property
+    def rank_weights(self) -> dict[Role, str]:
+        """A digest for each role's layout, equal between groups whose ranks hold the same tensors.
+
+        Empty where they cannot be pulled: with the vLLM engine, and where EPLB moves the experts.
+        """
+        deployment = self.deployment
+        if self.facts.engine != "native" or deployment.experts.rebalance_every is not None:
+            return dict.fromkeys(Role, "")
+        shared = deployment.model_dump(mode="json", include={"fp8_products", "moe_backend", "speculation"})
+        fixed = [self.model_id, self.draft_revision, self.kind, deployment.cache.dtype, shared]
+
+        def own(role: Role) -> list[object]:
+            section = deployment.section(role)
+            return [section.layout, section.expert_options(deployment.experts)._replace(all_to_all="auto")]
+
+        return {role: digest([fixed, own(role)]) for role in Role}
+
     @property
     def pinned(self) -> Deployment:
         speculation = self.deployment.speculation

@@ -66,8 +66,13 @@ def _has_native_bf16(weight: Tensor) -> bool:
     return weight.dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def reorder_for_onednn(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _ONEDNN_TOKENS)
+    return packed
+
+
 def _pack_onednn(weight: Tensor) -> PackedLinear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ONEDNN_TOKENS)
+    packed = reorder_for_onednn(weight)
 
     def gemm(x: Tensor) -> Tensor:
         # oneDNN keeps half a megabyte of code for each shape, so token counts are rounded up to four bits.

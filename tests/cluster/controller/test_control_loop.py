@@ -117,11 +117,11 @@ def test_a_start_times_out_only_without_progress(each_poll, advances, monkeypatc
         deployment = desired.release.deployment
         start = GroupStartup(group, Mock(), deployment, Mock(), AsyncMock(), [], [], Mock(), AsyncMock())
 
-        async def load(sharings):
+        async def load(sharers, new_ranks):
             await (start._watched(asyncio.sleep(1), str) if each_poll else start._untimed(asyncio.sleep(1)))
             raise SetupError("loaded")
 
-        start._place, start._create_ranks, start._load = AsyncMock(), AsyncMock(), load
+        start._place, start._create_ranks, start._load = AsyncMock(), AsyncMock(return_value=[]), load
         await start.run()
 
     with pytest.raises((SetupError, GroupFailure), match="loaded" if advances else "start_timeout"):

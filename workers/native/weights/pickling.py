@@ -58,10 +58,11 @@ def unflatten(structure: bytes, buffers: Sequence[Tensor], named: Mapping[str, o
 
 
 def as_bytes(buffer: Tensor) -> Tensor:
-    """A buffer's memory. The result does not keep a oneDNN matrix alive."""
+    """A buffer's memory."""
     if not buffer.is_mkldnn:
         return buffer
     memory = (ctypes.c_uint8 * torch.ops.mkldnn._nbytes(buffer)).from_address(address_of(buffer)[1])
+    vars(memory)["owner"] = buffer  # the result keeps the array alive, and so the matrix
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 

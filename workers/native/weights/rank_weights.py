@@ -1,20 +1,33 @@
 """One rank's checkpoint and weights, for the life of its process."""
 
+import functools
+import hashlib
+import pickle
+import sys
+import tempfile
+import threading
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from llguidance import LLTokenizer
 
+import crossfeed.models
 from crossfeed.core.errors import RequestError, SetupError
+from crossfeed.core.layout import Layout, RankCoords
 from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.protocol.grammar import load_tokenizer
 from crossfeed.core.scheduler.speculation import SpeculativeConfig
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
+from crossfeed.models.checkpoint.hub import read_small_files
+from crossfeed.models.kernels.cpu.library import load_library
 from crossfeed.models.kernels.moe_backend import choose_moe_backend
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import Platform
 from crossfeed.workers.native.weights.flat_model import Communicators, FlatModel, Load, load_flat
+from crossfeed.workers.native.weights.peer_transfer import Lender, pull_model
 
 
 class WeightOptions(NamedTuple):
@@ -24,48 +37,109 @@ class WeightOptions(NamedTuple):
     fp8: Fp8Options
     speculation: SpeculativeConfig
     experts: ExpertOptions
+    layout: Layout
+    coords: RankCoords
 
 
 class RankWeights:
     def __init__(self, options: WeightOptions, platform: Platform) -> None:
         self._options, self._platform = options, platform
+        self._source = _source_digest()  # now, since an upgrade may replace the files
         self._declared = Declarations()
         self._flat: FlatModel | str = "the rank has no weights yet"
+        self._small_files: list[dict[str, bytes]] = []  # the model's and the draft model's, for a peer
+        self._lender: Lender | None = None
+        self._offer = b""
+        self._lock = threading.Lock()  # keeps an offer's digests from spanning an update
         self.tokenizer: LLTokenizer | str = ""  # a driver's, or why it has none
 
     @property
     def loaded_bytes(self) -> int:
         return self._declared.weight_bytes
 
-    def open(self, location: Location, draft: Location | None, is_driver: bool) -> None:
+    @property
+    def are_in_memory(self) -> bool:
+        """Whether `build_model` needs no storage."""
+        return isinstance(self._flat, FlatModel)
+
+    def open(self, location: Location, draft: Location | None) -> None:
         """Opens the checkpoint in storage. No weight is read yet."""
-        self._open(fetch_weights(location), draft and fetch_weights(draft), is_driver)
+        self._open([fetch_weights(each) for each in (location, draft) if each])
 
     def build_model(self, communicators: Communicators) -> LoadedModel:
-        """Reads the weights of the open checkpoint."""
+        """Builds the model on the weights in memory, or else reads those of the open checkpoint."""
+        if isinstance(self._flat, FlatModel):
+            model = self._flat.build(communicators)
+            self._declared = Declarations(model.weight_bytes)
+            return model
         self._declared = Declarations()
         model, self._flat = load_flat(self._loader(communicators), self._declared, communicators)
         return model
 
     def overwrite(self, communicators: Communicators) -> None:
         """Reads the open checkpoint into the tensors of the model that was built before."""
-        flat, self._declared = self._require_flat(), Declarations()
-        flat.overwrite(self._loader(communicators), self._declared, communicators)
-        self._platform.attach_thread()  # waits for the copies
+        with self._lock:
+            flat, self._declared, self._offer = self._require_flat(), Declarations(), b""
+            flat.overwrite(self._loader(communicators), self._declared, communicators)
+            self._platform.attach_thread()  # waits for the copies
+
+    def offer(self) -> bytes:
+        """Describes the weights to a peer's `pull`. Safe on any thread."""
+        with self._lock:
+            if not self._offer:
+                self._platform.attach_thread()
+                self._lender = self._lender or Lender(self._require_flat(), self._platform)
+                with self._platform.side_stream():
+                    model = pickle.dumps(self._lender.offer())
+                self._offer = zlib.compress(pickle.dumps((self._format(), self._small_files, model)), 1)
+            return self._offer
+
+    def pull(self, offer: bytes, seconds: float) -> None:
+        """Takes the config, the tokenizer and the weights from a peer. After a SetupError, the rank has no weights."""
+        # The model stays pickled until the formats are known to match, since only then do its classes.
+        their_format, small_files, model = pickle.loads(zlib.decompress(offer))
+        declared = self._declared = Declarations()
+
+        def count(byte_count: int) -> None:
+            declared.weight_bytes += byte_count
+
+        try:
+            with tempfile.TemporaryDirectory(prefix="crossfeed-") as root:
+                self._open([_write(files, Path(root, str(n))) for n, files in enumerate(small_files)])
+            for name, own in self._format().items():
+                if their_format.get(name) != own:
+                    raise SetupError(f"the lender's {name} is {their_format.get(name)}, not {own}")
+            self._flat = pull_model(pickle.loads(model), self._platform, seconds, count)
+        except OSError as error:
+            raise SetupError(str(error)) from None
+
+    def _format(self) -> dict[str, str]:
+        """What must be equal for one rank to run another's weights."""
+        platform, options = self._platform, self._options
+        experts = options.experts._replace(all_to_all="auto")
+        device = platform.architecture() if platform.asynchronous else torch.backends.cpu.get_cpu_capability()
+        return {
+            "source code": self._source,
+            "Python": sys.implementation.cache_tag,
+            "torch": str(torch.__version__),
+            "device": device + " without C kernels" * (not platform.asynchronous and not load_library()),
+            "MoE backend": self.moe_backend.name,
+        } | {name: str(value) for name, value in options._replace(experts=experts)._asdict().items()}
 
     def _require_flat(self) -> FlatModel:
         if isinstance(self._flat, str):
             raise SetupError(self._flat)
         return self._flat
 
-    def _open(self, folder: Path, draft: Path | None, is_driver: bool) -> None:
+    def _open(self, folders: list[Path]) -> None:
         options = self._options
-        self.checkpoint = checkpoint = Checkpoint(folder, options.fp8, options.speculation, draft)
+        self.checkpoint = checkpoint = Checkpoint(folders[0], options.fp8, options.speculation, *folders[1:])
         self.moe_backend = choose_moe_backend(
             options.fp8.moe_backend, self._platform.device, options.dtype, checkpoint.has_w8a8_experts
         )
         checkpoint.fp8 = options.fp8._replace(moe_backend=self.moe_backend.name)
-        if is_driver and not self.tokenizer:  # an update in place keeps the tokenizer's files
+        self._small_files = [read_small_files(folder) for folder in folders]
+        if options.coords.is_driver and not self.tokenizer:  # an update in place keeps the tokenizer's files
             self.tokenizer = _load_tokenizer(checkpoint)
 
     def _loader(self, communicators: Communicators) -> Load:
@@ -81,3 +155,18 @@ def _load_tokenizer(checkpoint: Checkpoint) -> LLTokenizer | str:
         return load_tokenizer(checkpoint.folder, checkpoint.config.vocab_size, checkpoint.eos_token_ids)
     except RequestError as error:
         return str(error)
+
+
+def _write(files: dict[str, bytes], folder: Path) -> Path:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Of the code that a pickled model refers to."""
+    folders = Path(crossfeed.models.__file__).parent, Path(__file__).parent
+    files = (path for folder in folders for path in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
