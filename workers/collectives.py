@@ -16,10 +16,12 @@ from crossfeed.core.layout import RankCoords
 from crossfeed.core.protocol.channels import is_loopback
 from crossfeed.models.parallel.node_capabilities import check_shared_memory
 from crossfeed.models.platform import Platform
+from crossfeed.workers.gloo_sockets import Address, listening_addresses, shut_down_connections
 from crossfeed.workers.worker import RankConfig
 
 # A short timeout would turn a slow load or compilation into a dead group.
 _TIMEOUT = timedelta(hours=2)
+_LISTENERS_KEY = "gloo listeners"
 _INTERFACE_SETTINGS = (
     "GLOO_SOCKET_IFNAME",
     "NCCL_SOCKET_IFNAME",
@@ -42,6 +44,16 @@ class ProcessGroups(NamedTuple):
     # Returns logits from the last PP stage to the driver. On `pp`, NCCL would queue them behind activations.
     pp_logits: dist.ProcessGroup | None = None
     dp_size: int = 1  # the replicas that step together: 1 for a dense model
+    gloo_listeners: frozenset[Address] = frozenset()  # of every rank, if all the groups are over gloo
+
+    def abort(self) -> None:
+        """Has every collective over gloo raise, now and later. Safe on any thread."""
+        shut_down_connections(self.gloo_listeners)
+
+    def destroy(self) -> None:
+        """Lets the process join another group."""
+        if self.world is not None:
+            dist.destroy_process_group()
 
     def barrier(self) -> None:
         """Waits for every rank, with a far longer timeout than an all-to-all back end has."""
@@ -109,6 +121,7 @@ def join_group(config: RankConfig, platform: Platform, has_experts: bool) -> Pro
     assert config.rendezvous is not None
     prepare_for_peers(config, platform)
     store = TCPStore(*config.rendezvous, is_master=False, timeout=_TIMEOUT)
+    others_listeners = listening_addresses()
     dist.init_process_group(
         platform.collective_backend, store=store, rank=config.rank, world_size=layout.ranks, timeout=_TIMEOUT
     )
@@ -125,7 +138,7 @@ def join_group(config: RankConfig, platform: Platform, has_experts: bool) -> Pro
         return own
 
     end_stages = (0, layout.pp_size - 1)
-    return ProcessGroups(
+    groups = ProcessGroups(
         world=split(lambda coords: 0, "gloo"),
         dp=split(lambda coords: 0 if has_experts and coords.is_driver else None, "gloo"),
         ep=split(lambda coords: coords.pp_rank if has_experts else None),
@@ -141,3 +154,10 @@ def join_group(config: RankConfig, platform: Platform, has_experts: bool) -> Pro
         ),
         dp_size=layout.dp_size if has_experts else 1,
     )
+    if platform.collective_backend != "gloo":
+        return groups
+    own = listening_addresses() - others_listeners
+    store.append(_LISTENERS_KEY, "".join(f"{host} {port}\n" for host, port in own))
+    groups.barrier()
+    lines = map(str.split, store.get(_LISTENERS_KEY).decode().splitlines())
+    return groups._replace(gloo_listeners=frozenset((host, int(port)) for host, port in lines))

@@ -56,7 +56,6 @@ class Rank:
             self._worker = settings.build(self._address)
         self._server: ReplicaServer | None = None
         self._failure: RankError | None = None
-        self._has_served = False
         self._is_stopping = False  # at the controller's request
 
     def device_info(self) -> DeviceInfo:
@@ -101,10 +100,6 @@ class Rank:
 
     def serve(self, group_addresses: Sequence[str]) -> None:
         """Runs the engine or the follower until it fails. Heartbeats then raise the cause, to any controller."""
-        if self._has_served:  # the last engine's objects are garbage now
-            gc.unfreeze()
-            gc.collect()
-        self._has_served = True
         gc.freeze()  # a full collection would otherwise walk all of torch's objects in the middle of a step
         try:
             if self._server is None:
@@ -123,6 +118,12 @@ class Rank:
     def update_weights(self, pickled_settings: bytes) -> None:
         """Runs after `stop_engine`, when `serve` has returned. `listen` and `serve` follow."""
         self._restartable.update_weights(pickle.loads(pickled_settings))
+        _collect_frozen_garbage()
+
+    def leave_group(self) -> None:
+        """Runs after `abort`, when `serve` has returned. `load`, `listen` and `serve` follow."""
+        self._restartable.leave_group()
+        _collect_frozen_garbage()
 
     @property
     def _restartable(self) -> RestartableWorker:
@@ -142,6 +143,11 @@ class Rank:
         if self._server:
             self._server.end_streams()
             self._restartable.wait_until_idle(seconds)
+
+    def abort(self) -> None:
+        """Has `serve` return, though a peer is lost."""
+        self._is_stopping = True
+        self._restartable.abort()
 
     def stop_engine(self) -> None:
         """Has `serve` return. Every rank of the group must be quiescent."""
@@ -184,3 +190,9 @@ class Rank:
 
     def take_expert_load(self) -> ExpertLoadCounts | None:
         return self._worker.take_expert_load()
+
+
+def _collect_frozen_garbage() -> None:
+    """`serve` freezes every object, so those of earlier engines would stay for good."""
+    gc.unfreeze()
+    gc.collect()

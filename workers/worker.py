@@ -139,6 +139,12 @@ class RestartableWorker(Worker, Protocol):
     def update_weights(self, settings: "WorkerSettings") -> None:
         """Loads other weights into the same tensors, once the engine has stopped."""
 
+    def abort(self) -> None:
+        """Has the engine or the follower raise, from another thread, even inside a collective over gloo."""
+
+    def leave_group(self) -> None:
+        """Destroys the process groups after `abort`. The next `load` forms new ones, on the weights in memory."""
+
 
 class WorkerSettings(Protocol):
     """Builds the worker of each rank of a group. The controller holds it, so its module should import quickly."""

@@ -183,6 +183,7 @@ def test_every_stream_ends_as_if_nothing_had_happened(cluster, fault, target):
     )
     assert cluster.wait_until_settled().controller.failed_groups == failed + 1
     cluster.wait_until_idle()
-    wait_for(
-        lambda: not any(psutil.pid_exists(rank.pid) for rank in group.ranks), what="the old ranks to end"
-    )
+    # Whether the group goes on depends on its node's earlier failures, and on when the partition heals.
+    serving = {rank.pid for each in cluster.groups() for rank in each.ranks}
+    old = [rank.pid for rank in group.ranks if rank in victims or rank.pid not in serving]
+    wait_for(lambda: not any(map(psutil.pid_exists, old)), what="the old ranks to end")

@@ -104,8 +104,9 @@ def test_a_dead_prefill_rank_is_replaced_and_its_request_waits_for_that(server, 
     server.wait_until_idle()
 
 
-def test_a_stream_outlives_a_rank_of_the_only_decode_group(server, oracle):
-    prompt, victim = random_prompt(5), server.ranks("decode")[2]
+def test_a_stream_outlives_a_rank_of_the_only_decode_group_and_so_do_the_other_ranks(server, oracle):
+    prompt, before = random_prompt(5), server.ranks("decode")
+    victim, lines_before = before[2], server.client.logs("decode-0", rank=2).lines
     stream = server.client.stream(prompt, max_tokens=60, ignore_eos=True, **GREEDY)
     chunks = [next(stream), next(stream)]
 
@@ -116,9 +117,12 @@ def test_a_stream_outlives_a_rank_of_the_only_decode_group(server, oracle):
     assert len(chosen) == 60
     status = server.client.status()
     assert f"rank 2 of decode-0 (pid {victim.pid}" in status.controller.failures[-1]
-    assert [group.name for group in status.groups if group.state == "ready"] == ["prefill-1", "decode-1"]
+    assert [group.name for group in status.groups if group.state == "ready"] == ["decode-0", "prefill-1"]
+    kept = [old.pid == new.pid for old, new in zip(before, server.ranks("decode"), strict=True)]
+    assert kept == [True, True, False, True]
     assert "Traceback" in "".join(line.text for line in server.client.logs("decode-0").lines)
-    last = server.client.logs("decode-0", rank=2)
-    assert last.ended and not server.client.logs("decode-0", rank=2, cursor=last.cursor).lines
+    assert server.client.logs("decode-0", rank=2).lines[: len(lines_before)] == lines_before
+    last = server.client.logs("prefill-0")
+    assert last.ended and not server.client.logs("prefill-0", cursor=last.cursor).lines
     with pytest.raises(crossfeed.NotFoundError, match="there is no group"):
         server.client.logs("../decode-0")

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import torch
 
@@ -19,7 +20,7 @@ from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.parallel.parallel_state import ParallelState
 from crossfeed.models.platform import PLATFORMS
 from crossfeed.models.state_pool import StatePool
-from crossfeed.workers.collectives import join_group, listen, select_interface
+from crossfeed.workers.collectives import NO_PROCESS_GROUPS, join_group, listen, select_interface
 from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.native.engine import NativeEngine
@@ -64,6 +65,14 @@ class NativeSettings:
         return NativeWorker(self, host)
 
 
+class _Cache(NamedTuple):
+    """A rank's KV memory, and what moves it. It outlives engines and process groups."""
+
+    pool: StatePool
+    puller: Puller
+    host_memory: HostMemory
+
+
 class NativeWorker:
     def __init__(self, settings: NativeSettings, host: str) -> None:
         select_interface(host)
@@ -72,6 +81,7 @@ class NativeWorker:
         self._own_weights: RankWeights | None = None
         self._experts = ExpertGroup()
         self._runner: ModelRunner | None = None
+        self._cache: _Cache | None = None
         self._loop: NativeEngine | Follower | None = None
 
     def device_identity(self) -> str:
@@ -133,15 +143,17 @@ class NativeWorker:
             max_graph_tokens=max(buckets, default=0) if self.platform.asynchronous else None,
         )
         if (runner := self._runner) is None:
-            runner = self._runner = self._build_runner(limits, self._allocate_pool(pages, limits.rings))
+            pool = self._cache.pool if self._cache else self._allocate_pool(pages, limits.rings)
+            runner = self._runner = self._build_runner(limits, pool)
             if self.platform.asynchronous:
                 # Again, since a kernel may be specialised on the pool's size.
                 warm_up(runner, groups.dp_size, groups.barrier)
                 runner.capture_graphs(buckets, groups.dp_size)
-        if self._loop is None:
-            self._puller = Puller(runner.pool, self.platform, self._config.rank)
-            self._host_memory = HostMemory(runner.pool, self._settings.host_tier, self.platform)
-        puller, host_memory = self._puller, self._host_memory
+        _, puller, host_memory = self._cache = self._cache or _Cache(
+            runner.pool,
+            Puller(runner.pool, self.platform, self._config.rank),
+            HostMemory(runner.pool, self._settings.host_tier, self.platform),
+        )
         if not isinstance(runner, DriverRunner):
             self._loop = Follower(runner, self._experts, puller, host_memory, self._connections[0])
             return info, None
@@ -186,6 +198,20 @@ class NativeWorker:
         self._connections = self._connect_replica_ranks()
         self.platform.return_freed_host_memory()
 
+    def abort(self) -> None:
+        self._groups.abort()
+        hang_up(self._connections, socket.SHUT_RDWR)
+        self.stop_engine()
+
+    def leave_group(self) -> None:
+        self._release_engine()
+        self._groups.destroy()
+        self._groups, self._experts = NO_PROCESS_GROUPS, ExpertGroup()
+        self._runner = self._loop = None
+        del self.model
+        if self._settings.experts.rebalance_every is not None:
+            self._own_weights = None  # the lost rank may have held the only copy of a moved expert
+
     def loaded_bytes(self) -> int:
         return self._own_weights.loaded_bytes if self._own_weights else 0
 
@@ -205,8 +231,8 @@ class NativeWorker:
 
     @property
     def reader(self) -> Reader:
-        assert self._loop is not None
-        return self._loop.puller.reader
+        assert self._cache is not None
+        return self._cache.puller.reader
 
     @property
     def _weights(self) -> RankWeights:
@@ -234,9 +260,10 @@ class NativeWorker:
     def _release_engine(self) -> None:
         """Ends all that a stopped engine has under way, since the next one takes every page to be free."""
         hang_up(self._connections, socket.SHUT_WR)
-        self._puller.guards.clear_all()
-        self._host_memory.wait_until_idle()
-        if not self._puller.reader.wait_until_idle(seconds := self._settings.transfer_timeout):
+        assert self._cache is not None
+        self._cache.puller.guards.clear_all()
+        self._cache.host_memory.wait_until_idle()
+        if not self.reader.wait_until_idle(seconds := self._settings.transfer_timeout):
             raise TimeoutError(f"a KV read was still writing to its cache after {seconds:g} s")
 
     def _max_bucket(self, limits: SchedulerLimits) -> int:

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import pickle
+import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PEER_ERRORS_SECONDS = 0.5  # after one rank's error, how long to wait for the others' errors
+_EARLIER_LOG_FILES = 8  # kept for each rank: a process has two
 
 # All of a rank's work stays on one thread, which then has the warm-up's cuBLAS handles.
 _RankActor = ray.remote(concurrency_groups={"progress": 2, "probes": 4})(Rank)  # type: ignore[call-overload]
@@ -50,6 +52,8 @@ class RankRecord(BaseModel, populate_by_name=True):
     role: Role | None = None  # as the rank confirmed it
     actor: str = ""  # its name in Ray
     threads: int = 0
+    bundle: int = 0  # of the group's placement group
+    earlier_log_files: tuple[str, ...] = ()  # of the processes that it has replaced, on the same node
 
 
 class GroupRecord(BaseModel, populate_by_name=True):
@@ -137,6 +141,13 @@ class Group:
         )
 
     @property
+    def can_replace_ranks(self) -> bool:
+        """Only gloo's collectives can be aborted. A group that is on its way out is not worth it."""
+        record, release = self.record, self.record.release
+        is_staying = record.state is GroupState.READY and not record.eviction
+        return is_staying and release.kind == "cpu" and release.facts.engine == "native"
+
+    @property
     def has_failed(self) -> bool:
         return self.record.state is GroupState.FAILED
 
@@ -190,17 +201,29 @@ class Group:
     def create_actors(self, placements: list[placement.RankPlacement], settings: WorkerSettings) -> None:
         """Creates the ranks as named, detached actors, which outlive this controller. Blocks."""
         self.record.ranks = [
-            RankRecord(node=place.node, actor=f"{self.name}/{index}")
+            RankRecord(node=place.node, bundle=place.bundle, actor=f"{self.name}/{index}")
             for index, place in enumerate(placements)
         ]
         self.record.rank_protocol = RANK_PROTOCOL
-        runtime = {"env_vars": ONE_VISIBLE_GPU | dict(settings.environment)}
         self.actors = [
-            _RankActor.options(
-                name=rank.actor, lifetime="detached", runtime_env=runtime, **place.options
-            ).remote(pickle.dumps(settings))
+            _create_actor(rank.actor, place, settings)
             for rank, place in zip(self.record.ranks, placements, strict=True)
         ]
+
+    def kill_ranks(self, ranks: Iterable[int]) -> None:
+        """Blocks."""
+        for rank in ranks:
+            ray.kill(self.actors[rank])
+
+    def recreate_ranks(self, ranks: Iterable[int], settings: WorkerSettings) -> None:
+        """Creates new actors in the places of killed ones. Blocks."""
+        for index in ranks:
+            rank = self.record.ranks[index]
+            place = placement.same_place(self.pg_name, rank.bundle, rank.node, self.resources)
+            rank.actor = f"{self.name}/{index}-{secrets.token_hex(4)}"  # Ray may still hold the old name
+            rank.earlier_log_files = (*rank.earlier_log_files, *rank.info.log_files)[-_EARLIER_LOG_FILES:]
+            rank.info = DeviceInfo(host=rank.info.host)
+            self.actors[index] = _create_actor(rank.actor, place, settings)
 
     def renumber(self, order: Sequence[int]) -> None:
         """Makes the actor at `order[rank]` that rank. Ray does not say beforehand which GPU an actor gets."""
@@ -216,7 +239,7 @@ class Group:
                 raise self.failure(RankFailure(Symptom.DIED, 0, rank, "its process died")) from None
 
     def destroy(self) -> None:
-        """Kills every rank, since without one rank's experts the others cannot step. Blocks."""
+        """Kills every rank. Blocks."""
         with self._ray_lock:
             self._destroyed = True
             for actor in self.actors:
@@ -272,6 +295,12 @@ class Group:
         return GroupFailure(
             message, self.record.ranks[cause.rank].node, cause.symptom is Symptom.SILENT, outlook
         )
+
+
+def _create_actor(name: str, place: placement.RankPlacement, settings: WorkerSettings) -> Any:
+    runtime = {"env_vars": ONE_VISIBLE_GPU | dict(settings.environment)}
+    actor = _RankActor.options(name=name, lifetime="detached", runtime_env=runtime, **place.options)
+    return actor.remote(pickle.dumps(settings))
 
 
 def rank_failure_from(rank: int, error: BaseException) -> RankFailure:

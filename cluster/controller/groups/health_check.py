@@ -43,8 +43,19 @@ async def supervise(
     try:
         await asyncio.wait(polls, return_when=asyncio.FIRST_COMPLETED)
         # The rank that caused the failure may not be the first to report.
+        noticed_at = time.monotonic()
         await asyncio.wait(polls, timeout=_INTERVAL_SECONDS * 1.2)
-        raise group.failure(root_cause(poll.result() for poll in polls if poll.done()))
+        while not root_cause(causes := [poll.result() for poll in polls if poll.done()]).is_loss and (
+            unheard := [
+                poll
+                for rank, poll in enumerate(polls)
+                if not poll.done() and group.heartbeat_polled_at.get(rank, 0) < noticed_at
+            ]
+        ):
+            await asyncio.wait(unheard, timeout=TICK_SECONDS)
+        failure = group.failure(root_cause(causes))
+        failure.lost_ranks = frozenset(cause.rank for cause in causes if cause.is_loss)
+        raise failure
     finally:
         for task in (*polls, experts):
             task.cancel()

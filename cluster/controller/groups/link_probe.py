@@ -41,6 +41,11 @@ class LinkProber:
                 raise fault
         await self._measure(group, group)
 
+    def forget(self, name: str) -> None:
+        """Has a group's links measured again."""
+        self.speeds = {pair: speed for pair, speed in self.speeds.items() if name not in pair}
+        self.faults = {pair: fault for pair, fault in self.faults.items() if name not in pair}
+
     async def measure_next(self, groups: Collection[Group]) -> bool:
         """Times one unmeasured link from prefill to decode. Returns False if there is none."""
         names = {group.name for group in groups if not group.has_failed}

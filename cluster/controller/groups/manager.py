@@ -1,10 +1,10 @@
-"""Starts, supervises and stops the groups. Each group has one task for its whole life."""
+"""Starts, supervises and stops the groups. Each group has one task, which a restart of its engines replaces."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Collection, Coroutine, Iterable, Sequence
+from collections.abc import Collection, Coroutine, Iterable, Sequence, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord
 from crossfeed.cluster.controller.groups.health_check import supervise
 from crossfeed.cluster.controller.groups.link_probe import LinkProber
-from crossfeed.cluster.controller.groups.restart import GroupRestart
+from crossfeed.cluster.controller.groups.restart import GroupRestart, NeedsNewGroup
 from crossfeed.cluster.controller.groups.startup import GroupStartup, StartupBarrier, confirm_role
 from crossfeed.cluster.controller.groups.weight_pull import find_lenders
 from crossfeed.cluster.controller.model_resolver import ModelResolver
@@ -156,8 +156,17 @@ class GroupManager:
         try:
             await startup
             await supervise(group, lambda: self.deployment.failures, partial(self._on_heartbeat, group))
+        except NeedsNewGroup as cause:
+            log.warning("Replacing the whole group: %s", cause)
+            self._tear_down(group, cause)
         except GroupFailure as failure:
-            self._fail(group, failure)
+            lost = failure.lost_ranks
+            if 0 < len(lost) < len(group.actors) and group.can_replace_ranks:
+                self._note_failure(group, failure)
+                group.begin_restart(f"replacing rank {', '.join(map(str, sorted(lost)))}")
+                self._add(group, self._replace_ranks(group, lost))
+            else:
+                self._fail(group, failure)
         except SetupError as error:
             self._fail(group, _refusal(group, error, Outlook.LIKELY))
         except Exception as error:  # one group's error must not end the supervision of the others
@@ -193,6 +202,13 @@ class GroupManager:
 
     async def _update(self, group: Group, spec: EngineSpec) -> None:
         await self._startup(GroupRestart, group, spec, StartupBarrier([])).update_weights()
+        self._hand_over(group)
+
+    async def _replace_ranks(self, group: Group, lost: Set[int]) -> None:
+        restart = self._startup(GroupRestart, group, await self._spec_to_start(group), StartupBarrier([]))
+        now, failures = time.monotonic(), self.failures
+        backoff = failures.backoff_left(now, group.record.role, self.deployment.failures.max_backoff)
+        await restart.replace_ranks(lost, failures.failing_nodes(now), backoff)
         self._hand_over(group)
 
     async def _spec_to_start(self, group: Group) -> EngineSpec:
@@ -254,18 +270,24 @@ class GroupManager:
         self.changed.set()
 
     def _fail(self, group: Group, failure: GroupFailure) -> None:
+        if not group.has_failed and group.name in self.groups:
+            self._note_failure(group, failure)
+            self._tear_down(group, failure)
+
+    def _note_failure(self, group: Group, failure: GroupFailure) -> None:
         record, now = group.record, time.monotonic()
-        if group.has_failed or group.name not in self.groups:
-            return
         log.error("%s", failure)
-        record.state, record.detail = GroupState.FAILED, str(failure)
-        self._tasks[group.name].cancel()
         if group.has_pulled:
             self._failed_pulls.add(record.build)
-        served_seconds = 0 if group.ready_at is None else now - group.ready_at
+        served_seconds = now - group.ready_at if group.serves and group.ready_at is not None else 0
         self.failures.record(now, record.role, failure, served_seconds, time.time())
-        self._spawn(in_thread(group.destroy))
         self._failed.append((record, failure))
+        self.changed.set()
+
+    def _tear_down(self, group: Group, failure: GroupFailure) -> None:
+        group.record.state, group.record.detail = GroupState.FAILED, str(failure)
+        self._tasks[group.name].cancel()
+        self._spawn(in_thread(group.destroy))
         self.changed.set()
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:

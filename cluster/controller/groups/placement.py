@@ -14,6 +14,7 @@ from crossfeed.cluster.planning.rank_placement import RankResources, order_by_no
 
 class RankPlacement(NamedTuple):
     node: str
+    bundle: int
     options: dict[str, Any]  # Ray actor options that schedule a rank there
 
 
@@ -45,12 +46,31 @@ def rank_placements(pg: PlacementGroup, need: RankResources) -> list[RankPlaceme
     if table["state"] != "CREATED":
         return None
     nodes: dict[int, str] = table["bundles_to_node_id"]
+    bundles = order_by_node(nodes)
+    return [
+        _in_bundle(pg, bundle, nodes[bundle], need) for bundle in bundles for _ in range(need.bundle_ranks)
+    ]
+
+
+def same_place(name: str, bundle: int, node: str, need: RankResources) -> RankPlacement:
+    """The placement of a rank's successor, in a placement group that exists."""
+    return _in_bundle(ray.util.get_placement_group(name), bundle, node, need)
+
+
+def _in_bundle(pg: PlacementGroup, bundle: int, node: str, need: RankResources) -> RankPlacement:
     amounts = {"num_cpus": 0, f"num_{need.resource.lower()}s": need.devices_per_rank}
-    placements = []
-    for bundle in order_by_node(nodes):
-        options = amounts | {"scheduling_strategy": PlacementGroupSchedulingStrategy(pg, bundle)}
-        placements += [RankPlacement(nodes[bundle], options)] * need.bundle_ranks
-    return placements
+    strategy = PlacementGroupSchedulingStrategy(pg, bundle)
+    return RankPlacement(node, bundle, amounts | {"scheduling_strategy": strategy})
+
+
+def raylet_addresses() -> dict[str, tuple[str, int]]:
+    """Of the nodes that Ray takes to be alive."""
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {
+        node["NodeID"]: (node["NodeManagerAddress"], node["NodeManagerPort"])
+        for node in nodes
+        if node["Alive"]
+    }
 
 
 def has_room(need: RankResources, excluded: Collection[str]) -> bool:

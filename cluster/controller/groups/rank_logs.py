@@ -10,6 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from crossfeed.cluster.controller.groups.group import GroupRecord
 from crossfeed.cluster.logs import read_log_files
+from crossfeed.cluster.planning.engine_spec import digest
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.proto import admin_pb2 as pb
 
@@ -25,9 +26,9 @@ async def read_logs(
     """Returns a page of lines after `cursor`. Its keys are only looked up: each path is one that a rank reported."""
     files: dict[str, list[tuple[int, str, str]]] = defaultdict(list)  # by node: the rank, cursor key and path
     for rank in ranks:
-        info = record.ranks[rank].info
-        for index, path in enumerate(info.log_files):
-            files[record.ranks[rank].node].append((rank, f"{info.host}/{info.pid}/{index}", path))
+        own = record.ranks[rank]
+        for path in (*own.earlier_log_files, *own.info.log_files):
+            files[own.node].append((rank, digest([own.node, path]), path))
     limit = max(_PAGE_BYTES // max(2 * len(ranks), 1), _MIN_FILE_BYTES)
     response = pb.GetLogsResponse(cursor=cursor)
 

@@ -34,6 +34,10 @@ class RankFailure(NamedTuple):
     text: str
     is_refusal: bool = False  # a SetupError
 
+    @property
+    def is_loss(self) -> bool:
+        return self.symptom in (Symptom.DIED, Symptom.SILENT)
+
 
 def root_cause(failures: Iterable[RankFailure]) -> RankFailure:
     return min(failures)
@@ -55,6 +59,7 @@ class GroupFailure(Exception):
         self.outlook = outlook
         self.node = node  # Ray's id of the failed rank's node, if known
         self.silent = silent  # so the node may be cut off, which Ray takes longer to notice
+        self.lost_ranks: frozenset[int] = frozenset()  # that died or fell silent while the group served
 
 
 class _FailureEntry(NamedTuple):
