@@ -655,7 +655,7 @@ class ControllerStatus(_message.Message):
     reverted: _builtins.str
     """Why the newest change was undone, if it was."""
     failed_groups: _builtins.int
-    """How many groups have failed since the cluster started."""
+    """How many groups have failed, or lost a rank, since the cluster started."""
     blocked: _builtins.str
     """The permanent error for which no group is being started, if any."""
     @_builtins.property

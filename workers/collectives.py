@@ -157,7 +157,7 @@ def join_group(config: RankConfig, platform: Platform, has_experts: bool) -> Pro
     if platform.collective_backend != "gloo":
         return groups
     own = listening_addresses() - others_listeners
-    store.append(_LISTENERS_KEY, "".join(f"{host} {port}\n" for host, port in own))
+    store.append(_LISTENERS_KEY, "".join(f"{host} {port}\n" for host, port in own))  # type: ignore[attr-defined]
     groups.barrier()
     lines = map(str.split, store.get(_LISTENERS_KEY).decode().splitlines())
     return groups._replace(gloo_listeners=frozenset((host, int(port)) for host, port in lines))

@@ -146,7 +146,7 @@ def make_release(
 def _digest_small_files(folder: Path, owner: str) -> dict[str, str]:
     from crossfeed.models.checkpoint.hub import read_small_files  # imports torch
 
-    digests = {}
+    digests: dict[str, str] = {}
     for name, content in read_small_files(folder).items():
         if name in _CONFIGS:
             keys = read_json(folder / name).items()

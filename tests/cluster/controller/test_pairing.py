@@ -29,9 +29,9 @@ def listening(role, changes, commit="a", state="starting"):
 
 def finish_launch(group, peer, links):
     launch = GroupStartup(
-        group, None, group.record.release.deployment, None, links, [peer, group], (), asyncio.Event()
+        group, None, group.record.release.deployment, None, links, [peer, group], (), asyncio.Event(), None
     )
-    launch._place = launch._create_ranks = launch._load = launch._start_engines = AsyncMock()
+    launch._place = launch._create_ranks = launch._load = launch._size_pool = launch._listen = AsyncMock()
     asyncio.run(launch.run())
 
 
