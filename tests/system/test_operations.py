@@ -291,6 +291,7 @@ def test_streams_resume_on_the_other_router(cluster):
 
 
 def test_a_stream_keeps_its_weights_when_the_watched_file_names_others(cluster, folder, tmp_path):
+    cluster.client.wait_until_settled(cluster.client.scale(decode=1))  # or a frozen group must time out first
     other = write_byte_checkpoint(tmp_path, num_hidden_layers=1)
     sampling = kinds_of_request(folder, max_tokens=250)[1]
     undisturbed = outcome_of(cluster.client.stream([5], **sampling))

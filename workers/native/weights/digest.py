@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crossfeed.workers.native.weights.pickling import as_bytes
+
 _BLOCK_WORDS = 2**12
 _BLOCK_BYTES = 8 * _BLOCK_WORDS
 _GPU_PIECE_BYTES, _CPU_PIECE_BYTES = 2**25, 2**20  # bound the temporaries: few launches, or within the cache
@@ -17,8 +19,8 @@ def buffer_digest(buffer: Tensor) -> bytes:
 
     A change to any one word changes its block's sum. It detects accidents, not forgery.
     """
-    if buffer.is_mkldnn:  # by its values, since another CPU may lay the same bytes out differently
-        buffer = buffer.to_dense().flatten().view(torch.uint8)
+    if buffer.is_mkldnn:  # its values too, since another CPU may read the same bytes in another layout
+        return buffer_digest(as_bytes(buffer)) + buffer_digest(buffer.to_dense().flatten().view(torch.uint8))
     factors, sums = _factors(buffer.device), []
     for piece in torch.split(buffer, _CPU_PIECE_BYTES if buffer.is_cpu else _GPU_PIECE_BYTES):
         padding = -len(piece) % _BLOCK_BYTES
