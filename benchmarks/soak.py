@@ -20,6 +20,7 @@ import psutil
 
 from tests.support.parts import Cluster, Head
 from tests.support.serving import wait_for
+from tests.support.tiny import with_other_weights
 from tests.support.workload import Traffic, write_byte_checkpoint
 
 
@@ -40,8 +41,8 @@ class TimedTraffic(Traffic):
 
 
 class Events:
-    def __init__(self, cluster, rng):
-        self.cluster, self.client, self.rng = cluster, cluster.client, rng
+    def __init__(self, cluster, folders, rng):
+        self.cluster, self.client, self.folders, self.rng = cluster, cluster.client, folders, rng
         self.noticed = defaultdict(list)
 
     def kill_decode(self):
@@ -55,6 +56,27 @@ class Events:
 
     def freeze_prefill(self):
         self._signal_a_rank("prefill", signal.SIGSTOP)
+
+    def kill_decode_without_files(self):
+        folder = Path(self.cluster.deployment["model"])
+        moved = folder.rename(folder.with_name("moved"))
+        self.kill_decode()
+        self.cluster.wait_until_settled()
+        moved.rename(folder)
+
+    def kill_lender(self):
+        """While a new group loads, and so before, during or after its pull."""
+        lender, seen = self.rng.choice(self.cluster.groups("decode")), len(self.cluster.controller.log)
+        self.client.scale(decode=3)
+        wait_for(lambda: "starting its processes" in self.cluster.controller.log[seen:])
+        wait_for(lambda: all(rank.pid for group in self.client.status().groups for rank in group.ranks), 240)
+        self._signal(self.rng.choice(lender.ranks), signal.SIGKILL)
+        self.cluster.wait_until_settled()
+        self.client.wait_until_settled(self.client.scale(decode=2))
+
+    def update_in_place(self):
+        (other,) = {*map(str, self.folders)} - {self.cluster.deployment["model"]}
+        self.client.wait_until_settled(self.cluster.apply(model=other, in_place=True))
 
     def drain(self):
         self.client.wait_until_settled(self.client.drain(self.rng.choice(self.cluster.groups()).name))
@@ -84,8 +106,10 @@ class Events:
         self.cluster.routers.reverse()
 
     def _signal_a_rank(self, role, number):
+        self._signal(self.rng.choice(self.rng.choice(self.cluster.groups(role)).ranks), number)
+
+    def _signal(self, rank, number):
         failed = self.client.status().controller.failed_groups
-        rank = self.rng.choice(self.rng.choice(self.cluster.groups(role)).ranks)
         start = time.monotonic()
         os.kill(rank.pid, number)
         wait_for(lambda: self.client.status().controller.failed_groups > failed)
@@ -105,12 +129,15 @@ def spread(seconds):
     return f"median {statistics.median(seconds):.2f} s, max {max(seconds):.2f} s (n={len(seconds)})"
 
 
-def soak(cluster, folder, requests, count, rng):
-    events = Events(cluster, rng)
+def soak(cluster, folders, requests, count, rng):
+    events = Events(cluster, folders, rng)
     kinds = [name for name in vars(Events) if not name.startswith("_")]
     order = rng.sample(kinds * -(-count // len(kinds)), count)
     pauses, switches = defaultdict(list), []
-    with TimedTraffic(cluster.client, folder, streams=40, max_tokens=10, prompts=4, pause=0.3) as traffic:
+    traffic = TimedTraffic(cluster.client, folders[0], streams=40, max_tokens=10, prompts=4, pause=0.3)
+    events.update_in_place()
+    traffic.expect_current_weights()
+    with traffic:
         for number, kind in enumerate([*order, None]):
             due = requests * (number + 1) // (count + 1)
             wait_for(lambda: traffic.finished >= due, 3600)  # noqa: B023
@@ -141,9 +168,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder = write_byte_checkpoint(Path(name))
+        folder = write_byte_checkpoint(Path(name, "first"))
+        folders = folder, with_other_weights(folder, Path(name, "second"))
         deployment = {
-            "model": name,
+            "model": str(folder),
+            "served_names": ["tiny"],
             "device": "cpu",
             "cache": {"page_size": 8, "max_tokens": 2048},
             "decode": {"groups": 2, "ranks": 2},
@@ -153,7 +182,7 @@ def main():
         with Head() as head, Cluster(head, deployment) as cluster:
             soak(
                 cluster.start(routers=2),
-                folder,
+                folders,
                 arguments.requests,
                 arguments.events,
                 random.Random(arguments.seed),

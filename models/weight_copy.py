@@ -22,6 +22,13 @@ def copy_shard(stored: Tensor, shape: Sequence[Size], dtype: torch.dtype, device
     return copy_weight(tensor, stored)
 
 
+def to_device(stored: Tensor, device: torch.device) -> Tensor:
+    """Like `Tensor.to`, but through pinned memory."""
+    if device.type == "cpu" or not stored.is_cpu:
+        return stored.to(device)
+    return copy_shard(stored, stored.shape, stored.dtype, device)
+
+
 def copy_weight(target: Tensor, stored: Tensor) -> Tensor:
     """Copies a weight from a mapped file into a contiguous `target`.
 

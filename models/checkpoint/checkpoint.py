@@ -23,6 +23,7 @@ from crossfeed.models.checkpoint.files import (
     TensorIndex,
     read_headers,
 )
+from crossfeed.models.checkpoint.read_ahead import PIECE_BYTES, ReadAhead
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import FAMILIES, recognise
 from crossfeed.models.model import Drafter, DraftNetwork, LoadedModel
@@ -139,7 +140,13 @@ class Checkpoint:
     ) -> LoadedModel:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
         shards = ShardReader(self.folder, self.family.renames)
-        return self._build(shards, dtype, device, all_to_all, declared or Declarations(), parallel, experts)
+        plan, peers = Manifest(shards), Unconnected(all_to_all.rank, all_to_all.ranks)
+        if shards.file_bytes > PIECE_BYTES:  # a dry build lists the reads
+            self._build(plan, dtype, _META, peers, Declarations(), parallel, experts)
+        with ReadAhead(shards, plan.reads) as source:
+            return self._build(
+                source, dtype, device, all_to_all, declared or Declarations(), parallel, experts
+            )
 
     def _check_supports_cp(self) -> None:
         if not self.family.supports_cp:

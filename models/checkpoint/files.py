@@ -17,6 +17,7 @@ from crossfeed.models.quantization.storage import Kind
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 SHARD_INDEX = "model.safetensors.index.json"
+HEADER_LENGTH_BYTES = 8  # a shard begins with the length of its header
 
 
 def indexed_shards(folder: Path) -> list[str] | None:
@@ -42,6 +43,7 @@ class StoredTensor(NamedTuple):
 
 
 ShardHeader = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape, by its name
+TensorRead = tuple[str, range | None]  # a name, and the rows of it that are read
 Renames = Sequence[tuple[str, str]]  # regular expressions and their replacements
 
 
@@ -66,7 +68,8 @@ class ShardReader(TensorIndex):
     """Reads tensors by their published names."""
 
     def __init__(self, folder: Path, renames: Renames = ()) -> None:
-        super().__init__(read_headers(folder), renames)
+        super().__init__(headers := read_headers(folder), renames)
+        self.file_bytes = sum(shard.stat().st_size for shard in headers)
         self._open: dict[Path, Any] = {}
         self._mapped_bytes = 0
 
@@ -139,9 +142,11 @@ class Manifest:
         self.shapes = shards.shapes if shards else None
         self._stored = shards.tensors if shards else {}
         self.asked: dict[str, tuple[tuple[int, ...], Kind]] = {}
+        self.reads: list[TensorRead] = []
 
     def read(self, name: str, shape: tuple[int, ...], kind: Kind, rows: range | None) -> Tensor:
         self.asked[name] = (shape, kind)
+        self.reads.append((name, rows))
         shape = shape if rows is None else (len(rows), *shape[1:])
         return torch.empty(shape, dtype=kind.value[0], device="meta")
 

@@ -28,6 +28,7 @@ from crossfeed.models.checkpoint.download import (
 from crossfeed.models.checkpoint.files import (
     CONFIG,
     GENERATION_CONFIG,
+    HEADER_LENGTH_BYTES,
     SHARD_INDEX,
     ShardHeader,
     indexed_shards,
@@ -39,7 +40,6 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_REVISION = "main"
 _PARALLEL_HEADERS = 8
-_LENGTH_BYTES = 8  # a shard begins with the length of its header
 _MAX_HEADER_BYTES = 10**8  # as in safetensors
 _SMALL_FILES = (
     GENERATION_CONFIG,
@@ -241,10 +241,10 @@ def _fetch_header(snapshot: CachedCommit, name: str) -> ShardHeader:
 
     # HfApi.parse_safetensors_file_metadata makes these requests, but gives up on the first 429.
     with hub_errors(snapshot.model, snapshot.commit, f"the header of {name}"):
-        length = int.from_bytes(fetch_range(0, _LENGTH_BYTES), "little")
+        length = int.from_bytes(fetch_range(0, HEADER_LENGTH_BYTES), "little")
         if not 0 < length <= _MAX_HEADER_BYTES:
             raise ValueError("it is not a safetensors file")
-        entries = json.loads(fetch_range(_LENGTH_BYTES, length))
+        entries = json.loads(fetch_range(HEADER_LENGTH_BYTES, length))
         entries.pop("__metadata__", None)
         return {tensor: (entry["dtype"], tuple(entry["shape"])) for tensor, entry in entries.items()}
 

@@ -14,7 +14,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.models.quantization.quantized import Encoding, Quantized, pack_nibbles, unpack_nibbles
 from crossfeed.models.quantization.storage import SCALE, Kind, Shape
 from crossfeed.models.split import Size, Split, in_blocks, total
-from crossfeed.models.weight_copy import copy_shard
+from crossfeed.models.weight_copy import copy_shard, to_device
 
 WHOLE = 0  # as a side of a block: all rows, or all columns
 PER_TENSOR, PER_CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
@@ -140,7 +140,7 @@ class SignedInt4(WeightFormat):
 
     def unpack(self, stored: Mapping[str, Tensor], device: torch.device) -> Unpacked:
         unpacked = super().unpack(stored, device)
-        return unpacked._replace(values=unpacked.values.to(device) ^ 0x88)
+        return unpacked._replace(values=to_device(unpacked.values, device) ^ 0x88)
 
 
 class PackedInt4(WeightFormat):
@@ -160,7 +160,7 @@ class PackedInt4(WeightFormat):
         unpacked = super().unpack(stored, device)
         if not self.has_zero_points:
             return unpacked
-        zero_points = _nibbles_of(stored["weight_zero_point"].to(device).T).T
+        zero_points = _nibbles_of(to_device(stored["weight_zero_point"], device).T).T
         return unpacked._replace(zero_points=zero_points[: len(unpacked.values)])
 
 
@@ -177,7 +177,9 @@ class AwqInt4(WeightFormat):
 
     def unpack(self, stored: Mapping[str, Tensor], device: torch.device) -> Unpacked:
         def by_output(words: Tensor) -> Tensor:
-            return _nibbles_of(words.to(device)).view(len(words), -1, 8)[..., _AWQ_NIBBLES].flatten(1).T
+            return (
+                _nibbles_of(to_device(words, device)).view(len(words), -1, 8)[..., _AWQ_NIBBLES].flatten(1).T
+            )
 
         values = pack_nibbles(by_output(stored[self.values_name]))
         return Unpacked(values, stored[self.scales_name].T, by_output(stored["qzeros"]))
@@ -204,8 +206,8 @@ class GptqInt4(WeightFormat):
             groups != torch.arange(len(groups), device=groups.device) // (self.block[1] or len(groups))
         ).any():
             raise SetupError("a GPTQ g_idx is in activation order, which is not supported; use --engine vllm")
-        values = stored[self.values_name].to(device).T.contiguous().view(torch.uint8)
-        zero_points = (_nibbles_of(stored["qzeros"].to(device)) + self.zero_point_offset) & 15
+        values = to_device(stored[self.values_name], device).T.contiguous().view(torch.uint8)
+        zero_points = (_nibbles_of(to_device(stored["qzeros"], device)) + self.zero_point_offset) & 15
         return Unpacked(values, stored[self.scales_name].T, zero_points.T)
 
 

@@ -1,6 +1,7 @@
 """A checkpoint is served whole and as it is, or refused with the cause."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -9,8 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
-from crossfeed.models.checkpoint import Checkpoint, fetch_config
+from crossfeed.models.checkpoint import Checkpoint, fetch_config, read_ahead
 from crossfeed.models.checkpoint.files import ShardReader
+from crossfeed.models.checkpoint.read_ahead import fill_page_cache
 from crossfeed.models.parallel import Unconnected
 from crossfeed.models.weight_copy import copy_weight
 from tests.support.one_process import OneProcess
@@ -121,6 +123,32 @@ def test_a_rank_reads_only_its_own_experts(folder, monkeypatch):
     assert torch.equal(read[name], load_file(folder / "model.safetensors")[name][6:9])
     assert model.weight_bytes == sum(tensor.nbytes for tensor in read.values())
     assert model.weight_bytes == checkpoint.outline("float32", Layout(4)).weight_bytes
+
+
+def test_read_ahead_fetches_the_bytes_of_a_ranks_own_tensors_within_its_window(folder, monkeypatch):
+    fetched, read, ahead, original = bytearray(), bytearray(), [], ShardReader.read
+
+    def fetch(piece):
+        fill_page_cache(piece)
+        with piece.shard.open("rb") as file:
+            fetched.extend(os.pread(file.fileno(), piece.length, piece.start))
+
+    def record(*arguments):
+        read.extend((tensor := original(*arguments)).numpy().tobytes())
+        ahead.append(len(fetched) - len(read))
+        return tensor
+
+    for module in ("checkpoint", "read_ahead"):
+        monkeypatch.setattr(f"crossfeed.models.checkpoint.{module}.PIECE_BYTES", 1000)
+    monkeypatch.setattr(read_ahead, "_WINDOW_BYTES", 20_000)
+    monkeypatch.setattr(read_ahead, "fill_page_cache", fetch)
+    monkeypatch.setattr(read_ahead.ThreadPoolExecutor, "submit", lambda _, job, piece: job(piece))
+    monkeypatch.setattr(ShardReader, "read", record)
+
+    Checkpoint(folder).load("float32", torch.device("cpu"), Unconnected(rank=2, ranks=4))
+
+    assert fetched == read
+    assert ahead[0] >= 20_000 and max(ahead) < 21_000 < len(read)
 
 
 def test_generation_config_decides_the_end_of_sequence_tokens(folder):
