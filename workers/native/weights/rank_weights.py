@@ -117,12 +117,11 @@ class RankWeights:
         """What must be equal for one rank to run another's weights."""
         platform, options = self._platform, self._options
         experts = options.experts._replace(all_to_all="auto")
-        device = platform.architecture() if platform.asynchronous else torch.backends.cpu.get_cpu_capability()
         return {
             "source code": self._source,
             "Python": sys.implementation.cache_tag,
             "torch": str(torch.__version__),
-            "device": device + " without C kernels" * (not platform.asynchronous and not load_library()),
+            "device": platform.architecture() if platform.asynchronous else _describe_cpu(),
             "MoE backend": self.moe_backend.name,
         } | {name: str(value) for name, value in options._replace(experts=experts)._asdict().items()}
 
@@ -155,6 +154,12 @@ def _load_tokenizer(checkpoint: Checkpoint) -> LLTokenizer | str:
         return load_tokenizer(checkpoint.folder, checkpoint.config.vocab_size, checkpoint.eos_token_ids)
     except RequestError as error:
         return str(error)
+
+
+def _describe_cpu() -> str:
+    """What decides how this host packs a matrix."""
+    amx = " with AMX" * torch.cpu._is_amx_tile_supported()
+    return torch.backends.cpu.get_cpu_capability() + amx + ", without C kernels" * (not load_library())
 
 
 def _write(files: dict[str, bytes], folder: Path) -> Path:
