@@ -123,6 +123,31 @@ class Worker(Protocol):
         """The tokens that this rank has routed to each expert since the last call."""
 
 
+class RestartableWorker(Worker, Protocol):
+    """A worker whose weights can come from a peer, and whose engine can `start` again with an empty cache."""
+
+    def offer_weights(self) -> bytes:
+        """Describes its weights for a peer's `pull_weights`, on another thread."""
+
+    def pull_weights(self, config: RankConfig, offer: bytes) -> None:
+        """Unless this raises, `load` needs no storage."""
+
+    def wait_until_idle(self, seconds: float) -> None:
+        """Waits, on another thread, until a driver that gets no more requests has gone to sleep."""
+
+    def stop_engine(self) -> None:
+        """Has the engine raise, from another thread. The process groups stay usable if the whole group is idle."""
+
+    def update_weights(self, settings: "WorkerSettings") -> None:
+        """Loads other weights into the same tensors, once the engine has stopped."""
+
+    def abort(self) -> None:
+        """Has the engine or the follower raise, from another thread, even inside a collective over gloo."""
+
+    def leave_group(self) -> None:
+        """Destroys the process groups after `abort`. The next `load` forms new ones, on the weights in memory."""
+
+
 class WorkerSettings(Protocol):
     """Builds the worker of each rank of a group. The controller holds it, so its module should import quickly."""
 

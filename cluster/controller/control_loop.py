@@ -10,6 +10,7 @@ from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Drain, Group, GroupRecord
 from crossfeed.cluster.controller.groups.manager import GroupManager
 from crossfeed.cluster.controller.groups.startup import PLACEMENT_GRACE_SECONDS
+from crossfeed.cluster.controller.groups.weight_pull import find_lenders
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
@@ -172,18 +173,24 @@ class Controller:
 
     def observe_group(self, group: Group, desired: DesiredState) -> ObservedGroup:
         record, now = group.record, time.monotonic()
+        is_current = record.build == desired.release.builds[record.built_for]
+        needs_update = not is_current and record.name in desired.in_place and not record.eviction
         phase = GroupPhase.SWITCHING if record.next_role else GroupPhase[record.state.name]
+        # An update that is called off leaves an ordinary drain or start.
+        if record.updating and (needs_update or (is_current and phase is GroupPhase.STARTING)):
+            phase = GroupPhase.UPDATING
         return ObservedGroup(
             record.name,
             record.next_role or record.role,
             phase,
             record.release.model_id,
-            current=record.build == desired.release.builds[record.built_for],
+            current=is_current or needs_update,
             eviction=record.eviction,
             keep_score=-1 if record.name in self.scaler.advice.drains else group.requests,
             emptied=self._has_drained(group, now),
             unplaced=now - (group.placing_since or now) > PLACEMENT_GRACE_SECONDS,
             replaces_straggler=group.replaces is not None,
+            needs_update=needs_update,
         )
 
     def _has_drained(self, group: Group, now: float) -> bool:
@@ -207,6 +214,10 @@ class Controller:
                 self.manager.groups[name].resume()
             elif verb is Verb.SWITCH:
                 self.manager.switch(name)
+            elif verb is Verb.DRAIN_TO_UPDATE:
+                self.manager.groups[name].begin_update()
+            elif verb is Verb.UPDATE:
+                self.manager.update(name, self.desired.release)
             elif verb is Verb.STOP:
                 log.info("Stopping %s: %s", name, reason)
                 self.manager.stop(name)
@@ -222,6 +233,10 @@ class Controller:
             needed = {record.release.model_id for record in records}
             needed.update(self._older.in_use(now, timeout, publisher.busy_models))
             self._older.update(ready, needed, now, publisher.view.version + 1, publisher.acked_version)
+            if self.settled:
+                self._resolver.retain(
+                    [self.desired.release, *self._older.releases, *(r.release for r in records)]
+                )
 
     def _status(self) -> admin_pb2.GetStatusResponse:
         failures, desired = self.manager.failures, self.desired
@@ -294,7 +309,9 @@ class Controller:
             await asyncio.sleep(_CHECKPOINT_SECONDS)
             if self.blocked:
                 with suppress(SetupError, OSError):
-                    await self._resolver.engine_spec(self.desired.release)
+                    release = self.desired.release
+                    has_lenders = all(find_lenders(release, role, self.manager.live) for role in self.blocked)
+                    await self._resolver.engine_spec(release, check_files=not has_lenders)
                     log.info("The checkpoint can be loaded again")
                     self.blocked.clear()
 

@@ -10,9 +10,11 @@ import psutil
 import pytest
 
 import crossfeed
+from tests.serving.conftest import GREEDY
+from tests.support.oracle import Oracle
 from tests.support.parts import Cluster, Head, Node, free_port
 from tests.support.serving import Command, wait_for
-from tests.support.tiny import random_prompt
+from tests.support.tiny import random_prompt, with_other_weights
 from tests.support.workload import Traffic, kinds_of_request, outcome_of, write_byte_checkpoint
 
 
@@ -128,6 +130,45 @@ def test_weights_that_cannot_be_had_undo_their_rollout_before_any_group_makes_wa
         cluster.apply(model=str(copy))
 
 
+def test_new_weights_load_in_place_and_no_stream_or_page_mixes_the_two(cluster, folder, tmp_path):
+    before, client, prompt = pids(cluster), cluster.client, random_prompt(40, seed=7)
+    other = with_other_weights(folder, tmp_path / "other")
+    for _ in range(4):
+        old = client.generate(prompt, max_tokens=4, **GREEDY)
+    assert old.summary.usage.cached_tokens
+    traffic = Traffic(client, folder, kinds=2, pause=0)
+
+    plan = cluster.apply(model=str(other), in_place=True)
+    client.wait_until_settled(plan)
+
+    assert "load the new weights into prefill-0 in place" in plan.steps
+    new = client.generate(prompt, max_tokens=4, **GREEDY)
+    assert new.token_ids != old.token_ids and not new.summary.usage.cached_tokens
+    Oracle(other).check_answer(prompt, new)
+    traffic.expect_current_weights()
+    with traffic:
+        client.wait_until_settled(cluster.apply(model=str(folder), in_place=True))
+    assert client.generate(prompt, max_tokens=4, **GREEDY).token_ids == old.token_ids
+    assert pids(cluster) == before
+
+
+def test_more_than_the_weights_is_refused_in_place_by_name(cluster, folder, tmp_path):
+    def refused(cause, **changes):
+        with pytest.raises(crossfeed.InvalidRequestError, match=cause):
+            cluster.apply(in_place=True, model=str(other), **changes)
+
+    before, other = cluster.client.status().controller.change, with_other_weights(folder, tmp_path)
+    refused(r"would change: cache\.page_size, decode\.ranks;", cache={"page_size": 16}, decode={"ranks": 2})
+    weights = other / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    refused("cut off or damaged")
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"rope_theta": 77, "transformers_version": "9"}))
+    (other / "chat_template.jinja").write_text("{{ messages }}")
+    refused(r"would change: rope_theta in config\.json, chat_template\.jinja;")
+    assert cluster.client.status().controller.change == before
+
+
 def test_a_restarted_controller_adopts_a_group_just_ready_and_remembers_a_scale(cluster):
     with cluster.traffic:
         cluster.client.wait_until_settled(cluster.client.scale(decode=1))
@@ -198,7 +239,9 @@ def test_a_rollout_to_another_page_size_does_what_its_dry_run_said(cluster):
     wait_for(lambda: not any(psutil.pid_exists(pid) for group in before.values() for pid in group))
 
 
-def test_changed_files_stop_a_scale_and_the_same_bytes_are_the_same_model(cluster, folder):
+def test_a_new_group_pulls_its_weights_whatever_the_files_say_and_the_same_bytes_are_the_same_model(
+    cluster, folder
+):
     file, before = folder / "model.safetensors", cluster.client.status().controller
     weights = file.read_bytes()
 
@@ -206,24 +249,19 @@ def test_changed_files_stop_a_scale_and_the_same_bytes_are_the_same_model(cluste
         (folder / "new").write_bytes(content)
         (folder / "new").replace(file)
 
-    replace(weights[:-1] + bytes([weights[-1] ^ 1]))
-    try:
-        with pytest.raises(crossfeed.ChangeRevertedError, match="have changed"):
-            cluster.client.wait_until_settled(cluster.client.scale(decode=2))
-        assert cluster.wait_until_settled().controller.failed_groups == before.failed_groups + 1
-    finally:
-        replace(weights)  # the next test starts a group on it
-    assert cluster.apply(dry_run=True).steps == []
-
-
-def test_the_only_decode_group_drains_once_its_successor_is_ready(cluster):
     (old,) = cluster.groups("decode")
-    with cluster.traffic:
-        cluster.client.wait_until_settled(cluster.client.drain(old.name))
-    (new,) = cluster.groups("decode")
-    assert cluster.controller.log.index(f"{new.name} is ready") < cluster.controller.log.index(
-        f"Draining {old.name}"
-    )
+    replace(weights[: len(weights) // 2].ljust(len(weights), b"\0"))
+    try:
+        with cluster.traffic:
+            cluster.client.wait_until_settled(cluster.client.drain(old.name))
+    finally:
+        replace(weights)
+    (new,), log = cluster.groups("decode"), cluster.controller.log
+    assert f"{new.name}: rank 0 pulled its weights from" in log
+    # The only decode group drains once its successor is ready.
+    assert log.index(f"{new.name} is ready") < log.rindex(f"Draining {old.name}")
+    assert cluster.client.status().controller.failed_groups == before.failed_groups
+    assert cluster.apply(dry_run=True).steps == []
 
 
 def test_sigterm_to_a_node_moves_its_group_first(cluster):
@@ -253,6 +291,7 @@ def test_streams_resume_on_the_other_router(cluster):
 
 
 def test_a_stream_keeps_its_weights_when_the_watched_file_names_others(cluster, folder, tmp_path):
+    cluster.client.wait_until_settled(cluster.client.scale(decode=1))  # or a frozen group must time out first
     other = write_byte_checkpoint(tmp_path, num_hidden_layers=1)
     sampling = kinds_of_request(folder, max_tokens=250)[1]
     undisturbed = outcome_of(cluster.client.stream([5], **sampling))

@@ -4,6 +4,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -38,6 +40,7 @@ class Reader:
         self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._in_flight: list[_PendingRead] = []
         self._sweep_at = 0.0
+        self._is_disconnecting = False
         self._thread = threading.Thread(target=self._run, name="kv-reader", daemon=True)
         self._thread.start()
 
@@ -48,13 +51,29 @@ class Reader:
         """Runs a function, which must not raise, on the reader's thread."""
         self._calls.put(function)
 
+    def wait_until_idle(self, seconds: float) -> bool:
+        """Returns whether every read ended in time, with the reads that it started in turn."""
+        deadline = time.monotonic() + seconds
+        answers: queue.Queue[bool] = queue.Queue()
+        with suppress(queue.Empty):
+            while (left := deadline - time.monotonic()) > 0:
+                self.call(lambda: answers.put(not self._in_flight and self._calls.empty()))
+                if answers.get(timeout=left):
+                    return True
+                time.sleep(_MAX_POLL_SECONDS)
+        return False
+
     def stop(self) -> None:
         self._calls.put(None)
         self._thread.join()
 
+    def disconnect(self) -> None:
+        """Returns at once. The thread drops its peers and ends as soon as no read is in flight."""
+        self.call(partial(setattr, self, "_is_disconnecting", True))
+
     def _run(self) -> None:
         self.agent.platform.attach_thread()
-        while True:
+        while self._in_flight or not self._is_disconnecting:
             try:
                 function = self._calls.get(timeout=self._poll_interval())
             except queue.Empty:
@@ -65,6 +84,8 @@ class Reader:
                 function()
             self._in_flight = [pending for pending in self._in_flight if not self._finish(pending)]
             self._remove_expired_peers()
+        for name in list(self.agent.peers):
+            self.agent.remove_peer(name)
 
     def _poll_interval(self) -> float | None:
         """Backs off with the newest read's age, so that polling adds little latency, and little CPU during a stall."""

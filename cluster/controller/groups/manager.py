@@ -1,25 +1,29 @@
-"""Starts, supervises and stops the groups. Each group has one task for its whole life."""
+"""Starts, supervises and stops the groups. Each group has one task, which a restart of its engines replaces."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Collection, Coroutine, Iterable, Sequence
+from collections.abc import Collection, Coroutine, Iterable, Sequence, Set
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from crossfeed.cluster.autoscaler import Autoscaler
 from crossfeed.cluster.controller.groups import placement
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord
 from crossfeed.cluster.controller.groups.health_check import supervise
 from crossfeed.cluster.controller.groups.link_probe import LinkProber
+from crossfeed.cluster.controller.groups.restart import GroupRestart, NeedsNewGroup
 from crossfeed.cluster.controller.groups.startup import GroupStartup, StartupBarrier, confirm_role
+from crossfeed.cluster.controller.groups.weight_pull import find_lenders
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.failures import FailureLog, GroupFailure, Outlook
 from crossfeed.cluster.controller.state.reconcile import Eviction
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.controller.state.stragglers import StragglerDetector
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.engine_spec import EngineSpec
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat
@@ -27,6 +31,8 @@ from crossfeed.core.protocol.roles import GroupState, Role
 from crossfeed.workers.rank import RANK_PROTOCOL
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=GroupStartup)
 
 _STOPPED_GROUPS_KEPT = 64
 
@@ -48,6 +54,7 @@ class GroupManager:
         self.stopped: deque[GroupRecord] = deque(maxlen=_STOPPED_GROUPS_KEPT)  # for their logs
         self._cluster, self._resolver, self._autoscaler = cluster, resolver, autoscaler
         self._failed: list[tuple[GroupRecord, GroupFailure]] = []
+        self._failed_pulls: set[str] = set()  # builds
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._background: set[asyncio.Task[None]] = set()
 
@@ -63,6 +70,7 @@ class GroupManager:
                 continue
             if record.launched and record.state is GroupState.STARTING:
                 record.state, record.detail = GroupState.READY, ""
+                record.updating = False
             if (group := Group(record, self._cluster)).serves:
                 log.info("Adopting %s", group.name)
                 self._add(group, self._reattach(group))
@@ -97,9 +105,14 @@ class GroupManager:
     def mark_ready(self, group: Group) -> None:
         record = group.record
         if record.state is GroupState.STARTING and group.name in self.groups:  # not failed or stopped since
-            record.state, record.detail, group.ready_at = GroupState.READY, "", time.monotonic()
-            log.info("%s is ready, after %.0f s", group.name, group.ready_at - group.created_at)
-            self._autoscaler.observe_start(group.ready_at - group.created_at)
+            took, is_first = time.monotonic() - group.starting_since, group.ready_at is None
+            record.state, record.detail, record.updating = GroupState.READY, "", False
+            group.ready_at = time.monotonic()
+            if is_first:
+                log.info("%s is ready, after %.0f s", group.name, took)
+                self._autoscaler.observe_start(took)
+            else:
+                log.info("%s is ready again, after %.1f s", group.name, took)
             self.changed.set()
 
     def take_failed(self) -> list[tuple[GroupRecord, GroupFailure]]:
@@ -120,6 +133,13 @@ class GroupManager:
             group.switching = True
             self._spawn(self._switch(group))
 
+    def update(self, name: str, release: Release) -> None:
+        """Has a drained group load the release's weights in place."""
+        group = self.groups[name]
+        if not group.switching:
+            group.switching = True
+            self._spawn(self._begin_update(group, release))
+
     async def close(self, stop_groups: bool) -> None:
         for name in list(self.groups):
             if stop_groups:
@@ -136,8 +156,17 @@ class GroupManager:
         try:
             await startup
             await supervise(group, lambda: self.deployment.failures, partial(self._on_heartbeat, group))
+        except NeedsNewGroup as cause:
+            log.warning("Replacing the whole group: %s", cause)
+            self._tear_down(group, cause)
         except GroupFailure as failure:
-            self._fail(group, failure)
+            lost = failure.lost_ranks
+            if 0 < len(lost) < len(group.actors) and group.can_replace_ranks:
+                self._note_failure(group, failure)
+                group.begin_restart(f"replacing rank {', '.join(map(str, sorted(lost)))}")
+                self._add(group, self._replace_ranks(group, lost))
+            else:
+                self._fail(group, failure)
         except SetupError as error:
             self._fail(group, _refusal(group, error, Outlook.LIKELY))
         except Exception as error:  # one group's error must not end the supervision of the others
@@ -147,17 +176,71 @@ class GroupManager:
     async def _launch(self, group: Group, barrier: StartupBarrier) -> None:
         try:
             group.record.detail = "fetching the checkpoint"
-            try:
-                spec = await self._resolver.engine_spec(group.record.release)
-            except SetupError as error:
-                raise _refusal(group, error, Outlook.CERTAIN) from None
-            avoided, others = self.failures.nodes_to_avoid(time.monotonic()), self.groups.values()
-            await GroupStartup(
-                group, spec, self.deployment, barrier, self.links, others, avoided, self.changed
-            ).run()
+            spec = await self._spec_to_start(group)
+            await self._startup(GroupStartup, group, spec, barrier).run()
         finally:
             barrier.leave(group)
-        group.record.launched = True
+        self._hand_over(group)
+
+    async def _begin_update(self, group: Group, release: Release) -> None:
+        """Checks the files while the group is whole, so that it can go back to serving its old weights."""
+        record = group.record
+        try:
+            spec = await self._checked_spec(group, release)
+        except GroupFailure as failure:
+            log.error("%s", failure)
+            self._failed.append((record.model_copy(update={"release": release}), failure))
+        else:
+            if record.state is GroupState.DRAINING and record.updating and group.name in self.groups:
+                self._tasks[group.name].cancel()
+                record.release = release
+                group.begin_restart("loading new weights in place")
+                self._add(group, self._update(group, spec))
+        finally:
+            group.switching = False
+            self.changed.set()
+
+    async def _update(self, group: Group, spec: EngineSpec) -> None:
+        await self._startup(GroupRestart, group, spec, StartupBarrier([])).update_weights()
+        self._hand_over(group)
+
+    async def _replace_ranks(self, group: Group, lost: Set[int]) -> None:
+        restart = self._startup(GroupRestart, group, await self._spec_to_start(group), StartupBarrier([]))
+        now, failures = time.monotonic(), self.failures
+        backoff = failures.backoff_left(now, group.record.role, self.deployment.failures.max_backoff)
+        await restart.replace_ranks(lost, failures.failing_nodes(now), backoff)
+        self._hand_over(group)
+
+    async def _spec_to_start(self, group: Group) -> EngineSpec:
+        """The files are not needed while peers hold the weights, but are tried first after a pull that ended badly."""
+        record = group.record
+        if record.build in self._failed_pulls:
+            self._failed_pulls.remove(record.build)
+            with suppress(GroupFailure):
+                spec, group.may_pull = await self._checked_spec(group, record.release), False
+                log.info("%s reads storage, since the last start that pulled its weights failed", group.name)
+                return spec
+        has_lenders = bool(find_lenders(record.release, record.built_for, self.live))
+        return await self._checked_spec(group, record.release, check_files=not has_lenders)
+
+    async def _checked_spec(self, group: Group, release: Release, check_files: bool = True) -> EngineSpec:
+        try:
+            return await self._resolver.engine_spec(release, check_files)
+        except SetupError as error:
+            has_lenders = bool(find_lenders(release, group.record.built_for, self.live))
+            raise _refusal(group, error, Outlook.LIKELY if has_lenders else Outlook.CERTAIN) from None
+
+    def _startup(self, kind: type[S], group: Group, spec: EngineSpec, barrier: StartupBarrier) -> S:
+        async def check_files() -> None:
+            await self._checked_spec(group, group.record.release)
+
+        avoided, others = self.failures.nodes_to_avoid(time.monotonic()), self.groups.values()
+        return kind(
+            group, spec, self.deployment, barrier, self.links, others, avoided, self.changed, check_files
+        )
+
+    def _hand_over(self, group: Group) -> None:
+        group.record.launched, group.may_pull, group.has_pulled = True, True, False
         self.launched.put_nowait(group)
 
     def _on_heartbeat(self, group: Group, rank: int, heartbeat: Heartbeat) -> None:
@@ -189,16 +272,24 @@ class GroupManager:
         self.changed.set()
 
     def _fail(self, group: Group, failure: GroupFailure) -> None:
+        if not group.has_failed and group.name in self.groups:
+            self._note_failure(group, failure)
+            self._tear_down(group, failure)
+
+    def _note_failure(self, group: Group, failure: GroupFailure) -> None:
         record, now = group.record, time.monotonic()
-        if group.has_failed or group.name not in self.groups:
-            return
         log.error("%s", failure)
-        record.state, record.detail = GroupState.FAILED, str(failure)
-        self._tasks[group.name].cancel()
-        served_seconds = 0 if group.ready_at is None else now - group.ready_at
+        if group.has_pulled:
+            self._failed_pulls.add(record.build)
+        served_seconds = now - group.ready_at if group.serves and group.ready_at is not None else 0
         self.failures.record(now, record.role, failure, served_seconds, time.time())
-        self._spawn(in_thread(group.destroy))
         self._failed.append((record, failure))
+        self.changed.set()
+
+    def _tear_down(self, group: Group, failure: GroupFailure) -> None:
+        group.record.state, group.record.detail = GroupState.FAILED, str(failure)
+        self._tasks[group.name].cancel()
+        self._spawn(in_thread(group.destroy))
         self.changed.set()
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:

@@ -25,6 +25,7 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
     kind: str  # cpu or cuda
     devices_per_rank: Annotated[float, Field(alias="share")]
     draft_revision: str | None = None
+    small_files: dict[str, str] = {}  # a digest of each file but the weights, and of each key of a config
 
     @cached_property
     def model_id(self) -> str:
@@ -48,6 +49,24 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
                 limits,
                 self.deployment.section(role).model_dump(mode="json", exclude={"groups", *limits}),
             ]
+
+        return {role: digest([fixed, own(role)]) for role in Role}
+
+    @cached_property
+    def rank_weights(self) -> dict[Role, str]:
+        """A digest for each role's layout, equal between groups whose ranks hold the same tensors.
+
+        Empty where they cannot be pulled: with the vLLM engine, and where EPLB moves the experts.
+        """
+        deployment = self.deployment
+        if self.facts.engine != "native" or deployment.experts.rebalance_every is not None:
+            return dict.fromkeys(Role, "")
+        shared = deployment.model_dump(mode="json", include={"fp8_products", "moe_backend", "speculation"})
+        fixed = [self.model_id, self.draft_revision, self.kind, deployment.cache.dtype, shared]
+
+        def own(role: Role) -> list[object]:
+            section = deployment.section(role)
+            return [section.layout, section.expert_options(deployment.experts)._replace(all_to_all="auto")]
 
         return {role: digest([fixed, own(role)]) for role in Role}
 
