@@ -69,6 +69,13 @@ def clear_case(judge, length, new_tokens, prefix=()):
     raise AssertionError(f"no prompt of {length} tokens is free of near ties")
 
 
+def has_near_tie(judge, prompt, answer):
+    """Whether rounding could change which experts or keys are chosen for a sampled answer."""
+    with _NarrowestGap() as narrowest:
+        judge.logprobs(prompt, answer)
+    return narrowest.gap < CLEAR_GAP
+
+
 class _NarrowestGap(TorchFunctionMode):
     """Watches every `topk` that is called within it."""
 

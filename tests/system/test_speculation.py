@@ -11,7 +11,7 @@ import pytest
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.checkpoint import Location
-from tests.support.cases import cases_for
+from tests.support.cases import cases_for, has_near_tie
 from tests.support.drafts import QUALITIES, check_acceptance, eager, rig_drafts, speculating
 from tests.support.marks import exhaustive
 from tests.support.oracle import TOLERANCE
@@ -57,13 +57,16 @@ def test_greedy_and_seeded_answers_are_those_without_speculation(
 ):
     cases = cases_for(oracle(family))
     requests = [(cases.medium, {}), (cases.short, {}), (cases.long, SEEDED), (cases.brief_fork, SEEDED)]
+    seeds = list(range(len(requests)))
 
     async def answer_all(rig):
         async def answer(seed, case, options):
             with rig.open(case.prompt, len(case.answer), seed=seed, **options) as stream:
                 return await rig.read(stream)
 
-        answers = await asyncio.gather(*(answer(seed, *request) for seed, request in enumerate(requests)))
+        answers = await asyncio.gather(
+            *(answer(seed, *request) for seed, request in zip(seeds, requests, strict=True))
+        )
         await rig.until_no_page_is_held()
         return answers
 
@@ -72,8 +75,12 @@ def test_greedy_and_seeded_answers_are_those_without_speculation(
             limits = limits_for(family)
             await rig.show(rig.own(Side("decode-plain", rig, settings_for(tiny(family), limits))))
             plain = await answer_all(rig)
+            for index, (case, options) in enumerate(requests):
+                while options and has_near_tie(oracle(family), case.prompt, plain[index][0]):
+                    seeds[index] += len(requests)
+                    plain = await answer_all(rig)
             cases.medium.check(*plain[0])
-            texts = {seed: requests[seed][0].prompt + tokens for seed, (tokens, _) in enumerate(plain)}
+            texts = {seeds[n]: requests[n][0].prompt + tokens for n, (tokens, _) in enumerate(plain)}
 
             folder, draft = speculating(tiny(family), method, tmp_path)
             settings = settings_for(
