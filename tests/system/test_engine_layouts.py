@@ -69,7 +69,10 @@ LIKE_ANOTHER = ["deepseek_v2", "deepseek_v2_lite", "sarvam_mla", "sarvam_moe"]  
     [
         *product([name for name in CONFIGS if name not in LIKE_ANOTHER], [("tensor 2", "data 2")]),
         *(exhaustive(family, ("tensor 2", "data 2")) for family in LIKE_ANOTHER),
-        *product(KINDS_OF_STATE, [("pipeline 2", "tensor 2 x data 2"), ("data 4", "pipeline 2")]),
+        *product(KINDS_OF_STATE[::2], [("pipeline 2", "tensor 2 x data 2")]),
+        *product(KINDS_OF_STATE[1::2], [("data 4", "pipeline 2")]),
+        *(exhaustive(family, ("pipeline 2", "tensor 2 x data 2")) for family in KINDS_OF_STATE[1::2]),
+        *(exhaustive(family, ("data 4", "pipeline 2")) for family in KINDS_OF_STATE[::2]),
         ("llama", ("data 4", "pipeline 2")),  # tests/models tries data 4 only on families with experts
     ],
     ids=lambda value: value if isinstance(value, str) else " and ".join(value),

@@ -38,7 +38,9 @@ def cases_of(folder):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("prefill", "decode"), [("0", "1x1"), exhaustive("1x1", "1x2"), ("1x2", "1x2")])
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [exhaustive("0", "1x1"), exhaustive("1x1", "1x2"), ("1x2", "1x2")]
+)
 def test_granites_greedy_answers_equal_transformers(prefill, decode):
     cases = cases_of(download(GRANITE))
     gc.collect()  # the model may be in a cycle

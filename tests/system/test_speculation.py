@@ -42,13 +42,13 @@ def drafts(rig):
     [
         exhaustive("deepseek_v4", "ngram", TWO, TWO, True),
         ("deepseek_v3", "mtp", TWO, TWO, False),
-        ("deepseek_v3", "mtp", Layout(cp_size=2), Layout(cp_size=2), True),
+        exhaustive("deepseek_v3", "mtp", Layout(cp_size=2), Layout(cp_size=2), True),
         ("deepseek_v32", "mtp", Layout(tp_size=2), TWO, True),
-        ("deepseek_v4", "mtp", TWO, TWO, True),
+        exhaustive("deepseek_v4", "mtp", TWO, TWO, True),
         ("deepseek_v4", "dspark", TWO, TWO, True),
         exhaustive("minimax_m3", "mtp", TWO, Layout(tp_size=2), True),
         ("granite", "eagle3", TWO, Layout(2, tp_size=2), True),
-        ("granite", "dflash", Layout(), Layout(tp_size=2), True),
+        exhaustive("granite", "dflash", Layout(), Layout(tp_size=2), True),
         ("granite", "ngram", Layout(), Layout(2, pp_size=2), False),
     ],
 )

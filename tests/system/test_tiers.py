@@ -31,7 +31,7 @@ OTHERS = [random_prompt(PAGE_SIZE + 1, seed) for seed in range(1000, 1017)]
     [
         ("granite", None, Layout(tp_size=2), Layout(pp_size=2)),
         ("deepseek_v32", None, Layout(), Layout(cp_size=2)),
-        ("minimax_m3", None, Layout(pp_size=2), Layout()),
+        exhaustive("minimax_m3", None, Layout(pp_size=2), Layout()),
         exhaustive("deepseek_v4", None, Layout(tp_size=2, pp_size=2), Layout(pp_size=2)),
         ("deepseek_v4", "mtp", Layout(), Layout()),
     ],

@@ -9,7 +9,7 @@ import pytest
 from crossfeed.core.errors import RequestError
 from crossfeed.core.model_options import Fp8Options
 from crossfeed.models.checkpoint import Location
-from crossfeed.workers.native import worker
+from crossfeed.workers.native.weights import rank_weights
 from crossfeed.workers.transfer.agent import Agent
 from tests.support.tiny import CONFIGS, random_prompt
 from tests.workers.rig import LIMITS, Side, empty_rig, running_rig, settings_for
@@ -232,7 +232,7 @@ def test_an_fp8_cache_crosses_with_its_scales(tiny, family):
 def test_decode_refuses_state_of_another_format(run, tiny, monkeypatch, changes, difference):
     if "commit" in changes:
         changes = {"location": Location(str(tiny("granite")), changes["commit"])}
-        monkeypatch.setattr(worker, "fetch_weights", lambda location: tiny("granite"))
+        monkeypatch.setattr(rank_weights, "fetch_weights", lambda location: tiny("granite"))
 
     async def scenario(rig):
         with pytest.raises(RequestError, match=f"differ in {difference}"):

@@ -149,6 +149,8 @@ class Estimated:
             yield CostSource(
                 "device", "ignored", "the costs are a GPU's; measure yours with `crossfeed profile`"
             )
+        if deployment.deterministic:
+            yield CostSource("deterministic", "ignored", "it runs only on the CPU, and the costs are a GPU's")
         if (deployment.placement.devices_per_rank or 1) < 1:
             yield CostSource("placement.devices_per_rank", "ignored", "each rank has a whole GPU")
 

@@ -78,6 +78,7 @@ CHANGES = {
 IGNORED = {
     "moe_backend": "deepgemm",
     "device": "cpu",
+    "deterministic": "true",
     "engine": "vllm",
     "router.peer_pull": "always",
     "placement.devices_per_rank": 0.5,

@@ -293,6 +293,9 @@ def test_the_source_uses_pickle_only_through_ray_and_among_vllms_ranks():
     ]
     found = {path.relative_to(root).as_posix() for path in sources if unpickles.search(path.read_text())}
     through_ray = {"cluster/controller/groups/group.py", "workers/rank.py"}  # an actor's argument
+    through_ray |= {"cluster/controller/groups/restart.py"}
+    # A lender's offer is an actor's result. NIXL carries only the tensors' bytes.
+    through_ray |= {"workers/native/weights/rank_weights.py", "workers/native/weights/pickling.py"}
     assert found - through_ray == {"workers/vllm/executor.py"}
 
 
