@@ -13,16 +13,19 @@ import random
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import torch
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.shapes import RANK_SHAPES, SHAPES, write_quantized_shape, write_shape
+from benchmarks.shapes import QWEN3_30B_FP8, RANK_SHAPES, SHAPES, write_quantized_shape, write_shape
 from crossfeed.cluster.bench.endpoints import EndpointModel, HttpEndpoint
 from crossfeed.cluster.bench.openai_client import OpenAiClient
 from crossfeed.cluster.bench.report import time_per_token
@@ -32,13 +35,15 @@ from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from tests.support.serving import serving
 from tests.support.tiny_configs import CONFIGS
 
-_ALL_SHAPES = SHAPES | RANK_SHAPES | {"tiny": CONFIGS["granite"] | {"max_position_embeddings": 8192}}
+_TINY = CONFIGS["granite"] | {"max_position_embeddings": 8192}
+_ALL_SHAPES = SHAPES | RANK_SHAPES | {"qwen3-30b-fp8": QWEN3_30B_FP8, "tiny": _TINY}
 _SAMPLED = {"temperature": 0.7, "top_p": 0.95}
 _TIMED_TOKENS, _SETTLING_TOKENS, _BACKGROUND_TOKENS = 150, 20, 1500
 
 
 @dataclass
 class ServingLoad:
+    url: str
     server: OpenAiClient
     model: str
     vocab_size: int
@@ -65,10 +70,10 @@ class ServingLoad:
         seconds = min([max(t.sent + t.latency for t in await self.replay(burst)) for _ in range(2)])
         return f"{len(burst.requests) * length / seconds:,.0f} tokens/s"
 
-    async def decode(self, batch: int, context: int) -> str:
+    async def decode(self, batch: int, context: int, **sampling: float) -> str:
         """One stream's mean ITL. It is the last in the queue, and the others outlast it."""
         prompts = self._prompts(synthetic(batch, context, 1, 0, None, 0))
-        bodies = [self._body(prompts[index], _BACKGROUND_TOKENS) for index in range(batch)]
+        bodies = [self._body(prompts[index], _BACKGROUND_TOKENS) | sampling for index in range(batch)]
         others = [asyncio.create_task(self.server.post("completions", body)) for body in bodies[1:]]
         await asyncio.sleep(0.1 + 0.002 * batch)
         options = {"include_usage": True, "continuous_usage_stats": True}
@@ -85,10 +90,23 @@ class ServingLoad:
         return f"{(arrivals[_TIMED_TOKENS] - arrivals[first]) / (_TIMED_TOKENS - first) * 1e3:.2f} ms"
 
     async def arrivals(self, rate: float, seconds: float) -> str:
+        before = await self._steps()
         timings = await self.replay(chat_trace(rate, seconds), None, **_SAMPLED)
+        steps = await self._steps() - before
         ttft = statistics.quantiles((timing.ttft or 0 for timing in timings), n=20)
         per_token = statistics.mean(filter(None, map(time_per_token, timings)))
-        return f"{per_token * 1e3:.1f} ms a token; TTFT {ttft[9] * 1e3:.0f} ms, p95 {ttft[18] * 1e3:.0f}"
+        times = f"{per_token * 1e3:.2f} ms a token; TTFT {ttft[9] * 1e3:.0f} ms, p95 {ttft[18] * 1e3:.0f}"
+        return times + (f"; {steps['graph'] / steps.total():.1%} of steps in graphs" if steps else "")
+
+    async def _steps(self) -> Counter[str]:
+        """Crossfeed's steps so far, by mode. Other servers give none."""
+        async with aiohttp.request("GET", f"{self.url}/metrics") as reply:
+            families = text_string_to_metric_families(await reply.text() if reply.ok else "")
+        steps: Counter[str] = Counter()
+        for sample in (sample for family in families for sample in family.samples):
+            if sample.name == "crossfeed_steps_total":
+                steps[sample.labels["mode"]] += int(sample.value)
+        return steps
 
     def _prompts(self, trace: Trace) -> PromptGenerator:
         return PromptGenerator(trace, PromptKind.TOKENS, self.vocab_size, next(self.seeds))
@@ -114,13 +132,18 @@ def chat_trace(rate: float, seconds: float) -> Trace:
 
 async def measure(url: str, vocab_size: int, arguments: argparse.Namespace) -> None:
     async with OpenAiClient(url, None) as server:
-        load = ServingLoad(server, (await server.model(None))[0], vocab_size)
+        load = ServingLoad(url, server, (await server.model(None))[0], vocab_size)
         warm_up = [TraceRequest(0, length, 24, ()) for length in (9, 100, 700, 3000) * 2]
         await load.replay(Trace(warm_up, 1), None, **_SAMPLED)
         parts: list[tuple[str, list[Any], Callable[[Any], Any]]] = [
             ("TTFT, prompt of {}", arguments.first, load.first_token),
             ("Prefill, prompts of {}", arguments.prefill, load.prefill),
             ("Decode ITL, batch {}", arguments.batches, lambda batch: load.decode(batch, arguments.context)),
+            (
+                "Decode ITL with top-p, batch {}",
+                arguments.sampled,
+                lambda batch: load.decode(batch, arguments.context, **_SAMPLED),
+            ),
             ("{:g} requests/s", arguments.rates, lambda rate: load.arrivals(rate, arguments.seconds)),
         ]
         for name, values, part in parts:
@@ -131,22 +154,27 @@ async def measure(url: str, vocab_size: int, arguments: argparse.Namespace) -> N
 def write(shape: str, folder: Path) -> Path:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     folder.mkdir(parents=True, exist_ok=True)
-    (write_quantized_shape if shape in RANK_SHAPES else write_shape)(_ALL_SHAPES[shape], folder, device)
+    config = _ALL_SHAPES[shape]
+    (write_quantized_shape if "quantization_config" in config else write_shape)(config, folder, device)
     torch.cuda.empty_cache()
     return folder
 
 
-def main() -> None:
+def parse(flags: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shape", choices=_ALL_SHAPES)
-    for name, kind in {"first": int, "prefill": int, "batches": int, "rates": float}.items():
+    for name, kind in {"first": int, "prefill": int, "batches": int, "sampled": int, "rates": float}.items():
         parser.add_argument(f"--{name}", type=kind, nargs="+", default=[])
-    parser.add_argument("--context", type=int, default=2048, help="the prompts of --batches")
+    parser.add_argument("--context", type=int, default=2048, help="the prompts of --batches and --sampled")
     parser.add_argument("--seconds", type=float, default=15, help="for each of --rates")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--write", type=Path, metavar="FOLDER")
     parser.add_argument("--url")
-    arguments = parser.parse_args()
+    return parser.parse_args(flags)
+
+
+def main() -> None:
+    arguments = parse()
     if arguments.write:
         write(arguments.shape, arguments.write)
         return
