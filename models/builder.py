@@ -2,7 +2,7 @@
 
 A layer asks for each tensor by its published name as it is built. Building on the meta device
 therefore lists what a checkpoint must hold, and how much memory a rank needs, without reading it.
-A size may be a `Split` from `build.tp`, and then only this TP rank's shard of the tensor is read.
+A size may be a `Split` from `build.tp`, and then only this TP rank's shard of the tensor is kept.
 """
 
 from collections.abc import Callable, Iterator, Sequence

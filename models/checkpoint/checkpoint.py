@@ -24,6 +24,7 @@ from crossfeed.models.checkpoint.files import (
     read_headers,
 )
 from crossfeed.models.checkpoint.read_ahead import PIECE_BYTES, ReadAhead
+from crossfeed.models.checkpoint.upload import Uploader
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.families import FAMILIES, recognise
 from crossfeed.models.kernels.batch_invariance import batch_invariant_mode, require_invariant_kernels
@@ -146,9 +147,10 @@ class Checkpoint:
         """Reads one rank's weights from a verified checkpoint. Another thread may watch `declared` grow."""
         shards = ShardReader(self.folder, self.family.renames)
         plan, peers = Manifest(shards), Unconnected(all_to_all.rank, all_to_all.ranks)
-        if shards.file_bytes > PIECE_BYTES:  # a dry build lists the reads
+        on_cpu = device.type == "cpu"
+        if shards.file_bytes > PIECE_BYTES or not on_cpu:  # a dry build lists the reads
             self._build(plan, dtype, _META, peers, Declarations(), parallel, experts)
-        with ReadAhead(shards, plan.reads) as source:
+        with ReadAhead(shards, plan.reads) if on_cpu else Uploader(shards, plan.reads, device) as source:
             return self._build(
                 source, dtype, device, all_to_all, declared or Declarations(), parallel, experts
             )

@@ -121,7 +121,7 @@ def _open_shard(shard: Path) -> Any:
 
 
 _DERIVED = ".rotary_emb.inv_freq"  # older checkpoints saved this table, which follows from the config
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -156,7 +156,7 @@ class Manifest:
             raise SetupError(f"the checkpoint is missing {_some(missing)}")
         for name, (shape, kind) in self.asked.items():
             stored = self._stored[name]
-            if _DTYPES.get(stored.dtype) not in kind.value:
+            if DTYPES.get(stored.dtype) not in kind.value:
                 raise SetupError(
                     f"tensor {stored.name} is stored as {stored.dtype}, which config.json does not call for; "
                     "for another quantization, use --engine vllm"

@@ -1,4 +1,4 @@
-"""Reads a rank's next tensors into the page cache while it copies the present one.
+"""Reads a CPU rank's next tensors into the page cache while it copies the present one.
 
 Page faults on a mapped shard fetch little at a time, and one after another, which leaves a network volume mostly idle.
 """
@@ -39,7 +39,7 @@ class ReadAhead:
         self._pieces: deque[tuple[int, FileRange]] = deque()  # each with the bytes that come before it
         self._ends: dict[TensorRead, int] = {}  # the bytes up to and including each read
         total = 0
-        for read, whole in _file_ranges(shards, dict.fromkeys(reads)):
+        for read, whole in file_ranges(shards, dict.fromkeys(reads)):
             for offset in range(0, whole.length, PIECE_BYTES):
                 length = min(PIECE_BYTES, whole.length - offset)
                 self._pieces.append((total + offset, FileRange(whole.shard, whole.start + offset, length)))
@@ -80,7 +80,7 @@ def fill_page_cache(piece: FileRange) -> None:
             start += sent
 
 
-def _file_ranges(shards: ShardReader, reads: Iterable[TensorRead]) -> Iterator[tuple[TensorRead, FileRange]]:
+def file_ranges(shards: ShardReader, reads: Iterable[TensorRead]) -> Iterator[tuple[TensorRead, FileRange]]:
     offsets = cache(_read_offsets)
     for name, rows in reads:
         stored = shards.tensors[name]

@@ -10,11 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
-from crossfeed.models.checkpoint import Checkpoint, fetch_config, read_ahead
+from crossfeed.models.checkpoint import Checkpoint, fetch_config, read_ahead, upload
 from crossfeed.models.checkpoint.files import ShardReader
 from crossfeed.models.checkpoint.read_ahead import fill_page_cache
 from crossfeed.models.parallel import Unconnected
 from crossfeed.models.weight_copy import copy_weight
+from tests.support.marks import gpu
 from tests.support.one_process import OneProcess
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -149,6 +150,40 @@ def test_read_ahead_fetches_the_bytes_of_a_ranks_own_tensors_within_its_window(f
 
     assert fetched == read
     assert ahead[0] >= 20_000 and max(ahead) < 21_000 < len(read)
+
+
+@pytest.mark.parametrize("device", ["cpu", gpu("cuda")])
+def test_an_upload_gives_the_stored_tensors_within_its_window(tmp_path, monkeypatch, device):
+    monkeypatch.setattr(upload, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(upload, "_WINDOW_BYTES", 3000)
+    stored = {
+        "odd": torch.arange(3, dtype=torch.int8),
+        "scalar": torch.tensor(1.5),
+        "empty": torch.ones(0, 3),
+    }
+    stored |= {"fp8": torch.randn(50, 70).to(torch.float8_e4m3fn), "stack": torch.randn(6, 10, 30).bfloat16()}
+    stored |= {f"small.{number}": torch.randn(100) for number in range(20)}
+    for number in range(2):
+        save_file(dict(list(stored.items())[number::2]), tmp_path / f"{number}.safetensors")
+    reads = [(name, None) for name in stored] + [("stack", range(2, 5)), ("odd", None)]
+
+    with upload.Uploader(ShardReader(tmp_path), reads, torch.device(device)) as source:
+        for name, rows in reads:
+            tensor = source.read(name, (), None, rows)
+            wanted = stored[name] if rows is None else stored[name][rows.start : rows.stop]
+            assert (tensor.device.type, tensor.dtype) == (device, wanted.dtype)
+            assert torch.equal(tensor.cpu().float(), wanted.float())
+            assert sum(len(each.memory) for each in source._started.values()) < 3000 + stored["stack"].nbytes
+
+
+def test_an_upload_refuses_a_shard_that_is_cut_off_meanwhile(folder):
+    shards = ShardReader(folder)
+    with upload.Uploader(shards, [(NORM, None)], torch.device("cpu")) as source:
+        os.truncate(
+            folder / "model.safetensors", next(read_ahead.file_ranges(shards, [(NORM, None)]))[1].start + 4
+        )
+        with pytest.raises(SetupError, match=r"cannot read shard .*: it ends at"):
+            source.read(NORM, (), None, None)
 
 
 def test_generation_config_decides_the_end_of_sequence_tokens(folder):

@@ -18,6 +18,9 @@ from torch import Tensor
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint.files import ShardReader
 from crossfeed.models.checkpoint.read_ahead import ReadAhead
+from crossfeed.models.checkpoint.upload import Uploader
+
+_LOADING_ONLY = ShardReader, ReadAhead, Uploader, Declarations
 
 
 class TensorView(NamedTuple):
@@ -86,7 +89,7 @@ class _ModelPickler(pickle.Pickler):
             self.views.append(self._view(value))
             return self.views[-1]
         # A closure may have captured its builder, which is of no use after loading.
-        return "" if isinstance(value, ShardReader | ReadAhead | Declarations) else self._names.get(id(value))
+        return "" if isinstance(value, _LOADING_ONLY) else self._names.get(id(value))
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, CellType):  # filled afterwards, since a closure may refer to itself
