@@ -98,6 +98,12 @@ class Platform:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
+    def empty_cache(self) -> None:
+        """Waits for the device, and gives back the memory that torch's allocator keeps for reuse."""
+        if self is CUDA:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
     def device_identity(self) -> str:
         """Equal for ranks that draw on the same memory."""
         if self is CUDA:

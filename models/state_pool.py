@@ -18,13 +18,16 @@ class StatePool:
         self.memory = torch.empty(
             self.rings_offset + rings * layout.ring_bytes, dtype=torch.uint8, device=device
         )
-        self.memory[pages * layout.page_bytes : self.rings_offset].zero_()
+        self.clear_scratch_page()
         self.rings = self.memory[self.rings_offset :].view(rings, layout.ring_bytes)
         self.views = {
             StateKey(state.name, layer): view
             for state in layout.states
             for layer, view in enumerate(self._view(state))
         }
+
+    def clear_scratch_page(self) -> None:
+        self.memory[self.scratch_page * self.layout.page_bytes : self.rings_offset].zero_()
 
     def _view(self, state: State) -> Tensor:
         """[layers, rings, length, width], or [layers, pages + 1, heads, entries, width]"""

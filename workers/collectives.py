@@ -17,6 +17,7 @@ from crossfeed.core.protocol.channels import is_loopback
 from crossfeed.models.parallel.node_capabilities import check_shared_memory
 from crossfeed.models.platform import Platform
 from crossfeed.workers.gloo_sockets import Address, listening_addresses, shut_down_connections
+from crossfeed.workers.nccl_abort import abort_communicators, disarm_watchdog
 from crossfeed.workers.worker import RankConfig
 
 # A short timeout would turn a slow load or compilation into a dead group.
@@ -44,11 +45,13 @@ class ProcessGroups(NamedTuple):
     # Returns logits from the last PP stage to the driver. On `pp`, NCCL would queue them behind activations.
     pp_logits: dist.ProcessGroup | None = None
     dp_size: int = 1  # the replicas that step together: 1 for a dense model
-    gloo_listeners: frozenset[Address] = frozenset()  # of every rank, if all the groups are over gloo
+    gloo_listeners: frozenset[Address] = frozenset()  # of every rank
 
-    def abort(self) -> None:
-        """Has every collective over gloo raise, now and later. Safe on any thread."""
+    def abort(self, release_graphs: Callable[[], None]) -> None:
+        """Ends the collectives under way, and has later ones raise. Call it on another thread than the engine's."""
         shut_down_connections(self.gloo_listeners)
+        on_device = filter(None, (self.ep, self.tp, self.cp, self.pp, self.pp_logits))
+        abort_communicators([each for each in on_device if dist.get_backend(each) == "nccl"], release_graphs)
 
     def destroy(self) -> None:
         """Lets the process join another group."""
@@ -120,6 +123,7 @@ def join_group(config: RankConfig, platform: Platform, has_experts: bool) -> Pro
         return NO_PROCESS_GROUPS
     assert config.rendezvous is not None
     prepare_for_peers(config, platform)
+    disarm_watchdog()
     store = TCPStore(*config.rendezvous, is_master=False, timeout=_TIMEOUT)
     others_listeners = listening_addresses()
     dist.init_process_group(
@@ -154,9 +158,7 @@ def join_group(config: RankConfig, platform: Platform, has_experts: bool) -> Pro
         ),
         dp_size=layout.dp_size if has_experts else 1,
     )
-    if platform.collective_backend != "gloo":
-        return groups
-    own = listening_addresses() - others_listeners
+    own = listening_addresses() - others_listeners  # NCCL opens its own only at a group's first collective
     store.append(_LISTENERS_KEY, "".join(f"{host} {port}\n" for host, port in own))  # type: ignore[attr-defined]
     groups.barrier()
     lines = map(str.split, store.get(_LISTENERS_KEY).decode().splitlines())

@@ -3,6 +3,7 @@
 The controller imports this module, so whatever needs torch or NIXL is imported inside the methods.
 """
 
+import asyncio
 import gc
 import os
 import pickle
@@ -21,7 +22,8 @@ from crossfeed.core.protocol.heartbeat import Heartbeat
 from crossfeed.core.protocol.roles import Role
 from crossfeed.models import host_memory
 from crossfeed.workers.cpu_affinity import bind_to_cores, local_cores
-from crossfeed.workers.server import ReplicaServer
+from crossfeed.workers.server import ReplicaServer, start_server_loop
+from crossfeed.workers.stack_dump import dump_stacks_if_slow, dump_stacks_on_signal
 from crossfeed.workers.worker import (
     DeviceInfo,
     EngineInfo,
@@ -50,11 +52,13 @@ class Rank:
     """
 
     def __init__(self, pickled_settings: bytes) -> None:
+        dump_stacks_on_signal()
         self._address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         with freeze_gc_after():  # unpickling the settings imports their engine
             settings: WorkerSettings = pickle.loads(pickled_settings)
             self._worker = settings.build(self._address)
         self._server: ReplicaServer | None = None
+        self._server_loop: asyncio.AbstractEventLoop | None = None
         self._failure: RankError | None = None
         self._is_stopping = False  # at the controller's request
 
@@ -95,7 +99,8 @@ class Rank:
         self._failure, self._is_stopping = None, False
         if engine is None:
             return info, ""
-        self._server = ReplicaServer(engine, self._address, previous=self._server)
+        self._server_loop = self._server_loop or start_server_loop()
+        self._server = ReplicaServer(engine, self._address, loop=self._server_loop)
         return info, self._server.address
 
     def serve(self, group_addresses: Sequence[str]) -> None:
@@ -122,8 +127,10 @@ class Rank:
 
     def leave_group(self) -> None:
         """Runs after `abort`, when `serve` has returned. `load`, `listen` and `serve` follow."""
-        self._restartable.leave_group()
-        _collect_frozen_garbage()
+        self._server = None  # its engine holds device memory that the next one needs
+        with dump_stacks_if_slow():
+            self._restartable.leave_group()
+            _collect_frozen_garbage()
 
     @property
     def _restartable(self) -> RestartableWorker:
@@ -145,12 +152,13 @@ class Rank:
             self._restartable.wait_until_idle(seconds)
 
     def abort(self) -> None:
-        """Has `serve` return, though a peer is lost."""
-        self._is_stopping = True
-        self._restartable.abort()
+        """Has `serve` return, though a peer is lost. Runs after every other rank's `stop_engine`."""
+        with dump_stacks_if_slow():
+            self._restartable.abort()
 
     def stop_engine(self) -> None:
-        """Has `serve` return. Every rank of the group must be quiescent."""
+        """Ends the engine's outputs. `serve` returns if every rank of the group is quiescent, or else at `abort`."""
+        self._is_stopping = True
         self._restartable.stop_engine()
 
     def start_progress(self) -> StartProgress:

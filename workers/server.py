@@ -84,17 +84,15 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
     """Serves on its own thread, so that the engine's thread only enqueues, and no step delays a heartbeat."""
 
     def __init__(
-        self, engine: Engine, host: str, port: int = 0, previous: "ReplicaServer | None" = None
+        self, engine: Engine, host: str, port: int = 0, loop: asyncio.AbstractEventLoop | None = None
     ) -> None:
-        """It takes over the thread of a `previous` server, since gRPC copes badly with two event loops."""
+        """A process's servers should share one `loop`, since gRPC copes badly with two."""
         self._engine = engine
         self._sessions = RouterSessions()
         self._streams: set[_RouterStream] = set()
         self._shutting_down = False
-        self._loop: asyncio.AbstractEventLoop = previous._loop if previous else uvloop.new_event_loop()
+        self._loop = loop or start_server_loop()
         self._batcher = OutputBatcher(self._loop, self._on_outputs)
-        if not previous:
-            threading.Thread(target=self._loop.run_forever, name="replica-server", daemon=True).start()
         self._server, port = self._call(self._listen(host, port))
         self.address = join_address(host, port)
 
@@ -210,6 +208,12 @@ class ReplicaServer(rpc.ReplicaServiceServicer):
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+def start_server_loop() -> asyncio.AbstractEventLoop:
+    loop = uvloop.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="replica-server", daemon=True).start()
+    return loop
 
 
 def apply_command(command: Command, session: RouterSession, sessions: RouterSessions, engine: Engine) -> None:

@@ -60,6 +60,8 @@ class EngineInfo(NamedTuple):
     moe_backend: str = ""  # for W8A8 experts, and why
     warning: str = ""  # about the group, for the log and the status
     max_graph_tokens: int | None = None  # the largest CUDA graph's; None where graphs do not apply
+    is_abortable: bool = False  # whether its collectives are, so that it outlives a lost peer
+    phase_seconds: Mapping[str, float] = {}  # of the start that has just ended
 
 
 class StartProgress(NamedTuple):
@@ -136,16 +138,25 @@ class RestartableWorker(Worker, Protocol):
         """Waits, on another thread, until a driver that gets no more requests has gone to sleep."""
 
     def stop_engine(self) -> None:
-        """Has the engine raise, from another thread. The process groups stay usable if the whole group is idle."""
+        """Has the engine report nothing more and raise, from another thread.
+
+        The process groups stay usable if the whole group is idle.
+        """
 
     def update_weights(self, settings: "WorkerSettings") -> None:
         """Loads other weights into the same tensors, once the engine has stopped."""
 
     def abort(self) -> None:
-        """Has the engine or the follower raise, from another thread, even inside a collective over gloo."""
+        """Has the engine or the follower raise, from another thread, even inside a collective.
+
+        An aborted NCCL kernel passes wrong data on, so every rank must have had `stop_engine` first.
+        """
 
     def leave_group(self) -> None:
-        """Destroys the process groups after `abort`. The next `load` forms new ones, on the weights in memory."""
+        """Destroys the process groups after `abort`. The next `load` forms new ones, on the weights in memory.
+
+        If this or `abort` raises or hangs, the process is of no further use.
+        """
 
 
 class WorkerSettings(Protocol):

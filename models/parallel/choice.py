@@ -25,6 +25,7 @@ class AllToAllChoice(NamedTuple):
     max_graph_tokens: int  # from one rank; with more, the host waits for the device
     buffer_bytes: int = 0  # that the library keeps on each rank's device
     warning: str = ""
+    is_abortable: bool = False  # whether aborting the process group ends its kernels
 
 
 def open_all_to_all(
@@ -74,6 +75,7 @@ def _torch(reason: str, config: DispatchConfig, nodes: Sequence[NodeCapabilities
         f"torch ({reason})",
         lambda group, config, _, device: TorchAllToAll(group, config.act_quant(device), limit),
         limit,
+        is_abortable=True,
     )
 
 

@@ -30,6 +30,7 @@ class ExpertGroup:
         """A group of one rank."""
         self.all_to_all: AllToAll = SingleRank()
         self.description = self.warning = ""
+        self.is_abortable = True
         self.max_graph_tokens = sys.maxsize  # that a rank may dispatch in a step that a CUDA graph captures
         self._options = ExpertOptions()
         self._group: dist.ProcessGroup | None = None
@@ -62,7 +63,7 @@ class ExpertGroup:
         )
         choice, self.all_to_all = open_all_to_all(options.all_to_all, dispatch, nodes, group, platform.device)
         self.description, self.warning = choice.description, choice.warning
-        self.max_graph_tokens = choice.max_graph_tokens
+        self.max_graph_tokens, self.is_abortable = choice.max_graph_tokens, choice.is_abortable
         if options.two_batch_overlap:
             self.all_to_all = two_batch_overlap.TBOAllToAll(self.all_to_all)
             self.max_graph_tokens = two_batch_overlap.max_step_tokens(choice.max_graph_tokens)

@@ -4,9 +4,13 @@ import json
 import random
 import signal
 import socket
+import sys
 import tempfile
-from contextlib import ExitStack, suppress
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from crossfeed import Client
 from tests.support.serving import CROSSFEED, Command, Router, wait_for
@@ -52,6 +56,25 @@ class Head(Node):
     def __enter__(self):
         return self.wait_until_started()
 
+    def rank_logs(self, lines=150):
+        """The end of each rank's log, a dead rank's too. The live ones first add their threads' stacks."""
+        files = sorted(Path(self._session.name).glob("session_latest/logs/worker-*"))
+        files = [file for file in files if ":actor_name:Rank" in file.read_text(errors="replace")]
+        pids = {int(file.stem.rpartition("-")[2]) for file in files}
+        for process in self.processes():
+            if process.pid in pids:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGUSR1)
+        time.sleep(1)
+        return "\n".join(
+            line
+            for file in files
+            for line in (
+                f"--- pid {file.name.rpartition('-')[2]}",
+                *file.read_text(errors="replace").splitlines()[-lines:],
+            )
+        )
+
 
 class Cluster(ExitStack):
     """`deployment` is the file's content. Everything ends with the block."""
@@ -71,6 +94,24 @@ class Cluster(ExitStack):
         self.client = Client([router.address for router in self.routers])
         self.wait_until_settled()
         return self
+
+    @contextmanager
+    def diagnosed(self):
+        """Prints the controller's and the ranks' logs if the block fails, before anything is stopped."""
+        try:
+            yield
+        except BaseException as error:
+            if not hasattr(error, "is_diagnosed"):
+                error.is_diagnosed = True
+                print(
+                    repr(error),
+                    self.controller.log,
+                    self.head.rank_logs(),
+                    sep="\n",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            raise
 
     def controller_command(self, port):
         return Command(

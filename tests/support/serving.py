@@ -36,6 +36,11 @@ def as_flags(settings):
     return [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
 
 
+def with_python_path(folder):
+    """The environment in which processes run the folder's `sitecustomize.py`."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 class Command:
     """A long-running `crossfeed` command, with its log and whatever it starts."""
 

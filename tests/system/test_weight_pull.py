@@ -7,12 +7,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.devices import deployment_on
+from tests.support.marks import exhaustive, gpu
 from tests.support.parts import Cluster, Head
-from tests.support.serving import wait_for
+from tests.support.serving import wait_for, with_python_path
 from tests.support.tiny import with_other_weights
 from tests.support.workload import Traffic, write_byte_checkpoint
-
-pytestmark = pytest.mark.exhaustive
 
 
 @pytest.fixture(scope="module")
@@ -20,27 +20,25 @@ def folder(tmp_path_factory):
     return write_byte_checkpoint(tmp_path_factory.mktemp("bytes"))
 
 
-@pytest.fixture(scope="module", params=[{}, {"UCX_TLS": "tcp"}], ids=["shared-memory", "tcp"])
+@pytest.fixture(scope="module", params=[exhaustive("shared-memory"), exhaustive("tcp"), gpu("cuda")])
 def cluster(request, folder, tmp_path_factory):
     fault = tmp_path_factory.mktemp("faults") / "fault"
-    env = {"PYTHONPATH": str(Path(__file__).parent / "pull_faults"), "PULL_FAULT": str(fault)}
-    deployment = {
+    env = with_python_path(Path(__file__).parent / "pull_faults") | {"PULL_FAULT": str(fault)}
+    env |= {"UCX_TLS": "tcp"} if request.param == "tcp" else {}
+    deployment = deployment_on("cuda" if request.param == "cuda" else "cpu") | {
         "model": str(folder),
-        "device": "cpu",
-        "cache": {"page_size": 8, "max_tokens": 2048},
-        "prefill": {"groups": 0},
         "failures": {"timeout": "60s", "transfer_timeout": "60s", "max_backoff": "0s"},
     }
-    with Head(cpus=4, env=env | request.param) as head, Cluster(head, deployment) as cluster:
-        cluster.start()
-        cluster.fault, cluster.traffic = fault, Traffic(cluster.client, folder)
+    with Head(cpus=4, env=env) as head, Cluster(head, deployment) as cluster:
+        with cluster.diagnosed():
+            cluster.fault, cluster.traffic = fault, Traffic(cluster.start().client, folder)
         yield cluster
 
 
 def replace_the_group(cluster):
     """Returns what the controller logged. The traffic ends on the new group."""
     (old,), seen = cluster.groups(), len(cluster.controller.log)
-    with cluster.traffic:
+    with cluster.traffic, cluster.diagnosed():
         cluster.client.wait_until_settled(cluster.client.drain(old.name))
     return cluster.controller.log[seen:]
 
@@ -51,8 +49,12 @@ def replace_the_group(cluster):
 def test_a_spoiled_pull_falls_back_to_storage(cluster, fault, cause):
     cluster.fault.write_text(fault)
     log = replace_the_group(cluster)
-    assert re.search(f"could not pull its weights from decode-[0-9]+: .*{cause}", log), log
-    assert "rank 0 falls back to storage" in log
+    if fault == "kill" and cluster.deployment["device"] == "cuda" and "rank 0 pulled its weights" in log:
+        assert "its process died" in log  # CUDA IPC kept its memory mapped, and the digests agreed
+        return
+    with cluster.diagnosed():
+        assert re.search(f"could not pull its weights from decode-[0-9]+: .*{cause}", log), log
+        assert "rank 0 falls back to storage" in log
 
 
 def test_a_pull_needs_no_files_but_the_fallback_refuses_changed_ones(cluster, folder, tmp_path):
@@ -69,5 +71,5 @@ def test_a_pull_needs_no_files_but_the_fallback_refuses_changed_ones(cluster, fo
         assert "have changed" in wait_for(lambda: cluster.client.status().controller.blocked)
     finally:
         shutil.copytree(moved, folder, dirs_exist_ok=True)
-    with cluster.traffic:
+    with cluster.traffic, cluster.diagnosed():
         cluster.wait_until_settled()

@@ -1,9 +1,12 @@
 """Groups of real ranks, each a process, started as the controller starts them but without Ray."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
+import signal
 import threading
+import time
 import traceback
 from dataclasses import replace
 
@@ -12,8 +15,10 @@ from crossfeed.models.platform import CPU
 from crossfeed.workers.collectives import open_store
 from crossfeed.workers.native.runner import model_runner
 from crossfeed.workers.native.runner.copies import Copier
+from crossfeed.workers.native.runner.cuda_graphs import GraphPool
 from crossfeed.workers.native.worker import NativeWorker
-from crossfeed.workers.server import ReplicaServer
+from crossfeed.workers.server import ReplicaServer, start_server_loop
+from crossfeed.workers.stack_dump import dump_stacks_on_signal
 from crossfeed.workers.worker import DeviceInfo, RankConfig, Rendezvous
 
 # Forked from a process that has imported torch, a rank starts in a fraction of a second.
@@ -22,7 +27,7 @@ _PROCESSES.set_forkserver_preload([__name__, "torch._dynamo", "pytest", "tests.w
 _TIMEOUT_SECONDS = 240
 
 
-class _Replays:
+class _Replays(GraphPool):
     """Stands in for CUDA graphs: a replay calls the captured function, which has only its static tensors."""
 
     def capture(self, run):
@@ -30,7 +35,7 @@ class _Replays:
 
 
 class _Rank(NativeWorker):
-    failure = None
+    failure = _server_loop = None
 
     def imitate_gpu(self):
         """Warms up, pads steps to buckets and overlaps them, all on the CPU."""
@@ -43,7 +48,8 @@ class _Rank(NativeWorker):
 
     def listen(self, pages, port=0):
         started, engine = self.start(pages)
-        self._server = engine and ReplicaServer(engine, LOOPBACK, port)
+        self._server_loop = self._server_loop or (engine and start_server_loop())
+        self._server = engine and ReplicaServer(engine, LOOPBACK, port, self._server_loop)
         return started, engine and self._server.address
 
     def serve(self, addresses):
@@ -60,13 +66,15 @@ class _Rank(NativeWorker):
             self._server.serve() if self._server else self.follow()
         except Exception as error:
             self.failure = error
-            if not isinstance(error, ConnectionError):
+            if not isinstance(error, ConnectionError | InterruptedError):
                 traceback.print_exc()
 
 
 def _rank_main(connection, settings, environment):
     gc.freeze()  # a collection would copy every page that the fork shares
     os.environ.update(environment)
+    faulthandler.enable()
+    dump_stacks_on_signal()
     rank = _Rank(settings, LOOPBACK)
     while True:
         try:
@@ -84,13 +92,17 @@ class Group:
     def __init__(self, name, settings, layout, environment=()):
         """Its role is the first word of its name."""
         self.name, self.layout, self.limits = name, layout, settings.limits
-        self.ranks, self.processes, self._connections = layout.ranks, [], []
-        for _ in range(layout.ranks):
-            ours, theirs = _PROCESSES.Pipe()
-            self.processes.append(_PROCESSES.Process(target=_rank_main, args=(theirs, settings, environment)))
-            self.processes[-1].start()
-            theirs.close()
-            self._connections.append(ours)
+        self.ranks, self._arguments = layout.ranks, (settings, environment)
+        self.processes, self._connections = map(
+            list, zip(*(self._spawn() for _ in range(self.ranks)), strict=True)
+        )
+
+    def replace(self, rank):
+        """Kills a rank, and gives it a new process."""
+        self.processes[rank].kill()
+        self.processes[rank].join()
+        self._connections[rank].close()
+        self.processes[rank], self._connections[rank] = self._spawn()
 
     def start(self, pages, imitate_gpu=False):
         return self.load(imitate_gpu).listen(pages)
@@ -113,9 +125,9 @@ class Group:
         self.ask_all("serve", self.addresses)
         return self
 
-    def ask(self, rank, method, *arguments):
+    def ask(self, rank, method, *arguments, seconds=_TIMEOUT_SECONDS):
         self._connections[rank].send((method, arguments))
-        return self._reply(rank)
+        return self._reply(rank, seconds)
 
     def ask_all(self, method, *arguments):
         for connection in self._connections:
@@ -129,8 +141,27 @@ class Group:
             process.join()
             connection.close()
 
-    def _reply(self, rank):
-        assert self._connections[rank].poll(_TIMEOUT_SECONDS), f"rank {rank} of {self.name} does not answer"
+    def _spawn(self):
+        ours, theirs = _PROCESSES.Pipe()
+        process = _PROCESSES.Process(target=_rank_main, args=(theirs, *self._arguments))
+        process.start()
+        theirs.close()
+        return process, ours
+
+    def _print_stacks(self):
+        for process in self.processes:
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGUSR1)
+                time.sleep(0.2)
+
+    def _reply(self, rank, seconds=_TIMEOUT_SECONDS):
+        has_answered = False
+        try:
+            has_answered = self._connections[rank].poll(seconds)
+        finally:  # also when the test times out
+            if not has_answered:
+                self._print_stacks()
+        assert has_answered, f"rank {rank} of {self.name} does not answer"
         if isinstance(reply := self._connections[rank].recv(), Exception):
             raise reply
         return reply

@@ -199,11 +199,15 @@ class NativeEngine(EngineCore[_LaunchedStep]):
         self.defer(lambda: None)
 
     def interrupt(self) -> None:
-        """Has `run` raise between two steps. Unlike `stop`, it leaves the reader and the host tier running."""
+        """Has `run` raise between two steps. Unlike `stop`, it leaves the reader and the host tier running.
+
+        Nothing is reported from now on, since an abort may follow, and leave the steps in flight with wrong logits.
+        """
 
         def raise_interrupted() -> None:
             raise InterruptedError("the controller stopped its engine")
 
+        self.report = lambda outputs: None
         self.defer(raise_interrupted)
 
     def wait_until_idle(self, seconds: float) -> bool:

@@ -38,6 +38,7 @@ from crossfeed.workers.native.step_broadcast import (
 )
 from crossfeed.workers.native.weights.flat_model import Communicators
 from crossfeed.workers.native.weights.rank_weights import RankWeights, WeightOptions
+from crossfeed.workers.phase_timer import PhaseTimer
 from crossfeed.workers.step_meter import StepMeter
 from crossfeed.workers.transfer.puller import Puller
 from crossfeed.workers.transfer.reader import Reader
@@ -85,6 +86,8 @@ class NativeWorker:
         self._runner: ModelRunner | None = None
         self._cache: _Cache | None = None
         self._loop: NativeEngine | Follower | None = None
+        self._digests: list[bytes] | None = None  # of the weights, where an aborted step could damage them
+        self._timer = PhaseTimer()
 
     def device_identity(self) -> str:
         self.platform.check_available()
@@ -92,13 +95,15 @@ class NativeWorker:
 
     def pull_weights(self, config: RankConfig, offer: bytes) -> None:
         self._configure(config)
-        self._weights.pull(offer, self._settings.transfer_timeout)
+        with self._timer.phase("weights"):
+            self._weights.pull(offer, self._settings.transfer_timeout)
 
     def load(self, config: RankConfig) -> None:
         settings, layout, coords = self._settings, config.layout, config.layout.coords(config.rank)
         self._configure(config)
         if not self._weights.are_in_memory:
-            self._open_checkpoint()
+            with self._timer.phase("weights"):
+                self._open_checkpoint()
         self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
         self._numerics = (
             agree_on_numerics(groups, self.platform, layout, settings.fp8) if settings.deterministic else {}
@@ -115,16 +120,18 @@ class NativeWorker:
             max_bucket=layout.dispatched(self._max_bucket(settings.limits)),
         )
         parallel = ParallelState.at(layout, coords, groups.tp, groups.cp)
-        self.model = self._experts.attach(
-            self._weights.build_model(Communicators(self._experts.all_to_all, parallel))
-        )
-        self.platform.return_freed_host_memory()
+        with self._timer.phase("weights"):
+            model = self._weights.build_model(Communicators(self._experts.all_to_all, parallel))
+            self.platform.empty_cache()  # of the load's temporaries, or of an earlier engine's graphs
+            self.platform.return_freed_host_memory()
         self._limits = replace(settings.limits, pp_size=layout.pp_size)
-        if self.platform.asynchronous:
-            # The profile run: the allocator keeps the largest step's memory, so it is not counted as free.
-            runner = self._build_runner(self._limits, self._allocate_pool(pages=0, rings=1))
-            precompile_kernels(runner, groups.dp_size, groups.barrier)
-            warm_up(runner, groups.dp_size, groups.barrier)
+        with self._timer.phase("warm-up"):
+            self.model = self._experts.attach(model)
+            if self.platform.asynchronous:
+                # The profile run: the allocator keeps the largest step's memory, so it is not counted as free.
+                runner = self._build_runner(self._limits, self._allocate_pool(pages=0, rings=1))
+                precompile_kernels(runner, groups.dp_size, groups.barrier)
+                warm_up(runner, groups.dp_size, groups.barrier)
 
     def start(self, pages: int | None) -> tuple[EngineInfo, Engine | None]:
         assert pages is not None
@@ -133,6 +140,16 @@ class NativeWorker:
         whole = StateLayout(self._checkpoint.whole_states(self._settings.dtype), limits.page_size)
         transfer_format = self._transfer_format(whole)
         buckets = self._capturable(graph_buckets(limits.max_decode_tokens, self._max_bucket(limits)))
+        if (runner := self._runner) is None:
+            pool = self._cache.pool if self._cache else self._allocate_pool(pages, limits.rings)
+            runner = self._runner = self._build_runner(limits, pool)
+            if self.platform.asynchronous:
+                self._warm_up_and_capture(runner, buckets)
+        # RCCL is left out, since the order of an abort follows NCCL's.
+        is_abortable = self._experts.is_abortable and self.platform.vendor != "amd"
+        if is_abortable and self.platform.asynchronous and groups.world:
+            with self._timer.phase("weights"):
+                self._digests = self._weights.digests()
         info = EngineInfo(
             limits.max_context,
             limits.page_size,
@@ -146,14 +163,9 @@ class NativeWorker:
             moe_backend=self._weights.moe_backend.description,
             warning=self._experts.warning,
             max_graph_tokens=max(buckets, default=0) if self.platform.asynchronous else None,
+            is_abortable=is_abortable,
+            phase_seconds=self._timer.take(),
         )
-        if (runner := self._runner) is None:
-            pool = self._cache.pool if self._cache else self._allocate_pool(pages, limits.rings)
-            runner = self._runner = self._build_runner(limits, pool)
-            if self.platform.asynchronous:
-                # Again, since a kernel may be specialised on the pool's size.
-                warm_up(runner, groups.dp_size, groups.barrier)
-                runner.capture_graphs(buckets, groups.dp_size)
         _, puller, host_memory = self._cache = self._cache or _Cache(
             runner.pool,
             Puller(runner.pool, self.platform, self._config.rank),
@@ -197,16 +209,17 @@ class NativeWorker:
         assert isinstance(settings, NativeSettings)
         self._release_engine()
         self._settings = settings
-        self._open_checkpoint()
-        self._weights.overwrite(Communicators(self._experts.all_to_all, self.model.parallel))
+        with self._timer.phase("weights"):
+            self._open_checkpoint()
+            self._weights.overwrite(Communicators(self._experts.all_to_all, self.model.parallel))
         self._experts.restart(self.model)
         self._connections = self._connect_replica_ranks()
         self.platform.return_freed_host_memory()
 
     def abort(self) -> None:
-        self._groups.abort()
+        assert self._runner is not None
         hang_up(self._connections, socket.SHUT_RDWR)
-        self.stop_engine()
+        self._groups.abort(self._runner.release_graphs)
 
     def leave_group(self) -> None:
         self._release_engine()
@@ -214,8 +227,13 @@ class NativeWorker:
         self._groups, self._experts = NO_PROCESS_GROUPS, ExpertGroup()
         self._runner = self._loop = None
         del self.model
+        assert self._cache is not None
+        self._cache.pool.clear_scratch_page()
         if self._settings.experts.rebalance_every is not None:
             self._own_weights = None  # the lost rank may have held the only copy of a moved expert
+        elif self._digests is not None and self._weights.digests() != self._digests:
+            # The kernels after an aborted collective take their indices from undefined memory.
+            raise RuntimeError("the aborted step has overwritten some of its weights")
 
     def loaded_bytes(self) -> int:
         return self._own_weights.loaded_bytes if self._own_weights else 0
@@ -275,6 +293,14 @@ class NativeWorker:
         self._cache.host_memory.wait_until_idle()
         if not self.reader.wait_until_idle(seconds := self._settings.transfer_timeout):
             raise TimeoutError(f"a KV read was still writing to its cache after {seconds:g} s")
+
+    def _warm_up_and_capture(self, runner: ModelRunner, buckets: Sequence[int]) -> None:
+        with self._timer.phase("warm-up"):  # again, since a kernel may be specialised on the pool's size
+            warm_up(runner, self._groups.dp_size, self._groups.barrier)
+        with self._timer.phase("graph capture"):
+            runner.capture_graphs(buckets, self._groups.dp_size)
+        self._timer.seconds["graph capture"] -= runner.prompt_capture_seconds
+        self._timer.seconds["graph capture with prompts"] += runner.prompt_capture_seconds
 
     def _max_bucket(self, limits: SchedulerLimits) -> int:
         return max_bucket(limits, self._checkpoint.config.hidden_size, self._config.layout)

@@ -142,10 +142,10 @@ class Group:
 
     @property
     def can_replace_ranks(self) -> bool:
-        """Only gloo's collectives can be aborted. A group that is on its way out is not worth it."""
-        record, release = self.record, self.record.release
+        """A group that is on its way out is not worth it."""
+        record = self.record
         is_staying = record.state is GroupState.READY and not record.eviction
-        return is_staying and release.kind == "cpu" and release.facts.engine == "native"
+        return is_staying and record.engine_info is not None and record.engine_info.is_abortable
 
     @property
     def has_failed(self) -> bool:

@@ -109,7 +109,7 @@ class GroupManager:
             record.state, record.detail, record.updating = GroupState.READY, "", False
             group.ready_at = time.monotonic()
             if is_first:
-                log.info("%s is ready, after %.0f s", group.name, took)
+                log.info("%s is ready, after %.1f s", group.name, took)
                 self._autoscaler.observe_start(took)
             else:
                 log.info("%s is ready again, after %.1f s", group.name, took)

@@ -24,7 +24,7 @@ from crossfeed.cluster.planning.memory_budget import check_cpu_offload_fits
 from crossfeed.cluster.planning.rank_placement import RankResources, number_ranks
 from crossfeed.cluster.ray_utils import in_thread
 from crossfeed.core.protocol.roles import Role
-from crossfeed.workers.worker import RankConfig, StartProgress
+from crossfeed.workers.worker import EngineInfo, RankConfig, StartProgress
 
 log = logging.getLogger(__name__)
 
@@ -304,12 +304,17 @@ class GroupStartup:
         group, record = self.group, self.group.record
         listening = await self._watched(group.collective_rpc("listen", record.pages), lambda: "warming up")
         infos, addresses = zip(*listening, strict=True)
-        record.engine_info = info = infos[0]._replace(max_context=min(each.max_context for each in infos))
+        record.engine_info = info = infos[0]._replace(
+            max_context=min(each.max_context for each in infos),
+            is_abortable=all(each.is_abortable for each in infos),
+        )
         for rank, address in zip(record.ranks, addresses, strict=True):
             rank.address = address
         await confirm_role(group, record.role)
         for index in range(len(record.ranks)):
             group.rpc(index, "serve", [address for address in addresses if address])
+        if info.phase_seconds:
+            log.info("%s: its slowest rank spent %s", group.name, _describe_phases(infos))
         if record.pages:
             tokens = f"{record.pages * info.page_size:,}"
             log.info("%s: each replica's KV cache holds %s tokens", group.name, tokens)
@@ -323,6 +328,13 @@ class GroupStartup:
             self.group.record.detail = detail
             log.info("%s: %s", self.group.name, detail)
             self.changed.set()
+
+
+def _describe_phases(infos: Sequence[EngineInfo]) -> str:
+    return ", ".join(
+        f"{max(info.phase_seconds.get(name, 0) for info in infos):.1f} s on {name}"
+        for name in infos[0].phase_seconds
+    )
 
 
 async def confirm_role(group: Group, role: Role) -> None:

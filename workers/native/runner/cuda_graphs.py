@@ -1,5 +1,7 @@
 """A model's forward pass as CUDA graphs, one for each bucket of tokens."""
 
+import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -14,7 +16,12 @@ from crossfeed.workers.native.runner.inputs import InputBuilder
 
 
 class GraphPool:
-    """The memory that a rank's graphs share, since they replay one at a time."""
+    """A rank's graphs, and the memory that they share, since they replay one at a time."""
+
+    def __init__(self) -> None:
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._is_released = False
+        self._lock = threading.Lock()  # no graph is destroyed during its launch
 
     def capture(self, run: Callable[[], object]) -> Callable[[], object]:
         """Captures `run`, and returns the replay."""
@@ -25,7 +32,23 @@ class GraphPool:
             graph.capture_begin(memory, capture_error_mode="thread_local")
             run()
             graph.capture_end()
-        return graph.replay
+        self._graphs.append(graph)
+        return partial(self._replay, graph)
+
+    def release(self) -> None:
+        """Destroys the graphs once the device is idle, whoever still refers to them. Safe on any thread."""
+        with self._lock:
+            self._is_released = True
+            if self._graphs:
+                torch.cuda.synchronize()
+            while self._graphs:
+                self._graphs.pop().reset()
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        with self._lock:
+            if self._is_released:
+                raise InterruptedError("its CUDA graphs were released")
+            graph.replay()
 
     @cached_property
     def _memory_and_stream(self) -> tuple["torch.cuda._POOL_HANDLE", torch.cuda.Stream]:
@@ -47,6 +70,7 @@ class GraphedForward:
         self._inputs = inputs
         self._pool = pool
         self._by_bucket: dict[int, _Captured] = {}
+        self.capture_seconds: dict[int, float] = {}  # by bucket
 
     def __call__(self, packed: Tensor, chunks: tuple[Span, ...], shape: StepShape, *rows: Tensor) -> Tensor:
         """With a bucket, the result is valid until the next call."""
@@ -63,6 +87,7 @@ class GraphedForward:
         """A group's ranks capture together. `rows` are for the largest bucket, and all graphs share them."""
         outputs = None
         for bucket in sorted(buckets, reverse=True):  # so that the others fit into the largest's memory
+            began = time.perf_counter()
             packed = torch.zeros(3, bucket, dtype=torch.int32, device=device)
             packed[2] = PADDING_SLOT
             inputs = packed, self._inputs.chunk_table((), bucket), *(each[:bucket] for each in rows)
@@ -72,6 +97,7 @@ class GraphedForward:
             output = outputs[:bucket]
             replay = self._pool.capture(partial(_run_into, output, run))
             self._by_bucket[bucket] = _Captured(replay, inputs, output)
+            self.capture_seconds[bucket] = time.perf_counter() - began
 
     def _run(
         self, chunks: tuple[Span, ...], shape: StepShape, packed: Tensor, chunk_table: Tensor, *rows: Tensor

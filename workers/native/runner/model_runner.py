@@ -91,7 +91,7 @@ class ModelRunner:
         self.limits = limits
         self._copier = Copier(platform)
         self._inputs = InputBuilder(pool, limits, self._copier)
-        graph_pool = GraphPool()
+        self._graph_pool = graph_pool = GraphPool()
         self._forward = GraphedForward(model.forward, self._inputs, graph_pool)
         self._proposer = model.drafter and build_proposer(
             model.drafter, limits, self._inputs, self._copier, graph_pool
@@ -111,6 +111,16 @@ class ModelRunner:
         self._forward.capture(buckets, ranks, self._copier.device, *intermediate)
         if self._proposer:
             self._proposer.capture_graphs(buckets, ranks, self.model.dtype)
+
+    @property
+    def prompt_capture_seconds(self) -> float:
+        """The part of `capture_graphs` that went to the model's graphs with prompts."""
+        by_bucket = self._forward.capture_seconds.items()
+        return sum(seconds for bucket, seconds in by_bucket if bucket > self.limits.max_decode_tokens)
+
+    def release_graphs(self) -> None:
+        """Any later replay raises. Safe on any thread."""
+        self._graph_pool.release()
 
     def describe(self, batch: ScheduledBatch, shape: StepShape) -> Step:
         return build_step(batch, shape, self.limits)

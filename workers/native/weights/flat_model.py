@@ -48,6 +48,15 @@ class FlatModel:
     parts: list[ModelPart]
     counters: frozenset[int]  # the buffers that steps write: the expert counts
 
+    @property
+    def weights(self) -> dict[int, Tensor]:
+        """The buffers that have bytes and that no step writes, by index."""
+        return {
+            index: buffer
+            for index, buffer in enumerate(self.buffers)
+            if buffer.numel() and index not in self.counters
+        }
+
     def build(self, communicators: Communicators) -> LoadedModel:
         """Returns a model on these same buffers."""
         for index in self.counters:

@@ -38,11 +38,7 @@ class Lender:
 
     def __init__(self, flat: FlatModel, platform: Platform) -> None:
         self._flat = flat
-        self._memories = {
-            index: memory
-            for index, memory in enumerate(map(as_bytes, flat.buffers))
-            if len(memory) and index not in flat.counters
-        }
+        self._memories = {index: as_bytes(buffer) for index, buffer in flat.weights.items()}
         self._agent = Agent(platform, *self._memories.values())
 
     def offer(self) -> OfferedModel:

@@ -26,6 +26,7 @@ from crossfeed.models.kernels.cpu.library import can_use_amx, load_library
 from crossfeed.models.kernels.moe_backend import choose_moe_backend
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import Platform
+from crossfeed.workers.native.weights.digest import buffer_digest
 from crossfeed.workers.native.weights.flat_model import Communicators, FlatModel, Load, load_flat
 from crossfeed.workers.native.weights.peer_transfer import Lender, pull_model
 
@@ -83,6 +84,10 @@ class RankWeights:
             flat, self._declared, self._offer = self._require_flat(), Declarations(), b""
             flat.overwrite(self._loader(communicators), self._declared, communicators)
             self._platform.attach_thread()  # waits for the copies
+
+    def digests(self) -> list[bytes]:
+        """Of the weights that the next `build_model` would reuse."""
+        return [*map(buffer_digest, self._flat.weights.values())] if isinstance(self._flat, FlatModel) else []
 
     def offer(self) -> bytes:
         """Describes the weights to a peer's `pull`. Safe on any thread."""
