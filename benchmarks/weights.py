@@ -1,99 +1,131 @@
-"""The times to load, pull and update a rank's weights, and to replace a lost rank, on a random MoE model.
+"""The times to load a rank's weights, to start from storage and from a peer, and to load new weights in place.
 
-    python -m benchmarks.weights [--layers 8] [--device cpu] [--folder DIR]
+python -m benchmarks.weights SHAPE|FOLDER [--device cuda] [--ranks 1] [--volume /dev/shm] [--cold]
 
-`--folder` is where the checkpoint is written, and so the volume that is measured.
+A shape is one of benchmarks.serving, with random weights. A folder is only read. Two groups share the device,
+each with a capped KV cache. With several --ranks, one is also killed and replaced. On a GPU, the first start compiles
+whatever Triton's cache lacks.
 """
 
 import argparse
+import gc
 import os
 import re
-import statistics
 import tempfile
 import time
-from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
+import torch
 
-from crossfeed.models.checkpoint import Checkpoint, read_ahead
+from benchmarks.serving import write
+from benchmarks.shapes import RANK_SHAPES, SHAPES
+from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
-from crossfeed.models.platform import PLATFORMS
+from crossfeed.models.platform import PLATFORMS, Platform
 from tests.support.parts import Cluster, Head
-from tests.support.random_model import RandomCheckpoint
-from tests.support.tiny import CONFIGS, write_tensors
+
+_SHAPE_NAMES = [*SHAPES, *RANK_SHAPES, "tiny"]
+# On a GPU, enough for most models' whole context, so that the kernels are those of a default server.
+_KV_TOKENS = {"cpu": 2048, "cuda": 2**18}
 
 
-def write_model(folder, layers):
-    sizes = {
-        "hidden_size": 1024,
-        "intermediate_size": 512,
-        "num_local_experts": 32,
-        "num_attention_heads": 16,
+def report(what: str, figure: str, parts: str = "") -> None:
+    print(f"| {what} | {figure} | {parts} |", flush=True)
+
+
+def evict(folder: Path) -> None:
+    for shard in folder.glob("*.safetensors"):
+        with shard.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def time_load(what: str, folder: Path, platform: Platform) -> None:
+    """Includes building the layers, and allocating their memory."""
+    checkpoint = Checkpoint(folder)
+    platform.attach_thread()
+    start = time.perf_counter()
+    byte_count = checkpoint.load(checkpoint.natural_dtype, platform.device, SingleRank()).weight_bytes
+    platform.attach_thread()
+    seconds = time.perf_counter() - start
+    report(what, f"{byte_count / seconds / 1e9:.2f} GB/s", f"{byte_count / 1e9:.2f} GB in {seconds:.2f} s")
+    gc.collect()
+    platform.empty_cache()
+
+
+def report_start(what: str, log: str) -> None:
+    """Reports the last start in the controller's log. The rest is processes, imports, NIXL and the test transfer."""
+    total = float(re.findall(r"is ready(?: again)?, after (\S+) s", log)[-1])
+    phases = re.findall(r"its slowest rank spent (.*)", log)[-1]
+    rest = total - sum(map(float, re.findall(r"(\S+) s on", phases)))
+    report(what, f"{total:.1f} s", f"{phases}, {rest:.1f} s on the rest")
+
+
+def link_files(folder: Path, target: Path) -> Path:
+    """To the controller, another folder is other weights."""
+    target.mkdir()
+    for file in folder.iterdir():
+        (target / file.name).symlink_to(file)
+    return target
+
+
+def time_cluster(head: Head, folder: Path, scratch: Path, device: str, ranks: int) -> None:
+    deployment = {
+        "model": str(folder),
+        "served_names": ["model"],
+        "device": device,
+        "cache": {"max_tokens": _KV_TOKENS[device]},
+        "prefill": {"groups": 0},
+        "decode": {"ranks": ranks},
+        "failures": {"timeout": "30s"},
     }
-    config = CONFIGS["granite"] | sizes | {"num_key_value_heads": 4, "num_hidden_layers": layers}
-    config |= {"torch_dtype": "bfloat16"}
-    return write_tensors(folder, config, dict(RandomCheckpoint(config).tensors(PLATFORMS["cpu"].device)))
-
-
-def evict(folder):
-    with (folder / "model.safetensors").open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def load_speed(folder, platform, is_cold, reads_ahead):
-    if is_cold:
-        evict(folder)
-    with nullcontext() if reads_ahead else patch.object(read_ahead, "fill_page_cache", lambda piece: None):
-        start = time.perf_counter()
-        model = Checkpoint(folder).load("bfloat16", platform.device, SingleRank())
-        platform.attach_thread()
-    return model.weight_bytes / (time.perf_counter() - start) / 1e9
-
-
-def time_cluster(folder, device):
-    def report(what, pattern):
-        print(f"{what}: {re.findall(pattern, cluster.controller.log)[-1]} s", flush=True)
-
-    deployment = {"model": str(folder), "device": device, "cache": {"max_tokens": 2048}}
-    deployment |= {"prefill": {"groups": 0}, "decode": {"ranks": 2}, "failures": {"timeout": "30s"}}
-    with Head(cpus=4) as head, Cluster(head, deployment) as cluster:
+    if device == "cuda":
+        deployment["placement"] = {"devices_per_rank": 100 // (2 * ranks) / 100}
+    with Cluster(head, deployment) as cluster, cluster.diagnosed():
         client = cluster.start().client
-        report("a group of two ranks, from storage", r"is ready, after (\S+) s")
+        report_start("A start from storage", cluster.controller.log)
+
+        before = cluster.groups()[0].ranks[0].pid
+        client.wait_until_settled(
+            cluster.apply(model=str(link_files(folder, scratch / "next")), in_place=True)
+        )
+        if cluster.groups()[0].ranks[0].pid != before:
+            raise SystemExit("the update in place failed")
+        report_start("New weights in place", cluster.controller.log)
+
         client.wait_until_settled(client.scale(decode=2))
-        report("from a peer", r"is ready, after (\S+) s")
-        report("  of which the pull", r"pulled its weights from \S+ in (\S+) s")
-        psutil.Process(cluster.groups()[0].ranks[0].pid).kill()
-        cluster.wait_until_settled(failed_groups=1)
-        report("after a rank is killed", r"is ready(?: again)?, after (\S+) s")
-        with (folder / "model.safetensors").open("r+b") as file:
-            file.seek(-2, os.SEEK_END)
-            file.write(b"\1\0")
-        client.wait_until_settled(cluster.apply(in_place=True))
-        report("new weights in place, for each group", r"is ready again, after (\S+) s")
+        if cluster.controller.log.count("pulled its weights from") != ranks:
+            raise SystemExit("the pull failed")
+        report_start("A start from a peer", cluster.controller.log)
+
+        if ranks > 1:
+            psutil.Process(before).kill()
+            cluster.wait_until_settled(failed_groups=1)
+            report_start("A killed rank's replacement", cluster.controller.log)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--device", choices=PLATFORMS, default="cpu")
-    parser.add_argument("--folder")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help=f"a folder, or one of {', '.join(_SHAPE_NAMES)}")
+    parser.add_argument("--device", choices=PLATFORMS, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--ranks", type=int, default=1, help="of each group")
+    parser.add_argument("--volume", default="/dev/shm", help="where a shape is written")
+    parser.add_argument(
+        "--cold", action="store_true", help="evict the files from the page cache for one load"
+    )
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-        folder = write_model(Path(name), arguments.layers)
-        print(f"{(folder / 'model.safetensors').stat().st_size / 1e9:.2f} GB")
-        for is_cold in (True, False):
-            speeds = {True: [], False: []}
-            for reads_ahead in [True, False] * 5:
-                speeds[reads_ahead].append(
-                    load_speed(folder, PLATFORMS[arguments.device], is_cold, reads_ahead)
-                )
-            ahead, plain = map(statistics.median, speeds.values())
-            source = "the volume" if is_cold else "the page cache"
-            print(f"from {source}: {ahead:.2f} GB/s with read-ahead, {plain:.2f} without", flush=True)
-        time_cluster(folder, arguments.device)
+    is_shape, platform = arguments.model in _SHAPE_NAMES, PLATFORMS[arguments.device]
+    if not (is_shape or Path(arguments.model).is_dir()):
+        parser.error(f"{arguments.model} is neither a shape nor a folder")
+    with tempfile.TemporaryDirectory(dir=arguments.volume) as name, Head(cpus=4) as head:
+        scratch = Path(name)
+        folder = write(arguments.model, scratch / "model") if is_shape else Path(arguments.model).resolve()
+        if arguments.cold:
+            evict(folder)
+        time_load("A load from the volume" if arguments.cold else "A process's first load", folder, platform)
+        time_load("A load from the page cache", folder, platform)
+        time_cluster(head, folder, scratch, arguments.device, arguments.ranks)
 
 
 if __name__ == "__main__":
