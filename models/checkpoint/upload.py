@@ -90,7 +90,9 @@ class Uploader:
     def _copy(self, piece: Tensor, start: int, reads: list[_Placed]) -> None:
         """Fills the piece that lies at `start` in the reads' buffer."""
         if not hasattr(self._per_thread, "pinned"):
-            self._per_thread.pinned = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=piece.is_cuda)
+            self._per_thread.pinned = torch.empty(
+                _PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=piece.is_cuda
+            )
         pinned = self._per_thread.pinned[: len(piece)]
         host, by_shard = memoryview(pinned.numpy()), defaultdict(list)
         for placed in reads:
