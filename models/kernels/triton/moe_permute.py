@@ -11,7 +11,6 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, ExpertRows, LinearInput, QuantizedInput
 from crossfeed.models.kernels.triton.act_quant import empty_quantized, quantize_groups
-from crossfeed.models.kernels.triton.moe_align import find_token_ids
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
 from crossfeed.models.quantization.quantized import ActQuant
@@ -124,11 +123,13 @@ def _count_kernel(
     """Counts one expert's ids in one block of tokens, and gives each id its place among those."""
     pdl_wait()
     expert, block = tl.program_id(0), tl.program_id(1)
-    token_ids = find_token_ids(
-        topk_ids, expert, block * _COUNT_BLOCK + tl.arange(0, _COUNT_BLOCK), tokens, TOP_K
-    )
-    found = (token_ids >= 0).to(tl.int32)
-    tl.store(places + token_ids, tl.cumsum(found) - 1, token_ids >= 0)
+    rows = (block * _COUNT_BLOCK + tl.arange(0, _COUNT_BLOCK))[:, None]
+    offs_k = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    token_ids = rows * TOP_K + offs_k
+    is_chosen = tl.load(topk_ids + token_ids, (rows < tokens) & (offs_k < TOP_K), -1) == expert
+    found = tl.max(is_chosen.to(tl.int32), 1)
+    # After an aborted all-to-all, a token may name an expert twice, and each of those ids needs a valid place.
+    tl.store(places + token_ids, (tl.cumsum(found) - 1)[:, None], is_chosen)
     tl.store(block_counts + block * tl.num_programs(0) + expert, tl.sum(found))
 
 
