@@ -1,89 +1,98 @@
-"""Whether a stopped rank's KV pool leaves the GPU while a rank that read from it lives, and what a read then takes.
+"""Whether stopped prefill groups' KV pools leave the GPU while the decode rank that read from them lives.
 
-    python -m benchmarks.peer_memory
+    python -m benchmarks.peer_memory [--stops 10] [--at-once 5]
     UCX_CUDA_IPC_CACHE=y python -m benchmarks.peer_memory   # with UCX's own cache of mappings, to compare
 
-Each peer is a process with a pool. Half exit, as after a drain, and half are killed. It needs a GPU to itself.
+One prefill and one decode group stay. More prefill groups come, hand a prompt to decode, and are drained or killed.
+The model has Granite's KV bytes per token in three layers, and each pool takes 1.5 GiB.
 """
 
 import argparse
-import multiprocessing
-import queue
 import statistics
+import subprocess
+import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
-import torch
+import psutil
 
-from crossfeed.core.kv_cache.transfer_plan import ByteRange
-from crossfeed.core.protocol.channels import LOOPBACK
-from crossfeed.models.platform import CUDA
-from crossfeed.proto.handoff_pb2 import Source
-from crossfeed.workers.collectives import select_interface
-from crossfeed.workers.transfer.agent import Agent
-from crossfeed.workers.transfer.reader import RangeRead, Reader
+from benchmarks.load import random_prompts
+from benchmarks.shapes import SHAPES, write_shape
+from crossfeed import Route
+from crossfeed.models.platform import CPU
+from tests.support.parts import Cluster, Head
+from tests.support.serving import wait_for
 
-MIB = 2**20
-PAGE_BYTES, PAGES = 32 * 70_272, 4096 // 32  # 4,096 tokens of DeepSeek V3
-SCATTERED = [ByteRange(2 * page * PAGE_BYTES, page * PAGE_BYTES, PAGE_BYTES) for page in range(PAGES)]
-
-
-def serve_pool(connection, pool_bytes, fill):
-    connection.recv()
-    pool = torch.full((pool_bytes,), fill, dtype=torch.uint8, device=CUDA.device)
-    CUDA.attach_thread()
-    agent = Agent(CUDA, pool)
-    connection.send(agent.describe(pool).SerializeToString())
-    connection.recv()
-
-
-def read(reader, source, target):
-    ended = queue.Queue()
-    reader.submit(RangeRead(source, SCATTERED, target, ended.put))
-    result = ended.get(timeout=30)
-    assert result.error is None, result.error
-    return result.seconds * 1e3
+_CONFIG = SHAPES["granite-1b"] | {"num_hidden_layers": 3, "hidden_size": 4096, "vocab_size": 1024}
+_CONFIG |= {"num_attention_heads": 64, "num_key_value_heads": 64, "num_local_experts": 8}
+_CONFIG |= {"intermediate_size": 64}
+_PROMPT_TOKENS = 4096
+_DEPLOYMENT = {
+    "device": "cuda",
+    "prefill": {"groups": 1},
+    "placement": {"devices_per_rank": 0.05},
+    "router": {"remote_prefill": "always"},
+    "cache": {"max_tokens": 2**15},
+    "limits": {"max_context": _PROMPT_TOKENS + 64, "max_running": 2, "max_step_tokens": 512},
+    "failures": {"timeout": "30s"},
+}
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--peers", type=int, default=20)
-    parser.add_argument("--pool-mib", type=int, default=2048)
-    parser.add_argument("--wait", type=float, default=10, help="seconds for the memory to return")
-    options = parser.parse_args(arguments)
-    select_interface(LOOPBACK)
-    context, peers = multiprocessing.get_context("fork"), []
-    for fill in range(1, options.peers + 1):  # forked before this process uses CUDA
-        ours, theirs = context.Pipe()
-        process = context.Process(target=serve_pool, args=(theirs, options.pool_mib * MIB, fill), daemon=True)
-        process.start()
-        peers.append((process, ours))
+def _query(option: str) -> Iterator[list[int]]:
+    lines = subprocess.check_output(["nvidia-smi", option, "--format=csv,noheader,nounits"], text=True)
+    return ([*map(int, line.split(","))] for line in lines.splitlines())
 
-    target = torch.zeros(PAGES * PAGE_BYTES, dtype=torch.uint8, device=CUDA.device)
-    reader = Reader(Agent(CUDA, target))
-    assert bool((target == 0).all())
-    before = CUDA.free_memory()
-    for _, connection in peers:
-        connection.send("start")
-    sources = [Source.FromString(connection.recv()) for _, connection in peers]
-    first, later = [], []
-    for fill, source in enumerate(sources, 1):
-        first.append(read(reader, source, target))
-        later += [read(reader, source, target) for _ in range(5)]
-        assert bool((target == fill).all())
-    medians = statistics.median(later), statistics.median(first)
-    print("A read of 4,096 tokens: {:.2f} ms, and {:.1f} ms for a peer's first".format(*medians))
-    print(f"{len(peers)} peers hold {(before - CUDA.free_memory()) // MIB:,} MiB", flush=True)
 
-    for number, (process, connection) in enumerate(peers):
-        process.kill() if number % 2 else connection.send("exit")
-    for process, _ in peers:
-        process.join()
-    stopped = time.monotonic()
-    while reader.agent.peers and time.monotonic() - stopped < options.wait:
-        time.sleep(0.05)
-    reader.stop()
-    left = (before - CUDA.free_memory()) // MIB
-    print(f"{time.monotonic() - stopped:.1f} s after they stopped, {left:,} MiB are still in use", flush=True)
+def used_mib(cluster: Cluster) -> int:
+    """The card's used memory, less that of other programs. So it counts what no live process owns."""
+    ranks = {rank.pid for group in cluster.groups() for rank in group.ranks}
+    others = sum(used for pid, used in _query("--query-compute-apps=pid,used_memory") if pid not in ranks)
+    return sum(used for (used,) in _query("--query-gpu=memory.used")) - others
+
+
+def hand_off(cluster: Cluster) -> Route:
+    (prompt,) = random_prompts(1, _PROMPT_TOKENS, _CONFIG["vocab_size"])
+    return cluster.client.generate(prompt, max_tokens=2, ignore_eos=True).summary.route
+
+
+def transfer_rate(cluster: Cluster) -> str:
+    routes = [hand_off(cluster) for _ in range(11)][1:]
+    rate = statistics.median(route.kv_transfer_bytes / route.kv_transfer_seconds for route in routes)
+    return f"{routes[0].kv_transfer_bytes / 1e6:.0f} MB at {rate / 1e9:.0f} GB/s"
+
+
+def add_and_stop(cluster: Cluster, count: int, kill: bool) -> None:
+    client, staying = cluster.client, {group.name for group in cluster.groups()}
+    client.wait_until_settled(client.scale(prefill=1 + count))
+    added = [group for group in cluster.groups() if group.name not in staying]
+    senders: set[str] = set()
+    wait_for(lambda: senders.add(hand_off(cluster).prefill_replica) or len(senders) > count, 120, "handoffs")
+    print(f"| With {count} more prefill groups | {used_mib(cluster):,} MiB |", flush=True)
+    processes = [psutil.Process(group.ranks[0].pid) for group in added]
+    for group, process in zip(added, processes, strict=True):
+        process.kill() if kill else client.drain(group.name, shrink=True)
+    client.wait_until_settled(client.scale(prefill=1))
+    wait_for(lambda: not any(process.is_running() for process in processes), what="the ranks to exit")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--stops", type=int, default=10, help="so many drains, and as many kills")
+    parser.add_argument("--at-once", type=int, default=5)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, Head(cpus=4 + arguments.at_once) as head:
+        write_shape(_CONFIG, Path(folder), CPU.device)
+        with Cluster(head, _DEPLOYMENT | {"model": folder}) as cluster, cluster.diagnosed():
+            hand_off(cluster.start())
+            print(f"| At first | {used_mib(cluster):,} MiB |", flush=True)
+            for kill in (False, True):
+                for done in range(0, arguments.stops, arguments.at_once):
+                    add_and_stop(cluster, min(arguments.at_once, arguments.stops - done), kill)
+                time.sleep(3)  # until decode has noticed
+                stops = f"{arguments.stops} {'kills' if kill else 'drains'}"
+                print(f"| After {stops} | {used_mib(cluster):,} MiB |", flush=True)
+            print(f"| A transfer | {transfer_rate(cluster)} |", flush=True)
 
 
 if __name__ == "__main__":

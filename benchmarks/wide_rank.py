@@ -48,6 +48,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, shape_step
 from crossfeed.models.batch import Batch
 from crossfeed.models.config import ExpertsConfig
+from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU, CUDA, Platform
@@ -58,10 +59,11 @@ from crossfeed.workers.native.kv.cpu_offload import HostMemory
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.step_broadcast import FollowerChannels
 from crossfeed.workers.transfer.puller import Puller
-from tests.support.published import PUBLISHED
+from tests.support.published import PUBLISHED, VARIANTS
 from tests.support.random_model import RandomCheckpoint, last_layers, layer_count
 from tests.support.tiny_configs import CONFIGS
 
+_SHAPES = PUBLISHED | VARIANTS
 _LAYERS, _TIMED_STEPS, _MAX_OUTPUT = 4, 40, 512
 # By ranks, from DeepEP's docs/legacy.md: low-latency mode on H800s with 400 Gb/s each, for so many values a rank.
 _ALL_TO_ALL_MICROSECONDS = {8: 77 + 114, 16: 118 + 195, 32: 155 + 273, 64: 173 + 314, 128: 192 + 369}
@@ -218,7 +220,8 @@ def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Nam
         for routing in arguments.routing
         for layout in arguments.layouts
     ]
-    fp8 = Fp8Options(arguments.fp8_cache, "quantization_config" in config, arguments.moe_backend)
+    has_w8a8 = not why_not_w8a8(RandomCheckpoint(config).config.quantization_config)
+    fp8 = Fp8Options(arguments.fp8_cache, has_w8a8, arguments.moe_backend)
     checkpoint = RandomCheckpoint(last_layers(config, _LAYERS), fp8)
     peers = MadeUpPeers(ranks, checkpoint.config, platform.device, traffics[0])
     model = checkpoint.draw("bfloat16", platform.device, peers)
@@ -252,7 +255,7 @@ def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Nam
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shape", nargs="?", choices=PUBLISHED, default="deepseek-v3")
+    parser.add_argument("shape", nargs="?", choices=_SHAPES, default="deepseek-v3")
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 32, 128])
     parser.add_argument("--batches", type=int, nargs="+", default=[128])
     parser.add_argument("--context", type=int, default=4096)
@@ -264,9 +267,7 @@ def main() -> None:
     parser.add_argument("--table", type=Path, help="a kernel table, named after its GPU, such as h200.csv")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try this program")
     arguments = parser.parse_args()
-    config = (
-        CONFIGS["deepseek_v3"] | {"num_hidden_layers": 8} if arguments.tiny else PUBLISHED[arguments.shape]
-    )
+    config = CONFIGS["deepseek_v3"] | {"num_hidden_layers": 8} if arguments.tiny else _SHAPES[arguments.shape]
     print(
         "| Ranks | Batch | Layout | Routing | Layer, µs | Roofline | Experts | Roofline |\n"
         + "|---" * 8
