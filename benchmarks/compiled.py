@@ -1,6 +1,6 @@
 """Compiles for a GPU, without one, the kernels that a published shape's warm-up launches.
 
-python -m benchmarks.compiled [SHAPE]... [--card hopper] [--fp8] [--kernels REGEX] [--one-each]
+python -m benchmarks.compiled [SHAPE]... [--card hopper] [--fp8] [--deterministic] [--kernels REGEX] [--one-each]
 
 It fails if a kernel does not compile or fit, or if a request could launch one that the warm-up did not. *Code* is a
 digest of the machine code: while that stays the same, so do the kernel's measured figures.
@@ -31,10 +31,10 @@ _CONTEXT, _STEPS = 65536, 60
 _OPTIONS = [{"temperature": 0}, {"top_p": 0.5, "logprobs": 2}, {"frequency_penalty": 1}]
 
 
-def build(name: str, fp8: bool) -> DriverRunner:
+def build(name: str, fp8: bool, deterministic: bool) -> DriverRunner:
     config, gpu = SHAPES[name], absent_gpu.ABSENT
     uses = Fp8Options(cache=fp8, products=fp8 and "quantization_config" in config)
-    model = RandomCheckpoint(last_layers(config, _LAYERS), uses).draw("bfloat16", gpu.device)
+    model = RandomCheckpoint(last_layers(config, _LAYERS), uses, deterministic).draw("bfloat16", gpu.device)
     layout = StateLayout(model.states, choose_page_size(model.states, None))
     limits = SchedulerLimits(layout.page_size, _CONTEXT, gpu.default_max_running, gpu.default_max_step_tokens)
     return DriverRunner(model, StatePool(layout, 2**14, gpu.device, limits.rings), limits, gpu)
@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--card", choices=absent_gpu.CARDS, default="hopper")
     parser.add_argument("--fp8", action="store_true", help="with an FP8 cache, and FP8 GEMMs where possible")
+    parser.add_argument("--deterministic", action="store_true", help="in batch-invariant mode")
     parser.add_argument("--kernels", default="", help="compile only those whose name this matches")
     parser.add_argument(
         "--one-each", action="store_true", help="compile only the first variant of each kernel"
@@ -78,7 +79,7 @@ def main() -> None:
     variants, compiled, problems = absent_gpu.install(card), set(), []
     print("| Shape | Kernel | Registers | Stack bytes | Shared bytes | MMA | Code |\n" + "|---" * 7 + "|")
     for name in arguments.shapes or SHAPES:
-        runner = build(name, arguments.fp8)
+        runner = build(name, arguments.fp8, arguments.deterministic)
         variants.clear()
         precompile_kernels(runner, ranks=1)
         early = set(variants)

@@ -48,7 +48,7 @@ class Platform:
 
     def architecture(self) -> str:
         """Such as sm90 or gfx942."""
-        return _architecture(self.device)
+        return architecture_of(self.device)
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self is CUDA else "CPU"
@@ -128,17 +128,17 @@ def built_for_gpu() -> bool:
 
 def fp8_dtype(device: torch.device) -> torch.dtype:
     """The device's native FP8 format."""
-    return torch.float8_e4m3fnuz if _architecture(device) == "gfx942" else torch.float8_e4m3fn
+    return torch.float8_e4m3fnuz if architecture_of(device) == "gfx942" else torch.float8_e4m3fn
 
 
 def require_fp8(device: torch.device, what: str) -> None:
-    architecture = _architecture(device)
+    architecture = architecture_of(device)
     if architecture.startswith("sm") and int(architecture.removeprefix("sm")) < 89:
         raise SetupError(f"{what} needs a GPU of compute capability 8.9 or later, and this is {architecture}")
 
 
 @functools.cache
-def _architecture(device: torch.device) -> str:
+def architecture_of(device: torch.device) -> str:
     if device.type != "cuda":
         return device.type
     properties = torch.cuda.get_device_properties(device)

@@ -156,9 +156,10 @@ class Deployment(Section):
             return self
         if self.engine != "native":
             raise SectionConflict("deterministic", "needs engine: native")
-        if self.device == "cuda":
+        if self.moe_backend == "deepgemm":
             raise SectionConflict(
-                "deterministic", "needs device: cpu, as the GPU's kernels are not batch-invariant"
+                "moe_backend",
+                "must be auto or crossfeed with deterministic: DeepGEMM runs only large batches",
             )
         for role in Role if self.has_prefill else [Role.DECODE]:
             if obstacle := self.why_not_deterministic(role):

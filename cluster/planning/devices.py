@@ -19,10 +19,6 @@ def choose_devices(deployment: Deployment, gpus: int, can_grow: bool) -> tuple[s
     asked = deployment.placement.devices_per_rank
     if kind == "cpu":
         return kind, asked or _CPUS_PER_RANK
-    if deployment.deterministic:
-        raise SetupError(
-            "deterministic needs device: cpu, as the GPU's kernels are not batch-invariant, and auto chose the GPU"
-        )
     if not gpus and not can_grow:
         raise SetupError("device is cuda, but Ray has no GPU")
     if asked and asked > 1:

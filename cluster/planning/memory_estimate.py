@@ -205,7 +205,7 @@ class GroupEstimator:
         dispatch = self.dispatch(limits)
         return (
             expected_buffer_bytes(self._experts.all_to_all, dispatch, self.layout.ep_size, gpu)
-            if dispatch
+            if dispatch and not self._spec.deployment.deterministic  # which takes torch's
             else 0
         )
 

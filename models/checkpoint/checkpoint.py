@@ -173,7 +173,7 @@ class Checkpoint:
     ) -> LoadedModel:
         if self.deterministic:
             require_invariant_kernels(device)
-            all_to_all, parallel = with_batch_invariance(all_to_all, parallel)
+            all_to_all, parallel = with_batch_invariance(all_to_all, parallel, device)
         build = Builder(
             source,
             self.config.quantization_config,

@@ -11,6 +11,7 @@ import torch
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.kernels.cpu.library import load_library
+from crossfeed.models.platform import architecture_of
 
 
 class _Mode(threading.local):
@@ -31,7 +32,10 @@ def batch_invariant_mode(is_on: bool = True) -> Iterator[None]:
 
 
 def require_invariant_kernels(device: torch.device) -> None:
-    if device.type == "cuda":
-        raise SetupError("deterministic: the GPU's kernels are not batch-invariant. Set device: cpu")
+    # GEMMs choose their tiles by the batch. Elsewhere, the tiles' matrix instructions are not known to add alike.
+    if device.type == "cuda" and not (architecture := architecture_of(device)).startswith(("sm8", "sm9")):
+        raise SetupError(
+            f"deterministic: needs an NVIDIA GPU of compute capability 8.0 to 9.0, and this is {architecture}"
+        )
     if device.type == "cpu" and load_library() is None:
         raise SetupError("deterministic: needs the CPU's C kernels, which could not be built with `cc`")

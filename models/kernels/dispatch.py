@@ -50,12 +50,18 @@ def dispatch_by_device(reference: Callable[Concatenate[X, P], R]) -> Callable[Co
 
 
 def dispatch_by_mode(default: Callable[P, R]) -> Callable[P, R]:
-    """Calls `invariant.<module>.<name>` in place of `<module>.<name>` in batch-invariant mode."""
-    load_invariant = _loader("invariant", default)
+    """Calls `invariant.<module>.<name>` in place of `<module>.<name>` in batch-invariant mode.
+
+    When the first argument is on a GPU, it first tries `triton.<module>.<name>`.
+    """
+    load_invariant, load_triton = _loader("invariant", default), _loader("triton", default)
 
     @functools.wraps(default)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
-        chosen = load_invariant() if MODE.is_on else default
+        if not MODE.is_on:
+            return default(*args, **kwargs)
+        is_cuda = isinstance(args[0], Tensor) and args[0].is_cuda
+        chosen = (load_triton() if is_cuda else None) or load_invariant()
         assert chosen, f"{default.__name__} has no batch-invariant version"
         return chosen(*args, **kwargs)
 

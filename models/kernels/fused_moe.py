@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from crossfeed.models.kernels import ops
 from crossfeed.models.kernels.act_quant import LinearInput, from_fp8, unquantized
 from crossfeed.models.kernels.activation import SILU, GatedActivation, swiglu
 from crossfeed.models.kernels.cpu.gemm import PackedBf16Weights, pack_stack
@@ -98,6 +99,12 @@ def batched_experts(
     if is_used.any():
         output[is_used] = _expert_mlp(rows[is_used], counts.tolist(), w13, w2, activation, hidden.dtype)
     return output
+
+
+@dispatch_by_device
+def sum_experts(outputs: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """Each token's weighted sum, in the order of its choices. outputs: [tokens, top_k, hidden], zero for an id of -1"""
+    return ops.matmul(topk_weights.where(topk_ids >= 0, 0)[:, None], outputs)[:, 0].to(outputs.dtype)
 
 
 def _expert_mlp(

@@ -44,12 +44,18 @@ def moe_backend(name: str) -> MoeBackend:
 
 
 def choose_moe_backend(
-    wanted: MoeBackendName, device: torch.device, dtype: str, w8a8: bool
+    wanted: MoeBackendName, device: torch.device, dtype: str, w8a8: bool, deterministic: bool = False
 ) -> MoeBackendChoice:
     """Raises SetupError if the `wanted` backend cannot run. `w8a8`: whether the model has W8A8 experts."""
     if wanted == "crossfeed":
         return MoeBackendChoice(wanted, "crossfeed (as configured)")
-    obstacle = _why_not_deepgemm(device, dtype) if w8a8 else "the experts are not block FP8 with FP8 products"
+    obstacle: str | None = "the experts are not block FP8 with FP8 products"
+    if w8a8:
+        obstacle = (
+            "deterministic needs one kernel for any batch"
+            if deterministic
+            else _why_not_deepgemm(device, dtype)
+        )
     if not obstacle:
         reason = "installed" if wanted == "auto" else "as configured"
         return MoeBackendChoice(

@@ -1,7 +1,8 @@
 """The torch operations that are not batch-invariant, for layers and reference implementations to call instead.
 
 torch orders a sum by the shape and the threads, computes a vector's tail with other code, and breaks ties anyhow.
-In batch-invariant mode these run `invariant/ops.py`. Copies, casts, maxima and +, -, * and / need no such version.
+In batch-invariant mode these run `invariant/ops.py`, or on a GPU, those of `triton/ops.py`.
+Copies, casts, maxima and +, -, * and / need no such version.
 """
 
 import torch.nn.functional as F

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels import ops
-from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, RoutedTokens, Wait
+from crossfeed.models.kernels.fused_moe import sum_experts
+from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, DispatchConfig, RoutedTokens, Wait
 from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup, gather
 
 
@@ -42,11 +43,17 @@ class BatchInvariantAllToAll:
     def combine(self, outputs: Tensor, handle: _Choices) -> Wait[Tensor]:
         (hidden, ids, weights), returned = handle.tokens, self._inner.combine(outputs, handle.handle)
 
-        def add_up() -> Tensor:
-            rows = returned().view(*ids.shape, hidden.shape[1])
-            return ops.matmul(weights.where(ids >= 0, 0)[:, None], rows)[:, 0].to(hidden.dtype)
+        return lambda: sum_experts(returned().view(*ids.shape, hidden.shape[1]), ids, weights)
 
-        return add_up
+
+def row_dispatch_config(config: DispatchConfig) -> DispatchConfig:
+    """What the backend of a `BatchInvariantAllToAll` carries: `top_k` times the rows, each for one expert."""
+    return config._replace(
+        top_k=1,
+        max_tokens=config.max_tokens * config.top_k,
+        max_decodes=config.max_decodes * config.top_k,
+        max_bucket=config.max_bucket * config.top_k,
+    )
 
 
 class BatchInvariantTPGroup(TPGroup):
@@ -63,6 +70,10 @@ class BatchInvariantTPGroup(TPGroup):
         return torch.zeros_like(rows) if self.rank else rows
 
 
-def with_batch_invariance(all_to_all: AllToAll, parallel: ParallelState) -> tuple[AllToAll, ParallelState]:
+def with_batch_invariance(
+    all_to_all: AllToAll, parallel: ParallelState, device: torch.device
+) -> tuple[AllToAll, ParallelState]:
     tp = BatchInvariantTPGroup(parallel.tp.rank, parallel.tp.size, parallel.tp.group)
-    return BatchInvariantAllToAll(all_to_all), parallel._replace(tp=tp)
+    # A GPU's `fused_experts` already adds as `sum_experts` does.
+    adds_in_order = all_to_all.ranks == 1 and device.type != "cpu"
+    return all_to_all if adds_in_order else BatchInvariantAllToAll(all_to_all), parallel._replace(tp=tp)

@@ -12,6 +12,7 @@ from crossfeed.models.config import ExpertsConfig, ModelConfig
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel import two_batch_overlap
 from crossfeed.models.parallel.all_to_all import AllToAll, DispatchConfig, SingleRank
+from crossfeed.models.parallel.batch_invariant import row_dispatch_config
 from crossfeed.models.parallel.choice import open_all_to_all
 from crossfeed.models.parallel.eplb import EPLB, ExpertLoadMeter
 from crossfeed.models.parallel.expert_layer import ExpertLayer
@@ -50,6 +51,7 @@ class ExpertGroup:
         max_tokens: int,
         max_decodes: int,
         max_bucket: int = 0,
+        deterministic: bool = False,
     ) -> "ExpertGroup":
         """Every rank of `group` calls this together. The limits are on what one rank dispatches in a step."""
         self = cls()
@@ -57,15 +59,16 @@ class ExpertGroup:
             return self
         assert isinstance(config, ExpertsConfig)
         dispatch = dispatch_config(options, group.size(), config, dtype, max_tokens, max_decodes, max_bucket)
-        nodes = gather_node_capabilities(
-            detect_node_capabilities(platform, options.all_to_all), group, platform.device
-        )
-        choice, self.all_to_all = open_all_to_all(options.all_to_all, dispatch, nodes, group, platform.device)
+        wanted, rows_per_token = options.all_to_all, 1
+        if deterministic:  # which refuses the other backends, so `auto` has only this one
+            wanted, rows_per_token, dispatch = "torch", dispatch.top_k, row_dispatch_config(dispatch)
+        nodes = gather_node_capabilities(detect_node_capabilities(platform, wanted), group, platform.device)
+        choice, self.all_to_all = open_all_to_all(wanted, dispatch, nodes, group, platform.device)
         self.description, self.warning = choice.description, choice.warning
-        self.max_graph_tokens = choice.max_graph_tokens
+        self.max_graph_tokens = choice.max_graph_tokens // rows_per_token
         if options.two_batch_overlap:
             self.all_to_all = two_batch_overlap.TBOAllToAll(self.all_to_all)
-            self.max_graph_tokens = two_batch_overlap.max_step_tokens(choice.max_graph_tokens)
+            self.max_graph_tokens = two_batch_overlap.max_step_tokens(self.max_graph_tokens)
         self._options, self._group, self._dispatch_config = options, group, dispatch
         self._nodes, self._expert_groups = node_numbers(nodes), config.n_group
         return self

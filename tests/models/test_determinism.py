@@ -187,9 +187,10 @@ def test_tied_logprobs_are_listed_by_token_id(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("device", "cause"), [("cuda", "the GPU's kernels"), ("cpu", "could not be built with `cc`")]
+    ("device", "cause"), [("cuda", "NVIDIA GPU .* gfx942"), ("cpu", "could not be built with `cc`")]
 )
 def test_a_device_without_invariant_kernels_is_refused(tiny, monkeypatch, device, cause):
     monkeypatch.setattr(batch_invariance, "load_library", lambda: None)
+    monkeypatch.setattr(batch_invariance, "architecture_of", lambda device: "gfx942")
     with pytest.raises(SetupError, match=f"deterministic: .*{cause}"):
         Checkpoint(tiny("llama"), deterministic=True).load("bfloat16", torch.device(device), SingleRank())

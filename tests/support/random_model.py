@@ -39,10 +39,10 @@ def last_layers(config, count):
 
 
 class RandomCheckpoint(Checkpoint):
-    def __init__(self, config, fp8=NO_FP8):
+    def __init__(self, config, fp8=NO_FP8, deterministic=False):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
-            super().__init__(Path(folder), fp8)
+            super().__init__(Path(folder), fp8, deterministic=deterministic)
 
     def draw(self, dtype, device, all_to_all=None):
         torch.manual_seed(0)

@@ -113,6 +113,7 @@ class NativeWorker:
             max_tokens=layout.dispatched(settings.limits.max_step_tokens),
             max_decodes=layout.dispatched(settings.limits.max_decode_tokens),
             max_bucket=layout.dispatched(self._max_bucket(settings.limits)),
+            deterministic=settings.deterministic,
         )
         parallel = ParallelState.at(layout, coords, groups.tp, groups.cp)
         self.model = self._experts.attach(

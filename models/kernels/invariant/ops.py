@@ -1,4 +1,7 @@
-"""Batch-invariant operations on the CPU, in float32. Zeros at a sum's end, as from a causal mask, change nothing."""
+"""Batch-invariant operations, in float32. Zeros at a sum's end, as from a causal mask, change nothing.
+
+Those that call C are for the CPU only.
+"""
 
 import functools
 
@@ -35,6 +38,7 @@ def add_scaled_(x: Tensor, update: Tensor, scale: float) -> Tensor:
 
 def sum(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     if dim in (-1, x.dim() - 1):
+        assert not x.is_cuda, "a GPU has no batch-invariant sum over the last dimension"
         total = x.new_empty(x.shape[:-1], dtype=torch.float32)
         call("sum_rows", x.float().contiguous(), total, total.numel(), x.shape[-1])
     else:
@@ -72,11 +76,12 @@ def topk(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Ties go to the lower index: it ranks distinct keys, made of a value's bits and its index."""
     bits = (x.float() + 0).view(torch.int32)  # adding turns -0 into 0
     rising = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long()
-    indices = ((rising << 32) - torch.arange(x.shape[-1])).topk(k).indices
+    indices = ((rising << 32) - torch.arange(x.shape[-1], device=x.device)).topk(k).indices
     return x.gather(-1, indices), indices
 
 
 def _elementwise(name: str, x: Tensor) -> Tensor:
+    assert not x.is_cuda, f"a GPU has no batch-invariant {name}"
     out = x.new_empty(x.shape, dtype=torch.float32)
     call(f"elementwise_{name}", x.float().contiguous(), out, out.numel())
     return out.to(x.dtype)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.block_sparse import BlockSparseConfig
 from crossfeed.models.kernels.triton.attention.block_sparse_prefill import q_major_attention
 from crossfeed.models.kernels.triton.attention.block_sparse_prefill_kv_major import kv_major_attention
@@ -30,7 +31,7 @@ def block_sparse_attention(
     max_q_major = min(_MAX_Q_MAJOR_CONTEXT, _MAX_Q_MAJOR_SPARSITY * blocks.shape[2] * block_size)
     # A graph's contexts are mostly far below its bound.
     is_sparse = not batch.padded and any(batch.context(chunk) > max_q_major for chunk in batch.chunks)
-    if not batch.chunks or (is_sparse and len(queries) <= _MAX_PER_TOKEN_BATCH):
+    if MODE.is_on or not batch.chunks or (is_sparse and len(queries) <= _MAX_PER_TOKEN_BATCH):
         return sparse_decode(queries, kv, batch, scale).output
     queries, output = contiguous_rows(queries), queries.new_empty(queries.shape)
     if batch.decodes:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, QuantizedInput
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.triton.act_quant import empty_quantized, quantize, quantize_groups
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch_l2
 from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
@@ -19,10 +20,13 @@ _MIN_BLOCK_N = 16
 def bmm_per_head(x: Tensor, weights: Tensor) -> Tensor:
     tokens, (heads, n, k) = len(x), weights.shape
     output, block_k = x.new_empty(tokens, heads, n + x.shape[2] - k), max(16, next_power_of_2(k))
-    if x.itemsize != 2 or block_k > _MAX_WEIGHT_TILE // _MIN_BLOCK_N:
+    is_deep = block_k > _MAX_WEIGHT_TILE // _MIN_BLOCK_N
+    if (x.itemsize != 2 or is_deep) and not MODE.is_on:  # cuBLAS chooses its split-K by the tokens
         torch.bmm(x[..., :k].transpose(0, 1), weights.transpose(1, 2), out=output[..., :n].transpose(0, 1))
         output[..., n:] = x[..., k:]
-    elif tokens <= _SMALL_M:
+    elif x.itemsize != 2:
+        _launch(x, weights, Tile(_SMALL_M, 64, 32, 4, 2), output)
+    elif tokens <= _SMALL_M and not is_deep:
         _launch(x, weights, Tile(_SMALL_M, min(64, _MAX_WEIGHT_TILE // block_k), block_k, 4, 1), output)
     else:
         _launch(x, weights, _large_tile(tokens), output)
@@ -119,9 +123,8 @@ def _bmm_kernel(
         inputs = k + offs_k
         a = tl.load(x + inputs[None, :] * channel_stride, row_mask & (inputs[None, :] < K), 0.0)
         b_mask = (offs_n < N) & (inputs[:, None] < K)
-        acc = tl.dot(
-            a, tl.load(weights + offs_n * output_stride + inputs[:, None] * input_stride, b_mask, 0.0), acc
-        )
+        b = tl.load(weights + offs_n * output_stride + inputs[:, None] * input_stride, b_mask, 0.0)
+        acc = tl.dot(a, b, acc, input_precision="ieee")
     result = acc.to(x.dtype.element_ty)
     if scales is not None:
         result, scale = quantize_groups(result, output.dtype.element_ty, ROUND_UP)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, ExpertRows, QuantizedInput
 from crossfeed.models.kernels.activation import GatedActivation
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.triton.activation import swiglu_quantized
 from crossfeed.models.kernels.triton.dequantize import load_tile
 from crossfeed.models.kernels.triton.hopper import fp8_gemm as hopper
@@ -29,7 +30,9 @@ def fp8_linear(x: QuantizedInput, weight: Quantized, groups: int = 1) -> Tensor:
     n, k = weight.values.shape
     if not hopper.is_supported(x, weight):
         return _triton_gemm(x, weight, None, groups)
-    fits_cublas = groups == 1 and n % _CUBLAS_N_ALIGNMENT == 0 and k % _CUBLAS_K_ALIGNMENT == 0
+    fits_cublas = (
+        not MODE.is_on and groups == 1 and n % _CUBLAS_N_ALIGNMENT == 0 and k % _CUBLAS_K_ALIGNMENT == 0
+    )
     if len(x) >= _MIN_CUBLAS_TOKENS and fits_cublas and _cublas_has_block_scaling(x.values.device):
         return torch._scaled_mm(x.values, weight.values.T, x.scales, weight.scales.T, out_dtype=x.dtype)[
             : len(x)
@@ -66,7 +69,8 @@ def _cublas_has_block_scaling(device: torch.device) -> bool:
 
 def _triton_gemm(x: QuantizedInput, weight: Quantized, rows: ExpertRows | None, groups: int = 1) -> Tensor:
     (n, k), experts = weight.values.shape[-2:], len(rows.counts) if rows else 1
-    few_rows = (rows.expected if rows else len(x)) <= 8 * experts
+    # On Hopper, the two tiles' instructions accumulate FP8 products differently.
+    few_rows = (rows.expected if rows else len(x)) <= 8 * experts and not MODE.is_on
     # Two programs fit an SM, and one applies its scales while the other multiplies.
     tile = Tile(16, 64, QUANT_GROUP, 4, 4) if few_rows else Tile(64, QUANT_GROUP, QUANT_GROUP, 4, 4)
     output = x.values.new_empty(len(x), n, dtype=x.dtype)

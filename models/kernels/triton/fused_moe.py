@@ -88,6 +88,13 @@ def fused_experts(
     return output
 
 
+def sum_experts(outputs: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    sums = outputs.new_empty(len(outputs), outputs.shape[2])
+    if len(outputs):
+        moe_sum(outputs.contiguous(), None, topk_ids.contiguous(), topk_weights, sums, None)
+    return sums
+
+
 def _row_alignment(w13: object, expected: int) -> int:
     return moe_backend(w13.moe_backend).row_alignment(w13, expected) if isinstance(w13, Quantized) else 1
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput, QuantizedInput
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.hyper_connections import HyperConnectionWeights, ResidualMix
 from crossfeed.models.kernels.triton.act_quant import empty_quantized, store_quantized
 from crossfeed.models.kernels.triton.norm import rms_normalize
@@ -35,6 +36,11 @@ def hc_post_pre(
     norm_weight: Tensor,
     quant: ActQuant | None,
 ) -> tuple[Tensor, LinearInput, ResidualMix]:
+    if (
+        MODE.is_on
+    ):  # the fused kernel rounds differently, and a PP stage or an aux hidden state ends without it
+        streams = hc_post(streams, update, mix)
+        return streams, *hc_pre(streams, hc, norm_weight, quant)
     streams = streams.contiguous()
     partials = _project(streams, hc, update.contiguous(), mix.post.contiguous(), mix.comb.contiguous())
     return streams, *_pre_from_partials(streams, partials, hc, norm_weight, quant)
@@ -64,6 +70,8 @@ def hc_post(streams: Tensor, update: Tensor, mix: ResidualMix) -> Tensor:
 def _project_config(tokens: int, logits: int, itemsize: int) -> tuple[Tile, int]:
     """The projection's tile, and how many channels of each stream a program takes. Measured on an H200."""
     block_n, block_k = max(16, next_power_of_2(logits)), 64 if itemsize == 2 else 32
+    if MODE.is_on:
+        return Tile(16, block_n, block_k, warps=4, stages=2), 256
     if tokens <= _SMALL_M:
         return Tile(16, block_n, block_k, warps=4, stages=1), 64
     if tokens <= _MEDIUM_M:

@@ -1,4 +1,8 @@
-"""Linear layers' GEMMs and GEMV. cuBLAS is faster, except for few tokens and a small or quantized matrix."""
+"""Linear layers' GEMMs and GEMV. cuBLAS is faster, except for few tokens and a small or quantized matrix.
+
+Batch-invariant mode has no cuBLAS, GEMV or split-K. Its tiles still follow the tokens: in any tile, the tensor cores
+add 16 products at a time to an output's one accumulator, in the order of K.
+"""
 
 import functools
 import math
@@ -11,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import LinearInput, unquantized
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.fp8_gemm import is_w8a8
 from crossfeed.models.kernels.linear import grouped_act_quant
@@ -25,11 +30,26 @@ from crossfeed.models.kernels.triton.dequantize import (
 from crossfeed.models.kernels.triton.fp8_gemm import fp8_linear
 from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch_l2
-from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
+from crossfeed.models.kernels.triton.tiles import Tile, cdiv, has_hopper_smem, next_power_of_2
 from crossfeed.models.quantization.quantized import Weight
 
 _TILE = Tile(16, 16, 256, warps=2, stages=5)
+_FLOAT32_TILE = Tile(16, 64, 32, warps=4, stages=2)
 _SMALL_MATRIX = 2**21  # values
+_MAX_PREFETCH = tl.constexpr(2**22)  # values. More would evict each other from the L2 cache
+# Block M, N and K, and warps, from the most efficient to the one with the most programs.
+_DENSE_TILES = (
+    (128, 256, 64, 8),
+    (128, 128, 64, 8),
+    (64, 128, 64, 4),
+    (64, 64, 128, 4),
+    (64, 32, 128, 4),
+    (32, 64, 128, 4),
+    (32, 32, 128, 4),
+    (16, 64, 128, 4),
+    (16, 32, 256, 4),
+)
+_MIN_PROGRAMS = 96
 _MAX_FUSED_DEQUANT_M = 128  # above this many tokens, the matrix is dequantized for the call and cuBLAS runs
 _MAX_BLOCK_N = 128  # for a quantized matrix; a tile's columns must all be of one group
 _SUM_BLOCK = 512
@@ -42,6 +62,10 @@ def linear(x: LinearInput, weight: Weight) -> Tensor:
     if is_w8a8(weight) and weight.act_quant:
         return fp8_linear(quantize(x, weight.act_quant) if isinstance(x, Tensor) else x, weight)
     x, tokens = unquantized(x), len(x)
+    if MODE.is_on and isinstance(weight, Tensor):
+        return split_k_gemm(
+            x, weight, dense_tile(next_power_of_2(tokens), len(weight), x.itemsize), 1, x.dtype
+        )[0]
     if isinstance(weight, Tensor):
         is_small, is_deep = weight.numel() <= _SMALL_MATRIX, x.shape[1] > _GEMV_MAX_K
         fits_gemv = (
@@ -52,7 +76,7 @@ def linear(x: LinearInput, weight: Weight) -> Tensor:
         if tokens > _TILE.block_m or not is_small or is_deep or x.itemsize == 4:
             return F.linear(x, weight)
         return split_k_gemm(x, weight, _TILE, 1, x.dtype)[0]
-    if tokens > _MAX_FUSED_DEQUANT_M:
+    if not _fuses_dequant(tokens):
         return F.linear(x, dequantize(weight, x.dtype))
     return _quantized_gemm(x, weight)
 
@@ -62,15 +86,31 @@ def grouped_linear(x: LinearInput, weight: Weight, groups: int) -> Tensor:
         return fp8_linear(quantize(x, quant) if isinstance(x, Tensor) else x, weight, groups)
     x = unquantized(x).reshape(len(x), groups, -1)
     tokens, _, k = x.shape
-    use_dense = isinstance(weight, Tensor) or tokens > _MAX_FUSED_DEQUANT_M
+    use_dense = isinstance(weight, Tensor) or not _fuses_dequant(tokens)
     if use_dense or len(weight) // groups % _MAX_BLOCK_N:
         return bmm_per_head(x, dense(weight, x.dtype).view(groups, -1, k)).flatten(1)
     return _quantized_gemm(x, weight)
 
 
+@functools.cache
+def dense_tile(tokens: int, n: int, itemsize: int) -> Tile:
+    """For a GEMM without split-K, the largest tile that nearly fills the GPU. `tokens` is a power of two."""
+    if itemsize == 4:
+        return _FLOAT32_TILE
+    for block_m, block_n, block_k, warps in _DENSE_TILES:
+        if block_m <= max(16, tokens) and cdiv(tokens, block_m) * cdiv(n, block_n) >= _MIN_PROGRAMS:
+            return Tile(block_m, block_n, block_k, warps, stages=4 if has_hopper_smem() else 3)
+    return _TILE
+
+
+def _fuses_dequant(tokens: int) -> bool:
+    return tokens <= _MAX_FUSED_DEQUANT_M or MODE.is_on
+
+
 def _quantized_gemm(x: Tensor, weight: Weight) -> Tensor:
     tokens = len(x)
-    tile, max_split_k = _quantized_config(next_power_of_2(tokens), len(weight), x.itemsize)
+    tile, max_split_k = _quantized_config(min(256, next_power_of_2(tokens)), len(weight), x.itemsize)
+    max_split_k = 1 if MODE.is_on else max_split_k
     partials = split_k_gemm(x, weight, tile, max_split_k, x.dtype if max_split_k == 1 else torch.float32)
     if max_split_k == 1:
         return partials[0]
@@ -85,7 +125,7 @@ def _quantized_gemm(x: Tensor, weight: Weight) -> Tensor:
 def _quantized_config(tokens: int, n: int, itemsize: int) -> tuple[Tile, int]:
     """The tile and the largest split-K. A matrix with few outputs needs split-K to fill the GPU."""
     if itemsize == 4:
-        return Tile(16, 64, 32, 4, 2), 1
+        return _FLOAT32_TILE, 1
     tile, min_programs = quantized_tile(tokens), 384
     if tokens == 64:  # each program reads all the inputs, so fewer and wider ones do better
         min_programs = 256
@@ -145,7 +185,7 @@ def _gemm_kernel(
 ) -> None:
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     offs_n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
-    if scales is None and BLOCK_M == 16:
+    if scales is None and BLOCK_M == 16 and N * K <= _MAX_PREFETCH:
         prefetch_l2(values + tl.minimum(offs_n, N - 1)[:, None] * K + split * K_PER_SPLIT, K_PER_SPLIT)
     pdl_wait()
     if GROUPS > 1:

@@ -1,6 +1,7 @@
 """The MoE gate: a split-K GEMM for the logits, then one program for each token's grouped top-k."""
 
 import functools
+import math
 
 import torch
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.core.scheduler.sequence import PADDING_SLOT
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.moe_gate import ExpertMap, GateConfig
 from crossfeed.models.kernels.triton.linear import reduce_split_k, split_k_gemm
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
@@ -25,6 +27,10 @@ def select_experts(
 ) -> tuple[Tensor, Tensor]:
     tokens, experts = len(hidden), len(gate_weight)
     tile, max_split_k = _gemm_config(next_power_of_2(tokens), experts, hidden.itemsize)
+    if MODE.is_on:  # any number of tokens then takes the splits of one
+        small_tile, most = _gemm_config(1, experts, hidden.itemsize)
+        blocks, rest = divmod(hidden.shape[1], small_tile.block_k)
+        max_split_k = 1 if rest else math.gcd(most, blocks)
     logits = split_k_gemm(hidden, gate_weight, tile, max_split_k, torch.float32)
     topk_weights = logits.new_empty(tokens, config.top_k)
     topk_ids = torch.empty_like(topk_weights, dtype=torch.int32)

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, ExpertRows, LinearInput, QuantizedInput
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.triton.act_quant import empty_quantized, quantize_groups
 from crossfeed.models.kernels.triton.moe_align import find_token_ids
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
@@ -92,6 +93,7 @@ def moe_sum(
         width,
         top_k,
         block,
+        enable_fp_fusion=not MODE.is_on,  # so that every variant rounds its products
     )
 
 

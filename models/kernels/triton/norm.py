@@ -19,7 +19,9 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return _launch(x, None, 0.0, weight, eps, x.new_empty(x.shape))
 
 
-def fused_add_rms_norm(residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(
+    residual: Tensor, update: Tensor, scale: float, weight: Tensor | None, eps: float
+) -> Tensor:
     return _launch(residual, update, scale, weight, eps, residual.new_empty(residual.shape))
 
 
@@ -45,7 +47,9 @@ def _launch(
     if update is not None and not x.is_contiguous():
         raise ValueError("the residual is updated in place, so it must be contiguous")
     tokens, heads, width = math.prod(x.shape[:-1][:1]), math.prod(x.shape[1:-1]), x.shape[-1]
-    x = (x if x.stride(-1) == 1 else x.contiguous()).reshape(tokens, heads, width)
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    # Reshaping one token would change its stride, by whose alignment the compiler orders the sum.
+    x = x[:, None] if x.dim() == 2 else x if x.dim() == 3 else x.reshape(tokens, heads, width)
     _rms_norm_kernel[(tokens * heads,)](
         x,
         None if update is None else update.contiguous(),

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.sort_key import MIN_KEY, key_index, key_score, pack_key
 from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
@@ -21,6 +22,8 @@ def sample_tokens(
     logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, limits: Tensor | None = None
 ) -> Tensor:
     rows, vocab_size = logits.shape
+    if MODE.is_on:  # another row's penalties make them float32, and each dtype has a kernel of its own
+        logits = logits.float()
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     blocks = cdiv(vocab_size, _BLOCK)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, LinearInput
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.rope import Rotary
 from crossfeed.models.kernels.triton.act_quant import empty_quantized, quantize, store_quantized
 from crossfeed.models.kernels.triton.attention.sparse_decode import contiguous_rows
@@ -19,7 +20,8 @@ _SMALL_M = 16
 
 def _heads_and_warps(tokens: int, heads: int) -> tuple[int, int]:
     """Few tokens need many programs. With more, a program's heads share their sines."""
-    block, warps = (2, 4) if tokens <= _SMALL_M else (8, 2)
+    # The choice orders the norm's sum.
+    block, warps = (2, 4) if tokens <= _SMALL_M and not MODE.is_on else (8, 2)
     return min(next_power_of_2(heads), block), warps
 
 

@@ -21,7 +21,7 @@ def deployment(**keys):
     ("keys", "error"),
     [
         ({"engine": "vllm"}, "deterministic: needs engine: native"),
-        ({"device": "cuda"}, "deterministic: needs device: cpu"),
+        ({"moe_backend": "deepgemm"}, "moe_backend: must be auto or crossfeed"),
         ({"decode": TP_2}, r"prefill.tensor_parallel: must equal decode.tensor_parallel \(2\)"),
         ({"prefill": TP_2, "router": {"remote_prefill": "never"}}, "prefill.tensor_parallel: must equal"),
         ({"decode": {"ranks": 2, "all_to_all": "deepep"}}, "decode.all_to_all: must be auto or torch"),
@@ -36,12 +36,12 @@ def test_a_key_that_would_break_determinism_is_refused_by_name(keys, error):
         deployment(**keys)
 
 
-def test_device_auto_is_refused_where_it_means_the_gpu(monkeypatch):
+def test_it_takes_the_gpu_where_there_is_one(monkeypatch):
     monkeypatch.setattr(devices, "_torch_has_gpus", lambda: True)
     assert devices.choose_devices(deployment(), 0, False)[0] == "cpu"
     assert devices.choose_devices(deployment(device="cpu"), 8, False)[0] == "cpu"
-    with pytest.raises(SetupError, match="deterministic needs device: cpu"):
-        devices.choose_devices(deployment(), 8, False)
+    for device in ("auto", "cuda"):
+        assert devices.choose_devices(deployment(device=device), 8, False)[0] == "cuda"
 
 
 def test_a_role_without_groups_is_checked_when_it_gets_one(tiny):

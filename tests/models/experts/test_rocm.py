@@ -23,7 +23,7 @@ def rocm(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    monkeypatch.setattr(platform, "_architecture", platform._architecture.__wrapped__)
+    monkeypatch.setattr(platform, "architecture_of", platform.architecture_of.__wrapped__)
     return gpu
 
 

@@ -77,10 +77,10 @@ def on_hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(moe_backend.shutil, "which", lambda name: name)
 
-    def choose(wanted, gemm, dtype="bfloat16", w8a8=True):
+    def choose(wanted, gemm, dtype="bfloat16", w8a8=True, deterministic=False):
         monkeypatch.setattr(moe_backend, "find_spec", lambda name: gemm)
         monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(m_grouped_fp8_gemm_nt_contiguous=gemm))
-        return choose_moe_backend(wanted, torch.device("cuda"), dtype, w8a8)
+        return choose_moe_backend(wanted, torch.device("cuda"), dtype, w8a8, deterministic)
 
     return choose
 
@@ -100,6 +100,7 @@ def test_deepgemm_is_chosen_where_it_can_run(on_hopper):
         ((None,), "not installed"),
         ((lambda a, b, d: None,), "too old"),
         ((recent, "float32"), "no float32 output"),
+        ((recent, "bfloat16", True, True), "deterministic needs"),
     ],
 )
 def test_the_reason_against_deepgemm_is_given(on_hopper, machine, reason):

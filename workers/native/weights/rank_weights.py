@@ -137,7 +137,11 @@ class RankWeights:
             folders[0], options.fp8, options.speculation, draft, options.deterministic
         )
         self.moe_backend = choose_moe_backend(
-            options.fp8.moe_backend, self._platform.device, options.dtype, checkpoint.has_w8a8_experts
+            options.fp8.moe_backend,
+            self._platform.device,
+            options.dtype,
+            checkpoint.has_w8a8_experts,
+            options.deterministic,
         )
         checkpoint.fp8 = options.fp8._replace(moe_backend=self.moe_backend.name)
         self._small_files = [read_small_files(folder) for folder in folders]

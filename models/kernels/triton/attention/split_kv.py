@@ -4,6 +4,9 @@ A token gets splits in proportion to its keys. That is worked out on the device,
 for any contexts. A token with several splits keeps them in consecutive rows of a scratch `PartialAttention`.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -16,14 +19,33 @@ from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
 MAX_SPLIT_TOKENS = 512  # a larger batch is not split
 
 
-def alloc_ragged_splits(
-    result: PartialAttention, split_budget: int, dtype: torch.dtype = torch.float32
-) -> tuple[PartialAttention, Tensor]:
-    """Allocates the scratch and the `split_info` that `merge_ragged_splits` takes."""
+class SplitLaunch(NamedTuple):
+    """An attention kernel's grid and arguments, for load-balanced or for interleaved split-KV."""
+
+    programs: int  # on the grid's first axis, for each tile of heads
+    splits: int  # its second axis
+    scratch: PartialAttention
+    split_info: Tensor | None
+    end_token: int
+    split_budget: int
+    query_tiles: tuple[Tensor, int, int] | tuple[None, None, None] = (
+        None,
+        None,
+        None,
+    )  # for `find_query_tile`
+
+
+def run_balanced_splits(
+    launch: Callable[[SplitLaunch], None], result: PartialAttention, split_budget: int, dtype: torch.dtype
+) -> None:
+    """Fills `result`. `dtype` is that of the splits' outputs."""
     tokens, heads, width = result.output.shape
     outputs = result.lse.new_empty(split_budget + 1, heads, width, dtype=dtype)
     scratch = PartialAttention(outputs, result.lse.new_empty(split_budget + 1, heads))
-    return scratch, outputs.new_empty(tokens, 2, dtype=torch.int32)
+    split_info = outputs.new_empty(tokens, 2, dtype=torch.int32)
+    launch(SplitLaunch(tokens + split_budget, 1, scratch, split_info, tokens, split_budget))
+    if split_budget:
+        _merge_ragged_splits(scratch, split_info, result, split_budget)
 
 
 @triton.jit
@@ -51,7 +73,7 @@ def split_bounds(count: tl.tensor, split: tl.tensor, num_splits: tl.tensor, STEP
     return steps * split // num_splits * STEP, tl.minimum(steps * (split + 1) // num_splits * STEP, count)
 
 
-def merge_ragged_splits(
+def _merge_ragged_splits(
     scratch: PartialAttention, split_info: Tensor, result: PartialAttention, split_budget: int
 ) -> None:
     """Merges into `result`. split_info: [tokens, first scratch row | splits]. An unsplit token is already there."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.block_sparse import BlockSparseConfig
 from crossfeed.models.kernels.triton.attention.sparse_decode import contiguous_rows, require_width
 from crossfeed.models.kernels.triton.attention.split_kv import MAX_SPLIT_TOKENS, find_split, split_bounds
@@ -54,7 +55,9 @@ def indexer_scores(
     """
     (_, heads, width), blocks = queries.shape, scoring.blocks
     queries = contiguous_rows(queries)
-    decodes = tokens.start < batch.decodes
+    # A sum over heads or keys is ordered by the tile, so in batch-invariant mode decodes take prefill's.
+    has_sum = not blocks or blocks.pooling != "max"
+    decodes = tokens.start < batch.decodes and not (MODE.is_on and has_sum)
     if not decodes and scoring.weights is not None and hopper.is_supported(queries):
         dense_limit = (top_k + 1) * scoring.tokens_per_entry - 1
         args = queries, scoring.weights, cache, batch, tokens, scores, row_length

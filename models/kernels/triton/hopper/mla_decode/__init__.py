@@ -1,7 +1,8 @@
 """Warp-specialized MLA decode: 64 heads of one token attend to a sliding window and to cached latents.
 
 The keys are also the values. Three partitions work on different blocks of keys: a producer loads them, one warp
-group computes QK and the softmax, and two compute PV.
+group computes QK and the softmax, and two compute PV. In batch-invariant mode, the 64 rows may be the heads of
+several tokens of a prefill chunk.
 """
 
 from typing import NamedTuple
@@ -13,15 +14,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.batch_invariance import MODE
 from crossfeed.models.kernels.mla_decode import LatentCache
 from crossfeed.models.kernels.paged_cache import is_packed, packed_width
 from crossfeed.models.kernels.partial_attention import PartialAttention, empty_partial
+from crossfeed.models.kernels.triton.attention.interleaved_split_kv import (
+    QUERY_TILE_ARGS,
+    find_query_tile,
+    run_interleaved_splits,
+    split_length,
+)
 from crossfeed.models.kernels.triton.attention.online_softmax import LOG2_E
 from crossfeed.models.kernels.triton.attention.split_kv import (
     MAX_SPLIT_TOKENS,
-    alloc_ragged_splits,
+    SplitLaunch,
     find_split,
-    merge_ragged_splits,
+    run_balanced_splits,
     split_bounds,
 )
 from crossfeed.models.kernels.triton.hopper import can_use_wgmma
@@ -62,7 +70,8 @@ def is_supported(
             and window_fits
             and can_use_wgmma(queries, *keys)
         )
-    return heads >= _MIN_HEADS and can_use_wgmma(queries, *keys, *(latents[:1] if latents else ()))
+    fills_a_tile = heads >= _MIN_HEADS or (MODE.is_on and not window)  # with the tokens of a chunk
+    return fills_a_tile and can_use_wgmma(queries, *keys, *(latents[:1] if latents else ()))
 
 
 def mla_decode(
@@ -74,42 +83,57 @@ def mla_decode(
     rows, ring, size, sinks = window or (None, None, 0, None)
     if packed := cache is not None and is_packed(cache):
         cache = cache.view(queries.dtype)
-    head_tiles = cdiv(heads, WGMMA_M.value)
-    split_budget = _split_budget(tokens, head_tiles, size, latents)
+    head_tiles, topk = cdiv(heads, WGMMA_M.value), 0 if selected is None else selected.shape[1]
+    interleave, block_q, block_tokens = 0, 1, _SMALL_BATCH if tokens <= _SMALL_BATCH else MAX_SPLIT_TOKENS
+    if MODE.is_on:
+        # With many heads, the splits' outputs are large beside their keys.
+        interleave, block_tokens = 512 if heads > _MIN_HEADS else 128, 0
+        if not (topk or window):  # a chunk's tokens then share their keys
+            queries, block_q = queries.contiguous(), max(1, WGMMA_M.value // heads)
     result = empty_partial(queries, V_HEAD_DIM.value)
-    scratch, split_info = alloc_ragged_splits(result, split_budget, torch.float16)
-    _hopper_mla_decode_kernel[((tokens + split_budget) * head_tiles,)](
-        queries,
-        cache,
-        None if selected is None else selected.contiguous(),
-        rows,
-        ring,
-        sinks,
-        *result,
-        *scratch,
-        split_info,
-        *paging_args(batch),
-        tokens,
-        split_budget,
-        *queries.stride()[:2],
-        0 if rows is None else rows.stride(0),
-        scale,
-        PAGE_STRIDE=0 if cache is None else cache.stride(0),
-        PAGE_SIZE=0 if cache is None else cache.shape[2],
-        TOKENS_PER_ENTRY=tokens_per_entry,
-        TOPK=0 if selected is None else selected.shape[1],
-        RING_STRIDE=0 if ring is None else ring.stride(0),
-        RING_LEN=0 if ring is None else ring.shape[1],
-        WINDOW=size,
-        BLOCK_TOKENS=_SMALL_BATCH if tokens <= _SMALL_BATCH else MAX_SPLIT_TOKENS,
-        HEADS=heads,
-        ENTRY_WIDTH=0 if cache is None else cache.shape[3],
-        ROPE_DIM=width - V_HEAD_DIM.value,
-        PACKED=packed,
-        num_warps=8,
-    )
-    if split_budget:
-        merge_ragged_splits(scratch, split_info, result, split_budget)
+
+    def launch(split: SplitLaunch) -> None:
+        _hopper_mla_decode_kernel[split.programs * head_tiles, split.splits](
+            queries,
+            cache,
+            None if selected is None else selected.contiguous(),
+            rows,
+            ring,
+            sinks,
+            *result,
+            *split.scratch,
+            split.split_info,
+            *paging_args(batch),
+            split.end_token,
+            split.split_budget,
+            *queries.stride()[:2],
+            0 if rows is None else rows.stride(0),
+            scale,
+            *split.query_tiles,
+            PAGE_STRIDE=0 if cache is None else cache.stride(0),
+            PAGE_SIZE=0 if cache is None else cache.shape[2],
+            TOKENS_PER_ENTRY=tokens_per_entry,
+            TOPK=topk,
+            RING_STRIDE=0 if ring is None else ring.stride(0),
+            RING_LEN=0 if ring is None else ring.shape[1],
+            WINDOW=size,
+            BLOCK_TOKENS=block_tokens,
+            INTERLEAVE=interleave,
+            BLOCK_Q=block_q,
+            HEADS=heads,
+            ENTRY_WIDTH=0 if cache is None else cache.shape[3],
+            ROPE_DIM=width - V_HEAD_DIM.value,
+            PACKED=packed,
+            num_warps=8,
+        )
+
+    def max_keys(context: int) -> int:
+        return 0 if cache is None else topk or context // tokens_per_entry
+
+    if interleave:
+        run_interleaved_splits(launch, result, batch, max_keys, interleave, block_q)
+    else:
+        run_balanced_splits(launch, result, _split_budget(tokens, head_tiles, size, latents), torch.float16)
     return result
 
 
@@ -125,7 +149,7 @@ def _split_budget(tokens: int, head_tiles: int, window: int, latents: LatentCach
 
 
 @pdl_kernel
-@gluon.jit(do_not_specialize=[*PAGING_ARGS, "tokens", "split_budget"])
+@gluon.jit(do_not_specialize=[*PAGING_ARGS, *QUERY_TILE_ARGS, "tokens", "split_budget"])
 def _hopper_mla_decode_kernel(
     queries: gl.tensor,
     cache: gl.tensor,  # these five may be None
@@ -137,7 +161,7 @@ def _hopper_mla_decode_kernel(
     lse: gl.tensor,
     partial_out: gl.tensor,
     partial_lse: gl.tensor,
-    split_info: gl.tensor,
+    split_info: gl.tensor,  # None with INTERLEAVE
     positions: gl.tensor,
     slots: gl.tensor,
     page_table: gl.tensor,
@@ -148,6 +172,9 @@ def _hopper_mla_decode_kernel(
     query_stride: gl.tensor,
     row_stride: gl.tensor,
     scale: gl.tensor,
+    chunk_table: gl.tensor,  # these three are None without INTERLEAVE
+    first_token: gl.tensor,
+    tile_tokens: gl.tensor,
     PAGE_STRIDE: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     TOKENS_PER_ENTRY: gl.constexpr,
@@ -155,7 +182,9 @@ def _hopper_mla_decode_kernel(
     RING_STRIDE: gl.constexpr,
     RING_LEN: gl.constexpr,
     WINDOW: gl.constexpr,
-    BLOCK_TOKENS: gl.constexpr,  # at least `tokens`, with split-KV
+    BLOCK_TOKENS: gl.constexpr,  # at least `tokens`, with load-balanced split-KV
+    INTERLEAVE: gl.constexpr,
+    BLOCK_Q: gl.constexpr,
     HEADS: gl.constexpr,
     ENTRY_WIDTH: gl.constexpr,
     ROPE_DIM: gl.constexpr,
@@ -163,13 +192,18 @@ def _hopper_mla_decode_kernel(
 ) -> None:
     pdl_wait()
     KEYS: gl.constexpr = key_layout(
-        WINDOW, RING_STRIDE, RING_LEN, PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH, ROPE_DIM, PACKED
+        WINDOW, RING_STRIDE, RING_LEN, PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH, ROPE_DIM, PACKED, INTERLEAVE
     )
     HEAD_TILES: gl.constexpr = (HEADS + WGMMA_M - 1) // WGMMA_M
     FLAT: gl.constexpr = gl.BlockedLayout([2], [32], [8], [0])
     first_head, token = gl.program_id(0) % HEAD_TILES * WGMMA_M, gl.program_id(0) // HEAD_TILES
-    split, num_splits, first_row = 0, 1, 0
-    if split_budget > 0:
+    BY_HEAD: gl.constexpr = gl.BlockedLayout([1], [32], [8], [0])
+    split, num_splits, first_row, query_rows = 0, 1, 0, HEADS
+    if INTERLEAVE:
+        split, offs_q = gl.program_id(1), gl.arange(0, triton.next_power_of_2(BLOCK_Q), BY_HEAD)
+        token, length = find_query_tile(token, offs_q, slots, chunk_table, first_token, tokens, tile_tokens)
+        query_rows = length * HEADS
+    elif split_budget > 0:
         offs_t = gl.arange(0, BLOCK_TOKENS, gl.BlockedLayout([4], [32], [8], [0]))
         counts = (gl.load(positions + offs_t, offs_t < tokens, -1) + 1) // TOKENS_PER_ENTRY
         if selected is not None:
@@ -179,29 +213,48 @@ def _hopper_mla_decode_kernel(
     if token >= tokens:
         return
     position, slot = gl.load(positions + token), gl.load(slots + token)
-    gl.store(split_info + 2 * token, first_row)
-    gl.store(split_info + 2 * token + 1, num_splits)
+    if not INTERLEAVE:
+        gl.store(split_info + 2 * token, first_row)
+        gl.store(split_info + 2 * token + 1, num_splits)
 
     count = 0 if cache is None else (position + 1) // TOKENS_PER_ENTRY
     if selected is not None:
         selected += token.to(gl.int64) * TOPK
         offs_topk = gl.arange(0, triton.next_power_of_2(TOPK), FLAT)
         count = gl.max(gl.where(gl.load(selected + offs_topk, offs_topk < TOPK, -1) >= 0, offs_topk + 1, 0))
-    start, stop = split_bounds(KEYS.window_keys + count, split, num_splits, BLOCK_N)
+    heads = first_head + gl.arange(0, WGMMA_M, BY_HEAD)  # past HEADS, those of the tile's later tokens
+    if BLOCK_Q > 1:
+        row_counts = (
+            gl.load(positions + token + heads // HEADS, heads < query_rows, -1) + 1
+        ) // TOKENS_PER_ENTRY
+        count = gl.max(row_counts)
+    if INTERLEAVE:  # the first split has the window
+        start = gl.where(split == 0, 0, KEYS.window_keys)
+        stop = KEYS.window_keys + split_length(count, split, INTERLEAVE)
+        scratch_row = split * (tokens - first_token) + token - first_token
+        if start == stop:
+            gl.store(partial_lse + scratch_row * HEADS + heads, -float("inf"), heads < query_rows)
+            return
+    else:
+        start, stop = split_bounds(KEYS.window_keys + count, split, num_splits, BLOCK_N)
+        scratch_row = first_row + split
 
     first_query = queries + token.to(gl.int64) * token_stride + first_head.to(gl.int64) * query_stride
-    q_args = first_query, query_stride, HEADS - first_head
+    q_args = first_query, query_stride, query_rows - first_head
     window_args = rows, row_stride, ring, slots, token, slot, position
-    cache_args = cache, selected, page_table + slot * table_stride
-    stats = alloc_vectors(2, WGMMA_M)
+    cache_args = cache, selected, page_table + slot * table_stride, split
+    stats, row_stops = alloc_vectors(2, WGMMA_M), None
+    if BLOCK_Q > 1:
+        row_stops = alloc_vectors(1, WGMMA_M).index(0)
+        row_stops.store(split_length(row_counts, split, INTERLEAVE).to(gl.float32))
     if PACKED:
-        acc = attend_fp8(q_args, start, stop, window_args, cache_args, stats, scale * LOG2_E, KEYS)
+        acc = attend_fp8(q_args, start, stop, row_stops, window_args, cache_args, stats, scale * LOG2_E, KEYS)
     else:
-        acc = attend_bf16(q_args, start, stop, window_args, cache_args, stats, scale * LOG2_E, KEYS)
+        acc = attend_bf16(
+            q_args, start, stop, row_stops, window_args, cache_args, stats, scale * LOG2_E, KEYS
+        )
 
-    BY_HEAD: gl.constexpr = gl.BlockedLayout([1], [32], [8], [0])
     m_i, l_i, alpha = stats.index(0).load(BY_HEAD), stats.index(1).load(BY_HEAD), 1.0
-    heads = first_head + gl.arange(0, WGMMA_M, BY_HEAD)
     if sinks is not None:
         sink = gl.load(sinks + heads, (split == 0) & (heads < HEADS), -float("inf")) * LOG2_E
         m_new = gl.maximum(m_i, sink)
@@ -210,19 +263,24 @@ def _hopper_mla_decode_kernel(
     factor = gl.convert_layout(gl.where(l_i == 0, 0.0, alpha / l_i), gl.SliceLayout(1, acc.type.layout))
     out = acc * factor[:, None]
     row_lse = (m_i + gl.log2(l_i)) / LOG2_E
-    if num_splits == 1:
+    if not INTERLEAVE and num_splits == 1:
         gl.store(lse + token * HEADS + heads, row_lse, heads < HEADS)
-        _store_output(out, output, token, first_head, HEADS)
+        _store_output(out, output, token, first_head, HEADS, HEADS)
     else:
-        gl.store(partial_lse + (first_row + split) * HEADS + heads, row_lse, heads < HEADS)
-        _store_output(out, partial_out, first_row + split, first_head, HEADS)
+        gl.store(partial_lse + scratch_row * HEADS + heads, row_lse, heads < query_rows)
+        _store_output(out, partial_out, scratch_row, first_head, query_rows, HEADS)
 
 
 @gluon.jit
 def _store_output(
-    out: gl.tensor, output: gl.tensor, row: gl.tensor, first_head: gl.tensor, HEADS: gl.constexpr
+    out: gl.tensor,
+    output: gl.tensor,
+    row: gl.tensor,
+    first_head: gl.tensor,
+    query_rows: gl.tensor,
+    HEADS: gl.constexpr,
 ) -> None:
     out = gl.convert_layout(out.to(output.dtype.element_ty), copy_layout(8))
     heads = first_head + gl.arange(0, WGMMA_M, gl.SliceLayout(1, out.type.layout))[:, None]
     offs_d = gl.arange(0, V_HEAD_DIM, gl.SliceLayout(0, out.type.layout))[None, :]
-    gl.store(output + (row.to(gl.int64) * HEADS + heads) * V_HEAD_DIM + offs_d, out, heads < HEADS)
+    gl.store(output + (row.to(gl.int64) * HEADS + heads) * V_HEAD_DIM + offs_d, out, heads < query_rows)

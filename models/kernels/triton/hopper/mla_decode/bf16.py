@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from crossfeed.models.kernels.triton.hopper.mla_decode.producer import (
     BLOCK_N,
     V_HEAD_DIM,
+    mask_rows,
     producer,
 )
 from crossfeed.models.kernels.triton.hopper.mla_decode.rescale import lagging_max, needs_rescale
@@ -39,6 +40,7 @@ def attend_bf16(
     q_args: gl.tuple,
     start: gl.tensor,
     stop: gl.tensor,
+    row_stops: gl.tensor,  # or None
     window_args: gl.tuple,
     cache_args: gl.tuple,
     stats: gl.tensor,
@@ -66,7 +68,7 @@ def attend_bf16(
     return gl.warp_specialize(
         [
             (_pv_consumer, (kv_pipe, p_pipe, steps)),
-            (_softmax_consumer, (kv_pipe, p_pipe, steps, q, q_full, stats, scale)),
+            (_softmax_consumer, (kv_pipe, p_pipe, steps, q, q_full, row_stops, stats, scale)),
             (producer, (kv_pipe, start, stop, window_args, cache_args, KEYS)),
         ],
         worker_num_warps=[4, 4],
@@ -81,6 +83,7 @@ def _softmax_consumer(
     steps: gl.tensor,
     q: gl.tuple,
     q_full: gl.tensor,
+    row_stops: gl.tensor,
     stats: gl.tensor,
     scale: gl.tensor,
 ) -> None:
@@ -94,7 +97,7 @@ def _softmax_consumer(
     for step in range(steps):
         wait(kv_full, step)
         pending, bias = issue_qk(q, 0, keys, step), stage_of(mask_bias, step).load(gl.SliceLayout(0, LAYOUT))
-        scores = warpgroup_mma_wait(0, deps=[pending]) * scale + bias[None, :]
+        scores = mask_rows(warpgroup_mma_wait(0, deps=[pending]) * scale + bias[None, :], row_stops, step)
         m_new = lagging_max(m_i, gl.max(scores, 1))
         p, alpha = gl.exp2(scores - m_new[:, None]), gl.exp2(m_i - m_new)
         wait(kv_empty, step - 1)

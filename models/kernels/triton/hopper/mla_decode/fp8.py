@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from crossfeed.models.kernels.triton.hopper.mla_decode.producer import (
     BLOCK_N,
     V_HEAD_DIM,
+    mask_rows,
     producer,
     window_rows,
 )
@@ -49,6 +50,7 @@ def attend_fp8(
     q_args: gl.tuple,
     start: gl.tensor,
     stop: gl.tensor,
+    row_stops: gl.tensor,  # or None
     window_args: gl.tuple,
     cache_args: gl.tuple,
     stats: gl.tensor,
@@ -80,7 +82,7 @@ def attend_fp8(
     return gl.warp_specialize(
         [
             (_pv_consumer, (kv_pipe, value_halves, p_pipe, steps, inputs, KEYS)),
-            (_softmax_consumer, (kv_pipe, fp8_keys, p_pipe, steps, q, stats, scale)),
+            (_softmax_consumer, (kv_pipe, fp8_keys, p_pipe, steps, q, row_stops, stats, scale)),
             (producer, (kv_pipe, start, stop, window_args, cache_args, KEYS)),
         ],
         worker_num_warps=[4, 4],
@@ -130,6 +132,7 @@ def _softmax_consumer(
     p_pipe: gl.tuple,
     steps: gl.tensor,
     q: gl.tuple,
+    row_stops: gl.tensor,
     stats: gl.tensor,
     scale: gl.tensor,
 ) -> None:
@@ -158,6 +161,7 @@ def _softmax_consumer(
         next_qk = _issue_qk(q[0], fp8_keys, kv_full, gl.minimum(step + 1, steps - 1))
         if len(keys) == 2:
             scores = warpgroup_mma_wait(1, deps=[scores])
+        scores = mask_rows(scores, row_stops, step)
         m_new = lagging_max(m_i, gl.max(scores, 1) * scale - (_LOG2_MAX_P - LOG2_MAX_LAG))
         p, alpha = gl.exp2(scores * scale - m_new[:, None]), gl.exp2(m_i - m_new)
         # The scales are loaded again, to save registers.

@@ -1,6 +1,7 @@
 """The partition that copies blocks of keys into shared memory.
 
-A token's keys are numbered through its window, in whole blocks, and then through its cache entries.
+A token's keys are numbered through its window, in whole blocks, and then through its cache entries. With interleaved
+split-KV, only the entries of one split are numbered.
 """
 
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from crossfeed.models.kernels.paged_cache import SCALE_BYTES
+from crossfeed.models.kernels.triton.attention.interleaved_split_kv import split_keys
 from crossfeed.models.kernels.triton.hopper.shared_memory import (
     arrive,
     arrive_after_copy,
@@ -36,6 +38,7 @@ class KeyLayout:
     entry_width: int
     rope_dim: int
     packed: bool
+    interleave: int
 
     @property
     def window_keys(self) -> int:
@@ -58,6 +61,16 @@ def window_rows(window_args: gl.tuple, back: gl.tensor, KEYS: gl.constexpr) -> g
 
 
 @gluon.jit
+def mask_rows(scores: gl.tensor, row_stops: gl.tensor, step: gl.tensor) -> gl.tensor:
+    """The causal mask for a tile of several tokens. `row_stops`, in shared memory, has each row's number of keys."""
+    if row_stops is not None:
+        stops = row_stops.load(gl.SliceLayout(1, scores.type.layout)).to(gl.int32) - step * BLOCK_N
+        offs_n = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))
+        scores = gl.where(offs_n[None, :] < stops[:, None], scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
 def producer(
     kv_pipe: gl.tuple,
     start: gl.tensor,
@@ -66,7 +79,7 @@ def producer(
     cache_args: gl.tuple,
     KEYS: gl.constexpr,
 ) -> None:
-    cache, selected, pages = cache_args
+    cache, selected, pages, split = cache_args
     offs_n, step = gl.arange(0, BLOCK_N, gl.SliceLayout(1, copy_layout(4))), 0
     if KEYS.window:
         for first in range(start, gl.minimum(stop, KEYS.window_keys), BLOCK_N):
@@ -77,27 +90,30 @@ def producer(
     if cache is not None:
         start, stop = gl.maximum(start - KEYS.window_keys, 0), stop - KEYS.window_keys
         # Pages are looked up one step ahead, and entries two, so that copying waits for neither.
-        entries = _entry_indices(selected, start + offs_n, stop)
-        next_entries = _entry_indices(selected, start + BLOCK_N + offs_n, stop)
+        entries = _entry_indices(selected, start + offs_n, stop, split, KEYS)
+        next_entries = _entry_indices(selected, start + BLOCK_N + offs_n, stop, split, KEYS)
         page = gl.load(pages + entries // KEYS.page_size, entries >= 0, 0)
         for first in range(start, stop, BLOCK_N):
             sources = cache + page.to(gl.int64) * KEYS.page_stride
             sources += gl.maximum(entries, 0) % KEYS.page_size * KEYS.entry_width
             kv_mask = entries >= 0
             entries = next_entries
-            next_entries = _entry_indices(selected, first + 2 * BLOCK_N + offs_n, stop)
+            next_entries = _entry_indices(selected, first + 2 * BLOCK_N + offs_n, stop, split, KEYS)
             page = gl.load(pages + entries // KEYS.page_size, entries >= 0, 0)
             _load_stage(kv_pipe, step, sources, kv_mask, KEYS)
             step += 1
 
 
 @gluon.jit
-def _entry_indices(selected: gl.tensor, offs_n: gl.tensor, stop: gl.tensor) -> gl.tensor:
+def _entry_indices(
+    selected: gl.tensor, offs_n: gl.tensor, stop: gl.tensor, split: gl.tensor, KEYS: gl.constexpr
+) -> gl.tensor:
     """The keys' indices in their sequence, or -1."""
-    if selected is None:  # noqa: SIM108 (this one is decided when compiling)
-        entries = gl.where(offs_n < stop, offs_n, -1)
+    offs_key = split_keys(offs_n, split, KEYS.interleave)
+    if selected is None:
+        entries = gl.where(offs_n < stop, offs_key, -1)
     else:
-        entries = gl.load(selected + offs_n, offs_n < stop, -1)
+        entries = gl.load(selected + offs_key, offs_n < stop, -1)
     return entries
 
 
