@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +20,7 @@ from crossfeed.core.model_options import ExpertOptions
 from crossfeed.workers.native import numerics
 from tests.support.determinism import OPTIONS, OUTPUT_TOKENS, PROMPTS
 from tests.support.marks import exhaustive
-from tests.support.serving import CROSSFEED, serving
+from tests.support.serving import CROSSFEED, Server, serving, wait_for
 from tests.support.tiny import random_prompt
 from tests.system.test_engine_layouts import KINDS_OF_STATE, PAGES, limits_for
 from tests.workers.ranks import Group
@@ -74,13 +75,86 @@ def alone_and_with_a_killed_rank(server, prompts, output_tokens):
     return alone, list(map(logprobs_of, together))
 
 
+def differences_under_arrivals(model, device, deterministic, requests, output_tokens):
+    """Where outputs differ between a plain rank that serves one at a time, and a busy cluster that loses a rank."""
+    prompts = [
+        random_prompt(128 * (seed % 5), 0) + 2 * random_prompt(5 + seed, seed) for seed in range(requests)
+    ]
+    flags = "--device", device, "--dtype", "bfloat16"
+    common = {
+        "deterministic": deterministic,
+        "limits__max_context": 1024,
+        "limits__max_running": 32,
+        "limits__max_step_tokens": 256,
+        "cache__page_size": 16,
+        "cache__max_tokens": max(1024, 40 * requests),
+    }
+    busy = {
+        "speculation__method": "ngram",
+        "speculation__min_acceptance": 0,
+        "router__remote_prefill": "always",
+    }
+
+    def read(server, seed, delay=0):
+        time.sleep(delay)
+        options = OPTIONS[seed % len(OPTIONS)] | {
+            "seed": seed,
+            "max_tokens": output_tokens,
+            "ignore_eos": True,
+        }
+        return list(server.client.stream(prompts[seed], timeout=500, **options))
+
+    with (
+        Server(model, *flags, "--prefill", "0", cache__prefix_caching=False, **common) as plain,
+        Server(model, *flags, "--prefill", "1x1", "--decode", "2x1", **common | busy) as cluster,
+    ):
+        plain.wait_until_ready()
+        alone = [logprobs_of(read(plain, seed)) for seed in range(requests)]
+        cluster.wait_until_ready()
+        with ThreadPoolExecutor(requests) as threads:
+            reads = [threads.submit(read, cluster, seed, 0.01 * seed) for seed in range(requests)]
+            [victim, *_] = wait_for(
+                lambda: [
+                    rank
+                    for rank in cluster.ranks("decode")
+                    if rank.running and rank.preemptions and rank.draft_tokens
+                ],
+                what="a rank that has preempted and drafted",
+            )
+            os.kill(victim.pid, signal.SIGKILL)
+        together = [each.result() for each in reads]
+    summaries = [chunks[-1].summary for chunks in together]
+    assert any(each.route.failovers for each in summaries) and any(
+        each.usage.cached_tokens for each in summaries
+    )
+    assert all(len(output) == output_tokens for output in alone)
+    differences = (
+        [
+            index
+            for index, (one, other) in enumerate(zip(expected, logprobs_of(chunks), strict=True))
+            if one != other
+        ]
+        for expected, chunks in zip(alone, together, strict=True)
+    )
+    return [f"request {seed} from token {indices[0]}" for seed, indices in enumerate(differences) if indices]
+
+
+@pytest.mark.exhaustive
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("deterministic", [True, exhaustive(False)])
-def test_a_cluster_that_rebalances_at_every_step_and_loses_a_rank(tiny, deterministic):
+def test_arrivals_with_prefix_hits_preemptions_drafts_and_a_killed_rank(tiny):
+    assert differences_under_arrivals(tiny("granite"), "cpu", True, requests=16, output_tokens=128) == []
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("device", "deterministic"),
+    [("cpu", True), exhaustive("cpu", False), pytest.param("cuda", True, marks=pytest.mark.gpu)],
+)
+def test_a_cluster_that_rebalances_at_every_step_and_loses_a_rank(tiny, device, deterministic):
     """A resumed request's tokens, which two ranks had decoded, are prefilled on one."""
     with serving(
         tiny("deepseek_v3"),
-        *("--device", "cpu", "--dtype", "bfloat16", "--prefill", "1x1", "--decode", "1x2"),
+        *("--device", device, "--dtype", "bfloat16", "--prefill", "1x1", "--decode", "1x2"),
         deterministic=deterministic,
         router__remote_prefill="always",
         experts__redundant=4,

@@ -36,6 +36,7 @@ def test_every_kernel_of_one_rank_compiles():
     # These are for the all-to-all, for speculation, for prompts in CUDA graphs, and for other GPUs.
     others = {"_act_dequant_kernel", "_rejection_sample_kernel", "_up_project_kernel"}
     others |= {"_mla_prefill_kernel", "_fp8_gemm_kernel", "_sliding_window_kernel"}
+    others |= {"_merge_interleaved_splits_kernel", "_log_softmax_kernel"}  # for batch-invariant mode
     assert launched - {name.rpartition(".")[2] for name in mma} == others
     assert (
         mma["hopper.prefill._hopper_prefill_kernel"]
@@ -43,6 +44,18 @@ def test_every_kernel_of_one_rank_compiles():
         == "wgmma.bf16"
     )
     assert mma["hopper.fp8_gemm._hopper_fp8_gemm_kernel"] == "wgmma.e4m3"
+
+
+def test_batch_invariant_kernels_compile_and_attention_has_one_for_prefill_and_decode():
+    shapes, kernels = ("granite-1b", "deepseek-v2-lite"), "attention|mla_|^ops|^linear"
+    assert set(compile_kernels("--deterministic", "--one-each", "--kernels", kernels, *shapes)) == {
+        "attention.interleaved_split_kv._merge_interleaved_splits_kernel",
+        "attention.sparse_decode._sparse_decode_kernel",
+        "hopper.mla_decode._hopper_mla_decode_kernel",
+        "linear._gemm_kernel",
+        "mla_prefill._store_mla_kv_kernel",
+        "ops._log_softmax_kernel",
+    }
 
 
 def test_the_largest_tiles_of_experts_fit_an_amd_gpu():

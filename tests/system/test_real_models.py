@@ -13,7 +13,11 @@ from tests.support.marks import exhaustive
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
 from tests.support.serving import serving
-from tests.system.test_determinism import alone_and_with_a_killed_rank, verify_self
+from tests.system.test_determinism import (
+    alone_and_with_a_killed_rank,
+    differences_under_arrivals,
+    verify_self,
+)
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,3 +77,12 @@ def test_granite_in_bfloat16_repeats_itself_only_if_deterministic(deterministic)
         assert verify_self(server, "--max-tokens=8") == deterministic
         alone, disturbed = alone_and_with_a_killed_rank(server, 2 * PROMPTS, 32)
         assert (alone == disturbed) == deterministic
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("deterministic", "requests"), [(True, 100), (False, 24)])
+def test_granite_on_a_gpu_is_the_same_under_arrivals_only_if_deterministic(deterministic, requests):
+    download(GRANITE)  # or two servers would fetch it at once
+    differences = differences_under_arrivals(GRANITE, "cuda", deterministic, requests, output_tokens=256)
+    assert bool(differences) != deterministic, differences

@@ -7,9 +7,9 @@ from torch import Tensor
 from crossfeed.core.errors import SetupError
 from crossfeed.models.batch import Batch
 from crossfeed.models.kernels.batch_invariance import MODE
+from crossfeed.models.kernels.triton.attention import sparse_decode
 from crossfeed.models.kernels.triton.attention.decode import decode_attention
 from crossfeed.models.kernels.triton.attention.prefill import prefill_attention
-from crossfeed.models.kernels.triton.attention.sparse_decode import PagedKV, sparse_decode
 
 _HEAD_SIZES = (16, 32, 64, 128)
 
@@ -19,7 +19,8 @@ def paged_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float) 
     if head_size not in _HEAD_SIZES:
         raise SetupError(f"attention on a GPU supports the head sizes {_HEAD_SIZES}, not {head_size}")
     if MODE.is_on:  # one kernel must then serve both
-        return sparse_decode(queries, PagedKV(cache, head_size, head_size), batch, scale).output
+        kv = sparse_decode.PagedKV(cache, head_size, head_size)
+        return sparse_decode.sparse_decode(queries, kv, batch, scale).output
     if queries.stride()[1:] != (head_size, 1):
         queries = queries.contiguous()
     output = queries.new_empty(queries.shape)

@@ -222,27 +222,25 @@ def _hopper_mla_decode_kernel(
         selected += token.to(gl.int64) * TOPK
         offs_topk = gl.arange(0, triton.next_power_of_2(TOPK), FLAT)
         count = gl.max(gl.where(gl.load(selected + offs_topk, offs_topk < TOPK, -1) >= 0, offs_topk + 1, 0))
-    heads = first_head + gl.arange(0, WGMMA_M, BY_HEAD)  # past HEADS, those of the tile's later tokens
-    if BLOCK_Q > 1:
-        row_counts = (
-            gl.load(positions + token + heads // HEADS, heads < query_rows, -1) + 1
-        ) // TOKENS_PER_ENTRY
-        count = gl.max(row_counts)
-    if INTERLEAVE:  # the first split has the window
-        start = gl.where(split == 0, 0, KEYS.window_keys)
+    if INTERLEAVE:
+        offs_m = first_head + gl.arange(0, WGMMA_M, BY_HEAD)  # past HEADS come the tile's later tokens
+        if BLOCK_Q > 1:
+            row_positions = gl.load(positions + token + offs_m // HEADS, offs_m < query_rows, -1)
+            row_counts = (row_positions + 1) // TOKENS_PER_ENTRY
+            count = gl.max(row_counts)
+        start = gl.where(split == 0, 0, KEYS.window_keys)  # the first split has the window
         stop = KEYS.window_keys + split_length(count, split, INTERLEAVE)
-        scratch_row = split * (tokens - first_token) + token - first_token
+        split_row = split * (tokens - first_token) + token - first_token
         if start == stop:
-            gl.store(partial_lse + scratch_row * HEADS + heads, -float("inf"), heads < query_rows)
+            gl.store(partial_lse + split_row * HEADS + offs_m, -float("inf"), offs_m < query_rows)
             return
     else:
         start, stop = split_bounds(KEYS.window_keys + count, split, num_splits, BLOCK_N)
-        scratch_row = first_row + split
 
     first_query = queries + token.to(gl.int64) * token_stride + first_head.to(gl.int64) * query_stride
     q_args = first_query, query_stride, query_rows - first_head
     window_args = rows, row_stride, ring, slots, token, slot, position
-    cache_args = cache, selected, page_table + slot * table_stride, split
+    cache_args = cache, selected, page_table + slot * table_stride, split if INTERLEAVE else None
     stats, row_stops = alloc_vectors(2, WGMMA_M), None
     if BLOCK_Q > 1:
         row_stops = alloc_vectors(1, WGMMA_M).index(0)
@@ -255,6 +253,7 @@ def _hopper_mla_decode_kernel(
         )
 
     m_i, l_i, alpha = stats.index(0).load(BY_HEAD), stats.index(1).load(BY_HEAD), 1.0
+    heads = first_head + gl.arange(0, WGMMA_M, BY_HEAD)
     if sinks is not None:
         sink = gl.load(sinks + heads, (split == 0) & (heads < HEADS), -float("inf")) * LOG2_E
         m_new = gl.maximum(m_i, sink)
@@ -263,12 +262,15 @@ def _hopper_mla_decode_kernel(
     factor = gl.convert_layout(gl.where(l_i == 0, 0.0, alpha / l_i), gl.SliceLayout(1, acc.type.layout))
     out = acc * factor[:, None]
     row_lse = (m_i + gl.log2(l_i)) / LOG2_E
-    if not INTERLEAVE and num_splits == 1:
+    if INTERLEAVE:
+        gl.store(partial_lse + split_row * HEADS + heads, row_lse, heads < query_rows)
+        _store_output(out, partial_out, split_row, first_head, query_rows, HEADS)
+    elif num_splits == 1:
         gl.store(lse + token * HEADS + heads, row_lse, heads < HEADS)
         _store_output(out, output, token, first_head, HEADS, HEADS)
     else:
-        gl.store(partial_lse + scratch_row * HEADS + heads, row_lse, heads < query_rows)
-        _store_output(out, partial_out, scratch_row, first_head, query_rows, HEADS)
+        gl.store(partial_lse + (first_row + split) * HEADS + heads, row_lse, heads < HEADS)
+        _store_output(out, partial_out, first_row + split, first_head, HEADS, HEADS)
 
 
 @gluon.jit

@@ -1,0 +1,165 @@
+"""With `deterministic`, every kernel gives a token the same bits alone, in any batch, chunk or CUDA graph."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from crossfeed.core.model_options import NO_FP8, Fp8Options
+from crossfeed.models.platform import CPU, CUDA
+from tests.support.published import PUBLISHED, VARIANTS
+from tests.support.random_model import RandomCheckpoint, last_layers
+from tests.support.tiny import CONFIGS, RELATIVES
+from tests.support.traced import GRAPH_DECODES, TracedModel
+
+PRODUCTS, CACHE, BOTH = (
+    Fp8Options(products=True),
+    Fp8Options(cache=True),
+    Fp8Options(cache=True, products=True),
+)
+SHAPES = {
+    "granite": ("granite-1b", NO_FP8),
+    "granite-fp8-cache": ("granite-1b", CACHE),
+    "v2-lite": ("deepseek-v2-lite", NO_FP8),
+    "v2-lite-fp8-cache": ("deepseek-v2-lite", CACHE),
+    "v3-w8a8": ("deepseek-v3", PRODUCTS),
+    "v3-nvfp4": ("deepseek-v3-nvfp4", NO_FP8),
+    "v3-int4": ("deepseek-v3-int4", NO_FP8),
+    "v32-w8a8-fp8-cache": ("deepseek-v3.2", BOTH),
+    "v4-w4a8-fp8-cache": ("deepseek-v4-flash", BOTH),
+    "v4-weight-only": ("deepseek-v4-flash", NO_FP8),
+    "sarvam-105b": ("sarvam-105b", NO_FP8),
+    "sarvam-30b": ("sarvam-30b", NO_FP8),
+    "m3": ("minimax-m3", NO_FP8),
+    "m3-mxfp8": ("minimax-m3-mxfp8", PRODUCTS),
+}
+
+
+class Step(NamedTuple):
+    """Some of the text's next tokens, after `others` of another sequence."""
+
+    tokens: int
+    as_decodes: bool = False
+    others: int = 0
+    bucket: int | None = None
+
+
+ALONE = Step(1, as_decodes=True)
+# Each text is 4,200 tokens long, past every top-k and past a round of splits. Steps cross 512, 2,048 and 4,096.
+SCHEDULES = {
+    "chunks": [Step(3), Step(101, others=27), Step(1900, others=141), Step(97, others=5), Step(2099)],
+    "decodes": [
+        *[ALONE] * 3,
+        Step(508, others=3),
+        *[ALONE] * 2,
+        Step(7, True, 9),
+        Step(1480, others=600),
+        Step(100, True, 28),
+        Step(1995, others=60),
+        *[ALONE] * 2,
+        Step(103, True),
+    ],
+    "graphs": [
+        Step(1, True, bucket=1),
+        Step(9, bucket=GRAPH_DECODES),
+        Step(101, others=21, bucket=128),
+        Step(2400, others=33, bucket=2560),
+        Step(1, True, bucket=1),
+        Step(4, True, 7, bucket=GRAPH_DECODES),
+        Step(1600, others=2, bucket=2560),
+        Step(84, bucket=128),
+    ],
+}
+SHORT = {"mixed": [ALONE, Step(5, others=3), Step(2, True, 1), Step(12, others=19, bucket=48)]}
+
+
+def differences(
+    config, fp8, platform, monkeypatch, schedules=SCHEDULES, deterministic=True, dtype="bfloat16"
+):
+    """For each step that differs from one prefill of the whole text, the first operation at which it does."""
+    model = RandomCheckpoint(config, fp8, deterministic).draw(dtype, platform.device)
+    [length] = {sum(step.tokens for step in steps) for steps in schedules.values()}
+    traced = TracedModel(model, platform, 1 + 2 * len(schedules), 2 * length, monkeypatch)
+    text, other = torch.randint(model.vocab_size, (2, 2 * length)).tolist()
+    expected, found = traced.step([], [(text, range(length), 1)]), []
+    assert expected[:, -1].all(), "the logits are not finite"
+    if platform is CUDA:
+        traced.capture({step.bucket for steps in schedules.values() for step in steps} - {None})
+    for number, (name, steps) in enumerate(schedules.items(), 1):
+        done = others_done = 0
+        for step in steps:
+            own, others = (
+                range(done, done := done + step.tokens),
+                range(others_done, others_done := others_done + step.others),
+            )
+            pieces = [(other, others, 2 * number + 1)] * bool(others) + [(text, own, 2 * number)]
+            actual = traced.step(*((pieces, []) if step.as_decodes else ([], pieces)), step.bucket)[
+                step.others :
+            ]
+            differs = actual != expected[own.start : own.stop]
+            if differs.any():
+                first = int(differs.any(0).nonzero()[0])
+                positions = (own.start + differs[:, first].nonzero()[:, 0]).tolist()
+                found.append(
+                    f"{name}, {step}: {traced.operations[first]}, at {len(positions)} positions from {positions[0]}"
+                )
+    return found
+
+
+def few_layers(name):
+    """The published widths, but fewer experts and tokens, so that several such tests fit one GPU."""
+
+    def shrink(config):
+        limits = {"n_routed_experts": 32, "num_experts": 32, "num_local_experts": 16, "eos_token_id": 1}
+        limits["vocab_size"] = 2**14 + config.get("vocab_size", 0) % 16
+        smaller = {key: min(config[key], limit) for key, limit in limits.items() if key in config}
+        return (
+            config
+            | smaller
+            | ({"text_config": shrink(config["text_config"])} if "text_config" in config else {})
+        )
+
+    return last_layers(shrink((PUBLISHED | VARIANTS)[name]), 2)
+
+
+@pytest.fixture(autouse=True)
+def _free_the_gpu():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_published_shape(shape, monkeypatch):
+    name, fp8 = SHAPES[shape]
+    found = differences(few_layers(name), fp8, CUDA, monkeypatch)
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.gpu
+def test_without_the_setting_the_check_fails(monkeypatch):
+    schedules = {"decodes": SCHEDULES["decodes"]}
+    assert differences(few_layers("granite-1b"), NO_FP8, CUDA, monkeypatch, schedules, deterministic=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("family", CONFIGS | RELATIVES)
+def test_a_tiny_model(family, dtype, monkeypatch):
+    found = differences((CONFIGS | RELATIVES)[family], NO_FP8, CUDA, monkeypatch, dtype=dtype)
+    assert not found, "\n".join(found)
+
+
+def test_the_check_names_the_operation_that_follows_the_batch(monkeypatch):
+    """On the CPU, with an activation that is made to."""
+    with monkeypatch.context() as patch:
+        assert not differences(CONFIGS["llama"], NO_FP8, CPU, patch, SHORT)
+
+    def swiglu(gate_up, activation):
+        return gate_up.chunk(2, dim=1)[0] * len(gate_up)
+
+    swiglu.__wrapped__, swiglu.__module__ = None, "crossfeed.models.kernels.activation"
+    monkeypatch.setattr("crossfeed.models.layers.mlp.swiglu", swiglu)
+    found = differences(CONFIGS["llama"], NO_FP8, CPU, monkeypatch, SHORT)
+    assert len(found) == len(SHORT["mixed"]) and all("swiglu in GatedMLP" in line for line in found)
