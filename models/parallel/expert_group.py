@@ -64,7 +64,8 @@ class ExpertGroup:
             wanted, rows_per_token, dispatch = "torch", dispatch.top_k, row_dispatch_config(dispatch)
         nodes = gather_node_capabilities(detect_node_capabilities(platform, wanted), group, platform.device)
         choice, self.all_to_all = open_all_to_all(wanted, dispatch, nodes, group, platform.device)
-        self.description, self.warning = choice.description, choice.warning
+        self.description = "torch (deterministic)" if deterministic else choice.description
+        self.warning = choice.warning
         self.max_graph_tokens = choice.max_graph_tokens // rows_per_token
         if options.two_batch_overlap:
             self.all_to_all = two_batch_overlap.TBOAllToAll(self.all_to_all)

@@ -3,18 +3,23 @@
 import functools
 import itertools
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.model_options import Fp8Options
+from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.protocol.request import Admitted, EngineRequest, PromptLogprobs, TokenOutput
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.families import FAMILIES
 from crossfeed.models.kernels import batch_invariance
-from crossfeed.models.parallel import SingleRank
+from crossfeed.models.parallel import RoutedTokens, SingleRank, TorchAllToAll
+from crossfeed.models.parallel.batch_invariant import BatchInvariantAllToAll
+from crossfeed.models.parallel.expert_group import ExpertGroup
+from crossfeed.models.platform import CPU
 from tests.support.cases import cases_for
 from tests.support.determinism import OPTIONS, OUTPUT_TOKENS, PROMPTS, OnlyExactOps
 from tests.support.drafts import eager, rig_drafts, with_dspark, with_prediction_layer
@@ -174,6 +179,26 @@ def test_prompt_logprobs_are_those_that_the_sampler_gave(tiny):
     [events] = engine.serve(EngineRequest(next(_IDS), text, len(text), SamplingParams(1, prompt_logprobs=20)))
     [scored] = [event for event in events if isinstance(event, PromptLogprobs)]
     assert list(scored.logprobs)[-OUTPUT_TOKENS:] == list(logprobs)
+
+
+def dispatch_the_largest_graph(folder):
+    """Whether the all-to-all counted its rows, for which a GPU's host would wait."""
+    config = Checkpoint(folder).config
+    limits = {"max_tokens": 64, "max_decodes": 4}
+    group = ExpertGroup.join(
+        ExpertOptions(), dist.group.WORLD, CPU, config=config, dtype="bfloat16", deterministic=True, **limits
+    )
+    count, ranks = group.max_graph_tokens, group.all_to_all.ranks
+    ids = torch.zeros(count, config.num_experts_per_tok, dtype=torch.int32)
+    tokens = RoutedTokens(torch.zeros(count, config.hidden_size), ids, ids.float())
+    counting = TorchAllToAll._to_chosen_ranks
+    with patch.object(TorchAllToAll, "_to_chosen_ranks", autospec=True, side_effect=counting) as counted:
+        BatchInvariantAllToAll(group.all_to_all).dispatch(tokens, 1, (count,) * ranks)()
+    return count > 0, counted.called
+
+
+def test_a_graph_has_room_for_a_row_for_each_expert(tiny, peers):
+    assert set(peers.run(dispatch_the_largest_graph, tiny("granite"))) == {(True, False)}
 
 
 def test_tied_logprobs_are_listed_by_token_id(tiny, tmp_path):

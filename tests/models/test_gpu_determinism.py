@@ -73,6 +73,23 @@ SCHEDULES = {
 SHORT = {"mixed": [ALONE, Step(5, others=3), Step(2, True, 1), Step(12, others=19, bucket=48)]}
 
 
+def scheduled(schedules, text, other):
+    """Yields each step's name, the text's positions in it, and the arguments of `TracedModel.step`."""
+    for number, (name, steps) in enumerate(schedules.items(), 1):
+        own = others = range(0)
+        for step in steps:
+            own, others = (
+                range(own.stop, own.stop + step.tokens),
+                range(others.stop, others.stop + step.others),
+            )
+            pieces = [(other, others, 2 * number + 1)] * bool(others) + [(text, own, 2 * number)]
+            yield (
+                f"{name}, {step}",
+                own,
+                (pieces, [], step.bucket) if step.as_decodes else ([], pieces, step.bucket),
+            )
+
+
 def differences(
     config, fp8, platform, monkeypatch, schedules=SCHEDULES, deterministic=True, dtype="bfloat16"
 ):
@@ -81,28 +98,19 @@ def differences(
     [length] = {sum(step.tokens for step in steps) for steps in schedules.values()}
     traced = TracedModel(model, platform, 1 + 2 * len(schedules), 2 * length, monkeypatch)
     text, other = torch.randint(model.vocab_size, (2, 2 * length)).tolist()
-    expected, found = traced.step([], [(text, range(length), 1)]), []
-    assert expected[:, -1].all(), "the logits are not finite"
+    whole, steps = ([], [(text, range(length), 1)], None), list(scheduled(schedules, text, other))
     if platform is CUDA:
-        traced.capture({step.bucket for steps in schedules.values() for step in steps} - {None})
-    for number, (name, steps) in enumerate(schedules.items(), 1):
-        done = others_done = 0
-        for step in steps:
-            own, others = (
-                range(done, done := done + step.tokens),
-                range(others_done, others_done := others_done + step.others),
+        traced.prepare([whole, *(arguments for _, _, arguments in steps)])
+    expected, found = traced.step(*whole), []
+    assert expected[:, -1].all(), "the logits are not finite"
+    for name, positions, arguments in steps:
+        differs = traced.step(*arguments)[-len(positions) :] != expected[positions.start : positions.stop]
+        if differs.any():
+            first = int(differs.any(0).nonzero()[0])
+            rows = differs[:, first].nonzero()[:, 0].tolist()
+            found.append(
+                f"{name}: {traced.operations[first]}, at {len(rows)} positions from {positions[rows[0]]}"
             )
-            pieces = [(other, others, 2 * number + 1)] * bool(others) + [(text, own, 2 * number)]
-            actual = traced.step(*((pieces, []) if step.as_decodes else ([], pieces)), step.bucket)[
-                step.others :
-            ]
-            differs = actual != expected[own.start : own.stop]
-            if differs.any():
-                first = int(differs.any(0).nonzero()[0])
-                positions = (own.start + differs[:, first].nonzero()[:, 0]).tolist()
-                found.append(
-                    f"{name}, {step}: {traced.operations[first]}, at {len(positions)} positions from {positions[0]}"
-                )
     return found
 
 
@@ -111,7 +119,7 @@ def few_layers(name):
 
     def shrink(config):
         limits = {"n_routed_experts": 32, "num_experts": 32, "num_local_experts": 16, "eos_token_id": 1}
-        limits["vocab_size"] = 2**14 + config.get("vocab_size", 0) % 16
+        limits["vocab_size"] = 2**12 + config.get("vocab_size", 0) % 16
         smaller = {key: min(config[key], limit) for key, limit in limits.items() if key in config}
         return (
             config

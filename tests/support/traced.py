@@ -50,11 +50,18 @@ class TracedModel:
         """The names of a step's columns."""
         return [f"call {number}, {name}" for number, (name, _) in enumerate(self._calls)]
 
-    def capture(self, buckets):
+    def prepare(self, steps):
+        """Compiles the kernels of `steps` in parallel, and captures their CUDA graphs."""
+        from crossfeed.models.kernels.triton.precompile import compiling_only
+
+        with compiling_only():
+            for arguments in steps:
+                self.step(*arguments)
+        buckets = {bucket for _, _, bucket in steps if bucket}
         with torch.inference_mode(), batch_invariant_mode(self._model.deterministic):
             self._forward.capture(buckets, 1, self._copier.device)
 
-    def step(self, decodes, chunks, bucket=None):
+    def step(self, decodes, chunks, bucket):
         """Each is a list of (a sequence's tokens, positions, slot). Returns checksums: [tokens, operations]."""
         rows, spans = [], []
         for index, (tokens, positions, slot) in enumerate([*decodes, *chunks]):

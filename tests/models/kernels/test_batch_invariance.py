@@ -14,7 +14,8 @@ from crossfeed.models.kernels.fused_moe import fused_experts, sum_experts
 from crossfeed.models.kernels.linear import linear
 from crossfeed.models.kernels.mla_decode import indexer_topk, mla_absorbed_attention, sparse_mla_attention
 from crossfeed.models.kernels.moe_gate import GateConfig, select_experts
-from crossfeed.models.kernels.norm import fused_add_rms_norm
+from crossfeed.models.kernels.norm import fused_add_rms_norm, rms_norm
+from tests.models.kernels.conftest import ON_GPU
 from tests.models.kernels.contexts import (
     assert_partials_agree,
     assert_same_topk,
@@ -40,11 +41,18 @@ class InvariantHarness(KernelHarness):
         return batch_invariant_mode()(super().triton(kernel))
 
 
-@pytest.fixture
-def invariant(harness, monkeypatch):
+@pytest.fixture(
+    params=[
+        pytest.param(("cuda", torch.bfloat16), id="gpu-bfloat16", marks=pytest.mark.gpu),
+        pytest.param(("cuda", torch.float32), id="gpu-float32", marks=pytest.mark.gpu),
+        *[pytest.param(("cpu", torch.float16), id="interpreted-float16")] * (not ON_GPU),
+    ]
+)
+def invariant(request, monkeypatch):
     """With short splits, which the interpreter gets through."""
+    torch.manual_seed(0)
     monkeypatch.setattr(f"{ATTENTION}.sparse_decode._INTERLEAVE", 64)
-    return InvariantHarness(harness.device, harness.dtype)
+    return InvariantHarness(*request.param)
 
 
 @pytest.fixture
@@ -89,8 +97,8 @@ def check_rows(run, tokens):
 
 def test_gqa_in_tiles_of_several_tokens(invariant):
     """The first chunk crosses into the second split, and the second chunk starts inside a tile."""
-    batch, cache = paged_contexts(invariant, [530], [(62, 3), (0, 2)], page_size=16, width=32)
-    check_attention(invariant, paged_attention, strided(invariant, 6, 3, 16), cache, batch, 0.3)
+    batch, cache = paged_contexts(invariant, [530], [(63, 2), (0, 1)], page_size=16, width=32)
+    check_attention(invariant, paged_attention, strided(invariant, 4, 3, 16), cache, batch, 0.3)
 
 
 def test_tokens_are_batched_when_scratch_is_short(invariant, monkeypatch):
@@ -105,7 +113,7 @@ def test_selected_entries_may_have_gaps_or_be_none(invariant):
     batch, cache = paged_contexts(invariant, [90], [(100, 2)], page_size=16, width=32)
     selected = torch.rand(3, 90, device=invariant.device).argsort()[:, :70].int()
     selected[0], selected[1, :66], selected[2, 5:] = -1, -1, -1
-    check_attention(
+    assert_partials_agree(
         invariant, sparse_mla_attention, strided(invariant, 3, 6, 32), cache, batch, 0.3, 32, selected
     )
 
@@ -133,10 +141,12 @@ def test_log_softmax_does_not_depend_on_a_rows_alignment(invariant, monkeypatch)
 
 
 def test_a_pp_stage_ends_with_the_sum_that_the_fused_norm_makes(invariant):
-    residual, update = invariant.random(2, 3, 96)
+    (residual, update), weight = invariant.random(2, 3, 7168), invariant.random(7168)
     added = invariant.triton(ops.add_scaled_)(residual.clone(), update, 0.22)
-    invariant.triton(fused_add_rms_norm)(residual, update, 0.22, invariant.random(96), 1e-6)
-    assert torch.equal(added, residual)
+    normed = invariant.triton(fused_add_rms_norm)(residual, update, 0.22, weight, 1e-6)
+    assert torch.equal(added, residual) and torch.equal(
+        invariant.triton(rms_norm)(added, weight, 1e-6), normed
+    )
 
 
 def check_experts(harness, tokens, experts, top_k, hidden, width):

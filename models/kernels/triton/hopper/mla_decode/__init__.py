@@ -44,6 +44,10 @@ from crossfeed.models.kernels.triton.tiles import NUM_SMS, cdiv, next_power_of_2
 _MIN_HEADS = 32  # for a 16-bit cache
 _SMALL_BATCH = 128  # each warp assigns these tokens' splits by itself, without barriers
 _KEYS_PER_MERGE = 384  # that a program gets through in the time that a merge adds
+_SHORT_INTERLEAVE, _LONG_INTERLEAVE = (
+    128,
+    512,
+)  # keys. With many heads, each split has a large output to merge
 
 
 class WindowKV(NamedTuple):
@@ -86,8 +90,7 @@ def mla_decode(
     head_tiles, topk = cdiv(heads, WGMMA_M.value), 0 if selected is None else selected.shape[1]
     interleave, block_q, block_tokens = 0, 1, _SMALL_BATCH if tokens <= _SMALL_BATCH else MAX_SPLIT_TOKENS
     if MODE.is_on:
-        # With many heads, the splits' outputs are large beside their keys.
-        interleave, block_tokens = 512 if heads > _MIN_HEADS else 128, 0
+        interleave, block_tokens = _LONG_INTERLEAVE if heads > _MIN_HEADS else _SHORT_INTERLEAVE, 0
         if not (topk or window):  # a chunk's tokens then share their keys
             queries, block_q = queries.contiguous(), max(1, WGMMA_M.value // heads)
     result = empty_partial(queries, V_HEAD_DIM.value)
