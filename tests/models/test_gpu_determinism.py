@@ -47,7 +47,14 @@ class Step(NamedTuple):
 ALONE = Step(1, as_decodes=True)
 # Each text is 4,200 tokens long, past every top-k and past a round of splits. Steps cross 512, 2,048 and 4,096.
 SCHEDULES = {
-    "chunks": [Step(3), Step(101, others=27), Step(1900, others=141), Step(97, others=5), Step(2099)],
+    # These take only large tiles, so they tell attention's faults from those of the GEMMs.
+    "large": [
+        Step(3, others=500),
+        Step(101, others=400),
+        Step(1900, others=141),
+        Step(97, True, 400),
+        Step(2099),
+    ],
     "decodes": [
         *[ALONE] * 3,
         Step(508, others=3),
