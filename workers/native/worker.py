@@ -118,6 +118,7 @@ class NativeWorker:
             max_tokens=layout.dispatched(settings.limits.max_step_tokens),
             max_decodes=layout.dispatched(settings.limits.max_decode_tokens),
             max_bucket=layout.dispatched(self._max_bucket(settings.limits)),
+            deterministic=settings.deterministic,
         )
         parallel = ParallelState.at(layout, coords, groups.tp, groups.cp)
         with self._timer.phase("weights"):
