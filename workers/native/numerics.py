@@ -21,7 +21,7 @@ def agree_on_numerics(
 ) -> dict[str, str]:
     """Returns the group's part of the transfer format. All its ranks call this together, and must round alike."""
     require_invariant_kernels(device.device)
-    kind, own = ("GPU", _gpu_numerics(device, fp8)) if device is CUDA else ("CPU", _host_numerics())
+    kind, own = ("GPU", _gpu_numerics(device)) if device is CUDA else ("CPU", _host_numerics())
     checksums = groups.all_gather(checksum := zlib.crc32(own.encode()))
     if others := [rank for rank, other in enumerate(checksums) if other != checksum]:
         raise SetupError(
@@ -36,10 +36,10 @@ def agree_on_numerics(
     }
 
 
-def _gpu_numerics(device: Platform, fp8: Fp8Options) -> str:
+def _gpu_numerics(device: Platform) -> str:
     """Triton orders the kernels' sums, and torch computes RoPE's frequencies on the host."""
     return (
-        f"{device.device_name()} ({device.architecture()}){' with FP8 products' * fp8.products}, "
+        f"{device.device_name()} ({device.architecture()}), "
         f"Triton {importlib.import_module('triton').__version__}, "
         f"torch {torch.__version__} for {torch.backends.cpu.get_cpu_capability()}"
     )
