@@ -40,7 +40,7 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
     limits = SchedulerLimits(
         layout.page_size, MAX_CONTEXT, 40, 600, snapshot_interval=256 if layout.ring_bytes else None
     )
-    runner = DriverRunner(model, StatePool(layout, PAGES, CUDA.device, limits.rings), limits, CUDA)
+    runner = DriverRunner(model, StatePool(layout, 0, CUDA.device, 1), limits, CUDA)  # as in a profile run
     buckets = graph_buckets(limits.max_running, limits.max_step_tokens - 100)
     runner.pool.memory.zero_()
     precompile_kernels(runner, ranks=1)
@@ -49,6 +49,7 @@ def test_nothing_compiles_after_the_start(name, fp8, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     warm_up(runner, ranks=1)
     assert compiled == []
+    runner = DriverRunner(model, StatePool(layout, PAGES, CUDA.device, limits.rings), limits, CUDA)
     runner.capture_graphs(buckets, ranks=1)
     compiled.clear()
 

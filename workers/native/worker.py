@@ -296,8 +296,11 @@ class NativeWorker:
             raise TimeoutError(f"a KV read was still writing to its cache after {seconds:g} s")
 
     def _warm_up_and_capture(self, runner: ModelRunner, buckets: Sequence[int]) -> None:
-        with self._timer.phase("warm-up"):  # again, since a kernel may be specialised on the pool's size
-            warm_up(runner, self._groups.dp_size, self._groups.barrier)
+        if (
+            self.platform.vendor == "amd"
+        ):  # where Triton specialises a kernel on whether the pool exceeds 2 GiB
+            with self._timer.phase("warm-up"):
+                warm_up(runner, self._groups.dp_size, self._groups.barrier)
         with self._timer.phase("graph capture"):
             runner.capture_graphs(buckets, self._groups.dp_size)
         self._timer.seconds["graph capture"] -= runner.prompt_capture_seconds
