@@ -67,6 +67,11 @@ class Platform:
             torch.cuda.set_device(self.device)
             torch.cuda.synchronize()
 
+    def wait_for_steps(self) -> None:
+        """Waits for the work queued on the default stream, without the GIL. Safe during a graph's capture."""
+        if self is CUDA:
+            torch.cuda.default_stream(self.device).synchronize()
+
     def side_stream(self) -> AbstractContextManager[object]:
         """Puts this thread's work on a new CUDA stream, where it overlaps the steps."""
         if self is not CUDA:

@@ -1,13 +1,15 @@
 """Test transfers, over real NIXL."""
 
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.channels import LOOPBACK
-from crossfeed.models.platform import CPU
+from crossfeed.models.platform import CPU, Platform
 from crossfeed.proto.handoff_pb2 import Source
 from crossfeed.workers.collectives import select_interface
 from crossfeed.workers.transfer import cuda_ipc, peer
@@ -69,6 +71,17 @@ def test_a_peers_memory_is_mapped_once_and_until_it_exits(readers, mappings):
         owner.kill()  # and not reaped yet
         wait_for(lambda: not mappings, 10, "the memory to be unmapped")
     assert not readers[1].agent.peers
+
+
+def test_a_dead_peer_is_removed_only_after_the_steps_that_wait_for_it(readers, mappings, monkeypatch):
+    is_waiting, aborted = threading.Event(), threading.Event()
+    monkeypatch.setattr(Platform, "wait_for_steps", lambda platform: (is_waiting.set(), aborted.wait(30)))
+    monkeypatch.setattr(readers[1].agent._nixl, "remove_remote_agent", remove := Mock())
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as owner:
+        read_probe(readers[1], offer_from_a_gpu(readers[0], pid=owner.pid), 60)
+    assert is_waiting.wait(10) and mappings and not remove.called
+    aborted.set()
+    wait_for(lambda: remove.called and not mappings, 10, "the peer to be removed")
 
 
 def test_a_peer_in_another_container_is_unmapped_when_idle(readers, mappings, monkeypatch):

@@ -113,6 +113,8 @@ class Agent:
 
     def remove_peer(self, peer: str) -> None:
         """Disconnects a peer. A read still in flight from it would go on, and could no longer be polled."""
+        # NIXL waits for the GPU with the GIL held. If NCCL were waiting for this same peer, no thread could abort it.
+        self.platform.wait_for_steps()
         with suppress(Exception):  # NIXL itself drops a peer that it finds disconnected
             self._nixl.remove_remote_agent(peer)
         self.peers.pop(peer).unmap()
