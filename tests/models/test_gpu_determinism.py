@@ -12,21 +12,16 @@ from tests.support.random_model import RandomCheckpoint, last_layers
 from tests.support.tiny import CONFIGS, RELATIVES
 from tests.support.traced import GRAPH_DECODES, TracedModel
 
-PRODUCTS, CACHE, BOTH = (
-    Fp8Options(products=True),
-    Fp8Options(cache=True),
-    Fp8Options(cache=True, products=True),
-)
+PRODUCTS, CACHE = Fp8Options(products=True), Fp8Options(cache=True)
 SHAPES = {
     "granite": ("granite-1b", NO_FP8),
     "granite-fp8-cache": ("granite-1b", CACHE),
     "v2-lite": ("deepseek-v2-lite", NO_FP8),
-    "v2-lite-fp8-cache": ("deepseek-v2-lite", CACHE),
     "v3-w8a8": ("deepseek-v3", PRODUCTS),
     "v3-nvfp4": ("deepseek-v3-nvfp4", NO_FP8),
     "v3-int4": ("deepseek-v3-int4", NO_FP8),
-    "v32-w8a8-fp8-cache": ("deepseek-v3.2", BOTH),
-    "v4-w4a8-fp8-cache": ("deepseek-v4-flash", BOTH),
+    "v32-w8a8": ("deepseek-v3.2", PRODUCTS),
+    "v4-w4a8": ("deepseek-v4-flash", PRODUCTS),
     "v4-weight-only": ("deepseek-v4-flash", NO_FP8),
     "sarvam-105b": ("sarvam-105b", NO_FP8),
     "sarvam-30b": ("sarvam-30b", NO_FP8),

@@ -29,8 +29,9 @@ class TracedModel:
     def __init__(self, model, platform, slots, context, monkeypatch):
         self._model, self._copier, self._calls = model, Copier(platform), []
         layout = StateLayout(model.states, choose_page_size(model.states, None))
+        interval = 4096 if layout.ring_bytes else None  # without one, the pool has no ring buffers
         limits, pages = (
-            SchedulerLimits(layout.page_size, context, GRAPH_DECODES, context),
+            SchedulerLimits(layout.page_size, context, GRAPH_DECODES, context, snapshot_interval=interval),
             context // layout.page_size + 1,
         )
         pool = StatePool(layout, slots * pages, platform.device, limits.rings)

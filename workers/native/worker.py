@@ -25,7 +25,7 @@ from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.native.engine import NativeEngine
 from crossfeed.workers.native.kv.cpu_offload import HostMemory
-from crossfeed.workers.native.numerics import agree_on_numerics
+from crossfeed.workers.native.numerics import agree_on_numerics, require_invariant_cache
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.runner.model_runner import ModelRunner
 from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
@@ -105,9 +105,10 @@ class NativeWorker:
             with self._timer.phase("weights"):
                 self._open_checkpoint()
         self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
-        self._numerics = (
-            agree_on_numerics(groups, self.platform, layout, settings.fp8) if settings.deterministic else {}
-        )
+        self._numerics = {}
+        if settings.deterministic:
+            require_invariant_cache(self.platform, self._checkpoint, settings.dtype)
+            self._numerics = agree_on_numerics(groups, self.platform, layout, settings.fp8)
         self._connections = self._connect_replica_ranks()
         self._experts = ExpertGroup.join(
             settings.experts,

@@ -1,6 +1,7 @@
 """What `deterministic` refuses before any rank starts."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -8,7 +9,12 @@ from crossfeed.cluster.deployment import parse_deployment
 from crossfeed.cluster.planning import devices
 from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
+from crossfeed.core.model_options import Fp8Options
 from crossfeed.core.protocol.roles import Role
+from crossfeed.models.platform import CPU, CUDA
+from crossfeed.workers.native.numerics import require_invariant_cache
+from tests.support.random_model import RandomCheckpoint
+from tests.support.tiny import CONFIGS
 
 TP_2 = {"ranks": 2, "tensor_parallel": 2}
 
@@ -49,3 +55,13 @@ def test_a_role_without_groups_is_checked_when_it_gets_one(tiny):
     assert spec.worker_settings(Role.DECODE, "cpu").deterministic
     with pytest.raises(SetupError, match=r"prefill\.tensor_parallel: must equal"):
         spec.worker_settings(Role.PREFILL, "cpu")
+
+
+@pytest.mark.parametrize("family", ["granite", "minimax_m3", "deepseek_v2_lite", "deepseek_v4"])
+def test_a_gpu_refuses_only_mlas_fp8_cache(family):
+    plain, fp8 = (RandomCheckpoint(CONFIGS[family], Fp8Options(cache=is_on)) for is_on in (False, True))
+    require_invariant_cache(CUDA, plain, "bfloat16")
+    require_invariant_cache(CPU, fp8, "bfloat16")
+    refused = pytest.raises(SetupError, match=r"cache\.dtype: cannot be fp8 with deterministic")
+    with refused if family.startswith("deepseek") else nullcontext():
+        require_invariant_cache(CUDA, fp8, "bfloat16")
