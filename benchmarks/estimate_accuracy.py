@@ -27,8 +27,9 @@ from tests.support.tiny import write_config
 _OUTPUT_TOKENS = 192
 # By shape: the prompt before decoding; ms by batch; the token budget; and tokens/s by prompt length.
 _ONE_H200 = {
-    "v3-rank": (2048, {1: 3.50, 128: 10.75}, 8192, {4096: 42_100}),
-    "v32-rank": (2048, {1: 3.80, 128: 11.23}, 8192, {4096: 28_900, 32_768: 23_400}),
+    "v3-rank": (2048, {1: 3.58, 128: 11.31}, 8192, {4096: 41_200}),
+    "v32-rank": (2048, {1: 3.87, 128: 11.84}, 8192, {4096: 28_000, 32_768: 22_800}),
+    "v4-flash-rank": (2048, {1: 6.37, 128: 14.83}, 8192, {4096: 21_600, 32_768: 20_400}),
     "granite-1b": (1024, {16: 1.64, 64: 2.46, 256: 6.14}, 16_384, {4096: 420_400}),
     "deepseek-v2-lite": (1024, {16: 6.96, 64: 9.05, 256: 12.39}, 16_384, {4096: 99_900}),
 }
@@ -79,10 +80,13 @@ def one_h200(folder: Path) -> Iterator[Check]:
 
 
 def under_arrivals(folder: Path) -> Iterator[Check]:
-    """The arrivals of `benchmarks.serving`, through the simulator. It leaves out the router's and HTTP's time."""
+    """The arrivals of `benchmarks.serving`, through the simulator."""
     for shape, rate, seconds, measured in (
-        ("v3-rank", 10, 6, (10.5, 53, 151)),
-        ("granite-1b", 40, 5, (2.0, 12, 20)),
+        ("v3-rank", 10, 5, (11.37, 63, 165)),
+        ("v3-rank", 20, 5, (16.46, 92, 258)),
+        ("v32-rank", 10, 5, (13.12, 111, 264)),
+        ("v4-flash-rank", 5, 5, (12.10, 73, 282)),
+        ("granite-1b", 40, 4, (2.06, 13, 21)),
     ):
         deployment = colocated(shape, folder)
         run = Simulation(deployment, chat_trace(rate, seconds), Estimated(deployment, find_gpu("h200"))).run()

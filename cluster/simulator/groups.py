@@ -161,5 +161,6 @@ class SimulatedGroups:
                 [group.replicas[name] for name in names_in_step],
                 model.step_seconds,
                 self._report,
+                model.async_scheduling,
             )
             self.by_name |= {name: (group.replicas[name], step_loop) for name in names_in_step}

@@ -66,12 +66,14 @@ class GroupModel(NamedTuple):
     rank_bytes_per_token: float  # of KV
     snapshot_interval: int | None = None
     max_graph_tokens: int | None = None
+    async_scheduling: bool = False  # a step is then planned as the one before it begins
 
 
 class Hardware(Protocol):
     source: str  # "measured" or "estimated"
     description: str
     start_seconds: float
+    frontend_seconds: float  # that HTTP and the router add to a first token
     kv_bytes_per_token: float
     link_bytes_per_second: float
 
@@ -88,6 +90,7 @@ class Measured:
     """A profile, with the deployment's own limits in place of those that it was measured under."""
 
     source = "measured"
+    frontend_seconds = 0.0
 
     def __init__(self, profile: Profile, name: str) -> None:
         self.description = f"measured on {profile.model} ({name})"

@@ -45,7 +45,7 @@ class SimulatedReplica:
         """`page_seconds` is the time to copy a page to or from host memory."""
         self.name = name
         self.scheduler = scheduler
-        self.inbox: list[Command] = []
+        self.inbox: deque[tuple[float, Command]] = deque()  # with their times of arrival
         self.step_costs: list[StepCost] = []
         self.draining = False
         self.work: StepWork | None = None  # of the first step that was planned
@@ -66,12 +66,17 @@ class SimulatedReplica:
         self._pulls: dict[int, _Pull] = {}
         self._cache_number = 0
 
-    def plan(self, now: float) -> None:
-        """Does what the engine does between steps, and plans one step, or all the next that only decode."""
+    def has_commands_by(self, time: float) -> bool:
+        return bool(self.inbox) and self.inbox[0][0] <= time
+
+    def plan(self, now: float, planned_at: float) -> None:
+        """Does what the engine does between steps, and plans one step, or all the next that only decode.
+
+        Commands that came after `planned_at` wait.
+        """
         self.catch_up()
-        for command in self.inbox:
-            self._apply(command)
-        self.inbox.clear()
+        while self.has_commands_by(planned_at):
+            self._apply(self.inbox.popleft()[1])
         self.wakes_at = math.inf
         for copies in self._copies:
             while copies and copies[0][0] <= now:

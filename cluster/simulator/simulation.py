@@ -100,6 +100,7 @@ class Simulation:
         self._registry = ReplicaRegistry()
         self._router = RouterCore(self._registry)
         self._groups = SimulatedGroups(self._clock, deployment, hardware, Paging.of(trace), self._report)
+        self._frontend_seconds = hardware.frontend_seconds
         self._max_context = min(model.size.max_context for model in self._groups.models.values())
         self._autoscaler = Autoscaler(deployment)
         self._autoscaler.observe_start(self._groups.start_seconds)
@@ -147,7 +148,7 @@ class Simulation:
     def _flush(self) -> None:
         for known, command in self._router.take_commands():
             replica, step_loop = self._groups.by_name[known.name]
-            replica.inbox.append(command)
+            replica.inbox.append((self._clock.now, command))
             step_loop.wake(self._clock.now)
         for request in self._router.take_changed():
             if request.outcome is not None:
@@ -158,7 +159,8 @@ class Simulation:
             return self._fail(str(request.outcome))
         outcome, targets = self._outcome, self._deployment.autoscaling.targets
         gaps = request.num_generated - 1
-        ttft = outcome.first_token[request.index] = request.first_token_at - request.added_at
+        ttft = request.first_token_at - request.added_at + self._frontend_seconds
+        outcome.first_token[request.index] = ttft
         itl = (request.last_token_at - request.first_token_at) / gaps if gaps else math.nan
         outcome.inter_token[request.index] = itl
         outcome.queued[request.index] = request.ttft.queue

@@ -26,6 +26,7 @@ class Clock:
 
 
 _MAX_RUN_STEPS = 64  # over which the contexts are taken as constant
+_ROUNDING = 1e-6  # of a step, so that a command that came as it began is in time
 
 
 class StepLoop:
@@ -40,8 +41,9 @@ class StepLoop:
         replicas: Sequence[SimulatedReplica],
         step_seconds: StepTimer,
         report: Callable[[SimulatedReplica], None],
+        async_scheduling: bool,
     ) -> None:
-        self.replicas = replicas
+        self.replicas, self._async_scheduling = replicas, async_scheduling
         self._clock, self._timer_of_steps, self._report = clock, step_seconds, report
         self._steps = 0  # in progress; 0 while it sleeps
         self._began = self._step_seconds = 0.0
@@ -67,9 +69,11 @@ class StepLoop:
         for replica in ended:
             replica.catch_up()
             self._report(replica)
+        is_ahead = steps and self._async_scheduling
+        planned_at = at - self._step_seconds * (1 - _ROUNDING) if is_ahead else at
         for replica in replicas:
-            if replica.inbox or replica.wakes_at <= at or replica in ended:
-                replica.plan(at)
+            if replica.has_commands_by(planned_at) or replica.wakes_at <= at or replica in ended:
+                replica.plan(at, planned_at)
                 if replica.scheduler.events or replica not in ended:
                     self._report(replica)
         self._begin(at)

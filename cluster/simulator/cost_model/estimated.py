@@ -41,6 +41,7 @@ class Estimated:
 
     source = "estimated"
     start_seconds = ASSUMED_START_SECONDS
+    frontend_seconds = 4e-3  # an idle server's TTFT for 32 tokens, less the step
 
     def __init__(
         self, deployment: Deployment, gpu: Gpu, doctor: DoctorFigures = _NO_FIGURES, acceptance: float = 0.0
@@ -79,6 +80,7 @@ class Estimated:
             max(state.page_bytes for state in states) / limits.page_size,
             limits.snapshot_interval,
             steps.max_graph_tokens,
+            async_scheduling=True,
         )
 
     def step_estimator(self, deployment: Deployment, role: Role) -> StepEstimator:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from crossfeed.cluster.planning.outlines import Outlines
 from crossfeed.cluster.simulator.cost_model.attention import AttentionKernel, attention_kernels
 from crossfeed.core.layout import Layout
-from crossfeed.models.config import ExpertsConfig
+from crossfeed.models.config import ExpertsConfig, ModelConfig
+from crossfeed.models.families.deepseek_v4.config import DeepseekV4Config
 
 
 class Matrices(NamedTuple):
@@ -26,6 +27,7 @@ class RankShape(NamedTuple):
     dense: Matrices  # of a mean layer: all but the routed experts
     head: Matrices
     attention: list[AttentionKernel]
+    elementwise_bytes: float  # for a token in a layer, where they are many beside its GEMMs
     moe_layers: int = 0
     expert: Matrices = Matrices(0, 0)  # one, in one layer
     experts: int = 0
@@ -67,6 +69,7 @@ def rank_shape(outlines: Outlines, has_w4a8: bool, tp_size: int) -> RankShape:
         Matrices(dense_bytes / layers, rank_macs / layers, fp8_share(whole_bytes, dense_macs)),
         Matrices(table * item / tp_size, table / tp_size),
         attention_kernels(config, rank.model.states, tp_size),
+        item * _elementwise_values(config, tp_size),
     )
     if not (isinstance(config, ExpertsConfig) and (moe_layers := len(rank.model.expert_layers))):
         return shape
@@ -76,3 +79,13 @@ def rank_shape(outlines: Outlines, has_w4a8: bool, tp_size: int) -> RankShape:
     return shape._replace(
         moe_layers=moe_layers, expert=expert, experts=config.experts, top_k=config.num_experts_per_tok
     )
+
+
+def _elementwise_values(config: ModelConfig, tp_size: int) -> float:
+    """Other families' norms and RoPE are part of the kernel table's dense rows."""
+    if not isinstance(config, DeepseekV4Config):
+        return 0
+    # Each of two hyper-connections reads the residual streams three times, and writes them.
+    streams = 2 * 4 * config.hc_mult * config.hidden_size
+    # The queries' norm and the outputs' inverse RoPE each read and write every head.
+    return streams + 2 * 2 * config.num_attention_heads * config.head_dim / tp_size

@@ -86,6 +86,7 @@ class StepEstimator:
 
         batches = 2 if self.experts.two_batch_overlap and tokens >= FEWEST_TOKENS else 1
         dense = batches * shape.layers * self._gemm(shape.dense, tokens / batches / layout.cp_size)
+        dense += shape.layers * tokens / layout.cp_size * shape.elementwise_bytes * self.times.byte_seconds
         experts = batches * shape.moe_layers * self._routed_experts(total / batches)
         overhead = batches * shape.matrices * _KERNEL_SECONDS
         exchange = 0.0

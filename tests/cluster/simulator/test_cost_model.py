@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.estimate_accuracy import one_h200
+from benchmarks.estimate_accuracy import one_h200, under_arrivals
 from crossfeed.cluster.deployment import load_deployment
 from crossfeed.cluster.deployment.keys import names_in
 from crossfeed.cluster.doctor.findings import describe_times, judge_links
@@ -44,8 +44,14 @@ def steps(asked, hardware):
 
 def test_estimates_are_within_15_percent_of_h200_measurements_that_they_were_not_built_from(tmp_path):
     errors = {check.name: check.error for check in one_h200(tmp_path)}
-    assert len(errors) == 15 and errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.15)
+    assert len(errors) == 19 and errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.15)
     assert set(DATA_SHEETS) == set(TOTAL_MIB)
+
+
+def test_simulated_arrivals_are_near_the_h200s(tmp_path):
+    checks = list(under_arrivals(tmp_path))
+    assert len(checks) == 15
+    assert not [check for check in checks if abs(check.error) > (0.15 if "ITL" in check.name else 0.3)]
 
 
 # A change of each key that bears on the speed of a group of 16 ranks.
