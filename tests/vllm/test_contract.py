@@ -63,5 +63,5 @@ def test_on_an_amd_gpu_the_connector_gets_nixls_rocm_build_with_locking(monkeypa
     monkeypatch.setattr(worker, "select_interface", Mock())
     monkeypatch.setattr(worker.base_worker, "NixlWrapper", None)
     worker.VllmWorker(Mock(platform="cuda"), "127.0.0.1")
-    assert worker.base_worker.NixlWrapper("name", None) is rocm.nixl_agent.return_value
+    assert worker.base_worker.NixlWrapper("name", None).nixl is rocm.nixl_agent.return_value
     assert rocm._bindings.nixlAgentConfig().syncMode is rocm._bindings.NIXL_THREAD_SYNC_RW

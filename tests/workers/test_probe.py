@@ -16,6 +16,7 @@ from crossfeed.workers.transfer import cuda_ipc, peer
 from crossfeed.workers.transfer.agent import PROBE_BYTES, Agent
 from crossfeed.workers.transfer.probe import offer_probe, read_probe
 from crossfeed.workers.transfer.reader import Reader
+from crossfeed.workers.vllm.nixl_agent import ConnectorAgent
 from tests.support.serving import wait_for
 
 
@@ -94,3 +95,19 @@ def test_a_peer_in_another_container_is_unmapped_when_idle(readers, mappings, mo
 def test_a_peer_on_another_node_is_not_mapped(readers, mappings):
     read_probe(readers[1], offer_from_a_gpu(readers[0], boot_id="another"), 60)
     assert not mappings and readers[1].agent.peers
+
+
+@pytest.mark.parametrize("is_visible", [True, False])
+def test_vllms_connector_holds_a_peers_pools_only_until_it_exits(mappings, monkeypatch, is_visible):
+    select_interface(LOOPBACK)
+    prefill, decode = (ConnectorAgent(name, CPU) for name in ("prefill", "decode"))
+    monkeypatch.setattr(Platform, "vendor", "nvidia")
+    monkeypatch.setattr(cuda_ipc, "export_handle", lambda address: bytes([address // 100]) * 64)
+    prefill.get_reg_descs([(address, 10, 0, "") for address in (100, 110, 200)], "VRAM")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as owner:
+        source = Source.FromString(prefill.get_agent_metadata())
+        source.process.pid = owner.pid
+        source.process.pid_namespace += not is_visible
+        assert decode.add_remote_agent(source.SerializeToString()) in ("prefill", b"prefill")
+        assert len(mappings) == 2 * is_visible
+    wait_for(lambda: not mappings, 10, "the memory to be unmapped")

@@ -3,6 +3,7 @@
 import importlib
 import os
 import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -70,7 +71,7 @@ class Agent:
         """Registers memory permanently, so the caller must keep it alive."""
         self._nixl.register_memory(memory)
         self._ipc_handles[memory.data_ptr()] = (
-            export_handle(memory) if memory.is_cuda and self.platform.vendor == "nvidia" else b""
+            export_handle(memory.data_ptr()) if memory.is_cuda and self.platform.vendor == "nvidia" else b""
         )
 
     def start_read(self, source: Source, ranges: list[ByteRange], target: Tensor) -> XferHandle:
@@ -82,7 +83,7 @@ class Agent:
             if source.agent not in self.peers:
                 self._nixl.add_remote_agent(source.agent_metadata)
                 self.peers[source.agent] = Peer(source.process)
-            self.peers[source.agent].map(source)
+            self.peers[source.agent].map(source.ipc_handle)
         address, device_index = target.data_ptr(), _device_index(target)
         remote = self._descriptors(
             [(source.address + r.source, r.length, source.device_index) for r in ranges], target
@@ -111,13 +112,15 @@ class Agent:
             raise ConnectionError("NIXL reported an error")
         return bool(state == "DONE")
 
-    def remove_peer(self, peer: str) -> None:
-        """Disconnects a peer. A read still in flight from it would go on, and could no longer be polled."""
-        # NIXL waits for the GPU with the GIL held. If NCCL were waiting for this same peer, no thread could abort it.
-        self.platform.wait_for_steps()
-        with suppress(Exception):  # NIXL itself drops a peer that it finds disconnected
-            self._nixl.remove_remote_agent(peer)
-        self.peers.pop(peer).unmap()
+    def remove_peers(self, names: Collection[str]) -> None:
+        """Disconnects peers. A read still in flight from one would go on, and could no longer be polled."""
+        if names:
+            # NIXL waits for the GPU with the GIL held. If NCCL were waiting for such a peer, no thread could abort it.
+            self.platform.wait_for_steps()
+        for name in names:
+            with suppress(Exception):  # NIXL itself drops a peer that it finds disconnected
+                self._nixl.remove_remote_agent(name)
+            self.peers.pop(name).unmap()
 
     def _release(self, handle: XferHandle) -> None:
         if handle.transfer is not None:

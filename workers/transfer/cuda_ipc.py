@@ -8,20 +8,18 @@ while Crossfeed holds one too, those of UCX cost next to nothing.
 import ctypes
 import functools
 
-from torch import Tensor
-
+HANDLE_BYTES = 64
 _LAZY_ENABLE_PEER_ACCESS = 1
 
 
 class _IpcMemHandle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+    _fields_ = (("reserved", ctypes.c_ubyte * HANDLE_BYTES),)
 
 
-def export_handle(memory: Tensor) -> bytes:
-    """The IPC handle of the allocation that holds `memory`. Empty if it has none, as with expandable segments."""
+def export_handle(address: int) -> bytes:
+    """The IPC handle of the allocation that holds `address`. Empty if it has none, as with expandable segments."""
     base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _IpcMemHandle()
-    address = ctypes.c_uint64(memory.data_ptr())
-    if _driver().cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), address):
+    if _driver().cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)):
         return b""
     return b"" if _driver().cuIpcGetMemHandle(ctypes.byref(handle), base) else bytes(handle)
 

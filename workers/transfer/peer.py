@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from crossfeed.proto.handoff_pb2 import Process, Source
+from crossfeed.proto.handoff_pb2 import Process
 from crossfeed.workers.transfer import cuda_ipc
 
 _IDLE_SECONDS = 600.0  # in a large cluster, a given pair of ranks meets seldom, and connecting is slow
@@ -35,10 +35,10 @@ class Peer:
         self._last_read = time.monotonic()
         self._failed = False
 
-    def map(self, source: Source) -> None:
-        """Maps the source's GPU memory, if it is on this node."""
-        if self._is_on_this_node and source.ipc_handle and source.ipc_handle not in self._mappings:
-            self._mappings[source.ipc_handle] = cuda_ipc.open_handle(source.ipc_handle)
+    def map(self, ipc_handle: bytes) -> None:
+        """Maps the peer's GPU memory, if it is on this node."""
+        if self._is_on_this_node and ipc_handle and ipc_handle not in self._mappings:
+            self._mappings[ipc_handle] = cuda_ipc.open_handle(ipc_handle)
 
     def unmap(self) -> None:
         for address in filter(None, self._mappings.values()):
@@ -51,11 +51,17 @@ class Peer:
     @property
     def is_expired(self) -> bool:
         """Whether its last read failed, it has been idle for long, or it has exited."""
-        is_unseen = self._process is None and any(self._mappings.values())
+        is_unseen = not self.is_visible and any(self._mappings.values())
         limit = _UNSEEN_IDLE_SECONDS if is_unseen else _IDLE_SECONDS
-        return self._failed or time.monotonic() - self._last_read > limit or self._has_exited()
+        return self._failed or time.monotonic() - self._last_read > limit or self.has_exited
 
-    def _has_exited(self) -> bool:
+    @property
+    def is_visible(self) -> bool:
+        """Whether this process would see it exit."""
+        return self._process is not None
+
+    @property
+    def has_exited(self) -> bool:
         if self._process is None:
             return False
         try:

@@ -84,8 +84,7 @@ class Reader:
                 function()
             self._in_flight = [pending for pending in self._in_flight if not self._finish(pending)]
             self._remove_expired_peers()
-        for name in list(self.agent.peers):
-            self.agent.remove_peer(name)
+        self.agent.remove_peers(list(self.agent.peers))
 
     def _poll_interval(self) -> float | None:
         """Backs off with the newest read's age, so that polling adds little latency, and little CPU during a stall."""
@@ -126,6 +125,5 @@ class Reader:
             return
         self._sweep_at = time.perf_counter() + _SWEEP_SECONDS
         busy = {pending.read.source.agent for pending in self._in_flight}
-        for name, peer in list(self.agent.peers.items()):
-            if name not in busy and peer.is_expired:
-                self.agent.remove_peer(name)
+        peers = self.agent.peers.items()
+        self.agent.remove_peers([name for name, peer in peers if name not in busy and peer.is_expired])

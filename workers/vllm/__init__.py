@@ -1,4 +1,4 @@
 """vLLM as an engine. Its scheduler and workers run inside the ranks' own processes.
 
-`settings` and `arguments` work without vLLM installed. The other modules import it.
+`settings`, `arguments` and `nixl_agent` work without vLLM installed. The other modules import it.
 """

@@ -11,7 +11,6 @@ _DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "ERROR",  # at WARNING each rank prints a screenful as it starts
     "NIXL_LOG_LEVEL": "WARN",
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # vLLM sets this too, but only if it is the first to import NIXL
-    "UCX_CUDA_IPC_CACHE": "y",  # without it, vLLM's connector would map a peer's whole pool for each read
 }
 
 

@@ -25,11 +25,12 @@ from crossfeed.workers.cpu_affinity import bind_to_cores
 from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.step_meter import StepMeter
-from crossfeed.workers.transfer.agent import Agent, start_nixl_agent
+from crossfeed.workers.transfer.agent import Agent
 from crossfeed.workers.transfer.reader import Reader
 from crossfeed.workers.vllm.config import KVCacheBudget, as_setup_errors, build_config
 from crossfeed.workers.vllm.engine import VllmEngine
 from crossfeed.workers.vllm.executor import RankExecutor
+from crossfeed.workers.vllm.nixl_agent import ConnectorAgent
 from crossfeed.workers.vllm.settings import VllmSettings
 from crossfeed.workers.vllm.structured_output import ConstraintBackend
 from crossfeed.workers.worker import EngineInfo, RankConfig
@@ -46,10 +47,7 @@ class VllmWorker:
         self._dp_sync = DPSync(None, ())
         self._follower_meter = StepMeter()
         self._engine: VllmEngine | None = None
-        # The connector's handshake threads load peers while the engine's thread posts reads.
-        base_worker.NixlWrapper = lambda name, config: start_nixl_agent(
-            name, self.platform, telemetry=True, thread_safe=True
-        )
+        base_worker.NixlWrapper = lambda name, config: ConnectorAgent(name, self.platform)
 
     def device_identity(self) -> str:
         self.platform.check_available()
