@@ -118,6 +118,8 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
     deployment = spec.deployment
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
+    if gpu:
+        spec.check_device("cuda", gpu.architecture)
     platform = CPU if deployment.device == "cpu" else CUDA
     limits = {role: spec.scheduler_limits(role, platform) for role in Role}
     roles = [

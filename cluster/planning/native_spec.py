@@ -13,7 +13,7 @@ from crossfeed.cluster.planning.working_memory import graph_bytes
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
-from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
+from crossfeed.core.kv_cache.state_layout import PACKED, PagedState, StateLayout, choose_page_size
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.protocol.roles import Capability, Role
@@ -22,6 +22,7 @@ from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetc
 from crossfeed.models.checkpoint.download import HubUnavailableError
 from crossfeed.models.checkpoint.draft import draft_model_errors
 from crossfeed.models.checkpoint.hub import fetch_headers, has_weights, remember_revision
+from crossfeed.models.kernels.batch_invariance import require_invariant_gpu
 from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import PLATFORMS, Platform
@@ -81,7 +82,23 @@ class NativeEngineSpec:
             complete_draft(self.draft, self.deployment)
         complete_checkpoint(self.checkpoint, self.location, self.deployment.revision)
 
+    def check_device(self, kind: str, architecture: str | None = None) -> None:
+        """Refuses `deterministic` where the device cannot keep its promise. A rank checks its own architecture."""
+        if kind != "cuda" or not self.deployment.deterministic:
+            return
+        if architecture:
+            require_invariant_gpu(architecture)
+        latents = (
+            each for each in self.whole_state.states if isinstance(each, PagedState) and not each.heads
+        )
+        if self.checkpoint.fp8.cache and any(each.dtype == PACKED for each in latents):
+            raise SetupError(
+                "cache.dtype: cannot be fp8 with deterministic for this model on a GPU, "
+                "since MLA's FP8 kernel does not repeat its results bit for bit"
+            )
+
     def worker_settings(self, role: Role, kind: str) -> NativeSettings:
+        self.check_device(kind)
         limits = self.scheduler_limits(role, PLATFORMS[kind])
         timeout = self.deployment.failures.transfer_timeout
         return NativeSettings(
@@ -243,6 +260,7 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     spec = NativeEngineSpec(
         deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft
     )
+    spec.check_device(deployment.device)
     for role in Role:
         if deployment.section(role).groups:  # a role without groups is checked when it gets one
             spec.stages(role)

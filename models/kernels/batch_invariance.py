@@ -31,11 +31,16 @@ def batch_invariant_mode(is_on: bool = True) -> Iterator[None]:
         MODE.is_on = before
 
 
-def require_invariant_kernels(device: torch.device) -> None:
+def require_invariant_gpu(architecture: str) -> None:
     # GEMMs choose their tiles by the batch. Elsewhere, the tiles' matrix instructions are not known to add alike.
-    if device.type == "cuda" and not (architecture := architecture_of(device)).startswith(("sm8", "sm9")):
+    if not architecture.startswith(("sm8", "sm9")):
         raise SetupError(
             f"deterministic: needs an NVIDIA GPU of compute capability 8.0 to 9.0, and this is {architecture}"
         )
+
+
+def require_invariant_kernels(device: torch.device) -> None:
+    if device.type == "cuda":
+        require_invariant_gpu(architecture_of(device))
     if device.type == "cpu" and load_library() is None:
         raise SetupError("deterministic: needs the CPU's C kernels, which could not be built with `cc`")

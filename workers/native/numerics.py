@@ -7,27 +7,13 @@ import zlib
 import torch
 
 from crossfeed.core.errors import SetupError
-from crossfeed.core.kv_cache.state_layout import PACKED, PagedState, State
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import Fp8Options
-from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.kernels.batch_invariance import require_invariant_kernels
 from crossfeed.models.kernels.cpu.library import instruction_set
 from crossfeed.models.platform import CUDA, Platform
 from crossfeed.workers.collectives import ProcessGroups
 from crossfeed.workers.worker import NUMERICS
-
-
-def require_invariant_cache(device: Platform, checkpoint: Checkpoint, dtype: str) -> None:
-    if device is CUDA and checkpoint.fp8.cache and any(map(_is_fp8_latent, checkpoint.whole_states(dtype))):
-        raise SetupError(
-            "cache.dtype: cannot be fp8 with deterministic for this model on a GPU, "
-            "since MLA's FP8 kernel does not repeat its results bit for bit"
-        )
-
-
-def _is_fp8_latent(state: State) -> bool:
-    return isinstance(state, PagedState) and state.heads is None and state.dtype == PACKED
 
 
 def agree_on_numerics(

@@ -25,7 +25,7 @@ from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.engine import Engine
 from crossfeed.workers.native.engine import NativeEngine
 from crossfeed.workers.native.kv.cpu_offload import HostMemory
-from crossfeed.workers.native.numerics import agree_on_numerics, require_invariant_cache
+from crossfeed.workers.native.numerics import agree_on_numerics
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.runner.model_runner import ModelRunner
 from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
@@ -105,10 +105,9 @@ class NativeWorker:
             with self._timer.phase("weights"):
                 self._open_checkpoint()
         self._groups = groups = join_group(config, self.platform, self._checkpoint.has_experts)
-        self._numerics = {}
-        if settings.deterministic:
-            require_invariant_cache(self.platform, self._checkpoint, settings.dtype)
-            self._numerics = agree_on_numerics(groups, self.platform, layout, settings.fp8)
+        self._numerics = (
+            agree_on_numerics(groups, self.platform, layout, settings.fp8) if settings.deterministic else {}
+        )
         self._connections = self._connect_replica_ranks()
         self._experts = ExpertGroup.join(
             settings.experts,
@@ -206,6 +205,8 @@ class NativeWorker:
     def stop_engine(self) -> None:
         if isinstance(self._loop, NativeEngine):  # a follower stops when its driver hangs up
             self._loop.interrupt()
+        if self._cache:  # an abort may follow, whose kernels could write to pages that a peer is reading
+            self._cache.puller.guards.clear_all()
 
     def update_weights(self, settings: WorkerSettings) -> None:
         assert isinstance(settings, NativeSettings)
@@ -297,9 +298,8 @@ class NativeWorker:
             raise TimeoutError(f"a KV read was still writing to its cache after {seconds:g} s")
 
     def _warm_up_and_capture(self, runner: ModelRunner, buckets: Sequence[int]) -> None:
-        if (
-            self.platform.vendor == "amd"
-        ):  # where Triton specialises a kernel on whether the pool exceeds 2 GiB
+        # On AMD, Triton specialises a kernel on whether the pool exceeds 2 GiB.
+        if self.platform.vendor == "amd":
             with self._timer.phase("warm-up"):
                 warm_up(runner, self._groups.dp_size, self._groups.barrier)
         with self._timer.phase("graph capture"):

@@ -7,14 +7,11 @@ import pytest
 
 from crossfeed.cluster.deployment import parse_deployment
 from crossfeed.cluster.planning import devices
+from crossfeed.cluster.planning.gpus import find_gpu
+from crossfeed.cluster.planning.memory_estimate import estimate_memory
 from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
-from crossfeed.core.model_options import Fp8Options
 from crossfeed.core.protocol.roles import Role
-from crossfeed.models.platform import CPU, CUDA
-from crossfeed.workers.native.numerics import require_invariant_cache
-from tests.support.random_model import RandomCheckpoint
-from tests.support.tiny import CONFIGS
 
 TP_2 = {"ranks": 2, "tensor_parallel": 2}
 
@@ -58,10 +55,21 @@ def test_a_role_without_groups_is_checked_when_it_gets_one(tiny):
 
 
 @pytest.mark.parametrize("family", ["granite", "minimax_m3", "deepseek_v2_lite", "deepseek_v4"])
-def test_a_gpu_refuses_only_mlas_fp8_cache(family):
-    plain, fp8 = (RandomCheckpoint(CONFIGS[family], Fp8Options(cache=is_on)) for is_on in (False, True))
-    require_invariant_cache(CUDA, plain, "bfloat16")
-    require_invariant_cache(CPU, fp8, "bfloat16")
-    refused = pytest.raises(SetupError, match=r"cache\.dtype: cannot be fp8 with deterministic")
-    with refused if family.startswith("deepseek") else nullcontext():
-        require_invariant_cache(CUDA, fp8, "bfloat16")
+def test_a_gpu_refuses_only_mlas_fp8_cache(tiny, family):
+    plain, fp8 = (deployment(model=str(tiny(family)), cache={"dtype": dtype}) for dtype in ("auto", "fp8"))
+    resolve_spec(plain).worker_settings(Role.DECODE, "cuda")
+    spec = resolve_spec(fp8)
+    spec.worker_settings(Role.DECODE, "cpu")
+    for check in (
+        lambda: spec.worker_settings(Role.DECODE, "cuda"),
+        lambda: estimate_memory(spec, find_gpu("h200")),
+        lambda: resolve_spec(fp8.model_copy(update={"device": "cuda"})),
+    ):
+        refused = pytest.raises(SetupError, match=r"cache\.dtype: cannot be fp8 with deterministic")
+        with refused if family.startswith("deepseek") else nullcontext():
+            check()
+
+
+def test_check_refuses_a_gpu_whose_tiles_may_add_differently(tiny):
+    with pytest.raises(SetupError, match="and this is sm100"):
+        estimate_memory(resolve_spec(deployment(model=str(tiny("granite")))), find_gpu("b200"))
