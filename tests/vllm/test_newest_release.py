@@ -170,7 +170,7 @@ def test_vllm_has_the_connectors_settings_and_the_environment(gpu_arguments):
 
 
 def test_the_connector_exchanges_metadata_only_through_the_methods_that_we_wrap():
-    used = names_in(source(f"{NIXL}.base_worker"))
+    used = {node.attr for node in ast.walk(source(f"{NIXL}.base_worker")) if isinstance(node, ast.Attribute)}
     assert {"get_reg_descs", "get_agent_metadata", "add_remote_agent"} <= used
     assert not {"get_partial_agent_metadata", "fetch_remote_metadata", "send_local_metadata"} & used
 
