@@ -3,7 +3,6 @@ limits: {max_context: 163840}
 prefill: {groups: 2, ranks: 2}
 decode: {groups: 1, ranks: 2}
 experts: {rebalance_every: 1000}
-router: {remote_prefill: always}  # prompts that spill would slow decode
 autoscaling:
   targets: {ttft_p95: 10s, itl_p95: 50ms}
   start_time: 50s

@@ -3,7 +3,6 @@ limits: {max_context: 131072}
 prefill: {groups: 2, ranks: 8, fp8_dispatch: true, context_parallel: 8}
 decode: {groups: 1, ranks: 8, fp8_dispatch: true}
 experts: {rebalance_every: 1000}
-router: {remote_prefill: always}  # prompts that spill would slow decode
 autoscaling:
   targets: {ttft_p95: 10s, itl_p95: 100ms}
   start_time: 50s

@@ -14,6 +14,7 @@ from crossfeed.cluster.autoscaler.estimator import NeedEstimator
 from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed, ScalableGroup
 from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
 from crossfeed.cluster.autoscaler.resize import Change, ResizePlan, ScalingHistory
+from crossfeed.cluster.autoscaler.spill import describe_spill
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
@@ -37,6 +38,7 @@ class Advice(NamedTuple):
     drains: Sequence[str] = ()  # the groups to drain, where a role shrinks
     status: AutoscalingStatus | None = None
     changes: Sequence[Change] = ()
+    max_prefill_backlog: int | None = None  # for the routers, if the deployment leaves it to the policy
 
 
 class Autoscaler:
@@ -110,6 +112,8 @@ class Autoscaler:
             )
             warnings = [*dict.fromkeys(w for need in needs.values() for w in need.warnings), *plan.warnings]
 
+        if (backlog := self._estimator.advised_backlog(self._deployment)) is not None:
+            reason += f"; {describe_spill(backlog)}"
         self._record(now, plan.changes, warnings)
         status = AutoscalingStatus(
             policy=policy.policy,
@@ -123,7 +127,7 @@ class Autoscaler:
         )
         if policy.dry_run:
             return Advice(wanted, status=status)
-        return Advice(plan.groups, plan.switches, plan.drains, status, plan.changes)
+        return Advice(plan.groups, plan.switches, plan.drains, status, plan.changes, backlog)
 
     def _profiled_size(self, layout: Layout) -> ReplicaSize:
         """A profile has one size for a layout: decode's, with prefill's token budget."""

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from crossfeed.cluster.autoscaler import slo
+from crossfeed.cluster.autoscaler import slo, spill
 from crossfeed.cluster.autoscaler.costs import CostFit
-from crossfeed.cluster.autoscaler.demand import Demand, DemandForecast, TrafficLog, forecast
+from crossfeed.cluster.autoscaler.demand import Demand, TrafficLog, forecast
 from crossfeed.cluster.autoscaler.gauges import Gauges
 from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed, ScalableGroup
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, CorrectionFactor, ReplicaModel, SloInputs
 from crossfeed.cluster.autoscaler.target import target_need
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import Setpoints
+from crossfeed.cluster.deployment.operations import DEFAULT_PREFILL_BACKLOG
 from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import GroupState, Role
 
@@ -27,6 +28,7 @@ class NeedEstimator:
         self.fits: dict[Layout, CostFit] = {}
         self._sizes: dict[tuple[Role, Layout], ReplicaSize] = {}
         self._corrections = {role: CorrectionFactor() for role in Role}
+        self._backlog: int | None = None
 
     def observe_sizes(self, groups: Sequence[ScalableGroup]) -> None:
         """Notes each role's limits. A switched group keeps those it was built with, so the lowest count."""
@@ -37,6 +39,16 @@ class NeedEstimator:
     def size(self, role: Role, layout: Layout) -> ReplicaSize:
         """The limits of that layout's groups in `role`, or else of those that could switch to it."""
         return next(self._sizes[each, layout] for each in (role, *Role) if (each, layout) in self._sizes)
+
+    def advised_backlog(self, deployment: Deployment) -> int | None:
+        """Returns the routers' `max_prefill_backlog`, or None if the policy does not set it."""
+        policy, router = deployment.autoscaling, deployment.router
+        follows_targets = policy.policy == "slo" and policy.acts and router.max_prefill_backlog is None
+        if not follows_targets or router.remote_prefill != "auto" or not _max_prefill_groups(deployment):
+            return None
+        if self._backlog is None:  # no costs are fitted yet
+            return spill.NO_SPILL if policy.targets.itl_p95 else DEFAULT_PREFILL_BACKLOG
+        return self._backlog
 
     def assess(
         self,
@@ -52,7 +64,7 @@ class NeedEstimator:
         by_slo = deployment.autoscaling.policy == "slo" and len(demand.arrivals) > 0
         needs: dict[Role, RoleNeed] = {}
         if by_slo:
-            inputs = _slo_inputs(deployment, forecast(self.traffic, window, start_seconds), start_seconds)
+            inputs = self._slo_inputs(deployment, window, start_seconds)
             disaggregated = any(group.role is Role.PREFILL for group in _ready(groups))
             needs = self._slo_needs(deployment, inputs, layouts, disaggregated, window)
             targets = _target_miss_rates(needs, groups)
@@ -68,6 +80,15 @@ class NeedEstimator:
                 needs[role] = need._replace(reason=unfitted + need.reason)
         return {role: _clamp(role, needs[role], demand, deployment) for role in Role}
 
+    def _slo_inputs(self, deployment: Deployment, window: float, start_seconds: float) -> SloInputs:
+        tokens = deployment.router.with_default_backlog(self.advised_backlog(deployment)).spill_tokens
+        return SloInputs(
+            *forecast(self.traffic, window, start_seconds),
+            deployment.autoscaling.targets,
+            start_seconds,
+            math.inf if tokens == spill.NO_SPILL else tokens,
+        )
+
     def _slo_needs(
         self,
         deployment: Deployment,
@@ -79,10 +100,11 @@ class NeedEstimator:
         """Returns the needs by the `slo` policy, for the roles whose step costs have been fitted."""
         needs, seen = {}, {role: self.gauges.mean(role, min(window / 10, 10)) for role in Role}
         local_fraction = self.gauges.local_fraction(window, inputs.spill_tokens) if disaggregated else 1.0
-        max_groups = deployment.autoscaling.bounds(Role.PREFILL, deployment.prefill.groups)[-1]
+        max_groups = _max_prefill_groups(deployment)
         if max_groups and (models := self._replica_models(Role.PREFILL, layouts)):
             need = slo.prefill_need(inputs, seen[Role.PREFILL], deployment.prefill.layout, models)
             needs[Role.PREFILL] = need
+            self._backlog = self._backlog_for_targets(deployment, inputs, models, need.min_groups > max_groups)
             # Prompts that spill are a reason to grow prefill, and count for decode only beyond prefill's max.
             if inputs.spill_tokens < math.inf:
                 local_fraction = max(local_fraction, 1 - max_groups / need.min_groups)
@@ -90,6 +112,21 @@ class NeedEstimator:
             layout = deployment.decode.layout
             needs[Role.DECODE] = slo.decode_need(inputs, seen[Role.DECODE], local_fraction, layout, models)
         return needs
+
+    def _backlog_for_targets(
+        self,
+        deployment: Deployment,
+        inputs: SloInputs,
+        models: Mapping[Layout, ReplicaModel],
+        exceeds_max: bool,
+    ) -> int:
+        """If prefill's load exceeds its max, prompts spill even at a cost in ITL: only decode can grow for them."""
+        decode = models[layout := deployment.decode.layout]
+        if any(known == layout for _, known in self._sizes):
+            decode = decode._replace(size=self.size(Role.DECODE, layout))
+        if not exceeds_max and spill.spill_misses_itl(inputs.demand, inputs.targets, decode):
+            return spill.NO_SPILL
+        return spill.backlog_within_ttft(inputs.demand, inputs.targets, models[deployment.prefill.layout])
 
     def _target_need(
         self,
@@ -146,10 +183,8 @@ def _ready(groups: Sequence[ScalableGroup]) -> list[ScalableGroup]:
     return [group for group in groups if group.state is GroupState.READY]
 
 
-def _slo_inputs(deployment: Deployment, expected: DemandForecast, start_seconds: float) -> SloInputs:
-    router = deployment.router
-    spill_tokens = router.max_prefill_backlog if router.remote_prefill == "auto" else math.inf
-    return SloInputs(*expected, deployment.autoscaling.targets, start_seconds, spill_tokens)
+def _max_prefill_groups(deployment: Deployment) -> int:
+    return deployment.autoscaling.bounds(Role.PREFILL, deployment.prefill.groups)[-1]
 
 
 def _target_miss_rates(needs: Mapping[Role, RoleNeed], groups: Sequence[ScalableGroup]) -> dict[Role, float]:

@@ -50,9 +50,9 @@ def prefill_need(
 ) -> RoleNeed:
     demand, model, target = inputs.demand, models[layout], inputs.targets.ttft_p95
     speeds = {
-        other: other.dp_size / _prompt_seconds(demand, known)[0].mean() for other, known in models.items()
+        other: other.dp_size / prompt_seconds(demand, known)[0].mean() for other, known in models.items()
     }
-    work, alone = _prompt_seconds(demand, model)
+    work, alone = prompt_seconds(demand, model)
     uncached = demand.prompt_tokens.sum() * (1 - demand.cache_hit_rate)
     # Prompts that spill to decode stall its batches. If ITL cannot take that, the backlog must stay below the limit.
     max_wait = (
@@ -97,7 +97,7 @@ def decode_need(
         limit = max(target or math.inf, _NEAR_BEST * steps[0])
         batches, steps = batches[steps < limit], steps[steps < limit]
         lifetime = max(outputs.mean() * steps[-1], 1.0)
-        work, alone = _prompt_seconds(demand, model)
+        work, alone = prompt_seconds(demand, model)
         own = work + model.costs.per_prompt_step
         decode_time = outputs.mean() * steps / batches  # a request's replica time, at each batch size
         sustained = (own.sum() * local_fraction + len(own) * decode_time.min()) / demand.seconds
@@ -123,7 +123,7 @@ def decode_need(
         f"and {gauges.waiting + demand.held:,.0f} waiting"
     )
     ttft_target = inputs.targets.ttft_p95 if local_fraction > 0.5 else None
-    misses, warnings = _unavoidable_misses(_prompt_seconds(demand, models[layout])[1], ttft_target)
+    misses, warnings = _unavoidable_misses(prompt_seconds(demand, models[layout])[1], ttft_target)
     if target and (best := models[layout].costs.seconds(0, 0, 1, context)) > target:
         misses, warnings = 1.0, (*warnings, _unreachable("itl_p95", target, best))
     capacity = {other: groups[layout] / needed for other, needed in groups.items()}
@@ -131,7 +131,7 @@ def decode_need(
     return RoleNeed(groups[layout], reason, capacity, warnings, min_groups, misses, inputs.growth)
 
 
-def _prompt_seconds(demand: Demand, model: ReplicaModel) -> tuple[Floats, Floats]:
+def prompt_seconds(demand: Demand, model: ReplicaModel) -> tuple[Floats, Floats]:
     """Returns each prompt's prefill time, amortised on a busy replica and alone on an idle one."""
     tokens = np.maximum(demand.prompt_tokens * (1 - demand.cache_hit_rate), 1)
     own = model.costs.prompt_work(tokens, tokens * (demand.prompt_tokens - tokens / 2))

@@ -5,10 +5,9 @@ from typing import NamedTuple
 from crossfeed.cluster.capacity.candidates import Candidate
 from crossfeed.cluster.deployment import Deployment, GroupLayout
 from crossfeed.cluster.deployment.layout import ExpertsSection
+from crossfeed.cluster.deployment.operations import DEFAULT_PREFILL_BACKLOG
 from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.core.protocol.roles import Role
-
-_BACKLOG_UNIT = 4096
 
 
 class Fleet(NamedTuple):
@@ -51,18 +50,13 @@ class Fleet(NamedTuple):
         if all(each.section.layout.ep_size == 1 for each in self.roles.values()):
             keys["experts"] = ExpertsSection()
         if self.prefill and (ttft := base.autoscaling.targets.ttft_p95):
-            # Prompts spill to decode, and stall it, only once prefill would miss the target.
+            # In trials, which have no policy to set this, prompts spill only once prefill would miss the target.
             model = self.prefill.model
             budget = model.size.max_step_tokens
             tokens = (
                 ttft * budget / model.step_seconds([(budget, budget * budget, 0, 0)] * model.layout.dp_size)
             )
-            if (
-                "max_prefill_backlog" not in base.router.model_fields_set
-                and tokens > base.router.max_prefill_backlog
-            ):
-                backlog = -(-int(tokens) // _BACKLOG_UNIT) * _BACKLOG_UNIT
-                keys["router"] = base.router.model_copy(update={"max_prefill_backlog": backlog})
+            keys["router"] = base.router.with_default_backlog(max(int(tokens), DEFAULT_PREFILL_BACKLOG))
         deployment = base.model_copy(update=keys)
         for role in self.roles:
             if all_to_all := self.hardware.step_estimator(deployment, role).all_to_all:

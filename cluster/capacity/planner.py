@@ -272,4 +272,5 @@ def _autoscaled(fleet: Fleet, trough_over_peak: float) -> Deployment:
         "switch_roles": len({each.section for each in fleet.roles.values()}) == 1,
         **bounds,
     }
-    return deployment.model_copy(update={"autoscaling": deployment.autoscaling.model_copy(update=keys)})
+    policy = deployment.autoscaling.model_copy(update=keys)
+    return deployment.model_copy(update={"autoscaling": policy, "router": fleet.decode.base.router})

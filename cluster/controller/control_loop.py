@@ -96,7 +96,8 @@ class Controller:
             self.desired, self.blocked = self.desired.reached(), {}
         self._collect_garbage()
         groups = list(self.manager.groups.values())
-        self.publisher.publish(build_view(self.desired, self._older.releases, groups, self._status()))
+        backlog = self.scaler.advice.max_prefill_backlog
+        self.publisher.publish(build_view(self.desired, self._older.releases, groups, self._status(), backlog))
         for group in groups:
             if group.record.state is GroupState.DRAINING and group.draining is None:
                 group.draining = Drain(time.monotonic(), self.publisher.view.version)

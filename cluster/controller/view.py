@@ -34,10 +34,11 @@ def build_view(
     older: Sequence[Release],
     groups: Sequence[Group],
     status: admin_pb2.GetStatusResponse,
+    advised_backlog: int | None = None,
 ) -> pb.ClusterView:
     deployment = desired.release.deployment
     view = pb.ClusterView(
-        router_settings=deployment.router.model_dump_json(),
+        router_settings=deployment.router.with_default_backlog(advised_backlog).model_dump_json(),
         failure_seconds=deployment.failures.timeout,
         status=status,
     )

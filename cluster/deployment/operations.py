@@ -1,8 +1,9 @@
 """The `router`, `failures`, `rollout` and `placement` sections."""
 
+import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from crossfeed.cluster.deployment.fields import (
     ANY_CASE,
@@ -13,6 +14,8 @@ from crossfeed.cluster.deployment.fields import (
     SectionConflict,
 )
 from crossfeed.core.protocol.roles import Role
+
+DEFAULT_PREFILL_BACKLOG = 32768
 
 
 class FailuresSection(Section):
@@ -79,10 +82,10 @@ class RouterSection(Section):
         ge=0,
         description="With `auto`, a partly cached prompt is prefilled on decode if at most this many tokens remain.",
     )
-    max_prefill_backlog: int = Field(
-        default=32768,
-        ge=0,
-        description="With `auto`, a prompt is prefilled on decode if it would queue behind more tokens than this.",
+    max_prefill_backlog: NonNegativeInt | None = Field(
+        default=None,
+        description="With `auto`, a prompt is prefilled on decode if it would queue behind more tokens than this. "
+        f"Null: by the targets under the `slo` policy, and otherwise {DEFAULT_PREFILL_BACKLOG}.",
     )
     peer_pull: Annotated[Literal["auto", "always", "never"], ANY_CASE] | None = Field(
         default=None,
@@ -94,6 +97,18 @@ class RouterSection(Section):
     max_wait: Annotated[Duration, Field(gt=0)] = Field(
         default=600.0, description="How long a request without a deadline may wait for a replica."
     )
+
+    @property
+    def spill_tokens(self) -> float:
+        """The backlog of a prefill replica above which prompts spill to decode."""
+        if self.remote_prefill != "auto":
+            return math.inf
+        return DEFAULT_PREFILL_BACKLOG if self.max_prefill_backlog is None else self.max_prefill_backlog
+
+    def with_default_backlog(self, tokens: int | None) -> Self:
+        """Fills in `max_prefill_backlog`, unless it is set."""
+        is_set = self.max_prefill_backlog is not None
+        return self if is_set else self.model_copy(update={"max_prefill_backlog": tokens})
 
     @property
     def required_roles(self) -> tuple[Role, ...]:

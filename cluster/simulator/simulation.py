@@ -98,7 +98,7 @@ class Simulation:
         self._trace = trace
         self._clock = Clock()
         self._registry = ReplicaRegistry()
-        self._router = RouterCore(self._registry)
+        self._router, self._router_settings = RouterCore(self._registry), deployment.router
         self._groups = SimulatedGroups(self._clock, deployment, hardware, Paging.of(trace), self._report)
         self._max_context = min(model.size.max_context for model in self._groups.models.values())
         self._autoscaler = Autoscaler(deployment)
@@ -174,8 +174,9 @@ class Simulation:
     def _tick(self) -> None:
         now = self._clock.now
         self._clock.call_at(now + 1, self._tick)
+        settings = self._router_settings
         self._scale(now)
-        if self._groups.settle(self._is_empty):
+        if self._groups.settle(self._is_empty) or self._router_settings != settings:
             self._publish(now)
         self._router.tick(now)
         self._outcome.kv_use.append({role: self._kv_use(role) for role in Role})
@@ -200,6 +201,7 @@ class Simulation:
                 self._autoscaler.observe_heartbeat(date, group.name, index, replica.heartbeat())
         advice = self._autoscaler.advise(date, self._groups.members, self._groups.wanted)
         self._groups.follow(advice)
+        self._router_settings = self._deployment.router.with_default_backlog(advice.max_prefill_backlog)
         self._outcome.decisions += [(now, change) for change in advice.changes]
         for warning in advice.status.warnings if advice.status else ():
             self._warnings.setdefault("".join(filter(str.isalpha, warning)), f"at {now:,.0f} s: {warning}")
@@ -209,7 +211,7 @@ class Simulation:
 
     def _publish(self, now: float) -> None:
         specs = [group.spec for group in self._groups]
-        self._router.configure(self._deployment.router, [ServedModel(id=MODEL)], specs, now)
+        self._router.configure(self._router_settings, [ServedModel(id=MODEL)], specs, now)
         for name, known in self._registry.replicas.items():
             if not known.connected:
                 self._report(self._groups.by_name[name][0])

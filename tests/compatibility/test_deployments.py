@@ -15,6 +15,8 @@ CHART = Path(__file__).parents[2] / "helm/crossfeed"
 
 def with_new_defaults(frozen):
     """The defaults that the changelog says have changed. None of these files states them."""
+    if frozen["router"]["max_prefill_backlog"] == 32768:
+        frozen = frozen | {"router": frozen["router"] | {"max_prefill_backlog": None}}
     return frozen | {"fp8_products": "auto"} if frozen.get("fp8_products") is False else frozen
 
 

@@ -116,7 +116,7 @@ class RoutingPolicy:
 
     def _might_be_better_locally(self, replicas: list[ReplicaEntry], remote: Pick, prefix: Prefix) -> bool:
         """A quick test with one lookup in each cache, which usually spares scoring the decode replicas."""
-        if remote.replica.backlog > self._registry.settings.max_prefill_backlog:
+        if remote.replica.backlog > self._registry.settings.spill_tokens:
             return True
         last_needed = max(len(prefix.tokens) - self._registry.settings.local_prefill_tokens - 1, 0)
         for replica in replicas:
@@ -133,7 +133,7 @@ class RoutingPolicy:
             return True
         backlog, local_backlog = remote.replica.backlog, local.replica.backlog + uncached
         return (
-            backlog > self._registry.settings.max_prefill_backlog
+            backlog > self._registry.settings.spill_tokens
             and local_backlog <= _MAX_LOCAL_BACKLOG
             and _LOCAL_ADVANTAGE * local_backlog < backlog + length - remote.cached_tokens
         )

@@ -11,6 +11,9 @@ from crossfeed.cluster.autoscaler.estimator import NeedEstimator, _target_miss_r
 from crossfeed.cluster.autoscaler.members import RoleNeed
 from crossfeed.cluster.autoscaler.resize import ResizePlan, ScalingHistory
 from crossfeed.cluster.autoscaler.slo import CorrectionFactor
+from crossfeed.cluster.autoscaler.spill import NO_SPILL
+from crossfeed.cluster.simulator.hardware import Measured
+from crossfeed.cluster.simulator.simulation import Simulation
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import SetupError
 from crossfeed.core.layout import Layout
@@ -152,6 +155,36 @@ def test_a_backlog_whose_spill_would_cost_no_target_adds_no_group():
     }
     outcome = simulate(deployment(**settings), traffic((400, 0.5, 1000, 100)))
     assert (moves(outcome), outcome.slo_attainment) == ([], 1)
+
+
+def backlog_seen_by_routers(trace, **settings):
+    simulation = Simulation(deployment(**SLO | settings), trace, Measured(profile(), "test"))
+    simulation.run()
+    return simulation._registry.settings.spill_tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "backlog"),
+    [
+        ({}, NO_SPILL),  # a step with a chunk takes a second
+        ({"autoscaling__targets": "{ttft_p95: 9s, itl_p95: 2s}"}, pytest.approx(8000, rel=0.05)),
+        ({"autoscaling__targets": "{ttft_p95: 5s}"}, pytest.approx(4000, rel=0.05)),
+        ({"autoscaling__prefill__max": 1}, pytest.approx(2000, rel=0.05)),
+        ({"router__max_prefill_backlog": 32768}, 32768),
+        ({"autoscaling__policy": "target"}, 32768),
+    ],
+)
+def test_the_default_spill_follows_the_targets(settings, backlog):
+    assert backlog_seen_by_routers(traffic((40, 1.5, 1000, 4)), **settings) == backlog
+
+
+def test_a_backlog_within_the_ttft_target_does_not_slow_decode():
+    settings = SLO | {"autoscaling__targets": "{ttft_p95: 100s, itl_p95: 60ms}"}
+    trace = traffic((2, 1, 50, 1500), (10, 0, 0, 0), (1, 12, 4000, 50))
+    default, explicit = (
+        simulate(deployment(**settings | keys), trace) for keys in ({}, {"router__max_prefill_backlog": 32768})
+    )
+    assert default.slo_attainment == 1 > explicit.slo_attainment
 
 
 def test_the_error_budget_is_split_between_the_roles_by_gpu_count():
