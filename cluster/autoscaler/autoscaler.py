@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _STEPS_PER_HEARTBEAT = 4  # steps are sampled, so that a thousand ranks do not swamp the controller
 _ASSESSMENTS_PER_WINDOW = 40
 _DEFAULT_START_SECONDS = 60.0  # until a startup has been measured
+_REWARN_SECONDS = 600.0  # for which a warning must have been absent to be logged again
 _STEP_COST_KEYS = attrgetter("model", "engine", "dtype", "cache.dtype", "fp8_products", "speculation")
 
 
@@ -54,7 +55,7 @@ class Autoscaler:
         self._advised: list[tuple[str, Role, int]] = []
         self._decisions: deque[ScalingDecision] = deque(maxlen=20)
         self._counts: Counter[str] = Counter()
-        self._warned: set[str] = set()
+        self._warned_at: dict[str, float] = {}  # when each kind of warning last held
 
     def configure(self, deployment: Deployment) -> None:
         """Takes a new deployment. The fitted step costs stay, unless a key that affects them has changed."""
@@ -184,6 +185,9 @@ class Autoscaler:
                 self._counts[action] += 1
         self._advised = [change[:3] for change in changes]
         kinds = {"".join(filter(str.isalpha, warning)): warning for warning in warnings}  # their figures vary
-        for kind in kinds.keys() - self._warned:
-            log.warning("%s: %s", prefix, kinds[kind])
-        self._warned = set(kinds)
+        for kind, warning in kinds.items():
+            if kind not in self._warned_at:
+                log.warning("%s: %s", prefix, warning)
+        since = now - max(_REWARN_SECONDS, self._window)
+        self._warned_at = {kind: at for kind, at in self._warned_at.items() if at > since}
+        self._warned_at |= dict.fromkeys(kinds, now)

@@ -12,7 +12,7 @@ from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.core.protocol.heartbeat import TrafficReport
 
 STALE_SECONDS = 5.0  # without a report, after which a router's or a group's metrics are stale
-_MAX_WINDOWS = 6  # of history. A size that followed one window would shrink in a lull, and then be too small
+_MAX_WINDOWS = 12  # of history. Prompt lengths have a heavy tail, so a shorter span's mean is mostly noise
 _ENOUGH_ARRIVALS = 20_000  # windows older than these would add little but CPU time
 _BINS = 10  # in a window
 _BLOCK_BINS = 5  # that are tested together for a change
@@ -162,7 +162,7 @@ def _stationary_span(log: TrafficLog, window: float) -> tuple[Demand, Floats]:
             and _is_stable(demand.output_tokens, demand.endings, demand.seconds, blocks)
         ):
             return demand, counts
-        windows -= 1
+        windows = windows * 2 // 3
 
 
 def _is_linear(counts: Floats) -> bool:

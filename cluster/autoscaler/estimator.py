@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 
 from crossfeed.cluster.autoscaler import slo, spill
+from crossfeed.cluster.autoscaler.correction import CorrectionFactor
 from crossfeed.cluster.autoscaler.costs import CostFit
 from crossfeed.cluster.autoscaler.demand import Demand, TrafficLog, forecast
 from crossfeed.cluster.autoscaler.gauges import Gauges
 from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed, ScalableGroup
-from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, CorrectionFactor, ReplicaModel, SloInputs
+from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES, ReplicaModel, SloInputs
 from crossfeed.cluster.autoscaler.target import target_need
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import Setpoints
@@ -17,7 +18,7 @@ from crossfeed.core.layout import Layout
 from crossfeed.core.protocol.roles import GroupState, Role
 
 _MIN_NEED = 1e-3  # of a group: any traffic at all needs one group
-_BUDGET_FRACTION = 0.8  # the fraction of the error budget to aim for
+_BUDGET_FRACTION = 0.9  # the fraction of the error budget to aim for
 _MIN_LATENCIES = 10
 
 
@@ -27,7 +28,7 @@ class NeedEstimator:
         self.gauges = Gauges()
         self.fits: dict[Layout, CostFit] = {}
         self._sizes: dict[tuple[Role, Layout], ReplicaSize] = {}
-        self._corrections = {role: CorrectionFactor() for role in Role}
+        self._corrections = {role: CorrectionFactor(role) for role in Role}
         self._backlog: int | None = None
 
     def observe_sizes(self, groups: Sequence[ScalableGroup]) -> None:
@@ -71,7 +72,9 @@ class NeedEstimator:
             for role, need in needs.items():
                 ready = sum(need.capacity[group.layout] for group in _ready(groups) if group.role is role)
                 misses = self._miss_rate(role, inputs, disaggregated, demand.seconds / 5)
-                need = self._corrections[role].apply(need, ready, misses, targets[role], elapsed / window)
+                need = self._corrections[role].apply(
+                    need, ready, misses, targets[role], elapsed / window, len(demand.arrivals)
+                )
                 needs[role] = _damp_early(need, ready, demand, window)
         for role in Role:
             if role not in needs:
@@ -86,6 +89,7 @@ class NeedEstimator:
             *forecast(self.traffic, window, start_seconds),
             deployment.autoscaling.targets,
             start_seconds,
+            window,
             math.inf if tokens == spill.NO_SPILL else tokens,
         )
 
@@ -104,7 +108,9 @@ class NeedEstimator:
         if max_groups and (models := self._replica_models(Role.PREFILL, layouts)):
             need = slo.prefill_need(inputs, seen[Role.PREFILL], deployment.prefill.layout, models)
             needs[Role.PREFILL] = need
-            self._backlog = self._backlog_for_targets(deployment, inputs, models, need.min_groups > max_groups)
+            self._backlog = self._backlog_for_targets(
+                deployment, inputs, models, need.min_groups > max_groups
+            )
             # Prompts that spill are a reason to grow prefill, and count for decode only beyond prefill's max.
             if inputs.spill_tokens < math.inf:
                 local_fraction = max(local_fraction, 1 - max_groups / need.min_groups)

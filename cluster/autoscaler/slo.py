@@ -18,12 +18,8 @@ ALLOWED_MISSES = 0.05  # the targets are 95th percentiles
 _PLANNED_MISSES = 0.03  # for each role
 _MAX_BUSY = 0.95  # utilisation
 _NEAR_BEST = 1.25  # a target that cannot be met is replaced by this factor of an idle replica's latency
-_MIN_CORRECTION, _MAX_CORRECTION = 0.75, 1.5
-_MAX_ERROR = 0.25  # so that one bad window does not inflate the size all day
-_BUDGET_WINDOWS = 30  # over which the error budget is kept
-_LATE_WEIGHT = 0.3  # of misses while the role was already growing
-_MIN_TESTED_LOAD = 0.75  # of its groups: a role with less load shows nothing about its limit
 _HARMLESS_STALL = 0.25  # of the time that the ITL target gives an output
+_MIN_WINDOW_PROMPTS = 100  # for a mean that says more about drift than about single prompts
 _QUANTILES = 64  # that stand for all the prompts
 _MAX_LOCKSTEP_FACTOR = 4  # over the groups that independent replicas would need
 
@@ -42,6 +38,7 @@ class SloInputs(NamedTuple):
     growth: float  # of the forecast rate over the present rate
     targets: SloTargets
     start_seconds: float
+    window: float
     spill_tokens: float  # the backlog of a prefill replica at which routers have decode prefill locally
 
 
@@ -58,7 +55,8 @@ def prefill_need(
     max_wait = (
         inputs.spill_tokens * work.sum() / max(uncached, 1) if _stalls_matter(inputs, alone) else math.inf
     )
-    replicas = _replicas_for_queue(demand, work, alone, target, max_wait)
+    steady, margin = _without_drift(demand, work, inputs.window)
+    replicas = _replicas_for_queue(demand, steady, alone, target, max_wait) + margin
     if target and model.steps_together and layout.dp_size > 1:
         replicas = layout.dp_size * _groups_in_lockstep(
             demand, model, alone, target, replicas / layout.dp_size
@@ -138,6 +136,19 @@ def prompt_seconds(demand: Demand, model: ReplicaModel) -> tuple[Floats, Floats]
     steps = np.maximum(tokens / model.size.max_step_tokens, 1 / model.size.max_running)
     overhead = max(model.costs.prompt_overhead, 1e-6)  # a fit to decoding alone may have none
     return own + steps * overhead, own + np.ceil(steps) * overhead
+
+
+def _without_drift(demand: Demand, work: Floats, window: float) -> tuple[Floats, float]:
+    """Scales each window's prompts to the same mean work. Also returns that mean's standard error, in replicas.
+
+    A replay would size for the one heaviest window for as long as it is remembered. The standard error gives the
+    same margin on average, without that noise. Bursts of arrivals stay in the replay.
+    """
+    windows = max(min(int(demand.seconds / window), len(work) // _MIN_WINDOW_PROMPTS), 1)
+    indices = np.minimum((demand.arrivals * windows / demand.seconds).astype(int), windows - 1)
+    means = np.bincount(indices, work)[indices] / np.bincount(indices)[indices]
+    std_error = float(work.std()) * math.sqrt((windows - 1) * len(work)) / demand.seconds
+    return work * work.mean() / means, std_error
 
 
 def _replicas_for_queue(
@@ -250,47 +261,3 @@ def _unreachable(name: str, target: float, best: float) -> str:
         f"no size can meet {name} of {format_seconds(target)}: an idle replica takes {format_seconds(best)}, "
         "so the aim is to stay near that, and to serve the other requests in time"
     )
-
-
-class CorrectionFactor:
-    """A factor on one role's need that corrects the model by integrating the observed miss rate's error."""
-
-    def __init__(self) -> None:
-        self._factor = 1.0
-        self._overspent = 0.0  # of the error budget, as a miss rate times windows
-
-    def apply(
-        self, need: RoleNeed, ready: float, misses: float | None, target: float, windows: float
-    ) -> RoleNeed:
-        """Updates and applies the factor. `ready` is in the need's unit; `misses` is None with too few samples."""
-        asked = max(need.groups * self._factor, need.min_groups)
-        self._overspent *= math.exp(-windows / _BUDGET_WINDOWS)
-        if misses is not None:
-            self._overspent += (misses - target) * windows
-        if misses is None or target >= 1:
-            self._factor += (1 - self._factor) * min(windows, 1) * min(target, ALLOWED_MISSES)
-        elif misses > target:
-            error = min(misses - target, _MAX_ERROR) * windows
-            if asked <= ready:
-                self._factor = max(self._factor, asked / need.groups) + error
-            else:  # the model asked for more, but the groups came too late
-                self._factor += _LATE_WEIGHT * error
-        # Overloads are rare and miss nearly every request, so the calm after one is no reason to relax.
-        elif self._overspent <= 0 and (self._factor > 1 or asked > _MIN_TESTED_LOAD * ready):
-            self._factor -= (target - misses) * windows
-        self._factor = min(max(self._factor, _MIN_CORRECTION), _MAX_CORRECTION)
-
-        if (
-            self._factor == _MAX_CORRECTION
-            and misses
-            and misses > max(ALLOWED_MISSES, target)
-            and asked <= ready
-        ):
-            warning = (
-                f"{misses:.0%} of requests miss their target, with more groups than the load should need"
-            )
-            need = need._replace(warnings=(*need.warnings, warning))
-        groups = max(need.groups * self._factor, need.min_groups)
-        if abs(change := groups / need.groups - 1) >= 0.01:
-            need = need._replace(reason=f"{need.reason}, and {change:+.0%} by the latencies seen")
-        return need._replace(groups=groups)

@@ -97,7 +97,9 @@ class Controller:
         self._collect_garbage()
         groups = list(self.manager.groups.values())
         backlog = self.scaler.advice.max_prefill_backlog
-        self.publisher.publish(build_view(self.desired, self._older.releases, groups, self._status(), backlog))
+        self.publisher.publish(
+            build_view(self.desired, self._older.releases, groups, self._status(), backlog)
+        )
         for group in groups:
             if group.record.state is GroupState.DRAINING and group.draining is None:
                 group.draining = Drain(time.monotonic(), self.publisher.view.version)

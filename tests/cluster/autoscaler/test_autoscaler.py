@@ -2,15 +2,19 @@
 
 import logging
 import random
+from itertools import groupby
 
+import numpy as np
 import pytest
 
 from crossfeed.cluster.autoscaler import Autoscaler, ReplicaSize, ScalableGroup
+from crossfeed.cluster.autoscaler.correction import CorrectionFactor
 from crossfeed.cluster.autoscaler.costs import CostFit, StepModel
+from crossfeed.cluster.autoscaler.demand import Demand
 from crossfeed.cluster.autoscaler.estimator import NeedEstimator, _target_miss_rates
 from crossfeed.cluster.autoscaler.members import RoleNeed
 from crossfeed.cluster.autoscaler.resize import ResizePlan, ScalingHistory
-from crossfeed.cluster.autoscaler.slo import CorrectionFactor
+from crossfeed.cluster.autoscaler.slo import _without_drift
 from crossfeed.cluster.autoscaler.spill import NO_SPILL
 from crossfeed.cluster.simulator.hardware import Measured
 from crossfeed.cluster.simulator.simulation import Simulation
@@ -182,7 +186,8 @@ def test_a_backlog_within_the_ttft_target_does_not_slow_decode():
     settings = SLO | {"autoscaling__targets": "{ttft_p95: 100s, itl_p95: 60ms}"}
     trace = traffic((2, 1, 50, 1500), (10, 0, 0, 0), (1, 12, 4000, 50))
     default, explicit = (
-        simulate(deployment(**settings | keys), trace) for keys in ({}, {"router__max_prefill_backlog": 32768})
+        simulate(deployment(**settings | keys), trace)
+        for keys in ({}, {"router__max_prefill_backlog": 32768})
     )
     assert default.slo_attainment == 1 > explicit.slo_attainment
 
@@ -190,7 +195,7 @@ def test_a_backlog_within_the_ttft_target_does_not_slow_decode():
 def test_the_error_budget_is_split_between_the_roles_by_gpu_count():
     needs = {PREFILL: RoleNeed(1, "", {}, unavoidable_misses=0.03), DECODE: RoleNeed(1, "", {})}
     aims = _target_miss_rates(needs, ScriptedCluster(prefill=[3]).groups)
-    assert aims == pytest.approx({PREFILL: 0.03 + 0.012, DECODE: 0.004})
+    assert aims == pytest.approx({PREFILL: 0.03 + 0.0135, DECODE: 0.0045})
 
 
 @pytest.mark.parametrize(("max_groups", "grown"), [(8, {PREFILL}), (1, {DECODE})])
@@ -342,8 +347,46 @@ def test_a_switched_group_counts_with_the_token_budget_that_it_was_built_with():
     assert estimator.size(Role.PREFILL, Layout()).max_step_tokens == 2048
 
 
-def test_the_headroom_from_an_overload_stays_until_the_error_budget_is_made_up():
-    correction, need = CorrectionFactor(), RoleNeed(4, "", {})
-    raised = correction.apply(need, ready=4, misses=0.8, target=0.04, windows=1).groups
-    calm = [correction.apply(need, ready=5, misses=0, target=0.04, windows=1).groups for _ in range(30)]
-    assert raised > 4.5 and calm[:10] == [raised] * 10 and calm[-1] < 4
+def corrected(role, *spells):
+    """Each spell is (windows, miss rate, requests in a window). Returns the need after each window."""
+    correction, need = CorrectionFactor(role), RoleNeed(4, "", {})
+    return [
+        correction.apply(need, 6 if misses else 5, misses, target=0.04, windows=1, requests=requests)
+        for windows, misses, requests in spells
+        for _ in range(windows)
+    ]
+
+
+@pytest.mark.parametrize(("later_requests", "held"), [(100, 15), (1000, 1)])
+def test_the_headroom_from_an_overload_stays_until_its_misses_are_made_up(later_requests, held):
+    raised, *calm = (need.groups for need in corrected(DECODE, (1, 0.8, 100), (30, 0, later_requests)))
+    assert raised > 4.5 and calm.count(raised) == pytest.approx(held, abs=1) and calm[-1] < 4
+
+
+def test_prefill_is_corrected_by_lasting_misses_and_hardly_by_one_overload_or_a_calm():
+    overloaded = [need.groups for need in corrected(PREFILL, (6, 0.9, 100))]
+    assert overloaded[0] < 4.2 and overloaded[-1] == 6
+    assert 3.8 < corrected(PREFILL, (5, 0, 100))[-1].groups < 4
+
+
+def test_the_warning_of_misses_lasts_through_lulls_and_ends_with_them():
+    uneven = [(1, 0.3, 100), (1, 0, 100)] * 10
+    warned = [bool(need.warnings) for need in corrected(DECODE, *uneven, (10, 0, 100))]
+    assert [key for key, _ in groupby(warned)] == [False, True, False]
+
+
+def test_a_warning_that_comes_and_goes_is_logged_once(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("crossfeed"), "propagate", True)
+    cluster = ScriptedCluster(autoscaling__decode__max=1, autoscaling__window="1s")
+    warned = [bool(cluster.run(3, decode=load).status.warnings) for load in (30, 1, 30, 1)]
+    assert (warned, len(caplog.messages)) == ([True, False, True, False], 1)
+    cluster.run(601, decode=1)
+    cluster.run(3, decode=30)
+    assert len(caplog.messages) == 2
+
+
+def test_drift_in_the_prompts_lengths_becomes_a_margin_and_is_not_replayed():
+    arrivals, work = np.arange(1200) / 2, np.repeat([1.0, 3.0], 600)
+    steady, margin = _without_drift(Demand(600, arrivals, work, 0, arrivals, work, 0, 0, 0), work, window=60)
+    assert steady == pytest.approx(np.full(1200, 2))
+    assert margin == pytest.approx(2 / 120**0.5, rel=0.1)  # two prompts a second, and 120 in a window
