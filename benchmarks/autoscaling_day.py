@@ -12,9 +12,12 @@ import logging
 import math
 import random
 import tempfile
+from functools import cache
 from itertools import count
 from pathlib import Path
 
+from benchmarks.autoscaling_oracle import Oracle
+from crossfeed.cluster.autoscaler.spill import NO_SPILL
 from crossfeed.cluster.deployment import Deployment, load_deployment
 from crossfeed.cluster.planning.gpus import find_gpu
 from crossfeed.cluster.simulator.cost_model.estimated import Estimated
@@ -82,10 +85,11 @@ def main() -> None:
     parser.add_argument("--gpu", required=True)
     parser.add_argument("-f", "--file", type=Path, required=True)
     parser.add_argument("--set", action="append", default=[])
-    parser.add_argument("--only", action="append", choices=["search", "fixed", "slo", "target"])
+    parser.add_argument("--only", action="append", choices=["search", "fixed", "slo", "target", "oracle"])
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.ERROR, format="%(message)s")
-    logging.getLogger(Search.__module__).setLevel(logging.INFO)
+    for search in (Search, Oracle):
+        logging.getLogger(search.__module__).setLevel(logging.INFO)
 
     day = shape_day(
         read_trace(arguments.trace), arguments.peak, 3600 * arguments.hours, arguments.seed, arguments.swing
@@ -96,13 +100,27 @@ def main() -> None:
         print(
             f"{len(day.requests):,} requests\n\n| | Within targets | GPU-hours | Peak GPUs |\n|---|---|---|---|"
         )
+
+        # Without the slo policy, prompts would spill early and miss the ITL target. That would flatter the policy.
+        baseline = deployment.model_copy(update={"router": deployment.router.with_default_backlog(NO_SPILL)})
+
+        @cache
+        def under(policy: str) -> Outcome:
+            return Simulation(
+                with_policy(deployment if policy == "slo" else baseline, policy), day, hardware
+            ).run()
+
         for run in arguments.only or ["slo", "target", "search"]:
-            if run != "search":
-                show(run, Simulation(with_policy(deployment, run), day, hardware).run())
-                continue
-            found = Search(deployment, day, hardware).cheapest()
-            for outcome in filter(None, (found.colocated, found.split)):
-                show(f"fixed, `{flags(outcome.deployment)}`", outcome)
+            if run == "search":
+                found = Search(baseline, day, hardware).cheapest()
+                for outcome in filter(None, (found.colocated, found.split)):
+                    show(f"fixed, `{flags(outcome.deployment)}`", outcome)
+            elif run != "oracle":
+                show(run, under(run))
+            elif best := Oracle(baseline, day, hardware).cheapest(under("slo")):
+                show(run, best)
+            else:
+                print("The oracle found no schedule that meets the targets.")
 
 
 if __name__ == "__main__":
