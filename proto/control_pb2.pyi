@@ -245,6 +245,7 @@ class GroupView(_message.Message):
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     PULL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     SLOWDOWNS_FIELD_NUMBER: _builtins.int
+    HAS_RING_BUFFERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A ServedModel's id."""
     transfer_format: _builtins.str
@@ -256,6 +257,8 @@ class GroupView(_message.Message):
     """How many tokens after a page its hash covers too."""
     pull_tokens_per_second: _builtins.float
     """The speed at which one replica could fetch a prefix's KV from a peer. 0 if its engine cannot."""
+    has_ring_buffers: _builtins.bool
+    """A prefix hit then also needs a state snapshot, which KV events do not report."""
     @_builtins.property
     def status(self) -> _admin_pb2.GroupStatus:
         """Without the ranks' loads, which routers get from the replicas' heartbeats."""
@@ -280,10 +283,11 @@ class GroupView(_message.Message):
         lookahead: _builtins.int = ...,
         pull_tokens_per_second: _builtins.float = ...,
         slowdowns: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        has_ring_buffers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "pull_tokens_per_second", b"pull_tokens_per_second", "slowdowns", b"slowdowns", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "has_ring_buffers", b"has_ring_buffers", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "pull_tokens_per_second", b"pull_tokens_per_second", "slowdowns", b"slowdowns", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -108,7 +108,7 @@ def _group_view(group: Group, with_heat_map: bool, link_speed: float) -> pb.Grou
     )
     for rank in record.ranks:
         status.ranks.add(pid=rank.info.pid, host=rank.info.host, device=release.kind, role=rank.role or "")
-    view = pb.GroupView(model=release.model_id)
+    view = pb.GroupView(model=release.model_id, has_ring_buffers=release.facts.has_ring_buffers)
     if group.serves:
         _add_step_times(group, status, view)
     if group.serves and (engine_info := record.engine_info):

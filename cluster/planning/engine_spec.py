@@ -32,6 +32,7 @@ class ModelFacts(BaseModel, frozen=True):
     max_context: int  # a small KV cache may lower it
     capabilities: tuple[Capability, ...]
     draft: DraftFacts | None = None
+    has_ring_buffers: bool = False
 
 
 class Sharing(NamedTuple):

@@ -59,6 +59,7 @@ class NativeEngineSpec:
             max_context=self.max_context,
             capabilities=tuple(Capability),
             draft=draft,
+            has_ring_buffers=bool(self.whole_state.ring_bytes),
         )
 
     @property

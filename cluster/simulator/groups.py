@@ -46,6 +46,7 @@ class SimulatedGroup:
             self.page_size,
             self.model.size.max_running,
             max_graph_tokens=self.model.max_graph_tokens,
+            has_ring_buffers=self.model.snapshot_interval is not None,
         )
 
     @property

@@ -42,6 +42,7 @@ def read_groups(view: pb.ClusterView) -> list[GroupSpec]:
             if group.status.HasField("max_graph_tokens")
             else None,
             slowdowns=dict(group.slowdowns),
+            has_ring_buffers=group.has_ring_buffers,
         )
         for group in view.groups
     ]

@@ -59,6 +59,7 @@ class GroupSpec(NamedTuple):
     pull_tokens_per_second: float = 0.0  # from a peer's cache. 0: its engine cannot fetch a peer's prefix
     max_graph_tokens: int | None = None  # a larger step runs eagerly on all its replicas. None: no such limit
     slowdowns: Mapping[int, float] = {}  # by index, of the replicas that a straggler holds back
+    has_ring_buffers: bool = False  # a prefix hit then also needs a state snapshot, which routers do not see
 
 
 class ReplicaEntry:

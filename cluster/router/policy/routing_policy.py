@@ -127,9 +127,11 @@ class RoutingPolicy:
         return False
 
     def _is_better_locally(self, local: Pick, remote: Pick, length: int) -> bool:
-        uncached = length - local.cached_tokens
+        # Pages that decode pulled come without a state snapshot, so it might compute the whole prompt.
+        cached = 0 if local.replica.group.spec.has_ring_buffers else local.cached_tokens
+        uncached = length - cached
         is_short = uncached <= self._registry.settings.local_prefill_tokens
-        if local.cached_tokens and is_short and local.replica.stays_in_graph(uncached):
+        if cached and is_short and local.replica.stays_in_graph(uncached):
             return True
         backlog, local_backlog = remote.replica.backlog, local.replica.backlog + uncached
         return (

@@ -149,6 +149,17 @@ def test_a_follow_up_that_would_take_decode_out_of_its_graphs_goes_to_prefill(ma
     assert (world.serve([*PROMPT, *cold.output_ids, 1, 2]).prefill_replica == "prefill-0/0") == moves
 
 
+@pytest.mark.parametrize("has_ring_buffers", [False, True])
+def test_a_follow_up_whose_hit_needs_a_state_snapshot_goes_to_prefill(has_ring_buffers):
+    world = world_with("prefill-0", local_prefill_tokens=8)
+    world.add_group("decode-0")
+    world.change("decode-0", has_ring_buffers=has_ring_buffers)
+    world.run()
+    cold = world.serve(PROMPT)
+    follow_up = world.serve([*PROMPT, *cold.output_ids, 1, 2])
+    assert (follow_up.prefill_replica == "prefill-0/0") == has_ring_buffers
+
+
 def test_decode_helps_out_when_prefill_is_backed_up():
     world = world_with("prefill-0", "decode-0", engine={"max_running": 32}, max_prefill_backlog=100)
     requests = [world.open([first, *PROMPT[:19]]) for first in range(12)]
