@@ -8,7 +8,6 @@ deployment:
   limits: {max_context: 131072}
   prefill: {groups: 3, ranks: 1}
   decode: {groups: 1, ranks: 1}
-  router: {max_prefill_backlog: 86016}
   autoscaling:
     policy: slo
     targets: {ttft_p95: 3s, itl_p95: 0.05s}

@@ -8,7 +8,6 @@ deployment:
   prefill: {groups: 2, ranks: 8, tensor_parallel: 2, all_to_all: deepep, max_step_tokens: 2048}
   decode: {groups: 1, ranks: 8, tensor_parallel: 4, all_to_all: deepep}
   experts: {rebalance_every: 1000}
-  router: {max_prefill_backlog: 36864}
   autoscaling:
     policy: slo
     targets: {ttft_p95: 3s, itl_p95: 0.05s}
