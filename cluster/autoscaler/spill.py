@@ -23,7 +23,7 @@ def backlog_within_ttft(demand: Demand, targets: SloTargets, prefill: ReplicaMod
 
 
 def spill_misses_itl(demand: Demand, targets: SloTargets, decode: ReplicaModel) -> bool:
-    """While prefill is backed up, every step of decode has a chunk. One TTFT is then saved at the cost of a batch's ITLs."""
+    """Whether a step with a whole chunk misses the target. While prefill is backed up, decode has no other steps."""
     chunk, context = decode.size.max_step_tokens, float(demand.prompt_tokens.mean())
     batch = decode.largest_batch
     step = decode.costs.seconds(chunk, chunk * context / 2, batch, batch * context)
