@@ -6,6 +6,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from crossfeed.cluster.autoscaler.spill import NO_SPILL
 from crossfeed.cluster.controller import control_loop
 from crossfeed.cluster.controller.control_loop import Controller
 from crossfeed.cluster.controller.groups import placement, startup
@@ -14,6 +15,7 @@ from crossfeed.cluster.controller.groups.startup import GroupStartup
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
 from crossfeed.cluster.controller.store import PersistedState
+from crossfeed.cluster.router.dispatch.view import read_groups, read_settings
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.heartbeat import Heartbeat, StepCost
 from crossfeed.core.protocol.roles import GroupState, Role
@@ -67,6 +69,20 @@ def test_a_rollouts_failed_group_rolls_it_back_at_the_next_step():
         controller.step()
         assert (controller.desired.release, controller.desired.reverted) == (old.release, "broken")
         assert controller.manager.deployment == old.release.deployment
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("backlog", "published"), [(None, NO_SPILL), (500, 500)])
+def test_routers_learn_the_slo_policys_prefill_backlog_and_of_ring_buffers(backlog, published):
+    async def run():
+        policy = {"policy": "slo", "targets": {"itl_p95": "50ms"}}
+        plain = release(autoscaling=policy, router={"max_prefill_backlog": backlog})
+        ringed = plain.model_copy(update={"facts": plain.facts.model_copy(update={"has_ring_buffers": True})})
+        controller, _ = starting(DesiredState.first(ringed), AsyncMock())
+        controller.step()
+        assert read_settings(controller.publisher.view).spill_tokens == published
+        assert read_groups(controller.publisher.view)[0].has_ring_buffers
 
     asyncio.run(run())
 
