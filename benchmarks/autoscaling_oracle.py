@@ -1,7 +1,7 @@
 """An oracle for a simulated day: a size for each window, chosen in hindsight, with each start paid for.
 
 Each round simulates a schedule, and notes the misses of each role, window and size. The next schedule is the cheapest
-whose noted misses fit the error budget. This is a local search, so a slightly cheaper schedule may exist.
+whose noted misses fit the error budget. This is a local search, so a cheaper schedule may exist.
 """
 
 import logging
