@@ -34,10 +34,11 @@ def build_view(
     older: Sequence[Release],
     groups: Sequence[Group],
     status: admin_pb2.GetStatusResponse,
+    advised_backlog: int | None = None,
 ) -> pb.ClusterView:
     deployment = desired.release.deployment
     view = pb.ClusterView(
-        router_settings=deployment.router.model_dump_json(),
+        router_settings=deployment.router.with_default_backlog(advised_backlog).model_dump_json(),
         failure_seconds=deployment.failures.timeout,
         status=status,
     )
@@ -107,7 +108,7 @@ def _group_view(group: Group, with_heat_map: bool, link_speed: float) -> pb.Grou
     )
     for rank in record.ranks:
         status.ranks.add(pid=rank.info.pid, host=rank.info.host, device=release.kind, role=rank.role or "")
-    view = pb.GroupView(model=release.model_id)
+    view = pb.GroupView(model=release.model_id, has_ring_buffers=release.facts.has_ring_buffers)
     if group.serves:
         _add_step_times(group, status, view)
     if group.serves and (engine_info := record.engine_info):
