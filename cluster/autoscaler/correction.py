@@ -29,6 +29,10 @@ class CorrectionFactor:
         self._mean_misses = 0.0
         self._warns = False
 
+    def excess_misses(self, target: float) -> float:
+        """The recent miss rate above `target`, if the role has spent its error budget."""
+        return max(self._mean_misses - target, 0) if self._overspent > 0 else 0.0
+
     def apply(
         self, need: RoleNeed, ready: float, misses: float | None, target: float, windows: float, requests: int
     ) -> RoleNeed:

@@ -19,6 +19,7 @@ from crossfeed.core.protocol.roles import GroupState, Role
 
 _MIN_NEED = 1e-3  # of a group: any traffic at all needs one group
 _BUDGET_FRACTION = 0.9  # the fraction of the error budget to aim for
+_MAX_BUDGET_MOVED = 0.5  # of the error budget, from prefill to decode
 _MIN_LATENCIES = 10
 
 
@@ -68,7 +69,7 @@ class NeedEstimator:
             inputs = self._slo_inputs(deployment, window, start_seconds)
             disaggregated = any(group.role is Role.PREFILL for group in _ready(groups))
             needs = self._slo_needs(deployment, inputs, layouts, disaggregated, window)
-            targets = _target_miss_rates(needs, groups)
+            targets = _target_miss_rates(needs, groups, self._corrections[Role.DECODE])
             for role, need in needs.items():
                 ready = sum(need.capacity[group.layout] for group in _ready(groups) if group.role is role)
                 misses = self._miss_rate(role, inputs, disaggregated, demand.seconds / 5)
@@ -193,7 +194,9 @@ def _max_prefill_groups(deployment: Deployment) -> int:
     return deployment.autoscaling.bounds(Role.PREFILL, deployment.prefill.groups)[-1]
 
 
-def _target_miss_rates(needs: Mapping[Role, RoleNeed], groups: Sequence[ScalableGroup]) -> dict[Role, float]:
+def _target_miss_rates(
+    needs: Mapping[Role, RoleNeed], groups: Sequence[ScalableGroup], decode: CorrectionFactor
+) -> dict[Role, float]:
     """Returns each role's target miss rate: its unavoidable misses, and a part of the rest by its GPU count."""
     unavoidable = max((need.unavoidable_misses for need in needs.values()), default=0)
     # Once the SLO is out of reach, the other requests get a whole error budget of their own.
@@ -202,10 +205,15 @@ def _target_miss_rates(needs: Mapping[Role, RoleNeed], groups: Sequence[Scalable
         ALLOWED_MISSES * (1 - unavoidable) if is_lost else ALLOWED_MISSES - unavoidable
     )
     ranks = {role: sum(group.layout.ranks for group in _ready(groups) if group.role is role) for role in Role}
-    return {
+    targets = {
         role: need.unavoidable_misses + rest * ranks[role] / max(sum(ranks.values()), 1)
         for role, need in needs.items()
     }
+    if len(targets) == len(Role):
+        # Short outputs miss the ITL target by their handoff, at any size. Prefill then has less to spend.
+        excess = min(decode.excess_misses(targets[Role.DECODE]), _MAX_BUDGET_MOVED * ALLOWED_MISSES)
+        targets[Role.PREFILL] = max(targets[Role.PREFILL] - excess, 0)
+    return targets
 
 
 def _damp_early(need: RoleNeed, ready: float, demand: Demand, window: float) -> RoleNeed:

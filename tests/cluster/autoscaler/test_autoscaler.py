@@ -194,8 +194,17 @@ def test_a_backlog_within_the_ttft_target_does_not_slow_decode():
 
 def test_the_error_budget_is_split_between_the_roles_by_gpu_count():
     needs = {PREFILL: RoleNeed(1, "", {}, unavoidable_misses=0.03), DECODE: RoleNeed(1, "", {})}
-    aims = _target_miss_rates(needs, ScriptedCluster(prefill=[3]).groups)
+    aims = _target_miss_rates(needs, ScriptedCluster(prefill=[3]).groups, CorrectionFactor(DECODE))
     assert aims == pytest.approx({PREFILL: 0.03 + 0.0135, DECODE: 0.0045})
+
+
+@pytest.mark.parametrize(("misses", "left"), [(0, 0.03375), (0.03, 0.015), (0.9, 0.00875)])
+def test_misses_that_decode_cannot_avoid_come_out_of_prefills_budget(misses, left):
+    needs, decode = dict.fromkeys(Role, RoleNeed(1, "", {})), CorrectionFactor(DECODE)
+    decode.apply(needs[DECODE], 1, misses, target=0.01125, windows=100, requests=100)
+    assert _target_miss_rates(needs, ScriptedCluster(prefill=[3]).groups, decode)[PREFILL] == pytest.approx(
+        left
+    )
 
 
 @pytest.mark.parametrize(("max_groups", "grown"), [(8, {PREFILL}), (1, {DECODE})])
