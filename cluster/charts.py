@@ -9,7 +9,8 @@ from typing import Literal
 _WIDTH, _HEIGHT = 560, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 544, 10, 208  # the plot's edges
 _BAR_LEFT, _BAR_WIDTH, _BAR_PITCH = 140, 340, 26
-_COLOURS = ("#2f6fde", "#e07b1a", "#1a9a6c", "#b04fc4", "#7b8794", "#a88a00")
+# Green comes last, since it would read as a verdict.
+_COLOURS = ("#2f6fde", "#e07b1a", "#b04fc4", "#7b8794", "#a88a00", "#1a9a6c")
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
 body { max-width: 1180px; margin: 2rem auto; padding: 0 1rem; }

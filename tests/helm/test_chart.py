@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from crossfeed.cluster.deployment import parse_deployment
-from tests.helm.kubernetes import CHART, EXAMPLES, ROOT, Refused, deployment_of, of_kind, render, run
+from tests.helm.kubernetes import APIS, CHART, EXAMPLES, ROOT, Refused, deployment_of, of_kind, render, run
 from tests.helm.pod import expand
 from tests.support.published import PUBLISHED
 from tests.support.tiny import write_config, write_tokenizer
@@ -60,6 +60,27 @@ def test_each_gpu_example_meets_its_targets_on_the_traffic_that_it_was_planned_f
     )
     assert set(targets) == {"ttft_p95", "itl_p95"}
     assert (result["policy"], result["failed"]) == ("slo", 0) and result["slo_attainment"] >= 0.95
+
+
+def test_helm_takes_what_plan_writes_once_an_image_is_named(cli, tmp_path):
+    folder, file = write_config(tmp_path / "model", PUBLISHED["granite-1b"]), tmp_path / "values.yaml"
+    traffic = "--rate=2", "--prompt-tokens=500", "--output-tokens=20", "--duration=10s"
+    code, _, err = cli(
+        "plan", folder, "--gpu=h200", *traffic, "--ttft=1s", "--itl=50ms", "--max-gpus=2", "-o", file
+    )
+    assert code == 0, err
+    text = run(
+        "helm",
+        "template",
+        "chat",
+        CHART,
+        f"--api-versions={APIS}",
+        "-f",
+        file,
+        "--set=image.repository=a,image.tag=b",
+    )
+    rendered = deployment_of(list(filter(None, yaml.safe_load_all(text))))
+    assert rendered["autoscaling"] == yaml.safe_load(file.read_text())["deployment"]["autoscaling"]
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
