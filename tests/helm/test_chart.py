@@ -77,7 +77,7 @@ def test_helm_takes_what_plan_writes_once_an_image_is_named(cli, tmp_path):
         f"--api-versions={APIS}",
         "-f",
         file,
-        "--set=image.repository=a,image.tag=b",
+        "--set=image.repository=a,image.tag=b,deployment.model=org/model",
     )
     rendered = deployment_of(list(filter(None, yaml.safe_load_all(text))))
     assert rendered["autoscaling"] == yaml.safe_load(file.read_text())["deployment"]["autoscaling"]
