@@ -26,7 +26,7 @@ class Clock:
 
 
 _MAX_RUN_STEPS = 64  # over which the contexts are taken as constant
-_ROUNDING = 1e-6  # of a step, so that a command that came as it began is in time
+_ROUNDING = 1e-6  # of a step: a command that arrives exactly as a step begins makes the next step's plan
 
 
 class StepLoop:

@@ -27,7 +27,7 @@ class RankShape(NamedTuple):
     dense: Matrices  # of a mean layer: all but the routed experts
     head: Matrices
     attention: list[AttentionKernel]
-    elementwise_bytes: float  # for a token in a layer, where they are many beside its GEMMs
+    elementwise_bytes: float  # that elementwise kernels move for a token in a layer
     moe_layers: int = 0
     expert: Matrices = Matrices(0, 0)  # one, in one layer
     experts: int = 0

@@ -36,9 +36,8 @@ def hc_post_pre(
     norm_weight: Tensor,
     quant: ActQuant | None,
 ) -> tuple[Tensor, LinearInput, ResidualMix]:
-    if (
-        MODE.is_on
-    ):  # the fused kernel rounds differently, and a PP stage or an aux hidden state ends without it
+    # The fused kernel rounds differently, and a PP stage or an aux hidden state ends without it.
+    if MODE.is_on:
         streams = hc_post(streams, update, mix)
         return streams, *hc_pre(streams, hc, norm_weight, quant)
     streams = streams.contiguous()
