@@ -79,7 +79,7 @@ def download(
     deployment = load_deployment(file, assignments or (), model=model, revision=revision, engine=engine)
 
     from crossfeed.cluster.planning import vllm_spec
-    from crossfeed.cluster.planning.native_spec import complete_checkpoint, complete_draft, find_draft
+    from crossfeed.cluster.planning.native_spec import complete_checkpoint, find_draft
     from crossfeed.cluster.planning.speculation import resolve_speculation
     from crossfeed.models.checkpoint import Checkpoint, fetch_config
 
@@ -91,9 +91,7 @@ def download(
         draft, draft_folder = find_draft(deployment, recheck=True)
         speculation = resolve_speculation(deployment.speculation, location, folder, draft_folder)
         checkpoint = Checkpoint(folder, speculation=speculation, draft=draft_folder)
-        if draft:
-            complete_draft(draft, deployment, recheck=True)
-        complete_checkpoint(checkpoint, location, deployment.revision, recheck=True)
+        complete_checkpoint(checkpoint, location, draft, deployment, recheck=True)
     print(folder)
 
 

@@ -119,7 +119,7 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
     if gpu:
-        spec.check_device("cuda", gpu.architecture)
+        spec.check_gpu(gpu.architecture)
     platform = CPU if deployment.device == "cpu" else CUDA
     limits = {role: spec.scheduler_limits(role, platform) for role in Role}
     roles = [

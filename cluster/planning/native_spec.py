@@ -13,7 +13,7 @@ from crossfeed.cluster.planning.working_memory import graph_bytes
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
-from crossfeed.core.kv_cache.state_layout import PACKED, PagedState, StateLayout, choose_page_size
+from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.core.protocol.roles import Capability, Role
@@ -21,6 +21,7 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_config, fetch_weights
 from crossfeed.models.checkpoint.download import HubUnavailableError
 from crossfeed.models.checkpoint.draft import draft_model_errors
+from crossfeed.models.checkpoint.files import ShardHeader, read_headers
 from crossfeed.models.checkpoint.hub import fetch_headers, has_weights, remember_revision
 from crossfeed.models.kernels.batch_invariance import require_invariant_gpu
 from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
@@ -68,38 +69,20 @@ class NativeEngineSpec:
         return self.checkpoint.has_experts
 
     def verify_headers(self) -> None:
-        """Checks the model's tensors without fetching them. A folder that has only the config passes."""
-        target = Checkpoint(self.checkpoint.folder, speculation=self.checkpoint.speculation)
-        if has_weights(self.location):
-            target.verify()
-        elif self.location.commit:
-            try:
-                target.verify(fetch_headers(self.location))
-            except HubUnavailableError as error:
-                log.warning("The tensors were not checked (%s)", error)
+        try:
+            verify_headers(self.checkpoint, self.location, self.draft)
+        except HubUnavailableError as error:
+            log.warning("The tensors were not checked (%s)", error)
 
     def fetch(self) -> None:
-        if self.draft:
-            complete_draft(self.draft, self.deployment)
-        complete_checkpoint(self.checkpoint, self.location, self.deployment.revision)
+        complete_checkpoint(self.checkpoint, self.location, self.draft, self.deployment)
 
-    def check_device(self, kind: str, architecture: str | None = None) -> None:
-        """Refuses `deterministic` where the device cannot keep its promise. A rank checks its own architecture."""
-        if kind != "cuda" or not self.deployment.deterministic:
-            return
-        if architecture:
+    def check_gpu(self, architecture: str) -> None:
+        """Refuses `deterministic` where the GPU cannot keep its promise. A rank checks its own."""
+        if self.deployment.deterministic:
             require_invariant_gpu(architecture)
-        latents = (
-            each for each in self.whole_state.states if isinstance(each, PagedState) and not each.heads
-        )
-        if self.checkpoint.fp8.cache and any(each.dtype == PACKED for each in latents):
-            raise SetupError(
-                "cache.dtype: cannot be fp8 with deterministic for this model on a GPU, "
-                "since MLA's FP8 kernel does not repeat its results bit for bit"
-            )
 
     def worker_settings(self, role: Role, kind: str) -> NativeSettings:
-        self.check_device(kind)
         limits = self.scheduler_limits(role, PLATFORMS[kind])
         timeout = self.deployment.failures.transfer_timeout
         return NativeSettings(
@@ -211,16 +194,41 @@ class NativeEngineSpec:
         ]
 
 
+def verify_headers(checkpoint: Checkpoint, location: Location, draft: Location | None) -> None:
+    """Checks the tensors of the model and its draft model without fetching them. A folder without shards passes."""
+    if headers := _find_headers(location, checkpoint.folder):
+        Checkpoint(checkpoint.folder, speculation=checkpoint.speculation).verify(headers)
+    if draft and checkpoint.draft_folder:
+        with draft_model_errors():
+            headers = _find_headers(draft, checkpoint.draft_folder)
+        if headers:
+            checkpoint.verify_draft(headers)
+
+
+def _find_headers(location: Location, folder: Path) -> dict[Path, ShardHeader] | None:
+    if has_weights(location):
+        return read_headers(folder)
+    return fetch_headers(location) if location.commit else None
+
+
 def complete_checkpoint(
-    checkpoint: Checkpoint, location: Location, revision: str | None, recheck: bool = False
+    checkpoint: Checkpoint,
+    location: Location,
+    draft: Location | None,
+    deployment: Deployment,
+    recheck: bool = False,
 ) -> None:
     """Checks the tokenizer and the headers, then fetches the weights. With `recheck`, cached ones are hashed too."""
     Tokenizer(checkpoint.folder)
-    if not has_weights(location):
-        checkpoint.verify(fetch_headers(location))
+    if any(each and each.commit and not has_weights(each) for each in (location, draft)):
+        verify_headers(checkpoint, location, draft)
+    if draft:
+        with draft_model_errors():
+            fetch_weights(draft, recheck)
+        remember_revision(draft, deployment.speculation.revision)
     fetch_weights(location, recheck)
     checkpoint.verify()
-    remember_revision(location, revision)
+    remember_revision(location, deployment.revision)
 
 
 def find_draft(deployment: Deployment, recheck: bool = False) -> tuple[Location, Path] | tuple[None, None]:
@@ -229,12 +237,6 @@ def find_draft(deployment: Deployment, recheck: bool = False) -> tuple[Location,
         return None, None
     with draft_model_errors():
         return fetch_config(deployment.speculation.model, deployment.speculation.revision, recheck)
-
-
-def complete_draft(location: Location, deployment: Deployment, recheck: bool = False) -> None:
-    with draft_model_errors():
-        fetch_weights(location, recheck)
-    remember_revision(location, deployment.speculation.revision)
 
 
 def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
@@ -261,7 +263,6 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     spec = NativeEngineSpec(
         deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft
     )
-    spec.check_device(deployment.device)
     for role in Role:
         if deployment.section(role).groups:  # a role without groups is checked when it gets one
             spec.stages(role)

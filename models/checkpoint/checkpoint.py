@@ -1,7 +1,8 @@
 """A checkpoint folder, and the model that it holds."""
 
+import logging
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -34,13 +35,21 @@ from crossfeed.models.parallel.batch_invariant import with_batch_invariance
 from crossfeed.models.parallel.context_parallel import with_cp
 from crossfeed.models.parallel.expert_layer import IdleForward
 from crossfeed.models.parallel.parallel_state import UNSHARDED, ParallelState
+from crossfeed.models.quantization.config import describe_unused_scales
 from crossfeed.models.quantization.config_files import with_quantization_config
 from crossfeed.models.quantization.storage import TensorSource
+
+log = logging.getLogger(__name__)
 
 _META = torch.device("meta")
 _DRIVER = RankCoords()
 _DEFAULT_EXPERTS = ExpertOptions()
 _OWN_DRAFTERS = {"mtp": "an MTP layer", "dspark": "a DSpark drafter"}
+
+
+@cache  # a checkpoint is verified before and after its download
+def _log_once(folder: Path, notice: str) -> None:
+    log.info("The checkpoint's %s", notice)
 
 
 class Checkpoint:
@@ -120,6 +129,15 @@ class Checkpoint:
         manifest, declared = Manifest(index), Declarations()
         self._build(manifest, "float32", _META, Unconnected(0, 1), declared)
         manifest.check(declared.skipped_prefixes, self.config.quantization_config)
+        for notice in describe_unused_scales(index.tensors):
+            _log_once(self.folder, notice)
+
+    def verify_draft(self, headers: dict[Path, ShardHeader]) -> None:
+        """Checks a draft model's headers. The target model needs only its config."""
+        assert self._draft is not None
+        checkpoint = copy(self)
+        checkpoint._draft = self._draft.with_headers(headers)
+        checkpoint.tensor_shapes()
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the config calls for."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
 from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.builder import Builder
-from crossfeed.models.checkpoint.files import CONFIG, Manifest, ShardReader
+from crossfeed.models.checkpoint.files import CONFIG, Manifest, ShardHeader, ShardReader, TensorIndex
 from crossfeed.models.config import ModelConfig
 from crossfeed.models.drafters.dflash import DFlash, DFlashConfig
 from crossfeed.models.drafters.eagle3 import Eagle3, Eagle3Config
@@ -24,7 +25,7 @@ def draft_model_errors() -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        raise SetupError(f"speculation.model: {error}") from None
+        raise type(error)(f"speculation.model: {error}") from None
 
 
 def draft_model_method(folder: Path) -> Method:
@@ -41,18 +42,30 @@ class DraftCheckpoint:
         with draft_model_errors():
             self.config: DFlashConfig | Eagle3Config = kind.for_target(read_json(folder / CONFIG), target)
         self.aux_hidden_layers = tuple(self.config.aux_hidden_layers or ())
+        self._index: TensorIndex | None = None
+
+    def with_headers(self, headers: dict[Path, ShardHeader]) -> "DraftCheckpoint":
+        """A copy whose `build` checks these headers, and needs no shard."""
+        draft = copy(self)
+        with draft_model_errors():
+            draft._index = TensorIndex(headers, self.config.renames)
+        return draft
 
     def build(self, target: Builder) -> DraftNetwork:
         """Loads the weights, checks their headers or only sizes them, as `target` did for the target model."""
         with draft_model_errors():
             shards = None if target.source.shapes is None else ShardReader(self._folder, self.config.renames)
-            source = shards if shards and not isinstance(target.source, Manifest) else Manifest(shards)
+            source = (
+                shards
+                if shards and not isinstance(target.source, Manifest)
+                else Manifest(self._index or shards)
+            )
             quantization = self.config.quantization_config
             build = replace(
                 target, source=source, quantization=quantization, parallel=UNSHARDED, layer=self._first_layer
             )
             config = self.config
             network = DFlash(build, config) if isinstance(config, DFlashConfig) else Eagle3(build, config)
-            if shards and isinstance(source, Manifest):
+            if isinstance(source, Manifest) and source.shapes is not None:
                 source.check(_UNUSED, quantization)
         return network

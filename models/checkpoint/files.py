@@ -167,14 +167,15 @@ class Manifest:
                     f"tensor {stored.name} has shape {found}, but config.json implies {list(shape)}"
                 )
         skipped = tuple(skipped_prefixes)
-        unused = (_DERIVED, *(quantization.unused_suffixes if quantization else ()))
         if extra := [
             stored.name
             for name, stored in self._stored.items()
-            if not (name in self.asked or f"{name}.".startswith(skipped) or name.endswith(unused))
+            if not (name in self.asked or f"{name}.".startswith(skipped) or name.endswith(_DERIVED))
+            and not (quantization and quantization.is_unused(name, self.asked))
         ]:
+            advice = "; for another quantization, use --engine vllm" if quantization else ""
             raise SetupError(
-                f"the checkpoint has unexpected {_some(extra)}, which config.json does not call for"
+                f"the checkpoint has unexpected {_some(extra)}, which config.json does not call for{advice}"
             )
 
 

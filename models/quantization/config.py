@@ -14,16 +14,21 @@ from crossfeed.models.quantization.storage import Kind, Shape
 Formats = tuple[WeightFormat, ...]  # the ways in which a matrix may be stored, the likeliest first
 
 # Activations and the KV cache are 16-bit or get dynamic scales, so their calibration is not needed.
+_ACTIVATION_SCALES = tuple(f".{name}_scale" for name in ("input", "input_global", "activation"))
+_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _CALIBRATION = (
-    *(
-        f".{name}_scale"
-        for name in ("input", "input_global", "output", "activation", "q", "k", "v", "kv", "prob")
-    ),
+    *_ACTIVATION_SCALES,
+    *_KV_SCALES,
+    *(f".{name}_scale" for name in ("output", "q", "prob")),
     *(f".{name}_zero_point" for name in ("input", "output", "q", "k", "v")),
     ".k_bias",
     ".v_bias",
     ".weight_shape",
 )
+_UNUSED_SCALE_NOTICES = {
+    _ACTIVATION_SCALES: "static activation scales are not used: activations are 16-bit, or FP8 with dynamic scales",
+    _KV_SCALES: "KV cache scales are not used: only cache.dtype: fp8 quantizes the cache, with dynamic scales",
+}
 # Regular expressions may be written for vLLM's modules.
 _VLLM_NAMES = {
     "w1": "gate_proj",
@@ -92,7 +97,7 @@ class FormatRule:
 class QuantizationConfig:
     rules: tuple[FormatRule, ...]  # the first that matches a matrix holds
     states_power_of_two_scales: bool = False
-    unused_suffixes: tuple[str, ...] = _CALIBRATION  # of the names of tensors that serving does not need
+    has_zero_biases: bool = False  # AutoGPTQ gives a layer without a bias one of zeros
 
     @cached_property
     def formats(self) -> Formats:
@@ -112,6 +117,12 @@ class QuantizationConfig:
     def can_run_w8a8(self, stored: WeightFormat) -> bool:
         fits = stored.block in (W8A8_BLOCK, PER_TENSOR) or self.has_power_of_two_scales
         return stored.encoding is Encoding.FP8 and fits
+
+    def is_unused(self, tensor: str, loaded: Collection[str]) -> bool:
+        """Whether serving can do without a tensor that is not among the `loaded` ones."""
+        module, _, name = tensor.rpartition(".")
+        is_zero_bias = self.has_zero_biases and name == "bias" and f"{module}.qweight" in loaded
+        return is_zero_bias or tensor.endswith(_CALIBRATION)
 
     def renamed(self, renames: Sequence[tuple[str, str]]) -> "QuantizationConfig":
         """Applies a family's renames of tensors to the modules that the rules name."""
@@ -142,6 +153,12 @@ class QuantizationConfig:
         candidates = stated or [each for rule in rules for each in rule.formats]
         present = [each for each in candidates if f"{module}.{each.scales_name}" in shapes]
         return present[0] if len(present) == 1 else max(present, key=agreement, default=None)
+
+
+def describe_unused_scales(tensors: Collection[str]) -> list[str]:
+    """A notice for each kind of calibrated scale among a checkpoint's tensors."""
+    notices = _UNUSED_SCALE_NOTICES.items()
+    return [notice for suffixes, notice in notices if any(name.endswith(suffixes) for name in tensors)]
 
 
 def same_but_for_ones(stored: Shape | None, expected: Shape) -> bool:

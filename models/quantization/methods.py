@@ -177,8 +177,7 @@ class GptqMethod(QuantMethod):
         return [FormatRule((), left_out), FormatRule((stored,))]
 
     def resolve(self) -> QuantizationConfig:
-        config = super().resolve()  # AutoGPTQ gives a layer without a bias one of zeros
-        return replace(config, unused_suffixes=(*config.unused_suffixes, "_proj.bias"))
+        return replace(super().resolve(), has_zero_biases=True)
 
 
 CompressedFormat = Literal[
@@ -229,12 +228,17 @@ class CompressedGroup(BaseModel):
     format: CompressedFormat | Literal["dense"] | None = None
 
 
+def _unless_dense(sparsity: object) -> object:
+    """The format `dense` stores a matrix with its zeros, so its sparsity needs no support."""
+    return None if isinstance(sparsity, dict) and sparsity.get("format") == "dense" else sparsity
+
+
 class CompressedTensorsMethod(QuantMethod):
     quant_method: Literal["compressed-tensors"]
     format: Literal[CompressedFormat, "mixed-precision", "dense"]
     config_groups: dict[str, CompressedGroup]
     ignored_layers: list[str] | None = _any_of("ignore")
-    sparsity_config: Empty = None
+    sparsity_config: Annotated[Empty, BeforeValidator(_unless_dense)] = None
     transform_config: Empty = None
 
     def rules(self) -> list[FormatRule]:

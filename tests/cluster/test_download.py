@@ -100,15 +100,15 @@ def test_check_fetches_a_hub_models_headers_but_no_weights(cli, hub):
     assert code == 0 and "The tensors were not checked" in err
 
 
-def refusals(cli, hub, *settings):
+def refusals(cli, hub, *settings, model=MODEL):
     """What `check`, `download` and the start of `serve` say. None of them may fetch a shard."""
     messages = []
     for command in ("check", "download"):
-        code, _, err = cli(command, MODEL, *(f"--set={setting}" for setting in settings))
+        code, _, err = cli(command, model, *(f"--set={setting}" for setting in settings))
         assert code == 1
         messages.append(err)
     with pytest.raises(SetupError) as refusal:
-        resolve_spec(load_deployment(None, settings, model=MODEL)).fetch()
+        resolve_spec(load_deployment(None, settings, model=model)).fetch()
     assert not [name for name, _ in hub.fetches if name.endswith(".safetensors")]
     return [*messages, str(refusal.value)]
 
@@ -167,6 +167,29 @@ def test_a_draft_model_is_fetched_with_its_model(cli, hub, tiny, tmp_path):
     assert code == 0, err
     (weights,) = (tmp_path / "hub").glob("*/snapshots/*/model.safetensors")
     assert weights.read_bytes() == hub.files["model.safetensors"]
+
+
+def test_a_draft_model_that_lacks_a_tensor_is_refused_before_its_weights_are_fetched(
+    cli, hub, tiny, tmp_path
+):
+    draft = write_eagle3(tiny("granite"), tmp_path / "draft")
+    hub.files = {path.name: path.read_bytes() for path in draft.iterdir()}
+    tensors = load(hub.files["model.safetensors"])
+    del tensors["fc.weight"]
+    hub.files["model.safetensors"] = save(tensors)
+    settings = "speculation.method=eagle3", f"speculation.model={MODEL}"
+    for message in refusals(cli, hub, *settings, model=str(tiny("granite"))):
+        assert "speculation.model: the checkpoint is missing" in message and "fc.weight" in message
+
+
+def test_a_model_is_refused_before_its_draft_model_is_fetched(cli, hub, tiny, tmp_path):
+    model = shutil.copytree(tiny("granite"), tmp_path / "model")
+    hub.files = {path.name: path.read_bytes() for path in write_eagle3(model, tmp_path / "draft").iterdir()}
+    (model / "model.safetensors").write_bytes(
+        save(dict([*load_file(model / "model.safetensors").items()][1:]))
+    )
+    settings = "speculation.method=eagle3", f"speculation.model={MODEL}"
+    assert all("is missing" in message for message in refusals(cli, hub, *settings, model=str(model)))
 
 
 def test_a_download_fills_the_shared_cache_once(download, hub, tmp_path):

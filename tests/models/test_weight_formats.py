@@ -5,6 +5,7 @@ Other libraries' formats are here as those weights, stored their way. `tests/qua
 
 import functools
 import json
+import logging
 
 import pytest
 import torch
@@ -19,7 +20,14 @@ from tests.support.cases import clear_case
 from tests.support.library_compressed import quantize_with_compressed_tensors, scheme
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
-from tests.support.tiny import CONFIGS, read_checkpoint, write_checkpoint, write_config, write_tensors
+from tests.support.tiny import (
+    CONFIGS,
+    RELATIVES,
+    read_checkpoint,
+    write_checkpoint,
+    write_config,
+    write_tensors,
+)
 
 # Whole groups of 32, which two TP ranks cut in the MLPs and in `o_proj`.
 V3 = {"hidden_size": 96, "q_lora_rank": 32, "intermediate_size": 160, "moe_intermediate_size": 32}
@@ -224,3 +232,52 @@ def test_zero_points_that_the_config_denies_are_refused(written, tmp_path):
     (config, _), (_, tensors) = (read_checkpoint(written(name)[0]) for name in ("int4", "int4-zero-points"))
     with pytest.raises(SetupError, match=r"unexpected tensors .*weight_zero_point"):
         Checkpoint(write_tensors(tmp_path, config, tensors)).verify()
+
+
+def header_of(checkpoint):
+    """The header that a checkpoint's config implies, for GPTQ."""
+    dtypes = dict.fromkeys(("qweight", "qzeros", "g_idx"), "I32")
+    shapes = checkpoint.tensor_shapes()
+    return {name: (dtypes.get(name.rpartition(".")[2], "F16"), shape) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v2_lite"])
+def test_autogptqs_biases_are_accepted_beside_its_matrices_and_nowhere_else(tmp_path, family):
+    config = (CONFIGS | RELATIVES)[family] | {"quantization_config": GPTQ}
+    checkpoint = Checkpoint(write_config(tmp_path, config))
+    header = header_of(checkpoint)
+    for name in [name for name in header if name.endswith(".qweight")]:
+        header[name.replace("qweight", "bias")] = "F16", header[name][1][1:]
+    checkpoint.verify({tmp_path: header})
+    with pytest.raises(SetupError, match=r"unexpected tensor model\.norm\.bias"):
+        checkpoint.verify({tmp_path: header | {"model.norm.bias": header["model.norm.weight"]}})
+
+
+def test_a_smoothing_scale_is_refused_since_the_output_depends_on_it(written, tmp_path):
+    config, tensors = read_checkpoint(written("nvfp4")[0])
+    tensors["model.layers.0.mlp.up_proj.pre_quant_scale"] = torch.rand(V3["hidden_size"])
+    with pytest.raises(SetupError, match=r"unexpected tensor .*pre_quant_scale.*--engine vllm"):
+        Checkpoint(write_tensors(tmp_path, config, tensors)).verify()
+
+
+@pytest.mark.parametrize(
+    ("scale", "notice"),
+    [(None, None), ("input_scale", "static activation scales"), ("k_scale", "KV cache scales")],
+)
+def test_unused_scales_are_logged_once(written, tmp_path, caplog, monkeypatch, scale, notice):
+    config, tensors = read_checkpoint(written("fp8-per-channel")[0])
+    if scale:
+        tensors[f"model.layers.0.self_attn.o_proj.{scale}"] = torch.tensor(0.02)
+    monkeypatch.setattr(logging.getLogger("crossfeed"), "propagate", True)
+    with caplog.at_level(logging.INFO, "crossfeed.models"):
+        for _ in range(2):
+            Checkpoint(write_tensors(tmp_path, config, tensors)).verify()
+    logged = [record.message for record in caplog.records if record.name.startswith("crossfeed")]
+    assert [notice in message for message in logged] == [True] * bool(scale)
+
+
+def test_a_sparsity_config_with_dense_storage_is_served(written, tmp_path):
+    folder, case = written("int4")
+    config, tensors = read_checkpoint(folder)
+    config["quantization_config"]["sparsity_config"] = {"format": "dense", "global_sparsity": 0.14}
+    check_output_and_size(write_tensors(tmp_path, config, tensors), case)

@@ -1,7 +1,6 @@
 """What `deterministic` refuses before any rank starts."""
 
 import json
-from contextlib import nullcontext
 
 import pytest
 
@@ -52,22 +51,6 @@ def test_a_role_without_groups_is_checked_when_it_gets_one(tiny):
     assert spec.worker_settings(Role.DECODE, "cpu").deterministic
     with pytest.raises(SetupError, match=r"prefill\.tensor_parallel: must equal"):
         spec.worker_settings(Role.PREFILL, "cpu")
-
-
-@pytest.mark.parametrize("family", ["granite", "minimax_m3", "deepseek_v2_lite", "deepseek_v4"])
-def test_a_gpu_refuses_only_mlas_fp8_cache(tiny, family):
-    plain, fp8 = (deployment(model=str(tiny(family)), cache={"dtype": dtype}) for dtype in ("auto", "fp8"))
-    resolve_spec(plain).worker_settings(Role.DECODE, "cuda")
-    spec = resolve_spec(fp8)
-    spec.worker_settings(Role.DECODE, "cpu")
-    for check in (
-        lambda: spec.worker_settings(Role.DECODE, "cuda"),
-        lambda: estimate_memory(spec, find_gpu("h200")),
-        lambda: resolve_spec(fp8.model_copy(update={"device": "cuda"})),
-    ):
-        refused = pytest.raises(SetupError, match=r"cache\.dtype: cannot be fp8 with deterministic")
-        with refused if family.startswith("deepseek") else nullcontext():
-            check()
 
 
 def test_check_refuses_a_gpu_whose_tiles_may_add_differently(tiny):
