@@ -27,7 +27,7 @@ def test_every_kernel_of_one_rank_compiles():
     # An FP8 cache does not take the Hopper MLA decode kernel.
     mma |= compile_kernels("--one-each", "--kernels", "hopper.mla_decode", "sarvam-105b")
     # Without FP8 GEMMs, quantized weights take other kernels.
-    weight_only = "dequantize|mx_reorder|split_k_reduce"
+    weight_only = "dequantize|mx_reorder|split_k_reduce|w4a16"
     mma |= compile_kernels("--one-each", "--kernels", weight_only, "deepseek-v4-flash")
     sources = (file.read_text() for file in (ROOT / "models/kernels/triton").rglob("*.py"))
     launched = {
@@ -65,5 +65,6 @@ def test_the_largest_tiles_of_experts_fit_an_amd_gpu():
 
 @pytest.mark.parametrize("shape", ["deepseek-v3-nvfp4", "deepseek-v3-int4"])
 def test_4_bit_experts_compile(shape):
-    mma = compile_kernels("--one-each", "--kernels", "^fused_moe", shape)
-    assert mma == {"fused_moe._fused_moe_kernel": "wgmma.bf16"}
+    mma = compile_kernels("--one-each", "--kernels", "^fused_moe|w4a16", shape)
+    kernels = "fused_moe._fused_moe_kernel", "hopper.w4a16_gemm._hopper_w4a16_gemm_kernel"
+    assert mma == dict.fromkeys(kernels, "wgmma.bf16")

@@ -23,6 +23,7 @@ from crossfeed.models.kernels.triton.activation import gated_activation
 from crossfeed.models.kernels.triton.dequantize import weight_arguments, weight_keywords, weight_shape
 from crossfeed.models.kernels.triton.fused_moe_large_m import large_m_grouped_gemm
 from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
+from crossfeed.models.kernels.triton.hopper import w4a16_gemm as hopper
 from crossfeed.models.kernels.triton.moe_align import find_token_ids, load_token_tile, moe_align
 from crossfeed.models.kernels.triton.moe_permute import moe_permute, moe_sum
 from crossfeed.models.kernels.triton.mx_gemm import (
@@ -44,10 +45,12 @@ class MoeKernelConfig(NamedTuple):
     w13: Tile
     w2: Tile
     n_tiles: int = 0  # if nonzero, `large_m_grouped_gemm` runs, with up to this many N tiles per program
+    tokens_per_expert: int = 0  # if nonzero, Hopper's W4A16 kernel runs where it can
 
 
 _SMALL_EXPERT = 2**20  # values in its w2
 _MULTI_TILE_MIN_M = 2**17  # with fewer token ids, programs that take several N tiles would leave SMs idle
+_HOPPER_W4A16_M = range(4, 257)  # tokens for each expert
 _MAX_VALUES_AT_ONCE = 2**29  # of the experts' outputs. It bounds working memory, however many ranks send rows
 
 
@@ -130,7 +133,9 @@ def _gathering_expert_mlp(
     def gemm(inputs: Tensor, weights: Weight, tile: Tile, activation: GatedActivation | None) -> Tensor:
         if config.n_tiles and isinstance(weights, Tensor) and alignment[0] is not None:
             return large_m_grouped_gemm(inputs, weights, *alignment, top_k, tile, config.n_tiles, activation)
-        return _grouped_gemm(inputs, weights, topk_ids, alignment, tile, activation, pack_factor)
+        return _grouped_gemm(
+            inputs, weights, topk_ids, alignment, tile, activation, pack_factor, config.tokens_per_expert
+        )
 
     hidden = to_unpacking_order(hidden.contiguous(), pack_factor)
     return gemm(gemm(hidden, w13, config.w13, activation), w2, config.w2, None)
@@ -159,8 +164,9 @@ def batched_experts(
     rows = _identity_token_ids(experts, capacity, hidden.device)
     topk_ids, alignment = rows.view(-1, 1), (rows, counts)
     inputs = to_unpacking_order(hidden, pack_factor, counts).view(-1, hidden_size)
-    intermediate = _grouped_gemm(inputs, w13, topk_ids, alignment, config.w13, activation, pack_factor)
-    return _grouped_gemm(intermediate, w2, topk_ids, alignment, config.w2, None, pack_factor).view(shape)
+    packing = pack_factor, config.tokens_per_expert
+    intermediate = _grouped_gemm(inputs, w13, topk_ids, alignment, config.w13, activation, *packing)
+    return _grouped_gemm(intermediate, w2, topk_ids, alignment, config.w2, None, *packing).view(shape)
 
 
 @functools.cache
@@ -184,7 +190,8 @@ def _kernel_config(
     tokens_per_expert = tokens * top_k // experts
     if pack_factor > 1:
         tile = mx_tile(tokens_per_expert, pack_factor)
-        return MoeKernelConfig(tokens > 16, tile, tile)
+        is_busy = tokens > 16 and tokens_per_expert in _HOPPER_W4A16_M and pack_factor == 4
+        return MoeKernelConfig(tokens > 16, tile, tile, tokens_per_expert=is_busy * tokens_per_expert)
     if quantized:
         tile = quantized_tile(min(256, next_power_of_2(2 * tokens_per_expert)))
         return MoeKernelConfig(tokens > 16, tile, tile)
@@ -219,12 +226,17 @@ def _grouped_gemm(
     tile: Tile,
     activation: GatedActivation | None,
     pack_factor: int,
+    tokens_per_expert: int = 0,
 ) -> Tensor:
     """Returns [tokens * top_k, out]. The w13 GEMM reads one row per token, and the w2 GEMM one per token id.
 
     pack_factor: if above 1, the inputs are in unpacking order, and so is the w13 GEMM's output
     """
     tokens, top_k = topk_ids.shape
+    if tokens_per_expert and isinstance(weights, Quantized) and hopper.is_supported(inputs, weights):
+        return hopper.w4a16_gemm(
+            inputs, weights, tokens_per_expert, alignment, tokens * top_k, top_k, activation
+        )
     experts, (n, k) = len(weights), weight_shape(weights)
     output = inputs.new_empty(tokens * top_k, n // 2 if activation else n)
     by_token_id = alignment[0] is None and next_power_of_2(tokens) * top_k < experts

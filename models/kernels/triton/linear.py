@@ -29,6 +29,8 @@ from crossfeed.models.kernels.triton.dequantize import (
 )
 from crossfeed.models.kernels.triton.fp8_gemm import fp8_linear
 from crossfeed.models.kernels.triton.gemm import gemm_mainloop, quantized_tile
+from crossfeed.models.kernels.triton.hopper import w4a16_gemm as hopper
+from crossfeed.models.kernels.triton.mx_gemm import mx_pack_factor, to_unpacking_order
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch_l2
 from crossfeed.models.kernels.triton.tiles import Tile, cdiv, has_hopper_smem, next_power_of_2
 from crossfeed.models.quantization.quantized import Weight
@@ -51,6 +53,7 @@ _DENSE_TILES = (
 )
 _MIN_PROGRAMS = 96
 _MAX_FUSED_DEQUANT_M = 128  # above this many tokens, the matrix is dequantized for the call and cuBLAS runs
+_HOPPER_W4A16_M = range(17, 129)  # tokens
 _MAX_BLOCK_N = 128  # for a quantized matrix; a tile's columns must all be of one group
 _SUM_BLOCK = 512
 # A GEMV program's rows must fit its registers. The other two bounds gave the best steps on an H200.
@@ -76,6 +79,9 @@ def linear(x: LinearInput, weight: Weight) -> Tensor:
         if tokens > _TILE.block_m or not is_small or is_deep or x.itemsize == 4:
             return F.linear(x, weight)
         return split_k_gemm(x, weight, _TILE, 1, x.dtype)[0]
+    if tokens in _HOPPER_W4A16_M and not MODE.is_on and hopper.is_supported(x, weight):
+        x = to_unpacking_order(x.contiguous(), mx_pack_factor(weight))
+        return hopper.w4a16_gemm(x, weight, next_power_of_2(tokens))
     if not _fuses_dequant(tokens):
         return F.linear(x, dequantize(weight, x.dtype))
     return _quantized_gemm(x, weight)

@@ -6,16 +6,15 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 from unittest import mock
 
 import torch
 import triton
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from triton.runtime.jit import JITCallable
 
 _MAX_THREADS = 8  # part of a compilation holds the GIL, and the node's other ranks compile too
+_PLAIN = {int, float, bool, str, type(None)}
 
 
 @contextmanager
@@ -29,7 +28,7 @@ def compiling_only() -> Iterator[None]:
 
     def start(kernel: triton.JITFunction, grid: object, /, *arguments: object, **keywords: object) -> None:
         # Asking Triton about a kernel that it is still compiling is slow, and every layer would ask again.
-        launch = id(kernel), _launch_key(arguments), _launch_key(tuple(keywords.items()))
+        launch = id(kernel), _launch_key((*arguments, *keywords, *keywords.values()))
         if launch not in launches:
             launches.add(launch)
             kernel.run(*arguments, grid=grid, warmup=True, **keywords)
@@ -39,7 +38,8 @@ def compiling_only() -> Iterator[None]:
         mock.patch.object(JITCallable, "parse", _with_lock(JITCallable.parse)),
         triton.AsyncCompileMode(threads),
         mock.patch.object(triton.JITFunction, "__getitem__", lambda *launch: partial(start, *launch)),
-        _ZeroedMemory(),
+        mock.patch.multiple(torch, empty=_zeroing(torch.empty), empty_like=_zeroing(torch.empty_like)),
+        mock.patch.object(Tensor, "new_empty", _zeroing(Tensor.new_empty)),
     ):
         yield
 
@@ -58,15 +58,12 @@ def _with_lock(parse: Callable[[JITCallable], object]) -> Callable[[JITCallable]
 def _launch_key(argument: object) -> Hashable:
     """A cheap key for a launch. A collision does no harm: the second variant compiles when it really runs."""
     if isinstance(argument, tuple):
-        return tuple(map(_launch_key, argument))
+        return tuple([each if type(each) in _PLAIN else _launch_key(each) for each in argument])
     if isinstance(argument, Tensor):
         return argument.dtype
     return argument if isinstance(argument, Hashable) else type(argument)
 
 
-class _ZeroedMemory(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> object:
-        result = func(*args, **kwargs or {})
-        return result.zero_() if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result
+def _zeroing(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A patch, since a TorchFunctionMode would slow every other call of torch."""
+    return lambda *arguments, **keywords: allocate(*arguments, **keywords).zero_()

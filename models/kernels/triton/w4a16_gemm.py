@@ -11,7 +11,7 @@ from crossfeed.models.kernels.triton.mx_gemm import ACC_EXPONENT, FP4_TO_BFLOAT1
 _PACK = tl.constexpr(4)  # values in a 16-bit word
 
 # Takes two words, their scales, and 128 + their zero points. Under the bits 0x4300, a code is the bfloat16 128 + code.
-_INT4_TO_BFLOAT16 = tl.constexpr("""{
+INT4_TO_BFLOAT16 = tl.constexpr("""{
 .reg .b32 a, b, c, d;
 shr.u32 b, $4, 4; shr.u32 c, $4, 8; shr.u32 d, $4, 12;
 lop3.b32 a, $4, 0x000f000f, 0x43004300, 0xea; lop3.b32 b, b, 0x000f000f, 0x43004300, 0xea;
@@ -85,7 +85,7 @@ def int4_gemm_mainloop(
             zeros = repeat_columns(zeros.to(tl.uint16), BLOCK_K // _PACK)
         if BY_BITS:
             unpacked = tl.inline_asm_elementwise(
-                _INT4_TO_BFLOAT16,
+                INT4_TO_BFLOAT16,
                 "=r,=r,=r,=r,r,r,r",
                 [packed, scales, zeros | 0x4300],
                 [tl.bfloat16] * 4,

@@ -22,12 +22,17 @@ _SQUARE = {
     "fp8": (Encoding.FP8, torch.float32, (128, 128)),
     "fp8-e8m0": (Encoding.FP8, torch.uint8, (128, 128)),
 }
+_OTHER_GROUPS = {
+    "int4-128": (Encoding.INT4, None, (1, 128)),
+    "int4-zero-points-32": (Encoding.INT4, None, (1, 32)),
+    "int4-zero-points-64": (Encoding.INT4, None, (1, 64)),
+}
 _SPREADS = {Encoding.FP8: 3, Encoding.FP4: 3, Encoding.INT4: 6, Encoding.INT8: 74}
 
 
 def random_quantized(harness, name, matrices, outputs, inputs):
     """A stack whose GEMM outputs are a little below 1 in size. Neighbouring scales differ."""
-    (encoding, scale_dtype, block), device = (FORMATS | _SQUARE)[name], harness.device
+    (encoding, scale_dtype, block), device = (FORMATS | _SQUARE | _OTHER_GROUPS)[name], harness.device
     block = block[0], block[1] or inputs
     if encoding is Encoding.FP8:
         values = (3 * torch.randn(matrices, outputs, inputs, device=device)).to(torch.float8_e4m3fn)

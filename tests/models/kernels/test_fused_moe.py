@@ -1,10 +1,15 @@
+from unittest import mock
+
 import pytest
 import torch
 
-from crossfeed.models.kernels.activation import GatedActivation
+from crossfeed.models.kernels.activation import SILU, GatedActivation
 from crossfeed.models.kernels.dequantize import dense
 from crossfeed.models.kernels.fused_moe import batched_experts, fused_experts
 from tests.models.kernels.formats import FORMATS, random_quantized
+from tests.models.kernels.harness import KernelHarness
+
+GPU = KernelHarness("cuda", torch.bfloat16)
 
 # The interpreter computes with numpy, which warns of NaN even where the result is dropped.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -110,6 +115,58 @@ def test_every_4_bit_code_is_unpacked_exactly(harness, name):
 @pytest.mark.parametrize("name", ["fp8-joined", "mxfp8", "mxfp4", "nvfp4", "int4", "int4-zero-points"])
 def test_quantized_experts_in_every_bucket(gpu_harness, name, tokens):
     check_quantized(gpu_harness, name, tokens, experts=16, top_k=3, hidden=1024, width=640)
+
+
+FOUR_BIT = ["mxfp4", "nvfp4", "int4", "int4-zero-points"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*FOUR_BIT, "int4-128", "int4-zero-points-32", "int4-zero-points-64"])
+def test_hoppers_w4a16_kernel_unpacks_every_code_exactly(name):
+    from crossfeed.models.kernels.triton.hopper import w4a16_gemm
+    from crossfeed.models.kernels.triton.mx_gemm import to_unpacking_order
+
+    weight = random_quantized(GPU, name, 1, 768, 1536)[0]
+    if name == "nvfp4":
+        codes = torch.randint_like(weight.scales.view(torch.uint8), 256)
+        weight.scales.view(torch.uint8).copy_(codes * (codes & 127 != 127))
+    x = to_unpacking_order(torch.eye(1536, dtype=GPU.dtype, device="cuda")[:-5], 4)
+    assert w4a16_gemm.is_supported(x, weight)
+    assert torch.equal(w4a16_gemm.w4a16_gemm(x, weight, len(x)), dense(weight, GPU.dtype).T[:-5])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "experts"), [(21, 7), (250, 7), (250, 29)])
+@pytest.mark.parametrize("name", FOUR_BIT)
+def test_hoppers_w4a16_kernel_gives_the_portable_ones_bits(name, tokens, experts, monkeypatch):
+    """So a row's result does not depend on its batch, which decides between them."""
+    from crossfeed.models.kernels.triton.hopper import w4a16_gemm
+
+    *routed, _, _ = expert_inputs(GPU, tokens, experts, 3, 1536, 512)
+    weights = (
+        random_quantized(GPU, name, experts, 1024, 1536),
+        random_quantized(GPU, name, experts, 1536, 512),
+    )
+    with mock.patch.object(w4a16_gemm, "w4a16_gemm", wraps=w4a16_gemm.w4a16_gemm) as kernel:
+        output = fused_experts(*routed, *weights)
+    assert kernel.call_count == 2
+    GPU.assert_close(output, GPU.reference(fused_experts, *routed, *weights))
+    monkeypatch.setattr(w4a16_gemm, "is_supported", lambda *_: False)
+    assert torch.equal(output, fused_experts(*routed, *weights))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [512, 384], ids=["both", "w13-only"])
+def test_hoppers_w4a16_kernel_on_rows_batched_by_expert(width):
+    counts = torch.tensor([3, 0, 131, 64, 150], dtype=torch.int32, device="cuda")
+    used = torch.arange(150, device="cuda") < counts[:, None]
+    hidden = GPU.random(5, 150, 1536).masked_fill(~used[..., None], torch.nan)
+    weights = (
+        random_quantized(GPU, "nvfp4", 5, 2 * width, 1536),
+        random_quantized(GPU, "nvfp4", 5, 1536, width),
+    )
+    arguments = hidden, counts, *weights, SILU, 300
+    GPU.assert_close(batched_experts(*arguments)[used], GPU.reference(batched_experts, *arguments)[used])
 
 
 @pytest.mark.parametrize("expert", [-1, 2])

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,9 +11,11 @@ from tests.models.kernels.contexts import (
     assert_partials_agree,
     assert_same_topk,
     few_programs,
+    packed_contexts,
     paged_contexts,
     strided,
 )
+from tests.models.kernels.harness import KernelHarness
 
 pytestmark = pytest.mark.usefixtures(few_programs.__name__)
 
@@ -96,6 +102,24 @@ def test_mla_decode_at_full_size(gpu_harness, heads):
         batch, cache = paged_contexts(gpu_harness, decodes, [], page_size=32, width=576)
         queries = gpu_harness.random(sequences, heads, 576)
         assert_partials_agree(gpu_harness, mla_absorbed_attention, queries, cache, batch, 0.08, 512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_a_kernel_that_another_process_preempts_repeats_its_bits(fp8):
+    """The kernel outlasts several time slices."""
+    gpu = KernelHarness("cuda", torch.bfloat16)
+    contexts, options = (packed_contexts, {"rope_dim": 64}) if fp8 else (paged_contexts, {})
+    batch, cache = contexts(gpu, [], [(1000, 6000)], page_size=32, width=576, **options)
+    attend = partial(mla_absorbed_attention, gpu.random(6000, 128, 576), cache, batch, 0.05, 512)
+    alone = attend().output
+    spin = "import torch\nx = torch.ones(4096, 4096).cuda()\nx @ x\nprint(flush=True)\nwhile True: x @ x"
+    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as other:
+        assert other.stdout.readline()
+        try:
+            assert all(torch.equal(attend().output, alone) for _ in range(10))
+        finally:
+            other.kill()
 
 
 def test_heavily_compressed_attention_at_full_size(gpu_harness):

@@ -30,6 +30,7 @@ from crossfeed.models.kernels.triton.hopper.shared_memory import (
     arrive_after_copy,
     copy_vector,
     mbarriers,
+    stage_index,
     stage_of,
     wait,
 )
@@ -293,13 +294,38 @@ def load_counts(counts: gl.tensor, EXPERTS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _total_tiles(counts: gl.tensor, rows: gl.tensor, SHAPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
-    N_TILES: gl.constexpr = (SHAPE.n + TILE.block_n - 1) // TILE.block_n
+def total_tiles(
+    counts: gl.tensor, rows: gl.tensor, EXPERTS: gl.constexpr, N_TILES: gl.constexpr, BLOCK_M: gl.constexpr
+) -> gl.tensor:
+    """`count_tiles` with `counts` in memory, or None for one matrix of `rows` rows."""
     if counts is None:
-        tiles = gl.cdiv(rows, TILE.block_m) * N_TILES
+        tiles = gl.cdiv(rows, BLOCK_M) * N_TILES
     else:
-        tiles = count_tiles(load_counts(counts, SHAPE.experts)[0], N_TILES, TILE.block_m)
+        tiles = count_tiles(load_counts(counts, EXPERTS)[0], N_TILES, BLOCK_M)
     return tiles
+
+
+@gluon.jit
+def find_tile(
+    tile: gl.tensor,
+    counts: gl.tensor,
+    rows: gl.tensor,
+    EXPERTS: gl.constexpr,
+    N_TILES: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+) -> gl.tuple:
+    """`locate_tile` with `counts` in memory, or None."""
+    offs_e = None
+    if counts is not None:
+        counts, offs_e = load_counts(counts, EXPERTS)
+    return locate_tile(tile, counts, offs_e, rows, N_TILES, BLOCK_M)
+
+
+@gluon.jit
+def _total_tiles(counts: gl.tensor, rows: gl.tensor, SHAPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    return total_tiles(
+        counts, rows, SHAPE.experts, (SHAPE.n + TILE.block_n - 1) // TILE.block_n, TILE.block_m
+    )
 
 
 @gluon.jit
@@ -308,18 +334,14 @@ def _locate(
 ) -> gl.tuple:
     """A tile's expert, its first row, the end of the expert's rows, and the first output of its first half."""
     N_TILES: gl.constexpr = (SHAPE.n + TILE.block_n - 1) // TILE.block_n
-    if counts is None:
-        expert, first_row, end_row, n_tile = locate_tile(tile, None, None, rows, N_TILES, TILE.block_m)
-    else:
-        loaded, offs_e = load_counts(counts, SHAPE.experts)
-        expert, first_row, end_row, n_tile = locate_tile(tile, loaded, offs_e, rows, N_TILES, TILE.block_m)
+    expert, first_row, end_row, n_tile = find_tile(tile, counts, rows, SHAPE.experts, N_TILES, TILE.block_m)
     return expert, first_row, end_row, n_tile * (TILE.width if SHAPE.gated else TILE.block_n)
 
 
 @gluon.jit
 def _slot(step: gl.tensor, block: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
     """Where in the rings a step's K block lies."""
-    return (step.to(gl.uint32) % TILE.stages).to(gl.int32) * TILE.k_blocks + block
+    return stage_index(step, TILE.stages) * TILE.k_blocks + block
 
 
 @gluon.jit

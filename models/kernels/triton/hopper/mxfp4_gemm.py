@@ -24,6 +24,7 @@ from crossfeed.models.kernels.triton.hopper.shared_memory import (
     arrive_after_copy,
     copy_vector,
     mbarriers,
+    stage_index,
     stage_of,
     wait,
 )
@@ -189,7 +190,7 @@ def _producer(
         offs = expert * expert_stride + rows * row_stride + offs_scale // TOKENS * group_stride
         for k in range(0, K // _BLOCK, K_BLOCKS):
             wait(empty, step - STAGES)
-            barrier, stage = stage_of(full, step), _stage(step, STAGES)
+            barrier, stage = stage_of(full, step), stage_index(step, STAGES)
             mbarrier.expect(barrier, K_BLOCKS * (TOKENS + CONSUMERS * _PAIRS) * _BLOCK)
             for consumer in gl.static_range(CONSUMERS):
                 pair = (((expert * N_TILES + n_tile) * CONSUMERS + consumer) * (K // _BLOCK) + k) * _PAIRS
@@ -202,11 +203,6 @@ def _producer(
             copy_vector(x_scale_ring.index(stage), x_scales + (offs + k * group_stride), None)
             arrive_after_copy(full, step)
             step += 1
-
-
-@gluon.jit
-def _stage(step: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
-    return (step.to(gl.uint32) % STAGES).to(gl.int32)
 
 
 @gluon.jit
@@ -261,7 +257,7 @@ def _multiply_stage(
     K_BLOCKS: gl.constexpr = x_tiles.shape[0] // full.shape[0]
     TOKENS: gl.constexpr = acc.shape[1]
     LAYOUT: gl.constexpr = acc.type.layout
-    stage = _stage(step, full.shape[0])
+    stage = stage_index(step, full.shape[0])
     words, offsets = (
         word_tiles.index(stage * CONSUMERS + CONSUMER),
         offset_ring.index(stage * CONSUMERS + CONSUMER),

@@ -37,9 +37,9 @@ def alloc_tiles(like: gl.tensor, STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH
 def alloc_tile_pairs(
     like: gl.tensor, STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, ROPE_DIM: gl.constexpr
 ) -> gl.tuple:
-    pair: gl.tuple = (alloc_tiles(like, STAGES, ROWS, WIDTH),)
+    pair = (alloc_tiles(like, STAGES, ROWS, WIDTH),)
     if ROPE_DIM:
-        pair += (alloc_tiles(like, STAGES, ROWS, ROPE_DIM),)
+        pair += (alloc_tiles(like, STAGES, ROWS, ROPE_DIM),)  # type: ignore[assignment]
     return pair
 
 
@@ -58,8 +58,13 @@ def mbarriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def stage_index(step: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
+    return (gl.to_tensor(step).to(gl.uint32) % STAGES).to(gl.int32)
+
+
+@gluon.jit
 def stage_of(ring: gl.tensor, step: gl.tensor) -> gl.tensor:
-    return ring.index((gl.to_tensor(step).to(gl.uint32) % ring.shape[0]).to(gl.int32))
+    return ring.index(stage_index(step, ring.shape[0]))
 
 
 @gluon.jit

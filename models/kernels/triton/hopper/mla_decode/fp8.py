@@ -59,13 +59,13 @@ def attend_fp8(
 ) -> gl.tensor:
     """As `attend_bf16`. The window must fit the stages."""
     like, steps = q_args[0], gl.cdiv(stop - start, BLOCK_N)
-    q: gl.tuple = (
+    q = (
         gl.allocate_shared_memory(gl.float8e4nv, [WGMMA_M, V_HEAD_DIM], _FP8_TILE),
         alloc_vectors(1, WGMMA_M).index(0),  # the scales
         mbarriers(1, 1),  # full
     )
     if KEYS.rope_dim:
-        q += (alloc_tiles(like, 1, WGMMA_M, KEYS.rope_dim).index(0),)
+        q += (alloc_tiles(like, 1, WGMMA_M, KEYS.rope_dim).index(0),)  # type: ignore[assignment]
     keys = alloc_tile_pairs(like, FP8_STAGES, BLOCK_N, _PAIRS, KEYS.rope_dim)
     # The keys, their scales, and each stage's full and empty mbarriers.
     kv_pipe = keys, alloc_vectors(FP8_STAGES, BLOCK_N), mbarriers(FP8_STAGES, 128), mbarriers(FP8_STAGES, 1)
