@@ -22,10 +22,10 @@ from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.runner.warm_up import precompile_kernels, warm_up
 from tests.support import absent_gpu
-from tests.support.published import PUBLISHED, VARIANTS
+from tests.support.published import PUBLISHED, RELATIVE_SHAPES, VARIANTS
 from tests.support.random_model import RandomCheckpoint, last_layers
 
-SHAPES = PUBLISHED | VARIANTS
+SHAPES = PUBLISHED | VARIANTS | RELATIVE_SHAPES
 _LAYERS = 2  # DeepSeek V4 has two kinds, in turn
 _CONTEXT, _STEPS = 65536, 60
 _OPTIONS = [{"temperature": 0}, {"top_p": 0.5, "logprobs": 2}, {"frequency_penalty": 1}]

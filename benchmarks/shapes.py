@@ -26,35 +26,12 @@ RANK_SHAPES = {
     "v32-rank": PUBLISHED["deepseek-v3.2"] | _V3_RANK,
     "v4-flash-rank": PUBLISHED["deepseek-v4-flash"] | _EP8,
 }
-QWEN3_30B_FP8 = {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "vocab_size": 151936,
-    "max_position_embeddings": 40960,
-    "num_hidden_layers": 48,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1000000.0,
-    "tie_word_embeddings": False,
-    "torch_dtype": "bfloat16",
-    "eos_token_id": 1,
-    "quantization_config": PUBLISHED["deepseek-v3"]["quantization_config"],
-}
 _TENSORS_PER_SHARD = 256
 
 
 def write_shape(config: dict, folder: Path, device: torch.device) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
-    write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, config.get("text_config", config)["vocab_size"])
     torch.manual_seed(0)
     shapes = list(Checkpoint(folder).tensor_shapes().items())
     for start in range(0, len(shapes), _TENSORS_PER_SHARD):
@@ -67,7 +44,7 @@ def write_shape(config: dict, folder: Path, device: torch.device) -> Path:
 
 def write_quantized_shape(config: dict, folder: Path, device: torch.device) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
-    write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, config.get("text_config", config)["vocab_size"])
     tensors, writes = RandomCheckpoint(config).tensors(device), []
     is_v4 = config["model_type"] == "deepseek_v4"  # whose scales are published under a shorter name
     with ThreadPoolExecutor() as threads:

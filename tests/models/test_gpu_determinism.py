@@ -7,20 +7,24 @@ import torch
 
 from crossfeed.core.model_options import NO_FP8, Fp8Options
 from crossfeed.models.platform import CPU, CUDA
-from tests.support.published import PUBLISHED, VARIANTS
+from tests.support.published import PUBLISHED, RELATIVE_SHAPES, VARIANTS
 from tests.support.random_model import RandomCheckpoint, last_layers
 from tests.support.tiny import CONFIGS, RELATIVES
 from tests.support.traced import GRAPH_DECODES, TracedModel
 
 PRODUCTS, CACHE = Fp8Options(products=True), Fp8Options(cache=True)
+BOTH = Fp8Options(products=True, cache=True)
 SHAPES = {
     "granite": ("granite-1b", NO_FP8),
     "granite-fp8-cache": ("granite-1b", CACHE),
     "v2-lite": ("deepseek-v2-lite", NO_FP8),
+    "v2-lite-fp8-cache": ("deepseek-v2-lite", CACHE),
     "v3-w8a8": ("deepseek-v3", PRODUCTS),
     "v3-nvfp4": ("deepseek-v3-nvfp4", NO_FP8),
     "v3-int4": ("deepseek-v3-int4", NO_FP8),
     "v32-w8a8": ("deepseek-v3.2", PRODUCTS),
+    "v32-w8a8-fp8-cache": ("deepseek-v3.2", BOTH),
+    "v4-w4a8-fp8-cache": ("deepseek-v4-flash", BOTH),
     "v4-w4a8": ("deepseek-v4-flash", PRODUCTS),
     "v4-weight-only": ("deepseek-v4-flash", NO_FP8),
     "sarvam-105b": ("sarvam-105b", NO_FP8),
@@ -129,7 +133,7 @@ def few_layers(name):
             | ({"text_config": shrink(config["text_config"])} if "text_config" in config else {})
         )
 
-    return last_layers(shrink((PUBLISHED | VARIANTS)[name]), 2)
+    return last_layers(shrink((PUBLISHED | VARIANTS | RELATIVE_SHAPES)[name]), 2)
 
 
 @pytest.fixture(autouse=True)

@@ -303,3 +303,63 @@ VARIANTS = {
     "deepseek-v3-nvfp4": _V3 | {"quantization_config": _NVFP4},
     "deepseek-v3-int4": _V3 | {"quantization_config": _INT4},
 }
+
+
+def _gqa(model_type, layers, hidden, heads, kv_heads, width, vocab, **more):
+    return _COMMON | {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "intermediate_size": width,
+        "vocab_size": vocab,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000.0,
+        **more,
+    }
+
+
+_ONE_GROUP = _V3 | {"n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
+_GLM = _ONE_GROUP | {"vocab_size": 154880, "rope_scaling": None, "qk_nope_head_dim": 192, "v_head_dim": 256}
+# The published widths of the families that recombine the layers of those above.
+RELATIVE_SHAPES = {
+    "llama-8b": _gqa("llama", 32, 4096, 32, 8, 14336, 128256),
+    "qwen2.5-32b": _gqa("qwen2", 64, 5120, 40, 8, 27648, 152064),
+    "qwen3-8b": _gqa("qwen3", 36, 4096, 32, 8, 12288, 151936),
+    "qwen3-30b-fp8": _gqa("qwen3_moe", 48, 2048, 32, 4, 6144, 151936, architectures=["Qwen3MoeForCausalLM"])
+    | {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+    | {"quantization_config": _BLOCK_FP8},
+    "mixtral-8x7b": _gqa(
+        "mixtral", 32, 4096, 32, 8, 14336, 32000, num_local_experts=8, num_experts_per_tok=2
+    ),
+    "minimax-m2": _gqa(
+        "minimax_m2", 62, 3072, 48, 8, 1536, 200064, num_local_experts=256, num_experts_per_tok=8
+    )
+    | {"rotary_dim": 64, "quantization_config": _BLOCK_FP8},
+    "glm-4.7": _gqa("glm4_moe", 92, 5120, 96, 8, 12288, 151552, attention_bias=True, use_qk_norm=True)
+    | {
+        "n_routed_experts": 160,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1536,
+    },
+    "glm-4.7-flash": {key: value for key, value in _GLM.items() if key != "quantization_config"}
+    | {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"], "num_hidden_layers": 47}
+    | {"hidden_size": 2048, "num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768}
+    | {
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536,
+        "intermediate_size": 10240,
+    },
+    "glm-5.2": _GLM
+    | {"model_type": "glm_moe_dsa", "architectures": ["GlmMoeDsaForCausalLM"], "num_hidden_layers": 78}
+    | {"hidden_size": 6144, "num_attention_heads": 64, "num_key_value_heads": 64, "q_lora_rank": 2048}
+    | {"intermediate_size": 12288, "index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048}
+    | {"index_topk_freq": 4, "index_skip_topk_offset": 1},  # the second layer shares the first's indexer
+    "kimi-k2": _ONE_GROUP
+    | {"model_type": "kimi_k2", "vocab_size": 163840, "n_routed_experts": 384}
+    | {"num_attention_heads": 64, "num_key_value_heads": 64},
+}

@@ -18,12 +18,12 @@ from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.kv_cache.cpu_offload import HostSize
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions
-from crossfeed.models.platform import CPU
+from crossfeed.models.platform import CUDA
 from crossfeed.workers.native import numerics
 from tests.models.test_gpu_determinism import few_layers
 from tests.support.determinism import OPTIONS, OUTPUT_TOKENS, PROMPTS
 from tests.support.marks import exhaustive
-from tests.support.published import PUBLISHED
+from tests.support.published import PUBLISHED, RELATIVE_SHAPES
 from tests.support.serving import CROSSFEED, Server, serving, wait_for
 from tests.support.tiny import random_prompt
 from tests.system.test_engine_layouts import KINDS_OF_STATE, PAGES, limits_for
@@ -90,7 +90,6 @@ def differences_under_arrivals(model, device, deterministic, requests, output_to
         "limits__max_context": 1024,
         "limits__max_running": 32,
         "limits__max_step_tokens": 256,
-        "cache__page_size": 16,
         "cache__max_tokens": max(1024, 40 * requests),
     }
     busy = {
@@ -152,9 +151,10 @@ def test_arrivals_with_prefix_hits_preemptions_drafts_and_a_killed_rank(tiny):
 @pytest.mark.gpu
 @pytest.mark.exhaustive
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("shape", [name for name in PUBLISHED if name != "granite-1b"])
+@pytest.mark.parametrize("shape", [name for name in PUBLISHED | RELATIVE_SHAPES if name != "granite-1b"])
 def test_arrivals_on_a_gpu_with_a_published_shape(tmp_path, shape):
-    folder = write_quantized_shape(few_layers(shape), tmp_path, CPU.device)
+    folder = write_quantized_shape(few_layers(shape), tmp_path, CUDA.device)
+    CUDA.empty_cache()
     assert differences_under_arrivals(folder, "cuda", True, requests=100, output_tokens=256) == []
 
 
