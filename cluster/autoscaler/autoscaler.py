@@ -13,7 +13,7 @@ from crossfeed.cluster.autoscaler.demand import STALE_SECONDS
 from crossfeed.cluster.autoscaler.estimator import NeedEstimator
 from crossfeed.cluster.autoscaler.members import ReplicaSize, RoleNeed, ScalableGroup
 from crossfeed.cluster.autoscaler.profile import LayoutProfile, Profile
-from crossfeed.cluster.autoscaler.resize import Change, ResizePlan, ScalingHistory
+from crossfeed.cluster.autoscaler.resize import Change, ResizePlan, ScalingHistory, cooldown_seconds
 from crossfeed.cluster.autoscaler.spill import describe_spill
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.errors import SetupError
@@ -170,7 +170,12 @@ class Autoscaler:
                 self._deployment, groups, self._window, self._start_seconds, elapsed
             )
             self._assessed_at = now
-            self._history.record_needs(now, self._assessed, max(policy.grow.after, policy.shrink.after))
+            keep = (
+                policy.grow.after,
+                policy.shrink.after,
+                cooldown_seconds(policy.shrink, self._start_seconds),
+            )
+            self._history.record_needs(now, self._assessed, max(keep))
         return self._assessed
 
     def _record(self, now: float, changes: Sequence[Change], warnings: Sequence[str]) -> None:

@@ -26,12 +26,14 @@ class CorrectionFactor:
         self._gain = _GAINS[role]
         self._factor = 1.0
         self._overspent = 0.0  # of the error budget, in requests
+        self._requests = 0.0  # that the error budget covers
         self._mean_misses = 0.0
         self._warns = False
 
-    def excess_misses(self, target: float) -> float:
-        """The recent miss rate above `target`, if the role has spent its error budget."""
-        return max(self._mean_misses - target, 0) if self._overspent > 0 else 0.0
+    @property
+    def excess_misses(self) -> float:
+        """The miss rate less its target, over the error budget's span. Negative if some of the budget is unused."""
+        return self._overspent / self._requests if self._requests else 0.0
 
     def apply(
         self, need: RoleNeed, ready: float, misses: float | None, target: float, windows: float, requests: int
@@ -41,7 +43,9 @@ class CorrectionFactor:
         `ready` is in the need's unit, `misses` is None with too few samples, and `requests` came in the last window.
         """
         asked = max(need.groups * self._factor, need.min_groups)
-        self._overspent *= math.exp(-windows / _BUDGET_WINDOWS)
+        decay = math.exp(-windows / _BUDGET_WINDOWS)
+        self._overspent *= decay
+        self._requests = self._requests * decay + windows * requests
         if misses is not None:
             self._overspent += (misses - target) * windows * requests
             self._mean_misses -= (misses - self._mean_misses) * math.expm1(-windows / _WARNING_WINDOWS)

@@ -1,12 +1,12 @@
-"""Demand: the routers' recent traffic, and its forecast by a linear trend over the last stationary windows."""
+"""Demand: the routers' recent traffic, and its forecast by a trend over the last stationary windows."""
 
-import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import legendre
 
 from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.core.protocol.heartbeat import TrafficReport
@@ -17,6 +17,7 @@ _ENOUGH_ARRIVALS = 20_000  # windows older than these would add little but CPU t
 _BINS = 10  # in a window
 _BLOCK_BINS = 5  # that are tested together for a change
 _Z_THRESHOLD = 3.5  # standard errors, beyond which the traffic has changed
+_SLOPE_Z_THRESHOLD = 2.0  # lower, since to overlook a rise costs misses
 _TOLERANCE = 0.03  # a smaller relative change is ignored, however significant
 _MEDIAN_SQUARE = 0.91  # of the difference of two normal draws, in units of their variance
 _MAX_GROWTH = 1.5  # that a trend may predict, over the last window's rate
@@ -132,16 +133,13 @@ def forecast(log: TrafficLog, window: float, lead: float) -> DemandForecast:
     """Forecasts the demand now or `lead` seconds ahead, whichever is higher. Needs an arrival in the last window."""
     demand, counts = _stationary_span(log, window)
     edges = np.linspace(0, demand.seconds, len(counts) + 1)
-    level, slope, std_error = _fit_line(counts)
-    # Shrinkage: a slope within two standard errors is dropped, and a much larger one is kept nearly whole.
-    slope = slope - (2 * std_error) ** 2 / slope if abs(slope) > 2 * std_error else 0.0
-    last = float(counts[-_BINS:].mean())
+    trend, level, last = _significant_trend(counts), float(counts.mean()), float(counts[-_BINS:].mean())
     present, ahead = (
-        min(max(level + slope * bins, last / _MAX_GROWTH), max(last * _MAX_GROWTH, level))
-        for bins in (len(counts) / 2, len(counts) / 2 + lead / edges[1])
+        min(max(float(trend(at)), last / _MAX_GROWTH), max(last * _MAX_GROWTH, level))
+        for at in (1, 1 + 2 * lead / demand.seconds)
     )
     planned = max(present, ahead, level / len(counts))
-    expected = np.maximum(level + slope * _centred(len(counts)), level / 4)
+    expected = np.maximum(trend(_centres(len(counts))), level / 4)
     stretched = np.append(0, expected.cumsum() / expected.mean()) * edges[1] * level / planned
     arrivals = np.interp(demand.arrivals, edges, stretched)
     growth = ahead / present if present else 1.0
@@ -166,8 +164,9 @@ def _stationary_span(log: TrafficLog, window: float) -> tuple[Demand, Floats]:
 
 
 def _is_linear(counts: Floats) -> bool:
-    level, slope, _ = _fit_line(counts)
-    expected = (level + slope * _centred(len(counts))).reshape(-1, _BLOCK_BINS).sum(axis=1)
+    level, centres = counts.mean(), _centres(len(counts))
+    slope = centres @ counts / (centres @ centres)
+    expected = (level + slope * centres).reshape(-1, _BLOCK_BINS).sum(axis=1)
     seen = counts.reshape(-1, _BLOCK_BINS).sum(axis=1)
     # Bursty arrivals are overdispersed. The median difference of neighbours shows that, but not a step change.
     dispersion = max(float(np.median(np.diff(counts) ** 2)) / (_MEDIAN_SQUARE * level), 1)
@@ -187,12 +186,16 @@ def _is_stable(lengths: Floats, times: Floats, seconds: float, blocks: int) -> b
     )
 
 
-def _fit_line(counts: Floats) -> tuple[float, float, float]:
-    """Fits a line: its level in the middle, its slope per bin, and the slope's standard error."""
-    bins, level = _centred(len(counts)), float(counts.mean())
-    slope = float(bins @ counts / (bins @ bins))
-    variance = max(((counts - level - slope * bins) ** 2).sum() / (len(counts) - 2), level)
-    return level, slope, math.sqrt(variance / (bins @ bins))
+def _significant_trend(counts: Floats) -> legendre.Legendre:
+    """Fits a level, a slope and a curvature. Without the last, the trend would go on rising after a peak."""
+    terms = legendre.legvander(_centres(len(counts)), 2)[:, 1:]
+    level, squares = counts.mean(), (terms**2).sum(axis=0)
+    fitted = (counts - level) @ terms / squares  # the terms are orthogonal
+    variance = max(((counts - level - terms @ fitted) ** 2).sum() / (len(counts) - 3), level)
+    fitted[1] = min(fitted[1], 0)  # an upward curvature would turn a burst into a steep forecast
+    # Shrinkage: a term within its threshold is dropped, and a much larger one is kept nearly whole.
+    noise = np.square([_SLOPE_Z_THRESHOLD, _Z_THRESHOLD]) * variance / squares
+    return legendre.Legendre([level, *(fitted * (1 - noise / np.maximum(fitted**2, noise)))])
 
 
 def _histogram(times: Floats, seconds: float, bins: int, amounts: Floats | None = None) -> Floats:
@@ -200,5 +203,6 @@ def _histogram(times: Floats, seconds: float, bins: int, amounts: Floats | None 
     return np.bincount(indices, amounts, bins).astype(float)
 
 
-def _centred(bins: int) -> Floats:
-    return np.arange(bins, dtype=float) - (bins - 1) / 2
+def _centres(bins: int) -> Floats:
+    """The bins' centres, on a span from -1 to 1."""
+    return np.linspace(1 / bins - 1, 1 - 1 / bins, bins, dtype=np.float64)

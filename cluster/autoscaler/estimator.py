@@ -70,6 +70,8 @@ class NeedEstimator:
             disaggregated = any(group.role is Role.PREFILL for group in _ready(groups))
             needs = self._slo_needs(deployment, inputs, layouts, disaggregated, window)
             targets = _target_miss_rates(needs, groups, self._corrections[Role.DECODE])
+            if Role.PREFILL in needs:
+                needs[Role.PREFILL] = slo.within_budget(needs[Role.PREFILL], targets[Role.PREFILL])
             for role, need in needs.items():
                 ready = sum(need.capacity[group.layout] for group in _ready(groups) if group.role is role)
                 misses = self._miss_rate(role, inputs, disaggregated, demand.seconds / 5)
@@ -210,8 +212,8 @@ def _target_miss_rates(
         for role, need in needs.items()
     }
     if len(targets) == len(Role):
-        # Short outputs miss the ITL target by their handoff, at any size. Prefill then has less to spend.
-        excess = min(decode.excess_misses(targets[Role.DECODE]), _MAX_BUDGET_MOVED * ALLOWED_MISSES)
+        # Prefill gets what decode leaves. That is less if short outputs miss the ITL target by their handoff.
+        excess = min(decode.excess_misses, _MAX_BUDGET_MOVED * ALLOWED_MISSES)
         targets[Role.PREFILL] = max(targets[Role.PREFILL] - excess, 0)
     return targets
 

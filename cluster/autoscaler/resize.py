@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from crossfeed.cluster.autoscaler.members import RoleNeed, ScalableGroup
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.deployment.autoscaling import ShrinkSection
 from crossfeed.core.protocol.roles import GroupState, Role
 
 _HEADROOM = 0.05  # the fraction of their capacity that the remaining groups must have free
@@ -19,6 +20,10 @@ class Change(NamedTuple):
     role: Role  # for a switch, the new one
     groups: int  # in that role, afterwards
     reason: str
+
+
+def cooldown_seconds(rule: ShrinkSection, lead: float) -> float:
+    return _COOLDOWN_STARTS * lead if rule.cooldown is None else rule.cooldown
 
 
 class ScalingHistory:
@@ -39,13 +44,13 @@ class ScalingHistory:
         self._since = math.inf
         self._needs.clear()
 
-    def needs(self, role: Role, now: float, seconds: float) -> list[float]:
+    def needs(self, role: Role, now: float, seconds: float) -> list[RoleNeed]:
         """Returns the role's needs over the last `seconds`, or none if that span was not fully observed."""
         if now - self._since < seconds:
             return []
         recent = []
         for at, needs in reversed(self._needs):
-            recent.append(needs[role].groups)
+            recent.append(needs[role])
             if at <= now - seconds:
                 break
         return recent
@@ -79,8 +84,7 @@ class ResizePlan:
         self.drains: list[str] = []
         self.warnings: list[str] = []
         self._now, self._policy = now, deployment.autoscaling
-        cooldown = self._policy.shrink.cooldown
-        self._cooldown = _COOLDOWN_STARTS * lead if cooldown is None else cooldown
+        self._cooldown = cooldown_seconds(self._policy.shrink, lead)
         self._layouts = {role: deployment.section(role).layout for role in Role}
         self._leaving = sum(group.layout.ranks for group in groups if group.state is GroupState.DRAINING)
         self._pools: dict[Role, list[ScalableGroup]] = {}  # the first to go is last
@@ -133,7 +137,7 @@ class ResizePlan:
         self, role: Role, needs: Mapping[Role, RoleNeed], history: ScalingHistory, window: float
     ) -> None:
         need, rule = needs[role], self._policy.grow
-        sustained = min(history.needs(role, self._now, rule.after), default=0)
+        sustained = min((each.groups for each in history.needs(role, self._now, rule.after)), default=0)
         reason = f"needs {need.groups:.1f} groups: {need.reason}"
         gained = sum(history.count(action, role, self._now - rule.every) for action in ("grow", "switch"))
         for _ in range(rule.step - gained):
@@ -177,11 +181,9 @@ class ResizePlan:
 
     def _shrink(self, role: Role, need: RoleNeed, history: ScalingHistory) -> None:
         pool, rule = self._pools[role], self._policy.shrink
-        if len(pool) <= self._min[role] or (
-            need.groups and history.count("grow", role, self._now - self._cooldown)
-        ):
+        if len(pool) <= self._min[role]:
             return
-        peak = max(history.needs(role, self._now, rule.after), default=math.inf)
+        peak = self._peak_need(role, need, history)
         max_load = min(1 - _HEADROOM + max(1 - need.growth, 0), 1)  # a falling load makes its own headroom
         for _ in range(rule.step - history.count("shrink", role, self._now - rule.every)):
             if len(pool) <= self._min[role]:
@@ -191,6 +193,18 @@ class ResizePlan:
             self._remove(role, pool[-1], f"needs {peak:.1f} groups at most: {need.reason}")
             if self._policy.acts:
                 history.record_change(self._now, "shrink", role)
+
+    def _peak_need(self, role: Role, need: RoleNeed, history: ScalingHistory) -> float:
+        """The need that the remaining groups must meet. Once the load falls, past forecasts no longer count."""
+        seconds, is_falling = self._policy.shrink.after, need.growth < 1
+        if need.groups and history.count("grow", role, self._now - self._cooldown):
+            if not is_falling:
+                return math.inf
+            seconds = max(seconds, self._cooldown)
+        needs = history.needs(role, self._now, seconds)
+        return max(
+            (each.groups / (max(each.growth, 1) if is_falling else 1) for each in needs), default=math.inf
+        )
 
     def _capacity(
         self, role: Role, need: RoleNeed, without: ScalableGroup | None = None, ready: bool = False

@@ -15,7 +15,7 @@ from crossfeed.core.errors import format_seconds
 from crossfeed.core.layout import Layout
 
 ALLOWED_MISSES = 0.05  # the targets are 95th percentiles
-_PLANNED_MISSES = 0.03  # for each role
+_PLANNED_MISSES, _MIN_PLANNED_MISSES = 0.03, 0.01  # for each role
 _MAX_BUSY = 0.95  # utilisation
 _NEAR_BEST = 1.25  # a target that cannot be met is replaced by this factor of an idle replica's latency
 _HARMLESS_STALL = 0.25  # of the time that the ITL target gives an output
@@ -74,6 +74,13 @@ def prefill_need(
     capacity = {other: speed / speeds[layout] for other, speed in speeds.items()}
     groups = (replicas + catching_up) / layout.dp_size
     return RoleNeed(groups, reason, capacity, warnings, min_groups, misses, inputs.growth)
+
+
+def within_budget(need: RoleNeed, allowed_misses: float) -> RoleNeed:
+    """Lowers prefill's utilisation if it may miss less than was planned: its queue then must not overflow at all."""
+    idle = (1 - _MAX_BUSY) * _PLANNED_MISSES / min(max(allowed_misses, _MIN_PLANNED_MISSES), _PLANNED_MISSES)
+    min_groups = need.min_groups * _MAX_BUSY / (1 - idle)
+    return need._replace(groups=max(need.groups, min_groups), min_groups=min_groups)
 
 
 def decode_need(

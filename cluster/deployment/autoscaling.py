@@ -83,7 +83,7 @@ class GrowSection(Section):
 class ShrinkSection(Section):
     cooldown: Duration | None = Field(
         default=None,
-        description="How long a role with traffic keeps its size after scaling up. Default: 4 x the start time.",
+        description="How long a busy role keeps the groups it needed after scaling up. Default: 4 x the start time.",
     )
     after: Duration = Field(default=300.0, description="Stabilization window for scaling down.")
     step: PositiveInt = Field(default=1, description="Maximum groups that a role loses in `every`.")

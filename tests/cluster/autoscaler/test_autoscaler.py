@@ -14,7 +14,7 @@ from crossfeed.cluster.autoscaler.demand import Demand
 from crossfeed.cluster.autoscaler.estimator import NeedEstimator, _target_miss_rates
 from crossfeed.cluster.autoscaler.members import RoleNeed
 from crossfeed.cluster.autoscaler.resize import ResizePlan, ScalingHistory
-from crossfeed.cluster.autoscaler.slo import _without_drift
+from crossfeed.cluster.autoscaler.slo import _without_drift, within_budget
 from crossfeed.cluster.autoscaler.spill import NO_SPILL
 from crossfeed.cluster.simulator.hardware import Measured
 from crossfeed.cluster.simulator.simulation import Simulation
@@ -198,13 +198,19 @@ def test_the_error_budget_is_split_between_the_roles_by_gpu_count():
     assert aims == pytest.approx({PREFILL: 0.03 + 0.0135, DECODE: 0.0045})
 
 
-@pytest.mark.parametrize(("misses", "left"), [(0, 0.03375), (0.03, 0.015), (0.9, 0.00875)])
-def test_misses_that_decode_cannot_avoid_come_out_of_prefills_budget(misses, left):
+@pytest.mark.parametrize(("misses", "left"), [(0, 0.045), (0.03, 0.015), (0.9, 0.00875)])
+def test_prefill_gets_the_error_budget_that_decode_leaves(misses, left):
     needs, decode = dict.fromkeys(Role, RoleNeed(1, "", {})), CorrectionFactor(DECODE)
     decode.apply(needs[DECODE], 1, misses, target=0.01125, windows=100, requests=100)
     assert _target_miss_rates(needs, ScriptedCluster(prefill=[3]).groups, decode)[PREFILL] == pytest.approx(
         left
     )
+
+
+@pytest.mark.parametrize(("allowed", "busy"), [(0.045, 0.95), (0.015, 0.9), (0, 0.85)])
+def test_prefill_is_kept_less_busy_on_a_small_error_budget(allowed, busy):
+    need = within_budget(RoleNeed(4 / 0.95, "", {}, min_groups=4 / 0.95), allowed)
+    assert (need.groups, need.min_groups) == pytest.approx((4 / busy, 4 / busy))
 
 
 @pytest.mark.parametrize(("max_groups", "grown"), [(8, {PREFILL}), (1, {DECODE})])
@@ -291,6 +297,23 @@ def test_groups_stay_with_room_to_spare_unless_the_load_is_falling(growth, left)
     needs = {PREFILL: RoleNeed(0.5, "", {}), DECODE: RoleNeed(0.98, "", {}, growth=growth)}
     history.record_needs(0, needs, keep=0)
     resize = ResizePlan(0, asked, ScriptedCluster(decode=[1, 1]).groups, {PREFILL: 1, DECODE: 2}, lead=60)
+    resize.follow(needs, history, window=60)
+    assert resize.groups[DECODE] == left
+
+
+@pytest.mark.parametrize(
+    ("forecast", "growth", "left"),
+    [(1.25, 0.98, 2), (1, 0.98, 3), (1.25, 1, 3)],
+    ids=["never needed", "needed", "not yet falling"],
+)
+def test_the_cooldown_does_not_keep_a_group_that_only_a_forecast_needed(forecast, growth, left):
+    asked, history = deployment(**SLO, autoscaling__shrink="{after: 10s, cooldown: 200s}"), ScalingHistory()
+    for now, groups, rise in ((0, 1, 1), (300, 2.1, forecast), (320, 1.7, growth)):
+        needs = {PREFILL: RoleNeed(0.5, "", {}), DECODE: RoleNeed(groups, "", {}, growth=rise)}
+        history.record_needs(now, needs, keep=999)
+    history.record_change(300, "grow", DECODE)
+    groups = ScriptedCluster(decode=[1] * 3).groups
+    resize = ResizePlan(400, asked, groups, {PREFILL: 1, DECODE: 3}, lead=60)
     resize.follow(needs, history, window=60)
     assert resize.groups[DECODE] == left
 

@@ -36,6 +36,11 @@ def test_a_rise_is_planned_a_start_ahead_and_a_fall_only_as_far_as_it_has_come(f
     assert thirds == pytest.approx([thirds.mean()] * 3, rel=0.06), "the trend is not replayed as a burst"
 
 
+def test_a_rise_is_not_carried_past_its_peak():
+    rate, expected = planned_rate(50 * (1 - 0.6 * np.linspace(-1, 0.2, 360) ** 2))
+    assert rate == pytest.approx(50, rel=0.04) and expected.growth < 1
+
+
 @pytest.mark.parametrize("after", [5, 40])
 def test_what_came_before_a_step_in_the_rate_is_left_out(after):
     assert planned_rate([20] * 240 + [after] * 120)[0] == pytest.approx(after, rel=0.1)
