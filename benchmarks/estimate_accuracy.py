@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.serving import chat_trace
+from benchmarks.serving import chat_trace, p50_and_p95
 from benchmarks.shapes import RANK_SHAPES
 from crossfeed.cluster.deployment import Deployment, load_deployment
 from crossfeed.cluster.planning.gpus import find_gpu
@@ -20,7 +20,7 @@ from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.cluster.simulator.cost_model.step_estimate import StepEstimator
 from crossfeed.cluster.simulator.simulation import Simulation
 from crossfeed.core.protocol.roles import Role
-from tests.support.published import PUBLISHED
+from tests.support.published import PUBLISHED, RELATIVE_SHAPES
 from tests.support.tiny import write_config
 
 # The batch's mean context is its prompt and about this many of its output tokens.
@@ -32,6 +32,7 @@ _ONE_H200 = {
     "v4-flash-rank": (2048, {1: 6.37, 128: 14.83}, 8192, {4096: 21_600, 32_768: 20_400}),
     "granite-1b": (1024, {16: 1.64, 64: 2.46, 256: 6.14}, 16_384, {4096: 420_400}),
     "deepseek-v2-lite": (1024, {16: 6.96, 64: 9.05, 256: 12.39}, 16_384, {4096: 99_900}),
+    "qwen3-30b-fp8": (1024, {1: 2.78, 64: 11.62}, 8192, {4096: 80_100}),
 }
 
 
@@ -46,7 +47,7 @@ class Check(NamedTuple):
 
 
 def colocated(shape: str, folder: Path, *settings: str) -> Deployment:
-    model = write_config(folder / shape, (PUBLISHED | RANK_SHAPES)[shape])
+    model = write_config(folder / shape, (PUBLISHED | RANK_SHAPES | RELATIVE_SHAPES)[shape])
     return load_deployment(None, settings, model=str(model), prefill="0")
 
 
@@ -82,15 +83,24 @@ def one_h200(folder: Path) -> Iterator[Check]:
 def under_arrivals(folder: Path) -> Iterator[Check]:
     """The arrivals of `benchmarks.serving`, through the simulator."""
     for shape, rate, seconds, measured in (
+        ("v3-rank", 5, 5, (8.1, 43, 174)),
         ("v3-rank", 10, 5, (11.37, 63, 165)),
+        ("v3-rank", 15, 5, (13.6, 90, 230)),
         ("v3-rank", 20, 5, (16.46, 92, 258)),
+        ("v32-rank", 5, 5, (8.7, 51, 227)),
         ("v32-rank", 10, 5, (13.12, 111, 264)),
+        ("v32-rank", 15, 5, (15.9, 113, 332)),
+        ("v4-flash-rank", 2.5, 5, (8.0, 47, 325)),
         ("v4-flash-rank", 5, 5, (12.10, 73, 282)),
+        ("deepseek-v2-lite", 10, 5, (7.83, 32, 70)),
+        ("deepseek-v2-lite", 20, 5, (10.36, 40, 78)),
+        ("deepseek-v2-lite", 40, 5, (13.58, 60, 185)),
+        ("deepseek-v2-lite", 80, 5, (22.0, 202, 1789)),
         ("granite-1b", 40, 4, (2.06, 13, 21)),
     ):
-        deployment = colocated(shape, folder)
+        deployment = colocated(shape, folder, "cache.prefix_caching=false")
         run = Simulation(deployment, chat_trace(rate, seconds), Estimated(deployment, find_gpu("h200"))).run()
-        estimated = run.inter_token.mean(), *np.quantile(run.first_token, [0.5, 0.95])
+        estimated = run.inter_token.mean(), *p50_and_p95(run.first_token)
         for name, ms, estimate in zip(("mean ITL", "TTFT p50", "TTFT p95"), measured, estimated, strict=True):
             yield Check(f"{shape}, {rate} requests/s, {name}, ms", ms, 1e3 * estimate)
 

@@ -5,40 +5,55 @@ python -m benchmarks.serving SHAPE --write FOLDER, and then --url URL for any Op
 
 The weights are random. A `-rank` shape has the published widths and formats but 32 experts, so it does the work of one
 rank in a group of eight, without the all-to-all. The server has default settings, and no prefix cache.
+--csv adds the rows of --rates to a file, which benchmarks.arrival_curves draws.
 """
 
 import argparse
 import asyncio
+import csv
 import random
 import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import torch
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.shapes import QWEN3_30B_FP8, RANK_SHAPES, SHAPES, write_quantized_shape, write_shape
+from benchmarks.shapes import RANK_SHAPES, SHAPES, write_quantized_shape, write_shape
 from crossfeed.cluster.bench.endpoints import EndpointModel, HttpEndpoint
 from crossfeed.cluster.bench.openai_client import OpenAiClient
 from crossfeed.cluster.bench.report import time_per_token
 from crossfeed.cluster.bench.run import BenchTiming, run
 from crossfeed.cluster.bench.workload import PromptGenerator, PromptKind, synthetic
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
+from tests.support.published import RELATIVE_SHAPES
 from tests.support.serving import serving
 from tests.support.tiny_configs import CONFIGS
 
 _TINY = CONFIGS["granite"] | {"max_position_embeddings": 8192}
-_ALL_SHAPES = SHAPES | RANK_SHAPES | {"qwen3-30b-fp8": QWEN3_30B_FP8, "tiny": _TINY}
+_ALL_SHAPES = SHAPES | RANK_SHAPES | {"qwen3-30b-fp8": RELATIVE_SHAPES["qwen3-30b-fp8"], "tiny": _TINY}
 _SAMPLED = {"temperature": 0.7, "top_p": 0.95}
 _TIMED_TOKENS, _SETTLING_TOKENS, _BACKGROUND_TOKENS = 150, 20, 1500
+
+
+class ArrivalFigures(NamedTuple):
+    rate: float
+    ms_per_token: float
+    ttft_p50_ms: int
+    ttft_p95_ms: int
+    percent_in_graphs: float | None  # of Crossfeed's steps
+
+    def __str__(self) -> str:
+        graphs = "" if self.percent_in_graphs is None else f"; {self.percent_in_graphs}% of steps in graphs"
+        return f"{self.ms_per_token} ms a token; TTFT {self.ttft_p50_ms} ms, p95 {self.ttft_p95_ms}{graphs}"
 
 
 @dataclass
@@ -89,14 +104,14 @@ class ServingLoad:
         first = min(count for count in arrivals if count >= _SETTLING_TOKENS)
         return f"{(arrivals[_TIMED_TOKENS] - arrivals[first]) / (_TIMED_TOKENS - first) * 1e3:.2f} ms"
 
-    async def arrivals(self, rate: float, seconds: float) -> str:
+    async def arrivals(self, rate: float, seconds: float) -> ArrivalFigures:
         before = await self._steps()
         timings = await self.replay(chat_trace(rate, seconds), None, **_SAMPLED)
         steps = await self._steps() - before
-        ttft = statistics.quantiles((timing.ttft or 0 for timing in timings), n=20)
+        p50, p95 = p50_and_p95(timing.ttft or 0 for timing in timings)
         per_token = statistics.mean(filter(None, map(time_per_token, timings)))
-        times = f"{per_token * 1e3:.2f} ms a token; TTFT {ttft[9] * 1e3:.0f} ms, p95 {ttft[18] * 1e3:.0f}"
-        return times + (f"; {steps['graph'] / steps.total():.1%} of steps in graphs" if steps else "")
+        in_graphs = round(100 * steps["graph"] / steps.total(), 1) if steps else None
+        return ArrivalFigures(rate, round(per_token * 1e3, 2), round(p50 * 1e3), round(p95 * 1e3), in_graphs)
 
     async def _steps(self) -> Counter[str]:
         """Crossfeed's steps so far, by mode. Other servers give none."""
@@ -119,6 +134,12 @@ class ServingLoad:
             "temperature": 0,
             "ignore_eos": True,
         }
+
+
+def p50_and_p95(values: Iterable[float]) -> tuple[float, float]:
+    """NumPy interpolates differently, which moves the p95 of a few dozen requests by up to a fifth."""
+    quantiles = statistics.quantiles(values, n=20)
+    return quantiles[9], quantiles[18]
 
 
 def chat_trace(rate: float, seconds: float) -> Trace:
@@ -148,7 +169,21 @@ async def measure(url: str, vocab_size: int, arguments: argparse.Namespace) -> N
         ]
         for name, values, part in parts:
             for value in values:
-                print(f"| {arguments.shape} | {name.format(value)} | {await part(value)} |", flush=True)
+                result = await part(value)
+                print(f"| {arguments.shape} | {name.format(value)} | {result} |", flush=True)
+                if arguments.csv and isinstance(result, ArrivalFigures):
+                    append_row(
+                        arguments.csv,
+                        {"shape": arguments.shape, "server": arguments.server} | result._asdict(),
+                    )
+
+
+def append_row(path: Path, row: dict[str, object]) -> None:
+    with path.open("a", newline="") as file:
+        writer = csv.DictWriter(file, list(row), lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerow(row)
 
 
 def write(shape: str, folder: Path) -> Path:
@@ -170,6 +205,8 @@ def parse(flags: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--write", type=Path, metavar="FOLDER")
     parser.add_argument("--url")
+    parser.add_argument("--csv", type=Path, metavar="FILE")
+    parser.add_argument("--server", default="Crossfeed", help="its name in --csv")
     return parser.parse_args(flags)
 
 

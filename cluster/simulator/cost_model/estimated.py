@@ -29,7 +29,7 @@ from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.core.protocol.roles import Role
-from crossfeed.core.scheduler.step_shape import max_bucket
+from crossfeed.core.scheduler.step_shape import graph_buckets, max_bucket
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.platform import CUDA
 
@@ -41,7 +41,7 @@ class Estimated:
 
     source = "estimated"
     start_seconds = ASSUMED_START_SECONDS
-    frontend_seconds = 4e-3  # an idle server's TTFT for 32 tokens, less the step
+    frontend_seconds = 4.8e-3  # an idle server's TTFT for 32 tokens, less the step: the mean of four models
 
     def __init__(
         self, deployment: Deployment, gpu: Gpu, doctor: DoctorFigures = _NO_FIGURES, acceptance: float = 0.0
@@ -50,6 +50,7 @@ class Estimated:
         self.link_bytes_per_second = doctor.link_bytes_per_second or ASSUMED_LINK_BYTES_PER_SECOND
         self.gpu, self._doctor, self._acceptance = gpu, doctor, acceptance
         self.spec = spec = resolve_spec(deployment.model_copy(update={"device": "auto", "engine": "native"}))
+        spec.check_gpu(gpu.architecture)
         self.kv_bytes_per_token = spec.whole_state.page_bytes / spec.whole_state.page_size
         self._outlines = Outlines(spec.checkpoint, spec.dtype)
         target = Outlines(Checkpoint(spec.checkpoint.folder, spec.checkpoint.fp8), spec.dtype)
@@ -108,7 +109,8 @@ class Estimated:
             self._times,
             experts,
             all_to_all,
-            in_graph,
+            tuple(size for size in graph_buckets(limits.max_decode_tokens, in_graph) if size <= in_graph),
+            limits.max_decode_tokens,
             node_bytes_per_second(self.gpu) if in_node else ASSUMED_LINK_BYTES_PER_SECOND,
             limits.speculation,
             self._acceptance,

@@ -1,6 +1,7 @@
 """A group's step time, from what each of its replicas computes."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from crossfeed.cluster.simulator.hardware import CostSource, StepWork
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.core.scheduler.speculation import SpeculativeConfig
-from crossfeed.core.scheduler.step_shape import MAX_GRAPH_PREFIX
+from crossfeed.core.scheduler.step_shape import chunks_fit_graph
 from crossfeed.models.parallel.two_batch_overlap import FEWEST_TOKENS
 
 # For each weight matrix, on an H200. The first is what Granite 1B and DeepSeek V2-Lite take at batch 1 beyond their
@@ -49,11 +50,16 @@ class StepEstimator:
     times: KernelTimes
     experts: ExpertOptions
     all_to_all: AllToAllCost | None
-    max_graph_tokens: int  # of a replica
+    buckets: tuple[int, ...]  # the token counts of a replica's CUDA graphs
+    decode_rows: int  # a graph's first rows, which go through the decode kernels
     node_bytes_per_second: float
     speculation: SpeculativeConfig
     acceptance: float  # of a draft token, if those before it were accepted
     drafter_layers: int
+
+    @property
+    def max_graph_tokens(self) -> int:
+        return self.buckets[-1] if self.buckets else 0
 
     def __call__(self, work: Sequence[StepWork]) -> float:
         """A step that only decodes is divided by the tokens that it yields, as in a measured profile."""
@@ -65,28 +71,31 @@ class StepEstimator:
     def parts(self, work: Sequence[StepWork]) -> StepParts:
         shape, layout = self.shape, self.layout
         tokens = total = sampled = 0
-        attention, longest, is_eager = 0.0, (0, 0, 0), False
+        chunked, longest, is_eager = [], (0, 0, 0), False
         for (prompt_tokens, pairs, decodes, context), replicas in Counter(work).items():
             rows = decodes * (1 + self._drafts) if decodes <= self.speculation.max_batch else decodes
             tokens, sampled = max(tokens, prompt_tokens + rows), max(sampled, rows, 1)
             total += replicas * (prompt_tokens + rows)
             if prompt_tokens:
-                mean = max(pairs / prompt_tokens, 1)
-                is_eager |= mean - prompt_tokens / 2 > MAX_GRAPH_PREFIX or layout.cp_size > 1
-                own = sum(
-                    [
-                        k.prefill_seconds(self.times, prompt_tokens, mean, layout.cp_size)
-                        for k in shape.attention
-                    ]
-                )
-                attention = max(attention, own + self._decode_attention(context, decodes, rows))
+                position = max(pairs // prompt_tokens - prompt_tokens // 2, 0)
+                spare_rows = max(self.decode_rows - rows, 0)
+                is_eager |= not chunks_fit_graph([(position, prompt_tokens)], spare_rows)
+                decoding = self._decode_attention(context, decodes, rows)
+                chunked.append((prompt_tokens, max(pairs, prompt_tokens), position, spare_rows, decoding))
             elif context > longest[0]:
                 longest = context, decodes, rows
-        attention = max(attention, self._decode_attention(*longest))
+        is_eager |= tokens > self.max_graph_tokens or bool(chunked and layout.cp_size > 1)
 
-        batches = 2 if self.experts.two_batch_overlap and tokens >= FEWEST_TOKENS else 1
-        dense = batches * shape.layers * self._gemm(shape.dense, tokens / batches / layout.cp_size)
-        dense += shape.layers * tokens / layout.cp_size * shape.elementwise_bytes * self.times.byte_seconds
+        attention = self._decode_attention(*longest)
+        for prompt_tokens, pairs, position, spare_rows, decoding in chunked:
+            own = self._prompt_attention(prompt_tokens, pairs, position, 0 if is_eager else spare_rows)
+            attention = max(attention, own + decoding)
+        # Attention and the routed experts skip a graph's padding, which the all-to-all does not send.
+        padded = tokens if is_eager else self.buckets[bisect_left(self.buckets, tokens)]
+
+        batches = 2 if self.experts.two_batch_overlap and padded >= FEWEST_TOKENS else 1
+        dense = batches * shape.layers * self._gemm(shape.dense, padded / batches / layout.cp_size)
+        dense += shape.layers * padded / layout.cp_size * shape.elementwise_bytes * self.times.byte_seconds
         experts = batches * shape.moe_layers * self._routed_experts(total / batches)
         overhead = batches * shape.matrices * _KERNEL_SECONDS
         exchange = 0.0
@@ -97,7 +106,7 @@ class StepEstimator:
                 compute = attention + dense + experts + overhead
                 takes_sms = sent > self.all_to_all.max_small_tokens
                 exchange = max(exchange - compute, min(exchange, takes_sms * _LOST_TO_OVERLAP * compute))
-        communication = exchange + self._collectives(tokens)
+        communication = exchange + self._collectives(padded)
 
         # A drafter's layer counts as one of the target's. Its first pass runs even while it proposes nothing.
         passes = self.speculation.has_model * max(self._drafts * (sampled > 1), 1)
@@ -106,7 +115,7 @@ class StepEstimator:
         more = 1 + passes * self.drafter_layers / shape.layers
         head = (1 + passes) * self._gemm(shape.head, sampled)
         parts = [more * attention, more * dense + head, more * experts, more * communication, more * overhead]
-        if is_eager or tokens > self.max_graph_tokens:
+        if is_eager:
             parts[-1] += max(more * batches * shape.matrices * _LAUNCH_SECONDS - sum(parts), 0)
         return StepParts(*parts)
 
@@ -162,6 +171,16 @@ class StepEstimator:
         return sum(
             [kernel.decode_seconds(self.times, rows, context / decodes) for kernel in self.shape.attention]
         )
+
+    def _prompt_attention(self, tokens: int, pairs: int, position: int, spare_rows: int) -> float:
+        """The tokens that fall into a graph's `spare_rows` go through the decode kernels, each reading its context."""
+        head = min(tokens, spare_rows)
+        head_pairs = min(head * (position + (head + 1) // 2), pairs)
+        seconds = self._decode_attention(head_pairs, head, head)
+        if rest := tokens - head:
+            mean, cp_size = max((pairs - head_pairs) / rest, 1), self.layout.cp_size
+            seconds += sum([k.prefill_seconds(self.times, rest, mean, cp_size) for k in self.shape.attention])
+        return seconds
 
     def _gemm(self, matrices: Matrices, rows: float, kernel: str = "dense", copies: float = 1) -> float:
         memory = copies * matrices.weight_bytes * self.times.byte_seconds

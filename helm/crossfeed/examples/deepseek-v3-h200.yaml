@@ -1,7 +1,7 @@
 # DeepSeek V3 on nodes of eight H200s with InfiniBand. Weights are on the nodes' disks.
 # From `crossfeed plan --gpu h200 --rate 20 --prompt-tokens 2000 --output-tokens 300`.
 # 16 x h200: prefill 1x8, decode 1x8. Simulated with autoscaling, 100.0% of requests meet the targets, with a p95 TTFT
-# of 991 ms and ITL of 38.7 ms.
+# of 992 ms and ITL of 39.5 ms.
 deployment:
   model: deepseek-ai/DeepSeek-V3
   limits: {max_context: 65536}

@@ -2,7 +2,7 @@
 # supplementalGroups are those that own /dev/kfd and /dev/dri on your nodes: video and render.
 # From `crossfeed plan --gpu mi300x --rate 8 --prompt-tokens 8000 --output-tokens 300`.
 # 4 x mi300x: prefill 3x1, decode 1x1. Simulated with autoscaling, 100.0% of requests meet the targets, with a p95
-# TTFT of 1.9 s and ITL of 36.8 ms.
+# TTFT of 1.9 s and ITL of 36.9 ms.
 deployment:
   model: deepseek-ai/DeepSeek-V4-Flash
   limits: {max_context: 131072}

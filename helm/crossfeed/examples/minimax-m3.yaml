@@ -1,7 +1,7 @@
 # MiniMax M3 on nodes of eight H200s with InfiniBand.
 # From `crossfeed plan --gpu h200 --rate 6 --prompt-tokens 8000 --output-tokens 300`.
 # 24 x h200: prefill 2x8 (TP 2, 2,048 tokens a step), decode 1x8 (TP 4). Simulated with autoscaling, 100.0% of
-# requests meet the targets, with a p95 TTFT of 1.0 s and ITL of 37.2 ms.
+# requests meet the targets, with a p95 TTFT of 1.1 s and ITL of 37.5 ms.
 deployment:
   model: MiniMaxAI/MiniMax-M3
   limits: {max_context: 131072}

@@ -1,7 +1,7 @@
 # Sarvam 30B on one pod of two H200s. No GPU is spare, so a rollout or a drain pauses it.
 # From `crossfeed plan --gpu h200 --rate 15 --prompt-tokens 2000 --output-tokens 300`.
-# 2 x h200: colocated 1x2. Simulated with autoscaling, 100.0% of requests meet the targets, with a p95 TTFT of 88.5 ms
-# and ITL of 16.4 ms.
+# 2 x h200: colocated 1x2. Simulated with autoscaling, 100.0% of requests meet the targets, with a p95 TTFT of 87.7 ms
+# and ITL of 16.5 ms.
 deployment:
   model: sarvamai/sarvam-30b
   dtype: bfloat16

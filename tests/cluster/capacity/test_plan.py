@@ -82,6 +82,14 @@ def test_what_cannot_be_planned_is_refused(cli, model, flags, cause):
     assert code == 1 and re.search(cause, err), err
 
 
+@pytest.mark.parametrize("command", [["plan", "--ttft=1s"], ["simulate"]])
+def test_deterministic_is_refused_as_check_refuses_it(cli, model, command):
+    asked = model, "--set=deterministic=true", "--gpu=b200"
+    results = cli("check", *asked), cli(*command, *asked, *TRAFFIC)
+    checked, refused = ((code, err.splitlines()[-1]) for code, _, err in results)
+    assert checked == refused and checked[0] == 1 and "deterministic" in checked[1]
+
+
 def test_the_busiest_span_has_the_most_tokens():
     trace = Trace([TraceRequest(second, 900 if 50 <= second <= 60 else 10, 1) for second in range(101)])
     span = trace.busiest(requests=2, seconds=10)

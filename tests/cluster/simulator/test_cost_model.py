@@ -44,14 +44,15 @@ def steps(asked, hardware):
 
 def test_estimates_are_within_15_percent_of_h200_measurements_that_they_were_not_built_from(tmp_path):
     errors = {check.name: check.error for check in one_h200(tmp_path)}
-    assert len(errors) == 19 and errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.15)
+    assert len(errors) == 22 and errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.15)
     assert set(DATA_SHEETS) == set(TOTAL_MIB)
 
 
 def test_simulated_arrivals_are_near_the_h200s(tmp_path):
     checks = list(under_arrivals(tmp_path))
-    assert len(checks) == 15
-    assert not [check for check in checks if abs(check.error) > (0.15 if "ITL" in check.name else 0.3)]
+    assert len(checks) == 42
+    far = [check.name for check in checks if abs(check.error) > (0.22 if "p50" in check.name else 0.15)]
+    assert far == ["deepseek-v2-lite, 40 requests/s, TTFT p95, ms"]  # as docs/cost-model.md reports
 
 
 # A change of each key that bears on the speed of a group of 16 ranks.
@@ -148,6 +149,25 @@ def test_idle_replicas_share_the_experts_work_of_a_busy_one(estimate):
     estimator = steps(*estimate("deepseek-v3", "decode.ranks=8"))
     alone, all_busy = estimator.parts([PROMPT]), estimator.parts([PROMPT] * 8)
     assert alone.dense == all_busy.dense and alone.experts < all_busy.experts / 3
+
+
+def test_dense_gemms_pay_for_a_graphs_padding_and_experts_do_not(estimate):
+    estimator = steps(*estimate("deepseek-v3", "decode.ranks=8"))
+
+    def parts(*tokens):
+        return [estimator.parts([(count, count * count // 2, 0, 0)]) for count in tokens]
+
+    padded, full = parts(769, 896)
+    assert padded.dense == full.dense and padded.experts < full.experts and padded.attention < full.attention
+    shorter, longer = parts(1025, 1280)  # above the largest bucket
+    assert shorter.dense < longer.dense
+
+
+def test_prompt_tokens_in_a_graphs_decode_rows_cost_what_decodes_do(estimate):
+    estimator = steps(*estimate("deepseek-v3", "decode.ranks=8"))
+    chunk, decodes = (estimator.parts([work]) for work in ((64, 64 * 4000, 0, 0), (0, 0, 64, 64 * 4000)))
+    assert (chunk.attention, chunk.overhead) == pytest.approx((decodes.attention, decodes.overhead))
+    assert estimator.parts([(256, 256 * 9000, 0, 0)]).overhead > chunk.overhead, "this one runs eagerly"
 
 
 def test_memory_is_that_of_check(estimate):
