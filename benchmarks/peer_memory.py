@@ -1,6 +1,6 @@
 """Whether stopped prefill groups' KV pools leave the GPU while the decode rank that read from them lives.
 
-    python -m benchmarks.peer_memory [--stops 10] [--at-once 5]
+    python -m benchmarks.peer_memory [--stops 10] [--at-once 5] [--step-tokens 512]
     UCX_CUDA_IPC_CACHE=y python -m benchmarks.peer_memory   # with UCX's own cache of mappings, to compare
 
 One prefill and one decode group stay. More prefill groups come, hand a prompt to decode, and are drained or killed.
@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import psutil
@@ -34,7 +34,6 @@ _DEPLOYMENT = {
     "placement": {"devices_per_rank": 0.05},
     "router": {"remote_prefill": "always"},
     "cache": {"max_tokens": 2**15},
-    "limits": {"max_context": _PROMPT_TOKENS + 64, "max_running": 2, "max_step_tokens": 512},
     "failures": {"timeout": "30s"},
 }
 
@@ -44,11 +43,15 @@ def _query(option: str) -> Iterator[list[int]]:
     return ([*map(int, line.split(","))] for line in lines.splitlines())
 
 
-def used_mib(cluster: Cluster) -> int:
-    """The card's used memory, less that of other programs. So it counts what no live process owns."""
-    ranks = {rank.pid for group in cluster.groups() for rank in group.ranks}
-    others = sum(used for pid, used in _query("--query-compute-apps=pid,used_memory") if pid not in ranks)
+def used_mib(pids: Container[int]) -> int:
+    """The card's used memory, less that of other processes. So it counts what no live process owns."""
+    others = sum(used for pid, used in _query("--query-compute-apps=pid,used_memory") if pid not in pids)
     return sum(used for (used,) in _query("--query-gpu=memory.used")) - others
+
+
+def report_memory(when: str, cluster: Cluster) -> None:
+    ranks = {rank.pid for group in cluster.groups() for rank in group.ranks}
+    print(f"| {when} | {used_mib(ranks):,} MiB |", flush=True)
 
 
 def hand_off(cluster: Cluster) -> Route:
@@ -68,7 +71,7 @@ def add_and_stop(cluster: Cluster, count: int, kill: bool) -> None:
     added = [group for group in cluster.groups() if group.name not in staying]
     senders: set[str] = set()
     wait_for(lambda: senders.add(hand_off(cluster).prefill_replica) or len(senders) > count, 120, "handoffs")
-    print(f"| With {count} more prefill groups | {used_mib(cluster):,} MiB |", flush=True)
+    report_memory(f"With {count} more prefill groups", cluster)
     processes = [psutil.Process(group.ranks[0].pid) for group in added]
     for group, process in zip(added, processes, strict=True):
         process.kill() if kill else client.drain(group.name, shrink=True)
@@ -80,18 +83,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--stops", type=int, default=10, help="so many drains, and as many kills")
     parser.add_argument("--at-once", type=int, default=5)
+    parser.add_argument("--step-tokens", type=int, default=512)
     arguments = parser.parse_args()
+    limits = {"max_context": _PROMPT_TOKENS + 64, "max_running": 2, "max_step_tokens": arguments.step_tokens}
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, Head(cpus=4 + arguments.at_once) as head:
         write_shape(_CONFIG, Path(folder), CPU.device)
-        with Cluster(head, _DEPLOYMENT | {"model": folder}) as cluster, cluster.diagnosed():
+        with Cluster(head, _DEPLOYMENT | {"model": folder, "limits": limits}) as cluster, cluster.diagnosed():
             hand_off(cluster.start())
-            print(f"| At first | {used_mib(cluster):,} MiB |", flush=True)
+            report_memory("At first", cluster)
             for kill in (False, True):
                 for done in range(0, arguments.stops, arguments.at_once):
                     add_and_stop(cluster, min(arguments.at_once, arguments.stops - done), kill)
                 time.sleep(3)  # until decode has noticed
-                stops = f"{arguments.stops} {'kills' if kill else 'drains'}"
-                print(f"| After {stops} | {used_mib(cluster):,} MiB |", flush=True)
+                report_memory(f"After {arguments.stops} {'kills' if kill else 'drains'}", cluster)
             print(f"| A transfer | {transfer_rate(cluster)} |", flush=True)
 
 

@@ -19,9 +19,12 @@ from pathlib import Path
 import psutil
 
 from tests.support.parts import Cluster, Head
-from tests.support.serving import wait_for
+from tests.support.serving import wait_for, with_python_path
+from tests.support.throttle import throttled
 from tests.support.tiny import with_other_weights
 from tests.support.workload import Traffic, write_byte_checkpoint
+
+PULL_FAULTS = Path(__file__).parents[1] / "tests/system/pull_faults"
 
 
 class TimedTraffic(Traffic):
@@ -73,6 +76,25 @@ class Events:
         self._signal(self.rng.choice(lender.ranks), signal.SIGKILL)
         self.cluster.wait_until_settled()
         self.client.wait_until_settled(self.client.scale(decode=2))
+
+    def corrupt_pull(self):
+        seen = len(self.cluster.controller.log)
+        self.folders[0].with_name("fault").write_text("corrupt")
+        self.kill_decode()
+        wait_for(lambda: "do not match their digests" in self.cluster.controller.log[seen:], 240)
+
+    def throttle_decode(self):
+        pid = self.rng.choice(self.rng.choice(self.cluster.groups("decode")).ranks).pid
+        with throttled(pid):
+            wait_for(
+                lambda: any(
+                    rank.slowdown
+                    for group in self.cluster.groups()
+                    for rank in group.ranks
+                    if rank.pid == pid
+                ),
+                120,
+            )
 
     def update_in_place(self):
         (other,) = {*map(str, self.folders)} - {self.cluster.deployment["model"]}
@@ -179,7 +201,8 @@ def main():
             "router": {"local_prefill_tokens": 0},
             "failures": {"max_backoff": "2s"},
         }
-        with Head() as head, Cluster(head, deployment) as cluster:
+        faults = with_python_path(PULL_FAULTS) | {"PULL_FAULT": str(folder.with_name("fault"))}
+        with Head(env=faults) as head, Cluster(head, deployment) as cluster:
             soak(
                 cluster.start(routers=2),
                 folders,
