@@ -326,12 +326,38 @@ def test_a_dsml_call_is_read_though_its_outer_tag_is_missing_or_misspelt(tmp_pat
             assert parts(read(parent, model.tokens(written))[0]) == (THOUGHT, "Let me look.", CALLS), written
 
 
-@pytest.mark.parametrize("name", ["deepseek_r1", "deepseek_v31", "minimax_m3"])
-def test_a_call_that_starts_with_its_own_token_needs_no_outer_tag(tmp_path, name):
+@pytest.mark.parametrize("name", ["deepseek_r1", "deepseek_v31", "minimax_m3", "qwen3_coder"])
+def test_a_call_that_starts_with_its_own_tag_needs_no_outer_tag(tmp_path, name):
     model = ChatModel(tmp_path, name)
     parent = model.request(tools=TOOLS)
     written = model.family.calls.removeprefix(tool_parser(parent.output_format).start_tags[0])
-    assert parts(read(parent, model.tokens(model.thought + written))[0]) == (THOUGHT, "", CALLS)
+    assert parts(read(parent, model.tokens(model.thought + written.lstrip()))[0]) == (
+        model.reasoning,
+        "",
+        CALLS,
+    )
+
+
+@pytest.mark.parametrize(
+    ("rule", "written", "expected"),
+    [
+        ({"type": ["integer", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["boolean", "integer"]}, "True", True),
+        ({}, "False", False),
+        ({"type": "array"}, "['a', {'b': None}]", ["a", {"b": None}]),
+        ({"type": "array"}, '["\\/"]', ["/"]),
+        ({"type": "array"}, "[{1}]", "[{1}]"),
+        ({"type": "string"}, "None", "None"),
+        ({"type": ["string", "null"]}, "['a']", "['a']"),
+        ({}, "1_000", "1_000"),
+    ],
+)
+def test_qwen3_coder_writes_values_as_python_literals(tmp_path, rule, written, expected):
+    model = ChatModel(tmp_path, "qwen3_coder")
+    parent = model.request(tools=[{"name": "f", "parameters": json.dumps({"properties": {"a": rule}})}])
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    assert parts(read(parent, model.tokens(call))[0]) == ("", "", [("f", {"a": expected})])
 
 
 @pytest.mark.parametrize("name", ["sarvam", "minimax_m2", "minimax_m3"])

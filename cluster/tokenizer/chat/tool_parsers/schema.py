@@ -90,6 +90,10 @@ class ValueSchema:
         valid = type(min_items) is int and type(max_items) in (int, type(None))
         return (min_items, max_items) if simple and valid else None
 
+    def allows_type_of(self, value: object) -> bool:
+        allowed = self.types | {"null"} if self.nullable else self.types
+        return not self.types or bool(allowed & _TYPES.get(type(value), set()))
+
     def is_raw_string(self, constrained: bool) -> bool:
         """Whether the value is an unquoted string. Under a grammar, a string with further rules is JSON."""
         if constrained:

@@ -1,7 +1,10 @@
 """Tool parsers for an XML element for each argument: DeepSeek V3.2 and V4, GLM, MiniMax M2, Qwen3-Coder, Sarvam."""
 
+import ast
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from crossfeed.cluster.tokenizer.chat.conversation import AssistantToolCall, ToolDefinition
@@ -18,6 +21,7 @@ _DSML_OPEN, _DSML_CLOSE = f"<{DSML}", f"</{DSML}"
 # The outer tag without its token: ordinary text, unless a DSML tag comes next.
 _BARE_BLOCKS = [prefix + name for prefix in ("", "|DSML|") for name in ("tool_calls", "function_calls")]
 _OUTER_TAG_NAME = re.compile(r"(?!invoke|parameter)[\w\s\uff5c|▁-]{0,32}")
+_PYTHON_LITERAL = re.compile(r"\s*([\[{]|(True|False|None)\s*\Z)")
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,10 @@ class XmlToolParser(ToolParser):
             yield from self._read_call(scanner, out)
             return
         call_start, block_end = self.call[0], self.block[1]
-        while (
-            yield from scanner.until((call_start, block_end), TrimmingSink(out.add_stray_text))
-        ) == call_start:
-            yield from self._read_call(scanner, out)
+        while tag != block_end:
+            if tag == call_start:
+                yield from self._read_call(scanner, out)
+            tag = yield from scanner.until((call_start, block_end), TrimmingSink(out.add_stray_text))
 
     def _read_call(self, scanner: TagScanner, out: ToolCallSink) -> ParseSteps[None]:
         next_tags = (self.key[0], self.call[1])
@@ -82,7 +86,10 @@ class XmlToolParser(ToolParser):
             yield from stream_string(scanner, out, *ends)
         else:
             text, _ = yield from scanner.collect(*ends)
-            out.add_arguments(schema.to_json(text, out.constrained))
+            out.add_arguments(self._to_json(text, schema, out.constrained))
+
+    def _to_json(self, text: str, schema: ValueSchema, constrained: bool) -> str:
+        return schema.to_json(text, constrained)
 
     def rule(self, lark: LarkBuilder, tools: Sequence[ToolDefinition], parallel: bool) -> str:
         call = lark.either(self._call_rule(lark, tool) for tool in tools)
@@ -155,6 +162,16 @@ class DsmlToolParser(XmlToolParser):
 class Qwen3CoderToolParser(XmlToolParser):
     """Each call has a block of its own. A value has a line break on each side, which models sometimes omit."""
 
+    recovery_tags = ("<function=",)
+
+    def _to_json(self, text: str, schema: ValueSchema, constrained: bool) -> str:
+        """The template writes True, False and None as Python does, and some revisions lists too."""
+        if not constrained and _PYTHON_LITERAL.match(text) and not _is_json(text):
+            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                if schema.allows_type_of(value := ast.literal_eval(text.strip())):
+                    return dump(value)
+        return super()._to_json(text, schema, constrained)
+
     def _read_key(self, scanner: TagScanner) -> ParseSteps[tuple[str, str]]:
         key, _ = yield from scanner.collect(self.key[1])
         yield from scanner.skip_line_break()
@@ -167,6 +184,13 @@ class Qwen3CoderToolParser(XmlToolParser):
         return repeated(
             super().rule(lark, tools, parallel=False), parallel, lark.literal("\n" + self.block[0])
         )
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
 
 
 def _invoke_parser(
