@@ -37,7 +37,9 @@ _END_OF_TEXT = "end_of_the_text_to_continue"
 _USER = ChatMessage("user", "?")
 _CALL = ChatMessage("assistant", ".", calls=[AssistantToolCall("1", _PROBE, {})])
 _WITH_TOOLS = Conversation([_USER], [ToolDefinition(_PROBE, "", {})])
-_WITH_CALL = Conversation([_USER, _CALL, ChatMessage("tool", ".", call_id="1")])
+_WITH_CALL = Conversation(
+    [_USER, _CALL, ChatMessage("tool", ".", call_id="1")], [ToolDefinition("f", "", {})]
+)
 _WITH_HISTORY = Conversation([_USER, ChatMessage("assistant", "."), _USER])
 _WITH_SYSTEM = Conversation([ChatMessage("system", "."), _USER])
 

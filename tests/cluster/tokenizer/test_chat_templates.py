@@ -139,6 +139,15 @@ def test_tools_and_calls_take_the_template_named_tool_use(family, saved_as):
         assert prompt.startswith("TOOLBOX") and "forecast" in prompt
 
 
+def test_a_template_that_cannot_render_without_tools_shows_calls(family):
+    """Hermes 3's `tool_use` loops over the tools unconditionally."""
+    folder = family("hermes")
+    (folder / "chat_template.jinja").write_text(
+        "{% for _ in tools %}{% endfor %}" + FAMILIES["hermes"].template
+    )
+    assert "<tool_call>forecast" in render(folder, ROUND, tools=TOOLS)
+
+
 @pytest.mark.parametrize(
     ("name", "results"),
     [
