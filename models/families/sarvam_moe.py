@@ -1,6 +1,6 @@
 """Sarvam 30B: GQA with QK norm, and DeepSeek V3's MoE."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
@@ -21,6 +21,11 @@ class SarvamMoeConfig(GroupedQueryConfig, DenseFirstConfig):
     use_bias: Literal[False] = False
     use_qkv_bias: Literal[False] = False
     norm_head: Literal[False] = False
+    routed_scaling_factor: float = 2.5
+
+    @classmethod
+    def normalize_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return {"rope_theta": 8e6} | keys
 
 
 def attention(build: Builder, config: SarvamMoeConfig) -> Sublayer:

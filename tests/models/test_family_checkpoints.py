@@ -8,7 +8,7 @@ from crossfeed.core.layout import Layout
 from crossfeed.models.checkpoint import Checkpoint
 from tests.support.cases import cases_for
 from tests.support.one_process import OneProcess
-from tests.support.tiny import CONFIGS, changed, read_checkpoint, write_config, write_tensors
+from tests.support.tiny import CONFIGS, RELATIVES, changed, read_checkpoint, write_config, write_tensors
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -37,6 +37,22 @@ def test_minimax_with_its_language_settings_and_names_at_the_top(tiny, oracle, t
     language = {n.removeprefix("language_model."): t for n, t in tensors.items() if "language_model" in n}
     folder = write_tensors(tmp_path, config["text_config"], language)
     OneProcess(folder).check(cases_for(oracle("minimax_m3")).medium)
+
+
+@pytest.mark.parametrize("family", CONFIGS | RELATIVES)
+def test_an_absent_key_that_no_tensor_reveals_has_transformers_default(tmp_path, family):
+    from transformers import AutoConfig
+
+    names = ("rms_norm_eps", "routed_scaling_factor", "norm_topk_prob", "swiglu_limit", "rope_interleave")
+    config = (CONFIGS | RELATIVES)[family]
+    text = {k: v for k, v in config.get("text_config", config).items() if k not in (*names, "rope_theta")}
+    folder = write_config(tmp_path, config | {"text_config": text} if "text_config" in config else text)
+    ours, theirs = Checkpoint(folder).config, AutoConfig.from_pretrained(folder).get_text_config()
+    for name in names:
+        if hasattr(ours, name) and hasattr(theirs, name):
+            assert getattr(ours, name) == getattr(theirs, name), name
+    rope = theirs.rope_parameters
+    assert ours.rope_parameters.rope_theta == rope.get("main", rope)["rope_theta"]
 
 
 def test_an_unknown_model_type_falls_back_to_the_architecture(tiny, oracle, tmp_path):
