@@ -77,7 +77,7 @@ class Checkpoint:
     @property
     def natural_dtype(self) -> str:
         """The dtype for `dtype: auto`. float16 overflows in these models' activations, so it becomes bfloat16."""
-        return "float32" if self.config.dtype in ("float32", None) else "bfloat16"
+        return "float32" if self.config.dtype == "float32" else "bfloat16"
 
     @cached_property
     def eos_token_ids(self) -> list[int]:

@@ -39,6 +39,15 @@ def test_minimax_with_its_language_settings_and_names_at_the_top(tiny, oracle, t
     OneProcess(folder).check(cases_for(oracle("minimax_m3")).medium)
 
 
+@pytest.mark.parametrize(
+    ("stated", "dtype"), [(None, "bfloat16"), ("float16", "bfloat16"), ("float32", "float32")]
+)
+def test_auto_is_float32_only_if_the_config_says_so(tmp_path, stated, dtype):
+    """MiniMax M2.5's config names no dtype."""
+    config = RELATIVES["minimax_m2"] | {"torch_dtype": stated}
+    assert Checkpoint(write_config(tmp_path, config)).natural_dtype == dtype
+
+
 @pytest.mark.parametrize("family", CONFIGS | RELATIVES)
 def test_an_absent_key_that_no_tensor_reveals_has_transformers_default(tmp_path, family):
     from transformers import AutoConfig
