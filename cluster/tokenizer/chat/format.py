@@ -32,8 +32,9 @@ from crossfeed.core.errors import RequestError
 
 RenderFunction = Callable[[Conversation, float], str]
 
-_PROBE = "probe_of_the_template"  # a tool's name
+_PROBE = "probe_of_the_template"  # a tool's name, or a message
 _END_OF_TEXT = "end_of_the_text_to_continue"
+_SYSTEM_ROLES = ("system", "developer")
 _USER = ChatMessage("user", "?")
 _CALL = ChatMessage("assistant", ".", calls=[AssistantToolCall("1", _PROBE, {})])
 _WITH_TOOLS = Conversation([_USER], [ToolDefinition(_PROBE, "", {})])
@@ -42,6 +43,7 @@ _WITH_CALL = Conversation(
 )
 _WITH_HISTORY = Conversation([_USER, ChatMessage("assistant", "."), _USER])
 _WITH_SYSTEM = Conversation([ChatMessage("system", "."), _USER])
+_WITH_SECOND_SYSTEM = Conversation([ChatMessage("system", "."), ChatMessage("system", _PROBE), _USER])
 
 # A template gets the first parser whose markers it all contains.
 _TOOL_PARSERS: tuple[tuple[tuple[str, ...], ToolParser], ...] = (
@@ -93,6 +95,17 @@ def with_tool_template(default: Renderer, tool_use: Renderer) -> Renderer:
     return Renderer(render, f"{default.source}\n{tool_use.source}")
 
 
+def _join_system_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Moves the text of all system messages into one, before the first turn."""
+    system = [message for message in messages if message.role in _SYSTEM_ROLES]
+    if not system:
+        return messages
+    others = [message for message in messages if message.role not in _SYSTEM_ROLES]
+    start = int(messages[0].role == "root")  # MiniMax M3's role above system
+    joined = system[0]._replace(content="\n\n".join(message.content for message in system))
+    return [*others[:start], joined, *others[start:]]
+
+
 class ChatFormat:
     def __init__(self, template: Renderer, tokens: Mapping[str, int], decode: Callable[[int], str]) -> None:
         """`tokens` and `decode` are as `SpecialTokens` takes them."""
@@ -112,6 +125,9 @@ class ChatFormat:
         # Many templates silently drop tools or tool calls.
         self._renders_tools = _PROBE in self._render_probe(_WITH_TOOLS)
         self._renders_calls = _PROBE in self._render_probe(_WITH_CALL)
+        # MiniMax's drop every system message but the first. One that refuses them tells the client.
+        prompt = self._render_probe(_WITH_SECOND_SYSTEM)
+        self._drops_later_system = bool(prompt) and _PROBE not in prompt
 
     def turn_tokens(self, added: Mapping[str, int], named: Iterable[str]) -> TurnTokens:
         """Finds the `added` tokens that open or end a turn. `named` are BOS, EOS and the like."""
@@ -125,6 +141,8 @@ class ChatFormat:
         if conversation.thinking and not self._reasoning_parser:
             raise RequestError("this model does not reason, but reasoning_effort asks it to")
         messages = [self._adapt(message) for message in self._history(conversation)]
+        if self._drops_later_system:
+            messages = _join_system_messages(messages)
         if conversation.tools:
             messages = self._declare_tools(conversation, messages)
         if conversation.continue_final_message:

@@ -139,6 +139,23 @@ def test_tools_and_calls_take_the_template_named_tool_use(family, saved_as):
         assert prompt.startswith("TOOLBOX") and "forecast" in prompt
 
 
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        ("loop.first or m.role == 'user'", "[system]A\n\nB\n\nC[user]Q"),
+        ("loop.first or m.role not in ('system', 'developer')", "[system]A\n\nB\n\nC[user]Q"),
+        ("true", "[system]A[system]B[user]Q[system]C"),
+    ],
+    ids=["minimax_m2", "minimax_m3", "others"],
+)
+def test_system_messages_are_joined_if_the_template_shows_only_the_first(family, shown, expected):
+    folder = family("hermes")
+    turn = "{% if " + shown + " %}[{{ m.role }}]{{ m.content }}{% endif %}"
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
+    lines = [("system", "A"), ("developer", "B"), ("user", "Q"), ("system", "C")]
+    assert render(folder, [{"role": role, "content": text} for role, text in lines]) == expected
+
+
 def test_a_template_that_cannot_render_without_tools_shows_calls(family):
     """Hermes 3's `tool_use` loops over the tools unconditionally."""
     folder = family("hermes")
