@@ -196,13 +196,12 @@ class NativeEngineSpec:
 
 def verify_headers(checkpoint: Checkpoint, location: Location, draft: Location | None) -> None:
     """Checks the tensors of the model and its draft model without fetching them. A folder without shards passes."""
-    if headers := _find_headers(location, checkpoint.folder):
-        Checkpoint(checkpoint.folder, speculation=checkpoint.speculation).verify(headers)
+    headers, draft_headers = _find_headers(location, checkpoint.folder), None
     if draft and checkpoint.draft_folder:
         with draft_model_errors():
-            headers = _find_headers(draft, checkpoint.draft_folder)
-        if headers:
-            checkpoint.verify_draft(headers)
+            draft_headers = _find_headers(draft, checkpoint.draft_folder)
+    if headers or draft_headers:
+        checkpoint.verify_headers(headers, draft_headers)
 
 
 def _find_headers(location: Location, folder: Path) -> dict[Path, ShardHeader] | None:

@@ -15,7 +15,7 @@ from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 from crossfeed.core.tokenizer_files import read_eos_token_ids
 from crossfeed.models.builder import Builder, Declarations
-from crossfeed.models.checkpoint.draft import DraftCheckpoint
+from crossfeed.models.checkpoint.draft import DraftCheckpoint, draft_model_errors
 from crossfeed.models.checkpoint.files import (
     CONFIG,
     Manifest,
@@ -40,6 +40,8 @@ from crossfeed.models.quantization.config_files import with_quantization_config
 from crossfeed.models.quantization.storage import TensorSource
 
 log = logging.getLogger(__name__)
+
+Headers = dict[Path, ShardHeader]
 
 _META = torch.device("meta")
 _DRIVER = RankCoords()
@@ -123,21 +125,24 @@ class Checkpoint:
         experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
         return self.outline(dtype, Layout(dp_size=experts)).states  # the widest group is the quickest
 
-    def verify(self, headers: dict[Path, ShardHeader] | None = None) -> None:
-        """Checks the shards' headers, by default the folder's, against the config. No weight is read."""
-        index = TensorIndex(headers or read_headers(self.folder), self.family.renames)
-        manifest, declared = Manifest(index), Declarations()
-        self._build(manifest, "float32", _META, Unconnected(0, 1), declared)
-        manifest.check(declared.skipped_prefixes, self.config.quantization_config)
-        for notice in describe_unused_scales(index.tensors):
-            _log_once(self.folder, notice)
+    def verify(self) -> None:
+        """Checks the shards in the folders against the configs. No weight is read."""
+        headers = read_headers(self.folder)
+        with draft_model_errors():
+            draft_headers = read_headers(self.draft_folder) if self.draft_folder else None
+        self.verify_headers(headers, draft_headers)
 
-    def verify_draft(self, headers: dict[Path, ShardHeader]) -> None:
-        """Checks a draft model's headers. The target model needs only its config."""
-        assert self._draft is not None
-        checkpoint = copy(self)
-        checkpoint._draft = self._draft.with_headers(headers)
-        checkpoint.tensor_shapes()
+    def verify_headers(self, headers: Headers | None, draft_headers: Headers | None = None) -> None:
+        """Checks the model's and the draft model's headers, where given, in one dry build."""
+        checkpoint, index = copy(self), TensorIndex(headers, self.family.renames) if headers else None
+        if self._draft and draft_headers:
+            checkpoint._draft = self._draft.with_headers(draft_headers)
+        manifest, declared = Manifest(index), Declarations()
+        checkpoint._build(manifest, "float32", _META, Unconnected(0, 1), declared)
+        if index:
+            manifest.check(declared.skipped_prefixes, self.config.quantization_config)
+            for notice in describe_unused_scales(index.tensors):
+                _log_once(self.folder, notice)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the config calls for."""

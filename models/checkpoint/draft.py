@@ -52,14 +52,10 @@ class DraftCheckpoint:
         return draft
 
     def build(self, target: Builder) -> DraftNetwork:
-        """Loads the weights, checks their headers or only sizes them, as `target` did for the target model."""
+        """Loads the weights if `target` does. A dry build checks the headers, if it has them."""
         with draft_model_errors():
-            shards = None if target.source.shapes is None else ShardReader(self._folder, self.config.renames)
-            source = (
-                shards
-                if shards and not isinstance(target.source, Manifest)
-                else Manifest(self._index or shards)
-            )
+            is_dry = isinstance(target.source, Manifest) or target.source.shapes is None
+            source = Manifest(self._index) if is_dry else ShardReader(self._folder, self.config.renames)
             quantization = self.config.quantization_config
             build = replace(
                 target, source=source, quantization=quantization, parallel=UNSHARDED, layer=self._first_layer

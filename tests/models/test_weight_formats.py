@@ -248,9 +248,9 @@ def test_autogptqs_biases_are_accepted_beside_its_matrices_and_nowhere_else(tmp_
     header = header_of(checkpoint)
     for name in [name for name in header if name.endswith(".qweight")]:
         header[name.replace("qweight", "bias")] = "F16", header[name][1][1:]
-    checkpoint.verify({tmp_path: header})
+    checkpoint.verify_headers({tmp_path: header})
     with pytest.raises(SetupError, match=r"unexpected tensor model\.norm\.bias"):
-        checkpoint.verify({tmp_path: header | {"model.norm.bias": header["model.norm.weight"]}})
+        checkpoint.verify_headers({tmp_path: header | {"model.norm.bias": header["model.norm.weight"]}})
 
 
 def test_a_smoothing_scale_is_refused_since_the_output_depends_on_it(written, tmp_path):

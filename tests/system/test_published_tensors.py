@@ -56,7 +56,7 @@ def check_size(checkpoint, header):
 @pytest.mark.parametrize("name", sorted(path.stem for path in LISTS.iterdir()))
 def test_a_published_list_is_accepted_and_sized(tmp_path, name):
     checkpoint, header = Checkpoint(write_config(tmp_path, (PUBLISHED | VARIANTS)[name])), read_list(name)
-    checkpoint.verify({tmp_path: header})
+    checkpoint.verify_headers({tmp_path: header})
     check_size(checkpoint, header)
 
 
@@ -76,5 +76,5 @@ def test_minimax_m31_as_m3_with_nvfp4_experts_and_an_indexer_in_every_layer(tmp_
     experts = {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized"}
     config["quantization_config"] = config["quantization_config"] | experts
     checkpoint = Checkpoint(write_config(tmp_path, config))
-    checkpoint.verify({tmp_path: header})
+    checkpoint.verify_headers({tmp_path: header})
     check_size(checkpoint, header)

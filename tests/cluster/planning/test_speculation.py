@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import torch
 
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.scheduler.speculation import NO_SPECULATION
+from crossfeed.models.checkpoint import Checkpoint
 from tests.support.drafts import speculating
 from tests.support.tiny import changed, read_checkpoint, write_config, write_tensors
 
@@ -62,6 +64,32 @@ def test_auto_needs_no_weights(tiny, tmp_path):
         index = {"weight_map": dict.fromkeys(names, "absent.safetensors")}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         assert resolved(folder).method == method
+
+
+@pytest.mark.parametrize("with_shards", [(), ("model",), ("draft",), ("model", "draft")], ids=str)
+def test_one_dry_build_checks_the_headers_that_are_there(tiny, tmp_path, monkeypatch, with_shards):
+    sources = dict(zip(("model", "draft"), speculating(tiny("granite"), "eagle3", tmp_path), strict=True))
+    builds, build = [], Checkpoint._build
+
+    def spec_with_a_stray_tensor_in(faulty):
+        for name, source in sources.items():
+            config, tensors = read_checkpoint(source)
+            write_config(tmp_path / name, config)
+            if name in with_shards:
+                write_tensors(
+                    tmp_path / name, config, tensors | ({"stray": torch.ones(1)} if name == faulty else {})
+                )
+        speculation = {"method": "eagle3", "model": str(tmp_path / "draft")}
+        return resolve_spec(Deployment(model=str(tmp_path / "model"), speculation=speculation))
+
+    for name in with_shards:
+        prefix = "speculation.model: " * (name == "draft")
+        with pytest.raises(SetupError, match=f"^{prefix}the checkpoint has unexpected tensor stray"):
+            spec_with_a_stray_tensor_in(name).verify_headers()
+    spec = spec_with_a_stray_tensor_in(None)
+    monkeypatch.setattr(Checkpoint, "_build", lambda *call: builds.append(call) or build(*call))
+    spec.verify_headers()
+    assert len(builds) == bool(with_shards)
 
 
 def test_a_step_that_is_too_small_for_a_block_drafter_is_refused(tiny, tmp_path):
