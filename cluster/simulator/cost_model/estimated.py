@@ -14,6 +14,7 @@ from crossfeed.cluster.simulator.cost_model.kernel_times import KernelTimes
 from crossfeed.cluster.simulator.cost_model.links import DoctorFigures, all_to_all_cost, node_bytes_per_second
 from crossfeed.cluster.simulator.cost_model.rank_shape import rank_shape
 from crossfeed.cluster.simulator.cost_model.step_estimate import StepEstimator
+from crossfeed.cluster.simulator.gpu_support import check_architecture, check_tp_fits_node
 from crossfeed.cluster.simulator.hardware import (
     ASSUMED_LINK_BYTES_PER_SECOND,
     ASSUMED_START_SECONDS,
@@ -50,7 +51,7 @@ class Estimated:
         self.link_bytes_per_second = doctor.link_bytes_per_second or ASSUMED_LINK_BYTES_PER_SECOND
         self.gpu, self._doctor, self._acceptance = gpu, doctor, acceptance
         self.spec = spec = resolve_spec(deployment.model_copy(update={"device": "auto", "engine": "native"}))
-        spec.check_gpu(gpu.architecture)
+        check_architecture(spec, gpu)
         self.kv_bytes_per_token = spec.whole_state.page_bytes / spec.whole_state.page_size
         self._outlines = Outlines(spec.checkpoint, spec.dtype)
         target = Outlines(Checkpoint(spec.checkpoint.folder, spec.checkpoint.fp8), spec.dtype)
@@ -88,10 +89,7 @@ class Estimated:
         """The step costs, whether or not the group fits."""
         spec, section = replace(self.spec, deployment=deployment), deployment.section(role)
         layout, limits = section.layout, spec.scheduler_limits(role, CUDA)
-        if layout.tp_size > self.gpu.per_node:
-            raise SetupError(
-                f"{role}.tensor_parallel is {layout.tp_size}, but a node has {self.gpu.per_node} GPUs"
-            )
+        check_tp_fits_node(deployment, role, self.gpu)
         experts, shape = section.expert_options(deployment.experts), self._shape(layout.tp_size)
         all_to_all, in_graph = None, max_bucket(limits, shape.hidden, layout)
         if dispatch := self._memory(deployment, role).dispatch(limits):

@@ -33,7 +33,7 @@ def rank(cli, tmp_path):
         # DeepEP 2 on four nodes, whose combine has the larger layout.
         ("b200", 32, (8 * 4 * 8192 + 4 * 8192 + 4 * (8192 + 1280)) * (ROW + 64)),
         ("mi300x", 8, 3 * GIB),
-        ("a100", 32, 0),
+        ("l40s", 32, 0),
     ],
 )
 def test_the_buffers_come_out_of_the_kv_cache(rank, gpu, ranks, expected):
@@ -45,4 +45,4 @@ def test_the_buffers_come_out_of_the_kv_cache(rank, gpu, ranks, expected):
 
 
 def test_a_library_that_the_gpu_cannot_run_is_refused(rank):
-    assert "deepep cannot be used: it needs Hopper" in rank("a100", 32, "decode.all_to_all=deepep")["problem"]
+    assert "deepep cannot be used: it needs Hopper" in rank("l40s", 32, "decode.all_to_all=deepep")["problem"]

@@ -1,0 +1,44 @@
+"""`check`, `simulate` and `plan` refuse the same deployments."""
+
+import pytest
+
+from tests.support.published import PUBLISHED, VARIANTS
+from tests.support.tiny import write_config
+
+TRAFFIC = "--rate=1", "--prompt-tokens=100", "--output-tokens=2", "--duration=2s"
+COMMANDS = ["check"], ["simulate", *TRAFFIC], ["plan", "--ttft=1s", "--max-gpus=1", *TRAFFIC]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    def folder(name, **changes):
+        small = {"num_hidden_layers": 2} if name.startswith("deepseek-v3") else {}
+        return write_config(tmp_path / name, (PUBLISHED | VARIANTS)[name] | small | changes)
+
+    return folder
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("deepseek-v3", [], "a checkpoint with FP8 weights"),
+        ("deepseek-v3-nvfp4", [], "a checkpoint with FP4 weights"),
+        ("granite-1b", ["--set=cache.dtype=fp8"], "cache.dtype: fp8"),
+    ],
+)
+def test_fp8_is_refused_on_ampere_as_a_rank_refuses_it(cli, folder, command, name, flags, cause):
+    code, _, err = cli(*command, folder(name), "--gpu=a100", *flags)
+    assert code == 1 and f"{cause} needs a GPU of compute capability 8.9 or later" in err, err
+
+
+def test_int4_runs_on_ampere_and_fp8_on_ada(cli, folder):
+    assert cli("check", folder("deepseek-v3-int4"), "--gpu=a100")[0] == 0
+    assert cli("check", folder("deepseek-v3"), "--gpu=l40s")[0] == 0
+
+
+@pytest.mark.parametrize("command", COMMANDS[:2], ids=lambda command: command[0])
+def test_a_tp_group_must_fit_a_node(cli, folder, command):
+    layout = "--decode=1x16", "--set=decode.tensor_parallel=16"
+    code, _, err = cli(*command, folder("granite-1b"), "--gpu=h200", *layout)
+    assert code == 1 and "decode.tensor_parallel is 16, but a node has 8 GPUs" in err
