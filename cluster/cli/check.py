@@ -1,7 +1,7 @@
 """`crossfeed check` and `crossfeed download`, which prepare a deployment without starting it."""
 
-import dataclasses
 import json
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -54,7 +54,12 @@ def check(
     from crossfeed.cluster.simulator.hardware import roles_in_use
 
     log_progress()
-    spec = resolve_spec(deployment)
+    # A role that starts empty is sized as the group that the autoscaler would start.
+    started = {
+        role.value: deployment.section(role).model_copy(update={"groups": 1})
+        for role in roles_in_use(deployment)
+    }
+    spec = resolve_spec(deployment.model_copy(update=started))
     if not isinstance(spec, NativeEngineSpec):
         _report_on_vllm(deployment.model, spec.facts.dtype, as_json)
         return
@@ -64,8 +69,10 @@ def check(
             check_tp_fits_node(deployment, role, gpu_spec)
     spec.verify_headers()
     result = estimate_memory(spec, gpu_spec)
+    roles = [replace(each, groups=getattr(deployment, each.role).groups) for each in result.roles]
+    result = replace(result, roles=roles)
     if as_json:
-        print(json.dumps(dataclasses.asdict(result), indent=2))
+        print(json.dumps(asdict(result), indent=2))
     else:
         _print_report(result)
     if result.fits is False:
@@ -129,7 +136,7 @@ def _print_report(result: "MemoryEstimate") -> None:
             _print_row(label, ["-" if value is None else show(value) for value in values])
 
     if result.fits:
-        count = sum(role.groups * role.ranks for role in result.roles)
+        count = sum(max(role.groups, 1) * role.ranks for role in result.roles)
         print(f"\nIt fits {count} x {result.gpu}. Prompt and output may total {result.max_context:,} tokens.")
     elif result.fits is None:
         print("\nThe deployment is valid. Add --gpu to see whether it fits.")

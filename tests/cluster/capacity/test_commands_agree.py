@@ -1,5 +1,7 @@
 """`check`, `simulate` and `plan` refuse the same deployments."""
 
+import json
+
 import pytest
 
 from tests.support.published import PUBLISHED, VARIANTS
@@ -42,3 +44,13 @@ def test_a_tp_group_must_fit_a_node(cli, folder, command):
     layout = "--decode=1x16", "--set=decode.tensor_parallel=16"
     code, _, err = cli(*command, folder("granite-1b"), "--gpu=h200", *layout)
     assert code == 1 and "decode.tensor_parallel is 16, but a node has 8 GPUs" in err
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_check_sizes_a_role_that_only_the_autoscaler_starts(cli, folder, role):
+    scaling = "--set=autoscaling.policy=target", f"--set=autoscaling.{role}={{min: 0, max: 2}}"
+    layout = "--prefill=0", f"--decode={'1x8' if role == 'prefill' else 0}"
+    asked = folder("deepseek-v2-lite"), "--gpu=l40s", "--set=limits.memory_fraction=0.5", *scaling, *layout
+    code, out, err = cli("check", *asked, "--json")
+    assert code == 1 and f"{role} does not fit" in err
+    assert (json.loads(out)["roles"][0]["role"], json.loads(out)["roles"][0]["groups"]) == (role, 0)
