@@ -1,6 +1,7 @@
 """Writes a planned deployment as the Helm chart's values."""
 
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,15 @@ _CPUS_PER_GPU, _GIB_PER_GPU, _SHARED_GIB_PER_GPU = 4, 32, 2  # as the chart's de
 _DEFAULT_WEIGHTS_TIB = 1
 _WEIGHTS_HEADROOM = 1.5  # for the drafter, compiled kernels and files in flight
 _LINE_WIDTH = 116
+
+
+class _HelmDumper(yaml.SafeDumper):
+    """Also quotes the text that only Helm's parser takes for a number or a boolean, such as the tag 1234e56."""
+
+
+_HelmDumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "!quoted", re.compile(r"([yYnN]|[-+]?[0-9_]*\.?[0-9_]+([eE][-+]?[0-9]+)?)$"), None
+)
 
 
 def helm_values(deployment: Deployment, hardware: Estimated, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,8 +62,13 @@ def as_yaml(values: Mapping[str, Any], comments: Sequence[str]) -> str:
     lines = [
         line for comment in comments for line in textwrap.wrap(comment, _LINE_WIDTH, break_on_hyphens=False)
     ]
-    body = yaml.safe_dump(
-        dict(values), sort_keys=False, default_flow_style=None, width=_LINE_WIDTH, allow_unicode=True
+    body = yaml.dump(
+        dict(values),
+        Dumper=_HelmDumper,
+        sort_keys=False,
+        default_flow_style=None,
+        width=_LINE_WIDTH,
+        allow_unicode=True,
     )
     return "".join(f"# {line}\n" for line in lines) + body
 

@@ -2,16 +2,37 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-import yaml
+from pydantic import BaseModel, Field, ValidationError
 
+from crossfeed.cluster.deployment.fields import Size
+from crossfeed.cluster.deployment.keys import dotted
 from crossfeed.cluster.deployment.loading import load_deployment
 from crossfeed.cluster.deployment.schema import Deployment
+from crossfeed.cluster.deployment.sources import read_chart_values
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_text
 
 DEFAULT_GPUS_PER_NODE = 8  # the chart's workers.gpus
+
+_Count = Annotated[int, Field(strict=True, ge=0)]
+_EXPECTED = {"int_type": "a whole number", "model_type": "a mapping", "dict_type": "a mapping"}
+
+
+class Workers(BaseModel):
+    """The keys that are read here. Helm checks the others. One that is null may be set by another values file."""
+
+    min: _Count | None = None
+    max: _Count | None = None
+    gpus: _Count | None = None
+    memory: Size | None = None
+    gpu_resource: str | None = Field(default=None, alias="gpuResource")
+
+
+class _Chart(BaseModel):
+    workers: Workers | None = None
+    weights: dict[str, Any] | None = None
 
 
 class HelmValues(NamedTuple):
@@ -19,25 +40,28 @@ class HelmValues(NamedTuple):
     others: dict[str, Any]  # the other values, as written. A deployment file has none
 
     @property
+    def workers(self) -> Workers:
+        return _Chart.model_validate(self.others).workers or Workers()
+
+    @property
     def gpus_per_node(self) -> int:
-        return int((self.others.get("workers") or {}).get("gpus") or DEFAULT_GPUS_PER_NODE)
+        return self.workers.gpus or DEFAULT_GPUS_PER_NODE
 
 
 def load_values(file: Path | None, assignments: Sequence[str] = (), **flags: str | None) -> HelmValues:
     """Takes the arguments of `load_deployment`. Like the chart, it puts workers without GPUs on the CPU."""
-    deployment = load_deployment(file, assignments, section="deployment", **flags)
     try:
-        values = yaml.safe_load(read_text(file).replace("\t", " ")) if file else None
-    except (yaml.YAMLError, ValueError):
-        values = (
-            None  # a deployment may hold what only `load_deployment` reads, such as a revision 2024-13-45
-        )
-    if not isinstance(values, dict) or "deployment" not in values:
-        return HelmValues(deployment, {})
-    workers = values.get("workers") or {}
-    gpus = workers.get("gpus", DEFAULT_GPUS_PER_NODE) if isinstance(workers, dict) else None
-    if type(gpus) is not int or gpus < 0:
-        raise SetupError(f"{file}: workers.gpus: should be a whole number of GPUs, such as 8")
-    if not gpus and deployment.device == "auto":
-        deployment = deployment.model_copy(update={"device": "cpu"})
-    return HelmValues(deployment, {key: value for key, value in values.items() if key != "deployment"})
+        others = read_chart_values(read_text(file), str(file)) if file else {}
+        _Chart.model_validate(others)
+    except RecursionError:
+        raise SetupError(f"{file}: the YAML is nested too deeply, or includes itself") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        if expected := _EXPECTED.get(first["type"]):
+            cause = f"should be {expected}, not {first['input']!r}"
+        raise SetupError(f"{file}: {dotted(first['loc'])}: {cause}") from None
+    values = HelmValues(load_deployment(file, assignments, may_be_values=True, **flags), others)
+    if values.workers.gpus == 0 and values.deployment.device == "auto":
+        return values._replace(deployment=values.deployment.model_copy(update={"device": "cpu"}))
+    return values

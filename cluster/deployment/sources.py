@@ -27,9 +27,33 @@ class Setting(NamedTuple):
     origin: str  # a file and line, or a flag
 
 
-def read_document(content: str, name: str, section: str | None = None) -> list[Setting]:
-    """Reads a deployment. If the document has the key `section`, as Helm values do, the deployment is its value."""
+def read_document(content: str, name: str, may_be_values: bool = False) -> list[Setting]:
+    """Reads a deployment, which Helm values hold under `deployment`."""
+    root, locate = _compose(content, name)
+    if may_be_values and (values := _chart_entries(root, locate)):
+        root = values["deployment"][1] if "deployment" in values else None
+    if root is None:
+        return []
+    _check_version(root, locate)
+    return list(_settings((), root, locate(root), locate))
 
+
+def read_chart_values(content: str, name: str) -> dict[str, Any]:
+    """Reads Helm values, except `deployment`. A deployment file has none."""
+    root, locate = _compose(content, name)
+    entries = _chart_entries(root, locate)
+    for key, (origin, _) in entries.items():
+        if key in names_in(()) and key != "router":  # the chart has a `router` too
+            raise SetupError(f"{origin}: {key}: belongs under `deployment` in Helm values")
+    return {key: _typed((key,), node, locate) for key, (_, node) in entries.items() if key != "deployment"}
+
+
+def _chart_entries(root: yaml.Node | None, locate: _Locate) -> dict[str, tuple[str, yaml.Node]]:
+    entries = _entries((), root, locate, str) if isinstance(root, yaml.MappingNode) else {}
+    return entries if "deployment" in entries or ("workers" in entries and "model" not in entries) else {}
+
+
+def _compose(content: str, name: str) -> tuple[yaml.Node | None, _Locate]:
     def at(line: int) -> str:
         return f"{name}, line {line + 1}"
 
@@ -48,17 +72,7 @@ def read_document(content: str, name: str, section: str | None = None) -> list[S
         raise SetupError(f"{at(line)}: not valid YAML: {error.reason}") from None
     if len(documents) > 1:
         raise SetupError(f"{at(documents[1].start_mark.line)}: a second document, but only one is allowed")
-    if not documents:
-        return []
-
-    def locate(node: yaml.Node) -> str:
-        return at(node.start_mark.line)
-
-    root = documents[0]
-    if section and isinstance(root, yaml.MappingNode):
-        root = _entries((), root, locate, str).get(section, ("", root))[1]
-    _check_version(root, locate)
-    return list(_settings((), root, locate(root), locate))
+    return next(iter(documents), None), lambda node: at(node.start_mark.line)
 
 
 def read_assignment(assignment: str) -> list[Setting]:

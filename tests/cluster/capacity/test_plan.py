@@ -4,6 +4,7 @@ import re
 import pytest
 import yaml
 
+from crossfeed.cluster.capacity.values_file import as_yaml
 from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from tests.support.published import PUBLISHED
 from tests.support.tiny import write_config
@@ -95,3 +96,8 @@ def test_the_busiest_span_has_the_most_tokens():
     span = trace.busiest(requests=2, seconds=10)
     assert (span.started, [request.prompt_tokens for request in span.requests]) == (50, [900] * 11)
     assert trace.busiest(requests=200, seconds=10) == trace
+
+
+def test_values_that_helm_would_read_as_numbers_or_booleans_stay_quoted():
+    text = as_yaml({"image": {"tag": "1234e56"}, "env": ["089", "y", "2s"]}, [])
+    assert text == "image: {tag: '1234e56'}\nenv: ['089', 'y', 2s]\n"
