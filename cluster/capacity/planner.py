@@ -108,8 +108,8 @@ class CapacityPlanner:
     def _simulated_requests(self) -> int:
         return sum(trial.outcome.ended for trial in self._trials.values())
 
-    def _distance(self, trial: Trial) -> tuple[bool, float]:
-        return trial.outcome.refused > 0, trial.latencies.over(self._targets)
+    def _distance(self, trial: Trial) -> tuple[bool, bool, float]:
+        return trial.outcome.refused > 0, trial.outcome.is_overloaded, trial.latencies.over(self._targets)
 
     def _fewest_groups(self, fleet: Fleet, max_gpus: int) -> Trial | None:
         """Starts from the queueing model's numbers, which may be a group too high, or too low."""
@@ -205,9 +205,8 @@ class CapacityPlanner:
                 )
         if not causes:
             worst = max(closest.misses, key=closest.misses.__getitem__)
-            what = (
-                "the traffic cannot be served" if worst == "refused" else f"--{worst.lower()} cannot be met"
-            )
+            is_late = worst != "refused" and closest.misses[worst]
+            what = f"--{worst.lower()} cannot be met" if is_late else "the traffic cannot be served"
             needed = min((fleet.gpus for fleet in fleets), default=0)
             more = f", but may be on about {needed}" * (needed > self._max_gpus)
             causes.append(f"On {self._max_gpus} GPUs {what}{more}.")
@@ -252,7 +251,7 @@ def _grown(trial: Trial, previous: Trial | None) -> Fleet:
     if fleet.prefill:
         role = Role.DECODE if trial.misses["ITL"] > trial.misses["TTFT"] else Role.PREFILL
         was_grown = previous and previous.fleet.roles[role].groups < fleet.roles[role].groups
-        if previous and was_grown and trial.outcome.miss_rate > 0.8 * previous.outcome.miss_rate:
+        if previous and was_grown and trial.outcome.miss_rate >= 0.8 * previous.outcome.miss_rate:
             role = next(other for other in Role if other is not role)
     groups = fleet.roles[role].groups
     return fleet.resized(role, groups + max(groups // 6, 1))

@@ -156,6 +156,8 @@ def _verdict(trial: Trial) -> str:
         for name, count in trial.misses.items()
         if count >= outcome.ended / 200
     ]
+    if outcome.is_overloaded and not misses:
+        misses.append("the queue keeps growing")
     if full := [each.duty for role, each in trial.fleet.roles.items() if outcome.peak_kv_use(role) > 0.9]:
         misses.append(f"KV is full in {' and '.join(full)}")
     return ", ".join(misses)

@@ -26,6 +26,8 @@ from crossfeed.core.errors import RequestError
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
 
+_MAX_QUEUE_GROWTH = 0.05  # seconds of TTFT a second, which is the share by which arrivals exceed capacity
+
 
 class ClusterSize(NamedTuple):
     """The number of ranks from this time on, whether starting, serving or draining."""
@@ -68,7 +70,15 @@ class Outcome:
 
     @property
     def meets_targets(self) -> bool:
-        return self.misses <= ALLOWED_MISSES * len(self.arrivals)
+        return self.misses <= ALLOWED_MISSES * len(self.arrivals) and not self.is_overloaded
+
+    @property
+    def is_overloaded(self) -> bool:
+        """Whether TTFT still climbs as the trace ends, so that a longer trace would miss any target."""
+        quarter = self.arrivals[-1] / 4
+        _, *later = np.split(self.first_token, np.searchsorted(self.arrivals, quarter * np.arange(1, 4)))
+        medians = np.array([percentile(part, 0.5) for part in later], float)
+        return bool((np.diff(medians) > _MAX_QUEUE_GROWTH * quarter).all())
 
     @property
     def failed(self) -> int:
@@ -121,6 +131,8 @@ class Simulation:
             clock.advance()
         outcome.seconds, outcome.ended, outcome.refused = clock.now, self._ended, self._errors.total()
         outcome.warnings = [f"{count:,} failed: {cause}" for cause, count in self._errors.items()]
+        if outcome.is_overloaded:
+            outcome.warnings.append("the queue keeps growing: requests arrive faster than they are served")
         outcome.warnings += self._warnings.values()
         return outcome
 

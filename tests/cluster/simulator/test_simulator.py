@@ -296,3 +296,11 @@ def test_context_parallelism_shortens_a_long_prompt_and_is_tried_for_prefill_alo
         found.split.deployment.prefill.context_parallel,
         found.split.deployment.decode.context_parallel,
     ) == (4, 1)
+
+
+def test_the_search_rejects_a_size_whose_queue_keeps_growing():
+    # The prompts need one and a half replicas.
+    asked, trace = deployment("0", autoscaling__targets__ttft_p95="10m"), traffic((120, 3, 500, 1))
+    alone = simulate(asked, trace)
+    assert alone.slo_attainment == 1 and "the queue keeps growing" in alone.warnings[0]
+    assert Search(asked, trace, Measured(profile(), "test")).cheapest().colocated.peak_gpus == 2
