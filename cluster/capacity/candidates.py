@@ -127,7 +127,7 @@ class CandidateFinder:
             raise SetupError(f"{error.key} {error}") from None
         sections = {"prefill": GroupLayout(groups=int(duty != "colocated")), role.value: section}
         model = hardware.group(base.model_copy(update=sections), role)
-        if model.size.max_context < min(self._longest, hardware.spec.max_context):
+        if model.size.max_context < self._longest:
             raise SetupError(
                 f"a replica's KV cache of {model.size.pool_tokens:,} tokens cannot hold the longest request"
             )

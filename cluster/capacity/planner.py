@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
 from crossfeed.cluster.capacity.candidates import Candidate, CandidateFinder, Duty
 from crossfeed.cluster.capacity.fleet import Fleet
 from crossfeed.cluster.capacity.queueing import Latencies, TrafficSummary
@@ -74,10 +75,11 @@ class CapacityPlanner:
         lifetime = np.mean([request.output_tokens for request in trace.requests]) * (
             self._targets.itl_p95 or 0.05
         )
-        self._span = trace.busiest(_SPAN_REQUESTS, max(_SPAN_SECONDS, _SPAN_OUTPUTS * float(lifetime)))
+        served = _within_context(trace, variants[0][1].spec.max_context)
+        self._span = served.busiest(_SPAN_REQUESTS, max(_SPAN_SECONDS, _SPAN_OUTPUTS * float(lifetime)))
         self._trace = trace.busiest(max(_CONFIRMED_REQUESTS, len(self._span.requests)), 0)
         self._traffic = TrafficSummary(self._span)
-        longest = max(request.prompt_tokens + request.output_tokens for request in trace.requests)
+        longest = max(request.prompt_tokens + request.output_tokens for request in served.requests)
         self._finder = CandidateFinder(self._traffic, longest, self._max_gpus)
         self._trials: dict[str, Trial] = {}
 
@@ -216,6 +218,17 @@ class CapacityPlanner:
         return " ".join(
             [*causes, f"The closest is {closest.fleet}, with a p95 TTFT of {ttft} and ITL of {itl}."]
         )
+
+
+def _within_context(trace: Trace, context: int) -> Trace:
+    """The other requests are refused at any size, so they count as misses but not as load."""
+    requests = [each for each in trace.requests if each.prompt_tokens + each.output_tokens <= context]
+    if (share := (len(trace.requests) - len(requests)) / len(trace.requests)) > ALLOWED_MISSES:
+        raise SetupError(
+            f"{100 * share:.3g}% of the requests are longer than the context of {context:,} tokens, "
+            "which the model or limits.max_context sets. No layout can serve them"
+        )
+    return trace._replace(requests=requests)
 
 
 def _promising(candidates: list[Candidate]) -> list[Fleet]:

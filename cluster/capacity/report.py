@@ -34,10 +34,11 @@ def summary(plan: CapacityPlan) -> str:
         return plan.problem
     fleet, outcome = plan.result
     ttft, itl = map(format_seconds, plan.result.latencies)
-    return (
+    text = (
         f"{fleet.gpus} x {fleet.hardware.gpu.name}: {fleet}. Simulated with autoscaling, {outcome.slo_attainment:.1%} "
         f"of requests meet the targets, with a p95 TTFT of {ttft} and ITL of {itl}."
     ) + f" The policy grew to {outcome.peak_gpus} GPUs." * (outcome.peak_gpus > fleet.gpus)
+    return f"{text} {outcome.warnings[0]}." if outcome.refused else text
 
 
 def as_text(plan: CapacityPlan) -> str:

@@ -111,3 +111,25 @@ def test_a_fleet_must_keep_up_even_without_a_ttft_target(cli, model):
 
     code, _, err = cli("plan", model, *NODES, *TRAFFIC, "--itl=1s", "--max-gpus=1")
     assert code == 1 and "On 1 GPUs the traffic cannot be served, but may be on about 2" in err, err
+
+
+def plan_for(cli, model, tmp_path, lengths, *flags):
+    """Plans for a prompt of each length, a second apart, with a context of 4,096."""
+    rows = [f"{second},{length},2" for second, length in enumerate(lengths)]
+    (tmp_path / "t.csv").write_text("\n".join(["timestamp_s,prompt_tokens,output_tokens", *rows]))
+    return cli(
+        "plan", model, *NODES, "--trace=t.csv", "--max-gpus=1", "--set=limits.max_context=4096", *flags
+    )
+
+
+def test_requests_beyond_the_context_end_the_plan_before_its_search(cli, model, tmp_path):
+    code, _, err = plan_for(cli, model, tmp_path, [100] * 9 + [5000], "--ttft=1s")
+    assert code == 1 and "10% of the requests are longer than the context of 4,096 tokens" in err
+    assert "misses" not in err
+
+
+def test_a_few_requests_beyond_the_context_are_named_and_not_sized_for(cli, model, tmp_path):
+    code, out, err = plan_for(cli, model, tmp_path, [100] * 24 + [10**6], "--ttft=1s", "--json")
+    plan = json.loads(out)
+    assert code == 0 and "1 failed: longer than the context of 4,096 tokens" in plan["summary"], err
+    assert (plan["trials"][0]["slo_attainment"], plan["result"]["slo_attainment"]) == (1, 0.96)
