@@ -41,13 +41,16 @@ def summary(plan: CapacityPlan) -> str:
     return f"{text} {outcome.warnings[0]}." if outcome.refused else text
 
 
+def notes(plan: CapacityPlan) -> list[str]:
+    return [f"Note: {source}." for source in _sources(plan) if source.basis == "ignored"]
+
+
 def as_text(plan: CapacityPlan) -> str:
     rows = [_HEADING[2:] + _HEADING[:2]] + [row[2:] + row[:2] for row in _rows(plan)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row[:-2], widths)) + f"  {row[-2]}: {row[-1]}" for row in rows]
-    notes = [f"Note: {source}." for source in _sources(plan) if source.basis == "ignored"]
     ending = [] if plan.problem else ["", summary(plan)]
-    return "\n".join([_span(plan), "", *lines, "", *describe_sources(_sources(plan)), *notes, *ending])
+    return "\n".join([_span(plan), "", *lines, "", *describe_sources(_sources(plan)), *notes(plan), *ending])
 
 
 def as_json(plan: CapacityPlan, values: dict[str, Any] | None) -> dict[str, Any]:

@@ -99,6 +99,8 @@ def plan(
     if as_json:
         print(json.dumps(reports.as_json(found, written), indent=2))
     elif text and not output:
+        for note in reports.notes(found):
+            log.warning(note)
         print(text, end="")
     else:
         print(reports.as_text(found), flush=True)

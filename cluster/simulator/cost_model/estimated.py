@@ -1,5 +1,6 @@
 """Hardware that is known only by its GPU's name. docs/cost-model.md has the accuracy."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -34,6 +35,8 @@ from crossfeed.core.scheduler.step_shape import graph_buckets, max_bucket
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.platform import CUDA
 
+log = logging.getLogger(__name__)
+
 _NO_FIGURES = DoctorFigures()
 
 
@@ -52,6 +55,11 @@ class Estimated:
         self.gpu, self._doctor, self._acceptance = gpu, doctor, acceptance
         self.spec = spec = resolve_spec(deployment.model_copy(update={"device": "auto", "engine": "native"}))
         check_architecture(spec, gpu)
+        if (deployment.dtype, spec.dtype) == ("auto", "float32"):
+            log.warning(
+                "The config names float32 or no dtype, so the model runs in float32, without tensor cores. "
+                "Set dtype: bfloat16 to need far fewer GPUs"
+            )
         self.kv_bytes_per_token = spec.whole_state.page_bytes / spec.whole_state.page_size
         self._outlines = Outlines(spec.checkpoint, spec.dtype)
         target = Outlines(Checkpoint(spec.checkpoint.folder, spec.checkpoint.fp8), spec.dtype)

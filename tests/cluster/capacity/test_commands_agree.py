@@ -1,6 +1,7 @@
 """`check`, `simulate` and `plan` refuse the same deployments."""
 
 import json
+import re
 
 import pytest
 
@@ -54,3 +55,9 @@ def test_check_sizes_a_role_that_only_the_autoscaler_starts(cli, folder, role):
     code, out, err = cli("check", *asked, "--json")
     assert code == 1 and f"{role} does not fit" in err
     assert (json.loads(out)["roles"][0]["role"], json.loads(out)["roles"][0]["groups"]) == (role, 0)
+
+
+@pytest.mark.parametrize(("flags", "warns"), [([], True), (["--set=dtype=float32"], False)])
+def test_float32_that_nobody_asked_for_is_named(cli, folder, flags, warns):
+    code, _, err = cli("simulate", folder("granite-1b", torch_dtype=None, dtype=None), *TRAFFIC, *flags)
+    assert (code, "Set dtype: bfloat16" in err) == (0, warns)

@@ -133,3 +133,8 @@ def test_a_few_requests_beyond_the_context_are_named_and_not_sized_for(cli, mode
     plan = json.loads(out)
     assert code == 0 and "1 failed: longer than the context of 4,096 tokens" in plan["summary"], err
     assert (plan["trials"][0]["slo_attainment"], plan["result"]["slo_attainment"]) == (1, 0.96)
+
+
+def test_ignored_settings_are_named_beside_values_on_stdout(cli, model, tmp_path):
+    code, out, err = plan_for(cli, model, tmp_path, [100], "--ttft=1s", "--set=router.peer_pull=always")
+    assert code == 0 and yaml.safe_load(out)["deployment"] and "router.peer_pull (ignored)" in err
