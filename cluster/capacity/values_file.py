@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.deployment.helm_values import max_ranks
 from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.cluster.simulator.hardware import roles_in_use
 
@@ -29,10 +30,9 @@ _HelmDumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
 
 def helm_values(deployment: Deployment, hardware: Estimated, given: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` values stay, but for the number and size of the workers."""
-    gpu, policy, roles = hardware.gpu, deployment.autoscaling, roles_in_use(deployment)
+    gpu, roles = hardware.gpu, roles_in_use(deployment)
     widest = max(deployment.section(role).ranks for role in roles)
-    gpus = sum(policy.bounds(role, 1)[-1] * deployment.section(role).ranks for role in roles)
-    gpus = min(gpus, policy.max_gpus or gpus) + widest * deployment.rollout.max_surge
+    gpus = max_ranks(deployment) + widest * deployment.rollout.max_surge
     offload_gib = math.ceil(deployment.cache.host_memory / 2**30)
     workers: dict[str, Any] = {
         "max": -(-gpus // gpu.per_node),

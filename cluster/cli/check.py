@@ -54,6 +54,7 @@ def check(
     from crossfeed.cluster.simulator.hardware import roles_in_use
 
     log_progress()
+    values.warn_of_unfit_workers(gpu_spec.architecture if gpu_spec else None)
     # A role that starts empty is sized as the group that the autoscaler would start.
     started = {
         role.value: deployment.section(role).model_copy(update={"groups": 1})

@@ -50,7 +50,7 @@ def plan(
     as_json: options.AsJson = False,
 ) -> None:
     """Find the fewest GPUs that meet latency targets, and write Helm values. Needs no GPU and no weights."""
-    from crossfeed.cluster.deployment.helm_values import load_values
+    from crossfeed.cluster.deployment.helm_values import HelmValues, load_values
 
     for path in (output, report):
         options.check_output(path)
@@ -79,6 +79,7 @@ def plan(
     written = text = None
     if not found.problem:
         written = helm_values(found.result.outcome.deployment, found.result.fleet.hardware, values.others)
+        HelmValues(found.result.outcome.deployment, written).warn_of_unfit_workers(gpu_spec.architecture)
         given = f"--rate {rate or 0:g} --prompt-tokens {prompt_tokens} --output-tokens {output_tokens}"
         given = f"--trace {trace.name}" + f" --speed {speed:g}" * (speed != 1) if trace else given
         given += f" --duration {duration or 0:g}s" * bool(duration) + f" --acceptance {acceptance}" * bool(

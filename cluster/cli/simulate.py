@@ -87,10 +87,12 @@ def _hardware(
         for flag, value in (("--gpu", gpu), ("--doctor", doctor), ("--acceptance", acceptance)):
             if value is not None:
                 raise SetupError(f"give {flag} or --profile, not both: a profile has its own measurements")
+        values.warn_of_unfit_workers(None)
         return Measured(read_profile(profile), str(profile))
     if acceptance is not None and values.deployment.speculation.method == "none":
         raise SetupError("--acceptance needs a speculation.method")
     gpu_spec = find_gpu(gpu or "h200", values.gpus_per_node)
+    values.warn_of_unfit_workers(gpu_spec.architecture)
 
     from crossfeed.cluster.simulator.cost_model.estimated import (
         Estimated,  # imports torch, which takes seconds

@@ -1,5 +1,6 @@
 """Reads a file that is either a deployment or the Helm chart's values, which hold one under `deployment`."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -11,8 +12,11 @@ from crossfeed.cluster.deployment.keys import dotted
 from crossfeed.cluster.deployment.loading import load_deployment
 from crossfeed.cluster.deployment.schema import Deployment
 from crossfeed.cluster.deployment.sources import read_chart_values
-from crossfeed.core.errors import SetupError
+from crossfeed.core.errors import SetupError, format_bytes
 from crossfeed.core.files import read_text
+from crossfeed.core.protocol.roles import Role
+
+log = logging.getLogger(__name__)
 
 DEFAULT_GPUS_PER_NODE = 8  # the chart's workers.gpus
 
@@ -46,6 +50,34 @@ class HelmValues(NamedTuple):
     @property
     def gpus_per_node(self) -> int:
         return self.workers.gpus or DEFAULT_GPUS_PER_NODE
+
+    def warn_of_unfit_workers(self, architecture: str | None) -> None:
+        """These are not errors: the command line may be trying what the file does not yet provide for."""
+        workers, per_node = self.workers, self.gpus_per_node
+        needed = max_ranks(self.deployment) * (self.deployment.placement.devices_per_rank or 1)
+        if workers.max is not None and workers.gpus != 0 and needed > workers.max * per_node:
+            log.warning(
+                f"workers.max is {workers.max}, with {per_node} GPUs each, but the groups need up to {needed:g}. "
+                "The chart refuses that"
+            )
+        offload = self.deployment.cache.host_memory * per_node
+        if workers.memory and workers.gpus != 0 and workers.memory <= offload:
+            log.warning(
+                f"workers.memory is {format_bytes(workers.memory)}, but cache.host_memory alone takes "
+                f"{format_bytes(offload)} for {per_node} ranks"
+            )
+        vendor, other = ("amd", "nvidia") if (architecture or "").startswith("gfx") else ("nvidia", "amd")
+        if architecture and (workers.gpu_resource or "").startswith(other):
+            log.warning(f"workers.gpuResource is {workers.gpu_resource}, but --gpu needs {vendor}.com/gpu")
+
+
+def max_ranks(deployment: Deployment) -> int:
+    """The most that run at once, without a rollout's surge."""
+    policy, sections = deployment.autoscaling, {role: deployment.section(role) for role in Role}
+    if not policy.acts:
+        return sum(each.groups * each.ranks for each in sections.values())
+    ranks = sum(policy.bounds(role, each.groups)[-1] * each.ranks for role, each in sections.items())
+    return min(ranks, policy.max_gpus or ranks)
 
 
 def load_values(file: Path | None, assignments: Sequence[str] = (), **flags: str | None) -> HelmValues:

@@ -57,6 +57,23 @@ def test_check_sizes_a_role_that_only_the_autoscaler_starts(cli, folder, role):
     assert (json.loads(out)["roles"][0]["role"], json.loads(out)["roles"][0]["groups"]) == (role, 0)
 
 
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
+def test_workers_that_cannot_run_the_deployment_are_named(cli, folder, tmp_path, command):
+    def warnings(workers):
+        (tmp_path / "v.yaml").write_text(
+            "deployment: {cache: {host_memory: 8GiB}, autoscaling: {policy: target, decode: {max: 3}}, "
+            f"prefill: {{groups: 0}}}}\nworkers: {workers}"
+        )
+        code, _, err = cli(*command, folder("granite-1b"), "--gpu=h200", "-f", tmp_path / "v.yaml")
+        assert code == 0, err
+        return re.findall(r"workers\.(\w+) is", err)
+
+    assert warnings("{gpus: 2, max: 2, memory: 32Gi, gpuResource: nvidia.com/gpu}") == []
+    too_few = ["max"] * (command[0] != "plan")  # which sets it
+    found = warnings("{gpus: 2, max: 1, memory: 16Gi, gpuResource: amd.com/gpu}")
+    assert found == [*too_few, "memory", "gpuResource"]
+
+
 @pytest.mark.parametrize(("flags", "warns"), [([], True), (["--set=dtype=float32"], False)])
 def test_float32_that_nobody_asked_for_is_named(cli, folder, flags, warns):
     code, _, err = cli("simulate", folder("granite-1b", torch_dtype=None, dtype=None), *TRAFFIC, *flags)
