@@ -104,12 +104,13 @@ def test_values_that_helm_would_read_as_numbers_or_booleans_stay_quoted():
 
 
 def test_a_fleet_must_keep_up_even_without_a_ttft_target(cli, model):
-    code, out, err = cli("plan", model, *NODES, *TRAFFIC, "--itl=1s", "--max-gpus=4", "--json")
+    asked = "plan", model, *NODES, *TRAFFIC, "--rate=30", "--itl=1s"
+    code, out, err = cli(*asked, "--max-gpus=4", "--json")
     plan = json.loads(out)
     assert code == 0 and plan["result"]["ttft_p95"] < 1.5, err
     assert (plan["trials"][0]["gpus"], plan["trials"][0]["verdict"]) == (1, "the queue keeps growing")
 
-    code, _, err = cli("plan", model, *NODES, *TRAFFIC, "--itl=1s", "--max-gpus=1")
+    code, _, err = cli(*asked, "--max-gpus=1")
     assert code == 1 and "On 1 GPUs the traffic cannot be served, but may be on about 2" in err, err
 
 
