@@ -19,7 +19,7 @@ from crossfeed.models.config import ExpertsConfig
 
 Duty = Literal["colocated", "prefill", "decode"]
 
-_NODES = (1, 2, 3, 4, 6, 8, 12, 16, 18)  # of a group: those that DeepEP has kernels for
+NODES = (1, 2, 3, 4, 6, 8, 12, 16, 18)  # of a group: those that DeepEP has kernels for
 _DEGREES = (2, 4, 8)  # of TP and of CP
 _STAGES = (2, 4)
 _STEP_TOKENS = {
@@ -75,7 +75,7 @@ class CandidateFinder:
         if hardware.weight_bytes > node * hardware.gpu.usable_bytes / 2:
             replicas += [Layout(1, tp, pp) for tp in (1, *degrees[-1:]) for pp in _STAGES]
         replicas += [Layout(cp_size=degree) for degree in degrees if checkpoint.family.supports_cp]
-        widths = [ranks for ranks in range(1, node) if node % ranks == 0] + [node * count for count in _NODES]
+        widths = [ranks for ranks in range(1, node) if node % ranks == 0] + [node * count for count in NODES]
         for ranks, replica in product(widths, replicas):
             layout = replica._replace(dp_size=ranks // replica.ranks)
             is_even = ranks == layout.ranks and (

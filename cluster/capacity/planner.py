@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crossfeed.cluster.autoscaler.slo import ALLOWED_MISSES
-from crossfeed.cluster.capacity.candidates import Candidate, CandidateFinder, Duty
+from crossfeed.cluster.capacity.candidates import NODES, Candidate, CandidateFinder, Duty
 from crossfeed.cluster.capacity.fleet import Fleet
 from crossfeed.cluster.capacity.queueing import Latencies, TrafficSummary
 from crossfeed.cluster.deployment import Deployment
@@ -88,8 +88,10 @@ class CapacityPlanner:
         candidates = [each for variant in self._variants for each in self._finder.find(*variant)]
         if not any(each.duty == "colocated" for each in candidates):
             widest, cause = max(self._finder.refusals.items(), key=lambda refusal: refusal[0].ep_size)
+            node = self._variants[0][1].gpu.per_node
             raise SetupError(
-                f"no layout of up to {self._max_gpus} GPUs can be used. With {describe(widest)}: {cause}"
+                f"no layout of up to {self._max_gpus} GPUs can be used, where a group divides a node of {node} GPUs "
+                f"or fills up to {NODES[-1]} nodes. With {describe(widest)}: {cause}"
             )
         best: Trial | None = None
         for index, fleet in enumerate(fleets := _promising(candidates)):

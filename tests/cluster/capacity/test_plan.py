@@ -76,6 +76,7 @@ def test_a_target_that_cannot_be_met_is_named_with_what_can(cli, model, tmp_path
         (["--ttft=1s", "--acceptance=0.8"], "needs an MTP layer"),
         (["--ttft=1s", "-o", "absent/values.yaml"], "there is no folder"),
         (["--ttft=1s", "--max-gpus=1", "--set=limits.memory_fraction=0.1"], "no layout .* the weights need"),
+        (["--ttft=1s", "--gpus-per-node=3", "--set=limits.memory_fraction=0.01"], "divides a node of 3 GPUs"),
     ],
 )
 def test_what_cannot_be_planned_is_refused(cli, model, flags, cause):
@@ -139,3 +140,8 @@ def test_a_few_requests_beyond_the_context_are_named_and_not_sized_for(cli, mode
 def test_ignored_settings_are_named_beside_values_on_stdout(cli, model, tmp_path):
     code, out, err = plan_for(cli, model, tmp_path, [100], "--ttft=1s", "--set=router.peer_pull=always")
     assert code == 0 and yaml.safe_load(out)["deployment"] and "router.peer_pull (ignored)" in err
+
+
+# The weights need both GPUs of a node.
+NEEDS_EP = "--gpu=h100", "--gpus-per-node=2", "--set=limits.memory_fraction=0.18", "--max-gpus=4", "--ttft=1s"
+LIGHT = "--rate=2", "--prompt-tokens=100", "--output-tokens=2", "--duration=2s"
