@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _KEPT_OF_A_ROLE = {"all_to_all", "fp8_dispatch"}
+# These stand in for the planned keys while the others are validated. Two ranks admit the EP options.
+_ANY_LAYOUT = "{groups: 1, ranks: 2, tensor_parallel: 1, pipeline_parallel: 1, context_parallel: 1}"
+_PLACEHOLDERS = f"prefill={_ANY_LAYOUT}", f"decode={_ANY_LAYOUT}", "autoscaling.policy=fixed"
 _MTP = {"method": "mtp", "tokens": 2, "max_batch": 128}
 
 
@@ -55,7 +58,7 @@ def plan(
     for path in (output, report):
         options.check_output(path)
     _refuse_planned_keys(assignments or [])
-    values = load_values(file, assignments or (), model=model)
+    values = load_values(file, [*(assignments or ()), *_PLACEHOLDERS], model=model)
     base = _without_planned_keys(values.deployment, ttft, itl, max_gpus)
     gpu_spec = find_gpu(gpu, gpus_per_node or values.gpus_per_node)
     log_progress()

@@ -145,3 +145,10 @@ def test_ignored_settings_are_named_beside_values_on_stdout(cli, model, tmp_path
 # The weights need both GPUs of a node.
 NEEDS_EP = "--gpu=h100", "--gpus-per-node=2", "--set=limits.memory_fraction=0.18", "--max-gpus=4", "--ttft=1s"
 LIGHT = "--rate=2", "--prompt-tokens=100", "--output-tokens=2", "--duration=2s"
+
+
+def test_the_keys_that_plan_replaces_cannot_conflict_with_those_that_it_keeps(cli, model, tmp_path):
+    (tmp_path / "given.yaml").write_text("autoscaling: {policy: slo}\ndecode: {fp8_dispatch: true}")
+    code, out, err = cli("plan", model, *NEEDS_EP, *LIGHT, "-f", "given.yaml")
+    assert code == 0, err
+    assert yaml.safe_load(out)["deployment"]["decode"]["fp8_dispatch"] is True
