@@ -47,6 +47,11 @@ class Candidate(NamedTuple):
     def gpus(self) -> int:
         return self.groups * self.section.ranks
 
+    def pairs_with(self, other: "Candidate") -> bool:
+        """Whether the two can be the roles of one deployment. Each TP size rounds its own way."""
+        same_tp = self.section.tensor_parallel == other.section.tensor_parallel
+        return self.base is other.base and (same_tp or not self.base.deterministic)
+
     def latencies(self, groups: float, traffic: TrafficSummary) -> Latencies:
         return steady_state(self.model, groups, traffic, self.duty != "decode", self.duty != "prefill")
 
@@ -106,9 +111,10 @@ class CandidateFinder:
         """A limit that the user has set is not searched. FP8 dispatch is on where it changes no output."""
         has_ep = hardware.spec.has_experts and layout.ep_size > 1
         asked = base.prefill if duty == "prefill" else base.decode
+        is_lossless = hardware.spec.checkpoint.has_w8a8_experts and not base.deterministic
         plain = GroupLayout(
             all_to_all=asked.all_to_all if has_ep else "auto",
-            fp8_dispatch=has_ep and (asked.fp8_dispatch or hardware.spec.checkpoint.has_w8a8_experts),
+            fp8_dispatch=has_ep and (asked.fp8_dispatch or is_lossless),
             groups=0,
         ).with_layout(layout)
         budgets = (None,) if base.limits.max_step_tokens else _STEP_TOKENS[duty]

@@ -159,7 +159,7 @@ class CapacityPlanner:
                 for each in candidates
                 if each.duty == duty
                 and (groups := gpus // each.section.ranks)
-                and (not like or each.base is like.base)
+                and (not like or each.pairs_with(like))
             ]
             return min(sized, key=lambda each: (each.score, -each.gpus), default=None)
 
@@ -244,9 +244,7 @@ def _promising(candidates: list[Candidate]) -> list[Fleet]:
         for duty in ("colocated", "prefill", "decode")
     )
     splits = [
-        Fleet(decode, prefill)
-        for decode, prefill in product(decodes, prefills)
-        if decode.base is prefill.base
+        Fleet(decode, prefill) for decode, prefill in product(decodes, prefills) if decode.pairs_with(prefill)
     ]
     kinds = []
     for fleets in (list(map(Fleet, colocated)), splits):

@@ -152,3 +152,19 @@ def test_the_keys_that_plan_replaces_cannot_conflict_with_those_that_it_keeps(cl
     code, out, err = cli("plan", model, *NEEDS_EP, *LIGHT, "-f", "given.yaml")
     assert code == 0, err
     assert yaml.safe_load(out)["deployment"]["decode"]["fp8_dispatch"] is True
+
+
+def test_a_deterministic_plan_passes_check(cli, model):
+    code, out, err = cli(
+        "plan", model, *NEEDS_EP, *LIGHT, "--set=deterministic=true", "-o", "v.yaml", "--json"
+    )
+    assert code == 0, err
+    assert cli("check", "-f", "v.yaml", "--gpu=h100")[0] == 0
+    assert any(each["detail"].startswith("torch") for each in json.loads(out)["costs"])
+
+
+def test_a_deterministic_plan_gives_both_roles_one_tp_size(cli, model):
+    flags = "--rate=15", "--prompt-tokens=4000", "--output-tokens=20", "--duration=2s", "--itl=4ms"
+    out = cli("plan", model, *NODES, *flags, "--set=deterministic=true", "--max-gpus=3", "--json")[1]
+    splits = [trial["layout"] for trial in json.loads(out)["trials"] if "prefill" in trial["layout"]]
+    assert splits and all(layout.count("TP 2") != 1 for layout in splits), splits
