@@ -78,7 +78,8 @@ class Outcome:
         quarter = self.arrivals[-1] / 4
         _, *later = np.split(self.first_token, np.searchsorted(self.arrivals, quarter * np.arange(1, 4)))
         medians = np.array([percentile(part, 0.5) for part in later], float)
-        return bool((np.diff(medians) > _MAX_QUEUE_GROWTH * quarter).all())
+        rises = np.diff(medians)
+        return bool(rises.min() > 0 and rises.mean() > _MAX_QUEUE_GROWTH * quarter)
 
     @property
     def failed(self) -> int:

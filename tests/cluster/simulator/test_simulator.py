@@ -304,3 +304,9 @@ def test_the_search_rejects_a_size_whose_queue_keeps_growing():
     alone = simulate(asked, trace)
     assert alone.slo_attainment == 1 and "the queue keeps growing" in alone.warnings[0]
     assert Search(asked, trace, Measured(profile(), "test")).cheapest().colocated.peak_gpus == 2
+
+
+def test_a_queue_that_grows_unevenly_is_an_overload():
+    outcome = simulate(deployment("0"), traffic((120, 1, 10, 1)))
+    outcome.first_token[:] = [(0, 1, 2, 9)[min(int(time // 30), 3)] for time in outcome.arrivals]
+    assert outcome.is_overloaded
