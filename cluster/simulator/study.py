@@ -6,6 +6,7 @@ from typing import Any
 from crossfeed.cluster.autoscaler.costs import Floats
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.deployment.autoscaling import SloTargets
+from crossfeed.cluster.deployment.fields import SectionConflict
 from crossfeed.cluster.simulator.hardware import (
     ASSUMED_START_SECONDS,
     HOST_BYTES_PER_SECOND,
@@ -17,6 +18,7 @@ from crossfeed.cluster.simulator.search import Cheapest, Search, with_policy
 from crossfeed.cluster.simulator.simulation import Outcome, Simulation, percentile
 from crossfeed.cluster.traces.trace import Trace
 from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.roles import Role
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,18 @@ def study(deployment: Deployment, trace: Trace, hardware: Hardware, compare: boo
         if name == deployment.autoscaling.policy:
             policies[name] = outcome
         elif name != "fixed" or deployment.decode.groups:
-            policies[name] = Simulation(with_policy(deployment, name), trace, hardware).run()
+            policies[name] = Simulation(_compared(deployment, name), trace, hardware).run()
     cheapest = Search(deployment, trace, hardware).cheapest() if search else None
     return Study(trace, hardware, outcome, policies, cheapest, cost_sources(outcome.deployment, hardware))
+
+
+def _compared(deployment: Deployment, policy: str) -> Deployment:
+    other, layouts = with_policy(deployment, policy), {role.value: deployment.section(role) for role in Role}
+    try:
+        other.autoscaling.check_fits(layouts, deployment.router.remote_prefill == "always")
+    except SectionConflict as error:
+        raise SetupError(f"--compare cannot run the {policy} policy: {error.key} {error}") from None
+    return other
 
 
 def cost_sources(deployment: Deployment, hardware: Hardware) -> list[CostSource]:

@@ -306,6 +306,13 @@ def test_the_search_rejects_a_size_whose_queue_keeps_growing():
     assert Search(asked, trace, Measured(profile(), "test")).cheapest().colocated.peak_gpus == 2
 
 
+def test_a_compared_policy_must_be_valid_for_the_deployment(run):
+    with pytest.raises(
+        SetupError, match=r"target policy: autoscaling\.max_gpus is 1, but the minimums need 2"
+    ):
+        run("--profile=p.json", "--compare", "--set=autoscaling.max_gpus=1")
+
+
 def test_a_queue_that_grows_unevenly_is_an_overload():
     outcome = simulate(deployment("0"), traffic((120, 1, 10, 1)))
     outcome.first_token[:] = [(0, 1, 2, 9)[min(int(time // 30), 3)] for time in outcome.arrivals]
