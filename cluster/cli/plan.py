@@ -119,6 +119,7 @@ def _refuse_planned_keys(assignments: list[str]) -> None:
         is_of_role = key[0] in ("prefill", "decode") and key[-1] not in _KEPT_OF_A_ROLE
         is_of_policy = key[0] == "autoscaling" and key[1:2] in (
             ("policy",),
+            ("dry_run",),
             ("prefill",),
             ("decode",),
             ("switch_roles",),

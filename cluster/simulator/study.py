@@ -125,6 +125,8 @@ def cost_sources(deployment: Deployment, hardware: Hardware) -> list[CostSource]
         )
     if policy.policy != "fixed" and not policy.start_time and hardware.start_seconds == ASSUMED_START_SECONDS:
         sources.append(CostSource("a group's start", "assumed", "5 minutes; set autoscaling.start_time"))
+    if policy.policy == "fixed" and policy.schedule:
+        sources.append(CostSource("autoscaling.schedule", "ignored", "it needs the target or slo policy"))
     if any(deployment.section(role).pipeline_parallel > 1 for role in roles_in_use(deployment)):
         sources.append(CostSource("pipeline_parallel's overlap", "ignored", "one step is in flight"))
     if peer_pull in ("auto", "always") or (offloads and not peer_pull):

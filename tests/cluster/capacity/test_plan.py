@@ -72,6 +72,7 @@ def test_a_target_that_cannot_be_met_is_named_with_what_can(cli, model, tmp_path
         ([], "give a target"),
         (["--ttft=0"], "must be above 0"),
         (["--ttft=1s", "--set=decode.ranks=2"], "`plan` chooses this key"),
+        (["--ttft=1s", "--set=autoscaling.dry_run=true"], "`plan` chooses this key"),
         (["--ttft=1s", "--set=engine=vllm"], "only for the native engine"),
         (["--ttft=1s", "--acceptance=0.8"], "needs an MTP layer"),
         (["--ttft=1s", "-o", "absent/values.yaml"], "there is no folder"),

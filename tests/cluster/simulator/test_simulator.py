@@ -313,6 +313,11 @@ def test_a_compared_policy_must_be_valid_for_the_deployment(run):
         run("--profile=p.json", "--compare", "--set=autoscaling.max_gpus=1")
 
 
+def test_a_schedule_without_a_policy_is_named_as_ignored(run):
+    schedule = "--set=autoscaling.schedule=[{start: '00:00', end: '08:00', decode: 3}]"
+    assert "autoscaling.schedule (ignored)" in run("--profile=p.json", schedule)
+
+
 def test_a_queue_that_grows_unevenly_is_an_overload():
     outcome = simulate(deployment("0"), traffic((120, 1, 10, 1)))
     outcome.first_token[:] = [(0, 1, 2, 9)[min(int(time // 30), 3)] for time in outcome.arrivals]
