@@ -23,7 +23,7 @@ class _HelmDumper(yaml.SafeDumper):
     """Also quotes the text that only Helm's parser takes for a number or a boolean, such as the tag 1234e56."""
 
 
-_HelmDumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_HelmDumper.add_implicit_resolver(
     "!quoted", re.compile(r"([yYnN]|[-+]?[0-9_]*\.?[0-9_]+([eE][-+]?[0-9]+)?)$"), None
 )
 

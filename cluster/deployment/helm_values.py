@@ -93,7 +93,7 @@ def load_values(file: Path | None, assignments: Sequence[str] = (), **flags: str
         if expected := _EXPECTED.get(first["type"]):
             cause = f"should be {expected}, not {first['input']!r}"
         raise SetupError(f"{file}: {dotted(first['loc'])}: {cause}") from None
-    values = HelmValues(load_deployment(file, assignments, may_be_values=True, **flags), others)
+    values = HelmValues(load_deployment(file, assignments, section="deployment", **flags), others)
     if values.workers.gpus == 0 and values.deployment.device == "auto":
         return values._replace(deployment=values.deployment.model_copy(update={"device": "cpu"}))
     return values

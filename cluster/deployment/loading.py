@@ -26,14 +26,14 @@ def load_deployment(
     device: str | None = None,
     dtype: str | None = None,
     engine: str | None = None,
-    may_be_values: bool = False,
+    section: str | None = None,
 ) -> Deployment:
     """Builds the deployment from arguments as the user typed them. Raises SetupError for the first mistake.
 
-    With `may_be_values`, the file may be Helm values.
+    The file may hold the deployment under the key `section`.
     """
     try:
-        settings = read_document(read_text(file), str(file), may_be_values) if file else []
+        settings = read_document(read_text(file), str(file), section) if file else []
         for assignment in assignments:
             settings += read_assignment(assignment)
     except RecursionError:

@@ -27,11 +27,11 @@ class Setting(NamedTuple):
     origin: str  # a file and line, or a flag
 
 
-def read_document(content: str, name: str, may_be_values: bool = False) -> list[Setting]:
-    """Reads a deployment, which Helm values hold under `deployment`."""
+def read_document(content: str, name: str, section: str | None = None) -> list[Setting]:
+    """Reads a deployment. With `section`, the document may be Helm values, which hold it under that key."""
     root, locate = _compose(content, name)
-    if may_be_values and (values := _chart_entries(root, locate)):
-        root = values["deployment"][1] if "deployment" in values else None
+    if section and (values := _chart_entries(root, locate)):
+        root = values[section][1] if section in values else None
     if root is None:
         return []
     _check_version(root, locate)
