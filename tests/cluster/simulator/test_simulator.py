@@ -310,11 +310,11 @@ def test_a_compared_policy_must_be_valid_for_the_deployment(run):
     with pytest.raises(
         SetupError, match=r"target policy: autoscaling\.max_gpus is 1, but the minimums need 2"
     ):
-        run("--profile=p.json", "--compare", "--set=autoscaling.max_gpus=1")
+        run("--profile=p.json", "--compare", "--set=autoscaling={policy: fixed, max_gpus: 1}")
 
 
 def test_a_schedule_without_a_policy_is_named_as_ignored(run):
-    schedule = "--set=autoscaling.schedule=[{start: '00:00', end: '08:00', decode: 3}]"
+    schedule = "--set=autoscaling={policy: fixed, schedule: [{start: '00:00', end: '08:00', decode: 3}]}"
     assert "autoscaling.schedule (ignored)" in run("--profile=p.json", schedule)
 
 
