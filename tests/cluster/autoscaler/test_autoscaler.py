@@ -409,6 +409,7 @@ def test_the_warning_of_misses_lasts_through_lulls_and_ends_with_them():
 
 def test_a_warning_that_comes_and_goes_is_logged_once(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("crossfeed"), "propagate", True)
+    caplog.set_level(logging.WARNING, "crossfeed.cluster.autoscaler")  # `simulate` and `plan` raise it
     cluster = ScriptedCluster(autoscaling__decode__max=1, autoscaling__window="1s")
     warned = [bool(cluster.run(3, decode=load).status.warnings) for load in (30, 1, 30, 1)]
     assert (warned, len(caplog.messages)) == ([True, False, True, False], 1)
