@@ -37,8 +37,9 @@ def as_flags(settings):
 
 
 def with_python_path(folder):
-    """The environment in which processes run the folder's `sitecustomize.py`."""
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    """The environment in which processes run the folder's `sitecustomize.py`, which can import `import_hook`."""
+    paths = str(folder), str(Path(__file__).parent / "site_hooks"), os.environ.get("PYTHONPATH")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 class Command:

@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from importlib.machinery import PathFinder
+
+from import_hook import after_import
 
 
 def hang_on_rank_1(groups, release_graphs):
@@ -10,19 +11,8 @@ def hang_on_rank_1(groups, release_graphs):
         threading.Event().wait()
 
 
-class Patcher:
-    def find_spec(self, name, path, target=None):
-        if name != "crossfeed.workers.nccl_abort":
-            return None
-        spec = PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module):
-            execute(module)
-            module.abort_communicators = hang_on_rank_1
-
-        spec.loader.exec_module = execute_and_patch
-        return spec
+def patch(module):
+    module.abort_communicators = hang_on_rank_1
 
 
-sys.meta_path.insert(0, Patcher())
+after_import("crossfeed.workers.nccl_abort", patch)

@@ -2,10 +2,10 @@
 
 import os
 import signal
-import sys
 import time
-from importlib.machinery import PathFinder
 from pathlib import Path
+
+from import_hook import after_import
 
 
 def take_fault():
@@ -30,20 +30,9 @@ def spoiled(pairs):
     yield from pairs[half:]
 
 
-class Patcher:
-    def find_spec(self, name, path, target=None):
-        if name != "crossfeed.workers.transfer.bulk_read":
-            return None
-        spec = PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module):
-            execute(module)
-            read = module.read_buffers
-            module.read_buffers = lambda platform, pairs, *rest: read(platform, spoiled(pairs), *rest)
-
-        spec.loader.exec_module = execute_and_patch
-        return spec
+def patch(module):
+    read = module.read_buffers
+    module.read_buffers = lambda platform, pairs, *rest: read(platform, spoiled(pairs), *rest)
 
 
-sys.meta_path.insert(0, Patcher())
+after_import("crossfeed.workers.transfer.bulk_read", patch)
