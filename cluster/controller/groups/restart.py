@@ -35,9 +35,9 @@ class GroupRestart(GroupStartup):
             seconds = self.deployment.failures.step_timeout
             for call in (("quiesce", seconds), ("stop_engine",)):
                 await self._watched(group.collective_rpc(*call, threads="probes"), lambda: record.detail)
-            updates = group.collective_rpc("update_weights", pickle.dumps(settings))
-            await self._watched(updates, lambda: record.detail)
-            await self.check_files()  # a trainer may have written the next ones meanwhile
+            async with self._reading_storage():
+                updates = group.collective_rpc("update_weights", pickle.dumps(settings))
+                await self._watched(updates, lambda: record.detail)
             await self._listen()
             check_pairing(group, self.others)
 

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -219,10 +219,17 @@ class GroupStartup:
             return RankConfig(rank, group.record.layout, infos, rendezvous, threads, sharers[rank])
 
         configs = [rank_config(rank) for rank in range(len(infos))]
-        if not await self._pull_weights([configs[rank] for rank in new_ranks]):
-            await self._untimed(self.check_files())
-        calls = [group.rpc(config.rank, "load", config) for config in configs]
-        await self._watched(group.gather(calls), self._loading_detail)
+        has_pulled = await self._pull_weights([configs[rank] for rank in new_ranks])
+        async with nullcontext() if has_pulled else self._reading_storage():
+            calls = [group.rpc(config.rank, "load", config) for config in configs]
+            await self._watched(group.gather(calls), self._loading_detail)
+
+    @asynccontextmanager
+    async def _reading_storage(self) -> AsyncIterator[None]:
+        """Checks the files before and after the ranks read them, since a trainer may write the next ones meanwhile."""
+        await self._untimed(self.check_files())
+        yield
+        await self._untimed(self.check_files())
 
     async def _pull_weights(self, configs: Sequence[RankConfig]) -> bool:
         """Returns whether all of these ranks got them from peers."""

@@ -10,7 +10,7 @@ from crossfeed.cluster.autoscaler.spill import NO_SPILL
 from crossfeed.cluster.controller import control_loop
 from crossfeed.cluster.controller.control_loop import Controller
 from crossfeed.cluster.controller.groups import placement, startup
-from crossfeed.cluster.controller.groups.group import Group, GroupRecord
+from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRecord
 from crossfeed.cluster.controller.groups.startup import GroupStartup
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
@@ -142,6 +142,24 @@ def test_a_start_times_out_only_without_progress(each_poll, advances, monkeypatc
         await start.run()
 
     with pytest.raises((SetupError, GroupFailure), match="loaded" if advances else "start_timeout"):
+        asyncio.run(run())
+
+
+def test_a_start_fails_if_the_files_change_while_its_ranks_read_them():
+    async def run():
+        desired, check_files = DesiredState.first(release()), AsyncMock()
+        _, group = starting(desired, Mock())
+
+        async def load():
+            check_files.side_effect = GroupFailure("the files have changed")
+
+        group.record.ranks, group.rpc = [RankRecord(node="a")], lambda *_: asyncio.ensure_future(load())
+        deployment = desired.release.deployment
+        start = GroupStartup(group, Mock(), deployment, Mock(), Mock(), [group], [], Mock(), check_files)
+        async with start._timed():
+            await start._load([1], [0])
+
+    with pytest.raises(GroupFailure, match="have changed"):
         asyncio.run(run())
 
 
