@@ -311,7 +311,7 @@ class Controller:
         while True:
             await asyncio.sleep(_CHECKPOINT_SECONDS)
             if self.blocked:
-                with suppress(SetupError, OSError):
+                with suppress(SetupError):
                     release = self.desired.release
                     has_lenders = all(find_lenders(release, role, self.manager.live) for role in self.blocked)
                     await self._resolver.engine_spec(release, check_files=not has_lenders)

@@ -3,9 +3,10 @@
 import asyncio
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import ray
 
@@ -21,6 +22,8 @@ from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
 from crossfeed.core.protocol.roles import Role
+
+T = TypeVar("T")
 
 _CONFIGS = ("config.json", "generation_config.json")
 _PROVENANCE = ("_name_or_path", "_from_model_config", "transformers_version")  # keys that saving rewrites
@@ -52,7 +55,7 @@ class ModelResolver:
             devices = choose_devices(asked, gpus, self.can_grow)
             return make_release(deployment, facts, *devices, self.revisions, current)
 
-        release = await in_thread(resolve)
+        release = await _read_files(resolve)
         if fetched:
             self._specs[_key(release)] = fetched
         return release
@@ -63,9 +66,9 @@ class ModelResolver:
     async def engine_spec(self, release: Release, check_files: bool = True) -> EngineSpec:
         async with self._locks[_key(release)]:
             if (spec := self._specs.get(_key(release))) is None:
-                spec = self._specs[_key(release)] = await in_thread(lambda: self._fetch(release))
+                spec = self._specs[_key(release)] = await _read_files(lambda: self._fetch(release))
         if check_files:
-            await in_thread(lambda: self.check_files_unchanged(release))
+            await _read_files(lambda: self.check_files_unchanged(release))
         return spec
 
     async def check_tensors(self, release: Release) -> None:
@@ -80,7 +83,7 @@ class ModelResolver:
             else:
                 spec.checkpoint.verify()
 
-        await in_thread(check)
+        await _read_files(check)
 
     def retain(self, releases: Iterable[Release]) -> None:
         """Forgets the specs of all others. Reinforcement learning makes a release at every step."""
@@ -141,6 +144,14 @@ def make_release(
         small_files=_digest_small_files(facts.folder, "")
         | (_digest_small_files(facts.draft.folder, "the draft model's ") if facts.draft else {}),
     )
+
+
+async def _read_files(read: Callable[[], T]) -> T:
+    """Runs `read` on a thread. A checkpoint's files may vanish or become unreadable at any time."""
+    try:
+        return await in_thread(read)
+    except OSError as error:
+        raise SetupError(f"cannot read the checkpoint: {error}") from None
 
 
 def _digest_small_files(folder: Path, owner: str) -> dict[str, str]:

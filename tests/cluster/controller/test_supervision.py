@@ -246,3 +246,16 @@ def test_identical_bytes_are_the_same_model_also_for_the_next_controller(tmp_pat
         pass
     with pytest.raises(SetupError, match="have changed"):
         second.check_files_unchanged(new)
+
+
+def in_folder(folder, resolver):
+    facts = release().facts.model_copy(update={"commit": None, "folder": folder})
+    return make_release(Deployment(model="m"), facts, "cpu", 1, resolver.revisions)
+
+
+def test_a_shard_that_cannot_be_read_is_a_refusal_and_does_not_end_the_controller(tmp_path):
+    resolver = ModelResolver(False, False)
+    resolver._fetch, pinned = lambda release: "spec", in_folder(tmp_path, resolver)
+    (tmp_path / "model.safetensors").symlink_to("deleted")
+    with pytest.raises(SetupError, match=r"cannot read the checkpoint: .*model\.safetensors"):
+        asyncio.run(resolver.engine_spec(pinned))
