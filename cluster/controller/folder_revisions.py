@@ -1,6 +1,7 @@
 """The revision of a model folder, which stays while its files' bytes do."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class FolderRevisions:
 
     def __init__(self) -> None:
         self.manifests: dict[str, Manifest] = {}  # by `manifest_key`
-        self._hashes: dict[tuple[Path, int, int], str] = {}
+        self._hashed: dict[Path, FileVersion] = {}  # the last version of each file
 
     def revision(self, folder: Path, current: str | None = None) -> str:
         """Returns `current` if the folder still has that revision's bytes, and otherwise a new revision."""
@@ -46,6 +47,13 @@ class FolderRevisions:
                 return True
         return False
 
+    def retain(self, revisions: Collection[tuple[Path, str]]) -> None:
+        """Forgets all other folders and revisions. Does not block."""
+        for key in self.manifests.keys() - {manifest_key(*each) for each in revisions}:
+            del self.manifests[key]
+        folders = {folder for folder, _ in revisions}
+        self._hashed = {path: file for path, file in self._hashed.copy().items() if path.parent in folders}
+
     def _has_same_bytes(self, folder: Path, files: Manifest, known: Manifest | None) -> bool:
         if known is None or known.keys() != files.keys():
             return False
@@ -60,13 +68,15 @@ class FolderRevisions:
 
     def _hash(self, path: Path, version: FileVersion) -> str:
         """The file's SHA-256. Empty unless it is that version, both before and after it is read."""
-        key = (path, version.size, version.mtime_ns)
-        if key not in self._hashes and _stat(path)[:2] == version[:2]:
+        if (known := self._hashed.get(path)) and known[:2] == version[:2]:
+            return known.sha256
+        if _stat(path)[:2] == version[:2]:
             with path.open("rb") as file:
                 sha256 = hashlib.file_digest(file, "sha256").hexdigest()
             if _stat(path)[:2] == version[:2]:
-                self._hashes[key] = sha256
-        return self._hashes.get(key, "")
+                self._hashed[path] = version._replace(sha256=sha256)
+                return sha256
+        return ""
 
 
 def manifest_key(folder: Path, revision: str) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -85,8 +85,9 @@ class ModelResolver:
 
         await _read_files(check)
 
-    def retain(self, releases: Iterable[Release]) -> None:
-        """Forgets the specs of all others. Reinforcement learning makes a release at every step."""
+    def retain(self, releases: Collection[Release]) -> None:
+        """Forgets the specs and files of all others. Reinforcement learning makes a release at every step."""
+        self.revisions.retain([each for release in releases for each in _folders(release)])
         for key in self._specs.keys() - set(map(_key, releases)):
             del self._specs[key]
             self._locks.pop(key, None)

@@ -259,3 +259,14 @@ def test_a_shard_that_cannot_be_read_is_a_refusal_and_does_not_end_the_controlle
     (tmp_path / "model.safetensors").symlink_to("deleted")
     with pytest.raises(SetupError, match=r"cannot read the checkpoint: .*model\.safetensors"):
         asyncio.run(resolver.engine_spec(pinned))
+
+
+def test_nothing_is_kept_of_the_files_of_earlier_steps_of_training(tmp_path):
+    resolver = ModelResolver(False, False)
+    for step in range(4):
+        (folder := tmp_path / str(step // 2)).mkdir(exist_ok=True)
+        (folder / "model.safetensors").write_text("w" * step)
+        latest = in_folder(folder, resolver)
+        assert asyncio.run(resolver.hash_next_file(latest))
+        resolver.retain([latest])
+        assert [len(each) for each in vars(resolver.revisions).values()] == [1, 1]
