@@ -10,7 +10,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import psutil
 import ray
@@ -34,6 +34,9 @@ from crossfeed.workers.worker import (
     StartProgress,
     WorkerSettings,
 )
+
+if TYPE_CHECKING:
+    from crossfeed.workers.step_profiler import StepProfiler
 
 # Raise it when ranks can no longer talk to the last release's controller, routers or ranks. Those are then replaced.
 RANK_PROTOCOL = 3
@@ -59,6 +62,7 @@ class Rank:
             self._worker = settings.build(self._address)
         self._server: ReplicaServer | None = None
         self._server_loop: asyncio.AbstractEventLoop | None = None
+        self._profiler: StepProfiler | None = None
         self._failure: RankError | None = None
         self._is_stopping = False  # at the controller's request
 
@@ -97,6 +101,9 @@ class Rank:
         """Allocates the KV cache. A driver also starts its gRPC server, and returns the address."""
         info, engine = self._worker.start(pages)
         self._failure, self._is_stopping = None, False
+        # Only a step stops torch's profiler, so this engine must end a trace that the last one began.
+        meter = self._worker.meter
+        meter.profiler = self._profiler = self._profiler or meter.profiler
         if engine is None:
             return info, ""
         self._server_loop = self._server_loop or start_server_loop()
