@@ -176,13 +176,7 @@ class ControllerAdmin(AdminServiceServicer):
         await self._resolver.check_tensors(release)
         desired = controller.desired
         check_only_weights_differ(desired, release)  # a rollback may have come in between
-        # A group that an unfinished rollout has yet to replace differs in more, and is still replaced.
-        names = [
-            group.name
-            for group in controller.manager.live
-            if controller.observe_group(group, desired).current or group.name in desired.in_place
-        ]
-        return desired.applied_in_place(release, names)
+        return desired.applied_in_place(release, [group.name for group in controller.updatable(release)])
 
     async def _commit(
         self,

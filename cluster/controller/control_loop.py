@@ -14,6 +14,7 @@ from crossfeed.cluster.controller.groups.weight_pull import find_lenders
 from crossfeed.cluster.controller.model_resolver import ModelResolver
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure, Outlook
+from crossfeed.cluster.controller.state.in_place import can_update
 from crossfeed.cluster.controller.state.reconcile import (
     Action,
     Eviction,
@@ -24,7 +25,7 @@ from crossfeed.cluster.controller.state.reconcile import (
     is_settled,
     reconcile,
 )
-from crossfeed.cluster.controller.state.release import OlderModels
+from crossfeed.cluster.controller.state.release import OlderModels, Release
 from crossfeed.cluster.controller.state.stragglers import WINDOW_SECONDS
 from crossfeed.cluster.controller.store import PersistedState, StateStore
 from crossfeed.cluster.controller.straggler_monitor import StragglerMonitor
@@ -131,6 +132,14 @@ class Controller:
     def observe(self, desired: DesiredState) -> list[ObservedGroup]:
         return [self.observe_group(group, desired) for group in self.manager.live]
 
+    def updatable(self, release: Release) -> list[Group]:
+        """The groups that differ from `release` in their weights at most. A rollout may have left others."""
+        return [
+            group
+            for group in self.manager.live
+            if can_update(group.record.release, release, group.record.built_for)
+        ]
+
     def goal(self, desired: DesiredState) -> Goal:
         rollout, now = desired.release.deployment.rollout, time.monotonic()
         max_backoff, failures = desired.release.deployment.failures.max_backoff, self.manager.failures
@@ -177,7 +186,7 @@ class Controller:
     def observe_group(self, group: Group, desired: DesiredState) -> ObservedGroup:
         record, now = group.record, time.monotonic()
         is_current = record.build == desired.release.builds[record.built_for]
-        needs_update = not is_current and record.name in desired.in_place and not record.eviction
+        needs_update = not is_current and record.name in desired.in_place and not record.must_leave
         phase = GroupPhase.SWITCHING if record.next_role else GroupPhase[record.state.name]
         # An update that is called off leaves an ordinary drain or start.
         if record.updating and (needs_update or (is_current and phase is GroupPhase.STARTING)):

@@ -68,7 +68,9 @@ class StragglerMonitor:
         replaced = {group.replaces for group in manager.live}
         for group in manager.live:
             record = group.record
-            if record.eviction is Eviction.STRAGGLER and record.state is GroupState.READY:
+            if record.eviction is Eviction.STRAGGLER and (
+                record.state is GroupState.READY or record.updating
+            ):
                 record.eviction = record.eviction if group in replaced else None
 
 

@@ -45,7 +45,8 @@ class DesiredState(BaseModel, frozen=True):
         groups = self.groups if release.autoscales else DesiredState.first(release).groups
         is_rollout = release.builds != self.release.builds
         fallback = self.fallback or (self if is_rollout else None)
-        return self._changed(release=release, groups=groups, fallback=fallback, failures=0, in_place=())
+        in_place = () if is_rollout else self.in_place
+        return self._changed(release=release, groups=groups, fallback=fallback, failures=0, in_place=in_place)
 
     def applied_in_place(self, release: Release, groups: Iterable[str]) -> Self:
         """`groups` differ from `release` in their weights at most."""

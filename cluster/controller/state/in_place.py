@@ -4,9 +4,25 @@ from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.plan import leaves
 from crossfeed.cluster.controller.state.release import Release
 from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.roles import Role
 
 _WEIGHT_KEYS = {"model", "revision", "speculation.model", "speculation.revision"}
 _MAX_NAMES = 8
+
+
+def can_update(old: Release, new: Release, built_for: Role) -> bool:
+    """Whether a group of the `old` release is one of the `new` once it has loaded its weights."""
+    draft = new.deployment.speculation.model_dump(include={"model", "revision"})
+    speculation = old.deployment.speculation.model_copy(update=draft)
+    updated = Release(
+        deployment=old.deployment.model_copy(update={"speculation": speculation}),
+        facts=old.facts.model_copy(update={"model": new.facts.model}),
+        revision=new.revision,
+        kind=old.kind,
+        devices_per_rank=old.devices_per_rank,
+        draft_revision=new.draft_revision,
+    )
+    return updated.builds[built_for] == new.builds[built_for] and old.small_files == new.small_files
 
 
 def check_only_weights_differ(desired: DesiredState, new: Release) -> None:
@@ -35,6 +51,8 @@ def check_only_weights_differ(desired: DesiredState, new: Release) -> None:
     ]
     if new.kind != old.kind:
         names.append("the device")
+    if not names and not all(can_update(old, new, role) for role in Role):
+        names.append("prefill.groups")  # without any, decode takes prefill's limits
     if names:
         more = f" and {len(names) - _MAX_NAMES} more" * (len(names) > _MAX_NAMES)
         raise SetupError(

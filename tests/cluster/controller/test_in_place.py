@@ -1,0 +1,124 @@
+"""Updates in place that meet other changes and failures, on a cluster with no spare devices. No rank runs here."""
+
+import asyncio
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from crossfeed.cluster.controller.admin import ControllerAdmin
+from crossfeed.cluster.controller.control_loop import Controller
+from crossfeed.cluster.controller.groups import placement
+from crossfeed.cluster.controller.state.desired_state import DesiredState
+from crossfeed.cluster.controller.state.failures import GroupFailure
+from crossfeed.cluster.controller.store import PersistedState
+from crossfeed.core.errors import SetupError
+from crossfeed.core.protocol.roles import GroupState, Role
+from tests.cluster.controller.test_supervision import release
+
+
+def weights(commit, **settings):
+    plain = release(commit, **{"prefill": {"groups": 0}, "decode": {"groups": 3}} | settings)
+    return plain.model_copy(update={"small_files": {"tokenizer.json": "same"}})
+
+
+class Cluster:
+    """Starts, drains and loads end at the next step, but a group starts only if one of `size` places is free."""
+
+    def __init__(self, first, size):
+        self.size, self.deleted, self.broken = size, set(), set()  # commits, and (group, commit)
+        self.resolver = Mock(engine_spec=self._engine_spec, check_tensors=AsyncMock(), files_of=lambda _: {})
+        state = PersistedState(desired=DesiredState.first(first), started_with="")
+        self.controller = Controller("test", self.resolver, AsyncMock(), state)
+        self.controller._has_drained = lambda group, now: bool(group.draining)
+        self.manager = self.controller.manager
+        self.manager._launch = lambda group, barrier: self._load(group)
+        self.manager._update = lambda group, spec: self._load(group)
+
+    async def apply(self, new, in_place=True):
+        self.resolver.resolve = AsyncMock(return_value=new)
+        await ControllerAdmin(self.controller, self.resolver).apply(new.deployment, in_place=in_place)
+
+    async def run(self, until=lambda: False):
+        """Returns each ready group's commit."""
+        for _ in range(100):
+            self.controller.step()
+            await asyncio.sleep(0)
+            if until():
+                break
+        ready = [group.record for group in self.manager.live if group.record.state is GroupState.READY]
+        return {record.name: record.release.facts.commit for record in ready}
+
+    async def _engine_spec(self, wanted, check_files=True):
+        if wanted.facts.commit in self.deleted:
+            raise SetupError("the folder is gone")
+
+    async def _load(self, group):
+        if group.ready_at is None:
+            await self.manager._spec_to_start(group)
+        while group not in self.manager.live[: self.size]:
+            group.placing_since = -1e9
+            await asyncio.sleep(0)
+        group.placing_since = None
+        if (group.name, group.record.release.facts.commit) in self.broken:
+            raise GroupFailure("broken")
+        self.manager.mark_ready(group)
+        await asyncio.Event().wait()
+
+
+@pytest.fixture(autouse=True)
+def no_ray(monkeypatch):
+    monkeypatch.setattr(placement, "release", Mock())
+
+
+def on_a_full_cluster(test):
+    async def run():
+        cluster = Cluster(weights("a"), size=3)
+        await cluster.run()
+        await test(cluster)
+
+    return lambda: asyncio.run(run())
+
+
+def all_on(commit):
+    return {f"decode-{number}": commit for number in range(3)}
+
+
+@on_a_full_cluster
+async def test_a_plain_apply_of_the_same_weights_lets_the_update_go_on(cluster):
+    await cluster.apply(weights("b"))
+    await cluster.apply(weights("b", router={"max_wait": "9s"}), in_place=False)
+    assert await cluster.run() == all_on("b") and cluster.controller.settled
+
+
+@on_a_full_cluster
+async def test_in_place_takes_over_from_a_rollout_that_waits_for_devices(cluster):
+    await cluster.apply(weights("b"), in_place=False)
+    assert await cluster.run() == all_on("a")
+    await cluster.apply(weights("b"))
+    assert await cluster.run() == all_on("b") and cluster.controller.settled
+
+
+@on_a_full_cluster
+async def test_a_group_that_differs_in_more_than_its_weights_is_not_updated(cluster):
+    await cluster.apply(weights("a", limits={"max_running": 3}), in_place=False)
+    await cluster.apply(weights("b", limits={"max_running": 3}))
+    assert await cluster.run() == all_on("a")
+
+
+@on_a_full_cluster
+async def test_a_straggler_is_updated_while_its_replacement_waits_for_nodes(cluster):
+    slow = cluster.manager.groups["decode-0"]
+    slow.stragglers = [Mock(rank=None, replicas=range(1), slowdown=9, probing=True)]
+    cluster.manager.replace_straggler(slow, ["node"])
+    await cluster.apply(weights("b"))
+    assert await cluster.run() == all_on("b") and cluster.controller.settled
+
+
+def test_in_place_is_refused_where_the_number_of_prefill_groups_would_change_decodes_limits():
+    async def run():
+        cluster = Cluster(weights("a", prefill={"groups": 1, "max_step_tokens": 9}), size=4)
+        cluster.controller.set_desired(cluster.controller.desired.scaled({Role.PREFILL: 0}))
+        await cluster.apply(weights("b", prefill={"groups": 0, "max_step_tokens": 9}))
+
+    with pytest.raises(SetupError, match=r"would change: prefill\.groups;"):
+        asyncio.run(run())
