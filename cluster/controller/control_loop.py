@@ -172,6 +172,10 @@ class Controller:
     def _set_after_failure(self, desired: DesiredState) -> None:
         if desired.release is not self.desired.release:
             log.error("Rolling back to the previous deployment: %s", desired.reverted)
+            # An update in place is undone in place, since there may be no spare devices.
+            if self.desired.in_place:
+                serving = tuple(group.name for group in self.updatable(desired.release) if group.serves)
+                desired = desired.model_copy(update={"in_place": serving})
         self.set_desired(desired)
 
     def _on_report(self, router: str, traffic: TrafficReport | None) -> None:

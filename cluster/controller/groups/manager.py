@@ -185,13 +185,19 @@ class GroupManager:
     async def _begin_update(self, group: Group, release: Release) -> None:
         """Checks the files while the group is whole, so that it can go back to serving its old weights."""
         record = group.record
+
+        def still_waits() -> bool:
+            return record.state is GroupState.DRAINING and record.updating and group.name in self.groups
+
         try:
             spec = await self._checked_spec(group, release)
         except GroupFailure as failure:
             log.error("%s", failure)
             self._failed.append((record.model_copy(update={"release": release}), failure))
+            if still_waits():
+                group.resume()
         else:
-            if record.state is GroupState.DRAINING and record.updating and group.name in self.groups:
+            if still_waits():
                 self._tasks[group.name].cancel()
                 record.release = release
                 group.begin_restart("loading new weights in place")

@@ -53,7 +53,7 @@ class DesiredState(BaseModel, frozen=True):
         return self.applied(release).model_copy(update={"groups": self.groups, "in_place": tuple(groups)})
 
     def reached(self) -> Self:
-        if not (self.fallback or self.scaled_from):
+        if not (self.fallback or self.scaled_from or self.in_place):
             return self
         return self.model_copy(
             update={"fallback": None, "failures": 0, "scaled_from": {}, "refusals": 0, "in_place": ()}
@@ -78,7 +78,9 @@ class DesiredState(BaseModel, frozen=True):
         fallback = self.fallback
         new_builds = {*self.release.builds.values()} - {*fallback.release.builds.values()} if fallback else ()
         if build not in new_builds:
-            return self
+            # Weights that are refused in place, with no rollback to follow, may still be pulled by new groups.
+            is_refused = outlook is not Outlook.UNKNOWN and build in self.release.builds.values()
+            return self.model_copy(update={"in_place": ()}) if is_refused and not new_builds else self
         if (
             outlook is not Outlook.CERTAIN
             and self.failures + 1 < self.release.deployment.rollout.max_failures

@@ -122,3 +122,35 @@ def test_in_place_is_refused_where_the_number_of_prefill_groups_would_change_dec
 
     with pytest.raises(SetupError, match=r"would change: prefill\.groups;"):
         asyncio.run(run())
+
+
+async def fail_twice(cluster):
+    """decode-0 takes the new weights. decode-1 and its replacement fail on them."""
+    cluster.broken = {("decode-1", "b"), ("decode-3", "b")}
+    await cluster.apply(weights("b"))
+    await cluster.run(until=lambda: cluster.controller.desired.reverted)
+
+
+@on_a_full_cluster
+async def test_a_failed_update_is_rolled_back_in_place(cluster):
+    await fail_twice(cluster)
+    assert list((await cluster.run()).values()) == ["a"] * 3 and cluster.controller.settled
+    assert "decode-0" in cluster.manager.groups and not cluster.controller.desired.in_place
+
+
+@on_a_full_cluster
+async def test_a_group_goes_on_serving_if_the_weights_to_roll_back_to_are_gone(cluster):
+    cluster.deleted.add("a")
+    await fail_twice(cluster)
+    assert (await cluster.run())["decode-0"] == "b"
+    await cluster.apply(weights("c"))
+    assert list((await cluster.run()).values()) == ["c"] * 3 and cluster.controller.settled
+
+
+@on_a_full_cluster
+async def test_no_group_stays_drained_for_earlier_weights_that_are_gone(cluster):
+    await cluster.apply(weights("b"))
+    await cluster.run(until=lambda: cluster.manager.groups["decode-1"].draining)
+    await cluster.apply(weights("a"))
+    cluster.deleted.add("a")
+    assert (await cluster.run())["decode-0"] == "b"
