@@ -80,7 +80,7 @@ def reconcile(groups: Sequence[ObservedGroup], goal: Goal) -> list[Action]:
         actions += _restore_older(role, peers, goal)
         revived = {action.subject for action in actions if action.verb is Verb.REVIVE}
         actions += _finish_drains([group for group in peers if group.name not in revived], goal)
-    return [*actions, *_begin_updates(groups, goal, {action.subject for action in actions})]
+    return [*actions, *_begin_updates(groups, goal, actions)]
 
 
 def is_settled(groups: Sequence[ObservedGroup], goal: Goal) -> bool:
@@ -202,14 +202,18 @@ def _finish_drains(peers: Sequence[ObservedGroup], goal: Goal) -> Iterator[Actio
                 yield Action(Verb.STOP, group.role, group.name, "it has drained")
 
 
-def _begin_updates(groups: Sequence[ObservedGroup], goal: Goal, taken: Collection[str]) -> Iterator[Action]:
+def _begin_updates(
+    groups: Sequence[ObservedGroup], goal: Goal, actions: Sequence[Action]
+) -> Iterator[Action]:
     """A role's last old group goes late, so that the new weights can serve by the time that the old ones cannot."""
-    waiting = [
-        group
-        for group in groups
-        if group.needs_update and group.phase is GroupPhase.READY and group.name not in taken
-    ]
-    left = Counter(group.role for group in waiting)
+    taken = {action.subject for action in actions}
+    ready = [group for group in groups if group.phase is GroupPhase.READY and group.name not in taken]
+    left = Counter(group.role for group in ready if group.needs_update)
+    # The last ready group waits for a peer that is starting, which may replace one that the new weights broke.
+    starting = {group.role for group in groups if group.phase is GroupPhase.STARTING and not group.unplaced}
+    starting |= {action.role for action in actions if action.verb is Verb.START}
+    held = {role for role in goal.essential if role in starting and sum(g.role is role for g in ready) == 1}
+    waiting = [group for group in ready if group.needs_update and group.role not in held]
 
     def order(group: ObservedGroup) -> tuple[bool, bool, float]:
         return left[group.role] == 1, group.role in goal.essential, group.keep_score

@@ -133,6 +133,15 @@ def test_the_last_old_group_takes_new_weights_only_when_no_stream_needs_the_old(
     assert [action.verb for action in reconcile([last], target)] == [Verb.UPDATE]
 
 
+def test_the_last_ready_group_is_not_updated_while_a_peer_starts():
+    last, target = ready("decode-0", needs_update=True), goal(0, 2, model="new")
+    peer = ready("decode-2", phase=GroupPhase.STARTING, model="new")
+    assert [action.verb for action in reconcile([last], target)] == [Verb.START]
+    assert reconcile([last, peer], target) == []
+    for other in (peer._replace(phase=GroupPhase.READY), peer._replace(unplaced=True)):
+        assert [action.verb for action in reconcile([last, other], target)] == [Verb.DRAIN_TO_UPDATE]
+
+
 def test_shrinking_drains_the_least_busy_and_growing_again_calls_that_off():
     groups = [ready("decode-0", keep_score=5), ready("decode-1", keep_score=1)]
     assert describe_steps(preview(groups, goal(0, 1))) == [
