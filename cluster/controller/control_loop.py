@@ -159,6 +159,9 @@ class Controller:
     def _on_failure(self, record: GroupRecord, failure: GroupFailure) -> None:
         """Rolls back, stops a scale-up or blocks the role, if the failure calls for that."""
         role, cause, outlook = record.role, str(failure), failure.outlook
+        model, peers = record.release.model_id, (group.record for group in self.manager.live)
+        if outlook is Outlook.CERTAIN and all((p.role, p.release.model_id) != (role, model) for p in peers):
+            self._older.give_up(model)
         self._set_after_failure(self.desired.after_failure(record.build, cause, outlook))
         if record.build == self.desired.release.builds[record.built_for]:
             staying = sum(

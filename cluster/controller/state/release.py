@@ -1,5 +1,6 @@
 """Releases: deployments with their revision and device pinned, so that later groups match earlier ones. Pure."""
 
+import math
 from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass
 from functools import cached_property
@@ -108,6 +109,11 @@ class OlderModels:
     def supersede(self, old: Release, new: Release, now: float, next_version: int) -> None:
         self._models[old.model_id] = _OlderModel(old, now, next_version)
         self._models.pop(new.model_id, None)
+
+    def give_up(self, model: str) -> None:
+        """Ends the wait of its streams, since no group can start for them."""
+        if older := self._models.get(model):
+            older.ready_at = -math.inf
 
     def in_use(self, now: float, timeout: float, busy: Collection[str]) -> list[str]:
         """Returns the `busy` models within their drain timeout, so that a stalled client cannot block a rollout."""

@@ -154,3 +154,18 @@ async def test_no_group_stays_drained_for_earlier_weights_that_are_gone(cluster)
     await cluster.apply(weights("a"))
     cluster.deleted.add("a")
     assert (await cluster.run())["decode-0"] == "b"
+
+
+def test_streams_do_not_wait_for_a_group_whose_weights_are_gone(monkeypatch):
+    async def run():
+        old, new = (weights(commit, decode={"groups": 1}) for commit in "ab")
+        cluster = Cluster(old, size=1)
+        await cluster.run()
+        monkeypatch.setattr(type(cluster.controller.publisher), "busy_models", {old.model_id})
+        cluster.deleted.add("a")
+        await cluster.apply(new)
+        cluster.manager._fail(cluster.manager.groups["decode-0"], GroupFailure("died"))
+        assert await cluster.run() == {"decode-1": "b"}
+        assert [model.id for model in cluster.controller.publisher.view.models] == [new.model_id]
+
+    asyncio.run(run())
