@@ -314,13 +314,17 @@ class Controller:
     async def _prefetch_weights(self) -> None:
         """Downloads a rollout's weights. No old group drains before they are on disk."""
         while True:
-            release = self.desired.release
-            if self.desired.fallback and not self._resolver.has(release):
+            release, is_rollout = self.desired.release, bool(self.desired.fallback)
+            # A rollback has no fallback, and a restarted controller has fetched nothing.
+            is_outdated = any(g.record.build != release.builds[g.record.built_for] for g in self.manager.live)
+            if (is_rollout or (is_outdated and not self.blocked)) and not self._resolver.has(release):
                 try:
-                    await self._resolver.engine_spec(release)
+                    await self._resolver.engine_spec(release, check_files=is_rollout)
                 except SetupError as error:
-                    if self.desired.release is release:
+                    if self.desired.release is release and is_rollout:
                         self._set_after_failure(self.desired.rolled_back(str(error)))
+                    elif self.desired.release is release:
+                        self.blocked = dict.fromkeys(Role, str(error))
             await asyncio.sleep(_TICK_SECONDS / 4)
 
     async def _unblock_when_repaired(self) -> None:

@@ -169,3 +169,22 @@ def test_streams_do_not_wait_for_a_group_whose_weights_are_gone(monkeypatch):
         assert [model.id for model in cluster.controller.publisher.view.models] == [new.model_id]
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_a_rollback_goes_on_under_a_controller_that_has_not_fetched_its_weights(is_gone):
+    async def run():
+        rollout = {"max_surge": 0, "max_unavailable": 1}
+        cluster = Cluster(weights("b", rollout=rollout), size=3)
+        await cluster.run()
+        cluster.deleted = {"a"} if is_gone else set()
+        fetch = cluster.resolver.engine_spec = AsyncMock(side_effect=cluster._engine_spec)
+        cluster.resolver.has = lambda release: fetch.called and not is_gone
+        cluster.controller.set_desired(DesiredState.first(weights("a", rollout=rollout)))
+        prefetching = asyncio.create_task(cluster.controller._prefetch_weights())
+        assert (
+            list((await cluster.run()).values()) == ["b" if is_gone else "a"] * 3 and not prefetching.done()
+        )
+        assert cluster.controller.publisher.view.status.controller.blocked == "the folder is gone" * is_gone
+
+    asyncio.run(run())
