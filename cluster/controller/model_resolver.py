@@ -179,4 +179,5 @@ def _folders(release: Release) -> list[tuple[Path, str]]:
 
 
 def _key(release: Release) -> tuple[str, ...]:
-    return tuple(release.builds[role] for role in Role)
+    """Colocation replaces no group, but sets decode's token budget, on which a group's ranks must agree."""
+    return *(release.builds[role] for role in Role), str(release.deployment.is_colocated)

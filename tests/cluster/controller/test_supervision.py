@@ -270,3 +270,13 @@ def test_nothing_is_kept_of_the_files_of_earlier_steps_of_training(tmp_path):
         assert asyncio.run(resolver.hash_next_file(latest))
         resolver.retain([latest])
         assert [len(each) for each in vars(resolver.revisions).values()] == [1, 1]
+
+
+def test_a_group_keeps_its_token_budget_when_later_ones_are_colocated():
+    resolver, old, new = ModelResolver(False, False), release(), release(router={"remote_prefill": "never"})
+    resolver._fetch = lambda release: release.deployment
+    assert old.builds == new.builds
+    assert [asyncio.run(resolver.engine_spec(each)) for each in (new, old)] == [
+        new.deployment,
+        old.deployment,
+    ]
