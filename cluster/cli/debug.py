@@ -50,7 +50,9 @@ def logs(
 def trace(
     connection: Connection,
     group: Group,
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The JSON file to write.")],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="FILE", dir_okay=False, help="The JSON file to write.")
+    ],
     steps: Annotated[int, Option(min=1, help="The steps to record.")] = 5,
     rank: Rank = None,
     timeout: Annotated[float, options.duration("How long to wait for those steps.", "1m")] = 60.0,

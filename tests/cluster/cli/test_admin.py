@@ -64,6 +64,7 @@ def test_a_change_that_does_not_end_well(run):
     [
         ("scale", "--prefill, --decode or both"),
         ("scale --decode 99999999999", "a number of groups"),
+        ("trace g -o .", "is a directory"),
         ("drain g --timeout 5", "needs a unit"),
         ("apply -f absent.yaml", "cannot read absent.yaml"),
         ("drain g --admin-key-file absent", "cannot read absent"),
