@@ -8,10 +8,34 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json, read_text
 from crossfeed.core.tiktoken_vocabulary import TIKTOKEN_FILE, convert_tiktoken
 
+_TOKEN_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
 
 def read_tokenizer(folder: Path) -> str:
     """The text of tokenizer.json, or its equivalent for a checkpoint that has only a tiktoken vocabulary."""
-    return convert_tiktoken(folder) if _has_only_tiktoken(folder) else read_text(folder / "tokenizer.json")
+    if _has_only_tiktoken(folder):
+        return convert_tiktoken(folder)
+    return _with_listed_tokens(read_text(folder / "tokenizer.json"), folder)
+
+
+def _with_listed_tokens(source: str, folder: Path) -> str:
+    """Adds the tokens that only tokenizer_config.json lists, as transformers does."""
+    if not (listed := read_json(folder / "tokenizer_config.json", optional=True).get("added_tokens_decoder")):
+        return source
+    try:
+        tokenizer = json.loads(source)
+        added = {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
+        new = {
+            int(n): _TOKEN_FLAGS | token | {"id": int(n)}
+            for n, token in listed.items()
+            if int(n) not in added
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise SetupError(
+            f"{folder / 'tokenizer.json'} and its added_tokens_decoder are not a valid tokenizer"
+        ) from None
+    added |= new
+    return json.dumps(tokenizer | {"added_tokens": [added[n] for n in sorted(added)]}) if new else source
 
 
 def _has_only_tiktoken(folder: Path) -> bool:
@@ -63,10 +87,11 @@ def drop_added_tokens_beyond(vocab_size: int, source: str) -> str:
 
 def _token_ids(folder: Path) -> dict[str, int]:
     path = folder / "tokenizer.json"
-    tokenizer = (
-        json.loads(convert_tiktoken(folder)) if _has_only_tiktoken(folder) else read_json(path, optional=True)
-    )
+    if not (path.exists() or _has_only_tiktoken(folder)):
+        return {}
+    source = read_tokenizer(folder)
     try:
+        tokenizer = json.loads(source)
         vocabulary = tokenizer.get("model", {}).get("vocab", {})
         if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score
             vocabulary = {text: token_id for token_id, (text, _) in enumerate(vocabulary)}

@@ -16,6 +16,7 @@ from crossfeed.cluster.tokenizer.detokenizer import Detokenizer, StopStrings
 from crossfeed.cluster.tokenizer.tokenizer import Tokenizer
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.protocol.grammar import load_tokenizer
+from crossfeed.core.tokenizer_files import read_eos_token_ids
 from tests.support.families import END_ID, byte_tokenizer
 from tests.support.scripted import GRANITE, SMOLLM, tokenizer_folder
 
@@ -67,6 +68,15 @@ def word_level():
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(["<s>"])
     return tokenizer
+
+
+def test_tokens_that_only_the_config_lists_are_added_as_in_transformers(tmp_path):
+    listed = {"4": {"content": "<think>", "special": False}, "5": {"content": "<end>", "special": True}}
+    folder = save(tmp_path, added_tokens_decoder=listed, eos_token="<end>")
+    tokenizer, text = Tokenizer(folder, 6), "a <think>b<end>"
+    assert tokenizer.encode(text) == oracle(folder).encode(text) == [1, 4, 2, 5]
+    assert streamed(tokenizer, [], [4, 5]).strip() == "<think>"
+    assert read_eos_token_ids(folder, None, 6) == [5]
 
 
 def sentence_piece(decoder):
