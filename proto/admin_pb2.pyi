@@ -643,6 +643,7 @@ class ControllerStatus(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     FAILED_GROUPS_FIELD_NUMBER: _builtins.int
     BLOCKED_FIELD_NUMBER: _builtins.int
+    ROLLBACK_FIELD_NUMBER: _builtins.int
     connected: _builtins.bool
     """Whether this router hears from the controller. If not, the rest is as it was last heard."""
     change: _builtins.int
@@ -662,6 +663,10 @@ class ControllerStatus(_message.Message):
     def failures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The latest failures, oldest first. Each has its time, and names the rank that failed first. Repeats are merged."""
 
+    @_builtins.property
+    def rollback(self) -> Global___Rollback:
+        """The latest rollback, which later changes do not clear."""
+
     def __init__(
         self,
         *,
@@ -674,14 +679,42 @@ class ControllerStatus(_message.Message):
         failures: _abc.Iterable[_builtins.str] | None = ...,
         failed_groups: _builtins.int = ...,
         blocked: _builtins.str = ...,
+        rollback: Global___Rollback | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rollback", b"rollback"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "change", b"change", "connected", b"connected", "decode_groups", b"decode_groups", "failed_groups", b"failed_groups", "failures", b"failures", "prefill_groups", b"prefill_groups", "reverted", b"reverted", "settled", b"settled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "change", b"change", "connected", b"connected", "decode_groups", b"decode_groups", "failed_groups", b"failed_groups", "failures", b"failures", "prefill_groups", b"prefill_groups", "reverted", b"reverted", "rollback", b"rollback", "settled", b"settled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ControllerStatus: _TypeAlias = ControllerStatus  # noqa: Y015
+
+@_typing.final
+class Rollback(_message.Message):
+    """A rollback undoes every change since its rollout began."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_CHANGE_FIELD_NUMBER: _builtins.int
+    LAST_CHANGE_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    first_change: _builtins.int
+    last_change: _builtins.int
+    cause: _builtins.str
+    def __init__(
+        self,
+        *,
+        first_change: _builtins.int = ...,
+        last_change: _builtins.int = ...,
+        cause: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "first_change", b"first_change", "last_change", b"last_change"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rollback: _TypeAlias = Rollback  # noqa: Y015
 
 @_typing.final
 class GroupStatus(_message.Message):

@@ -190,9 +190,12 @@ class ClientSession:
 
 def has_settled(status: Status, plan: Plan) -> bool:
     """Whether the plan, or a later change that replaced it, is done. Raises if it was reverted or is blocked."""
-    controller = status.controller
-    if plan.steps and controller.change == plan.change and controller.reverted:
-        raise errors.ChangeRevertedError(f"the change was reverted: {controller.reverted}")
+    controller, rollback = status.controller, status.controller.rollback
+    cause = controller.reverted if controller.change == plan.change else ""
+    if rollback.first_change <= plan.change <= rollback.last_change:
+        cause = rollback.cause
+    if plan.steps and cause:
+        raise errors.ChangeRevertedError(f"the change was reverted: {cause}")
     if controller.connected and controller.blocked and controller.change >= plan.change:
         raise errors.FailedPreconditionError(f"no group is being started: {controller.blocked}")
     return controller.connected and controller.settled and controller.change >= plan.change

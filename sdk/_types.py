@@ -269,6 +269,13 @@ class LinkStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class Rollback:
+    first_change: int = 0
+    last_change: int = 0
+    cause: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class ControllerStatus:
     connected: bool
     change: int
@@ -279,6 +286,7 @@ class ControllerStatus:
     failures: list[str]
     failed_groups: int
     blocked: str = ""
+    rollback: Rollback = Rollback()
 
 
 @dataclass(frozen=True, slots=True)

@@ -269,6 +269,7 @@ class Controller:
                 prefill_groups=desired.groups[Role.PREFILL],
                 decode_groups=desired.groups[Role.DECODE],
                 reverted=desired.reverted,
+                rollback=admin_pb2.Rollback(**desired.rollback.model_dump()),
                 blocked=next(iter(self.blocked.values()), ""),
                 failures=failures.messages,
                 failed_groups=failures.count,

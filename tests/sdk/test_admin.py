@@ -34,6 +34,17 @@ def test_a_plan_is_settled_only_by_a_current_status(connect, admin):
     assert connect(admin.address).wait_until_settled(PLAN, 60).controller.decode_groups == 7
 
 
+@pytest.mark.parametrize("newest", [4, 5])
+def test_a_plan_that_was_rolled_back_with_a_later_change_does_not_settle(connect, admin, newest):
+    client = connect(admin.address)
+    admin.statuses = [
+        status(change=newest, rollback={"first_change": 3, "last_change": 4, "cause": "no shard"})
+    ]
+    with pytest.raises(crossfeed.ChangeRevertedError, match="no shard"):
+        client.wait_until_settled(PLAN)
+    assert client.wait_until_settled(crossfeed.Plan(PLAN.steps, 2)).controller.settled
+
+
 def test_waiting_says_why_it_ended_badly(connect, admin, closed_address):
     client = connect(admin.address)
     admin.statuses = [status(starting=True), status(reverted="decode-1 failed")]

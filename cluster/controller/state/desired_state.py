@@ -11,6 +11,12 @@ from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.protocol.roles import Role
 
 
+class Rollback(BaseModel, frozen=True):
+    first_change: int = 0
+    last_change: int = 0
+    cause: str = ""
+
+
 class DesiredState(BaseModel, frozen=True):
     release: Release
     groups: dict[Role, int]
@@ -19,7 +25,8 @@ class DesiredState(BaseModel, frozen=True):
         None  # during a rollout, the last state that was reached: the rollback target
     )
     failures: int = 0  # of the rollout's new groups
-    reverted: str = ""  # the cause of the last rollback
+    reverted: str = ""  # why the newest change was undone, if it was
+    rollback: Rollback = Rollback()  # the latest, for clients that wait for any change that it undid
     scaled_from: dict[Role, int] = {}  # during a change, the numbers of groups before it
     refusals: int = 0  # of that change's groups
     in_place: tuple[str, ...] = ()  # the groups that take the rollout's weights without being replaced
@@ -91,7 +98,10 @@ class DesiredState(BaseModel, frozen=True):
     def rolled_back(self, cause: str) -> "DesiredState":
         if not self.fallback:
             return self
-        return self.fallback.model_copy(update={"change": self.change, "reverted": cause})
+        rollback = Rollback(first_change=self.fallback.change + 1, last_change=self.change, cause=cause)
+        return self.fallback.model_copy(
+            update={"change": self.change, "reverted": cause, "rollback": rollback}
+        )
 
     def _changed(self, **fields: Any) -> Self:
         fields |= {"scaled_from": self.scaled_from or self.groups, "refusals": 0}

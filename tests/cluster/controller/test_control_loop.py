@@ -69,6 +69,8 @@ def test_a_rollouts_failed_group_rolls_it_back_at_the_next_step():
         controller.step()
         assert (controller.desired.release, controller.desired.reverted) == (old.release, "broken")
         assert controller.manager.deployment == old.release.deployment
+        rollback = controller.publisher.view.status.controller.rollback
+        assert (rollback.first_change, rollback.last_change, rollback.cause) == (2, 2, "broken")
 
     asyncio.run(run())
 

@@ -129,6 +129,13 @@ def test_a_rollout_is_rolled_back_by_its_own_groups_failures_alone():
     )
 
 
+def test_a_rollback_names_every_change_that_it_undid_even_after_the_next():
+    applied = DesiredState.first(release()).applied(release(decode={"ranks": 2}))
+    later = applied.scaled({Role.DECODE: 3}).rolled_back("broken").scaled({Role.DECODE: 2})
+    assert later.rollback.model_dump() == {"first_change": 2, "last_change": 3, "cause": "broken"}
+    assert (applied.change, later.change, later.reverted) == (2, 4, "")
+
+
 def test_a_plan_gives_old_and_new_values_and_says_when_the_weights_change():
     old = DesiredState.first(release()).scaled({Role.DECODE: 3})
     assert describe_changes(old, old.applied(release(commit="b", failures={"timeout": "9s"}))) == [
