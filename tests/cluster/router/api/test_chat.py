@@ -321,21 +321,38 @@ def checkers():
     return [child for child in everyone if "grammar_worker" in " ".join(child.info["cmdline"] or ())]
 
 
-def test_a_hard_schema_is_refused_while_others_are_served_and_the_checker_is_replaced(stub):
+def kill_checkers():
+    for checker in checkers():
+        checker.kill()
+    wait_for(lambda: not checkers())
+
+
+@pytest.fixture
+def short_compile_limit(tmp_path, monkeypatch):
+    """A fast machine compiles any schema of the allowed size in about the real limit."""
+    patch = "from crossfeed.cluster.tokenizer import limits; limits.GRAMMAR_CPU_SECONDS = 0.5"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    kill_checkers()
+    yield
+    kill_checkers()
+
+
+def test_a_hard_schema_is_refused_while_others_are_served_and_the_checker_is_replaced(
+    stub, short_compile_limit
+):
     def ask(regex):
         return stub.Chat.future(pb.ChatRequest(messages=QUESTION, constraint={"regex": regex}))
 
-    ask("warm").result()
+    assert not ask("warm").exception() or ask("warm").result().choices
     parts = {f"p{part}": {"properties": {f"{n:x}": {} for n in range(3000)}} for part in range(4)}
     schema = json.dumps({"properties": parts}, separators=(",", ":"))
     hard = stub.Chat.future(pb.ChatRequest(messages=QUESTION, constraint={"json_schema": schema}))
     wait_for(lambda: hard.done() or any(checker.children() for checker in checkers()))
     assert ask("easy").result().choices and not hard.done()
-    assert "longer than the limit of 2 s" in hard.exception().details()
+    assert "longer than the limit of 0.5 s" in hard.exception().details()
 
-    for checker in checkers():
-        checker.kill()
-    wait_for(lambda: not checkers())
+    kill_checkers()
     assert not ask("again").exception() or ask("again").result().choices
 
 
