@@ -24,6 +24,8 @@ from crossfeed.proto import inference_pb2 as pb
 # Found in the names that APIs give such fields and content parts: image_url, images, input_audio...
 _MEDIA = re.compile("image|video|audio|multi_?modal")
 
+_COUNTED_BYTES = 2**16
+
 # JSON has one kind of number, and data frames write 2 as 2.0.
 _WHOLE = BeforeValidator(
     lambda value: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -100,7 +102,7 @@ class RequestBody(Strict):
         """Reads and validates the body within the router's budgets, or raises RequestError."""
         reservation = parent_of(request).request_bytes
         raw = await read_body(request, reservation)
-        body, inputs = await run_in_thread_if_large(len(raw), lambda: cls.parse(raw))
+        body, inputs = await run_in_thread_if_large(_parsing_work(raw), lambda: cls.parse(raw))
         reservation.resize(reservation.size + body.copied_bytes)
         return body, inputs
 
@@ -237,6 +239,14 @@ def check_types(field: str, entries: object, supported: Collection[str]) -> None
             raise RequestError(
                 f"{field}: the type {kind[:80]!r} is not supported; use {', '.join(supported)}", param=field
             )
+
+
+def _parsing_work(body: bytes) -> int:
+    """As `run_in_thread_if_large` counts work. Text parses far faster than values, and than a thread takes to wake."""
+    if len(body) > _COUNTED_BYTES:
+        return len(body)
+    containers = body.count(b"{") + body.count(b"[")
+    return min(len(body) // 32 + body.count(b",") // 2 + 4 * body.count(b'"') + 8 * containers, len(body))
 
 
 def _load(body: bytes) -> JsonObject:

@@ -19,7 +19,7 @@ import grpc
 import psutil
 import pytest
 
-from crossfeed.cluster.router.api import connections, grpc_messages
+from crossfeed.cluster.router.api import connections, grpc_messages, request_body
 from crossfeed.cluster.router.api.http_body import LARGE_PIECE_LOCK, encode_json, read_body
 from crossfeed.cluster.router.frontend import budgets, grammar_checker
 from crossfeed.cluster.router.metrics import REGISTRY
@@ -284,6 +284,24 @@ def test_a_grpc_message_that_arrives_slowly_is_copied_off_the_event_loop(stub, b
     assert threads == ["grpc-copy_0"]
     assert stub.Generate.future(pb.GenerateRequest(text=" " * limits.REQUEST_BYTES)).code() == EXHAUSTED
     wait_for(lambda: invalid() == before + 1)
+
+
+@pytest.mark.parametrize(
+    ("messages", "text", "in_thread"),
+    [(1, "word " * 2000, False), (200, "a", True), (1, "a" * 2**17, True)],
+    ids=["text", "values", "large"],
+)
+def test_a_body_is_parsed_off_the_event_loop_only_if_that_takes_long(
+    front, monkeypatch, messages, text, in_thread
+):
+    def load(body):
+        threads.append(threading.current_thread().name)
+        raise RequestError("parsed")
+
+    threads = []
+    monkeypatch.setattr(request_body, "_load", load)
+    post(front, "/v1/chat/completions", messages=[{"role": "user", "content": text}] * messages)
+    assert [name.startswith("short-work") for name in threads] == [in_thread]
 
 
 @pytest.mark.parametrize(
