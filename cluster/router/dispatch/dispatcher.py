@@ -202,21 +202,24 @@ class Dispatcher:
     # I/O.
 
     def _flush(self) -> None:
-        """Carries out what the core has decided: wakes readers, sends commands and logs failovers."""
-        core, coalesced = self._core, []
+        """Carries out what the core has decided: sends commands, wakes readers and logs failovers."""
+        core, urgent, coalesced = self._core, [], []
         for request in core.take_changed():
             if (wake := request.wake_reader) is None:
                 continue
             if request.outcome or request.num_read == request.num_resumed:
-                wake()  # first and last tokens are never held back
+                urgent.append(wake)  # first and last tokens are never held back
             else:
                 coalesced.append(wake)
             if request.num_unread > MAX_UNREAD_TOKENS and core.pause(request):
                 self._metrics.pauses.inc()
-        self._coalescer.wake_soon(coalesced)
+        # Commands go first, so that decode reads the KV while the first token goes to the client.
         for replica, command in core.take_commands():
             if replica.connected:
                 self._clients[replica].send(command)
+        for wake in urgent:
+            wake()
+        self._coalescer.wake_soon(coalesced)
         for request_id, kind, cause in core.take_failovers():
             self._metrics.failovers.labels(kind).inc()
             # A lost replica has had one line for all its requests.
