@@ -32,6 +32,7 @@ _HEARTBEATS_PER_TIMEOUT = 5
 _ROUTER_TIMEOUT_FACTOR = 3
 _SHUTDOWN_GRACE_SECONDS = 1.0
 _BATCH_SECONDS = 0.003  # the longest that a token waits for the next steps' tokens
+_LAUNCH_SECONDS = 0.002  # in which an engine launches a CUDA graph, or starts a read
 
 
 class OutputBatcher:
@@ -39,6 +40,7 @@ class OutputBatcher:
 
     Sending takes the GIL from the engine's thread, so the tokens of very short steps go out together. Changes of
     load and KV events wait with them. Any other event goes at once, and so do the first tokens after a pause.
+    Outputs that `can_wait` go once the engine has had the time to start its work.
     """
 
     def __init__(
@@ -46,15 +48,19 @@ class OutputBatcher:
         loop: asyncio.AbstractEventLoop,
         send: Callable[[EngineOutputs], None],
         batch_seconds: float = _BATCH_SECONDS,
+        launch_seconds: float = _LAUNCH_SECONDS,
     ) -> None:
-        self._loop, self._send, self._batch_seconds = loop, send, batch_seconds
+        self._loop, self._send = loop, send
+        self._batch_seconds, self._launch_seconds = batch_seconds, launch_seconds
         self._waiting: deque[EngineOutputs] = deque()
         self._batching = False  # a timer will flush what waits
 
     def put(self, outputs: EngineOutputs) -> None:
         """Safe on any thread."""
         self._waiting.append(outputs)
-        if not self._batching or not all(isinstance(event, TokenOutput) for event in outputs.events):
+        if outputs.can_wait:
+            self._loop.call_soon_threadsafe(self._loop.call_later, self._launch_seconds, self.flush)
+        elif not self._batching or not all(isinstance(event, TokenOutput) for event in outputs.events):
             self._loop.call_soon_threadsafe(self.flush)
 
     def flush(self) -> None:

@@ -81,7 +81,7 @@ class KVTransferMessage(NamedTuple):
 
 
 class Transferred(NamedTuple):
-    """Decode has the prompt's KV, and prefill has confirmed it."""
+    """Decode has the prompt's KV, and knows that prefill held it until then."""
 
     request_id: int
     byte_count: int
@@ -154,6 +154,9 @@ class EngineOutputs(NamedTuple):
     events: Sequence[Event] = ()
     load: ReplicaLoad | None = None  # None if it has not changed
     cache_changes: Sequence[KVEvent] = ()
+    can_wait: bool = (
+        False  # no client waits for it, and the engine needs the GIL to start work on an idle device
+    )
 
 
 class RouterLoad(NamedTuple):

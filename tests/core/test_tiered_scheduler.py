@@ -47,7 +47,7 @@ class Replica:
         busy = self.device.step()
         self.receiver.advance(now)
         self.copies += [(copy, launched) for copy in self.scheduler.take_copies()]
-        events, load, changes = self.scheduler.take_outputs()
+        events, load, changes, _ = self.scheduler.take_outputs()
         assert (
             load.host_pages_held + load.host_pages_cached + load.host_pages_free == self.cache.host_pages.size
         )

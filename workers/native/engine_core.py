@@ -10,7 +10,15 @@ from typing import Generic, Protocol, TypeVar
 
 from crossfeed.core.errors import RequestError
 from crossfeed.core.kv_cache.cpu_offload import Copy
-from crossfeed.core.protocol.events import EngineOutputs, Failed, KVTransferMessage, Logprobs, ReplicaLoad
+from crossfeed.core.protocol.events import (
+    EngineOutputs,
+    Failed,
+    Finished,
+    KVTransferMessage,
+    Logprobs,
+    ReplicaLoad,
+    TokenOutput,
+)
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence
 from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
@@ -22,6 +30,8 @@ from crossfeed.workers.transfer.guards import GuardRead, GuardTable
 from crossfeed.workers.transfer.reads import OnEnd, Read, ReadResult, after_all
 
 S = TypeVar("S")  # an executor's handle for a step in flight
+
+_FOR_CLIENTS = (TokenOutput, Finished, Failed)
 
 
 class Executor(Protocol[S]):
@@ -119,7 +129,8 @@ class EngineCore(Generic[S]):
         self._receiver.advance(now)
         for copy in self._scheduler.take_copies():
             self._copy(copy)
-        self._flush()
+        has_work = batch.tokens > 0 or self._receiver.is_reading
+        self._flush(starts_device=self._overlap and has_work and not self._in_flight)
         if (step := self._executor.forward(batch, bool(self._in_flight))) is not None:
             self._track(batch, step)
         elif self._in_flight:
@@ -198,8 +209,8 @@ class EngineCore(Generic[S]):
     def _between_steps(self, on_end: OnEnd) -> OnEnd:
         return lambda result: self.defer(partial(on_end, result))
 
-    def _flush(self) -> None:
-        events, load, kv_events = self._scheduler.take_outputs()
+    def _flush(self, starts_device: bool = False) -> None:
+        events, load, kv_events, _ = self._scheduler.take_outputs()
         assert load is not None
         load = load._replace(
             kv_transfer_bytes=self._receiver.total_bytes,
@@ -208,4 +219,5 @@ class EngineCore(Generic[S]):
         )
         if events or kv_events or load != self._reported_load:
             self._reported_load = load
-            self.report(EngineOutputs(events, load, kv_events))
+            can_wait = starts_device and not any(isinstance(event, _FOR_CLIENTS) for event in events)
+            self.report(EngineOutputs(events, load, kv_events, can_wait))

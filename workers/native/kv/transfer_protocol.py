@@ -144,6 +144,10 @@ class KVReceiver:
         self.total_bytes = 0
         self.tokens_from_peers = 0
 
+    @property
+    def is_reading(self) -> bool:
+        return any(transfer.reads for transfer in self._transfers.values())
+
     def add_handoff(self, sequence: Sequence) -> None:
         self._transfers[sequence.request.id] = _Incoming(sequence)
 
