@@ -1,5 +1,6 @@
 """Starts a DiagnosticWorker on each free device, and runs the checks. Import it only once Ray is joined."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -38,6 +39,7 @@ class DoctorOptions(NamedTuple):
 
 def examine(options: DoctorOptions, topology: list[dict[str, object]]) -> Iterator[Finding]:
     """Yields the findings as they come. It first adds each rank's hardware and software to `topology`."""
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # a check reads only the first rank's error
     free = state.available_resources_per_node()  # type: ignore[no-untyped-call]
     has_gpus = built_for_gpu() and "GPU" in ray.cluster_resources()
     kind = options.device if options.device != "auto" else "cuda" if has_gpus else "cpu"
