@@ -91,6 +91,7 @@ class Controller:
             self._on_failure(record, failure)
         self._stragglers.cancel_needless_replacements()
         self.desired = self.scaler.autoscale(self.desired, self.manager.live)
+        self._extend_update()
         self._execute(reconcile(self.observe(self.desired), self.goal(self.desired)))
         self.settled = is_settled(self.observe(self.desired), self.goal(self.desired))
         if self.settled:
@@ -180,6 +181,15 @@ class Controller:
                 serving = tuple(group.name for group in self.updatable(desired.release) if group.serves)
                 desired = desired.model_copy(update={"in_place": serving})
         self.set_desired(desired)
+
+    def _extend_update(self) -> None:
+        """A group that was restarted for old streams joins an update in place, if it may hold a new group's devices."""
+        desired = self.desired
+        if desired.in_place and any(group.unplaced for group in self.observe(desired)):
+            serving = (group.name for group in self.updatable(desired.release) if group.serves)
+            self.desired = desired.model_copy(
+                update={"in_place": tuple(sorted({*desired.in_place, *serving}))}
+            )
 
     def _on_report(self, router: str, traffic: TrafficReport | None) -> None:
         if traffic:

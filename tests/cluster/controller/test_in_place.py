@@ -171,6 +171,25 @@ def test_streams_do_not_wait_for_a_group_whose_weights_are_gone(monkeypatch):
     asyncio.run(run())
 
 
+def test_a_group_that_was_restarted_for_old_streams_is_updated_if_it_has_the_only_devices(monkeypatch):
+    async def run():
+        old, new = (weights(commit, decode={"groups": 1}) for commit in "ab")
+        cluster, busy = Cluster(old, size=1), {old.model_id}
+        await cluster.run()
+        monkeypatch.setattr(type(cluster.controller.publisher), "busy_models", busy)
+        await cluster.apply(new)
+        cluster.manager._fail(cluster.manager.groups["decode-0"], GroupFailure("died"))
+        cluster.size = 0
+        await cluster.run()
+        cluster.manager.groups["decode-1"] = cluster.manager.groups.pop("decode-1")  # Ray places the other
+        cluster.size = 1
+        await cluster.run()
+        busy.clear()
+        assert await cluster.run() == {"decode-2": "b"} and cluster.controller.settled
+
+    asyncio.run(run())
+
+
 @pytest.mark.parametrize("is_gone", [False, True])
 def test_a_rollback_goes_on_under_a_controller_that_has_not_fetched_its_weights(is_gone):
     async def run():
