@@ -57,7 +57,7 @@ class Estimated:
         check_architecture(spec, gpu)
         if (deployment.dtype, spec.dtype) == ("auto", "float32"):
             log.warning(
-                "The config names float32 or no dtype, so the model runs in float32, without tensor cores. "
+                "The config names float32, so the model runs in float32, without tensor cores. "
                 "Set dtype: bfloat16 to need far fewer GPUs"
             )
         self.kv_bytes_per_token = spec.whole_state.page_bytes / spec.whole_state.page_size

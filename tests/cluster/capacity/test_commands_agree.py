@@ -74,7 +74,10 @@ def test_workers_that_cannot_run_the_deployment_are_named(cli, folder, tmp_path,
     assert found == [*too_few, "memory", "gpuResource"]
 
 
-@pytest.mark.parametrize(("flags", "warns"), [([], True), (["--set=dtype=float32"], False)])
-def test_float32_that_nobody_asked_for_is_named(cli, folder, flags, warns):
-    code, _, err = cli("simulate", folder("granite-1b", torch_dtype=None, dtype=None), *TRAFFIC, *flags)
-    assert (code, "Set dtype: bfloat16" in err) == (0, warns)
+@pytest.mark.parametrize(
+    ("dtype", "flags", "warns"),
+    [("float32", [], True), ("float32", ["--set=dtype=float32"], False), (None, [], False)],
+)
+def test_float32_that_nobody_asked_for_is_named(cli, folder, dtype, flags, warns):
+    code, _, err = cli("simulate", folder("granite-1b", torch_dtype=dtype, dtype=dtype), *TRAFFIC, *flags)
+    assert (code, "names float32, so" in err) == (0, warns)
