@@ -38,6 +38,10 @@ class StepModel(NamedTuple):
             total -= seconds * math.expm1(-(prompt_tokens + decodes) / tokens)
         return total
 
+    def fixed_seconds(self, decodes: float) -> float:
+        """Returns the part of a decode step that prefill chunks in the same batch do not pay again."""
+        return self.seconds(0, 0, decodes, 0) - decodes * self.per_decode
+
     def prompt_work(self, tokens: _Amount, pairs: _Amount) -> _Amount:
         """Returns the prefill time that batching does not amortise."""
         return tokens * self.per_prompt_token + pairs * self.per_prompt_pair

@@ -103,12 +103,15 @@ def decode_need(
         batches, steps = batches[steps < limit], steps[steps < limit]
         lifetime = max(outputs.mean() * steps[-1], 1.0)
         work, alone = prompt_seconds(demand, model)
-        own = work + model.costs.per_prompt_step
+        chunks = _chunks(demand, model)
+        own = work + model.costs.per_prompt_step * (-chunks % 1)  # for the last, partial chunk
         decode_time = outputs.mean() * steps / batches  # a request's replica time, at each batch size
         sustained = (own.sum() * local_fraction + len(own) * decode_time.min()) / demand.seconds
 
         # For each batch size: enough replicas for the tokens, and enough that local prefills keep ITL in bounds.
-        prompts = _peak_rate(demand, own, lifetime) * local_fraction
+        # A chunk runs in a mixed batch, whose fixed cost is already in `steps`.
+        shared = np.array([model.costs.fixed_seconds(batch) for batch in batches.tolist()]) * chunks.sum()
+        prompts = _peak_rate(demand, own, lifetime) * local_fraction * (1 - shared / own.sum())
         decodes = _peak_rate(demand, np.ones_like(own), lifetime) * decode_time
         in_time = np.maximum(prompts + decodes, prompts / (1 - steps / limit)).min() / _MAX_BUSY
         if local_fraction > 0.5:
@@ -138,11 +141,19 @@ def decode_need(
 
 def prompt_seconds(demand: Demand, model: ReplicaModel) -> tuple[Floats, Floats]:
     """Returns each prompt's prefill time, amortised on a busy replica and alone on an idle one."""
-    tokens = np.maximum(demand.prompt_tokens * (1 - demand.cache_hit_rate), 1)
+    tokens, steps = _uncached_tokens(demand), _chunks(demand, model)
     own = model.costs.prompt_work(tokens, tokens * (demand.prompt_tokens - tokens / 2))
-    steps = np.maximum(tokens / model.size.max_step_tokens, 1 / model.size.max_running)
     overhead = max(model.costs.prompt_overhead, 1e-6)  # a fit to decoding alone may have none
     return own + steps * overhead, own + np.ceil(steps) * overhead
+
+
+def _uncached_tokens(demand: Demand) -> Floats:
+    return np.maximum(demand.prompt_tokens * (1 - demand.cache_hit_rate), 1)
+
+
+def _chunks(demand: Demand, model: ReplicaModel) -> Floats:
+    """Returns how many full prefill steps each prompt amounts to."""
+    return np.maximum(_uncached_tokens(demand) / model.size.max_step_tokens, 1 / model.size.max_running)
 
 
 def _without_drift(demand: Demand, work: Floats, window: float) -> tuple[Floats, float]:
@@ -198,9 +209,7 @@ def _groups_in_lockstep(
 
     Even on an idle replica, a prompt waits for its group's step, and then for the longest chunk of each of its own.
     """
-    steps = np.ceil(
-        np.maximum(demand.prompt_tokens * (1 - demand.cache_hit_rate), 1) / model.size.max_step_tokens
-    )
+    steps = np.ceil(_chunks(demand, model))
     chunks = np.repeat(alone / steps, steps.astype(int))  # the seconds of each
     rate, edges = len(chunks) / demand.seconds, np.linspace(0, 1, _QUANTILES + 1)
     middles = (edges[:-1] + edges[1:]) / 2

@@ -84,6 +84,20 @@ def test_two_groups_at_70_percent_stay_two_for_an_hour(policy):
     assert moves(outcome) == []
 
 
+@pytest.mark.parametrize(
+    "costs",
+    [
+        {"per_step": 0.04, "per_prompt_token": 2e-5},
+        {"per_step": 0.01, "per_prompt_token": 0, "per_prompt_step": 0.05},
+    ],
+    ids=["per_step", "per_prompt_step"],
+)
+def test_a_colocated_group_within_its_targets_stays_one_as_mixed_batches_pay_a_fixed_cost_once(costs):
+    asked = deployment("0", **SLO | {"autoscaling__targets": "{ttft_p95: 3s, itl_p95: 80ms}"})
+    outcome = simulate(asked, traffic((120, 8, 1000, 10)), profile(per_decode=1e-4, **costs))
+    assert (moves(outcome), outcome.slo_attainment) == ([], 1)
+
+
 @pytest.mark.parametrize("policy", [SLO, TARGET], ids=["slo", "target"])
 def test_no_traffic_reaches_the_minimum(policy):
     advice = ScriptedCluster(prefill=[1] * 7, autoscaling__shrink="{after: 20s, step: 9}", **policy).run(30)
