@@ -52,6 +52,7 @@ class Autoscaler:
         self._start_times: deque[float] = deque(maxlen=5)
         self._assessed: Mapping[Role, RoleNeed] = {}
         self._assessed_at = self._began = math.inf
+        self._is_at_rest = False
         self._advised: list[tuple[str, Role, int]] = []
         self._decisions: deque[ScalingDecision] = deque(maxlen=20)
         self._counts: Counter[str] = Counter()
@@ -106,6 +107,7 @@ class Autoscaler:
         else:
             needs = self._assess(now, groups)
             plan.follow(needs, self._history, self._window)
+            self._is_at_rest = plan.is_at_rest(needs)
             reason = "; ".join(
                 f"{role} needs {need.groups:.1f} groups: {need.reason}"
                 for role, need in needs.items()
@@ -129,6 +131,20 @@ class Autoscaler:
         if policy.dry_run:
             return Advice(wanted, status=status)
         return Advice(plan.groups, plan.switches, plan.drains, status, plan.changes, backlog)
+
+    def skip_idle(self, now: float, seconds: int) -> int:
+        """For the simulator: passes up to `seconds` without requests, if no advice could change. Returns how many.
+
+        It goes from one assessment to just before another, so that later ones keep their times.
+        """
+        estimator, window = self._estimator, self._window
+        period = math.ceil(window / _ASSESSMENTS_PER_WINDOW)
+        seconds -= (seconds + 1) % period
+        if seconds <= 0 or now != self._assessed_at or not (self._is_at_rest and estimator.is_sparse(window)):
+            return 0
+        estimator.traffic.add_idle(seconds, window)
+        estimator.gauges.add_idle(now, seconds, window)
+        return seconds
 
     def _profiled_size(self, layout: Layout) -> ReplicaSize:
         """A profile has one size for a layout: decode's, with prefill's token budget."""

@@ -47,6 +47,10 @@ class _TimeSeries:
         self.times.extend([time] * len(values))
         self._values.extend(values)
 
+    def extend(self, times: Floats, values: Floats) -> None:
+        self.times.extend(times.tolist())
+        self._values.extend(values.tolist())
+
     def trim(self, until: float) -> None:
         if old := bisect_right(self.times, until):
             del self.times[:old], self._values[:old]
@@ -82,6 +86,13 @@ class TrafficLog:
         self._outputs.add(clock, traffic.output_tokens)
         self._first_tokens.add(clock, traffic.first_token_seconds)
         self._inter_tokens.add(clock, traffic.inter_token_seconds)
+
+    def add_idle(self, seconds: int, window: float) -> None:
+        """Equals an empty report each second, less those that `trim` would drop."""
+        self._clock += seconds
+        self.reported_at += seconds
+        ends = self._clock - np.arange(min(seconds, _MAX_WINDOWS * window))[::-1]
+        self._starts.extend(ends, ends - 1)
 
     def trim(self, window: float) -> None:
         until, times = self._clock - _MAX_WINDOWS * window, self._arrivals.times

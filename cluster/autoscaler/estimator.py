@@ -42,6 +42,10 @@ class NeedEstimator:
         """The limits of that layout's groups in `role`, or else of those that could switch to it."""
         return next(self._sizes[each, layout] for each in (role, *Role) if (each, layout) in self._sizes)
 
+    def is_sparse(self, window: float) -> bool:
+        """Whether the window has too few requests for their latencies to correct a need."""
+        return len(self.traffic.demand(window).arrivals) < _MIN_LATENCIES
+
     def advised_backlog(self, deployment: Deployment) -> int | None:
         """Returns the routers' `max_prefill_backlog`, or None if the policy does not set it."""
         policy, router = deployment.autoscaling, deployment.router

@@ -55,6 +55,12 @@ class Gauges:
                 samples.popleft()
         return [name for name, reported_at in self._reported_at.items() if now - reported_at > STALE_SECONDS]
 
+    def add_idle(self, now: float, seconds: int, window: float) -> None:
+        """Equals an empty sample for each second after `now`, less those that would have left the window."""
+        idle = Occupancy()
+        for samples in self._samples.values():
+            samples += ((now + second, idle) for second in range(max(seconds - int(window), 1), seconds + 1))
+
     def mean(self, role: Role, seconds: float) -> Occupancy:
         recent = self._recent(role, seconds)
         return Occupancy(*(sum(column) / len(recent) for column in zip(*recent, strict=True)))

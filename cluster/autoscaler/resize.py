@@ -108,6 +108,14 @@ class ResizePlan:
     def groups(self) -> dict[Role, int]:
         return {role: len(pool) for role, pool in self._pools.items()}
 
+    def is_at_rest(self, needs: Mapping[Role, RoleNeed]) -> bool:
+        """Whether only new requests can change a size: each role is at its minimum, and far from growing."""
+        return not self._policy.schedule and all(
+            len(pool) == self._min[role]
+            and (len(pool) == self._max[role] or needs[role].groups <= self._capacity(role, needs[role]) / 2)
+            for role, pool in self._pools.items()
+        )
+
     def enforce_bounds(self, waking: Sequence[Role]) -> None:
         """Enforces min, max and max_gpus at once, without metrics. Each `waking` role scales up from zero."""
         for role, pool in self._pools.items():

@@ -102,7 +102,7 @@ def as_html(plan: CapacityPlan, values_text: str | None) -> str:
     kv_use = [
         Series(
             each.duty,
-            [(second / 60, 100 * use[role]) for second, use in list(enumerate(outcome.kv_use))[::stride]],
+            [(second / 60, 100 * use[role]) for second, use in list(outcome.kv_use.items())[::stride]],
         )
         for role, each in fleet.roles.items()
     ]

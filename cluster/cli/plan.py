@@ -54,6 +54,7 @@ def plan(
 ) -> None:
     """Find the fewest GPUs that meet latency targets, and write Helm values. Needs no GPU and no weights."""
     from crossfeed.cluster.deployment.helm_values import HelmValues, load_values
+    from crossfeed.cluster.simulator.simulation import check_duration
 
     for path in (output, report):
         options.check_output(path)
@@ -64,6 +65,7 @@ def plan(
     log_progress()
     logging.getLogger("crossfeed.cluster.autoscaler").setLevel(logging.ERROR)
     requests = traffic.load_traffic(trace, speed, rate, prompt_tokens, output_tokens, duration)
+    check_duration(requests)
 
     from crossfeed.cluster.capacity import report as reports  # these import torch, which takes seconds
     from crossfeed.cluster.capacity.planner import CapacityPlanner

@@ -47,6 +47,7 @@ def simulate(
     """Replay traffic against a deployment, in simulated time. Needs no GPU and no weights."""
     from crossfeed.cluster.deployment.helm_values import load_values
     from crossfeed.cluster.simulator.report import as_html, as_text
+    from crossfeed.cluster.simulator.simulation import check_duration
     from crossfeed.cluster.simulator.study import study
 
     options.check_output(report)
@@ -55,6 +56,7 @@ def simulate(
     log_progress()
     logging.getLogger("crossfeed.cluster.autoscaler").setLevel(logging.ERROR)  # the result has its decisions
     requests = traffic.load_traffic(trace, speed, rate, prompt_tokens, output_tokens, duration)
+    check_duration(requests)
     result = study(deployment, requests, _hardware(values, gpu, profile, doctor, acceptance), compare, search)
     print(json.dumps(result.as_json(), indent=2) if as_json else as_text(result))
     if report:

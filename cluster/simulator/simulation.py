@@ -22,11 +22,12 @@ from crossfeed.cluster.simulator.replica import SimulatedReplica
 from crossfeed.cluster.simulator.scheduler import TOKEN
 from crossfeed.cluster.simulator.step_loop import Clock
 from crossfeed.cluster.traces.trace import Trace
-from crossfeed.core.errors import RequestError
+from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.protocol.roles import Role
 from crossfeed.core.protocol.sampling import SamplingParams
 
 _MAX_QUEUE_GROWTH = 0.05  # seconds of TTFT a second, which is the share by which arrivals exceed capacity
+_MAX_DAYS = 90  # of a trace: much later, a float is too coarse to order the events within a step
 
 
 class ClusterSize(NamedTuple):
@@ -52,7 +53,9 @@ class Outcome:
     misses: int = 0  # requests that failed, or missed a target
     cached_tokens: int = 0
     sizes: list[ClusterSize] = field(default_factory=list)
-    kv_use: list[dict[Role, float]] = field(default_factory=list)  # each second, the share that requests hold
+    kv_use: dict[float, dict[Role, float]] = field(
+        default_factory=dict
+    )  # by time, the share that requests hold
     decisions: list[tuple[float, Change]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -66,7 +69,7 @@ class Outcome:
         return self.misses / max(self.ended, 1)
 
     def peak_kv_use(self, role: Role) -> float:
-        return max(use[role] for use in self.kv_use)
+        return max(use[role] for use in self.kv_use.values())
 
     @property
     def meets_targets(self) -> bool:
@@ -99,6 +102,14 @@ class Outcome:
 def percentile(values: Floats, fraction: float) -> float | None:
     known = values[~np.isnan(values)]
     return float(np.quantile(known, fraction)) if len(known) else None
+
+
+def check_duration(trace: Trace) -> None:
+    if (days := trace.requests[-1].time / 86400) > _MAX_DAYS:
+        raise SetupError(
+            f"the requests span {days:,.1f} days, and the limit is {_MAX_DAYS} days: "
+            "raise --speed or --rate, or shorten the traffic"
+        )
 
 
 class Simulation:
@@ -188,14 +199,25 @@ class Simulation:
 
     def _tick(self) -> None:
         now = self._clock.now
-        self._clock.call_at(now + 1, self._tick)
         settings = self._router_settings
         self._scale(now)
-        if self._groups.settle(self._is_empty) or self._router_settings != settings:
+        if changed := self._groups.settle(self._is_empty) or self._router_settings != settings:
             self._publish(now)
         self._router.tick(now)
-        self._outcome.kv_use.append({role: self._kv_use(role) for role in Role})
+        self._outcome.kv_use[now] = {role: self._kv_use(role) for role in Role}
         self._flush()
+        self._clock.call_at(now + 1 + (0 if changed else self._skip_idle(now)), self._tick)
+
+    def _skip_idle(self, now: float) -> int:
+        """Returns how many ticks before the next arrival can be left out."""
+        requests = self._trace.requests
+        if not self._ended == self._arrived < len(requests):
+            return 0
+        seconds = max(math.ceil(requests[self._arrived].time - now) - 2, 0)
+        if self._deployment.autoscaling.acts:
+            seconds = self._autoscaler.skip_idle(self._trace.started + now, seconds)
+        self._router.take_traffic(now + seconds)  # so that the next report covers one second
+        return seconds
 
     def _kv_use(self, role: Role) -> float:
         pools = [

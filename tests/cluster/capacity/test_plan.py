@@ -71,6 +71,7 @@ def test_a_target_that_cannot_be_met_is_named_with_what_can(cli, model, tmp_path
     [
         ([], "give a target"),
         (["--ttft=0"], "must be above 0"),
+        (["--ttft=1s", "--rate=1e-7", "--duration=100000h"], "the limit is 90 days"),
         (["--ttft=1s", "--set=decode.ranks=2"], "`plan` chooses this key"),
         (["--ttft=1s", "--set=autoscaling.dry_run=true"], "`plan` chooses this key"),
         (["--ttft=1s", "--set=engine=vllm"], "only for the native engine"),

@@ -108,6 +108,37 @@ def test_enlarged_pages_give_the_latencies_of_real_ones_in_a_full_pool(monkeypat
     )
 
 
+def simulate_counting_ticks(monkeypatch, asked, trace):
+    ticks, tick = [], Simulation._tick
+    with monkeypatch.context() as patch:
+        patch.setattr(Simulation, "_tick", lambda simulation: ticks.append(1) or tick(simulation))
+        return simulate(asked, trace), len(ticks)
+
+
+POLICY = {"autoscaling__targets": "{ttft_p95: 3s, itl_p95: 60ms}", "autoscaling__shrink__after": "30s"}
+
+
+@pytest.mark.parametrize("policy", ["fixed", "target", "slo"])
+def test_a_longer_gap_between_requests_takes_no_more_ticks(monkeypatch, policy):
+    asked = deployment(**POLICY, autoscaling__policy=policy)
+    traces = (Trace([TraceRequest(gap * n, 100, 10) for n in range(4)]) for gap in (200, 2000))
+    short, long = (simulate_counting_ticks(monkeypatch, asked, trace)[1] for trace in traces)
+    assert long == short < 100
+
+
+@pytest.mark.parametrize(("policy", "least"), [("fixed", 1), ("target", 1), ("slo", 1), ("slo", 0)])
+def test_skipping_idle_seconds_equals_ticking_through_them(monkeypatch, policy, least):
+    asked = deployment("0", **POLICY, autoscaling__policy=policy, autoscaling__decode__min=least)
+    burst = 30, 2, 1000, 30
+    trace = traffic((300, 0.03, 500, 20), burst, (1300, 0, 0, 0), burst, (400, 0.02, 500, 20))
+    skipping, few = simulate_counting_ticks(monkeypatch, asked, trace)
+    monkeypatch.setattr(Simulation, "_skip_idle", lambda *_: 0)
+    ticking, many = simulate_counting_ticks(monkeypatch, asked, trace)
+    assert few < many / 2 and (policy == "fixed" or len(ticking.decisions) > 2)
+    assert (skipping.decisions, skipping.sizes) == (ticking.decisions, ticking.sizes)
+    assert skipping.first_token.tolist() == ticking.first_token.tolist()
+
+
 def test_requests_that_fail_count_as_misses():
     outcome = simulate(deployment(), Trace([TraceRequest(0, 9000, 2), TraceRequest(1, 10, 2)]))
     assert (outcome.failed, outcome.slo_attainment) == (1, 0.5)
@@ -249,6 +280,7 @@ def test_the_command_says_what_becomes_of_speculation_and_fp8_products(run, tmp_
         (["--gpu", "h200"], "not both"),
         (["--rate", "2"], "give --trace, or --rate"),
         (["--speed", "0"], "--speed must be above 0"),
+        (["--speed", "1e-9"], "the limit is 90 days"),
         (
             ["--search", "--set", "autoscaling={policy: fixed, targets: {ttft_p95: null}}"],
             "need autoscaling.targets",
