@@ -50,7 +50,6 @@ def check(
     from crossfeed.cluster.planning.engines import resolve_spec
     from crossfeed.cluster.planning.memory_estimate import estimate_memory
     from crossfeed.cluster.planning.native_spec import NativeEngineSpec
-    from crossfeed.cluster.simulator.gpu_support import check_architecture, check_tp_fits_node
     from crossfeed.cluster.simulator.hardware import roles_in_use
 
     log_progress()
@@ -64,12 +63,8 @@ def check(
     if not isinstance(spec, NativeEngineSpec):
         _report_on_vllm(deployment.model, spec.facts.dtype, as_json)
         return
-    if gpu_spec:
-        check_architecture(spec, gpu_spec)
-        for role in roles_in_use(deployment):
-            check_tp_fits_node(deployment, role, gpu_spec)
-    spec.verify_headers()
     result = estimate_memory(spec, gpu_spec)
+    spec.verify_headers()
     roles = [replace(each, groups=getattr(deployment, each.role).groups) for each in result.roles]
     result = replace(result, roles=roles)
     if as_json:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from crossfeed.cluster.deployment import GroupLayout
+from crossfeed.cluster.planning.gpu_support import check_architecture, check_tp_fits_node
 from crossfeed.cluster.planning.gpus import Gpu
 from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
 from crossfeed.cluster.planning.native_spec import NativeEngineSpec
@@ -119,7 +120,10 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
     if gpu:
-        spec.check_gpu(gpu.architecture)
+        check_architecture(spec, gpu)
+        for role in Role:
+            if deployment.section(role).groups:
+                check_tp_fits_node(deployment, role, gpu)
     platform = CPU if deployment.device == "cpu" else CUDA
     limits = {role: spec.scheduler_limits(role, platform) for role in Role}
     roles = [

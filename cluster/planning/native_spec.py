@@ -23,7 +23,6 @@ from crossfeed.models.checkpoint.download import HubUnavailableError
 from crossfeed.models.checkpoint.draft import draft_model_errors
 from crossfeed.models.checkpoint.files import ShardHeader, read_headers
 from crossfeed.models.checkpoint.hub import fetch_headers, has_weights, remember_revision
-from crossfeed.models.kernels.batch_invariance import require_invariant_gpu
 from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import PLATFORMS, Platform
@@ -76,11 +75,6 @@ class NativeEngineSpec:
 
     def fetch(self) -> None:
         complete_checkpoint(self.checkpoint, self.location, self.draft, self.deployment)
-
-    def check_gpu(self, architecture: str) -> None:
-        """Refuses `deterministic` where the GPU cannot keep its promise. A rank checks its own."""
-        if self.deployment.deterministic:
-            require_invariant_gpu(architecture)
 
     def worker_settings(self, role: Role, kind: str) -> NativeSettings:
         limits = self.scheduler_limits(role, PLATFORMS[kind])

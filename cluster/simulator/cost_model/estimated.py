@@ -7,6 +7,7 @@ from functools import cache, partial
 
 from crossfeed.cluster.autoscaler.members import ReplicaSize
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.planning.gpu_support import check_architecture, check_tp_fits_node
 from crossfeed.cluster.planning.gpus import Gpu
 from crossfeed.cluster.planning.memory_estimate import GroupEstimator
 from crossfeed.cluster.planning.native_spec import resolve_spec
@@ -15,7 +16,6 @@ from crossfeed.cluster.simulator.cost_model.kernel_times import KernelTimes
 from crossfeed.cluster.simulator.cost_model.links import DoctorFigures, all_to_all_cost, node_bytes_per_second
 from crossfeed.cluster.simulator.cost_model.rank_shape import rank_shape
 from crossfeed.cluster.simulator.cost_model.step_estimate import StepEstimator
-from crossfeed.cluster.simulator.gpu_support import check_architecture, check_tp_fits_node
 from crossfeed.cluster.simulator.hardware import (
     ASSUMED_LINK_BYTES_PER_SECOND,
     ASSUMED_START_SECONDS,

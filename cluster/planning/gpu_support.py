@@ -5,11 +5,13 @@ from crossfeed.cluster.planning.gpus import Gpu
 from crossfeed.cluster.planning.native_spec import NativeEngineSpec
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.roles import Role
+from crossfeed.models.kernels.batch_invariance import require_invariant_gpu
 from crossfeed.models.quantization.quantized import Encoding
 
 
 def check_architecture(spec: NativeEngineSpec, gpu: Gpu) -> None:
-    spec.check_gpu(gpu.architecture)
+    if spec.deployment.deterministic:
+        require_invariant_gpu(gpu.architecture)
     stored = spec.checkpoint.config.quantization_config
     needs_fp8 = [
         f"a checkpoint with {each.encoding.name} weights"
