@@ -3,12 +3,17 @@
 The dataclasses' fields are the keys of `crossfeed check --json`, and so are public.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from crossfeed.cluster.deployment import GroupLayout
-from crossfeed.cluster.planning.gpu_support import check_architecture, check_tp_fits_node
+from crossfeed.cluster.planning.gpu_support import (
+    ALL_LIBRARIES,
+    check_architecture,
+    check_group,
+    expected_choice,
+)
 from crossfeed.cluster.planning.gpus import Gpu
 from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
 from crossfeed.cluster.planning.native_spec import NativeEngineSpec
@@ -24,9 +29,7 @@ from crossfeed.core.scheduler.step_shape import max_bucket
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel.all_to_all import DispatchConfig
-from crossfeed.models.parallel.choice import AllToAllChoice, choose
 from crossfeed.models.parallel.expert_group import dispatch_config
-from crossfeed.models.parallel.node_capabilities import NodeCapabilities
 from crossfeed.models.platform import CPU, CUDA
 
 _MIN_SUGGESTED_STEP_TOKENS = 512
@@ -34,28 +37,9 @@ _SUGGESTED_DEGREES = (2, 4, 8)  # of TP and of PP
 _SAMPLING_BYTES_PER_LOGIT = 32  # copies in float32, for penalties and logprobs
 
 
-def expected_choice(
-    wanted: AllToAllBackend, dispatch: DispatchConfig, ranks: int, gpu: Gpu, installed: Iterable[str]
-) -> AllToAllChoice:
-    """The backend on full nodes with RDMA and libraries such as "deepep 1". Refuses a `wanted` that cannot run."""
-    node = NodeCapabilities(
-        host="",
-        device="",
-        vendor="amd" if gpu.architecture.startswith("gfx") else "nvidia",
-        architecture=gpu.architecture,
-        device_name=gpu.name,
-        rdma_ports=("a port",),
-        locks_memory=True,
-        has_ibgda=True,
-        libraries=frozenset(name for library in installed for name in (library, library.split()[0])),
-    )
-    nodes = [node._replace(host=f"node {rank // gpu.per_node}", device=str(rank)) for rank in range(ranks)]
-    return choose(wanted, dispatch, nodes)
-
-
 def expected_buffer_bytes(wanted: AllToAllBackend, dispatch: DispatchConfig, ranks: int, gpu: Gpu) -> int:
     """Returns DeepEP's or MoRI's buffer size. Either version of DeepEP may be the one that is installed."""
-    newest = expected_choice(wanted, dispatch, ranks, gpu, ("deepep 1", "deepep 2", "mori")).buffer_bytes
+    newest = expected_choice(wanted, dispatch, ranks, gpu, ALL_LIBRARIES).buffer_bytes
     return newest and max(newest, expected_choice("auto", dispatch, ranks, gpu, ["deepep 1"]).buffer_bytes)
 
 
@@ -119,13 +103,14 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
     deployment = spec.deployment
     if gpu and deployment.device == "cpu":
         raise SetupError(f"--gpu {gpu.name} was given, but the deployment's device is cpu")
-    if gpu:
-        check_architecture(spec, gpu)
-        for role in Role:
-            if deployment.section(role).groups:
-                check_tp_fits_node(deployment, role, gpu)
     platform = CPU if deployment.device == "cpu" else CUDA
     limits = {role: spec.scheduler_limits(role, platform) for role in Role}
+    sections = {role: section for role in Role if (section := deployment.section(role)).groups}
+    groups = {role: GroupEstimator(spec, section) for role, section in sections.items()}
+    if gpu:
+        check_architecture(spec, gpu)
+        for role, group in groups.items():
+            check_group(deployment, role, group.dispatch(limits[role]), gpu)
     roles = [
         RoleEstimate(
             role.value,
@@ -134,12 +119,11 @@ def estimate_memory(spec: NativeEngineSpec, gpu: Gpu | None) -> MemoryEstimate:
             section.tensor_parallel,
             section.pipeline_parallel,
             section.context_parallel,
-            GroupEstimator(spec, section).fullest_rank(limits[role], gpu),
+            groups[role].fullest_rank(limits[role], gpu),
             limits[role].max_running,
             limits[role].max_step_tokens,
         )
-        for role in Role
-        if (section := deployment.section(role)).groups
+        for role, section in sections.items()
     ]
     in_use = [limits[Role(role.role)] for role in roles] or [limits[Role.DECODE]]  # scaled to zero
     pools = [role.each_rank.kv_tokens for role in roles if role.each_rank.kv_tokens]

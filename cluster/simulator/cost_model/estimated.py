@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from crossfeed.cluster.autoscaler.members import ReplicaSize
 from crossfeed.cluster.deployment import Deployment
-from crossfeed.cluster.planning.gpu_support import check_architecture, check_tp_fits_node
+from crossfeed.cluster.planning.gpu_support import check_architecture, check_group
 from crossfeed.cluster.planning.gpus import Gpu
 from crossfeed.cluster.planning.memory_estimate import GroupEstimator
 from crossfeed.cluster.planning.native_spec import resolve_spec
@@ -75,6 +75,7 @@ class Estimated:
     def group(self, deployment: Deployment, role: Role) -> GroupModel:
         spec, layout = replace(self.spec, deployment=deployment), deployment.section(role).layout
         limits, estimator = spec.scheduler_limits(role, CUDA), self._memory(deployment, role)
+        check_group(deployment, role, estimator.dispatch(limits), self.gpu)
         rank = estimator.fullest_rank(limits, self.gpu)
         if not rank.kv_tokens:
             raise SetupError(f"a {role} group of {describe(layout)} does not fit: {rank.problem}")
@@ -97,7 +98,6 @@ class Estimated:
         """The step costs, whether or not the group fits."""
         spec, section = replace(self.spec, deployment=deployment), deployment.section(role)
         layout, limits = section.layout, spec.scheduler_limits(role, CUDA)
-        check_tp_fits_node(deployment, role, self.gpu)
         experts, shape = section.expert_options(deployment.experts), self._shape(layout.tp_size)
         all_to_all, in_graph = None, max_bucket(limits, shape.hidden, layout)
         if dispatch := self._memory(deployment, role).dispatch(limits):

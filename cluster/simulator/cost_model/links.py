@@ -7,8 +7,8 @@ from typing import NamedTuple, cast
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
+from crossfeed.cluster.planning.gpu_support import expected_choice
 from crossfeed.cluster.planning.gpus import Gpu
-from crossfeed.cluster.planning.memory_estimate import expected_choice
 from crossfeed.cluster.planning.published_speeds import PUBLISHED_DECODE_BYTES, PUBLISHED_SPEEDS
 from crossfeed.cluster.simulator.hardware import ASSUMED_LINK_BYTES_PER_SECOND, Basis, CostSource
 from crossfeed.core.errors import SetupError

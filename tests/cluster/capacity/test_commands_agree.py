@@ -47,6 +47,20 @@ def test_a_tp_group_must_fit_a_node(cli, folder, command):
     assert code == 1 and "decode.tensor_parallel is 16, but a node has 8 GPUs" in err
 
 
+@pytest.mark.parametrize("command", COMMANDS[:2], ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    ("gpu", "library", "cause"),
+    [("l40s", "deepep", "Hopper"), ("mi300x", "deepep", "NVIDIA GPUs"), ("h200", "mori", "AMD GPUs")],
+)
+def test_an_all_to_all_that_the_gpu_cannot_run_is_not_a_lack_of_memory(
+    cli, folder, command, gpu, library, cause
+):
+    layout = "--prefill=0", "--decode=1x8", f"--set=decode.all_to_all={library}"
+    code, _, err = cli(*command, folder("deepseek-v3"), f"--gpu={gpu}", *layout)
+    assert code == 1 and f"error: decode.all_to_all: {library} cannot be used: it needs {cause}" in err, err
+    assert "layout" not in err
+
+
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_check_sizes_a_role_that_only_the_autoscaler_starts(cli, folder, role):
     scaling = "--set=autoscaling.policy=target", f"--set=autoscaling.{role}={{min: 0, max: 2}}"

@@ -42,7 +42,3 @@ def test_the_buffers_come_out_of_the_kv_cache(rank, gpu, ranks, expected):
     assert expected <= with_library["all_to_all_bytes"] <= 1.03 * expected
     lost = without["kv_bytes"] - with_library["kv_bytes"]
     assert lost == pytest.approx(with_library["all_to_all_bytes"], abs=2**20)
-
-
-def test_a_library_that_the_gpu_cannot_run_is_refused(rank):
-    assert "deepep cannot be used: it needs Hopper" in rank("l40s", 32, "decode.all_to_all=deepep")["problem"]
