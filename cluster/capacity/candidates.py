@@ -73,20 +73,22 @@ class CandidateFinder:
                     yield from self._of_layout(base, hardware, layout)
 
     def _layouts(self, hardware: Estimated, experts: int) -> Iterator[Layout]:
-        """Groups divide a node, or fill whole nodes. PP is for models that one node cannot hold with room to spare."""
+        """Groups fit in a node, or fill whole nodes. PP is for models that one node cannot hold with room to spare."""
         node, checkpoint = hardware.gpu.per_node, hardware.spec.checkpoint
-        degrees = [degree for degree in _DEGREES if node % degree == 0]
+        degrees = [degree for degree in _DEGREES if degree <= node]
         replicas = [Layout(), *(Layout(tp_size=degree) for degree in degrees)]
         if hardware.weight_bytes > node * hardware.gpu.usable_bytes / 2:
-            replicas += [Layout(1, tp, pp) for tp in (1, *degrees[-1:]) for pp in _STAGES]
+            dividing = [degree for degree in degrees if node % degree == 0]
+            replicas += [Layout(1, tp, pp) for tp in (1, *dividing[-1:]) for pp in _STAGES]
         replicas += [Layout(cp_size=degree) for degree in degrees if checkpoint.family.supports_cp]
-        widths = [ranks for ranks in range(1, node) if node % ranks == 0] + [node * count for count in NODES]
-        for ranks, replica in product(widths, replicas):
+        widths = [ranks for ranks in range(1, node) if node % ranks == 0 or ranks in degrees]
+        for ranks, replica in product(widths + [node * count for count in NODES], replicas):
             layout = replica._replace(dp_size=ranks // replica.ranks)
             is_even = ranks == layout.ranks and (
                 experts % layout.ep_size == 0 if experts else layout.dp_size == 1
             )
-            if is_even and ranks <= self._max_gpus:
+            splits_replica = ranks > node and node % (layout.tp_size * layout.cp_size)
+            if is_even and not splits_replica and ranks <= self._max_gpus:
                 yield layout
 
     def _of_layout(self, base: Deployment, hardware: Estimated, layout: Layout) -> Iterator[Candidate]:

@@ -90,7 +90,7 @@ class CapacityPlanner:
             widest, cause = max(self._finder.refusals.items(), key=lambda refusal: refusal[0].ep_size)
             node = self._variants[0][1].gpu.per_node
             raise SetupError(
-                f"no layout of up to {self._max_gpus} GPUs can be used, where a group divides a node of {node} GPUs "
+                f"no layout of up to {self._max_gpus} GPUs can be used, where a group fits in a node of {node} GPUs "
                 f"or fills up to {NODES[-1]} nodes. With {describe(widest)}: {cause}"
             )
         best: Trial | None = None

@@ -31,11 +31,14 @@ _HelmDumper.add_implicit_resolver(
 def helm_values(deployment: Deployment, hardware: Estimated, given: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` values stay, but for the number and size of the workers."""
     gpu, roles = hardware.gpu, roles_in_use(deployment)
-    widest = max(deployment.section(role).ranks for role in roles)
+    widths = [deployment.section(role).ranks for role in roles]
+    widest = max(widths)
+    # Groups that do not divide a node leave the rest of it idle.
+    usable = min(gpu.per_node - gpu.per_node % min(ranks, gpu.per_node) for ranks in widths)
     gpus = max_ranks(deployment) + widest * deployment.rollout.max_surge
     offload_gib = math.ceil(deployment.cache.host_memory / 2**30)
     workers: dict[str, Any] = {
-        "max": -(-gpus // gpu.per_node),
+        "max": -(-gpus // usable),
         "gpus": gpu.per_node,
         **({"gpuResource": "amd.com/gpu"} if gpu.architecture.startswith("gfx") else {}),
         "cpus": _CPUS_PER_GPU * gpu.per_node,

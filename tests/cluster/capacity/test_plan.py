@@ -78,7 +78,7 @@ def test_a_target_that_cannot_be_met_is_named_with_what_can(cli, model, tmp_path
         (["--ttft=1s", "--acceptance=0.8"], "needs an MTP layer"),
         (["--ttft=1s", "-o", "absent/values.yaml"], "there is no folder"),
         (["--ttft=1s", "--max-gpus=1", "--set=limits.memory_fraction=0.1"], "no layout .* the weights need"),
-        (["--ttft=1s", "--gpus-per-node=3", "--set=limits.memory_fraction=0.01"], "divides a node of 3 GPUs"),
+        (["--ttft=1s", "--gpus-per-node=3", "--set=limits.memory_fraction=0.01"], "fits in a node of 3 GPUs"),
     ],
 )
 def test_what_cannot_be_planned_is_refused(cli, model, flags, cause):
@@ -154,6 +154,18 @@ def test_the_keys_that_plan_replaces_cannot_conflict_with_those_that_it_keeps(cl
     code, out, err = cli("plan", model, *NEEDS_EP, *LIGHT, "-f", "given.yaml")
     assert code == 0, err
     assert yaml.safe_load(out)["deployment"]["decode"]["fp8_dispatch"] is True
+
+
+def test_a_group_need_not_divide_a_node_and_the_workers_cover_what_it_leaves(cli, tmp_path):
+    # The weights need four GPUs, and neither the experts nor the heads divide by three or six.
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16384}
+    model = write_config(tmp_path, PUBLISHED["deepseek-v2-lite"] | experts | {"num_hidden_layers": 14})
+    nodes = "--gpu=h100", "--gpus-per-node=6", "--set=limits.memory_fraction=0.09", "--max-gpus=8"
+    code, out, err = cli("plan", model, *nodes, "--ttft=1s", *LIGHT)
+    assert code == 0, err
+    values = yaml.safe_load(out)
+    assert values["deployment"]["decode"]["ranks"] == 4
+    assert values["workers"]["max"] == 3, "a node for each of two groups, and for a rollout's surge"
 
 
 def test_a_deterministic_plan_passes_check(cli, model):
