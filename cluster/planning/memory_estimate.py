@@ -250,7 +250,7 @@ def _groups_whose_weights_fit(
 ) -> list[GroupEstimator]:
     """Returns the groups of such replicas whose weights fit, narrowest first."""
     config, groups = spec.checkpoint.config, []
-    copies = replica.ep_size
+    copies, allowed_bytes = replica.ep_size, gpu.usable_bytes * spec.deployment.limits.memory_fraction
     if isinstance(config, ExpertsConfig):
         copies = config.experts + spec.deployment.experts.redundant
     # Widest first: a narrow group's outline is slow to build, and is not needed once the weights overflow.
@@ -258,7 +258,7 @@ def _groups_whose_weights_fit(
         keys = {"tensor_parallel": replica.tp_size, "pipeline_parallel": replica.pp_size}
         with suppress(SetupError):
             group = GroupEstimator(spec, asked.model_copy(update=keys | {"ranks": replicas * replica.ranks}))
-            if any(stage.weight_bytes > gpu.usable_bytes for stage in group.stages):
+            if any(stage.weight_bytes > allowed_bytes for stage in group.stages):
                 break
             groups.append(group)
     return groups[::-1]

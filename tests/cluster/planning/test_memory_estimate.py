@@ -7,6 +7,7 @@ from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import Sharing
 from crossfeed.cluster.planning.gpus import find_gpu
 from crossfeed.cluster.planning.memory_budget import Buffers, DeviceBudget, rank_buffers
+from crossfeed.cluster.planning.memory_estimate import GroupEstimator
 from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.cluster.simulator.cost_model.estimated import Estimated
 from crossfeed.core.errors import SetupError
@@ -287,3 +288,12 @@ def test_buffers_are_what_a_rank_allocates(folder):
 def test_buffers_count_even_where_the_free_memory_does_not_show_them():
     budget = DeviceBudget("host", 10_000, 1.0, weight_bytes=(1000, 1000), buffers=Buffers(100, 300, 100))
     assert budget.pages_per_rank(free_when_loaded=8000, page_bytes=100, page_size=32, context=None) == 34
+
+
+def test_no_layout_is_sized_whose_weights_exceed_the_memory_fraction(check, monkeypatch):
+    sized, fullest_rank = [], GroupEstimator.fullest_rank
+    monkeypatch.setattr(
+        GroupEstimator, "fullest_rank", lambda *given: sized.append(1) or fullest_rank(*given)
+    )
+    code, result, _ = check("granite-1b", "--gpu=h200", "--prefill=0", "--set=limits.memory_fraction=0.00001")
+    assert (code, result["smallest_layout"], len(sized)) == (1, None, 1)
