@@ -82,7 +82,7 @@ def _trace(rows: list[_Row], path: Path) -> Trace:
 
 
 def _check_gaps(times: list[float], rows: list[_Row], recorded: bool) -> None:
-    """A replay goes through every idle second, so a mistyped year would keep it running for hours."""
+    """A mistyped year would stall a live replay, and inflate a simulation's GPU-hours."""
     timeline = sorted(zip(times, (number for number, _ in rows), strict=True))
     for count, ((before, earlier), (after, later)) in enumerate(pairwise(timeline), 1):
         if (days := (after - before) / _DAY_SECONDS) > 1:
@@ -93,7 +93,7 @@ def _check_gaps(times: list[float], rows: list[_Row], recorded: bool) -> None:
             cause = f"the time is {days:,.1f} days {side} that of line {other}, with no request in between"
             if days > _MAX_GAP_DAYS and not recorded:
                 raise _LineError(number, f"{cause}; correct the date, or split the trace there")
-            log.warning("line %d: %s. A replay goes through all of that time", number, cause)
+            log.warning("line %d: %s. A replay includes all of that time", number, cause)
 
 
 def _block_tokens(headers: list[_Row]) -> int:
