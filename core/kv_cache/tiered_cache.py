@@ -102,15 +102,18 @@ class TieredPrefixCache:
         if self._offloading and not self.host_pages.saves and self._offloading.ready < pages:
             self._offloading.save_until_ready(pages + pages // 8)
 
-    def make_room(self, hit: PrefixHit, new_pages: int) -> bool:
-        """Offloads what the new pages would evict. False if such a save, or a load of this same hit, must end first."""
+    def make_room(self, hit: PrefixHit, new_pages: int, spare_pages: int) -> bool:
+        """Offloads what the new pages would evict. False if such a save, or a load of this same hit, must end first.
+
+        It saves `spare_pages` more, for the running sequences to take meanwhile, or there would never be enough.
+        """
         if not hit.on_device and hit.first_missing in self.loading:
             return False
         if (pool := self._offloading) is None or pool.ready >= len(hit.pages) + new_pages:
             return True
         pool.share(hit.pages)
         self.host_pages.share(hit.host_pages)
-        pool.save_until_ready(new_pages)
+        pool.save_until_ready(new_pages + spare_pages)
         enough = pool.ready >= new_pages
         self.host_pages.release(hit.host_pages)
         pool.release(hit.pages)

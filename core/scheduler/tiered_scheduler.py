@@ -79,7 +79,7 @@ class TieredScheduler(Scheduler):
             hit = self.cache.find(hashes[:spare], with_ring)
         if hit.on_device:
             return self.cache.pin_prefix(hit, with_ring)
-        if not self.cache.make_room(hit, len(hit.host_pages)) or self.cache.load(hit):
+        if not self.cache.make_room(hit, len(hit.host_pages), len(self._running)) or self.cache.load(hit):
             return None
         return PinnedPrefix([], None)
 
@@ -93,7 +93,7 @@ class TieredScheduler(Scheduler):
             hit = self.cache.find(hashes, with_ring=bool(self.limits.rings) and not sequence.pulls)
             if self._shortfall(sequence, hit.pages) > 0:
                 return False
-            if not self.cache.make_room(hit, self._new_pages(sequence, hit.pages)):
+            if not self.cache.make_room(hit, self._new_pages(sequence, hit.pages), len(self._running)):
                 return False
             if fill := self._fetch(sequence, hit, hashes):
                 self.pool.share(fill.pages)

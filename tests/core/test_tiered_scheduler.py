@@ -8,9 +8,10 @@ import pytest
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.cpu_offload import HostSize, size_host_tier
-from crossfeed.core.kv_cache.page_hash import cache_key
+from crossfeed.core.kv_cache.page_hash import cache_key, page_hashes
 from crossfeed.core.kv_cache.state_layout import PagedState, RingState, StateLayout
 from crossfeed.core.protocol.request import Admitted, CacheTier, KVTransferMessage, TokenOutput
+from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.tiered_scheduler import TieredScheduler
 from crossfeed.proto import handoff_pb2 as pb
@@ -232,6 +233,29 @@ def test_decodes_go_on_while_a_prompt_waits_for_its_copies():
     assert 11 not in one.cached
     one.settle()
     assert one.cached[11] == 16
+
+
+@pytest.mark.parametrize("is_for_a_peer", [False, True])
+def test_decodes_that_take_a_page_at_every_step_starve_no_prompt_that_waits_for_saves(is_for_a_peer):
+    """The prompt needs more pages than are saved ahead."""
+    one = Replica(SchedulerLimits(SIZE, 160, 5, 200), pages=150, host=HostSize(100))
+    for token in range(1, 6):
+        one.serve([token] * 150)
+    for length in range(1, 1 + SIZE):
+        one.scheduler.add(replace(request(10 + length, [9] * length, 1), sampling=SamplingParams(30)))
+    one.step()
+    prompt = [1] * 150
+    if is_for_a_peer:
+        one.sender.on_fetch(20, pb.PrefixFetch(page_hashes=page_hashes(prompt, SIZE, b"")))
+    else:
+        one.scheduler.add(request(20, prompt, 1))
+    for _ in range(12):
+        earlier = len(one.copies)  # a copy outlasts a step
+        one.step()
+        for _ in range(earlier):
+            one.end_copy()
+    assert one.outbox or one.outputs[20]
+    assert one.scheduler.load().tokens_from_host
 
 
 @pytest.mark.parametrize("another_waits", [False, True])
