@@ -2,24 +2,30 @@
 
 import asyncio
 from dataclasses import replace
+from queue import Queue
 
+import numpy as np
 import pytest
 
 from crossfeed.core.kv_cache.cpu_offload import HostSize
+from crossfeed.core.protocol.grammar import load_tokenizer
 from crossfeed.core.protocol.request import EngineRequest, TokenOutput
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
+from crossfeed.core.scheduler.sequence import ScheduledBatch, ScheduledSeq, Sequence
+from crossfeed.core.scheduler.speculation import DraftTokens
 from crossfeed.core.scheduler.step_shape import shape_step
 from crossfeed.models.checkpoint import Location
+from crossfeed.workers.native.grammars import Grammars
 from crossfeed.workers.native.runner.step import build_step
 from tests.support.cases import cases_for
 from tests.support.drafts import QUALITIES, DraftWatch, check_acceptance, eager, rig_drafts, speculating
 from tests.support.one_process import OneProcess
 from tests.support.oracle import TOLERANCE
 from tests.support.reference.drafters import PREDICTIONS, DSpark
-from tests.support.tiny import EOS, random_prompt
-from tests.workers.options import CODE, with_byte_tokenizer
+from tests.support.tiny import EOS, VOCAB_SIZE, random_prompt
+from tests.workers.options import CODE, spell, with_byte_tokenizer
 from tests.workers.rig import LIMITS, Side, empty_rig, settings_for
 
 REPEATS = {"logit_bias": {7: 6, 8: 6, 9: 6}}  # so that penalties fall on tokens within one step's drafts
@@ -85,6 +91,37 @@ def test_every_sampling_option_gives_the_same_output_from_prefill_to_decode(
                 assert rig.rank("decode").accepted_draft_tokens - before.accepted_draft_tokens >= 9
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("grammar", "drafts", "output", "expected"),
+    [
+        # Both branches reach the same lexer state, by which llguidance caches a mask.
+        ('start: "a" ("a" N "x" | "b" N "y")\nN: /-1*/', "a-", "ab-", "1y"),
+        # llguidance panics where it would force the stop text.
+        ('start: word "!"\nword[stop="c"]: /[ab]{0,3}/', "bb", "ac", "!"),
+    ],
+)
+def test_rejected_drafts_leave_nothing_in_a_grammars_later_masks(
+    tiny, tmp_path, grammar, drafts, output, expected
+):
+    tokenizer = load_tokenizer(with_byte_tokenizer(tiny("granite"), tmp_path), VOCAB_SIZE, [EOS])
+    sequence, deferred = Sequence(EngineRequest(0, [5], 1, SamplingParams(9, grammar=grammar))), Queue()
+    grammars = Grammars(
+        tokenizer, lambda _: None, lambda _, error: pytest.fail(str(error)), deferred.put, True
+    )
+    grammars.prepare(sequence)
+    deferred.get()()
+    grammars.stop()
+    for token in spell(output):
+        sequence.append(token)
+        sequence.computed += 1
+        sequence.draft_tokens = DraftTokens(len(sequence.tokens), spell(drafts))
+        masks = grammars.masks(
+            ScheduledBatch([ScheduledSeq(sequence, sequence.computed, 1 + len(drafts), True)])
+        )
+        drafts = ""
+    assert np.flatnonzero(np.unpackbits(masks.allowed[0], bitorder="little")).tolist() == spell(expected)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """Structured output: llguidance's token bitmasks, which constrain each request to its grammar.
 
 A matcher is fed only its sequence's committed tokens, and counts them. So a handoff, a preemption and a failover
-need no state of their own, and no token is fed twice. Drafts are fed for one step's masks, and then rolled back.
+need no state of their own, and no token is fed twice. Drafts are fed to a copy, for one step's masks.
 A request that has only a `TokenFilter` takes the same path, with a grammar that allows anything.
 """
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -36,8 +36,6 @@ class _MatcherState:
     matcher: LLMatcher
     filter: TokenFilter
     fed: int  # the sequence's tokens that the matcher is past, the prompt included
-    # An earlier copy, with its `fed`, to go back to if drafts break the matcher. Without one, none is fed.
-    backup: tuple[LLMatcher, int] | None = None
 
     def catch_up(self, eos_tokens: list[int]) -> None:
         for token in self.sequence.tokens[self.fed :]:
@@ -48,10 +46,13 @@ class _MatcherState:
                 self.matcher.consume_token(token)
             self.fed += 1
 
-    def roll_back(self, drafts: int) -> None:
-        """Rolls back drafts, or restores `backup`: llguidance cannot roll back `stop=` or `max_tokens=`."""
-        if self.backup and (self.matcher.is_error() or not self.matcher.rollback(drafts)):
-            (self.matcher, self.fed), self.backup = self.backup, None
+    @cached_property
+    def takes_drafts(self) -> bool:
+        """False with `stop=` or `max_tokens=`, which cannot roll back. Ask only once a token has been fed.
+
+        A draft could make llguidance panic there, and that breaks the lexer, which copies share.
+        """
+        return not self.sequence.request.sampling.grammar or self.matcher.deep_copy().rollback(1)
 
 
 class _Rows(NamedTuple):
@@ -130,8 +131,6 @@ class Grammars:
         state = _MatcherState(sequence, matcher, TokenFilter(sampling), sequence.request.prompt_length)
         state.catch_up(self._tokenizer.eos_tokens)
         matcher.compute_bitmask()  # the first costs most, and leaves the lexer's states for the rest
-        if self._speculates:
-            state.backup = state.matcher.deep_copy(), state.fed
         self._defer(partial(self._on_compiled, state))
 
     def _on_compiled(self, state: _MatcherState) -> None:
@@ -151,7 +150,7 @@ class Grammars:
             if rows.state.matcher.is_error() or not bits.any():
                 self._fail(rows.state)
                 bits[:] = 0xFF  # the row is still sampled, and its token dropped
-        if not any(rows.drafts for rows in constrained):
+        if not (self._speculates and any(rows.drafts for rows in constrained)):
             return GrammarMasks([rows.first for rows in constrained], allowed)
         by_row = {rows.first: bits for rows, bits in zip(constrained, allowed, strict=True)}
         self._look_ahead(constrained, by_row)
@@ -160,19 +159,20 @@ class Grammars:
 
     def _look_ahead(self, constrained: list[_Rows], by_row: dict[int, NDArray[np.uint8]]) -> None:
         """Adds the masks of the rows whose drafts the grammar allows."""
-        active, depth = [rows for rows in constrained if rows.state.backup], 0
-        fed: dict[int, int] = {}  # by first row
+        # Not `rollback`, after which llguidance may return the mask that it cached for a rejected draft.
+        active = [
+            rows._replace(state=replace(rows.state, matcher=rows.state.matcher.deep_copy()))
+            for rows in constrained
+            if self._may_feed(rows, 0, by_row) and rows.state.takes_drafts
+        ]
+        depth = 0
         while active := [rows for rows in active if self._may_feed(rows, depth, by_row)]:
             for rows in active:
                 rows.state.matcher.consume_token(rows.drafts[depth])
-                fed[rows.first] = depth + 1
             depth += 1
             for bits, rows in zip(self._allowed(active, depth), active, strict=True):
                 if bits.any() and not rows.state.matcher.is_error():
                     by_row[rows.first + depth] = bits
-        for rows in constrained:
-            if rows.first in fed:
-                rows.state.roll_back(fed[rows.first])
 
     def _may_feed(self, rows: _Rows, depth: int, by_row: dict[int, NDArray[np.uint8]]) -> bool:
         assert isinstance(self._tokenizer, LLTokenizer)
