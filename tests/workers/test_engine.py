@@ -84,7 +84,7 @@ def test_a_grammar_that_fails_or_compiles_slowly_harms_no_other_request(run, ref
     async def refused(rig, **options):
         with pytest.raises(RequestError, match="the grammar failed") as error:
             await rig.generate(PROMPT, 20, **options)
-        assert error.value.code is ErrorCode.INVALID_ARGUMENT
+        assert error.value.code is ErrorCode.INVALID_ARGUMENT and "backtrace" not in str(error.value)
 
     async def scenario(rig):
         slow = asyncio.create_task(check_code(rig, reference, PROMPT))
@@ -92,6 +92,7 @@ def test_a_grammar_that_fails_or_compiles_slowly_harms_no_other_request(run, ref
             refused(rig, grammar="start: ("),
             refused(rig, grammar='start: "ab"', output_ids=spell("b")),
             refused(rig, grammar='start: "ab"', output_ids=spell("abb")),
+            refused(rig, grammar='start: word "!"\nword[stop="c"]: /[ab]{3}/'),  # llguidance panics
             rig.serve(reference, PROMPT),
         )
         assert not slow.done()

@@ -201,7 +201,7 @@ class Grammars:
         return LLExecutor(_MASK_THREADS)
 
     def _fail(self, state: _MatcherState) -> None:
-        cause = state.matcher.get_error() or "it allows no token"
+        cause = state.matcher.get_error().partition("\n<backtrace>")[0] or "it allows no token"
         self._on_failure(state.sequence.request.id, RequestError(f"the grammar failed: {cause}"))
 
 
