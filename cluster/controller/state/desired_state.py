@@ -11,7 +11,7 @@ from crossfeed.cluster.deployment import Deployment
 from crossfeed.core.protocol.roles import Role
 
 
-class Rollback(BaseModel, frozen=True):
+class RollbackRecord(BaseModel, frozen=True):
     first_change: int = 0
     last_change: int = 0
     cause: str = ""
@@ -26,7 +26,9 @@ class DesiredState(BaseModel, frozen=True):
     )
     failures: int = 0  # of the rollout's new groups
     reverted: str = ""  # why the newest change was undone, if it was
-    rollback: Rollback = Rollback()  # the latest, for clients that wait for any change that it undid
+    rollback: RollbackRecord = (
+        RollbackRecord()
+    )  # the latest, for clients that wait for any change that it undid
     scaled_from: dict[Role, int] = {}  # during a change, the numbers of groups before it
     refusals: int = 0  # of that change's groups
     in_place: tuple[str, ...] = ()  # the groups that take the rollout's weights without being replaced
@@ -98,7 +100,7 @@ class DesiredState(BaseModel, frozen=True):
     def rolled_back(self, cause: str) -> "DesiredState":
         if not self.fallback:
             return self
-        rollback = Rollback(first_change=self.fallback.change + 1, last_change=self.change, cause=cause)
+        rollback = RollbackRecord(first_change=self.fallback.change + 1, last_change=self.change, cause=cause)
         return self.fallback.model_copy(
             update={"change": self.change, "reverted": cause, "rollback": rollback}
         )
