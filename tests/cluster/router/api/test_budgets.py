@@ -314,8 +314,10 @@ def test_a_body_is_parsed_off_the_event_loop_only_if_that_takes_long(
 def test_copies_of_a_requests_fields_are_limited_and_take_budget(
     front, backend, monkeypatch, path, fields, copies
 ):
+    used = budgets.REQUESTS.used
     status, text = post(front, path, **fields("a" * (limits.COPIED_BYTES // copies + 1)))
     assert status == 400 and f"exceed the limit of {limits.COPIED_BYTES}" in text
+    wait_for(lambda: budgets.REQUESTS.used <= used)  # it is released after the answer has left
     monkeypatch.setattr(budgets.REQUESTS, "limit", budgets.REQUESTS.used + MIB // 2)
     assert post(front, path, **fields("a" * (MIB // 2 // copies)))[0] == 429
     assert not backend.opened
