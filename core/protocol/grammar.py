@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from llguidance import LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from crossfeed.core.errors import RequestError, SetupError
 from crossfeed.core.tokenizer_files import drop_added_tokens_beyond, read_tokenizer
@@ -19,3 +19,8 @@ def load_tokenizer(folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) 
         return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None)
     except (SetupError, ValueError, KeyError) as error:
         raise RequestError(f"structured output cannot work with this model's tokenizer: {error}") from None
+
+
+def matcher_error(matcher: LLMatcher) -> str:
+    """The error as a client may see it. A panic's backtrace has the host's paths."""
+    return matcher.get_error().partition("\n<backtrace>")[0]

@@ -107,9 +107,7 @@ def test_rejected_drafts_leave_nothing_in_a_grammars_later_masks(
 ):
     tokenizer = load_tokenizer(with_byte_tokenizer(tiny("granite"), tmp_path), VOCAB_SIZE, [EOS])
     sequence, deferred = Sequence(EngineRequest(0, [5], 1, SamplingParams(9, grammar=grammar))), Queue()
-    grammars = Grammars(
-        tokenizer, lambda _: None, lambda _, error: pytest.fail(str(error)), deferred.put, True
-    )
+    grammars = Grammars(tokenizer, lambda _: None, lambda _, error: pytest.fail(str(error)), deferred.put)
     grammars.prepare(sequence)
     deferred.get()()
     grammars.stop()

@@ -154,7 +154,6 @@ class NativeEngine(EngineCore[_LaunchedStep]):
         overlap: bool,
     ) -> None:
         scheduler = TieredScheduler(runner.limits, runner.pool.pages, host_memory.size)
-        speculates = runner.limits.speculation.tokens > 0
         self._replica = replica = _ReplicaExecutor(
             runner,
             experts,
@@ -162,7 +161,7 @@ class NativeEngine(EngineCore[_LaunchedStep]):
             followers,
             puller,
             host_memory,
-            Grammars(tokenizer, scheduler.enqueue, self._fail, self.defer, speculates),
+            Grammars(tokenizer, scheduler.enqueue, self._fail, self.defer),
             StepMeter(),
             Origin(
                 ranks=[puller.source, *followers.sources], format=transfer_format, guards=puller.guard_source

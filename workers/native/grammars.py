@@ -18,7 +18,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.protocol.grammar import LIMITS
+from crossfeed.core.protocol.grammar import LIMITS, matcher_error
 from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.core.protocol.token_filter import TokenFilter
 from crossfeed.core.scheduler.sequence import ScheduledBatch, Sequence, SequenceStatus
@@ -72,14 +72,12 @@ class Grammars:
         on_ready: Callable[[Sequence], None],
         on_failure: Callable[[int, RequestError], None],
         defer: Callable[[Callable[[], None]], None],
-        speculates: bool = False,
     ) -> None:
         """`tokenizer` may be the reason why there is none. `defer` runs a function on the engine's thread."""
         self._on_ready = on_ready
         self._on_failure = on_failure
         self._tokenizer = tokenizer
         self._defer = defer
-        self._speculates = speculates
         self._compilers = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
         self._states: dict[int, _MatcherState] = {}  # by request
 
@@ -150,7 +148,7 @@ class Grammars:
             if rows.state.matcher.is_error() or not bits.any():
                 self._fail(rows.state)
                 bits[:] = 0xFF  # the row is still sampled, and its token dropped
-        if not (self._speculates and any(rows.drafts for rows in constrained)):
+        if not any(rows.drafts for rows in constrained):
             return GrammarMasks([rows.first for rows in constrained], allowed)
         by_row = {rows.first: bits for rows, bits in zip(constrained, allowed, strict=True)}
         self._look_ahead(constrained, by_row)
@@ -201,7 +199,7 @@ class Grammars:
         return LLExecutor(_MASK_THREADS)
 
     def _fail(self, state: _MatcherState) -> None:
-        cause = state.matcher.get_error().partition("\n<backtrace>")[0] or "it allows no token"
+        cause = matcher_error(state.matcher) or "it allows no token"
         self._on_failure(state.sequence.request.id, RequestError(f"the grammar failed: {cause}"))
 
 

@@ -14,7 +14,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from crossfeed.core.errors import RequestError
-from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
+from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer, matcher_error
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.protocol.token_filter import TokenFilter
 
@@ -38,12 +38,14 @@ class TokenConstraint(StructuredOutputGrammar):
     ) -> None:
         """`in_prompt` is the start of the output, which vLLM takes for a part of the prompt."""
         self._replay, self._matcher, self._eos, self._filter = replay, matcher, eos, token_filter
+        # After a rollback, llguidance may return a rejected draft's cached mask. This copy computes no mask.
+        self._uncached = matcher and matcher.deep_copy()
         self._states: list[_TokenState] = []
         self._output = list(in_prompt)
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error() if self._matcher else ""
+        return matcher_error(self._matcher) if self._matcher else ""
 
     def is_terminated(self) -> bool:
         if len(self._states) < len(self._replay):
@@ -79,8 +81,9 @@ class TokenConstraint(StructuredOutputGrammar):
     def rollback(self, num_tokens: int) -> None:
         matched = sum(self._states.pop() is _TokenState.MATCHED for _ in range(num_tokens))
         del self._output[len(self._output) - num_tokens :]
-        if matched and self._matcher:
-            self._matcher.rollback(matched)
+        if matched and self._uncached:
+            self._uncached.rollback(matched)
+            self._matcher = self._uncached.deep_copy()
 
     def reset(self) -> None:
         self.rollback(len(self._states))
@@ -96,6 +99,8 @@ class TokenConstraint(StructuredOutputGrammar):
         else:
             state, allowed = _TokenState.MATCHED, self._matcher.try_consume_tokens([token]) == 1
         if allowed:
+            if state is _TokenState.MATCHED and self._uncached:
+                self._uncached.consume_token(token)
             self._states.append(state)
             self._output.append(token)
         return allowed
@@ -136,6 +141,6 @@ class ConstraintBackend:
         matcher = LLMatcher(self._tokenizer, sampling.grammar, log_level=0, limits=LIMITS)
         before_eos = list(takewhile(lambda token: token not in eos, prior_output))
         if not matcher.consume_tokens(before_eos) or matcher.is_error():
-            raise RequestError(matcher.get_error())
+            raise RequestError(matcher_error(matcher))
         has_ended = len(before_eos) < len(prior_output)
         return TokenConstraint(replay, None if has_ended else matcher, eos, token_filter, in_prompt)

@@ -19,7 +19,7 @@ import llguidance
 
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
-from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer
+from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer, matcher_error
 
 _STACK_BYTES = 2**20  # less than an engine's threads have
 _AWAITED = {signal.SIGCHLD, signal.SIGUSR1}
@@ -83,7 +83,7 @@ def _compile(grammar: str, tokenizer: llguidance.LLTokenizer) -> str:
     if "NoExtension" in matcher.get_error():
         return "no text fits it"
     # Its messages point into our grammar, which the client has never seen.
-    cause = re.split(r"\n\s*\d+ \|", matcher.get_error())[0]
+    cause = re.split(r"\n\s*\d+ \|", matcher_error(matcher))[0]
     return " ".join(re.sub(r"at \d+\(\d+\): ", "", cause).split())
 
 
