@@ -22,9 +22,10 @@ def pytest_xdist_auto_num_workers():
 
 def pytest_collection_modifyitems(config, items):
     """GPU tests run where there is a GPU. `-m gpu` asks for them, and then they fail without one."""
-    if config.getoption("markexpr"):
-        return
-    for marker in ["exhaustive"] if torch.cuda.is_available() else ["exhaustive", "gpu"]:
+    asked = config.getoption("markexpr")
+    for marker in ["exhaustive"] * (not asked) + ["gpu"] * (
+        "gpu" not in asked and not torch.cuda.is_available()
+    ):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
         items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
