@@ -53,9 +53,8 @@ class Outcome:
     misses: int = 0  # requests that failed, or missed a target
     cached_tokens: int = 0
     sizes: list[ClusterSize] = field(default_factory=list)
-    kv_use: dict[float, dict[Role, float]] = field(
-        default_factory=dict
-    )  # by time, the share that requests hold
+    # By time, the share of the KV cache that requests hold.
+    kv_use: dict[float, dict[Role, float]] = field(default_factory=dict)
     decisions: list[tuple[float, Change]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -24,7 +24,7 @@ from crossfeed.proto import inference_pb2 as pb
 # Found in the names that APIs give such fields and content parts: image_url, images, input_audio...
 _MEDIA = re.compile("image|video|audio|multi_?modal")
 
-_COUNTED_BYTES = 2**16
+_COUNTED_BYTES = 2**16  # a larger body always goes to a thread
 
 # JSON has one kind of number, and data frames write 2 as 2.0.
 _WHOLE = BeforeValidator(
@@ -242,7 +242,7 @@ def check_types(field: str, entries: object, supported: Collection[str]) -> None
 
 
 def _parsing_work(body: bytes) -> int:
-    """As `run_in_thread_if_large` counts work. Text parses far faster than values, and than a thread takes to wake."""
+    """As `run_in_thread_if_large` counts work. Long strings cost little, so it mostly counts JSON values."""
     if len(body) > _COUNTED_BYTES:
         return len(body)
     containers = body.count(b"{") + body.count(b"[")
