@@ -192,7 +192,13 @@ def _logprobs(tokens, count, logprob):
 def api_server(backend, admin=None, **settings):
     """Runs both servers on a thread. `start` runs a coroutine there, and gives a future."""
     loop = uvloop.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
+
+    def run():
+        # Left to the garbage collector, a loop would close descriptors that later tests have opened.
+        with asyncio.Runner(loop_factory=lambda: loop):
+            loop.run_forever()
+
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
 
     def start(coroutine):

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -99,32 +100,32 @@ class GrammarChecker:
 
 class _GrammarWorker:
     def __init__(
-        self, process: subprocess.Popen[bytes], stdin: asyncio.WriteTransport, stdout: asyncio.StreamReader
+        self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self._process, self._stdin = process, stdin
+        self._process, self._writer = process, writer
         self._numbers = itertools.count()
         self._pending: dict[int, asyncio.Future[str]] = {}
-        self._listening = asyncio.create_task(self._listen(stdout))
+        self._listening = asyncio.create_task(self._listen(reader))
 
     @classmethod
     async def start(cls, arguments: list[str]) -> "_GrammarWorker":
         command = [sys.executable, "-P", "-m", "crossfeed.cluster.router.frontend.grammar_worker", *arguments]
-        # Not by the loop, whose full fork would stop gRPC's threads. In its own session, Ctrl-C does not reach it.
-        process = await asyncio.to_thread(
-            subprocess.Popen[bytes],
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        loop, stdout = asyncio.get_running_loop(), asyncio.StreamReader()
-        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(stdout), process.stdout)
-        stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
-        return cls(process, stdin, stdout)
+        # Not pipes: uvloop closes a pipe's descriptor twice, and by then the number may be a client's connection.
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            # Not by the loop, whose full fork would stop gRPC's threads. In its own session, Ctrl-C does not reach it.
+            process = await asyncio.to_thread(
+                subprocess.Popen[bytes],
+                command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                start_new_session=True,
+            )
+            return cls(process, *await asyncio.open_unix_connection(sock=ours.dup()))
 
     @property
     def ended(self) -> bool:
-        return self._listening.done() or self._stdin.is_closing()
+        return self._listening.done() or self._writer.is_closing()
 
     async def compile(self, grammar: str) -> str:
         """Returns the grammar's error, if any. Cancelling it kills the compiler."""
@@ -141,7 +142,7 @@ class _GrammarWorker:
                 self._send(number, None)
 
     def _send(self, number: int, grammar: str | None) -> None:
-        self._stdin.write(json.dumps([number, grammar]).encode() + b"\n")
+        self._writer.write(json.dumps([number, grammar]).encode() + b"\n")
 
     async def close(self) -> None:
         if self._process.returncode is None:
@@ -149,12 +150,13 @@ class _GrammarWorker:
                 os.killpg(self._process.pid, signal.SIGKILL)  # with its forks
         await self._listening
 
-    async def _listen(self, stdout: asyncio.StreamReader) -> None:
-        async for line in stdout:
-            number, error = json.loads(line)
-            if (future := self._pending.pop(number, None)) and not future.done():
-                future.set_result(error)
-        self._stdin.close()
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with suppress(ConnectionError):  # it ended with grammars unread
+            async for line in reader:
+                number, error = json.loads(line)
+                if (future := self._pending.pop(number, None)) and not future.done():
+                    future.set_result(error)
+        self._writer.close()
         for future in self._pending.values():
             if not future.done():
                 future.set_exception(RequestError(_ENDED, ErrorCode.UNAVAILABLE))

@@ -24,7 +24,7 @@ from crossfeed.core.protocol.grammar import LIMITS, load_tokenizer, matcher_erro
 _STACK_BYTES = 2**20  # less than an engine's threads have
 _AWAITED = {signal.SIGCHLD, signal.SIGUSR1}
 _MEMORY_BYTES = 2**30
-_MAX_ERROR_CHARACTERS = 300  # escaped, a line still fits in one atomic write to a pipe
+_MAX_ERROR_CHARACTERS = 300  # escaped, a line still fits in one atomic write
 
 
 def main(folder: str, vocab_size: str, *eos_token_ids: str) -> None:
