@@ -50,7 +50,7 @@ async def create_blocks(
             if not events.response.prepared:
                 raise
             await events.write(_frames(builder.fail(failure)))
-        await events.response.write_eof()
+        await events.end()
     return events.response
 
 

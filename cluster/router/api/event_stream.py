@@ -42,6 +42,10 @@ class EventStream:
             async with write_deadline(self._request):
                 await self.response.write(events)
 
+    async def end(self, last_events: bytes = b"") -> None:
+        async with write_deadline(self._request):
+            await self.response.write_eof(last_events)
+
     async def _keep_alive(self) -> None:
         with suppress(ConnectionError):
             while transport := self._request.transport:

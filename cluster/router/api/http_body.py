@@ -22,6 +22,7 @@ _PIECE_BYTES = 2**18
 _JOINED_PER_BYTE = 256  # as `run_in_thread_if_large` counts work
 _SLICE = 128  # items of a list that are encoded at once
 _SMALL_PIECE_BYTES = 2**14
+_WRITE_BYTES = 2**16
 
 # Admits one large piece of a body in each iteration of the loop, or a hundred uploads would delay every token.
 LARGE_PIECE_LOCK = web.AppKey("large_piece_lock", asyncio.Lock)
@@ -87,6 +88,35 @@ async def write_deadline(request: web.Request) -> AsyncIterator[None]:
         if request.transport:
             request.transport.abort()
         raise ConnectionResetError from None
+
+
+async def finish_response(request: web.Request, response: web.StreamResponse) -> None:
+    """Sends what is left of a response, and waits until the kernel has it. Raises ConnectionError."""
+    async with write_deadline(request):
+        if not response.prepared:
+            if isinstance(response, web.Response):
+                _send_in_pieces(response)
+            await response.prepare(request)
+            await response.write_eof()
+        # A write waits only above the high-water mark, and a transport with unsent bytes never closes.
+        transport = request.transport
+        if transport and not transport.is_closing() and transport.get_write_buffer_size():
+            transport.set_write_buffer_limits(0)
+            await request.writer.drain()
+            if not transport.is_closing():
+                transport.set_write_buffer_limits()
+
+
+def _send_in_pieces(response: web.Response) -> None:
+    """A TLS transport takes one write of any size without back-pressure."""
+
+    async def pieces(body: bytes) -> AsyncIterator[bytes]:
+        for start in range(0, len(body), _WRITE_BYTES):
+            yield body[start : start + _WRITE_BYTES]
+
+    if isinstance(body := response.body, bytes) and len(body) > _WRITE_BYTES:
+        response.headers["Content-Length"] = str(len(body))
+        response.body = pieces(body)
 
 
 def encode_json(value: object, size: int = 0) -> str:

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from crossfeed.cluster.router.api.auth import Permission
-from crossfeed.cluster.router.api.http_body import write_deadline
+from crossfeed.cluster.router.api.http_body import finish_response
 from crossfeed.cluster.router.api.http_errors import (
     HttpError,
     anthropic_error_body,
@@ -74,11 +74,8 @@ def request_middleware(state: ServerState, needs_certificate: bool) -> Middlewar
                 response = await respond(request, handler, parent)
                 if state.draining:
                     response.force_close()  # so that the client's next request goes elsewhere
-                if not response.prepared:  # here, so that the answer holds its budget until it has left
-                    with suppress(ConnectionError):
-                        async with write_deadline(request):
-                            await response.prepare(request)
-                            await response.write_eof()
+                with suppress(ConnectionError):  # here, so that the answer holds its budget until it has left
+                    await finish_response(request, response)
                 return response
         finally:
             parent.release()

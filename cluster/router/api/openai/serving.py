@@ -48,7 +48,7 @@ async def create_completion(
             if not events.response.prepared:
                 raise
             await events.write(_frame(error_body(failure)))
-        await events.response.write_eof(_DONE)
+        await events.end(_DONE)
     return events.response
 
 

@@ -1,0 +1,60 @@
+"""HTTP clients that read an answer late, or never."""
+
+import http.client
+import json
+import socket
+import ssl
+from contextlib import closing
+
+import pytest
+
+from crossfeed.cluster.router.api import tokenize
+from crossfeed.cluster.router.frontend import budgets
+from tests.cluster.router.api.test_security import pem  # noqa: F401
+from tests.support.scripted import ScriptedBackend, api_server, ids, wait_for
+
+WORD = " information"
+
+
+@pytest.fixture(params=["plain", "tls"])
+def front(request, pem):  # noqa: F811
+    """Its socket buffers are small, so that the kernel takes little of an answer."""
+    tls = {"tls_cert": pem.server_cert, "tls_key": pem.server_key} if request.param == "tls" else {}
+    with api_server(ScriptedBackend(), **tls) as front:
+        front.server._http.listener.sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        front.tls = tls and ssl.create_default_context(cafile=pem.ca)
+        yield front
+
+
+def connect(front):
+    connection, link = http.client.HTTPConnection("127.0.0.1"), socket.socket()
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    link.settimeout(30)
+    link.connect(("127.0.0.1", front.server.http_port))
+    connection.sock = front.tls.wrap_socket(link, server_hostname="127.0.0.1") if front.tls else link
+    return closing(connection)
+
+
+def detokenize(connection, words):
+    connection.request("POST", "/detokenize", json.dumps({"tokens": ids(WORD) * words}))
+
+
+def open_connections(front):
+    return len(front.server._http.runner.server.connections)
+
+
+def test_an_answer_that_is_not_read_in_time_loses_its_connection(front, monkeypatch):
+    # Without TLS, the answer is below the size at which a write waits. With it, no single write waits.
+    words = 40_000 if front.tls else 2_000
+
+    def encode_json(answer):
+        monkeypatch.setattr(budgets, "TRANSFER_SECONDS", 0.01)  # only now, since it also bounds the request
+        return json.dumps(answer)
+
+    with connect(front) as connection:
+        for _ in range(2):
+            detokenize(connection, words)
+            assert json.load(connection.getresponse())["text"] == WORD * words
+        monkeypatch.setattr(tokenize, "encode_json", encode_json)
+        detokenize(connection, words)
+        wait_for(lambda: not open_connections(front))
