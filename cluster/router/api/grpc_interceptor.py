@@ -3,6 +3,7 @@
 import ssl
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
@@ -102,7 +103,9 @@ class RequestInterceptor(grpc.aio.ServerInterceptor):
         except _AbortedError as aborted:
             raise aborted.abort from None  # gRPC insists on the very same object
         except ConnectionError:
-            await context.abort(grpc.StatusCode.CANCELLED, "the client is not reading")
+            parent.release()  # now, since the status waits behind the unread message
+            with suppress(grpc.aio.InternalError):  # the client left
+                await context.abort(grpc.StatusCode.CANCELLED, "the client is not reading")
         except RequestError as failure:
             drop_frames(failure)
             await _abort(context, failure, parent)

@@ -137,9 +137,11 @@ async def parse_message(
 
 
 async def write_large(context: _Context, message: object) -> None:
-    """Writes a message that holds budget, unless the client does not read it in time."""
+    """Writes a call's first message, which holds budget, unless the client does not read it in time."""
     try:
         async with asyncio.timeout(budgets.TRANSFER_SECONDS):
+            # After a cancelled write that had the headers, gRPC would repeat them and fail to send a status.
+            await context.send_initial_metadata(())
             await context.write(message)
     except (TimeoutError, grpc.aio.InternalError):
         raise ConnectionResetError from None

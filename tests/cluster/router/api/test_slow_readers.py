@@ -1,15 +1,21 @@
-"""HTTP clients that read an answer late, or never."""
+"""Clients that read an answer late, or never."""
 
+import asyncio
 import http.client
 import json
 import socket
 import ssl
 from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
 
+import grpc
 import pytest
 
-from crossfeed.cluster.router.api import tokenize
+from crossfeed.cluster.router.api import grpc_messages, grpc_services, tokenize
 from crossfeed.cluster.router.frontend import budgets
+from crossfeed.proto import inference_pb2 as pb
+from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
 from tests.cluster.router.api.test_security import pem  # noqa: F401
 from tests.support.scripted import ScriptedBackend, api_server, ids, wait_for
 
@@ -58,3 +64,33 @@ def test_an_answer_that_is_not_read_in_time_loses_its_connection(front, monkeypa
         monkeypatch.setattr(tokenize, "encode_json", encode_json)
         detokenize(connection, words)
         wait_for(lambda: not open_connections(front))
+
+
+def test_a_grpc_answer_that_is_not_read_in_time_ends_with_a_status(monkeypatch, caplog):
+    def timeout(seconds, real=asyncio.timeout):
+        timeouts[asyncio.current_task()] = made = real(seconds)
+        return made
+
+    def write_large(context, message):
+        def write_as_the_deadline_passes(message):
+            timeouts[asyncio.current_task()].reschedule(0)
+            return context.write(message)
+
+        late = SimpleNamespace(
+            write=write_as_the_deadline_passes, send_initial_metadata=context.send_initial_metadata
+        )
+        return grpc_messages.write_large(late, message)
+
+    backend, used, timeouts = ScriptedBackend(), budgets.ANSWERS.used, {}
+    monkeypatch.setattr(asyncio, "timeout", timeout)
+    monkeypatch.setattr(grpc_services, "write_large", write_large)
+    backend.model = replace(backend.model, max_context=4096)
+    request = {"tokens": {"ids": [5] * 4000}, "sampling": {"prompt_logprobs": 2, "max_tokens": 1}}
+    small_window = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+    with api_server(backend) as front, grpc.insecure_channel(front.address, small_window) as channel:
+        stub = InferenceServiceStub(channel)
+        stream = stub.GenerateStream(pb.GenerateStreamRequest(request=request), timeout=30)
+        wait_for(lambda: backend.opened and budgets.ANSWERS.used <= used)
+        with pytest.raises(grpc.RpcError, match="the client is not reading"):
+            list(stream)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
