@@ -70,7 +70,7 @@ def request_middleware(state: ServerState, needs_certificate: bool) -> Middlewar
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         parent = request[_PARENT] = ParentRequest.from_headers(request.headers)
         try:
-            with state.connections.busy(request):
+            with state.connections.busy(request), state.tracker.busy():  # until the answer has left
                 response = await respond(request, handler, parent)
                 if state.draining:
                     response.force_close()  # so that the client's next request goes elsewhere

@@ -6,8 +6,8 @@ import math
 import re
 import time
 import traceback
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from crossfeed.cluster.router.api.tracing import start_tracer
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
@@ -46,9 +46,22 @@ class RequestTracker:
     def __init__(self) -> None:
         self._tracer = start_tracer()
         self._open: set[asyncio.Timeout] = set()
+        self._busy = 0
         self._idle = asyncio.Event()
         self._idle.set()
         self._aborting = False
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Makes a drain wait, for at most its time."""
+        self._busy += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._busy -= 1
+            if not self._busy:
+                self._idle.set()
 
     @asynccontextmanager
     async def track(
@@ -59,8 +72,8 @@ class RequestTracker:
         try:
             async with timeout:
                 self._open.add(timeout)
-                self._idle.clear()
-                yield
+                with self.busy():
+                    yield
             outcome = "ok"
         except ConnectionError:
             raise
@@ -71,8 +84,6 @@ class RequestTracker:
             raise failure from None
         finally:
             self._open.discard(timeout)
-            if not self._open:
-                self._idle.set()
             if not parent.is_recorded:
                 self._record(name, parent, headers, {"outcome": outcome})
 

@@ -94,3 +94,15 @@ def test_a_grpc_answer_that_is_not_read_in_time_ends_with_a_status(monkeypatch, 
         with pytest.raises(grpc.RpcError, match="the client is not reading"):
             list(stream)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_drain_waits_for_an_answer_that_is_being_read(front):
+    tracker = front.server._state.tracker
+    with connect(front) as connection:
+        detokenize(connection, 80_000)
+        response = connection.getresponse()
+        idle = front.start(tracker.wait_until_idle(600))
+        front.start(asyncio.sleep(0)).result()
+        assert not idle.done()
+        assert json.load(response)["text"] == WORD * 80_000
+        idle.result(30)
