@@ -34,7 +34,8 @@ class ConnectionLimiter:
 
     def __init__(self) -> None:
         self._limit = file_limit() - _SPARE_FILES
-        self._idle: dict[web.RequestHandler, None] = {}  # oldest first
+        # Oldest first. A handler forgets its transport when it begins to close, which a TLS client can drag out.
+        self._idle: dict[web.RequestHandler, asyncio.Transport] = {}
 
     def accept(self, server: web.Server) -> web.RequestHandler:
         """The HTTP server's protocol factory."""
@@ -48,8 +49,8 @@ class ConnectionLimiter:
         try:
             yield
         finally:
-            if request.protocol.transport:
-                self._idle[request.protocol] = None
+            if transport := request.protocol.transport:
+                self._idle[request.protocol] = transport
 
     def check(self) -> None:
         """Raises RequestError if one more busy connection would leave probes no room."""
@@ -60,13 +61,12 @@ class ConnectionLimiter:
             raise RequestError("this router has too many connections", ErrorCode.RESOURCE_EXHAUSTED)
 
     def _close_oldest(self) -> None:
-        if (oldest := next(iter(self._idle), None)) and oldest.transport:
-            del self._idle[oldest]
-            oldest.transport.abort()
+        if oldest := next(iter(self._idle), None):
+            self._idle.pop(oldest).abort()
 
 
 class _Connection(web.RequestHandler):
-    def __init__(self, server: web.Server, idle: dict[web.RequestHandler, None]) -> None:
+    def __init__(self, server: web.Server, idle: dict[web.RequestHandler, asyncio.Transport]) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -79,7 +79,8 @@ class _Connection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._idle[self] = None
+        assert self.transport
+        self._idle[self] = self.transport
 
     def handle_error(
         self,

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from crossfeed.cluster.router.api import grpc_messages, grpc_services, tokenize
+from crossfeed.cluster.router.api import connections, grpc_messages, grpc_services, tokenize
 from crossfeed.cluster.router.frontend import budgets
 from crossfeed.proto import inference_pb2 as pb
 from crossfeed.proto.inference_pb2_grpc import InferenceServiceStub
@@ -106,3 +106,17 @@ def test_a_drain_waits_for_an_answer_that_is_being_read(front):
         assert not idle.done()
         assert json.load(response)["text"] == WORD * 80_000
         idle.result(30)
+
+
+@pytest.mark.parametrize("front", ["tls"], indirect=True)
+def test_a_connection_that_is_slow_to_close_can_make_room(front, monkeypatch):
+    async def close_as_idle():
+        for connection in front.server._http.runner.server.connections:
+            connection.force_close()
+
+    with connect(front):
+        wait_for(lambda: open_connections(front) == 1)
+        front.start(close_as_idle()).result()  # which waits for the client's close_notify
+        monkeypatch.setattr(connections, "_next_descriptor", lambda: 2**20)
+        with socket.create_connection(("127.0.0.1", front.server.http_port), 30):
+            wait_for(lambda: not open_connections(front))
