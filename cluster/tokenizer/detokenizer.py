@@ -67,7 +67,8 @@ class StopStrings:
         return text
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
 
 @functools.lru_cache(16)  # a request's choices share them

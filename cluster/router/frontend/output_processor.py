@@ -102,8 +102,11 @@ class OutputProcessor:
             offsets.append(detokenizer.length)
             if token_id in self._silent_tokens:
                 continue
+            calls = parser.call_count if parser else 0
             piece = self._parse(parser, token_id) if parser else detokenizer.push(token_id)
             text += stops.push(piece, may_stop=self.num_tokens + len(offsets) > self._min_tokens)
+            if parser and parser.call_count > calls:  # held text must not come after the call
+                text += stops.flush()
             if self._stopped:
                 break
         return text, offsets

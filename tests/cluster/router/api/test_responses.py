@@ -153,3 +153,12 @@ def test_a_strict_tool_may_have_the_annotations_that_frameworks_write(client, mo
         input="?", tools=[TOOLS[0] | {"parameters": FORECAST | annotations, "strict": True}]
     )
     assert "forecast" in backend.opened[0].sampling.grammar
+
+
+def test_a_call_ends_the_match_of_a_stop_string(front, model):
+    model.say(WITH_CALLS + "Done")
+    output = events_of(front, **REQUEST, stop=[".Done"])[-1]["response"]["output"]
+    assert [item["content"][0]["text"] for item in output if item["type"] == "message"] == [
+        "Let me look.",
+        "Done",
+    ]
