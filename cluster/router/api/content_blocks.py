@@ -55,10 +55,13 @@ class BlockBuilder(ABC):
                 self._open(BlockKind.TOOL_CALL, call)
             self._write(BlockKind.TOOL_CALL, call.arguments)
         if (summary := chunk.summary) is not None:
-            self._write(BlockKind.TEXT, "".join(self._text_after_calls))
+            is_cut_off = summary.finish_reason == pb.FINISH_REASON_LENGTH
+            if text := "".join(self._text_after_calls):  # it may have come before the last call
+                self._open(BlockKind.TEXT, pb.ToolCall(), last_is_cut_off=is_cut_off)
+                self._write(BlockKind.TEXT, text)
             if not self._blocks:  # clients read the first block without looking
                 self._open(BlockKind.TEXT, pb.ToolCall())
-            self._on_close(self._blocks[-1], is_cut_off=summary.finish_reason == pb.FINISH_REASON_LENGTH)
+            self._on_close(self._blocks[-1], is_cut_off)
             self._on_finish(summary)
         return self._take_events()
 
@@ -100,9 +103,9 @@ class BlockBuilder(ABC):
         self._blocks[-1].pieces.append(text)
         self._on_delta(self._blocks[-1], text)
 
-    def _open(self, kind: BlockKind, call: pb.ToolCall) -> None:
+    def _open(self, kind: BlockKind, call: pb.ToolCall, last_is_cut_off: bool = False) -> None:
         if self._blocks:
-            self._on_close(self._blocks[-1], is_cut_off=False)
+            self._on_close(self._blocks[-1], last_is_cut_off)
         self._blocks.append(ContentBlock(kind, len(self._blocks), call))
         self._on_open(self._blocks[-1])
 

@@ -162,3 +162,11 @@ def test_a_call_ends_the_match_of_a_stop_string(front, model):
         "Let me look.",
         "Done",
     ]
+
+
+def test_a_call_that_is_cut_off_is_incomplete_also_after_text_between_calls(front, model):
+    model.say(WITH_CALLS + "And:" + FAMILY.calls.partition("411")[0])
+    tokens = sum(map(len, front.backend.script[:-1]))
+    output = events_of(front, **REQUEST, max_output_tokens=tokens)[-1]["response"]["output"]
+    calls = [item["status"] for item in output if item["type"] == "function_call"]
+    assert calls == ["completed", "completed", "incomplete"]
