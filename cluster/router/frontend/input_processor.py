@@ -173,7 +173,9 @@ def _tokens_to_keep(request: PromptInput, max_context: int) -> int:
     """How many of the prompt's last tokens to keep, or 0 for all."""
     kept = request.truncate_prompt_tokens
     if kept == -1:
-        return max(max_context - max(request.sampling.max_tokens, 1), 1)
+        max_tokens = request.sampling.max_tokens
+        # One that leaves the prompt no room is clamped or refused later.
+        return max(max_context - (max_tokens if 0 < max_tokens < max_context else 1), 1)
     if kept < 1 and request.HasField("truncate_prompt_tokens"):
         raise RequestError(f"truncate_prompt_tokens must be -1, or at least 1, not {kept}")
     return kept

@@ -294,3 +294,9 @@ def test_a_bad_value_is_refused_by_name(chat, model, fields, words):
     with pytest.raises(openai.BadRequestError) as caught:
         chat(**fields)
     assert words in caught.value.body["message"]
+
+
+def test_a_max_tokens_that_is_clamped_does_not_truncate_the_whole_prompt(complete, backend):
+    for prompt in ([5] * 20, [5] * 300):
+        complete(prompt, truncate_prompt_tokens=-1, max_tokens=256, clamp_max_tokens=True)
+    assert [(len(each.prompt), each.sampling.max_tokens) for each in backend.opened] == [(20, 236), (255, 1)]
