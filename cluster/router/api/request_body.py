@@ -229,7 +229,8 @@ def refuse_media_parts(content: object) -> None:
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict):
             check_keys(part)
-            refuse_media((*part, part.get("type")))
+            given = [name for name, value in part.items() if value is not None]
+            refuse_media((*given, part.get("type")))
 
 
 def check_types(field: str, entries: object, supported: Collection[str]) -> None:

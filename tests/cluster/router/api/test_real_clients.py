@@ -163,3 +163,11 @@ def test_many_keys_are_refused_by_their_count(front, backend):
     for fields in (many, {"logit_bias": many}, {"stream_options": many}, {"messages": [many]}):
         status, text = post(front, "/v1/chat/completions", **{"messages": QUESTION, **fields})
         assert status == 400 and "exceed the limit of" in text
+
+
+def test_a_null_media_key_on_a_text_part_is_unset(front, backend):
+    def status(image_url):
+        part = {"type": "text", "text": "Hi", "image_url": image_url}
+        return post(front, "/v1/chat/completions", messages=[{"role": "user", "content": [part]}])[0]
+
+    assert (status(None), status({"url": "data:,"})) == (200, 400)
