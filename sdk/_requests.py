@@ -99,6 +99,9 @@ def _with_options(message: Any, options: Mapping[str, Any], known: frozenset[str
 def _fields(option: str, value: Any) -> dict[str, Any]:
     if option in ("stop", "bad_words", "allowed_tools") and isinstance(value, str):
         value = [value]
+    # On the wire, an empty list is no restriction.
+    if option in ("allowed_tools", "allowed_token_ids") and not (value := list(value)):
+        raise ValueError("it may not be empty")
     if option in Sampling.__optional_keys__:
         return {"sampling": {option: value}}
     return _SPECIAL[option](value) if option in _SPECIAL else {option: value}
@@ -130,7 +133,7 @@ def _tool(tool: Tool) -> pb.Tool:
 
 
 def _tool_choice(choice: object) -> dict[str, Any]:
-    if isinstance(choice, Mapping) and "name" in _unwrapped(choice):
+    if isinstance(choice, Mapping) and _unwrapped(choice).get("name") is not None:
         return {"tool_name": choice["name"]}
     if isinstance(choice, str) and choice in _TOOL_MODES:
         return {"tool_mode": _TOOL_MODES[choice]}

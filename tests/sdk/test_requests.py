@@ -88,11 +88,14 @@ def test_each_option_reaches_its_field(fake, options, expected):
         ("generate", "x", {"timeout": float("nan")}, "timeout"),
         ("apply", "deployment.yaml", {}, "pathlib.Path"),
         ("chat", [USER], {"tool_choice": "add"}, "tool_choice"),
+        ("chat", [USER], {"tool_choice": {"name": None}}, "tool_choice"),
+        ("chat", [USER], {"allowed_tools": []}, "allowed_tools .* empty"),
+        ("generate", "x", {"allowed_token_ids": ()}, "allowed_token_ids .* empty"),
     ],
 )
 def test_a_mistake_names_the_argument(closed_address, method, given, options, expected):
     with (
-        crossfeed.Client(closed_address) as client,
+        crossfeed.Client(closed_address, retries=0) as client,
         pytest.raises(crossfeed.InvalidRequestError, match=expected),
     ):
         getattr(client, method)(given, **options)
