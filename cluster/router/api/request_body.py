@@ -30,6 +30,7 @@ _COUNTED_BYTES = 2**16  # a larger body always goes to a thread
 _WHOLE = BeforeValidator(
     lambda value: int(value) if isinstance(value, float) and value.is_integer() else value
 )
+Whole = Annotated[int, _WHOLE]  # for a field that has its own range
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31), _WHOLE]
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63), _WHOLE]
 _TokenKey = Annotated[int, Field(strict=False, ge=-(2**63), lt=2**63)]  # JSON's keys are strings

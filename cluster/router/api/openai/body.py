@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from crossfeed.cluster.router.api.openai.response_builder import ResponseBuilder
-from crossfeed.cluster.router.api.request_body import Int32, JsonObject, SamplingBody, Strict, as_text
+from crossfeed.cluster.router.api.request_body import Int32, JsonObject, SamplingBody, Strict, Whole, as_text
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer import limits
 from crossfeed.core.errors import RequestError
@@ -62,7 +62,7 @@ class CommonBody(SamplingBody):
     }
     HINTS: ClassVar[frozenset[str]] = SamplingBody.HINTS | {"guided_decoding_backend"}
 
-    n: int = Field(default=1, ge=1, le=limits.CHOICES)
+    n: Whole = Field(default=1, ge=1, le=limits.CHOICES)
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
     prompt_logprobs: Int32 | None = None

@@ -12,6 +12,7 @@ from crossfeed.cluster.router.api.request_body import (
     JsonObject,
     Lenient,
     Strict,
+    Whole,
     as_text,
     check_message,
     refuse_media_parts,
@@ -143,7 +144,7 @@ class ChatBody(CommonBody):
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: Whole = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: list[_Tool] = Field([], max_length=limits.TOOLS, fail_fast=True)
     tool_choice: _ChatToolChoice = "auto"
     parallel_tool_calls: bool = True

@@ -171,3 +171,11 @@ def test_a_null_media_key_on_a_text_part_is_unset(front, backend):
         return post(front, "/v1/chat/completions", messages=[{"role": "user", "content": [part]}])[0]
 
     assert (status(None), status({"url": "data:,"})) == (200, 400)
+
+
+def test_every_count_may_be_written_as_a_whole_float(front, backend):
+    def status(**fields):
+        return post(front, "/v1/chat/completions", messages=QUESTION, logprobs=True, **fields)[0]
+
+    assert status(max_tokens=2.0, n=2.0, top_logprobs=1.0) == 200 and len(backend.opened) == 2
+    assert {status(n=1.5), status(n=0.0), status(n=2**40), status(top_logprobs=21)} == {400}
