@@ -76,6 +76,7 @@ class ReplicaClient:
                 cause = repr(error)
             finally:
                 self._timeout = None
+                self._outbox.due.set()  # gRPC's writer ends only when it has a message to write
         if not self.error:
             verb = "lost" if self._replica.connected else "cannot reach"
             log.warning("%s replica %s: %s", verb, self._replica.name, cause)

@@ -187,3 +187,15 @@ def test_aborting_one_choice_frees_it_and_the_other_goes_on(start_engine):
             assert not dispatcher.requests_by_model()
 
     asyncio.run(scenario())
+
+
+def test_a_lost_replica_leaves_no_writer_waiting(start_engine):
+    engine = start_engine()
+
+    async def scenario():
+        async with routing(view_of(engine.server.address, failure_seconds=600)):
+            (writer,) = (task for task in asyncio.all_tasks() if "request_iterator" in repr(task.get_coro()))
+            engine.stop()
+            await asyncio.wait([writer])  # asyncio logs an error for a task that is collected while it waits
+
+    asyncio.run(scenario())
