@@ -69,9 +69,8 @@ class AsyncStream:
                     raise
             if self._closed.is_set() or (pause := self._state.ended(failure)) is None:
                 break
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._closed.wait()
+            with self._state.pausing(self._closed.set):
+                await _wait(self._closed, pause)
             if not self._closed.is_set():
                 self._call = self._send(self._state.next_call())
         raise StopAsyncIteration
@@ -279,8 +278,13 @@ class AsyncClient:
             except StopIteration as end:
                 result: Result = end.value
                 return result
+            if not isinstance(step, RpcCall):
+                closed = asyncio.Event()
+                with self._session.pausing(closed.set):
+                    await _wait(closed, step)
+                continue
             try:
-                outcome = await (self._send(step) if isinstance(step, RpcCall) else asyncio.sleep(step))
+                outcome = await self._send(step)
             except grpc.RpcError as failure:
                 outcome = failure
             except asyncio.CancelledError:
@@ -301,6 +305,12 @@ class AsyncClient:
             for _ in range(batch.workers):
                 workers.create_task(work())
         return batch.answers()
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def _is_cancelling() -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, Unpack
@@ -64,7 +63,9 @@ class Stream:
                 failure = error
             if self._closed.is_set() or (pause := self._state.ended(failure)) is None:
                 break
-            if not self._closed.wait(pause):
+            with self._state.pausing(self._closed.set):
+                self._closed.wait(pause)
+            if not self._closed.is_set():
                 self._call = self._send(self._state.next_call())
         self.close()  # also a call that was sent just as another thread closed
         raise StopIteration
@@ -262,7 +263,9 @@ class Client:
                 result: Result = end.value
                 return result
             if not isinstance(step, RpcCall):
-                time.sleep(step)
+                closed = threading.Event()
+                with self._session.pausing(closed.set):
+                    closed.wait(step)
                 continue
             try:
                 outcome = self._send(step)

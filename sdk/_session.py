@@ -5,7 +5,8 @@ response or failure. Each client has one small loop that carries these out.
 """
 
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -57,9 +58,23 @@ class ClientSession:
         # With only the other kind of key, the router's refusal says which one is needed.
         self._api_key, self._admin_key = api or admin, admin or api
         self._closed = False
+        self._wakers: set[Callable[[], None]] = set()
 
     def close(self) -> None:
         self._closed = True
+        for wake in self._wakers.copy():
+            wake()
+
+    @contextmanager
+    def pausing(self, wake: Callable[[], None]) -> Iterator[None]:
+        """Wraps a pause, which `close` ends by calling `wake`. Raises if the client is closed."""
+        self._wakers.add(wake)
+        try:
+            self.check_open()
+            yield
+        finally:
+            self._wakers.discard(wake)
+        self.check_open()
 
     def check_open(self) -> None:
         if self._closed:

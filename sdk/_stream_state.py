@@ -19,6 +19,7 @@ Response = pb.GenerateStreamResponse | pb.ChatStreamResponse
 class ClientStreamState:
     def __init__(self, session: ClientSession, request: PreparedRequest, timeout: float | None) -> None:
         self._session = session
+        self.pausing = session.pausing
         self._request = request
         self._retry_state = session.retry_state(timeout)
         self._error: CrossfeedError | None = None

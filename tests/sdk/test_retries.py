@@ -139,6 +139,19 @@ def test_closing_the_client_ends_its_calls_without_a_retry(connect, router):
     assert len(fake.calls) == 1
 
 
+@pytest.mark.parametrize("method", ["generate", "tokenize"])
+def test_closing_the_client_ends_a_backoff(connect, closed_address, monkeypatch, method):
+    backing_off = threading.Event()
+    monkeypatch.setattr(RetryState, "failed", lambda *_: backing_off.set() or 40)
+    client = connect(closed_address)
+    with ThreadPoolExecutor() as threads:
+        result = threads.submit(getattr(client, method), "x")
+        assert backing_off.wait(30)
+        client.close()
+        with pytest.raises(crossfeed.CrossfeedError, match="the client was closed"):
+            result.result(30)
+
+
 def test_a_batch_keeps_its_order_and_its_bound(connect, router):
     together, max_open = threading.Barrier(3), []
 
