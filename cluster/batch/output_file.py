@@ -43,6 +43,7 @@ def open_output(path: Path, lines: Sequence[BatchLine]) -> Iterator[BatchOutput]
                 target = path.resolve()
                 copy = target.with_name(f".{target.name}.partial")
                 old, file = file, _lock(files.enter_context(copy.open("w+b")), path)
+                files.callback(copy.unlink, missing_ok=True)  # after a failure, it would keep a disk full
                 shutil.copymode(target, copy)
                 old.seek(0)
                 file.writelines(text for number, text in enumerate(old, 1) if number not in stale)

@@ -1,10 +1,12 @@
 """`crossfeed batch`, against the real HTTP server."""
 
 import asyncio
+import errno
 import fcntl
 import json
 import resource
 import socket
+from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletion
@@ -93,6 +95,17 @@ def test_a_second_run_sends_only_what_has_not_succeeded(batch, backend, out):
     assert sorted(result["custom_id"] for result in results(out)) == list("abcd")
     assert out.read_bytes().splitlines()[:2] == before.splitlines()[:3:2]
     assert batch(*lines)[0] == 0 and not backend.opened and len(results(out)) == 4
+
+
+def test_a_resume_on_a_full_disk_leaves_no_partial_copy(batch, out, monkeypatch):
+    def no_space(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    batch(line("a"), line("b", body={}))
+    content = out.read_bytes()
+    monkeypatch.setattr(Path, "replace", no_space)
+    assert "No space left" in batch(line("a"), line("b"))[1] and out.read_bytes() == content
+    assert sorted(path.name for path in out.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
 def test_a_line_whose_schema_is_reordered_is_a_new_line(tmp_path):
