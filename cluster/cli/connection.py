@@ -55,7 +55,7 @@ class Connection:
         return crossfeed.AsyncClient(**self._settings() | settings)
 
     def api_key(self) -> str | None:
-        return read_key(self.api_key_file) or os.environ.get("CROSSFEED_API_KEY")
+        return read_key(self.api_key_file) or os.environ.get("CROSSFEED_API_KEY", "").strip() or None
 
     def https_context(self, url: str) -> "ssl.SSLContext | None":
         """The TLS options, for an HTTP client."""

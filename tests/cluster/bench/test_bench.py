@@ -62,6 +62,12 @@ def test_another_server_is_sent_the_key_and_only_tokens_are_timed(cli, server, m
     )
 
 
+def test_a_key_in_the_environment_may_end_in_a_line_break(cli, server, monkeypatch):
+    monkeypatch.setenv("CROSSFEED_API_KEY", "k\r\n")  # as from a Secret that was made from a file
+    measured(cli, *SMALL, f"--url={server.url}")
+    assert {key for _, key, _ in server.seen} == {"Bearer k"}
+
+
 @pytest.mark.parametrize(
     "content",
     [
