@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from crossfeed import AsyncClient, CrossfeedError, Options
 from crossfeed.cluster.bench.openai_client import OpenAiClient
+from crossfeed.cluster.router.api.connections import raise_file_limit
 
 
 class TokenCounts(NamedTuple):
@@ -105,5 +106,6 @@ async def over_grpc(
 async def over_http(
     server: OpenAiClient, model: str | None, chat: bool, ignore_eos: bool
 ) -> AsyncIterator[BenchEndpoint]:
+    raise_file_limit()  # each concurrent request takes a connection
     async with server:
         yield HttpEndpoint(server, EndpointModel(*await server.model(model), None), chat, ignore_eos)

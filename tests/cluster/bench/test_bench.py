@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+import resource
 from xml.etree import ElementTree
 
 import pytest
@@ -126,6 +127,14 @@ def test_concurrency_bounds_the_open_requests(concurrency, expected):
         run(target, trace, PromptGenerator(trace, PromptKind.TOKENS, None, 0), concurrency, timings.append)
     )
     assert (target.peak, len(timings)) == (expected, 20)
+
+
+def test_the_limit_on_open_files_is_raised_for_http(cli, server, monkeypatch):
+    limits = [(1024, 4096)]
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", lambda kind, values: limits.append(values))
+    measured(cli, *SMALL, f"--url={server.url}")
+    assert limits[-1] == (4096, 4096)
 
 
 def test_goodput_counts_only_requests_that_met_both_targets():
