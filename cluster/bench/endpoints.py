@@ -96,9 +96,14 @@ async def over_grpc(
     client: AsyncClient, model: str | None, chat: bool, ignore_eos: bool
 ) -> AsyncIterator[BenchEndpoint]:
     async with client:
-        first = (await client.models())[0]
+        listed = await client.models()
+        # The warm-up request reports an unknown name.
+        chosen = next((each for each in listed if each.name == model), listed[0])
         yield GrpcEndpoint(
-            client, EndpointModel(model or first.name, first.max_context, first.vocab_size), chat, ignore_eos
+            client,
+            EndpointModel(model or chosen.name, chosen.max_context, chosen.vocab_size),
+            chat,
+            ignore_eos,
         )
 
 

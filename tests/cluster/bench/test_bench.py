@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 import resource
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -48,6 +49,13 @@ def test_grpc_and_http_send_the_same_load_and_count_it_alike(cli, front, backend
             "smol",
             1,
         )
+
+
+def test_the_load_fits_the_context_and_vocabulary_of_the_model_that_is_named(cli, front, backend):
+    other_model = replace(backend.model, names=("long",), vocab_size=500, max_context=1000, id="second")
+    backend.older_models = [other_model]
+    measured(cli, *SMALL, f"--address={front.address}", "--model=long", "--prompt-tokens=600")
+    assert max(max(request.prompt) for request in backend.opened) < 500
 
 
 def test_another_server_is_sent_the_key_and_only_tokens_are_timed(cli, server, monkeypatch):
