@@ -43,11 +43,23 @@ def rescaled(trace: Trace, count: int | None, speed: float, shrink: int) -> Trac
     def shorter(tokens: int) -> int:
         return max(tokens // shrink, 1)
 
+    block_tokens = shorter(trace.block_tokens)
+    span = block_tokens * shrink  # the original tokens that a new block stands for
+
+    def blocks(original: tuple[int, ...]) -> tuple[int, ...]:
+        """Unless `shrink` divides the block size, a new block takes its id from the old one at its middle."""
+        if span == trace.block_tokens:
+            return original
+        middles = range(span // 2, len(original) * trace.block_tokens, span)
+        return tuple(original[middle // trace.block_tokens] << 32 | middle for middle in middles)
+
     requests = [
-        TraceRequest(each.time / speed, shorter(each.prompt_tokens), shorter(each.output_tokens), each.blocks)
+        TraceRequest(
+            each.time / speed, shorter(each.prompt_tokens), shorter(each.output_tokens), blocks(each.blocks)
+        )
         for each in trace.requests[:count]
     ]
-    return Trace(requests, shorter(trace.block_tokens))
+    return Trace(requests, block_tokens)
 
 
 class PromptGenerator:

@@ -5,13 +5,15 @@ import resource
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from crossfeed.cluster import charts
 from crossfeed.cluster.bench.endpoints import TokenCounts
 from crossfeed.cluster.bench.report import LatencyTargets, summarize
 from crossfeed.cluster.bench.run import BenchTiming, run
-from crossfeed.cluster.bench.workload import PromptGenerator, PromptKind, synthetic
+from crossfeed.cluster.bench.workload import PromptGenerator, PromptKind, rescaled, synthetic
+from crossfeed.cluster.traces.trace import Trace, TraceRequest
 from tests.cluster.bench.other_server import EVENTS, other  # noqa: F401
 
 SMALL = ["--requests=4", "--prompt-tokens=20", "--output-tokens=3"]
@@ -107,6 +109,19 @@ def test_a_trace_keeps_its_times_and_its_shared_prefixes(cli, server, tmp_path):
     first, second, third = (body["prompt"] for _, _, body in server.seen[1:])
     assert (len(first), server.seen[1][2]["max_tokens"]) == (64, 2)
     assert first[:32] == second[:32] != third[:32] and first[32:] != second[32:]
+
+
+@pytest.mark.parametrize("shrink", [1, 8, 10, 33, 50, 100, 200])
+@pytest.mark.parametrize("block_tokens", [64, 512])
+def test_shrinking_keeps_the_shared_fraction_of_a_prompt(block_tokens, shrink):
+    blocks = tuple(range(12_800 // block_tokens))
+    shared = blocks[: 6144 // block_tokens]
+    forked = shared + tuple(-name for name in blocks[len(shared) :])
+    requests = [TraceRequest(0, 12_800, 1, each) for each in (blocks, forked, shared, blocks)]
+    trace = rescaled(Trace(requests, block_tokens), None, 1, shrink)
+    prompts = PromptGenerator(trace, PromptKind.TOKENS, None, 0)
+    fractions = [np.equal(prompts[0], prompts[index]).cumprod().mean() for index in (1, 2, 3)]
+    assert fractions == pytest.approx([0.48, 0.48, 1], abs=0.03)
 
 
 def test_synthetic_load_has_its_rate_and_prefix_and_is_new_for_each_seed():
