@@ -20,6 +20,27 @@ class StopSignals:
         self.requested.set()
 
 
+def run_until_interrupted(job: Coroutine[Any, Any, object]) -> None:
+    """Runs the job on uvloop. Ctrl-C cancels it, and then raises KeyboardInterrupt.
+
+    asyncio's own handler raises a second SIGINT inside any callback, which can leave a task waiting for ever.
+    """
+    import uvloop
+
+    async def run() -> None:
+        task = asyncio.create_task(job)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, task.cancel)
+        await task
+
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        uvloop.run(run())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    finally:
+        signal.signal(signal.SIGINT, handler)  # a closed uvloop leaves its own, which does nothing
+
+
 async def run_until_first_completes(*jobs: Coroutine[Any, Any, object]) -> None:
     """Runs the jobs until one ends, cancels the rest, and raises that job's exception, if any."""
     tasks = [asyncio.create_task(job) for job in jobs]

@@ -22,12 +22,11 @@ def batch(
     concurrency: Annotated[int, Option(min=1, help="Maximum concurrent requests.")] = 256,
 ) -> None:
     """Run a file of requests. Run it again to resume, and to retry the lines that failed."""
-    import uvloop
-
     from crossfeed.cluster.batch.input_file import read_batch
     from crossfeed.cluster.batch.output_file import open_output
     from crossfeed.cluster.batch.runner import BatchRunner
     from crossfeed.cluster.bench.openai_client import OpenAiClient
+    from crossfeed.cluster.signals import run_until_interrupted
 
     if connection.address:
         raise BadParameter("a batch goes over HTTP: give --url instead of --address")
@@ -39,7 +38,8 @@ def batch(
         earlier = len(lines) - len(results.pending)
         if results.pending:
             with progress_bar(len(lines), earlier) as advance:
-                uvloop.run(BatchRunner(client, results, lambda: advance(results.failed)).run(concurrency))
+                runner = BatchRunner(client, results, lambda: advance(results.failed))
+                run_until_interrupted(runner.run(concurrency))
     resumed = f" ({earlier:,} in earlier runs)" if earlier else ""
     print(f"{len(lines) - results.failed:,} succeeded{resumed}, {results.failed:,} failed", file=sys.stderr)
     if results.failed:

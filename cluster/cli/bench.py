@@ -65,9 +65,8 @@ def bench(
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write charts.")] = None,
 ) -> None:
     """Measure TTFT, ITL, throughput and goodput, of this cluster or of any OpenAI-compatible server."""
-    import uvloop
-
     from crossfeed.cluster.bench.report import BenchReport, LatencyTargets
+    from crossfeed.cluster.signals import run_until_interrupted
 
     settings = _settings(context.params) | {"url": url, "send": send, "ignore_eos": ignore_eos}
     load = _load(settings)
@@ -75,7 +74,7 @@ def bench(
         raise SetupError(f"cannot write {report}: it must be a file in a folder that exists")
     timings: list[BenchTiming] = []
     try:
-        uvloop.run(_measure(_endpoint(connection, model, settings), load, settings, timings))
+        run_until_interrupted(_measure(_endpoint(connection, model, settings), load, settings, timings))
     except KeyboardInterrupt:
         if not timings:
             raise

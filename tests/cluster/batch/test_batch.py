@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import resource
+import signal
 import socket
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from openai.types.chat import ChatCompletion
 
 from crossfeed.cluster.batch import runner
 from crossfeed.cluster.batch.input_file import read_batch
+from crossfeed.cluster.batch.output_file import BatchOutput
 from crossfeed.cluster.bench.openai_client import OpenAiClient
 from crossfeed.core.errors import ErrorCode, RequestError
 from tests.support.scripted import EOS, HANG, ScriptedBackend, ids, reference_tokenizer, serving
@@ -106,6 +108,20 @@ def test_a_resume_on_a_full_disk_leaves_no_partial_copy(batch, out, monkeypatch)
     monkeypatch.setattr(Path, "replace", no_space)
     assert "No space left" in batch(line("a"), line("b"))[1] and out.read_bytes() == content
     assert sorted(path.name for path in out.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_two_sigints_at_once_stop_a_batch_between_callbacks(batch, backend, out, monkeypatch):
+    def interrupted_write(*arguments):
+        for _ in range(2):  # `timeout` signals the process, and then its group
+            signal.raise_signal(signal.SIGINT)
+        write(*arguments)
+
+    write, handler = BatchOutput.write, signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(BatchOutput, "write", interrupted_write)
+    backend.script = lambda request: SAID if list(request.prompt) == ids("a") else [HANG]
+    code, _ = batch(line("a"), line("b"), flags=["--concurrency=1"])
+    assert (code, [result["custom_id"] for result in results(out)]) == (130, ["a"])
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_line_whose_schema_is_reordered_is_a_new_line(tmp_path):
