@@ -3,7 +3,7 @@
 # No image is published: build one from docker/. Never move a tag, since all pods must run the same code.
 image:
   repository: ""
-  tag: ""
+  tag: ""               # in quotes: YAML reads 1.0 and 0123456 as other numbers
   routerRepository: ""  # of a small image from docker/router.Dockerfile, with the same tag; empty: repository
   pullPolicy: IfNotPresent
 imagePullSecrets: []

@@ -114,6 +114,14 @@ def test_the_shared_variables_reach_the_controller_and_its_ray_node():
     assert [each["name"] for each in containers if variable in each["env"]] == ["ray", "controller"]
 
 
+def test_a_tag_that_is_a_number_names_the_same_image_and_stack_as_its_text():
+    def with_tags(new, old):
+        image = {"repository": "example.com/all", "routerRepository": "example.com/router", "tag": new}
+        return render(image=image, blueGreen={"oldImage": {"tag": old}}, auth={"existingSecret": "keys"})
+
+    assert with_tags(20270102, 20270101) == with_tags("20270102", "20270101")
+
+
 def test_an_amd_worker_claims_its_gpus_and_rdma(rendered):
     worker = worker_of(rendered("deepseek-v4-amd"))
     assert worker["spec"]["containers"][0]["resources"]["limits"] == {

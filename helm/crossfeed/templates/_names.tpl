@@ -23,13 +23,18 @@
 {{ include "crossfeed.name" . }}.{{ .Release.Namespace }}.svc
 {{- end }}
 
+{{/* A number in a values file, or from --reuse-values, is a float, which would print as 2.0270101e+07. */}}
+{{- define "crossfeed.tag" -}}
+{{ kindIs "float64" . | ternary (int64 .) . }}
+{{- end }}
+
 {{- define "crossfeed.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag }}
+{{ .Values.image.repository }}:{{ include "crossfeed.tag" .Values.image.tag }}
 {{- end }}
 
 {{/* For pods that need neither Ray nor torch. */}}
 {{- define "crossfeed.routerImage" -}}
-{{ .Values.image.routerRepository | default .Values.image.repository }}:{{ .Values.image.tag }}
+{{ .Values.image.routerRepository | default .Values.image.repository }}:{{ include "crossfeed.tag" .Values.image.tag }}
 {{- end }}
 
 {{/*
@@ -40,9 +45,9 @@ image, so that two can stand side by side. Returns JSON: {"stacks": [the current
 {{- $stacks := list (dict "image" (include "crossfeed.image" .) "routerImage" (include "crossfeed.routerImage" .) "routers" true) }}
 {{- with .Values.blueGreen }}
 {{- if .oldImage.tag }}
-{{- $image := printf "%s:%s" (.oldImage.repository | default $.Values.image.repository) (toString .oldImage.tag) }}
+{{- $image := printf "%s:%s" (.oldImage.repository | default $.Values.image.repository) (include "crossfeed.tag" .oldImage.tag) }}
 {{- $small := .oldImage.routerRepository | default $.Values.image.routerRepository }}
-{{- $routerImage := empty $small | ternary $image (printf "%s:%s" $small (toString .oldImage.tag)) }}
+{{- $routerImage := empty $small | ternary $image (printf "%s:%s" $small (include "crossfeed.tag" .oldImage.tag)) }}
 {{- $stacks = append $stacks (dict "image" $image "routerImage" $routerImage "routers" .oldRouters) }}
 {{- end }}
 {{- end }}
