@@ -38,6 +38,7 @@ _RULES: dict[str, dict[str, Any]] = {
     ".otherReleases": _RELEASES,
     ".routersOf": _RELEASES,
     ".logFormat": {"enum": ["text", "json"]},
+    ".env": {"type": "array", "items": {"type": "object", "required": ["name"]}},
     ".resources": {"type": "object"},
     ".podSecurityContext": {"type": "object"},
     "nnotations": _TEXT_MAP,

@@ -149,7 +149,7 @@ monitoring:
   dashboard: false             # a ConfigMap that Grafana's sidecar loads
   labels: {}                   # by which your Prometheus selects them
 
-env: []                        # for every Crossfeed container
+env: []                        # for every Crossfeed container; overrides the chart's, and a section's env overrides it
 volumes: []                    # for the workers, the controller and the downloads, such as a proxy's CA bundle
 volumeMounts: []
 logFormat: json

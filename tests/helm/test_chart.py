@@ -114,6 +114,23 @@ def test_the_shared_variables_reach_the_controller_and_its_ray_node():
     assert [each["name"] for each in containers if variable in each["env"]] == ["ray", "controller"]
 
 
+def test_a_variable_that_is_set_twice_is_listed_once_with_the_most_specific_value():
+    def variables(**values):
+        return [{"name": name, "value": value} for name, value in values.items()]
+
+    own = {"env": variables(A="own")}
+    shared = variables(A="shared", B="$(A)", HOME="/tmp/$(A)")
+    documents = render("deepseek-v3-h200", env=shared, workers=own, head=own, controller=own, router=own)
+    (cluster,) = of_kind(documents, "RayCluster")
+    workloads = of_kind(documents, "Deployment") + of_kind(documents, "DaemonSet")
+    templates = [each["spec"]["template"] for each in workloads]
+    templates += [worker_of(documents), cluster["spec"]["headGroupSpec"]["template"]]
+    pods = [template["spec"] for template in templates]
+    lists = [each["env"] for pod in pods for each in pod["containers"] + pod.get("initContainers", [])]
+    assert all(len({each["name"] for each in env}) == len(env) for env in lists)
+    assert [env[-3:] for env in lists].count(variables(A="own", B="$(A)", HOME="/tmp/$(A)")) == 6
+
+
 def test_a_tag_that_is_a_number_names_the_same_image_and_stack_as_its_text():
     def with_tags(new, old):
         image = {"repository": "example.com/all", "routerRepository": "example.com/router", "tag": new}
@@ -253,6 +270,7 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
         ("cpu", {"deployment": {"decode": {"rank": 2}}}, "'rank' not allowed"),
         ("cpu", {"deployment": {"autoscaling": {"policy": "best"}}}, "autoscaling/policy"),
         ("cpu", {"workers": {"gpu": 1}}, "'gpu' not allowed"),
+        ("cpu", {"router": {"env": [{"A": "b"}]}}, "router/env/0.*'name'"),
         ("cpu", {"deployment": {"device": "cuda"}}, "workers.gpus is 0"),
         ("cpu", {"deployment": {"decode": {"groups": 4}}}, "need up to 10 cores.*workers.max to 5"),
         ("cpu", {"deployment": {"prefill": {"ranks": 4, "context_parallel": 4}}}, "need up to 10 cores"),

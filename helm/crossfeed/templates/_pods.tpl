@@ -90,9 +90,21 @@ securityContext: {{ include "crossfeed.confined" . }}
 {{- end }}
 {{- end }}
 
-{{/* Takes (list ROOT SETTINGS). */}}
-{{- define "crossfeed.userEnv" -}}
-{{ include "crossfeed.items" (concat (first .).Values.env (last .).env) }}
+{{/*
+A container's variables, as JSON. Takes (list ROOT SETTINGS OWN...), where each OWN is a YAML list of the chart's.
+Server-side apply rejects a repeated name, so SETTINGS' `env` replaces the shared `env`, which replaces the chart's.
+*/}}
+{{- define "crossfeed.env" -}}
+{{- $given := concat (first .).Values.env (index . 1).env }}
+{{- $byName := dict }}
+{{- range $given }}{{ $_ := set $byName .name . }}{{ end }}
+{{- $env := list }}
+{{- range slice . 2 | join "\n" | fromYamlArray }}
+{{- if not (hasKey $byName .name) }}{{ $env = append $env . }}{{ end }}
+{{- end }}
+{{- /* A replacement keeps the first one's place, since $(NAME) expands only earlier variables. */}}
+{{- range $given }}{{ $env = append $env (get $byName .name) }}{{ end }}
+{{- uniq $env | toJson }}
 {{- end }}
 
 {{- define "crossfeed.weightsVolume" -}}

@@ -54,11 +54,7 @@ template:
           {{- if $.Values.faultTolerance.enabled }}
           - --redis-password=$(REDIS_PASSWORD)
           {{- end }}
-        env:
-          {{- include "crossfeed.nodeEnv" $ | nindent 10 }}
-          {{- include "crossfeed.noGpuEnv" $ | nindent 10 }}
-          {{- include "crossfeed.noDrainEnv" $ | nindent 10 }}
-          {{- include "crossfeed.userEnv" (list $ $.Values.head) | nindent 10 }}
+        env: {{ include "crossfeed.env" (list $ $.Values.head (include "crossfeed.nodeEnv" $) (include "crossfeed.noGpuEnv" $) (include "crossfeed.noDrainEnv" $)) }}
         ports: [{name: gcs-server, containerPort: 6379}]
         {{- include "crossfeed.portProbes" (list $ 6379) | nindent 8 }}
         resources: {{ toJson $.Values.head.resources }}
@@ -117,15 +113,7 @@ template:
           - --address={{ include "crossfeed.rayAddress" . }}
           - --num-cpus={{ $workers.cpus }}
           - --num-gpus={{ $workers.gpus }}
-        env:
-          {{- include "crossfeed.nodeEnv" $ | nindent 10 }}
-          {{- include "crossfeed.reconnectEnv" $ | nindent 10 }}
-          {{- include "crossfeed.hubEnv" $ | nindent 10 }}
-          - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "{{ int $workers.drainSeconds }}"}
-          # Triton, CUDA and vLLM keep their compiled kernels under the home folder.
-          - {name: HOME, value: /var/cache/crossfeed/kernels}
-          - {name: TORCHINDUCTOR_CACHE_DIR, value: /var/cache/crossfeed/kernels/inductor}
-          {{- include "crossfeed.userEnv" (list $ $workers) | nindent 10 }}
+        env: {{ include "crossfeed.env" (list $ $workers (include "crossfeed.workerEnv" $)) }}
         ports: [{name: raylet, containerPort: 6380}]
         {{- include "crossfeed.portProbes" (list $ 6380) | nindent 8 }}
         resources:
@@ -143,6 +131,16 @@ template:
       - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $workers.sharedMemory }}}}
       - name: weights
         {{- include "crossfeed.weightsVolume" $ | nindent 8 }}
+{{- end }}
+
+{{- define "crossfeed.workerEnv" -}}
+{{ include "crossfeed.nodeEnv" . }}
+{{ include "crossfeed.reconnectEnv" . }}
+{{ include "crossfeed.hubEnv" . }}
+- {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "{{ int .Values.workers.drainSeconds }}"}
+# Triton, CUDA and vLLM keep their compiled kernels under the home folder.
+- {name: HOME, value: /var/cache/crossfeed/kernels}
+- {name: TORCHINDUCTOR_CACHE_DIR, value: /var/cache/crossfeed/kernels/inductor}
 {{- end }}
 
 {{- define "crossfeed.controllerEnv" -}}

@@ -62,10 +62,7 @@ spec:
             - --num-gpus=0
             # /dev/shm is small here.
             - --plasma-directory=/tmp
-          env:
-            {{- include "crossfeed.controllerEnv" $ | nindent 12 }}
-            {{- include "crossfeed.noDrainEnv" $ | nindent 12 }}
-            {{- include "crossfeed.userEnv" (list $ $.Values.controller) | nindent 12 }}
+          env: {{ include "crossfeed.env" (list $ $.Values.controller (include "crossfeed.controllerEnv" $) (include "crossfeed.noDrainEnv" $)) }}
           {{- include "crossfeed.probes" (list $ "tcpSocket: {port: 6380}") | nindent 10 }}
           resources: {requests: {cpu: 100m, memory: 512Mi}, limits: {memory: 2Gi}}
           volumeMounts: [{name: tmp, mountPath: /tmp}]
@@ -83,11 +80,8 @@ spec:
             {{- if $onNodes }}
             - --no-fetch
             {{- end }}
-          env:
-            {{- include "crossfeed.controllerEnv" $ | nindent 12 }}
-            - {name: RAY_ADDRESS, value: "{{ include "crossfeed.rayAddress" (list $ $stack) }}"}
-            {{- include "crossfeed.hubEnv" $ | nindent 12 }}
-            {{- include "crossfeed.userEnv" (list $ $.Values.controller) | nindent 12 }}
+          {{- $address := printf "- {name: RAY_ADDRESS, value: %q}" (include "crossfeed.rayAddress" (list $ $stack)) }}
+          env: {{ include "crossfeed.env" (list $ $.Values.controller (include "crossfeed.controllerEnv" $) $address (include "crossfeed.hubEnv" $)) }}
           ports: [{name: control, containerPort: 50052}]
           {{- include "crossfeed.portProbes" (list $ 50052) | nindent 10 }}
           resources: {{ toJson $.Values.controller.resources }}

@@ -78,10 +78,7 @@ spec:
             {{- if $.Values.tls.clientCaSecret }}
             - --tls-client-ca=/run/crossfeed/client-ca/ca.crt
             {{- end }}
-          env:
-            {{- include "crossfeed.tokenEnv" $ | nindent 12 }}
-            {{- include "crossfeed.noGpuEnv" $ | nindent 12 }}
-            {{- include "crossfeed.userEnv" (list $ $.Values.router) | nindent 12 }}
+          env: {{ include "crossfeed.env" (list $ $.Values.router (include "crossfeed.tokenEnv" $) (include "crossfeed.noGpuEnv" $)) }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}

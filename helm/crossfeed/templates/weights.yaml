@@ -39,10 +39,7 @@ spec:
             {{- end }}
             {{- end }}
             {{- end }}
-          env:
-            {{- include "crossfeed.noGpuEnv" . | nindent 12 }}
-            {{- include "crossfeed.hubEnv" . | nindent 12 }}
-            {{- include "crossfeed.userEnv" (list $ .Values.workers) | nindent 12 }}
+          env: {{ include "crossfeed.env" (list $ .Values.workers (include "crossfeed.noGpuEnv" $) (include "crossfeed.hubEnv" $)) }}
           resources: {requests: {cpu: 100m, memory: 1Gi}, limits: {memory: 8Gi}}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
