@@ -131,6 +131,11 @@ def test_a_variable_that_is_set_twice_is_listed_once_with_the_most_specific_valu
     assert [env[-3:] for env in lists].count(variables(A="own", B="$(A)", HOME="/tmp/$(A)")) == 6
 
 
+@pytest.mark.parametrize("limits", [{"memory": "2048Mi", "cpu": 1}, {"memory": 3e9, "cpu": "1.5"}, None])
+def test_the_heads_limits_may_be_written_in_any_unit(limits):
+    render(head={"resources": {"limits": limits}})
+
+
 def test_a_tag_that_is_a_number_names_the_same_image_and_stack_as_its_text():
     def with_tags(new, old):
         image = {"repository": "example.com/all", "routerRepository": "example.com/router", "tag": new}
@@ -271,6 +276,8 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
         ("cpu", {"deployment": {"autoscaling": {"policy": "best"}}}, "autoscaling/policy"),
         ("cpu", {"workers": {"gpu": 1}}, "'gpu' not allowed"),
         ("cpu", {"router": {"env": [{"A": "b"}]}}, "router/env/0.*'name'"),
+        ("cpu", {"head": {"resources": {"requests": {"memory": "8Gi"}}}}, "8Gi, above its limit of 4Gi"),
+        ("cpu", {"head": {"resources": {"limits": {"cpu": "500m"}}}}, "cpu is 1, above its limit of 500m"),
         ("cpu", {"deployment": {"device": "cuda"}}, "workers.gpus is 0"),
         ("cpu", {"deployment": {"decode": {"groups": 4}}}, "need up to 10 cores.*workers.max to 5"),
         ("cpu", {"deployment": {"prefill": {"ranks": 4, "context_parallel": 4}}}, "need up to 10 cores"),

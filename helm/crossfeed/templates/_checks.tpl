@@ -1,3 +1,10 @@
+{{/* A Kubernetes quantity, such as 500m or 4Gi, as a number. */}}
+{{- define "crossfeed.quantity" -}}
+{{- $unit := regexFind "[A-Za-z]*$" (toString .) }}
+{{- $scales := dict "" 1 "m" 1e-3 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- mulf (trimSuffix $unit (toString .)) (get $scales $unit) }}
+{{- end }}
+
 {{- define "crossfeed.checkValues" -}}
 {{- if not (and .Values.image.repository .Values.image.tag) }}
 {{- fail "set image.repository and image.tag. No image is published: build one from docker/, as docs/kubernetes.md says" }}
@@ -12,6 +19,13 @@
 {{- end }}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,39}$" (include "crossfeed.name" .)) }}
 {{- fail (printf "the release's objects would be named %s, but KubeRay needs at most 40 letters, digits and dashes, with a letter first" (include "crossfeed.name" .)) }}
+{{- end }}
+{{- /* The API server checks this in a Deployment, but not in a RayCluster, whose head would then never start. */}}
+{{- range $name, $request := .Values.head.resources.requests }}
+{{- $limit := get ($.Values.head.resources.limits | default dict) $name }}
+{{- if and $request $limit (gt (include "crossfeed.quantity" $request | float64) (include "crossfeed.quantity" $limit | float64)) }}
+{{- fail (printf "head.resources.requests.%s is %v, above its limit of %v" $name $request $limit) }}
+{{- end }}
 {{- end }}
 {{- if and .Values.weights.existingClaim (eq .Values.weights.storage "node") }}
 {{- fail "weights.existingClaim needs weights.storage: shared" }}
