@@ -136,6 +136,11 @@ def test_the_heads_limits_may_be_written_in_any_unit(limits):
     render(head={"resources": {"limits": limits}})
 
 
+def test_the_dashboards_label_can_match_a_sidecar_that_selects_another_value():
+    documents = render(monitoring={"dashboard": True, "labels": {"grafana_dashboard": "true"}})
+    assert of_kind(documents, "ConfigMap")[-1]["metadata"]["labels"]["grafana_dashboard"] == "true"
+
+
 def test_a_tag_that_is_a_number_names_the_same_image_and_stack_as_its_text():
     def with_tags(new, old):
         image = {"repository": "example.com/all", "routerRepository": "example.com/router", "tag": new}

@@ -48,7 +48,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ $name }}-dashboard
-  labels: {{- merge (dict "grafana_dashboard" "1") $labels | toYaml | nindent 4 }}
+  labels: {{- merge $labels (dict "grafana_dashboard" "1") | toYaml | nindent 4 }}
 data:
   {{ .Release.Namespace }}-{{ $name }}.json: |
     {{- merge (dict "panels" $panels "title" (print "Crossfeed " $job) "uid" (sha256sum $job | trunc 16)) (omit $dashboard "panels") | toPrettyJson | nindent 4 }}
