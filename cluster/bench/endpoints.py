@@ -1,7 +1,7 @@
 """The benchmark's gRPC and HTTP endpoints. Both send greedy requests of a fixed length."""
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,23 +64,33 @@ class HttpEndpoint:
             route, body["messages"] = "chat/completions", [{"role": "user", "content": prompt}]
         else:
             route, body["prompt"] = "completions", prompt
-        usage, finished = None, False
-        async for event in self.server.events(route, body):
-            usage = event.get("usage") or usage
-            for choice in event.get("choices") or ():
-                finished = finished or bool(choice.get("finish_reason"))
-                if _has_tokens(choice):
-                    on_tokens()
-        if not finished:
-            raise CrossfeedError("the stream ended without a finish reason")
-        if not (usage and {"prompt_tokens", "completion_tokens"} <= usage.keys()):
-            raise CrossfeedError("the server's streams report no usage, so their tokens cannot be counted")
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return TokenCounts(usage["prompt_tokens"], usage["completion_tokens"], cached)
+        try:
+            async with aclosing(self.server.events(route, body)) as events:
+                return await _read_stream(events, on_tokens)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise CrossfeedError(
+                f"{self.server.url} does not stream as OpenAI's API does: {error!r}"
+            ) from None
 
 
 # `send` calls `on_tokens` for each message that has tokens, and raises CrossfeedError.
 BenchEndpoint = GrpcEndpoint | HttpEndpoint
+
+
+async def _read_stream(events: AsyncIterator[dict[str, Any]], on_tokens: Callable[[], None]) -> TokenCounts:
+    usage, finished = None, False
+    async for event in events:
+        usage = event.get("usage") or usage
+        for choice in event.get("choices") or ():
+            finished = finished or bool(choice.get("finish_reason"))
+            if _has_tokens(choice):
+                on_tokens()
+    if not finished:
+        raise CrossfeedError("the stream ended without a finish reason")
+    if not (usage and {"prompt_tokens", "completion_tokens"} <= usage.keys()):
+        raise CrossfeedError("the server's streams report no usage, so their tokens cannot be counted")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return TokenCounts(int(usage["prompt_tokens"]), int(usage["completion_tokens"]), int(cached))
 
 
 def _has_tokens(choice: dict[str, Any]) -> bool:

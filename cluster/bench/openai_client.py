@@ -4,7 +4,7 @@ import json
 import re
 import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, Self
 
@@ -70,7 +70,7 @@ class OpenAiClient:
         async with self._request("POST", route, body) as response:
             return json.loads(await response.read())
 
-    async def events(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    async def events(self, route: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
         async with self._request("POST", route, body) as response:
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line[len(b"data:") :].strip()) != b"[DONE]":

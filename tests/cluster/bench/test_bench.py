@@ -205,6 +205,16 @@ def test_failures_are_counted_by_cause_and_stay_text(cli, server, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "event", [{"choices": [{"delta": "a"}]}, {"usage": {"prompt_tokens": None, "completion_tokens": None}}]
+)
+def test_a_malformed_event_fails_only_its_request(cli, server, event):
+    answers = iter([EVENTS, [*EVENTS, event], EVENTS])
+    server.answer = lambda body: next(answers)
+    summary = measured(cli, *SMALL, "--requests=2", "--concurrency=1", f"--url={server.url}")["summary"]
+    assert (summary["succeeded"], summary["failed"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ("--speed=2", "--speed has no effect without --trace"),
