@@ -306,6 +306,30 @@ def test_values_that_cannot_work_are_refused_with_the_cause(example, values, mes
         render(example, **values)
 
 
+@pytest.mark.parametrize(
+    ("groups", "scaling"),
+    [
+        (0, {}),
+        (0, {"prefill": {"min": 0}}),
+        (0, {"prefill": {"max": 3}}),
+        (0, {"schedule": [{"start": "08:00", "end": "09:00", "prefill": 2}]}),
+        (1, {"schedule": [{"start": "08:00", "end": "09:00", "decode": 12}]}),
+        (1, {"decode": {"min": 10}}),
+        (11, {}),
+    ],
+)
+def test_the_workers_must_fit_the_most_groups_that_the_autoscaler_may_start(groups, scaling):
+    scaling = {"policy": "slo", "targets": {"ttft_p95": "2s", "itl_p95": "50ms"}, **scaling}
+    deployment = {"prefill": {"groups": groups}, "autoscaling": scaling}
+    roomy = render(deployment=deployment, workers={"max": 99})
+    parsed = parse_deployment(yaml.safe_dump(deployment_of(roomy)), "values")
+    most = sum(
+        parsed.autoscaling.bounds(role, getattr(parsed, role).groups)[-1] for role in ("prefill", "decode")
+    )
+    with pytest.raises(Refused, match=f"need up to {2 * most} cores"):
+        render(deployment=deployment, workers={"max": 1})
+
+
 def test_one_releases_routers_reach_other_releases_of_the_same_image():
     shared = {"auth": {"existingSecret": "keys"}, "blueGreen": {"oldImage": {"tag": "old"}}}
     front = render(**shared, router={"otherReleases": ["code", "crossfeed-ocr"]})

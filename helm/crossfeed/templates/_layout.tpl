@@ -31,8 +31,13 @@ group, whose ranks must share a pod.
 {{- $high := $low }}
 {{- if $scales }}
 {{- $bounds := get $scaling $role | default dict }}
-{{- if or $low $bounds.min (eq $role "decode") }}{{ $low = 1 }}{{ $high = $scaling.max_gpus | default 8 }}{{ end }}
-{{- if not (kindIs "invalid" $bounds.min) }}{{ $low = $bounds.min }}{{ end }}
+{{- /* As the controller bounds a role: a colocated deployment stays so, unless prefill has bounds or a schedule. */}}
+{{- $hasMin := not (kindIs "invalid" $bounds.min) }}
+{{- if or $low $hasMin (eq $role "decode") }}
+{{- $low = ternary $bounds.min 1 $hasMin }}
+{{- $high = max ($scaling.max_gpus | default 8) $low $high }}
+{{- end }}
+{{- range $scaling.schedule }}{{ $high = max $high (get . $role | default 0) }}{{ end }}
 {{- if not (kindIs "invalid" $bounds.max) }}{{ $high = $bounds.max }}{{ end }}
 {{- end }}
 {{- $tensor := $layout.tensor_parallel | default 1 }}
