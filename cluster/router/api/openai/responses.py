@@ -20,6 +20,7 @@ from crossfeed.cluster.router.api.request_body import (
     check_keys,
     check_message,
     check_types,
+    refuse_media_parts,
 )
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer import limits
@@ -174,7 +175,8 @@ class ResponsesBody(BlockBody):
         for item in items:
             if isinstance(item, dict):
                 check_message("input", item, _MEANINGFUL_KEYS)
-                check_types("input", item.get("content") or item.get("output"), _PART_TYPES)
+                check_types("input", parts := item.get("content") or item.get("output"), _PART_TYPES)
+                refuse_media_parts(parts)
         return fields | {"input": items}
 
     def inputs(self) -> list[pb.ChatRequest]:

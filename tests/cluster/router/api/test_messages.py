@@ -197,6 +197,16 @@ def test_a_call_that_was_cut_off_can_be_sent_back(messages, model):
             "invalid_request_error",
             "prompt is too long",
         ),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": [{"type": "text", "text": "?", "image_url": "data:,"}]}
+                ]
+            },
+            400,
+            "invalid_request_error",
+            "image_url",
+        ),
         ({"mcp_servers": [{}]}, 400, "invalid_request_error", "mcp_servers"),
         ({}, 429, "rate_limit_error", "full"),
     ],

@@ -115,6 +115,7 @@ def test_settings_reach_the_engine_and_are_repeated(front, model, backend):
         ({"tools": [*TOOLS, {"type": "web_search"}]}, "web_search"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
+        ({"input": [{"role": "user", "content": [{"text": "?", "image_url": "data:,"}]}]}, "image_url"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"include": ["message.output_text.logprobs"]}, "logprobs"),
