@@ -141,6 +141,23 @@ def test_the_dashboards_label_can_match_a_sidecar_that_selects_another_value():
     assert of_kind(documents, "ConfigMap")[-1]["metadata"]["labels"]["grafana_dashboard"] == "true"
 
 
+@pytest.mark.parametrize("existing_claim", [True, False])
+def test_names_that_yaml_would_read_as_booleans_stay_text(existing_claim):
+    def with_name(name):
+        documents = render(
+            release="no",
+            auth={"existingSecret": name},
+            tls={"enabled": True, "existingSecret": name, "clientCaSecret": name},
+            weights={"existingClaim" if existing_claim else "storageClass": name, "hubTokenSecret": name},
+            faultTolerance={"redis": {"storageClass": name}},
+            ingress={"enabled": True, "className": name, "tlsSecret": name, "host": "chat.example"},
+        )
+        assert {each["metadata"]["labels"]["app.kubernetes.io/instance"] for each in documents} == {"no"}
+        return re.sub("[0-9a-f]{64}", "DIGEST", json.dumps(documents))
+
+    assert with_name("off") == with_name("plain-name").replace("plain-name", "off")
+
+
 def test_a_tag_that_is_a_number_names_the_same_image_and_stack_as_its_text():
     def with_tags(new, old):
         image = {"repository": "example.com/all", "routerRepository": "example.com/router", "tag": new}
@@ -283,6 +300,7 @@ def test_promtool_passes_the_rules_and_the_dashboards_queries(rendered, tmp_path
         ("cpu", {"router": {"env": [{"A": "b"}]}}, "router/env/0.*'name'"),
         ("cpu", {"head": {"resources": {"requests": {"memory": "8Gi"}}}}, "8Gi, above its limit of 4Gi"),
         ("cpu", {"head": {"resources": {"limits": {"cpu": "500m"}}}}, "cpu is 1, above its limit of 500m"),
+        ("cpu", {"volumes": [{"name": "config", "emptyDir": {}}]}, "volumes has one named config"),
         ("cpu", {"deployment": {"device": "cuda"}}, "workers.gpus is 0"),
         ("cpu", {"deployment": {"decode": {"groups": 4}}}, "need up to 10 cores.*workers.max to 5"),
         ("cpu", {"deployment": {"prefill": {"ranks": 4, "context_parallel": 4}}}, "need up to 10 cores"),

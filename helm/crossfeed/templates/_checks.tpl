@@ -27,6 +27,11 @@
 {{- fail (printf "head.resources.requests.%s is %v, above its limit of %v" $name $request $limit) }}
 {{- end }}
 {{- end }}
+{{- range .Values.volumes }}
+{{- if has .name (list "api" "config" "shared-memory" "tmp" "weights") }}
+{{- fail (printf "volumes has one named %s, as the chart's pods do already: give it another name" .name) }}
+{{- end }}
+{{- end }}
 {{- if and .Values.weights.existingClaim (eq .Values.weights.storage "node") }}
 {{- fail "weights.existingClaim needs weights.storage: shared" }}
 {{- end }}

@@ -60,7 +60,7 @@ image, so that two can stand side by side. Returns JSON: {"stacks": [the current
 {{/* These two take (list ROOT [COMPONENT [STACK]]). */}}
 {{- define "crossfeed.selector" -}}
 app.kubernetes.io/name: crossfeed
-app.kubernetes.io/instance: {{ (first .).Release.Name }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 {{- if gt (len .) 1 }}
 app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}

@@ -73,7 +73,7 @@ securityContext: {{ include "crossfeed.confined" . }}
 
 {{- define "crossfeed.tokenEnv" -}}
 - name: CROSSFEED_CLUSTER_TOKEN
-  valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" . }}, key: auth_token}}
+  valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" . | quote }}, key: auth_token}}
 {{- end }}
 
 {{/* CUDA images ask for every GPU of the node, whatever the pod was given. */}}
@@ -86,7 +86,7 @@ securityContext: {{ include "crossfeed.confined" . }}
 - {name: HF_HOME, value: /var/cache/crossfeed/huggingface}
 {{- with .Values.weights.hubTokenSecret }}
 - name: HF_TOKEN
-  valueFrom: {secretKeyRef: {name: {{ . }}, key: token}}
+  valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
 {{- end }}
 {{- end }}
 
@@ -109,7 +109,7 @@ Server-side apply rejects a repeated name, so SETTINGS' `env` replaces the share
 
 {{- define "crossfeed.weightsVolume" -}}
 {{- if eq .Values.weights.storage "shared" -}}
-persistentVolumeClaim: {claimName: {{ .Values.weights.existingClaim | default (print (include "crossfeed.name" .) "-weights") }}}
+persistentVolumeClaim: {claimName: {{ .Values.weights.existingClaim | default (print (include "crossfeed.name" .) "-weights") | quote }}}
 {{- else -}}
 hostPath: {path: {{ .Values.weights.hostPath | quote }}, type: Directory}
 {{- end }}

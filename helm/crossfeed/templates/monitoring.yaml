@@ -18,7 +18,7 @@ spec:
       scheme: https
       tlsConfig:
         serverName: {{ include "crossfeed.host" . }}
-        ca: {secret: {name: {{ include "crossfeed.tlsSecret" . }}, key: ca.crt}}
+        ca: {secret: {name: {{ include "crossfeed.tlsSecret" . | quote }}, key: ca.crt}}
       {{- end }}
 {{- end }}
 {{- if .Values.monitoring.rules }}

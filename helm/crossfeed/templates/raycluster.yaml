@@ -37,7 +37,7 @@ metadata:
 spec:
   rayVersion: {{ $.Chart.Annotations.rayVersion | quote }}
   upgradeStrategy: {type: None}
-  authOptions: {mode: token, secretName: {{ include "crossfeed.secret" $ }}}
+  authOptions: {mode: token, secretName: {{ include "crossfeed.secret" $ | quote }}}
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
@@ -54,7 +54,7 @@ spec:
   gcsFaultToleranceOptions:
     redisAddress: {{ .redis.address | default (printf "%s-redis.%s.svc:6379" (include "crossfeed.name" $) $.Release.Namespace) | quote }}
     redisPassword:
-      valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" $ }}, key: redis-password}}
+      valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" $ | quote }}, key: redis-password}}
   {{- end }}
   {{- end }}
   headGroupSpec: {{- include "crossfeed.headGroup" (list $ $stack) | nindent 4 }}

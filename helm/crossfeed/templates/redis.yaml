@@ -34,7 +34,7 @@ spec:
           args: [--dir, /run/redis, --appendonly, "yes", --save, "", --requirepass, $(REDIS_PASSWORD)]
           env:
             - name: REDIS_PASSWORD
-              valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" . }}, key: redis-password}}
+              valueFrom: {secretKeyRef: {name: {{ include "crossfeed.secret" . | quote }}, key: redis-password}}
           ports: [{name: redis, containerPort: 6379}]
           {{- include "crossfeed.portProbes" (list $ 6379) | nindent 10 }}
           resources: {requests: {cpu: 100m, memory: 256Mi}, limits: {memory: 2Gi}}
@@ -47,6 +47,6 @@ spec:
         accessModes: [ReadWriteOnce]
         resources: {requests: {storage: {{ $redis.size }}}}
         {{- with $redis.storageClass }}
-        storageClassName: {{ . }}
+        storageClassName: {{ quote . }}
         {{- end }}
 {{- end }}

@@ -100,17 +100,17 @@ spec:
         - {name: tmp, emptyDir: {}}
         - name: keys
           secret:
-            secretName: {{ include "crossfeed.secret" $ }}
+            secretName: {{ include "crossfeed.secret" $ | quote }}
             items:
               - {key: admin-keys, path: admin-keys}
               {{- if $.Values.auth.apiKeys }}
               - {key: api-keys, path: api-keys}
               {{- end }}
         {{- if $.Values.tls.enabled }}
-        - {name: tls, secret: {secretName: {{ include "crossfeed.tlsSecret" $ }}}}
+        - {name: tls, secret: {secretName: {{ include "crossfeed.tlsSecret" $ | quote }}}}
         {{- end }}
         {{- with $.Values.tls.clientCaSecret }}
-        - {name: client-ca, secret: {secretName: {{ . }}, items: [{key: ca.crt, path: ca.crt}]}}
+        - {name: client-ca, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
         {{- end }}
 {{- end }}
 {{- end }}

@@ -14,10 +14,10 @@ metadata:
   annotations: {{ mergeOverwrite $annotations .annotations | toJson }}
 spec:
   {{- with .className }}
-  ingressClassName: {{ . }}
+  ingressClassName: {{ quote . }}
   {{- end }}
   {{- if .tlsSecret }}
-  tls: [{secretName: {{ .tlsSecret }}, hosts: [{{ quote .host }}]}]
+  tls: [{secretName: {{ quote .tlsSecret }}, hosts: [{{ quote .host }}]}]
   {{- end }}
   rules:
     - host: {{ required "set ingress.host" .host | quote }}

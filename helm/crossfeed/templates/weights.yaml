@@ -67,6 +67,6 @@ spec:
   accessModes: [{{ .Values.weights.accessMode }}]
   resources: {requests: {storage: {{ .Values.weights.size }}}}
   {{- with .Values.weights.storageClass }}
-  storageClassName: {{ . }}
+  storageClassName: {{ quote . }}
   {{- end }}
 {{- end }}

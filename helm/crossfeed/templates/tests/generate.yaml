@@ -45,8 +45,8 @@ spec:
         {{- end }}
   volumes:
     {{- if .Values.auth.apiKeys }}
-    - {name: keys, secret: {secretName: {{ include "crossfeed.secret" . }}, items: [{key: api-keys, path: api-keys}]}}
+    - {name: keys, secret: {secretName: {{ include "crossfeed.secret" . | quote }}, items: [{key: api-keys, path: api-keys}]}}
     {{- end }}
     {{- if .Values.tls.enabled }}
-    - {name: tls, secret: {secretName: {{ include "crossfeed.tlsSecret" . }}, items: [{key: ca.crt, path: ca.crt}]}}
+    - {name: tls, secret: {secretName: {{ include "crossfeed.tlsSecret" . | quote }}, items: [{key: ca.crt, path: ca.crt}]}}
     {{- end }}
