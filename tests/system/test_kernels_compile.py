@@ -10,6 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.timeout(900)  # a cold compile takes minutes on a shared core
+
 
 def compile_kernels(*arguments):
     """Each kernel's MMA instructions. Compiling needs its own process, since the other tests interpret kernels."""
