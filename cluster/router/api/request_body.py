@@ -243,6 +243,12 @@ def check_types(field: str, entries: object, supported: Collection[str]) -> None
             )
 
 
+def check_parts(field: str, parts: object, supported: Collection[str] = ("text",)) -> None:
+    """Refuses a content part whose type is not served, or that has a media key."""
+    check_types(field, parts, supported)
+    refuse_media_parts(parts)
+
+
 def _parsing_work(body: bytes) -> int:
     """As `run_in_thread_if_large` counts work. Long strings cost little, so it mostly counts JSON values."""
     if len(body) > _COUNTED_BYTES:

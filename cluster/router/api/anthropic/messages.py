@@ -18,8 +18,8 @@ from crossfeed.cluster.router.api.request_body import (
     Strict,
     as_text,
     check_message,
+    check_parts,
     check_types,
-    refuse_media_parts,
 )
 from crossfeed.cluster.router.api.server_state import ServerState
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
@@ -133,7 +133,7 @@ class MessagesBody(BlockBody):
     @classmethod
     def prepare(cls, fields: JsonObject) -> JsonObject:
         check_types("tools", fields.get("tools"), ("custom",))
-        _check_blocks("system", fields.get("system"))
+        check_parts("system", fields.get("system"))
         if isinstance(turns := fields.get("messages"), list):
             limits.check_count("messages", len(turns), limits.MESSAGES, "messages")
             for turn in turns:
@@ -141,9 +141,9 @@ class MessagesBody(BlockBody):
                     continue
                 check_message("messages", turn, _MEANINGFUL_KEYS)
                 if isinstance(blocks := turn.get("content"), list):
-                    _check_blocks("messages", blocks, _BLOCK_TYPES.get(str(turn.get("role")), ("text",)))
+                    check_parts("messages", blocks, _BLOCK_TYPES.get(str(turn.get("role")), ("text",)))
                     for block in blocks:
-                        _check_blocks("messages", isinstance(block, dict) and block.get("content"))
+                        check_parts("messages", isinstance(block, dict) and block.get("content"))
         return fields
 
     def inputs(self) -> list[pb.ChatRequest]:
@@ -222,11 +222,6 @@ async def count_tokens(state: ServerState, request: web.Request) -> web.Response
         body, (prompt,) = await _CountTokensBody.read(request)
         with renaming_fields(body.renamed):
             return web.json_response({"input_tokens": len(await state.llm.tokenize(parent, prompt))})
-
-
-def _check_blocks(field: str, blocks: object, types: Sequence[str] = ("text",)) -> None:
-    check_types(field, blocks, types)
-    refuse_media_parts(blocks)
 
 
 def _messages(turns: Sequence[_Turn]) -> Iterator[pb.Message]:

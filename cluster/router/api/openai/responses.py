@@ -19,8 +19,8 @@ from crossfeed.cluster.router.api.request_body import (
     as_text,
     check_keys,
     check_message,
+    check_parts,
     check_types,
-    refuse_media_parts,
 )
 from crossfeed.cluster.router.frontend.parent_request import ParentRequest
 from crossfeed.cluster.tokenizer import limits
@@ -175,8 +175,7 @@ class ResponsesBody(BlockBody):
         for item in items:
             if isinstance(item, dict):
                 check_message("input", item, _MEANINGFUL_KEYS)
-                check_types("input", parts := item.get("content") or item.get("output"), _PART_TYPES)
-                refuse_media_parts(parts)
+                check_parts("input", item.get("content") or item.get("output"), _PART_TYPES)
         return fields | {"input": items}
 
     def inputs(self) -> list[pb.ChatRequest]:
