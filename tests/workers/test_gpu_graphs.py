@@ -18,9 +18,9 @@ from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.runner.warm_up import precompile_kernels
-from tests.models.kernels.test_whole_model import write_model
+from tests.models.kernels.test_whole_model import FAMILIES, write_model
 from tests.support.peers import Peers
-from tests.support.tiny import CONFIGS, MAX_CONTEXT, random_prompt
+from tests.support.tiny import MAX_CONTEXT, random_prompt
 
 pytestmark = pytest.mark.gpu
 
@@ -89,7 +89,7 @@ def compare(folder, ranks=1):
     assert used == set(BUCKETS[1:])  # a prompt of one token is a decode
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_agree_with_eager_steps(tmp_path, family):
     compare(write_model(family, tmp_path))
 

@@ -11,9 +11,10 @@ from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.state_pool import StatePool
 from tests.support.quantised import FORMATS, write_quantised
-from tests.support.tiny import CONFIGS, MAX_CONTEXT, VOCAB_SIZE, draw, write_config, write_tensors
+from tests.support.tiny import CONFIGS, MAX_CONTEXT, RELATIVES, VOCAB_SIZE, draw, write_config, write_tensors
 
 pytestmark = pytest.mark.gpu
+FAMILIES = CONFIGS | RELATIVES
 PAGE_SIZE = 128
 STEPS = [[(0, 1), (0, 123), (0, 140)], [(1, 1), (123, 1), (140, 113)], [(2, 1), (124, 1), (253, 1)]]
 
@@ -22,7 +23,7 @@ def write_model(name, folder):
     """The model's own outline names the tensors, so the version of transformers does not matter."""
     if name in FORMATS:
         return write_quantised(FORMATS[name], write_model(FORMATS[name].family, folder), folder).quantised
-    config, generator = CONFIGS[name], torch.Generator().manual_seed(0)
+    config, generator = FAMILIES[name], torch.Generator().manual_seed(0)
     shapes = Checkpoint(write_config(folder, config)).tensor_shapes()
     return write_tensors(folder, config, {key: draw(key, shapes[key], config, generator) for key in shapes})
 
@@ -66,7 +67,7 @@ def assert_same_logprobs(on_gpu, on_cpu):
     torch.testing.assert_close(on_gpu.log_softmax(-1).cpu(), on_cpu.log_softmax(-1), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*CONFIGS, *FORMATS])
+@pytest.mark.parametrize("name", [*FAMILIES, *FORMATS])
 @torch.inference_mode()
 def test_float32_logprobs_match_the_cpus_also_in_a_graph(tmp_path, name):
     folder = write_model(name, tmp_path)
@@ -87,7 +88,7 @@ def test_float32_logprobs_match_the_cpus_also_in_a_graph(tmp_path, name):
         assert_same_logprobs(logits, cpu.logits(cpu.batch(sequences)))
 
 
-@pytest.mark.parametrize("name", [*CONFIGS, *FORMATS])
+@pytest.mark.parametrize("name", [*FAMILIES, *FORMATS])
 @torch.inference_mode()
 def test_bfloat16_strays_from_float32_about_as_far_as_on_the_cpu(tmp_path, name):
     """Sixteen bits take other kernels. Rounding changes some rows' experts, so only the typical row counts."""
