@@ -10,6 +10,7 @@ from crossfeed.cluster.router.policy.cache_index import CacheIndex
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.events import ReplicaLoad, RouterLoad
 from crossfeed.core.protocol.roles import Capability, GroupState, Role, replica_name
+from crossfeed.core.scheduler.step_shape import chunks_fit_graph
 
 # A replica's load score is in prompt tokens. One more request there counts as this many.
 _REQUEST_TOKENS = 256
@@ -60,6 +61,11 @@ class GroupSpec(NamedTuple):
     max_graph_tokens: int | None = None  # a larger step runs eagerly on all its replicas. None: no such limit
     slowdowns: Mapping[int, float] = {}  # by index, of the replicas that a straggler holds back
     has_ring_buffers: bool = False  # a prefix hit then also needs a state snapshot, which routers do not see
+
+    @property
+    def has_prompt_graphs(self) -> bool:
+        """False if its graphs end at a full decode batch, as where its all-to-all captures nothing larger."""
+        return self.max_graph_tokens is None or self.max_graph_tokens > self.max_running
 
 
 class ReplicaEntry:
@@ -117,10 +123,13 @@ class ReplicaEntry:
         """How many more requests it takes."""
         return max((self.overfill_limit if overfill else self.limit) - self.requests, 0)
 
-    def stays_in_graph(self, prompt_tokens: int) -> bool:
-        """Whether a step with its requests and these further tokens would fit a CUDA graph."""
-        limit = self.group.spec.max_graph_tokens
-        return limit is None or self.requests + self.backlog + prompt_tokens <= limit
+    def stays_in_graph(self, cached: int, uncached: int) -> bool:
+        """Whether a step with its requests and this further prompt would fit a CUDA graph."""
+        spec = self.group.spec
+        if spec.max_graph_tokens is None:
+            return True
+        has_room = self.requests + self.backlog + uncached <= spec.max_graph_tokens
+        return has_room and chunks_fit_graph([(cached, uncached)], max(spec.max_running - self.requests, 0))
 
     def _update_totals(self) -> None:
         backlog = self.backlog

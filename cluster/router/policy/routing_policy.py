@@ -131,8 +131,11 @@ class RoutingPolicy:
         cached = 0 if local.replica.group.spec.has_ring_buffers else local.cached_tokens
         uncached = length - cached
         is_short = uncached <= self._registry.settings.local_prefill_tokens
-        if cached and is_short and local.replica.stays_in_graph(uncached):
+        stays_in_graph = local.replica.stays_in_graph(cached, uncached)
+        if cached and is_short and stays_in_graph:
             return True
+        if not (stays_in_graph or local.replica.group.spec.has_prompt_graphs):
+            return False
         backlog, local_backlog = remote.replica.backlog, local.replica.backlog + uncached
         return (
             backlog > self._registry.settings.spill_tokens

@@ -149,6 +149,25 @@ def test_a_follow_up_that_would_take_decode_out_of_its_graphs_goes_to_prefill(ma
     assert (world.serve([*PROMPT, *cold.output_ids, 1, 2]).prefill_replica == "prefill-0/0") == moves
 
 
+@pytest.mark.parametrize(("history", "moves"), [(4000, False), (13000, True)])
+def test_a_follow_up_whose_prefix_is_too_long_for_a_graph_goes_to_prefill(history, moves):
+    engine = {"max_running": 128, "pages": 2**13}
+    world = world_with("prefill-0", "decode-0", engine=engine, local_prefill_tokens=256)
+    world.change("decode-0", max_graph_tokens=1024)
+    world.run()
+    cold = world.serve(prompt := [token % 50 for token in range(history)])
+    assert (world.serve([*prompt, *cold.output_ids, *[1] * 200]).prefill_replica == "prefill-0/0") == moves
+
+
+@pytest.mark.parametrize(("max_graph_tokens", "spills"), [(16, False), (33, True)])
+def test_a_backlog_spills_to_no_group_whose_graphs_take_no_prompts(max_graph_tokens, spills):
+    world = world_with("prefill-0", "decode-0", engine={"max_running": 32}, max_prefill_backlog=100)
+    world.change("decode-0", max_graph_tokens=max_graph_tokens)
+    world.run()
+    requests = [world.open([first, *[1] * 39]) for first in range(12)]
+    assert any(each.prefill_replica == "decode-0/0" for each in requests) == spills
+
+
 @pytest.mark.parametrize("has_ring_buffers", [False, True])
 def test_a_follow_up_whose_hit_needs_a_state_snapshot_goes_to_prefill(has_ring_buffers):
     world = world_with("prefill-0", local_prefill_tokens=8)
