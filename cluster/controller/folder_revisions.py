@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crossfeed.cluster.planning.engine_spec import digest
+from crossfeed.core.tiktoken_vocabulary import TIKTOKEN_FILE
 
-_PATTERNS = ("*.safetensors", "*.json", "*.jinja")
+ROUTER_FILES = ("*.json", "*.jinja", "*_templates/*.jinja", "encoding/encoding_*.py", TIKTOKEN_FILE)
+_PATTERNS = ("*.safetensors", *ROUTER_FILES)
 
 
 class FileVersion(NamedTuple):
@@ -16,7 +18,7 @@ class FileVersion(NamedTuple):
     sha256: str = ""  # empty until it has been hashed
 
 
-Manifest = dict[str, FileVersion]  # by file name
+Manifest = dict[str, FileVersion]  # by path within the folder
 
 
 class FolderRevisions:
@@ -52,7 +54,9 @@ class FolderRevisions:
         for key in self.manifests.keys() - {manifest_key(*each) for each in revisions}:
             del self.manifests[key]
         folders = {folder for folder, _ in revisions}
-        self._hashed = {path: file for path, file in self._hashed.copy().items() if path.parent in folders}
+        self._hashed = {
+            path: file for path, file in self._hashed.copy().items() if not folders.isdisjoint(path.parents)
+        }
 
     def _has_same_bytes(self, folder: Path, files: Manifest, known: Manifest | None) -> bool:
         if known is None or known.keys() != files.keys():
@@ -84,9 +88,8 @@ def manifest_key(folder: Path, revision: str) -> str:
 
 
 def _stat_files(folder: Path) -> Manifest:
-    return {
-        path.name: _stat(path) for path in sorted(path for each in _PATTERNS for path in folder.glob(each))
-    }
+    paths = sorted(path for each in _PATTERNS for path in folder.glob(each))
+    return {str(path.relative_to(folder)): _stat(path) for path in paths}
 
 
 def _stat(path: Path) -> FileVersion:

@@ -11,6 +11,7 @@ from typing import Any
 
 import grpc
 
+from crossfeed.cluster.controller.folder_revisions import ROUTER_FILES
 from crossfeed.cluster.controller.groups.group import Group
 from crossfeed.cluster.controller.groups.link_probe import LinkProber
 from crossfeed.cluster.controller.state.desired_state import DesiredState
@@ -18,7 +19,6 @@ from crossfeed.cluster.controller.state.release import Release
 from crossfeed.core.errors import format_bytes
 from crossfeed.core.protocol.heartbeat import TrafficReport
 from crossfeed.core.protocol.roles import Role
-from crossfeed.core.tiktoken_vocabulary import TIKTOKEN_FILE
 from crossfeed.proto import admin_pb2
 from crossfeed.proto import control_pb2 as pb
 from crossfeed.proto.control_pb2_grpc import ControllerServiceServicer
@@ -211,8 +211,7 @@ class ViewPublisher(ControllerServiceServicer):
 
 
 def _file_pieces(folder: Path) -> Iterator[pb.FilePiece]:
-    patterns = ("*.json", "*.jinja", "*_templates/*.jinja", "encoding/encoding_*.py", TIKTOKEN_FILE)
-    for path in (path for pattern in patterns for path in folder.glob(pattern)):
+    for path in (path for pattern in ROUTER_FILES for path in folder.glob(pattern)):
         if not path.name.endswith(".index.json"):
             name, content = str(path.relative_to(folder)), path.read_bytes()
             for start in range(0, len(content) or 1, _FILE_PIECE_BYTES):

@@ -255,6 +255,22 @@ def test_identical_bytes_are_the_same_model_also_for_the_next_controller(tmp_pat
         second.check_files_unchanged(new)
 
 
+@pytest.mark.parametrize(
+    "name", ["tiktoken.model", "encoding/encoding_dsv4.py", "additional_chat_templates/tool_use.jinja"]
+)
+def test_a_file_that_only_routers_read_is_part_of_the_model(tmp_path, name):
+    resolver, file = ModelResolver(False, False), tmp_path / name
+    model_ids = [in_folder(tmp_path, resolver).model_id]
+    file.parent.mkdir(exist_ok=True)
+    for content in ("one", "another"):
+        file.write_text(content)
+        model_ids.append((latest := in_folder(tmp_path, resolver)).model_id)
+    assert len(set(model_ids)) == 3
+    assert asyncio.run(resolver.hash_next_file(latest))
+    os.utime(file, (0, 0))
+    resolver.check_files_unchanged(latest)
+
+
 def in_folder(folder, resolver):
     facts = release().facts.model_copy(update={"commit": None, "folder": folder})
     return make_release(Deployment(model="m"), facts, "cpu", 1, resolver.revisions)
