@@ -238,14 +238,15 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     fp8 = Fp8Options(deployment.cache.dtype == "fp8", deployment.fp8_products is True, deployment.moe_backend)
     speculation = resolve_speculation(deployment.speculation, location, folder, draft_folder)
     checkpoint = Checkpoint(folder, fp8, speculation, draft_folder)
-    obstacle = why_not_w8a8(checkpoint.config.quantization_config)
+    obstacle = why_not_w8a8(stored := checkpoint.config.quantization_config)
     if fp8.products and obstacle:
         raise SetupError(obstacle)
     dtype = checkpoint.natural_dtype if deployment.dtype == "auto" else deployment.dtype
     # Whoever asks for float32 wants exact products.
     if (
         deployment.fp8_products == "auto"
-        and not obstacle
+        and stored
+        and not (obstacle or stored.is_weight_only)
         and deployment.device != "cpu"
         and dtype != "float32"
     ):

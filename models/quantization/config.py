@@ -98,6 +98,7 @@ class QuantizationConfig:
     rules: tuple[FormatRule, ...]  # the first that matches a matrix holds
     states_power_of_two_scales: bool = False
     has_zero_biases: bool = False  # AutoGPTQ gives a layer without a bias one of zeros
+    is_weight_only: bool = False  # it was calibrated with 16-bit activations
 
     @cached_property
     def formats(self) -> Formats:

@@ -68,8 +68,13 @@ class QuantMethod(BaseModel):
         """The rules for the layers that are not ignored."""
         raise NotImplementedError
 
+    def is_weight_only(self) -> bool:
+        """Whether it says that its FP8 weights get 16-bit activations."""
+        return False
+
     def resolve(self) -> QuantizationConfig:
-        return QuantizationConfig((FormatRule((), ModuleNames(self.ignored_layers or ())), *self.rules()))
+        rules = FormatRule((), ModuleNames(self.ignored_layers or ())), *self.rules()
+        return QuantizationConfig(rules, is_weight_only=self.is_weight_only())
 
 
 class ModelOptLayer(BaseModel):
@@ -95,6 +100,10 @@ class ModelOptMethod(QuantMethod):
                 raise ValueError("quant_algo is MIXED_PRECISION, but quantized_layers is missing")
             return _modelopt_rules(self.quantized_layers)
         return [FormatRule(_MODELOPT_FORMATS[self.quant_algo])] if self.quant_algo else []
+
+    def is_weight_only(self) -> bool:
+        algos = {self.quant_algo, *(layer.quant_algo for layer in self.quantized_layers.values())}
+        return algos.isdisjoint({"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8"})
 
 
 class Fp8Method(QuantMethod):
@@ -225,6 +234,7 @@ class CompressedWeights(BaseModel):
 class CompressedGroup(BaseModel):
     targets: list[str]
     weights: CompressedWeights | None = None
+    input_activations: object = None
     format: CompressedFormat | Literal["dense"] | None = None
 
 
@@ -251,6 +261,13 @@ class CompressedTensorsMethod(QuantMethod):
                 others += [FormatRule(formats)] * ("Linear" in group.targets)
         return named + others
 
+    def is_weight_only(self) -> bool:
+        return not any(
+            group.input_activations
+            for group in self.config_groups.values()
+            if group.weights and group.weights.num_bits == 8
+        )
+
 
 class QuarkWeights(BaseModel):
     dtype: Literal["fp4", "fp8_e4m3"]
@@ -271,6 +288,7 @@ class QuarkWeights(BaseModel):
 
 class QuarkLayer(BaseModel):
     weight: QuarkWeights | None = None
+    input_tensors: object = None
     bias: None = None
 
     def rule(self, modules: ModuleNames | None = None) -> FormatRule:
@@ -297,6 +315,12 @@ class QuarkMethod(QuantMethod):
     def rules(self) -> list[FormatRule]:
         named = [layer.rule(ModuleNames([name])) for name, layer in (self.layer_quant_config or {}).items()]
         return [*named, self.global_quant_config.rule()]
+
+    def is_weight_only(self) -> bool:
+        layers = self.global_quant_config, *(self.layer_quant_config or {}).values()
+        return not any(
+            each.input_tensors for each in layers if each.weight and each.weight.dtype == "fp8_e4m3"
+        )
 
 
 _METHODS = {

@@ -145,6 +145,30 @@ def test_fp8_gemms_are_the_default_on_a_gpu(tmp_path, block, device, keys, expec
     assert settings.fp8.products is expected
 
 
+def stating_activations(activations):
+    """Each library's config for FP8 weights."""
+    weights = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    layer = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}, "input_tensors": activations}
+    return {
+        "compressed-tensors": {"format": "float-quantized", "config_groups": {"group_0": group}},
+        "quark": {"global_quant_config": layer, "export": {"weight_format": "real_quantized"}},
+        "modelopt": {"quant_algo": "FP8" if activations else "FP8_PB_WO"},
+    }
+
+
+@pytest.mark.parametrize("method", stating_activations(None))
+def test_a_weight_only_fp8_checkpoint_gets_fp8_gemms_only_on_request(tmp_path, method):
+    def has_products(activations, **keys):
+        stated = {"quant_method": method} | stating_activations(activations)[method]
+        model = str(write_config(tmp_path, CONFIGS["deepseek_v3"] | {"quantization_config": stated}))
+        spec = resolve_spec(Deployment(model=model, dtype="bfloat16", **keys))
+        return spec.worker_settings(Role.DECODE, "cuda").fp8.products
+
+    assert has_products({"dynamic": True}) and has_products(None, fp8_products=True)
+    assert not has_products(None)
+
+
 def test_an_fp8_cache_holds_more_tokens_here_and_in_the_simulator(check, folder):
     wide, narrow = (
         check("granite-1b", "--gpu=h200", f"--set=cache.dtype={name}")[1] for name in ("auto", "fp8")
