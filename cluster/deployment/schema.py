@@ -172,8 +172,6 @@ class Deployment(Section):
         if group.tensor_parallel != tp_size:
             why = f"must equal decode.tensor_parallel ({tp_size}) with deterministic: each TP size rounds its own way"
             return f"{role}.tensor_parallel", why
-        if group.all_to_all not in ("auto", "torch"):
-            return f"{role}.all_to_all", f"must be auto or torch with deterministic, not {group.all_to_all}"
         if group.fp8_dispatch:
             return (
                 f"{role}.fp8_dispatch",

@@ -36,7 +36,7 @@ def check_group(deployment: Deployment, role: Role, dispatch: DispatchConfig | N
     section = deployment.section(role)
     if (tp_size := section.tensor_parallel) > gpu.per_node:
         raise SetupError(f"{role}.tensor_parallel is {tp_size}, but a node has {gpu.per_node} GPUs")
-    if dispatch and not deployment.deterministic:  # which takes torch's all-to-all
+    if dispatch:
         try:
             expected_choice(section.all_to_all, dispatch, section.layout.ep_size, gpu, ALL_LIBRARIES)
         except SetupError as error:

@@ -171,7 +171,9 @@ class GroupEstimator:
         if gpu is None:
             return memory
         buffers = buffers._replace(
-            graphs=graph_bytes(self._spec.checkpoint.config, stage, self.layout, limits)
+            graphs=graph_bytes(
+                self._spec.checkpoint.config, stage, self.layout, limits, deployment.deterministic
+            )
         )
         memory = replace(memory, estimated_graph_bytes=buffers.graphs)
         budget = DeviceBudget(
@@ -195,7 +197,7 @@ class GroupEstimator:
         dispatch = self.dispatch(limits)
         return (
             expected_buffer_bytes(self._experts.all_to_all, dispatch, self.layout.ep_size, gpu)
-            if dispatch and not self._spec.deployment.deterministic  # which takes torch's
+            if dispatch
             else 0
         )
 
@@ -210,12 +212,17 @@ class GroupEstimator:
             max_bucket(limits, config.hidden_size, layout),
         )
         return dispatch_config(
-            self._experts, layout.ep_size, config, self._spec.dtype, *map(layout.dispatched, steps)
+            self._experts,
+            layout.ep_size,
+            config,
+            self._spec.dtype,
+            *map(layout.dispatched, steps),
+            deterministic=self._spec.deployment.deterministic,
         )
 
     def _working_bytes(self, stage: LoadedModel, limits: SchedulerLimits) -> int:
-        config = self._spec.checkpoint.config
-        forward = activation_bytes(config, stage, self.layout, limits.max_step_tokens)
+        config, deterministic = self._spec.checkpoint.config, self._spec.deployment.deterministic
+        forward = activation_bytes(config, stage, self.layout, limits.max_step_tokens, deterministic)
         logits = stage.parallel.is_last * limits.max_decode_tokens * config.vocab_size
         return forward + logits * _SAMPLING_BYTES_PER_LOGIT
 

@@ -169,6 +169,7 @@ class NativeEngineSpec:
                     stage,
                     self.deployment.section(role).layout,
                     self.scheduler_limits(role, platform),
+                    self.deployment.deterministic,
                 )
                 for role in set(sharing.roles)
                 for stage in self.stages(role)

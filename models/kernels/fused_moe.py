@@ -88,12 +88,15 @@ def batched_experts(
     hidden: [experts, capacity, hidden], or quantized with its values' first two dimensions as one
     counts: [experts], int32, whose sum is about `expected_rows`; the result: [experts, capacity, hidden]
     """
-    quant = experts_act_quant(w13, w2)
-    if isinstance(hidden, Tensor):
-        rows = fake_quantize(hidden.flatten(0, 1), quant).view_as(hidden) if quant else hidden
-    else:
-        values = hidden.values.view(len(counts), -1, hidden.values.shape[1])
-        rows = from_fp8(values, hidden.scales, torch.float32 if quant else hidden.dtype, counts)
+    if isinstance(hidden, Tensor):  # each row is a token with top-1 routing
+        experts, places = (torch.arange(size, dtype=torch.int32) for size in hidden.shape[:2])
+        ids = torch.where(places < counts[:, None], experts[:, None], -1).view(-1, 1)
+        weights = torch.ones(ids.shape)
+        return fused_experts(hidden.flatten(0, 1), ids, weights, w13, w2, activation).view_as(hidden)
+    values = hidden.values.view(len(counts), -1, hidden.values.shape[1])
+    rows = from_fp8(
+        values, hidden.scales, torch.float32 if experts_act_quant(w13, w2) else hidden.dtype, counts
+    )
     output = torch.empty_like(rows, dtype=hidden.dtype)
     is_used = torch.arange(rows.shape[1], device=rows.device) < counts[:, None]
     if is_used.any():
@@ -104,7 +107,18 @@ def batched_experts(
 @dispatch_by_device
 def sum_experts(outputs: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """Each token's weighted sum, in the order of its choices. outputs: [tokens, top_k, hidden], zero for an id of -1"""
-    return ops.matmul(topk_weights.where(topk_ids >= 0, 0)[:, None], outputs)[:, 0].to(outputs.dtype)
+    weights = with_exact_products(topk_weights.where(topk_ids >= 0, 0), outputs.dtype)
+    return ops.matmul(weights[:, None], outputs)[:, 0].to(outputs.dtype)
+
+
+def with_exact_products(topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cuts the weights so that their products with bfloat16 are exact. A sum is then the same with FMA and without."""
+    return (topk_weights.view(torch.int32) & exact_weight_mask(dtype)).view(torch.float32)
+
+
+def exact_weight_mask(dtype: torch.dtype) -> int:
+    """Keeps 16 of a float32's 24 significant bits, since bfloat16 has eight."""
+    return -(2**8) if dtype == torch.bfloat16 else -1
 
 
 def _expert_mlp(

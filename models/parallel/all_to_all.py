@@ -54,6 +54,7 @@ class DispatchConfig(NamedTuple):
     at_once: int = 1  # how many batches may be between `dispatch` and the end of `combine`
     pow2_scales: bool = False  # for FP8 dispatch, as the experts' W8A8 GEMMs would quantize
     max_bucket: int = 0  # like `max_tokens`, in the largest CUDA graph that the engine would like
+    deterministic: bool = False  # a token's experts must be added in the order of its choices
 
     @property
     def max_in_graph(self) -> int:

@@ -1,5 +1,6 @@
 """TP and EP whose sums have one order, wherever a token lies in its batch and wherever its experts are."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels import ops
-from crossfeed.models.kernels.fused_moe import sum_experts
+from crossfeed.models.kernels.fused_moe import sum_experts, with_exact_products
 from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, DispatchConfig, RoutedTokens, Wait
 from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup, gather
 
 
 class _Choices(NamedTuple):
-    tokens: RoutedTokens
+    tokens: RoutedTokens | None  # None if the backend adds them
     handle: Any  # the backend's
 
 
@@ -23,26 +24,34 @@ class BatchInvariantAllToAll:
     A backend would add a rank's experts first, and so round by the group's width and the experts' placement.
     """
 
-    def __init__(self, inner: AllToAll) -> None:
-        self._inner = inner
+    def __init__(
+        self, inner: AllToAll, adds_in_order: Callable[[tuple[int, ...]], bool] = lambda _: False
+    ) -> None:
+        """`adds_in_order`: whether the backend's next exchange, of these token counts, adds as `sum_experts` does."""
+        self._inner, self._adds_in_order = inner, adds_in_order
         self.rank, self.ranks = inner.rank, inner.ranks
 
     def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
-        top_k, ids = tokens.expert_ids.shape[1], tokens.expert_ids.reshape(-1, 1)
-        rows = RoutedTokens(
-            tokens.hidden.repeat_interleave(top_k, 0), ids, tokens.weights.new_ones(ids.shape)
-        )
-        arrival = self._inner.dispatch(rows, slots, tuple(count * top_k for count in tokens_per_rank))
+        hidden, ids, weights = tokens
+        if is_in_order := self._adds_in_order(tokens_per_rank):
+            sent = RoutedTokens(hidden, ids, with_exact_products(weights, hidden.dtype))
+        else:
+            top_k, ids = ids.shape[1], ids.reshape(-1, 1)
+            sent = RoutedTokens(hidden.repeat_interleave(top_k, 0), ids, weights.new_ones(ids.shape))
+            tokens_per_rank = tuple(count * top_k for count in tokens_per_rank)
+        arrival = self._inner.dispatch(sent, slots, tokens_per_rank)
 
         def arrive() -> Arrival:
             received, handle = arrival()
-            return received, _Choices(tokens, handle)
+            return received, _Choices(None if is_in_order else tokens, handle)
 
         return arrive
 
     def combine(self, outputs: Tensor, handle: _Choices) -> Wait[Tensor]:
-        (hidden, ids, weights), returned = handle.tokens, self._inner.combine(outputs, handle.handle)
-
+        returned = self._inner.combine(outputs, handle.handle)
+        if handle.tokens is None:
+            return returned
+        hidden, ids, weights = handle.tokens
         return lambda: sum_experts(returned().view(*ids.shape, hidden.shape[1]), ids, weights)
 
 
@@ -53,6 +62,7 @@ def row_dispatch_config(config: DispatchConfig) -> DispatchConfig:
         max_tokens=config.max_tokens * config.top_k,
         max_decodes=config.max_decodes * config.top_k,
         max_bucket=config.max_bucket * config.top_k,
+        deterministic=False,
     )
 
 
@@ -73,7 +83,8 @@ class BatchInvariantTPGroup(TPGroup):
 def with_batch_invariance(
     all_to_all: AllToAll, parallel: ParallelState, device: torch.device
 ) -> tuple[AllToAll, ParallelState]:
+    """The all-to-all of several ranks must have been opened with a deterministic `DispatchConfig`."""
     tp = BatchInvariantTPGroup(parallel.tp.rank, parallel.tp.size, parallel.tp.group)
-    # A GPU's `fused_experts` already adds as `sum_experts` does.
-    adds_in_order = all_to_all.ranks == 1 and device.type != "cpu"
-    return all_to_all if adds_in_order else BatchInvariantAllToAll(all_to_all), parallel._replace(tp=tp)
+    if all_to_all.ranks == 1 and device.type == "cpu":  # a GPU's `fused_experts` adds as `sum_experts` does
+        all_to_all = BatchInvariantAllToAll(all_to_all)
+    return all_to_all, parallel._replace(tp=tp)

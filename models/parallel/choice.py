@@ -1,7 +1,7 @@
 """Chooses a group's all-to-all backend. Every rank has the same facts, and so comes to the same choice."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from crossfeed.core.model_options import AllToAllBackend
 from crossfeed.models.kernels.act_quant import QUANT_GROUP
 from crossfeed.models.parallel import deepep_v1, deepep_v2, mori
 from crossfeed.models.parallel.all_to_all import AllToAll, DispatchConfig
+from crossfeed.models.parallel.batch_invariant import BatchInvariantAllToAll, row_dispatch_config
 from crossfeed.models.parallel.node_capabilities import NodeCapabilities, spans_nodes
 from crossfeed.models.parallel.torch_all_to_all import TorchAllToAll, max_broadcast_tokens
 
@@ -61,7 +62,12 @@ def choose(
     if len({node.device for node in nodes}) < len(nodes):
         return _torch("ranks share a GPU", config, nodes)
     library = "mori" if nodes[0].vendor == "amd" else "deepep"
-    found = _library(library, config, nodes, "installed, and fits")
+    # A library keeps room for the worst case, which is top-k times as large with a row for each expert.
+    if config.deterministic and not spans_nodes(nodes):
+        return _torch("deterministic, on one node", config, nodes)
+    found = (_low_latency if config.deterministic else _library)(
+        library, config, nodes, "installed, and fits"
+    )
     if not isinstance(found, str):
         return found
     reason = f"{_NAMES[library]} cannot be used: {found}"
@@ -70,6 +76,8 @@ def choose(
 
 
 def _torch(reason: str, config: DispatchConfig, nodes: Sequence[NodeCapabilities]) -> AllToAllChoice:
+    if config.deterministic:
+        return _row_for_each_expert(_torch(reason, row_dispatch_config(config), nodes), config)
     limit = max_broadcast_tokens(config, nodes)
     return AllToAllChoice(
         f"torch ({reason})",
@@ -85,6 +93,11 @@ def _library(
     """Returns the choice of DeepEP or MoRI, or the reason why it is unsupported."""
     if unsupported := _unsupported_reason(library, config, nodes):
         return unsupported
+    if config.deterministic:
+        if not isinstance(found := _low_latency(library, config, nodes, reason), str):
+            return found
+        found = _library(library, row_dispatch_config(config), nodes, reason)
+        return found if isinstance(found, str) else _row_for_each_expert(found, config)
     if library == "mori":
         description = f"mori, {'inter-node' if spans_nodes(nodes) else 'intra-node'} ({reason})"
         return mori.unsupported_reason(config, nodes) or AllToAllChoice(
@@ -96,15 +109,48 @@ def _library(
         return AllToAllChoice(f"deepep 2 ({reason})", deepep_v2.DeepEPv2AllToAll, config.max_in_graph, buffer)
     if not_v1 := deepep_v1.unsupported_reason(config, nodes):
         return f"{not_v1}; {not_v2}"
+    return _deepep_v1(config, nodes, f"{reason}; {not_v2}")
+
+
+def _deepep_v1(config: DispatchConfig, nodes: Sequence[NodeCapabilities], reason: str) -> AllToAllChoice:
     modes = "low-latency and " * bool(deepep_v1.low_latency_cap(config, nodes)) + "high-throughput"
     in_graphs = deepep_v1.max_graph_tokens(config, nodes)
     if in_graphs < config.max_decodes:
         modes += ", without CUDA graphs" + f" above {in_graphs} tokens" * bool(in_graphs)
     return AllToAllChoice(
-        f"deepep 1, {modes} ({reason}; {not_v2})",
+        f"deepep 1, {modes} ({reason})",
         deepep_v1.DeepEPv1AllToAll,
         in_graphs,
         deepep_v1.buffer_bytes(config, nodes),
+    )
+
+
+def _low_latency(
+    library: str, config: DispatchConfig, nodes: Sequence[NodeCapabilities], reason: str
+) -> AllToAllChoice | str:
+    """DeepEP 1, for a deterministic group: its low-latency combine adds a token's experts in their top-k order."""
+    if unsupported := _unsupported_reason(library, config, nodes):
+        return unsupported
+    unsupported = deepep_v1.unsupported_reason(config, nodes)
+    if unsupported or not deepep_v1.low_latency_cap(config, nodes):
+        cause = unsupported or "they do not take this model's shape, or lack IBGDA"
+        return f"deterministic takes DeepEP 1's low-latency kernels, and {cause}"
+
+    def open_backend(*arguments: Any) -> AllToAll:
+        backend = deepep_v1.DeepEPv1AllToAll(*arguments)
+        return BatchInvariantAllToAll(backend, backend.is_low_latency)
+
+    return _deepep_v1(config, nodes, f"{reason}; deterministic")._replace(open=open_backend)
+
+
+def _row_for_each_expert(choice: AllToAllChoice, config: DispatchConfig) -> AllToAllChoice:
+    """Makes deterministic a backend that was chosen for `row_dispatch_config`."""
+    return choice._replace(
+        description=f"{choice.description}, with a row for each expert",
+        open=lambda group, config, nodes, device: BatchInvariantAllToAll(
+            choice.open(group, row_dispatch_config(config), nodes, device)
+        ),
+        max_graph_tokens=choice.max_graph_tokens // config.top_k,
     )
 
 

@@ -116,9 +116,12 @@ class DeepEPv1AllToAll:
         self._low_latency = False  # the mode of the exchanges in flight
         self._receive: Callable[[], None] | None = None
 
+    def is_low_latency(self, tokens_per_rank: tuple[int, ...]) -> bool:
+        """The next exchange's mode. The modes share memory, so a second, smaller batch follows the first."""
+        return self._low_latency if self._in_flight else self._cap > 0 and max(tokens_per_rank) <= self._cap
+
     def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
-        if not self._in_flight:  # the modes share memory, so a second, smaller batch follows the first
-            self._low_latency = self._cap > 0 and max(tokens_per_rank) <= self._cap
+        self._low_latency = self.is_low_latency(tokens_per_rank)
         self._in_flight += 1
         sent, count = outgoing(tokens, self._id_dtype), len(tokens.hidden)
         if self._low_latency:

@@ -59,19 +59,17 @@ class ExpertGroup:
         if group is None:
             return self
         assert isinstance(config, ExpertsConfig)
-        dispatch = dispatch_config(options, group.size(), config, dtype, max_tokens, max_decodes, max_bucket)
-        wanted, rows_per_token = options.all_to_all, 1
-        if deterministic:  # which refuses the other backends, so `auto` has only this one
-            wanted, rows_per_token, dispatch = "torch", dispatch.top_k, row_dispatch_config(dispatch)
+        limits, wanted = (max_tokens, max_decodes, max_bucket), options.all_to_all
+        dispatch = dispatch_config(options, group.size(), config, dtype, *limits, deterministic=deterministic)
         nodes = gather_node_capabilities(detect_node_capabilities(platform, wanted), group, platform.device)
         choice, self.all_to_all = open_all_to_all(wanted, dispatch, nodes, group, platform.device)
-        self.description = "torch (deterministic)" if deterministic else choice.description
-        self.warning, self.is_abortable = choice.warning, choice.is_abortable
-        self.max_graph_tokens = choice.max_graph_tokens // rows_per_token
+        self.description, self.warning = choice.description, choice.warning
+        self.is_abortable, self.max_graph_tokens = choice.is_abortable, choice.max_graph_tokens
         if options.two_batch_overlap:
             self.all_to_all = two_batch_overlap.TBOAllToAll(self.all_to_all)
             self.max_graph_tokens = two_batch_overlap.max_step_tokens(self.max_graph_tokens)
-        self._options, self._group, self._dispatch_config = options, group, dispatch
+        self._options, self._group = options, group
+        self._dispatch_config = row_dispatch_config(dispatch) if deterministic else dispatch
         self._nodes, self._expert_groups = node_numbers(nodes), config.n_group
         return self
 
@@ -116,6 +114,8 @@ def dispatch_config(
     max_tokens: int,
     max_decodes: int,
     max_bucket: int = 0,
+    *,
+    deterministic: bool,
 ) -> DispatchConfig:
     dispatch = DispatchConfig(
         config.hidden_size,
@@ -127,5 +127,6 @@ def dispatch_config(
         options.fp8_dispatch,
         pow2_scales=bool(config.quantization_config and config.quantization_config.has_power_of_two_scales),
         max_bucket=max_bucket,
+        deterministic=deterministic,
     )
     return two_batch_overlap.microbatch_config(dispatch) if options.two_batch_overlap else dispatch

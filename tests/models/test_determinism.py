@@ -17,7 +17,6 @@ from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.families import FAMILIES
 from crossfeed.models.kernels import batch_invariance
 from crossfeed.models.parallel import RoutedTokens, SingleRank, TorchAllToAll
-from crossfeed.models.parallel.batch_invariant import BatchInvariantAllToAll
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU
 from tests.support.cases import cases_for
@@ -193,7 +192,7 @@ def dispatch_the_largest_graph(folder):
     tokens = RoutedTokens(torch.zeros(count, config.hidden_size), ids, ids.float())
     counting = TorchAllToAll._to_chosen_ranks
     with patch.object(TorchAllToAll, "_to_chosen_ranks", autospec=True, side_effect=counting) as counted:
-        BatchInvariantAllToAll(group.all_to_all).dispatch(tokens, 1, (count,) * ranks)()
+        group.all_to_all.dispatch(tokens, 1, (count,) * ranks)()
     return count > 0, counted.called
 
 

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from crossfeed.core.model_options import NO_FP8, Fp8Options
+from crossfeed.models.kernels.activation import SILU
+from crossfeed.models.kernels.batch_invariance import batch_invariant_mode
+from crossfeed.models.kernels.fused_moe import batched_experts, fused_experts
 from crossfeed.models.platform import CPU, CUDA
 from tests.support.published import PUBLISHED, RELATIVE_SHAPES, VARIANTS
 from tests.support.random_model import RandomCheckpoint, last_layers
@@ -148,6 +151,26 @@ def test_a_published_shape(shape, monkeypatch):
     name, fp8 = SHAPES[shape]
     found = differences(few_layers(name), fp8, CUDA, monkeypatch)
     assert not found, "\n".join(found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["v2-lite", "v3-w8a8", "v3-nvfp4", "v3-int4", "v4-w4a8", "v4-weight-only"])
+@torch.inference_mode()
+def test_an_expert_gives_the_same_bits_in_deepeps_low_latency_layout(shape):
+    name, fp8 = SHAPES[shape]
+    config = last_layers(few_layers(name), 1)
+    weights = RandomCheckpoint(config, fp8, True).draw("bfloat16", CUDA.device).expert_layers[0].weights
+    experts, capacity = config["n_routed_experts"], 256
+    hidden = torch.randn(experts, capacity, config["hidden_size"], device=CUDA.device).bfloat16()
+    ids = torch.arange(experts, dtype=torch.int32, device=CUDA.device).repeat_interleave(capacity)[:, None]
+    with batch_invariant_mode():
+        rows = fused_experts(hidden.flatten(0, 1), ids, torch.ones_like(ids).float(), *weights).view_as(
+            hidden
+        )
+        for count in (1, 37, capacity):
+            counts = ids.new_full((experts,), count)
+            batched = batched_experts(hidden, counts, *weights, SILU, experts * count)
+            assert torch.equal(batched[:, :count], rows[:, :count]), count
 
 
 @pytest.mark.gpu

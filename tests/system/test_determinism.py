@@ -79,7 +79,7 @@ def alone_and_with_a_killed_rank(server, prompts, output_tokens):
     return alone, list(map(logprobs_of, together))
 
 
-def differences_under_arrivals(model, device, deterministic, requests, output_tokens):
+def differences_under_arrivals(model, device, deterministic, requests, output_tokens, decode="2x1", **keys):
     """Where outputs differ between a plain rank that serves one at a time, and a busy cluster that loses a rank."""
     prompts = [
         random_prompt(128 * (seed % 5), 0) + 2 * random_prompt(5 + seed, seed) for seed in range(requests)
@@ -109,7 +109,7 @@ def differences_under_arrivals(model, device, deterministic, requests, output_to
 
     with (
         Server(model, *flags, "--prefill", "0", cache__prefix_caching=False, **common) as plain,
-        Server(model, *flags, "--prefill", "1x1", "--decode", "2x1", **common | busy) as cluster,
+        Server(model, *flags, "--prefill", "1x1", "--decode", decode, **common | busy | keys) as cluster,
     ):
         plain.wait_until_ready()
         alone = [logprobs_of(read(plain, seed)) for seed in range(requests)]
@@ -142,10 +142,15 @@ def differences_under_arrivals(model, device, deterministic, requests, output_to
     return [f"request {seed} from token {indices[0]}" for seed, indices in enumerate(differences) if indices]
 
 
-@pytest.mark.exhaustive
-@pytest.mark.timeout(600)
-def test_arrivals_with_prefix_hits_preemptions_drafts_and_a_killed_rank(tiny):
-    assert differences_under_arrivals(tiny("granite"), "cpu", True, requests=16, output_tokens=128) == []
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("deterministic", "requests"), [(True, 100), exhaustive(False, 24)])
+def test_arrivals_with_prefix_hits_preemptions_drafts_and_a_killed_rank(tiny, deterministic, requests):
+    """On two ranks that rebalance at every step."""
+    eplb = {"experts__redundant": 4, "experts__rebalance_every": 1}
+    differences = differences_under_arrivals(
+        tiny("granite"), "cpu", deterministic, requests, 256, "1x2", **eplb
+    )
+    assert bool(differences) != deterministic, differences
 
 
 @pytest.mark.gpu

@@ -2,10 +2,12 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
+from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions
 from crossfeed.models.parallel import expert_group, node_capabilities, two_batch_overlap
 from tests.models.experts.machines import DEEPEP_MODES
@@ -119,6 +121,32 @@ def test_a_whole_model_through_each_back_end(wide, mode, experts):
             return [alone, *together]
 
     check_within_rounding(wide, asyncio.run(main()))
+
+
+@pytest.mark.parametrize("mode", DEEPEP_MODES)
+def test_a_deterministic_model_has_one_ranks_bits_through_deepep(wide, mode):
+    """With EPLB, overlap and graphs. With low-latency kernels, the prompts' steps still take the others."""
+    pytest.importorskip("deep_ep")
+    plain = settings_for(wide, limits_for("granite"), platform=DEVICE, dtype="bfloat16", deterministic=True)
+    with_deepep = replace(plain, experts=EVERYTHING._replace(all_to_all="deepep"))
+
+    async def answer(rig, prompt):
+        with rig.open(prompt, 5 * ANSWER) as stream:
+            return await rig.read(stream)
+
+    async def main():
+        async with empty_rig() as rig:
+            with ThreadPoolExecutor() as threads:
+                starting = threads.submit(start, rig, "decode-1", "data 2", with_deepep, DEEPEP_MODES[mode])
+                await rig.show(rig.own(Group("decode-0", plain, Layout())).start(PAGES))
+            alone = [await answer(rig, prompt) for prompt in PROMPTS]
+            await rig.show(group := starting.result())
+            assert group.started.all_to_all.startswith(f"deepep 1, {mode}")
+            assert await asyncio.gather(*(answer(rig, prompt) for prompt in PROMPTS)) == alone
+            await rig.until_no_page_is_held()
+            assert experts_moved(group) and any(rank.graph_steps for rank in rig.ranks("decode-1"))
+
+    asyncio.run(main())
 
 
 def test_a_cluster_serves_through_deepep(wide):

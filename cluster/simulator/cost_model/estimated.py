@@ -101,8 +101,9 @@ class Estimated:
         experts, shape = section.expert_options(deployment.experts), self._shape(layout.tp_size)
         all_to_all, in_graph = None, max_bucket(limits, shape.hidden, layout)
         if dispatch := self._memory(deployment, role).dispatch(limits):
-            wanted = "torch" if deployment.deterministic else experts.all_to_all  # as the ranks choose
-            all_to_all = all_to_all_cost(wanted, dispatch, layout.ep_size, self.gpu, self._doctor.all_to_all)
+            all_to_all = all_to_all_cost(
+                experts.all_to_all, dispatch, layout.ep_size, self.gpu, self._doctor.all_to_all
+            )
             in_graph = min(
                 in_graph, all_to_all.max_graph_tokens * layout.tp_size * layout.cp_size * dispatch.at_once
             )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, ExpertRows, LinearInput, QuantizedInput
 from crossfeed.models.kernels.batch_invariance import MODE
+from crossfeed.models.kernels.fused_moe import exact_weight_mask
 from crossfeed.models.kernels.triton.act_quant import empty_quantized, quantize_groups
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
@@ -92,6 +93,7 @@ def moe_sum(
         width,
         top_k,
         block,
+        exact_weight_mask(output.dtype) if MODE.is_on else -1,
         enable_fp_fusion=not MODE.is_on,  # so that every variant rounds its products
     )
 
@@ -273,6 +275,7 @@ def _moe_sum_kernel(
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
+    WEIGHT_MASK: tl.constexpr,
 ) -> None:
     pdl_wait()
     offs_d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -284,7 +287,7 @@ def _moe_sum_kernel(
         if SPARSE:  # most of its ids are -1 too
             offs_k = tl.arange(0, triton.next_power_of_2(TOP_K))
             token_ids = token * TOP_K + offs_k
-            weights = tl.load(topk_weights + token_ids, offs_k < TOP_K)
+            weights = _keep_bits(tl.load(topk_weights + token_ids, offs_k < TOP_K), WEIGHT_MASK)
             rows = token_ids if destinations is None else tl.load(destinations + token_ids, offs_k < TOP_K)
             ks = tl.where(tl.load(topk_ids + token_ids, offs_k < TOP_K, -1) >= 0, offs_k, TOP_K)
             for _routed in range(tl.sum((ks < TOP_K).to(tl.int32))):
@@ -299,6 +302,11 @@ def _moe_sum_kernel(
                 # An id of -1 has no row. Loading some row anyway lets all the loads start at once.
                 row = token_id if destinations is None else tl.maximum(tl.load(destinations + token_id), 0)
                 expert_row = tl.load(expert_out + row.to(tl.int64) * WIDTH + offs_d, offs_d < WIDTH)
-                weighted = tl.load(topk_weights + token_id) * expert_row
+                weighted = _keep_bits(tl.load(topk_weights + token_id), WEIGHT_MASK) * expert_row
                 acc += tl.where(tl.load(topk_ids + token_id) >= 0, weighted, 0.0)
         tl.store(output + token * WIDTH + offs_d, acc, offs_d < WIDTH)
+
+
+@triton.jit
+def _keep_bits(x: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & MASK).to(tl.float32, bitcast=True)

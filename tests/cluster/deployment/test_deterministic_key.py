@@ -11,6 +11,8 @@ from crossfeed.cluster.planning.memory_estimate import estimate_memory
 from crossfeed.cluster.planning.native_spec import resolve_spec
 from crossfeed.core.errors import SetupError
 from crossfeed.core.protocol.roles import Role
+from tests.support.published import PUBLISHED
+from tests.support.tiny import write_config
 
 TP_2 = {"ranks": 2, "tensor_parallel": 2}
 
@@ -26,8 +28,6 @@ def deployment(**keys):
         ({"moe_backend": "deepgemm"}, "moe_backend: must be auto or crossfeed"),
         ({"decode": TP_2}, r"prefill.tensor_parallel: must equal decode.tensor_parallel \(2\)"),
         ({"prefill": TP_2, "router": {"remote_prefill": "never"}}, "prefill.tensor_parallel: must equal"),
-        ({"decode": {"ranks": 2, "all_to_all": "deepep"}}, "decode.all_to_all: must be auto or torch"),
-        ({"prefill": {"ranks": 2, "all_to_all": "mori"}}, "prefill.all_to_all: must be auto or torch"),
         ({"decode": {"ranks": 2, "fp8_dispatch": True}}, "decode.fp8_dispatch: cannot be set"),
     ],
     ids=str,
@@ -56,3 +56,16 @@ def test_a_role_without_groups_is_checked_when_it_gets_one(tiny):
 def test_check_refuses_a_gpu_whose_tiles_may_add_differently(tiny):
     with pytest.raises(SetupError, match="and this is sm100"):
         estimate_memory(resolve_spec(deployment(model=str(tiny("granite")))), find_gpu("b200"))
+
+
+def test_check_counts_the_room_for_a_row_for_each_expert(tmp_path):
+    folder = write_config(tmp_path, PUBLISHED["deepseek-v3"])
+
+    def memory(deterministic):
+        keys = {"prefill": {"groups": 0}, "decode": {"ranks": 16}, "deterministic": deterministic}
+        [role] = estimate_memory(resolve_spec(deployment(model=str(folder), **keys)), find_gpu("h200")).roles
+        return role.each_rank
+
+    plain, expanded = memory(False), memory(True)
+    assert expanded.all_to_all_bytes > 2**30  # DeepEP 1's low-latency buffer
+    assert expanded.estimated_graph_bytes > plain.estimated_graph_bytes + 2**30

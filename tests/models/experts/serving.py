@@ -9,6 +9,7 @@ import torch
 
 from crossfeed.core.kv_cache.state_layout import StateLayout
 from crossfeed.models.checkpoint import Checkpoint
+from crossfeed.models.kernels.batch_invariance import batch_invariant_mode
 from crossfeed.models.parallel import expert_group, two_batch_overlap
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU
@@ -36,17 +37,18 @@ class Served(NamedTuple):
     calls: list  # of the all-to-all, in the first step
 
 
-def serve(folder, settings, layout, scripts, dtype="float32", machines=None):
+def serve(folder, settings, layout, scripts, dtype="float32", machines=None, deterministic=False):
     """`scripts` has a list for each replica. Even steps of two tokens are overlapped."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
+        stack.enter_context(batch_invariant_mode(deterministic))
         stack.enter_context(patch.object(two_batch_overlap, "FEWEST_TOKENS", 2))
         if machines:
             nodes, _ = stack.enter_context(machines.installed())
             stack.enter_context(
                 patch.object(expert_group, "detect_node_capabilities", lambda *_: nodes[own_rank()])
             )
-        return _serve(Checkpoint(folder), settings, layout, scripts, dtype)
+        return _serve(Checkpoint(folder, deterministic=deterministic), settings, layout, scripts, dtype)
 
 
 def _serve(checkpoint, settings, layout, scripts, dtype):
@@ -54,7 +56,14 @@ def _serve(checkpoint, settings, layout, scripts, dtype):
     if parallel is None:
         return None
     experts = ExpertGroup.join(
-        settings, ep_group, CPU, config=checkpoint.config, dtype=dtype, max_tokens=300, max_decodes=4
+        settings,
+        ep_group,
+        CPU,
+        config=checkpoint.config,
+        dtype=dtype,
+        max_tokens=300,
+        max_decodes=4,
+        deterministic=checkpoint.deterministic,
     )
     watched = _Watched(experts.all_to_all)
     model = experts.attach(checkpoint.load(dtype, CPU.device, watched, parallel=parallel, experts=settings))

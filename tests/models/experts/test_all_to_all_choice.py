@@ -63,6 +63,22 @@ def test_auto_warns_when_it_falls_to_torch_between_nodes():
     assert not choose("torch", V3, group).warning
 
 
+@pytest.mark.parametrize("ranks", [16, 32, 64, 144])
+def test_a_deterministic_wide_group_keeps_a_full_decode_batch_in_graphs(ranks):
+    config = V3._replace(slots=-(-256 // ranks), deterministic=True)
+    choice = choose("auto", config, cluster_of(DEEPEP_2, ranks, 8))
+    assert (
+        choice.description.startswith("deepep 1, low-latency") and choice.max_graph_tokens == V3.max_decodes
+    )
+
+
+def test_deterministic_takes_torch_on_one_node_and_warns_if_it_must_between_nodes():
+    config = V3._replace(deterministic=True)
+    one_node, two_nodes = (choose("auto", config, cluster_of(DEEPEP_2_5, ranks, 8)) for ranks in (8, 16))
+    assert one_node.description == "torch (deterministic, on one node), with a row for each expert"
+    assert not one_node.warning and "version 1 is not installed" in two_nodes.warning
+
+
 def test_torch_broadcasts_less_the_wider_the_group():
     limits = [choose("torch", V3, cluster_of(H200, ranks, 8)).max_graph_tokens for ranks in (2, 8, 16, 64)]
     assert limits[0] > V3.max_tokens > limits[1] > limits[2] == V3.max_decodes > limits[3] > 0

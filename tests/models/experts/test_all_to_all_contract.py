@@ -5,8 +5,10 @@ import torch
 import torch.distributed as dist
 
 from crossfeed.models.kernels.act_quant import quantize
+from crossfeed.models.kernels.batch_invariance import batch_invariant_mode
+from crossfeed.models.kernels.fused_moe import sum_experts
 from crossfeed.models.parallel import RoutedTokens, SingleRank, TorchAllToAll
-from crossfeed.models.parallel.all_to_all import DispatchConfig
+from crossfeed.models.parallel.all_to_all import BatchedTokens, DispatchConfig
 from crossfeed.models.parallel.choice import open_all_to_all
 from crossfeed.models.parallel.contract import check_contract
 from crossfeed.models.parallel.node_capabilities import detect_node_capabilities, gather_node_capabilities
@@ -40,12 +42,45 @@ def through_a_stand_in(machines, config):
         return choice.description, failed, set(calls)
 
 
+def gpu_nodes(backend, changes):
+    node = detect_node_capabilities(CUDA, backend)._replace(**changes)
+    return gather_node_capabilities(node, dist.group.WORLD, CUDA.device)
+
+
 def on_a_gpu(backend, config, changes):
-    nodes = gather_node_capabilities(
-        detect_node_capabilities(CUDA, backend)._replace(**changes), dist.group.WORLD, CUDA.device
-    )
+    nodes = gpu_nodes(backend, changes)
     choice, all_to_all = open_all_to_all(backend, config, nodes, dist.group.WORLD, CUDA.device)
     return choice.description, check_contract(all_to_all, config, CUDA.device, choice.max_graph_tokens)
+
+
+@batch_invariant_mode()
+def differing_sums(nodes, device):
+    """The steps in which a deterministic DeepEP's sums have other bits than `sum_experts` gives."""
+    config = CONFIG._replace(top_k=6, max_tokens=72, max_decodes=64, deterministic=True)
+    choice, all_to_all = open_all_to_all("deepep", config, nodes, dist.group.WORLD, device)
+    torch.manual_seed(all_to_all.rank)
+    experts, differing = config.slots * all_to_all.ranks, []
+    factors = torch.linspace(-2, 3, experts, device=device).bfloat16()
+    local = factors.view(all_to_all.ranks, -1)[all_to_all.rank]
+    for count in (config.max_decodes, config.max_tokens, 1):
+        hidden, weights = torch.randn(count, config.hidden).bfloat16(), torch.rand(count, config.top_k)
+        ids = torch.rand(count, experts).topk(config.top_k).indices.int()
+        hidden, ids, weights = tokens = RoutedTokens(hidden.to(device), ids.to(device), weights.to(device))
+        rows, handle = all_to_all.dispatch(tokens, config.slots, (count,) * all_to_all.ranks)()
+        own = local[:, None, None] if isinstance(rows, BatchedTokens) else local[rows.expert_ids]
+        sums = all_to_all.combine(rows.hidden * own, handle)()
+        expected = sum_experts(hidden[:, None] * factors[ids, None], ids, weights)
+        differing += [count] * (not torch.equal(sums, expected))
+    return choice.description, differing
+
+
+def sums_through_a_stand_in(machines):
+    with machines.installed() as (nodes, calls):
+        return differing_sums(nodes, CPU.device)[1], set(calls)
+
+
+def sums_on_a_gpu(changes):
+    return differing_sums(gpu_nodes("deepep", changes), CUDA.device)
 
 
 def counted_over_nccl(config):
@@ -80,6 +115,20 @@ def test_a_library_by_its_stand_in(peers, name, config):
         assert description.startswith(described)
         assert failed == []
         assert calls == kinds_of_call
+
+
+@pytest.mark.parametrize("name", ["deepep-1-two-nodes", "deepep-1-nvlink"])
+def test_a_deterministic_exchange_adds_as_one_rank_does(peers, name):
+    machines, _, kinds_of_call = LIBRARIES[name]
+    assert peers.run(sums_through_a_stand_in, machines) == [([], kinds_of_call)] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", DEEPEP_MODES)
+def test_deepep_adds_as_one_rank_does(gpu_peers, mode):
+    pytest.importorskip("deep_ep")
+    for description, differing in gpu_peers.run(sums_on_a_gpu, DEEPEP_MODES[mode]):
+        assert description.startswith(f"deepep 1, {mode}") and differing == []
 
 
 @pytest.mark.gpu

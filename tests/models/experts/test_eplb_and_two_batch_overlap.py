@@ -1,5 +1,6 @@
 """Two-batch overlap, redundant experts, EPLB and the all-to-all backend change no output."""
 
+import re
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -169,3 +170,22 @@ def test_a_whole_model_through_each_backend_with_fp8(peers, wide, name):
     )
     assert ranks[0].description.startswith(described)
     assert (logprobs_of(ranks) - expected).abs().mean() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "described"),
+    [
+        ("deepep-1-two-nodes", "auto", "deepep 1, low-latency"),
+        ("deepep-1-nvlink", "deepep", "deepep 1, high-throughput .* a row for each expert"),
+        ("deepep-2.5-two-nodes", "deepep", "deepep 2 .* a row for each expert"),
+        ("deepep-2.5-two-nodes", "auto", "torch .* a row for each expert"),
+    ],
+)
+def test_a_deterministic_model_has_one_ranks_bits_through_each_backend(peers, wide, name, wanted, described):
+    """With EPLB and overlap. The first steps are too large for DeepEP's low-latency kernels, and the last is not."""
+    scripts = [[script for each in SCRIPTS for script in each]]
+    expected = logprobs_of([serve(wide[0], PLAIN, Layout(), scripts, "bfloat16", None, True)])
+    options, machines = EVERYTHING._replace(all_to_all=wanted), LIBRARIES[name][0]
+    ranks = peers.run(serve, wide[0], options, FOUR, SCRIPTS, "bfloat16", machines, True)
+    assert re.match(described, ranks[0].description)
+    assert torch.equal(logprobs_of(ranks), expected)
