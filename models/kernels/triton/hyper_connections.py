@@ -15,7 +15,7 @@ from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait, prefetch_l
 from crossfeed.models.kernels.triton.tiles import Tile, cdiv, next_power_of_2
 from crossfeed.models.quantization.quantized import ActQuant
 
-_SMALL_M, _MEDIUM_M = 256, 1024
+_TINY_M, _SMALL_M, _MEDIUM_M = 64, 256, 1024
 _POST_BLOCK = 1024
 _QUANT_GROUP = tl.constexpr(QUANT_GROUP)
 _HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret and cuda_capability_geq(8))
@@ -71,11 +71,11 @@ def _project_config(tokens: int, logits: int, itemsize: int) -> tuple[Tile, int]
     block_n, block_k = max(16, next_power_of_2(logits)), 64 if itemsize == 2 else 32
     if MODE.is_on:
         return Tile(16, block_n, block_k, warps=4, stages=2), 256
-    if tokens <= _SMALL_M:
+    if tokens <= _TINY_M:
         return Tile(16, block_n, block_k, warps=4, stages=1), 64
-    if tokens <= _MEDIUM_M:
-        return Tile(16, block_n, block_k, warps=4, stages=2), 512
-    return Tile(64, block_n, 32, warps=4, stages=2), 512
+    if tokens <= _SMALL_M:
+        return Tile(64, block_n, block_k, warps=8, stages=1), 64
+    return Tile(16, block_n, block_k, warps=4, stages=3), 512
 
 
 def _project(
@@ -132,7 +132,7 @@ def _launch_pre(
     pow2_scales: bool,
 ) -> None:
     tokens, hc_mult, hidden = streams.shape
-    _hc_pre_kernel[tokens, 2 if mix else 1](
+    arguments = (
         streams,
         partials,
         hc.base,
@@ -147,14 +147,28 @@ def _launch_pre(
         *(mix or (None, None)),
         hc.norm_eps,
         hc.eps,
-        ROUND_UP=pow2_scales,
-        ITERATIONS=hc.sinkhorn_iterations,
-        SPLIT_K=partials.shape[1],
-        LOGITS=len(hc.projection),
-        HC_MULT=hc_mult,
-        HIDDEN=hidden,
-        num_warps=4 if hidden <= 4096 else 8,
     )
+
+    def launch(parts: int, part: int | None, warps: int) -> None:
+        _hc_pre_kernel[tokens, parts](
+            *arguments,
+            PART=part,
+            ROUND_UP=pow2_scales,
+            ITERATIONS=hc.sinkhorn_iterations,
+            SPLIT_K=partials.shape[1],
+            LOGITS=len(hc.projection),
+            HC_MULT=hc_mult,
+            HIDDEN=hidden,
+            num_warps=warps,
+        )
+
+    warps = 4 if hidden <= 4096 else 8
+    # Many mixes fit an SM at once if they need not have the other part's registers. The warps order the sums.
+    if mix and tokens > _MEDIUM_M and not MODE.is_on:
+        launch(1, 1, warps=1)
+        launch(1, 0, warps)
+    else:
+        launch(2 if mix else 1, None, warps)
 
 
 @pdl_kernel
@@ -248,6 +262,7 @@ def _hc_pre_kernel(
     comb: tl.tensor,  # or None
     norm_eps: tl.tensor,
     eps: tl.tensor,
+    PART: tl.constexpr,  # if None, it is the grid's second axis
     ROUND_UP: tl.constexpr,
     ITERATIONS: tl.constexpr,
     SPLIT_K: tl.constexpr,
@@ -255,7 +270,7 @@ def _hc_pre_kernel(
     HC_MULT: tl.constexpr,
     HIDDEN: tl.constexpr,
 ) -> None:
-    """A token's first program makes the sublayer's input. Meanwhile its second makes the mix."""
+    """Part 0 makes a token's input to the sublayer, and part 1 its mix."""
     BLOCK: tl.constexpr = triton.next_power_of_2(HC_MULT)
     GROUPS: tl.constexpr = triton.next_power_of_2((HIDDEN + _QUANT_GROUP - 1) // _QUANT_GROUP)
     token, offs, one_row = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.zeros((1, 1), tl.int32)
@@ -266,7 +281,7 @@ def _hc_pre_kernel(
     pdl_wait()
     partials += token * SPLIT_K * (LOGITS + 1)
 
-    if tl.program_id(1) == 0:
+    if (tl.program_id(1) if PART is None else PART) == 0:
         group = tl.arange(0, GROUPS)
         offs_d = group[:, None] * _QUANT_GROUP + tl.arange(0, _QUANT_GROUP)[None, :]
         weight = tl.load(norm_weight + offs_d, offs_d < HIDDEN, 0.0)

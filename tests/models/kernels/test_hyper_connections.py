@@ -46,6 +46,6 @@ def test_hc_pre_post_and_head(harness, tokens, count, hidden, iterations):
     check_hyper_connections(harness, tokens, count, hidden, iterations)
 
 
-@pytest.mark.parametrize("tokens", [17, 301, 1101])
+@pytest.mark.parametrize("tokens", [17, 101, 301, 1101])
 def test_every_bucket_at_full_size(gpu_harness, tokens):
     check_hyper_connections(gpu_harness, tokens, count=4, hidden=7168, iterations=20)
