@@ -18,6 +18,7 @@ from crossfeed.cluster.controller.groups.health_check import wait_excluding_stal
 from crossfeed.cluster.controller.groups.link_probe import LinkProber, check_pairing
 from crossfeed.cluster.controller.groups.weight_pull import pull_weights
 from crossfeed.cluster.controller.state.failures import GroupFailure, RankFailure, Symptom
+from crossfeed.cluster.controller.state.release import Release
 from crossfeed.cluster.deployment import Deployment
 from crossfeed.cluster.planning.engine_spec import EngineSpec, Sharing
 from crossfeed.cluster.planning.memory_budget import check_cpu_offload_fits
@@ -211,10 +212,7 @@ class GroupStartup:
         on_host = Counter(rank.info.host for other in live for rank in other.record.ranks)
 
         def rank_config(rank: int) -> RankConfig:
-            threads = max(1, infos[rank].cores // on_host[infos[rank].host])
-            # In a container, the cores are the whole node's.
-            if release.kind == "cpu" and release.devices_per_rank >= 1:
-                threads = min(threads, int(release.devices_per_rank))
+            threads = torch_threads(release, infos[rank].cores // on_host[infos[rank].host])
             group.record.ranks[rank].threads = threads
             return RankConfig(rank, group.record.layout, infos, rendezvous, threads, sharers[rank])
 
@@ -348,3 +346,12 @@ async def confirm_role(group: Group, role: Role) -> None:
     confirmed = await group.collective_rpc("take_role", role, threads="progress")
     for rank, taken in zip(group.record.ranks, confirmed, strict=True):
         rank.role = taken
+
+
+def torch_threads(release: Release, cores: int) -> int:
+    """The intra-op threads of a rank whose share of its host is `cores`. In a container, that is of the whole node."""
+    if release.kind != "cpu":
+        return (
+            1  # OpenMP's threads would spin after each copy to pinned memory, on cores that other ranks need
+        )
+    return max(1, min(cores, int(release.devices_per_rank) or cores))

@@ -10,6 +10,7 @@ import pytest
 
 from crossfeed.cluster.controller.groups import health_check
 from crossfeed.cluster.controller.groups.group import Group, GroupRecord, RankRecord
+from crossfeed.cluster.controller.groups.startup import torch_threads
 from crossfeed.cluster.controller.model_resolver import ModelResolver, make_release
 from crossfeed.cluster.controller.state.desired_state import DesiredState
 from crossfeed.cluster.controller.state.failures import GroupFailure
@@ -303,3 +304,12 @@ def test_a_group_keeps_its_token_budget_when_later_ones_are_colocated():
         new.deployment,
         old.deployment,
     ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "devices", "cores", "threads"),
+    [("cuda", 1, 16, 1), ("cuda", 0.5, 16, 1), ("cpu", 4, 16, 4), ("cpu", 0.25, 16, 16), ("cpu", 4, 0, 1)],
+)
+def test_only_a_cpu_rank_has_several_torch_threads(kind, devices, cores, threads):
+    placed = release().model_copy(update={"kind": kind, "devices_per_rank": devices})
+    assert torch_threads(placed, cores) == threads
