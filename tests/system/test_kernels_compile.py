@@ -48,6 +48,15 @@ def test_every_kernel_of_one_rank_compiles():
     assert mma["hopper.fp8_gemm._hopper_fp8_gemm_kernel"] == "wgmma.e4m3"
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("card", ["blackwell", "gfx950"])
+@pytest.mark.parametrize("formats", [["--fp8"], []], ids=["fp8", "16-bit"])
+def test_every_portable_kernel_compiles_for_other_gpus(card, formats):
+    shapes = "granite-1b", "deepseek-v3.2", "deepseek-v4-flash", "minimax-m3-mxfp8", "deepseek-v3-nvfp4"
+    kernels = compile_kernels("--one-each", "--card", card, *formats, *shapes)
+    assert "fused_moe._fused_moe_kernel" in kernels and not any("hopper" in name for name in kernels)
+
+
 def test_batch_invariant_kernels_compile_and_attention_has_one_for_prefill_and_decode():
     shapes, kernels = ("granite-1b", "deepseek-v2-lite"), "attention|mla_|^ops|^linear"
     assert set(compile_kernels("--deterministic", "--one-each", "--kernels", kernels, *shapes)) == {

@@ -10,7 +10,7 @@ import pytest
 import crossfeed
 from crossfeed.cluster.deployment import parse_deployment
 from tests.serving.conftest import GREEDY
-from tests.support.serving import CROSSFEED, serving, wait_for
+from tests.support.serving import CROSSFEED, Command, serving, wait_for
 from tests.support.throttle import busy, throttled
 from tests.support.tiny import random_prompt
 
@@ -126,3 +126,12 @@ def test_a_stream_outlives_a_rank_of_the_only_decode_group_and_so_do_the_other_r
     assert last.ended and not server.client.logs("prefill-0", cursor=last.cursor).lines
     with pytest.raises(crossfeed.NotFoundError, match="there is no group"):
         server.client.logs("../decode-0")
+
+
+def test_logs_follows_a_live_group(server):
+    earlier = len(server.client.logs("decode-0").lines)
+    with Command("logs", "decode-0", "--follow", f"--address={server.address}") as command:
+        wait_for(lambda: len(command.log.splitlines()) >= earlier, what="the lines so far")
+        assert "[rank 3] Thread" not in command.log
+        os.kill(server.ranks("decode")[3].pid, signal.SIGUSR1)  # which logs its stacks
+        command.wait_for_line(r"\[rank 3\] Thread", seconds=60)
