@@ -5,6 +5,7 @@ python -m benchmarks.estimate_accuracy
 It needs no GPU. The measured figures are those of docs/performance.md.
 """
 
+import csv
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,13 +24,14 @@ from crossfeed.core.protocol.roles import Role
 from tests.support.published import PUBLISHED, RELATIVE_SHAPES
 from tests.support.tiny import write_config
 
+_ARRIVALS = Path(__file__).parents[1] / "docs/arrivals.csv"
 # The batch's mean context is its prompt and about this many of its output tokens.
 _OUTPUT_TOKENS = 192
 # By shape: the prompt before decoding; ms by batch; the token budget; and tokens/s by prompt length.
 _ONE_H200 = {
-    "v3-rank": (2048, {1: 3.58, 128: 11.31}, 8192, {4096: 41_200}),
-    "v32-rank": (2048, {1: 3.87, 128: 11.84}, 8192, {4096: 28_000, 32_768: 22_800}),
-    "v4-flash-rank": (2048, {1: 6.37, 128: 14.83}, 8192, {4096: 21_600, 32_768: 20_400}),
+    "v3-rank": (2048, {1: 3.57, 128: 11.08}, 8192, {4096: 42_200}),
+    "v32-rank": (2048, {1: 3.79, 128: 11.23}, 8192, {4096: 28_900, 32_768: 23_500}),
+    "v4-flash-rank": (2048, {1: 5.88, 128: 13.04}, 8192, {4096: 22_100, 32_768: 20_800}),
     "granite-1b": (1024, {16: 1.64, 64: 2.46, 256: 6.14}, 16_384, {4096: 420_400}),
     "deepseek-v2-lite": (1024, {16: 6.96, 64: 9.05, 256: 12.39}, 16_384, {4096: 99_900}),
     "qwen3-30b-fp8": (1024, {1: 2.78, 64: 11.62}, 8192, {4096: 80_100}),
@@ -82,27 +84,16 @@ def one_h200(folder: Path) -> Iterator[Check]:
 
 def under_arrivals(folder: Path) -> Iterator[Check]:
     """The arrivals of `benchmarks.serving`, through the simulator."""
-    for shape, rate, seconds, measured in (
-        ("v3-rank", 5, 5, (8.1, 43, 174)),
-        ("v3-rank", 10, 5, (11.37, 63, 165)),
-        ("v3-rank", 15, 5, (13.6, 90, 230)),
-        ("v3-rank", 20, 5, (16.46, 92, 258)),
-        ("v32-rank", 5, 5, (8.7, 51, 227)),
-        ("v32-rank", 10, 5, (13.12, 111, 264)),
-        ("v32-rank", 15, 5, (15.9, 113, 332)),
-        ("v4-flash-rank", 2.5, 5, (8.0, 47, 325)),
-        ("v4-flash-rank", 5, 5, (12.10, 73, 282)),
-        ("deepseek-v2-lite", 10, 5, (7.83, 32, 70)),
-        ("deepseek-v2-lite", 20, 5, (10.36, 40, 78)),
-        ("deepseek-v2-lite", 40, 5, (13.58, 60, 185)),
-        ("deepseek-v2-lite", 80, 5, (22.0, 202, 1789)),
-        ("granite-1b", 40, 4, (2.06, 13, 21)),
-    ):
+    for row in csv.DictReader(_ARRIVALS.read_text().splitlines()):
+        if row["server"] != "Crossfeed":
+            continue
+        shape, rate, seconds = row["shape"], float(row["rate"]), 4 if row["shape"] == "granite-1b" else 5
+        measured = [float(row[column]) for column in ("ms_per_token", "ttft_p50_ms", "ttft_p95_ms")]
         deployment = colocated(shape, folder, "cache.prefix_caching=false")
         run = Simulation(deployment, chat_trace(rate, seconds), Estimated(deployment, find_gpu("h200"))).run()
         estimated = run.inter_token.mean(), *p50_and_p95(run.first_token)
         for name, ms, estimate in zip(("mean ITL", "TTFT p50", "TTFT p95"), measured, estimated, strict=True):
-            yield Check(f"{shape}, {rate} requests/s, {name}, ms", ms, 1e3 * estimate)
+            yield Check(f"{shape}, {rate:g} requests/s, {name}, ms", ms, 1e3 * estimate)
 
 
 def published_deployments(folder: Path) -> Iterator[Check]:
