@@ -114,9 +114,8 @@ def _facts(group: crossfeed.GroupStatus, has_prefill: bool) -> Iterator[str]:
         yield f"all-to-all: {group.all_to_all}"
     if (tokens := group.max_graph_tokens) is not None:
         graphs = f"CUDA graphs up to {tokens:,} tokens" if tokens else "no CUDA graphs"
-        yield graphs + ", and follow-ups that do not fit go to prefill" * (
-            group.role == "decode" and has_prefill
-        )
+        is_disaggregated = group.role == "decode" and has_prefill
+        yield graphs + ", and follow-ups that do not fit go to prefill" * is_disaggregated
     if group.expert_imbalance:
         yield f"the busiest rank has {group.expert_imbalance:.2f}x the mean expert load"
 

@@ -11,9 +11,7 @@ _ROWS_PER_TOKEN = 24  # attention, dense MLPs and the residual
 _ROWS_PER_EXPERT = 1.5  # a routed expert's output, and its intermediate activation of about half the width
 _EXPERT_OUTPUTS_AT_ONCE = 2**29  # values: the fused MoE kernels take more in chunks
 _ROWS_PER_ALL_TO_ALL = 2  # received, and summed over the local experts
-_ROWS_PER_CHOICE = (
-    6  # with a row for each expert: repeated, packed, received, unpacked, computed and returned
-)
+_ROWS_PER_CHOICE = 6  # deterministic: repeated, packed, received, unpacked, computed and returned
 _ROWS_PER_CP_GATHER = 3  # of the CP ranks' outputs: sent, received and reordered
 _GRAPH_BASE_BYTES = 2**29  # attention's scratch, and the driver's copy of the graphs
 

@@ -65,9 +65,8 @@ def choose(
     # A library keeps room for the worst case, which is top-k times as large with a row for each expert.
     if config.deterministic and not spans_nodes(nodes):
         return _torch("deterministic, on one node", config, nodes)
-    found = (_low_latency if config.deterministic else _library)(
-        library, config, nodes, "installed, and fits"
-    )
+    find = _low_latency if config.deterministic else _library
+    found = find(library, config, nodes, "installed, and fits")
     if not isinstance(found, str):
         return found
     reason = f"{_NAMES[library]} cannot be used: {found}"

@@ -350,8 +350,7 @@ async def confirm_role(group: Group, role: Role) -> None:
 
 def torch_threads(release: Release, cores: int) -> int:
     """The intra-op threads of a rank whose share of its host is `cores`. In a container, that is of the whole node."""
+    # On a GPU, OpenMP's threads would spin after each copy to pinned memory, on cores that other ranks need.
     if release.kind != "cpu":
-        return (
-            1  # OpenMP's threads would spin after each copy to pinned memory, on cores that other ranks need
-        )
+        return 1
     return max(1, min(cores, int(release.devices_per_rank) or cores))
