@@ -107,16 +107,16 @@ def batched_experts(
 @dispatch_by_device
 def sum_experts(outputs: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """Each token's weighted sum, in the order of its choices. outputs: [tokens, top_k, hidden], zero for an id of -1"""
-    weights = with_exact_products(topk_weights.where(topk_ids >= 0, 0), outputs.dtype)
+    weights = truncate_topk_weights(topk_weights.where(topk_ids >= 0, 0), outputs.dtype)
     return ops.matmul(weights[:, None], outputs)[:, 0].to(outputs.dtype)
 
 
-def with_exact_products(topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cuts the weights so that their products with bfloat16 are exact. A sum is then the same with FMA and without."""
-    return (topk_weights.view(torch.int32) & exact_weight_mask(dtype)).view(torch.float32)
+def truncate_topk_weights(topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """Drops low mantissa bits, so that a weight times a bfloat16 fits float32, and FMA does not change a sum."""
+    return (topk_weights.view(torch.int32) & topk_weight_mask(dtype)).view(torch.float32)
 
 
-def exact_weight_mask(dtype: torch.dtype) -> int:
+def topk_weight_mask(dtype: torch.dtype) -> int:
     """Keeps 16 of a float32's 24 significant bits, since bfloat16 has eight."""
     return -(2**8) if dtype == torch.bfloat16 else -1
 

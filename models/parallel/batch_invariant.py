@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crossfeed.models.kernels import ops
-from crossfeed.models.kernels.fused_moe import sum_experts, with_exact_products
+from crossfeed.models.kernels.fused_moe import sum_experts, truncate_topk_weights
 from crossfeed.models.parallel.all_to_all import AllToAll, Arrival, DispatchConfig, RoutedTokens, Wait
 from crossfeed.models.parallel.parallel_state import ParallelState, TPGroup, gather
 
@@ -34,7 +34,7 @@ class BatchInvariantAllToAll:
     def dispatch(self, tokens: RoutedTokens, slots: int, tokens_per_rank: tuple[int, ...]) -> Wait[Arrival]:
         hidden, ids, weights = tokens
         if is_in_order := self._adds_in_order(tokens_per_rank):
-            sent = RoutedTokens(hidden, ids, with_exact_products(weights, hidden.dtype))
+            sent = RoutedTokens(hidden, ids, truncate_topk_weights(weights, hidden.dtype))
         else:
             top_k, ids = ids.shape[1], ids.reshape(-1, 1)
             sent = RoutedTokens(hidden.repeat_interleave(top_k, 0), ids, weights.new_ones(ids.shape))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from crossfeed.models.kernels.act_quant import QUANT_GROUP, ExpertRows, LinearInput, QuantizedInput
 from crossfeed.models.kernels.batch_invariance import MODE
-from crossfeed.models.kernels.fused_moe import exact_weight_mask
+from crossfeed.models.kernels.fused_moe import topk_weight_mask
 from crossfeed.models.kernels.triton.act_quant import empty_quantized, quantize_groups
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import cdiv, next_power_of_2
@@ -93,7 +93,7 @@ def moe_sum(
         width,
         top_k,
         block,
-        exact_weight_mask(output.dtype) if MODE.is_on else -1,
+        topk_weight_mask(output.dtype) if MODE.is_on else -1,
         enable_fp_fusion=not MODE.is_on,  # so that every variant rounds its products
     )
 

@@ -10,7 +10,7 @@ from crossfeed.models.kernels.attention import paged_attention
 from crossfeed.models.kernels.batch_invariance import batch_invariant_mode
 from crossfeed.models.kernels.block_sparse import block_sparse_attention
 from crossfeed.models.kernels.bmm import bmm_per_head
-from crossfeed.models.kernels.fused_moe import fused_experts, sum_experts, with_exact_products
+from crossfeed.models.kernels.fused_moe import fused_experts, sum_experts, truncate_topk_weights
 from crossfeed.models.kernels.linear import linear
 from crossfeed.models.kernels.mla_decode import indexer_topk, mla_absorbed_attention, sparse_mla_attention
 from crossfeed.models.kernels.moe_gate import GateConfig, select_experts
@@ -163,10 +163,10 @@ def check_experts(harness, tokens, experts, top_k, hidden, width):
 
 def test_a_weights_products_with_bfloat16_are_exact():
     weights, values = 3 * torch.rand(4096), torch.randn(4096).bfloat16()
-    cut = with_exact_products(weights, torch.bfloat16)
+    cut = truncate_topk_weights(weights, torch.bfloat16)
     assert torch.equal((cut * values).double(), cut.double() * values.double())
     torch.testing.assert_close(cut, weights, atol=0, rtol=2**-15)
-    assert torch.equal(with_exact_products(weights, torch.float32), weights)
+    assert torch.equal(truncate_topk_weights(weights, torch.float32), weights)
 
 
 def test_experts_add_up_alike_on_one_rank_and_on_several(invariant):

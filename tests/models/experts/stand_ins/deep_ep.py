@@ -181,9 +181,8 @@ class Buffer:
         total = torch.zeros(len(topk_idx), x.shape[2])
         for token, choice in (topk_idx >= 0).nonzero().tolist():
             row = outputs[int(topk_idx[token, choice]), self._group.rank(), token]
-            total[token] += (
-                topk_weights[token, choice] * torch.from_numpy(row).double()
-            )  # rounds once, as an FMA
+            # In float64, so that it rounds once, as an FMA does.
+            total[token] += topk_weights[token, choice] * torch.from_numpy(row).double()
         [combined], hook = self._later([total.bfloat16()], return_recv_hook)
         return combined, None, hook
 
