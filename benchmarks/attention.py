@@ -25,6 +25,7 @@ from crossfeed.models.kernels.mla_decode import (
     sparse_mla_attention,
 )
 from crossfeed.models.kernels.mla_prefill import mla_prefill_attention
+from crossfeed.models.kernels.paged_cache import pack
 from crossfeed.models.kernels.rope import Rotary
 from crossfeed.models.kernels.sliding_window import Compression, compress, sliding_window_attention
 
@@ -224,6 +225,15 @@ def report_beside_cudnn(prompts: int, length: int) -> None:
         print(f"  {family:<14}{case.name:<24}" + "".join(f"{seconds * 1e6:9.1f}" for seconds in figures))
 
 
+def report_fp8_cache(heads: int, kv_heads: int, head_size: int, step: AttentionStep) -> None:
+    queries, cache = random(step.tokens, heads, head_size), step.caches(2 * head_size, kv_heads)(0)
+    own, fp8 = (
+        seconds_per_layer(lambda _, kv=kv: paged_attention(queries, kv, step.batch, 0.1), replays=3) * 1e6
+        for kv in (cache, pack(cache, groups=2))
+    )
+    print(f"  {f'{heads}/{kv_heads} x {head_size}, {step.tokens} of {step.context}':<38}{own:9.1f}{fp8:9.1f}")
+
+
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for decodes in (1, 16, 64, 256):
@@ -233,6 +243,9 @@ def main() -> None:
             report(title, decodes, context, list(FAMILIES))
     for prompts in (1, 8):
         report_beside_cudnn(prompts, PROMPT_TOKENS // prompts)
+    print(f"\n{'GQA prefill by cache, µs':<40}{'bfloat16':>9}{'FP8':>9}")
+    for head_size in (64, 128):
+        report_fp8_cache(64, 4, head_size, AttentionStep(0, 8192, 32, chunk=4096))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """MLA prefill (MHA-style, with the latents up-projected to each head's keys and values) and the MLA cache write.
 
-The chunks' contexts are concatenated, each padded to whole blocks, and taken a segment at a time: its entries are
-gathered into a workspace, up-projected, and attended to. Tokens whose context continues in the next
-segment leave a partial output and LSE in float32. Memory thus depends on no context's length. In a CUDA graph,
-the segments past the last context do nothing.
+For each of the `context_segments`, the entries are gathered into a workspace, up-projected, and attended to.
 """
 
 import functools
@@ -22,10 +19,15 @@ from crossfeed.models.kernels.rope import Rotary
 from crossfeed.models.kernels.triton.attention.chunk_tiles import (
     CHUNK_ARGS,
     find_chunk_tile,
-    find_context,
     load_span,
     max_chunk_tiles,
     sum_contexts,
+)
+from crossfeed.models.kernels.triton.attention.context_segments import (
+    context_len,
+    context_segments,
+    locate_entries,
+    segment_capacity,
 )
 from crossfeed.models.kernels.triton.attention.online_softmax import update_softmax
 from crossfeed.models.kernels.triton.hopper import prefill as hopper
@@ -44,7 +46,6 @@ from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv, has_hoppe
 
 _ALIGNMENT = CONTEXT_ALIGNMENT  # a multiple of every tile's BLOCK_N
 _MAX_SEGMENT = 16384  # tokens
-_MAX_EXPANDED = 2**27  # values
 _GATHER_ROWS = 8
 _HEAD_DIMS = (16, 32, 64, 128)
 _HEAD_BLOCK = 16
@@ -62,19 +63,16 @@ def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: B
     if queries.stride()[1:] != (nope_dim + rope_dim, 1):
         queries = queries.contiguous()
 
-    # The workspace has its full size even for short contexts, so that a warm-up meets the peak of memory.
-    segment = max(_ALIGNMENT, min(_MAX_SEGMENT, _MAX_EXPANDED // (heads * kv_dim)) // _ALIGNMENT * _ALIGNMENT)
-    entries, expanded = queries.new_empty(segment, width), queries.new_empty(segment, heads * kv_dim)
+    capacity = segment_capacity(heads * kv_dim, _MAX_SEGMENT)
+    entries, expanded = queries.new_empty(capacity, width), queries.new_empty(capacity, heads * kv_dim)
     output = queries.new_empty(len(queries) - batch.decodes, heads, v_head_dim)
     partial_out = torch.empty_like(output, dtype=torch.float32)
     partial_lse = partial_out.new_empty(len(output), heads)
 
     tile, l2_heads = _tile_config(nope_dim + rope_dim, queries.itemsize), math.gcd(heads, 16)
-    rows = sum(cdiv(batch.context(chunk), _ALIGNMENT) * _ALIGNMENT for chunk in batch.chunks)
-    for start in range(0, rows, segment):
-        stop = min(start + segment, rows)
-        segment_args = (batch.chunk_table, len(batch.chunk_table), start, stop - start)
-        _gather_latents_kernel[((stop - start) // _GATHER_ROWS,)](
+    for start, length in context_segments(batch, capacity):
+        segment_args = (batch.chunk_table, len(batch.chunk_table), start, length)
+        _gather_latents_kernel[(length // _GATHER_ROWS,)](
             cache,
             entries,
             *segment_args,
@@ -89,13 +87,13 @@ def mla_prefill_attention(queries: Tensor, w_kv: Tensor, cache: Tensor, batch: B
             STRIDE=batch.stride,
             BLOCK_M=_GATHER_ROWS,
         )
-        _up_project(entries[: stop - start], w_kv.flatten(0, 1), expanded[: stop - start], batch, start)
-        if hopper.is_supported(queries, expanded, nope_dim, v_head_dim):
-            keys = expanded[: stop - start].view(1, -1, heads, kv_dim).transpose(1, 2)
-            kv_segment = hopper.ContextSegment(
-                start, _ALIGNMENT, entries[:, kv_lora_rank:], partial_out, partial_lse
+        _up_project(entries[:length], w_kv.flatten(0, 1), expanded[:length], batch, start)
+        if hopper.is_supported(queries, nope_dim, v_head_dim):
+            keys = expanded[:length].view(1, -1, heads, kv_dim).transpose(1, 2)
+            segment = hopper.ContextSegment(
+                start, _ALIGNMENT, partial_out, partial_lse, entries[:, kv_lora_rank:]
             )
-            hopper.prefill_attention(queries, keys, batch, scale * math.log2(math.e), output, kv_segment)
+            hopper.prefill_attention(queries, keys, batch, scale * math.log2(math.e), output, segment)
             continue
         _mla_prefill_kernel[max_chunk_tiles(batch, 1, tile.block_m) * l2_heads, heads // l2_heads](
             queries,
@@ -163,11 +161,6 @@ def _tile_config(key_size: int, itemsize: int) -> Tile:
 _SEGMENT_ARGS = [*CHUNK_ARGS, "segment_start", "segment_length"]
 
 
-@triton.jit
-def _context_len(position: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    return position + (length - 1) * STRIDE + 1
-
-
 @pdl_kernel
 @triton.jit(do_not_specialize=[*_SEGMENT_ARGS, "page_table", "table_stride"])
 def _gather_latents_kernel(
@@ -191,14 +184,22 @@ def _gather_latents_kernel(
     """Gathers a segment's cache entries. Padding becomes zeros: what lies past a sequence's end may be NaN."""
     pdl_wait()
     first_row = tl.program_id(0) * BLOCK_M
-    chunk, origin = find_context(chunk_table, chunks, segment_start + first_row, ALIGNMENT, STRIDE)
-    if chunk == chunks:
+    has_context, offsets, is_written = locate_entries(
+        chunk_table,
+        chunks,
+        segment_start + first_row,
+        page_table,
+        table_stride,
+        PAGE_STRIDE,
+        PAGE_SIZE,
+        ENTRY_WIDTH,
+        ALIGNMENT,
+        STRIDE,
+        BLOCK_M,
+    )
+    if not has_context:
         return
-    _, length, slot, position = load_span(chunk_table, chunk)
     rows = first_row + tl.arange(0, BLOCK_M)[:, None]
-    positions, context = segment_start + rows - origin, _context_len(position, length, STRIDE)
-    pages, is_written = page_table + slot * table_stride, positions < context
-    offsets = entry_offset(pages, tl.minimum(positions, context - 1), PAGE_STRIDE, PAGE_SIZE, ENTRY_WIDTH)
     offs_d = tl.arange(0, triton.next_power_of_2(KV_LORA_RANK))[None, :]
     offs_pe, targets = tl.arange(0, ROPE_DIM)[None, :], entries + rows * (KV_LORA_RANK + ROPE_DIM)
     latents = load_values(cache + offsets, offs_d % KV_LORA_RANK, is_written, tl.float32, ENTRY_WIDTH)
@@ -274,7 +275,7 @@ def _mla_prefill_kernel(
     origin = sum_contexts(chunk_table, chunk, ALIGNMENT, STRIDE) - segment_start  # the row of its position 0
     head = tl.program_id(1) * L2_HEADS + tl.program_id(0) % L2_HEADS
     # These three are rows of the segment.
-    end = origin + _context_len(position, tl.minimum(first_token + BLOCK_M, length), STRIDE)
+    end = origin + context_len(position, tl.minimum(first_token + BLOCK_M, length), STRIDE)
     start, stop = tl.maximum(origin, 0), tl.minimum(end, segment_length)
     if (first_token < 0) | (stop <= start):
         return

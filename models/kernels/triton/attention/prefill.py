@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.paged_cache import is_packed
 from crossfeed.models.kernels.triton.attention.chunk_tiles import (
     CHUNK_ARGS,
     find_chunk_tile,
@@ -17,8 +18,10 @@ from crossfeed.models.kernels.triton.attention.chunk_tiles import (
     max_chunk_tiles,
 )
 from crossfeed.models.kernels.triton.attention.decode import alloc_splits, merge_splits
+from crossfeed.models.kernels.triton.attention.fp8_prefill import fp8_prefill_attention, tokens_per_segment
 from crossfeed.models.kernels.triton.attention.online_softmax import attend_paged, init_softmax
 from crossfeed.models.kernels.triton.attention.split_kv import split_bounds
+from crossfeed.models.kernels.triton.hopper import can_use_wgmma
 from crossfeed.models.kernels.triton.hopper import prefill as hopper
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
 from crossfeed.models.kernels.triton.tiles import NUM_SMS, Tile, cdiv
@@ -27,6 +30,7 @@ _MAX_SPLITS = 32
 _MIN_SPLIT_LEN = 512  # keys
 # Up to this context, small heads mostly wait for a tile's prologue, which many small programs hide.
 _SHORT_CONTEXT = 1536
+_MIN_GQA_GROUP_64 = 8  # at head size 64 with a smaller GQA group, this kernel is as fast as Hopper's
 
 
 def prefill_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
@@ -36,10 +40,13 @@ def prefill_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float
     is_short = head_size <= 64 and max(map(batch.context, batch.chunks)) <= _SHORT_CONTEXT
     tile = _tile_config(head_size, queries.itemsize, is_short)
     tokens = len(queries) - batch.decodes
-    fills_the_gpu = tokens * heads > NUM_SMS * tile.block_m
-    if fills_the_gpu and not is_short and hopper.is_supported(queries, cache, head_size, head_size):
-        hopper.prefill_attention(queries, cache, batch, scale, output)
-        return
+    if not is_short and hopper.is_supported(queries, head_size, head_size):
+        min_tokens = NUM_SMS * tile.block_m // heads  # that fill the GPU
+        if is_packed(cache) and tokens_per_segment(cache, head_size, batch) > min_tokens:
+            return fp8_prefill_attention(queries, cache, batch, scale, output)
+        gains = head_size > 64 or gqa_group >= _MIN_GQA_GROUP_64
+        if gains and tokens > min_tokens and can_use_wgmma(queries, cache):
+            return hopper.prefill_attention(queries, cache, batch, scale, output)
 
     m_tiles = sum(cdiv(chunk.length * gqa_group, tile.block_m) for chunk in batch.chunks)
     programs, max_prefix = kv_heads * m_tiles, max(chunk.position for chunk in batch.chunks)

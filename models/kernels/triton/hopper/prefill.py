@@ -1,4 +1,4 @@
-"""Warp-specialized causal prefill attention, over paged KV or a segment of up-projected MLA latents.
+"""Warp-specialized causal prefill attention, over paged KV or a segment of the contexts in a workspace.
 
 A tile is consecutive tokens times a GQA group's heads. The kernel is persistent: each SM has one program, which
 takes tile after tile. A producer warp group loads, and each of two or three consumers has 64 of the tile's rows.
@@ -45,17 +45,16 @@ from crossfeed.models.kernels.triton.tiles import NUM_SMS
 
 _BLOCK_N, _STAGES = gl.constexpr(128), gl.constexpr(2)
 _CONSUMERS = {128: 2, 64: 3}  # by head_dim. Small heads have twice the softmax for each wgmma.
-_MIN_GQA_GROUP_64 = 8  # at head_dim 64 with a smaller GQA group, the portable kernel is as fast
 
 
 class ContextSegment(NamedTuple):
-    """One segment of the contexts in `mla_prefill_attention`."""
+    """One of the `context_segments`: up-projected MLA latents, or a dequantized GQA cache."""
 
     start: int  # among the rows of all the contexts
     block: int
-    k_pe: Tensor  # [rows, rope dim]
     partial_out: Tensor
     partial_lse: Tensor
+    k_pe: Tensor | None = None  # MLA's: [rows, rope dim]
 
 
 class _PrefillSpec(NamedTuple):
@@ -80,11 +79,9 @@ class _PrefillSpec(NamedTuple):
     query_stages: int
 
 
-def is_supported(queries: Tensor, keys: Tensor, nope_dim: int, v_head_dim: int) -> bool:
+def is_supported(queries: Tensor, nope_dim: int, v_head_dim: int) -> bool:
     widths = nope_dim, queries.shape[2] - nope_dim, v_head_dim
-    is_128 = widths in ((128, 0, 128), (128, 64, 128))
-    is_64 = widths == (64, 0, 64) and queries.shape[1] >= _MIN_GQA_GROUP_64 * keys.shape[1]
-    return (is_128 or is_64) and can_use_wgmma(queries, keys)
+    return widths in ((64, 0, 64), (128, 0, 128), (128, 64, 128)) and can_use_wgmma(queries)
 
 
 def prefill_attention(
@@ -101,7 +98,7 @@ def prefill_attention(
     output: [the batch's last tokens, heads, value]
     """
     heads, (_, kv_heads, page_size, _) = queries.shape[1], keys.shape
-    width = output.shape[2]
+    width, k_pe = output.shape[2], segment.k_pe if segment else None
     spec = _PrefillSpec(
         consumers=_CONSUMERS[width],
         block_m=_CONSUMERS[width] * WGMMA_M.value,
@@ -109,17 +106,17 @@ def prefill_attention(
         heads=heads,
         gqa_group=heads // kv_heads,
         l2_heads=math.gcd(kv_heads, 16),
-        rope_dim=segment.k_pe.shape[1] if segment else 0,
+        rope_dim=0 if k_pe is None else k_pe.shape[1],
         query_stride=queries.stride(0),
         page_stride=0 if segment else keys.stride(0),
         head_stride=keys.stride(1),
         row_stride=keys.stride(2),
-        k_pe_stride=segment.k_pe.stride(0) if segment else 0,
+        k_pe_stride=0 if k_pe is None else k_pe.stride(0),
         page_size=0 if segment else page_size,
         keys_per_thread=8 if segment else math.gcd(page_size, 8),
         block=segment.block if segment else 0,
         token_stride=batch.stride,
-        query_stages=1 if segment else 2,  # as shared memory allows
+        query_stages=2 if k_pe is None else 1,  # as shared memory allows
     )
     schedule, table = queries.new_empty(4, dtype=torch.int32), batch.chunk_table
     start, length = (segment.start, page_size) if segment else (0, 2**31 - 1)
@@ -140,7 +137,8 @@ def prefill_attention(
         queries,
         keys,
         output,
-        *((segment.k_pe, segment.partial_out, segment.partial_lse) if segment else (None, None, None)),
+        k_pe,
+        *((segment.partial_out, segment.partial_lse) if segment else (None, None)),
         schedule,
         table,
         batch.page_table,
@@ -193,8 +191,8 @@ def _hopper_prefill_kernel(
     queries: gl.tensor,
     keys: gl.tensor,
     output: gl.tensor,
-    k_pe: gl.tensor,  # these three are None for pages
-    partial_out: gl.tensor,
+    k_pe: gl.tensor,  # None for GQA
+    partial_out: gl.tensor,  # these two are None for pages
     partial_lse: gl.tensor,
     schedule: gl.tensor,  # from `_schedule_tiles_kernel`. Its counter counts the tiles after each program's first
     chunk_table: gl.tensor,
