@@ -14,6 +14,8 @@ from crossfeed import CrossfeedError, InvalidRequestError, UnavailableError
 
 _CONNECT_SECONDS = 30
 _KEEPALIVE_SECONDS = 30
+# vLLM closes a connection that has been idle for 5 s, and a request that is sent just then fails.
+_MAX_IDLE_SECONDS = 1
 _MAX_EVENT_BYTES = 2**22
 _MAX_ERROR_CHARACTERS = 300
 _JSON = {"Content-Type": "application/json"}
@@ -39,7 +41,9 @@ class OpenAiClient:
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, socket_factory=_keepalive_socket),
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_MAX_IDLE_SECONDS, ssl=self._tls, socket_factory=_keepalive_socket
+            ),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             read_bufsize=_MAX_EVENT_BYTES,
