@@ -50,14 +50,11 @@ def test_estimates_are_within_15_percent_of_h200_measurements_that_they_were_not
 
 def test_simulated_arrivals_are_near_the_h200s(tmp_path):
     checks = list(under_arrivals(tmp_path))
-    assert len(checks) == 60
+    assert len(checks) == 63
     far = [check.name for check in checks if abs(check.error) > (0.22 if "p50" in check.name else 0.15)]
     assert far == [  # near saturation, as docs/cost-model.md reports
-        "v3-rank, 30 requests/s, TTFT p95, ms",
-        "v4-flash-rank, 10 requests/s, TTFT p95, ms",
         "v4-flash-rank, 20 requests/s, TTFT p50, ms",
         "v4-flash-rank, 20 requests/s, TTFT p95, ms",
-        "deepseek-v2-lite, 40 requests/s, TTFT p95, ms",
         "granite-1b, 160 requests/s, TTFT p95, ms",
     ]
 
