@@ -33,8 +33,18 @@ def test_the_segments_hold_each_context_dequantized(harness, monkeypatch, kind):
 
 @pytest.mark.parametrize(
     ("chunks", "tokens"),
-    [([(100_000, 4096)], 4096), ([(0, 512)] * 8, 4096), ([(32_000, 16)] * 32, 16)],
-    ids=["one long context", "short contexts", "short chunks after long contexts"],
+    [
+        ([(3 * 32768 - 4096, 4096)], 4096),
+        ([(0, 512)] * 8, 4096),
+        ([(32752, 16)] * 32, 16),
+        ([(0, 4096), *[(32752, 16)] * 15], 47),
+    ],
+    ids=[
+        "one long context",
+        "short contexts",
+        "short chunks after long contexts",
+        "those and one long chunk",
+    ],
 )
 def test_a_segment_has_only_the_tokens_whose_contexts_it_holds(chunks, tokens):
     batch, _ = KernelHarness("cpu", torch.float32).batch([], chunks, page_size=64)

@@ -19,17 +19,16 @@ from crossfeed.models.kernels.triton.attention.context_segments import (
 from crossfeed.models.kernels.triton.hopper import prefill as hopper
 from crossfeed.models.kernels.triton.paged_cache import kv_width, load_kv
 from crossfeed.models.kernels.triton.pdl import pdl_kernel, pdl_wait
-from crossfeed.models.kernels.triton.tiles import cdiv
 
-_MAX_SEGMENT = 32768  # tokens. A CUDA graph's contexts fit one
+_MAX_SEGMENT = 32768  # tokens: more than a CUDA graph's contexts
 _BLOCK_M = 32
 
 
 def tokens_per_segment(cache: Tensor, head_size: int, batch: Batch) -> int:
-    """About how many tokens attend to a segment. Segments run in turn, so these have to fill the GPU."""
-    capacity = _capacity(cache, head_size)
-    visits = sum(chunk.length * cdiv(batch.context(chunk), capacity) for chunk in batch.chunks)
-    return visits // len(context_segments(batch, capacity))
+    """How many tokens attend to a segment, weighted by their keys. Segments run in turn, so these must fill the GPU."""
+    capacity, longest = _capacity(cache, head_size), max(map(batch.context, batch.chunks))
+    pairs = sum(chunk.length * batch.context(chunk) for chunk in batch.chunks)
+    return pairs // (len(context_segments(batch, capacity)) * min(capacity, longest))
 
 
 def fp8_prefill_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float, output: Tensor) -> None:
