@@ -94,7 +94,7 @@ def test_graphs_agree_with_eager_steps(tmp_path, family):
     compare(write_model(family, tmp_path))
 
 
-@pytest.mark.parametrize("family", ["granite", "deepseek_v3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_agree_with_eager_steps_on_two_ranks(tmp_path, family):
     peers = Peers(tmp_path, 2, "nccl")
     try:
