@@ -1,7 +1,8 @@
-"""Times each family's attention kernels at published widths in bfloat16: `python -m benchmarks.attention`
+"""Times each family's attention kernels at published widths: `python -m benchmarks.attention`
 
-Figures and rooflines are as in `benchmarks.kernels`. Projections are left out. Last, the dense kinds take whole prompts
+Figures and rooflines are as in `benchmarks.kernels`. Projections are left out. The dense kinds also take whole prompts
 beside cuDNN, which is given contiguous keys and values. *Plan* is what its first call for another length takes.
+All is in bfloat16, but for the last table's FP8 cache.
 """
 
 import functools
@@ -246,6 +247,8 @@ def main() -> None:
     print(f"\n{'GQA prefill by cache, µs':<40}{'bfloat16':>9}{'FP8':>9}")
     for head_size in (64, 128):
         report_fp8_cache(64, 4, head_size, AttentionStep(0, 8192, 32, chunk=4096))
+    report_fp8_cache(64, 4, 64, AttentionStep(0, 1024, 32, chunk=1024, count=4))
+    report_fp8_cache(64, 4, 128, AttentionStep(0, 8192, 32, chunk=64))
 
 
 if __name__ == "__main__":
