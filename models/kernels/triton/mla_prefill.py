@@ -18,13 +18,13 @@ from crossfeed.models.kernels.paged_cache import rope_dim_of
 from crossfeed.models.kernels.rope import Rotary
 from crossfeed.models.kernels.triton.attention.chunk_tiles import (
     CHUNK_ARGS,
+    context_len,
     find_chunk_tile,
     load_span,
     max_chunk_tiles,
     sum_contexts,
 )
 from crossfeed.models.kernels.triton.attention.context_segments import (
-    context_len,
     context_segments,
     locate_entries,
     segment_capacity,

@@ -43,13 +43,18 @@ def find_chunk_tile(
 
 
 @triton.jit
+def context_len(position: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return position + (length - 1) * STRIDE + 1
+
+
+@triton.jit
 def aligned_contexts(
     chunk_table: tl.tensor, offs: tl.tensor, chunks: tl.tensor, ALIGNMENT: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
     """The context lengths of the chunks `offs`, each rounded up to ALIGNMENT. 0 from chunk number `chunks` on."""
     lengths = tl.load(chunk_table + 4 * offs + 1, offs < chunks, 0)
     positions = tl.load(chunk_table + 4 * offs + 3, offs < chunks, 0)
-    return tl.where(lengths > 0, tl.cdiv(positions + (lengths - 1) * STRIDE + 1, ALIGNMENT) * ALIGNMENT, 0)
+    return tl.where(lengths > 0, tl.cdiv(context_len(positions, lengths, STRIDE), ALIGNMENT) * ALIGNMENT, 0)
 
 
 @triton.jit

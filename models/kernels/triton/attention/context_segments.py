@@ -10,7 +10,7 @@ import triton.language as tl
 
 from crossfeed.core.scheduler.step_shape import CONTEXT_ALIGNMENT
 from crossfeed.models.batch import Batch
-from crossfeed.models.kernels.triton.attention.chunk_tiles import find_context, load_span
+from crossfeed.models.kernels.triton.attention.chunk_tiles import context_len, find_context, load_span
 from crossfeed.models.kernels.triton.paged_cache import entry_offset
 from crossfeed.models.kernels.triton.tiles import cdiv
 
@@ -27,11 +27,6 @@ def context_segments(batch: Batch, capacity: int) -> list[tuple[int, int]]:
     """Each segment's first row and length."""
     rows = sum(cdiv(batch.context(chunk), CONTEXT_ALIGNMENT) for chunk in batch.chunks) * CONTEXT_ALIGNMENT
     return [(start, min(capacity, rows - start)) for start in range(0, rows, capacity)]
-
-
-@triton.jit
-def context_len(position: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    return position + (length - 1) * STRIDE + 1
 
 
 @triton.jit

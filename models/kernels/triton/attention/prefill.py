@@ -44,8 +44,8 @@ def prefill_attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float
         min_tokens = NUM_SMS * tile.block_m // heads  # that fill the GPU
         if is_packed(cache) and tokens_per_segment(cache, head_size, batch) > min_tokens:
             return fp8_prefill_attention(queries, cache, batch, scale, output)
-        gains = head_size > 64 or gqa_group >= _MIN_GQA_GROUP_64
-        if gains and tokens > min_tokens and can_use_wgmma(queries, cache):
+        is_faster = head_size > 64 or gqa_group >= _MIN_GQA_GROUP_64
+        if is_faster and tokens > min_tokens and can_use_wgmma(queries, cache):
             return hopper.prefill_attention(queries, cache, batch, scale, output)
 
     m_tiles = sum(cdiv(chunk.length * gqa_group, tile.block_m) for chunk in batch.chunks)
