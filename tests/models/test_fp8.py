@@ -10,9 +10,9 @@ from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.models import platform
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.platform import CPU, CUDA
+from tests.models.kernels.test_whole_model import write_model
 from tests.support.library_fp8 import quantize_with_transformers
 from tests.support.one_process import OneProcess
-from tests.support.quantised import FORMATS, write_quantised
 from tests.support.tiny import CONFIGS, random_prompt, write_checkpoint
 
 CACHE = Fp8Options(cache=True)
@@ -38,9 +38,11 @@ def test_an_fp8_cache_moves_the_logprobs_only_a_little(tiny, oracle, family, on)
 
 
 @pytest.mark.parametrize("on", PLATFORMS)
-@pytest.mark.parametrize("name", ["v3-fp8", "v32-fp8-e8m0", "v4-mxfp4", "m3-mxfp8"])
-def test_fp8_gemms_change_steps_of_every_size_and_only_a_little(tiny, tmp_path, name, on):
-    folder = write_quantised(FORMATS[name], tiny(FORMATS[name].family), tmp_path).quantised
+@pytest.mark.parametrize(
+    "name", ["v3-fp8", "v32-fp8-e8m0", "v4-mxfp4", "m3-mxfp8", "sarvam-mla-fp8", "sarvam-moe-fp8"]
+)
+def test_fp8_gemms_change_steps_of_every_size_and_only_a_little(tmp_path, name, on):
+    folder = write_model(name, tmp_path)
     exact, w8a8 = (
         OneProcess(folder, platform=on, fp8=Fp8Options(products=each), prefix_caching=False)
         for each in (False, True)

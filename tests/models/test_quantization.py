@@ -1,5 +1,7 @@
 """Quantized weights stay small, and mean what their format says."""
 
+import re
+
 import pytest
 import torch
 
@@ -122,7 +124,7 @@ def test_another_quantization_is_refused_by_name(tmp_path, family, stated, cause
 
 def test_a_missing_or_misshapen_scale_is_refused_by_name(form, checkpoints, tmp_path):
     config, stored = read_checkpoint(checkpoints.quantised)
-    scale = next(name for name in stored if "attn." in name and name.endswith(f".{form.scale_name}"))
+    scale = next(name for name in stored if re.search(rf"(attn|attention)\..*\.{form.scale_name}$", name))
     matrix = scale.removesuffix(form.scale_name)
 
     without = {name: stored[name] for name in stored if name != scale}

@@ -45,6 +45,8 @@ FORMATS = {
     "v4-fp8": Format("deepseek_v4", _POWER_OF_TWO_FP8, "scale", torch.float32),
     "v4-mxfp4": Format("deepseek_v4", _POWER_OF_TWO_FP8, "scale", torch.float8_e8m0fnu, fp4_experts=True),
     "m3-mxfp8": Format("minimax_m3", _MXFP8, "weight_scale_inv", torch.uint8),
+    "sarvam-mla-fp8": Format("sarvam_mla", _FP8, "weight_scale_inv", torch.float32),
+    "sarvam-moe-fp8": Format("sarvam_moe", _FP8, "weight_scale_inv", torch.float32),
 }
 
 
