@@ -32,6 +32,8 @@ SHAPES = {
     "v4-weight-only": ("deepseek-v4-flash", NO_FP8),
     "sarvam-105b": ("sarvam-105b", NO_FP8),
     "sarvam-30b": ("sarvam-30b", NO_FP8),
+    "sarvam-105b-w8a8": ("sarvam-105b-fp8", PRODUCTS),
+    "sarvam-30b-w8a8": ("sarvam-30b-fp8", PRODUCTS),
     "m3": ("minimax-m3", NO_FP8),
     "m3-mxfp8": ("minimax-m3-mxfp8", PRODUCTS),
 }

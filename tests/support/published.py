@@ -300,6 +300,8 @@ VARIANTS = {
             "ignored_layers": ["lm_head"],
         }
     },
+    "sarvam-105b-fp8": PUBLISHED["sarvam-105b"] | {"quantization_config": _V3["quantization_config"]},
+    "sarvam-30b-fp8": PUBLISHED["sarvam-30b"] | {"quantization_config": _V3["quantization_config"]},
     "deepseek-v3-nvfp4": _V3 | {"quantization_config": _NVFP4},
     "deepseek-v3-int4": _V3 | {"quantization_config": _INT4},
 }

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from crossfeed.core.layout import Layout
-from crossfeed.core.model_options import ExpertOptions
+from crossfeed.core.model_options import ExpertOptions, Fp8Options
 from crossfeed.models.parallel import expert_group, node_capabilities, two_batch_overlap
 from tests.models.experts.machines import DEEPEP_MODES
 from tests.support.cases import cases_for
 from tests.support.oracle import Oracle
+from tests.support.quantised import FORMATS, write_quantised
 from tests.support.serving import serving
 from tests.support.tiny import random_prompt, write_checkpoint
 from tests.system.test_engine_layouts import LAYOUTS, PAGES, check_both_ways, limits_for
@@ -88,23 +89,22 @@ def wide(tmp_path_factory):
     return write_checkpoint("granite", tmp_path_factory.mktemp("wide"), num_experts_per_tok=4, **changes)
 
 
-def check_within_rounding(folder, answers):
-    """Each answer is tokens and their logprobs. Rounding may flip a choice of expert, hence the mean."""
+def check_within_rounding(folder, answers, tolerance=0.1):
+    """Each answer is tokens and their logprobs. Rounding may flip a choice of expert, hence the mean.
+
+    bfloat16 gives about 0.05, and FP8 products up to 0.2.
+    """
     judge, errors = Oracle(folder), []
     for prompt, (tokens, logprobs) in zip(PROMPTS, answers, strict=True):
         errors.append(judge.logprobs(prompt, tokens)[range(ANSWER), tokens] - torch.tensor(logprobs))
-    assert torch.cat(errors).abs().mean() < 0.1  # bfloat16 gives about 0.05
+    assert torch.cat(errors).abs().mean() < tolerance
 
 
-@pytest.mark.parametrize(
-    "experts", [PLAIN, EVERYTHING._replace(fp8_dispatch=True)], ids=["plain", "fp8-overlap-rebalance"]
-)
-@pytest.mark.parametrize("mode", ["nccl", *DEEPEP_MODES])
-def test_a_whole_model_through_each_back_end(wide, mode, experts):
+def answers_through(mode, folder, limits, experts, **changes):
     if mode != "nccl":
         pytest.importorskip("deep_ep")
     experts = experts._replace(all_to_all="torch" if mode == "nccl" else "deepep")
-    settings = settings_for(wide, limits_for("granite"), platform=DEVICE, dtype="bfloat16", experts=experts)
+    settings = settings_for(folder, limits, platform=DEVICE, dtype="bfloat16", experts=experts, **changes)
 
     async def answer(rig, prompt):
         with rig.open(prompt, ANSWER) as stream:
@@ -120,7 +120,40 @@ def test_a_whole_model_through_each_back_end(wide, mode, experts):
             assert experts_moved(group) == bool(experts.rebalance_every)
             return [alone, *together]
 
-    check_within_rounding(wide, asyncio.run(main()))
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    "experts", [PLAIN, EVERYTHING._replace(fp8_dispatch=True)], ids=["plain", "fp8-overlap-rebalance"]
+)
+@pytest.mark.parametrize("mode", ["nccl", *DEEPEP_MODES])
+def test_a_whole_model_through_each_back_end(wide, mode, experts):
+    check_within_rounding(wide, answers_through(mode, wide, limits_for("granite"), experts))
+
+
+@pytest.mark.parametrize(
+    ("form", "experts"),
+    [
+        ("v3-fp8", PLAIN),
+        ("v3-fp8", ExpertOptions(fp8_dispatch=True)),
+        ("v32-fp8-e8m0", EVERYTHING._replace(fp8_dispatch=True)),
+    ],
+    ids=["plain", "fp8", "pow2-scales-fp8-overlap-rebalance"],
+)
+@pytest.mark.parametrize("mode", ["nccl", *DEEPEP_MODES])
+def test_fp8_products_through_each_back_end(tmp_path, mode, form, experts):
+    """The experts are few, so that the prompts give each enough rows for DeepGEMM, where that is installed."""
+    sizes = {
+        "hidden_size": 2048,
+        "moe_intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 0,
+    }
+    source = write_checkpoint("deepseek_v3", tmp_path, n_routed_experts=4, n_group=1, topk_group=1, **sizes)
+    folders = write_quantised(FORMATS[form], source, tmp_path)
+    limits = replace(limits_for("deepseek_v3"), max_running=64)
+    answers = answers_through(mode, folders.quantised, limits, experts, fp8=Fp8Options(products=True))
+    check_within_rounding(folders.plain, answers, tolerance=0.35)
 
 
 @pytest.mark.parametrize("mode", DEEPEP_MODES)

@@ -69,3 +69,23 @@ def test_full_size(monkeypatch, shape, max_segment, kind):
     queries = harness.random(len(batch.positions), kv_heads * group, head_size)
     harness.assert_agree(paged_attention, queries, cache, batch, head_size**-0.5)
     assert bool(calls) == is_hopper()
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_follows_the_chunk_table(monkeypatch):
+    harness, calls, kernel = Padded("cuda", torch.bfloat16), [], fp8_prefill.hopper.prefill_attention
+    monkeypatch.setattr(fp8_prefill.hopper, "prefill_attention", lambda *args: calls.append(kernel(*args)))
+    batch, cache = packed_contexts(harness, [], [(3001, 1500), (70, 900)], 16, width=256, heads=4, groups=2)
+    queries, table = harness.random(len(batch.positions), 32, 128), batch.chunk_table.clone()
+    expected = harness.reference(paged_attention, queries, cache, batch, 0.1)
+
+    batch.chunk_table[:, 3] = 0  # captured without prefixes
+    harness.triton(paged_attention)(queries, cache, batch, 0.1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = harness.triton(paged_attention)(queries, cache, batch, 0.1)
+    batch.chunk_table.copy_(table)
+    output.fill_(torch.nan)
+    graph.replay()
+
+    harness.assert_close(output, expected)
+    assert bool(calls) == is_hopper()
