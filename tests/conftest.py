@@ -10,6 +10,7 @@ from tests.support.oracle import Oracle
 from tests.support.tiny import write_checkpoint
 
 os.environ.setdefault("CROSSFEED_CLUSTER_TOKEN", secrets.token_hex())
+os.environ["USE_HUB_KERNELS"] = "0"  # or transformers, the reference, may download and run other kernels
 gc.set_threshold(50_000)  # or the objects of torch and transformers are searched for garbage over and over
 torch.set_num_threads(1)  # on tiny tensors, a second thread costs more to wake than it saves
 

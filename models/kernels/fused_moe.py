@@ -88,15 +88,12 @@ def batched_experts(
     hidden: [experts, capacity, hidden], or quantized with its values' first two dimensions as one
     counts: [experts], int32, whose sum is about `expected_rows`; the result: [experts, capacity, hidden]
     """
-    if isinstance(hidden, Tensor):  # each row is a token with top-1 routing
-        experts, places = (torch.arange(size, dtype=torch.int32) for size in hidden.shape[:2])
-        ids = torch.where(places < counts[:, None], experts[:, None], -1).view(-1, 1)
-        weights = torch.ones(ids.shape)
-        return fused_experts(hidden.flatten(0, 1), ids, weights, w13, w2, activation).view_as(hidden)
-    values = hidden.values.view(len(counts), -1, hidden.values.shape[1])
-    rows = from_fp8(
-        values, hidden.scales, torch.float32 if experts_act_quant(w13, w2) else hidden.dtype, counts
-    )
+    quant = experts_act_quant(w13, w2)
+    if isinstance(hidden, Tensor):
+        rows = fake_quantize(hidden.flatten(0, 1), quant).view_as(hidden) if quant else hidden
+    else:
+        values = hidden.values.view(len(counts), -1, hidden.values.shape[1])
+        rows = from_fp8(values, hidden.scales, torch.float32 if quant else hidden.dtype, counts)
     output = torch.empty_like(rows, dtype=hidden.dtype)
     is_used = torch.arange(rows.shape[1], device=rows.device) < counts[:, None]
     if is_used.any():

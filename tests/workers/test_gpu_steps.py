@@ -11,7 +11,7 @@ from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.core.protocol.sampling import SamplingParams
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
-from crossfeed.core.scheduler.step_shape import graph_buckets, shape_step
+from crossfeed.core.scheduler.step_shape import graph_buckets, max_bucket, shape_step
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CUDA
@@ -49,7 +49,7 @@ def check_steps(folder, layout):
         "bfloat16", CUDA.device, SingleRank(), parallel=init_parallel_state(layout)[0]
     )
     runner = DriverRunner(model, StatePool(StateLayout(model.states, 16), pages, CUDA.device), limits, CUDA)
-    buckets = graph_buckets(limits.max_running, limits.max_step_tokens - 100)
+    buckets = graph_buckets(limits.max_running, min(100, max_bucket(limits, 1, layout)))
     warm_up(runner, ranks=1)
     runner.capture_graphs(buckets, ranks=1)
     compiled, replayed = [], set()
