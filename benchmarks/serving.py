@@ -4,7 +4,7 @@ python -m benchmarks.serving SHAPE [--first 32 512] [--prefill 4096] [--batches 
 python -m benchmarks.serving SHAPE --write FOLDER, and then --url URL for any OpenAI server that serves that folder
 
 The weights are random. A `-rank` shape has the published widths and formats but 32 experts, so it does the work of one
-rank in a group of eight, without the all-to-all. The server has default settings, and no prefix cache.
+rank in a group of eight, without the all-to-all. The server has default settings. No two prompts share a prefix.
 --csv adds the rows of --rates to a file, which benchmarks.arrival_curves draws.
 """
 
@@ -220,12 +220,7 @@ def main() -> None:
             folder = write(
                 arguments.shape, Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
             )
-            flags = (
-                "--prefill",
-                "0",
-                "--set=cache.prefix_caching=false",
-                *(f"--set={s}" for s in arguments.set),
-            )
+            flags = "--prefill", "0", *(f"--set={setting}" for setting in arguments.set)
             start = time.perf_counter()
             url = stack.enter_context(serving(folder, *flags)).url
             print(f"| {arguments.shape} | Start | {time.perf_counter() - start:.0f} s |", flush=True)

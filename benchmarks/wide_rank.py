@@ -1,7 +1,7 @@
 """A decode layer's time on one rank of a wide EP group, with the real step loop and CUDA graphs.
 
 python -m benchmarks.wide_rank [SHAPE] [--ranks 8 32 128] [--batches 128] [--context 4096] [--kernels]
-    [--layouts batched] [--routing even skewed] [--fp8-dispatch] [--fp8-cache] [--moe-backend deepgemm] [--tiny]
+    [--layouts batched] [--routing even skewed] [--fp8-dispatch] [--fp8-cache] [--moe-backend crossfeed] [--tiny]
     [--table cluster/simulator/cost_model/tables/GPU.csv]
 
 The rank is rank 0, and every peer has the same batch. What it receives is made up, in the layout of each all-to-all
@@ -40,7 +40,7 @@ from crossfeed.cluster.simulator.cost_model.attention import attention_kernels
 from crossfeed.cluster.simulator.cost_model.kernel_times import KernelRow, KernelTimes
 from crossfeed.core.kv_cache.cpu_offload import NO_HOST_TIER
 from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
-from crossfeed.core.model_options import Fp8Options
+from crossfeed.core.model_options import Fp8Options, MoeBackendName
 from crossfeed.core.protocol.events import EngineOutputs
 from crossfeed.core.protocol.request import EngineRequest, TokenOutput
 from crossfeed.core.protocol.sampling import SamplingParams
@@ -49,6 +49,7 @@ from crossfeed.core.scheduler.step_shape import DPMetadata, StepShape, shape_ste
 from crossfeed.models.batch import Batch
 from crossfeed.models.config import ExpertsConfig
 from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
+from crossfeed.models.kernels.moe_backend import choose_moe_backend
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.parallel.expert_group import ExpertGroup
 from crossfeed.models.platform import CPU, CUDA, Platform
@@ -221,10 +222,14 @@ def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Nam
         for layout in arguments.layouts
     ]
     has_w8a8 = not why_not_w8a8(RandomCheckpoint(config).config.quantization_config)
-    fp8 = Fp8Options(arguments.fp8_cache, has_w8a8, arguments.moe_backend)
+    fp8 = Fp8Options(arguments.fp8_cache, has_w8a8)
+    has_w8a8_experts = RandomCheckpoint(config, fp8).has_w8a8_experts
+    backend = choose_moe_backend(arguments.moe_backend, platform.device, "bfloat16", has_w8a8_experts)
+    fp8 = fp8._replace(moe_backend=backend.name)
     checkpoint = RandomCheckpoint(last_layers(config, _LAYERS), fp8)
     peers = MadeUpPeers(ranks, checkpoint.config, platform.device, traffics[0])
     model = checkpoint.draw("bfloat16", platform.device, peers)
+    print(f"| {ranks} | MoE backend: {backend.name} |")
     steps: dict[int, float] = {}  # the whole model's seconds, by batch
     for batch, peers.traffic in itertools.product(arguments.batches, traffics):
         rank = WideRank(model, peers, platform, batch, arguments.context)
@@ -261,7 +266,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--layouts", choices=get_args(RowLayout), nargs="+", default=get_args(RowLayout))
     parser.add_argument("--routing", choices=get_args(Routing), nargs="+", default=get_args(Routing))
-    parser.add_argument("--moe-backend", choices=("crossfeed", "deepgemm"), default="crossfeed")
+    parser.add_argument("--moe-backend", choices=get_args(MoeBackendName), default="auto")
     for flag in ("--fp8-dispatch", "--fp8-cache", "--kernels"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--table", type=Path, help="a kernel table, named after its GPU, such as h200.csv")
