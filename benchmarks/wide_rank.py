@@ -216,20 +216,21 @@ def kernel_microseconds(forward: Callable[[], Tensor]) -> dict[str, float]:
 
 @torch.inference_mode()
 def report(config: dict, ranks: int, platform: Platform, arguments: argparse.Namespace) -> None:
-    traffics = [
-        PeerTraffic(layout, routing, arguments.fp8_dispatch)
-        for routing in arguments.routing
-        for layout in arguments.layouts
-    ]
     has_w8a8 = not why_not_w8a8(RandomCheckpoint(config).config.quantization_config)
     fp8 = Fp8Options(arguments.fp8_cache, has_w8a8)
     has_w8a8_experts = RandomCheckpoint(config, fp8).has_w8a8_experts
     backend = choose_moe_backend(arguments.moe_backend, platform.device, "bfloat16", has_w8a8_experts)
     fp8 = fp8._replace(moe_backend=backend.name)
+    fp8_dispatch = has_w8a8_experts if arguments.fp8_dispatch is None else arguments.fp8_dispatch
+    traffics = [
+        PeerTraffic(layout, routing, fp8_dispatch)
+        for routing in arguments.routing
+        for layout in arguments.layouts
+    ]
     checkpoint = RandomCheckpoint(last_layers(config, _LAYERS), fp8)
     peers = MadeUpPeers(ranks, checkpoint.config, platform.device, traffics[0])
     model = checkpoint.draw("bfloat16", platform.device, peers)
-    print(f"| {ranks} | MoE backend: {backend.name} |")
+    print(f"| {ranks} | MoE backend: {backend.name}; FP8 dispatch: {fp8_dispatch} |")
     steps: dict[int, float] = {}  # the whole model's seconds, by batch
     for batch, peers.traffic in itertools.product(arguments.batches, traffics):
         rank = WideRank(model, peers, platform, batch, arguments.context)
@@ -267,7 +268,8 @@ def main() -> None:
     parser.add_argument("--layouts", choices=get_args(RowLayout), nargs="+", default=get_args(RowLayout))
     parser.add_argument("--routing", choices=get_args(Routing), nargs="+", default=get_args(Routing))
     parser.add_argument("--moe-backend", choices=get_args(MoeBackendName), default="auto")
-    for flag in ("--fp8-dispatch", "--fp8-cache", "--kernels"):
+    parser.add_argument("--fp8-dispatch", action=argparse.BooleanOptionalAction, help="default: if W8A8")
+    for flag in ("--fp8-cache", "--kernels"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--table", type=Path, help="a kernel table, named after its GPU, such as h200.csv")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try this program")

@@ -110,13 +110,12 @@ class CandidateFinder:
     def _sections(
         self, base: Deployment, hardware: Estimated, layout: Layout, duty: Duty
     ) -> Iterator[GroupLayout]:
-        """A limit that the user has set is not searched. FP8 dispatch is on where it changes no output."""
+        """A limit that the user has set is not searched."""
         has_ep = hardware.spec.has_experts and layout.ep_size > 1
         asked = base.prefill if duty == "prefill" else base.decode
-        is_lossless = hardware.spec.checkpoint.has_w8a8_experts and not base.deterministic
         plain = GroupLayout(
             all_to_all=asked.all_to_all if has_ep else "auto",
-            fp8_dispatch=has_ep and (asked.fp8_dispatch or is_lossless),
+            fp8_dispatch=asked.fp8_dispatch if has_ep else "auto",
             groups=0,
         ).with_layout(layout)
         budgets = (None,) if base.limits.max_step_tokens else _STEP_TOKENS[duty]

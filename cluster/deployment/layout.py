@@ -1,6 +1,6 @@
 """The `prefill`, `decode` and `experts` sections."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, model_validator
 
@@ -29,7 +29,9 @@ class GroupLayout(Section):
     all_to_all: Annotated[AllToAllBackend, ANY_CASE] = Field(
         default="auto", description="The all-to-all backend for EP dispatch and combine."
     )
-    fp8_dispatch: bool = Field(default=False, description="Quantize the EP dispatch to FP8.")
+    fp8_dispatch: bool | Annotated[Literal["auto"], ANY_CASE] = Field(
+        default="auto", description="Quantize the EP dispatch to FP8. `auto`: if the experts run W8A8."
+    )
     two_batch_overlap: bool = Field(
         default=False, description="Overlap one microbatch's compute with the other's all-to-all (TBO)."
     )
@@ -49,7 +51,7 @@ class GroupLayout(Section):
     def _all_to_all_needs_ep(self) -> "GroupLayout":
         needs_ep = {
             "all_to_all": self.all_to_all not in ("auto", "torch"),
-            "fp8_dispatch": self.fp8_dispatch,
+            "fp8_dispatch": self.fp8_dispatch is True,
             "two_batch_overlap": self.two_batch_overlap,
         }
         for key, is_set in needs_ep.items():
@@ -79,13 +81,13 @@ class GroupLayout(Section):
             }
         )
 
-    def expert_options(self, experts: ExpertsSection) -> ExpertOptions:
+    def expert_options(self, experts: ExpertsSection, auto_fp8_dispatch: bool = False) -> ExpertOptions:
         """The group's EP and EPLB options. Without expert parallelism there is nothing to balance."""
         if self.layout.ep_size == 1:
             return ExpertOptions()
         return ExpertOptions(
             self.all_to_all,
-            self.fp8_dispatch,
+            auto_fp8_dispatch if self.fp8_dispatch == "auto" else self.fp8_dispatch,
             self.two_batch_overlap,
             experts.redundant,
             experts.rebalance_every,

@@ -172,7 +172,7 @@ class Deployment(Section):
         if group.tensor_parallel != tp_size:
             why = f"must equal decode.tensor_parallel ({tp_size}) with deterministic: each TP size rounds its own way"
             return f"{role}.tensor_parallel", why
-        if group.fp8_dispatch:
+        if group.fp8_dispatch is True:
             return (
                 f"{role}.fp8_dispatch",
                 "cannot be set with deterministic: a group of one rank does not quantize",

@@ -152,7 +152,7 @@ class GroupEstimator:
         self, spec: NativeEngineSpec, section: GroupLayout, stages: list[LoadedModel] | None = None
     ) -> None:
         self._spec, self.layout = spec, section.layout
-        self._experts = section.expert_options(spec.deployment.experts)
+        self._experts = spec.expert_options(section)
         self.stages = stages or spec.checkpoint.outline_stages(spec.dtype, self.layout, self._experts)
 
     def fullest_rank(self, limits: SchedulerLimits, gpu: Gpu | None) -> RankMemory:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from crossfeed.cluster.deployment import Deployment
+from crossfeed.cluster.deployment.layout import GroupLayout
 from crossfeed.cluster.planning.engine_spec import DraftFacts, ModelFacts, Sharing
 from crossfeed.cluster.planning.memory_budget import DeviceBudget, rank_buffers
 from crossfeed.cluster.planning.speculation import resolve_speculation
@@ -24,6 +25,7 @@ from crossfeed.models.checkpoint.draft import draft_model_errors
 from crossfeed.models.checkpoint.files import ShardHeader, read_headers
 from crossfeed.models.checkpoint.hub import fetch_headers, has_weights, remember_revision
 from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
+from crossfeed.models.kernels.fused_moe import experts_act_quant
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import PLATFORMS, Platform
 from crossfeed.workers.native.worker import NativeSettings
@@ -42,6 +44,7 @@ class NativeEngineSpec:
     whole_state: StateLayout  # of a replica of one rank
     max_context: int  # a small KV cache may lower it
     draft: Location | None  # of `speculation.model`
+    all_experts_are_w8a8: bool  # with the checkpoint's FP8 options
     _outlines: dict[tuple[Role, Fp8Options], list[LoadedModel]] = field(default_factory=dict, compare=False)
 
     @property
@@ -84,7 +87,7 @@ class NativeEngineSpec:
             kind,
             self.dtype,
             limits,
-            self._experts(role),
+            self.expert_options(self.deployment.section(role), kind),
             timeout,
             self._fp8_options(kind),
             self.draft,
@@ -139,7 +142,8 @@ class NativeEngineSpec:
         """Returns the largest rank of each PP stage, without weights. Refuses a layout that the model cannot take."""
         fp8 = self._fp8_options(kind)
         if (role, fp8) not in self._outlines:
-            section, experts = self.deployment.section(role), self._experts(role)
+            section = self.deployment.section(role)
+            experts = self.expert_options(section, kind)
             if not self.checkpoint.has_experts:
                 _refuse_expert_settings(role, experts)
             if self.deployment.deterministic and (obstacle := self.deployment.why_not_deterministic(role)):
@@ -151,9 +155,10 @@ class NativeEngineSpec:
                 raise SetupError(f"{role}.{error}") from None
         return self._outlines[role, fp8]
 
-    def _experts(self, role: Role) -> ExpertOptions:
-        section = self.deployment.section(role)
-        return section.expert_options(self.deployment.experts)
+    def expert_options(self, section: GroupLayout, kind: str = "cuda") -> ExpertOptions:
+        """`fp8_dispatch: auto` is on if the experts would quantize the rows on arrival anyway."""
+        is_w8a8 = self.all_experts_are_w8a8 and self._fp8_options(kind).products
+        return section.expert_options(self.deployment.experts, is_w8a8 and not self.deployment.deterministic)
 
     def _budget(self, sharing: Sharing) -> DeviceBudget:
         platform, vocab_size = PLATFORMS[sharing.kind], self.checkpoint.config.vocab_size
@@ -252,11 +257,13 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
         and dtype != "float32"
     ):
         checkpoint = checkpoint.with_fp8(fp8._replace(products=True))
-    states = checkpoint.whole_states(dtype)
+    outline = checkpoint.outline_replica(dtype)
+    states, layers = outline.states, outline.expert_layers
+    is_w8a8 = bool(layers) and all(experts_act_quant(*layer.weights) for layer in layers)
     page_size = choose_page_size(states, deployment.cache.page_size)
     max_context = _max_context(deployment, checkpoint.config.max_position_embeddings, page_size)
     spec = NativeEngineSpec(
-        deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft
+        deployment, location, checkpoint, dtype, StateLayout(states, page_size), max_context, draft, is_w8a8
     )
     for role in Role:
         if deployment.section(role).groups:  # a role without groups is checked when it gets one

@@ -9,7 +9,6 @@ import torch
 
 from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
-from crossfeed.core.kv_cache.state_layout import State
 from crossfeed.core.layout import Layout, RankCoords
 from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
@@ -120,10 +119,10 @@ class Checkpoint:
         """Builds TP rank 0 of each PP rank on the meta device. No other TP rank is larger."""
         return [self.outline(dtype, layout, RankCoords(pp_rank=n), experts) for n in range(layout.pp_size)]
 
-    def whole_states(self, dtype: str) -> tuple[State, ...]:
-        """The states of a replica without TP, PP or CP."""
+    def outline_replica(self, dtype: str) -> LoadedModel:
+        """A replica without TP, PP or CP, with every layer and state, but one expert in each layer."""
         experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
-        return self.outline(dtype, Layout(dp_size=experts)).states  # the widest group is the quickest
+        return self.outline(dtype, Layout(dp_size=experts))  # the widest group is the quickest
 
     def verify(self) -> None:
         """Checks the shards in the folders against the configs. No weight is read."""

@@ -63,7 +63,8 @@ class ExpertGroup:
         dispatch = dispatch_config(options, group.size(), config, dtype, *limits, deterministic=deterministic)
         nodes = gather_node_capabilities(detect_node_capabilities(platform, wanted), group, platform.device)
         choice, self.all_to_all = open_all_to_all(wanted, dispatch, nodes, group, platform.device)
-        self.description, self.warning = choice.description, choice.warning
+        self.description = choice.description + ", with FP8 dispatch" * dispatch.fp8
+        self.warning = choice.warning
         self.is_abortable, self.max_graph_tokens = choice.is_abortable, choice.max_graph_tokens
         if options.two_batch_overlap:
             self.all_to_all = two_batch_overlap.TBOAllToAll(self.all_to_all)

@@ -17,6 +17,9 @@ def with_new_defaults(frozen):
     """The defaults that the changelog says have changed. None of these files states them."""
     if frozen["router"]["max_prefill_backlog"] == 32768:
         frozen = frozen | {"router": frozen["router"] | {"max_prefill_backlog": None}}
+    for role in ("prefill", "decode"):
+        if not frozen[role]["fp8_dispatch"]:
+            frozen = frozen | {role: frozen[role] | {"fp8_dispatch": "auto"}}
     return frozen | {"fp8_products": "auto"} if frozen.get("fp8_products") is False else frozen
 
 

@@ -66,7 +66,7 @@ def prompt_logprobs(engine, prompt):
 def test_a_gpu_without_fp8_is_refused_by_name(tiny, monkeypatch):
     monkeypatch.setattr(platform, "architecture_of", lambda device: "sm80")
     with pytest.raises(SetupError, match=r"cache\.dtype: fp8 needs a GPU of compute capability 8\.9"):
-        Checkpoint(tiny("granite"), CACHE).whole_states("bfloat16")
+        Checkpoint(tiny("granite"), CACHE).outline_replica("bfloat16")
 
 
 def test_stacked_experts_that_transformers_quantized(tmp_path):

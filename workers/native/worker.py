@@ -138,7 +138,7 @@ class NativeWorker:
         assert pages is not None
         limits, groups = self._limits, self._groups
         limits = replace(limits, max_context=min(limits.max_context, pages * limits.page_size))
-        whole = StateLayout(self._checkpoint.whole_states(self._settings.dtype), limits.page_size)
+        whole = StateLayout(self._checkpoint.outline_replica(self._settings.dtype).states, limits.page_size)
         transfer_format = self._transfer_format(whole)
         buckets = self._capturable(graph_buckets(limits.max_decode_tokens, self._max_bucket(limits)))
         if (runner := self._runner) is None:

@@ -98,7 +98,7 @@ class Estimated:
         """The step costs, whether or not the group fits."""
         spec, section = replace(self.spec, deployment=deployment), deployment.section(role)
         layout, limits = section.layout, spec.scheduler_limits(role, CUDA)
-        experts, shape = section.expert_options(deployment.experts), self._shape(layout.tp_size)
+        experts, shape = spec.expert_options(section), self._shape(layout.tp_size)
         all_to_all, in_graph = None, max_bucket(limits, shape.hidden, layout)
         if dispatch := self._memory(deployment, role).dispatch(limits):
             all_to_all = all_to_all_cost(

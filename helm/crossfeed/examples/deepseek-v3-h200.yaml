@@ -5,8 +5,8 @@
 deployment:
   model: deepseek-ai/DeepSeek-V3
   limits: {max_context: 65536}
-  prefill: {groups: 1, ranks: 8, all_to_all: deepep, fp8_dispatch: true}
-  decode: {groups: 1, ranks: 8, all_to_all: deepep, fp8_dispatch: true}
+  prefill: {groups: 1, ranks: 8, all_to_all: deepep}
+  decode: {groups: 1, ranks: 8, all_to_all: deepep}
   experts: {rebalance_every: 1000}
   autoscaling:
     policy: slo

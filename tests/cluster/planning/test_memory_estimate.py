@@ -145,6 +145,38 @@ def test_fp8_gemms_are_the_default_on_a_gpu(tmp_path, block, device, keys, expec
     assert settings.fp8.products is expected
 
 
+@pytest.mark.parametrize(
+    ("name", "device", "keys", "expected"),
+    [
+        ("deepseek-v3", "cuda", {}, True),
+        ("deepseek-v3", "cuda", {"decode": {"ranks": 8, "fp8_dispatch": False}}, False),
+        ("deepseek-v3", "cuda", {"decode": {"ranks": 1}}, False),
+        ("deepseek-v3", "cuda", {"fp8_products": False}, False),
+        ("deepseek-v3", "cuda", {"deterministic": True}, False),
+        ("deepseek-v3", "cpu", {}, False),
+        ("deepseek-v4-flash", "cuda", {}, False),
+        ("deepseek-v2-lite", "cuda", {}, False),
+        ("deepseek-v2-lite", "cuda", {"decode": {"ranks": 8, "fp8_dispatch": True}}, True),
+    ],
+)
+def test_fp8_dispatch_is_the_default_for_w8a8_experts(folder, name, device, keys, expected):
+    keys = {"prefill": {"groups": 0}, "decode": {"ranks": 8}} | keys
+    settings = resolve_spec(Deployment(model=str(folder(name)), **keys)).worker_settings(Role.DECODE, device)
+    assert settings.experts.fp8_dispatch is expected
+
+
+@pytest.mark.parametrize(
+    ("width", "ignored", "expected"),
+    [(128, [], True), (192, [], False), (128, ["model.layers.2.mlp"], False)],
+    ids=["whole blocks", "blocks that fusion cuts", "a 16-bit layer"],
+)
+def test_fp8_dispatch_is_not_the_default_if_any_expert_takes_16_bits(tmp_path, width, ignored, expected):
+    stated = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignored_layers": ignored}
+    config = CONFIGS["deepseek_v3"] | {"moe_intermediate_size": width, "quantization_config": stated}
+    deployment = Deployment(model=str(write_config(tmp_path, config)), dtype="bfloat16", decode={"ranks": 2})
+    assert resolve_spec(deployment).worker_settings(Role.DECODE, "cuda").experts.fp8_dispatch is expected
+
+
 def stating_activations(activations):
     """Each library's config for FP8 weights."""
     weights = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}

@@ -75,7 +75,7 @@ CHANGES = {
     "decode.tensor_parallel": 2,
     "decode.pipeline_parallel": 2,
     "decode.all_to_all": "torch",
-    "decode.fp8_dispatch": "true",
+    "decode.fp8_dispatch": "false",
     "decode.two_batch_overlap": "true",
     "decode.max_running": 64,
     "decode.max_step_tokens": 1024,
@@ -196,7 +196,7 @@ def test_each_backend_takes_its_published_time(estimate, gpu, ranks, microsecond
 
 def test_the_doctors_timings_replace_published_and_assumed_speeds(estimate, tmp_path):
     asked, hardware = estimate("deepseek-v3", "decode.ranks=16")
-    config = DispatchConfig(7168, 8, 16, hardware.spec.stages(Role.DECODE)[0].dtype, 4096, 128)
+    config = DispatchConfig(7168, 8, 16, hardware.spec.stages(Role.DECODE)[0].dtype, 4096, 128, fp8=True)
     findings = [
         describe_times("", "deepep 2 (fits)", [AllToAllTimes(config, 0.002, 0.05)] * 16, nodes=2),
         judge_links("", {"a": Probe(10**9, 0.5)}, on_gpus=True),
