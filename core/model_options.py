@@ -13,6 +13,11 @@ class ExpertOptions(NamedTuple):
     redundant: int = 0  # extra copies of experts in each layer, over all ranks
     rebalance_every: int | None = None  # steps
 
+    @property
+    def for_weights(self) -> "ExpertOptions":
+        """Without the options that leave a rank's weights as they are."""
+        return self._replace(all_to_all="auto", fp8_dispatch=False)
+
 
 class Fp8Options(NamedTuple):
     cache: bool = False  # keys, values and latents

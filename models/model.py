@@ -10,6 +10,7 @@ from torch import Tensor
 
 from crossfeed.core.kv_cache.state_layout import State
 from crossfeed.models.batch import Batch
+from crossfeed.models.kernels.fp8_gemm import is_w8a8
 from crossfeed.models.parallel.expert_layer import ExpertLayer, IdleForward
 from crossfeed.models.parallel.parallel_state import ParallelState
 
@@ -85,6 +86,11 @@ class LoadedModel:
     def intermediate_bytes(self) -> int:
         """The bytes of a token between PP ranks: its residual, and its id, which hash routing needs."""
         return math.prod(self.network.residual_shape) * self.dtype.itemsize + _TOKEN_ID_BYTES
+
+    @property
+    def all_experts_are_w8a8(self) -> bool:
+        weights = [stack for layer in self.expert_layers for stack in layer.weights]
+        return bool(weights) and all(map(is_w8a8, weights))
 
     def forward(self, batch: Batch, intermediate_tensors: Tensor | None = None) -> Tensor:
         """Returns [tokens, hidden] on the last PP rank, and otherwise the next one's `intermediate_tensors`.

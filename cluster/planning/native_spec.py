@@ -25,7 +25,6 @@ from crossfeed.models.checkpoint.draft import draft_model_errors
 from crossfeed.models.checkpoint.files import ShardHeader, read_headers
 from crossfeed.models.checkpoint.hub import fetch_headers, has_weights, remember_revision
 from crossfeed.models.kernels.fp8_gemm import why_not_w8a8
-from crossfeed.models.kernels.fused_moe import experts_act_quant
 from crossfeed.models.model import LoadedModel
 from crossfeed.models.platform import PLATFORMS, Platform
 from crossfeed.workers.native.worker import NativeSettings
@@ -44,7 +43,7 @@ class NativeEngineSpec:
     whole_state: StateLayout  # of a replica of one rank
     max_context: int  # a small KV cache may lower it
     draft: Location | None  # of `speculation.model`
-    all_experts_are_w8a8: bool  # with the checkpoint's FP8 options
+    all_experts_are_w8a8: bool  # by the config. A rank also checks the stored tensors
     _outlines: dict[tuple[Role, Fp8Options], list[LoadedModel]] = field(default_factory=dict, compare=False)
 
     @property
@@ -93,6 +92,7 @@ class NativeEngineSpec:
             self.draft,
             host_tier=self.cpu_offload_size(role, kind),
             deterministic=self.deployment.deterministic,
+            fp8_dispatch_needs_w8a8=self.deployment.section(role).fp8_dispatch == "auto",
         )
 
     def _fp8_options(self, kind: str) -> Fp8Options:
@@ -258,8 +258,7 @@ def resolve_spec(deployment: Deployment) -> NativeEngineSpec:
     ):
         checkpoint = checkpoint.with_fp8(fp8._replace(products=True))
     outline = checkpoint.outline_replica(dtype)
-    states, layers = outline.states, outline.expert_layers
-    is_w8a8 = bool(layers) and all(experts_act_quant(*layer.weights) for layer in layers)
+    states, is_w8a8 = outline.states, outline.all_experts_are_w8a8
     page_size = choose_page_size(states, deployment.cache.page_size)
     max_context = _max_context(deployment, checkpoint.config.max_position_embeddings, page_size)
     spec = NativeEngineSpec(

@@ -119,10 +119,11 @@ class Checkpoint:
         """Builds TP rank 0 of each PP rank on the meta device. No other TP rank is larger."""
         return [self.outline(dtype, layout, RankCoords(pp_rank=n), experts) for n in range(layout.pp_size)]
 
-    def outline_replica(self, dtype: str) -> LoadedModel:
-        """A replica without TP, PP or CP, with every layer and state, but one expert in each layer."""
+    def outline_replica(self, dtype: str, headers: Headers | None = None) -> LoadedModel:
+        """A replica without TP, PP or CP, with one expert in each layer. Given `headers`, their formats count."""
         experts = self.config.experts if isinstance(self.config, ExpertsConfig) else 1
-        return self.outline(dtype, Layout(dp_size=experts))  # the widest group is the quickest
+        manifest = Manifest(TensorIndex(headers, self.family.renames) if headers else None)
+        return self._build(manifest, dtype, _META, Unconnected(0, experts), Declarations())
 
     def verify(self) -> None:
         """Checks the shards in the folders against the configs. No weight is read."""

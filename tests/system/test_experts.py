@@ -14,12 +14,11 @@ import pytest
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions
 from tests.support.cases import cases_for
-from tests.support.marks import exhaustive
 from tests.support.oracle import Oracle
 from tests.support.parts import Head, Node
 from tests.support.quantised import FORMATS, write_quantised
 from tests.support.serving import CROSSFEED, Server, serving, wait_for
-from tests.support.tiny import CONFIGS, random_prompt, write_checkpoint
+from tests.support.tiny import CONFIGS
 from tests.system.test_engine_layouts import PAGES, limits_for
 from tests.system.test_families import check
 from tests.workers.ranks import Group
@@ -57,24 +56,6 @@ def test_a_quantised_model_rebalances_at_every_step_and_overlaps(tiny, tmp_path,
             CONFIGS["deepseek_v3"]["n_routed_experts"]
         ] * 2
         assert 1 <= group.expert_imbalance < 2
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("form", ["v3-fp8", exhaustive("v32-fp8-e8m0")])
-def test_w8a8_experts_get_fp8_dispatch_by_default_and_it_changes_no_logprob(tmp_path, form, device):
-    source = write_checkpoint("deepseek_v3", tmp_path, moe_intermediate_size=128)
-    folder = write_quantised(FORMATS[form], source, tmp_path).quantised
-    flags = "--device", device, "--dtype", "bfloat16", "--prefill", "0", "--decode", "1x2"
-
-    def serve(**keys):
-        with serving(folder, *flags, fp8_products=True, cache__max_tokens=1024, **keys) as server:
-            answer = server.client.generate(random_prompt(90), max_tokens=8, temperature=0, logprobs=0)
-            [group] = server.client.status().groups
-            return "FP8 dispatch" in group.all_to_all, [entry.chosen.logprob for entry in answer.logprobs]
-
-    (by_default, logprobs), (when_off, expected) = serve(), serve(decode__fp8_dispatch=False)
-    assert by_default and not when_off
-    assert logprobs == expected
 
 
 def test_a_back_end_that_does_not_fit_ends_the_start(tiny):

@@ -59,6 +59,9 @@ class NativeSettings:
     draft: Location | None = None  # of `speculation.model`
     host_tier: HostSize = NO_HOST_TIER
     deterministic: bool = False
+    fp8_dispatch_needs_w8a8: bool = (
+        False  # with `auto`: a config may leave out a layer that is stored in 16 bits
+    )
 
     @property
     def environment(self) -> Mapping[str, str]:
@@ -109,8 +112,11 @@ class NativeWorker:
             agree_on_numerics(groups, self.platform, layout, settings.fp8) if settings.deterministic else {}
         )
         self._connections = self._connect_replica_ranks()
+        experts = settings.experts
+        if settings.fp8_dispatch_needs_w8a8 and not self._weights.all_experts_are_w8a8:
+            experts = experts._replace(fp8_dispatch=False)
         self._experts = ExpertGroup.join(
-            settings.experts,
+            experts,
             groups.ep,
             self.platform,
             config=self._checkpoint.config,

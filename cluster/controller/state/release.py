@@ -67,7 +67,7 @@ class Release(BaseModel, frozen=True, populate_by_name=True):
 
         def own(role: Role) -> list[object]:
             section = deployment.section(role)
-            return [section.layout, section.expert_options(deployment.experts)._replace(all_to_all="auto")]
+            return [section.layout, section.expert_options(deployment.experts).for_weights]
 
         return {role: digest([fixed, own(role)]) for role in Role}
 

@@ -21,6 +21,7 @@ from crossfeed.core.protocol.grammar import load_tokenizer
 from crossfeed.core.scheduler.speculation import SpeculativeConfig
 from crossfeed.models.builder import Declarations
 from crossfeed.models.checkpoint import Checkpoint, Location, fetch_weights
+from crossfeed.models.checkpoint.files import read_headers
 from crossfeed.models.checkpoint.hub import read_small_files
 from crossfeed.models.kernels.cpu.library import can_use_amx, load_library
 from crossfeed.models.kernels.moe_backend import choose_moe_backend
@@ -53,6 +54,7 @@ class RankWeights:
         self._lender: Lender | None = None
         self._offer = b""
         self._lock = threading.Lock()  # keeps an offer's digests from spanning an update
+        self.all_experts_are_w8a8 = False  # as they are stored
         self.tokenizer: LLTokenizer | str = ""  # a driver's, or why it has none
 
     @property
@@ -67,6 +69,11 @@ class RankWeights:
     def open(self, location: Location, draft: Location | None) -> None:
         """Opens the checkpoint in storage. No weight is read yet."""
         self._open([fetch_weights(each) for each in (location, draft) if each])
+        if self.checkpoint.has_w8a8_experts:
+            outline = self.checkpoint.outline_replica(
+                self._options.dtype, read_headers(self.checkpoint.folder)
+            )
+            self.all_experts_are_w8a8 = outline.all_experts_are_w8a8
 
     def build_model(self, communicators: Communicators) -> LoadedModel:
         """Builds the model on the weights in memory, or else reads those of the open checkpoint."""
@@ -96,8 +103,9 @@ class RankWeights:
                 self._platform.attach_thread()
                 self._lender = self._lender or Lender(self._require_flat(), self._platform)
                 with self._platform.side_stream():
-                    model = pickle.dumps(self._lender.offer())
-                self._offer = zlib.compress(pickle.dumps((self._format(), self._small_files, model)), 1)
+                    lent = self._lender.offer()
+                offer = self._format(), self._small_files, pickle.dumps((self.all_experts_are_w8a8, lent))
+                self._offer = zlib.compress(pickle.dumps(offer), 1)
             return self._offer
 
     def pull(self, offer: bytes, seconds: float) -> None:
@@ -115,14 +123,15 @@ class RankWeights:
             for name, own in self._format().items():
                 if their_format.get(name) != own:
                     raise SetupError(f"the lender's {name} is {their_format.get(name)}, not {own}")
-            self._flat = pull_model(pickle.loads(model), self._platform, seconds, count)
+            self.all_experts_are_w8a8, lent = pickle.loads(model)
+            self._flat = pull_model(lent, self._platform, seconds, count)
         except OSError as error:
             raise SetupError(str(error)) from None
 
     def _format(self) -> dict[str, str]:
         """What must be equal for one rank to run another's weights."""
         platform, options = self._platform, self._options
-        experts = options.experts._replace(all_to_all="auto")
+        experts = options.experts.for_weights
         return {
             "source code": self._source,
             "Python": sys.implementation.cache_tag,
