@@ -27,6 +27,7 @@ def test_auto_changes_no_logprob_whether_the_weights_are_read_or_pulled(tmp_path
     folder, file = write_fp8(form, tmp_path, plain_layer), tmp_path / "deployment.yaml"
     deployment = {"model": str(folder), "device": device, "dtype": "bfloat16", "fp8_products": True}
     deployment |= {"cache": {"max_tokens": 1024}, "failures": {"timeout": "60s"}, "prefill": {"groups": 0}}
+    deployment |= {"placement": {"devices_per_rank": 0.25}}  # room for two groups
 
     def write(fp8_dispatch):
         file.write_text(yaml.safe_dump(deployment | {"decode": {"ranks": 2, "fp8_dispatch": fp8_dispatch}}))
