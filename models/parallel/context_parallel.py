@@ -23,9 +23,7 @@ class CPNetwork:
         self.residual_shape, self.logits = network.residual_shape, network.logits
 
     def hidden_states(self, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        assert not (batch.padded and batch.chunks), (
-            "the host splits the chunks, so no CUDA graph may have any"
-        )
+        assert not (batch.padded and batch.chunks), "the host splits chunks, so a CUDA graph has none"
         cp = self._cp
         own_residual = None if residual is None else cp.local_rows(residual)
         output = self._network.hidden_states(_local_batch(batch, cp), own_residual)

@@ -59,9 +59,8 @@ class NativeSettings:
     draft: Location | None = None  # of `speculation.model`
     host_tier: HostSize = NO_HOST_TIER
     deterministic: bool = False
-    fp8_dispatch_needs_w8a8: bool = (
-        False  # with `auto`: a config may leave out a layer that is stored in 16 bits
-    )
+    # For `fp8_dispatch: auto`, since a config may not list a layer that is stored in 16 bits.
+    fp8_dispatch_needs_w8a8: bool = False
 
     @property
     def environment(self) -> Mapping[str, str]:
