@@ -76,6 +76,8 @@ def _loader(folder: str, function: Callable[P, R]) -> Callable[[], Callable[P, R
     def load() -> Callable[P, R] | None:
         if importlib.util.find_spec(path := f"{package}.{folder}.{module}") is None:
             return None
-        return getattr(importlib.import_module(path), function.__name__, None)
+        found = getattr(importlib.import_module(path), function.__name__, None)
+        # The module may only have imported the dispatcher, to call it.
+        return None if getattr(found, "__wrapped__", None) is function else found
 
     return load

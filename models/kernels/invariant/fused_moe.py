@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from crossfeed.models.kernels import fused_moe
 from crossfeed.models.kernels.activation import GatedActivation
-from crossfeed.models.kernels.fused_moe import ExpertWeights
+from crossfeed.models.kernels.fused_moe import ExpertWeights, fused_experts
 from crossfeed.models.kernels.invariant.linear import pack_bf16
 from crossfeed.models.quantization.quantized import Weight
 
@@ -25,6 +24,5 @@ def batched_experts(
     """Each row is a token with top-1 routing, so it takes the same kernel as in any other layout."""
     experts, places = (torch.arange(size, dtype=torch.int32) for size in hidden.shape[:2])
     ids = torch.where(places < counts[:, None], experts[:, None], -1).view(-1, 1)
-    # If this module imported that function, dispatch would take it for its own batch-invariant version.
-    rows = fused_moe.fused_experts(hidden.flatten(0, 1), ids, torch.ones(ids.shape), w13, w2, activation)
+    rows = fused_experts(hidden.flatten(0, 1), ids, torch.ones(ids.shape), w13, w2, activation)
     return rows.view_as(hidden)
