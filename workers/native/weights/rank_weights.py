@@ -54,7 +54,7 @@ class RankWeights:
         self._lender: Lender | None = None
         self._offer = b""
         self._lock = threading.Lock()  # keeps an offer's digests from spanning an update
-        self.all_experts_are_w8a8 = False  # as they are stored
+        self.all_experts_are_w8a8 = False  # as stored. Checked only with EP, for `fp8_dispatch: auto`
         self.tokenizer: LLTokenizer | str = ""  # a driver's, or why it has none
 
     @property
@@ -69,7 +69,7 @@ class RankWeights:
     def open(self, location: Location, draft: Location | None) -> None:
         """Opens the checkpoint in storage. No weight is read yet."""
         self._open([fetch_weights(each) for each in (location, draft) if each])
-        if self.checkpoint.has_w8a8_experts:
+        if self._options.layout.ep_size > 1 and self.checkpoint.has_w8a8_experts:
             outline = self.checkpoint.outline_replica(
                 self._options.dtype, read_headers(self.checkpoint.folder)
             )
