@@ -1,4 +1,4 @@
-"""Multi-turn chat through prefill and a two-rank decode group, whose steps stay in CUDA graphs."""
+"""Multi-turn chat and grammars on a two-rank decode group, whose steps stay in CUDA graphs."""
 
 import asyncio
 
@@ -8,6 +8,7 @@ from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.core.layout import Layout
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from tests.support.tiny import random_prompt
+from tests.workers.options import check_code, check_prompt_logprobs, with_byte_tokenizer
 from tests.workers.ranks import Group
 from tests.workers.rig import empty_rig, settings_for
 
@@ -46,3 +47,23 @@ def test_follow_up_turns_run_on_decode_in_graphs(tiny, oracle, device):
     assert counted() - before == sum(rank.graph_steps for rank in ranks)
     assert all(rank.kv_transfer_bytes and rank.prefill_tokens for rank in ranks)
     assert all(rank.graph_steps > TURNS and rank.eager_steps == 0 for rank in ranks)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("layout", [Layout(dp_size=2), Layout(tp_size=2)], ids=["dp", "tp"])
+def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, layout, device):
+    folder, judge = with_byte_tokenizer(tiny("granite"), tmp_path), oracle("granite")
+
+    async def main():
+        async with empty_rig() as rig:
+            group = rig.own(Group("decode", settings_for(folder, LIMITS, platform=device), layout))
+            await rig.show(group.start(128, device == "cpu"))
+            await asyncio.gather(
+                *(check_code(rig, judge, random_prompt(length)) for length in (5, 45, 70)),
+                check_prompt_logprobs(rig, judge, random_prompt(30, seed=1), top=2),
+            )
+            await rig.until_no_page_is_held()
+            return rig.ranks("decode")
+
+    ranks = asyncio.run(main())
+    assert any(rank.graph_steps for rank in ranks) and not any(rank.eager_steps for rank in ranks)
