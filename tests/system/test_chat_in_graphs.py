@@ -1,12 +1,15 @@
 """Multi-turn chat and grammars on a two-rank decode group, whose steps stay in CUDA graphs."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from crossfeed.cluster.router.metrics import REGISTRY
 from crossfeed.core.layout import Layout
 from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.models.checkpoint import Location
+from tests.support.drafts import eager, speculating
 from tests.support.tiny import random_prompt
 from tests.workers.options import check_code, check_prompt_logprobs, with_byte_tokenizer
 from tests.workers.ranks import Group
@@ -50,13 +53,20 @@ def test_follow_up_turns_run_on_decode_in_graphs(tiny, oracle, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("method", [None, "eagle3"])
 @pytest.mark.parametrize("layout", [Layout(dp_size=2), Layout(tp_size=2)], ids=["dp", "tp"])
-def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, layout, device):
+def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, layout, method, device):
     folder, judge = with_byte_tokenizer(tiny("granite"), tmp_path), oracle("granite")
+    settings = settings_for(folder, LIMITS, platform=device)
+    if method:
+        draft = Location(str(speculating(folder, method, tmp_path)[1]), None)
+        settings = settings_for(
+            folder, replace(LIMITS, speculation=eager(method)), platform=device, draft=draft
+        )
 
     async def main():
         async with empty_rig() as rig:
-            group = rig.own(Group("decode", settings_for(folder, LIMITS, platform=device), layout))
+            group = rig.own(Group("decode", settings, layout))
             await rig.show(group.start(128, device == "cpu"))
             await asyncio.gather(
                 *(check_code(rig, judge, random_prompt(length)) for length in (5, 45, 70)),
@@ -67,3 +77,4 @@ def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, lay
 
     ranks = asyncio.run(main())
     assert any(rank.graph_steps for rank in ranks) and not any(rank.eager_steps for rank in ranks)
+    assert any(rank.draft_tokens for rank in ranks) == bool(method)
