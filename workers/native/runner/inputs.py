@@ -52,8 +52,11 @@ class InputBuilder:
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
         if entries:
-            slots, indices, pages = self._copier.upload(entries).unbind(1)
-            self._page_table[slots, indices] = pages
+            width = self._page_table.shape[1]
+            places, pages = self._copier.upload(
+                [[slot * width + index for slot, index, _ in entries], [page for _, _, page in entries]]
+            )
+            self._page_table.view(-1).scatter_(0, places, pages)  # quicker to launch than indexing
 
     def pack(self, step: Step) -> Tensor:
         """Uploads `step.packed`, corrected for the previous step's rejected drafts, with a draft model's filled in."""

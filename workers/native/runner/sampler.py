@@ -129,7 +129,7 @@ class Sampler:
         if verifier:
             drawn = verifier.verify(drawn, last_tokens)
         else:
-            last_tokens.tokens[slots] = tokens
+            last_tokens.tokens.scatter_(0, slots, tokens)
         if adjusted:
             kept = upload([seq.samples for seq in seqs])
             if verifier:
