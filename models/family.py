@@ -17,6 +17,7 @@ class Family(NamedTuple):
     # Regular expressions and their replacements, applied in turn, from other tensor names to the published ones.
     renames: tuple[tuple[str, str], ...] = ()
     supports_cp: bool = False  # every layer with state honours `Batch.stride`, and calls `Batch.exchange`
+    has_sparse_attention: bool = False  # every layer attends only to a top-k, a window or compressed entries
     # Builds the MTP layer, after `build`.
     build_mtp: Callable[[Builder, Any], DraftNetwork] | None = None
     build_dspark: Callable[[Builder, Any], DraftNetwork] | None = None  # and the DSpark drafter

@@ -15,6 +15,7 @@ class SchedulerLimits:
     snapshot_interval: int | None = None  # tokens; None for a model without ring buffers
     pp_size: int = 1
     speculation: SpeculativeConfig = NO_SPECULATION
+    has_sparse_attention: bool = False  # in every layer, a draft model's too
 
     @property
     def max_decode_tokens(self) -> int:

@@ -163,7 +163,7 @@ class Scheduler:
         if batch.chunks:
             spare = self.limits.max_decode_tokens - len(batch.decodes) - batch.drafts
             batch.needs_eager = not chunks_fit_graph(
-                ((seq.position, seq.length) for seq in batch.chunks), spare
+                ((seq.position, seq.length) for seq in batch.chunks), spare, self.limits.has_sparse_attention
             )
         return batch
 

@@ -9,11 +9,10 @@ from crossfeed.core.scheduler.limits import SchedulerLimits
 
 # A graph runs its first rows through the decode kernels, prompt tokens too, and the rest through the prefill kernels.
 MAX_GRAPH_CHUNKS = 64  # for the prefill kernels, the padding's included
-MAX_GRAPH_PREFIX = 12288  # the sum of those chunks' positions, each with CONTEXT_ALIGNMENT added
+_MAX_GRAPH_PREFIX = 12288  # the sum of those chunks' positions, each with CONTEXT_ALIGNMENT added
 CONTEXT_ALIGNMENT = 128  # MLA prefill rounds each context up to this
-_MAX_DECODE_KERNEL_PAIRS = (
-    2**21
-)  # of a prompt token and a key. More would take longer than an eager step's launches
+# Of a prompt token and a key. More would take longer than an eager step's launches.
+_MAX_DECODE_KERNEL_PAIRS = 2**21
 # Tokens times the hidden size, on one DP rank and on all. They bound the graphs' memory.
 _MAX_RANK_VALUES, _MAX_GROUP_VALUES = 2**24, 2**26
 
@@ -61,8 +60,18 @@ def graph_buckets(max_decodes: int, max_tokens: int = 0) -> tuple[int, ...]:
     )
 
 
-def chunks_fit_graph(chunks: Iterable[tuple[int, int]], spare_decode_rows: int) -> bool:
-    """Whether chunks, each a (position, length), fit a graph whose decodes leave `spare_decode_rows`."""
+def max_graph_prefix(limits: SchedulerLimits) -> int:
+    """The position for which a graph's prefill kernels are launched."""
+    return limits.max_context if limits.has_sparse_attention else _MAX_GRAPH_PREFIX
+
+
+def chunks_fit_graph(
+    chunks: Iterable[tuple[int, int]], spare_decode_rows: int, has_sparse_attention: bool = False
+) -> bool:
+    """Whether chunks, each a (position, length), fit a graph whose decodes leave `spare_decode_rows`.
+
+    Sparse attention takes any context: it expands no prefix, and a row costs about as much in either kernel.
+    """
     pairs, count, prefix = 0, 1, CONTEXT_ALIGNMENT  # the padding is a chunk too
     for position, length in chunks:
         head = min(length, spare_decode_rows)
@@ -71,7 +80,8 @@ def chunks_fit_graph(chunks: Iterable[tuple[int, int]], spare_decode_rows: int) 
         if head < length:
             count += 1
             prefix += position + head + CONTEXT_ALIGNMENT
-    return pairs <= _MAX_DECODE_KERNEL_PAIRS and count <= MAX_GRAPH_CHUNKS and prefix <= MAX_GRAPH_PREFIX
+    contexts_fit = pairs <= _MAX_DECODE_KERNEL_PAIRS and prefix <= _MAX_GRAPH_PREFIX
+    return count <= MAX_GRAPH_CHUNKS and (has_sparse_attention or contexts_fit)
 
 
 def shape_step(metadata: Sequence[DPMetadata], buckets: Sequence[int]) -> StepShape | None:

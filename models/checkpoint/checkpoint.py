@@ -89,6 +89,11 @@ class Checkpoint:
         return isinstance(self.config, ExpertsConfig)
 
     @property
+    def has_sparse_attention(self) -> bool:
+        """In every layer. A draft model with a checkpoint of its own has dense attention."""
+        return self.family.has_sparse_attention and not self._draft
+
+    @property
     def has_w8a8_experts(self) -> bool:
         stored = self.config.quantization_config
         if not (self.has_experts and self.fp8.products and stored):

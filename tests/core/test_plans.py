@@ -48,6 +48,13 @@ def test_which_chunks_fit_a_graph(chunks, spare_decode_rows, fits):
     assert chunks_fit_graph(chunks, spare_decode_rows) == fits
 
 
+@pytest.mark.parametrize(
+    ("chunks", "fits"), [([(100_000, 200)], True), ([(100_000, 300)] * 2, True), ([(0, 300)] * 64, False)]
+)
+def test_with_sparse_attention_only_the_number_of_chunks_counts(chunks, fits):
+    assert chunks_fit_graph(chunks, 256, has_sparse_attention=True) == fits
+
+
 def test_without_graphs_nothing_is_padded():
     assert shape_step([DPMetadata(3, 0), DPMetadata(0, 0)], ()) == StepShape((3, 0), None)
 

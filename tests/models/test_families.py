@@ -2,6 +2,7 @@
 
 import pytest
 
+from crossfeed.core.scheduler import step_shape
 from tests.support.cases import cases_for, clear_case
 from tests.support.one_process import OneProcess
 from tests.support.oracle import Oracle
@@ -52,6 +53,14 @@ def test_steps_padded_as_for_cuda_graphs(tiny, family, cases):
     engine.check(cases.short, cases.long, cases.medium)
     assert engine.check(cases.brief_fork, cases.long_fork) == [128, 128]
     assert engine.mixed_steps > 3 and engine.buckets_used == {2, 5, 64, 128}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
+def test_only_sparse_attention_takes_any_prefix_in_a_graph(tiny, family, cases, monkeypatch):
+    monkeypatch.setattr(step_shape, "_MAX_GRAPH_PREFIX", 0)
+    engine = OneProcess(tiny(family), max_step_tokens=97, buckets=(4, 128))
+    engine.check(cases.long)
+    assert (None in engine.buckets_used) == (family == "deepseek_v3")
 
 
 def test_a_prefix_hit(tiny, family, cases):

@@ -55,6 +55,7 @@ class OneProcess:
             prefix_caching,
             snapshot_interval if layout.ring_bytes else None,
             speculation=speculation,
+            has_sparse_attention=checkpoint.has_sparse_attention,
         )
         pool = StatePool(layout, -(-cache_tokens // layout.page_size), platform.device, limits.rings)
         if poison:  # with NaN, which spreads from any read of what was never written

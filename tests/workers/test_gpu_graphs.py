@@ -1,5 +1,7 @@
 """On a GPU, steps with prompts give the same logprobs in CUDA graphs as when they run eagerly."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,11 +26,12 @@ from tests.support.tiny import MAX_CONTEXT, random_prompt
 
 pytestmark = pytest.mark.gpu
 
-MAX_RUNNING, MAX_STEP_TOKENS, CACHE_TOKENS = 16, 192, 8192
+MAX_RUNNING, MAX_STEP_TOKENS, LONG_CONTEXT = 16, 192, 2**14
 BUCKETS = graph_buckets(MAX_RUNNING, MAX_STEP_TOKENS)
+PROMPT_BUCKETS = set(BUCKETS[1:])  # a prompt of one token is a decode
 
 
-def waves(seed):
+def short_waves(seed):
     """The prompts that arrive together: alone at each bucket's edges, then chunked, mixed and with a prefix hit."""
     yield from (
         [random_prompt(bucket + extra * (1 - seed), 4 * seed + extra)]
@@ -40,12 +43,19 @@ def waves(seed):
     yield [long[:300] + random_prompt(5, seed), long[:390] + random_prompt(70, seed)]
 
 
-def serve(runner, sync, seed):
+def long_waves(seed):
+    """Follow-up turns after a longer prefix than dense attention takes in a graph."""
+    history = random_prompt(LONG_CONTEXT - 512, seed)
+    yield [history]
+    yield [history + random_prompt(length, seed + length) for length in (5, 70, 300)]
+
+
+def serve(runner, sync, waves):
     """Returns each output token's top logprobs, the cached tokens, and the buckets of the steps with prompts."""
     scheduler, used, requests = Scheduler(runner.limits, runner.pool.pages), set(), 0
     # The bias fixes the output, so that a near tie cannot change what follows.
     sampling = SamplingParams(4, temperature=0, logprobs=5, logit_bias={7: 100})
-    for wave in waves(seed):
+    for wave in waves:
         for prompt in wave:
             scheduler.add(EngineRequest(requests := requests + 1, prompt, len(prompt), sampling))
         while True:
@@ -63,13 +73,16 @@ def serve(runner, sync, seed):
     )
 
 
-def compare(folder, ranks=1):
+def compare(folder, ranks=1, waves=short_waves, context=MAX_CONTEXT, deterministic=False):
+    """Returns the buckets of the steps with prompts, where None is an eager step."""
     all_to_all = TorchAllToAll(dist.group.WORLD) if ranks > 1 else SingleRank()
-    model = Checkpoint(folder).load("float32", CUDA.device, all_to_all)
+    checkpoint = Checkpoint(folder, deterministic=deterministic)
+    model = checkpoint.load("float32", CUDA.device, all_to_all)
     layout = StateLayout(model.states, choose_page_size(model.states, None))
     interval = layout.page_size if layout.ring_bytes else None
-    limits = SchedulerLimits(layout.page_size, MAX_CONTEXT, MAX_RUNNING, MAX_STEP_TOKENS, True, interval)
-    pool = StatePool(layout, CACHE_TOKENS // layout.page_size, CUDA.device, limits.rings)
+    limits = SchedulerLimits(layout.page_size, context, MAX_RUNNING, MAX_STEP_TOKENS, True, interval)
+    limits = replace(limits, has_sparse_attention=checkpoint.has_sparse_attention)
+    pool = StatePool(layout, 8 * context // layout.page_size, CUDA.device, limits.rings)
     runner, group = (
         DriverRunner(model, pool, limits, CUDA),
         dist.new_group(backend="gloo") if ranks > 1 else None,
@@ -81,23 +94,29 @@ def compare(folder, ranks=1):
         pool.memory[: pool.pages * layout.page_bytes] = pool.rings[:] = 0xFF  # NaN
         sync = DPSync(group, buckets)
         sync.call_to(2**30)  # so that it never sleeps
-        return serve(runner, sync, seed=all_to_all.rank)
+        return serve(runner, sync, waves(seed=all_to_all.rank))
 
     (eager, _, _), (graphed, cached_tokens, used) = run(()), run(BUCKETS)
-    torch.testing.assert_close(graphed, eager, atol=1e-3, rtol=0)
+    torch.testing.assert_close(graphed, eager, atol=0 if deterministic else 1e-3, rtol=0)
     assert cached_tokens >= 512
-    assert used == set(BUCKETS[1:])  # a prompt of one token is a decode
+    return used
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_agree_with_eager_steps(tmp_path, family):
-    compare(write_model(family, tmp_path))
+    assert compare(write_model(family, tmp_path)) == PROMPT_BUCKETS
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_agree_with_eager_steps_on_two_ranks(tmp_path, family):
     peers = Peers(tmp_path, 2, "nccl")
     try:
-        peers.run(compare, write_model(family, tmp_path), 2)
+        assert peers.run(compare, write_model(family, tmp_path), 2) == [PROMPT_BUCKETS] * 2
     finally:
         peers.stop()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm_moe_dsa"])
+def test_sparse_attention_stays_in_graphs_after_a_long_prefix(tmp_path, family, deterministic):
+    assert None not in compare(write_model(family, tmp_path), 1, long_waves, LONG_CONTEXT, deterministic)

@@ -124,7 +124,10 @@ class ReplicaEntry:
         return max((self.overfill_limit if overfill else self.limit) - self.requests, 0)
 
     def stays_in_graph(self, cached: int, uncached: int) -> bool:
-        """Whether a step with its requests and this further prompt would fit a CUDA graph."""
+        """Whether a step with its requests and this further prompt would fit a CUDA graph.
+
+        The limits are those of dense attention, since an indexer's pass over a longer prefix also stalls decode.
+        """
         spec = self.group.spec
         if spec.max_graph_tokens is None:
             return True

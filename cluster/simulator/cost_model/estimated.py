@@ -117,6 +117,7 @@ class Estimated:
             all_to_all,
             tuple(size for size in graph_buckets(limits.max_decode_tokens, in_graph) if size <= in_graph),
             limits.max_decode_tokens,
+            limits.has_sparse_attention,
             node_bytes_per_second(self.gpu) if in_node else ASSUMED_LINK_BYTES_PER_SECOND,
             limits.speculation,
             self._acceptance,

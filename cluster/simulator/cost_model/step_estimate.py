@@ -52,6 +52,7 @@ class StepEstimator:
     all_to_all: AllToAllCost | None
     buckets: tuple[int, ...]  # the token counts of a replica's CUDA graphs
     decode_rows: int  # a graph's first rows, which go through the decode kernels
+    has_sparse_attention: bool
     node_bytes_per_second: float
     speculation: SpeculativeConfig
     acceptance: float  # of a draft token, if those before it were accepted
@@ -79,7 +80,9 @@ class StepEstimator:
             if prompt_tokens:
                 position = max(pairs // prompt_tokens - prompt_tokens // 2, 0)
                 spare_rows = max(self.decode_rows - rows, 0)
-                is_eager |= not chunks_fit_graph([(position, prompt_tokens)], spare_rows)
+                is_eager |= not chunks_fit_graph(
+                    [(position, prompt_tokens)], spare_rows, self.has_sparse_attention
+                )
                 decoding = self._decode_attention(context, decodes, rows)
                 chunked.append((prompt_tokens, max(pairs, prompt_tokens), position, spare_rows, decoding))
             elif context > longest[0]:

@@ -112,6 +112,7 @@ FAMILY = Family(
     DeepseekV4,
     build_mtp=DeepseekV4MTP,
     build_dspark=DSpark,
+    has_sparse_attention=True,
     renames=(
         (r"\.scale$", f".{SCALE}"),
         # As transformers saves them.

@@ -174,6 +174,13 @@ def test_prompt_tokens_in_a_graphs_decode_rows_cost_what_decodes_do(estimate):
     assert estimator.parts([(256, 256 * 9000, 0, 0)]).overhead > chunk.overhead, "this one runs eagerly"
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4-flash", "minimax-m3"])
+def test_a_long_prefix_leaves_the_graphs_only_with_a_dense_layer(estimate, name):
+    estimator = steps(*estimate(name, "decode.ranks=8"))
+    short, long = (estimator.parts([(64, 64 * context, 0, 0)]).overhead for context in (4000, 34_000))
+    assert (long > short) == (name == "minimax-m3")
+
+
 def test_memory_is_that_of_check(estimate):
     settings = "decode={ranks: 12, tensor_parallel: 2, pipeline_parallel: 2}", "experts.redundant=2"
     asked, hardware = estimate("deepseek-v4-flash", *settings)

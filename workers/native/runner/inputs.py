@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.sequence import PADDING_SLOT
-from crossfeed.core.scheduler.step_shape import MAX_GRAPH_CHUNKS, MAX_GRAPH_PREFIX, StepShape
+from crossfeed.core.scheduler.step_shape import MAX_GRAPH_CHUNKS, StepShape, max_graph_prefix
 from crossfeed.models.batch import Batch, Span, clip_spans
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner.copies import Copier
@@ -47,7 +47,7 @@ class InputBuilder:
         drafts = limits.speculation.tokens if limits.speculation.has_model else 0
         self.last_tokens = LastTokens(torch.zeros(2 + drafts, slots, dtype=torch.int32, device=copier.device))
         self._last_token_ids = self.last_tokens.tokens
-        self._max_decodes = limits.max_decode_tokens
+        self._max_decodes, self._max_prefix = limits.max_decode_tokens, max_graph_prefix(limits)
         self._no_chunks = self._page_table.new_empty(0, 4)
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
@@ -76,7 +76,7 @@ class InputBuilder:
             spans = list(clip_spans(chunks, self._max_decodes, bucket))
             end = spans[-1].offset + spans[-1].length if spans else self._max_decodes
             spans.append(Span(end, bucket - end, PADDING_SLOT, 0))
-            assert len(spans) <= MAX_GRAPH_CHUNKS
+            assert len(spans) <= MAX_GRAPH_CHUNKS and all(span.position <= self._max_prefix for span in spans)
             table = np.tile(Span(bucket, 0, PADDING_SLOT, 0), (MAX_GRAPH_CHUNKS, 1))
             table[: len(spans)] = spans
             return self._copier.upload(table)
@@ -87,7 +87,7 @@ class InputBuilder:
         token_ids, positions, slots = packed
         if shape.bucket:
             rows = shape.bucket - self._max_decodes
-            chunks = (Span(self._max_decodes, rows, PADDING_SLOT, MAX_GRAPH_PREFIX),) if rows > 0 else ()
+            chunks = (Span(self._max_decodes, rows, PADDING_SLOT, self._max_prefix),) if rows > 0 else ()
         return Batch(
             token_ids=torch.where(
                 token_ids == ON_DEVICE, self._last_token_ids.index_select(0, slots), token_ids
