@@ -736,6 +736,7 @@ class GroupStatus(_message.Message):
     EXPERT_IMBALANCE_FIELD_NUMBER: _builtins.int
     MAX_GRAPH_TOKENS_FIELD_NUMBER: _builtins.int
     SLOWDOWN_FIELD_NUMBER: _builtins.int
+    ONLY_PROMPTS_IN_GRAPHS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
@@ -760,6 +761,8 @@ class GroupStatus(_message.Message):
     """The largest step of a replica that replays a CUDA graph. Set for the native engine on GPUs."""
     slowdown: _builtins.float
     """How many times slower its worst straggler is than its load explains, at least. 0 if it has none."""
+    only_prompts_in_graphs: _builtins.bool
+    """Its graphs end at a full decode batch, so the router sends it no other prompts while prefill has a replica."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]: ...
     @_builtins.property
@@ -785,10 +788,11 @@ class GroupStatus(_message.Message):
         expert_imbalance: _builtins.float = ...,
         max_graph_tokens: _builtins.int | None = ...,
         slowdown: _builtins.float = ...,
+        only_prompts_in_graphs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "max_graph_tokens", b"max_graph_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "max_graph_tokens", b"max_graph_tokens", "moe_backend", b"moe_backend", "name", b"name", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "slowdown", b"slowdown", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens", "all_to_all", b"all_to_all", "context_parallel", b"context_parallel", "detail", b"detail", "engine", b"engine", "expert_imbalance", b"expert_imbalance", "expert_load", b"expert_load", "max_graph_tokens", b"max_graph_tokens", "moe_backend", b"moe_backend", "name", b"name", "only_prompts_in_graphs", b"only_prompts_in_graphs", "pipeline_parallel", b"pipeline_parallel", "ranks", b"ranks", "revision", b"revision", "role", b"role", "slowdown", b"slowdown", "state", b"state", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_graph_tokens: _TypeAlias = _typing.Literal["max_graph_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_graph_tokens: _TypeAlias = _typing.Literal["_max_graph_tokens", b"_max_graph_tokens"]  # noqa: Y015

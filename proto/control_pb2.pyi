@@ -246,6 +246,7 @@ class GroupView(_message.Message):
     PULL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     SLOWDOWNS_FIELD_NUMBER: _builtins.int
     HAS_RING_BUFFERS_FIELD_NUMBER: _builtins.int
+    EXTRA_DECODE_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A ServedModel's id."""
     transfer_format: _builtins.str
@@ -259,6 +260,8 @@ class GroupView(_message.Message):
     """The speed at which one replica could fetch a prefix's KV from a peer. 0 if its engine cannot."""
     has_ring_buffers: _builtins.bool
     """A prefix hit then also needs a state snapshot, which KV events do not report."""
+    extra_decode_tokens: _builtins.int
+    """The tokens that drafts add to a full decode batch."""
     @_builtins.property
     def status(self) -> _admin_pb2.GroupStatus:
         """Without the ranks' loads, which routers get from the replicas' heartbeats."""
@@ -284,10 +287,11 @@ class GroupView(_message.Message):
         pull_tokens_per_second: _builtins.float = ...,
         slowdowns: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         has_ring_buffers: _builtins.bool = ...,
+        extra_decode_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "has_ring_buffers", b"has_ring_buffers", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "pull_tokens_per_second", b"pull_tokens_per_second", "slowdowns", b"slowdowns", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "extra_decode_tokens", b"extra_decode_tokens", "has_ring_buffers", b"has_ring_buffers", "lookahead", b"lookahead", "max_running", b"max_running", "model", b"model", "page_size", b"page_size", "pull_tokens_per_second", b"pull_tokens_per_second", "slowdowns", b"slowdowns", "status", b"status", "transfer_format", b"transfer_format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -258,6 +258,7 @@ class GroupStatus:
     max_graph_tokens: int | None = None
     moe_backend: str = ""
     slowdown: float = 0
+    only_prompts_in_graphs: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,6 +62,7 @@ class EngineInfo(NamedTuple):
     max_graph_tokens: int | None = None  # the largest CUDA graph's; None where graphs do not apply
     is_abortable: bool = False  # whether its collectives are, so that it outlives a lost peer
     phase_seconds: Mapping[str, float] = {}  # of the start that has just ended
+    extra_decode_tokens: int = 0  # that drafts add to a full decode batch
 
 
 class StartProgress(NamedTuple):

@@ -73,7 +73,7 @@ def _print_report(cluster: crossfeed.Status) -> None:
             (", with a straggler" if group.slowdown else "", "yellow"),
         )
         console.print(heading, soft_wrap=True)
-        if facts := "; ".join(_facts(group, any(each.role == "prefill" for each in cluster.groups))):
+        if facts := "; ".join(_facts(group)):
             console.print(f" {facts}", style="dim", soft_wrap=True)
         if group.ranks:
             console.print(_rank_table(group))
@@ -100,7 +100,7 @@ def _controller(controller: crossfeed.ControllerStatus) -> str:
     return line + (controller.reverted and f" Change {controller.change} was reverted: {controller.reverted}")
 
 
-def _facts(group: crossfeed.GroupStatus, has_prefill: bool) -> Iterator[str]:
+def _facts(group: crossfeed.GroupStatus) -> Iterator[str]:
     if group.engine:
         yield f"{group.engine} engine"
     if group.revision:
@@ -114,8 +114,7 @@ def _facts(group: crossfeed.GroupStatus, has_prefill: bool) -> Iterator[str]:
         yield f"all-to-all: {group.all_to_all}"
     if (tokens := group.max_graph_tokens) is not None:
         graphs = f"CUDA graphs up to {tokens:,} tokens" if tokens else "no CUDA graphs"
-        is_disaggregated = group.role == "decode" and has_prefill
-        yield graphs + ", and follow-ups that do not fit go to prefill" * is_disaggregated
+        yield graphs + ", so prompts that do not fit go to prefill" * group.only_prompts_in_graphs
     if group.expert_imbalance:
         yield f"the busiest rank has {group.expert_imbalance:.2f}x the mean expert load"
 

@@ -118,6 +118,7 @@ def _group_view(group: Group, with_heat_map: bool, link_speed: float) -> pb.Grou
         view.addresses.extend(rank.address for rank in record.ranks if rank.address)
         view.page_size, view.max_running = engine_info.page_size, engine_info.max_running
         view.transfer_format, view.lookahead = group.transfer_format, engine_info.lookahead
+        view.extra_decode_tokens = engine_info.extra_decode_tokens
         if engine_info.supports_peer_fetch:
             view.pull_tokens_per_second = link_speed / engine_info.kv_bytes_per_token
         if group.experts:

@@ -47,6 +47,7 @@ class SimulatedGroup:
             self.model.size.max_running,
             max_graph_tokens=self.model.max_graph_tokens,
             has_ring_buffers=self.model.snapshot_interval is not None,
+            extra_decode_tokens=self.model.extra_decode_tokens,
         )
 
     @property

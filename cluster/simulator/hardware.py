@@ -67,6 +67,7 @@ class GroupModel(NamedTuple):
     snapshot_interval: int | None = None
     max_graph_tokens: int | None = None
     async_scheduling: bool = False  # a step is then planned as the one before it begins
+    extra_decode_tokens: int = 0  # that drafts add to a full decode batch
 
 
 class Hardware(Protocol):

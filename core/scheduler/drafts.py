@@ -1,6 +1,7 @@
 """Speculative decoding in the scheduler: n-gram lookup, and how many drafts each sequence verifies in a step.
 
-Drafts use only what a batch leaves over: no request waits or is preempted for their tokens or their pages.
+Drafts use only what a batch leaves over: no request waits or is preempted for their tokens or their pages, and
+no step leaves its CUDA graph for them.
 """
 
 from collections import abc
@@ -43,8 +44,9 @@ class DraftScheduler:
         self._page_size = limits.page_size
         self.verified = self.accepted = 0  # since the start
 
-    def add_to(self, batch: ScheduledBatch, spare_tokens: int, running: int) -> None:
+    def add_to(self, batch: ScheduledBatch, running: int) -> None:
         """Appends drafts to the batch's decodes, and asks a draft model for the next step's drafts."""
+        spare_tokens = self._spare_tokens(batch)
         for index, seq in enumerate(batch.decodes):
             sequence = seq.sequence
             if sequence.unverified:
@@ -69,6 +71,18 @@ class DraftScheduler:
         sequence.acceptance.record(drafts, accepted)
         self.verified += drafts
         self.accepted += accepted
+
+    def _spare_tokens(self, batch: ScheduledBatch) -> int:
+        limits = self._limits
+        spare = min(limits.max_step_tokens - batch.tokens, limits.max_decode_tokens - len(batch.decodes))
+        if batch.tokens > limits.max_graph_tokens or not batch.chunks_fit_graph(limits, drafts=0):
+            return spare
+        spare = min(spare, limits.max_graph_tokens - batch.tokens)
+        if batch.chunks_fit_graph(limits, spare):
+            return spare
+        return min(
+            spare, max(limits.max_decode_tokens - batch.tokens, 0)
+        )  # the decode rows that prompts leave
 
     @staticmethod
     def _is_decoding(sequence: Sequence) -> bool:

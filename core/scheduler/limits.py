@@ -16,6 +16,7 @@ class SchedulerLimits:
     pp_size: int = 1
     speculation: SpeculativeConfig = NO_SPECULATION
     has_sparse_attention: bool = False  # in every layer, a draft model's too
+    max_graph_tokens: int = 0  # the largest CUDA graph's
 
     @property
     def max_decode_tokens(self) -> int:

@@ -37,7 +37,6 @@ from crossfeed.core.scheduler.sequence import (
     SequenceStatus,
     SnapshotCopy,
 )
-from crossfeed.core.scheduler.step_shape import chunks_fit_graph
 
 
 class Scheduler:
@@ -156,15 +155,11 @@ class Scheduler:
             self._schedule_chunk(batch, sequence)
         self._admit_waiting(batch)
         if self.limits.speculation.tokens:
-            spare = min(budget - batch.tokens, self.limits.max_decode_tokens - len(batch.decodes))
-            self._drafts.add_to(batch, spare, len(self._running))
+            self._drafts.add_to(batch, len(self._running))
         if self.limits.snapshots:
             self._plan_saves(batch)
         if batch.chunks:
-            spare = self.limits.max_decode_tokens - len(batch.decodes) - batch.drafts
-            batch.needs_eager = not chunks_fit_graph(
-                ((seq.position, seq.length) for seq in batch.chunks), spare, self.limits.has_sparse_attention
-            )
+            batch.needs_eager = not batch.chunks_fit_graph(self.limits, batch.drafts)
         return batch
 
     def commit(

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from crossfeed.core.kv_cache.page_hash import page_hashes
 from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishReason, check_stop
 from crossfeed.core.scheduler.fair_queue import TenantAccount
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.speculation import AcceptanceRate, DraftTokens
-from crossfeed.core.scheduler.step_shape import DPMetadata
+from crossfeed.core.scheduler.step_shape import DPMetadata, chunks_fit_graph
 
 PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
 REJECTED = -1  # in place of the token that would follow a rejected draft
@@ -142,6 +143,11 @@ class ScheduledBatch:
     @property
     def work(self) -> list[ScheduledSeq]:
         return self.decodes + self.chunks
+
+    def chunks_fit_graph(self, limits: SchedulerLimits, drafts: int) -> bool:
+        chunks = ((seq.position, seq.length) for seq in self.chunks)
+        spare_rows = limits.max_decode_tokens - len(self.decodes) - drafts
+        return chunks_fit_graph(chunks, spare_rows, limits.has_sparse_attention)
 
     @property
     def dp_metadata(self) -> DPMetadata:

@@ -4,6 +4,7 @@ import pytest
 
 from crossfeed.core.protocol.request import EngineRequest
 from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler import step_shape
 from crossfeed.core.scheduler.drafts import continuation
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
@@ -53,6 +54,29 @@ def test_a_large_batch_verifies_no_drafts(method):
     scheduler.close(0)
     step(scheduler, accepts=True)  # in which a draft model makes its first
     assert step(scheduler, accepts=True) == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_graph_tokens", "prefixes_fit", "drafts"),
+    [
+        (10, 32, True, [3, 3]),
+        (10, 16, True, [3, 1]),
+        (15, 16, True, [3, 3]),  # eager in any case
+        (8, 32, False, [2, 0]),  # more would push the prompt past the 12 decode rows
+        (11, 32, False, [3, 3]),  # where this one is in any case
+    ],
+)
+def test_drafts_take_no_step_out_of_its_graph(monkeypatch, prompt, max_graph_tokens, prefixes_fit, drafts):
+    if not prefixes_fit:
+        monkeypatch.setattr(step_shape, "_MAX_GRAPH_PREFIX", step_shape.CONTEXT_ALIGNMENT)
+    speculation = SpeculativeConfig("ngram", 3, max_batch=3, min_acceptance=0)
+    limits = SchedulerLimits(4, 800, 4, 64, speculation=speculation, max_graph_tokens=max_graph_tokens)
+    scheduler = Scheduler(limits, 200)
+    for number in range(2):
+        scheduler.add(EngineRequest(number, [7, 7], 2, SamplingParams(99)))
+    scheduler.commit(scheduler.plan(), [7, 7], {})
+    scheduler.add(EngineRequest(2, [5] * prompt, prompt, SamplingParams(99)))
+    assert [seq.length - 1 for seq in scheduler.plan().decodes] == drafts
 
 
 def test_drafts_take_only_the_tokens_and_pages_that_are_spare():

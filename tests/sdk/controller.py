@@ -35,6 +35,7 @@ def busy_status():
                 "tensor_parallel": 2,
                 "all_to_all": "torch",
                 "max_graph_tokens": 144,
+                "only_prompts_in_graphs": True,
             },
             {"name": "prefill-1", "role": "prefill", "state": "starting", "detail": "[loading]"},
         ],

@@ -122,6 +122,7 @@ class Rig:
                 page_size=group.limits.page_size,
                 max_running=group.limits.max_running,
                 lookahead=group.started.lookahead,
+                extra_decode_tokens=group.started.extra_decode_tokens,
                 pull_tokens_per_second=pull_tokens_per_second,
             )
             for group in groups

@@ -146,6 +146,7 @@ class NativeWorker:
         whole = StateLayout(self._checkpoint.outline_replica(self._settings.dtype).states, limits.page_size)
         transfer_format = self._transfer_format(whole)
         buckets = self._capturable(graph_buckets(limits.max_decode_tokens, self._max_bucket(limits)))
+        limits = replace(limits, max_graph_tokens=max(buckets, default=0))
         if (runner := self._runner) is None:
             pool = self._cache.pool if self._cache else self._allocate_pool(pages, limits.rings)
             runner = self._runner = self._build_runner(limits, pool)
@@ -168,9 +169,10 @@ class NativeWorker:
             supports_peer_fetch=True,
             moe_backend=self._weights.moe_backend.description,
             warning=self._experts.warning,
-            max_graph_tokens=max(buckets, default=0) if self.platform.asynchronous else None,
+            max_graph_tokens=limits.max_graph_tokens if self.platform.asynchronous else None,
             is_abortable=is_abortable,
             phase_seconds=self._timer.take(),
+            extra_decode_tokens=limits.max_decode_tokens - limits.max_running,
         )
         _, puller, host_memory = self._cache = self._cache or _Cache(
             runner.pool,

@@ -43,6 +43,7 @@ def read_groups(view: pb.ClusterView) -> list[GroupSpec]:
             else None,
             slowdowns=dict(group.slowdowns),
             has_ring_buffers=group.has_ring_buffers,
+            extra_decode_tokens=group.extra_decode_tokens,
         )
         for group in view.groups
     ]
@@ -54,6 +55,7 @@ def group_statuses(view: pb.ClusterView, registry: ReplicaRegistry) -> list[Grou
         statuses.append(status := GroupStatus())
         status.CopyFrom(described.status)
         if (group := registry.groups.get(status.name)) and status.ranks:
+            status.only_prompts_in_graphs = registry.keeps_prompts_off(group.spec)
             drivers = status.ranks[:: max(1, len(status.ranks) // len(group.replicas))]
             for rank, replica in zip(drivers, group.replicas, strict=False):
                 for field, value in replica.load._asdict().items():

@@ -61,11 +61,16 @@ class GroupSpec(NamedTuple):
     max_graph_tokens: int | None = None  # a larger step runs eagerly on all its replicas. None: no such limit
     slowdowns: Mapping[int, float] = {}  # by index, of the replicas that a straggler holds back
     has_ring_buffers: bool = False  # a prefix hit then also needs a state snapshot, which routers do not see
+    extra_decode_tokens: int = 0  # that drafts add to a full decode batch
+
+    @property
+    def max_decode_tokens(self) -> int:
+        return self.max_running + self.extra_decode_tokens
 
     @property
     def has_prompt_graphs(self) -> bool:
         """False if its graphs end at a full decode batch, as where its all-to-all captures nothing larger."""
-        return self.max_graph_tokens is None or self.max_graph_tokens > self.max_running
+        return self.max_graph_tokens is None or self.max_graph_tokens > self.max_decode_tokens
 
 
 class ReplicaEntry:
@@ -132,7 +137,8 @@ class ReplicaEntry:
         if spec.max_graph_tokens is None:
             return True
         has_room = self.requests + self.backlog + uncached <= spec.max_graph_tokens
-        return has_room and chunks_fit_graph([(cached, uncached)], max(spec.max_running - self.requests, 0))
+        spare_rows = max(spec.max_decode_tokens - self.requests, 0)  # drafts give way to a prompt
+        return has_room and chunks_fit_graph([(cached, uncached)], spare_rows)
 
     def _update_totals(self) -> None:
         backlog = self.backlog
@@ -223,6 +229,12 @@ class ReplicaRegistry:
         """The number of ready decode replicas, or 0 if a new request could not be served."""
         is_served = all(self.count(model_id, role) for role in self.settings.required_roles)
         return self.count(model_id, Role.DECODE) if is_served else 0
+
+    def keeps_prompts_off(self, spec: GroupSpec) -> bool:
+        """Whether a decode group gets only the prompts that fit its CUDA graphs."""
+        if spec.role is not Role.DECODE or spec.has_prompt_graphs or self.settings.remote_prefill == "never":
+            return False
+        return spec.transfer_format in self.pool(spec.model_id, Role.PREFILL)
 
     def pool(self, model_id: str, role: Role, state: GroupState = GroupState.READY) -> Pool:
         """The replicas of the connected groups."""

@@ -51,6 +51,8 @@ class RoutingPolicy:
             remote is None or self._might_be_better_locally(decodes, remote, prefix)
         ):
             local = self._pick(request, decodes, overfill)
+        if local and not _may_run_locally(local, len(prefix.tokens)) and self._allowed(request, prefills):
+            local = None  # it waits for prefill, even if that is full
         if local and (remote is None or self._is_better_locally(local, remote, len(prefix.tokens))):
             return RoutingDecision(local, DisaggMode.WHOLE, self._peer(request, local))
         return remote and RoutingDecision(remote, DisaggMode.PREFILL, self._peer(request, remote))
@@ -127,21 +129,27 @@ class RoutingPolicy:
         return False
 
     def _is_better_locally(self, local: Pick, remote: Pick, length: int) -> bool:
-        # Pages that decode pulled come without a state snapshot, so it might compute the whole prompt.
-        cached = 0 if local.replica.group.spec.has_ring_buffers else local.cached_tokens
+        cached = _reusable_tokens(local)
         uncached = length - cached
         is_short = uncached <= self._registry.settings.local_prefill_tokens
-        stays_in_graph = local.replica.stays_in_graph(cached, uncached)
-        if cached and is_short and stays_in_graph:
+        if cached and is_short and local.replica.stays_in_graph(cached, uncached):
             return True
-        if not (stays_in_graph or local.replica.group.spec.has_prompt_graphs):
-            return False
         backlog, local_backlog = remote.replica.backlog, local.replica.backlog + uncached
         return (
             backlog > self._registry.settings.spill_tokens
             and local_backlog <= _MAX_LOCAL_BACKLOG
             and _LOCAL_ADVANTAGE * local_backlog < backlog + length - remote.cached_tokens
         )
+
+
+def _reusable_tokens(local: Pick) -> int:
+    """Pages that decode pulled come without a state snapshot, so with ring buffers it might compute them all."""
+    return 0 if local.replica.group.spec.has_ring_buffers else local.cached_tokens
+
+
+def _may_run_locally(local: Pick, length: int) -> bool:
+    cached = _reusable_tokens(local)
+    return local.replica.group.spec.has_prompt_graphs or local.replica.stays_in_graph(cached, length - cached)
 
 
 def _has_room(replicas: list[ReplicaEntry], requests: int, overfill: bool) -> bool:

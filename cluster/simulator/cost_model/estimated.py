@@ -92,6 +92,7 @@ class Estimated:
             limits.snapshot_interval,
             steps.max_graph_tokens,
             async_scheduling=True,
+            extra_decode_tokens=limits.max_decode_tokens - limits.max_running,
         )
 
     def step_estimator(self, deployment: Deployment, role: Role) -> StepEstimator:

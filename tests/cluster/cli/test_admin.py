@@ -86,7 +86,7 @@ def test_status_shows_every_part(run):
     for expected in (
         "Working towards 1 prefill and 3 decode",
         "prefill-1 (prefill): starting: [loading]",
-        "tensor parallel 2; all-to-all: torch; CUDA graphs up to 144 tokens, and follow-ups that do not fit go to",
+        "tensor parallel 2; all-to-all: torch; CUDA graphs up to 144 tokens, so prompts that do not fit go to",
         "the busiest rank has 1.40x",
         "decode-0 (decode): ready, with a straggler",
         "250ms",

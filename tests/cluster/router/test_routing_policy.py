@@ -5,12 +5,14 @@ from collections import Counter
 
 import pytest
 
+from crossfeed.cluster.router.dispatch.view import group_statuses
 from crossfeed.cluster.router.policy.cache_index import Prefix
 from crossfeed.cluster.router.policy.replica_registry import GroupEntry, GroupSpec
 from crossfeed.cluster.router.policy.scoring import COMPUTE_WEIGHT, pick
 from crossfeed.core.errors import ErrorCode, RequestError
 from crossfeed.core.protocol.events import ReplicaLoad, ReplicaUpdate, RouterLoad
 from crossfeed.core.protocol.roles import GroupState, Role
+from crossfeed.proto.control_pb2 import ClusterView
 from tests.cluster.router.world import World, check_output
 
 PROMPT = list(range(21))
@@ -159,13 +161,44 @@ def test_a_follow_up_whose_prefix_is_too_long_for_a_graph_goes_to_prefill(histor
     assert (world.serve([*prompt, *cold.output_ids, *[1] * 200]).prefill_replica == "prefill-0/0") == moves
 
 
-@pytest.mark.parametrize(("max_graph_tokens", "spills"), [(16, False), (33, True)])
-def test_a_backlog_spills_to_no_group_whose_graphs_take_no_prompts(max_graph_tokens, spills):
+@pytest.mark.parametrize(
+    ("max_graph_tokens", "extra_decode_tokens", "spills"), [(16, 0, False), (33, 0, True), (36, 4, False)]
+)
+def test_a_backlog_spills_to_no_group_whose_graphs_take_no_prompts(
+    max_graph_tokens, extra_decode_tokens, spills
+):
     world = world_with("prefill-0", "decode-0", engine={"max_running": 32}, max_prefill_backlog=100)
-    world.change("decode-0", max_graph_tokens=max_graph_tokens)
+    world.change("decode-0", max_graph_tokens=max_graph_tokens, extra_decode_tokens=extra_decode_tokens)
     world.run()
     requests = [world.open([first, *[1] * 39]) for first in range(12)]
     assert any(each.prefill_replica == "decode-0/0" for each in requests) == spills
+
+
+@pytest.mark.parametrize(
+    ("prefill", "remote_prefill", "max_graph_tokens", "kept_off"),
+    [
+        (True, "auto", 16, True),
+        (True, "auto", 33, False),
+        (True, "never", 16, False),
+        (False, "auto", 16, False),
+    ],
+)
+def test_prompts_wait_for_a_full_prefill_if_decodes_graphs_take_none(
+    prefill, remote_prefill, max_graph_tokens, kept_off
+):
+    world = world_with(*["prefill-0"] * prefill, engine={"max_running": 2}, remote_prefill=remote_prefill)
+    world.add_group("decode-0", max_running=32)
+    world.change("decode-0", max_graph_tokens=max_graph_tokens)
+    world.run()
+    requests = [world.open([first, *[1] * 39]) for first in range(20)]
+    world.run()
+    for request in requests:
+        check_output(request)
+    assert all(each.prefill_replica == "prefill-0/0" for each in requests) == kept_off
+
+    view = ClusterView(groups=[{"status": {"name": "decode-0", "ranks": [{}]}}])
+    [status] = group_statuses(view, world.cores[0]._registry)
+    assert status.only_prompts_in_graphs == kept_off
 
 
 @pytest.mark.parametrize("has_ring_buffers", [False, True])

@@ -50,6 +50,8 @@ function group(group) {
     group.moe_backend && `MoE backend: ${group.moe_backend}`,
     group.all_to_all && `all-to-all: ${group.all_to_all}`,
     group.max_graph_tokens && `CUDA graphs up to ${group.max_graph_tokens} tokens`,
+    group.max_graph_tokens === 0 && "no CUDA graphs",
+    group.only_prompts_in_graphs && "prompts that fit no graph go to prefill",
     group.expert_imbalance && `expert imbalance ${group.expert_imbalance.toFixed(2)}×`,
   ];
   const heading = element(
