@@ -4,7 +4,8 @@ python -m benchmarks.serving SHAPE [--first 32 512] [--prefill 4096] [--batches 
 python -m benchmarks.serving SHAPE --write FOLDER, and then --url URL for any OpenAI server that serves that folder
 
 The weights are random. A `-rank` shape has the published widths and formats but 32 experts, so it does the work of one
-rank in a group of eight, without the all-to-all. The server has default settings. No two prompts share a prefix.
+rank in a group of eight, without the all-to-all. The server has default settings. Prompts share a prefix only in
+--follow-ups, which times the first token of 200 new tokens after a cached prefix of each length.
 --csv adds the rows of --rates to a file, which benchmarks.arrival_curves draws.
 """
 
@@ -42,6 +43,7 @@ _TINY = CONFIGS["granite"] | {"max_position_embeddings": 8192}
 _ALL_SHAPES = SHAPES | RANK_SHAPES | {"qwen3-30b-fp8": RELATIVE_SHAPES["qwen3-30b-fp8"], "tiny": _TINY}
 _SAMPLED = {"temperature": 0.7, "top_p": 0.95}
 _TIMED_TOKENS, _SETTLING_TOKENS, _BACKGROUND_TOKENS = 150, 20, 1500
+_FOLLOW_UP_TOKENS = 200
 
 
 class ArrivalFigures(NamedTuple):
@@ -78,6 +80,18 @@ class ServingLoad:
         """The median of seven, on an idle server."""
         timings = await self.replay(synthetic(8, length, 3, 0, None, 0), concurrency=1)
         return f"{statistics.median(timing.ttft or 0 for timing in timings[1:]) * 1e3:.1f} ms"
+
+    async def follow_up(self, cached: int) -> str:
+        """The median of seven, on an idle server. It includes encoding and sending the whole prompt."""
+        draw, seconds = random.Random(next(self.seeds)), []
+        history = draw.choices(range(self.vocab_size), k=cached)
+        await self.server.post("completions", self._body(history, 1))
+        for _ in range(7):
+            body = self._body(history + draw.choices(range(self.vocab_size), k=_FOLLOW_UP_TOKENS), 1)
+            start = time.perf_counter()
+            await self.server.post("completions", body)
+            seconds.append(time.perf_counter() - start)
+        return f"{statistics.median(seconds) * 1e3:.1f} ms"
 
     async def prefill(self, length: int) -> str:
         """The better of two bursts."""
@@ -158,6 +172,7 @@ async def measure(url: str, vocab_size: int, arguments: argparse.Namespace) -> N
         await load.replay(Trace(warm_up, 1), None, **_SAMPLED)
         parts: list[tuple[str, list[Any], Callable[[Any], Any]]] = [
             ("TTFT, prompt of {}", arguments.first, load.first_token),
+            ("TTFT, follow-up after {}", arguments.follow_ups, load.follow_up),
             ("Prefill, prompts of {}", arguments.prefill, load.prefill),
             ("Decode ITL, batch {}", arguments.batches, lambda batch: load.decode(batch, arguments.context)),
             (
@@ -198,8 +213,8 @@ def write(shape: str, folder: Path) -> Path:
 def parse(flags: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shape", choices=_ALL_SHAPES)
-    for name, kind in {"first": int, "prefill": int, "batches": int, "sampled": int, "rates": float}.items():
-        parser.add_argument(f"--{name}", type=kind, nargs="+", default=[])
+    for name in ("first", "follow-ups", "prefill", "batches", "sampled", "rates"):
+        parser.add_argument(f"--{name}", type=float if name == "rates" else int, nargs="+", default=[])
     parser.add_argument("--context", type=int, default=2048, help="the prompts of --batches and --sampled")
     parser.add_argument("--seconds", type=float, default=15, help="for each of --rates")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")

@@ -31,7 +31,7 @@ class Batch:
     Drafts follow their sequence's one token, and each counts as a one-token sequence of the same slot.
 
     A CUDA graph replays a `padded` batch with other contents, so what differs between steps is only in tensors:
-    - `decodes` is fixed. The prompts' first tokens fill it up, as one-token sequences like drafts.
+    - `decodes` is fixed. Padding fills it up, or the prompts' first tokens, as one-token sequences like drafts.
     - `chunks` is one span, an upper bound for grids and scratch. Only `chunk_table` has the real chunks.
     - Padding is at position 0, in a slot that maps to a scratch page. Past `decodes`, it forms the last chunk.
     """

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from crossfeed.core.scheduler.limits import AttentionType
 from crossfeed.core.scheduler.speculation import Method
 from crossfeed.models.builder import Builder
 from crossfeed.models.config import ModelConfig
@@ -17,7 +18,7 @@ class Family(NamedTuple):
     # Regular expressions and their replacements, applied in turn, from other tensor names to the published ones.
     renames: tuple[tuple[str, str], ...] = ()
     supports_cp: bool = False  # every layer with state honours `Batch.stride`, and calls `Batch.exchange`
-    has_sparse_attention: bool = False  # every layer attends only to a top-k, a window or compressed entries
+    attention_type: AttentionType = "other"
     # Builds the MTP layer, after `build`.
     build_mtp: Callable[[Builder, Any], DraftNetwork] | None = None
     build_dspark: Callable[[Builder, Any], DraftNetwork] | None = None  # and the DSpark drafter

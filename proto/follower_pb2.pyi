@@ -71,6 +71,7 @@ class StepCommand(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     DRAFTING_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFTING_BUCKET_FIELD_NUMBER: _builtins.int
+    DECODES_FIELD_NUMBER: _builtins.int
     bucket: _builtins.int
     tokens: _builtins.int
     packed: _builtins.bytes
@@ -86,6 +87,7 @@ class StepCommand(_message.Message):
     """For a draft model. `draft_inputs` has records, not int32."""
     drafts: _builtins.int
     drafting_bucket: _builtins.int
+    decodes: _builtins.int
     @_builtins.property
     def num_tokens_across_dp(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -109,10 +111,11 @@ class StepCommand(_message.Message):
         drafts: _builtins.int = ...,
         drafting_tokens: _abc.Iterable[_builtins.int] | None = ...,
         drafting_bucket: _builtins.int | None = ...,
+        decodes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "drafting_bucket", b"drafting_bucket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafting_bucket", b"drafting_bucket", "drafting_tokens", b"drafting_tokens", "drafts", b"drafts", "new_pages", b"new_pages", "num_tokens_across_dp", b"num_tokens_across_dp", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count", "unverified_drafts", b"unverified_drafts", "unverified_width", b"unverified_width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bucket", b"_bucket", "_drafting_bucket", b"_drafting_bucket", "bucket", b"bucket", "chunks", b"chunks", "decodes", b"decodes", "draft_inputs", b"draft_inputs", "drafting_bucket", b"drafting_bucket", "drafting_tokens", b"drafting_tokens", "drafts", b"drafts", "new_pages", b"new_pages", "num_tokens_across_dp", b"num_tokens_across_dp", "packed", b"packed", "restores", b"restores", "saves", b"saves", "scored", b"scored", "tokens", b"tokens", "top_count", b"top_count", "unverified_drafts", b"unverified_drafts", "unverified_width", b"unverified_width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bucket: _TypeAlias = _typing.Literal["bucket"]  # noqa: Y015
     _WhichOneofArgType__bucket: _TypeAlias = _typing.Literal["_bucket", b"_bucket"]  # noqa: Y015

@@ -131,7 +131,7 @@ class NativeEngineSpec:
             prefix_caching=cache.prefix_caching,
             snapshot_interval=_SNAPSHOT_INTERVAL if self.whole_state.ring_bytes else None,
             speculation=self.checkpoint.speculation,
-            has_sparse_attention=self.checkpoint.has_sparse_attention,
+            attention_type=self.checkpoint.attention_type,
         )
 
     def cpu_offload_size(self, role: Role, kind: str = "cuda") -> HostSize:

@@ -4,6 +4,7 @@ Drafts use only what a batch leaves over: no request waits or is preempted for t
 no step leaves its CUDA graph for them.
 """
 
+from bisect import bisect_left
 from collections import abc
 
 import numpy as np
@@ -75,14 +76,14 @@ class DraftScheduler:
     def _spare_tokens(self, batch: ScheduledBatch) -> int:
         limits = self._limits
         spare = min(limits.max_step_tokens - batch.tokens, limits.max_decode_tokens - len(batch.decodes))
-        if batch.tokens > limits.max_graph_tokens or not batch.chunks_fit_graph(limits, drafts=0):
+
+        def fits_graph(drafts: int) -> bool:
+            padding = batch.padding_with(drafts, limits)
+            return padding is not None and batch.tokens + drafts + padding <= limits.max_graph_tokens
+
+        if not fits_graph(0) or fits_graph(spare):
             return spare
-        spare = min(spare, limits.max_graph_tokens - batch.tokens)
-        if batch.chunks_fit_graph(limits, spare):
-            return spare
-        return min(
-            spare, max(limits.max_decode_tokens - batch.tokens, 0)
-        )  # the decode rows that prompts leave
+        return bisect_left(range(1, spare), True, key=lambda drafts: not fits_graph(drafts))
 
     @staticmethod
     def _is_decoding(sequence: Sequence) -> bool:

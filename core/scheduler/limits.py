@@ -1,8 +1,15 @@
 """A replica's scheduler limits, from which the sizes of its buffers follow."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
+
+# Of all of a model's layers. It decides which contexts a CUDA graph takes:
+# - gqa: the prefill kernels take any prefix, since they read its pages in place.
+# - sparse: they do too, and a prompt token costs about as much in the decode kernels.
+# - other: their launches depend on the prefix, as MLA's up-projection does.
+AttentionType = Literal["gqa", "sparse", "other"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +22,7 @@ class SchedulerLimits:
     snapshot_interval: int | None = None  # tokens; None for a model without ring buffers
     pp_size: int = 1
     speculation: SpeculativeConfig = NO_SPECULATION
-    has_sparse_attention: bool = False  # in every layer, a draft model's too
+    attention_type: AttentionType = "other"
     max_graph_tokens: int = 0  # the largest CUDA graph's
 
     @property

@@ -159,7 +159,7 @@ class Scheduler:
         if self.limits.snapshots:
             self._plan_saves(batch)
         if batch.chunks:
-            batch.needs_eager = not batch.chunks_fit_graph(self.limits, batch.drafts)
+            batch.chunk_padding = batch.padding_with(batch.drafts, self.limits)
         return batch
 
     def commit(

@@ -10,7 +10,7 @@ from crossfeed.core.protocol.request import DisaggMode, EngineRequest, FinishRea
 from crossfeed.core.scheduler.fair_queue import TenantAccount
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.speculation import AcceptanceRate, DraftTokens
-from crossfeed.core.scheduler.step_shape import DPMetadata, chunks_fit_graph
+from crossfeed.core.scheduler.step_shape import DPMetadata, chunk_padding
 
 PADDING_SLOT = 0  # no request has it; its pages are all the scratch page
 REJECTED = -1  # in place of the token that would follow a rejected draft
@@ -137,19 +137,20 @@ class ScheduledBatch:
     unverified_drafts: dict[Sequence, int] = field(default_factory=dict)
     drafting: list[Sequence] = field(default_factory=list)  # for which the draft model proposes
     draft_rows: int = 0  # in a pass that does so
-    needs_eager: bool = False  # its chunks fit no CUDA graph
+    chunk_padding: int | None = 0  # rows that precede its chunks in a CUDA graph. None if they fit none
     in_graph: bool = False  # set by the executor, once the DP ranks have agreed
 
     @property
     def work(self) -> list[ScheduledSeq]:
         return self.decodes + self.chunks
 
-    def chunks_fit_graph(self, limits: SchedulerLimits, drafts: int) -> bool:
-        chunks = ((seq.position, seq.length) for seq in self.chunks)
-        spare_rows = limits.max_decode_tokens - len(self.decodes) - drafts
-        return chunks_fit_graph(chunks, spare_rows, limits.has_sparse_attention)
+    def padding_with(self, drafts: int, limits: SchedulerLimits) -> int | None:
+        """Its `chunk_padding`, if it had `drafts`."""
+        chunks = [(seq.position, seq.length) for seq in self.chunks]
+        return chunk_padding(len(self.decodes) + drafts, chunks, limits)
 
     @property
     def dp_metadata(self) -> DPMetadata:
         max_drafts = max(sequence.num_model_drafts for sequence in self.drafting) if self.drafting else 0
-        return DPMetadata(self.tokens, self.needs_eager, self.draft_rows, max_drafts)
+        padding = self.chunk_padding
+        return DPMetadata(self.tokens, padding is None, self.draft_rows, max_drafts, padding or 0)

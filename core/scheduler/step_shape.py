@@ -1,11 +1,12 @@
 """The pure half of DP synchronisation: the token counts and CUDA graph size that all DP ranks derive for a step."""
 
+import operator
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from crossfeed.core.layout import Layout
-from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.limits import AttentionType, SchedulerLimits
 
 # A graph runs its first rows through the decode kernels, prompt tokens too, and the rest through the prefill kernels.
 MAX_GRAPH_CHUNKS = 64  # for the prefill kernels, the padding's included
@@ -13,6 +14,7 @@ _MAX_GRAPH_PREFIX = 12288  # the sum of those chunks' positions, each with CONTE
 CONTEXT_ALIGNMENT = 128  # MLA prefill rounds each context up to this
 # Of a prompt token and a key. More would take longer than an eager step's launches.
 _MAX_DECODE_KERNEL_PAIRS = 2**21
+_CHEAP_GQA_PAIRS = 2**18  # more would take longer than padding the decode rows
 # Tokens times the hidden size, on one DP rank and on all. They bound the graphs' memory.
 _MAX_RANK_VALUES, _MAX_GROUP_VALUES = 2**24, 2**26
 
@@ -24,6 +26,7 @@ class DPMetadata(NamedTuple):
     needs_eager: bool = False  # its chunks fit no CUDA graph
     drafting: int = 0  # the rows of a draft model's pass for the sequences that want drafts
     drafts: int = 0  # the most for one sequence
+    chunk_padding: int = 0  # rows that precede its chunks in a graph
 
 
 class StepShape(NamedTuple):
@@ -62,16 +65,16 @@ def graph_buckets(max_decodes: int, max_tokens: int = 0) -> tuple[int, ...]:
 
 def max_graph_prefix(limits: SchedulerLimits) -> int:
     """The position for which a graph's prefill kernels are launched."""
-    return limits.max_context if limits.has_sparse_attention else _MAX_GRAPH_PREFIX
+    return _MAX_GRAPH_PREFIX if limits.attention_type == "other" else limits.max_context
 
 
 def chunks_fit_graph(
-    chunks: Iterable[tuple[int, int]], spare_decode_rows: int, has_sparse_attention: bool = False
+    chunks: Iterable[tuple[int, int]],
+    spare_decode_rows: int,
+    attention_type: AttentionType = "other",
+    max_pairs: int = _MAX_DECODE_KERNEL_PAIRS,
 ) -> bool:
-    """Whether chunks, each a (position, length), fit a graph whose decodes leave `spare_decode_rows`.
-
-    Sparse attention takes any context: it expands no prefix, and a row costs about as much in either kernel.
-    """
+    """Whether chunks, each a (position, length), fit a graph whose decodes leave `spare_decode_rows`."""
     pairs, count, prefix = 0, 1, CONTEXT_ALIGNMENT  # the padding is a chunk too
     for position, length in chunks:
         head = min(length, spare_decode_rows)
@@ -80,18 +83,37 @@ def chunks_fit_graph(
         if head < length:
             count += 1
             prefix += position + head + CONTEXT_ALIGNMENT
-    contexts_fit = pairs <= _MAX_DECODE_KERNEL_PAIRS and prefix <= _MAX_GRAPH_PREFIX
-    return count <= MAX_GRAPH_CHUNKS and (has_sparse_attention or contexts_fit)
+    return (
+        count <= MAX_GRAPH_CHUNKS
+        and (pairs <= max_pairs or attention_type == "sparse")
+        and (prefix <= _MAX_GRAPH_PREFIX or attention_type != "other")
+    )
+
+
+def chunk_padding(decodes: int, chunks: Sequence[tuple[int, int]], limits: SchedulerLimits) -> int | None:
+    """The rows of padding between a graph's decodes and its chunks, or None if no graph takes the chunks.
+
+    After a long prefix, it is quicker to pad the spare decode rows than to run prompt tokens in them.
+    """
+    spare, kind = max(limits.max_decode_tokens - decodes, 0), limits.attention_type
+    cheap_pairs = _CHEAP_GQA_PAIRS if kind == "gqa" else _MAX_DECODE_KERNEL_PAIRS
+    if chunks_fit_graph(chunks, spare, kind, cheap_pairs):
+        return 0
+    has_room = decodes + spare + sum(length for _, length in chunks) <= limits.max_graph_tokens
+    if has_room and chunks_fit_graph(chunks, 0, kind):
+        return spare
+    return 0 if chunks_fit_graph(chunks, spare, kind) else None
 
 
 def shape_step(metadata: Sequence[DPMetadata], buckets: Sequence[int]) -> StepShape | None:
     """Combines the DP ranks' metadata, and pads to a CUDA graph if all fit one. None if all are idle."""
-    tokens, needs_eager, drafting, drafts = zip(*metadata, strict=True)
+    tokens, needs_eager, drafting, drafts, paddings = zip(*metadata, strict=True)
     if not any(tokens):
         return None
-    if any(needs_eager) or max(tokens) > max(buckets, default=0):
+    graph_tokens = tuple(map(operator.add, tokens, paddings))
+    if any(needs_eager) or max(graph_tokens) > max(buckets, default=0):
         buckets = ()  # for the draft model too: an idle replica has no rows to pad
-    shape = _pad(tokens, buckets)
+    shape = _pad(graph_tokens if buckets else tokens, buckets)
     if max(drafting) > max(buckets, default=0):
         buckets = ()  # a block drafter may have more rows than the model
     return StepShape(*shape, max(drafts), *_pad(drafting, buckets)) if any(drafts) else StepShape(*shape)

@@ -11,6 +11,7 @@ from crossfeed.core.errors import SetupError
 from crossfeed.core.files import read_json
 from crossfeed.core.layout import Layout, RankCoords
 from crossfeed.core.model_options import NO_FP8, ExpertOptions, Fp8Options
+from crossfeed.core.scheduler.limits import AttentionType
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 from crossfeed.core.tokenizer_files import read_eos_token_ids
 from crossfeed.models.builder import Builder, Declarations
@@ -89,9 +90,10 @@ class Checkpoint:
         return isinstance(self.config, ExpertsConfig)
 
     @property
-    def has_sparse_attention(self) -> bool:
-        """In every layer. A draft model with a checkpoint of its own has dense attention."""
-        return self.family.has_sparse_attention and not self._draft
+    def attention_type(self) -> AttentionType:
+        """GQA's prefill dequantizes an FP8 prefix first, and a draft model with its own checkpoint has GQA."""
+        own = self.family.attention_type
+        return "other" if (self.fp8.cache if own == "gqa" else self._draft) else own
 
     @property
     def has_w8a8_experts(self) -> bool:

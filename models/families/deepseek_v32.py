@@ -89,5 +89,5 @@ FAMILY = Family(
     partial(build_deepseek, attention=SparseMLAttention),
     build_mtp=partial(build_mtp, attention=SparseMLAttention),
     supports_cp=True,
-    has_sparse_attention=True,
+    attention_type="sparse",
 )

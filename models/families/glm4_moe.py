@@ -40,4 +40,5 @@ FAMILY = Family(
     Glm4MoeConfig,
     partial(build_deepseek, attention=attention),
     build_mtp=partial(build_mtp, attention=attention),
+    attention_type="gqa",
 )

@@ -93,5 +93,5 @@ FAMILY = Family(
     build_glm_moe_dsa,
     build_mtp=partial(build_mtp, attention=SparseMLAttention),
     supports_cp=True,
-    has_sparse_attention=True,
+    attention_type="sparse",
 )

@@ -41,4 +41,6 @@ def build_granite_moe(build: Builder, config: GraniteMoeConfig) -> Decoder:
     return Decoder(build, config, block, scales)
 
 
-FAMILY = Family(("granitemoe",), ("GraniteMoeForCausalLM",), GraniteMoeConfig, build_granite_moe)
+FAMILY = Family(
+    ("granitemoe",), ("GraniteMoeForCausalLM",), GraniteMoeConfig, build_granite_moe, attention_type="gqa"
+)

@@ -27,4 +27,4 @@ def build_llama(build: Builder, config: LlamaConfig) -> Decoder:
     return Decoder(build, config, block)
 
 
-FAMILY = Family(("llama",), ("LlamaForCausalLM",), LlamaConfig, build_llama)
+FAMILY = Family(("llama",), ("LlamaForCausalLM",), LlamaConfig, build_llama, attention_type="gqa")

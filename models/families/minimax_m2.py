@@ -55,4 +55,5 @@ FAMILY = Family(
     MiniMaxM2Config,
     build_minimax_m2,
     renames=((r"\.mlp\.", ".block_sparse_moe."),),  # as transformers may save them
+    attention_type="gqa",
 )

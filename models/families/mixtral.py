@@ -42,4 +42,5 @@ FAMILY = Family(
     MixtralConfig,
     build_mixtral,
     renames=((r"\.mlp\.", ".block_sparse_moe."),),  # as transformers may save them
+    attention_type="gqa",
 )

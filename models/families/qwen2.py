@@ -29,4 +29,4 @@ def build_qwen2(build: Builder, config: Qwen2Config) -> Decoder:
     return Decoder(build, config, block)
 
 
-FAMILY = Family(("qwen2",), ("Qwen2ForCausalLM",), Qwen2Config, build_qwen2)
+FAMILY = Family(("qwen2",), ("Qwen2ForCausalLM",), Qwen2Config, build_qwen2, attention_type="gqa")

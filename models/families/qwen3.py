@@ -24,4 +24,4 @@ def build_qwen3(build: Builder, config: Qwen3Config) -> Decoder:
     return Decoder(build, config, block)
 
 
-FAMILY = Family(("qwen3",), ("Qwen3ForCausalLM",), Qwen3Config, build_qwen3)
+FAMILY = Family(("qwen3",), ("Qwen3ForCausalLM",), Qwen3Config, build_qwen3, attention_type="gqa")

@@ -41,4 +41,6 @@ def build_qwen3_moe(build: Builder, config: Qwen3MoeConfig) -> Decoder:
     return Decoder(build, config, block)
 
 
-FAMILY = Family(("qwen3_moe",), ("Qwen3MoeForCausalLM",), Qwen3MoeConfig, build_qwen3_moe)
+FAMILY = Family(
+    ("qwen3_moe",), ("Qwen3MoeForCausalLM",), Qwen3MoeConfig, build_qwen3_moe, attention_type="gqa"
+)

@@ -67,4 +67,6 @@ def build_sarvam_moe(build: Builder, config: SarvamMoeConfig) -> Decoder:
     return Decoder(build, config, block, embedding="model.word_embeddings")
 
 
-FAMILY = Family(("sarvam_moe",), ("SarvamMoEForCausalLM",), SarvamMoeConfig, build_sarvam_moe)
+FAMILY = Family(
+    ("sarvam_moe",), ("SarvamMoEForCausalLM",), SarvamMoeConfig, build_sarvam_moe, attention_type="gqa"
+)

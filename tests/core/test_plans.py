@@ -6,9 +6,11 @@ from crossfeed.cluster.planning.memory_budget import DeviceBudget
 from crossfeed.core.errors import SetupError
 from crossfeed.core.kv_cache.state_layout import PagedState, StateLayout
 from crossfeed.core.kv_cache.transfer_plan import ByteRange, Match
+from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.step_shape import (
     DPMetadata,
     StepShape,
+    chunk_padding,
     chunks_fit_graph,
     graph_buckets,
     shape_step,
@@ -25,6 +27,8 @@ from crossfeed.core.scheduler.step_shape import (
         ([DPMetadata(3), DPMetadata(129)], StepShape((3, 129), None)),
         ([DPMetadata(3), DPMetadata(1, drafting=130, drafts=5)], StepShape((4, 4), 4, 5, (0, 130), None)),
         ([DPMetadata(3), DPMetadata(9, needs_eager=True)], StepShape((3, 9), None)),
+        ([DPMetadata(3), DPMetadata(9, chunk_padding=18)], StepShape((64, 64), 64)),
+        ([DPMetadata(129), DPMetadata(9, chunk_padding=18)], StepShape((129, 9), None)),
     ],
 )
 def test_a_group_replays_one_cuda_graph_if_every_rank_fits_it(metadata, expected):
@@ -49,10 +53,23 @@ def test_which_chunks_fit_a_graph(chunks, spare_decode_rows, fits):
 
 
 @pytest.mark.parametrize(
-    ("chunks", "fits"), [([(100_000, 200)], True), ([(100_000, 300)] * 2, True), ([(0, 300)] * 64, False)]
+    ("attention_type", "chunks", "padding"),
+    [
+        ("sparse", [(100_000, 300)] * 2, 0),
+        ("sparse", [(0, 300)] * 64, None),
+        ("gqa", [(500, 300)], 0),
+        ("gqa", [(4_000, 300)], 200),
+        ("gqa", [(100_000, 300)] * 2, 200),
+        ("gqa", [(4_000, 800)], 0),  # no bucket has room for the padding
+        ("gqa", [(100_000, 800)], None),
+        ("other", [(4_000, 300)], 0),
+        ("other", [(11_000, 300)], 200),
+        ("other", [(100_000, 300)], None),
+    ],
 )
-def test_with_sparse_attention_only_the_number_of_chunks_counts(chunks, fits):
-    assert chunks_fit_graph(chunks, 256, has_sparse_attention=True) == fits
+def test_chunks_after_a_long_prefix_skip_a_graphs_decode_rows(attention_type, chunks, padding):
+    limits = SchedulerLimits(32, 2**17, 256, 8192, attention_type=attention_type, max_graph_tokens=1024)
+    assert chunk_padding(56, chunks, limits) == padding
 
 
 def test_without_graphs_nothing_is_padded():

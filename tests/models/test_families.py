@@ -55,8 +55,8 @@ def test_steps_padded_as_for_cuda_graphs(tiny, family, cases):
     assert engine.mixed_steps > 3 and engine.buckets_used == {2, 5, 64, 128}
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
-def test_only_sparse_attention_takes_any_prefix_in_a_graph(tiny, family, cases, monkeypatch):
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "deepseek_v4", "granite"])
+def test_gqa_and_sparse_attention_take_any_prefix_in_a_graph(tiny, family, cases, monkeypatch):
     monkeypatch.setattr(step_shape, "_MAX_GRAPH_PREFIX", 0)
     engine = OneProcess(tiny(family), max_step_tokens=97, buckets=(4, 128))
     engine.check(cases.long)

@@ -7,6 +7,7 @@ from crossfeed.core.kv_cache.state_layout import StateLayout, choose_page_size
 from crossfeed.core.model_options import NO_FP8
 from crossfeed.core.protocol.request import Admitted, EngineRequest, TokenOutput
 from crossfeed.core.protocol.sampling import SamplingParams
+from crossfeed.core.scheduler import step_shape
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.core.scheduler.scheduler import Scheduler
 from crossfeed.core.scheduler.speculation import NO_SPECULATION
@@ -16,6 +17,12 @@ from crossfeed.models.parallel import SingleRank
 from crossfeed.models.platform import CPU
 from crossfeed.models.state_pool import StatePool
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
+
+
+def pad_before_chunks(rank=None, patch=setattr):
+    """Has graphs treat every prefix as a long one, after which no prompt token takes a decode row."""
+    for limit in ("_CHEAP_GQA_PAIRS", "_MAX_DECODE_KERNEL_PAIRS"):
+        patch(step_shape, limit, 0)
 
 
 class OneProcess:
@@ -55,7 +62,8 @@ class OneProcess:
             prefix_caching,
             snapshot_interval if layout.ring_bytes else None,
             speculation=speculation,
-            has_sparse_attention=checkpoint.has_sparse_attention,
+            attention_type=checkpoint.attention_type,
+            max_graph_tokens=max(buckets, default=0),
         )
         pool = StatePool(layout, -(-cache_tokens // layout.page_size), platform.device, limits.rings)
         if poison:  # with NaN, which spreads from any read of what was never written

@@ -10,6 +10,7 @@ from crossfeed.core.layout import Layout
 from crossfeed.core.scheduler.limits import SchedulerLimits
 from crossfeed.models.checkpoint import Location
 from tests.support.drafts import eager, speculating
+from tests.support.one_process import pad_before_chunks
 from tests.support.tiny import random_prompt
 from tests.workers.options import check_code, check_prompt_logprobs, with_byte_tokenizer
 from tests.workers.ranks import Group
@@ -53,9 +54,10 @@ def test_follow_up_turns_run_on_decode_in_graphs(tiny, oracle, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("method", [None, "eagle3"])
 @pytest.mark.parametrize("layout", [Layout(dp_size=2), Layout(tp_size=2)], ids=["dp", "tp"])
-def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, layout, method, device):
+def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, layout, method, padded, device):
     folder, judge = with_byte_tokenizer(tiny("granite"), tmp_path), oracle("granite")
     settings = settings_for(folder, LIMITS, platform=device)
     if method:
@@ -67,10 +69,12 @@ def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, lay
     async def main():
         async with empty_rig() as rig:
             group = rig.own(Group("decode", settings, layout))
+            if padded:
+                group.ask_all("apply", pad_before_chunks)
             await rig.show(group.start(128, device == "cpu"))
             await asyncio.gather(
-                *(check_code(rig, judge, random_prompt(length)) for length in (5, 45, 70)),
-                check_prompt_logprobs(rig, judge, random_prompt(30, seed=1), top=2),
+                *(check_code(rig, judge, random_prompt(length)) for length in (5, 25, 50)),
+                check_prompt_logprobs(rig, judge, random_prompt(15, seed=1), top=2),
             )
             await rig.until_no_page_is_held()
             return rig.ranks("decode")

@@ -21,12 +21,13 @@ from crossfeed.workers.dp_sync import DPSync
 from crossfeed.workers.native.runner.driver_runner import DriverRunner
 from crossfeed.workers.native.runner.warm_up import precompile_kernels
 from tests.models.kernels.test_whole_model import FAMILIES, write_model
+from tests.support.one_process import pad_before_chunks
 from tests.support.peers import Peers
 from tests.support.tiny import MAX_CONTEXT, random_prompt
 
 pytestmark = pytest.mark.gpu
 
-MAX_RUNNING, MAX_STEP_TOKENS, LONG_CONTEXT = 16, 192, 2**14
+MAX_RUNNING, MAX_STEP_TOKENS, LONG_CONTEXT = 16, 192, 20 * 1024
 BUCKETS = graph_buckets(MAX_RUNNING, MAX_STEP_TOKENS)
 PROMPT_BUCKETS = set(BUCKETS[1:])  # a prompt of one token is a decode
 
@@ -44,10 +45,11 @@ def short_waves(seed):
 
 
 def long_waves(seed):
-    """Follow-up turns after a longer prefix than dense attention takes in a graph."""
+    """Follow-up turns after a longer prefix than MLA takes in a graph."""
     history = random_prompt(LONG_CONTEXT - 512, seed)
     yield [history]
-    yield [history + random_prompt(length, seed + length) for length in (5, 70, 300)]
+    yield [history + random_prompt(length, seed + length) for length in (5, 70)]
+    yield [history + random_prompt(length, seed + length) for length in (2, 150, 150)]
 
 
 def serve(runner, sync, waves):
@@ -81,7 +83,7 @@ def compare(folder, ranks=1, waves=short_waves, context=MAX_CONTEXT, determinist
     layout = StateLayout(model.states, choose_page_size(model.states, None))
     interval = layout.page_size if layout.ring_bytes else None
     limits = SchedulerLimits(layout.page_size, context, MAX_RUNNING, MAX_STEP_TOKENS, True, interval)
-    limits = replace(limits, has_sparse_attention=checkpoint.has_sparse_attention)
+    limits = replace(limits, attention_type=checkpoint.attention_type, max_graph_tokens=BUCKETS[-1])
     pool = StatePool(layout, 8 * context // layout.page_size, CUDA.device, limits.rings)
     runner, group = (
         DriverRunner(model, pool, limits, CUDA),
@@ -116,7 +118,13 @@ def test_graphs_agree_with_eager_steps_on_two_ranks(tmp_path, family):
         peers.stop()
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "minimax_m3", "sarvam_moe"])
+def test_chunks_may_follow_padded_decode_rows(tmp_path, monkeypatch, family):
+    pad_before_chunks(patch=monkeypatch.setattr)
+    assert {64, 128, 192} <= compare(write_model(family, tmp_path))
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm_moe_dsa"])
-def test_sparse_attention_stays_in_graphs_after_a_long_prefix(tmp_path, family, deterministic):
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm_moe_dsa", "granite", "qwen3_moe"])
+def test_gqa_and_sparse_attention_stay_in_graphs_after_a_long_prefix(tmp_path, family, deterministic):
     assert None not in compare(write_model(family, tmp_path), 1, long_waves, LONG_CONTEXT, deterministic)

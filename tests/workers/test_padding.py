@@ -1,8 +1,13 @@
-"""A graph's padding costs the experts nothing, while a warm-up's rows, which share its slot, still reach them."""
+"""A graph's padding changes no output and costs the experts nothing."""
+
+import pytest
 
 from crossfeed.models.parallel.expert_layer import ExpertLayer
 from crossfeed.workers.native.runner.warm_up import warm_up
-from tests.support.one_process import OneProcess
+from tests.support.cases import cases_for
+from tests.support.drafts import DraftWatch, eager, with_prediction_layer
+from tests.support.one_process import OneProcess, pad_before_chunks
+from tests.support.reference.drafters import PREDICTIONS
 from tests.support.tiny import random_prompt
 
 
@@ -20,3 +25,22 @@ def test_padding_goes_to_no_expert_but_a_warm_up_is_routed(tiny, monkeypatch):
     sent.clear()
     engine.generate((random_prompt(11), 2))
     assert sent == {(8, 64), (3, 4), (1, 4)}
+
+
+@pytest.mark.parametrize(
+    ("family", "drafts"), [("granite", False), ("minimax_m3", False), ("deepseek_v3", True)]
+)
+def test_chunks_may_follow_padded_decode_rows(tiny, oracle, tmp_path, monkeypatch, family, drafts):
+    pad_before_chunks(patch=monkeypatch.setattr)
+    cases, folder, options = cases_for(oracle(family)), tiny(family), {}
+    served = [cases.short, cases.medium]
+    if drafts:
+        folder, options = with_prediction_layer(folder, tmp_path / "mtp"), {"speculation": eager("mtp", 1)}
+        watch = DraftWatch(served, monkeypatch)
+    engine = OneProcess(
+        folder, page_size=128, max_step_tokens=40, overlap=True, buckets=(4, 8, 64), **options
+    )
+    engine.check(*served)
+    assert engine.mixed_steps and None not in engine.buckets_used
+    if drafts:
+        watch.check(PREDICTIONS[family](folder))

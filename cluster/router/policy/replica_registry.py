@@ -131,7 +131,7 @@ class ReplicaEntry:
     def stays_in_graph(self, cached: int, uncached: int) -> bool:
         """Whether a step with its requests and this further prompt would fit a CUDA graph.
 
-        The limits are those of dense attention, since an indexer's pass over a longer prefix also stalls decode.
+        The limits are MLA's for every model, since attention over a longer prefix stalls decode in a graph too.
         """
         spec = self.group.spec
         if spec.max_graph_tokens is None:

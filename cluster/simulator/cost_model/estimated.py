@@ -108,6 +108,9 @@ class Estimated:
             in_graph = min(
                 in_graph, all_to_all.max_graph_tokens * layout.tp_size * layout.cp_size * dispatch.at_once
             )
+        buckets = tuple(
+            size for size in graph_buckets(limits.max_decode_tokens, in_graph) if size <= in_graph
+        )
         drafter = self._outlines.without_experts(layout)[-1].model.drafter
         in_node = layout.tp_size * layout.cp_size <= self.gpu.per_node
         return StepEstimator(
@@ -116,11 +119,9 @@ class Estimated:
             self._times,
             experts,
             all_to_all,
-            tuple(size for size in graph_buckets(limits.max_decode_tokens, in_graph) if size <= in_graph),
-            limits.max_decode_tokens,
-            limits.has_sparse_attention,
+            buckets,
+            replace(limits, max_graph_tokens=max(buckets, default=0)),
             node_bytes_per_second(self.gpu) if in_node else ASSUMED_LINK_BYTES_PER_SECOND,
-            limits.speculation,
             self._acceptance,
             drafter.block.layers if drafter and drafter.block else 1,
         )

@@ -15,8 +15,8 @@ from crossfeed.cluster.simulator.cost_model.rank_shape import Matrices, RankShap
 from crossfeed.cluster.simulator.hardware import CostSource, StepWork
 from crossfeed.core.layout import Layout
 from crossfeed.core.model_options import ExpertOptions
-from crossfeed.core.scheduler.speculation import SpeculativeConfig
-from crossfeed.core.scheduler.step_shape import chunks_fit_graph
+from crossfeed.core.scheduler.limits import SchedulerLimits
+from crossfeed.core.scheduler.step_shape import chunk_padding
 from crossfeed.models.parallel.two_batch_overlap import FEWEST_TOKENS
 
 # For each weight matrix, on an H200. The first is what Granite 1B and DeepSeek V2-Lite take at batch 1 beyond their
@@ -51,38 +51,36 @@ class StepEstimator:
     experts: ExpertOptions
     all_to_all: AllToAllCost | None
     buckets: tuple[int, ...]  # the token counts of a replica's CUDA graphs
-    decode_rows: int  # a graph's first rows, which go through the decode kernels
-    has_sparse_attention: bool
+    limits: SchedulerLimits
     node_bytes_per_second: float
-    speculation: SpeculativeConfig
     acceptance: float  # of a draft token, if those before it were accepted
     drafter_layers: int
 
     @property
     def max_graph_tokens(self) -> int:
-        return self.buckets[-1] if self.buckets else 0
+        return self.limits.max_graph_tokens
 
     def __call__(self, work: Sequence[StepWork]) -> float:
         """A step that only decodes is divided by the tokens that it yields, as in a measured profile."""
         seconds = sum(self.parts(work))
-        if self._drafts and not any(each[0] or each[2] > self.speculation.max_batch for each in work):
+        if self._drafts and not any(each[0] or each[2] > self.limits.speculation.max_batch for each in work):
             return seconds / sum(self.acceptance**count for count in range(self._drafts + 1))
         return seconds
 
     def parts(self, work: Sequence[StepWork]) -> StepParts:
         shape, layout = self.shape, self.layout
-        tokens = total = sampled = 0
+        tokens = graph_tokens = total = sampled = 0
         chunked, longest, is_eager = [], (0, 0, 0), False
         for (prompt_tokens, pairs, decodes, context), replicas in Counter(work).items():
-            rows = decodes * (1 + self._drafts) if decodes <= self.speculation.max_batch else decodes
+            rows = decodes * (1 + self._drafts) if decodes <= self.limits.speculation.max_batch else decodes
             tokens, sampled = max(tokens, prompt_tokens + rows), max(sampled, rows, 1)
             total += replicas * (prompt_tokens + rows)
             if prompt_tokens:
                 position = max(pairs // prompt_tokens - prompt_tokens // 2, 0)
-                spare_rows = max(self.decode_rows - rows, 0)
-                is_eager |= not chunks_fit_graph(
-                    [(position, prompt_tokens)], spare_rows, self.has_sparse_attention
-                )
+                padding = chunk_padding(rows, [(position, prompt_tokens)], self.limits)
+                is_eager |= padding is None
+                graph_tokens = max(graph_tokens, rows + (padding or 0) + prompt_tokens)
+                spare_rows = 0 if padding else max(self.limits.max_decode_tokens - rows, 0)
                 decoding = self._decode_attention(context, decodes, rows)
                 chunked.append((prompt_tokens, max(pairs, prompt_tokens), position, spare_rows, decoding))
             elif context > longest[0]:
@@ -94,7 +92,7 @@ class StepEstimator:
             own = self._prompt_attention(prompt_tokens, pairs, position, 0 if is_eager else spare_rows)
             attention = max(attention, own + decoding)
         # Attention and the routed experts skip a graph's padding, which the all-to-all does not send.
-        padded = tokens if is_eager else self.buckets[bisect_left(self.buckets, tokens)]
+        padded = tokens if is_eager else self.buckets[bisect_left(self.buckets, max(tokens, graph_tokens))]
 
         batches = 2 if self.experts.two_batch_overlap and padded >= FEWEST_TOKENS else 1
         dense = batches * shape.layers * self._gemm(shape.dense, padded / batches / layout.cp_size)
@@ -112,8 +110,8 @@ class StepEstimator:
         communication = exchange + self._collectives(padded)
 
         # A drafter's layer counts as one of the target's. Its first pass runs even while it proposes nothing.
-        passes = self.speculation.has_model * max(self._drafts * (sampled > 1), 1)
-        if self.speculation.block_size:
+        passes = self.limits.speculation.has_model * max(self._drafts * (sampled > 1), 1)
+        if self.limits.speculation.block_size:
             passes = 1
         more = 1 + passes * self.drafter_layers / shape.layers
         head = (1 + passes) * self._gemm(shape.head, sampled)
@@ -141,7 +139,7 @@ class StepEstimator:
         if layout.replica_ranks > 1:
             detail = f"{self.node_bytes_per_second / 1e9:.0f} GB/s and {COLLECTIVE_SECONDS * 1e6:.0f} µs each"
             sources.append(CostSource("TP, PP and CP collectives", "assumed", detail))
-        if self.speculation.tokens:
+        if self.limits.speculation.tokens:
             detail = f"{self.acceptance:.0%} of drafts are accepted (--acceptance), in steps without prompts"
             sources.append(CostSource("speculation", "assumed", detail))
         return sources
@@ -149,8 +147,8 @@ class StepEstimator:
     @cached_property
     def _drafts(self) -> int:
         """The drafts that the scheduler would verify for a request."""
-        chances = (self.acceptance**count for count in range(1, self.speculation.tokens + 1))
-        return sum(chance >= self.speculation.min_acceptance for chance in chances)
+        chances = (self.acceptance**count for count in range(1, self.limits.speculation.tokens + 1))
+        return sum(chance >= self.limits.speculation.min_acceptance for chance in chances)
 
     @cached_property
     def _slots(self) -> float:

@@ -112,7 +112,7 @@ FAMILY = Family(
     DeepseekV4,
     build_mtp=DeepseekV4MTP,
     build_dspark=DSpark,
-    has_sparse_attention=True,
+    attention_type="sparse",
     renames=(
         (r"\.scale$", f".{SCALE}"),
         # As transformers saves them.

@@ -171,14 +171,22 @@ def test_prompt_tokens_in_a_graphs_decode_rows_cost_what_decodes_do(estimate):
     estimator = steps(*estimate("deepseek-v3", "decode.ranks=8"))
     chunk, decodes = (estimator.parts([work]) for work in ((64, 64 * 4000, 0, 0), (0, 0, 64, 64 * 4000)))
     assert (chunk.attention, chunk.overhead) == pytest.approx((decodes.attention, decodes.overhead))
-    assert estimator.parts([(256, 256 * 9000, 0, 0)]).overhead > chunk.overhead, "this one runs eagerly"
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4-flash", "minimax-m3"])
-def test_a_long_prefix_leaves_the_graphs_only_with_a_dense_layer(estimate, name):
-    estimator = steps(*estimate(name, "decode.ranks=8"))
+@pytest.mark.parametrize(
+    ("name", "cache", "is_eager"),
+    [
+        ("deepseek-v3.2", "fp8", False),
+        ("deepseek-v4-flash", "auto", False),
+        ("minimax-m3", "auto", True),
+        ("sarvam-30b", "auto", False),
+        ("sarvam-30b", "fp8", True),
+    ],
+)
+def test_which_models_leave_their_graphs_after_a_long_prefix(estimate, name, cache, is_eager):
+    estimator = steps(*estimate(name, "decode.ranks=8", "dtype=bfloat16", f"cache.dtype={cache}"))
     short, long = (estimator.parts([(64, 64 * context, 0, 0)]).overhead for context in (4000, 34_000))
-    assert (long > short) == (name == "minimax-m3")
+    assert (long > short) == is_eager
 
 
 def test_memory_is_that_of_check(estimate):

@@ -31,6 +31,7 @@ _NO_DRAFT_INPUTS = np.empty(0, _DRAFT_INPUT)
 class Step(NamedTuple):
     shape: StepShape
     tokens: int  # without padding
+    decodes: int  # the first of those, drafts included
     packed: NDArray[np.int32]  # [token id | position | slot, tokens with padding]
     chunks: tuple[Span, ...]
     new_pages: list[tuple[int, int, int]]  # slot, index among its pages, page
@@ -44,17 +45,14 @@ class Step(NamedTuple):
     draft_inputs: NDArray[np.void]  # a _DRAFT_INPUT for each sequence, if there is a draft model
 
     @property
-    def decodes(self) -> int:
-        return self.chunks[0].offset if self.chunks else self.tokens
-
-    @property
     def predictions(self) -> int:
         """Rows of logits: one for each sequence and each draft."""
         return self.decodes + len(self.chunks)
 
 
 def build_step(batch: ScheduledBatch, shape: StepShape, limits: SchedulerLimits) -> Step:
-    offsets = accumulate((seq.length for seq in batch.chunks), initial=len(batch.decodes) + batch.drafts)
+    decodes, padding = len(batch.decodes) + batch.drafts, (shape.bucket and batch.chunk_padding) or 0
+    offsets = accumulate((seq.length for seq in batch.chunks), initial=decodes + padding)
     chunks = tuple(
         Span(offset, seq.length, seq.sequence.slot, seq.position)
         for seq, offset in zip(batch.chunks, offsets, strict=False)
@@ -62,19 +60,20 @@ def build_step(batch: ScheduledBatch, shape: StepShape, limits: SchedulerLimits)
     return Step(
         shape,
         batch.tokens,
+        decodes,
         _pack(batch, chunks, shape.bucket or batch.tokens, limits.speculation),
         chunks,
         _new_pages(batch, limits),
         restores=[(ring, sequence.slot) for sequence, _, ring in batch.restores],
         saves=[(sequence.slot, ring) for sequence, _, ring in batch.saves],
-        scored=list(_scored(batch)) if batch.scored else [],
+        scored=list(_scored(batch, chunks)) if batch.scored else [],
         top_count=max(
             (seq.sequence.request.sampling.prompt_logprobs or 0 for seq in batch.scored), default=0
         ),
         unverified_drafts=list(_unverified_rows(batch, limits.speculation))
         if batch.unverified_drafts
         else [],
-        draft_inputs=np.array(list(_draft_inputs(batch)), _DRAFT_INPUT)
+        draft_inputs=np.array(list(_draft_inputs(batch, chunks)), _DRAFT_INPUT)
         if limits.speculation.has_model
         else _NO_DRAFT_INPUTS,
     )
@@ -91,6 +90,7 @@ def encode_step(step: Step) -> StepCommand:
         drafting_tokens=step.shape.drafting_tokens,
         drafting_bucket=step.shape.drafting_bucket,
         tokens=step.tokens,
+        decodes=step.decodes,
         packed=table(step.packed),
         chunks=table(step.chunks),
         new_pages=table(step.new_pages),
@@ -117,6 +117,7 @@ def decode_step(command: StepCommand) -> Step:
             command.drafting_bucket or None,
         ),
         command.tokens,
+        command.decodes,
         np.frombuffer(command.packed, np.int32).reshape(3, -1).copy(),
         tuple(Span(*row) for row in rows(command.chunks, 4)),
         rows(command.new_pages, 3),
@@ -133,7 +134,7 @@ def _pack(
     batch: ScheduledBatch, chunks: tuple[Span, ...], tokens: int, speculation: SpeculativeConfig
 ) -> NDArray[np.int32]:
     packed = np.zeros((3, tokens), dtype=np.int32)
-    packed[2, batch.tokens :] = PADDING_SLOT
+    packed[2] = PADDING_SLOT
     decodes = packed[:, : len(batch.decodes)]
     decodes[0] = [s.tokens[at] if at < len(s.tokens) else ON_DEVICE for s, at, _, _ in batch.decodes]
     decodes[1] = [seq.position for seq in batch.decodes]
@@ -169,13 +170,19 @@ def _unverified_rows(batch: ScheduledBatch, speculation: SpeculativeConfig) -> I
             yield from zip(range(offset, offset + seq.length), *cases, strict=True)
 
 
-def _draft_inputs(batch: ScheduledBatch) -> Iterator[tuple[int, bool, int, int, float, int]]:
-    ends = accumulate(seq.length for seq in batch.work)
-    for index, ((sequence, position, length, samples), end) in enumerate(zip(batch.work, ends, strict=True)):
+def _first_rows(batch: ScheduledBatch, chunks: tuple[Span, ...]) -> Iterator[tuple[ScheduledSeq, int]]:
+    yield from zip(batch.decodes, accumulate((seq.length for seq in batch.decodes), initial=0), strict=False)
+    yield from zip(batch.chunks, (span.offset for span in chunks), strict=True)
+
+
+def _draft_inputs(
+    batch: ScheduledBatch, chunks: tuple[Span, ...]
+) -> Iterator[tuple[int, bool, int, int, float, int]]:
+    for index, ((sequence, position, length, samples), row) in enumerate(_first_rows(batch, chunks)):
         verifies, params = index < len(batch.decodes) and length > 1, sequence.request.sampling
         next_token = ON_DEVICE if samples else sequence.tokens[position + length]
         yield (
-            end - 1,
+            row + length - 1,
             verifies,
             next_token,
             sequence.num_model_drafts,
@@ -199,8 +206,7 @@ def _new_pages(batch: ScheduledBatch, limits: SchedulerLimits) -> list[tuple[int
     return entries
 
 
-def _scored(batch: ScheduledBatch) -> Iterator[tuple[int, int]]:
-    offsets = accumulate((seq.length for seq in batch.work), initial=0)
-    first_row = dict(zip(batch.work, offsets, strict=False))
+def _scored(batch: ScheduledBatch, chunks: tuple[Span, ...]) -> Iterator[tuple[int, int]]:
+    first_row = dict(_first_rows(batch, chunks))
     for seq in batch.scored:
         yield from enumerate((seq.sequence.tokens[at] for at in seq.predicted), first_row[seq])
