@@ -3,8 +3,8 @@
 python -m benchmarks.serving SHAPE [--first 32 512] [--prefill 4096] [--batches 1 128] [--rates 10] [--set KEY=VALUE]...
 python -m benchmarks.serving SHAPE --write FOLDER, and then --url URL for any OpenAI server that serves that folder
 
-The weights are random. A `-rank` shape has the published widths and formats but 32 experts, so it does the work of one
-rank in a group of eight, without the all-to-all. The server has default settings. Prompts share a prefix only in
+The weights are random. A `-rank` shape has the published widths and formats but an eighth of the experts: one rank's
+work in a group of eight, without the all-to-all. The server has default settings. Prompts share a prefix only in
 --follow-ups, which times the first token of 200 new tokens after a cached prefix of each length.
 --csv adds the rows of --rates to a file, which benchmarks.arrival_curves draws.
 """
@@ -239,7 +239,8 @@ def main() -> None:
             start = time.perf_counter()
             url = stack.enter_context(serving(folder, *flags)).url
             print(f"| {arguments.shape} | Start | {time.perf_counter() - start:.0f} s |", flush=True)
-        uvloop.run(measure(url, _ALL_SHAPES[arguments.shape]["vocab_size"], arguments))
+        config = _ALL_SHAPES[arguments.shape]
+        uvloop.run(measure(url, config.get("text_config", config)["vocab_size"], arguments))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from crossfeed.models.checkpoint import Checkpoint
 from crossfeed.models.quantization.storage import SCALE
 from tests.support.published import PUBLISHED, VARIANTS
-from tests.support.random_model import RandomCheckpoint
-from tests.support.tiny import write_tokenizer
+from tests.support.random_model import RandomCheckpoint, last_layers
+from tests.support.tiny import changed, write_tokenizer
 
 # Those that fit one GPU.
 SHAPES = {name: PUBLISHED[name] for name in ("granite-1b", "deepseek-v2-lite", "sarvam-30b")}
@@ -25,6 +25,7 @@ RANK_SHAPES = {
     "v3-int4-rank": VARIANTS["deepseek-v3-int4"] | _V3_RANK,
     "v32-rank": PUBLISHED["deepseek-v3.2"] | _V3_RANK,
     "v4-flash-rank": PUBLISHED["deepseek-v4-flash"] | _EP8,
+    "m3-rank": changed(last_layers(PUBLISHED["minimax-m3"], 15), {"num_local_experts": 16}),
 }
 _TENSORS_PER_SHARD = 256
 

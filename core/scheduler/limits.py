@@ -6,7 +6,7 @@ from typing import Literal
 from crossfeed.core.scheduler.speculation import NO_SPECULATION, SpeculativeConfig
 
 # Of all of a model's layers. It decides which contexts a CUDA graph takes:
-# - gqa: the prefill kernels take any prefix, since they read its pages in place.
+# - gqa, dense or block-sparse: the prefill kernels take any prefix, since they read its pages in place.
 # - sparse: they do too, and a prompt token costs about as much in the decode kernels.
 # - other: their launches depend on the prefix, as MLA's up-projection does.
 AttentionType = Literal["gqa", "sparse", "other"]

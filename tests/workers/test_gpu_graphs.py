@@ -125,6 +125,6 @@ def test_chunks_may_follow_padded_decode_rows(tmp_path, monkeypatch, family):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm_moe_dsa", "granite", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm_moe_dsa", "granite", "minimax_m3"])
 def test_gqa_and_sparse_attention_stay_in_graphs_after_a_long_prefix(tmp_path, family, deterministic):
     assert None not in compare(write_model(family, tmp_path), 1, long_waves, LONG_CONTEXT, deterministic)

@@ -71,6 +71,7 @@ FAMILY = Family(
     MiniMaxM3Config,
     build_minimax_m3,
     build_mtp=build_mtp,
+    attention_type="gqa",
     renames=(
         # As a text-only checkpoint has them, and as transformers saves one.
         (r"^(model|lm_head)\.", r"language_model.\1."),

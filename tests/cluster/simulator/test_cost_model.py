@@ -178,9 +178,8 @@ def test_prompt_tokens_in_a_graphs_decode_rows_cost_what_decodes_do(estimate):
     [
         ("deepseek-v3.2", "fp8", False),
         ("deepseek-v4-flash", "auto", False),
-        ("minimax-m3", "auto", True),
-        ("sarvam-30b", "auto", False),
-        ("sarvam-30b", "fp8", True),
+        ("minimax-m3", "auto", False),
+        ("minimax-m3", "fp8", True),
     ],
 )
 def test_which_models_leave_their_graphs_after_a_long_prefix(estimate, name, cache, is_eager):
