@@ -762,7 +762,7 @@ class GroupStatus(_message.Message):
     slowdown: _builtins.float
     """How many times slower its worst straggler is than its load explains, at least. 0 if it has none."""
     only_prompts_in_graphs: _builtins.bool
-    """Its graphs end at a full decode batch, so the router sends it no other prompts while prefill has a replica."""
+    """Its graphs end at a full decode batch, so new requests whose prompts do not fit wait for prefill."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]: ...
     @_builtins.property

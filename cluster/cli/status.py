@@ -114,7 +114,8 @@ def _facts(group: crossfeed.GroupStatus) -> Iterator[str]:
         yield f"all-to-all: {group.all_to_all}"
     if (tokens := group.max_graph_tokens) is not None:
         graphs = f"CUDA graphs up to {tokens:,} tokens" if tokens else "no CUDA graphs"
-        yield graphs + ", so prompts that do not fit go to prefill" * group.only_prompts_in_graphs
+        prompts = "prompts that do not fit" if tokens else "prompts"
+        yield graphs + f", so {prompts} go to prefill" * group.only_prompts_in_graphs
     if group.expert_imbalance:
         yield f"the busiest rank has {group.expert_imbalance:.2f}x the mean expert load"
 

@@ -1,7 +1,7 @@
 """Speculative decoding in the scheduler: n-gram lookup, and how many drafts each sequence verifies in a step.
 
 Drafts use only what a batch leaves over: no request waits or is preempted for their tokens or their pages, and
-no step leaves its CUDA graph for them.
+they give way to keep a step in its CUDA graph.
 """
 
 from bisect import bisect_left

@@ -91,9 +91,12 @@ class Checkpoint:
 
     @property
     def attention_type(self) -> AttentionType:
-        """GQA's prefill dequantizes an FP8 prefix first, and a draft model with its own checkpoint has GQA."""
         own = self.family.attention_type
-        return "other" if (self.fp8.cache if own == "gqa" else self._draft) else own
+        if own == "gqa" and self.fp8.cache:  # its prefill dequantizes the prefix first
+            return "other"
+        if own == "sparse" and self._draft:  # which has GQA
+            return "other"
+        return own
 
     @property
     def has_w8a8_experts(self) -> bool:

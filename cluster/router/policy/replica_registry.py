@@ -131,7 +131,7 @@ class ReplicaEntry:
     def stays_in_graph(self, cached: int, uncached: int) -> bool:
         """Whether a step with its requests and this further prompt would fit a CUDA graph.
 
-        The limits are MLA's for every model, since attention over a longer prefix stalls decode in a graph too.
+        A replica's graphs may take longer prefixes, but the attention over those would stall decode too.
         """
         spec = self.group.spec
         if spec.max_graph_tokens is None:

@@ -51,7 +51,8 @@ class RequestQueue:
         A poison candidate that must wait is skipped, and `try_start` is told how many to leave room for.
         """
         for queue in filter(None, self._by_model.values()):
-            skipped, blocked_needs = 0, set()
+            skipped = 0
+            blocked_needs: set[object] = set()  # for all tenants, or paired with one
             blocked_tenants: set[TenantAccount] = set()
             first_blocked = None
             for request in queue.in_order(blocked_tenants):
@@ -65,8 +66,12 @@ class RequestQueue:
                     if result is StartResult.TENANT_MUST_WAIT:
                         blocked_tenants.add(request.account)
                         first_blocked = turn
-                elif needs in blocked_needs or try_start(request, 0) is not StartResult.STARTED:
-                    blocked_needs.add(needs)
+                elif needs in blocked_needs or (needs, request.account) in blocked_needs:
+                    skipped += 1
+                elif (result := try_start(request, 0)) is not StartResult.STARTED:
+                    blocked_needs.add(
+                        needs if result is StartResult.ALL_MUST_WAIT else (needs, request.account)
+                    )
                     skipped += 1
 
     def to_drop(self) -> ChildRequest | None:

@@ -272,7 +272,7 @@ class RouterCore:
         reserved = table.awaiting_decode[request.model_id] + num_skipped
         if (decision := self._policy.route(request, reserved)) is None:
             replicas = self._registry.count(request.model_id, Role.DECODE)
-            if not replicas or request.lost_groups:
+            if not replicas:
                 return StartResult.ALL_MUST_WAIT
             if table.starting_ahead_of(request) >= replicas:
                 return StartResult.TENANT_MUST_WAIT

@@ -51,8 +51,9 @@ class RoutingPolicy:
             remote is None or self._might_be_better_locally(decodes, remote, prefix)
         ):
             local = self._pick(request, decodes, overfill)
-        if local and not _may_run_locally(local, len(prefix.tokens)) and self._allowed(request, prefills):
-            local = None  # it waits for prefill, even if that is full
+        # A stream that must move does not wait for a full prefill, even at the cost of eager steps.
+        if local and (remote or (is_new and prefills)) and not _may_run_locally(local, len(prefix.tokens)):
+            local = self._pick(request, [r for r in decodes if r.group.spec.has_prompt_graphs], overfill)
         if local and (remote is None or self._is_better_locally(local, remote, len(prefix.tokens))):
             return RoutingDecision(local, DisaggMode.WHOLE, self._peer(request, local))
         return remote and RoutingDecision(remote, DisaggMode.PREFILL, self._peer(request, remote))

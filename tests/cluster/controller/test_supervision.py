@@ -177,7 +177,7 @@ def test_the_persisted_state_keeps_its_keys():
     state = PersistedState.model_validate(stored)
     (group,) = state.groups
     assert (group.engine_info.page_size, group.ranks[0].info.host) == (8, "host")
-    stored["groups"][0]["started"] += ["", "", None, False, {}]  # a tuple gains its later fields' defaults
+    stored["groups"][0]["started"] += ["", "", None, False, {}, 0]  # a tuple gains its later fields' defaults
     stored["groups"][0]["ranks"][0]["survey"] += ["", []]
     assert restricted_to(stored, state.model_dump(mode="json", by_alias=True)) == stored
 

@@ -89,3 +89,19 @@ def test_each_router_applies_the_weights_and_none_starves_another(spread, ratio)
     world.run(until=lambda: any(request.has_token for request in heavy[-2:]))
     after = [sum(request.num_generated for request in requests) for requests in (light, heavy)]
     assert (after[1] - before[1]) / (after[0] - before[0]) == pytest.approx(ratio, rel=0.3)
+
+
+def test_a_failed_over_stream_may_go_to_a_full_replica_as_a_new_request_may():
+    world = world_with("prefill-0", engine={"max_running": 2}, remote_prefill="always")
+    for name in ("decode-0", "decode-1"):
+        world.add_group(name, 2, max_running=32)
+    world.run()
+    stream = world.open(PROMPT, max_tokens=50, tenant=A)
+    world.run(until=lambda: len(stream.output_ids) > 2)
+    flood = [world.open([first, *[1] * 39], tenant=B) for first in range(20)]
+    group, index = stream.decode_replica.split("/")
+    world.kill(world.node(f"{group}/{1 - int(index)}"))
+    world.run(until=lambda: stream.lost_groups)
+    assert stream.queued_at is None and any(each.queued_at is not None for each in flood)
+    world.run()
+    check_output(stream)

@@ -190,7 +190,7 @@ def test_prompts_wait_for_a_full_prefill_if_decodes_graphs_take_none(
     world.add_group("decode-0", max_running=32)
     world.change("decode-0", max_graph_tokens=max_graph_tokens)
     world.run()
-    requests = [world.open([first, *[1] * 39]) for first in range(20)]
+    requests = with_full_prefill(world)
     world.run()
     for request in requests:
         check_output(request)
@@ -199,6 +199,36 @@ def test_prompts_wait_for_a_full_prefill_if_decodes_graphs_take_none(
     view = ClusterView(groups=[{"status": {"name": "decode-0", "ranks": [{}]}}])
     [status] = group_statuses(view, world.cores[0]._registry)
     assert status.only_prompts_in_graphs == kept_off
+
+
+def with_full_prefill(world):
+    return [world.open([first, *[1] * 39]) for first in range(20)]
+
+
+def test_a_group_without_prompt_graphs_keeps_no_prompt_off_one_that_has_them():
+    world = world_with("prefill-0", engine={"max_running": 2})
+    for name, max_graph_tokens in {"decode-0": 16, "decode-1": 2048}.items():
+        world.add_group(name, max_running=32)
+        world.change(name, max_graph_tokens=max_graph_tokens)
+    world.run()
+    requests = with_full_prefill(world)
+    assert {each.prefill_replica for each in requests} == {"prefill-0/0", "decode-1/0"}
+
+
+def test_a_stream_that_must_move_does_not_wait_for_a_full_prefill():
+    world = world_with("prefill-0", engine={"max_running": 2})
+    for name in ("decode-0", "decode-1"):
+        world.add_group(name, max_running=32)
+        world.change(name, max_graph_tokens=16)
+    world.run()
+    stream = world.open(PROMPT, max_tokens=50)
+    world.run(until=lambda: len(stream.output_ids) > 2)
+    home, cold = stream.decode_replica, with_full_prefill(world)
+    world.change(home.split("/")[0], state=GroupState.DRAINING)
+    world.run(until=lambda: stream.num_attempts > 1)
+    assert stream.prefill_replica.startswith("decode") and any(each.queued_at is not None for each in cold)
+    world.run()
+    check_output(stream)
 
 
 @pytest.mark.parametrize("has_ring_buffers", [False, True])
