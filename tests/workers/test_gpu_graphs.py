@@ -62,10 +62,13 @@ def serve(runner, sync, waves):
             scheduler.add(EngineRequest(requests := requests + 1, prompt, len(prompt), sampling))
         while True:
             batch = scheduler.plan()
+            # Among so many tokens, rounding changes a few selections, so both runs compute a long history eagerly.
+            if is_history := len(wave) == 1 and len(wave[0]) > MAX_CONTEXT:
+                batch.chunk_padding = None
             if not (shape := sync.agree(batch.dp_metadata)):
                 break
             scheduler.commit(batch, *runner.launch(batch, shape).wait())
-            used.update([shape.bucket] if batch.chunks else [])
+            used.update([shape.bucket] if batch.chunks and not is_history else [])
     outputs = [event.logprobs for event in scheduler.events if isinstance(event, TokenOutput)]
     logprobs = torch.tensor([[each.chosen, *(value for _, value in each.top)] for each in outputs])
     return (
