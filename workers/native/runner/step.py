@@ -70,7 +70,7 @@ def build_step(batch: ScheduledBatch, shape: StepShape, limits: SchedulerLimits)
         top_count=max(
             (seq.sequence.request.sampling.prompt_logprobs or 0 for seq in batch.scored), default=0
         ),
-        unverified_drafts=list(_unverified_rows(batch, limits.speculation))
+        unverified_drafts=list(_unverified_rows(batch, chunks, limits.speculation))
         if batch.unverified_drafts
         else [],
         draft_inputs=np.array(list(_draft_inputs(batch, chunks)), _DRAFT_INPUT)
@@ -159,9 +159,10 @@ def _drafts(seq: ScheduledSeq, speculation: SpeculativeConfig, rejected: int = 0
     return seq.sequence.draft_tokens.after(seq.position - rejected, seq.length - 1)
 
 
-def _unverified_rows(batch: ScheduledBatch, speculation: SpeculativeConfig) -> Iterator[tuple[int, ...]]:
-    offsets = accumulate((seq.length for seq in batch.decodes), initial=0)
-    for seq, offset in zip(batch.decodes, offsets, strict=False):
+def _unverified_rows(
+    batch: ScheduledBatch, chunks: tuple[Span, ...], speculation: SpeculativeConfig
+) -> Iterator[tuple[int, ...]]:
+    for seq, offset in _first_rows(batch, chunks):
         if unverified := batch.unverified_drafts.get(seq.sequence):
             cases = (
                 [ON_DEVICE, *_drafts(seq, speculation, min(rejected, unverified))]
