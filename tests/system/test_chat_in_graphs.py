@@ -82,3 +82,24 @@ def test_grammars_and_prompt_logprobs_stay_in_graphs(tiny, oracle, tmp_path, lay
     ranks = asyncio.run(main())
     assert any(rank.graph_steps for rank in ranks) and not any(rank.eager_steps for rank in ranks)
     assert any(rank.draft_tokens for rank in ranks) == bool(method)
+
+
+def test_prompts_wait_for_a_full_prefill_while_decodes_graphs_end_at_a_decode_batch(tiny, oracle):
+    """Graphs are imitated, and end there since no larger bucket fits decode's steps."""
+    limits = {"prefill": replace(LIMITS, max_running=1), "decode": replace(LIMITS, max_step_tokens=32)}
+
+    async def main():
+        async with empty_rig() as rig:
+            groups = [
+                rig.own(Group(role, settings_for(tiny("granite"), limits[role]), Layout())) for role in limits
+            ]
+            await rig.show(*(group.start(128, imitate_gpu=True) for group in groups))
+            await asyncio.gather(
+                *(rig.serve(oracle("granite"), random_prompt(40, seed)) for seed in range(8))
+            )
+            await rig.until_no_page_is_held()
+            return rig.rank("decode"), rig.dispatcher.status().groups
+
+    decode, groups = asyncio.run(main())
+    assert decode.graph_steps and not decode.eager_steps and not decode.prefill_tokens
+    assert [group.only_prompts_in_graphs for group in groups] == [False, True]
